@@ -1,0 +1,90 @@
+"""The errors that a user can cause, and how they print."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Location:
+    """A place in a source file. Columns count from 1; 0 means the whole line."""
+
+    file: str
+    line: int
+    column: int = 0
+    end_column: int = 0
+    text: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}" + (f":{self.column}" if self.column else "")
+
+    def excerpt(self) -> list[str]:
+        """The source line with carets under the place."""
+        gutter = " " * (len(str(self.line)) + 1)
+        lines = [f"{gutter}--> {self}"]
+        text = self.text.rstrip()
+        if not text:
+            return lines
+        start = self.column - 1 if self.column else len(text) - len(text.lstrip())
+        end = self.end_column - 1 if self.end_column else len(text)
+        if len(text) > 160:  # generated sources can be one huge line
+            skip = max(0, start - 60)
+            text, start, end = text[skip : skip + 160], start - skip, min(end - skip, 160)
+        indent = len(text[:start].expandtabs(4))
+        carets = " " * indent + "^" * max(1, len(text[:end].expandtabs(4)) - indent)
+        return [*lines, f"{gutter} |", f" {self.line} | {text.expandtabs(4)}", f"{gutter} | {carets}"]
+
+
+class GraphcError(Exception):
+    """A fault in a model, a file, a feed or an option."""
+
+    def __init__(self, message: str, location: Location | None = None, notes: Iterable[str] = ()) -> None:
+        super().__init__(message)
+        self.message = message
+        self.location = location
+        self.notes = list(notes)
+
+    def at(self, location: Location | None) -> GraphcError:
+        """Give the error a place, unless it already has a more exact one."""
+        self.location = self.location or location
+        return self
+
+    def __str__(self) -> str:
+        lines = [self.message]
+        gutter = "  "
+        if self.location:
+            lines += self.location.excerpt()
+            gutter = " " * (len(str(self.location.line)) + 1)
+        return "\n".join(lines + [f"{gutter} = {note}" for note in self.notes])
+
+
+class UnknownSizeError(GraphcError):
+    """The model needs a number where it has only the name of a dimension."""
+
+    def __init__(self, what: str, names: Sequence[str]) -> None:
+        self.names = tuple(dict.fromkeys(names))
+        self.batch: tuple[str, ...] = ()  # the model's batch dimensions, once they are known
+        super().__init__(f"{what} needs the size of {' and '.join(self.names)}")
+
+
+def did_you_mean(word: str, choices: Iterable[str]) -> list[str]:
+    """A note that names the closest choice, or no note."""
+    by_lower = {choice.lower(): choice for choice in choices}
+    return [f"did you mean '{by_lower[m]}'?" for m in difflib.get_close_matches(word.lower(), by_lower, n=1)]
+
+
+def unknown(kind: str, word: object, choices: Iterable[str]) -> GraphcError:
+    """The error for a name that is not one of `choices`."""
+    known = list(choices)
+    notes = did_you_mean(str(word), known)
+    if not notes and 0 < len(known) <= 20:
+        notes = [f"expected one of: {', '.join(known)}"]
+    return GraphcError(f"unknown {kind} '{word}'", notes=notes)
+
+
+def listing(items: Sequence[str], most: int = 8) -> str:
+    """A comma-separated list that stays short."""
+    more = f" and {len(items) - most} more" if len(items) > most else ""
+    return ", ".join(items[:most]) + more

@@ -1,0 +1,76 @@
+"""Reading and writing files, with errors that name them."""
+
+from __future__ import annotations
+
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from graphc.errors import GraphcError, Location
+
+PathLike = str | os.PathLike[str]
+
+
+@contextmanager
+def reading(path: PathLike, kind: str) -> Iterator[None]:
+    """Report whatever a file reader raises as a fault of the file.
+
+    Readers of binary formats have no fixed set of exceptions for damaged input.
+    """
+    try:
+        yield
+    except GraphcError:
+        raise
+    except OSError as error:
+        raise GraphcError(f"cannot read {path}: {error.strerror or error}") from None
+    except Exception as error:
+        raise GraphcError(f"{path} is damaged or is not {kind}: {error}") from None
+
+
+def read_text(path: PathLike) -> str:
+    """The text of a UTF-8 file, or of a UTF-16 file that starts with a byte order mark."""
+    with reading(path, "a text file"):
+        data = Path(path).read_bytes()
+    try:
+        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        place = Location(str(path), data.count(b"\n", 0, error.start) + 1)
+        raise GraphcError("the file is not UTF-8 text", place, ["save it as UTF-8"]) from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+@contextmanager
+def replacing(path: PathLike) -> Iterator[Path]:
+    """Yield a temporary path that replaces `path` only once it is whole and on disk."""
+    target = Path(os.path.realpath(path))
+    if target.exists() and not target.is_file():
+        raise GraphcError(f"cannot write {path}: it is not a regular file")
+    temporary = target.with_name(f".{target.name[:100]}.{secrets.token_hex(4)}.tmp")
+    try:
+        temporary.touch(exist_ok=False)
+        try:
+            yield temporary
+            with temporary.open("rb+") as file:
+                os.fsync(file.fileno())
+            if target.exists():
+                shutil.copymode(target, temporary)
+            temporary.replace(target)
+        finally:
+            temporary.unlink(missing_ok=True)
+    except OSError as error:
+        raise GraphcError(f"cannot write {path}: {error.strerror or error}") from None
+
+
+def check_output(path: PathLike, *sources: PathLike | None) -> None:
+    """Refuse, before any work, an output that cannot be written or that would replace a source."""
+    target = Path(path)
+    if target.is_dir():
+        raise GraphcError(f"cannot write {path}: it is a folder")
+    if not target.parent.is_dir():
+        raise GraphcError(f"cannot write {path}: there is no folder {target.parent}")
+    for source in sources:
+        if source is not None and target.exists() and Path(source).exists() and target.samefile(source):
+            raise GraphcError(f"writing {path} would overwrite an input", notes=["choose another output file"])

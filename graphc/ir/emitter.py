@@ -1,0 +1,336 @@
+"""The emitter of nodes and its values with operators, shared by front ends, gradients and passes."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NoReturn, Self
+
+import numpy as np
+
+from graphc.errors import GraphcError
+from graphc.ir.graph import Graph, Lazy, Node, Origin, make_node
+from graphc.ir.op import OPS, Op, require
+from graphc.ir.structure import Assign, Constant, Variable, Weight
+from graphc.ir.types import (
+    Array,
+    Dim,
+    DType,
+    Shape,
+    Sym,
+    TensorType,
+    as_dim,
+    boolean,
+    convert,
+    divide,
+    f32,
+    normalize_axes,
+    normalize_axis,
+    product,
+    static,
+)
+
+INLINE_ELEMENTS = 32  # a larger constant goes to the weights, which keeps the text form readable
+
+
+class Emitter:
+    """Collects the nodes of a graph in program order."""
+
+    def __init__(self) -> None:
+        self.nodes: list[Node] = []
+        self.weights: dict[str, Lazy] = {}
+        self.origin = Origin()
+        self.keys: dict[Node, str] = {}  # for each version of a variable
+        self.latest: dict[str, Node] = {}
+
+    @classmethod
+    def extending(cls, graph: Graph) -> Self:
+        """An emitter that goes on where `graph` ends."""
+        emitter = cls()
+        emitter.nodes, emitter.weights = list(graph.nodes), dict(graph.weights)
+        emitter.keys, emitter.latest = dict(graph.versions), {**graph.variables, **graph.updates}
+        return emitter
+
+    def current_origin(self) -> Origin:
+        return self.origin
+
+    def emit(self, op: Op, *operands: Operand) -> Value:
+        """Add a node. Numbers and arrays among the operands take the type of the last tensor."""
+        dtypes = [x.dtype for x in operands if isinstance(x, Value)]
+        inputs = [self.lift(x, dtypes[-1] if dtypes else None).node for x in operands]
+        self.nodes.append(make_node(op, inputs, self.current_origin()))
+        return Value(self, self.nodes[-1])
+
+    def call(self, name: str, *operands: Operand, **attributes: Any) -> Value:
+        """Emit an op by name: the classes live in a layer above this one."""
+        return self.emit(OPS[name](**attributes), *operands)
+
+    def lift(self, x: Operand, dtype: DType | None = None) -> Value:
+        """`x` as a value of this graph. A tensor keeps its own type."""
+        if isinstance(x, Value):
+            require(x.emitter is self, "this tensor belongs to another trace of the model")
+            return x
+        if isinstance(x, Sym):
+            size = self.call("size", dim=x)
+            return size.astype(dtype) if dtype else size
+        return self.constant(x, dtype)
+
+    def constant(self, data: Any, dtype: DType | None = None) -> Value:
+        try:
+            array = np.array(data)
+        except ValueError:
+            raise GraphcError("the rows of an array must have equal lengths") from None
+        require(array.dtype.kind not in "OSU", f"expected a tensor or numbers, got {data!r:.60}")
+        if dtype not in (None, f32) and array.dtype.kind == "f" and array.size:
+            raise GraphcError(f"cannot use a float with {dtype}", notes=["convert with cast(x, f32)"])
+        dtype = dtype or DType.of(array)
+        array = convert(array, dtype) if array.size else array.astype(dtype.numpy)
+        if array.size <= INLINE_ELEMENTS:
+            return self.emit(Constant.of(array))
+        digest = hashlib.sha256(str(TensorType.of(array)).encode() + array.tobytes()).hexdigest()
+        return self.weight(f"constant@{digest[:16]}", Lazy.of(array))
+
+    def weight(self, key: str, data: Lazy) -> Value:
+        self.weights[key] = data
+        return self.emit(Weight(data.type, key))
+
+    def full(self, type: TensorType, fill: float) -> Value:
+        return self.constant(np.array(fill).astype(type.dtype.numpy), type.dtype).broadcast_to(type.shape)
+
+    def variable(self, key: str, first: Lazy, trainable: bool = False) -> Value:
+        self.weights[key] = first
+        return self._version(key, self.emit(Variable(first.type, key, trainable)))
+
+    def assign(self, variable: Value, new: Operand) -> Value:
+        """Write a variable and return its next version. Earlier versions keep their values."""
+        if not isinstance(variable, Value) or variable.node not in self.keys:
+            raise GraphcError("only a param or a state can be written")
+        key, value = self.keys[variable.node], self.lift(new, variable.dtype)
+        if not value.rank:
+            value = value.broadcast_to(variable.shape)
+        return self._version(key, self.emit(Assign(), Value(self, self.latest[key]), value))
+
+    def _version(self, key: str, value: Value) -> Value:
+        self.keys[value.node], self.latest[key] = key, value.node
+        return value
+
+    def finish(self, name: str, outputs: Mapping[str, Node], metadata: Mapping[str, str] | None = None) -> Graph:
+        updates = {key: node for key, node in self.latest.items() if isinstance(node.op, Assign)}
+        return Graph(name, tuple(self.nodes), dict(outputs), updates, dict(self.weights), metadata or {})
+
+
+class Value:
+    """A tensor in a graph under construction. Operators and methods emit nodes."""
+
+    __slots__ = ("emitter", "node")
+    __array_ufunc__ = None  # makes `array + value` come to `__radd__`
+
+    def __init__(self, emitter: Emitter, node: Node) -> None:
+        self.emitter = emitter
+        self.node = node
+
+    def __repr__(self) -> str:
+        return f"a tensor {self.type}"
+
+    @property
+    def type(self) -> TensorType:
+        return self.node.type
+
+    @property
+    def shape(self) -> Shape:
+        return self.node.type.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self.node.type.dtype
+
+    @property
+    def rank(self) -> int:
+        return self.node.type.rank
+
+    def __bool__(self) -> NoReturn:
+        note = "choose between tensors with where(condition, a, b)"
+        raise GraphcError("cannot branch on a tensor: its value is unknown at compile time", notes=[note])
+
+    def __iter__(self) -> Iterator[Value]:
+        require(self.rank, "cannot loop over a scalar")
+        return (self[i] for i in range(self.shape[0]))
+
+    def __add__(self, other: Operand) -> Value:
+        return self.emitter.call("add", self, other)
+
+    def __radd__(self, other: Operand) -> Value:
+        return self.emitter.call("add", other, self)
+
+    def __sub__(self, other: Operand) -> Value:
+        return self.emitter.call("sub", self, other)
+
+    def __rsub__(self, other: Operand) -> Value:
+        return self.emitter.call("sub", other, self)
+
+    def __mul__(self, other: Operand) -> Value:
+        return self.emitter.call("mul", self, other)
+
+    def __rmul__(self, other: Operand) -> Value:
+        return self.emitter.call("mul", other, self)
+
+    def __truediv__(self, other: Operand) -> Value:
+        return self.emitter.call("div", self.astype(f32), self.emitter.lift(other, f32).astype(f32))
+
+    def __rtruediv__(self, other: Operand) -> Value:
+        return self.emitter.lift(other, f32) / self
+
+    def __mod__(self, other: Operand) -> Value:
+        return self.emitter.call("mod", self, other)
+
+    def __rmod__(self, other: Operand) -> Value:
+        return self.emitter.call("mod", other, self)
+
+    def __pow__(self, other: Operand) -> Value:
+        return self.emitter.call("pow", self, other)
+
+    def __rpow__(self, other: Operand) -> Value:
+        return self.emitter.call("pow", other, self)
+
+    def __matmul__(self, other: Operand) -> Value:
+        a, b = self, self.emitter.lift(other, self.dtype)
+        if b.rank == 1:
+            y = a @ b.reshape(b.shape[0], 1)
+            return y.reshape(y.shape[:-1])
+        if a.rank == 1:
+            y = a.reshape(1, a.shape[0]) @ b
+            return y.reshape(y.shape[:-2] + y.shape[-1:])
+        return self.emitter.call("matmul", a, b)
+
+    def __rmatmul__(self, other: Operand) -> Value:
+        return self.emitter.lift(other, self.dtype) @ self
+
+    def __neg__(self) -> Value:
+        return self.emitter.call("neg", self)
+
+    def __abs__(self) -> Value:
+        return self.emitter.call("abs", self)
+
+    def __lt__(self, other: Any) -> Value:
+        return self.emitter.call("less", self, other)
+
+    def __le__(self, other: Any) -> Value:
+        return self.emitter.call("less_equal", self, other)
+
+    def __gt__(self, other: Any) -> Value:
+        return self.emitter.call("less", other, self)
+
+    def __ge__(self, other: Any) -> Value:
+        return self.emitter.call("less_equal", other, self)
+
+    def __eq__(self, other: Operand) -> Value:  # type: ignore[override]
+        return self.emitter.call("equal", self, other)
+
+    def __ne__(self, other: Operand) -> Value:  # type: ignore[override]
+        return ~(self == other)
+
+    __hash__ = object.__hash__
+
+    def __and__(self, other: Operand) -> Value:
+        return self.emitter.call("logical_and", self, other)
+
+    def __or__(self, other: Operand) -> Value:
+        return self.emitter.call("logical_or", self, other)
+
+    def __invert__(self) -> Value:
+        return self.emitter.call("logical_not", self)
+
+    def astype(self, dtype: DType) -> Value:
+        require(isinstance(dtype, DType), f"expected f32, i32, i64 or bool, got {dtype!r}")
+        return self if dtype is self.dtype else self.emitter.call("cast", self, dtype=dtype)
+
+    def reshape(self, *shape: Dim | Sequence[Dim]) -> Value:
+        """The same elements in another shape, in which one -1 stands for whatever is left."""
+        given = _flatten(shape)
+        dims = [as_dim(dim) for dim in given if dim != -1]
+        if len(dims) < len(given):
+            rest = divide(self.type.size, product(dims))
+            require(rest is not None and len(given) - len(dims) == 1, f"cannot reshape {self.type} to {given}")
+            dims.insert(given.index(-1), rest or 0)
+        return self if tuple(dims) == self.shape else self.emitter.call("reshape", self, shape=tuple(dims))
+
+    def transpose(self, *axes: int | Sequence[int]) -> Value:
+        perm = tuple(normalize_axis(a, self.rank) for a in _flatten(axes) or reversed(range(self.rank)))
+        return self if perm == tuple(range(self.rank)) else self.emitter.call("transpose", self, perm=perm)
+
+    def swap_axes(self, a: int, b: int) -> Value:
+        perm = list(range(self.rank))
+        a, b = normalize_axis(a, self.rank), normalize_axis(b, self.rank)
+        perm[a], perm[b] = b, a
+        return self.transpose(perm)
+
+    def broadcast_to(self, shape: Iterable[Dim]) -> Value:
+        dims = tuple(as_dim(dim) for dim in shape)
+        return self if dims == self.shape else self.emitter.call("broadcast", self, shape=dims)
+
+    def reduce(self, name: str, axes: int | Iterable[int] | None, keepdims: bool) -> Value:
+        chosen = normalize_axes(axes, self.rank)
+        return self.emitter.call(name, self, axes=chosen, keepdims=keepdims) if chosen else self
+
+    def sum(self, axes: int | Iterable[int] | None = None, keepdims: bool = False) -> Value:
+        return (self.astype(DType.i64) if self.dtype is boolean else self).reduce("reduce_sum", axes, keepdims)
+
+    def mean(self, axes: int | Iterable[int] | None = None, keepdims: bool = False) -> Value:
+        return self.astype(f32).reduce("reduce_mean", axes, keepdims)
+
+    def sum_to(self, shape: Shape) -> Value:
+        """Undo a broadcast from `shape`, by summing."""
+        padded = (1,) * (self.rank - len(shape)) + shape
+        axes = [axis for axis, dim in enumerate(padded) if dim != self.shape[axis]]
+        return self.sum(axes, keepdims=True).reshape(shape)
+
+    def along(self, axis: int, rank: int) -> Value:
+        """A vector, shaped to broadcast along one axis of a tensor of this rank."""
+        return self.reshape(self.type.size, *(1,) * (rank - 1 - axis))
+
+    def slice(self, axis: int, start: int | None, stop: int | None, step: int | None = None) -> Value:
+        """Python's `start:stop:step` on one axis."""
+        if not start and stop is None and step in (None, 1):
+            return self
+        (size,) = static([self.shape[axis]], "slicing")
+        try:
+            picked = range(size)[start:stop:step]
+        except (TypeError, ValueError):
+            raise GraphcError("a slice takes whole numbers, and a step other than 0") from None
+        if picked == range(size):
+            return self
+        first, stride = picked.start if picked else 0, picked.step if len(picked) > 1 else 1
+        return self.emitter.call("slice", self, axis=axis, start=first, count=len(picked), step=stride)
+
+    def __getitem__(self, index: Any) -> Value:
+        """NumPy's basic indexing: numbers, slices, None and an ellipsis."""
+        items = list(index) if isinstance(index, tuple) else [index]
+        spare = self.rank - sum(item is not None and item is not Ellipsis for item in items)
+        require(spare >= 0, f"too many indices for {self.type}")
+        at = next((i for i, item in enumerate(items) if item is Ellipsis), len(items))
+        items[at : at + 1] = [slice(None)] * spare
+        result, axis = self, 0
+        shape: list[Dim] = []
+        for item in items:
+            if item is None:
+                shape.append(1)
+                continue
+            if isinstance(item, slice):
+                result = result.slice(axis, item.start, item.stop, item.step)
+                shape.append(result.shape[axis])
+            elif isinstance(item, int | np.integer) and not isinstance(item, bool):
+                size, i = self.shape[axis], int(item)
+                require(-size <= i < size, f"index {i} is out of range for axis {axis} of {self.type}")
+                result = result.slice(axis, i, i + 1 or None)
+            else:
+                raise GraphcError(f"cannot index a tensor with {item!r}", notes=["use gather(x, indices, axis)"])
+            axis += 1
+        return result.reshape(shape)
+
+
+Operand = Value | Sym | float | Array
+
+
+def _flatten(arguments: tuple[Any, ...]) -> list[Any]:
+    """Both `f(1, 2)` and `f([1, 2])` as a list."""
+    return list(arguments[0] if len(arguments) == 1 and isinstance(arguments[0], Sequence) else arguments)

@@ -1,0 +1,153 @@
+"""Nodes and graphs: immutable, flat, typed, in SSA form."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from graphc.errors import GraphcError, Location
+from graphc.ir.op import Op
+from graphc.ir.structure import Assign, Constant, Depend, Input, Variable, Weight
+from graphc.ir.types import Array, TensorType, dim_names
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where in the user's model a node comes from."""
+
+    location: Location | None = None
+    scope: str = ""
+
+    def __str__(self) -> str:
+        place = str(self.location) if self.location else ""
+        return f"{self.scope} ({place})" if self.scope and place else self.scope or place
+
+
+@dataclass(frozen=True, eq=False, repr=False, slots=True)
+class Node:
+    """One application of an op, and also its one result. Nodes compare by identity."""
+
+    op: Op
+    inputs: tuple[Node, ...]
+    type: TensorType
+    origin: Origin = Origin()
+
+    def __repr__(self) -> str:
+        return f"<{self.op.name} {self.type}>"
+
+    @property
+    def input_types(self) -> list[TensorType]:
+        return [node.type for node in self.inputs]
+
+    @property
+    def reads(self) -> tuple[Node, ...]:
+        """The operands whose data the node uses; the others only order it."""
+        if isinstance(self.op, Depend):
+            return self.inputs[:1]
+        return self.inputs[1:] if isinstance(self.op, Assign) else self.inputs
+
+    @property
+    def is_constant(self) -> bool:
+        return isinstance(self.op, Constant | Weight)
+
+    def describe(self) -> str:
+        return f"{self.op.name} at {self.origin}" if str(self.origin) else self.op.name
+
+
+@dataclass(frozen=True)
+class Lazy:
+    """A tensor that is read or computed each time it is wanted, so that a graph holds no weights."""
+
+    type: TensorType
+    load: Callable[[], Array]
+
+    @staticmethod
+    def of(array: Array) -> Lazy:
+        type = TensorType.of(array)
+        return Lazy(type, lambda: array.astype(type.dtype.numpy, copy=False))
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    name: str
+    nodes: tuple[Node, ...]  # every node follows its operands
+    outputs: Mapping[str, Node]
+    updates: Mapping[str, Node] = field(default_factory=dict)  # the last version of each written variable
+    # By key: the data of weights, the first values of variables and the defaults of inputs.
+    weights: Mapping[str, Lazy] = field(default_factory=dict)
+    metadata: Mapping[str, str] = field(default_factory=dict)
+
+    @cached_property
+    def inputs(self) -> dict[str, Node]:
+        return {node.op.key: node for node in self.nodes if isinstance(node.op, Input)}
+
+    @cached_property
+    def variables(self) -> dict[str, Node]:
+        return {node.op.key: node for node in self.nodes if isinstance(node.op, Variable)}
+
+    @cached_property
+    def versions(self) -> dict[Node, str]:
+        """The key of each node that is a version of a variable."""
+        keys = {node: key for key, node in self.variables.items()}
+        for node in self.nodes:
+            if isinstance(node.op, Assign) and node.inputs[0] in keys:
+                keys[node] = keys[node.inputs[0]]
+        return keys
+
+    @property
+    def roots(self) -> list[Node]:
+        return [*self.outputs.values(), *self.updates.values()]
+
+    @property
+    def dim_names(self) -> tuple[str, ...]:
+        return dim_names(dim for node in self.inputs.values() for dim in node.type.shape)
+
+    def use_counts(self) -> Counter[Node]:
+        return Counter([*(operand for node in self.nodes for operand in node.inputs), *self.roots])
+
+    def pruned(self) -> Graph:
+        """The graph without what no output or update needs. Inputs stay: they are the interface."""
+        live = ancestors([*self.roots, *self.inputs.values()])
+        nodes = tuple(node for node in self.nodes if node in live)
+        keys = {node.op.key for node in nodes if isinstance(node.op, Input | Variable | Weight)}
+        weights = {key: data for key, data in self.weights.items() if key in keys}
+        return dataclasses.replace(self, nodes=nodes, weights=weights)
+
+    def bind(self, sizes: Mapping[str, int]) -> Graph:
+        """The graph with numbers for these named dimensions."""
+        new: dict[Node, Node] = {}
+        for node in self.nodes:
+            new[node] = make_node(node.op.bind(sizes), [new[x] for x in node.inputs], node.origin)
+        return self.mapped(new.values(), new)
+
+    def mapped(self, nodes: Iterable[Node], new: Mapping[Node, Node]) -> Graph:
+        """A graph of `nodes`, in which `new` gives the successors of this graph's outputs and updates."""
+        outputs = {name: new[node] for name, node in self.outputs.items()}
+        updates = {key: new[node] for key, node in self.updates.items()}
+        return dataclasses.replace(self, nodes=tuple(nodes), outputs=outputs, updates=updates)
+
+
+def make_node(op: Op, inputs: Iterable[Node], origin: Origin) -> Node:
+    """A node with its type inferred; a type error points at its origin."""
+    operands = tuple(inputs)
+    try:
+        op.check_arity(len(operands))
+        return Node(op, operands, op.infer(*(node.type for node in operands)), origin)
+    except GraphcError as error:
+        raise error.at(origin.location) from None
+
+
+def ancestors(roots: Iterable[Node]) -> dict[Node, None]:
+    """The roots and all that they need, each after its operands."""
+    done: dict[Node, None] = {}
+    stack = list(roots)[::-1]
+    while stack:
+        waiting = [] if stack[-1] in done else [node for node in stack[-1].inputs if node not in done]
+        if waiting:
+            stack += reversed(waiting)
+        else:
+            done[stack.pop()] = None
+    return done

@@ -1,0 +1,60 @@
+"""Evaluation in NumPy: the oracle of the tests and the arithmetic of constant folding."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from graphc.errors import GraphcError
+from graphc.ir.graph import Graph, Lazy, Node, ancestors
+from graphc.ir.structure import Input, Variable, Weight
+from graphc.ir.types import Array, f32
+
+
+def evaluate(
+    roots: Collection[Node],
+    weights: Mapping[str, Lazy],
+    given: Mapping[str, Array] | None = None,
+    precision: type[np.floating[Any]] = np.float64,
+    round_steps: bool = False,
+) -> list[Array]:
+    """The values of `roots`, with floats held in `precision`.
+
+    With `round_steps`, floats are rounded to float32 before a comparison, floor or cast, so that
+    extra precision cannot move the result across a step.
+    """
+    given = given or {}
+    nodes = ancestors(roots)
+    uses = Counter([*(x for node in nodes for x in node.inputs), *roots])
+    values: dict[Node, Array] = {}
+    with np.errstate(all="ignore"):
+        for node in nodes:
+            op = node.op
+            if isinstance(op, Input | Variable | Weight):
+                result = given[op.key] if op.key in given else weights[op.key].load()
+            else:
+                operands: Iterable[Array] = [values[x] for x in node.inputs]
+                if round_steps and op.stepwise:
+                    operands = [a.astype(np.float32) if a.dtype.kind == "f" else a for a in operands]
+                try:
+                    result = op.evaluate(*operands)
+                except IndexError as error:
+                    raise GraphcError(f"{op.name}: {error}", node.origin.location) from None
+            values[node] = np.asarray(result, precision if node.type.dtype is f32 else node.type.dtype.numpy)
+            for x in node.inputs:
+                uses[x] -= 1
+                if not uses[x]:
+                    del values[x]
+    return [values[node] for node in roots]
+
+
+def interpret(
+    graph: Graph, given: Mapping[str, Array], precision: type[np.floating[Any]] = np.float64
+) -> tuple[dict[str, Array], dict[str, Array]]:
+    """The outputs and the updated variables of one run. `given` holds feeds and, if not the first, state."""
+    values = evaluate(graph.roots, graph.weights, given, precision)
+    split = len(graph.outputs)
+    return dict(zip(graph.outputs, values[:split], strict=True)), dict(zip(graph.updates, values[split:], strict=True))

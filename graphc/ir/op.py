@@ -1,0 +1,179 @@
+"""The base class of ops, their traits and their registry."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar, dataclass_transform
+
+import numpy as np
+
+from graphc.errors import GraphcError
+from graphc.ir.types import Array, Dim, Shape, Sym, TensorType, bind_dim
+
+if TYPE_CHECKING:
+    from graphc.ir.emitter import Operand, Value
+
+OPS: dict[str, type[Op]] = {}
+RESULT = -1  # the key of a kernel's result in `Kernel.declared`
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """An int64 kernel input that may hold named dimensions: a vector, or a scalar for a bare dimension."""
+
+    dims: Shape | Dim
+    may_infer: bool = False  # the kernel reads -1 as "whatever is left"
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """The one ONNX node that computes an op."""
+
+    op_type: str
+    attributes: Mapping[str, Any] = field(default_factory=dict)
+    # Operand numbers, literal inputs, and None for an omitted one. By default, the operands in order.
+    inputs: Sequence[int | Array | Sizes | None] | None = None
+    domain: str = ""
+    # Shapes to tell onnxruntime where they differ from the physical ones, by operand number or RESULT.
+    declared: Mapping[int, Shape] = field(default_factory=dict)
+    result: int = 0  # which of the node's outputs is wanted
+
+
+class Samples:
+    """Seeded arrays for an op's examples."""
+
+    def __init__(self, seed: int = 0) -> None:
+        self.rng = np.random.default_rng(seed)
+
+    def normal(self, *shape: int) -> Array:
+        return np.asarray(self.rng.standard_normal(shape), np.float32)
+
+    def positive(self, *shape: int) -> Array:
+        return np.asarray(self.rng.uniform(0.5, 2, shape), np.float32)
+
+    def integers(self, low: int, high: int, *shape: int) -> Array:
+        return np.asarray(self.rng.integers(low, high, shape), np.int64)
+
+    def flags(self, *shape: int) -> Array:
+        return np.asarray(self.rng.random(shape) < 0.5)
+
+
+Examples = Iterable[tuple["Op", *tuple[Array, ...]]]
+Gradients = Sequence["Value | None"]
+
+
+@dataclass(frozen=True)
+class Op:
+    """An operation. Its dataclass fields are its attributes; its methods take one argument per operand."""
+
+    name: ClassVar[str]
+    operands: ClassVar[tuple[str, ...]] = ("x",)  # "b?" is optional and "xs*" is any number
+
+    public: ClassVar[bool] = False  # callable by name from the language and `gc.nn`
+    elementwise: ClassVar[bool] = False  # each result element comes from the matching operand elements
+    commutative: ClassVar[bool] = False
+    in_place: ClassVar[tuple[int, ...]] = ()  # operands that the kernel may overwrite, on every device
+    packed: ClassVar[tuple[int, ...]] = ()  # operands that the CPU kernel repacks once if they are constant
+    has_effects: ClassVar[bool] = False  # never folded or merged
+    stepwise: ClassVar[bool] = False  # jumps at exact values, so extra precision can change the result
+    differentiable: ClassVar[bool] = True
+
+    def infer(self, *types: Any, **_: Any) -> TensorType:
+        """The result type, or a GraphcError for operands that the op does not take."""
+        raise NotImplementedError
+
+    def evaluate(self, *arrays: Any, **_: Any) -> Any:
+        """The result in NumPy, at the precision of the operands."""
+        raise NotImplementedError
+
+    def gradient(self, *y_dy_and_operands: Any, **_: Any) -> Gradients:
+        """Given the result `y` and its gradient `dy`, emit the gradient of each operand (or None)."""
+        raise NotImplementedError
+
+    def expand(self, *values: Any, **_: Any) -> Value | None:
+        """Emit the op as simpler ops, or return None where `kernel` applies."""
+        return None
+
+    def kernel(self, *types: Any, **_: Any) -> Kernel:
+        raise GraphcError(f"{self.name} has no kernel for {', '.join(map(str, types))}")
+
+    @classmethod
+    def examples(cls, s: Samples) -> Examples:
+        """Instances with operands, which the op test checks every rule on."""
+        raise NotImplementedError
+
+    def view(self, *types: Any, **_: Any) -> int | None:
+        """If the result is a run of the first operand's bytes, the offset of that run."""
+        return None
+
+    @property
+    def has_fused_kernel(self) -> bool:
+        """Whether `kernel` is one of onnxruntime's own, on every device, so that only portable files expand."""
+        return False
+
+    def scratch(self, *types: Any, **_: Any) -> int:
+        """Bytes that the CPU kernel takes outside the arena; the result type comes first."""
+        return 0
+
+    def __call__(self, first: Value, *rest: Operand) -> Value:
+        return first.emitter.emit(self, first, *rest)
+
+    def attributes(self) -> dict[str, Any]:
+        """The attributes that the text form shows: those that differ from their defaults."""
+        values = ((f, getattr(self, f.name)) for f in dataclasses.fields(self))
+        return {f.name: v for f, v in values if f.name != "type" and repr(v) != repr(f.default)}
+
+    @classmethod
+    def from_attributes(cls, attributes: dict[str, Any], result: TensorType) -> Self:
+        typed = any(f.name == "type" for f in dataclasses.fields(cls))
+        return cls(**attributes, **({"type": result} if typed else {}))
+
+    def bind(self, sizes: Mapping[str, int]) -> Self:
+        """The op with numbers for the named dimensions in its attributes."""
+        old = {f.name: getattr(self, f.name) for f in dataclasses.fields(self)}
+        new = {name: _bind(value, sizes) for name, value in old.items()}
+        return self if new == old else dataclasses.replace(self, **new)
+
+    def check_arity(self, count: int) -> None:
+        least = sum(name[-1] not in "?*" for name in self.operands)
+        unbounded = any(name.endswith("*") for name in self.operands)
+        if count < least or (count > len(self.operands) and not unbounded):
+            raise GraphcError(f"{self.name} takes the operands ({', '.join(self.operands)}), got {count}")
+
+
+def _bind(value: Any, sizes: Mapping[str, int]) -> Any:
+    if isinstance(value, tuple):
+        return tuple(_bind(item, sizes) for item in value)
+    if isinstance(value, TensorType):
+        return value.bind(sizes)
+    return bind_dim(value, sizes) if isinstance(value, Sym) else value
+
+
+OpClass = TypeVar("OpClass", bound=type[Op])
+
+
+@dataclass_transform(frozen_default=True)
+def register(cls: OpClass) -> OpClass:
+    """Make an op class a frozen dataclass and enter it in `OPS`. A missing rule fails here, at import."""
+
+    def has(rule: str) -> bool:
+        return any(rule in vars(base) for base in cls.__mro__ if base is not Op)
+
+    missing = [rule for rule in ("name", "infer", "evaluate", "examples") if not has(rule)]
+    if cls.differentiable and not has("gradient"):
+        missing.append("gradient (or differentiable = False)")
+    if not has("kernel") and not has("expand"):
+        missing.append("kernel or expand")
+    if missing:
+        raise TypeError(f"op {cls.__name__} lacks {', '.join(missing)}")
+    if cls.name in OPS:
+        raise TypeError(f"two ops are named {cls.name}")
+    OPS[cls.name] = dataclass(frozen=True)(cls)
+    return cls
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise GraphcError(message)

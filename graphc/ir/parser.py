@@ -1,0 +1,147 @@
+"""Reads the text form of a graph."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import zlib
+from collections.abc import Mapping
+from functools import cache
+from typing import Any
+
+import numpy as np
+from lark import Lark, Token, Tree, UnexpectedInput
+
+from graphc.errors import GraphcError, Location, unknown
+from graphc.ir.attributes import annotations_of, coerce
+from graphc.ir.graph import Graph, Lazy, Node, Origin, make_node
+from graphc.ir.op import OPS, Op, require
+from graphc.ir.structure import Constant, Input, Variable, Weight
+from graphc.ir.types import DType, TensorType, as_dim, f32, product, static
+from graphc.ir.verify import verify
+
+GRAMMAR = r"""
+start: "graph" STRING "{" (node | output | update)* "}"
+node: ID "=" NAME "(" arguments ")" ":" type [origin]
+output: "output" STRING "=" ID
+update: "update" STRING "=" ID
+arguments: (_argument ("," _argument)*)?
+_argument: ID | attribute
+attribute: NAME "=" value
+type: NAME list
+origin: "@" STRING [STRING ":" NUMBER ":" NUMBER]
+?value: STRING | term | list
+term: (NUMBER | NAME) ("*" NAME)*
+list: "[" (value ("," value)*)? "]"
+ID: /%[\w.]+/
+NAME: /[^\W\d]\w*/
+NUMBER: /-?\d+(\.\d*)?(e[-+]?\d+)?|-inf/
+STRING: /"(\\.|[^"\\\n])*"/
+%ignore /\s+|#[^\n]*/
+"""
+WORDS: dict[str, Any] = {"true": True, "false": False, "none": None, "inf": np.inf, "nan": np.nan}
+WORDS |= DType.__members__
+
+
+@cache
+def _parser() -> Lark:
+    return Lark(GRAMMAR, parser="lalr")
+
+
+def parse_graph(text: str, file: str = "<ir>", weights: Mapping[str, Lazy] | None = None) -> Graph:
+    """A verified graph. The text holds no weights: without `weights` they are made up from their keys."""
+    lines = text.split("\n")
+
+    def place(line: int, column: int = 0) -> Location:
+        return Location(file, line, column, column and column + 1, lines[line - 1])
+
+    try:
+        name, *statements = _parser().parse(text).children
+    except UnexpectedInput as error:
+        raise GraphcError("syntax error in IR text", place(max(error.line, 1), max(error.column, 0))) from None
+    nodes: dict[str, Node] = {}
+    roots: dict[str, dict[str, Node]] = {"output": {}, "update": {}}
+    store: dict[str, Lazy] = {}
+    for statement in statements:
+        assert isinstance(statement, Tree)
+        first: Any = statement.children[0]
+        try:
+            if statement.data == "node":
+                require(first not in nodes, f"{first} is defined twice")
+                nodes[first] = node = _node(statement, nodes)
+                op = node.op
+                if isinstance(op, Variable | Weight) or (isinstance(op, Input) and op.has_default):
+                    require(weights is None or op.key in weights, f"there is no data for '{op.key}'")
+                    store[op.key] = _made_up(op.key, op.type) if weights is None else weights[op.key]
+            else:
+                roots[statement.data][_value(first)] = _lookup(statement.children[1], nodes)
+        except GraphcError as error:
+            raise GraphcError(error.message, place(first.line), error.notes) from None
+        except (TypeError, ValueError, OverflowError, RecursionError) as error:
+            raise GraphcError(f"invalid attributes: {error}", place(first.line)) from None
+    graph = Graph(_value(name), tuple(nodes.values()), roots["output"], roots["update"], store)
+    try:
+        verify(graph)
+    except GraphcError as error:
+        raise GraphcError(f"{file}: {error.message}") from None
+    return graph
+
+
+def _lookup(name: Any, nodes: Mapping[str, Node]) -> Node:
+    require(name in nodes, f"{name} is not defined")
+    return nodes[name]
+
+
+def _node(statement: Any, nodes: Mapping[str, Node]) -> Node:
+    _, name, arguments, annotation, where = statement.children
+    if name not in OPS:
+        raise unknown("op", name, OPS)
+    dtype, shape = annotation.children
+    if dtype not in DType.__members__:
+        raise unknown("element type", dtype, DType.__members__)
+    type = DType[dtype][_value(shape)]
+    attributes = {str(a.children[0]): _value(a.children[1]) for a in arguments.children if isinstance(a, Tree)}
+    inputs = [_lookup(a, nodes) for a in arguments.children if isinstance(a, Token)]
+    origin = Origin()
+    if where:
+        scope, file, line, column = where.children
+        origin = Origin(Location(_value(file), int(line), int(column)) if file else None, _value(scope))
+    node = make_node(_op(OPS[name], attributes, type), inputs, origin)
+    require(node.type == type, f"the type of this {name} is {node.type}, not {type}")
+    return node
+
+
+def _op(cls: type[Op], attributes: dict[str, Any], result: TensorType) -> Op:
+    if cls is not Constant:
+        fields = [field.name for field in dataclasses.fields(cls)]
+        for name, value in attributes.items():
+            if name not in fields:
+                raise unknown(f"attribute of {cls.name}", name, fields)
+            attributes[name] = coerce(value, annotations_of(cls)[name], f"'{name}'")
+    return cls.from_attributes(attributes, result)
+
+
+def _value(tree: Any) -> Any:
+    if isinstance(tree, Token):
+        try:
+            return json.loads(tree)
+        except ValueError:
+            raise GraphcError(f"invalid string {tree}") from None
+    if tree.data == "list":
+        return tuple(_value(item) for item in tree.children)
+    first, *names = tree.children
+    factor: Any
+    if first.type == "NUMBER":
+        factor = int(first) if first.lstrip("-").isdigit() else float(first)
+    else:
+        factor = WORDS[first] if first in WORDS and not names else as_dim(str(first))
+    return product([as_dim(factor), *(as_dim(str(name)) for name in names)]) if names else factor
+
+
+def _made_up(key: str, type: TensorType) -> Lazy:
+    """Positive values, so that any of them can stand for a variance."""
+    shape = static(type.shape, f"'{key}'")
+    if type.dtype is not f32:
+        return Lazy(type, lambda: np.zeros(shape, type.dtype.numpy))
+    seed = zlib.crc32(key.encode())
+    return Lazy(type, lambda: np.asarray(np.random.default_rng(seed).uniform(0.5, 1.5, shape), np.float32))

@@ -1,0 +1,37 @@
+"""The text form of a graph."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+from graphc.ir.graph import Graph, Node
+
+
+def format_value(value: Any) -> str:
+    if isinstance(value, tuple):
+        return f"[{', '.join(map(format_value, value))}]"
+    if isinstance(value, str):
+        return json.dumps(value, ensure_ascii=False)
+    return str(value).lower() if value is None or isinstance(value, bool) else repr(value)
+
+
+def format_graph(graph: Graph, origins: bool = False, comment: Callable[[Node], str] | None = None) -> str:
+    """Text that `parse_graph` reads back. It shows the data of small constants, and weights by key."""
+    numbers = {node: f"%{index}" for index, node in enumerate(graph.nodes)}
+    lines = [f"graph {format_value(graph.name)} {{"]
+    for node in graph.nodes:
+        arguments = [numbers[x] for x in node.inputs]
+        arguments += [f"{name}={format_value(value)}" for name, value in node.op.attributes().items()]
+        line = f"  {numbers[node]} = {node.op.name}({', '.join(arguments)}) : {node.type}"
+        if origins and str(node.origin):
+            line += f" @ {format_value(node.origin.scope)}"
+            if place := node.origin.location:
+                line += f" {format_value(place.file)}:{place.line}:{place.column}"
+        if comment and (text := comment(node)):
+            line += f"  # {text}"
+        lines.append(line)
+    lines += [f"  output {format_value(name)} = {numbers[node]}" for name, node in graph.outputs.items()]
+    lines += [f"  update {format_value(key)} = {numbers[node]}" for key, node in graph.updates.items()]
+    return "\n".join([*lines, "}\n"])

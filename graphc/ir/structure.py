@@ -1,0 +1,149 @@
+"""The ops that give a graph its structure: leaves, variable writes, ordering edges and copies."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+
+from graphc.ir.op import OPS, Examples, Gradients, Kernel, Op, Samples, register, require
+from graphc.ir.types import Array, TensorType, static
+
+if TYPE_CHECKING:
+    from graphc.ir.emitter import Value
+
+
+@dataclass(frozen=True)
+class Leaf(Op):
+    """A value that no kernel computes."""
+
+    operands = ()
+    type: TensorType
+
+    def __init_subclass__(cls) -> None:
+        OPS[cls.name] = cls
+
+    def infer(self) -> TensorType:
+        return self.type
+
+
+@dataclass(frozen=True)
+class Input(Leaf):
+    name = "input"
+    key: str
+    has_default: bool = False  # the default is in the graph's weights, under the same key
+    bounds: tuple[int, int] | None = None  # feeds must lie in [low, high)
+
+
+@dataclass(frozen=True)
+class Variable(Leaf):
+    """A tensor that lives from one run to the next, as it is when the run starts."""
+
+    name = "variable"
+    key: str
+    trainable: bool = False
+
+
+@dataclass(frozen=True)
+class Weight(Leaf):
+    """A constant whose data is in the graph's weights."""
+
+    name = "weight"
+    key: str
+
+
+@dataclass(frozen=True)
+class Constant(Leaf):
+    """A small constant. It is held as bytes, so 0.0 and -0.0 differ and NaN equals itself."""
+
+    name = "constant"
+    data: bytes
+
+    @classmethod
+    def of(cls, array: Array) -> Self:
+        type = TensorType.of(array)
+        return cls(type, array.astype(type.dtype.numpy).tobytes())
+
+    def evaluate(self) -> Array:
+        return np.frombuffer(self.data, self.type.dtype.numpy).reshape(static(self.type.shape))
+
+    def attributes(self) -> dict[str, Any]:
+        flat = self.evaluate().ravel()
+        # str() of a float32 is the shortest text that reads back to it.
+        values = tuple(float(str(v)) for v in flat) if flat.dtype.kind == "f" else tuple(flat.tolist())
+        return {"value": values if self.type.rank else values[0]}
+
+    @classmethod
+    def from_attributes(cls, attributes: dict[str, Any], result: TensorType) -> Self:
+        require(set(attributes) == {"value"}, "constant takes the one attribute 'value'")
+        return cls.of(np.array(attributes["value"], result.dtype.numpy).reshape(static(result.shape)))
+
+
+class Identity(Op):
+    """Ops whose result equals their first operand."""
+
+    def infer(self, x: TensorType, *rest: TensorType) -> TensorType:
+        return x
+
+    def evaluate(self, x: Array, *rest: Array) -> Array:
+        return x
+
+    def gradient(self, y: Value, dy: Value, x: Value, *rest: Value) -> Gradients:
+        return [dy, *(None for _ in rest)]
+
+    def kernel(self, *types: TensorType) -> Kernel:
+        return Kernel("Identity", inputs=[0])
+
+    @classmethod
+    def examples(cls, s: Samples) -> Examples:
+        yield cls(), s.normal(2, 3)
+
+
+@register
+class Copy(Identity):
+    """The operand in memory of its own."""
+
+    name = "copy"
+    has_effects = True
+
+
+@register
+class Depend(Identity):
+    """`x`, with its users ordered after the producers of the other operands, whose data is not read."""
+
+    name = "depend"
+    operands = ("x", "after*")
+    has_effects = True
+
+    def view(self, *types: TensorType) -> int:
+        return 0
+
+    @classmethod
+    def examples(cls, s: Samples) -> Examples:
+        yield cls(), s.normal(2, 3), s.normal(4)
+
+
+@dataclass(frozen=True)
+class Assign(Op):
+    """The next version of the variable that `old` is a version of. No gradient passes through a write."""
+
+    name = "assign"
+    operands = ("old", "new")
+    has_effects = True
+
+    def infer(self, old: TensorType, new: TensorType) -> TensorType:
+        require(old == new, f"cannot write {new} to a variable of type {old}")
+        return old
+
+    def evaluate(self, old: Array, new: Array) -> Array:
+        return new
+
+    def gradient(self, y: Value, dy: Value, old: Value, new: Value) -> Gradients:
+        return None, None
+
+    def kernel(self, old: TensorType, new: TensorType) -> Kernel:
+        return Kernel("Identity", inputs=[1])
+
+
+OPS[Assign.name] = Assign  # not `register`: it has no examples, as it means nothing without a variable

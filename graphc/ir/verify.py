@@ -1,0 +1,42 @@
+"""The graph verifier."""
+
+from __future__ import annotations
+
+from graphc.errors import GraphcError
+from graphc.ir.graph import Graph, Node, make_node
+from graphc.ir.op import require
+from graphc.ir.structure import Assign, Input, Variable, Weight
+from graphc.ir.types import dim_names
+
+
+def verify(graph: Graph) -> None:
+    """Raise a GraphcError unless the graph is ordered, well typed and writes each variable in one chain."""
+    seen: set[Node] = set()
+    keys: set[str] = set()
+    latest = dict(graph.variables)
+    names = set(graph.dim_names)
+    for index, node in enumerate(graph.nodes):
+        op = node.op
+        try:
+            require(node not in seen, "it is listed twice")
+            require(all(x in seen for x in node.inputs), "it comes before one of its operands")
+            inferred = make_node(op, node.inputs, node.origin).type
+            require(inferred == node.type, f"its type is {inferred}, not {node.type}")
+            require(names.issuperset(dim_names(node.type.shape)), "no input has its named dimensions")
+            if isinstance(op, Input | Variable):
+                require(op.key not in keys, f"'{op.key}' is declared twice")
+                keys.add(op.key)
+            if isinstance(op, Variable | Weight) or (isinstance(op, Input) and op.has_default):
+                data = graph.weights.get(op.key)
+                require(data and data.type == node.type, f"the weights have no {node.type} for '{op.key}'")
+            if isinstance(op, Assign):
+                key = graph.versions.get(node, "")
+                require(latest.get(key) is node.inputs[0], "it must write the latest version of a variable")
+                latest[key] = node
+        except GraphcError as error:
+            raise GraphcError(f"invalid node %{index} ({op.name}): {error.message}", node.origin.location) from None
+        seen.add(node)
+    require(graph.outputs, "the graph has no output")
+    require(all(node in seen for node in graph.roots), "an output or an update is not in the graph")
+    written = {key: node for key, node in latest.items() if isinstance(node.op, Assign)}
+    require(written == dict(graph.updates), "the updates must name the last version of each written variable")

@@ -1,0 +1,27 @@
+"""The ops. Importing this package fills the registry."""
+
+from graphc.ops import (
+    activations,
+    blocked,
+    convolution,
+    elementwise,
+    indexing,
+    matmul,
+    normalization,
+    pooling,
+    reductions,
+    shapes,
+)
+
+__all__ = [
+    "activations",
+    "blocked",
+    "convolution",
+    "elementwise",
+    "indexing",
+    "matmul",
+    "normalization",
+    "pooling",
+    "reductions",
+    "shapes",
+]

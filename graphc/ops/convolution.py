@@ -1,0 +1,181 @@
+"""Convolution in one to three dimensions, its transpose and its weight gradient. Layouts are PyTorch's."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from typing import Any
+
+import numpy as np
+
+from graphc.ir import Array, Examples, Gradients, Kernel, Samples, TensorType, Value, f32, register, require, static
+from graphc.ops.shapes import pad_axes
+from graphc.ops.windows import Ints, Windowed
+
+
+def _grouped(x: Array, axis: int, groups: int) -> Array:
+    return x.reshape(*x.shape[:axis], groups, x.shape[axis] // groups, *x.shape[axis + 1 :])
+
+
+def _with_bias(y: Array, bias: Array | None) -> Any:
+    return y if bias is None else y + bias.reshape(-1, *(1,) * (y.ndim - 2))
+
+
+def _filter_shape(x: TensorType, w: TensorType, groups: int) -> Ints:
+    require(w.dtype is f32 and w.rank == x.rank, f"the filter {w} does not fit the input {x}")
+    shape = static(w.shape, "a filter")
+    require(groups >= 1 and shape[0] % groups == 0, f"{shape[0]} channels cannot be split into {groups} groups")
+    return shape
+
+
+def _bias_gradient(dy: Value, bias: Value | None) -> list[Value]:
+    return [] if bias is None else [dy.sum([0, *range(2, dy.rank)])]
+
+
+@register
+class Conv(Windowed):
+    """The filter is `[out, in / groups, *kernel]`."""
+
+    name, operands = "conv", ("x", "w", "bias?")
+    groups: int = 1
+
+    def infer(self, x: TensorType, w: TensorType, bias: TensorType | None = None) -> TensorType:
+        sizes = self.spatial(x)
+        out, inner, *kernel = _filter_shape(x, w, self.groups)
+        require(x.shape[1] == inner * self.groups, f"the filter {w} takes {inner * self.groups} channels, not {x}")
+        require(bias in (None, f32[out]), f"the bias {bias} does not fit {out} channels")
+        return x.with_shape((x.shape[0], out, *self.positions(sizes, kernel)))
+
+    def evaluate(self, x: Array, w: Array, bias: Array | None = None) -> Any:
+        positions = self.positions(x.shape[2:], w.shape[2:])
+        image, filters = _grouped(self.padded(x), 1, self.groups), _grouped(w, 0, self.groups)
+        taps = self.taps(w.shape[2:], positions)
+        y: Any = sum(np.einsum("ngc...,goc->ngo...", image[at], filters[tap], optimize=True) for tap, at in taps)
+        return _with_bias(y.reshape(len(x), len(w), *positions), bias)
+
+    def gradient(self, y: Value, dy: Value, x: Value, w: Value, bias: Value | None = None) -> Gradients:
+        kernel, window = static(w.shape[2:]), (self.strides, self.pads, self.dilations)
+        dx = ConvTranspose(*window, self.unread(static(x.shape[2:]), kernel), self.groups)(dy, w)
+        return [dx, ConvWeightGrad(*window, kernel, self.groups)(x, dy), *_bias_gradient(dy, bias)]
+
+    def kernel(self, *types: TensorType) -> Kernel:
+        return Kernel("Conv", self.geometry() | ({"group": self.groups} if self.groups > 1 else {}))
+
+    def scratch(self, result: TensorType, x: TensorType, w: TensorType, *bias: TensorType) -> int:
+        # The kernel unfolds a whole image only if it has fewer positions than filters; else small tiles.
+        positions, depth = math.prod(static(result.shape[2:])), math.prod(static(w.shape[1:]))
+        return 4 * positions * depth if positions < int(w.shape[0]) // self.groups else 0
+
+    @classmethod
+    def examples(cls, s: Samples) -> Examples:
+        yield cls((1, 1), (1, 1, 1, 1), (1, 1)), s.normal(2, 3, 4, 4), s.normal(3, 3, 3, 3), s.normal(3)
+        yield cls((2, 3), (0, 2, 1, 0), (2, 1), 2), s.normal(2, 4, 7, 6), s.normal(6, 2, 2, 3)
+        yield cls((2, 2), (0, 0, 1, 1), (1, 1), 3), s.normal(1, 3, 6, 6), s.normal(3, 1, 3, 3), s.normal(3)
+        yield cls((2, 2), (0, 0, 0, 0), (1, 1)), s.normal(2, 2, 4, 4), s.normal(3, 2, 1, 1)
+        yield cls((3,), (4, 1), (1,)), s.normal(2, 2, 7), s.normal(3, 2, 2), s.normal(3)
+        yield cls((1, 2, 1), (1, 0, 0, 0, 1, 0), (1, 1, 2)), s.normal(1, 2, 3, 4, 4), s.normal(2, 2, 2, 2, 2)
+
+
+@register
+class ConvTranspose(Windowed):
+    """The transpose of `Conv` in its input. The filter is `[in, out / groups, *kernel]`."""
+
+    name, operands = "conv_transpose", ("x", "w", "bias?")
+    output_padding: Ints
+    groups: int = 1
+
+    def _uncropped(self, sizes: Ints, kernel: Ints) -> Ints:
+        parts = zip(sizes, self.strides, self.spans(kernel), self.output_padding, strict=True)
+        return tuple((size - 1) * stride + span + extra for size, stride, span, extra in parts)
+
+    def infer(self, x: TensorType, w: TensorType, bias: TensorType | None = None) -> TensorType:
+        sizes = self.spatial(x)
+        channels, inner, *kernel = _filter_shape(x, w, self.groups)
+        require(x.shape[1] == channels, f"the filter {w} takes {channels} channels, not {x}")
+        require(bias in (None, f32[inner * self.groups]), f"the bias {bias} does not fit the filter {w}")
+        require(len(self.output_padding) == len(sizes) and min(self.output_padding) >= 0, "invalid output padding")
+        whole = self._uncropped(sizes, tuple(kernel))
+        result = [size - before - after for size, before, after in zip(whole, self.before, self.after, strict=True)]
+        require(min(result) >= 1, f"the padding leaves nothing of an output of {list(whole)}")
+        return x.with_shape((x.shape[0], inner * self.groups, *result))
+
+    def evaluate(self, x: Array, w: Array, bias: Array | None = None) -> Any:
+        whole = self._uncropped(x.shape[2:], w.shape[2:])
+        y = np.zeros((len(x), self.groups, w.shape[1], *whole), x.dtype)
+        image, filters = _grouped(x, 1, self.groups), _grouped(w, 0, self.groups)
+        for tap, at in self.taps(w.shape[2:], x.shape[2:]):
+            y[at] += np.einsum("ngc...,gco->ngo...", image, filters[tap], optimize=True)
+        crop: Any = (..., *(slice(b, n - a) for n, b, a in zip(whole, self.before, self.after, strict=True)))
+        return _with_bias(y.reshape(len(x), self.groups * w.shape[1], *whole)[crop], bias)
+
+    def gradient(self, y: Value, dy: Value, x: Value, w: Value, bias: Value | None = None) -> Gradients:
+        # Output padding of a stride or more would give the convolution extra positions: cut it off.
+        spare = [max(0, extra - stride + 1) for extra, stride in zip(self.output_padding, self.strides, strict=True)]
+        after = [pad - cut for pad, cut in zip(self.after, spare, strict=True)]
+        image = pad_axes(dy, {axis: (0, min(pad, 0)) for axis, pad in enumerate(after, 2)})
+        window = (self.strides, self.before + tuple(max(pad, 0) for pad in after), self.dilations)
+        dw = ConvWeightGrad(*window, static(w.shape[2:]), self.groups)(image, x)
+        return [Conv(*window, self.groups)(image, w), dw, *_bias_gradient(dy, bias)]
+
+    def expand(self, x: Value, w: Value, *bias: Value) -> Value | None:
+        """CUDA takes only symmetric pads, and output padding below the stride."""
+        extra = tuple(e if e < s else 0 for e, s in zip(self.output_padding, self.strides, strict=True))
+        both = tuple(map(min, self.before, self.after)) if extra == self.output_padding else (0,) * len(extra)
+        if (both + both, extra) == (self.pads, self.output_padding):
+            return None
+        y = dataclasses.replace(self, pads=both + both, output_padding=extra)(x, w)
+        parts = zip(both, self.before, self.after, self.output_padding, extra, strict=True)
+        y = pad_axes(y, {axis: (p - b, p - a + want - got) for axis, (p, b, a, want, got) in enumerate(parts, 2)})
+        return y + bias[0].along(1, y.rank) if bias else y
+
+    def kernel(self, *types: TensorType) -> Kernel:
+        return Kernel("ConvTranspose", self.geometry() | {"group": self.groups, "output_padding": self.output_padding})
+
+    def scratch(self, result: TensorType, x: TensorType, w: TensorType, *bias: TensorType) -> int:
+        return 4 * math.prod(static(w.shape[1:] + x.shape[2:]))  # one group of one image, unfolded
+
+    @classmethod
+    def examples(cls, s: Samples) -> Examples:
+        yield cls((2, 2), (1, 1, 1, 1), (1, 1), (1, 0)), s.normal(2, 3, 3, 3), s.normal(3, 3, 3, 3), s.normal(3)
+        yield cls((2, 1), (0, 2, 1, 0), (1, 2), (0, 0), 2), s.normal(1, 4, 3, 4), s.normal(4, 3, 2, 3), s.normal(6)
+        yield cls((1,), (1, 1), (3,), (2,)), s.normal(2, 2, 4), s.normal(2, 3, 2), s.normal(3)
+        yield cls((2, 1, 1), (0,) * 6, (1, 1, 1), (0, 0, 0)), s.normal(1, 2, 2, 3, 2), s.normal(2, 1, 2, 2, 1)
+
+
+@register
+class ConvWeightGrad(Windowed):
+    """The gradient of a `Conv`'s filter. It is an op so that lowering can choose how to compute it."""
+
+    name, operands, differentiable = "conv_weight_grad", ("x", "dy"), False
+    kernel_shape: Ints
+    groups: int = 1
+
+    def infer(self, x: TensorType, dy: TensorType) -> TensorType:
+        require(x.rank == dy.rank > 2 and self.groups >= 1, f"{dy} is not the gradient of a convolution of {x}")
+        w = f32[dy.shape[1], x.shape[1] // self.groups, *self.kernel_shape]
+        y = Conv(self.strides, self.pads, self.dilations, self.groups).infer(x, w)
+        require(y == dy, f"{dy} is not the gradient of {y}")
+        return w
+
+    def evaluate(self, x: Array, dy: Array) -> Array:
+        image = _grouped(self.padded(x), 1, self.groups)
+        rows = dy.reshape(len(dy), self.groups, dy.shape[1] // self.groups, -1)
+        dw = np.zeros((dy.shape[1], image.shape[2], *self.kernel_shape), x.dtype)
+        for tap, at in self.taps(self.kernel_shape, dy.shape[2:]):
+            met = image[at].reshape(*image.shape[:3], -1)
+            dw[tap] = np.einsum("ngop,ngcp->goc", rows, met, optimize=True).reshape(dw.shape[:2])
+        return dw
+
+    def expand(self, x: Value, dy: Value) -> Value:
+        """A convolution with batch and channels swapped, in which `dy` is the filter."""
+        batch, channels, *sizes = x.shape
+        inner = channels // self.groups
+        image = x.reshape(batch, self.groups, inner, *sizes).swap_axes(0, 2).reshape(inner, self.groups * batch, *sizes)
+        dw = Conv(self.dilations, self.pads, self.strides, self.groups)(image, dy.swap_axes(0, 1))
+        for axis, size in enumerate(self.kernel_shape, 2):
+            dw = dw.slice(axis, 0, size)
+        return dw.swap_axes(0, 1)
+
+    @classmethod
+    def examples(cls, s: Samples) -> Examples:
+        yield cls((2, 1), (1, 0, 1, 1), (1, 2), (3, 2), 2), s.normal(2, 4, 6, 5), s.normal(2, 6, 3, 4)

@@ -1,0 +1,399 @@
+"""Arithmetic, comparisons and logic, element by element with broadcasting."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import numpy as np
+
+from graphc.errors import GraphcError
+from graphc.ir import (
+    Array,
+    DType,
+    Examples,
+    Gradients,
+    Kernel,
+    Op,
+    Samples,
+    TensorType,
+    Value,
+    boolean,
+    f32,
+    i32,
+    i64,
+    register,
+    require,
+)
+from graphc.ir.structure import Identity
+from graphc.ir.types import broadcast_shapes
+
+FLOATS, NUMBERS, FLAGS = (f32,), (f32, i32, i64), (boolean,)
+
+
+def check_dtype(name: str, allowed: tuple[DType, ...], *types: TensorType) -> None:
+    """All operands must share one of the allowed element types."""
+    dtypes = list(dict.fromkeys(t.dtype for t in types))
+    if len(dtypes) > 1 or dtypes[0] not in allowed:
+        wanted = "one element type" if len(dtypes) > 1 else " or ".join(map(str, allowed))
+        notes = [f"convert with cast(x, {allowed[0]})"]
+        raise GraphcError(f"{name} takes {wanted}, not {' and '.join(map(str, types))}", notes=notes)
+
+
+class Elementwise(Op):
+    """An op that is one NumPy function and one ONNX op."""
+
+    public = True
+    elementwise = True
+    in_place: ClassVar[tuple[int, ...]] = (0, 1)
+    onnx: ClassVar[str]
+    function: ClassVar[Callable[..., Any]]
+    dtypes: ClassVar[tuple[DType, ...]] = FLOATS
+    result: ClassVar[DType | None] = None  # where it differs from the operands' type
+    verb: ClassVar[str] = "combine"
+    positive: ClassVar[bool] = False  # the examples need positive operands
+
+    def infer(self, *types: Any, **_: Any) -> TensorType:
+        check_dtype(self.name, self.dtypes, *types)
+        return TensorType(self.result or types[0].dtype, broadcast_shapes(self.verb, *types))
+
+    def evaluate(self, *arrays: Any, **_: Any) -> Any:
+        return type(self).function(*arrays)
+
+    def kernel(self, *types: TensorType) -> Kernel:
+        return Kernel(self.onnx)
+
+    @classmethod
+    def examples(cls, s: Samples) -> Examples:
+        floats = s.positive if cls.positive else s.normal
+        for dtype in cls.dtypes:
+            for shapes in [(3, 4), (3, 4)], [(2, 1, 4), (3, 1)], [(), (3,)]:
+                arrays = [
+                    floats(*shape)
+                    if dtype is f32
+                    else s.flags(*shape)
+                    if dtype is boolean
+                    else ((2 * s.integers(-3, 3, *shape) + 1).astype(dtype.numpy))
+                    for shape in shapes[: len(cls.operands)]
+                ]
+                yield cls(), *map(np.asarray, arrays)
+
+
+class Unary(Elementwise):
+    def gradient(self, y: Value, dy: Value, x: Value) -> Gradients:
+        return [self.backward(y, dy, x)]
+
+    def backward(self, y: Value, dy: Value, x: Value) -> Value | None:
+        """The gradient of `x`. Prefer `y` to `x`, which lets the op run in place."""
+        raise NotImplementedError
+
+
+class Binary(Elementwise):
+    operands = ("a", "b")
+    dtypes: ClassVar[tuple[DType, ...]] = NUMBERS
+
+    def gradient(self, y: Value, dy: Value, a: Value, b: Value) -> Gradients:
+        da, db = self.backward(y, dy, a, b)
+        return da.sum_to(a.shape), db.sum_to(b.shape)
+
+    def backward(self, y: Value, dy: Value, a: Value, b: Value) -> tuple[Value, Value]:
+        """The gradients of `a` and `b`, still in their broadcast shapes."""
+        raise NotImplementedError
+
+
+@register
+class Neg(Unary):
+    name, onnx, function, dtypes = "neg", "Neg", np.negative, NUMBERS
+
+    def backward(self, y: Value, dy: Value, x: Value) -> Value:
+        return -dy
+
+
+@register
+class Abs(Unary):
+    name, onnx, function, dtypes = "abs", "Abs", np.abs, NUMBERS
+
+    def backward(self, y: Value, dy: Value, x: Value) -> Value:
+        return dy * Sign()(x)
+
+
+class Steps(Unary):
+    """Functions that are flat between their jumps."""
+
+    stepwise = True
+
+    def backward(self, y: Value, dy: Value, x: Value) -> None:
+        return None
+
+
+@register
+class Sign(Steps):
+    name, onnx, function, dtypes = "sign", "Sign", np.sign, NUMBERS
+
+
+@register
+class Floor(Steps):
+    name, onnx, function = "floor", "Floor", np.floor
+
+
+@register
+class Ceil(Steps):
+    name, onnx, function = "ceil", "Ceil", np.ceil
+
+
+@register
+class Exp(Unary):
+    name, onnx, function = "exp", "Exp", np.exp
+
+    def backward(self, y: Value, dy: Value, x: Value) -> Value:
+        return dy * y
+
+
+@register
+class Log(Unary):
+    name, onnx, function, positive = "log", "Log", np.log, True
+
+    def backward(self, y: Value, dy: Value, x: Value) -> Value:
+        return dy / x
+
+
+@register
+class Sqrt(Unary):
+    name, onnx, function, positive = "sqrt", "Sqrt", np.sqrt, True
+
+    def backward(self, y: Value, dy: Value, x: Value) -> Value:
+        return dy / (y + y)
+
+
+@register
+class Reciprocal(Unary):
+    name, onnx, function, positive = "reciprocal", "Reciprocal", np.reciprocal, True
+
+    def backward(self, y: Value, dy: Value, x: Value) -> Value:
+        return -(dy * y * y)
+
+
+@register
+class Sin(Unary):
+    name, onnx, function = "sin", "Sin", np.sin
+
+    def backward(self, y: Value, dy: Value, x: Value) -> Value:
+        return dy * Cos()(x)
+
+
+@register
+class Cos(Unary):
+    name, onnx, function = "cos", "Cos", np.cos
+
+    def backward(self, y: Value, dy: Value, x: Value) -> Value:
+        return -(dy * Sin()(x))
+
+
+@register
+class Erf(Unary):
+    name, onnx, function = "erf", "Erf", np.vectorize(math.erf, otypes=[np.float64])
+
+    def backward(self, y: Value, dy: Value, x: Value) -> Value:
+        return dy * (Exp()(-(x * x)) * (2 / math.sqrt(math.pi)))
+
+
+@register
+class Add(Binary):
+    name, onnx, function, verb, commutative = "add", "Add", np.add, "add", True
+
+    def backward(self, y: Value, dy: Value, a: Value, b: Value) -> tuple[Value, Value]:
+        return dy, dy
+
+
+@register
+class Sub(Binary):
+    name, onnx, function, verb = "sub", "Sub", np.subtract, "subtract"
+
+    def backward(self, y: Value, dy: Value, a: Value, b: Value) -> tuple[Value, Value]:
+        return dy, -dy.sum_to(b.shape)
+
+
+@register
+class Mul(Binary):
+    name, onnx, function, verb, commutative = "mul", "Mul", np.multiply, "multiply", True
+
+    def backward(self, y: Value, dy: Value, a: Value, b: Value) -> tuple[Value, Value]:
+        return dy * b, dy * a
+
+
+@register
+class Div(Binary):
+    """Division; integers round toward zero."""
+
+    name, onnx, verb, positive = "div", "Div", "divide", True
+
+    def evaluate(self, a: Array, b: Array) -> Any:
+        return a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
+
+    def backward(self, y: Value, dy: Value, a: Value, b: Value) -> tuple[Value, Value]:
+        return dy / b, -((dy * y).sum_to(b.shape) / b)
+
+
+@register
+class Fmod(Binary):
+    """The remainder with the sign of `a`."""
+
+    name, function, verb, stepwise = "fmod", np.fmod, "divide", True
+
+    def backward(self, y: Value, dy: Value, a: Value, b: Value) -> tuple[Value, Value]:
+        return dy, dy * ((y - a) / b)
+
+    def expand(self, a: Value, b: Value) -> Value | None:
+        # onnxruntime takes integer fmod through doubles, which loses the low bits of large numbers.
+        return None if a.dtype is f32 else a - Div()(a, b) * b
+
+    def kernel(self, *types: TensorType) -> Kernel:
+        return Kernel("Mod", {"fmod": 1})
+
+
+@register
+class Mod(Binary):
+    """The remainder with the sign of `b`, like Python's `%`."""
+
+    name, onnx, function, verb, stepwise = "mod", "Mod", np.mod, "divide", True
+
+    def backward(self, y: Value, dy: Value, a: Value, b: Value) -> tuple[Value, Value]:
+        return dy, dy * ((y - a) / b)
+
+    def expand(self, a: Value, b: Value) -> Value | None:
+        if a.dtype is not f32:
+            return None
+        rest = Fmod()(a, b)
+        return Where()(rest * Sign()(b) < 0, rest + b, rest)
+
+
+@register
+class Pow(Binary):
+    name, onnx, function, dtypes, positive = "pow", "Pow", np.power, FLOATS, True
+
+    def backward(self, y: Value, dy: Value, a: Value, b: Value) -> tuple[Value, Value]:
+        # The added flags keep 0 * inf out of the gradients at a = 0.
+        lower = b - 1 + (b == 0).astype(f32)
+        return dy * (a**lower * b), dy * y * Log()(a + (a == 0).astype(f32))
+
+
+class Extreme(Binary):
+    commutative = False  # with NaN or zeros of both signs, kernels differ in which operand wins
+
+    def backward(self, y: Value, dy: Value, a: Value, b: Value) -> tuple[Value, Value]:
+        # A tie shares the gradient evenly, as in PyTorch.
+        from_a, from_b = (a == y).astype(f32), (b == y).astype(f32)
+        share = dy / (from_a + from_b)
+        return share * from_a, share * from_b
+
+
+@register
+class Maximum(Extreme):
+    name, onnx, function = "maximum", "Max", np.maximum
+
+
+@register
+class Minimum(Extreme):
+    name, onnx, function = "minimum", "Min", np.minimum
+
+
+class Predicate(Elementwise):
+    operands: ClassVar[tuple[str, ...]] = ("a", "b")
+    dtypes: ClassVar[tuple[DType, ...]] = NUMBERS
+    result, verb, stepwise, differentiable, in_place = boolean, "compare", True, False, ()
+
+
+@register
+class Less(Predicate):
+    name, onnx, function = "less", "Less", np.less
+
+
+@register
+class LessEqual(Predicate):
+    name, onnx, function = "less_equal", "LessOrEqual", np.less_equal
+
+
+@register
+class Equal(Predicate):
+    name, onnx, function, dtypes, commutative = "equal", "Equal", np.equal, NUMBERS + FLAGS, True
+
+
+@register
+class And(Predicate):
+    name, onnx, function, dtypes, commutative = "logical_and", "And", np.logical_and, FLAGS, True
+
+
+@register
+class Or(Predicate):
+    name, onnx, function, dtypes, commutative = "logical_or", "Or", np.logical_or, FLAGS, True
+
+
+@register
+class Not(Predicate):
+    name, onnx, function, dtypes, operands = "logical_not", "Not", np.logical_not, FLAGS, ("x",)
+
+
+@register
+class Where(Elementwise):
+    name, onnx, function, operands, in_place = "where", "Where", np.where, ("condition", "a", "b"), (1, 2)
+    public = False  # the library's `where` types its number operands
+
+    def infer(self, condition: TensorType, a: TensorType, b: TensorType) -> TensorType:
+        require(condition.dtype is boolean, f"the condition of where must be bool, not {condition}")
+        check_dtype(self.name, NUMBERS + FLAGS, a, b)
+        return a.with_shape(broadcast_shapes("choose with", condition, a, b))
+
+    def gradient(self, y: Value, dy: Value, condition: Value, a: Value, b: Value) -> Gradients:
+        return None, self(condition, dy, 0).sum_to(a.shape), self(condition, 0, dy).sum_to(b.shape)
+
+    def expand(self, condition: Value, a: Value, b: Value) -> Value | None:
+        return (condition & a) | (~condition & b) if a.dtype is boolean else None
+
+    def scratch(self, result: TensorType, *types: TensorType) -> int:
+        return 2 * result.nbytes
+
+    @classmethod
+    def examples(cls, s: Samples) -> Examples:
+        yield cls(), s.flags(3, 4), s.normal(3, 4), s.normal(3, 4)
+        yield cls(), s.flags(2, 1, 4), s.normal(3, 1), s.normal()
+        yield cls(), s.flags(4), s.integers(-5, 5, 4), s.integers(-5, 5, 4)
+        yield cls(), s.flags(8), s.flags(8), s.flags(8)
+
+
+@register
+class Cast(Op):
+    """The operand in another element type; floats round toward zero."""
+
+    name, public, elementwise, stepwise = "cast", True, True, True
+    dtype: DType
+
+    def infer(self, x: TensorType) -> TensorType:
+        return TensorType(self.dtype, x.shape)
+
+    def evaluate(self, x: Array) -> Array:
+        return x if self.dtype is f32 and x.dtype.kind == "f" else x.astype(self.dtype.numpy)
+
+    def gradient(self, y: Value, dy: Value, x: Value) -> Gradients:
+        return [dy if x.dtype is f32 else None]
+
+    def kernel(self, x: TensorType) -> Kernel:
+        return Kernel("Cast", {"to": self.dtype})
+
+    @classmethod
+    def examples(cls, s: Samples) -> Examples:
+        for dtype in DType:
+            yield from ((cls(dtype), x) for x in (s.normal(5) * 3, s.integers(-2, 3, 5), s.flags(5)))
+
+
+@register
+class StopGradient(Identity):
+    """The operand, treated as a constant by differentiation."""
+
+    name, public = "stop_gradient", True
+
+    def gradient(self, y: Value, dy: Value, x: Value, *rest: Value) -> Gradients:
+        return [None]
+
+    def expand(self, x: Value) -> Value:
+        return x

@@ -1,0 +1,117 @@
+"""Reading and accumulating by index. Negative indices count from the end."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+
+from graphc.ir import Array, Examples, Gradients, Kernel, Op, Samples, TensorType, Value, i32, i64, register, require
+from graphc.ops.elementwise import FLOATS, check_dtype
+
+
+@dataclass(frozen=True)
+class Indexed(Op):
+    """Ops whose second operand indexes `axis` of the first."""
+
+    operands: ClassVar[tuple[str, ...]] = ("x", "indices")
+    axis: int
+
+    def check(self, x: TensorType, indices: TensorType, same_rank: bool) -> None:
+        require(indices.dtype in (i32, i64), f"indices must be i32 or i64, not {indices}")
+        require(0 <= self.axis < x.rank, f"{x} has no axis {self.axis}")
+        fits = indices.rank == x.rank and indices.with_dim(self.axis, 1).shape == x.with_dim(self.axis, 1).shape
+        require(fits or not same_rank, f"indices {indices} must match {x} on every axis but {self.axis}")
+
+
+@register
+class Gather(Indexed):
+    """NumPy's `take`."""
+
+    name = "gather"
+
+    def infer(self, x: TensorType, indices: TensorType) -> TensorType:
+        self.check(x, indices, same_rank=False)
+        return x.with_shape(x.shape[: self.axis] + indices.shape + x.shape[self.axis + 1 :])
+
+    def evaluate(self, x: Array, indices: Array) -> Any:
+        return np.take(x, indices, self.axis)
+
+    def gradient(self, y: Value, dy: Value, x: Value, indices: Value) -> Gradients:
+        return scatter_rows(x.type, self.axis, indices, dy), None
+
+    def kernel(self, *types: TensorType) -> Kernel:
+        return Kernel("Gather", {"axis": self.axis})
+
+    @classmethod
+    def examples(cls, s: Samples) -> Examples:
+        yield cls(0), s.normal(4, 3), s.integers(-4, 4, 2, 5)
+        yield cls(1), s.normal(2, 4, 3), s.integers(0, 4, 6).astype(np.int32)
+        yield cls(1), s.normal(2, 4), s.integers(0, 4)
+
+
+@register
+class GatherElements(Indexed):
+    """NumPy's `take_along_axis`."""
+
+    name = "gather_elements"
+
+    def infer(self, x: TensorType, indices: TensorType) -> TensorType:
+        self.check(x, indices, same_rank=True)
+        return x.with_shape(indices.shape)
+
+    def evaluate(self, x: Array, indices: Array) -> Array:
+        return np.take_along_axis(x, indices, self.axis)
+
+    def gradient(self, y: Value, dy: Value, x: Value, indices: Value) -> Gradients:
+        return ScatterAdd(self.axis)(x.emitter.full(x.type, 0), indices, dy), None
+
+    def kernel(self, *types: TensorType) -> Kernel:
+        return Kernel("GatherElements", {"axis": self.axis})
+
+    @classmethod
+    def examples(cls, s: Samples) -> Examples:
+        yield cls(1), s.normal(3, 4), s.integers(-4, 4, 3, 6)
+        yield cls(0), s.normal(3, 4, 2), s.integers(0, 3, 1, 4, 2)
+
+
+@register
+class ScatterAdd(Indexed):
+    """`x` with each update added at its index along the axis."""
+
+    name, operands, in_place = "scatter_add", ("x", "indices", "updates"), (0,)
+
+    def infer(self, x: TensorType, indices: TensorType, updates: TensorType) -> TensorType:
+        self.check(x, indices, same_rank=True)
+        check_dtype(self.name, FLOATS, x, updates)
+        require(updates.shape == indices.shape, f"updates {updates} do not match indices {indices}")
+        return x
+
+    def evaluate(self, x: Array, indices: Array, updates: Array) -> Array:
+        places: list[Any] = list(np.indices(indices.shape, sparse=True))
+        places[self.axis] = indices
+        result = x.copy()
+        np.add.at(result, tuple(places), updates)
+        return result
+
+    def gradient(self, y: Value, dy: Value, x: Value, indices: Value, updates: Value) -> Gradients:
+        return dy, None, GatherElements(self.axis)(dy, indices)
+
+    def kernel(self, *types: TensorType) -> Kernel:
+        return Kernel("ScatterElements", {"axis": self.axis, "reduction": "add"})
+
+    def scratch(self, result: TensorType, x: TensorType, indices: TensorType, updates: TensorType) -> int:
+        return 8 * int(indices.size)  # its own int64 copy of the indices
+
+    @classmethod
+    def examples(cls, s: Samples) -> Examples:
+        yield cls(1), s.normal(3, 4), s.integers(-4, 4, 3, 6), s.normal(3, 6)
+        yield cls(0), s.normal(5), s.integers(0, 5, 9), s.normal(9)
+
+
+def scatter_rows(result: TensorType, axis: int, indices: Value, rows: Value) -> Value:
+    """The transpose of `Gather`: zeros, with each of `rows` added where it was taken from."""
+    shape = result.with_dim(axis, indices.type.size).shape
+    places = indices.along(axis, result.rank).broadcast_to(shape)
+    return ScatterAdd(axis)(rows.emitter.full(result, 0), places, rows.reshape(shape))

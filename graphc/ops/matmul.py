@@ -1,0 +1,78 @@
+"""Matrix products."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from graphc.ir import Array, Examples, Gradients, Kernel, Op, Samples, TensorType, Value, product, register, require
+from graphc.ir.types import broadcast_shapes
+from graphc.ops.elementwise import FLOATS, check_dtype
+
+
+@register
+class MatMul(Op):
+    """The product over the last two axes; leading axes broadcast."""
+
+    name, operands, packed = "matmul", ("a", "b"), (1,)
+
+    def infer(self, a: TensorType, b: TensorType) -> TensorType:
+        check_dtype(self.name, FLOATS, a, b)
+        require(a.rank >= 2 and b.rank >= 2, f"cannot multiply {a} and {b} as matrices")
+        inner = f"the inner sizes are {a.shape[-1]} and {b.shape[-2]}"
+        require(a.shape[-1] == b.shape[-2], f"cannot multiply {a} and {b} as matrices: {inner}")
+        batch = broadcast_shapes("multiply stacks of shape", a.with_shape(a.shape[:-2]), b.with_shape(b.shape[:-2]))
+        return a.with_shape((*batch, a.shape[-2], b.shape[-1]))
+
+    def evaluate(self, a: Array, b: Array) -> Any:
+        return a @ b
+
+    def gradient(self, y: Value, dy: Value, a: Value, b: Value) -> Gradients:
+        if b.rank == 2:  # one product over all rows, in place of one per matrix and a sum
+            rows = product(a.shape[:-1])
+            flat_a, flat_dy = a.reshape(rows, a.shape[-1]), dy.reshape(rows, dy.shape[-1])
+            return Gemm(trans_b=True)(flat_dy, b).reshape(a.shape), Gemm(trans_a=True)(flat_a, flat_dy)
+        return (dy @ b.swap_axes(-1, -2)).sum_to(a.shape), (a.swap_axes(-1, -2) @ dy).sum_to(b.shape)
+
+    def kernel(self, a: TensorType, b: TensorType) -> Kernel:
+        return Kernel("MatMul")
+
+    @classmethod
+    def examples(cls, s: Samples) -> Examples:
+        yield cls(), s.normal(2, 3, 4), s.normal(4, 5)
+        yield cls(), s.normal(2, 1, 3, 4), s.normal(3, 4, 2)
+        yield cls(), s.normal(3, 3), s.normal(2, 3, 3)
+
+
+@register
+class Gemm(Op):
+    """The product of two matrices, either of them transposed, plus a bias per column."""
+
+    name, operands, packed = "gemm", ("a", "b", "bias?"), (1,)
+    trans_a: bool = False
+    trans_b: bool = False
+
+    def infer(self, a: TensorType, b: TensorType, bias: TensorType | None = None) -> TensorType:
+        require(a.rank == b.rank == 2, f"gemm takes two matrices, not {a} and {b}")
+        left = a.with_shape(a.shape[::-1]) if self.trans_a else a
+        result = MatMul().infer(left, b.with_shape(b.shape[::-1]) if self.trans_b else b)
+        require(bias in (None, result.with_shape(result.shape[1:])), f"the bias {bias} does not fit {result}")
+        return result
+
+    def evaluate(self, a: Array, b: Array, bias: Array | None = None) -> Any:
+        y = (a.T if self.trans_a else a) @ (b.T if self.trans_b else b)
+        return y if bias is None else y + bias
+
+    def gradient(self, y: Value, dy: Value, a: Value, b: Value, bias: Value | None = None) -> Gradients:
+        da = Gemm(self.trans_b, True)(b, dy) if self.trans_a else Gemm(False, not self.trans_b)(dy, b)
+        db = Gemm(True, self.trans_a)(dy, a) if self.trans_b else Gemm(not self.trans_a, False)(a, dy)
+        return (da, db) if bias is None else (da, db, dy.sum(0))
+
+    def kernel(self, *types: TensorType) -> Kernel:
+        return Kernel("Gemm", {"transA": int(self.trans_a), "transB": int(self.trans_b)})
+
+    @classmethod
+    def examples(cls, s: Samples) -> Examples:
+        yield cls(), s.normal(2, 3), s.normal(3, 4)
+        yield cls(False, True), s.normal(2, 3), s.normal(4, 3), s.normal(4)
+        yield cls(True, False), s.normal(3, 3), s.normal(3, 3), s.normal(3)
+        yield cls(True, True), s.normal(3, 2), s.normal(4, 3)

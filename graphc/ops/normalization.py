@@ -1,0 +1,159 @@
+"""Batch and layer normalization."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from graphc.ir import (
+    Array,
+    Examples,
+    Gradients,
+    Kernel,
+    Op,
+    Samples,
+    TensorType,
+    Value,
+    f32,
+    product,
+    register,
+    require,
+)
+from graphc.ops.elementwise import FLOATS, Sqrt, check_dtype
+
+
+def batch_axes(rank: int) -> tuple[int, ...]:
+    """All axes but the channels."""
+    return (0, *range(2, rank))
+
+
+def moments(x: Value, axes: tuple[int, ...]) -> tuple[Value, Value, Value]:
+    """The mean, `x` less the mean, and the biased variance. Two sweeps keep a large mean harmless."""
+    mean = x.mean(axes, keepdims=True)
+    centred = x - mean
+    return mean, centred, (centred * centred).mean(axes, keepdims=True)
+
+
+def _check_channels(name: str, x: TensorType, vectors: tuple[TensorType, ...]) -> None:
+    check_dtype(name, FLOATS, x)
+    require(x.rank >= 2, f"{name} takes [N, C, ...], not {x}")
+    for vector in vectors:
+        require(vector == f32[x.shape[1]], f"{name} of {x} takes one value a channel, not {vector}")
+
+
+def _channels(x: Array, *vectors: Array) -> list[Array]:
+    return [vector.reshape(-1, *(1,) * (x.ndim - 2)) for vector in vectors]
+
+
+@register
+class BatchNorm(Op):
+    """Normalization of axis 1 by stored statistics."""
+
+    name, operands = "batch_norm", ("x", "scale", "shift", "mean", "variance")
+    eps: float = 1e-5
+
+    def infer(self, x: TensorType, *vectors: TensorType) -> TensorType:
+        _check_channels(self.name, x, vectors)
+        return x
+
+    def evaluate(self, x: Array, *vectors: Array) -> Any:
+        scale, shift, mean, variance = _channels(x, *vectors)
+        return (x - mean) / np.sqrt(variance + self.eps) * scale + shift
+
+    def affine(self, scale: Value, shift: Value, mean: Value, variance: Value) -> tuple[Value, Value]:
+        """The vectors `a` and `b` for which the result is `x * a + b`."""
+        factor = scale / Sqrt()(variance + self.eps)
+        return factor, shift - mean * factor
+
+    def gradient(self, y: Value, dy: Value, x: Value, scale: Value, shift: Value, mean: Value, var: Value) -> Gradients:
+        axes, spread = batch_axes(x.rank), Sqrt()(var + self.eps)
+        factor, dshift = scale / spread, dy.sum(axes)
+        dscale = (dy * (x - mean.along(1, x.rank))).sum(axes) / spread
+        return dy * factor.along(1, x.rank), dscale, dshift, -(dshift * factor), dscale * factor / spread * -0.5
+
+    def expand(self, x: Value, *vectors: Value) -> Value | None:
+        if x.rank <= 5 and self.eps >= 1e-5:  # cuDNN's limits
+            return None
+        factor, offset = self.affine(*vectors)
+        return x * factor.along(1, x.rank) + offset.along(1, x.rank)
+
+    def kernel(self, *types: TensorType) -> Kernel:
+        return Kernel("BatchNormalization", {"epsilon": self.eps})
+
+    @classmethod
+    def examples(cls, s: Samples) -> Examples:
+        for eps, shape in (1e-5, (3, 3)), (0.1, (2, 3, 3, 3)), (1e-3, (2, 3, 4)), (0.0, (2, 3, 4)):
+            yield cls(eps), s.normal(*shape), s.normal(3), s.normal(3), s.normal(3), s.positive(3)
+
+
+@register
+class BatchNormTraining(Op):
+    """Normalization of axis 1 by the batch's own statistics.
+
+    It always expands into reductions. As one op it has a gradient with fewer sweeps than theirs.
+    """
+
+    name, operands = "batch_norm_training", ("x", "scale", "shift")
+    eps: float = 1e-5
+
+    def infer(self, x: TensorType, *vectors: TensorType) -> TensorType:
+        _check_channels(self.name, x, vectors)
+        return x
+
+    def evaluate(self, x: Array, scale: Array, shift: Array) -> Any:
+        axes = batch_axes(x.ndim)
+        return BatchNorm(self.eps).evaluate(x, scale, shift, x.mean(axes), x.var(axes))
+
+    def expand(self, x: Value, scale: Value, shift: Value) -> Value:
+        _, centred, variance = moments(x, batch_axes(x.rank))
+        return centred * (scale.along(1, x.rank) / Sqrt()(variance + self.eps)) + shift.along(1, x.rank)
+
+    def gradient(self, y: Value, dy: Value, x: Value, scale: Value, shift: Value) -> Gradients:
+        axes = batch_axes(x.rank)
+        count = product(x.shape[axis] for axis in axes)
+        _, centred, variance = moments(x, axes)
+        spread = Sqrt()(variance + self.eps)
+        dshift = dy.sum(axes, keepdims=True)
+        dscale = (dy * centred).sum(axes, keepdims=True) / spread
+        dx = (dy - dshift / count - centred * (dscale / spread / count)) * (scale.along(1, x.rank) / spread)
+        return dx, dscale.reshape(scale.shape), dshift.reshape(shift.shape)
+
+    @classmethod
+    def examples(cls, s: Samples) -> Examples:
+        yield cls(), s.normal(5, 3), s.normal(3), s.normal(3)
+        yield cls(0.1), s.normal(3, 3, 3, 3), s.normal(3), s.normal(3)
+
+
+@register
+class LayerNorm(Op):
+    """Normalization over the trailing axes that `scale` spans."""
+
+    name, operands = "layer_norm", ("x", "scale", "shift")
+    eps: float = 1e-5
+
+    def infer(self, x: TensorType, scale: TensorType, shift: TensorType) -> TensorType:
+        check_dtype(self.name, FLOATS, x, scale, shift)
+        fits = scale.rank and scale == shift and x.shape[-scale.rank :] == scale.shape
+        require(fits, f"the scale {scale} and shift {shift} must match the last axes of {x}")
+        return x
+
+    def evaluate(self, x: Array, scale: Array, shift: Array) -> Any:
+        axes = tuple(range(-scale.ndim, 0))
+        return (x - x.mean(axes, keepdims=True)) / np.sqrt(x.var(axes, keepdims=True) + self.eps) * scale + shift
+
+    def gradient(self, y: Value, dy: Value, x: Value, scale: Value, shift: Value) -> Gradients:
+        axes = tuple(range(x.rank - scale.rank, x.rank))
+        _, centred, variance = moments(x, axes)
+        spread = Sqrt()(variance + self.eps)
+        unit, scaled = centred / spread, dy * scale
+        dx = (scaled - scaled.mean(axes, keepdims=True) - unit * (scaled * unit).mean(axes, keepdims=True)) / spread
+        return dx, (dy * unit).sum_to(scale.shape), dy.sum_to(shift.shape)
+
+    def kernel(self, x: TensorType, scale: TensorType, shift: TensorType) -> Kernel:
+        return Kernel("LayerNormalization", {"axis": -scale.rank, "epsilon": self.eps})
+
+    @classmethod
+    def examples(cls, s: Samples) -> Examples:
+        yield cls(), s.normal(2, 3, 5), s.normal(5), s.normal(5)
+        yield cls(0.1), s.normal(3, 3, 3), s.normal(3, 3), s.normal(3, 3)
