@@ -1,0 +1,113 @@
+"""The plan itself."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from graphc.ir import Assign, Graph, Input, Leaf, Node, require
+from graphc.ir.printer import format_graph
+
+
+class Buffer(NamedTuple):
+    """A run of the arena, or the storage of a variable."""
+
+    size: int
+    offset: int = 0
+    variable: str | None = None
+
+
+class Place(NamedTuple):
+    buffer: int
+    offset: int = 0
+
+
+def align(size: int, alignment: int) -> int:
+    return -(-size // alignment) * alignment
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    graph: Graph  # its nodes are in execution order
+    alignment: int
+    buffers: tuple[Buffer, ...]
+    places: Mapping[Node, Place]  # of every node but the constants
+
+    @cached_property
+    def arena_bytes(self) -> int:
+        ends = (buffer.offset + buffer.size for buffer in self.buffers if buffer.variable is None)
+        return align(max(ends, default=0), self.alignment)
+
+    def address(self, node: Node) -> tuple[str | None, int]:
+        """The variable whose storage holds the node (None for the arena), and the offset there."""
+        place = self.places[node]
+        buffer = self.buffers[place.buffer]
+        return buffer.variable, buffer.offset + place.offset
+
+    def runs_kernel(self, node: Node) -> bool:
+        """Leaves and empty tensors need no kernel, nor does a view or a write whose data is already in place."""
+        if isinstance(node.op, Leaf) or not node.type.nbytes:
+            return False
+        offset = 0 if isinstance(node.op, Assign) else node.op.view(*node.input_types)
+        if offset is None or node.reads[0] not in self.places:
+            return True
+        source = self.places[node.reads[0]]
+        return self.places[node] != (source.buffer, source.offset + offset)
+
+    @cached_property
+    def kernels(self) -> list[Node]:
+        return [node for node in self.graph.nodes if self.runs_kernel(node)]
+
+    def lifetimes(self) -> dict[int, tuple[int, int]]:
+        """The first and the last step at which each buffer of the arena is in use."""
+        first: dict[int, int] = {}
+        last: dict[int, int] = {}
+        for step, node in enumerate(self.graph.nodes):
+            for buffer in (self.places[x].buffer for x in (node, *node.reads) if x in self.places):
+                first.setdefault(buffer, 0 if isinstance(node.op, Input) else step)  # feeds arrive first
+                last[buffer] = step
+        last |= {self.places[node].buffer: len(self.graph.nodes) for node in self.graph.outputs.values()}
+        return {buffer: (first[buffer], last[buffer]) for buffer in first if self.buffers[buffer].variable is None}
+
+    def end_to_end(self) -> Plan:
+        """The plan with each used buffer at an address of its own."""
+        numbers: dict[int, int] = {}
+        buffers: list[Buffer] = []
+        end = 0
+        for place in self.places.values():
+            if place.buffer not in numbers:
+                numbers[place.buffer] = len(buffers)
+                buffer = self.buffers[place.buffer]
+                if buffer.variable is None:
+                    buffer = Buffer(buffer.size, end)
+                    end += align(buffer.size, self.alignment)
+                buffers.append(buffer)
+        places = {node: Place(numbers[place.buffer], place.offset) for node, place in self.places.items()}
+        return Plan(self.graph, self.alignment, tuple(buffers), places)
+
+    def format(self) -> str:
+        """The graph's text form, with each value's address in a comment."""
+
+        def comment(node: Node) -> str:
+            if node not in self.places:
+                return ""
+            variable, offset = self.address(node)
+            free = not isinstance(node.op, Leaf) and not self.runs_kernel(node)
+            return f"{variable or 'arena'} + {offset}" + (", no kernel" if free else "")
+
+        return format_graph(self.graph, comment=comment) + f"# arena: {self.arena_bytes} bytes\n"
+
+    def to_json(self) -> dict[str, Any]:
+        places = [self.places.get(node) for node in self.graph.nodes]
+        return {"alignment": self.alignment, "buffers": self.buffers, "places": places}
+
+    @staticmethod
+    def from_json(graph: Graph, data: Mapping[str, Any]) -> Plan:
+        """A plan that is well formed, but not yet verified."""
+        buffers = tuple(Buffer(*buffer) for buffer in data["buffers"])
+        places = {node: Place(*place) for node, place in zip(graph.nodes, data["places"], strict=True) if place}
+        numbers = [data["alignment"], *(n for row in (*buffers, *places.values()) for n in row[:2])]
+        require(all(type(n) is int and n >= 0 for n in numbers), "the plan holds an invalid number")
+        return Plan(graph, data["alignment"], buffers, places)

@@ -1,0 +1,63 @@
+"""What a plan costs in memory."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from dataclasses import asdict, dataclass
+
+from graphc.errors import GraphcError
+from graphc.ir import Variable, Weight
+from graphc.plan.plan import Plan, align
+
+
+@dataclass(frozen=True)
+class Report:
+    """Sizes in bytes, for one batch size."""
+
+    arena_bytes: int  # the one block that holds inputs, activations and outputs
+    live_peak_bytes: int  # the most that is alive at once: no arena for this order can be smaller
+    no_reuse_bytes: int  # the arena without in-place planning and reuse
+    state_bytes: int  # weights, variables and optimizer state
+    scratch_bytes: int  # an estimate of the most that one CPU kernel takes for itself
+
+    @property
+    def total_bytes(self) -> int:
+        return self.arena_bytes + self.state_bytes + self.scratch_bytes
+
+    def as_dict(self) -> dict[str, int]:
+        return asdict(self) | {"total_bytes": self.total_bytes}
+
+    @staticmethod
+    def of(plan: Plan) -> Report:
+        nodes = plan.graph.nodes
+        changes = [0] * (len(nodes) + 2)
+        for buffer, (first, last) in plan.lifetimes().items():
+            size = align(plan.buffers[buffer].size, plan.alignment)
+            changes[first] += size
+            changes[last + 1] -= size
+        apart = [*plan.graph.inputs.values(), *(node for node in plan.kernels if node not in plan.graph.versions)]
+        stored = {node.op.key: node.type.nbytes for node in nodes if isinstance(node.op, Variable | Weight)}
+        return Report(
+            arena_bytes=plan.arena_bytes,
+            live_peak_bytes=max(itertools.accumulate(changes)),
+            no_reuse_bytes=sum(align(node.type.nbytes, plan.alignment) for node in apart),
+            state_bytes=sum(stored.values()),
+            scratch_bytes=max((node.op.scratch(node.type, *node.input_types) for node in plan.kernels), default=0),
+        )
+
+
+def format_bytes(size: int) -> str:
+    for power, unit in (30, "GiB"), (20, "MiB"), (10, "KiB"):
+        if size >= 1 << power:
+            return f"{size / (1 << power):.2f} {unit}"
+    return f"{size} B"
+
+
+def parse_bytes(size: int | str) -> int:
+    """Bytes from a number or a text. `GB` is decimal; `GiB` and a bare `g` are binary."""
+    match = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?b?)|b?)\s*", str(size).lower())
+    if not match:
+        raise GraphcError(f"cannot read '{size}' as a size", notes=["write it like 512MiB, 8 GB or 1.5g"])
+    number, prefix, suffix = match.groups()
+    return int(float(number) * (1000 if suffix == "b" else 1024) ** ("kmgt".index(prefix) + 1 if prefix else 0))

@@ -1,0 +1,121 @@
+"""The plan verifier. It replays the plan on a map of who last wrote each byte.
+
+It shares no liveness analysis with the planner, so that one mistake cannot hide in both.
+"""
+
+from __future__ import annotations
+
+from bisect import bisect_left, bisect_right
+from collections import defaultdict
+
+from graphc.errors import GraphcError
+from graphc.ir import Input, Node, Variable, require
+from graphc.ir.verify import verify
+from graphc.plan.plan import Plan
+
+MIN_ALIGNMENT = 16  # below this, kernels take other paths and round differently
+
+
+class _Bytes:
+    """Sorted, disjoint byte ranges, each with its writer."""
+
+    def __init__(self) -> None:
+        self.runs: list[tuple[int, int, Node]] = []
+
+    def _touching(self, start: int, end: int) -> slice:
+        return slice(
+            bisect_right(self.runs, start, key=lambda run: run[1]), bisect_left(self.runs, end, key=lambda run: run[0])
+        )
+
+    def write(self, start: int, end: int, writer: Node) -> None:
+        span = self._touching(start, end)
+        old = self.runs[span]
+        left = [(old[0][0], start, old[0][2])] if old and old[0][0] < start else []
+        right = [(end, old[-1][1], old[-1][2])] if old and old[-1][1] > end else []
+        self.runs[span] = [*left, (start, end, writer), *right]
+
+    def holds(self, start: int, end: int, writer: Node) -> bool:
+        runs = self.runs[self._touching(start, end)]
+        return len(runs) == 1 and runs[0][0] <= start and end <= runs[0][1] and runs[0][2] is writer
+
+
+class _Replay:
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self.memory: defaultdict[str | None, _Bytes] = defaultdict(_Bytes)
+        self.writers: dict[Node, Node] = {}
+
+    def extent(self, node: Node) -> tuple[str | None, int, int]:
+        space, start = self.plan.address(node)
+        return space, start, start + node.type.nbytes
+
+    def check_place(self, node: Node) -> None:
+        plan = self.plan
+        require((node in plan.places) != node.is_constant, "constants, and only constants, have no place")
+        if node.is_constant:
+            return
+        place = plan.places[node]
+        require(0 <= place.buffer < len(plan.buffers), "its buffer does not exist")
+        space, start, end = self.extent(node)
+        require(
+            place.offset >= 0 and place.offset + node.type.nbytes <= plan.buffers[place.buffer].size,
+            "it overruns its buffer",
+        )
+        require(start >= 0 and start % plan.alignment == 0, "it is not aligned")
+        if space is not None:
+            variable = plan.graph.variables.get(space)
+            require(variable and end <= variable.type.nbytes, f"it lies outside the variable '{space}'")
+        if node in plan.graph.versions:
+            require((space, start) == (plan.graph.versions[node], 0), "it is not in its variable's storage")
+
+    def write(self, node: Node) -> None:
+        self.writers[node] = node
+        space, start, end = self.extent(node)
+        if start < end:
+            self.memory[space].write(start, end, node)
+
+    def read(self, node: Node) -> None:
+        if not node.is_constant and node.type.nbytes:
+            space, start, end = self.extent(node)
+            require(self.memory[space].holds(start, end, self.writers[node]), f"its {node.describe()} was overwritten")
+
+    def step(self, node: Node) -> None:
+        for operand in node.reads:
+            self.read(operand)
+        if not self.plan.runs_kernel(node):
+            if node.reads and node.type.nbytes:
+                self.writers[node] = self.writers[node.reads[0]]
+            return
+        space, start, end = self.extent(node)
+        for index, operand in enumerate(node.inputs):
+            if operand in node.reads and not operand.is_constant and operand.type.nbytes:
+                other_space, other_start, other_end = self.extent(operand)
+                if space == other_space and start < other_end and other_start < end:
+                    allowed = index in node.op.in_place and (start, end) == (other_start, other_end)
+                    require(allowed and operand.type.dtype is node.type.dtype, "it overlaps one of its operands")
+        self.write(node)
+
+
+def verify_plan(plan: Plan) -> None:
+    """Raise a GraphcError unless running the plan computes its graph within its memory."""
+    graph, replay = plan.graph, _Replay(plan)
+    verify(graph)
+    require(plan.alignment > 0 and plan.alignment % MIN_ALIGNMENT == 0, "invalid plan: bad alignment")
+    what = ""
+    try:
+        for step, node in enumerate(graph.nodes):
+            what = f"step {step} ({node.op.name})"
+            replay.check_place(node)
+            if isinstance(node.op, Input):
+                require(plan.address(node)[0] is None, "an input must be in the arena")
+            if isinstance(node.op, Input | Variable):
+                replay.write(node)
+        for step, node in enumerate(graph.nodes):
+            what = f"step {step} ({node.op.name})"
+            replay.step(node)
+        for name, node in (*graph.outputs.items(), *{**graph.variables, **graph.updates}.items()):
+            what = f"'{name}' at the end"
+            require(not node.is_constant, "it has no place")
+            replay.read(node)
+    except GraphcError as error:
+        raise GraphcError(f"invalid plan: {what}: {error.message}") from None

@@ -1,0 +1,23 @@
+"""Lowers ops until each is one onnxruntime kernel on every device."""
+
+from graphc.ir import Graph, Node, Value
+from graphc.passes.rewrite import Log, Rewriter, rewrite
+
+
+def expand(graph: Graph, log: Log, fused: bool = False) -> Graph:
+    """Replace each op that has no kernel of its own with its `expand` form.
+
+    With `fused`, an op stays whole if onnxruntime has a kernel for it outside the standard.
+    """
+
+    def rule(r: Rewriter, node: Node) -> Value | None:
+        result = None if fused and node.op.has_fused_kernel else node.op.expand(*r.values(node))
+        if result is not None:
+            log.applied[node.op.name] += 1
+        return result
+
+    while True:  # an expansion may use ops that expand in turn
+        before = log.applied.total()
+        graph = rewrite(graph, rule)
+        if log.applied.total() == before:
+            return graph

@@ -1,0 +1,138 @@
+"""The passes by name, and the orders in which they run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+from graphc.backend.target import Target
+from graphc.errors import GraphcError, unknown
+from graphc.ir import Graph, require
+from graphc.ir.verify import verify
+from graphc.passes.assign_buffers import assign_buffers
+from graphc.passes.block_layout import block_layout
+from graphc.passes.bound_indices import bound_indices
+from graphc.passes.cse import cse
+from graphc.passes.dce import dce
+from graphc.passes.expand import expand
+from graphc.passes.fold_bn import fold_bn
+from graphc.passes.fold_constants import fold_constants
+from graphc.passes.freeze import drop_writes, freeze
+from graphc.passes.fuse_convolutions import fuse_convolutions
+from graphc.passes.fuse_patterns import fuse_patterns
+from graphc.passes.in_place import in_place
+from graphc.passes.insert_copies import insert_copies
+from graphc.passes.reuse import reuse
+from graphc.passes.rewrite import Log
+from graphc.passes.schedule import schedule
+from graphc.passes.simplify import simplify
+from graphc.plan import Plan
+from graphc.plan.verify import verify_plan
+
+GRAPH_PASSES: dict[str, Callable[..., Graph]] = {
+    "freeze": freeze,
+    "drop-writes": drop_writes,
+    "simplify": simplify,
+    "fuse-patterns": fuse_patterns,
+    "fold-bn": fold_bn,
+    "fold-constants": fold_constants,
+    "cse": cse,
+    "dce": dce,
+    "expand": expand,
+    "bound-indices": bound_indices,
+    "block-layout": block_layout,
+    "fuse-convolutions": fuse_convolutions,
+    "insert-copies": insert_copies,
+    "schedule": schedule,
+}
+PLAN_PASSES: dict[str, Callable[[Plan, Log], Plan]] = {"in-place": in_place, "reuse": reuse}
+# The rest are needed for a right result.
+OPTIONAL = (
+    "simplify",
+    "fuse-patterns",
+    "fold-bn",
+    "fold-constants",
+    "cse",
+    "block-layout",
+    "fuse-convolutions",
+    "in-place",
+    "reuse",
+)
+
+
+@dataclass
+class Pipeline:
+    """Runs passes and keeps their logs."""
+
+    verify_each: ClassVar[bool] = False  # the tests turn this on
+    disabled: Collection[str] = ()
+    logs: list[Log] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        for name in self.disabled:
+            if name not in OPTIONAL:
+                raise unknown("optional pass", name, OPTIONAL)
+
+    def _run(self, name: str, subject: Any, **options: Any) -> Any:
+        if name in self.disabled:
+            return subject
+        log = Log(name)
+        result = (GRAPH_PASSES | PLAN_PASSES)[name](subject, log, **options)
+        log.nodes_before, log.nodes_after = (
+            len((x.graph if isinstance(x, Plan) else x).nodes) for x in (subject, result)
+        )
+        self.logs.append(log)
+        if self.verify_each:
+            try:
+                verify_plan(result) if isinstance(result, Plan) else verify(result)
+            except GraphcError as error:
+                raise AssertionError(f"pass {name} left an invalid result: {error}") from error
+        return result
+
+    def apply(self, graph: Graph, *names: str, **options: Any) -> Graph:
+        for name in names:
+            graph = self._run(name, graph, **options)
+        return graph
+
+    def optimize(self, graph: Graph, keep: Collection[str] = ()) -> Graph:
+        """The rewrites that help on any target. Variables in `keep` stay variables. Dimensions may be named."""
+        graph = self.apply(self.apply(graph, "dce"), "freeze", keep=keep)
+        return self.apply(graph, "simplify", "cse", "fuse-patterns", "fold-bn", "fold-constants")
+
+    def standardize(self, graph: Graph, target: Target) -> Graph:
+        """Leave only ops that are one kernel on the target."""
+        graph = self.apply(graph, "expand", fused=target.name != "portable")
+        return self.apply(graph, "simplify", "cse", "fold-constants", "simplify", "cse")
+
+    def lower(self, graph: Graph, target: Target) -> Graph:
+        """From an optimized graph with bound dimensions to the kernels of a target."""
+        graph = self.apply(self.standardize(graph, target), "bound-indices")
+        if target.block:
+            graph = self.apply(self.apply(graph, "block-layout", block=target.block), "cse", "fuse-convolutions")
+        return self.apply(graph, "fold-constants", "cse")
+
+    def plan(self, graph: Graph, alignment: int) -> Plan:
+        plan = assign_buffers(self.apply(graph, "insert-copies", "schedule"), alignment)
+        for name in PLAN_PASSES:
+            plan = self._run(name, plan)
+        verify_plan(plan)
+        return plan
+
+    def by_name(self, graph: Graph, names: Iterable[str]) -> Iterable[tuple[str, Graph | Plan]]:
+        """The result after each of the named passes, as `graphc opt` and the golden tests run them."""
+        subject: Graph | Plan = graph
+        for name in names:
+            if name in PLAN_PASSES:
+                if isinstance(subject, Graph):
+                    subject = assign_buffers(subject, Target("cpu").alignment)
+                    try:
+                        verify_plan(subject)
+                    except GraphcError as error:
+                        raise GraphcError(error.message, notes=["run insert-copies and schedule first"]) from None
+            elif name not in GRAPH_PASSES:
+                raise unknown("pass", name, GRAPH_PASSES | PLAN_PASSES)
+            else:
+                require(isinstance(subject, Graph), f"{name} must come before the passes that plan memory")
+            subject = self._run(name, subject)
+            yield name, subject

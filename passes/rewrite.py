@@ -1,0 +1,89 @@
+"""The one mechanism by which passes change a graph."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from graphc.ir import Constant, Emitter, Graph, Leaf, Node, Op, Operand, Sym, Value
+from graphc.ir.graph import make_node
+
+
+@dataclass
+class Log:
+    """What one pass did, and what it chose not to do."""
+
+    name: str = ""
+    nodes_before: int = 0
+    nodes_after: int = 0
+    applied: Counter[str] = field(default_factory=Counter)
+    declined: list[str] = field(default_factory=list)
+
+
+class Rewriter(Emitter):
+    """The emitter that rules use, with what they need to know about the new graph's nodes."""
+
+    def __init__(self, graph: Graph) -> None:
+        super().__init__()
+        self.weights = dict(graph.weights)
+        self.uses: Counter[Node] = Counter()
+        self.constants: set[Node] = set()  # nodes whose value is known at compile time
+
+    def note(self, node: Node) -> None:
+        if node.is_constant or (
+            not isinstance(node.op, Leaf)
+            and not node.op.has_effects
+            and node.type.is_static
+            and all(x in self.constants for x in node.inputs)
+            and not any(isinstance(value, Sym) for value in node.op.attributes().values())
+        ):
+            self.constants.add(node)
+
+    def emit(self, op: Op, *operands: Operand) -> Value:
+        value = super().emit(op, *operands)
+        self.note(value.node)
+        return value
+
+    def value(self, node: Node) -> Value:
+        return Value(self, node)
+
+    def values(self, node: Node) -> list[Value]:
+        """The node's operands."""
+        return [Value(self, x) for x in node.inputs]
+
+    def used_once(self, node: Node) -> bool:
+        return self.uses[node] <= 1
+
+
+Rule = Callable[[Rewriter, Node], Value | None]
+
+
+def rewrite(graph: Graph, rule: Rule) -> Graph:
+    """Offer each node to `rule`, in order and with its operands already rewritten.
+
+    The rule returns the node's replacement, or None to keep it. Nodes that it emits inherit the
+    node's origin. What nothing needs afterwards is dropped.
+    """
+    graph = graph.pruned()
+    r, uses = Rewriter(graph), graph.use_counts()
+    new: dict[Node, Node] = {}
+    for old in graph.nodes:
+        inputs = tuple(new[x] for x in old.inputs)
+        node = old if inputs == old.inputs else make_node(old.op, inputs, old.origin)
+        r.nodes.append(node)
+        r.note(node)
+        r.origin = node.origin
+        result = rule(r, node)
+        new[old] = node if result is None else result.node
+        assert new[old].type == old.type, f"a rule changed {old} to {new[old]}"
+        r.uses[new[old]] += uses[old]
+    return dataclasses.replace(graph.mapped(r.nodes, new), weights=r.weights).pruned()
+
+
+def is_splat(node: Node, number: float) -> bool:
+    """Whether the node is a small constant with exactly this value everywhere, the sign of zero included."""
+    if not isinstance(node.op, Constant):
+        return False
+    return bool(node.op.data == node.type.dtype.numpy.type(number).tobytes() * int(node.type.size))
