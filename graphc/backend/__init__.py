@@ -1,0 +1,1 @@
+"""From lowered graphs to ONNX, and ONNX files on disk."""

@@ -1,0 +1,79 @@
+"""Cuts a plan into ONNX models in which every tensor is an input or an output, ready to be bound."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from onnx import helper
+
+from graphc.backend.writer import Writer, element_type, mark_external, tensor_header
+from graphc.ir import Constant, Node, Shape, TensorType, Weight
+from graphc.plan import Plan
+
+SEGMENT_KERNELS = 1000  # binding takes time quadratic in a model's outputs
+
+
+class Port(NamedTuple):
+    """An ONNX input or output, and the node at whose address it is bound."""
+
+    name: str
+    node: Node
+    type: TensorType
+
+
+@dataclass(frozen=True)
+class Segment:
+    model: bytes  # states ranks but no sizes, so that batch sizes can share a session
+    inputs: list[Port]
+    outputs: list[Port]
+    packed: dict[str, str]  # the keys of the weights to supply as initializers, by name
+    kernels: list[tuple[str, str]]  # the name and op type of each node, in order
+
+
+def cut(plan: Plan, pack_weights: bool) -> list[Segment]:
+    """With `pack_weights`, a weight that only repacking kernels read is an initializer, not a bound input."""
+    packable: dict[Node, bool] = {}
+    for node in plan.kernels:
+        for index, x in enumerate(node.inputs):
+            packable[x] = packable.get(x, pack_weights) and index in node.op.packed and x.type.rank == 2
+    starts = range(0, len(plan.kernels), SEGMENT_KERNELS)
+    return [_SegmentWriter(packable).segment(plan.kernels[i : i + SEGMENT_KERNELS]) for i in starts]
+
+
+class _SegmentWriter(Writer):
+    """A view has no node here: it is one more input, bound inside what it is a view of."""
+
+    def __init__(self, packable: dict[Node, bool]) -> None:
+        super().__init__()
+        self.packable = packable
+        self.names: dict[tuple[Node, Shape], str] = {}
+        self.inputs: list[Port] = []
+        self.packed: dict[str, str] = {}
+
+    def operand(self, node: Node, shape: Shape) -> str:
+        if isinstance(node.op, Constant):
+            return self.literal(node.op.evaluate().reshape(tuple(map(int, shape))), "constant")
+        if (node, shape) not in self.names:
+            name = self.names[node, shape] = self.fresh("in")
+            if isinstance(node.op, Weight) and self.packable[node]:
+                self.packed[name] = node.op.key
+                self.graph.initializer.append(mark_external(tensor_header(name, node.type), location="memory"))
+            else:
+                self.inputs.append(Port(name, node, node.type.with_shape(shape)))
+        return self.names[node, shape]
+
+    def segment(self, nodes: list[Node]) -> Segment:
+        outputs = []
+        for node in nodes:
+            name = self.fresh("out")
+            shape = self.write(node, name, node.origin.scope or node.op.name)
+            self.names[node, shape] = name
+            outputs.append(Port(name, node, node.type.with_shape(shape)))
+        for declared, ports in (self.graph.input, self.inputs), (self.graph.output, outputs):
+            declared.extend(
+                helper.make_tensor_value_info(name, element_type(type.dtype), [None] * type.rank)
+                for name, _, type in ports
+            )
+        kernels = [(node.name, node.op_type) for node in self.graph.node]
+        return Segment(self.model("segment").SerializeToString(), self.inputs, outputs, self.packed, kernels)

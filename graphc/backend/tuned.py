@@ -1,0 +1,95 @@
+"""The tuned file: ONNX in planned order, with the lowered graph and its plan in the metadata."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import json
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+from graphc.backend.dataflow import to_onnx
+from graphc.backend.onnx_files import properties, read_model, tensor_data, write_model
+from graphc.backend.target import Target
+from graphc.errors import GraphcError
+from graphc.files import PathLike, reading
+from graphc.ir import Lazy, require
+from graphc.ir.parser import parse_graph
+from graphc.ir.printer import format_graph
+from graphc.plan import Plan
+from graphc.plan.verify import verify_plan
+
+FORMAT = 1
+PLAN_PROPERTY, DIGEST_PROPERTY = "graphc.plan", "graphc.sha256"
+
+
+@dataclasses.dataclass(frozen=True)
+class Tuned:
+    plan: Plan
+    target: Target
+    rebuild: str  # the command that makes the file again
+
+
+def is_tuned(model: onnx.ModelProto) -> bool:
+    return not {PLAN_PROPERTY, DIGEST_PROPERTY}.isdisjoint(properties(model))
+
+
+def write_tuned(tuned: Tuned, state: Mapping[str, Lazy], path: PathLike) -> None:
+    """`state` holds today's values of the variables."""
+    graph = dataclasses.replace(tuned.plan.graph, weights={**tuned.plan.graph.weights, **state})
+    model, weights = to_onnx(graph)
+    # The ONNX graph leaves out what only orders other nodes, and renames a weight that shares an output's name.
+    names = {id(data): name for name, data in weights.items()}
+    for key, data in graph.weights.items():
+        if id(data) not in names:
+            names[id(data)] = f"{key}@unused"
+            weights[f"{key}@unused"] = data
+    document = {
+        "format": FORMAT,
+        "target": tuned.target.name,
+        "block": tuned.target.block,
+        "rebuild": tuned.rebuild,
+        "graph": format_graph(graph, origins=True),
+        "initializers": {key: names[id(data)] for key, data in graph.weights.items()},
+        "plan": tuned.plan.to_json(),
+    }
+    model.metadata_props.add(key=PLAN_PROPERTY, value=json.dumps(document))
+    literals = {tensor.name: tensor_data(tensor, path) for tensor in model.graph.initializer}
+    model.metadata_props.add(key=DIGEST_PROPERTY, value=digest(model, literals | weights))
+    write_model(model, weights, path)
+
+
+def read_if_tuned(path: PathLike) -> Tuned | None:
+    """The plan of a tuned file, once its checksum matches and the verifier has passed it; None for other files."""
+    if Path(path).suffix.lower() == ".dsl" or not is_tuned(model := read_model(path)):
+        return None
+    found = properties(model)
+    with reading(path, "a file that graphc compiled"):
+        document = json.loads(found[PLAN_PROPERTY])
+        version = document["format"]
+        require(version == FORMAT, f"{path} has format version {version}, and this graphc reads {FORMAT}: upgrade it")
+        notes = [f"rebuild it with: {document['rebuild']}"]
+        tensors = {tensor.name: tensor_data(tensor, path) for tensor in model.graph.initializer}
+        if digest(model, tensors) != found.get(DIGEST_PROPERTY):
+            raise GraphcError(f"{path} is damaged or was edited: its checksum does not match", notes=notes)
+        try:
+            weights = {key: tensors[name] for key, name in document["initializers"].items()}
+            plan = Plan.from_json(parse_graph(document["graph"], "its graph", weights), document["plan"])
+            verify_plan(plan)
+        except GraphcError as error:
+            raise GraphcError(f"{path} is damaged or was edited: {error.message}", notes=notes) from None
+        return Tuned(plan, Target(document["target"], document["block"]), document["rebuild"])
+
+
+def digest(model: onnx.ModelProto, tensors: Mapping[str, Lazy]) -> str:
+    """A checksum of the plan, the nodes, the interface and the tensors, wherever those are stored."""
+    total = hashlib.sha256(properties(model)[PLAN_PROPERTY].encode())
+    for part in (*model.opset_import, *model.graph.node, *model.graph.input, *model.graph.output):
+        total.update(part.SerializeToString(deterministic=True))
+    for name, data in sorted(tensors.items()):
+        total.update(f"{name}:{data.type}".encode())
+        total.update(np.ascontiguousarray(data.load()).data if data.type.nbytes else b"")
+    return total.hexdigest()

@@ -1,0 +1,1 @@
+"""Runs plans on onnxruntime, with every tensor bound to its planned address."""

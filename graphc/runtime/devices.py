@@ -1,0 +1,71 @@
+"""Finds out what this machine can really run."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import io
+import re
+import sys
+from functools import cache
+
+import numpy as np
+import onnxruntime as ort
+
+from graphc.errors import GraphcError
+from graphc.ir import Samples, TensorType
+from graphc.ops.blocked import DOMAIN, BlockedConv
+from graphc.runtime.sessions import Device, run_one_node
+
+
+def choose_device(name: str) -> Device:
+    """`auto` is CUDA where a convolution runs on it. Asking for CUDA never gives the CPU."""
+    match = re.fullmatch(r"auto|cpu|cuda(?::(\d{1,4}))?", str(name))
+    if not match:
+        raise GraphcError(f"unknown device '{name}'", notes=["expected auto, cpu, cuda or cuda:<number>"])
+    if name == "cpu":
+        return Device()
+    device = Device("cuda", int(match[1] or 0))
+    problem = cuda_problem(device.index)
+    if problem and name != "auto":
+        raise GraphcError(f"cannot run on {device}: {problem}")
+    return Device() if problem else device
+
+
+@cache
+def cuda_problem(index: int = 0) -> str | None:
+    """What is missing for CUDA, or None. The GPU wheel lists the provider even where there is no GPU."""
+    if "CUDAExecutionProvider" not in ort.get_available_providers():
+        return "this onnxruntime has no CUDA provider; install onnxruntime-gpu in its place"
+    try:
+        driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError:
+        return "no NVIDIA driver was found"
+    count = ctypes.c_int()
+    if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)) or not count.value:
+        return "the NVIDIA driver sees no GPU"
+    if index >= count.value:
+        return f"the NVIDIA driver sees only {count.value} GPU{'s' * (count.value > 1)}"
+    try:
+        with contextlib.redirect_stdout(io.StringIO()):
+            ort.preload_dlls()
+        ones = np.ones((1, 1, 3, 3), np.float32)
+        total = run_one_node(Device("cuda", index), "Conv", ones, ones).item()  # cuDNN loads at its first use
+    except Exception as error:
+        return f"CUDA or cuDNN does not load; install graphc's `cuda` extra ({error})"
+    return None if total == ones.size else "a test convolution gave a wrong result"
+
+
+@cache
+def cpu_block() -> int:
+    """The CPU's channel block, or 0 if the blocked kernels are absent or wrong: they are internal to onnxruntime."""
+    cpu = Device()
+    try:
+        block = int(run_one_node(cpu, "ReorderInput", np.ones((1, 4, 1, 1), np.float32), domain=DOMAIN).shape[1])
+        op, *operands = next(iter(BlockedConv.examples_for(Samples(), block)))
+        kernel = op.kernel(*map(TensorType.of, operands))
+        declared = [x.reshape(tuple(map(int, kernel.declared.get(i, x.shape)))) for i, x in enumerate(operands)]
+        result = run_one_node(cpu, kernel.op_type, *declared, domain=DOMAIN, **kernel.attributes)
+    except Exception:
+        return 0
+    return block if np.allclose(result.ravel(), op.evaluate(*operands).ravel(), atol=1e-4) else 0

@@ -1,0 +1,148 @@
+"""Executes plans over one arena and one copy of the weights and variables."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any
+from weakref import WeakValueDictionary
+
+from graphc.backend.segments import Port, Segment, cut
+from graphc.errors import GraphcError
+from graphc.ir import Array, Node, Weight
+from graphc.plan import Plan
+from graphc.runtime.memory import Block, Slot, upload
+from graphc.runtime.sessions import Settings, open_segment
+
+LOADED_PLANS = 16  # each holds sessions and their threads; the least recently used one goes
+
+
+@dataclass
+class _Loaded:
+    """A plan's sessions, and their bindings to one arena."""
+
+    segments: list[Segment]
+    sessions: list[Any]
+    bindings: list[Any] = field(default_factory=list)
+    inputs: dict[str, Slot] | None = None  # None until bound
+    outputs: dict[str, Slot] = field(default_factory=dict)
+    captured: bool = False  # as a CUDA graph
+
+
+class Machine:
+    """Callers hold `lock` around each use."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.lock = threading.RLock()
+        self.variables: dict[str, Slot] = {}
+        self.weights: dict[str, Slot] = {}
+        self.arena: Block | None = None
+        self.loaded: dict[Plan, _Loaded] = {}
+        self._sessions: WeakValueDictionary[object, Any] = WeakValueDictionary()
+        # onnxruntime captures a CUDA graph for each calling thread, and runs the model thrice to do so.
+        self._replayer = ThreadPoolExecutor(1) if settings.cuda_graph and settings.device.kind == "cuda" else None
+
+    def load(self, plan: Plan) -> _Loaded:
+        """Make a verified plan ready to run."""
+        loaded = self.loaded.pop(plan, None) or self._open(plan)
+        self.loaded[plan] = loaded
+        if len(self.loaded) > LOADED_PLANS:
+            del self.loaded[next(iter(self.loaded))]
+        if self.arena is None or self.arena.size < plan.arena_bytes:
+            self._grow(plan)
+        if loaded.inputs is None:
+            self._bind(plan, loaded)
+        return loaded
+
+    def run(self, plan: Plan, feeds: Mapping[str, Array]) -> dict[str, Array]:
+        """`feeds` must have the plan's input types."""
+        if self._replayer:
+            return self._replayer.submit(self._replay, plan, feeds).result()
+        return self._run(self.load(plan), feeds)
+
+    def _run(self, loaded: _Loaded, feeds: Mapping[str, Array]) -> dict[str, Array]:
+        assert loaded.inputs is not None
+        for name, slot in loaded.inputs.items():
+            slot.write(feeds[name])
+        try:
+            for session, binding in zip(loaded.sessions, loaded.bindings, strict=True):
+                session.run_with_iobinding(binding)
+        except Exception as error:
+            raise GraphcError(f"the model failed while running: {error}") from None
+        return {name: slot.read() for name, slot in loaded.outputs.items()}
+
+    def _replay(self, plan: Plan, feeds: Mapping[str, Array]) -> dict[str, Array]:
+        loaded = self.load(plan)
+        if not loaded.captured:
+            # The capturing call applies three updates and reads inputs that it has overwritten: undo it.
+            before = {key: self.variables[key].read() for key in plan.graph.updates}
+            try:
+                self._run(loaded, feeds)
+            finally:
+                for key, array in before.items():
+                    self.variables[key].write(array)
+            loaded.captured = True
+        return self._run(loaded, feeds)
+
+    def _open(self, plan: Plan) -> _Loaded:
+        graph, device = plan.graph, self.settings.device
+        segments = cut(plan, pack_weights=device.kind == "cpu")
+        sessions = []
+        for segment in segments:
+            # On the CPU, batch sizes share a session and so its packed weights. cuDNN plans for one shape.
+            key = (segment.model, tuple(segment.packed.values())) if device.kind == "cpu" else object()
+            session = self._sessions.get(key) or open_segment(segment, graph.weights, self.settings, len(segments) > 1)
+            sessions.append(self._sessions.setdefault(key, session))
+        bound = [
+            port.node.op.key for segment in segments for port in segment.inputs if isinstance(port.node.op, Weight)
+        ]
+        for store, keys in (self.weights, bound), (self.variables, graph.variables):
+            store.update(upload(device, {key: graph.weights[key] for key in keys if key not in store}))
+        return _Loaded(segments, sessions)
+
+    def _grow(self, plan: Plan) -> None:
+        """Replace the arena with one that fits `plan`. The old one goes first, so that both never exist."""
+        self.arena = None
+        for other, loaded in list(self.loaded.items()):
+            loaded.bindings, loaded.inputs, loaded.outputs = [], None, {}
+            if loaded.captured:  # its addresses are recorded for good
+                del self.loaded[other]
+        self.arena = Block(self.settings.device, plan.arena_bytes)
+
+    def _locate(self, plan: Plan, node: Node) -> tuple[Block, int]:
+        if isinstance(node.op, Weight):
+            return self.weights[node.op.key].block, self.weights[node.op.key].offset
+        variable, offset = plan.address(node)
+        if variable is None:
+            assert self.arena is not None
+            return self.arena, offset
+        return self.variables[variable].block, self.variables[variable].offset + offset
+
+    def _bind(self, plan: Plan, loaded: _Loaded) -> None:
+        device = self.settings.device
+
+        def arguments(port: Port) -> tuple[Any, ...]:
+            block, offset = self._locate(plan, port.node)
+            return (
+                port.name,
+                device.kind,
+                device.index,
+                port.type.dtype.numpy.type,
+                port.type.shape,
+                block.address + offset,
+            )
+
+        bindings = [session.io_binding() for session in loaded.sessions]
+        for segment, binding in zip(loaded.segments, bindings, strict=True):
+            for port in segment.inputs:
+                binding.bind_input(*arguments(port))
+            for port in segment.outputs:
+                binding.bind_output(*arguments(port))
+        loaded.bindings = bindings
+        loaded.outputs, loaded.inputs = (
+            {name: Slot(*self._locate(plan, node), node.type) for name, node in nodes.items()}
+            for nodes in (plan.graph.outputs, plan.graph.inputs)
+        )

@@ -1,0 +1,79 @@
+"""Blocks of memory on a device, and tensors at fixed addresses in them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from graphc.errors import GraphcError
+from graphc.ir import Array, Lazy, TensorType, static
+from graphc.plan.plan import align
+from graphc.plan.report import format_bytes
+from graphc.runtime.sessions import Device, one_node_session
+
+ALIGNMENT = 256
+
+
+class Block:
+    """Memory that lives as long as this object."""
+
+    def __init__(self, device: Device, size: int) -> None:
+        self.device, self.size = device, size
+        self.owner: Any
+        try:
+            if device.kind == "cpu":
+                whole = np.empty(size + ALIGNMENT, np.uint8)
+                self.owner = whole[-whole.ctypes.data % ALIGNMENT :]
+                self.address: int = self.owner.ctypes.data
+            else:
+                # A session of its own reserves the exact size, and returns it to the driver when it goes.
+                self.session = one_node_session(device, "Identity", 1)
+                self.owner = self.session.create_ortvalue_from_shape_and_type(
+                    [size or 1], np.uint8, "cuda", device.index
+                )
+                self.address = self.owner.data_ptr()
+        except Exception as error:
+            raise GraphcError(f"cannot allocate {format_bytes(size)} on {device}: {error}") from None
+
+
+class Slot:
+    """A tensor inside a block."""
+
+    def __init__(self, block: Block, offset: int, type: TensorType) -> None:
+        assert 0 <= offset <= block.size - type.nbytes
+        self.block, self.offset, self.type = block, offset, type
+        shape, dtype = static(type.shape), type.dtype.numpy
+        self.view: Any
+        if block.device.kind == "cpu":
+            self.view = block.owner[offset : offset + type.nbytes].view(dtype).reshape(shape)
+        elif not type.nbytes:
+            self.view = np.empty(shape, dtype)
+        else:
+            self.binding = block.session.io_binding()  # the one way to an OrtValue at a given address
+            self.binding.bind_output("y", "cuda", block.device.index, dtype.type, shape, block.address + offset)
+            self.view = self.binding.get_outputs()[0]
+
+    def write(self, array: Array) -> None:
+        if isinstance(self.view, np.ndarray):
+            self.view[...] = array
+        else:
+            self.view.update_inplace(np.require(array, self.type.dtype.numpy, ["C", "A"]))
+
+    def read(self) -> Array:
+        """A copy that the caller owns."""
+        return self.view.copy() if isinstance(self.view, np.ndarray) else np.asarray(self.view.numpy())
+
+
+def upload(device: Device, tensors: Mapping[str, Lazy]) -> dict[str, Slot]:
+    """Put the tensors in one new block, loading one at a time."""
+    if not tensors:
+        return {}
+    block = Block(device, sum(align(data.type.nbytes, ALIGNMENT) for data in tensors.values()))
+    slots, offset = {}, 0
+    for key, data in tensors.items():
+        slots[key] = Slot(block, offset, data.type)
+        slots[key].write(data.load())
+        offset += align(data.type.nbytes, ALIGNMENT)
+    return slots

@@ -1,0 +1,126 @@
+"""onnxruntime sessions that run a model's nodes exactly as they are written."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import numpy as np
+import onnxruntime as ort
+from onnx import helper
+
+from graphc.backend.segments import Segment
+from graphc.backend.writer import Writer
+from graphc.errors import GraphcError, listing
+from graphc.ir import Array, Lazy
+
+
+@dataclass(frozen=True)
+class Device:
+    kind: str = "cpu"
+    index: int = 0
+
+    def __str__(self) -> str:
+        return f"{self.kind}:{self.index}" if self.index else self.kind
+
+    @property
+    def provider(self) -> str:
+        return "CUDAExecutionProvider" if self.kind == "cuda" else "CPUExecutionProvider"
+
+
+@dataclass(frozen=True)
+class Settings:
+    device: Device = Device()
+    threads: int | None = None
+    tf32: bool = False
+    cuda_graph: bool = False
+    profile: str | None = None  # the path prefix for onnxruntime's traces
+
+
+def quiet() -> None:
+    """Keep onnxruntime's process-wide warnings off stderr. Only a program that owns the process may call this."""
+    ort.set_default_logger_severity(3)
+
+
+def _options(settings: Settings) -> Any:
+    options = ort.SessionOptions()
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.execution_mode = ort.ExecutionMode.ORT_SEQUENTIAL
+    # This is file order. The default order differs, and then gives wrong numbers without any error.
+    options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
+    options.enable_mem_pattern = False
+    options.intra_op_num_threads = 1 if settings.device.kind == "cuda" else settings.threads or 0
+    options.log_severity_level = 4  # failures are raised, so they need no log line too
+    options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    options.add_session_config_entry("session.force_spinning_stop", "1")  # idle threads would slow the next segment
+    if settings.device.kind == "cuda":
+        options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
+    if settings.profile:
+        options.enable_profiling, options.profile_file_prefix = True, settings.profile
+    return options
+
+
+def _open(model: bytes, options: Any, settings: Settings) -> Any:
+    provider: dict[str, object] = {}
+    if settings.device.kind == "cuda":
+        provider = {
+            "device_id": settings.device.index,
+            "use_tf32": int(settings.tf32),
+            "enable_cuda_graph": int(settings.cuda_graph),
+            "arena_extend_strategy": "kSameAsRequested",
+            "prefer_nhwc": 0,
+            "fuse_conv_bias": 0,
+        }
+    return ort.InferenceSession(model, options, [(settings.device.provider, provider)], enable_fallback=False)
+
+
+@cache
+def _register_shared_scratch() -> None:
+    memory = ort.OrtMemoryInfo("Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.DEFAULT)
+    with contextlib.suppress(RuntimeError):  # the host program has registered one, which serves as well
+        ort.create_and_register_allocator(memory, ort.OrtArenaCfg({"arena_extend_strategy": 1}))
+
+
+def open_segment(segment: Segment, weights: Mapping[str, Lazy], settings: Settings, share_scratch: bool) -> Any:
+    """A session for the segment, or an error if onnxruntime would not run it node for node."""
+    options = _options(settings)
+    if share_scratch and settings.device.kind == "cpu":
+        _register_shared_scratch()
+        options.add_session_config_entry("session.use_env_allocators", "1")
+    arrays = [np.ascontiguousarray(weights[key].load()) for key in segment.packed.values()]
+    values = [ort.OrtValue.ortvalue_from_numpy(array) for array in arrays]
+    if values:
+        options.add_external_initializers(list(segment.packed), values)  # the session copies them
+    try:
+        session = _open(segment.model, options, settings)
+    except Exception as error:  # onnxruntime's exceptions share no base class
+        raise GraphcError(f"onnxruntime cannot load this model on {settings.device}: {error}") from None
+    assigned = {
+        (node.name, node.op_type)
+        for part in session.get_provider_graph_assignment_info()
+        if part.ep_name == settings.device.provider
+        for node in part.get_nodes()
+    }
+    if different := assigned.symmetric_difference(segment.kernels):
+        ours = sorted(f"{op_type} '{name}'" for name, op_type in different.intersection(segment.kernels) or different)
+        note = "it would replace, add or move kernels, which breaks the memory plan"
+        raise GraphcError(f"onnxruntime would not run {listing(ours)} as written on {settings.device}", notes=[note])
+    return session
+
+
+def one_node_session(device: Device, op_type: str, operands: int, **attributes: Any) -> Any:
+    """A session of one float32 op with the inputs `x0`, `x1`, ... and the output `y`."""
+    writer, names = Writer(), [f"x{i}" for i in range(operands)]
+    writer.add(op_type, names, "y", **attributes)
+    writer.graph.input.extend(helper.make_tensor_value_info(name, 1, None) for name in names)
+    writer.graph.output.append(helper.make_tensor_value_info("y", 1, None))
+    settings = Settings(device, threads=1)
+    return _open(writer.model("probe").SerializeToString(), _options(settings), settings)
+
+
+def run_one_node(device: Device, op_type: str, *operands: Array, **attributes: Any) -> Array:
+    session = one_node_session(device, op_type, len(operands), **attributes)
+    return np.asarray(session.run(None, {f"x{i}": np.ascontiguousarray(x) for i, x in enumerate(operands)})[0])
