@@ -1,0 +1,171 @@
+"""The builder: an emitter with inputs, keyed variables and name scopes."""
+
+from __future__ import annotations
+
+import itertools
+import linecache
+import sys
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from fnmatch import fnmatchcase
+from types import FrameType
+from typing import Any
+
+import numpy as np
+
+from graphc.errors import GraphcError, Location
+from graphc.frontend.init import Init, first_value
+from graphc.ir import Depend, Dim, Emitter, Input, Lazy, Operand, Origin, Sym, TensorType, Value, f32, require
+from graphc.ir.types import as_dim, bind_dim
+
+RESERVED = "graphc."  # keys of graphc's own state, such as an optimizer's
+
+
+def is_user_frame(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).partition(".")[0] not in ("graphc", "contextlib", "numpy")
+
+
+def frame_location(frame: FrameType, instruction: int | None = None) -> Location:
+    """The frame's line; with `instruction`, the columns of that expression too."""
+    file, line, columns = frame.f_code.co_filename, frame.f_lineno, (0, 0)
+    if instruction is not None:
+        first, last, start, end = next(itertools.islice(frame.f_code.co_positions(), instruction // 2, None))
+        line = first or line
+        if start is not None and end is not None and linecache.getline(file, line).isascii():
+            columns = start + 1, end + 1 if first == last else 0
+    return Location(file, line, *columns, linecache.getline(file, line))
+
+
+class Builder(Emitter):
+    """What a model function receives. It is traced once for inference and once for training."""
+
+    def __init__(
+        self, training: bool = False, sizes: Mapping[str, int] | None = None, seed: int = 0, frozen: Sequence[str] = ()
+    ) -> None:
+        super().__init__()
+        self.training = training
+        self.sizes = dict(sizes or {})
+        self.seed = seed
+        self.frozen = frozen
+        self.metadata: dict[str, str] = {}
+        self.input_types: dict[str, TensorType] = {}  # as declared, with their named dimensions
+        self.declared: dict[str, Location | None] = {}
+        self.numbered: dict[str, Location | None] = {}  # the scopes that got a number for lack of a name
+        self.location: Location | None = None  # set by front ends that are not Python
+        self.from_python = True
+        self.stand_ins: dict[str, Value] | None = None  # the inputs of a model that is being included
+        self._path: list[str] = []
+        self._counts: Counter[str] = Counter()
+
+    def current_origin(self) -> Origin:
+        frame: FrameType | None = sys._getframe() if self.from_python and not self.location else None
+        while frame and not is_user_frame(frame):
+            frame = frame.f_back
+        return Origin(frame_location(frame) if frame else self.location, ".".join(self._path) or self.origin.scope)
+
+    def key(self, name: str) -> str:
+        """The full key of `name` in the current scope."""
+        require(isinstance(name, str) and name, f"a name must be a string that is not empty, not {name!r}")
+        return ".".join([*self._path, name])
+
+    @contextmanager
+    def scope(self, name: str | int) -> Iterator[None]:
+        """Prefix the keys declared inside with `name` and a dot."""
+        self.key(str(name))
+        self._path.append(str(name))
+        try:
+            yield
+        finally:
+            self._path.pop()
+
+    def next_name(self, kind: str) -> str:
+        """`kind_0`, `kind_1`, ...: counted in each scope."""
+        self._counts[self.key(kind)] += 1
+        return f"{kind}_{self._counts[self.key(kind)] - 1}"
+
+    @contextmanager
+    def layer(self, name: str | None, kind: str) -> Iterator[None]:
+        """The scope of a layer, which is numbered if it has no name."""
+        if name is None:
+            name = self.next_name(kind)
+            self.numbered[self.key(name)] = self.current_origin().location
+        with self.scope(name):
+            yield
+
+    def dim(self, name: str) -> Dim:
+        """A named dimension, or its size where this trace is for one size."""
+        return bind_dim(as_dim(name), self.sizes)
+
+    def _declare(self, key: str, type: object) -> TensorType:
+        if not isinstance(type, TensorType):
+            raise GraphcError(f"the type of '{key}' must be a tensor type such as f32[4], not {type!r}")
+        require(not key.startswith(RESERVED), f"keys that start with '{RESERVED}' are reserved")
+        if key in self.declared:
+            first = self.declared[key]
+            notes = ["\n".join(["first declared here", *first.excerpt()])] if first else []
+            notes.append("give each its own name; to share weights, declare a param and pass it to both")
+            raise GraphcError(f"'{key}' is declared twice", notes=notes)
+        self.declared[key] = self.current_origin().location
+        return type.bind(self.sizes)
+
+    def input(self, name: str, type: TensorType, default: Init | Lazy | None = None) -> Value:
+        """An input of the model. One with a `default` may be left out of the feeds."""
+        if self.stand_ins is not None:
+            if name in self.stand_ins:
+                return self.stand_ins.pop(name)
+            if default is None:
+                raise GraphcError(f"the included model needs its input '{name}'")
+        self.key(name)
+        bound = self._declare(name, type)
+        simple = all(not isinstance(dim, Sym) or len(dim.names) == 1 for dim in type.shape)
+        require(simple, f"a dimension of the input '{name}' is a product of names")
+        self.input_types[name] = type
+        if default is not None:
+            self.weights[name] = default if isinstance(default, Lazy) else first_value(default, name, bound, self.seed)
+        return self.emit(Input(bound, name, default is not None))
+
+    def param(self, name: str, type: TensorType, init: Init | Lazy = 0.0) -> Value:
+        """A variable that training updates."""
+        require(getattr(type, "dtype", f32) is f32, f"a param must be f32, but '{name}' is {type}")
+        return self._variable(self.key(name), type, init, trainable=True)
+
+    def state(self, name: str, type: TensorType, init: Init | Lazy = 0.0) -> Value:
+        """A variable that only `assign` changes."""
+        return self._variable(self.key(name), type, init, trainable=False)
+
+    def _variable(self, key: str, type: TensorType, init: Init | Lazy, trainable: bool) -> Value:
+        bound = self._declare(key, type)
+        require(not isinstance(init, Value), f"the first value of '{key}' must be known at compile time")
+        first = init if isinstance(init, Lazy) else first_value(init, key, bound, self.seed)
+        return self.variable(key, first, trainable and not self.is_frozen(key))
+
+    def is_frozen(self, key: str) -> bool:
+        return matches(key, self.frozen)
+
+    def random_counter(self) -> Value:
+        """The number that all of a step's random draws derive from. It goes up by one each step."""
+        key = RESERVED + "random"
+        if key not in self.latest:
+            start = np.array(np.random.default_rng(self.seed).integers(2**30))
+            counter = self.variable(key, Lazy.of(start))
+            self.assign(counter, counter + 1)
+        return Value(self, self.latest[key])
+
+
+def matches(key: str, patterns: Sequence[str]) -> bool:
+    """Whether a shell-style pattern matches the key, or names a scope that holds it."""
+    return any(fnmatchcase(key, pattern) or fnmatchcase(key, pattern + ".*") for pattern in patterns)
+
+
+def builder_of(x: Value) -> Builder:
+    assert isinstance(x.emitter, Builder)
+    return x.emitter
+
+
+def depend(x: Value, *after: Any) -> Value:
+    """`x`, with its users ordered after whatever computes `after`."""
+    for value in (x, *after):
+        require(isinstance(value, Value), f"only tensors can be ordered, not {value!r}")
+    operands: Sequence[Operand] = after
+    return Depend()(x, *operands)

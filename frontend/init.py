@@ -1,0 +1,114 @@
+"""Initializers: how a variable gets its first value. A number or an array serves as one too."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from graphc.errors import GraphcError
+from graphc.frontend.library import function
+from graphc.ir import Array, Lazy, TensorType, f32, require, static
+from graphc.ir.types import convert
+
+__all__ = [
+    "Initializer", "constant", "kaiming_normal", "kaiming_uniform", "normal", "ones", "uniform", "xavier_normal",
+    "xavier_uniform", "zeros",
+]  # fmt: skip
+
+Ints = tuple[int, ...]
+
+
+@dataclass(frozen=True, repr=False)
+class Initializer:
+    sample: Callable[[np.random.Generator, Ints], Array]
+    min_rank: int = 0
+
+    def __repr__(self) -> str:
+        return "an initializer"
+
+
+Init = Initializer | bool | int | float | np.ndarray[Any, Any] | Sequence[Any]
+
+
+def first_value(init: Init, key: str, type: TensorType, seed: int) -> Lazy:
+    """A random value depends on the seed and the key alone, so adding a layer leaves the others as they were."""
+    shape = static(type.shape, f"the shape of '{key}'")
+    if isinstance(init, Initializer):
+        require(type.dtype is f32, f"a random initializer needs f32, but '{key}' is {type}")
+        require(type.rank >= init.min_rank, f"this initializer needs a matrix or a filter, but '{key}' is {type}")
+        entropy = [seed, int.from_bytes(hashlib.sha256(key.encode()).digest()[:16], "little")]
+        return Lazy(type, lambda: np.asarray(init.sample(np.random.default_rng(entropy), shape), np.float32))
+    try:
+        array = np.array(init)
+        whole = array.dtype.kind == "f" and not array.ndim and float(array).is_integer() and type.dtype is not f32
+        array = convert(array.astype(np.int64) if whole else array, type.dtype)
+    except (ValueError, GraphcError) as error:
+        raise GraphcError(f"cannot initialize '{key}': {error}") from None
+    require(array.shape in ((), shape), f"cannot initialize '{key}', which is {type}, from shape {list(array.shape)}")
+    return Lazy(type, lambda: array if array.ndim else np.full(shape, array))
+
+
+def _fans(shape: Ints) -> tuple[int, int]:
+    taps = math.prod(shape[2:])
+    return max(1, shape[1] * taps), max(1, shape[0] * taps)
+
+
+def _uniform(deviation: Callable[[Ints], float]) -> Initializer:
+    return Initializer(
+        lambda rng, shape: (2 * rng.random(shape, np.float32) - 1) * (math.sqrt(3) * deviation(shape)), 2
+    )
+
+
+def _normal(deviation: Callable[[Ints], float]) -> Initializer:
+    return Initializer(lambda rng, shape: rng.standard_normal(shape, np.float32) * deviation(shape), 2)
+
+
+@function()
+def zeros() -> Init:
+    return 0
+
+
+@function()
+def ones() -> Init:
+    return 1
+
+
+@function()
+def constant(value: Init) -> Init:
+    return value
+
+
+@function()
+def uniform(low: float = 0.0, high: float = 1.0) -> Initializer:
+    require(low <= high and math.isfinite(high - low), f"uniform needs finite bounds in order, not {low} and {high}")
+    return Initializer(lambda rng, shape: low + (high - low) * rng.random(shape, np.float32))
+
+
+@function()
+def normal(mean: float = 0.0, std: float = 1.0) -> Initializer:
+    return Initializer(lambda rng, shape: mean + std * rng.standard_normal(shape, np.float32))
+
+
+@function()
+def xavier_uniform(gain: float = 1.0) -> Initializer:
+    return _uniform(lambda shape: gain * math.sqrt(2 / sum(_fans(shape))))
+
+
+@function()
+def xavier_normal(gain: float = 1.0) -> Initializer:
+    return _normal(lambda shape: gain * math.sqrt(2 / sum(_fans(shape))))
+
+
+@function()
+def kaiming_uniform(a: float = 0.0, mode: Literal["fan_in", "fan_out"] = "fan_in") -> Initializer:
+    return _uniform(lambda shape: math.sqrt(2 / (1 + a * a) / _fans(shape)[mode == "fan_out"]))
+
+
+@function()
+def kaiming_normal(a: float = 0.0, mode: Literal["fan_in", "fan_out"] = "fan_in") -> Initializer:
+    return _normal(lambda shape: math.sqrt(2 / (1 + a * a) / _fans(shape)[mode == "fan_out"]))

@@ -1,0 +1,415 @@
+"""Runs a parsed model at compile time. What it does to tensors becomes nodes in the builder."""
+
+from __future__ import annotations
+
+import inspect
+import re
+from collections import ChainMap
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from lark import Token
+
+from graphc.errors import GraphcError, Location, did_you_mean, unknown
+from graphc.frontend import library, nn
+from graphc.frontend.builder import Builder, depend
+from graphc.frontend.language import values
+from graphc.frontend.language.parser import SourceFile
+from graphc.frontend.language.values import show
+from graphc.ir import DType, Sym, TensorType, Value, require
+
+DEEPEST_CALL = 48
+MOST_STEPS = 1_000_000  # statements and loop turns
+
+
+@dataclass(eq=False)
+class Module:
+    file: SourceFile
+    definitions: dict[str, Definition] = field(default_factory=dict)
+    models: list[Definition] = field(default_factory=list)
+    setup: list[Any] = field(default_factory=list)  # imported modules and top-level assignments, in order
+
+
+@dataclass(eq=False)
+class Definition:
+    """A `def` or a `model`."""
+
+    module: Module
+    tree: Any
+
+    @property
+    def name(self) -> str:
+        return str(self.tree.children[0])
+
+    @property
+    def place(self) -> Location:
+        return self.module.file.span(self.tree.children[0])
+
+    @property
+    def parameters(self) -> list[tuple[Token, Any]]:
+        listed = self.tree.children[1]
+        return [tuple(parameter.children) for parameter in listed.children] if listed else []
+
+    @cached_property
+    def signature(self) -> inspect.Signature:
+        """Each default is its unevaluated expression."""
+        kind, empty = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.empty
+        try:
+            return inspect.Signature([inspect.Parameter(str(n), kind, default=d or empty) for n, d in self.parameters])
+        except ValueError as error:
+            raise GraphcError(f"invalid parameters: {error}", self.place) from None
+
+    @cached_property
+    def is_layer(self) -> bool:
+        """Whether it declares variables itself, and so needs a scope even without `as`."""
+        return any(self.tree.find_data("declare"))
+
+
+@dataclass(frozen=True)
+class _Written:
+    """What the name of a param or a state is bound to: reading it gives the latest version."""
+
+    key: str
+
+
+class _Return(Exception):
+    def __init__(self, value: Any, place: Location) -> None:
+        self.value, self.place = value, place
+
+
+class Elaborator:
+    """Each grammar rule has a method of its name."""
+
+    def __init__(self, b: Builder) -> None:
+        self.b = b
+        self.globals: dict[Module, dict[str, Any]] = {}
+        self.module: Module
+        self.names: ChainMap[str, Any] = ChainMap()
+        self.depth = self.steps = 0
+
+    def model(self, model: Definition, settings: Mapping[str, Any]) -> dict[str, Value]:
+        self._enter(model.module)
+        _, _, inputs, outputs, body = model.tree.children
+        try:
+            for name, default in model.parameters:
+                given = settings[name] if name in settings else self.run(default) if default else self.b.dim(str(name))
+                self.names[name] = tuple(given) if isinstance(given, list) else given
+            for name, annotation in (each.children for each in inputs.children):
+                with self._at(name):
+                    self.names[name] = self._input(str(name), annotation)
+            self.run(body)
+        except _Return as returned:
+            return self._outputs(outputs.children, returned)
+        except RecursionError:
+            raise GraphcError("the model is nested too deeply", self.b.location or model.place) from None
+        finally:
+            self.b.location = None
+        raise GraphcError(f"the model {model.name} ends without a return", model.place)
+
+    def _input(self, name: str, annotation: Any) -> Value:
+        # The builder wants the named dimensions, also in a trace for one size.
+        bound = self.names
+        self.names = bound.new_child({dim: Sym((dim,)) for dim in self.b.sizes if bound.get(dim) == self.b.sizes[dim]})
+        type, self.names = self.run(annotation), bound
+        return self.b.input(name, type)
+
+    def _outputs(self, declared: list[Any], returned: _Return) -> dict[str, Value]:
+        results = returned.value if isinstance(returned.value, tuple) else (returned.value,)
+        if len(results) != len(declared):
+            raise GraphcError(
+                f"the model names {len(declared)} output(s), but this returns {len(results)}", returned.place
+            )
+        outputs: dict[str, Value] = {}
+        for (name, annotation), result in zip((each.children for each in declared), results, strict=True):
+            if not isinstance(result, Value):
+                raise GraphcError(f"the output '{name}' must be a tensor, not {show(result)}", returned.place)
+            with self._at(name):
+                require(name not in outputs, f"the output '{name}' is named twice")
+                wanted = self.run(annotation) if annotation else result.type
+                require(wanted == result.type, f"the output '{name}' is declared {wanted}, but it is {result.type}")
+            outputs[str(name)] = result
+        return outputs
+
+    def _enter(self, module: Module) -> None:
+        """Switch to a fresh local scope in `module`, whose top level runs once."""
+        if module not in self.globals:
+            own = self.globals[module] = {}
+            for item in module.setup:
+                if isinstance(item, Module):
+                    self._enter(item)
+                    own |= self.globals[item]
+                else:
+                    self.module, self.names = module, ChainMap(own, self._predefined())
+                    self.run(item)
+        self.module, self.names = module, ChainMap({}, self.globals[module], self._predefined())
+
+    def _predefined(self) -> dict[str, Any]:
+        return values.CONSTANTS | {"training": self.b.training}
+
+    @contextmanager
+    def _at(self, first: Any, last: Any = None) -> Iterator[Location]:
+        """Nodes made and errors raised inside belong to this place."""
+        place = self.module.file.span(first, last)
+        outer, self.b.location = self.b.location, place
+        try:
+            yield place
+        except GraphcError as error:
+            raise error.at(place) from None
+        finally:
+            self.b.location = outer
+
+    def run(self, tree: Any) -> Any:
+        return getattr(self, "_" + tree.data.rstrip("_"))(tree, *tree.children)
+
+    def _step(self) -> None:
+        self.steps += 1
+        require(self.steps <= MOST_STEPS, f"the model takes more than {MOST_STEPS:,} steps to unroll")
+
+    # Statements
+
+    def _block(self, tree: Any, *statements: Any) -> None:
+        for statement in statements:
+            with self._at(statement):
+                self._step()
+                self.run(statement)
+
+    def _bind(self, targets: Any, value: Any) -> None:
+        names = targets.children
+        with self._at(targets):
+            fits = len(names) == 1 or (isinstance(value, tuple) and len(value) == len(names))
+            require(fits, f"cannot unpack {show(value)} into {len(names)} names")
+            for name, item in zip(names, [value] if len(names) == 1 else value, strict=True):
+                self._set(name, item)
+
+    def _set(self, name: str, value: Any) -> None:
+        require(name not in self._predefined() or name in ("inf", "pi"), f"'{name}' is built in, and cannot be set")
+        if isinstance(self.names.get(name), _Written):
+            raise GraphcError(
+                f"'{name}' is a variable, and '=' would not change it", notes=[f"write it with {name} := ..."]
+            )
+        self.names[name] = value
+
+    def _assign(self, tree: Any, targets: Any, value: Any) -> None:
+        self._bind(targets, self.run(value))
+
+    def _augment(self, tree: Any, name: Token, symbol: Token, value: Any) -> None:
+        self._set(name, values.binary(symbol[0], self._name(name, name), self.run(value)))
+
+    def _write(self, tree: Any, name: Token, value: Any) -> None:
+        variable = self._name(name, name)
+        if not isinstance(variable, Value) or variable.node not in self.b.keys:
+            raise GraphcError(
+                f"'{name}' is not a param or a state", self.module.file.span(name), ["bind a name with '='"]
+            )
+        self.b.assign(variable, self.run(value))
+        self.names[name] = _Written(self.b.keys[variable.node])
+
+    def _declare(self, tree: Any, kind: Token, name: Token, annotation: Any, first: Any) -> None:
+        type, init = self.run(annotation), self.run(first) if first else 0
+        (self.b.param if kind == "param" else self.b.state)(str(name), type, init)
+        self.names[name] = _Written(self.b.key(str(name)))
+
+    def _type(self, tree: Any, dtype: Token, *dims: Any) -> TensorType:
+        if dtype not in DType.__members__:
+            raise unknown("element type", dtype, DType.__members__).at(self.module.file.span(dtype))
+        sizes = [self.run(dim) for dim in dims]
+        with self._at(tree):
+            require(not any(isinstance(size, str) for size in sizes), "a dimension's name takes no quotes")
+            return DType[dtype][sizes[0] if len(sizes) == 1 and isinstance(sizes[0], tuple) else sizes]
+
+    def _condition(self, tree: Any) -> bool:
+        with self._at(tree):
+            return values.truth(self.run(tree))
+
+    def _if(self, tree: Any, *parts: Any) -> None:
+        for condition, block in zip(parts[::2], parts[1::2], strict=False):
+            if self._condition(condition):
+                self.run(block)
+                return
+        if len(parts) % 2:
+            self.run(parts[-1])
+
+    def _for(self, tree: Any, targets: Any, over: Any, block: Any) -> None:
+        with self._at(over):
+            items = self.run(over)
+            require(isinstance(items, tuple), f"cannot loop over {show(items)}; use a list or range(...)")
+        for item in items:
+            self._step()
+            self._bind(targets, item)
+            self.run(block)
+
+    def _return(self, tree: Any, value: Any) -> None:
+        raise _Return(self.run(value), self.module.file.span(tree))
+
+    def _effect(self, tree: Any, value: Any) -> None:
+        if self.run(value) is not None:
+            raise GraphcError("the value of this expression is not used", notes=["bind it with '=', or return it"])
+
+    # Expressions
+
+    def _number(self, tree: Any, text: Token) -> float:
+        with self._at(tree):
+            require(len(text) < 70, "the number is too long")
+        return int(text) if text.replace("_", "").isdigit() else float(text)
+
+    def _string(self, tree: Any, text: Token) -> str:
+        return text[1:-1]
+
+    def _name(self, tree: Any, name: Token) -> Any:
+        if name not in self.names:
+            callable_ = name in self.module.definitions or library.lookup(name)
+            notes = [f"call it: {name}(...)"] if callable_ else did_you_mean(name, self.names)
+            raise GraphcError(f"unknown name '{name}'", self.module.file.span(name), notes)
+        value = self.names[name]
+        return Value(self.b, self.b.latest[value.key]) if isinstance(value, _Written) else value
+
+    def _group(self, tree: Any, inner: Any) -> Any:
+        return self.run(inner)
+
+    def _list(self, tree: Any, *items: Any) -> tuple[Any, ...]:
+        return tuple(self.run(item) for item in items)
+
+    def _choice(self, tree: Any, then: Any, condition: Any, otherwise: Any) -> Any:
+        return self.run(then if self._condition(condition) else otherwise)
+
+    def _logic(self, operands: tuple[Any, ...], decides: bool) -> Any:
+        result = self.run(operands[0])
+        for operand in operands[1:]:
+            with self._at(operands[0], operand):
+                if isinstance(result, Value):
+                    result = result | self.run(operand) if decides else result & self.run(operand)
+                elif values.truth(result) != decides:
+                    result = self.run(operand)
+        return result
+
+    def _or(self, tree: Any, *operands: Any) -> Any:
+        return self._logic(operands, decides=True)
+
+    def _and(self, tree: Any, *operands: Any) -> Any:
+        return self._logic(operands, decides=False)
+
+    def _negation(self, tree: Any, operand: Any) -> Any:
+        with self._at(tree):
+            value = self.run(operand)
+            return ~value if isinstance(value, Value) else not values.truth(value)
+
+    def _sum(self, tree: Any, first: Any, *rest: Any) -> Any:
+        result = self.run(first)
+        for symbol, operand in zip(rest[::2], rest[1::2], strict=True):
+            with self._at(first, operand):
+                result = values.binary(symbol, result, self.run(operand))
+        return result
+
+    _product = _comparison = _power = _sum
+
+    def _sign(self, tree: Any, symbol: Token, operand: Any) -> Any:
+        with self._at(tree):
+            value = self.run(operand)
+            require(isinstance(value, Value | Sym | int | float), f"cannot apply '{symbol}' to {show(value)}")
+            return -value if symbol == "-" else value
+
+    def _attribute(self, tree: Any, owner: Any, name: Token) -> Any:
+        with self._at(name):
+            return values.attribute(self.run(owner), name)
+
+    def _index(self, tree: Any, owner: Any, *subscripts: Any) -> Any:
+        with self._at(tree):
+            return values.index(self.run(owner), [self.run(subscript) for subscript in subscripts])
+
+    def _slice(self, tree: Any, *parts: Any) -> slice:
+        return slice(*(part and self.run(part) for part in parts))
+
+    def _flow(self, tree: Any, first: Any, *stages: Any) -> Any:
+        result = self.run(first)
+        for stage in stages:
+            (operand,) = stage.children
+            if stage.data == "pipe":
+                result = self._apply(operand, [result])
+            else:
+                with self._at(stage):
+                    after = self.run(operand)
+                    result = depend(result, *(after if isinstance(after, tuple) else [after]))
+        return result
+
+    def _call(self, tree: Any, *parts: Any) -> Any:
+        return self._apply(tree, [])
+
+    def _apply(self, tree: Any, piped: list[Any]) -> Any:
+        name, arguments, scope = tree.children
+        args, kwargs = self._arguments(arguments, piped)
+        label = self._label(scope) if scope else None
+        definition, function = self.module.definitions.get(name), library.lookup(name)
+        with self._at(tree) as place:
+            if definition:
+                return self._call_definition(definition, args, kwargs, label, place)
+            if name in values.BUILTINS and not kwargs and (not function or not values.has_tensor(tuple(args))):
+                return values.builtin(name, args)
+            if not function:
+                error = unknown("function", name, [*self.module.definitions, *dir(nn), *values.BUILTINS])
+                raise error.at(self.module.file.span(name))
+            if label and "name" in inspect.signature(function).parameters:
+                require("name" not in kwargs, "the layer is named twice")
+                return function(*args, **kwargs, name=label)
+            with self._scope(label):
+                return function(*args, **kwargs)
+
+    def _scope(self, label: str | None) -> AbstractContextManager[None]:
+        return self.b.scope(label) if label else nullcontext()
+
+    def _arguments(self, arguments: Any, args: list[Any]) -> tuple[list[Any], dict[str, Any]]:
+        kwargs: dict[str, Any] = {}
+        for argument in arguments.children:
+            with self._at(argument):
+                if argument.data == "keyword":
+                    keyword, value = argument.children
+                    require(keyword not in kwargs, f"the argument '{keyword}' is given twice")
+                    kwargs[str(keyword)] = self.run(value)
+                else:
+                    require(not kwargs, "an argument without a name cannot follow one with a name")
+                    args.append(self.run(argument))
+        return args, kwargs
+
+    def _label(self, scope: Token) -> str:
+        """The name after `as`, with each `{expression}` filled in."""
+
+        def fill(match: re.Match[str]) -> str:
+            value = self.run(SourceFile("", match[1]).parse("expression"))
+            require(type(value) in (int, str), f"a name can hold a whole number or a string, not {show(value)}")
+            return str(value)
+
+        try:
+            label = re.sub(r"\{(.*?)\}", fill, scope)
+            require(all(label.split(".")), f"'{label}' is not a valid name")
+        except GraphcError as error:
+            error.location = self.module.file.span(scope)
+            raise
+        return label
+
+    def _call_definition(
+        self, definition: Definition, args: list[Any], kwargs: dict[str, Any], label: str | None, place: Location
+    ) -> Any:
+        given = library.bind_arguments(definition.name, definition.signature, args, kwargs)
+        require(self.depth < DEEPEST_CALL, f"calls are nested more than {DEEPEST_CALL} deep")
+        caller = self.module, self.names
+        with self.b.layer(label, definition.name) if definition.is_layer else self._scope(label):
+            self.depth += 1
+            try:
+                self._enter(definition.module)
+                for name, default in definition.parameters:
+                    self.names[name] = given[name] if name in given else self.run(default)
+                self.run(definition.tree.children[-1])
+            except _Return as returned:
+                return returned.value
+            except GraphcError as error:
+                scope = self.b.current_origin().scope
+                note = f"in {definition.name}{f' ({scope})' if scope else ''}, called at {place}"
+                if len(error.notes) < 10 and note not in error.notes:
+                    error.notes.append(note)
+                raise
+            finally:
+                self.depth -= 1
+                self.module, self.names = caller
+        return None

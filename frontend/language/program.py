@@ -1,0 +1,76 @@
+"""Reads a `.dsl` file with its imports, and makes a builder function of its model."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from graphc.errors import GraphcError, unknown
+from graphc.files import PathLike, read_text
+from graphc.frontend.language.elaborator import Definition, Elaborator, Module
+from graphc.frontend.language.parser import SourceFile
+from graphc.frontend.model import Source
+
+
+@dataclass
+class _Reader:
+    modules: dict[Path, Module] = field(default_factory=dict)
+    open_files: dict[Path, str] = field(default_factory=dict)
+
+    def read(self, path: str) -> Module:
+        real = Path(os.path.realpath(path))
+        if real in self.open_files:
+            raise GraphcError(f"the imports form a cycle: {' -> '.join([*self.open_files.values(), path])}")
+        if real not in self.modules:
+            self.open_files[real] = path
+            self.modules[real] = self._parse(SourceFile(path, read_text(path)))
+            del self.open_files[real]
+        return self.modules[real]
+
+    def _parse(self, file: SourceFile) -> Module:
+        module = Module(file)
+        for item in file.parse().children:
+            try:
+                if item.data == "import_":
+                    imported = self.read(str(Path(file.path).parent / item.children[0][1:-1]))
+                    module.setup.append(imported)
+                    for definition in imported.definitions.values():
+                        _define(module, definition)
+                elif item.data == "definition":
+                    _define(module, Definition(module, item))
+                elif item.data == "model":
+                    module.models.append(Definition(module, item))
+                else:
+                    module.setup.append(item)
+            except GraphcError as error:
+                raise error.at(file.span(item.children[0])) from None
+        return module
+
+
+def _define(module: Module, definition: Definition) -> None:
+    first = module.definitions.setdefault(definition.name, definition)
+    if first is not definition:
+        raise GraphcError(
+            f"'{definition.name}' is defined twice", definition.place, [f"first defined at {first.place}"]
+        )
+
+
+def read_dsl(path: PathLike, options: Mapping[str, Any], dims: Mapping[str, int]) -> tuple[Source, dict[str, int]]:
+    """The file's model, and those of `dims` that are dimensions. The others set parameters that have defaults."""
+    reader = _Reader()
+    module = reader.read(os.fspath(path))
+    if not module.models:
+        raise GraphcError(f"{path} has no model", notes=["write one as: model net[N](x: f32[N, 4]) -> y { return x }"])
+    model, *others = module.models
+    if others:
+        raise GraphcError("a file can hold only one model", others[0].place, [f"the first is at {model.place}"])
+    defaults = {str(name): default for name, default in model.parameters}
+    for name in options.keys() - defaults.keys():
+        raise unknown("option", name, defaults).at(model.place)
+    settings = {name: size for name, size in dims.items() if defaults.get(name) is not None} | dict(options)
+    files = tuple(each.file.path for each in reader.modules.values())
+    source = Source(model.name, lambda b: Elaborator(b).model(model, settings), os.fspath(path), files=files)
+    return source, {name: size for name, size in dims.items() if name not in settings}

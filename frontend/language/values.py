@@ -1,0 +1,124 @@
+"""Compile-time values: their operators and built-in functions."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from graphc.errors import GraphcError, UnknownSizeError, unknown
+from graphc.ir import DType, Sym, Value, require
+
+LARGEST_NUMBER = 2**256
+LONGEST_LIST = 1_000_000
+
+CONSTANTS: dict[str, Any] = {"true": True, "false": False, "none": None, "inf": math.inf, "pi": math.pi}
+CONSTANTS |= {"True": True, "False": False, "None": None, **DType.__members__}
+
+_OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
+    "+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv, "//": operator.floordiv,
+    "%": operator.mod, "**": operator.pow, "@": operator.matmul, "==": operator.eq, "!=": operator.ne,
+    "<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge,
+}  # fmt: skip
+
+
+def _range(*bounds: int) -> tuple[int, ...]:
+    numbers = range(*bounds)
+    require(len(numbers) <= LONGEST_LIST, f"a range can hold at most {LONGEST_LIST:,} numbers")
+    return tuple(numbers)
+
+
+# These apply where no argument is a tensor. With one, the library's function of the same name does.
+BUILTINS: dict[str, Callable[..., Any]] = {
+    "range": _range, "len": len, "int": int, "float": float, "abs": abs, "min": min, "max": max, "minimum": min,
+    "maximum": max, "sum": sum, "prod": math.prod, "sqrt": math.sqrt, "exp": math.exp, "log": math.log,
+    "floor": math.floor, "ceil": math.ceil, "round": round,
+    "enumerate": lambda items: tuple(enumerate(items)),
+    "zip": lambda *lists: tuple(zip(*lists, strict=True)),
+    "reversed": lambda items: tuple(reversed(items)),
+}  # fmt: skip
+
+
+def show(value: Any) -> str:
+    """A value as the language writes it."""
+    if isinstance(value, tuple):
+        return f"[{', '.join(map(show, value[:8]))}{', ...' * (len(value) > 8)}]"
+    return str(value).lower() if value is None or isinstance(value, bool) else f"{value!r:.60}"
+
+
+def has_tensor(value: Any) -> bool:
+    return isinstance(value, Value) or (isinstance(value, tuple) and any(map(has_tensor, value)))
+
+
+def _bounded(result: Any) -> Any:
+    require(not isinstance(result, complex), "the result is not a real number")
+    require(not isinstance(result, int) or abs(result) < LARGEST_NUMBER, "the number is too large")
+    require(not isinstance(result, tuple | str) or len(result) <= LONGEST_LIST, "the list is too long")
+    return result
+
+
+def _check_comparable(a: Any, b: Any) -> None:
+    """A named size may or may not equal a number, so such a comparison needs the size."""
+    if isinstance(a, tuple) and isinstance(b, tuple) and len(a) == len(b):
+        pairs = list(zip(a, b, strict=True))
+        if not any(isinstance(x, int) and isinstance(y, int) and x != y for x, y in pairs):
+            for x, y in pairs:
+                _check_comparable(x, y)
+    elif isinstance(a, Sym | int) and isinstance(b, Sym | int) and a != b:
+        names = [x.names for x in (a, b) if isinstance(x, Sym)]
+        if names and names != [names[0]] * 2:
+            raise UnknownSizeError("this comparison", sum(names, ()))
+
+
+def binary(symbol: str, a: Any, b: Any) -> Any:
+    try:
+        if not isinstance(a, Value) and not isinstance(b, Value):
+            if symbol in ("==", "!="):
+                _check_comparable(a, b)
+            elif symbol == "**" and isinstance(a, int) and isinstance(b, int):
+                require(abs(a) <= 1 or b <= 256, "the number is too large")
+            elif symbol == "*" and (isinstance(a, tuple | str) or isinstance(b, tuple | str)):
+                require(
+                    math.prod(x if isinstance(x, int) else len(x) for x in (a, b)) <= LONGEST_LIST,
+                    "the list is too long",
+                )
+            elif symbol == "%" and isinstance(a, str):
+                raise TypeError
+        return _bounded(_OPERATORS[symbol](a, b))
+    except ZeroDivisionError:
+        raise GraphcError("division by zero") from None
+    except OverflowError:
+        raise GraphcError("the number is too large") from None
+    except (TypeError, ValueError):
+        raise GraphcError(f"cannot apply '{symbol}' to {show(a)} and {show(b)}") from None
+
+
+def builtin(name: str, args: list[Any]) -> Any:
+    try:
+        return _bounded(BUILTINS[name](*args))
+    except (TypeError, ValueError, OverflowError):
+        raise GraphcError(f"cannot compute {name}({', '.join(map(show, args))})") from None
+
+
+def attribute(value: Any, name: str) -> Any:
+    require(isinstance(value, Value), f"{show(value)} has no attribute '{name}'")
+    if name not in ("shape", "rank", "dtype"):
+        raise unknown("attribute", name, ("shape", "rank", "dtype"))
+    return getattr(value, name)
+
+
+def index(value: Any, subscripts: list[Any]) -> Any:
+    if isinstance(value, Value):
+        return value[tuple(subscripts)]
+    require(isinstance(value, tuple) and len(subscripts) == 1, f"cannot index {show(value)} like this")
+    try:
+        return value[subscripts[0]]
+    except (IndexError, TypeError, ValueError):
+        raise GraphcError(f"{show(value)} has no item {show(subscripts[0])}") from None
+
+
+def truth(value: Any) -> bool:
+    if isinstance(value, Sym):
+        return True  # every size is at least 1
+    return bool(value)

@@ -1,0 +1,208 @@
+"""A model: a builder function with its weights."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from graphc.errors import GraphcError, UnknownSizeError, unknown
+from graphc.frontend.builder import RESERVED, Builder, builder_of, frame_location, is_user_frame
+from graphc.frontend.library import TRACING
+from graphc.frontend.weights import match_weights, model_keys
+from graphc.ir import Array, Graph, Lazy, TensorType, Value, require
+from graphc.ir.types import dim_names
+
+ModelFunction = Callable[[Builder], Any]
+Outputs = dict[str, Value]
+Sizes = Mapping[str, int]
+
+
+@dataclasses.dataclass(frozen=True)
+class Source:
+    """Where a model comes from."""
+
+    name: str
+    function: ModelFunction
+    path: str | None = None
+    has_weights: bool = False  # its first values are real weights, not seeded ones
+    up_to: Callable[[str], ModelFunction] | None = None  # the function that stops at a named value
+    files: tuple[str, ...] = ()  # everything it reads
+    flags: tuple[str, ...] = ()  # the command-line flags that load it the same way
+
+
+class Traces:
+    """One mode of a model, traced with as few dimensions bound as it allows.
+
+    Most models are traced once. One that needs a size as a number is traced again for each such size.
+    """
+
+    def __init__(self, trace: Callable[[Sizes], tuple[Graph, Builder]], dims: Sizes) -> None:
+        self._trace = trace
+        bound: dict[str, int] = {}
+        failure: GraphcError | None = None
+        while True:
+            try:
+                self.first, self.builder = trace(bound)
+                break
+            except UnknownSizeError as error:
+                more = {name: dims.get(name, 1 if name in error.batch else 0) for name in error.names}
+                if not all(more.values()) or more.keys() <= bound.keys():
+                    raise needs_dims(error, [name for name in error.names if name not in dims]) from None
+            except GraphcError as error:
+                # A size that is written out, as in a reshape to [8, 10], may be the one that was given.
+                more, failure = dict(dims), failure or error
+                if more.keys() <= bound.keys():
+                    raise needs_dims(failure, [name for name in bound if name not in dims]) from None
+            bound |= more
+        self.bound = bound
+
+    def at(self, sizes: Sizes) -> Graph:
+        """The graph for these sizes: `first` itself wherever that serves."""
+        bound = {name: sizes.get(name, size) for name, size in self.bound.items()}
+        return self.first if bound == self.bound else self._trace(bound)[0]
+
+
+def needs_dims(error: GraphcError, names: Sequence[str]) -> GraphcError:
+    if names:
+        flags, entries = " ".join(f"--dim {n}=<size>" for n in names), ", ".join(f"'{n}': <size>" for n in names)
+        error.notes.append(f"pass {flags}, or dims={{{entries}}} in Python")
+    return error
+
+
+class Model:
+    """What `gc.load` returns. It never changes: compiling and training work on copies."""
+
+    def __init__(self, source: Source, dims: Sizes, seed: int, weights: Mapping[str, Lazy] | None, origin: str) -> None:
+        self._source, self._seed = source, seed
+        self._weights: dict[str, Lazy] = {}
+        self.name = source.name
+        self.dims = dict(dims)
+        self._inference = self._traces(training=False)
+        self.inputs: dict[str, TensorType] = dict(self._inference.builder.input_types)
+        self.outputs: dict[str, TensorType] = {name: node.type for name, node in self._inference.first.outputs.items()}
+        graph = self._inference.first
+        self._weights = {key: graph.weights[key] for key in graph.variables}
+        self._seeded = weights is None and not source.has_weights and bool(self._weights)
+        if weights is not None:
+            needed = {key: data.type for key, data in self._weights.items()}
+            optional: dict[str, TensorType] = {}
+            if model_keys(weights).keys() - needed.keys():
+                optional = self._training_keys()
+            self._weights |= match_weights(weights, needed, optional, origin)
+
+    def __repr__(self) -> str:
+        return f"<graphc.Model {self.name}: {self.inputs} -> {self.outputs}>"
+
+    def state_dict(self) -> dict[str, Array]:
+        """A copy of each weight, by key."""
+        return {key: data.load().copy() for key, data in self._weights.items()}
+
+    def apply(self, inputs: Value | Mapping[str, Value], until: str | None = None) -> Any:
+        """Use this model and its weights inside a builder function.
+
+        The result is its outputs by name, or with `until` the one output or ONNX value of that name.
+        """
+        given = {next(iter(self.inputs), ""): inputs} if isinstance(inputs, Value) else dict(inputs)
+        require(given and all(isinstance(x, Value) for x in given.values()), "apply takes tensors by input name")
+        for name in given.keys() - self.inputs.keys():
+            raise unknown("input", name, self.inputs)
+        b = builder_of(next(iter(given.values())))
+        function = self._source.up_to(until) if until and self._source.up_to else self._source.function
+        outer, b.stand_ins = b.stand_ins, given
+        known = set(b.latest)
+        try:
+            outputs = _named_outputs(b, function(b))
+        finally:
+            b.stand_ins = outer
+        b.weights |= _fitted(b.weights, {b.key(k): v for k, v in self._weights.items() if b.key(k) not in known})
+        if until is not None and until not in outputs:
+            raise unknown("output", until, outputs)
+        return outputs if until is None else outputs[until]
+
+    # The rest is for the driver.
+
+    def _training_keys(self) -> dict[str, TensorType]:
+        try:
+            graph = self._traces(training=True).first
+        except GraphcError:
+            return {}  # a model may be for inference alone
+        return {key: node.type for key, node in graph.variables.items()}
+
+    def _with(self, weights: Mapping[str, Lazy]) -> Model:
+        model = copy.copy(self)
+        model._weights, model._seeded = self._weights | dict(weights), False
+        return model
+
+    def _weighted(self, graph: Graph) -> Graph:
+        """A trace, with this model's weights in place of the initializers' values."""
+        ours = {key: data for key, data in self._weights.items() if key in graph.variables}
+        return dataclasses.replace(graph, weights={**graph.weights, **_fitted(graph.weights, ours)})
+
+    def _traces(
+        self, training: bool, frozen: Sequence[str] = (), finish: Callable[[Builder, Outputs], Outputs] | None = None
+    ) -> Traces:
+        def trace(sizes: Sizes) -> tuple[Graph, Builder]:
+            b = Builder(training, sizes, self._seed, frozen)
+            b.from_python = self._source.path is None
+            token = TRACING.set(b)
+            try:
+                outputs = _named_outputs(b, self._source.function(b))
+                outputs = finish(b, outputs) if finish else outputs
+                for name, value in outputs.items():
+                    clash = name in b.input_types and getattr(value.node.op, "key", None) != name
+                    require(not clash, f"the output '{name}' has the name of an input")
+            except GraphcError as error:
+                if isinstance(error, UnknownSizeError):
+                    error.batch = dim_names(type.shape[0] for type in b.input_types.values() if type.rank)
+                raise (_at_users_line(error) if b.from_python else error) from None
+            finally:
+                TRACING.reset(token)
+            return b.finish(self.name, {name: value.node for name, value in outputs.items()}, b.metadata), b
+
+        traces = Traces(trace, self.dims)
+        if training:
+            _check_numbering(self._inference.builder, traces.builder)
+        return traces
+
+
+def _named_outputs(b: Builder, result: Any) -> Outputs:
+    if isinstance(result, Value):
+        result = {"output": result}
+    elif isinstance(result, tuple | list):
+        result = {f"output{index}": value for index, value in enumerate(result)}
+    require(isinstance(result, Mapping) and result, "a model function must return a tensor, or a dict of them by name")
+    for name, value in result.items():
+        require(isinstance(name, str) and name, f"an output's name must be a string, not {name!r}")
+        require(isinstance(value, Value), f"the output '{name}' must be a tensor, not {value!r:.60}")
+    return {name: b.lift(value) for name, value in result.items()}
+
+
+def _fitted(declared: Mapping[str, Lazy], weights: Mapping[str, Lazy]) -> dict[str, Lazy]:
+    """Those of `weights` that a trace declared, which must be in the same types."""
+    found = {key: data for key, data in weights.items() if key in declared and not key.startswith(RESERVED)}
+    for key, data in found.items():
+        require(data.type == declared[key].type, f"'{key}' is {data.type}, but here it would be {declared[key].type}")
+    return found
+
+
+def _at_users_line(error: GraphcError) -> GraphcError:
+    """Point the error at the innermost expression of the user's own code, columns included."""
+    place, entry = None, error.__traceback__
+    while entry:
+        if is_user_frame(entry.tb_frame):
+            place = frame_location(entry.tb_frame, entry.tb_lasti)
+        entry = entry.tb_next
+    if place and not (error.location and error.location.column):
+        error.location = place
+    return error
+
+
+def _check_numbering(inference: Builder, training: Builder) -> None:
+    """A layer that only one mode has would shift the numbers of the others, and so swap their weights."""
+    for scope, place in training.numbered.items():
+        other = inference.numbered.get(scope, place)
+        if other != place and any(key.startswith(scope + ".") for key in training.declared):
+            note = f"give it a name, or the one at {other}"
+            raise GraphcError(f"'{scope}' is this layer in training, and another in inference", place, [note])

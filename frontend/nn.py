@@ -1,0 +1,20 @@
+"""Layers and ops for builder functions: the same ones, by the same names, as in the language."""
+
+import typing
+
+from graphc import errors
+from graphc.frontend import library
+
+
+class UnknownLayerError(errors.GraphcError, AttributeError):
+    """Both, so that `hasattr` works and a typo reads like any other error in a model."""
+
+
+def __getattr__(name: str) -> typing.Callable[..., typing.Any]:
+    if found := library.lookup(name):
+        return found
+    raise UnknownLayerError(f"gc.nn has no '{name}'", notes=errors.did_you_mean(name, library.names()))
+
+
+def __dir__() -> list[str]:
+    return library.names()

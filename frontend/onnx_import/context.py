@@ -1,0 +1,98 @@
+"""What a converter sees: one node, and the values around it."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+import onnx
+
+from graphc.frontend.builder import Builder
+from graphc.frontend.onnx_import.sizes import known_value
+from graphc.ir import Array, Dim, Lazy, Node, Value, f32, require, static
+from graphc.ir.emitter import INLINE_ELEMENTS
+
+Role = Literal["data", "weight", "statistic"]
+
+
+@dataclass
+class Scope:
+    """The values of one trace. An initializer becomes a value at its first use, which decides what it is."""
+
+    b: Builder
+    path: str
+    opset: int
+    producer: str
+    initializers: dict[str, Lazy]
+    fixed: frozenset[str]  # the names that shapes, axes and the like are computed from
+    values: dict[str, Value] = field(default_factory=dict)
+    known: dict[Node, Array] = field(default_factory=dict)
+    layer_uses: Counter[str] = field(default_factory=Counter)
+
+    def get(self, name: str, role: Role = "data") -> Value:
+        if role != "data" and name in self.initializers:
+            self.layer_uses[name] += 1
+            # Exporters store equal tensors once: two layers' ones or zeros are no sign of sharing.
+            if self.layer_uses[name] > 1 and _is_uniform(self.initializers[name]):
+                return self._declare(f"{name}#{self.layer_uses[name]}", self.initializers[name], role)
+        if name not in self.values:
+            self.values[name] = self._declare(name, self.initializers[name], role)
+        return self.values[name]
+
+    def _declare(self, name: str, data: Lazy, role: Role) -> Value:
+        if role == "statistic":
+            return self.b.state(name, data.type, data)
+        if data.type.dtype is f32 and name not in self.fixed and (role == "weight" or data.type.size > 1):
+            return self.b.param(name, data.type, data)
+        return (
+            self.b.constant(data.load()) if data.type.size <= INLINE_ELEMENTS else self.b.weight(self.b.key(name), data)
+        )
+
+
+def _is_uniform(data: Lazy) -> bool:
+    return data.type.rank <= 1 and len(np.unique(data.load())) == 1
+
+
+@dataclass(frozen=True)
+class OnnxNode:
+    scope: Scope
+    proto: onnx.NodeProto
+
+    @property
+    def b(self) -> Builder:
+        return self.scope.b
+
+    @property
+    def opset(self) -> int:
+        return self.scope.opset
+
+    @property
+    def op_type(self) -> str:
+        return str(self.proto.op_type)
+
+    def has(self, index: int) -> bool:
+        return index < len(self.proto.input) and bool(self.proto.input[index])
+
+    def input(self, index: int = 0, role: Role = "data") -> Value:
+        require(self.has(index), f"its input {index} is missing")
+        return self.scope.get(self.proto.input[index], role)
+
+    def inputs(self) -> list[Value]:
+        return [self.input(index) for index in range(max(1, len(self.proto.input)))]
+
+    def array(self, index: int) -> Array:
+        """An input that is known at compile time."""
+        return known_value(self.input(index), self.scope.known, f"input {index} of {self.op_type}")
+
+    def dims(self, index: int) -> list[Dim]:
+        require(self.input(index).dtype is not f32, f"its input {index} must hold integers")
+        return list(self.array(index).ravel().tolist())
+
+    def ints(self, index: int, attribute: Any = None) -> Any:
+        """Numbers that newer opsets take as an input and older ones as an attribute; None if absent."""
+        return static(self.dims(index), self.op_type) if self.has(index) else attribute
+
+    def number(self, index: int, default: float) -> Any:
+        return self.array(index).item() if self.has(index) else default

@@ -1,0 +1,246 @@
+"""Converters for convolution, pooling, normalization, dropout and resizing."""
+
+from __future__ import annotations
+
+from typing import Any, Literal
+
+import numpy as np
+
+from graphc.frontend import functions, layers, resize, windows
+from graphc.frontend.dropout import keep_mask
+from graphc.frontend.onnx_import.context import OnnxNode
+from graphc.frontend.onnx_import.registry import converts
+from graphc.ir import Array, Value, boolean, f32, require, static
+from graphc.ir.types import normalize_axis
+from graphc.ops.convolution import Conv
+from graphc.ops.elementwise import Sqrt
+from graphc.ops.normalization import BatchNorm, BatchNormTraining, LayerNorm, moments
+
+Ints = tuple[int, ...]
+AutoPad = Literal["NOTSET", "SAME_UPPER", "SAME_LOWER", "VALID"]
+Coordinates = Literal[
+    "half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric", "tf_half_pixel_for_nn",
+    "tf_crop_and_resize",
+]  # fmt: skip
+
+
+def _padding(auto_pad: AutoPad, pads: Ints) -> Any:
+    return {"SAME_UPPER": "same", "SAME_LOWER": "same_lower", "VALID": "valid"}.get(auto_pad, pads or 0)
+
+
+def _filter(n: OnnxNode, kernel_shape: Ints) -> tuple[Ints, list[Value]]:
+    parameters = [n.input(1, "weight"), *([n.input(2, "weight")] if n.has(2) else [])]
+    kernel = static(parameters[0].shape[2:], "a filter")
+    require(kernel and kernel_shape in ((), kernel), f"its filter {parameters[0].type} is not of the kernel shape")
+    return kernel, parameters
+
+
+@converts("Conv")
+def conv(
+    n: OnnxNode,
+    *,
+    auto_pad: AutoPad = "NOTSET",
+    dilations: Ints = (),
+    group: int = 1,
+    kernel_shape: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Value:
+    x = n.input()
+    kernel, parameters = _filter(n, kernel_shape)
+    return Conv(*windows.window(x, kernel, strides or 1, _padding(auto_pad, pads), dilations or 1), group)(
+        x, *parameters
+    )
+
+
+@converts("ConvTranspose")
+def conv_transpose(
+    n: OnnxNode,
+    *,
+    auto_pad: AutoPad = "NOTSET",
+    dilations: Ints = (),
+    group: int = 1,
+    kernel_shape: Ints = (),
+    output_padding: Ints = (),
+    output_shape: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Value:
+    x = n.input()
+    kernel, parameters = _filter(n, kernel_shape)
+    pad: Any = "same_lower" if output_shape and auto_pad != "SAME_UPPER" else _padding(auto_pad, pads)
+    op = layers.transposed(
+        x, kernel, strides or 1, pad, output_padding or 0, dilations or 1, group, output_shape[-len(kernel) :]
+    )
+    return op(x, *parameters)
+
+
+@converts("MaxPool", "AveragePool")
+def pool(
+    n: OnnxNode,
+    *,
+    kernel_shape: Ints,
+    auto_pad: AutoPad = "NOTSET",
+    ceil_mode: int = 0,
+    count_include_pad: int = 0,
+    dilations: Ints = (),
+    pads: Ints = (),
+    storage_order: int = 0,
+    strides: Ints = (),
+) -> Value:
+    arguments = (n.input(), kernel_shape, strides or 1, _padding(auto_pad, pads), dilations or 1, bool(ceil_mode))
+    if n.op_type == "MaxPool":
+        return windows.max_pool(*arguments)
+    y = windows.avg_pool(*arguments, bool(count_include_pad))
+    if count_include_pad and max(dilations, default=1) > 1:
+        # ONNX's own tests count what overhangs the input in the divisor, and onnxruntime does not.
+        overhangs = y.shape != windows.avg_pool(*arguments[:-1]).shape
+        require(not overhangs, "runtimes disagree on dilations with ceil_mode and count_include_pad")
+    return y
+
+
+@converts("GlobalAveragePool", "GlobalMaxPool")
+def global_pool(n: OnnxNode) -> Value:
+    return (functions.global_max_pool if n.op_type == "GlobalMaxPool" else functions.global_avg_pool)(n.input(), True)
+
+
+@converts("BatchNormalization", outputs=3)
+def batch_norm(
+    n: OnnxNode, *, epsilon: float = 1e-5, momentum: float = 0.9, spatial: int = 1, training_mode: int = 0
+) -> list[Value]:
+    require(spatial, "spatial=0 is not supported")
+    x, scale, shift = n.input(), n.input(1, "weight"), n.input(2, "weight")
+    stored = [n.input(3, "statistic"), n.input(4, "statistic")]
+    by_batch = bool(training_mode) or any(n.proto.output[1:])
+    variables = all(value.node in n.b.keys for value in stored)
+    if n.b.training and variables:
+        by_batch = layers.learns_statistics(n.b, scale, shift, stored[0])
+    if not by_batch:
+        return [BatchNorm(epsilon)(x, scale, shift, *stored), *stored]
+    # PyTorch writes its momentum in ONNX's way, but has no way to say that it stores the unbiased variance.
+    unbiased = n.b.training and n.scope.producer == "pytorch"
+    current = [Value(n.b, n.b.latest[n.b.keys[value.node]]) for value in stored] if variables else stored
+    running = layers.running_statistics(x, current[0], current[1], 1 - momentum, unbiased)
+    if n.b.training and variables:
+        for variable, new in zip(stored, running, strict=True):
+            n.b.assign(variable, new)
+    return [BatchNormTraining(epsilon)(x, scale, shift), *running]
+
+
+@converts("InstanceNormalization")
+def instance_norm(n: OnnxNode, *, epsilon: float = 1e-5) -> Value:
+    return layers.normalize_instances(n.input(), n.input(1, "weight"), n.input(2, "weight"), epsilon)
+
+
+@converts("LayerNormalization", outputs=3)
+def layer_norm(n: OnnxNode, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1) -> list[Value]:
+    x, scale = n.input(), n.input(1, "weight")
+    axis = normalize_axis(axis, x.rank)
+    shape = x.shape[axis:]
+    shift = n.input(2, "weight") if n.has(2) else n.b.full(f32[shape], 0)
+    if max(scale.rank, shift.rank) > len(shape):
+        y = LayerNorm(epsilon)(x, n.b.full(f32[shape], 1), n.b.full(f32[shape], 0)) * scale + shift
+    else:
+        y = LayerNorm(epsilon)(x, scale.broadcast_to(shape), shift.broadcast_to(shape))
+    mean, _, variance = moments(x, tuple(range(axis, x.rank)))
+    return [y, mean, 1 / Sqrt()(variance + epsilon)]
+
+
+@converts("LRN")
+def lrn(n: OnnxNode, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0) -> Value:
+    return functions.lrn(n.input(), size, alpha, beta, bias)
+
+
+@converts("Dropout", fixed=(2,), outputs=2)
+def dropout(n: OnnxNode, *, ratio: float = 0.5, seed: int = 0) -> list[Value]:
+    """It drops when graphc trains, whichever mode the file was exported in."""
+    x = n.input()
+    p = n.number(1, ratio) if n.b.training or n.number(2, False) else 0
+    require(0 <= p < 1, f"its ratio is {p}")
+    if p and n.b.training:
+        mask = keep_mask(x, p)
+        y = x * mask.astype(f32) * (1 / (1 - p))
+    else:
+        require(
+            not p or not any(n.proto.output[1:]) or n.scope.producer == "pytorch",
+            "a random mask is only drawn in training",
+        )
+        y, mask = x, n.b.full(boolean[x.shape], 1)
+    return [y, mask if n.opset >= 10 else mask.astype(f32)]
+
+
+@converts("Resize", "Upsample", fixed=(1, 2, 3))
+def resize_(
+    n: OnnxNode,
+    *,
+    antialias: int = 0,
+    axes: Ints = (),
+    coordinate_transformation_mode: Coordinates = "half_pixel",
+    cubic_coeff_a: float = -0.75,
+    exclude_outside: int = 0,
+    extrapolation_value: float = 0.0,
+    keep_aspect_ratio_policy: Literal["stretch", "not_larger", "not_smaller"] = "stretch",
+    mode: Literal["nearest", "linear"] = "nearest",
+    nearest_mode: Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"] = "round_prefer_floor",
+    scales: tuple[float, ...] = (),
+) -> Value:
+    x, old = n.input(), n.opset < 11
+    chosen = [normalize_axis(axis, x.rank) for axis in axes or range(x.rank)]
+    at = 1 if old else 2
+    factors = [float(factor) for factor in (n.array(at).ravel() if n.has(at) else scales)]
+    sizes = [] if factors else n.dims(3)
+    require(len(factors or sizes) == len(chosen), "it needs one scale or size for each axis")
+    require(mode == "nearest" or x.dtype is f32, "linear resizing takes floats")
+    if sizes and keep_aspect_ratio_policy != "stretch":
+        pick = min if keep_aspect_ratio_policy == "not_larger" else max
+        common = pick(int(size) / int(x.shape[axis]) for size, axis in zip(sizes, chosen, strict=True))
+        sizes, factors = [int(common * int(x.shape[axis]) + 0.5) for axis in chosen], [common] * len(chosen)
+    transform: Coordinates = "asymmetric" if old else coordinate_transformation_mode
+    crops = transform == "tf_crop_and_resize"
+    region: Any = n.array(1).reshape(2, -1).T.tolist() if crops and n.has(1) else [[0, 1]] * len(chosen)
+    outside = []
+    # Last axis first: it has the slowest gather, so it should see the tensor before it grows.
+    for index, axis in reversed(list(enumerate(chosen))):
+        if (factors[index] == 1 if factors else sizes[index] == x.shape[axis]) and region[index] == [0, 1]:
+            continue
+        length, *_ = static([x.shape[axis], *sizes[index : index + 1]], "Resize")
+        count = int(sizes[index]) if sizes else int(np.float32(length) * np.float32(factors[index]))
+        require(length and count > 0, f"it cannot resize axis {axis} from {length} to {count}")
+        scale = factors[index] if factors else count / length
+        places = _source_places(transform, length, count, scale, region[index])
+        if mode == "nearest":
+            x = resize.pick(x, axis, _nearest(places, ("ceil" if scale < 1 else "floor") if old else nearest_mode))
+        else:
+            width = max(1, 1 / scale) if antialias else 1
+            x = resize.interpolate(
+                x, axis, places if antialias else np.clip(places, 0, length - 1), width, bool(exclude_outside)
+            )
+        if crops:
+            outside.append(n.b.constant((places < 0) | (places > length - 1)).along(axis, x.rank))
+    for mask in outside:
+        x = functions.where(mask, n.b.constant(extrapolation_value).astype(x.dtype), x)
+    return x
+
+
+def _source_places(transform: Coordinates, length: int, count: int, scale: float, region: list[float]) -> Array:
+    """Where each element of the result lies in the input. In float32, where onnxruntime's ties fall."""
+    out, factor = np.arange(count, dtype=np.float32), np.float32(scale)
+    start, end = region
+    match transform:
+        case "asymmetric":
+            return out / factor
+        case "align_corners":
+            return out * (length - 1) / max(count - 1, 1)
+        case "tf_half_pixel_for_nn":
+            return (out + 0.5) / factor
+        case "tf_crop_and_resize":
+            return (start + (end - start) * (out / (count - 1) if count > 1 else out + 0.5)) * (length - 1)
+        case "pytorch_half_pixel" if count == 1:
+            return out
+    offset = length / 2 * (1 - count / (scale * length)) if transform == "half_pixel_symmetric" else 0
+    return offset + (out + 0.5) / factor - 0.5
+
+
+def _nearest(places: Array, mode: str) -> Array:
+    shift = {"round_prefer_floor": -0.5, "round_prefer_ceil": 0.5}.get(mode, 0)
+    return np.asarray((np.ceil if mode in ("round_prefer_floor", "ceil") else np.floor)(places + shift))

@@ -1,0 +1,196 @@
+"""Converters for arithmetic, activations and reductions."""
+
+from __future__ import annotations
+
+import math
+from functools import reduce
+from typing import Literal
+
+import numpy as np
+
+from graphc.errors import GraphcError
+from graphc.frontend import functions
+from graphc.frontend.onnx_import.context import OnnxNode
+from graphc.frontend.onnx_import.registry import DTYPES, converts
+from graphc.ir import Op, Value, boolean, f32, require
+from graphc.ir.types import normalize_axes, normalize_axis
+from graphc.ops import activations as act
+from graphc.ops import elementwise as ew
+
+_SAME: dict[str, type[Op]] = {
+    cls.onnx: cls
+    for cls in (
+        ew.Abs, ew.Neg, ew.Sign, ew.Floor, ew.Ceil, ew.Exp, ew.Log, ew.Sqrt, ew.Reciprocal, ew.Sin, ew.Cos, ew.Erf,
+        ew.Add, ew.Sub, ew.Mul, ew.Div, ew.Less, ew.LessEqual, ew.Equal, ew.And, ew.Or, ew.Not, ew.Where, act.Tanh,
+        act.Sigmoid, act.Softplus,
+    )
+}  # fmt: skip
+
+
+@converts(*_SAME)
+def same(n: OnnxNode) -> Value:
+    return _SAME[n.op_type]()(*n.inputs())
+
+
+@converts("Greater", "GreaterOrEqual", "Xor")
+def compare(n: OnnxNode) -> Value:
+    a, b = n.input(0), n.input(1)
+    return a > b if n.op_type == "Greater" else a >= b if n.op_type == "GreaterOrEqual" else a != b
+
+
+@converts("Sum", "Max", "Min")
+def variadic(n: OnnxNode) -> Value:
+    return reduce({"Sum": ew.Add, "Max": ew.Maximum, "Min": ew.Minimum}[n.op_type](), n.inputs())
+
+
+@converts("Mod")
+def mod(n: OnnxNode, *, fmod: int = 0) -> Value:
+    return (ew.Fmod if fmod else ew.Mod)()(n.input(0), n.input(1))
+
+
+@converts("Pow")
+def power(n: OnnxNode) -> Value:
+    base, exponent = n.input(0), n.input(1)
+    if base.dtype is f32:
+        return base ** exponent.astype(f32)
+    if exponent.dtype is f32:
+        exact = n.array(1)
+        require(np.all(exact == np.floor(exact)), "an integer to a fractional power is not supported")
+    # By squaring, since float32 cannot hold the result. Past 64 only 0, 1 and -1 have one, which parity decides.
+    exponent = exponent.astype(base.dtype)
+    bits = ew.Minimum()(abs(exponent), 64 + exponent % 2)
+    result = n.b.constant(1, base.dtype)
+    for _ in range(7):
+        result, base, bits = functions.where(bits % 2 == 1, result * base, result), base * base, ew.Div()(bits, 2)
+    return functions.where((exponent < 0) & (abs(n.input(0)) != 1), 0, result)
+
+
+@converts("Cast")
+def cast(n: OnnxNode, *, to: int, saturate: int = 1, round_mode: str = "up") -> Value:
+    return n.input().astype(DTYPES[to])
+
+
+@converts("CastLike")
+def cast_like(n: OnnxNode, *, saturate: int = 1, round_mode: str = "up") -> Value:
+    return n.input().astype(n.input(1).dtype)
+
+
+@converts("IsNaN")
+def is_nan(n: OnnxNode) -> Value:
+    return n.input() != n.input()
+
+
+@converts("Relu")
+def relu(n: OnnxNode) -> Value:
+    return act.Relu()(n.input()) if n.input().dtype is f32 else ew.Maximum()(n.input(), 0)
+
+
+@converts("LeakyRelu")
+def leaky_relu(n: OnnxNode, *, alpha: float = 0.01) -> Value:
+    return act.LeakyRelu(alpha)(n.input())
+
+
+@converts("Elu")
+def elu(n: OnnxNode, *, alpha: float = 1.0) -> Value:
+    return act.Elu(alpha)(n.input())
+
+
+@converts("HardSigmoid")
+def hard_sigmoid(n: OnnxNode, *, alpha: float = 0.2, beta: float = 0.5) -> Value:
+    return act.HardSigmoid(alpha, beta)(n.input())
+
+
+@converts("HardSwish")
+def hard_swish(n: OnnxNode) -> Value:
+    return functions.hard_swish(n.input())
+
+
+@converts("Gelu")
+def gelu(n: OnnxNode, *, approximate: Literal["none", "tanh"] = "none") -> Value:
+    return act.Gelu(approximate)(n.input())
+
+
+@converts("PRelu")
+def prelu(n: OnnxNode) -> Value:
+    x, slope = n.input(), n.input(1, "weight")
+    return act.PRelu()(x, slope) if x.dtype is f32 else functions.where(x > 0, x, x * slope)
+
+
+@converts("Clip")
+def clip(n: OnnxNode, *, min: float = -math.inf, max: float = math.inf) -> Value:
+    x = n.input()
+    if x.dtype is f32:
+        try:
+            return act.Clip(float(n.number(1, min)), float(n.number(2, max)))(x)
+        except GraphcError:
+            pass  # the bounds are known only at run time
+    x = ew.Maximum()(x, n.input(1)) if n.has(1) else x
+    return ew.Minimum()(x, n.input(2)) if n.has(2) else x
+
+
+@converts("Softmax", "LogSoftmax")
+def softmax(n: OnnxNode, *, axis: int | None = None) -> Value:
+    x, op = n.input(), act.Softmax if n.op_type == "Softmax" else act.LogSoftmax
+    axis = normalize_axis((1 if n.opset < 13 else -1) if axis is None else axis, x.rank)
+    # Before opset 13 it spans every axis from `axis` on.
+    return op(axis)(functions.flatten(x, axis) if n.opset < 13 else x).reshape(x.shape)
+
+
+@converts("ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceProd", fixed=(1,))
+def reduction(n: OnnxNode, *, axes: tuple[int, ...] = (), keepdims: int = 1, noop_with_empty_axes: int = 0) -> Value:
+    x, given, keep = n.input(), n.ints(1, axes), bool(keepdims)
+    if not given and noop_with_empty_axes:
+        return x
+    chosen = normalize_axes(given or None, x.rank)
+    if n.op_type in ("ReduceMax", "ReduceMin"):
+        return (functions.reduce_max if n.op_type == "ReduceMax" else functions.reduce_min)(x, chosen, keep)
+    require(x.dtype is not boolean, "it cannot take bools")
+    if n.op_type == "ReduceProd":
+        return _product(x, chosen, keep)
+    if n.op_type == "ReduceSum" or x.dtype is f32:
+        return x.sum(chosen, keep) if n.op_type == "ReduceSum" else x.mean(chosen, keep)
+    return ew.Div()(x.sum(chosen, keep), math.prod(x.shape[axis] for axis in chosen))
+
+
+def _product(x: Value, axes: tuple[int, ...], keepdims: bool) -> Value:
+    """By halving. Exporters use it on shapes."""
+    for axis in axes:
+        x = functions.concat([x, x.emitter.full(x.type.with_dim(axis, 1), 1)], axis)
+        while (size := int(x.shape[axis])) > 1:
+            halves = x.slice(axis, 0, size // 2) * x.slice(axis, size // 2, size // 2 * 2)
+            x = functions.concat([halves, x.slice(axis, size - 1, size)], axis) if size % 2 else halves
+    return x if keepdims else functions.squeeze(x, axes)
+
+
+@converts("ArgMax")
+def argmax(n: OnnxNode, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Value:
+    x = n.input()
+    axis = normalize_axis(axis, x.rank)
+    if not select_last_index:
+        return functions.argmax(x, axis, bool(keepdims))
+    return (int(x.shape[axis]) - 1) - functions.argmax(x.slice(axis, None, None, -1), axis, bool(keepdims))
+
+
+@converts("MatMul")
+def matmul(n: OnnxNode) -> Value:
+    return _times(n.input(0), n.input(1))
+
+
+def _times(a: Value, b: Value) -> Value:
+    if a.dtype is f32:
+        return a @ b
+    if b.rank == 1:  # CUDA has no product of integer matrices
+        return (a * b).sum(-1)
+    return (a[..., None] * (b if a.rank == 1 else b[..., None, :, :])).sum(-2)
+
+
+@converts("Gemm")
+def gemm(n: OnnxNode, *, alpha: float = 1.0, beta: float = 1.0, transA: int = 0, transB: int = 0) -> Value:
+    a, b = n.input(0), n.input(1, "weight")
+    require(a.rank >= 1 and b.rank == 2, f"it cannot multiply {a.type} and {b.type}")
+    y = _times(a.swap_axes(-1, -2) if transA and a.rank > 1 else a, b.transpose() if transB else b)
+    y = y if alpha == 1 else y * alpha
+    if not n.has(2) or beta == 0:
+        return y
+    bias = n.input(2, "weight")
+    return y + (bias if beta == 1 else bias * beta)

@@ -1,0 +1,169 @@
+"""Reads an ONNX file, and makes a builder function of it."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import onnx
+import onnx.inliner
+
+from graphc.backend.dataflow import NEXT, STATE_FORMAT, STATE_PROPERTY
+from graphc.backend.onnx_files import external_file, properties, read_model, tensor_data
+from graphc.backend.tuned import is_tuned
+from graphc.errors import GraphcError, UnknownSizeError, unknown
+from graphc.files import PathLike, reading
+from graphc.frontend.builder import RESERVED, Builder
+from graphc.frontend.model import ModelFunction, Source
+from graphc.frontend.onnx_import import layer_ops, math_ops, tensor_ops  # noqa: F401  (they fill CONVERTERS)
+from graphc.frontend.onnx_import.checks import check_supported, label, ordered_nodes
+from graphc.frontend.onnx_import.context import OnnxNode, Scope
+from graphc.frontend.onnx_import.registry import CONVERTERS, DTYPES
+from graphc.ir import Dim, Origin, Sym, TensorType, Value, require
+from graphc.ir.types import dim_names
+
+OLDEST_OPSET = 7
+
+
+def read_onnx(path: PathLike) -> Source:
+    model = read_model(path)
+    if is_tuned(model):
+        note = "run it with gc.open or graphc run; to compile or train, use its source or a portable file"
+        raise GraphcError(f"{path} is already tuned for one device", notes=[note])
+    with reading(path, "a valid ONNX model"):
+        file = _File(
+            onnx.inliner.inline_local_functions(model, convert_version=True) if model.functions else model, path
+        )
+        data = {str(found) for tensor in file.graph.initializer if (found := external_file(tensor, path))}
+    return Source(file.graph.name, file.function(), file.path, True, file.function, (file.path, *data))
+
+
+class _File:
+    def __init__(self, model: onnx.ModelProto, path: PathLike) -> None:
+        self.model, self.graph, self.path = model, model.graph, os.fspath(path)
+        self.opset = next(
+            (entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), OLDEST_OPSET
+        )
+        newest = onnx.defs.onnx_opset_version()
+        require(
+            OLDEST_OPSET <= self.opset <= newest,
+            f"{path} has opset {self.opset}; graphc reads {OLDEST_OPSET} to {newest}",
+        )
+        self.metadata = properties(model)
+        state = json.loads(self.metadata.pop(STATE_PROPERTY, "null")) or {"format": STATE_FORMAT, "keys": []}
+        require(state["format"] == STATE_FORMAT, f"{path} was written by a newer graphc: upgrade it")
+        self.state: list[str] = state["keys"]
+        self.tensors = {tensor.name: tensor for tensor in self.graph.initializer}
+
+    @contextmanager
+    def blamed(self) -> Iterator[None]:
+        with reading(self.path, "a valid ONNX model"):
+            try:
+                yield
+            except GraphcError as error:
+                if not error.message.startswith(self.path):
+                    error.message = f"{self.path}: {error.message}"
+                raise
+
+    def function(self, until: str | None = None) -> ModelFunction:
+        """The builder function for the file's outputs, or for the one value `until`."""
+        results = [value.name for value in self.graph.output]
+        if until is not None:
+            known = [name for node in self.graph.node for name in node.output]
+            if until not in known:
+                raise unknown(f"value of {self.path}", until, known)
+            results = [until, *(key + NEXT for key in self.state if key + NEXT in results)]
+
+        def build(b: Builder) -> dict[str, Value]:
+            # Only now, so that a model with an unsupported op in its head can still lend its body.
+            with self.blamed():
+                nodes = ordered_nodes(self.graph, results)
+                check_supported(self.graph, nodes)
+                return self._build(b, nodes, results)
+
+        return build
+
+    def _build(self, b: Builder, nodes: list[onnx.NodeProto], results: list[str]) -> dict[str, Value]:
+        used = {name for node in nodes for name in node.input}.union(
+            results, (value.name for value in self.graph.input)
+        )
+        initializers = {name: tensor_data(tensor, self.path) for name, tensor in self.tensors.items() if name in used}
+        scope = Scope(b, self.path, self.opset, self.model.producer_name, initializers, _fixed_names(nodes))
+        if b.stand_ins is None:
+            b.metadata |= self.metadata
+        for value in self.graph.input:
+            default = initializers.get(value.name)
+            if default and value.name in self.state:
+                own = value.name.startswith(RESERVED)
+                scope.values[value.name] = (
+                    b.variable(value.name, default) if own else b.state(value.name, default.type, default)
+                )
+            elif not default:
+                scope.values[value.name] = b.input(value.name, _input_type(value))
+            # Before IR version 4 every initializer had to be listed as an input, and could not be overridden.
+            elif self.model.ir_version >= 4 and value.name not in scope.fixed:
+                scope.values[value.name] = b.input(value.name, default.type, default)
+            else:
+                continue
+            initializers.pop(value.name, None)
+        outer = b.origin
+        for node in nodes:
+            b.origin = Origin(scope=label(node))
+            _convert(node, scope, results)
+        b.origin = outer
+        outputs = {name: scope.get(name) for name in results}
+        for key in self.state:
+            if key + NEXT in outputs:
+                b.assign(scope.values[key], outputs.pop(key + NEXT))
+        return outputs
+
+
+def _convert(node: onnx.NodeProto, scope: Scope, results: list[str]) -> None:
+    if node.op_type == "Identity" and node.input[0] in scope.initializers and node.output[0] not in results:
+        # How PyTorch's exporter stores a tensor that equals another. It becomes a variable of its own again.
+        scope.initializers[node.output[0]] = scope.initializers[node.input[0]]
+        return
+    converter = CONVERTERS[node.op_type]
+    try:
+        try:
+            made = converter.function(OnnxNode(scope, node), **converter.attributes(node)[0])
+        except (ValueError, IndexError, TypeError, ArithmeticError) as error:
+            raise GraphcError(f"the node is not valid: {error}") from None
+    except GraphcError as error:
+        error.notes.append(f"in the {node.op_type} node '{label(node)}'")
+        named = dim_names(dim for name in node.input if name in scope.values for dim in scope.values[name].shape)
+        if named and not isinstance(error, UnknownSizeError):
+            error.notes.append(
+                f"if it works at one size only, pass {' '.join(f'--dim {name}=<size>' for name in named)}"
+            )
+        raise
+    scope.values.update(zip(node.output, [made] if isinstance(made, Value) else made, strict=False))
+
+
+def _fixed_names(nodes: list[onnx.NodeProto]) -> frozenset[str]:
+    """The values whose contents must be known at compile time."""
+    fixed: set[str] = set()
+    for node in reversed(nodes):
+        fixed.update(node.input[index] for index in CONVERTERS[node.op_type].fixed if index < len(node.input))
+        if node.op_type not in ("Shape", "Size") and fixed.intersection(filter(None, node.output)):
+            fixed.update(node.input[:1] if node.op_type == "CastLike" else node.input)
+    return frozenset(fixed)
+
+
+def _input_type(value: onnx.ValueInfoProto) -> TensorType:
+    tensor = value.type.tensor_type
+    require(tensor.HasField("shape"), f"the input '{value.name}' has no shape, not even a rank")
+    return DTYPES[tensor.elem_type][[_dim(dim, value.name, axis) for axis, dim in enumerate(tensor.shape.dim)]]
+
+
+def _dim(dim: onnx.TensorShapeProto.Dimension, owner: str, axis: int) -> Dim:
+    if dim.HasField("dim_value") and dim.dim_value >= 0:
+        return int(dim.dim_value)
+    if multiple := re.fullmatch(r"([1-9]\d*)\*([^\W\d]\w*)", dim.dim_param):
+        return Sym((multiple[2],), int(multiple[1]))
+    given = dim.dim_param if re.search(r"\w", dim.dim_param) and dim.dim_param != "None" else ""
+    name = re.sub(r"\W+", "_", given or (f"{owner}_{axis}" if axis else "N"))
+    return Sym(("_" * name[0].isdigit() + name,))

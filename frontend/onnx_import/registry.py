@@ -1,0 +1,60 @@
+"""The table of converters. A converter's keyword parameters are the attributes that it supports."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeVar
+
+import onnx
+from onnx import helper
+
+from graphc.errors import GraphcError
+from graphc.ir import DType
+from graphc.ir.attributes import annotations_of, coerce
+
+DTYPES = {int(helper.np_dtype_to_tensor_dtype(dtype.numpy)): dtype for dtype in DType}
+CONVERTERS: dict[str, Converter] = {}
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class Converter:
+    function: Callable[..., Any]
+    fixed: tuple[int, ...]  # the inputs that must be known at compile time
+    outputs: int | None  # how many outputs it gives, or None for any number
+
+    @cached_property
+    def parameters(self) -> dict[str, inspect.Parameter]:
+        return {n: p for n, p in inspect.signature(self.function).parameters.items() if p.kind is p.KEYWORD_ONLY}
+
+    def attributes(self, node: onnx.NodeProto) -> tuple[dict[str, Any], list[str]]:
+        """The node's attributes as arguments, and what is unsupported about it."""
+        values, problems = {}, []
+        for attribute in node.attribute:
+            name, value = attribute.name, helper.get_attribute_value(attribute)
+            value = value.decode(errors="replace") if isinstance(value, bytes) else value
+            if name not in self.parameters:
+                problems.append(f"attribute {node.op_type}.{name}")
+                continue
+            try:
+                values[name] = coerce(value, annotations_of(self.function)[name], name)
+            except GraphcError:
+                problems.append(f"attribute {node.op_type}.{name}={value!r:.40}")
+        given = {attribute.name for attribute in node.attribute}
+        absent = (name for name, p in self.parameters.items() if p.default is p.empty and name not in given)
+        problems += [f"{node.op_type} without its attribute {name}" for name in absent]
+        if self.outputs is not None and any(node.output[self.outputs :]):
+            problems.append(f"{node.op_type} with more than {self.outputs} output(s)")
+        return values, problems
+
+
+def converts(*op_types: str, fixed: tuple[int, ...] = (), outputs: int | None = 1) -> Callable[[Function], Function]:
+    def enter(function: Function) -> Function:
+        CONVERTERS.update(dict.fromkeys(op_types, Converter(function, fixed, outputs)))
+        return function
+
+    return enter

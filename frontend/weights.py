@@ -1,0 +1,93 @@
+"""Reads weights from safetensors, `.npz` or a mapping, and matches them to a model's keys."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
+import numpy as np
+import safetensors
+
+from graphc.errors import GraphcError, did_you_mean, listing
+from graphc.files import PathLike, reading
+from graphc.frontend.builder import RESERVED
+from graphc.ir import Array, DType, Lazy, TensorType, f32, require
+from graphc.ir.types import convert
+
+Weights = PathLike | Mapping[str, Any]
+_DTYPES = {"I32": DType.i32, "BOOL": DType.bool}
+
+
+def read_weights(source: Weights) -> dict[str, Lazy]:
+    if isinstance(source, Mapping):
+        # Copies, so that the caller's later changes do not reach the model.
+        with reading("the weights", "a mapping of keys to arrays"):
+            return {str(key): Lazy.of(np.asarray(value).copy()) for key, value in source.items()}
+    require(isinstance(source, str | os.PathLike), "weights must be a path, or a mapping of keys to arrays")
+    path = Path(source)
+    if path.suffix in (".pt", ".pth", ".bin", ".pkl"):
+        line = f"safetensors.torch.save_file(torch.load({str(path)!r}, weights_only=True), 'model.safetensors')"
+        raise GraphcError(f"{path} looks like a pickle, which graphc never loads", notes=[f"convert it with {line}"])
+    if path.suffix == ".npz":
+        with reading(path, "an .npz file of numbers"), np.load(path, allow_pickle=False) as archive:
+            return {key: Lazy.of(archive[key]) for key in archive.files}
+    return read_safetensors(path)[0]
+
+
+def read_safetensors(path: PathLike) -> tuple[dict[str, Lazy], dict[str, str]]:
+    """The tensors and the metadata. The file stays open, so replacing or deleting it changes nothing."""
+    with reading(path, "a safetensors file"):
+        with open(path, "rb") as plain:  # its errors are clearer than the library's
+            stamp = os.fstat(plain.fileno())
+        file: Any = safetensors.safe_open(os.fspath(path), "numpy", backend="pread")
+
+    def load(key: str) -> Array:
+        with reading(path, "a safetensors file"):
+            now = os.stat(path) if os.path.exists(path) else stamp
+            overwritten = os.path.samestat(now, stamp) and now.st_mtime_ns != stamp.st_mtime_ns
+            require(not overwritten, f"{path} was overwritten after it was loaded; load the model again")
+            return Lazy.of(file.get_tensor(key)).load()
+
+    tensors = {}
+    for key in file.keys():  # noqa: SIM118
+        part = file.get_slice(key)
+        dtype = _DTYPES.get(part.get_dtype(), DType.i64 if part.get_dtype()[0] in "IU" else f32)
+        tensors[key] = Lazy(dtype[part.get_shape()], functools.partial(load, key))
+    return tensors, file.metadata() or {}
+
+
+def model_keys(given: Mapping[str, Lazy]) -> dict[str, Lazy]:
+    """Without PyTorch's batch counters and a checkpoint's own entries."""
+    return {
+        k: v for k, v in given.items() if not k.startswith(RESERVED) and k.rpartition(".")[2] != "num_batches_tracked"
+    }
+
+
+def match_weights(
+    given: Mapping[str, Lazy], needed: Mapping[str, TensorType], optional: Mapping[str, TensorType], source: str
+) -> dict[str, Lazy]:
+    """The given weights in the model's types, or one error that lists every key that does not fit."""
+    known = {**optional, **needed}
+    missing = [key for key in needed if key not in given]
+    unexpected = [key for key in model_keys(given) if key not in known]
+    misfits = [
+        f"{key} ({given[key].type} given, {type} needed)"
+        for key, type in known.items()
+        if key in given
+        and (given[key].type.shape != type.shape or (given[key].type.dtype is f32 and type.dtype is not f32))
+    ]
+    groups = {"missing": missing, "unexpected": unexpected, "wrong shape or type": misfits}
+    notes = [f"{label} ({len(keys)}): {listing(keys, 20)}" for label, keys in groups.items() if keys]
+    if notes:
+        if missing and unexpected:
+            notes += [f"for '{unexpected[0]}', {hint}" for hint in did_you_mean(unexpected[0], missing)]
+        raise GraphcError(f"{source} does not fit the model", notes=notes)
+    return {key: _as_type(given[key], type) for key, type in known.items() if key in given}
+
+
+def _as_type(data: Lazy, type: TensorType) -> Lazy:
+    return data if data.type == type else Lazy(type, lambda: convert(data.load(), type.dtype))

@@ -1,0 +1,46 @@
+"""graphc: a static graph compiler for neural networks. docs/api.md describes these names."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from graphc.driver.api import compile, export, open
+    from graphc.driver.loading import load
+    from graphc.driver.program import Program
+    from graphc.errors import GraphcError
+    from graphc.frontend import init, nn
+    from graphc.frontend.builder import Builder, depend
+    from graphc.frontend.model import Model
+    from graphc.ir import Value, boolean, f32, i32, i64
+    from graphc.plan import Report
+
+__version__ = "0.1.0"
+
+# Each name is imported at its first use, so that `graphc --help` loads neither onnx nor onnxruntime.
+_HOMES = {
+    "driver.api": ("compile", "export", "open"),
+    "driver.loading": ("load",),
+    "driver.program": ("Program",),
+    "errors": ("GraphcError",),
+    "frontend.builder": ("Builder", "depend"),
+    "frontend.model": ("Model",),
+    "ir": ("Value", "boolean", "f32", "i32", "i64"),
+    "plan": ("Report",),
+}
+__all__ = [
+    "Builder", "GraphcError", "Model", "Program", "Report", "Value", "boolean", "compile", "depend", "export", "f32",
+    "i32", "i64", "init", "load", "nn", "open",
+]  # fmt: skip
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("init", "nn"):
+        return importlib.import_module(f"graphc.frontend.{name}")
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"graphc.{module}"), name)
+    raise AttributeError(f"module 'graphc' has no attribute '{name}'")
+
+
+def __dir__() -> list[str]:
+    return __all__

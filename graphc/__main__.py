@@ -1,0 +1,3 @@
+from graphc.cli.main import main
+
+main()

@@ -1,0 +1,90 @@
+"""Data files: `.npy`, `.npz` and IDX, the last also gzipped."""
+
+from __future__ import annotations
+
+import gzip
+import math
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+
+from graphc.errors import GraphcError, listing
+from graphc.files import PathLike, reading, replacing
+from graphc.ir import Array, DType, TensorType, f32, require
+
+_IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
+
+
+def read_array(path: PathLike, name: str | None = None) -> Array:
+    """The array in a file, known by its content. Of an `.npz` it is the only one, `name`, or `file.npz:key`."""
+    file, colon, key = str(path).rpartition(":")
+    if not colon or not file.endswith(".npz") or Path(path).exists():
+        file, key = str(path), ""
+    with reading(file, "a .npy, .npz or IDX file of numbers"):
+        with open(file, "rb") as stream:
+            start = stream.read(6)
+        if start == b"\x93NUMPY":
+            array: Array = np.load(file, mmap_mode="r", allow_pickle=False)
+        elif start.startswith(b"PK"):
+            with np.load(file, allow_pickle=False) as archive:
+                keys = archive.files
+                key = key or (keys[0] if len(keys) == 1 else name or "")
+                if key not in keys:
+                    raise GraphcError(
+                        f"{file} has no array '{key}'", notes=[f"choose from {listing(keys)}, as in {file}:<key>"]
+                    )
+                array = archive[key]
+        else:
+            data = Path(file).read_bytes()
+            array = _parse_idx(gzip.decompress(data) if start.startswith(b"\x1f\x8b") else data, file)
+    require(array.dtype.kind in "fiub", f"{file} holds {array.dtype}, not numbers")
+    return array
+
+
+def _parse_idx(data: bytes, file: str) -> Array:
+    valid = len(data) >= 4 and data[:2] == b"\0\0" and data[2] in _IDX_TYPES and data[3]
+    require(valid, f"{file} is not a .npy, .npz or IDX file")
+    dtype, header = np.dtype(_IDX_TYPES[data[2]]), 4 + 4 * data[3]
+    require(len(data) >= header, f"{file} is truncated: it ends inside its header")
+    shape = np.frombuffer(data, ">u4", data[3], 4).tolist()
+    needed, found = math.prod(shape) * dtype.itemsize, len(data) - header
+    fault = "is truncated" if found < needed else "is too long"
+    require(found == needed, f"{file} {fault}: shape {shape} takes {needed} bytes, but it holds {found}")
+    return np.frombuffer(data, dtype, offset=header).reshape(shape)
+
+
+def write_arrays(path: PathLike, arrays: Mapping[str, Array]) -> None:
+    """An `.npz` file, or a `.npy` file of one array. `np.savez` would take some names for its own arguments."""
+    single = Path(path).suffix == ".npy"
+    require(not single or len(arrays) == 1, f"{path} can hold one array, but there are {len(arrays)}: use .npz")
+    with replacing(path) as temporary, temporary.open("wb") as file:
+        if single:
+            np.save(file, next(iter(arrays.values())))
+            return
+        with zipfile.ZipFile(file, "w") as archive:
+            for name, array in arrays.items():
+                with archive.open(name + ".npy", "w", force_zip64=True) as member:
+                    np.save(member, array)
+
+
+def adapt(name: str, array: Array, type: TensorType | None, scale: float | None) -> Array:
+    """Rows of a data file as an input of `type` takes them: scaled, and with rows of the declared shape.
+
+    Rows are reshaped only where no order is in doubt: to gain or lose axes of size 1, or to be flattened.
+    """
+    if type is None:
+        return array
+    row = type.shape[1:]
+    if array.ndim and all(isinstance(dim, int) for dim in row):
+        same = [n for n in array.shape[1:] if n != 1] == [n for n in row if n != 1]
+        if (same and array.ndim > 1) or (not row and same) or (len(row) == 1 and math.prod(array.shape[1:]) == row[0]):
+            array = array.reshape(len(array), *map(int, row))
+    if scale is not None:
+        require(type.dtype is f32, f"the input '{name}' is {type.dtype}, so it cannot be scaled")
+        return array.astype(np.float32) * np.float32(scale)
+    if type.dtype is f32 and DType.of(array) is not f32 and array.ndim:
+        note = f"say how to scale it: --scale {name}=1/255 (or =1), or scale={{'{name}': 1 / 255}} in Python"
+        raise GraphcError(f"the input '{name}' holds {array.dtype}, but the model takes {type}", notes=[note])
+    return array

@@ -1,0 +1,136 @@
+"""`graphc compile` and `graphc plan`."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+
+from graphc.cli import flags, output
+from graphc.cli.output import say
+from graphc.files import check_output
+
+if TYPE_CHECKING:
+    from graphc.driver.compiler import Compiler
+    from graphc.frontend.model import Model
+
+
+def _compiler(model: Model, target: str | None, disabled: list[str], budget: str | None) -> Compiler:
+    """With no target, the compiler for the device that `graphc run` would take here."""
+    from graphc.driver.api import compiler_for
+    from graphc.runtime.devices import choose_device
+    from graphc.runtime.sessions import quiet
+
+    quiet()
+    return compiler_for(model, target or choose_device("auto").kind, disabled, budget)
+
+
+def _summary(compiler: Compiler) -> dict[str, Any]:
+    memory = output.memory_json(compiler.plan())
+    described = {"model": compiler.model.name, "planned_for": compiler.target.name, "dims": compiler.first_sizes}
+    return described | memory | {"passes": output.passes_json(compiler.logs)}
+
+
+def compile_model(
+    source: flags.Source,
+    out: Annotated[
+        Path | None, Option("--output", "-o", help="By default, <name>.onnx or <name>.<target>.onnx.")
+    ] = None,
+    weights: flags.Weights = None,
+    dim: flags.Dims = None,
+    sets: flags.Sets = None,
+    target: Annotated[
+        flags.TargetName, Option(help="portable runs anywhere; cpu and cuda are tuned, with a plan.")
+    ] = "portable",
+    seed: flags.Seed = 0,
+    inplace: flags.Inplace = True,
+    reuse: flags.Reuse = True,
+    disable: flags.Disable = None,
+    memory_budget: flags.Budget = None,
+    verify: Annotated[bool, Option("--verify", help="Check the result against the source on random inputs.")] = False,
+    explain: flags.Explain = False,
+    as_json: flags.Json = False,
+) -> None:
+    """Compile a model to an ONNX file.
+
+    Example: graphc compile net.dsl --weights model.safetensors --dim N=8 -o net.onnx
+    """
+    plain = target == "portable" and source.suffix.lower() != ".onnx"
+    out = out or Path(f"{source.stem}{'' if plain else '.' + target}.onnx")
+    check_output(out, source, weights)
+    model = flags.load_model(source, weights, flags.sizes(dim), sets, seed)
+    output.note_seeded(model)
+    compiler = _compiler(
+        model, None if target == "portable" else target, flags.disabled(disable, inplace, reuse), memory_budget
+    )
+    optimizing = list(compiler.logs)
+    summary: dict[str, Any] = _summary(compiler) | {"target": target, "output": str(out)}
+    if target == "portable":
+        summary["passes"] = output.passes_json(optimizing)
+    if verify:
+        from graphc.driver.verification import verify_compilation
+
+        summary["verify"] = verify_compilation(compiler, portable=target == "portable")
+    if target == "portable":
+        compiler.write_portable(out)
+        for name, size in compiler.traces.bound.items():
+            output.note(f"the model computes with {name}, so the file runs only at {name}={size}")
+    else:
+        compiler.write_tuned(out)
+    if as_json:
+        say(json.dumps(summary, indent=2))
+        return
+    output.print_passes(optimizing if target == "portable" else compiler.logs, explain)
+    output.print_memory(compiler.plan(), compiler.target.name, compiler.first_sizes)
+    if verify:
+        say(
+            "verified: relative error {error:.1e}, tolerance {tolerance:.0e}, against {reference}".format(
+                **summary["verify"]
+            )
+        )
+    say(f"wrote {out} ({target})")
+
+
+def plan(
+    source: flags.Source,
+    weights: flags.Weights = None,
+    dim: flags.Dims = None,
+    sets: flags.Sets = None,
+    target: Annotated[flags.TargetName | None, Option(help="By default, this machine's device.")] = None,
+    inplace: flags.Inplace = True,
+    reuse: flags.Reuse = True,
+    disable: flags.Disable = None,
+    memory_budget: flags.Budget = None,
+    steps: Annotated[bool, Option("--steps", help="Print each node in order, with its address.")] = False,
+    explain: flags.Explain = False,
+    as_json: flags.Json = False,
+) -> None:
+    """Say how much memory a model takes, without running it or allocating that memory.
+
+    Example: graphc plan net.dsl --dim N=64
+    """
+    from graphc.backend.tuned import read_if_tuned
+    from graphc.driver.compiler import check_budget
+
+    if tuned := read_if_tuned(source):
+        flags.refuse_for_tuned(
+            source, weights=weights, dim=dim, set=sets, target=target, disable=flags.disabled(disable, inplace, reuse)
+        )
+        check_budget(tuned.plan, memory_budget, {})
+        found, name, sizes, logs = tuned.plan, tuned.target.name, {}, []
+        summary = {"model": found.graph.name, "planned_for": name} | output.memory_json(found)
+    else:
+        model = flags.load_model(source, weights, flags.sizes(dim), sets, 0)
+        compiler = _compiler(model, target, flags.disabled(disable, inplace, reuse), memory_budget)
+        summary = _summary(compiler)
+        found, name, sizes, logs = compiler.plan(), compiler.target.name, compiler.first_sizes, compiler.logs
+    if as_json:
+        say(json.dumps(summary, indent=2))
+        return
+    if steps:
+        say(found.format())
+    if explain:
+        output.print_passes(logs, explain)
+    output.print_memory(found, name, sizes)

@@ -1,0 +1,98 @@
+"""Flags that several commands share, and how their texts are read."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Collection
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+import typer
+from typer import Argument, Option
+
+from graphc.errors import GraphcError, unknown
+
+if TYPE_CHECKING:
+    from graphc.frontend.model import Model
+
+TargetName = Literal["portable", "cpu", "cuda"]
+
+Source = Annotated[Path, Argument(help="The model: a .dsl or .onnx file.", show_default=False)]
+Weights = Annotated[Path | None, Option(help="A .safetensors or .npz file, or a checkpoint.")]
+Dims = Annotated[list[str] | None, Option("--dim", metavar="NAME=SIZE", help="The size to plan a dimension for.")]
+Sets = Annotated[list[str] | None, Option("--set", metavar="NAME=VALUE", help="A compile-time parameter of the model.")]
+Seed = Annotated[int, Option(min=0, help="The seed of initializers, dropout and shuffling.")]
+Inputs = Annotated[list[str] | None, Option("--input", "-i", metavar="NAME=FILE", help="An input: .npy, .npz or IDX.")]
+Scale = Annotated[list[str] | None, Option(metavar="NAME=FACTOR", help="Multiply an input, as in image=1/255.")]
+Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:<number>.")]
+Threads = Annotated[int | None, Option(min=1, help="CPU threads. By default, one for each core.")]
+Inplace = Annotated[bool, Option(help="Let kernels overwrite operands that are no longer needed.")]
+Reuse = Annotated[bool, Option(help="Let buffers that are never alive together share memory.")]
+Disable = Annotated[list[str] | None, Option(metavar="PASS", help="Leave out a pass.")]
+Budget = Annotated[str | None, Option(metavar="SIZE", help="Refuse a plan that needs more, such as 2GiB.")]
+Explain = Annotated[bool, Option("--explain", help="Say why each rule that declined did so.")]
+Json = Annotated[bool, Option("--json", help="Print the report as JSON.")]
+Tf32 = Annotated[bool, Option("--tf32", help="On CUDA, allow TF32: faster, with about three digits in products.")]
+CudaGraph = Annotated[bool, Option("--cuda-graph", help="On CUDA, replay the kernels as a CUDA graph.")]
+
+
+def pairs(texts: list[str] | None, flag: str) -> dict[str, str]:
+    found: dict[str, str] = {}
+    for text in texts or []:
+        name, _, value = (part.strip() for part in text.partition("="))
+        if not name or not value:
+            raise typer.BadParameter(f"expected NAME=VALUE, not '{text}'", param_hint=flag)
+        if name in found:
+            raise typer.BadParameter(f"'{name}' is given twice", param_hint=flag)
+        found[name] = value
+    return found
+
+
+def sizes(texts: list[str] | None) -> dict[str, int]:
+    found = pairs(texts, "--dim")
+    for name, value in found.items():
+        if not value.isdecimal() or len(value) > 18:
+            raise typer.BadParameter(f"the size of {name} must be a whole number, not '{value}'", param_hint="--dim")
+    return {name: int(value) for name, value in found.items()}
+
+
+def _setting(text: str) -> Any:
+    """A number, a flag or a list as JSON writes it; anything else is a string."""
+    try:
+        return json.loads(text.lower() if text.lower() in ("true", "false") else text)
+    except ValueError:
+        try:
+            return float(text)
+        except ValueError:
+            return text
+
+
+def load_model(source: Path, weights: Path | None, dims: dict[str, int], sets: list[str] | None, seed: int) -> Model:
+    from graphc.driver.loading import load
+
+    return load(source, dims, weights, {name: _setting(text) for name, text in pairs(sets, "--set").items()}, seed)
+
+
+def scales(texts: list[str] | None, inputs: Collection[str]) -> dict[str, float]:
+    found = {}
+    for name, text in pairs(texts, "--scale").items():
+        if name not in inputs:
+            raise unknown("input", name, inputs)
+        top, _, bottom = text.partition("/")
+        try:
+            found[name] = float(top) / float(bottom or 1)
+        except (ValueError, ZeroDivisionError):
+            raise typer.BadParameter(f"expected a number such as 1/255, not '{text}'", param_hint="--scale") from None
+    return found
+
+
+def disabled(names: list[str] | None, inplace: bool = True, reuse: bool = True) -> list[str]:
+    listed = [name.strip() for text in names or [] for name in text.split(",")]
+    return listed + ["in-place"] * (not inplace) + ["reuse"] * (not reuse)
+
+
+def refuse_for_tuned(source: Path, **given: object) -> None:
+    if names := [f"--{name}" for name, value in given.items() if value]:
+        raise GraphcError(
+            f"{source} is already compiled, so {' and '.join(names)} cannot apply", notes=["compile its source again"]
+        )

@@ -1,0 +1,51 @@
+"""The `graphc` command."""
+
+from __future__ import annotations
+
+import sys
+from typing import Annotated
+
+import typer
+
+import graphc
+from graphc.cli import compile_command, opt_command, run_command
+from graphc.cli.output import say
+from graphc.errors import GraphcError
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command("compile")(compile_command.compile_model)
+app.command("run")(run_command.run)
+app.command("plan")(compile_command.plan)
+app.command("opt")(opt_command.opt)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        say(f"graphc {graphc.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """A static graph compiler for neural networks."""
+
+
+def main(arguments: list[str] | None = None) -> None:
+    try:
+        app(arguments, prog_name="graphc")
+    except GraphcError as error:
+        say(f"error: {error}", error=True)
+        sys.exit(1)
+    except MemoryError:
+        say("error: out of memory", error=True)
+        sys.exit(1)

@@ -1,0 +1,59 @@
+"""`graphc opt`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from graphc.cli import flags, output
+from graphc.cli.output import say
+from graphc.files import check_output, read_text, replacing
+
+
+def opt(
+    source: Annotated[Path, Argument(help="A .dsl or .onnx model, or IR text in a .gir file.", show_default=False)],
+    passes: Annotated[str, Option(metavar="A,B", help="The passes to run, in order.")] = "",
+    out: Annotated[Path | None, Option("--output", "-o", help="Write the result here.")] = None,
+    weights: flags.Weights = None,
+    dim: flags.Dims = None,
+    sets: flags.Sets = None,
+    training: Annotated[bool, Option("--training", help="Trace the model in training mode.")] = False,
+    print_after_all: Annotated[bool, Option("--print-after-all", help="Print the graph after each pass.")] = False,
+    origins: Annotated[bool, Option("--origins", help="Print each node's scope and source line.")] = False,
+    explain: flags.Explain = False,
+) -> None:
+    """Run single passes and print the IR. In inference, a model's unwritten variables are frozen first.
+
+    Example: graphc opt net.dsl --passes fold-bn,fold-constants
+    """
+    from graphc.driver.inspection import read_graph
+    from graphc.ir import Graph
+    from graphc.ir.parser import parse_graph
+    from graphc.ir.printer import format_graph
+    from graphc.passes.pipelines import Pipeline
+
+    if out:
+        check_output(out, source, weights)
+    sizes = flags.sizes(dim)
+    if source.suffix.lower() == ".gir":
+        graph = parse_graph(read_text(source), str(source))
+    else:
+        graph = read_graph(flags.load_model(source, weights, sizes, sets, 0), training)
+    pipeline = Pipeline()
+    graph = graph.bind(sizes)
+    text = format_graph(graph, origins)
+    for name, result in pipeline.by_name(graph, [name.strip() for name in passes.split(",") if name.strip()]):
+        text = format_graph(result, origins) if isinstance(result, Graph) else result.format()
+        if print_after_all:
+            say(f"# after {name}\n{text}")
+    if out:
+        with replacing(out) as temporary:
+            temporary.write_text(text, "utf-8")
+    elif not (print_after_all and pipeline.logs):
+        say(text.rstrip())
+    if explain:
+        for log in pipeline.logs:
+            for reason in log.declined:
+                output.note(f"{log.name} declined {reason}")

@@ -1,0 +1,84 @@
+"""What the commands print. Names come from users' files, so nothing here is read as markup."""
+
+from __future__ import annotations
+
+import sys
+from collections import Counter
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from graphc.frontend.model import Model
+    from graphc.passes.rewrite import Log
+    from graphc.plan import Plan
+
+
+def say(text: str = "", error: bool = False) -> None:
+    """Print with control characters made visible, since they could drive the terminal."""
+    safe = "".join(c if c.isprintable() or c in "\n\t" else repr(c)[1:-1] for c in text)
+    print(safe, file=sys.stderr if error else sys.stdout, flush=True)
+
+
+def note(text: str) -> None:
+    say(f"note: {text}", error=True)
+
+
+def note_seeded(model: Model) -> None:
+    if model._seeded:
+        note(f"no weights were given, so they are seeded (seed {model._seed}); pass --weights to load trained ones")
+
+
+def table(rows: list[tuple[str, ...]]) -> None:
+    widths = [max(len(row[column]) for row in rows) for column in range(len(rows[0]))] if rows else []
+    for row in rows:
+        say("  " + "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+
+
+def passes_json(logs: list[Log]) -> list[dict[str, Any]]:
+    return [vars(log) | {"applied": dict(log.applied)} for log in logs]
+
+
+def print_passes(logs: list[Log], explain: bool) -> None:
+    """One row for each pass that did something, over all its runs."""
+    changes: dict[str, int] = {}
+    applied: dict[str, Counter[str]] = {}
+    for log in logs:
+        changes[log.name] = changes.get(log.name, 0) + log.nodes_after - log.nodes_before
+        applied[log.name] = applied.get(log.name, Counter()) + log.applied
+    rows: list[tuple[str, ...]] = []
+    for name, change in changes.items():
+        what = ", ".join(f"{count} {rule}" for rule, count in applied[name].items())
+        if what or change:
+            rows.append((name, what or f"{abs(change)} nodes {'added' if change > 0 else 'removed'}"))
+    say("passes")
+    table(rows or [("nothing to rewrite",)])
+    declined = list(dict.fromkeys(f"{log.name}: {reason}" for log in logs for reason in log.declined))
+    if explain:
+        say("declined")
+        table([(line,) for line in declined or ["nothing"]])
+    elif declined:
+        say(f"  {len(declined)} declined: --explain says why")
+
+
+def memory_json(plan: Plan) -> dict[str, int]:
+    from graphc.plan import Report
+
+    return Report.of(plan).as_dict() | {"kernels": len(plan.kernels)}
+
+
+def print_memory(plan: Plan, target: str, sizes: dict[str, int]) -> None:
+    from graphc.plan.report import Report, format_bytes
+
+    report = Report.of(plan)
+    say(
+        f"memory on {target}"
+        + "".join(f", {name}={size}" for name, size in sizes.items())
+        + f" ({len(plan.kernels)} kernels)"
+    )
+    sizes_and_notes = {
+        "arena": (report.arena_bytes, f"{format_bytes(report.no_reuse_bytes)} without planning"),
+        "live peak": (report.live_peak_bytes, ""),
+        "weights and state": (report.state_bytes, ""),
+        "kernel scratch": (report.scratch_bytes, "estimated" + ", without cuDNN's workspace" * (target == "cuda")),
+        "total": (report.total_bytes, ""),
+    }
+    table([(name, format_bytes(size).rjust(11), remark) for name, (size, remark) in sizes_and_notes.items()])

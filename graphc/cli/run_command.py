@@ -1,0 +1,61 @@
+"""`graphc run`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from graphc.cli import flags, output
+from graphc.cli.output import say
+from graphc.files import check_output
+
+
+def run(
+    source: flags.Source,
+    inputs: flags.Inputs = None,
+    out: Annotated[Path | None, Option("--output", "-o", help="Save the outputs by name, as .npz.")] = None,
+    weights: flags.Weights = None,
+    dim: flags.Dims = None,
+    sets: flags.Sets = None,
+    scale: flags.Scale = None,
+    seed: flags.Seed = 0,
+    device: flags.Device = "auto",
+    threads: flags.Threads = None,
+    tf32: flags.Tf32 = False,
+) -> None:
+    """Run a model, or a file that compile wrote, on arrays from files.
+
+    Example: graphc run net.onnx --input image=x.npy -o out.npz
+    """
+    files = flags.pairs(inputs, "--input")
+
+    import numpy as np
+
+    from graphc.arrays import adapt, read_array, write_arrays
+    from graphc.backend.tuned import read_if_tuned
+    from graphc.driver.api import compile, open_tuned
+    from graphc.runtime.sessions import quiet
+
+    quiet()
+    if out:
+        check_output(out, source, weights, *files.values())
+    arrays = {name: read_array(path, name) for name, path in files.items()}
+    if tuned := read_if_tuned(source):
+        flags.refuse_for_tuned(source, weights=weights, dim=dim, set=sets)
+        program = open_tuned(tuned, source, device, threads, tf32)
+    else:
+        model = flags.load_model(source, weights, flags.sizes(dim), sets, seed)
+        output.note_seeded(model)
+        program = compile(model, device, threads, tf32=tf32)
+    factors = flags.scales(scale, arrays)
+    results = program.run({k: adapt(k, x, program.inputs.get(k), factors.get(k)) for k, x in arrays.items()})
+    say(f"ran on {program.device}")
+    for name, array in results.items():
+        say(f"{name}: {array.dtype}{list(array.shape)}")
+        if not out:
+            say(np.array2string(array, precision=5, threshold=64, edgeitems=3, max_line_width=110))
+    if out:
+        write_arrays(out, results)
+        say(f"wrote {out}")

@@ -1,0 +1,1 @@
+"""Puts front ends, passes and the runtime together, behind the public functions."""

@@ -1,0 +1,116 @@
+"""`gc.compile`, `gc.export` and `gc.open`."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+
+from graphc.backend.target import Target
+from graphc.backend.tuned import Tuned, read_if_tuned, write_tuned
+from graphc.driver.compiler import Compiler, Options, inference_compiler
+from graphc.driver.loading import load
+from graphc.driver.program import Program
+from graphc.errors import GraphcError
+from graphc.files import PathLike
+from graphc.frontend.builder import RESERVED
+from graphc.frontend.model import Model
+from graphc.ir import Lazy, TensorType, require
+from graphc.ir.attributes import coerce
+from graphc.plan import Plan
+from graphc.runtime.devices import choose_device, cpu_block
+from graphc.runtime.sessions import Settings
+
+
+def compiler_for(
+    model: Model, target: str, disabled: Collection[str] = (), budget: int | str | None = None
+) -> Compiler:
+    require(isinstance(model, Model), f"expected a model from gc.load, not {model!r:.60}")
+    return inference_compiler(model, Options(Target(target, cpu_block() if target == "cpu" else 0), disabled, budget))
+
+
+def _settings(device: str, threads: int | None, tf32: bool, cuda_graph: bool) -> Settings:
+    require(threads is None or 1 <= coerce(threads, int, "threads") <= 4096, f"cannot run on {threads} threads")
+    return Settings(choose_device(device), threads, tf32, cuda_graph)
+
+
+def compile(
+    model: Model,
+    device: str = "auto",
+    threads: int | None = None,
+    inplace: bool = True,
+    reuse: bool = True,
+    memory_budget: int | str | None = None,
+    *,
+    parallel: None = None,
+    target: str | None = None,
+    disable: Collection[str] = (),
+    tf32: bool = False,
+    cuda_graph: bool = False,
+) -> Program:
+    """Plan the model for a device and load it there.
+
+    `target` is the lowering, by default the device's own. `disable` names passes to leave out.
+    `tf32` and `cuda_graph` apply on CUDA only.
+    """
+    require(parallel is None, "this version of graphc runs in one process: parallel must be None")
+    settings = _settings("cpu" if target == "cpu" and device == "auto" else device, threads, tf32, cuda_graph)
+    require(target != "cpu" or settings.device.kind == "cpu", f"the cpu target cannot run on {settings.device}")
+    disabled = [
+        *([disable] if isinstance(disable, str) else disable),
+        *["in-place"] * (not inplace),
+        *["reuse"] * (not reuse),
+    ]
+    return Program(compiler_for(model, target or settings.device.kind, disabled, memory_budget), settings)
+
+
+def export(model: Model, path: PathLike, *, disable: Collection[str] = ()) -> None:
+    """Write standard ONNX, for any runtime. Named dimensions stay named."""
+    compiler_for(model, "portable", disable).write_portable(path)
+
+
+class _TunedPlans:
+    """The one plan of a tuned file."""
+
+    def __init__(self, tuned: Tuned) -> None:
+        self.tuned = tuned
+        self.inputs: Mapping[str, TensorType] = {}  # no dimension is named, so there is no size to work out
+        self.size_note: str | None = f"a tuned file runs at one size; this one was made by: {tuned.rebuild}"
+
+    def plan(self, sizes: Mapping[str, int] | None = None) -> Plan:
+        return self.tuned.plan
+
+    def weights(self) -> Mapping[str, Lazy]:
+        graph = self.tuned.plan.graph
+        return {
+            key: data for key, data in graph.weights.items() if key not in graph.inputs and not key.startswith(RESERVED)
+        }
+
+    def write_tuned(self, path: PathLike, state: Mapping[str, Lazy] | None = None) -> None:
+        write_tuned(self.tuned, state or {}, path)
+
+
+def open(
+    path: PathLike, device: str = "auto", threads: int | None = None, *, tf32: bool = False, cuda_graph: bool = False
+) -> Program:
+    """Load a file that graphc wrote. A tuned file runs by the plan in it; any other ONNX file is compiled."""
+    if tuned := read_if_tuned(path):
+        return open_tuned(tuned, path, device, threads, tf32, cuda_graph)
+    return compile(load(path), device, threads, tf32=tf32, cuda_graph=cuda_graph)
+
+
+def open_tuned(
+    tuned: Tuned, path: PathLike, device: str, threads: int | None, tf32: bool, cuda_graph: bool = False
+) -> Program:
+    for_cpu = tuned.target.name == "cpu"
+    settings = _settings("cpu" if for_cpu and device == "auto" else device, threads, tf32, cuda_graph)
+    if for_cpu and settings.device.kind != "cpu":
+        rebuild = tuned.rebuild.replace("--target cpu", "--target cuda")
+        raise GraphcError(
+            f"{path} is tuned for the CPU, not for {settings.device}", notes=[f"rebuild it with: {rebuild}"]
+        )
+    if tuned.target.block not in (0, cpu_block()):
+        here = f"uses blocks of {cpu_block()}" if cpu_block() else "has no blocked kernels"
+        message = f"{path} is tuned for a CPU that uses channel blocks of {tuned.target.block}, and this one {here}"
+        raise GraphcError(message, notes=[f"rebuild it with: {tuned.rebuild}"])
+    program = Program(_TunedPlans(tuned), settings)
+    program.inputs = {name: node.type for name, node in tuned.plan.graph.inputs.items()}
+    return program

@@ -1,0 +1,115 @@
+"""From a model's traces to a plan for each size. Nothing here allocates a plan's memory."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+
+from graphc.backend.dataflow import to_onnx
+from graphc.backend.onnx_files import write_model
+from graphc.backend.target import Target
+from graphc.backend.tuned import Tuned, write_tuned
+from graphc.errors import GraphcError
+from graphc.files import PathLike, check_output
+from graphc.frontend.builder import RESERVED
+from graphc.frontend.model import Model, Traces, needs_dims
+from graphc.ir import Graph, Lazy, TensorType
+from graphc.ir.types import dim_names
+from graphc.passes.pipelines import Pipeline
+from graphc.passes.rewrite import Log
+from graphc.plan import Plan, Report
+from graphc.plan.report import format_bytes, parse_bytes
+
+KEPT_PLANS = 64
+Sizes = Mapping[str, int]
+
+
+@dataclass(frozen=True)
+class Options:
+    target: Target
+    disabled: Collection[str] = ()
+    memory_budget: int | str | None = None
+
+
+class Compiler:
+    """One mode of one model. `optimize` runs once for each trace, and the rest once for each size."""
+
+    def __init__(
+        self, model: Model, traces: Traces, optimize: Callable[[Pipeline, Graph], Graph], options: Options
+    ) -> None:
+        self.model, self.traces, self.options = model, traces, options
+        self.target = options.target
+        self.trains = traces.builder.training
+        self.size_note: str | None = None
+        self.inputs: Mapping[str, TensorType] = traces.builder.input_types
+        names = dim_names(dim for type in self.inputs.values() for dim in type.shape)
+        self.first_sizes = {name: model.dims.get(name, 1) for name in names}
+        self.optimize = optimize
+        self._pipeline = Pipeline(options.disabled)
+        self.graph = optimize(self._pipeline, model._weighted(traces.first))
+        self._plans: dict[tuple[int, ...], Plan] = {}
+
+    @property
+    def logs(self) -> list[Log]:
+        """What the passes did for the first plan."""
+        return self._pipeline.logs
+
+    def optimized(self, sizes: Sizes) -> Graph:
+        trace = self.traces.at(sizes)
+        if trace is self.traces.first:
+            return self.graph
+        return self.optimize(Pipeline(self.options.disabled), self.model._weighted(trace))
+
+    def plan(self, sizes: Sizes | None = None) -> Plan:
+        sizes = self.first_sizes | dict(sizes or {})
+        key = tuple(sizes.values())
+        plan = self._plans.pop(key, None) or self._make_plan(sizes)
+        self._plans[key] = plan
+        if len(self._plans) > KEPT_PLANS:
+            del self._plans[next(iter(self._plans))]
+        return plan
+
+    def _make_plan(self, sizes: Sizes) -> Plan:
+        pipeline = Pipeline(self.options.disabled) if self._plans else self._pipeline
+        target = self.options.target
+        plan = pipeline.plan(pipeline.lower(self.optimized(sizes).bind(sizes), target), target.alignment)
+        check_budget(plan, self.options.memory_budget, sizes)
+        return plan
+
+    def weights(self) -> Mapping[str, Lazy]:
+        """The first value of each of the model's variables."""
+        first = self.traces.first
+        declared = {key: first.weights[key] for key in first.variables if not key.startswith(RESERVED)}
+        return declared | self.model._weights
+
+    def write_portable(self, path: PathLike) -> None:
+        """Standard ONNX, with the named dimensions that the model allows."""
+        check_output(path, *self.model._source.files)
+        if unsized := [name for name in self.traces.bound if name not in self.model.dims]:
+            raise needs_dims(
+                GraphcError(f"the model computes with {' and '.join(unsized)}, so a file holds one size"), unsized
+            )
+        write_model(*to_onnx(Pipeline(self.options.disabled).standardize(self.graph, Target("portable"))), path)
+
+    def write_tuned(self, path: PathLike, state: Mapping[str, Lazy] | None = None) -> None:
+        source = self.model._source
+        check_output(path, *source.files)
+        words = [str(source.path), "--target", self.target.name]
+        words += [word for name, size in self.first_sizes.items() for word in ("--dim", f"{name}={size}")]
+        rebuild = (
+            "graphc compile " + shlex.join([*words, *source.flags]) if source.path else "gc.compile(model).save(path)"
+        )
+        write_tuned(Tuned(self.plan(), self.target, rebuild), state or {}, path)
+
+
+def inference_compiler(model: Model, options: Options) -> Compiler:
+    return Compiler(model, model._inference, Pipeline.optimize, options)
+
+
+def check_budget(plan: Plan, memory_budget: int | str | None, sizes: Sizes) -> None:
+    if memory_budget is not None and (needed := Report.of(plan).total_bytes) > (budget := parse_bytes(memory_budget)):
+        at = "".join(f" at {name}={size}" for name, size in sizes.items())
+        raise GraphcError(
+            f"the plan{at} needs {format_bytes(needed)} ({needed} bytes), over the budget of {format_bytes(budget)}"
+        )

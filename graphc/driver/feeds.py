@@ -1,0 +1,92 @@
+"""Checks feeds against a model's inputs, before anything runs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from graphc.errors import GraphcError, listing, unknown
+from graphc.ir import Array, Graph, Input, Sym, TensorType, f32, require
+from graphc.ir.types import convert
+
+
+def as_arrays(feeds: Mapping[str, Any]) -> dict[str, Array]:
+    require(isinstance(feeds, Mapping), f"feeds are a mapping from input names to arrays, not {type(feeds).__name__}")
+    arrays = {}
+    for name, feed in feeds.items():
+        try:
+            arrays[name] = np.asarray(feed)
+        except (ValueError, TypeError, RuntimeError) as error:
+            raise GraphcError(f"the input '{name}' is not an array: {error}") from None
+    return arrays
+
+
+def sizes_of(feeds: Mapping[str, Array], inputs: Mapping[str, TensorType]) -> dict[str, int]:
+    """The sizes that the feeds give to named dimensions. The first input with a name decides its size."""
+    sizes: dict[str, int] = {}
+    for name, type in inputs.items():
+        if name in feeds:
+            _check_shape(name, feeds[name], type)
+            for dim, size in zip(type.shape, feeds[name].shape, strict=True):
+                if isinstance(dim, Sym):
+                    require(size, f"the input '{name}' is empty: {dim} must be at least 1")
+                    sizes.setdefault(dim.names[0], size // dim.factor)
+    return sizes
+
+
+def _fits(shape: tuple[int, ...], type: TensorType) -> bool:
+    pairs = zip(type.shape, shape, strict=False)
+    return len(shape) == type.rank and all(n % d.factor == 0 if isinstance(d, Sym) else n == d for d, n in pairs)
+
+
+def _check_shape(name: str, array: Array, type: TensorType, note: str | None = None) -> None:
+    shape = array.shape
+    if _fits(shape, type):
+        return
+    if _fits((1, *shape), type):
+        note = "add a batch axis: x[None]"
+    elif len(shape) == 4 and _fits((shape[0], shape[3], *shape[1:3]), type):
+        note = "it looks channels-last: transpose it with x.transpose(0, 3, 1, 2)"
+    raise GraphcError(
+        f"the input '{name}' has shape {list(shape)}, but the model takes {type}", notes=[note] if note else []
+    )
+
+
+def checked(feeds: Mapping[str, Array], graph: Graph, note: str | None = None) -> dict[str, Array]:
+    """The feeds in the types of a bound graph. Inputs that have a default may be absent."""
+    for name in feeds:
+        if name not in graph.inputs:
+            raise unknown("input", name, graph.inputs)
+    result, missing = {}, []
+    for name, node in graph.inputs.items():
+        assert isinstance(node.op, Input)
+        if name in feeds:
+            _check_shape(name, feeds[name], node.type, note)
+            result[name] = _converted(name, feeds[name], node.op)
+        elif not node.op.has_default:
+            missing.append(f"'{name}' ({node.type})")
+    require(not missing, f"no value for the input {listing(missing)}")
+    return result
+
+
+def _converted(name: str, array: Array, op: Input) -> Array:
+    if op.type.dtype is f32 and array.dtype.kind in "iub" and array.ndim:
+        # Raw pixels where scaled ones belong would give plausible, wrong results.
+        note = "scale it as the model expects, and convert it with x.astype('float32')"
+        raise GraphcError(f"the input '{name}' is {array.dtype}, but the model takes {op.type}", notes=[note])
+    try:
+        array = convert(array, op.type.dtype)
+    except GraphcError as error:
+        raise GraphcError(
+            f"the input '{name}' is {array.dtype}, but the model takes {op.type}: {error.message}"
+        ) from None
+    if op.bounds and array.size:
+        low, high = op.bounds
+        if array.min() < low or array.max() >= high:
+            at = np.argwhere((array < low) | (array >= high))[0]
+            raise GraphcError(
+                f"the input '{name}' holds {array[tuple(at)]} at {at.tolist()}, out of the range {low} to {high - 1}"
+            )
+    return array

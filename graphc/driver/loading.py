@@ -1,0 +1,77 @@
+"""`gc.load`."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import inspect
+import json
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from graphc.errors import GraphcError, unknown
+from graphc.files import PathLike
+from graphc.frontend.library import bind_arguments
+from graphc.frontend.model import Model, Source
+from graphc.frontend.weights import Weights, read_weights
+from graphc.ir import require
+from graphc.ir.attributes import coerce
+from graphc.ir.types import dim_names
+
+
+def load(
+    source: PathLike | Callable[..., Any],
+    dims: Mapping[str, int] | None = None,
+    weights: Weights | None = None,
+    options: Mapping[str, Any] | None = None,
+    seed: int = 0,
+) -> Model:
+    """A model from a `.dsl` file, an `.onnx` file or a builder function.
+
+    `dims` gives the first sizes to plan for, and `options` the model's compile-time parameters.
+    Without `weights`, the initializers give the first values, from `seed`.
+    """
+    sizes = {name: coerce(size, int, f"the size of {name}") for name, size in (dims or {}).items()}
+    for name, size in sizes.items():
+        require(size >= 1, f"the size of {name} must be at least 1, not {size}")
+    require(coerce(seed, int, "the seed") >= 0, f"the seed cannot be negative: {seed}")
+    found, sizes = _read(source, options or {}, sizes)
+    files = () if weights is None or isinstance(weights, Mapping) else (str(weights),)
+    flags = [("--weights", file) for file in files] + [("--seed", str(seed))] * bool(seed)
+    flags += [("--set", f"{name}={json.dumps(value, default=str)}") for name, value in (options or {}).items()]
+    found = dataclasses.replace(found, files=found.files + files, flags=sum(flags, ()))
+    origin = "the mapping of weights" if isinstance(weights, Mapping) else str(weights)
+    model = Model(found, sizes, int(seed), None if weights is None else read_weights(weights), origin)
+    known = dim_names(dim for type in model.inputs.values() for dim in type.shape)
+    for name in sizes.keys() - set(known):
+        error = unknown("dimension", name, known)
+        error.notes = error.notes or ["the model's inputs have no named dimension"]
+        raise error
+    return model
+
+
+def _read(
+    source: PathLike | Callable[..., Any], options: Mapping[str, Any], dims: dict[str, int]
+) -> tuple[Source, dict[str, int]]:
+    if callable(source):
+        name, signature = getattr(source, "__name__", "model"), inspect.signature(source)
+        if not any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values()):
+            bind_arguments(name, signature, [None], options)
+        return Source(name, functools.partial(source, **options)), dims
+    require(isinstance(source, str | os.PathLike), f"expected a path or a builder function, not {source!r:.60}")
+    suffix = Path(source).suffix.lower()
+    if suffix == ".dsl":
+        from graphc.frontend.language.program import read_dsl
+
+        return read_dsl(source, options, dims)
+    from graphc.frontend.onnx_import.reader import read_onnx
+
+    try:
+        found = read_onnx(source)
+    except GraphcError as error:
+        error.notes += ["a model in graphc's language needs a file name that ends in .dsl"] * (suffix != ".onnx")
+        raise
+    require(not options, f"an ONNX model has no options, but got: {', '.join(options)}")
+    return found, dims

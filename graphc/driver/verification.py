@@ -1,0 +1,90 @@
+"""`graphc compile --verify`: the source and the result on the same random inputs."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime as ort
+
+from graphc.backend.dataflow import to_onnx
+from graphc.backend.onnx_files import write_model
+from graphc.backend.target import Target
+from graphc.driver.compiler import Compiler
+from graphc.driver.program import Program
+from graphc.errors import GraphcError
+from graphc.ir import Array, Graph, Input, f32, static
+from graphc.passes.pipelines import OPTIONAL, Pipeline
+from graphc.runtime.devices import choose_device
+from graphc.runtime.sessions import Settings
+
+TOLERANCE = 1e-4
+
+
+def verify_compilation(compiler: Compiler, portable: bool) -> dict[str, Any]:
+    """The largest error of any output, relative to that output's largest value. Over the tolerance it raises."""
+    feeds = _random_feeds(compiler.plan().graph)
+    source = compiler.model._source
+    with tempfile.TemporaryDirectory() as folder:
+        if source.has_weights and source.path and "--weights" not in source.flags and not compiler.trains:
+            reference, expected = "the source file on onnxruntime", _run_stock(source.path, feeds)
+        else:
+            bare = Pipeline(OPTIONAL)
+            plain = bare.standardize(
+                compiler.optimize(bare, compiler.model._weighted(compiler.traces.first)), Target("portable")
+            )
+            write_model(*to_onnx(plain), Path(folder, "source.onnx"))
+            reference, expected = "the unoptimized model on onnxruntime", _run_stock(Path(folder, "source.onnx"), feeds)
+        if portable:
+            compiler.write_portable(Path(folder, "result.onnx"))
+            actual = _run_stock(Path(folder, "result.onnx"), feeds)
+        else:
+            actual = Program(compiler, Settings(choose_device("cpu" if compiler.target.name == "cpu" else "auto"))).run(
+                feeds
+            )
+    errors = {name: relative_error(array, expected[name]) for name, array in actual.items()}
+    worst = max(errors, key=errors.__getitem__)
+    if errors[worst] > TOLERANCE:
+        message = f"verification failed: '{worst}' has relative error {errors[worst]:.1e}, tolerance {TOLERANCE:.0e}"
+        raise GraphcError(
+            message, notes=[f"compared with {reference}; nothing was written", "find the pass with --disable"]
+        )
+    return {"error": errors[worst], "tolerance": TOLERANCE, "reference": reference}
+
+
+def relative_error(actual: Array, expected: Array) -> float:
+    """Infinite unless the shapes, and the values that are not finite, agree."""
+    a, b = np.asarray(actual, np.float64), np.asarray(expected, np.float64)
+    finite = np.isfinite(b)
+    if (
+        a.shape != b.shape
+        or not np.array_equal(a[~finite], b[~finite], equal_nan=True)
+        or not np.isfinite(a[finite]).all()
+    ):
+        return np.inf
+    return float(np.abs(a[finite] - b[finite]).max(initial=0) / max(np.abs(b[finite]).max(initial=0), 1e-30))
+
+
+def _random_feeds(graph: Graph) -> dict[str, Array]:
+    """Normal floats; integers within their bounds where they are indices, else 0 or 1."""
+    rng, feeds = np.random.default_rng(0), {}
+    for name, node in graph.inputs.items():
+        assert isinstance(node.op, Input)
+        if not node.op.has_default:
+            shape, high = static(node.type.shape), node.op.bounds[1] if node.op.bounds else 2
+            values = rng.standard_normal(shape) if node.type.dtype is f32 else rng.integers(0, high, shape)
+            feeds[name] = np.asarray(values, node.type.dtype.numpy)
+    return feeds
+
+
+def _run_stock(path: str | Path, feeds: Mapping[str, Array]) -> dict[str, Array]:
+    options = ort.SessionOptions()
+    options.graph_optimization_level, options.log_severity_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL, 4
+    try:
+        session = ort.InferenceSession(str(path), options, ["CPUExecutionProvider"])
+        return dict(zip((value.name for value in session.get_outputs()), session.run(None, dict(feeds)), strict=True))
+    except Exception as error:
+        raise GraphcError(f"cannot verify: onnxruntime does not run {path}: {error}") from None
