@@ -8,7 +8,6 @@ import sys
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from fnmatch import fnmatchcase
 from types import FrameType
 from typing import Any
 
@@ -17,9 +16,8 @@ import numpy as np
 from graphc.errors import GraphcError, Location
 from graphc.frontend.init import Init, first_value
 from graphc.ir import Depend, Dim, Emitter, Input, Lazy, Operand, Origin, Sym, TensorType, Value, f32, require
+from graphc.ir.keys import RESERVED, matches
 from graphc.ir.types import as_dim, bind_dim
-
-RESERVED = "graphc."  # keys of graphc's own state, such as an optimizer's
 
 
 def is_user_frame(frame: FrameType) -> bool:
@@ -49,6 +47,7 @@ class Builder(Emitter):
         self.seed = seed
         self.frozen = frozen
         self.metadata: dict[str, str] = {}
+        self.inputs: dict[str, Value] = {}
         self.input_types: dict[str, TensorType] = {}  # as declared, with their named dimensions
         self.declared: dict[str, Location | None] = {}
         self.numbered: dict[str, Location | None] = {}  # the scopes that got a number for lack of a name
@@ -123,7 +122,8 @@ class Builder(Emitter):
         self.input_types[name] = type
         if default is not None:
             self.weights[name] = default if isinstance(default, Lazy) else first_value(default, name, bound, self.seed)
-        return self.emit(Input(bound, name, default is not None))
+        self.inputs[name] = self.emit(Input(bound, name, default is not None))
+        return self.inputs[name]
 
     def param(self, name: str, type: TensorType, init: Init | Lazy = 0.0) -> Value:
         """A variable that training updates."""
@@ -151,11 +151,6 @@ class Builder(Emitter):
             counter = self.variable(key, Lazy.of(start))
             self.assign(counter, counter + 1)
         return Value(self, self.latest[key])
-
-
-def matches(key: str, patterns: Sequence[str]) -> bool:
-    """Whether a shell-style pattern matches the key, or names a scope that holds it."""
-    return any(fnmatchcase(key, pattern) or fnmatchcase(key, pattern + ".*") for pattern in patterns)
 
 
 def builder_of(x: Value) -> Builder:

@@ -8,10 +8,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from graphc.errors import GraphcError, UnknownSizeError, unknown
-from graphc.frontend.builder import RESERVED, Builder, builder_of, frame_location, is_user_frame
+from graphc.frontend.builder import Builder, builder_of, frame_location, is_user_frame
 from graphc.frontend.library import TRACING
 from graphc.frontend.weights import match_weights, model_keys
 from graphc.ir import Array, Graph, Lazy, TensorType, Value, require
+from graphc.ir.keys import RESERVED
 from graphc.ir.types import dim_names
 
 ModelFunction = Callable[[Builder], Any]
@@ -133,6 +134,11 @@ class Model:
     def _with(self, weights: Mapping[str, Lazy]) -> Model:
         model = copy.copy(self)
         model._weights, model._seeded = self._weights | dict(weights), False
+        return model
+
+    def _sized(self, dims: Sizes) -> Model:
+        model = copy.copy(self)
+        model.dims = self.dims | dict(dims)
         return model
 
     def _weighted(self, graph: Graph) -> Graph:

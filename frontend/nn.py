@@ -3,7 +3,11 @@
 import typing
 
 from graphc import errors
+from graphc.frontend import dropout as _dropout  # noqa: F401  (these four enter their functions in the library)
+from graphc.frontend import layers as _layers  # noqa: F401
 from graphc.frontend import library
+from graphc.frontend import losses as _losses  # noqa: F401
+from graphc.frontend import resize as _resize  # noqa: F401
 
 
 class UnknownLayerError(errors.GraphcError, AttributeError):

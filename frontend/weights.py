@@ -14,8 +14,8 @@ import safetensors
 
 from graphc.errors import GraphcError, did_you_mean, listing
 from graphc.files import PathLike, reading
-from graphc.frontend.builder import RESERVED
 from graphc.ir import Array, DType, Lazy, TensorType, f32, require
+from graphc.ir.keys import RESERVED
 from graphc.ir.types import convert
 
 Weights = PathLike | Mapping[str, Any]

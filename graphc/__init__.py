@@ -7,12 +7,17 @@ if TYPE_CHECKING:
     from graphc.driver.api import compile, export, open
     from graphc.driver.loading import load
     from graphc.driver.program import Program
+    from graphc.driver.step import Step
+    from graphc.driver.train import Train
     from graphc.errors import GraphcError
     from graphc.frontend import init, nn
     from graphc.frontend.builder import Builder, depend
+    from graphc.frontend.losses import MSE, CrossEntropy
     from graphc.frontend.model import Model
     from graphc.ir import Value, boolean, f32, i32, i64
+    from graphc.passes.optimizers import SGD, Adam, AdamW
     from graphc.plan import Report
+    from graphc.training.loop import fit
 
 __version__ = "0.1.0"
 
@@ -21,6 +26,11 @@ _HOMES = {
     "driver.api": ("compile", "export", "open"),
     "driver.loading": ("load",),
     "driver.program": ("Program",),
+    "driver.step": ("Step",),
+    "driver.train": ("Train",),
+    "frontend.losses": ("CrossEntropy", "MSE"),
+    "passes.optimizers": ("SGD", "Adam", "AdamW"),
+    "training.loop": ("fit",),
     "errors": ("GraphcError",),
     "frontend.builder": ("Builder", "depend"),
     "frontend.model": ("Model",),
@@ -28,8 +38,9 @@ _HOMES = {
     "plan": ("Report",),
 }
 __all__ = [
-    "Builder", "GraphcError", "Model", "Program", "Report", "Value", "boolean", "compile", "depend", "export", "f32",
-    "i32", "i64", "init", "load", "nn", "open",
+    "MSE", "SGD", "Adam", "AdamW", "Builder", "CrossEntropy", "GraphcError", "Model", "Program", "Report", "Step",
+    "Train", "Value", "boolean", "compile", "depend", "export", "f32", "fit", "i32", "i64", "init", "load", "nn",
+    "open",
 ]  # fmt: skip
 
 

@@ -14,19 +14,20 @@ def bound_indices(graph: Graph, log: Log) -> Graph:
 
     CUDA's kernels do not check: they read a zero.
     """
-    limits: dict[Node, int] = {}
+    bounds: dict[Node, tuple[int, int]] = {}
     for node in graph.nodes:
         if isinstance(node.op, Indexed) and isinstance(size := node.inputs[0].type.shape[node.op.axis], int):
             source = node.inputs[1]
             while isinstance(source.op, Reshape | Transpose | Broadcast | Depend) or source.op == Cast(i64):
                 source = source.inputs[0]
-            limits[source] = min(size, limits.get(source, size))
+            if isinstance(source.op, Input) and source.type.dtype is not f32:
+                low, high = bounds.get(source) or source.op.bounds or (-size, size)
+                bounds[source] = max(low, -size if node.op.wraps else 0), min(high, size)
 
     def rule(r: Rewriter, node: Node) -> Value | None:
-        if not isinstance(node.op, Input) or node not in limits or node.type.dtype is f32:
+        if not isinstance(node.op, Input) or node not in bounds:
             return None
-        low, high = node.op.bounds or (-limits[node], limits[node])
         r.nodes.pop()  # inputs are never pruned, so the old one has to go here
-        return r.emit(dataclasses.replace(node.op, bounds=(max(low, -limits[node]), min(high, limits[node]))))
+        return r.emit(dataclasses.replace(node.op, bounds=bounds[node]))
 
     return rewrite(graph, rule)

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable
+import dataclasses
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from graphc.backend.target import Target
 from graphc.errors import GraphcError, unknown
-from graphc.ir import Graph, require
+from graphc.ir import Graph, Variable, require
+from graphc.ir.keys import matches
 from graphc.ir.verify import verify
+from graphc.passes.apply_updates import apply_updates
 from graphc.passes.assign_buffers import assign_buffers
+from graphc.passes.autodiff import GRAD, autodiff
 from graphc.passes.block_layout import block_layout
 from graphc.passes.bound_indices import bound_indices
 from graphc.passes.cse import cse
@@ -23,6 +27,7 @@ from graphc.passes.fuse_convolutions import fuse_convolutions
 from graphc.passes.fuse_patterns import fuse_patterns
 from graphc.passes.in_place import in_place
 from graphc.passes.insert_copies import insert_copies
+from graphc.passes.optimizers import Optimizer
 from graphc.passes.reuse import reuse
 from graphc.passes.rewrite import Log
 from graphc.passes.schedule import schedule
@@ -39,6 +44,8 @@ GRAPH_PASSES: dict[str, Callable[..., Graph]] = {
     "fold-constants": fold_constants,
     "cse": cse,
     "dce": dce,
+    "autodiff": autodiff,
+    "apply-updates": apply_updates,
     "expand": expand,
     "bound-indices": bound_indices,
     "block-layout": block_layout,
@@ -100,15 +107,33 @@ class Pipeline:
         graph = self.apply(self.apply(graph, "dce"), "freeze", keep=keep)
         return self.apply(graph, "simplify", "cse", "fuse-patterns", "fold-bn", "fold-constants")
 
+    def training_step(
+        self, graph: Graph, loss: str, inputs: Sequence[str], optimizer: Optimizer | None, gradients: Sequence[str]
+    ) -> Graph:
+        """From a forward graph with bound dimensions to a whole step. The frozen part is optimized as in inference."""
+        trainable = [
+            key for key, node in graph.variables.items() if isinstance(node.op, Variable) and node.op.trainable
+        ]
+        forward = self.optimize(graph, keep=trainable)
+        step = self.apply(forward, "autodiff", loss=loss, inputs=inputs)
+        if optimizer:
+            return self.apply(step, "apply-updates", optimizer=optimizer, keep=gradients)
+        wanted = [
+            name
+            for name in step.outputs
+            if name in forward.outputs or matches(name.removesuffix(GRAD), gradients or ["*"])
+        ]
+        return dataclasses.replace(step, outputs={name: step.outputs[name] for name in wanted})
+
     def standardize(self, graph: Graph, target: Target) -> Graph:
         """Leave only ops that are one kernel on the target."""
         graph = self.apply(graph, "expand", fused=target.name != "portable")
         return self.apply(graph, "simplify", "cse", "fold-constants", "simplify", "cse")
 
-    def lower(self, graph: Graph, target: Target) -> Graph:
+    def lower(self, graph: Graph, target: Target, trains: bool = False) -> Graph:
         """From an optimized graph with bound dimensions to the kernels of a target."""
         graph = self.apply(self.standardize(graph, target), "bound-indices")
-        if target.block:
+        if target.block and not trains:  # the gradients have no blocked forms, and conversions would eat the gain
             graph = self.apply(self.apply(graph, "block-layout", block=target.block), "cse", "fuse-convolutions")
         return self.apply(graph, "fold-constants", "cse")
 

@@ -96,7 +96,7 @@ def _depth_first(graph: Graph, order: list[Node], before: Edges) -> list[Node]:
     while stack:
         waiting = [] if stack[-1] in done else [x for x in before[stack[-1]] if x not in done]
         if waiting:
-            stack += sorted(waiting[::-1], key=depth.__getitem__)
+            stack += sorted(waiting, key=lambda x: -depth[x])[::-1]
         else:
             done[stack.pop()] = None
     return list(done | dict.fromkeys(order))

@@ -16,13 +16,14 @@ from graphc.backend.onnx_files import external_file, properties, read_model, ten
 from graphc.backend.tuned import is_tuned
 from graphc.errors import GraphcError, UnknownSizeError, unknown
 from graphc.files import PathLike, reading
-from graphc.frontend.builder import RESERVED, Builder
+from graphc.frontend.builder import Builder
 from graphc.frontend.model import ModelFunction, Source
 from graphc.frontend.onnx_import import layer_ops, math_ops, tensor_ops  # noqa: F401  (they fill CONVERTERS)
 from graphc.frontend.onnx_import.checks import check_supported, label, ordered_nodes
 from graphc.frontend.onnx_import.context import OnnxNode, Scope
 from graphc.frontend.onnx_import.registry import CONVERTERS, DTYPES
 from graphc.ir import Dim, Origin, Sym, TensorType, Value, require
+from graphc.ir.keys import RESERVED
 from graphc.ir.types import dim_names
 
 OLDEST_OPSET = 7

@@ -10,21 +10,25 @@ from typer import Option
 
 from graphc.cli import flags, output
 from graphc.cli.output import say
+from graphc.cli.training_flags import TrainingFlags, with_training_flags
 from graphc.files import check_output
 
 if TYPE_CHECKING:
     from graphc.driver.compiler import Compiler
+    from graphc.driver.train import Train
     from graphc.frontend.model import Model
 
 
-def _compiler(model: Model, target: str | None, disabled: list[str], budget: str | None) -> Compiler:
+def _compiler(
+    model: Model, target: str | None, disabled: list[str], budget: str | None, train: Train | None
+) -> Compiler:
     """With no target, the compiler for the device that `graphc run` would take here."""
     from graphc.driver.api import compiler_for
     from graphc.runtime.devices import choose_device
     from graphc.runtime.sessions import quiet
 
     quiet()
-    return compiler_for(model, target or choose_device("auto").kind, disabled, budget)
+    return compiler_for(model, target or choose_device("auto").kind, disabled, budget, train)
 
 
 def _summary(compiler: Compiler) -> dict[str, Any]:
@@ -33,6 +37,7 @@ def _summary(compiler: Compiler) -> dict[str, Any]:
     return described | memory | {"passes": output.passes_json(compiler.logs)}
 
 
+@with_training_flags
 def compile_model(
     source: flags.Source,
     out: Annotated[
@@ -52,18 +57,25 @@ def compile_model(
     verify: Annotated[bool, Option("--verify", help="Check the result against the source on random inputs.")] = False,
     explain: flags.Explain = False,
     as_json: flags.Json = False,
+    train: flags.Train = False,
+    *,
+    training: TrainingFlags,
 ) -> None:
     """Compile a model to an ONNX file.
 
     Example: graphc compile net.dsl --weights model.safetensors --dim N=8 -o net.onnx
     """
     plain = target == "portable" and source.suffix.lower() != ".onnx"
-    out = out or Path(f"{source.stem}{'' if plain else '.' + target}.onnx")
+    out = out or Path(f"{source.stem}{'.train' * train}{'' if plain else '.' + target}.onnx")
     check_output(out, source, weights)
     model = flags.load_model(source, weights, flags.sizes(dim), sets, seed)
     output.note_seeded(model)
     compiler = _compiler(
-        model, None if target == "portable" else target, flags.disabled(disable, inplace, reuse), memory_budget
+        model,
+        None if target == "portable" else target,
+        flags.disabled(disable, inplace, reuse),
+        memory_budget,
+        training.if_wanted(train),
     )
     optimizing = list(compiler.logs)
     summary: dict[str, Any] = _summary(compiler) | {"target": target, "output": str(out)}
@@ -75,8 +87,10 @@ def compile_model(
         summary["verify"] = verify_compilation(compiler, portable=target == "portable")
     if target == "portable":
         compiler.write_portable(out)
-        for name, size in compiler.traces.bound.items():
-            output.note(f"the model computes with {name}, so the file runs only at {name}={size}")
+        for name, size in compiler.fixed_sizes.items():
+            output.note(
+                f"the file runs only at {name}={size}, since {'training' if train else 'the model'} needs that size"
+            )
     else:
         compiler.write_tuned(out)
     if as_json:
@@ -93,6 +107,7 @@ def compile_model(
     say(f"wrote {out} ({target})")
 
 
+@with_training_flags
 def plan(
     source: flags.Source,
     weights: flags.Weights = None,
@@ -106,6 +121,9 @@ def plan(
     steps: Annotated[bool, Option("--steps", help="Print each node in order, with its address.")] = False,
     explain: flags.Explain = False,
     as_json: flags.Json = False,
+    train: flags.Train = False,
+    *,
+    training: TrainingFlags,
 ) -> None:
     """Say how much memory a model takes, without running it or allocating that memory.
 
@@ -116,14 +134,22 @@ def plan(
 
     if tuned := read_if_tuned(source):
         flags.refuse_for_tuned(
-            source, weights=weights, dim=dim, set=sets, target=target, disable=flags.disabled(disable, inplace, reuse)
+            source,
+            weights=weights,
+            dim=dim,
+            set=sets,
+            target=target,
+            train=train,
+            disable=flags.disabled(disable, inplace, reuse),
         )
         check_budget(tuned.plan, memory_budget, {})
         found, name, sizes, logs = tuned.plan, tuned.target.name, {}, []
         summary = {"model": found.graph.name, "planned_for": name} | output.memory_json(found)
     else:
         model = flags.load_model(source, weights, flags.sizes(dim), sets, 0)
-        compiler = _compiler(model, target, flags.disabled(disable, inplace, reuse), memory_budget)
+        compiler = _compiler(
+            model, target, flags.disabled(disable, inplace, reuse), memory_budget, training.if_wanted(train)
+        )
         summary = _summary(compiler)
         found, name, sizes, logs = compiler.plan(), compiler.target.name, compiler.first_sizes, compiler.logs
     if as_json:

@@ -31,6 +31,7 @@ Reuse = Annotated[bool, Option(help="Let buffers that are never alive together s
 Disable = Annotated[list[str] | None, Option(metavar="PASS", help="Leave out a pass.")]
 Budget = Annotated[str | None, Option(metavar="SIZE", help="Refuse a plan that needs more, such as 2GiB.")]
 Explain = Annotated[bool, Option("--explain", help="Say why each rule that declined did so.")]
+Train = Annotated[bool, Option("--train", help="A whole training step, with the loss and optimizer flags below.")]
 Json = Annotated[bool, Option("--json", help="Print the report as JSON.")]
 Tf32 = Annotated[bool, Option("--tf32", help="On CUDA, allow TF32: faster, with about three digits in products.")]
 CudaGraph = Annotated[bool, Option("--cuda-graph", help="On CUDA, replay the kernels as a CUDA graph.")]

@@ -3,28 +3,36 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
+from typing import overload
 
 from graphc.backend.target import Target
 from graphc.backend.tuned import Tuned, read_if_tuned, write_tuned
 from graphc.driver.compiler import Compiler, Options, inference_compiler
 from graphc.driver.loading import load
 from graphc.driver.program import Program
+from graphc.driver.step import Step
+from graphc.driver.train import Train, training_compiler
 from graphc.errors import GraphcError
 from graphc.files import PathLike
-from graphc.frontend.builder import RESERVED
 from graphc.frontend.model import Model
 from graphc.ir import Lazy, TensorType, require
 from graphc.ir.attributes import coerce
+from graphc.ir.keys import RESERVED
 from graphc.plan import Plan
 from graphc.runtime.devices import choose_device, cpu_block
 from graphc.runtime.sessions import Settings
 
 
 def compiler_for(
-    model: Model, target: str, disabled: Collection[str] = (), budget: int | str | None = None
+    model: Model,
+    target: str,
+    disabled: Collection[str] = (),
+    budget: int | str | None = None,
+    train: Train | None = None,
 ) -> Compiler:
     require(isinstance(model, Model), f"expected a model from gc.load, not {model!r:.60}")
-    return inference_compiler(model, Options(Target(target, cpu_block() if target == "cpu" else 0), disabled, budget))
+    options = Options(Target(target, cpu_block() if target == "cpu" else 0), disabled, budget)
+    return inference_compiler(model, options) if train is None else training_compiler(model, train, options)
 
 
 def _settings(device: str, threads: int | None, tf32: bool, cuda_graph: bool) -> Settings:
@@ -32,6 +40,18 @@ def _settings(device: str, threads: int | None, tf32: bool, cuda_graph: bool) ->
     return Settings(choose_device(device), threads, tf32, cuda_graph)
 
 
+@overload
+def compile(
+    model: Model, device: str = ..., threads: int | None = ..., inplace: bool = ..., reuse: bool = ...,
+    memory_budget: int | str | None = ..., *, train: Train, parallel: None = ...,
+    target: str | None = ..., disable: Collection[str] = ..., tf32: bool = ..., cuda_graph: bool = ...,
+) -> Step: ...  # fmt: skip
+@overload
+def compile(
+    model: Model, device: str = ..., threads: int | None = ..., inplace: bool = ..., reuse: bool = ...,
+    memory_budget: int | str | None = ..., *, train: None = ..., parallel: None = ...,
+    target: str | None = ..., disable: Collection[str] = ..., tf32: bool = ..., cuda_graph: bool = ...,
+) -> Program: ...  # fmt: skip
 def compile(
     model: Model,
     device: str = "auto",
@@ -40,13 +60,14 @@ def compile(
     reuse: bool = True,
     memory_budget: int | str | None = None,
     *,
+    train: Train | None = None,
     parallel: None = None,
     target: str | None = None,
     disable: Collection[str] = (),
     tf32: bool = False,
     cuda_graph: bool = False,
 ) -> Program:
-    """Plan the model for a device and load it there.
+    """Plan the model for a device and load it there. With `train`, each run is one training step.
 
     `target` is the lowering, by default the device's own. `disable` names passes to leave out.
     `tf32` and `cuda_graph` apply on CUDA only.
@@ -59,12 +80,13 @@ def compile(
         *["in-place"] * (not inplace),
         *["reuse"] * (not reuse),
     ]
-    return Program(compiler_for(model, target or settings.device.kind, disabled, memory_budget), settings)
+    compiler = compiler_for(model, target or settings.device.kind, disabled, memory_budget, train)
+    return Program(compiler, settings) if train is None else Step(compiler, train, settings)
 
 
-def export(model: Model, path: PathLike, *, disable: Collection[str] = ()) -> None:
-    """Write standard ONNX, for any runtime. Named dimensions stay named."""
-    compiler_for(model, "portable", disable).write_portable(path)
+def export(model: Model, path: PathLike, train: Train | None = None, *, disable: Collection[str] = ()) -> None:
+    """Write standard ONNX, for any runtime. Named dimensions stay named, except in a training step."""
+    compiler_for(model, "portable", disable, train=train).write_portable(path)
 
 
 class _TunedPlans:

@@ -12,9 +12,9 @@ from graphc.backend.target import Target
 from graphc.backend.tuned import Tuned, write_tuned
 from graphc.errors import GraphcError
 from graphc.files import PathLike, check_output
-from graphc.frontend.builder import RESERVED
 from graphc.frontend.model import Model, Traces, needs_dims
 from graphc.ir import Graph, Lazy, TensorType
+from graphc.ir.keys import RESERVED
 from graphc.ir.types import dim_names
 from graphc.passes.pipelines import Pipeline
 from graphc.passes.rewrite import Log
@@ -47,19 +47,25 @@ class Compiler:
         self.first_sizes = {name: model.dims.get(name, 1) for name in names}
         self.optimize = optimize
         self._pipeline = Pipeline(options.disabled)
-        self.graph = optimize(self._pipeline, model._weighted(traces.first))
         self._plans: dict[tuple[int, ...], Plan] = {}
+        self.fixed_sizes = self._trace_key(self.first_sizes)
+        self.graph = self._optimized(self.first_sizes, self._pipeline)
 
     @property
     def logs(self) -> list[Log]:
         """What the passes did for the first plan."""
         return self._pipeline.logs
 
-    def optimized(self, sizes: Sizes) -> Graph:
-        trace = self.traces.at(sizes)
-        if trace is self.traces.first:
-            return self.graph
-        return self.optimize(Pipeline(self.options.disabled), self.model._weighted(trace))
+    def _trace_key(self, sizes: Sizes) -> dict[str, int]:
+        """The sizes that an optimized graph is tied to. Differentiation needs them all."""
+        return {name: size for name, size in sizes.items() if self.trains or name in self.traces.bound}
+
+    def source_graph(self, sizes: Sizes) -> Graph:
+        graph = self.model._weighted(self.traces.at(sizes))
+        return graph.bind(sizes) if self.trains else graph
+
+    def _optimized(self, sizes: Sizes, pipeline: Pipeline) -> Graph:
+        return self.optimize(pipeline, self.source_graph(sizes))
 
     def plan(self, sizes: Sizes | None = None) -> Plan:
         sizes = self.first_sizes | dict(sizes or {})
@@ -73,7 +79,8 @@ class Compiler:
     def _make_plan(self, sizes: Sizes) -> Plan:
         pipeline = Pipeline(self.options.disabled) if self._plans else self._pipeline
         target = self.options.target
-        plan = pipeline.plan(pipeline.lower(self.optimized(sizes).bind(sizes), target), target.alignment)
+        graph = self.graph if self._trace_key(sizes) == self.fixed_sizes else self._optimized(sizes, pipeline)
+        plan = pipeline.plan(pipeline.lower(graph.bind(sizes), target, self.trains), target.alignment)
         check_budget(plan, self.options.memory_budget, sizes)
         return plan
 
@@ -86,7 +93,7 @@ class Compiler:
     def write_portable(self, path: PathLike) -> None:
         """Standard ONNX, with the named dimensions that the model allows."""
         check_output(path, *self.model._source.files)
-        if unsized := [name for name in self.traces.bound if name not in self.model.dims]:
+        if unsized := [name for name in self.traces.bound if name not in self.model.dims and not self.trains]:
             raise needs_dims(
                 GraphcError(f"the model computes with {' and '.join(unsized)}, so a file holds one size"), unsized
             )

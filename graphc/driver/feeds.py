@@ -64,14 +64,15 @@ def checked(feeds: Mapping[str, Array], graph: Graph, note: str | None = None) -
         assert isinstance(node.op, Input)
         if name in feeds:
             _check_shape(name, feeds[name], node.type, note)
-            result[name] = _converted(name, feeds[name], node.op)
+            result[name] = check_values(name, feeds[name], node.op)
         elif not node.op.has_default:
             missing.append(f"'{name}' ({node.type})")
     require(not missing, f"no value for the input {listing(missing)}")
     return result
 
 
-def _converted(name: str, array: Array, op: Input) -> Array:
+def check_values(name: str, array: Array, op: Input) -> Array:
+    """The array in the input's element type, and within its bounds."""
     if op.type.dtype is f32 and array.dtype.kind in "iub" and array.ndim:
         # Raw pixels where scaled ones belong would give plausible, wrong results.
         note = "scale it as the model expects, and convert it with x.astype('float32')"

@@ -34,7 +34,7 @@ def verify_compilation(compiler: Compiler, portable: bool) -> dict[str, Any]:
         else:
             bare = Pipeline(OPTIONAL)
             plain = bare.standardize(
-                compiler.optimize(bare, compiler.model._weighted(compiler.traces.first)), Target("portable")
+                compiler.optimize(bare, compiler.source_graph(compiler.first_sizes)), Target("portable")
             )
             write_model(*to_onnx(plain), Path(folder, "source.onnx"))
             reference, expected = "the unoptimized model on onnxruntime", _run_stock(Path(folder, "source.onnx"), feeds)

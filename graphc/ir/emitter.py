@@ -165,7 +165,7 @@ class Value:
     def __sub__(self, other: Operand) -> Value:
         return self.emitter.call("sub", self, other)
 
-    def __rsub__(self, other: Operand) -> Value:
+    def __rsub__(self, other: Any) -> Value:
         return self.emitter.call("sub", other, self)
 
     def __mul__(self, other: Operand) -> Value:
@@ -177,19 +177,19 @@ class Value:
     def __truediv__(self, other: Operand) -> Value:
         return self.emitter.call("div", self.astype(f32), self.emitter.lift(other, f32).astype(f32))
 
-    def __rtruediv__(self, other: Operand) -> Value:
+    def __rtruediv__(self, other: Any) -> Value:
         return self.emitter.lift(other, f32) / self
 
     def __mod__(self, other: Operand) -> Value:
         return self.emitter.call("mod", self, other)
 
-    def __rmod__(self, other: Operand) -> Value:
+    def __rmod__(self, other: Any) -> Value:
         return self.emitter.call("mod", other, self)
 
     def __pow__(self, other: Operand) -> Value:
         return self.emitter.call("pow", self, other)
 
-    def __rpow__(self, other: Operand) -> Value:
+    def __rpow__(self, other: Any) -> Value:
         return self.emitter.call("pow", other, self)
 
     def __matmul__(self, other: Operand) -> Value:

@@ -17,6 +17,7 @@ class Indexed(Op):
 
     operands: ClassVar[tuple[str, ...]] = ("x", "indices")
     axis: int
+    wraps: bool = True  # if not, a fed index that is negative is a mistake, as a class number would be
 
     def check(self, x: TensorType, indices: TensorType, same_rank: bool) -> None:
         require(indices.dtype in (i32, i64), f"indices must be i32 or i64, not {indices}")

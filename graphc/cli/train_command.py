@@ -1,0 +1,120 @@
+"""`graphc train`."""
+
+from __future__ import annotations
+
+import functools
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from typer import Option
+
+from graphc.cli import flags, output
+from graphc.cli.output import say
+from graphc.cli.training_flags import Schedule, TrainingFlags, with_training_flags
+from graphc.errors import GraphcError
+
+if TYPE_CHECKING:
+    from graphc.frontend.model import Model
+
+DEFAULT_BATCH = 64
+
+
+@with_training_flags
+def train(
+    source: flags.Source,
+    inputs: flags.Inputs = None,
+    held_out: Annotated[
+        list[str] | None, Option("--eval", metavar="NAME=FILE", help="Data to evaluate on after each epoch.")
+    ] = None,
+    epochs: Annotated[int, Option(min=1, help="Epochs in all, those before a resume included.")] = 1,
+    max_steps: Annotated[int | None, Option(min=1, help="Stop after this many steps in all.")] = None,
+    batch_size: Annotated[int | None, Option(min=1, help=f"By default the batch's --dim, or {DEFAULT_BATCH}.")] = None,
+    schedule: Annotated[Schedule, Option(help="How the rate changes over the epochs.")] = "constant",
+    scale: flags.Scale = None,
+    shuffle: Annotated[bool, Option(help="Take the rows in a new order each epoch.")] = True,
+    checkpoint: Annotated[Path | None, Option(help="By default, <name>.checkpoint.safetensors.")] = None,
+    checkpoint_every: Annotated[int | None, Option(min=1, metavar="STEPS", help="Save inside epochs too.")] = None,
+    resume: Annotated[bool, Option("--resume", help="Go on from the checkpoint.")] = False,
+    metrics: Annotated[Path | None, Option(help="Write a JSON line for each epoch.")] = None,
+    weights: flags.Weights = None,
+    dim: flags.Dims = None,
+    sets: flags.Sets = None,
+    seed: flags.Seed = 0,
+    device: flags.Device = "auto",
+    threads: flags.Threads = None,
+    memory_budget: flags.Budget = None,
+    tf32: flags.Tf32 = False,
+    cuda_graph: flags.CudaGraph = False,
+    *,
+    training: TrainingFlags,
+) -> None:
+    """Train a model on arrays from files. Its checkpoint serves as --weights for the other commands.
+
+    Example: graphc train net.dsl --input image=x.npy --input label=y.npy --optimizer adam --epochs 5
+    """
+    files, sizes = flags.pairs(inputs, "--input"), flags.sizes(dim)
+    if not files:
+        raise typer.BadParameter("give the data, as in --input image=x.npy --input label=y.npy", param_hint="--input")
+
+    import graphc as gc
+    from graphc.arrays import read_array
+    from graphc.plan.report import format_bytes
+    from graphc.runtime.sessions import quiet
+
+    quiet()
+    model = flags.load_model(source, weights, sizes, sets, seed)
+    model, batch_size = _planned_for_batch(model, batch_size)
+    name, path = next(iter(files.items()))
+    steps = functools.cache(lambda: epochs * -(-len(read_array(path, name)) // batch_size))
+    step = gc.compile(
+        model,
+        device,
+        threads,
+        memory_budget=memory_budget,
+        train=training.build(schedule, steps),
+        tf32=tf32,
+        cuda_graph=cuda_graph,
+    )
+    checkpoint = checkpoint or Path(f"{source.stem}.checkpoint.safetensors")
+    say(
+        f"training {model.name} on {step.device}: batches of {batch_size}, {format_bytes(step.report.total_bytes)} planned"
+    )
+    try:
+        history = gc.fit(
+            step,
+            files,
+            epochs,
+            batch_size,
+            evaluate=flags.pairs(held_out, "--eval") or None,
+            scale=flags.scales(scale, files),
+            shuffle=shuffle,
+            seed=seed,
+            max_steps=max_steps,
+            checkpoint=checkpoint,
+            checkpoint_every=checkpoint_every,
+            resume=resume,
+            metrics=metrics,
+        )
+    except KeyboardInterrupt as interrupt:
+        output.note(
+            f"interrupted; {interrupt}; go on with --resume" if interrupt.args else "interrupted without saving"
+        )
+        raise typer.Exit(130) from None
+    say(
+        f"wrote {checkpoint}"
+        if history
+        else f"{checkpoint} is already at step {step.steps}: there is nothing left to do"
+    )
+
+
+def _planned_for_batch(model: Model, batch_size: int | None) -> tuple[Model, int]:
+    """The model with its batch dimension at the batch size, so that the first plan is the one that runs."""
+    first = next(iter(model.inputs.values()), None)
+    if first is None or not first.rank:
+        raise GraphcError(f"the first input of {model.name} has no batch axis")
+    batch = first.shape[0]
+    if isinstance(batch, int):
+        return model, batch_size or batch
+    size = batch_size or model.dims.get(batch.names[0], DEFAULT_BATCH)
+    return model._sized({batch.names[0]: size}), size

@@ -1,0 +1,98 @@
+"""The flags that say what to train, shared by `train`, `compile --train` and `plan --train`."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import inspect
+import math
+import typing
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+import typer
+from typer import Option
+
+if TYPE_CHECKING:
+    from graphc.driver.train import Train
+
+Schedule = Literal["constant", "cosine", "one-cycle"]
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainingFlags:
+    loss: Annotated[str, Option(help="cross-entropy, mse, or the name of one of the model's outputs.")] = (
+        "cross-entropy"
+    )
+    reduction: Annotated[Literal["mean", "sum"], Option(help="How a built-in loss joins the rows.")] = "mean"
+    dense_labels: Annotated[bool, Option("--dense-labels", help="Labels weigh all classes, as floats.")] = False
+    probabilities: Annotated[bool, Option("--probabilities", help="The model gives probabilities, not logits.")] = False
+    optimizer: Annotated[Literal["sgd", "adam", "adamw"], Option(help="With PyTorch's formulas.")] = "sgd"
+    lr: Annotated[float | None, Option(help="The learning rate. By default 0.01 for SGD, else 0.001.")] = None
+    momentum: Annotated[float, Option(help="For SGD.")] = 0.0
+    nesterov: Annotated[bool, Option("--nesterov", help="For SGD with momentum.")] = False
+    weight_decay: Annotated[float | None, Option(help="By default 0.01 for AdamW, else 0.")] = None
+    no_decay: Annotated[list[str] | None, Option(metavar="PATTERN", help="Keys that weight decay leaves alone.")] = None
+    loss_scale: Annotated[float, Option(help="Gradients are divided by this.")] = 1.0
+    clip_norm: Annotated[float | None, Option(help="The largest global norm of the gradients.")] = None
+    freeze: Annotated[list[str] | None, Option(metavar="PATTERN", help="Keys that stay as they are.")] = None
+
+    def if_wanted(self, train: bool) -> Train | None:
+        if not train and self != TrainingFlags():
+            raise typer.BadParameter("the loss and optimizer flags apply only with --train")
+        return self.build() if train else None
+
+    def build(self, schedule: Schedule = "constant", steps: Callable[[], int] = lambda: 1) -> Train:
+        """`steps` gives the length of the schedule, once the data is read."""
+        import graphc as gc
+
+        peak = self.lr if self.lr is not None else 0.01 if self.optimizer == "sgd" else 0.001
+        lr = peak if schedule == "constant" else lambda step: peak * _shape(schedule, step, steps())
+        common: dict[str, Any] = {
+            "no_decay": self.no_decay or (),
+            "loss_scale": self.loss_scale,
+            "clip_norm": self.clip_norm,
+        }
+        if self.weight_decay is not None:
+            common["weight_decay"] = self.weight_decay
+        if self.optimizer == "sgd":
+            common |= {"momentum": self.momentum, "nesterov": self.nesterov}
+        elif self.momentum or self.nesterov:
+            raise typer.BadParameter("--momentum and --nesterov apply only to SGD")
+        losses: dict[str, Any] = {
+            "cross-entropy": gc.CrossEntropy(
+                self.reduction, dense=self.dense_labels, from_logits=not self.probabilities
+            ),
+            "mse": gc.MSE(self.reduction),
+        }
+        optimizer = {"sgd": gc.SGD, "adam": gc.Adam, "adamw": gc.AdamW}[self.optimizer](lr, **common)
+        return gc.Train(losses.get(self.loss, self.loss), optimizer, self.freeze or ())
+
+
+def _shape(schedule: Schedule, step: int, steps: int) -> float:
+    """The share of the peak rate. One-cycle rises in a line for a fifth of the steps; both then fall along a cosine."""
+    rise = steps // 5 if schedule == "one-cycle" else 0
+    if step < rise:
+        return (step + 1) / rise
+    return (1 + math.cos(math.pi * min(1, (step - rise) / (steps - rise)))) / 2
+
+
+def with_training_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command one flag for each field of TrainingFlags, and pass them together as `training`."""
+    hints = typing.get_type_hints(TrainingFlags, include_extras=True)
+    own = inspect.signature(command, eval_str=True).parameters
+    parameters = [p for p in own.values() if p.name != "training"]
+    kind = inspect.Parameter.KEYWORD_ONLY
+    parameters += [
+        inspect.Parameter(f.name, kind, default=f.default, annotation=hints[f.name])
+        for f in dataclasses.fields(TrainingFlags)
+    ]
+
+    @functools.wraps(command)
+    def run(**given: Any) -> None:
+        training = TrainingFlags(**{name: given.pop(name) for name in hints})
+        command(**given, training=training)
+
+    typing.cast(Any, run).__signature__ = inspect.Signature(parameters)
+    run.__annotations__ = {p.name: p.annotation for p in parameters}
+    return run

@@ -1,0 +1,105 @@
+"""A compiled training step."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from graphc.driver import checkpoints
+from graphc.driver.compiler import Compiler
+from graphc.driver.feeds import as_arrays, sizes_of
+from graphc.driver.program import Program
+from graphc.driver.train import Train, evaluation_compiler, training_compiler
+from graphc.files import PathLike, check_output
+from graphc.frontend.losses import LABEL, BuiltInLoss
+from graphc.frontend.model import Model
+from graphc.ir import Array, Lazy, static
+from graphc.ir.keys import RESERVED
+from graphc.passes.apply_updates import RATE
+from graphc.runtime.sessions import Settings
+
+
+class Step(Program):
+    """A program whose every run is one update. `steps` counts them."""
+
+    def __init__(self, compiler: Compiler, train: Train, settings: Settings) -> None:
+        self.train = train
+        self.steps = 0
+        self._start(compiler, settings)
+
+    def _start(self, compiler: Compiler, settings: Settings) -> None:
+        super().__init__(compiler, settings)
+        self._compiler = compiler
+        self._evaluators: dict[bool, Compiler] = {}
+
+    def run(self, feeds: Mapping[str, Any]) -> dict[str, Array]:
+        """Update once. The result holds `loss` and the model's outputs, both from before the update."""
+        with self._machine.lock:
+            arrays = self._with_rows(self._compiler, as_arrays(feeds))
+            if self.train.optimizer and RATE not in arrays:
+                arrays[RATE] = np.array(self.train.optimizer.rate(self.steps), np.float32)
+            results = self._machine.run(*self._prepare(self._compiler, arrays))
+            self.steps += 1
+            return results
+
+    def evaluate(self, feeds: Mapping[str, Any]) -> dict[str, Array]:
+        """Inference on the live weights, which changes nothing. Given labels too, it also returns `loss`."""
+        with self._machine.lock:
+            arrays, model = as_arrays(feeds), self._compiler.model
+            scored = any(name in self.inputs and name not in model.inputs for name in arrays)
+            if scored not in self._evaluators:
+                train, live = self.train if scored else None, list(self._machine.variables)
+                self._evaluators[scored] = evaluation_compiler(model, train, live, self._compiler.options)
+            compiler = self._evaluators[scored]
+            return self._machine.run(*self._prepare(compiler, self._with_rows(compiler, arrays)))
+
+    def _with_rows(self, compiler: Compiler, arrays: dict[str, Array]) -> dict[str, Array]:
+        """A built-in loss also takes its labels as a column, or flat."""
+        if not isinstance(self.train.loss, BuiltInLoss) or LABEL not in arrays or LABEL not in compiler.inputs:
+            return arrays
+        others = {name: type for name, type in compiler.inputs.items() if name != LABEL}
+        wanted = compiler.inputs[LABEL].bind(compiler.first_sizes | sizes_of(arrays, others))
+        shape, label = static(wanted.shape), arrays[LABEL]
+        flat = [(math.prod(shape),), (math.prod(shape), 1)]
+        return arrays | {LABEL: label.reshape(shape)} if label.shape in [(*shape, 1), *flat] else arrays
+
+    def model(self) -> Model:
+        """The model with today's weights. Later steps do not change it."""
+        return self._compiler.model._with({key: Lazy.of(array) for key, array in self.state_dict().items()})
+
+    def save_checkpoint(self, path: PathLike, position: Mapping[str, Any] | None = None) -> None:
+        """Write all that a later process needs to go on, with a loop's `position` as any JSON object."""
+        check_output(path, self._compiler.model._source.path)
+        with self._machine.lock:
+            own = {key: slot.read() for key, slot in self._machine.variables.items() if key.startswith(RESERVED)}
+            checkpoints.write(path, self.state_dict() | own, self._compiler.model.name, self.steps, position)
+
+    def load_checkpoint(self, path: PathLike) -> dict[str, Any] | None:
+        """Go back to a checkpoint's state, and return its position. If it does not fit, nothing changes."""
+        return self._restore(self._read_checkpoint(path))
+
+    def _read_checkpoint(self, path: PathLike) -> checkpoints.Checkpoint:
+        types = {key: data.type for key, data in self._compiler.weights().items()}
+        return checkpoints.read(path, types | {key: slot.type for key, slot in self._machine.variables.items()})
+
+    def _restore(self, checkpoint: checkpoints.Checkpoint) -> dict[str, Any] | None:
+        with self._machine.lock:
+            old, arrays = self._compiler, checkpoint.arrays
+            # Frozen weights are compiled in, so other values for them need a new program.
+            frozen = {key: data for key, data in old.weights().items() if key not in self._machine.variables}
+            changed = {
+                key: Lazy.of(arrays[key])
+                for key, data in frozen.items()
+                if not np.array_equal(data.load(), arrays[key])
+            }
+            if changed:
+                self._start(
+                    training_compiler(old.model._with(changed), self.train, old.options), self._machine.settings
+                )
+            for key, slot in self._machine.variables.items():
+                slot.write(arrays[key])
+            self.steps = checkpoint.steps
+        return checkpoint.position

@@ -1,0 +1,77 @@
+"""What to train, and the compilers for a training step and for evaluation on its weights."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+
+from graphc.driver.compiler import Compiler, Options
+from graphc.frontend.builder import Builder
+from graphc.frontend.losses import BuiltInLoss, CrossEntropy, Loss, emit_loss
+from graphc.frontend.model import Model, Outputs
+from graphc.ir import Graph, f32, require
+from graphc.ir.attributes import coerce
+from graphc.ir.keys import check_patterns, matches
+from graphc.passes.optimizers import SGD, Optimizer
+from graphc.passes.pipelines import Pipeline
+
+LOSS = "loss"
+
+
+@dataclass(frozen=True)
+class Train:
+    """`freeze` holds patterns of keys that stay as they are.
+
+    `gradients` holds patterns of inputs and parameters whose gradients the step returns, as `<name>.grad`.
+    """
+
+    loss: Loss = field(default_factory=CrossEntropy)
+    optimizer: Optimizer | None = field(default_factory=SGD)  # None computes gradients and updates no parameter
+    freeze: Sequence[str] = ()
+    gradients: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        for name in ("loss", "optimizer"):
+            if isinstance(cls := getattr(self, name), type) and issubclass(cls, BuiltInLoss | Optimizer):
+                object.__setattr__(self, name, cls())
+        valid = isinstance(self.loss, BuiltInLoss | str) or callable(self.loss)
+        require(valid, f"the loss must be a built-in, an output's name or a function, not {self.loss!r:.60}")
+        require(
+            isinstance(self.optimizer, Optimizer | None),
+            f"expected gc.SGD, gc.Adam or gc.AdamW, not {self.optimizer!r:.60}",
+        )
+        for name in ("freeze", "gradients"):
+            given = getattr(self, name)
+            object.__setattr__(self, name, coerce([given] if isinstance(given, str) else given, tuple[str, ...], name))
+
+    def _add_loss(self, b: Builder, outputs: Outputs) -> Outputs:
+        loss = emit_loss(self.loss, b, outputs)
+        require(
+            outputs.get(LOSS, loss) is loss,
+            f"the model has an output '{LOSS}': train on it with loss='{LOSS}', or rename it",
+        )
+        return {LOSS: loss, **outputs}
+
+
+def training_compiler(model: Model, train: Train, options: Options) -> Compiler:
+    require(isinstance(train, Train), f"train must be a gc.Train, not {train!r:.60}")
+    traces = model._traces(True, train.freeze, train._add_loss)
+    keys = list(traces.first.variables)
+    floats = [name for name, node in traces.first.inputs.items() if node.type.dtype is f32]
+    check_patterns("freeze", train.freeze, keys)
+    check_patterns("gradients", train.gradients, [*floats, *(key for key in keys if not matches(key, train.freeze))])
+    check_patterns("no_decay", train.optimizer.no_decay if train.optimizer else (), keys)
+
+    def optimize(pipeline: Pipeline, graph: Graph) -> Graph:
+        inputs = [name for name in floats if matches(name, train.gradients)]
+        return pipeline.training_step(graph, LOSS, inputs, train.optimizer, train.gradients)
+
+    return Compiler(model, traces, optimize, options)
+
+
+def evaluation_compiler(model: Model, train: Train | None, live: Collection[str], options: Options) -> Compiler:
+    """Inference that reads the `live` variables and writes none. With `train`, it also gives the loss."""
+    traces = model._traces(False, (), train._add_loss) if train else model._inference
+    return Compiler(
+        model, traces, lambda pipeline, graph: pipeline.optimize(pipeline.apply(graph, "drop-writes"), live), options
+    )

@@ -1,0 +1,20 @@
+"""The keys of variables."""
+
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+
+from graphc.errors import GraphcError, did_you_mean
+
+RESERVED = "graphc."  # the prefix of graphc's own state, such as an optimizer's
+
+
+def matches(key: str, patterns: Iterable[str]) -> bool:
+    """Whether a pattern is the key, matches it as a shell pattern, or names a scope that holds it."""
+    return any(key == pattern or fnmatchcase(key, pattern) or fnmatchcase(key, pattern + ".*") for pattern in patterns)
+
+
+def check_patterns(what: str, patterns: Iterable[str], keys: list[str]) -> None:
+    """A pattern that matches nothing is a typo, and would silently have no effect."""
+    for pattern in patterns:
+        if not any(matches(key, [pattern]) for key in keys):
+            raise GraphcError(f"the {what} pattern '{pattern}' matches no key", notes=did_you_mean(pattern, keys))

@@ -1,0 +1,123 @@
+"""Sources of batches: whole arrays, or whatever a program can iterate over."""
+
+from __future__ import annotations
+
+import itertools
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sized
+from typing import Any
+
+import numpy as np
+
+from graphc.arrays import adapt, read_array
+from graphc.driver.feeds import as_arrays, check_values
+from graphc.driver.step import Step
+from graphc.errors import GraphcError, unknown
+from graphc.frontend.losses import LABEL
+from graphc.ir import Array, Input, Sym, f32, require
+
+Batch = dict[str, Array]
+Data = Mapping[str, Any] | Iterable[Any]
+PIXEL_SCALE = 1 / 255
+
+
+class Batches:
+    """A position in an epoch counts rows for arrays, and batches for an iterable."""
+
+    size: int | None  # where an epoch ends, if that is known
+
+    def __init__(self, step: Step, scale: Mapping[str, float]) -> None:
+        for name in scale.keys() - step.inputs.keys():
+            raise unknown("input", name, step.inputs)
+        self.step = step
+        self.scale = dict(scale)
+        self.scaled_as_pixels: list[str] = []
+
+    def epoch(self, start: int, order: np.random.Generator | None) -> Iterator[tuple[Batch, int]]:
+        """Each batch from `start` on, with the position after it."""
+        raise NotImplementedError
+
+    def _adapted(self, batch: Mapping[str, Array]) -> Batch:
+        for name, array in batch.items():
+            type = self.step.inputs.get(name)
+            if type and type.dtype is f32 and array.dtype.kind != "f" and name not in self.scale:
+                if name == LABEL:
+                    self.scale[name] = 1
+                elif array.dtype == np.uint8:
+                    self.scale[name] = PIXEL_SCALE
+                    self.scaled_as_pixels.append(name)
+        return {name: adapt(name, x, self.step.inputs.get(name), self.scale.get(name)) for name, x in batch.items()}
+
+
+class Arrays(Batches):
+    """Arrays, or files of them, with one row for each sample. They are checked whole before the first step."""
+
+    def __init__(self, step: Step, data: Mapping[str, Any], batch_size: int | None, scale: Mapping[str, float]) -> None:
+        super().__init__(step, scale)
+        files = {name: str(x) for name, x in data.items() if isinstance(x, str | os.PathLike)}
+        self.arrays = as_arrays(
+            {name: read_array(files[name], name) if name in files else x for name, x in data.items()}
+        )
+        for name in self.arrays.keys() - step.inputs.keys():
+            raise unknown("input", name, step.inputs)
+        lengths = {name: len(x) if x.ndim else 0 for name, x in self.arrays.items()}
+        described = ", ".join(
+            f"'{name}'{f' ({files[name]})' if name in files else ''} has {n}" for name, n in lengths.items()
+        )
+        require(len(set(lengths.values())) <= 1, f"the inputs differ in their number of rows: {described}")
+        self.rows = self.size = max(lengths.values(), default=0)
+        require(self.rows, "the data has no rows")
+        first = next(iter(self.arrays))
+        self.batch_size = batch_size or int(step._first.graph.inputs[first].type.shape[0])
+        leading = step.inputs[first].shape[0]
+        fits = isinstance(leading, Sym) or (leading == self.batch_size and self.rows % leading == 0)
+        require(
+            fits,
+            f"the model's batch is fixed at {leading}, so it cannot take {self.rows} rows in batches of {self.batch_size}",
+        )
+        self._adapted({name: x[:1] for name, x in self.arrays.items()})
+        for name, array in self.arrays.items():
+            op = step._first.graph.inputs[name].op
+            assert isinstance(op, Input)
+            try:
+                if op.type.dtype is not f32:
+                    check_values(name, array, op)
+            except GraphcError as error:
+                error.notes += [f"in {files[name]}"] if name in files else []
+                raise
+
+    def epoch(self, start: int, order: np.random.Generator | None) -> Iterator[tuple[Batch, int]]:
+        rows = order.permutation(self.rows) if order else np.arange(self.rows)
+        for first in range(start, self.rows, self.batch_size):
+            chosen = rows[first : first + self.batch_size]
+            yield self._adapted({name: x[chosen] for name, x in self.arrays.items()}), first + len(chosen)
+
+
+class Iterated(Batches):
+    """Batches as mappings, or as tuples in the order of the step's inputs. Their order is the iterable's own."""
+
+    def __init__(self, step: Step, batches: Iterable[Any], epochs: int, scale: Mapping[str, float]) -> None:
+        super().__init__(step, scale)
+        valid = isinstance(batches, Iterable) and not isinstance(batches, str | np.ndarray)
+        require(valid, f"data is a mapping of input names to arrays, or an iterable of batches, not {batches!r:.60}")
+        require(
+            epochs <= 1 or not isinstance(batches, Iterator), "an iterator gives one epoch: pass a list or a loader"
+        )
+        self.batches = batches
+        try:
+            self.size = len(batches) if isinstance(batches, Sized) else None
+        except TypeError:  # a loader over a stream
+            self.size = None
+
+    def epoch(self, start: int, order: np.random.Generator | None) -> Iterator[tuple[Batch, int]]:
+        names = list(self.step.inputs)
+        for position, batch in enumerate(itertools.islice(self.batches, start, None), start + 1):
+            if not isinstance(batch, Mapping):
+                valid = isinstance(batch, tuple | list) and len(batch) == len(names)
+                require(valid, f"a batch is a mapping, or a tuple of ({', '.join(names)}), not {type(batch).__name__}")
+                batch = dict(zip(names, batch, strict=True))
+            yield self._adapted(as_arrays(batch)), position
+
+
+def batches_of(step: Step, data: Data, batch_size: int | None, epochs: int, scale: Mapping[str, float]) -> Batches:
+    return Arrays(step, data, batch_size, scale) if isinstance(data, Mapping) else Iterated(step, data, epochs, scale)

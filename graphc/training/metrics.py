@@ -1,0 +1,98 @@
+"""Loss and accuracy over batches, and how a run shows and records them."""
+
+from __future__ import annotations
+
+import json
+import math
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
+
+from graphc.driver.step import Step
+from graphc.driver.train import LOSS
+from graphc.files import PathLike, reading, replacing
+from graphc.frontend.losses import LABEL, BuiltInLoss, CrossEntropy
+from graphc.ir import Array
+
+Record = dict[str, Any]
+
+
+@dataclass
+class Tally:
+    """Sums over an epoch. A short batch counts by its rows."""
+
+    samples: int = 0
+    loss: float = 0.0
+    correct: int = 0
+    judged: int = 0
+    seconds: float = 0.0
+
+    def add(self, step: Step, batch: Mapping[str, Array], results: Mapping[str, Array]) -> None:
+        rows, loss = len(np.atleast_1d(next(iter(batch.values())))), step.train.loss
+        self.samples += rows
+        if LOSS in results or isinstance(loss, str):
+            value = results.get(LOSS, results.get(str(loss), np.array(math.nan)))
+            summed = isinstance(loss, BuiltInLoss) and loss.reduction == "sum"
+            self.loss += float(value.mean()) * (1 if summed else rows)
+        if isinstance(loss, CrossEntropy) and LABEL in batch:
+            scores = results[loss.scored({name: None for name in results if name != LOSS})]
+            truth = batch[LABEL].argmax(loss.axis) if batch[LABEL].dtype.kind == "f" else batch[LABEL]
+            self.correct += int(np.count_nonzero(scores.argmax(loss.axis).ravel() == truth.ravel()))
+            self.judged += truth.size
+
+    def means(self, prefix: str = "") -> Record:
+        means = {"loss": self.loss / max(self.samples, 1)} | (
+            {"accuracy": self.correct / self.judged} if self.judged else {}
+        )
+        return {prefix + name: value for name, value in means.items() if math.isfinite(value)}
+
+    def speed(self) -> Record:
+        return {"samples_per_second": self.samples / max(self.seconds, 1e-9)}
+
+
+def describe(record: Record) -> str:
+    formats = {
+        "loss": "loss {:.4f}", "accuracy": "accuracy {:.2%}", "eval_loss": "eval loss {:.4f}",
+        "eval_accuracy": "eval accuracy {:.2%}", "samples_per_second": "{:,.0f} samples/s",
+    }  # fmt: skip
+    return "  ".join(form.format(record[name]) for name, form in formats.items() if name in record)
+
+
+@contextmanager
+def progress_bar(shown: bool) -> Iterator[Progress]:
+    """A bar on stderr, where that is a terminal."""
+    columns = (
+        TextColumn("{task.description}"),
+        BarColumn(20),
+        TimeRemainingColumn(),
+        TextColumn("{task.fields[status]}"),
+    )
+    console = Console(stderr=True)
+    with Progress(
+        *columns, console=console, transient=True, disable=not (shown and sys.stderr.isatty()), refresh_per_second=4
+    ) as bar:
+        yield bar
+
+
+class MetricsFile:
+    """One JSON object a line. A resumed run keeps the lines up to its checkpoint."""
+
+    def __init__(self, path: PathLike, epochs_done: int) -> None:
+        self.path = path
+        self.records: list[Record] = []
+        if epochs_done and Path(path).exists():
+            with reading(path, "a file of JSON lines"):
+                records = [json.loads(line) for line in Path(path).read_text("utf-8").splitlines() if line.strip()]
+                self.records = [record for record in records if record["epoch"] <= epochs_done]
+
+    def add(self, record: Record) -> None:
+        self.records.append(record)
+        with replacing(self.path) as temporary:
+            temporary.write_text("".join(json.dumps(each) + "\n" for each in self.records), "utf-8")

@@ -1,0 +1,164 @@
+"""Optimizers as graph code. Their arguments and formulas are PyTorch's."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import KW_ONLY, dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from graphc.errors import GraphcError
+from graphc.ir import Emitter, Lazy, Shape, Value, f32, require, static
+from graphc.ir.attributes import annotations_of, coerce
+from graphc.ir.keys import RESERVED
+from graphc.ops.elementwise import Maximum, Sqrt
+
+Rate = float | Iterable[float] | Callable[[int], float]
+
+
+def _state(emitter: Emitter, name: str, shape: Shape = ()) -> Value:
+    """A new variable of zeros."""
+    return emitter.variable(RESERVED + name, Lazy(f32[shape], lambda: np.zeros(static(shape), np.float32)))
+
+
+def _advance(old: Value, new: Value) -> Value:
+    return old.emitter.assign(old, new)
+
+
+# Takes a key, its weight, its gradient and its weight decay; returns the new weight.
+Update = Callable[[str, Value, Value, float], Value]
+
+
+@dataclass(frozen=True)
+class Optimizer:
+    """`lr` is a number, one number for each step, or a function of the step, counted from 0."""
+
+    lr: Rate = 1e-3
+    _: KW_ONLY
+    maximize: bool = False
+    no_decay: str | Sequence[str] = ()  # patterns of the keys that weight decay leaves alone
+    loss_scale: float = 1.0  # gradients are divided by this
+    clip_norm: float | None = None  # the largest global L2 norm of the gradients, after that division
+
+    def __post_init__(self) -> None:
+        name = type(self).__name__
+        for each in dataclasses.fields(self)[1:]:
+            what = f"'{each.name}' of {name}"
+            value = coerce(getattr(self, each.name), annotations_of(type(self))[each.name], what)
+            require(not isinstance(value, float) or 0 <= value < math.inf, f"{what} must be 0 or more, not {value}")
+            object.__setattr__(self, each.name, (value,) if isinstance(value, str) else value)
+        require(self.loss_scale and self.clip_norm != 0, f"the loss scale and the clip norm of {name} must be above 0")
+        if not callable(self.lr) and not self._listed:
+            self.rate(0)
+
+    @property
+    def decay(self) -> float:
+        return float(getattr(self, "weight_decay", 0.0))
+
+    @property
+    def _listed(self) -> bool:
+        return isinstance(self.lr, Iterable) and not isinstance(self.lr, str) and getattr(self.lr, "ndim", 1) > 0
+
+    @cached_property
+    def _drawn(self) -> tuple[list[float], Iterator[float]]:
+        """The rates taken so far are kept, so that a generator can serve a resumed run or a second program."""
+        assert isinstance(self.lr, Iterable)
+        return [], iter(self.lr)
+
+    def rate(self, step: int) -> float:
+        value: Any = self.lr(step) if callable(self.lr) else self.lr
+        if self._listed and not callable(self.lr):
+            drawn, rest = self._drawn
+            drawn += itertools.islice(rest, max(0, step + 1 - len(drawn)))
+            require(
+                step < len(drawn),
+                f"the list of learning rates ran out: it has {len(drawn)}, and this is step {step + 1}",
+            )
+            value = drawn[step]
+        try:
+            if 0 <= float(value) <= float(np.finfo(np.float32).max) and not isinstance(value, str):
+                return float(value)
+        except (TypeError, ValueError):
+            pass
+        raise GraphcError(f"the learning rate must be a finite number from 0, not {value!r:.60}")
+
+    def begin(self, lr: Value) -> Update:
+        """Emit what all parameters share, and return the update of one."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class SGD(Optimizer):
+    momentum: float = 0.0
+    dampening: float = 0.0
+    weight_decay: float = 0.0
+    nesterov: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(not self.nesterov or (self.momentum and not self.dampening), "nesterov needs momentum and no dampening")
+
+    def begin(self, lr: Value) -> Update:
+        share: Value | float = 1.0
+        if self.momentum and self.dampening:  # the first step is not dampened
+            started = _state(lr.emitter, "started")
+            share = 1 - started * self.dampening
+            lr.emitter.assign(started, 1.0)
+
+        def update(key: str, w: Value, g: Value, decay: float) -> Value:
+            g = g + w * decay if decay else g
+            if self.momentum:
+                velocity = _state(w.emitter, f"momentum.{key}", w.shape)
+                velocity = _advance(velocity, velocity * self.momentum + g * share)
+                g = g + velocity * self.momentum if self.nesterov else velocity
+            return w - g * lr
+
+        return update
+
+
+@dataclass(frozen=True)
+class Adam(Optimizer):
+    betas: tuple[float, float] = (0.9, 0.999)
+    eps: float = 1e-8
+    weight_decay: float = 0.0
+    amsgrad: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(all(0 <= beta < 1 for beta in self.betas), f"betas must be from 0 and below 1, not {self.betas}")
+
+    def _decayed(self, w: Value, g: Value, lr: Value, decay: float) -> tuple[Value, Value]:
+        return w, g + w * decay
+
+    def begin(self, lr: Value) -> Update:
+        # 1 - beta^t by its recurrence: in float32 the power would lose most digits at small t.
+        corrections = [_state(lr.emitter, f"correction{index}") for index in (1, 2)]
+        first, second = (_advance(c, c * beta + (1 - beta)) for c, beta in zip(corrections, self.betas, strict=True))
+        root = Sqrt()(second)
+        size, floor = lr * root / first, root * self.eps
+        beta1, beta2 = self.betas
+
+        def update(key: str, w: Value, g: Value, decay: float) -> Value:
+            w, g = self._decayed(w, g, lr, decay) if decay else (w, g)
+            mean, square = (_state(w.emitter, f"{name}.{key}", w.shape) for name in ("exp_avg", "exp_avg_sq"))
+            mean = _advance(mean, mean * beta1 + g * (1 - beta1))
+            square = _advance(square, square * beta2 + g * g * (1 - beta2))
+            if self.amsgrad:
+                largest = _state(w.emitter, f"max_exp_avg_sq.{key}", w.shape)
+                square = _advance(largest, Maximum()(largest, square))
+            return w - mean / (Sqrt()(square) + floor) * size
+
+        return update
+
+
+@dataclass(frozen=True)
+class AdamW(Adam):
+    weight_decay: float = 1e-2
+
+    def _decayed(self, w: Value, g: Value, lr: Value, decay: float) -> tuple[Value, Value]:
+        return w * (1 - lr * decay), g
