@@ -113,8 +113,7 @@ class Builder(Emitter):
         if self.stand_ins is not None:
             if name in self.stand_ins:
                 return self.stand_ins.pop(name)
-            if default is None:
-                raise GraphcError(f"the included model needs its input '{name}'")
+            require(default is not None, f"the applied model needs its input '{name}'")
         self.key(name)
         bound = self._declare(name, type)
         simple = all(not isinstance(dim, Sym) or len(dim.names) == 1 for dim in type.shape)

@@ -28,7 +28,6 @@ class Source:
     function: ModelFunction
     path: str | None = None
     has_weights: bool = False  # its first values are real weights, not seeded ones
-    up_to: Callable[[str], ModelFunction] | None = None  # the function that stops at a named value
     files: tuple[str, ...] = ()  # everything it reads
     flags: tuple[str, ...] = ()  # the command-line flags that load it the same way
 
@@ -100,27 +99,20 @@ class Model:
         """A copy of each weight, by key."""
         return {key: data.load().copy() for key, data in self._weights.items()}
 
-    def apply(self, inputs: Value | Mapping[str, Value], until: str | None = None) -> Any:
-        """Use this model and its weights inside a builder function.
-
-        The result is its outputs by name, or with `until` the one output or ONNX value of that name.
-        """
+    def apply(self, inputs: Value | Mapping[str, Value]) -> Outputs:
+        """Use this model and its weights inside a builder function. A bare tensor is its first input."""
         given = {next(iter(self.inputs), ""): inputs} if isinstance(inputs, Value) else dict(inputs)
         require(given and all(isinstance(x, Value) for x in given.values()), "apply takes tensors by input name")
         for name in given.keys() - self.inputs.keys():
             raise unknown("input", name, self.inputs)
         b = builder_of(next(iter(given.values())))
-        function = self._source.up_to(until) if until and self._source.up_to else self._source.function
         outer, b.stand_ins = b.stand_ins, given
-        known = set(b.latest)
         try:
-            outputs = _named_outputs(b, function(b))
+            outputs = _named_outputs(b, self._source.function(b))
         finally:
             b.stand_ins = outer
-        b.weights |= _fitted(b.weights, {b.key(k): v for k, v in self._weights.items() if b.key(k) not in known})
-        if until is not None and until not in outputs:
-            raise unknown("output", until, outputs)
-        return outputs if until is None else outputs[until]
+        b.weights |= _fitted(b.weights, {b.key(key): data for key, data in self._weights.items()})
+        return outputs
 
     # The rest is for the driver.
 

@@ -48,7 +48,7 @@ def fold_bn(graph: Graph, log: Log) -> Graph:
                 return _counted(log, step, "backward", _fold_backward(r, step))
             except Declined as reason:
                 reasons[node] = [str(reason)]
-        elif isinstance(node.op, BatchNorm):
+        elif isinstance(node.op, BatchNorm) and node not in r.constants:
             reasons[node] = ["its statistics, scale or shift can change at run time"]
         result = None
         while isinstance(node.op, Conv | Gemm) and (step := _step(r, _behind_reshape(r, node.inputs[0]))):
@@ -61,7 +61,7 @@ def fold_bn(graph: Graph, log: Log) -> Graph:
         return result
 
     graph = rewrite(graph, backward)
-    left = (node for node in graph.nodes if isinstance(node.op, BatchNorm))
+    left = (node for node in graph.nodes if isinstance(node.op, BatchNorm) and node in reasons)
     log.declined += [f"{node.describe()}: {'; '.join(reasons[node])}" for node in left]
     return rewrite(graph, _shorten_chain)
 
@@ -190,7 +190,7 @@ def _largest(r: Rewriter, constant: Value) -> float:
 
 
 def _check_range(r: Rewriter, *constants: Value) -> None:
-    if not all(_largest(r, constant) <= np.finfo(np.float32).max for constant in constants):
+    if not all(_largest(r, constant) <= float(np.finfo(np.float32).max) for constant in constants):
         raise Declined("the folded weights would overflow float32")
 
 

@@ -45,7 +45,7 @@ def ordered_nodes(graph: onnx.GraphProto, results: list[str]) -> list[onnx.NodeP
         ) from None
 
 
-def check_supported(graph: onnx.GraphProto, nodes: list[onnx.NodeProto]) -> None:
+def check_supported(graph: onnx.GraphProto, nodes: list[onnx.NodeProto], results: list[str]) -> None:
     problems: defaultdict[str, list[str]] = defaultdict(list)
 
     def check_dtype(number: int, where: str) -> None:
@@ -53,13 +53,16 @@ def check_supported(graph: onnx.GraphProto, nodes: list[onnx.NodeProto]) -> None
             known = number in onnx.TensorProto.DataType.values()
             problems[f"dtype {onnx.TensorProto.DataType.Name(number).lower() if known else number}"].append(where)
 
-    for value in (*graph.input, *graph.output):
+    for value in (
+        *graph.input,
+        *(value for value in graph.output if value.name in results and value not in graph.input),
+    ):
         kind = value.type.WhichOneof("value")
         if kind not in ("tensor_type", None):
             problems[f"a {kind.removesuffix('_type')} value"].append(value.name)
         elif value.type.tensor_type.elem_type or value in graph.input:
             check_dtype(value.type.tensor_type.elem_type, value.name)
-    used = {name for node in nodes for name in node.input} | {value.name for value in graph.output}
+    used = {name for node in nodes for name in node.input} | set(results)
     for tensor in graph.initializer:
         if tensor.name in used:
             check_dtype(tensor.data_type, tensor.name)

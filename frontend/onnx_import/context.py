@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -27,6 +28,7 @@ class Scope:
     producer: str
     initializers: dict[str, Lazy]
     fixed: frozenset[str]  # the names that shapes, axes and the like are computed from
+    layer_weights: frozenset[str]  # the names that reach a layer as its weight, maybe reshaped
     values: dict[str, Value] = field(default_factory=dict)
     known: dict[Node, Array] = field(default_factory=dict)
     layer_uses: Counter[str] = field(default_factory=Counter)
@@ -44,11 +46,19 @@ class Scope:
     def _declare(self, name: str, data: Lazy, role: Role) -> Value:
         if role == "statistic":
             return self.b.state(name, data.type, data)
-        if data.type.dtype is f32 and name not in self.fixed and (role == "weight" or data.type.size > 1):
+        if (
+            data.type.dtype is f32
+            and name not in self.fixed
+            and (name in self.layer_weights or data.type.size > 1 or self._is_named_parameter(name))
+        ):
             return self.b.param(name, data.type, data)
         return (
             self.b.constant(data.load()) if data.type.size <= INLINE_ELEMENTS else self.b.weight(self.b.key(name), data)
         )
+
+    def _is_named_parameter(self, name: str) -> bool:
+        """PyTorch stores a parameter of one element under its key, and gives literals numbered names."""
+        return self.producer == "pytorch" and not re.search(r"_\d+$|^onnx::|^/|^scalar_tensor", name)
 
 
 def _is_uniform(data: Lazy) -> bool:

@@ -15,6 +15,7 @@ from graphc.ir.types import normalize_axis
 from graphc.ops.convolution import Conv
 from graphc.ops.elementwise import Sqrt
 from graphc.ops.normalization import BatchNorm, BatchNormTraining, LayerNorm, moments
+from graphc.ops.pooling import MaxPool, MaxPoolIndices
 
 Ints = tuple[int, ...]
 AutoPad = Literal["NOTSET", "SAME_UPPER", "SAME_LOWER", "VALID"]
@@ -75,7 +76,7 @@ def conv_transpose(
     return op(x, *parameters)
 
 
-@converts("MaxPool", "AveragePool")
+@converts("MaxPool", "AveragePool", outputs=2)
 def pool(
     n: OnnxNode,
     *,
@@ -87,16 +88,30 @@ def pool(
     pads: Ints = (),
     storage_order: int = 0,
     strides: Ints = (),
-) -> Value:
+) -> Value | list[Value]:
     arguments = (n.input(), kernel_shape, strides or 1, _padding(auto_pad, pads), dilations or 1, bool(ceil_mode))
     if n.op_type == "MaxPool":
-        return windows.max_pool(*arguments)
+        y = windows.max_pool(*arguments)
+        return [y, _winners(n.input(), y, storage_order)] if any(n.proto.output[1:]) else y
     y = windows.avg_pool(*arguments, bool(count_include_pad))
     if count_include_pad and max(dilations, default=1) > 1:
         # ONNX's own tests count what overhangs the input in the divisor, and onnxruntime does not.
         overhangs = y.shape != windows.avg_pool(*arguments[:-1]).shape
         require(not overhangs, "runtimes disagree on dilations with ceil_mode and count_include_pad")
     return y
+
+
+def _winners(x: Value, y: Value, storage_order: int) -> Value:
+    op = y.node.op
+    require(y.node.inputs == (x.node,), "indices are not supported with padding as large as the kernel")
+    assert isinstance(op, MaxPool)
+    indices = MaxPoolIndices(op.strides, op.pads, op.dilations, op.kernel_shape)(x)
+    if not storage_order:
+        return indices
+    sizes = static(x.shape[2:])
+    column_major = np.arange(np.prod(sizes)).reshape(sizes[::-1]).T.ravel()
+    inside = indices % len(column_major)
+    return indices - inside + functions.gather(x.emitter.constant(column_major), inside)
 
 
 @converts("GlobalAveragePool", "GlobalMaxPool")

@@ -27,9 +27,12 @@ from graphc.ir.keys import RESERVED
 from graphc.ir.types import dim_names
 
 OLDEST_OPSET = 7
+LAYERS = ("Conv", "ConvTranspose", "Gemm", "PRelu", "BatchNormalization", "InstanceNormalization", "LayerNormalization")
+RESHAPES = ("Identity", "Reshape", "Squeeze", "Unsqueeze", "Transpose", "Expand")
 
 
-def read_onnx(path: PathLike) -> Source:
+def read_onnx(path: PathLike, until: str | None = None) -> Source:
+    """With `until`, the model ends at that value, and what comes after it may be unsupported."""
     model = read_model(path)
     if is_tuned(model):
         note = "run it with gc.open or graphc run; to compile or train, use its source or a portable file"
@@ -39,7 +42,7 @@ def read_onnx(path: PathLike) -> Source:
             onnx.inliner.inline_local_functions(model, convert_version=True) if model.functions else model, path
         )
         data = {str(found) for tensor in file.graph.initializer if (found := external_file(tensor, path))}
-    return Source(file.graph.name, file.function(), file.path, True, file.function, (file.path, *data))
+    return Source(file.graph.name, file.function(until), file.path, True, (file.path, *data))
 
 
 class _File:
@@ -78,11 +81,12 @@ class _File:
                 raise unknown(f"value of {self.path}", until, known)
             results = [until, *(key + NEXT for key in self.state if key + NEXT in results)]
 
+        with self.blamed():
+            nodes = ordered_nodes(self.graph, results)
+            check_supported(self.graph, nodes, results)
+
         def build(b: Builder) -> dict[str, Value]:
-            # Only now, so that a model with an unsupported op in its head can still lend its body.
             with self.blamed():
-                nodes = ordered_nodes(self.graph, results)
-                check_supported(self.graph, nodes)
                 return self._build(b, nodes, results)
 
         return build
@@ -92,7 +96,9 @@ class _File:
             results, (value.name for value in self.graph.input)
         )
         initializers = {name: tensor_data(tensor, self.path) for name, tensor in self.tensors.items() if name in used}
-        scope = Scope(b, self.path, self.opset, self.model.producer_name, initializers, _fixed_names(nodes))
+        scope = Scope(
+            b, self.path, self.opset, self.model.producer_name, initializers, _fixed_names(nodes), _weight_names(nodes)
+        )
         if b.stand_ins is None:
             b.metadata |= self.metadata
         for value in self.graph.input:
@@ -152,6 +158,16 @@ def _fixed_names(nodes: list[onnx.NodeProto]) -> frozenset[str]:
         if node.op_type not in ("Shape", "Size") and fixed.intersection(filter(None, node.output)):
             fixed.update(node.input[:1] if node.op_type == "CastLike" else node.input)
     return frozenset(fixed)
+
+
+def _weight_names(nodes: list[onnx.NodeProto]) -> frozenset[str]:
+    weights: set[str] = set()
+    for node in reversed(nodes):
+        if node.op_type in LAYERS:
+            weights.update(node.input[1:3])
+        elif node.op_type in RESHAPES and weights.intersection(node.output):
+            weights.update(node.input[:1])
+    return frozenset(weights)
 
 
 def _input_type(value: onnx.ValueInfoProto) -> TensorType:

@@ -14,6 +14,7 @@ from graphc.frontend.onnx_import.context import OnnxNode
 from graphc.frontend.onnx_import.registry import converts
 from graphc.ir import Dim, Sym, Value, f32, i64, product, require, static
 from graphc.ir.types import broadcast_shapes, normalize_axis
+from graphc.ops.indexing import ScatterAdd
 
 Ints = tuple[int, ...]
 HUGE = 2**31 - 1  # exporters write "to the end" as a number at least this large
@@ -155,6 +156,11 @@ def gather(n: OnnxNode, *, axis: int = 0) -> Value:
 @converts("GatherElements")
 def gather_elements(n: OnnxNode, *, axis: int = 0) -> Value:
     return functions.gather_elements(n.input(0), n.input(1), axis)
+
+
+@converts("ScatterElements")
+def scatter_elements(n: OnnxNode, *, reduction: Literal["add"], axis: int = 0) -> Value:
+    return ScatterAdd(normalize_axis(axis, n.input().rank))(*n.inputs())
 
 
 @converts("Pad", fixed=(1, 3))

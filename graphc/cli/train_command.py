@@ -77,9 +77,8 @@ def train(
         cuda_graph=cuda_graph,
     )
     checkpoint = checkpoint or Path(f"{source.stem}.checkpoint.safetensors")
-    say(
-        f"training {model.name} on {step.device}: batches of {batch_size}, {format_bytes(step.report.total_bytes)} planned"
-    )
+    planned = format_bytes(step.report.total_bytes)
+    say(f"training {model.name} on {step.device}: batches of {batch_size}, {planned} planned")
     try:
         history = gc.fit(
             step,

@@ -27,17 +27,20 @@ def load(
     weights: Weights | None = None,
     options: Mapping[str, Any] | None = None,
     seed: int = 0,
+    *,
+    until: str | None = None,
 ) -> Model:
     """A model from a `.dsl` file, an `.onnx` file or a builder function.
 
     `dims` gives the first sizes to plan for, and `options` the model's compile-time parameters.
     Without `weights`, the initializers give the first values, from `seed`.
+    `until` cuts an ONNX model at the value of that name, which becomes its one output.
     """
     sizes = {name: coerce(size, int, f"the size of {name}") for name, size in (dims or {}).items()}
     for name, size in sizes.items():
         require(size >= 1, f"the size of {name} must be at least 1, not {size}")
     require(coerce(seed, int, "the seed") >= 0, f"the seed cannot be negative: {seed}")
-    found, sizes = _read(source, options or {}, sizes)
+    found, sizes = _read(source, options or {}, sizes, until)
     files = () if weights is None or isinstance(weights, Mapping) else (str(weights),)
     flags = [("--weights", file) for file in files] + [("--seed", str(seed))] * bool(seed)
     flags += [("--set", f"{name}={json.dumps(value, default=str)}") for name, value in (options or {}).items()]
@@ -53,8 +56,9 @@ def load(
 
 
 def _read(
-    source: PathLike | Callable[..., Any], options: Mapping[str, Any], dims: dict[str, int]
+    source: PathLike | Callable[..., Any], options: Mapping[str, Any], dims: dict[str, int], until: str | None
 ) -> tuple[Source, dict[str, int]]:
+    require(until is None or not (callable(source) or str(source).endswith(".dsl")), "only an ONNX model can be cut")
     if callable(source):
         name, signature = getattr(source, "__name__", "model"), inspect.signature(source)
         if not any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values()):
@@ -69,7 +73,7 @@ def _read(
     from graphc.frontend.onnx_import.reader import read_onnx
 
     try:
-        found = read_onnx(source)
+        found = read_onnx(source, until)
     except GraphcError as error:
         error.notes += ["a model in graphc's language needs a file name that ends in .dsl"] * (suffix != ".onnx")
         raise

@@ -73,7 +73,7 @@ class Arrays(Batches):
         fits = isinstance(leading, Sym) or (leading == self.batch_size and self.rows % leading == 0)
         require(
             fits,
-            f"the model's batch is fixed at {leading}, so it cannot take {self.rows} rows in batches of {self.batch_size}",
+            f"the model's batch is fixed at {leading}, and cannot take {self.rows} rows by {self.batch_size}",
         )
         self._adapted({name: x[:1] for name, x in self.arrays.items()})
         for name, array in self.arrays.items():

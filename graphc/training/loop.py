@@ -193,7 +193,7 @@ def _evaluate(step: Step, batches: Batches) -> Record:
 
 @contextmanager
 def _deferred_signals() -> Iterator[list[int]]:
-    """Collect Ctrl-C and SIGTERM, since stopping inside a step would leave half an update. A second one acts at once."""
+    """Collect Ctrl-C and SIGTERM, which inside a step would leave half an update. A second one acts at once."""
     received: list[int] = []
 
     def collect(number: int, frame: object) -> None:

@@ -1,0 +1,57 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from graphc.passes.pipelines import Pipeline
+
+Pipeline.verify_each = True
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=int(os.environ.get("GRAPHC_EXAMPLES", 40)),
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--peers", action="store_true", help="also run the tests that need PyTorch, downloads or data")
+    parser.addoption("--update-golden", action="store_true", help="rewrite the expected part of the golden files")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--peers"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("peers")])
+        items[:] = [item for item in items if not item.get_closest_marker("peers")]
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        from graphc.runtime.devices import cuda_problem
+
+        if problem := cuda_problem():
+            pytest.skip(problem)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and os.environ.get("CI") and not item.get_closest_marker("gpu"):
+        report.outcome, report.longrepr = "failed", f"only GPU tests may skip in CI: {report.longrepr}"
+    return report
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)], scope="session")
+def device(request):
+    """A test that takes this runs on the CPU, and again as a `gpu` test."""
+    return request.param
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    """An empty working folder."""
+    monkeypatch.chdir(tmp_path)
+    return tmp_path

@@ -1,0 +1,59 @@
+import os
+import shutil
+import subprocess
+import sys
+import tomllib
+
+import numpy as np
+import pytest
+
+import graphc as gc
+from tests.helpers import EXAMPLES, ROOT, normal
+
+
+def test_every_package_is_listed():
+    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
+    found = [root for root, _, files in os.walk(ROOT / "graphc", followlinks=True) if "__init__.py" in files]
+    assert sorted(listed) == sorted(os.path.relpath(root, ROOT).replace(os.sep, ".") for root in found)
+
+
+def test_every_exported_name_exists():
+    assert all(getattr(gc, name) is not None for name in gc.__all__)
+
+
+def test_help_imports_no_heavy_module():
+    code = "import sys, graphc.cli.main; print(sorted({'numpy', 'onnx', 'onnxruntime'} & set(sys.modules)))"
+    assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True) == "[]\n"
+
+
+@pytest.mark.peers
+@pytest.mark.parametrize("way", ["wheel", "git"])
+def test_an_installed_copy_works_outside_the_checkout(way, folder):
+    def run(*command, **options):
+        return subprocess.run(command, check=True, capture_output=True, text=True, **options).stdout
+
+    skipped = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "out", "tests")
+    source, pip = shutil.copytree(ROOT, folder / "source", symlinks=True, ignore=skipped), (sys.executable, "-m", "pip")
+    if way == "git":
+        for words in "init -q", "add .", "-c user.name=test -c user.email=test@example.com commit -qm test":
+            run("git", *words.split(), cwd=source)
+        target = f"git+{source.as_uri()}"
+    else:
+        run(*pip, "wheel", "--no-deps", "-w", "dist", str(source))
+        (target,) = (folder / "dist").glob("*.whl")
+    run(*pip, "install", "--no-deps", "--target", "site", str(target))
+    shutil.rmtree(source)
+    assert sorted(path.name.partition("-")[0] for path in (folder / "site").iterdir()) == ["bin", "graphc", "graphc"]
+
+    shutil.copy(EXAMPLES / "mlp.dsl", folder)
+    np.savez("data.npz", image=normal(8, 784), label=np.arange(8))
+    env = os.environ | {"PYTHONPATH": str(folder / "site")}
+    where = run(sys.executable, "-c", "import graphc.passes.cse as m; print(m.__file__)", env=env)
+    assert where.startswith(str(folder / "site"))
+    for words in (
+        "train mlp.dsl -i image=data.npz -i label=data.npz --checkpoint w.safetensors",
+        "compile mlp.dsl --weights w.safetensors",
+        "run mlp.onnx -i image=data.npz -o out.npz",
+    ):
+        run(folder / "site/bin/graphc", *words.split(), env=env)
+    assert np.load("out.npz")["logits"].shape == (8, 10)

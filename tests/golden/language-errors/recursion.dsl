@@ -1,0 +1,12 @@
+def f(x) { return f(x) }
+model m[N](x: f32[N, 4]) -> y {
+  return f(x)
+}
+# ---- expected
+error: calls are nested more than 48 deep
+  --> net.dsl:1:19
+   |
+ 1 | def f(x) { return f(x) }
+   |                   ^^^^
+   = in f, called at net.dsl:1:19
+   = in f, called at net.dsl:3:10

@@ -1,0 +1,131 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import onnx
+import onnxruntime as ort
+
+import graphc as gc
+from graphc.backend.target import Target
+from graphc.cli.main import main
+from graphc.driver.verification import relative_error
+from graphc.ir import static
+from graphc.passes.pipelines import Pipeline
+from graphc.runtime.devices import choose_device
+from graphc.runtime.machine import Machine
+from graphc.runtime.memory import Slot
+from graphc.runtime.sessions import Settings
+
+ROOT = Path(__file__).parent.parent
+EXAMPLES = ROOT / "examples"
+FASHION = Path(os.environ.get("GRAPHC_FASHION_MNIST", "/usr/share/datasets/fashion-mnist"))
+SWITCHES = [(inplace, reuse) for inplace in (False, True) for reuse in (False, True)]
+
+
+def f32(*values):
+    return np.array(values, np.float32)
+
+
+def normal(*shape, seed=0):
+    return np.asarray(np.random.default_rng(seed).standard_normal(shape), np.float32)
+
+
+def assert_close(actual, expected, tolerance=1e-5):
+    """The error is measured against the largest expected value."""
+    if isinstance(expected, dict):
+        assert list(actual) == list(expected)
+    for name in expected if isinstance(expected, dict) else [None]:
+        a, b = (actual[name], expected[name]) if name else (actual, expected)
+        error = relative_error(a, b)
+        assert error <= tolerance, f"{name or 'result'}: relative error {error:.2e}\n{a}\n{b}"
+
+
+def assert_same(actual, expected):
+    assert list(actual) == list(expected)
+    for name in expected:
+        np.testing.assert_array_equal(actual[name], expected[name], err_msg=name, strict=True)
+
+
+def random_feeds(inputs, batch=2, classes=2, seed=0):
+    """Feeds for a mapping of names to types."""
+    rng, feeds = np.random.default_rng(seed), {}
+    for name, type in inputs.items():
+        shape = [dim if isinstance(dim, int) else dim.factor * batch for dim in type.shape]
+        values = rng.standard_normal(shape) if type.dtype is gc.f32 else rng.integers(0, classes, shape)
+        feeds[name] = np.asarray(values, type.dtype.numpy)
+    return feeds
+
+
+def graph_feeds(graph):
+    return random_feeds({name: node.type for name, node in graph.inputs.items() if name not in graph.weights})
+
+
+def trained_looking(source, **arguments):
+    """A model whose BN layers are not the identity."""
+    weights, rng = gc.load(source, **arguments).state_dict(), np.random.default_rng(1)
+    for key, array in weights.items():
+        if array.ndim == 1:
+            positive = key.endswith(("running_var", "weight"))
+            weights[key] = rng.uniform(*((0.5, 1.5) if positive else (-0.3, 0.3)), array.shape).astype(np.float32)
+    return gc.load(source, weights=weights, **arguments)
+
+
+def poison(machine):
+    """Fill the arena with bytes that read as NaN, so that a read of anything unwritten shows."""
+    type = gc.i32[machine.arena.size // 4]
+    Slot(machine.arena, 0, type).write(np.full(static(type.shape), -1, np.int32))
+
+
+def run_plan(plan, feeds, device="cpu"):
+    """The outputs, and the variables afterwards."""
+    machine = Machine(Settings(choose_device(device), threads=2))
+    machine.load(plan)
+    poison(machine)
+    defaults = {name: plan.graph.weights[name].load() for name in plan.graph.inputs if name not in feeds}
+    outputs = machine.run(plan, defaults | feeds)
+    return outputs, {key: machine.variables[key].read() for key in plan.graph.updates}
+
+
+def plan_of(graph, device="cpu", disabled=()):
+    pipeline, target = Pipeline(disabled), Target(device)
+    return pipeline.plan(pipeline.lower(graph, target), target.alignment)
+
+
+def run_stock(path, feeds, optimize=True):
+    """Run a file in a default onnxruntime session on the CPU."""
+    options = ort.SessionOptions()
+    if not optimize:
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    session = ort.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
+    return dict(zip([value.name for value in session.get_outputs()], session.run(None, feeds), strict=True))
+
+
+def op_types(path):
+    return [node.op_type for node in onnx.load(path).graph.node]
+
+
+def load_text(folder, text, **arguments):
+    path = Path(folder, "net.dsl")
+    path.write_text(text, "utf-8")
+    return gc.load(path, **arguments)
+
+
+def cli(capsys, *words):
+    """Run the command line in this process."""
+    try:
+        main([str(word) for word in words])
+    except SystemExit as exit:
+        captured = capsys.readouterr()
+        return SimpleNamespace(status=exit.code, out=captured.out, err=captured.err)
+    raise AssertionError("the command did not exit")
+
+
+def start_cli(*words, **options):
+    """Start the command line in a new process."""
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    command = [sys.executable, "-m", "graphc", *map(str, words)]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    return subprocess.Popen(command, env=os.environ | {"PYTHONPATH": path}, **pipes, **options)

@@ -1,0 +1,55 @@
+"""ONNX's own node tests: each one passes or is refused. None may give a wrong answer or crash."""
+
+import warnings
+
+import numpy as np
+import onnx
+from onnx import numpy_helper
+from onnx.backend.test.case.node import collect_testcases
+
+import graphc as gc
+from graphc.frontend.onnx_import.reader import CONVERTERS
+
+
+def as_array(value):
+    return numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else value
+
+
+def with_constant_shapes(case):
+    """The model and its feeds, with shape and axis inputs turned into initializers."""
+    model = onnx.ModelProto.FromString(case.model.SerializeToString())
+    graph = model.graph
+    feeds = {value.name: as_array(x) for value, x in zip(graph.input, case.data_sets[0][0], strict=False)}
+    known = [node for node in graph.node if node.op_type in CONVERTERS]
+    fixed = {name for node in known for i, name in enumerate(node.input) if i in CONVERTERS[node.op_type].fixed}
+    for value in [value for value in graph.input if value.name in fixed]:
+        graph.initializer.append(numpy_helper.from_array(np.asarray(feeds.pop(value.name)), value.name))
+        graph.input.remove(value)
+    return model, feeds
+
+
+def test_node_cases(folder, device, record_property):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        cases = collect_testcases(None)
+    passed, wrong, covered = 0, [], set()
+    for case in cases:
+        model, feeds = with_constant_shapes(case)
+        onnx.save(model, "case.onnx")
+        try:
+            loaded = gc.load("case.onnx")
+        except gc.GraphcError:
+            continue
+        try:
+            results = gc.compile(loaded, device, threads=1).run(feeds)
+            for value, expected in zip(model.graph.output, case.data_sets[0][1], strict=True):
+                np.testing.assert_allclose(results[value.name], as_array(expected), case.rtol, 1e-6, strict=True)
+        except (AssertionError, gc.GraphcError) as error:
+            wrong.append(f"{case.name}: {str(error)[:300]}")
+        else:
+            passed += 1
+            covered |= {node.op_type for node in model.graph.node}
+    record_property("passed", passed)
+    print(f"{passed} of {len(cases)} node cases pass on {device}")
+    assert not wrong, "\n".join(wrong)
+    assert passed >= 400 and covered >= set(CONVERTERS)

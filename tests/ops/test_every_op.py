@@ -1,0 +1,123 @@
+"""Each op's rules against each other: type, NumPy, onnxruntime, text form and finite differences."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+
+import graphc.ops  # noqa: F401
+from graphc.ir import OPS, Assign, Emitter, Input, Leaf, Op, Samples, TensorType, f32, register
+from graphc.ir.interpreter import interpret
+from graphc.ir.parser import parse_graph
+from graphc.ir.printer import format_graph
+from graphc.ops.blocked import Blocked
+from graphc.passes.autodiff import autodiff
+from graphc.passes.expand import expand
+from graphc.passes.rewrite import Log
+from graphc.runtime.devices import cpu_block
+from tests.helpers import assert_close, normal, plan_of, run_plan
+
+COMPUTED = [cls for cls in OPS.values() if not issubclass(cls, Leaf | Assign)]
+PLAIN = [cls for cls in COMPUTED if not issubclass(cls, Blocked)]
+
+
+def each(classes):
+    return pytest.mark.parametrize("cls", classes, ids=lambda cls: cls.name)
+
+
+def graph_of(op, arrays, weigh=False):
+    emitter, feeds = Emitter(), {f"x{i}": array for i, array in enumerate(arrays)}
+    y = emitter.emit(op, *(emitter.emit(Input(TensorType.of(array), name)) for name, array in feeds.items()))
+    outputs = {"loss": (y * normal(*y.shape, seed=1)).sum().node} if weigh else {"y": y.node}
+    return emitter.finish(op.name, outputs), feeds
+
+
+def check_on_runtime(graph, feeds, device, disabled=()):
+    expected, _ = interpret(graph, feeds)
+    actual, _ = run_plan(plan_of(graph, device, disabled), feeds, device)
+    assert all(actual[name].dtype == node.type.dtype.numpy for name, node in graph.outputs.items())
+    assert_close(actual, expected)
+
+
+@each(COMPUTED)
+def test_type_expansion_and_text(cls):
+    examples = list(cls.examples(Samples()))
+    assert examples
+    for op, *arrays in examples:
+        graph, feeds = graph_of(op, arrays)
+        assert TensorType.of(np.asarray(op.evaluate(*arrays))).shape == graph.outputs["y"].type.shape
+        assert_close(interpret(expand(graph, Log()), feeds)[0], interpret(graph, feeds)[0], 1e-6)
+        assert parse_graph(format_graph(graph)).outputs["y"].op == op
+
+
+@each(PLAIN)
+def test_kernel(cls, device):
+    for op, *arrays in cls.examples(Samples()):
+        check_on_runtime(*graph_of(op, arrays), device, disabled=["simplify", "fold-constants"])
+
+
+@each([cls for cls in COMPUTED if cpu_block() and issubclass(cls, Blocked)])
+def test_blocked_kernel(cls):
+    for op, *arrays in cls.examples_for(Samples(), cpu_block()):
+        check_on_runtime(*graph_of(op, arrays), "cpu")
+
+
+def gradient_cases(cls):
+    for op, *arrays in cls.examples(Samples()):
+        floats = [f"x{i}" for i, array in enumerate(arrays) if array.dtype.kind == "f"]
+        if floats and op.infer(*map(TensorType.of, arrays)).dtype is f32:
+            forward, feeds = graph_of(op, arrays, weigh=True)
+            yield forward, autodiff(forward, Log(), inputs=floats), feeds, floats
+
+
+DIFFERENTIABLE = [cls for cls in COMPUTED if cls.differentiable and cls.name != "stop_gradient"]
+
+
+@each(DIFFERENTIABLE)
+def test_gradient_matches_finite_differences(cls):
+    cases, rng, h = list(gradient_cases(cls)), np.random.default_rng(0), 1e-6
+    assert cases
+    for forward, backward, feeds, floats in cases:
+        gradients, _ = interpret(backward, feeds)
+        for name in floats:
+            for _ in range(4):
+                direction = rng.standard_normal(feeds[name].shape)
+                up, down = (interpret(forward, feeds | {name: feeds[name] + s * direction})[0]["loss"] for s in (h, -h))
+                slope = (gradients[f"{name}.grad"] * direction).sum()
+                assert slope == pytest.approx((up - down) / (2 * h), rel=1e-5, abs=1e-6), (forward.nodes, name)
+
+
+@each(DIFFERENTIABLE)
+def test_gradient_kernels(cls, device):
+    for _, backward, feeds, _ in gradient_cases(cls):
+        check_on_runtime(
+            dataclasses.replace(backward, outputs={k: v for k, v in backward.outputs.items() if k != "loss"}),
+            feeds,
+            device,
+        )
+
+
+@each([cls for cls in PLAIN if cls.in_place])
+def test_in_place_is_safe_at_sizes_that_use_threads(cls, device):
+    op, *small = next(iter(cls.examples(Samples())))
+    for index in (index for index in cls.in_place if index < len(small)):
+        arrays = [
+            np.concatenate([x] * 40_000) if len(x) == len(small[index]) and x.ndim == small[index].ndim else x
+            for x in small
+        ]
+        graph, feeds = graph_of(op, arrays)
+        others = {f"kept{i}": node for i, node in enumerate(graph.inputs.values()) if i != index}
+        graph = dataclasses.replace(graph, outputs=graph.outputs | others)
+        plan = plan_of(graph, device)
+        if len(plan.kernels) == 1:
+            assert plan.address(plan.graph.outputs["y"]) == plan.address(plan.graph.inputs[f"x{index}"])
+        apart = run_plan(plan_of(graph, device, ["in-place"]), feeds, device)[0]["y"]
+        assert_close(run_plan(plan, feeds, device)[0]["y"], apart, 1e-6 if device == "cuda" else 0)
+
+
+def test_an_op_that_lacks_a_rule_fails_when_it_is_defined():
+    with pytest.raises(TypeError, match=r"lacks infer, evaluate, examples, gradient .*, kernel or expand"):
+
+        @register
+        class Half(Op):
+            name = "half"

@@ -1,0 +1,100 @@
+"""The example models in PyTorch, with the same keys: the independent side of tests and benchmarks."""
+
+from collections import OrderedDict
+
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+
+def sequence(**layers):
+    return nn.Sequential(OrderedDict(layers))
+
+
+def bn_convnet():
+    layers, channels = {}, 1
+    for i, width in enumerate([64] * 3 + [128] * 3 + [256] * 3, 1):
+        layers[f"conv{i}"] = nn.Conv2d(channels, width, 3, 1 if i % 3 else 2, 1)
+        layers[f"bn{i}"] = nn.BatchNorm2d(width)
+        channels = width
+    return sequence(**layers, flatten=nn.Flatten(), fc=nn.Linear(4096, 10))
+
+
+def mlp():
+    layers = {}
+    for i in 1, 2, 3:
+        layers |= {
+            f"fc{i}": nn.Linear(200 if i > 1 else 784, 200),
+            f"tanh{i}": nn.Tanh(),
+            f"bn{i}": nn.BatchNorm1d(200),
+        }
+    return sequence(**layers, fc4=nn.Linear(200, 10))
+
+
+class Residual(nn.Module):
+    """`convs` lists each convolution's output channels, kernel size and stride."""
+
+    def __init__(self, channels, convs, stride):
+        super().__init__()
+        self.count, width = len(convs), channels
+        for i, (out, kernel, step) in enumerate(convs, 1):
+            self.add_module(f"conv{i}", nn.Conv2d(width, out, kernel, step, kernel // 2, bias=False))
+            self.add_module(f"bn{i}", nn.BatchNorm2d(out))
+            width = out
+        self.downsample = nn.Identity()
+        if stride > 1 or width != channels:
+            self.downsample = nn.Sequential(nn.Conv2d(channels, width, 1, stride, bias=False), nn.BatchNorm2d(width))
+
+    def forward(self, x):
+        y = x
+        for i in range(1, self.count + 1):
+            y = getattr(self, f"bn{i}")(getattr(self, f"conv{i}")(y))
+            y = F.relu(y) if i < self.count else y
+        return F.relu(y + self.downsample(x))
+
+
+class ResNet(nn.Module):
+    def __init__(self, blocks, classes, bottleneck=True, same=False):
+        super().__init__()
+        self.same = same
+        self.conv1, self.bn1 = nn.Conv2d(3, 64, 7, 2, 0 if same else 3, bias=False), nn.BatchNorm2d(64)
+        channels = 64
+        for stage, count in enumerate(blocks):
+            width, layers = 64 << stage, []
+            for index in range(count):
+                stride = 2 if stage and not index else 1
+                convs = (
+                    [(width, 1, 1), (width, 3, stride), (4 * width, 1, 1)]
+                    if bottleneck
+                    else [(width, 3, stride), (width, 3, 1)]
+                )
+                layers.append(Residual(channels, convs, stride))
+                channels = convs[-1][0]
+            self.add_module(f"layer{stage + 1}", nn.Sequential(*layers))
+        self.fc = nn.Linear(channels, classes)
+
+    def forward(self, x):
+        x = F.relu(self.bn1(self.conv1(F.pad(x, (2, 3, 2, 3)) if self.same else x)))
+        # On an even size, ceil mode is "same" padding: nothing before and one after.
+        x = F.max_pool2d(x, 3, 2, 0 if self.same else 1, ceil_mode=self.same)
+        x = self.layer4(self.layer3(self.layer2(self.layer1(x))))
+        return self.fc(torch.flatten(F.adaptive_avg_pool2d(x, 1), 1))
+
+
+def resnet9():
+    return ResNet([1, 1, 1, 1], 10, same=True)
+
+
+def resnet18():
+    return ResNet([2, 2, 2, 2], 1000, bottleneck=False)
+
+
+def resnet50():
+    return ResNet([3, 4, 6, 3], 1000)
+
+
+def with_weights(net, weights):
+    """`net` with these arrays, which must cover all its keys but the batch counters."""
+    result = net.load_state_dict({key: torch.from_numpy(array.copy()) for key, array in weights.items()}, strict=False)
+    assert not result.unexpected_keys and all("num_batches" in key for key in result.missing_keys), result
+    return net
