@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from graphc.arrays import read_array
     from graphc.driver.api import compile, export, open
     from graphc.driver.loading import load
     from graphc.driver.program import Program
@@ -31,6 +32,7 @@ _HOMES = {
     "frontend.losses": ("CrossEntropy", "MSE"),
     "passes.optimizers": ("SGD", "Adam", "AdamW"),
     "training.loop": ("fit",),
+    "arrays": ("read_array",),
     "errors": ("GraphcError",),
     "frontend.builder": ("Builder", "depend"),
     "frontend.model": ("Model",),
@@ -40,7 +42,7 @@ _HOMES = {
 __all__ = [
     "MSE", "SGD", "Adam", "AdamW", "Builder", "CrossEntropy", "GraphcError", "Model", "Program", "Report", "Step",
     "Train", "Value", "boolean", "compile", "depend", "export", "f32", "fit", "i32", "i64", "init", "load", "nn",
-    "open",
+    "open", "read_array",
 ]  # fmt: skip
 
 

@@ -25,6 +25,7 @@ from graphc.passes.fold_constants import fold_constants
 from graphc.passes.freeze import drop_writes, freeze
 from graphc.passes.fuse_convolutions import fuse_convolutions
 from graphc.passes.fuse_patterns import fuse_patterns
+from graphc.passes.guard_extremes import guard_extremes
 from graphc.passes.in_place import in_place
 from graphc.passes.insert_copies import insert_copies
 from graphc.passes.optimizers import Optimizer
@@ -48,6 +49,7 @@ GRAPH_PASSES: dict[str, Callable[..., Graph]] = {
     "apply-updates": apply_updates,
     "expand": expand,
     "bound-indices": bound_indices,
+    "guard-extremes": guard_extremes,
     "block-layout": block_layout,
     "fuse-convolutions": fuse_convolutions,
     "insert-copies": insert_copies,
@@ -133,6 +135,8 @@ class Pipeline:
     def lower(self, graph: Graph, target: Target, trains: bool = False) -> Graph:
         """From an optimized graph with bound dimensions to the kernels of a target."""
         graph = self.apply(self.standardize(graph, target), "bound-indices")
+        if target.name == "cuda":
+            graph = self.apply(graph, "guard-extremes")
         if target.block and not trains:  # the gradients have no blocked forms, and conversions would eat the gain
             graph = self.apply(self.apply(graph, "block-layout", block=target.block), "cse", "fuse-convolutions")
         return self.apply(graph, "fold-constants", "cse")

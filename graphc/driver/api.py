@@ -73,8 +73,10 @@ def compile(
     `tf32` and `cuda_graph` apply on CUDA only.
     """
     require(parallel is None, "this version of graphc runs in one process: parallel must be None")
-    settings = _settings("cpu" if target == "cpu" and device == "auto" else device, threads, tf32, cuda_graph)
-    require(target != "cpu" or settings.device.kind == "cpu", f"the cpu target cannot run on {settings.device}")
+    settings = _settings(
+        "cpu" if target in ("cpu", "portable") and device == "auto" else device, threads, tf32, cuda_graph
+    )
+    require(target in (None, "cuda") or settings.device.kind == "cpu", f"the {target} target cannot run on CUDA")
     disabled = [
         *([disable] if isinstance(disable, str) else disable),
         *["in-place"] * (not inplace),

@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 import graphc as gc
-from tests.helpers import assert_close, normal, run_stock
+from tests.helpers import FASHION, assert_close, normal, run_stock
 from tools import onnx_models
 
 pytestmark = [pytest.mark.peers, pytest.mark.filterwarnings("ignore")]
@@ -151,3 +151,18 @@ def test_a_new_head_on_a_body_whose_own_head_is_unsupported(folder):
     )
     expected = normal(3, 4) @ normal(4, 4) @ model.state_dict()["head.weight"].T
     assert_close(gc.compile(model).run({"image": normal(3, 4)})["output"], expected)
+
+
+def test_fine_tuning_a_pretrained_resnet18(folder):
+    from examples.finetune import FROZEN, finetune
+    from tools.export_resnet18 import export
+
+    export("resnet18.onnx")
+    step, history = finetune("resnet18.onnx", FASHION, "tuned.onnx", 640)
+    assert history[-1]["eval_accuracy"] > 0.65
+    before, after = gc.load("resnet18.onnx").state_dict(), step.state_dict()
+    assert set(before) ^ set(after) == {"fc.weight", "fc.bias", "head.weight", "head.bias"}
+    for key in before.keys() & after.keys():
+        assert (after[key].tobytes() == before[key].tobytes()) == (key.split(".")[0] in FROZEN), key
+    feeds = {"image": abs(normal(3, 1, 28, 28))}
+    assert_close(run_stock("tuned.onnx", feeds), step.evaluate(feeds), 1e-4)

@@ -215,6 +215,14 @@ def test_ceil_mode_drops_a_window_that_starts_in_the_padding(check):
     check(net, {"x": np.ones((1, 1, 9), np.float32)}, {"y": [1, 1, 1]})
 
 
+def test_a_maximum_keeps_infinities(check):
+    def net(b):
+        x = b.input("x", gc.f32[2, 2])
+        return {"max": nn.max(x, 1), "min": nn.min(-x, 1)}
+
+    check(net, {"x": f32([-np.inf, -np.inf], [-np.inf, 1])}, {"max": [-np.inf, 1], "min": [np.inf, -1]})
+
+
 # Training
 
 

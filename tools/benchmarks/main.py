@@ -1,0 +1,89 @@
+"""Compare graphc with its peers: equal results first, then interleaved timings, each engine in its own process."""
+
+import argparse
+import json
+import multiprocessing
+import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+
+from tools.benchmarks.worker import serve
+from tools.benchmarks.workloads import WORKLOADS, prepare
+
+SETTLE_SECONDS = 0.1  # lets the last engine's threads stop spinning
+
+
+def check_equal(workload, reports):
+    """A step's second loss shows its first update. Rounding grows from step to step, so it gets more room."""
+    for engine, report in reports.items():
+        for tolerance, ours, theirs in zip((1e-4, 1e-2), reports["graphc"]["results"], report["results"], strict=False):
+            error = np.abs(ours - theirs).max() / np.abs(theirs).max()
+            if not error <= (tolerance if workload.optimizer else 1e-4):
+                sys.exit(f"{workload.name}: graphc and {engine} differ by {error:.1e}")
+
+
+def measure(workload, options):
+    engines = workload.engines + ["graphc-replay"] * (options.device == "cuda")
+    context, pipes, reports, processes = multiprocessing.get_context("spawn"), {}, {}, []
+    with tempfile.TemporaryDirectory() as folder:
+        case = prepare(workload, Path(folder))
+        for engine in engines:
+            pipes[engine], theirs = context.Pipe()
+            arguments = (theirs, engine, case, options.device, options.threads)
+            processes.append(context.Process(target=serve, args=arguments, daemon=True))
+            processes[-1].start()
+            theirs.close()
+            reports[engine] = pipes[engine].recv()
+        check_equal(workload, reports)
+        times = {engine: [] for engine in engines}
+        for round_ in range(options.rounds):
+            for engine in engines[:: -1 if round_ % 2 else 1]:
+                time.sleep(SETTLE_SECONDS)
+                pipes[engine].send(options.seconds)
+                times[engine].append(pipes[engine].recv())
+        for pipe, process in zip(pipes.values(), processes, strict=True):
+            pipe.send(None)
+            process.join()
+    best = min((engine for engine in engines if "graphc" not in engine), key=lambda e: statistics.median(times[e]))
+    for engine, report in reports.items():
+        ratios = [theirs / ours for theirs, ours in zip(times[best], times[engine], strict=True)]
+        del report["results"]
+        report |= {"seconds": statistics.median(times[engine]), "speed": statistics.median(ratios)}
+        report |= {"speed_range": [min(ratios), max(ratios)]}
+    return reports
+
+
+def main():
+    from graphc.runtime.devices import choose_device
+
+    parser = argparse.ArgumentParser(prog="tools/bench", description=__doc__)
+    names = [*dict.fromkeys(w.group for w in WORKLOADS), *(w.name for w in WORKLOADS)]
+    parser.add_argument("workloads", nargs="*", default=["inference"], help=f"any of: {', '.join(names)}")
+    parser.add_argument("--device", default="auto", choices=["auto", "cpu", "cuda"])
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--seconds", type=float, default=0.5, help="the least time an engine runs in a round")
+    parser.add_argument("--json", type=Path, help="also write the figures here")
+    options = parser.parse_args()
+    if unknown := set(options.workloads) - set(names):
+        parser.error(f"unknown workloads: {', '.join(unknown)}")
+    options.device = choose_device(options.device).kind
+    print(f"float32 on {options.device}, {options.threads} threads; speed is a multiple of the fastest peer's")
+    print(f"{'workload':24}{'engine':24}{'ms':>9}{'speed':>8}{'range':>13}{'ready s':>9}{'RSS MiB':>9}")
+    figures = {}
+    for workload in (w for w in WORKLOADS if {w.group, w.name} & set(options.workloads)):
+        figures[workload.name] = measure(workload, options)
+        for engine, r in figures[workload.name].items():
+            speed = "{:>7.2f}x{:>8.2f}-{:.2f}".format(r["speed"], *r["speed_range"])
+            costs = f"{r['ready_seconds']:>9.1f}{r['growth_bytes'] / 2**20:>9.0f}"
+            print(f"{workload.name:24}{engine:24}{r['seconds'] * 1e3:>9.2f}{speed}{costs}", flush=True)
+    if options.json:
+        options.json.write_text(json.dumps({"device": options.device, "threads": options.threads, "figures": figures}))
+
+
+if __name__ == "__main__":
+    main()
