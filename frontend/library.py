@@ -74,7 +74,9 @@ def _from_op(cls: type[Op]) -> Callable[..., Any]:
         attributes = {k: coerce(v, annotations_of(cls)[k], f"'{k}' of {cls.name}") for k, v in given.items()}
         return current_emitter().emit(cls(**attributes), *operands)
 
-    call.__name__, call.__doc__, cast(Any, call).__signature__ = cls.name, cls.__doc__, signature
+    call.__name__, cast(Any, call).__signature__ = cls.name, signature
+    if not str(cls.__doc__).startswith(f"{cls.__name__}("):  # what dataclass writes for lack of a docstring
+        call.__doc__ = cls.__doc__
     return call
 
 
