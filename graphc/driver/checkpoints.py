@@ -8,7 +8,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import safetensors
 import safetensors.numpy
 
@@ -39,9 +38,6 @@ def _digest(arrays: Mapping[str, Array]) -> str:
 def write(
     path: PathLike, arrays: Mapping[str, Array], model: str, steps: int, position: Mapping[str, Any] | None
 ) -> None:
-    for key, array in arrays.items():
-        # Infinities can be meant, as in a mask. NaN never is, and must not replace a good checkpoint.
-        require(not np.isnan(array).any(), f"'{key}' holds NaN after step {steps}, so {path} was not written")
     record = {"format": FORMAT, "model": model, "steps": steps, "position": position, "sha256": _digest(arrays)}
     with replacing(path) as temporary:
         temporary.write_bytes(safetensors.numpy.save(dict(arrays), {RECORD: json.dumps(record)}))

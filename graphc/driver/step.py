@@ -16,7 +16,7 @@ from graphc.driver.train import Train, evaluation_compiler, training_compiler
 from graphc.files import PathLike, check_output
 from graphc.frontend.losses import LABEL, BuiltInLoss
 from graphc.frontend.model import Model
-from graphc.ir import Array, Lazy, static
+from graphc.ir import Array, Lazy, require, static
 from graphc.ir.keys import RESERVED
 from graphc.passes.apply_updates import RATE
 from graphc.runtime.sessions import Settings
@@ -75,7 +75,13 @@ class Step(Program):
         check_output(path, self._compiler.model._source.path)
         with self._machine.lock:
             own = {key: slot.read() for key, slot in self._machine.variables.items() if key.startswith(RESERVED)}
-            checkpoints.write(path, self.state_dict() | own, self._compiler.model.name, self.steps, position)
+            arrays = self.state_dict() | own
+            for key in self._machine.variables:
+                # A model may start with infinities, as in a mask. New ones must not replace a good checkpoint.
+                if not np.isfinite(arrays[key]).all():
+                    meant = not np.isnan(arrays[key]).any() and np.isinf(self._first.graph.weights[key].load()).any()
+                    require(meant, f"'{key}' is not finite after step {self.steps}, so {path} was not written")
+            checkpoints.write(path, arrays, self._compiler.model.name, self.steps, position)
 
     def load_checkpoint(self, path: PathLike) -> dict[str, Any] | None:
         """Go back to a checkpoint's state, and return its position. If it does not fit, nothing changes."""

@@ -74,6 +74,8 @@ def fit(
             check_output(path, other, step._compiler.model._source.path, *files)
     batches = batches_of(step, data, batch_size, epochs, scale or {})
     held_out = None if evaluate is None else batches_of(step, evaluate, batch_size, epochs, scale or {})
+    if isinstance(held_out, Arrays):  # a fault in it should show now, not after the first epoch
+        step.evaluate(next(held_out.epoch(0, None))[0])
     position = Position(int(seed), bool(shuffle), batches.size)
     if resume and checkpoint:
         position = _resume(step, checkpoint, position)

@@ -182,3 +182,10 @@ def test_a_short_run_on_fashion_mnist(capsys, folder):
     images = (read_array(files[2])[:, None] / 255).astype(np.float32)
     logits = np.concatenate([run_stock("fashion.onnx", {"image": part})["logits"] for part in np.split(images, 10)])
     assert (logits.argmax(1) == read_array(files[3])).mean() == pytest.approx(accuracy, abs=2e-4)
+
+
+def test_bad_evaluation_data_is_refused_before_any_step(data):
+    step = new_step()
+    with pytest.raises(gc.GraphcError, match="has shape"):
+        gc.fit(step, data, 1, 16, evaluate=data | {"image": data["image"][:, :5]})
+    assert step.steps == 0

@@ -248,3 +248,13 @@ def test_a_checkpoint_that_does_not_fit_changes_nothing(folder):
         with pytest.raises(gc.GraphcError, match=message):
             step.load_checkpoint(name)
     assert_same(step.state_dict(), gc.load(net).state_dict())
+
+
+def test_weights_that_overflowed_do_not_replace_a_checkpoint(folder):
+    model = gc.load(lambda b: {"loss": b.param("w", gc.f32[()]) * 1e30})
+    step = gc.compile(model, train=gc.Train("loss", gc.SGD(1e30)))
+    step.save_checkpoint("ck")
+    assert step.run({})["loss"] == 0
+    with pytest.raises(gc.GraphcError, match="'w' is not finite after step 1"):
+        step.save_checkpoint("ck")
+    assert gc.load(model._source.function, weights="ck").state_dict()["w"] == 0
