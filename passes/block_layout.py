@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from typing import Literal
 
+import numpy as np
+
 from graphc.ir import Graph, Node, Op, Value, f32, static
 from graphc.ops.blocked import ACTIVATIONS, BlockedConv, BlockedPool, FromBlocked, ToBlocked
 from graphc.ops.convolution import Conv
 from graphc.ops.elementwise import Add, Mul, Sub
+from graphc.ops.indexing import Gather
 from graphc.ops.normalization import BatchNorm
 from graphc.ops.pooling import AvgPool, MaxPool
 from graphc.ops.reductions import ReduceMean
@@ -50,7 +53,8 @@ def _convolution(op: Conv, block: int, x: Value, w: Value, bias: Value | None = 
     if op.groups > 1 and not depthwise and (inner % block or out // op.groups % block):
         return None
     padded = out + -out % block
-    w = pad_axes(w, {0: (0, padded - out)})
+    if padded > out:  # copies of the last filter: a filter of zeros would turn an infinite input into NaN
+        w = Gather(0)(w, x.emitter.constant(np.minimum(np.arange(padded), out - 1)))
     bias = x.emitter.full(f32[padded], 0) if bias is None else pad_axes(bias, {0: (0, padded - out)})
     if inner < block:
         w = w.reshape(-1, block, inner, kh, kw).transpose(0, 2, 3, 4, 1)

@@ -165,8 +165,9 @@ def _fold_forward(r: Rewriter, step: Step, layer: Node) -> Value:
         for part in (step.scale, step.shift)
     )
     if shift is not None:
-        _check_shift(r, step)
-        moved = (rows * shift).sum([2, 3]).reshape(-1)
+        terms = rows * shift
+        _check_shift(r, step, terms)
+        moved = terms.sum([2, 3]).reshape(-1)
         bias = moved if bias is None else bias + moved
     if scale is not None:
         flipped = isinstance(op, Gemm) and not op.trans_b
@@ -174,13 +175,10 @@ def _fold_forward(r: Rewriter, step: Step, layer: Node) -> Value:
     return _rebuilt(r, layer, r.value(step.x).reshape(x.shape), w, bias)
 
 
-def _check_shift(r: Rewriter, step: Step) -> None:
-    # The built-in kernel computes `x * scale + shift` too, so moving that shift loses nothing.
-    if (
-        step.shift is not None
-        and not isinstance(step.node.op, BatchNorm)
-        and _largest(r, step.shift) > LARGEST_MOVED_SHIFT
-    ):
+def _check_shift(r: Rewriter, step: Step, moved: Value) -> None:
+    """`moved` is the shift as it will be added. The built-in kernel already adds its own shift after scaling."""
+    own = [] if step.shift is None or isinstance(step.node.op, BatchNorm) else [step.shift]
+    if any(_largest(r, part) > LARGEST_MOVED_SHIFT for part in (*own, moved)):
         raise Declined("its shift is too large to move without losing precision")
 
 
@@ -224,7 +222,7 @@ def _shorten_chain(r: Rewriter, node: Node) -> Value | None:
         if np.prod(static(shift.shape)) > max(int(part.type.size) for part in scales + shifts):
             return None  # the steps act along different axes
         for step in steps:
-            _check_shift(r, step)
+            _check_shift(r, step, shift)
         _check_range(r, scale, shift)
     except Declined:
         return None

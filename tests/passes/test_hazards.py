@@ -296,3 +296,18 @@ def test_max_pool_has_one_winner_a_window_and_overlaps_add_up(build):
 
     step = build(net, train=gc.Train(lambda y: y.sum(), None, gradients=["x"]))
     np.testing.assert_array_equal(step.run({"x": f32([[1, 5, 2, 2, 2]])})["x.grad"].ravel(), [0, 2, 1, 1, 0])
+
+
+def test_a_shift_is_not_moved_behind_a_large_scale(check):
+    def net(b):
+        x = b.input("x", gc.f32[1, 2])
+        return {"y": ((x - [1, 0]) / [1e-8, 1]) @ f32([0.7], [1]), "z": (x[:, :1] * 200 - 200) / 1e-5 + 0.3}
+
+    check(net, {"x": f32([1, 0.5])}, {"y": 0.5, "z": 0.3})
+
+
+def test_spare_channels_make_no_nan_of_an_infinite_input(check):
+    def net(b):
+        return {"y": conv(nn.sigmoid(nn.conv2d(pixel(b), 17, 1, weight_init=1)), 1.0)}
+
+    check(net, {"x": ONE["x"] * np.inf}, {"y": 17})
