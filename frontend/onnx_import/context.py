@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import re
-from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -11,6 +9,7 @@ import numpy as np
 import onnx
 
 from graphc.frontend.builder import Builder
+from graphc.frontend.onnx_import.roles import Roles
 from graphc.frontend.onnx_import.sizes import known_value
 from graphc.ir import Array, Dim, Lazy, Node, Value, f32, require, static
 from graphc.ir.emitter import INLINE_ELEMENTS
@@ -25,40 +24,36 @@ class Scope:
     b: Builder
     path: str
     opset: int
-    producer: str
     initializers: dict[str, Lazy]
     fixed: frozenset[str]  # the names that shapes, axes and the like are computed from
-    layer_weights: frozenset[str]  # the names that reach a layer as its weight, maybe reshaped
+    roles: Roles
     values: dict[str, Value] = field(default_factory=dict)
     known: dict[Node, Array] = field(default_factory=dict)
-    layer_uses: Counter[str] = field(default_factory=Counter)
+    keys: dict[str, dict[object, str]] = field(default_factory=dict)  # by initializer, then by the layer that uses it
 
-    def get(self, name: str, role: Role = "data") -> Value:
+    def get(self, name: str, role: Role = "data", user: object = None) -> Value:
+        key = name
         if role != "data" and name in self.initializers:
-            self.layer_uses[name] += 1
             # Exporters store equal tensors once: two layers' ones or zeros are no sign of sharing.
-            if self.layer_uses[name] > 1 and _is_uniform(self.initializers[name]):
-                return self._declare(f"{name}#{self.layer_uses[name]}", self.initializers[name], role)
-        if name not in self.values:
-            self.values[name] = self._declare(name, self.initializers[name], role)
-        return self.values[name]
+            keys = self.keys.setdefault(name, {})
+            apart = keys and user not in keys and _is_uniform(self.initializers[name])
+            key = keys.setdefault(user, f"{name}#{len(keys) + 1}" if apart else name)
+        if key not in self.values:
+            self.values[key] = self._declare(key, name, role)
+        return self.values[key]
 
-    def _declare(self, name: str, data: Lazy, role: Role) -> Value:
+    def _declare(self, key: str, name: str, role: Role) -> Value:
+        data = self.initializers[name]
         if role == "statistic":
-            return self.b.state(name, data.type, data)
-        if (
-            data.type.dtype is f32
-            and name not in self.fixed
-            and (name in self.layer_weights or data.type.size > 1 or self._is_named_parameter(name))
-        ):
-            return self.b.param(name, data.type, data)
-        return (
-            self.b.constant(data.load()) if data.type.size <= INLINE_ELEMENTS else self.b.weight(self.b.key(name), data)
-        )
-
-    def _is_named_parameter(self, name: str) -> bool:
-        """PyTorch stores a parameter of one element under its key, and gives literals numbered names."""
-        return self.producer == "pytorch" and not re.search(r"_\d+$|^onnx::|^/|^scalar_tensor", name)
+            return self.b.state(key, data.type, data)
+        if data.type.dtype is f32 and name not in self.fixed:
+            if name in self.roles.buffers and role == "data":
+                return self.b.state(key, data.type, data)
+            if data.type.size > 1 or self.roles.is_weight(name):
+                return self.b.param(key, data.type, data)
+        if data.type.size <= INLINE_ELEMENTS:
+            return self.b.constant(data.load())
+        return self.b.weight(self.b.key(key), data)
 
 
 def _is_uniform(data: Lazy) -> bool:
@@ -87,7 +82,7 @@ class OnnxNode:
 
     def input(self, index: int = 0, role: Role = "data") -> Value:
         require(self.has(index), f"its input {index} is missing")
-        return self.scope.get(self.proto.input[index], role)
+        return self.scope.get(self.proto.input[index], role, (self.scope.roles.layer_of(self.proto), index))
 
     def inputs(self) -> list[Value]:
         return [self.input(index) for index in range(max(1, len(self.proto.input)))]

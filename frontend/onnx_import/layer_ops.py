@@ -133,7 +133,7 @@ def batch_norm(
     if not by_batch:
         return [BatchNorm(epsilon)(x, scale, shift, *stored), *stored]
     # PyTorch writes its momentum in ONNX's way, but has no way to say that it stores the unbiased variance.
-    unbiased = n.b.training and n.scope.producer == "pytorch"
+    unbiased = n.b.training and n.scope.roles.from_pytorch
     current = [Value(n.b, n.b.latest[n.b.keys[value.node]]) for value in stored] if variables else stored
     running = layers.running_statistics(x, current[0], current[1], 1 - momentum, unbiased)
     if n.b.training and variables:
@@ -177,7 +177,7 @@ def dropout(n: OnnxNode, *, ratio: float = 0.5, seed: int = 0) -> list[Value]:
         y = x * mask.astype(f32) * (1 / (1 - p))
     else:
         require(
-            not p or not any(n.proto.output[1:]) or n.scope.producer == "pytorch",
+            not p or not any(n.proto.output[1:]) or n.scope.roles.from_pytorch,
             "a random mask is only drawn in training",
         )
         y, mask = x, n.b.full(boolean[x.shape], 1)

@@ -22,13 +22,12 @@ from graphc.frontend.onnx_import import layer_ops, math_ops, tensor_ops  # noqa:
 from graphc.frontend.onnx_import.checks import check_supported, label, ordered_nodes
 from graphc.frontend.onnx_import.context import OnnxNode, Scope
 from graphc.frontend.onnx_import.registry import CONVERTERS, DTYPES
+from graphc.frontend.onnx_import.roles import Roles
 from graphc.ir import Dim, Origin, Sym, TensorType, Value, require
 from graphc.ir.keys import RESERVED
 from graphc.ir.types import dim_names
 
 OLDEST_OPSET = 7
-LAYERS = ("Conv", "ConvTranspose", "Gemm", "PRelu", "BatchNormalization", "InstanceNormalization", "LayerNormalization")
-RESHAPES = ("Identity", "Reshape", "Squeeze", "Unsqueeze", "Transpose", "Expand")
 
 
 def read_onnx(path: PathLike, until: str | None = None) -> Source:
@@ -96,9 +95,7 @@ class _File:
             results, (value.name for value in self.graph.input)
         )
         initializers = {name: tensor_data(tensor, self.path) for name, tensor in self.tensors.items() if name in used}
-        scope = Scope(
-            b, self.path, self.opset, self.model.producer_name, initializers, _fixed_names(nodes), _weight_names(nodes)
-        )
+        scope = Scope(b, self.path, self.opset, initializers, _fixed_names(nodes), Roles(self.model, nodes))
         if b.stand_ins is None:
             b.metadata |= self.metadata
         for value in self.graph.input:
@@ -158,16 +155,6 @@ def _fixed_names(nodes: list[onnx.NodeProto]) -> frozenset[str]:
         if node.op_type not in ("Shape", "Size") and fixed.intersection(filter(None, node.output)):
             fixed.update(node.input[:1] if node.op_type == "CastLike" else node.input)
     return frozenset(fixed)
-
-
-def _weight_names(nodes: list[onnx.NodeProto]) -> frozenset[str]:
-    weights: set[str] = set()
-    for node in reversed(nodes):
-        if node.op_type in LAYERS:
-            weights.update(node.input[1:3])
-        elif node.op_type in RESHAPES and weights.intersection(node.output):
-            weights.update(node.input[:1])
-    return frozenset(weights)
 
 
 def _input_type(value: onnx.ValueInfoProto) -> TensorType:

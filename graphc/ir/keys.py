@@ -9,8 +9,12 @@ RESERVED = "graphc."  # the prefix of graphc's own state, such as an optimizer's
 
 
 def matches(key: str, patterns: Iterable[str]) -> bool:
-    """Whether a pattern is the key, matches it as a shell pattern, or names a scope that holds it."""
-    return any(key == pattern or fnmatchcase(key, pattern) or fnmatchcase(key, pattern + ".*") for pattern in patterns)
+    """Whether a pattern is the key, matches it as a shell pattern, or names a scope that holds it.
+
+    An imported tensor's copies, `key#2` and so on, match whatever `key` matches.
+    """
+    names = {key, key.partition("#")[0]}
+    return any(n == p or fnmatchcase(n, p) or fnmatchcase(n, p + ".*") for p in patterns for n in names)
 
 
 def check_patterns(what: str, patterns: Iterable[str], keys: list[str]) -> None:

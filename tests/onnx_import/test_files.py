@@ -198,3 +198,12 @@ def test_what_becomes_a_parameter():
     state = step.state_dict()
     assert set(state) - trained == {"ones#2", "ones#4", "zeros#2", "zeros#4"}
     assert len({array.tobytes() for array in state.values()}) == len(state)
+
+
+def test_a_dense_layer_of_one_element_trains_and_copies_freeze_with_their_source():
+    text = """g (float[N, 1] x) => (float[N, 1] y) {
+        a = PRelu(x, slope)  b = PRelu(a, slope)  c = MatMul(b, w)  d = Add(c, bias)  y = Add(d, literal)
+    }"""
+    model = gc.load(write(text, slope=f32(0.25), w=f32([2]), bias=f32(0), literal=f32(1)))
+    step = gc.compile(model, train=gc.Train(gc.MSE(), None, freeze=["slope"]))
+    assert set(step.run({"x": normal(4, 1), "label": normal(4, 1)})) == {"loss", "y", "w.grad", "bias.grad"}

@@ -166,3 +166,27 @@ def test_fine_tuning_a_pretrained_resnet18(folder):
         assert (after[key].tobytes() == before[key].tobytes()) == (key.split(".")[0] in FROZEN), key
     feeds = {"image": abs(normal(3, 1, 28, 28))}
     assert_close(run_stock("tuned.onnx", feeds), step.evaluate(feeds), 1e-4)
+
+
+@EXPORTERS
+def test_shared_layers_scalar_parameters_and_buffers(dynamo, folder):
+    import torch
+
+    class Net(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.twice, self.once = torch.nn.LayerNorm(3), torch.nn.LayerNorm(3)
+            self.gamma_1 = torch.nn.Parameter(torch.full((1,), 2.0))
+            self.register_buffer("mean", torch.rand(3))
+
+        def forward(self, x):
+            return self.once(self.twice(self.twice(x - self.mean).sin())) * self.gamma_1 * 0.3
+
+    net = Net()
+    model = export(net, (3,), dynamo, **({"optimize": False} if dynamo else {"do_constant_folding": False}))
+    step = gc.compile(model, train=gc.Train(lambda y: (y**3).sum(), None, freeze=[] if dynamo else ["mean"]))
+    results = step.run({"x": normal(4, 3)})
+    (net(torch.from_numpy(normal(4, 3))) ** 3).sum().backward()
+    expected = {f"{key}.grad": w.grad.numpy() for key, w in net.named_parameters()}
+    assert results.keys() - {"loss", "y"} == expected.keys()
+    assert_close({key: results[key] for key in expected}, expected, 1e-4)
