@@ -13,7 +13,7 @@ from graphc.frontend.library import TRACING
 from graphc.frontend.weights import match_weights, model_keys
 from graphc.ir import Array, Graph, Lazy, TensorType, Value, require
 from graphc.ir.keys import RESERVED
-from graphc.ir.types import dim_names
+from graphc.ir.types import IS_MODEL_CODE, dim_names
 
 ModelFunction = Callable[[Builder], Any]
 Outputs = dict[str, Value]
@@ -144,7 +144,7 @@ class Model:
         def trace(sizes: Sizes) -> tuple[Graph, Builder]:
             b = Builder(training, sizes, self._seed, frozen)
             b.from_python = self._source.path is None
-            token = TRACING.set(b)
+            token, watch = TRACING.set(b), IS_MODEL_CODE.set(is_user_frame)
             try:
                 outputs = _named_outputs(b, self._source.function(b))
                 outputs = finish(b, outputs) if finish else outputs
@@ -157,6 +157,7 @@ class Model:
                 raise (_at_users_line(error) if b.from_python else error) from None
             finally:
                 TRACING.reset(token)
+                IS_MODEL_CODE.reset(watch)
             return b.finish(self.name, {name: value.node for name, value in outputs.items()}, b.metadata), b
 
         traces = Traces(trace, self.dims)

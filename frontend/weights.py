@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -32,7 +33,7 @@ def read_weights(source: Weights) -> dict[str, Lazy]:
     if path.suffix in (".pt", ".pth", ".bin", ".pkl"):
         line = f"safetensors.torch.save_file(torch.load({str(path)!r}, weights_only=True), 'model.safetensors')"
         raise GraphcError(f"{path} looks like a pickle, which graphc never loads", notes=[f"convert it with {line}"])
-    if path.suffix == ".npz":
+    if zipfile.is_zipfile(path):  # by content, since a checkpoint can have any name
         with reading(path, "an .npz file of numbers"), np.load(path, allow_pickle=False) as archive:
             return {key: Lazy.of(archive[key]) for key in archive.files}
     return read_safetensors(path)[0]

@@ -14,6 +14,12 @@ from graphc.errors import GraphcError, Location
 PathLike = str | os.PathLike[str]
 
 
+def as_path(path: PathLike) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise GraphcError(f"expected a file's path, not {path!r:.60}")
+    return Path(path)
+
+
 @contextmanager
 def reading(path: PathLike, kind: str) -> Iterator[None]:
     """Report whatever a file reader raises as a fault of the file.
@@ -66,7 +72,7 @@ def replacing(path: PathLike) -> Iterator[Path]:
 
 def check_output(path: PathLike, *sources: PathLike | None) -> None:
     """Refuse, before any work, an output that cannot be written or that would replace a source."""
-    target = Path(path)
+    target = as_path(path)
     if target.is_dir():
         raise GraphcError(f"cannot write {path}: it is a folder")
     if not target.parent.is_dir():

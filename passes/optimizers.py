@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 from typing import Any
@@ -19,6 +20,13 @@ from graphc.ir.keys import RESERVED
 from graphc.ops.elementwise import Maximum, Sqrt
 
 Rate = float | Iterable[float] | Callable[[int], float]
+
+
+def checked_rate(value: Any) -> float:
+    with contextlib.suppress(TypeError, ValueError):
+        if not isinstance(value, str) and 0 <= float(value) <= float(np.finfo(np.float32).max):
+            return float(value)
+    raise GraphcError(f"the learning rate must be a finite number from 0, not {value!r:.60}")
 
 
 def _state(emitter: Emitter, name: str, shape: Shape = ()) -> Value:
@@ -62,7 +70,11 @@ class Optimizer:
 
     @property
     def _listed(self) -> bool:
-        return isinstance(self.lr, Iterable) and not isinstance(self.lr, str) and getattr(self.lr, "ndim", 1) > 0
+        return (
+            isinstance(self.lr, Iterable)
+            and not isinstance(self.lr, str | Mapping | Set)
+            and getattr(self.lr, "ndim", 1) > 0
+        )
 
     @cached_property
     def _drawn(self) -> tuple[list[float], Iterator[float]]:
@@ -80,12 +92,7 @@ class Optimizer:
                 f"the list of learning rates ran out: it has {len(drawn)}, and this is step {step + 1}",
             )
             value = drawn[step]
-        try:
-            if 0 <= float(value) <= float(np.finfo(np.float32).max) and not isinstance(value, str):
-                return float(value)
-        except (TypeError, ValueError):
-            pass
-        raise GraphcError(f"the learning rate must be a finite number from 0, not {value!r:.60}")
+        return checked_rate(value)
 
     def begin(self, lr: Value) -> Update:
         """Emit what all parameters share, and return the update of one."""

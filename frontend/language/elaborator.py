@@ -95,7 +95,13 @@ class Elaborator:
         _, _, inputs, outputs, body = model.tree.children
         try:
             for name, default in model.parameters:
-                given = settings[name] if name in settings else self.run(default) if default else self.b.dim(str(name))
+                usual = self.run(default) if default else self.b.dim(str(name))
+                given = settings.get(name, usual)
+                if isinstance(usual, int | float) and isinstance(given, str):  # any text would count as true
+                    wanted = "true or false" if isinstance(usual, bool) else "a number"
+                    raise GraphcError(
+                        f"the option '{name}' takes {wanted}, not {show(given)}", self.module.file.span(name)
+                    )
                 self.names[name] = tuple(given) if isinstance(given, list) else given
             for name, annotation in (each.children for each in inputs.children):
                 with self._at(name):

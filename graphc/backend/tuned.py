@@ -6,7 +6,6 @@ import dataclasses
 import hashlib
 import json
 from collections.abc import Mapping
-from pathlib import Path
 
 import numpy as np
 import onnx
@@ -15,7 +14,7 @@ from graphc.backend.dataflow import to_onnx
 from graphc.backend.onnx_files import properties, read_model, tensor_data, write_model
 from graphc.backend.target import Target
 from graphc.errors import GraphcError
-from graphc.files import PathLike, reading
+from graphc.files import PathLike, as_path, reading
 from graphc.ir import Lazy, require
 from graphc.ir.parser import parse_graph
 from graphc.ir.printer import format_graph
@@ -64,7 +63,7 @@ def write_tuned(tuned: Tuned, state: Mapping[str, Lazy], path: PathLike) -> None
 
 def read_if_tuned(path: PathLike) -> Tuned | None:
     """The plan of a tuned file, once its checksum matches and the verifier has passed it; None for other files."""
-    if Path(path).suffix.lower() == ".dsl" or not is_tuned(model := read_model(path)):
+    if as_path(path).suffix.lower() == ".dsl" or not is_tuned(model := read_model(path)):
         return None
     found = properties(model)
     with reading(path, "a file that graphc compiled"):

@@ -13,11 +13,10 @@ from graphc.cli import flags, output
 from graphc.cli.output import say
 from graphc.cli.training_flags import Schedule, TrainingFlags, with_training_flags
 from graphc.errors import GraphcError
+from graphc.training import DEFAULT_BATCH
 
 if TYPE_CHECKING:
     from graphc.frontend.model import Model
-
-DEFAULT_BATCH = 64
 
 
 @with_training_flags

@@ -78,7 +78,7 @@ def compile(
     )
     require(target in (None, "cuda") or settings.device.kind == "cpu", f"the {target} target cannot run on CUDA")
     disabled = [
-        *([disable] if isinstance(disable, str) else disable),
+        *([disable] if isinstance(disable, str) else disable or ()),
         *["in-place"] * (not inplace),
         *["reuse"] * (not reuse),
     ]

@@ -39,8 +39,12 @@ def write(
     path: PathLike, arrays: Mapping[str, Array], model: str, steps: int, position: Mapping[str, Any] | None
 ) -> None:
     record = {"format": FORMAT, "model": model, "steps": steps, "position": position, "sha256": _digest(arrays)}
+    try:
+        text = json.dumps(record)
+    except (TypeError, ValueError) as error:
+        raise GraphcError(f"a checkpoint's position must be plain JSON: {error}") from None
     with replacing(path) as temporary:
-        temporary.write_bytes(safetensors.numpy.save(dict(arrays), {RECORD: json.dumps(record)}))
+        temporary.write_bytes(safetensors.numpy.save(dict(arrays), {RECORD: text}))
 
 
 def read(path: PathLike, types: Mapping[str, TensorType]) -> Checkpoint:

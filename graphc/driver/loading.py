@@ -36,6 +36,9 @@ def load(
     Without `weights`, the initializers give the first values, from `seed`.
     `until` cuts an ONNX model at the value of that name, which becomes its one output.
     """
+    require(
+        isinstance(dims or {}, Mapping) and isinstance(options or {}, Mapping), "dims and options map names to values"
+    )
     sizes = {name: coerce(size, int, f"the size of {name}") for name, size in (dims or {}).items()}
     for name, size in sizes.items():
         require(size >= 1, f"the size of {name} must be at least 1, not {size}")

@@ -66,5 +66,8 @@ class Program:
     def save(self, path: PathLike) -> None:
         """Write the tuned file for the first planned size, with today's variables. `gc.open` runs it."""
         with self._machine.lock:
-            slots = {key: self._machine.variables[key] for key in self._first.graph.variables}
-            self._plans.write_tuned(path, {key: Lazy(slot.type, slot.read) for key, slot in slots.items()})
+            self._plans.write_tuned(path, self._saved_state())
+
+    def _saved_state(self) -> dict[str, Lazy]:
+        slots = {key: self._machine.variables[key] for key in self._first.graph.variables}
+        return {key: Lazy(slot.type, slot.read) for key, slot in slots.items()}

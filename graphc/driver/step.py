@@ -12,13 +12,14 @@ from graphc.driver import checkpoints
 from graphc.driver.compiler import Compiler
 from graphc.driver.feeds import as_arrays, sizes_of
 from graphc.driver.program import Program
-from graphc.driver.train import Train, evaluation_compiler, training_compiler
+from graphc.driver.train import LOSS, Train, evaluation_compiler, training_compiler
 from graphc.files import PathLike, check_output
 from graphc.frontend.losses import LABEL, BuiltInLoss
 from graphc.frontend.model import Model
 from graphc.ir import Array, Lazy, require, static
 from graphc.ir.keys import RESERVED
 from graphc.passes.apply_updates import RATE
+from graphc.passes.optimizers import checked_rate
 from graphc.runtime.sessions import Settings
 
 
@@ -28,6 +29,7 @@ class Step(Program):
     def __init__(self, compiler: Compiler, train: Train, settings: Settings) -> None:
         self.train = train
         self.steps = 0
+        self._rate: Array | None = None
         self._start(compiler, settings)
 
     def _start(self, compiler: Compiler, settings: Settings) -> None:
@@ -39,22 +41,42 @@ class Step(Program):
         """Update once. The result holds `loss` and the model's outputs, both from before the update."""
         with self._machine.lock:
             arrays = self._with_rows(self._compiler, as_arrays(feeds))
-            if self.train.optimizer and RATE not in arrays:
-                arrays[RATE] = np.array(self.train.optimizer.rate(self.steps), np.float32)
+            if optimizer := self.train.optimizer:
+                rate = checked_rate(arrays[RATE]) if RATE in arrays else optimizer.rate(self.steps)
+                arrays[RATE] = np.array(rate, np.float32)
             results = self._machine.run(*self._prepare(self._compiler, arrays))
-            self.steps += 1
+            self.steps, self._rate = self.steps + 1, arrays.get(RATE) if optimizer else None
             return results
 
     def evaluate(self, feeds: Mapping[str, Any]) -> dict[str, Array]:
-        """Inference on the live weights, which changes nothing. Given labels too, it also returns `loss`."""
+        """Inference on the live weights, which changes nothing. Given all a step takes, it returns `loss` too."""
         with self._machine.lock:
             arrays, model = as_arrays(feeds), self._compiler.model
-            scored = any(name in self.inputs and name not in model.inputs for name in arrays)
-            if scored not in self._evaluators:
-                train, live = self.train if scored else None, list(self._machine.variables)
-                self._evaluators[scored] = evaluation_compiler(model, train, live, self._compiler.options)
-            compiler = self._evaluators[scored]
+            compiler = self._evaluator(scored=False)
+            if arrays.keys() >= self.inputs.keys() - self._first.graph.weights.keys():
+                if self._loss_exists_in_inference():
+                    compiler = self._evaluator(scored=True)
+                else:
+                    arrays = {name: x for name, x in arrays.items() if name in model.inputs or name not in self.inputs}
             return self._machine.run(*self._prepare(compiler, self._with_rows(compiler, arrays)))
+
+    def _loss_exists_in_inference(self) -> bool:
+        """A loss of the user's own may rest on outputs that the model has only in training."""
+        loss, outputs = self.train.loss, self._compiler.model.outputs
+        if isinstance(loss, str):
+            return loss in outputs
+        return isinstance(loss, BuiltInLoss) or self._compiler.traces.first.outputs.keys() <= {LOSS, *outputs}
+
+    def _evaluator(self, scored: bool) -> Compiler:
+        if scored not in self._evaluators:
+            model, train, live = self._compiler.model, self.train if scored else None, list(self._machine.variables)
+            self._evaluators[scored] = evaluation_compiler(model, train, live, self._compiler.options)
+        return self._evaluators[scored]
+
+    def _saved_state(self) -> dict[str, Lazy]:
+        """A file has no schedule, so its default rate is the one that the last step used."""
+        rate = {RATE: Lazy.of(self._rate)} if self._rate is not None else {}
+        return super()._saved_state() | rate
 
     def _with_rows(self, compiler: Compiler, arrays: dict[str, Array]) -> dict[str, Array]:
         """A built-in loss also takes its labels as a column, or flat."""

@@ -5,9 +5,12 @@ from __future__ import annotations
 import enum
 import math
 import re
+import sys
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextvars import ContextVar
 from dataclasses import dataclass
+from types import FrameType
 from typing import Any, NoReturn
 
 import numpy as np
@@ -16,6 +19,10 @@ from numpy.typing import NDArray
 from graphc.errors import GraphcError, UnknownSizeError
 
 Array = NDArray[Any]
+
+
+# While a builder function is traced, this tells its frames from graphc's own.
+IS_MODEL_CODE: ContextVar[Callable[[FrameType], bool] | None] = ContextVar("is model code", default=None)
 
 
 @dataclass(frozen=True, repr=False)
@@ -27,6 +34,24 @@ class Sym:
 
     def __repr__(self) -> str:
         return "*".join(self.names if self.factor == 1 else (str(self.factor), *self.names))
+
+    def __eq__(self, other: object) -> bool:
+        return self._equals(other)
+
+    def _equals(self, other: object) -> bool:
+        """graphc compares sizes as written. In a model, `N == 3` asks about the real size."""
+        if isinstance(other, Sym) and other.names == self.names:
+            return other.factor == self.factor
+        could_be = isinstance(other, Sym) or (isinstance(other, int | np.integer) and other > 0)
+        if could_be and (is_model_code := IS_MODEL_CODE.get()) and is_model_code(sys._getframe(2)):
+            raise UnknownSizeError("this comparison", self.names + getattr(other, "names", ()))
+        return False
+
+    def __ne__(self, other: object) -> bool:
+        return not self._equals(other)
+
+    def __hash__(self) -> int:
+        return hash((self.names, self.factor))
 
     def __mul__(self, other: Dim) -> Dim:
         if isinstance(other, Sym):

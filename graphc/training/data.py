@@ -15,6 +15,8 @@ from graphc.driver.step import Step
 from graphc.errors import GraphcError, unknown
 from graphc.frontend.losses import LABEL
 from graphc.ir import Array, Input, Sym, f32, require
+from graphc.ir.attributes import coerce
+from graphc.training import DEFAULT_BATCH
 
 Batch = dict[str, Array]
 Data = Mapping[str, Any] | Iterable[Any]
@@ -27,30 +29,36 @@ class Batches:
     size: int | None  # where an epoch ends, if that is known
 
     def __init__(self, step: Step, scale: Mapping[str, float]) -> None:
+        require(
+            isinstance(scale, Mapping), f"scale maps input names to factors, as in {{'image': 1 / 255}}, not {scale!r}"
+        )
         for name in scale.keys() - step.inputs.keys():
             raise unknown("input", name, step.inputs)
         self.step = step
-        self.scale = dict(scale)
-        self.scaled_as_pixels: list[str] = []
+        self.scale = {name: coerce(factor, float, f"the scale of '{name}'") for name, factor in scale.items()}
+        self.scaled_as_pixels: set[str] = set()
 
     def epoch(self, start: int, order: np.random.Generator | None) -> Iterator[tuple[Batch, int]]:
         """Each batch from `start` on, with the position after it."""
         raise NotImplementedError
 
     def _adapted(self, batch: Mapping[str, Array]) -> Batch:
-        for name, array in batch.items():
-            type = self.step.inputs.get(name)
-            if type and type.dtype is f32 and array.dtype.kind != "f" and name not in self.scale:
-                if name == LABEL:
-                    self.scale[name] = 1
-                elif array.dtype == np.uint8:
-                    self.scale[name] = PIXEL_SCALE
-                    self.scaled_as_pixels.append(name)
-        return {name: adapt(name, x, self.step.inputs.get(name), self.scale.get(name)) for name, x in batch.items()}
+        return {name: adapt(name, x, self.step.inputs.get(name), self._factor(name, x)) for name, x in batch.items()}
+
+    def _factor(self, name: str, array: Array) -> float | None:
+        type = self.step.inputs.get(name)
+        if name in self.scale or not type or type.dtype is not f32 or array.dtype.kind == "f":
+            return self.scale.get(name)
+        if name == LABEL:
+            return 1
+        if array.dtype != np.uint8:
+            return None
+        self.scaled_as_pixels.add(name)
+        return PIXEL_SCALE
 
 
 class Arrays(Batches):
-    """Arrays, or files of them, with one row for each sample. They are checked whole before the first step."""
+    """Arrays, or files of them, with one row for each sample. Lengths and labels are checked at once."""
 
     def __init__(self, step: Step, data: Mapping[str, Any], batch_size: int | None, scale: Mapping[str, float]) -> None:
         super().__init__(step, scale)
@@ -68,8 +76,9 @@ class Arrays(Batches):
         self.rows = self.size = max(lengths.values(), default=0)
         require(self.rows, "the data has no rows")
         first = next(iter(self.arrays))
-        self.batch_size = batch_size or int(step._first.graph.inputs[first].type.shape[0])
         leading = step.inputs[first].shape[0]
+        usual = step._compiler.model.dims.get(leading.names[0], DEFAULT_BATCH) if isinstance(leading, Sym) else leading
+        self.batch_size = batch_size or usual
         fits = isinstance(leading, Sym) or (leading == self.batch_size and self.rows % leading == 0)
         require(
             fits,

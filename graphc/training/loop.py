@@ -63,15 +63,20 @@ def fit(
     require(isinstance(step, Step), "fit takes a program that was compiled with train=...")
     counts = {"epochs": epochs, "batch_size": batch_size, "max_steps": max_steps, "checkpoint_every": checkpoint_every}
     for name, count in counts.items():
-        require(count is None or coerce(count, int, name) >= 1, f"{name} must be at least 1, not {count}")
+        require(
+            (count is None and name != "epochs") or coerce(count, int, name) >= 1,
+            f"{name} must be at least 1, not {count}",
+        )
     require(coerce(seed, int, "the seed") >= 0, f"the seed cannot be negative: {seed}")
     require(checkpoint or not (resume or checkpoint_every), "resume and checkpoint_every need a checkpoint file")
     files = [
         x for part in (data, evaluate) if isinstance(part, Mapping) for x in part.values() if isinstance(x, str | Path)
     ]
-    for path, other in (checkpoint, None), (metrics, checkpoint):
-        if path:
-            check_output(path, other, step._compiler.model._source.path, *files)
+    source = step._compiler.model._source
+    if checkpoint:  # it may replace the weights that the run started from, which are then kept beside it
+        check_output(checkpoint, source.path, *files)
+    if metrics:
+        check_output(metrics, checkpoint, *source.files, *files)
     batches = batches_of(step, data, batch_size, epochs, scale or {})
     held_out = None if evaluate is None else batches_of(step, evaluate, batch_size, epochs, scale or {})
     if isinstance(held_out, Arrays):  # a fault in it should show now, not after the first epoch

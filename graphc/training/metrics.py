@@ -30,17 +30,18 @@ class Tally:
 
     samples: int = 0
     loss: float = 0.0
+    scored: int = 0
     correct: int = 0
     judged: int = 0
     seconds: float = 0.0
 
     def add(self, step: Step, batch: Mapping[str, Array], results: Mapping[str, Array]) -> None:
-        rows, loss = len(np.atleast_1d(next(iter(batch.values())))), step.train.loss
+        rows, loss = next((len(x) for x in batch.values() if x.ndim), 1), step.train.loss
         self.samples += rows
-        if LOSS in results or isinstance(loss, str):
-            value = results.get(LOSS, results.get(str(loss), np.array(math.nan)))
+        if LOSS in results:
             summed = isinstance(loss, BuiltInLoss) and loss.reduction == "sum"
-            self.loss += float(value.mean()) * (1 if summed else rows)
+            self.loss += float(results[LOSS].mean()) * (1 if summed else rows)
+            self.scored += rows
         if isinstance(loss, CrossEntropy) and LABEL in batch:
             scores = results[loss.scored({name: None for name in results if name != LOSS})]
             truth = batch[LABEL].argmax(loss.axis) if batch[LABEL].dtype.kind == "f" else batch[LABEL]
@@ -48,10 +49,12 @@ class Tally:
             self.judged += truth.size
 
     def means(self, prefix: str = "") -> Record:
-        means = {"loss": self.loss / max(self.samples, 1)} | (
-            {"accuracy": self.correct / self.judged} if self.judged else {}
-        )
-        return {prefix + name: value for name, value in means.items() if math.isfinite(value)}
+        means: Record = {}
+        if self.scored:
+            means["loss"] = self.loss / self.scored if math.isfinite(self.loss) else None  # JSON has no NaN
+        if self.judged:
+            means["accuracy"] = self.correct / self.judged
+        return {prefix + name: value for name, value in means.items()}
 
     def speed(self) -> Record:
         return {"samples_per_second": self.samples / max(self.seconds, 1e-9)}
@@ -62,7 +65,11 @@ def describe(record: Record) -> str:
         "loss": "loss {:.4f}", "accuracy": "accuracy {:.2%}", "eval_loss": "eval loss {:.4f}",
         "eval_accuracy": "eval accuracy {:.2%}", "samples_per_second": "{:,.0f} samples/s",
     }  # fmt: skip
-    return "  ".join(form.format(record[name]) for name, form in formats.items() if name in record)
+    return "  ".join(
+        form.format(math.nan if record[name] is None else record[name])
+        for name, form in formats.items()
+        if name in record
+    )
 
 
 @contextmanager

@@ -134,3 +134,17 @@ def test_layers_and_their_gradients_match_pytorch(device):
         expected = {"x": x} | {key: theirs.get_parameter(name) for key, name in keys.items() if "running" not in name}
         for key, tensor in expected.items():
             assert_close(results[f"{key}.grad"], tensor.grad.numpy(), 2e-5)
+
+
+@pytest.mark.parametrize(
+    "is_three", [lambda x: x.shape[0] == 3, lambda x: not any([x.shape[0] != 3]), lambda x: x.shape == (3, 4)]
+)
+def test_comparing_a_named_size_asks_about_the_real_one(is_three):
+    def net(b):
+        x = b.input("x", gc.f32["N", 4])
+        return x * (1.0 if is_three(x) else 2.0)
+
+    model = gc.load(net, dims={"N": 3})
+    program = gc.compile(model)
+    assert [program.run({"x": np.ones((n, 4))})["output"].max() for n in (3, 5)] == [1, 2]
+    assert model.inputs["x"].shape[0] != 3

@@ -138,3 +138,8 @@ def test_files_as_people_save_them(folder, save):
 def test_a_long_pipeline_does_not_nest(folder):
     model = load_text(folder, body("return x" + " |> abs()" * 1500 + " |> sum()"))
     assert_close(gc.compile(model, device="cpu").run({"x": f32([1, -2, 3, -4])})["y"], 10)
+
+
+def test_text_is_no_value_for_a_switch():
+    with pytest.raises(gc.GraphcError, match="'bn' takes true or false, not 'no'"):
+        gc.load(EXAMPLES / "bn_convnet.dsl", options={"bn": "no"})

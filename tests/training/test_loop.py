@@ -189,3 +189,29 @@ def test_bad_evaluation_data_is_refused_before_any_step(data):
     with pytest.raises(gc.GraphcError, match="has shape"):
         gc.fit(step, data, 1, 16, evaluate=data | {"image": data["image"][:, :5]})
     assert step.steps == 0
+
+
+def test_an_evaluation_loss_is_reported_only_if_there_is_one(data):
+    def autoencoder(b):
+        return {"y": gc.nn.linear(b.input("x", gc.f32["N", 4]), 4)}
+
+    step = gc.compile(gc.load(autoencoder), train=gc.Train(lambda x, y: gc.nn.mse(y, x), gc.SGD(0)))
+    rows = {"x": np.eye(4, dtype=np.float32)}
+    (record,) = gc.fit(step, rows, evaluate=rows)
+    assert record["eval_loss"] == pytest.approx(record["loss"]) and record["loss"] > 0
+    (record,) = gc.fit(new_step(), data, evaluate={"image": data["image"]})
+    assert "eval_loss" not in record and record["step"] == 2  # batches of 64
+
+
+def test_only_the_uint8_batches_are_scaled(data):
+    def loss(*images):
+        batches = [{"image": image, "label": data["label"]} for image in images]
+        return gc.fit(new_step(gc.SGD(0)), batches, progress=False)[0]["loss"]
+
+    assert loss(data["image"], data["image"] / 255) == pytest.approx(loss(data["image"], data["image"]))
+
+
+def test_a_checkpoint_of_any_name_serves_as_weights_and_metrics_never_replace_it(capsys):
+    cli(capsys, *f"{TRAIN} --checkpoint w.npz".split())
+    assert "would overwrite an input" in cli(capsys, *f"{TRAIN} --weights w.npz --metrics w.npz".split()).err
+    assert cli(capsys, "compile", "net.dsl", "--weights", "w.npz").status == 0

@@ -258,3 +258,24 @@ def test_weights_that_overflowed_do_not_replace_a_checkpoint(folder):
     with pytest.raises(gc.GraphcError, match="'w' is not finite after step 1"):
         step.save_checkpoint("ck")
     assert gc.load(model._source.function, weights="ck").state_dict()["w"] == 0
+
+
+def test_a_fed_rate_is_checked_and_a_saved_step_keeps_the_last_one(folder):
+    step = gc.compile(gc.load(net, dims={"N": 6}), "cpu", train=gc.Train(optimizer=gc.SGD([0.1, 0.0])))
+    for mistake in lambda: step.run(batch() | {"lr": np.nan}), lambda: gc.SGD({0: 0.1, 5: 0.01}):
+        with pytest.raises(gc.GraphcError, match="learning rate"):
+            mistake()
+    step.run(batch())
+    loss = step.run(batch())["loss"]
+    step.save("step.onnx")
+    opened = gc.open("step.onnx")
+    assert [opened.run(batch())["loss"] for _ in range(2)] == [loss, loss]
+
+
+@pytest.mark.parametrize("loss", ["extra", lambda extra: extra])
+def test_a_loss_that_exists_only_in_training_is_not_evaluated(loss):
+    def with_extra(b):
+        outputs = net(b)
+        return outputs | ({"extra": outputs["logits"].sum()} if b.training else {})
+
+    assert list(gc.compile(gc.load(with_extra), train=gc.Train(loss)).evaluate({"x": normal(2, 4)})) == ["logits"]
