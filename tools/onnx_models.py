@@ -38,7 +38,9 @@ def light_network(name, folder):
             )
         graph.initializer.append(numpy_helper.from_array(weight.astype(np.float32), node.output[0]))
         graph.node.remove(node)
-    stored = {tensor.name for tensor in graph.initializer}
+    stored, read = {tensor.name for tensor in graph.initializer}, {name for node in graph.node for name in node.input}
+    for index in reversed([i for i, tensor in enumerate(graph.initializer) if tensor.name not in read]):
+        del graph.initializer[index]
     for value in [value for value in graph.input if value.name in stored]:
         graph.input.remove(value)
     model.ir_version = 4  # from here on, an initializer need not be an input
