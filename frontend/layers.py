@@ -10,7 +10,7 @@ from graphc.frontend.builder import Builder, builder_of
 from graphc.frontend.functions import bessel
 from graphc.frontend.init import Init
 from graphc.frontend.library import function
-from graphc.frontend.windows import Padding, PerAxis, explicit_padding, per_axis, spans, split_padding, window
+from graphc.frontend.windows import Padding, PerAxis, explicit_padding, per_axis, split_padding, window
 from graphc.ir import Value, f32, product, require, static
 from graphc.ops.activations import PRelu
 from graphc.ops.convolution import Conv, ConvTranspose
@@ -18,7 +18,7 @@ from graphc.ops.elementwise import Sqrt
 from graphc.ops.indexing import Gather
 from graphc.ops.matmul import Gemm
 from graphc.ops.normalization import BatchNorm, BatchNormTraining, LayerNorm, batch_axes, moments
-from graphc.ops.windows import Ints
+from graphc.ops.windows import Ints, spans
 
 
 def _channels(x: Value, layer: str) -> int:

@@ -12,7 +12,7 @@ from graphc.frontend.library import function
 from graphc.ir import Value, require, static
 from graphc.ops.pooling import AvgPool, MaxPool
 from graphc.ops.shapes import pad_axes
-from graphc.ops.windows import Ints
+from graphc.ops.windows import Ints, spans
 
 PerAxis = int | Sequence[int]
 Padding = PerAxis | Literal["same", "same_lower", "valid"]
@@ -29,10 +29,6 @@ def per_axis(value: PerAxis, count: int, what: str, least: int = 1) -> Ints:
     require(len(values) == count, f"{what} takes one number or {count}, not {list(values)}")
     require(min(values) >= least, f"{what} must be at least {least}, not {min(values)}")
     return values
-
-
-def spans(kernel: Ints, dilations: Ints) -> Ints:
-    return tuple(d * (k - 1) + 1 for k, d in zip(kernel, dilations, strict=True))
 
 
 def split_padding(totals: Sequence[int], lower: bool) -> Ints:

@@ -36,6 +36,11 @@ def reading(path: PathLike, kind: str) -> Iterator[None]:
         raise GraphcError(f"{path} is damaged or is not {kind}: {error}") from None
 
 
+def check_format(path: PathLike, found: object, known: int) -> None:
+    if found != known:
+        raise GraphcError(f"{path} has format version {found}, and this graphc reads {known}: upgrade it")
+
+
 def read_text(path: PathLike) -> str:
     """The text of a UTF-8 file, or of a UTF-16 file that starts with a byte order mark."""
     with reading(path, "a text file"):

@@ -70,6 +70,11 @@ OPTIONAL = (
 )
 
 
+def left_out(names: Iterable[str], inplace: bool, reuse: bool) -> list[str]:
+    """The passes to disable: those named, and those whose switch is off."""
+    return [*names, *["in-place"] * (not inplace), *["reuse"] * (not reuse)]
+
+
 @dataclass
 class Pipeline:
     """Runs passes and keeps their logs."""

@@ -15,7 +15,7 @@ from graphc.backend.dataflow import NEXT, STATE_FORMAT, STATE_PROPERTY
 from graphc.backend.onnx_files import external_file, properties, read_model, tensor_data
 from graphc.backend.tuned import is_tuned
 from graphc.errors import GraphcError, UnknownSizeError, unknown
-from graphc.files import PathLike, reading
+from graphc.files import PathLike, check_format, reading
 from graphc.frontend.builder import Builder
 from graphc.frontend.model import ModelFunction, Source
 from graphc.frontend.onnx_import import layer_ops, math_ops, tensor_ops  # noqa: F401  (they fill CONVERTERS)
@@ -57,7 +57,7 @@ class _File:
         )
         self.metadata = properties(model)
         state = json.loads(self.metadata.pop(STATE_PROPERTY, "null")) or {"format": STATE_FORMAT, "keys": []}
-        require(state["format"] == STATE_FORMAT, f"{path} was written by a newer graphc: upgrade it")
+        check_format(path, state["format"], STATE_FORMAT)
         self.state: list[str] = state["keys"]
         self.tensors = {tensor.name: tensor for tensor in self.graph.initializer}
 

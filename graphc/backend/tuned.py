@@ -14,8 +14,8 @@ from graphc.backend.dataflow import to_onnx
 from graphc.backend.onnx_files import properties, read_model, tensor_data, write_model
 from graphc.backend.target import Target
 from graphc.errors import GraphcError
-from graphc.files import PathLike, as_path, reading
-from graphc.ir import Lazy, require
+from graphc.files import PathLike, as_path, check_format, reading
+from graphc.ir import Lazy
 from graphc.ir.parser import parse_graph
 from graphc.ir.printer import format_graph
 from graphc.plan import Plan
@@ -68,8 +68,7 @@ def read_if_tuned(path: PathLike) -> Tuned | None:
     found = properties(model)
     with reading(path, "a file that graphc compiled"):
         document = json.loads(found[PLAN_PROPERTY])
-        version = document["format"]
-        require(version == FORMAT, f"{path} has format version {version}, and this graphc reads {FORMAT}: upgrade it")
+        check_format(path, document["format"], FORMAT)
         notes = [f"rebuild it with: {document['rebuild']}"]
         tensors = {tensor.name: tensor_data(tensor, path) for tensor in model.graph.initializer}
         if digest(model, tensors) != found.get(DIGEST_PROPERTY):

@@ -87,9 +87,10 @@ def scales(texts: list[str] | None, inputs: Collection[str]) -> dict[str, float]
     return found
 
 
-def disabled(names: list[str] | None, inplace: bool = True, reuse: bool = True) -> list[str]:
-    listed = [name.strip() for text in names or [] for name in text.split(",")]
-    return listed + ["in-place"] * (not inplace) + ["reuse"] * (not reuse)
+def disabled(names: list[str] | None, inplace: bool, reuse: bool) -> list[str]:
+    from graphc.passes.pipelines import left_out
+
+    return left_out((name.strip() for text in names or [] for name in text.split(",")), inplace, reuse)
 
 
 def refuse_for_tuned(source: Path, **given: object) -> None:

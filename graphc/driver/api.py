@@ -18,6 +18,7 @@ from graphc.frontend.model import Model
 from graphc.ir import Lazy, TensorType, require
 from graphc.ir.attributes import coerce
 from graphc.ir.keys import RESERVED
+from graphc.passes.pipelines import left_out
 from graphc.plan import Plan
 from graphc.runtime.devices import choose_device, cpu_block
 from graphc.runtime.sessions import Settings
@@ -77,11 +78,7 @@ def compile(
         "cpu" if target in ("cpu", "portable") and device == "auto" else device, threads, tf32, cuda_graph
     )
     require(target in (None, "cuda") or settings.device.kind == "cpu", f"the {target} target cannot run on CUDA")
-    disabled = [
-        *([disable] if isinstance(disable, str) else disable or ()),
-        *["in-place"] * (not inplace),
-        *["reuse"] * (not reuse),
-    ]
+    disabled = left_out([disable] if isinstance(disable, str) else disable or (), inplace, reuse)
     compiler = compiler_for(model, target or settings.device.kind, disabled, memory_budget, train)
     return Program(compiler, settings) if train is None else Step(compiler, train, settings)
 
@@ -96,7 +93,7 @@ class _TunedPlans:
 
     def __init__(self, tuned: Tuned) -> None:
         self.tuned = tuned
-        self.inputs: Mapping[str, TensorType] = {}  # no dimension is named, so there is no size to work out
+        self.inputs: Mapping[str, TensorType] = {name: node.type for name, node in tuned.plan.graph.inputs.items()}
         self.size_note: str | None = f"a tuned file runs at one size; this one was made by: {tuned.rebuild}"
 
     def plan(self, sizes: Mapping[str, int] | None = None) -> Plan:
@@ -135,6 +132,4 @@ def open_tuned(
         here = f"uses blocks of {cpu_block()}" if cpu_block() else "has no blocked kernels"
         message = f"{path} is tuned for a CPU that uses channel blocks of {tuned.target.block}, and this one {here}"
         raise GraphcError(message, notes=[f"rebuild it with: {tuned.rebuild}"])
-    program = Program(_TunedPlans(tuned), settings)
-    program.inputs = {name: node.type for name, node in tuned.plan.graph.inputs.items()}
-    return program
+    return Program(_TunedPlans(tuned), settings)

@@ -12,7 +12,7 @@ import safetensors
 import safetensors.numpy
 
 from graphc.errors import GraphcError
-from graphc.files import PathLike, reading, replacing
+from graphc.files import PathLike, check_format, reading, replacing
 from graphc.frontend.weights import match_weights, read_safetensors
 from graphc.ir import Array, TensorType, require
 from graphc.ir.keys import RESERVED
@@ -54,8 +54,7 @@ def read(path: PathLike, types: Mapping[str, TensorType]) -> Checkpoint:
         raise GraphcError(f"{path} is not a checkpoint", notes=["to start from its weights, pass it as the weights"])
     with reading(path, "a checkpoint"):
         record = json.loads(metadata[RECORD])
-        version = record["format"]
-        require(version == FORMAT, f"{path} has format version {version}, and this graphc reads {FORMAT}: upgrade it")
+        check_format(path, record["format"], FORMAT)
         own = {key: type for key, type in types.items() if key.startswith(RESERVED)}
         name = f"{path}, a checkpoint of '{record['model']}',"
         match_weights(tensors, {key: type for key, type in types.items() if key not in own}, {}, name)

@@ -12,7 +12,7 @@ from graphc.backend.target import Target
 from graphc.backend.tuned import Tuned, write_tuned
 from graphc.errors import GraphcError
 from graphc.files import PathLike, check_output
-from graphc.frontend.model import Model, Traces, needs_dims
+from graphc.frontend.model import Model, Sizes, Traces, needs_dims
 from graphc.ir import Graph, Lazy, TensorType
 from graphc.ir.keys import RESERVED
 from graphc.ir.types import dim_names
@@ -22,7 +22,6 @@ from graphc.plan import Plan, Report
 from graphc.plan.report import format_bytes, parse_bytes
 
 KEPT_PLANS = 64
-Sizes = Mapping[str, int]
 
 
 @dataclass(frozen=True)

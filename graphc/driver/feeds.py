@@ -27,7 +27,7 @@ def sizes_of(feeds: Mapping[str, Array], inputs: Mapping[str, TensorType]) -> di
     """The sizes that the feeds give to named dimensions. The first input with a name decides its size."""
     sizes: dict[str, int] = {}
     for name, type in inputs.items():
-        if name in feeds:
+        if name in feeds and not type.is_static:
             _check_shape(name, feeds[name], type)
             for dim, size in zip(type.shape, feeds[name].shape, strict=True):
                 if isinstance(dim, Sym):

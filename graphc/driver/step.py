@@ -52,12 +52,11 @@ class Step(Program):
         """Inference on the live weights, which changes nothing. Given all a step takes, it returns `loss` too."""
         with self._machine.lock:
             arrays, model = as_arrays(feeds), self._compiler.model
-            compiler = self._evaluator(scored=False)
-            if arrays.keys() >= self.inputs.keys() - self._first.graph.weights.keys():
-                if self._loss_exists_in_inference():
-                    compiler = self._evaluator(scored=True)
-                else:
-                    arrays = {name: x for name, x in arrays.items() if name in model.inputs or name not in self.inputs}
+            complete = arrays.keys() >= self.inputs.keys() - self._first.graph.weights.keys()
+            scored = complete and self._loss_exists_in_inference()
+            if complete and not scored:
+                arrays = {name: x for name, x in arrays.items() if name in model.inputs or name not in self.inputs}
+            compiler = self._evaluator(scored)
             return self._machine.run(*self._prepare(compiler, self._with_rows(compiler, arrays)))
 
     def _loss_exists_in_inference(self) -> bool:

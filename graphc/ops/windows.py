@@ -15,6 +15,11 @@ from graphc.ops.elementwise import FLOATS, check_dtype
 Ints = tuple[int, ...]
 
 
+def spans(kernel: Sequence[int], dilations: Sequence[int]) -> Ints:
+    """How far a dilated kernel reaches on each axis."""
+    return tuple(d * (k - 1) + 1 for k, d in zip(kernel, dilations, strict=True))
+
+
 @dataclass(frozen=True)
 class Windowed(Op):
     """An op on `[N, C, *spatial]`. `pads` lists every axis's start, then every axis's end, as ONNX does."""
@@ -43,7 +48,7 @@ class Windowed(Op):
 
     def spans(self, kernel: Sequence[int]) -> Ints:
         require(len(kernel) == len(self.strides) and min(kernel) >= 1, f"invalid kernel size {list(kernel)}")
-        return tuple(d * (k - 1) + 1 for k, d in zip(kernel, self.dilations, strict=True))
+        return spans(kernel, self.dilations)
 
     def slack(self, sizes: Sequence[int], kernel: Sequence[int]) -> Ints:
         """How far the window can move on each padded axis."""
