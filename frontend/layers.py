@@ -17,7 +17,7 @@ from graphc.ops.convolution import Conv, ConvTranspose
 from graphc.ops.elementwise import Sqrt
 from graphc.ops.indexing import Gather
 from graphc.ops.matmul import Gemm
-from graphc.ops.normalization import BatchNorm, BatchNormTraining, LayerNorm, batch_axes, moments
+from graphc.ops.normalization import BatchNorm, BatchNormTraining, LayerNorm, batch_axes, moments, statistics
 from graphc.ops.windows import Ints, spans
 
 
@@ -193,12 +193,10 @@ def learns_statistics(b: Builder, scale: Value, shift: Value, mean: Value) -> bo
 
 def running_statistics(x: Value, mean: Value, variance: Value, rate: float, unbiased: bool) -> tuple[Value, Value]:
     """The stored mean and variance, moved by `rate` toward the batch's."""
-    axes = batch_axes(x.rank)
-    batch_mean, _, batch_variance = moments(x, axes)
-    variance_rate = bessel(x, axes) * rate if unbiased else rate
-    return mean * (1 - rate) + batch_mean.reshape(-1) * rate, variance * (1 - rate) + batch_variance.reshape(
-        -1
-    ) * variance_rate
+    batch = statistics(x)
+    variance_rate = bessel(x, batch_axes(x.rank)) * rate if unbiased else rate
+    new_mean = mean * (1 - rate) + batch.mean.reshape(-1) * rate
+    return new_mean, variance * (1 - rate) + batch.variance.reshape(-1) * variance_rate
 
 
 @function()

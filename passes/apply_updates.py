@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import dataclasses
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from graphc.ir import Emitter, Graph, Input, Lazy, Value, f32, require
+from graphc.ir import Emitter, Graph, Input, Lazy, Node, Origin, Value, f32, require
 from graphc.ir.keys import matches
 from graphc.ops.activations import Clip
 from graphc.ops.elementwise import Sqrt
 from graphc.passes.autodiff import GRAD
-from graphc.passes.optimizers import SGD, Optimizer
+from graphc.passes.optimizers import SGD, Optimizer, Parameters
 from graphc.passes.rewrite import Log
 
 RATE = "lr"  # an input, so that changing the rate compiles nothing
+SMALL = 2048  # elements
+FEWEST = 4  # joining fewer would cost more kernels than it saves
 
 
 def apply_updates(graph: Graph, log: Log, optimizer: Optimizer | None = None, keep: Sequence[str] = ()) -> Graph:
@@ -43,11 +47,40 @@ def apply_updates(graph: Graph, log: Log, optimizer: Optimizer | None = None, ke
         norm = Sqrt()(sum(rest, first)) / optimizer.loss_scale
         factor = factor * Clip(max=1.0)(optimizer.clip_norm / (norm + 1e-6))
     update = optimizer.begin(lr)
-    for key, gradient in gradients.items():
-        emitter.origin = graph.variables[key].origin
-        w = Value(emitter, emitter.latest[key])
-        emitter.assign(
-            w, update(key, w, gradient * factor, 0.0 if matches(key, optimizer.no_decay) else optimizer.decay)
-        )
+    for group, decay in _groups(gradients, optimizer):
+        emitter.origin = graph.variables[group[0]].origin if len(group) == 1 else Origin(scope="small parameters")
+        parameters = Parameters({key: Value(emitter, emitter.latest[key]) for key in group})
+        w, g = parameters.join(parameters.weights.values()), parameters.join(gradients[key] for key in group)
+        parameters.write(parameters.weights.values(), update(parameters, w, g * factor, decay))
     log.applied["parameter"] += len(gradients)
-    return emitter.finish(graph.name, outputs, graph.metadata)
+    return _as_soon_as_possible(emitter.finish(graph.name, outputs, graph.metadata), len(graph.nodes))
+
+
+def _groups(gradients: Mapping[str, Value], optimizer: Optimizer) -> list[tuple[list[str], float]]:
+    """The keys to update together, with their weight decay. For a small tensor, starting a kernel is the whole cost."""
+    small: defaultdict[float, list[str]] = defaultdict(list)
+    alone = []
+    for key, gradient in gradients.items():
+        decay = 0.0 if matches(key, optimizer.no_decay) else optimizer.decay
+        if 0 < gradient.type.size <= SMALL:
+            small[decay].append(key)
+        else:
+            alone.append(([key], decay))
+    for decay, keys in small.items():
+        alone += [(keys, decay)] if len(keys) >= FEWEST else [([key], decay) for key in keys]
+    return alone
+
+
+def _as_soon_as_possible(graph: Graph, old: int) -> Graph:
+    """Move each update, of the nodes after the `old` ones, to just behind its gradient, which it then frees."""
+    times = {node: step for step, node in enumerate(graph.nodes[:old])}
+    new = graph.nodes[old:]
+    for node in new:
+        times[node] = max((times[x] for x in node.inputs), default=-1)
+    # What needs no gradient, such as the decay of a velocity, waits for its first user instead.
+    needed: dict[Node, int] = {}
+    for node in reversed(new):
+        times[node] = max(times[node], needed.get(node, -1))
+        for x in node.inputs:
+            needed[x] = min(needed.get(x, old), times[node])
+    return dataclasses.replace(graph, nodes=tuple(sorted(graph.nodes, key=times.__getitem__)))

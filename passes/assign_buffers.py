@@ -1,13 +1,27 @@
 """The plainest plan, which the in-place and reuse passes improve."""
 
-from graphc.ir import Graph, Node
+import itertools
+
+from graphc.ir import Graph, Leaf, Node
 from graphc.plan import Buffer, Place, Plan
 
 
 def assign_buffers(graph: Graph, alignment: int) -> Plan:
-    """Give each value a buffer of its own, except that views and a variable's versions share theirs."""
+    """Give each value a buffer of its own, except that views and a variable's versions share theirs.
+
+    The operands of a join are made in their places in its buffer, if all of them can be.
+    """
     buffers: list[Buffer] = []
     places: dict[Node, Place] = {}
+    owners: list[Node] = []  # of each buffer
+    moved: dict[int, Place] = {}
+
+    def can_move(x: Node) -> bool:
+        owner = owners[places[x].buffer] if x in places else None
+        if owner is None or isinstance(owner.op, Leaf) or places[x].buffer in moved:
+            return False
+        return owner.type.nbytes == x.type.nbytes > 0
+
     for node in graph.nodes:
         if node.is_constant:
             continue
@@ -19,5 +33,15 @@ def assign_buffers(graph: Graph, alignment: int) -> Plan:
             places[node] = Place(base.buffer, base.offset + offset)
         else:
             places[node] = Place(len(buffers))
+            if len(node.inputs) > 1 and node.op.joins(*node.input_types) and all(map(can_move, node.inputs)):
+                starts = list(itertools.accumulate((x.type.nbytes for x in node.inputs[:-1]), initial=0))
+                parts = {places[x].buffer: Place(len(buffers), at) for x, at in zip(node.inputs, starts, strict=True)}
+                if len(parts) == len(starts) and not any(at % alignment for at in starts):
+                    moved |= parts
+            owners.append(node)
             buffers.append(Buffer(node.type.nbytes, variable=graph.versions.get(node)))
+    for node, place in places.items():
+        while place.buffer in moved:
+            place = Place(moved[place.buffer].buffer, moved[place.buffer].offset + place.offset)
+        places[node] = place
     return Plan(graph, alignment, tuple(buffers), places).end_to_end()

@@ -1,17 +1,18 @@
 """Lowers ops until each is one onnxruntime kernel on every device."""
 
-from graphc.ir import Graph, Node, Value
+from graphc.ir import Graph, Node, Op, Value
 from graphc.passes.rewrite import Log, Rewriter, rewrite
 
 
-def expand(graph: Graph, log: Log, fused: bool = False) -> Graph:
+def expand(graph: Graph, log: Log, fused: bool = False, keep: tuple[type[Op], ...] = ()) -> Graph:
     """Replace each op that has no kernel of its own with its `expand` form.
 
-    With `fused`, an op stays whole if onnxruntime has a kernel for it outside the standard.
+    With `fused`, an op stays whole if onnxruntime has a kernel for it outside the standard. So do those in `keep`.
     """
 
     def rule(r: Rewriter, node: Node) -> Value | None:
-        result = None if fused and node.op.has_fused_kernel else node.op.expand(*r.values(node))
+        stays = isinstance(node.op, keep) or (fused and node.op.has_fused_kernel)
+        result = None if stays else node.op.expand(*r.values(node))
         if result is not None:
             log.applied[node.op.name] += 1
         return result

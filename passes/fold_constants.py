@@ -14,7 +14,7 @@ FREE_ELEMENTS = 1 << 14  # a result up to this size is always folded
 GROWTH = 2  # a larger one may be this many times the constants it comes from, which allows for padding
 
 
-def fold_constants(graph: Graph, log: Log) -> Graph:
+def fold_constants(graph: Graph, log: Log, growth: int = GROWTH) -> Graph:
     """Replace expressions over constants with their values, computed in float64 and rounded once.
 
     A large result is only a recipe until its data is wanted, so one tensor at a time is in memory.
@@ -29,7 +29,7 @@ def fold_constants(graph: Graph, log: Log) -> Graph:
         elif node in known.constants and all(x in sources for x in node.inputs):
             leaves = frozenset[Node]().union(*(sources[x] for x in node.inputs))
             size = int(node.type.size)
-            if size <= FREE_ELEMENTS or size <= GROWTH * sum(int(leaf.type.size) for leaf in leaves):
+            if size <= FREE_ELEMENTS or size <= growth * sum(int(leaf.type.size) for leaf in leaves):
                 sources[node] = leaves
             else:
                 log.declined.append(f"{node.describe()}: {node.type} is too large to store")

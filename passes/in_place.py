@@ -23,7 +23,7 @@ def in_place(plan: Plan, log: Log) -> Plan:
         if node in homes:
             moved[own] = homes[node]
             log.applied["variable update"] += 1
-        elif node.op.in_place and plan.runs_kernel(node):
+        elif node.op.in_place and _has_own_buffer(plan, node):
             for index in node.op.in_place:
                 target = places.get(node.inputs[index]) if index < len(node.inputs) else None
                 # A larger buffer would stay alive whole for the sake of a part.
@@ -36,6 +36,11 @@ def in_place(plan: Plan, log: Log) -> Plan:
                     break
         places[node] = Place(moved.get(own, own), offset)
     return dataclasses.replace(plan, places=places).end_to_end()
+
+
+def _has_own_buffer(plan: Plan, node: Node) -> bool:
+    """A part of a join must stay where it is."""
+    return plan.runs_kernel(node) and plan.buffers[plan.places[node].buffer].size == node.type.nbytes
 
 
 def _may_overwrite(node: Node, buffer: int, places: dict[Node, Place]) -> bool:
@@ -55,7 +60,7 @@ def _updates_in_place(plan: Plan) -> dict[Node, int]:
     homes: dict[Node, int] = {}
     for write, readers in readers_before_writes(graph).items():
         old, new = write.inputs
-        if uses[new] > 1 or new.is_constant or isinstance(new.op, Assign) or not plan.runs_kernel(new):
+        if uses[new] > 1 or new.is_constant or isinstance(new.op, Assign) or not _has_own_buffer(plan, new):
             continue
         storage = places[write].buffer
         if all(steps[x] <= steps[new] for x in (old, *readers)) and _may_overwrite(new, storage, places):

@@ -18,6 +18,7 @@ from graphc.ir import Emitter, Lazy, Shape, Value, f32, require, static
 from graphc.ir.attributes import annotations_of, coerce
 from graphc.ir.keys import RESERVED
 from graphc.ops.elementwise import Maximum, Sqrt
+from graphc.ops.shapes import Concat
 
 Rate = float | Iterable[float] | Callable[[int], float]
 
@@ -38,8 +39,33 @@ def _advance(old: Value, new: Value) -> Value:
     return old.emitter.assign(old, new)
 
 
-# Takes a key, its weight, its gradient and its weight decay; returns the new weight.
-Update = Callable[[str, Value, Value, float], Value]
+@dataclass(frozen=True)
+class Parameters:
+    """Parameters that are updated as one tensor: end to end, if they are several. Each keeps variables of its own."""
+
+    weights: Mapping[str, Value]
+
+    def join(self, parts: Iterable[Value]) -> Value:
+        first, *rest = parts
+        return Concat(0)(*(x.reshape(-1) for x in (first, *rest))) if rest else first
+
+    def write(self, variables: Iterable[Value], new: Value) -> Value:
+        olds, start = list(variables), 0
+        if len(olds) == 1:
+            return _advance(olds[0], new)
+        for old in olds:
+            _advance(old, new.slice(0, start, start + int(old.type.size)).reshape(old.shape))
+            start += int(old.type.size)
+        return new
+
+    def advance(self, name: str, step: Callable[[Value], Value]) -> Value:
+        """Declare a state of zeros for each parameter, and write what `step` makes of it."""
+        states = [_state(w.emitter, f"{name}.{key}", w.shape) for key, w in self.weights.items()]
+        return self.write(states, step(self.join(states)))
+
+
+# Takes the parameters, their weights, their gradient and their weight decay; returns the new weights.
+Update = Callable[[Parameters, Value, Value, float], Value]
 
 
 @dataclass(frozen=True)
@@ -117,11 +143,10 @@ class SGD(Optimizer):
             share = 1 - started * self.dampening
             lr.emitter.assign(started, 1.0)
 
-        def update(key: str, w: Value, g: Value, decay: float) -> Value:
+        def update(parameters: Parameters, w: Value, g: Value, decay: float) -> Value:
             g = g + w * decay if decay else g
             if self.momentum:
-                velocity = _state(w.emitter, f"momentum.{key}", w.shape)
-                velocity = _advance(velocity, velocity * self.momentum + g * share)
+                velocity = parameters.advance("momentum", lambda v: v * self.momentum + g * share)
                 g = g + velocity * self.momentum if self.nesterov else velocity
             return w - g * lr
 
@@ -150,14 +175,12 @@ class Adam(Optimizer):
         size, floor = lr * root / first, root * self.eps
         beta1, beta2 = self.betas
 
-        def update(key: str, w: Value, g: Value, decay: float) -> Value:
+        def update(parameters: Parameters, w: Value, g: Value, decay: float) -> Value:
             w, g = self._decayed(w, g, lr, decay) if decay else (w, g)
-            mean, square = (_state(w.emitter, f"{name}.{key}", w.shape) for name in ("exp_avg", "exp_avg_sq"))
-            mean = _advance(mean, mean * beta1 + g * (1 - beta1))
-            square = _advance(square, square * beta2 + g * g * (1 - beta2))
+            mean = parameters.advance("exp_avg", lambda m: m * beta1 + g * (1 - beta1))
+            square = parameters.advance("exp_avg_sq", lambda v: v * beta2 + g * g * (1 - beta2))
             if self.amsgrad:
-                largest = _state(w.emitter, f"max_exp_avg_sq.{key}", w.shape)
-                square = _advance(largest, Maximum()(largest, square))
+                square = parameters.advance("max_exp_avg_sq", lambda largest: Maximum()(largest, square))
             return w - mean / (Sqrt()(square) + floor) * size
 
         return update

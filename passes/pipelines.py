@@ -9,9 +9,12 @@ from typing import Any, ClassVar
 
 from graphc.backend.target import Target
 from graphc.errors import GraphcError, unknown
-from graphc.ir import Graph, Variable, require
+from graphc.ir import Graph, Op, Variable, require
 from graphc.ir.keys import matches
 from graphc.ir.verify import verify
+from graphc.ops.convolution import ConvTranspose, ConvWeightGrad
+from graphc.ops.pooling import MaxPoolGrad
+from graphc.passes.absorb_bias import absorb_bias
 from graphc.passes.apply_updates import apply_updates
 from graphc.passes.assign_buffers import assign_buffers
 from graphc.passes.autodiff import GRAD, autodiff
@@ -32,7 +35,9 @@ from graphc.passes.optimizers import Optimizer
 from graphc.passes.reuse import reuse
 from graphc.passes.rewrite import Log
 from graphc.passes.schedule import schedule
+from graphc.passes.select_algorithms import select_algorithms
 from graphc.passes.simplify import simplify
+from graphc.passes.tile_batch import tile_batch
 from graphc.plan import Plan
 from graphc.plan.verify import verify_plan
 
@@ -45,17 +50,21 @@ GRAPH_PASSES: dict[str, Callable[..., Graph]] = {
     "fold-constants": fold_constants,
     "cse": cse,
     "dce": dce,
+    "absorb-bias": absorb_bias,
     "autodiff": autodiff,
     "apply-updates": apply_updates,
     "expand": expand,
     "bound-indices": bound_indices,
     "guard-extremes": guard_extremes,
+    "select-algorithms": select_algorithms,
     "block-layout": block_layout,
+    "tile-batch": tile_batch,
     "fuse-convolutions": fuse_convolutions,
     "insert-copies": insert_copies,
     "schedule": schedule,
 }
 PLAN_PASSES: dict[str, Callable[[Plan, Log], Plan]] = {"in-place": in_place, "reuse": reuse}
+FILTER_GROWTH = 16  # allows for a filter in Winograd's form
 # The rest are needed for a right result.
 OPTIONAL = (
     "simplify",
@@ -63,7 +72,10 @@ OPTIONAL = (
     "fold-bn",
     "fold-constants",
     "cse",
+    "absorb-bias",
+    "select-algorithms",
     "block-layout",
+    "tile-batch",
     "fuse-convolutions",
     "in-place",
     "reuse",
@@ -121,7 +133,7 @@ class Pipeline:
         trainable = [
             key for key, node in graph.variables.items() if isinstance(node.op, Variable) and node.op.trainable
         ]
-        forward = self.optimize(graph, keep=trainable)
+        forward = self.apply(self.optimize(graph, keep=trainable), "absorb-bias")
         step = self.apply(forward, "autodiff", loss=loss, inputs=inputs)
         if optimizer:
             return self.apply(step, "apply-updates", optimizer=optimizer, keep=gradients)
@@ -132,18 +144,21 @@ class Pipeline:
         ]
         return dataclasses.replace(step, outputs={name: step.outputs[name] for name in wanted})
 
-    def standardize(self, graph: Graph, target: Target) -> Graph:
-        """Leave only ops that are one kernel on the target."""
-        graph = self.apply(graph, "expand", fused=target.name != "portable")
+    def standardize(self, graph: Graph, target: Target, keep: tuple[type[Op], ...] = ()) -> Graph:
+        """Leave only ops that are one kernel on the target, and those in `keep`."""
+        graph = self.apply(graph, "expand", fused=target.name != "portable", keep=keep)
         return self.apply(graph, "simplify", "cse", "fold-constants", "simplify", "cse")
 
-    def lower(self, graph: Graph, target: Target, trains: bool = False) -> Graph:
+    def lower(self, graph: Graph, target: Target) -> Graph:
         """From an optimized graph with bound dimensions to the kernels of a target."""
-        graph = self.apply(self.standardize(graph, target), "bound-indices")
+        have_fast_forms = (ConvTranspose, ConvWeightGrad, MaxPoolGrad) if target.block else ()
+        graph = self.apply(self.standardize(graph, target, have_fast_forms), "bound-indices")
         if target.name == "cuda":
             graph = self.apply(graph, "guard-extremes")
-        if target.block and not trains:  # the gradients have no blocked forms, and conversions would eat the gain
-            graph = self.apply(self.apply(graph, "block-layout", block=target.block), "cse", "fuse-convolutions")
+        if target.block:
+            graph = self.apply(graph, "select-algorithms", "block-layout", block=target.block)
+            graph = self.apply(self.apply(graph, "cse", "fuse-convolutions"), "fold-constants", growth=FILTER_GROWTH)
+            graph = self.apply(self.apply(self.apply(graph, "tile-batch"), "expand", fused=True), "fuse-convolutions")
         return self.apply(graph, "fold-constants", "cse")
 
     def plan(self, graph: Graph, alignment: int) -> Plan:

@@ -1,23 +1,35 @@
 """The example models in PyTorch, with the same keys: the independent side of tests and benchmarks."""
 
 from collections import OrderedDict
+from functools import partial
 
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 
 def sequence(**layers):
     return nn.Sequential(OrderedDict(layers))
 
 
-def bn_convnet():
+def bn_convnet(bn=True):
     layers, channels = {}, 1
     for i, width in enumerate([64] * 3 + [128] * 3 + [256] * 3, 1):
         layers[f"conv{i}"] = nn.Conv2d(channels, width, 3, 1 if i % 3 else 2, 1)
-        layers[f"bn{i}"] = nn.BatchNorm2d(width)
+        layers[f"bn{i}"] = nn.BatchNorm2d(width) if bn else nn.Identity()
         channels = width
     return sequence(**layers, flatten=nn.Flatten(), fc=nn.Linear(4096, 10))
+
+
+def plain_cnn():
+    """For 32x32 colour images. It reaches graphc only as an ONNX file."""
+    layers, channels = {}, 3
+    for i, width in enumerate([48, 48, 96, 96, 192, 192], 1):
+        layers |= {f"conv{i}": nn.Conv2d(channels, width, 3, padding=1), f"bn{i}": nn.BatchNorm2d(width)}
+        layers |= {f"relu{i}": nn.ReLU()} | ({} if i % 2 else {f"pool{i}": nn.MaxPool2d(2)})
+        channels = width
+    return sequence(**layers, flatten=nn.Flatten(), fc=nn.Linear(3072, 10))
 
 
 def mlp():
@@ -91,6 +103,13 @@ def resnet18():
 
 def resnet50():
     return ResNet([3, 4, 6, 3], 1000)
+
+
+def checkpoint_blocks(net):
+    """Let each residual block keep only its input, and run again in the backward pass."""
+    for block in net.modules():
+        if isinstance(block, Residual):
+            block.forward = partial(checkpoint, block.forward, use_reentrant=False)
 
 
 def with_weights(net, weights):

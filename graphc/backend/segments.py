@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import dataclasses
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from onnx import helper
 
 from graphc.backend.writer import Writer, element_type, mark_external, tensor_header
-from graphc.ir import Constant, Node, Shape, TensorType, Weight
+from graphc.ir import RESULT, Constant, Kernel, Node, Shape, TensorType, Weight
 from graphc.plan import Plan
 
 SEGMENT_KERNELS = 1000  # binding takes time quadratic in a model's outputs
@@ -50,6 +51,15 @@ class _SegmentWriter(Writer):
         self.names: dict[tuple[Node, Shape], str] = {}
         self.inputs: list[Port] = []
         self.packed: dict[str, str] = {}
+
+    def kernel(self, node: Node) -> Kernel:
+        """With a last axis of 1, as a 1x1 filter has, onnxruntime would broadcast a scalar element by element."""
+        kernel, size = super().kernel(node), node.type.size
+        if node.op.elementwise and node.type.shape[-1:] == (1,) and size != 1:
+            sizes = [x.type.size for x in node.inputs]
+            if set(sizes) == {1, size}:
+                return dataclasses.replace(kernel, declared={i: (n,) for i, n in (*enumerate(sizes), (RESULT, size))})
+        return kernel
 
     def operand(self, node: Node, shape: Shape) -> str:
         if isinstance(node.op, Constant):

@@ -41,6 +41,9 @@ class Writer:
         """The name under which a kernel finds `node` with this shape."""
         raise NotImplementedError
 
+    def kernel(self, node: Node) -> Kernel:
+        return node.op.kernel(*node.input_types)
+
     def sizes(self, sizes: Sizes) -> str:
         return self.literal(np.array(sizes.dims, np.int64))
 
@@ -66,7 +69,7 @@ class Writer:
 
     def write(self, node: Node, result: str, label: str) -> Shape:
         """Add the node's kernel, and return the shape that its result is declared with."""
-        kernel: Kernel = node.op.kernel(*node.input_types)
+        kernel = self.kernel(node)
         inputs = []
         for item in range(len(node.inputs)) if kernel.inputs is None else kernel.inputs:
             if isinstance(item, int):

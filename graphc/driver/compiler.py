@@ -79,7 +79,7 @@ class Compiler:
         pipeline = Pipeline(self.options.disabled) if self._plans else self._pipeline
         target = self.options.target
         graph = self.graph if self._trace_key(sizes) == self.fixed_sizes else self._optimized(sizes, pipeline)
-        plan = pipeline.plan(pipeline.lower(graph.bind(sizes), target, self.trains), target.alignment)
+        plan = pipeline.plan(pipeline.lower(graph.bind(sizes), target), target.alignment)
         check_budget(plan, self.options.memory_budget, sizes)
         return plan
 

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar, dataclass_transform
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, TypeVar, dataclass_transform
 
 import numpy as np
 
@@ -39,6 +39,13 @@ class Kernel:
     # Shapes to tell onnxruntime where they differ from the physical ones, by operand number or RESULT.
     declared: Mapping[int, Shape] = field(default_factory=dict)
     result: int = 0  # which of the node's outputs is wanted
+
+
+class Split(NamedTuple):
+    """A way to run an op in parts: the axis along which each operand, and the result, is cut."""
+
+    operands: tuple[int | None, ...]  # None for one that every part reads whole
+    result: int | None  # None if the parts' results are to be added
 
 
 class Samples:
@@ -108,6 +115,19 @@ class Op:
         """If the result is a run of the first operand's bytes, the offset of that run."""
         return None
 
+    def joins(self, *types: Any, **_: Any) -> bool:
+        """Whether the result is the operands' bytes, end to end."""
+        return False
+
+    def splits(self, result: TensorType, *types: Any, **_: Any) -> Iterator[Split]:
+        """The ways to run the op in parts."""
+        for axis in range(result.rank if self.elementwise else 0):
+            yield Split(broadcast_axes(axis, result, *types), axis)
+
+    def part(self, result: TensorType) -> Op:
+        """The op that computes a part of this type."""
+        return self
+
     @property
     def has_fused_kernel(self) -> bool:
         """Whether `kernel` is one of onnxruntime's own, on every device, so that only portable files expand."""
@@ -141,6 +161,12 @@ class Op:
         unbounded = any(name.endswith("*") for name in self.operands)
         if count < least or (count > len(self.operands) and not unbounded):
             raise GraphcError(f"{self.name} takes the operands ({', '.join(self.operands)}), got {count}")
+
+
+def broadcast_axes(axis: int, result: TensorType, *types: TensorType) -> tuple[int | None, ...]:
+    """Each operand's axis that becomes this one of the result; None where it is broadcast."""
+    back = result.rank - axis
+    return tuple(x.rank - back if back <= x.rank and x.shape[-back] == result.shape[axis] else None for x in types)
 
 
 def _bind(value: Any, sizes: Mapping[str, int]) -> Any:

@@ -3,6 +3,8 @@
 from graphc.ops import (
     activations,
     blocked,
+    blocked_channels,
+    blocked_gradients,
     convolution,
     elementwise,
     indexing,
@@ -11,11 +13,14 @@ from graphc.ops import (
     pooling,
     reductions,
     shapes,
+    unfolding,
 )
 
 __all__ = [
     "activations",
     "blocked",
+    "blocked_channels",
+    "blocked_gradients",
     "convolution",
     "elementwise",
     "indexing",
@@ -24,4 +29,5 @@ __all__ = [
     "pooling",
     "reductions",
     "shapes",
+    "unfolding",
 ]

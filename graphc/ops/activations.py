@@ -9,11 +9,30 @@ import numpy as np
 
 from graphc.ir import Array, Examples, Gradients, Kernel, Op, Samples, TensorType, Value, f32, register, require
 from graphc.ir.types import broadcast_shapes
-from graphc.ops.elementwise import FLOATS, Binary, Erf, Exp, Minimum, Unary, check_dtype
+from graphc.ops.elementwise import FLOATS, Binary, Erf, Exp, Minimum, Steps, Unary, check_dtype
 
 
 def _sigmoid(x: Array) -> Any:
     return np.exp(-np.logaddexp(0, -x))
+
+
+STEEP = float(np.finfo(np.float32).max)
+
+
+@register
+class Step(Steps):
+    """1 where `x` is positive, else 0: the mask of a gradient in one sweep.
+
+    Its kernel is a ramp, which gives less than 1 for the subnormal numbers under 3e-39.
+    """
+
+    name, public = "step", False
+
+    def evaluate(self, x: Array) -> Any:
+        return (x > 0).astype(x.dtype)
+
+    def kernel(self, *types: TensorType) -> Kernel:
+        return Kernel("HardSigmoid", {"alpha": STEEP, "beta": 0.0})
 
 
 @register
@@ -24,7 +43,7 @@ class Relu(Unary):
         return np.maximum(x, 0)
 
     def backward(self, y: Value, dy: Value, x: Value) -> Value:
-        return dy * (y > 0).astype(f32)
+        return dy * Step()(y)
 
 
 @register
@@ -56,7 +75,7 @@ class Softplus(Unary):
 
 def _slopes(x: Value, below: Value | float) -> Value:
     """1 where `x` is positive and `below` elsewhere; arithmetic is faster than `where`."""
-    above = (x > 0).astype(f32)
+    above = Step()(x)
     return (1 - above) * below + above
 
 

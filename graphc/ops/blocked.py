@@ -6,11 +6,26 @@ The kernels want these tensors declared as `[N, C, H, W]`, and check nothing abo
 from __future__ import annotations
 
 import dataclasses
-from typing import Any, Literal
+from collections.abc import Iterator
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 
-from graphc.ir import RESULT, Array, Examples, Kernel, Op, Samples, Shape, TensorType, f32, register, require, static
+from graphc.ir import (
+    RESULT,
+    Array,
+    Examples,
+    Kernel,
+    Op,
+    Samples,
+    Shape,
+    Split,
+    TensorType,
+    f32,
+    register,
+    require,
+    static,
+)
 from graphc.ops.activations import Clip, HardSigmoid, LeakyRelu, Relu, Sigmoid, Tanh
 from graphc.ops.convolution import Conv
 from graphc.ops.pooling import AvgPool, MaxPool, Pool
@@ -28,29 +43,33 @@ ACTIVATIONS: dict[type[Op], str] = {
 }
 
 
-def _plain(x: TensorType) -> TensorType:
+def plain_type(x: TensorType) -> TensorType:
     require(x.rank == 5 and x.dtype is f32, f"{x} is not in the blocked layout")
     n, blocks, h, w, block = x.shape
     return f32[n, blocks * block, h, w]
 
 
-def _blocked(x: TensorType, block: int) -> TensorType:
+def blocked_type(x: TensorType, block: int) -> TensorType:
     n, channels, h, w = x.shape
     return f32[n, -(-int(channels) // block), h, w, block]
 
 
-def _unblock(x: Array) -> Array:
+def unblock(x: Array) -> Array:
     n, blocks, h, w, block = x.shape
     return x.transpose(0, 1, 4, 2, 3).reshape(n, blocks * block, h, w)
 
 
-def _block(x: Array, block: int) -> Array:
+def to_blocks(x: Array, block: int) -> Array:
     x = np.pad(x, [(0, 0), (0, -x.shape[1] % block), (0, 0), (0, 0)])
     return x.reshape(len(x), x.shape[1] // block, block, *x.shape[2:]).transpose(0, 1, 3, 4, 2)
 
 
 class Blocked(Op):
     differentiable = False
+    images: ClassVar[tuple[int, ...]] = (0,)  # the operands whose first axis is the batch
+
+    def splits(self, result: TensorType, *types: TensorType) -> Iterator[Split]:
+        yield Split(tuple(0 if index in self.images else None for index in range(len(types))), 0)
 
     @classmethod
     def examples(cls, s: Samples) -> Examples:
@@ -71,13 +90,13 @@ class ToBlocked(Blocked):
 
     def infer(self, x: TensorType) -> TensorType:
         require(x.rank == 4 and x.dtype is f32 and int(x.shape[1]) % 4 == 0 and self.block > 1, f"cannot block {x}")
-        return _blocked(x, self.block)
+        return blocked_type(x, self.block)
 
     def evaluate(self, x: Array) -> Array:
-        return _block(x, self.block)
+        return to_blocks(x, self.block)
 
     def kernel(self, x: TensorType) -> Kernel:
-        return Kernel("ReorderInput", domain=DOMAIN, declared={RESULT: _plain(self.infer(x)).shape})
+        return Kernel("ReorderInput", domain=DOMAIN, declared={RESULT: plain_type(self.infer(x)).shape})
 
     @classmethod
     def examples_for(cls, s: Samples, b: int) -> Examples:
@@ -90,15 +109,15 @@ class FromBlocked(Blocked):
     channels: int
 
     def infer(self, x: TensorType) -> TensorType:
-        result = _plain(x).with_dim(1, self.channels)
-        require(_blocked(result, int(x.shape[4])) == x, f"{x} does not hold {self.channels} channels")
+        result = plain_type(x).with_dim(1, self.channels)
+        require(blocked_type(result, int(x.shape[4])) == x, f"{x} does not hold {self.channels} channels")
         return result
 
     def evaluate(self, x: Array) -> Array:
-        return _unblock(x)[:, : self.channels]
+        return unblock(x)[:, : self.channels]
 
     def kernel(self, x: TensorType) -> Kernel:
-        return Kernel("ReorderOutput", {"channels": self.channels}, domain=DOMAIN, declared={0: _plain(x).shape})
+        return Kernel("ReorderOutput", {"channels": self.channels}, domain=DOMAIN, declared={0: plain_type(x).shape})
 
     @classmethod
     def examples_for(cls, s: Samples, b: int) -> Examples:
@@ -106,24 +125,87 @@ class FromBlocked(Blocked):
 
 
 @register
-class BlockedConv(Blocked, Windowed):
+class ToChannelsLast(Blocked):
+    """`[N, H, W, C]`, with the spare channels."""
+
+    name = "to_channels_last"
+
+    def infer(self, x: TensorType) -> TensorType:
+        n, channels, h, w = plain_type(x).shape
+        return f32[n, h, w, channels]
+
+    def evaluate(self, x: Array) -> Array:
+        return unblock(x).transpose(0, 2, 3, 1)
+
+    def kernel(self, x: TensorType) -> Kernel:
+        shape = plain_type(x).shape
+        return Kernel("ReorderOutput", {"channels": shape[1], "channels_last": 1}, domain=DOMAIN, declared={0: shape})
+
+    @classmethod
+    def examples_for(cls, s: Samples, b: int) -> Examples:
+        yield cls(), s.normal(2, 2, 3, 5, b)
+
+
+@register
+class FromChannelsLast(Blocked):
+    name = "from_channels_last"
+    block: int
+
+    def infer(self, x: TensorType) -> TensorType:
+        require(x.rank == 4 and x.dtype is f32 and self.block > 1 and x.shape[3] % self.block == 0, f"cannot block {x}")
+        n, h, w, channels = x.shape
+        return blocked_type(f32[n, channels, h, w], self.block)
+
+    def evaluate(self, x: Array) -> Array:
+        return to_blocks(x.transpose(0, 3, 1, 2), self.block)
+
+    def kernel(self, x: TensorType) -> Kernel:
+        declared = {RESULT: plain_type(self.infer(x)).shape}
+        return Kernel("ReorderInput", {"channels_last": 1}, domain=DOMAIN, declared=declared)
+
+    @classmethod
+    def examples_for(cls, s: Samples, b: int) -> Examples:
+        yield cls(b), s.normal(2, 3, 5, 2 * b)
+
+
+class Activated(Blocked):
+    """A kernel that applies an activation to its result."""
+
+    activation: str
+    parameters: tuple[float, ...]
+
+    def activation_op(self) -> Op | None:
+        for cls in ACTIVATIONS:
+            if cls.name == self.activation and len(dataclasses.fields(cls)) == len(self.parameters):
+                return cls(*self.parameters)
+        require(not self.activation, f"a convolution cannot apply '{self.activation}'")
+        return None
+
+    def then(self, activation: Op) -> Op:
+        return type(self)(**vars(self) | {"activation": activation.name, "parameters": dataclasses.astuple(activation)})
+
+    def activate(self, y: Array) -> Any:
+        return activation.evaluate(y) if (activation := self.activation_op()) else y
+
+    def activation_attributes(self) -> dict[str, Any]:
+        if not (activation := self.activation_op()):
+            return {}
+        parameters = {"activation_params": self.parameters} if self.parameters else {}
+        return {"activation": ACTIVATIONS[type(activation)], **parameters}
+
+
+@register
+class BlockedConv(Activated, Windowed):
     """`activation(conv(x, w) + bias + sum)`.
 
     The filter is `[O/b, I/b, kh, kw, b, b]`, or `[O/b, I, kh, kw, b]` with fewer than b inputs a group.
     That form takes a plain `x`, unless it is depthwise.
     """
 
-    name, operands, in_place = "blocked_conv", ("x", "w", "bias", "sum?"), (3,)
+    name, operands, in_place, images = "blocked_conv", ("x", "w", "bias", "sum?"), (3,), (0, 3)
     groups: int = 1
     activation: str = ""
     parameters: tuple[float, ...] = ()
-
-    def _activation(self) -> Op | None:
-        for cls in ACTIVATIONS:
-            if cls.name == self.activation and len(dataclasses.fields(cls)) == len(self.parameters):
-                return cls(*self.parameters)
-        require(not self.activation, f"a convolution cannot apply '{self.activation}'")
-        return None
 
     def _plain_shapes(self, x: TensorType, w: TensorType) -> tuple[Shape, Ints]:
         require(w.rank in (5, 6), f"{w} is not a blocked filter")
@@ -137,33 +219,28 @@ class BlockedConv(Blocked, Windowed):
         else:
             valid = x.shape[4:] == (block,) and inner == 1 and self.groups == out
         require(valid, f"the blocked filter {w} does not fit {x}")
-        return (x if x.rank == 4 else _plain(x)).shape, (out, inner, kh, kw)
+        return (x if x.rank == 4 else plain_type(x)).shape, (out, inner, kh, kw)
 
     def _conv(self) -> Conv:
         return Conv(self.strides, self.pads, self.dilations, self.groups)
 
     def infer(self, x: TensorType, w: TensorType, bias: TensorType, sum: TensorType | None = None) -> TensorType:
         image, filters = self._plain_shapes(x, w)
-        result = _blocked(self._conv().infer(x.with_shape(image), w.with_shape(filters), bias), int(w.shape[-1]))
+        result = blocked_type(self._conv().infer(x.with_shape(image), w.with_shape(filters), bias), int(w.shape[-1]))
         require(sum in (None, result), f"cannot add {sum} to {result}")
-        self._activation()
+        self.activation_op()
         return result
 
     def evaluate(self, x: Array, w: Array, bias: Array, sum: Array | None = None) -> Any:
         _, shape = self._plain_shapes(TensorType.of(x), TensorType.of(w))
         filters = (w.transpose(0, 5, 1, 4, 2, 3) if w.ndim == 6 else w.transpose(0, 4, 1, 2, 3)).reshape(shape)
-        y = _block(self._conv().evaluate(x if x.ndim == 4 else _unblock(x), filters, bias), w.shape[-1])
-        y = y if sum is None else y + sum
-        return activation.evaluate(y) if (activation := self._activation()) else y
+        y = to_blocks(self._conv().evaluate(x if x.ndim == 4 else unblock(x), filters, bias), w.shape[-1])
+        return self.activate(y if sum is None else y + sum)
 
     def kernel(self, x: TensorType, w: TensorType, *rest: TensorType) -> Kernel:
-        attributes = self.geometry() | {"group": self.groups}
-        if activation := self._activation():
-            attributes["activation"] = ACTIVATIONS[type(activation)]
-        if self.parameters:
-            attributes["activation_params"] = self.parameters
+        attributes = self.geometry() | {"group": self.groups} | self.activation_attributes()
         image, filters = self._plain_shapes(x, w)
-        result = _plain(self.infer(x, w, *rest)).shape
+        result = plain_type(self.infer(x, w, *rest)).shape
         return Kernel("Conv", attributes, domain=DOMAIN, declared={0: image, 1: filters, 3: result, RESULT: result})
 
     @classmethod
@@ -188,14 +265,14 @@ class BlockedPool(Blocked, Pool):
         return MaxPool(*window) if self.mode == "max" else AvgPool(*window, self.mode == "average")
 
     def infer(self, x: TensorType) -> TensorType:
-        return _blocked(self._pool().infer(_plain(x)), int(x.shape[4]))
+        return blocked_type(self._pool().infer(plain_type(x)), int(x.shape[4]))
 
     def evaluate(self, x: Array) -> Array:
-        return _block(self._pool().evaluate(_unblock(x)), x.shape[4])
+        return to_blocks(self._pool().evaluate(unblock(x)), x.shape[4])
 
     def kernel(self, x: TensorType) -> Kernel:
-        declared = {0: _plain(x).shape, RESULT: _plain(self.infer(x)).shape}
-        return dataclasses.replace(self._pool().kernel(_plain(x)), domain=DOMAIN, declared=declared)
+        declared = {0: plain_type(x).shape, RESULT: plain_type(self.infer(x)).shape}
+        return dataclasses.replace(self._pool().kernel(plain_type(x)), domain=DOMAIN, declared=declared)
 
     @classmethod
     def examples_for(cls, s: Samples, b: int) -> Examples:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -32,8 +32,19 @@ def _bias_gradient(dy: Value, bias: Value | None) -> list[Value]:
     return [] if bias is None else [dy.sum([0, *range(2, dy.rank)])]
 
 
+Algorithm = Literal["", "plain", "direct", "gemm", "winograd"]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Convolution(Windowed):
+    """These attributes leave the result alone: `select-algorithms` sets them for `block-layout`."""
+
+    algorithm: Algorithm = ""
+    tile: Ints = ()  # Winograd's outputs a tile, on each axis
+
+
 @register
-class Conv(Windowed):
+class Conv(Convolution):
     """The filter is `[out, in / groups, *kernel]`."""
 
     name, operands = "conv", ("x", "w", "bias?")
@@ -77,7 +88,7 @@ class Conv(Windowed):
 
 
 @register
-class ConvTranspose(Windowed):
+class ConvTranspose(Convolution):
     """The transpose of `Conv` in its input. The filter is `[in, out / groups, *kernel]`."""
 
     name, operands = "conv_transpose", ("x", "w", "bias?")
@@ -143,7 +154,7 @@ class ConvTranspose(Windowed):
 
 
 @register
-class ConvWeightGrad(Windowed):
+class ConvWeightGrad(Convolution):
     """The gradient of a `Conv`'s filter. It is an op so that lowering can choose how to compute it."""
 
     name, operands, differentiable = "conv_weight_grad", ("x", "dy"), False

@@ -2,11 +2,34 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
-from graphc.ir import Array, Examples, Gradients, Kernel, Op, Samples, TensorType, Value, product, register, require
+from graphc.ir import (
+    Array,
+    Examples,
+    Gradients,
+    Kernel,
+    Op,
+    Samples,
+    Split,
+    TensorType,
+    Value,
+    product,
+    register,
+    require,
+)
+from graphc.ir.op import broadcast_axes
 from graphc.ir.types import broadcast_shapes
 from graphc.ops.elementwise import FLOATS, check_dtype
+
+
+def _product_splits(result: TensorType, a: TensorType, b: TensorType, trans_a: bool, trans_b: bool) -> Iterator[Split]:
+    """By stack, by row, by column and along the inner axis."""
+    yield from (Split(broadcast_axes(axis, result, a, b), axis) for axis in range(result.rank - 2))
+    yield Split((a.rank - 2 + trans_a, None), result.rank - 2)
+    yield Split((None, b.rank - 1 - trans_b), result.rank - 1)
+    yield Split((a.rank - 1 - trans_a, b.rank - 2 + trans_b), None)
 
 
 @register
@@ -31,7 +54,11 @@ class MatMul(Op):
             rows = product(a.shape[:-1])
             flat_a, flat_dy = a.reshape(rows, a.shape[-1]), dy.reshape(rows, dy.shape[-1])
             return Gemm(trans_b=True)(flat_dy, b).reshape(a.shape), Gemm(trans_a=True)(flat_a, flat_dy)
-        return (dy @ b.swap_axes(-1, -2)).sum_to(a.shape), (a.swap_axes(-1, -2) @ dy).sum_to(b.shape)
+        da, db = TransposedMatMul(trans_b=True)(dy, b), TransposedMatMul(trans_a=True)(a, dy)
+        return da.sum_to(a.shape), db.sum_to(b.shape)
+
+    def splits(self, result: TensorType, a: TensorType, b: TensorType) -> Iterator[Split]:
+        return _product_splits(result, a, b, False, False)
 
     def kernel(self, a: TensorType, b: TensorType) -> Kernel:
         return Kernel("MatMul")
@@ -41,6 +68,44 @@ class MatMul(Op):
         yield cls(), s.normal(2, 3, 4), s.normal(4, 5)
         yield cls(), s.normal(2, 1, 3, 4), s.normal(3, 4, 2)
         yield cls(), s.normal(3, 3), s.normal(2, 3, 3)
+
+
+@register
+class TransposedMatMul(Op):
+    """`MatMul` with the last two axes of either operand swapped."""
+
+    name, operands, differentiable = "transposed_matmul", ("a", "b"), False
+    trans_a: bool = False
+    trans_b: bool = False
+
+    def infer(self, a: TensorType, b: TensorType) -> TensorType:
+        flipped = (
+            x.with_shape(x.shape[:-2] + x.shape[:-3:-1]) if flip else x
+            for x, flip in ((a, self.trans_a), (b, self.trans_b))
+        )
+        return MatMul().infer(*flipped)
+
+    def evaluate(self, a: Array, b: Array) -> Any:
+        return (a.mT if self.trans_a else a) @ (b.mT if self.trans_b else b)
+
+    def expand(self, a: Value, b: Value) -> Value:
+        return (a.swap_axes(-1, -2) if self.trans_a else a) @ (b.swap_axes(-1, -2) if self.trans_b else b)
+
+    def splits(self, result: TensorType, a: TensorType, b: TensorType) -> Iterator[Split]:
+        return _product_splits(result, a, b, self.trans_a, self.trans_b)
+
+    @property
+    def has_fused_kernel(self) -> bool:
+        return True
+
+    def kernel(self, *types: TensorType) -> Kernel:
+        return Kernel("FusedMatMul", {"transA": int(self.trans_a), "transB": int(self.trans_b)}, domain="com.microsoft")
+
+    @classmethod
+    def examples(cls, s: Samples) -> Examples:
+        yield cls(True, False), s.normal(2, 4, 3), s.normal(2, 4, 5)
+        yield cls(False, True), s.normal(2, 1, 3, 4), s.normal(3, 2, 4)
+        yield cls(True, True), s.normal(3, 3), s.normal(2, 3, 3)
 
 
 @register
@@ -66,6 +131,13 @@ class Gemm(Op):
         da = Gemm(self.trans_b, True)(b, dy) if self.trans_a else Gemm(False, not self.trans_b)(dy, b)
         db = Gemm(True, self.trans_a)(dy, a) if self.trans_b else Gemm(not self.trans_a, False)(a, dy)
         return (da, db) if bias is None else (da, db, dy.sum(0))
+
+    def splits(self, result: TensorType, a: TensorType, b: TensorType, *bias: TensorType) -> Iterator[Split]:
+        for split in _product_splits(result, a, b, self.trans_a, self.trans_b):
+            if not bias:
+                yield split
+            elif split.result is not None:
+                yield Split((*split.operands, 0 if split.result else None), split.result)
 
     def kernel(self, *types: TensorType) -> Kernel:
         return Kernel("Gemm", {"transA": int(self.trans_a), "transB": int(self.trans_b)})

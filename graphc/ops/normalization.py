@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,6 +20,7 @@ from graphc.ir import (
     register,
     require,
 )
+from graphc.ops.activations import Relu
 from graphc.ops.elementwise import FLOATS, Sqrt, check_dtype
 
 
@@ -33,6 +34,66 @@ def moments(x: Value, axes: tuple[int, ...]) -> tuple[Value, Value, Value]:
     mean = x.mean(axes, keepdims=True)
     centred = x - mean
     return mean, centred, (centred * centred).mean(axes, keepdims=True)
+
+
+class Statistics(NamedTuple):
+    """A batch's statistics, one value a channel, shaped to broadcast against it."""
+
+    centre: Value  # near the mean
+    centred: Value  # the batch less `centre`
+    offset: Value | None  # the mean less `centre`; None if they are the same
+    variance: Value  # biased
+
+    @property
+    def mean(self) -> Value:
+        return self.centre if self.offset is None else self.centre + self.offset
+
+    def shifted(self, shift: Value, factor: Value) -> Value:
+        """The constant term of `(x - mean) * factor + shift`, written in terms of `centred`."""
+        return shift if self.offset is None else shift - self.offset * factor
+
+
+def statistics(x: Value) -> Statistics:
+    """Images are centred on an estimate, so that centring need not wait for a sweep over the whole batch.
+
+    The offset that is left also corrects the rounding of a large mean.
+    """
+    axes = batch_axes(x.rank)
+    if x.rank == 2:
+        mean, centred, variance = moments(x, axes)
+        return Statistics(mean, centred, None, variance)
+    centre = ChannelCentre()(x)
+    centred = x - centre
+    offset = centred.mean(axes, keepdims=True)
+    return Statistics(centre, centred, offset, Relu()((centred * centred).mean(axes, keepdims=True) - offset * offset))
+
+
+@register
+class ChannelCentre(Op):
+    """Each channel's mean over the first 1/32 of the batch. No gradient passes: any value near the mean would serve.
+
+    It is within sqrt(32) standard deviations of the mean, whatever the data, which bounds the cancellation.
+    """
+
+    name, share = "channel_centre", 32
+
+    def infer(self, x: TensorType) -> TensorType:
+        _check_channels(self.name, x, ())
+        return x.with_shape(dim if axis == 1 else 1 for axis, dim in enumerate(x.shape))
+
+    def evaluate(self, x: Array) -> Any:
+        return x[: -(-len(x) // self.share)].mean(batch_axes(x.ndim), keepdims=True)
+
+    def gradient(self, y: Value, dy: Value, x: Value) -> Gradients:
+        return [None]
+
+    def expand(self, x: Value) -> Value:
+        return x.slice(0, 0, -(-int(x.shape[0]) // self.share)).mean(batch_axes(x.rank), keepdims=True)
+
+    @classmethod
+    def examples(cls, s: Samples) -> Examples:
+        yield cls(), s.normal(3, 2, 4)
+        yield cls(), s.normal(40, 3, 2, 2)
 
 
 def _check_channels(name: str, x: TensorType, vectors: tuple[TensorType, ...]) -> None:
@@ -106,17 +167,19 @@ class BatchNormTraining(Op):
         return BatchNorm(self.eps).evaluate(x, scale, shift, x.mean(axes), x.var(axes))
 
     def expand(self, x: Value, scale: Value, shift: Value) -> Value:
-        _, centred, variance = moments(x, batch_axes(x.rank))
-        return centred * (scale.along(1, x.rank) / Sqrt()(variance + self.eps)) + shift.along(1, x.rank)
+        batch = statistics(x)
+        factor = scale.along(1, x.rank) / Sqrt()(batch.variance + self.eps)
+        return batch.centred * factor + batch.shifted(shift.along(1, x.rank), factor)
 
     def gradient(self, y: Value, dy: Value, x: Value, scale: Value, shift: Value) -> Gradients:
-        axes = batch_axes(x.rank)
-        count = product(x.shape[axis] for axis in axes)
-        _, centred, variance = moments(x, axes)
-        spread = Sqrt()(variance + self.eps)
+        axes, batch = batch_axes(x.rank), statistics(x)
+        spread = Sqrt()(batch.variance + self.eps)
+        factor = scale.along(1, x.rank) / spread
         dshift = dy.sum(axes, keepdims=True)
-        dscale = (dy * centred).sum(axes, keepdims=True) / spread
-        dx = (dy - dshift / count - centred * (dscale / spread / count)) * (scale.along(1, x.rank) / spread)
+        dscale = batch.shifted((dy * batch.centred).sum(axes, keepdims=True), dshift) / spread
+        share = factor / -int(product(x.shape[axis] for axis in axes))
+        slope = dscale / spread * share
+        dx = dy * factor + (batch.centred * slope + batch.shifted(dshift * share, slope))
         return dx, dscale.reshape(scale.shape), dshift.reshape(shift.shape)
 
     @classmethod

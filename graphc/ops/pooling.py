@@ -51,8 +51,7 @@ class MaxPool(Pool):
         return self.windows(x, -np.inf).max(0)
 
     def gradient(self, y: Value, dy: Value, x: Value) -> Gradients:
-        winners = MaxPoolIndices(self.strides, self.pads, self.dilations, self.kernel_shape)(x)
-        return [scatter_rows(x.type.with_shape([x.type.size]), 0, winners, dy).reshape(x.shape)]
+        return [MaxPoolGrad(self.strides, self.pads, self.dilations, self.kernel_shape)(x, dy)]
 
     def kernel(self, x: TensorType) -> Kernel:
         return Kernel("MaxPool", self.geometry())
@@ -79,6 +78,32 @@ class MaxPoolIndices(Pool):
 
     def scratch(self, result: TensorType, x: TensorType) -> int:
         return result.nbytes // 2  # the maxima, which nobody reads
+
+
+@register
+class MaxPoolGrad(Pool):
+    """Each element of `dy`, added at its window's first maximum. It is an op so that lowering can choose its form."""
+
+    name, operands, stepwise, differentiable = "max_pool_grad", ("x", "dy"), True, False
+
+    def _winners(self) -> MaxPoolIndices:
+        return MaxPoolIndices(self.strides, self.pads, self.dilations, self.kernel_shape)
+
+    def infer(self, x: TensorType, *dy: TensorType) -> TensorType:
+        require(dy == (super().infer(x),), f"{dy} is not the gradient of a pooling of {x}")
+        return x
+
+    def evaluate(self, x: Array, dy: Array) -> Any:
+        return np.bincount(self._winners().evaluate(x).ravel(), dy.ravel(), x.size).reshape(x.shape)
+
+    def expand(self, x: Value, dy: Value) -> Value:
+        return scatter_rows(x.type.with_shape([x.type.size]), 0, self._winners()(x), dy).reshape(x.shape)
+
+    @classmethod
+    def examples(cls, s: Samples) -> Examples:
+        for op, x in ((op, x[0]) for op, *x in super().examples(s)):
+            assert isinstance(op, Pool)
+            yield op, x, s.normal(*op.windows(x, 0).shape[1:])
 
 
 @register

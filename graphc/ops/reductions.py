@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -16,6 +16,7 @@ from graphc.ir import (
     Kernel,
     Op,
     Samples,
+    Split,
     TensorType,
     Value,
     f32,
@@ -57,6 +58,12 @@ class Reduction(Op):
 
     def expand(self, x: Value) -> Value | None:
         return x.emitter.full(self.infer(x.type), self.identity(x.dtype)) if x.type.size == 0 else None
+
+    def splits(self, result: TensorType, x: TensorType) -> Iterator[Split]:
+        kept = [axis for axis in range(x.rank) if axis not in self.axes]
+        yield from (Split((axis,), axis if self.keepdims else index) for index, axis in enumerate(kept))
+        if isinstance(self, ReduceSum):
+            yield from (Split((axis,), None) for axis in self.axes)
 
     def kernel(self, x: TensorType) -> Kernel:
         return Kernel(self.onnx, {"keepdims": int(self.keepdims)}, [0, np.array(self.axes, np.int64)])

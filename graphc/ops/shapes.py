@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from graphc.ir import (
     Samples,
     Shape,
     Sizes,
+    Split,
     TensorType,
     Value,
     f32,
@@ -27,9 +29,10 @@ from graphc.ir import (
     require,
     static,
 )
+from graphc.ir.op import broadcast_axes
 from graphc.ir.types import broadcast_shapes
 from graphc.ops.elementwise import check_dtype
-from graphc.ops.indexing import scatter_rows
+from graphc.ops.indexing import Gather, scatter_rows
 
 
 def _ints(*values: int) -> Array:
@@ -53,6 +56,14 @@ class Reshape(Op):
 
     def view(self, x: TensorType) -> int:
         return 0
+
+    def splits(self, result: TensorType, x: TensorType) -> Iterator[Split]:
+        """Axes correspond if as many elements lie before them. A cut must fall on whole elements of both."""
+        old, new = ({product(t.shape[:axis]): axis for axis in range(t.rank)} for t in (x, result))
+        return (Split((axis,), new[outer]) for outer, axis in old.items() if outer in new)
+
+    def part(self, result: TensorType) -> Op:
+        return Reshape(result.shape)
 
     def kernel(self, x: TensorType) -> Kernel:
         empty = 0 in self.shape
@@ -105,6 +116,12 @@ class Broadcast(Op):
     def gradient(self, y: Value, dy: Value, x: Value) -> Gradients:
         return [dy.sum_to(x.shape)]
 
+    def splits(self, result: TensorType, x: TensorType) -> Iterator[Split]:
+        return (Split(broadcast_axes(axis, result, x), axis) for axis in range(result.rank))
+
+    def part(self, result: TensorType) -> Op:
+        return Broadcast(result.shape)
+
     def kernel(self, x: TensorType) -> Kernel:
         return Kernel("Expand", inputs=[0, Sizes(self.shape)])
 
@@ -143,6 +160,9 @@ class Slice(Op):
         after = int(x.shape[self.axis]) - self.start - self.count
         return [pad_axes(dy, {self.axis: (self.start, after)})]
 
+    def splits(self, result: TensorType, x: TensorType) -> Iterator[Split]:
+        return (Split((axis,), axis) for axis in range(x.rank) if axis != self.axis)
+
     def view(self, x: TensorType) -> int | None:
         if self.step != 1 or not x.is_static or product(x.shape[: self.axis]) != 1:
             return None
@@ -179,6 +199,12 @@ class Concat(Op):
     def gradient(self, y: Value, dy: Value, *xs: Value) -> Gradients:
         ends = np.cumsum([0, *static(x.shape[self.axis] for x in xs)]).tolist()
         return [dy.slice(self.axis, ends[i], ends[i + 1]) for i in range(len(xs))]
+
+    def joins(self, *xs: TensorType) -> bool:
+        return product(xs[0].shape[: self.axis]) == 1
+
+    def splits(self, result: TensorType, *xs: TensorType) -> Iterator[Split]:
+        return (Split((axis,) * len(xs), axis) for axis in range(result.rank) if axis != self.axis)
 
     def kernel(self, *xs: TensorType) -> Kernel:
         return Kernel("Concat", {"axis": self.axis})
@@ -224,6 +250,9 @@ class Pad(Op):
                 x = x.emitter.emit(Concat(axis), *before, x, *after)
         return x
 
+    def splits(self, result: TensorType, x: TensorType) -> Iterator[Split]:
+        return (Split((axis,), axis) for axis in range(x.rank) if x.shape[axis] == result.shape[axis])
+
     def kernel(self, x: TensorType) -> Kernel:
         return Kernel("Pad", inputs=[0, _ints(*self.before, *self.after), np.array(self.value, np.float32)])
 
@@ -242,6 +271,15 @@ def pad_axes(x: Value, counts: dict[int, tuple[int, int]], value: float = 0.0) -
     for axis, (first, last) in enumerate(pairs):
         x = x.slice(axis, max(-first, 0), min(last, 0) or None)
     return x
+
+
+def permute_rows(x: Value, *perm: int) -> Value:
+    """Transpose the leading axes. `Gather` moves whole rows on all threads, which `Transpose` does not."""
+    leading, rest = static(x.shape[: len(perm)]), x.shape[len(perm) :]
+    order = np.arange(math.prod(leading)).reshape(leading).transpose(perm)
+    if (order.ravel() == np.arange(order.size)).all():
+        return x.reshape(*order.shape, *rest)
+    return Gather(0)(x.reshape(order.size, *rest), x.emitter.constant(order))
 
 
 @register

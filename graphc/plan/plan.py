@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -47,9 +48,13 @@ class Plan:
         return buffer.variable, buffer.offset + place.offset
 
     def runs_kernel(self, node: Node) -> bool:
-        """Leaves and empty tensors need no kernel, nor does a view or a write whose data is already in place."""
+        """Leaves and empty tensors need no kernel, nor does a view, a join or a write whose data is in place."""
         if isinstance(node.op, Leaf) or not node.type.nbytes:
             return False
+        if node.op.joins(*node.input_types):
+            buffer, start = self.places[node]
+            starts = itertools.accumulate((x.type.nbytes for x in node.inputs), initial=start)
+            return any(self.places.get(x) != (buffer, at) for x, at in zip(node.inputs, starts, strict=False))
         offset = 0 if isinstance(node.op, Assign) else node.op.view(*node.input_types)
         if offset is None or node.reads[0] not in self.places:
             return True

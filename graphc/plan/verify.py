@@ -44,6 +44,13 @@ class _Replay:
         self.plan = plan
         self.memory: defaultdict[str | None, _Bytes] = defaultdict(_Bytes)
         self.writers: dict[Node, Node] = {}
+        self.joined: dict[Node, Node] = {}  # writers whose bytes have become part of a larger value
+
+    def writer(self, node: Node) -> Node:
+        writer = self.writers[node]
+        while writer in self.joined:
+            writer = self.joined[writer]
+        return writer
 
     def extent(self, node: Node) -> tuple[str | None, int, int]:
         space, start = self.plan.address(node)
@@ -77,13 +84,18 @@ class _Replay:
     def read(self, node: Node) -> None:
         if not node.is_constant and node.type.nbytes:
             space, start, end = self.extent(node)
-            require(self.memory[space].holds(start, end, self.writers[node]), f"its {node.describe()} was overwritten")
+            require(self.memory[space].holds(start, end, self.writer(node)), f"its {node.describe()} was overwritten")
 
     def step(self, node: Node) -> None:
         for operand in node.reads:
             self.read(operand)
         if not self.plan.runs_kernel(node):
-            if node.reads and node.type.nbytes:
+            if node.type.nbytes and node.op.joins(*node.input_types):
+                for operand in (x for x in node.inputs if x.type.nbytes):
+                    require(self.extent(self.writer(operand)) == self.extent(operand), "it joins a part of a value")
+                    self.joined[self.writer(operand)] = node
+                self.write(node)
+            elif node.reads and node.type.nbytes:
                 self.writers[node] = self.writers[node.reads[0]]
             return
         space, start, end = self.extent(node)

@@ -70,7 +70,7 @@ def gradient_cases(cls):
             yield forward, autodiff(forward, Log(), inputs=floats), feeds, floats
 
 
-DIFFERENTIABLE = [cls for cls in COMPUTED if cls.differentiable and cls.name != "stop_gradient"]
+DIFFERENTIABLE = [cls for cls in COMPUTED if cls.differentiable and cls.name not in ("stop_gradient", "channel_centre")]
 
 
 @each(DIFFERENTIABLE)

@@ -3,12 +3,22 @@
 A run takes its inputs from host arrays and returns a host array, so copies count for all alike.
 """
 
+import os
+from functools import partial
+
 import numpy as np
 
-RATE = 0.01
+RATES = {"sgd": 0.01, "momentum": 0.01, "adam": 1e-3}
 
 
-def graphc(case, feeds, device, threads, cuda_graph=False):
+def training(optimizer):
+    import graphc as gc
+
+    optimizers = {"sgd": gc.SGD, "momentum": partial(gc.SGD, momentum=0.9), "adam": gc.Adam}
+    return gc.Train(optimizer=optimizers[optimizer](RATES[optimizer])) if optimizer else None
+
+
+def graphc(case, feeds, device, threads, **options):
     import graphc as gc
     import graphc.driver.api
     import graphc.frontend.language.program
@@ -18,11 +28,14 @@ def graphc(case, feeds, device, threads, cuda_graph=False):
     quiet()
 
     def build():
-        optimizers = {"sgd": gc.SGD(RATE), "momentum": gc.SGD(RATE, momentum=0.9), "adam": gc.Adam(1e-3)}
-        train = gc.Train(optimizer=optimizers[case["optimizer"]]) if case["optimizer"] else None
-        model = gc.load(case["source"], case["dims"], case["weights"])
-        program = gc.compile(model, device, threads, train=train, cuda_graph=cuda_graph)
-        return lambda: next(iter(program.run(feeds).values()))
+        model = gc.load(case["source"], case["dims"], None if case["source"] == case["onnx"] else case["weights"])
+        program = gc.compile(model, device, threads, train=training(case["optimizer"]), **options)
+
+        def run():
+            return next(iter(program.run(feeds).values()))
+
+        run.planned_bytes = program.report.total_bytes
+        return run
 
     return build
 
@@ -45,7 +58,23 @@ def onnxruntime(case, feeds, device, threads):
     return build
 
 
-def pytorch(case, feeds, device, threads, channels_last=False):
+def openvino(case, feeds, device, threads):
+    import openvino as ov
+
+    def build():
+        core = ov.Core()
+        model = core.read_model(case["onnx"])
+        model.reshape({name: x.shape for name, x in feeds.items()})
+        settings = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY"}
+        request = core.compile_model(model, "CPU", settings).create_infer_request()
+        return lambda: request.infer(feeds)[0]
+
+    return build
+
+
+def pytorch(case, feeds, device, threads, channels_last=False, compiled=False, checkpointed=False):
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.path.join(case["folder"], "inductor")  # so that compiling is cold
+    os.environ["TORCHINDUCTOR_FREEZING"] = str(int(not case["optimizer"]))
     import torch
     import torch._dynamo  # the optimizers import it at their first use
     from safetensors.numpy import load_file
@@ -57,15 +86,29 @@ def pytorch(case, feeds, device, threads, channels_last=False):
         torch.backends.cudnn.allow_tf32, torch.backends.cudnn.benchmark = False, True
         layout = torch.channels_last if channels_last and feeds["image"].ndim == 4 else torch.contiguous_format
         net = torch_models.with_weights(getattr(torch_models, case["model"])(), load_file(case["weights"]))
-        net = net.to(device, memory_format=layout)
+        net = net.to(device, memory_format=layout).train(bool(case["optimizer"]))
+        if checkpointed:
+            torch_models.checkpoint_blocks(net)
+
+        def forward(image, label=None):
+            return net(image) if label is None else torch.nn.functional.cross_entropy(net(image), label)
+
+        forward = torch.compile(forward, dynamic=False) if compiled else forward
+
+        def inputs():
+            image, *label = (torch.from_numpy(x).to(device) for x in feeds.values())
+            return image.contiguous(memory_format=layout), *label
+
+        if not case["optimizer"]:
+            return torch.no_grad()(lambda: forward(*inputs()).cpu().numpy())
+        rate = RATES[case["optimizer"]]
         if case["optimizer"] == "adam":
-            optimizer = torch.optim.Adam(net.parameters(), 1e-3, fused=True)
+            optimizer = torch.optim.Adam(net.parameters(), rate, fused=True)
         else:
-            optimizer = torch.optim.SGD(net.parameters(), RATE, 0.9 * (case["optimizer"] == "momentum"))
+            optimizer = torch.optim.SGD(net.parameters(), rate, 0.9 * (case["optimizer"] == "momentum"), fused=True)
 
         def step():
-            image, label = (torch.from_numpy(feeds[name]).to(device) for name in ("image", "label"))
-            loss = torch.nn.functional.cross_entropy(net(image.contiguous(memory_format=layout)), label)
+            loss = forward(*inputs())
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
@@ -76,10 +119,46 @@ def pytorch(case, feeds, device, threads, channels_last=False):
     return build
 
 
+def jax(case, feeds, device, threads):
+    if device == "cpu" and hasattr(os, "sched_setaffinity"):  # it has no setting for threads, and takes every core
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:threads])
+    os.environ |= {
+        "JAX_PLATFORMS": device,
+        "JAX_DEFAULT_MATMUL_PRECISION": "highest",
+        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+    }
+    from safetensors.numpy import load_file
+
+    from tools import jax_models
+
+    def build():
+        model, optimizer = getattr(jax_models, case["model"]), case["optimizer"]
+        state, step = jax_models.training_step(model, load_file(case["weights"]), optimizer, RATES[optimizer])
+
+        def run():
+            nonlocal state
+            state, loss = step(state, feeds["image"], feeds["label"])
+            return np.asarray(loss)
+
+        return run
+
+    return build
+
+
 ENGINES = {
     "graphc": graphc,
-    "graphc-replay": lambda *arguments: graphc(*arguments, cuda_graph=True),
+    "graphc-replay": partial(graphc, cuda_graph=True),
     "onnxruntime": onnxruntime,
+    "openvino": openvino,
     "pytorch": pytorch,
-    "pytorch-channels-last": lambda *arguments: pytorch(*arguments, channels_last=True),
+    "pytorch-channels-last": partial(pytorch, channels_last=True),
+    "torch.compile": partial(pytorch, channels_last=True, compiled=True),
+    "pytorch-checkpointed": partial(pytorch, channels_last=True, checkpointed=True),
+    "jax": jax,
 }
+
+
+def engine(name):
+    """`graphc@512MiB` is graphc under that memory budget."""
+    base, _, budget = name.partition("@")
+    return partial(graphc, memory_budget=budget) if budget else ENGINES[base]

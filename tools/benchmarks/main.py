@@ -11,7 +11,8 @@ from pathlib import Path
 
 import numpy as np
 
-from tools.benchmarks.worker import serve
+from tools.benchmarks.commands import compile_times
+from tools.benchmarks.worker import gemm_rate, serve
 from tools.benchmarks.workloads import WORKLOADS, prepare
 
 SETTLE_SECONDS = 0.1  # lets the last engine's threads stop spinning
@@ -27,14 +28,17 @@ def check_equal(workload, reports):
 
 
 def measure(workload, options):
-    engines = workload.engines + ["graphc-replay"] * (options.device == "cuda")
+    engines = ["graphc", *workload.peers]
+    if options.device == "cuda":
+        engines = [engine for engine in engines if engine != "openvino"] + ["graphc-replay"]
+    engines = [engine for engine in engines if engine not in options.without]
     context, pipes, reports, processes = multiprocessing.get_context("spawn"), {}, {}, []
     with tempfile.TemporaryDirectory() as folder:
         case = prepare(workload, Path(folder))
         for engine in engines:
             pipes[engine], theirs = context.Pipe()
             arguments = (theirs, engine, case, options.device, options.threads)
-            processes.append(context.Process(target=serve, args=arguments, daemon=True))
+            processes.append(context.Process(target=serve, args=arguments))
             processes[-1].start()
             theirs.close()
             reports[engine] = pipes[engine].recv()
@@ -53,7 +57,8 @@ def measure(workload, options):
         ratios = [theirs / ours for theirs, ours in zip(times[best], times[engine], strict=True)]
         del report["results"]
         report |= {"seconds": statistics.median(times[engine]), "speed": statistics.median(ratios)}
-        report |= {"speed_range": [min(ratios), max(ratios)]}
+        share = case["operations"] / report["seconds"] / options.gemm_rate
+        report |= {"speed_range": [min(ratios), max(ratios)], "gemm_share": share}
     return reports
 
 
@@ -62,28 +67,49 @@ def main():
 
     parser = argparse.ArgumentParser(prog="tools/bench", description=__doc__)
     names = [*dict.fromkeys(w.group for w in WORKLOADS), *(w.name for w in WORKLOADS)]
-    parser.add_argument("workloads", nargs="*", default=["inference"], help=f"any of: {', '.join(names)}")
+    parser.add_argument("workloads", nargs="*", default=["inference", "training"], help=f"any of: {', '.join(names)}")
     parser.add_argument("--device", default="auto", choices=["auto", "cpu", "cuda"])
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--seconds", type=float, default=0.5, help="the least time an engine runs in a round")
     parser.add_argument("--json", type=Path, help="also write the figures here")
+    parser.add_argument("--chart", type=Path, help="also draw them here, as .svg or .png")
+    parser.add_argument("--without", action="append", default=[], metavar="ENGINE", help="leave out a peer")
     options = parser.parse_args()
     if unknown := set(options.workloads) - set(names):
         parser.error(f"unknown workloads: {', '.join(unknown)}")
     options.device = choose_device(options.device).kind
-    print(f"float32 on {options.device}, {options.threads} threads; speed is a multiple of the fastest peer's")
-    print(f"{'workload':24}{'engine':24}{'ms':>9}{'speed':>8}{'range':>13}{'ready s':>9}{'RSS MiB':>9}")
+    options.gemm_rate = gemm_rate(options.device, options.threads)
+    print(f"float32 on {options.device}, {options.threads} threads, GEMM at {options.gemm_rate / 1e9:.0f} GFLOP/s")
+    print("speed is a multiple of the fastest peer's; the share of GEMM counts the textbook's operations")
+    print(
+        f"{'workload':24}{'engine':24}{'ms':>9}{'speed':>8}{'range':>13}{'of GEMM':>9}{'ready s':>9}{'RSS MiB':>9}{'planned':>9}"
+    )
     figures = {}
     for workload in (w for w in WORKLOADS if {w.group, w.name} & set(options.workloads)):
         figures[workload.name] = measure(workload, options)
         for engine, r in figures[workload.name].items():
-            speed = "{:>7.2f}x{:>8.2f}-{:.2f}".format(r["speed"], *r["speed_range"])
-            costs = f"{r['ready_seconds']:>9.1f}{r['growth_bytes'] / 2**20:>9.0f}"
-            print(f"{workload.name:24}{engine:24}{r['seconds'] * 1e3:>9.2f}{speed}{costs}", flush=True)
+            speed = "{:>7.2f}x{:>8.2f}-{:.2f}{:>9.0%}".format(r["speed"], *r["speed_range"], r["gemm_share"])
+            sizes = "".join(f"{size / 2**20:>9.0f}" for size in (r["growth_bytes"], r["planned_bytes"]) if size)
+            print(
+                f"{workload.name:24}{engine:24}{r['seconds'] * 1e3:>9.2f}{speed}{r['ready_seconds']:>9.1f}{sizes}",
+                flush=True,
+            )
+    commands = compile_times(options.rounds) if "compile" in options.workloads else {}
+    for name, seconds in commands.items():
+        print(f"{name} of ResNet-50: {seconds:.2f} s")
     if options.json:
-        options.json.write_text(json.dumps({"device": options.device, "threads": options.threads, "figures": figures}))
+        machine = {"device": options.device, "threads": options.threads, "gemm_rate": options.gemm_rate}
+        options.json.write_text(json.dumps(machine | {"figures": figures, "commands": commands}, indent=1))
+    if options.chart:
+        from tools.benchmarks.chart import save
+
+        save(figures, options.chart)
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    finally:  # they are no daemons, since torch.compile starts processes of its own
+        for child in multiprocessing.active_children():
+            child.kill()

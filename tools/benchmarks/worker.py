@@ -3,11 +3,12 @@
 import re
 import statistics
 import time
+import timeit
 from pathlib import Path
 
 import numpy as np
 
-from tools.benchmarks.engines import ENGINES
+from tools.benchmarks.engines import engine
 
 
 def _memory(field):
@@ -17,14 +18,31 @@ def _memory(field):
     return int(found[1]) * 1024 if found else 0
 
 
-def serve(pipe, engine, case, device, threads):
-    build = ENGINES[engine](case, dict(np.load(case["feeds"])), device, threads)
+def gemm_rate(device, threads):
+    """Operations a second in a large product on onnxruntime, at best: what this machine can do."""
+    import graphc as gc
+
+    size, products = (1024, 8) if device == "cpu" else (4096, 16)
+
+    def chain(b):
+        x = w = b.param("w", gc.f32[size, size], 1 / size) * b.input("x", gc.f32[()])
+        for _ in range(products):
+            x = x @ w
+        return {"y": x[0, 0]}
+
+    program = gc.compile(gc.load(chain), device, threads)
+    return 2 * products * size**3 / min(timeit.repeat(lambda: program.run({"x": 1.0}), repeat=15, number=1))
+
+
+def serve(pipe, name, case, device, threads):
+    build = engine(name)(case, dict(np.load(case["feeds"])), device, threads)
     before, start = _memory("VmRSS"), time.perf_counter()
     run = build()
     results = [run()]
     ready = time.perf_counter() - start
     results += [run(), run()]
-    pipe.send({"results": results, "ready_seconds": ready, "growth_bytes": _memory("VmHWM") - before})
+    memory = {"growth_bytes": _memory("VmHWM") - before, "planned_bytes": getattr(run, "planned_bytes", None)}
+    pipe.send({"results": results, "ready_seconds": ready, **memory})
     while seconds := pipe.recv():
         times, end = [], time.perf_counter() + seconds
         while not times or time.perf_counter() < end:

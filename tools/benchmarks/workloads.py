@@ -1,44 +1,80 @@
 """What is measured. A workload's files are written once, and every engine reads the same ones."""
 
+import math
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from tools import onnx_models
+from tools.benchmarks.engines import training
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
+PYTORCH = ("pytorch", "pytorch-channels-last", "torch.compile")
+BUDGETS = tuple(f"graphc@{size}MiB" for size in (1024, 768, 640, 512))
 
 
 @dataclass(frozen=True)
 class Workload:
-    group: str  # inference, imported or training
+    group: str
     model: str
+    peers: tuple[str, ...]
     batch: int = 1
     optimizer: str = ""  # sgd, momentum or adam
 
     @property
     def name(self):
-        return f"{self.model}{'-train' * bool(self.optimizer)}-{self.batch}"
-
-    @property
-    def engines(self):
-        return ["graphc", "pytorch", "pytorch-channels-last"] if self.optimizer else ["graphc", "onnxruntime"]
+        kind = "-budget" if self.group == "budget" else "-train" * bool(self.optimizer)
+        return f"{self.model}{kind}-{self.batch}"
 
 
 WORKLOADS = [
-    *(Workload("inference", "resnet50", batch) for batch in (1, 16)),
-    *(Workload("imported", f"light_{name}") for name in onnx_models.LIGHT),
-    Workload("imported", "minilm", 4),
-    Workload("training", "bn_convnet", 32, "sgd"),
-    Workload("training", "bn_convnet", 256, "sgd"),
-    Workload("training", "resnet9", 16, "momentum"),
-    Workload("training", "mlp", 32, "adam"),
+    *(Workload("inference", "resnet50", ("onnxruntime", "openvino", *PYTORCH), batch) for batch in (1, 16)),
+    *(Workload("imported", f"light_{name}", ("onnxruntime",)) for name in onnx_models.LIGHT),
+    Workload("imported", "minilm", ("onnxruntime",), 4),
+    Workload("training", "bn_convnet", (*PYTORCH, "jax"), 32, "sgd"),
+    Workload("training", "bn_convnet", (*PYTORCH, "jax"), 256, "sgd"),
+    Workload("training", "resnet9", (*PYTORCH, "jax"), 16, "momentum"),
+    Workload("training", "plain_cnn", (*PYTORCH, "jax"), 64, "momentum"),
+    Workload("training", "mlp", ("pytorch", "torch.compile", "jax"), 32, "adam"),
+    Workload("compile", "resnet50", PYTORCH, 16, "momentum"),
+    Workload("budget", "resnet50", (*BUDGETS, "pytorch-channels-last", "pytorch-checkpointed"), 16, "momentum"),
 ]
 
 
+def _export_from_pytorch(name, path):
+    import torch
+
+    from tools import torch_models
+
+    torch.manual_seed(0)
+    names = {"input_names": ["image"], "output_names": ["logits"], "dynamic_axes": {"image": {0: "N"}}}
+    with warnings.catch_warnings(action="ignore"):
+        net, image = getattr(torch_models, name)().eval(), torch.zeros(2, 3, 32, 32)
+        torch.onnx.export(net, (image,), path, dynamo=False, do_constant_folding=False, **names)
+
+
+def _operations(model, workload):
+    """The multiplications and additions of the convolutions and matrix products, as the textbook computes them."""
+    from graphc.driver.api import compiler_for
+
+    compiler, total = compiler_for(model, "portable", train=training(workload.optimizer)), 0
+    for node in compiler.graph.bind(compiler.first_sizes).nodes:
+        name, (first, second, *_) = node.op.name, [*node.input_types, None, None]
+        if name in ("conv", "conv_transpose"):
+            total += (node.type if name == "conv" else first).size * math.prod(second.shape[1:])
+        elif name == "conv_weight_grad":
+            total += second.size * math.prod(node.type.shape[1:])
+        elif name in ("gemm", "matmul", "transposed_matmul"):
+            total += node.type.size * first.shape[-1 - getattr(node.op, "trans_a", False)]
+    return 2 * total
+
+
 def prepare(workload, folder):
-    """Write the feeds and the weights, and return where graphc and onnxruntime find the model."""
+    """Write the feeds and the weights, and return where the engines find the model."""
+    from safetensors.numpy import save_file
+
     import graphc as gc
 
     rng, case = np.random.default_rng(0), {"dims": {}, "weights": None}
@@ -49,17 +85,20 @@ def prepare(workload, folder):
         else:
             path, feeds = onnx_models.light_network(workload.model.removeprefix("light_"), folder)
         case |= {"source": str(path), "onnx": str(path)}
+        model = gc.load(path, case["dims"])
     else:
-        from safetensors.numpy import save_file
-
         case = {"source": str(EXAMPLES / f"{workload.model}.dsl"), "dims": {"N": workload.batch}}
         case |= {"weights": str(folder / "weights.safetensors"), "onnx": str(folder / "unfolded.onnx")}
+        if not Path(case["source"]).exists():
+            case["source"] = case["onnx"]
+            _export_from_pytorch(workload.model, case["onnx"])
         model = gc.load(case["source"], case["dims"])
         save_file(model.state_dict(), case["weights"])
         feeds = {"image": rng.standard_normal(model.inputs["image"].bind(case["dims"]).shape, np.float32)}
         if workload.optimizer:
             feeds["label"] = rng.integers(0, 10, workload.batch)
         else:
-            gc.export(model, case["onnx"], disable=["fold-bn"])  # onnxruntime does all of its own optimizing
+            gc.export(model, case["onnx"], disable=["fold-bn"])  # the peers do all of their own optimizing
     np.savez(folder / "feeds.npz", **feeds)
-    return case | {"feeds": str(folder / "feeds.npz"), "model": workload.model, "optimizer": workload.optimizer}
+    case |= {"feeds": str(folder / "feeds.npz"), "folder": str(folder), "operations": _operations(model, workload)}
+    return case | {"model": workload.model, "optimizer": workload.optimizer}

@@ -1,0 +1,46 @@
+"""Arithmetic with one value a channel, and sums over each channel, on blocked images."""
+
+from __future__ import annotations
+
+from graphc.ir import Node, Value, f32, static
+from graphc.ops.blocked import FromBlocked
+from graphc.ops.blocked_channels import BlockedAffine, BlockedDots, BlockedMeans
+from graphc.ops.elementwise import Mul
+from graphc.passes.cpu.layout import blocked, padded
+
+LONGEST_RUN = 1024  # pixels that a kernel adds in sequence
+
+
+def is_per_channel(x: Value, channels: int) -> bool:
+    return (
+        x.rank <= 4 and (1,) * (4 - x.rank) + x.shape == (1, channels, 1, 1) and not isinstance(x.node.op, FromBlocked)
+    )
+
+
+def affine(x: Value, block: int, scale: Value | None, shift: Value | None) -> Value:
+    """`x * scale + shift`. A shift joins the scaling before it."""
+    image = blocked(x, block)
+    vectors = [padded(v.reshape(-1), block, 0) for v in (scale, shift) if v is not None]
+    if scale is not None:
+        return BlockedAffine()(image, *vectors)
+    if image.node.op == BlockedAffine() and len(image.node.inputs) == 2:
+        return BlockedAffine()(*(Value(x.emitter, node) for node in image.node.inputs), *vectors)
+    return BlockedAffine()(image, x.emitter.full(f32[vectors[0].shape], 1), *vectors)
+
+
+def sums(x: Value, block: int, only_use: bool) -> Value:
+    """The sum of each channel. A product that has no other use is never stored."""
+    image = blocked(x, block)
+    pixels = int(x.shape[2] * x.shape[3])
+    wanted = -(-pixels // LONGEST_RUN)
+    chunks = next(count for count in range(wanted, pixels + 1) if pixels % count == 0)
+    match image.node:
+        case Node(Mul(), (a, b)) if only_use and a.type == b.type:
+            parts, weight = BlockedDots(chunks)(Value(x.emitter, a), Value(x.emitter, b)), 1
+        case _:
+            parts, weight = BlockedMeans(chunks)(image), pixels // chunks
+    n, blocks, *_ = static(parts.shape)
+    total = parts.reshape(n, -1).sum(0) if n > 1 else parts
+    total = total.reshape(blocks, chunks, block).sum(1) if chunks > 1 else total
+    total = total.reshape(-1).slice(0, 0, int(x.shape[1]))
+    return total * weight if weight > 1 else total

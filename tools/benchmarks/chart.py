@@ -1,0 +1,39 @@
+"""The chart of a benchmark's figures: python -m tools.benchmarks.chart figures.json chart.svg"""
+
+import json
+import sys
+from pathlib import Path
+
+from matplotlib import rc_context
+from matplotlib.figure import Figure
+
+OURS, THEIRS = "#1f6feb", "#9aa4af"
+
+
+def draw(figures, path):
+    """One panel a workload, with a bar for each engine's speed."""
+    columns = min(len(figures), 2)
+    rows = -(-len(figures) // columns)
+    figure = Figure(figsize=(4.6 * columns, 1.55 * rows + 0.3), layout="constrained")
+    for index, (name, engines) in enumerate(figures.items(), 1):
+        axes = figure.add_subplot(rows, columns, index)
+        colours = [OURS if engine.startswith("graphc") else THEIRS for engine in engines]
+        bars = axes.barh(list(engines), [report["speed"] for report in engines.values()], color=colours)
+        axes.bar_label(
+            bars, [f"{r['speed']:.2f}x, {r['growth_bytes'] / 2**20:.0f} MiB" for r in engines.values()], padding=3
+        )
+        axes.set(xticks=[], xlim=(0, 1.5 * max(r["speed"] for each in figures.values() for r in each.values())))
+        axes.set_title(name, loc="left", fontweight="bold")
+        axes.invert_yaxis()
+        axes.spines[["top", "right", "bottom"]].set_visible(False)
+    figure.supxlabel("speed as a multiple of the fastest peer's, and growth of the process's memory", fontsize=9)
+    figure.savefig(path, metadata={"Date": None} if str(path).endswith(".svg") else None)
+
+
+def save(figures, path):
+    with rc_context({"font.size": 9, "svg.fonttype": "none", "svg.hashsalt": "graphc"}):
+        draw(figures, path)
+
+
+if __name__ == "__main__":
+    save(json.loads(Path(sys.argv[1]).read_text())["figures"], sys.argv[2])
