@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from graphc.arrays import read_array
-    from graphc.driver.api import compile, export, open
+    from graphc.driver.api import compile, export, max_batch, open
     from graphc.driver.loading import load
     from graphc.driver.program import Program
     from graphc.driver.step import Step
@@ -24,7 +24,7 @@ __version__ = "0.1.0"
 
 # Each name is imported at its first use, so that `graphc --help` loads neither onnx nor onnxruntime.
 _HOMES = {
-    "driver.api": ("compile", "export", "open"),
+    "driver.api": ("compile", "export", "max_batch", "open"),
     "driver.loading": ("load",),
     "driver.program": ("Program",),
     "driver.step": ("Step",),
@@ -41,8 +41,8 @@ _HOMES = {
 }
 __all__ = [
     "MSE", "SGD", "Adam", "AdamW", "Builder", "CrossEntropy", "GraphcError", "Model", "Program", "Report", "Step",
-    "Train", "Value", "boolean", "compile", "depend", "export", "f32", "fit", "i32", "i64", "init", "load", "nn",
-    "open", "read_array",
+    "Train", "Value", "boolean", "compile", "depend", "export", "f32", "fit", "i32", "i64", "init", "load",
+    "max_batch", "nn", "open", "read_array",
 ]  # fmt: skip
 
 

@@ -75,6 +75,11 @@ def replacing(path: PathLike) -> Iterator[Path]:
         raise GraphcError(f"cannot write {path}: {error.strerror or error}") from None
 
 
+def write_text(path: PathLike, text: str) -> None:
+    with replacing(path) as temporary:
+        temporary.write_text(text, "utf-8", "backslashreplace")
+
+
 def check_output(path: PathLike, *sources: PathLike | None) -> None:
     """Refuse, before any work, an output that cannot be written or that would replace a source."""
     target = as_path(path)

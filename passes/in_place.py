@@ -60,9 +60,17 @@ def _updates_in_place(plan: Plan) -> dict[Node, int]:
     homes: dict[Node, int] = {}
     for write, readers in readers_before_writes(graph).items():
         old, new = write.inputs
-        if uses[new] > 1 or new.is_constant or isinstance(new.op, Assign) or not _has_own_buffer(plan, new):
-            continue
-        storage = places[write].buffer
-        if all(steps[x] <= steps[new] for x in (old, *readers)) and _may_overwrite(new, storage, places):
-            homes[new] = storage
+        storage, ready = places[write].buffer, max(steps[x] for x in (old, *readers))
+        # Each kernel that leads to it in place can work there too, once the old version has been read.
+        chain = [new]
+        for node in chain:
+            movable = uses[node] == 1 and not node.is_constant and not isinstance(node.op, Assign)
+            if (
+                movable
+                and _has_own_buffer(plan, node)
+                and steps[node] >= ready
+                and _may_overwrite(node, storage, places)
+            ):
+                homes[node] = storage
+                chain += [x for i, x in enumerate(node.inputs) if i in node.op.in_place and x.type == node.type][:1]
     return homes

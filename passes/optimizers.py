@@ -21,11 +21,12 @@ from graphc.ops.elementwise import Maximum, Sqrt
 from graphc.ops.shapes import Concat
 
 Rate = float | Iterable[float] | Callable[[int], float]
+LARGEST = float(np.finfo(np.float32).max)
 
 
 def checked_rate(value: Any) -> float:
     with contextlib.suppress(TypeError, ValueError):
-        if not isinstance(value, str) and 0 <= float(value) <= float(np.finfo(np.float32).max):
+        if not isinstance(value, str) and 0 <= float(value) <= LARGEST:
             return float(value)
     raise GraphcError(f"the learning rate must be a finite number from 0, not {value!r:.60}")
 
@@ -94,7 +95,7 @@ class Optimizer:
     def decay(self) -> float:
         return float(getattr(self, "weight_decay", 0.0))
 
-    @property
+    @cached_property
     def _listed(self) -> bool:
         return (
             isinstance(self.lr, Iterable)

@@ -32,13 +32,15 @@ from graphc.passes.guard_extremes import guard_extremes
 from graphc.passes.in_place import in_place
 from graphc.passes.insert_copies import insert_copies
 from graphc.passes.optimizers import Optimizer
+from graphc.passes.rematerialize import Order, Program, ladder, rematerialize
 from graphc.passes.reuse import reuse
 from graphc.passes.rewrite import Log
 from graphc.passes.schedule import schedule
 from graphc.passes.select_algorithms import select_algorithms
 from graphc.passes.simplify import simplify
 from graphc.passes.tile_batch import tile_batch
-from graphc.plan import Plan
+from graphc.passes.tune_sweeps import tune_sweeps
+from graphc.plan import Plan, Report
 from graphc.plan.verify import verify_plan
 
 GRAPH_PASSES: dict[str, Callable[..., Graph]] = {
@@ -58,13 +60,16 @@ GRAPH_PASSES: dict[str, Callable[..., Graph]] = {
     "guard-extremes": guard_extremes,
     "select-algorithms": select_algorithms,
     "block-layout": block_layout,
+    "tune-sweeps": tune_sweeps,
     "tile-batch": tile_batch,
     "fuse-convolutions": fuse_convolutions,
     "insert-copies": insert_copies,
     "schedule": schedule,
+    "rematerialize": rematerialize,
 }
 PLAN_PASSES: dict[str, Callable[[Plan, Log], Plan]] = {"in-place": in_place, "reuse": reuse}
 FILTER_GROWTH = 16  # allows for a filter in Winograd's form
+ESTIMATE_ERROR = 0.95  # the planned peak can be this far under the one that `rematerialize` counts
 # The rest are needed for a right result.
 OPTIONAL = (
     "simplify",
@@ -75,8 +80,10 @@ OPTIONAL = (
     "absorb-bias",
     "select-algorithms",
     "block-layout",
+    "tune-sweeps",
     "tile-batch",
     "fuse-convolutions",
+    "rematerialize",
     "in-place",
     "reuse",
 )
@@ -157,16 +164,52 @@ class Pipeline:
             graph = self.apply(graph, "guard-extremes")
         if target.block:
             graph = self.apply(graph, "select-algorithms", "block-layout", block=target.block)
-            graph = self.apply(self.apply(graph, "cse", "fuse-convolutions"), "fold-constants", growth=FILTER_GROWTH)
+            graph = self.apply(self.apply(graph, "cse", "fuse-convolutions"), "tune-sweeps", block=target.block)
+            graph = self.apply(graph, "fold-constants", growth=FILTER_GROWTH)
             graph = self.apply(self.apply(self.apply(graph, "tile-batch"), "expand", fused=True), "fuse-convolutions")
         return self.apply(graph, "fold-constants", "cse")
 
-    def plan(self, graph: Graph, alignment: int) -> Plan:
-        plan = assign_buffers(self.apply(graph, "insert-copies", "schedule"), alignment)
-        for name in PLAN_PASSES:
-            plan = self._run(name, plan)
+    def plan(self, graph: Graph, alignment: int, trains: bool = False, budget: int | None = None) -> Plan:
+        """The fastest plan within the budget, or else the smallest. Training always rebuilds what is cheap."""
+        graph = self.apply(graph, "insert-copies", "schedule")
+        shared = len(self.logs)
+        plan: Plan = self._run("reuse", self._place(self.apply(graph, "rematerialize") if trains else graph, alignment))
+        if budget is not None and Report.of(plan).total_bytes > budget and "rematerialize" not in self.disabled:
+            plan, logs = self._fit(graph, budget, plan, self.logs[shared:])
+            self.logs[shared:] = logs
         verify_plan(plan)
         return plan
+
+    def _place(self, graph: Graph, alignment: int) -> Plan:
+        plan: Plan = self._run("in-place", assign_buffers(graph, alignment))
+        return plan
+
+    def _fit(self, graph: Graph, budget: int, plan: Plan, logs: list[Log]) -> tuple[Plan, list[Log]]:
+        """The first rung of the ladder that fits. A rung is packed only if its live bytes leave that possible."""
+        program, first = Program(graph), Report.of(plan)
+        fixed = first.total_bytes - first.arena_bytes
+
+        def attempt(order: Order, most: float) -> tuple[Plan, list[Log]] | None:
+            pipeline = Pipeline(self.disabled)
+            placed = pipeline._place(pipeline.apply(graph, "rematerialize", order=(program, order)), plan.alignment)
+            return (
+                (pipeline._run("reuse", placed), pipeline.logs)
+                if fixed + Report.of(placed).live_peak_bytes <= most
+                else None
+            )
+
+        orders = []
+        for order in ladder(program):
+            orders.append(order)
+            found = attempt(order, budget) if fixed + order.peak * ESTIMATE_ERROR <= budget else None
+            if found and Report.of(found[0]).total_bytes <= budget:
+                return found
+        best, least = (plan, logs), first.total_bytes
+        for order in reversed(orders):
+            found = attempt(order, least) if fixed + order.peak * ESTIMATE_ERROR <= least else None
+            if found and (total := Report.of(found[0]).total_bytes) <= least:
+                best, least = found, total
+        return best
 
     def by_name(self, graph: Graph, names: Iterable[str]) -> Iterable[tuple[str, Graph | Plan]]:
         """The result after each of the named passes, as `graphc opt` and the golden tests run them."""

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from graphc.ir import Constant, Emitter, Graph, Leaf, Node, Op, Operand, Sym, Value
-from graphc.ir.graph import make_node
 
 
 @dataclass
@@ -33,10 +32,10 @@ class Rewriter(Emitter):
 
     def note(self, node: Node) -> None:
         if node.is_constant or (
-            not isinstance(node.op, Leaf)
+            self.constants.issuperset(node.inputs)
+            and not isinstance(node.op, Leaf)
             and not node.op.has_effects
             and node.type.is_static
-            and all(x in self.constants for x in node.inputs)
             and not any(isinstance(value, Sym) for value in node.op.attributes().values())
         ):
             self.constants.add(node)
@@ -71,7 +70,7 @@ def rewrite(graph: Graph, rule: Rule) -> Graph:
     new: dict[Node, Node] = {}
     for old in graph.nodes:
         inputs = tuple(new[x] for x in old.inputs)
-        node = old if inputs == old.inputs else make_node(old.op, inputs, old.origin)
+        node = old if inputs == old.inputs else Node(old.op, inputs, old.type, old.origin)
         r.nodes.append(node)
         r.note(node)
         r.origin = node.origin

@@ -12,7 +12,6 @@ from graphc.passes.rewrite import Log
 from graphc.plan.hazards import readers_before_writes, storage_roots
 
 Edges = dict[Node, list[Node]]
-KEEP_ORDER = 1.5  # the given order is arranged for the cache, which is worth this much memory
 
 
 def schedule(graph: Graph, log: Log) -> Graph:
@@ -20,12 +19,12 @@ def schedule(graph: Graph, log: Log) -> Graph:
     before = _predecessors(graph)
     memory = _Memory(graph)
     program = _list_schedule(graph.nodes, before, memory, eager=False)
+    if graph.arranged:
+        return dataclasses.replace(graph, nodes=tuple(program))
     deep = _depth_first(graph, program, before)
     orders = [program, _list_schedule(deep, before, memory, eager=False)]
     orders += [_list_schedule(order, before, memory, eager=True) for order in (graph.nodes, deep)]
-    peaks = [memory.peak(order) for order in orders]
-    best = 0 if peaks[0] <= KEEP_ORDER * min(peaks) else peaks.index(min(peaks))
-    return dataclasses.replace(graph, nodes=tuple(orders[best]))
+    return dataclasses.replace(graph, nodes=tuple(min(orders, key=memory.peak)))
 
 
 def _predecessors(graph: Graph) -> Edges:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections import defaultdict
 from typing import NamedTuple
 
@@ -38,7 +39,7 @@ def tile_batch(graph: Graph, log: Log, tile_bytes: int = TILE_BYTES) -> Graph:
         else:
             tiler.wholes[node] = tiler.emit(node.op, [tiler.whole(x) for x in node.inputs], node)
     roots = {node: tiler.whole(node) for node in graph.roots}
-    return graph.mapped(sorted(tiler.times, key=tiler.times.__getitem__), roots)
+    return dataclasses.replace(graph.mapped(sorted(tiler.times, key=tiler.times.__getitem__), roots), arranged=True)
 
 
 def _is_image(node: Node) -> bool:

@@ -1,4 +1,4 @@
-"""The training workloads in JAX, channels-last, from the same weights. A model returns its logits and new statistics."""
+"""The training workloads in JAX, channels-last, from the same weights. `Layers` collects the new statistics."""
 
 import jax
 import jax.numpy as jnp

@@ -12,7 +12,7 @@ import onnx
 import onnx.inliner
 
 from graphc.backend.dataflow import NEXT, STATE_FORMAT, STATE_PROPERTY
-from graphc.backend.onnx_files import external_file, properties, read_model, tensor_data
+from graphc.backend.onnx_files import ModelFile, external_file, properties
 from graphc.backend.tuned import is_tuned
 from graphc.errors import GraphcError, UnknownSizeError, unknown
 from graphc.files import PathLike, check_format, reading
@@ -32,21 +32,24 @@ OLDEST_OPSET = 7
 
 def read_onnx(path: PathLike, until: str | None = None) -> Source:
     """With `until`, the model ends at that value, and what comes after it may be unsupported."""
-    model = read_model(path)
+    stored = ModelFile(path)
+    model = stored.model
     if is_tuned(model):
         note = "run it with gc.open or graphc run; to compile or train, use its source or a portable file"
         raise GraphcError(f"{path} is already tuned for one device", notes=[note])
+    stored.detach()
     with reading(path, "a valid ONNX model"):
         file = _File(
-            onnx.inliner.inline_local_functions(model, convert_version=True) if model.functions else model, path
+            onnx.inliner.inline_local_functions(model, convert_version=True) if model.functions else model, stored
         )
         data = {str(found) for tensor in file.graph.initializer if (found := external_file(tensor, path))}
     return Source(file.graph.name, file.function(until), file.path, True, (file.path, *data))
 
 
 class _File:
-    def __init__(self, model: onnx.ModelProto, path: PathLike) -> None:
-        self.model, self.graph, self.path = model, model.graph, os.fspath(path)
+    def __init__(self, model: onnx.ModelProto, stored: ModelFile) -> None:
+        self.model, self.graph, self.stored = model, model.graph, stored
+        self.path = path = os.fspath(stored.path)
         self.opset = next(
             (entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), OLDEST_OPSET
         )
@@ -94,7 +97,7 @@ class _File:
         used = {name for node in nodes for name in node.input}.union(
             results, (value.name for value in self.graph.input)
         )
-        initializers = {name: tensor_data(tensor, self.path) for name, tensor in self.tensors.items() if name in used}
+        initializers = {name: self.stored.initializer(tensor) for name, tensor in self.tensors.items() if name in used}
         scope = Scope(b, self.path, self.opset, initializers, _fixed_names(nodes), Roles(self.model, nodes))
         if b.stand_ins is None:
             b.metadata |= self.metadata

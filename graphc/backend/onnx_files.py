@@ -2,15 +2,24 @@
 
 from __future__ import annotations
 
+import copy
+import io
 import math
+import os
 import secrets
+import shutil
+import tempfile
+import threading
+import weakref
 from collections.abc import Mapping
 from pathlib import Path
+from typing import IO, Any, cast
 
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from graphc.backend.protobuf import GRAPH, INITIALIZER, RAW_DATA, header, read_without_large_tensors
 from graphc.backend.writer import mark_external, tensor_header
 from graphc.errors import GraphcError
 from graphc.files import PathLike, reading, replacing
@@ -21,12 +30,8 @@ PAGE = 4096
 
 
 def write_model(model: onnx.ModelProto, weights: Mapping[str, Lazy], path: PathLike) -> None:
-    """Add the weights to `model` as initializers, and write it."""
-    if sum(data.type.nbytes for data in weights.values()) <= INLINE_LIMIT:
-        for name, data in weights.items():
-            model.graph.initializer.append(tensor_header(name, data.type))
-            model.graph.initializer[-1].raw_data = data.load().tobytes()
-    else:
+    """Write `model` with the weights as more initializers, holding one of them in memory at a time."""
+    if sum(data.type.nbytes for data in weights.values()) > INLINE_LIMIT:
         # A new name each time: the model that is being replaced stays whole until the last step.
         beside = Path(path).with_name(f"{Path(path).name}.{secrets.token_hex(4)}.data")
         with replacing(beside) as temporary, temporary.open("wb") as file:
@@ -35,17 +40,71 @@ def write_model(model: onnx.ModelProto, weights: Mapping[str, Lazy], path: PathL
                 where = {"location": beside.name, "offset": file.tell(), "length": data.type.nbytes}
                 model.graph.initializer.append(mark_external(tensor_header(name, data.type), **where))
                 data.load().tofile(file)
-    with replacing(path) as temporary:
-        temporary.write_bytes(model.SerializeToString())
+        weights = {}
+    starts = []  # of each initializer, up to its data
+    for name, data in weights.items():
+        start = tensor_header(name, data.type).SerializeToString() + header(RAW_DATA, data.type.nbytes)
+        starts.append(header(INITIALIZER, len(start) + data.type.nbytes) + start)
+    graph, rest = model.graph.SerializeToString(), copy.copy(model)
+    rest.ClearField("graph")
+    length = len(graph) + sum(map(len, starts)) + sum(data.type.nbytes for data in weights.values())
+    with replacing(path) as temporary, temporary.open("wb") as file:
+        file.writelines([rest.SerializeToString(), header(GRAPH, length), graph])
+        for start, data in zip(starts, weights.values(), strict=True):
+            file.writelines([start, np.ascontiguousarray(data.load(), data.type.dtype.numpy).reshape(-1).data])
 
 
-def read_model(path: PathLike) -> onnx.ModelProto:
-    """The model, without its external data."""
-    with reading(path, "an ONNX model"):
-        model: onnx.ModelProto = onnx.ModelProto.FromString(Path(path).read_bytes())
-    if not model.HasField("graph") or not model.opset_import or not model.graph.output:
-        raise GraphcError(f"{path} is damaged or is not an ONNX model: it lacks a graph, an output or an opset")
-    return model
+class ModelFile:
+    """An ONNX file, without its external data. Large initializers stay on disk until they are wanted."""
+
+    def __init__(self, path: PathLike) -> None:
+        self.path, self._lock = path, threading.Lock()
+        with reading(path, "an ONNX model"):
+            self._file: IO[bytes] = open(path, "rb")  # noqa: SIM115
+            self._close = weakref.finalize(self, self._file.close)
+            if not self._file.seekable():
+                self._file = io.BytesIO(self._file.read())
+            self._stamp = self._modified()
+            self.model, self._spans = read_without_large_tensors(self._file)
+        if not self.model.HasField("graph") or not self.model.opset_import or not self.model.graph.output:
+            raise GraphcError(f"{path} is damaged or is not an ONNX model: it lacks a graph, an output or an opset")
+
+    def _modified(self) -> int:
+        return 0 if isinstance(self._file, io.BytesIO) else os.fstat(self._file.fileno()).st_mtime_ns
+
+    def detach(self) -> None:
+        """Go on from a nameless copy, so that the file may change. With no room for one, a change is an error."""
+        if self._spans:
+            try:
+                spare = tempfile.TemporaryFile()  # noqa: SIM115
+                weakref.finalize(self, spare.close)
+                self._file.seek(0)
+                shutil.copyfileobj(self._file, spare)
+                spare.flush()
+            except OSError:
+                return
+            self._file = spare
+            self._stamp = self._modified()
+        self._close()
+
+    def initializer(self, tensor: onnx.TensorProto) -> Lazy:
+        span = self._spans.get(tensor.name)
+        if span is None or tensor.data_location == onnx.TensorProto.EXTERNAL:
+            return tensor_data(tensor, self.path)
+        with reading(self.path, "an ONNX model"):
+            dtype, shape = helper.tensor_dtype_to_np_dtype(tensor.data_type), tuple(tensor.dims)
+            fits = min(shape, default=0) >= 0 and math.prod(shape) * dtype.itemsize == span.end - span.start
+            require(fits, f"{self.path} is damaged: the data of '{tensor.name}' does not fit its shape {list(shape)}")
+
+        def load() -> Array:
+            array = np.empty(span.end - span.start, np.uint8)
+            with self._lock, reading(self.path, "an ONNX model"):
+                require(self._modified() == self._stamp, f"{self.path} has changed since it was loaded")
+                self._file.seek(span.start)
+                require(cast(Any, self._file).readinto(array) == array.size, f"{self.path} ends too soon")
+            return Lazy.of(array.view(dtype).reshape(shape)).load()
+
+        return Lazy(Lazy.of(np.empty(0, dtype)).type.with_shape(shape), load)
 
 
 def properties(model: onnx.ModelProto) -> dict[str, str]:

@@ -13,6 +13,7 @@ from graphc.ir import RESULT, Constant, Kernel, Node, Shape, TensorType, Weight
 from graphc.plan import Plan
 
 SEGMENT_KERNELS = 1000  # binding takes time quadratic in a model's outputs
+PACKED_BYTES = 16 << 20  # for one session, which holds three copies of them while it opens
 
 
 class Port(NamedTuple):
@@ -37,9 +38,22 @@ def cut(plan: Plan, pack_weights: bool) -> list[Segment]:
     packable: dict[Node, bool] = {}
     for node in plan.kernels:
         for index, x in enumerate(node.inputs):
-            packable[x] = packable.get(x, pack_weights) and index in node.op.packed and x.type.rank == 2
-    starts = range(0, len(plan.kernels), SEGMENT_KERNELS)
-    return [_SegmentWriter(packable).segment(plan.kernels[i : i + SEGMENT_KERNELS]) for i in starts]
+            fits = isinstance(x.op, Weight) and x.type.rank == 2 and x.type.nbytes <= PACKED_BYTES
+            packable[x] = packable.get(x, pack_weights) and fits and index in node.op.packed
+    runs: list[list[Node]] = []
+    packed: set[Node] = set()
+    homes: dict[Node, int] = {}
+    for node in plan.kernels:
+        wanted = {x for x in node.inputs if packable[x]}
+        too_much = wanted and sum(x.type.nbytes for x in packed | wanted) > PACKED_BYTES
+        if not runs or len(runs[-1]) == SEGMENT_KERNELS or too_much:
+            runs.append([])
+            packed = set()
+        runs[-1].append(node)
+        packed |= wanted
+        for x in wanted:  # each session that packed it would hold a copy
+            packable[x] = homes.setdefault(x, len(runs)) == len(runs)
+    return [_SegmentWriter(packable).segment(run) for run in runs]
 
 
 class _SegmentWriter(Writer):

@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 
 from graphc.backend.dataflow import to_onnx
-from graphc.backend.onnx_files import properties, read_model, tensor_data, write_model
+from graphc.backend.onnx_files import ModelFile, properties, tensor_data, write_model
 from graphc.backend.target import Target
 from graphc.errors import GraphcError
 from graphc.files import PathLike, as_path, check_format, reading
@@ -63,14 +63,16 @@ def write_tuned(tuned: Tuned, state: Mapping[str, Lazy], path: PathLike) -> None
 
 def read_if_tuned(path: PathLike) -> Tuned | None:
     """The plan of a tuned file, once its checksum matches and the verifier has passed it; None for other files."""
-    if as_path(path).suffix.lower() == ".dsl" or not is_tuned(model := read_model(path)):
+    if as_path(path).suffix.lower() == ".dsl" or not is_tuned((file := ModelFile(path)).model):
         return None
+    file.detach()
+    model = file.model
     found = properties(model)
     with reading(path, "a file that graphc compiled"):
         document = json.loads(found[PLAN_PROPERTY])
         check_format(path, document["format"], FORMAT)
         notes = [f"rebuild it with: {document['rebuild']}"]
-        tensors = {tensor.name: tensor_data(tensor, path) for tensor in model.graph.initializer}
+        tensors = {tensor.name: file.initializer(tensor) for tensor in model.graph.initializer}
         if digest(model, tensors) != found.get(DIGEST_PROPERTY):
             raise GraphcError(f"{path} is damaged or was edited: its checksum does not match", notes=notes)
         try:

@@ -1,4 +1,4 @@
-"""`graphc compile` and `graphc plan`."""
+"""`graphc compile`."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from graphc.frontend.model import Model
 
 
-def _compiler(
+def compiler_of(
     model: Model, target: str | None, disabled: list[str], budget: str | None, train: Train | None
 ) -> Compiler:
     """With no target, the compiler for the device that `graphc run` would take here."""
@@ -31,7 +31,7 @@ def _compiler(
     return compiler_for(model, target or choose_device("auto").kind, disabled, budget, train)
 
 
-def _summary(compiler: Compiler) -> dict[str, Any]:
+def summary_of(compiler: Compiler) -> dict[str, Any]:
     memory = output.memory_json(compiler.plan())
     described = {"model": compiler.model.name, "planned_for": compiler.target.name, "dims": compiler.first_sizes}
     return described | memory | {"passes": output.passes_json(compiler.logs)}
@@ -70,7 +70,7 @@ def compile_model(
     check_output(out, source, weights)
     model = flags.load_model(source, weights, flags.sizes(dim), sets, seed)
     output.note_seeded(model)
-    compiler = _compiler(
+    compiler = compiler_of(
         model,
         None if target == "portable" else target,
         flags.disabled(disable, inplace, reuse),
@@ -78,7 +78,7 @@ def compile_model(
         training.if_wanted(train),
     )
     optimizing = list(compiler.logs)
-    summary: dict[str, Any] = _summary(compiler) | {"target": target, "output": str(out)}
+    summary: dict[str, Any] = summary_of(compiler) | {"target": target, "output": str(out)}
     if target == "portable":
         summary["passes"] = output.passes_json(optimizing)
     if verify:
@@ -105,58 +105,3 @@ def compile_model(
             )
         )
     say(f"wrote {out} ({target})")
-
-
-@with_training_flags
-def plan(
-    source: flags.Source,
-    weights: flags.Weights = None,
-    dim: flags.Dims = None,
-    sets: flags.Sets = None,
-    target: Annotated[flags.TargetName | None, Option(help="By default, this machine's device.")] = None,
-    inplace: flags.Inplace = True,
-    reuse: flags.Reuse = True,
-    disable: flags.Disable = None,
-    memory_budget: flags.Budget = None,
-    steps: Annotated[bool, Option("--steps", help="Print each node in order, with its address.")] = False,
-    explain: flags.Explain = False,
-    as_json: flags.Json = False,
-    train: flags.Train = False,
-    *,
-    training: TrainingFlags,
-) -> None:
-    """Say how much memory a model takes, without running it or allocating that memory.
-
-    Example: graphc plan net.dsl --dim N=64
-    """
-    from graphc.backend.tuned import read_if_tuned
-    from graphc.driver.compiler import check_budget
-
-    if tuned := read_if_tuned(source):
-        flags.refuse_for_tuned(
-            source,
-            weights=weights,
-            dim=dim,
-            set=sets,
-            target=target,
-            train=train,
-            disable=flags.disabled(disable, inplace, reuse),
-        )
-        check_budget(tuned.plan, memory_budget, {})
-        found, name, sizes, logs = tuned.plan, tuned.target.name, {}, []
-        summary = {"model": found.graph.name, "planned_for": name} | output.memory_json(found)
-    else:
-        model = flags.load_model(source, weights, flags.sizes(dim), sets, 0)
-        compiler = _compiler(
-            model, target, flags.disabled(disable, inplace, reuse), memory_budget, training.if_wanted(train)
-        )
-        summary = _summary(compiler)
-        found, name, sizes, logs = compiler.plan(), compiler.target.name, compiler.first_sizes, compiler.logs
-    if as_json:
-        say(json.dumps(summary, indent=2))
-        return
-    if steps:
-        say(found.format())
-    if explain:
-        output.print_passes(logs, explain)
-    output.print_memory(found, name, sizes)

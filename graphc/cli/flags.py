@@ -29,7 +29,7 @@ Threads = Annotated[int | None, Option(min=1, help="CPU threads. By default, one
 Inplace = Annotated[bool, Option(help="Let kernels overwrite operands that are no longer needed.")]
 Reuse = Annotated[bool, Option(help="Let buffers that are never alive together share memory.")]
 Disable = Annotated[list[str] | None, Option(metavar="PASS", help="Leave out a pass.")]
-Budget = Annotated[str | None, Option(metavar="SIZE", help="Refuse a plan that needs more, such as 2GiB.")]
+Budget = Annotated[str | None, Option(metavar="SIZE", help="Recompute values to fit in this, such as 2GiB.")]
 Explain = Annotated[bool, Option("--explain", help="Say why each rule that declined did so.")]
 Train = Annotated[bool, Option("--train", help="A whole training step, with the loss and optimizer flags below.")]
 Json = Annotated[bool, Option("--json", help="Print the report as JSON.")]

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 import graphc
-from graphc.cli import compile_command, opt_command, run_command, train_command
+from graphc.cli import compile_command, opt_command, plan_command, profile_command, run_command, train_command
 from graphc.cli.output import say
 from graphc.errors import GraphcError
 
@@ -22,7 +22,8 @@ app = typer.Typer(
 app.command("compile")(compile_command.compile_model)
 app.command("run")(run_command.run)
 app.command("train")(train_command.train)
-app.command("plan")(compile_command.plan)
+app.command("plan")(plan_command.plan)
+app.command("profile")(profile_command.profile)
 app.command("opt")(opt_command.opt)
 
 

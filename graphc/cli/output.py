@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections import Counter
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -27,7 +28,7 @@ def note_seeded(model: Model) -> None:
         note(f"no weights were given, so they are seeded (seed {model._seed}); pass --weights to load trained ones")
 
 
-def table(rows: list[tuple[str, ...]]) -> None:
+def table(rows: Sequence[tuple[str, ...]]) -> None:
     widths = [max(len(row[column]) for row in rows) for column in range(len(rows[0]))] if rows else []
     for row in rows:
         say("  " + "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
@@ -78,7 +79,7 @@ def print_memory(plan: Plan, target: str, sizes: dict[str, int]) -> None:
         "arena": (report.arena_bytes, f"{format_bytes(report.no_reuse_bytes)} without planning"),
         "live peak": (report.live_peak_bytes, ""),
         "weights and state": (report.state_bytes, ""),
-        "kernel scratch": (report.scratch_bytes, "estimated" + ", without cuDNN's workspace" * (target == "cuda")),
+        "kernel scratch": (report.scratch_bytes, "without cuDNN's workspace" * (target == "cuda")),
         "total": (report.total_bytes, ""),
     }
     table([(name, format_bytes(size).rjust(11), remark) for name, (size, remark) in sizes_and_notes.items()])

@@ -7,6 +7,7 @@ from typing import overload
 
 from graphc.backend.target import Target
 from graphc.backend.tuned import Tuned, read_if_tuned, write_tuned
+from graphc.driver.capacity import max_batch_of
 from graphc.driver.compiler import Compiler, Options, inference_compiler
 from graphc.driver.loading import load
 from graphc.driver.program import Program
@@ -36,7 +37,7 @@ def compiler_for(
     return inference_compiler(model, options) if train is None else training_compiler(model, train, options)
 
 
-def _settings(device: str, threads: int | None, tf32: bool, cuda_graph: bool) -> Settings:
+def settings_for(device: str, threads: int | None, tf32: bool = False, cuda_graph: bool = False) -> Settings:
     require(threads is None or 1 <= coerce(threads, int, "threads") <= 4096, f"cannot run on {threads} threads")
     return Settings(choose_device(device), threads, tf32, cuda_graph)
 
@@ -74,7 +75,7 @@ def compile(
     `tf32` and `cuda_graph` apply on CUDA only.
     """
     require(parallel is None, "this version of graphc runs in one process: parallel must be None")
-    settings = _settings(
+    settings = settings_for(
         "cpu" if target in ("cpu", "portable") and device == "auto" else device, threads, tf32, cuda_graph
     )
     require(target in (None, "cuda") or settings.device.kind == "cpu", f"the {target} target cannot run on CUDA")
@@ -86,6 +87,23 @@ def compile(
 def export(model: Model, path: PathLike, train: Train | None = None, *, disable: Collection[str] = ()) -> None:
     """Write standard ONNX, for any runtime. Named dimensions stay named, except in a training step."""
     compiler_for(model, "portable", disable, train=train).write_portable(path)
+
+
+def max_batch(
+    model: Model,
+    memory_budget: int | str,
+    train: Train | None = None,
+    *,
+    recompute: bool = False,
+    target: str | None = None,
+) -> int:
+    """The largest batch whose plan fits the budget, found without allocating it.
+
+    With `recompute`, it is the largest that `compile` fits under that `memory_budget`, to within 2%.
+    `target` is by default this machine's device. For cuda, a margin is left for what lies outside the plan.
+    """
+    compiler = compiler_for(model, target or choose_device("auto").kind, train=train)
+    return max_batch_of(compiler, memory_budget, recompute)
 
 
 class _TunedPlans:
@@ -121,8 +139,15 @@ def open(
 def open_tuned(
     tuned: Tuned, path: PathLike, device: str, threads: int | None, tf32: bool, cuda_graph: bool = False
 ) -> Program:
+    return Program(_TunedPlans(tuned), tuned_settings(tuned, path, device, threads, tf32, cuda_graph))
+
+
+def tuned_settings(
+    tuned: Tuned, path: PathLike, device: str, threads: int | None, tf32: bool = False, cuda_graph: bool = False
+) -> Settings:
+    """Refuses a device that the file is not tuned for."""
     for_cpu = tuned.target.name == "cpu"
-    settings = _settings("cpu" if for_cpu and device == "auto" else device, threads, tf32, cuda_graph)
+    settings = settings_for("cpu" if for_cpu and device == "auto" else device, threads, tf32, cuda_graph)
     if for_cpu and settings.device.kind != "cpu":
         rebuild = tuned.rebuild.replace("--target cpu", "--target cuda")
         raise GraphcError(
@@ -132,4 +157,4 @@ def open_tuned(
         here = f"uses blocks of {cpu_block()}" if cpu_block() else "has no blocked kernels"
         message = f"{path} is tuned for a CPU that uses channel blocks of {tuned.target.block}, and this one {here}"
         raise GraphcError(message, notes=[f"rebuild it with: {tuned.rebuild}"])
-    return Program(_TunedPlans(tuned), settings)
+    return settings

@@ -69,19 +69,25 @@ class Compiler:
     def plan(self, sizes: Sizes | None = None) -> Plan:
         sizes = self.first_sizes | dict(sizes or {})
         key = tuple(sizes.values())
-        plan = self._plans.pop(key, None) or self._make_plan(sizes)
+        plan = self._plans.pop(key, None) or self._checked_plan(sizes)
         self._plans[key] = plan
         if len(self._plans) > KEPT_PLANS:
             del self._plans[next(iter(self._plans))]
         return plan
 
-    def _make_plan(self, sizes: Sizes) -> Plan:
-        pipeline = Pipeline(self.options.disabled) if self._plans else self._pipeline
-        target = self.options.target
-        graph = self.graph if self._trace_key(sizes) == self.fixed_sizes else self._optimized(sizes, pipeline)
-        plan = pipeline.plan(pipeline.lower(graph.bind(sizes), target), target.alignment)
-        check_budget(plan, self.options.memory_budget, sizes)
+    def _checked_plan(self, sizes: Sizes) -> Plan:
+        given = self.options.memory_budget
+        plan = self.make_plan(
+            sizes, None if given is None else parse_bytes(given), None if self._plans else self._pipeline
+        )
+        check_budget(plan, given, sizes)
         return plan
+
+    def make_plan(self, sizes: Sizes, budget: int | None, pipeline: Pipeline | None = None) -> Plan:
+        """A new plan: the fastest within the budget, or else the smallest."""
+        pipeline, target = pipeline or Pipeline(self.options.disabled), self.options.target
+        graph = self.graph if self._trace_key(sizes) == self.fixed_sizes else self._optimized(sizes, pipeline)
+        return pipeline.plan(pipeline.lower(graph.bind(sizes), target), target.alignment, self.trains, budget)
 
     def weights(self) -> Mapping[str, Lazy]:
         """The first value of each of the model's variables."""
@@ -117,5 +123,6 @@ def check_budget(plan: Plan, memory_budget: int | str | None, sizes: Sizes) -> N
     if memory_budget is not None and (needed := Report.of(plan).total_bytes) > (budget := parse_bytes(memory_budget)):
         at = "".join(f" at {name}={size}" for name, size in sizes.items())
         raise GraphcError(
-            f"the plan{at} needs {format_bytes(needed)} ({needed} bytes), over the budget of {format_bytes(budget)}"
+            f"the plan{at} needs {format_bytes(needed)} ({needed} bytes), over the budget of {format_bytes(budget)}",
+            notes=[f"the smallest budget that works is {needed} bytes; {-(-needed >> 20)}MiB will do"],
         )

@@ -54,21 +54,19 @@ def _check_shape(name: str, array: Array, type: TensorType, note: str | None = N
     )
 
 
-def checked(feeds: Mapping[str, Array], graph: Graph, note: str | None = None) -> dict[str, Array]:
-    """The feeds in the types of a bound graph. Inputs that have a default may be absent."""
+def check_types(feeds: Mapping[str, Array], graph: Graph, note: str | None = None) -> None:
+    """The feeds must have the names and shapes of a bound graph's inputs. Inputs that have a default may be absent."""
     for name in feeds:
         if name not in graph.inputs:
             raise unknown("input", name, graph.inputs)
-    result, missing = {}, []
+    missing = []
     for name, node in graph.inputs.items():
         assert isinstance(node.op, Input)
         if name in feeds:
             _check_shape(name, feeds[name], node.type, note)
-            result[name] = check_values(name, feeds[name], node.op)
         elif not node.op.has_default:
             missing.append(f"'{name}' ({node.type})")
     require(not missing, f"no value for the input {listing(missing)}")
-    return result
 
 
 def check_values(name: str, array: Array, op: Input) -> Array:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
-from graphc.driver.feeds import as_arrays, checked, sizes_of
+from graphc.driver.capacity import check_available
+from graphc.driver.compiler import Compiler
+from graphc.driver.feeds import as_arrays, check_types, check_values, sizes_of
 from graphc.files import PathLike
-from graphc.ir import Array, Lazy, TensorType
+from graphc.ir import Array, Input, Lazy, TensorType
 from graphc.plan import Plan, Report
 from graphc.runtime.machine import Machine
 from graphc.runtime.sessions import Settings
@@ -31,7 +33,9 @@ class Program:
         self._plans = plans
         self._machine = Machine(settings)
         self._defaults: dict[str, Array] = {}
+        self._last: tuple[object, Plan] | None = None
         self._first = plans.plan()
+        self._check_memory(plans, self._first)
         self._machine.load(self._first)
         self.device = str(settings.device)
         self.report = Report.of(self._first)
@@ -46,13 +50,34 @@ class Program:
             return self._machine.run(*self._prepare(self._plans, as_arrays(feeds)))
 
     def _prepare(self, plans: Plans, feeds: dict[str, Array]) -> tuple[Plan, dict[str, Array]]:
-        plan = plans.plan(sizes_of(feeds, plans.inputs))
-        arrays = checked(feeds, plan.graph, plans.size_note)
-        for name in plan.graph.inputs.keys() - arrays.keys():
-            if name not in self._defaults:
-                self._defaults[name] = plan.graph.weights[name].load()
-            arrays[name] = self._defaults[name]
+        """Feeds of the same types as the last ones need only their values checked."""
+        types = (plans, [(name, x.shape, x.dtype) for name, x in feeds.items()])
+        if self._last is None or self._last[0] != types:
+            arrays = self._adapted(plans, feeds)
+            plan = plans.plan(sizes_of(arrays, plans.inputs))
+            check_types(arrays, plan.graph, plans.size_note)
+            self._check_memory(plans, plan)
+            self._last = types, plan
+        plan = self._last[1]
+        arrays = {}
+        for name, node in plan.graph.inputs.items():
+            assert isinstance(node.op, Input)
+            if name in feeds:
+                arrays[name] = check_values(name, feeds[name].reshape(cast(Any, node.type.shape)), node.op)
+            else:
+                if name not in self._defaults:
+                    self._defaults[name] = plan.graph.weights[name].load()
+                arrays[name] = self._defaults[name]
         return plan, arrays
+
+    def _check_memory(self, plans: Plans, plan: Plan) -> None:
+        if plan not in self._machine.loaded:
+            compiler = plans if isinstance(plans, Compiler) else None
+            check_available(plan, self._machine.settings.device, self._machine.held_bytes(), compiler)
+
+    def _adapted(self, plans: Plans, feeds: dict[str, Array]) -> dict[str, Array]:
+        """The feeds, reshaped where the program takes other shapes than the model's."""
+        return feeds
 
     def state_dict(self) -> dict[str, Array]:
         """Today's value of each of the model's variables, in the layout that the source declared."""

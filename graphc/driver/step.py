@@ -11,7 +11,7 @@ import numpy as np
 from graphc.driver import checkpoints
 from graphc.driver.compiler import Compiler
 from graphc.driver.feeds import as_arrays, sizes_of
-from graphc.driver.program import Program
+from graphc.driver.program import Plans, Program
 from graphc.driver.train import LOSS, Train, evaluation_compiler, training_compiler
 from graphc.files import PathLike, check_output
 from graphc.frontend.losses import LABEL, BuiltInLoss
@@ -40,7 +40,7 @@ class Step(Program):
     def run(self, feeds: Mapping[str, Any]) -> dict[str, Array]:
         """Update once. The result holds `loss` and the model's outputs, both from before the update."""
         with self._machine.lock:
-            arrays = self._with_rows(self._compiler, as_arrays(feeds))
+            arrays = as_arrays(feeds)
             if optimizer := self.train.optimizer:
                 rate = checked_rate(arrays[RATE]) if RATE in arrays else optimizer.rate(self.steps)
                 arrays[RATE] = np.array(rate, np.float32)
@@ -57,7 +57,7 @@ class Step(Program):
             if complete and not scored:
                 arrays = {name: x for name, x in arrays.items() if name in model.inputs or name not in self.inputs}
             compiler = self._evaluator(scored)
-            return self._machine.run(*self._prepare(compiler, self._with_rows(compiler, arrays)))
+            return self._machine.run(*self._prepare(compiler, arrays))
 
     def _loss_exists_in_inference(self) -> bool:
         """A loss of the user's own may rest on outputs that the model has only in training."""
@@ -77,15 +77,16 @@ class Step(Program):
         rate = {RATE: Lazy.of(self._rate)} if self._rate is not None else {}
         return super()._saved_state() | rate
 
-    def _with_rows(self, compiler: Compiler, arrays: dict[str, Array]) -> dict[str, Array]:
+    def _adapted(self, plans: Plans, feeds: dict[str, Array]) -> dict[str, Array]:
         """A built-in loss also takes its labels as a column, or flat."""
-        if not isinstance(self.train.loss, BuiltInLoss) or LABEL not in arrays or LABEL not in compiler.inputs:
-            return arrays
-        others = {name: type for name, type in compiler.inputs.items() if name != LABEL}
-        wanted = compiler.inputs[LABEL].bind(compiler.first_sizes | sizes_of(arrays, others))
-        shape, label = static(wanted.shape), arrays[LABEL]
+        if not isinstance(self.train.loss, BuiltInLoss) or LABEL not in feeds or LABEL not in plans.inputs:
+            return feeds
+        assert isinstance(plans, Compiler)
+        others = {name: type for name, type in plans.inputs.items() if name != LABEL}
+        wanted = plans.inputs[LABEL].bind(plans.first_sizes | sizes_of(feeds, others))
+        shape, label = static(wanted.shape), feeds[LABEL]
         flat = [(math.prod(shape),), (math.prod(shape), 1)]
-        return arrays | {LABEL: label.reshape(shape)} if label.shape in [(*shape, 1), *flat] else arrays
+        return feeds | {LABEL: label.reshape(shape)} if label.shape in [(*shape, 1), *flat] else feeds
 
     def model(self) -> Model:
         """The model with today's weights. Later steps do not change it."""

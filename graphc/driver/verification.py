@@ -26,7 +26,7 @@ TOLERANCE = 1e-4
 
 def verify_compilation(compiler: Compiler, portable: bool) -> dict[str, Any]:
     """The largest error of any output, relative to that output's largest value. Over the tolerance it raises."""
-    feeds = _random_feeds(compiler.plan().graph)
+    feeds = random_feeds(compiler.plan().graph)
     source = compiler.model._source
     with tempfile.TemporaryDirectory() as folder:
         if source.has_weights and source.path and "--weights" not in source.flags and not compiler.trains:
@@ -68,7 +68,7 @@ def relative_error(actual: Array, expected: Array) -> float:
     return float(np.abs(a[finite] - b[finite]).max(initial=0) / max(np.abs(b[finite]).max(initial=0), 1e-30))
 
 
-def _random_feeds(graph: Graph) -> dict[str, Array]:
+def random_feeds(graph: Graph) -> dict[str, Array]:
     """Normal floats; integers within their bounds where they are indices, else 0 or 1."""
     rng, feeds = np.random.default_rng(0), {}
     for name, node in graph.inputs.items():

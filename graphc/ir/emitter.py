@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn, Self
 
 import numpy as np
@@ -24,6 +24,7 @@ from graphc.ir.types import (
     convert,
     divide,
     f32,
+    i32,
     normalize_axes,
     normalize_axis,
     product,
@@ -80,7 +81,8 @@ class Emitter:
             array = np.array(data)
         except ValueError:
             raise GraphcError("the rows of an array must have equal lengths") from None
-        require(array.dtype.kind not in "OSU", f"expected a tensor or numbers, got {data!r:.60}")
+        if array.dtype.kind in "OSU":
+            raise GraphcError(f"expected a tensor or numbers, got {data!r:.60}")
         if dtype not in (None, f32) and array.dtype.kind == "f" and array.size:
             raise GraphcError(f"cannot use a float with {dtype}", notes=["convert with cast(x, f32)"])
         dtype = dtype or DType.of(array)
@@ -89,6 +91,13 @@ class Emitter:
             return self.emit(Constant.of(array))
         digest = hashlib.sha256(str(TensorType.of(array)).encode() + array.tobytes()).hexdigest()
         return self.weight(f"constant@{digest[:16]}", Lazy.of(array))
+
+    def table(self, recipe: object, shape: Shape, make: Callable[[], Array]) -> Value:
+        """A constant of indices below 2^31 that is made only when it is loaded. Equal recipes mean equal tables."""
+        if product(shape) <= INLINE_ELEMENTS:
+            return self.constant(make().reshape(static(shape)), i32)
+        key = f"table@{hashlib.sha256(repr((recipe, shape)).encode()).hexdigest()[:16]}"
+        return self.weight(key, Lazy(i32[shape], lambda: convert(make(), i32).reshape(static(shape))))
 
     def weight(self, key: str, data: Lazy) -> Value:
         self.weights[key] = data

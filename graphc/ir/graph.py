@@ -6,7 +6,7 @@ import dataclasses
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from graphc.errors import GraphcError, Location
 from graphc.ir.op import Op
@@ -79,6 +79,7 @@ class Graph:
     # By key: the data of weights, the first values of variables and the defaults of inputs.
     weights: Mapping[str, Lazy] = field(default_factory=dict)
     metadata: Mapping[str, str] = field(default_factory=dict)
+    arranged: bool = False  # the order of the nodes serves the cache, so the scheduler keeps to it
 
     @cached_property
     def inputs(self) -> dict[str, Node]:
@@ -110,7 +111,10 @@ class Graph:
 
     def pruned(self) -> Graph:
         """The graph without what no output or update needs. Inputs stay: they are the interface."""
-        live = ancestors([*self.roots, *self.inputs.values()])
+        live = {*self.roots, *self.inputs.values()}
+        for node in reversed(self.nodes):
+            if node in live:
+                live.update(node.inputs)
         nodes = tuple(node for node in self.nodes if node in live)
         keys = {node.op.key for node in nodes if isinstance(node.op, Input | Variable | Weight)}
         weights = {key: data for key, data in self.weights.items() if key in keys}
@@ -130,12 +134,17 @@ class Graph:
         return dataclasses.replace(self, nodes=tuple(nodes), outputs=outputs, updates=updates)
 
 
+@lru_cache(4096)  # batch tiles and repeated layers ask the same again and again
+def _infer(op: Op, *types: TensorType) -> TensorType:
+    op.check_arity(len(types))
+    return op.infer(*types)
+
+
 def make_node(op: Op, inputs: Iterable[Node], origin: Origin) -> Node:
     """A node with its type inferred; a type error points at its origin."""
     operands = tuple(inputs)
     try:
-        op.check_arity(len(operands))
-        return Node(op, operands, op.infer(*(node.type for node in operands)), origin)
+        return Node(op, operands, _infer(op, *(node.type for node in operands)), origin)
     except GraphcError as error:
         raise error.at(origin.location) from None
 

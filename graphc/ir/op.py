@@ -137,6 +137,10 @@ class Op:
         """Bytes that the CPU kernel takes outside the arena; the result type comes first."""
         return 0
 
+    def products(self, *types: Any, **_: Any) -> int:
+        """The multiply-adds of a convolution or a matrix product; the result type comes first."""
+        return 0
+
     def __call__(self, first: Value, *rest: Operand) -> Value:
         return first.emitter.emit(self, first, *rest)
 

@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import cached_property
 from types import FrameType
 from typing import Any, NoReturn
 
@@ -118,8 +119,8 @@ def dim_names(shape: Iterable[Dim]) -> tuple[str, ...]:
 def static(shape: Iterable[Dim], what: str = "this operation") -> tuple[int, ...]:
     """The shape as plain numbers; `what` is blamed if it holds a named dimension."""
     dims = tuple(shape)
-    if names := dim_names(dims):
-        raise UnknownSizeError(what, names)
+    if Sym in map(type, dims):
+        raise UnknownSizeError(what, dim_names(dims))
     return tuple(map(int, dims))
 
 
@@ -150,7 +151,7 @@ class DType(enum.Enum):
 
     __str__ = __repr__
 
-    @property
+    @cached_property
     def numpy(self) -> np.dtype[Any]:
         return np.dtype(self.value)
 
@@ -181,15 +182,15 @@ class TensorType:
     def rank(self) -> int:
         return len(self.shape)
 
-    @property
+    @cached_property
     def size(self) -> Dim:
         return product(self.shape)
 
-    @property
+    @cached_property
     def is_static(self) -> bool:
         return all(isinstance(dim, int) for dim in self.shape)
 
-    @property
+    @cached_property
     def nbytes(self) -> int:
         return math.prod(static(self.shape, "planning memory")) * self.dtype.numpy.itemsize
 

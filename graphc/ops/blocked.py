@@ -237,6 +237,9 @@ class BlockedConv(Activated, Windowed):
         y = to_blocks(self._conv().evaluate(x if x.ndim == 4 else unblock(x), filters, bias), w.shape[-1])
         return self.activate(y if sum is None else y + sum)
 
+    def products(self, result: TensorType, x: TensorType, w: TensorType, *rest: TensorType) -> int:
+        return int(result.size) * int(w.size) // int(w.shape[0] * w.shape[-1])
+
     def kernel(self, x: TensorType, w: TensorType, *rest: TensorType) -> Kernel:
         attributes = self.geometry() | {"group": self.groups} | self.activation_attributes()
         image, filters = self._plain_shapes(x, w)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from graphc.ir import RESULT, Array, Examples, Kernel, Samples, TensorType, f32, register, require, static
+from graphc.ir import RESULT, Array, Examples, Kernel, Samples, Split, TensorType, f32, register, require, static
 from graphc.ops.blocked import DOMAIN, Activated, Blocked, plain_type
 
 
@@ -49,6 +51,36 @@ class BlockedAffineSum(BlockedAffine):
     @classmethod
     def examples_for(cls, s: Samples, b: int) -> Examples:
         yield cls("relu"), s.normal(2, 2, 3, 5, b), s.normal(2 * b), s.normal(2 * b), s.normal(2, 2, 3, 5, b)
+
+
+@register
+class ScaledAdd(Blocked):
+    """`y + x * scale` for tensors of any shape, the one block of `scale` repeating along their elements."""
+
+    name, operands, in_place, images = "scaled_add", ("y", "x", "scale"), (0,), (0, 1)
+
+    def infer(self, y: TensorType, x: TensorType, scale: TensorType) -> TensorType:
+        fits = x == y and x.dtype is scale.dtype is f32 and scale.rank == 1 and int(scale.size) > 1
+        require(fits and int(x.size) % int(scale.size) == 0, f"cannot add {x} times {scale} to {y}")
+        return y
+
+    def evaluate(self, y: Array, x: Array, scale: Array) -> Any:
+        return y + (x.reshape(-1, len(scale)) * scale).reshape(x.shape)
+
+    def splits(self, result: TensorType, *types: TensorType) -> Iterator[Split]:
+        if math.prod(static(result.shape[1:])) % int(types[2].size) == 0:
+            yield from super().splits(result, *types)
+
+    def kernel(self, y: TensorType, x: TensorType, scale: TensorType) -> Kernel:
+        block = int(scale.size)
+        rows = math.gcd(int(x.size) // block, 5040)  # threads share out the rows
+        image = (1, block, rows, int(x.size) // block // rows)
+        declared = {0: image, 1: image, 2: (block, 1, 1, 1), RESULT: image}
+        return Kernel("Conv", {"group": block}, [1, 2, None, 0], DOMAIN, declared)
+
+    @classmethod
+    def examples_for(cls, s: Samples, b: int) -> Examples:
+        yield cls(), s.normal(3, 2 * b), s.normal(3, 2 * b), s.normal(b)
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import operator
 from collections.abc import Iterator
@@ -14,6 +15,7 @@ from graphc.ops.shapes import pad_axes, permute_rows
 from graphc.ops.windows import Ints, Windowed
 
 UNPADDED = (0, 0, 0, 0)
+MOST_PARTS = 8
 
 
 def subsample(x: Value, strides: Ints) -> Value:
@@ -83,6 +85,13 @@ class BlockedWeightGrad(Blocked, Windowed):
         if x.shape[2:4] == (h, w) and self.kernel_shape == (1, 1) and strides == (1, 1):  # all pixels form one row
             image = permute_rows(x, 1, 0).reshape(x.shape[1], 1, 1, -1)
             return conv(image, permute_rows(dy, 1, 0).reshape(blocks, 1, 1, -1, block), zeros)
+        if n > MOST_PARTS * (block - 1):  # one tall image, with rows of zeros in `dy` where windows span two samples
+            rows = -(-int(x.shape[2]) // strides[0])
+            x, dy = pad_axes(x, {2: (0, rows * strides[0] - int(x.shape[2]))}), pad_axes(dy, {2: (0, rows - h)})
+            reach = self.spans(self.kernel_shape)[0] - strides[0]
+            image = permute_rows(x, 1, 0).reshape(x.shape[1], 1, n * x.shape[2], -1).slice(2, 0, min(reach, 0) or None)
+            conv = dataclasses.replace(conv, pads=(0, 0, max(reach, 0), 0))
+            return conv(image, permute_rows(dy, 1, 0).reshape(blocks, 1, -1, w, block), zeros)
         size = -(-n // -(-n // (block - 1)))  # the kernel takes a plain image of fewer than b channels
         parts = []
         for start in range(0, n, size):

@@ -69,6 +69,9 @@ class Conv(Convolution):
         dx = ConvTranspose(*window, self.unread(static(x.shape[2:]), kernel), self.groups)(dy, w)
         return [dx, ConvWeightGrad(*window, kernel, self.groups)(x, dy), *_bias_gradient(dy, bias)]
 
+    def products(self, result: TensorType, x: TensorType, w: TensorType, *bias: TensorType) -> int:
+        return int(result.size) * math.prod(static(w.shape[1:]))
+
     def kernel(self, *types: TensorType) -> Kernel:
         return Kernel("Conv", self.geometry() | ({"group": self.groups} if self.groups > 1 else {}))
 
@@ -139,6 +142,9 @@ class ConvTranspose(Convolution):
         y = pad_axes(y, {axis: (p - b, p - a + want - got) for axis, (p, b, a, want, got) in enumerate(parts, 2)})
         return y + bias[0].along(1, y.rank) if bias else y
 
+    def products(self, result: TensorType, x: TensorType, w: TensorType, *bias: TensorType) -> int:
+        return int(x.size) * math.prod(static(w.shape[1:]))
+
     def kernel(self, *types: TensorType) -> Kernel:
         return Kernel("ConvTranspose", self.geometry() | {"group": self.groups, "output_padding": self.output_padding})
 
@@ -176,6 +182,9 @@ class ConvWeightGrad(Convolution):
             met = image[at].reshape(*image.shape[:3], -1)
             dw[tap] = np.einsum("ngop,ngcp->goc", rows, met, optimize=True).reshape(dw.shape[:2])
         return dw
+
+    def products(self, result: TensorType, x: TensorType, dy: TensorType) -> int:
+        return int(dy.size) * math.prod(static(result.shape[1:]))
 
     def expand(self, x: Value, dy: Value) -> Value:
         """A convolution with batch and channels swapped, in which `dy` is the filter."""

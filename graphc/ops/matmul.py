@@ -60,6 +60,9 @@ class MatMul(Op):
     def splits(self, result: TensorType, a: TensorType, b: TensorType) -> Iterator[Split]:
         return _product_splits(result, a, b, False, False)
 
+    def products(self, result: TensorType, a: TensorType, b: TensorType) -> int:
+        return int(result.size * a.shape[-1])
+
     def kernel(self, a: TensorType, b: TensorType) -> Kernel:
         return Kernel("MatMul")
 
@@ -93,6 +96,9 @@ class TransposedMatMul(Op):
 
     def splits(self, result: TensorType, a: TensorType, b: TensorType) -> Iterator[Split]:
         return _product_splits(result, a, b, self.trans_a, self.trans_b)
+
+    def products(self, result: TensorType, a: TensorType, b: TensorType) -> int:
+        return int(result.size * a.shape[-1 - self.trans_a])
 
     @property
     def has_fused_kernel(self) -> bool:
@@ -138,6 +144,9 @@ class Gemm(Op):
                 yield split
             elif split.result is not None:
                 yield Split((*split.operands, 0 if split.result else None), split.result)
+
+    def products(self, result: TensorType, a: TensorType, *rest: TensorType) -> int:
+        return int(result.size * a.shape[-1 - self.trans_a])
 
     def kernel(self, *types: TensorType) -> Kernel:
         return Kernel("Gemm", {"transA": int(self.trans_a), "transB": int(self.trans_b)})

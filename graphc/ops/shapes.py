@@ -276,10 +276,12 @@ def pad_axes(x: Value, counts: dict[int, tuple[int, int]], value: float = 0.0) -
 def permute_rows(x: Value, *perm: int) -> Value:
     """Transpose the leading axes. `Gather` moves whole rows on all threads, which `Transpose` does not."""
     leading, rest = static(x.shape[: len(perm)]), x.shape[len(perm) :]
-    order = np.arange(math.prod(leading)).reshape(leading).transpose(perm)
-    if (order.ravel() == np.arange(order.size)).all():
-        return x.reshape(*order.shape, *rest)
-    return Gather(0)(x.reshape(order.size, *rest), x.emitter.constant(order))
+    shape, count = tuple(leading[axis] for axis in perm), math.prod(leading)
+    moved = [axis for axis in perm if leading[axis] != 1]
+    if moved == sorted(moved):
+        return x.reshape(*shape, *rest)
+    order = x.emitter.table(perm, shape, lambda: np.arange(count).reshape(leading).transpose(perm))
+    return Gather(0)(x.reshape(count, *rest), order)
 
 
 @register

@@ -3,13 +3,27 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from graphc.ir import Array, Copy, Examples, Op, Samples, Split, TensorType, Value, f32, register, require, static
+from graphc.ir import (
+    Array,
+    Copy,
+    Examples,
+    Op,
+    Samples,
+    Shape,
+    Split,
+    TensorType,
+    Value,
+    f32,
+    register,
+    require,
+    static,
+)
 from graphc.ops.blocked import FromBlocked, FromChannelsLast
 from graphc.ops.indexing import Gather
 from graphc.ops.shapes import Concat
@@ -59,13 +73,13 @@ class Tiled(Op):
     def take(x: Array, pixels: Array) -> Any:
         return np.pad(x.reshape(-1, x.shape[3]), [(0, 1), (0, 0)])[pixels]
 
-    @staticmethod
-    def gather(x: Value, pixels: Array) -> Value:
-        rows = x.reshape(-1, x.shape[3])
-        if pixels.min() < 0:
+    def gather(self, x: Value, window: Ints, pixels: Callable[[Ints], Array], shape: Shape) -> Value:
+        """`pixels` gives a table of this shape for the images."""
+        rows, images = x.reshape(-1, x.shape[3]), static(x.shape)
+        if pixels((1, *images[1:])).min() < 0:
             # With memory of its own, the row of zeros can be placed behind the image, and nothing large is copied.
-            rows = Concat(0)(rows, Copy()(x.emitter.constant(np.zeros(static((1, x.shape[3]))))))
-        return Gather(0)(rows, x.emitter.constant(pixels.astype(np.int32 if rows.shape[0] < 2**31 else np.int64)))
+            rows = Concat(0)(rows, Copy()(x.emitter.constant(np.zeros((1, images[3])))))
+        return Gather(0)(rows, x.emitter.table((self, window, images[:3]), shape, lambda: pixels(images)))
 
 
 @register
@@ -92,7 +106,9 @@ class Unfold(Tiled):
         yield Split((0,), 0)
 
     def expand(self, x: Value) -> Value:
-        return self.gather(x, self._pixels(static(x.shape))).reshape(self.infer(x.type).shape)
+        return self.gather(x, self.window, self._pixels, (self.check(x.type), math.prod(self.window))).reshape(
+            self.infer(x.type).shape
+        )
 
     @classmethod
     def examples(cls, s: Samples) -> Examples:
@@ -124,7 +140,8 @@ class WinogradInput(Tiled):
         yield Split((0, None, None), 2 if self.block else 1)
 
     def expand(self, x: Value, rows: Value, columns: Value) -> Value:
-        windows = self.gather(x, self.pixels(static(x.shape), static((rows.shape[1], columns.shape[1]))))
+        window = static((rows.shape[1], columns.shape[1]))
+        windows = self.gather(x, window, lambda shape: self.pixels(shape, window), (*window, self.check(x.type)))
         if self.block:
             windows = FromChannelsLast(self.block)(windows.reshape(-1, 1, self.check(x.type), x.shape[3]))
             windows = FromBlocked(int(x.shape[3]))(windows)
@@ -168,8 +185,9 @@ class WinogradOutput(Op):
 
     def expand(self, x: Value, rows: Value, columns: Value) -> Value:
         pixels = _on_both_axes(rows, columns, x).reshape(-1, x.shape[2])
-        places = self._places(static((rows.shape[0], columns.shape[0])), int(x.shape[1]))
-        return Gather(0)(pixels, x.emitter.constant(places))
+        tile, tiles = static((rows.shape[0], columns.shape[0])), int(x.shape[1])
+        shape = self.infer(x.type, rows.type, columns.type).shape[:3]
+        return Gather(0)(pixels, x.emitter.table((self, tile), shape, lambda: self._places(tile, tiles)))
 
     @classmethod
     def examples(cls, s: Samples) -> Examples:

@@ -4,11 +4,16 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
 from graphc.ir import Array
+
+CLOSE = 1.015  # this near the lower bound, packing stops
+WORK = 1_500_000_000  # array elements that a search may visit: a few seconds
+CELLS = 20_000  # items times trials that are packed at once
+MOST_SEARCHED = 4000  # items; the search takes memory quadratic in them
 
 
 class Item(NamedTuple):
@@ -29,24 +34,76 @@ def pack(items: Sequence[Item]) -> list[int]:
     if not items:
         return []
     start, end, size = np.array(items, np.int64).T
-    bound = lower_bound(items)
+    goal = lower_bound(items) * CLOSE
     orders = [
         np.lexsort((start, -size)),
         np.lexsort((-end, -size)),
         np.lexsort((-size, start - end)),
         np.argsort(size * (start - end).astype(np.float64), kind="stable"),
     ]
-    attempts: list[tuple[int, list[int]]] = []
+    attempts: list[tuple[int, Array]] = []
     for order in orders:
-        offsets = _first_fit(start[order], end[order], size[order])[np.argsort(order)]
-        attempts.append((int((offsets + size).max()), offsets.tolist()))
-        if attempts[-1][0] == bound:
+        offsets = _first_fit(start, end, size, order)
+        attempts.append((int((offsets + size).max()), offsets))
+        if attempts[-1][0] <= goal:
             break
-    return min(attempts)[1]
+    best = min(attempts, key=lambda attempt: attempt[0])[1]
+    return cast(list[int], _search(start, end, size, best, goal).tolist())
 
 
-def _first_fit(start: Array, end: Array, size: Array) -> Array:
+def _search(start: Array, end: Array, size: Array, offsets: Array, goal: float) -> Array:
+    """Evolve priorities for `_bottom_up`. The effort is counted in work, never in time, and the draws are seeded."""
+    count, height = len(size), (offsets + size).max()
+    if height <= goal or count > MOST_SEARCHED:
+        return offsets
+    meets = (start[:, None] < end) & (end[:, None] > start)
+    load = np.array([size[(start <= step) & (step < end)].sum() for step in start])  # at each item's start
+    crowded = np.array(
+        [load[(first <= start) & (start < last)].max(initial=0) for first, last in zip(start, end, strict=True)]
+    )
+    life = (end - start).astype(np.float64)
+    features = np.array([np.argsort(np.argsort(-x, kind="stable")) / count for x in (life, size, life * size, crowded)])
+    rng, trials = np.random.default_rng(0), int(np.clip(CELLS // count, 4, 64))
+    ranks = (rng.random((trials, len(features))) ** 3) @ features
+    best, lowest = ranks[0], np.inf
+    for _ in range(max(1, min(count // 2, WORK // (count * (count * trials + 20_000))))):
+        ranks = np.argsort(np.argsort(ranks, 1, kind="stable"), 1, kind="stable")
+        tried = _bottom_up(meets, size, ranks)
+        tops = tried + size
+        scores = tops.max(1) + (np.maximum(tops - goal, 0) @ (life / life.sum()))  # less that sticks out breaks ties
+        if scores.min() <= lowest:
+            best, lowest = ranks[scores.argmin()] / count, scores.min()
+        if tops.max(1).min() < height:
+            offsets, height = tried[tops.max(1).argmin()], tops.max(1).min()
+        if height <= goal:
+            break
+        share = rng.random((trials, 1)) ** 2 * 0.3
+        ranks = best + rng.standard_normal((trials, count)) * 0.3 * (rng.random((trials, count)) < share)
+    return offsets
+
+
+def _bottom_up(meets: Array, size: Array, ranks: Array) -> Array:
+    """For each row of ranks: again and again, place the item that can lie lowest, on top of those that it meets."""
+    trials, count = ranks.shape
+    rows, shift = np.arange(trials), count.bit_length()
+    unit = np.gcd.reduce(size) or 1
+    size = size // unit
+    dtype = np.int32 if (int(size.sum()) + 1) << shift < 2**31 else np.int64
+    keys, ranks = ranks.astype(dtype), ranks.astype(dtype)  # an item's floor, then its rank
+    offsets = np.zeros((trials, count), np.int64)
+    for _ in range(count):
+        chosen = keys.argmin(1)
+        offsets[rows, chosen] = floor = keys[rows, chosen] >> shift
+        raised = meets[chosen] * ((floor + size[chosen]) << shift).astype(dtype)[:, None]
+        raised += ranks
+        np.maximum(keys, raised, out=keys)
+        keys[rows, chosen] = np.iinfo(dtype).max
+    return cast(Array, offsets * unit)
+
+
+def _first_fit(start: Array, end: Array, size: Array, order: Array) -> Array:
     """Put each item in turn at the lowest free offset."""
+    start, end, size = start[order], end[order], size[order]
     offsets = np.zeros(len(size), np.int64)
     for i in range(1, len(size)):
         (met,) = np.nonzero((start[:i] < end[i]) & (end[:i] > start[i]))
@@ -55,4 +112,4 @@ def _first_fit(start: Array, end: Array, size: Array) -> Array:
             floors = np.concatenate([[0], np.maximum.accumulate(offsets[met] + size[met])])
             fits = np.append(offsets[met] - floors[:-1] >= size[i], True)
             offsets[i] = floors[fits.argmax()]
-    return offsets
+    return cast(Array, offsets[np.argsort(order)])

@@ -76,6 +76,15 @@ class Plan:
         last |= {self.places[node].buffer: len(self.graph.nodes) for node in self.graph.outputs.values()}
         return {buffer: (first[buffer], last[buffer]) for buffer in first if self.buffers[buffer].variable is None}
 
+    def live_bytes(self) -> list[int]:
+        """At each step, and after the last."""
+        changes = [0] * (len(self.graph.nodes) + 2)
+        for buffer, (first, last) in self.lifetimes().items():
+            size = align(self.buffers[buffer].size, self.alignment)
+            changes[first] += size
+            changes[last + 1] -= size
+        return list(itertools.accumulate(changes[:-1]))
+
     def end_to_end(self) -> Plan:
         """The plan with each used buffer at an address of its own."""
         numbers: dict[int, int] = {}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import re
 from dataclasses import asdict, dataclass
 
@@ -19,7 +18,7 @@ class Report:
     live_peak_bytes: int  # the most that is alive at once: no arena for this order can be smaller
     no_reuse_bytes: int  # the arena without in-place planning and reuse
     state_bytes: int  # weights, variables and optimizer state
-    scratch_bytes: int  # an estimate of the most that one CPU kernel takes for itself
+    scratch_bytes: int  # the most that one CPU kernel takes for itself
 
     @property
     def total_bytes(self) -> int:
@@ -31,16 +30,11 @@ class Report:
     @staticmethod
     def of(plan: Plan) -> Report:
         nodes = plan.graph.nodes
-        changes = [0] * (len(nodes) + 2)
-        for buffer, (first, last) in plan.lifetimes().items():
-            size = align(plan.buffers[buffer].size, plan.alignment)
-            changes[first] += size
-            changes[last + 1] -= size
         apart = [*plan.graph.inputs.values(), *(node for node in plan.kernels if node not in plan.graph.versions)]
         stored = {node.op.key: node.type.nbytes for node in nodes if isinstance(node.op, Variable | Weight)}
         return Report(
             arena_bytes=plan.arena_bytes,
-            live_peak_bytes=max(itertools.accumulate(changes)),
+            live_peak_bytes=max(plan.live_bytes()),
             no_reuse_bytes=sum(align(node.type.nbytes, plan.alignment) for node in apart),
             state_bytes=sum(stored.values()),
             scratch_bytes=max((node.op.scratch(node.type, *node.input_types) for node in plan.kernels), default=0),

@@ -13,6 +13,7 @@ from graphc.backend.segments import Port, Segment, cut
 from graphc.errors import GraphcError
 from graphc.ir import Array, Node, Weight
 from graphc.plan import Plan
+from graphc.runtime.host import release_free_memory
 from graphc.runtime.memory import Block, Slot, upload
 from graphc.runtime.sessions import Settings, open_segment
 
@@ -55,7 +56,12 @@ class Machine:
             self._grow(plan)
         if loaded.inputs is None:
             self._bind(plan, loaded)
+            release_free_memory()
         return loaded
+
+    def held_bytes(self) -> int:
+        slots = (*self.variables.values(), *self.weights.values())
+        return sum(slot.type.nbytes for slot in slots) + (self.arena.size if self.arena else 0)
 
     def run(self, plan: Plan, feeds: Mapping[str, Array]) -> dict[str, Array]:
         """`feeds` must have the plan's input types."""

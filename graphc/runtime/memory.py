@@ -67,13 +67,17 @@ class Slot:
 
 
 def upload(device: Device, tensors: Mapping[str, Lazy]) -> dict[str, Slot]:
-    """Put the tensors in one new block, loading one at a time."""
+    """Put the tensors in one new block, loading one at a time.
+
+    The largest go first: their temporaries then exist while most of the block is still untouched.
+    """
     if not tensors:
         return {}
     block = Block(device, sum(align(data.type.nbytes, ALIGNMENT) for data in tensors.values()))
     slots, offset = {}, 0
     for key, data in tensors.items():
         slots[key] = Slot(block, offset, data.type)
-        slots[key].write(data.load())
         offset += align(data.type.nbytes, ALIGNMENT)
+    for key in sorted(tensors, key=lambda key: -tensors[key].type.nbytes):
+        slots[key].write(tensors[key].load())
     return slots

@@ -121,6 +121,7 @@ def blocked_costs(p: Problem, block: int, trained: bool) -> dict[Convolution, fl
     if isinstance(p.op, ConvWeightGrad) and p.op.groups == 1:
         costs[dataclasses.replace(p.op, algorithm="gemm", tile=())] = _by_gemm(p, block)
     if winograd.is_possible(p):
+        caution = 1.35 if p.batch == 1 else 1  # one image is not tiled, so its transforms raise the peak
         for tile in itertools.product(*(range(2, winograd.largest_tile(axis) + 1) for axis in p.axes)):
-            costs[dataclasses.replace(p.op, algorithm="winograd", tile=tile)] = _winograd(p, tile, block)
+            costs[dataclasses.replace(p.op, algorithm="winograd", tile=tile)] = _winograd(p, tile, block) * caution
     return costs

@@ -61,7 +61,7 @@ def check(graph, block, feeds=None, tolerance=1e-5, tile_bytes=1 << 30):
 @st.composite
 def convolutions(draw, kind, block, algorithm):
     """A graph of one op, with the algorithm set."""
-    winograd, batch = algorithm == "winograd", draw(st.sampled_from([1, 2, 3, block + 1]))
+    winograd, batch = algorithm == "winograd", draw(st.sampled_from([1, 2, 3, block + 1, 8 * block]))
     kernel, strides, sizes = draw(pair(1, 5)), draw(pair(1, 3)), draw(pair(1, 13))
     dilations = (1, 1) if winograd or draw(st.booleans()) else draw(pair(1, 3))
     channels, filters, groups = draw(st.integers(1, 2 * block + 3)), draw(st.integers(1, 2 * block + 3)), 1

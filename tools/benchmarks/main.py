@@ -82,9 +82,8 @@ def main():
     options.gemm_rate = gemm_rate(options.device, options.threads)
     print(f"float32 on {options.device}, {options.threads} threads, GEMM at {options.gemm_rate / 1e9:.0f} GFLOP/s")
     print("speed is a multiple of the fastest peer's; the share of GEMM counts the textbook's operations")
-    print(
-        f"{'workload':24}{'engine':24}{'ms':>9}{'speed':>8}{'range':>13}{'of GEMM':>9}{'ready s':>9}{'RSS MiB':>9}{'planned':>9}"
-    )
+    costs = "".join(f"{title:>9}" for title in ("of GEMM", "ready s", "RSS MiB", "planned"))
+    print(f"{'workload':24}{'engine':24}{'ms':>9}{'speed':>8}{'range':>13}{costs}")
     figures = {}
     for workload in (w for w in WORKLOADS if {w.group, w.name} & set(options.workloads)):
         figures[workload.name] = measure(workload, options)

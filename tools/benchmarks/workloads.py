@@ -1,6 +1,5 @@
 """What is measured. A workload's files are written once, and every engine reads the same ones."""
 
-import math
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
@@ -59,16 +58,10 @@ def _operations(model, workload):
     """The multiplications and additions of the convolutions and matrix products, as the textbook computes them."""
     from graphc.driver.api import compiler_for
 
-    compiler, total = compiler_for(model, "portable", train=training(workload.optimizer)), 0
-    for node in compiler.graph.bind(compiler.first_sizes).nodes:
-        name, (first, second, *_) = node.op.name, [*node.input_types, None, None]
-        if name in ("conv", "conv_transpose"):
-            total += (node.type if name == "conv" else first).size * math.prod(second.shape[1:])
-        elif name == "conv_weight_grad":
-            total += second.size * math.prod(node.type.shape[1:])
-        elif name in ("gemm", "matmul", "transposed_matmul"):
-            total += node.type.size * first.shape[-1 - getattr(node.op, "trans_a", False)]
-    return 2 * total
+    compiler = compiler_for(model, "portable", train=training(workload.optimizer))
+    return 2 * sum(
+        node.op.products(node.type, *node.input_types) for node in compiler.graph.bind(compiler.first_sizes).nodes
+    )
 
 
 def prepare(workload, folder):

@@ -1,0 +1,124 @@
+"""`graphc plan`."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import BadParameter, Option
+
+from graphc.cli import flags, output
+from graphc.cli.compile_command import compiler_of, summary_of
+from graphc.cli.output import say
+from graphc.cli.training_flags import TrainingFlags, with_training_flags
+from graphc.files import check_output, write_text
+
+if TYPE_CHECKING:
+    from graphc.driver.compiler import Compiler
+
+
+SHOWN = 5
+
+
+@with_training_flags
+def plan(
+    source: flags.Source,
+    weights: flags.Weights = None,
+    dim: flags.Dims = None,
+    sets: flags.Sets = None,
+    target: Annotated[flags.TargetName | None, Option(help="By default, this machine's device.")] = None,
+    inplace: flags.Inplace = True,
+    reuse: flags.Reuse = True,
+    disable: flags.Disable = None,
+    memory_budget: flags.Budget = None,
+    max_batch: Annotated[bool, Option("--max-batch", help="Find the largest batch within --memory-budget.")] = False,
+    html: Annotated[Path | None, Option(metavar="FILE", help="Draw the plan on a web page.")] = None,
+    steps: Annotated[bool, Option("--steps", help="Print each node in order, with its address.")] = False,
+    explain: flags.Explain = False,
+    as_json: flags.Json = False,
+    train: flags.Train = False,
+    *,
+    training: TrainingFlags,
+) -> None:
+    """Say how much memory a model takes, without running it or allocating that memory.
+
+    Example: graphc plan net.dsl --train --max-batch --memory-budget 8GiB
+    """
+    from graphc.backend.tuned import read_if_tuned
+    from graphc.driver.compiler import check_budget
+    from graphc.plan.page import page
+    from graphc.plan.peak import alive_at_peak
+    from graphc.plan.report import format_bytes
+
+    if max_batch and (memory_budget is None or html or steps):
+        raise BadParameter("it needs --memory-budget, and takes neither --html nor --steps", param_hint="--max-batch")
+    if html:
+        check_output(html, source, weights)
+    if tuned := read_if_tuned(source):
+        flags.refuse_for_tuned(
+            source,
+            weights=weights,
+            dim=dim,
+            set=sets,
+            target=target,
+            train=train,
+            disable=flags.disabled(disable, inplace, reuse),
+            **{"max-batch": max_batch},
+        )
+        check_budget(tuned.plan, memory_budget, {})
+        found, name, sizes, logs = tuned.plan, tuned.target.name, {}, []
+        summary = {"model": found.graph.name, "planned_for": name} | output.memory_json(found)
+    else:
+        model = flags.load_model(source, weights, flags.sizes(dim), sets, 0)
+        compiler = compiler_of(
+            model, target, flags.disabled(disable, inplace, reuse), memory_budget, training.if_wanted(train)
+        )
+        if max_batch:
+            _print_max_batch(compiler, as_json)
+            return
+        summary = summary_of(compiler)
+        found, name, sizes, logs = compiler.plan(), compiler.target.name, compiler.first_sizes, compiler.logs
+    if html:
+        kind = f"{'a training step of ' * train}{found.graph.name} on {name}"
+        write_text(html, page(found, kind + "".join(f", {dim}={size}" for dim, size in sizes.items())))
+    holders = alive_at_peak(found)
+    if as_json:
+        say(json.dumps(summary | {"at_peak": [holder._asdict() for holder in holders]}, indent=2))
+        return
+    if steps:
+        say(found.format())
+    if explain:
+        output.print_passes(logs, explain)
+    output.print_memory(found, name, sizes)
+    say("alive at the peak")
+    rows = [(layer, format_bytes(size).rjust(11), place) for layer, place, _, size in holders[:SHOWN]]
+    if rest := holders[SHOWN:]:
+        rows.append((f"{len(rest)} more", format_bytes(sum(holder.bytes for holder in rest)).rjust(11), ""))
+    output.table(rows)
+    if html:
+        say(f"wrote {html}")
+
+
+def _print_max_batch(compiler: Compiler, as_json: bool) -> None:
+    from graphc.driver.capacity import NoBatchFitsError, batch_name, max_batch_of, usable_bytes
+    from graphc.plan.report import format_bytes, parse_bytes
+
+    budget, name, target = compiler.options.memory_budget or 0, batch_name(compiler), compiler.target.name
+    usable = usable_bytes(budget, target)
+    sizes: dict[str, int] = {}
+    if not as_json:
+        say(f"the largest batch in {format_bytes(parse_bytes(budget))} on {target}")
+        if target == "cuda":
+            say(f"  plans may take {format_bytes(usable)}: the rest is left for CUDA's context and cuDNN's workspace")
+    for key, label in ("max_batch", "at full speed"), ("max_batch_recomputing", "with recomputation"):
+        try:
+            sizes[key] = max(max_batch_of(compiler, budget, key != "max_batch"), *sizes.values(), 0)
+        except NoBatchFitsError:
+            if sizes:
+                raise
+            sizes[key] = 0
+        if not as_json:
+            say(f"  {label:20}{f'{name}={sizes[key]}' if sizes[key] else 'none'}")
+    if as_json:
+        say(json.dumps({"planned_for": target, "dim": name, "usable_bytes": usable} | sizes, indent=2))

@@ -1,0 +1,122 @@
+"""`graphc profile`."""
+
+from __future__ import annotations
+
+import itertools
+import json
+from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+
+from graphc.cli import flags, output
+from graphc.cli.output import say
+from graphc.cli.training_flags import TrainingFlags, with_training_flags
+from graphc.files import check_output, write_text
+
+if TYPE_CHECKING:
+    from graphc.ir import Node
+    from graphc.runtime.profiler import Timing
+
+
+def _totals(timings: list[Timing], key: Callable[[Node], dict[str, str]]) -> list[dict[str, Any]]:
+    groups: defaultdict[tuple[tuple[str, str], ...], list[Timing]] = defaultdict(list)
+    for timing in timings:
+        groups[tuple(key(timing.node).items())].append(timing)
+    rows = [
+        dict[str, Any](names)
+        | {"kernels": len(group), "ms": sum(each.microseconds for each in group) / 1000}
+        | {"operations": sum(2 * node.op.products(node.type, *node.input_types) for node, _ in group)}
+        for names, group in groups.items()
+    ]
+    return sorted(rows, key=lambda row: -row["ms"])
+
+
+def _print(title: str, rows: list[dict[str, Any]], top: int) -> None:
+    total = sum(row["ms"] for row in rows) or 1
+    lines = [("ms".rjust(9), "share", "kernels", "GFLOP/s", title, "")]
+    for row in rows[:top]:
+        rate = f"{row['operations'] / row['ms'] / 1e6:7.0f}" if row["operations"] and row["ms"] else ""
+        names = (row.get("layer") or row["op"], row.get("source", ""))
+        lines.append((f"{row['ms']:9.3f}", f"{row['ms'] / total:5.0%}", f"{row['kernels']:7}", rate, *names))
+    if rest := rows[top:]:
+        lines.append((f"{sum(row['ms'] for row in rest):9.3f}", "", "", "", f"and {len(rest)} more", ""))
+    say()
+    output.table(lines)
+
+
+def _chrome_trace(timings: list[Timing]) -> dict[str, Any]:
+    """The kernels end to end, each inside a span for its layer."""
+    from graphc.plan.peak import layer_of, source_of
+
+    events, now = [], 0.0
+    for layer, run in itertools.groupby(timings, lambda timing: layer_of(timing.node)):
+        group, common = list(run), {"ph": "X", "pid": 0, "tid": 0}
+        events.append(common | {"name": layer, "cat": "layer", "ts": now, "dur": sum(t for _, t in group)})
+        for node, time in group:
+            details = {"source": source_of(node), "result": str(node.type), "operands": str(node.input_types)}
+            events.append(common | {"name": node.op.name, "cat": "kernel", "ts": now, "dur": time, "args": details})
+            now += time
+    return {"traceEvents": events, "displayTimeUnit": "ms"}
+
+
+@with_training_flags
+def profile(
+    source: flags.Source,
+    weights: flags.Weights = None,
+    dim: flags.Dims = None,
+    sets: flags.Sets = None,
+    device: flags.Device = "auto",
+    threads: flags.Threads = None,
+    disable: flags.Disable = None,
+    memory_budget: flags.Budget = None,
+    runs: Annotated[int, Option(min=1, max=500, help="Each time is the median of this many runs.")] = 5,
+    top: Annotated[int, Option(min=1, help="How many rows of each table to print.")] = 15,
+    trace: Annotated[Path | None, Option(help="Write a trace for chrome://tracing or Perfetto.")] = None,
+    as_json: flags.Json = False,
+    train: flags.Train = False,
+    *,
+    training: TrainingFlags,
+) -> None:
+    """Time each layer and each kind of kernel, on random inputs.
+
+    Example: graphc profile net.dsl --dim N=32 --train --trace trace.json
+    """
+    from graphc.backend.tuned import read_if_tuned
+    from graphc.driver.api import compiler_for, settings_for, tuned_settings
+    from graphc.driver.capacity import check_available
+    from graphc.driver.verification import random_feeds
+    from graphc.plan.peak import layer_of, source_of
+    from graphc.runtime.profiler import time_kernels
+    from graphc.runtime.sessions import quiet
+
+    quiet()
+    if trace:
+        check_output(trace, source, weights)
+    if tuned := read_if_tuned(source):
+        given = {"weights": weights, "dim": dim, "set": sets, "train": train, "disable": disable}
+        flags.refuse_for_tuned(source, **given, **{"memory-budget": memory_budget})
+        plan, settings = tuned.plan, tuned_settings(tuned, source, device, threads)
+    else:
+        model, settings = flags.load_model(source, weights, flags.sizes(dim), sets, 0), settings_for(device, threads)
+        disabled = flags.disabled(disable, inplace=True, reuse=True)
+        plan = compiler_for(model, settings.device.kind, disabled, memory_budget, training.if_wanted(train)).plan()
+    check_available(plan, settings.device)
+    defaults = {name: plan.graph.weights[name].load() for name in plan.graph.inputs.keys() & plan.graph.weights.keys()}
+    timings = time_kernels(plan, settings, defaults | random_feeds(plan.graph), runs)
+    layers = _totals(timings, lambda node: {"layer": layer_of(node), "source": source_of(node)})
+    ops, total = _totals(timings, lambda node: {"op": node.op.name}), sum(row["ms"] for row in layers)
+    if trace:
+        write_text(trace, json.dumps(_chrome_trace(timings)))
+    if as_json:
+        say(json.dumps({"device": str(settings.device), "ms": total, "layers": layers, "ops": ops}, indent=2))
+        return
+    say(f"{len(timings)} kernels on {settings.device}: {total:.3f} ms, with the profiler's few microseconds for each")
+    if settings.device.kind == "cuda":
+        output.note("on CUDA these are the times to launch the kernels, which run behind")
+    _print("layer", layers, top)
+    _print("kernel", ops, top)
+    if trace:
+        say(f"\nwrote {trace}")

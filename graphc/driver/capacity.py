@@ -1,0 +1,95 @@
+"""The largest batch that fits in some memory, and whether a plan fits this machine. Both take only planning."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+
+from graphc.driver.compiler import Compiler
+from graphc.errors import GraphcError
+from graphc.ir import Sym
+from graphc.plan import Plan, Report
+from graphc.plan.report import format_bytes, parse_bytes
+from graphc.runtime.host import available_bytes
+from graphc.runtime.sessions import Device
+
+LARGEST = 1 << 30
+# On CUDA, the context and cuDNN's workspace lie outside the plan. They get this much, and this share of the rest.
+CUDA_RESERVE, CUDA_SHARE = 768 << 20, 0.1
+
+
+class NoBatchFitsError(GraphcError):
+    pass
+
+
+def usable_bytes(memory_budget: int | str, target: str) -> int:
+    budget = parse_bytes(memory_budget)
+    return max(0, int((budget - CUDA_RESERVE) * (1 - CUDA_SHARE))) if target == "cuda" else budget
+
+
+def max_batch_of(compiler: Compiler, memory_budget: int | str, recompute: bool) -> int:
+    return largest_batch(compiler, usable_bytes(memory_budget, compiler.target.name), recompute, 0.02 * recompute)
+
+
+def check_available(plan: Plan, device: Device, held: int = 0, compiler: Compiler | None = None) -> None:
+    """Refuse a plan that the system would kill the process for. A GPU refuses an allocation by itself."""
+    free, needed = available_bytes() if device.kind == "cpu" else None, Report.of(plan).total_bytes
+    if free is None or needed <= free + held:
+        return
+    notes = []
+    if compiler and (name := batch_name(compiler)):
+        with contextlib.suppress(GraphcError):
+            size = largest_batch(compiler, int(0.9 * (free + held)), recompute=False, tolerance=0.25)
+            notes.append(f"{name}={size} would fit")
+        notes += ["a memory budget can fit a larger batch, by recomputing"] * compiler.trains
+    raise GraphcError(
+        f"the plan needs {format_bytes(needed)}, and only {format_bytes(free + held)} is available", notes=notes
+    )
+
+
+def batch_name(compiler: Compiler) -> str | None:
+    firsts = (type.shape[0] for type in compiler.inputs.values() if type.rank)
+    return next((dim.names[0] for dim in firsts if isinstance(dim, Sym)), None)
+
+
+def largest_batch(compiler: Compiler, budget: int, recompute: bool, tolerance: float) -> int:
+    """A size that fits, while one at most `tolerance` larger does not."""
+    name = batch_name(compiler)
+    if name is None:
+        raise GraphcError("the model has no named batch dimension", notes=["give an input a first axis such as N"])
+    totals: dict[int, int] = {}
+
+    def total(size: int) -> int:
+        plan = compiler.make_plan(compiler.first_sizes | {name: size}, 0 if recompute else None)
+        return totals.setdefault(size, Report.of(plan).total_bytes)
+
+    least = 1
+    try:
+        total(least)
+    except GraphcError:  # batch norm needs two samples
+        total(least := 2)
+    if totals[least] > budget:
+        needed = f"{format_bytes(totals[least])} ({totals[least]} bytes)"
+        raise NoBatchFitsError(f"no batch fits in {format_bytes(budget)}: {name}={least} needs {needed}")
+    return _search(total, (least, totals[least]), budget, tolerance)
+
+
+def _search(total: Callable[[int], int], low: tuple[int, int], budget: int, tolerance: float) -> int:
+    """Memory is nearly linear in the batch, so each guess follows the line through two earlier plans."""
+    first, high, slow = low, None, 0
+    while low[0] < LARGEST:
+        (fits, used), step = low, max(1, int(low[0] * tolerance))
+        if high and high[0] <= fits + step:
+            break
+        other = high or first
+        slope = (used - other[1]) / (fits - other[0]) if other != low else 0
+        guess = fits + int((budget - used) / slope) if slope > 0 else 64 * fits
+        if high:  # where the line keeps missing, as at a jump, halve the gap
+            guess = (fits + high[0]) // 2 if slow % 3 == 2 else min(guess, high[0] - step)
+            slow += 1
+        guess = min(max(guess, fits + step), 256 * fits, LARGEST)
+        if (needed := total(guess)) <= budget:
+            low = guess, needed
+        else:
+            high = guess, needed
+    return low[0]

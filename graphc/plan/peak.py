@@ -1,0 +1,50 @@
+"""What is alive when a plan needs the most memory."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import NamedTuple
+
+from graphc.ir import Input, Node
+from graphc.plan.plan import Plan, align
+
+
+class Holder(NamedTuple):
+    layer: str
+    source: str  # the file and line
+    buffers: int
+    bytes: int
+
+
+def tenants(plan: Plan, step: int) -> dict[int, Node]:
+    """For each buffer, the latest value that was computed in it up to this step."""
+    inputs = list(plan.graph.inputs.values())
+    return {
+        plan.places[node].buffer: node for node in (*inputs, *filter(plan.runs_kernel, plan.graph.nodes[: step + 1]))
+    }
+
+
+def layer_of(node: Node) -> str:
+    return node.origin.scope or (f"input {node.op.key}" if isinstance(node.op, Input) else "(no layer)")
+
+
+def source_of(node: Node) -> str:
+    return f"{place.file}:{place.line}" if (place := node.origin.location) else ""
+
+
+def peak_step(plan: Plan) -> int:
+    live = plan.live_bytes()
+    return live.index(max(live))
+
+
+def alive_at_peak(plan: Plan) -> list[Holder]:
+    """By layer and source line, the largest first."""
+    step = peak_step(plan)
+    nodes = tenants(plan, step)
+    sizes, counts = Counter[tuple[str, str]](), Counter[tuple[str, str]]()
+    for buffer, (first, last) in plan.lifetimes().items():
+        if first <= step <= last and buffer in nodes:
+            key = layer_of(nodes[buffer]), source_of(nodes[buffer])
+            sizes[key] += align(plan.buffers[buffer].size, plan.alignment)
+            counts[key] += 1
+    return [Holder(*key, counts[key], size) for key, size in sizes.most_common()]
