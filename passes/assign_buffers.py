@@ -4,6 +4,7 @@ import itertools
 
 from graphc.ir import Graph, Leaf, Node
 from graphc.plan import Buffer, Place, Plan
+from graphc.plan.hazards import storage_roots
 
 
 def assign_buffers(graph: Graph, alignment: int) -> Plan:
@@ -16,11 +17,16 @@ def assign_buffers(graph: Graph, alignment: int) -> Plan:
     owners: list[Node] = []  # of each buffer
     moved: dict[int, Place] = {}
 
-    def can_move(x: Node) -> bool:
+    roots = storage_roots(graph)
+    last_read = {roots[x]: step for step, node in enumerate(graph.nodes) for x in node.reads}
+    last_read |= {roots[node]: len(graph.nodes) for node in graph.outputs.values()}
+
+    def can_move(x: Node, join: Node) -> bool:
+        """A part that outlived the whole would keep all of it alive."""
         owner = owners[places[x].buffer] if x in places else None
         if owner is None or isinstance(owner.op, Leaf) or places[x].buffer in moved:
             return False
-        return owner.type.nbytes == x.type.nbytes > 0
+        return owner.type.nbytes == x.type.nbytes > 0 and last_read[roots[x]] <= last_read.get(join, 0)
 
     for node in graph.nodes:
         if node.is_constant:
@@ -33,7 +39,11 @@ def assign_buffers(graph: Graph, alignment: int) -> Plan:
             places[node] = Place(base.buffer, base.offset + offset)
         else:
             places[node] = Place(len(buffers))
-            if len(node.inputs) > 1 and node.op.joins(*node.input_types) and all(map(can_move, node.inputs)):
+            if (
+                len(node.inputs) > 1
+                and node.op.joins(*node.input_types)
+                and all(can_move(x, node) for x in node.inputs)
+            ):
                 starts = list(itertools.accumulate((x.type.nbytes for x in node.inputs[:-1]), initial=0))
                 parts = {places[x].buffer: Place(len(buffers), at) for x, at in zip(node.inputs, starts, strict=True)}
                 if len(parts) == len(starts) and not any(at % alignment for at in starts):

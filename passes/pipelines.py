@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 from graphc.backend.target import Target
 from graphc.errors import GraphcError, unknown
@@ -32,7 +33,7 @@ from graphc.passes.guard_extremes import guard_extremes
 from graphc.passes.in_place import in_place
 from graphc.passes.insert_copies import insert_copies
 from graphc.passes.optimizers import Optimizer
-from graphc.passes.rematerialize import Order, Program, ladder, rematerialize
+from graphc.passes.rematerialize import Order, Program, cheap_order, ladder, plain_order, rematerialize
 from graphc.passes.reuse import reuse
 from graphc.passes.rewrite import Log
 from graphc.passes.schedule import schedule
@@ -41,6 +42,7 @@ from graphc.passes.simplify import simplify
 from graphc.passes.tile_batch import tile_batch
 from graphc.passes.tune_sweeps import tune_sweeps
 from graphc.plan import Plan, Report
+from graphc.plan.report import state_bytes
 from graphc.plan.verify import verify_plan
 
 GRAPH_PASSES: dict[str, Callable[..., Graph]] = {
@@ -172,44 +174,45 @@ class Pipeline:
     def plan(self, graph: Graph, alignment: int, trains: bool = False, budget: int | None = None) -> Plan:
         """The fastest plan within the budget, or else the smallest. Training always rebuilds what is cheap."""
         graph = self.apply(graph, "insert-copies", "schedule")
-        shared = len(self.logs)
-        plan: Plan = self._run("reuse", self._place(self.apply(graph, "rematerialize") if trains else graph, alignment))
-        if budget is not None and Report.of(plan).total_bytes > budget and "rematerialize" not in self.disabled:
-            plan, logs = self._fit(graph, budget, plan, self.logs[shared:])
-            self.logs[shared:] = logs
+        if budget is None or "rematerialize" in self.disabled:
+            plan = self.pack(self.place(self.apply(graph, "rematerialize") if trains else graph, alignment))
+        else:
+            plan, logs = self._fit(Program(graph), alignment, trains, budget)
+            self.logs += logs
         verify_plan(plan)
         return plan
 
-    def _place(self, graph: Graph, alignment: int) -> Plan:
-        plan: Plan = self._run("in-place", assign_buffers(graph, alignment))
-        return plan
+    def place(self, graph: Graph, alignment: int) -> Plan:
+        return cast(Plan, self._run("in-place", assign_buffers(graph, alignment)))
 
-    def _fit(self, graph: Graph, budget: int, plan: Plan, logs: list[Log]) -> tuple[Plan, list[Log]]:
-        """The first rung of the ladder that fits. A rung is packed only if its live bytes leave that possible."""
-        program, first = Program(graph), Report.of(plan)
-        fixed = first.total_bytes - first.arena_bytes
+    def pack(self, plan: Plan) -> Plan:
+        return cast(Plan, self._run("reuse", plan))
 
-        def attempt(order: Order, most: float) -> tuple[Plan, list[Log]] | None:
+    def _fit(self, program: Program, alignment: int, trains: bool, budget: int) -> tuple[Plan, list[Log]]:
+        """The first order that fits. No order depends on the budget, so a lower one never gets a larger plan."""
+        state = state_bytes(program.graph)
+
+        def attempt(order: Order, most: float) -> tuple[int, Plan, list[Log]] | None:
+            """Two lower bounds often spare the work of packing."""
+            if state + order.peak * ESTIMATE_ERROR > most:
+                return None
             pipeline = Pipeline(self.disabled)
-            placed = pipeline._place(pipeline.apply(graph, "rematerialize", order=(program, order)), plan.alignment)
-            return (
-                (pipeline._run("reuse", placed), pipeline.logs)
-                if fixed + Report.of(placed).live_peak_bytes <= most
-                else None
-            )
+            plan = pipeline.place(pipeline.apply(program.graph, "rematerialize", order=(program, order)), alignment)
+            if state + max(plan.live_bytes()) > most:
+                return None
+            total = Report.of(plan := pipeline.pack(plan)).total_bytes
+            return (total, plan, pipeline.logs) if total <= most else None
 
-        orders = []
-        for order in ladder(program):
-            orders.append(order)
-            found = attempt(order, budget) if fixed + order.peak * ESTIMATE_ERROR <= budget else None
-            if found and Report.of(found[0]).total_bytes <= budget:
-                return found
-        best, least = (plan, logs), first.total_bytes
-        for order in reversed(orders):
-            found = attempt(order, least) if fixed + order.peak * ESTIMATE_ERROR <= least else None
-            if found and (total := Report.of(found[0]).total_bytes) <= least:
-                best, least = found, total
-        return best
+        first = cheap_order(program) if trains else plain_order(program)
+        found, rungs = attempt(first, budget), []
+        if not found:
+            rungs = ladder(program, first.peak)
+            found = next(filter(None, (attempt(order, budget) for order in rungs)), None)
+        if not found:
+            for order in reversed([first, *rungs]):
+                found = attempt(order, found[0] if found else math.inf) or found
+        assert found
+        return found[1:]
 
     def by_name(self, graph: Graph, names: Iterable[str]) -> Iterable[tuple[str, Graph | Plan]]:
         """The result after each of the named passes, as `graphc opt` and the golden tests run them."""

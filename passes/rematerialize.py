@@ -12,7 +12,6 @@ import heapq
 import math
 from bisect import bisect_right, insort
 from collections import Counter
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from graphc.ir import Assign, Copy, Depend, Graph, Input, Leaf, Node
@@ -205,6 +204,8 @@ class _Walk:
                 if self.uses[source][-1] >= when:
                     if source not in self.held and (self._next_use(source) or 0) >= when:
                         cost += self.rebuild_cost[source]
+                elif p.repeatable[source] and isinstance(p.nodes[source].op, Copy):  # a join wants one of its own
+                    rebuilt.append(source)
                 elif p.size[source] <= max(SMALL, p.size[step] // 64) or isinstance(p.nodes[source].op, Input):
                     kept.append(source)
                 elif p.repeatable[source]:
@@ -216,26 +217,30 @@ class _Walk:
         return cost, rebuilt, kept
 
 
+def plain_order(program: Program) -> Order:
+    order = _Walk(program, math.inf, True).run()
+    assert order
+    return order
+
+
 def cheap_order(program: Program) -> Order:
     """The first walk finds how low cheap recomputation can go. The second does only what that peak needs."""
-    whole = _Walk(program, math.inf, True).run()
-    assert whole
-    lowest = _Walk(program, 0, True).run()
+    whole, lowest = plain_order(program), _Walk(program, 0, True).run()
     order = _Walk(program, lowest.peak * 1.02, True).run() if lowest and lowest.peak * 1.02 < whole.peak else None
     return order if order and order.peak < whole.peak else whole
 
 
-def ladder(program: Program) -> Iterator[Order]:
-    """Orders of falling peak and rising cost. They depend on no budget, so a lower one never gets a higher peak."""
-    lowest = limit = float(cheap_order(program).peak)
-    failures = 0
-    while failures < 4:
+def ladder(program: Program, peak: int) -> list[Order]:
+    """Orders under this peak, each smaller and slower than the one before."""
+    orders: list[Order] = []
+    limit, misses = float(peak), 0
+    while misses < 3:
         limit *= RUNG
         order = _Walk(program, limit, False).run()
-        failures += 1
-        if order and order.peak < lowest:
-            failures, lowest = failures - 1 if order.peak > limit else 0, order.peak
-            yield order
+        misses = 0 if order and order.peak <= limit else misses + 1
+        if order and order.peak < (orders[-1].peak if orders else peak):
+            orders = [*(other for other in orders if other.extra < order.extra), order]
+    return orders
 
 
 def rematerialize(graph: Graph, log: Log, order: tuple[Program, Order] | None = None) -> Graph:

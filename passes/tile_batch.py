@@ -37,7 +37,7 @@ def tile_batch(graph: Graph, log: Log, tile_bytes: int = TILE_BYTES) -> Graph:
             log.applied[f"tiles of {sizes[node]}"] += 1
             tiler.add_tiles(node, cuts[node], sizes[node])
         else:
-            tiler.wholes[node] = tiler.emit(node.op, [tiler.whole(x) for x in node.inputs], node)
+            tiler.add_whole(node)
     roots = {node: tiler.whole(node) for node in graph.roots}
     return dataclasses.replace(graph.mapped(sorted(tiler.times, key=tiler.times.__getitem__), roots), arranged=True)
 
@@ -164,6 +164,15 @@ class _Tiler:
         tiles = self.tiles.get(old)
         first = tiles.nodes[0] if tiles and (tiles.axis, tiles.batch) == (axis, batch) else self.whole(old)
         return self.times[first] >= (self.phase, batch // 2)
+
+    def add_whole(self, old: Node) -> None:
+        match old:
+            case Node(Slice(0, start, count, 1), (x,)) if (
+                count and x in self.tiles and self.tiles[x][:2] == (0, x.type.shape[0])
+            ):
+                self.wholes[old] = self.part(x, 0, self.tiles[x].batch, start, start + count)
+            case _:
+                self.wholes[old] = self.emit(old.op, [self.whole(x) for x in old.inputs], old)
 
     def add_tiles(self, old: Node, cut: Cut, size: int) -> None:
         split, batch = cut

@@ -6,7 +6,7 @@ import re
 from dataclasses import asdict, dataclass
 
 from graphc.errors import GraphcError
-from graphc.ir import Variable, Weight
+from graphc.ir import Graph, Variable, Weight
 from graphc.plan.plan import Plan, align
 
 
@@ -29,16 +29,20 @@ class Report:
 
     @staticmethod
     def of(plan: Plan) -> Report:
-        nodes = plan.graph.nodes
         apart = [*plan.graph.inputs.values(), *(node for node in plan.kernels if node not in plan.graph.versions)]
-        stored = {node.op.key: node.type.nbytes for node in nodes if isinstance(node.op, Variable | Weight)}
         return Report(
             arena_bytes=plan.arena_bytes,
             live_peak_bytes=max(plan.live_bytes()),
             no_reuse_bytes=sum(align(node.type.nbytes, plan.alignment) for node in apart),
-            state_bytes=sum(stored.values()),
+            state_bytes=state_bytes(plan.graph),
             scratch_bytes=max((node.op.scratch(node.type, *node.input_types) for node in plan.kernels), default=0),
         )
+
+
+def state_bytes(graph: Graph) -> int:
+    return sum(
+        {node.op.key: node.type.nbytes for node in graph.nodes if isinstance(node.op, Variable | Weight)}.values()
+    )
 
 
 def format_bytes(size: int) -> str:
