@@ -12,11 +12,12 @@ import graphc as gc
 from graphc.backend.target import Target
 from graphc.cli.main import main
 from graphc.driver.verification import relative_error
-from graphc.ir import static
+from graphc.ir import Emitter, Input, TensorType, static
 from graphc.passes.pipelines import Pipeline
 from graphc.runtime.devices import choose_device
 from graphc.runtime.machine import Machine
 from graphc.runtime.memory import Slot
+from graphc.runtime.profiler import kernel_events
 from graphc.runtime.sessions import Settings
 
 ROOT = Path(__file__).parent.parent
@@ -87,6 +88,20 @@ def run_plan(plan, feeds, device="cpu"):
     defaults = {name: plan.graph.weights[name].load() for name in plan.graph.inputs if name not in feeds}
     outputs = machine.run(plan, defaults | feeds)
     return outputs, {key: machine.variables[key].read() for key in plan.graph.updates}
+
+
+def graph_of(op, arrays, weigh=False):
+    emitter, feeds = Emitter(), {f"x{i}": array for i, array in enumerate(arrays)}
+    y = emitter.emit(op, *(emitter.emit(Input(TensorType.of(array), name)) for name, array in feeds.items()))
+    outputs = {"loss": (y * normal(*y.shape, seed=1)).sum().node} if weigh else {"y": y.node}
+    return emitter.finish(op.name, outputs), feeds
+
+
+def allocated_by_kernels(plan, feeds):
+    """The most that any kernel takes from onnxruntime's own allocator."""
+    events = [event["args"] for (event,) in kernel_events(plan, Settings(threads=2), feeds, 1)]
+    before = int(events[0]["mem_bytes_in_use"]) - int(events[0]["mem_in_use_delta"])
+    return max(int(event["mem_in_use_peak"]) for event in events) - before
 
 
 def plan_of(graph, device="cpu", disabled=()):

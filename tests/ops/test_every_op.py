@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import graphc.ops  # noqa: F401
-from graphc.ir import OPS, Assign, Emitter, Input, Leaf, Op, Samples, TensorType, f32, register
+from graphc.ir import OPS, Assign, Leaf, Op, Samples, TensorType, f32, register
 from graphc.ir.interpreter import interpret
 from graphc.ir.parser import parse_graph
 from graphc.ir.printer import format_graph
@@ -15,7 +15,7 @@ from graphc.passes.autodiff import autodiff
 from graphc.passes.expand import expand
 from graphc.passes.rewrite import Log
 from graphc.runtime.devices import cpu_block
-from tests.helpers import assert_close, normal, plan_of, run_plan
+from tests.helpers import assert_close, graph_of, plan_of, run_plan
 
 COMPUTED = [cls for cls in OPS.values() if not issubclass(cls, Leaf | Assign)]
 PLAIN = [cls for cls in COMPUTED if not issubclass(cls, Blocked)]
@@ -23,13 +23,6 @@ PLAIN = [cls for cls in COMPUTED if not issubclass(cls, Blocked)]
 
 def each(classes):
     return pytest.mark.parametrize("cls", classes, ids=lambda cls: cls.name)
-
-
-def graph_of(op, arrays, weigh=False):
-    emitter, feeds = Emitter(), {f"x{i}": array for i, array in enumerate(arrays)}
-    y = emitter.emit(op, *(emitter.emit(Input(TensorType.of(array), name)) for name, array in feeds.items()))
-    outputs = {"loss": (y * normal(*y.shape, seed=1)).sum().node} if weigh else {"y": y.node}
-    return emitter.finish(op.name, outputs), feeds
 
 
 def check_on_runtime(graph, feeds, device, disabled=()):

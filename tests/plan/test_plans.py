@@ -1,6 +1,7 @@
 import dataclasses
 import itertools
 import json
+import random
 
 import pytest
 from hypothesis import given
@@ -9,7 +10,7 @@ from hypothesis import strategies as st
 import graphc as gc
 from graphc.driver.api import compiler_for
 from graphc.passes.pipelines import GRAPH_PASSES, Pipeline
-from graphc.plan import Buffer, Place, Plan
+from graphc.plan import Buffer, Place, Plan, packer
 from graphc.plan.packer import Item, lower_bound, pack
 from graphc.plan.report import parse_bytes
 from graphc.plan.verify import verify_plan
@@ -68,6 +69,23 @@ def test_the_verifier_checks_bounds_alignment_and_order(plan):
             verify_plan(wrong)
 
 
+def test_the_verifier_follows_values_into_a_join():
+    def joined(b):
+        x = b.input("x", gc.f32[16])
+        return gc.nn.tanh(gc.nn.concat([gc.nn.sin(x), gc.nn.cos(x)], 0)) * gc.nn.exp(x).sum()
+
+    plan = compiler_for(gc.load(joined), "cpu", ["in-place", "reuse"]).plan()
+    assert not plan.runs_kernel(named(plan, "concat"))
+    exp = named(plan, "exp")
+    nodes = [node for node in plan.graph.nodes if node is not exp and exp not in node.inputs]
+    at = nodes.index(named(plan, "concat")) + 1
+    nodes[at:at] = [exp, named(plan, "reduce_sum")]
+    plan = dataclasses.replace(plan, graph=dataclasses.replace(plan.graph, nodes=tuple(nodes)))
+    verify_plan(plan)
+    with pytest.raises(gc.GraphcError, match=r"its concat.* was overwritten"):
+        verify_plan(moved(plan, "exp", plan.places[named(plan, "cos")]))
+
+
 def test_a_plan_survives_json(plan):
     assert Plan.from_json(plan.graph, json.loads(json.dumps(plan.to_json()))).format() == plan.format()
 
@@ -86,6 +104,25 @@ def test_packed_items_never_overlap(rows):
         assert a.end <= b.start or b.end <= a.start or max(at, bt) >= min(at + a.size, bt + b.size)
     height = max((offset + item.size for item, offset in zip(items, offsets, strict=True)), default=0)
     assert lower_bound(items) <= height <= sum(item.size for item in items)
+
+
+def test_the_search_beats_first_fit_and_repeats_itself(monkeypatch):
+    """Rectangles cut from one square, which first fit cannot put together again."""
+    rng, pieces = random.Random(1), [(0, 1000, 1000)]
+    while len(pieces) < 60:
+        start, end, size = pieces.pop(
+            max(range(len(pieces)), key=lambda i: (pieces[i][1] - pieces[i][0]) * pieces[i][2])
+        )
+        step, part = rng.randint(start + 1, end - 1), rng.randint(1, size - 1)
+        pieces += rng.choice(
+            [[(start, step, size), (step, end, size)], [(start, end, part), (start, end, size - part)]]
+        )
+    items = [Item(*piece) for piece in pieces]
+    searched = pack(items)
+    assert searched == pack(items)
+    monkeypatch.setattr(packer, "MOST_SEARCHED", 0)
+    heights = [max(at + item.size for at, item in zip(each, items, strict=True)) for each in (searched, pack(items))]
+    assert 1000 <= heights[0] < heights[1]
 
 
 def test_sizes_read_as_people_write_them():

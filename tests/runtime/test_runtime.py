@@ -1,4 +1,3 @@
-import json
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -9,10 +8,19 @@ from graphc.backend.segments import cut
 from graphc.driver.api import compiler_for
 from graphc.ir import Kernel
 from graphc.ops.activations import Softplus
+from graphc.plan import Report
 from graphc.runtime import devices
-from graphc.runtime.machine import Machine
+from graphc.runtime.profiler import kernel_events
 from graphc.runtime.sessions import Settings
-from tests.helpers import EXAMPLES, assert_close, assert_same, normal, random_feeds, trained_looking
+from tests.helpers import (
+    EXAMPLES,
+    allocated_by_kernels,
+    assert_close,
+    assert_same,
+    normal,
+    random_feeds,
+    trained_looking,
+)
 
 MIB = 1 << 20
 
@@ -34,41 +42,17 @@ def test_resnet50_arena(batch, limit):
     assert plan.arena_bytes <= limit * MIB
 
 
-def profile(plan, folder):
-    """The profiler's event for each kernel of one run, in the order they ran."""
-    machine = Machine(Settings(threads=2, profile=str(folder / "trace")))
-    machine.run(plan, random_feeds({name: node.type for name, node in plan.graph.inputs.items()}))
-    (session,) = machine.loaded[plan].sessions
-    events = json.loads((folder / session.end_profiling()).read_text())
-    return [event for event in sorted(events, key=lambda event: event["ts"]) if event["name"].endswith("_kernel_time")]
-
-
-def allocated_by_kernels(events):
-    """The peak of onnxruntime's own allocator, over what it held before the first kernel."""
-    first = events[0]["args"]
-    before = int(first["mem_bytes_in_use"]) - int(first["mem_in_use_delta"])
-    return max(int(event["args"]["mem_in_use_peak"]) for event in events) - before
-
-
-def test_resnet50_runs_in_planned_order_with_no_activation_outside_the_arena(folder):
-    plan = compiler_for(gc.load(EXAMPLES / "resnet50.dsl", dims={"N": 2}), "cpu").plan()
-    events = profile(plan, folder)
-    (segment,) = cut(plan, pack_weights=True)
-    assert len(events) == len(plan.kernels) > 50
-    assert [event["name"].removesuffix("_kernel_time") for event in events] == [name for name, _ in segment.kernels]
-    if devices.cpu_block():  # plain convolutions take scratch
-        assert allocated_by_kernels(events) == 0
-
-
-def test_the_profiler_does_see_memory_outside_the_arena(folder):
-    """The control for the test above: this kernel has an output that nothing binds."""
-
-    def net(b):
-        return gc.nn.max_pool(b.input("x", gc.f32[1, 8, 64, 64]), 2)
-
-    train = gc.Train(lambda y: y.sum(), None, gradients=["x"])
-    events = profile(compiler_for(gc.load(net), "cpu", train=train).plan(), folder)
-    assert allocated_by_kernels(events) >= 8 * 32 * 32 * 4
+@pytest.mark.parametrize(("name", "train"), [("resnet50", None), ("resnet9", gc.Train())])
+def test_kernels_run_in_planned_order_with_no_activation_outside_the_arena(name, train):
+    plan = compiler_for(gc.load(EXAMPLES / f"{name}.dsl", dims={"N": 2}), "cpu", train=train).plan()
+    feeds = random_feeds({name: node.type for name, node in plan.graph.inputs.items()})
+    names = [
+        event["name"].removesuffix("_kernel_time") for (event,) in kernel_events(plan, Settings(threads=2), feeds, 1)
+    ]
+    assert len(names) == len(plan.kernels) > 50
+    assert names == [name for segment in cut(plan, pack_weights=True) for name, _ in segment.kernels]
+    assert allocated_by_kernels(plan, feeds) <= Report.of(plan).scratch_bytes + 4096
+    assert not devices.cpu_block() or Report.of(plan).scratch_bytes < 4096  # plain convolutions take scratch
 
 
 def test_batch_sizes_share_state_weights_and_one_arena(device):

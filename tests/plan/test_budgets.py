@@ -1,0 +1,182 @@
+"""Recomputation, budgets and the largest batch."""
+
+import functools
+import re
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import graphc as gc
+from graphc.driver import capacity
+from graphc.driver.api import compiler_for
+from graphc.plan import Report
+from graphc.runtime.host import available_bytes
+from tests.helpers import EXAMPLES, assert_same, f32, poison, random_feeds
+
+nn = gc.nn
+TRAIN = gc.Train(optimizer=gc.SGD(0.05, momentum=0.9))
+
+
+def deep(b):
+    x = nn.conv2d(b.input("image", gc.f32["N", 3, 16, 16]), 16, 3, pad=1)
+    for _ in range(5):
+        x = x + nn.conv2d(nn.dropout(nn.relu(nn.batch_norm(x)), 0.1), 16, 3, pad=1)
+    return nn.linear(x.mean([2, 3]), 2)
+
+
+def smallest_budget(model, train, device="cpu"):
+    with pytest.raises(gc.GraphcError, match="over the budget") as caught:
+        gc.compile(model, device, train=train, memory_budget=1)
+    return int(re.search(r"smallest budget that works is (\d+) bytes", str(caught.value))[1])
+
+
+def test_a_budget_changes_memory_and_no_bit_of_the_results(device):
+    model = gc.load(deep, {"N": 16})
+    least = smallest_budget(model, TRAIN, device)
+    whole = gc.compile(model, device, train=TRAIN, disable=["rematerialize"])
+    steps = [gc.compile(model, device, train=TRAIN, memory_budget=budget) for budget in (None, least)]
+    assert least == steps[1].report.total_bytes < 0.8 * steps[0].report.total_bytes < 0.8 * whole.report.total_bytes
+    for seed in range(3):
+        feeds = random_feeds(whole.inputs, 16, seed=seed)
+        expected = whole.run(feeds)
+        for step in steps:
+            poison(step._machine)
+            check(step.run(feeds), expected, device)
+    for step in steps:
+        check(step.state_dict(), whole.state_dict(), device)
+    with pytest.raises(gc.GraphcError, match="over the budget"):
+        gc.compile(model, device, train=TRAIN, memory_budget=least - 1)
+
+
+def check(actual, expected, device):
+    """cuDNN adds in no fixed order."""
+    if device == "cpu":
+        assert_same(actual, expected)
+    for name in expected:
+        np.testing.assert_allclose(actual[name], expected[name], rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize("target", ["cpu", "cuda"])
+def test_a_lower_budget_never_gives_a_higher_peak(target):
+    compiler = compiler_for(gc.load(deep, {"N": 16}), target, train=TRAIN)
+    most = Report.of(compiler.plan()).total_bytes
+    totals = [
+        Report.of(compiler.make_plan({"N": 16}, int(most * share))).total_bytes for share in np.linspace(1, 0.3, 8)
+    ]
+    assert totals == sorted(totals, reverse=True) and len(set(totals)) >= 3
+
+
+def test_statistics_move_once_when_batch_norm_is_recomputed():
+    def net(b):
+        y = nn.batch_norm(b.input("x", gc.f32[2 << 14, 1]), name="bn")
+        return functools.reduce(lambda x, _: nn.sin(x), range(8), y) * y
+
+    model, train = gc.load(net), gc.Train(lambda y: y.sum())
+    step = gc.compile(model, "cpu", train=train, memory_budget=smallest_budget(model, train))
+    factor = [
+        node
+        for node in step._first.kernels
+        if node.op.name == "add" and node.origin.scope == "bn" and node.type.size > 1
+    ]
+    assert len(factor) > 1
+    step.run({"x": np.tile(f32([1], [3]), (1 << 14, 1))})
+    state = step.state_dict()
+    assert (state["bn.running_mean"].item(), state["bn.running_var"].item()) == pytest.approx((0.2, 1.0), rel=1e-4)
+
+
+def test_recomputing_in_tiles_keeps_the_results():
+    model = gc.load(EXAMPLES / "bn_convnet.dsl", {"N": 40})
+    plain = gc.compile(model, "cpu", train=TRAIN)
+    lean = gc.compile(model, "cpu", train=TRAIN, memory_budget=int(plain.report.total_bytes * 0.85))
+    feeds = random_feeds(plain.inputs, 40, 10)
+    poison(lean._machine)
+    assert_same(lean.run(feeds), plain.run(feeds))
+    assert_same(lean.state_dict(), plain.state_dict())
+
+
+@pytest.mark.parametrize("train", [None, TRAIN])
+def test_the_largest_batch_fits_and_the_next_does_not(train):
+    def total(batch, budget=None):
+        return Report.of(
+            compiler_for(gc.load(deep, {"N": batch}), "cpu", budget=budget, train=train).plan()
+        ).total_bytes
+
+    batch = gc.max_batch(gc.load(deep), "6MiB", train, target="cpu")
+    assert total(batch) <= 6 << 20 < total(batch + 1)
+    if train:
+        more = gc.max_batch(gc.load(deep), "6MiB", train, recompute=True, target="cpu")
+        assert more > 1.3 * batch and total(more, "6MiB") <= 6 << 20
+
+
+def test_cuda_leaves_a_margin_and_models_that_cannot_fit_say_so():
+    model = gc.load(EXAMPLES / "mlp.dsl")
+    assert gc.max_batch(model, "1GiB", target="cuda") < 0.25 * gc.max_batch(model, "1GiB", target="cpu")
+    with pytest.raises(gc.GraphcError, match=r"no batch fits in 1.00 KiB: N=1 needs"):
+        gc.max_batch(model, "1KiB", target="cpu")
+    with pytest.raises(gc.GraphcError, match="no named batch dimension"):
+        gc.max_batch(gc.load(lambda b: b.input("x", gc.f32[4]) * 2), "1GiB")
+
+
+@given(st.integers(1, 10**4), st.integers(0, 10**6), st.integers(1, 64), st.integers(0, 10**9))
+def test_the_search_ends_at_the_edge(slope, fixed, stair, room):
+    def total(size):
+        return fixed + slope * stair * -(-size // stair)
+
+    size = capacity._search(total, (1, total(1)), total(1) + room, 0)
+    assert total(size) <= total(1) + room < total(size + 1)
+
+
+def test_a_plan_larger_than_the_machine_is_refused_with_a_batch_that_fits(monkeypatch):
+    monkeypatch.setattr(capacity, "available_bytes", lambda: 20 << 20)
+    with pytest.raises(gc.GraphcError, match=r"only 20.00 MiB is available") as caught:
+        gc.compile(gc.load(EXAMPLES / "mlp.dsl", {"N": 10**9}), "cpu")
+    batch = int(re.search(r"N=(\d+) would fit", str(caught.value))[1])
+    program = gc.compile(gc.load(EXAMPLES / "mlp.dsl", {"N": batch}), "cpu")
+    assert 10 << 20 < program.report.total_bytes <= 20 << 20
+    with pytest.raises(gc.GraphcError, match="is available"):
+        program.run({"image": np.broadcast_to(np.float32(0), (10**7, 784))})
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        ({}, 3072),
+        (
+            {
+                "proc/self/cgroup": "0::/a/b",
+                "sys/fs/cgroup/a/b/memory.max": "max",
+                "sys/fs/cgroup/a/memory.max": "900",
+                "sys/fs/cgroup/a/memory.current": "500",
+                "sys/fs/cgroup/a/memory.stat": "anon 400\ninactive_file 70\nactive_file 30",
+            },
+            500,
+        ),
+        (
+            {
+                "proc/self/cgroup": "4:memory:/docker/x",
+                "sys/fs/cgroup/memory/memory.limit_in_bytes": "900",
+                "sys/fs/cgroup/memory/memory.usage_in_bytes": "200",
+            },
+            700,
+        ),
+        ({"proc/self/limits": "Max address space   2000   unlimited", "proc/self/status": "VmSize:\t1 kB"}, 976),
+    ],
+)
+def test_available_memory_heeds_limits(tmp_path, files, expected):
+    assert available_bytes(tmp_path) is None
+    for name, text in {"proc/meminfo": "MemTotal: 9 kB\nMemAvailable: 2 kB\nSwapFree: 1 kB", **files}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert available_bytes(tmp_path) == expected
+
+
+@pytest.mark.parametrize("train", [None, TRAIN], ids=["inference", "training"])
+@pytest.mark.parametrize(
+    ("name", "batch"),
+    [("mlp", 32), ("bn_prelu", 32), ("fashion", 64), ("bn_convnet", 32), ("resnet9", 2), ("resnet50", 1)],
+)
+def test_arenas_are_close_to_the_live_peak(name, batch, train):
+    report = Report.of(compiler_for(gc.load(EXAMPLES / f"{name}.dsl", {"N": batch}), "cpu", train=train).plan())
+    assert report.arena_bytes <= 1.02 * report.live_peak_bytes

@@ -1,0 +1,45 @@
+"""Each op's formula for the memory that its kernel takes, against onnxruntime's profiler."""
+
+import pytest
+
+from graphc.ir import OPS, Op, Samples
+from graphc.ops.activations import LogSoftmax, Softmax
+from graphc.ops.convolution import Conv, ConvTranspose
+from graphc.ops.elementwise import Where
+from graphc.ops.indexing import ScatterAdd
+from graphc.ops.pooling import MaxPoolIndices
+from graphc.plan import Report
+from tests.helpers import allocated_by_kernels, graph_of, plan_of
+
+s = Samples()
+SAME, HALVE = ((1, 1), (1, 1, 1, 1), (1, 1)), ((2, 2), (1, 1, 1, 1), (1, 1))
+CASES = [
+    (Conv(*SAME), s.normal(4, 64, 7, 7), s.normal(256, 64, 3, 3)),
+    (Conv(*SAME), s.normal(1, 64, 7, 7), s.normal(256, 64, 3, 3)),
+    (Conv(*SAME), s.normal(4, 32, 40, 40), s.normal(16, 32, 3, 3)),
+    (Conv(*SAME), s.normal(1, 32, 40, 40), s.normal(16, 32, 3, 3)),
+    (Conv(*SAME, 2), s.normal(2, 128, 7, 7), s.normal(256, 64, 3, 3)),
+    (Conv((1, 1), (0, 0, 0, 0), (1, 1)), s.normal(2, 512, 7, 7), s.normal(256, 512, 1, 1)),
+    (Conv((1,), (1, 1), (1,)), s.normal(2, 256, 100), s.normal(256, 256, 3)),
+    (ConvTranspose(*HALVE, (1, 1)), s.normal(2, 16, 30, 30), s.normal(16, 32, 3, 3)),
+    (ConvTranspose(*SAME, (0, 0), 2), s.normal(2, 16, 30, 30), s.normal(16, 16, 3, 3)),
+    (Where(), s.flags(300, 300), s.normal(300, 300), s.normal(300, 300)),
+    (Where(), s.flags(300, 1), s.normal(300, 300), s.normal()),
+    (Softmax(0), s.normal(300, 300)),
+    (Softmax(1), s.normal(300, 300)),
+    (LogSoftmax(1), s.normal(30, 50, 60)),
+    (ScatterAdd(0), s.normal(1000), s.integers(0, 1000, 90_000), s.normal(90_000)),
+    (MaxPoolIndices(*HALVE, (3, 3)), s.normal(4, 16, 64, 64)),
+]
+SLACK = 4096
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case[0].name)
+def test_formula(case):
+    graph, feeds = graph_of(case[0], case[1:])
+    plan = plan_of(graph)
+    assert allocated_by_kernels(plan, feeds) == pytest.approx(Report.of(plan).scratch_bytes, rel=0.02, abs=SLACK)
+
+
+def test_every_formula_has_a_case():
+    assert {cls for cls in OPS.values() if cls.scratch is not Op.scratch} == {type(case[0]) for case in CASES}
