@@ -173,7 +173,9 @@ class Pipeline:
 
     def plan(self, graph: Graph, alignment: int, trains: bool = False, budget: int | None = None) -> Plan:
         """The fastest plan within the budget, or else the smallest. Training always rebuilds what is cheap."""
-        graph = self.apply(graph, "insert-copies", "schedule")
+        graph = self.apply(
+            self.apply(graph, "insert-copies"), "schedule", recomputes=trains and "rematerialize" not in self.disabled
+        )
         if budget is None or "rematerialize" in self.disabled:
             plan = self.pack(self.place(self.apply(graph, "rematerialize") if trains else graph, alignment))
         else:

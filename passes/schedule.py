@@ -8,14 +8,18 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from graphc.ir import Assign, Graph, Input, Leaf, Node, require
+from graphc.passes.rematerialize import Program, cheap_order
 from graphc.passes.rewrite import Log
 from graphc.plan.hazards import readers_before_writes, storage_roots
 
 Edges = dict[Node, list[Node]]
 
 
-def schedule(graph: Graph, log: Log) -> Graph:
-    """Reorder the nodes. Of a few candidate orders, the first with the lowest peak wins."""
+def schedule(graph: Graph, log: Log, recomputes: bool = False) -> Graph:
+    """Reorder the nodes. Of a few candidate orders, the first with the lowest peak wins.
+
+    If the plan `recomputes`, it is the peak after that: a tight order can leave nothing to drop.
+    """
     before = _predecessors(graph)
     memory = _Memory(graph)
     program = _list_schedule(graph.nodes, before, memory, eager=False)
@@ -24,7 +28,10 @@ def schedule(graph: Graph, log: Log) -> Graph:
     deep = _depth_first(graph, program, before)
     orders = [program, _list_schedule(deep, before, memory, eager=False)]
     orders += [_list_schedule(order, before, memory, eager=True) for order in (graph.nodes, deep)]
-    return dataclasses.replace(graph, nodes=tuple(min(orders, key=memory.peak)))
+    given, best = (dataclasses.replace(graph, nodes=tuple(order)) for order in (program, min(orders, key=memory.peak)))
+    if recomputes and given.nodes != best.nodes:
+        return min(given, best, key=lambda each: cheap_order(Program(each)).peak)
+    return best
 
 
 def _predecessors(graph: Graph) -> Edges:

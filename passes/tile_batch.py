@@ -17,6 +17,7 @@ from graphc.passes.rewrite import Log
 
 TILE_BYTES = 4 << 20  # the most that one tile of an image takes; a few of them and their transforms fit a level 3 cache
 MOST_TILES = 32  # more would cost compile time, and memory for each kernel
+MANY_PARTS = 4000  # for the same reason, a graph that would have more gets tiles of twice the size
 
 
 class Cut(NamedTuple):
@@ -28,7 +29,10 @@ def tile_batch(graph: Graph, log: Log, tile_bytes: int = TILE_BYTES) -> Graph:
     """Any choice of cuts is correct, since a value is joined or sliced wherever its user wants other parts."""
     graph = graph.pruned()
     cuts = _choose_cuts(graph, tile_bytes)
-    sizes = {node: size for node, size in _tile_sizes(cuts, tile_bytes).items() if size < cuts[node].batch}
+    sizes = _tile_sizes(cuts, tile_bytes)
+    if sum(cuts[node].batch // size for node, size in sizes.items()) > MANY_PARTS:
+        sizes = _tile_sizes(cuts, 2 * tile_bytes)
+    sizes = {node: size for node, size in sizes.items() if size < cuts[node].batch}
     if not sizes:
         return graph
     tiler = _Tiler()

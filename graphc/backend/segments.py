@@ -26,20 +26,20 @@ class Port(NamedTuple):
 
 @dataclass(frozen=True)
 class Segment:
-    model: bytes  # states ranks but no sizes, so that batch sizes can share a session
+    model: bytes  # states no sizes, so that batch sizes can share a session
     inputs: list[Port]
     outputs: list[Port]
     packed: dict[str, str]  # the keys of the weights to supply as initializers, by name
     kernels: list[tuple[str, str]]  # the name and op type of each node, in order
 
 
-def cut(plan: Plan, pack_weights: bool) -> list[Segment]:
-    """With `pack_weights`, a weight that only repacking kernels read is an initializer, not a bound input."""
+def cut(plan: Plan, for_cpu: bool) -> list[Segment]:
+    """For the CPU, a weight that only repacking kernels read is an initializer, not a bound input."""
     packable: dict[Node, bool] = {}
     for node in plan.kernels:
         for index, x in enumerate(node.inputs):
             fits = isinstance(x.op, Weight) and x.type.rank == 2 and x.type.nbytes <= PACKED_BYTES
-            packable[x] = packable.get(x, pack_weights) and fits and index in node.op.packed
+            packable[x] = packable.get(x, for_cpu) and fits and index in node.op.packed
     runs: list[list[Node]] = []
     packed: set[Node] = set()
     homes: dict[Node, int] = {}
@@ -53,15 +53,16 @@ def cut(plan: Plan, pack_weights: bool) -> list[Segment]:
         packed |= wanted
         for x in wanted:  # each session that packed it would hold a copy
             packable[x] = homes.setdefault(x, len(runs)) == len(runs)
-    return [_SegmentWriter(packable).segment(run) for run in runs]
+    return [_SegmentWriter(packable, for_cpu).segment(run) for run in runs]
 
 
 class _SegmentWriter(Writer):
     """A view has no node here: it is one more input, bound inside what it is a view of."""
 
-    def __init__(self, packable: dict[Node, bool]) -> None:
+    def __init__(self, packable: dict[Node, bool], for_cpu: bool) -> None:
         super().__init__()
         self.packable = packable
+        self.ranked = not for_cpu  # the CPU needs no ranks, and they take a fifth of a session's memory
         self.names: dict[tuple[Node, Shape], str] = {}
         self.inputs: list[Port] = []
         self.packed: dict[str, str] = {}
@@ -96,7 +97,9 @@ class _SegmentWriter(Writer):
             outputs.append(Port(name, node, node.type.with_shape(shape)))
         for declared, ports in (self.graph.input, self.inputs), (self.graph.output, outputs):
             declared.extend(
-                helper.make_tensor_value_info(name, element_type(type.dtype), [None] * type.rank)
+                helper.make_tensor_value_info(
+                    name, element_type(type.dtype), [None] * type.rank if self.ranked else None
+                )
                 for name, _, type in ports
             )
         kernels = [(node.name, node.op_type) for node in self.graph.node]

@@ -76,9 +76,11 @@ class Conv(Convolution):
         return Kernel("Conv", self.geometry() | ({"group": self.groups} if self.groups > 1 else {}))
 
     def scratch(self, result: TensorType, x: TensorType, w: TensorType, *bias: TensorType) -> int:
-        # The kernel unfolds a whole image only if it has fewer positions than filters; else small tiles.
+        if math.prod(static(w.shape[2:])) == 1 and set(self.strides) == {1} and not any(self.pads):
+            return 0
+        # It unfolds a whole image only if that has fewer positions than filters; else 64 KiB for each of two threads.
         positions, depth = math.prod(static(result.shape[2:])), math.prod(static(w.shape[1:]))
-        return 4 * positions * depth if positions < int(w.shape[0]) // self.groups else 0
+        return 4 * positions * depth if positions < int(w.shape[0]) // self.groups else 128 << 10
 
     @classmethod
     def examples(cls, s: Samples) -> Examples:

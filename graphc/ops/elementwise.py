@@ -350,8 +350,8 @@ class Where(Elementwise):
     def expand(self, condition: Value, a: Value, b: Value) -> Value | None:
         return (condition & a) | (~condition & b) if a.dtype is boolean else None
 
-    def scratch(self, result: TensorType, *types: TensorType) -> int:
-        return 2 * result.nbytes
+    def scratch(self, result: TensorType, condition: TensorType, *choices: TensorType) -> int:
+        return sum(x.with_shape(broadcast_shapes(self.verb, condition, x)).nbytes for x in choices)
 
     @classmethod
     def examples(cls, s: Samples) -> Examples:

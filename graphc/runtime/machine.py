@@ -95,7 +95,7 @@ class Machine:
 
     def _open(self, plan: Plan) -> _Loaded:
         graph, device = plan.graph, self.settings.device
-        segments = cut(plan, pack_weights=device.kind == "cpu")
+        segments = cut(plan, for_cpu=device.kind == "cpu")
         sessions = []
         for segment in segments:
             # On the CPU, batch sizes share a session and so its packed weights. cuDNN plans for one shape.

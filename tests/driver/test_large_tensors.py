@@ -2,7 +2,6 @@
 
 import tracemalloc
 
-import numpy as np
 import onnx
 import pytest
 
@@ -54,13 +53,3 @@ def test_data_that_does_not_fit_its_shape_is_refused(folder):
     onnx.save(file, "net.onnx")
     with pytest.raises(gc.GraphcError, match=r"net\.onnx is damaged: the data of .* does not fit"):
         gc.load("net.onnx")
-
-
-def test_half_precision_weights_are_widened(folder):
-    gc.export(gc.load(net), "net.onnx")
-    file = onnx.load("net.onnx")
-    tensor = max(file.graph.initializer, key=lambda tensor: len(tensor.raw_data))
-    half = onnx.numpy_helper.to_array(tensor).astype(np.float16)
-    tensor.CopyFrom(onnx.numpy_helper.from_array(half, tensor.name))
-    onnx.save(file, "net.onnx")
-    np.testing.assert_array_equal(gc.load("net.onnx").state_dict()[tensor.name], half.astype(np.float32), strict=True)

@@ -1,5 +1,9 @@
 """Each op's formula for the memory that its kernel takes, against onnxruntime's profiler."""
 
+import re
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
 import pytest
 
 from graphc.ir import OPS, Op, Samples
@@ -9,10 +13,14 @@ from graphc.ops.elementwise import Where
 from graphc.ops.indexing import ScatterAdd
 from graphc.ops.pooling import MaxPoolIndices
 from graphc.plan import Report
+from graphc.runtime.host import release_free_memory
+from graphc.runtime.machine import Machine
+from graphc.runtime.sessions import Settings
 from tests.helpers import allocated_by_kernels, graph_of, plan_of
 
 s = Samples()
 SAME, HALVE = ((1, 1), (1, 1, 1, 1), (1, 1)), ((2, 2), (1, 1, 1, 1), (1, 1))
+# The allocator hands out a whole free chunk if less than half would be left, so sizes are chosen to fill theirs.
 CASES = [
     (Conv(*SAME), s.normal(4, 64, 7, 7), s.normal(256, 64, 3, 3)),
     (Conv(*SAME), s.normal(1, 64, 7, 7), s.normal(256, 64, 3, 3)),
@@ -23,12 +31,11 @@ CASES = [
     (Conv((1,), (1, 1), (1,)), s.normal(2, 256, 100), s.normal(256, 256, 3)),
     (ConvTranspose(*HALVE, (1, 1)), s.normal(2, 16, 30, 30), s.normal(16, 32, 3, 3)),
     (ConvTranspose(*SAME, (0, 0), 2), s.normal(2, 16, 30, 30), s.normal(16, 16, 3, 3)),
-    (Where(), s.flags(300, 300), s.normal(300, 300), s.normal(300, 300)),
-    (Where(), s.flags(300, 1), s.normal(300, 300), s.normal()),
-    (Softmax(0), s.normal(300, 300)),
+    (Where(), s.flags(256, 512), s.normal(256, 512), s.normal(256, 512)),
+    (Where(), s.flags(256, 1), s.normal(256, 256), s.normal()),
+    (Softmax(0), s.normal(256, 512)),
     (Softmax(1), s.normal(300, 300)),
-    (LogSoftmax(1), s.normal(30, 50, 60)),
-    (ScatterAdd(0), s.normal(1000), s.integers(0, 1000, 90_000), s.normal(90_000)),
+    (LogSoftmax(1), s.normal(32, 64, 64)),
     (MaxPoolIndices(*HALVE, (3, 3)), s.normal(4, 16, 64, 64)),
 ]
 SLACK = 4096
@@ -41,5 +48,26 @@ def test_formula(case):
     assert allocated_by_kernels(plan, feeds) == pytest.approx(Report.of(plan).scratch_bytes, rel=0.02, abs=SLACK)
 
 
+@pytest.mark.peers  # it needs Linux
+def test_scatter_copies_its_indices_where_the_profiler_cannot_see():
+    def memory(field):
+        return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) << 10
+
+    count = 10_000_000
+    graph, feeds = graph_of(ScatterAdd(0), [s.normal(10), s.integers(0, 10, count), s.normal(count)])
+    plan, machine = plan_of(graph), Machine(Settings(threads=2))
+    machine.run(plan, feeds)
+    release_free_memory()
+    before = memory("VmRSS")
+    with ThreadPoolExecutor(1) as pool:
+        running, most = pool.submit(machine.run, plan, feeds), 0
+        while not running.done():
+            most = max(most, memory("VmRSS") - before)
+    assert most == pytest.approx(Report.of(plan).scratch_bytes, rel=0.2)
+
+
 def test_every_formula_has_a_case():
-    assert {cls for cls in OPS.values() if cls.scratch is not Op.scratch} == {type(case[0]) for case in CASES}
+    assert {cls for cls in OPS.values() if cls.scratch is not Op.scratch} == {
+        ScatterAdd,
+        *(type(case[0]) for case in CASES),
+    }
