@@ -16,6 +16,7 @@ import numpy as np
 from graphc.errors import GraphcError, Location
 from graphc.frontend.init import Init, first_value
 from graphc.ir import Depend, Dim, Emitter, Input, Lazy, Operand, Origin, Sym, TensorType, Value, f32, require
+from graphc.ir.graph import Requested
 from graphc.ir.keys import RESERVED, matches
 from graphc.ir.types import as_dim, bind_dim
 
@@ -53,6 +54,7 @@ class Builder(Emitter):
         self.numbered: dict[str, Location | None] = {}  # the scopes that got a number for lack of a name
         self.location: Location | None = None  # set by front ends that are not Python
         self.from_python = True
+        self.request: Requested | None = None  # the split of the call that is being traced
         self.stand_ins: dict[str, Value] | None = None  # the inputs of a model that is being included
         self._path: list[str] = []
         self._counts: Counter[str] = Counter()
@@ -61,7 +63,8 @@ class Builder(Emitter):
         frame: FrameType | None = sys._getframe() if self.from_python and not self.location else None
         while frame and not is_user_frame(frame):
             frame = frame.f_back
-        return Origin(frame_location(frame) if frame else self.location, ".".join(self._path) or self.origin.scope)
+        location = frame_location(frame) if frame else self.location
+        return Origin(location, ".".join(self._path) or self.origin.scope, self.request)
 
     def key(self, name: str) -> str:
         """The full key of `name` in the current scope."""

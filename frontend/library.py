@@ -5,12 +5,13 @@ from __future__ import annotations
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any, TypeVar, cast
 
 import graphc.ops  # noqa: F401  (fills OPS)
 from graphc.errors import GraphcError, unknown
+from graphc.frontend.splitting import with_split
 from graphc.ir import OPS, Emitter, Op
 from graphc.ir.attributes import annotations_of, coerce
 
@@ -43,6 +44,10 @@ def bind_arguments(
         ) from None
 
 
+def _maybe_split(name: str, split: Any, arguments: Iterable[Any], call: Callable[[], Any]) -> Any:
+    return call() if split is None else with_split(cast(Any, current_emitter()), name, split, arguments, call)
+
+
 def function(name: str | None = None) -> Callable[[Function], Function]:
     """Enter a function in the library. Its arguments are checked against its annotations."""
 
@@ -51,9 +56,10 @@ def function(name: str | None = None) -> Callable[[Function], Function]:
         signature = inspect.signature(body)
 
         @functools.wraps(body)
-        def checked(*args: Any, **kwargs: Any) -> Any:
+        def checked(*args: Any, split: Any = None, **kwargs: Any) -> Any:
             given, wanted = bind_arguments(public, signature, args, kwargs), annotations_of(body)
-            return body(**{key: coerce(value, wanted[key], f"'{key}' of {public}") for key, value in given.items()})
+            values = {key: coerce(value, wanted[key], f"'{key}' of {public}") for key, value in given.items()}
+            return _maybe_split(public, split, values.values(), lambda: body(**values))
 
         FUNCTIONS[public] = checked
         return cast(Function, checked)
@@ -68,11 +74,11 @@ def _from_op(cls: type[Op]) -> Callable[..., Any]:
     parameters = [inspect.Parameter(name, kind) for name in cls.operands]
     signature = inspect.Signature(parameters + [inspect.Parameter(n, kind, default=d) for n, d in defaults.items()])
 
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def call(*args: Any, split: Any = None, **kwargs: Any) -> Any:
         given = bind_arguments(cls.name, signature, args, kwargs)
         operands = [given.pop(name) for name in cls.operands]
         attributes = {k: coerce(v, annotations_of(cls)[k], f"'{k}' of {cls.name}") for k, v in given.items()}
-        return current_emitter().emit(cls(**attributes), *operands)
+        return _maybe_split(cls.name, split, operands, lambda: current_emitter().emit(cls(**attributes), *operands))
 
     call.__name__, cast(Any, call).__signature__ = cls.name, signature
     if not str(cls.__doc__).startswith(f"{cls.__name__}("):  # what dataclass writes for lack of a docstring

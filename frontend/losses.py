@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any, Literal
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, cast
 
 import numpy as np
 
@@ -59,6 +59,7 @@ class BuiltInLoss:
 
     reduction: Reduction = "mean"
     output: str | None = None
+    split: Sequence[Sequence[int]] | None = field(default=None, kw_only=True)
 
     def scored(self, outputs: Mapping[str, Any]) -> str:
         if self.output is not None and self.output not in outputs:
@@ -82,13 +83,13 @@ class CrossEntropy(BuiltInLoss):
     def emit(self, b: Builder, x: Value) -> Value:
         axis = normalize_axis(self.axis, x.rank)
         label = _label(b, x.type if self.dense else i64[x.shape[:axis] + x.shape[axis + 1 :]])
-        return cross_entropy(x, label, self.reduction, self.from_logits, axis)
+        return cast(Value, cast(Any, cross_entropy)(x, label, self.reduction, self.from_logits, axis, split=self.split))
 
 
 @dataclass(frozen=True)
 class MSE(BuiltInLoss):
     def emit(self, b: Builder, x: Value) -> Value:
-        return mse(x, _label(b, x.type), self.reduction)
+        return cast(Value, cast(Any, mse)(x, _label(b, x.type), self.reduction, split=self.split))
 
 
 Loss = BuiltInLoss | str | Callable[..., Any]

@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from graphc.arrays import read_array
     from graphc.driver.api import compile, export, max_batch, open
     from graphc.driver.loading import load
+    from graphc.driver.parallel import Auto, DataParallel, SemiAuto
     from graphc.driver.program import Program
     from graphc.driver.step import Step
     from graphc.driver.train import Train
@@ -26,6 +27,7 @@ __version__ = "0.1.0"
 _HOMES = {
     "driver.api": ("compile", "export", "max_batch", "open"),
     "driver.loading": ("load",),
+    "driver.parallel": ("Auto", "DataParallel", "SemiAuto"),
     "driver.program": ("Program",),
     "driver.step": ("Step",),
     "driver.train": ("Train",),
@@ -40,9 +42,9 @@ _HOMES = {
     "plan": ("Report",),
 }
 __all__ = [
-    "MSE", "SGD", "Adam", "AdamW", "Builder", "CrossEntropy", "GraphcError", "Model", "Program", "Report", "Step",
-    "Train", "Value", "boolean", "compile", "depend", "export", "f32", "fit", "i32", "i64", "init", "load",
-    "max_batch", "nn", "open", "read_array",
+    "MSE", "SGD", "Adam", "AdamW", "Auto", "Builder", "CrossEntropy", "DataParallel", "GraphcError", "Model", "Program",
+    "Report", "SemiAuto", "Step", "Train", "Value", "boolean", "compile", "depend", "export", "f32", "fit", "i32",
+    "i64", "init", "load", "max_batch", "nn", "open", "read_array",
 ]  # fmt: skip
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
@@ -11,6 +12,7 @@ import numpy as np
 from graphc.ir import Emitter, Graph, Input, Lazy, Node, Origin, Value, f32, require
 from graphc.ir.keys import matches
 from graphc.ops.activations import Clip
+from graphc.ops.collectives import AllReduce
 from graphc.ops.elementwise import Sqrt
 from graphc.passes.autodiff import GRAD
 from graphc.passes.optimizers import SGD, Optimizer, Parameters
@@ -19,10 +21,16 @@ from graphc.passes.rewrite import Log
 RATE = "lr"  # an input, so that changing the rate compiles nothing
 SMALL = 2048  # elements
 FEWEST = 4  # joining fewer would cost more kernels than it saves
+Groups = Mapping[str, Sequence[tuple[int, int]]]
 
 
-def apply_updates(graph: Graph, log: Log, optimizer: Optimizer | None = None, keep: Sequence[str] = ()) -> Graph:
-    """Each write follows the model's own writes to that parameter. The gradients that match `keep` stay outputs."""
+def apply_updates(
+    graph: Graph, log: Log, optimizer: Optimizer | None = None, keep: Sequence[str] = (), split: Groups | None = None
+) -> Graph:
+    """Each write follows the model's own writes to that parameter. The gradients that match `keep` stay outputs.
+
+    `split` holds, for each parameter, the groups of ranks that have its other parts.
+    """
     optimizer = optimizer or SGD()
     emitter = Emitter.extending(graph)
     keys = [name.removesuffix(GRAD) for name in graph.outputs if name.endswith(GRAD)]
@@ -43,8 +51,7 @@ def apply_updates(graph: Graph, log: Log, optimizer: Optimizer | None = None, ke
 
     factor = emitter.constant((-1.0 if optimizer.maximize else 1.0) / optimizer.loss_scale)
     if optimizer.clip_norm is not None:
-        first, *rest = ((g * g).sum() for g in gradients.values())
-        norm = Sqrt()(sum(rest, first)) / optimizer.loss_scale
+        norm = Sqrt()(_sum_of_squares(gradients, split or {})) / optimizer.loss_scale
         factor = factor * Clip(max=1.0)(optimizer.clip_norm / (norm + 1e-6))
     update = optimizer.begin(lr)
     for group, decay in _groups(gradients, optimizer):
@@ -54,6 +61,16 @@ def apply_updates(graph: Graph, log: Log, optimizer: Optimizer | None = None, ke
         parameters.write(parameters.weights.values(), update(parameters, w, g * factor, decay))
     log.applied["parameter"] += len(gradients)
     return _as_soon_as_possible(emitter.finish(graph.name, outputs, graph.metadata), len(graph.nodes))
+
+
+def _sum_of_squares(gradients: Mapping[str, Value], split: Groups) -> Value:
+    squares: defaultdict[tuple[tuple[int, int], ...], list[Value]] = defaultdict(list)
+    for key, g in gradients.items():
+        squares[tuple(split.get(key, ()))].append((g * g).sum())
+    totals = []
+    for groups, (first, *rest) in squares.items():
+        totals.append(functools.reduce(lambda x, group: AllReduce(*group)(x), groups, sum(rest, first)))
+    return sum(totals[1:], totals[0])
 
 
 def _groups(gradients: Mapping[str, Value], optimizer: Optimizer) -> list[tuple[list[str], float]]:

@@ -121,6 +121,11 @@ class Optimizer:
             value = drawn[step]
         return checked_rate(value)
 
+    @property
+    def states(self) -> int:
+        """How many tensors it keeps for each parameter."""
+        return 2 + self.amsgrad if isinstance(self, Adam) else int(bool(getattr(self, "momentum", 0)))
+
     def begin(self, lr: Value) -> Update:
         """Emit what all parameters share, and return the update of one."""
         raise NotImplementedError

@@ -16,11 +16,12 @@ from graphc.ir.verify import verify
 from graphc.ops.convolution import ConvTranspose, ConvWeightGrad
 from graphc.ops.pooling import MaxPoolGrad
 from graphc.passes.absorb_bias import absorb_bias
-from graphc.passes.apply_updates import apply_updates
+from graphc.passes.apply_updates import Groups, apply_updates
 from graphc.passes.assign_buffers import assign_buffers
 from graphc.passes.autodiff import GRAD, autodiff
 from graphc.passes.block_layout import block_layout
 from graphc.passes.bound_indices import bound_indices
+from graphc.passes.bucket_gradients import bucket_gradients
 from graphc.passes.cse import cse
 from graphc.passes.dce import dce
 from graphc.passes.expand import expand
@@ -33,7 +34,10 @@ from graphc.passes.guard_extremes import guard_extremes
 from graphc.passes.in_place import in_place
 from graphc.passes.insert_copies import insert_copies
 from graphc.passes.optimizers import Optimizer
+from graphc.passes.order_collectives import order_collectives
+from graphc.passes.partition import partition
 from graphc.passes.rematerialize import Order, Program, cheap_order, ladder, plain_order, rematerialize
+from graphc.passes.replicate import replicate
 from graphc.passes.reuse import reuse
 from graphc.passes.rewrite import Log
 from graphc.passes.schedule import schedule
@@ -55,8 +59,12 @@ GRAPH_PASSES: dict[str, Callable[..., Graph]] = {
     "cse": cse,
     "dce": dce,
     "absorb-bias": absorb_bias,
+    "partition": partition,
+    "replicate": replicate,
     "autodiff": autodiff,
+    "bucket-gradients": bucket_gradients,
     "apply-updates": apply_updates,
+    "order-collectives": order_collectives,
     "expand": expand,
     "bound-indices": bound_indices,
     "guard-extremes": guard_extremes,
@@ -135,21 +143,26 @@ class Pipeline:
         graph = self.apply(self.apply(graph, "dce"), "freeze", keep=keep)
         return self.apply(graph, "simplify", "cse", "fuse-patterns", "fold-bn", "fold-constants")
 
-    def training_step(
-        self, graph: Graph, loss: str, inputs: Sequence[str], optimizer: Optimizer | None, gradients: Sequence[str]
-    ) -> Graph:
-        """From a forward graph with bound dimensions to a whole step. The frozen part is optimized as in inference."""
+    def before_training(self, graph: Graph) -> Graph:
+        """The forward graph, with its frozen part optimized as in inference."""
         trainable = [
             key for key, node in graph.variables.items() if isinstance(node.op, Variable) and node.op.trainable
         ]
-        forward = self.apply(self.optimize(graph, keep=trainable), "absorb-bias")
-        step = self.apply(forward, "autodiff", loss=loss, inputs=inputs)
+        return self.apply(self.optimize(graph, keep=trainable), "absorb-bias")
+
+    def update(
+        self,
+        step: Graph,
+        outputs: Collection[str],
+        optimizer: Optimizer | None,
+        gradients: Sequence[str],
+        split: Groups | None = None,
+    ) -> Graph:
+        """From a differentiated graph to a whole step, which returns `outputs` and the gradients asked for."""
         if optimizer:
-            return self.apply(step, "apply-updates", optimizer=optimizer, keep=gradients)
+            return self.apply(step, "apply-updates", optimizer=optimizer, keep=gradients, split=split)
         wanted = [
-            name
-            for name in step.outputs
-            if name in forward.outputs or matches(name.removesuffix(GRAD), gradients or ["*"])
+            name for name in step.outputs if name in outputs or matches(name.removesuffix(GRAD), gradients or ["*"])
         ]
         return dataclasses.replace(step, outputs={name: step.outputs[name] for name in wanted})
 

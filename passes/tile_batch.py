@@ -62,7 +62,12 @@ def _choose_cuts(graph: Graph, tile_bytes: int) -> dict[Node, Cut]:
     def offer(node: Node, batch: int, port: int, axis: int) -> None:
         """Cut the node, if it can be, with this axis of an operand, or of the result for port -1."""
         ports = (*node.inputs, node)
-        if node in cuts or not node.inputs or max(x.type.nbytes for x in ports) * 8 <= tile_bytes:
+        if (
+            node in cuts
+            or not node.inputs
+            or node.op.has_effects
+            or max(x.type.nbytes for x in ports) * 8 <= tile_bytes
+        ):
             return
         for split in node.op.splits(node.type, *node.input_types):
             axes = (*split.operands, split.result)

@@ -109,6 +109,32 @@ def plan_of(graph, device="cpu", disabled=()):
     return pipeline.plan(pipeline.lower(graph, target), target.alignment)
 
 
+def in_lockstep(graphs, given):
+    """The outputs and the updates of each rank's graph, in float64, with the collectives in node order."""
+
+    def walk(graph, known):
+        values = {}
+        for node in graph.nodes:
+            op, operands = node.op, [values[x] for x in node.inputs]
+            if op.communicates:
+                result = yield op, *operands
+            elif hasattr(op, "key"):
+                result = known[op.key] if op.key in known else graph.weights[op.key].load()
+            else:
+                result = op.evaluate(*operands)
+            values[node] = np.asarray(result, float if node.type.dtype is gc.f32 else node.type.dtype.numpy)
+            assert values[node].shape == node.type.shape
+        yield None, [{name: values[node] for name, node in part.items()} for part in (graph.outputs, graph.updates)]
+
+    walks, replies = [walk(*pair) for pair in zip(graphs, given, strict=True)], [None] * len(graphs)
+    while True:
+        ops, sent = zip(*(each.send(reply) for each, reply in zip(walks, replies, strict=True)), strict=True)
+        assert len({op and (op.name, op.stride, op.count) for op in ops}) == 1
+        if not ops[0]:
+            return sent
+        replies = [op.combine([sent[i] for i in op.members(rank)], op.index(rank)) for rank, op in enumerate(ops)]
+
+
 def run_stock(path, feeds, optimize=True):
     """Run a file in a default onnxruntime session on the CPU."""
     options = ort.SessionOptions()

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import graphc as gc
@@ -10,7 +11,7 @@ from graphc.ir.interpreter import interpret
 from graphc.ir.parser import parse_graph
 from graphc.ir.printer import format_graph
 from graphc.passes.pipelines import GRAPH_PASSES, PLAN_PASSES, Pipeline
-from tests.helpers import assert_close, graph_feeds, run_plan
+from tests.helpers import assert_close, graph_feeds, in_lockstep, run_plan
 
 GOLDEN = Path(__file__).parent / "golden"
 MARK = "# ---- expected\n"
@@ -24,6 +25,9 @@ def check_numbers(before, result, passes):
     before, after = before.bind(sizes), after.bind(sizes)
     feeds = graph_feeds(before)
     outputs, updates = interpret(before, feeds)
+    if passes[0] in ("partition", "replicate"):
+        check_ranks(before, passes[0], feeds, outputs)
+        return
     new_outputs, new_updates = interpret(after, feeds) if isinstance(result, Graph) else run_plan(result, feeds)
     if "autodiff" in passes:
         check_gradients(before, new_outputs, feeds)
@@ -32,6 +36,16 @@ def check_numbers(before, result, passes):
         new_outputs, new_updates = {name: new_outputs[name] for name in outputs}, updates
     assert_close(new_outputs, outputs)
     assert_close(new_updates, {} if "drop-writes" in passes else updates)
+
+
+def check_ranks(graph, name, feeds, expected):
+    """The case shows rank 0 of 2. Replicas follow rank 0, whatever the other is fed."""
+    graphs = [Pipeline().apply(graph, name, rank=rank) for rank in (0, 1)]
+    halves = [
+        {key: np.split(x, 2)[rank] if name == "partition" else x + rank for key, x in feeds.items()} for rank in (0, 1)
+    ]
+    for outputs, _ in in_lockstep(graphs, halves):
+        assert_close(outputs, expected)
 
 
 def check_gradients(forward, results, feeds, h=1e-6):

@@ -10,10 +10,12 @@ from onnx import helper
 
 from graphc.backend.writer import Writer, element_type, mark_external, tensor_header
 from graphc.ir import RESULT, Constant, Kernel, Node, Shape, TensorType, Weight
+from graphc.ops.collectives import AllReduceStart, AllReduceWait, Collective
 from graphc.plan import Plan
 
 SEGMENT_KERNELS = 1000  # binding takes time quadratic in a model's outputs
 PACKED_BYTES = 16 << 20  # for one session, which holds three copies of them while it opens
+POLL_KERNELS = 100  # while a message is in flight: it moves on only between segments
 
 
 class Port(NamedTuple):
@@ -31,6 +33,7 @@ class Segment:
     outputs: list[Port]
     packed: dict[str, str]  # the keys of the weights to supply as initializers, by name
     kernels: list[tuple[str, str]]  # the name and op type of each node, in order
+    then: list[Node]  # the collectives that follow
 
 
 def cut(plan: Plan, for_cpu: bool) -> list[Segment]:
@@ -43,10 +46,17 @@ def cut(plan: Plan, for_cpu: bool) -> list[Segment]:
     runs: list[list[Node]] = []
     packed: set[Node] = set()
     homes: dict[Node, int] = {}
+    flying = 0
     for node in plan.kernels:
+        if isinstance(node.op, Collective):
+            flying += isinstance(node.op, AllReduceStart) - isinstance(node.op, AllReduceWait)
+            runs = runs or [[]]
+            runs[-1].append(node)
+            continue
         wanted = {x for x in node.inputs if packable[x]}
         too_much = wanted and sum(x.type.nbytes for x in packed | wanted) > PACKED_BYTES
-        if not runs or len(runs[-1]) == SEGMENT_KERNELS or too_much:
+        most = POLL_KERNELS if flying else SEGMENT_KERNELS
+        if not runs or len(runs[-1]) >= most or too_much or isinstance(runs[-1][-1].op, Collective):
             runs.append([])
             packed = set()
         runs[-1].append(node)
@@ -90,7 +100,8 @@ class _SegmentWriter(Writer):
 
     def segment(self, nodes: list[Node]) -> Segment:
         outputs = []
-        for node in nodes:
+        then = [node for node in nodes if isinstance(node.op, Collective)]
+        for node in nodes[: len(nodes) - len(then)]:
             name = self.fresh("out")
             shape = self.write(node, name, node.origin.scope or node.op.name)
             self.names[node, shape] = name
@@ -103,4 +114,4 @@ class _SegmentWriter(Writer):
                 for name, _, type in ports
             )
         kernels = [(node.name, node.op_type) for node in self.graph.node]
-        return Segment(self.model("segment").SerializeToString(), self.inputs, outputs, self.packed, kernels)
+        return Segment(self.model("segment").SerializeToString(), self.inputs, outputs, self.packed, kernels, then)

@@ -9,6 +9,7 @@ import typer
 
 import graphc
 from graphc.cli import compile_command, opt_command, plan_command, profile_command, run_command, train_command
+from graphc.cli.launching import fail
 from graphc.cli.output import say
 from graphc.errors import GraphcError
 
@@ -43,11 +44,10 @@ def options(
 
 
 def main(arguments: list[str] | None = None) -> None:
+    arguments = sys.argv[1:] if arguments is None else arguments
     try:
-        app(arguments, prog_name="graphc")
+        app(arguments, prog_name="graphc", obj=arguments)
     except GraphcError as error:
-        say(f"error: {error}", error=True)
-        sys.exit(1)
+        fail(str(error))
     except MemoryError:
-        say("error: out of memory", error=True)
-        sys.exit(1)
+        fail("out of memory")

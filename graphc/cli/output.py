@@ -12,9 +12,13 @@ if TYPE_CHECKING:
     from graphc.passes.rewrite import Log
     from graphc.plan import Plan
 
+muted = False  # on every rank but the first
+
 
 def say(text: str = "", error: bool = False) -> None:
     """Print with control characters made visible, since they could drive the terminal."""
+    if muted:
+        return
     safe = "".join(c if c.isprintable() or c in "\n\t" else repr(c)[1:-1] for c in text)
     print(safe, file=sys.stderr if error else sys.stdout, flush=True)
 
@@ -79,7 +83,7 @@ def print_memory(plan: Plan, target: str, sizes: dict[str, int]) -> None:
         "arena": (report.arena_bytes, f"{format_bytes(report.no_reuse_bytes)} without planning"),
         "live peak": (report.live_peak_bytes, ""),
         "weights and state": (report.state_bytes, ""),
-        "kernel scratch": (report.scratch_bytes, "without cuDNN's workspace" * (target == "cuda")),
+        "kernel scratch": (report.scratch_bytes, "without cuDNN's workspace" * target.startswith("cuda")),
         "total": (report.total_bytes, ""),
     }
     table([(name, format_bytes(size).rjust(11), remark) for name, (size, remark) in sizes_and_notes.items()])

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import json
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import BadParameter, Option
 
-from graphc.cli import flags, output
+from graphc.cli import flags, launching, output
 from graphc.cli.compile_command import compiler_of, summary_of
 from graphc.cli.output import say
 from graphc.cli.training_flags import TrainingFlags, with_training_flags
@@ -34,6 +34,12 @@ def plan(
     memory_budget: flags.Budget = None,
     max_batch: Annotated[bool, Option("--max-batch", help="Find the largest batch within --memory-budget.")] = False,
     html: Annotated[Path | None, Option(metavar="FILE", help="Draw the plan on a web page.")] = None,
+    ranks: Annotated[int, Option(min=1, max=1 << 16, help="Plan for one of this many ranks. None is started.")] = 1,
+    parallel: launching.Mode = None,
+    sync_bn: launching.SyncBn = False,
+    grad_reduce: launching.GradReduce = "mean",
+    bandwidth: launching.Bandwidth = launching.BANDWIDTH,
+    latency: launching.Latency = launching.LATENCY,
     steps: Annotated[bool, Option("--steps", help="Print each node in order, with its address.")] = False,
     explain: flags.Explain = False,
     as_json: flags.Json = False,
@@ -47,12 +53,18 @@ def plan(
     """
     from graphc.backend.tuned import read_if_tuned
     from graphc.driver.compiler import check_budget
+    from graphc.driver.forecast import forecast
+    from graphc.driver.rank_compiler import RankCompiler
+    from graphc.passes.parallel.costs import Network
     from graphc.plan.page import page
     from graphc.plan.peak import alive_at_peak
-    from graphc.plan.report import format_bytes
+    from graphc.plan.report import format_bytes, parse_bytes
 
     if max_batch and (memory_budget is None or html or steps):
         raise BadParameter("it needs --memory-budget, and takes neither --html nor --steps", param_hint="--max-batch")
+    if parallel and ranks == 1:
+        raise BadParameter("it needs --ranks", param_hint="--parallel")
+    mode = launching.mode_of(parallel, sync_bn, grad_reduce, bandwidth, latency) if ranks > 1 else None
     if html:
         check_output(html, source, weights)
     if tuned := read_if_tuned(source):
@@ -64,6 +76,7 @@ def plan(
             target=target,
             train=train,
             disable=flags.disabled(disable, inplace, reuse),
+            ranks=ranks > 1,
             **{"max-batch": max_batch},
         )
         check_budget(tuned.plan, memory_budget, {})
@@ -72,12 +85,20 @@ def plan(
     else:
         model = flags.load_model(source, weights, flags.sizes(dim), sets, 0)
         compiler = compiler_of(
-            model, target, flags.disabled(disable, inplace, reuse), memory_budget, training.if_wanted(train)
+            model,
+            target,
+            flags.disabled(disable, inplace, reuse),
+            memory_budget,
+            training.if_wanted(train),
+            mode,
+            ranks,
         )
         if max_batch:
             _print_max_batch(compiler, as_json)
             return
         summary = summary_of(compiler)
+        if isinstance(compiler, RankCompiler):
+            summary |= forecast(compiler, Network(max(parse_bytes(bandwidth), 1), latency * 1e-6))
         found, name, sizes, logs = compiler.plan(), compiler.target.name, compiler.first_sizes, compiler.logs
     if html:
         kind = f"{'a training step of ' * train}{found.graph.name} on {name}"
@@ -90,7 +111,9 @@ def plan(
         say(found.format())
     if explain:
         output.print_passes(logs, explain)
-    output.print_memory(found, name, sizes)
+    if mode:
+        _print_forecast(summary)
+    output.print_memory(found, f"{name}, for each rank" if mode else name, sizes)
     say("alive at the peak")
     rows = [(layer, format_bytes(size).rjust(11), place) for layer, place, _, size in holders[:SHOWN]]
     if rest := holders[SHOWN:]:
@@ -98,6 +121,26 @@ def plan(
     output.table(rows)
     if html:
         say(f"wrote {html}")
+
+
+def _print_forecast(found: dict[str, Any]) -> None:
+    from graphc.plan.report import format_bytes
+
+    network = f"{found['bandwidth'] / 1e9:g} GB/s with a latency of {found['latency'] * 1e6:g} us"
+    say(f"{found['ranks']} ranks, each sending {network}")
+    rows = [
+        (
+            row["layer"],
+            row.get("op", ""),
+            json.dumps(row["split"]) if "split" in row else "",
+            format_bytes(row["sent_bytes"]).rjust(11),
+        )
+        for row in found["layers"]
+    ]
+    output.table([("layer", "op", "split", "sent".rjust(11)), *rows])
+    times = [f"{found[f'{kind}_seconds'] * 1e3:.2f} ms" for kind in ("predicted", "compute", "communication")]
+    say(f"each rank sends {format_bytes(found['sent_bytes'])} a step")
+    say("predicted time on two CPU cores a rank: {} ({} of compute, {} of communication)".format(*times))
 
 
 def _print_max_batch(compiler: Compiler, as_json: bool) -> None:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Option
 
-from graphc.cli import flags, output
+from graphc.cli import flags, launching, output
 from graphc.cli.output import say
 from graphc.cli.training_flags import Schedule, TrainingFlags, with_training_flags
 from graphc.errors import GraphcError
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 @with_training_flags
 def train(
+    context: typer.Context,
     source: flags.Source,
     inputs: flags.Inputs = None,
     held_out: Annotated[
@@ -45,6 +46,12 @@ def train(
     memory_budget: flags.Budget = None,
     tf32: flags.Tf32 = False,
     cuda_graph: flags.CudaGraph = False,
+    ranks: Annotated[int | None, Option(min=1, max=4096, help="Start this many MPI ranks on this machine.")] = None,
+    parallel: launching.Mode = None,
+    sync_bn: launching.SyncBn = False,
+    grad_reduce: launching.GradReduce = "mean",
+    bandwidth: launching.Bandwidth = launching.BANDWIDTH,
+    latency: launching.Latency = launching.LATENCY,
     *,
     training: TrainingFlags,
 ) -> None:
@@ -55,6 +62,9 @@ def train(
     files, sizes = flags.pairs(inputs, "--input"), flags.sizes(dim)
     if not files:
         raise typer.BadParameter("give the data, as in --input image=x.npy --input label=y.npy", param_hint="--input")
+
+    mode = launching.mode_of(parallel, sync_bn, grad_reduce, bandwidth, latency)
+    count = launching.join_ranks(ranks, context.obj)
 
     import graphc as gc
     from graphc.arrays import read_array
@@ -72,12 +82,14 @@ def train(
         threads,
         memory_budget=memory_budget,
         train=training.build(schedule, steps),
+        parallel=mode if count > 1 else None,
         tf32=tf32,
         cuda_graph=cuda_graph,
     )
     checkpoint = checkpoint or Path(f"{source.stem}.checkpoint.safetensors")
     planned = format_bytes(step.report.total_bytes)
-    say(f"training {model.name} on {step.device}: batches of {batch_size}, {planned} planned")
+    where = f"{count} ranks of {step.device}" if count > 1 else step.device
+    say(f"training {model.name} on {where}: batches of {batch_size}, {planned} planned{' on each' * (count > 1)}")
     try:
         history = gc.fit(
             step,

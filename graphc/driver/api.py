@@ -10,6 +10,8 @@ from graphc.backend.tuned import Tuned, read_if_tuned, write_tuned
 from graphc.driver.capacity import max_batch_of
 from graphc.driver.compiler import Compiler, Options, inference_compiler
 from graphc.driver.loading import load
+from graphc.driver.parallel import Parallel
+from graphc.driver.parallel_program import compile_on_ranks
 from graphc.driver.program import Program
 from graphc.driver.step import Step
 from graphc.driver.train import Train, training_compiler
@@ -21,8 +23,14 @@ from graphc.ir.attributes import coerce
 from graphc.ir.keys import RESERVED
 from graphc.passes.pipelines import left_out
 from graphc.plan import Plan
-from graphc.runtime.devices import choose_device, cpu_block
+from graphc.runtime.devices import choose_device, cpu_block, share_of_host
 from graphc.runtime.sessions import Settings
+from graphc.runtime.world import world
+
+
+def options_for(model: Model, target: str, disabled: Collection[str], budget: int | str | None) -> Options:
+    require(isinstance(model, Model), f"expected a model from gc.load, not {model!r:.60}")
+    return Options(Target(target, cpu_block() if target == "cpu" else 0), disabled, budget)
 
 
 def compiler_for(
@@ -32,8 +40,7 @@ def compiler_for(
     budget: int | str | None = None,
     train: Train | None = None,
 ) -> Compiler:
-    require(isinstance(model, Model), f"expected a model from gc.load, not {model!r:.60}")
-    options = Options(Target(target, cpu_block() if target == "cpu" else 0), disabled, budget)
+    options = options_for(model, target, disabled, budget)
     return inference_compiler(model, options) if train is None else training_compiler(model, train, options)
 
 
@@ -45,13 +52,13 @@ def settings_for(device: str, threads: int | None, tf32: bool = False, cuda_grap
 @overload
 def compile(
     model: Model, device: str = ..., threads: int | None = ..., inplace: bool = ..., reuse: bool = ...,
-    memory_budget: int | str | None = ..., *, train: Train, parallel: None = ...,
+    memory_budget: int | str | None = ..., *, train: Train, parallel: Parallel | None = ...,
     target: str | None = ..., disable: Collection[str] = ..., tf32: bool = ..., cuda_graph: bool = ...,
 ) -> Step: ...  # fmt: skip
 @overload
 def compile(
     model: Model, device: str = ..., threads: int | None = ..., inplace: bool = ..., reuse: bool = ...,
-    memory_budget: int | str | None = ..., *, train: None = ..., parallel: None = ...,
+    memory_budget: int | str | None = ..., *, train: None = ..., parallel: Parallel | None = ...,
     target: str | None = ..., disable: Collection[str] = ..., tf32: bool = ..., cuda_graph: bool = ...,
 ) -> Program: ...  # fmt: skip
 def compile(
@@ -63,7 +70,7 @@ def compile(
     memory_budget: int | str | None = None,
     *,
     train: Train | None = None,
-    parallel: None = None,
+    parallel: Parallel | None = None,
     target: str | None = None,
     disable: Collection[str] = (),
     tf32: bool = False,
@@ -72,14 +79,29 @@ def compile(
     """Plan the model for a device and load it there. With `train`, each run is one training step.
 
     `target` is the lowering, by default the device's own. `disable` names passes to leave out.
-    `tf32` and `cuda_graph` apply on CUDA only.
+    `tf32` and `cuda_graph` apply on CUDA only. With `parallel`, every rank of an MPI run must make this call.
     """
-    require(parallel is None, "this version of graphc runs in one process: parallel must be None")
+    require(
+        isinstance(parallel, Parallel | None),
+        f"expected gc.DataParallel(), gc.SemiAuto() or gc.Auto(), not {parallel!r:.60}",
+    )
+    ranks = world() if parallel else None
+    if ranks and ranks.size > 1:
+        require(not cuda_graph, "a CUDA graph cannot hold the messages between ranks")
+        device, threads = share_of_host(ranks, device, threads, cpu_only=target in ("cpu", "portable"))
     settings = settings_for(
         "cpu" if target in ("cpu", "portable") and device == "auto" else device, threads, tf32, cuda_graph
     )
     require(target in (None, "cuda") or settings.device.kind == "cpu", f"the {target} target cannot run on CUDA")
     disabled = left_out([disable] if isinstance(disable, str) else disable or (), inplace, reuse)
+    if parallel and ranks and ranks.size > 1:
+        return compile_on_ranks(
+            model,
+            train,
+            options_for(model, target or settings.device.kind, disabled, memory_budget),
+            parallel,
+            settings,
+        )
     compiler = compiler_for(model, target or settings.device.kind, disabled, memory_budget, train)
     return Program(compiler, settings) if train is None else Step(compiler, train, settings)
 

@@ -8,13 +8,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import safetensors
-import safetensors.numpy
+import numpy as np
 
 from graphc.errors import GraphcError
 from graphc.files import PathLike, check_format, reading, replacing
 from graphc.frontend.weights import match_weights, read_safetensors
-from graphc.ir import Array, TensorType, require
+from graphc.ir import Lazy, TensorType, require
 from graphc.ir.keys import RESERVED
 
 FORMAT = 1
@@ -23,28 +22,42 @@ RECORD = "graphc.checkpoint"
 
 @dataclass(frozen=True)
 class Checkpoint:
-    arrays: dict[str, Array]
+    tensors: Mapping[str, Lazy]
     steps: int
     position: dict[str, Any] | None
 
 
-def _digest(arrays: Mapping[str, Array]) -> str:
-    total = hashlib.sha256()
-    for key in sorted(arrays):
-        total.update(key.encode() + arrays[key].tobytes())
-    return total.hexdigest()
+def _bytes(data: Lazy) -> memoryview:
+    return np.ascontiguousarray(data.load(), data.type.dtype.numpy).reshape(-1).view(np.uint8).data
 
 
 def write(
-    path: PathLike, arrays: Mapping[str, Array], model: str, steps: int, position: Mapping[str, Any] | None
+    path: PathLike, tensors: Mapping[str, Lazy], model: str, steps: int, position: Mapping[str, Any] | None
 ) -> None:
-    record = {"format": FORMAT, "model": model, "steps": steps, "position": position, "sha256": _digest(arrays)}
-    try:
-        text = json.dumps(record)
-    except (TypeError, ValueError) as error:
-        raise GraphcError(f"a checkpoint's position must be plain JSON: {error}") from None
-    with replacing(path) as temporary:
-        temporary.write_bytes(safetensors.numpy.save(dict(arrays), {RECORD: text}))
+    """Loads the tensors one at a time, in the order of their keys. The library's writer would need all at once."""
+    entries, end = {}, 0
+    for key, data in sorted(tensors.items()):
+        span = [end, end := end + data.type.nbytes]
+        entries[key] = {"dtype": data.type.dtype.name.upper(), "shape": data.type.shape, "data_offsets": span}
+
+    def header(digest: str) -> bytes:
+        record = {"format": FORMAT, "model": model, "steps": steps, "position": position, "sha256": digest}
+        try:
+            text = json.dumps({"__metadata__": {RECORD: json.dumps(record)}, **entries}).encode()
+        except (TypeError, ValueError) as error:
+            raise GraphcError(f"a checkpoint's position must be plain JSON: {error}") from None
+        text += b" " * (-len(text) % 8)
+        return len(text).to_bytes(8, "little") + text
+
+    total = hashlib.sha256()
+    with replacing(path) as temporary, temporary.open("wb") as file:
+        file.write(header(total.hexdigest()))
+        for key in entries:
+            total.update(key.encode())
+            total.update(contents := _bytes(tensors[key]))
+            file.write(contents)
+        file.seek(0)
+        file.write(header(total.hexdigest()))
 
 
 def read(path: PathLike, types: Mapping[str, TensorType]) -> Checkpoint:
@@ -61,7 +74,10 @@ def read(path: PathLike, types: Mapping[str, TensorType]) -> Checkpoint:
         if {key: data.type for key, data in tensors.items() if key.startswith(RESERVED)} != own:
             note = "resume with the same optimizer and frozen keys, or start afresh by passing it as the weights"
             raise GraphcError(f"the optimizer state in {path} does not fit this training", notes=[note])
-        arrays = {key: data.load() for key, data in tensors.items()}
-        require(_digest(arrays) == record["sha256"], f"{path} is damaged: its checksum does not match")
+        total = hashlib.sha256()
+        for key in sorted(tensors):
+            total.update(key.encode())
+            total.update(_bytes(tensors[key]))
+        require(total.hexdigest() == record["sha256"], f"{path} is damaged: its checksum does not match")
         require(type(record["steps"]) is int and record["steps"] >= 0, f"{path} is damaged: its step count is invalid")
-        return Checkpoint(arrays, record["steps"], record["position"])
+        return Checkpoint(tensors, record["steps"], record["position"])

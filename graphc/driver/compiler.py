@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import shlex
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
+from typing import Self
 
 from graphc.backend.dataflow import to_onnx
 from graphc.backend.onnx_files import write_model
@@ -89,6 +91,16 @@ class Compiler:
         graph = self.graph if self._trace_key(sizes) == self.fixed_sizes else self._optimized(sizes, pipeline)
         return pipeline.plan(pipeline.lower(graph.bind(sizes), target), target.alignment, self.trains, budget)
 
+    def beside(self, traces: Traces, optimize: Callable[[Pipeline, Graph], Graph]) -> Compiler:
+        """A compiler for inference that shares this one's variables."""
+        return Compiler(self.model, traces, optimize, self.options)
+
+    def with_weights(self, weights: Mapping[str, Lazy]) -> Self:
+        other = copy.copy(self)
+        other.model, other._plans, other._pipeline = self.model._with(weights), {}, Pipeline(self.options.disabled)
+        other.graph = other._optimized(self.first_sizes, other._pipeline)
+        return other
+
     def weights(self) -> Mapping[str, Lazy]:
         """The first value of each of the model's variables."""
         first = self.traces.first
@@ -121,7 +133,7 @@ def inference_compiler(model: Model, options: Options) -> Compiler:
 
 def check_budget(plan: Plan, memory_budget: int | str | None, sizes: Sizes) -> None:
     if memory_budget is not None and (needed := Report.of(plan).total_bytes) > (budget := parse_bytes(memory_budget)):
-        at = "".join(f" at {name}={size}" for name, size in sizes.items())
+        at = "".join(f" at {name}={size}" for name, size in sizes.items() if name.isidentifier())
         raise GraphcError(
             f"the plan{at} needs {format_bytes(needed)} ({needed} bytes), over the budget of {format_bytes(budget)}",
             notes=[f"the smallest budget that works is {needed} bytes; {-(-needed >> 20)}MiB will do"],

@@ -9,7 +9,7 @@ from graphc.driver.capacity import check_available
 from graphc.driver.compiler import Compiler
 from graphc.driver.feeds import as_arrays, check_types, check_values, sizes_of
 from graphc.files import PathLike
-from graphc.ir import Array, Input, Lazy, TensorType
+from graphc.ir import Array, Graph, Input, Lazy, TensorType
 from graphc.plan import Plan, Report
 from graphc.runtime.machine import Machine
 from graphc.runtime.sessions import Settings
@@ -29,11 +29,13 @@ class Plans(Protocol):
 class Program:
     """A model planned for a device. Threads may share it: calls take turns."""
 
+    rank, ranks = 0, 1
+
     def __init__(self, plans: Plans, settings: Settings) -> None:
         self._plans = plans
         self._machine = Machine(settings)
         self._defaults: dict[str, Array] = {}
-        self._last: tuple[object, Plan] | None = None
+        self._last: tuple[object, Plan, Graph] | None = None
         self._first = plans.plan()
         self._check_memory(plans, self._first)
         self._machine.load(self._first)
@@ -44,31 +46,49 @@ class Program:
     def __repr__(self) -> str:
         return f"<graphc.Program {self._first.graph.name} on {self.device}>"
 
-    def run(self, feeds: Mapping[str, Any]) -> dict[str, Array]:
-        """The outputs by name, as arrays that the caller owns. A new batch size is planned once."""
-        with self._machine.lock:
-            return self._machine.run(*self._prepare(self._plans, as_arrays(feeds)))
+    def run(self, feeds: Mapping[str, Any], sharded: bool = False) -> dict[str, Array]:
+        """The outputs by name, as arrays that the caller owns. A new batch size is planned once.
 
-    def _prepare(self, plans: Plans, feeds: dict[str, Array]) -> tuple[Plan, dict[str, Array]]:
+        On several ranks, each passes the whole batch, or with `sharded` its own rows.
+        """
+        with self._machine.lock:
+            return self._machine.run(*self._prepare(self._plans, as_arrays(feeds), sharded))
+
+    def _prepare(self, plans: Plans, feeds: dict[str, Array], sharded: bool = False) -> tuple[Plan, dict[str, Array]]:
         """Feeds of the same types as the last ones need only their values checked."""
         types = (plans, [(name, x.shape, x.dtype) for name, x in feeds.items()])
         if self._last is None or self._last[0] != types:
-            arrays = self._adapted(plans, feeds)
-            plan = plans.plan(sizes_of(arrays, plans.inputs))
-            check_types(arrays, plan.graph, plans.size_note)
+            adapted = self._adapted(plans, feeds)
+            plan, interface = self._plan(plans, adapted)
+            check_types(adapted, interface, plans.size_note)
             self._check_memory(plans, plan)
-            self._last = types, plan
-        plan = self._last[1]
+            self._last = types, plan, interface
+        _, plan, interface = self._last
         arrays = {}
-        for name, node in plan.graph.inputs.items():
+        for name, node in interface.inputs.items():
             assert isinstance(node.op, Input)
             if name in feeds:
                 arrays[name] = check_values(name, feeds[name].reshape(cast(Any, node.type.shape)), node.op)
             else:
                 if name not in self._defaults:
-                    self._defaults[name] = plan.graph.weights[name].load()
+                    self._defaults[name] = interface.weights[name].load()
                 arrays[name] = self._defaults[name]
         return plan, arrays
+
+    def _plan(self, plans: Plans, feeds: dict[str, Array]) -> tuple[Plan, Graph]:
+        """The plan for these feeds, and a graph with the inputs that they must fit."""
+        plan = plans.plan(sizes_of(feeds, plans.inputs))
+        return plan, plan.graph
+
+    def _agree(self, settings: Mapping[str, object]) -> None:
+        """On several ranks, all must have these settings."""
+
+    def _on_any_rank(self, flag: bool) -> bool:
+        return flag
+
+    def _variable(self, key: str) -> Lazy:
+        slot = self._machine.variables[key]
+        return Lazy(slot.type, slot.read)
 
     def _check_memory(self, plans: Plans, plan: Plan) -> None:
         if plan not in self._machine.loaded:
@@ -84,7 +104,7 @@ class Program:
         with self._machine.lock:
             live = self._machine.variables
             return {
-                key: live[key].read() if key in live else data.load().copy()
+                key: self._variable(key).load() if key in live else data.load().copy()
                 for key, data in self._plans.weights().items()
             }
 
@@ -94,5 +114,4 @@ class Program:
             self._plans.write_tuned(path, self._saved_state())
 
     def _saved_state(self) -> dict[str, Lazy]:
-        slots = {key: self._machine.variables[key] for key in self._first.graph.variables}
-        return {key: Lazy(slot.type, slot.read) for key, slot in slots.items()}
+        return {key: self._variable(key) for key in self._first.graph.variables}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,12 +13,11 @@ from graphc.driver import checkpoints
 from graphc.driver.compiler import Compiler
 from graphc.driver.feeds import as_arrays, sizes_of
 from graphc.driver.program import Plans, Program
-from graphc.driver.train import LOSS, Train, evaluation_compiler, training_compiler
+from graphc.driver.train import LOSS, Train, evaluation
 from graphc.files import PathLike, check_output
 from graphc.frontend.losses import LABEL, BuiltInLoss
 from graphc.frontend.model import Model
 from graphc.ir import Array, Lazy, require, static
-from graphc.ir.keys import RESERVED
 from graphc.passes.apply_updates import RATE
 from graphc.passes.optimizers import checked_rate
 from graphc.runtime.sessions import Settings
@@ -37,27 +37,27 @@ class Step(Program):
         self._compiler = compiler
         self._evaluators: dict[bool, Compiler] = {}
 
-    def run(self, feeds: Mapping[str, Any]) -> dict[str, Array]:
+    def run(self, feeds: Mapping[str, Any], sharded: bool = False) -> dict[str, Array]:
         """Update once. The result holds `loss` and the model's outputs, both from before the update."""
         with self._machine.lock:
             arrays = as_arrays(feeds)
             if optimizer := self.train.optimizer:
                 rate = checked_rate(arrays[RATE]) if RATE in arrays else optimizer.rate(self.steps)
                 arrays[RATE] = np.array(rate, np.float32)
-            results = self._machine.run(*self._prepare(self._compiler, arrays))
+            results = self._machine.run(*self._prepare(self._compiler, arrays, sharded))
             self.steps, self._rate = self.steps + 1, arrays.get(RATE) if optimizer else None
             return results
 
-    def evaluate(self, feeds: Mapping[str, Any]) -> dict[str, Array]:
+    def evaluate(self, feeds: Mapping[str, Any], sharded: bool = False) -> dict[str, Array]:
         """Inference on the live weights, which changes nothing. Given all a step takes, it returns `loss` too."""
         with self._machine.lock:
             arrays, model = as_arrays(feeds), self._compiler.model
-            complete = arrays.keys() >= self.inputs.keys() - self._first.graph.weights.keys()
+            complete = arrays.keys() >= self.inputs.keys() - self._compiler.traces.first.weights.keys()
             scored = complete and self._loss_exists_in_inference()
             if complete and not scored:
                 arrays = {name: x for name, x in arrays.items() if name in model.inputs or name not in self.inputs}
             compiler = self._evaluator(scored)
-            return self._machine.run(*self._prepare(compiler, arrays))
+            return self._machine.run(*self._prepare(compiler, arrays, sharded))
 
     def _loss_exists_in_inference(self) -> bool:
         """A loss of the user's own may rest on outputs that the model has only in training."""
@@ -69,7 +69,7 @@ class Step(Program):
     def _evaluator(self, scored: bool) -> Compiler:
         if scored not in self._evaluators:
             model, train, live = self._compiler.model, self.train if scored else None, list(self._machine.variables)
-            self._evaluators[scored] = evaluation_compiler(model, train, live, self._compiler.options)
+            self._evaluators[scored] = self._compiler.beside(*evaluation(model, train, live))
         return self._evaluators[scored]
 
     def _saved_state(self) -> dict[str, Lazy]:
@@ -92,42 +92,51 @@ class Step(Program):
         """The model with today's weights. Later steps do not change it."""
         return self._compiler.model._with({key: Lazy.of(array) for key, array in self.state_dict().items()})
 
+    def _tensors(self) -> dict[str, Lazy]:
+        """What a checkpoint holds."""
+        return {**self._compiler.weights(), **{key: self._variable(key) for key in sorted(self._machine.variables)}}
+
     def save_checkpoint(self, path: PathLike, position: Mapping[str, Any] | None = None) -> None:
         """Write all that a later process needs to go on, with a loop's `position` as any JSON object."""
-        check_output(path, self._compiler.model._source.path)
+
+        def checked(key: str, data: Lazy) -> Array:
+            """A model may start with infinities, as in a mask. New ones must not replace a good checkpoint."""
+            array = data.load()
+            if key in self._machine.variables and not np.isfinite(array).all():
+                first = {**self._first.graph.weights, **self._compiler.weights()}[key]
+                meant = not np.isnan(array).any() and np.isinf(first.load()).any()
+                require(meant, f"'{key}' is not finite after step {self.steps}, so {path} was not written")
+            return array
+
         with self._machine.lock:
-            own = {key: slot.read() for key, slot in self._machine.variables.items() if key.startswith(RESERVED)}
-            arrays = self.state_dict() | own
-            for key in self._machine.variables:
-                # A model may start with infinities, as in a mask. New ones must not replace a good checkpoint.
-                if not np.isfinite(arrays[key]).all():
-                    meant = not np.isnan(arrays[key]).any() and np.isinf(self._first.graph.weights[key].load()).any()
-                    require(meant, f"'{key}' is not finite after step {self.steps}, so {path} was not written")
-            checkpoints.write(path, arrays, self._compiler.model.name, self.steps, position)
+            tensors = {key: Lazy(data.type, partial(checked, key, data)) for key, data in self._tensors().items()}
+            self._write_checkpoint(path, tensors, position)
+
+    def _write_checkpoint(
+        self, path: PathLike, tensors: Mapping[str, Lazy], position: Mapping[str, Any] | None
+    ) -> None:
+        check_output(path, self._compiler.model._source.path)
+        checkpoints.write(path, tensors, self._compiler.model.name, self.steps, position)
 
     def load_checkpoint(self, path: PathLike) -> dict[str, Any] | None:
         """Go back to a checkpoint's state, and return its position. If it does not fit, nothing changes."""
         return self._restore(self._read_checkpoint(path))
 
     def _read_checkpoint(self, path: PathLike) -> checkpoints.Checkpoint:
-        types = {key: data.type for key, data in self._compiler.weights().items()}
-        return checkpoints.read(path, types | {key: slot.type for key, slot in self._machine.variables.items()})
+        return checkpoints.read(path, {key: data.type for key, data in self._tensors().items()})
 
     def _restore(self, checkpoint: checkpoints.Checkpoint) -> dict[str, Any] | None:
         with self._machine.lock:
-            old, arrays = self._compiler, checkpoint.arrays
             # Frozen weights are compiled in, so other values for them need a new program.
-            frozen = {key: data for key, data in old.weights().items() if key not in self._machine.variables}
-            changed = {
-                key: Lazy.of(arrays[key])
-                for key, data in frozen.items()
-                if not np.array_equal(data.load(), arrays[key])
-            }
+            frozen = {key: data for key, data in self._compiler.weights().items() if key not in self._machine.variables}
+            stored = ((key, checkpoint.tensors[key].load()) for key in frozen)
+            changed = {key: Lazy.of(x) for key, x in stored if not np.array_equal(frozen[key].load(), x)}
             if changed:
-                self._start(
-                    training_compiler(old.model._with(changed), self.train, old.options), self._machine.settings
-                )
-            for key, slot in self._machine.variables.items():
-                slot.write(arrays[key])
+                self._start(self._compiler.with_weights(changed), self._machine.settings)
+            for key in sorted(self._machine.variables):
+                self._write(key, checkpoint.tensors[key].load())
             self.steps = checkpoint.steps
         return checkpoint.position
+
+    def _write(self, key: str, whole: Array) -> None:
+        self._machine.variables[key].write(whole)

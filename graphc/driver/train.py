@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
 from graphc.driver.compiler import Compiler, Options
 from graphc.frontend.builder import Builder
 from graphc.frontend.losses import BuiltInLoss, CrossEntropy, Loss, emit_loss
-from graphc.frontend.model import Model, Outputs
+from graphc.frontend.model import Model, Outputs, Traces
 from graphc.ir import Graph, f32, require
 from graphc.ir.attributes import coerce
 from graphc.ir.keys import check_patterns, matches
@@ -44,6 +44,10 @@ class Train:
             given = getattr(self, name)
             object.__setattr__(self, name, coerce([given] if isinstance(given, str) else given, tuple[str, ...], name))
 
+    def _inputs(self, graph: Graph) -> list[str]:
+        """Those whose gradients are wanted."""
+        return [name for name, node in graph.inputs.items() if node.type.dtype is f32 and matches(name, self.gradients)]
+
     def _add_loss(self, b: Builder, outputs: Outputs) -> Outputs:
         loss = emit_loss(self.loss, b, outputs)
         require(
@@ -53,7 +57,7 @@ class Train:
         return {LOSS: loss, **outputs}
 
 
-def training_compiler(model: Model, train: Train, options: Options) -> Compiler:
+def training_traces(model: Model, train: Train) -> Traces:
     require(isinstance(train, Train), f"train must be a gc.Train, not {train!r:.60}")
     traces = model._traces(True, train.freeze, train._add_loss)
     keys = list(traces.first.variables)
@@ -61,17 +65,21 @@ def training_compiler(model: Model, train: Train, options: Options) -> Compiler:
     check_patterns("freeze", train.freeze, keys)
     check_patterns("gradients", train.gradients, [*floats, *(key for key in keys if not matches(key, train.freeze))])
     check_patterns("no_decay", train.optimizer.no_decay if train.optimizer else (), keys)
+    return traces
 
+
+def training_compiler(model: Model, train: Train, options: Options) -> Compiler:
     def optimize(pipeline: Pipeline, graph: Graph) -> Graph:
-        inputs = [name for name in floats if matches(name, train.gradients)]
-        return pipeline.training_step(graph, LOSS, inputs, train.optimizer, train.gradients)
+        forward = pipeline.before_training(graph)
+        step = pipeline.apply(forward, "autodiff", loss=LOSS, inputs=train._inputs(forward))
+        return pipeline.update(step, forward.outputs, train.optimizer, train.gradients)
 
-    return Compiler(model, traces, optimize, options)
+    return Compiler(model, training_traces(model, train), optimize, options)
 
 
-def evaluation_compiler(model: Model, train: Train | None, live: Collection[str], options: Options) -> Compiler:
+def evaluation(
+    model: Model, train: Train | None, live: Collection[str]
+) -> tuple[Traces, Callable[[Pipeline, Graph], Graph]]:
     """Inference that reads the `live` variables and writes none. With `train`, it also gives the loss."""
     traces = model._traces(False, (), train._add_loss) if train else model._inference
-    return Compiler(
-        model, traces, lambda pipeline, graph: pipeline.optimize(pipeline.apply(graph, "drop-writes"), live), options
-    )
+    return traces, lambda pipeline, graph: pipeline.optimize(pipeline.apply(graph, "drop-writes"), live)

@@ -84,6 +84,7 @@ class Op:
     in_place: ClassVar[tuple[int, ...]] = ()  # operands that the kernel may overwrite, on every device
     packed: ClassVar[tuple[int, ...]] = ()  # operands that the CPU kernel repacks once if they are constant
     has_effects: ClassVar[bool] = False  # never folded or merged
+    communicates: ClassVar[bool] = False  # other ranks wait for it, even if it is empty here
     stepwise: ClassVar[bool] = False  # jumps at exact values, so extra precision can change the result
     differentiable: ClassVar[bool] = True
 

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from graphc.ir.op import OPS, Examples, Gradients, Kernel, Op, Samples, register, require
+from graphc.ir.op import OPS, Examples, Gradients, Kernel, Op, Samples, Split, register, require
 from graphc.ir.types import Array, TensorType, static
 
 if TYPE_CHECKING:
@@ -91,6 +92,9 @@ class Identity(Op):
 
     def gradient(self, y: Value, dy: Value, x: Value, *rest: Value) -> Gradients:
         return [dy, *(None for _ in rest)]
+
+    def splits(self, result: TensorType, x: TensorType, *rest: TensorType) -> Iterator[Split]:
+        return (Split((axis, *[None] * len(rest)), axis) for axis in range(x.rank))
 
     def kernel(self, *types: TensorType) -> Kernel:
         return Kernel("Identity", inputs=[0])

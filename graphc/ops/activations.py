@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from typing import Any, Literal
 
 import numpy as np
 
-from graphc.ir import Array, Examples, Gradients, Kernel, Op, Samples, TensorType, Value, f32, register, require
+from graphc.ir import Array, Examples, Gradients, Kernel, Op, Samples, Split, TensorType, Value, f32, register, require
 from graphc.ir.types import broadcast_shapes
 from graphc.ops.elementwise import FLOATS, Binary, Erf, Exp, Minimum, Steps, Unary, check_dtype
 
@@ -233,6 +234,9 @@ class Softmax(Op):
     def gradient(self, y: Value, dy: Value, x: Value) -> Gradients:
         return [y * (dy - (dy * y).sum(self.axis, keepdims=True))]
 
+    def splits(self, result: TensorType, x: TensorType) -> Iterator[Split]:
+        return (Split((axis,), axis) for axis in range(x.rank) if axis != self.axis)
+
     def kernel(self, x: TensorType) -> Kernel:
         return Kernel("Softmax", {"axis": self.axis})
 
@@ -258,6 +262,9 @@ class LogSoftmax(Op):
 
     def gradient(self, y: Value, dy: Value, x: Value) -> Gradients:
         return [dy - Exp()(y) * dy.sum(self.axis, keepdims=True)]
+
+    def splits(self, result: TensorType, x: TensorType) -> Iterator[Split]:
+        return (Split((axis,), axis) for axis in range(x.rank) if axis != self.axis)
 
     def kernel(self, x: TensorType) -> Kernel:
         return Kernel("LogSoftmax", {"axis": self.axis})

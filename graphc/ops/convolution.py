@@ -4,11 +4,25 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from collections.abc import Iterator
 from typing import Any, Literal
 
 import numpy as np
 
-from graphc.ir import Array, Examples, Gradients, Kernel, Samples, TensorType, Value, f32, register, require, static
+from graphc.ir import (
+    Array,
+    Examples,
+    Gradients,
+    Kernel,
+    Samples,
+    Split,
+    TensorType,
+    Value,
+    f32,
+    register,
+    require,
+    static,
+)
 from graphc.ops.shapes import pad_axes
 from graphc.ops.windows import Ints, Windowed
 
@@ -68,6 +82,13 @@ class Conv(Convolution):
         kernel, window = static(w.shape[2:]), (self.strides, self.pads, self.dilations)
         dx = ConvTranspose(*window, self.unread(static(x.shape[2:]), kernel), self.groups)(dy, w)
         return [dx, ConvWeightGrad(*window, kernel, self.groups)(x, dy), *_bias_gradient(dy, bias)]
+
+    def splits(self, result: TensorType, *types: TensorType) -> Iterator[Split]:
+        yield Split((0, None, None)[: len(types)], 0)
+        if self.groups == 1:
+            yield Split((None, 0, 0)[: len(types)], 1)
+        if self.groups == 1 and len(types) == 2:
+            yield Split((1, 1), None)
 
     def products(self, result: TensorType, x: TensorType, w: TensorType, *bias: TensorType) -> int:
         return int(result.size) * math.prod(static(w.shape[1:]))
@@ -143,6 +164,9 @@ class ConvTranspose(Convolution):
         parts = zip(both, self.before, self.after, self.output_padding, extra, strict=True)
         y = pad_axes(y, {axis: (p - b, p - a + want - got) for axis, (p, b, a, want, got) in enumerate(parts, 2)})
         return y + bias[0].along(1, y.rank) if bias else y
+
+    def splits(self, result: TensorType, *types: TensorType) -> Iterator[Split]:
+        yield Split((0, None, None)[: len(types)], 0)
 
     def products(self, result: TensorType, x: TensorType, w: TensorType, *bias: TensorType) -> int:
         return int(x.size) * math.prod(static(w.shape[1:]))

@@ -2,12 +2,27 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
 
-from graphc.ir import Array, Examples, Gradients, Kernel, Op, Samples, TensorType, Value, i32, i64, register, require
+from graphc.ir import (
+    Array,
+    Examples,
+    Gradients,
+    Kernel,
+    Op,
+    Samples,
+    Split,
+    TensorType,
+    Value,
+    i32,
+    i64,
+    register,
+    require,
+)
 from graphc.ops.elementwise import FLOATS, check_dtype
 
 
@@ -42,6 +57,11 @@ class Gather(Indexed):
     def gradient(self, y: Value, dy: Value, x: Value, indices: Value) -> Gradients:
         return scatter_rows(x.type, self.axis, indices, dy), None
 
+    def splits(self, result: TensorType, x: TensorType, indices: TensorType) -> Iterator[Split]:
+        yield from (Split((axis, None), axis) for axis in range(self.axis))
+        yield from (Split((None, axis), self.axis + axis) for axis in range(indices.rank))
+        yield from (Split((axis, None), axis + indices.rank - 1) for axis in range(self.axis + 1, x.rank))
+
     def kernel(self, *types: TensorType) -> Kernel:
         return Kernel("Gather", {"axis": self.axis})
 
@@ -67,6 +87,9 @@ class GatherElements(Indexed):
 
     def gradient(self, y: Value, dy: Value, x: Value, indices: Value) -> Gradients:
         return ScatterAdd(self.axis)(x.emitter.full(x.type, 0), indices, dy), None
+
+    def splits(self, result: TensorType, x: TensorType, indices: TensorType) -> Iterator[Split]:
+        return (Split((axis, axis), axis) for axis in range(x.rank) if axis != self.axis)
 
     def kernel(self, *types: TensorType) -> Kernel:
         return Kernel("GatherElements", {"axis": self.axis})

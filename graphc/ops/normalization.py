@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ from graphc.ir import (
     Kernel,
     Op,
     Samples,
+    Split,
     TensorType,
     Value,
     f32,
@@ -122,6 +124,9 @@ class BatchNorm(Op):
         scale, shift, mean, variance = _channels(x, *vectors)
         return (x - mean) / np.sqrt(variance + self.eps) * scale + shift
 
+    def splits(self, result: TensorType, *types: TensorType) -> Iterator[Split]:
+        return (Split((axis, *[0 if axis == 1 else None] * 4), axis) for axis in range(result.rank))
+
     def affine(self, scale: Value, shift: Value, mean: Value, variance: Value) -> tuple[Value, Value]:
         """The vectors `a` and `b` for which the result is `x * a + b`."""
         factor = scale / Sqrt()(variance + self.eps)
@@ -165,6 +170,9 @@ class BatchNormTraining(Op):
     def evaluate(self, x: Array, scale: Array, shift: Array) -> Any:
         axes = batch_axes(x.ndim)
         return BatchNorm(self.eps).evaluate(x, scale, shift, x.mean(axes), x.var(axes))
+
+    def splits(self, result: TensorType, *types: TensorType) -> Iterator[Split]:
+        yield Split((1, 0, 0), 1)
 
     def expand(self, x: Value, scale: Value, shift: Value) -> Value:
         batch = statistics(x)
@@ -212,6 +220,9 @@ class LayerNorm(Op):
         unit, scaled = centred / spread, dy * scale
         dx = (scaled - scaled.mean(axes, keepdims=True) - unit * (scaled * unit).mean(axes, keepdims=True)) / spread
         return dx, (dy * unit).sum_to(scale.shape), dy.sum_to(shift.shape)
+
+    def splits(self, result: TensorType, x: TensorType, scale: TensorType, shift: TensorType) -> Iterator[Split]:
+        return (Split((axis, None, None), axis) for axis in range(x.rank - scale.rank))
 
     def kernel(self, x: TensorType, scale: TensorType, shift: TensorType) -> Kernel:
         return Kernel("LayerNormalization", {"axis": -scale.rank, "epsilon": self.eps})

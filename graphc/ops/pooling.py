@@ -4,12 +4,26 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from graphc.ir import Array, Examples, Gradients, Kernel, Samples, TensorType, Value, i64, register, require, static
+from graphc.ir import (
+    Array,
+    Examples,
+    Gradients,
+    Kernel,
+    Samples,
+    Split,
+    TensorType,
+    Value,
+    i64,
+    register,
+    require,
+    static,
+)
 from graphc.ops.convolution import Conv, ConvTranspose
 from graphc.ops.indexing import scatter_rows
 from graphc.ops.shapes import pad_axes
@@ -30,6 +44,10 @@ class Pool(Windowed):
         """The elements of each window, along a new first axis."""
         image, positions = self.padded(x, fill), self.positions(x.shape[2:], self.kernel_shape)
         return np.stack([image[at] for _, at in self.taps(self.kernel_shape, positions)])
+
+    def splits(self, result: TensorType, *types: TensorType) -> Iterator[Split]:
+        flat = result.dtype is i64  # indices count through the whole tensor
+        return (Split((axis,) * len(types), axis) for axis in (0, 1) if not flat)
 
     def geometry(self) -> dict[str, Any]:
         return super().geometry() | {"kernel_shape": self.kernel_shape}

@@ -146,6 +146,9 @@ class ArgMax(Op):
         # CUDA has the kernel for floats only, and large integers do not fit a float.
         return self((x == ReduceMax((self.axis,), keepdims=True)(x)).astype(f32))
 
+    def splits(self, result: TensorType, x: TensorType) -> Iterator[Split]:
+        return (Split((axis,), axis) for axis in range(x.rank) if axis != self.axis)
+
     def kernel(self, x: TensorType) -> Kernel:
         return Kernel("ArgMax", {"axis": self.axis})
 

@@ -91,6 +91,9 @@ class Transpose(Op):
     def gradient(self, y: Value, dy: Value, x: Value) -> Gradients:
         return [dy.transpose(np.argsort(self.perm).tolist())]
 
+    def splits(self, result: TensorType, x: TensorType) -> Iterator[Split]:
+        return (Split((source,), axis) for axis, source in enumerate(self.perm))
+
     def kernel(self, x: TensorType) -> Kernel:
         return Kernel("Transpose", {"perm": self.perm})
 

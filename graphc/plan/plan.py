@@ -49,7 +49,7 @@ class Plan:
 
     def runs_kernel(self, node: Node) -> bool:
         """Leaves and empty tensors need no kernel, nor does a view, a join or a write whose data is in place."""
-        if isinstance(node.op, Leaf) or not node.type.nbytes:
+        if isinstance(node.op, Leaf) or not (node.type.nbytes or node.op.communicates):
             return False
         if node.op.joins(*node.input_types):
             buffer, start = self.places[node]

@@ -5,7 +5,9 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import io
+import os
 import re
+import socket
 import sys
 from functools import cache
 
@@ -16,6 +18,7 @@ from graphc.errors import GraphcError
 from graphc.ir import Samples, TensorType
 from graphc.ops.blocked import DOMAIN, BlockedConv
 from graphc.runtime.sessions import Device, run_one_node
+from graphc.runtime.world import World
 
 
 def choose_device(name: str) -> Device:
@@ -30,6 +33,17 @@ def choose_device(name: str) -> Device:
     if problem and name != "auto":
         raise GraphcError(f"cannot run on {device}: {problem}")
     return Device() if problem else device
+
+
+def share_of_host(world: World, device: str, threads: int | None, cpu_only: bool) -> tuple[str, int]:
+    """A rank's GPU and threads: the ranks of a host take its GPUs in order, and share its cores."""
+    if device == "cuda" or (device == "auto" and not cpu_only and not cuda_problem()):
+        # A launcher may have left each rank only its own GPU to see.
+        device = f"cuda:{world.local_rank}" if not cuda_problem(1) else "cuda"
+    cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else list(range(os.cpu_count() or 1))
+    own = [socket.gethostname(), cores]
+    sharing = sum(host == own[0] and not set(cores).isdisjoint(theirs) for host, theirs in world.exchange(own))
+    return device, max(1, len(cores) // sharing) if threads is None else threads
 
 
 @cache

@@ -6,16 +6,19 @@ import threading
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 from weakref import WeakValueDictionary
 
 from graphc.backend.segments import Port, Segment, cut
 from graphc.errors import GraphcError
 from graphc.ir import Array, Node, Weight
+from graphc.ops.collectives import Collective
 from graphc.plan import Plan
 from graphc.runtime.host import release_free_memory
 from graphc.runtime.memory import Block, Slot, upload
+from graphc.runtime.messages import Messages
 from graphc.runtime.sessions import Settings, open_segment
+from graphc.runtime.world import world
 
 LOADED_PLANS = 16  # each holds sessions and their threads; the least recently used one goes
 
@@ -27,6 +30,7 @@ class _Loaded:
     segments: list[Segment]
     sessions: list[Any]
     bindings: list[Any] = field(default_factory=list)
+    collectives: list[list[tuple[Collective, Slot, Slot]]] = field(default_factory=list)  # after each session
     inputs: dict[str, Slot] | None = None  # None until bound
     outputs: dict[str, Slot] = field(default_factory=dict)
     captured: bool = False  # as a CUDA graph
@@ -37,6 +41,7 @@ class Machine:
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
+        self._messages = Messages(world()) if settings.among_ranks else None
         self.lock = threading.RLock()
         self.variables: dict[str, Slot] = {}
         self.weights: dict[str, Slot] = {}
@@ -74,9 +79,16 @@ class Machine:
         for name, slot in loaded.inputs.items():
             slot.write(feeds[name])
         try:
-            for session, binding in zip(loaded.sessions, loaded.bindings, strict=True):
-                session.run_with_iobinding(binding)
+            for session, binding, then in zip(loaded.sessions, loaded.bindings, loaded.collectives, strict=True):
+                if session:
+                    session.run_with_iobinding(binding)
+                if self._messages:
+                    self._messages.poll()
+                    for op, x, y in then:
+                        self._messages.run(op, x, y)
         except Exception as error:
+            if self._messages:  # the other ranks are in the middle of this step
+                self._messages.world.fail(f"the model failed while running: {error}")
             raise GraphcError(f"the model failed while running: {error}") from None
         return {name: slot.read() for name, slot in loaded.outputs.items()}
 
@@ -96,8 +108,13 @@ class Machine:
     def _open(self, plan: Plan) -> _Loaded:
         graph, device = plan.graph, self.settings.device
         segments = cut(plan, for_cpu=device.kind == "cpu")
-        sessions = []
+        sessions: list[Any] = []
         for segment in segments:
+            if segment.then and not self._messages:
+                raise GraphcError("this plan sends messages, so it runs only on several ranks")
+            if not segment.kernels:
+                sessions.append(None)
+                continue
             # On the CPU, batch sizes share a session and so its packed weights. cuDNN plans for one shape.
             key = (segment.model, tuple(segment.packed.values())) if device.kind == "cpu" else object()
             session = self._sessions.get(key) or open_segment(segment, graph.weights, self.settings, len(segments) > 1)
@@ -113,7 +130,7 @@ class Machine:
         """Replace the arena with one that fits `plan`. The old one goes first, so that both never exist."""
         self.arena = None
         for other, loaded in list(self.loaded.items()):
-            loaded.bindings, loaded.inputs, loaded.outputs = [], None, {}
+            loaded.bindings, loaded.collectives, loaded.inputs, loaded.outputs = [], [], None, {}
             if loaded.captured:  # its addresses are recorded for good
                 del self.loaded[other]
         self.arena = Block(self.settings.device, plan.arena_bytes)
@@ -141,14 +158,20 @@ class Machine:
                 block.address + offset,
             )
 
-        bindings = [session.io_binding() for session in loaded.sessions]
+        bindings = [session and session.io_binding() for session in loaded.sessions]
         for segment, binding in zip(loaded.segments, bindings, strict=True):
             for port in segment.inputs:
                 binding.bind_input(*arguments(port))
             for port in segment.outputs:
                 binding.bind_output(*arguments(port))
         loaded.bindings = bindings
+
+        def slot(node: Node) -> Slot:
+            return Slot(*self._locate(plan, node), node.type)
+
+        loaded.collectives = [
+            [(cast(Collective, n.op), slot(n.inputs[0]), slot(n)) for n in s.then] for s in loaded.segments
+        ]
         loaded.outputs, loaded.inputs = (
-            {name: Slot(*self._locate(plan, node), node.type) for name, node in nodes.items()}
-            for nodes in (plan.graph.outputs, plan.graph.inputs)
+            {name: slot(node) for name, node in nodes.items()} for nodes in (plan.graph.outputs, plan.graph.inputs)
         )

@@ -44,6 +44,7 @@ class Slot:
     def __init__(self, block: Block, offset: int, type: TensorType) -> None:
         assert 0 <= offset <= block.size - type.nbytes
         self.block, self.offset, self.type = block, offset, type
+        self.address = block.address + offset
         shape, dtype = static(type.shape), type.dtype.numpy
         self.view: Any
         if block.device.kind == "cpu":

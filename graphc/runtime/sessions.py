@@ -37,6 +37,7 @@ class Settings:
     threads: int | None = None
     tf32: bool = False
     cuda_graph: bool = False
+    among_ranks: bool = False
     profile: str | None = None  # the path prefix for onnxruntime's traces
 
 

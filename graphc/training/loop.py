@@ -73,12 +73,16 @@ def fit(
         x for part in (data, evaluate) if isinstance(part, Mapping) for x in part.values() if isinstance(x, str | Path)
     ]
     source = step._compiler.model._source
-    if checkpoint:  # it may replace the weights that the run started from, which are then kept beside it
+    leads = step.rank == 0  # only rank 0 prints and writes
+    progress, metrics = progress and leads, metrics if leads else None
+    if checkpoint and leads:  # it may replace the weights that the run started from, which are then kept beside it
         check_output(checkpoint, source.path, *files)
     if metrics:
         check_output(metrics, checkpoint, *source.files, *files)
     batches = batches_of(step, data, batch_size, epochs, scale or {})
     held_out = None if evaluate is None else batches_of(step, evaluate, batch_size, epochs, scale or {})
+    sizes = {"the data's length": batches.size, "the length of the held-out data": held_out and held_out.size}
+    step._agree(counts | sizes | {"the seed": seed, "shuffle": shuffle, "resume": resume, "saving": bool(checkpoint)})
     if isinstance(held_out, Arrays):  # a fault in it should show now, not after the first epoch
         step.evaluate(next(held_out.epoch(0, None))[0])
     position = Position(int(seed), bool(shuffle), batches.size)
@@ -86,7 +90,7 @@ def fit(
         position = _resume(step, checkpoint, position)
     _check_rates(step, batches, position, epochs, max_steps)
     log = MetricsFile(metrics, position.epoch) if metrics else None
-    run = _Run(step, position, checkpoint, keep_previous=not resume)
+    run = _Run(step, position, checkpoint, keep_previous=leads and not resume)
     if progress:
         for name in batches.scaled_as_pixels:
             print(
@@ -95,11 +99,11 @@ def fit(
 
     history = []
     with _deferred_signals() as stop, progress_bar(progress) as bar:
-        while position.epoch < epochs and (max_steps is None or step.steps < max_steps) and not stop:
+        while position.epoch < epochs and (max_steps is None or step.steps < max_steps) and not run.stops(stop):
             label = f"epoch {position.epoch + 1}/{epochs}"
             whole = run.epoch(batches, bar, label, stop, max_steps, checkpoint_every)
             record = {"epoch": position.epoch + 1, "step": step.steps} | position.tally.means() | position.tally.speed()
-            if whole or not stop:
+            if whole or not run.stopped:
                 record |= _evaluate(step, held_out) if held_out else {}
                 history.append(record)
                 if log:
@@ -109,7 +113,7 @@ def fit(
             if whole:
                 position.epoch, position.offset, position.tally = position.epoch + 1, 0, Tally()
             run.save()
-    if stop:
+    if run.stops(stop):
         raise KeyboardInterrupt(*([f"{checkpoint} holds step {run.saved_at}"] if run.saved_at else []))
     return history
 
@@ -121,6 +125,12 @@ class _Run:
     checkpoint: PathLike | None
     keep_previous: bool
     saved_at: int | None = None
+    stopped: bool = False
+
+    def stops(self, signals: list[int]) -> bool:
+        """All ranks stop at the same step, whichever got the signal."""
+        self.stopped = self.step._on_any_rank(bool(signals))
+        return self.stopped
 
     def epoch(
         self, batches: Batches, bar: Progress, label: str, stop: list[int], max_steps: int | None, every: int | None
@@ -145,7 +155,7 @@ class _Run:
                 tally.seconds += clock - started
                 if not bar.disable:
                     bar.update(task, completed=offset, status=describe(tally.means() | tally.speed()))
-                if stop or step.steps == max_steps:
+                if self.stops(stop) or step.steps == max_steps:
                     return offset == batches.size
                 if every and step.steps % every == 0:
                     self.save()

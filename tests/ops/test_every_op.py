@@ -1,6 +1,7 @@
 """Each op's rules against each other: type, NumPy, onnxruntime, text form and finite differences."""
 
 import dataclasses
+import math
 
 import numpy as np
 import pytest
@@ -18,7 +19,9 @@ from graphc.runtime.devices import cpu_block
 from tests.helpers import assert_close, graph_of, plan_of, run_plan
 
 COMPUTED = [cls for cls in OPS.values() if not issubclass(cls, Leaf | Assign)]
-PLAIN = [cls for cls in COMPUTED if not issubclass(cls, Blocked)]
+# Collectives have no kernels, and gradients only across ranks: tests/parallel checks both.
+LOCAL = [cls for cls in COMPUTED if not cls.communicates]
+PLAIN = [cls for cls in LOCAL if not issubclass(cls, Blocked)]
 
 
 def each(classes):
@@ -55,6 +58,30 @@ def test_blocked_kernel(cls):
         check_on_runtime(*graph_of(op, arrays), "cpu")
 
 
+@each(COMPUTED)
+def test_every_split_gives_the_whole(cls):
+    for op, *arrays in cls.examples(Samples()):
+        whole = np.asarray(op.evaluate(*arrays))
+        result = op.infer(*map(TensorType.of, arrays))
+        for split in op.splits(result, *map(TensorType.of, arrays)):
+            axes = (*split.operands, split.result)
+            count = math.gcd(
+                *(x.shape[axis] for x, axis in zip((*arrays, whole), axes, strict=True) if axis is not None)
+            )
+            if whole.size and count > 1:
+                part = (
+                    op
+                    if split.result is None
+                    else op.part(result.with_dim(split.result, result.shape[split.result] // count))
+                )
+                pieces = [
+                    [x] * count if axis is None else np.split(x, count, axis)
+                    for x, axis in zip(arrays, split.operands, strict=True)
+                ]
+                parts = [part.evaluate(*each) for each in zip(*pieces, strict=True)]
+                assert_close(sum(parts) if split.result is None else np.concatenate(parts, split.result), whole)
+
+
 def gradient_cases(cls):
     for op, *arrays in cls.examples(Samples()):
         floats = [f"x{i}" for i, array in enumerate(arrays) if array.dtype.kind == "f"]
@@ -63,7 +90,7 @@ def gradient_cases(cls):
             yield forward, autodiff(forward, Log(), inputs=floats), feeds, floats
 
 
-DIFFERENTIABLE = [cls for cls in COMPUTED if cls.differentiable and cls.name not in ("stop_gradient", "channel_centre")]
+DIFFERENTIABLE = [cls for cls in LOCAL if cls.differentiable and cls.name not in ("stop_gradient", "channel_centre")]
 
 
 @each(DIFFERENTIABLE)

@@ -18,7 +18,7 @@ def training(optimizer):
     return gc.Train(optimizer=optimizers[optimizer](RATES[optimizer])) if optimizer else None
 
 
-def graphc(case, feeds, device, threads, **options):
+def graphc(case, feeds, device, threads, mode=None, **options):
     import graphc as gc
     import graphc.driver.api
     import graphc.frontend.language.program
@@ -29,7 +29,9 @@ def graphc(case, feeds, device, threads, **options):
 
     def build():
         model = gc.load(case["source"], case["dims"], None if case["source"] == case["onnx"] else case["weights"])
-        program = gc.compile(model, device, threads, train=training(case["optimizer"]), **options)
+        program = gc.compile(
+            model, device, threads, train=training(case["optimizer"]), parallel=mode and getattr(gc, mode)(), **options
+        )
 
         def run():
             return next(iter(program.run(feeds).values()))
@@ -72,7 +74,7 @@ def openvino(case, feeds, device, threads):
     return build
 
 
-def pytorch(case, feeds, device, threads, channels_last=False, compiled=False, checkpointed=False):
+def pytorch(case, feeds, device, threads, channels_last=False, compiled=False, checkpointed=False, ddp=False):
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.path.join(case["folder"], "inductor")  # so that compiling is cold
     os.environ["TORCHINDUCTOR_FREEZING"] = str(int(not case["optimizer"]))
     import torch
@@ -80,6 +82,14 @@ def pytorch(case, feeds, device, threads, channels_last=False, compiled=False, c
     from safetensors.numpy import load_file
 
     from tools import torch_models
+
+    if ddp:
+        from graphc.runtime.world import world
+
+        rank, ranks = world().rank, world().size
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+        torch.distributed.init_process_group("gloo", f"file://{case['folder']}/store", rank=rank, world_size=ranks)
+        feeds = {name: np.split(x, ranks)[rank] for name, x in feeds.items()}
 
     def build():
         torch.set_num_threads(threads)
@@ -89,6 +99,8 @@ def pytorch(case, feeds, device, threads, channels_last=False, compiled=False, c
         net = net.to(device, memory_format=layout).train(bool(case["optimizer"]))
         if checkpointed:
             torch_models.checkpoint_blocks(net)
+        if ddp:
+            net = torch.nn.parallel.DistributedDataParallel(net, gradient_as_bucket_view=True)
 
         def forward(image, label=None):
             return net(image) if label is None else torch.nn.functional.cross_entropy(net(image), label)
@@ -112,7 +124,7 @@ def pytorch(case, feeds, device, threads, channels_last=False, compiled=False, c
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
-            return np.array(loss.item())
+            return np.mean(world().exchange(loss.item())) if ddp else np.array(loss.item())
 
         return step
 
@@ -155,10 +167,13 @@ ENGINES = {
     "torch.compile": partial(pytorch, channels_last=True, compiled=True),
     "pytorch-checkpointed": partial(pytorch, channels_last=True, checkpointed=True),
     "jax": jax,
+    "graphc-data": partial(graphc, mode="DataParallel"),
+    "graphc-auto": partial(graphc, mode="Auto"),
+    "pytorch-ddp": partial(pytorch, channels_last=True, ddp=True),
 }
 
 
 def engine(name):
-    """`graphc@512MiB` is graphc under that memory budget."""
-    base, _, budget = name.partition("@")
-    return partial(graphc, memory_budget=budget) if budget else ENGINES[base]
+    """`graphc@512MiB` is graphc under that memory budget, and `graphc-data*2` runs on two ranks."""
+    base, _, budget = name.partition("*")[0].partition("@")
+    return partial(ENGINES[base], memory_budget=budget) if budget else ENGINES[base]

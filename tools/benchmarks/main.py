@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
+from tools.benchmarks import ranks
 from tools.benchmarks.commands import compile_times
 from tools.benchmarks.worker import gemm_rate, serve
 from tools.benchmarks.workloads import WORKLOADS, prepare
@@ -20,8 +21,11 @@ SETTLE_SECONDS = 0.1  # lets the last engine's threads stop spinning
 
 def check_equal(workload, reports):
     """A step's second loss shows its first update. Rounding grows from step to step, so it gets more room."""
+    # With local statistics, data-parallel engines agree with each other and not with one process.
+    local = [engine for engine in reports if engine.startswith(("graphc-data", "pytorch-ddp"))]
     for engine, report in reports.items():
-        for tolerance, ours, theirs in zip((1e-4, 1e-2), reports["graphc"]["results"], report["results"], strict=False):
+        reference = reports[local[0] if engine in local and len(local) > 1 else "graphc"]
+        for tolerance, ours, theirs in zip((1e-4, 1e-2), reference["results"], report["results"], strict=False):
             error = np.abs(ours - theirs).max() / np.abs(theirs).max()
             if not error <= (tolerance if workload.optimizer else 1e-4):
                 sys.exit(f"{workload.name}: graphc and {engine} differ by {error:.1e}")
@@ -30,17 +34,21 @@ def check_equal(workload, reports):
 def measure(workload, options):
     engines = ["graphc", *workload.peers]
     if options.device == "cuda":
-        engines = [engine for engine in engines if engine != "openvino"] + ["graphc-replay"]
+        engines = [engine for engine in engines if engine != "openvino"] + ["graphc-replay"] * (not workload.on_ranks)
     engines = [engine for engine in engines if engine not in options.without]
-    context, pipes, reports, processes = multiprocessing.get_context("spawn"), {}, {}, []
+    context, pipes, reports, ends = multiprocessing.get_context("spawn"), {}, {}, []
     with tempfile.TemporaryDirectory() as folder:
         case = prepare(workload, Path(folder))
         for engine in engines:
-            pipes[engine], theirs = context.Pipe()
-            arguments = (theirs, engine, case, options.device, options.threads)
-            processes.append(context.Process(target=serve, args=arguments))
-            processes[-1].start()
-            theirs.close()
+            if "*" in engine:
+                pipes[engine], process = ranks.start(engine, int(engine.partition("*")[2]), case, options.device)
+                ends.append(process.wait)
+            else:
+                pipes[engine], theirs = context.Pipe()
+                arguments = (theirs, engine, case, options.device, 1 if workload.on_ranks else options.threads)
+                (process := context.Process(target=serve, args=arguments)).start()
+                ends.append(process.join)
+                theirs.close()
             reports[engine] = pipes[engine].recv()
         check_equal(workload, reports)
         times = {engine: [] for engine in engines}
@@ -49,10 +57,11 @@ def measure(workload, options):
                 time.sleep(SETTLE_SECONDS)
                 pipes[engine].send(options.seconds)
                 times[engine].append(pipes[engine].recv())
-        for pipe, process in zip(pipes.values(), processes, strict=True):
+        for pipe, end in zip(pipes.values(), ends, strict=True):
             pipe.send(None)
-            process.join()
-    best = min((engine for engine in engines if "graphc" not in engine), key=lambda e: statistics.median(times[e]))
+            end()
+    peers = ["graphc"] if workload.on_ranks else [engine for engine in engines if "graphc" not in engine]
+    best = min(peers or ["graphc"], key=lambda engine: statistics.median(times[engine]))
     for engine, report in reports.items():
         ratios = [theirs / ours for theirs, ours in zip(times[best], times[engine], strict=True)]
         del report["results"]
@@ -81,7 +90,9 @@ def main():
     options.device = choose_device(options.device).kind
     options.gemm_rate = gemm_rate(options.device, options.threads)
     print(f"float32 on {options.device}, {options.threads} threads, GEMM at {options.gemm_rate / 1e9:.0f} GFLOP/s")
-    print("speed is a multiple of the fastest peer's; the share of GEMM counts the textbook's operations")
+    print(
+        "speed is a multiple of the fastest peer's, or of one rank's; the share of GEMM counts textbook operations"
+    )
     costs = "".join(f"{title:>9}" for title in ("of GEMM", "ready s", "RSS MiB", "planned"))
     print(f"{'workload':24}{'engine':24}{'ms':>9}{'speed':>8}{'range':>13}{costs}")
     figures = {}

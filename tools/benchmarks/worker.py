@@ -34,7 +34,7 @@ def gemm_rate(device, threads):
     return 2 * products * size**3 / min(timeit.repeat(lambda: program.run({"x": 1.0}), repeat=15, number=1))
 
 
-def serve(pipe, name, case, device, threads):
+def serve(pipe, name, case, device, threads, goes_on=bool):
     build = engine(name)(case, dict(np.load(case["feeds"])), device, threads)
     before, start = _memory("VmRSS"), time.perf_counter()
     run = build()
@@ -45,7 +45,7 @@ def serve(pipe, name, case, device, threads):
     pipe.send({"results": results, "ready_seconds": ready, **memory})
     while seconds := pipe.recv():
         times, end = [], time.perf_counter() + seconds
-        while not times or time.perf_counter() < end:
+        while goes_on(not times or time.perf_counter() < end):
             start = time.perf_counter()
             run()
             times.append(time.perf_counter() - start)

@@ -23,8 +23,13 @@ class Workload:
     optimizer: str = ""  # sgd, momentum or adam
 
     @property
+    def on_ranks(self):
+        """Then every process has one thread, and speed is a multiple of one rank's."""
+        return self.group in ("ranks", "split")
+
+    @property
     def name(self):
-        kind = "-budget" if self.group == "budget" else "-train" * bool(self.optimizer)
+        kind = f"-{self.group}" if self.group in ("budget", "ranks", "split") else "-train" * bool(self.optimizer)
         return f"{self.model}{kind}-{self.batch}"
 
 
@@ -39,6 +44,9 @@ WORKLOADS = [
     Workload("training", "mlp", ("pytorch", "torch.compile", "jax"), 32, "adam"),
     Workload("compile", "resnet50", PYTORCH, 16, "momentum"),
     Workload("budget", "resnet50", (*BUDGETS, "pytorch-channels-last", "pytorch-checkpointed"), 16, "momentum"),
+    Workload("ranks", "bn_convnet", ("graphc-data*2", "pytorch-ddp*2"), 256, "sgd"),
+    Workload("ranks", "wide_mlp", ("graphc-data*2", "graphc-auto*2"), 64, "adam"),
+    Workload("split", "wide_mlp", ("graphc-auto@256MiB*4",), 64, "adam"),
 ]
 
 

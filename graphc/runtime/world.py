@@ -1,0 +1,152 @@
+"""The ranks of a run, through mpi4py. No wait blocks inside MPI, so that a rank notices when another has left."""
+
+from __future__ import annotations
+
+import atexit
+import json
+import os
+import sys
+import time
+from functools import cache
+from typing import Any, NoReturn
+
+import numpy as np
+
+from graphc.errors import GraphcError
+from graphc.ir import Array
+from graphc.ops.collectives import AllGather, AllReduce, AllToAll, Collective, FromFirst, ReduceScatter
+
+INSTALL = 'install the `mpi` extra: pip install ".[mpi]" in a clone of graphc, or pip install mpi4py mpich'
+LAUNCHER_SIZES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
+# With one of these set to 1, the MPI library takes device addresses.
+CUDA_AWARE = ("MPICH_GPU_SUPPORT_ENABLED", "MPIR_CVAR_ENABLE_GPU", "OMPI_MCA_opal_cuda_support", "MV2_USE_CUDA")
+GOODBYE = 1
+
+
+def launched_ranks() -> int:
+    """How many ranks the launcher of this process has started; 1 without a launcher."""
+    return next((int(size) for name in LAUNCHER_SIZES if (size := os.environ.get(name, "")).isdecimal()), 1)
+
+
+@cache
+def world() -> World:
+    try:
+        from mpi4py import MPI
+    except (ImportError, RuntimeError) as error:
+        raise GraphcError(
+            f"running on several ranks needs MPI: {str(error).splitlines()[0]}", notes=[INSTALL]
+        ) from None
+    if MPI.COMM_WORLD.size == 1 and "SLURM_STEP_NUM_TASKS" not in os.environ and launched_ranks() > 1:
+        note = "start it with the mpiexec of the MPI library that mpi4py loads"
+        raise GraphcError(f"{launched_ranks()} ranks were started, but MPI sees each alone", notes=[note])
+    return World(MPI)
+
+
+class World:
+    def __init__(self, mpi: Any) -> None:
+        self.mpi, self.comm = mpi, mpi.COMM_WORLD.Dup()
+        self.rank: int = self.comm.rank
+        self.size: int = self.comm.size
+        self.local_rank: int = self.comm.Split_type(mpi.COMM_TYPE_SHARED).rank
+        self.cuda_aware = any(os.environ.get(name, "").lower() in ("1", "true") for name in CUDA_AWARE)
+        self._groups: dict[tuple[int, int], Any] = {(1, self.size): self.comm}
+        self._started = 0  # collectives; every rank starts the same ones
+        self._left: dict[int, int] = {}  # how many each rank that has left had started
+        if self.size > 1:
+            atexit.register(self._leave)
+            self._print_error, sys.excepthook = sys.excepthook, self._uncaught
+
+    def _uncaught(self, *error: Any) -> None:
+        self._print_error(*error)
+        self.abort(1)
+
+    def fail(self, message: str) -> NoReturn:
+        print(f"error: on rank {self.rank}: {message}", file=sys.stderr)
+        self.abort(1)
+
+    def abort(self, status: int) -> NoReturn:
+        sys.stdout.flush()
+        sys.stderr.flush()
+        time.sleep(0.2)  # the launcher drops output that it has not yet passed on
+        self.comm.Abort(status)
+        raise SystemExit(status)
+
+    def _leave(self) -> None:
+        if not self.mpi.Is_finalized():
+            count = np.array([self._started])
+            sent = [self.comm.Isend(count, rank, GOODBYE) for rank in range(self.size) if rank != self.rank]
+            while len(self._left) < len(sent) or not self.mpi.Request.Testall(sent):
+                self._listen()
+                time.sleep(0.002)
+
+    def _listen(self) -> None:
+        status, count = self.mpi.Status(), np.zeros(1, int)
+        while self.comm.Iprobe(self.mpi.ANY_SOURCE, GOODBYE, status):
+            self.comm.Recv(count, status.source, GOODBYE)
+            self._left[status.source] = int(count[0])
+
+    def wait(self, request: Any) -> None:
+        since = time.monotonic()
+        while not request.Test():
+            waited = time.monotonic() - since
+            if waited < 0.2 and hasattr(os, "sched_yield"):
+                os.sched_yield()  # there may be more ranks than cores
+                continue
+            time.sleep(0.0002)
+            self._listen()
+            if gone := [rank for rank, started in self._left.items() if started < self._started]:
+                self.fail(f"rank {gone[0]} has ended, and this one still needs it")
+
+    def numbers(self, *own: int) -> Array:
+        """Everyone's numbers, a row for each rank."""
+        self._started += 1
+        mine, everyones = np.array(own, np.int64), np.zeros((self.size, len(own)), np.int64)
+        self.wait(self.comm.Iallgather(mine, everyones))
+        return everyones
+
+    def exchange(self, own: Any) -> list[Any]:
+        """Everyone's value, sent as JSON."""
+        text = np.frombuffer(json.dumps(own).encode(), np.uint8)
+        lengths = self.numbers(len(text))[:, 0]
+        joined = np.zeros(lengths.sum(), np.uint8)
+        self.run(AllGather(1, self.size, tuple(lengths.tolist()), self.rank), text, joined)
+        return [json.loads(part.tobytes()) for part in np.split(joined, lengths.cumsum()[:-1])]
+
+    def from_first(self, array: Array) -> Array:
+        """Rank 0's contents, in place."""
+        self.run(FromFirst(1, self.size), array, array)
+        return array
+
+    def run(self, op: Collective, x: Array, y: Array) -> None:
+        self.wait(self.start(op, x, y))
+
+    def _group(self, op: Collective) -> Any:
+        if (op.stride, op.count) not in self._groups:
+            self.numbers(0)  # everyone is here, so splitting cannot hang
+            self._groups[op.stride, op.count] = self.comm.Split(op.members(self.rank)[0], self.rank)
+        return self._groups[op.stride, op.count]
+
+    def sum_on_device(self, op: AllReduce, address: int, size: int) -> Any:
+        """Start to sum `size` bytes of floats where they lie in a GPU's memory."""
+        comm = self._group(op)
+        self._started += 1
+        return comm.Iallreduce(self.mpi.IN_PLACE, [self.mpi.buffer.fromaddress(address, size), self.mpi.FLOAT])
+
+    def start(self, op: Collective, x: Array, y: Array) -> Any:
+        """Both arrays are contiguous, and must live until the request has ended."""
+        comm, mpi = self._group(op), self.mpi
+        self._started += 1
+        if op.in_place and x.ctypes.data != y.ctypes.data:
+            y[...] = x
+        sent, received = x.reshape(-1), y.reshape(-1)
+        match op:
+            case AllReduce():
+                return comm.Iallreduce(mpi.IN_PLACE, received)
+            case FromFirst():
+                return comm.Ibcast(received)
+            case AllToAll():
+                return comm.Ialltoall(sent, received)
+            case AllGather():
+                return comm.Iallgatherv(sent, [received, [rows * y.size // max(len(y), 1) for rows in op.rows]])
+        assert isinstance(op, ReduceScatter)
+        return comm.Ireduce_scatter(sent, received, [rows * x.size // max(len(x), 1) for rows in op.rows])

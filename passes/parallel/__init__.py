@@ -1,0 +1,1 @@
+"""How values and ops are split over ranks, for `partition`."""

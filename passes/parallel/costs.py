@@ -1,0 +1,91 @@
+"""The time and the memory of a choice of strategies, by a simple model."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from functools import lru_cache
+
+from graphc.ir import Assign, Graph, Leaf, Node, TensorType, Variable, f32
+from graphc.passes.parallel.layouts import Layout, moves
+from graphc.passes.parallel.strategies import Strategies, Strategy, read_operands
+from graphc.passes.rematerialize import nanoseconds
+
+UPDATE = 1e-10  # seconds for the optimizer to move a byte of a parameter
+
+
+@dataclass(frozen=True)
+class Network:
+    bandwidth: float  # bytes a second, for each rank
+    latency: float  # seconds a message
+
+    def seconds(self, sent: float, count: int) -> float:
+        return sent / self.bandwidth + self.latency * math.ceil(math.log2(count))
+
+
+@lru_cache(1 << 16)
+def _moving(network: Network, type: TensorType, have: Layout, want: Layout) -> float:
+    total = 0.0
+    for move in moves(have, want):
+        held, count = have.local(type, 0).nbytes, move.cut.count
+        passes = {"all_reduce": 2, "all_gather": count, "slice": 0}.get(move.kind, 1)
+        total += network.seconds(passes * held * (count - 1) / count, count) if passes else 0
+        have = move.result
+    return total
+
+
+class Costs:
+    """Compute is divided by the parts, and every message is waited for. Both recur in a backward pass."""
+
+    def __init__(self, graph: Graph, ranks: int, network: Network, trains: bool, states: int = 0) -> None:
+        """`states` counts the optimizer's tensors for each parameter."""
+        self.graph, self.ranks, self.network, self.trains, self.states = graph, ranks, network, trains, states
+        self.trained = {
+            node for node in graph.variables.values() if trains and isinstance(node.op, Variable) and node.op.trainable
+        }
+        self.has_gradient = {node for node, key in graph.versions.items() if graph.variables[key] in self.trained}
+        for node in graph.nodes:
+            if (
+                node.type.dtype is f32
+                and not isinstance(node.op, Assign)
+                and self.has_gradient.intersection(node.reads)
+            ):
+                self.has_gradient.add(node)
+        self.outputs = set(graph.outputs.values())
+
+    def node(self, node: Node, strategy: Strategy) -> float:
+        """Seconds."""
+        total = _moving(self.network, node.type, strategy.result, Layout()) if node in self.outputs else 0
+        if node in self.trained:
+            held = node.type.nbytes / strategy.parts
+            total += held * UPDATE * (1 + self.states)
+            # Gradients travel in buckets, so they pay no latency each.
+            total += (
+                sum(2 * held * (count - 1) / count for _, count in strategy.result.copies(self.ranks))
+                / self.network.bandwidth
+            )
+        elif not isinstance(node.op, Leaf) and node.op.view(*node.input_types) is None:
+            total += nanoseconds(node) * 1e-9 * (3 if node in self.has_gradient else 1) / strategy.parts
+        return total
+
+    def edge(self, x: Node, have: Layout, want: Layout) -> float:
+        return _moving(self.network, x.type, have, want) * (2 if x in self.has_gradient else 1)
+
+    def memory(self, node: Node, strategy: Strategy) -> float:
+        """Bytes that a rank holds for long: weights, optimizer state, and in training what a node reads."""
+        if isinstance(node.op, Variable):
+            return node.type.nbytes / strategy.parts * (2 + self.states if node in self.trained else 1)
+        if node.op.view(*node.input_types) is not None:
+            return 0
+        weigh = [1 if self.trains or x.is_constant else 0.05 for x in node.inputs]
+        return sum(
+            w * x.type.nbytes / strategy.operand(i).parts
+            for i, (w, x) in enumerate(zip(weigh, node.inputs, strict=True))
+        )
+
+    def total(self, chosen: Strategies) -> float:
+        total = 0.0
+        for node in self.graph.nodes:
+            total += self.node(node, chosen[node])
+            total += sum(self.edge(x, chosen[x].result, chosen[node].operand(i)) for i, x in read_operands(node))
+        return total

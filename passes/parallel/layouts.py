@@ -1,0 +1,148 @@
+"""How a value lies on the ranks, and the steps that take it from one layout to another."""
+
+from __future__ import annotations
+
+import math
+from functools import cache
+from typing import Literal, NamedTuple
+
+from graphc.ir import TensorType, Value, static
+from graphc.ops.collectives import AllGather, AllReduce, AllToAll, ReduceScatter
+
+Box = tuple[slice, ...]
+
+
+class Cut(NamedTuple):
+    """Part i goes to the ranks with `rank // stride % count == i`.
+
+    An axis is dealt out in `units` equal pieces, which are more than `count` for a batch that does not divide.
+    """
+
+    stride: int
+    count: int  # type: ignore[assignment]
+    units: int
+
+    def index(self, rank: int) -> int:  # type: ignore[override]
+        return rank // self.stride % self.count
+
+    def sizes(self, dim: int) -> tuple[int, ...]:
+        return tuple(dim // self.units * share for share in shares(self.units, self.count))
+
+    def span(self, dim: int, rank: int) -> slice:
+        sizes, index = self.sizes(dim), self.index(rank)
+        return slice(sum(sizes[:index]), sum(sizes[: index + 1]))
+
+    def refines(self, other: Cut) -> bool:
+        """Whether each rank's part lies inside its part under `other`."""
+        even = self.units == self.count and other.units == other.count
+        return even and self.count % other.count == 0 and self.stride * self.count == other.stride * other.count
+
+
+def shares(total: int, count: int) -> tuple[int, ...]:
+    """As even as can be, the larger first."""
+    return tuple(total // count + (index < total % count) for index in range(count))
+
+
+class Layout(NamedTuple):
+    """Ranks that no cut tells apart hold the same: with no cuts, the value is replicated."""
+
+    cuts: tuple[tuple[int, Cut], ...] = ()  # by axis, in order
+    partial: tuple[Cut, ...] = ()  # the value is the sum over these groups
+
+    @property
+    def parts(self) -> int:
+        return math.prod(cut.count for _, cut in self.cuts)
+
+    def box(self, type: TensorType, rank: int) -> Box:
+        cuts = dict(self.cuts)
+        return tuple(
+            cuts[axis].span(dim, rank) if axis in cuts else slice(0, dim) for axis, dim in enumerate(static(type.shape))
+        )
+
+    def local(self, type: TensorType, rank: int) -> TensorType:
+        return type.with_shape(span.stop - span.start for span in self.box(type, rank))
+
+    def copies(self, ranks: int) -> list[tuple[int, int]]:
+        """The stride and count of the groups that hold the same part."""
+        groups, stride = [], 1
+        for cut in sorted(cut for _, cut in self.cuts):
+            groups.append((stride, cut.stride // stride))
+            stride = cut.stride * cut.count
+        return [group for group in (*groups, (stride, ranks // stride)) if group[1] > 1]
+
+    def counts(self, rank: int) -> tuple[int, ...]:
+        """The number of parts on each axis of a tensor of this rank."""
+        cuts = dict(self.cuts)
+        return tuple(cuts[axis].count if axis in cuts else 1 for axis in range(rank))
+
+
+class Move(NamedTuple):
+    kind: Literal["all_reduce", "reduce_scatter", "all_gather", "all_to_all", "slice"]
+    cut: Cut
+    source: int | None  # the axis that was cut
+    target: int | None  # the axis that is cut afterwards
+    result: Layout
+
+
+@cache
+def moves(have: Layout, want: Layout) -> tuple[Move, ...]:
+    """`want` is not partial."""
+    cuts, wanted, partial, steps = dict(have.cuts), dict(want.cuts), list(have.partial), []
+
+    def add(
+        kind: Literal["all_reduce", "reduce_scatter", "all_gather", "all_to_all", "slice"],
+        cut: Cut,
+        source: int | None,
+        target: int | None,
+    ) -> None:
+        if source is not None:
+            del cuts[source]
+        if target is not None:
+            cuts[target] = cut
+        steps.append(Move(kind, cut, source, target, Layout(tuple(sorted(cuts.items())), tuple(partial))))
+
+    while partial:
+        cut = partial.pop()
+        axis = next((axis for axis, other in wanted.items() if other[:2] == cut[:2] and axis not in cuts), None)
+        add("all_reduce", cut, None, None) if axis is None else add("reduce_scatter", wanted[axis], None, axis)
+    for axis, cut in list(cuts.items()):
+        if axis not in wanted or not (wanted[axis] == cut or wanted[axis].refines(cut)):
+            other = next((each for each in wanted if wanted[each] == cut and each not in cuts), None)
+            even = other is not None and cut.units == cut.count
+            add("all_to_all", cut, axis, other) if even else add("all_gather", cut, axis, None)
+    for axis, cut in wanted.items():
+        if cuts.get(axis) != cut:
+            add("slice", cut, None, axis)
+    return tuple(steps)
+
+
+def _to_front(x: Value, axis: int) -> Value:
+    return x.transpose(axis, *range(axis), *range(axis + 1, x.rank))
+
+
+def _from_front(x: Value, axis: int) -> Value:
+    return x.transpose(*range(1, axis + 1), 0, *range(axis + 1, x.rank))
+
+
+def emit_move(x: Value, whole: TensorType, have: Layout, move: Move, rank: int) -> Value:
+    kind, cut, source, target, result = move
+    axis = source if source is not None else target
+    if axis is None:
+        return AllReduce(cut.stride, cut.count)(x)
+    if kind == "slice":
+        old, new = have.box(whole, rank)[axis], result.box(whole, rank)[axis]
+        return x.slice(axis, new.start - old.start, new.stop - old.start)
+    if kind == "all_to_all":
+        assert target is not None
+        shares = _to_front(x.reshape(*x.shape[:target], cut.count, -1, *x.shape[target + 1 :]), target)
+        return _from_front(AllToAll(cut.stride, cut.count)(shares), axis).reshape(result.local(whole, rank).shape)
+    op = AllGather if kind == "all_gather" else ReduceScatter
+    return _from_front(
+        op(cut.stride, cut.count, cut.sizes(int(whole.shape[axis])), cut.index(rank))(_to_front(x, axis)), axis
+    )
+
+
+def convert(x: Value, whole: TensorType, have: Layout, want: Layout, rank: int) -> Value:
+    for move in moves(have, want):
+        x, have = emit_move(x, whole, have, move, rank), move.result
+    return x

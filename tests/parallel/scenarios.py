@@ -1,0 +1,246 @@
+"""What the ranks run: mpiexec -n R python -m tests.parallel.scenarios NAME [ARGUMENTS]. A failed assertion ends all."""
+
+import hashlib
+import os
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import graphc as gc
+from graphc.runtime.world import world
+from tests.helpers import EXAMPLES, assert_close, assert_same, normal, random_feeds
+from tests.parallel import programs
+
+RANK, RANKS = world().rank, world().size
+SYNC = gc.DataParallel(sync_bn=True)
+SGD = gc.Train(optimizer=gc.SGD(0.05, momentum=0.9))
+C_TRAIN = gc.Train(gc.CrossEntropy("sum"), gc.SGD(0.1, momentum=0.9, weight_decay=1e-4, loss_scale=8192))
+
+
+def identical_everywhere(state):
+    digests = world().exchange(hashlib.sha256(b"".join(x.tobytes() for x in state.values())).hexdigest())
+    assert len(set(digests)) == 1
+
+
+def matches_one_process(model, train, mode, batches, classes=10, tolerance=1e-5, device="cpu", **options):
+    ours, alone = (
+        gc.compile(model, device, train=train, parallel=mode, **options),
+        gc.compile(model, "cpu", 1, train=train),
+    )
+    for seed, batch in enumerate(batches):
+        feeds = random_feeds(ours.inputs, batch, classes, seed)
+        assert_close(ours.run(feeds), alone.run(feeds), tolerance)
+    if train:
+        assert_close(ours.evaluate(feeds), alone.evaluate(feeds), tolerance)
+    state, expected = ours.state_dict(), alone.state_dict()
+    identical_everywhere(state)
+    for key in expected:  # a shift that only rounding has moved is measured against the scale beside it
+        np.testing.assert_allclose(
+            state[key], expected[key], rtol=0, atol=tolerance * max(np.abs(expected[key]).max(), 0.1), err_msg=key
+        )
+    return ours
+
+
+def own_rows(feeds, rows):
+    first = sum(rows[:RANK])
+    return {name: x[first : first + rows[RANK]] for name, x in feeds.items()}
+
+
+def mlp(device="cpu"):
+    model = gc.load(EXAMPLES / "mlp.dsl", {"N": 32})
+    step = matches_one_process(model, SGD, SYNC, [32, 32, 13, 32], device=device)
+    matches_one_process(model, SGD, SYNC, [32], inplace=False, reuse=False, device=device)
+    for mode in SYNC, gc.DataParallel():
+        matches_one_process(model, None, mode, [32, 5, 1], device=device)
+    feeds = random_feeds(step.inputs, 3 * RANKS + 2, 10)
+    assert_close(step.evaluate(own_rows(feeds, [5] + [3] * (RANKS - 1)), sharded=True), step.evaluate(feeds))
+    if RANK == 0:
+        print("digest", hashlib.sha256(step.state_dict()["fc1.weight"].tobytes()).hexdigest())
+
+
+def uneven_batches():
+    """With no reduction in the model, local statistics change nothing, so every weighting must be the whole batch's."""
+
+    def net(b):
+        return gc.nn.linear(gc.nn.tanh(gc.nn.linear(b.input("x", gc.f32["N", 5]), 7)), 3)
+
+    model = gc.load(net)
+    for reduction in "mean", "sum":
+        train = gc.Train(gc.CrossEntropy(reduction), gc.SGD(0.1), gradients=["x", "*.bias"])
+        step = matches_one_process(model, train, gc.DataParallel(grad_reduce=reduction), [7, 1, RANKS], 3)
+        alone, feeds = gc.compile(step.model(), "cpu", train=train), random_feeds(step.inputs, 9, 3)
+        for rows in [1] * (RANKS - 1) + [10 - RANKS], [9] + [0] * (RANKS - 1):
+            assert_close(step.run(own_rows(feeds, rows), sharded=True), alone.run(feeds))
+    for sync in False, True:
+        for reduction, joined, factor in ("mean", "sum", RANKS), ("sum", "mean", 1 / RANKS):
+            train = gc.Train(gc.CrossEntropy(reduction), None)
+            ours = gc.compile(model, "cpu", train=train, parallel=gc.DataParallel(sync, joined)).run(feeds)
+            assert_close(
+                ours["linear_0.weight.grad"],
+                gc.compile(model, "cpu", train=train).run(feeds)["linear_0.weight.grad"] * factor,
+            )
+
+
+def start_and_dropout():
+    model = gc.load(EXAMPLES / "mlp.dsl", seed=RANK)
+    step = gc.compile(model, "cpu", train=gc.Train(freeze=["fc1"]), parallel=gc.DataParallel())
+    assert_same(step.state_dict(), gc.load(EXAMPLES / "mlp.dsl").state_dict())
+
+    def net(b):
+        return gc.nn.dropout(b.input("x", gc.f32["N", 64]) * b.param("w", gc.f32[()], 1.0))
+
+    for mode in SYNC, gc.DataParallel():
+        masks = gc.compile(gc.load(net), "cpu", train=gc.Train(lambda y: y.mean()), parallel=mode).run(
+            {"x": np.ones((RANKS, 64))}
+        )["output"]
+        assert len({row.tobytes() for row in masks}) == RANKS
+
+
+def like_pytorch(folder):
+    import torch
+    from torch import distributed
+
+    from tools import torch_models
+
+    torch.set_num_threads(1)
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    distributed.init_process_group("gloo", f"file://{folder}/store", rank=RANK, world_size=RANKS)
+    for name, rows in ("mlp", 8), ("bn_convnet", 4):
+        model = gc.load(EXAMPLES / f"{name}.dsl", {"N": rows * RANKS})
+        step = gc.compile(
+            model, "cpu", train=gc.Train(optimizer=gc.SGD(0.001, momentum=0.9)), parallel=gc.DataParallel()
+        )
+        net = torch_models.with_weights(getattr(torch_models, name)(), model.state_dict()).double()
+        wrapped, optimizer = (
+            torch.nn.parallel.DistributedDataParallel(net),
+            torch.optim.SGD(net.parameters(), 0.001, 0.9),
+        )
+        for seed in range(3):
+            feeds = own_rows(random_feeds(step.inputs, rows * RANKS, 10, seed), [rows] * RANKS)
+            loss = torch.nn.functional.cross_entropy(
+                wrapped(torch.tensor(feeds["image"]).double()), torch.tensor(feeds["label"])
+            )
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            assert step.run(feeds, sharded=True)["loss"] == pytest.approx(
+                np.mean(world().exchange(loss.item())), rel=1e-5
+            )
+        identical_everywhere(state := step.state_dict())
+        for key in state if RANK == 0 else ():
+            np.testing.assert_allclose(state[key], net.state_dict()[key].numpy(), rtol=1e-5, atol=2e-6, err_msg=key)
+    distributed.destroy_process_group()
+
+
+def workload_c(folder):
+    weights = gc.load(EXAMPLES / "bn_prelu.dsl").state_dict() | {"prelu.weight": normal(512)}
+    (folder := Path(folder, str(RANK))).mkdir()
+    split = gc.Train(gc.CrossEntropy("sum", split=[[4, 2], [4]]), C_TRAIN.optimizer)
+    for source, train, mode in [
+        (EXAMPLES / "bn_prelu.dsl", C_TRAIN, gc.DataParallel(grad_reduce="sum")),
+        (EXAMPLES / "bn_prelu.dsl", C_TRAIN, gc.DataParallel(True, "sum")),
+        (programs.bn_prelu(EXAMPLES, folder), split, gc.SemiAuto()),
+        (EXAMPLES / "bn_prelu.dsl", C_TRAIN, gc.Auto(bandwidth=1e11, latency=0)),
+    ]:
+        step = gc.compile(gc.load(source, {"N": 32}), "cpu", train=train, parallel=mode)
+        for k in 1, 2:
+            loss = step.run({"x": np.ones((32, 512), np.float32), "label": np.ones(32, np.int32)})["loss"]
+            assert k > 1 or loss / 32 == pytest.approx(6.238325, rel=1e-6)
+            np.testing.assert_allclose(step.state_dict()["bn.running_mean"], 1 - 0.1**k, rtol=1e-6)
+            np.testing.assert_allclose(step.state_dict()["bn.running_var"], 0.1**k, rtol=1e-5)
+        assert (
+            isinstance(mode, gc.DataParallel) or step._machine.variables["graphc.momentum.prelu.weight"].type.size < 512
+        )
+        model = gc.load(source, {"N": 32}, weights)
+        matches_one_process(model, None, mode, [32])
+        if mode != gc.DataParallel(grad_reduce="sum"):
+            matches_one_process(model, train, mode, [32, 32, 32], 512)
+
+
+def resnet9():
+    """One sample on each rank, so that the averaged gradients are those of two single steps."""
+    model, train = (
+        gc.load(EXAMPLES / "resnet9.dsl", {"N": 2}),
+        gc.Train(gc.CrossEntropy(dense=True), gc.SGD(0.1, momentum=0.9)),
+    )
+    step, feeds = (
+        gc.compile(model, "cpu", train=train, parallel=gc.DataParallel()),
+        {"image": normal(2, 3, 224, 224), "label": np.eye(2, 10)},
+    )
+    alone = gc.compile(model._sized({"N": 1}), "cpu", 1, train=train)
+    loss, own = step.run(feeds)["loss"], alone.run(own_rows(feeds, [1, 1]))["loss"]
+    assert loss == pytest.approx(np.mean(world().exchange(own.item())), rel=1e-5)
+    identical_everywhere(state := step.state_dict())
+    for key in "conv1.weight", "layer2.0.bn1.bias", "fc.weight", "bn1.running_var":
+        everyones = world().exchange(alone.state_dict()[key].tolist())
+        assert_close(state[key], everyones[0] if "running" in key else np.mean(everyones, 0))
+
+
+def random_splits():
+    for seed in range(6):
+        model = gc.load(programs.random_network(seed, RANKS, 12), {"N": 12})
+        matches_one_process(
+            model, gc.Train("loss", gc.SGD(0.01, momentum=0.9, clip_norm=1.0)), gc.SemiAuto(), [12, 12, 7], 4, 2e-5
+        )
+
+
+def checkpoints(folder):
+    """From split weights to one process, and on to data parallelism."""
+    model, train = gc.load(EXAMPLES / "mlp.dsl", {"N": 8}), gc.Train(optimizer=gc.Adam(eps=1e-3))
+    first, path = gc.compile(model, "cpu", train=train, parallel=gc.Auto()), Path(folder, "state.safetensors")
+    assert first._machine.variables["fc1.weight"].type.size < 200 * 784
+    feeds = random_feeds(first.inputs, 8, 10)
+    first.run(feeds)
+    first.save_checkpoint(path, {"at": 1})
+    others = [gc.compile(model, "cpu", train=train, parallel=mode) for mode in (SYNC, gc.Auto(), None)]
+    for other in others:
+        assert other.load_checkpoint(path if RANK == 0 or other is others[-1] else "only rank 0 reads") == {"at": 1}
+        assert_same(other.state_dict(), first.state_dict())
+    expected = [first.run(feeds)["loss"].item() for _ in range(2)]
+    for other in others:
+        assert [other.run(feeds)["loss"].item() for _ in range(2)] == pytest.approx(expected, rel=1e-4)
+    with pytest.raises(gc.GraphcError, match="several ranks has no file"):
+        first.save(Path(folder, "step.onnx"))
+
+
+def disagreements():
+    """Every rank gets the error, so the run can go on."""
+    model, mode = gc.load(EXAMPLES / "mlp.dsl"), gc.DataParallel()
+    with pytest.raises(
+        gc.GraphcError, match=r"ranks 0 and 1 disagree on the model[^$]*f32\[8, 1, 3, 3\][^$]*f32\[9, 1, 3, 3\]"
+    ):
+        gc.compile(gc.load(EXAMPLES / "fashion.dsl", options={"width": 8 + RANK}), "cpu", parallel=mode)
+    with pytest.raises(gc.GraphcError, match=r"disagree on the optimizer[^$]*momentum=0.0[^$]*momentum=0.5"):
+        gc.compile(model, "cpu", train=gc.Train(optimizer=gc.SGD(momentum=RANK / 2)), parallel=mode)
+    with pytest.raises(gc.GraphcError, match="disagree on the parallel mode"):
+        gc.compile(model, "cpu", parallel=gc.DataParallel(sync_bn=bool(RANK)))
+    step = gc.compile(model, "cpu", train=SGD, parallel=mode)
+    feeds = random_feeds(step.inputs, 4, 10)
+    with pytest.raises(gc.GraphcError, match=r"disagree on the feeds[^$]*sharded=True"):
+        step.run(random_feeds(step.inputs, 4 + RANK, 10))
+    with pytest.raises(gc.GraphcError, match="disagree on the learning rate"):
+        step.run(feeds | {"lr": 0.1 * RANK})
+    with pytest.raises(gc.GraphcError, match="out of the range 0 to 9"):
+        step.run(feeds | {"label": np.full(4, 10 * RANK)}, sharded=True)
+    with pytest.raises(gc.GraphcError, match="disagree on the seed"):
+        gc.fit(step, feeds, seed=RANK, progress=False)
+    assert step.steps == 0 and np.isfinite(step.run(feeds)["loss"])
+
+
+def one_fails(how):
+    step = gc.compile(gc.load(EXAMPLES / "mlp.dsl"), "cpu", train=SGD, parallel=SYNC)
+    feeds = random_feeds(step.inputs, 4, 10)
+    step.run(feeds)
+    if RANK == 1:
+        sys.exit(0) if how == "leaves" else 1 / 0
+    step.run(feeds)
+    time.sleep(600)
+
+
+if __name__ == "__main__":
+    for words in sys.argv[1:]:
+        name, *arguments = words.split("=")
+        globals()[name](*arguments)
