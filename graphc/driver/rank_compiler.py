@@ -16,6 +16,7 @@ from graphc.files import PathLike
 from graphc.frontend.model import Model, Sizes, Traces
 from graphc.ir import Emitter, Graph, Input, Lazy, Node, Sym, TensorType, Value, f32, require
 from graphc.ir.keys import RESERVED
+from graphc.ops.collectives import AllReduce
 from graphc.ops.normalization import BatchNormTraining
 from graphc.passes.autodiff import GRAD
 from graphc.passes.parallel.costs import Costs, Network
@@ -220,16 +221,15 @@ class RankCompiler(Compiler):
         factor = 1 / self.rank.count
         if isinstance(self.mode, DataParallel):
             factor *= self.rank.count ** ((self.mode.grad_reduce == "sum") - self._loss_is_a_sum())
-        emitter = Emitter.extending(graph)
-        emitter.origin = graph.outputs[LOSS].origin
-        step = emitter.finish(
-            graph.name,
-            {**graph.outputs, OBJECTIVE: (Value(emitter, graph.outputs[LOSS]) * factor).node},
-            graph.metadata,
-        )
-        step = pipeline.apply(
-            pipeline.apply(step, "autodiff", loss=OBJECTIVE, inputs=self.train._inputs(graph)), "bucket-gradients"
-        )
+        emitter, loss = Emitter.extending(graph), graph.outputs[LOSS]
+        emitter.origin = loss.origin
+        while isinstance(loss.op, AllReduce):  # its gradient is known without a message
+            factor *= loss.op.count
+            loss = loss.inputs[0]
+        outputs = {**graph.outputs, OBJECTIVE: (Value(emitter, loss) * factor).node}
+        step = emitter.finish(graph.name, outputs, graph.metadata)
+        step = pipeline.apply(step, "autodiff", loss=OBJECTIVE, inputs=self.train._inputs(graph))
+        step = pipeline.apply(step, "bucket-gradients")
         step = dataclasses.replace(
             step, outputs={name: node for name, node in step.outputs.items() if name != OBJECTIVE}
         )

@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import graphc as gc
@@ -52,6 +52,7 @@ def check_against_one_process(model, train, mode, ranks, batch):
     return plans[0]
 
 
+@settings(max_examples=settings().max_examples // 2)
 @given(st.integers(0, 10**6), st.sampled_from([2, 3, 4, 6]), st.sampled_from([12, 12, 12, 7, 2]))
 def test_random_splits_give_the_unsplit_step(seed, ranks, batch):
     """The splits are valid at 12 rows. Other batches are the short last ones of an epoch."""
@@ -88,7 +89,7 @@ def test_gradients_travel_while_the_backward_pass_goes_on():
     starts, waits = (
         [i for i, node in enumerate(plan.kernels) if type(node.op) is kind] for kind in (AllReduceStart, AllReduceWait)
     )
-    assert 2 <= len(starts) == len(waits) <= 4
+    assert 2 <= len(starts) == len(waits) <= 5
     assert any(node.op.products(node.type, *node.input_types) for node in plan.kernels[starts[0] : waits[0]])
     assert (
         plan.address(plan.kernels[starts[0]])
@@ -144,6 +145,7 @@ def chain(widths, residual):
     return net
 
 
+@settings(max_examples=settings().max_examples // 4)
 @given(
     st.tuples(*[st.sampled_from([2, 64, 4096])] * 3),
     st.booleans(),

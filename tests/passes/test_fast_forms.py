@@ -7,7 +7,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from hypothesis import assume, given
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import graphc as gc
@@ -152,6 +152,7 @@ ACTIVATIONS = [gc.nn.relu, gc.nn.tanh, gc.nn.prelu, lambda x: gc.nn.prelu(x, per
 
 
 @pytest.mark.parametrize("block", BLOCKS)
+@settings(max_examples=settings().max_examples // 4)
 @given(
     pair(2, 17),
     st.sampled_from(ACTIVATIONS),

@@ -90,9 +90,7 @@ def main():
     options.device = choose_device(options.device).kind
     options.gemm_rate = gemm_rate(options.device, options.threads)
     print(f"float32 on {options.device}, {options.threads} threads, GEMM at {options.gemm_rate / 1e9:.0f} GFLOP/s")
-    print(
-        "speed is a multiple of the fastest peer's, or of one rank's; the share of GEMM counts textbook operations"
-    )
+    print("speed is a multiple of the fastest peer's, or of one rank's; the share of GEMM counts textbook operations")
     costs = "".join(f"{title:>9}" for title in ("of GEMM", "ready s", "RSS MiB", "planned"))
     print(f"{'workload':24}{'engine':24}{'ms':>9}{'speed':>8}{'range':>13}{costs}")
     figures = {}
