@@ -38,8 +38,8 @@ class Traces:
     Most models are traced once. One that needs a size as a number is traced again for each such size.
     """
 
-    def __init__(self, trace: Callable[[Sizes], tuple[Graph, Builder]], dims: Sizes, scored: bool) -> None:
-        self._trace, self.scored = trace, scored  # whether the outputs include a loss
+    def __init__(self, trace: Callable[[Sizes], tuple[Graph, Builder]], dims: Sizes) -> None:
+        self._trace = trace
         bound: dict[str, int] = {}
         failure: GraphcError | None = None
         while True:
@@ -160,7 +160,7 @@ class Model:
                 IS_MODEL_CODE.reset(watch)
             return b.finish(self.name, {name: value.node for name, value in outputs.items()}, b.metadata), b
 
-        traces = Traces(trace, self.dims, finish is not None)
+        traces = Traces(trace, self.dims)
         if training:
             _check_numbering(self._inference.builder, traces.builder)
         return traces

@@ -73,6 +73,8 @@ def _between(r: Rewriter, node: Node, block: int) -> Value | None:
             return BlockedPool(op.strides, op.pads, op.dilations, op.kernel_shape, mode)(blocked(x, block))
         case MaxPoolGrad() as op if op.dilations == (1, 1) and math.prod(op.kernel_shape) <= pooling.MOST_TAPS:
             return pooling.max_pool_gradient(op, *(blocked(v, block) for v in operands))
+        case ReduceMean((2, 3)) if x.shape[2] * x.shape[3] > channels.LONGEST_RUN:
+            return channels.means(x, block)
         case ReduceMean((2, 3)):
             return BlockedPool(*POINTWISE, static(x.shape[2:]), "average")(blocked(x, block))
         case ReduceSum((0, 2, 3)):

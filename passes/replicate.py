@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 
-from graphc.ir import Assign, Depend, Dim, Emitter, Graph, Input, Node, Origin, Sym, Value, f32, product
+from graphc.ir import Assign, Emitter, Graph, Input, Node, Origin, Value, f32
 from graphc.ir.keys import RESERVED
-from graphc.ir.types import divide
-from graphc.ops.activations import Clip
 from graphc.ops.collectives import AllGather, AllReduce, FromFirst, Shared
-from graphc.ops.elementwise import Add, Cast, Div, Mul, Neg, Sub
-from graphc.ops.reductions import ReduceSum, Reduction
-from graphc.ops.shapes import Concat, Reshape, Size
+from graphc.ops.shapes import Concat
 from graphc.passes.rewrite import Log
 
 RANDOM_STRIDE = 1 << 24  # between the ranks' counters of random draws, which go up by one a step
@@ -35,7 +31,6 @@ def replicate(
     emitter.weights = dict(graph.weights)
     made: dict[Node, Value] = {}
     read: dict[Node, Value] = {}
-    varying: set[Node] = set()
     for node in graph.nodes:
         emitter.origin, key = node.origin, graph.versions.get(node)
         if isinstance(node.op, Assign):
@@ -47,14 +42,11 @@ def replicate(
         made[node] = y
         if key == RESERVED + "random" and node.inputs:
             y = y + rank * RANDOM_STRIDE
-            varying.add(node)
         elif y.dtype is f32 and (key is not None or (isinstance(node.op, Input) and node.op.key in inputs)):
             y = Shared(*world)(y)
         read[node] = y
-        if isinstance(node.op, Input) or varying.intersection(node.reads):
-            varying.add(node)
     emitter.origin = Origin(scope="state from rank 0")
-    drifted = [made[node] for key, node in graph.updates.items() if node in varying and not key.startswith(RESERVED)]
+    drifted = [made[node] for key, node in graph.updates.items() if not key.startswith(RESERVED)]
     for dtype in dict.fromkeys(x.dtype for x in drifted):
         group, start = [x for x in drifted if x.dtype is dtype], 0
         joined = FromFirst(*world)(Concat(0)(*(x.reshape(-1) for x in group)))
@@ -69,41 +61,10 @@ def replicate(
             y = gather_rows(y, (batch_axes or {})[name], rank, shares)
         elif name in (weights or {}):
             y = AllReduce(*world)(y * (weights or {})[name])
-        elif node in varying:
+        else:
             y = FromFirst(*world)(y)
         outputs[name] = y.node
     return emitter.finish(graph.name, outputs, graph.metadata).pruned()
-
-
-def sums_over_batch(graph: Graph, output: str, batched: Collection[str]) -> bool:
-    """Whether the output, summed over its elements, grows with the batch as a sum does and a mean does not."""
-    batch = next(graph.inputs[name].type.shape[0] for name in batched)
-    varying = {graph.inputs[name] for name in batched}
-    degrees: dict[Node, int] = {}  # the power of the batch size in a value's magnitude
-
-    def counts_rows(dims: Iterable[Dim]) -> bool:
-        size = product(dims)
-        return size != 0 and divide(size, batch) is not None and (isinstance(batch, Sym) or size != 1)
-
-    for node in graph.nodes:
-        given = [degrees[x] for x in node.reads]
-        varying.update([node] if varying.intersection(node.reads) else [])
-        match node.op:
-            case Size(dim):
-                degrees[node] = counts_rows([dim])
-            case ReduceSum(axes) if node in varying:
-                rows = axes if isinstance(batch, Sym) else [axis for axis in axes if axis == 0]
-                degrees[node] = given[0] + counts_rows(node.inputs[0].type.shape[axis] for axis in rows)
-            case Mul():
-                degrees[node] = sum(given)
-            case Div():
-                degrees[node] = given[0] - given[1]
-            case Add() | Sub() | Neg() | Cast() | Reshape() | Reduction() | Depend() | Clip():
-                degrees[node] = max(given)
-            case _:
-                degrees[node] = 0
-    result = graph.outputs[output]
-    return degrees[result] + counts_rows(result.type.shape) > 0
 
 
 def gather_rows(x: Value, axis: int, rank: int, shares: tuple[int, ...]) -> Value:

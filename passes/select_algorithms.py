@@ -7,6 +7,8 @@ from collections import Counter, defaultdict
 
 from graphc.ir import Graph, Node, Value, f32
 from graphc.ops.convolution import Convolution, ConvTranspose, ConvWeightGrad
+from graphc.ops.elementwise import Sub
+from graphc.ops.matmul import Gemm
 from graphc.ops.normalization import BatchNorm
 from graphc.ops.pooling import Pool
 from graphc.ops.reductions import ReduceMean, ReduceSum
@@ -24,6 +26,8 @@ def select_algorithms(graph: Graph, log: Log, block: int = 8) -> Graph:
     graph = graph.pruned()
     problems = {node: problem for node in graph.nodes if (problem := Problem.of(node))}
     costs = {node: blocked_costs(p, block, not node.inputs[1].is_constant) for node, p in problems.items()}
+    for node in _must_keep_zeros(graph).intersection(costs):
+        costs[node] = {op: cost for op, cost in costs[node].items() if op.algorithm != "winograd"}
     costs = {node: options for node, options in costs.items() if options}
     _share_tiles(costs)
     regions, changes = _regions(graph, costs)
@@ -43,6 +47,22 @@ def select_algorithms(graph: Graph, log: Log, block: int = 8) -> Graph:
         return op(*r.values(rebuilt))
 
     return rewrite(graph, rule)
+
+
+def _must_keep_zeros(graph: Graph) -> set[Node]:
+    """The images that reach a step, such as a ReLU's gradient mask, with no batch norm in between.
+
+    Winograd's rounding leaks across a tile. Where an empty background should give exactly 0, it would open the mask.
+    """
+    found: set[Node] = set()
+    for node in reversed(graph.nodes):
+        centres = (
+            isinstance(node.op, Sub) and node.inputs[1].type.size < node.type.size and not node.inputs[1].is_constant
+        )
+        mixes = isinstance(node.op, ReduceSum | ReduceMean | Gemm | ConvWeightGrad)
+        if node.op.stepwise or (node in found and not centres and not mixes):
+            found.update(node.reads[:1] if isinstance(node.op, Pool) else node.reads)
+    return found
 
 
 def _share_tiles(costs: Costs) -> None:

@@ -13,6 +13,7 @@ from graphc.cli.compile_command import compiler_of, summary_of
 from graphc.cli.output import say
 from graphc.cli.training_flags import TrainingFlags, with_training_flags
 from graphc.files import check_output, write_text
+from graphc.training import DEFAULT_BATCH
 
 if TYPE_CHECKING:
     from graphc.driver.compiler import Compiler
@@ -84,6 +85,9 @@ def plan(
         summary = {"model": found.graph.name, "planned_for": name} | output.memory_json(found)
     else:
         model = flags.load_model(source, weights, flags.sizes(dim), sets, 0)
+        first = next((type.shape[0] for type in model.inputs.values() if type.rank), 1)
+        if ranks > 1 and not isinstance(first, int) and first.names[0] not in model.dims:
+            model = model._sized({first.names[0]: max(DEFAULT_BATCH, ranks)})  # as `train` would, and enough to split
         compiler = compiler_of(
             model,
             target,

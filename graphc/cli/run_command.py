@@ -48,6 +48,11 @@ def run(
     else:
         model = flags.load_model(source, weights, flags.sizes(dim), sets, seed)
         output.note_seeded(model)
+        for name, array in arrays.items():  # so that the first plan is the one that runs
+            if name in model.inputs and model.inputs[name].rank == array.ndim and array.size:
+                pairs = zip(model.inputs[name].shape, array.shape, strict=True)
+                named = {dim.names[0]: n for dim, n in pairs if not isinstance(dim, int) and dim.factor == 1}
+                model = model._sized(named | model.dims)
         program = compile(model, device, threads, tf32=tf32)
     factors = flags.scales(scale, arrays)
     results = program.run({k: adapt(k, x, program.inputs.get(k), factors.get(k)) for k, x in arrays.items()})

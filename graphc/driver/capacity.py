@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable
+from functools import cache
 
 from graphc.driver.compiler import Compiler
 from graphc.errors import GraphcError
@@ -57,21 +58,25 @@ def largest_batch(compiler: Compiler, budget: int, recompute: bool, tolerance: f
     name = batch_name(compiler)
     if name is None:
         raise GraphcError("the model has no named batch dimension", notes=["give an input a first axis such as N"])
-    totals: dict[int, int] = {}
 
+    @cache
     def total(size: int) -> int:
-        plan = compiler.make_plan(compiler.first_sizes | {name: size}, 0 if recompute else None)
-        return totals.setdefault(size, Report.of(plan).total_bytes)
+        try:
+            plan = compiler.make_plan(compiler.first_sizes | {name: size}, 0 if recompute else None)
+        except GraphcError as error:
+            error.notes.append(f"the search for the largest batch tried {name}={size}")
+            raise
+        return Report.of(plan).total_bytes
 
-    least = 1
+    unit = 1
     try:
-        total(least)
-    except GraphcError:  # batch norm needs two samples
-        total(least := 2)
-    if totals[least] > budget:
-        needed = f"{format_bytes(totals[least])} ({totals[least]} bytes)"
-        raise NoBatchFitsError(f"no batch fits in {format_bytes(budget)}: {name}={least} needs {needed}")
-    return _search(total, (least, totals[least]), budget, tolerance)
+        total(unit)
+    except GraphcError:  # the model takes only some sizes, so try multiples of the given one
+        unit = max(2, compiler.first_sizes[name])
+    if total(unit) > budget:
+        needed = f"{format_bytes(total(unit))} ({total(unit)} bytes)"
+        raise NoBatchFitsError(f"no batch fits in {format_bytes(budget)}: {name}={unit} needs {needed}")
+    return unit * _search(lambda count: total(unit * count), (1, total(unit)), budget, tolerance)
 
 
 def _search(total: Callable[[int], int], low: tuple[int, int], budget: int, tolerance: float) -> int:

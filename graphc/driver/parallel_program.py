@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import zlib
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -37,7 +37,7 @@ from graphc.runtime.world import World, world
 
 @contextmanager
 def together(world: World) -> Iterator[None]:
-    """An error on one rank is raised on all, so that none waits for it. The body must not communicate."""
+    """An error on one rank is raised on all, so that none waits for it. No rank may skip a message in the body."""
     problem: GraphcError | None = None
     try:
         yield
@@ -58,6 +58,11 @@ def _messages(plan: Plan) -> str:
         )
 
     return "\n".join(describe(node.op, node.type) for node in plan.kernels if isinstance(node.op, Collective))
+
+
+def _sample(x: Array) -> list[Any]:
+    """A few elements from all over: enough to notice ranks that pass batches of their own by mistake."""
+    return list(x.flat[np.linspace(0, x.size - 1, min(x.size, 13)).astype(int)].tolist())
 
 
 class ParallelProgram(Program):
@@ -86,9 +91,10 @@ class ParallelProgram(Program):
         call: dict[str, object] = {
             "the call": "run" if plans is self._plans else "evaluate",
             "sharded": bool(sharded),
+            "the learning rate": feeds[RATE].tolist() if plans.train and RATE in feeds else None,
             "the feeds": shapes,
+            "a sample of the feeds": [_sample(feeds[name]) for name in shapes if not (sharded and name in batched)],
         }
-        call["the learning rate"] = feeds[RATE].tolist() if plans.train and RATE in feeds else None
         own = len(feeds[batched[0]]) if batched else 0
         everyones = self._world.numbers(zlib.crc32(repr(call).encode()), own)
         if len(set(everyones[:, 0])) > 1:
@@ -176,11 +182,24 @@ class ParallelStep(Step, ParallelProgram):
         self, path: PathLike, tensors: Mapping[str, Lazy], position: Mapping[str, Any] | None
     ) -> None:
         """Rank 0 writes. The others only help to gather what is split, so without any they need not call."""
-        if self.rank == 0:
-            super()._write_checkpoint(path, tensors, position)
-        elif any(layout.cuts for layout in self._ranked.layouts.values()):
-            for key in sorted(tensors):
-                tensors[key].load()
+        if not any(layout.cuts for layout in self._ranked.layouts.values()):
+            return None if self.rank else super()._write_checkpoint(path, tensors, position)
+        left = sorted(tensors)
+
+        def load(key: str) -> Array:
+            left.remove(key)
+            return tensors[key].load()
+
+        with together(self._world):
+            try:
+                if self.rank == 0:
+                    counted = {key: Lazy(data.type, functools.partial(load, key)) for key, data in tensors.items()}
+                    super()._write_checkpoint(path, counted, position)
+            finally:  # every rank takes part in every gather, whatever became of the file
+                for key in left:
+                    with suppress(GraphcError):
+                        tensors[key].load()
+        return None
 
     def _read_checkpoint(self, path: PathLike) -> checkpoints.Checkpoint:
         """Only rank 0 needs the file."""

@@ -13,6 +13,7 @@ from graphc.driver.parallel import Auto, DataParallel, Parallel, SemiAuto
 from graphc.driver.train import LOSS, Train, training_traces
 from graphc.errors import GraphcError
 from graphc.files import PathLike
+from graphc.frontend.losses import LABEL, BuiltInLoss
 from graphc.frontend.model import Model, Sizes, Traces
 from graphc.ir import Emitter, Graph, Input, Lazy, Node, Sym, TensorType, Value, f32, require
 from graphc.ir.keys import RESERVED
@@ -24,7 +25,7 @@ from graphc.passes.parallel.layouts import Box, Layout, convert, shares
 from graphc.passes.parallel.search import Search, options
 from graphc.passes.parallel.strategies import Batch, Strategies, propagate
 from graphc.passes.pipelines import Pipeline
-from graphc.passes.replicate import gather_rows, sums_over_batch
+from graphc.passes.replicate import gather_rows
 from graphc.plan import Plan, Report
 
 OBJECTIVE = RESERVED + "objective"
@@ -63,14 +64,17 @@ class RankCompiler(Compiler):
     ) -> None:
         super().__init__(model, traces, optimize, options)
         self.train, self.mode, self.rank = train, mode, rank
-        self.is_local = isinstance(mode, DataParallel) and not mode.sync_bn
+        self.is_local = train is not None and isinstance(mode, DataParallel) and not mode.sync_bn
         self.layouts = dict(layouts or {})  # of the variables; the first plan fixes them
         self.shards: WeakKeyDictionary[Plan, Shards] = WeakKeyDictionary()
         firsts = {
             name: type.shape[0] for name, type in self.inputs.items() if type.rank and name not in traces.first.weights
         }
         require(firsts, f"{model.name} has no input with a batch axis to split")
-        self.batch_dim = next((dim for dim in firsts.values() if isinstance(dim, Sym)), next(iter(firsts.values())))
+        # Of the inputs' first axes, the batch is the one that the labels or the outputs have, if there is one.
+        results = [self.inputs.get(LABEL), *model.outputs.values()]
+        leading = [type.shape[0] for type in results if type and type.rank and type.shape[0] in firsts.values()]
+        self.batch_dim = min([*leading, *firsts.values()], key=lambda dim: not isinstance(dim, Sym))
         self.batched = [name for name, dim in firsts.items() if dim == self.batch_dim]
         if self.is_local and not (isinstance(self.batch_dim, Sym) and self.batch_dim.factor == 1):
             notes = ["give the inputs a first axis such as N, or pass sync_bn=True"]
@@ -164,9 +168,7 @@ class RankCompiler(Compiler):
         require(rows[0], "rank 0 needs at least one row, since the state follows it")
         own = self._forward({**sizes, name: max(rows[rank], 1)}, pipeline)
         axes = self._batch_axes(name)
-        weights = (
-            {LOSS: bool(rows[rank]) if self._loss_is_a_sum() else rows[rank] / sum(rows)} if self.traces.scored else {}
-        )
+        weights = {LOSS: bool(rows[rank]) if self._loss_is_a_sum() else rows[rank] / sum(rows)}
         graph = pipeline.apply(
             own,
             "replicate",
@@ -188,9 +190,9 @@ class RankCompiler(Compiler):
         """The axis of each output that grows with the batch."""
         for key, type in self.inputs.items():
             elsewhere = any(isinstance(dim, Sym) and name in dim.names for dim in type.shape[key in self.batched :])
-            require(
-                not elsewhere, f"the input '{key}' is {type}: to be split, it may have {name} only as its first axis"
-            )
+            if elsewhere:
+                message = f"the input '{key}' is {type}, so it has no rows of {name} to give each rank"
+                raise GraphcError(message, notes=["pass sync_bn=True"])
         small, large = ({**self.first_sizes, name: size} for size in (2, 4))
         outputs = [self.traces.at(sizes).bind(sizes).outputs for sizes in (small, large)]
         axes = {}
@@ -206,7 +208,11 @@ class RankCompiler(Compiler):
         return axes
 
     def _loss_is_a_sum(self) -> bool:
-        return sums_over_batch(self.traces.first, LOSS, self.batched)
+        """A scalar loss of the user's own is taken to be what `grad_reduce` says."""
+        assert self.train and isinstance(self.mode, DataParallel)
+        if isinstance(self.train.loss, BuiltInLoss):
+            return self.train.loss.reduction != "mean"
+        return self.mode.grad_reduce == "sum" or self.traces.first.outputs[LOSS].type.size != 1
 
     def _step(
         self,
@@ -219,7 +225,7 @@ class RankCompiler(Compiler):
         if self.train is None:
             return graph
         factor = 1 / self.rank.count
-        if isinstance(self.mode, DataParallel):
+        if isinstance(self.mode, DataParallel) and (self.is_local or self.mode.grad_reduce == "sum"):
             factor *= self.rank.count ** ((self.mode.grad_reduce == "sum") - self._loss_is_a_sum())
         emitter, loss = Emitter.extending(graph), graph.outputs[LOSS]
         emitter.origin = loss.origin

@@ -28,12 +28,22 @@ def affine(x: Value, block: int, scale: Value | None, shift: Value | None) -> Va
     return BlockedAffine()(image, x.emitter.full(f32[vectors[0].shape], 1), *vectors)
 
 
+def _chunks(x: Value) -> int:
+    pixels = int(x.shape[2] * x.shape[3])
+    return next(count for count in range(-(-pixels // LONGEST_RUN), pixels + 1) if pixels % count == 0)
+
+
+def means(x: Value, block: int) -> Value:
+    """The mean of each channel of each image, blocked."""
+    parts = BlockedMeans(_chunks(x))(blocked(x, block))
+    return parts.mean(2).reshape(*parts.shape[:2], 1, 1, block)
+
+
 def sums(x: Value, block: int, only_use: bool) -> Value:
     """The sum of each channel. A product that has no other use is never stored."""
     image = blocked(x, block)
     pixels = int(x.shape[2] * x.shape[3])
-    wanted = -(-pixels // LONGEST_RUN)
-    chunks = next(count for count in range(wanted, pixels + 1) if pixels % count == 0)
+    chunks = _chunks(x)
     match image.node:
         case Node(Mul(), (a, b)) if only_use and a.type == b.type:
             parts, weight = BlockedDots(chunks)(Value(x.emitter, a), Value(x.emitter, b)), 1

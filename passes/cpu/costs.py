@@ -16,6 +16,7 @@ from graphc.passes.cpu.geometry import Problem
 KERNEL = 2000.0  # to start one
 COPY = 0.1  # an element, from and to the cache
 TO_CHANNELS_LAST = 0.25  # that kernel runs on one thread
+STORED = 2.0  # the price of memory, for an element that Winograd's form adds to a constant filter
 TILE_ROWS = 128  # about how many rows of a product one batch tile has
 
 
@@ -89,7 +90,7 @@ def _by_gemm(p: Problem, block: int) -> float:
     return 6 * KERNEL + moves + _transposed_gemm(filters, p.positions, p.taps * channels, block)
 
 
-def _winograd(p: Problem, tile: tuple[int, ...], block: int) -> float:
+def _winograd(p: Problem, tile: tuple[int, ...], block: int, trained: bool) -> float:
     forward = isinstance(p.op, Conv)
     rows, columns = (winograd.scheme(axis, size, not forward) for axis, size in zip(p.axes, tile, strict=True))
     tiles, points = p.batch * rows.count * columns.count, len(rows.g) * len(columns.g)
@@ -103,6 +104,7 @@ def _winograd(p: Problem, tile: tuple[int, ...], block: int) -> float:
 
     source, target = (channels, filters) if forward else (filters, channels)
     cost = 10 * KERNEL + 0.3 * points * channels * filters + transform(rows.a.shape, columns.a.shape, target)
+    cost += 0 if trained else STORED * (points - p.taps) * channels * filters
     read = transform(rows.b.shape, columns.b.shape, source)
     read += TO_CHANNELS_LAST * (p.pixels if forward else p.positions) * source
     if isinstance(p.op, ConvWeightGrad):
@@ -123,5 +125,7 @@ def blocked_costs(p: Problem, block: int, trained: bool) -> dict[Convolution, fl
     if winograd.is_possible(p):
         caution = 1.35 if p.batch == 1 else 1  # one image is not tiled, so its transforms raise the peak
         for tile in itertools.product(*(range(2, winograd.largest_tile(axis) + 1) for axis in p.axes)):
-            costs[dataclasses.replace(p.op, algorithm="winograd", tile=tile)] = _winograd(p, tile, block) * caution
+            costs[dataclasses.replace(p.op, algorithm="winograd", tile=tile)] = (
+                _winograd(p, tile, block, trained) * caution
+            )
     return costs

@@ -75,7 +75,7 @@ def uneven_batches():
         for rows in [1] * (RANKS - 1) + [10 - RANKS], [9] + [0] * (RANKS - 1):
             assert_close(step.run(own_rows(feeds, rows), sharded=True), alone.run(feeds))
     for sync in False, True:
-        for reduction, joined, factor in ("mean", "sum", RANKS), ("sum", "mean", 1 / RANKS):
+        for reduction, joined, factor in ("mean", "sum", RANKS), ("sum", "mean", 1 if sync else 1 / RANKS):
             train = gc.Train(gc.CrossEntropy(reduction), None)
             ours = gc.compile(model, "cpu", train=train, parallel=gc.DataParallel(sync, joined)).run(feeds)
             assert_close(
@@ -91,6 +91,15 @@ def start_and_dropout():
 
     def net(b):
         return gc.nn.dropout(b.input("x", gc.f32["N", 64]) * b.param("w", gc.f32[()], 1.0))
+
+    def counting(b):
+        x, seen = b.input("x", gc.f32["N", 2]), b.state("seen", gc.f32[()])
+        b.assign(seen, seen + x.shape[0])
+        return gc.nn.linear(x, 1)
+
+    step = gc.compile(gc.load(counting), "cpu", train=gc.Train(lambda y: y.mean()), parallel=gc.DataParallel())
+    step.run({"x": normal(2 * RANKS + 1, 2)})
+    assert step.state_dict()["seen"] == 3
 
     for mode in SYNC, gc.DataParallel():
         masks = gc.compile(gc.load(net), "cpu", train=gc.Train(lambda y: y.mean()), parallel=mode).run(
@@ -202,6 +211,9 @@ def checkpoints(folder):
     expected = [first.run(feeds)["loss"].item() for _ in range(2)]
     for other in others:
         assert [other.run(feeds)["loss"].item() for _ in range(2)] == pytest.approx(expected, rel=1e-4)
+    with pytest.raises(gc.GraphcError, match="there is no folder"):
+        first.save_checkpoint(Path(folder, "missing", "state.safetensors"))
+    assert np.isfinite(first.run(feeds)["loss"])
     with pytest.raises(gc.GraphcError, match="several ranks has no file"):
         first.save(Path(folder, "step.onnx"))
 
@@ -221,6 +233,8 @@ def disagreements():
     feeds = random_feeds(step.inputs, 4, 10)
     with pytest.raises(gc.GraphcError, match=r"disagree on the feeds[^$]*sharded=True"):
         step.run(random_feeds(step.inputs, 4 + RANK, 10))
+    with pytest.raises(gc.GraphcError, match=r"disagree on a sample of the feeds[^$]*sharded=True"):
+        step.run(random_feeds(step.inputs, 4, 10, seed=RANK))
     with pytest.raises(gc.GraphcError, match="disagree on the learning rate"):
         step.run(feeds | {"lr": 0.1 * RANK})
     with pytest.raises(gc.GraphcError, match="out of the range 0 to 9"):

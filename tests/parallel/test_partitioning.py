@@ -20,7 +20,6 @@ from graphc.passes.parallel import search
 from graphc.passes.parallel.costs import Costs, Network
 from graphc.passes.parallel.strategies import Batch
 from graphc.passes.pipelines import Pipeline
-from graphc.passes.replicate import sums_over_batch
 from tests.helpers import EXAMPLES, cli, in_lockstep, load_text, random_feeds
 from tests.parallel.programs import random_network
 
@@ -98,21 +97,25 @@ def test_gradients_travel_while_the_backward_pass_goes_on():
     )
 
 
-@pytest.mark.parametrize(
-    ("loss", "is_sum"),
-    [
-        (lambda x: x.mean(), False),
-        (lambda x: x.sum(), True),
-        (lambda x: x.sum() * 0.5, True),
-        (lambda x: x.sum() / x.shape[0], False),
-        (lambda x: x.sum(1).mean() + 3, False),
-        (lambda x: x.mean(1), True),
-        (lambda x: (x * x).sum() / (x * x + 1).sum(), False),
-    ],
-)
-def test_a_summed_loss_is_told_from_a_mean(loss, is_sum):
-    graph = gc.load(lambda b: loss(b.input("x", gc.f32["N", 3])))._inference.first
-    assert sums_over_batch(graph, "output", ["x"]) == is_sum
+@pytest.mark.parametrize("joined", ["mean", "sum"])
+@pytest.mark.parametrize("loss", [lambda y: (y * y).sum() / 6, lambda y: abs((y * y).sum()), lambda y: y.mean()])
+def test_a_loss_of_the_users_own_gets_its_true_gradient_when_synchronized(loss, joined):
+    model = gc.load(lambda b: nn.linear(b.input("x", gc.f32["N", 3]), 2))
+    check_against_one_process(model, gc.Train(loss, gc.SGD(0.1)), gc.DataParallel(True, joined), 2, 6)
+
+
+@pytest.mark.parametrize("train", [None, gc.Train(gc.MSE(), gc.SGD(0.1))])
+def test_the_batch_is_the_axis_that_the_outputs_have(train):
+    def net(b):
+        keys, x = b.input("keys", gc.f32["K", 3]), b.input("x", gc.f32["N", 3])
+        return nn.softmax(nn.linear(x, 3) @ keys.transpose()) @ keys
+
+    assert compiler(gc.load(net), train, gc.DataParallel(), 2).batched == ["x", *["label"] * bool(train)]
+
+
+def test_prediction_is_that_of_one_process_even_where_rows_mix():
+    model = gc.load(lambda b: (x := b.input("x", gc.f32["N", 3])) - x.mean(0))
+    check_against_one_process(model, None, gc.DataParallel(), 2, 5)
 
 
 @pytest.mark.parametrize(

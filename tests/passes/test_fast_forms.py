@@ -195,3 +195,22 @@ def test_batch_norm_with_a_mean_of_1000_spreads(shape, sorted_batch, device):
         results["x.grad"], (dy - dy.mean(axes, keepdims=True) - y * (dy * y).mean(axes, keepdims=True)) / spread, 6e-5
     )
     assert_close(step.state_dict()["bn.running_var"], exact.var(axes, ddof=1), 6e-5)
+
+
+def test_an_empty_background_keeps_a_relus_gradient_shut():
+    def net(b):
+        x = gc.nn.conv2d(b.input("x", gc.f32[16, 64, 16, 16]), 64, 3, pad=1, bias_init=0.0, name="conv")
+        return gc.nn.relu(x).sum()
+
+    x = np.zeros((16, 64, 16, 16), np.float32)
+    x[:, :, 5:7, 5:7] = normal(16, 64, 2, 2)
+    model, train = gc.load(net), gc.Train("output", None, gradients=["x", "conv.bias"])
+    step = gc.compile(model, "cpu", train=train)
+    assert not cpu_block() or any(log.applied["winograd"] for log in step._compiler.logs)  # the gradients may use it
+    assert_close(step.run({"x": x}), interpret(compiler_for(model, "portable", train=train).graph, {"x": x})[0])
+
+
+def test_the_mean_of_a_large_flat_image_keeps_its_digits():
+    shape = (1, 3, 512, 512)
+    graph = graph_of(after_a_convolution(lambda x: x.mean([2, 3]), shape), x=shape)
+    assert "blocked_means" in check(graph, cpu_block() or 8, {"x": np.full(shape, 0.7, np.float32)}, 2e-5)

@@ -180,3 +180,9 @@ def test_available_memory_heeds_limits(tmp_path, files, expected):
 def test_arenas_are_close_to_the_live_peak(name, batch, train):
     report = Report.of(compiler_for(gc.load(EXAMPLES / f"{name}.dsl", {"N": batch}), "cpu", train=train).plan())
     assert report.arena_bytes <= 1.02 * report.live_peak_bytes
+
+
+def test_a_model_that_takes_only_even_batches_gets_an_even_answer():
+    model = gc.load(lambda b: nn.linear(b.input("x", gc.f32["N", 64]).reshape(-1, 128), 4), {"N": 2})
+    batch = gc.max_batch(model, 1_000_100, target="cpu")
+    assert batch % 2 == 0 and batch == pytest.approx(1_000_100 / (4 * 64 + 4 * 2), rel=0.01)

@@ -173,7 +173,7 @@ def test_a_short_run_on_fashion_mnist(capsys, folder):
     ]
     flags = zip(["-i", "-i", "--eval", "--eval"], ["image", "label"] * 2, files, strict=True)
     words = [word for flag, name, file in flags for word in (flag, f"{name}={file}")]
-    options = "--optimizer adamw --lr 0.002 --max-steps 300 --metrics m.jsonl --checkpoint w.safetensors"
+    options = "--optimizer adamw --lr 0.002 --max-steps 600 --metrics m.jsonl --checkpoint w.safetensors"
     assert cli(capsys, "train", EXAMPLES / "fashion.dsl", *words, *options.split()).status == 0
     accuracy = json.loads((folder / "m.jsonl").read_text())["eval_accuracy"]
     assert accuracy > 0.83

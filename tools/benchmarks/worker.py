@@ -11,7 +11,7 @@ import numpy as np
 from tools.benchmarks.engines import engine
 
 
-def _memory(field):
+def memory(field):
     """Bytes from Linux's process status; 0 elsewhere."""
     status = Path("/proc/self/status")
     found = re.search(rf"{field}:\s+(\d+)", status.read_text()) if status.exists() else None
@@ -36,13 +36,13 @@ def gemm_rate(device, threads):
 
 def serve(pipe, name, case, device, threads, goes_on=bool):
     build = engine(name)(case, dict(np.load(case["feeds"])), device, threads)
-    before, start = _memory("VmRSS"), time.perf_counter()
+    before, start = memory("VmRSS"), time.perf_counter()
     run = build()
     results = [run()]
     ready = time.perf_counter() - start
     results += [run(), run()]
-    memory = {"growth_bytes": _memory("VmHWM") - before, "planned_bytes": getattr(run, "planned_bytes", None)}
-    pipe.send({"results": results, "ready_seconds": ready, **memory})
+    sizes = {"growth_bytes": memory("VmHWM") - before, "planned_bytes": getattr(run, "planned_bytes", None)}
+    pipe.send({"results": results, "ready_seconds": ready, **sizes})
     while seconds := pipe.recv():
         times, end = [], time.perf_counter() + seconds
         while goes_on(not times or time.perf_counter() < end):

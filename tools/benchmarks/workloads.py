@@ -95,7 +95,7 @@ def prepare(workload, folder):
             _export_from_pytorch(workload.model, case["onnx"])
         model = gc.load(case["source"], case["dims"])
         save_file(model.state_dict(), case["weights"])
-        feeds = {"image": rng.standard_normal(model.inputs["image"].bind(case["dims"]).shape, np.float32)}
+        feeds = {name: rng.standard_normal(x.bind(case["dims"]).shape, np.float32) for name, x in model.inputs.items()}
         if workload.optimizer:
             feeds["label"] = rng.integers(0, 10, workload.batch)
         else:
