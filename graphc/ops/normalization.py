@@ -90,7 +90,10 @@ class ChannelCentre(Op):
         return [None]
 
     def expand(self, x: Value) -> Value:
-        return x.slice(0, 0, -(-int(x.shape[0]) // self.share)).mean(batch_axes(x.rank), keepdims=True)
+        batch = x.shape[0]  # it is still named in a portable file whose BN uses the batch's statistics
+        return x.slice(0, 0, -(-batch // self.share) if isinstance(batch, int) else None).mean(
+            batch_axes(x.rank), keepdims=True
+        )
 
     @classmethod
     def examples(cls, s: Samples) -> Examples:

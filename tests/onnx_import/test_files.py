@@ -207,3 +207,14 @@ def test_a_dense_layer_of_one_element_trains_and_copies_freeze_with_their_source
     model = gc.load(write(text, slope=f32(0.25), w=f32([2]), bias=f32(0), literal=f32(1)))
     step = gc.compile(model, train=gc.Train(gc.MSE(), None, freeze=["slope"]))
     assert set(step.run({"x": normal(4, 1), "label": normal(4, 1)})) == {"loss", "y", "w.grad", "bias.grad"}
+
+
+def test_a_batch_norm_on_the_batchs_statistics_exports_with_a_named_batch():
+    text = """g (float[N, 2, 3] x) => (float[N, 2, 3] y) {
+        y, mean, variance = BatchNormalization<training_mode = 1>(x, s, b, m, v)
+    }"""
+    x = normal(40, 2, 3)
+    for run in both(write(text, s=f32(1, 1), b=f32(0, 0), m=f32(0, 0), v=f32(1, 1))):
+        assert_close(
+            run({"x": x})["y"], (x - x.mean((0, 2), keepdims=True)) / np.sqrt(x.var((0, 2), keepdims=True) + 1e-5)
+        )

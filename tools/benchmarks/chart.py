@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 OURS, THEIRS = "#1f6feb", "#9aa4af"
 
 
-def draw(figures, path):
+def draw(figures):
     """One panel a workload, with a bar for each engine's speed."""
     columns = min(len(figures), 2)
     rows = -(-len(figures) // columns)
@@ -27,12 +27,30 @@ def draw(figures, path):
         axes.invert_yaxis()
         axes.spines[["top", "right", "bottom"]].set_visible(False)
     figure.supxlabel("speed as a multiple of the fastest peer's, and growth of the process's memory", fontsize=9)
-    figure.savefig(path, metadata={"Date": None} if str(path).endswith(".svg") else None)
+    return figure
+
+
+def draw_budgets(engines):
+    """Time against memory, for one workload under several budgets."""
+    figure = Figure(figsize=(7, 3.2), layout="constrained")
+    axes = figure.add_subplot(xlabel="growth of the process's memory, MiB", ylabel="seconds a step")
+    points = {name: (report["growth_bytes"] / 2**20, report["seconds"]) for name, report in engines.items()}
+    axes.plot(*zip(*sorted(at for name, at in points.items() if "graphc" in name), strict=True), color=OURS)
+    for index, (name, at) in enumerate(points.items()):
+        axes.plot(*at, "o", color=OURS if "graphc" in name else THEIRS)
+        label = name.replace("graphc@", "") if name != "graphc" else "graphc, no budget"
+        axes.annotate(label, at, (0, -14 if index % 2 else 7), textcoords="offset points", ha="center")
+    axes.set(xlim=(0, 1.15 * max(x for x, _ in points.values())), ylim=(0, 1.2 * max(y for _, y in points.values())))
+    axes.spines[["top", "right"]].set_visible(False)
+    return figure
 
 
 def save(figures, path):
+    """A run of the budget workload alone is drawn as time against memory."""
     with rc_context({"font.size": 9, "svg.fonttype": "none", "svg.hashsalt": "graphc"}):
-        draw(figures, path)
+        name, *others = figures
+        figure = draw_budgets(figures[name]) if "budget" in name and not others else draw(figures)
+        figure.savefig(path, metadata={"Date": None} if str(path).endswith(".svg") else None)
 
 
 if __name__ == "__main__":
