@@ -119,6 +119,8 @@ class Machine:
             key = (segment.model, tuple(segment.packed.values())) if device.kind == "cpu" else object()
             session = self._sessions.get(key) or open_segment(segment, graph.weights, self.settings, len(segments) > 1)
             sessions.append(self._sessions.setdefault(key, session))
+            if segment.packed:
+                release_free_memory()
         bound = [
             port.node.op.key for segment in segments for port in segment.inputs if isinstance(port.node.op, Weight)
         ]

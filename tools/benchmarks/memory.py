@@ -24,9 +24,9 @@ subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL, check=True)
 print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"""
 
 
-def _growth(name, case, options, steps):
+def _growth(name, case, options, steps, threads):
     """The planned bytes, the growth over three steps, and how much more the other steps add."""
-    build = engine(name)(case, dict(np.load(case["feeds"])), "cpu", 2, **options)
+    build = engine(name)(case, dict(np.load(case["feeds"])), "cpu", threads, **options)
     before, run = memory("VmRSS"), build()
     for _ in range(min(steps, 3)):
         run()
@@ -36,16 +36,16 @@ def _growth(name, case, options, steps):
     return getattr(run, "planned_bytes", 0), early, memory("VmHWM") - before - early
 
 
-def growth(name, model, batch, optimizer, steps, **options):
+def growth(name, model, batch, optimizer, steps, threads=2, **options):
     with tempfile.TemporaryDirectory() as folder, multiprocessing.get_context("spawn").Pool(1) as pool:
         case = prepare(Workload("memory", model, (), batch, optimizer), Path(folder))
-        return [size / MIB for size in pool.apply(_growth, (name, case, options, steps))]
+        return [size / MIB for size in pool.apply(_growth, (name, case, options, steps, threads))]
 
 
 def truth():
     for model, batch in BATCHES.items():
         for optimizer in "", "momentum":
-            planned, grown, later = growth("graphc", model, batch, optimizer, 500)
+            planned, grown, later = growth("graphc", model, batch, optimizer, 500, threads=1)
             verdict = "within" if 0.85 * planned - 64 <= grown <= 1.05 * planned + 64 else "OUTSIDE"
             what = f"{model} at {batch}, {'training' if optimizer else 'inference'}"
             print(
