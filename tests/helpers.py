@@ -100,8 +100,7 @@ def graph_of(op, arrays, weigh=False):
 def allocated_by_kernels(plan, feeds):
     """The most that any kernel takes from onnxruntime's own allocator."""
     events = [event["args"] for (event,) in kernel_events(plan, Settings(threads=2), feeds, 1)]
-    before = int(events[0]["mem_bytes_in_use"]) - int(events[0]["mem_in_use_delta"])
-    return max(int(event["mem_in_use_peak"]) for event in events) - before
+    return max(int(e["mem_in_use_peak"]) - int(e["mem_bytes_in_use"]) + int(e["mem_in_use_delta"]) for e in events)
 
 
 def plan_of(graph, device="cpu", disabled=()):

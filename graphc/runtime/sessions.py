@@ -88,7 +88,7 @@ def _register_shared_scratch() -> None:
 def open_segment(segment: Segment, weights: Mapping[str, Lazy], settings: Settings, share_scratch: bool) -> Any:
     """A session for the segment, or an error if onnxruntime would not run it node for node."""
     options = _options(settings)
-    if share_scratch and settings.device.kind == "cpu":
+    if share_scratch and settings.device.kind == "cpu" and not settings.profile:  # a profile wants its own counts
         _register_shared_scratch()
         options.add_session_config_entry("session.use_env_allocators", "1")
     arrays = [np.ascontiguousarray(weights[key].load()) for key in segment.packed.values()]
