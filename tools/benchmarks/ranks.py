@@ -1,6 +1,5 @@
 """Engines on several MPI ranks of one thread each. The parent talks to rank 0, as it does to any other engine."""
 
-import contextlib
 import json
 import os
 import shutil
@@ -58,5 +57,4 @@ if __name__ == "__main__":
 
     name, folder, device = sys.argv[1:]
     pipe = Shared(world(), folder)
-    with contextlib.suppress(EOFError):
-        serve(pipe, name, json.loads(Path(folder, "case.json").read_text()), device, 1, pipe.goes_on)
+    serve(pipe, name, json.loads(Path(folder, "case.json").read_text()), device, 1, pipe.goes_on)
