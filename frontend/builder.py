@@ -13,9 +13,10 @@ from typing import Any
 
 import numpy as np
 
+from graphc import limits
 from graphc.errors import GraphcError, Location
 from graphc.frontend.init import Init, first_value
-from graphc.ir import Depend, Dim, Emitter, Input, Lazy, Operand, Origin, Sym, TensorType, Value, f32, require
+from graphc.ir import Depend, Dim, Emitter, Input, Lazy, Op, Operand, Origin, Sym, TensorType, Value, f32, require
 from graphc.ir.graph import Requested
 from graphc.ir.keys import RESERVED, matches
 from graphc.ir.types import as_dim, bind_dim
@@ -65,6 +66,10 @@ class Builder(Emitter):
             frame = frame.f_back
         location = frame_location(frame) if frame else self.location
         return Origin(location, ".".join(self._path) or self.origin.scope, self.request)
+
+    def emit(self, op: Op, *operands: Operand) -> Value:
+        limits.check(len(self.nodes) + 1, limits.NODES, "nodes in the unrolled model")
+        return super().emit(op, *operands)
 
     def key(self, name: str) -> str:
         """The full key of `name` in the current scope."""
@@ -164,5 +169,4 @@ def depend(x: Value, *after: Any) -> Value:
     """`x`, with its users ordered after whatever computes `after`."""
     for value in (x, *after):
         require(isinstance(value, Value), f"only tensors can be ordered, not {value!r}")
-    operands: Sequence[Operand] = after
-    return Depend()(x, *operands)
+    return Depend()(x, *after)

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from graphc import limits
 from graphc.frontend.library import current_emitter, function
 from graphc.ir import Dim, DType, Value, boolean, f32, i64, product, require, static
 from graphc.ir.types import normalize_axes, normalize_axis
@@ -201,6 +202,7 @@ def split(x: Value, parts: int | Sequence[int], axis: int = 0) -> tuple[Value, .
     """Pieces of the given sizes, or that many equal pieces."""
     axis = normalize_axis(axis, x.rank)
     (size,) = static([x.shape[axis]], "split")
+    limits.check(min(parts, size) if isinstance(parts, int) else len(parts), limits.NODES, "pieces")
     sizes = [size // max(parts, 1)] * min(parts, size) if isinstance(parts, int) else parts
     require(sum(sizes) == size and min(sizes, default=0) >= 0, f"cannot split axis {axis} of {x.type} into {parts}")
     ends = np.cumsum([0, *sizes]).tolist()
@@ -225,6 +227,7 @@ def pad(
         if max(pair) > 0:
             (size,) = static([x.shape[axis]], "pad")
             require(size, f"cannot repeat the elements of the empty {x.type}")
+            limits.check_table(size + max(pair[0], 0) + max(pair[1], 0))
             x = gather(x, np.pad(np.arange(size), np.maximum(pair, 0), mode), axis)
     return x
 

@@ -10,7 +10,7 @@ from typing import Any
 from graphc.errors import GraphcError, UnknownSizeError, unknown
 from graphc.frontend.builder import Builder, builder_of, frame_location, is_user_frame
 from graphc.frontend.library import TRACING
-from graphc.frontend.weights import match_weights, model_keys
+from graphc.frontend.weights import match_weights, model_keys, unwrapped
 from graphc.ir import Array, Graph, Lazy, TensorType, Value, require
 from graphc.ir.keys import RESERVED
 from graphc.ir.types import IS_MODEL_CODE, dim_names
@@ -87,6 +87,7 @@ class Model:
         self._seeded = weights is None and not source.has_weights and bool(self._weights)
         if weights is not None:
             needed = {key: data.type for key, data in self._weights.items()}
+            weights = unwrapped(weights, needed, origin)
             optional: dict[str, TensorType] = {}
             if model_keys(weights).keys() - needed.keys():
                 optional = self._training_keys()

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from graphc import limits
 from graphc.frontend.functions import gather
 from graphc.frontend.library import function
 from graphc.ir import Array, Value, product, require, static
@@ -23,10 +24,12 @@ def resize(
 ) -> Value:
     """Resize the axes after `[N, C]` to `size`, or by `scale`, as PyTorch's `interpolate` does."""
     require((size is None) != (scale is None), "resize takes either a size or a scale")
+    require(scale is None or 0 < scale < 2**64, f"cannot resize by {scale}")
     old = static(x.shape[2:], "resize")
     new = size or [math.floor(length * (scale or 0)) for length in old]
-    require(len(new) == len(old) and min(new, default=0) >= 1, f"cannot resize {x.type} to {list(new)}")
+    require(len(new) == len(old) and min([*old, *new], default=0) >= 1, f"cannot resize {x.type} to {list(new)}")
     for axis, (length, count) in enumerate(zip(old, new, strict=True), 2):
+        limits.check_table(length + count)
         places, step = np.arange(count), 1 / scale if scale else length / count
         if mode == "nearest":
             x = pick(x, axis, np.floor(places.astype(np.float32) * np.float32(step)))
@@ -54,6 +57,7 @@ def pick(x: Value, axis: int, places: Array) -> Value:
 def interpolate(x: Value, axis: int, places: Array, width: float = 1.0, inside_only: bool = False) -> Value:
     """Values at fractional places along an axis, under a triangle that reaches `width` each way."""
     reach = math.ceil(width)
+    limits.check_table(2 * reach * len(places))
     taps = np.floor(places)[None] + np.arange(1 - reach, reach + 1)[:, None]
     weights: Any = np.maximum(0, 1 - np.abs(taps - places) / width)
     if inside_only:

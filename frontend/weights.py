@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import functools
 import os
+import re
+import shlex
+import warnings
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,26 +16,32 @@ import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
 import numpy as np
 import safetensors
 
+from graphc.arrays import as_array
 from graphc.errors import GraphcError, did_you_mean, listing
-from graphc.files import PathLike, reading
+from graphc.files import PathLike, is_pickle, reading
 from graphc.ir import Array, DType, Lazy, TensorType, f32, require
 from graphc.ir.keys import RESERVED
 from graphc.ir.types import convert
 
 Weights = PathLike | Mapping[str, Any]
 _DTYPES = {"I32": DType.i32, "BOOL": DType.bool}
+_WRAPPERS = re.compile(r"((module|_orig_mod)\.)+")  # what PyTorch's data parallelism and torch.compile put before keys
+_CONVERT = (
+    'import sys, torch, safetensors.torch as s; w = torch.load(sys.argv[1], "cpu", weights_only=True); '
+    'w = w.get("state_dict", w); s.save_file({k: v.contiguous().clone() for k, v in w.items()}, sys.argv[2])'
+)
 
 
 def read_weights(source: Weights) -> dict[str, Lazy]:
     if isinstance(source, Mapping):
         # Copies, so that the caller's later changes do not reach the model.
         with reading("the weights", "a mapping of keys to arrays"):
-            return {str(key): Lazy.of(np.asarray(value).copy()) for key, value in source.items()}
+            return {str(key): Lazy.of(as_array(value).copy()) for key, value in source.items()}
     require(isinstance(source, str | os.PathLike), "weights must be a path, or a mapping of keys to arrays")
     path = Path(source)
-    if path.suffix in (".pt", ".pth", ".bin", ".pkl"):
-        line = f"safetensors.torch.save_file(torch.load({str(path)!r}, weights_only=True), 'model.safetensors')"
-        raise GraphcError(f"{path} looks like a pickle, which graphc never loads", notes=[f"convert it with {line}"])
+    if is_pickle(path, by_name=True):
+        command = shlex.join(["python", "-c", _CONVERT, str(path), f"{path.with_suffix('')}.safetensors"])
+        raise GraphcError(f"{path} is a pickle, which graphc never loads", notes=[f"convert it with: {command}"])
     if zipfile.is_zipfile(path):  # by content, since a checkpoint can have any name
         with reading(path, "an .npz file of numbers"), np.load(path, allow_pickle=False) as archive:
             return {key: Lazy.of(archive[key]) for key in archive.files}
@@ -68,6 +77,16 @@ def model_keys(given: Mapping[str, Lazy]) -> dict[str, Lazy]:
     }
 
 
+def unwrapped(given: Mapping[str, Lazy], needed: Collection[str], source: str) -> Mapping[str, Lazy]:
+    """The weights without a wrapper's prefix on all keys, unless the model's own keys have it."""
+    keys = list(model_keys(given))
+    prefix = min((found[0] if (found := _WRAPPERS.match(key)) else "" for key in keys), key=len, default="")
+    if not prefix or any(key in needed or not key.startswith(prefix) for key in keys):
+        return given
+    warnings.warn(f"the keys in {source} start with '{prefix}', which was removed", stacklevel=4)
+    return {key.removeprefix(prefix): data for key, data in given.items()}
+
+
 def match_weights(
     given: Mapping[str, Lazy], needed: Mapping[str, TensorType], optional: Mapping[str, TensorType], source: str
 ) -> dict[str, Lazy]:
@@ -85,6 +104,9 @@ def match_weights(
     notes = [f"{label} ({len(keys)}): {listing(keys, 20)}" for label, keys in groups.items() if keys]
     if notes:
         if missing and unexpected:
+            prefixes = [key.removesuffix(missing[0]) for key in unexpected if key.endswith("." + missing[0])]
+            whole = [prefix for prefix in prefixes if all(prefix + key in given for key in missing)]
+            notes += [f"the missing keys are there with the prefix '{prefix}': remove it" for prefix in whole[:1]]
             notes += [f"for '{unexpected[0]}', {hint}" for hint in did_you_mean(unexpected[0], missing)]
         raise GraphcError(f"{source} does not fit the model", notes=notes)
     return {key: _as_type(given[key], type) for key, type in known.items() if key in given}

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from graphc import limits
 from graphc.frontend.library import function
 from graphc.ir import Value, require, static
 from graphc.ops.pooling import AvgPool, MaxPool
@@ -123,5 +124,6 @@ def avg_pool(
         return AvgPool(w.strides, pads, w.dilations, sizes, counts_pads)(x)
     # The padding of ceil mode never counts, so divide by the share of each window that does.
     plain = AvgPool(w.strides, (0,) * len(pads), w.dilations, sizes)
+    limits.check_table(math.prod(static(x.shape[2:])))
     counted = _padded(x.emitter.constant(np.ones((1, 1, *static(x.shape[2:])))), w.pads, float(count_include_pad))
     return plain(_padded(x, pads)) / plain(_padded(counted, (0,) * len(extra) + extra))

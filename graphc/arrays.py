@@ -7,14 +7,23 @@ import math
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from graphc.errors import GraphcError, listing
-from graphc.files import PathLike, reading, replacing
+from graphc.files import PathLike, is_pickle, reading, replacing
 from graphc.ir import Array, DType, TensorType, f32, require
 
 _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
+
+
+def as_array(value: Any) -> Array:
+    """NumPy cannot read a PyTorch tensor that has a gradient, lies on a GPU or is bfloat16."""
+    if hasattr(value, "detach") and hasattr(value, "is_floating_point"):
+        value = value.detach().cpu()
+        value = value.float() if value.is_floating_point() and value.element_size() < 4 else value
+    return np.asarray(value)
 
 
 def read_array(path: PathLike, name: str | None = None) -> Array:
@@ -25,6 +34,8 @@ def read_array(path: PathLike, name: str | None = None) -> Array:
     with reading(file, "a .npy, .npz or IDX file of numbers"):
         with open(file, "rb") as stream:
             start = stream.read(6)
+        if is_pickle(file):
+            raise GraphcError(f"{file} is a pickle, which graphc never loads", notes=["save the array with numpy.save"])
         if start == b"\x93NUMPY":
             array: Array = np.load(file, mmap_mode="r", allow_pickle=False)
         elif start.startswith(b"PK"):
@@ -37,22 +48,26 @@ def read_array(path: PathLike, name: str | None = None) -> Array:
                     )
                 array = archive[key]
         else:
-            data = Path(file).read_bytes()
-            array = _parse_idx(gzip.decompress(data) if start.startswith(b"\x1f\x8b") else data, file)
+            with (gzip.open if start.startswith(b"\x1f\x8b") else open)(file, "rb") as idx:
+                array = _read_idx(idx, file)
     require(array.dtype.kind in "fiub", f"{file} holds {array.dtype}, not numbers")
     return array
 
 
-def _parse_idx(data: bytes, file: str) -> Array:
-    valid = len(data) >= 4 and data[:2] == b"\0\0" and data[2] in _IDX_TYPES and data[3]
+def _read_idx(stream: Any, file: str) -> Array:
+    """It reads no more than the header states, and allocates no more than the file holds."""
+    magic = stream.read(4)
+    valid = len(magic) == 4 and magic[:2] == b"\0\0" and magic[2] in _IDX_TYPES and magic[3]
     require(valid, f"{file} is not a .npy, .npz or IDX file")
-    dtype, header = np.dtype(_IDX_TYPES[data[2]]), 4 + 4 * data[3]
-    require(len(data) >= header, f"{file} is truncated: it ends inside its header")
-    shape = np.frombuffer(data, ">u4", data[3], 4).tolist()
-    needed, found = math.prod(shape) * dtype.itemsize, len(data) - header
-    fault = "is truncated" if found < needed else "is too long"
-    require(found == needed, f"{file} {fault}: shape {shape} takes {needed} bytes, but it holds {found}")
-    return np.frombuffer(data, dtype, offset=header).reshape(shape)
+    dtype, header = np.dtype(_IDX_TYPES[magic[2]]), stream.read(4 * magic[3])
+    require(len(header) == 4 * magic[3], f"{file} is truncated: it ends inside its header")
+    shape = np.frombuffer(header, ">u4").tolist()
+    needed, data = math.prod(shape) * dtype.itemsize, bytearray()
+    while len(data) <= needed and (chunk := stream.read(1 << 20)):
+        data += chunk
+    fault, found = ("is truncated", len(data)) if len(data) < needed else ("is too long", "more")
+    require(len(data) == needed, f"{file} {fault}: shape {shape} takes {needed} bytes, but it holds {found}")
+    return np.frombuffer(data, dtype).reshape(shape)
 
 
 def write_arrays(path: PathLike, arrays: Mapping[str, Array]) -> None:

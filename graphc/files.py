@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import secrets
 import shutil
+import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -36,15 +37,31 @@ def reading(path: PathLike, kind: str) -> Iterator[None]:
         raise GraphcError(f"{path} is damaged or is not {kind}: {error}") from None
 
 
+def is_pickle(path: PathLike, by_name: bool = False) -> bool:
+    """PyTorch's files have many endings, and are a bare pickle or a zip archive around one.
+
+    With `by_name`, the usual endings decide for a file of unknown content.
+    """
+    with reading(path, "a readable file"), open(path, "rb") as file:
+        start = file.read(9)
+        if start.startswith(b"PK") and zipfile.is_zipfile(file):
+            return any(name.endswith(".pkl") for name in zipfile.ZipFile(file).namelist())
+    if start[8:] == b"{":  # safetensors, whose first bytes are a length and can be anything
+        return False
+    return b"\x80\2" <= start[:2] <= b"\x80\5" or (by_name and Path(path).suffix in (".pt", ".pth", ".bin", ".pkl"))
+
+
 def check_format(path: PathLike, found: object, known: int) -> None:
     if found != known:
         raise GraphcError(f"{path} has format version {found}, and this graphc reads {known}: upgrade it")
 
 
-def read_text(path: PathLike) -> str:
+def read_text(path: PathLike, most_bytes: int) -> str:
     """The text of a UTF-8 file, or of a UTF-16 file that starts with a byte order mark."""
-    with reading(path, "a text file"):
-        data = Path(path).read_bytes()
+    with reading(path, "a text file"), open(path, "rb") as file:
+        data = file.read(most_bytes + 1)
+    if len(data) > most_bytes:
+        raise GraphcError(f"{path} is too large: the limit is {most_bytes >> 20} MiB")
     try:
         text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
     except UnicodeDecodeError as error:

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from graphc.ir import Assign, Depend, Emitter, Graph, Input, Lazy, Node, Value, Variable, f32
+from graphc.ir import Assign, Depend, Emitter, Graph, Input, Lazy, Node, Value, Variable, f32, require
 from graphc.ops.activations import LogSoftmax, Softmax
 from graphc.ops.collectives import AllGather, AllReduce, Shared
 from graphc.ops.convolution import Conv
@@ -28,7 +28,9 @@ def partition(graph: Graph, log: Log, rank: int = 0, ranks: int = 2, strategies:
     """Every rank gets the whole outputs. By default, the first axis of the inputs is split."""
     if strategies is None:
         graph = expand(graph, Log(), only=(BatchNormTraining,))
-        size = int(next(iter(graph.inputs.values())).type.shape[0])
+        firsts = [node.type.shape[0] for node in graph.inputs.values() if node.type.rank]
+        require(firsts, "the graph has no input with a batch axis to split")
+        size = int(firsts[0])
         batch = Batch(size, [name for name, node in graph.inputs.items() if node.type.shape[:1] == (size,)])
         strategies = propagate(graph, batch, ranks, True, {})
     p = _Partitioner(graph, log, rank, ranks, strategies)

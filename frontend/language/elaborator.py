@@ -13,6 +13,7 @@ from typing import Any
 
 from lark import Token
 
+from graphc import limits
 from graphc.errors import GraphcError, Location, did_you_mean, unknown
 from graphc.frontend import library, nn
 from graphc.frontend.builder import Builder, depend
@@ -20,9 +21,6 @@ from graphc.frontend.language import values
 from graphc.frontend.language.parser import SourceFile
 from graphc.frontend.language.values import show
 from graphc.ir import DType, Sym, TensorType, Value, require
-
-DEEPEST_CALL = 48
-MOST_STEPS = 1_000_000  # statements and loop turns
 
 
 @dataclass(eq=False)
@@ -88,14 +86,15 @@ class Elaborator:
         self.globals: dict[Module, dict[str, Any]] = {}
         self.module: Module
         self.names: ChainMap[str, Any] = ChainMap()
-        self.depth = self.steps = 0
+        self.depth = self.steps = self.operations = 0
 
     def model(self, model: Definition, settings: Mapping[str, Any]) -> dict[str, Value]:
-        self._enter(model.module)
         _, _, inputs, outputs, body = model.tree.children
         try:
+            self._enter(model.module)
             for name, default in model.parameters:
-                usual = self.run(default) if default else self.b.dim(str(name))
+                with self._at(name):
+                    usual = self.run(default) if default else self.b.dim(str(name))
                 given = settings.get(name, usual)
                 if isinstance(usual, int | float) and isinstance(given, str):  # any text would count as true
                     wanted = "true or false" if isinstance(usual, bool) else "a number"
@@ -109,8 +108,6 @@ class Elaborator:
             self.run(body)
         except _Return as returned:
             return self._outputs(outputs.children, returned)
-        except RecursionError:
-            raise GraphcError("the model is nested too deeply", self.b.location or model.place) from None
         finally:
             self.b.location = None
         raise GraphcError(f"the model {model.name} ends without a return", model.place)
@@ -149,7 +146,8 @@ class Elaborator:
                     own |= self.globals[item]
                 else:
                     self.module, self.names = module, ChainMap(own, self._predefined())
-                    self.run(item)
+                    with self._at(item):
+                        self.run(item)
         self.module, self.names = module, ChainMap({}, self.globals[module], self._predefined())
 
     def _predefined(self) -> dict[str, Any]:
@@ -164,15 +162,22 @@ class Elaborator:
             yield place
         except GraphcError as error:
             raise error.at(place) from None
+        except RecursionError:  # calls and expressions, each within its own limit, can add up to this
+            raise GraphcError("the model is nested too deeply", place) from None
         finally:
             self.b.location = outer
 
     def run(self, tree: Any) -> Any:
-        return getattr(self, "_" + tree.data.rstrip("_"))(tree, *tree.children)
+        result = getattr(self, "_" + tree.data.rstrip("_"))(tree, *tree.children)
+        self.operations += 1
+        if isinstance(result, tuple | str):
+            self.operations += (values.count_items(result) if isinstance(result, tuple) else len(result)) // 4
+        limits.check(self.operations, limits.OPERATIONS, "operations at compile time")
+        return result
 
     def _step(self) -> None:
         self.steps += 1
-        require(self.steps <= MOST_STEPS, f"the model takes more than {MOST_STEPS:,} steps to unroll")
+        limits.check(self.steps, limits.STEPS, "statements and loop turns to unroll")
 
     # Statements
 
@@ -323,7 +328,9 @@ class Elaborator:
 
     def _index(self, tree: Any, owner: Any, *subscripts: Any) -> Any:
         with self._at(tree):
-            return values.index(self.run(owner), [self.run(subscript) for subscript in subscripts])
+            # Taking one item of a named list is no work on all the others.
+            whole = self._name(owner, *owner.children) if owner.data == "name" else self.run(owner)
+            return values.index(whole, [self.run(subscript) for subscript in subscripts])
 
     def _slice(self, tree: Any, *parts: Any) -> slice:
         return slice(*(part and self.run(part) for part in parts))
@@ -398,7 +405,7 @@ class Elaborator:
         self, definition: Definition, args: list[Any], kwargs: dict[str, Any], label: str | None, place: Location
     ) -> Any:
         given = library.bind_arguments(definition.name, definition.signature, args, kwargs)
-        require(self.depth < DEEPEST_CALL, f"calls are nested more than {DEEPEST_CALL} deep")
+        limits.check(self.depth + 1, limits.CALL_DEPTH, "calls inside one another")
         caller = self.module, self.names
         with self.b.layer(label, definition.name) if definition.is_layer else self._scope(label):
             self.depth += 1

@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from graphc import limits
 from graphc.errors import GraphcError, unknown
-from graphc.files import PathLike, read_text
+from graphc.files import PathLike, read_text, reading
 from graphc.frontend.language.elaborator import Definition, Elaborator, Module
 from graphc.frontend.language.parser import SourceFile
 from graphc.frontend.model import Source
@@ -21,12 +22,14 @@ class _Reader:
     open_files: dict[Path, str] = field(default_factory=dict)
 
     def read(self, path: str) -> Module:
-        real = Path(os.path.realpath(path))
+        with reading(path, "a text file"):
+            real = Path(os.path.realpath(path))
+        limits.check(len(self.open_files), limits.IMPORT_DEPTH, "imports inside one another")
         if real in self.open_files:
             raise GraphcError(f"the imports form a cycle: {' -> '.join([*self.open_files.values(), path])}")
         if real not in self.modules:
             self.open_files[real] = path
-            self.modules[real] = self._parse(SourceFile(path, read_text(path)))
+            self.modules[real] = self._parse(SourceFile(path, read_text(path, limits.SOURCE_BYTES)))
             del self.open_files[real]
         return self.modules[real]
 

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import math
 import operator
 from collections.abc import Callable
 from typing import Any
 
+from graphc import limits
 from graphc.errors import GraphcError, UnknownSizeError, unknown
 from graphc.ir import DType, Sym, Value, require
-
-LARGEST_NUMBER = 2**256
-LONGEST_LIST = 1_000_000
 
 CONSTANTS: dict[str, Any] = {"true": True, "false": False, "none": None, "inf": math.inf, "pi": math.pi}
 CONSTANTS |= {"True": True, "False": False, "None": None, **DType.__members__}
@@ -24,16 +24,29 @@ _OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
 
 
 def _range(*bounds: int) -> tuple[int, ...]:
-    numbers = range(*bounds)
-    require(len(numbers) <= LONGEST_LIST, f"a range can hold at most {LONGEST_LIST:,} numbers")
-    return tuple(numbers)
+    return tuple(range(*bounds)[: limits.LIST_ITEMS + 1])  # one too many is enough to be refused
+
+
+def _sum(items: Any, start: Any = 0) -> Any:
+    """Python's would take quadratic time to join lists."""
+    if isinstance(start, tuple):
+        return start + tuple(item for each in items for item in tuple.__iter__(each))
+    return sum(items, start)
+
+
+def _prod(items: Any) -> Any:
+    return functools.reduce(functools.partial(binary, "*"), items, 1)
+
+
+def _round(number: Any, *digits: Any) -> Any:
+    return round(number, *(max(count, -400) for count in digits))  # Python computes 10 ** -digits
 
 
 # These apply where no argument is a tensor. With one, the library's function of the same name does.
 BUILTINS: dict[str, Callable[..., Any]] = {
     "range": _range, "len": len, "int": int, "float": float, "abs": abs, "min": min, "max": max, "minimum": min,
-    "maximum": max, "sum": sum, "prod": math.prod, "sqrt": math.sqrt, "exp": math.exp, "log": math.log,
-    "floor": math.floor, "ceil": math.ceil, "round": round,
+    "maximum": max, "sum": _sum, "prod": _prod, "sqrt": math.sqrt, "exp": math.exp, "log": math.log,
+    "floor": math.floor, "ceil": math.ceil, "round": _round,
     "enumerate": lambda items: tuple(enumerate(items)),
     "zip": lambda *lists: tuple(zip(*lists, strict=True)),
     "reversed": lambda items: tuple(reversed(items)),
@@ -51,10 +64,26 @@ def has_tensor(value: Any) -> bool:
     return isinstance(value, Value) or (isinstance(value, tuple) and any(map(has_tensor, value)))
 
 
+def count_items(value: tuple[Any, ...]) -> int:
+    """Those of inner lists too. They count each time they occur, since `a = [a, a]` doubles all later work on `a`."""
+    count, level = 0, [value]
+    for depth in itertools.count(1):
+        limits.check(depth, limits.NESTING, "lists inside one another")
+        limits.check(count := count + sum(map(len, level)), limits.LIST_ITEMS, "items in a list")
+        if not (level := [item for each in level if tuple in map(type, each) for item in each if type(item) is tuple]):
+            break
+    return count
+
+
 def _bounded(result: Any) -> Any:
     require(not isinstance(result, complex), "the result is not a real number")
-    require(not isinstance(result, int) or abs(result) < LARGEST_NUMBER, "the number is too large")
-    require(not isinstance(result, tuple | str) or len(result) <= LONGEST_LIST, "the list is too long")
+    if isinstance(result, int):
+        limits.check(result.bit_length(), limits.NUMBER_BITS, "bits in a whole number")
+    elif isinstance(result, Sym):
+        limits.check(len(result.names), limits.RANK, "factors in a dimension")
+        _bounded(result.factor)
+    elif isinstance(result, str):
+        limits.check(len(result), limits.LIST_ITEMS, "characters in a string")
     return result
 
 
@@ -77,12 +106,10 @@ def binary(symbol: str, a: Any, b: Any) -> Any:
             if symbol in ("==", "!="):
                 _check_comparable(a, b)
             elif symbol == "**" and isinstance(a, int) and isinstance(b, int):
-                require(abs(a) <= 1 or b <= 256, "the number is too large")
+                limits.check(b * (abs(a) > 1), limits.NUMBER_BITS, "bits in a whole number")
             elif symbol == "*" and (isinstance(a, tuple | str) or isinstance(b, tuple | str)):
-                require(
-                    math.prod(x if isinstance(x, int) else len(x) for x in (a, b)) <= LONGEST_LIST,
-                    "the list is too long",
-                )
+                count = math.prod(x if isinstance(x, int) else len(x) for x in (a, b))
+                limits.check(count, limits.LIST_ITEMS, "items in a list")
             elif symbol == "%" and isinstance(a, str):
                 raise TypeError
         return _bounded(_OPERATORS[symbol](a, b))
@@ -97,7 +124,7 @@ def binary(symbol: str, a: Any, b: Any) -> Any:
 def builtin(name: str, args: list[Any]) -> Any:
     try:
         return _bounded(BUILTINS[name](*args))
-    except (TypeError, ValueError, OverflowError):
+    except (TypeError, ValueError, ArithmeticError):
         raise GraphcError(f"cannot compute {name}({', '.join(map(show, args))})") from None
 
 

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, Literal
 
 import numpy as np
 
+from graphc import limits
 from graphc.frontend import functions, layers, resize, windows
 from graphc.frontend.dropout import keep_mask
 from graphc.frontend.onnx_import.context import OnnxNode
@@ -109,6 +111,7 @@ def _winners(x: Value, y: Value, storage_order: int) -> Value:
     if not storage_order:
         return indices
     sizes = static(x.shape[2:])
+    limits.check_table(math.prod(sizes))
     column_major = np.arange(np.prod(sizes)).reshape(sizes[::-1]).T.ravel()
     inside = indices % len(column_major)
     return indices - inside + functions.gather(x.emitter.constant(column_major), inside)
@@ -221,6 +224,7 @@ def resize_(
         length, *_ = static([x.shape[axis], *sizes[index : index + 1]], "Resize")
         count = int(sizes[index]) if sizes else int(np.float32(length) * np.float32(factors[index]))
         require(length and count > 0, f"it cannot resize axis {axis} from {length} to {count}")
+        limits.check_table(length + count)
         scale = factors[index] if factors else count / length
         places = _source_places(transform, length, count, scale, region[index])
         if mode == "nearest":

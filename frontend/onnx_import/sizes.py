@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from graphc import limits
 from graphc.errors import GraphcError, UnknownSizeError
 from graphc.ir import Array, Dim, Input, Node, Sym, Value, Variable, ancestors, f32, i32, i64
 from graphc.ir.types import dim_names
@@ -15,7 +16,6 @@ from graphc.ops.indexing import Gather
 from graphc.ops.shapes import Broadcast, Concat, Reshape, Size, Slice
 
 _MOVES = (Reshape, Broadcast, Slice, Concat, Gather, Where, Add, Mul)  # these work on arrays of objects as they are
-LARGEST = 1 << 24
 
 
 def known_value(x: Value, cache: dict[Node, Array], what: str) -> Array:
@@ -27,7 +27,7 @@ def known_value(x: Value, cache: dict[Node, Array], what: str) -> Array:
             raise GraphcError(f"{what} must be known at compile time, but it depends on '{node.op.key}'")
         if not node.type.is_static:
             raise UnknownSizeError(what, dim_names(node.type.shape))
-        if node.type.size > LARGEST:
+        if node.type.size > limits.TABLE_ELEMENTS:
             raise GraphcError(f"{what} comes from a tensor of {node.type}, too large to compute at compile time")
         cache[node] = _evaluate(node, [cache[operand] for operand in node.inputs], x, what)
     return cache[x.node]

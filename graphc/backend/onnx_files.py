@@ -22,7 +22,7 @@ from onnx import helper, numpy_helper
 from graphc.backend.protobuf import GRAPH, INITIALIZER, RAW_DATA, header, read_without_large_tensors
 from graphc.backend.writer import mark_external, tensor_header
 from graphc.errors import GraphcError
-from graphc.files import PathLike, reading, replacing
+from graphc.files import PathLike, is_pickle, reading, replacing
 from graphc.ir import Array, Lazy, require
 
 INLINE_LIMIT = 2**31 - 2**26  # protobuf stops at 2 GiB, and the nodes need room too
@@ -59,6 +59,9 @@ class ModelFile:
 
     def __init__(self, path: PathLike) -> None:
         self.path, self._lock = path, threading.Lock()
+        if Path(path).is_file() and is_pickle(path):
+            note = "export the model with torch.onnx.export, or write it as a .dsl file and pass this as its weights"
+            raise GraphcError(f"{path} is a pickle, which graphc never loads", notes=[note])
         with reading(path, "an ONNX model"):
             self._file: IO[bytes] = open(path, "rb")  # noqa: SIM115
             self._close = weakref.finalize(self, self._file.close)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import warnings
 from typing import Annotated
 
 import typer
@@ -10,7 +11,7 @@ import typer
 import graphc
 from graphc.cli import compile_command, opt_command, plan_command, profile_command, run_command, train_command
 from graphc.cli.launching import fail
-from graphc.cli.output import say
+from graphc.cli.output import note, say
 from graphc.errors import GraphcError
 
 app = typer.Typer(
@@ -46,7 +47,9 @@ def options(
 def main(arguments: list[str] | None = None) -> None:
     arguments = sys.argv[1:] if arguments is None else arguments
     try:
-        app(arguments, prog_name="graphc", obj=arguments)
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *where: note(str(message))
+            app(arguments, prog_name="graphc", obj=arguments)
     except GraphcError as error:
         fail(str(error))
     except MemoryError:

@@ -7,9 +7,10 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from graphc import limits
 from graphc.cli import flags, output
 from graphc.cli.output import say
-from graphc.files import check_output, read_text, replacing
+from graphc.files import check_output, read_text, write_text
 
 
 def opt(
@@ -38,7 +39,7 @@ def opt(
         check_output(out, source, weights)
     sizes = flags.sizes(dim)
     if source.suffix.lower() == ".gir":
-        graph = parse_graph(read_text(source), str(source))
+        graph = parse_graph(read_text(source, limits.IR_BYTES), str(source))
     else:
         graph = read_graph(flags.load_model(source, weights, sizes, sets, 0), training)
     pipeline = Pipeline()
@@ -49,8 +50,7 @@ def opt(
         if print_after_all:
             say(f"# after {name}\n{text}")
     if out:
-        with replacing(out) as temporary:
-            temporary.write_text(text, "utf-8")
+        write_text(out, text)
     elif not (print_after_all and pipeline.logs):
         say(text.rstrip())
     if explain:

@@ -79,5 +79,8 @@ def read(path: PathLike, types: Mapping[str, TensorType]) -> Checkpoint:
             total.update(key.encode())
             total.update(_bytes(tensors[key]))
         require(total.hexdigest() == record["sha256"], f"{path} is damaged: its checksum does not match")
-        require(type(record["steps"]) is int and record["steps"] >= 0, f"{path} is damaged: its step count is invalid")
+        require(
+            type(record["steps"]) is int and 0 <= record["steps"] < 2**63,
+            f"{path} is damaged: its step count is invalid",
+        )
         return Checkpoint(tensors, record["steps"], record["position"])

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from graphc.arrays import as_array
 from graphc.errors import GraphcError, listing, unknown
 from graphc.ir import Array, Graph, Input, Sym, TensorType, f32, require
 from graphc.ir.types import convert
@@ -17,7 +18,7 @@ def as_arrays(feeds: Mapping[str, Any]) -> dict[str, Array]:
     arrays = {}
     for name, feed in feeds.items():
         try:
-            arrays[name] = np.asarray(feed)
+            arrays[name] = as_array(feed)
         except (ValueError, TypeError, RuntimeError) as error:
             raise GraphcError(f"the input '{name}' is not an array: {error}") from None
     return arrays
@@ -48,7 +49,11 @@ def _check_shape(name: str, array: Array, type: TensorType, note: str | None = N
     if _fits((1, *shape), type):
         note = "add a batch axis: x[None]"
     elif len(shape) == 4 and _fits((shape[0], shape[3], *shape[1:3]), type):
-        note = "it looks channels-last: transpose it with x.transpose(0, 3, 1, 2)"
+        note = "it looks channels-last (NHWC), and the model takes NCHW: use x.transpose(0, 3, 1, 2)"
+    elif len(shape) == 3 and _fits((1, shape[2], *shape[:2]), type):
+        note = "it looks like one channels-last (HWC) image, and the model takes NCHW: use x.transpose(2, 0, 1)[None]"
+    elif len(shape) == 4 and _fits((shape[0], *shape[2:], shape[1]), type):
+        note = "it looks channels-first (NCHW), and the model takes NHWC: use x.transpose(0, 2, 3, 1)"
     raise GraphcError(
         f"the input '{name}' has shape {list(shape)}, but the model takes {type}", notes=[note] if note else []
     )

@@ -11,7 +11,7 @@ from functools import cached_property, lru_cache
 from graphc.errors import GraphcError, Location
 from graphc.ir.op import Op
 from graphc.ir.structure import Assign, Constant, Depend, Input, Variable, Weight
-from graphc.ir.types import Array, TensorType, dim_names
+from graphc.ir.types import Array, TensorType, convert, dim_names
 
 
 @dataclass(eq=False)
@@ -87,7 +87,7 @@ class Lazy:
     @staticmethod
     def of(array: Array) -> Lazy:
         type = TensorType.of(array)
-        return Lazy(type, lambda: array.astype(type.dtype.numpy, copy=False))
+        return Lazy(type, lambda: convert(array, type.dtype))
 
 
 @dataclass(frozen=True, eq=False)
@@ -157,7 +157,7 @@ class Graph:
 @lru_cache(4096)  # batch tiles and repeated layers ask the same again and again
 def _infer(op: Op, *types: TensorType) -> TensorType:
     op.check_arity(len(types))
-    return op.infer(*types)
+    return op.infer(*types).within_limits()
 
 
 def make_node(op: Op, inputs: Iterable[Node], origin: Origin) -> Node:

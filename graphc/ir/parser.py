@@ -77,7 +77,7 @@ def parse_graph(text: str, file: str = "<ir>", weights: Mapping[str, Lazy] | Non
                 roots[statement.data][_value(first)] = _lookup(statement.children[1], nodes)
         except GraphcError as error:
             raise GraphcError(error.message, place(first.line), error.notes) from None
-        except (TypeError, ValueError, OverflowError, RecursionError) as error:
+        except (TypeError, ValueError, ArithmeticError, RecursionError) as error:
             raise GraphcError(f"invalid attributes: {error}", place(first.line)) from None
     graph = Graph(_value(name), tuple(nodes.values()), roots["output"], roots["update"], store)
     try:

@@ -78,7 +78,8 @@ class Constant(Leaf):
     @classmethod
     def from_attributes(cls, attributes: dict[str, Any], result: TensorType) -> Self:
         require(set(attributes) == {"value"}, "constant takes the one attribute 'value'")
-        return cls.of(np.array(attributes["value"], result.dtype.numpy).reshape(static(result.shape)))
+        with np.errstate(over="raise"):
+            return cls.of(np.array(attributes["value"], result.dtype.numpy).reshape(static(result.shape)))
 
 
 class Identity(Op):

@@ -17,6 +17,7 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.typing import NDArray
 
+from graphc import limits
 from graphc.errors import GraphcError, UnknownSizeError
 
 Array = NDArray[Any]
@@ -202,6 +203,13 @@ class TensorType:
 
     def bind(self, sizes: Mapping[str, int]) -> TensorType:
         return self.with_shape(bind_dim(dim, sizes) for dim in self.shape)
+
+    def within_limits(self) -> TensorType:
+        limits.check(self.rank, limits.RANK, "axes in a tensor")
+        # An empty tensor can still have an axis that no library takes.
+        if math.prod(dim.factor if isinstance(dim, Sym) else dim or 1 for dim in self.shape) > limits.TENSOR_ELEMENTS:
+            raise GraphcError(f"{self} has too many elements: the limit is {limits.TENSOR_ELEMENTS:,}")
+        return self
 
     @staticmethod
     def of(array: Array) -> TensorType:

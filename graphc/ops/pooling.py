@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from graphc import limits
 from graphc.ir import (
     Array,
     Examples,
@@ -133,10 +134,20 @@ class AvgPool(Pool):
         """How many elements each window averages."""
         if self.count_pad or not any(self.pads):
             return math.prod(self.kernel_shape)
-        return np.asarray(self.windows(np.ones((1, 1, *sizes)), 0).sum(0))
+        positions = self.positions(sizes, self.kernel_shape)
+        limits.check_table(math.prod(positions))
+        counts = np.ones((1, 1))
+        for axis, size in enumerate(sizes):
+            starts = np.arange(positions[axis]) * self.strides[axis] - self.before[axis]
+            # On each axis, the taps from the first that is inside up to the first that is past the end.
+            first, end = (
+                np.clip(-((starts - edge) // self.dilations[axis]), 0, self.kernel_shape[axis]) for edge in (0, size)
+            )
+            counts = counts[..., None] * (end - first)
+        return counts
 
     def evaluate(self, x: Array) -> Any:
-        return self.windows(x, 0).sum(0) / self.divisors(x.shape[2:])
+        return self.windows(x, 0).sum(0) / self.windows(np.ones_like(x[:1, :1]), self.count_pad).sum(0)
 
     def gradient(self, y: Value, dy: Value, x: Value) -> Gradients:
         sizes, planes = static(x.shape[2:]), x.shape[0] * x.shape[1]

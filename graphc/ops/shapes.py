@@ -159,7 +159,7 @@ class Slice(Op):
 
     def gradient(self, y: Value, dy: Value, x: Value) -> Gradients:
         if self.step != 1:
-            return [scatter_rows(x.type, self.axis, dy.emitter.constant(np.array(self.picked()), i64), dy)]
+            return [scatter_rows(x.type, self.axis, dy.emitter.emit(Iota(self.count)) * self.step + self.start, dy)]
         after = int(x.shape[self.axis]) - self.start - self.count
         return [pad_axes(dy, {self.axis: (self.start, after)})]
 

@@ -123,5 +123,5 @@ class Plan:
         buffers = tuple(Buffer(*buffer) for buffer in data["buffers"])
         places = {node: Place(*place) for node, place in zip(graph.nodes, data["places"], strict=True) if place}
         numbers = [data["alignment"], *(n for row in (*buffers, *places.values()) for n in row[:2])]
-        require(all(type(n) is int and n >= 0 for n in numbers), "the plan holds an invalid number")
+        require(all(type(n) is int and 0 <= n < 2**63 for n in numbers), "the plan holds an invalid number")
         return Plan(graph, data["alignment"], buffers, places)

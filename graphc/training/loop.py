@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import shutil
 import signal
 import sys
@@ -22,7 +23,7 @@ from graphc.driver.train import LOSS
 from graphc.errors import GraphcError
 from graphc.files import PathLike, check_output, reading, replacing
 from graphc.ir import require
-from graphc.ir.attributes import coerce
+from graphc.ir.attributes import annotations_of, coerce
 from graphc.training.data import Arrays, Batches, Data, batches_of
 from graphc.training.metrics import MetricsFile, Record, Tally, describe, progress_bar
 
@@ -37,6 +38,17 @@ class Position:
     epoch: int = 0
     offset: int = 0
     tally: Tally = field(default_factory=Tally)
+
+    @staticmethod
+    def from_json(saved: Any) -> Position:
+        position = Position(**saved | {"tally": Tally(**saved["tally"])})
+        for record in position, position.tally:
+            for name, annotation in annotations_of(type(record)).items():
+                value = getattr(record, name)
+                in_range = not isinstance(value, int) or 0 <= value < (math.inf if name == "seed" else 2**63)
+                if not in_range or not isinstance(value, int | float if annotation is float else annotation):
+                    raise ValueError(f"its {name} is {value!r:.40}")
+        return position
 
 
 def fit(
@@ -179,8 +191,7 @@ class _Run:
 def _resume(step: Step, path: PathLike, fresh: Position) -> Position:
     checkpoint = step._read_checkpoint(path)
     with reading(path, "a checkpoint of gc.fit or graphc train"):
-        saved: Any = checkpoint.position
-        position = Position(**saved | {"tally": Tally(**saved["tally"])}) if saved else fresh
+        position = Position.from_json(checkpoint.position) if checkpoint.position else fresh
     if position.offset and position.size != fresh.size:
         raise GraphcError(f"{path} stopped inside an epoch of length {position.size}, not {fresh.size} as here")
     step._restore(checkpoint)

@@ -1,0 +1,29 @@
+"""Bounds on what a model may ask for, so that a mistake is refused before it takes the machine.
+
+docs/limits.md states them. They lie far above what real models need.
+"""
+
+from graphc.errors import GraphcError
+
+SOURCE_BYTES = 4 << 20
+IR_BYTES = 256 << 20
+NESTING = 200  # of brackets in a source, and of lists in a value
+CALL_DEPTH = 48
+IMPORT_DEPTH = 100
+STEPS = 1_000_000  # statements and loop turns
+OPERATIONS = 5_000_000  # expressions, and list items in fours
+LIST_ITEMS = 1_000_000
+NUMBER_BITS = 256
+NODES = 250_000
+RANK = 64  # NumPy's own
+TENSOR_ELEMENTS = 1 << 40
+TABLE_ELEMENTS = 1 << 26  # of indices and factors that are worked out at compile time
+
+
+def check(count: int, most: int, what: str) -> None:
+    if count > most:
+        raise GraphcError(f"too many {what}: the limit is {most:,}")
+
+
+def check_table(entries: int) -> None:
+    check(entries, TABLE_ELEMENTS, "indices or factors to work out at compile time")

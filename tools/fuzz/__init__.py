@@ -1,0 +1,20 @@
+"""Each target is a function that prepares its seeds in the working folder, and returns a function of one case."""
+
+import importlib
+
+TARGETS = {
+    "language": "texts",
+    "ir": "texts",
+    "onnx": "models",
+    "compiled": "models",
+    "checkpoint": "data",
+    "arrays": "data",
+    "programs": "programs",
+}
+
+
+def target(name):
+    from graphc.runtime.sessions import quiet
+
+    quiet()
+    return getattr(importlib.import_module(f"tools.fuzz.{TARGETS[name]}"), f"fuzz_{name}")()
