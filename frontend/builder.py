@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 
 from graphc import limits
-from graphc.errors import GraphcError, Location
+from graphc.errors import GraphcError, Location, require
 from graphc.frontend.init import Init, first_value
-from graphc.ir import Depend, Dim, Emitter, Input, Lazy, Op, Operand, Origin, Sym, TensorType, Value, f32, require
+from graphc.ir import Depend, Dim, Emitter, Input, Lazy, Op, Operand, Origin, Sym, TensorType, Value, f32
 from graphc.ir.graph import Requested
 from graphc.ir.keys import RESERVED, matches
 from graphc.ir.types import as_dim, bind_dim

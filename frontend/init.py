@@ -10,9 +10,9 @@ from typing import Any, Literal
 
 import numpy as np
 
-from graphc.errors import GraphcError
-from graphc.frontend.library import function
-from graphc.ir import Array, Lazy, TensorType, f32, require, static
+from graphc.errors import GraphcError, require
+from graphc.frontend.library.registry import function
+from graphc.ir import Array, Lazy, TensorType, f32, static
 from graphc.ir.types import convert
 
 __all__ = [

@@ -7,11 +7,11 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from graphc.errors import GraphcError, UnknownSizeError, unknown
+from graphc.errors import GraphcError, UnknownSizeError, require, unknown
 from graphc.frontend.builder import Builder, builder_of, frame_location, is_user_frame
-from graphc.frontend.library import TRACING
+from graphc.frontend.library.registry import TRACING
 from graphc.frontend.weights import match_weights, model_keys, unwrapped
-from graphc.ir import Array, Graph, Lazy, TensorType, Value, require
+from graphc.ir import Array, Graph, Lazy, TensorType, Value
 from graphc.ir.keys import RESERVED
 from graphc.ir.types import IS_MODEL_CODE, dim_names
 
@@ -133,6 +133,11 @@ class Model:
         model = copy.copy(self)
         model.dims = self.dims | dict(dims)
         return model
+
+    def _first_values(self, traces: Traces) -> dict[str, Lazy]:
+        """The weights, with the variables that only this mode declares."""
+        graph = traces.first
+        return {key: graph.weights[key] for key in graph.variables if not key.startswith(RESERVED)} | self._weights
 
     def _weighted(self, graph: Graph) -> Graph:
         """A trace, with this model's weights in place of the initializers' values."""

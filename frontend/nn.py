@@ -2,12 +2,10 @@
 
 import typing
 
-from graphc import errors
-from graphc.frontend import dropout as _dropout  # noqa: F401  (these four enter their functions in the library)
-from graphc.frontend import layers as _layers  # noqa: F401
-from graphc.frontend import library
-from graphc.frontend import losses as _losses  # noqa: F401
-from graphc.frontend import resize as _resize  # noqa: F401
+from graphc import discovery, errors
+from graphc.frontend.library import registry
+
+discovery.import_all("graphc.frontend.library")
 
 
 class UnknownLayerError(errors.GraphcError, AttributeError):
@@ -15,10 +13,10 @@ class UnknownLayerError(errors.GraphcError, AttributeError):
 
 
 def __getattr__(name: str) -> typing.Callable[..., typing.Any]:
-    if found := library.lookup(name):
+    if found := registry.lookup(name):
         return found
-    raise UnknownLayerError(f"gc.nn has no '{name}'", notes=errors.did_you_mean(name, library.names()))
+    raise UnknownLayerError(f"gc.nn has no '{name}'", notes=errors.did_you_mean(name, registry.names()))
 
 
 def __dir__() -> list[str]:
-    return library.names()
+    return registry.names()

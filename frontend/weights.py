@@ -17,9 +17,9 @@ import numpy as np
 import safetensors
 
 from graphc.arrays import as_array
-from graphc.errors import GraphcError, did_you_mean, listing
+from graphc.errors import GraphcError, did_you_mean, listing, require
 from graphc.files import PathLike, is_pickle, reading
-from graphc.ir import Array, DType, Lazy, TensorType, f32, require
+from graphc.ir import Array, DType, Lazy, TensorType, f32
 from graphc.ir.keys import RESERVED
 from graphc.ir.types import convert
 
@@ -109,8 +109,14 @@ def match_weights(
             notes += [f"the missing keys are there with the prefix '{prefix}': remove it" for prefix in whole[:1]]
             notes += [f"for '{unexpected[0]}', {hint}" for hint in did_you_mean(unexpected[0], missing)]
         raise GraphcError(f"{source} does not fit the model", notes=notes)
-    return {key: _as_type(given[key], type) for key, type in known.items() if key in given}
+    return {key: _as_type(given[key], type, f"{source}: '{key}'") for key, type in known.items() if key in given}
 
 
-def _as_type(data: Lazy, type: TensorType) -> Lazy:
-    return data if data.type == type else Lazy(type, lambda: convert(data.load(), type.dtype))
+def _as_type(data: Lazy, type: TensorType, what: str) -> Lazy:
+    def load() -> Array:
+        try:
+            return convert(data.load(), type.dtype)
+        except GraphcError as error:
+            raise GraphcError(f"{what} cannot be loaded: {error.message}") from None
+
+    return Lazy(type, load)

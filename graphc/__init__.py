@@ -7,17 +7,17 @@ if TYPE_CHECKING:
     from graphc.arrays import read_array
     from graphc.driver.api import compile, export, max_batch, open
     from graphc.driver.loading import load
-    from graphc.driver.parallel import Auto, DataParallel, SemiAuto
     from graphc.driver.program import Program
+    from graphc.driver.ranks.modes import Auto, DataParallel, SemiAuto
     from graphc.driver.step import Step
     from graphc.driver.train import Train
     from graphc.errors import GraphcError
     from graphc.frontend import init, nn
     from graphc.frontend.builder import Builder, depend
-    from graphc.frontend.losses import MSE, CrossEntropy
+    from graphc.frontend.library.losses import MSE, CrossEntropy
     from graphc.frontend.model import Model
     from graphc.ir import Value, boolean, f32, i32, i64
-    from graphc.passes.optimizers import SGD, Adam, AdamW
+    from graphc.passes.train.optimizers import SGD, Adam, AdamW
     from graphc.plan import Report
     from graphc.training.loop import fit
 
@@ -27,12 +27,12 @@ __version__ = "0.1.0"
 _HOMES = {
     "driver.api": ("compile", "export", "max_batch", "open"),
     "driver.loading": ("load",),
-    "driver.parallel": ("Auto", "DataParallel", "SemiAuto"),
+    "driver.ranks.modes": ("Auto", "DataParallel", "SemiAuto"),
     "driver.program": ("Program",),
     "driver.step": ("Step",),
     "driver.train": ("Train",),
-    "frontend.losses": ("CrossEntropy", "MSE"),
-    "passes.optimizers": ("SGD", "Adam", "AdamW"),
+    "frontend.library.losses": ("CrossEntropy", "MSE"),
+    "passes.train.optimizers": ("SGD", "Adam", "AdamW"),
     "training.loop": ("fit",),
     "arrays": ("read_array",),
     "errors": ("GraphcError",),

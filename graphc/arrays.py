@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from graphc.errors import GraphcError, listing
+from graphc.errors import GraphcError, listing, require
 from graphc.files import PathLike, is_pickle, reading, replacing
-from graphc.ir import Array, DType, TensorType, f32, require
+from graphc.ir import Array, DType, TensorType, f32
 
 _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 

@@ -69,6 +69,11 @@ class UnknownSizeError(GraphcError):
         super().__init__(f"{what} needs the size of {' and '.join(self.names)}")
 
 
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise GraphcError(message)
+
+
 def did_you_mean(word: str, choices: Iterable[str]) -> list[str]:
     """A note that names the closest choice, or no note."""
     by_lower = {choice.lower(): choice for choice in choices}

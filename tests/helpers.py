@@ -163,9 +163,13 @@ def cli(capsys, *words):
     raise AssertionError("the command did not exit")
 
 
+def environment(root=ROOT):
+    """For a new process that is to import graphc from `root`."""
+    return os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, [str(root), os.environ.get("PYTHONPATH")]))}
+
+
 def start_cli(*words, **options):
     """Start the command line in a new process."""
-    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     command = [sys.executable, "-m", "graphc", *map(str, words)]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    return subprocess.Popen(command, env=os.environ | {"PYTHONPATH": path}, **pipes, **options)
+    return subprocess.Popen(command, env=environment(), **pipes, **options)

@@ -10,7 +10,8 @@ from graphc.ir import Graph
 from graphc.ir.interpreter import interpret
 from graphc.ir.parser import parse_graph
 from graphc.ir.printer import format_graph
-from graphc.passes.pipelines import GRAPH_PASSES, PLAN_PASSES, Pipeline
+from graphc.passes.pipelines import Pipeline
+from graphc.passes.registry import PASSES
 from tests.helpers import assert_close, graph_feeds, in_lockstep, run_plan
 
 GOLDEN = Path(__file__).parent / "golden"
@@ -87,4 +88,4 @@ def test_golden(path, folder, request):
 
 
 def test_every_pass_has_cases():
-    assert {*GRAPH_PASSES, *PLAN_PASSES} <= {path.name for path in GOLDEN.iterdir()}
+    assert PASSES.keys() <= {path.name for path in GOLDEN.iterdir()}

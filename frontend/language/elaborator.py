@@ -7,63 +7,21 @@ import re
 from collections import ChainMap
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, field
-from functools import cached_property
+from dataclasses import dataclass
 from typing import Any
 
 from lark import Token
 
 from graphc import limits
-from graphc.errors import GraphcError, Location, did_you_mean, unknown
-from graphc.frontend import library, nn
+from graphc.errors import GraphcError, Location, did_you_mean, require, unknown
+from graphc.frontend import nn
 from graphc.frontend.builder import Builder, depend
 from graphc.frontend.language import values
+from graphc.frontend.language.modules import Definition, Module
 from graphc.frontend.language.parser import SourceFile
 from graphc.frontend.language.values import show
-from graphc.ir import DType, Sym, TensorType, Value, require
-
-
-@dataclass(eq=False)
-class Module:
-    file: SourceFile
-    definitions: dict[str, Definition] = field(default_factory=dict)
-    models: list[Definition] = field(default_factory=list)
-    setup: list[Any] = field(default_factory=list)  # imported modules and top-level assignments, in order
-
-
-@dataclass(eq=False)
-class Definition:
-    """A `def` or a `model`."""
-
-    module: Module
-    tree: Any
-
-    @property
-    def name(self) -> str:
-        return str(self.tree.children[0])
-
-    @property
-    def place(self) -> Location:
-        return self.module.file.span(self.tree.children[0])
-
-    @property
-    def parameters(self) -> list[tuple[Token, Any]]:
-        listed = self.tree.children[1]
-        return [tuple(parameter.children) for parameter in listed.children] if listed else []
-
-    @cached_property
-    def signature(self) -> inspect.Signature:
-        """Each default is its unevaluated expression."""
-        kind, empty = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.empty
-        try:
-            return inspect.Signature([inspect.Parameter(str(n), kind, default=d or empty) for n, d in self.parameters])
-        except ValueError as error:
-            raise GraphcError(f"invalid parameters: {error}", self.place) from None
-
-    @cached_property
-    def is_layer(self) -> bool:
-        """Whether it declares variables itself, and so needs a scope even without `as`."""
-        return any(self.tree.find_data("declare"))
+from graphc.frontend.library import registry
+from graphc.ir import DType, Sym, TensorType, Value
 
 
 @dataclass(frozen=True)
@@ -271,7 +229,7 @@ class Elaborator:
 
     def _name(self, tree: Any, name: Token) -> Any:
         if name not in self.names:
-            callable_ = name in self.module.definitions or library.lookup(name)
+            callable_ = name in self.module.definitions or registry.lookup(name)
             notes = [f"call it: {name}(...)"] if callable_ else did_you_mean(name, self.names)
             raise GraphcError(f"unknown name '{name}'", self.module.file.span(name), notes)
         value = self.names[name]
@@ -354,7 +312,7 @@ class Elaborator:
         name, arguments, scope = tree.children
         args, kwargs = self._arguments(arguments, piped)
         label = self._label(scope) if scope else None
-        definition, function = self.module.definitions.get(name), library.lookup(name)
+        definition, function = self.module.definitions.get(name), registry.lookup(name)
         with self._at(tree) as place:
             if definition:
                 return self._call_definition(definition, args, kwargs, label, place)
@@ -404,7 +362,7 @@ class Elaborator:
     def _call_definition(
         self, definition: Definition, args: list[Any], kwargs: dict[str, Any], label: str | None, place: Location
     ) -> Any:
-        given = library.bind_arguments(definition.name, definition.signature, args, kwargs)
+        given = registry.bind_arguments(definition.name, definition.signature, args, kwargs)
         limits.check(self.depth + 1, limits.CALL_DEPTH, "calls inside one another")
         caller = self.module, self.names
         with self.b.layer(label, definition.name) if definition.is_layer else self._scope(label):

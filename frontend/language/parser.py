@@ -21,7 +21,7 @@ _WORDS |= {"$END": "the end of the file", "_PIPE": "'|>'"}
 _OPERATORS = set("TIMES POWER COMPARE AUGMENT PLUS MINUS AND OR IF AFTER DOT AS LSQB _PIPE".split())
 # What people write out of habit or paste from a page, by a pattern for the line in which the syntax error lies.
 _HABITS = {
-    r"^\s*(def|model|if|elif|else|for)\b[^{]*:\s*($|return\b)": "a block goes in braces: { ... }",
+    r"\b(def|model|if|elif|else|for)\b[^{]*:\s*($|return\b)": "a block goes in braces: { ... }",
     r"^\s*def\b[^{]*(\w\s*:\s*\w|->)": "a def takes no type annotations",
     r"^\s*(//|/\*|\"\"\"|''')|\s//\s+\w+\s+\w": "a comment starts with #",
     r"^\s*(from\s+[\w.]+\s+)?import\s+\w": 'layers need no import; another file is taken with import "blocks.dsl"',

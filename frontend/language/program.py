@@ -11,7 +11,8 @@ from typing import Any
 from graphc import limits
 from graphc.errors import GraphcError, unknown
 from graphc.files import PathLike, read_text, reading
-from graphc.frontend.language.elaborator import Definition, Elaborator, Module
+from graphc.frontend.language.elaborator import Elaborator
+from graphc.frontend.language.modules import Definition, Module
 from graphc.frontend.language.parser import SourceFile
 from graphc.frontend.model import Source
 

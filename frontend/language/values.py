@@ -10,8 +10,8 @@ from collections.abc import Callable
 from typing import Any
 
 from graphc import limits
-from graphc.errors import GraphcError, UnknownSizeError, unknown
-from graphc.ir import DType, Sym, Value, require
+from graphc.errors import GraphcError, UnknownSizeError, require, unknown
+from graphc.ir import DType, Sym, Value
 
 CONSTANTS: dict[str, Any] = {"true": True, "false": False, "none": None, "inf": math.inf, "pi": math.pi}
 CONSTANTS |= {"True": True, "False": False, "None": None, **DType.__members__}

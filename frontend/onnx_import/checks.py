@@ -7,9 +7,8 @@ from collections import defaultdict
 
 import onnx
 
-from graphc.errors import GraphcError, listing
+from graphc.errors import GraphcError, listing, require
 from graphc.frontend.onnx_import.registry import CONVERTERS, DTYPES
-from graphc.ir import require
 
 
 def label(node: onnx.NodeProto) -> str:

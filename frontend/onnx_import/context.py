@@ -8,10 +8,11 @@ from typing import Any, Literal
 import numpy as np
 import onnx
 
+from graphc.errors import require
 from graphc.frontend.builder import Builder
 from graphc.frontend.onnx_import.roles import Roles
 from graphc.frontend.onnx_import.sizes import known_value
-from graphc.ir import Array, Dim, Lazy, Node, Value, f32, require, static
+from graphc.ir import Array, Dim, Lazy, Node, Value, f32, static
 from graphc.ir.emitter import INLINE_ELEMENTS
 
 Role = Literal["data", "weight", "statistic"]

@@ -8,11 +8,12 @@ from typing import Any, Literal
 import numpy as np
 
 from graphc import limits
-from graphc.frontend import functions, layers, resize, windows
-from graphc.frontend.dropout import keep_mask
+from graphc.errors import require
+from graphc.frontend.library import functions, layers, resize, windows
+from graphc.frontend.library.dropout import keep_mask
 from graphc.frontend.onnx_import.context import OnnxNode
 from graphc.frontend.onnx_import.registry import converts
-from graphc.ir import Array, Value, boolean, f32, require, static
+from graphc.ir import Array, Value, boolean, f32, static
 from graphc.ir.types import normalize_axis
 from graphc.ops.convolution import Conv
 from graphc.ops.elementwise import Sqrt

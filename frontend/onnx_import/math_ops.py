@@ -8,11 +8,11 @@ from typing import Literal
 
 import numpy as np
 
-from graphc.errors import GraphcError
-from graphc.frontend import functions
+from graphc.errors import GraphcError, require
+from graphc.frontend.library import functions
 from graphc.frontend.onnx_import.context import OnnxNode
 from graphc.frontend.onnx_import.registry import DTYPES, converts
-from graphc.ir import Op, Value, boolean, f32, require
+from graphc.ir import Op, Value, boolean, f32
 from graphc.ir.types import normalize_axes, normalize_axis
 from graphc.ops import activations as act
 from graphc.ops import elementwise as ew

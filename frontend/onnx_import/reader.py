@@ -14,16 +14,15 @@ import onnx.inliner
 from graphc.backend.dataflow import NEXT, STATE_FORMAT, STATE_PROPERTY
 from graphc.backend.onnx_files import ModelFile, external_file, properties
 from graphc.backend.tuned import is_tuned
-from graphc.errors import GraphcError, UnknownSizeError, unknown
+from graphc.errors import GraphcError, UnknownSizeError, require, unknown
 from graphc.files import PathLike, check_format, reading
 from graphc.frontend.builder import Builder
 from graphc.frontend.model import ModelFunction, Source
-from graphc.frontend.onnx_import import layer_ops, math_ops, tensor_ops  # noqa: F401  (they fill CONVERTERS)
 from graphc.frontend.onnx_import.checks import check_supported, label, ordered_nodes
 from graphc.frontend.onnx_import.context import OnnxNode, Scope
 from graphc.frontend.onnx_import.registry import CONVERTERS, DTYPES
 from graphc.frontend.onnx_import.roles import Roles
-from graphc.ir import Dim, Origin, Sym, TensorType, Value, require
+from graphc.ir import Dim, Origin, Sym, TensorType, Value
 from graphc.ir.keys import RESERVED
 from graphc.ir.types import dim_names
 

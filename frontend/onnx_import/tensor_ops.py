@@ -9,10 +9,11 @@ import numpy as np
 import onnx
 
 from graphc.backend.onnx_files import tensor_data
-from graphc.frontend import functions
+from graphc.errors import require
+from graphc.frontend.library import functions
 from graphc.frontend.onnx_import.context import OnnxNode
 from graphc.frontend.onnx_import.registry import converts
-from graphc.ir import Dim, Sym, Value, f32, i64, product, require, static
+from graphc.ir import Dim, Sym, Value, f32, i64, product, static
 from graphc.ir.types import broadcast_shapes, normalize_axis
 from graphc.ops.indexing import ScatterAdd
 

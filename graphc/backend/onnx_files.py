@@ -21,9 +21,9 @@ from onnx import helper, numpy_helper
 
 from graphc.backend.protobuf import GRAPH, INITIALIZER, RAW_DATA, header, read_without_large_tensors
 from graphc.backend.writer import mark_external, tensor_header
-from graphc.errors import GraphcError
+from graphc.errors import GraphcError, require
 from graphc.files import PathLike, is_pickle, reading, replacing
-from graphc.ir import Array, Lazy, require
+from graphc.ir import Array, Lazy
 
 INLINE_LIMIT = 2**31 - 2**26  # protobuf stops at 2 GiB, and the nodes need room too
 PAGE = 4096
@@ -39,7 +39,7 @@ def write_model(model: onnx.ModelProto, weights: Mapping[str, Lazy], path: PathL
                 file.write(bytes(-file.tell() % PAGE))
                 where = {"location": beside.name, "offset": file.tell(), "length": data.type.nbytes}
                 model.graph.initializer.append(mark_external(tensor_header(name, data.type), **where))
-                data.load().tofile(file)
+                file.write(data.load_bytes())
         weights = {}
     starts = []  # of each initializer, up to its data
     for name, data in weights.items():
@@ -51,7 +51,7 @@ def write_model(model: onnx.ModelProto, weights: Mapping[str, Lazy], path: PathL
     with replacing(path) as temporary, temporary.open("wb") as file:
         file.writelines([rest.SerializeToString(), header(GRAPH, length), graph])
         for start, data in zip(starts, weights.values(), strict=True):
-            file.writelines([start, np.ascontiguousarray(data.load(), data.type.dtype.numpy).reshape(-1).data])
+            file.writelines([start, data.load_bytes()])
 
 
 class ModelFile:

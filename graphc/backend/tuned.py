@@ -7,7 +7,6 @@ import hashlib
 import json
 from collections.abc import Mapping
 
-import numpy as np
 import onnx
 
 from graphc.backend.dataflow import to_onnx
@@ -91,5 +90,5 @@ def digest(model: onnx.ModelProto, tensors: Mapping[str, Lazy]) -> str:
         total.update(part.SerializeToString(deterministic=True))
     for name, data in sorted(tensors.items()):
         total.update(f"{name}:{data.type}".encode())
-        total.update(np.ascontiguousarray(data.load()).data if data.type.nbytes else b"")
+        total.update(data.load_bytes())
     return total.hexdigest()

@@ -10,42 +10,12 @@ from typer import Option
 
 from graphc.cli import flags, output
 from graphc.cli.output import say
+from graphc.cli.planning import compiler_of, summary_of
 from graphc.cli.training_flags import TrainingFlags, with_training_flags
 from graphc.files import check_output
 
 if TYPE_CHECKING:
-    from graphc.driver.compiler import Compiler
-    from graphc.driver.parallel import Parallel
-    from graphc.driver.train import Train
-    from graphc.frontend.model import Model
-
-
-def compiler_of(
-    model: Model,
-    target: str | None,
-    disabled: list[str],
-    budget: str | None,
-    train: Train | None,
-    mode: Parallel | None = None,
-    ranks: int = 1,
-) -> Compiler:
-    """With no target, the compiler for the device that `graphc run` would take here."""
-    from graphc.driver.api import compiler_for, options_for
-    from graphc.driver.rank_compiler import Rank, rank_compiler
-    from graphc.runtime.devices import choose_device
-    from graphc.runtime.sessions import quiet
-
-    quiet()
-    target = target or choose_device("auto").kind
-    if mode:
-        return rank_compiler(model, train, options_for(model, target, disabled, budget), mode, Rank(0, ranks))
-    return compiler_for(model, target, disabled, budget, train)
-
-
-def summary_of(compiler: Compiler) -> dict[str, Any]:
-    memory = output.memory_json(compiler.plan())
-    described = {"model": compiler.model.name, "planned_for": compiler.target.name, "dims": compiler.first_sizes}
-    return described | memory | {"passes": output.passes_json(compiler.logs)}
+    pass
 
 
 @with_training_flags

@@ -15,7 +15,7 @@ from graphc.cli import output
 from graphc.errors import GraphcError
 
 if TYPE_CHECKING:
-    from graphc.driver.parallel import Parallel
+    from graphc.driver.ranks.modes import Parallel
 
 Mode = Annotated[Literal["data", "semi-auto", "auto"] | None, Option(help="How to split the work. By default, data.")]
 SyncBn = Annotated[bool, Option("--sync-bn", help="With data parallelism, take statistics over all ranks.")]
@@ -30,7 +30,7 @@ BANDWIDTH, LATENCY = "2GB", 20.0
 def mode_of(
     name: str | None, sync_bn: bool, grad_reduce: Literal["mean", "sum"], bandwidth: str, latency: float
 ) -> Parallel:
-    from graphc.driver.parallel import Auto, DataParallel, SemiAuto
+    from graphc.driver.ranks.modes import Auto, DataParallel, SemiAuto
     from graphc.plan.report import parse_bytes
 
     if name in (None, "data"):

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import BadParameter, Option
 
 from graphc.cli import flags, launching, output
-from graphc.cli.compile_command import compiler_of, summary_of
 from graphc.cli.output import say
+from graphc.cli.planning import compiler_of, summary_of
 from graphc.cli.training_flags import TrainingFlags, with_training_flags
 from graphc.files import check_output, write_text
 from graphc.training import DEFAULT_BATCH
@@ -54,8 +54,8 @@ def plan(
     """
     from graphc.backend.tuned import read_if_tuned
     from graphc.driver.compiler import check_budget
-    from graphc.driver.forecast import forecast
-    from graphc.driver.rank_compiler import RankCompiler
+    from graphc.driver.ranks.compiler import RankCompiler
+    from graphc.driver.ranks.forecast import forecast
     from graphc.passes.parallel.costs import Network
     from graphc.plan.page import page
     from graphc.plan.peak import alive_at_peak

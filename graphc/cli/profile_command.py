@@ -85,10 +85,12 @@ def profile(
     Example: graphc profile net.dsl --dim N=32 --train --trace trace.json
     """
     from graphc.backend.tuned import read_if_tuned
-    from graphc.driver.api import compiler_for, settings_for, tuned_settings
+    from graphc.driver.api import compiler_for
     from graphc.driver.capacity import check_available
+    from graphc.driver.tuned_program import tuned_settings
     from graphc.driver.verification import random_feeds
     from graphc.plan.peak import layer_of, source_of
+    from graphc.runtime.devices import settings_for
     from graphc.runtime.profiler import time_kernels
     from graphc.runtime.sessions import quiet
 

@@ -35,7 +35,8 @@ def run(
 
     from graphc.arrays import adapt, read_array, write_arrays
     from graphc.backend.tuned import read_if_tuned
-    from graphc.driver.api import compile, open_tuned
+    from graphc.driver.api import compile
+    from graphc.driver.tuned_program import open_tuned
     from graphc.runtime.sessions import quiet
 
     quiet()

@@ -1,30 +1,26 @@
-"""`gc.compile`, `gc.export` and `gc.open`."""
+"""`gc.compile`, `gc.export`, `gc.max_batch` and `gc.open`."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from typing import overload
 
 from graphc.backend.target import Target
-from graphc.backend.tuned import Tuned, read_if_tuned, write_tuned
+from graphc.backend.tuned import read_if_tuned
 from graphc.driver.capacity import max_batch_of
 from graphc.driver.compiler import Compiler, Options, inference_compiler
 from graphc.driver.loading import load
-from graphc.driver.parallel import Parallel
-from graphc.driver.parallel_program import compile_on_ranks
 from graphc.driver.program import Program
+from graphc.driver.ranks.modes import Parallel
+from graphc.driver.ranks.program import compile_on_ranks
 from graphc.driver.step import Step
 from graphc.driver.train import Train, training_compiler
-from graphc.errors import GraphcError
+from graphc.driver.tuned_program import open_tuned
+from graphc.errors import require
 from graphc.files import PathLike
 from graphc.frontend.model import Model
-from graphc.ir import Lazy, TensorType, require
-from graphc.ir.attributes import coerce
-from graphc.ir.keys import RESERVED
 from graphc.passes.pipelines import left_out
-from graphc.plan import Plan
-from graphc.runtime.devices import choose_device, cpu_block, share_of_host
-from graphc.runtime.sessions import Settings
+from graphc.runtime.devices import choose_device, cpu_block, settings_for, share_of_host
 from graphc.runtime.world import world
 
 
@@ -42,11 +38,6 @@ def compiler_for(
 ) -> Compiler:
     options = options_for(model, target, disabled, budget)
     return inference_compiler(model, options) if train is None else training_compiler(model, train, options)
-
-
-def settings_for(device: str, threads: int | None, tf32: bool = False, cuda_graph: bool = False) -> Settings:
-    require(threads is None or 1 <= coerce(threads, int, "threads") <= 4096, f"cannot run on {threads} threads")
-    return Settings(choose_device(device), threads, tf32, cuda_graph)
 
 
 @overload
@@ -128,27 +119,6 @@ def max_batch(
     return max_batch_of(compiler, memory_budget, recompute)
 
 
-class _TunedPlans:
-    """The one plan of a tuned file."""
-
-    def __init__(self, tuned: Tuned) -> None:
-        self.tuned = tuned
-        self.inputs: Mapping[str, TensorType] = {name: node.type for name, node in tuned.plan.graph.inputs.items()}
-        self.size_note: str | None = f"a tuned file runs at one size; this one was made by: {tuned.rebuild}"
-
-    def plan(self, sizes: Mapping[str, int] | None = None) -> Plan:
-        return self.tuned.plan
-
-    def weights(self) -> Mapping[str, Lazy]:
-        graph = self.tuned.plan.graph
-        return {
-            key: data for key, data in graph.weights.items() if key not in graph.inputs and not key.startswith(RESERVED)
-        }
-
-    def write_tuned(self, path: PathLike, state: Mapping[str, Lazy] | None = None) -> None:
-        write_tuned(self.tuned, state or {}, path)
-
-
 def open(
     path: PathLike, device: str = "auto", threads: int | None = None, *, tf32: bool = False, cuda_graph: bool = False
 ) -> Program:
@@ -156,27 +126,3 @@ def open(
     if tuned := read_if_tuned(path):
         return open_tuned(tuned, path, device, threads, tf32, cuda_graph)
     return compile(load(path), device, threads, tf32=tf32, cuda_graph=cuda_graph)
-
-
-def open_tuned(
-    tuned: Tuned, path: PathLike, device: str, threads: int | None, tf32: bool, cuda_graph: bool = False
-) -> Program:
-    return Program(_TunedPlans(tuned), tuned_settings(tuned, path, device, threads, tf32, cuda_graph))
-
-
-def tuned_settings(
-    tuned: Tuned, path: PathLike, device: str, threads: int | None, tf32: bool = False, cuda_graph: bool = False
-) -> Settings:
-    """Refuses a device that the file is not tuned for."""
-    for_cpu = tuned.target.name == "cpu"
-    settings = settings_for("cpu" if for_cpu and device == "auto" else device, threads, tf32, cuda_graph)
-    if for_cpu and settings.device.kind != "cpu":
-        rebuild = tuned.rebuild.replace("--target cpu", "--target cuda")
-        raise GraphcError(
-            f"{path} is tuned for the CPU, not for {settings.device}", notes=[f"rebuild it with: {rebuild}"]
-        )
-    if tuned.target.block not in (0, cpu_block()):
-        here = f"uses blocks of {cpu_block()}" if cpu_block() else "has no blocked kernels"
-        message = f"{path} is tuned for a CPU that uses channel blocks of {tuned.target.block}, and this one {here}"
-        raise GraphcError(message, notes=[f"rebuild it with: {tuned.rebuild}"])
-    return settings

@@ -8,12 +8,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
-from graphc.errors import GraphcError
+from graphc.errors import GraphcError, require
 from graphc.files import PathLike, check_format, reading, replacing
 from graphc.frontend.weights import match_weights, read_safetensors
-from graphc.ir import Lazy, TensorType, require
+from graphc.ir import Lazy, TensorType
 from graphc.ir.keys import RESERVED
 
 FORMAT = 1
@@ -25,10 +23,6 @@ class Checkpoint:
     tensors: Mapping[str, Lazy]
     steps: int
     position: dict[str, Any] | None
-
-
-def _bytes(data: Lazy) -> memoryview:
-    return np.ascontiguousarray(data.load(), data.type.dtype.numpy).reshape(-1).view(np.uint8).data
 
 
 def write(
@@ -54,7 +48,7 @@ def write(
         file.write(header(total.hexdigest()))
         for key in entries:
             total.update(key.encode())
-            total.update(contents := _bytes(tensors[key]))
+            total.update(contents := tensors[key].load_bytes())
             file.write(contents)
         file.seek(0)
         file.write(header(total.hexdigest()))
@@ -77,7 +71,7 @@ def read(path: PathLike, types: Mapping[str, TensorType]) -> Checkpoint:
         total = hashlib.sha256()
         for key in sorted(tensors):
             total.update(key.encode())
-            total.update(_bytes(tensors[key]))
+            total.update(tensors[key].load_bytes())
         require(total.hexdigest() == record["sha256"], f"{path} is damaged: its checksum does not match")
         require(
             type(record["steps"]) is int and 0 <= record["steps"] < 2**63,

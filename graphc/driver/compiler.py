@@ -16,12 +16,12 @@ from graphc.errors import GraphcError
 from graphc.files import PathLike, check_output
 from graphc.frontend.model import Model, Sizes, Traces, needs_dims
 from graphc.ir import Graph, Lazy, TensorType
-from graphc.ir.keys import RESERVED
 from graphc.ir.types import dim_names
 from graphc.passes.pipelines import Pipeline
 from graphc.passes.rewrite import Log
 from graphc.plan import Plan, Report
 from graphc.plan.report import format_bytes, parse_bytes
+from graphc.runtime.host import collector_paused
 
 KEPT_PLANS = 64
 
@@ -65,8 +65,13 @@ class Compiler:
         graph = self.model._weighted(self.traces.at(sizes))
         return graph.bind(sizes) if self.trains else graph
 
+    @collector_paused()
     def _optimized(self, sizes: Sizes, pipeline: Pipeline) -> Graph:
         return self.optimize(pipeline, self.source_graph(sizes))
+
+    def _graph_at(self, sizes: Sizes, pipeline: Pipeline) -> Graph:
+        graph = self.graph if self._trace_key(sizes) == self.fixed_sizes else self._optimized(sizes, pipeline)
+        return graph.bind(sizes)
 
     def plan(self, sizes: Sizes | None = None) -> Plan:
         sizes = self.first_sizes | dict(sizes or {})
@@ -85,11 +90,12 @@ class Compiler:
         check_budget(plan, given, sizes)
         return plan
 
+    @collector_paused()
     def make_plan(self, sizes: Sizes, budget: int | None, pipeline: Pipeline | None = None) -> Plan:
         """A new plan: the fastest within the budget, or else the smallest."""
         pipeline, target = pipeline or Pipeline(self.options.disabled), self.options.target
-        graph = self.graph if self._trace_key(sizes) == self.fixed_sizes else self._optimized(sizes, pipeline)
-        return pipeline.plan(pipeline.lower(graph.bind(sizes), target), target.alignment, self.trains, budget)
+        graph = pipeline.lower(self._graph_at(sizes, pipeline), target)
+        return pipeline.plan(graph, target.alignment, self.trains, budget)
 
     def beside(self, traces: Traces, optimize: Callable[[Pipeline, Graph], Graph]) -> Compiler:
         """A compiler for inference that shares this one's variables."""
@@ -103,9 +109,7 @@ class Compiler:
 
     def weights(self) -> Mapping[str, Lazy]:
         """The first value of each of the model's variables."""
-        first = self.traces.first
-        declared = {key: first.weights[key] for key in first.variables if not key.startswith(RESERVED)}
-        return declared | self.model._weights
+        return self.model._first_values(self.traces)
 
     def write_portable(self, path: PathLike) -> None:
         """Standard ONNX, with the named dimensions that the model allows."""

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from graphc.arrays import as_array
-from graphc.errors import GraphcError, listing, unknown
-from graphc.ir import Array, Graph, Input, Sym, TensorType, f32, require
+from graphc.errors import GraphcError, listing, require, unknown
+from graphc.ir import Array, Graph, Input, Sym, TensorType, f32
 from graphc.ir.types import convert
 
 

@@ -11,12 +11,11 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from graphc.errors import GraphcError, unknown
+from graphc.errors import GraphcError, require, unknown
 from graphc.files import PathLike
-from graphc.frontend.library import bind_arguments
+from graphc.frontend.library.registry import bind_arguments
 from graphc.frontend.model import Model, Source
 from graphc.frontend.weights import Weights, read_weights
-from graphc.ir import require
 from graphc.ir.attributes import coerce
 from graphc.ir.types import dim_names
 

@@ -32,6 +32,9 @@ class Program:
     rank, ranks = 0, 1
 
     def __init__(self, plans: Plans, settings: Settings) -> None:
+        self._start(plans, settings)
+
+    def _start(self, plans: Plans, settings: Settings) -> None:
         self._plans = plans
         self._machine = Machine(settings)
         self._defaults: dict[str, Array] = {}

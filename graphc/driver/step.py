@@ -14,12 +14,13 @@ from graphc.driver.compiler import Compiler
 from graphc.driver.feeds import as_arrays, sizes_of
 from graphc.driver.program import Plans, Program
 from graphc.driver.train import LOSS, Train, evaluation
+from graphc.errors import require
 from graphc.files import PathLike, check_output
-from graphc.frontend.losses import LABEL, BuiltInLoss
+from graphc.frontend.library.losses import LABEL, BuiltInLoss
 from graphc.frontend.model import Model
-from graphc.ir import Array, Lazy, require, static
-from graphc.passes.apply_updates import RATE
-from graphc.passes.optimizers import checked_rate
+from graphc.ir import Array, Lazy, static
+from graphc.passes.train.apply_updates import RATE
+from graphc.passes.train.optimizers import checked_rate
 from graphc.runtime.sessions import Settings
 
 
@@ -30,11 +31,12 @@ class Step(Program):
         self.train = train
         self.steps = 0
         self._rate: Array | None = None
-        self._start(compiler, settings)
-
-    def _start(self, compiler: Compiler, settings: Settings) -> None:
         super().__init__(compiler, settings)
-        self._compiler = compiler
+
+    def _start(self, plans: Plans, settings: Settings) -> None:
+        assert isinstance(plans, Compiler)
+        super()._start(plans, settings)
+        self._compiler = plans
         self._evaluators: dict[bool, Compiler] = {}
 
     def run(self, feeds: Mapping[str, Any], sharded: bool = False) -> dict[str, Array]:

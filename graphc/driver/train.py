@@ -6,14 +6,15 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
 from graphc.driver.compiler import Compiler, Options
+from graphc.errors import require
 from graphc.frontend.builder import Builder
-from graphc.frontend.losses import BuiltInLoss, CrossEntropy, Loss, emit_loss
+from graphc.frontend.library.losses import BuiltInLoss, CrossEntropy, Loss, emit_loss
 from graphc.frontend.model import Model, Outputs, Traces
-from graphc.ir import Graph, f32, require
+from graphc.ir import Graph, f32
 from graphc.ir.attributes import coerce
 from graphc.ir.keys import check_patterns, matches
-from graphc.passes.optimizers import SGD, Optimizer
 from graphc.passes.pipelines import Pipeline
+from graphc.passes.train.optimizers import SGD, Optimizer
 
 LOSS = "loss"
 
@@ -57,7 +58,9 @@ class Train:
         return {LOSS: loss, **outputs}
 
 
-def training_traces(model: Model, train: Train) -> Traces:
+def traces_for(model: Model, train: Train | None) -> Traces:
+    if train is None:
+        return model._inference
     require(isinstance(train, Train), f"train must be a gc.Train, not {train!r:.60}")
     traces = model._traces(True, train.freeze, train._add_loss)
     keys = list(traces.first.variables)
@@ -74,7 +77,7 @@ def training_compiler(model: Model, train: Train, options: Options) -> Compiler:
         step = pipeline.apply(forward, "autodiff", loss=LOSS, inputs=train._inputs(forward))
         return pipeline.update(step, forward.outputs, train.optimizer, train.gradients)
 
-    return Compiler(model, training_traces(model, train), optimize, options)
+    return Compiler(model, traces_for(model, train), optimize, options)
 
 
 def evaluation(

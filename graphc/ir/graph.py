@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 
+import numpy as np
+
 from graphc.errors import GraphcError, Location
 from graphc.ir.op import Op
 from graphc.ir.structure import Assign, Constant, Depend, Input, Variable, Weight
@@ -83,6 +85,10 @@ class Lazy:
 
     type: TensorType
     load: Callable[[], Array]
+
+    def load_bytes(self) -> memoryview:
+        """In row-major order, as files and checksums take it."""
+        return np.ascontiguousarray(self.load(), self.type.dtype.numpy).reshape(-1).view(np.uint8).data
 
     @staticmethod
     def of(array: Array) -> Lazy:

@@ -203,8 +203,3 @@ def register(cls: OpClass) -> OpClass:
         raise TypeError(f"two ops are named {cls.name}")
     OPS[cls.name] = dataclass(frozen=True)(cls)
     return cls
-
-
-def require(condition: object, message: str) -> None:
-    if not condition:
-        raise GraphcError(message)

@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 from lark import Lark, Token, Tree, UnexpectedInput
 
-from graphc.errors import GraphcError, Location, unknown
+from graphc.errors import GraphcError, Location, require, unknown
 from graphc.ir.attributes import annotations_of, coerce
 from graphc.ir.graph import Graph, Lazy, Node, Origin, make_node
-from graphc.ir.op import OPS, Op, require
+from graphc.ir.op import OPS, Op
 from graphc.ir.structure import Constant, Input, Variable, Weight
 from graphc.ir.types import DType, TensorType, as_dim, f32, product, static
 from graphc.ir.verify import verify

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from graphc.ir.op import OPS, Examples, Gradients, Kernel, Op, Samples, Split, register, require
+from graphc.errors import require
+from graphc.ir.op import OPS, Examples, Gradients, Kernel, Op, Samples, Split, register
 from graphc.ir.types import Array, TensorType, static
 
 if TYPE_CHECKING:

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from graphc.errors import GraphcError
+from graphc.errors import GraphcError, require
 from graphc.ir.graph import Graph, Node, make_node
-from graphc.ir.op import require
 from graphc.ir.structure import Assign, Input, Variable, Weight
 from graphc.ir.types import dim_names
 

@@ -1,35 +1,5 @@
 """The ops. Importing this package fills the registry."""
 
-from graphc.ops import (
-    activations,
-    blocked,
-    blocked_channels,
-    blocked_gradients,
-    collectives,
-    convolution,
-    elementwise,
-    indexing,
-    matmul,
-    normalization,
-    pooling,
-    reductions,
-    shapes,
-    unfolding,
-)
+from graphc.discovery import import_all
 
-__all__ = [
-    "activations",
-    "blocked",
-    "blocked_channels",
-    "blocked_gradients",
-    "collectives",
-    "convolution",
-    "elementwise",
-    "indexing",
-    "matmul",
-    "normalization",
-    "pooling",
-    "reductions",
-    "shapes",
-    "unfolding",
-]
+import_all(__name__)

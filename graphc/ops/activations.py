@@ -8,7 +8,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from graphc.ir import Array, Examples, Gradients, Kernel, Op, Samples, Split, TensorType, Value, f32, register, require
+from graphc.errors import require
+from graphc.ir import Array, Examples, Gradients, Kernel, Op, Samples, Split, TensorType, Value, f32, register
 from graphc.ir.types import broadcast_shapes
 from graphc.ops.elementwise import FLOATS, Binary, Erf, Exp, Minimum, Steps, Unary, check_dtype
 

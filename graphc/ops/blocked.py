@@ -11,21 +11,8 @@ from typing import Any, ClassVar, Literal
 
 import numpy as np
 
-from graphc.ir import (
-    RESULT,
-    Array,
-    Examples,
-    Kernel,
-    Op,
-    Samples,
-    Shape,
-    Split,
-    TensorType,
-    f32,
-    register,
-    require,
-    static,
-)
+from graphc.errors import require
+from graphc.ir import RESULT, Array, Examples, Kernel, Op, Samples, Shape, Split, TensorType, f32, register, static
 from graphc.ops.activations import Clip, HardSigmoid, LeakyRelu, Relu, Sigmoid, Tanh
 from graphc.ops.convolution import Conv
 from graphc.ops.pooling import AvgPool, MaxPool, Pool

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from graphc.ir import RESULT, Array, Examples, Kernel, Samples, Split, TensorType, f32, register, require, static
+from graphc.errors import require
+from graphc.ir import RESULT, Array, Examples, Kernel, Samples, Split, TensorType, f32, register, static
 from graphc.ops.blocked import DOMAIN, Activated, Blocked, plain_type
 
 

@@ -8,7 +8,8 @@ import operator
 from collections.abc import Iterator
 from typing import Any
 
-from graphc.ir import Array, Examples, Samples, Split, TensorType, Value, f32, register, require, static
+from graphc.errors import require
+from graphc.ir import Array, Examples, Samples, Split, TensorType, Value, f32, register, static
 from graphc.ops.blocked import Blocked, BlockedConv, BlockedPool, plain_type, unblock
 from graphc.ops.convolution import ConvWeightGrad
 from graphc.ops.shapes import pad_axes, permute_rows

@@ -13,7 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from graphc.ir import Array, Examples, Gradients, Op, Samples, TensorType, Value, f32, register, require
+from graphc.errors import require
+from graphc.ir import Array, Examples, Gradients, Op, Samples, TensorType, Value, f32, register
 from graphc.ir.structure import Identity
 
 

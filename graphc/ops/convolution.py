@@ -9,20 +9,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from graphc.ir import (
-    Array,
-    Examples,
-    Gradients,
-    Kernel,
-    Samples,
-    Split,
-    TensorType,
-    Value,
-    f32,
-    register,
-    require,
-    static,
-)
+from graphc.errors import require
+from graphc.ir import Array, Examples, Gradients, Kernel, Samples, Split, TensorType, Value, f32, register, static
 from graphc.ops.shapes import pad_axes
 from graphc.ops.windows import Ints, Windowed
 

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from graphc.errors import GraphcError
+from graphc.errors import GraphcError, require
 from graphc.ir import (
     Array,
     DType,
@@ -24,7 +24,6 @@ from graphc.ir import (
     i32,
     i64,
     register,
-    require,
 )
 from graphc.ir.structure import Identity
 from graphc.ir.types import broadcast_shapes

@@ -8,21 +8,8 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from graphc.ir import (
-    Array,
-    Examples,
-    Gradients,
-    Kernel,
-    Op,
-    Samples,
-    Split,
-    TensorType,
-    Value,
-    i32,
-    i64,
-    register,
-    require,
-)
+from graphc.errors import require
+from graphc.ir import Array, Examples, Gradients, Kernel, Op, Samples, Split, TensorType, Value, i32, i64, register
 from graphc.ops.elementwise import FLOATS, check_dtype
 
 

@@ -5,20 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from graphc.ir import (
-    Array,
-    Examples,
-    Gradients,
-    Kernel,
-    Op,
-    Samples,
-    Split,
-    TensorType,
-    Value,
-    product,
-    register,
-    require,
-)
+from graphc.errors import require
+from graphc.ir import Array, Examples, Gradients, Kernel, Op, Samples, Split, TensorType, Value, product, register
 from graphc.ir.op import broadcast_axes
 from graphc.ir.types import broadcast_shapes
 from graphc.ops.elementwise import FLOATS, check_dtype

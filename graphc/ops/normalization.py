@@ -7,21 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from graphc.ir import (
-    Array,
-    Examples,
-    Gradients,
-    Kernel,
-    Op,
-    Samples,
-    Split,
-    TensorType,
-    Value,
-    f32,
-    product,
-    register,
-    require,
-)
+from graphc.errors import require
+from graphc.ir import Array, Examples, Gradients, Kernel, Op, Samples, Split, TensorType, Value, f32, product, register
 from graphc.ops.activations import Relu
 from graphc.ops.elementwise import FLOATS, Sqrt, check_dtype
 

@@ -11,20 +11,8 @@ from typing import Any
 import numpy as np
 
 from graphc import limits
-from graphc.ir import (
-    Array,
-    Examples,
-    Gradients,
-    Kernel,
-    Samples,
-    Split,
-    TensorType,
-    Value,
-    i64,
-    register,
-    require,
-    static,
-)
+from graphc.errors import require
+from graphc.ir import Array, Examples, Gradients, Kernel, Samples, Split, TensorType, Value, i64, register, static
 from graphc.ops.convolution import Conv, ConvTranspose
 from graphc.ops.indexing import scatter_rows
 from graphc.ops.shapes import pad_axes

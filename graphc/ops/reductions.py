@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from graphc.errors import require
 from graphc.ir import (
     Array,
     DType,
@@ -23,7 +24,6 @@ from graphc.ir import (
     i64,
     product,
     register,
-    require,
 )
 from graphc.ops.elementwise import FLOATS, NUMBERS, check_dtype
 

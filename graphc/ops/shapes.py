@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from graphc.errors import require
 from graphc.ir import (
     Array,
     Dim,
@@ -26,7 +27,6 @@ from graphc.ir import (
     i64,
     product,
     register,
-    require,
     static,
 )
 from graphc.ir.op import broadcast_axes

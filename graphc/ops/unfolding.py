@@ -9,21 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from graphc.ir import (
-    Array,
-    Copy,
-    Examples,
-    Op,
-    Samples,
-    Shape,
-    Split,
-    TensorType,
-    Value,
-    f32,
-    register,
-    require,
-    static,
-)
+from graphc.errors import require
+from graphc.ir import Array, Copy, Examples, Op, Samples, Shape, Split, TensorType, Value, f32, register, static
 from graphc.ops.blocked import FromBlocked, FromChannelsLast
 from graphc.ops.indexing import Gather
 from graphc.ops.shapes import Concat

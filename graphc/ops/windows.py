@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from graphc.ir import Array, Op, TensorType, require, static
+from graphc.errors import require
+from graphc.ir import Array, Op, TensorType, static
 from graphc.ops.elementwise import FLOATS, check_dtype
 
 Ints = tuple[int, ...]

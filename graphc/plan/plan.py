@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from graphc.ir import Assign, Graph, Input, Leaf, Node, require
+from graphc.errors import require
+from graphc.ir import Assign, Graph, Input, Leaf, Node
 from graphc.ir.printer import format_graph
 
 

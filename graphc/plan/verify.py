@@ -8,8 +8,8 @@ from __future__ import annotations
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
 
-from graphc.errors import GraphcError
-from graphc.ir import Input, Node, Variable, require
+from graphc.errors import GraphcError, require
+from graphc.ir import Input, Node, Variable
 from graphc.ir.verify import verify
 from graphc.plan.plan import Plan
 

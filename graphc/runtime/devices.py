@@ -14,10 +14,11 @@ from functools import cache
 import numpy as np
 import onnxruntime as ort
 
-from graphc.errors import GraphcError
+from graphc.errors import GraphcError, require
 from graphc.ir import Samples, TensorType
+from graphc.ir.attributes import coerce
 from graphc.ops.blocked import DOMAIN, BlockedConv
-from graphc.runtime.sessions import Device, run_one_node
+from graphc.runtime.sessions import Device, Settings, run_one_node
 from graphc.runtime.world import World
 
 
@@ -83,3 +84,8 @@ def cpu_block() -> int:
     except Exception:
         return 0
     return block if np.allclose(result.ravel(), op.evaluate(*operands).ravel(), atol=1e-4) else 0
+
+
+def settings_for(device: str, threads: int | None, tf32: bool = False, cuda_graph: bool = False) -> Settings:
+    require(threads is None or 1 <= coerce(threads, int, "threads") <= 4096, f"cannot run on {threads} threads")
+    return Settings(choose_device(device), threads, tf32, cuda_graph)

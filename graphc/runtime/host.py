@@ -1,9 +1,10 @@
-"""How much memory this process can still take, and giving back what it no longer uses."""
+"""This process's memory: how much it can still take, and how it gives back what it no longer uses."""
 
 from __future__ import annotations
 
 import contextlib
 import ctypes
+import gc
 import re
 import sys
 from collections.abc import Iterator
@@ -55,3 +56,15 @@ def release_free_memory() -> None:
     if sys.platform == "linux":
         with contextlib.suppress(AttributeError, OSError):
             ctypes.CDLL(None).malloc_trim(0)
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """Graphs have no cycles, yet Python's collector would walk all their nodes again and again as more are made."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()

@@ -14,7 +14,7 @@ from graphc.errors import GraphcError
 from graphc.ir import Array, Node, Weight
 from graphc.ops.collectives import Collective
 from graphc.plan import Plan
-from graphc.runtime.host import release_free_memory
+from graphc.runtime.host import collector_paused, release_free_memory
 from graphc.runtime.memory import Block, Slot, upload
 from graphc.runtime.messages import Messages
 from graphc.runtime.sessions import Settings, open_segment
@@ -105,6 +105,7 @@ class Machine:
             loaded.captured = True
         return self._run(loaded, feeds)
 
+    @collector_paused()
     def _open(self, plan: Plan) -> _Loaded:
         graph, device = plan.graph, self.settings.device
         segments = cut(plan, for_cpu=device.kind == "cpu")

@@ -10,7 +10,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from graphc.ir import Array, Node, require
+from graphc.errors import require
+from graphc.ir import Array, Node
 from graphc.plan import Plan
 from graphc.runtime.machine import Machine
 from graphc.runtime.sessions import Settings

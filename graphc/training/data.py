@@ -12,9 +12,9 @@ import numpy as np
 from graphc.arrays import adapt, read_array
 from graphc.driver.feeds import as_arrays, check_values
 from graphc.driver.step import Step
-from graphc.errors import GraphcError, unknown
-from graphc.frontend.losses import LABEL
-from graphc.ir import Array, Input, Sym, f32, require
+from graphc.errors import GraphcError, require, unknown
+from graphc.frontend.library.losses import LABEL
+from graphc.ir import Array, Input, Sym, f32
 from graphc.ir.attributes import coerce
 from graphc.training import DEFAULT_BATCH
 

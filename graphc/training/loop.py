@@ -20,9 +20,8 @@ from rich.progress import Progress
 
 from graphc.driver.step import Step
 from graphc.driver.train import LOSS
-from graphc.errors import GraphcError
+from graphc.errors import GraphcError, require
 from graphc.files import PathLike, check_output, reading, replacing
-from graphc.ir import require
 from graphc.ir.attributes import annotations_of, coerce
 from graphc.training.data import Arrays, Batches, Data, batches_of
 from graphc.training.metrics import MetricsFile, Record, Tally, describe, progress_bar

@@ -18,7 +18,7 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 from graphc.driver.step import Step
 from graphc.driver.train import LOSS
 from graphc.files import PathLike, reading, replacing
-from graphc.frontend.losses import LABEL, BuiltInLoss, CrossEntropy
+from graphc.frontend.library.losses import LABEL, BuiltInLoss, CrossEntropy
 from graphc.ir import Array
 
 Record = dict[str, Any]

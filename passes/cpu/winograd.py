@@ -30,6 +30,7 @@ POINTS = {
     5: (0, 0.625, -0.625, 1.5, -1.5),
     6: (0.25, -0.375, 0.75, -1, 1.5, -2),
 }
+LONGEST_STRIDE = 8  # the transforms grow with its square
 
 
 class Scheme(NamedTuple):
@@ -89,7 +90,8 @@ def scheme(axis: Axis, tile: int, transposed: bool) -> Scheme:
 
 
 def is_possible(p: Problem) -> bool:
-    return p.op.groups == 1 and p.op.dilations == (1, 1) and p.taps > 1 and min(map(largest_tile, p.axes)) >= 2
+    plain = p.op.groups == 1 and p.op.dilations == (1, 1) and max(p.op.strides) <= LONGEST_STRIDE
+    return plain and p.taps > 1 and min(map(largest_tile, p.axes)) >= 2
 
 
 def _schemes(p: Problem) -> tuple[Scheme, Scheme]:

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from graphc.ir import Assign, Graph, Leaf, Node, TensorType, Variable, f32
+from graphc.passes.memory.rematerialize import nanoseconds
 from graphc.passes.parallel.layouts import Layout, moves
 from graphc.passes.parallel.strategies import Strategies, Strategy, read_operands
-from graphc.passes.rematerialize import nanoseconds
 
 UPDATE = 1e-10  # seconds for the optimizer to move a byte of a parameter
 

@@ -48,7 +48,7 @@ def test_an_installed_copy_works_outside_the_checkout(way, folder):
     shutil.copy(EXAMPLES / "mlp.dsl", folder)
     np.savez("data.npz", image=normal(8, 784), label=np.arange(8))
     env = os.environ | {"PYTHONPATH": str(folder / "site")}
-    where = run(sys.executable, "-c", "import graphc.passes.cse as m; print(m.__file__)", env=env)
+    where = run(sys.executable, "-c", "import graphc.passes.optimize.cse as m; print(m.__file__)", env=env)
     assert where.startswith(str(folder / "site"))
     for words in (
         "train mlp.dsl -i image=data.npz -i label=data.npz --checkpoint w.safetensors",

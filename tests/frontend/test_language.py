@@ -2,7 +2,6 @@ import numpy as np
 import pytest
 
 import graphc as gc
-from graphc.ir.printer import format_graph
 from tests.helpers import EXAMPLES, assert_close, assert_same, f32, load_text, normal, run_stock
 
 X = normal(3, 4)
@@ -118,21 +117,6 @@ def test_numbering_that_differs_between_modes_is_refused(folder):
     model = load_text(folder, body("if training { x = linear(x, 4) }\nreturn linear(x, 4)"))
     with pytest.raises(gc.GraphcError, match="'linear_0' is this layer in training, and another in inference"):
         gc.compile(model, train=gc.Train())
-
-
-@pytest.mark.parametrize(
-    "save",
-    [
-        lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
-        lambda text: text.encode("utf-16"),
-        lambda text: text.replace("  ", "\t").rstrip().encode(),
-        lambda text: ("# 模型\n" + text.replace("  ", " \u00a0").replace("\n", "  \n")).encode(),
-    ],
-)
-def test_files_as_people_save_them(folder, save):
-    (folder / "my net.dsl").write_bytes(save((EXAMPLES / "resnet50.dsl").read_text()))
-    clean, saved = (gc.load(path)._inference.first for path in (EXAMPLES / "resnet50.dsl", "my net.dsl"))
-    assert format_graph(saved) == format_graph(clean)
 
 
 def test_a_long_pipeline_does_not_nest(folder):

@@ -12,9 +12,9 @@ from graphc.ir.interpreter import interpret
 from graphc.ir.parser import parse_graph
 from graphc.ir.printer import format_graph
 from graphc.ops.blocked import Blocked
-from graphc.passes.autodiff import autodiff
-from graphc.passes.expand import expand
+from graphc.passes.lower.expand import expand
 from graphc.passes.rewrite import Log
+from graphc.passes.train.autodiff import autodiff
 from graphc.runtime.devices import cpu_block
 from tests.helpers import assert_close, graph_of, plan_of, run_plan
 

@@ -17,12 +17,12 @@ from graphc.ir import Emitter, Input, f32
 from graphc.ir.interpreter import interpret
 from graphc.ops.convolution import Conv, Convolution, ConvTranspose, ConvWeightGrad
 from graphc.ops.pooling import MaxPool, MaxPoolGrad
-from graphc.passes import pipelines
 from graphc.passes.cpu.costs import blocked_costs
 from graphc.passes.cpu.geometry import Problem
+from graphc.passes.cpu.tile_batch import tile_batch
 from graphc.passes.pipelines import Pipeline
+from graphc.passes.registry import PASSES
 from graphc.passes.rewrite import rewrite
-from graphc.passes.tile_batch import tile_batch
 from graphc.runtime.devices import cpu_block
 from tests.helpers import assert_close, graph_feeds, normal, run_plan
 
@@ -40,7 +40,8 @@ def graph_of(build, **shapes):
 
 
 def tiles_of(size):
-    return mock.patch.dict(pipelines.GRAPH_PASSES, {"tile-batch": lambda graph, log: tile_batch(graph, log, size)})
+    smaller = PASSES["tile-batch"]._replace(function=lambda graph, log: tile_batch(graph, log, size))
+    return mock.patch.dict(PASSES, {"tile-batch": smaller})
 
 
 def check(graph, block, feeds=None, tolerance=1e-5, tile_bytes=1 << 30):

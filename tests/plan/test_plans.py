@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 
 import graphc as gc
 from graphc.driver.api import compiler_for
-from graphc.passes.pipelines import GRAPH_PASSES, Pipeline
+from graphc.passes.pipelines import Pipeline
+from graphc.passes.registry import PASSES
 from graphc.plan import Buffer, Place, Plan, packer
 from graphc.plan.packer import Item, lower_bound, pack
 from graphc.plan.report import parse_bytes
@@ -91,7 +92,8 @@ def test_a_plan_survives_json(plan):
 
 
 def test_the_pass_at_fault_is_named(plan, monkeypatch):
-    monkeypatch.setitem(GRAPH_PASSES, "dce", lambda graph, log: dataclasses.replace(graph, nodes=graph.nodes[::-1]))
+    broken = PASSES["dce"]._replace(function=lambda graph, log: dataclasses.replace(graph, nodes=graph.nodes[::-1]))
+    monkeypatch.setitem(PASSES, "dce", broken)
     with pytest.raises(AssertionError, match="pass dce left"):
         Pipeline().apply(plan.graph, "dce")
 

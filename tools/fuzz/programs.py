@@ -1,6 +1,8 @@
 """Random valid programs, through every target in inference and in training, against the float64 interpreter."""
 
+from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import onnxruntime as ort
@@ -10,10 +12,20 @@ from graphc.driver.api import compiler_for
 from graphc.driver.verification import random_feeds
 from graphc.ir import static
 from graphc.ir.interpreter import interpret
+from graphc.passes.cpu.tile_batch import TILE_BYTES
+from graphc.passes.memory import rematerialize
+from graphc.passes.memory.rematerialize import SMALL
 from graphc.passes.pipelines import OPTIONAL
+from graphc.passes.registry import PASSES
+from graphc.runtime.machine import Machine
+from graphc.runtime.sessions import Settings
 
 TOLERANCE = 1e-4  # of a tensor's largest value, or of 0.01 for one that has cancelled
-NOISE = 1e-5  # about what Winograd's rounding may add to a value
+# About what rounding adds to each op's result. A convolution may be Winograd's.
+ROUNDED = dict.fromkeys(
+    "input add sub mul div gemm matmul reduce_sum reduce_mean exp softmax tanh sigmoid".split(), 3e-7
+)
+ROUNDED |= dict.fromkeys(["conv", "conv_transpose", "conv_weight_grad"], 1e-5)
 MOST_ELEMENTS = 60_000
 UNARY = (
     "relu relu relu relu6 tanh sigmoid gelu silu elu leaky_relu hard_swish hard_sigmoid softplus abs sin erf".split()
@@ -136,8 +148,8 @@ def _shaken(graph, feeds, seed):
         else:
             value = op.evaluate(*(values[x] for x in node.inputs))
         value = np.asarray(value, float if node.type.dtype is gc.f32 else None)
-        if op.products(node.type, *node.input_types) or op.name in ("input", "reduce_mean", "reduce_sum"):
-            value = value * (1 + NOISE * noise.uniform(-1, 1, value.shape)) if value.dtype == float else value
+        if value.dtype == float and op.name in ROUNDED:
+            value = value * (1 + ROUNDED[op.name] * noise.uniform(-1, 1, value.shape))
         values[node] = value
     results = {**graph.outputs, **{f"{key}.next": node for key, node in graph.updates.items()}}
     return {name: values[node] for name, node in results.items()}
@@ -151,10 +163,20 @@ def _on_stock_runtime(model, train, feeds):
     return dict(zip([value.name for value in session.get_outputs()], session.run(None, feeds), strict=True))
 
 
-def _planned(model, train, feeds, target):
-    program = gc.compile(model, "cpu", 1, train=train, target=target)
-    program._machine.arena.owner[:] = 255  # NaN, so that a read of anything unwritten shows
-    return program.run(feeds) | {f"{key}.next": slot.read() for key, slot in program._machine.variables.items()}
+def _planned(rng, model, train, feeds, target):
+    """These tensors are small, so tiles and recomputation get small thresholds in some cases."""
+    tiling = PASSES["tile-batch"]
+    tiles = tiling._replace(function=partial(tiling.function, tile_bytes=rng.choice([1 << 13, 1 << 15, TILE_BYTES])))
+    with (
+        mock.patch.dict(PASSES, {"tile-batch": tiles}),
+        mock.patch.object(rematerialize, "SMALL", rng.choice([256, SMALL])),
+    ):
+        plan = compiler_for(model, target, train=train).make_plan(model.dims, rng.choice([None, None, None, 0]))
+    machine = Machine(Settings(threads=1))
+    machine.load(plan)
+    machine.arena.owner[:] = 255  # NaN, so that a read of anything unwritten shows
+    defaults = {name: plan.graph.weights[name].load() for name in plan.graph.inputs.keys() - feeds.keys()}
+    return machine.run(plan, feeds | defaults) | {f"{key}.next": slot.read() for key, slot in machine.variables.items()}
 
 
 def _loss(b, outputs):
@@ -183,7 +205,7 @@ def fuzz_programs():
                 run = (
                     _on_stock_runtime(model, train, feeds)
                     if target == "portable"
-                    else _planned(model, train, feeds, target)
+                    else _planned(rng, model, train, feeds, target)
                 )
                 for name, error in _errors(run, expected).items():
                     if error > TOLERANCE:

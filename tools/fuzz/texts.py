@@ -10,7 +10,8 @@ from graphc.files import read_text
 from graphc.frontend.language.values import BUILTINS
 from graphc.ir.parser import parse_graph
 from graphc.ir.printer import format_graph
-from graphc.passes.pipelines import GRAPH_PASSES, PLAN_PASSES, Pipeline
+from graphc.passes.pipelines import Pipeline
+from graphc.passes.registry import PASSES
 from tools.fuzz.exercise import ROOT, exercise
 from tools.fuzz.mutations import integer, mutate_bytes, mutate_text
 from tools.fuzz.programs import random_program
@@ -103,7 +104,7 @@ def fuzz_ir():
         text = format_graph(graph, origins=True)
         assert format_graph(parse_graph(text), origins=True) == text
         if sum(node.type.nbytes for node in graph.nodes if node.type.is_static) < 1 << 26:
-            names = rng.sample([*GRAPH_PASSES, *PLAN_PASSES], 3)
+            names = rng.sample(list(PASSES), 3)
             Path("passes.txt").write_text(",".join(names))
             list(Pipeline().by_name(graph, names))
 

@@ -3,7 +3,7 @@ model m[N](x: f32[N, 4]) -> y {
   return f(x)
 }
 # ---- expected
-error: calls are nested more than 48 deep
+error: too many calls inside one another: the limit is 48
   --> net.dsl:1:19
    |
  1 | def f(x) { return f(x) }

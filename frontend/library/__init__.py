@@ -1,0 +1,1 @@
+"""The layers and functions that the language and `gc.nn` share."""

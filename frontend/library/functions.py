@@ -1,0 +1,266 @@
+"""Library functions without weights."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import numpy as np
+
+from graphc import limits
+from graphc.errors import require
+from graphc.frontend.library.registry import current_emitter, function
+from graphc.ir import Dim, DType, Value, boolean, f32, i64, product, static
+from graphc.ir.types import normalize_axes, normalize_axis
+from graphc.ops.activations import Clip, HardSigmoid, LogSoftmax, Sigmoid, Softmax
+from graphc.ops.elementwise import Sqrt, Where
+from graphc.ops.indexing import Gather, GatherElements
+from graphc.ops.normalization import moments
+from graphc.ops.pooling import AvgPool
+from graphc.ops.reductions import ArgMax
+from graphc.ops.shapes import Concat, Iota, pad_axes
+
+Axes = int | Sequence[int] | None
+
+
+@function()
+def tensor(data: Any, dtype: DType | None = None) -> Value:
+    """A constant from a number, nested lists or an array."""
+    return current_emitter().lift(data, dtype)
+
+
+@function()
+def full(shape: Sequence[Dim], value: bool | int | float, dtype: DType = f32) -> Value:
+    return current_emitter().constant(value, dtype).broadcast_to(shape)
+
+
+@function()
+def arange(count: Dim) -> Value:
+    """The i64 numbers from 0 up to `count`."""
+    return current_emitter().emit(Iota(count))
+
+
+@function()
+def where(condition: Value, a: Any, b: Any) -> Value:
+    tensors = [x.dtype for x in (a, b) if isinstance(x, Value)]
+    dtype = tensors[0] if tensors else boolean if isinstance(a, bool) and isinstance(b, bool) else f32
+    return Where()(condition, condition.emitter.lift(a, dtype), condition.emitter.lift(b, dtype))
+
+
+@function()
+def matmul(a: Value, b: Any) -> Value:
+    return a @ a.emitter.lift(b, a.dtype)
+
+
+@function()
+def square(x: Value) -> Value:
+    return x * x
+
+
+@function()
+def rsqrt(x: Value) -> Value:
+    return 1 / Sqrt()(x)
+
+
+@function()
+def relu6(x: Value) -> Value:
+    return Clip(0.0, 6.0)(x)
+
+
+@function()
+def silu(x: Value) -> Value:
+    return x * Sigmoid()(x)
+
+
+@function()
+def hard_swish(x: Value) -> Value:
+    return x * HardSigmoid()(x)
+
+
+@function()
+def softmax(x: Value, axis: int = -1) -> Value:
+    return Softmax(normalize_axis(axis, x.rank))(x)
+
+
+@function()
+def log_softmax(x: Value, axis: int = -1) -> Value:
+    return LogSoftmax(normalize_axis(axis, x.rank))(x)
+
+
+@function("sum")
+def reduce_sum(x: Value, axes: Axes = None, keepdims: bool = False) -> Value:
+    return x.sum(axes, keepdims)
+
+
+@function()
+def mean(x: Value, axes: Axes = None, keepdims: bool = False) -> Value:
+    return x.mean(axes, keepdims)
+
+
+@function()
+def variance(x: Value, axes: Axes = None, keepdims: bool = False, unbiased: bool = False) -> Value:
+    chosen = normalize_axes(axes, x.rank)
+    result = moments(x, chosen)[2]
+    result = result * bessel(x, chosen) if unbiased else result
+    return result if keepdims else squeeze(result, chosen)
+
+
+def bessel(x: Value, axes: Sequence[int]) -> Value:
+    """n / (n - 1) over these axes; 1 for a single element, whose variance is then 0 and not NaN."""
+    count = x.emitter.lift(product(x.shape[axis] for axis in axes), f32)
+    return count / Clip(min=1.0)(count - 1)
+
+
+def _extreme(name: str, x: Value, axes: Axes, keepdims: bool) -> Value:
+    if x.dtype is boolean:
+        return x.astype(f32).reduce(name, axes, keepdims) > 0
+    return x.reduce(name, axes, keepdims)
+
+
+@function("max")
+def reduce_max(x: Value, axes: Axes = None, keepdims: bool = False) -> Value:
+    return _extreme("reduce_max", x, axes, keepdims)
+
+
+@function("min")
+def reduce_min(x: Value, axes: Axes = None, keepdims: bool = False) -> Value:
+    return _extreme("reduce_min", x, axes, keepdims)
+
+
+@function()
+def argmax(x: Value, axis: int = -1, keepdims: bool = False) -> Value:
+    result = ArgMax(normalize_axis(axis, x.rank))(x)
+    return result if keepdims else squeeze(result, axis)
+
+
+@function()
+def global_avg_pool(x: Value, keepdims: bool = False) -> Value:
+    return x.mean(range(2, x.rank), keepdims)
+
+
+@function()
+def global_max_pool(x: Value, keepdims: bool = False) -> Value:
+    return reduce_max(x, range(2, x.rank), keepdims)
+
+
+@function()
+def reshape(x: Value, shape: Sequence[Dim]) -> Value:
+    return x.reshape(shape)
+
+
+@function()
+def flatten(x: Value, start: int = 1) -> Value:
+    """Join the axes from `start` on."""
+    start = start if start == x.rank else normalize_axis(start, x.rank)
+    return x.reshape(*x.shape[:start], product(x.shape[start:]))
+
+
+@function()
+def squeeze(x: Value, axes: Axes = None) -> Value:
+    chosen = [a for a, dim in enumerate(static(x.shape, "squeeze")) if dim == 1] if axes is None else axes
+    chosen = normalize_axes(chosen, x.rank)
+    require(all(x.shape[axis] == 1 for axis in chosen), f"cannot squeeze axes {list(chosen)} of {x.type}")
+    return x.reshape([dim for axis, dim in enumerate(x.shape) if axis not in chosen])
+
+
+@function()
+def unsqueeze(x: Value, axes: int | Sequence[int]) -> Value:
+    shape = list(x.shape)
+    for axis in normalize_axes(axes, x.rank + (1 if isinstance(axes, int) else len(axes))):
+        shape.insert(axis, 1)
+    return x.reshape(shape)
+
+
+@function()
+def transpose(x: Value, perm: Sequence[int] = ()) -> Value:
+    """Reorder the axes; by default, reverse them."""
+    return x.transpose(perm)
+
+
+@function()
+def broadcast(x: Value, shape: Sequence[Dim]) -> Value:
+    return x.broadcast_to(shape)
+
+
+@function()
+def tile(x: Value, repeats: Sequence[Dim]) -> Value:
+    require(len(repeats) == x.rank, f"tile takes one count for each axis of {x.type}")
+    for axis, count in enumerate(repeats):
+        outer, inner = product(x.shape[:axis]), product(x.shape[axis:])
+        shape = x.type.with_dim(axis, x.shape[axis] * count).shape
+        x = x if count == 1 else x.reshape(outer, 1, inner).broadcast_to([outer, count, inner]).reshape(shape)
+    return x
+
+
+@function()
+def concat(xs: Sequence[Value], axis: int = 0) -> Value:
+    require(xs, "there is nothing to concatenate")
+    return Concat(normalize_axis(axis, xs[0].rank))(*xs)
+
+
+@function()
+def split(x: Value, parts: int | Sequence[int], axis: int = 0) -> tuple[Value, ...]:
+    """Pieces of the given sizes, or that many equal pieces."""
+    axis = normalize_axis(axis, x.rank)
+    (size,) = static([x.shape[axis]], "split")
+    limits.check(min(parts, size) if isinstance(parts, int) else len(parts), limits.NODES, "pieces")
+    sizes = [size // max(parts, 1)] * min(parts, size) if isinstance(parts, int) else parts
+    require(sum(sizes) == size and min(sizes, default=0) >= 0, f"cannot split axis {axis} of {x.type} into {parts}")
+    ends = np.cumsum([0, *sizes]).tolist()
+    return tuple(x.slice(axis, ends[i], ends[i + 1]) for i in range(len(sizes)))
+
+
+@function()
+def pad(
+    x: Value,
+    before: Sequence[int],
+    after: Sequence[int],
+    mode: Literal["constant", "reflect", "edge", "wrap"] = "constant",
+    value: float = 0.0,
+) -> Value:
+    """Pad the last `len(before)` axes; a negative count cuts elements off."""
+    require(len(before) == len(after) <= x.rank, f"cannot pad {x.type} by {list(before)} and {list(after)}")
+    counts = dict(enumerate(zip(before, after, strict=True), x.rank - len(before)))
+    if mode == "constant":
+        return pad_axes(x, counts, value)
+    x = pad_axes(x, {axis: (min(first, 0), min(last, 0)) for axis, (first, last) in counts.items()})
+    for axis, pair in counts.items():
+        if max(pair) > 0:
+            (size,) = static([x.shape[axis]], "pad")
+            require(size, f"cannot repeat the elements of the empty {x.type}")
+            limits.check_table(size + max(pair[0], 0) + max(pair[1], 0))
+            x = gather(x, np.pad(np.arange(size), np.maximum(pair, 0), mode), axis)
+    return x
+
+
+@function()
+def gather(x: Value, indices: Any, axis: int = 0) -> Value:
+    """NumPy's `take`."""
+    axis = normalize_axis(axis, x.rank)
+    if not isinstance(indices, Value) and isinstance(size := x.shape[axis], int):
+        fixed = np.asarray(indices)
+        require(fixed.dtype.kind != "i" or np.all((-size <= fixed) & (fixed < size)), f"an index lies outside {x.type}")
+    return Gather(axis)(x, x.emitter.lift(indices, i64))
+
+
+@function()
+def gather_elements(x: Value, indices: Value, axis: int = 0) -> Value:
+    """PyTorch's `gather`: the other axes of `indices` may be shorter than those of `x`."""
+    axis = normalize_axis(axis, x.rank)
+    for other in range(min(x.rank, indices.rank)):
+        if other != axis and x.shape[other] != indices.shape[other]:
+            x = x.slice(other, 0, int(indices.shape[other]))
+    return GatherElements(axis)(x, indices)
+
+
+@function()
+def lrn(x: Value, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0) -> Value:
+    """Local response normalization across channels, as ONNX defines it."""
+    require(x.rank >= 3 and size >= 1, f"cannot normalize {x.type} over {size} channels")
+    squares = (x * x).reshape(x.shape[0], 1, x.shape[1], product(x.shape[2:]))
+    local = AvgPool((1, 1), ((size - 1) // 2, 0, size // 2, 0), (1, 1), (size, 1))(squares).reshape(x.shape)
+    base = local * alpha + k
+    if beta == 0.75:  # the usual case, and two roots are far quicker than a power
+        root = Sqrt()(base)
+        return x / (root * Sqrt()(root))
+    return x / base**beta

@@ -1,0 +1,261 @@
+"""Layers with weights. Their keys, layouts and default initializers are PyTorch's."""
+
+from __future__ import annotations
+
+import math
+from typing import Literal
+
+from graphc.errors import require
+from graphc.frontend import init
+from graphc.frontend.builder import Builder, builder_of
+from graphc.frontend.init import Init
+from graphc.frontend.library.functions import bessel
+from graphc.frontend.library.registry import function
+from graphc.frontend.library.windows import Padding, PerAxis, explicit_padding, per_axis, split_padding, window
+from graphc.ir import Value, f32, product, static
+from graphc.ops.activations import PRelu
+from graphc.ops.convolution import Conv, ConvTranspose
+from graphc.ops.elementwise import Sqrt
+from graphc.ops.indexing import Gather
+from graphc.ops.matmul import Gemm
+from graphc.ops.normalization import BatchNorm, BatchNormTraining, LayerNorm, batch_axes, moments, statistics
+from graphc.ops.windows import Ints, spans
+
+
+def _channels(x: Value, layer: str) -> int:
+    require(x.rank >= 2, f"{layer} takes [N, C, ...], not {x.type}")
+    return static([x.shape[1]], layer)[0]
+
+
+def _weight(b: Builder, shape: Ints, shared: Value | None, initializer: Init) -> Value:
+    if shared is None:
+        return b.param("weight", f32[shape], initializer)
+    require(shared.type == f32[shape], f"this layer needs a weight of {f32[shape]}, not {shared.type}")
+    return shared
+
+
+def _weight_and_bias(
+    b: Builder,
+    shape: Ints,
+    outputs: int,
+    weight: Value | None,
+    bias: bool | Value,
+    weight_init: Init | None,
+    bias_init: Init | None,
+) -> list[Value]:
+    require(outputs >= 1, f"a layer needs at least one output channel, not {outputs}")
+    bound = 1 / math.sqrt(max(1, math.prod(shape[1:])))
+    default = init.uniform(-bound, bound)
+    w = _weight(b, shape, weight, default if weight_init is None else weight_init)
+    if isinstance(bias, Value):
+        return [w, bias]
+    return [w, b.param("bias", f32[outputs], default if bias_init is None else bias_init)] if bias else [w]
+
+
+def _scale_and_shift(b: Builder, shape: Ints, affine: bool, weight_init: Init, bias_init: Init) -> tuple[Value, Value]:
+    if affine:
+        return b.param("weight", f32[shape], weight_init), b.param("bias", f32[shape], bias_init)
+    return b.full(f32[shape], 1), b.full(f32[shape], 0)
+
+
+@function()
+def linear(
+    x: Value,
+    features: int,
+    bias: bool | Value = True,
+    weight: Value | None = None,
+    weight_init: Init | None = None,
+    bias_init: Init | None = None,
+    name: str | None = None,
+) -> Value:
+    """A linear map of the last axis. Pass a tensor as `weight` or `bias` to share it."""
+    require(x.rank >= 1, f"linear takes a tensor with at least one axis, not {x.type}")
+    b, (width,) = builder_of(x), static(x.shape[-1:], "linear")
+    with b.layer(name, "linear"):
+        parameters = _weight_and_bias(b, (features, width), features, weight, bias, weight_init, bias_init)
+        y = Gemm(trans_b=True)(x.reshape(product(x.shape[:-1]), width), *parameters)
+        return y.reshape(*x.shape[:-1], features)
+
+
+def _grouped_channels(x: Value, kind: str, rank: int, channels: int, groups: int) -> int:
+    require(x.rank == rank + 2, f"{kind} takes [N, C] and {rank} more {'axis' if rank == 1 else 'axes'}, not {x.type}")
+    inputs = _channels(x, kind)
+    divides = groups >= 1 and inputs % groups == channels % groups == 0
+    require(divides, f"cannot split {inputs} input and {channels} output channels into {groups} groups")
+    return inputs
+
+
+def _define_convolutions(rank: int) -> None:
+    @function(f"conv{rank}d")
+    def conv(
+        x: Value,
+        channels: int,
+        kernel: PerAxis,
+        stride: PerAxis = 1,
+        pad: Padding = 0,
+        dilation: PerAxis = 1,
+        groups: int = 1,
+        bias: bool | Value = True,
+        weight: Value | None = None,
+        weight_init: Init | None = None,
+        bias_init: Init | None = None,
+        name: str | None = None,
+    ) -> Value:
+        b, kind, sizes = builder_of(x), f"conv{rank}d", per_axis(kernel, rank, "kernel")
+        shape = (channels, _grouped_channels(x, kind, rank, channels, groups) // groups, *sizes)
+        with b.layer(name, kind):
+            parameters = _weight_and_bias(b, shape, channels, weight, bias, weight_init, bias_init)
+            return Conv(*window(x, sizes, stride, pad, dilation), groups)(x, *parameters)
+
+    @function(f"conv_transpose{rank}d")
+    def conv_transpose(
+        x: Value,
+        channels: int,
+        kernel: PerAxis,
+        stride: PerAxis = 1,
+        pad: Padding = 0,
+        output_padding: PerAxis = 0,
+        dilation: PerAxis = 1,
+        groups: int = 1,
+        bias: bool | Value = True,
+        weight: Value | None = None,
+        weight_init: Init | None = None,
+        bias_init: Init | None = None,
+        name: str | None = None,
+    ) -> Value:
+        b, kind, sizes = builder_of(x), f"conv_transpose{rank}d", per_axis(kernel, rank, "kernel")
+        shape = (_grouped_channels(x, kind, rank, channels, groups), channels // groups, *sizes)
+        with b.layer(name, kind):
+            parameters = _weight_and_bias(b, shape, channels, weight, bias, weight_init, bias_init)
+            return transposed(x, sizes, stride, pad, output_padding, dilation, groups)(x, *parameters)
+
+
+for _rank in (1, 2, 3):
+    _define_convolutions(_rank)
+
+
+def transposed(
+    x: Value,
+    kernel: Ints,
+    stride: PerAxis,
+    pad: Padding,
+    output_padding: PerAxis,
+    dilation: PerAxis,
+    groups: int,
+    sizes: Ints | None = None,
+) -> ConvTranspose:
+    """The op for these arguments. "same" padding gives `sizes`, by default the input's times the stride."""
+    count = len(kernel)
+    strides, dilations = per_axis(stride, count, "stride"), per_axis(dilation, count, "dilation")
+    extra = per_axis(output_padding, count, "output_padding", least=0)
+    if pad != "same" and pad != "same_lower":
+        return ConvTranspose(strides, explicit_padding(pad, count), dilations, extra, groups)
+    given = static(x.shape[2:], "padding")
+    wanted = sizes or tuple(size * s for size, s in zip(given, strides, strict=True))
+    parts = zip(given, strides, spans(kernel, dilations), extra, wanted, strict=True)
+    totals = [(size - 1) * s + span + more - want for size, s, span, more, want in parts]
+    extra = tuple(more + max(0, -total) for more, total in zip(extra, totals, strict=True))
+    return ConvTranspose(
+        strides, split_padding([max(0, t) for t in totals], pad == "same_lower"), dilations, extra, groups
+    )
+
+
+@function()
+def batch_norm(
+    x: Value,
+    eps: float = 1e-5,
+    momentum: float = 0.1,
+    affine: bool = True,
+    unbiased: bool = True,
+    momentum_weighs: Literal["new", "old"] = "new",
+    weight_init: Init = 1.0,
+    bias_init: Init = 0.0,
+    name: str | None = None,
+) -> Value:
+    """Normalize axis 1. `unbiased` says which variance is stored; `momentum_weighs="old"` is ONNX's reading."""
+    require(eps >= 0 and 0 <= momentum <= 1, "batch_norm needs eps >= 0 and a momentum from 0 to 1")
+    b, shape = builder_of(x), (_channels(x, "batch_norm"),)
+    with b.layer(name, "batch_norm"):
+        scale, shift = _scale_and_shift(b, shape, affine, weight_init, bias_init)
+        mean, variance = b.state("running_mean", f32[shape], 0.0), b.state("running_var", f32[shape], 1.0)
+        if not learns_statistics(b, scale, shift, mean):
+            return BatchNorm(eps)(x, scale, shift, mean, variance)
+        rate = momentum if momentum_weighs == "new" else 1 - momentum
+        for stored, new in zip((mean, variance), running_statistics(x, mean, variance, rate, unbiased), strict=True):
+            b.assign(stored, new)
+        return BatchNormTraining(eps)(x, scale, shift)
+
+
+def learns_statistics(b: Builder, scale: Value, shift: Value, mean: Value) -> bool:
+    """A BN uses the batch's statistics in training, unless its parameters or its statistics are frozen."""
+    frozen = [x.node in b.keys and b.is_frozen(b.keys[x.node]) for x in (scale, shift, mean)]
+    return b.training and not (frozen[2] or all(frozen[:2]))
+
+
+def running_statistics(x: Value, mean: Value, variance: Value, rate: float, unbiased: bool) -> tuple[Value, Value]:
+    """The stored mean and variance, moved by `rate` toward the batch's."""
+    batch = statistics(x)
+    variance_rate = bessel(x, batch_axes(x.rank)) * rate if unbiased else rate
+    new_mean = mean * (1 - rate) + batch.mean.reshape(-1) * rate
+    return new_mean, variance * (1 - rate) + batch.variance.reshape(-1) * variance_rate
+
+
+@function()
+def layer_norm(
+    x: Value,
+    axis: int = -1,
+    eps: float = 1e-5,
+    affine: bool = True,
+    weight_init: Init = 1.0,
+    bias_init: Init = 0.0,
+    name: str | None = None,
+) -> Value:
+    """Normalize over the axes from `axis` on."""
+    require(-x.rank <= axis < x.rank and eps >= 0, f"cannot normalize {x.type} from axis {axis} with eps {eps}")
+    b = builder_of(x)
+    with b.layer(name, "layer_norm"):
+        return LayerNorm(eps)(
+            x, *_scale_and_shift(b, static(x.shape[axis:], "layer_norm"), affine, weight_init, bias_init)
+        )
+
+
+@function()
+def instance_norm(x: Value, eps: float = 1e-5, affine: bool = False, name: str | None = None) -> Value:
+    b = builder_of(x)
+    with b.layer(name, "instance_norm"):
+        return normalize_instances(x, *_scale_and_shift(b, (_channels(x, "instance_norm"),), affine, 1.0, 0.0), eps)
+
+
+def normalize_instances(x: Value, scale: Value, shift: Value, eps: float) -> Value:
+    require(x.rank >= 3, f"instance norm takes [N, C] and more axes, not {x.type}")
+    _, centred, variance = moments(x, tuple(range(2, x.rank)))
+    return centred * (scale.along(1, x.rank) / Sqrt()(variance + eps)) + shift.along(1, x.rank)
+
+
+@function()
+def prelu(
+    x: Value, per_channel: bool = False, weight: Value | None = None, weight_init: Init = 0.25, name: str | None = None
+) -> Value:
+    """ReLU with a learned slope below zero: one in all, or one for each channel of axis 1."""
+    b = builder_of(x)
+    many = per_channel or (weight is not None and weight.type.size != 1)
+    with b.layer(name, "prelu"):
+        slope = _weight(b, (_channels(x, "prelu") if many else 1,), weight, weight_init)
+        return PRelu()(x, slope.along(1, x.rank) if many else slope.reshape(()))
+
+
+@function()
+def embedding(
+    x: Value,
+    count: int,
+    features: int,
+    weight: Value | None = None,
+    weight_init: Init | None = None,
+    name: str | None = None,
+) -> Value:
+    """The rows of a `[count, features]` table that the integers `x` name."""
+    b = builder_of(x)
+    with b.layer(name, "embedding"):
+        return Gather(0)(
+            _weight(b, (count, features), weight, init.normal() if weight_init is None else weight_init), x
+        )

@@ -1,0 +1,125 @@
+"""Losses: as library functions, and as the built-ins that `gc.Train` takes."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, cast
+
+import numpy as np
+
+from graphc.errors import GraphcError, require, unknown
+from graphc.frontend.builder import Builder
+from graphc.frontend.library.functions import squeeze
+from graphc.frontend.library.registry import function
+from graphc.ir import TensorType, Value, f32, i64
+from graphc.ir.types import normalize_axis
+from graphc.ops.activations import Clip, LogSoftmax, Softmax
+from graphc.ops.elementwise import Log
+from graphc.ops.indexing import GatherElements
+
+Reduction = Literal["mean", "sum", "none"]
+LABEL = "label"
+
+
+def _reduced(losses: Value, reduction: Reduction) -> Value:
+    return losses if reduction == "none" else losses.mean() if reduction == "mean" else losses.sum()
+
+
+@function()
+def cross_entropy(
+    x: Value, label: Value, reduction: Reduction = "mean", from_logits: bool = True, axis: int = -1
+) -> Value:
+    """Classes lie along `axis`. Integer labels name one for each row; float labels weigh them all."""
+    axis = normalize_axis(axis, x.rank)
+    if not from_logits and x.node.op == Softmax(axis):  # the pair is stable only as one op
+        x, from_logits = Value(x.emitter, x.node.inputs[0]), True
+    scores = LogSoftmax(axis)(x) if from_logits else Log()(Clip(min=float(np.finfo(np.float32).tiny))(x))
+    if label.dtype is f32:
+        require(label.shape == x.shape, f"dense labels {label.type} must have the shape of {x.type}")
+        return _reduced(-(label * scores).sum(axis), reduction)
+    kept = x.type.with_dim(axis, 1).shape
+    rows = kept[:axis] + kept[axis + 1 :]
+    require(label.shape in (rows, kept, (*rows, 1)), f"the labels for {x.type} must be {i64[rows]}, not {label.type}")
+    return _reduced(-squeeze(GatherElements(axis, wraps=False)(scores, label.reshape(kept)), axis), reduction)
+
+
+@function()
+def mse(x: Value, label: Value, reduction: Reduction = "mean") -> Value:
+    # Broadcasting [N, 1] against [N] would give a plausible loss over the wrong pairs.
+    require(label.shape == x.shape, f"the labels {label.type} must have the shape of {x.type}")
+    error = x - label
+    return _reduced(error * error, reduction)
+
+
+@dataclass(frozen=True)
+class BuiltInLoss:
+    """It adds the input `label`, and scores the output named `output`, by default the first."""
+
+    reduction: Reduction = "mean"
+    output: str | None = None
+    split: Sequence[Sequence[int]] | None = field(default=None, kw_only=True)
+
+    def scored(self, outputs: Mapping[str, Any]) -> str:
+        if self.output is not None and self.output not in outputs:
+            raise unknown("output", self.output, outputs)
+        return self.output or next(iter(outputs))
+
+    def emit(self, b: Builder, x: Value) -> Value:
+        raise NotImplementedError
+
+
+def _label(b: Builder, type: TensorType) -> Value:
+    return b.inputs[LABEL] if LABEL in b.inputs else b.input(LABEL, type)
+
+
+@dataclass(frozen=True)
+class CrossEntropy(BuiltInLoss):
+    dense: bool = False  # labels are float weights for all classes, not one class number
+    from_logits: bool = True  # otherwise the output holds probabilities
+    axis: int = -1
+
+    def emit(self, b: Builder, x: Value) -> Value:
+        axis = normalize_axis(self.axis, x.rank)
+        label = _label(b, x.type if self.dense else i64[x.shape[:axis] + x.shape[axis + 1 :]])
+        return cast(Value, cast(Any, cross_entropy)(x, label, self.reduction, self.from_logits, axis, split=self.split))
+
+
+@dataclass(frozen=True)
+class MSE(BuiltInLoss):
+    def emit(self, b: Builder, x: Value) -> Value:
+        return cast(Value, cast(Any, mse)(x, _label(b, x.type), self.reduction, split=self.split))
+
+
+Loss = BuiltInLoss | str | Callable[..., Any]
+
+
+def emit_loss(loss: Loss, b: Builder, outputs: Mapping[str, Value]) -> Value:
+    if isinstance(loss, BuiltInLoss):
+        return loss.emit(b, outputs[loss.scored(outputs)])
+    if isinstance(loss, str):
+        if loss not in outputs:
+            raise unknown("output", loss, outputs)
+        return outputs[loss]
+    b.from_python = True
+    result = loss(**_arguments(loss, b, outputs))
+    require(isinstance(result, Value), f"the loss function must return a tensor, not {result!r:.60}")
+    return b.lift(result)
+
+
+def _arguments(loss: Callable[..., Any], b: Builder, outputs: Mapping[str, Value]) -> dict[str, Any]:
+    """A loss function names what it wants; one parameter of any other name gets the first output."""
+    known: dict[str, Any] = {"b": b, "builder": b, "outputs": dict(outputs), **b.inputs, **outputs}
+    parameters = inspect.signature(loss).parameters.values()
+    names = [p.name for p in parameters if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    others = [name for name in names if name not in known]
+    if len(others) > 1 or (others and (others[0] == LABEL or {*outputs, "outputs"}.intersection(names))):
+        notes = [
+            f"it can take: {', '.join(known)}",
+            f"to add an input, take `b` and call b.input('{others[-1]}', <type>)",
+        ]
+        raise GraphcError(
+            f"the loss function's parameter '{others[-1]}' is no input or output of the model", notes=notes
+        )
+    return {name: known.get(name, next(iter(outputs.values()))) for name in names}

@@ -1,0 +1,96 @@
+"""The functions that the language and `gc.nn` share, and the checking of their arguments."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextvars import ContextVar
+from typing import Any, TypeVar, cast
+
+import graphc.ops  # noqa: F401  (fills OPS)
+from graphc.errors import GraphcError, unknown
+from graphc.frontend.library.splitting import with_split
+from graphc.ir import OPS, Emitter, Op
+from graphc.ir.attributes import annotations_of, coerce
+
+FUNCTIONS: dict[str, Callable[..., Any]] = {}
+TRACING: ContextVar[Emitter] = ContextVar("the builder of the model that is being traced")
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def current_emitter() -> Emitter:
+    emitter = TRACING.get(None)
+    if emitter is None:
+        raise GraphcError("layers and ops work only inside a builder function, called by gc.load")
+    return emitter
+
+
+def bind_arguments(
+    name: str, signature: inspect.Signature, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> dict[str, Any]:
+    """The given arguments by parameter name."""
+    for keyword in kwargs:
+        if keyword not in signature.parameters:
+            error = unknown("argument", keyword, signature.parameters)
+            raise GraphcError(f"{name} has no argument '{keyword}'", notes=error.notes)
+    try:
+        return dict(signature.bind(*args, **kwargs).arguments)
+    except TypeError as error:
+        raise GraphcError(
+            f"in the call of {name}: {error}", notes=[f"it takes ({', '.join(signature.parameters)})"]
+        ) from None
+
+
+def _maybe_split(name: str, split: Any, arguments: Iterable[Any], call: Callable[[], Any]) -> Any:
+    return call() if split is None else with_split(cast(Any, current_emitter()), name, split, arguments, call)
+
+
+def function(name: str | None = None) -> Callable[[Function], Function]:
+    """Enter a function in the library. Its arguments are checked against its annotations."""
+
+    def enter(body: Function) -> Function:
+        public = name or body.__name__
+        signature = inspect.signature(body)
+
+        @functools.wraps(body)
+        def checked(*args: Any, split: Any = None, **kwargs: Any) -> Any:
+            given, wanted = bind_arguments(public, signature, args, kwargs), annotations_of(body)
+            values = {key: coerce(value, wanted[key], f"'{key}' of {public}") for key, value in given.items()}
+            return _maybe_split(public, split, values.values(), lambda: body(**values))
+
+        FUNCTIONS[public] = checked
+        return cast(Function, checked)
+
+    return enter
+
+
+def _from_op(cls: type[Op]) -> Callable[..., Any]:
+    """A function that takes the op's operands, then its attributes."""
+    kind, fields = inspect.Parameter.POSITIONAL_OR_KEYWORD, dataclasses.fields(cls)
+    defaults = {f.name: inspect.Parameter.empty if f.default is dataclasses.MISSING else f.default for f in fields}
+    parameters = [inspect.Parameter(name, kind) for name in cls.operands]
+    signature = inspect.Signature(parameters + [inspect.Parameter(n, kind, default=d) for n, d in defaults.items()])
+
+    def call(*args: Any, split: Any = None, **kwargs: Any) -> Any:
+        given = bind_arguments(cls.name, signature, args, kwargs)
+        operands = [given.pop(name) for name in cls.operands]
+        attributes = {k: coerce(v, annotations_of(cls)[k], f"'{k}' of {cls.name}") for k, v in given.items()}
+        return _maybe_split(cls.name, split, operands, lambda: current_emitter().emit(cls(**attributes), *operands))
+
+    call.__name__, cast(Any, call).__signature__ = cls.name, signature
+    if not str(cls.__doc__).startswith(f"{cls.__name__}("):  # what dataclass writes for lack of a docstring
+        call.__doc__ = cls.__doc__
+    return call
+
+
+def lookup(name: str) -> Callable[..., Any] | None:
+    if name in FUNCTIONS:
+        return FUNCTIONS[name]
+    return _from_op(OPS[name]) if name in OPS and OPS[name].public else None
+
+
+def names() -> list[str]:
+    return sorted({*FUNCTIONS, *(name for name, cls in OPS.items() if cls.public)})

@@ -1,0 +1,1 @@
+"""Compiling and running on several MPI ranks."""

@@ -1,0 +1,87 @@
+"""Start-up on several ranks: they must mean the same run, and begin from rank 0's weights."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import itertools
+import tempfile
+import weakref
+from collections.abc import Mapping
+from typing import IO
+
+import numpy as np
+
+from graphc.driver.train import Train
+from graphc.errors import GraphcError
+from graphc.frontend.model import Model
+from graphc.ir import Array, Graph, Lazy, static
+from graphc.ir.printer import format_graph
+from graphc.runtime.world import World
+
+
+def _digest(data: bytes | memoryview) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def agree(world: World, settings: Mapping[str, object]) -> None:
+    """Raise the same error on every rank unless all have these settings. A text of many lines is compared by line."""
+    texts = {name: value if isinstance(value, str) else repr(value) for name, value in settings.items()}
+    digests = world.exchange({name: _digest(text.encode(errors="replace")) for name, text in texts.items()})
+    for rank, theirs in enumerate(digests):
+        for name in {**digests[0], **theirs}:
+            if theirs.get(name) != digests[0].get(name):
+                everyones = world.exchange(texts.get(name, "nothing") if world.rank in (0, rank) else "")
+                lines = itertools.zip_longest(
+                    everyones[0].split("\n"), everyones[rank].split("\n"), fillvalue="nothing"
+                )
+                first, other = next(pair for pair in lines if pair[0] != pair[1])
+                notes = [f"rank 0 has {first.strip():.200}", f"rank {rank} has {other.strip():.200}"]
+                raise GraphcError(f"ranks 0 and {rank} disagree on {name}", notes=notes)
+
+
+def describe_graph(graph: Graph) -> str:
+    return format_graph(graph, comment=lambda node: str(node.origin.request or ""))
+
+
+def describe_training(train: Train | None) -> dict[str, object]:
+    """The loss shows in the graph, and each step compares its rate."""
+    if train is None:
+        return {"the training": "inference"}
+    optimizer = train.optimizer and dataclasses.replace(train.optimizer, lr=0)
+    return {
+        "the training": "training",
+        "the optimizer": repr(optimizer).replace("lr=0, ", ""),
+        "freeze": train.freeze,
+        "gradients": train.gradients,
+    }
+
+
+def with_first_weights(world: World, model: Model, declared: Mapping[str, Lazy]) -> Model:
+    """Only tensors that differ travel, one at a time. They wait on disk, so that no rank holds the whole model."""
+    digests = world.exchange({key: _digest(data.load_bytes()) for key, data in declared.items()})
+    changed: dict[str, Lazy] = {}
+    store: _Store | None = None
+    for key, data in declared.items():
+        if any(theirs[key] != digests[0][key] for theirs in digests):
+            array = world.from_first(np.array(data.load(), order="C"))
+            if digests[world.rank][key] != digests[0][key]:
+                store = store or _Store()
+                changed[key] = store.add(array)
+    return model._with(changed) if changed else model
+
+
+class _Store:
+    def __init__(self) -> None:
+        self.file: IO[bytes] = tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, self.file.close)
+
+    def add(self, array: Array) -> Lazy:
+        start, type = self.file.seek(0, 2), Lazy.of(array).type
+        self.file.write(array.reshape(-1).data)
+
+        def load() -> Array:
+            self.file.seek(start)
+            return np.frombuffer(self.file.read(type.nbytes), type.dtype.numpy).reshape(static(type.shape))
+
+        return Lazy(type, load)

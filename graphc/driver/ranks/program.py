@@ -1,0 +1,233 @@
+"""Programs that run on several ranks. Every rank makes the same calls, and gets the whole results."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import functools
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import numpy as np
+
+from graphc.driver import checkpoints
+from graphc.driver.compiler import Options
+from graphc.driver.feeds import sizes_of
+from graphc.driver.program import Plans, Program
+from graphc.driver.ranks.agreement import agree, describe_graph, describe_training, with_first_weights
+from graphc.driver.ranks.compiler import SHARE, Rank, RankCompiler, rank_compiler
+from graphc.driver.ranks.modes import Parallel
+from graphc.driver.step import Step
+from graphc.driver.train import Train, traces_for
+from graphc.errors import GraphcError, require
+from graphc.files import PathLike
+from graphc.frontend.model import Model
+from graphc.ir import Array, Graph, Lazy, TensorType, static
+from graphc.ops.collectives import AllGather, Collective, Shares
+from graphc.passes.parallel.layouts import shares
+from graphc.passes.train.apply_updates import RATE
+from graphc.plan import Plan
+from graphc.plan.report import parse_bytes
+from graphc.runtime.sessions import Settings
+from graphc.runtime.world import World, world
+
+
+@contextmanager
+def together(world: World) -> Iterator[None]:
+    """An error on one rank is raised on all, so that none waits for it. No rank may skip a message in the body."""
+    problem: GraphcError | None = None
+    try:
+        yield
+    except GraphcError as error:
+        problem = error
+    if world.numbers(problem is not None).any():
+        texts = world.exchange(problem and str(problem))
+        rank = next(rank for rank, text in enumerate(texts) if text)
+        raise problem or GraphcError(f"on rank {rank}: {texts[rank]}")
+
+
+def _messages(plan: Plan) -> str:
+    """What must be the same on every rank."""
+
+    def describe(op: Collective, type: TensorType) -> str:
+        return (
+            f"{op.name} among {op.count} ranks {op.stride} apart, of {op.rows if isinstance(op, Shares) else type.rank}"
+        )
+
+    return "\n".join(describe(node.op, node.type) for node in plan.kernels if isinstance(node.op, Collective))
+
+
+def _sample(x: Array) -> list[Any]:
+    """A few elements from all over: enough to notice ranks that pass batches of their own by mistake."""
+    return list(x.flat[np.linspace(0, x.size - 1, min(x.size, 13)).astype(int)].tolist())
+
+
+class ParallelProgram(Program):
+    _plans: RankCompiler
+
+    def _start(self, plans: Plans, settings: Settings) -> None:
+        assert isinstance(plans, RankCompiler)
+        self._world = world()
+        self._rows: tuple[int, ...] = ()
+        self.rank, self.ranks = plans.rank
+        with together(self._world):
+            super()._start(plans, dataclasses.replace(settings, among_ranks=True))
+        self._check_messages(self._first)
+
+    def _check_messages(self, plan: Plan) -> None:
+        agree(self._world, {"the messages of their plans": _messages(plan)})
+
+    def _agree(self, settings: Mapping[str, object]) -> None:
+        agree(self._world, settings)
+
+    def _on_any_rank(self, flag: bool) -> bool:
+        return bool(self._world.numbers(flag).any())
+
+    def _prepare(self, plans: Plans, feeds: dict[str, Array], sharded: bool = False) -> tuple[Plan, dict[str, Array]]:
+        assert isinstance(plans, RankCompiler)
+        batched = [name for name in plans.batched if name in feeds and feeds[name].ndim]
+        shapes = {name: x.shape[sharded and name in batched :] for name, x in sorted(feeds.items())}
+        call: dict[str, object] = {
+            "the call": "run" if plans is self._plans else "evaluate",
+            "sharded": bool(sharded),
+            "the learning rate": feeds[RATE].tolist() if plans.train and RATE in feeds else None,
+            "the feeds": shapes,
+            "a sample of the feeds": [_sample(feeds[name]) for name in shapes if not (sharded and name in batched)],
+        }
+        own = len(feeds[batched[0]]) if batched else 0
+        everyones = self._world.numbers(zlib.crc32(repr(call).encode()), own)
+        if len(set(everyones[:, 0])) > 1:
+            try:
+                agree(self._world, call)
+            except GraphcError as error:
+                error.notes += ["pass each rank the whole batch, or its own rows with sharded=True"] * (
+                    "feeds" in error.message
+                )
+                raise
+        rows = tuple(everyones[:, 1].tolist())
+        if sharded:
+            feeds = self._whole_feeds(plans, feeds, batched, rows)
+        wanted = rows if sharded and plans.is_local and rows != shares(sum(rows), self.ranks) else ()
+        if wanted != self._rows:
+            self._rows, self._last = wanted, None
+        with together(self._world):
+            plan, arrays = super()._prepare(plans, feeds)
+            is_new = plan not in self._machine.loaded
+            self._machine.load(plan)
+        if self._on_any_rank(is_new):
+            self._check_messages(plan)
+        boxes = plans.shards[plan].boxes
+        return plan, {name: x[boxes[name]] if x.ndim and name in boxes else x for name, x in arrays.items()}
+
+    def _whole_feeds(
+        self, compiler: RankCompiler, feeds: dict[str, Array], batched: list[str], rows: tuple[int, ...]
+    ) -> dict[str, Array]:
+        """The whole batch. Where each rank reads only its own rows, the others stay zeros that take no memory."""
+        with together(self._world):
+            for name in batched:
+                own = feeds[name]
+                require(
+                    len(own) == rows[self.rank],
+                    f"'{name}' has {len(own)} rows, and '{batched[0]}' has {rows[self.rank]}",
+                )
+                require(own.dtype.kind in "biuf", f"the input '{name}' holds {own.dtype}, not numbers")
+        enough = compiler.is_local and all(rows)
+        if not enough:
+            agree(self._world, {"the types of the feeds": [str(feeds[name].dtype) for name in batched]})
+        whole, first = dict(feeds), sum(rows[: self.rank])
+        for name in batched:
+            own = np.ascontiguousarray(feeds[name])
+            whole[name] = np.zeros((sum(rows), *own.shape[1:]), own.dtype)
+            if enough:
+                whole[name][first : first + len(own)] = own
+            elif whole[name].size:
+                sent, received = (x.reshape(len(x), whole[name][0].size).view(np.uint8) for x in (own, whole[name]))
+                self._world.run(AllGather(1, self.ranks, rows, self.rank), sent, received)
+        return whole
+
+    def _plan(self, plans: Plans, feeds: dict[str, Array]) -> tuple[Plan, Graph]:
+        assert isinstance(plans, RankCompiler)
+        plan = plans.plan(sizes_of(feeds, plans.inputs) | {f"{SHARE}{rank}": n for rank, n in enumerate(self._rows)})
+        return plan, plans.shards[plan].interface
+
+    def _variable(self, key: str) -> Lazy:
+        """Reading a variable that is split takes all ranks."""
+        slot, layout = self._machine.variables[key], self._plans.layout_of(key)
+        counts = layout.counts(slot.type.rank)
+
+        def load() -> Array:
+            array = slot.read()
+            for axis, cut in layout.cuts:
+                own = np.ascontiguousarray(np.moveaxis(array, axis, 0))
+                whole = np.empty((len(own) * cut.count, *own.shape[1:]), own.dtype)
+                self._world.run(
+                    AllGather(cut.stride, cut.count, (len(own),) * cut.count, cut.index(self.rank)), own, whole
+                )
+                array = np.ascontiguousarray(np.moveaxis(whole, 0, axis))
+            return array
+
+        return Lazy(slot.type.with_shape(dim * count for dim, count in zip(slot.type.shape, counts, strict=True)), load)
+
+
+class ParallelStep(Step, ParallelProgram):
+    def _write(self, key: str, whole: Array) -> None:
+        self._machine.variables[key].write(whole[self._plans.layout_of(key).box(TensorType.of(whole), self.rank)])
+
+    def _write_checkpoint(
+        self, path: PathLike, tensors: Mapping[str, Lazy], position: Mapping[str, Any] | None
+    ) -> None:
+        """Rank 0 writes. The others only help to gather what is split, so without any they need not call."""
+        if not any(layout.cuts for layout in self._plans.layouts.values()):
+            return None if self.rank else super()._write_checkpoint(path, tensors, position)
+        left = sorted(tensors)
+
+        def load(key: str) -> Array:
+            left.remove(key)
+            return tensors[key].load()
+
+        with together(self._world):
+            try:
+                if self.rank == 0:
+                    counted = {key: Lazy(data.type, functools.partial(load, key)) for key, data in tensors.items()}
+                    super()._write_checkpoint(path, counted, position)
+            finally:  # every rank takes part in every gather, whatever became of the file
+                for key in left:
+                    with suppress(GraphcError):
+                        tensors[key].load()
+        return None
+
+    def _read_checkpoint(self, path: PathLike) -> checkpoints.Checkpoint:
+        """Only rank 0 needs the file."""
+        found = None
+        with together(self._world):
+            found = super()._read_checkpoint(path) if self.rank == 0 else None
+        steps, position = self._world.exchange(found and (found.steps, found.position))[0]
+
+        def load(key: str, type: TensorType) -> Array:
+            array = np.array(found.tensors[key].load()) if found else np.empty(static(type.shape), type.dtype.numpy)
+            return self._world.from_first(array)
+
+        tensors = {
+            key: Lazy(data.type, functools.partial(load, key, data.type)) for key, data in self._tensors().items()
+        }
+        return checkpoints.Checkpoint(tensors, steps, position)
+
+
+def compile_on_ranks(
+    model: Model, train: Train | None, options: Options, mode: Parallel, settings: Settings
+) -> Program:
+    ranks = world()
+    model = copy.copy(model)
+    model._seed = ranks.exchange(model._seed)[0]  # for dropout; the weights follow below
+    with together(ranks):
+        traces = traces_for(model, train)
+    budget = options.memory_budget and parse_bytes(options.memory_budget)
+    run = {"the parallel mode": mode, "the sizes": sorted(model.dims.items())}
+    run |= {"the memory budget": budget, "the disabled passes": sorted(options.disabled)}
+    agree(ranks, run | describe_training(train) | {"the model": describe_graph(traces.first)})
+    model = with_first_weights(ranks, model, model._first_values(traces))
+    with together(ranks):
+        compiler = rank_compiler(model, train, options, mode, Rank(ranks.rank, ranks.size), traces)
+    return ParallelProgram(compiler, settings) if train is None else ParallelStep(compiler, train, settings)

@@ -1,0 +1,60 @@
+"""A program that runs a tuned file by the plan in it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from graphc.backend.tuned import Tuned, write_tuned
+from graphc.driver.program import Program
+from graphc.errors import GraphcError
+from graphc.files import PathLike
+from graphc.ir import Lazy, TensorType
+from graphc.ir.keys import RESERVED
+from graphc.plan import Plan
+from graphc.runtime.devices import cpu_block, settings_for
+from graphc.runtime.sessions import Settings
+
+
+class _TunedPlans:
+    """The one plan of a tuned file."""
+
+    def __init__(self, tuned: Tuned) -> None:
+        self.tuned = tuned
+        self.inputs: Mapping[str, TensorType] = {name: node.type for name, node in tuned.plan.graph.inputs.items()}
+        self.size_note: str | None = f"a tuned file runs at one size; this one was made by: {tuned.rebuild}"
+
+    def plan(self, sizes: Mapping[str, int] | None = None) -> Plan:
+        return self.tuned.plan
+
+    def weights(self) -> Mapping[str, Lazy]:
+        graph = self.tuned.plan.graph
+        return {
+            key: data for key, data in graph.weights.items() if key not in graph.inputs and not key.startswith(RESERVED)
+        }
+
+    def write_tuned(self, path: PathLike, state: Mapping[str, Lazy] | None = None) -> None:
+        write_tuned(self.tuned, state or {}, path)
+
+
+def open_tuned(
+    tuned: Tuned, path: PathLike, device: str, threads: int | None, tf32: bool, cuda_graph: bool = False
+) -> Program:
+    return Program(_TunedPlans(tuned), tuned_settings(tuned, path, device, threads, tf32, cuda_graph))
+
+
+def tuned_settings(
+    tuned: Tuned, path: PathLike, device: str, threads: int | None, tf32: bool = False, cuda_graph: bool = False
+) -> Settings:
+    """Refuses a device that the file is not tuned for."""
+    for_cpu = tuned.target.name == "cpu"
+    settings = settings_for("cpu" if for_cpu and device == "auto" else device, threads, tf32, cuda_graph)
+    if for_cpu and settings.device.kind != "cpu":
+        rebuild = tuned.rebuild.replace("--target cpu", "--target cuda")
+        raise GraphcError(
+            f"{path} is tuned for the CPU, not for {settings.device}", notes=[f"rebuild it with: {rebuild}"]
+        )
+    if tuned.target.block not in (0, cpu_block()):
+        here = f"uses blocks of {cpu_block()}" if cpu_block() else "has no blocked kernels"
+        message = f"{path} is tuned for a CPU that uses channel blocks of {tuned.target.block}, and this one {here}"
+        raise GraphcError(message, notes=[f"rebuild it with: {tuned.rebuild}"])
+    return settings

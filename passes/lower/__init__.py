@@ -1,0 +1,1 @@
+"""From any op to those that are one kernel."""

@@ -1,0 +1,23 @@
+"""Keeps infinities through maxima and minima on CUDA."""
+
+import math
+
+from graphc.ir import Graph, Node, Value, f32
+from graphc.ops.elementwise import Where
+from graphc.ops.reductions import ReduceExtreme, ReduceMax
+from graphc.passes.registry import register_pass
+from graphc.passes.rewrite import Log, Rewriter, rewrite
+
+
+@register_pass()
+def guard_extremes(graph: Graph, log: Log) -> Graph:
+    """cuDNN starts a maximum from the lowest finite float, so a row of -inf, as in a full mask, would lose it."""
+
+    def rule(r: Rewriter, node: Node) -> Value | None:
+        if not isinstance(node.op, ReduceExtreme) or node.type.dtype is not f32:
+            return None
+        (x,), start = r.values(node), -math.inf if isinstance(node.op, ReduceMax) else math.inf
+        others = (x != start).astype(f32).sum(node.op.axes, node.op.keepdims)
+        return Where()(others > 0, r.value(node), start)
+
+    return rewrite(graph, rule)

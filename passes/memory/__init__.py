@@ -1,0 +1,1 @@
+"""From a lowered graph to its plan: the order, what is recomputed, and every address."""

@@ -1,0 +1,78 @@
+"""In-place planning: lets a kernel write over an operand that nothing reads afterwards."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from graphc.ir import Assign, Node
+from graphc.passes.registry import register_pass
+from graphc.passes.rewrite import Log
+from graphc.plan import Place, Plan
+from graphc.plan.hazards import readers_before_writes
+
+
+@register_pass(optional=True, on_plan=True)
+def in_place(plan: Plan, log: Log) -> Plan:
+    graph = plan.graph
+    last = {buffer: end for buffer, (_, end) in plan.lifetimes().items()}
+    homes = _updates_in_place(plan)
+    moved: dict[int, int] = {}
+    places: dict[Node, Place] = {}
+    for step, node in enumerate(graph.nodes):
+        if node not in plan.places:
+            continue
+        own, offset = plan.places[node]
+        if node in homes:
+            moved[own] = homes[node]
+            log.applied["variable update"] += 1
+        elif node.op.in_place and _has_own_buffer(plan, node):
+            for index in node.op.in_place:
+                target = places.get(node.inputs[index]) if index < len(node.inputs) else None
+                # A larger buffer would stay alive whole for the sake of a part.
+                fits = (
+                    target and last.get(target.buffer) == step and plan.buffers[target.buffer].size == node.type.nbytes
+                )
+                if target and fits and _may_overwrite(node, target.buffer, places):
+                    moved[own], last[target.buffer] = target.buffer, last[own]
+                    log.applied["operand overwritten"] += 1
+                    break
+        places[node] = Place(moved.get(own, own), offset)
+    return dataclasses.replace(plan, places=places).end_to_end()
+
+
+def _has_own_buffer(plan: Plan, node: Node) -> bool:
+    """A part of a join must stay where it is."""
+    return plan.runs_kernel(node) and plan.buffers[plan.places[node].buffer].size == node.type.nbytes
+
+
+def _may_overwrite(node: Node, buffer: int, places: dict[Node, Place]) -> bool:
+    """Whether each operand in that buffer is one that the kernel reads element by element as it writes."""
+    return all(
+        index in node.op.in_place and x.type.dtype is node.type.dtype and x.type.size == node.type.size
+        for index, x in enumerate(node.inputs)
+        if x in places and places[x].buffer == buffer
+    )
+
+
+def _updates_in_place(plan: Plan) -> dict[Node, int]:
+    """The kernels that can write a variable's next version straight into its storage."""
+    graph = plan.graph
+    steps = {node: step for step, node in enumerate(graph.nodes)}
+    uses, places = graph.use_counts(), dict(plan.places)
+    homes: dict[Node, int] = {}
+    for write, readers in readers_before_writes(graph).items():
+        old, new = write.inputs
+        storage, ready = places[write].buffer, max(steps[x] for x in (old, *readers))
+        # Each kernel that leads to it in place can work there too, once the old version has been read.
+        chain = [new]
+        for node in chain:
+            movable = uses[node] == 1 and not node.is_constant and not isinstance(node.op, Assign)
+            if (
+                movable
+                and _has_own_buffer(plan, node)
+                and steps[node] >= ready
+                and _may_overwrite(node, storage, places)
+            ):
+                homes[node] = storage
+                chain += [x for i, x in enumerate(node.inputs) if i in node.op.in_place and x.type == node.type][:1]
+    return homes

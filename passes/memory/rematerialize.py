@@ -1,0 +1,254 @@
+"""Drops values between their uses and computes them again, to lower the peak.
+
+It walks the scheduled order with a limit on live bytes. When over it, it drops the value with the least cost to rebuild
+for each byte and step that it frees. Writes are never repeated, and a variable is read again only while it holds the
+same version, so results stay the same bit for bit.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import heapq
+import math
+from bisect import bisect_right, insort
+from collections import Counter
+from typing import NamedTuple
+
+from graphc.ir import Assign, Copy, Depend, Graph, Input, Leaf, Node
+from graphc.passes.registry import register_pass
+from graphc.passes.rewrite import Log
+from graphc.plan.hazards import storage_roots
+
+SMALL = 1 << 15  # bytes; such a value is kept, however long
+CHEAP = 0.11  # nanoseconds a byte: about four sweeps
+RUNG = 0.94  # each limit of the ladder, as a share of the one before
+MOST_EXTRA = 1.0  # recomputing may at most double the time
+LONGEST_RECIPE = 300  # kernels
+
+
+def nanoseconds(node: Node) -> float:
+    """A rough time for the node's kernel on two CPU cores."""
+    moved = sum(x.type.nbytes for x in (node, *node.reads))
+    return 1000 + moved / 80 + node.op.products(node.type, *node.input_types) / 85
+
+
+class Order(NamedTuple):
+    steps: list[int]  # with repeats
+    peak: int
+    extra: float  # the time of the repeats, as a share of the rest
+
+
+class Timeline:
+    """A scheduled graph as lists by step. Views are left out: a read of one is a read of what it views."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        roots = storage_roots(graph)
+        self.nodes = [node for node in graph.nodes if roots[node] is node or isinstance(node.op, Depend)]
+        steps = {node: step for step, node in enumerate(self.nodes)}
+        self.sources = [list({steps[roots[x]]: None for x in node.reads}) for node in self.nodes]
+        stored = [node.is_constant or node in graph.versions or roots[node] is not node for node in self.nodes]
+        self.size = [0 if kept else node.type.nbytes for node, kept in zip(self.nodes, stored, strict=True)]
+        self.cost = [0 if isinstance(node.op, Leaf) else nanoseconds(node) for node in self.nodes]
+        self.has_products = [node.op.products(node.type, *node.input_types) > 0 for node in self.nodes]
+        self.repeatable = [not isinstance(node.op, Leaf) and not _has_effects(node) for node in self.nodes]
+        self.expires = {steps[node.inputs[0]]: steps[node] for node in self.nodes if isinstance(node.op, Assign)}
+        self.overwrites = [
+            [
+                steps[roots[x]]
+                for i, x in enumerate(node.inputs)
+                if i in node.op.in_place and roots[x].type.nbytes == size
+            ]
+            for node, size in zip(self.nodes, self.size, strict=True)
+        ]
+        self.uses: list[list[int]] = [[] for _ in self.nodes]
+        for step, sources in enumerate(self.sources):
+            for source in sources:
+                self.uses[source].append(step)
+        for node in graph.outputs.values():
+            self.uses[steps[roots[node]]].append(len(self.nodes))
+        for node in (*graph.outputs.values(), *(x for x in self.nodes if isinstance(x.op, Depend))):
+            self.repeatable[steps[roots[node]]] = False
+
+    def rebuilt(self, order: Order) -> Graph:
+        """The graph in this order, in which each node reads the latest copy of its operands."""
+        if len(order.steps) == len(self.nodes):
+            return self.graph
+        nodes: list[Node] = []
+        latest: dict[Node, Node] = {}
+        own = set(self.nodes)
+
+        def copy(old: Node, inputs: tuple[Node, ...]) -> None:
+            latest[old] = dataclasses.replace(old, inputs=inputs)
+            nodes.append(latest[old])
+
+        def current(old: Node) -> Node:
+            views = []
+            while old not in own:
+                views.append(old)
+                old = old.inputs[0]
+            for view in reversed(views):
+                if view not in latest or latest[view].inputs[0] is not latest[old]:
+                    copy(view, (latest[old],))
+                old = view
+            return latest[old]
+
+        for old in (self.nodes[step] for step in order.steps):
+            copy(old, tuple(map(current, old.inputs)))
+        roots = {node: current(node) for node in self.graph.roots}
+        return self.graph.mapped(nodes, roots).pruned()
+
+
+def _has_effects(node: Node) -> bool:
+    return node.op.has_effects and not (isinstance(node.op, Copy) and node.inputs[0].is_constant)
+
+
+class _Walk:
+    def __init__(self, timeline: Timeline, limit: float, cheap_only: bool) -> None:
+        self.p, self.limit, self.cheap_only = timeline, limit, cheap_only
+        self.uses = [list(uses) for uses in timeline.uses]  # these grow by the reads of planned recomputations
+        self.held = {step for step, node in enumerate(timeline.nodes) if isinstance(node.op, Input)}
+        self.live = self.peak = sum(timeline.size[step] for step in self.held)
+        self.rebuild_cost: dict[int, float] = {}  # of the values that are dropped and wanted again
+        self.candidates: list[tuple[float, int]] = []  # a heap; each score is at most the true one
+        self.pending: Counter[int] = Counter()  # the reads that the current step still has to make
+        self.now = 0
+
+    def run(self) -> Order | None:
+        """None if the repeats would take too long."""
+        p, order, total, spent = self.p, [], sum(self.p.cost), 0.0
+        for self.now in range(len(p.nodes)):
+            todo = self._missing(self.now)
+            self.pending.update(source for step in todo for source in p.sources[step])
+            for step in todo:
+                self._compute(step)
+            order += todo
+            spent += sum(p.cost[step] for step in todo[:-1])
+            if spent > MOST_EXTRA * total:
+                return None
+        return Order(order, self.peak, spent / max(total, 1))
+
+    def _missing(self, root: int) -> list[int]:
+        """The step, after the dropped values that it needs."""
+        done: dict[int, None] = {}
+        stack = [root]
+        while stack:
+            waiting = [x for x in self.p.sources[stack[-1]] if x not in self.held and x not in done]
+            if waiting:
+                stack.append(waiting[0])
+            else:
+                done[stack.pop()] = None
+        return list(done)
+
+    def _next_use(self, step: int) -> int | None:
+        index = bisect_right(self.uses[step], self.now)
+        return self.uses[step][index] if index < len(self.uses[step]) else None
+
+    def _hold(self, step: int) -> None:
+        if step not in self.held:
+            self.held.add(step)
+            self.live += self.p.size[step]
+
+    def _release(self, step: int) -> None:
+        self.held.remove(step)
+        self.live -= self.p.size[step]
+
+    def _compute(self, step: int) -> None:
+        p = self.p
+        in_place = any(p.size[x] and self.pending[x] == 1 and self._next_use(x) is None for x in p.overwrites[step])
+        wanted = 0 if in_place or step in self.held else p.size[step]
+        while self.live + wanted > self.limit and self._drop_one():
+            pass
+        self.peak = max(self.peak, self.live + wanted)
+        self.limit = max(self.limit, self.peak)  # staying under a peak that has been reached gains nothing
+        self._hold(step)
+        self.pending.subtract(p.sources[step])
+        for x in (*p.sources[step], step):
+            if p.size[x] and not self.pending[x]:
+                if self._next_use(x) is None:
+                    self._release(x)
+                elif p.repeatable[x] and p.size[x] > SMALL:
+                    heapq.heappush(self.candidates, (0, x))
+
+    def _drop_one(self) -> bool:
+        while self.candidates:
+            _, step = heapq.heappop(self.candidates)
+            when = self._next_use(step)
+            if step not in self.held or self.pending[step] or when is None or not (found := self._recipe(step, when)):
+                continue
+            cost, rebuilt, kept = found
+            score = cost / (self.p.size[step] * (when - self.now))
+            if self.candidates and score > self.candidates[0][0]:
+                heapq.heappush(self.candidates, (score, step))
+                continue
+            self._release(step)
+            self.rebuild_cost.update((x, cost if x == step else self.p.cost[x]) for x in rebuilt)
+            for x in kept:
+                self._hold(x)
+            for source in {source for x in rebuilt for source in self.p.sources[x]}:
+                insort(self.uses[source], when)
+            return True
+        return False
+
+    def _recipe(self, step: int, when: int) -> tuple[float, list[int], list[int]] | None:
+        """To rebuild a value at a later step: the cost, what to compute, and which values to keep for it after all."""
+        p, rebuilt, kept, seen, cost = self.p, [step], [], {step}, 0.0
+        most = CHEAP * p.size[step] if self.cheap_only else math.inf
+        for x in rebuilt:
+            cost += p.cost[x]
+            for source in p.sources[x]:
+                if source in seen:
+                    continue
+                seen.add(source)
+                if p.expires.get(source, math.inf) < when:
+                    return None
+                if self.uses[source][-1] >= when:
+                    if source not in self.held and (self._next_use(source) or 0) >= when:
+                        cost += self.rebuild_cost[source]
+                elif p.repeatable[source] and isinstance(p.nodes[source].op, Copy):  # a join wants one of its own
+                    rebuilt.append(source)
+                elif p.size[source] <= max(SMALL, p.size[step] // 64) or isinstance(p.nodes[source].op, Input):
+                    kept.append(source)
+                elif p.repeatable[source]:
+                    rebuilt.append(source)
+                else:
+                    return None
+            if cost > most or len(rebuilt) > LONGEST_RECIPE or (self.cheap_only and p.has_products[x]):
+                return None
+        return cost, rebuilt, kept
+
+
+def plain_order(timeline: Timeline) -> Order:
+    order = _Walk(timeline, math.inf, True).run()
+    assert order
+    return order
+
+
+def cheap_order(timeline: Timeline) -> Order:
+    """The first walk finds how low cheap recomputation can go. The second does only what that peak needs."""
+    whole, lowest = plain_order(timeline), _Walk(timeline, 0, True).run()
+    order = _Walk(timeline, lowest.peak * 1.02, True).run() if lowest and lowest.peak * 1.02 < whole.peak else None
+    return order if order and order.peak < whole.peak else whole
+
+
+def ladder(timeline: Timeline, peak: int) -> list[Order]:
+    """Orders under this peak, each smaller and slower than the one before."""
+    orders: list[Order] = []
+    limit, misses = float(peak), 0
+    while misses < 3:
+        limit *= RUNG
+        order = _Walk(timeline, limit, False).run()
+        misses = 0 if order and order.peak <= limit else misses + 1
+        if order and order.peak < (orders[-1].peak if orders else peak):
+            orders = [*(other for other in orders if other.extra < order.extra), order]
+    return orders
+
+
+@register_pass(optional=True)
+def rematerialize(graph: Graph, log: Log, order: tuple[Timeline, Order] | None = None) -> Graph:
+    """Rebuild what takes only a few sweeps, or else follow the given order. It expects a scheduled graph."""
+    timeline, chosen = order or (timeline := Timeline(graph), cheap_order(timeline))
+    repeats = Counter(chosen.steps) - Counter(range(len(timeline.nodes)))
+    for step, count in repeats.items():
+        log.applied[timeline.nodes[step].op.name] += count
+    return timeline.rebuilt(chosen)

@@ -1,0 +1,150 @@
+"""Chooses the execution order: it honours every edge, and keeps few bytes alive."""
+
+from __future__ import annotations
+
+import dataclasses
+import heapq
+from collections import defaultdict
+from collections.abc import Iterable
+
+from graphc.errors import require
+from graphc.ir import Assign, Graph, Input, Leaf, Node
+from graphc.passes.memory.rematerialize import Timeline, cheap_order
+from graphc.passes.registry import register_pass
+from graphc.passes.rewrite import Log
+from graphc.plan.hazards import readers_before_writes, storage_roots
+
+Edges = dict[Node, list[Node]]
+
+
+@register_pass()
+def schedule(graph: Graph, log: Log, recomputes: bool = False) -> Graph:
+    """Reorder the nodes. Of a few candidate orders, the first with the lowest peak wins.
+
+    If the plan `recomputes`, it is the peak after that: a tight order can leave nothing to drop.
+    """
+    before = _predecessors(graph)
+    memory = _Memory(graph)
+    program = _list_schedule(graph.nodes, before, memory, eager=False)
+    if graph.arranged:
+        return dataclasses.replace(graph, nodes=tuple(program))
+    deep = _depth_first(graph, program, before)
+    orders = [program, _list_schedule(deep, before, memory, eager=False)]
+    orders += [_list_schedule(order, before, memory, eager=True) for order in (graph.nodes, deep)]
+    given, best = (dataclasses.replace(graph, nodes=tuple(order)) for order in (program, min(orders, key=memory.peak)))
+    if recomputes and given.nodes != best.nodes:
+        return min(given, best, key=lambda each: cheap_order(Timeline(each)).peak)
+    return best
+
+
+def _predecessors(graph: Graph) -> Edges:
+    before = {node: list(dict.fromkeys(node.inputs)) for node in graph.nodes}
+    readers, uses = readers_before_writes(graph), graph.use_counts()
+    writes_held: defaultdict[Node, set[Node]] = defaultdict(set)
+    for write, nodes in readers.items():
+        for node in nodes:
+            writes_held[node].add(write)
+    for write, nodes in readers.items():
+        old, new = write.inputs
+        before[write] = list(dict.fromkeys([*before[write], *nodes]))
+        # Computed after the old version's last reader, the new one can be computed in its place.
+        # If the write is all that waits for it, delaying it cannot close a cycle.
+        if uses[new] == 1 and not isinstance(new.op, Leaf) and writes_held[new] <= {write}:
+            before[new] = list(dict.fromkeys([*before[new], old, *(node for node in nodes if node is not new)]))
+    return before
+
+
+class _Memory:
+    """Which bytes a node takes and frees."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.roots = roots = storage_roots(graph)
+        self.inputs = list(graph.inputs.values())
+        self.returned = {roots[node] for node in graph.outputs.values()}
+        self.size = {
+            node: node.type.nbytes if roots[node] is node and not node.is_constant and node not in graph.versions else 0
+            for node in graph.nodes
+        }
+        self.sources = {node: {roots[x] for x in node.reads if self.size[roots[x]]} for node in graph.nodes}
+
+    def readers(self) -> defaultdict[Node, set[Node]]:
+        readers: defaultdict[Node, set[Node]] = defaultdict(set)
+        for node, sources in self.sources.items():
+            for source in sources:
+                readers[source].add(node)
+        return readers
+
+    def dying(self, node: Node, readers: dict[Node, set[Node]]) -> list[Node]:
+        """The storage that `node` is the last to read."""
+        return [x for x in self.sources[node] if len(readers[x]) == 1 and x not in self.returned]
+
+    def peak(self, order: Iterable[Node]) -> int:
+        readers = self.readers()
+        peak = live = sum(self.size[node] for node in self.inputs)
+        for node in order:
+            dying = self.dying(node, readers)
+            size = 0 if isinstance(node.op, Input) else self.size[node]
+            overwritable = (self.roots[x] for i, x in enumerate(node.inputs) if i in node.op.in_place)
+            in_place = any(x in dying and self.size[x] == size for x in overwritable)
+            peak = max(peak, live + (0 if in_place else size))
+            live += size - sum(self.size[x] for x in dying)
+            if not readers[node] and node not in self.returned:
+                live -= self.size[node]
+            for source in self.sources[node]:
+                readers[source].discard(node)
+        return peak
+
+
+def _depth_first(graph: Graph, order: list[Node], before: Edges) -> list[Node]:
+    """Finish the shallowest results first, and each node's deepest operand first.
+
+    So a parameter is updated as soon as its gradient exists, and cheap operands are made when wanted.
+    """
+    depth: dict[Node, int] = {}
+    for node in order:
+        depth[node] = 1 + max((depth[x] for x in before[node]), default=0)
+    done: dict[Node, None] = dict.fromkeys(graph.inputs.values())
+    stack = sorted([*graph.roots, *(n for n in order if isinstance(n.op, Assign))], key=depth.__getitem__)[::-1]
+    while stack:
+        waiting = [] if stack[-1] in done else [x for x in before[stack[-1]] if x not in done]
+        if waiting:
+            stack += sorted(waiting, key=lambda x: -depth[x])[::-1]
+        else:
+            done[stack.pop()] = None
+    return list(done | dict.fromkeys(order))
+
+
+def _list_schedule(preferred: Iterable[Node], before: Edges, memory: _Memory, eager: bool) -> list[Node]:
+    """Follow `preferred` as far as the edges allow. With `eager`, what frees as much as it takes goes at once."""
+    nodes = list(dict.fromkeys([*memory.inputs, *preferred]))
+    rank = {node: index for index, node in enumerate(nodes)}
+    waiting = {node: len(before[node]) for node in nodes}
+    followers: Edges = defaultdict(list)
+    for node in nodes:
+        for x in before[node]:
+            followers[x].append(node)
+    readers = memory.readers()
+    ready = [(True, rank[node]) for node in nodes if not waiting[node]]
+    order: dict[Node, None] = {}
+
+    def offer(node: Node) -> None:
+        urgent = eager and sum(memory.size[x] for x in memory.dying(node, readers)) >= memory.size[node]
+        heapq.heappush(ready, (not urgent, rank[node]))
+
+    while ready:
+        node = nodes[heapq.heappop(ready)[1]]
+        if node in order:
+            continue
+        order[node] = None
+        for follower in followers[node]:
+            waiting[follower] -= 1
+        candidates = list(followers[node])
+        for source in memory.sources[node]:
+            readers[source].discard(node)
+            if len(readers[source]) == 1:
+                candidates += readers[source]
+        for candidate in candidates:
+            if not waiting[candidate]:
+                offer(candidate)
+    require(len(order) == len(nodes), "a variable is read after its next write: run insert-copies before schedule")
+    return list(order)

@@ -1,0 +1,1 @@
+"""Rewrites that help on any target."""

@@ -1,0 +1,11 @@
+"""Dead code elimination."""
+
+from graphc.ir import Graph
+from graphc.passes.registry import register_pass
+from graphc.passes.rewrite import Log
+
+
+@register_pass()
+def dce(graph: Graph, log: Log) -> Graph:
+    """Drop what no output or variable needs. Inputs, and nodes that only order a `depend`, stay."""
+    return graph.pruned()

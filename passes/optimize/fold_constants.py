@@ -1,0 +1,65 @@
+"""Constant folding."""
+
+import hashlib
+from collections.abc import Mapping
+
+import numpy as np
+
+from graphc.ir import Array, Graph, Lazy, Node, Value, Weight, ancestors
+from graphc.ir.emitter import INLINE_ELEMENTS
+from graphc.ir.interpreter import evaluate
+from graphc.passes.registry import register_pass
+from graphc.passes.rewrite import Log, Rewriter, rewrite
+
+FREE_ELEMENTS = 1 << 14  # a result up to this size is always folded
+GROWTH = 2  # a larger one may be this many times the constants it comes from, which allows for padding
+
+
+@register_pass(optional=True, optimize_at=5)
+def fold_constants(graph: Graph, log: Log, growth: int = GROWTH) -> Graph:
+    """Replace expressions over constants with their values, computed in float64 and rounded once.
+
+    A large result is only a recipe until its data is wanted, so one tensor at a time is in memory.
+    """
+    graph = graph.pruned()
+    known = Rewriter(graph)
+    sources: dict[Node, frozenset[Node]] = {}
+    for node in graph.nodes:
+        known.note(node)
+        if node.is_constant:
+            sources[node] = frozenset([node])
+        elif node in known.constants and all(x in sources for x in node.inputs):
+            leaves = frozenset[Node]().union(*(sources[x] for x in node.inputs))
+            size = int(node.type.size)
+            if size <= FREE_ELEMENTS or size <= growth * sum(int(leaf.type.size) for leaf in leaves):
+                sources[node] = leaves
+            else:
+                log.declined.append(f"{node.describe()}: {node.type} is too large to store")
+    wanted = {x for node in graph.nodes if node not in sources for x in node.inputs}.union(graph.roots)
+    originals = iter(graph.nodes)
+
+    def rule(r: Rewriter, rebuilt: Node) -> Value | None:
+        node = next(originals)  # its operands are not yet rounded
+        if node.is_constant or node not in sources or node not in wanted:
+            return None
+        data = _recipe(node, graph.weights)
+        return r.constant(data.load()) if node.type.size <= INLINE_ELEMENTS else r.weight(_key(node), data)
+
+    return rewrite(graph, rule)
+
+
+def _recipe(node: Node, weights: Mapping[str, Lazy]) -> Lazy:
+    def load() -> Array:
+        (value,) = evaluate([node], weights, round_steps=True)
+        with np.errstate(over="ignore"):
+            return value.astype(node.type.dtype.numpy, order="C")
+
+    return Lazy(node.type, load)
+
+
+def _key(node: Node) -> str:
+    """A key that the same expression gets in every plan, so that they share its data."""
+    numbers = {x: number for number, x in enumerate(ancestors([node]))}
+    digest = hashlib.sha256(repr([(x.op, [numbers[y] for y in x.inputs]) for x in numbers]).encode())
+    stem = next((x.op.key.partition("@")[0] for x in numbers if isinstance(x.op, Weight)), "constant")
+    return f"{stem}@{digest.hexdigest()[:12]}"

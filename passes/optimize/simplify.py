@@ -1,0 +1,112 @@
+"""Local rewrites that make a graph smaller or more stable. None assumes that values are finite."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from graphc.ir import Depend, Graph, Node, Value
+from graphc.ir.types import broadcast_shapes
+from graphc.ops.activations import LogSoftmax, PRelu, Relu, Softmax
+from graphc.ops.convolution import Conv
+from graphc.ops.elementwise import Add, Cast, Div, Mul, Neg, Pow, Sub
+from graphc.ops.elementwise import Log as Logarithm
+from graphc.ops.indexing import GatherElements
+from graphc.ops.matmul import Gemm, MatMul
+from graphc.ops.pooling import AvgPool
+from graphc.ops.reductions import Reduction
+from graphc.ops.shapes import Broadcast, Concat, Pad, Reshape, Transpose
+from graphc.passes.registry import register_pass
+from graphc.passes.rewrite import Log, Rewriter, is_splat, rewrite
+
+
+@register_pass(optional=True, optimize_at=1)
+def simplify(graph: Graph, log: Log) -> Graph:
+    def rule(r: Rewriter, node: Node) -> Value:
+        while True:
+            results = (rules(r, node) for rules in (_arithmetic, _shapes, _layers, _broadcasts))
+            result = next((value for value in results if value is not None), None)
+            if result is None:
+                return r.value(node)
+            node = result.node
+
+    return rewrite(graph, rule)
+
+
+def _arithmetic(r: Rewriter, node: Node) -> Value | None:
+    match node:
+        case Node(Mul() | Div() | Pow(), (x, c)) if is_splat(c, 1) and x.type == node.type:
+            return r.value(x)
+        case Node(Mul(), (c, x)) if is_splat(c, 1) and x.type == node.type:
+            return r.value(x)
+        # Adding 0.0 turns -0.0 into 0.0, so only the other zero can go.
+        case Node(Add(), (x, c)) if is_splat(c, -0.0) and x.type == node.type:
+            return r.value(x)
+        case Node(Sub(), (x, c)) if is_splat(c, 0.0) and x.type == node.type:
+            return r.value(x)
+        case Node(Pow(), (x, c)) if is_splat(c, 2) and x.type == node.type:
+            return r.value(x) * r.value(x)
+        case Node(Neg(), (Node(Neg(), (x,)),)):
+            return r.value(x)
+        case Node(Add(), (x, Node(Neg(), (y,)))):
+            return r.value(x) - r.value(y)
+        case Node(Relu(), (Node(Relu()) as x,)):
+            return r.value(x)
+        case Node(Cast(), (x,)) if x.type == node.type:
+            return r.value(x)
+        # A probability that underflows has a logarithm all the same.
+        case Node(Logarithm(), (Node(Softmax(axis), (x,)),)):
+            return LogSoftmax(axis)(r.value(x))
+        case Node(Logarithm(), (Node(GatherElements() as pick, (Node(Softmax(axis), (x,)), indices)),)):
+            return pick(LogSoftmax(axis)(r.value(x)), r.value(indices))
+        case Node(Depend(), (x, *after)) if not after or any(a.is_constant for a in after):
+            kept = [r.value(a) for a in after if not a.is_constant]
+            return Depend()(r.value(x), *kept) if kept else r.value(x)
+    return None
+
+
+def _shapes(r: Rewriter, node: Node) -> Value | None:
+    shape = node.type.shape
+    match node:
+        case Node(Reshape(), (Node(Reshape(), (x,)),)):
+            return r.value(x).reshape(shape)
+        case Node(Reshape() | Concat(), (x,)) if x.type == node.type:
+            return r.value(x)
+        case Node(Broadcast() | Reduction(), (x,)) if x.type.size == node.type.size != 0:
+            return r.value(x).reshape(shape)
+        case Node(Transpose(outer), (Node(Transpose(inner), (x,)),)):
+            return r.value(x).transpose([inner[axis] for axis in outer])
+        case Node(Transpose(perm), (x,)):
+            moved = [axis for axis in perm if x.type.shape[axis] != 1]
+            return r.value(x).reshape(shape) if moved == sorted(moved) else None
+    return None
+
+
+def _layers(r: Rewriter, node: Node) -> Value | None:
+    match node:
+        case Node(MatMul(), (a, b)) if a.type.rank == b.type.rank == 2:
+            return Gemm()(*r.values(node))
+        case Node(Gemm(trans_a, trans_b), (Node(Transpose((1, 0)), (a,)), *rest)):
+            return Gemm(not trans_a, trans_b)(r.value(a), *map(r.value, rest))
+        case Node(Gemm(trans_a, trans_b), (a, Node(Transpose((1, 0)), (b,)), *rest)):
+            return Gemm(trans_a, not trans_b)(r.value(a), r.value(b), *map(r.value, rest))
+        case Node(Add(), (Node(Gemm() as op, (_, _)) as y, bias)) if (
+            r.used_once(y) and bias.type.shape == y.type.shape[1:]
+        ):
+            return op(*r.values(y), r.value(bias))
+        case Node(Conv() as conv, (Node(Pad((0, 0, *before), (0, 0, *after), 0.0), (x,)), *rest)):
+            pads = tuple(map(sum, zip(conv.pads, before + after, strict=True)))
+            return dataclasses.replace(conv, pads=pads)(r.value(x), *map(r.value, rest))
+        case Node(AvgPool() as pool, (x,)) if pool.kernel_shape == x.type.shape[2:] and not any(pool.pads):
+            return r.value(x).mean(range(2, x.type.rank), keepdims=True)
+    return None
+
+
+def _broadcasts(r: Rewriter, node: Node) -> Value | None:
+    """An elementwise op broadcasts by itself, without the large tensor."""
+    if node.op.elementwise and not isinstance(node.op, PRelu):
+        for index, operand in enumerate(node.inputs):
+            if isinstance(operand.op, Broadcast):
+                inputs = [*node.inputs[:index], operand.inputs[0], *node.inputs[index + 1 :]]
+                if broadcast_shapes("combine", *(x.type for x in inputs)) == node.type.shape:
+                    return node.op(*map(r.value, inputs))
+    return None

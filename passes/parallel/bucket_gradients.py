@@ -1,0 +1,81 @@
+"""Sums gradients over the ranks in a few large messages, each of which travels while the backward pass goes on."""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+
+from graphc.ir import Emitter, Graph, Node, Origin, Value, ancestors
+from graphc.ops.collectives import AllReduce, AllReduceStart, AllReduceWait
+from graphc.ops.shapes import Concat
+from graphc.passes.registry import register_pass
+from graphc.passes.rewrite import Log
+from graphc.passes.train.apply_updates import SMALL
+from graphc.passes.train.autodiff import GRAD
+
+BUCKET_BYTES = 2 << 20
+ALIGNED = 64  # bytes; members of a multiple of this go first, so that joining and parting them copies nothing
+
+
+@register_pass()
+def bucket_gradients(graph: Graph, log: Log, bucket_bytes: int = BUCKET_BYTES) -> Graph:
+    """A bucket starts when it is full, and is waited for when the next one has started.
+
+    Messages that no gradient needs, such as those for the outputs, go last: each would make the ranks meet.
+    """
+    deferred = [node for node in graph.nodes if isinstance(node.op, AllReduce) and node.op.deferred]
+    needed = ancestors([*deferred, *(node for name, node in graph.outputs.items() if name.endswith(GRAD))])
+    emitter = Emitter()
+    new: dict[Node, Value] = {}
+    filling: defaultdict[tuple[int, int, bool], list[Node]] = defaultdict(list)
+    flying: list[tuple[list[Node], Value]] = []
+    ending = False
+    held: list[Node] = []  # nodes that wait for a bucket, in order
+
+    def start(group: tuple[int, int, bool]) -> None:
+        members = sorted(filling.pop(group), key=lambda node: node.type.nbytes % ALIGNED != 0)
+        emitter.origin = Origin(scope="gradient bucket")
+        parts = [new[node.inputs[0]].reshape(-1) for node in members]
+        flying.append((members, AllReduceStart(*group[:2])(Concat(0)(*parts) if parts[1:] else parts[0])))
+        log.applied["bucket"] += 1
+
+    def finish() -> None:
+        members, started = flying.pop(0)
+        assert isinstance(started.node.op, AllReduceStart)
+        emitter.origin = started.node.origin
+        total = AllReduceWait(started.node.op.stride, started.node.op.count)(started)
+        ends = list(itertools.accumulate((int(node.type.size) for node in members), initial=0))
+        for node, (first, last) in zip(members, itertools.pairwise(ends), strict=True):
+            new[node] = total.slice(0, first, last).reshape(node.type.shape)
+        retry()
+
+    def retry() -> None:
+        waiting, held[:] = held[:], []
+        for node in waiting:
+            add(node)
+
+    def add(node: Node) -> None:
+        if not all(x in new for x in node.inputs) or (node.op.communicates and node not in needed and not ending):
+            held.append(node)
+        elif isinstance(node.op, AllReduce) and node.op.deferred:
+            # Small parameters are updated last, and would keep a large bucket alive until then.
+            filling[node.op.stride, node.op.count, int(node.type.size) <= SMALL].append(node)
+        else:
+            emitter.origin = node.origin
+            new[node] = emitter.emit(node.op, *(new[x] for x in node.inputs))
+
+    for node in graph.nodes:
+        add(node)
+        for group in [
+            group for group, members in filling.items() if sum(x.type.nbytes for x in members) >= bucket_bytes
+        ]:
+            start(group)
+            if len(flying) > 1:
+                finish()
+    while filling or flying:
+        for group in list(filling):
+            start(group)
+        finish()
+    ending = True
+    retry()
+    return graph.mapped(emitter.nodes, {old: value.node for old, value in new.items()})

@@ -1,0 +1,126 @@
+"""Gives one rank its own graph: its part of each op, and the communication where layouts disagree."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+
+import numpy as np
+
+from graphc.errors import require
+from graphc.ir import Assign, Depend, Emitter, Graph, Input, Lazy, Node, Value, Variable, f32
+from graphc.ops.activations import LogSoftmax, Softmax
+from graphc.ops.collectives import AllGather, AllReduce, Shared
+from graphc.ops.convolution import Conv
+from graphc.ops.elementwise import Exp, Maximum, Minimum, StopGradient, Where
+from graphc.ops.elementwise import Log as Logarithm
+from graphc.ops.indexing import GatherElements
+from graphc.ops.matmul import Gemm
+from graphc.ops.normalization import BatchNormTraining, ChannelCentre
+from graphc.ops.reductions import ReduceMax, ReduceMean
+from graphc.ops.shapes import Iota
+from graphc.passes.lower.expand import expand
+from graphc.passes.parallel.layouts import Box, Cut, Layout, emit_move, moves
+from graphc.passes.parallel.strategies import Batch, Strategies, Strategy, propagate
+from graphc.passes.registry import register_pass
+from graphc.passes.rewrite import Log
+
+
+@register_pass()
+def partition(graph: Graph, log: Log, rank: int = 0, ranks: int = 2, strategies: Strategies | None = None) -> Graph:
+    """Every rank gets the whole outputs. By default, the first axis of the inputs is split."""
+    if strategies is None:
+        graph = expand(graph, Log(), only=(BatchNormTraining,))
+        firsts = [node.type.shape[0] for node in graph.inputs.values() if node.type.rank]
+        require(firsts, "the graph has no input with a batch axis to split")
+        size = int(firsts[0])
+        batch = Batch(size, [name for name, node in graph.inputs.items() if node.type.shape[:1] == (size,)])
+        strategies = propagate(graph, batch, ranks, True, {})
+    p = _Partitioner(graph, log, rank, ranks, strategies)
+    for node in graph.nodes:
+        p.origin = node.origin
+        p.add(node)
+    outputs = {}
+    for name, node in graph.outputs.items():
+        p.origin = node.origin
+        outputs[name] = p.get(node, Layout()).node
+    return p.finish(graph.name, outputs, graph.metadata).pruned()
+
+
+def part_of(data: Lazy, box: Box) -> Lazy:
+    shape = tuple(span.stop - span.start for span in box)
+    return data if shape == data.type.shape else Lazy(data.type.with_shape(shape), lambda: np.array(data.load()[box]))
+
+
+class _Partitioner(Emitter):
+    def __init__(self, graph: Graph, log: Log, rank: int, ranks: int, strategies: Mapping[Node, Strategy]) -> None:
+        super().__init__()
+        self.graph, self.log, self.rank, self.ranks, self.strategies = graph, log, rank, ranks, strategies
+        self.weights = dict(graph.weights)
+        self.made: dict[Node, Value] = {}
+        self.forms: dict[tuple[Node, Layout], Value] = {}
+
+    def get(self, node: Node, want: Layout) -> Value:
+        have = self.strategies[node].result
+        for move in moves(have, want):
+            if (node, move.result) not in self.forms:
+                self.log.applied[move.kind] += 1
+                self.forms[node, move.result] = emit_move(self.forms[node, have], node.type, have, move, self.rank)
+            have = move.result
+        return self.forms[node, want]
+
+    def add(self, node: Node) -> None:
+        strategy = self.strategies[node]
+        y = self.made[node] = self._compute(node, strategy)
+        assert y.type == strategy.result.local(node.type, self.rank), f"{node.describe()} was split into {y.type}"
+        if (node in self.graph.versions or isinstance(node.op, Input)) and node.type.dtype is f32:
+            for group in strategy.result.copies(self.ranks):
+                y = Shared(*group)(y)
+        self.forms[node, strategy.result] = y
+
+    def _compute(self, node: Node, strategy: Strategy) -> Value:
+        op, box = node.op, strategy.result.box(node.type, self.rank)
+        local = strategy.result.local(node.type, self.rank)
+        match op:
+            case Variable():
+                return self.variable(op.key, part_of(self.graph.weights[op.key], box), op.trainable)
+            case Input():
+                if op.has_default:
+                    self.weights[op.key] = part_of(self.graph.weights[op.key], box)
+                return self.emit(dataclasses.replace(op, type=local))
+            case Assign():
+                return self.assign(self.made[node.inputs[0]], self.get(node.inputs[1], strategy.result))
+            case Depend():
+                return op(self.get(node.inputs[0], strategy.operand(0)), *(self.made[x] for x in node.inputs[1:]))
+            case Iota() if strategy.loops:
+                return self.emit(Iota(local.size)) + int(box[0].start)
+        operands = [self.get(x, strategy.operand(index)) for index, x in enumerate(node.inputs)]
+        summed = strategy.result.partial
+        match op:
+            case Softmax(axis) | LogSoftmax(axis) if cut := dict(strategy.result.cuts).get(axis):
+                scores = self._log_softmax(operands[0], axis, cut)
+                return Exp()(scores) if isinstance(op, Softmax) else scores
+            case GatherElements(axis) if summed:
+                whole = int(node.inputs[0].type.shape[axis])
+                return _pick_from_part(op, operands[0], operands[1] % whole - summed[0].span(whole, self.rank).start)
+            case ReduceMean() | ChannelCentre() if summed:
+                share = (
+                    int(operands[0].type.size) * int(node.type.size) / int(node.inputs[0].type.size) / int(local.size)
+                )
+                return op(*operands) * share
+            case Gemm() | Conv() if summed and len(operands) == 3:
+                operands[2] = operands[2] * float(not any(cut.index(self.rank) for cut in summed))
+        return self.emit(op.part(local), *operands)
+
+    def _log_softmax(self, x: Value, axis: int, cut: Cut) -> Value:
+        own = ReduceMax((axis,), keepdims=True)(StopGradient()(x))
+        everyones = AllGather(cut.stride, cut.count, (1,) * cut.count, cut.index(self.rank))(own[None])
+        shifted = x - ReduceMax((0,))(everyones)
+        return shifted - Logarithm()(AllReduce(cut.stride, cut.count)(Exp()(shifted).sum(axis, keepdims=True)))
+
+
+def _pick_from_part(op: GatherElements, x: Value, indices: Value) -> Value:
+    """Zero where another rank holds the element."""
+    inside = Maximum()(Minimum()(indices, int(x.shape[op.axis]) - 1), 0)
+    picked = op(x, inside)
+    return Where()(inside == indices, picked, x.emitter.constant(np.zeros((), x.dtype.numpy)))

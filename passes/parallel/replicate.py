@@ -1,0 +1,75 @@
+"""Data parallelism in which the model's own reductions stay local: each rank runs the model on its own rows."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+
+from graphc.ir import Assign, Emitter, Graph, Input, Node, Origin, Value, f32
+from graphc.ir.keys import RESERVED
+from graphc.ops.collectives import AllGather, AllReduce, FromFirst, Shared
+from graphc.ops.shapes import Concat
+from graphc.passes.registry import register_pass
+from graphc.passes.rewrite import Log
+
+RANDOM_STRIDE = 1 << 24  # between the ranks' counters of random draws, which go up by one a step
+
+
+@register_pass()
+def replicate(
+    graph: Graph,
+    log: Log,
+    rank: int = 0,
+    shares: tuple[int, ...] = (1, 1),
+    batch_axes: Mapping[str, int] | None = None,
+    weights: Mapping[str, float] | None = None,
+    inputs: Collection[str] = (),
+) -> Graph:
+    """From the graph for this rank's share of the rows; a rank with none runs one row, which counts for nothing.
+
+    An output with one of `batch_axes` is gathered, one with `weights` is summed with them, and any other follows
+    rank 0, as does the state. The gradients of `inputs` are summed, like those of parameters.
+    """
+    emitter, world = Emitter(), (1, len(shares))
+    emitter.weights = dict(graph.weights)
+    made: dict[Node, Value] = {}
+    read: dict[Node, Value] = {}
+    for node in graph.nodes:
+        emitter.origin, key = node.origin, graph.versions.get(node)
+        if isinstance(node.op, Assign):
+            y = emitter.assign(made[node.inputs[0]], read[node.inputs[1]])
+        elif key is not None:
+            y = emitter.variable(key, graph.weights[key], getattr(node.op, "trainable", False))
+        else:
+            y = emitter.emit(node.op, *(read[x] for x in node.inputs))
+        made[node] = y
+        if key == RESERVED + "random" and node.inputs:
+            y = y + rank * RANDOM_STRIDE
+        elif y.dtype is f32 and (key is not None or (isinstance(node.op, Input) and node.op.key in inputs)):
+            y = Shared(*world)(y)
+        read[node] = y
+    emitter.origin = Origin(scope="state from rank 0")
+    drifted = [made[node] for key, node in graph.updates.items() if not key.startswith(RESERVED)]
+    for dtype in dict.fromkeys(x.dtype for x in drifted):
+        group, start = [x for x in drifted if x.dtype is dtype], 0
+        joined = FromFirst(*world)(Concat(0)(*(x.reshape(-1) for x in group)))
+        for x in group:
+            emitter.assign(x, joined.slice(0, start, start + int(x.type.size)).reshape(x.shape))
+            start += int(x.type.size)
+        log.applied["state from rank 0"] += len(group)
+    outputs = {}
+    for name, node in graph.outputs.items():
+        emitter.origin, y = node.origin, read[node]
+        if name in (batch_axes or {}):
+            y = gather_rows(y, (batch_axes or {})[name], rank, shares)
+        elif name in (weights or {}):
+            y = AllReduce(*world)(y * (weights or {})[name])
+        else:
+            y = FromFirst(*world)(y)
+        outputs[name] = y.node
+    return emitter.finish(graph.name, outputs, graph.metadata).pruned()
+
+
+def gather_rows(x: Value, axis: int, rank: int, shares: tuple[int, ...]) -> Value:
+    each = int(x.shape[axis]) // max(shares[rank], 1)
+    own = x.swap_axes(0, axis).slice(0, 0, each * shares[rank])
+    return AllGather(1, len(shares), tuple(each * share for share in shares), rank)(own).swap_axes(0, axis)

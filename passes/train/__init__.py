@@ -1,0 +1,1 @@
+"""From a forward graph to a whole training step."""

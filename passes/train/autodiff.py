@@ -1,0 +1,87 @@
+"""Reverse-mode differentiation."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Collection
+
+from graphc.errors import GraphcError, listing, require, unknown
+from graphc.ir import Assign, Emitter, Graph, Node, Value, Variable, f32
+from graphc.ops.elementwise import StopGradient
+from graphc.passes.registry import register_pass
+from graphc.passes.rewrite import Log
+
+GRAD = ".grad"
+
+
+@register_pass()
+def autodiff(graph: Graph, log: Log, loss: str = "loss", inputs: Collection[str] = ()) -> Graph:
+    """Add the output `<key>.grad` for each trainable variable that `loss` depends on, and for each of `inputs`.
+
+    A loss that is not a scalar counts as its sum. A parameter that the model writes collects the
+    gradients of all its versions; none passes through the write.
+    """
+    if loss not in graph.outputs:
+        raise unknown("output", loss, graph.outputs)
+    result = graph.outputs[loss]
+    require(result.type.dtype is f32, f"the loss must be f32, not {result.type}")
+    trainable = {key for key, node in graph.variables.items() if isinstance(node.op, Variable) and node.op.trainable}
+    sources = {node: key for node, key in graph.versions.items() if key in trainable}
+    sources |= {graph.inputs[name]: name for name in inputs}
+    path = _path(graph, sources, result)
+    _check_gradients(path)
+
+    emitter = Emitter.extending(graph)
+    emitter.origin = result.origin
+    gradients = {result: emitter.full(result.type, 1)} if result in path else {}
+    totals: dict[str, Value] = {}
+    for node in reversed(path):
+        if (dy := gradients.pop(node, None)) is None:
+            continue
+        emitter.origin = node.origin
+        if node in sources:
+            totals[sources[node]] = totals[sources[node]] + dy if sources[node] in totals else dy
+            continue
+        operands = [Value(emitter, x) for x in node.inputs]
+        for x, dx in zip(node.inputs, node.op.gradient(Value(emitter, node), dy, *operands), strict=True):
+            if dx is not None and x in path:
+                assert dx.type == x.type, f"the gradient of {node.op.name} is {dx.type} for {x.type}"
+                gradients[x] = gradients[x] + dx if x in gradients else dx
+    totals |= {name: emitter.full(graph.inputs[name].type, 0) for name in inputs if name not in totals}
+    log.applied["gradient"] += len(totals)
+    outputs = dict(graph.outputs)
+    for key, total in totals.items():
+        require(key + GRAD not in outputs, f"the output '{key}{GRAD}' has the name of a gradient")
+        outputs[key + GRAD] = total.node
+    return dataclasses.replace(graph, nodes=tuple(emitter.nodes), outputs=outputs, weights=emitter.weights).pruned()
+
+
+def _path(graph: Graph, sources: Collection[Node], result: Node) -> dict[Node, None]:
+    """The float nodes that lie between a source and the result, in order. No other needs a gradient."""
+    varying: dict[Node, None] = {}
+    for node in graph.nodes:
+        passes_on = node.type.dtype is f32 and not isinstance(node.op, Assign | StopGradient)
+        if node in sources or (passes_on and any(x in varying for x in node.reads)):
+            varying[node] = None
+    wanted = {result}
+    for node in reversed(varying):
+        if node in wanted and node not in sources:
+            wanted.update(node.reads)
+    return {node: None for node in varying if node in wanted}
+
+
+def _check_gradients(path: Collection[Node]) -> None:
+    lacking: defaultdict[str, list[Node]] = defaultdict(list)
+    for node in path:
+        if not node.op.differentiable:
+            lacking[node.op.name].append(node)
+    if lacking:
+        notes = [
+            f"{name} ({len(nodes)}): {listing([node.describe() for node in nodes], 4)}"
+            for name, nodes in lacking.items()
+        ]
+        raise GraphcError(
+            "the loss depends on ops that have no gradient",
+            notes=[*notes, "freeze what comes before them, or use stop_gradient"],
+        )

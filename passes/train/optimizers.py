@@ -1,0 +1,200 @@
+"""Optimizers as graph code. Their arguments and formulas are PyTorch's."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from dataclasses import KW_ONLY, dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from graphc.errors import GraphcError, require
+from graphc.ir import Emitter, Lazy, Shape, Value, f32, static
+from graphc.ir.attributes import annotations_of, coerce
+from graphc.ir.keys import RESERVED
+from graphc.ops.elementwise import Maximum, Sqrt
+from graphc.ops.shapes import Concat
+
+Rate = float | Iterable[float] | Callable[[int], float]
+LARGEST = float(np.finfo(np.float32).max)
+
+
+def checked_rate(value: Any) -> float:
+    with contextlib.suppress(TypeError, ValueError):
+        if not isinstance(value, str) and 0 <= float(value) <= LARGEST:
+            return float(value)
+    raise GraphcError(f"the learning rate must be a finite number from 0, not {value!r:.60}")
+
+
+def _state(emitter: Emitter, name: str, shape: Shape = ()) -> Value:
+    """A new variable of zeros."""
+    return emitter.variable(RESERVED + name, Lazy(f32[shape], lambda: np.zeros(static(shape), np.float32)))
+
+
+def _advance(old: Value, new: Value) -> Value:
+    return old.emitter.assign(old, new)
+
+
+@dataclass(frozen=True)
+class Parameters:
+    """Parameters that are updated as one tensor: end to end, if they are several. Each keeps variables of its own."""
+
+    weights: Mapping[str, Value]
+
+    def join(self, parts: Iterable[Value]) -> Value:
+        first, *rest = parts
+        return Concat(0)(*(x.reshape(-1) for x in (first, *rest))) if rest else first
+
+    def write(self, variables: Iterable[Value], new: Value) -> Value:
+        olds, start = list(variables), 0
+        if len(olds) == 1:
+            return _advance(olds[0], new)
+        for old in olds:
+            _advance(old, new.slice(0, start, start + int(old.type.size)).reshape(old.shape))
+            start += int(old.type.size)
+        return new
+
+    def advance(self, name: str, step: Callable[[Value], Value]) -> Value:
+        """Declare a state of zeros for each parameter, and write what `step` makes of it."""
+        states = [_state(w.emitter, f"{name}.{key}", w.shape) for key, w in self.weights.items()]
+        return self.write(states, step(self.join(states)))
+
+
+# Takes the parameters, their weights, their gradient and their weight decay; returns the new weights.
+Update = Callable[[Parameters, Value, Value, float], Value]
+
+
+@dataclass(frozen=True)
+class Optimizer:
+    """`lr` is a number, one number for each step, or a function of the step, counted from 0."""
+
+    lr: Rate = 1e-3
+    _: KW_ONLY
+    maximize: bool = False
+    no_decay: str | Sequence[str] = ()  # patterns of the keys that weight decay leaves alone
+    loss_scale: float = 1.0  # gradients are divided by this
+    clip_norm: float | None = None  # the largest global L2 norm of the gradients, after that division
+
+    def __post_init__(self) -> None:
+        name = type(self).__name__
+        for each in dataclasses.fields(self)[1:]:
+            what = f"'{each.name}' of {name}"
+            value = coerce(getattr(self, each.name), annotations_of(type(self))[each.name], what)
+            require(not isinstance(value, float) or 0 <= value < math.inf, f"{what} must be 0 or more, not {value}")
+            object.__setattr__(self, each.name, (value,) if isinstance(value, str) else value)
+        require(self.loss_scale and self.clip_norm != 0, f"the loss scale and the clip norm of {name} must be above 0")
+        if not callable(self.lr) and not self._listed:
+            self.rate(0)
+
+    @property
+    def decay(self) -> float:
+        return float(getattr(self, "weight_decay", 0.0))
+
+    @cached_property
+    def _listed(self) -> bool:
+        return (
+            isinstance(self.lr, Iterable)
+            and not isinstance(self.lr, str | Mapping | Set)
+            and getattr(self.lr, "ndim", 1) > 0
+        )
+
+    @cached_property
+    def _drawn(self) -> tuple[list[float], Iterator[float]]:
+        """The rates taken so far are kept, so that a generator can serve a resumed run or a second program."""
+        assert isinstance(self.lr, Iterable)
+        return [], iter(self.lr)
+
+    def rate(self, step: int) -> float:
+        value: Any = self.lr(step) if callable(self.lr) else self.lr
+        if self._listed and not callable(self.lr):
+            drawn, rest = self._drawn
+            drawn += itertools.islice(rest, max(0, step + 1 - len(drawn)))
+            require(
+                step < len(drawn),
+                f"the list of learning rates ran out: it has {len(drawn)}, and this is step {step + 1}",
+            )
+            value = drawn[step]
+        return checked_rate(value)
+
+    @property
+    def states(self) -> int:
+        """How many tensors it keeps for each parameter."""
+        return 2 + self.amsgrad if isinstance(self, Adam) else int(bool(getattr(self, "momentum", 0)))
+
+    def begin(self, lr: Value) -> Update:
+        """Emit what all parameters share, and return the update of one."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class SGD(Optimizer):
+    momentum: float = 0.0
+    dampening: float = 0.0
+    weight_decay: float = 0.0
+    nesterov: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(not self.nesterov or (self.momentum and not self.dampening), "nesterov needs momentum and no dampening")
+
+    def begin(self, lr: Value) -> Update:
+        share: Value | float = 1.0
+        if self.momentum and self.dampening:  # the first step is not dampened
+            started = _state(lr.emitter, "started")
+            share = 1 - started * self.dampening
+            lr.emitter.assign(started, 1.0)
+
+        def update(parameters: Parameters, w: Value, g: Value, decay: float) -> Value:
+            g = g + w * decay if decay else g
+            if self.momentum:
+                velocity = parameters.advance("momentum", lambda v: v * self.momentum + g * share)
+                g = g + velocity * self.momentum if self.nesterov else velocity
+            return w - g * lr
+
+        return update
+
+
+@dataclass(frozen=True)
+class Adam(Optimizer):
+    betas: tuple[float, float] = (0.9, 0.999)
+    eps: float = 1e-8
+    weight_decay: float = 0.0
+    amsgrad: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(all(0 <= beta < 1 for beta in self.betas), f"betas must be from 0 and below 1, not {self.betas}")
+
+    def _decayed(self, w: Value, g: Value, lr: Value, decay: float) -> tuple[Value, Value]:
+        return w, g + w * decay
+
+    def begin(self, lr: Value) -> Update:
+        # 1 - beta^t by its recurrence: in float32 the power would lose most digits at small t.
+        corrections = [_state(lr.emitter, f"correction{index}") for index in (1, 2)]
+        first, second = (_advance(c, c * beta + (1 - beta)) for c, beta in zip(corrections, self.betas, strict=True))
+        root = Sqrt()(second)
+        size, floor = lr * root / first, root * self.eps
+        beta1, beta2 = self.betas
+
+        def update(parameters: Parameters, w: Value, g: Value, decay: float) -> Value:
+            w, g = self._decayed(w, g, lr, decay) if decay else (w, g)
+            mean = parameters.advance("exp_avg", lambda m: m * beta1 + g * (1 - beta1))
+            square = parameters.advance("exp_avg_sq", lambda v: v * beta2 + g * g * (1 - beta2))
+            if self.amsgrad:
+                square = parameters.advance("max_exp_avg_sq", lambda largest: Maximum()(largest, square))
+            return w - mean / (Sqrt()(square) + floor) * size
+
+        return update
+
+
+@dataclass(frozen=True)
+class AdamW(Adam):
+    weight_decay: float = 1e-2
+
+    def _decayed(self, w: Value, g: Value, lr: Value, decay: float) -> tuple[Value, Value]:
+        return w * (1 - lr * decay), g
