@@ -237,10 +237,11 @@ def pad(
 def gather(x: Value, indices: Any, axis: int = 0) -> Value:
     """NumPy's `take`."""
     axis = normalize_axis(axis, x.rank)
+    lifted = x.emitter.lift(indices, i64)
     if not isinstance(indices, Value) and isinstance(size := x.shape[axis], int):
         fixed = np.asarray(indices)
         require(fixed.dtype.kind != "i" or np.all((-size <= fixed) & (fixed < size)), f"an index lies outside {x.type}")
-    return Gather(axis)(x, x.emitter.lift(indices, i64))
+    return Gather(axis)(x, lifted)
 
 
 @function()

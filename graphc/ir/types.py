@@ -143,6 +143,8 @@ class DType(enum.Enum):
     i64 = "int64"
     bool = "bool"
 
+    __iter__ = None  # else Python would loop through `__getitem__` for ever
+
     def __getitem__(self, shape: Any) -> TensorType:
         dims = shape if isinstance(shape, tuple | list) else (shape,)
         return TensorType(self, tuple(as_dim(dim) for dim in dims))
@@ -154,7 +156,8 @@ class DType(enum.Enum):
 
     @cached_property
     def numpy(self) -> np.dtype[Any]:
-        return np.dtype(self.value)
+        dtype: np.dtype[Any] = np.dtype(self.value)
+        return dtype
 
     @staticmethod
     def of(array: Array) -> DType:

@@ -13,8 +13,8 @@ TARGETS = {
 }
 
 
-def target(name):
+def target(name, **options):
     from graphc.runtime.sessions import quiet
 
     quiet()
-    return getattr(importlib.import_module(f"tools.fuzz.{TARGETS[name]}"), f"fuzz_{name}")()
+    return getattr(importlib.import_module(f"tools.fuzz.{TARGETS[name]}"), f"fuzz_{name}")(**options)

@@ -139,8 +139,8 @@ def _expected(graph, feeds):
 
 
 def _shaken(graph, feeds, seed):
-    """The results if every op's result were off by a little rounding."""
-    noise, values = np.random.default_rng(seed), {}
+    """The results if every op's result were off by a little rounding. An exponent such as 2 - 1 stays whole."""
+    noise, values, fixed = np.random.default_rng(seed), {}, set()
     for node in graph.nodes:
         op = node.op
         if hasattr(op, "key"):
@@ -148,7 +148,9 @@ def _shaken(graph, feeds, seed):
         else:
             value = op.evaluate(*(values[x] for x in node.inputs))
         value = np.asarray(value, float if node.type.dtype is gc.f32 else None)
-        if value.dtype == float and op.name in ROUNDED:
+        if not hasattr(op, "key") and fixed.issuperset(node.inputs):
+            fixed.add(node)
+        elif value.dtype == float and op.name in ROUNDED:
             value = value * (1 + ROUNDED[op.name] * noise.uniform(-1, 1, value.shape))
         values[node] = value
     results = {**graph.outputs, **{f"{key}.next": node for key, node in graph.updates.items()}}
@@ -210,7 +212,7 @@ def fuzz_programs():
                 for name, error in _errors(run, expected).items():
                     if error > TOLERANCE:
                         moved = max(_errors(_shaken(graph, feeds, seed), expected)[name] for seed in range(8))
-                        assert error < 2 * moved, (
+                        assert error < 2 * moved < np.inf, (
                             f"{name} on {target} is off by {error:.1e}; rounding gives {moved:.1e}"
                         )
                         outcome = "sensitive to rounding"

@@ -1,0 +1,132 @@
+"""Every code block in the README and the docs runs, as does the example in each command's help."""
+
+import gzip
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import graphc as gc
+from graphc.cli.main import app
+from graphc.ir.parser import parse_graph
+from graphc.ir.printer import format_graph
+from tests.helpers import EXAMPLES, ROOT, cli, environment, normal
+from tools import generate_docs
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+GUIDE = ROOT / "docs/contributing.md"  # its blocks change the project, so they run in a copy
+SMALL = "model net[N](image: f32[N, 1, 8, 8]) -> y { return image |> flatten() |> linear(16) |> relu() |> linear(10) }"
+
+
+def blocks(page, language=r"\w*"):
+    found = re.findall(r"^ *```(\w*)\n(.*?)^ *```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE)
+    return [text for name, text in found if re.fullmatch(language, name)]
+
+
+def pages_with(language):
+    pages = [page for page in PAGES if page != GUIDE and blocks(page, language)]
+    return pytest.mark.parametrize("page", pages, ids=lambda page: page.name)
+
+
+def shell(script, **options):
+    env = environment(Path.cwd()) | {
+        "PATH": f"{Path('bin').resolve()}:{Path(sys.executable).parent}:{os.environ['PATH']}"
+    }
+    result = subprocess.run(["bash", "-ec", script], env=env, capture_output=True, text=True, timeout=300, **options)
+    assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
+    return result.stdout
+
+
+@pytest.fixture
+def users_files(folder):
+    """Small stand-ins for the files that the docs speak of."""
+    (folder / "net.dsl").write_text(SMALL)
+    model = gc.load("net.dsl")
+    gc.export(model, "net.onnx")
+    gc.export(model, "model.onnx")
+    gc.compile(model, "cpu", train=gc.Train()).save_checkpoint("model.safetensors")
+    np.save("x.npy", normal(64, 1, 8, 8))
+    np.save("y.npy", np.arange(64) % 10)
+    for name in "out", "bin", "fashion-mnist":
+        (folder / name).mkdir()
+    pixels, labels = np.random.default_rng(0).integers(0, 256, (32, 28, 28), "u1"), np.arange(32, dtype="u1") % 10
+    for part, short in ("train", "train"), ("test", "t10k"):
+        np.savez(f"out/{part}.npz", image=pixels[:, None] / 255, label=labels)
+        for kind, x in ("images-idx3", pixels), ("labels-idx1", labels):
+            data = bytes([0, 0, 8, x.ndim]) + np.array(x.shape, ">u4").tobytes() + x.tobytes()
+            (folder / f"fashion-mnist/{short}-{kind}-ubyte.gz").write_bytes(gzip.compress(data))
+    (folder / "bin/graphc").write_text(f'#!/bin/sh\nexec "{sys.executable}" -m graphc "$@"\n')
+    (folder / "bin/graphc").chmod(0o755)
+    for name in "examples", "graphc", "tools":
+        (folder / name).symlink_to(ROOT / name)
+
+
+def test_each_block_is_of_a_kind_that_runs():
+    for page in PAGES:
+        assert blocks(page) == blocks(page, "python|gir|sh" if page == GUIDE else "dsl|python|gir|sh"), page
+
+
+@pages_with("dsl|python|gir")
+def test_models_and_programs(page, folder):
+    (folder / "examples").symlink_to(EXAMPLES)
+    for text in blocks(page, "dsl"):
+        (folder / "net.dsl").write_text(text, "utf-8")
+        assert gc.compile(gc.load("net.dsl"), "cpu").report.total_bytes > 0
+    for text in blocks(page, "gir"):
+        assert format_graph(parse_graph(text)) == text
+    names = {}
+    for text in blocks(page, "python"):
+        exec(compile(text, page.name, "exec"), names)
+
+
+@pytest.mark.peers
+@pages_with("sh")
+def test_commands(page, users_files):
+    for script in blocks(page, "sh"):
+        if script.startswith("tools/"):  # these install and run the tests, so CI itself calls them
+            called = [line.split()[0] for line in (ROOT / ".ci/run").read_text().splitlines() if line]
+            assert {line.split()[0] for line in script.splitlines()} <= set(called)
+        else:
+            shell(script.replace("/usr/share/datasets/", "").replace("-hosts a,b", "-hosts localhost"))
+
+
+@pytest.mark.parametrize("command", [command.name for command in app.registered_commands])
+def test_the_example_in_the_help(command, users_files, capsys):
+    example = re.search(r"Example: graphc (.*?)\n\n", cli(capsys, command, "--help").out, re.DOTALL)[1].split()
+    result = cli(capsys, *example)
+    assert example[0] == command and result.status == 0, result.err
+
+
+def test_the_guide_adds_an_op_and_a_pass(folder):
+    for name in "graphc", "frontend", "passes", "tests", "tools", "docs":
+        shutil.copytree(ROOT / name, name, symlinks=True, ignore=shutil.ignore_patterns("__pycache__"))
+    shutil.copy(ROOT / "pyproject.toml", ".")
+    for name, text in re.findall(r"`(\S+)`:\n\n```\w+\n(.*?)```", GUIDE.read_text("utf-8"), re.DOTALL):
+        Path(name).parent.mkdir(exist_ok=True)
+        Path(name).write_text(text, "utf-8")
+    printed = shell("".join(blocks(GUIDE, "sh")).replace("tools/test ", "python -m pytest -q "))
+    assert re.findall(r"(\d+) passed", printed) == ["6", "1"] and "| `softsign(" in Path("docs/ops.md").read_text()
+    assert Path("tests/golden/drop-double-abs/twice.gir").read_text().partition("expected")[2].count("abs(") == 1
+    Path("net.dsl").write_text("model m(x: f32[4]) -> y { return softsign(abs(abs(x))) }")
+    assert "drop-double-abs" in shell("python -m graphc compile net.dsl --verify")
+
+
+def test_links_lead_somewhere():
+    for page in PAGES:
+        for path, anchor in re.findall(
+            r"\]\(([\w./]*)(?:#([\w-]+))?\)", re.sub(r"(?s)```.*?```|`.*?`", "", page.read_text("utf-8"))
+        ):
+            target = page.parent / path if path else page
+            assert target.exists(), f"{page.name}: {path}"
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
+                assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings], anchor
+
+
+def test_the_op_table_is_current():
+    assert generate_docs.PAGE.read_text("utf-8") == generate_docs.page(), "run: python -m tools.generate_docs"

@@ -1,0 +1,76 @@
+"""What the fuzzers found, one small case for each."""
+
+import json
+
+import numpy as np
+import onnx
+import pytest
+from safetensors.numpy import load_file, save_file
+
+import graphc as gc
+from graphc.backend import onnx_files, tuned
+from graphc.driver.checkpoints import RECORD
+from graphc.frontend.weights import read_safetensors
+from graphc.ir.parser import parse_graph
+from graphc.passes.pipelines import Pipeline
+from tests.helpers import assert_close, load_text, normal
+
+HEAD = "model m[N](x: f32[N, 4]) -> y"
+
+
+@pytest.mark.parametrize(
+    ("expression", "message"),
+    [
+        ("x * log(2, 1)", r"cannot compute log\(2, 1\)"),
+        ("x * len(enumerate(f32))", r"cannot compute enumerate\(f32\)"),
+        ("gather(x, [0, -1, []], 1)", "equal lengths"),
+    ],
+)
+def test_the_language(folder, expression, message):
+    with pytest.raises(gc.GraphcError, match=rf"{message}.*\n.*net\.dsl:1"):
+        load_text(folder, f"{HEAD} {{ return {expression} }}")
+
+
+def test_partitioning_a_graph_without_inputs():
+    graph = parse_graph('graph "g" {\n  %0 = variable(key="s") : f32[4]\n  output "y" = %0\n}')
+    with pytest.raises(gc.GraphcError, match="no input with a batch axis"):
+        Pipeline().apply(graph, "partition")
+
+
+def test_a_constant_past_float32():
+    with pytest.raises(gc.GraphcError, match="overflow"):
+        parse_graph('graph "g" {\n  %0 = constant(value=1e300) : f32[]\n  output "y" = %0\n}')
+
+
+def test_a_stride_far_longer_than_the_image(folder):
+    text = "model m(x: f32[1, 16, 4, 4]) -> y {{ return conv2d(x, 16, 3, stride={}) }}"
+    huge, plain = (gc.compile(load_text(folder, text.format(stride)), "cpu") for stride in (2**62, 2))
+    assert_close(huge.run({"x": normal(1, 16, 4, 4)}), plain.run({"x": normal(1, 16, 4, 4)}))
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [("seed", -1), ("seed", "1"), ("offset", None), ("offset", 0.5), ("seconds", []), ("loss", 10**400), ("steps", -1)],
+    ids=lambda value: str(value)[:8],
+)
+def test_a_checkpoints_record(folder, key, value):
+    step = gc.compile(load_text(folder, f"{HEAD} {{ return linear(x, 2) }}"), "cpu", train=gc.Train())
+    rows = {"x": normal(8, 4), "label": np.arange(8) % 2}
+    gc.fit(step, rows, batch_size=4, max_steps=1, checkpoint="ck", progress=False)
+    record = json.loads(read_safetensors("ck")[1][RECORD])
+    next(part for part in (record, record["position"], record["position"]["tally"]) if key in part)[key] = value
+    save_file(load_file("ck"), "ck2", {RECORD: json.dumps(record)})
+    with pytest.raises(gc.GraphcError, match="ck2 is damaged"):
+        gc.fit(step, rows, batch_size=4, checkpoint="ck2", resume=True, progress=False)
+
+
+def test_a_plan_with_a_huge_buffer(folder):
+    gc.compile(load_text(folder, f"{HEAD} {{ return relu(x) }}"), "cpu").save("net.onnx")
+    model = onnx.load("net.onnx")
+    document = json.loads(onnx_files.properties(model)[tuned.PLAN_PROPERTY])
+    document["plan"]["buffers"][0][0] = 10**400
+    onnx.helper.set_model_props(model, {tuned.PLAN_PROPERTY: json.dumps(document)})
+    model.metadata_props.add(key=tuned.DIGEST_PROPERTY, value=tuned.digest(model, {}))
+    onnx.save(model, "net.onnx")
+    with pytest.raises(gc.GraphcError, match="invalid number"):
+        gc.open("net.onnx")
