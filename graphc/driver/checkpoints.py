@@ -25,6 +25,11 @@ class Checkpoint:
     position: dict[str, Any] | None
 
 
+def _progress_digest(steps: int, position: Mapping[str, Any] | None) -> str:
+    as_read = json.loads(json.dumps([steps, position]))  # keys become strings, and may then be equal
+    return hashlib.sha256(json.dumps(as_read).encode()).hexdigest()
+
+
 def write(
     path: PathLike, tensors: Mapping[str, Lazy], model: str, steps: int, position: Mapping[str, Any] | None
 ) -> None:
@@ -37,6 +42,7 @@ def write(
     def header(digest: str) -> bytes:
         record = {"format": FORMAT, "model": model, "steps": steps, "position": position, "sha256": digest}
         try:
+            record["progress_sha256"] = _progress_digest(steps, position)
             text = json.dumps({"__metadata__": {RECORD: json.dumps(record)}, **entries}).encode()
         except (TypeError, ValueError) as error:
             raise GraphcError(f"a checkpoint's position must be plain JSON: {error}") from None
@@ -72,7 +78,9 @@ def read(path: PathLike, types: Mapping[str, TensorType]) -> Checkpoint:
         for key in sorted(tensors):
             total.update(key.encode())
             total.update(tensors[key].load_bytes())
-        require(total.hexdigest() == record["sha256"], f"{path} is damaged: its checksum does not match")
+        progress = _progress_digest(record["steps"], record["position"])
+        whole = total.hexdigest() == record["sha256"] and progress == record.get("progress_sha256", progress)
+        require(whole, f"{path} is damaged: its checksum does not match")
         require(
             type(record["steps"]) is int and 0 <= record["steps"] < 2**63,
             f"{path} is damaged: its step count is invalid",

@@ -48,16 +48,21 @@ def test_a_stride_far_longer_than_the_image(folder):
     assert_close(huge.run({"x": normal(1, 16, 4, 4)}), plain.run({"x": normal(1, 16, 4, 4)}))
 
 
+INVALID = [("seed", -1), ("seed", "1"), ("offset", None), ("offset", 0.5), ("seconds", []), ("loss", 10**400)]
+
+
 @pytest.mark.parametrize(
-    ("key", "value"),
-    [("seed", -1), ("seed", "1"), ("offset", None), ("offset", 0.5), ("seconds", []), ("loss", 10**400), ("steps", -1)],
+    ("key", "value", "checksum"),
+    [*((key, value, False) for key, value in INVALID), ("steps", -1, False), ("steps", 3, True), ("offset", 0, True)],
     ids=lambda value: str(value)[:8],
 )
-def test_a_checkpoints_record(folder, key, value):
+def test_a_checkpoints_record(folder, key, value, checksum):
     step = gc.compile(load_text(folder, f"{HEAD} {{ return linear(x, 2) }}"), "cpu", train=gc.Train())
     rows = {"x": normal(8, 4), "label": np.arange(8) % 2}
     gc.fit(step, rows, batch_size=4, max_steps=1, checkpoint="ck", progress=False)
     record = json.loads(read_safetensors("ck")[1][RECORD])
+    if not checksum:
+        del record["progress_sha256"]
     next(part for part in (record, record["position"], record["position"]["tally"]) if key in part)[key] = value
     save_file(load_file("ck"), "ck2", {RECORD: json.dumps(record)})
     with pytest.raises(gc.GraphcError, match="ck2 is damaged"):

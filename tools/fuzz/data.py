@@ -23,6 +23,7 @@ def _with_header(rng, data):
     header, kind = json.loads(data[8:end]), rng.random()
     if kind < 0.6:
         record = json.loads(header["__metadata__"][RECORD])
+        del record["progress_sha256"]  # so that the checks behind it are tried
         part = rng.choice([record, record["position"], record["position"]["tally"]])
         key = rng.choice(list(part))
         part[key] = mutate_json(rng, part[key])
