@@ -18,7 +18,7 @@ from graphc.errors import GraphcError, Location, require
 from graphc.frontend.init import Init, first_value
 from graphc.ir import Depend, Dim, Emitter, Input, Lazy, Op, Operand, Origin, Sym, TensorType, Value, f32
 from graphc.ir.graph import Requested
-from graphc.ir.keys import RESERVED, matches
+from graphc.ir.keys import RANDOM, RESERVED, matches
 from graphc.ir.types import as_dim, bind_dim
 
 
@@ -152,7 +152,7 @@ class Builder(Emitter):
 
     def random_counter(self) -> Value:
         """The number that all of a step's random draws derive from. It goes up by one each step."""
-        key = RESERVED + "random"
+        key = RANDOM
         if key not in self.latest:
             start = np.array(np.random.default_rng(self.seed).integers(2**30))
             counter = self.variable(key, Lazy.of(start))

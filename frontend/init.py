@@ -13,14 +13,12 @@ import numpy as np
 from graphc.errors import GraphcError, require
 from graphc.frontend.library.registry import function
 from graphc.ir import Array, Lazy, TensorType, f32, static
-from graphc.ir.types import convert
+from graphc.ir.types import Ints, convert
 
 __all__ = [
     "Initializer", "constant", "kaiming_normal", "kaiming_uniform", "normal", "ones", "uniform", "xavier_normal",
     "xavier_uniform", "zeros",
 ]  # fmt: skip
-
-Ints = tuple[int, ...]
 
 
 @dataclass(frozen=True, repr=False)
@@ -46,7 +44,7 @@ def first_value(init: Init, key: str, type: TensorType, seed: int) -> Lazy:
     try:
         array = np.array(init)
         whole = array.dtype.kind == "f" and not array.ndim and float(array).is_integer() and type.dtype is not f32
-        array = convert(array.astype(np.int64) if whole else array, type.dtype)
+        array = convert(np.array(int(array)) if whole else array, type.dtype)
     except (ValueError, GraphcError) as error:
         raise GraphcError(f"cannot initialize '{key}': {error}") from None
     require(array.shape in ((), shape), f"cannot initialize '{key}', which is {type}, from shape {list(array.shape)}")

@@ -9,11 +9,12 @@ from typing import Any
 
 from graphc.errors import GraphcError, UnknownSizeError, require, unknown
 from graphc.frontend.builder import Builder, builder_of, frame_location, is_user_frame
+from graphc.frontend.library.losses import LABEL
 from graphc.frontend.library.registry import TRACING
 from graphc.frontend.weights import match_weights, model_keys, unwrapped
 from graphc.ir import Array, Graph, Lazy, TensorType, Value
 from graphc.ir.keys import RESERVED
-from graphc.ir.types import IS_MODEL_CODE, dim_names
+from graphc.ir.types import IS_MODEL_CODE, Dim, Sym, dim_names
 
 ModelFunction = Callable[[Builder], Any]
 Outputs = dict[str, Value]
@@ -27,9 +28,9 @@ class Source:
     name: str
     function: ModelFunction
     path: str | None = None
-    has_weights: bool = False  # its first values are real weights, not seeded ones
+    has_weights: bool = False  # its first values are real weights, and the model uses them
     files: tuple[str, ...] = ()  # everything it reads
-    flags: tuple[str, ...] = ()  # the command-line flags that load it the same way
+    flags: tuple[str, ...] | None = None  # the command-line flags that load it the same way, if there are any
 
 
 class Traces:
@@ -127,12 +128,22 @@ class Model:
     def _with(self, weights: Mapping[str, Lazy]) -> Model:
         model = copy.copy(self)
         model._weights, model._seeded = self._weights | dict(weights), False
+        model._source = dataclasses.replace(self._source, has_weights=False, flags=None)
         return model
 
     def _sized(self, dims: Sizes) -> Model:
         model = copy.copy(self)
         model.dims = self.dims | dict(dims)
         return model
+
+    def _batch_dim(self, traces: Traces | None = None) -> Dim | None:
+        """Of the inputs' first axes, the one that the labels or the outputs have. A named one comes before a number."""
+        traces = traces or self._inference
+        inputs = traces.builder.input_types
+        firsts = [type.shape[0] for name, type in inputs.items() if type.rank and name not in traces.first.weights]
+        results = [inputs.get(LABEL), *self.outputs.values()]
+        leading = [type.shape[0] for type in results if type and type.rank and type.shape[0] in firsts]
+        return min([*leading, *firsts], key=lambda dim: not isinstance(dim, Sym), default=None)
 
     def _first_values(self, traces: Traces) -> dict[str, Lazy]:
         """The weights, with the variables that only this mode declares."""

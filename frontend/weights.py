@@ -35,6 +35,9 @@ _CONVERT = (
 def read_weights(source: Weights) -> dict[str, Lazy]:
     if isinstance(source, Mapping):
         # Copies, so that the caller's later changes do not reach the model.
+        for key, value in source.items():
+            if isinstance(value, Mapping):
+                raise GraphcError(f"the weights hold a mapping under '{key}'", notes=["pass the one with the arrays"])
         with reading("the weights", "a mapping of keys to arrays"):
             return {str(key): Lazy.of(as_array(value).copy()) for key, value in source.items()}
     require(isinstance(source, str | os.PathLike), "weights must be a path, or a mapping of keys to arrays")
@@ -109,6 +112,9 @@ def match_weights(
             notes += [f"the missing keys are there with the prefix '{prefix}': remove it" for prefix in whole[:1]]
             notes += [f"for '{unexpected[0]}', {hint}" for hint in did_you_mean(unexpected[0], missing)]
         raise GraphcError(f"{source} does not fit the model", notes=notes)
+    if whole := [k for k, t in known.items() if k in given and t.dtype is f32 and given[k].type.dtype is not f32]:
+        message = f"{source} has integers for float weights, which are taken unscaled: {listing(whole, 5)}"
+        warnings.warn(message, stacklevel=4)
     return {key: _as_type(given[key], type, f"{source}: '{key}'") for key, type in known.items() if key in given}
 
 

@@ -26,6 +26,11 @@ def as_array(value: Any) -> Array:
     return np.asarray(value)
 
 
+def is_torch_module(value: object) -> bool:
+    """Such an object can be called, but not with graphc's tensors."""
+    return any(cls.__module__ == "torch.nn.modules.module" for cls in type(value).__mro__)
+
+
 def read_array(path: PathLike, name: str | None = None) -> Array:
     """The array in a file, known by its content. Of an `.npz` it is the only one, `name`, or `file.npz:key`."""
     file, colon, key = str(path).rpartition(":")

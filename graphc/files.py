@@ -104,6 +104,12 @@ def check_output(path: PathLike, *sources: PathLike | None) -> None:
         raise GraphcError(f"cannot write {path}: it is a folder")
     if not target.parent.is_dir():
         raise GraphcError(f"cannot write {path}: there is no folder {target.parent}")
-    for source in sources:
-        if source is not None and target.exists() and Path(source).exists() and target.samefile(source):
-            raise GraphcError(f"writing {path} would overwrite an input", notes=["choose another output file"])
+    if any(source is not None and is_same_file(path, source) for source in sources):
+        raise GraphcError(f"writing {path} would overwrite an input", notes=["choose another output file"])
+    if target.suffix.lower() in (".dsl", ".py") and target.exists():  # graphc writes no such file
+        raise GraphcError(f"writing {path} would overwrite source code", notes=["choose another output file"])
+
+
+def is_same_file(a: PathLike, b: PathLike) -> bool:
+    exist = os.path.exists(a) and os.path.exists(b)
+    return os.path.samefile(a, b) if exist else os.path.realpath(a) == os.path.realpath(b)

@@ -1,1 +1,1 @@
-"""The passes, one a file, and the pipelines that order them."""
+"""The passes, in a folder for each stage, and the pipelines that order them."""

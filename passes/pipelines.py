@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, cast
 
 from graphc.backend.target import Target
 from graphc.discovery import import_all
 from graphc.errors import GraphcError, require, unknown
-from graphc.ir import Graph, Op, Variable
+from graphc.ir import Graph, Op, f32
 from graphc.ir.keys import matches
 from graphc.ir.verify import verify
 from graphc.ops.convolution import ConvTranspose, ConvWeightGrad
@@ -35,6 +35,10 @@ _OPTIMIZING = sorted((each.optimize_at, name) for name, each in PASSES.items() i
 def left_out(names: Iterable[str], inplace: bool, reuse: bool) -> list[str]:
     """The passes to disable: those named, and those whose switch is off."""
     return [*names, *["in-place"] * (not inplace), *["reuse"] * (not reuse)]
+
+
+def _returning(graph: Graph, wanted: Callable[[str], bool]) -> Graph:
+    return dataclasses.replace(graph, outputs={name: node for name, node in graph.outputs.items() if wanted(name)})
 
 
 @dataclass
@@ -78,26 +82,32 @@ class Pipeline:
 
     def before_training(self, graph: Graph) -> Graph:
         """The forward graph, with its frozen part optimized as in inference."""
-        trainable = [
-            key for key, node in graph.variables.items() if isinstance(node.op, Variable) and node.op.trainable
-        ]
-        return self.apply(self.optimize(graph, keep=trainable), "absorb-bias")
+        return self.apply(self.optimize(graph, keep=graph.trainable), "absorb-bias")
 
-    def update(
+    def step(
         self,
-        step: Graph,
-        outputs: Collection[str],
+        forward: Graph,
+        loss: str,
         optimizer: Optimizer | None,
         gradients: Sequence[str],
         split: Groups | None = None,
     ) -> Graph:
-        """From a differentiated graph to a whole step, which returns `outputs` and the gradients asked for."""
+        """A whole step, which returns the forward graph's outputs and the gradients asked for.
+
+        On ranks, `split` says which ranks share each variable, and `loss` is an output only for this purpose.
+        """
+        inputs = [name for name, x in forward.inputs.items() if x.type.dtype is f32 and matches(name, gradients)]
+        step = self.apply(forward, "autodiff", loss=loss, inputs=inputs)
+        if split is not None:
+            step = _returning(self.apply(step, "bucket-gradients"), lambda name: name != loss)
         if optimizer:
             return self.apply(step, "apply-updates", optimizer=optimizer, keep=gradients, split=split)
-        wanted = [
-            name for name in step.outputs if name in outputs or matches(name.removesuffix(GRAD), gradients or ["*"])
-        ]
-        return dataclasses.replace(step, outputs={name: step.outputs[name] for name in wanted})
+        return _returning(
+            step, lambda name: name in forward.outputs or matches(name.removesuffix(GRAD), gradients or ["*"])
+        )
+
+    def compile(self, graph: Graph, target: Target, trains: bool, budget: int | None) -> Plan:
+        return self.plan(self.lower(graph, target), target.alignment, trains, budget)
 
     def standardize(self, graph: Graph, target: Target, keep: tuple[type[Op], ...] = ()) -> Graph:
         """Leave only ops that are one kernel on the target, and those in `keep`."""

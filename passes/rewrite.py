@@ -29,6 +29,7 @@ class Rewriter(Emitter):
         self.weights = dict(graph.weights)
         self.uses: Counter[Node] = Counter()
         self.constants: set[Node] = set()  # nodes whose value is known at compile time
+        self.original: Node  # the offered node as it was in the old graph
 
     def note(self, node: Node) -> None:
         if node.is_constant or (
@@ -73,7 +74,7 @@ def rewrite(graph: Graph, rule: Rule) -> Graph:
         node = old if inputs == old.inputs else Node(old.op, inputs, old.type, old.origin)
         r.nodes.append(node)
         r.note(node)
-        r.origin = node.origin
+        r.origin, r.original = node.origin, old
         result = rule(r, node)
         new[old] = node if result is None else result.node
         assert new[old].type == old.type, f"a rule changed {old} to {new[old]}"

@@ -11,8 +11,8 @@ from graphc.ir.interpreter import interpret
 from graphc.ir.parser import parse_graph
 from graphc.ir.printer import format_graph
 from graphc.passes.pipelines import Pipeline
-from graphc.passes.registry import PASSES
-from tests.helpers import assert_close, graph_feeds, in_lockstep, run_plan
+from graphc.passes.registry import PASSES, register_pass
+from tests.helpers import ROOT, assert_close, graph_feeds, in_lockstep, run_plan
 
 GOLDEN = Path(__file__).parent / "golden"
 MARK = "# ---- expected\n"
@@ -89,3 +89,14 @@ def test_golden(path, folder, request):
 
 def test_every_pass_has_cases():
     assert PASSES.keys() <= {path.name for path in GOLDEN.iterdir()}
+
+
+def test_every_pass_runs_somewhere():
+    callers = [ROOT / "passes/pipelines.py", *ROOT.glob("graphc/driver/**/*.py")]
+    text = "".join(path.read_text("utf-8") for path in callers)
+    assert not [name for name, each in PASSES.items() if each.optimize_at is None and f'"{name}"' not in text]
+
+
+def test_a_name_is_registered_once():
+    with pytest.raises(TypeError, match="'cse' is registered twice"):
+        register_pass()(PASSES["cse"].function)

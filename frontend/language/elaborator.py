@@ -126,7 +126,9 @@ class Elaborator:
             self.b.location = outer
 
     def run(self, tree: Any) -> Any:
-        result = getattr(self, "_" + tree.data.rstrip("_"))(tree, *tree.children)
+        return self._counted(getattr(self, "_" + tree.data.rstrip("_"))(tree, *tree.children))
+
+    def _counted(self, result: Any) -> Any:
         self.operations += 1
         if isinstance(result, tuple | str):
             self.operations += (values.count_items(result) if isinstance(result, tuple) else len(result)) // 4
@@ -269,7 +271,7 @@ class Elaborator:
         result = self.run(first)
         for symbol, operand in zip(rest[::2], rest[1::2], strict=True):
             with self._at(first, operand):
-                result = values.binary(symbol, result, self.run(operand))
+                result = self._counted(values.binary(symbol, result, self.run(operand)))
         return result
 
     _product = _comparison = _power = _sum
@@ -298,7 +300,7 @@ class Elaborator:
         for stage in stages:
             (operand,) = stage.children
             if stage.data == "pipe":
-                result = self._apply(operand, [result])
+                result = self._counted(self._apply(operand, [result]))
             else:
                 with self._at(stage):
                     after = self.run(operand)

@@ -24,7 +24,8 @@ _OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
 
 
 def _range(*bounds: int) -> tuple[int, ...]:
-    return tuple(range(*bounds)[: limits.LIST_ITEMS + 1])  # one too many is enough to be refused
+    limits.check(len(range(*bounds)[: limits.LIST_ITEMS + 1]), limits.LIST_ITEMS, "items in a list")
+    return tuple(range(*bounds))
 
 
 def _sum(items: Any, start: Any = 0) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import warnings
 from typing import Literal
 
 from graphc.errors import require
@@ -13,13 +14,14 @@ from graphc.frontend.library.functions import bessel
 from graphc.frontend.library.registry import function
 from graphc.frontend.library.windows import Padding, PerAxis, explicit_padding, per_axis, split_padding, window
 from graphc.ir import Value, f32, product, static
+from graphc.ir.types import Ints
 from graphc.ops.activations import PRelu
 from graphc.ops.convolution import Conv, ConvTranspose
 from graphc.ops.elementwise import Sqrt
 from graphc.ops.indexing import Gather
 from graphc.ops.matmul import Gemm
 from graphc.ops.normalization import BatchNorm, BatchNormTraining, LayerNorm, batch_axes, moments, statistics
-from graphc.ops.windows import Ints, spans
+from graphc.ops.windows import spans
 
 
 def _channels(x: Value, layer: str) -> int:
@@ -175,6 +177,8 @@ def batch_norm(
     """Normalize axis 1. `unbiased` says which variance is stored; `momentum_weighs="old"` is ONNX's reading."""
     require(eps >= 0 and 0 <= momentum <= 1, "batch_norm needs eps >= 0 and a momentum from 0 to 1")
     b, shape = builder_of(x), (_channels(x, "batch_norm"),)
+    if eps == shape[0]:
+        warnings.warn(f"batch_norm takes no channel count, so {eps:g} is its eps", stacklevel=2)
     with b.layer(name, "batch_norm"):
         scale, shift = _scale_and_shift(b, shape, affine, weight_init, bias_init)
         mean, variance = b.state("running_mean", f32[shape], 0.0), b.state("running_var", f32[shape], 1.0)

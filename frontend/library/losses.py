@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, cast
@@ -33,6 +34,11 @@ def cross_entropy(
 ) -> Value:
     """Classes lie along `axis`. Integer labels name one for each row; float labels weigh them all."""
     axis = normalize_axis(axis, x.rank)
+    if x.shape[axis] == 1:
+        warnings.warn(
+            f"the cross-entropy of {x.type} is over one class, so it tells nothing apart: give two classes two outputs",
+            stacklevel=2,
+        )
     if not from_logits and x.node.op == Softmax(axis):  # the pair is stable only as one op
         x, from_logits = Value(x.emitter, x.node.inputs[0]), True
     scores = LogSoftmax(axis)(x) if from_logits else Log()(Clip(min=float(np.finfo(np.float32).tiny))(x))

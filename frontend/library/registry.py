@@ -10,6 +10,7 @@ from contextvars import ContextVar
 from typing import Any, TypeVar, cast
 
 import graphc.ops  # noqa: F401  (fills OPS)
+from graphc.discovery import enter_once
 from graphc.errors import GraphcError, unknown
 from graphc.frontend.library.splitting import with_split
 from graphc.ir import OPS, Emitter, Op
@@ -61,7 +62,7 @@ def function(name: str | None = None) -> Callable[[Function], Function]:
             values = {key: coerce(value, wanted[key], f"'{key}' of {public}") for key, value in given.items()}
             return _maybe_split(public, split, values.values(), lambda: body(**values))
 
-        FUNCTIONS[public] = checked
+        enter_once(FUNCTIONS, public, cast(Callable[..., Any], checked))
         return cast(Function, checked)
 
     return enter

@@ -12,9 +12,10 @@ from graphc import limits
 from graphc.errors import require
 from graphc.frontend.library.registry import function
 from graphc.ir import Value, static
+from graphc.ir.types import Ints
 from graphc.ops.pooling import AvgPool, MaxPool
 from graphc.ops.shapes import pad_axes
-from graphc.ops.windows import Ints, spans
+from graphc.ops.windows import spans
 
 PerAxis = int | Sequence[int]
 Padding = PerAxis | Literal["same", "same_lower", "valid"]

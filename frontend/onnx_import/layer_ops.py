@@ -14,13 +14,12 @@ from graphc.frontend.library.dropout import keep_mask
 from graphc.frontend.onnx_import.context import OnnxNode
 from graphc.frontend.onnx_import.registry import converts
 from graphc.ir import Array, Value, boolean, f32, static
-from graphc.ir.types import normalize_axis
+from graphc.ir.types import Ints, normalize_axis
 from graphc.ops.convolution import Conv
 from graphc.ops.elementwise import Sqrt
 from graphc.ops.normalization import BatchNorm, BatchNormTraining, LayerNorm, moments
 from graphc.ops.pooling import MaxPool, MaxPoolIndices
 
-Ints = tuple[int, ...]
 AutoPad = Literal["NOTSET", "SAME_UPPER", "SAME_LOWER", "VALID"]
 Coordinates = Literal[
     "half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric", "tf_half_pixel_for_nn",

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import onnx
 from onnx import helper
 
+from graphc.discovery import enter_once
 from graphc.errors import GraphcError
 from graphc.ir import DType
 from graphc.ir.attributes import annotations_of, coerce
@@ -54,7 +55,9 @@ class Converter:
 
 def converts(*op_types: str, fixed: tuple[int, ...] = (), outputs: int | None = 1) -> Callable[[Function], Function]:
     def enter(function: Function) -> Function:
-        CONVERTERS.update(dict.fromkeys(op_types, Converter(function, fixed, outputs)))
+        converter = Converter(function, fixed, outputs)
+        for op_type in op_types:
+            enter_once(CONVERTERS, op_type, converter)
         return function
 
     return enter

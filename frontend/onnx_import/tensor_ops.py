@@ -14,10 +14,9 @@ from graphc.frontend.library import functions
 from graphc.frontend.onnx_import.context import OnnxNode
 from graphc.frontend.onnx_import.registry import converts
 from graphc.ir import Dim, Sym, Value, f32, i64, product, static
-from graphc.ir.types import broadcast_shapes, normalize_axis
+from graphc.ir.types import Ints, broadcast_shapes, normalize_axis
 from graphc.ops.indexing import ScatterAdd
 
-Ints = tuple[int, ...]
 HUGE = 2**31 - 1  # exporters write "to the end" as a number at least this large
 
 

@@ -111,7 +111,10 @@ class ModelFile:
 
 
 def properties(model: onnx.ModelProto) -> dict[str, str]:
-    return {entry.key: entry.value for entry in model.metadata_props}
+    def text(value: str | bytes) -> str:  # protobuf gives bytes for what is not UTF-8
+        return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+    return {text(entry.key): text(entry.value) for entry in model.metadata_props}
 
 
 def external_file(tensor: onnx.TensorProto, path: PathLike) -> Path | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -13,9 +13,6 @@ from graphc.cli.output import say
 from graphc.cli.planning import compiler_of, summary_of
 from graphc.cli.training_flags import TrainingFlags, with_training_flags
 from graphc.files import check_output
-
-if TYPE_CHECKING:
-    pass
 
 
 @with_training_flags

@@ -71,7 +71,8 @@ def memory_json(plan: Plan) -> dict[str, int]:
 
 
 def print_memory(plan: Plan, target: str, sizes: dict[str, int]) -> None:
-    from graphc.plan.report import Report, format_bytes
+    from graphc.plan.report import Report
+    from graphc.units import format_bytes
 
     report = Report.of(plan)
     say(

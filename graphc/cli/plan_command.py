@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import BadParameter, Option
 
-from graphc.cli import flags, launching, output
+from graphc.cli import flags, output, parallel_flags
 from graphc.cli.output import say
 from graphc.cli.planning import compiler_of, summary_of
 from graphc.cli.training_flags import TrainingFlags, with_training_flags
@@ -36,11 +36,11 @@ def plan(
     max_batch: Annotated[bool, Option("--max-batch", help="Find the largest batch within --memory-budget.")] = False,
     html: Annotated[Path | None, Option(metavar="FILE", help="Draw the plan on a web page.")] = None,
     ranks: Annotated[int, Option(min=1, max=1 << 16, help="Plan for one of this many ranks. None is started.")] = 1,
-    parallel: launching.Mode = None,
-    sync_bn: launching.SyncBn = False,
-    grad_reduce: launching.GradReduce = "mean",
-    bandwidth: launching.Bandwidth = launching.BANDWIDTH,
-    latency: launching.Latency = launching.LATENCY,
+    parallel: parallel_flags.Mode = None,
+    sync_bn: parallel_flags.SyncBn = False,
+    grad_reduce: parallel_flags.GradReduce = "mean",
+    bandwidth: parallel_flags.Bandwidth = parallel_flags.BANDWIDTH,
+    latency: parallel_flags.Latency = parallel_flags.LATENCY,
     steps: Annotated[bool, Option("--steps", help="Print each node in order, with its address.")] = False,
     explain: flags.Explain = False,
     as_json: flags.Json = False,
@@ -59,13 +59,13 @@ def plan(
     from graphc.passes.parallel.costs import Network
     from graphc.plan.page import page
     from graphc.plan.peak import alive_at_peak
-    from graphc.plan.report import format_bytes, parse_bytes
+    from graphc.units import format_bytes, parse_bytes
 
     if max_batch and (memory_budget is None or html or steps):
         raise BadParameter("it needs --memory-budget, and takes neither --html nor --steps", param_hint="--max-batch")
     if parallel and ranks == 1:
         raise BadParameter("it needs --ranks", param_hint="--parallel")
-    mode = launching.mode_of(parallel, sync_bn, grad_reduce, bandwidth, latency) if ranks > 1 else None
+    mode = parallel_flags.mode_of(parallel, sync_bn, grad_reduce, bandwidth, latency) if ranks > 1 else None
     if html:
         check_output(html, source, weights)
     if tuned := read_if_tuned(source):
@@ -85,7 +85,7 @@ def plan(
         summary = {"model": found.graph.name, "planned_for": name} | output.memory_json(found)
     else:
         model = flags.load_model(source, weights, flags.sizes(dim), sets, 0)
-        first = next((type.shape[0] for type in model.inputs.values() if type.rank), 1)
+        first = model._batch_dim() or 1
         if ranks > 1 and not isinstance(first, int) and first.names[0] not in model.dims:
             model = model._sized({first.names[0]: max(DEFAULT_BATCH, ranks)})  # as `train` would, and enough to split
         compiler = compiler_of(
@@ -128,7 +128,7 @@ def plan(
 
 
 def _print_forecast(found: dict[str, Any]) -> None:
-    from graphc.plan.report import format_bytes
+    from graphc.units import format_bytes
 
     network = f"{found['bandwidth'] / 1e9:g} GB/s with a latency of {found['latency'] * 1e6:g} us"
     say(f"{found['ranks']} ranks, each sending {network}")
@@ -149,7 +149,7 @@ def _print_forecast(found: dict[str, Any]) -> None:
 
 def _print_max_batch(compiler: Compiler, as_json: bool) -> None:
     from graphc.driver.capacity import NoBatchFitsError, batch_name, max_batch_of, usable_bytes
-    from graphc.plan.report import format_bytes, parse_bytes
+    from graphc.units import format_bytes, parse_bytes
 
     budget, name, target = compiler.options.memory_budget or 0, batch_name(compiler), compiler.target.name
     usable = usable_bytes(budget, target)

@@ -24,7 +24,8 @@ def compiler_of(
 ) -> Compiler:
     """With no target, the compiler for the device that `graphc run` would take here."""
     from graphc.driver.api import compiler_for, options_for
-    from graphc.driver.ranks.compiler import Rank, rank_compiler
+    from graphc.driver.ranks.api import rank_compiler
+    from graphc.driver.ranks.compiler import Rank
     from graphc.runtime.devices import choose_device
     from graphc.runtime.sessions import quiet
 

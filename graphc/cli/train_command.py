@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Option
 
-from graphc.cli import flags, launching, output
+from graphc.cli import flags, launching, output, parallel_flags
 from graphc.cli.output import say
 from graphc.cli.training_flags import Schedule, TrainingFlags, with_training_flags
 from graphc.errors import GraphcError
@@ -47,11 +47,11 @@ def train(
     tf32: flags.Tf32 = False,
     cuda_graph: flags.CudaGraph = False,
     ranks: Annotated[int | None, Option(min=1, max=4096, help="Start this many MPI ranks on this machine.")] = None,
-    parallel: launching.Mode = None,
-    sync_bn: launching.SyncBn = False,
-    grad_reduce: launching.GradReduce = "mean",
-    bandwidth: launching.Bandwidth = launching.BANDWIDTH,
-    latency: launching.Latency = launching.LATENCY,
+    parallel: parallel_flags.Mode = None,
+    sync_bn: parallel_flags.SyncBn = False,
+    grad_reduce: parallel_flags.GradReduce = "mean",
+    bandwidth: parallel_flags.Bandwidth = parallel_flags.BANDWIDTH,
+    latency: parallel_flags.Latency = parallel_flags.LATENCY,
     *,
     training: TrainingFlags,
 ) -> None:
@@ -63,13 +63,13 @@ def train(
     if not files:
         raise typer.BadParameter("give the data, as in --input image=x.npy --input label=y.npy", param_hint="--input")
 
-    mode = launching.mode_of(parallel, sync_bn, grad_reduce, bandwidth, latency)
+    mode = parallel_flags.mode_of(parallel, sync_bn, grad_reduce, bandwidth, latency)
     count = launching.join_ranks(ranks, context.obj)
 
     import graphc as gc
     from graphc.arrays import read_array
-    from graphc.plan.report import format_bytes
     from graphc.runtime.sessions import quiet
+    from graphc.units import format_bytes
 
     quiet()
     model = flags.load_model(source, weights, sizes, sets, seed)
@@ -120,10 +120,8 @@ def train(
 
 def _planned_for_batch(model: Model, batch_size: int | None) -> tuple[Model, int]:
     """The model with its batch dimension at the batch size, so that the first plan is the one that runs."""
-    first = next(iter(model.inputs.values()), None)
-    if first is None or not first.rank:
-        raise GraphcError(f"the first input of {model.name} has no batch axis")
-    batch = first.shape[0]
+    if (batch := model._batch_dim()) is None:
+        raise GraphcError(f"{model.name} has no input with a batch axis")
     if isinstance(batch, int):
         return model, batch_size or batch
     size = batch_size or model.dims.get(batch.names[0], DEFAULT_BATCH)

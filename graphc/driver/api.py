@@ -11,8 +11,8 @@ from graphc.driver.capacity import max_batch_of
 from graphc.driver.compiler import Compiler, Options, inference_compiler
 from graphc.driver.loading import load
 from graphc.driver.program import Program
+from graphc.driver.ranks.api import compile_on_ranks
 from graphc.driver.ranks.modes import Parallel
-from graphc.driver.ranks.program import compile_on_ranks
 from graphc.driver.step import Step
 from graphc.driver.train import Train, training_compiler
 from graphc.driver.tuned_program import open_tuned
@@ -76,7 +76,7 @@ def compile(
         isinstance(parallel, Parallel | None),
         f"expected gc.DataParallel(), gc.SemiAuto() or gc.Auto(), not {parallel!r:.60}",
     )
-    ranks = world() if parallel else None
+    ranks, device = world() if parallel else None, str(device)
     if ranks and ranks.size > 1:
         require(not cuda_graph, "a CUDA graph cannot hold the messages between ranks")
         device, threads = share_of_host(ranks, device, threads, cpu_only=target in ("cpu", "portable"))

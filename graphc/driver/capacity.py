@@ -10,9 +10,9 @@ from graphc.driver.compiler import Compiler
 from graphc.errors import GraphcError
 from graphc.ir import Sym
 from graphc.plan import Plan, Report
-from graphc.plan.report import format_bytes, parse_bytes
 from graphc.runtime.host import available_bytes
 from graphc.runtime.sessions import Device
+from graphc.units import format_bytes, parse_bytes
 
 LARGEST = 1 << 30
 # On CUDA, the context and cuDNN's workspace lie outside the plan. They get this much, and this share of the rest.
@@ -49,8 +49,8 @@ def check_available(plan: Plan, device: Device, held: int = 0, compiler: Compile
 
 
 def batch_name(compiler: Compiler) -> str | None:
-    firsts = (type.shape[0] for type in compiler.inputs.values() if type.rank)
-    return next((dim.names[0] for dim in firsts if isinstance(dim, Sym)), None)
+    dim = compiler.model._batch_dim(compiler.traces)
+    return dim.names[0] if isinstance(dim, Sym) else None
 
 
 def largest_batch(compiler: Compiler, budget: int, recompute: bool, tolerance: float) -> int:

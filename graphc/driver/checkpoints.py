@@ -72,8 +72,9 @@ def read(path: PathLike, types: Mapping[str, TensorType]) -> Checkpoint:
         name = f"{path}, a checkpoint of '{record['model']}',"
         match_weights(tensors, {key: type for key, type in types.items() if key not in own}, {}, name)
         if {key: data.type for key, data in tensors.items() if key.startswith(RESERVED)} != own:
-            note = "resume with the same optimizer and frozen keys, or start afresh by passing it as the weights"
+            note = "resume with the same optimizer, frozen keys and dropout, or start afresh with it as the weights"
             raise GraphcError(f"the optimizer state in {path} does not fit this training", notes=[note])
+        require(all(tensors[key].type == type for key, type in types.items()), f"{path} is damaged: a type is wrong")
         total = hashlib.sha256()
         for key in sorted(tensors):
             total.update(key.encode())

@@ -20,8 +20,8 @@ from graphc.ir.types import dim_names
 from graphc.passes.pipelines import Pipeline
 from graphc.passes.rewrite import Log
 from graphc.plan import Plan, Report
-from graphc.plan.report import format_bytes, parse_bytes
 from graphc.runtime.host import collector_paused
+from graphc.units import format_bytes, parse_bytes
 
 KEPT_PLANS = 64
 
@@ -93,9 +93,8 @@ class Compiler:
     @collector_paused()
     def make_plan(self, sizes: Sizes, budget: int | None, pipeline: Pipeline | None = None) -> Plan:
         """A new plan: the fastest within the budget, or else the smallest."""
-        pipeline, target = pipeline or Pipeline(self.options.disabled), self.options.target
-        graph = pipeline.lower(self._graph_at(sizes, pipeline), target)
-        return pipeline.plan(graph, target.alignment, self.trains, budget)
+        pipeline = pipeline or Pipeline(self.options.disabled)
+        return pipeline.compile(self._graph_at(sizes, pipeline), self.target, self.trains, budget)
 
     def beside(self, traces: Traces, optimize: Callable[[Pipeline, Graph], Graph]) -> Compiler:
         """A compiler for inference that shares this one's variables."""
@@ -121,14 +120,19 @@ class Compiler:
         write_model(*to_onnx(Pipeline(self.options.disabled).standardize(self.graph, Target("portable"))), path)
 
     def write_tuned(self, path: PathLike, state: Mapping[str, Lazy] | None = None) -> None:
-        source = self.model._source
-        check_output(path, *source.files)
+        check_output(path, *self.model._source.files)
+        write_tuned(Tuned(self.plan(), self.target, self._rebuild()), state or {}, path)
+
+    def _rebuild(self) -> str:
+        """The command that makes the same tuned file. Where flags cannot say how, it is the call."""
+        source, budget = self.model._source, self.options.memory_budget
+        if source.flags is None or self.trains:
+            return f"gc.compile(model{', train=train' * self.trains}).save(path)"
         words = [str(source.path), "--target", self.target.name]
         words += [word for name, size in self.first_sizes.items() for word in ("--dim", f"{name}={size}")]
-        rebuild = (
-            "graphc compile " + shlex.join([*words, *source.flags]) if source.path else "gc.compile(model).save(path)"
-        )
-        write_tuned(Tuned(self.plan(), self.target, rebuild), state or {}, path)
+        words += [word for name in self.options.disabled for word in ("--disable", name)]
+        words += ["--memory-budget", str(budget)] * (budget is not None)
+        return "graphc compile " + shlex.join([*words, *source.flags])
 
 
 def inference_compiler(model: Model, options: Options) -> Compiler:

@@ -10,7 +10,7 @@ import numpy as np
 from graphc.arrays import as_array
 from graphc.errors import GraphcError, listing, require, unknown
 from graphc.ir import Array, Graph, Input, Sym, TensorType, f32
-from graphc.ir.types import convert
+from graphc.ir.types import convert, dim_names
 
 
 def as_arrays(feeds: Mapping[str, Any]) -> dict[str, Array]:
@@ -25,10 +25,13 @@ def as_arrays(feeds: Mapping[str, Any]) -> dict[str, Array]:
 
 
 def sizes_of(feeds: Mapping[str, Array], inputs: Mapping[str, TensorType]) -> dict[str, int]:
-    """The sizes that the feeds give to named dimensions. The first input with a name decides its size."""
+    """The sizes that the feeds give to named dimensions. The first input with a name decides its size.
+
+    Inputs that decide none are not checked here: a label's type may hold sizes that follow from the others.
+    """
     sizes: dict[str, int] = {}
     for name, type in inputs.items():
-        if name in feeds and not type.is_static:
+        if name in feeds and set(dim_names(type.shape)) - sizes.keys():
             _check_shape(name, feeds[name], type)
             for dim, size in zip(type.shape, feeds[name].shape, strict=True):
                 if isinstance(dim, Sym):

@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from graphc.arrays import is_torch_module
 from graphc.errors import GraphcError, require, unknown
 from graphc.files import PathLike
 from graphc.frontend.library.registry import bind_arguments
@@ -42,15 +43,22 @@ def load(
     for name, size in sizes.items():
         require(size >= 1, f"the size of {name} must be at least 1, not {size}")
     require(coerce(seed, int, "the seed") >= 0, f"the seed cannot be negative: {seed}")
-    found, sizes = _read(source, options or {}, sizes, until)
+    found, named = _read(source, options or {}, sizes, until)
     files = () if weights is None or isinstance(weights, Mapping) else (str(weights),)
     flags = [("--weights", file) for file in files] + [("--seed", str(seed))] * bool(seed)
+    flags += [("--dim", f"{name}={size}") for name, size in sizes.items() if name not in named]  # these are options
     flags += [("--set", f"{name}={json.dumps(value, default=str)}") for name, value in (options or {}).items()]
-    found = dataclasses.replace(found, files=found.files + files, flags=sum(flags, ()))
+    has_command = found.path and until is None and not isinstance(weights, Mapping)
+    found = dataclasses.replace(
+        found,
+        has_weights=found.has_weights and weights is None,
+        files=found.files + files,
+        flags=sum(flags, ()) if has_command else None,
+    )
     origin = "the mapping of weights" if isinstance(weights, Mapping) else str(weights)
-    model = Model(found, sizes, int(seed), None if weights is None else read_weights(weights), origin)
+    model = Model(found, named, int(seed), None if weights is None else read_weights(weights), origin)
     known = dim_names(dim for type in model.inputs.values() for dim in type.shape)
-    for name in sizes.keys() - set(known):
+    for name in named.keys() - set(known):
         error = unknown("dimension", name, known)
         error.notes = error.notes or ["the model's inputs have no named dimension"]
         raise error
@@ -61,6 +69,7 @@ def _read(
     source: PathLike | Callable[..., Any], options: Mapping[str, Any], dims: dict[str, int], until: str | None
 ) -> tuple[Source, dict[str, int]]:
     require(until is None or not (callable(source) or str(source).endswith(".dsl")), "only an ONNX model can be cut")
+    require(not is_torch_module(source), "a PyTorch module cannot be loaded: export it with torch.onnx.export")
     if callable(source):
         name, signature = getattr(source, "__name__", "model"), inspect.signature(source)
         if not any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values()):

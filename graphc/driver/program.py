@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Mapping
 from typing import Any, Protocol, cast
 
@@ -32,6 +33,7 @@ class Program:
     rank, ranks = 0, 1
 
     def __init__(self, plans: Plans, settings: Settings) -> None:
+        self._lock = threading.RLock()
         self._start(plans, settings)
 
     def _start(self, plans: Plans, settings: Settings) -> None:
@@ -54,7 +56,7 @@ class Program:
 
         On several ranks, each passes the whole batch, or with `sharded` its own rows.
         """
-        with self._machine.lock:
+        with self._lock:
             return self._machine.run(*self._prepare(self._plans, as_arrays(feeds), sharded))
 
     def _prepare(self, plans: Plans, feeds: dict[str, Array], sharded: bool = False) -> tuple[Plan, dict[str, Array]]:
@@ -104,7 +106,7 @@ class Program:
 
     def state_dict(self) -> dict[str, Array]:
         """Today's value of each of the model's variables, in the layout that the source declared."""
-        with self._machine.lock:
+        with self._lock:
             live = self._machine.variables
             return {
                 key: self._variable(key).load() if key in live else data.load().copy()
@@ -113,7 +115,7 @@ class Program:
 
     def save(self, path: PathLike) -> None:
         """Write the tuned file for the first planned size, with today's variables. `gc.open` runs it."""
-        with self._machine.lock:
+        with self._lock:
             self._plans.write_tuned(path, self._saved_state())
 
     def _saved_state(self) -> dict[str, Lazy]:

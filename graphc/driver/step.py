@@ -41,7 +41,7 @@ class Step(Program):
 
     def run(self, feeds: Mapping[str, Any], sharded: bool = False) -> dict[str, Array]:
         """Update once. The result holds `loss` and the model's outputs, both from before the update."""
-        with self._machine.lock:
+        with self._lock:
             arrays = as_arrays(feeds)
             if optimizer := self.train.optimizer:
                 rate = checked_rate(arrays[RATE]) if RATE in arrays else optimizer.rate(self.steps)
@@ -52,7 +52,7 @@ class Step(Program):
 
     def evaluate(self, feeds: Mapping[str, Any], sharded: bool = False) -> dict[str, Array]:
         """Inference on the live weights, which changes nothing. Given all a step takes, it returns `loss` too."""
-        with self._machine.lock:
+        with self._lock:
             arrays, model = as_arrays(feeds), self._compiler.model
             complete = arrays.keys() >= self.inputs.keys() - self._compiler.traces.first.weights.keys()
             scored = complete and self._loss_exists_in_inference()
@@ -110,7 +110,7 @@ class Step(Program):
                 require(meant, f"'{key}' is not finite after step {self.steps}, so {path} was not written")
             return array
 
-        with self._machine.lock:
+        with self._lock:
             tensors = {key: Lazy(data.type, partial(checked, key, data)) for key, data in self._tensors().items()}
             self._write_checkpoint(path, tensors, position)
 
@@ -122,19 +122,25 @@ class Step(Program):
 
     def load_checkpoint(self, path: PathLike) -> dict[str, Any] | None:
         """Go back to a checkpoint's state, and return its position. If it does not fit, nothing changes."""
-        return self._restore(self._read_checkpoint(path))
+        with self._lock:
+            return self._restore(self._read_checkpoint(path))
 
     def _read_checkpoint(self, path: PathLike) -> checkpoints.Checkpoint:
         return checkpoints.read(path, {key: data.type for key, data in self._tensors().items()})
 
     def _restore(self, checkpoint: checkpoints.Checkpoint) -> dict[str, Any] | None:
-        with self._machine.lock:
+        with self._lock:
             # Frozen weights are compiled in, so other values for them need a new program.
             frozen = {key: data for key, data in self._compiler.weights().items() if key not in self._machine.variables}
             stored = ((key, checkpoint.tensors[key].load()) for key in frozen)
             changed = {key: Lazy.of(x) for key, x in stored if not np.array_equal(frozen[key].load(), x)}
             if changed:
-                self._start(self._compiler.with_weights(changed), self._machine.settings)
+                before = dict(vars(self))
+                try:
+                    self._start(self._compiler.with_weights(changed), self._machine.settings)
+                except BaseException:
+                    vars(self).update(before)
+                    raise
             for key in sorted(self._machine.variables):
                 self._write(key, checkpoint.tensors[key].load())
             self.steps = checkpoint.steps

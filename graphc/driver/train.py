@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
+from graphc.arrays import is_torch_module
 from graphc.driver.compiler import Compiler, Options
 from graphc.errors import require
 from graphc.frontend.builder import Builder
@@ -35,8 +36,11 @@ class Train:
         for name in ("loss", "optimizer"):
             if isinstance(cls := getattr(self, name), type) and issubclass(cls, BuiltInLoss | Optimizer):
                 object.__setattr__(self, name, cls())
-        valid = isinstance(self.loss, BuiltInLoss | str) or callable(self.loss)
-        require(valid, f"the loss must be a built-in, an output's name or a function, not {self.loss!r:.60}")
+        valid = isinstance(self.loss, BuiltInLoss | str) or (callable(self.loss) and not is_torch_module(self.loss))
+        require(
+            valid,
+            f"the loss must be gc.CrossEntropy(), gc.MSE(), an output's name or a function, not {self.loss!r:.60}",
+        )
         require(
             isinstance(self.optimizer, Optimizer | None),
             f"expected gc.SGD, gc.Adam or gc.AdamW, not {self.optimizer!r:.60}",
@@ -44,10 +48,6 @@ class Train:
         for name in ("freeze", "gradients"):
             given = getattr(self, name)
             object.__setattr__(self, name, coerce([given] if isinstance(given, str) else given, tuple[str, ...], name))
-
-    def _inputs(self, graph: Graph) -> list[str]:
-        """Those whose gradients are wanted."""
-        return [name for name, node in graph.inputs.items() if node.type.dtype is f32 and matches(name, self.gradients)]
 
     def _add_loss(self, b: Builder, outputs: Outputs) -> Outputs:
         loss = emit_loss(self.loss, b, outputs)
@@ -73,9 +73,7 @@ def traces_for(model: Model, train: Train | None) -> Traces:
 
 def training_compiler(model: Model, train: Train, options: Options) -> Compiler:
     def optimize(pipeline: Pipeline, graph: Graph) -> Graph:
-        forward = pipeline.before_training(graph)
-        step = pipeline.apply(forward, "autodiff", loss=LOSS, inputs=train._inputs(forward))
-        return pipeline.update(step, forward.outputs, train.optimizer, train.gradients)
+        return pipeline.step(pipeline.before_training(graph), LOSS, train.optimizer, train.gradients)
 
     return Compiler(model, traces_for(model, train), optimize, options)
 

@@ -29,7 +29,7 @@ def verify_compilation(compiler: Compiler, portable: bool) -> dict[str, Any]:
     feeds = random_feeds(compiler.plan().graph)
     source = compiler.model._source
     with tempfile.TemporaryDirectory() as folder:
-        if source.has_weights and source.path and "--weights" not in source.flags and not compiler.trains:
+        if source.has_weights and source.path and not compiler.trains:
             reference, expected = "the source file on onnxruntime", _run_stock(source.path, feeds)
         else:
             bare = Pipeline(OPTIONAL)

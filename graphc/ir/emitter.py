@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import hashlib
+import sys
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn, Self
 
@@ -13,6 +15,7 @@ from graphc.ir.graph import Graph, Lazy, Node, Origin, make_node
 from graphc.ir.op import OPS, Op
 from graphc.ir.structure import Assign, Constant, Variable, Weight
 from graphc.ir.types import (
+    IS_MODEL_CODE,
     Array,
     Dim,
     DType,
@@ -265,6 +268,9 @@ class Value:
 
     def transpose(self, *axes: int | Sequence[int]) -> Value:
         perm = tuple(normalize_axis(a, self.rank) for a in _flatten(axes) or reversed(range(self.rank)))
+        is_model_code = IS_MODEL_CODE.get()
+        if len(axes) == 2 and perm == (0, 1) and is_model_code and is_model_code(sys._getframe(1)):
+            warnings.warn("transpose takes the new order of all axes, so this changes nothing", stacklevel=2)
         return self if perm == tuple(range(self.rank)) else self.emitter.call("transpose", self, perm=perm)
 
     def swap_axes(self, a: int, b: int) -> Value:

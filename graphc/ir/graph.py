@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
+from typing import cast
 
 import numpy as np
 
@@ -115,6 +116,10 @@ class Graph:
     def variables(self) -> dict[str, Node]:
         return {node.op.key: node for node in self.nodes if isinstance(node.op, Variable)}
 
+    @property
+    def trainable(self) -> dict[str, Node]:
+        return {key: node for key, node in self.variables.items() if cast(Variable, node.op).trainable}
+
     @cached_property
     def versions(self) -> dict[Node, str]:
         """The key of each node that is a version of a variable."""
@@ -131,6 +136,13 @@ class Graph:
     @property
     def dim_names(self) -> tuple[str, ...]:
         return dim_names(dim for node in self.inputs.values() for dim in node.type.shape)
+
+    def users(self) -> dict[Node, list[Node]]:
+        users: dict[Node, list[Node]] = {node: [] for node in self.nodes}
+        for node in self.nodes:
+            for x in node.inputs:
+                users[x].append(node)
+        return users
 
     def use_counts(self) -> Counter[Node]:
         return Counter([*(operand for node in self.nodes for operand in node.inputs), *self.roots])
@@ -163,7 +175,12 @@ class Graph:
 @lru_cache(4096)  # batch tiles and repeated layers ask the same again and again
 def _infer(op: Op, *types: TensorType) -> TensorType:
     op.check_arity(len(types))
-    return op.infer(*types).within_limits()
+    type = op.infer(*types).within_limits()
+    for name, value in op.attributes().items():
+        for number in value if isinstance(value, tuple) else [value]:
+            if isinstance(number, int) and not -(2**63) <= number < 2**63:
+                raise GraphcError(f"the {name} of this {op.name} does not fit 64 bits")
+    return type
 
 
 def make_node(op: Op, inputs: Iterable[Node], origin: Origin) -> Node:

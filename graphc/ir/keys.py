@@ -6,6 +6,7 @@ from fnmatch import fnmatchcase
 from graphc.errors import GraphcError, did_you_mean
 
 RESERVED = "graphc."  # the prefix of graphc's own state, such as an optimizer's
+RANDOM = RESERVED + "random"  # the counter behind dropout masks
 
 
 def matches(key: str, patterns: Iterable[str]) -> bool:

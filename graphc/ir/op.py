@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, TypeVar, data
 
 import numpy as np
 
+from graphc.discovery import enter_once
 from graphc.errors import GraphcError
 from graphc.ir.types import Array, Dim, Shape, Sym, TensorType, bind_dim
 
@@ -87,6 +88,8 @@ class Op:
     communicates: ClassVar[bool] = False  # other ranks wait for it, even if it is empty here
     stepwise: ClassVar[bool] = False  # jumps at exact values, so extra precision can change the result
     differentiable: ClassVar[bool] = True
+    has_pole: ClassVar[bool] = False  # the gradient of its first operand can be infinite where that is 0
+    clamps: ClassVar[bool] = False  # its gradient is a mask, and exactly 0 where it cuts off
 
     def infer(self, *types: Any, **_: Any) -> TensorType:
         """The result type, or a GraphcError for operands that the op does not take."""
@@ -199,7 +202,5 @@ def register(cls: OpClass) -> OpClass:
         missing.append("kernel or expand")
     if missing:
         raise TypeError(f"op {cls.__name__} lacks {', '.join(missing)}")
-    if cls.name in OPS:
-        raise TypeError(f"two ops are named {cls.name}")
-    OPS[cls.name] = dataclass(frozen=True)(cls)
+    enter_once(OPS, cls.name, dataclass(frozen=True)(cls))
     return cls

@@ -21,6 +21,7 @@ from graphc import limits
 from graphc.errors import GraphcError, UnknownSizeError
 
 Array = NDArray[Any]
+Ints = tuple[int, ...]
 
 
 # While a builder function is traced, this tells its frames from graphc's own.

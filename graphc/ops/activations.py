@@ -39,7 +39,7 @@ class Step(Steps):
 
 @register
 class Relu(Unary):
-    name, onnx = "relu", "Relu"
+    name, onnx, clamps = "relu", "Relu", True
 
     def evaluate(self, x: Array) -> Any:
         return np.maximum(x, 0)
@@ -143,7 +143,7 @@ class HardSigmoid(Unary):
 
 @register
 class Clip(Unary):
-    name = "clip"
+    name, clamps = "clip", True
     min: float = -math.inf
     max: float = math.inf
 

@@ -13,10 +13,11 @@ import numpy as np
 
 from graphc.errors import require
 from graphc.ir import RESULT, Array, Examples, Kernel, Op, Samples, Shape, Split, TensorType, f32, register, static
+from graphc.ir.types import Ints
 from graphc.ops.activations import Clip, HardSigmoid, LeakyRelu, Relu, Sigmoid, Tanh
 from graphc.ops.convolution import Conv
 from graphc.ops.pooling import AvgPool, MaxPool, Pool
-from graphc.ops.windows import Ints, Windowed
+from graphc.ops.windows import Windowed
 
 DOMAIN = "com.microsoft.nchwc"
 # Activations that a convolution can apply, with their names in onnxruntime. Their fields are its parameters.

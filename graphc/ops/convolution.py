@@ -11,8 +11,9 @@ import numpy as np
 
 from graphc.errors import require
 from graphc.ir import Array, Examples, Gradients, Kernel, Samples, Split, TensorType, Value, f32, register, static
+from graphc.ir.types import Ints
 from graphc.ops.shapes import pad_axes
-from graphc.ops.windows import Ints, Windowed
+from graphc.ops.windows import Windowed
 
 
 def _grouped(x: Array, axis: int, groups: int) -> Array:
@@ -190,10 +191,10 @@ class ConvWeightGrad(Convolution):
 
     def evaluate(self, x: Array, dy: Array) -> Array:
         image = _grouped(self.padded(x), 1, self.groups)
-        rows = dy.reshape(len(dy), self.groups, dy.shape[1] // self.groups, -1)
+        rows = dy.reshape(len(dy), self.groups, dy.shape[1] // self.groups, math.prod(dy.shape[2:]))
         dw = np.zeros((dy.shape[1], image.shape[2], *self.kernel_shape), x.dtype)
         for tap, at in self.taps(self.kernel_shape, dy.shape[2:]):
-            met = image[at].reshape(*image.shape[:3], -1)
+            met = image[at].reshape(*image.shape[:3], rows.shape[3])
             dw[tap] = np.einsum("ngop,ngcp->goc", rows, met, optimize=True).reshape(dw.shape[:2])
         return dw
 

@@ -152,6 +152,7 @@ class Exp(Unary):
 @register
 class Log(Unary):
     name, onnx, function, positive = "log", "Log", np.log, True
+    has_pole = True
 
     def backward(self, y: Value, dy: Value, x: Value) -> Value:
         return dy / x
@@ -160,6 +161,7 @@ class Log(Unary):
 @register
 class Sqrt(Unary):
     name, onnx, function, positive = "sqrt", "Sqrt", np.sqrt, True
+    has_pole = True
 
     def backward(self, y: Value, dy: Value, x: Value) -> Value:
         return dy / (y + y)
@@ -270,6 +272,7 @@ class Mod(Binary):
 @register
 class Pow(Binary):
     name, onnx, function, dtypes, positive = "pow", "Pow", np.power, FLOATS, True
+    has_pole = True
 
     def backward(self, y: Value, dy: Value, a: Value, b: Value) -> tuple[Value, Value]:
         # The added flags keep 0 * inf out of the gradients at a = 0.
@@ -279,6 +282,7 @@ class Pow(Binary):
 
 class Extreme(Binary):
     commutative = False  # with NaN or zeros of both signs, kernels differ in which operand wins
+    clamps = True
 
     def backward(self, y: Value, dy: Value, a: Value, b: Value) -> tuple[Value, Value]:
         # A tie shares the gradient evenly, as in PyTorch.

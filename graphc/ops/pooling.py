@@ -13,10 +13,11 @@ import numpy as np
 from graphc import limits
 from graphc.errors import require
 from graphc.ir import Array, Examples, Gradients, Kernel, Samples, Split, TensorType, Value, i64, register, static
+from graphc.ir.types import Ints
 from graphc.ops.convolution import Conv, ConvTranspose
 from graphc.ops.indexing import scatter_rows
 from graphc.ops.shapes import pad_axes
-from graphc.ops.windows import Ints, Windowed
+from graphc.ops.windows import Windowed
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -327,3 +327,16 @@ class Size(Op):
     @classmethod
     def examples(cls, s: Samples) -> Examples:
         yield (cls(5),)
+
+
+def join_flat(parts: Iterable[Value]) -> Value:
+    """The tensors end to end, as one vector."""
+    first, *rest = (x.reshape(-1) for x in parts)
+    return Concat(0)(first, *rest) if rest else first
+
+
+def split_flat(whole: Value, types: Iterable[TensorType]) -> Iterator[Value]:
+    """What `join_flat` joined."""
+    end = 0
+    for type in types:
+        yield whole.slice(0, end, end := end + int(type.size)).reshape(type.shape)

@@ -11,9 +11,8 @@ import numpy as np
 
 from graphc.errors import require
 from graphc.ir import Array, Op, TensorType, static
+from graphc.ir.types import Ints
 from graphc.ops.elementwise import FLOATS, check_dtype
-
-Ints = tuple[int, ...]
 
 
 def spans(kernel: Sequence[int], dilations: Sequence[int]) -> Ints:

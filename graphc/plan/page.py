@@ -6,7 +6,8 @@ from html import escape
 
 from graphc.plan.peak import alive_at_peak, layer_of, peak_step, source_of, tenants
 from graphc.plan.plan import Plan
-from graphc.plan.report import Report, format_bytes
+from graphc.plan.report import Report
+from graphc.units import format_bytes
 
 WIDTH, HEIGHT, LEFT, BOTTOM = 1000, 400, 84, 40
 STYLE = """

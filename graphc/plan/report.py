@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import re
 from dataclasses import asdict, dataclass
 
-from graphc.errors import GraphcError
 from graphc.ir import Graph, Variable, Weight
 from graphc.plan.plan import Plan, align
 
@@ -43,19 +41,3 @@ def state_bytes(graph: Graph) -> int:
     return sum(
         {node.op.key: node.type.nbytes for node in graph.nodes if isinstance(node.op, Variable | Weight)}.values()
     )
-
-
-def format_bytes(size: int) -> str:
-    for power, unit in (30, "GiB"), (20, "MiB"), (10, "KiB"):
-        if size >= 1 << power:
-            return f"{size / (1 << power):.2f} {unit}"
-    return f"{size} B"
-
-
-def parse_bytes(size: int | str) -> int:
-    """Bytes from a number or a text. `GB` is decimal; `GiB` and a bare `g` are binary."""
-    match = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?b?)|b?)\s*", str(size).lower())
-    if not match:
-        raise GraphcError(f"cannot read '{size}' as a size", notes=["write it like 512MiB, 8 GB or 1.5g"])
-    number, prefix, suffix = match.groups()
-    return int(float(number) * (1000 if suffix == "b" else 1024) ** ("kmgt".index(prefix) + 1 if prefix else 0))

@@ -24,7 +24,7 @@ from graphc.runtime.world import World
 
 def choose_device(name: str) -> Device:
     """`auto` is CUDA where a convolution runs on it. Asking for CUDA never gives the CPU."""
-    match = re.fullmatch(r"auto|cpu|cuda(?::(\d{1,4}))?", str(name))
+    match = re.fullmatch(r"auto|cpu|cuda(?::(\d{1,4}))?", name := str(name))  # so a torch.device works
     if not match:
         raise GraphcError(f"unknown device '{name}'", notes=["expected auto, cpu, cuda or cuda:<number>"])
     if name == "cpu":

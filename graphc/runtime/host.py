@@ -61,8 +61,8 @@ def release_free_memory() -> None:
 @contextlib.contextmanager
 def collector_paused() -> Iterator[None]:
     """Graphs have no cycles, yet Python's collector would walk all their nodes again and again as more are made."""
-    was_on = gc.isenabled()
-    gc.disable()
+    if was_on := gc.isenabled():  # if it is off, another thread may be about to turn it on for good
+        gc.disable()
     try:
         yield
     finally:

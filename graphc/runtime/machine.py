@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -37,12 +36,11 @@ class _Loaded:
 
 
 class Machine:
-    """Callers hold `lock` around each use."""
+    """The memory and the sessions of one program. One thread at a time may use it."""
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self._messages = Messages(world()) if settings.among_ranks else None
-        self.lock = threading.RLock()
         self.variables: dict[str, Slot] = {}
         self.weights: dict[str, Slot] = {}
         self.arena: Block | None = None

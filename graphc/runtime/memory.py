@@ -10,8 +10,8 @@ import numpy as np
 from graphc.errors import GraphcError
 from graphc.ir import Array, Lazy, TensorType, static
 from graphc.plan.plan import align
-from graphc.plan.report import format_bytes
 from graphc.runtime.sessions import Device, one_node_session
+from graphc.units import format_bytes
 
 ALIGNMENT = 256
 

@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
-import math
 import shutil
 import signal
 import sys
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from rich.progress import Progress
@@ -21,33 +19,11 @@ from rich.progress import Progress
 from graphc.driver.step import Step
 from graphc.driver.train import LOSS
 from graphc.errors import GraphcError, require
-from graphc.files import PathLike, check_output, reading, replacing
-from graphc.ir.attributes import annotations_of, coerce
+from graphc.files import PathLike, check_output, is_same_file, replacing
+from graphc.ir.attributes import coerce
 from graphc.training.data import Arrays, Batches, Data, batches_of
 from graphc.training.metrics import MetricsFile, Record, Tally, describe, progress_bar
-
-
-@dataclass
-class Position:
-    """How far a run has come. The order of an epoch follows from the seed and the epoch's number."""
-
-    seed: int
-    shuffle: bool
-    size: int | None
-    epoch: int = 0
-    offset: int = 0
-    tally: Tally = field(default_factory=Tally)
-
-    @staticmethod
-    def from_json(saved: Any) -> Position:
-        position = Position(**saved | {"tally": Tally(**saved["tally"])})
-        for record in position, position.tally:
-            for name, annotation in annotations_of(type(record)).items():
-                value = getattr(record, name)
-                in_range = not isinstance(value, int) or 0 <= value < (math.inf if name == "seed" else 2**63)
-                if not in_range or not isinstance(value, int | float if annotation is float else annotation):
-                    raise ValueError(f"its {name} is {value!r:.40}")
-        return position
+from graphc.training.position import Position, resumed, settings_of
 
 
 def fit(
@@ -96,12 +72,14 @@ def fit(
     step._agree(counts | sizes | {"the seed": seed, "shuffle": shuffle, "resume": resume, "saving": bool(checkpoint)})
     if isinstance(held_out, Arrays):  # a fault in it should show now, not after the first epoch
         step.evaluate(next(held_out.epoch(0, None))[0])
-    position = Position(int(seed), bool(shuffle), batches.size)
+    position = Position(int(seed), bool(shuffle), batches.size, settings=settings_of(step, batches))
     if resume and checkpoint:
-        position = _resume(step, checkpoint, position)
+        position = resumed(step, checkpoint, position)
     _check_rates(step, batches, position, epochs, max_steps)
     log = MetricsFile(metrics, position.epoch) if metrics else None
-    run = _Run(step, position, checkpoint, keep_previous=leads and not resume)
+    run = _Run(
+        step, position, checkpoint, previous=_previous(checkpoint, source.files) if leads and not resume else None
+    )
     if progress:
         for name in batches.scaled_as_pixels:
             print(
@@ -134,7 +112,7 @@ class _Run:
     step: Step
     position: Position
     checkpoint: PathLike | None
-    keep_previous: bool
+    previous: Path | None  # where the file that is there now is kept: a forgotten `resume` must not cost a run
     saved_at: int | None = None
     stopped: bool = False
 
@@ -179,23 +157,21 @@ class _Run:
         if not self.checkpoint:
             return
         path = Path(self.checkpoint)
-        if self.keep_previous and path.exists():  # a forgotten `resume` must not cost an earlier run
-            with replacing(path.with_name(f"{path.stem}.previous{path.suffix}")) as temporary:
+        if self.previous and path.exists():
+            with replacing(self.previous) as temporary:
                 shutil.copyfile(path, temporary)
-        self.keep_previous = False
+        self.previous = None
         self.step.save_checkpoint(path, dataclasses.asdict(self.position))
         self.saved_at = self.step.steps
 
 
-def _resume(step: Step, path: PathLike, fresh: Position) -> Position:
-    checkpoint = step._read_checkpoint(path)
-    with reading(path, "a checkpoint of gc.fit or graphc train"):
-        position = Position.from_json(checkpoint.position) if checkpoint.position else fresh
-    if position.offset and position.size != fresh.size:
-        raise GraphcError(f"{path} stopped inside an epoch of length {position.size}, not {fresh.size} as here")
-    step._restore(checkpoint)
-    position.size = fresh.size
-    return position
+def _previous(checkpoint: PathLike | None, inputs: Sequence[str]) -> Path | None:
+    """A run that starts from the kept file must not replace it."""
+    if not checkpoint:
+        return None
+    path = Path(checkpoint)
+    names = (path.with_name(f"{path.stem}.previous{number}{path.suffix}") for number in ("", 2))
+    return next(name for name in names if not any(is_same_file(name, each) for each in inputs))
 
 
 def _check_rates(step: Step, batches: Batches, position: Position, epochs: int, max_steps: int | None) -> None:

@@ -17,7 +17,8 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
 from graphc.driver.step import Step
 from graphc.driver.train import LOSS
-from graphc.files import PathLike, reading, replacing
+from graphc.errors import GraphcError
+from graphc.files import PathLike, reading, write_text
 from graphc.frontend.library.losses import LABEL, BuiltInLoss, CrossEntropy
 from graphc.ir import Array
 
@@ -94,6 +95,8 @@ class MetricsFile:
     def __init__(self, path: PathLike, epochs_done: int) -> None:
         self.path = path
         self.records: list[Record] = []
+        if Path(path).suffix in (".safetensors", ".onnx", ".npy", ".npz") and Path(path).exists():
+            raise GraphcError(f"writing the metrics would overwrite {path}", notes=["name a file such as run.jsonl"])
         if epochs_done and Path(path).exists():
             with reading(path, "a file of JSON lines"):
                 records = [json.loads(line) for line in Path(path).read_text("utf-8").splitlines() if line.strip()]
@@ -101,5 +104,4 @@ class MetricsFile:
 
     def add(self, record: Record) -> None:
         self.records.append(record)
-        with replacing(self.path) as temporary:
-            temporary.write_text("".join(json.dumps(each) + "\n" for each in self.records), "utf-8")
+        write_text(self.path, "".join(json.dumps(each) + "\n" for each in self.records))

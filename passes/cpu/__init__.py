@@ -1,1 +1,1 @@
-"""The fast forms of ops on the CPU, which `block-layout` emits and `select-algorithms` chooses among."""
+"""The passes for the CPU, and the fast forms of ops that they choose among."""

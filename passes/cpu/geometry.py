@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from graphc.ir import Node, static
+from graphc.ir.types import Ints
 from graphc.ops.convolution import Conv, Convolution, ConvTranspose, ConvWeightGrad
-from graphc.ops.windows import Ints, Windowed
+from graphc.ops.windows import Windowed
 
 
 class Axis(NamedTuple):

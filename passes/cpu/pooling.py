@@ -9,11 +9,11 @@ import operator
 import numpy as np
 
 from graphc.ir import Value, static
+from graphc.ir.types import Ints
 from graphc.ops.activations import STEEP, Clip, HardSigmoid
 from graphc.ops.blocked import BlockedConv, BlockedPool
 from graphc.ops.pooling import MaxPoolGrad
 from graphc.ops.shapes import pad_axes
-from graphc.ops.windows import Ints
 from graphc.passes.cpu.direct import Phase, interleave
 from graphc.passes.cpu.geometry import axes_of
 

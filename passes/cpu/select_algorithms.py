@@ -36,10 +36,9 @@ def select_algorithms(graph: Graph, log: Log, block: int = 8) -> Graph:
     gains: defaultdict[Node, float] = defaultdict(float)
     for node, options in costs.items():
         gains[regions.find(node)] += plain_cost(problems[node], block) - min(options.values())
-    originals = iter(graph.nodes)
 
     def rule(r: Rewriter, rebuilt: Node) -> Value | None:
-        node = next(originals)
+        node = r.original
         if node not in problems:
             return None
         op: Convolution = dataclasses.replace(problems[node].op, algorithm="plain", tile=())

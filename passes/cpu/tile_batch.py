@@ -54,10 +54,7 @@ def _is_image(node: Node) -> bool:
 
 def _choose_cuts(graph: Graph, tile_bytes: int) -> dict[Node, Cut]:
     """Spread the batch axis from the kernels that work on images, to their users and their operands."""
-    users: defaultdict[Node, list[Node]] = defaultdict(list)
-    for node in graph.nodes:
-        for x in node.inputs:
-            users[x].append(node)
+    users = graph.users()
     cuts: dict[Node, Cut] = {}
     work: list[Node] = []
 

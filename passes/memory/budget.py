@@ -7,7 +7,8 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from graphc.ir import Graph
-from graphc.passes.memory.rematerialize import Order, Timeline, cheap_order, ladder, plain_order
+from graphc.passes.memory.rematerialize import cheap_order, ladder, plain_order
+from graphc.passes.memory.timeline import Order, Timeline
 from graphc.plan import Plan, Report
 from graphc.plan.report import state_bytes
 

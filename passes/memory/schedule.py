@@ -9,7 +9,8 @@ from collections.abc import Iterable
 
 from graphc.errors import require
 from graphc.ir import Assign, Graph, Input, Leaf, Node
-from graphc.passes.memory.rematerialize import Timeline, cheap_order
+from graphc.passes.memory.rematerialize import cheap_order
+from graphc.passes.memory.timeline import Timeline
 from graphc.passes.registry import register_pass
 from graphc.passes.rewrite import Log
 from graphc.plan.hazards import readers_before_writes, storage_roots

@@ -36,10 +36,9 @@ def fold_constants(graph: Graph, log: Log, growth: int = GROWTH) -> Graph:
             else:
                 log.declined.append(f"{node.describe()}: {node.type} is too large to store")
     wanted = {x for node in graph.nodes if node not in sources for x in node.inputs}.union(graph.roots)
-    originals = iter(graph.nodes)
 
     def rule(r: Rewriter, rebuilt: Node) -> Value | None:
-        node = next(originals)  # its operands are not yet rounded
+        node = r.original  # its operands are not yet rounded
         if node.is_constant or node not in sources or node not in wanted:
             return None
         data = _recipe(node, graph.weights)

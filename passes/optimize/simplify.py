@@ -6,7 +6,7 @@ import dataclasses
 
 from graphc.ir import Depend, Graph, Node, Value
 from graphc.ir.types import broadcast_shapes
-from graphc.ops.activations import LogSoftmax, PRelu, Relu, Softmax
+from graphc.ops.activations import LogSoftmax, PRelu, Relu, Sigmoid, Softmax, Softplus
 from graphc.ops.convolution import Conv
 from graphc.ops.elementwise import Add, Cast, Div, Mul, Neg, Pow, Sub
 from graphc.ops.elementwise import Log as Logarithm
@@ -58,6 +58,10 @@ def _arithmetic(r: Rewriter, node: Node) -> Value | None:
             return LogSoftmax(axis)(r.value(x))
         case Node(Logarithm(), (Node(GatherElements() as pick, (Node(Softmax(axis), (x,)), indices)),)):
             return pick(LogSoftmax(axis)(r.value(x)), r.value(indices))
+        case Node(Logarithm(), (Node(Sigmoid(), (x,)),)):
+            return -Softplus()(-r.value(x))
+        case Node(Logarithm(), (Node(Sub(), (c, Node(Sigmoid(), (x,)))),)) if is_splat(c, 1) and x.type == node.type:
+            return -Softplus()(r.value(x))
         case Node(Depend(), (x, *after)) if not after or any(a.is_constant for a in after):
             kept = [r.value(a) for a in after if not a.is_constant]
             return Depend()(r.value(x), *kept) if kept else r.value(x)

@@ -1,1 +1,1 @@
-"""How values and ops are split over ranks, for `partition`."""
+"""The passes that give each rank its part, and the layouts and costs that they go by."""

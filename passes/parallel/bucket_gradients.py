@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import itertools
 from collections import defaultdict
 
 from graphc.ir import Emitter, Graph, Node, Origin, Value, ancestors
 from graphc.ops.collectives import AllReduce, AllReduceStart, AllReduceWait
-from graphc.ops.shapes import Concat
+from graphc.ops.shapes import join_flat, split_flat
 from graphc.passes.registry import register_pass
 from graphc.passes.rewrite import Log
 from graphc.passes.train.apply_updates import SMALL
@@ -35,8 +34,7 @@ def bucket_gradients(graph: Graph, log: Log, bucket_bytes: int = BUCKET_BYTES) -
     def start(group: tuple[int, int, bool]) -> None:
         members = sorted(filling.pop(group), key=lambda node: node.type.nbytes % ALIGNED != 0)
         emitter.origin = Origin(scope="gradient bucket")
-        parts = [new[node.inputs[0]].reshape(-1) for node in members]
-        flying.append((members, AllReduceStart(*group[:2])(Concat(0)(*parts) if parts[1:] else parts[0])))
+        flying.append((members, AllReduceStart(*group[:2])(join_flat(new[node.inputs[0]] for node in members))))
         log.applied["bucket"] += 1
 
     def finish() -> None:
@@ -44,9 +42,7 @@ def bucket_gradients(graph: Graph, log: Log, bucket_bytes: int = BUCKET_BYTES) -
         assert isinstance(started.node.op, AllReduceStart)
         emitter.origin = started.node.origin
         total = AllReduceWait(started.node.op.stride, started.node.op.count)(started)
-        ends = list(itertools.accumulate((int(node.type.size) for node in members), initial=0))
-        for node, (first, last) in zip(members, itertools.pairwise(ends), strict=True):
-            new[node] = total.slice(0, first, last).reshape(node.type.shape)
+        new.update(zip(members, split_flat(total, (node.type for node in members)), strict=True))
         retry()
 
     def retry() -> None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from graphc.ir import Assign, Graph, Leaf, Node, TensorType, Variable, f32
-from graphc.passes.memory.rematerialize import nanoseconds
+from graphc.passes.kernel_time import nanoseconds
 from graphc.passes.parallel.layouts import Layout, moves
 from graphc.passes.parallel.strategies import Strategies, Strategy, read_operands
 
@@ -40,9 +40,7 @@ class Costs:
     def __init__(self, graph: Graph, ranks: int, network: Network, trains: bool, states: int = 0) -> None:
         """`states` counts the optimizer's tensors for each parameter."""
         self.graph, self.ranks, self.network, self.trains, self.states = graph, ranks, network, trains, states
-        self.trained = {
-            node for node in graph.variables.values() if trains and isinstance(node.op, Variable) and node.op.trainable
-        }
+        self.trained = {node for node in graph.trainable.values() if trains}
         self.has_gradient = {node for node, key in graph.versions.items() if graph.variables[key] in self.trained}
         for node in graph.nodes:
             if (

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 
 from graphc.ir import Assign, Emitter, Graph, Input, Node, Origin, Value, f32
-from graphc.ir.keys import RESERVED
+from graphc.ir.keys import RANDOM, RESERVED
 from graphc.ops.collectives import AllGather, AllReduce, FromFirst, Shared
-from graphc.ops.shapes import Concat
+from graphc.ops.shapes import join_flat, split_flat
 from graphc.passes.registry import register_pass
 from graphc.passes.rewrite import Log
 
@@ -42,7 +42,7 @@ def replicate(
         else:
             y = emitter.emit(node.op, *(read[x] for x in node.inputs))
         made[node] = y
-        if key == RESERVED + "random" and node.inputs:
+        if key == RANDOM and node.inputs:
             y = y + rank * RANDOM_STRIDE
         elif y.dtype is f32 and (key is not None or (isinstance(node.op, Input) and node.op.key in inputs)):
             y = Shared(*world)(y)
@@ -50,11 +50,10 @@ def replicate(
     emitter.origin = Origin(scope="state from rank 0")
     drifted = [made[node] for key, node in graph.updates.items() if not key.startswith(RESERVED)]
     for dtype in dict.fromkeys(x.dtype for x in drifted):
-        group, start = [x for x in drifted if x.dtype is dtype], 0
-        joined = FromFirst(*world)(Concat(0)(*(x.reshape(-1) for x in group)))
-        for x in group:
-            emitter.assign(x, joined.slice(0, start, start + int(x.type.size)).reshape(x.shape))
-            start += int(x.type.size)
+        group = [x for x in drifted if x.dtype is dtype]
+        parts = split_flat(FromFirst(*world)(join_flat(group)), [x.type for x in group])
+        for x, part in zip(group, parts, strict=True):
+            emitter.assign(x, part)
         log.applied["state from rank 0"] += len(group)
     outputs = {}
     for name, node in graph.outputs.items():

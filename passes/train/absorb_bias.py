@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-
 from graphc.ir import Graph, Node, Value
 from graphc.ops.convolution import Conv, ConvTranspose
 from graphc.ops.elementwise import Sub
@@ -16,16 +14,12 @@ from graphc.passes.rewrite import Log, Rewriter, rewrite
 def absorb_bias(graph: Graph, log: Log) -> Graph:
     """Only the running mean still sees the bias. Its gradient is exactly 0, and weight decay goes on acting on it."""
     graph = graph.pruned()
-    users: defaultdict[Node, list[Node]] = defaultdict(list)
-    for node in graph.nodes:
-        for x in node.inputs:
-            users[x].append(node)
+    users = graph.users()
     roots = set(graph.roots)
-    originals = iter(graph.nodes)
     unbiased: dict[Node, tuple[Value, Value, Value]] = {}  # the result without the bias, its centre, and the bias
 
     def rule(r: Rewriter, node: Node) -> Value | None:
-        old = next(originals)
+        old = r.original
         if isinstance(node.op, Conv | ConvTranspose) and len(node.inputs) == 3 and old not in roots:
             if all(_normalizes(user, old) for user in users[old]):
                 log.applied["bias"] += 1

@@ -18,7 +18,7 @@ from graphc.ir import Emitter, Lazy, Shape, Value, f32, static
 from graphc.ir.attributes import annotations_of, coerce
 from graphc.ir.keys import RESERVED
 from graphc.ops.elementwise import Maximum, Sqrt
-from graphc.ops.shapes import Concat
+from graphc.ops.shapes import join_flat, split_flat
 
 Rate = float | Iterable[float] | Callable[[int], float]
 LARGEST = float(np.finfo(np.float32).max)
@@ -48,15 +48,14 @@ class Parameters:
 
     def join(self, parts: Iterable[Value]) -> Value:
         first, *rest = parts
-        return Concat(0)(*(x.reshape(-1) for x in (first, *rest))) if rest else first
+        return join_flat([first, *rest]) if rest else first
 
     def write(self, variables: Iterable[Value], new: Value) -> Value:
-        olds, start = list(variables), 0
+        olds = list(variables)
         if len(olds) == 1:
             return _advance(olds[0], new)
-        for old in olds:
-            _advance(old, new.slice(0, start, start + int(old.type.size)).reshape(old.shape))
-            start += int(old.type.size)
+        for old, part in zip(olds, split_flat(new, (old.type for old in olds)), strict=True):
+            _advance(old, part)
         return new
 
     def advance(self, name: str, step: Callable[[Value], Value]) -> Value:
@@ -124,7 +123,7 @@ class Optimizer:
     @property
     def states(self) -> int:
         """How many tensors it keeps for each parameter."""
-        return 2 + self.amsgrad if isinstance(self, Adam) else int(bool(getattr(self, "momentum", 0)))
+        raise NotImplementedError
 
     def begin(self, lr: Value) -> Update:
         """Emit what all parameters share, and return the update of one."""
@@ -141,6 +140,10 @@ class SGD(Optimizer):
     def __post_init__(self) -> None:
         super().__post_init__()
         require(not self.nesterov or (self.momentum and not self.dampening), "nesterov needs momentum and no dampening")
+
+    @property
+    def states(self) -> int:
+        return int(bool(self.momentum))
 
     def begin(self, lr: Value) -> Update:
         share: Value | float = 1.0
@@ -169,6 +172,10 @@ class Adam(Optimizer):
     def __post_init__(self) -> None:
         super().__post_init__()
         require(all(0 <= beta < 1 for beta in self.betas), f"betas must be from 0 and below 1, not {self.betas}")
+
+    @property
+    def states(self) -> int:
+        return 2 + self.amsgrad
 
     def _decayed(self, w: Value, g: Value, lr: Value, decay: float) -> tuple[Value, Value]:
         return w, g + w * decay

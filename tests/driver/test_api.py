@@ -1,6 +1,7 @@
 """Feeds, weights and compiled files, good and bad."""
 
 import json
+import shlex
 
 import numpy as np
 import onnx
@@ -10,7 +11,7 @@ from safetensors.numpy import save_file
 import graphc as gc
 from graphc.backend import onnx_files, tuned
 from graphc.driver import api
-from tests.helpers import EXAMPLES, assert_close, assert_same, normal, run_stock
+from tests.helpers import EXAMPLES, assert_close, assert_same, cli, load_text, normal, run_stock
 
 
 def net(b, width=8):
@@ -213,6 +214,27 @@ def test_a_file_for_another_cpu_gives_the_command_that_rebuilds_it(folder, monke
         gc.GraphcError, match=r"blocks of 4[^$]*graphc compile .*fashion.dsl --target cpu --dim N=3 --set width=8"
     ):
         gc.open(folder / "t.onnx")
+
+
+def test_the_command_in_a_tuned_file_makes_that_file(folder, capsys):
+    text = "model m[N, k = 2](x: f32[N, 4]) -> y { return x |> linear(k) |> batch_norm() }"
+    model = load_text(folder, text, dims={"N": 3, "k": 5}, seed=1)
+    gc.compile(model, "cpu", inplace=False, memory_budget="1MiB", disable=["fold-bn"]).save("first.onnx")
+    _, *words = shlex.split(tuned.read_if_tuned("first.onnx").rebuild)
+    assert cli(capsys, *words, "-o", "second.onnx").status == 0
+    first, second = (tuned.read_if_tuned(name).plan for name in ("first.onnx", "second.onnx"))
+    assert first.format() == second.format()
+    assert_same(gc.open("second.onnx").state_dict(), gc.open("first.onnx").state_dict())
+    trained = gc.compile(model, "cpu", train=gc.Train())
+    for other in (
+        trained,
+        *(
+            gc.compile(m, "cpu")
+            for m in (trained.model(), load_text(folder, text, weights=gc.load("net.dsl").state_dict()))
+        ),
+    ):
+        other.save("other.onnx")
+        assert tuned.read_if_tuned("other.onnx").rebuild.startswith("gc.compile(")
 
 
 def test_a_failed_write_leaves_the_old_file_whole(folder, monkeypatch):

@@ -179,3 +179,10 @@ def test_the_line_for_a_pickle_converts_it(folder):
     _, *words = shlex.split(caught.value.notes[0].partition(": ")[2])
     subprocess.run([sys.executable, *words], check=True)
     assert_same(gc.load("net.dsl", weights=words[-1]).state_dict(), expected)
+
+
+def test_quantized_weights_get_a_warning(folder):
+    weights = load_text(folder, NET).state_dict()
+    save_file(weights | {"fc.bias": np.int8([127, -3, 0])}, "w.safetensors")
+    with pytest.warns(UserWarning, match=r"taken unscaled: fc\.bias"):
+        assert gc.load("net.dsl", weights="w.safetensors").state_dict()["fc.bias"].tolist() == [127, -3, 0]

@@ -20,6 +20,8 @@ PAST = {
     "arithmetic": ("for i in range(100000) { a = sum(range(1000000)) }", "too many operations"),
     "nodes": ("for i in range(100000) { x = variance(x, 1, true, true) }", "too many nodes"),
     "range": ("a = range(10 ** 30)", "too many items in a list"),
+    "piped range": ("a = 3000000 |> range() |> len()", "too many items in a list"),
+    "first value": ("state c: i64[1] = 1e30", "cannot initialize 'c'"),
     "doubled list": ("a = [1]; for i in range(100) { a = [a, a] }", "too many items in a list"),
     "repeated list": ("a = prod([[1], 10 ** 6, 10 ** 6])", "too many items in a list"),
     "deep list": ("a = []; for i in range(100000) { a = [a] }", "too many lists inside"),

@@ -9,10 +9,12 @@ from safetensors.numpy import load_file, save_file
 
 import graphc as gc
 from graphc.backend import onnx_files, tuned
+from graphc.driver.api import compiler_for
 from graphc.driver.checkpoints import RECORD
 from graphc.frontend.weights import read_safetensors
+from graphc.ir.interpreter import interpret
 from graphc.ir.parser import parse_graph
-from graphc.passes.pipelines import Pipeline
+from graphc.passes.pipelines import OPTIONAL, Pipeline
 from tests.helpers import assert_close, load_text, normal
 
 HEAD = "model m[N](x: f32[N, 4]) -> y"
@@ -23,6 +25,7 @@ HEAD = "model m[N](x: f32[N, 4]) -> y"
     [
         ("x * log(2, 1)", r"cannot compute log\(2, 1\)"),
         ("x * len(enumerate(f32))", r"cannot compute enumerate\(f32\)"),
+        ("lrn(x[:, :, none], 10 ** 30)", "does not fit 64 bits"),
         ("gather(x, [0, -1, []], 1)", "equal lengths"),
     ],
 )
@@ -79,3 +82,31 @@ def test_a_plan_with_a_huge_buffer(folder):
     onnx.save(model, "net.onnx")
     with pytest.raises(gc.GraphcError, match="invalid number"):
         gc.open("net.onnx")
+
+
+def test_metadata_that_is_not_utf8(folder):
+    gc.export(load_text(folder, f"{HEAD} {{ return relu(x) }}"), "net.onnx")
+    model = onnx.load("net.onnx")
+    model.metadata_props.add(key="note", value="cafe")
+    (folder / "net.onnx").write_bytes(model.SerializeToString().replace(b"cafe", b"caf\xe9"))
+    gc.export(gc.load("net.onnx"), "again.onnx")
+    assert onnx_files.properties(onnx.load("again.onnx")) == {"note": "caf\ufffd"}
+
+
+def test_the_gradient_of_a_convolution_of_no_images(folder):
+    model = load_text(folder, "model m(x: f32[1, 2, 4]) -> y { return conv1d(x[1:], 2, 2) as conv }")
+    train, feeds = gc.Train("y", None), {"x": normal(1, 2, 4)}
+    for outputs in (
+        gc.compile(model, "cpu", train=train).run(feeds),
+        interpret(compiler_for(model, "portable", OPTIONAL, train=train).graph, feeds)[0],
+    ):
+        assert outputs["conv.weight.grad"].tolist() == np.zeros((2, 2, 2)).tolist()
+
+
+@pytest.mark.filterwarnings("ignore:.*taken unscaled")
+def test_a_checkpoint_whose_floats_are_called_integers(folder):
+    step = gc.compile(load_text(folder, f"{HEAD} {{ return linear(x, 2) }}"), "cpu", train=gc.Train())
+    step.save_checkpoint("ck")
+    (folder / "ck2").write_bytes((folder / "ck").read_bytes().replace(b"F32", b"I32", 1))
+    with pytest.raises(gc.GraphcError, match="ck2 is damaged"):
+        step.load_checkpoint("ck2")

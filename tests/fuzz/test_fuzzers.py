@@ -11,6 +11,7 @@ from tools.fuzz import TARGETS, target
 FEWER_SEEDS = {"onnx": {"official": False}, "compiled": {"count": 3}}
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("name", TARGETS)
 def test_the_first_cases(name, folder):
     case, outcomes = target(name, **FEWER_SEEDS.get(name, {})), Counter()

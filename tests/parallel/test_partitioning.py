@@ -13,7 +13,8 @@ import graphc as gc
 from graphc.backend.target import Target
 from graphc.driver.api import compiler_for
 from graphc.driver.compiler import Options
-from graphc.driver.ranks.compiler import Rank, rank_compiler
+from graphc.driver.ranks.api import rank_compiler
+from graphc.driver.ranks.compiler import Rank
 from graphc.ir.interpreter import interpret
 from graphc.ops.collectives import AllReduceStart, AllReduceWait
 from graphc.passes.parallel import search

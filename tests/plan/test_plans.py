@@ -13,8 +13,8 @@ from graphc.passes.pipelines import Pipeline
 from graphc.passes.registry import PASSES
 from graphc.plan import Buffer, Place, Plan, packer
 from graphc.plan.packer import Item, lower_bound, pack
-from graphc.plan.report import parse_bytes
 from graphc.plan.verify import verify_plan
+from graphc.units import parse_bytes
 
 
 def net(b):

@@ -1,4 +1,5 @@
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from graphc.ir import Kernel
 from graphc.ops.activations import Softplus
 from graphc.plan import Report
 from graphc.runtime import devices
+from graphc.runtime.machine import Machine
 from graphc.runtime.profiler import kernel_events
 from graphc.runtime.sessions import Settings
 from tests.helpers import (
@@ -76,6 +78,35 @@ def test_threads_sharing_a_program_get_right_answers(device, cuda_graph):
     for x, outputs in zip(inputs, results, strict=True):
         assert_close(outputs["y"], expected(program, x))
     assert sorted(outputs["calls_now"].item() for outputs in results) == list(range(1, 101))
+
+
+def test_a_checkpoint_with_other_frozen_weights_loads_whole_or_not_at_all(folder, monkeypatch):
+    def net(b):
+        return gc.nn.linear(gc.nn.linear(b.input("x", gc.f32["N", 4]), 4, name="a"), 2)
+
+    step, other = (gc.compile(gc.load(net, seed=seed), "cpu", train=gc.Train(freeze="a")) for seed in (0, 1))
+    other.save_checkpoint("other")
+    feeds, load = {"x": normal(3, 4)}, Machine.load
+    before = step.evaluate(feeds)
+    monkeypatch.setattr(Machine, "load", Mock(side_effect=MemoryError))
+    with pytest.raises(MemoryError):
+        step.load_checkpoint("other")
+    monkeypatch.setattr(Machine, "load", load)
+    assert_same(step.evaluate(feeds), before)
+
+    with ThreadPoolExecutor(1) as pool:
+        calls = []
+
+        def load_beside_a_call(machine, plan):
+            if not calls:  # another thread calls while the new program is half built
+                calls.append(pool.submit(step.evaluate, feeds))
+                wait(calls, 0.2)
+            return load(machine, plan)
+
+        monkeypatch.setattr(Machine, "load", load_beside_a_call)
+        step.load_checkpoint("other")
+    assert_same(calls[0].result(), other.evaluate(feeds))
+    assert_same(step.evaluate(feeds), other.evaluate(feeds))
 
 
 def test_a_long_graph_runs_in_segments(device):

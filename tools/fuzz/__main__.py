@@ -28,6 +28,7 @@ def serve(pipe, case, folder):
     from graphc import GraphcError
 
     resource.setrlimit(resource.RLIMIT_AS, (MEMORY_CAP, MEMORY_CAP))
+    warnings.simplefilter("ignore", UserWarning)
     warnings.filterwarnings("error", category=RuntimeWarning, module="graphc")
     with chdir(folder):
         while True:

@@ -22,6 +22,7 @@ from graphc.runtime.sessions import Settings
 
 TOLERANCE = 1e-4  # of a tensor's largest value, or of 0.01 for one that has cancelled
 # About what rounding adds to each op's result. A convolution may be Winograd's.
+BATCHES = [1, 2, 3, 4, 8]
 ROUNDED = dict.fromkeys(
     "input add sub mul div gemm matmul reduce_sum reduce_mean exp softmax tanh sigmoid".split(), 3e-7
 )
@@ -113,7 +114,10 @@ def random_program(rng, most=10):
         line = _statement(rng, name, x, y, shapes[x])
         write([*lines, line], [name])
         try:
-            type = gc.load("net.dsl", {"N": 2}).outputs["y0"]
+            model = gc.load("net.dsl", {"N": 2})
+            if model._inference.bound:  # it computes with N, so it may hold for this size alone
+                [gc.load("net.dsl", {"N": size}) for size in BATCHES]
+            type = model.outputs["y0"]
         except gc.GraphcError:
             continue
         if 0 < type.bind({"N": 2}).size <= MOST_ELEMENTS:
@@ -151,7 +155,9 @@ def _shaken(graph, feeds, seed):
         if not hasattr(op, "key") and fixed.issuperset(node.inputs):
             fixed.add(node)
         elif value.dtype == float and op.name in ROUNDED:
-            value = value * (1 + ROUNDED[op.name] * noise.uniform(-1, 1, value.shape))
+            # A sum's rounding goes by its terms, however much they cancel.
+            size = op.evaluate(np.abs(values[node.inputs[0]])) if op.name.startswith("reduce") else value
+            value = value + size * ROUNDED[op.name] * noise.uniform(-1, 1, value.shape)
         values[node] = value
     results = {**graph.outputs, **{f"{key}.next": node for key, node in graph.updates.items()}}
     return {name: values[node] for name, node in results.items()}
@@ -193,7 +199,7 @@ def _loss(b, outputs):
 def fuzz_programs():
     def case(rng):
         random_program(rng)
-        batch = rng.choice([1, 2, 3, 4, 8])
+        batch = rng.choice(BATCHES)
         Path("batch.txt").write_text(str(batch))
         model, outcome = gc.load("net.dsl", {"N": batch}), "agreed"
         updating = gc.Train(_loss, gc.SGD(lr=1, momentum=0.9, weight_decay=0.1), gradients=["v0"])

@@ -8,7 +8,7 @@ from typing import Any
 from graphc.driver.ranks.compiler import RankCompiler
 from graphc.ir import Node
 from graphc.ops.collectives import Collective
-from graphc.passes.memory.rematerialize import nanoseconds
+from graphc.passes.kernel_time import nanoseconds
 from graphc.passes.parallel.costs import Network
 from graphc.passes.parallel.strategies import read_operands
 from graphc.plan.peak import layer_of

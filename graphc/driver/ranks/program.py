@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import dataclasses
 import functools
 import zlib
@@ -13,23 +12,18 @@ from typing import Any
 import numpy as np
 
 from graphc.driver import checkpoints
-from graphc.driver.compiler import Options
 from graphc.driver.feeds import sizes_of
 from graphc.driver.program import Plans, Program
-from graphc.driver.ranks.agreement import agree, describe_graph, describe_training, with_first_weights
-from graphc.driver.ranks.compiler import SHARE, Rank, RankCompiler, rank_compiler
-from graphc.driver.ranks.modes import Parallel
+from graphc.driver.ranks.agreement import agree
+from graphc.driver.ranks.compiler import SHARE, RankCompiler
 from graphc.driver.step import Step
-from graphc.driver.train import Train, traces_for
 from graphc.errors import GraphcError, require
 from graphc.files import PathLike
-from graphc.frontend.model import Model
 from graphc.ir import Array, Graph, Lazy, TensorType, static
 from graphc.ops.collectives import AllGather, Collective, Shares
 from graphc.passes.parallel.layouts import shares
 from graphc.passes.train.apply_updates import RATE
 from graphc.plan import Plan
-from graphc.plan.report import parse_bytes
 from graphc.runtime.sessions import Settings
 from graphc.runtime.world import World, world
 
@@ -213,21 +207,3 @@ class ParallelStep(Step, ParallelProgram):
             key: Lazy(data.type, functools.partial(load, key, data.type)) for key, data in self._tensors().items()
         }
         return checkpoints.Checkpoint(tensors, steps, position)
-
-
-def compile_on_ranks(
-    model: Model, train: Train | None, options: Options, mode: Parallel, settings: Settings
-) -> Program:
-    ranks = world()
-    model = copy.copy(model)
-    model._seed = ranks.exchange(model._seed)[0]  # for dropout; the weights follow below
-    with together(ranks):
-        traces = traces_for(model, train)
-    budget = options.memory_budget and parse_bytes(options.memory_budget)
-    run = {"the parallel mode": mode, "the sizes": sorted(model.dims.items())}
-    run |= {"the memory budget": budget, "the disabled passes": sorted(options.disabled)}
-    agree(ranks, run | describe_training(train) | {"the model": describe_graph(traces.first)})
-    model = with_first_weights(ranks, model, model._first_values(traces))
-    with together(ranks):
-        compiler = rank_compiler(model, train, options, mode, Rank(ranks.rank, ranks.size), traces)
-    return ParallelProgram(compiler, settings) if train is None else ParallelStep(compiler, train, settings)

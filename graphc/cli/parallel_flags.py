@@ -1,0 +1,32 @@
+"""The flags that choose how ranks share the work."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Annotated, Literal
+
+from typer import BadParameter, Option
+
+if TYPE_CHECKING:
+    from graphc.driver.ranks.modes import Parallel
+
+Mode = Annotated[Literal["data", "semi-auto", "auto"] | None, Option(help="How to split the work. By default, data.")]
+SyncBn = Annotated[bool, Option("--sync-bn", help="With data parallelism, take statistics over all ranks.")]
+GradReduce = Annotated[
+    Literal["mean", "sum"], Option(help="With data parallelism, how the ranks' gradients are joined.")
+]
+Bandwidth = Annotated[str, Option(metavar="SIZE", help="What one rank can send in a second.")]
+Latency = Annotated[float, Option(min=0, metavar="MICROSECONDS", help="The time of an empty message.")]
+BANDWIDTH, LATENCY = "2GB", 20.0
+
+
+def mode_of(
+    name: str | None, sync_bn: bool, grad_reduce: Literal["mean", "sum"], bandwidth: str, latency: float
+) -> Parallel:
+    from graphc.driver.ranks.modes import Auto, DataParallel, SemiAuto
+    from graphc.units import parse_bytes
+
+    if name in (None, "data"):
+        return DataParallel(sync_bn, grad_reduce)
+    if grad_reduce != "mean":
+        raise BadParameter("it applies only to data parallelism", param_hint="--grad-reduce")
+    return SemiAuto() if name == "semi-auto" else Auto(parse_bytes(bandwidth), latency * 1e-6)

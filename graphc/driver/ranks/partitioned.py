@@ -1,0 +1,91 @@
+"""Ranks that split each op, and so give the results of one process."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+
+from graphc.driver.compiler import Compiler
+from graphc.driver.ranks.compiler import RankCompiler, Shards, interface_of
+from graphc.driver.ranks.modes import Auto, SemiAuto
+from graphc.frontend.model import Sizes, Traces
+from graphc.ir import Graph, Value
+from graphc.ops.normalization import BatchNormTraining
+from graphc.passes.parallel.costs import Costs, Network
+from graphc.passes.parallel.layouts import Layout, convert
+from graphc.passes.parallel.search import Search, options
+from graphc.passes.parallel.strategies import Batch, Strategies, propagate
+from graphc.passes.pipelines import Pipeline
+from graphc.plan import Report
+
+PRICES = (0.25, 1, 4, 16, 64, 1e4)  # of all the memory, in times of a step
+
+
+class PartitionedCompiler(RankCompiler):
+    def _check_model(self) -> None:
+        """Its splits, on the graph as written, and at a batch that any count divides unless the user gave one."""
+        if not isinstance(self.mode, SemiAuto):
+            return
+        sizes = {name: self.model.dims.get(name, self.rank.count * size) for name, size in self.first_sizes.items()}
+        graph = self.source_graph(sizes).bind(sizes)
+        propagate(graph, self._batch(sizes), self.rank.count, True, {}, strict=True)
+
+    def _rank_graph(
+        self, sizes: Sizes, rows: tuple[int, ...], budget: int | None, pipeline: Pipeline
+    ) -> tuple[Graph, Shards]:
+        whole = self._forward(sizes, pipeline)
+        whole = pipeline.apply(pipeline.apply(whole, "expand", only=(BatchNormTraining,)), "cse")
+        chosen = self._choose(whole, self._batch(sizes), budget)
+        graph = self._partitioned(whole, chosen, self.rank.index, pipeline)
+        boxes = {name: chosen[node].result.box(node.type, self.rank.index) for name, node in whole.inputs.items()}
+        interface = interface_of(graph, {name: node.type for name, node in whole.inputs.items()}, whole)
+        self.layouts = {key: chosen[node].result for key, node in whole.variables.items()} | self.layouts
+        return graph, Shards(interface, boxes, whole, chosen)
+
+    def costs(self, whole: Graph, network: Network) -> Costs:
+        optimizer = self.train.optimizer if self.train else None
+        return Costs(whole, self.rank.count, network, self.train is not None, optimizer.states if optimizer else 0)
+
+    def _choose(self, whole: Graph, batch: Batch, budget: int | None) -> Strategies:
+        """Under a budget, memory gets a rising price until the plan of rank 0, which has the most rows, fits."""
+        if not isinstance(self.mode, Auto):
+            return propagate(whole, batch, self.rank.count, isinstance(self.mode, SemiAuto), self.layouts)
+        costs = self.costs(whole, Network(self.mode.bandwidth, self.mode.latency))
+        search = Search(costs, options(whole, batch, self.rank.count, self.layouts))
+        fastest = search.best()
+        if budget is None:
+            return fastest
+        scale = costs.total(fastest) / max(1, sum(costs.memory(node, each) for node, each in fastest.items()))
+
+        def candidates() -> Iterator[Strategies]:
+            yield fastest
+            yield from (search.best(price * scale) for price in PRICES)
+
+        tried: list[tuple[int, Strategies]] = []
+        for chosen in candidates():
+            if all(chosen != other for _, other in tried):
+                pipeline = Pipeline(self.options.disabled)
+                total = Report.of(
+                    self._planned(self._partitioned(whole, chosen, 0, pipeline), budget, pipeline)
+                ).total_bytes
+                if total <= budget:
+                    return chosen
+                tried.append((total, chosen))
+        return min(tried, key=lambda each: each[0])[1]
+
+    def _partitioned(self, whole: Graph, chosen: Strategies, rank: int, pipeline: Pipeline) -> Graph:
+        graph = pipeline.apply(whole, "partition", rank=rank, ranks=self.rank.count, strategies=chosen)
+        leaves = whole.variables | whole.inputs
+
+        def gather(key: str, gradient: Value) -> Value:
+            return convert(gradient, leaves[key].type, chosen[leaves[key]].result, Layout(), rank)
+
+        groups = {key: [cut[:2] for _, cut in chosen[node].result.cuts] for key, node in whole.variables.items()}
+        return self._step(graph, gather, groups, pipeline)
+
+    def beside(self, traces: Traces, optimize: Callable[[Pipeline, Graph], Graph]) -> Compiler:
+        return for_inference(self, traces, optimize)
+
+
+def for_inference(step: RankCompiler, traces: Traces, optimize: Callable[[Pipeline, Graph], Graph]) -> Compiler:
+    """A compiler that reads the step's variables as they are split."""
+    return PartitionedCompiler(step.model, traces, optimize, step.options, None, step.mode, step.rank, step.layouts)

@@ -1,0 +1,76 @@
+"""Ranks that each train the whole model on their own rows, with local statistics."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from graphc.driver.compiler import Compiler
+from graphc.driver.ranks.compiler import RankCompiler, Shards, interface_of
+from graphc.driver.ranks.partitioned import for_inference
+from graphc.driver.train import LOSS
+from graphc.errors import GraphcError, require
+from graphc.frontend.model import Sizes, Traces
+from graphc.ir import Graph, Sym
+from graphc.passes.parallel.layouts import shares
+from graphc.passes.parallel.replicate import gather_rows
+from graphc.passes.pipelines import Pipeline
+
+
+class ReplicatedCompiler(RankCompiler):
+    is_local = True
+
+    def _check_model(self) -> None:
+        if not (isinstance(self.batch_dim, Sym) and self.batch_dim.factor == 1):
+            notes = ["give the inputs a first axis such as N, or pass sync_bn=True"]
+            raise GraphcError("for each rank to run its own rows, the model needs a named batch dimension", notes=notes)
+
+    def _rank_graph(
+        self, sizes: Sizes, rows: tuple[int, ...], budget: int | None, pipeline: Pipeline
+    ) -> tuple[Graph, Shards]:
+        assert isinstance(self.batch_dim, Sym)
+        (name,), rank = self.batch_dim.names, self.rank.index
+        rows = rows or shares(self._batch(sizes).size, self.rank.count)
+        require(rows[0], "rank 0 needs at least one row, since the state follows it")
+        own = self._forward({**sizes, name: max(rows[rank], 1)}, pipeline)
+        axes = self._batch_axes(name)
+        weights = {LOSS: bool(rows[rank]) if self._loss_is_a_sum() else rows[rank] / sum(rows)}
+        graph = pipeline.apply(
+            own,
+            "replicate",
+            rank=rank,
+            shares=rows,
+            batch_axes=axes,
+            weights=weights,
+            inputs=own.inputs.keys() - set(self.batched),
+        )
+        graph = self._step(
+            graph, lambda key, g: gather_rows(g, 0, rank, rows) if key in self.batched else g, {}, pipeline
+        )
+        first = sum(rows[:rank]) if rows[rank] else 0
+        types = {key: x.type.with_dim(0, sum(rows)) if key in self.batched else x.type for key, x in own.inputs.items()}
+        boxes = dict.fromkeys(self.batched, (slice(first, first + max(rows[rank], 1)),))
+        return graph, Shards(interface_of(graph, types, own), boxes)
+
+    def _batch_axes(self, name: str) -> dict[str, int]:
+        """The axis of each output that grows with the batch."""
+        for key, type in self.inputs.items():
+            elsewhere = any(isinstance(dim, Sym) and name in dim.names for dim in type.shape[key in self.batched :])
+            if elsewhere:
+                message = f"the input '{key}' is {type}, so it has no rows of {name} to give each rank"
+                raise GraphcError(message, notes=["pass sync_bn=True"])
+        small, large = ({**self.first_sizes, name: size} for size in (2, 4))
+        outputs = [self.traces.at(sizes).bind(sizes).outputs for sizes in (small, large)]
+        axes = {}
+        for key, node in outputs[0].items():
+            pairs = list(zip(node.type.shape, outputs[1][key].type.shape, strict=True))
+            grown = [axis for axis, (a, b) in enumerate(pairs) if a != b]
+            if len(grown) > 1 or (grown and pairs[grown[0]][1] != 2 * pairs[grown[0]][0]):
+                raise GraphcError(
+                    f"the output '{key}' cannot be put together from the ranks' rows", notes=["pass sync_bn=True"]
+                )
+            if grown:
+                axes[key] = grown[0]
+        return axes
+
+    def beside(self, traces: Traces, optimize: Callable[[Pipeline, Graph], Graph]) -> Compiler:
+        return for_inference(self, traces, optimize)

@@ -1,0 +1,70 @@
+"""How far a run has come, as its checkpoint records it."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import warnings
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from graphc.driver.step import Step
+from graphc.errors import GraphcError
+from graphc.files import PathLike, reading
+from graphc.ir.attributes import annotations_of
+from graphc.training.data import Arrays, Batches
+from graphc.training.metrics import Tally
+
+
+@dataclass
+class Position:
+    """The order of an epoch follows from the seed and the epoch's number."""
+
+    seed: int
+    shuffle: bool
+    size: int | None
+    epoch: int = 0
+    offset: int = 0
+    tally: Tally = field(default_factory=Tally)
+    settings: dict[str, str] = field(default_factory=dict)  # kept only to tell a resumed run what it changes
+
+    @staticmethod
+    def from_json(saved: Any) -> Position:
+        position = Position(**saved | {"tally": Tally(**saved["tally"])})
+        for record in position, position.tally:
+            for name, annotation in annotations_of(type(record)).items():
+                value, annotation = getattr(record, name), dict if name == "settings" else annotation
+                in_range = not isinstance(value, int) or 0 <= value < (math.inf if name == "seed" else 2**63)
+                if not in_range or not isinstance(value, int | float if annotation is float else annotation):
+                    raise ValueError(f"its {name} is {value!r:.40}")
+        return position
+
+
+def settings_of(step: Step, batches: Batches) -> dict[str, str]:
+    settings: dict[str, object] = {"the batch size": batches.batch_size} if isinstance(batches, Arrays) else {}
+    if optimizer := step.train.optimizer:
+        settings |= {each.name: getattr(optimizer, each.name) for each in fields(optimizer)}
+        rate = optimizer.lr if isinstance(optimizer.lr, numbers.Real) else f"a schedule from {optimizer.rate(0):g}"
+        settings |= {"the optimizer": type(optimizer).__name__, "lr": rate}
+    return {name: str(value) for name, value in settings.items()}
+
+
+def resumed(step: Step, path: PathLike, fresh: Position) -> Position:
+    checkpoint = step._read_checkpoint(path)
+    with reading(path, "a checkpoint of gc.fit or graphc train"):
+        position = Position.from_json(checkpoint.position) if checkpoint.position else fresh
+    if position.offset and position.size != fresh.size:
+        raise GraphcError(f"{path} stopped inside an epoch of length {position.size}, not {fresh.size} as here")
+    step._restore(checkpoint)
+    now = fresh.settings
+    notes = [
+        f"{name} was {was}, and is now {now[name]}"
+        for name, was in position.settings.items()
+        if now.get(name, was) != was
+    ]
+    if (position.seed, position.shuffle) != (fresh.seed, fresh.shuffle):
+        notes.append(f"the data keeps its order: seed {position.seed}, {'' if position.shuffle else 'not '}shuffled")
+    if notes and step.rank == 0:
+        warnings.warn(f"resuming {path} with other options: {'; '.join(notes)}", stacklevel=3)
+    position.size, position.settings = fresh.size, now
+    return position
