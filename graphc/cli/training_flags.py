@@ -47,7 +47,7 @@ class TrainingFlags:
         import graphc as gc
 
         peak = self.lr if self.lr is not None else 0.01 if self.optimizer == "sgd" else 0.001
-        lr = peak if schedule == "constant" else lambda step: peak * _shape(schedule, step, steps())
+        lr = peak if schedule == "constant" else _Rates(schedule, peak, steps)
         common: dict[str, Any] = {
             "no_decay": self.no_decay or (),
             "loss_scale": self.loss_scale,
@@ -69,12 +69,24 @@ class TrainingFlags:
         return gc.Train(losses.get(self.loss, self.loss), optimizer, self.freeze or ())
 
 
-def _shape(schedule: Schedule, step: int, steps: int) -> float:
-    """The share of the peak rate. One-cycle rises in a line for a fifth of the steps; both then fall along a cosine."""
-    rise = steps // 5 if schedule == "one-cycle" else 0
-    if step < rise:
-        return (step + 1) / rise
-    return (1 + math.cos(math.pi * min(1, (step - rise) / (steps - rise)))) / 2
+@dataclasses.dataclass(frozen=True)
+class _Rates:
+    """One-cycle rises in a line for a fifth of the steps; both schedules then fall along a cosine."""
+
+    schedule: Schedule
+    peak: float
+    steps: Callable[[], int]
+
+    @property
+    def label(self) -> str:
+        return f"{self.schedule} with a peak of {self.peak:g}"
+
+    def __call__(self, step: int) -> float:
+        steps = self.steps()
+        rise = steps // 5 if self.schedule == "one-cycle" else 0
+        if step < rise:
+            return self.peak * ((step + 1) / rise)
+        return self.peak * ((1 + math.cos(math.pi * min(1, (step - rise) / (steps - rise)))) / 2)
 
 
 def with_training_flags(command: Callable[..., None]) -> Callable[..., None]:

@@ -44,7 +44,8 @@ def settings_of(step: Step, batches: Batches) -> dict[str, str]:
     settings: dict[str, object] = {"the batch size": batches.batch_size} if isinstance(batches, Arrays) else {}
     if optimizer := step.train.optimizer:
         settings |= {each.name: getattr(optimizer, each.name) for each in fields(optimizer)}
-        rate = optimizer.lr if isinstance(optimizer.lr, numbers.Real) else f"a schedule from {optimizer.rate(0):g}"
+        # A user's function is not called here: it may count its calls.
+        rate = optimizer.lr if isinstance(optimizer.lr, numbers.Real) else getattr(optimizer.lr, "label", "a schedule")
         settings |= {"the optimizer": type(optimizer).__name__, "lr": rate}
     return {name: str(value) for name, value in settings.items()}
 

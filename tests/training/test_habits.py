@@ -69,7 +69,7 @@ def test_resuming_says_which_options_changed(data, capsys):
     assert "other options" not in cli(capsys, *TRAIN, *flags, "--resume", "--epochs", "2").err
     result = cli(capsys, *TRAIN, "--optimizer", "adamw", "--resume", "--epochs", "3", "--seed", "9")
     assert result.status == 0
-    for part in "size was 8, and is now 64", "lr was a schedule from 0.5", "was Adam, and is now AdamW", "seed 0":
+    for part in "size was 8, and is now 64", "lr was cosine with a peak of 0.5", "was Adam, and is now AdamW", "seed 0":
         assert part in result.err
 
 

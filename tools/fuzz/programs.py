@@ -1,5 +1,6 @@
 """Random valid programs, through every target in inference and in training, against the float64 interpreter."""
 
+import warnings
 from functools import partial
 from pathlib import Path
 from unittest import mock
@@ -138,7 +139,8 @@ def _errors(actual, expected):
 
 
 def _expected(graph, feeds):
-    outputs, updates = interpret(graph, feeds)
+    with warnings.catch_warnings(action="ignore"):  # NumPy's, for the statistics of an empty batch: they are NaN
+        outputs, updates = interpret(graph, feeds)
     return outputs | {f"{key}.next": array for key, array in updates.items()}
 
 
