@@ -42,7 +42,8 @@ def read_array(path: PathLike, name: str | None = None) -> Array:
         if is_pickle(file):
             raise GraphcError(f"{file} is a pickle, which graphc never loads", notes=["save the array with numpy.save"])
         if start == b"\x93NUMPY":
-            array: Array = np.load(file, mmap_mode="r", allow_pickle=False)
+            with np.errstate(over="raise"):  # for a header with an absurd shape
+                array: Array = np.load(file, mmap_mode="r", allow_pickle=False)
         elif start.startswith(b"PK"):
             with np.load(file, allow_pickle=False) as archive:
                 keys = archive.files

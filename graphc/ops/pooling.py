@@ -156,7 +156,10 @@ class AvgPool(Pool):
         """onnxruntime has had wrong results for uneven padding, and opset 18 has no dilation."""
         divisors = self.divisors(static(x.shape[2:]))
         if max(self.dilations) > 1:
-            return Conv(self.strides, self.pads, self.dilations, int(x.shape[1]))(x, self._ones(x)) / divisors
+            # A count of groups must be a number, so named channels go to the batch axis.
+            planes = x if isinstance(x.shape[1], int) else x.reshape(x.shape[0] * x.shape[1], 1, *x.shape[2:])
+            sums = Conv(self.strides, self.pads, self.dilations, int(planes.shape[1]))(planes, self._ones(planes))
+            return sums.reshape(*x.shape[:2], *sums.shape[2:]) / divisors
         if self.before == self.after:
             return None
         padded = pad_axes(x, dict(enumerate(zip(self.before, self.after, strict=True), 2)))

@@ -174,7 +174,7 @@ def propagate(
     With `strict`, a request that cannot be followed is an error.
     """
     by_batch, chosen = batch_splits(graph, batch), Strategies()
-    count = max(n for n in range(1, ranks + 1) if ranks % n == 0 and n <= batch.size)
+    count = max(n for n in range(1, ranks + 1) if ranks % n == 0 and n <= max(batch.size, 1))
     for node in graph.nodes:
         if isinstance(node.op, Leaf | Assign):
             continue

@@ -15,7 +15,7 @@ from graphc.frontend.weights import read_safetensors
 from graphc.ir.interpreter import interpret
 from graphc.ir.parser import parse_graph
 from graphc.passes.pipelines import OPTIONAL, Pipeline
-from tests.helpers import assert_close, load_text, normal
+from tests.helpers import assert_close, load_text, normal, run_stock
 
 HEAD = "model m[N](x: f32[N, 4]) -> y"
 
@@ -110,3 +110,23 @@ def test_a_checkpoint_whose_floats_are_called_integers(folder):
     (folder / "ck2").write_bytes((folder / "ck").read_bytes().replace(b"F32", b"I32", 1))
     with pytest.raises(gc.GraphcError, match="ck2 is damaged"):
         step.load_checkpoint("ck2")
+
+
+def test_a_dilated_average_over_named_channels(folder):
+    model = load_text(folder, "model m[C](x: f32[2, C, 5]) -> y { return avg_pool(x, 2, stride=1, dilation=2) }")
+    gc.export(model, "net.onnx")
+    x = normal(2, 3, 5)
+    assert_close(run_stock("net.onnx", {"x": x})["y"], (x[..., :-2] + x[..., 2:]) / 2)
+
+
+def test_partitioning_an_empty_batch():
+    graph = parse_graph('graph "g" {\n  %0 = input(key="x") : f32[0]\n  %1 = relu(%0) : f32[0]\n  output "y" = %1\n}')
+    assert Pipeline().apply(graph, "partition").outputs["y"].type == gc.f32[0]
+
+
+@pytest.mark.filterwarnings("error")
+def test_an_npy_header_whose_size_overflows(folder):
+    with open("x.npy", "wb") as file:
+        np.lib.format.write_array_header_1_0(file, {"descr": "<f4", "fortran_order": False, "shape": (2**62, 4)})
+    with pytest.raises(gc.GraphcError, match=r"x\.npy is damaged"):
+        gc.read_array("x.npy")

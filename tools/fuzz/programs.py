@@ -159,6 +159,7 @@ def _shaken(graph, feeds, seed):
         elif value.dtype == float and op.name in ROUNDED:
             # A sum's rounding goes by its terms, however much they cancel.
             size = op.evaluate(np.abs(values[node.inputs[0]])) if op.name.startswith("reduce") else value
+            size = 1 if op.name == "sigmoid" else size  # onnxruntime's is exact to 1e-7, also near 0
             value = value + size * ROUNDED[op.name] * noise.uniform(-1, 1, value.shape)
         values[node] = value
     results = {**graph.outputs, **{f"{key}.next": node for key, node in graph.updates.items()}}
