@@ -42,7 +42,8 @@ class Writer:
         raise NotImplementedError
 
     def kernel(self, node: Node) -> Kernel:
-        return node.op.kernel(*node.input_types)
+        with np.errstate(over="ignore"):  # a bound or a fill past float32's range is infinite
+            return node.op.kernel(*node.input_types)
 
     def sizes(self, sizes: Sizes) -> str:
         return self.literal(np.array(sizes.dims, np.int64))

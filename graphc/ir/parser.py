@@ -105,7 +105,7 @@ def _node(statement: Any, nodes: Mapping[str, Node]) -> Node:
     origin = Origin()
     if where:
         scope, file, line, column = where.children
-        origin = Origin(Location(_value(file), int(line), int(column)) if file else None, _value(scope))
+        origin = Origin(Location(json.loads(file), int(line), int(column)) if file else None, _value(scope))
     node = make_node(_op(OPS[name], attributes, type), inputs, origin)
     require(node.type == type, f"the type of this {name} is {node.type}, not {type}")
     return node
@@ -124,7 +124,7 @@ def _op(cls: type[Op], attributes: dict[str, Any], result: TensorType) -> Op:
 def _value(tree: Any) -> Any:
     if isinstance(tree, Token):
         try:
-            return json.loads(tree)
+            return json.loads(tree).encode().decode()  # ONNX cannot hold half a surrogate pair
         except ValueError:
             raise GraphcError(f"invalid string {tree}") from None
     if tree.data == "list":

@@ -130,3 +130,13 @@ def test_an_npy_header_whose_size_overflows(folder):
         np.lib.format.write_array_header_1_0(file, {"descr": "<f4", "fortran_order": False, "shape": (2**62, 4)})
     with pytest.raises(gc.GraphcError, match=r"x\.npy is damaged"):
         gc.read_array("x.npy")
+
+
+def test_half_a_surrogate_pair_in_a_scope():
+    with pytest.raises(gc.GraphcError, match="invalid string"):
+        parse_graph('graph "g" {\n  %0 = input(key="x") : f32[1] @ "\\ud800"\n  output "y" = %0\n}')
+
+
+def test_a_bound_past_float32(folder):
+    program = gc.compile(load_text(folder, f"{HEAD} {{ return clip(x, 0, 2 ** 255) }}"), "cpu")
+    assert_close(program.run({"x": normal(2, 4)})["y"], np.maximum(normal(2, 4), 0))

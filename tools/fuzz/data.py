@@ -63,6 +63,7 @@ def fuzz_arrays():
         return file.getvalue()
 
     step = gc.compile(gc.load(net, {"N": 4}), "cpu", 1, train=gc.Train())
+    step.save_checkpoint("first")
     arrays = {8: np.arange(16, dtype="u1").reshape(4, 2, 2), 12: np.ones(4, ">i4"), 13: np.ones((4, 4), ">f4")}
     idx = [bytes([0, 0, code, x.ndim]) + np.array(x.shape, ">u4").tobytes() + x.tobytes() for code, x in arrays.items()]
     numpy = [saved(save, x) for save in (np.save, np.savez, np.savez_compressed) for x in arrays.values()]
@@ -83,6 +84,7 @@ def fuzz_arrays():
         Path("file").write_bytes(data)
         np.array(gc.read_array("file"))
         files = rng.choice([{"x": "file", "label": np.arange(4) % 2}, {"x": np.eye(4), "label": "file"}])
+        step.load_checkpoint("first")  # an earlier case may have made the weights NaN
         gc.fit(step, files, progress=False)
 
     return case
