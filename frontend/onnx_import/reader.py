@@ -12,7 +12,7 @@ import onnx
 import onnx.inliner
 
 from graphc.backend.dataflow import NEXT, STATE_FORMAT, STATE_PROPERTY
-from graphc.backend.onnx_files import ModelFile, external_file, properties
+from graphc.backend.onnx_files import ModelFile, as_text, external_file, properties
 from graphc.backend.tuned import is_tuned
 from graphc.errors import GraphcError, UnknownSizeError, require, unknown
 from graphc.files import PathLike, check_format, reading
@@ -42,7 +42,7 @@ def read_onnx(path: PathLike, until: str | None = None) -> Source:
             onnx.inliner.inline_local_functions(model, convert_version=True) if model.functions else model, stored
         )
         data = {str(found) for tensor in file.graph.initializer if (found := external_file(tensor, path))}
-    return Source(file.graph.name, file.function(until), file.path, True, (file.path, *data))
+    return Source(as_text(file.graph.name), file.function(until), file.path, True, (file.path, *data))
 
 
 class _File:

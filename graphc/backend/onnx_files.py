@@ -110,11 +110,13 @@ class ModelFile:
         return Lazy(Lazy.of(np.empty(0, dtype)).type.with_shape(shape), load)
 
 
-def properties(model: onnx.ModelProto) -> dict[str, str]:
-    def text(value: str | bytes) -> str:  # protobuf gives bytes for what is not UTF-8
-        return value.decode(errors="replace") if isinstance(value, bytes) else value
+def as_text(field: str | bytes) -> str:
+    """Protobuf gives bytes for a string that is not UTF-8."""
+    return field.decode(errors="replace") if isinstance(field, bytes) else field
 
-    return {text(entry.key): text(entry.value) for entry in model.metadata_props}
+
+def properties(model: onnx.ModelProto) -> dict[str, str]:
+    return {as_text(entry.key): as_text(entry.value) for entry in model.metadata_props}
 
 
 def external_file(tensor: onnx.TensorProto, path: PathLike) -> Path | None:

@@ -84,9 +84,10 @@ def test_a_plan_with_a_huge_buffer(folder):
         gc.open("net.onnx")
 
 
-def test_metadata_that_is_not_utf8(folder):
+def test_a_name_and_metadata_that_are_not_utf8(folder):
     gc.export(load_text(folder, f"{HEAD} {{ return relu(x) }}"), "net.onnx")
     model = onnx.load("net.onnx")
+    model.graph.name = "cafe"
     model.metadata_props.add(key="note", value="cafe")
     (folder / "net.onnx").write_bytes(model.SerializeToString().replace(b"cafe", b"caf\xe9"))
     gc.export(gc.load("net.onnx"), "again.onnx")
