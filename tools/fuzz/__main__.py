@@ -1,7 +1,7 @@
 """Fuzz graphc: python -m tools.fuzz TARGET [--seconds S] [--cases N] [--first SEED]
 
 A case is made from its seed alone. Bad input may raise GraphcError; any other exception, a crash, a hang or a wrong
-number is a finding, and the first case of each kind is kept with its files. Linux only.
+number is a finding. Each wrong number, and the first case of each other kind, is kept with its files. Linux only.
 """
 
 import argparse
@@ -85,7 +85,7 @@ def main():
         start, seed = time.monotonic(), options.first
         while time.monotonic() - start < seconds and outcomes.total() != options.cases:
             outcome, details = worker.run(seed)
-            if details and outcome not in findings:
+            if details and (outcome not in findings or outcome.startswith("AssertionError")):
                 findings.add(outcome)
                 kept = shutil.copytree(folder, options.findings / f"{options.target}-{seed}", dirs_exist_ok=True)
                 (kept / "finding.txt").write_text(details, errors="backslashreplace")
