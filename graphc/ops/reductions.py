@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -26,6 +27,8 @@ from graphc.ir import (
     register,
 )
 from graphc.ops.elementwise import FLOATS, NUMBERS, check_dtype
+
+LONGEST_SUM = 1 << 14  # terms; a longer sum goes in two stages
 
 
 @dataclass(frozen=True)
@@ -78,8 +81,26 @@ class Reduction(Op):
             yield cls((0,)), s.integers(-9, 9, 3, 4)
 
 
+class Summing(Reduction):
+    def expand(self, x: Value) -> Value | None:
+        """onnxruntime adds a run of adjacent axes term by term: a million equal terms would be off by 1%."""
+        first, last = self.axes[0], self.axes[-1] + 1
+        before, count, after = x.shape[:first], product(x.shape[first:last]), x.shape[last:]
+        is_long_run = last - first == len(self.axes) and isinstance(count, int) and count > LONGEST_SUM
+        named = sum(not isinstance(dim, int) for dim in x.shape)  # a file's reshape can leave only one size open
+        if not is_long_run or x.dtype is not f32 or x.type.size == 0 or named > 1:
+            return super().expand(x)
+        count, root = int(count), math.isqrt(int(count))
+        rows = next((rows for rows in range(root, root // 8, -1) if count % rows == 0), root)
+        terms, whole = x.reshape(*before, count, *after), count - count % rows
+        total = terms.slice(first, 0, whole).reshape(*before, rows, whole // rows, *after).sum(first).sum(first)
+        if whole < count:
+            total += terms.slice(first, whole, count).sum(first)
+        return (total / count if isinstance(self, ReduceMean) else total).reshape(self.infer(x.type).shape)
+
+
 @register
-class ReduceSum(Reduction):
+class ReduceSum(Summing):
     name, onnx, function = "reduce_sum", "ReduceSum", np.sum
 
     def identity(self, dtype: DType) -> float:
@@ -90,7 +111,7 @@ class ReduceSum(Reduction):
 
 
 @register
-class ReduceMean(Reduction):
+class ReduceMean(Summing):
     name, onnx, function, dtypes = "reduce_mean", "ReduceMean", np.mean, FLOATS
 
     def identity(self, dtype: DType) -> float:

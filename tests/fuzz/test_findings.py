@@ -141,3 +141,19 @@ def test_half_a_surrogate_pair_in_a_scope():
 def test_a_bound_past_float32(folder):
     program = gc.compile(load_text(folder, f"{HEAD} {{ return clip(x, 0, 2 ** 255) }}"), "cpu")
     assert_close(program.run({"x": normal(2, 4)})["y"], np.maximum(normal(2, 4), 0))
+
+
+@pytest.mark.parametrize(
+    ("shape", "axes"), [((1000, 1000, 3), [0, 1]), (("N", 10**6), [1]), (("N", 200_003, 2), [1]), ((10**6,), [0])]
+)
+def test_a_long_sum_of_nearly_equal_terms(folder, device, shape, axes):
+    def net(b):
+        x = b.input("x", gc.f32[shape])
+        return {"mean": x.mean(axes), "sum": x.sum(axes, keepdims=True)}
+
+    x = np.full([2 if dim == "N" else dim for dim in shape], 0.1, np.float32)
+    x.flat[:: x.size // 50] = x.flat[-1] = 300
+    expected = {"mean": x.mean(tuple(axes), float), "sum": x.sum(tuple(axes), float, keepdims=True)}
+    gc.export(gc.load(net), "net.onnx")
+    for outputs in gc.compile(gc.load(net), device).run({"x": x}), run_stock("net.onnx", {"x": x}):
+        assert_close(outputs, expected, 3e-5)

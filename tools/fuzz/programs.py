@@ -22,8 +22,8 @@ from graphc.runtime.machine import Machine
 from graphc.runtime.sessions import Settings
 
 TOLERANCE = 1e-4  # of a tensor's largest value, or of 0.01 for one that has cancelled
-# About what rounding adds to each op's result. A convolution may be Winograd's.
 BATCHES = [1, 2, 3, 4, 8]
+# About what rounding adds to each op's result. A convolution may be Winograd's.
 ROUNDED = dict.fromkeys(
     "input add sub mul div gemm matmul reduce_sum reduce_mean exp softmax tanh sigmoid".split(), 3e-7
 )
