@@ -15,6 +15,7 @@ from graphc.ir.keys import matches
 from graphc.ir.verify import verify
 from graphc.ops.convolution import ConvTranspose, ConvWeightGrad
 from graphc.ops.pooling import MaxPoolGrad
+from graphc.ops.reductions import ReduceMean
 from graphc.passes.memory.assign_buffers import assign_buffers
 from graphc.passes.memory.budget import fit_budget
 from graphc.passes.registry import PASSES
@@ -116,12 +117,13 @@ class Pipeline:
 
     def lower(self, graph: Graph, target: Target) -> Graph:
         """From an optimized graph with bound dimensions to the kernels of a target."""
-        have_fast_forms = (ConvTranspose, ConvWeightGrad, MaxPoolGrad) if target.block else ()
+        have_fast_forms = (ConvTranspose, ConvWeightGrad, MaxPoolGrad, ReduceMean) if target.block else ()
         graph = self.apply(self.standardize(graph, target, have_fast_forms), "bound-indices")
         if target.name == "cuda":
             graph = self.apply(graph, "guard-extremes")
         if target.block:
             graph = self.apply(graph, "select-algorithms", "block-layout", block=target.block)
+            graph = self.apply(graph, "expand", only=(ReduceMean,))
             graph = self.apply(self.apply(graph, "cse", "fuse-convolutions"), "tune-sweeps", block=target.block)
             graph = self.apply(graph, "fold-constants", growth=FILTER_GROWTH)
             graph = self.apply(self.apply(self.apply(graph, "tile-batch"), "expand", fused=True), "fuse-convolutions")
