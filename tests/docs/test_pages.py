@@ -30,7 +30,8 @@ def blocks(page, language=r"\w*"):
 
 def pages_with(language):
     pages = [page for page in PAGES if page != GUIDE and blocks(page, language)]
-    return pytest.mark.parametrize("page", pages, ids=lambda page: page.name)
+    marks = {"parallel.md": pytest.mark.peers}  # it needs MPI
+    return pytest.mark.parametrize("page", [pytest.param(p, id=p.name, marks=marks.get(p.name, ())) for p in pages])
 
 
 def shell(script, **options):
