@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import onnx
 from onnx import helper
 
+from graphc.backend.onnx_files import as_text
 from graphc.discovery import enter_once
 from graphc.errors import GraphcError
 from graphc.ir import DType
@@ -37,7 +38,7 @@ class Converter:
         values, problems = {}, []
         for attribute in node.attribute:
             name, value = attribute.name, helper.get_attribute_value(attribute)
-            value = value.decode(errors="replace") if isinstance(value, bytes) else value
+            value = as_text(value)
             if name not in self.parameters:
                 problems.append(f"attribute {node.op_type}.{name}")
                 continue
