@@ -1,6 +1,7 @@
 """Files that a released graphc wrote still open, and give what they gave then."""
 
-from pathlib import Path
+import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,37 +10,75 @@ import graphc as gc
 from graphc.backend.tuned import read_if_tuned
 from graphc.ir.interpreter import interpret
 from graphc.runtime.devices import cpu_block
-from tests.helpers import assert_close
+from tests.helpers import assert_close, assert_same, run_stock
+from tests.released import cases
+from tests.released.cases import V1
 
-V1 = Path(__file__).parent / "v1"
 EXPECTED = dict(np.load(V1 / "expected.npz"))
 IMAGE = {"image": EXPECTED["image"]}
 BATCH = IMAGE | {"label": EXPECTED["label"]}
+ENDINGS = ["onnx", "cpu8.onnx", "cpu16.onnx", "cuda.onnx"]
 
 
-def run(name, feeds, times=1):
-    """A file for blocks of 8 runs in the interpreter on any other CPU."""
-    if name.endswith(".cpu.onnx") and cpu_block() != 8:
-        graph, state = read_if_tuned(V1 / name).plan.graph, {}
-        for _ in range(times):
-            outputs, state = interpret(graph, feeds | state)
-            yield outputs
-    else:
-        program = gc.open(V1 / name, "cpu")
-        yield from (program.run(feeds) for _ in range(times))
+def results(name):
+    return dict(np.load(V1 / f"results/{name}.npz"))
+
+
+def opened(name):
+    """A file for another CPU's channel block runs in the interpreter."""
+    tuned = read_if_tuned(V1 / name)
+    if not tuned or tuned.target.block in (0, cpu_block()):
+        return gc.open(V1 / name, "cpu")
+    state = {}
+
+    def run(feeds):
+        outputs, updates = interpret(tuned.plan.graph, feeds | state)
+        state.update(updates)
+        return outputs
+
+    return SimpleNamespace(run=run)
 
 
 @pytest.mark.parametrize("name", ["net.onnx", "net.cpu.onnx", "net.cuda.onnx"])
 def test_compiled_files(name):
-    assert_close(next(run(name, IMAGE))["logits"], EXPECTED["logits"])
+    assert_close(opened(name).run(IMAGE)["logits"], EXPECTED["logits"])
+
+
+@pytest.mark.parametrize("ending", ENDINGS)
+@pytest.mark.parametrize("name", cases.FEEDS)
+def test_files_of_every_function(name, ending):
+    assert_close(cases.twice(opened(f"{name}.{ending}"), cases.FEEDS[name]), results(name))
 
 
 def test_a_tuned_step_trains_on():
-    assert_close(np.array([outputs["loss"] for outputs in run("step.cpu.onnx", BATCH, 3)]), EXPECTED["losses"])
+    assert_close(cases.losses(opened("step.cpu.onnx"), BATCH)["losses"], EXPECTED["losses"])
+
+
+@pytest.mark.parametrize("ending", ENDINGS)
+def test_steps_for_every_target_train_on(ending):
+    assert_close(cases.losses(opened(f"wide-step.{ending}"), cases.batch(8, 24)), results("wide-step"))
+
+
+def test_an_exported_step_runs_on_onnxruntime_alone():
+    assert_close(run_stock(V1 / "wide-step.onnx", cases.batch(8, 24))["loss"], results("wide-step")["losses"][0])
 
 
 def test_a_checkpoint_resumes():
     step = gc.compile(gc.load(V1 / "net.dsl"), "cpu", train=gc.Train(optimizer=gc.Adam(0.01, amsgrad=True)))
     step.load_checkpoint(V1 / "checkpoint.safetensors")
     assert step.steps == 2
-    assert_close(np.array([step.run(BATCH)["loss"] for _ in range(3)]), EXPECTED["losses"])
+    assert_close(cases.losses(step, BATCH)["losses"], EXPECTED["losses"])
+
+
+@pytest.mark.parametrize("name", [*cases.OPTIMIZERS, "data-parallel-momentum", "auto-parallel-adam"])
+def test_checkpoints_of_each_optimizer_and_of_ranks(name):
+    step, expected = cases.net_step(name.rpartition("-")[2]), results(name)
+    assert step.load_checkpoint(V1 / f"{name}.safetensors") == {"at": 3} and step.steps == 3
+    losses = expected.pop("losses")
+    assert_same(step.state_dict(), expected)
+    assert_same(gc.load(V1 / "net.dsl", weights=V1 / f"{name}.safetensors").state_dict(), expected)
+    assert_close(cases.losses(step, cases.batch())["losses"], losses)
+
+
+def test_a_run_resumes_inside_its_epoch(folder):
+    assert_close(cases.resume_fit(shutil.copy(V1 / "fit.safetensors", folder)), results("fit"))
