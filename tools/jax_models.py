@@ -51,7 +51,7 @@ def plain_cnn(n, x):
 
 
 def resnet9(n, x):
-    x = max_pool(jax.nn.relu(n.norm(n.conv(x, "conv1", 2, (2, 3)), "bn1")), 3, "SAME")
+    x = max_pool(jax.nn.relu(n.norm(n.conv(x, "conv1", 2, (3, 3)), "bn1")), 3, "SAME")
     for stage in 1, 2, 3, 4:
         at, stride, y = f"layer{stage}.0.", min(stage, 2), x
         for i in 1, 2, 3:

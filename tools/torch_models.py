@@ -69,7 +69,7 @@ class ResNet(nn.Module):
     def __init__(self, blocks, classes, bottleneck=True, same=False):
         super().__init__()
         self.same = same
-        self.conv1, self.bn1 = nn.Conv2d(3, 64, 7, 2, 0 if same else 3, bias=False), nn.BatchNorm2d(64)
+        self.conv1, self.bn1 = nn.Conv2d(3, 64, 7, 2, 3, bias=False), nn.BatchNorm2d(64)
         channels = 64
         for stage, count in enumerate(blocks):
             width, layers = 64 << stage, []
@@ -86,7 +86,7 @@ class ResNet(nn.Module):
         self.fc = nn.Linear(channels, classes)
 
     def forward(self, x):
-        x = F.relu(self.bn1(self.conv1(F.pad(x, (2, 3, 2, 3)) if self.same else x)))
+        x = F.relu(self.bn1(self.conv1(x)))
         # On an even size, ceil mode is "same" padding: nothing before and one after.
         x = F.max_pool2d(x, 3, 2, 0 if self.same else 1, ceil_mode=self.same)
         x = self.layer4(self.layer3(self.layer2(self.layer1(x))))
