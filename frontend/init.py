@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import hashlib
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
@@ -13,12 +13,16 @@ import numpy as np
 from graphc.errors import GraphcError, require
 from graphc.frontend.library.registry import function
 from graphc.ir import Array, Lazy, TensorType, f32, static
+from graphc.ir.lazy import row_spans
 from graphc.ir.types import Ints, convert
 
 __all__ = [
     "Initializer", "constant", "kaiming_normal", "kaiming_uniform", "normal", "ones", "uniform", "xavier_normal",
     "xavier_uniform", "zeros",
 ]  # fmt: skip
+
+
+Draw = Callable[[np.random.Generator, Ints, Ints], Array]  # given the tensor's shape, and that of the piece to draw
 
 
 @dataclass(frozen=True, repr=False)
@@ -28,6 +32,17 @@ class Initializer:
 
     def __repr__(self) -> str:
         return "an initializer"
+
+
+@dataclass(frozen=True, repr=False)
+class _Independent(Initializer):
+    """It draws each element on its own, so a tensor drawn in pieces equals one drawn whole."""
+
+    draw: Draw = field(kw_only=True)
+
+
+def _independent(draw: Draw, min_rank: int = 0) -> Initializer:
+    return _Independent(lambda rng, shape: draw(rng, shape, shape), min_rank, draw=draw)
 
 
 Init = Initializer | bool | int | float | np.ndarray[Any, Any] | Sequence[Any]
@@ -40,7 +55,7 @@ def first_value(init: Init, key: str, type: TensorType, seed: int) -> Lazy:
         require(type.dtype is f32, f"a random initializer needs f32, but '{key}' is {type}")
         require(type.rank >= init.min_rank, f"this initializer needs a matrix or a filter, but '{key}' is {type}")
         entropy = [seed, int.from_bytes(hashlib.sha256(key.encode()).digest()[:16], "little")]
-        return Lazy(type, lambda: np.asarray(init.sample(np.random.default_rng(entropy), shape), np.float32))
+        return _drawn(init, type, entropy)
     try:
         array = np.array(init)
         whole = array.dtype.kind == "f" and not array.ndim and float(array).is_integer() and type.dtype is not f32
@@ -48,7 +63,23 @@ def first_value(init: Init, key: str, type: TensorType, seed: int) -> Lazy:
     except (ValueError, GraphcError) as error:
         raise GraphcError(f"cannot initialize '{key}': {error}") from None
     require(array.shape in ((), shape), f"cannot initialize '{key}', which is {type}, from shape {list(array.shape)}")
-    return Lazy(type, lambda: array if array.ndim else np.full(shape, array))
+    if array.shape == shape:
+        return Lazy(type, lambda: array)
+    return Lazy.by_rows(type, lambda start, stop: np.full((stop - start, *shape[1:]), array))
+
+
+def _drawn(init: Initializer, type: TensorType, entropy: list[int]) -> Lazy:
+    shape = static(type.shape)
+
+    def load() -> Array:
+        return np.asarray(init.sample(np.random.default_rng(entropy), shape), np.float32)
+
+    def stream(rows: int) -> Iterator[Array]:
+        assert isinstance(init, _Independent)
+        rng = np.random.default_rng(entropy)
+        return (init.draw(rng, shape, (stop - start, *shape[1:])) for start, stop in row_spans(type, rows))
+
+    return Lazy(type, load, stream if isinstance(init, _Independent) else None)
 
 
 def _fans(shape: Ints) -> tuple[int, int]:
@@ -57,13 +88,13 @@ def _fans(shape: Ints) -> tuple[int, int]:
 
 
 def _uniform(deviation: Callable[[Ints], float]) -> Initializer:
-    return Initializer(
-        lambda rng, shape: (2 * rng.random(shape, np.float32) - 1) * (math.sqrt(3) * deviation(shape)), 2
+    return _independent(
+        lambda rng, shape, piece: (2 * rng.random(piece, np.float32) - 1) * (math.sqrt(3) * deviation(shape)), 2
     )
 
 
 def _normal(deviation: Callable[[Ints], float]) -> Initializer:
-    return Initializer(lambda rng, shape: rng.standard_normal(shape, np.float32) * deviation(shape), 2)
+    return _independent(lambda rng, shape, piece: rng.standard_normal(piece, np.float32) * deviation(shape), 2)
 
 
 @function()
@@ -84,12 +115,12 @@ def constant(value: Init) -> Init:
 @function()
 def uniform(low: float = 0.0, high: float = 1.0) -> Initializer:
     require(low <= high and math.isfinite(high - low), f"uniform needs finite bounds in order, not {low} and {high}")
-    return Initializer(lambda rng, shape: low + (high - low) * rng.random(shape, np.float32))
+    return _independent(lambda rng, shape, piece: low + (high - low) * rng.random(piece, np.float32))
 
 
 @function()
 def normal(mean: float = 0.0, std: float = 1.0) -> Initializer:
-    return Initializer(lambda rng, shape: mean + std * rng.standard_normal(shape, np.float32))
+    return _independent(lambda rng, shape, piece: mean + std * rng.standard_normal(piece, np.float32))
 
 
 @function()

@@ -5,7 +5,8 @@ from __future__ import annotations
 import copy
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from pathlib import Path
+from typing import Any, NoReturn, Self
 
 from graphc.errors import GraphcError, UnknownSizeError, require, unknown
 from graphc.frontend.builder import Builder, builder_of, frame_location, is_user_frame
@@ -13,7 +14,7 @@ from graphc.frontend.library.losses import LABEL
 from graphc.frontend.library.registry import TRACING
 from graphc.frontend.weights import match_weights, model_keys, unwrapped
 from graphc.ir import Array, Graph, Lazy, TensorType, Value
-from graphc.ir.keys import RESERVED
+from graphc.ir.keys import CHECK, RESERVED
 from graphc.ir.types import IS_MODEL_CODE, Dim, Sym, dim_names
 
 ModelFunction = Callable[[Builder], Any]
@@ -31,6 +32,11 @@ class Source:
     has_weights: bool = False  # its first values are real weights, and the model uses them
     files: tuple[str, ...] = ()  # everything it reads
     flags: tuple[str, ...] | None = None  # the command-line flags that load it the same way, if there are any
+
+    @property
+    def folder(self) -> Path | None:
+        """That of the model's file. A builder function has none."""
+        return None if self.path is None else Path(self.path).parent
 
 
 class Traces:
@@ -96,6 +102,20 @@ class Model:
 
     def __repr__(self) -> str:
         return f"<graphc.Model {self.name}: {self.inputs} -> {self.outputs}>"
+
+    def __reduce__(self) -> NoReturn:
+        raise GraphcError(
+            f"the model '{self.name}' cannot be pickled or sent to another process: "
+            "send its source's path and its state_dict(), or a file from gc.export, and call gc.load there"
+        )
+
+    def __copy__(self) -> Self:
+        other = object.__new__(type(self))
+        vars(other).update(vars(self))
+        return other
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return copy.copy(self)  # nothing in it ever changes
 
     def state_dict(self) -> dict[str, Array]:
         """A copy of each weight, by key."""
@@ -191,6 +211,7 @@ def _named_outputs(b: Builder, result: Any) -> Outputs:
     require(isinstance(result, Mapping) and result, "a model function must return a tensor, or a dict of them by name")
     for name, value in result.items():
         require(isinstance(name, str) and name, f"an output's name must be a string, not {name!r}")
+        require(not name.startswith(CHECK), f"outputs that start with '{CHECK}' are reserved")
         require(isinstance(value, Value), f"the output '{name}' must be a tensor, not {value!r:.60}")
     return {name: b.lift(value) for name, value in result.items()}
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gzip
 import math
+import os
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,9 +13,10 @@ from typing import Any
 import numpy as np
 
 from graphc.errors import GraphcError, listing, require
-from graphc.files import PathLike, is_pickle, reading, replacing
+from graphc.files import PathLike, kind_of, reading, replacing
 from graphc.ir import Array, DType, TensorType, f32
 
+LARGEST_READ = 64 << 20  # a larger .npy file is mapped, since it may not fit in memory
 _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 
 
@@ -31,19 +33,30 @@ def is_torch_module(value: object) -> bool:
     return any(cls.__module__ == "torch.nn.modules.module" for cls in type(value).__mro__)
 
 
+def file_and_key(path: PathLike) -> tuple[str, str]:
+    """The parts of `file.npz:key`. The key is empty for a plain file name, which may hold a colon too."""
+    text = str(path)
+    if not os.path.exists(text):
+        for at in (at for at, character in enumerate(text) if character == ":"):
+            if text[:at].lower().endswith(".npz") or os.path.isfile(text[:at]):
+                return text[:at], text[at + 1 :]
+    return text, ""
+
+
 def read_array(path: PathLike, name: str | None = None) -> Array:
     """The array in a file, known by its content. Of an `.npz` it is the only one, `name`, or `file.npz:key`."""
-    file, colon, key = str(path).rpartition(":")
-    if not colon or not file.endswith(".npz") or Path(path).exists():
-        file, key = str(path), ""
+    file, key = file_and_key(path)
     with reading(file, "a .npy, .npz or IDX file of numbers"):
         with open(file, "rb") as stream:
             start = stream.read(6)
-        if is_pickle(file):
+        if kind_of(file) == "pickle":
             raise GraphcError(f"{file} is a pickle, which graphc never loads", notes=["save the array with numpy.save"])
+        require(start.startswith(b"PK") or not key, f"{file} is not an .npz file, so it has no array '{key}'")
         if start == b"\x93NUMPY":
             with np.errstate(over="raise"):  # for a header with an absurd shape
                 array: Array = np.load(file, mmap_mode="r", allow_pickle=False)
+            if array.nbytes <= LARGEST_READ:
+                array = np.load(file, allow_pickle=False)
         elif start.startswith(b"PK"):
             with np.load(file, allow_pickle=False) as archive:
                 keys = archive.files
@@ -78,7 +91,7 @@ def _read_idx(stream: Any, file: str) -> Array:
 
 def write_arrays(path: PathLike, arrays: Mapping[str, Array]) -> None:
     """An `.npz` file, or a `.npy` file of one array. `np.savez` would take some names for its own arguments."""
-    single = Path(path).suffix == ".npy"
+    single = Path(path).suffix.lower() == ".npy"
     require(not single or len(arrays) == 1, f"{path} can hold one array, but there are {len(arrays)}: use .npz")
     with replacing(path) as temporary, temporary.open("wb") as file:
         if single:

@@ -68,6 +68,10 @@ class UnknownSizeError(GraphcError):
         self.batch: tuple[str, ...] = ()  # the model's batch dimensions, once they are known
         super().__init__(f"{what} needs the size of {' and '.join(self.names)}")
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """A pool of workers would hang on an error that it cannot rebuild from its message."""
+        return GraphcError, (self.message, self.location, self.notes)
+
 
 def require(condition: object, message: str) -> None:
     if not condition:

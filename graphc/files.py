@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
+import glob
+import io
 import os
 import secrets
 import shutil
+import threading
 import zipfile
+import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import IO, Any, Literal, cast
 
-from graphc.errors import GraphcError, Location
+from graphc.errors import GraphcError, Location, require
+from graphc.locks import holding
 
 PathLike = str | os.PathLike[str]
+_SEEKING = threading.Lock()
 
 
 def as_path(path: PathLike) -> Path:
@@ -37,18 +44,39 @@ def reading(path: PathLike, kind: str) -> Iterator[None]:
         raise GraphcError(f"{path} is damaged or is not {kind}: {error}") from None
 
 
-def is_pickle(path: PathLike, by_name: bool = False) -> bool:
-    """PyTorch's files have many endings, and are a bare pickle or a zip archive around one.
-
-    With `by_name`, the usual endings decide for a file of unknown content.
-    """
+def kind_of(path: PathLike) -> Literal["safetensors", "pickle", "zip"] | None:
+    """What a file is, by how it starts. PyTorch's files are a bare pickle, or a zip archive around one."""
     with reading(path, "a readable file"), open(path, "rb") as file:
         start = file.read(9)
+        # It starts with the length of its header, whose low bytes can look like anything.
+        if start[4:] == b"\0\0\0\0{":
+            return "safetensors"
         if start.startswith(b"PK") and zipfile.is_zipfile(file):
-            return any(name.endswith(".pkl") for name in zipfile.ZipFile(file).namelist())
-    if start[8:] == b"{":  # safetensors, whose first bytes are a length and can be anything
-        return False
-    return b"\x80\2" <= start[:2] <= b"\x80\5" or (by_name and Path(path).suffix in (".pt", ".pth", ".bin", ".pkl"))
+            return "pickle" if any(name.endswith(".pkl") for name in zipfile.ZipFile(file).namelist()) else "zip"
+    return "pickle" if b"\x80\2" <= start[:2] <= b"\x80\5" else None
+
+
+def read_at(file: IO[bytes], offset: int, array: Any) -> None:
+    """Fill a contiguous array. It does not use the file's position, which threads and forked processes share."""
+    rest = memoryview(array.reshape(-1).view("u1"))
+    while rest:
+        if isinstance(file, io.BytesIO) or not hasattr(os, "preadv"):
+            with _SEEKING:
+                file.seek(offset)
+                count = cast(Any, file).readinto(rest)
+        else:
+            count = os.preadv(file.fileno(), [rest], offset)
+        if not count:
+            raise EOFError("it ends too soon")
+        offset, rest = offset + count, rest[count:]
+
+
+def shareable_name(path: PathLike, folder: PathLike | None) -> str:
+    """A name that tells nothing of this machine: relative to `folder` if the file is inside, and else its last part."""
+    whole = Path(os.path.abspath(path))
+    if folder is not None and whole.is_relative_to(os.path.abspath(folder)):
+        return whole.relative_to(os.path.abspath(folder)).as_posix()
+    return whole.name
 
 
 def check_format(path: PathLike, found: object, known: int) -> None:
@@ -73,23 +101,65 @@ def read_text(path: PathLike, most_bytes: int) -> str:
 @contextmanager
 def replacing(path: PathLike) -> Iterator[Path]:
     """Yield a temporary path that replaces `path` only once it is whole and on disk."""
+    target = _regular_file(path)
+    with _writing(path), _temporary(target) as temporary:
+        yield temporary
+        with temporary.open("rb+") as file:
+            os.fsync(file.fileno())
+        if target.exists():
+            shutil.copymode(target, temporary)
+        temporary.replace(target)
+
+
+def _regular_file(path: PathLike) -> Path:
     target = Path(os.path.realpath(path))
-    if target.exists() and not target.is_file():
-        raise GraphcError(f"cannot write {path}: it is not a regular file")
-    temporary = target.with_name(f".{target.name[:100]}.{secrets.token_hex(4)}.tmp")
+    require(target.is_file() or not target.exists(), f"cannot write {path}: it is not a regular file")
+    return target
+
+
+@contextmanager
+def _writing(path: PathLike) -> Iterator[None]:
     try:
-        temporary.touch(exist_ok=False)
-        try:
-            yield temporary
-            with temporary.open("rb+") as file:
-                os.fsync(file.fileno())
-            if target.exists():
-                shutil.copymode(target, temporary)
-            temporary.replace(target)
-        finally:
-            temporary.unlink(missing_ok=True)
+        yield
     except OSError as error:
         raise GraphcError(f"cannot write {path}: {error.strerror or error}") from None
+
+
+def _hidden(target: Path, ending: str) -> Path:
+    return target.with_name(f".{target.name[:100]}.{ending}")
+
+
+@contextmanager
+def _temporary(target: Path) -> Iterator[Path]:
+    """A new file beside the target. It is locked while it is in use, so any that is not was left by a dead process."""
+    remove_leftovers(target)
+    while True:
+        temporary = _hidden(target, f"{secrets.token_hex(4)}.tmp")
+        with holding(temporary) as is_ours:
+            if is_ours:
+                yield temporary
+                return
+
+
+def remove_leftovers(path: PathLike) -> None:
+    """Remove the temporary files of writers of `path` that were killed."""
+    target = Path(os.path.realpath(path))
+    for leftover in target.parent.glob(glob.escape(_hidden(target, "").name) + "[0-9a-f]" * 8 + ".tmp"):
+        with suppress(OSError), holding(leftover):
+            pass
+
+
+@contextmanager
+def claiming(path: PathLike) -> Iterator[None]:
+    """Keep other runs from a file that this one will replace again and again."""
+    target = Path(os.path.realpath(path))
+    # Long names that differ only at their ends must not share a lock.
+    ending = "lock" if len(target.name) <= 100 else f"{zlib.crc32(os.fsencode(target.name)):08x}.lock"
+    with ExitStack() as stack:
+        with _writing(path):
+            is_ours = stack.enter_context(holding(_hidden(target, ending)))
+        require(is_ours, f"another run is writing {path}: wait until it ends, or choose another file")
+        yield
 
 
 def write_text(path: PathLike, text: str) -> None:
@@ -108,6 +178,8 @@ def check_output(path: PathLike, *sources: PathLike | None) -> None:
         raise GraphcError(f"writing {path} would overwrite an input", notes=["choose another output file"])
     if target.suffix.lower() in (".dsl", ".py") and target.exists():  # graphc writes no such file
         raise GraphcError(f"writing {path} would overwrite source code", notes=["choose another output file"])
+    with _writing(path), _temporary(_regular_file(path)):  # permissions do not tell: root, quotas, read-only mounts
+        pass
 
 
 def is_same_file(a: PathLike, b: PathLike) -> bool:

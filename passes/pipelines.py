@@ -16,6 +16,7 @@ from graphc.ir.verify import verify
 from graphc.ops.convolution import ConvTranspose, ConvWeightGrad
 from graphc.ops.pooling import MaxPoolGrad
 from graphc.ops.reductions import ReduceMean
+from graphc.passes.lower.cuda_limits import check_cuda_limits
 from graphc.passes.memory.assign_buffers import assign_buffers
 from graphc.passes.memory.budget import fit_budget
 from graphc.passes.registry import PASSES
@@ -107,20 +108,31 @@ class Pipeline:
             step, lambda name: name in forward.outputs or matches(name.removesuffix(GRAD), gradients or ["*"])
         )
 
-    def compile(self, graph: Graph, target: Target, trains: bool, budget: int | None) -> Plan:
-        return self.plan(self.lower(graph, target), target.alignment, trains, budget)
+    def compile(self, graph: Graph, target: Target, trains: bool, budget: int | None, is_part: bool = False) -> Plan:
+        plan = self.plan(self.lower(graph, target, is_part), target.alignment, trains, budget)
+        if target.name == "cuda":
+            check_cuda_limits(plan)
+        return plan
 
     def standardize(self, graph: Graph, target: Target, keep: tuple[type[Op], ...] = ()) -> Graph:
         """Leave only ops that are one kernel on the target, and those in `keep`."""
         graph = self.apply(graph, "expand", fused=target.name != "portable", keep=keep)
-        return self.apply(graph, "simplify", "cse", "fold-constants", "simplify", "cse")
+        return self.apply(graph, "exact-integers", "simplify", "cse", "fold-constants", "simplify", "cse")
 
-    def lower(self, graph: Graph, target: Target) -> Graph:
-        """From an optimized graph with bound dimensions to the kernels of a target."""
+    def export(self, graph: Graph) -> Graph:
+        """From an optimized graph to the nodes of a portable file."""
+        return self.standardize(self.apply(graph, "refuse-negative-labels"), Target("portable"))
+
+    def lower(self, graph: Graph, target: Target, is_part: bool = False) -> Graph:
+        """From an optimized graph with bound dimensions to the kernels of a target.
+
+        A rank's part of a graph has had its indices bounded while it was whole.
+        """
         have_fast_forms = (ConvTranspose, ConvWeightGrad, MaxPoolGrad, ReduceMean) if target.block else ()
-        graph = self.apply(self.standardize(graph, target, have_fast_forms), "bound-indices")
+        graph = self.standardize(graph, target, have_fast_forms)
+        graph = self.apply(graph if is_part else self.apply(graph, "bound-indices"), "return-checks")
         if target.name == "cuda":
-            graph = self.apply(graph, "guard-extremes")
+            graph = self.apply(graph, "guard-extremes", "merge-axes")
         if target.block:
             graph = self.apply(graph, "select-algorithms", "block-layout", block=target.block)
             graph = self.apply(graph, "expand", only=(ReduceMean,))

@@ -6,13 +6,19 @@ import numpy as np
 import pytest
 
 import graphc as gc
+from graphc.backend.target import Target
+from graphc.driver.compiler import Options
+from graphc.driver.ranks.api import rank_compiler
+from graphc.driver.ranks.compiler import Rank
 from graphc.ir import Graph
 from graphc.ir.interpreter import interpret
+from graphc.ir.keys import CHECK
 from graphc.ir.parser import parse_graph
 from graphc.ir.printer import format_graph
+from graphc.passes.memory.assign_buffers import assign_buffers
 from graphc.passes.pipelines import Pipeline
 from graphc.passes.registry import PASSES, register_pass
-from tests.helpers import ROOT, assert_close, graph_feeds, in_lockstep, run_plan
+from tests.helpers import EXAMPLES, assert_close, graph_feeds, in_lockstep, run_plan
 
 GOLDEN = Path(__file__).parent / "golden"
 MARK = "# ---- expected\n"
@@ -32,10 +38,12 @@ def check_numbers(before, result, passes):
     new_outputs, new_updates = interpret(after, feeds) if isinstance(result, Graph) else run_plan(result, feeds)
     if "autodiff" in passes:
         check_gradients(before, new_outputs, feeds)
-    if {"autodiff", "apply-updates"} & set(passes):
-        outputs = {name: array for name, array in outputs.items() if not name.endswith(".grad")}
-        new_outputs, new_updates = {name: new_outputs[name] for name in outputs}, updates
-    assert_close(new_outputs, outputs)
+        new_outputs = {name: new_outputs[name] for name in outputs}
+    if "apply-updates" in passes:  # by default, plain SGD
+        for name in [name for name in outputs if name.endswith(".grad")]:
+            key = name.removesuffix(".grad")
+            updates[key] = before.weights[key].load() - gc.SGD().lr * outputs.pop(name)
+    assert_close({name: x for name, x in new_outputs.items() if not name.startswith(CHECK)}, outputs)
     assert_close(new_updates, {} if "drop-writes" in passes else updates)
 
 
@@ -52,8 +60,13 @@ def check_ranks(graph, name, feeds, expected):
 def check_gradients(forward, results, feeds, h=1e-6):
     for key in (name.removesuffix(".grad") for name in results if name.endswith(".grad")):
         start = forward.weights[key].load().astype(float)
-        up, down = (interpret(forward, feeds | {key: start + s})[0]["loss"].sum() for s in (h, -h))
-        assert results[f"{key}.grad"].sum() == pytest.approx((up - down) / (2 * h), rel=1e-5)
+        expected = np.empty_like(start)
+        for index in np.ndindex(start.shape):
+            nudge = np.zeros_like(start)
+            nudge[index] = h
+            up, down = (interpret(forward, feeds | {key: start + s})[0]["loss"].sum() for s in (nudge, -nudge))
+            expected[index] = (up - down) / (2 * h)
+        assert_close(results[f"{key}.grad"], expected)
 
 
 def output_of_passes(path, text):
@@ -67,7 +80,8 @@ def output_of_passes(path, text):
     check_numbers(graph, result, passes)
     printed = format_graph(result) if isinstance(result, Graph) else result.format()
     declined = "".join(f"# declined: {reason}\n" for log in pipeline.logs for reason in log.declined)
-    return ("unchanged\n" if printed == format_graph(graph) else printed) + declined
+    untouched = format_graph(graph) if isinstance(result, Graph) else assign_buffers(graph, result.alignment).format()
+    return ("unchanged\n" if printed == untouched else printed) + declined
 
 
 def error_of_source(folder, text):
@@ -87,14 +101,26 @@ def test_golden(path, folder, request):
         assert actual == expected
 
 
-def test_every_pass_has_cases():
-    assert PASSES.keys() <= {path.name for path in GOLDEN.iterdir()}
+# These turn any graph into another kind of graph, so there is none that they leave alone.
+ALWAYS_FIRE = {"apply-updates", "partition", "replicate"}
 
 
-def test_every_pass_runs_somewhere():
-    callers = [ROOT / "passes/pipelines.py", *ROOT.glob("graphc/driver/**/*.py")]
-    text = "".join(path.read_text("utf-8") for path in callers)
-    assert not [name for name, each in PASSES.items() if each.optimize_at is None and f'"{name}"' not in text]
+@pytest.mark.parametrize("name", PASSES)
+def test_every_pass_has_a_case_where_it_fires_and_one_where_it_must_not(name):
+    results = [path.read_text("utf-8").partition(MARK)[2] for path in (GOLDEN / name).iterdir()]
+    unchanged = [result.startswith("unchanged") for result in results if not result.startswith("error")]
+    assert not all(unchanged) and any(unchanged) == (name not in ALWAYS_FIRE)
+
+
+def test_every_pass_runs_in_some_compilation(folder, monkeypatch):
+    seen, run = set(), Pipeline._run
+    monkeypatch.setattr(Pipeline, "_run", lambda self, name, *a, **k: seen.add(name) or run(self, name, *a, **k))
+    model, train = gc.load(EXAMPLES / "mlp.dsl", {"N": 4}), gc.Train()
+    gc.export(model, "net.onnx")
+    gc.compile(model, "cpu", train=train, target="cuda").evaluate({"image": np.ones((4, 784))})
+    for mode in gc.DataParallel(), gc.Auto():
+        rank_compiler(model, train, Options(Target("cpu", 8)), mode, Rank(0, 2)).plan()
+    assert seen == PASSES.keys()
 
 
 def test_a_name_is_registered_once():

@@ -12,7 +12,7 @@ from graphc.errors import require
 from graphc.frontend.library.registry import current_emitter, function
 from graphc.ir import Dim, DType, Value, boolean, f32, i64, product, static
 from graphc.ir.types import normalize_axes, normalize_axis
-from graphc.ops.activations import Clip, HardSigmoid, LogSoftmax, Sigmoid, Softmax
+from graphc.ops.activations import Clip, HardSigmoid, HardTanh, LogSoftmax, Sigmoid, Softmax
 from graphc.ops.elementwise import Sqrt, Where
 from graphc.ops.indexing import Gather, GatherElements
 from graphc.ops.normalization import moments
@@ -64,7 +64,7 @@ def rsqrt(x: Value) -> Value:
 
 @function()
 def relu6(x: Value) -> Value:
-    return Clip(0.0, 6.0)(x)
+    return HardTanh(0.0, 6.0)(x)
 
 
 @function()

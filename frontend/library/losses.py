@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,14 +15,18 @@ from graphc.errors import GraphcError, require, unknown
 from graphc.frontend.builder import Builder
 from graphc.frontend.library.functions import squeeze
 from graphc.frontend.library.registry import function
-from graphc.ir import TensorType, Value, f32, i64
+from graphc.ir import Shape, TensorType, Value, f32, i64
 from graphc.ir.types import normalize_axis
-from graphc.ops.activations import Clip, LogSoftmax, Softmax
-from graphc.ops.elementwise import Log
+from graphc.ops.activations import Clip, LogSoftmax
+from graphc.ops.collectives import MeanOverRanks
+from graphc.ops.elementwise import Log, Where
 from graphc.ops.indexing import GatherElements
+from graphc.ops.logarithms import stable_log
 
 Reduction = Literal["mean", "sum", "none"]
 LABEL = "label"
+IGNORE_INDEX = -100  # as in PyTorch
+LEAST_SHARE = 1e-30  # stands for no rows at all, so that their mean is 0
 
 
 def _reduced(losses: Value, reduction: Reduction) -> Value:
@@ -30,25 +35,55 @@ def _reduced(losses: Value, reduction: Reduction) -> Value:
 
 @function()
 def cross_entropy(
-    x: Value, label: Value, reduction: Reduction = "mean", from_logits: bool = True, axis: int = -1
+    x: Value,
+    label: Value,
+    reduction: Reduction = "mean",
+    from_logits: bool = True,
+    axis: int = -1,
+    ignore_index: int | None = IGNORE_INDEX,
 ) -> Value:
-    """Classes lie along `axis`. Integer labels name one for each row; float labels weigh them all."""
+    """Classes lie along `axis`. An integer label names one, or is `ignore_index`; float labels weigh them all."""
     axis = normalize_axis(axis, x.rank)
     if x.shape[axis] == 1:
         warnings.warn(
             f"the cross-entropy of {x.type} is over one class, so it tells nothing apart: give two classes two outputs",
             stacklevel=2,
         )
-    if not from_logits and x.node.op == Softmax(axis):  # the pair is stable only as one op
-        x, from_logits = Value(x.emitter, x.node.inputs[0]), True
-    scores = LogSoftmax(axis)(x) if from_logits else Log()(Clip(min=float(np.finfo(np.float32).tiny))(x))
+    scores = LogSoftmax(axis)(x) if from_logits else _log_of_probabilities(x)
     if label.dtype is f32:
         require(label.shape == x.shape, f"dense labels {label.type} must have the shape of {x.type}")
-        return _reduced(-(label * scores).sum(axis), reduction)
+        ruled_out = (label == 0) & (scores == -math.inf)  # their product counts as 0
+        return _reduced(-(label * Where()(ruled_out, 0, scores)).sum(axis), reduction)
     kept = x.type.with_dim(axis, 1).shape
     rows = kept[:axis] + kept[axis + 1 :]
-    require(label.shape in (rows, kept, (*rows, 1)), f"the labels for {x.type} must be {i64[rows]}, not {label.type}")
-    return _reduced(-squeeze(GatherElements(axis, wraps=False)(scores, label.reshape(kept)), axis), reduction)
+    if label.shape not in (rows, kept, (*rows, 1)):
+        hint = class_axis_hint(x.shape, label.shape)
+        raise GraphcError(f"the labels for {x.type} must be {i64[rows]}, not {label.type}{hint}")
+    pick, label = GatherElements(axis, wraps=False), label.reshape(kept)
+    if ignore_index is None:
+        return _reduced(-squeeze(pick(scores, label), axis), reduction)
+    ignored = label == ignore_index
+    losses = squeeze(Where()(ignored, 0, -pick(scores, Where()(ignored, 0, label))), axis)
+    if reduction != "mean":
+        return _reduced(losses, reduction)
+    counted = MeanOverRanks()((~ignored).astype(f32).mean())  # the share of the rows that count
+    return losses.mean() / Clip(min=LEAST_SHARE)(counted)
+
+
+def _log_of_probabilities(p: Value) -> Value:
+    def clipped_log(x: Value) -> Value:
+        return Log()(Clip(min=float(np.finfo(np.float32).tiny))(x))
+
+    stable = stable_log(p, clipped_log)
+    return clipped_log(p) if stable is None else stable
+
+
+def class_axis_hint(scores: Shape, labels: Shape) -> str:
+    """The end of an error's message, if labels of this shape would fit classes on some axis."""
+    for axis in range(1, len(scores)):
+        if labels in (scores[:axis] + scores[axis + 1 :], (*scores[:axis], 1, *scores[axis + 1 :])):
+            return f"; if the classes are on axis {axis}, pass axis={axis} to the loss, or --class-axis {axis}"
+    return ""
 
 
 @function()
@@ -85,11 +120,13 @@ class CrossEntropy(BuiltInLoss):
     dense: bool = False  # labels are float weights for all classes, not one class number
     from_logits: bool = True  # otherwise the output holds probabilities
     axis: int = -1
+    ignore_index: int | None = IGNORE_INDEX  # rows with this label add nothing, and a mean leaves them out
 
     def emit(self, b: Builder, x: Value) -> Value:
         axis = normalize_axis(self.axis, x.rank)
         label = _label(b, x.type if self.dense else i64[x.shape[:axis] + x.shape[axis + 1 :]])
-        return cast(Value, cast(Any, cross_entropy)(x, label, self.reduction, self.from_logits, axis, split=self.split))
+        arguments = (self.reduction, self.from_logits, axis, self.ignore_index)
+        return cast(Value, cast(Any, cross_entropy)(x, label, *arguments, split=self.split))
 
 
 @dataclass(frozen=True)

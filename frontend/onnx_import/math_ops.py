@@ -12,7 +12,8 @@ from graphc.errors import GraphcError, require
 from graphc.frontend.library import functions
 from graphc.frontend.onnx_import.context import OnnxNode
 from graphc.frontend.onnx_import.registry import DTYPES, converts
-from graphc.ir import Op, Value, boolean, f32
+from graphc.frontend.onnx_import.roles import is_activation
+from graphc.ir import Dim, Op, Value, boolean, f32, i64, product
 from graphc.ir.types import normalize_axes, normalize_axis
 from graphc.ops import activations as act
 from graphc.ops import elementwise as ew
@@ -121,7 +122,8 @@ def clip(n: OnnxNode, *, min: float = -math.inf, max: float = math.inf) -> Value
     x = n.input()
     if x.dtype is f32:
         try:
-            return act.Clip(float(n.number(1, min)), float(n.number(2, max)))(x)
+            bounds = float(n.number(1, min)), float(n.number(2, max))
+            return (act.HardTanh if is_activation(n.proto, bounds) else act.Clip)(*bounds)(x)
         except GraphcError:
             pass  # the bounds are known only at run time
     x = ew.Maximum()(x, n.input(1)) if n.has(1) else x
@@ -149,7 +151,15 @@ def reduction(n: OnnxNode, *, axes: tuple[int, ...] = (), keepdims: int = 1, noo
         return _product(x, chosen, keep)
     if n.op_type == "ReduceSum" or x.dtype is f32:
         return x.sum(chosen, keep) if n.op_type == "ReduceSum" else x.mean(chosen, keep)
-    return ew.Div()(x.sum(chosen, keep), math.prod(x.shape[axis] for axis in chosen))
+    return _integer_mean(x, chosen, keep, product(x.shape[axis] for axis in chosen))
+
+
+def _integer_mean(x: Value, axes: tuple[int, ...], keepdims: bool, count: Dim) -> Value:
+    """Rounded toward zero. Quotients and remainders are added apart, since the plain sum could overflow."""
+    wide = x.astype(i64)
+    rest = ew.Fmod()(wide, count).sum(axes, keepdims)
+    floor = ew.Div()(wide, count).sum(axes, keepdims) + ew.Div()(rest - rest % count, count)
+    return (floor + ((floor < 0) & (rest % count != 0)).astype(i64)).astype(x.dtype)
 
 
 def _product(x: Value, axes: tuple[int, ...], keepdims: bool) -> Value:

@@ -9,6 +9,7 @@ RESHAPES = ("Identity", "Reshape", "Squeeze", "Unsqueeze", "Transpose", "Expand"
 # What PyTorch's dynamo exporter records.
 KIND = "pkg.torch.export.graph_signature.InputSpec.kind"
 SCOPES = "pkg.torch.onnx.name_scopes"
+FX_NODE = "pkg.torch.onnx.fx_node"
 
 
 class Roles:
@@ -30,6 +31,14 @@ class Roles:
             return ""  # it marks merged tensors with Identity, so any other reuse is sharing
         scopes = next((p.value for p in node.metadata_props if p.key == SCOPES), "")
         return str(scopes.rpartition(",")[0] or node.output[0])
+
+
+def is_activation(clip: onnx.NodeProto, bounds: tuple[float, float]) -> bool:
+    """Whether a Clip was a ReLU6 or a hard tanh, and not a clamp: their gradients differ at the bounds."""
+    source = next((p.value for p in clip.metadata_props if p.key == FX_NODE), "")
+    if "aten.clamp" in source:
+        return False
+    return "aten.hardtanh" in source or bounds == (0, 6)
 
 
 def _layer_weights(graph: onnx.GraphProto, nodes: list[onnx.NodeProto]) -> set[str]:

@@ -9,11 +9,10 @@ import os
 import secrets
 import shutil
 import tempfile
-import threading
 import weakref
 from collections.abc import Mapping
 from pathlib import Path
-from typing import IO, Any, cast
+from typing import IO
 
 import numpy as np
 import onnx
@@ -22,15 +21,15 @@ from onnx import helper, numpy_helper
 from graphc.backend.protobuf import GRAPH, INITIALIZER, RAW_DATA, header, read_without_large_tensors
 from graphc.backend.writer import mark_external, tensor_header
 from graphc.errors import GraphcError, require
-from graphc.files import PathLike, is_pickle, reading, replacing
-from graphc.ir import Array, Lazy
+from graphc.files import PathLike, kind_of, read_at, reading, replacing
+from graphc.ir import Array, DType, Lazy
 
 INLINE_LIMIT = 2**31 - 2**26  # protobuf stops at 2 GiB, and the nodes need room too
 PAGE = 4096
 
 
 def write_model(model: onnx.ModelProto, weights: Mapping[str, Lazy], path: PathLike) -> None:
-    """Write `model` with the weights as more initializers, holding one of them in memory at a time."""
+    """Write `model` with the weights as more initializers, holding a piece of one in memory at a time."""
     if sum(data.type.nbytes for data in weights.values()) > INLINE_LIMIT:
         # A new name each time: the model that is being replaced stays whole until the last step.
         beside = Path(path).with_name(f"{Path(path).name}.{secrets.token_hex(4)}.data")
@@ -39,7 +38,7 @@ def write_model(model: onnx.ModelProto, weights: Mapping[str, Lazy], path: PathL
                 file.write(bytes(-file.tell() % PAGE))
                 where = {"location": beside.name, "offset": file.tell(), "length": data.type.nbytes}
                 model.graph.initializer.append(mark_external(tensor_header(name, data.type), **where))
-                file.write(data.load_bytes())
+                file.writelines(data.byte_pieces())
         weights = {}
     starts = []  # of each initializer, up to its data
     for name, data in weights.items():
@@ -51,15 +50,16 @@ def write_model(model: onnx.ModelProto, weights: Mapping[str, Lazy], path: PathL
     with replacing(path) as temporary, temporary.open("wb") as file:
         file.writelines([rest.SerializeToString(), header(GRAPH, length), graph])
         for start, data in zip(starts, weights.values(), strict=True):
-            file.writelines([start, data.load_bytes()])
+            file.write(start)
+            file.writelines(data.byte_pieces())
 
 
 class ModelFile:
     """An ONNX file, without its external data. Large initializers stay on disk until they are wanted."""
 
     def __init__(self, path: PathLike) -> None:
-        self.path, self._lock = path, threading.Lock()
-        if Path(path).is_file() and is_pickle(path):
+        self.path = path
+        if Path(path).is_file() and kind_of(path) == "pickle":
             note = "export the model with torch.onnx.export, or write it as a .dsl file and pass this as its weights"
             raise GraphcError(f"{path} is a pickle, which graphc never loads", notes=[note])
         with reading(path, "an ONNX model"):
@@ -99,15 +99,14 @@ class ModelFile:
             fits = min(shape, default=0) >= 0 and math.prod(shape) * dtype.itemsize == span.end - span.start
             require(fits, f"{self.path} is damaged: the data of '{tensor.name}' does not fit its shape {list(shape)}")
 
-        def load() -> Array:
-            array = np.empty(span.end - span.start, np.uint8)
-            with self._lock, reading(self.path, "an ONNX model"):
+        def read(start: int, stop: int) -> Array:
+            array = np.empty((stop - start, *shape[1:]), dtype)
+            with reading(self.path, "an ONNX model"):
                 require(self._modified() == self._stamp, f"{self.path} has changed since it was loaded")
-                self._file.seek(span.start)
-                require(cast(Any, self._file).readinto(array) == array.size, f"{self.path} ends too soon")
-            return Lazy.of(array.view(dtype).reshape(shape)).load()
+                read_at(self._file, span.start + start * array[:1].nbytes, array)
+            return array
 
-        return Lazy(Lazy.of(np.empty(0, dtype)).type.with_shape(shape), load)
+        return Lazy.by_rows(DType.of(np.empty(0, dtype))[shape], read)
 
 
 def as_text(field: str | bytes) -> str:
@@ -151,9 +150,10 @@ def tensor_data(tensor: onnx.TensorProto, path: PathLike) -> Lazy:
         fits = 0 <= offset <= stamp.st_size - count * dtype.itemsize
         require(fits, f"{path}: the data of '{tensor.name}' runs past the end of {file.name}")
 
-    def load() -> Array:
+    def read(start: int, stop: int) -> Array:
+        row = math.prod(shape[1:])
         with reading(file, "tensor data"):
             require(file.stat().st_mtime_ns == stamp.st_mtime_ns, f"{file} has changed since it was loaded")
-            return Lazy.of(np.fromfile(file, dtype, count, offset=offset).reshape(shape)).load()
+            return np.fromfile(file, dtype, (stop - start) * row, offset=offset + start * row * dtype.itemsize)
 
-    return Lazy(Lazy.of(np.empty(0, dtype)).type.with_shape(shape), load)
+    return Lazy.by_rows(DType.of(np.empty(0, dtype))[shape], read)

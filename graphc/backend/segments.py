@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,9 +13,12 @@ from graphc.backend.writer import Writer, element_type, mark_external, tensor_he
 from graphc.ir import RESULT, Constant, Kernel, Node, Shape, TensorType, Weight
 from graphc.ops.collectives import AllReduceStart, AllReduceWait, Collective
 from graphc.plan import Plan
+from graphc.plan.plan import align
 
-SEGMENT_KERNELS = 1000  # binding takes time quadratic in a model's outputs
-PACKED_BYTES = 16 << 20  # for one session, which holds three copies of them while it opens
+SEGMENT_KERNELS = 1000  # opening and binding a session take time quadratic in its outputs
+PACKED_BYTES = 16 << 20  # a larger weight is not packed, since it exists twice while that happens
+PACKED_FILE = "packed"  # holds the packed weights while their session opens
+PAGE = 4096
 POLL_KERNELS = 100  # while a message is in flight: it moves on only between segments
 
 
@@ -31,20 +35,22 @@ class Segment:
     model: bytes  # states no sizes, so that batch sizes can share a session
     inputs: list[Port]
     outputs: list[Port]
-    packed: dict[str, str]  # the keys of the weights to supply as initializers, by name
+    packed: dict[int, str]  # the keys of the weights that are initializers, by their offsets in PACKED_FILE
     kernels: list[tuple[str, str]]  # the name and op type of each node, in order
     then: list[Node]  # the collectives that follow
 
 
-def cut(plan: Plan, for_cpu: bool) -> list[Segment]:
-    """For the CPU, a weight that only repacking kernels read is an initializer, not a bound input."""
+def cut(plan: Plan, for_cpu: bool, packs: bool = False, whole: bool = False) -> list[Segment]:
+    """With `packs`, a weight that only repacking kernels read is an initializer, not a bound input.
+
+    With `whole`, only messages end a segment, however long it gets.
+    """
     packable: dict[Node, bool] = {}
     for node in plan.kernels:
         for index, x in enumerate(node.inputs):
             fits = isinstance(x.op, Weight) and x.type.rank == 2 and x.type.nbytes <= PACKED_BYTES
-            packable[x] = packable.get(x, for_cpu) and fits and index in node.op.packed
+            packable[x] = packable.get(x, packs) and fits and index in node.op.packed
     runs: list[list[Node]] = []
-    packed: set[Node] = set()
     homes: dict[Node, int] = {}
     flying = 0
     for node in plan.kernels:
@@ -53,16 +59,12 @@ def cut(plan: Plan, for_cpu: bool) -> list[Segment]:
             runs = runs or [[]]
             runs[-1].append(node)
             continue
-        wanted = {x for x in node.inputs if packable[x]}
-        too_much = wanted and sum(x.type.nbytes for x in packed | wanted) > PACKED_BYTES
-        most = POLL_KERNELS if flying else SEGMENT_KERNELS
-        if not runs or len(runs[-1]) >= most or too_much or isinstance(runs[-1][-1].op, Collective):
+        most = POLL_KERNELS if flying else math.inf if whole else SEGMENT_KERNELS
+        if not runs or len(runs[-1]) >= most or isinstance(runs[-1][-1].op, Collective):
             runs.append([])
-            packed = set()
         runs[-1].append(node)
-        packed |= wanted
-        for x in wanted:  # each session that packed it would hold a copy
-            packable[x] = homes.setdefault(x, len(runs)) == len(runs)
+        for x in node.inputs:  # each session that packed it would hold a copy
+            packable[x] = packable[x] and homes.setdefault(x, len(runs)) == len(runs)
     return [_SegmentWriter(packable, for_cpu).segment(run) for run in runs]
 
 
@@ -75,7 +77,8 @@ class _SegmentWriter(Writer):
         self.ranked = not for_cpu  # the CPU needs no ranks, and they take a fifth of a session's memory
         self.names: dict[tuple[Node, Shape], str] = {}
         self.inputs: list[Port] = []
-        self.packed: dict[str, str] = {}
+        self.packed: dict[int, str] = {}
+        self.packed_bytes = 0
 
     def kernel(self, node: Node) -> Kernel:
         """With a last axis of 1, as a 1x1 filter has, onnxruntime would broadcast a scalar element by element."""
@@ -92,8 +95,10 @@ class _SegmentWriter(Writer):
         if (node, shape) not in self.names:
             name = self.names[node, shape] = self.fresh("in")
             if isinstance(node.op, Weight) and self.packable[node]:
-                self.packed[name] = node.op.key
-                self.graph.initializer.append(mark_external(tensor_header(name, node.type), location="memory"))
+                where = {"location": PACKED_FILE, "offset": self.packed_bytes, "length": node.type.nbytes}
+                self.graph.initializer.append(mark_external(tensor_header(name, node.type), **where))
+                self.packed[self.packed_bytes] = node.op.key
+                self.packed_bytes += align(node.type.nbytes, PAGE)
             else:
                 self.inputs.append(Port(name, node, node.type.with_shape(shape)))
         return self.names[node, shape]

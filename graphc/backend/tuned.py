@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import hashlib
 import json
 from collections.abc import Mapping
@@ -13,8 +14,9 @@ from graphc.backend.dataflow import to_onnx
 from graphc.backend.onnx_files import ModelFile, properties, tensor_data, write_model
 from graphc.backend.target import Target
 from graphc.errors import GraphcError
-from graphc.files import PathLike, as_path, check_format, reading
+from graphc.files import PathLike, as_path, check_format, reading, shareable_name
 from graphc.ir import Lazy
+from graphc.ir.keys import CHECK
 from graphc.ir.parser import parse_graph
 from graphc.ir.printer import format_graph
 from graphc.plan import Plan
@@ -35,10 +37,11 @@ def is_tuned(model: onnx.ModelProto) -> bool:
     return not {PLAN_PROPERTY, DIGEST_PROPERTY}.isdisjoint(properties(model))
 
 
-def write_tuned(tuned: Tuned, state: Mapping[str, Lazy], path: PathLike) -> None:
-    """`state` holds today's values of the variables."""
+def write_tuned(tuned: Tuned, state: Mapping[str, Lazy], path: PathLike, folder: PathLike | None) -> None:
+    """`state` holds today's values of the variables. Source files are named relative to the model's `folder`."""
     graph = dataclasses.replace(tuned.plan.graph, weights={**tuned.plan.graph.weights, **state})
-    model, weights = to_onnx(graph)
+    results = {name: node for name, node in graph.outputs.items() if not name.startswith(CHECK)}
+    model, weights = to_onnx(dataclasses.replace(graph, outputs=results))
     # The ONNX graph leaves out what only orders other nodes, and renames a weight that shares an output's name.
     names = {id(data): name for name, data in weights.items()}
     for key, data in graph.weights.items():
@@ -50,7 +53,9 @@ def write_tuned(tuned: Tuned, state: Mapping[str, Lazy], path: PathLike) -> None
         "target": tuned.target.name,
         "block": tuned.target.block,
         "rebuild": tuned.rebuild,
-        "graph": format_graph(graph, origins=True),
+        "graph": format_graph(
+            graph, origins=True, file_name=functools.cache(lambda file: shareable_name(file, folder))
+        ),
         "initializers": {key: names[id(data)] for key, data in graph.weights.items()},
         "plan": tuned.plan.to_json(),
     }
@@ -90,5 +95,6 @@ def digest(model: onnx.ModelProto, tensors: Mapping[str, Lazy]) -> str:
         total.update(part.SerializeToString(deterministic=True))
     for name, data in sorted(tensors.items()):
         total.update(f"{name}:{data.type}".encode())
-        total.update(data.load_bytes())
+        for piece in data.byte_pieces():
+            total.update(piece)
     return total.hexdigest()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 import os
 import shutil
 import sys
@@ -11,26 +12,31 @@ from typing import NoReturn
 
 from graphc.cli import output
 from graphc.errors import GraphcError
+from graphc.runtime.launchers import check_alone, environment_for_local_ranks, launched_ranks
 
 
 def join_ranks(wanted: int | None, arguments: list[str]) -> int:
     """The number of ranks, once this process is one of them. If none have been started, it becomes their launcher."""
-    from graphc.runtime.world import launched_ranks, world
+    from graphc.runtime.world import INSTALL, load_mpi, world
 
-    if launched_ranks() > 1:
+    has_mpi = importlib.util.find_spec("mpi4py") is not None
+    if launched_ranks() > 1 and has_mpi and load_mpi().COMM_WORLD.size > 1:
         ranks = world()
         output.muted = ranks.rank > 0
         if wanted not in (None, ranks.size):
             raise GraphcError(f"--ranks is {wanted}, but {ranks.size} ranks were started", notes=["leave out --ranks"])
         return ranks.size
+    try:
+        check_alone(wanted)
+    except GraphcError as error:
+        error.notes += [] if has_mpi else [INSTALL]
+        raise
     if wanted and wanted > 1:
         _launch(wanted, arguments)
     return 1
 
 
 def _launch(ranks: int, arguments: list[str]) -> NoReturn:
-    import importlib.util
-
     from graphc.runtime.world import INSTALL
 
     # The mpich wheel puts its launcher beside Python, and a launcher must match the library.
@@ -42,7 +48,7 @@ def _launch(ranks: int, arguments: list[str]) -> NoReturn:
         raise GraphcError(f"{mpiexec} did not tell its ranks how many they are")
     sys.stdout.flush()
     command = [mpiexec, "-n", str(ranks), sys.executable, "-m", "graphc", *arguments]
-    os.execve(mpiexec, command, os.environ | {"GRAPHC_LAUNCHED": "1"})
+    os.execve(mpiexec, command, environment_for_local_ranks() | {"GRAPHC_LAUNCHED": "1"})
 
 
 def fail(message: str) -> NoReturn:
@@ -53,6 +59,10 @@ def fail(message: str) -> NoReturn:
         time.sleep(3)
         output.muted, message = False, f"on rank {ranks.rank}: {message}"
     output.say(f"error: {message}", error=True)
+    try:
+        sys.stdout.flush()
+    except OSError:  # Python would try again as it exits, and print a second error
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     if ranks and ranks.size > 1:
         ranks.abort(1)
     sys.exit(1)

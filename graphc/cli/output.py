@@ -7,6 +7,8 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from graphc.errors import GraphcError
+
 if TYPE_CHECKING:
     from graphc.frontend.model import Model
     from graphc.passes.rewrite import Log
@@ -20,7 +22,11 @@ def say(text: str = "", error: bool = False) -> None:
     if muted:
         return
     safe = "".join(c if c.isprintable() or c in "\n\t" else repr(c)[1:-1] for c in text)
-    print(safe, file=sys.stderr if error else sys.stdout, flush=True)
+    try:
+        print(safe, file=sys.stderr if error else sys.stdout, flush=True)
+    except OSError as problem:
+        if not error:  # a note that cannot be shown is no reason to stop
+            raise GraphcError(f"cannot write to stdout: {problem.strerror}") from None
 
 
 def note(text: str) -> None:

@@ -33,7 +33,7 @@ def run(
 
     import numpy as np
 
-    from graphc.arrays import adapt, read_array, write_arrays
+    from graphc.arrays import adapt, file_and_key, read_array, write_arrays
     from graphc.backend.tuned import read_if_tuned
     from graphc.driver.api import compile
     from graphc.driver.tuned_program import open_tuned
@@ -41,7 +41,7 @@ def run(
 
     quiet()
     if out:
-        check_output(out, source, weights, *files.values())
+        check_output(out, source, weights, *(file_and_key(path)[0] for path in files.values()))
     arrays = {name: read_array(path, name) for name, path in files.items()}
     if tuned := read_if_tuned(source):
         flags.refuse_for_tuned(source, weights=weights, dim=dim, set=sets)
@@ -57,11 +57,12 @@ def run(
         program = compile(model, device, threads, tf32=tf32)
     factors = flags.scales(scale, arrays)
     results = program.run({k: adapt(k, x, program.inputs.get(k), factors.get(k)) for k, x in arrays.items()})
+    if out:
+        write_arrays(out, results)
     say(f"ran on {program.device}")
     for name, array in results.items():
         say(f"{name}: {array.dtype}{list(array.shape)}")
         if not out:
             say(np.array2string(array, precision=5, threshold=64, edgeitems=3, max_line_width=110))
     if out:
-        write_arrays(out, results)
         say(f"wrote {out}")

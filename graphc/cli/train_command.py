@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -13,6 +14,7 @@ from graphc.cli import flags, launching, output, parallel_flags
 from graphc.cli.output import say
 from graphc.cli.training_flags import Schedule, TrainingFlags, with_training_flags
 from graphc.errors import GraphcError
+from graphc.files import check_output
 from graphc.training import DEFAULT_BATCH
 
 if TYPE_CHECKING:
@@ -72,6 +74,9 @@ def train(
     from graphc.units import format_bytes
 
     quiet()
+    checkpoint = checkpoint or Path(f"{source.stem}.checkpoint.safetensors")
+    if not output.muted:  # only the first rank writes it
+        check_output(checkpoint, source)
     model = flags.load_model(source, weights, sizes, sets, seed)
     model, batch_size = _planned_for_batch(model, batch_size)
     name, path = next(iter(files.items()))
@@ -86,10 +91,10 @@ def train(
         tf32=tf32,
         cuda_graph=cuda_graph,
     )
-    checkpoint = checkpoint or Path(f"{source.stem}.checkpoint.safetensors")
     planned = format_bytes(step.report.total_bytes)
     where = f"{count} ranks of {step.device}" if count > 1 else step.device
-    say(f"training {model.name} on {where}: batches of {batch_size}, {planned} planned{' on each' * (count > 1)}")
+    with contextlib.suppress(GraphcError):  # the first epoch's line reports it, once there is a checkpoint
+        say(f"training {model.name} on {where}: batches of {batch_size}, {planned} planned{' on each' * (count > 1)}")
     try:
         history = gc.fit(
             step,

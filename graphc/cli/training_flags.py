@@ -27,6 +27,8 @@ class TrainingFlags:
     reduction: Annotated[Literal["mean", "sum"], Option(help="How a built-in loss joins the rows.")] = "mean"
     dense_labels: Annotated[bool, Option("--dense-labels", help="Labels weigh all classes, as floats.")] = False
     probabilities: Annotated[bool, Option("--probabilities", help="The model gives probabilities, not logits.")] = False
+    class_axis: Annotated[int, Option(help="The output's axis of classes: 1 for [N, C, H, W].")] = -1
+    ignore_index: Annotated[int, Option(help="Rows with this label do not count.")] = -100
     optimizer: Annotated[Literal["sgd", "adam", "adamw"], Option(help="With PyTorch's formulas.")] = "sgd"
     lr: Annotated[float | None, Option(help="The learning rate. By default 0.01 for SGD, else 0.001.")] = None
     momentum: Annotated[float, Option(help="For SGD.")] = 0.0
@@ -61,7 +63,11 @@ class TrainingFlags:
             raise typer.BadParameter("--momentum and --nesterov apply only to SGD")
         losses: dict[str, Any] = {
             "cross-entropy": gc.CrossEntropy(
-                self.reduction, dense=self.dense_labels, from_logits=not self.probabilities
+                self.reduction,
+                dense=self.dense_labels,
+                from_logits=not self.probabilities,
+                axis=self.class_axis,
+                ignore_index=self.ignore_index,
             ),
             "mse": gc.MSE(self.reduction),
         }

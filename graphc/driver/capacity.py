@@ -9,6 +9,7 @@ from functools import cache
 from graphc.driver.compiler import Compiler
 from graphc.errors import GraphcError
 from graphc.ir import Sym
+from graphc.passes.lower.cuda_limits import TooManyElementsError
 from graphc.plan import Plan, Report
 from graphc.runtime.host import available_bytes
 from graphc.runtime.sessions import Device
@@ -59,16 +60,19 @@ def largest_batch(compiler: Compiler, budget: int, recompute: bool, tolerance: f
     if name is None:
         raise GraphcError("the model has no named batch dimension", notes=["give an input a first axis such as N"])
 
+    unit = 1
+
     @cache
     def total(size: int) -> int:
         try:
             plan = compiler.make_plan(compiler.first_sizes | {name: size}, 0 if recompute else None)
         except GraphcError as error:
+            if isinstance(error, TooManyElementsError) and size > unit:
+                return 2 * budget + 1  # it does not fit, whatever memory it would take
             error.notes.append(f"the search for the largest batch tried {name}={size}")
             raise
         return Report.of(plan).total_bytes
 
-    unit = 1
     try:
         total(unit)
     except GraphcError:  # the model takes only some sizes, so try multiples of the given one

@@ -54,8 +54,9 @@ def write(
         file.write(header(total.hexdigest()))
         for key in entries:
             total.update(key.encode())
-            total.update(contents := tensors[key].load_bytes())
-            file.write(contents)
+            for piece in tensors[key].byte_pieces():
+                total.update(piece)
+                file.write(piece)
         file.seek(0)
         file.write(header(total.hexdigest()))
 
@@ -78,7 +79,8 @@ def read(path: PathLike, types: Mapping[str, TensorType]) -> Checkpoint:
         total = hashlib.sha256()
         for key in sorted(tensors):
             total.update(key.encode())
-            total.update(tensors[key].load_bytes())
+            for piece in tensors[key].byte_pieces():
+                total.update(piece)
         progress = _progress_digest(record["steps"], record["position"])
         whole = total.hexdigest() == record["sha256"] and progress == record.get("progress_sha256", progress)
         require(whole, f"{path} is damaged: its checksum does not match")

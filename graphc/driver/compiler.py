@@ -6,6 +6,7 @@ import copy
 import shlex
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Self
 
 from graphc.backend.dataflow import to_onnx
@@ -117,18 +118,18 @@ class Compiler:
             raise needs_dims(
                 GraphcError(f"the model computes with {' and '.join(unsized)}, so a file holds one size"), unsized
             )
-        write_model(*to_onnx(Pipeline(self.options.disabled).standardize(self.graph, Target("portable"))), path)
+        write_model(*to_onnx(Pipeline(self.options.disabled).export(self.graph)), path)
 
     def write_tuned(self, path: PathLike, state: Mapping[str, Lazy] | None = None) -> None:
         check_output(path, *self.model._source.files)
-        write_tuned(Tuned(self.plan(), self.target, self._rebuild()), state or {}, path)
+        write_tuned(Tuned(self.plan(), self.target, self._rebuild()), state or {}, path, self.model._source.folder)
 
     def _rebuild(self) -> str:
         """The command that makes the same tuned file. Where flags cannot say how, it is the call."""
         source, budget = self.model._source, self.options.memory_budget
         if source.flags is None or self.trains:
             return f"gc.compile(model{', train=train' * self.trains}).save(path)"
-        words = [str(source.path), "--target", self.target.name]
+        words = [Path(str(source.path)).name, "--target", self.target.name]
         words += [word for name, size in self.first_sizes.items() for word in ("--dim", f"{name}={size}")]
         words += [word for name in self.options.disabled for word in ("--disable", name)]
         words += ["--memory-budget", str(budget)] * (budget is not None)

@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
 from graphc.arrays import as_array
 from graphc.errors import GraphcError, listing, require, unknown
 from graphc.ir import Array, Graph, Input, Sym, TensorType, f32
 from graphc.ir.types import convert, dim_names
+from graphc.ops.indexing import out_of_range
 
 
 def as_arrays(feeds: Mapping[str, Any]) -> dict[str, Array]:
@@ -89,11 +88,6 @@ def check_values(name: str, array: Array, op: Input) -> Array:
         raise GraphcError(
             f"the input '{name}' is {array.dtype}, but the model takes {op.type}: {error.message}"
         ) from None
-    if op.bounds and array.size:
-        low, high = op.bounds
-        if array.min() < low or array.max() >= high:
-            at = np.argwhere((array < low) | (array >= high))[0]
-            raise GraphcError(
-                f"the input '{name}' holds {array[tuple(at)]} at {at.tolist()}, out of the range {low} to {high - 1}"
-            )
+    if op.bounds and (fault := out_of_range(array, *op.bounds, op.ignored)):
+        raise GraphcError(f"the input '{name}' holds {fault}")
     return array

@@ -13,10 +13,10 @@ from typing import Any
 
 from graphc.arrays import is_torch_module
 from graphc.errors import GraphcError, require, unknown
-from graphc.files import PathLike
+from graphc.files import PathLike, shareable_name
 from graphc.frontend.library.registry import bind_arguments
 from graphc.frontend.model import Model, Source
-from graphc.frontend.weights import Weights, read_weights
+from graphc.frontend.weights import Weights, read_weights, shards_of
 from graphc.ir.attributes import coerce
 from graphc.ir.types import dim_names
 
@@ -44,8 +44,12 @@ def load(
         require(size >= 1, f"the size of {name} must be at least 1, not {size}")
     require(coerce(seed, int, "the seed") >= 0, f"the seed cannot be negative: {seed}")
     found, named = _read(source, options or {}, sizes, until)
-    files = () if weights is None or isinstance(weights, Mapping) else (str(weights),)
-    flags = [("--weights", file) for file in files] + [("--seed", str(seed))] * bool(seed)
+    tensors = None if weights is None else read_weights(weights)
+    files: tuple[str, ...] = ()
+    flags = [("--seed", str(seed))] if seed else []
+    if weights is not None and not isinstance(weights, Mapping):
+        files = (os.fspath(weights), *map(str, dict.fromkeys(shards_of(weights).values())))
+        flags.insert(0, ("--weights", shareable_name(weights, found.folder)))
     flags += [("--dim", f"{name}={size}") for name, size in sizes.items() if name not in named]  # these are options
     flags += [("--set", f"{name}={json.dumps(value, default=str)}") for name, value in (options or {}).items()]
     has_command = found.path and until is None and not isinstance(weights, Mapping)
@@ -56,7 +60,7 @@ def load(
         flags=sum(flags, ()) if has_command else None,
     )
     origin = "the mapping of weights" if isinstance(weights, Mapping) else str(weights)
-    model = Model(found, named, int(seed), None if weights is None else read_weights(weights), origin)
+    model = Model(found, named, int(seed), tensors, origin)
     known = dim_names(dim for type in model.inputs.values() for dim in type.shape)
     for name in named.keys() - set(known):
         error = unknown("dimension", name, known)
@@ -68,7 +72,9 @@ def load(
 def _read(
     source: PathLike | Callable[..., Any], options: Mapping[str, Any], dims: dict[str, int], until: str | None
 ) -> tuple[Source, dict[str, int]]:
-    require(until is None or not (callable(source) or str(source).endswith(".dsl")), "only an ONNX model can be cut")
+    require(
+        until is None or not (callable(source) or str(source).lower().endswith(".dsl")), "only an ONNX model can be cut"
+    )
     require(not is_torch_module(source), "a PyTorch module cannot be loaded: export it with torch.onnx.export")
     if callable(source):
         name, signature = getattr(source, "__name__", "model"), inspect.signature(source)

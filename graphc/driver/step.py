@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import math
-from collections.abc import Mapping
-from functools import partial
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -15,8 +17,8 @@ from graphc.driver.feeds import as_arrays, sizes_of
 from graphc.driver.program import Plans, Program
 from graphc.driver.train import LOSS, Train, evaluation
 from graphc.errors import require
-from graphc.files import PathLike, check_output
-from graphc.frontend.library.losses import LABEL, BuiltInLoss
+from graphc.files import PathLike, check_output, claiming
+from graphc.frontend.library.losses import LABEL, BuiltInLoss, CrossEntropy, class_axis_hint
 from graphc.frontend.model import Model
 from graphc.ir import Array, Lazy, static
 from graphc.passes.train.apply_updates import RATE
@@ -27,10 +29,15 @@ from graphc.runtime.sessions import Settings
 class Step(Program):
     """A program whose every run is one update. `steps` counts them."""
 
+    _HALF_UPDATED = "the weights may be half updated: restore them with load_checkpoint, or compile again"
+
     def __init__(self, compiler: Compiler, train: Train, settings: Settings) -> None:
         self.train = train
         self.steps = 0
         self._rate: Array | None = None
+        self._position: Mapping[str, Any] | None = None  # from the last `fit`, or the last checkpoint loaded
+        self._claimed: set[str] = set()  # the files that a `fit` of this step is keeping other runs from
+        self._last_saved: os.stat_result | None = None  # the checkpoint that `fit` wrote last
         super().__init__(compiler, settings)
 
     def _start(self, plans: Plans, settings: Settings) -> None:
@@ -46,8 +53,10 @@ class Step(Program):
             if optimizer := self.train.optimizer:
                 rate = checked_rate(arrays[RATE]) if RATE in arrays else optimizer.rate(self.steps)
                 arrays[RATE] = np.array(rate, np.float32)
-            results = self._machine.run(*self._prepare(self._compiler, arrays, sharded))
-            self.steps, self._rate = self.steps + 1, arrays.get(RATE) if optimizer else None
+            plan, own = self._checked(self._compiler, arrays, sharded)
+            with self._updating() if plan.graph.updates else nullcontext():
+                results = self._machine.run(plan, own)
+                self.steps, self._rate = self.steps + 1, arrays.get(RATE) if optimizer else None
             return results
 
     def evaluate(self, feeds: Mapping[str, Any], sharded: bool = False) -> dict[str, Array]:
@@ -59,7 +68,7 @@ class Step(Program):
             if complete and not scored:
                 arrays = {name: x for name, x in arrays.items() if name in model.inputs or name not in self.inputs}
             compiler = self._evaluator(scored)
-            return self._machine.run(*self._prepare(compiler, arrays, sharded))
+            return self._machine.run(*self._checked(compiler, arrays, sharded))
 
     def _loss_exists_in_inference(self) -> bool:
         """A loss of the user's own may rest on outputs that the model has only in training."""
@@ -85,10 +94,17 @@ class Step(Program):
             return feeds
         assert isinstance(plans, Compiler)
         others = {name: type for name, type in plans.inputs.items() if name != LABEL}
-        wanted = plans.inputs[LABEL].bind(plans.first_sizes | sizes_of(feeds, others))
-        shape, label = static(wanted.shape), feeds[LABEL]
+        sizes = plans.first_sizes | sizes_of(feeds, others)
+        shape, label = static(plans.inputs[LABEL].bind(sizes).shape), feeds[LABEL]
         flat = [(math.prod(shape),), (math.prod(shape), 1)]
-        return feeds | {LABEL: label.reshape(shape)} if label.shape in [(*shape, 1), *flat] else feeds
+        if label.shape in [shape, (*shape, 1), *flat]:
+            return feeds | {LABEL: label.reshape(shape)}
+        if isinstance(loss := self.train.loss, CrossEntropy) and not loss.dense:
+            outputs = {name: x for name, x in plans.source_graph(sizes).bind(sizes).outputs.items() if name != LOSS}
+            scores = outputs[loss.scored(outputs)].type
+            hint = class_axis_hint(scores.shape, label.shape)
+            require(not hint, f"the input '{LABEL}' has shape {list(label.shape)}, and the scores are {scores}{hint}")
+        return feeds
 
     def model(self) -> Model:
         """The model with today's weights. Later steps do not change it."""
@@ -100,25 +116,39 @@ class Step(Program):
 
     def save_checkpoint(self, path: PathLike, position: Mapping[str, Any] | None = None) -> None:
         """Write all that a later process needs to go on, with a loop's `position` as any JSON object."""
-
-        def checked(key: str, data: Lazy) -> Array:
-            """A model may start with infinities, as in a mask. New ones must not replace a good checkpoint."""
-            array = data.load()
-            if key in self._machine.variables and not np.isfinite(array).all():
-                first = {**self._first.graph.weights, **self._compiler.weights()}[key]
-                meant = not np.isnan(array).any() and np.isinf(first.load()).any()
-                require(meant, f"'{key}' is not finite after step {self.steps}, so {path} was not written")
-            return array
-
         with self._lock:
-            tensors = {key: Lazy(data.type, partial(checked, key, data)) for key, data in self._tensors().items()}
-            self._write_checkpoint(path, tensors, position)
+            self._require_whole()
+            with self._together() if self._has_split_variables() else nullcontext():
+                self._require_finite(f", so {path} was not written")
+            self._write_checkpoint(path, self._tensors(), position)
+
+    def _has_split_variables(self) -> bool:
+        return False
+
+    def _require_finite(self, consequence: str) -> None:
+        """Of this rank's variables. One that starts with infinities, as a mask does, may keep them."""
+        for key, slot in sorted(self._machine.variables.items()):
+            if not all(np.isfinite(piece).all() for piece in slot.contents().pieces()):
+                now, first = slot.read(), self._first.graph.weights[key].load()
+                is_new = [kind(now).any() and not kind(first).any() for kind in (np.isnan, np.isinf)]
+                require(not any(is_new), f"'{key}' is not finite after step {self.steps}{consequence}")
 
     def _write_checkpoint(
         self, path: PathLike, tensors: Mapping[str, Lazy], position: Mapping[str, Any] | None
     ) -> None:
         check_output(path, self._compiler.model._source.path)
-        checkpoints.write(path, tensors, self._compiler.model.name, self.steps, position)
+        with nullcontext() if os.path.realpath(path) in self._claimed else claiming(path):
+            checkpoints.write(path, tensors, self._compiler.model.name, self.steps, position)
+
+    @contextmanager
+    def _claiming(self, path: PathLike) -> Iterator[None]:
+        """Meanwhile, only this step may write the checkpoint."""
+        with claiming(path):
+            self._claimed.add(real := os.path.realpath(path))
+            try:
+                yield
+            finally:
+                self._claimed.remove(real)
 
     def load_checkpoint(self, path: PathLike) -> dict[str, Any] | None:
         """Go back to a checkpoint's state, and return its position. If it does not fit, nothing changes."""
@@ -137,14 +167,16 @@ class Step(Program):
             if changed:
                 before = dict(vars(self))
                 try:
+                    self._is_whole = False  # the new program has the model's first values
                     self._start(self._compiler.with_weights(changed), self._machine.settings)
                 except BaseException:
                     vars(self).update(before)
                     raise
-            for key in sorted(self._machine.variables):
-                self._write(key, checkpoint.tensors[key].load())
-            self.steps = checkpoint.steps
+            with self._updating():
+                for key in sorted(self._machine.variables):
+                    self._write(key, checkpoint.tensors[key])
+                self.steps, self._position = checkpoint.steps, copy.deepcopy(checkpoint.position)
         return checkpoint.position
 
-    def _write(self, key: str, whole: Array) -> None:
-        self._machine.variables[key].write(whole)
+    def _write(self, key: str, whole: Lazy) -> None:
+        self._machine.variables[key].fill(whole)

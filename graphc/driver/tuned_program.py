@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
 
 from graphc.backend.tuned import Tuned, write_tuned
@@ -10,6 +11,7 @@ from graphc.errors import GraphcError
 from graphc.files import PathLike
 from graphc.ir import Lazy, TensorType
 from graphc.ir.keys import RESERVED
+from graphc.passes.lower.cuda_limits import check_cuda_limits
 from graphc.plan import Plan
 from graphc.runtime.devices import cpu_block, settings_for
 from graphc.runtime.sessions import Settings
@@ -33,7 +35,7 @@ class _TunedPlans:
         }
 
     def write_tuned(self, path: PathLike, state: Mapping[str, Lazy] | None = None) -> None:
-        write_tuned(self.tuned, state or {}, path)
+        write_tuned(self.tuned, state or {}, path, os.curdir)  # its names are relative already
 
 
 def open_tuned(
@@ -53,6 +55,8 @@ def tuned_settings(
         raise GraphcError(
             f"{path} is tuned for the CPU, not for {settings.device}", notes=[f"rebuild it with: {rebuild}"]
         )
+    if settings.device.kind == "cuda":  # the first release wrote such files without looking
+        check_cuda_limits(tuned.plan)
     if tuned.target.block not in (0, cpu_block()):
         here = f"uses blocks of {cpu_block()}" if cpu_block() else "has no blocked kernels"
         message = f"{path} is tuned for a CPU that uses channel blocks of {tuned.target.block}, and this one {here}"

@@ -12,7 +12,6 @@ import onnxruntime as ort
 
 from graphc.backend.dataflow import to_onnx
 from graphc.backend.onnx_files import write_model
-from graphc.backend.target import Target
 from graphc.driver.compiler import Compiler
 from graphc.driver.program import Program
 from graphc.errors import GraphcError
@@ -33,9 +32,7 @@ def verify_compilation(compiler: Compiler, portable: bool) -> dict[str, Any]:
             reference, expected = "the source file on onnxruntime", _run_stock(source.path, feeds)
         else:
             bare = Pipeline(OPTIONAL)
-            plain = bare.standardize(
-                compiler.optimize(bare, compiler.source_graph(compiler.first_sizes)), Target("portable")
-            )
+            plain = bare.export(compiler.optimize(bare, compiler.source_graph(compiler.first_sizes)))
             write_model(*to_onnx(plain), Path(folder, "source.onnx"))
             reference, expected = "the unoptimized model on onnxruntime", _run_stock(Path(folder, "source.onnx"), feeds)
         if portable:

@@ -1,7 +1,8 @@
 """The typed intermediate representation."""
 
 from graphc.ir.emitter import Emitter, Operand, Value
-from graphc.ir.graph import Graph, Lazy, Node, Origin, ancestors
+from graphc.ir.graph import Graph, Node, Origin, ancestors
+from graphc.ir.lazy import Lazy
 from graphc.ir.op import OPS, RESULT, Examples, Gradients, Kernel, Op, Samples, Sizes, Split, register
 from graphc.ir.structure import Assign, Constant, Copy, Depend, Input, Leaf, Variable, Weight
 from graphc.ir.types import Array, Dim, DType, Shape, Sym, TensorType, boolean, f32, i32, i64, product, static

@@ -11,7 +11,8 @@ from typing import Any, NoReturn, Self
 import numpy as np
 
 from graphc.errors import GraphcError, require
-from graphc.ir.graph import Graph, Lazy, Node, Origin, make_node
+from graphc.ir.graph import Graph, Node, Origin, make_node
+from graphc.ir.lazy import Lazy
 from graphc.ir.op import OPS, Op
 from graphc.ir.structure import Assign, Constant, Variable, Weight
 from graphc.ir.types import (

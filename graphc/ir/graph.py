@@ -9,12 +9,11 @@ from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from typing import cast
 
-import numpy as np
-
 from graphc.errors import GraphcError, Location
+from graphc.ir.lazy import Lazy
 from graphc.ir.op import Op
 from graphc.ir.structure import Assign, Constant, Depend, Input, Variable, Weight
-from graphc.ir.types import Array, TensorType, convert, dim_names
+from graphc.ir.types import TensorType, dim_names
 
 
 @dataclass(eq=False)
@@ -78,23 +77,6 @@ class Node:
 
     def describe(self) -> str:
         return f"{self.op.name} at {self.origin}" if str(self.origin) else self.op.name
-
-
-@dataclass(frozen=True)
-class Lazy:
-    """A tensor that is read or computed each time it is wanted, so that a graph holds no weights."""
-
-    type: TensorType
-    load: Callable[[], Array]
-
-    def load_bytes(self) -> memoryview:
-        """In row-major order, as files and checksums take it."""
-        return np.ascontiguousarray(self.load(), self.type.dtype.numpy).reshape(-1).view(np.uint8).data
-
-    @staticmethod
-    def of(array: Array) -> Lazy:
-        type = TensorType.of(array)
-        return Lazy(type, lambda: convert(array, type.dtype))
 
 
 @dataclass(frozen=True, eq=False)
@@ -192,12 +174,14 @@ def make_node(op: Op, inputs: Iterable[Node], origin: Origin) -> Node:
         raise error.at(origin.location) from None
 
 
-def ancestors(roots: Iterable[Node]) -> dict[Node, None]:
-    """The roots and all that they need, each after its operands."""
+def ancestors(
+    roots: Iterable[Node], operands: Callable[[Node], Iterable[Node]] = lambda node: node.inputs
+) -> dict[Node, None]:
+    """The roots and all that they need, each after its operands. `operands` may follow only some."""
     done: dict[Node, None] = {}
     stack = list(roots)[::-1]
     while stack:
-        waiting = [] if stack[-1] in done else [node for node in stack[-1].inputs if node not in done]
+        waiting = [] if stack[-1] in done else [node for node in operands(stack[-1]) if node not in done]
         if waiting:
             stack += reversed(waiting)
         else:

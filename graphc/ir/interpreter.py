@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from graphc.errors import GraphcError
-from graphc.ir.graph import Graph, Lazy, Node, ancestors
+from graphc.ir.graph import Graph, Node, ancestors
+from graphc.ir.lazy import Lazy
 from graphc.ir.structure import Input, Variable, Weight
 from graphc.ir.types import Array, f32
 

@@ -7,6 +7,7 @@ from graphc.errors import GraphcError, did_you_mean
 
 RESERVED = "graphc."  # the prefix of graphc's own state, such as an optimizer's
 RANDOM = RESERVED + "random"  # the counter behind dropout masks
+CHECK = RESERVED + "check."  # the prefix of the outputs that hold indices for the runtime to check
 
 
 def matches(key: str, patterns: Iterable[str]) -> bool:

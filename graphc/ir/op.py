@@ -81,6 +81,7 @@ class Op:
 
     public: ClassVar[bool] = False  # callable by name from the language and `gc.nn`
     elementwise: ClassVar[bool] = False  # each result element comes from the matching operand elements
+    moves: ClassVar[slice] = slice(0)  # the operands whose elements it only copies, if that is all it does
     commutative: ClassVar[bool] = False
     in_place: ClassVar[tuple[int, ...]] = ()  # operands that the kernel may overwrite, on every device
     packed: ClassVar[tuple[int, ...]] = ()  # operands that the CPU kernel repacks once if they are constant

@@ -14,7 +14,8 @@ from lark import Lark, Token, Tree, UnexpectedInput
 
 from graphc.errors import GraphcError, Location, require, unknown
 from graphc.ir.attributes import annotations_of, coerce
-from graphc.ir.graph import Graph, Lazy, Node, Origin, make_node
+from graphc.ir.graph import Graph, Node, Origin, make_node
+from graphc.ir.lazy import Lazy
 from graphc.ir.op import OPS, Op
 from graphc.ir.structure import Constant, Input, Variable, Weight
 from graphc.ir.types import DType, TensorType, as_dim, f32, product, static

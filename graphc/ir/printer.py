@@ -17,7 +17,12 @@ def format_value(value: Any) -> str:
     return str(value).lower() if value is None or isinstance(value, bool) else repr(value)
 
 
-def format_graph(graph: Graph, origins: bool = False, comment: Callable[[Node], str] | None = None) -> str:
+def format_graph(
+    graph: Graph,
+    origins: bool = False,
+    comment: Callable[[Node], str] | None = None,
+    file_name: Callable[[str], str] = str,
+) -> str:
     """Text that `parse_graph` reads back. It shows the data of small constants, and weights by key."""
     numbers = {node: f"%{index}" for index, node in enumerate(graph.nodes)}
     lines = [f"graph {format_value(graph.name)} {{"]
@@ -28,7 +33,7 @@ def format_graph(graph: Graph, origins: bool = False, comment: Callable[[Node], 
         if origins and str(node.origin):
             line += f" @ {format_value(node.origin.scope)}"
             if place := node.origin.location:
-                line += f" {format_value(place.file)}:{place.line}:{place.column}"
+                line += f" {format_value(file_name(place.file))}:{place.line}:{place.column}"
         if comment and (text := comment(node)):
             line += f"  # {text}"
         lines.append(line)

@@ -36,6 +36,7 @@ class Input(Leaf):
     key: str
     has_default: bool = False  # the default is in the graph's weights, under the same key
     bounds: tuple[int, int] | None = None  # feeds must lie in [low, high)
+    ignored: int | None = None  # or be this, a label that does not count
 
 
 @dataclass(frozen=True)
@@ -85,6 +86,8 @@ class Constant(Leaf):
 
 class Identity(Op):
     """Ops whose result equals their first operand."""
+
+    moves = slice(1)
 
     def infer(self, x: TensorType, *rest: TensorType) -> TensorType:
         return x

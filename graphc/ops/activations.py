@@ -162,6 +162,19 @@ class Clip(Unary):
 
 
 @register
+class HardTanh(Clip):
+    """A clip as an activation, such as ReLU6. As in PyTorch, no gradient passes at the bounds themselves."""
+
+    name, public = "hard_tanh", False
+
+    def backward(self, y: Value, dy: Value, x: Value) -> Value:
+        return dy * ((y > self.min) & (y < self.max)).astype(f32)
+
+    def expand(self, x: Value) -> Value:
+        return Clip(self.min, self.max)(x)
+
+
+@register
 class Gelu(Unary):
     name, in_place = "gelu", ()
     approximate: Literal["none", "tanh"] = "none"

@@ -186,6 +186,16 @@ class ReduceScatter(Shares):
 
 
 @register
+class MeanOverRanks(Identity):
+    """A mean over the batch that covers all ranks' rows, even where the model's other reductions stay local."""
+
+    name = "mean_over_ranks"
+
+    def expand(self, x: Value) -> Value:
+        return x
+
+
+@register
 class Shared(Identity):
     """A value that each rank of a group holds. Its gradient is the sum of theirs."""
 

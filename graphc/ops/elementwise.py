@@ -340,6 +340,7 @@ class Not(Predicate):
 @register
 class Where(Elementwise):
     name, onnx, function, operands, in_place = "where", "Where", np.where, ("condition", "a", "b"), (1, 2)
+    moves = slice(1, 3)
     public = False  # the library's `where` types its number operands
 
     def infer(self, condition: TensorType, a: TensorType, b: TensorType) -> TensorType:

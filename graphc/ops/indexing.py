@@ -9,7 +9,25 @@ from typing import Any, ClassVar
 import numpy as np
 
 from graphc.errors import require
-from graphc.ir import Array, Examples, Gradients, Kernel, Op, Samples, Split, TensorType, Value, i32, i64, register
+from graphc.ir import (
+    Array,
+    Examples,
+    Gradients,
+    Graph,
+    Kernel,
+    Node,
+    Op,
+    Samples,
+    Split,
+    TensorType,
+    Value,
+    Variable,
+    f32,
+    i32,
+    i64,
+    register,
+)
+from graphc.ir.structure import Identity
 from graphc.ops.elementwise import FLOATS, check_dtype
 
 
@@ -19,7 +37,7 @@ class Indexed(Op):
 
     operands: ClassVar[tuple[str, ...]] = ("x", "indices")
     axis: int
-    wraps: bool = True  # if not, a fed index that is negative is a mistake, as a class number would be
+    wraps: bool = True  # if not, an index that is negative is a mistake, as a class number would be
 
     def check(self, x: TensorType, indices: TensorType, same_rank: bool) -> None:
         require(indices.dtype in (i32, i64), f"indices must be i32 or i64, not {indices}")
@@ -32,7 +50,7 @@ class Indexed(Op):
 class Gather(Indexed):
     """NumPy's `take`."""
 
-    name = "gather"
+    name, moves = "gather", slice(1)
 
     def infer(self, x: TensorType, indices: TensorType) -> TensorType:
         self.check(x, indices, same_rank=False)
@@ -63,7 +81,7 @@ class Gather(Indexed):
 class GatherElements(Indexed):
     """NumPy's `take_along_axis`."""
 
-    name = "gather_elements"
+    name, moves = "gather_elements", slice(1)
 
     def infer(self, x: TensorType, indices: TensorType) -> TensorType:
         self.check(x, indices, same_rank=True)
@@ -126,3 +144,43 @@ def scatter_rows(result: TensorType, axis: int, indices: Value, rows: Value) -> 
     shape = result.with_dim(axis, indices.type.size).shape
     places = indices.along(axis, result.rank).broadcast_to(shape)
     return ScatterAdd(axis)(rows.emitter.full(result, 0), places, rows.reshape(shape))
+
+
+@register
+class CheckIndices(Identity):
+    """The operand, which must lie from `low` up to `high`. It runs no kernel: the runtime looks at the value."""
+
+    name, has_effects, differentiable = "check_indices", True, False
+    low: int
+    high: int
+
+    def view(self, x: TensorType) -> int:
+        return 0
+
+    @classmethod
+    def examples(cls, s: Samples) -> Examples:
+        yield cls(-2, 5), s.integers(-2, 5, 4, 3)
+
+
+def out_of_range(indices: Array, low: int, high: int, ignored: int | None = None) -> str | None:
+    """The first index that is neither in the range nor `ignored`, in words; None if there is none."""
+    if not indices.size or (indices.min() >= low and indices.max() < high):
+        return None
+    wrong = (indices < low) | (indices >= high)
+    if ignored is not None:
+        wrong &= indices != ignored
+    if not wrong.any():
+        return None
+    at = np.unravel_index(wrong.argmax(), wrong.shape)
+    return f"{indices[at]} at {list(map(int, at))}, out of the range {low} to {high - 1}"
+
+
+def follows_from_feeds(graph: Graph) -> set[Node]:
+    """The nodes that NumPy can compute exactly before a run: from feeds and constants, with no float arithmetic."""
+    found: set[Node] = set()
+    for node in graph.nodes:
+        computes_floats = node.type.dtype is f32 and node.inputs and not node.inputs[node.op.moves]
+        needs_the_run = isinstance(node.op, Variable) or node.op.communicates or computes_floats
+        if not needs_the_run and found.issuperset(node.inputs):
+            found.add(node)
+    return found

@@ -41,7 +41,7 @@ def _ints(*values: int) -> Array:
 
 @register
 class Reshape(Op):
-    name = "reshape"
+    name, moves = "reshape", slice(1)
     shape: Shape
 
     def infer(self, x: TensorType) -> TensorType:
@@ -78,7 +78,7 @@ class Reshape(Op):
 
 @register
 class Transpose(Op):
-    name = "transpose"
+    name, moves = "transpose", slice(1)
     perm: tuple[int, ...]
 
     def infer(self, x: TensorType) -> TensorType:
@@ -105,7 +105,7 @@ class Transpose(Op):
 
 @register
 class Broadcast(Op):
-    name = "broadcast"
+    name, moves = "broadcast", slice(1)
     shape: Shape
 
     def infer(self, x: TensorType) -> TensorType:
@@ -138,7 +138,7 @@ class Broadcast(Op):
 class Slice(Op):
     """`count` elements of one axis, from `start` and `step` apart."""
 
-    name = "slice"
+    name, moves = "slice", slice(1)
     axis: int
     start: int
     count: int
@@ -155,7 +155,8 @@ class Slice(Op):
         return x.with_dim(self.axis, self.count)
 
     def evaluate(self, x: Array) -> Any:
-        return np.take(x, np.array(self.picked(), np.int64), self.axis)
+        stop = self.picked().stop
+        return x[(slice(None),) * self.axis + (slice(self.start, stop if stop >= 0 else None, self.step),)]
 
     def gradient(self, y: Value, dy: Value, x: Value) -> Gradients:
         if self.step != 1:
@@ -187,7 +188,7 @@ class Slice(Op):
 
 @register
 class Concat(Op):
-    name, operands = "concat", ("first", "rest*")
+    name, operands, moves = "concat", ("first", "rest*"), slice(None)
     axis: int
 
     def infer(self, *xs: TensorType) -> TensorType:
@@ -222,7 +223,7 @@ class Concat(Op):
 class Pad(Op):
     """`before` and `after` more elements of `value` on each axis."""
 
-    name = "pad"
+    name, moves = "pad", slice(1)
     before: tuple[int, ...]
     after: tuple[int, ...]
     value: float = 0.0

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import io
-import os
 import re
 import socket
 import sys
@@ -18,6 +17,8 @@ from graphc.errors import GraphcError, require
 from graphc.ir import Samples, TensorType
 from graphc.ir.attributes import coerce
 from graphc.ops.blocked import DOMAIN, BlockedConv
+from graphc.runtime.host import allowed_cpus, usable_cores
+from graphc.runtime.launchers import undo_default_binding
 from graphc.runtime.sessions import Device, Settings, run_one_node
 from graphc.runtime.world import World
 
@@ -37,14 +38,37 @@ def choose_device(name: str) -> Device:
 
 
 def share_of_host(world: World, device: str, threads: int | None, cpu_only: bool) -> tuple[str, int]:
-    """A rank's GPU and threads: the ranks of a host take its GPUs in order, and share its cores."""
-    if device == "cuda" or (device == "auto" and not cpu_only and not cuda_problem()):
-        # A launcher may have left each rank only its own GPU to see.
-        device = f"cuda:{world.local_rank}" if not cuda_problem(1) else "cuda"
-    cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else list(range(os.cpu_count() or 1))
-    own = [socket.gethostname(), cores]
-    sharing = sum(host == own[0] and not set(cores).isdisjoint(theirs) for host, theirs in world.exchange(own))
-    return device, max(1, len(cores) // sharing) if threads is None else threads
+    """A rank's device and threads: the ranks of a host take its GPUs in turn, and share its cores."""
+    if device == "cuda" or (device == "auto" and not cpu_only):
+        own_gpu = world.local_rank % max(1, gpu_count())
+        problems = world.exchange(cuda_problem(own_gpu))
+        if device == "auto" and all(problems):
+            device = "cpu"
+        else:
+            for rank, problem in enumerate(problems):
+                require(not problem, f"rank {rank} cannot run on CUDA: {problem}")
+            device = f"cuda:{own_gpu}"
+    if threads is None:
+        undo_default_binding()
+    host, cpus = socket.gethostname(), allowed_cpus()
+    everyones = world.exchange([host, cpus])
+    sharing = sum(other == host and not set(cpus).isdisjoint(theirs) for other, theirs in everyones)
+    return device, max(1, usable_cores() // sharing) if threads is None else threads
+
+
+@cache
+def _driver() -> ctypes.CDLL | None:
+    with contextlib.suppress(OSError):
+        return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    return None
+
+
+def gpu_count() -> int:
+    """Asking the driver takes no memory on any GPU, as opening one would."""
+    driver, count = _driver(), ctypes.c_int()
+    if driver is None or driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)):
+        return 0
+    return count.value
 
 
 @cache
@@ -52,15 +76,11 @@ def cuda_problem(index: int = 0) -> str | None:
     """What is missing for CUDA, or None. The GPU wheel lists the provider even where there is no GPU."""
     if "CUDAExecutionProvider" not in ort.get_available_providers():
         return "this onnxruntime has no CUDA provider; install onnxruntime-gpu in its place"
-    try:
-        driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
-    except OSError:
-        return "no NVIDIA driver was found"
-    count = ctypes.c_int()
-    if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)) or not count.value:
-        return "the NVIDIA driver sees no GPU"
-    if index >= count.value:
-        return f"the NVIDIA driver sees only {count.value} GPU{'s' * (count.value > 1)}"
+    count = gpu_count()
+    if not count:
+        return "the NVIDIA driver sees no GPU" if _driver() else "no NVIDIA driver was found"
+    if index >= count:
+        return f"the NVIDIA driver sees only {count} GPU{'s' if count > 1 else ''}"
     try:
         with contextlib.redirect_stdout(io.StringIO()):
             ort.preload_dlls()

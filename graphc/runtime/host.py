@@ -1,10 +1,12 @@
-"""This process's memory: how much it can still take, and how it gives back what it no longer uses."""
+"""What this process may use of its machine, and how it gives back memory that it no longer needs."""
 
 from __future__ import annotations
 
 import contextlib
 import ctypes
 import gc
+import math
+import os
 import re
 import sys
 from collections.abc import Iterator
@@ -39,11 +41,31 @@ def _rooms(root: Path) -> Iterator[int]:
     if limit := _sum("Max address space", root / "proc/self/limits"):
         yield max(0, limit - _sum("VmSize", root / "proc/self/status") * 1024)
     for controller, limit_file, usage_file, cache in _CGROUP_FILES:
-        own = re.search(rf"^\d+:{controller}:/(.*)", _text(root / "proc/self/cgroup"), re.MULTILINE)
-        group = Path(own[1] if own else "")
-        for folder in (root / "sys/fs/cgroup" / controller / each for each in (group, *group.parents)):
+        for folder in _cgroups(root, controller):
             if limit := _number(folder / limit_file):
                 yield max(0, limit - _number(folder / usage_file) + _sum(cache, folder / "memory.stat"))
+
+
+def _cgroups(root: Path, controller: str) -> list[Path]:
+    """The folders of this process's control group and of those around it. Version 2 has no controller's name."""
+    names = rf"(?:\w+,)*{controller}(?:,\w+)*"
+    own = re.search(rf"^\d+:{names}:/(.*)", _text(root / "proc/self/cgroup"), re.MULTILINE)
+    group = Path(own[1] if own else "")
+    return [root / "sys/fs/cgroup" / controller / each for each in (group, *group.parents)]
+
+
+def allowed_cpus() -> list[int]:
+    return sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else list(range(os.cpu_count() or 1))
+
+
+def usable_cores(root: Path = Path("/")) -> int:
+    """The physical cores that this process may run on, or fewer under a container's limit on CPU time."""
+    topology = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+    cores = {_text(root / topology.format(cpu)) or cpu for cpu in allowed_cpus()}
+    quotas = [_text(folder / "cpu.max") for folder in _cgroups(root, "")]
+    quotas += [_text(each / "cpu.cfs_quota_us") + _text(each / "cpu.cfs_period_us") for each in _cgroups(root, "cpu")]
+    limits = [re.fullmatch(r"(\d+)\s+([1-9]\d*)\s*", quota) for quota in quotas]  # "max" and -1 mean none
+    return max(1, min([len(cores), *(math.ceil(int(each[1]) / int(each[2])) for each in limits if each)]))
 
 
 def _number(path: Path) -> int:

@@ -8,11 +8,13 @@ from dataclasses import dataclass, field
 from typing import Any, cast
 from weakref import WeakValueDictionary
 
-from graphc.backend.segments import Port, Segment, cut
+from graphc.backend.segments import Segment, cut
 from graphc.errors import GraphcError
 from graphc.ir import Array, Node, Weight
+from graphc.ir.keys import CHECK
 from graphc.ops.collectives import Collective
 from graphc.plan import Plan
+from graphc.runtime.checks import IndexChecks, check
 from graphc.runtime.host import collector_paused, release_free_memory
 from graphc.runtime.memory import Block, Slot, upload
 from graphc.runtime.messages import Messages
@@ -28,6 +30,7 @@ class _Loaded:
 
     segments: list[Segment]
     sessions: list[Any]
+    checks: IndexChecks
     bindings: list[Any] = field(default_factory=list)
     collectives: list[list[tuple[Collective, Slot, Slot]]] = field(default_factory=list)  # after each session
     inputs: dict[str, Slot] | None = None  # None until bound
@@ -67,7 +70,7 @@ class Machine:
         return sum(slot.type.nbytes for slot in slots) + (self.arena.size if self.arena else 0)
 
     def run(self, plan: Plan, feeds: Mapping[str, Array]) -> dict[str, Array]:
-        """`feeds` must have the plan's input types."""
+        """`feeds` must have the plan's input types, and have passed its checks."""
         if self._replayer:
             return self._replayer.submit(self._replay, plan, feeds).result()
         return self._run(self.load(plan), feeds)
@@ -88,7 +91,14 @@ class Machine:
             if self._messages:  # the other ranks are in the middle of this step
                 self._messages.world.fail(f"the model failed while running: {error}")
             raise GraphcError(f"the model failed while running: {error}") from None
-        return {name: slot.read() for name, slot in loaded.outputs.items()}
+        for name, node in loaded.checks.after_run.items():
+            try:
+                check(node, loaded.outputs[name].read())
+            except GraphcError as error:
+                if self._messages:  # the other ranks may have seen nothing wrong
+                    self._messages.world.fail(str(error))
+                raise
+        return {name: slot.read() for name, slot in loaded.outputs.items() if not name.startswith(CHECK)}
 
     def _replay(self, plan: Plan, feeds: Mapping[str, Array]) -> dict[str, Array]:
         loaded = self.load(plan)
@@ -105,8 +115,15 @@ class Machine:
 
     @collector_paused()
     def _open(self, plan: Plan) -> _Loaded:
+        try:
+            return self._open_segments(plan, packs=self.settings.device.kind == "cpu")
+        except OSError:  # there is no room for a temporary file, and unpacked weights are only slower
+            return self._open_segments(plan, packs=False)
+
+    def _open_segments(self, plan: Plan, packs: bool) -> _Loaded:
         graph, device = plan.graph, self.settings.device
-        segments = cut(plan, for_cpu=device.kind == "cpu")
+        # Each session has threads of its own, so with more than one the plan stays in one piece.
+        segments = cut(plan, device.kind == "cpu", packs, whole=self.settings.session_threads > 1)
         sessions: list[Any] = []
         for segment in segments:
             if segment.then and not self._messages:
@@ -125,7 +142,7 @@ class Machine:
         ]
         for store, keys in (self.weights, bound), (self.variables, graph.variables):
             store.update(upload(device, {key: graph.weights[key] for key in keys if key not in store}))
-        return _Loaded(segments, sessions)
+        return _Loaded(segments, sessions, IndexChecks(graph))
 
     def _grow(self, plan: Plan) -> None:
         """Replace the arena with one that fits `plan`. The old one goes first, so that both never exist."""
@@ -146,25 +163,12 @@ class Machine:
         return self.variables[variable].block, self.variables[variable].offset + offset
 
     def _bind(self, plan: Plan, loaded: _Loaded) -> None:
-        device = self.settings.device
-
-        def arguments(port: Port) -> tuple[Any, ...]:
-            block, offset = self._locate(plan, port.node)
-            return (
-                port.name,
-                device.kind,
-                device.index,
-                port.type.dtype.numpy.type,
-                port.type.shape,
-                block.address + offset,
-            )
-
         bindings = [session and session.io_binding() for session in loaded.sessions]
         for segment, binding in zip(loaded.segments, bindings, strict=True):
-            for port in segment.inputs:
-                binding.bind_input(*arguments(port))
-            for port in segment.outputs:
-                binding.bind_output(*arguments(port))
+            for ports, is_output in (segment.inputs, False), (segment.outputs, True):
+                for port in ports:
+                    block, offset = self._locate(plan, port.node)
+                    block.bind(binding, port.name, offset, port.type, is_output)
         loaded.bindings = bindings
 
         def slot(node: Node) -> Slot:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import onnxruntime as ort
 
 from graphc.errors import GraphcError
 from graphc.ir import Array, Lazy, TensorType, static
@@ -37,6 +38,16 @@ class Block:
         except Exception as error:
             raise GraphcError(f"cannot allocate {format_bytes(size)} on {device}: {error}") from None
 
+    def bind(self, binding: Any, name: str, offset: int, type: TensorType, is_output: bool) -> None:
+        """Have a session read or write its tensor of this name here."""
+        shape, dtype = static(type.shape), type.dtype.numpy
+        if self.device.kind == "cpu":  # binding by address searches all of the model's names each time
+            value = ort.OrtValue.ortvalue_from_numpy(np.ndarray(shape, dtype, self.owner, offset))
+            (binding.bind_ortvalue_output if is_output else binding.bind_ortvalue_input)(name, value)
+        else:
+            arguments = (name, "cuda", self.device.index, dtype.type, shape, self.address + offset)
+            (binding.bind_output if is_output else binding.bind_input)(*arguments)
+
 
 class Slot:
     """A tensor inside a block."""
@@ -66,6 +77,24 @@ class Slot:
         """A copy that the caller owns."""
         return self.view.copy() if isinstance(self.view, np.ndarray) else np.asarray(self.view.numpy())
 
+    def _rows(self, start: int, stop: int) -> Slot:
+        if not self.type.rank or stop - start == self.type.shape[0]:
+            return self
+        skipped = self.type.with_dim(0, start).nbytes
+        return Slot(self.block, self.offset + skipped, self.type.with_dim(0, stop - start))
+
+    def fill(self, data: Lazy) -> None:
+        """Write a piece at a time, so that no second copy of a large tensor exists."""
+        start = 0
+        for piece in data.pieces():
+            stop = start + (len(piece) if piece.ndim else 1)
+            self._rows(start, stop).write(piece)
+            start = stop
+
+    def contents(self) -> Lazy:
+        """Whatever the slot holds when it is read."""
+        return Lazy.by_rows(self.type, lambda start, stop: self._rows(start, stop).read())
+
 
 def upload(device: Device, tensors: Mapping[str, Lazy]) -> dict[str, Slot]:
     """Put the tensors in one new block, loading one at a time.
@@ -80,5 +109,5 @@ def upload(device: Device, tensors: Mapping[str, Lazy]) -> dict[str, Slot]:
         slots[key] = Slot(block, offset, data.type)
         offset += align(data.type.nbytes, ALIGNMENT)
     for key in sorted(tensors, key=lambda key: -tensors[key].type.nbytes):
-        slots[key].write(tensors[key].load())
+        slots[key].fill(tensors[key])
     return slots

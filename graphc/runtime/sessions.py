@@ -3,19 +3,27 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
+import os
+import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
+from pathlib import Path
 from typing import Any
+from weakref import WeakSet
 
 import numpy as np
 import onnxruntime as ort
 from onnx import helper
 
-from graphc.backend.segments import Segment
+from graphc.backend.segments import PACKED_FILE, Segment
 from graphc.backend.writer import Writer
 from graphc.errors import GraphcError, listing
 from graphc.ir import Array, Lazy
+from graphc.runtime.host import usable_cores
+
+_open_sessions: WeakSet[Any] = WeakSet()
 
 
 @dataclass(frozen=True)
@@ -40,6 +48,10 @@ class Settings:
     among_ranks: bool = False
     profile: str | None = None  # the path prefix for onnxruntime's traces
 
+    @cached_property
+    def session_threads(self) -> int:
+        return 1 if self.device.kind == "cuda" else self.threads or usable_cores()
+
 
 def quiet() -> None:
     """Keep onnxruntime's process-wide warnings off stderr. Only a program that owns the process may call this."""
@@ -53,7 +65,7 @@ def _options(settings: Settings) -> Any:
     # This is file order. The default order differs, and then gives wrong numbers without any error.
     options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
     options.enable_mem_pattern = False
-    options.intra_op_num_threads = 1 if settings.device.kind == "cuda" else settings.threads or 0
+    options.intra_op_num_threads = settings.session_threads  # left at 0, it pins them to cores that may be forbidden
     options.log_severity_level = 4  # failures are raised, so they need no log line too
     options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     options.add_session_config_entry("session.force_spinning_stop", "1")  # idle threads would slow the next segment
@@ -75,7 +87,25 @@ def _open(model: bytes, options: Any, settings: Settings) -> Any:
             "prefer_nhwc": 0,
             "fuse_conv_bias": 0,
         }
-    return ort.InferenceSession(model, options, [(settings.device.provider, provider)], enable_fallback=False)
+    session = ort.InferenceSession(model, options, [(settings.device.provider, provider)], enable_fallback=False)
+    _open_sessions.add(session)
+    return session
+
+
+def _let_forked_child_end() -> None:
+    """A forked child has none of onnxruntime's threads, so nothing in it may wait for one.
+
+    Closing a session would, so they stay open. So would the library's C exit handler, for its telemetry thread:
+    the child leaves once Python has shut down, before the handlers that it inherited.
+    """
+    for session in _open_sessions:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(session))
+    if hasattr(libc := ctypes.CDLL(None), "on_exit"):
+        libc.on_exit(libc._exit, None)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_let_forked_child_end)
 
 
 @cache
@@ -86,19 +116,24 @@ def _register_shared_scratch() -> None:
 
 
 def open_segment(segment: Segment, weights: Mapping[str, Lazy], settings: Settings, share_scratch: bool) -> Any:
-    """A session for the segment, or an error if onnxruntime would not run it node for node."""
+    """A session for the segment, or an error if onnxruntime would not run it node for node.
+
+    It raises OSError if the temporary folder cannot take the weights that are to be packed.
+    """
     options = _options(settings)
     if share_scratch and settings.device.kind == "cpu" and not settings.profile:  # a profile wants its own counts
         _register_shared_scratch()
         options.add_session_config_entry("session.use_env_allocators", "1")
-    arrays = [np.ascontiguousarray(weights[key].load()) for key in segment.packed.values()]
-    values = [ort.OrtValue.ortvalue_from_numpy(array) for array in arrays]
-    if values:
-        options.add_external_initializers(list(segment.packed), values)  # the session copies them
-    try:
-        session = _open(segment.model, options, settings)
-    except Exception as error:  # onnxruntime's exceptions share no base class
-        raise GraphcError(f"onnxruntime cannot load this model on {settings.device}: {error}") from None
+    with contextlib.ExitStack() as stack:
+        if segment.packed:
+            # onnxruntime maps each weight, packs it and lets it go. Given arrays, it would hold three copies of all.
+            folder = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
+            _write_packed(segment, weights, Path(folder, PACKED_FILE))
+            options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
+        try:
+            session = _open(segment.model, options, settings)
+        except Exception as error:  # onnxruntime's exceptions share no base class
+            raise GraphcError(f"onnxruntime cannot load this model on {settings.device}: {error}") from None
     assigned = {
         (node.name, node.op_type)
         for part in session.get_provider_graph_assignment_info()
@@ -110,6 +145,13 @@ def open_segment(segment: Segment, weights: Mapping[str, Lazy], settings: Settin
         note = "it would replace, add or move kernels, which breaks the memory plan"
         raise GraphcError(f"onnxruntime would not run {listing(ours)} as written on {settings.device}", notes=[note])
     return session
+
+
+def _write_packed(segment: Segment, weights: Mapping[str, Lazy], path: Path) -> None:
+    with path.open("wb") as file:
+        for offset, key in segment.packed.items():
+            file.seek(offset)
+            file.writelines(weights[key].byte_pieces())
 
 
 def one_node_session(device: Device, op_type: str, operands: int, **attributes: Any) -> Any:

@@ -15,31 +15,43 @@ import numpy as np
 from graphc.errors import GraphcError
 from graphc.ir import Array
 from graphc.ops.collectives import AllGather, AllReduce, AllToAll, Collective, FromFirst, ReduceScatter
+from graphc.runtime.launchers import check_alone
 
 INSTALL = 'install the `mpi` extra: pip install ".[mpi]" in a clone of graphc, or pip install mpi4py mpich'
-LAUNCHER_SIZES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
-# With one of these set to 1, the MPI library takes device addresses.
-CUDA_AWARE = ("MPICH_GPU_SUPPORT_ENABLED", "MPIR_CVAR_ENABLE_GPU", "OMPI_MCA_opal_cuda_support", "MV2_USE_CUDA")
+# Set to 1, it says that the MPI library takes device addresses. The libraries' own variables are no proof of that:
+# sites set them for everyone, whichever library mpi4py loads.
+CUDA_AWARE = "GRAPHC_CUDA_AWARE_MPI"
 GOODBYE = 1
 
 
-def launched_ranks() -> int:
-    """How many ranks the launcher of this process has started; 1 without a launcher."""
-    return next((int(size) for name in LAUNCHER_SIZES if (size := os.environ.get(name, "")).isdecimal()), 1)
-
-
-@cache
-def world() -> World:
+def load_mpi() -> Any:
+    is_first = "mpi4py.MPI" not in sys.modules
     try:
+        import mpi4py
+
+        if is_first:  # mpi4py would finalize in a forked child too, and so break its parent's connections
+            mpi4py.rc.finalize = False
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
         raise GraphcError(
             f"running on several ranks needs MPI: {str(error).splitlines()[0]}", notes=[INSTALL]
         ) from None
-    if MPI.COMM_WORLD.size == 1 and "SLURM_STEP_NUM_TASKS" not in os.environ and launched_ranks() > 1:
-        note = "start it with the mpiexec of the MPI library that mpi4py loads"
-        raise GraphcError(f"{launched_ranks()} ranks were started, but MPI sees each alone", notes=[note])
-    return World(MPI)
+    if is_first:
+        atexit.register(_finalize, MPI, os.getpid())
+    return MPI
+
+
+def _finalize(mpi: Any, process: int) -> None:
+    if os.getpid() == process and mpi.Is_initialized() and not mpi.Is_finalized():
+        mpi.Finalize()
+
+
+@cache
+def world() -> World:
+    mpi = load_mpi()
+    if mpi.COMM_WORLD.size == 1:
+        check_alone()
+    return World(mpi)
 
 
 class World:
@@ -48,17 +60,19 @@ class World:
         self.rank: int = self.comm.rank
         self.size: int = self.comm.size
         self.local_rank: int = self.comm.Split_type(mpi.COMM_TYPE_SHARED).rank
-        self.cuda_aware = any(os.environ.get(name, "").lower() in ("1", "true") for name in CUDA_AWARE)
+        self.cuda_aware = os.environ.get(CUDA_AWARE) == "1"
         self._groups: dict[tuple[int, int], Any] = {(1, self.size): self.comm}
         self._started = 0  # collectives; every rank starts the same ones
         self._left: dict[int, int] = {}  # how many each rank that has left had started
+        self._process = os.getpid()  # a forked child is no rank
         if self.size > 1:
             atexit.register(self._leave)
             self._print_error, sys.excepthook = sys.excepthook, self._uncaught
 
     def _uncaught(self, *error: Any) -> None:
         self._print_error(*error)
-        self.abort(1)
+        if os.getpid() == self._process:
+            self.abort(1)
 
     def fail(self, message: str) -> NoReturn:
         print(f"error: on rank {self.rank}: {message}", file=sys.stderr)
@@ -72,7 +86,7 @@ class World:
         raise SystemExit(status)
 
     def _leave(self) -> None:
-        if not self.mpi.Is_finalized():
+        if os.getpid() == self._process and not self.mpi.Is_finalized():
             count = np.array([self._started])
             sent = [self.comm.Isend(count, rank, GOODBYE) for rank in range(self.size) if rank != self.rank]
             while len(self._left) < len(sent) or not self.mpi.Request.Testall(sent):

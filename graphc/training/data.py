@@ -17,10 +17,12 @@ from graphc.frontend.library.losses import LABEL
 from graphc.ir import Array, Input, Sym, f32
 from graphc.ir.attributes import coerce
 from graphc.training import DEFAULT_BATCH
+from graphc.training.rows import Rows
 
 Batch = dict[str, Array]
 Data = Mapping[str, Any] | Iterable[Any]
 PIXEL_SCALE = 1 / 255
+CHECKED_BYTES = 16 << 20  # of labels at a time, since there may be more than memory holds
 
 
 class Batches:
@@ -84,22 +86,35 @@ class Arrays(Batches):
             fits,
             f"the model's batch is fixed at {leading}, and cannot take {self.rows} rows by {self.batch_size}",
         )
-        self._adapted({name: x[:1] for name, x in self.arrays.items()})
+        self.sources = {name: Rows(x, just_mapped=name in files) for name, x in self.arrays.items()}
+        # A wrong class axis shows in the labels' shape, and must not be blamed on their values.
+        step._adapted(step._compiler, self._batch(np.arange(min(self.batch_size, self.rows))))
         for name, array in self.arrays.items():
             op = step._first.graph.inputs[name].op
             assert isinstance(op, Input)
             try:
                 if op.type.dtype is not f32:
-                    check_values(name, array, op)
+                    self._check_all(name, op, max(1, CHECKED_BYTES // max(1, array[:1].nbytes)))
             except GraphcError as error:
                 error.notes += [f"in {files[name]}"] if name in files else []
                 raise
+
+    def _check_all(self, name: str, op: Input, count: int) -> None:
+        for first in range(0, self.rows, count):
+            try:
+                check_values(name, self.sources[name].take(np.arange(first, min(first + count, self.rows))), op)
+            except GraphcError as error:
+                error.message += f", counting from row {first}" if first else ""
+                raise
+
+    def _batch(self, rows: Array) -> Batch:
+        return self._adapted({name: source.take(rows) for name, source in self.sources.items()})
 
     def epoch(self, start: int, order: np.random.Generator | None) -> Iterator[tuple[Batch, int]]:
         rows = order.permutation(self.rows) if order else np.arange(self.rows)
         for first in range(start, self.rows, self.batch_size):
             chosen = rows[first : first + self.batch_size]
-            yield self._adapted({name: x[chosen] for name, x in self.arrays.items()}), first + len(chosen)
+            yield self._batch(chosen), first + len(chosen)
 
 
 class Iterated(Batches):

@@ -31,7 +31,7 @@ class Tally:
 
     samples: int = 0
     loss: float = 0.0
-    scored: int = 0
+    scored: float = 0  # rows, of which each counts by its share of labels that are not ignored
     correct: int = 0
     judged: int = 0
     seconds: float = 0.0
@@ -39,15 +39,20 @@ class Tally:
     def add(self, step: Step, batch: Mapping[str, Array], results: Mapping[str, Array]) -> None:
         rows, loss = next((len(x) for x in batch.values() if x.ndim), 1), step.train.loss
         self.samples += rows
-        if LOSS in results:
-            summed = isinstance(loss, BuiltInLoss) and loss.reduction == "sum"
-            self.loss += float(results[LOSS].mean()) * (1 if summed else rows)
-            self.scored += rows
+        weight: float = rows
         if isinstance(loss, CrossEntropy) and LABEL in batch:
             scores = results[loss.scored({name: None for name in results if name != LOSS})]
-            truth = batch[LABEL].argmax(loss.axis) if batch[LABEL].dtype.kind == "f" else batch[LABEL]
-            self.correct += int(np.count_nonzero(scores.argmax(loss.axis).ravel() == truth.ravel()))
-            self.judged += truth.size
+            is_dense = batch[LABEL].dtype.kind == "f"
+            truth = (batch[LABEL].argmax(loss.axis) if is_dense else batch[LABEL]).ravel()
+            counts = np.full(truth.shape, True) if is_dense else truth != loss.ignore_index
+            self.correct += int(np.count_nonzero((scores.argmax(loss.axis).ravel() == truth) & counts))
+            self.judged += int(counts.sum())
+            if loss.reduction == "mean":  # the epoch's loss is a mean over the labels that count, like a batch's
+                weight = rows * float(counts.mean())
+        if LOSS in results:
+            summed = isinstance(loss, BuiltInLoss) and loss.reduction == "sum"
+            self.loss += float(results[LOSS].mean()) * (1 if summed else weight)
+            self.scored += weight
 
     def means(self, prefix: str = "") -> Record:
         means: Record = {}
@@ -95,7 +100,7 @@ class MetricsFile:
     def __init__(self, path: PathLike, epochs_done: int) -> None:
         self.path = path
         self.records: list[Record] = []
-        if Path(path).suffix in (".safetensors", ".onnx", ".npy", ".npz") and Path(path).exists():
+        if Path(path).suffix.lower() in (".safetensors", ".onnx", ".npy", ".npz") and Path(path).exists():
             raise GraphcError(f"writing the metrics would overwrite {path}", notes=["name a file such as run.jsonl"])
         if epochs_done and Path(path).exists():
             with reading(path, "a file of JSON lines"):

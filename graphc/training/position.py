@@ -69,3 +69,12 @@ def resumed(step: Step, path: PathLike, fresh: Position) -> Position:
         warnings.warn(f"resuming {path} with other options: {'; '.join(notes)}", stacklevel=3)
     position.size, position.settings = fresh.size, now
     return position
+
+
+def next_epoch(step: Step) -> int:
+    """The first epoch that earlier calls of `fit` on this step, or the checkpoint that it loaded, have not begun."""
+    try:
+        position = Position.from_json(step._position)
+    except (TypeError, ValueError, KeyError):  # there is none, or it is that of the user's own loop
+        return 0
+    return position.epoch + (1 if position.offset else 0)

@@ -1,35 +1,147 @@
-"""Records the range that a fed index must lie in."""
+"""Has every index checked against its range.
+
+onnxruntime does not do it for us: it counts a negative class number from the end, and on CUDA it reads a zero.
+"""
+
+from __future__ import annotations
 
 import dataclasses
+from dataclasses import dataclass
 
-from graphc.ir import Depend, Graph, Input, Node, Value, f32, i64
-from graphc.ops.elementwise import Cast
-from graphc.ops.indexing import Indexed
+from graphc.errors import GraphcError
+from graphc.ir import Constant, Depend, Emitter, Graph, Input, Node, Value, i32, i64
+from graphc.ir.interpreter import evaluate
+from graphc.ir.keys import CHECK
+from graphc.ops.elementwise import Cast, Equal, Where
+from graphc.ops.indexing import CheckIndices, GatherElements, Indexed, follows_from_feeds, out_of_range
+from graphc.ops.pooling import MaxPoolIndices
+from graphc.ops.reductions import ArgMax
 from graphc.ops.shapes import Broadcast, Reshape, Transpose
 from graphc.passes.registry import register_pass
-from graphc.passes.rewrite import Log, Rewriter, rewrite
+from graphc.passes.rewrite import Log, Rewriter, is_splat, rewrite
+
+
+@dataclass(frozen=True)
+class _Allowed:
+    """From `low` up to `high`, and also `ignored`."""
+
+    low: int
+    high: int
+    ignored: int | None
+
+    def holds(self, index: int) -> bool:
+        return self.low <= index < self.high or index == self.ignored
+
+    def meet(self, other: _Allowed) -> _Allowed:
+        extra = [x for x in (self.ignored, other.ignored) if x is not None and self.holds(x) and other.holds(x)]
+        return _Allowed(max(self.low, other.low), min(self.high, other.high), next(iter(extra), None))
 
 
 @register_pass()
 def bound_indices(graph: Graph, log: Log) -> Graph:
-    """Give bounds to inputs that are used as indices, so that a bad feed is refused before anything runs.
-
-    CUDA's kernels do not check: they read a zero.
-    """
-    bounds: dict[Node, tuple[int, int]] = {}
+    """A constant index is checked now, an input gets bounds, and any other index a `check_indices` node."""
+    allowed: dict[Node, _Allowed] = {}
     for node in graph.nodes:
+        if isinstance(node.op, Input) and node.op.bounds:
+            allowed[node] = _Allowed(*node.op.bounds, node.op.ignored)
         if isinstance(node.op, Indexed) and isinstance(size := node.inputs[0].type.shape[node.op.axis], int):
-            source = node.inputs[1]
-            while isinstance(source.op, Reshape | Transpose | Broadcast | Depend) or source.op == Cast(i64):
-                source = source.inputs[0]
-            if isinstance(source.op, Input) and source.type.dtype is not f32:
-                low, high = bounds.get(source) or source.op.bounds or (-size, size)
-                bounds[source] = max(low, -size if node.op.wraps else 0), min(high, size)
+            source, ignored = _unmasked(_moves_of(node.inputs[1])[0])
+            wanted = _Allowed(-size if node.op.wraps else 0, size, ignored)
+            allowed[source] = allowed.get(source, wanted).meet(wanted)
+    checked: dict[Node, Value] = {}
 
     def rule(r: Rewriter, node: Node) -> Value | None:
-        if not isinstance(node.op, Input) or node not in bounds:
+        wanted = allowed.get(r.original)
+        if wanted and isinstance(node.op, Input):
+            r.nodes.pop()  # inputs are never pruned, so the old one has to go here
+            return r.emit(dataclasses.replace(node.op, bounds=(wanted.low, wanted.high), ignored=wanted.ignored))
+        if not isinstance(node.op, Indexed):
             return None
-        r.nodes.pop()  # inputs are never pruned, so the old one has to go here
-        return r.emit(dataclasses.replace(node.op, bounds=bounds[node]))
+        wanted = allowed.get(_moves_of(r.original.inputs[1])[0])
+        source, *moves = _moves_of(node.inputs[1])
+        if wanted is None or isinstance(source.op, Input) or _is_always_within(source, wanted):
+            return None
+        if source in r.constants:
+            if fault := out_of_range(evaluate([source], r.weights)[0], wanted.low, wanted.high):
+                raise GraphcError(f"a constant index of {node.describe()} is {fault}")
+            return None
+        if source not in checked:
+            log.applied["computed index"] += 1
+            checked[source] = CheckIndices(wanted.low, wanted.high)(r.value(source))
+        indices = checked[source]
+        for move in moves:
+            indices = move.op(indices, *r.values(move)[1:])
+        x, _, *rest = r.values(node)
+        return node.op(x, indices, *rest)
+
+    return rewrite(graph, rule)
+
+
+def _moves_of(indices: Node) -> list[Node]:
+    """The value that the indices come from, and then each op on the way that keeps all of its elements."""
+    chain = [indices]
+    while isinstance(chain[0].op, Reshape | Transpose | Broadcast | Depend) or _widens(chain[0]):
+        chain.insert(0, chain[0].inputs[0])
+    return chain
+
+
+def _widens(node: Node) -> bool:
+    return node.op == Cast(i64) and node.inputs[0].type.dtype is i32
+
+
+def _unmasked(source: Node) -> tuple[Node, int | None]:
+    """The input and the number in `where(input == number, 0, input)`, which is how a loss ignores a label."""
+    match source:
+        case Node(Where(), (Node(Equal(), (same, Node(Constant() as number))), zero, x)):
+            fed = _moves_of(x)[0]
+            if same is x and is_splat(zero, 0) and number.type.size == 1 and isinstance(fed.op, Input):
+                return fed, int(number.evaluate().item())
+    return source, None
+
+
+def _is_always_within(node: Node, wanted: _Allowed) -> bool:
+    match node.op:
+        case ArgMax(axis):
+            return int(node.inputs[0].type.shape[axis]) <= wanted.high
+        case MaxPoolIndices():
+            return int(node.inputs[0].type.size) <= wanted.high
+        case CheckIndices(low, high):
+            return wanted.low <= low and high <= wanted.high
+    return False
+
+
+@register_pass()
+def return_checks(graph: Graph, log: Log) -> Graph:
+    """Make each `check_indices` an output, for the runtime to look at.
+
+    What follows from the feeds is checked before the run. For the rest, the kernels get 0 in place of a bad index.
+    """
+    checks = [node for node in graph.nodes if isinstance(node.op, CheckIndices)]
+    if not checks:
+        return graph
+    early = follows_from_feeds(graph)
+    emitter, new = Emitter(), dict[Node, Node]()
+    returned: dict[str, Node] = {}
+    for node in graph.nodes:
+        new[node] = dataclasses.replace(node, inputs=tuple(new[x] for x in node.inputs))
+        emitter.nodes.append(new[node])
+        if isinstance(node.op, CheckIndices):
+            returned[f"{CHECK}{len(returned)}"] = new[node]
+            emitter.origin, x = node.origin, Value(emitter, new[node].inputs[0])
+            new[node] = x.node if node in early else Where()((x >= node.op.low) & (x < node.op.high), x, 0).node
+    graph = graph.mapped(emitter.nodes, new)
+    return dataclasses.replace(graph, outputs={**graph.outputs, **returned})
+
+
+@register_pass()
+def refuse_negative_labels(graph: Graph, log: Log) -> Graph:
+    """For a portable file, which has no checks: a negative class number moves past the end, where kernels fail."""
+
+    def rule(r: Rewriter, node: Node) -> Value | None:
+        if not isinstance(node.op, GatherElements) or node.op.wraps:
+            return None
+        x, label = r.values(node)
+        past_the_end = r.lift(x.shape[node.op.axis], label.dtype)
+        return GatherElements(node.op.axis)(x, Where()(label < 0, past_the_end, label))
 
     return rewrite(graph, rule)

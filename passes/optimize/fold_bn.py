@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from graphc.ir import Graph, Node, Shape, Value, static
-from graphc.ir.interpreter import evaluate
+from graphc.ir.piecewise import evaluate_in_pieces
 from graphc.ops.convolution import Conv, ConvTranspose
 from graphc.ops.elementwise import Add, Div, Mul, Sub
 from graphc.ops.matmul import Gemm
@@ -185,8 +185,8 @@ def _check_shift(r: Rewriter, step: Step, moved: Value) -> None:
 
 
 def _largest(r: Rewriter, constant: Value) -> float:
-    (data,) = evaluate([constant.node], r.weights)
-    return float(np.maximum(data.max(initial=0), -data.min(initial=0)))
+    pieces = evaluate_in_pieces(constant.node, r.weights)
+    return float(np.max([np.abs(piece).max(initial=0) for piece in pieces]))
 
 
 def _check_range(r: Rewriter, *constants: Value) -> None:

@@ -8,6 +8,7 @@ import numpy as np
 from graphc.ir import Array, Graph, Lazy, Node, Value, Weight, ancestors
 from graphc.ir.emitter import INLINE_ELEMENTS
 from graphc.ir.interpreter import evaluate
+from graphc.ir.piecewise import evaluate_in_pieces
 from graphc.passes.registry import register_pass
 from graphc.passes.rewrite import Log, Rewriter, rewrite
 
@@ -48,12 +49,16 @@ def fold_constants(graph: Graph, log: Log, growth: int = GROWTH) -> Graph:
 
 
 def _recipe(node: Node, weights: Mapping[str, Lazy]) -> Lazy:
-    def load() -> Array:
-        (value,) = evaluate([node], weights, round_steps=True)
+    def rounded(value: Array) -> Array:
         with np.errstate(over="ignore"):
             return value.astype(node.type.dtype.numpy, order="C")
 
-    return Lazy(node.type, load)
+    exact = Lazy(
+        node.type,
+        lambda: evaluate([node], weights, round_steps=True)[0],
+        lambda rows: evaluate_in_pieces(node, weights, rows),
+    )
+    return exact.map(rounded, node.type)
 
 
 def _key(node: Node) -> str:

@@ -1,4 +1,4 @@
-"""Local rewrites that make a graph smaller or more stable. None assumes that values are finite."""
+"""Local rewrites that make a graph smaller. None assumes that values are finite."""
 
 from __future__ import annotations
 
@@ -6,11 +6,9 @@ import dataclasses
 
 from graphc.ir import Depend, Graph, Node, Value
 from graphc.ir.types import broadcast_shapes
-from graphc.ops.activations import LogSoftmax, PRelu, Relu, Sigmoid, Softmax, Softplus
+from graphc.ops.activations import PRelu, Relu
 from graphc.ops.convolution import Conv
 from graphc.ops.elementwise import Add, Cast, Div, Mul, Neg, Pow, Sub
-from graphc.ops.elementwise import Log as Logarithm
-from graphc.ops.indexing import GatherElements
 from graphc.ops.matmul import Gemm, MatMul
 from graphc.ops.pooling import AvgPool
 from graphc.ops.reductions import Reduction
@@ -53,15 +51,6 @@ def _arithmetic(r: Rewriter, node: Node) -> Value | None:
             return r.value(x)
         case Node(Cast(), (x,)) if x.type == node.type:
             return r.value(x)
-        # A probability that underflows has a logarithm all the same.
-        case Node(Logarithm(), (Node(Softmax(axis), (x,)),)):
-            return LogSoftmax(axis)(r.value(x))
-        case Node(Logarithm(), (Node(GatherElements() as pick, (Node(Softmax(axis), (x,)), indices)),)):
-            return pick(LogSoftmax(axis)(r.value(x)), r.value(indices))
-        case Node(Logarithm(), (Node(Sigmoid(), (x,)),)):
-            return -Softplus()(-r.value(x))
-        case Node(Logarithm(), (Node(Sub(), (c, Node(Sigmoid(), (x,)))),)) if is_splat(c, 1) and x.type == node.type:
-            return -Softplus()(r.value(x))
         case Node(Depend(), (x, *after)) if not after or any(a.is_constant for a in after):
             kept = [r.value(a) for a in after if not a.is_constant]
             return Depend()(r.value(x), *kept) if kept else r.value(x)

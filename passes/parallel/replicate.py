@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 
-from graphc.ir import Assign, Emitter, Graph, Input, Node, Origin, Value, f32
+from graphc.ir import Assign, Emitter, Graph, Input, Node, Origin, Value, ancestors, f32
 from graphc.ir.keys import RANDOM, RESERVED
-from graphc.ops.collectives import AllGather, AllReduce, FromFirst, Shared
+from graphc.ops.collectives import AllGather, AllReduce, FromFirst, MeanOverRanks, Shared
 from graphc.ops.shapes import join_flat, split_flat
 from graphc.passes.registry import register_pass
 from graphc.passes.rewrite import Log
@@ -33,12 +33,15 @@ def replicate(
     emitter.weights = dict(graph.weights)
     made: dict[Node, Value] = {}
     read: dict[Node, Value] = {}
+    summed = ancestors(graph.outputs[name] for name in weights or {})
     for node in graph.nodes:
         emitter.origin, key = node.origin, graph.versions.get(node)
         if isinstance(node.op, Assign):
             y = emitter.assign(made[node.inputs[0]], read[node.inputs[1]])
         elif key is not None:
             y = emitter.variable(key, graph.weights[key], getattr(node.op, "trainable", False))
+        elif isinstance(node.op, MeanOverRanks) and node in summed:
+            y = AllReduce(*world)(read[node.inputs[0]] * (shares[rank] / sum(shares)))
         else:
             y = emitter.emit(node.op, *(read[x] for x in node.inputs))
         made[node] = y

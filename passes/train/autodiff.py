@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Collection, Iterable
-from typing import cast
+from collections.abc import Collection
 
 from graphc.errors import GraphcError, listing, require, unknown
-from graphc.ir import Assign, Emitter, Gradients, Graph, Node, Value, f32
-from graphc.ops.elementwise import Mul, StopGradient, Where
-from graphc.ops.reductions import ReduceMean, ReduceSum
-from graphc.ops.shapes import Reshape, Transpose
+from graphc.ir import Assign, Emitter, Graph, Node, Value, f32
+from graphc.ops.elementwise import StopGradient
 from graphc.passes.registry import register_pass
 from graphc.passes.rewrite import Log
+from graphc.passes.train.guards import GuardedGradients
 
 GRAD = ".grad"
 
@@ -39,7 +37,7 @@ def autodiff(graph: Graph, log: Log, loss: str = "loss", inputs: Collection[str]
     emitter.origin = result.origin
     gradients = {result: emitter.full(result.type, 1)} if result in path else {}
     totals: dict[str, Value] = {}
-    unbounded: set[Node] = set()  # their gradients may be infinite
+    guarded = GuardedGradients(graph, path)
     for node in reversed(path):
         if (dy := gradients.pop(node, None)) is None:
             continue
@@ -47,11 +45,7 @@ def autodiff(graph: Graph, log: Log, loss: str = "loss", inputs: Collection[str]
         if node in sources:
             totals[sources[node]] = totals[sources[node]] + dy if sources[node] in totals else dy
             continue
-        if node.op.has_pole:
-            unbounded.add(node.inputs[0])
-        elif node in unbounded and isinstance(node.op, Mul | Reshape | Transpose | ReduceSum | ReduceMean):
-            unbounded.update(node.inputs)
-        for x, dx in zip(node.inputs, _gradients(Value(emitter, node), dy, node in unbounded), strict=True):
+        for x, dx in zip(node.inputs, guarded.of(Value(emitter, node), dy), strict=True):
             if dx is not None and x in path:
                 assert dx.type == x.type, f"the gradient of {node.op.name} is {dx.type} for {x.type}"
                 gradients[x] = gradients[x] + dx if x in gradients else dx
@@ -62,17 +56,6 @@ def autodiff(graph: Graph, log: Log, loss: str = "loss", inputs: Collection[str]
         require(key + GRAD not in outputs, f"the output '{key}{GRAD}' has the name of a gradient")
         outputs[key + GRAD] = total.node
     return dataclasses.replace(graph, nodes=tuple(emitter.nodes), outputs=outputs, weights=emitter.weights).pruned()
-
-
-def _gradients(y: Value, dy: Value, unbounded: bool) -> Gradients:
-    """A mask is a product for speed. Before a pole, as in sqrt(relu(x)), 0 * inf must still be 0."""
-    op, operands = y.node.op, [Value(y.emitter, x) for x in y.node.inputs]
-    gradients = op.gradient(y, dy, *operands)
-    if not (unbounded and op.clamps):
-        return gradients
-    masks = op.gradient(y, y.emitter.full(dy.type, 1), *operands)
-    pairs = cast(Iterable[tuple[Value, Value]], zip(masks, gradients, strict=True))
-    return [Where()(mask == 0, mask, dx) for mask, dx in pairs]
 
 
 def _path(graph: Graph, sources: Collection[Node], result: Node) -> dict[Node, None]:

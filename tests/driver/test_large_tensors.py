@@ -2,10 +2,13 @@
 
 import tracemalloc
 
+import numpy as np
 import onnx
 import pytest
+from safetensors.numpy import save_file
 
 import graphc as gc
+from graphc.frontend.init import first_value
 from tests.helpers import assert_close, assert_same, normal, run_stock
 
 X = {"x": normal(2, 512)}
@@ -53,3 +56,42 @@ def test_data_that_does_not_fit_its_shape_is_refused(folder):
     onnx.save(file, "net.onnx")
     with pytest.raises(gc.GraphcError, match=r"net\.onnx is damaged: the data of .* does not fit"):
         gc.load("net.onnx")
+
+
+def wide(b):
+    """One weight of 32 MiB, which a batch norm folds into."""
+    return gc.nn.batch_norm(gc.nn.linear(b.input("x", gc.f32["N", 2048]), 4096))
+
+
+@pytest.mark.parametrize("source", ["seed", "safetensors", "float16", "onnx", "tuned"])
+def test_a_large_weight_reaches_its_place_in_pieces(folder, source):
+    """NumPy's allocations are traced, so the peak holds the weight's own place."""
+    weights, x = gc.load(wide).state_dict(), normal(2, 2048)
+    if source == "float16":
+        weights = {key: w.astype(np.float16) for key, w in weights.items()}
+    save_file(weights, "w.safetensors")
+    gc.export(gc.load(wide), "net.onnx")
+    gc.compile(gc.load(wide, {"N": 2}), "cpu").save("tuned.onnx")
+    programs = []
+
+    def build():
+        if source in ("onnx", "tuned"):
+            programs.append(gc.open("net.onnx" if source == "onnx" else "tuned.onnx", "cpu"))
+        else:
+            programs.append(gc.compile(gc.load(wide, weights=None if source == "seed" else "w.safetensors"), "cpu"))
+
+    assert peak_of(build) < 44 << 20
+    expected = (x.astype(float) @ weights["linear_0.weight"].T + weights["linear_0.bias"]) / np.sqrt(1 + 1e-5)
+    assert_close(programs[0].run({"x": x})["output"], expected)
+
+
+def test_a_checkpoint_is_written_and_read_in_pieces(folder):
+    step = gc.compile(gc.load(wide), "cpu", train=gc.Train())
+    assert peak_of(lambda: step.save_checkpoint("ck")) < 6 << 20
+    assert peak_of(lambda: step.load_checkpoint("ck")) < 6 << 20
+
+
+@pytest.mark.parametrize("name", ["uniform", "normal", "xavier_uniform", "kaiming_normal", "ones"])
+def test_first_values_do_not_depend_on_the_pieces(name):
+    data = first_value(getattr(gc.init, name)(), "w", gc.f32[10, 3, 3], 0)
+    np.testing.assert_array_equal(np.concatenate(list(data.pieces(3))), data.load(), strict=True)

@@ -6,6 +6,7 @@ import tomllib
 
 import numpy as np
 import pytest
+from packaging.requirements import Requirement
 
 import graphc as gc
 from tests.helpers import EXAMPLES, ROOT, normal
@@ -57,3 +58,22 @@ def test_an_installed_copy_works_outside_the_checkout(way, folder):
     ):
         run(folder / "site/bin/graphc", *words.split(), env=env)
     assert np.load("out.npz")["logits"].shape == (8, 10)
+
+
+@pytest.mark.parametrize(
+    ("platform", "machine", "build"),
+    [
+        ("linux", "x86_64", "onnxruntime-gpu"),
+        ("linux", "aarch64", "onnxruntime-gpu"),
+        ("linux", "ppc64le", "onnxruntime"),
+        ("win32", "AMD64", "onnxruntime-gpu"),
+        ("win32", "ARM64", "onnxruntime"),
+        ("darwin", "arm64", "onnxruntime"),
+    ],
+)
+def test_each_platform_gets_one_build_of_onnxruntime(platform, machine, build):
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    for lines in project["dependencies"], project["dependencies"] + project["optional-dependencies"]["cuda"]:
+        builds = [Requirement(line) for line in lines if line.startswith("onnxruntime")]
+        where = {"sys_platform": platform, "platform_machine": machine}
+        assert {each.name for each in builds if not each.marker or each.marker.evaluate(where)} == {build}

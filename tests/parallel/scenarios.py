@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import signal
 import sys
 import time
 from pathlib import Path
@@ -242,6 +243,50 @@ def disagreements():
     with pytest.raises(gc.GraphcError, match="disagree on the seed"):
         gc.fit(step, feeds, seed=RANK, progress=False)
     assert step.steps == 0 and np.isfinite(step.run(feeds)["loss"])
+
+
+def ignored_labels():
+    """The mean is over the rows that count on all ranks together, however they are spread."""
+    model = gc.load(lambda b: gc.nn.linear(b.input("x", gc.f32["N", 5]), 4), {"N": 2 * RANKS})
+    train = gc.Train(optimizer=gc.SGD(0.1), gradients=["x", "*.weight"])
+    for mode in gc.DataParallel(), SYNC, gc.Auto():
+        ours, alone = gc.compile(model, "cpu", train=train, parallel=mode), gc.compile(model, "cpu", train=train)
+        for label in [-100, -100] + [1, -100] * (RANKS - 2) + [2, 3], [-100] * 2 * RANKS, [-100, 0] + [1] * RANKS, [2]:
+            feeds = {"x": normal(len(label), 5), "label": np.array(label)}
+            assert_close(ours.evaluate(feeds), alone.evaluate(feeds))
+            assert_close(ours.run(feeds), alone.run(feeds))
+        assert_close(ours.state_dict(), alone.state_dict())
+
+
+def a_bad_label_on_one_rank():
+    def net(b):
+        logits = gc.nn.linear(b.input("x", gc.f32["N", 3, 5]), 4)
+        return {"loss": gc.nn.cross_entropy(logits[:, :-1], b.input("label", gc.i64["N", 3])[:, 1:])}
+
+    model, feeds = gc.load(net, {"N": RANKS}), {"x": normal(RANKS, 3, 5), "label": np.ones((RANKS, 3), int)}
+    for mode in gc.DataParallel(), SYNC, gc.Auto():
+        ours, alone = (gc.compile(model, "cpu", train=gc.Train("loss"), parallel=each) for each in (mode, None))
+        feeds["label"][-1, 1] = -1
+        with pytest.raises(gc.GraphcError, match=r"is -1 at .* out of the range 0 to 3"):
+            ours.run(feeds)
+        feeds["label"][-1, 1] = -100
+        assert_close(ours.run(feeds), alone.run(feeds))
+        assert_close(ours.state_dict(), alone.state_dict())
+
+
+def forks():
+    step = gc.compile(gc.load(EXAMPLES / "mlp.dsl"), "cpu", train=SGD, parallel=SYNC)
+    if not (child := os.fork()):
+        signal.alarm(20)
+        sys.exit(7)
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7
+    assert np.isfinite(step.run(random_feeds(step.inputs, 4, 10))["loss"])
+
+
+def shares_the_cores(launchers):
+    """Given the cores of the launcher, no rank is left bound to one of them."""
+    gc.compile(gc.load(EXAMPLES / "mlp.dsl"), "cpu", parallel=SYNC)
+    assert len(os.sched_getaffinity(0)) == int(launchers)
 
 
 def one_fails(how):

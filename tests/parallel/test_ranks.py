@@ -14,6 +14,7 @@ import pytest
 
 import graphc as gc
 from graphc.runtime import world
+from graphc.runtime.host import allowed_cpus
 from tests.helpers import EXAMPLES, ROOT, assert_close, cli, normal, start_cli
 
 needs_mpi = pytest.mark.peers
@@ -31,8 +32,9 @@ def run_ranks(ranks, *scenarios, timeout=600):
     [
         (2, "mlp uneven_batches start_and_dropout disagreements checkpoints={}"),
         (2, "like_pytorch={}"),
+        (2, f"ignored_labels a_bad_label_on_one_rank forks shares_the_cores={len(allowed_cpus())}"),
         (2, "resnet9"),
-        (3, "mlp uneven_batches like_pytorch={}"),
+        (3, "mlp uneven_batches ignored_labels like_pytorch={}"),
         (4, "mlp random_splits"),
         (8, "workload_c={}"),
     ],
@@ -170,6 +172,10 @@ def descendants(pid):
     return [each for child in children for each in (child, *descendants(child))]
 
 
+def launcher_version():
+    return subprocess.check_output([MPIEXEC, "--version"], text=True)
+
+
 def is_running(pid):
     try:
         return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
@@ -194,7 +200,8 @@ def test_a_signal_leaves_no_orphans_and_a_whole_checkpoint(words, folder, victim
     while any(map(is_running, family)):
         assert time.monotonic() < deadline
         time.sleep(0.05)
-    assert process.returncode == 130 if number != signal.SIGKILL else process.returncode != 0
+    has_own_status = number == signal.SIGKILL or (victim == "launcher" and "HYDRA" not in launcher_version())
+    assert process.returncode != 0 if has_own_status else process.returncode == 130
     step = gc.compile(gc.load(EXAMPLES / "mlp.dsl"), "cpu", train=gc.Train(optimizer=gc.SGD(momentum=0.9)))
     step.load_checkpoint("a.safetensors")
     assert step.steps >= 3

@@ -52,7 +52,7 @@ def test_kernels_run_in_planned_order_with_no_activation_outside_the_arena(name,
         event["name"].removesuffix("_kernel_time") for (event,) in kernel_events(plan, Settings(threads=2), feeds, 1)
     ]
     assert len(names) == len(plan.kernels) > 50
-    assert names == [name for segment in cut(plan, for_cpu=True) for name, _ in segment.kernels]
+    assert names == [name for segment in cut(plan, for_cpu=True, packs=True, whole=True) for name, _ in segment.kernels]
     assert allocated_by_kernels(plan, feeds) <= Report.of(plan).scratch_bytes + 4096
     assert not devices.cpu_block() or Report.of(plan).scratch_bytes < 4096  # plain convolutions take scratch
 
@@ -116,7 +116,7 @@ def test_a_long_graph_runs_in_segments(device):
             x = gc.nn.sin(x) + 0.5
         return x
 
-    program, x = gc.compile(gc.load(chain), device=device), normal(4)
+    program, x = gc.compile(gc.load(chain), device, threads=1), normal(4)
     (loaded,) = program._machine.loaded.values()
     assert len(loaded.sessions) == 3
     reference = x.astype(float)

@@ -7,7 +7,7 @@ import hashlib
 import itertools
 import tempfile
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import IO
 
 import numpy as np
@@ -20,14 +20,17 @@ from graphc.ir.printer import format_graph
 from graphc.runtime.world import World
 
 
-def _digest(data: bytes | memoryview) -> str:
-    return hashlib.sha256(data).hexdigest()
+def _digest(pieces: Iterable[bytes | memoryview]) -> str:
+    total = hashlib.sha256()
+    for piece in pieces:
+        total.update(piece)
+    return total.hexdigest()
 
 
 def agree(world: World, settings: Mapping[str, object]) -> None:
     """Raise the same error on every rank unless all have these settings. A text of many lines is compared by line."""
     texts = {name: value if isinstance(value, str) else repr(value) for name, value in settings.items()}
-    digests = world.exchange({name: _digest(text.encode(errors="replace")) for name, text in texts.items()})
+    digests = world.exchange({name: _digest([text.encode(errors="replace")]) for name, text in texts.items()})
     for rank, theirs in enumerate(digests):
         for name in {**digests[0], **theirs}:
             if theirs.get(name) != digests[0].get(name):
@@ -59,7 +62,7 @@ def describe_training(train: Train | None) -> dict[str, object]:
 
 def with_first_weights(world: World, model: Model, declared: Mapping[str, Lazy]) -> Model:
     """Only tensors that differ travel, one at a time. They wait on disk, so that no rank holds the whole model."""
-    digests = world.exchange({key: _digest(data.load_bytes()) for key, data in declared.items()})
+    digests = world.exchange({key: _digest(data.byte_pieces()) for key, data in declared.items()})
     changed: dict[str, Lazy] = {}
     store: _Store | None = None
     for key, data in declared.items():

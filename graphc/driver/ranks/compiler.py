@@ -102,7 +102,9 @@ class RankCompiler(Compiler):
         return plan
 
     def _planned(self, graph: Graph, budget: int | None, pipeline: Pipeline) -> Plan:
-        return pipeline.compile(pipeline.apply(graph, "order-collectives"), self.target, self.trains, budget)
+        return pipeline.compile(
+            pipeline.apply(graph, "order-collectives"), self.target, self.trains, budget, is_part=True
+        )
 
     def _loss_is_a_sum(self) -> bool:
         """A scalar loss of the user's own is taken to be what `grad_reduce` says."""

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import zlib
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -76,10 +76,13 @@ class ParallelProgram(Program):
     def _agree(self, settings: Mapping[str, object]) -> None:
         agree(self._world, settings)
 
+    def _together(self) -> AbstractContextManager[None]:
+        return together(self._world)
+
     def _on_any_rank(self, flag: bool) -> bool:
         return bool(self._world.numbers(flag).any())
 
-    def _prepare(self, plans: Plans, feeds: dict[str, Array], sharded: bool = False) -> tuple[Plan, dict[str, Array]]:
+    def _checked(self, plans: Plans, feeds: dict[str, Array], sharded: bool) -> tuple[Plan, dict[str, Array]]:
         assert isinstance(plans, RankCompiler)
         batched = [name for name in plans.batched if name in feeds and feeds[name].ndim]
         shapes = {name: x.shape[sharded and name in batched :] for name, x in sorted(feeds.items())}
@@ -107,13 +110,15 @@ class ParallelProgram(Program):
         if wanted != self._rows:
             self._rows, self._last = wanted, None
         with together(self._world):
-            plan, arrays = super()._prepare(plans, feeds)
+            self._require_whole()
+            plan, arrays = self._prepare(plans, feeds)
             is_new = plan not in self._machine.loaded
-            self._machine.load(plan)
+            boxes = plans.shards[plan].boxes
+            arrays = {name: x[boxes[name]] if x.ndim and name in boxes else x for name, x in arrays.items()}
+            self._machine.load(plan).checks.check_feeds(arrays)
         if self._on_any_rank(is_new):
             self._check_messages(plan)
-        boxes = plans.shards[plan].boxes
-        return plan, {name: x[boxes[name]] if x.ndim and name in boxes else x for name, x in arrays.items()}
+        return plan, arrays
 
     def _whole_feeds(
         self, compiler: RankCompiler, feeds: dict[str, Array], batched: list[str], rows: tuple[int, ...]
@@ -149,6 +154,8 @@ class ParallelProgram(Program):
     def _variable(self, key: str) -> Lazy:
         """Reading a variable that is split takes all ranks."""
         slot, layout = self._machine.variables[key], self._plans.layout_of(key)
+        if not layout.cuts:
+            return slot.contents()
         counts = layout.counts(slot.type.rank)
 
         def load() -> Array:
@@ -166,14 +173,17 @@ class ParallelProgram(Program):
 
 
 class ParallelStep(Step, ParallelProgram):
-    def _write(self, key: str, whole: Array) -> None:
-        self._machine.variables[key].write(whole[self._plans.layout_of(key).box(TensorType.of(whole), self.rank)])
+    def _write(self, key: str, whole: Lazy) -> None:
+        self._machine.variables[key].write(whole.load()[self._plans.layout_of(key).box(whole.type, self.rank)])
+
+    def _has_split_variables(self) -> bool:
+        return any(layout.cuts for layout in self._plans.layouts.values())
 
     def _write_checkpoint(
         self, path: PathLike, tensors: Mapping[str, Lazy], position: Mapping[str, Any] | None
     ) -> None:
         """Rank 0 writes. The others only help to gather what is split, so without any they need not call."""
-        if not any(layout.cuts for layout in self._plans.layouts.values()):
+        if not self._has_split_variables():
             return None if self.rank else super()._write_checkpoint(path, tensors, position)
         left = sorted(tensors)
 

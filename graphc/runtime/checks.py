@@ -1,0 +1,46 @@
+"""Checks the indices that a plan computes: before the run where the feeds decide them, and else after it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from graphc.errors import GraphcError, listing
+from graphc.ir import Array, Graph, Input, Node, Weight, ancestors
+from graphc.ir.keys import CHECK
+from graphc.ops.indexing import CheckIndices, follows_from_feeds, out_of_range
+
+
+class IndexChecks:
+    def __init__(self, graph: Graph) -> None:
+        checks = {name: node for name, node in graph.outputs.items() if name.startswith(CHECK)}
+        early = follows_from_feeds(graph) if checks else set()
+        self.after_run = {name: node for name, node in checks.items() if node not in early}
+        self._before_run = ancestors(node for node in checks.values() if node in early)
+        self._weights = {
+            node: graph.weights[node.op.key].load() for node in self._before_run if isinstance(node.op, Weight)
+        }
+
+    def check_feeds(self, feeds: Mapping[str, Array]) -> None:
+        if not self._before_run:
+            return
+        values = dict(self._weights)
+        with np.errstate(all="ignore"):
+            for node in self._before_run:
+                if isinstance(node.op, Input):
+                    values[node] = feeds[node.op.key]
+                elif node not in values:
+                    result = node.op.evaluate(*(values[x] for x in node.inputs))
+                    values[node] = np.asarray(result, node.type.dtype.numpy)
+                    if isinstance(node.op, CheckIndices):
+                        check(node, values[node])
+
+
+def check(node: Node, indices: Array) -> None:
+    assert isinstance(node.op, CheckIndices)
+    if fault := out_of_range(indices, node.op.low, node.op.high):
+        inputs = [f"'{x.op.key}'" for x in ancestors([node]) if isinstance(x.op, Input)]
+        source = f" computed from the input {listing(inputs)}" if inputs else ""
+        place = f" for {node.origin}" if str(node.origin) else ""
+        raise GraphcError(f"an index{source}{place} is {fault}")

@@ -1,0 +1,27 @@
+"""Holds back Ctrl-C and SIGTERM, which inside a step would leave half an update."""
+
+from __future__ import annotations
+
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+@contextmanager
+def deferred(*numbers: signal.Signals) -> Iterator[list[int]]:
+    """Collect these signals in a list. A second one raises KeyboardInterrupt at once."""
+    received: list[int] = []
+
+    def collect(number: int, frame: object) -> None:
+        if received:
+            raise KeyboardInterrupt
+        received.append(number)
+
+    is_main = threading.current_thread() is threading.main_thread()  # no other thread gets signals
+    previous = {number: signal.signal(number, collect) for number in numbers if is_main}
+    try:
+        yield received
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)

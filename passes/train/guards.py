@@ -1,0 +1,77 @@
+"""Keeps 0 * inf out of gradients. Each guard is a `where`, so it goes only where such a product can arise."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from graphc.ir import Gradients, Graph, Node, Value
+from graphc.ops.activations import LogSoftmax, Softmax
+from graphc.ops.elementwise import Add, Cast, Div, Mul, Neg, Sub, Where
+from graphc.ops.indexing import Indexed
+from graphc.ops.reductions import Summing
+from graphc.passes.train.norms import norms
+
+
+class GuardedGradients:
+    """Gives the gradients of the nodes on a path, which must be asked for from the last to the first."""
+
+    def __init__(self, graph: Graph, path: Collection[Node]) -> None:
+        self.norms = norms(graph, path)
+        self.unbounded: set[Node] = set()  # their gradients may be infinite, since a pole follows them
+        # Whether every use so far leads to a `where`, which may discard a NaN or an infinity in the node.
+        self.discardable: dict[Node, bool] = {}
+
+    def of(self, y: Value, dy: Value) -> Gradients:
+        node, op = y.node, y.node.op
+        self._pass_on(node)
+        operands = [Value(y.emitter, x) for x in node.inputs]
+        unused = _unused(y, dy) if self.discardable.get(node) else None
+        clamps_before_pole = op.clamps and node in self.unbounded
+        if unused is None and not clamps_before_pole and node not in self.norms:
+            return op.gradient(y, dy, *operands)
+
+        # The guards come before the sums that undo a broadcast.
+        whole = [x.broadcast_to(y.shape) for x in operands]
+        flat: list[list[Value]] = [[] if unused is None else [unused] for _ in operands]  # where each gradient is 0
+        if node in self.norms:
+            flat[0].append(whole[0] == 0)
+        if clamps_before_pole:  # as in log(relu(x))
+            for conditions, slope in zip(flat, op.gradient(y, y.emitter.full(y.type, 1), *whole), strict=True):
+                conditions.extend([] if slope is None else [slope == 0])
+        gradients: list[Value | None] = []
+        for x, dx, conditions in zip(operands, op.gradient(y, dy, *whole), flat, strict=True):
+            if dx is None:
+                gradients.append(None)
+                continue
+            for condition in conditions:
+                dx = Where()(condition, 0, dx)
+            gradients.append(dx.sum_to(x.shape))
+        return gradients
+
+    def _pass_on(self, node: Node) -> None:
+        op = node.op
+        moves = bool(node.inputs[op.moves])
+        if op.has_pole:
+            self.unbounded.add(node.inputs[0])
+        elif node in self.unbounded and (moves or isinstance(op, Mul | Div | Summing)):
+            self.unbounded.update(node.inputs)
+        # A gather ends the search, or every cross-entropy would pay for a guard on all of its logits.
+        keeps_zeros = op.elementwise or isinstance(op, Summing | Softmax | LogSoftmax) or moves
+        inherited = self.discardable.get(node, False) and keeps_zeros and not isinstance(op, Indexed)
+        for x in node.inputs:
+            self.discardable[x] = self.discardable.get(x, True) and (inherited or isinstance(op, Where))
+
+
+def _unused(y: Value, dy: Value) -> Value | None:
+    """Where the operands get nothing from `dy`; None if the op's own gradient is sure to be 0 there."""
+    node = y.node
+    match node.op:
+        case Softmax(axis) | LogSoftmax(axis):
+            return abs(dy).sum(axis, keepdims=True) == 0
+        case Add() | Sub() | Neg() | Cast() | Where():
+            return None
+        case Mul() | Div() if node.inputs[1].is_constant:
+            return None
+        case Mul() if node.inputs[0].is_constant:
+            return None
+    return dy == 0 if node.op.elementwise else None
