@@ -13,6 +13,7 @@ from graphc.driver.api import compiler_for
 from graphc.ir.interpreter import interpret
 from graphc.ir.parser import parse_graph
 from graphc.ir.printer import format_graph
+from graphc.passes.pipelines import OPTIONAL
 from tests.helpers import EXAMPLES, assert_close, op_types, random_feeds, run_stock, trained_looking
 
 NAMES = sorted(path.stem for path in EXAMPLES.glob("*.dsl"))
@@ -54,22 +55,22 @@ def test_text_form_round_trips(example):
     assert format_graph(parse_graph(text), origins=True) == text
 
 
-@pytest.mark.parametrize("name", [name for name in NAMES if name != "resnet50"])
-def test_cuda_lowering_of_the_training_step(name, device):
-    """The reference is the step with no optional pass, in the float64 interpreter."""
-    from graphc.passes.pipelines import OPTIONAL
-
-    model = gc.load(EXAMPLES / f"{name}.dsl", dims={"N": 2 if name == "resnet9" else 8})
-    step = gc.compile(model, device=device, target="cuda", train=TRAIN)
-    feeds, before = random_feeds(step.inputs, model.dims["N"], 10), step.state_dict()
-    outputs, updates = interpret(compiler_for(model, "portable", OPTIONAL, train=TRAIN).graph, feeds)
-    assert_close(step.run(feeds), outputs, 1e-4)
-    after = step.state_dict()
-    moved, wanted = (
-        np.concatenate([(state[key] - before[key]).ravel() for key in before]) for state in (after, updates)
-    )
-    # A ReLU whose input rounds to the other side of zero changes a few gradients outright, so compare in the 2-norm.
-    assert np.linalg.norm(moved - wanted) <= 1e-2 * np.linalg.norm(wanted)
+@pytest.mark.parametrize("name", NAMES)
+def test_a_training_step_moves_each_parameter_as_in_float64(name, device):
+    """The reference is the step with no optional pass, in the interpreter. Its own float32 shows what rounding does."""
+    model = gc.load(EXAMPLES / f"{name}.dsl", dims={"N": 2 if name.startswith("resnet") else 8})
+    train = gc.Train(optimizer=gc.SGD(lr=1.0, momentum=0.9, weight_decay=1e-4))
+    plain = compiler_for(model, "portable", OPTIONAL, train=train)
+    feeds, before = random_feeds(plain.inputs, model.dims["N"], 10), model.state_dict()
+    outputs, updates = interpret(plain.graph, feeds)
+    _, single = interpret(plain.graph, feeds, np.float32)
+    for target in {device, "cuda"}:
+        step = gc.compile(model, device=device, target=target, train=train)
+        assert_close(step.run(feeds), outputs, 1e-4)
+        for key, after in step.state_dict().items():
+            # A ReLU whose input rounds to the other side of zero changes a few gradients outright, so use the 2-norm.
+            error, moved, rounding = (np.linalg.norm(x - updates[key]) for x in (after, before[key], single[key]))
+            assert error <= max(1e-2 * moved, 4 * rounding), (target, key)
 
 
 def cuda_problems(model):

@@ -1,6 +1,7 @@
 """ONNX's own node tests: each one passes or is refused. None may give a wrong answer or crash."""
 
 import warnings
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -9,6 +10,8 @@ from onnx.backend.test.case.node import collect_testcases
 
 import graphc as gc
 from graphc.frontend.onnx_import.reader import CONVERTERS
+
+PASSING = Path(__file__).with_name("passing_node_cases.txt")  # --update-golden rewrites it
 
 
 def as_array(value):
@@ -28,11 +31,11 @@ def with_constant_shapes(case):
     return model, feeds
 
 
-def test_node_cases(folder, device, record_property):
+def test_node_cases(folder, device, request):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         cases = collect_testcases(None)
-    passed, wrong, covered = 0, [], set()
+    passed, wrong, covered = [], [], set()
     for case in cases:
         model, feeds = with_constant_shapes(case)
         onnx.save(model, "case.onnx")
@@ -47,9 +50,12 @@ def test_node_cases(folder, device, record_property):
         except (AssertionError, gc.GraphcError) as error:
             wrong.append(f"{case.name}: {str(error)[:300]}")
         else:
-            passed += 1
+            passed.append(case.name)
             covered |= {node.op_type for node in model.graph.node}
-    record_property("passed", passed)
-    print(f"{passed} of {len(cases)} node cases pass on {device}")
     assert not wrong, "\n".join(wrong)
-    assert passed >= 400 and covered >= set(CONVERTERS)
+    if request.config.getoption("--update-golden"):
+        PASSING.write_text("".join(f"{name}\n" for name in sorted(passed)))
+    # A later onnx package may add cases or drop some.
+    expected = set(PASSING.read_text().split()) & {case.name for case in cases}
+    assert len(expected) > 800 and expected - set(passed) == set()
+    assert covered >= set(CONVERTERS)

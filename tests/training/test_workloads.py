@@ -172,9 +172,8 @@ def torch_run(name, start, optimizer, batches, dtype):
 WORKLOADS = {
     "bn_convnet": (16, gc.SGD(0.01), lambda optim, parameters: optim.SGD(parameters, 0.01)),
     "mlp": (32, gc.Adam(1e-3), lambda optim, parameters: optim.Adam(parameters, 1e-3)),
-    "resnet9": (2, gc.SGD(0.1, momentum=0.9), lambda optim, parameters: optim.SGD(parameters, 0.1, 0.9)),
-    # At its own rate the run is chaotic: PyTorch's float32 strays so far that 20 times that would allow anything.
-    "resnet9-gentle": (2, gc.SGD(1e-3, momentum=0.9), lambda optim, parameters: optim.SGD(parameters, 1e-3, 0.9)),
+    # At its own rate of 0.1 the run is chaotic: PyTorch's float32 strays so far that 20 times that allows anything.
+    "resnet9": (2, gc.SGD(1e-3, momentum=0.9), lambda optim, parameters: optim.SGD(parameters, 1e-3, 0.9)),
 }
 
 
@@ -184,7 +183,6 @@ def test_five_steps_are_as_close_to_float64_as_pytorchs_own(name, device, record
     import torch
 
     batch, ours, theirs = WORKLOADS[name]
-    chaotic, name = name == "resnet9", name.removesuffix("-gentle")
     model = gc.load(EXAMPLES / f"{name}.dsl", dims={"N": batch})
     step = gc.compile(model, device, train=gc.Train(optimizer=ours))
     batches = [random_feeds(step.inputs, batch, 10, seed) for seed in range(5)]
@@ -198,7 +196,7 @@ def test_five_steps_are_as_close_to_float64_as_pytorchs_own(name, device, record
         error, allowed = (max(abs(run[key] - exact[key]).max() for key in keys) for run in (actual, single))
         record_property(group, (float(error), float(allowed)))
         assert error <= max(20 * allowed, 1e-4), (group, error, allowed)
-        if group != "losses" and not chaotic:
+        if group != "losses":
             start = model.state_dict()
             assert error < max(abs(exact[key] - start[key]).max() for key in keys) / 10  # of how far they moved
 
