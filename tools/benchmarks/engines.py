@@ -4,6 +4,7 @@ A run takes its inputs from host arrays and returns a host array, so copies coun
 """
 
 import os
+import sys
 from functools import partial
 
 import numpy as np
@@ -40,6 +41,14 @@ def graphc(case, feeds, device, threads, mode=None, **options):
         return run
 
     return build
+
+
+def baseline(case, feeds, device, threads):
+    sys.path.insert(0, case["baseline"])
+    import graphc as gc
+
+    assert gc.__file__.startswith(case["baseline"]), f"{case['baseline']} is no checkout of graphc"
+    return graphc(case, feeds, device, threads)
 
 
 def onnxruntime(case, feeds, device, threads):
@@ -160,6 +169,7 @@ def jax(case, feeds, device, threads):
 ENGINES = {
     "graphc": graphc,
     "graphc-replay": partial(graphc, cuda_graph=True),
+    "baseline": baseline,
     "onnxruntime": onnxruntime,
     "openvino": openvino,
     "pytorch": pytorch,

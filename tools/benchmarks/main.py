@@ -3,6 +3,7 @@
 import argparse
 import json
 import multiprocessing
+import os
 import statistics
 import sys
 import tempfile
@@ -32,13 +33,13 @@ def check_equal(workload, reports):
 
 
 def measure(workload, options):
-    engines = ["graphc", *workload.peers]
+    engines = ["graphc", "baseline"] if options.baseline else ["graphc", *workload.peers]
     if options.device == "cuda":
         engines = [engine for engine in engines if engine != "openvino"] + ["graphc-replay"] * (not workload.on_ranks)
     engines = [engine for engine in engines if engine not in options.without]
     context, pipes, reports, ends = multiprocessing.get_context("spawn"), {}, {}, []
     with tempfile.TemporaryDirectory() as folder:
-        case = prepare(workload, Path(folder))
+        case = prepare(workload, Path(folder)) | {"baseline": options.baseline}
         for engine in engines:
             if "*" in engine:
                 pipes[engine], process = ranks.start(engine, int(engine.partition("*")[2]), case, options.device)
@@ -84,6 +85,7 @@ def main():
     parser.add_argument("--json", type=Path, help="also write the figures here")
     parser.add_argument("--chart", type=Path, help="also draw them here, as .svg or .png")
     parser.add_argument("--without", action="append", default=[], metavar="ENGINE", help="leave out a peer")
+    parser.add_argument("--baseline", type=os.path.abspath, help="compare with this other checkout, not the peers")
     options = parser.parse_args()
     if unknown := set(options.workloads) - set(names):
         parser.error(f"unknown workloads: {', '.join(unknown)}")
