@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import linecache
 import sys
@@ -16,10 +17,12 @@ import numpy as np
 from graphc import limits
 from graphc.errors import GraphcError, Location, require
 from graphc.frontend.init import Init, first_value
-from graphc.ir import Depend, Dim, Emitter, Input, Lazy, Op, Operand, Origin, Sym, TensorType, Value, f32
-from graphc.ir.graph import Requested
+from graphc.ir import Depend, Dim, Emitter, Guard, Input, Lazy, Node, Op, Origin, Shape, Sym, TensorType, Value, f32
+from graphc.ir.dims import as_dim, as_multiple, bind_dim, dim_names, for_user, may_equal
 from graphc.ir.keys import RANDOM, RESERVED, matches
-from graphc.ir.types import as_dim, bind_dim
+from graphc.ir.origin import Requested
+from graphc.ir.types import size_sources
+from graphc.ops.shapes import Broadcast, Reshape
 
 
 def is_user_frame(frame: FrameType) -> bool:
@@ -67,9 +70,48 @@ class Builder(Emitter):
         location = frame_location(frame) if frame else self.location
         return Origin(location, ".".join(self._path) or self.origin.scope, self.request)
 
-    def emit(self, op: Op, *operands: Operand) -> Value:
+    def add_node(self, op: Op, inputs: Sequence[Node]) -> Node:
         limits.check(len(self.nodes) + 1, limits.NODES, "nodes in the unrolled model")
-        return super().emit(op, *operands)
+        if not op.is_open and all(x.type.is_static for x in inputs):
+            return super().add_node(op, inputs)
+        op.check_arity(len(inputs))
+        if isinstance(op, Broadcast):
+            inputs = [self.conformed(Value(self, inputs[0]), op.shape).node]
+        node = super().add_node(op, self._with_equal_axes(op, inputs))
+        for guard in node.guards:
+            self.guard(guard)
+        return node
+
+    def guard(self, guard: Guard) -> None:
+        """Have the sizes of every run keep this rule."""
+        require(guard.relation != "==" or can_be_guarded(guard.left, guard.right), guard.reason)
+        if guard not in self.guards and not guard.always_holds:
+            self.guards.append(dataclasses.replace(guard, origin=self.current_origin()))
+
+    def _with_equal_axes(self, op: Op, inputs: Sequence[Node]) -> list[Node]:
+        """Axes that must be equal all take the simplest of their sizes, as where a U-Net joins its skip."""
+        types = [x.type for x in inputs]
+        shapes = [list(type.shape) for type in types]
+        for group in op.equal_axes(*types):
+            dims = [shapes[index][axis] for index, axis in group]
+            for index, axis in group:
+                shapes[index][axis] = min(dims, key=lambda dim: (isinstance(dim, Sym), len(str(dim))))
+        if all(type.shape == tuple(shape) for type, shape in zip(types, shapes, strict=True)):
+            return list(inputs)
+        reason = f"the operands of {op.name} do not fit together: {' and '.join(map(str, types))}"
+        return [
+            self.conformed(Value(self, x), tuple(shape), reason).node for x, shape in zip(inputs, shapes, strict=True)
+        ]
+
+    def conformed(self, x: Value, shape: Shape, reason: str = "") -> Value:
+        """`x` with the sizes of `shape` on its last axes, where guards can make them so. Others stay, to be refused."""
+        dims = list(x.node.type.shape)
+        for back in range(1, min(len(dims), len(shape)) + 1):
+            have, want = dims[-back], shape[-back]
+            if have != want and 1 not in (have, want) and can_be_guarded(have, want):
+                self.guard(Guard.equal(have, want, reason or f"{x.node.type} does not fit the shape {list(shape)}"))
+                dims[-back] = want
+        return x if tuple(dims) == x.node.type.shape else Value(self, super().add_node(Reshape(tuple(dims)), [x.node]))
 
     def key(self, name: str) -> str:
         """The full key of `name` in the current scope."""
@@ -102,7 +144,8 @@ class Builder(Emitter):
 
     def dim(self, name: str) -> Dim:
         """A named dimension, or its size where this trace is for one size."""
-        return bind_dim(as_dim(name), self.sizes)
+        dim = bind_dim(as_dim(name), self.sizes)
+        return for_user(dim) if self.in_user_code else dim
 
     def _declare(self, key: str, type: object) -> TensorType:
         if not isinstance(type, TensorType):
@@ -124,9 +167,9 @@ class Builder(Emitter):
             require(default is not None, f"the applied model needs its input '{name}'")
         self.key(name)
         bound = self._declare(name, type)
-        simple = all(not isinstance(dim, Sym) or len(dim.names) == 1 for dim in type.shape)
-        require(simple, f"a dimension of the input '{name}' is a product of names")
-        self.input_types[name] = type
+        self.input_types[name] = type.with_shape(map(as_dim, type.shape))
+        for size in set(dim_names(type.shape)) - size_sources(self.input_types).keys():
+            raise GraphcError(f"the input '{name}' is {type}, and no input so far has {size} as the length of an axis")
         if default is not None:
             self.weights[name] = default if isinstance(default, Lazy) else first_value(default, name, bound, self.seed)
         self.inputs[name] = self.emit(Input(bound, name, default is not None))
@@ -158,6 +201,12 @@ class Builder(Emitter):
             counter = self.variable(key, Lazy.of(start))
             self.assign(counter, counter + 1)
         return Value(self, self.latest[key])
+
+
+def can_be_guarded(a: Dim, b: Dim) -> bool:
+    """Whether a model may need these sizes equal. That `N` must be 3 is a mistake, unless the user gave that size."""
+    pins_a_name = any(as_multiple(one) and isinstance(other, int) for one, other in ((a, b), (b, a)))
+    return may_equal(a, b) and not pins_a_name
 
 
 def builder_of(x: Value) -> Builder:

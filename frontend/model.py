@@ -8,18 +8,19 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn, Self
 
-from graphc.errors import GraphcError, UnknownSizeError, require, unknown
+from graphc.errors import GraphcError, UnknownSizeError, listing, require, unknown
 from graphc.frontend.builder import Builder, builder_of, frame_location, is_user_frame
 from graphc.frontend.library.losses import LABEL
 from graphc.frontend.library.registry import TRACING
 from graphc.frontend.weights import match_weights, model_keys, unwrapped
-from graphc.ir import Array, Graph, Lazy, TensorType, Value
+from graphc.ir import Array, Dim, Graph, Lazy, Sizes, Sym, TensorType, Value
+from graphc.ir.dims import dim_names
+from graphc.ir.guards import smallest_sizes
 from graphc.ir.keys import CHECK, RESERVED
-from graphc.ir.types import IS_MODEL_CODE, Dim, Sym, dim_names
+from graphc.ir.types import size_sources
 
 ModelFunction = Callable[[Builder], Any]
 Outputs = dict[str, Value]
-Sizes = Mapping[str, int]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,6 +33,10 @@ class Source:
     has_weights: bool = False  # its first values are real weights, and the model uses them
     files: tuple[str, ...] = ()  # everything it reads
     flags: tuple[str, ...] | None = None  # the command-line flags that load it the same way, if there are any
+
+    def call(self, b: Builder) -> Outputs:
+        with b.called_by(user_code=self.path is None):
+            return _named_outputs(b, self.function(b))
 
     @property
     def folder(self) -> Path | None:
@@ -68,7 +73,25 @@ class Traces:
     def at(self, sizes: Sizes) -> Graph:
         """The graph for these sizes: `first` itself wherever that serves."""
         bound = {name: sizes.get(name, size) for name, size in self.bound.items()}
-        return self.first if bound == self.bound else self._trace(bound)[0]
+        graph = self.first if bound == self.bound else self._trace(bound)[0]
+        for guard in graph.guards:
+            if not guard.holds(sizes):
+                try:  # with numbers the model may still work, as where a size of 1 broadcasts
+                    return self._trace(sizes)[0]
+                except GraphcError:
+                    sources = size_sources(self.builder.input_types)
+                    raise guard.error(sizes, {name: source.input for name, source in sources.items()}) from None
+        return graph
+
+    def smallest_sizes(self, given: Sizes) -> dict[str, int]:
+        """A size for each named dimension of the inputs: the given one, or else a small one that the model takes."""
+        names = list(size_sources(self.builder.input_types))
+        sizes = smallest_sizes(self.first.guards, {**self.bound, **given}, names)
+        if sizes is None:
+            rules = listing([str(guard) for guard in self.first.guards], 4)
+            unsized = [name for name in names if name not in given]
+            raise needs_dims(GraphcError(f"found no small sizes that keep the model's rules: {rules}"), unsized)
+        return {name: sizes[name] for name in names}
 
 
 def needs_dims(error: GraphcError, names: Sequence[str]) -> GraphcError:
@@ -130,7 +153,7 @@ class Model:
         b = builder_of(next(iter(given.values())))
         outer, b.stand_ins = b.stand_ins, given
         try:
-            outputs = _named_outputs(b, self._source.function(b))
+            outputs = self._source.call(b)
         finally:
             b.stand_ins = outer
         b.weights |= _fitted(b.weights, {b.key(key): data for key, data in self._weights.items()})
@@ -181,9 +204,9 @@ class Model:
         def trace(sizes: Sizes) -> tuple[Graph, Builder]:
             b = Builder(training, sizes, self._seed, frozen)
             b.from_python = self._source.path is None
-            token, watch = TRACING.set(b), IS_MODEL_CODE.set(is_user_frame)
+            token = TRACING.set(b)
             try:
-                outputs = _named_outputs(b, self._source.function(b))
+                outputs = self._source.call(b)
                 outputs = finish(b, outputs) if finish else outputs
                 for name, value in outputs.items():
                     clash = name in b.input_types and getattr(value.node.op, "key", None) != name
@@ -194,7 +217,6 @@ class Model:
                 raise (_at_users_line(error) if b.from_python else error) from None
             finally:
                 TRACING.reset(token)
-                IS_MODEL_CODE.reset(watch)
             return b.finish(self.name, {name: value.node for name, value in outputs.items()}, b.metadata), b
 
         traces = Traces(trace, self.dims)

@@ -14,6 +14,7 @@ STEPS = 1_000_000  # statements and loop turns
 OPERATIONS = 5_000_000  # expressions, and list items in fours
 LIST_ITEMS = 1_000_000
 NUMBER_BITS = 256
+DIMENSION_TEXT = 2000  # characters of one size's expression; past it, the size must be given as a number
 NODES = 250_000
 RANK = 64  # NumPy's own
 TENSOR_ELEMENTS = 1 << 40

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from graphc.ir import Constant, Emitter, Graph, Leaf, Node, Op, Operand, Sym, Value
+from graphc.ir import Constant, Emitter, Graph, Leaf, Node, Op, Operand, Value
 
 
 @dataclass
@@ -37,7 +37,7 @@ class Rewriter(Emitter):
             and not isinstance(node.op, Leaf)
             and not node.op.has_effects
             and node.type.is_static
-            and not any(isinstance(value, Sym) for value in node.op.attributes().values())
+            and not node.op.is_open
         ):
             self.constants.add(node)
 

@@ -13,6 +13,7 @@ from graphc.backend.target import Target
 from graphc.cli.main import main
 from graphc.driver.verification import relative_error
 from graphc.ir import Emitter, Input, TensorType, static
+from graphc.ir.dims import dim_names
 from graphc.passes.pipelines import Pipeline
 from graphc.runtime.devices import choose_device
 from graphc.runtime.machine import Machine
@@ -54,7 +55,7 @@ def random_feeds(inputs, batch=2, classes=2, seed=0):
     """Feeds for a mapping of names to types."""
     rng, feeds = np.random.default_rng(seed), {}
     for name, type in inputs.items():
-        shape = [dim if isinstance(dim, int) else dim.factor * batch for dim in type.shape]
+        shape = type.bind(dict.fromkeys(dim_names(type.shape), batch)).shape
         values = rng.standard_normal(shape) if type.dtype is gc.f32 else rng.integers(0, classes, shape)
         feeds[name] = np.asarray(values, type.dtype.numpy)
     return feeds

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import graphc as gc
 from graphc.frontend.language.values import show
-from graphc.frontend.onnx_import.reader import CONVERTERS
+from graphc.frontend.onnx_import.registry import CONVERTERS
 
 PAGE = Path(__file__).parent.parent / "docs/ops.md"
 

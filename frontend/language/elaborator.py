@@ -22,6 +22,7 @@ from graphc.frontend.language.parser import SourceFile
 from graphc.frontend.language.values import show
 from graphc.frontend.library import registry
 from graphc.ir import DType, Sym, TensorType, Value
+from graphc.ir.dims import named
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,7 @@ class Elaborator:
     def _input(self, name: str, annotation: Any) -> Value:
         # The builder wants the named dimensions, also in a trace for one size.
         bound = self.names
-        self.names = bound.new_child({dim: Sym((dim,)) for dim in self.b.sizes if bound.get(dim) == self.b.sizes[dim]})
+        self.names = bound.new_child({dim: named(dim) for dim in self.b.sizes if bound.get(dim) == self.b.sizes[dim]})
         type, self.names = self.run(annotation), bound
         return self.b.input(name, type)
 
@@ -90,6 +91,7 @@ class Elaborator:
             with self._at(name):
                 require(name not in outputs, f"the output '{name}' is named twice")
                 wanted = self.run(annotation) if annotation else result.type
+                result = self.b.conformed(result, wanted.shape)
                 require(wanted == result.type, f"the output '{name}' is declared {wanted}, but it is {result.type}")
             outputs[str(name)] = result
         return outputs

@@ -10,8 +10,9 @@ from collections.abc import Callable
 from typing import Any
 
 from graphc import limits
-from graphc.errors import GraphcError, UnknownSizeError, require, unknown
-from graphc.ir import DType, Sym, Value
+from graphc.errors import GraphcError, require, unknown
+from graphc.ir import Dim, DType, Sym, Value
+from graphc.ir.dims import decide_equal, dim_names, maximum, minimum
 
 CONSTANTS: dict[str, Any] = {"true": True, "false": False, "none": None, "inf": math.inf, "pi": math.pi}
 CONSTANTS |= {"True": True, "False": False, "None": None, **DType.__members__}
@@ -43,10 +44,18 @@ def _round(number: Any, *digits: Any) -> Any:
     return round(number, *(max(count, -400) for count in digits))  # Python computes 10 ** -digits
 
 
+def _extreme(of_numbers: Callable[..., Any], of_sizes: Callable[[Dim, Dim], Dim], *args: Any) -> Any:
+    items = args[0] if len(args) == 1 else args
+    are_sizes = dim_names(items) and all(isinstance(item, int | Sym) for item in items)
+    return functools.reduce(of_sizes, items) if are_sizes else of_numbers(*args)
+
+
+_min, _max = functools.partial(_extreme, min, minimum), functools.partial(_extreme, max, maximum)
+
 # These apply where no argument is a tensor. With one, the library's function of the same name does.
 BUILTINS: dict[str, Callable[..., Any]] = {
-    "range": _range, "len": len, "int": int, "float": float, "abs": abs, "min": min, "max": max, "minimum": min,
-    "maximum": max, "sum": _sum, "prod": _prod, "sqrt": math.sqrt, "exp": math.exp, "log": math.log,
+    "range": _range, "len": len, "int": int, "float": float, "abs": abs, "min": _min, "max": _max, "minimum": _min,
+    "maximum": _max, "sum": _sum, "prod": _prod, "sqrt": math.sqrt, "exp": math.exp, "log": math.log,
     "floor": math.floor, "ceil": math.ceil, "round": _round,
     "enumerate": lambda items: tuple(enumerate(items)),
     "zip": lambda *lists: tuple(zip(*lists, strict=True)),
@@ -81,8 +90,8 @@ def _bounded(result: Any) -> Any:
     if isinstance(result, int):
         limits.check(result.bit_length(), limits.NUMBER_BITS, "bits in a whole number")
     elif isinstance(result, Sym):
-        limits.check(len(result.names), limits.RANK, "factors in a dimension")
-        _bounded(result.factor)
+        limits.check(max(map(len, result.terms)), limits.RANK, "factors in a dimension")
+        _bounded(max(map(abs, result.terms.values())))
     elif isinstance(result, str):
         limits.check(len(result), limits.LIST_ITEMS, "characters in a string")
     return result
@@ -95,10 +104,8 @@ def _check_comparable(a: Any, b: Any) -> None:
         if not any(isinstance(x, int) and isinstance(y, int) and x != y for x, y in pairs):
             for x, y in pairs:
                 _check_comparable(x, y)
-    elif isinstance(a, Sym | int) and isinstance(b, Sym | int) and a != b:
-        names = [x.names for x in (a, b) if isinstance(x, Sym)]
-        if names and names != [names[0]] * 2:
-            raise UnknownSizeError("this comparison", sum(names, ()))
+    elif isinstance(a, Sym | int) and isinstance(b, Sym | int):
+        decide_equal(a, b)
 
 
 def binary(symbol: str, a: Any, b: Any) -> Any:
@@ -147,6 +154,4 @@ def index(value: Any, subscripts: list[Any]) -> Any:
 
 
 def truth(value: Any) -> bool:
-    if isinstance(value, Sym):
-        return True  # every size is at least 1
-    return bool(value)
+    return not decide_equal(value, 0) if isinstance(value, Sym) else bool(value)

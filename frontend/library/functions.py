@@ -9,16 +9,18 @@ import numpy as np
 
 from graphc import limits
 from graphc.errors import require
+from graphc.frontend.builder import builder_of
 from graphc.frontend.library.registry import current_emitter, function
-from graphc.ir import Dim, DType, Value, boolean, f32, i64, product, static
+from graphc.ir import Constant, Dim, DType, Guard, Sym, Value, boolean, f32, i32, i64, product, static
+from graphc.ir.dims import at_most, maximum, minimum
 from graphc.ir.types import normalize_axes, normalize_axis
 from graphc.ops.activations import Clip, HardSigmoid, HardTanh, LogSoftmax, Sigmoid, Softmax
-from graphc.ops.elementwise import Sqrt, Where
+from graphc.ops.elementwise import Maximum, Minimum, Sqrt, Where
 from graphc.ops.indexing import Gather, GatherElements
 from graphc.ops.normalization import moments
 from graphc.ops.pooling import AvgPool
 from graphc.ops.reductions import ArgMax
-from graphc.ops.shapes import Concat, Iota, pad_axes
+from graphc.ops.shapes import Concat, Iota, narrow, pad_axes, split_axis
 
 Axes = int | Sequence[int] | None
 
@@ -199,22 +201,26 @@ def concat(xs: Sequence[Value], axis: int = 0) -> Value:
 
 
 @function()
-def split(x: Value, parts: int | Sequence[int], axis: int = 0) -> tuple[Value, ...]:
+def split(x: Value, parts: int | Sequence[Dim], axis: int = 0) -> tuple[Value, ...]:
     """Pieces of the given sizes, or that many equal pieces."""
     axis = normalize_axis(axis, x.rank)
-    (size,) = static([x.shape[axis]], "split")
-    limits.check(min(parts, size) if isinstance(parts, int) else len(parts), limits.NODES, "pieces")
-    sizes = [size // max(parts, 1)] * min(parts, size) if isinstance(parts, int) else parts
-    require(sum(sizes) == size and min(sizes, default=0) >= 0, f"cannot split axis {axis} of {x.type} into {parts}")
-    ends = np.cumsum([0, *sizes]).tolist()
-    return tuple(x.slice(axis, ends[i], ends[i + 1]) for i in range(len(sizes)))
+    size, refusal = x.shape[axis], f"cannot split axis {axis} of {x.type} into {parts}"
+    if isinstance(parts, int):
+        count = parts if isinstance(size, Sym) else min(parts, size)
+        limits.check(count, limits.NODES, "pieces")
+        parts = [size // max(parts, 1)] * count
+    limits.check(len(parts), limits.NODES, "pieces")
+    total = sum(parts)
+    x = builder_of(x).conformed(x, x.type.with_dim(axis, total).shape, refusal)
+    require(x.shape[axis] == total and not any(at_most(part, -1) for part in parts), refusal)
+    return tuple(split_axis(x, axis, parts))
 
 
 @function()
 def pad(
     x: Value,
-    before: Sequence[int],
-    after: Sequence[int],
+    before: Sequence[Dim],
+    after: Sequence[Dim],
     mode: Literal["constant", "reflect", "edge", "wrap"] = "constant",
     value: float = 0.0,
 ) -> Value:
@@ -223,14 +229,24 @@ def pad(
     counts = dict(enumerate(zip(before, after, strict=True), x.rank - len(before)))
     if mode == "constant":
         return pad_axes(x, counts, value)
-    x = pad_axes(x, {axis: (min(first, 0), min(last, 0)) for axis, (first, last) in counts.items()})
-    for axis, pair in counts.items():
-        if max(pair) > 0:
-            (size,) = static([x.shape[axis]], "pad")
-            require(size, f"cannot repeat the elements of the empty {x.type}")
-            limits.check_table(size + max(pair[0], 0) + max(pair[1], 0))
-            x = gather(x, np.pad(np.arange(size), np.maximum(pair, 0), mode), axis)
+    x = pad_axes(x, {axis: (minimum(first, 0), minimum(last, 0)) for axis, (first, last) in counts.items()})
+    for axis, (first, last) in counts.items():
+        first, last, size = maximum(first, 0), maximum(last, 0), x.shape[axis]
+        if first + last != 0:
+            require(size != 0, f"cannot repeat the elements of the empty {x.type}")
+            if isinstance(count := first + size + last, int):
+                limits.check_table(count)
+            x = gather(x, _repeated(arange(count) - first, size, mode), axis)
     return x
+
+
+def _repeated(places: Value, size: Dim, mode: Literal["reflect", "edge", "wrap"]) -> Value:
+    """The index inside an axis that stands for each place around it."""
+    if mode == "edge":
+        return Minimum()(Maximum()(places, 0), size - 1)
+    if mode == "wrap":
+        return places % size
+    return (size - 1) - abs((size - 1) - places % maximum(2 * size - 2, 1))
 
 
 @function()
@@ -238,9 +254,14 @@ def gather(x: Value, indices: Any, axis: int = 0) -> Value:
     """NumPy's `take`."""
     axis = normalize_axis(axis, x.rank)
     lifted = x.emitter.lift(indices, i64)
-    if not isinstance(indices, Value) and isinstance(size := x.shape[axis], int):
+    size = x.shape[axis]
+    if not isinstance(indices, Value) and isinstance(size, int):
         fixed = np.asarray(indices)
         require(fixed.dtype.kind != "i" or np.all((-size <= fixed) & (fixed < size)), f"an index lies outside {x.type}")
+    elif isinstance(constant := lifted.node.op, Constant) and lifted.dtype in (i32, i64):
+        reach = max((max(index + 1, -index) for index in constant.evaluate().ravel().tolist()), default=0)
+        if isinstance(size, Sym):
+            builder_of(x).guard(Guard(reach, "<=", size, f"an index lies outside {x.type}"))
     return Gather(axis)(x, lifted)
 
 
@@ -250,7 +271,7 @@ def gather_elements(x: Value, indices: Value, axis: int = 0) -> Value:
     axis = normalize_axis(axis, x.rank)
     for other in range(min(x.rank, indices.rank)):
         if other != axis and x.shape[other] != indices.shape[other]:
-            x = x.slice(other, 0, int(indices.shape[other]))
+            x = narrow(x, other, 0, indices.shape[other])
     return GatherElements(axis)(x, indices)
 
 

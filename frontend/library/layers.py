@@ -13,7 +13,8 @@ from graphc.frontend.init import Init
 from graphc.frontend.library.functions import bessel
 from graphc.frontend.library.registry import function
 from graphc.frontend.library.windows import Padding, PerAxis, explicit_padding, per_axis, split_padding, window
-from graphc.ir import Value, f32, product, static
+from graphc.ir import Shape, Value, f32, product, static
+from graphc.ir.dims import maximum
 from graphc.ir.types import Ints
 from graphc.ops.activations import PRelu
 from graphc.ops.convolution import Conv, ConvTranspose
@@ -138,13 +139,13 @@ for _rank in (1, 2, 3):
 
 def transposed(
     x: Value,
-    kernel: Ints,
+    kernel: Shape,
     stride: PerAxis,
     pad: Padding,
     output_padding: PerAxis,
     dilation: PerAxis,
     groups: int,
-    sizes: Ints | None = None,
+    sizes: Shape | None = None,
 ) -> ConvTranspose:
     """The op for these arguments. "same" padding gives `sizes`, by default the input's times the stride."""
     count = len(kernel)
@@ -152,13 +153,13 @@ def transposed(
     extra = per_axis(output_padding, count, "output_padding", least=0)
     if pad != "same" and pad != "same_lower":
         return ConvTranspose(strides, explicit_padding(pad, count), dilations, extra, groups)
-    given = static(x.shape[2:], "padding")
+    given = x.shape[2:]
     wanted = sizes or tuple(size * s for size, s in zip(given, strides, strict=True))
     parts = zip(given, strides, spans(kernel, dilations), extra, wanted, strict=True)
     totals = [(size - 1) * s + span + more - want for size, s, span, more, want in parts]
-    extra = tuple(more + max(0, -total) for more, total in zip(extra, totals, strict=True))
+    longer = tuple(more + maximum(0, -total) for more, total in zip(extra, totals, strict=True))
     return ConvTranspose(
-        strides, split_padding([max(0, t) for t in totals], pad == "same_lower"), dilations, extra, groups
+        strides, split_padding([maximum(0, t) for t in totals], pad == "same_lower"), dilations, longer, groups
     )
 
 

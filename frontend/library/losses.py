@@ -12,7 +12,7 @@ from typing import Any, Literal, cast
 import numpy as np
 
 from graphc.errors import GraphcError, require, unknown
-from graphc.frontend.builder import Builder
+from graphc.frontend.builder import Builder, builder_of
 from graphc.frontend.library.functions import squeeze
 from graphc.frontend.library.registry import function
 from graphc.ir import Shape, TensorType, Value, f32, i64
@@ -51,11 +51,14 @@ def cross_entropy(
         )
     scores = LogSoftmax(axis)(x) if from_logits else _log_of_probabilities(x)
     if label.dtype is f32:
+        label = builder_of(x).conformed(label, x.shape)
         require(label.shape == x.shape, f"dense labels {label.type} must have the shape of {x.type}")
         ruled_out = (label == 0) & (scores == -math.inf)  # their product counts as 0
         return _reduced(-(label * Where()(ruled_out, 0, scores)).sum(axis), reduction)
     kept = x.type.with_dim(axis, 1).shape
     rows = kept[:axis] + kept[axis + 1 :]
+    if label.shape not in (rows, kept, (*rows, 1)):
+        label = builder_of(x).conformed(label, rows if label.rank < x.rank else kept)
     if label.shape not in (rows, kept, (*rows, 1)):
         hint = class_axis_hint(x.shape, label.shape)
         raise GraphcError(f"the labels for {x.type} must be {i64[rows]}, not {label.type}{hint}")
@@ -88,6 +91,7 @@ def class_axis_hint(scores: Shape, labels: Shape) -> str:
 
 @function()
 def mse(x: Value, label: Value, reduction: Reduction = "mean") -> Value:
+    label = builder_of(x).conformed(label, x.shape)
     # Broadcasting [N, 1] against [N] would give a plausible loss over the wrong pairs.
     require(label.shape == x.shape, f"the labels {label.type} must have the shape of {x.type}")
     error = x - label
@@ -146,7 +150,8 @@ def emit_loss(loss: Loss, b: Builder, outputs: Mapping[str, Value]) -> Value:
             raise unknown("output", loss, outputs)
         return outputs[loss]
     b.from_python = True
-    result = loss(**_arguments(loss, b, outputs))
+    with b.called_by(user_code=True):
+        result = loss(**_arguments(loss, b, outputs))
     require(isinstance(result, Value), f"the loss function must return a tensor, not {result!r:.60}")
     return b.lift(result)
 

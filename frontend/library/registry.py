@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from contextvars import ContextVar
 from typing import Any, TypeVar, cast
 
@@ -45,8 +46,10 @@ def bind_arguments(
         ) from None
 
 
-def _maybe_split(name: str, split: Any, arguments: Iterable[Any], call: Callable[[], Any]) -> Any:
-    return call() if split is None else with_split(cast(Any, current_emitter()), name, split, arguments, call)
+def _call(name: str, split: Any, arguments: Iterable[Any], call: Callable[[], Any]) -> Any:
+    emitter = TRACING.get(None)  # initializers are made outside of traces too
+    with emitter.called_by(user_code=False) if emitter else nullcontext():
+        return call() if split is None else with_split(cast(Any, current_emitter()), name, split, arguments, call)
 
 
 def function(name: str | None = None) -> Callable[[Function], Function]:
@@ -60,7 +63,7 @@ def function(name: str | None = None) -> Callable[[Function], Function]:
         def checked(*args: Any, split: Any = None, **kwargs: Any) -> Any:
             given, wanted = bind_arguments(public, signature, args, kwargs), annotations_of(body)
             values = {key: coerce(value, wanted[key], f"'{key}' of {public}") for key, value in given.items()}
-            return _maybe_split(public, split, values.values(), lambda: body(**values))
+            return _call(public, split, values.values(), lambda: body(**values))
 
         enter_once(FUNCTIONS, public, cast(Callable[..., Any], checked))
         return cast(Function, checked)
@@ -79,7 +82,7 @@ def _from_op(cls: type[Op]) -> Callable[..., Any]:
         given = bind_arguments(cls.name, signature, args, kwargs)
         operands = [given.pop(name) for name in cls.operands]
         attributes = {k: coerce(v, annotations_of(cls)[k], f"'{k}' of {cls.name}") for k, v in given.items()}
-        return _maybe_split(cls.name, split, operands, lambda: current_emitter().emit(cls(**attributes), *operands))
+        return _call(cls.name, split, operands, lambda: current_emitter().emit(cls(**attributes), *operands))
 
     call.__name__, cast(Any, call).__signature__ = cls.name, signature
     if not str(cls.__doc__).startswith(f"{cls.__name__}("):  # what dataclass writes for lack of a docstring

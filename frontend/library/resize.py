@@ -1,4 +1,4 @@
-"""Nearest and linear resizing, as gathers with indices and weights that are worked out at compile time."""
+"""Nearest and linear resizing. Forms that the resize op lacks are gathers, with tables made at compile time."""
 
 from __future__ import annotations
 
@@ -12,13 +12,15 @@ from graphc import limits
 from graphc.errors import require
 from graphc.frontend.library.functions import gather
 from graphc.frontend.library.registry import function
-from graphc.ir import Array, Value, product, static
+from graphc.ir import Array, Dim, Shape, Sym, Value, product, static
+from graphc.ir.dims import at_most, divide
+from graphc.ops.resizing import Resize, ResizeAxis
 
 
 @function()
 def resize(
     x: Value,
-    size: Sequence[int] | None = None,
+    size: Sequence[Dim] | None = None,
     scale: float | None = None,
     mode: Literal["nearest", "linear"] = "nearest",
     align_corners: bool = False,
@@ -26,19 +28,52 @@ def resize(
     """Resize the axes after `[N, C]` to `size`, or by `scale`, as PyTorch's `interpolate` does."""
     require((size is None) != (scale is None), "resize takes either a size or a scale")
     require(scale is None or 0 < scale < 2**64, f"cannot resize by {scale}")
-    old = static(x.shape[2:], "resize")
-    new = size or [math.floor(length * (scale or 0)) for length in old]
-    require(len(new) == len(old) and min([*old, *new], default=0) >= 1, f"cannot resize {x.type} to {list(new)}")
+    old = x.shape[2:]
+    new = tuple(size or [scaled(length, scale or 0) for length in old])
+    valid = len(new) == len(old) > 0 and not any(at_most(dim, 0) for dim in old + new)
+    require(valid, f"cannot resize {x.type} to {list(new)}")
+    limits.check_table(sum(dim for dim in old + new if isinstance(dim, int)))
+    scales = (scale,) * len(old) if scale and not scale.is_integer() else ()
+    if mode == "linear" and len(old) <= 3 and agrees_on_sizes(old, new, scales):
+        return Resize(new, mode, "align_corners" if align_corners else "half_pixel", scales=scales)(x)
     for axis, (length, count) in enumerate(zip(old, new, strict=True), 2):
-        limits.check_table(length + count)
-        places, step = np.arange(count), 1 / scale if scale else length / count
-        if mode == "nearest":
-            x = pick(x, axis, np.floor(places.astype(np.float32) * np.float32(step)))
-        else:
+        if mode == "linear":
+            length, count = static([length, count], "resize")
+            places, step = np.arange(count), 1 / scale if scale else length / count
             x = interpolate(
                 x, axis, places * (length - 1) / max(count - 1, 1) if align_corners else (places + 0.5) * step - 0.5
             )
+        elif (
+            isinstance(repeats := divide(count, length), int) and repeats.bit_count() == 1 and scale in (None, repeats)
+        ):
+            x = repeat(x, axis, repeats)  # float32 holds its step exactly
+        else:
+            x = ResizeAxis(axis, count, scale or 0.0)(x)
     return x
+
+
+def scaled(length: Dim, scale: float) -> Dim:
+    """`floor(length * scale)`. An open length needs a scale that float32 multiplies exactly, such as 2, 1.5 or 0.25."""
+    numerator, denominator = scale.as_integer_ratio()
+    if isinstance(length, Sym) and denominator <= 256 and not 1 < scale < 1.5:
+        return length * numerator // denominator
+    return math.floor(static([length], f"resizing by {scale}")[0] * scale)
+
+
+def agrees_on_sizes(old: Shape, new: Shape, scales: Sequence[float]) -> bool:
+    """Whether ONNX's Resize with these scales would give `new`. onnxruntime skips one that keeps the size."""
+    for length, count, scale in zip(old, new, scales, strict=False):
+        if isinstance(length, int) and scale != 1 and count == length:
+            return False
+        if isinstance(length, int) and count != int(np.float32(length) * np.float32(scale)):
+            return False
+    return True
+
+
+def repeat(x: Value, axis: int, count: int) -> Value:
+    outer, inner = product(x.shape[: axis + 1]), product(x.shape[axis + 1 :])
+    repeated = x.reshape(outer, 1, inner).broadcast_to([outer, count, inner])
+    return repeated.reshape(x.type.with_dim(axis, x.shape[axis] * count).shape)
 
 
 def pick(x: Value, axis: int, places: Array) -> Value:
@@ -47,12 +82,7 @@ def pick(x: Value, axis: int, places: Array) -> Value:
     indices, repeats = np.clip(places, 0, length - 1).astype(np.int64), len(places) // length
     if not np.array_equal(indices, np.repeat(np.arange(length), repeats)):
         return gather(x, indices, axis)
-    outer, inner = product(x.shape[: axis + 1]), product(x.shape[axis + 1 :])
-    return (
-        x.reshape(outer, 1, inner)
-        .broadcast_to([outer, repeats, inner])
-        .reshape(x.type.with_dim(axis, len(places)).shape)
-    )
+    return repeat(x, axis, repeats)
 
 
 def interpolate(x: Value, axis: int, places: Array, width: float = 1.0, inside_only: bool = False) -> Value:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from graphc.errors import GraphcError, require
 from graphc.ir import Value, Variable
 from graphc.ir.attributes import coerce
-from graphc.ir.graph import Requested
+from graphc.ir.origin import Requested
 
 if TYPE_CHECKING:
     from graphc.frontend.builder import Builder

@@ -6,12 +6,10 @@ import math
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-import numpy as np
-
-from graphc import limits
 from graphc.errors import require
 from graphc.frontend.library.registry import function
-from graphc.ir import Value, static
+from graphc.ir import Dim, Shape, Sym, Value, ceil_div
+from graphc.ir.dims import at_most, maximum, minimum
 from graphc.ir.types import Ints
 from graphc.ops.pooling import AvgPool, MaxPool
 from graphc.ops.shapes import pad_axes
@@ -23,7 +21,7 @@ Padding = PerAxis | Literal["same", "same_lower", "valid"]
 
 class Window(NamedTuple):
     strides: Ints
-    pads: Ints
+    pads: Shape
     dilations: Ints
 
 
@@ -34,7 +32,7 @@ def per_axis(value: PerAxis, count: int, what: str, least: int = 1) -> Ints:
     return values
 
 
-def split_padding(totals: Sequence[int], lower: bool) -> Ints:
+def split_padding(totals: Sequence[Dim], lower: bool) -> Shape:
     """Starts, then ends. The odd element goes at the end, or with `lower` at the start."""
     before = [(total + lower) // 2 for total in totals]
     return (*before, *(total - first for total, first in zip(totals, before, strict=True)))
@@ -48,13 +46,13 @@ def explicit_padding(pad: PerAxis | Literal["valid"], count: int) -> Ints:
     return per_axis(pad, count, "pad", least=0) * 2
 
 
-def window(x: Value, kernel: Ints, stride: PerAxis, pad: Padding, dilation: PerAxis) -> Window:
+def window(x: Value, kernel: Shape, stride: PerAxis, pad: Padding, dilation: PerAxis) -> Window:
     count = len(kernel)
     require(x.rank == count + 2, f"a {count}-D window needs [N, C] and {count} more axes, not {x.type}")
     strides, dilations = per_axis(stride, count, "stride"), per_axis(dilation, count, "dilation")
     if pad == "same" or pad == "same_lower":
-        parts = zip(static(x.shape[2:], "padding"), strides, spans(kernel, dilations), strict=True)
-        totals = [max(0, (math.ceil(size / s) - 1) * s + span - size) for size, s, span in parts]
+        parts = zip(x.shape[2:], strides, spans(kernel, dilations), strict=True)
+        totals = [maximum(0, (ceil_div(size, s) - 1) * s + span - size) for size, s, span in parts]
         return Window(strides, split_padding(totals, pad == "same_lower"), dilations)
     return Window(strides, explicit_padding(pad, count), dilations)
 
@@ -67,29 +65,32 @@ def _pool_window(
     return sizes, window(x, sizes, sizes if stride is None else stride, pad, dilation)
 
 
-def _ceil_padding(x: Value, kernel: Ints, w: Window) -> Ints:
+def _ceil_padding(x: Value, kernel: Ints, w: Window) -> Shape:
     """What ceil mode adds at each end. A last window that would start in the padding is dropped, as in PyTorch."""
-    extra = []
-    for i, (size, span) in enumerate(zip(static(x.shape[2:], "pooling"), spans(kernel, w.dilations), strict=True)):
+    extra: list[Dim] = []
+    for i, (size, span) in enumerate(zip(x.shape[2:], spans(kernel, w.dilations), strict=True)):
         before, after, stride = w.pads[i], w.pads[i + len(kernel)], w.strides[i]
+        if isinstance(size, Sym) and at_most(after, span - 1):  # the most that any size needs does no harm at others
+            extra.append(minimum(stride - 1, span - 1 - after))
+            continue
         slack = size + before + after - span
-        last = math.ceil(slack / stride) * stride
+        last = ceil_div(slack, stride) * stride
         last -= stride * (last >= size + before)
         extra.append(0 if last == slack // stride * stride else last - slack)
     return tuple(extra)
 
 
-def _extended(pads: Ints, extra: Ints) -> Ints:
+def _extended(pads: Shape, extra: Shape) -> Shape:
     return tuple(pad + more for pad, more in zip(pads, (0,) * len(extra) + extra, strict=True))
 
 
-def _padded(x: Value, pads: Ints, value: float = 0.0) -> Value:
+def _padded(x: Value, pads: Shape, value: float = 0.0) -> Value:
     count = len(pads) // 2
     return pad_axes(x, {axis + 2: (pads[axis], pads[axis + count]) for axis in range(count)}, value)
 
 
-def _kernel_takes(pads: Ints, kernel: Ints) -> bool:
-    return all(0 <= pad < size for pad, size in zip(pads, kernel * 2, strict=True))
+def _kernel_takes(pads: Shape, kernel: Ints) -> bool:
+    return all(at_most(0, pad) and at_most(pad, size - 1) for pad, size in zip(pads, kernel * 2, strict=True))
 
 
 @function()
@@ -126,6 +127,5 @@ def avg_pool(
         return AvgPool(w.strides, pads, w.dilations, sizes, counts_pads)(x)
     # The padding of ceil mode never counts, so divide by the share of each window that does.
     plain = AvgPool(w.strides, (0,) * len(pads), w.dilations, sizes)
-    limits.check_table(math.prod(static(x.shape[2:])))
-    counted = _padded(x.emitter.constant(np.ones((1, 1, *static(x.shape[2:])))), w.pads, float(count_include_pad))
+    counted = _padded(x.emitter.full(x.type.with_shape((1, 1, *x.shape[2:])), 1), w.pads, float(count_include_pad))
     return plain(_padded(x, pads)) / plain(_padded(counted, (0,) * len(extra) + extra))

@@ -1,4 +1,4 @@
-"""Converters for convolution, pooling, normalization, dropout and resizing."""
+"""Converters for convolution, pooling, normalization and dropout."""
 
 from __future__ import annotations
 
@@ -9,11 +9,11 @@ import numpy as np
 
 from graphc import limits
 from graphc.errors import require
-from graphc.frontend.library import functions, layers, resize, windows
+from graphc.frontend.library import functions, layers, windows
 from graphc.frontend.library.dropout import keep_mask
 from graphc.frontend.onnx_import.context import OnnxNode
 from graphc.frontend.onnx_import.registry import converts
-from graphc.ir import Array, Value, boolean, f32, static
+from graphc.ir import Shape, Value, boolean, f32, static
 from graphc.ir.types import Ints, normalize_axis
 from graphc.ops.convolution import Conv
 from graphc.ops.elementwise import Sqrt
@@ -21,19 +21,15 @@ from graphc.ops.normalization import BatchNorm, BatchNormTraining, LayerNorm, mo
 from graphc.ops.pooling import MaxPool, MaxPoolIndices
 
 AutoPad = Literal["NOTSET", "SAME_UPPER", "SAME_LOWER", "VALID"]
-Coordinates = Literal[
-    "half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric", "tf_half_pixel_for_nn",
-    "tf_crop_and_resize",
-]  # fmt: skip
 
 
 def _padding(auto_pad: AutoPad, pads: Ints) -> Any:
     return {"SAME_UPPER": "same", "SAME_LOWER": "same_lower", "VALID": "valid"}.get(auto_pad, pads or 0)
 
 
-def _filter(n: OnnxNode, kernel_shape: Ints) -> tuple[Ints, list[Value]]:
+def _filter(n: OnnxNode, kernel_shape: Ints) -> tuple[Shape, list[Value]]:
     parameters = [n.input(1, "weight"), *([n.input(2, "weight")] if n.has(2) else [])]
-    kernel = static(parameters[0].shape[2:], "a filter")
+    kernel = parameters[0].shape[2:]
     require(kernel and kernel_shape in ((), kernel), f"its filter {parameters[0].type} is not of the kernel shape")
     return kernel, parameters
 
@@ -185,81 +181,3 @@ def dropout(n: OnnxNode, *, ratio: float = 0.5, seed: int = 0) -> list[Value]:
         )
         y, mask = x, n.b.full(boolean[x.shape], 1)
     return [y, mask if n.opset >= 10 else mask.astype(f32)]
-
-
-@converts("Resize", "Upsample", fixed=(1, 2, 3))
-def resize_(
-    n: OnnxNode,
-    *,
-    antialias: int = 0,
-    axes: Ints = (),
-    coordinate_transformation_mode: Coordinates = "half_pixel",
-    cubic_coeff_a: float = -0.75,
-    exclude_outside: int = 0,
-    extrapolation_value: float = 0.0,
-    keep_aspect_ratio_policy: Literal["stretch", "not_larger", "not_smaller"] = "stretch",
-    mode: Literal["nearest", "linear"] = "nearest",
-    nearest_mode: Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"] = "round_prefer_floor",
-    scales: tuple[float, ...] = (),
-) -> Value:
-    x, old = n.input(), n.opset < 11
-    chosen = [normalize_axis(axis, x.rank) for axis in axes or range(x.rank)]
-    at = 1 if old else 2
-    factors = [float(factor) for factor in (n.array(at).ravel() if n.has(at) else scales)]
-    sizes = [] if factors else n.dims(3)
-    require(len(factors or sizes) == len(chosen), "it needs one scale or size for each axis")
-    require(mode == "nearest" or x.dtype is f32, "linear resizing takes floats")
-    if sizes and keep_aspect_ratio_policy != "stretch":
-        pick = min if keep_aspect_ratio_policy == "not_larger" else max
-        common = pick(int(size) / int(x.shape[axis]) for size, axis in zip(sizes, chosen, strict=True))
-        sizes, factors = [int(common * int(x.shape[axis]) + 0.5) for axis in chosen], [common] * len(chosen)
-    transform: Coordinates = "asymmetric" if old else coordinate_transformation_mode
-    crops = transform == "tf_crop_and_resize"
-    region: Any = n.array(1).reshape(2, -1).T.tolist() if crops and n.has(1) else [[0, 1]] * len(chosen)
-    outside = []
-    # Last axis first: it has the slowest gather, so it should see the tensor before it grows.
-    for index, axis in reversed(list(enumerate(chosen))):
-        if (factors[index] == 1 if factors else sizes[index] == x.shape[axis]) and region[index] == [0, 1]:
-            continue
-        length, *_ = static([x.shape[axis], *sizes[index : index + 1]], "Resize")
-        count = int(sizes[index]) if sizes else int(np.float32(length) * np.float32(factors[index]))
-        require(length and count > 0, f"it cannot resize axis {axis} from {length} to {count}")
-        limits.check_table(length + count)
-        scale = factors[index] if factors else count / length
-        places = _source_places(transform, length, count, scale, region[index])
-        if mode == "nearest":
-            x = resize.pick(x, axis, _nearest(places, ("ceil" if scale < 1 else "floor") if old else nearest_mode))
-        else:
-            width = max(1, 1 / scale) if antialias else 1
-            x = resize.interpolate(
-                x, axis, places if antialias else np.clip(places, 0, length - 1), width, bool(exclude_outside)
-            )
-        if crops:
-            outside.append(n.b.constant((places < 0) | (places > length - 1)).along(axis, x.rank))
-    for mask in outside:
-        x = functions.where(mask, n.b.constant(extrapolation_value).astype(x.dtype), x)
-    return x
-
-
-def _source_places(transform: Coordinates, length: int, count: int, scale: float, region: list[float]) -> Array:
-    """Where each element of the result lies in the input. In float32, where onnxruntime's ties fall."""
-    out, factor = np.arange(count, dtype=np.float32), np.float32(scale)
-    start, end = region
-    match transform:
-        case "asymmetric":
-            return out / factor
-        case "align_corners":
-            return out * (length - 1) / max(count - 1, 1)
-        case "tf_half_pixel_for_nn":
-            return (out + 0.5) / factor
-        case "tf_crop_and_resize":
-            return (start + (end - start) * (out / (count - 1) if count > 1 else out + 0.5)) * (length - 1)
-        case "pytorch_half_pixel" if count == 1:
-            return out
-    offset = length / 2 * (1 - count / (scale * length)) if transform == "half_pixel_symmetric" else 0
-    return offset + (out + 0.5) / factor - 0.5
-
-
-def _nearest(places: Array, mode: str) -> Array:
-    shift = {"round_prefer_floor": -0.5, "round_prefer_ceil": 0.5}.get(mode, 0)
-    return np.asarray((np.ceil if mode in ("round_prefer_floor", "ceil") else np.floor)(places + shift))

@@ -178,7 +178,7 @@ def argmax(n: OnnxNode, *, axis: int = 0, keepdims: int = 1, select_last_index: 
     axis = normalize_axis(axis, x.rank)
     if not select_last_index:
         return functions.argmax(x, axis, bool(keepdims))
-    return (int(x.shape[axis]) - 1) - functions.argmax(x.slice(axis, None, None, -1), axis, bool(keepdims))
+    return (x.shape[axis] - 1) - functions.argmax(x.slice(axis, None, None, -1), axis, bool(keepdims))
 
 
 @converts("MatMul")

@@ -22,9 +22,9 @@ from graphc.frontend.onnx_import.checks import check_supported, label, ordered_n
 from graphc.frontend.onnx_import.context import OnnxNode, Scope
 from graphc.frontend.onnx_import.registry import CONVERTERS, DTYPES
 from graphc.frontend.onnx_import.roles import Roles
-from graphc.ir import Dim, Origin, Sym, TensorType, Value
+from graphc.ir import Dim, Origin, TensorType, Value
+from graphc.ir.dims import dim_names, named
 from graphc.ir.keys import RESERVED
-from graphc.ir.types import dim_names
 
 OLDEST_OPSET = 7
 
@@ -140,10 +140,10 @@ def _convert(node: onnx.NodeProto, scope: Scope, results: list[str]) -> None:
             raise GraphcError(f"the node is not valid: {error}") from None
     except GraphcError as error:
         error.notes.append(f"in the {node.op_type} node '{label(node)}'")
-        named = dim_names(dim for name in node.input if name in scope.values for dim in scope.values[name].shape)
-        if named and not isinstance(error, UnknownSizeError):
+        open_names = dim_names(dim for name in node.input if name in scope.values for dim in scope.values[name].shape)
+        if open_names and not isinstance(error, UnknownSizeError):
             error.notes.append(
-                f"if it works at one size only, pass {' '.join(f'--dim {name}=<size>' for name in named)}"
+                f"if it works at one size only, pass {' '.join(f'--dim {name}=<size>' for name in open_names)}"
             )
         raise
     scope.values.update(zip(node.output, [made] if isinstance(made, Value) else made, strict=False))
@@ -169,7 +169,7 @@ def _dim(dim: onnx.TensorShapeProto.Dimension, owner: str, axis: int) -> Dim:
     if dim.HasField("dim_value") and dim.dim_value >= 0:
         return int(dim.dim_value)
     if multiple := re.fullmatch(r"([1-9]\d*)\*([^\W\d]\w*)", dim.dim_param):
-        return Sym((multiple[2],), int(multiple[1]))
+        return int(multiple[1]) * named(multiple[2])
     given = dim.dim_param if re.search(r"\w", dim.dim_param) and dim.dim_param != "None" else ""
     name = re.sub(r"\W+", "_", given or (f"{owner}_{axis}" if axis else "N"))
-    return Sym(("_" * name[0].isdigit() + name,))
+    return named(f"_{name}" if name[0].isdigit() else name)

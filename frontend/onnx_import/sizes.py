@@ -1,62 +1,153 @@
-"""Evaluates shape arithmetic at compile time, keeping named dimensions named."""
+"""Evaluates a file's shape arithmetic at compile time, as expressions of the named dimensions."""
 
 from __future__ import annotations
 
+import functools
+import math
 import operator
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from graphc import limits
 from graphc.errors import GraphcError, UnknownSizeError
-from graphc.ir import Array, Dim, Input, Node, Sym, Value, Variable, ancestors, f32, i32, i64
-from graphc.ir.types import dim_names
-from graphc.ops.elementwise import Add, Cast, Div, Equal, Mul, Where
-from graphc.ops.indexing import Gather
-from graphc.ops.shapes import Broadcast, Concat, Reshape, Size, Slice
+from graphc.ir import Array, Dim, Input, Node, Op, Sym, Value, Variable, ancestors, boolean, ceil_div, f32
+from graphc.ir.dims import at_most, decide_equal, dim_names, maximum, minimum
+from graphc.ops import elementwise as ew
+from graphc.ops.reductions import ReduceSum
+from graphc.ops.shapes import Size
 
-_MOVES = (Reshape, Broadcast, Slice, Concat, Gather, Where, Add, Mul)  # these work on arrays of objects as they are
+FINEST = 256  # the denominator of a float that a size may meet: float32 then computes exactly
+
+
+@dataclass(frozen=True)
+class Ratio:
+    """A float that holds a size, as in `floor(H * 0.5)`."""
+
+    numerator: Dim
+    denominator: int
+    is_exact: bool = True  # else float32 has rounded it, which only its floor and ceiling survive
 
 
 def known_value(x: Value, cache: dict[Node, Array], what: str) -> Array:
     """The value of `x`; an array of objects if it holds named dimensions."""
-    for node in [] if x.node in cache else ancestors([x.node]):
-        if node in cache:
+    for source in [] if x.node in cache else ancestors([x.node], lambda node: _as_extreme(node).inputs):
+        if source in cache:
             continue
+        node = _as_extreme(source)
         if isinstance(node.op, Input | Variable):
             raise GraphcError(f"{what} must be known at compile time, but it depends on '{node.op.key}'")
         if not node.type.is_static:
             raise UnknownSizeError(what, dim_names(node.type.shape))
-        if node.type.size > limits.TABLE_ELEMENTS:
+        if int(node.type.size) > limits.TABLE_ELEMENTS:
             raise GraphcError(f"{what} comes from a tensor of {node.type}, too large to compute at compile time")
-        cache[node] = _evaluate(node, [cache[operand] for operand in node.inputs], x, what)
+        with np.errstate(all="ignore"):
+            cache[source] = _settled(_evaluate(node, [cache[operand] for operand in node.inputs], x, what), node)
+    if x.dtype is f32 and (names := _names([cache[x.node]])):
+        raise UnknownSizeError(what, names)
     return cache[x.node]
 
 
-def _evaluate(node: Node, operands: list[Array], x: Value, what: str) -> Array:
-    op = node.op
-    names = dim_names(item for a in operands if a.dtype == object for item in a.flat)
-    result: Any
-    with np.errstate(all="ignore"):
-        if isinstance(op, Size):
-            result = np.array(op.dim)
-        elif not names:
-            result = x.emitter.weights[op.key].load() if hasattr(op, "key") else op.evaluate(*operands)
-        elif isinstance(op, Cast) and op.dtype in (i32, i64):
-            result = operands[0]
-        elif isinstance(op, Div | Equal) and node.type.dtype is not f32:
-            result = np.frompyfunc(operator.floordiv if isinstance(op, Div) else _equal, 2, 1)(*operands)
-        elif isinstance(op, _MOVES) and not (isinstance(op, Gather) and operands[1].dtype == object):
-            result = op.evaluate(*operands)
-        else:
-            raise UnknownSizeError(what, names)
+def _as_extreme(node: Node) -> Node:
+    """A comparison of open sizes has no answer, but `where(a < b, a, b)` has one."""
+    match node:
+        case Node(ew.Where(), (Node(ew.Less() | ew.LessEqual(), (a, b)), first, second)) if {a, b} == {first, second}:
+            return Node(ew.Minimum() if first is a else ew.Maximum(), (a, b), node.type)
+    return node
+
+
+def _names(arrays: list[Array]) -> tuple[str, ...]:
+    items = (item for array in arrays if array.dtype == object for item in array.flat)
+    return dim_names(item.numerator if isinstance(item, Ratio) else item for item in items)
+
+
+def _settled(result: Any, node: Node) -> Array:
+    """An array of the node's own type, once no name is left in it."""
     array = np.asarray(result)
-    named = array.dtype == object and any(isinstance(item, Sym) for item in array.flat)
-    return array if named else array.astype(node.type.dtype.numpy)
+    if array.dtype != object or _names([array]):
+        return array if array.dtype == object else array.astype(node.type.dtype.numpy)
+    numbers = [x.numerator / x.denominator if isinstance(x, Ratio) else x for x in array.flat]
+    return np.array(numbers, node.type.dtype.numpy).reshape(array.shape)
 
 
-def _equal(a: Dim, b: Dim) -> bool:
-    """Exporters compare sizes with 0 and -1, which no named size is."""
-    if a == b or any(isinstance(dim, int) and dim <= 0 for dim in (a, b)) or not dim_names([a, b]):
-        return a == b
-    raise UnknownSizeError("a comparison of sizes", dim_names([a, b]))
+def _evaluate(node: Node, operands: list[Array], x: Value, what: str) -> Any:
+    op, names = node.op, _names(operands)
+    if isinstance(op, Size):
+        return np.array(op.dim)
+    if op.is_open or (names and op == ew.Cast(boolean)):
+        raise UnknownSizeError(what, dim_names(vars(op).values()) or names)
+    if not names:
+        return x.emitter.weights[op.key].load() if hasattr(op, "key") else op.evaluate(*operands)
+    selectors = [array for index, array in enumerate(operands) if index not in range(len(operands))[op.moves]]
+    is_float = any(each.type.dtype is f32 for each in (node, *node.inputs))
+    if not _names(selectors) or (isinstance(op, ReduceSum) and not is_float):
+        return op.evaluate(*operands)
+    try:
+        function = functools.partial(_on_floats, op) if is_float else _ON_SIZES[type(op)]
+        return np.frompyfunc(function, len(operands), 1)(*operands)
+    except (KeyError, ValueError, OverflowError, UnknownSizeError):
+        raise UnknownSizeError(what, names) from None
+
+
+def _toward_zero(a: Dim, b: Dim) -> Dim:
+    """ONNX's integer division."""
+    if at_most(b, -1):
+        return -_toward_zero(a, -b)
+    return maximum(a, 0) // b - maximum(-a, 0) // b
+
+
+def _is_equal(a: Dim, b: Dim) -> bool:
+    """Exporters compare sizes with -1, which a size never is, though its expression may not show that."""
+    return a == b if -1 in (a, b) else decide_equal(a, b)
+
+
+def _as_ratio(item: Any) -> Ratio:
+    if isinstance(item, Ratio):
+        return item
+    ratio = Ratio(item, 1) if isinstance(item, Sym) else Ratio(*float(item).as_integer_ratio())
+    if ratio.denominator > FINEST:
+        raise ValueError
+    return ratio
+
+
+def _on_floats(op: Op, *items: Any) -> Ratio | Dim:
+    """It raises ValueError where float32's rounding could matter."""
+    ratios = [_as_ratio(item) for item in items]
+    a, b = ratios[0], ratios[-1]
+    match op:
+        case ew.Cast(dtype):
+            return a if dtype is f32 else _toward_zero(a.numerator, a.denominator)
+        case ew.Floor():
+            return Ratio(a.numerator // a.denominator, 1)
+        case ew.Ceil():
+            return Ratio(ceil_div(a.numerator, a.denominator), 1)
+        case ew.Add() | ew.Sub() if a.is_exact and b.is_exact:
+            sign, common = 1 if isinstance(op, ew.Add) else -1, math.lcm(a.denominator, b.denominator)
+            return Ratio(
+                a.numerator * (common // a.denominator) + sign * b.numerator * (common // b.denominator), common
+            )
+        case ew.Mul() if a.is_exact and b.is_exact:
+            return Ratio(a.numerator * b.numerator, a.denominator * b.denominator)
+        case ew.Div() if a.is_exact and b.is_exact and isinstance(b.numerator, int) and b.numerator > 0:
+            return Ratio(a.numerator * b.denominator, a.denominator * b.numerator, b.numerator.bit_count() == 1)
+    raise ValueError
+
+
+_ON_SIZES: dict[type[Op], Callable[..., Any]] = {
+    ew.Cast: lambda a: a,
+    ew.Neg: operator.neg,
+    ew.Abs: lambda a: maximum(a, -a),
+    ew.Add: operator.add,
+    ew.Sub: operator.sub,
+    ew.Mul: operator.mul,
+    ew.Div: _toward_zero,
+    ew.Mod: operator.mod,
+    ew.Fmod: lambda a, b: a - _toward_zero(a, b) * b,
+    ew.Minimum: minimum,
+    ew.Maximum: maximum,
+    ew.Equal: _is_equal,
+    ew.Less: operator.lt,
+    ew.LessEqual: operator.le,
+}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from typing import Literal
 
@@ -13,7 +14,8 @@ from graphc.errors import require
 from graphc.frontend.library import functions
 from graphc.frontend.onnx_import.context import OnnxNode
 from graphc.frontend.onnx_import.registry import converts
-from graphc.ir import Dim, Sym, Value, f32, i64, product, static
+from graphc.ir import Dim, Sym, Value, ceil_div, f32, i64, product
+from graphc.ir.dims import maximum, minimum
 from graphc.ir.types import Ints, broadcast_shapes, normalize_axis
 from graphc.ops.indexing import ScatterAdd
 
@@ -69,10 +71,12 @@ def size(n: OnnxNode) -> Value:
 def arange(n: OnnxNode, *, stash_type: int = 1) -> Value:
     start, limit, delta = (n.array(index).item() for index in range(3))
     require(delta != 0, "its step is 0")
-    if (start, delta) == (0, 1) and isinstance(limit, Sym):
-        return functions.arange(limit).astype(n.input().dtype)
-    count = max(0, math.ceil((limit - start) / delta))
-    return functions.arange(count).astype(n.input().dtype) * n.input(2) + n.input(0)
+    if n.input().dtype is f32:
+        count = max(0, math.ceil((limit - start) / delta))
+    else:
+        count = maximum(0, ceil_div(limit - start, delta) if delta > 0 else ceil_div(start - limit, -delta))
+    steps = functions.arange(count).astype(n.input().dtype)
+    return steps if (start, delta) == (0, 1) else steps * n.input(2) + n.input(0)
 
 
 @converts("Reshape", fixed=(1,))
@@ -105,8 +109,8 @@ def transpose(n: OnnxNode, *, perm: Ints = ()) -> Value:
 
 @converts("Expand", fixed=(1,))
 def expand(n: OnnxNode) -> Value:
-    x = n.input()
-    return x.broadcast_to(broadcast_shapes("broadcast", x.type, x.dtype[n.dims(1)]))
+    x = n.b.conformed(n.input(), wanted := tuple(n.dims(1)))
+    return x.broadcast_to(broadcast_shapes("broadcast", x.type, x.dtype[wanted]))
 
 
 @converts("Tile", fixed=(1,))
@@ -121,11 +125,11 @@ def concat(n: OnnxNode, *, axis: int) -> Value:
 
 @converts("Split", fixed=(1,), outputs=None)
 def split(n: OnnxNode, *, axis: int = 0, split: Ints = (), num_outputs: int | None = None) -> tuple[Value, ...]:
-    x, sizes, count = n.input(), n.ints(1, split), len(n.proto.output)
+    x, sizes, count = n.input(), n.dims(1) if n.has(1) else list(split), len(n.proto.output)
     if not sizes:
-        (total,) = static([x.shape[normalize_axis(axis, x.rank)]], "Split")
-        piece = math.ceil(total / count)
-        sizes = [max(0, min(piece, total - index * piece)) for index in range(count)]
+        total = x.shape[normalize_axis(axis, x.rank)]
+        ends = [minimum(index * ceil_div(total, count), total) for index in range(count + 1)]
+        sizes = [end - start for start, end in itertools.pairwise(ends)]
     require(len(sizes) == count == (num_outputs or count), "its sizes and its outputs differ in number")
     return functions.split(x, sizes, axis)
 
@@ -142,10 +146,13 @@ def slice_(n: OnnxNode, *, starts: Ints = (), ends: Ints = (), axes: Ints | None
 
 def _slice_axis(x: Value, axis: int, start: Dim, stop: Dim, step: int) -> Value:
     length = x.shape[axis]
-    if (start, step) == (0, 1) and (stop == length or (isinstance(stop, int) and stop >= HUGE)):
-        return x
-    first, last, size = static([start, stop, length], "Slice")
-    return x.slice(axis, max(first, -size), last, step)  # unlike Python, ONNX clamps a backward start to 0
+    first = start if step > 0 else maximum(start, -length)  # unlike Python, ONNX clamps a backward start to 0
+    if isinstance(length, int):
+        return x.slice(axis, first, stop, step)
+    forward = 1 if step > 0 else -1
+    from_end = isinstance(start, int) and -forward * start >= HUGE
+    to_end = isinstance(stop, int) and forward * stop >= HUGE
+    return x.slice(axis, None if from_end else first, None if to_end else stop, step)
 
 
 @converts("Gather")
@@ -171,10 +178,11 @@ def pad(
     pads: Ints = (),
     value: float = 0.0,
 ) -> Value:
-    x, counts = n.input(), n.ints(1, pads)
+    x, counts = n.input(), n.dims(1) if n.has(1) else list(pads)
     axes = [normalize_axis(axis, x.rank) for axis in n.ints(3, range(x.rank))]
     require(len(counts) == 2 * len(axes), f"it has {len(counts)} pads for {len(axes)} axes")
-    before, after = [0] * x.rank, [0] * x.rank
+    before: list[Dim] = [0] * x.rank
+    after = before.copy()
     for index, axis in enumerate(axes):
         before[axis], after[axis] = counts[index], counts[index + len(axes)]
     if mode != "constant" or not n.has(2):

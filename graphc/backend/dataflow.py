@@ -23,12 +23,14 @@ from graphc.ir import (
     Lazy,
     Node,
     Shape,
-    Sizes,
+    SizeInput,
     Sym,
     TensorType,
     Variable,
     Weight,
 )
+from graphc.ir.dims import Factor, at_most
+from graphc.ir.types import size_sources
 
 STATE_PROPERTY = "graphc.state"  # lists the inputs that are variables, so that graphc can read them back as such
 STATE_FORMAT = 1
@@ -62,7 +64,7 @@ class _DataflowWriter(Writer):
         self.source = graph
         self.weights: dict[str, Lazy] = {}
         self.names: dict[Node, dict[Shape, str]] = {}
-        self.dims: dict[str, str] = {}
+        self.dims: dict[Dim | Factor, str] = {}
         self.same: dict[Node, Node] = {}  # ONNX has no order or storage, so these ops vanish
         for node in graph.nodes:
             if isinstance(node.op, Assign | Depend | Copy):
@@ -105,39 +107,52 @@ class _DataflowWriter(Writer):
             self.names[node] = {node.type.shape: name}
         names = self.names[node]
         if shape not in names:
-            names[shape] = self.add("Reshape", [next(iter(names.values())), self.sizes(Sizes(shape))])
+            names[shape] = self.add("Reshape", [next(iter(names.values())), self.sizes(SizeInput(shape))])
         return names[shape]
 
-    def sizes(self, sizes: Sizes) -> str:
+    def sizes(self, sizes: SizeInput) -> str:
         dims = sizes.dims if isinstance(sizes.dims, tuple) else (sizes.dims,)
-        named = sum(isinstance(dim, Sym) for dim in dims)
-        if not named:
+        open_count = sum(isinstance(dim, Sym) for dim in dims)
+        if not open_count:
             return super().sizes(sizes)
-        if named == 1 and sizes.may_infer:
-            return super().sizes(Sizes(tuple(-1 if isinstance(dim, Sym) else dim for dim in dims)))
+        if open_count == 1 and sizes.may_infer:
+            return super().sizes(SizeInput(tuple(-1 if isinstance(dim, Sym) else dim for dim in dims)))
         if sizes not in self.literals:
             parts = [self._dim(dim) for dim in dims]
-            if isinstance(sizes.dims, tuple):
-                self.literals[sizes] = self.add("Concat", parts, axis=0)
-            else:
+            if not isinstance(sizes.dims, tuple):
                 self.literals[sizes] = self.add("Squeeze", parts)
+            else:
+                self.literals[sizes] = self.add("Concat", parts, axis=0) if len(parts) > 1 else parts[0]
         return self.literals[sizes]
 
     def _dim(self, dim: Dim) -> str:
-        """A vector of one element, read from an input's shape at run time."""
+        """A vector of one element, computed from the inputs' shapes at run time."""
         if isinstance(dim, int):
             return self.literal(np.array([dim], np.int64))
-        factors = [self._named(name) for name in dim.names] + ([self._dim(dim.factor)] if dim.factor > 1 else [])
-        return reduce(lambda a, b: self.add("Mul", [a, b]), factors)
+        if dim not in self.dims:
+            terms = []
+            for term, coefficient in dim.terms.items():
+                factors = [self._factor(factor) for factor in term]
+                if coefficient != 1 or not term:
+                    factors.append(self._dim(coefficient))
+                terms.append(reduce(lambda a, b: self.add("Mul", [a, b]), factors))
+            self.dims[dim] = reduce(lambda a, b: self.add("Add", [a, b]), terms)
+        return self.dims[dim]
+
+    def _factor(self, factor: Factor) -> str:
+        if factor not in self.dims:
+            self.dims[factor] = self._named(factor.text) if factor.kind == "name" else self._computed(factor)
+        return self.dims[factor]
+
+    def _computed(self, factor: Factor) -> str:
+        a, b = map(self._dim, factor.operands)
+        if factor.kind != "//":  # onnxruntime's int64 Min and Max go wrong past 2^31
+            return self.add("Where", [self.add("Less" if factor.kind == "min" else "Greater", [a, b]), a, b])
+        if not all(at_most(0, operand) for operand in factor.operands):  # Div rounds toward zero
+            a = self.add("Sub", [a, self.add("Mod", [a, b])])
+        return self.add("Div", [a, b])
 
     def _named(self, name: str) -> str:
-        if name not in self.dims:
-            key, axis, dim = next(
-                (key, axis, dim)
-                for key, node in self.source.inputs.items()
-                for axis, dim in enumerate(node.type.shape)
-                if isinstance(dim, Sym) and dim.names == (name,)
-            )
-            size = self.add("Shape", [key], start=axis, end=axis + 1)
-            self.dims[name] = size if dim.factor == 1 else self.add("Div", [size, self._dim(dim.factor)])
-        return self.dims[name]
+        key, axis, multiple = size_sources({key: node.type for key, node in self.source.inputs.items()})[name]
+        size = self.add("Shape", [key], start=axis, end=axis + 1)
+        return size if multiple == 1 else self.add("Div", [size, self._dim(multiple)])

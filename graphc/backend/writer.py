@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from graphc.ir import RESULT, Array, DType, Kernel, Node, Shape, Sizes, TensorType
+from graphc.ir import RESULT, Array, DType, Kernel, Node, Shape, SizeInput, TensorType
 
 # Opset 18 has CUDA kernels for every op that graphc emits.
 OPSET, IR_VERSION = 18, 8
@@ -45,7 +45,7 @@ class Writer:
         with np.errstate(over="ignore"):  # a bound or a fill past float32's range is infinite
             return node.op.kernel(*node.input_types)
 
-    def sizes(self, sizes: Sizes) -> str:
+    def sizes(self, sizes: SizeInput) -> str:
         return self.literal(np.array(sizes.dims, np.int64))
 
     def fresh(self, stem: str) -> str:
@@ -77,7 +77,7 @@ class Writer:
                 inputs.append(self.operand(node.inputs[item], kernel.declared.get(item, node.inputs[item].type.shape)))
             else:
                 inputs.append(
-                    "" if item is None else self.sizes(item) if isinstance(item, Sizes) else self.literal(item)
+                    "" if item is None else self.sizes(item) if isinstance(item, SizeInput) else self.literal(item)
                 )
         outputs = [*(self.fresh("unused") for _ in range(kernel.result)), result]
         attributes: dict[str, Any] = {

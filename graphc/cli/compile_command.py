@@ -66,9 +66,7 @@ def compile_model(
     if target == "portable":
         compiler.write_portable(out)
         for name, size in compiler.fixed_sizes.items():
-            output.note(
-                f"the file runs only at {name}={size}, since {'training' if train else 'the model'} needs that size"
-            )
+            output.note(f"the file runs only at {name}={size}, since the model needs that size as a number")
     else:
         compiler.write_tuned(out)
     if as_json:

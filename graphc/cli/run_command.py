@@ -37,6 +37,7 @@ def run(
     from graphc.backend.tuned import read_if_tuned
     from graphc.driver.api import compile
     from graphc.driver.tuned_program import open_tuned
+    from graphc.ir.types import size_sources
     from graphc.runtime.sessions import quiet
 
     quiet()
@@ -51,9 +52,9 @@ def run(
         output.note_seeded(model)
         for name, array in arrays.items():  # so that the first plan is the one that runs
             if name in model.inputs and model.inputs[name].rank == array.ndim and array.size:
-                pairs = zip(model.inputs[name].shape, array.shape, strict=True)
-                named = {dim.names[0]: n for dim, n in pairs if not isinstance(dim, int) and dim.factor == 1}
-                model = model._sized(named | model.dims)
+                sources = size_sources({name: model.inputs[name]})
+                found = {size: array.shape[axis] // multiple or 1 for size, (_, axis, multiple) in sources.items()}
+                model = model._sized(found | model.dims)
         program = compile(model, device, threads, tf32=tf32)
     factors = flags.scales(scale, arrays)
     results = program.run({k: adapt(k, x, program.inputs.get(k), factors.get(k)) for k, x in arrays.items()})

@@ -98,7 +98,7 @@ def compile(
 
 
 def export(model: Model, path: PathLike, train: Train | None = None, *, disable: Collection[str] = ()) -> None:
-    """Write standard ONNX, for any runtime. Named dimensions stay named, except in a training step."""
+    """Write standard ONNX, for any runtime. Named dimensions stay open."""
     compiler_for(model, "portable", disable, train=train).write_portable(path)
 
 

@@ -15,9 +15,8 @@ from graphc.backend.target import Target
 from graphc.backend.tuned import Tuned, write_tuned
 from graphc.errors import GraphcError
 from graphc.files import PathLike, check_output
-from graphc.frontend.model import Model, Sizes, Traces, needs_dims
-from graphc.ir import Graph, Lazy, TensorType
-from graphc.ir.types import dim_names
+from graphc.frontend.model import Model, Traces, needs_dims
+from graphc.ir import Graph, Lazy, Sizes, TensorType
 from graphc.passes.pipelines import Pipeline
 from graphc.passes.rewrite import Log
 from graphc.plan import Plan, Report
@@ -35,7 +34,7 @@ class Options:
 
 
 class Compiler:
-    """One mode of one model. `optimize` runs once for each trace, and the rest once for each size."""
+    """One mode of one model. `optimize` runs once, with sizes open, and the rest once for each size."""
 
     def __init__(
         self, model: Model, traces: Traces, optimize: Callable[[Pipeline, Graph], Graph], options: Options
@@ -45,34 +44,29 @@ class Compiler:
         self.trains = traces.builder.training
         self.size_note: str | None = None
         self.inputs: Mapping[str, TensorType] = traces.builder.input_types
-        names = dim_names(dim for type in self.inputs.values() for dim in type.shape)
-        self.first_sizes = {name: model.dims.get(name, 1) for name in names}
+        self.first_sizes = traces.smallest_sizes(model.dims)
         self.optimize = optimize
         self._pipeline = Pipeline(options.disabled)
         self._plans: dict[tuple[int, ...], Plan] = {}
-        self.fixed_sizes = self._trace_key(self.first_sizes)
-        self.graph = self._optimized(self.first_sizes, self._pipeline)
+        self._first_trace = traces.at(self.first_sizes)
+        self.graph = self._optimized(self._first_trace, self._pipeline)
+        self.fixed_sizes = {name: n for name, n in self.first_sizes.items() if name not in self.graph.dim_names}
 
     @property
     def logs(self) -> list[Log]:
         """What the passes did for the first plan."""
         return self._pipeline.logs
 
-    def _trace_key(self, sizes: Sizes) -> dict[str, int]:
-        """The sizes that an optimized graph is tied to. Differentiation needs them all."""
-        return {name: size for name, size in sizes.items() if self.trains or name in self.traces.bound}
-
     def source_graph(self, sizes: Sizes) -> Graph:
-        graph = self.model._weighted(self.traces.at(sizes))
-        return graph.bind(sizes) if self.trains else graph
+        return self.model._weighted(self.traces.at(sizes))
 
     @collector_paused()
-    def _optimized(self, sizes: Sizes, pipeline: Pipeline) -> Graph:
-        return self.optimize(pipeline, self.source_graph(sizes))
+    def _optimized(self, trace: Graph, pipeline: Pipeline) -> Graph:
+        return self.optimize(pipeline, self.model._weighted(trace))
 
     def _graph_at(self, sizes: Sizes, pipeline: Pipeline) -> Graph:
-        graph = self.graph if self._trace_key(sizes) == self.fixed_sizes else self._optimized(sizes, pipeline)
-        return graph.bind(sizes)
+        trace = self._first_trace if sizes == self.first_sizes else self.traces.at(sizes)
+        return (self.graph if trace is self._first_trace else self._optimized(trace, pipeline)).bind(sizes)
 
     def plan(self, sizes: Sizes | None = None) -> Plan:
         sizes = self.first_sizes | dict(sizes or {})
@@ -104,7 +98,7 @@ class Compiler:
     def with_weights(self, weights: Mapping[str, Lazy]) -> Self:
         other = copy.copy(self)
         other.model, other._plans, other._pipeline = self.model._with(weights), {}, Pipeline(self.options.disabled)
-        other.graph = other._optimized(self.first_sizes, other._pipeline)
+        other.graph = other._optimized(self._first_trace, other._pipeline)
         return other
 
     def weights(self) -> Mapping[str, Lazy]:

@@ -8,7 +8,8 @@ from typing import Any
 from graphc.arrays import as_array
 from graphc.errors import GraphcError, listing, require, unknown
 from graphc.ir import Array, Graph, Input, Sym, TensorType, f32
-from graphc.ir.types import convert, dim_names
+from graphc.ir.dims import may_equal
+from graphc.ir.types import convert, size_sources
 from graphc.ops.indexing import out_of_range
 
 
@@ -29,19 +30,18 @@ def sizes_of(feeds: Mapping[str, Array], inputs: Mapping[str, TensorType]) -> di
     Inputs that decide none are not checked here: a label's type may hold sizes that follow from the others.
     """
     sizes: dict[str, int] = {}
-    for name, type in inputs.items():
-        if name in feeds and set(dim_names(type.shape)) - sizes.keys():
-            _check_shape(name, feeds[name], type)
-            for dim, size in zip(type.shape, feeds[name].shape, strict=True):
-                if isinstance(dim, Sym):
-                    require(size, f"the input '{name}' is empty: {dim} must be at least 1")
-                    sizes.setdefault(dim.names[0], size // dim.factor)
+    for name, (key, axis, multiple) in size_sources({key: inputs[key] for key in inputs if key in feeds}).items():
+        _check_shape(key, feeds[key], inputs[key])
+        require(feeds[key].shape[axis], f"the input '{key}' is empty: {name} must be at least 1")
+        sizes[name] = feeds[key].shape[axis] // multiple
     return sizes
 
 
 def _fits(shape: tuple[int, ...], type: TensorType) -> bool:
     pairs = zip(type.shape, shape, strict=False)
-    return len(shape) == type.rank and all(n % d.factor == 0 if isinstance(d, Sym) else n == d for d, n in pairs)
+    return len(shape) == type.rank and all(
+        n == d or (isinstance(d, Sym) and (not n or may_equal(d, n))) for d, n in pairs
+    )
 
 
 def _check_shape(name: str, array: Array, type: TensorType, note: str | None = None) -> None:
@@ -88,6 +88,6 @@ def check_values(name: str, array: Array, op: Input) -> Array:
         raise GraphcError(
             f"the input '{name}' is {array.dtype}, but the model takes {op.type}: {error.message}"
         ) from None
-    if op.bounds and (fault := out_of_range(array, *op.bounds, op.ignored)):
+    if op.bounds and (fault := out_of_range(array, int(op.bounds[0]), int(op.bounds[1]), op.ignored)):
         raise GraphcError(f"the input '{name}' holds {fault}")
     return array

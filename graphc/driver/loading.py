@@ -18,7 +18,7 @@ from graphc.frontend.library.registry import bind_arguments
 from graphc.frontend.model import Model, Source
 from graphc.frontend.weights import Weights, read_weights, shards_of
 from graphc.ir.attributes import coerce
-from graphc.ir.types import dim_names
+from graphc.ir.dims import dim_names
 
 
 def load(

@@ -71,7 +71,7 @@ def random_feeds(graph: Graph) -> dict[str, Array]:
     for name, node in graph.inputs.items():
         assert isinstance(node.op, Input)
         if not node.op.has_default:
-            shape, high = static(node.type.shape), node.op.bounds[1] if node.op.bounds else 2
+            shape, high = static(node.type.shape), int(node.op.bounds[1]) if node.op.bounds else 2
             values = rng.standard_normal(shape) if node.type.dtype is f32 else rng.integers(0, high, shape)
             feeds[name] = np.asarray(values, node.type.dtype.numpy)
     return feeds

@@ -11,7 +11,7 @@ from typing import Any, Literal
 import numpy as np
 
 from graphc.errors import GraphcError, UnknownSizeError, did_you_mean
-from graphc.ir.types import Sym
+from graphc.ir.dims import Sym, as_expression
 
 _WORDS: dict[object, str] = {int: "a whole number", float: "a number", bool: "true or false", str: "a string"}
 _CLASS_WORDS = {"Value": "a tensor", "Sym": "a dimension", "DType": "an element type", "NoneType": "none"}
@@ -36,6 +36,8 @@ def _coerce(value: Any, annotation: Any) -> Any:
     origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
     if isinstance(value, np.generic):
         value = value.item()
+    if isinstance(value, Sym):
+        value = as_expression(value)
     if annotation is Any:
         return value
     if origin in (types.UnionType, typing.Union):

@@ -3,37 +3,23 @@
 from __future__ import annotations
 
 import hashlib
-import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, NoReturn, Self
 
 import numpy as np
 
 from graphc.errors import GraphcError, require
-from graphc.ir.graph import Graph, Node, Origin, make_node
+from graphc.ir.dims import Dim, Shape, Sym, as_dim, as_expression, at_most, for_user, may_equal, product, static
+from graphc.ir.graph import Graph, Node, make_node
+from graphc.ir.guards import Guard
 from graphc.ir.lazy import Lazy
 from graphc.ir.op import OPS, Op
+from graphc.ir.origin import Origin
+from graphc.ir.slices import from_front, resolve_slice
 from graphc.ir.structure import Assign, Constant, Variable, Weight
-from graphc.ir.types import (
-    IS_MODEL_CODE,
-    Array,
-    Dim,
-    DType,
-    Shape,
-    Sym,
-    TensorType,
-    as_dim,
-    boolean,
-    convert,
-    divide,
-    f32,
-    i32,
-    normalize_axes,
-    normalize_axis,
-    product,
-    static,
-)
+from graphc.ir.types import Array, DType, TensorType, boolean, convert, f32, i32, normalize_axes, normalize_axis
 
 INLINE_ELEMENTS = 32  # a larger constant goes to the weights, which keeps the text form readable
 
@@ -47,6 +33,8 @@ class Emitter:
         self.origin = Origin()
         self.keys: dict[Node, str] = {}  # for each version of a variable
         self.latest: dict[str, Node] = {}
+        self.guards: list[Guard] = []
+        self.in_user_code = False  # whether a user's Python is what calls the emitter and its values
 
     @classmethod
     def extending(cls, graph: Graph) -> Self:
@@ -54,7 +42,16 @@ class Emitter:
         emitter = cls()
         emitter.nodes, emitter.weights = list(graph.nodes), dict(graph.weights)
         emitter.keys, emitter.latest = dict(graph.versions), {**graph.variables, **graph.updates}
+        emitter.guards = list(graph.guards)
         return emitter
+
+    @contextmanager
+    def called_by(self, user_code: bool) -> Iterator[None]:
+        outer, self.in_user_code = self.in_user_code, user_code
+        try:
+            yield
+        finally:
+            self.in_user_code = outer
 
     def current_origin(self) -> Origin:
         return self.origin
@@ -62,9 +59,11 @@ class Emitter:
     def emit(self, op: Op, *operands: Operand) -> Value:
         """Add a node. Numbers and arrays among the operands take the type of the last tensor."""
         dtypes = [x.dtype for x in operands if isinstance(x, Value)]
-        inputs = [self.lift(x, dtypes[-1] if dtypes else None).node for x in operands]
+        return Value(self, self.add_node(op, [self.lift(x, dtypes[-1] if dtypes else None).node for x in operands]))
+
+    def add_node(self, op: Op, inputs: Sequence[Node]) -> Node:
         self.nodes.append(make_node(op, inputs, self.current_origin()))
-        return Value(self, self.nodes[-1])
+        return self.nodes[-1]
 
     def call(self, name: str, *operands: Operand, **attributes: Any) -> Value:
         """Emit an op by name: the classes live in a layer above this one."""
@@ -76,7 +75,7 @@ class Emitter:
             require(x.emitter is self, "this tensor belongs to another trace of the model")
             return x
         if isinstance(x, Sym):
-            size = self.call("size", dim=x)
+            size = self.call("size", dim=as_expression(x))
             return size.astype(dtype) if dtype else size
         return self.constant(x, dtype)
 
@@ -129,7 +128,9 @@ class Emitter:
 
     def finish(self, name: str, outputs: Mapping[str, Node], metadata: Mapping[str, str] | None = None) -> Graph:
         updates = {key: node for key, node in self.latest.items() if isinstance(node.op, Assign)}
-        return Graph(name, tuple(self.nodes), dict(outputs), updates, dict(self.weights), metadata or {})
+        return Graph(
+            name, tuple(self.nodes), dict(outputs), updates, dict(self.weights), metadata or {}, tuple(self.guards)
+        )
 
 
 class Value:
@@ -147,11 +148,12 @@ class Value:
 
     @property
     def type(self) -> TensorType:
-        return self.node.type
+        type = self.node.type
+        return type.with_shape(map(for_user, type.shape)) if self.emitter.in_user_code else type
 
     @property
     def shape(self) -> Shape:
-        return self.node.type.shape
+        return self.type.shape
 
     @property
     def dtype(self) -> DType:
@@ -260,17 +262,17 @@ class Value:
     def reshape(self, *shape: Dim | Sequence[Dim]) -> Value:
         """The same elements in another shape, in which one -1 stands for whatever is left."""
         given = _flatten(shape)
-        dims = [as_dim(dim) for dim in given if dim != -1]
+        dims = [as_dim(dim) for dim in given if isinstance(dim, Sym) or dim != -1]
         if len(dims) < len(given):
-            rest = divide(self.type.size, product(dims))
-            require(rest is not None and len(given) - len(dims) == 1, f"cannot reshape {self.type} to {given}")
-            dims.insert(given.index(-1), rest or 0)
-        return self if tuple(dims) == self.shape else self.emitter.call("reshape", self, shape=tuple(dims))
+            size, others = self.node.type.size, product(dims)
+            fits = others != 0 and may_equal(size % others, 0) and len(given) - len(dims) == 1
+            require(fits, f"cannot reshape {self.type} to {given}")
+            dims.insert([isinstance(dim, Sym) or dim != -1 for dim in given].index(False), size // others)
+        return self if tuple(dims) == self.node.type.shape else self.emitter.call("reshape", self, shape=tuple(dims))
 
     def transpose(self, *axes: int | Sequence[int]) -> Value:
         perm = tuple(normalize_axis(a, self.rank) for a in _flatten(axes) or reversed(range(self.rank)))
-        is_model_code = IS_MODEL_CODE.get()
-        if len(axes) == 2 and perm == (0, 1) and is_model_code and is_model_code(sys._getframe(1)):
+        if len(axes) == 2 and perm == (0, 1) and self.emitter.in_user_code:
             warnings.warn("transpose takes the new order of all axes, so this changes nothing", stacklevel=2)
         return self if perm == tuple(range(self.rank)) else self.emitter.call("transpose", self, perm=perm)
 
@@ -282,7 +284,7 @@ class Value:
 
     def broadcast_to(self, shape: Iterable[Dim]) -> Value:
         dims = tuple(as_dim(dim) for dim in shape)
-        return self if dims == self.shape else self.emitter.call("broadcast", self, shape=dims)
+        return self if dims == self.node.type.shape else self.emitter.call("broadcast", self, shape=dims)
 
     def reduce(self, name: str, axes: int | Iterable[int] | None, keepdims: bool) -> Value:
         chosen = normalize_axes(axes, self.rank)
@@ -296,27 +298,21 @@ class Value:
 
     def sum_to(self, shape: Shape) -> Value:
         """Undo a broadcast from `shape`, by summing."""
-        padded = (1,) * (self.rank - len(shape)) + shape
-        axes = [axis for axis, dim in enumerate(padded) if dim != self.shape[axis]]
+        padded = (1,) * (self.rank - len(shape)) + tuple(map(as_dim, shape))
+        axes = [axis for axis, dim in enumerate(padded) if dim != self.node.type.shape[axis]]
         return self.sum(axes, keepdims=True).reshape(shape)
 
     def along(self, axis: int, rank: int) -> Value:
         """A vector, shaped to broadcast along one axis of a tensor of this rank."""
         return self.reshape(self.type.size, *(1,) * (rank - 1 - axis))
 
-    def slice(self, axis: int, start: int | None, stop: int | None, step: int | None = None) -> Value:
+    def slice(self, axis: int, start: Dim | None, stop: Dim | None, step: int | None = None) -> Value:
         """Python's `start:stop:step` on one axis."""
-        if not start and stop is None and step in (None, 1):
+        size = self.node.type.shape[axis]
+        first, count, stride = resolve_slice(size, start, stop, step)
+        if (first, count, stride) == (0, size, 1):
             return self
-        (size,) = static([self.shape[axis]], "slicing")
-        try:
-            picked = range(size)[start:stop:step]
-        except (TypeError, ValueError):
-            raise GraphcError("a slice takes whole numbers, and a step other than 0") from None
-        if picked == range(size):
-            return self
-        first, stride = picked.start if picked else 0, picked.step if len(picked) > 1 else 1
-        return self.emitter.call("slice", self, axis=axis, start=first, count=len(picked), step=stride)
+        return self.emitter.call("slice", self, axis=axis, start=first, count=count, step=stride)
 
     def __getitem__(self, index: Any) -> Value:
         """NumPy's basic indexing: numbers, slices, None and an ellipsis."""
@@ -334,10 +330,12 @@ class Value:
             if isinstance(item, slice):
                 result = result.slice(axis, item.start, item.stop, item.step)
                 shape.append(result.shape[axis])
-            elif isinstance(item, int | np.integer) and not isinstance(item, bool):
-                size, i = self.shape[axis], int(item)
-                require(-size <= i < size, f"index {i} is out of range for axis {axis} of {self.type}")
-                result = result.slice(axis, i, i + 1 or None)
+            elif isinstance(item, int | np.integer | Sym) and not isinstance(item, bool):
+                size = self.node.type.shape[axis]
+                start = from_front(as_expression(item), size)
+                outside = at_most(start, -1) or at_most(size, start)
+                require(not outside, f"index {item} is out of range for axis {axis} of {self.type}")
+                result = result if size == 1 else self.emitter.call("slice", result, axis=axis, start=start, count=1)
             else:
                 raise GraphcError(f"cannot index a tensor with {item!r}", notes=["use gather(x, indices, axis)"])
             axis += 1

@@ -9,43 +9,14 @@ from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from typing import cast
 
-from graphc.errors import GraphcError, Location
+from graphc.errors import GraphcError, require
+from graphc.ir.dims import Sizes, dim_names
+from graphc.ir.guards import Guard
 from graphc.ir.lazy import Lazy
 from graphc.ir.op import Op
+from graphc.ir.origin import NOWHERE, Origin
 from graphc.ir.structure import Assign, Constant, Depend, Input, Variable, Weight
-from graphc.ir.types import TensorType, dim_names
-
-
-@dataclass(eq=False)
-class Requested:
-    """The split that a model asks for one call: for each operand, the number of parts on each axis."""
-
-    counts: tuple[tuple[int, ...], ...]
-    operands: tuple[TensorType, ...] = ()
-
-    def __str__(self) -> str:
-        return str([list(each) for each in self.counts])
-
-    def counts_for(self, position: int, type: TensorType) -> tuple[int, ...] | None:
-        """Those of the operand that has this shape: the one at this position, or else the first."""
-        for index in sorted(range(len(self.operands)), key=lambda index: index != position):
-            pairs = zip(self.operands[index].shape, type.shape, strict=False)
-            if self.operands[index].rank == type.rank and all(a == b for a, b in pairs if isinstance(a, int)):
-                return self.counts[index] if index < len(self.counts) else None
-        return None
-
-
-@dataclass(frozen=True)
-class Origin:
-    """Where in the user's model a node comes from."""
-
-    location: Location | None = None
-    scope: str = ""
-    request: Requested | None = None
-
-    def __str__(self) -> str:
-        place = str(self.location) if self.location else ""
-        return f"{self.scope} ({place})" if self.scope and place else self.scope or place
+from graphc.ir.types import TensorType
 
 
 @dataclass(frozen=True, eq=False, repr=False, slots=True)
@@ -55,7 +26,7 @@ class Node:
     op: Op
     inputs: tuple[Node, ...]
     type: TensorType
-    origin: Origin = Origin()
+    origin: Origin = NOWHERE
 
     def __repr__(self) -> str:
         return f"<{self.op.name} {self.type}>"
@@ -75,6 +46,12 @@ class Node:
     def is_constant(self) -> bool:
         return isinstance(self.op, Constant | Weight)
 
+    @property
+    def guards(self) -> list[Guard]:
+        """What its op needs of the sizes, unless its types prove that."""
+        found = self.op.guards(*self.input_types)
+        return [dataclasses.replace(guard, origin=self.origin) for guard in found if not guard.always_holds]
+
     def describe(self) -> str:
         return f"{self.op.name} at {self.origin}" if str(self.origin) else self.op.name
 
@@ -88,6 +65,7 @@ class Graph:
     # By key: the data of weights, the first values of variables and the defaults of inputs.
     weights: Mapping[str, Lazy] = field(default_factory=dict)
     metadata: Mapping[str, str] = field(default_factory=dict)
+    guards: tuple[Guard, ...] = ()  # what the model needs of its named dimensions
     arranged: bool = False  # the order of the nodes serves the cache, so the scheduler keeps to it
 
     @cached_property
@@ -140,12 +118,16 @@ class Graph:
         weights = {key: data for key, data in self.weights.items() if key in keys}
         return dataclasses.replace(self, nodes=nodes, weights=weights)
 
-    def bind(self, sizes: Mapping[str, int]) -> Graph:
+    def bind(self, sizes: Sizes) -> Graph:
         """The graph with numbers for these named dimensions."""
+        for guard in self.guards:
+            if guard.bind(sizes).never_holds:
+                raise guard.error(sizes, {})
+        guards = (guard.bind(sizes) for guard in self.guards)
         new: dict[Node, Node] = {}
         for node in self.nodes:
             new[node] = make_node(node.op.bind(sizes), [new[x] for x in node.inputs], node.origin)
-        return self.mapped(new.values(), new)
+        return dataclasses.replace(self.mapped(new.values(), new), guards=tuple(g for g in guards if g.names))
 
     def mapped(self, nodes: Iterable[Node], new: Mapping[Node, Node]) -> Graph:
         """A graph of `nodes`, in which `new` gives the successors of this graph's outputs and updates."""
@@ -157,7 +139,10 @@ class Graph:
 @lru_cache(4096)  # batch tiles and repeated layers ask the same again and again
 def _infer(op: Op, *types: TensorType) -> TensorType:
     op.check_arity(len(types))
-    type = op.infer(*types).within_limits()
+    type = op.infer(*types)
+    for guard in op.guards(*types):
+        require(not guard.never_holds, guard.reason)
+    type.within_limits()
     for name, value in op.attributes().items():
         for number in value if isinstance(value, tuple) else [value]:
             if isinstance(number, int) and not -(2**63) <= number < 2**63:

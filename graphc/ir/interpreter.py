@@ -12,7 +12,7 @@ from graphc.errors import GraphcError
 from graphc.ir.graph import Graph, Node, ancestors
 from graphc.ir.lazy import Lazy
 from graphc.ir.structure import Input, Variable, Weight
-from graphc.ir.types import Array, f32
+from graphc.ir.types import Array, f32, size_sources
 
 
 def evaluate(
@@ -56,6 +56,11 @@ def interpret(
     graph: Graph, given: Mapping[str, Array], precision: type[np.floating[Any]] = np.float64
 ) -> tuple[dict[str, Array], dict[str, Array]]:
     """The outputs and the updated variables of one run. `given` holds feeds and, if not the first, state."""
+    sources = size_sources({key: node.type for key, node in graph.inputs.items()})
+    if sources:
+        graph = graph.bind(
+            {name: given[key].shape[axis] // multiple for name, (key, axis, multiple) in sources.items()}
+        )
     values = evaluate(graph.roots, graph.weights, given, precision)
     split = len(graph.outputs)
     return dict(zip(graph.outputs, values[:split], strict=True)), dict(zip(graph.updates, values[split:], strict=True))

@@ -11,7 +11,9 @@ import numpy as np
 
 from graphc.discovery import enter_once
 from graphc.errors import GraphcError
-from graphc.ir.types import Array, Dim, Shape, Sym, TensorType, bind_dim
+from graphc.ir.dims import Dim, Shape, Sizes, Sym, bind_dim
+from graphc.ir.guards import Guard
+from graphc.ir.types import Array, Axes, TensorType, meeting_axes
 
 if TYPE_CHECKING:
     from graphc.ir.emitter import Operand, Value
@@ -21,7 +23,7 @@ RESULT = -1  # the key of a kernel's result in `Kernel.declared`
 
 
 @dataclass(frozen=True)
-class Sizes:
+class SizeInput:
     """An int64 kernel input that may hold named dimensions: a vector, or a scalar for a bare dimension."""
 
     dims: Shape | Dim
@@ -35,7 +37,7 @@ class Kernel:
     op_type: str
     attributes: Mapping[str, Any] = field(default_factory=dict)
     # Operand numbers, literal inputs, and None for an omitted one. By default, the operands in order.
-    inputs: Sequence[int | Array | Sizes | None] | None = None
+    inputs: Sequence[int | Array | SizeInput | None] | None = None
     domain: str = ""
     # Shapes to tell onnxruntime where they differ from the physical ones, by operand number or RESULT.
     declared: Mapping[int, Shape] = field(default_factory=dict)
@@ -95,6 +97,14 @@ class Op:
     def infer(self, *types: Any, **_: Any) -> TensorType:
         """The result type, or a GraphcError for operands that the op does not take."""
         raise NotImplementedError
+
+    def guards(self, *types: Any, **_: Any) -> Iterable[Guard]:
+        """What `infer` takes for granted about the sizes. One that cannot hold is an error."""
+        return ()
+
+    def equal_axes(self, *types: Any, **_: Any) -> Iterable[Axes]:
+        """The groups of axes that `infer` wants equal as written. A builder makes them so, under a guard."""
+        return meeting_axes(*types) if self.elementwise else ()
 
     def evaluate(self, *arrays: Any, **_: Any) -> Any:
         """The result in NumPy, at the precision of the operands."""
@@ -159,11 +169,17 @@ class Op:
         typed = any(f.name == "type" for f in dataclasses.fields(cls))
         return cls(**attributes, **({"type": result} if typed else {}))
 
-    def bind(self, sizes: Mapping[str, int]) -> Self:
+    def bind(self, sizes: Sizes) -> Self:
         """The op with numbers for the named dimensions in its attributes."""
         old = {f.name: getattr(self, f.name) for f in dataclasses.fields(self)}
         new = {name: _bind(value, sizes) for name, value in old.items()}
         return self if new == old else dataclasses.replace(self, **new)
+
+    @property
+    def is_open(self) -> bool:
+        """Whether an attribute holds a named dimension."""
+        values = (value if isinstance(value, tuple) else (value,) for value in vars(self).values())
+        return any(isinstance(item, Sym) for items in values for item in items)
 
     def check_arity(self, count: int) -> None:
         least = sum(name[-1] not in "?*" for name in self.operands)
@@ -178,7 +194,7 @@ def broadcast_axes(axis: int, result: TensorType, *types: TensorType) -> tuple[i
     return tuple(x.rank - back if back <= x.rank and x.shape[-back] == result.shape[axis] else None for x in types)
 
 
-def _bind(value: Any, sizes: Mapping[str, int]) -> Any:
+def _bind(value: Any, sizes: Sizes) -> Any:
     if isinstance(value, tuple):
         return tuple(_bind(item, sizes) for item in value)
     if isinstance(value, TensorType):

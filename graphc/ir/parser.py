@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import operator
 import zlib
 from collections.abc import Mapping
 from functools import cache
@@ -14,29 +15,37 @@ from lark import Lark, Token, Tree, UnexpectedInput
 
 from graphc.errors import GraphcError, Location, require, unknown
 from graphc.ir.attributes import annotations_of, coerce
-from graphc.ir.graph import Graph, Node, Origin, make_node
+from graphc.ir.dims import Dim, as_dim, maximum, minimum, static
+from graphc.ir.graph import Graph, Node, make_node
+from graphc.ir.guards import Guard
 from graphc.ir.lazy import Lazy
 from graphc.ir.op import OPS, Op
+from graphc.ir.origin import Origin
 from graphc.ir.structure import Constant, Input, Variable, Weight
-from graphc.ir.types import DType, TensorType, as_dim, f32, product, static
+from graphc.ir.types import DType, TensorType, f32
 from graphc.ir.verify import verify
 
 GRAMMAR = r"""
-start: "graph" STRING "{" (node | output | update)* "}"
+start: "graph" STRING "{" (node | output | update | guard)* "}"
 node: ID "=" NAME "(" arguments ")" ":" type [origin]
 output: "output" STRING "=" ID
 update: "update" STRING "=" ID
+guard: "guard" sum RELATION sum [STRING] [origin]
 arguments: (_argument ("," _argument)*)?
 _argument: ID | attribute
 attribute: NAME "=" value
 type: NAME list
 origin: "@" STRING [STRING ":" NUMBER ":" NUMBER]
-?value: STRING | term | list
-term: (NUMBER | NAME) ("*" NAME)*
+?value: STRING | sum | list
+?sum: product | sum "+" product -> add | sum "-" product -> sub
+?product: signed | product "*" signed -> mul | product "//" signed -> floordiv
+?signed: atom | "-" atom -> neg
+?atom: NUMBER | NAME | NAME "(" sum "," sum ")" -> extreme | "(" sum ")"
+RELATION: "==" | "<="
 list: "[" (value ("," value)*)? "]"
 ID: /%[\w.]+/
 NAME: /[^\W\d]\w*/
-NUMBER: /-?\d+(\.\d*)?(e[-+]?\d+)?|-inf/
+NUMBER: /\d+(\.\d*)?(e[-+]?\d+)?/
 STRING: /"(\\.|[^"\\\n])*"/
 %ignore /\s+|#[^\n]*/
 """
@@ -63,9 +72,10 @@ def parse_graph(text: str, file: str = "<ir>", weights: Mapping[str, Lazy] | Non
     nodes: dict[str, Node] = {}
     roots: dict[str, dict[str, Node]] = {"output": {}, "update": {}}
     store: dict[str, Lazy] = {}
+    guards: list[Guard] = []
     for statement in statements:
         assert isinstance(statement, Tree)
-        first: Any = statement.children[0]
+        first: Any = statement.children[1 if statement.data == "guard" else 0]
         try:
             if statement.data == "node":
                 require(first not in nodes, f"{first} is defined twice")
@@ -74,13 +84,15 @@ def parse_graph(text: str, file: str = "<ir>", weights: Mapping[str, Lazy] | Non
                 if isinstance(op, Variable | Weight) or (isinstance(op, Input) and op.has_default):
                     require(weights is None or op.key in weights, f"there is no data for '{op.key}'")
                     store[op.key] = _made_up(op.key, op.type) if weights is None else weights[op.key]
+            elif statement.data == "guard":
+                guards.append(_guard(*statement.children))
             else:
                 roots[statement.data][_value(first)] = _lookup(statement.children[1], nodes)
         except GraphcError as error:
             raise GraphcError(error.message, place(first.line), error.notes) from None
         except (TypeError, ValueError, ArithmeticError, RecursionError) as error:
             raise GraphcError(f"invalid attributes: {error}", place(first.line)) from None
-    graph = Graph(_value(name), tuple(nodes.values()), roots["output"], roots["update"], store)
+    graph = Graph(_value(name), tuple(nodes.values()), roots["output"], roots["update"], store, guards=tuple(guards))
     try:
         verify(graph)
     except GraphcError as error:
@@ -103,13 +115,21 @@ def _node(statement: Any, nodes: Mapping[str, Node]) -> Node:
     type = DType[dtype][_value(shape)]
     attributes = {str(a.children[0]): _value(a.children[1]) for a in arguments.children if isinstance(a, Tree)}
     inputs = [_lookup(a, nodes) for a in arguments.children if isinstance(a, Token)]
-    origin = Origin()
-    if where:
-        scope, file, line, column = where.children
-        origin = Origin(Location(json.loads(file), int(line), int(column)) if file else None, _value(scope))
-    node = make_node(_op(OPS[name], attributes, type), inputs, origin)
+    node = make_node(_op(OPS[name], attributes, type), inputs, _origin(where))
     require(node.type == type, f"the type of this {name} is {node.type}, not {type}")
     return node
+
+
+def _origin(where: Any) -> Origin:
+    if not where:
+        return Origin()
+    scope, file, line, column = where.children
+    return Origin(Location(json.loads(file), int(line), int(column)) if file else None, _value(scope))
+
+
+def _guard(left: Any, relation: Any, right: Any, reason: Any, where: Any) -> Guard:
+    a, b = (coerce(_value(side), Dim, "a side of a guard") for side in (left, right))
+    return Guard(a, "==" if relation == "==" else "<=", b, _value(reason) if reason else "", _origin(where))
 
 
 def _op(cls: type[Op], attributes: dict[str, Any], result: TensorType) -> Op:
@@ -124,19 +144,28 @@ def _op(cls: type[Op], attributes: dict[str, Any], result: TensorType) -> Op:
 
 def _value(tree: Any) -> Any:
     if isinstance(tree, Token):
-        try:
-            return json.loads(tree).encode().decode()  # ONNX cannot hold half a surrogate pair
-        except ValueError:
-            raise GraphcError(f"invalid string {tree}") from None
+        return _literal(tree)
     if tree.data == "list":
         return tuple(_value(item) for item in tree.children)
-    first, *names = tree.children
-    factor: Any
-    if first.type == "NUMBER":
-        factor = int(first) if first.lstrip("-").isdigit() else float(first)
-    else:
-        factor = WORDS[first] if first in WORDS and not names else as_dim(str(first))
-    return product([as_dim(factor), *(as_dim(str(name)) for name in names)]) if names else factor
+    if tree.data == "neg":
+        return -_value(tree.children[0])
+    *name, left, right = tree.children
+    a, b = (coerce(_value(side), Dim, "a part of a dimension") for side in (left, right))
+    if not name:
+        return getattr(operator, tree.data)(a, b)
+    require(name[0] in ("min", "max"), f"a dimension can hold min and max, but not {name[0]}")
+    return minimum(a, b) if name[0] == "min" else maximum(a, b)
+
+
+def _literal(token: Token) -> Any:
+    if token.type == "NUMBER":
+        return int(token) if token.isdigit() else float(token)
+    if token.type == "NAME":
+        return WORDS[token] if token in WORDS else as_dim(str(token))
+    try:
+        return json.loads(token).encode().decode()  # ONNX cannot hold half a surrogate pair
+    except ValueError:
+        raise GraphcError(f"invalid string {token}") from None
 
 
 def _made_up(key: str, type: TensorType) -> Lazy:

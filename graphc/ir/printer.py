@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from graphc.ir.graph import Graph, Node
+from graphc.ir.origin import Origin
 
 
 def format_value(value: Any) -> str:
@@ -26,14 +27,20 @@ def format_graph(
     """Text that `parse_graph` reads back. It shows the data of small constants, and weights by key."""
     numbers = {node: f"%{index}" for index, node in enumerate(graph.nodes)}
     lines = [f"graph {format_value(graph.name)} {{"]
+
+    def where(origin: Origin) -> str:
+        if not origins or not str(origin):
+            return ""
+        place = origin.location
+        at = f" {format_value(file_name(place.file))}:{place.line}:{place.column}" if place else ""
+        return f" @ {format_value(origin.scope)}{at}"
+
+    lines += [f"  guard {guard} {format_value(guard.reason)}{where(guard.origin)}" for guard in graph.guards]
     for node in graph.nodes:
         arguments = [numbers[x] for x in node.inputs]
         arguments += [f"{name}={format_value(value)}" for name, value in node.op.attributes().items()]
         line = f"  {numbers[node]} = {node.op.name}({', '.join(arguments)}) : {node.type}"
-        if origins and str(node.origin):
-            line += f" @ {format_value(node.origin.scope)}"
-            if place := node.origin.location:
-                line += f" {format_value(file_name(place.file))}:{place.line}:{place.column}"
+        line += where(node.origin)
         if comment and (text := comment(node)):
             line += f"  # {text}"
         lines.append(line)

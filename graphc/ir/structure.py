@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from graphc.errors import require
+from graphc.ir.dims import Dim, static
 from graphc.ir.op import OPS, Examples, Gradients, Kernel, Op, Samples, Split, register
-from graphc.ir.types import Array, TensorType, static
+from graphc.ir.types import Array, TensorType
 
 if TYPE_CHECKING:
     from graphc.ir.emitter import Value
@@ -35,7 +36,7 @@ class Input(Leaf):
     name = "input"
     key: str
     has_default: bool = False  # the default is in the graph's weights, under the same key
-    bounds: tuple[int, int] | None = None  # feeds must lie in [low, high)
+    bounds: tuple[Dim, Dim] | None = None  # feeds must lie in [low, high)
     ignored: int | None = None  # or be this, a label that does not count
 
 

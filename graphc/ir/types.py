@@ -1,139 +1,23 @@
-"""Element types, dimensions and tensor types."""
+"""Element types and tensor types."""
 
 from __future__ import annotations
 
 import enum
 import math
-import re
-import sys
-from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
-from contextvars import ContextVar
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from types import FrameType
-from typing import Any, NoReturn
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from graphc import limits
-from graphc.errors import GraphcError, UnknownSizeError
+from graphc.errors import GraphcError
+from graphc.ir.dims import Dim, Shape, Sizes, as_dim, as_multiple, bind_dim, product, static, terms_of
 
 Array = NDArray[Any]
 Ints = tuple[int, ...]
-
-
-# While a builder function is traced, this tells its frames from graphc's own.
-IS_MODEL_CODE: ContextVar[Callable[[FrameType], bool] | None] = ContextVar("is model code", default=None)
-
-
-@dataclass(frozen=True, repr=False)
-class Sym:
-    """A size known by name: `factor` times the product of the named dimensions."""
-
-    names: tuple[str, ...]
-    factor: int = 1
-
-    def __repr__(self) -> str:
-        return "*".join(self.names if self.factor == 1 else (str(self.factor), *self.names))
-
-    def __eq__(self, other: object) -> bool:
-        return self._equals(other)
-
-    def _equals(self, other: object) -> bool:
-        """graphc compares sizes as written. In a model, `N == 3` asks about the real size."""
-        if isinstance(other, Sym) and other.names == self.names:
-            return other.factor == self.factor
-        could_be = isinstance(other, Sym) or (isinstance(other, int | np.integer) and other > 0)
-        if could_be and (is_model_code := IS_MODEL_CODE.get()) and is_model_code(sys._getframe(2)):
-            raise UnknownSizeError("this comparison", self.names + getattr(other, "names", ()))
-        return False
-
-    def __ne__(self, other: object) -> bool:
-        return not self._equals(other)
-
-    def __hash__(self) -> int:
-        return hash((self.names, self.factor))
-
-    def __mul__(self, other: Dim) -> Dim:
-        if isinstance(other, Sym):
-            return Sym(tuple(sorted(self.names + other.names)), self.factor * other.factor)
-        if isinstance(other, int | np.integer) and other >= 0:
-            return Sym(self.names, self.factor * int(other)) if other else 0
-        return self._needs_size(other)
-
-    def __add__(self, other: Dim) -> Dim:
-        if isinstance(other, Sym) and other.names == self.names:
-            return Sym(self.names, self.factor + other.factor)
-        return self if isinstance(other, int) and other == 0 else self._needs_size(other)
-
-    def __floordiv__(self, other: Dim) -> Dim:
-        quotient = divide(self, other) if isinstance(other, int | Sym) else None
-        return self._needs_size(other) if quotient is None else quotient
-
-    def _needs_size(self, other: object = None) -> Dim:
-        if hasattr(other, "emitter"):  # a tensor can take the size at run time
-            return NotImplemented  # type: ignore[no-any-return]
-        raise UnknownSizeError("this arithmetic", self.names + (other.names if isinstance(other, Sym) else ()))
-
-    def __index__(self) -> NoReturn:
-        raise UnknownSizeError("this expression", self.names)
-
-    __rmul__ = __mul__
-    __radd__ = __add__
-    __sub__ = __rsub__ = __truediv__ = __rtruediv__ = __rfloordiv__ = __neg__ = _needs_size
-    __mod__ = __rmod__ = __pow__ = __rpow__ = __lt__ = __le__ = __gt__ = __ge__ = _needs_size
-
-
-Dim = int | Sym
-Shape = tuple[Dim, ...]
-
-
-def product(dims: Iterable[Dim]) -> Dim:
-    result: Dim = 1
-    for dim in dims:
-        result = result * dim
-    return result
-
-
-def divide(a: Dim, b: Dim) -> Dim | None:
-    """`a / b` where that is whole at every size, else None."""
-    (a_names, a_factor), (b_names, b_factor) = (
-        (Counter(d.names), d.factor) if isinstance(d, Sym) else (Counter[str](), d) for d in (a, b)
-    )
-    if b_factor <= 0 or a_factor % b_factor or b_names - a_names:
-        return None
-    names = tuple(sorted((a_names - b_names).elements()))
-    return Sym(names, a_factor // b_factor) if names else a_factor // b_factor
-
-
-def bind_dim(dim: Dim, sizes: Mapping[str, int]) -> Dim:
-    if isinstance(dim, int):
-        return dim
-    return product([dim.factor, *(sizes[name] if name in sizes else Sym((name,)) for name in dim.names)])
-
-
-def dim_names(shape: Iterable[Dim]) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(name for dim in shape if isinstance(dim, Sym) for name in dim.names))
-
-
-def static(shape: Iterable[Dim], what: str = "this operation") -> tuple[int, ...]:
-    """The shape as plain numbers; `what` is blamed if it holds a named dimension."""
-    dims = tuple(shape)
-    if Sym in map(type, dims):
-        raise UnknownSizeError(what, dim_names(dims))
-    return tuple(map(int, dims))
-
-
-def as_dim(dim: object) -> Dim:
-    if isinstance(dim, Sym):
-        return dim
-    if isinstance(dim, str) and re.fullmatch(r"[^\W\d]\w*", dim):
-        return Sym((dim,))
-    if isinstance(dim, int | np.integer) and not isinstance(dim, bool) and dim >= 0:
-        return int(dim)
-    raise GraphcError(f"a dimension is a whole number from 0 or a name, not {dim!r}")
 
 
 class DType(enum.Enum):
@@ -205,19 +89,38 @@ class TensorType:
     def with_dim(self, axis: int, dim: Dim) -> TensorType:
         return self.with_shape((*self.shape[:axis], dim, *self.shape[axis + 1 :]))
 
-    def bind(self, sizes: Mapping[str, int]) -> TensorType:
+    def bind(self, sizes: Sizes) -> TensorType:
         return self.with_shape(bind_dim(dim, sizes) for dim in self.shape)
 
     def within_limits(self) -> TensorType:
         limits.check(self.rank, limits.RANK, "axes in a tensor")
         # An empty tensor can still have an axis that no library takes.
-        if math.prod(dim.factor if isinstance(dim, Sym) else dim or 1 for dim in self.shape) > limits.TENSOR_ELEMENTS:
+        coefficients = (max(1, *map(abs, terms_of(dim).values())) for dim in self.shape)
+        if math.prod(coefficients) > limits.TENSOR_ELEMENTS:
             raise GraphcError(f"{self} has too many elements: the limit is {limits.TENSOR_ELEMENTS:,}")
         return self
 
     @staticmethod
     def of(array: Array) -> TensorType:
         return TensorType(DType.of(array), array.shape)
+
+
+class SizeSource(NamedTuple):
+    """An axis of an input, whose length is `multiple` times a named dimension."""
+
+    input: str
+    axis: int
+    multiple: int
+
+
+def size_sources(inputs: Mapping[str, TensorType]) -> dict[str, SizeSource]:
+    """For each named dimension, the first axis that tells its size."""
+    sources: dict[str, SizeSource] = {}
+    for key, type in inputs.items():
+        for axis, dim in enumerate(type.shape):
+            if found := as_multiple(dim):
+                sources.setdefault(found[0], SizeSource(key, axis, found[1]))
+    return sources
 
 
 def broadcast_shapes(verb: str, *types: TensorType) -> Shape:
@@ -232,6 +135,17 @@ def broadcast_shapes(verb: str, *types: TensorType) -> Shape:
                 operands = " and ".join(map(str, types))
                 raise GraphcError(f"cannot {verb} {operands}: axis {axis} is {result[axis]} and {dim}")
     return tuple(result)
+
+
+Axes = list[tuple[int, int]]  # operand numbers, each with one of that operand's axes
+
+
+def meeting_axes(*types: TensorType, skip: int = 0) -> list[Axes]:
+    """For each axis of a broadcast but the last `skip`, the operands' axes that are not stretched along it."""
+    return [
+        [(index, x.rank - back) for index, x in enumerate(types) if back <= x.rank and x.shape[-back] != 1]
+        for back in range(skip + 1, max(x.rank for x in types) + 1)
+    ]
 
 
 def normalize_axis(axis: int, rank: int) -> int:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from graphc.errors import GraphcError, require
+from graphc.ir.dims import dim_names
 from graphc.ir.graph import Graph, Node, make_node
 from graphc.ir.structure import Assign, Input, Variable, Weight
-from graphc.ir.types import dim_names
 
 
 def verify(graph: Graph) -> None:
@@ -35,6 +35,7 @@ def verify(graph: Graph) -> None:
         except GraphcError as error:
             raise GraphcError(f"invalid node %{index} ({op.name}): {error.message}", node.origin.location) from None
         seen.add(node)
+    require(all(names.issuperset(guard.names) for guard in graph.guards), "no input has the dimensions of a guard")
     require(graph.outputs, "the graph has no output")
     require(all(node in seen for node in graph.roots), "an output or an update is not in the graph")
     written = {key: node for key, node in latest.items() if isinstance(node.op, Assign)}

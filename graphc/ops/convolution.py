@@ -10,9 +10,24 @@ from typing import Any, Literal
 import numpy as np
 
 from graphc.errors import require
-from graphc.ir import Array, Examples, Gradients, Kernel, Samples, Split, TensorType, Value, f32, register, static
+from graphc.ir import (
+    Array,
+    Examples,
+    Gradients,
+    Guard,
+    Kernel,
+    Samples,
+    Shape,
+    Split,
+    TensorType,
+    Value,
+    f32,
+    register,
+    static,
+)
+from graphc.ir.dims import at_most, maximum, minimum
 from graphc.ir.types import Ints
-from graphc.ops.shapes import pad_axes
+from graphc.ops.shapes import narrow, pad_axes
 from graphc.ops.windows import Windowed
 
 
@@ -24,11 +39,10 @@ def _with_bias(y: Array, bias: Array | None) -> Any:
     return y if bias is None else y + bias.reshape(-1, *(1,) * (y.ndim - 2))
 
 
-def _filter_shape(x: TensorType, w: TensorType, groups: int) -> Ints:
+def _filter_shape(x: TensorType, w: TensorType, groups: int) -> Shape:
     require(w.dtype is f32 and w.rank == x.rank, f"the filter {w} does not fit the input {x}")
-    shape = static(w.shape, "a filter")
-    require(groups >= 1 and shape[0] % groups == 0, f"{shape[0]} channels cannot be split into {groups} groups")
-    return shape
+    require(groups >= 1 and w.shape[0] % groups == 0, f"{w.shape[0]} channels cannot be split into {groups} groups")
+    return w.shape
 
 
 def _bias_gradient(dy: Value, bias: Value | None) -> list[Value]:
@@ -60,16 +74,25 @@ class Conv(Convolution):
         require(bias in (None, f32[out]), f"the bias {bias} does not fit {out} channels")
         return x.with_shape((x.shape[0], out, *self.positions(sizes, kernel)))
 
+    def guards(self, x: TensorType, w: TensorType, *bias: TensorType) -> Iterator[Guard]:
+        return self.window_guards(x.shape[2:], w.shape[2:])
+
+    def expand(self, x: Value, *parameters: Value) -> Value | None:
+        if not self.has_open_pads:
+            return None
+        op, padded = self.pad_apart(x)
+        return op(padded, *parameters)
+
     def evaluate(self, x: Array, w: Array, bias: Array | None = None) -> Any:
         positions = self.positions(x.shape[2:], w.shape[2:])
         image, filters = _grouped(self.padded(x), 1, self.groups), _grouped(w, 0, self.groups)
         taps = self.taps(w.shape[2:], positions)
         y: Any = sum(np.einsum("ngc...,goc->ngo...", image[at], filters[tap], optimize=True) for tap, at in taps)
-        return _with_bias(y.reshape(len(x), len(w), *positions), bias)
+        return _with_bias(y.reshape(len(x), len(w), *static(positions)), bias)
 
     def gradient(self, y: Value, dy: Value, x: Value, w: Value, bias: Value | None = None) -> Gradients:
         kernel, window = static(w.shape[2:]), (self.strides, self.pads, self.dilations)
-        dx = ConvTranspose(*window, self.unread(static(x.shape[2:]), kernel), self.groups)(dy, w)
+        dx = ConvTranspose(*window, self.unread(x.shape[2:], kernel), self.groups)(dy, w)
         return [dx, ConvWeightGrad(*window, kernel, self.groups)(x, dy), *_bias_gradient(dy, bias)]
 
     def splits(self, result: TensorType, *types: TensorType) -> Iterator[Split]:
@@ -107,10 +130,10 @@ class ConvTranspose(Convolution):
     """The transpose of `Conv` in its input. The filter is `[in, out / groups, *kernel]`."""
 
     name, operands = "conv_transpose", ("x", "w", "bias?")
-    output_padding: Ints
+    output_padding: Shape
     groups: int = 1
 
-    def _uncropped(self, sizes: Ints, kernel: Ints) -> Ints:
+    def _uncropped(self, sizes: Shape, kernel: Shape) -> Shape:
         parts = zip(sizes, self.strides, self.spans(kernel), self.output_padding, strict=True)
         return tuple((size - 1) * stride + span + extra for size, stride, span, extra in parts)
 
@@ -119,14 +142,19 @@ class ConvTranspose(Convolution):
         channels, inner, *kernel = _filter_shape(x, w, self.groups)
         require(x.shape[1] == channels, f"the filter {w} takes {channels} channels, not {x}")
         require(bias in (None, f32[inner * self.groups]), f"the bias {bias} does not fit the filter {w}")
-        require(len(self.output_padding) == len(sizes) and min(self.output_padding) >= 0, "invalid output padding")
+        is_negative = any(at_most(extra, -1) for extra in self.output_padding)
+        require(len(self.output_padding) == len(sizes) and not is_negative, "invalid output padding")
         whole = self._uncropped(sizes, tuple(kernel))
         result = [size - before - after for size, before, after in zip(whole, self.before, self.after, strict=True)]
-        require(min(result) >= 1, f"the padding leaves nothing of an output of {list(whole)}")
         return x.with_shape((x.shape[0], inner * self.groups, *result))
 
-    def evaluate(self, x: Array, w: Array, bias: Array | None = None) -> Any:
+    def guards(self, x: TensorType, w: TensorType, *bias: TensorType) -> Iterator[Guard]:
         whole = self._uncropped(x.shape[2:], w.shape[2:])
+        for size, before, after in zip(whole, self.before, self.after, strict=True):
+            yield Guard(before + after + 1, "<=", size, f"the padding leaves nothing of an output of {list(whole)}")
+
+    def evaluate(self, x: Array, w: Array, bias: Array | None = None) -> Any:
+        whole = static(self._uncropped(x.shape[2:], w.shape[2:]))
         y = np.zeros((len(x), self.groups, w.shape[1], *whole), x.dtype)
         image, filters = _grouped(x, 1, self.groups), _grouped(w, 0, self.groups)
         for tap, at in self.taps(w.shape[2:], x.shape[2:]):
@@ -136,17 +164,22 @@ class ConvTranspose(Convolution):
 
     def gradient(self, y: Value, dy: Value, x: Value, w: Value, bias: Value | None = None) -> Gradients:
         # Output padding of a stride or more would give the convolution extra positions: cut it off.
-        spare = [max(0, extra - stride + 1) for extra, stride in zip(self.output_padding, self.strides, strict=True)]
+        spare = [
+            maximum(0, extra - stride + 1) for extra, stride in zip(self.output_padding, self.strides, strict=True)
+        ]
         after = [pad - cut for pad, cut in zip(self.after, spare, strict=True)]
-        image = pad_axes(dy, {axis: (0, min(pad, 0)) for axis, pad in enumerate(after, 2)})
-        window = (self.strides, self.before + tuple(max(pad, 0) for pad in after), self.dilations)
+        image = pad_axes(dy, {axis: (0, minimum(pad, 0)) for axis, pad in enumerate(after, 2)})
+        window = (self.strides, self.before + tuple(maximum(pad, 0) for pad in after), self.dilations)
         dw = ConvWeightGrad(*window, static(w.shape[2:]), self.groups)(image, x)
         return [Conv(*window, self.groups)(image, w), dw, *_bias_gradient(dy, bias)]
 
     def expand(self, x: Value, w: Value, *bias: Value) -> Value | None:
         """CUDA takes only symmetric pads, and output padding below the stride."""
-        extra = tuple(e if e < s else 0 for e, s in zip(self.output_padding, self.strides, strict=True))
-        both = tuple(map(min, self.before, self.after)) if extra == self.output_padding else (0,) * len(extra)
+        # Open output padding takes its largest value, and what is too much is cut off afterwards.
+        pairs = list(zip(self.output_padding, self.strides, strict=True))
+        fits = all(at_most(e, s - 1) for e, s in pairs)
+        extra = tuple(0 if not at_most(e, s - 1) else e if isinstance(e, int) else s - 1 for e, s in pairs)
+        both = tuple(map(minimum, self.before, self.after)) if fits and not self.has_open_pads else (0,) * len(extra)
         if (both + both, extra) == (self.pads, self.output_padding):
             return None
         y = dataclasses.replace(self, pads=both + both, output_padding=extra)(x, w)
@@ -208,7 +241,7 @@ class ConvWeightGrad(Convolution):
         image = x.reshape(batch, self.groups, inner, *sizes).swap_axes(0, 2).reshape(inner, self.groups * batch, *sizes)
         dw = Conv(self.dilations, self.pads, self.strides, self.groups)(image, dy.swap_axes(0, 1))
         for axis, size in enumerate(self.kernel_shape, 2):
-            dw = dw.slice(axis, 0, size)
+            dw = narrow(dw, axis, 0, size)
         return dw.swap_axes(0, 1)
 
     @classmethod

@@ -11,14 +11,17 @@ import numpy as np
 from graphc.errors import require
 from graphc.ir import (
     Array,
+    Dim,
     Examples,
     Gradients,
     Graph,
+    Guard,
     Kernel,
     Node,
     Op,
     Samples,
     Split,
+    Sym,
     TensorType,
     Value,
     Variable,
@@ -27,7 +30,9 @@ from graphc.ir import (
     i64,
     register,
 )
+from graphc.ir.dims import minimum
 from graphc.ir.structure import Identity
+from graphc.ir.types import Axes
 from graphc.ops.elementwise import FLOATS, check_dtype
 
 
@@ -44,6 +49,15 @@ class Indexed(Op):
         require(0 <= self.axis < x.rank, f"{x} has no axis {self.axis}")
         fits = indices.rank == x.rank and indices.with_dim(self.axis, 1).shape == x.with_dim(self.axis, 1).shape
         require(fits or not same_rank, f"indices {indices} must match {x} on every axis but {self.axis}")
+
+    def guards(self, x: TensorType, indices: TensorType, *rest: TensorType) -> Iterator[Guard]:
+        if isinstance(size := x.shape[self.axis], Sym):
+            yield Guard(minimum(indices.size, 1), "<=", size, f"{x} has nothing to index on axis {self.axis}")
+
+
+def other_axes(axis: int, *types: TensorType) -> Iterator[Axes]:
+    others = (other for other in range(min(x.rank for x in types)) if other != axis)
+    return ([(index, other) for index in range(len(types))] for other in others)
 
 
 @register
@@ -87,6 +101,9 @@ class GatherElements(Indexed):
         self.check(x, indices, same_rank=True)
         return x.with_shape(indices.shape)
 
+    def equal_axes(self, *types: TensorType) -> Iterator[Axes]:
+        return other_axes(self.axis, *types)
+
     def evaluate(self, x: Array, indices: Array) -> Array:
         return np.take_along_axis(x, indices, self.axis)
 
@@ -116,6 +133,9 @@ class ScatterAdd(Indexed):
         check_dtype(self.name, FLOATS, x, updates)
         require(updates.shape == indices.shape, f"updates {updates} do not match indices {indices}")
         return x
+
+    def equal_axes(self, *types: TensorType) -> Iterator[Axes]:
+        return other_axes(self.axis, *types)
 
     def evaluate(self, x: Array, indices: Array, updates: Array) -> Array:
         places: list[Any] = list(np.indices(indices.shape, sparse=True))
@@ -151,8 +171,8 @@ class CheckIndices(Identity):
     """The operand, which must lie from `low` up to `high`. It runs no kernel: the runtime looks at the value."""
 
     name, has_effects, differentiable = "check_indices", True, False
-    low: int
-    high: int
+    low: Dim
+    high: Dim
 
     def view(self, x: TensorType) -> int:
         return 0

@@ -8,7 +8,7 @@ from typing import Any
 from graphc.errors import require
 from graphc.ir import Array, Examples, Gradients, Kernel, Op, Samples, Split, TensorType, Value, product, register
 from graphc.ir.op import broadcast_axes
-from graphc.ir.types import broadcast_shapes
+from graphc.ir.types import Axes, broadcast_shapes, meeting_axes
 from graphc.ops.elementwise import FLOATS, check_dtype
 
 
@@ -33,6 +33,10 @@ class MatMul(Op):
         require(a.shape[-1] == b.shape[-2], f"cannot multiply {a} and {b} as matrices: {inner}")
         batch = broadcast_shapes("multiply stacks of shape", a.with_shape(a.shape[:-2]), b.with_shape(b.shape[:-2]))
         return a.with_shape((*batch, a.shape[-2], b.shape[-1]))
+
+    def equal_axes(self, a: TensorType, b: TensorType) -> list[Axes]:
+        inner = [(0, a.rank - 1), (1, b.rank - 2)]
+        return [inner, *meeting_axes(a, b, skip=2)] if min(a.rank, b.rank) >= 2 else []
 
     def evaluate(self, a: Array, b: Array) -> Any:
         return a @ b

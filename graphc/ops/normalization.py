@@ -8,9 +8,24 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from graphc.errors import require
-from graphc.ir import Array, Examples, Gradients, Kernel, Op, Samples, Split, TensorType, Value, f32, product, register
+from graphc.ir import (
+    Array,
+    Examples,
+    Gradients,
+    Kernel,
+    Op,
+    Samples,
+    Split,
+    TensorType,
+    Value,
+    ceil_div,
+    f32,
+    product,
+    register,
+)
 from graphc.ops.activations import Relu
 from graphc.ops.elementwise import FLOATS, Sqrt, check_dtype
+from graphc.ops.shapes import narrow
 
 
 def batch_axes(rank: int) -> tuple[int, ...]:
@@ -71,16 +86,13 @@ class ChannelCentre(Op):
         return x.with_shape(dim if axis == 1 else 1 for axis, dim in enumerate(x.shape))
 
     def evaluate(self, x: Array) -> Any:
-        return x[: -(-len(x) // self.share)].mean(batch_axes(x.ndim), keepdims=True)
+        return x[: ceil_div(len(x), self.share)].mean(batch_axes(x.ndim), keepdims=True)
 
     def gradient(self, y: Value, dy: Value, x: Value) -> Gradients:
         return [None]
 
     def expand(self, x: Value) -> Value:
-        batch = x.shape[0]  # it is still named in a portable file whose BN uses the batch's statistics
-        return x.slice(0, 0, -(-batch // self.share) if isinstance(batch, int) else None).mean(
-            batch_axes(x.rank), keepdims=True
-        )
+        return narrow(x, 0, 0, ceil_div(x.shape[0], self.share)).mean(batch_axes(x.rank), keepdims=True)
 
     @classmethod
     def examples(cls, s: Samples) -> Examples:
@@ -175,7 +187,7 @@ class BatchNormTraining(Op):
         factor = scale.along(1, x.rank) / spread
         dshift = dy.sum(axes, keepdims=True)
         dscale = batch.shifted((dy * batch.centred).sum(axes, keepdims=True), dshift) / spread
-        share = factor / -int(product(x.shape[axis] for axis in axes))
+        share = factor / -product(x.shape[axis] for axis in axes)
         slope = dscale / spread * share
         dx = dy * factor + (batch.centred * slope + batch.shifted(dshift * share, slope))
         return dx, dscale.reshape(scale.shape), dshift.reshape(shift.shape)

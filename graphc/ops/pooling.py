@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from graphc import limits
 from graphc.errors import require
-from graphc.ir import Array, Examples, Gradients, Kernel, Samples, Split, TensorType, Value, i64, register, static
+from graphc.ir import Array, Examples, Gradients, Guard, Kernel, Samples, Split, TensorType, Value, i64, register
+from graphc.ir.dims import at_most
 from graphc.ir.types import Ints
 from graphc.ops.convolution import Conv, ConvTranspose
 from graphc.ops.indexing import scatter_rows
-from graphc.ops.shapes import pad_axes
+from graphc.ops.shapes import narrow
 from graphc.ops.windows import Windowed
 
 
@@ -26,9 +26,12 @@ class Pool(Windowed):
 
     def infer(self, x: TensorType) -> TensorType:
         positions = self.positions(self.spatial(x), self.kernel_shape)
-        small = all(pad < size for pad, size in zip(self.pads, self.kernel_shape * 2, strict=True))
+        small = all(at_most(pad, size - 1) for pad, size in zip(self.pads, self.kernel_shape * 2, strict=True))
         require(small, f"padding {list(self.pads)} must be smaller than the kernel {list(self.kernel_shape)}")
         return x.with_shape(x.shape[:2] + positions)
+
+    def guards(self, x: TensorType, *rest: TensorType) -> Iterator[Guard]:
+        return self.window_guards(x.shape[2 : 2 + len(self.strides)], self.kernel_shape)
 
     def windows(self, x: Array, fill: float) -> Array:
         """The elements of each window, along a new first axis."""
@@ -60,6 +63,12 @@ class MaxPool(Pool):
 
     def gradient(self, y: Value, dy: Value, x: Value) -> Gradients:
         return [MaxPoolGrad(self.strides, self.pads, self.dilations, self.kernel_shape)(x, dy)]
+
+    def expand(self, x: Value) -> Value | None:
+        if not self.has_open_pads:
+            return None
+        op, padded = self.pad_apart(x, -math.inf)
+        return op(padded)
 
     def kernel(self, x: TensorType) -> Kernel:
         return Kernel("MaxPool", self.geometry())
@@ -105,6 +114,12 @@ class MaxPoolGrad(Pool):
         return np.bincount(self._winners().evaluate(x).ravel(), dy.ravel(), x.size).reshape(x.shape)
 
     def expand(self, x: Value, dy: Value) -> Value:
+        if self.has_open_pads:
+            op, padded = self.pad_apart(x, -math.inf)
+            dx = op(padded, dy)
+            for axis, before in enumerate(self.before, 2):
+                dx = narrow(dx, axis, before, x.shape[axis])
+            return dx
         return scatter_rows(x.type.with_shape([x.type.size]), 0, self._winners()(x), dy).reshape(x.shape)
 
     @classmethod
@@ -114,57 +129,51 @@ class MaxPoolGrad(Pool):
             yield op, x, s.normal(*op.windows(x, 0).shape[1:])
 
 
+def _with_known_channels(x: Value) -> Value:
+    """A count of groups must be a number, so open channels go to the batch axis."""
+    return x if isinstance(x.shape[1], int) else x.reshape(x.shape[0] * x.shape[1], 1, *x.shape[2:])
+
+
 @register
 class AvgPool(Pool):
     name = "avg_pool"
     count_pad: bool = True  # whether padding counts in the divisor
 
-    def divisors(self, sizes: Ints) -> int | Array:
+    def divisors(self, x: Value) -> int | Value:
         """How many elements each window averages."""
+        taps = math.prod(self.kernel_shape)
         if self.count_pad or not any(self.pads):
-            return math.prod(self.kernel_shape)
-        positions = self.positions(sizes, self.kernel_shape)
-        limits.check_table(math.prod(positions))
-        counts = np.ones((1, 1))
-        for axis, size in enumerate(sizes):
-            starts = np.arange(positions[axis]) * self.strides[axis] - self.before[axis]
-            # On each axis, the taps from the first that is inside up to the first that is past the end.
-            first, end = (
-                np.clip(-((starts - edge) // self.dilations[axis]), 0, self.kernel_shape[axis]) for edge in (0, size)
-            )
-            counts = counts[..., None] * (end - first)
-        return counts
+            return taps
+        ones = x.emitter.full(x.type.with_shape((1, 1, *x.shape[2:])), 1)
+        return dataclasses.replace(self, count_pad=True)(ones) * taps
 
     def evaluate(self, x: Array) -> Any:
         return self.windows(x, 0).sum(0) / self.windows(np.ones_like(x[:1, :1]), self.count_pad).sum(0)
 
     def gradient(self, y: Value, dy: Value, x: Value) -> Gradients:
-        sizes, planes = static(x.shape[2:]), x.shape[0] * x.shape[1]
-        share, unread = dy / self.divisors(sizes), self.unread(sizes, self.kernel_shape)
+        sizes, planes = x.shape[2:], x.shape[0] * x.shape[1]
+        share, unread = dy / self.divisors(x), self.unread(sizes, self.kernel_shape)
         if self.strides == self.kernel_shape == self.spans(self.kernel_shape) and not any(self.pads + unread):
             tiles = list(zip(y.shape[2:], self.kernel_shape, strict=True))
             share = share.reshape(planes, *(dim for count, _ in tiles for dim in (count, 1)))
             return [share.broadcast_to([planes, *(dim for tile in tiles for dim in tile)]).reshape(x.shape)]
-        channels = int(x.shape[1])
-        spread = ConvTranspose(self.strides, self.pads, self.dilations, unread, channels)
-        return [spread(share, self._ones(x))]
+        share = _with_known_channels(share)
+        spread = ConvTranspose(self.strides, self.pads, self.dilations, unread, int(share.shape[1]))
+        return [spread(share, self._ones(share)).reshape(x.shape)]
 
     def _ones(self, x: Value) -> Value:
         return x.emitter.full(x.type.with_shape([x.shape[1], 1, *self.kernel_shape]), 1)
 
     def expand(self, x: Value) -> Value | None:
         """onnxruntime has had wrong results for uneven padding, and opset 18 has no dilation."""
-        divisors = self.divisors(static(x.shape[2:]))
         if max(self.dilations) > 1:
-            # A count of groups must be a number, so named channels go to the batch axis.
-            planes = x if isinstance(x.shape[1], int) else x.reshape(x.shape[0] * x.shape[1], 1, *x.shape[2:])
+            planes = _with_known_channels(x)
             sums = Conv(self.strides, self.pads, self.dilations, int(planes.shape[1]))(planes, self._ones(planes))
-            return sums.reshape(*x.shape[:2], *sums.shape[2:]) / divisors
-        if self.before == self.after:
+            return sums.reshape(*x.shape[:2], *sums.shape[2:]) / self.divisors(x)
+        if self.before == self.after and not self.has_open_pads:
             return None
-        padded = pad_axes(x, dict(enumerate(zip(self.before, self.after, strict=True), 2)))
-        mean = dataclasses.replace(self, pads=(0,) * len(self.pads), count_pad=True)(padded)
-        return mean if self.count_pad else mean * (math.prod(self.kernel_shape) / divisors)
+        op, padded = self.pad_apart(x)
+        return op(padded) if self.count_pad else op(padded) * (math.prod(self.kernel_shape) / self.divisors(x))
 
     def kernel(self, x: TensorType) -> Kernel:
         return Kernel("AveragePool", self.geometry() | {"count_include_pad": int(self.count_pad)})

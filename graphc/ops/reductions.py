@@ -15,10 +15,12 @@ from graphc.ir import (
     DType,
     Examples,
     Gradients,
+    Guard,
     Kernel,
     Op,
     Samples,
     Split,
+    Sym,
     TensorType,
     Value,
     f32,
@@ -87,8 +89,9 @@ class Summing(Reduction):
         first, last = self.axes[0], self.axes[-1] + 1
         before, count, after = x.shape[:first], product(x.shape[first:last]), x.shape[last:]
         is_long_run = last - first == len(self.axes) and isinstance(count, int) and count > LONGEST_SUM
-        named = sum(not isinstance(dim, int) for dim in x.shape)  # a file's reshape can leave only one size open
-        if not is_long_run or x.dtype is not f32 or x.type.size == 0 or named > 1:
+        if x.dtype is f32 and isinstance(count, Sym) and last - first == len(self.axes):
+            return self._by_axis(x)
+        if not is_long_run or x.dtype is not f32 or x.type.size == 0:
             return super().expand(x)
         count, root = int(count), math.isqrt(int(count))
         rows = next((rows for rows in range(root, root // 8, -1) if count % rows == 0), root)
@@ -97,6 +100,14 @@ class Summing(Reduction):
         if whole < count:
             total += terms.slice(first, whole, count).sum(first)
         return (total / count if isinstance(self, ReduceMean) else total).reshape(self.infer(x.type).shape)
+
+    def _by_axis(self, x: Value) -> Value | None:
+        """Where the length is open, each axis is a stage."""
+        if len(self.axes) == 1:
+            return None
+        for axis in reversed(self.axes):
+            x = type(self)((axis,), self.keepdims)(x)
+        return x
 
 
 @register
@@ -155,8 +166,11 @@ class ArgMax(Op):
 
     def infer(self, x: TensorType) -> TensorType:
         check_dtype(self.name, NUMBERS, x)
-        require(0 <= self.axis < x.rank and x.shape[self.axis] != 0, f"{x} has nothing on axis {self.axis}")
+        require(0 <= self.axis < x.rank, f"{x} has no axis {self.axis}")
         return TensorType(i64, x.with_dim(self.axis, 1).shape)
+
+    def guards(self, x: TensorType) -> Iterator[Guard]:
+        yield Guard(1, "<=", x.shape[self.axis], f"{x} has nothing on axis {self.axis}")
 
     def evaluate(self, x: Array) -> Any:
         return np.argmax(x, self.axis, keepdims=True)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,12 +16,14 @@ from graphc.ir import (
     DType,
     Examples,
     Gradients,
+    Guard,
     Kernel,
     Op,
     Samples,
     Shape,
-    Sizes,
+    SizeInput,
     Split,
+    Sym,
     TensorType,
     Value,
     f32,
@@ -29,14 +32,15 @@ from graphc.ir import (
     register,
     static,
 )
+from graphc.ir.dims import at_most, maximum
 from graphc.ir.op import broadcast_axes
-from graphc.ir.types import broadcast_shapes
+from graphc.ir.types import Axes, broadcast_shapes
 from graphc.ops.elementwise import check_dtype
-from graphc.ops.indexing import Gather, scatter_rows
+from graphc.ops.indexing import Gather, other_axes, scatter_rows
 
 
-def _ints(*values: int) -> Array:
-    return np.array(values, np.int64)
+def _not_negative(dims: Iterable[Dim]) -> Iterator[Guard]:
+    return (Guard(0, "<=", dim, f"a size of {dim} is negative") for dim in dims if isinstance(dim, Sym))
 
 
 @register
@@ -45,8 +49,11 @@ class Reshape(Op):
     shape: Shape
 
     def infer(self, x: TensorType) -> TensorType:
-        require(product(self.shape) == x.size, f"cannot reshape {x} to {list(self.shape)}: the sizes differ")
         return x.dtype[self.shape]
+
+    def guards(self, x: TensorType) -> Iterator[Guard]:
+        yield Guard.equal(x.size, product(self.shape), f"cannot reshape {x} to {list(self.shape)}: the sizes differ")
+        yield from _not_negative(self.shape)
 
     def evaluate(self, x: Array) -> Array:
         return x.reshape(static(self.shape))
@@ -66,8 +73,9 @@ class Reshape(Op):
         return Reshape(result.shape)
 
     def kernel(self, x: TensorType) -> Kernel:
-        empty = 0 in self.shape
-        return Kernel("Reshape", {"allowzero": 1} if empty else {}, [0, Sizes(self.shape, may_infer=not empty)])
+        may_be_empty = not all(at_most(1, dim) for dim in self.shape)
+        attributes = {"allowzero": 1} if may_be_empty else {}  # else 0 would stand for the operand's size
+        return Kernel("Reshape", attributes, [0, SizeInput(self.shape, may_infer=not may_be_empty)])
 
     @classmethod
     def examples(cls, s: Samples) -> Examples:
@@ -113,6 +121,9 @@ class Broadcast(Op):
         require(broadcast_shapes("broadcast", x, result) == self.shape, f"cannot broadcast {x} to {result}")
         return result
 
+    def guards(self, x: TensorType) -> Iterator[Guard]:
+        return _not_negative(self.shape)
+
     def evaluate(self, x: Array) -> Array:
         return np.broadcast_to(x, static(self.shape))
 
@@ -126,7 +137,7 @@ class Broadcast(Op):
         return Broadcast(result.shape)
 
     def kernel(self, x: TensorType) -> Kernel:
-        return Kernel("Expand", inputs=[0, Sizes(self.shape)])
+        return Kernel("Expand", inputs=[0, SizeInput(self.shape)])
 
     @classmethod
     def examples(cls, s: Samples) -> Examples:
@@ -140,42 +151,45 @@ class Slice(Op):
 
     name, moves = "slice", slice(1)
     axis: int
-    start: int
-    count: int
+    start: Dim
+    count: Dim
     step: int = 1
 
-    def picked(self) -> range:
-        return range(self.start, self.start + self.count * self.step, self.step)
+    @property
+    def stop(self) -> Dim:
+        return self.start + self.count * self.step
 
     def infer(self, x: TensorType) -> TensorType:
-        require(0 <= self.axis < x.rank and self.step and self.count >= 0, f"invalid slice of {x}")
-        ends = [self.picked()[0], self.picked()[-1]] if self.count else []
-        inside = all(0 <= i < x.shape[self.axis] for i in ends) and (self.count or not self.start)
-        require(inside, f"the slice lies outside {x}")
+        require(0 <= self.axis < x.rank and self.step and not at_most(self.count, -1), f"invalid slice of {x}")
         return x.with_dim(self.axis, self.count)
 
+    def guards(self, x: TensorType) -> Iterator[Guard]:
+        last, reason = self.stop - self.step, f"the slice lies outside {x}"
+        lowest, highest = (self.start, last) if self.step > 0 else (last, self.start)
+        yield Guard(0, "<=", lowest, reason)
+        yield Guard(highest + 1, "<=", x.shape[self.axis], reason)
+
     def evaluate(self, x: Array) -> Any:
-        stop = self.picked().stop
-        return x[(slice(None),) * self.axis + (slice(self.start, stop if stop >= 0 else None, self.step),)]
+        start, stop = static([self.start, self.stop])
+        return x[(slice(None),) * self.axis + (slice(start, stop if stop >= 0 else None, self.step),)]
 
     def gradient(self, y: Value, dy: Value, x: Value) -> Gradients:
         if self.step != 1:
             return [scatter_rows(x.type, self.axis, dy.emitter.emit(Iota(self.count)) * self.step + self.start, dy)]
-        after = int(x.shape[self.axis]) - self.start - self.count
-        return [pad_axes(dy, {self.axis: (self.start, after)})]
+        return [add_padding(dy, {self.axis: (self.start, x.shape[self.axis] - self.stop)})]
 
     def splits(self, result: TensorType, x: TensorType) -> Iterator[Split]:
         return (Split((axis,), axis) for axis in range(x.rank) if axis != self.axis)
 
     def view(self, x: TensorType) -> int | None:
-        if self.step != 1 or not x.is_static or product(x.shape[: self.axis]) != 1:
-            return None
-        return self.start * x.with_shape(x.shape[self.axis + 1 :]).nbytes
+        offset = self.start * product(x.shape[self.axis + 1 :]) * x.dtype.numpy.itemsize
+        is_run = self.step == 1 and product(x.shape[: self.axis]) == 1
+        return offset if is_run and isinstance(offset, int) else None
 
     def kernel(self, x: TensorType) -> Kernel:
-        stop = self.picked().stop
-        stop = stop if stop >= 0 else np.iinfo(np.int64).min  # ONNX counts a negative end from the back
-        return Kernel("Slice", inputs=[0, _ints(self.start), _ints(stop), _ints(self.axis), _ints(self.step)])
+        # ONNX counts a negative end from the back, so one before the front must be counted from there too.
+        stop = self.stop if at_most(0, self.stop) or self.step > 0 else self.stop - x.shape[self.axis]
+        return Kernel("Slice", inputs=[0, *(SizeInput((dim,)) for dim in (self.start, stop, self.axis, self.step))])
 
     @classmethod
     def examples(cls, s: Samples) -> Examples:
@@ -197,15 +211,17 @@ class Concat(Op):
         require(agree, f"cannot concatenate {' and '.join(map(str, xs))} on axis {self.axis}")
         return xs[0].with_dim(self.axis, sum(x.shape[self.axis] for x in xs))
 
+    def equal_axes(self, *xs: TensorType) -> Iterator[Axes]:
+        return other_axes(self.axis, *xs)
+
     def evaluate(self, *xs: Array) -> Array:
         return np.concatenate(xs, self.axis)
 
     def gradient(self, y: Value, dy: Value, *xs: Value) -> Gradients:
-        ends = np.cumsum([0, *static(x.shape[self.axis] for x in xs)]).tolist()
-        return [dy.slice(self.axis, ends[i], ends[i + 1]) for i in range(len(xs))]
+        return split_axis(dy, self.axis, [x.shape[self.axis] for x in xs])
 
     def joins(self, *xs: TensorType) -> bool:
-        return product(xs[0].shape[: self.axis]) == 1
+        return product(xs[0].shape[: self.axis]) == 1 and all(x.is_static for x in xs)
 
     def splits(self, result: TensorType, *xs: TensorType) -> Iterator[Split]:
         return (Split((axis,) * len(xs), axis) for axis in range(result.rank) if axis != self.axis)
@@ -224,23 +240,25 @@ class Pad(Op):
     """`before` and `after` more elements of `value` on each axis."""
 
     name, moves = "pad", slice(1)
-    before: tuple[int, ...]
-    after: tuple[int, ...]
+    before: Shape
+    after: Shape
     value: float = 0.0
 
     def infer(self, x: TensorType) -> TensorType:
-        valid = len(self.before) == len(self.after) == x.rank and min(self.before + self.after, default=-1) >= 0
+        valid = len(self.before) == len(self.after) == x.rank > 0 and not any(
+            at_most(n, -1) for n in self.before + self.after
+        )
         require(valid, f"cannot pad {x} by {list(self.before)} and {list(self.after)}")
         whole = math.isfinite(self.value) and self.value == int(self.value)
         require(x.dtype is f32 or whole, f"cannot pad {x} with {self.value}")
         return x.with_shape(dim + (b + a) for dim, b, a in zip(x.shape, self.before, self.after, strict=True))
 
     def evaluate(self, x: Array) -> Any:
-        return np.pad(x, list(zip(self.before, self.after, strict=True)), constant_values=self.value)
+        return np.pad(x, list(zip(static(self.before), static(self.after), strict=True)), constant_values=self.value)
 
     def gradient(self, y: Value, dy: Value, x: Value) -> Gradients:
-        for axis, (before, after) in enumerate(zip(self.before, self.after, strict=True)):
-            dy = dy.slice(axis, before, -after or None)
+        for axis, before in enumerate(self.before):
+            dy = narrow(dy, axis, before, x.shape[axis])
         return [dy]
 
     def expand(self, x: Value) -> Value | None:
@@ -258,7 +276,7 @@ class Pad(Op):
         return (Split((axis,), axis) for axis in range(x.rank) if x.shape[axis] == result.shape[axis])
 
     def kernel(self, x: TensorType) -> Kernel:
-        return Kernel("Pad", inputs=[0, _ints(*self.before, *self.after), np.array(self.value, np.float32)])
+        return Kernel("Pad", inputs=[0, SizeInput(self.before + self.after), np.array(self.value, np.float32)])
 
     @classmethod
     def examples(cls, s: Samples) -> Examples:
@@ -266,15 +284,29 @@ class Pad(Op):
         yield cls((1, 0), (2, 1), 7.0), s.integers(0, 5, 2, 3)
 
 
-def pad_axes(x: Value, counts: dict[int, tuple[int, int]], value: float = 0.0) -> Value:
+def narrow(x: Value, axis: int, start: Dim, count: Dim) -> Value:
+    """A run that is known to lie inside the axis. `Value.slice` would clamp it, and so give another expression."""
+    return x if (start, count) == (0, x.shape[axis]) else Slice(axis, start, count)(x)
+
+
+def split_axis(x: Value, axis: int, counts: Sequence[Dim]) -> list[Value]:
+    starts = itertools.accumulate(counts, initial=0)
+    return [narrow(x, axis, start, count) for start, count in zip(starts, counts, strict=False)]
+
+
+def add_padding(x: Value, counts: Mapping[int, tuple[Dim, Dim]], value: float = 0.0) -> Value:
+    """Pad the given axes by counts that are known not to be negative."""
+    before, after = (tuple(counts.get(axis, (0, 0))[side] for axis in range(x.rank)) for side in (0, 1))
+    return Pad(before, after, value)(x) if any(before + after) else x
+
+
+def pad_axes(x: Value, counts: Mapping[int, tuple[Dim, Dim]], value: float = 0.0) -> Value:
     """Pad the given axes; a negative count cuts elements off."""
-    pairs = [counts.get(axis, (0, 0)) for axis in range(x.rank)]
-    before, after = (tuple(max(pair[side], 0) for pair in pairs) for side in (0, 1))
-    if any(before + after):
-        x = Pad(before, after, value)(x)
-    for axis, (first, last) in enumerate(pairs):
-        x = x.slice(axis, max(-first, 0), min(last, 0) or None)
-    return x
+    y = add_padding(x, {axis: (maximum(a, 0), maximum(b, 0)) for axis, (a, b) in counts.items()}, value)
+    for axis, (before, after) in counts.items():
+        size = x.shape[axis] + before + after
+        y = narrow(y, axis, maximum(-before, 0), size) if isinstance(size, Sym) or size > 0 else y.slice(axis, 0, 0)
+    return y
 
 
 def permute_rows(x: Value, *perm: int) -> Value:
@@ -298,11 +330,14 @@ class Iota(Op):
     def infer(self) -> TensorType:
         return i64[self.count]
 
+    def guards(self) -> Iterator[Guard]:
+        return _not_negative([self.count])
+
     def evaluate(self) -> Array:
         return np.arange(int(self.count))
 
     def kernel(self) -> Kernel:
-        return Kernel("Range", inputs=[np.array(0, np.int64), Sizes(self.count), np.array(1, np.int64)])
+        return Kernel("Range", inputs=[np.array(0, np.int64), SizeInput(self.count), np.array(1, np.int64)])
 
     @classmethod
     def examples(cls, s: Samples) -> Examples:
@@ -323,7 +358,7 @@ class Size(Op):
         return np.array(int(self.dim))
 
     def kernel(self) -> Kernel:
-        return Kernel("Identity", inputs=[Sizes(self.dim)])
+        return Kernel("Identity", inputs=[SizeInput(self.dim)])
 
     @classmethod
     def examples(cls, s: Samples) -> Examples:

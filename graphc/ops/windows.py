@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from graphc.errors import require
-from graphc.ir import Array, Op, TensorType, static
+from graphc.ir import Array, Dim, Guard, Op, Shape, TensorType, Value, static
+from graphc.ir.dims import at_most, dim_names
 from graphc.ir.types import Ints
 from graphc.ops.elementwise import FLOATS, check_dtype
+from graphc.ops.shapes import add_padding
 
 
-def spans(kernel: Sequence[int], dilations: Sequence[int]) -> Ints:
+def spans(kernel: Sequence[Dim], dilations: Sequence[int]) -> Shape:
     """How far a dilated kernel reaches on each axis."""
     return tuple(d * (k - 1) + 1 for k, d in zip(kernel, dilations, strict=True))
 
@@ -25,49 +28,72 @@ class Windowed(Op):
     """An op on `[N, C, *spatial]`. `pads` lists every axis's start, then every axis's end, as ONNX does."""
 
     strides: Ints
-    pads: Ints
+    pads: Shape  # "same" padding depends on the size, and so may be open
     dilations: Ints
 
     @property
-    def before(self) -> Ints:
+    def before(self) -> Shape:
         return self.pads[: len(self.strides)]
 
     @property
-    def after(self) -> Ints:
+    def after(self) -> Shape:
         return self.pads[len(self.strides) :]
 
-    def spatial(self, x: TensorType) -> Ints:
+    def spatial(self, x: TensorType) -> Shape:
         """The spatial sizes of a valid operand."""
         n = len(self.strides)
         check_dtype(self.name, FLOATS, x)
         require(1 <= n <= 3 and len(self.dilations) == n and len(self.pads) == 2 * n, "invalid window attributes")
         require(x.rank == n + 2, f"a {n}-D {self.name} takes a tensor of rank {n + 2}, not {x}")
         require(min(self.strides + self.dilations) >= 1, "strides and dilations must be at least 1")
-        require(min(self.pads) >= 0, "padding cannot be negative")
-        return static(x.shape[2:], self.name)
+        require(not any(at_most(pad, -1) for pad in self.pads), "padding cannot be negative")
+        return x.shape[2:]
 
-    def spans(self, kernel: Sequence[int]) -> Ints:
-        require(len(kernel) == len(self.strides) and min(kernel) >= 1, f"invalid kernel size {list(kernel)}")
+    def spans(self, kernel: Sequence[Dim]) -> Shape:
+        require(
+            len(kernel) == len(self.strides) and not any(at_most(size, 0) for size in kernel),
+            f"invalid kernel size {list(kernel)}",
+        )
         return spans(kernel, self.dilations)
 
-    def slack(self, sizes: Sequence[int], kernel: Sequence[int]) -> Ints:
+    def slack(self, sizes: Sequence[Dim], kernel: Sequence[Dim]) -> Shape:
         """How far the window can move on each padded axis."""
         parts = zip(sizes, self.before, self.after, self.spans(kernel), strict=True)
         slack = tuple(size + before + after - span for size, before, after, span in parts)
-        require(min(slack) >= 0, f"a window of {list(self.spans(kernel))} does not fit in an image of {list(sizes)}")
+        require(not any(at_most(room, -1) for room in slack), self._misfit(sizes, kernel))
         return slack
 
-    def positions(self, sizes: Sequence[int], kernel: Sequence[int]) -> Ints:
+    def _misfit(self, sizes: Sequence[Dim], kernel: Sequence[Dim]) -> str:
+        return f"a window of {list(self.spans(kernel))} does not fit in an image of {list(sizes)}"
+
+    def window_guards(self, sizes: Sequence[Dim], kernel: Sequence[Dim]) -> Iterator[Guard]:
+        reason = f"the image is too small for {self.name}: {self._misfit(sizes, kernel)}"
+        for size, before, after, span in zip(sizes, self.before, self.after, self.spans(kernel), strict=True):
+            yield Guard(span, "<=", size + before + after, reason)
+
+    @property
+    def has_open_pads(self) -> bool:
+        """An ONNX attribute must be a number, so such an op expands into a pad and an op without."""
+        return bool(dim_names(self.pads))
+
+    def pad_apart(self, x: Value, value: float = 0.0) -> tuple[Self, Value]:
+        """The op without its padding, and `x` with it."""
+        counts = dict(enumerate(zip(self.before, self.after, strict=True), 2))
+        return dataclasses.replace(self, pads=(0,) * len(self.pads)), add_padding(x, counts, value)
+
+    def positions(self, sizes: Sequence[Dim], kernel: Sequence[Dim]) -> Shape:
         return tuple(room // s + 1 for room, s in zip(self.slack(sizes, kernel), self.strides, strict=True))
 
-    def unread(self, sizes: Sequence[int], kernel: Sequence[int]) -> Ints:
+    def unread(self, sizes: Sequence[Dim], kernel: Sequence[Dim]) -> Shape:
         """How many elements at the end of each padded axis no window reaches."""
         return tuple(room % s for room, s in zip(self.slack(sizes, kernel), self.strides, strict=True))
 
     def padded(self, x: Array, value: float = 0) -> Array:
-        return np.pad(x, [(0, 0), (0, 0), *zip(self.before, self.after, strict=True)], constant_values=value)
+        return np.pad(
+            x, [(0, 0), (0, 0), *zip(static(self.before), static(self.after), strict=True)], constant_values=value
+        )
 
-    def taps(self, kernel: Sequence[int], positions: Sequence[int]) -> Iterator[tuple[Any, Any]]:
+    def taps(self, kernel: Sequence[int], positions: Sequence[Dim]) -> Iterator[tuple[Any, Any]]:
         """For each kernel element, its index in a filter and the index of what it meets in the padded image."""
         for tap in itertools.product(*map(range, kernel)):
             parts = zip(tap, self.dilations, self.strides, positions, strict=True)

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from graphc.errors import GraphcError, listing
-from graphc.ir import Array, Graph, Input, Node, Weight, ancestors
+from graphc.ir import Array, Graph, Input, Node, Weight, ancestors, static
 from graphc.ir.keys import CHECK
 from graphc.ops.indexing import CheckIndices, follows_from_feeds, out_of_range
 
@@ -39,7 +39,7 @@ class IndexChecks:
 
 def check(node: Node, indices: Array) -> None:
     assert isinstance(node.op, CheckIndices)
-    if fault := out_of_range(indices, node.op.low, node.op.high):
+    if fault := out_of_range(indices, *static([node.op.low, node.op.high])):
         inputs = [f"'{x.op.key}'" for x in ancestors([node]) if isinstance(x.op, Input)]
         source = f" computed from the input {listing(inputs)}" if inputs else ""
         place = f" for {node.origin}" if str(node.origin) else ""

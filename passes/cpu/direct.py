@@ -138,7 +138,7 @@ def weight_gradient_by_gemm(p: Problem, block: int, x: Value, dy: Value) -> Valu
     """The result is plain."""
     assert isinstance(p.op, ConvWeightGrad)
     image, rows = (ToChannelsLast()(blocked(v, block)) for v in (x, dy))
-    starts = tuple(-pad for pad in p.op.before)
+    starts = tuple(-pad for pad in static(p.op.before))
     windows = Unfold(starts, p.op.strides, static(dy.shape[2:]), p.op.kernel_shape, p.op.dilations)(image)
     dw = Gemm(trans_a=True)(rows.reshape(p.positions, -1), windows).slice(0, 0, p.filters)
     dw = dw.reshape(p.filters, p.taps, -1).slice(2, 0, p.channels)

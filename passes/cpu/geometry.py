@@ -36,7 +36,9 @@ class Axis(NamedTuple):
 
 def axes_of(op: Windowed, x: Ints, y: Ints, kernel: Ints) -> tuple[Axis, Axis]:
     """From the shapes of an image and of what the windows make of it."""
-    rows, columns = (Axis(x[2 + i], y[2 + i], kernel[i], op.strides[i], op.pads[i], op.dilations[i]) for i in (0, 1))
+    rows, columns = (
+        Axis(x[2 + i], y[2 + i], kernel[i], op.strides[i], int(op.pads[i]), op.dilations[i]) for i in (0, 1)
+    )
     return rows, columns
 
 

@@ -175,7 +175,7 @@ class _Tiler:
 
     def add_whole(self, old: Node) -> None:
         match old:
-            case Node(Slice(0, start, count, 1), (x,)) if (
+            case Node(Slice(0, int(start), int(count), 1), (x,)) if (
                 count and x in self.tiles and self.tiles[x][:2] == (0, x.type.shape[0])
             ):
                 self.wholes[old] = self.part(x, 0, self.tiles[x].batch, start, start + count)

@@ -9,14 +9,15 @@ import dataclasses
 from dataclasses import dataclass
 
 from graphc.errors import GraphcError
-from graphc.ir import Constant, Depend, Emitter, Graph, Input, Node, Value, i32, i64
+from graphc.ir import Constant, Depend, Dim, Emitter, Graph, Input, Node, Value, i32, i64
+from graphc.ir.dims import at_most, maximum, minimum
 from graphc.ir.interpreter import evaluate
 from graphc.ir.keys import CHECK
 from graphc.ops.elementwise import Cast, Equal, Where
 from graphc.ops.indexing import CheckIndices, GatherElements, Indexed, follows_from_feeds, out_of_range
 from graphc.ops.pooling import MaxPoolIndices
 from graphc.ops.reductions import ArgMax
-from graphc.ops.shapes import Broadcast, Reshape, Transpose
+from graphc.ops.shapes import Broadcast, Iota, Reshape, Transpose
 from graphc.passes.registry import register_pass
 from graphc.passes.rewrite import Log, Rewriter, is_splat, rewrite
 
@@ -25,16 +26,16 @@ from graphc.passes.rewrite import Log, Rewriter, is_splat, rewrite
 class _Allowed:
     """From `low` up to `high`, and also `ignored`."""
 
-    low: int
-    high: int
+    low: Dim
+    high: Dim
     ignored: int | None
 
     def holds(self, index: int) -> bool:
-        return self.low <= index < self.high or index == self.ignored
+        return (at_most(self.low, index) and at_most(index + 1, self.high)) or index == self.ignored
 
     def meet(self, other: _Allowed) -> _Allowed:
         extra = [x for x in (self.ignored, other.ignored) if x is not None and self.holds(x) and other.holds(x)]
-        return _Allowed(max(self.low, other.low), min(self.high, other.high), next(iter(extra), None))
+        return _Allowed(maximum(self.low, other.low), minimum(self.high, other.high), next(iter(extra), None))
 
 
 @register_pass()
@@ -44,7 +45,8 @@ def bound_indices(graph: Graph, log: Log) -> Graph:
     for node in graph.nodes:
         if isinstance(node.op, Input) and node.op.bounds:
             allowed[node] = _Allowed(*node.op.bounds, node.op.ignored)
-        if isinstance(node.op, Indexed) and isinstance(size := node.inputs[0].type.shape[node.op.axis], int):
+        if isinstance(node.op, Indexed):
+            size = node.inputs[0].type.shape[node.op.axis]
             source, ignored = _unmasked(_moves_of(node.inputs[1])[0])
             wanted = _Allowed(-size if node.op.wraps else 0, size, ignored)
             allowed[source] = allowed.get(source, wanted).meet(wanted)
@@ -61,8 +63,8 @@ def bound_indices(graph: Graph, log: Log) -> Graph:
         source, *moves = _moves_of(node.inputs[1])
         if wanted is None or isinstance(source.op, Input) or _is_always_within(source, wanted):
             return None
-        if source in r.constants:
-            if fault := out_of_range(evaluate([source], r.weights)[0], wanted.low, wanted.high):
+        if source in r.constants and isinstance(wanted.high, int):
+            if fault := out_of_range(evaluate([source], r.weights)[0], int(wanted.low), wanted.high):
                 raise GraphcError(f"a constant index of {node.describe()} is {fault}")
             return None
         if source not in checked:
@@ -102,11 +104,13 @@ def _unmasked(source: Node) -> tuple[Node, int | None]:
 def _is_always_within(node: Node, wanted: _Allowed) -> bool:
     match node.op:
         case ArgMax(axis):
-            return int(node.inputs[0].type.shape[axis]) <= wanted.high
+            return at_most(node.inputs[0].type.shape[axis], wanted.high)
         case MaxPoolIndices():
-            return int(node.inputs[0].type.size) <= wanted.high
+            return at_most(node.inputs[0].type.size, wanted.high)
+        case Iota(count):
+            return at_most(count, wanted.high)
         case CheckIndices(low, high):
-            return wanted.low <= low and high <= wanted.high
+            return at_most(wanted.low, low) and at_most(high, wanted.high)
     return False
 
 

@@ -12,7 +12,7 @@ from graphc.ops.elementwise import Add, Cast, Div, Mul, Neg, Pow, Sub
 from graphc.ops.matmul import Gemm, MatMul
 from graphc.ops.pooling import AvgPool
 from graphc.ops.reductions import Reduction
-from graphc.ops.shapes import Broadcast, Concat, Pad, Reshape, Transpose
+from graphc.ops.shapes import Broadcast, Concat, Pad, Reshape, Slice, Transpose
 from graphc.passes.registry import register_pass
 from graphc.passes.rewrite import Log, Rewriter, is_splat, rewrite
 
@@ -62,7 +62,7 @@ def _shapes(r: Rewriter, node: Node) -> Value | None:
     match node:
         case Node(Reshape(), (Node(Reshape(), (x,)),)):
             return r.value(x).reshape(shape)
-        case Node(Reshape() | Concat(), (x,)) if x.type == node.type:
+        case Node(Reshape() | Concat() | Pad() | Slice(step=1), (x,)) if x.type == node.type:
             return r.value(x)
         case Node(Broadcast() | Reduction(), (x,)) if x.type.size == node.type.size != 0:
             return r.value(x).reshape(shape)
@@ -86,8 +86,10 @@ def _layers(r: Rewriter, node: Node) -> Value | None:
             r.used_once(y) and bias.type.shape == y.type.shape[1:]
         ):
             return op(*r.values(y), r.value(bias))
-        case Node(Conv() as conv, (Node(Pad((0, 0, *before), (0, 0, *after), 0.0), (x,)), *rest)):
-            pads = tuple(map(sum, zip(conv.pads, before + after, strict=True)))
+        case Node(Conv() as conv, (Node(Pad((0, 0, *before), (0, 0, *after), 0.0) as pad, (x,)), *rest)) if (
+            not pad.is_open
+        ):
+            pads = tuple(a + b for a, b in zip(conv.pads, before + after, strict=True))
             return dataclasses.replace(conv, pads=pads)(r.value(x), *map(r.value, rest))
         case Node(AvgPool() as pool, (x,)) if pool.kernel_shape == x.type.shape[2:] and not any(pool.pads):
             return r.value(x).mean(range(2, x.type.rank), keepdims=True)

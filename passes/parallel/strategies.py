@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from graphc.errors import GraphcError
 from graphc.ir import Assign, Constant, Graph, Input, Leaf, Node, Split, Variable
-from graphc.ir.graph import Requested
+from graphc.ir.origin import Requested
 from graphc.ops.activations import LogSoftmax, Softmax
 from graphc.ops.convolution import Conv
 from graphc.ops.indexing import GatherElements

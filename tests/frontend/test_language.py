@@ -38,11 +38,11 @@ def test_expressions(folder, text, expected):
     assert_close(run_stock("net.onnx", {"x": X})["y"], expected)
 
 
-def test_a_model_that_computes_with_the_batch_size_runs_at_any_but_exports_at_one(folder):
-    model = load_text(folder, body("return x * (N - 1)"))
+def test_a_model_that_branches_on_the_batch_size_runs_at_any_but_exports_at_one(folder):
+    model = load_text(folder, body("if N > 3 { return x * (N - 1) } else { return x }"))
     program = gc.compile(model)
-    for batch in 2, 5:
-        assert_close(program.run({"x": normal(batch, 4)})["y"], normal(batch, 4) * (batch - 1))
+    for batch, factor in (2, 1), (5, 4):
+        assert_close(program.run({"x": normal(batch, 4)})["y"], normal(batch, 4) * factor)
     with pytest.raises(gc.GraphcError, match="--dim N="):
         gc.export(model, "net.onnx")
 

@@ -52,12 +52,14 @@ def test_shape_arithmetic_keeps_the_batch():
 
 
 def test_a_dimension_that_cannot_stay_named_asks_for_its_size(capsys):
-    source = write("g (float[batch, 1, length] x) => (float[batch, 1, ?] y) { y = Conv(x, w) }", w=normal(1, 1, 3))
-    with pytest.raises(gc.GraphcError, match=r"(?s)needs the size of length.*Conv node.*--dim length=<size>"):
+    source = write(
+        "g (float[batch, 1, length] x) => (float[batch, 1, ?] y) { y = Resize(x, , scales) }", scales=f32(1, 1, 1.1)
+    )
+    with pytest.raises(gc.GraphcError, match=r"(?s)needs the size of length.*Resize node.*--dim length=<size>"):
         gc.load(source)
-    for run in both(source, dims={"length": 9}):
-        assert_close(run({"x": normal(4, 1, 9)}), run_stock(source, {"x": normal(4, 1, 9)}))
-    assert "only at length=9" in cli(capsys, "compile", source, "--dim", "length=9").err
+    for run in both(source, dims={"length": 11}):
+        assert_close(run({"x": normal(4, 1, 11)}), run_stock(source, {"x": normal(4, 1, 11)}))
+    assert "only at length=11" in cli(capsys, "compile", source, "--dim", "length=11").err
 
 
 def test_a_size_that_the_exporter_wrote_out_works_when_given():

@@ -9,7 +9,7 @@ from onnx import numpy_helper
 from onnx.backend.test.case.node import collect_testcases
 
 import graphc as gc
-from graphc.frontend.onnx_import.reader import CONVERTERS
+from graphc.frontend.onnx_import.registry import CONVERTERS
 
 PASSING = Path(__file__).with_name("passing_node_cases.txt")  # --update-golden rewrites it
 

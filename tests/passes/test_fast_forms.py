@@ -146,7 +146,8 @@ def network(widths, activation, stride, pool):
 
 
 def step_graph(source, batch, **train):
-    return compiler_for(gc.load(source, {"N": batch}), "portable", train=gc.Train(**train)).graph
+    compiler = compiler_for(gc.load(source, {"N": batch}), "portable", train=gc.Train(**train))
+    return compiler.graph.bind({"N": batch})
 
 
 ACTIVATIONS = [gc.nn.relu, gc.nn.tanh, gc.nn.prelu, lambda x: gc.nn.prelu(x, per_channel=True), gc.nn.leaky_relu]

@@ -12,7 +12,7 @@ from onnx import helper, numpy_helper
 import graphc as gc
 from graphc.backend.onnx_files import properties, tensor_data
 from graphc.backend.tuned import DIGEST_PROPERTY, PLAN_PROPERTY, digest
-from graphc.frontend.onnx_import.reader import CONVERTERS
+from graphc.frontend.onnx_import.registry import CONVERTERS
 from tools.fuzz.exercise import ROOT, exercise, run_if_small
 from tools.fuzz.mutations import integer, mutate_bytes, mutate_json, mutate_message, mutate_text, times
 from tools.fuzz.programs import random_program

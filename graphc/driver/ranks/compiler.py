@@ -14,8 +14,8 @@ from graphc.driver.train import LOSS, Train
 from graphc.errors import GraphcError
 from graphc.files import PathLike
 from graphc.frontend.library.losses import BuiltInLoss
-from graphc.frontend.model import Model, Sizes, Traces
-from graphc.ir import Emitter, Graph, Input, Lazy, Node, TensorType, Value, f32
+from graphc.frontend.model import Model, Traces
+from graphc.ir import Emitter, Graph, Input, Lazy, Node, Sizes, TensorType, Value, f32
 from graphc.ir.keys import RESERVED
 from graphc.ops.collectives import AllReduce
 from graphc.passes.parallel.layouts import Box, Layout

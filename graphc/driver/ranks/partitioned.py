@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 from graphc.driver.compiler import Compiler
 from graphc.driver.ranks.compiler import RankCompiler, Shards, interface_of
 from graphc.driver.ranks.modes import Auto, SemiAuto
-from graphc.frontend.model import Sizes, Traces
-from graphc.ir import Graph, Value
+from graphc.frontend.model import Traces
+from graphc.ir import Graph, Sizes, Value
 from graphc.ops.normalization import BatchNormTraining
 from graphc.passes.parallel.costs import Costs, Network
 from graphc.passes.parallel.layouts import Layout, convert

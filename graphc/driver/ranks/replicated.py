@@ -9,8 +9,8 @@ from graphc.driver.ranks.compiler import RankCompiler, Shards, interface_of
 from graphc.driver.ranks.partitioned import for_inference
 from graphc.driver.train import LOSS
 from graphc.errors import GraphcError, require
-from graphc.frontend.model import Sizes, Traces
-from graphc.ir import Graph, Sym
+from graphc.frontend.model import Traces
+from graphc.ir import Graph, Sizes, Sym
 from graphc.passes.parallel.layouts import shares
 from graphc.passes.parallel.replicate import gather_rows
 from graphc.passes.pipelines import Pipeline
@@ -20,7 +20,7 @@ class ReplicatedCompiler(RankCompiler):
     is_local = True
 
     def _check_model(self) -> None:
-        if not (isinstance(self.batch_dim, Sym) and self.batch_dim.factor == 1):
+        if not (isinstance(self.batch_dim, Sym) and str(self.batch_dim).isidentifier()):
             notes = ["give the inputs a first axis such as N, or pass sync_bn=True"]
             raise GraphcError("for each rank to run its own rows, the model needs a named batch dimension", notes=notes)
 

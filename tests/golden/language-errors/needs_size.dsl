@@ -1,10 +1,10 @@
 model m[N, S](x: f32[N, 1, S]) -> y {
-  return conv1d(x, 4, 3)
+  return linear(x, 4)
 }
 # ---- expected
-error: conv needs the size of S
+error: linear needs the size of S
   --> net.dsl:2:10
    |
- 2 |   return conv1d(x, 4, 3)
-   |          ^^^^^^^^^^^^^^^
+ 2 |   return linear(x, 4)
+   |          ^^^^^^^^^^^^
    = pass --dim S=<size>, or dims={'S': <size>} in Python

@@ -1,0 +1,35 @@
+"""Python's rules for indices and slices, on sizes that may be open."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from graphc.errors import require
+from graphc.ir.dims import Dim, Sym, as_expression, at_most, ceil_div, maximum, minimum, static
+
+
+def from_front(index: Dim, size: Dim) -> Dim:
+    """A negative index counts from the end."""
+    if at_most(0, index):
+        return index
+    is_negative = minimum(maximum(-index, 0), 1)
+    return index + size * is_negative
+
+
+def resolve_slice(size: Dim, start: Dim | None, stop: Dim | None, step: int | None) -> tuple[Dim, Dim, int]:
+    """The first element of `start:stop:step`, the number of elements and the step between them."""
+    are_whole = all(isinstance(x, int | np.integer | Sym | None) for x in (start, stop, step))
+    require(are_whole and step != 0, "a slice takes whole numbers, and a step other than 0")
+    (step,) = static([1 if step is None else step], "the step of a slice")
+    if isinstance(size, Sym) and isinstance(start, int) and (stop, step) == (start + 1, 1) and stop != 0:
+        return from_front(start, size), 1, 1  # under a guard, and not clamped: only a size written as 1 broadcasts
+    low, high = (0, size) if step > 0 else (-1, size - 1)
+
+    def clamped(index: Dim | None, default: Dim) -> Dim:
+        return default if index is None else minimum(maximum(from_front(as_expression(index), size), low), high)
+
+    first, end = (clamped(start, low), clamped(stop, high)) if step > 0 else (clamped(start, high), clamped(stop, low))
+    count = ceil_div(maximum(end - first if step > 0 else first - end, 0), abs(step))
+    if count == 0:
+        return 0, 0, 1
+    return maximum(first, 0), count, 1 if count == 1 else step

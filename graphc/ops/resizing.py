@@ -1,0 +1,194 @@
+"""Resizing of the axes after `[N, C]`."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any, Literal
+
+import numpy as np
+
+from graphc import limits
+from graphc.errors import require
+from graphc.ir import (
+    Array,
+    Dim,
+    Examples,
+    Gradients,
+    Guard,
+    Kernel,
+    Op,
+    Samples,
+    Shape,
+    SizeInput,
+    Split,
+    TensorType,
+    Value,
+    f32,
+    i64,
+    product,
+    register,
+    static,
+)
+from graphc.ops.activations import Relu
+from graphc.ops.elementwise import FLOATS, Floor, Minimum, check_dtype
+from graphc.ops.indexing import Gather, scatter_rows
+from graphc.ops.shapes import Iota
+
+Transform = Literal["half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric"]
+Rounding = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]
+
+
+def source_places(transform: Transform, length: int, count: int, scale: float) -> Array:
+    """Where each element of the result lies in the input. In float32, where onnxruntime's ties fall."""
+    out, factor = np.arange(count, dtype=np.float32), np.float32(scale)
+    if transform == "asymmetric":
+        return out / factor
+    if transform == "align_corners":
+        return out * (length - 1) / max(count - 1, 1)
+    return out if transform == "pytorch_half_pixel" and count == 1 else (out + 0.5) / factor - 0.5
+
+
+def nearest(places: Array, rounding: Rounding) -> Array:
+    shift = {"round_prefer_floor": -0.5, "round_prefer_ceil": 0.5}.get(rounding, 0)
+    return np.asarray((np.ceil if rounding in ("round_prefer_floor", "ceil") else np.floor)(places + shift))
+
+
+@register
+class Resize(Op):
+    """ONNX's Resize to `sizes`. With `scales`, coordinates follow those, and not the ratio of the sizes."""
+
+    name = "resize"
+    sizes: Shape
+    mode: Literal["nearest", "linear"] = "linear"
+    transform: Transform = "half_pixel"
+    rounding: Rounding = "round_prefer_floor"
+    scales: tuple[float, ...] = ()
+
+    def infer(self, x: TensorType) -> TensorType:
+        check_dtype(self.name, FLOATS, x)
+        fits = 1 <= len(self.sizes) == x.rank - 2 <= 3 and len(self.scales) in (0, len(self.sizes))
+        require(fits and all(scale > 0 for scale in self.scales), f"cannot resize {x} to {list(self.sizes)}")
+        return x.with_shape(x.shape[:2] + self.sizes)
+
+    def guards(self, x: TensorType) -> Iterator[Guard]:
+        for size in x.shape[2:] + self.sizes:
+            yield Guard(1, "<=", size, f"cannot resize {x} to {list(self.sizes)}")
+
+    def evaluate(self, x: Array) -> Any:
+        for axis, count in enumerate(static(self.sizes), 2):
+            length = x.shape[axis]
+            places = source_places(
+                self.transform, length, count, self.scales[axis - 2] if self.scales else count / length
+            )
+            places = np.clip(nearest(places, self.rounding) if self.mode == "nearest" else places, 0, length - 1)
+            below, above = (np.take(x, at.astype(int), axis) for at in (np.floor(places), np.ceil(places)))
+            share = (places % 1).reshape(-1, *(1,) * (x.ndim - 1 - axis))
+            x = below if self.mode == "nearest" else below * (1 - share) + above * share
+        return x
+
+    def gradient(self, y: Value, dy: Value, x: Value) -> Gradients:
+        for axis in range(2, x.rank):
+            length, count = x.shape[axis], self.sizes[axis - 2]
+            if length == count and self.scales[axis - 2 : axis - 1] in ((), (1,)):
+                continue
+            # Resizing 0, 1, 2, ... gives the place that each result was taken from, ties and edges included.
+            steps = x.emitter.emit(Iota(length)).astype(x.dtype)
+            along = Resize((count,), self.mode, self.transform, self.rounding, self.scales[axis - 2 : axis - 1])
+            places = along(steps.reshape(1, 1, length)).reshape(count)
+            dy = _scatter_back(dy, places, length) if x.rank == 3 else _multiply_back(dy, axis, places, steps)
+        return [dy]
+
+    def splits(self, result: TensorType, x: TensorType) -> Iterator[Split]:
+        return (Split((axis,), axis) for axis in (0, 1))
+
+    def expand(self, x: Value) -> Value | None:
+        """Runtimes resize images, and few a single axis."""
+        if x.rank != 3:
+            return None
+        image = Resize((1, *self.sizes), self.mode, self.transform, self.rounding, self.scales and (1.0, *self.scales))
+        return image(x[:, :, None]).reshape(self.infer(x.type).shape)
+
+    def kernel(self, x: TensorType) -> Kernel:
+        attributes = {
+            "mode": self.mode,
+            "coordinate_transformation_mode": self.transform,
+            "nearest_mode": self.rounding,
+        }
+        if self.scales:
+            return Kernel("Resize", attributes, [0, None, np.array([1, 1, *self.scales], np.float32)])
+        return Kernel("Resize", attributes, [0, None, None, SizeInput(x.shape[:2] + self.sizes)])
+
+    @classmethod
+    def examples(cls, s: Samples) -> Examples:
+        yield cls((6, 8)), s.normal(2, 2, 3, 4)
+        yield cls((7, 3), transform="align_corners"), s.normal(2, 2, 3, 4)
+        yield cls((1, 4), transform="pytorch_half_pixel"), s.normal(1, 2, 3, 4)
+        yield cls((4, 7), "nearest", "asymmetric", "floor", (1.5, 1.5)), s.normal(2, 1, 3, 5)
+        yield cls((2, 5, 3), "nearest"), s.normal(1, 2, 4, 2, 3)
+        yield cls((7,), scales=(1.5,)), s.normal(2, 3, 5)
+
+
+def _multiply_back(dy: Value, axis: int, places: Value, steps: Value) -> Value:
+    """For the short axes of an image, a product with all weights is far quicker than scattering."""
+    weights = Relu()(1 - abs(places[:, None] - steps))  # [results, inputs]
+    if axis == dy.rank - 1:
+        return dy @ weights
+    rows = dy.reshape(*dy.shape[: axis + 1], product(dy.shape[axis + 1 :]))
+    return (weights.transpose() @ rows).reshape(dy.type.with_dim(axis, steps.shape[0]).shape)
+
+
+def _scatter_back(dy: Value, places: Value, length: Dim) -> Value:
+    """A signal can be so long that a matrix of weights would not fit."""
+    below, result = Floor()(places), dy.type.with_dim(2, length)
+    share, first = places - below, below.astype(i64)
+    second = Minimum()(first + 1, length - 1)
+    return scatter_rows(result, 2, first, dy * (1 - share)) + scatter_rows(result, 2, second, dy * share)
+
+
+@register
+class ResizeAxis(Op):
+    """PyTorch's nearest resizing of one axis. It multiplies where ONNX divides, so in float32 their ties differ."""
+
+    name, moves = "resize_axis", slice(1)
+    axis: int
+    count: Dim
+    scale: float = 0.0  # if not given, the ratio of the sizes
+
+    def infer(self, x: TensorType) -> TensorType:
+        require(0 <= self.axis < x.rank and self.scale >= 0, f"cannot resize axis {self.axis} of {x}")
+        return x.with_dim(self.axis, self.count)
+
+    def guards(self, x: TensorType) -> Iterator[Guard]:
+        for size in x.shape[self.axis], self.count:
+            yield Guard(1, "<=", size, f"cannot resize axis {self.axis} of {x} to {self.count}")
+
+    def _table(self, length: int) -> Any:
+        limits.check_table(int(self.count))
+        step = np.float32(1 / self.scale if self.scale else length / int(self.count))
+        return np.minimum((np.arange(int(self.count), dtype=np.float32) * step).astype(np.int64), length - 1)
+
+    def _indices(self, x: Value) -> Value:
+        length, emitter = x.shape[self.axis], x.emitter
+        if isinstance(length, int) and isinstance(self.count, int):
+            return emitter.constant(self._table(length))
+        step = 1 / self.scale if self.scale else emitter.lift(length, f32) / self.count
+        return Minimum()((emitter.emit(Iota(self.count)).astype(f32) * step).astype(i64), length - 1)
+
+    def evaluate(self, x: Array) -> Any:
+        return np.take(x, self._table(x.shape[self.axis]), self.axis)
+
+    def gradient(self, y: Value, dy: Value, x: Value) -> Gradients:
+        indices = dataclasses.replace(self, axis=0)(x.emitter.emit(Iota(x.shape[self.axis])))
+        return [scatter_rows(x.type, self.axis, indices, dy)]
+
+    def splits(self, result: TensorType, x: TensorType) -> Iterator[Split]:
+        return (Split((axis,), axis) for axis in range(x.rank) if axis != self.axis)
+
+    def expand(self, x: Value) -> Value:
+        return Gather(self.axis)(x, self._indices(x))
+
+    @classmethod
+    def examples(cls, s: Samples) -> Examples:
+        yield cls(2, 7), s.normal(2, 2, 3)
+        yield cls(1, 2, 0.5), s.normal(2, 5, 2)
