@@ -97,3 +97,7 @@ def listing(items: Sequence[str], most: int = 8) -> str:
     """A comma-separated list that stays short."""
     more = f" and {len(items) - most} more" if len(items) > most else ""
     return ", ".join(items[:most]) + more
+
+
+class TooManyElementsError(GraphcError):
+    """A tensor is too large for its kernel, whatever memory there is."""

@@ -80,8 +80,8 @@ def shareable_name(path: PathLike, folder: PathLike | None) -> str:
 
 
 def check_format(path: PathLike, found: object, known: int) -> None:
-    if found != known:
-        raise GraphcError(f"{path} has format version {found}, and this graphc reads {known}: upgrade it")
+    if found not in range(1, known + 1):
+        raise GraphcError(f"{path} has format version {found}, and this graphc reads up to {known}: upgrade it")
 
 
 def read_text(path: PathLike, most_bytes: int) -> str:

@@ -3,40 +3,43 @@
 from __future__ import annotations
 
 import dataclasses
+import time
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, cast
 
-from graphc.backend.target import Target
 from graphc.discovery import import_all
 from graphc.errors import GraphcError, require, unknown
-from graphc.ir import Graph, Op, f32
+from graphc.ir import Graph, f32
 from graphc.ir.keys import matches
+from graphc.ir.target import Target
 from graphc.ir.verify import verify
-from graphc.ops.convolution import ConvTranspose, ConvWeightGrad
-from graphc.ops.pooling import MaxPoolGrad
-from graphc.ops.reductions import ReduceMean
-from graphc.passes.lower.cuda_limits import check_cuda_limits
 from graphc.passes.memory.assign_buffers import assign_buffers
 from graphc.passes.memory.budget import fit_budget
 from graphc.passes.registry import PASSES
-from graphc.passes.rewrite import Log
-from graphc.passes.train.apply_updates import Groups
+from graphc.passes.rewrite import PassLog
+from graphc.passes.train.apply_updates import SharingRanks
 from graphc.passes.train.autodiff import GRAD
 from graphc.passes.train.optimizers import Optimizer
 from graphc.plan import Plan
 from graphc.plan.verify import verify_plan
+from graphc.targets.portable import FILE_PASSES, PORTABLE
 
 import_all("graphc.passes")
 
-FILTER_GROWTH = 16  # allows for a filter in Winograd's form
-OPTIONAL = tuple(name for name, each in PASSES.items() if each.optional)
-_OPTIMIZING = sorted((each.optimize_at, name) for name, each in PASSES.items() if each.optimize_at is not None)
+OPTIONAL = tuple(name for name, each in PASSES.items() if each.switch == name)
+# The rewrites that help on any target. Each target lists the passes that lower for it.
+OPTIMIZING = ("simplify", "stabilize", "cse", "fuse-patterns", "fold-bn", "fold-constants")
 
 
 def left_out(names: Iterable[str], inplace: bool, reuse: bool) -> list[str]:
     """The passes to disable: those named, and those whose switch is off."""
-    return [*names, *["in-place"] * (not inplace), *["reuse"] * (not reuse)]
+    disabled = list(names)
+    if not inplace:
+        disabled.append("in-place")
+    if not reuse:
+        disabled.append("reuse")
+    return disabled
 
 
 def _returning(graph: Graph, wanted: Callable[[str], bool]) -> Graph:
@@ -49,7 +52,8 @@ class Pipeline:
 
     verify_each: ClassVar[bool] = False  # the tests turn this on
     disabled: Collection[str] = ()
-    logs: list[Log] = field(default_factory=list)
+    target: Target = PORTABLE
+    logs: list[PassLog] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         for name in self.disabled:
@@ -57,10 +61,13 @@ class Pipeline:
                 raise unknown("optional pass", name, OPTIONAL)
 
     def _run(self, name: str, subject: Any, **options: Any) -> Any:
-        if name in self.disabled:
+        if PASSES[name].switch in self.disabled:
             return subject
-        log = Log(name)
+        if PASSES[name].takes_target:
+            options = {"target": self.target, **options}
+        log, start = PassLog(name), time.perf_counter()
         result = PASSES[name].function(subject, log, **options)
+        log.seconds = time.perf_counter() - start
         log.nodes_before, log.nodes_after = (
             len((x.graph if isinstance(x, Plan) else x).nodes) for x in (subject, result)
         )
@@ -78,9 +85,10 @@ class Pipeline:
         return graph
 
     def optimize(self, graph: Graph, keep: Collection[str] = ()) -> Graph:
-        """The rewrites that help on any target. Variables in `keep` stay variables. Dimensions may be named."""
-        graph = self.apply(self.apply(graph, "dce"), "freeze", keep=keep)
-        return self.apply(graph, *(name for _, name in _OPTIMIZING))
+        """Variables in `keep` stay variables."""
+        graph = self.apply(graph, "dce")
+        graph = self.apply(graph, "freeze", keep=keep)
+        return self.apply(graph, *OPTIMIZING)
 
     def before_training(self, graph: Graph) -> Graph:
         """The forward graph, with its frozen part optimized as in inference."""
@@ -92,7 +100,7 @@ class Pipeline:
         loss: str,
         optimizer: Optimizer | None,
         gradients: Sequence[str],
-        split: Groups | None = None,
+        split: SharingRanks | None = None,
     ) -> Graph:
         """A whole step, which returns the forward graph's outputs and the gradients asked for.
 
@@ -108,54 +116,29 @@ class Pipeline:
             step, lambda name: name in forward.outputs or matches(name.removesuffix(GRAD), gradients or ["*"])
         )
 
-    def compile(self, graph: Graph, target: Target, trains: bool, budget: int | None, is_part: bool = False) -> Plan:
-        plan = self.plan(self.lower(graph, target, is_part), target.alignment, trains, budget)
-        if target.name == "cuda":
-            check_cuda_limits(plan)
-        return plan
-
-    def standardize(self, graph: Graph, target: Target, keep: tuple[type[Op], ...] = ()) -> Graph:
-        """Leave only ops that are one kernel on the target, and those in `keep`."""
-        graph = self.apply(graph, "expand", fused=target.name != "portable", keep=keep)
-        return self.apply(graph, "exact-integers", "simplify", "cse", "fold-constants", "simplify", "cse")
-
     def export(self, graph: Graph) -> Graph:
         """From an optimized graph to the nodes of a portable file."""
-        return self.standardize(self.apply(graph, "refuse-negative-labels"), Target("portable"))
+        return dataclasses.replace(self, target=PORTABLE).apply(graph, *FILE_PASSES)
 
-    def lower(self, graph: Graph, target: Target, is_part: bool = False) -> Graph:
-        """From an optimized graph with bound dimensions to the kernels of a target.
+    def lower(self, graph: Graph) -> Graph:
+        """From an optimized graph to the kernels of the target."""
+        return self.apply(graph, *self.target.passes)
 
-        A rank's part of a graph has had its indices bounded while it was whole.
-        """
-        have_fast_forms = (ConvTranspose, ConvWeightGrad, MaxPoolGrad, ReduceMean) if target.block else ()
-        graph = self.standardize(graph, target, have_fast_forms)
-        graph = self.apply(graph if is_part else self.apply(graph, "bound-indices"), "return-checks")
-        if target.name == "cuda":
-            graph = self.apply(graph, "guard-extremes", "merge-axes")
-        if target.block:
-            graph = self.apply(graph, "select-algorithms", "block-layout", block=target.block)
-            graph = self.apply(graph, "expand", only=(ReduceMean,))
-            graph = self.apply(self.apply(graph, "cse", "fuse-convolutions"), "tune-sweeps", block=target.block)
-            graph = self.apply(graph, "fold-constants", growth=FILTER_GROWTH)
-            graph = self.apply(self.apply(self.apply(graph, "tile-batch"), "expand", fused=True), "fuse-convolutions")
-        return self.apply(graph, "fold-constants", "cse")
-
-    def plan(self, graph: Graph, alignment: int, trains: bool = False, budget: int | None = None) -> Plan:
+    def plan(self, graph: Graph, trains: bool = False, budget: int | None = None) -> Plan:
         """The fastest plan within the budget, or else the smallest. Training always rebuilds what is cheap."""
-        graph = self.apply(
-            self.apply(graph, "insert-copies"), "schedule", recomputes=trains and "rematerialize" not in self.disabled
-        )
-        if budget is None or "rematerialize" in self.disabled:
-            plan = self.pack(self.place(self.apply(graph, "rematerialize") if trains else graph, alignment))
+        may_recompute = "rematerialize" not in self.disabled
+        graph = self.apply(graph, "insert-copies")
+        graph = self.apply(graph, "schedule", recomputes=trains and may_recompute)
+        if budget is not None and may_recompute:
+            plan = fit_budget(graph, trains, budget, self)
         else:
-            plan, chosen = fit_budget(graph, alignment, trains, budget, lambda: Pipeline(self.disabled))
-            self.logs += chosen.logs
+            plan = self.pack(self.place(self.apply(graph, "rematerialize") if trains else graph))
         verify_plan(plan)
+        plan.check_limits()
         return plan
 
-    def place(self, graph: Graph, alignment: int) -> Plan:
-        return cast(Plan, self._run("in-place", assign_buffers(graph, alignment)))
+    def place(self, graph: Graph) -> Plan:
+        return cast(Plan, self._run("in-place", assign_buffers(graph, self.target)))
 
     def pack(self, plan: Plan) -> Plan:
         return cast(Plan, self._run("reuse", plan))
@@ -168,7 +151,7 @@ class Pipeline:
                 raise unknown("pass", name, PASSES)
             if PASSES[name].on_plan:
                 if isinstance(subject, Graph):
-                    subject = assign_buffers(subject, Target("cpu").alignment)
+                    subject = assign_buffers(subject, self.target)
                     try:
                         verify_plan(subject)
                     except GraphcError as error:

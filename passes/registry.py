@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
@@ -12,25 +13,27 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 class Pass(NamedTuple):
     function: Callable[..., Any]
-    optional: bool
+    switch: str | None  # the name by which users disable it; None if the result is not right without it
     on_plan: bool
-    optimize_at: float | None
+    takes_target: bool
 
 
 PASSES: dict[str, Pass] = {}
 
 
 def register_pass(
-    *, optional: bool = False, on_plan: bool = False, optimize_at: float | None = None
+    *, optional: bool = False, part_of: str | None = None, on_plan: bool = False
 ) -> Callable[[Function], Function]:
     """Enter a function of a graph, or with `on_plan` of a plan, under its name with hyphens.
 
-    The result is right without an `optional` pass, so users may disable it. Every compilation runs the passes that
-    have an `optimize_at`, in its order; the others run where `Pipeline` or a rank's compiler names them.
+    The result is right without an `optional` pass, so users may disable it. A pass that is `part_of` an optional one
+    is disabled with it. A parameter named `target` gets the pipeline's target.
     """
 
     def enter(function: Function) -> Function:
-        enter_once(PASSES, function.__name__.replace("_", "-"), Pass(function, optional, on_plan, optimize_at))
+        name = function.__name__.replace("_", "-")
+        takes_target = "target" in inspect.signature(function).parameters
+        enter_once(PASSES, name, Pass(function, name if optional else part_of, on_plan, takes_target))
         return function
 
     return enter

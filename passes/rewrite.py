@@ -11,12 +11,13 @@ from graphc.ir import Constant, Emitter, Graph, Leaf, Node, Op, Operand, Value
 
 
 @dataclass
-class Log:
+class PassLog:
     """What one pass did, and what it chose not to do."""
 
     name: str = ""
     nodes_before: int = 0
     nodes_after: int = 0
+    seconds: float = 0.0
     applied: Counter[str] = field(default_factory=Counter)
     declined: list[str] = field(default_factory=list)
 

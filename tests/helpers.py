@@ -9,7 +9,6 @@ import onnx
 import onnxruntime as ort
 
 import graphc as gc
-from graphc.backend.target import Target
 from graphc.cli.main import main
 from graphc.driver.verification import relative_error
 from graphc.ir import Emitter, Input, TensorType, static
@@ -20,6 +19,7 @@ from graphc.runtime.machine import Machine
 from graphc.runtime.memory import Slot
 from graphc.runtime.profiler import kernel_events
 from graphc.runtime.sessions import Settings
+from graphc.targets import target_named
 
 ROOT = Path(__file__).parent.parent
 EXAMPLES = ROOT / "examples"
@@ -105,8 +105,8 @@ def allocated_by_kernels(plan, feeds):
 
 
 def plan_of(graph, device="cpu", disabled=()):
-    pipeline, target = Pipeline(disabled), Target(device)
-    return pipeline.plan(pipeline.lower(graph, target), target.alignment)
+    pipeline = Pipeline(disabled, target_named(device))
+    return pipeline.plan(pipeline.lower(graph))
 
 
 def in_lockstep(graphs, given):

@@ -1,12 +1,12 @@
 """Golden tests: each file under golden/ holds passes to run, their input, and the whole expected output."""
 
+import re
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import graphc as gc
-from graphc.backend.target import Target
 from graphc.driver.compiler import Options
 from graphc.driver.ranks.api import rank_compiler
 from graphc.driver.ranks.compiler import Rank
@@ -18,6 +18,7 @@ from graphc.ir.printer import format_graph
 from graphc.passes.memory.assign_buffers import assign_buffers
 from graphc.passes.pipelines import Pipeline
 from graphc.passes.registry import PASSES, register_pass
+from graphc.targets import target_named
 from tests.helpers import EXAMPLES, assert_close, graph_feeds, in_lockstep, run_plan
 
 GOLDEN = Path(__file__).parent / "golden"
@@ -71,7 +72,8 @@ def check_gradients(forward, results, feeds, h=1e-6):
 
 def output_of_passes(path, text):
     passes = [name.strip() for name in text.partition("\n")[0].removeprefix("# run:").split(",")]
-    pipeline = Pipeline()
+    target = re.search(r"^# target: (\w+)", text, re.MULTILINE)
+    pipeline = Pipeline(target=target_named(target[1] if target else "cpu", block=8))
     try:
         graph = parse_graph(text, path.name)
         *_, (_, result) = pipeline.by_name(graph, passes)
@@ -80,7 +82,7 @@ def output_of_passes(path, text):
     check_numbers(graph, result, passes)
     printed = format_graph(result) if isinstance(result, Graph) else result.format()
     declined = "".join(f"# declined: {reason}\n" for log in pipeline.logs for reason in log.declined)
-    untouched = format_graph(graph) if isinstance(result, Graph) else assign_buffers(graph, result.alignment).format()
+    untouched = format_graph(graph) if isinstance(result, Graph) else assign_buffers(graph, result.target).format()
     return ("unchanged\n" if printed == untouched else printed) + declined
 
 
@@ -119,7 +121,7 @@ def test_every_pass_runs_in_some_compilation(folder, monkeypatch):
     gc.export(model, "net.onnx")
     gc.compile(model, "cpu", train=train, target="cuda").evaluate({"image": np.ones((4, 784))})
     for mode in gc.DataParallel(), gc.Auto():
-        rank_compiler(model, train, Options(Target("cpu", 8)), mode, Rank(0, 2)).plan()
+        rank_compiler(model, train, Options(target_named("cpu", 8)), mode, Rank(0, 2)).plan()
     assert seen == PASSES.keys()
 
 

@@ -183,22 +183,14 @@ def argmax(n: OnnxNode, *, axis: int = 0, keepdims: int = 1, select_last_index: 
 
 @converts("MatMul")
 def matmul(n: OnnxNode) -> Value:
-    return _times(n.input(0), n.input(1))
-
-
-def _times(a: Value, b: Value) -> Value:
-    if a.dtype is f32:
-        return a @ b
-    if b.rank == 1:  # CUDA has no product of integer matrices
-        return (a * b).sum(-1)
-    return (a[..., None] * (b if a.rank == 1 else b[..., None, :, :])).sum(-2)
+    return n.input(0) @ n.input(1)
 
 
 @converts("Gemm")
 def gemm(n: OnnxNode, *, alpha: float = 1.0, beta: float = 1.0, transA: int = 0, transB: int = 0) -> Value:
     a, b = n.input(0), n.input(1, "weight")
     require(a.rank >= 1 and b.rank == 2, f"it cannot multiply {a.type} and {b.type}")
-    y = _times(a.swap_axes(-1, -2) if transA and a.rank > 1 else a, b.transpose() if transB else b)
+    y = (a.swap_axes(-1, -2) if transA and a.rank > 1 else a) @ (b.transpose() if transB else b)
     y = y if alpha == 1 else y * alpha
     if not n.has(2) or beta == 0:
         return y

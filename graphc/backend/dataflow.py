@@ -30,14 +30,16 @@ from graphc.ir import (
     Weight,
 )
 from graphc.ir.dims import Factor, at_most
+from graphc.ir.target import Target
 from graphc.ir.types import size_sources
+from graphc.targets.portable import PORTABLE
 
 STATE_PROPERTY = "graphc.state"  # lists the inputs that are variables, so that graphc can read them back as such
 STATE_FORMAT = 1
 NEXT = ".next"
 
 
-def to_onnx(graph: Graph, metadata: Mapping[str, str] | None = None) -> tuple[onnx.ModelProto, dict[str, Lazy]]:
+def to_onnx(graph: Graph, target: Target = PORTABLE) -> tuple[onnx.ModelProto, dict[str, Lazy]]:
     """The model and the initializers that it still lacks.
 
     A variable is an input with a default, and its last version is the output `<key>.next`.
@@ -46,8 +48,8 @@ def to_onnx(graph: Graph, metadata: Mapping[str, str] | None = None) -> tuple[on
     for key, node in graph.updates.items():
         if results.setdefault(key + NEXT, node) is not node:
             raise GraphcError(f"the output '{key}{NEXT}' has the name of the next value of '{key}'")
-    writer = _DataflowWriter(graph, results)
-    properties = {**graph.metadata, **(metadata or {})}
+    writer = _DataflowWriter(graph, target, results)
+    properties = dict(graph.metadata)
     if graph.variables:
         properties[STATE_PROPERTY] = json.dumps({"format": STATE_FORMAT, "keys": list(graph.variables)})
     return writer.model(graph.name, properties), writer.weights
@@ -59,8 +61,8 @@ def _value_info(name: str, type: TensorType) -> onnx.ValueInfoProto:
 
 
 class _DataflowWriter(Writer):
-    def __init__(self, graph: Graph, results: Mapping[str, Node]) -> None:
-        super().__init__([*graph.inputs, *graph.weights, *results])
+    def __init__(self, graph: Graph, target: Target, results: Mapping[str, Node]) -> None:
+        super().__init__(target, [*graph.inputs, *graph.weights, *results])
         self.source = graph
         self.weights: dict[str, Lazy] = {}
         self.names: dict[Node, dict[Shape, str]] = {}

@@ -11,6 +11,7 @@ from onnx import helper
 
 from graphc.backend.writer import Writer, element_type, mark_external, tensor_header
 from graphc.ir import RESULT, Constant, Kernel, Node, Shape, TensorType, Weight
+from graphc.ir.target import Target
 from graphc.ops.collectives import AllReduceStart, AllReduceWait, Collective
 from graphc.plan import Plan
 from graphc.plan.plan import align
@@ -49,7 +50,7 @@ def cut(plan: Plan, for_cpu: bool, packs: bool = False, whole: bool = False) -> 
     for node in plan.kernels:
         for index, x in enumerate(node.inputs):
             fits = isinstance(x.op, Weight) and x.type.rank == 2 and x.type.nbytes <= PACKED_BYTES
-            packable[x] = packable.get(x, packs) and fits and index in node.op.packed
+            packable[x] = packable.get(x, packs) and fits and plan.target.packs(node.op, index)
     runs: list[list[Node]] = []
     homes: dict[Node, int] = {}
     flying = 0
@@ -65,14 +66,14 @@ def cut(plan: Plan, for_cpu: bool, packs: bool = False, whole: bool = False) -> 
         runs[-1].append(node)
         for x in node.inputs:  # each session that packed it would hold a copy
             packable[x] = packable[x] and homes.setdefault(x, len(runs)) == len(runs)
-    return [_SegmentWriter(packable, for_cpu).segment(run) for run in runs]
+    return [_SegmentWriter(plan.target, packable, for_cpu).segment(run) for run in runs]
 
 
 class _SegmentWriter(Writer):
     """A view has no node here: it is one more input, bound inside what it is a view of."""
 
-    def __init__(self, packable: dict[Node, bool], for_cpu: bool) -> None:
-        super().__init__()
+    def __init__(self, target: Target, packable: dict[Node, bool], for_cpu: bool) -> None:
+        super().__init__(target)
         self.packable = packable
         self.ranked = not for_cpu  # the CPU needs no ranks, and they take a fifth of a session's memory
         self.names: dict[tuple[Node, Shape], str] = {}

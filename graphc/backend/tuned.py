@@ -12,7 +12,6 @@ import onnx
 
 from graphc.backend.dataflow import to_onnx
 from graphc.backend.onnx_files import ModelFile, properties, tensor_data, write_model
-from graphc.backend.target import Target
 from graphc.errors import GraphcError
 from graphc.files import PathLike, as_path, check_format, reading, shareable_name
 from graphc.ir import Lazy
@@ -21,15 +20,15 @@ from graphc.ir.parser import parse_graph
 from graphc.ir.printer import format_graph
 from graphc.plan import Plan
 from graphc.plan.verify import verify_plan
+from graphc.targets import target_named
 
-FORMAT = 1
+FORMAT = 2
 PLAN_PROPERTY, DIGEST_PROPERTY = "graphc.plan", "graphc.sha256"
 
 
 @dataclasses.dataclass(frozen=True)
 class Tuned:
     plan: Plan
-    target: Target
     rebuild: str  # the command that makes the file again
 
 
@@ -41,7 +40,7 @@ def write_tuned(tuned: Tuned, state: Mapping[str, Lazy], path: PathLike, folder:
     """`state` holds today's values of the variables. Source files are named relative to the model's `folder`."""
     graph = dataclasses.replace(tuned.plan.graph, weights={**tuned.plan.graph.weights, **state})
     results = {name: node for name, node in graph.outputs.items() if not name.startswith(CHECK)}
-    model, weights = to_onnx(dataclasses.replace(graph, outputs=results))
+    model, weights = to_onnx(dataclasses.replace(graph, outputs=results), tuned.plan.target)
     # The ONNX graph leaves out what only orders other nodes, and renames a weight that shares an output's name.
     names = {id(data): name for name, data in weights.items()}
     for key, data in graph.weights.items():
@@ -50,8 +49,8 @@ def write_tuned(tuned: Tuned, state: Mapping[str, Lazy], path: PathLike, folder:
             weights[f"{key}@unused"] = data
     document = {
         "format": FORMAT,
-        "target": tuned.target.name,
-        "block": tuned.target.block,
+        "target": tuned.plan.target.name,
+        "block": tuned.plan.target.block,
         "rebuild": tuned.rebuild,
         "graph": format_graph(
             graph, origins=True, file_name=functools.cache(lambda file: shareable_name(file, folder))
@@ -81,11 +80,18 @@ def read_if_tuned(path: PathLike) -> Tuned | None:
             raise GraphcError(f"{path} is damaged or was edited: its checksum does not match", notes=notes)
         try:
             weights = {key: tensors[name] for key, name in document["initializers"].items()}
-            plan = Plan.from_json(parse_graph(document["graph"], "its graph", weights), document["plan"])
+            text = document["graph"] if document["format"] == FORMAT else _from_format_1(document["graph"])
+            target = target_named(document["target"], document["block"])
+            plan = Plan.from_json(parse_graph(text, "its graph", weights), target, document["plan"])
             verify_plan(plan)
         except GraphcError as error:
             raise GraphcError(f"{path} is damaged or was edited: {error.message}", notes=notes) from None
-        return Tuned(plan, Target(document["target"], document["block"]), document["rebuild"])
+        return Tuned(plan, document["rebuild"])
+
+
+def _from_format_1(text: str) -> str:
+    """There, a plain convolution had the algorithm as an attribute."""
+    return text.replace(', algorithm="plain"', "")
 
 
 def digest(model: onnx.ModelProto, tensors: Mapping[str, Lazy]) -> str:

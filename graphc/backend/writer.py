@@ -10,6 +10,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from graphc.ir import RESULT, Array, DType, Kernel, Node, Shape, SizeInput, TensorType
+from graphc.ir.target import Target
 
 # Opset 18 has CUDA kernels for every op that graphc emits.
 OPSET, IR_VERSION = 18, 8
@@ -32,8 +33,9 @@ def mark_external(tensor: onnx.TensorProto, **where: object) -> onnx.TensorProto
 
 
 class Writer:
-    def __init__(self, reserved: Iterable[str] = ()) -> None:
+    def __init__(self, target: Target, reserved: Iterable[str] = ()) -> None:
         self.graph = onnx.GraphProto()
+        self.target = target
         self.taken = set(reserved)
         self.literals: dict[object, str] = {}
 
@@ -43,7 +45,7 @@ class Writer:
 
     def kernel(self, node: Node) -> Kernel:
         with np.errstate(over="ignore"):  # a bound or a fill past float32's range is infinite
-            return node.op.kernel(*node.input_types)
+            return self.target.kernel(node)
 
     def sizes(self, sizes: SizeInput) -> str:
         return self.literal(np.array(sizes.dims, np.int64))

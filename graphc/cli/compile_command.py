@@ -34,6 +34,7 @@ def compile_model(
     memory_budget: flags.Budget = None,
     verify: Annotated[bool, Option("--verify", help="Check the result against the source on random inputs.")] = False,
     explain: flags.Explain = False,
+    timings: Annotated[bool, Option("--timings", help="Print the time that each pass took.")] = False,
     as_json: flags.Json = False,
     train: flags.Train = False,
     *,
@@ -73,6 +74,8 @@ def compile_model(
         say(json.dumps(summary, indent=2))
         return
     output.print_passes(optimizing if target == "portable" else compiler.logs, explain)
+    if timings:
+        output.print_timings(compiler.logs)
     output.print_memory(compiler.plan(), compiler.target.name, compiler.first_sizes)
     if verify:
         say(

@@ -20,6 +20,7 @@ def opt(
     weights: flags.Weights = None,
     dim: flags.Dims = None,
     sets: flags.Sets = None,
+    target: Annotated[flags.TargetName, Option(help="Whose tables the passes go by.")] = "portable",
     training: Annotated[bool, Option("--training", help="Trace the model in training mode.")] = False,
     print_after_all: Annotated[bool, Option("--print-after-all", help="Print the graph after each pass.")] = False,
     origins: Annotated[bool, Option("--origins", help="Print each node's scope and source line.")] = False,
@@ -34,6 +35,8 @@ def opt(
     from graphc.ir.parser import parse_graph
     from graphc.ir.printer import format_graph
     from graphc.passes.pipelines import Pipeline
+    from graphc.runtime.devices import cpu_block
+    from graphc.targets import target_named
 
     if out:
         check_output(out, source, weights)
@@ -42,7 +45,7 @@ def opt(
         graph = parse_graph(read_text(source, limits.IR_BYTES), str(source))
     else:
         graph = read_graph(flags.load_model(source, weights, sizes, sets, 0), training)
-    pipeline = Pipeline()
+    pipeline = Pipeline(target=target_named(target, cpu_block() if target == "cpu" else 0))
     graph = graph.bind(sizes)
     text = format_graph(graph, origins)
     for name, result in pipeline.by_name(graph, [name.strip() for name in passes.split(",") if name.strip()]):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -11,7 +11,7 @@ from graphc.errors import GraphcError
 
 if TYPE_CHECKING:
     from graphc.frontend.model import Model
-    from graphc.passes.rewrite import Log
+    from graphc.passes.rewrite import PassLog
     from graphc.plan import Plan
 
 muted = False  # on every rank but the first
@@ -44,11 +44,11 @@ def table(rows: Sequence[tuple[str, ...]]) -> None:
         say("  " + "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
 
 
-def passes_json(logs: list[Log]) -> list[dict[str, Any]]:
+def passes_json(logs: list[PassLog]) -> list[dict[str, Any]]:
     return [vars(log) | {"applied": dict(log.applied)} for log in logs]
 
 
-def print_passes(logs: list[Log], explain: bool) -> None:
+def print_passes(logs: list[PassLog], explain: bool) -> None:
     """One row for each pass that did something, over all its runs."""
     changes: dict[str, int] = {}
     applied: dict[str, Counter[str]] = {}
@@ -68,6 +68,16 @@ def print_passes(logs: list[Log], explain: bool) -> None:
         table([(line,) for line in declined or ["nothing"]])
     elif declined:
         say(f"  {len(declined)} declined: --explain says why")
+
+
+def print_timings(logs: list[PassLog]) -> None:
+    """One row for each pass, over all its runs, the slowest first."""
+    seconds: defaultdict[str, float] = defaultdict(float)
+    for log in logs:
+        seconds[log.name] += log.seconds
+    rows = [*sorted(seconds.items(), key=lambda item: -item[1]), ("total", sum(seconds.values()))]
+    say("time of each pass")
+    table([(name, f"{time * 1000:9.1f} ms") for name, time in rows])
 
 
 def memory_json(plan: Plan) -> dict[str, int]:
@@ -90,7 +100,7 @@ def print_memory(plan: Plan, target: str, sizes: dict[str, int]) -> None:
         "arena": (report.arena_bytes, f"{format_bytes(report.no_reuse_bytes)} without planning"),
         "live peak": (report.live_peak_bytes, ""),
         "weights and state": (report.state_bytes, ""),
-        "kernel scratch": (report.scratch_bytes, "without cuDNN's workspace" * target.startswith("cuda")),
+        "kernel scratch": (report.scratch_bytes, "without cuDNN's workspace" if plan.target.name == "cuda" else ""),
         "total": (report.total_bytes, ""),
     }
     table([(name, format_bytes(size).rjust(11), remark) for name, (size, remark) in sizes_and_notes.items()])

@@ -81,7 +81,7 @@ def plan(
             **{"max-batch": max_batch},
         )
         check_budget(tuned.plan, memory_budget, {})
-        found, name, sizes, logs = tuned.plan, tuned.target.name, {}, []
+        found, name, sizes, logs = tuned.plan, tuned.plan.target.name, {}, []
         summary = {"model": found.graph.name, "planned_for": name} | output.memory_json(found)
     else:
         model = flags.load_model(source, weights, flags.sizes(dim), sets, 0)

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Collection
 from typing import overload
 
-from graphc.backend.target import Target
 from graphc.backend.tuned import read_if_tuned
 from graphc.driver.capacity import max_batch_of
 from graphc.driver.compiler import Compiler, Options, inference_compiler
@@ -22,11 +21,12 @@ from graphc.frontend.model import Model
 from graphc.passes.pipelines import left_out
 from graphc.runtime.devices import choose_device, cpu_block, settings_for, share_of_host
 from graphc.runtime.world import world
+from graphc.targets import target_named
 
 
 def options_for(model: Model, target: str, disabled: Collection[str], budget: int | str | None) -> Options:
     require(isinstance(model, Model), f"expected a model from gc.load, not {model!r:.60}")
-    return Options(Target(target, cpu_block() if target == "cpu" else 0), disabled, budget)
+    return Options(target_named(target, cpu_block() if target == "cpu" else 0), disabled, budget)
 
 
 def compiler_for(

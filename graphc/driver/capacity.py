@@ -7,9 +7,8 @@ from collections.abc import Callable
 from functools import cache
 
 from graphc.driver.compiler import Compiler
-from graphc.errors import GraphcError
+from graphc.errors import GraphcError, TooManyElementsError
 from graphc.ir import Sym
-from graphc.passes.lower.cuda_limits import TooManyElementsError
 from graphc.plan import Plan, Report
 from graphc.runtime.host import available_bytes
 from graphc.runtime.sessions import Device

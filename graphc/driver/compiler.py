@@ -11,14 +11,14 @@ from typing import Self
 
 from graphc.backend.dataflow import to_onnx
 from graphc.backend.onnx_files import write_model
-from graphc.backend.target import Target
 from graphc.backend.tuned import Tuned, write_tuned
 from graphc.errors import GraphcError
 from graphc.files import PathLike, check_output
 from graphc.frontend.model import Model, Traces, needs_dims
 from graphc.ir import Graph, Lazy, Sizes, TensorType
+from graphc.ir.target import Target
 from graphc.passes.pipelines import Pipeline
-from graphc.passes.rewrite import Log
+from graphc.passes.rewrite import PassLog
 from graphc.plan import Plan, Report
 from graphc.runtime.host import collector_paused
 from graphc.units import format_bytes, parse_bytes
@@ -31,6 +31,9 @@ class Options:
     target: Target
     disabled: Collection[str] = ()
     memory_budget: int | str | None = None
+
+    def pipeline(self) -> Pipeline:
+        return Pipeline(self.disabled, self.target)
 
 
 class Compiler:
@@ -46,14 +49,14 @@ class Compiler:
         self.inputs: Mapping[str, TensorType] = traces.builder.input_types
         self.first_sizes = traces.smallest_sizes(model.dims)
         self.optimize = optimize
-        self._pipeline = Pipeline(options.disabled)
+        self._pipeline = options.pipeline()
         self._plans: dict[tuple[int, ...], Plan] = {}
         self._first_trace = traces.at(self.first_sizes)
         self.graph = self._optimized(self._first_trace, self._pipeline)
         self.fixed_sizes = {name: n for name, n in self.first_sizes.items() if name not in self.graph.dim_names}
 
     @property
-    def logs(self) -> list[Log]:
+    def logs(self) -> list[PassLog]:
         """What the passes did for the first plan."""
         return self._pipeline.logs
 
@@ -88,8 +91,8 @@ class Compiler:
     @collector_paused()
     def make_plan(self, sizes: Sizes, budget: int | None, pipeline: Pipeline | None = None) -> Plan:
         """A new plan: the fastest within the budget, or else the smallest."""
-        pipeline = pipeline or Pipeline(self.options.disabled)
-        return pipeline.compile(self._graph_at(sizes, pipeline), self.target, self.trains, budget)
+        pipeline = pipeline or self.options.pipeline()
+        return pipeline.plan(pipeline.lower(self._graph_at(sizes, pipeline)), self.trains, budget)
 
     def beside(self, traces: Traces, optimize: Callable[[Pipeline, Graph], Graph]) -> Compiler:
         """A compiler for inference that shares this one's variables."""
@@ -97,7 +100,7 @@ class Compiler:
 
     def with_weights(self, weights: Mapping[str, Lazy]) -> Self:
         other = copy.copy(self)
-        other.model, other._plans, other._pipeline = self.model._with(weights), {}, Pipeline(self.options.disabled)
+        other.model, other._plans, other._pipeline = self.model._with(weights), {}, self.options.pipeline()
         other.graph = other._optimized(self._first_trace, other._pipeline)
         return other
 
@@ -112,11 +115,11 @@ class Compiler:
             raise needs_dims(
                 GraphcError(f"the model computes with {' and '.join(unsized)}, so a file holds one size"), unsized
             )
-        write_model(*to_onnx(Pipeline(self.options.disabled).export(self.graph)), path)
+        write_model(*to_onnx(self.options.pipeline().export(self.graph)), path)
 
     def write_tuned(self, path: PathLike, state: Mapping[str, Lazy] | None = None) -> None:
         check_output(path, *self.model._source.files)
-        write_tuned(Tuned(self.plan(), self.target, self._rebuild()), state or {}, path, self.model._source.folder)
+        write_tuned(Tuned(self.plan(), self._rebuild()), state or {}, path, self.model._source.folder)
 
     def _rebuild(self) -> str:
         """The command that makes the same tuned file. Where flags cannot say how, it is the call."""

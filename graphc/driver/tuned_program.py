@@ -11,7 +11,6 @@ from graphc.errors import GraphcError
 from graphc.files import PathLike
 from graphc.ir import Lazy, TensorType
 from graphc.ir.keys import RESERVED
-from graphc.passes.lower.cuda_limits import check_cuda_limits
 from graphc.plan import Plan
 from graphc.runtime.devices import cpu_block, settings_for
 from graphc.runtime.sessions import Settings
@@ -48,17 +47,18 @@ def tuned_settings(
     tuned: Tuned, path: PathLike, device: str, threads: int | None, tf32: bool = False, cuda_graph: bool = False
 ) -> Settings:
     """Refuses a device that the file is not tuned for."""
-    for_cpu = tuned.target.name == "cpu"
+    for_cpu = tuned.plan.target.name == "cpu"
     settings = settings_for("cpu" if for_cpu and device == "auto" else device, threads, tf32, cuda_graph)
     if for_cpu and settings.device.kind != "cpu":
         rebuild = tuned.rebuild.replace("--target cpu", "--target cuda")
         raise GraphcError(
             f"{path} is tuned for the CPU, not for {settings.device}", notes=[f"rebuild it with: {rebuild}"]
         )
-    if settings.device.kind == "cuda":  # the first release wrote such files without looking
-        check_cuda_limits(tuned.plan)
-    if tuned.target.block not in (0, cpu_block()):
+    tuned.plan.check_limits()  # the first release wrote files without looking
+    if tuned.plan.target.block not in (0, cpu_block()):
         here = f"uses blocks of {cpu_block()}" if cpu_block() else "has no blocked kernels"
-        message = f"{path} is tuned for a CPU that uses channel blocks of {tuned.target.block}, and this one {here}"
+        message = (
+            f"{path} is tuned for a CPU that uses channel blocks of {tuned.plan.target.block}, and this one {here}"
+        )
         raise GraphcError(message, notes=[f"rebuild it with: {tuned.rebuild}"])
     return settings

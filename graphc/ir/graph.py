@@ -6,7 +6,7 @@ import dataclasses
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
 from typing import cast
 
 from graphc.errors import GraphcError, require
@@ -67,6 +67,7 @@ class Graph:
     metadata: Mapping[str, str] = field(default_factory=dict)
     guards: tuple[Guard, ...] = ()  # what the model needs of its named dimensions
     arranged: bool = False  # the order of the nodes serves the cache, so the scheduler keeps to it
+    bounds: Sizes = field(default_factory=dict)  # the sizes that its memory is planned for, if any are still open
 
     @cached_property
     def inputs(self) -> dict[str, Node]:
@@ -96,6 +97,22 @@ class Graph:
     @property
     def dim_names(self) -> tuple[str, ...]:
         return dim_names(dim for node in self.inputs.values() for dim in node.type.shape)
+
+    @cached_property
+    def at_bounds(self) -> dict[Node, Node]:
+        """Each node as it is at the graph's bounds, for counting its bytes and its time."""
+        if not self.bounds:
+            return {node: node for node in self.nodes}
+        bind_type = cache(lambda type: type.bind(self.bounds))
+        bound: dict[Node, Node] = {}
+        for node in self.nodes:
+            op = node.op.bind(self.bounds) if node.op.is_open else node.op
+            bound[node] = Node(op, tuple(bound[x] for x in node.inputs), bind_type(node.type), node.origin)
+        return bound
+
+    def nbytes(self, node: Node) -> int:
+        """The room that a plan gives the node's value."""
+        return (self.at_bounds[node] if self.bounds else node).type.nbytes
 
     def users(self) -> dict[Node, list[Node]]:
         users: dict[Node, list[Node]] = {node: [] for node in self.nodes}

@@ -86,7 +86,6 @@ class Op:
     moves: ClassVar[slice] = slice(0)  # the operands whose elements it only copies, if that is all it does
     commutative: ClassVar[bool] = False
     in_place: ClassVar[tuple[int, ...]] = ()  # operands that the kernel may overwrite, on every device
-    packed: ClassVar[tuple[int, ...]] = ()  # operands that the CPU kernel repacks once if they are constant
     has_effects: ClassVar[bool] = False  # never folded or merged
     communicates: ClassVar[bool] = False  # other ranks wait for it, even if it is empty here
     stepwise: ClassVar[bool] = False  # jumps at exact values, so extra precision can change the result
@@ -115,7 +114,7 @@ class Op:
         raise NotImplementedError
 
     def expand(self, *values: Any, **_: Any) -> Value | None:
-        """Emit the op as simpler ops, or return None where `kernel` applies."""
+        """Emit the op as simpler ops where standard ONNX has no node for it, or return None where `kernel` applies."""
         return None
 
     def kernel(self, *types: Any, **_: Any) -> Kernel:
@@ -142,15 +141,6 @@ class Op:
     def part(self, result: TensorType) -> Op:
         """The op that computes a part of this type."""
         return self
-
-    @property
-    def has_fused_kernel(self) -> bool:
-        """Whether `kernel` is one of onnxruntime's own, on every device, so that only portable files expand."""
-        return False
-
-    def scratch(self, *types: Any, **_: Any) -> int:
-        """Bytes that the CPU kernel takes outside the arena; the result type comes first."""
-        return 0
 
     def products(self, *types: Any, **_: Any) -> int:
         """The multiply-adds of a convolution or a matrix product; the result type comes first."""

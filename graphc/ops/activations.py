@@ -18,23 +18,17 @@ def _sigmoid(x: Array) -> Any:
     return np.exp(-np.logaddexp(0, -x))
 
 
-STEEP = float(np.finfo(np.float32).max)
-
-
 @register
-class Step(Steps):
-    """1 where `x` is positive, else 0: the mask of a gradient in one sweep.
-
-    Its kernel is a ramp, which gives less than 1 for the subnormal numbers under 3e-39.
-    """
+class IsPositive(Steps):
+    """1 where `x` is positive, else 0, in the type of `x`: the mask of a gradient."""
 
     name, public = "step", False
 
     def evaluate(self, x: Array) -> Any:
         return (x > 0).astype(x.dtype)
 
-    def kernel(self, *types: TensorType) -> Kernel:
-        return Kernel("HardSigmoid", {"alpha": STEEP, "beta": 0.0})
+    def expand(self, x: Value) -> Value:
+        return (x > 0).astype(x.dtype)
 
 
 @register
@@ -45,7 +39,7 @@ class Relu(Unary):
         return np.maximum(x, 0)
 
     def backward(self, y: Value, dy: Value, x: Value) -> Value:
-        return dy * Step()(y)
+        return dy * IsPositive()(y)
 
 
 @register
@@ -77,7 +71,7 @@ class Softplus(Unary):
 
 def _slopes(x: Value, below: Value | float) -> Value:
     """1 where `x` is positive and `below` elsewhere; arithmetic is faster than `where`."""
-    above = Step()(x)
+    above = IsPositive()(x)
     return (1 - above) * below + above
 
 
@@ -192,13 +186,6 @@ class Gelu(Unary):
     def expand(self, x: Value) -> Value:
         return (self._curve(x) + 1) * x * 0.5
 
-    @property
-    def has_fused_kernel(self) -> bool:
-        return True
-
-    def kernel(self, *types: TensorType) -> Kernel:
-        return Kernel("FastGelu" if self.approximate == "tanh" else "Gelu", domain="com.microsoft")
-
     def backward(self, y: Value, dy: Value, x: Value) -> Value:
         curve = self._curve(x)
         bell = (1 - curve * curve) * (x * x * (3 * 0.044715) + 1) if self.approximate == "tanh" else Exp()(x * x * -0.5)
@@ -254,9 +241,6 @@ class Softmax(Op):
     def kernel(self, x: TensorType) -> Kernel:
         return Kernel("Softmax", {"axis": self.axis})
 
-    def scratch(self, result: TensorType, x: TensorType) -> int:
-        return 0 if self.axis == x.rank - 1 else 2 * x.nbytes  # it transposes the axis to the end and back
-
     @classmethod
     def examples(cls, s: Samples) -> Examples:
         yield from ((cls(axis), s.normal(2, 3, 4)) for axis in range(3))
@@ -282,9 +266,6 @@ class LogSoftmax(Op):
 
     def kernel(self, x: TensorType) -> Kernel:
         return Kernel("LogSoftmax", {"axis": self.axis})
-
-    def scratch(self, result: TensorType, x: TensorType) -> int:
-        return Softmax(self.axis).scratch(result, x)
 
     @classmethod
     def examples(cls, s: Samples) -> Examples:

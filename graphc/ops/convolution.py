@@ -5,13 +5,14 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
 from graphc.errors import require
 from graphc.ir import (
     Array,
+    Dim,
     Examples,
     Gradients,
     Guard,
@@ -49,15 +50,15 @@ def _bias_gradient(dy: Value, bias: Value | None) -> list[Value]:
     return [] if bias is None else [dy.sum([0, *range(2, dy.rank)])]
 
 
-Algorithm = Literal["", "plain", "direct", "gemm", "winograd"]
+def _fixed_output_padding(wanted: Dim, stride: int) -> int:
+    """Open output padding takes its largest value. One that may reach the stride is left to a pad."""
+    if not at_most(wanted, stride - 1):
+        return 0
+    return wanted if isinstance(wanted, int) else stride - 1
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
 class Convolution(Windowed):
-    """These attributes leave the result alone: `select-algorithms` sets them for `block-layout`."""
-
-    algorithm: Algorithm = ""
-    tile: Ints = ()  # Winograd's outputs a tile, on each axis
+    """A convolution, its transpose or its weight gradient."""
 
 
 @register
@@ -107,13 +108,6 @@ class Conv(Convolution):
 
     def kernel(self, *types: TensorType) -> Kernel:
         return Kernel("Conv", self.geometry() | ({"group": self.groups} if self.groups > 1 else {}))
-
-    def scratch(self, result: TensorType, x: TensorType, w: TensorType, *bias: TensorType) -> int:
-        if math.prod(static(w.shape[2:])) == 1 and set(self.strides) == {1} and not any(self.pads):
-            return 0
-        # It unfolds a whole image only if that has fewer positions than filters; else 64 KiB for each of two threads.
-        positions, depth = math.prod(static(result.shape[2:])), math.prod(static(w.shape[1:]))
-        return 4 * positions * depth if positions < int(w.shape[0]) // self.groups else 128 << 10
 
     @classmethod
     def examples(cls, s: Samples) -> Examples:
@@ -174,17 +168,23 @@ class ConvTranspose(Convolution):
         return [Conv(*window, self.groups)(image, w), dw, *_bias_gradient(dy, bias)]
 
     def expand(self, x: Value, w: Value, *bias: Value) -> Value | None:
-        """CUDA takes only symmetric pads, and output padding below the stride."""
-        # Open output padding takes its largest value, and what is too much is cut off afterwards.
-        pairs = list(zip(self.output_padding, self.strides, strict=True))
-        fits = all(at_most(e, s - 1) for e, s in pairs)
-        extra = tuple(0 if not at_most(e, s - 1) else e if isinstance(e, int) else s - 1 for e, s in pairs)
-        both = tuple(map(minimum, self.before, self.after)) if fits and not self.has_open_pads else (0,) * len(extra)
-        if (both + both, extra) == (self.pads, self.output_padding):
+        """In ONNX, pads and output padding are numbers, and the output padding is less than the stride."""
+        if not self.is_open and all(
+            extra < stride for extra, stride in zip(self.output_padding, self.strides, strict=True)
+        ):
             return None
+        return self.with_even_pads(x, w, *bias)
+
+    def with_even_pads(self, x: Value, w: Value, *bias: Value) -> Value:
+        """The op with the same fixed pad at both ends of each axis, followed by a pad or a slice for the difference."""
+        pairs = list(zip(self.output_padding, self.strides, strict=True))
+        extra = tuple(_fixed_output_padding(wanted, stride) for wanted, stride in pairs)
+        both: Shape = (0,) * len(pairs)
+        if not self.has_open_pads and all(at_most(wanted, stride - 1) for wanted, stride in pairs):
+            both = tuple(map(minimum, self.before, self.after))
         y = dataclasses.replace(self, pads=both + both, output_padding=extra)(x, w)
-        parts = zip(both, self.before, self.after, self.output_padding, extra, strict=True)
-        y = pad_axes(y, {axis: (p - b, p - a + want - got) for axis, (p, b, a, want, got) in enumerate(parts, 2)})
+        for i, pad in enumerate(both):
+            y = pad_axes(y, {2 + i: (pad - self.before[i], pad - self.after[i] + self.output_padding[i] - extra[i])})
         return y + bias[0].along(1, y.rank) if bias else y
 
     def splits(self, result: TensorType, *types: TensorType) -> Iterator[Split]:
@@ -195,9 +195,6 @@ class ConvTranspose(Convolution):
 
     def kernel(self, *types: TensorType) -> Kernel:
         return Kernel("ConvTranspose", self.geometry() | {"group": self.groups, "output_padding": self.output_padding})
-
-    def scratch(self, result: TensorType, x: TensorType, w: TensorType, *bias: TensorType) -> int:
-        return 4 * math.prod(static(w.shape[1:] + x.shape[2:]))  # one group of one image, unfolded
 
     @classmethod
     def examples(cls, s: Samples) -> Examples:

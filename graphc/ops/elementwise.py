@@ -245,10 +245,6 @@ class Fmod(Binary):
     def backward(self, y: Value, dy: Value, a: Value, b: Value) -> tuple[Value, Value]:
         return dy, dy * ((y - a) / b)
 
-    def expand(self, a: Value, b: Value) -> Value | None:
-        # onnxruntime takes integer fmod through doubles, which loses the low bits of large numbers.
-        return None if a.dtype is f32 else a - Div()(a, b) * b
-
     def kernel(self, *types: TensorType) -> Kernel:
         return Kernel("Mod", {"fmod": 1})
 
@@ -350,12 +346,6 @@ class Where(Elementwise):
 
     def gradient(self, y: Value, dy: Value, condition: Value, a: Value, b: Value) -> Gradients:
         return None, self(condition, dy, 0).sum_to(a.shape), self(condition, 0, dy).sum_to(b.shape)
-
-    def expand(self, condition: Value, a: Value, b: Value) -> Value | None:
-        return (condition & a) | (~condition & b) if a.dtype is boolean else None
-
-    def scratch(self, result: TensorType, condition: TensorType, *choices: TensorType) -> int:
-        return sum(x.with_shape(broadcast_shapes(self.verb, condition, x)).nbytes for x in choices)
 
     @classmethod
     def examples(cls, s: Samples) -> Examples:

@@ -150,9 +150,6 @@ class ScatterAdd(Indexed):
     def kernel(self, *types: TensorType) -> Kernel:
         return Kernel("ScatterElements", {"axis": self.axis, "reduction": "add"})
 
-    def scratch(self, result: TensorType, x: TensorType, indices: TensorType, updates: TensorType) -> int:
-        return 8 * int(indices.size)  # its own int64 copy of the indices
-
     @classmethod
     def examples(cls, s: Samples) -> Examples:
         yield cls(1), s.normal(3, 4), s.integers(-4, 4, 3, 6), s.normal(3, 6)

@@ -9,7 +9,7 @@ from graphc.errors import require
 from graphc.ir import Array, Examples, Gradients, Kernel, Op, Samples, Split, TensorType, Value, product, register
 from graphc.ir.op import broadcast_axes
 from graphc.ir.types import Axes, broadcast_shapes, meeting_axes
-from graphc.ops.elementwise import FLOATS, check_dtype
+from graphc.ops.elementwise import FLOATS, NUMBERS, check_dtype
 
 
 def _product_splits(result: TensorType, a: TensorType, b: TensorType, trans_a: bool, trans_b: bool) -> Iterator[Split]:
@@ -24,10 +24,10 @@ def _product_splits(result: TensorType, a: TensorType, b: TensorType, trans_a: b
 class MatMul(Op):
     """The product over the last two axes; leading axes broadcast."""
 
-    name, operands, packed = "matmul", ("a", "b"), (1,)
+    name, operands = "matmul", ("a", "b")
 
     def infer(self, a: TensorType, b: TensorType) -> TensorType:
-        check_dtype(self.name, FLOATS, a, b)
+        check_dtype(self.name, NUMBERS, a, b)
         require(a.rank >= 2 and b.rank >= 2, f"cannot multiply {a} and {b} as matrices")
         inner = f"the inner sizes are {a.shape[-1]} and {b.shape[-2]}"
         require(a.shape[-1] == b.shape[-2], f"cannot multiply {a} and {b} as matrices: {inner}")
@@ -92,13 +92,6 @@ class TransposedMatMul(Op):
     def products(self, result: TensorType, a: TensorType, b: TensorType) -> int:
         return int(result.size * a.shape[-1 - self.trans_a])
 
-    @property
-    def has_fused_kernel(self) -> bool:
-        return True
-
-    def kernel(self, *types: TensorType) -> Kernel:
-        return Kernel("FusedMatMul", {"transA": int(self.trans_a), "transB": int(self.trans_b)}, domain="com.microsoft")
-
     @classmethod
     def examples(cls, s: Samples) -> Examples:
         yield cls(True, False), s.normal(2, 4, 3), s.normal(2, 4, 5)
@@ -110,11 +103,12 @@ class TransposedMatMul(Op):
 class Gemm(Op):
     """The product of two matrices, either of them transposed, plus a bias per column."""
 
-    name, operands, packed = "gemm", ("a", "b", "bias?"), (1,)
+    name, operands = "gemm", ("a", "b", "bias?")
     trans_a: bool = False
     trans_b: bool = False
 
     def infer(self, a: TensorType, b: TensorType, bias: TensorType | None = None) -> TensorType:
+        check_dtype(self.name, FLOATS, a, b)
         require(a.rank == b.rank == 2, f"gemm takes two matrices, not {a} and {b}")
         left = a.with_shape(a.shape[::-1]) if self.trans_a else a
         result = MatMul().infer(left, b.with_shape(b.shape[::-1]) if self.trans_b else b)

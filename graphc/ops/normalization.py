@@ -140,12 +140,6 @@ class BatchNorm(Op):
         dscale = (dy * (x - mean.along(1, x.rank))).sum(axes) / spread
         return dy * factor.along(1, x.rank), dscale, dshift, -(dshift * factor), dscale * factor / spread * -0.5
 
-    def expand(self, x: Value, *vectors: Value) -> Value | None:
-        if x.rank <= 5 and self.eps >= 1e-5:  # cuDNN's limits
-            return None
-        factor, offset = self.affine(*vectors)
-        return x * factor.along(1, x.rank) + offset.along(1, x.rank)
-
     def kernel(self, *types: TensorType) -> Kernel:
         return Kernel("BatchNormalization", {"epsilon": self.eps})
 

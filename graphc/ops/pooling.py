@@ -93,9 +93,6 @@ class MaxPoolIndices(Pool):
     def kernel(self, x: TensorType) -> Kernel:
         return Kernel("MaxPool", self.geometry(), result=1)
 
-    def scratch(self, result: TensorType, x: TensorType) -> int:
-        return result.nbytes // 2  # the maxima, which nobody reads
-
 
 @register
 class MaxPoolGrad(Pool):
@@ -165,13 +162,15 @@ class AvgPool(Pool):
         return x.emitter.full(x.type.with_shape([x.shape[1], 1, *self.kernel_shape]), 1)
 
     def expand(self, x: Value) -> Value | None:
-        """onnxruntime has had wrong results for uneven padding, and opset 18 has no dilation."""
+        """In opset 18, its ONNX node has no dilation."""
         if max(self.dilations) > 1:
             planes = _with_known_channels(x)
             sums = Conv(self.strides, self.pads, self.dilations, int(planes.shape[1]))(planes, self._ones(planes))
             return sums.reshape(*x.shape[:2], *sums.shape[2:]) / self.divisors(x)
-        if self.before == self.after and not self.has_open_pads:
-            return None
+        return self.after_a_pad(x) if self.has_open_pads else None
+
+    def after_a_pad(self, x: Value) -> Value:
+        """The op as a pad, and then a pooling without padding."""
         op, padded = self.pad_apart(x)
         return op(padded) if self.count_pad else op(padded) * (math.prod(self.kernel_shape) / self.divisors(x))
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -20,7 +19,6 @@ from graphc.ir import (
     Op,
     Samples,
     Split,
-    Sym,
     TensorType,
     Value,
     f32,
@@ -29,8 +27,6 @@ from graphc.ir import (
     register,
 )
 from graphc.ops.elementwise import FLOATS, NUMBERS, check_dtype
-
-LONGEST_SUM = 1 << 14  # terms; a longer sum goes in two stages
 
 
 @dataclass(frozen=True)
@@ -61,9 +57,6 @@ class Reduction(Op):
             return np.full(np.sum(x, self.axes, keepdims=self.keepdims).shape, self.identity(DType.of(x)))
         return type(self).function(x, axis=self.axes, keepdims=self.keepdims)
 
-    def expand(self, x: Value) -> Value | None:
-        return x.emitter.full(self.infer(x.type), self.identity(x.dtype)) if x.type.size == 0 else None
-
     def splits(self, result: TensorType, x: TensorType) -> Iterator[Split]:
         kept = [axis for axis in range(x.rank) if axis not in self.axes]
         yield from (Split((axis,), axis if self.keepdims else index) for index, axis in enumerate(kept))
@@ -84,30 +77,7 @@ class Reduction(Op):
 
 
 class Summing(Reduction):
-    def expand(self, x: Value) -> Value | None:
-        """onnxruntime adds a run of adjacent axes term by term: a million equal terms would be off by 1%."""
-        first, last = self.axes[0], self.axes[-1] + 1
-        before, count, after = x.shape[:first], product(x.shape[first:last]), x.shape[last:]
-        is_long_run = last - first == len(self.axes) and isinstance(count, int) and count > LONGEST_SUM
-        if x.dtype is f32 and isinstance(count, Sym) and last - first == len(self.axes):
-            return self._by_axis(x)
-        if not is_long_run or x.dtype is not f32 or x.type.size == 0:
-            return super().expand(x)
-        count, root = int(count), math.isqrt(int(count))
-        rows = next((rows for rows in range(root, root // 8, -1) if count % rows == 0), root)
-        terms, whole = x.reshape(*before, count, *after), count - count % rows
-        total = terms.slice(first, 0, whole).reshape(*before, rows, whole // rows, *after).sum(first).sum(first)
-        if whole < count:
-            total += terms.slice(first, whole, count).sum(first)
-        return (total / count if isinstance(self, ReduceMean) else total).reshape(self.infer(x.type).shape)
-
-    def _by_axis(self, x: Value) -> Value | None:
-        """Where the length is open, each axis is a stage."""
-        if len(self.axes) == 1:
-            return None
-        for axis in reversed(self.axes):
-            x = type(self)((axis,), self.keepdims)(x)
-        return x
+    """A sum or a mean."""
 
 
 @register
@@ -174,12 +144,6 @@ class ArgMax(Op):
 
     def evaluate(self, x: Array) -> Any:
         return np.argmax(x, self.axis, keepdims=True)
-
-    def expand(self, x: Value) -> Value | None:
-        if x.dtype is f32:
-            return None
-        # CUDA has the kernel for floats only, and large integers do not fit a float.
-        return self((x == ReduceMax((self.axis,), keepdims=True)(x)).astype(f32))
 
     def splits(self, result: TensorType, x: TensorType) -> Iterator[Split]:
         return (Split((axis,), axis) for axis in range(x.rank) if axis != self.axis)

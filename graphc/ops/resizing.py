@@ -102,13 +102,6 @@ class Resize(Op):
     def splits(self, result: TensorType, x: TensorType) -> Iterator[Split]:
         return (Split((axis,), axis) for axis in (0, 1))
 
-    def expand(self, x: Value) -> Value | None:
-        """Runtimes resize images, and few a single axis."""
-        if x.rank != 3:
-            return None
-        image = Resize((1, *self.sizes), self.mode, self.transform, self.rounding, self.scales and (1.0, *self.scales))
-        return image(x[:, :, None]).reshape(self.infer(x.type).shape)
-
     def kernel(self, x: TensorType) -> Kernel:
         attributes = {
             "mode": self.mode,

@@ -261,22 +261,13 @@ class Pad(Op):
             dy = narrow(dy, axis, before, x.shape[axis])
         return [dy]
 
-    def expand(self, x: Value) -> Value | None:
-        if x.type.size == 0:
-            return x.emitter.full(self.infer(x.type), self.value)
-        if x.dtype is f32:
-            return None
-        for axis, counts in enumerate(zip(self.before, self.after, strict=True)):  # CUDA cannot pad integers
-            if any(counts):
-                before, after = ([x.emitter.full(x.type.with_dim(axis, n), self.value)] if n else [] for n in counts)
-                x = x.emitter.emit(Concat(axis), *before, x, *after)
-        return x
-
     def splits(self, result: TensorType, x: TensorType) -> Iterator[Split]:
         return (Split((axis,), axis) for axis in range(x.rank) if x.shape[axis] == result.shape[axis])
 
     def kernel(self, x: TensorType) -> Kernel:
-        return Kernel("Pad", inputs=[0, SizeInput(self.before + self.after), np.array(self.value, np.float32)])
+        return Kernel(
+            "Pad", inputs=[0, SizeInput(self.before + self.after), np.array(self.value).astype(x.dtype.numpy)]
+        )
 
     @classmethod
     def examples(cls, s: Samples) -> Examples:

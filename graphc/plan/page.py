@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from html import escape
 
-from graphc.plan.peak import alive_at_peak, layer_of, peak_step, source_of, tenants
+from graphc.plan.peak import alive_at_peak, last_values, layer_of, peak_step, source_of
 from graphc.plan.plan import Plan
 from graphc.plan.report import Report
 from graphc.units import format_bytes
@@ -23,7 +23,7 @@ i { display: inline-block; height: 10px }
 
 
 def _drawing(plan: Plan, colours: dict[str, str]) -> str:
-    live, nodes = plan.live_bytes(), tenants(plan, len(plan.graph.nodes))
+    live, nodes = plan.live_bytes(), last_values(plan, len(plan.graph.nodes))
     across, up = WIDTH / len(live), HEIGHT / max(plan.arena_bytes, 1)
     parts = []
     for number, (first, last) in plan.lifetimes().items():

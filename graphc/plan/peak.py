@@ -16,7 +16,7 @@ class Holder(NamedTuple):
     bytes: int
 
 
-def tenants(plan: Plan, step: int) -> dict[int, Node]:
+def last_values(plan: Plan, step: int) -> dict[int, Node]:
     """For each buffer, the latest value that was computed in it up to this step."""
     inputs = list(plan.graph.inputs.values())
     return {
@@ -40,7 +40,7 @@ def peak_step(plan: Plan) -> int:
 def alive_at_peak(plan: Plan) -> list[Holder]:
     """By layer and source line, the largest first."""
     step = peak_step(plan)
-    nodes = tenants(plan, step)
+    nodes = last_values(plan, step)
     sizes, counts = Counter[tuple[str, str]](), Counter[tuple[str, str]]()
     for buffer, (first, last) in plan.lifetimes().items():
         if first <= step <= last and buffer in nodes:

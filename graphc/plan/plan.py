@@ -9,8 +9,10 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from graphc.errors import require
-from graphc.ir import Assign, Graph, Input, Leaf, Node
+from graphc.ir import Assign, Graph, Leaf, Node
 from graphc.ir.printer import format_graph
+from graphc.ir.target import Target
+from graphc.plan.liveness import lifetimes
 
 
 class Buffer(NamedTuple):
@@ -27,15 +29,19 @@ class Place(NamedTuple):
 
 
 def align(size: int, alignment: int) -> int:
-    return -(-size // alignment) * alignment
+    return size + -size % alignment
 
 
 @dataclass(frozen=True, eq=False)
 class Plan:
     graph: Graph  # its nodes are in execution order
-    alignment: int
+    target: Target
     buffers: tuple[Buffer, ...]
     places: Mapping[Node, Place]  # of every node but the constants
+
+    @property
+    def alignment(self) -> int:
+        return self.target.alignment
 
     @cached_property
     def arena_bytes(self) -> int:
@@ -50,7 +56,7 @@ class Plan:
 
     def runs_kernel(self, node: Node) -> bool:
         """Leaves and empty tensors need no kernel, nor does a view, a join or a write whose data is in place."""
-        if isinstance(node.op, Leaf) or not (node.type.nbytes or node.op.communicates):
+        if isinstance(node.op, Leaf) or (node.type.size == 0 and not node.op.communicates):
             return False
         if node.op.joins(*node.input_types):
             buffer, start = self.places[node]
@@ -66,16 +72,15 @@ class Plan:
     def kernels(self) -> list[Node]:
         return [node for node in self.graph.nodes if self.runs_kernel(node)]
 
+    def check_limits(self) -> None:
+        """Refuse sizes that a kernel of the target cannot take."""
+        for node in self.kernels:
+            self.target.check(self.graph.at_bounds[node])
+
     def lifetimes(self) -> dict[int, tuple[int, int]]:
         """The first and the last step at which each buffer of the arena is in use."""
-        first: dict[int, int] = {}
-        last: dict[int, int] = {}
-        for step, node in enumerate(self.graph.nodes):
-            for buffer in (self.places[x].buffer for x in (node, *node.reads) if x in self.places):
-                first.setdefault(buffer, 0 if isinstance(node.op, Input) else step)  # feeds arrive first
-                last[buffer] = step
-        last |= {self.places[node].buffer: len(self.graph.nodes) for node in self.graph.outputs.values()}
-        return {buffer: (first[buffer], last[buffer]) for buffer in first if self.buffers[buffer].variable is None}
+        in_arena = {node: at.buffer for node, at in self.places.items() if self.buffers[at.buffer].variable is None}
+        return lifetimes(self.graph, in_arena)
 
     def live_bytes(self) -> list[int]:
         """At each step, and after the last."""
@@ -100,7 +105,7 @@ class Plan:
                     end += align(buffer.size, self.alignment)
                 buffers.append(buffer)
         places = {node: Place(numbers[place.buffer], place.offset) for node, place in self.places.items()}
-        return Plan(self.graph, self.alignment, tuple(buffers), places)
+        return Plan(self.graph, self.target, tuple(buffers), places)
 
     def format(self) -> str:
         """The graph's text form, with each value's address in a comment."""
@@ -119,10 +124,11 @@ class Plan:
         return {"alignment": self.alignment, "buffers": self.buffers, "places": places}
 
     @staticmethod
-    def from_json(graph: Graph, data: Mapping[str, Any]) -> Plan:
+    def from_json(graph: Graph, target: Target, data: Mapping[str, Any]) -> Plan:
         """A plan that is well formed, but not yet verified."""
         buffers = tuple(Buffer(*buffer) for buffer in data["buffers"])
         places = {node: Place(*place) for node, place in zip(graph.nodes, data["places"], strict=True) if place}
-        numbers = [data["alignment"], *(n for row in (*buffers, *places.values()) for n in row[:2])]
+        require(data["alignment"] == target.alignment, "the plan has another target's alignment")
+        numbers = [n for row in (*buffers, *places.values()) for n in row[:2]]
         require(all(type(n) is int and 0 <= n < 2**63 for n in numbers), "the plan holds an invalid number")
-        return Plan(graph, data["alignment"], buffers, places)
+        return Plan(graph, target, buffers, places)

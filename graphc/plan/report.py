@@ -10,13 +10,13 @@ from graphc.plan.plan import Plan, align
 
 @dataclass(frozen=True)
 class Report:
-    """Sizes in bytes, for one batch size."""
+    """Sizes in bytes, for one size of the inputs."""
 
     arena_bytes: int  # the one block that holds inputs, activations and outputs
     live_peak_bytes: int  # the most that is alive at once: no arena for this order can be smaller
     no_reuse_bytes: int  # the arena without in-place planning and reuse
     state_bytes: int  # weights, variables and optimizer state
-    scratch_bytes: int  # the most that one CPU kernel takes for itself
+    scratch_bytes: int  # the most that one kernel takes for itself
 
     @property
     def total_bytes(self) -> int:
@@ -27,13 +27,14 @@ class Report:
 
     @staticmethod
     def of(plan: Plan) -> Report:
-        apart = [*plan.graph.inputs.values(), *(node for node in plan.kernels if node not in plan.graph.versions)]
+        graph = plan.graph
+        apart = [*graph.inputs.values(), *(node for node in plan.kernels if node not in graph.versions)]
         return Report(
             arena_bytes=plan.arena_bytes,
             live_peak_bytes=max(plan.live_bytes()),
-            no_reuse_bytes=sum(align(node.type.nbytes, plan.alignment) for node in apart),
-            state_bytes=state_bytes(plan.graph),
-            scratch_bytes=max((node.op.scratch(node.type, *node.input_types) for node in plan.kernels), default=0),
+            no_reuse_bytes=sum(align(graph.nbytes(node), plan.alignment) for node in apart),
+            state_bytes=state_bytes(graph),
+            scratch_bytes=max((plan.target.scratch_bytes(graph.at_bounds[node]) for node in plan.kernels), default=0),
         )
 
 

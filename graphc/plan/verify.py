@@ -1,6 +1,9 @@
 """The plan verifier. It replays the plan on a map of who last wrote each byte.
 
 It shares no liveness analysis with the planner, so that one mistake cannot hide in both.
+
+A plan with open sizes is replayed at its bounds. That proves it for every size at which no value is larger: each value
+then starts where it did, and uses a part of the same bytes. `SizeRange` checks that of each new size.
 """
 
 from __future__ import annotations
@@ -9,11 +12,9 @@ from bisect import bisect_left, bisect_right
 from collections import defaultdict
 
 from graphc.errors import GraphcError, require
-from graphc.ir import Input, Node, Variable
+from graphc.ir import Graph, Input, Node, Sizes, Variable
 from graphc.ir.verify import verify
 from graphc.plan.plan import Plan
-
-MIN_ALIGNMENT = 16  # below this, kernels take other paths and round differently
 
 
 class _Bytes:
@@ -42,6 +43,7 @@ class _Bytes:
 class _Replay:
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
+        self.nbytes = plan.graph.nbytes
         self.memory: defaultdict[str | None, _Bytes] = defaultdict(_Bytes)
         self.writers: dict[Node, Node] = {}
         self.joined: dict[Node, Node] = {}  # writers whose bytes have become part of a larger value
@@ -54,7 +56,7 @@ class _Replay:
 
     def extent(self, node: Node) -> tuple[str | None, int, int]:
         space, start = self.plan.address(node)
-        return space, start, start + node.type.nbytes
+        return space, start, start + self.nbytes(node)
 
     def check_place(self, node: Node) -> None:
         plan = self.plan
@@ -65,7 +67,7 @@ class _Replay:
         require(0 <= place.buffer < len(plan.buffers), "its buffer does not exist")
         space, start, end = self.extent(node)
         require(
-            place.offset >= 0 and place.offset + node.type.nbytes <= plan.buffers[place.buffer].size,
+            place.offset >= 0 and place.offset + self.nbytes(node) <= plan.buffers[place.buffer].size,
             "it overruns its buffer",
         )
         require(start >= 0 and start % plan.alignment == 0, "it is not aligned")
@@ -82,7 +84,7 @@ class _Replay:
             self.memory[space].write(start, end, node)
 
     def read(self, node: Node) -> None:
-        if not node.is_constant and node.type.nbytes:
+        if not node.is_constant and self.nbytes(node):
             space, start, end = self.extent(node)
             require(self.memory[space].holds(start, end, self.writer(node)), f"its {node.describe()} was overwritten")
 
@@ -90,21 +92,22 @@ class _Replay:
         for operand in node.reads:
             self.read(operand)
         if not self.plan.runs_kernel(node):
-            if node.type.nbytes and node.op.joins(*node.input_types):
-                for operand in (x for x in node.inputs if x.type.nbytes):
+            if self.nbytes(node) and node.op.joins(*node.input_types):
+                for operand in (x for x in node.inputs if self.nbytes(x)):
                     require(self.extent(self.writer(operand)) == self.extent(operand), "it joins a part of a value")
                     self.joined[self.writer(operand)] = node
                 self.write(node)
-            elif node.reads and node.type.nbytes:
+            elif node.reads and self.nbytes(node):
                 self.writers[node] = self.writers[node.reads[0]]
             return
         space, start, end = self.extent(node)
         for index, operand in enumerate(node.inputs):
-            if operand in node.reads and not operand.is_constant and operand.type.nbytes:
+            if operand in node.reads and not operand.is_constant and self.nbytes(operand):
                 other_space, other_start, other_end = self.extent(operand)
                 if space == other_space and start < other_end and other_start < end:
+                    is_alike = operand.type.dtype is node.type.dtype and operand.type.size == node.type.size
                     allowed = index in node.op.in_place and (start, end) == (other_start, other_end)
-                    require(allowed and operand.type.dtype is node.type.dtype, "it overlaps one of its operands")
+                    require(allowed and is_alike, "it overlaps one of its operands")
         self.write(node)
 
 
@@ -112,7 +115,6 @@ def verify_plan(plan: Plan) -> None:
     """Raise a GraphcError unless running the plan computes its graph within its memory."""
     graph, replay = plan.graph, _Replay(plan)
     verify(graph)
-    require(plan.alignment > 0 and plan.alignment % MIN_ALIGNMENT == 0, "invalid plan: bad alignment")
     what = ""
     try:
         for step, node in enumerate(graph.nodes):
@@ -131,3 +133,20 @@ def verify_plan(plan: Plan) -> None:
             replay.read(node)
     except GraphcError as error:
         raise GraphcError(f"invalid plan: {what}: {error.message}") from None
+
+
+class SizeRange:
+    """The sizes at which a verified plan may run."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.bounds = graph.bounds
+        self._room = {node.type: graph.nbytes(node) for node in graph.nodes if not node.type.is_static}
+        self._guards = {*graph.guards, *(guard for node in graph.nodes for guard in node.guards)}
+
+    def admits(self, sizes: Sizes) -> bool:
+        """An empty value is left to a plan of its own, since kernels treat it in ways of their own."""
+        return (
+            all(sizes[name] <= bound for name, bound in self.bounds.items())
+            and all(guard.holds(sizes) for guard in self._guards)
+            and all(0 < type.bind(sizes).nbytes <= room for type, room in self._room.items())
+        )

@@ -16,11 +16,11 @@ import onnxruntime as ort
 from graphc.errors import GraphcError, require
 from graphc.ir import Samples, TensorType
 from graphc.ir.attributes import coerce
-from graphc.ops.blocked import DOMAIN, BlockedConv
 from graphc.runtime.host import allowed_cpus, usable_cores
 from graphc.runtime.launchers import undo_default_binding
 from graphc.runtime.sessions import Device, Settings, run_one_node
 from graphc.runtime.world import World
+from graphc.targets.cpu.blocked import DOMAIN, BlockedConv
 
 
 def choose_device(name: str) -> Device:

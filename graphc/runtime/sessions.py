@@ -22,6 +22,7 @@ from graphc.backend.writer import Writer
 from graphc.errors import GraphcError, listing
 from graphc.ir import Array, Lazy
 from graphc.runtime.host import usable_cores
+from graphc.targets.portable import PORTABLE
 
 _open_sessions: WeakSet[Any] = WeakSet()
 
@@ -156,7 +157,7 @@ def _write_packed(segment: Segment, weights: Mapping[str, Lazy], path: Path) -> 
 
 def one_node_session(device: Device, op_type: str, operands: int, **attributes: Any) -> Any:
     """A session of one float32 op with the inputs `x0`, `x1`, ... and the output `y`."""
-    writer, names = Writer(), [f"x{i}" for i in range(operands)]
+    writer, names = Writer(PORTABLE), [f"x{i}" for i in range(operands)]
     writer.add(op_type, names, "y", **attributes)
     writer.graph.input.extend(helper.make_tensor_value_info(name, 1, None) for name in names)
     writer.graph.output.append(helper.make_tensor_value_info("y", 1, None))

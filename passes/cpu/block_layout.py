@@ -7,8 +7,8 @@ from typing import Literal
 
 from graphc.errors import require
 from graphc.ir import Graph, Node, Op, Value, f32, static
-from graphc.ops.activations import Clip, PRelu, Relu, Step
-from graphc.ops.blocked import ACTIVATIONS, BlockedPool, FromBlocked
+from graphc.ir.target import Target
+from graphc.ops.activations import Clip, IsPositive, PRelu, Relu
 from graphc.ops.convolution import Conv, ConvWeightGrad
 from graphc.ops.elementwise import Add, Maximum, Minimum, Mul, Neg, Sub
 from graphc.ops.normalization import BatchNorm
@@ -17,28 +17,30 @@ from graphc.ops.reductions import ReduceMean, ReduceSum
 from graphc.ops.shapes import Concat, Slice
 from graphc.passes.cpu import channels, direct, pooling, winograd
 from graphc.passes.cpu.geometry import Problem
-from graphc.passes.cpu.layout import blocked, padded
+from graphc.passes.cpu.layout import block_of, blocked, padded
 from graphc.passes.registry import register_pass
-from graphc.passes.rewrite import Log, Rewriter, rewrite
+from graphc.passes.rewrite import PassLog, Rewriter, rewrite
+from graphc.targets.cpu.blocked import ACTIVATIONS, BlockedPool, FromBlocked
 
 POINTWISE = ((1, 1), (0, 0, 0, 0), (1, 1))
 # Lanes past the last channel meet zero weights, so they must stay finite. These ops keep them so.
-KEEPS_FINITE: tuple[type[Op], ...] = (Add, Sub, Mul, Neg, Maximum, Minimum, Step, *ACTIVATIONS)
+KEEPS_FINITE: tuple[type[Op], ...] = (Add, Sub, Mul, Neg, Maximum, Minimum, IsPositive, *ACTIVATIONS)
 
 
 @register_pass(optional=True)
-def block_layout(graph: Graph, log: Log, block: int = 8) -> Graph:
+def block_layout(graph: Graph, log: PassLog, target: Target) -> Graph:
     """Each rule ends in `from_blocked`, which the next one looks through; the unused ones die."""
+    block = block_of(target)
 
     def rule(r: Rewriter, node: Node) -> Value | None:
         if node.type.dtype is not f32 or node in r.constants or not node.type.is_static or not node.type.size:
             return None
         if problem := Problem.of(node):
-            algorithm = problem.op.algorithm or "direct"
+            algorithm = problem.algorithm
             if algorithm == "direct" and not direct.is_possible(problem, block):
                 log.declined.append(f"{node.describe()}: its groups or dilation do not fit blocks of {block}")
                 return None
-            log.applied[f"{node.op.name}, {algorithm}"] += 1
+            log.applied[f"{node.op.name.removeprefix('chosen_')}, {algorithm}"] += 1
             y = None if algorithm == "plain" else _convolution(problem, block, *r.values(node))
         else:
             y = _between(r, node, block) if any(isinstance(x.op, FromBlocked) for x in node.inputs) else None
@@ -51,13 +53,11 @@ def block_layout(graph: Graph, log: Log, block: int = 8) -> Graph:
 
 def _convolution(p: Problem, block: int, *operands: Value) -> Value:
     for_weights = isinstance(p.op, ConvWeightGrad)
-    if p.op.algorithm == "winograd":
-        fits = len(p.op.tile) == 2 and all(
-            1 <= n <= winograd.largest_tile(a) for n, a in zip(p.op.tile, p.axes, strict=True)
-        )
-        require(fits and winograd.is_possible(p), f"Winograd tiles of {list(p.op.tile)} do not fit this {p.op.name}")
+    if p.algorithm == "winograd":
+        fits = len(p.tile) == 2 and all(1 <= n <= winograd.largest_tile(a) for n, a in zip(p.tile, p.axes, strict=True))
+        require(fits and winograd.is_possible(p), f"Winograd tiles of {list(p.tile)} do not fit this {p.op.name}")
         return (winograd.weight_gradient if for_weights else winograd.convolve)(p, block, *operands)
-    if p.op.algorithm == "gemm":
+    if p.algorithm == "gemm":
         require(for_weights and p.op.groups == 1, "the gemm algorithm is for weight gradients without groups")
         return direct.weight_gradient_by_gemm(p, block, *operands)
     form = direct.weight_gradient if for_weights else direct.convolve if isinstance(p.op, Conv) else direct.transpose

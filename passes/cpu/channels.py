@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from graphc.ir import Node, Value, f32, static
-from graphc.ops.blocked import FromBlocked
-from graphc.ops.blocked_channels import BlockedAffine, BlockedDots, BlockedMeans
 from graphc.ops.elementwise import Mul
 from graphc.passes.cpu.layout import blocked, padded
+from graphc.targets.cpu.blocked import FromBlocked
+from graphc.targets.cpu.blocked_channels import BlockedAffine, BlockedDots, BlockedMeans
 
 LONGEST_RUN = 1024  # pixels that a kernel adds in sequence
 

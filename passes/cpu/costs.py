@@ -5,13 +5,13 @@ The constants were fitted on two AVX2 cores. Only their ratios matter, and produ
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
 import math
 
-from graphc.ops.convolution import Conv, Convolution, ConvTranspose, ConvWeightGrad
+from graphc.ops.convolution import Conv, ConvTranspose, ConvWeightGrad
 from graphc.passes.cpu import direct, winograd
 from graphc.passes.cpu.geometry import Problem
+from graphc.targets.cpu.algorithms import Chosen, with_algorithm
 
 KERNEL = 2000.0  # to start one
 COPY = 0.1  # an element, from and to the cache
@@ -115,17 +115,15 @@ def _winograd(p: Problem, tile: tuple[int, ...], block: int, trained: bool) -> f
     return cost + read * (1 if forward else 0.5)  # the two gradients share their transform of dy
 
 
-def blocked_costs(p: Problem, block: int, trained: bool) -> dict[Convolution, float]:
+def blocked_costs(p: Problem, block: int, trained: bool) -> dict[Chosen, float]:
     """The op with each algorithm that can compute it between blocked images. A `trained` filter moves on each run."""
-    costs: dict[Convolution, float] = {}
+    costs: dict[Chosen, float] = {}
     if direct.is_possible(p, block):
-        costs[dataclasses.replace(p.op, algorithm="direct", tile=())] = _direct(p, block, trained)
+        costs[with_algorithm(p.op, "direct")] = _direct(p, block, trained)
     if isinstance(p.op, ConvWeightGrad) and p.op.groups == 1:
-        costs[dataclasses.replace(p.op, algorithm="gemm", tile=())] = _by_gemm(p, block)
+        costs[with_algorithm(p.op, "gemm")] = _by_gemm(p, block)
     if winograd.is_possible(p):
         caution = 1.35 if p.batch == 1 else 1  # one image is not tiled, so its transforms raise the peak
         for tile in itertools.product(*(range(2, winograd.largest_tile(axis) + 1) for axis in p.axes)):
-            costs[dataclasses.replace(p.op, algorithm="winograd", tile=tile)] = (
-                _winograd(p, tile, block, trained) * caution
-            )
+            costs[with_algorithm(p.op, "winograd", tile)] = _winograd(p, tile, block, trained) * caution
     return costs

@@ -8,15 +8,15 @@ from collections.abc import Callable
 import numpy as np
 
 from graphc.ir import Value, f32, static
-from graphc.ops.blocked import BlockedConv, FromBlocked, ToChannelsLast
-from graphc.ops.blocked_gradients import BlockedWeightGrad, subsample
 from graphc.ops.convolution import ConvWeightGrad
 from graphc.ops.indexing import Gather
 from graphc.ops.matmul import Gemm
 from graphc.ops.shapes import Concat, pad_axes, permute_rows
-from graphc.ops.unfolding import Unfold
 from graphc.passes.cpu.geometry import Axis, Problem
 from graphc.passes.cpu.layout import blocked, padded
+from graphc.targets.cpu.blocked import BlockedConv, FromBlocked, ToChannelsLast
+from graphc.targets.cpu.blocked_gradients import BlockedWeightGrad, subsample
+from graphc.targets.cpu.unfolding import Unfold
 
 Phase = dict[int, int]
 

@@ -2,15 +2,15 @@
 
 from graphc.ir import Graph, Node, Op, Value
 from graphc.ops.activations import Clip
-from graphc.ops.blocked import ACTIVATIONS, Activated, BlockedConv
-from graphc.ops.blocked_channels import BlockedAffineSum
 from graphc.ops.elementwise import Add
 from graphc.passes.registry import register_pass
-from graphc.passes.rewrite import Log, Rewriter, rewrite
+from graphc.passes.rewrite import PassLog, Rewriter, rewrite
+from graphc.targets.cpu.blocked import ACTIVATIONS, Activated, BlockedConv
+from graphc.targets.cpu.blocked_channels import BlockedAffineSum
 
 
 @register_pass(optional=True)
-def fuse_convolutions(graph: Graph, log: Log) -> Graph:
+def fuse_convolutions(graph: Graph, log: PassLog) -> Graph:
     def rule(r: Rewriter, node: Node) -> Value | None:
         for index, conv in enumerate(node.inputs):
             if not isinstance(conv.op, Activated) or conv.op.activation or not r.used_once(conv):

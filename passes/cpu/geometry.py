@@ -10,6 +10,7 @@ from graphc.ir import Node, static
 from graphc.ir.types import Ints
 from graphc.ops.convolution import Conv, Convolution, ConvTranspose, ConvWeightGrad
 from graphc.ops.windows import Windowed
+from graphc.targets.cpu.algorithms import Algorithm, Chosen
 
 
 class Axis(NamedTuple):
@@ -58,9 +59,21 @@ class Problem:
             return None
         assert isinstance(node.op, Conv | ConvTranspose | ConvWeightGrad)
         first, second, result = (static(x.type.shape) for x in (*node.inputs[:2], node))
-        roles = {Conv: (first, second, result), ConvTranspose: (result, second, first)}
-        x, w, y = roles.get(type(node.op), (first, result, second))
+        if isinstance(node.op, Conv):
+            x, w, y = first, second, result
+        elif isinstance(node.op, ConvTranspose):
+            x, w, y = result, second, first
+        else:
+            x, w, y = first, result, second
         return None if 0 in x + y else Problem(node.op, x[0], x[1], y[1], axes_of(node.op, x, y, w[2:]))
+
+    @property
+    def algorithm(self) -> Algorithm:
+        return self.op.algorithm if isinstance(self.op, Chosen) else "direct"
+
+    @property
+    def tile(self) -> Ints:
+        return self.op.tile if isinstance(self.op, Chosen) else ()
 
     @property
     def depthwise(self) -> bool:

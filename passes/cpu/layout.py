@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from graphc.ir import Value
-from graphc.ops.blocked import FromBlocked, ToBlocked
+from graphc.ir.target import Target
 from graphc.ops.shapes import pad_axes
+from graphc.targets.cpu.blocked import FromBlocked, ToBlocked
 
 
 def blocked(x: Value, block: int) -> Value:
@@ -17,3 +18,8 @@ def blocked(x: Value, block: int) -> Value:
 def padded(x: Value, block: int, *axes: int) -> Value:
     """With zeros up to whole blocks on these axes."""
     return pad_axes(x, {axis: (0, -int(x.shape[axis]) % block) for axis in axes})
+
+
+def block_of(target: Target) -> int:
+    """A pass that is run by name, for a target without blocked kernels, takes AVX2's block."""
+    return target.block or 8

@@ -10,12 +10,13 @@ import numpy as np
 
 from graphc.ir import Value, static
 from graphc.ir.types import Ints
-from graphc.ops.activations import STEEP, Clip, HardSigmoid
-from graphc.ops.blocked import BlockedConv, BlockedPool
+from graphc.ops.activations import Clip, HardSigmoid
 from graphc.ops.pooling import MaxPoolGrad
 from graphc.ops.shapes import pad_axes
 from graphc.passes.cpu.direct import Phase, interleave
 from graphc.passes.cpu.geometry import axes_of
+from graphc.targets.cpu.blocked import BlockedConv, BlockedPool
+from graphc.targets.onnxruntime.every_provider import STEEP
 
 MOST_TAPS = 9  # the work grows with the window, and that of scattering does not
 

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections import Counter, defaultdict
 
 from graphc.ir import Graph, Node, Value, f32
+from graphc.ir.target import Target
 from graphc.ops.convolution import Convolution, ConvTranspose, ConvWeightGrad
 from graphc.ops.elementwise import Sub
 from graphc.ops.matmul import Gemm
@@ -14,17 +14,20 @@ from graphc.ops.pooling import Pool
 from graphc.ops.reductions import ReduceMean, ReduceSum
 from graphc.ops.shapes import Concat, Slice
 from graphc.passes.cpu.costs import COPY, KERNEL, blocked_costs, plain_cost
+from graphc.passes.cpu.disjoint_sets import DisjointSets
 from graphc.passes.cpu.geometry import Problem
-from graphc.passes.cpu.groups import Groups
+from graphc.passes.cpu.layout import block_of
 from graphc.passes.registry import register_pass
-from graphc.passes.rewrite import Log, Rewriter, rewrite
+from graphc.passes.rewrite import PassLog, Rewriter, rewrite
+from graphc.targets.cpu.algorithms import Chosen, with_algorithm
 
-Costs = dict[Node, dict[Convolution, float]]
+AlgorithmCosts = dict[Node, dict[Chosen, float]]
 
 
 @register_pass(optional=True)
-def select_algorithms(graph: Graph, log: Log, block: int = 8) -> Graph:
+def select_algorithms(graph: Graph, log: PassLog, target: Target) -> Graph:
     """Each convolution takes its cheapest blocked algorithm, unless its region loses more in layout changes."""
+    block = block_of(target)
     graph = graph.pruned()
     problems = {node: problem for node in graph.nodes if (problem := Problem.of(node))}
     costs = {node: blocked_costs(p, block, not node.inputs[1].is_constant) for node, p in problems.items()}
@@ -41,7 +44,7 @@ def select_algorithms(graph: Graph, log: Log, block: int = 8) -> Graph:
         node = r.original
         if node not in problems:
             return None
-        op: Convolution = dataclasses.replace(problems[node].op, algorithm="plain", tile=())
+        op = with_algorithm(problems[node].op, "plain")
         if node in costs and gains[regions.find(node)] > changes[regions.find(node)]:
             op = min(costs[node], key=costs[node].__getitem__)
         log.applied[op.algorithm] += 1
@@ -66,7 +69,7 @@ def _must_keep_zeros(graph: Graph) -> set[Node]:
     return found
 
 
-def _share_tiles(costs: Costs) -> None:
+def _share_tiles(costs: AlgorithmCosts) -> None:
     """The two gradients of a convolution share a Winograd transform only if their tiles agree."""
     transposes = {node.inputs[0]: node for node in costs if isinstance(node.op, ConvTranspose)}
     for node in costs:
@@ -88,9 +91,9 @@ def _images(node: Node) -> list[Node]:
     return [x for x in node.reads if x.type.rank == 4 and x.type.dtype is f32 and x.type.shape[2:] != (1, 1)]
 
 
-def _regions(graph: Graph, convolutions: Costs) -> tuple[Groups[Node], defaultdict[Node, float]]:
+def _regions(graph: Graph, convolutions: AlgorithmCosts) -> tuple[DisjointSets[Node], defaultdict[Node, float]]:
     """The sets of nodes that pass blocked images among themselves, and the cost of converting at each one's edge."""
-    regions: Groups[Node] = Groups()
+    regions: DisjointSets[Node] = DisjointSets()
     made: set[Node] = set()  # values that would be blocked
     crossings: set[tuple[Node, Node]] = set()  # a value, and a node of the region that it enters or leaves
     for node in graph.nodes:

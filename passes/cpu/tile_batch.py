@@ -8,26 +8,26 @@ from typing import NamedTuple
 
 from graphc.ir import Graph, Node, Op, Split
 from graphc.ir.graph import make_node
-from graphc.ops.blocked import Activated, BlockedPool
 from graphc.ops.elementwise import Add
 from graphc.ops.shapes import Concat, Slice
-from graphc.ops.unfolding import Tiled
-from graphc.passes.cpu.groups import Groups
+from graphc.passes.cpu.disjoint_sets import DisjointSets
 from graphc.passes.registry import register_pass
-from graphc.passes.rewrite import Log
+from graphc.passes.rewrite import PassLog
+from graphc.targets.cpu.blocked import Activated, BlockedPool
+from graphc.targets.cpu.unfolding import Tiled
 
 TILE_BYTES = 4 << 20  # the most that one tile of an image takes; a few of them and their transforms fit a level 3 cache
 MOST_TILES = 32  # more would cost compile time, and memory for each kernel
 MANY_PARTS = 4000  # for the same reason, a graph that would have more gets tiles of twice the size
 
 
-class Cut(NamedTuple):
+class BatchSplit(NamedTuple):
     split: Split
     batch: int
 
 
 @register_pass(optional=True)
-def tile_batch(graph: Graph, log: Log, tile_bytes: int = TILE_BYTES) -> Graph:
+def tile_batch(graph: Graph, log: PassLog, tile_bytes: int = TILE_BYTES) -> Graph:
     """Any choice of cuts is correct, since a value is joined or sliced wherever its user wants other parts."""
     graph = graph.pruned()
     cuts = _choose_cuts(graph, tile_bytes)
@@ -52,14 +52,14 @@ def _is_image(node: Node) -> bool:
     return node.type.rank == 5
 
 
-def _choose_cuts(graph: Graph, tile_bytes: int) -> dict[Node, Cut]:
+def _choose_cuts(graph: Graph, tile_bytes: int) -> dict[Node, BatchSplit]:
     """Spread the batch axis from the kernels that work on images, to their users and their operands."""
     users = graph.users()
-    cuts: dict[Node, Cut] = {}
+    cuts: dict[Node, BatchSplit] = {}
     work: list[Node] = []
 
     def offer(node: Node, batch: int, port: int, axis: int) -> None:
-        """Cut the node, if it can be, with this axis of an operand, or of the result for port -1."""
+        """BatchSplit the node, if it can be, with this axis of an operand, or of the result for port -1."""
         ports = (*node.inputs, node)
         if (
             node in cuts
@@ -73,7 +73,7 @@ def _choose_cuts(graph: Graph, tile_bytes: int) -> dict[Node, Cut]:
             if axes[port] == axis and all(
                 a is None or x.type.shape[a] % batch == 0 for x, a in zip(ports, axes, strict=True)
             ):
-                cuts[node] = Cut(split, batch)
+                cuts[node] = BatchSplit(split, batch)
                 work.append(node)
                 return
 
@@ -90,9 +90,9 @@ def _choose_cuts(graph: Graph, tile_bytes: int) -> dict[Node, Cut]:
     return {node: cuts[node] for node in graph.nodes if node in cuts}
 
 
-def _tile_sizes(cuts: dict[Node, Cut], tile_bytes: int) -> dict[Node, int]:
+def _tile_sizes(cuts: dict[Node, BatchSplit], tile_bytes: int) -> dict[Node, int]:
     """Images of one resolution get one tile size, a power of two, since changing it takes a copy."""
-    groups: Groups[Node] = Groups()  # nodes that pass anything but images must agree
+    groups: DisjointSets[Node] = DisjointSets()  # nodes that pass anything but images must agree
     images: dict[Node, list[Node]] = {}
     widest: defaultdict[object, int] = defaultdict(int)  # the most bytes of one sample, by resolution
     least: dict[Node, int] = {}
@@ -182,7 +182,7 @@ class _Tiler:
             case _:
                 self.wholes[old] = self.emit(old.op, [self.whole(x) for x in old.inputs], old)
 
-    def add_tiles(self, old: Node, cut: Cut, size: int) -> None:
+    def add_tiles(self, old: Node, cut: BatchSplit, size: int) -> None:
         split, batch = cut
         operands = list(zip(old.inputs, split.operands, strict=True))
         if any(self._waits_for_later_tiles(x, axis, batch) for x, axis in operands):

@@ -5,12 +5,14 @@ from __future__ import annotations
 import math
 
 from graphc.ir import Graph, Node, Value, f32, static
-from graphc.ops.blocked_channels import ScaledAdd
+from graphc.ir.target import Target
 from graphc.ops.elementwise import Add, Mul, Sub
 from graphc.ops.matmul import Gemm
 from graphc.ops.reductions import ReduceMean, ReduceSum
+from graphc.passes.cpu.layout import block_of
 from graphc.passes.registry import register_pass
-from graphc.passes.rewrite import Log, Rewriter, rewrite
+from graphc.passes.rewrite import PassLog, Rewriter, rewrite
+from graphc.targets.cpu.blocked_channels import ScaledAdd
 
 FEWEST_ELEMENTS = 1 << 14  # below this, the fused kernel's longer start costs more than a sweep
 PANEL = 128  # a product transposes its left operand again for each this many columns
@@ -24,7 +26,9 @@ def _is_thin(a: Node, b: Node) -> bool:
 
 
 @register_pass(optional=True)
-def tune_sweeps(graph: Graph, log: Log, block: int = 8) -> Graph:
+def tune_sweeps(graph: Graph, log: PassLog, target: Target) -> Graph:
+    block = block_of(target)
+
     def rule(r: Rewriter, node: Node) -> Value | None:
         if node.type.dtype is not f32 or node in r.constants or not node.type.is_static:
             return None

@@ -13,13 +13,13 @@ from typing import NamedTuple
 import numpy as np
 
 from graphc.ir import Array, Value, static
-from graphc.ops.blocked import FromChannelsLast, ToChannelsLast
-from graphc.ops.blocked_channels import BlockedAffine
 from graphc.ops.convolution import Conv, ConvWeightGrad
 from graphc.ops.matmul import Gemm, TransposedMatMul
-from graphc.ops.unfolding import WinogradInput, WinogradOutput
 from graphc.passes.cpu.geometry import Axis, Problem
 from graphc.passes.cpu.layout import blocked, padded
+from graphc.targets.cpu.blocked import FromChannelsLast, ToChannelsLast
+from graphc.targets.cpu.blocked_channels import BlockedAffine
+from graphc.targets.cpu.unfolding import WinogradInput, WinogradOutput
 
 # The finite points, by their number. Among multiples of 1/8, these amplify rounding least. With more, errors pass 1e-5.
 POINTS = {
@@ -95,9 +95,7 @@ def is_possible(p: Problem) -> bool:
 
 
 def _schemes(p: Problem) -> tuple[Scheme, Scheme]:
-    rows, columns = (
-        scheme(axis, tile, not isinstance(p.op, Conv)) for axis, tile in zip(p.axes, p.op.tile, strict=True)
-    )
+    rows, columns = (scheme(axis, tile, not isinstance(p.op, Conv)) for axis, tile in zip(p.axes, p.tile, strict=True))
     return rows, columns
 
 

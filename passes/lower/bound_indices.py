@@ -19,7 +19,7 @@ from graphc.ops.pooling import MaxPoolIndices
 from graphc.ops.reductions import ArgMax
 from graphc.ops.shapes import Broadcast, Iota, Reshape, Transpose
 from graphc.passes.registry import register_pass
-from graphc.passes.rewrite import Log, Rewriter, is_splat, rewrite
+from graphc.passes.rewrite import PassLog, Rewriter, is_splat, rewrite
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class _Allowed:
 
 
 @register_pass()
-def bound_indices(graph: Graph, log: Log) -> Graph:
+def bound_indices(graph: Graph, log: PassLog) -> Graph:
     """A constant index is checked now, an input gets bounds, and any other index a `check_indices` node."""
     allowed: dict[Node, _Allowed] = {}
     for node in graph.nodes:
@@ -115,7 +115,7 @@ def _is_always_within(node: Node, wanted: _Allowed) -> bool:
 
 
 @register_pass()
-def return_checks(graph: Graph, log: Log) -> Graph:
+def return_checks(graph: Graph, log: PassLog) -> Graph:
     """Make each `check_indices` an output, for the runtime to look at.
 
     What follows from the feeds is checked before the run. For the rest, the kernels get 0 in place of a bad index.
@@ -138,7 +138,7 @@ def return_checks(graph: Graph, log: Log) -> Graph:
 
 
 @register_pass()
-def refuse_negative_labels(graph: Graph, log: Log) -> Graph:
+def refuse_negative_labels(graph: Graph, log: PassLog) -> Graph:
     """For a portable file, which has no checks: a negative class number moves past the end, where kernels fail."""
 
     def rule(r: Rewriter, node: Node) -> Value | None:

@@ -13,14 +13,14 @@ from graphc.ir.interpreter import evaluate
 from graphc.ops.elementwise import Cast, Div, Maximum, Minimum, Mod, Sign, Where
 from graphc.ops.reductions import ReduceExtreme, ReduceSum
 from graphc.passes.registry import register_pass
-from graphc.passes.rewrite import Log, Rewriter, rewrite
+from graphc.passes.rewrite import PassLog, Rewriter, rewrite
 
 DOUBLE_BITS = 53  # a double holds every integer of this many bits
 MOST_OPEN_TERMS = 2**31  # taken for a sum whose length a portable file leaves open
 
 
 @register_pass()
-def exact_integers(graph: Graph, log: Log) -> Graph:
+def exact_integers(graph: Graph, log: PassLog) -> Graph:
     """The results are NumPy's in the same type, so they wrap around. It expects an expanded graph."""
 
     def rule(r: Rewriter, node: Node) -> Value | None:

@@ -1,23 +1,36 @@
-"""Lowers ops until each is one onnxruntime kernel on every device."""
+"""Lowers ops until each is one kernel of the target."""
+
+from collections.abc import Callable
 
 from graphc.ir import Graph, Node, Op, Value
+from graphc.ir.target import Target
+from graphc.ops.normalization import BatchNormTraining
 from graphc.passes.registry import register_pass
-from graphc.passes.rewrite import Log, Rewriter, rewrite
+from graphc.passes.rewrite import PassLog, Rewriter, rewrite
+from graphc.targets.portable import PORTABLE
 
 
 @register_pass()
-def expand(
-    graph: Graph, log: Log, fused: bool = False, keep: tuple[type[Op], ...] = (), only: tuple[type[Op], ...] = (Op,)
-) -> Graph:
-    """Replace each op that has no kernel of its own with its `expand` form.
+def expand(graph: Graph, log: PassLog, target: Target) -> Graph:
+    """Replace each op that is not one kernel with the target's lowering of it, or else with its standard form."""
+    return _expanded(graph, log, target, lambda op: True)
 
-    With `fused`, an op stays whole if onnxruntime has a kernel for it outside the standard. So do those in `keep`,
-    and those not in `only`.
-    """
 
+@register_pass()
+def expand_early(graph: Graph, log: PassLog, target: Target) -> Graph:
+    """Expand all but the ops for which a later pass of the target may have a faster form."""
+    return _expanded(graph, log, target, lambda op: not isinstance(op, target.expanded_late))
+
+
+@register_pass()
+def expand_batch_norms(graph: Graph, log: PassLog) -> Graph:
+    """Write out the statistics of each training batch norm, so that ranks can split them like any other sum."""
+    return _expanded(graph, log, PORTABLE, lambda op: isinstance(op, BatchNormTraining))
+
+
+def _expanded(graph: Graph, log: PassLog, target: Target, is_wanted: Callable[[Op], bool]) -> Graph:
     def rule(r: Rewriter, node: Node) -> Value | None:
-        stays = isinstance(node.op, keep) or not isinstance(node.op, only) or (fused and node.op.has_fused_kernel)
-        result = None if stays else node.op.expand(*r.values(node))
+        result = target.expand(node.op, *r.values(node)) if is_wanted(node.op) else None
         if result is not None:
             log.applied[node.op.name] += 1
         return result

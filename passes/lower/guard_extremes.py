@@ -6,11 +6,11 @@ from graphc.ir import Graph, Node, Value, f32
 from graphc.ops.elementwise import Where
 from graphc.ops.reductions import ReduceExtreme, ReduceMax
 from graphc.passes.registry import register_pass
-from graphc.passes.rewrite import Log, Rewriter, rewrite
+from graphc.passes.rewrite import PassLog, Rewriter, rewrite
 
 
 @register_pass()
-def guard_extremes(graph: Graph, log: Log) -> Graph:
+def guard_extremes(graph: Graph, log: PassLog) -> Graph:
     """cuDNN starts a maximum from the lowest finite float, so a row of -inf, as in a full mask, would lose it."""
 
     def rule(r: Rewriter, node: Node) -> Value | None:

@@ -3,11 +3,12 @@
 import itertools
 
 from graphc.ir import Graph, Leaf, Node
+from graphc.ir.target import Target
 from graphc.plan import Buffer, Place, Plan
-from graphc.plan.hazards import storage_roots
+from graphc.plan.liveness import lifetimes, storage_roots
 
 
-def assign_buffers(graph: Graph, alignment: int) -> Plan:
+def assign_buffers(graph: Graph, target: Target) -> Plan:
     """Give each value a buffer of its own, except that views and a variable's versions share theirs.
 
     The operands of a join are made in their places in its buffer, if all of them can be.
@@ -18,15 +19,15 @@ def assign_buffers(graph: Graph, alignment: int) -> Plan:
     moved: dict[int, Place] = {}
 
     roots = storage_roots(graph)
-    last_read = {roots[x]: step for step, node in enumerate(graph.nodes) for x in node.reads}
-    last_read |= {roots[node]: len(graph.nodes) for node in graph.outputs.values()}
+    last_use = {root: last for root, (_, last) in lifetimes(graph, roots).items()}
+    alignment = target.alignment
 
     def can_move(x: Node, join: Node) -> bool:
         """A part that outlived the whole would keep all of it alive."""
         owner = owners[places[x].buffer] if x in places else None
         if owner is None or isinstance(owner.op, Leaf) or places[x].buffer in moved:
             return False
-        return owner.type.nbytes == x.type.nbytes > 0 and last_read[roots[x]] <= last_read.get(join, 0)
+        return owner.type.size == x.type.size != 0 and last_use[roots[x]] <= last_use[join]
 
     for node in graph.nodes:
         if node.is_constant:
@@ -49,9 +50,9 @@ def assign_buffers(graph: Graph, alignment: int) -> Plan:
                 if len(parts) == len(starts) and not any(at % alignment for at in starts):
                     moved |= parts
             owners.append(node)
-            buffers.append(Buffer(node.type.nbytes, variable=graph.versions.get(node)))
+            buffers.append(Buffer(graph.nbytes(node), variable=graph.versions.get(node)))
     for node, place in places.items():
         while place.buffer in moved:
             place = Place(moved[place.buffer].buffer, moved[place.buffer].offset + place.offset)
         places[node] = place
-    return Plan(graph, alignment, tuple(buffers), places).end_to_end()
+    return Plan(graph, target, tuple(buffers), places).end_to_end()

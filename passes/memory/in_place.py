@@ -6,13 +6,13 @@ import dataclasses
 
 from graphc.ir import Assign, Node
 from graphc.passes.registry import register_pass
-from graphc.passes.rewrite import Log
+from graphc.passes.rewrite import PassLog
 from graphc.plan import Place, Plan
-from graphc.plan.hazards import readers_before_writes
+from graphc.plan.liveness import overwritable, readers_before_writes
 
 
 @register_pass(optional=True, on_plan=True)
-def in_place(plan: Plan, log: Log) -> Plan:
+def in_place(plan: Plan, log: PassLog) -> Plan:
     graph = plan.graph
     last = {buffer: end for buffer, (_, end) in plan.lifetimes().items()}
     homes = _updates_in_place(plan)
@@ -26,14 +26,11 @@ def in_place(plan: Plan, log: Log) -> Plan:
             moved[own] = homes[node]
             log.applied["variable update"] += 1
         elif node.op.in_place and _has_own_buffer(plan, node):
-            for index in node.op.in_place:
-                target = places.get(node.inputs[index]) if index < len(node.inputs) else None
+            for buffer in (places[x].buffer for x in overwritable(node) if x in places):
                 # A larger buffer would stay alive whole for the sake of a part.
-                fits = (
-                    target and last.get(target.buffer) == step and plan.buffers[target.buffer].size == node.type.nbytes
-                )
-                if target and fits and _may_overwrite(node, target.buffer, places):
-                    moved[own], last[target.buffer] = target.buffer, last[own]
+                fits = last.get(buffer) == step and plan.buffers[buffer].size == graph.nbytes(node)
+                if fits and _may_overwrite(node, buffer, places):
+                    moved[own], last[buffer] = buffer, last[own]
                     log.applied["operand overwritten"] += 1
                     break
         places[node] = Place(moved.get(own, own), offset)
@@ -42,13 +39,13 @@ def in_place(plan: Plan, log: Log) -> Plan:
 
 def _has_own_buffer(plan: Plan, node: Node) -> bool:
     """A part of a join must stay where it is."""
-    return plan.runs_kernel(node) and plan.buffers[plan.places[node].buffer].size == node.type.nbytes
+    return plan.runs_kernel(node) and plan.buffers[plan.places[node].buffer].size == plan.graph.nbytes(node)
 
 
 def _may_overwrite(node: Node, buffer: int, places: dict[Node, Place]) -> bool:
     """Whether each operand in that buffer is one that the kernel reads element by element as it writes."""
     return all(
-        index in node.op.in_place and x.type.dtype is node.type.dtype and x.type.size == node.type.size
+        index in node.op.in_place and x in overwritable(node)
         for index, x in enumerate(node.inputs)
         if x in places and places[x].buffer == buffer
     )

@@ -8,12 +8,12 @@ from collections import defaultdict
 from graphc.ir import Assign, Copy, Graph, Node
 from graphc.ir.graph import make_node
 from graphc.passes.registry import register_pass
-from graphc.passes.rewrite import Log
-from graphc.plan.hazards import readers_before_writes, storage_roots
+from graphc.passes.rewrite import PassLog
+from graphc.plan.liveness import readers_before_writes, storage_roots
 
 
 @register_pass()
-def insert_copies(graph: Graph, log: Log) -> Graph:
+def insert_copies(graph: Graph, log: PassLog) -> Graph:
     """Copy each version of a variable that is still wanted after its next write, and each constant output."""
     graph = graph.pruned()
     copied = _overwritten_too_soon(graph)

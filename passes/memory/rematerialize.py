@@ -13,20 +13,21 @@ from bisect import bisect_right, insort
 from collections import Counter
 
 from graphc.ir import Copy, Graph, Input
+from graphc.ir.target import Target
 from graphc.passes.memory.timeline import Order, Timeline
 from graphc.passes.registry import register_pass
-from graphc.passes.rewrite import Log
+from graphc.passes.rewrite import PassLog
 
 SMALL = 1 << 15  # bytes; such a value is kept, however long
-CHEAP = 0.11  # nanoseconds a byte: about four sweeps
-RUNG = 0.94  # each limit of the ladder, as a share of the one before
+CHEAP_TRAFFIC = 8.8  # a rebuild is cheap up to the time of moving the value this often: about four elementwise kernels
+NEXT_LIMIT = 0.94  # each limit on live bytes that is tried, as a share of the one before
 MOST_EXTRA = 1.0  # recomputing may at most double the time
 LONGEST_RECIPE = 300  # kernels
 
 
 class _Walk:
     def __init__(self, timeline: Timeline, limit: float, cheap_only: bool) -> None:
-        self.p, self.limit, self.cheap_only = timeline, limit, cheap_only
+        self.timeline, self.limit, self.cheap_only = timeline, limit, cheap_only
         self.uses = [list(uses) for uses in timeline.uses]  # these grow by the reads of planned recomputations
         self.held = {step for step, node in enumerate(timeline.nodes) if isinstance(node.op, Input)}
         self.live = self.peak = sum(timeline.size[step] for step in self.held)
@@ -37,14 +38,14 @@ class _Walk:
 
     def run(self) -> Order | None:
         """None if the repeats would take too long."""
-        p, order, total, spent = self.p, [], sum(self.p.cost), 0.0
-        for self.now in range(len(p.nodes)):
+        timeline, order, total, spent = self.timeline, [], sum(self.timeline.cost), 0.0
+        for self.now in range(len(timeline.nodes)):
             todo = self._missing(self.now)
-            self.pending.update(source for step in todo for source in p.sources[step])
+            self.pending.update(source for step in todo for source in timeline.sources[step])
             for step in todo:
                 self._compute(step)
             order += todo
-            spent += sum(p.cost[step] for step in todo[:-1])
+            spent += sum(timeline.cost[step] for step in todo[:-1])
             if spent > MOST_EXTRA * total:
                 return None
         return Order(order, self.peak, spent / max(total, 1))
@@ -54,7 +55,7 @@ class _Walk:
         done: dict[int, None] = {}
         stack = [root]
         while stack:
-            waiting = [x for x in self.p.sources[stack[-1]] if x not in self.held and x not in done]
+            waiting = [x for x in self.timeline.sources[stack[-1]] if x not in self.held and x not in done]
             if waiting:
                 stack.append(waiting[0])
             else:
@@ -68,27 +69,27 @@ class _Walk:
     def _hold(self, step: int) -> None:
         if step not in self.held:
             self.held.add(step)
-            self.live += self.p.size[step]
+            self.live += self.timeline.size[step]
 
     def _release(self, step: int) -> None:
         self.held.remove(step)
-        self.live -= self.p.size[step]
+        self.live -= self.timeline.size[step]
 
     def _compute(self, step: int) -> None:
-        p = self.p
-        in_place = any(p.size[x] and self.pending[x] == 1 and self._next_use(x) is None for x in p.overwrites[step])
-        wanted = 0 if in_place or step in self.held else p.size[step]
+        timeline = self.timeline
+        in_place = any(self.pending[x] == 1 and self._next_use(x) is None for x in timeline.overwrites[step])
+        wanted = 0 if in_place or step in self.held else timeline.size[step]
         while self.live + wanted > self.limit and self._drop_one():
             pass
         self.peak = max(self.peak, self.live + wanted)
         self.limit = max(self.limit, self.peak)  # staying under a peak that has been reached gains nothing
         self._hold(step)
-        self.pending.subtract(p.sources[step])
-        for x in (*p.sources[step], step):
-            if p.size[x] and not self.pending[x]:
+        self.pending.subtract(timeline.sources[step])
+        for x in (*timeline.sources[step], step):
+            if timeline.size[x] and not self.pending[x]:
                 if self._next_use(x) is None:
                     self._release(x)
-                elif p.repeatable[x] and p.size[x] > SMALL:
+                elif timeline.repeatable[x] and timeline.size[x] > SMALL:
                     heapq.heappush(self.candidates, (0, x))
 
     def _drop_one(self) -> bool:
@@ -98,51 +99,55 @@ class _Walk:
             if step not in self.held or self.pending[step] or when is None or not (found := self._recipe(step, when)):
                 continue
             cost, rebuilt, kept = found
-            score = cost / (self.p.size[step] * (when - self.now))
+            score = cost / (self.timeline.size[step] * (when - self.now))
             if self.candidates and score > self.candidates[0][0]:
                 heapq.heappush(self.candidates, (score, step))
                 continue
             self._release(step)
-            self.rebuild_cost.update((x, cost if x == step else self.p.cost[x]) for x in rebuilt)
+            self.rebuild_cost.update((x, cost if x == step else self.timeline.cost[x]) for x in rebuilt)
             for x in kept:
                 self._hold(x)
-            for source in {source for x in rebuilt for source in self.p.sources[x]}:
+            for source in {source for x in rebuilt for source in self.timeline.sources[x]}:
                 insort(self.uses[source], when)
             return True
         return False
 
     def _recipe(self, step: int, when: int) -> tuple[float, list[int], list[int]] | None:
         """To rebuild a value at a later step: the cost, what to compute, and which values to keep for it after all."""
-        p, rebuilt, kept, seen, cost = self.p, [step], [], {step}, 0.0
-        most = CHEAP * p.size[step] if self.cheap_only else math.inf
+        timeline, rebuilt, kept, seen, cost = self.timeline, [step], [], {step}, 0.0
+        most = (
+            CHEAP_TRAFFIC * timeline.size[step] / timeline.costs.bytes_per_nanosecond if self.cheap_only else math.inf
+        )
         for x in rebuilt:
-            cost += p.cost[x]
-            for source in p.sources[x]:
+            cost += timeline.cost[x]
+            for source in timeline.sources[x]:
                 if source in seen:
                     continue
                 seen.add(source)
-                if p.expires.get(source, math.inf) < when:
+                if timeline.expires.get(source, math.inf) < when:
                     return None
                 if self.uses[source][-1] >= when:
                     if source not in self.held and (self._next_use(source) or 0) >= when:
                         cost += self.rebuild_cost[source]
-                elif p.repeatable[source] and isinstance(p.nodes[source].op, Copy):  # a join wants one of its own
+                elif timeline.repeatable[source] and isinstance(
+                    timeline.nodes[source].op, Copy
+                ):  # a join wants one of its own
                     rebuilt.append(source)
-                elif p.size[source] <= max(SMALL, p.size[step] // 64) or isinstance(p.nodes[source].op, Input):
+                elif timeline.size[source] <= max(SMALL, timeline.size[step] // 64) or isinstance(
+                    timeline.nodes[source].op, Input
+                ):
                     kept.append(source)
-                elif p.repeatable[source]:
+                elif timeline.repeatable[source]:
                     rebuilt.append(source)
                 else:
                     return None
-            if cost > most or len(rebuilt) > LONGEST_RECIPE or (self.cheap_only and p.has_products[x]):
+            if cost > most or len(rebuilt) > LONGEST_RECIPE or (self.cheap_only and timeline.has_products[x]):
                 return None
         return cost, rebuilt, kept
 
 
 def plain_order(timeline: Timeline) -> Order:
-    order = _Walk(timeline, math.inf, True).run()
-    assert order
-    return order
+    return Order(list(range(len(timeline.nodes))), timeline.liveness.peak(timeline.graph.nodes), 0.0)
 
 
 def cheap_order(timeline: Timeline) -> Order:
@@ -152,12 +157,12 @@ def cheap_order(timeline: Timeline) -> Order:
     return order if order and order.peak < whole.peak else whole
 
 
-def ladder(timeline: Timeline, peak: int) -> list[Order]:
+def smaller_orders(timeline: Timeline, peak: int) -> list[Order]:
     """Orders under this peak, each smaller and slower than the one before."""
     orders: list[Order] = []
     limit, misses = float(peak), 0
     while misses < 3:
-        limit *= RUNG
+        limit *= NEXT_LIMIT
         order = _Walk(timeline, limit, False).run()
         misses = 0 if order and order.peak <= limit else misses + 1
         if order and order.peak < (orders[-1].peak if orders else peak):
@@ -166,9 +171,9 @@ def ladder(timeline: Timeline, peak: int) -> list[Order]:
 
 
 @register_pass(optional=True)
-def rematerialize(graph: Graph, log: Log, order: tuple[Timeline, Order] | None = None) -> Graph:
-    """Rebuild what takes only a few sweeps, or else follow the given order. It expects a scheduled graph."""
-    timeline, chosen = order or (timeline := Timeline(graph), cheap_order(timeline))
+def rematerialize(graph: Graph, log: PassLog, target: Target, order: tuple[Timeline, Order] | None = None) -> Graph:
+    """Rebuild what is cheap, or else follow the given order. It expects a scheduled graph."""
+    timeline, chosen = order or (timeline := Timeline(graph, target), cheap_order(timeline))
     repeats = Counter(chosen.steps) - Counter(range(len(timeline.nodes)))
     for step, count in repeats.items():
         log.applied[timeline.nodes[step].op.name] += count

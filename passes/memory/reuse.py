@@ -3,14 +3,14 @@
 import dataclasses
 
 from graphc.passes.registry import register_pass
-from graphc.passes.rewrite import Log
+from graphc.passes.rewrite import PassLog
 from graphc.plan import Plan
 from graphc.plan.packer import Item, pack
 from graphc.plan.plan import align
 
 
 @register_pass(optional=True, on_plan=True)
-def reuse(plan: Plan, log: Log) -> Plan:
+def reuse(plan: Plan, log: PassLog) -> Plan:
     lifetimes = plan.lifetimes()
     buffers = list(plan.buffers)
     items = [Item(first, last + 1, align(buffers[b].size, plan.alignment)) for b, (first, last) in lifetimes.items()]

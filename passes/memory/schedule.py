@@ -8,24 +8,25 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from graphc.errors import require
-from graphc.ir import Assign, Graph, Input, Leaf, Node
+from graphc.ir import Assign, Graph, Leaf, Node
+from graphc.ir.target import Target
 from graphc.passes.memory.rematerialize import cheap_order
 from graphc.passes.memory.timeline import Timeline
 from graphc.passes.registry import register_pass
-from graphc.passes.rewrite import Log
-from graphc.plan.hazards import readers_before_writes, storage_roots
+from graphc.passes.rewrite import PassLog
+from graphc.plan.liveness import Liveness, readers_before_writes
 
 Edges = dict[Node, list[Node]]
 
 
 @register_pass()
-def schedule(graph: Graph, log: Log, recomputes: bool = False) -> Graph:
+def schedule(graph: Graph, log: PassLog, target: Target, recomputes: bool = False) -> Graph:
     """Reorder the nodes. Of a few candidate orders, the first with the lowest peak wins.
 
     If the plan `recomputes`, it is the peak after that: a tight order can leave nothing to drop.
     """
     before = _predecessors(graph)
-    memory = _Memory(graph)
+    memory = Liveness(graph)
     program = _list_schedule(graph.nodes, before, memory, eager=False)
     if graph.arranged:
         return dataclasses.replace(graph, nodes=tuple(program))
@@ -34,7 +35,7 @@ def schedule(graph: Graph, log: Log, recomputes: bool = False) -> Graph:
     orders += [_list_schedule(order, before, memory, eager=True) for order in (graph.nodes, deep)]
     given, best = (dataclasses.replace(graph, nodes=tuple(order)) for order in (program, min(orders, key=memory.peak)))
     if recomputes and given.nodes != best.nodes:
-        return min(given, best, key=lambda each: cheap_order(Timeline(each)).peak)
+        return min(given, best, key=lambda each: cheap_order(Timeline(each, target)).peak)
     return best
 
 
@@ -53,47 +54,6 @@ def _predecessors(graph: Graph) -> Edges:
         if uses[new] == 1 and not isinstance(new.op, Leaf) and writes_held[new] <= {write}:
             before[new] = list(dict.fromkeys([*before[new], old, *(node for node in nodes if node is not new)]))
     return before
-
-
-class _Memory:
-    """Which bytes a node takes and frees."""
-
-    def __init__(self, graph: Graph) -> None:
-        self.roots = roots = storage_roots(graph)
-        self.inputs = list(graph.inputs.values())
-        self.returned = {roots[node] for node in graph.outputs.values()}
-        self.size = {
-            node: node.type.nbytes if roots[node] is node and not node.is_constant and node not in graph.versions else 0
-            for node in graph.nodes
-        }
-        self.sources = {node: {roots[x] for x in node.reads if self.size[roots[x]]} for node in graph.nodes}
-
-    def readers(self) -> defaultdict[Node, set[Node]]:
-        readers: defaultdict[Node, set[Node]] = defaultdict(set)
-        for node, sources in self.sources.items():
-            for source in sources:
-                readers[source].add(node)
-        return readers
-
-    def dying(self, node: Node, readers: dict[Node, set[Node]]) -> list[Node]:
-        """The storage that `node` is the last to read."""
-        return [x for x in self.sources[node] if len(readers[x]) == 1 and x not in self.returned]
-
-    def peak(self, order: Iterable[Node]) -> int:
-        readers = self.readers()
-        peak = live = sum(self.size[node] for node in self.inputs)
-        for node in order:
-            dying = self.dying(node, readers)
-            size = 0 if isinstance(node.op, Input) else self.size[node]
-            overwritable = (self.roots[x] for i, x in enumerate(node.inputs) if i in node.op.in_place)
-            in_place = any(x in dying and self.size[x] == size for x in overwritable)
-            peak = max(peak, live + (0 if in_place else size))
-            live += size - sum(self.size[x] for x in dying)
-            if not readers[node] and node not in self.returned:
-                live -= self.size[node]
-            for source in self.sources[node]:
-                readers[source].discard(node)
-        return peak
 
 
 def _depth_first(graph: Graph, order: list[Node], before: Edges) -> list[Node]:
@@ -115,7 +75,7 @@ def _depth_first(graph: Graph, order: list[Node], before: Edges) -> list[Node]:
     return list(done | dict.fromkeys(order))
 
 
-def _list_schedule(preferred: Iterable[Node], before: Edges, memory: _Memory, eager: bool) -> list[Node]:
+def _list_schedule(preferred: Iterable[Node], before: Edges, memory: Liveness, eager: bool) -> list[Node]:
     """Follow `preferred` as far as the edges allow. With `eager`, what frees as much as it takes goes at once."""
     nodes = list(dict.fromkeys([*memory.inputs, *preferred]))
     rank = {node: index for index, node in enumerate(nodes)}

@@ -6,8 +6,8 @@ import dataclasses
 from typing import NamedTuple
 
 from graphc.ir import Assign, Copy, Depend, Graph, Leaf, Node
-from graphc.passes.kernel_time import nanoseconds
-from graphc.plan.hazards import storage_roots
+from graphc.ir.target import Target
+from graphc.plan.liveness import Liveness
 
 
 class Order(NamedTuple):
@@ -17,28 +17,22 @@ class Order(NamedTuple):
 
 
 class Timeline:
-    """Views are left out: a read of one is a read of what it views."""
+    """The graph's liveness and costs, in lists by step. Views have no step."""
 
-    def __init__(self, graph: Graph) -> None:
-        self.graph = graph
-        roots = storage_roots(graph)
+    def __init__(self, graph: Graph, target: Target) -> None:
+        self.graph, self.costs = graph, target.costs
+        self.liveness = liveness = Liveness(graph)
+        roots = liveness.roots
         self.nodes = [node for node in graph.nodes if roots[node] is node or isinstance(node.op, Depend)]
         steps = {node: step for step, node in enumerate(self.nodes)}
-        self.sources = [list({steps[roots[x]]: None for x in node.reads}) for node in self.nodes]
-        stored = [node.is_constant or node in graph.versions or roots[node] is not node for node in self.nodes]
-        self.size = [0 if kept else node.type.nbytes for node, kept in zip(self.nodes, stored, strict=True)]
-        self.cost = [0 if isinstance(node.op, Leaf) else nanoseconds(node) for node in self.nodes]
-        self.has_products = [node.op.products(node.type, *node.input_types) > 0 for node in self.nodes]
+        self.size = [liveness.size[node] for node in self.nodes]
+        self.sources = [[steps[x] for x in liveness.sources[node]] for node in self.nodes]
+        self.overwrites = [[steps[x] for x in liveness.overwrites[node]] for node in self.nodes]
+        sized = [graph.at_bounds[node] for node in self.nodes]
+        self.cost = [0 if isinstance(node.op, Leaf) else target.nanoseconds(node) for node in sized]
+        self.has_products = [node.op.products(node.type, *node.input_types) > 0 for node in sized]
         self.repeatable = [not isinstance(node.op, Leaf) and not _has_effects(node) for node in self.nodes]
         self.expires = {steps[node.inputs[0]]: steps[node] for node in self.nodes if isinstance(node.op, Assign)}
-        self.overwrites = [
-            [
-                steps[roots[x]]
-                for i, x in enumerate(node.inputs)
-                if i in node.op.in_place and roots[x].type.nbytes == size
-            ]
-            for node, size in zip(self.nodes, self.size, strict=True)
-        ]
         self.uses: list[list[int]] = [[] for _ in self.nodes]
         for step, sources in enumerate(self.sources):
             for source in sources:

@@ -2,11 +2,11 @@
 
 from graphc.ir import Graph, Node, Value
 from graphc.passes.registry import register_pass
-from graphc.passes.rewrite import Log, Rewriter, rewrite
+from graphc.passes.rewrite import PassLog, Rewriter, rewrite
 
 
-@register_pass(optional=True, optimize_at=2)
-def cse(graph: Graph, log: Log) -> Graph:
+@register_pass(optional=True)
+def cse(graph: Graph, log: PassLog) -> Graph:
     """Compute each value once. Variables and inputs differ by key, and constants by their bytes."""
     seen: dict[object, Node] = {}
 

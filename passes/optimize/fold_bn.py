@@ -18,7 +18,7 @@ from graphc.ops.matmul import Gemm
 from graphc.ops.normalization import BatchNorm
 from graphc.ops.shapes import Reshape
 from graphc.passes.registry import register_pass
-from graphc.passes.rewrite import Log, Rewriter, rewrite
+from graphc.passes.rewrite import PassLog, Rewriter, rewrite
 
 Linear = Conv | ConvTranspose | Gemm
 # `x - 1e6` may be exact, but once it is moved behind a product its two halves cancel in rounded numbers.
@@ -30,7 +30,7 @@ class Declined(Exception):
 
 
 @dataclass(frozen=True, eq=False)
-class Step:
+class Affine:
     """`node = x * scale + shift`, where None stands for 1 and for 0."""
 
     node: Node
@@ -39,8 +39,8 @@ class Step:
     shift: Value | None
 
 
-@register_pass(optional=True, optimize_at=4)
-def fold_bn(graph: Graph, log: Log) -> Graph:
+@register_pass(optional=True)
+def fold_bn(graph: Graph, log: PassLog) -> Graph:
     """Fold backward into the layer before; else forward into the layer after; else shorten the chain."""
     reasons: dict[Node, list[str]] = {}
 
@@ -68,12 +68,12 @@ def fold_bn(graph: Graph, log: Log) -> Graph:
     return rewrite(graph, _shorten_chain)
 
 
-def _counted(log: Log, step: Step, direction: str, result: Value) -> Value:
+def _counted(log: PassLog, step: Affine, direction: str, result: Value) -> Value:
     log.applied[f"{'batch norm' if isinstance(step.node.op, BatchNorm) else 'scale or shift'} {direction}"] += 1
     return result
 
 
-def _step(r: Rewriter, node: Node) -> Step | None:
+def _step(r: Rewriter, node: Node) -> Affine | None:
     changing = [x for x in node.inputs if x not in r.constants]
     if len(changing) != 1 or changing[0].type != node.type or node.type.dtype.numpy.kind != "f":
         return None
@@ -82,15 +82,15 @@ def _step(r: Rewriter, node: Node) -> Step | None:
     match node.op:
         case BatchNorm() as op if first:
             scale, shift = op.affine(*others)
-            return Step(node, x, scale.along(1, x.type.rank), shift.along(1, x.type.rank))
+            return Affine(node, x, scale.along(1, x.type.rank), shift.along(1, x.type.rank))
         case Mul():
-            return Step(node, x, others[0], None)
+            return Affine(node, x, others[0], None)
         case Div() if first:
-            return Step(node, x, 1 / others[0], None)
+            return Affine(node, x, 1 / others[0], None)
         case Add():
-            return Step(node, x, None, others[0])
+            return Affine(node, x, None, others[0])
         case Sub():
-            return Step(node, x, None, -others[0]) if first else Step(node, x, r.constant(-1.0), others[0])
+            return Affine(node, x, None, -others[0]) if first else Affine(node, x, r.constant(-1.0), others[0])
     return None
 
 
@@ -118,7 +118,7 @@ def _parameters(r: Rewriter, layer: Node) -> tuple[Value, Value, Value | None]:
     return x, w, bias[0] if bias else None
 
 
-def _fold_backward(r: Rewriter, step: Step) -> Value:
+def _fold_backward(r: Rewriter, step: Affine) -> Value:
     layer = step.x
     if not isinstance(layer.op, Linear):
         raise Declined(f"it follows {layer.op.name}, not a convolution or linear layer")
@@ -143,7 +143,7 @@ def _fold_backward(r: Rewriter, step: Step) -> Value:
     return _rebuilt(r, layer, x, w, bias)
 
 
-def _fold_forward(r: Rewriter, step: Step, layer: Node) -> Value:
+def _fold_forward(r: Rewriter, step: Affine, layer: Node) -> Value:
     x, w, bias = _parameters(r, layer)
     op = layer.op
     if not r.used_once(step.node):
@@ -177,7 +177,7 @@ def _fold_forward(r: Rewriter, step: Step, layer: Node) -> Value:
     return _rebuilt(r, layer, r.value(step.x).reshape(x.shape), w, bias)
 
 
-def _check_shift(r: Rewriter, step: Step, moved: Value) -> None:
+def _check_shift(r: Rewriter, step: Affine, moved: Value) -> None:
     """`moved` is the shift as it will be added. The built-in kernel already adds its own shift after scaling."""
     own = [] if step.shift is None or isinstance(step.node.op, BatchNorm) else [step.shift]
     if any(_largest(r, part) > LARGEST_MOVED_SHIFT for part in (*own, moved)):
@@ -205,7 +205,7 @@ def _rebuilt(r: Rewriter, layer: Node, x: Value, w: Value, bias: Value | None) -
 
 def _shorten_chain(r: Rewriter, node: Node) -> Value | None:
     """Three steps in a row become one product and one sum."""
-    steps: list[Step] = []
+    steps: list[Affine] = []
     while len(steps) < 3 and (not steps or r.used_once(node)) and (step := _step(r, node)):
         steps.insert(0, step)
         node = step.x

@@ -10,14 +10,14 @@ from graphc.ir.emitter import INLINE_ELEMENTS
 from graphc.ir.interpreter import evaluate
 from graphc.ir.piecewise import evaluate_in_pieces
 from graphc.passes.registry import register_pass
-from graphc.passes.rewrite import Log, Rewriter, rewrite
+from graphc.passes.rewrite import PassLog, Rewriter, rewrite
 
 FREE_ELEMENTS = 1 << 14  # a result up to this size is always folded
 GROWTH = 2  # a larger one may be this many times the constants it comes from, which allows for padding
 
 
-@register_pass(optional=True, optimize_at=5)
-def fold_constants(graph: Graph, log: Log, growth: int = GROWTH) -> Graph:
+@register_pass(optional=True)
+def fold_constants(graph: Graph, log: PassLog, growth: int = GROWTH) -> Graph:
     """Replace expressions over constants with their values, computed in float64 and rounded once.
 
     A large result is only a recipe until its data is wanted, so one tensor at a time is in memory.

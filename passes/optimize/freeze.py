@@ -5,11 +5,11 @@ from collections.abc import Collection
 
 from graphc.ir import Assign, Graph, Node, Value, Variable
 from graphc.passes.registry import register_pass
-from graphc.passes.rewrite import Log, Rewriter, rewrite
+from graphc.passes.rewrite import PassLog, Rewriter, rewrite
 
 
 @register_pass()
-def freeze(graph: Graph, log: Log, keep: Collection[str] = ()) -> Graph:
+def freeze(graph: Graph, log: PassLog, keep: Collection[str] = ()) -> Graph:
     """Make a constant of each variable that is never written, except those in `keep`."""
     stored: dict[int, str] = {}  # variables that start from one tensor are stored once
 
@@ -23,7 +23,7 @@ def freeze(graph: Graph, log: Log, keep: Collection[str] = ()) -> Graph:
 
 
 @register_pass()
-def drop_writes(graph: Graph, log: Log) -> Graph:
+def drop_writes(graph: Graph, log: PassLog) -> Graph:
     """Compute the same outputs, but leave every variable as it was."""
 
     def rule(r: Rewriter, node: Node) -> Value | None:

@@ -10,11 +10,11 @@ from graphc.ops.elementwise import Add, Div, Erf, Mul, Sqrt, Sub
 from graphc.ops.normalization import LayerNorm
 from graphc.ops.reductions import ReduceMean
 from graphc.passes.registry import register_pass
-from graphc.passes.rewrite import Log, Rewriter, rewrite
+from graphc.passes.rewrite import PassLog, Rewriter, rewrite
 
 
-@register_pass(optional=True, optimize_at=3)
-def fuse_patterns(graph: Graph, log: Log) -> Graph:
+@register_pass(optional=True)
+def fuse_patterns(graph: Graph, log: PassLog) -> Graph:
     """Each becomes one op, with one kernel and a short gradient. It expects a simplified graph."""
 
     def rule(r: Rewriter, node: Node) -> Value | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 
-from graphc.ir import Depend, Graph, Node, Value
+from graphc.ir import Depend, Graph, Node, Value, f32
 from graphc.ir.types import broadcast_shapes
 from graphc.ops.activations import PRelu, Relu
 from graphc.ops.convolution import Conv
@@ -14,11 +14,11 @@ from graphc.ops.pooling import AvgPool
 from graphc.ops.reductions import Reduction
 from graphc.ops.shapes import Broadcast, Concat, Pad, Reshape, Slice, Transpose
 from graphc.passes.registry import register_pass
-from graphc.passes.rewrite import Log, Rewriter, is_splat, rewrite
+from graphc.passes.rewrite import PassLog, Rewriter, is_splat, rewrite
 
 
-@register_pass(optional=True, optimize_at=1)
-def simplify(graph: Graph, log: Log) -> Graph:
+@register_pass(optional=True)
+def simplify(graph: Graph, log: PassLog) -> Graph:
     def rule(r: Rewriter, node: Node) -> Value:
         while True:
             results = (rules(r, node) for rules in (_arithmetic, _shapes, _layers, _broadcasts))
@@ -76,7 +76,7 @@ def _shapes(r: Rewriter, node: Node) -> Value | None:
 
 def _layers(r: Rewriter, node: Node) -> Value | None:
     match node:
-        case Node(MatMul(), (a, b)) if a.type.rank == b.type.rank == 2:
+        case Node(MatMul(), (a, b)) if a.type.rank == b.type.rank == 2 and a.type.dtype is f32:
             return Gemm()(*r.values(node))
         case Node(Gemm(trans_a, trans_b), (Node(Transpose((1, 0)), (a,)), *rest)):
             return Gemm(not trans_a, trans_b)(r.value(a), *map(r.value, rest))

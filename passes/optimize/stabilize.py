@@ -1,18 +1,18 @@
 """Keeps the logarithms of small probabilities finite."""
 
 from graphc.ir import Graph, Node, Value
-from graphc.ops.elementwise import Log as Logarithm
+from graphc.ops.elementwise import Log
 from graphc.ops.logarithms import stable_log
 from graphc.passes.registry import register_pass
-from graphc.passes.rewrite import Log, Rewriter, rewrite
+from graphc.passes.rewrite import PassLog, Rewriter, rewrite
 
 
-@register_pass(optional=True, optimize_at=1.2)
-def stabilize(graph: Graph, log: Log) -> Graph:
+@register_pass(optional=True)
+def stabilize(graph: Graph, log: PassLog) -> Graph:
     """Take the logarithm of a softmax or a sigmoid from its logits, whatever moves the data in between."""
 
     def rule(r: Rewriter, node: Node) -> Value | None:
-        if not isinstance(node.op, Logarithm):
+        if not isinstance(node.op, Log):
             return None
         result = stable_log(r.value(node.inputs[0]), node.op)
         if result is not None:

@@ -8,7 +8,7 @@ from graphc.ir import Emitter, Graph, Node, Origin, Value, ancestors
 from graphc.ops.collectives import AllReduce, AllReduceStart, AllReduceWait
 from graphc.ops.shapes import join_flat, split_flat
 from graphc.passes.registry import register_pass
-from graphc.passes.rewrite import Log
+from graphc.passes.rewrite import PassLog
 from graphc.passes.train.apply_updates import SMALL
 from graphc.passes.train.autodiff import GRAD
 
@@ -17,7 +17,7 @@ ALIGNED = 64  # bytes; members of a multiple of this go first, so that joining a
 
 
 @register_pass()
-def bucket_gradients(graph: Graph, log: Log, bucket_bytes: int = BUCKET_BYTES) -> Graph:
+def bucket_gradients(graph: Graph, log: PassLog, bucket_bytes: int = BUCKET_BYTES) -> Graph:
     """A bucket starts when it is full, and is waited for when the next one has started.
 
     Messages that no gradient needs, such as those for the outputs, go last: each would make the ranks meet.

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from graphc.ir import Assign, Graph, Leaf, Node, TensorType, Variable, f32
-from graphc.passes.kernel_time import nanoseconds
+from graphc.ir.target import Target
 from graphc.passes.parallel.layouts import Layout, moves
 from graphc.passes.parallel.strategies import Strategies, Strategy, read_operands
 
@@ -34,12 +34,15 @@ def _moving(network: Network, type: TensorType, have: Layout, want: Layout) -> f
     return total
 
 
-class Costs:
+class StrategyCosts:
     """Compute is divided by the parts, and every message is waited for. Both recur in a backward pass."""
 
-    def __init__(self, graph: Graph, ranks: int, network: Network, trains: bool, states: int = 0) -> None:
+    def __init__(
+        self, graph: Graph, target: Target, ranks: int, network: Network, trains: bool, states: int = 0
+    ) -> None:
         """`states` counts the optimizer's tensors for each parameter."""
         self.graph, self.ranks, self.network, self.trains, self.states = graph, ranks, network, trains, states
+        self.target = target
         self.trained = {node for node in graph.trainable.values() if trains}
         self.has_gradient = {node for node, key in graph.versions.items() if graph.variables[key] in self.trained}
         for node in graph.nodes:
@@ -63,7 +66,7 @@ class Costs:
                 / self.network.bandwidth
             )
         elif not isinstance(node.op, Leaf) and node.op.view(*node.input_types) is None:
-            total += nanoseconds(node) * 1e-9 * (3 if node in self.has_gradient else 1) / strategy.parts
+            total += self.target.nanoseconds(node) * 1e-9 * (3 if node in self.has_gradient else 1) / strategy.parts
         return total
 
     def edge(self, x: Node, have: Layout, want: Layout) -> float:

@@ -3,11 +3,11 @@
 from graphc.ir import Copy, Depend, Graph, Node, Value
 from graphc.ops.collectives import AllReduceWait, Collective
 from graphc.passes.registry import register_pass
-from graphc.passes.rewrite import Log, Rewriter, rewrite
+from graphc.passes.rewrite import PassLog, Rewriter, rewrite
 
 
 @register_pass()
-def order_collectives(graph: Graph, log: Log) -> Graph:
+def order_collectives(graph: Graph, log: PassLog) -> Graph:
     """The order is that of the nodes, which is the same on all ranks until lowering."""
     last: list[Value] = []
 

@@ -12,25 +12,24 @@ from graphc.ir import Assign, Depend, Emitter, Graph, Input, Lazy, Node, Value, 
 from graphc.ops.activations import LogSoftmax, Softmax
 from graphc.ops.collectives import AllGather, AllReduce, Shared
 from graphc.ops.convolution import Conv
-from graphc.ops.elementwise import Exp, Maximum, Minimum, StopGradient, Where
-from graphc.ops.elementwise import Log as Logarithm
+from graphc.ops.elementwise import Exp, Log, Maximum, Minimum, StopGradient, Where
 from graphc.ops.indexing import GatherElements
 from graphc.ops.matmul import Gemm
-from graphc.ops.normalization import BatchNormTraining, ChannelCentre
+from graphc.ops.normalization import ChannelCentre
 from graphc.ops.reductions import ReduceMax, ReduceMean
 from graphc.ops.shapes import Iota
-from graphc.passes.lower.expand import expand
+from graphc.passes.lower.expand import expand_batch_norms
 from graphc.passes.parallel.layouts import Box, Cut, Layout, emit_move, moves
 from graphc.passes.parallel.strategies import Batch, Strategies, Strategy, propagate
 from graphc.passes.registry import register_pass
-from graphc.passes.rewrite import Log
+from graphc.passes.rewrite import PassLog
 
 
 @register_pass()
-def partition(graph: Graph, log: Log, rank: int = 0, ranks: int = 2, strategies: Strategies | None = None) -> Graph:
+def partition(graph: Graph, log: PassLog, rank: int = 0, ranks: int = 2, strategies: Strategies | None = None) -> Graph:
     """Every rank gets the whole outputs. By default, the first axis of the inputs is split."""
     if strategies is None:
-        graph = expand(graph, Log(), only=(BatchNormTraining,))
+        graph = expand_batch_norms(graph, PassLog())
         firsts = [node.type.shape[0] for node in graph.inputs.values() if node.type.rank]
         require(firsts, "the graph has no input with a batch axis to split")
         size = int(firsts[0])
@@ -53,7 +52,7 @@ def part_of(data: Lazy, box: Box) -> Lazy:
 
 
 class _Partitioner(Emitter):
-    def __init__(self, graph: Graph, log: Log, rank: int, ranks: int, strategies: Mapping[Node, Strategy]) -> None:
+    def __init__(self, graph: Graph, log: PassLog, rank: int, ranks: int, strategies: Mapping[Node, Strategy]) -> None:
         super().__init__()
         self.graph, self.log, self.rank, self.ranks, self.strategies = graph, log, rank, ranks, strategies
         self.weights = dict(graph.weights)
@@ -116,7 +115,7 @@ class _Partitioner(Emitter):
         own = ReduceMax((axis,), keepdims=True)(StopGradient()(x))
         everyones = AllGather(cut.stride, cut.count, (1,) * cut.count, cut.index(self.rank))(own[None])
         shifted = x - ReduceMax((0,))(everyones)
-        return shifted - Logarithm()(AllReduce(cut.stride, cut.count)(Exp()(shifted).sum(axis, keepdims=True)))
+        return shifted - Log()(AllReduce(cut.stride, cut.count)(Exp()(shifted).sum(axis, keepdims=True)))
 
 
 def _pick_from_part(op: GatherElements, x: Value, indices: Value) -> Value:

@@ -9,7 +9,7 @@ from graphc.ir.keys import RANDOM, RESERVED
 from graphc.ops.collectives import AllGather, AllReduce, FromFirst, MeanOverRanks, Shared
 from graphc.ops.shapes import join_flat, split_flat
 from graphc.passes.registry import register_pass
-from graphc.passes.rewrite import Log
+from graphc.passes.rewrite import PassLog
 
 RANDOM_STRIDE = 1 << 24  # between the ranks' counters of random draws, which go up by one a step
 
@@ -17,7 +17,7 @@ RANDOM_STRIDE = 1 << 24  # between the ranks' counters of random draws, which go
 @register_pass()
 def replicate(
     graph: Graph,
-    log: Log,
+    log: PassLog,
     rank: int = 0,
     shares: tuple[int, ...] = (1, 1),
     batch_axes: Mapping[str, int] | None = None,

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 
 from graphc.ir import Array, Graph, Node, Split
-from graphc.passes.parallel.costs import Costs
+from graphc.passes.parallel.costs import StrategyCosts
 from graphc.passes.parallel.layouts import Layout
 from graphc.passes.parallel.strategies import (
     Batch,
@@ -58,7 +58,7 @@ def options(graph: Graph, batch: Batch, ranks: int, fixed: Mapping[str, Layout])
 
 
 class Search:
-    def __init__(self, costs: Costs, choices: dict[Node, list[Strategy]]) -> None:
+    def __init__(self, costs: StrategyCosts, choices: dict[Node, list[Strategy]]) -> None:
         graph, self.choices = costs.graph, choices
         steps = {node: step for step, node in enumerate(graph.nodes)}
         self.variable = {

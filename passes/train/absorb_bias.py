@@ -7,11 +7,11 @@ from graphc.ops.convolution import Conv, ConvTranspose
 from graphc.ops.elementwise import Sub
 from graphc.ops.normalization import BatchNormTraining, ChannelCentre
 from graphc.passes.registry import register_pass
-from graphc.passes.rewrite import Log, Rewriter, rewrite
+from graphc.passes.rewrite import PassLog, Rewriter, rewrite
 
 
 @register_pass(optional=True)
-def absorb_bias(graph: Graph, log: Log) -> Graph:
+def absorb_bias(graph: Graph, log: PassLog) -> Graph:
     """Only the running mean still sees the bias. Its gradient is exactly 0, and weight decay goes on acting on it."""
     graph = graph.pruned()
     users = graph.users()

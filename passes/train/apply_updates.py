@@ -16,19 +16,23 @@ from graphc.ops.activations import Clip
 from graphc.ops.collectives import AllReduce
 from graphc.ops.elementwise import Sqrt
 from graphc.passes.registry import register_pass
-from graphc.passes.rewrite import Log
+from graphc.passes.rewrite import PassLog
 from graphc.passes.train.autodiff import GRAD
 from graphc.passes.train.optimizers import SGD, Optimizer, Parameters
 
 RATE = "lr"  # an input, so that changing the rate compiles nothing
 SMALL = 2048  # elements
 FEWEST = 4  # joining fewer would cost more kernels than it saves
-Groups = Mapping[str, Sequence[tuple[int, int]]]
+SharingRanks = Mapping[str, Sequence[tuple[int, int]]]
 
 
 @register_pass()
 def apply_updates(
-    graph: Graph, log: Log, optimizer: Optimizer | None = None, keep: Sequence[str] = (), split: Groups | None = None
+    graph: Graph,
+    log: PassLog,
+    optimizer: Optimizer | None = None,
+    keep: Sequence[str] = (),
+    split: SharingRanks | None = None,
 ) -> Graph:
     """Each write follows the model's own writes to that parameter. The gradients that match `keep` stay outputs.
 
@@ -66,7 +70,7 @@ def apply_updates(
     return _as_soon_as_possible(emitter.finish(graph.name, outputs, graph.metadata), len(graph.nodes))
 
 
-def _sum_of_squares(gradients: Mapping[str, Value], split: Groups) -> Value:
+def _sum_of_squares(gradients: Mapping[str, Value], split: SharingRanks) -> Value:
     squares: defaultdict[tuple[tuple[int, int], ...], list[Value]] = defaultdict(list)
     for key, g in gradients.items():
         squares[tuple(split.get(key, ()))].append((g * g).sum())

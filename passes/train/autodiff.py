@@ -10,14 +10,14 @@ from graphc.errors import GraphcError, listing, require, unknown
 from graphc.ir import Assign, Emitter, Graph, Node, Value, f32
 from graphc.ops.elementwise import StopGradient
 from graphc.passes.registry import register_pass
-from graphc.passes.rewrite import Log
+from graphc.passes.rewrite import PassLog
 from graphc.passes.train.guards import GuardedGradients
 
 GRAD = ".grad"
 
 
 @register_pass()
-def autodiff(graph: Graph, log: Log, loss: str = "loss", inputs: Collection[str] = ()) -> Graph:
+def autodiff(graph: Graph, log: PassLog, loss: str = "loss", inputs: Collection[str] = ()) -> Graph:
     """Add the output `<key>.grad` for each trainable variable that `loss` depends on, and for each of `inputs`.
 
     A loss that is not a scalar counts as its sum. A parameter that the model writes collects the

@@ -166,7 +166,7 @@ def overlap_everything(document):
     ("edit", "message"),
     [
         (lambda model: edit_plan(model, overlap_everything), "checksum"),
-        (lambda model: edit_plan(model, lambda document: document.update(format=2)), "format version 2"),
+        (lambda model: edit_plan(model, lambda document: document.update(format=3)), "format version 3"),
         (lambda model: setattr(model.graph.node[0], "op_type", "Sub"), "checksum"),
         (
             lambda model: setattr(model.graph.initializer[-1], "raw_data", model.graph.initializer[-1].raw_data[::-1]),

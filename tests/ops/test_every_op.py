@@ -11,11 +11,12 @@ from graphc.ir import OPS, Assign, Leaf, Op, Samples, TensorType, f32, register
 from graphc.ir.interpreter import interpret
 from graphc.ir.parser import parse_graph
 from graphc.ir.printer import format_graph
-from graphc.ops.blocked import Blocked
 from graphc.passes.lower.expand import expand
-from graphc.passes.rewrite import Log
+from graphc.passes.rewrite import PassLog
 from graphc.passes.train.autodiff import autodiff
 from graphc.runtime.devices import cpu_block
+from graphc.targets.cpu.blocked import Blocked
+from graphc.targets.portable import PORTABLE
 from tests.helpers import assert_close, graph_of, plan_of, run_plan
 
 COMPUTED = [cls for cls in OPS.values() if not issubclass(cls, Leaf | Assign)]
@@ -42,7 +43,7 @@ def test_type_expansion_and_text(cls):
     for op, *arrays in examples:
         graph, feeds = graph_of(op, arrays)
         assert TensorType.of(np.asarray(op.evaluate(*arrays))).shape == graph.outputs["y"].type.shape
-        assert_close(interpret(expand(graph, Log()), feeds)[0], interpret(graph, feeds)[0], 1e-6)
+        assert_close(interpret(expand(graph, PassLog(), PORTABLE), feeds)[0], interpret(graph, feeds)[0], 1e-6)
         assert parse_graph(format_graph(graph)).outputs["y"].op == op
 
 
@@ -87,7 +88,7 @@ def gradient_cases(cls):
         floats = [f"x{i}" for i, array in enumerate(arrays) if array.dtype.kind == "f"]
         if floats and op.infer(*map(TensorType.of, arrays)).dtype is f32:
             forward, feeds = graph_of(op, arrays, weigh=True)
-            yield forward, autodiff(forward, Log(), inputs=floats), feeds, floats
+            yield forward, autodiff(forward, PassLog(), inputs=floats), feeds, floats
 
 
 DIFFERENTIABLE = [cls for cls in LOCAL if cls.differentiable and cls.name not in ("stop_gradient", "channel_centre")]

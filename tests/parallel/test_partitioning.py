@@ -10,7 +10,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import graphc as gc
-from graphc.backend.target import Target
 from graphc.driver.api import compiler_for
 from graphc.driver.compiler import Options
 from graphc.driver.ranks.api import rank_compiler
@@ -18,9 +17,11 @@ from graphc.driver.ranks.compiler import Rank
 from graphc.ir.interpreter import interpret
 from graphc.ops.collectives import AllReduceStart, AllReduceWait
 from graphc.passes.parallel import search
-from graphc.passes.parallel.costs import Costs, Network
+from graphc.passes.parallel.costs import Network, StrategyCosts
 from graphc.passes.parallel.strategies import Batch
 from graphc.passes.pipelines import Pipeline
+from graphc.targets import target_named
+from graphc.targets.portable import PORTABLE
 from tests.helpers import EXAMPLES, cli, in_lockstep, load_text, random_feeds
 from tests.parallel.programs import random_network
 
@@ -29,7 +30,11 @@ nn = gc.nn
 
 def compiler(model, train, mode, ranks, rank=0, budget=None, target="cuda"):
     return rank_compiler(
-        model, train, Options(Target(target, 8 * (target == "cpu")), memory_budget=budget), mode, Rank(rank, ranks)
+        model,
+        train,
+        Options(target_named(target, 8 * (target == "cpu")), memory_budget=budget),
+        mode,
+        Rank(rank, ranks),
     )
 
 
@@ -161,7 +166,7 @@ def test_the_search_equals_brute_force(widths, residual, batch, bandwidth, train
     model = gc.load(chain(widths, residual))
     graph = Pipeline().before_training(model._inference.first.bind({"N": batch}))
     costs, choices = (
-        Costs(graph, 2, Network(bandwidth, 1e-6), trains),
+        StrategyCosts(graph, PORTABLE, 2, Network(bandwidth, 1e-6), trains),
         search.options(graph, Batch(batch, ["x"]), 2, {}),
     )
     assert math.prod(map(len, choices.values())) > 500

@@ -11,7 +11,6 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import graphc as gc
-from graphc.backend.target import Target
 from graphc.driver.api import compiler_for
 from graphc.ir import Emitter, Input, f32
 from graphc.ir.interpreter import interpret
@@ -24,6 +23,7 @@ from graphc.passes.pipelines import Pipeline
 from graphc.passes.registry import PASSES
 from graphc.passes.rewrite import rewrite
 from graphc.runtime.devices import cpu_block
+from graphc.targets import target_named
 from tests.helpers import assert_close, graph_feeds, normal, run_plan
 
 BLOCKS = [8, 16]
@@ -46,12 +46,10 @@ def tiles_of(size):
 
 def check(graph, block, feeds=None, tolerance=1e-5, tile_bytes=1 << 30):
     """The names of the ops in the lowered graph, once its results have matched."""
-    feeds, pipeline = feeds or graph_feeds(graph), Pipeline(["select-algorithms"])
+    feeds, pipeline = feeds or graph_feeds(graph), Pipeline(["select-algorithms"], target_named("cpu", block))
     with tiles_of(tile_bytes):
-        lowered = pipeline.lower(graph, Target("cpu", block))
-    outputs, updates = (
-        run_plan(pipeline.plan(lowered, 64), feeds) if block == cpu_block() else interpret(lowered, feeds)
-    )
+        lowered = pipeline.lower(graph)
+    outputs, updates = run_plan(pipeline.plan(lowered), feeds) if block == cpu_block() else interpret(lowered, feeds)
     expected_outputs, expected = interpret(graph, feeds)
     assert_close(outputs, expected_outputs, tolerance)
     if expected:  # a gradient that is 0 in exact arithmetic has no relative error, so all updates are compared as one

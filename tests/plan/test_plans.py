@@ -88,7 +88,7 @@ def test_the_verifier_follows_values_into_a_join():
 
 
 def test_a_plan_survives_json(plan):
-    assert Plan.from_json(plan.graph, json.loads(json.dumps(plan.to_json()))).format() == plan.format()
+    assert Plan.from_json(plan.graph, plan.target, json.loads(json.dumps(plan.to_json()))).format() == plan.format()
 
 
 def test_the_pass_at_fault_is_named(plan, monkeypatch):

@@ -27,7 +27,7 @@ def results(name):
 def opened(name):
     """A file for another CPU's channel block runs in the interpreter."""
     tuned = read_if_tuned(V1 / name)
-    if not tuned or tuned.target.block in (0, cpu_block()):
+    if not tuned or tuned.plan.target.block in (0, cpu_block()):
         return gc.open(V1 / name, "cpu")
     state = {}
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from graphc.ir import OPS, Op, Samples
+from graphc.ir import Samples
 from graphc.ops.activations import LogSoftmax, Softmax
 from graphc.ops.convolution import Conv, ConvTranspose
 from graphc.ops.elementwise import Where
@@ -16,6 +16,7 @@ from graphc.plan import Report
 from graphc.runtime.host import release_free_memory
 from graphc.runtime.machine import Machine
 from graphc.runtime.sessions import Settings
+from graphc.targets import target_named
 from tests.helpers import allocated_by_kernels, graph_of, plan_of
 
 s = Samples()
@@ -67,7 +68,7 @@ def test_scatter_copies_its_indices_where_the_profiler_cannot_see():
 
 
 def test_every_formula_has_a_case():
-    assert {cls for cls in OPS.values() if cls.scratch is not Op.scratch} == {
+    assert target_named("cpu").scratch.keys() == {
         ScatterAdd,
         *(type(case[0]) for case in CASES),
     }

@@ -93,7 +93,7 @@ class RankCompiler(Compiler):
 
     @collector_paused()
     def make_plan(self, sizes: Sizes, budget: int | None, pipeline: Pipeline | None = None) -> Plan:
-        pipeline = pipeline or Pipeline(self.options.disabled)
+        pipeline = pipeline or self.options.pipeline()
         rows = tuple(size for name, size in sizes.items() if name.startswith(SHARE))
         sizes = {name: size for name, size in sizes.items() if not name.startswith(SHARE)}
         graph, shards = self._rank_graph(sizes, rows, budget, pipeline)
@@ -102,9 +102,9 @@ class RankCompiler(Compiler):
         return plan
 
     def _planned(self, graph: Graph, budget: int | None, pipeline: Pipeline) -> Plan:
-        return pipeline.compile(
-            pipeline.apply(graph, "order-collectives"), self.target, self.trains, budget, is_part=True
-        )
+        """The indices were bounded while the graph was whole: a rank's part does not know their ranges."""
+        passes = [name for name in self.target.passes if name != "bound-indices"]
+        return pipeline.plan(pipeline.apply(graph, "order-collectives", *passes), self.trains, budget)
 
     def _loss_is_a_sum(self) -> bool:
         """A scalar loss of the user's own is taken to be what `grad_reduce` says."""

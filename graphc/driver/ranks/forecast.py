@@ -8,7 +8,6 @@ from typing import Any
 from graphc.driver.ranks.compiler import RankCompiler
 from graphc.ir import Node
 from graphc.ops.collectives import Collective
-from graphc.passes.kernel_time import nanoseconds
 from graphc.passes.parallel.costs import Network
 from graphc.passes.parallel.strategies import read_operands
 from graphc.plan.peak import layer_of
@@ -21,7 +20,7 @@ def forecast(compiler: RankCompiler, network: Network) -> dict[str, Any]:
     computing = waiting = 0.0
     for node in plan.kernels:
         if not isinstance(node.op, Collective):
-            computing += nanoseconds(node) * 1e-9
+            computing += plan.target.nanoseconds(node) * 1e-9
         elif size := node.op.sent_bytes(node.inputs[0].type):
             sent[layer_of(node)] += size
             waiting += network.seconds(size, node.op.count)
@@ -38,7 +37,7 @@ def _strategies(compiler: RankCompiler) -> dict[str, dict[str, Any]]:
     chosen = shards.strategies or compiler.by_batch(graph)
     heaviest: dict[str, Node] = {}
     for node in (node for node in graph.nodes if node.inputs and node.origin.scope):
-        heaviest[node.origin.scope] = max(heaviest.get(node.origin.scope, node), node, key=nanoseconds)
+        heaviest[node.origin.scope] = max(heaviest.get(node.origin.scope, node), node, key=compiler.target.nanoseconds)
     return {
         name: {
             "op": node.op.name,

@@ -9,8 +9,7 @@ from graphc.driver.ranks.compiler import RankCompiler, Shards, interface_of
 from graphc.driver.ranks.modes import Auto, SemiAuto
 from graphc.frontend.model import Traces
 from graphc.ir import Graph, Sizes, Value
-from graphc.ops.normalization import BatchNormTraining
-from graphc.passes.parallel.costs import Costs, Network
+from graphc.passes.parallel.costs import Network, StrategyCosts
 from graphc.passes.parallel.layouts import Layout, convert
 from graphc.passes.parallel.search import Search, options
 from graphc.passes.parallel.strategies import Batch, Strategies, propagate
@@ -33,7 +32,7 @@ class PartitionedCompiler(RankCompiler):
         self, sizes: Sizes, rows: tuple[int, ...], budget: int | None, pipeline: Pipeline
     ) -> tuple[Graph, Shards]:
         whole = self._forward(sizes, pipeline)
-        whole = pipeline.apply(pipeline.apply(whole, "expand", only=(BatchNormTraining,)), "cse")
+        whole = pipeline.apply(whole, "expand-batch-norms", "cse")
         chosen = self._choose(whole, self._batch(sizes), budget)
         graph = self._partitioned(whole, chosen, self.rank.index, pipeline)
         boxes = {name: chosen[node].result.box(node.type, self.rank.index) for name, node in whole.inputs.items()}
@@ -41,9 +40,11 @@ class PartitionedCompiler(RankCompiler):
         self.layouts = {key: chosen[node].result for key, node in whole.variables.items()} | self.layouts
         return graph, Shards(interface, boxes, whole, chosen)
 
-    def costs(self, whole: Graph, network: Network) -> Costs:
+    def costs(self, whole: Graph, network: Network) -> StrategyCosts:
         optimizer = self.train.optimizer if self.train else None
-        return Costs(whole, self.rank.count, network, self.train is not None, optimizer.states if optimizer else 0)
+        return StrategyCosts(
+            whole, self.target, self.rank.count, network, self.train is not None, optimizer.states if optimizer else 0
+        )
 
     def _choose(self, whole: Graph, batch: Batch, budget: int | None) -> Strategies:
         """Under a budget, memory gets a rising price until the plan of rank 0, which has the most rows, fits."""
@@ -63,7 +64,7 @@ class PartitionedCompiler(RankCompiler):
         tried: list[tuple[int, Strategies]] = []
         for chosen in candidates():
             if all(chosen != other for _, other in tried):
-                pipeline = Pipeline(self.options.disabled)
+                pipeline = self.options.pipeline()
                 total = Report.of(
                     self._planned(self._partitioned(whole, chosen, 0, pipeline), budget, pipeline)
                 ).total_bytes

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 from graphc.errors import require
 from graphc.ir import RESULT, Array, Examples, Kernel, Samples, Split, TensorType, f32, register, static
-from graphc.ops.blocked import DOMAIN, Activated, Blocked, plain_type
+from graphc.targets.cpu.blocked import DOMAIN, Activated, Blocked, plain_type
 
 
 @register

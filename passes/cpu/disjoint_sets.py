@@ -6,7 +6,7 @@ from typing import Generic, TypeVar
 Item = TypeVar("Item", bound=Hashable)
 
 
-class Groups(Generic[Item]):
+class DisjointSets(Generic[Item]):
     """Each item is alone until it is joined to another."""
 
     def __init__(self) -> None:

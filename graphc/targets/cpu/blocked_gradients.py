@@ -11,10 +11,10 @@ from typing import Any
 from graphc.errors import require
 from graphc.ir import Array, Examples, Samples, Split, TensorType, Value, f32, register, static
 from graphc.ir.types import Ints
-from graphc.ops.blocked import Blocked, BlockedConv, BlockedPool, plain_type, unblock
 from graphc.ops.convolution import ConvWeightGrad
 from graphc.ops.shapes import pad_axes, permute_rows
 from graphc.ops.windows import Windowed
+from graphc.targets.cpu.blocked import Blocked, BlockedConv, BlockedPool, plain_type, unblock
 
 UNPADDED = (0, 0, 0, 0)
 MOST_PARTS = 8

@@ -12,9 +12,9 @@ import numpy as np
 from graphc.errors import require
 from graphc.ir import Array, Copy, Examples, Op, Samples, Shape, Split, TensorType, Value, f32, register, static
 from graphc.ir.types import Ints
-from graphc.ops.blocked import FromBlocked, FromChannelsLast
 from graphc.ops.indexing import Gather
 from graphc.ops.shapes import Concat
+from graphc.targets.cpu.blocked import FromBlocked, FromChannelsLast
 
 
 def _check_floats(name: str, ranks: Ints, *types: TensorType) -> None:

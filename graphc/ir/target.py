@@ -1,0 +1,77 @@
+"""What a graph is lowered for. An op holds its meaning, and a target all that depends on where it runs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from graphc.ir.emitter import Value
+from graphc.ir.graph import Node
+from graphc.ir.op import Kernel, Op
+from graphc.ir.types import TensorType
+
+Entry = TypeVar("Entry")
+# Each of these takes the op, and then one argument for each operand.
+Lowerings = Mapping[type[Op], Callable[..., Value | None]]  # emits other ops, or returns None to keep this one
+Kernels = Mapping[type[Op], Callable[..., Kernel]]
+Scratch = Mapping[type[Op], Callable[..., int]]  # bytes; the result's type comes before the operands'
+
+
+@dataclass(frozen=True)
+class KernelCosts:
+    """A kernel's time is taken to be its start, plus its memory traffic, plus its multiply-adds."""
+
+    start_nanoseconds: float
+    bytes_per_nanosecond: float
+    products_per_nanosecond: float
+
+    def nanoseconds(self, result: TensorType, operands: Sequence[TensorType], products: int) -> float:
+        moved = sum(type.nbytes for type in (result, *operands))
+        return self.start_nanoseconds + moved / self.bytes_per_nanosecond + products / self.products_per_nanosecond
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Target:
+    """In each table, the entry for a class also serves its subclasses."""
+
+    name: str
+    alignment: int  # bytes, of every buffer
+    costs: KernelCosts
+    passes: tuple[str, ...]  # from an optimized graph to one whose every node is a kernel
+    lowerings: Lowerings  # for the forms of an op that the target's kernel lacks or gets wrong
+    kernels: Kernels  # in place of an op's standard form
+    scratch: Scratch  # what a kernel takes outside the arena
+    packed: Mapping[type[Op], int] = field(default_factory=dict)  # the operand that a kernel repacks if it is constant
+    expanded_late: tuple[type[Op], ...] = ()  # a pass may have a faster form for these than their standard one
+    block: int = 0  # channels, in the blocked layout; 0 where it is not used
+    check: Callable[[Node], None] = lambda node: None  # refuses a node whose sizes its kernel cannot take
+
+    def __repr__(self) -> str:
+        return f"<target {self.name}>"
+
+    def expand(self, op: Op, *operands: Value) -> Value | None:
+        """Emit the op as simpler ones, or return None if it is one kernel here."""
+        lowering = _entry(self.lowerings, op)
+        if lowering and (result := lowering(op, *operands)) is not None:
+            return result
+        return None if _entry(self.kernels, op) else op.expand(*operands)
+
+    def kernel(self, node: Node) -> Kernel:
+        own = _entry(self.kernels, node.op)
+        return own(node.op, *node.input_types) if own else node.op.kernel(*node.input_types)
+
+    def scratch_bytes(self, node: Node) -> int:
+        scratch = _entry(self.scratch, node.op)
+        return scratch(node.op, node.type, *node.input_types) if scratch else 0
+
+    def packs(self, op: Op, operand: int) -> bool:
+        return _entry(self.packed, op) == operand
+
+    def nanoseconds(self, node: Node) -> float:
+        products = node.op.products(node.type, *node.input_types)
+        return self.costs.nanoseconds(node.type, [x.type for x in node.reads], products)
+
+
+def _entry(table: Mapping[type[Op], Entry], op: Op) -> Entry | None:
+    return next((table[cls] for cls in type(op).__mro__ if cls in table), None)

@@ -1,0 +1,98 @@
+"""The one analysis of aliases and live bytes, which the scheduler, the rematerializer and the planner share."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import TypeVar
+
+from graphc.ir import Assign, Graph, Input, Node
+
+Storage = TypeVar("Storage")
+
+
+def storage_roots(graph: Graph) -> dict[Node, Node]:
+    """For each node, the node whose bytes it may be a view of; itself if there is none."""
+    roots: dict[Node, Node] = {}
+    for node in graph.nodes:
+        is_view = node.op.view(*node.input_types) is not None and not node.inputs[0].is_constant
+        roots[node] = roots[node.inputs[0]] if is_view else node
+    return roots
+
+
+def readers_before_writes(graph: Graph) -> dict[Node, list[Node]]:
+    """For each write, the other nodes that read the version it replaces, directly or through a view."""
+    roots = storage_roots(graph)
+    readers: defaultdict[Node, list[Node]] = defaultdict(list)
+    for node in graph.nodes:
+        for root in dict.fromkeys(roots[x] for x in node.reads):
+            readers[root].append(node)
+    writes = (node for node in graph.nodes if isinstance(node.op, Assign))
+    return {write: [node for node in readers[write.inputs[0]] if node is not write] for write in writes}
+
+
+def overwritable(node: Node) -> list[Node]:
+    """The operands that the node's kernel may write its result over, at every size."""
+    operands = (node.inputs[index] for index in node.op.in_place if index < len(node.inputs))
+    return [x for x in operands if x.type.dtype is node.type.dtype and x.type.size == node.type.size]
+
+
+def lifetimes(graph: Graph, storage: Mapping[Node, Storage]) -> dict[Storage, tuple[int, int]]:
+    """The first and the last step that uses each storage. Feeds arrive before the first node, and outputs stay."""
+    first: dict[Storage, int] = {}
+    last: dict[Storage, int] = {}
+    for step, node in enumerate(graph.nodes):
+        for used in (storage[x] for x in (node, *node.reads) if x in storage):
+            first.setdefault(used, 0 if isinstance(node.op, Input) else step)
+            last[used] = step
+    last |= {storage[node]: len(graph.nodes) for node in graph.outputs.values() if node in storage}
+    return {used: (first[used], last[used]) for used in first}
+
+
+class Liveness:
+    """What each node takes from the arena and reads there, in any order of the nodes.
+
+    Storage is named by the node that fills it: a read of a view is a read of what it views.
+    """
+
+    def __init__(self, graph: Graph) -> None:
+        self.roots = roots = storage_roots(graph)
+        self.inputs = list(graph.inputs.values())
+        self.returned = {roots[node] for node in graph.outputs.values()}
+        self.size: dict[Node, int] = {}
+        self.sources: dict[Node, list[Node]] = {}
+        self.overwrites: dict[Node, list[Node]] = {}  # the storage that can take the result, if the node reads it last
+        for node in graph.nodes:
+            in_arena = roots[node] is node and not node.is_constant and node not in graph.versions
+            self.size[node] = graph.nbytes(node) if in_arena else 0
+            self.sources[node] = list(dict.fromkeys(roots[x] for x in node.reads))
+            self.overwrites[node] = [roots[x] for x in overwritable(node) if self.size[roots[x]] == self.size[node] > 0]
+
+    def readers(self) -> defaultdict[Node, set[Node]]:
+        """Of each storage in the arena. A walk through an order removes each node as it runs."""
+        readers: defaultdict[Node, set[Node]] = defaultdict(set)
+        for node, sources in self.sources.items():
+            for source in sources:
+                if self.size[source]:
+                    readers[source].add(node)
+        return readers
+
+    def dying(self, node: Node, readers: Mapping[Node, set[Node]]) -> list[Node]:
+        """The storage that `node` is the last to read."""
+        return [x for x in self.sources[node] if len(readers[x]) == 1 and x not in self.returned]
+
+    def peak(self, order: Iterable[Node]) -> int:
+        """The most bytes that are alive at once."""
+        readers = self.readers()
+        peak = live = sum(self.size[node] for node in self.inputs)
+        for node in order:
+            dying = self.dying(node, readers)
+            size = 0 if isinstance(node.op, Input) else self.size[node]
+            in_place = any(x in dying for x in self.overwrites[node])
+            peak = max(peak, live if in_place else live + size)
+            live += size - sum(self.size[x] for x in dying)
+            if not readers[node] and node not in self.returned:
+                live -= self.size[node]
+            for source in self.sources[node]:
+                readers[source].discard(node)
+        return peak

@@ -1,0 +1,48 @@
+"""What holds for onnxruntime's CPU kernels."""
+
+import math
+
+from graphc.ir import Op, TensorType, i64, static
+from graphc.ir.target import KernelCosts, Scratch
+from graphc.ir.types import broadcast_shapes
+from graphc.ops.convolution import Conv, ConvTranspose
+from graphc.ops.elementwise import Where
+from graphc.ops.indexing import ScatterAdd
+from graphc.ops.matmul import Gemm, MatMul
+from graphc.targets.onnxruntime import every_provider
+
+COSTS = KernelCosts(start_nanoseconds=1000, bytes_per_nanosecond=80, products_per_nanosecond=85)  # on two AVX2 cores
+PACKED: dict[type[Op], int] = {MatMul: 1, Gemm: 1}
+UNFOLDED_BYTES = 2 * (64 << 10)  # a convolution's two threads each unfold this much of an image at a time
+
+
+def _conv(op: Conv, result: TensorType, x: TensorType, w: TensorType, *bias: TensorType) -> int:
+    if math.prod(static(w.shape[2:])) == 1 and set(op.strides) == {1} and not any(op.pads):
+        return 0
+    positions = math.prod(static(result.shape[2:]))
+    unfolds_whole_image = positions < int(w.shape[0]) // op.groups
+    return positions * w.with_dim(0, 1).nbytes if unfolds_whole_image else UNFOLDED_BYTES
+
+
+def _conv_transpose(op: ConvTranspose, result: TensorType, x: TensorType, w: TensorType, *bias: TensorType) -> int:
+    """One group of one image, unfolded."""
+    return x.with_shape(w.shape[1:] + x.shape[2:]).nbytes
+
+
+def _where(op: Where, result: TensorType, condition: TensorType, *choices: TensorType) -> int:
+    """Each choice, masked."""
+    return sum(x.with_shape(broadcast_shapes(op.verb, condition, x)).nbytes for x in choices)
+
+
+def _scatter_add(op: ScatterAdd, result: TensorType, x: TensorType, indices: TensorType, updates: TensorType) -> int:
+    """Its own copy of the indices."""
+    return i64[indices.shape].nbytes
+
+
+_OWN_SCRATCH: Scratch = {
+    Conv: _conv,
+    ConvTranspose: _conv_transpose,
+    Where: _where,
+    ScatterAdd: _scatter_add,
+}
+SCRATCH: Scratch = {**every_provider.SCRATCH, **_OWN_SCRATCH}

@@ -1,0 +1,56 @@
+"""The forms of ops that onnxruntime's CUDA kernels lack."""
+
+from graphc.ir import Value, f32
+from graphc.ir.target import Lowerings
+from graphc.ops.convolution import ConvTranspose
+from graphc.ops.matmul import MatMul
+from graphc.ops.normalization import BatchNorm
+from graphc.ops.reductions import ArgMax, ReduceMax
+from graphc.ops.shapes import Concat, Pad
+from graphc.targets.onnxruntime import every_provider
+
+CUDNN_LEAST_EPS = 1e-5
+CUDNN_MOST_AXES = 5
+
+
+def _pad(op: Pad, x: Value) -> Value | None:
+    """There is no kernel for integers."""
+    if x.dtype is f32 or x.type.size == 0:
+        return every_provider.pad_of_nothing(op, x)
+    for axis, counts in enumerate(zip(op.before, op.after, strict=True)):
+        if any(counts):
+            before, after = ([x.emitter.full(x.type.with_dim(axis, n), op.value)] if n else [] for n in counts)
+            x = x.emitter.emit(Concat(axis), *before, x, *after)
+    return x
+
+
+def _argmax(op: ArgMax, x: Value) -> Value | None:
+    """There is no kernel for integers, and large ones do not fit a float."""
+    return None if x.dtype is f32 else op((x == ReduceMax((op.axis,), keepdims=True)(x)).astype(f32))
+
+
+def _matmul(op: MatMul, a: Value, b: Value) -> Value | None:
+    """There is no kernel for integers."""
+    return None if a.dtype is f32 else (a[..., None] * b[..., None, :, :]).sum(-2)
+
+
+def _batch_norm(op: BatchNorm, x: Value, *vectors: Value) -> Value | None:
+    if x.rank <= CUDNN_MOST_AXES and op.eps >= CUDNN_LEAST_EPS:
+        return None
+    factor, offset = op.affine(*vectors)
+    return x * factor.along(1, x.rank) + offset.along(1, x.rank)
+
+
+def _conv_transpose(op: ConvTranspose, x: Value, *parameters: Value) -> Value | None:
+    """cuDNN pads both ends of an axis alike."""
+    return None if op.before == op.after else op.with_even_pads(x, *parameters)
+
+
+LOWERINGS: Lowerings = {
+    **every_provider.LOWERINGS,
+    Pad: _pad,
+    ArgMax: _argmax,
+    MatMul: _matmul,
+    BatchNorm: _batch_norm,
+    ConvTranspose: _conv_transpose,
+}
