@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn, Self
 
+from graphc.commands import LoadArguments
 from graphc.errors import GraphcError, UnknownSizeError, listing, require, unknown
 from graphc.frontend.builder import Builder, builder_of, frame_location, is_user_frame
 from graphc.frontend.library.losses import LABEL
@@ -32,7 +33,7 @@ class Source:
     path: str | None = None
     has_weights: bool = False  # its first values are real weights, and the model uses them
     files: tuple[str, ...] = ()  # everything it reads
-    flags: tuple[str, ...] | None = None  # the command-line flags that load it the same way, if there are any
+    loaded_by: LoadArguments | None = None  # None if the command line could not load it the same way
 
     def call(self, b: Builder) -> Outputs:
         with b.called_by(user_code=self.path is None):
@@ -69,6 +70,11 @@ class Traces:
                     raise needs_dims(failure, [name for name in bound if name not in dims]) from None
             bound |= more
         self.bound = bound
+
+    def is_first_at(self, sizes: Sizes) -> bool:
+        """Whether `first` is the graph for these sizes."""
+        same_numbers = all(sizes.get(name, size) == size for name, size in self.bound.items())
+        return same_numbers and all(guard.holds(sizes) for guard in self.first.guards)
 
     def at(self, sizes: Sizes) -> Graph:
         """The graph for these sizes: `first` itself wherever that serves."""
@@ -171,7 +177,7 @@ class Model:
     def _with(self, weights: Mapping[str, Lazy]) -> Model:
         model = copy.copy(self)
         model._weights, model._seeded = self._weights | dict(weights), False
-        model._source = dataclasses.replace(self._source, has_weights=False, flags=None)
+        model._source = dataclasses.replace(self._source, has_weights=False, loaded_by=None)
         return model
 
     def _sized(self, dims: Sizes) -> Model:

@@ -103,18 +103,23 @@ def write_arrays(path: PathLike, arrays: Mapping[str, Array]) -> None:
                     np.save(member, array)
 
 
-def adapt(name: str, array: Array, type: TensorType | None, scale: float | None) -> Array:
-    """Rows of a data file as an input of `type` takes them: scaled, and with rows of the declared shape.
-
-    Rows are reshaped only where no order is in doubt: to gain or lose axes of size 1, or to be flattened.
-    """
-    if type is None:
-        return array
+def with_declared_rows(array: Array, type: TensorType) -> Array:
+    """Rows are reshaped only where no order is in doubt: to gain or lose axes of size 1, or to be flattened."""
     row = type.shape[1:]
     if array.ndim and all(isinstance(dim, int) for dim in row):
         same = [n for n in array.shape[1:] if n != 1] == [n for n in row if n != 1]
         if (same and array.ndim > 1) or (not row and same) or (len(row) == 1 and math.prod(array.shape[1:]) == row[0]):
-            array = array.reshape(len(array), *map(int, row))
+            return array.reshape(len(array), *map(int, row))
+    elif 1 < array.ndim == 1 + sum(dim != 1 for dim in row):  # as [N, H, W] for [N, 1, H, W]
+        return np.expand_dims(array, [axis for axis, dim in enumerate(row, 1) if dim == 1])
+    return array
+
+
+def adapt(name: str, array: Array, type: TensorType | None, scale: float | None) -> Array:
+    """Rows of a data file as an input of `type` takes them: scaled, and with rows of the declared shape."""
+    if type is None:
+        return array
+    array = with_declared_rows(array, type)
     if scale is not None:
         require(type.dtype is f32, f"the input '{name}' is {type.dtype}, so it cannot be scaled")
         return array.astype(np.float32) * np.float32(scale)

@@ -1,7 +1,9 @@
 """The example models in PyTorch, with the same keys: the independent side of tests and benchmarks."""
 
+import warnings
 from collections import OrderedDict
 from functools import partial
+from itertools import pairwise
 
 import torch
 from torch import nn
@@ -117,3 +119,72 @@ def with_weights(net, weights):
     result = net.load_state_dict({key: torch.from_numpy(array.copy()) for key, array in weights.items()}, strict=False)
     assert not result.unexpected_keys and all("num_batches" in key for key in result.missing_keys), result
     return net
+
+
+def conv_bn(channels, width, kernel=3, stride=1, groups=1, activation=nn.ReLU):
+    conv = nn.Conv2d(channels, width, kernel, stride, kernel // 2, groups=groups, bias=False)
+    return nn.Sequential(conv, nn.BatchNorm2d(width), activation())
+
+
+class InvertedResidual(nn.Module):
+    def __init__(self, channels, width, stride, expansion):
+        super().__init__()
+        hidden, self.has_skip = channels * expansion, stride == 1 and channels == width
+        self.expand = conv_bn(channels, hidden, 1, activation=nn.ReLU6) if expansion > 1 else nn.Identity()
+        self.depthwise = conv_bn(hidden, hidden, 3, stride, hidden, nn.ReLU6)
+        self.project = conv_bn(hidden, width, 1, activation=nn.Identity)
+
+    def forward(self, x):
+        y = self.project(self.depthwise(self.expand(x)))
+        return x + y if self.has_skip else y
+
+
+def mobilenet_v2():
+    """Without its dropout, so that two engines can be compared in training."""
+    layers, channels = [conv_bn(3, 32, 3, 2, activation=nn.ReLU6)], 32
+    stages = [(1, 16, 1, 1), (6, 24, 2, 2), (6, 32, 3, 2), (6, 64, 4, 2), (6, 96, 3, 1), (6, 160, 3, 2), (6, 320, 1, 1)]
+    for expansion, width, count, stride in stages:
+        for index in range(count):
+            layers.append(InvertedResidual(channels, width, 1 if index else stride, expansion))
+            channels = width
+    features = nn.Sequential(*layers, conv_bn(channels, 1280, 1, activation=nn.ReLU6))
+    return sequence(features=features, pool=nn.AdaptiveAvgPool2d(1), flatten=nn.Flatten(), fc=nn.Linear(1280, 1000))
+
+
+class UNet(nn.Module):
+    def __init__(self, widths, classes):
+        super().__init__()
+
+        def level(channels, width):
+            return nn.Sequential(conv_bn(channels, width), conv_bn(width, width))
+
+        self.down = nn.ModuleList(map(level, [3, *widths], widths))
+        self.up = nn.ModuleList(level(low + high, high) for high, low in reversed(list(pairwise(widths))))
+        self.head = nn.Conv2d(widths[0], classes, 1)
+
+    def forward(self, x):
+        skips = []
+        for level in self.down:
+            x = level(F.max_pool2d(x, 2) if skips else x)
+            skips.append(x)
+        for level, skip in zip(self.up, reversed(skips[:-1]), strict=True):
+            x = level(torch.cat([skip, F.interpolate(x, skip.shape[2:], mode="bilinear")], 1))
+        return self.head(x)
+
+
+def unet():
+    return UNet([32, 64, 128, 256], 10)
+
+
+def export_with_open_sizes(net, path, dynamo=False):
+    """An ONNX file that keeps the batch norms, with N, H and W open."""
+    image, names = torch.zeros(2, 3, 64, 64), {"input_names": ["image"], "output_names": ["logits"]}
+    axes = {0: "N", 2: "H", 3: "W"}
+    with warnings.catch_warnings(action="ignore"):
+        if dynamo:
+            torch.onnx.export(
+                net.eval(), (image,), path, dynamic_shapes=(axes,), optimize=False, verbose=False, **names
+            )
+        else:
+            options = {"dynamo": False, "do_constant_folding": False, "dynamic_axes": {"image": axes}}
+            torch.onnx.export(net.eval(), (image,), path, **options, **names)

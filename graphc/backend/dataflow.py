@@ -113,7 +113,7 @@ class _DataflowWriter(Writer):
         return names[shape]
 
     def sizes(self, sizes: SizeInput) -> str:
-        dims = sizes.dims if isinstance(sizes.dims, tuple) else (sizes.dims,)
+        dims = sizes.items
         open_count = sum(isinstance(dim, Sym) for dim in dims)
         if not open_count:
             return super().sizes(sizes)

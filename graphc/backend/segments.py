@@ -10,7 +10,8 @@ from typing import NamedTuple
 from onnx import helper
 
 from graphc.backend.writer import Writer, element_type, mark_external, tensor_header
-from graphc.ir import RESULT, Constant, Kernel, Node, Shape, TensorType, Weight
+from graphc.ir import RESULT, Constant, Kernel, Node, Shape, SizeInput, TensorType, Weight, i64
+from graphc.ir.dims import dim_names
 from graphc.ir.target import Target
 from graphc.ops.collectives import AllReduceStart, AllReduceWait, Collective
 from graphc.plan import Plan
@@ -33,9 +34,10 @@ class Port(NamedTuple):
 
 @dataclass(frozen=True)
 class Segment:
-    model: bytes  # states no sizes, so that batch sizes can share a session
+    model: bytes  # states no sizes, so that plans for other sizes can share a session
     inputs: list[Port]
     outputs: list[Port]
+    sizes: dict[str, SizeInput]  # the inputs that hold open sizes
     packed: dict[int, str]  # the keys of the weights that are initializers, by their offsets in PACKED_FILE
     kernels: list[tuple[str, str]]  # the name and op type of each node, in order
     then: list[Node]  # the collectives that follow
@@ -78,6 +80,7 @@ class _SegmentWriter(Writer):
         self.ranked = not for_cpu  # the CPU needs no ranks, and they take a fifth of a session's memory
         self.names: dict[tuple[Node, Shape], str] = {}
         self.inputs: list[Port] = []
+        self.open_sizes: dict[str, SizeInput] = {}
         self.packed: dict[int, str] = {}
         self.packed_bytes = 0
 
@@ -104,6 +107,15 @@ class _SegmentWriter(Writer):
                 self.inputs.append(Port(name, node, node.type.with_shape(shape)))
         return self.names[node, shape]
 
+    def sizes(self, sizes: SizeInput) -> str:
+        """Each use is an input of its own, since CUDA reads some on the host and others on the device."""
+        if not dim_names(sizes.items):
+            return super().sizes(sizes)
+        name = self.fresh("sizes")
+        self.open_sizes[name] = sizes
+        self.graph.input.append(helper.make_tensor_value_info(name, element_type(i64), sizes.shape))
+        return name
+
     def segment(self, nodes: list[Node]) -> Segment:
         outputs = []
         then = [node for node in nodes if isinstance(node.op, Collective)]
@@ -120,4 +132,5 @@ class _SegmentWriter(Writer):
                 for name, _, type in ports
             )
         kernels = [(node.name, node.op_type) for node in self.graph.node]
-        return Segment(self.model("segment").SerializeToString(), self.inputs, outputs, self.packed, kernels, then)
+        model = self.model("segment").SerializeToString()
+        return Segment(model, self.inputs, outputs, self.open_sizes, self.packed, kernels, then)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -14,6 +14,7 @@ from graphc.errors import GraphcError, unknown
 
 if TYPE_CHECKING:
     from graphc.frontend.model import Model
+    from graphc.ir import Array
 
 TargetName = Literal["portable", "cpu", "cuda"]
 
@@ -98,3 +99,16 @@ def refuse_for_tuned(source: Path, **given: object) -> None:
         raise GraphcError(
             f"{source} is already compiled, so {' and '.join(names)} cannot apply", notes=["compile its source again"]
         )
+
+
+def sized_by_data(model: Model, arrays: Mapping[str, Array]) -> Model:
+    """The model with the data's sizes wherever --dim gave none, so that the first plan is the one that runs."""
+    from graphc.arrays import with_declared_rows
+    from graphc.ir.types import size_sources
+
+    for name, array in arrays.items():
+        type = model.inputs.get(name)
+        if type and array.size and len(shape := with_declared_rows(array, type).shape) == type.rank:
+            sources = size_sources({name: type})
+            model = model._sized({size: shape[axis] // k or 1 for size, (_, axis, k) in sources.items()} | model.dims)
+    return model

@@ -37,7 +37,6 @@ def run(
     from graphc.backend.tuned import read_if_tuned
     from graphc.driver.api import compile
     from graphc.driver.tuned_program import open_tuned
-    from graphc.ir.types import size_sources
     from graphc.runtime.sessions import quiet
 
     quiet()
@@ -50,11 +49,7 @@ def run(
     else:
         model = flags.load_model(source, weights, flags.sizes(dim), sets, seed)
         output.note_seeded(model)
-        for name, array in arrays.items():  # so that the first plan is the one that runs
-            if name in model.inputs and model.inputs[name].rank == array.ndim and array.size:
-                sources = size_sources({name: model.inputs[name]})
-                found = {size: array.shape[axis] // multiple or 1 for size, (_, axis, multiple) in sources.items()}
-                model = model._sized(found | model.dims)
+        model = flags.sized_by_data(model, arrays)
         program = compile(model, device, threads, tf32=tf32)
     factors = flags.scales(scale, arrays)
     results = program.run({k: adapt(k, x, program.inputs.get(k), factors.get(k)) for k, x in arrays.items()})

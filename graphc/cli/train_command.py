@@ -70,6 +70,7 @@ def train(
 
     import graphc as gc
     from graphc.arrays import read_array
+    from graphc.ir.dims import ceil_div, dim_names
     from graphc.runtime.sessions import quiet
     from graphc.units import format_bytes
 
@@ -79,8 +80,10 @@ def train(
         check_output(checkpoint, source)
     model = flags.load_model(source, weights, sizes, sets, seed)
     model, batch_size = _planned_for_batch(model, batch_size)
+    has_open_rows = [name for name in files if name in model.inputs and dim_names(model.inputs[name].shape[1:])]
+    model = flags.sized_by_data(model, {name: read_array(files[name], name) for name in has_open_rows})
     name, path = next(iter(files.items()))
-    steps = functools.cache(lambda: epochs * -(-len(read_array(path, name)) // batch_size))
+    steps = functools.cache(lambda: epochs * ceil_div(len(read_array(path, name)), batch_size))
     step = gc.compile(
         model,
         device,
@@ -91,10 +94,10 @@ def train(
         tf32=tf32,
         cuda_graph=cuda_graph,
     )
-    planned = format_bytes(step.report.total_bytes)
+    planned = f"{format_bytes(step.report.total_bytes)} planned{' on each' if count > 1 else ''}"
     where = f"{count} ranks of {step.device}" if count > 1 else step.device
     with contextlib.suppress(GraphcError):  # the first epoch's line reports it, once there is a checkpoint
-        say(f"training {model.name} on {where}: batches of {batch_size}, {planned} planned{' on each' * (count > 1)}")
+        say(f"training {model.name} on {where}: batches of {batch_size}, {planned}")
     try:
         history = gc.fit(
             step,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Collection
 from typing import overload
 
@@ -35,8 +36,9 @@ def compiler_for(
     disabled: Collection[str] = (),
     budget: int | str | None = None,
     train: Train | None = None,
+    exact_plans_only: bool = False,
 ) -> Compiler:
-    options = options_for(model, target, disabled, budget)
+    options = dataclasses.replace(options_for(model, target, disabled, budget), exact_plans_only=exact_plans_only)
     return inference_compiler(model, options) if train is None else training_compiler(model, train, options)
 
 
@@ -93,7 +95,8 @@ def compile(
             parallel,
             settings,
         )
-    compiler = compiler_for(model, target or settings.device.kind, disabled, memory_budget, train)
+    records = cuda_graph and settings.device.kind == "cuda"
+    compiler = compiler_for(model, target or settings.device.kind, disabled, memory_budget, train, records)
     return Program(compiler, settings) if train is None else Step(compiler, train, settings)
 
 

@@ -29,7 +29,9 @@ def usable_bytes(memory_budget: int | str, target: str) -> int:
 
 
 def max_batch_of(compiler: Compiler, memory_budget: int | str, recompute: bool) -> int:
-    return largest_batch(compiler, usable_bytes(memory_budget, compiler.target.name), recompute, 0.02 * recompute)
+    return largest_batch(
+        compiler, usable_bytes(memory_budget, compiler.target.name), recompute, 0.02 if recompute else 0
+    )
 
 
 def check_available(plan: Plan, device: Device, held: int = 0, compiler: Compiler | None = None) -> None:
@@ -42,7 +44,8 @@ def check_available(plan: Plan, device: Device, held: int = 0, compiler: Compile
         with contextlib.suppress(GraphcError):
             size = largest_batch(compiler, int(0.9 * (free + held)), recompute=False, tolerance=0.25)
             notes.append(f"{name}={size} would fit")
-        notes += ["a memory budget can fit a larger batch, by recomputing"] * compiler.trains
+        if compiler.trains:
+            notes.append("a memory budget can fit a larger batch, by recomputing")
     raise GraphcError(
         f"the plan needs {format_bytes(needed)}, and only {format_bytes(free + held)} is available", notes=notes
     )

@@ -1,29 +1,31 @@
-"""From a model's traces to a plan for each size. Nothing here allocates a plan's memory."""
+"""From a model's traces to its plans. Nothing here allocates a plan's memory."""
 
 from __future__ import annotations
 
 import copy
-import shlex
+import functools
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Self
 
 from graphc.backend.dataflow import to_onnx
 from graphc.backend.onnx_files import write_model
 from graphc.backend.tuned import Tuned, write_tuned
-from graphc.errors import GraphcError
+from graphc.commands import compile_command
+from graphc.driver.plans import Selection, input_ops
+from graphc.driver.ranges import RangePlans
+from graphc.errors import GraphcError, TooManyElementsError
 from graphc.files import PathLike, check_output
 from graphc.frontend.model import Model, Traces, needs_dims
-from graphc.ir import Graph, Lazy, Sizes, TensorType
+from graphc.ir import Graph, Input, Lazy, Sizes, TensorType, ceil_div
 from graphc.ir.target import Target
 from graphc.passes.pipelines import Pipeline
 from graphc.passes.rewrite import PassLog
 from graphc.plan import Plan, Report
-from graphc.runtime.host import collector_paused
+from graphc.runtime.host import available_bytes, collector_paused
 from graphc.units import format_bytes, parse_bytes
 
-KEPT_PLANS = 64
+KEPT_PLANS = 64  # for exact sizes
 
 
 @dataclass(frozen=True)
@@ -31,13 +33,22 @@ class Options:
     target: Target
     disabled: Collection[str] = ()
     memory_budget: int | str | None = None
+    exact_plans_only: bool = False  # a CUDA graph records its shapes
+
+    @property
+    def budget_bytes(self) -> int | None:
+        return None if self.memory_budget is None else parse_bytes(self.memory_budget)
 
     def pipeline(self) -> Pipeline:
         return Pipeline(self.disabled, self.target)
 
 
 class Compiler:
-    """One mode of one model. `optimize` runs once, with sizes open, and the rest once for each size."""
+    """One mode of one model. `optimize` runs once, with sizes open.
+
+    The first sizes get an exact plan, as do those for which the target has faster kernels. All others share one
+    lowering, and run in plans for ranges.
+    """
 
     def __init__(
         self, model: Model, traces: Traces, optimize: Callable[[Pipeline, Graph], Graph], options: Options
@@ -50,7 +61,8 @@ class Compiler:
         self.first_sizes = traces.smallest_sizes(model.dims)
         self.optimize = optimize
         self._pipeline = options.pipeline()
-        self._plans: dict[tuple[int, ...], Plan] = {}
+        self._plans: dict[object, Plan] = {}
+        self._ranges: RangePlans | None = None
         self._first_trace = traces.at(self.first_sizes)
         self.graph = self._optimized(self._first_trace, self._pipeline)
         self.fixed_sizes = {name: n for name, n in self.first_sizes.items() if name not in self.graph.dim_names}
@@ -71,28 +83,53 @@ class Compiler:
         trace = self._first_trace if sizes == self.first_sizes else self.traces.at(sizes)
         return (self.graph if trace is self._first_trace else self._optimized(trace, pipeline)).bind(sizes)
 
-    def plan(self, sizes: Sizes | None = None) -> Plan:
+    def select(self, sizes: Sizes, rows: tuple[int, ...] = ()) -> Selection:
+        sizes = self.first_sizes | dict(sizes)
+        if self._may_share_a_plan(sizes):
+            open_sizes = {name: sizes[name] for name in self.graph.dim_names}
+            if selection := self._range_plans().select(open_sizes):
+                return selection
+        return Selection.of(self.plan(sizes))
+
+    def _may_share_a_plan(self, sizes: Sizes) -> bool:
+        """It depends on the sizes alone, so that no result depends on earlier calls."""
+        if sizes == self.first_sizes or self.options.exact_plans_only:
+            return False
+        is_same_trace = self._first_trace is self.traces.first and self.traces.is_first_at(sizes)
+        return is_same_trace and not self.target.wants_exact_plan(self.graph, sizes, self.trains)
+
+    @collector_paused()
+    def _range_plans(self) -> RangePlans:
+        if self._ranges is None:
+            lowered = self.options.pipeline().lower(self.graph)
+            self._ranges = RangePlans(lowered, functools.partial(_plan_range, self.options, self.trains))
+        return self._ranges
+
+    def plan(self, sizes: Sizes | None = None, rows: tuple[int, ...] = ()) -> Plan:
+        """The plan for exactly these sizes."""
         sizes = self.first_sizes | dict(sizes or {})
-        key = tuple(sizes.values())
-        plan = self._plans.pop(key, None) or self._checked_plan(sizes)
+        key = (tuple(sizes.values()), rows)
+        plan = self._plans.pop(key, None)
+        if plan is None:
+            plan = self.make_plan(sizes, self.options.budget_bytes, None if self._plans else self._pipeline, rows)
+            check_budget(plan, self.options.memory_budget, sizes)
         self._plans[key] = plan
         if len(self._plans) > KEPT_PLANS:
             del self._plans[next(iter(self._plans))]
         return plan
 
-    def _checked_plan(self, sizes: Sizes) -> Plan:
-        given = self.options.memory_budget
-        plan = self.make_plan(
-            sizes, None if given is None else parse_bytes(given), None if self._plans else self._pipeline
-        )
-        check_budget(plan, given, sizes)
-        return plan
-
     @collector_paused()
-    def make_plan(self, sizes: Sizes, budget: int | None, pipeline: Pipeline | None = None) -> Plan:
-        """A new plan: the fastest within the budget, or else the smallest."""
+    def make_plan(
+        self, sizes: Sizes, budget: int | None, pipeline: Pipeline | None = None, rows: tuple[int, ...] = ()
+    ) -> Plan:
+        """A new exact plan: the fastest within the budget, or else the smallest."""
         pipeline = pipeline or self.options.pipeline()
         return pipeline.plan(pipeline.lower(self._graph_at(sizes, pipeline)), self.trains, budget)
+
+    def bounded_inputs(self, sizes: Sizes) -> dict[str, Input]:
+        """The inputs at these sizes, with the ranges of those that hold indices."""
+        pipeline = self.options.pipeline()
+        return input_ops(pipeline.apply(self._graph_at(self.first_sizes | dict(sizes), pipeline), "bound-indices"))
 
     def beside(self, traces: Traces, optimize: Callable[[Pipeline, Graph], Graph]) -> Compiler:
         """A compiler for inference that shares this one's variables."""
@@ -101,6 +138,7 @@ class Compiler:
     def with_weights(self, weights: Mapping[str, Lazy]) -> Self:
         other = copy.copy(self)
         other.model, other._plans, other._pipeline = self.model._with(weights), {}, self.options.pipeline()
+        other._ranges = None
         other.graph = other._optimized(self._first_trace, other._pipeline)
         return other
 
@@ -119,18 +157,26 @@ class Compiler:
 
     def write_tuned(self, path: PathLike, state: Mapping[str, Lazy] | None = None) -> None:
         check_output(path, *self.model._source.files)
-        write_tuned(Tuned(self.plan(), self._rebuild()), state or {}, path, self.model._source.folder)
+        source, options = self.model._source, self.options
+        rebuild = f"gc.compile(model{', train=train' if self.trains else ''}).save(path)"
+        if source.loaded_by and not self.trains:
+            rebuild = compile_command(
+                source.loaded_by, self.target.name, self.first_sizes, options.disabled, options.memory_budget
+            )
+        write_tuned(Tuned(self.plan(), rebuild), state or {}, path, source.folder)
 
-    def _rebuild(self) -> str:
-        """The command that makes the same tuned file. Where flags cannot say how, it is the call."""
-        source, budget = self.model._source, self.options.memory_budget
-        if source.flags is None or self.trains:
-            return f"gc.compile(model{', train=train' * self.trains}).save(path)"
-        words = [Path(str(source.path)).name, "--target", self.target.name]
-        words += [word for name, size in self.first_sizes.items() for word in ("--dim", f"{name}={size}")]
-        words += [word for name in self.options.disabled for word in ("--disable", name)]
-        words += ["--memory-budget", str(budget)] * (budget is not None)
-        return "graphc compile " + shlex.join([*words, *source.flags])
+
+@collector_paused()
+def _plan_range(options: Options, trains: bool, graph: Graph) -> Plan | None:
+    """None if the plan at the graph's bounds is too large, for the budget, a kernel or this machine."""
+    budget = options.budget_bytes
+    try:
+        plan = options.pipeline().plan(graph, trains, budget)
+    except TooManyElementsError:
+        return None
+    report, free = Report.of(plan), available_bytes() if options.target.name != "cuda" else None
+    fits_budget = budget is None or report.total_bytes <= budget
+    return plan if fits_budget and (free is None or report.arena_bytes <= free) else None
 
 
 def inference_compiler(model: Model, options: Options) -> Compiler:
@@ -139,8 +185,8 @@ def inference_compiler(model: Model, options: Options) -> Compiler:
 
 def check_budget(plan: Plan, memory_budget: int | str | None, sizes: Sizes) -> None:
     if memory_budget is not None and (needed := Report.of(plan).total_bytes) > (budget := parse_bytes(memory_budget)):
-        at = "".join(f" at {name}={size}" for name, size in sizes.items() if name.isidentifier())
+        at = "".join(f" at {name}={size}" for name, size in sizes.items())
         raise GraphcError(
             f"the plan{at} needs {format_bytes(needed)} ({needed} bytes), over the budget of {format_bytes(budget)}",
-            notes=[f"the smallest budget that works is {needed} bytes; {-(-needed >> 20)}MiB will do"],
+            notes=[f"the smallest budget that works is {needed} bytes; {ceil_div(needed, 2**20)}MiB will do"],
         )

@@ -7,7 +7,7 @@ from typing import Any
 
 from graphc.arrays import as_array
 from graphc.errors import GraphcError, listing, require, unknown
-from graphc.ir import Array, Graph, Input, Sym, TensorType, f32
+from graphc.ir import Array, Input, Sym, TensorType, f32
 from graphc.ir.dims import may_equal
 from graphc.ir.types import convert, size_sources
 from graphc.ops.indexing import out_of_range
@@ -61,18 +61,17 @@ def _check_shape(name: str, array: Array, type: TensorType, note: str | None = N
     )
 
 
-def check_types(feeds: Mapping[str, Array], graph: Graph, note: str | None = None) -> None:
-    """The feeds must have the names and shapes of a bound graph's inputs. Inputs that have a default may be absent."""
+def check_types(feeds: Mapping[str, Array], inputs: Mapping[str, Input], note: str | None = None) -> None:
+    """The feeds must have the names and shapes of the inputs. Inputs that have a default may be absent."""
     for name in feeds:
-        if name not in graph.inputs:
-            raise unknown("input", name, graph.inputs)
+        if name not in inputs:
+            raise unknown("input", name, inputs)
     missing = []
-    for name, node in graph.inputs.items():
-        assert isinstance(node.op, Input)
+    for name, op in inputs.items():
         if name in feeds:
-            _check_shape(name, feeds[name], node.type, note)
-        elif not node.op.has_default:
-            missing.append(f"'{name}' ({node.type})")
+            _check_shape(name, feeds[name], op.type, note)
+        elif not op.has_default:
+            missing.append(f"'{name}' ({op.type})")
     require(not missing, f"no value for the input {listing(missing)}")
 
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 import dataclasses
 import functools
 import inspect
-import json
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from graphc.arrays import is_torch_module
+from graphc.commands import LoadArguments
 from graphc.errors import GraphcError, require, unknown
 from graphc.files import PathLike, shareable_name
 from graphc.frontend.library.registry import bind_arguments
@@ -46,18 +46,16 @@ def load(
     found, named = _read(source, options or {}, sizes, until)
     tensors = None if weights is None else read_weights(weights)
     files: tuple[str, ...] = ()
-    flags = [("--seed", str(seed))] if seed else []
+    weights_file = None
     if weights is not None and not isinstance(weights, Mapping):
         files = (os.fspath(weights), *map(str, dict.fromkeys(shards_of(weights).values())))
-        flags.insert(0, ("--weights", shareable_name(weights, found.folder)))
-    flags += [("--dim", f"{name}={size}") for name, size in sizes.items() if name not in named]  # these are options
-    flags += [("--set", f"{name}={json.dumps(value, default=str)}") for name, value in (options or {}).items()]
-    has_command = found.path and until is None and not isinstance(weights, Mapping)
+        weights_file = shareable_name(weights, found.folder)
+    loaded_by = None
+    if found.path and until is None and not isinstance(weights, Mapping):
+        sized_options = {name: size for name, size in sizes.items() if name not in named}
+        loaded_by = LoadArguments(Path(found.path).name, weights_file, int(seed), sized_options, dict(options or {}))
     found = dataclasses.replace(
-        found,
-        has_weights=found.has_weights and weights is None,
-        files=found.files + files,
-        flags=sum(flags, ()) if has_command else None,
+        found, has_weights=found.has_weights and weights is None, files=found.files + files, loaded_by=loaded_by
     )
     origin = "the mapping of weights" if isinstance(weights, Mapping) else str(weights)
     model = Model(found, named, int(seed), tensors, origin)
@@ -92,7 +90,8 @@ def _read(
     try:
         found = read_onnx(source, until)
     except GraphcError as error:
-        error.notes += ["a model in graphc's language needs a file name that ends in .dsl"] * (suffix != ".onnx")
+        if suffix != ".onnx":
+            error.notes.append("a model in graphc's language needs a file name that ends in .dsl")
         raise
     require(not options, f"an ONNX model has no options, but got: {', '.join(options)}")
     return found, dims

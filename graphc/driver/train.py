@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
 from graphc.arrays import is_torch_module
 from graphc.driver.compiler import Compiler, Options
+from graphc.driver.feeds import sizes_of
 from graphc.errors import require
 from graphc.frontend.builder import Builder
-from graphc.frontend.library.losses import BuiltInLoss, CrossEntropy, Loss, emit_loss
+from graphc.frontend.library.losses import LABEL, BuiltInLoss, CrossEntropy, Loss, class_axis_hint, emit_loss
 from graphc.frontend.model import Model, Outputs, Traces
-from graphc.ir import Graph, f32
+from graphc.ir import Array, Graph, f32, static
 from graphc.ir.attributes import coerce
 from graphc.ir.keys import check_patterns, matches
 from graphc.passes.pipelines import Pipeline
@@ -84,3 +86,30 @@ def evaluation(
     """Inference that reads the `live` variables and writes none. With `train`, it also gives the loss."""
     traces = model._traces(False, (), train._add_loss) if train else model._inference
     return traces, lambda pipeline, graph: pipeline.optimize(pipeline.apply(graph, "drop-writes"), live)
+
+
+def loss_exists_in_inference(train: Train, compiler: Compiler) -> bool:
+    """A loss of the user's own may rest on outputs that the model has only in training."""
+    outputs = compiler.model.outputs
+    if isinstance(train.loss, str):
+        return train.loss in outputs
+    return isinstance(train.loss, BuiltInLoss) or compiler.traces.first.outputs.keys() <= {LOSS, *outputs}
+
+
+def shape_labels(train: Train, compiler: Compiler, feeds: dict[str, Array]) -> dict[str, Array]:
+    """The feeds, with the labels in their declared shape: a built-in loss also takes them as a column, or flat."""
+    loss = train.loss
+    if not isinstance(loss, BuiltInLoss) or LABEL not in feeds or LABEL not in compiler.inputs:
+        return feeds
+    others = {name: type for name, type in compiler.inputs.items() if name != LABEL}
+    sizes = compiler.first_sizes | sizes_of(feeds, others)
+    shape, label = static(compiler.inputs[LABEL].bind(sizes).shape), feeds[LABEL]
+    flat = [(math.prod(shape),), (math.prod(shape), 1)]
+    if label.shape in [shape, (*shape, 1), *flat]:
+        return feeds | {LABEL: label.reshape(shape)}
+    if isinstance(loss, CrossEntropy) and not loss.dense:
+        outputs = {name: x for name, x in compiler.source_graph(sizes).bind(sizes).outputs.items() if name != LOSS}
+        scores = outputs[loss.scored(outputs)].type
+        hint = class_axis_hint(scores.shape, label.shape)
+        require(not hint, f"the input '{LABEL}' has shape {list(label.shape)}, and the scores are {scores}{hint}")
+    return feeds

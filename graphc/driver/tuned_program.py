@@ -6,10 +6,11 @@ import os
 from collections.abc import Mapping
 
 from graphc.backend.tuned import Tuned, write_tuned
+from graphc.driver.plans import Selection
 from graphc.driver.program import Program
 from graphc.errors import GraphcError
 from graphc.files import PathLike
-from graphc.ir import Lazy, TensorType
+from graphc.ir import Lazy, Sizes, TensorType
 from graphc.ir.keys import RESERVED
 from graphc.plan import Plan
 from graphc.runtime.devices import cpu_block, settings_for
@@ -24,8 +25,11 @@ class _TunedPlans:
         self.inputs: Mapping[str, TensorType] = {name: node.type for name, node in tuned.plan.graph.inputs.items()}
         self.size_note: str | None = f"a tuned file runs at one size; this one was made by: {tuned.rebuild}"
 
-    def plan(self, sizes: Mapping[str, int] | None = None) -> Plan:
+    def plan(self) -> Plan:
         return self.tuned.plan
+
+    def select(self, sizes: Sizes, rows: tuple[int, ...] = ()) -> Selection:
+        return Selection.of(self.tuned.plan)
 
     def weights(self) -> Mapping[str, Lazy]:
         graph = self.tuned.plan.graph

@@ -109,9 +109,9 @@ class Emitter:
     def full(self, type: TensorType, fill: float) -> Value:
         return self.constant(np.array(fill).astype(type.dtype.numpy), type.dtype).broadcast_to(type.shape)
 
-    def variable(self, key: str, first: Lazy, trainable: bool = False) -> Value:
+    def variable(self, key: str, first: Lazy, trainable: bool = False, owner: str = "") -> Value:
         self.weights[key] = first
-        return self._version(key, self.emit(Variable(first.type, key, trainable)))
+        return self._version(key, self.emit(Variable(first.type, key, trainable, owner)))
 
     def assign(self, variable: Value, new: Operand) -> Value:
         """Write a variable and return its next version. Earlier versions keep their values."""

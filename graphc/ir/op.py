@@ -29,6 +29,17 @@ class SizeInput:
     dims: Shape | Dim
     may_infer: bool = False  # the kernel reads -1 as "whatever is left"
 
+    @property
+    def items(self) -> Shape:
+        return self.dims if isinstance(self.dims, tuple) else (self.dims,)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (len(self.dims),) if isinstance(self.dims, tuple) else ()
+
+    def evaluate(self, sizes: Sizes) -> Array:
+        return np.array([bind_dim(dim, sizes) for dim in self.items], np.int64).reshape(self.shape)
+
 
 @dataclass(frozen=True)
 class Kernel:

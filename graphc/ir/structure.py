@@ -47,6 +47,7 @@ class Variable(Leaf):
     name = "variable"
     key: str
     trainable: bool = False
+    owner: str = ""  # for a state of an optimizer, the key of its parameter
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
+from graphc.ir.dims import Sizes
 from graphc.ir.emitter import Value
-from graphc.ir.graph import Node
+from graphc.ir.graph import Graph, Node
 from graphc.ir.op import Kernel, Op
 from graphc.ir.types import TensorType
 
@@ -45,6 +46,8 @@ class Target:
     packed: Mapping[type[Op], int] = field(default_factory=dict)  # the operand that a kernel repacks if it is constant
     expanded_late: tuple[type[Op], ...] = ()  # a pass may have a faster form for these than their standard one
     block: int = 0  # channels, in the blocked layout; 0 where it is not used
+    # Whether kernels chosen for these exact sizes are worth a compilation; the last argument is true for training.
+    wants_exact_plan: Callable[[Graph, Sizes, bool], bool] = lambda graph, sizes, trains: False
     check: Callable[[Node], None] = lambda node: None  # refuses a node whose sizes its kernel cannot take
 
     def __repr__(self) -> str:

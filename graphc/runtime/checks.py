@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from graphc.errors import GraphcError, listing
-from graphc.ir import Array, Graph, Input, Node, Weight, ancestors, static
+from graphc.ir import Array, Graph, Input, Node, Op, Sizes, Weight, ancestors, static
 from graphc.ir.keys import CHECK
 from graphc.ops.indexing import CheckIndices, follows_from_feeds, out_of_range
 
@@ -18,9 +18,15 @@ class IndexChecks:
         early = follows_from_feeds(graph) if checks else set()
         self.after_run = {name: node for name, node in checks.items() if node not in early}
         self._before_run = ancestors(node for node in checks.values() if node in early)
+        self._ops: dict[Node, Op] = {}
         self._weights = {
             node: graph.weights[node.op.key].load() for node in self._before_run if isinstance(node.op, Weight)
         }
+
+    def bind(self, sizes: Sizes) -> None:
+        """Check for these sizes from now on."""
+        nodes = (*self._before_run, *self.after_run.values())
+        self._ops = {node: node.op.bind(sizes) if node.op.is_open else node.op for node in nodes}
 
     def check_feeds(self, feeds: Mapping[str, Array]) -> None:
         if not self._before_run:
@@ -28,19 +34,19 @@ class IndexChecks:
         values = dict(self._weights)
         with np.errstate(all="ignore"):
             for node in self._before_run:
-                if isinstance(node.op, Input):
-                    values[node] = feeds[node.op.key]
+                op = self._ops[node]
+                if isinstance(op, Input):
+                    values[node] = feeds[op.key]
                 elif node not in values:
-                    result = node.op.evaluate(*(values[x] for x in node.inputs))
-                    values[node] = np.asarray(result, node.type.dtype.numpy)
-                    if isinstance(node.op, CheckIndices):
-                        check(node, values[node])
+                    values[node] = np.asarray(op.evaluate(*(values[x] for x in node.inputs)), node.type.dtype.numpy)
+                    if isinstance(op, CheckIndices):
+                        self.check(node, values[node])
 
-
-def check(node: Node, indices: Array) -> None:
-    assert isinstance(node.op, CheckIndices)
-    if fault := out_of_range(indices, *static([node.op.low, node.op.high])):
-        inputs = [f"'{x.op.key}'" for x in ancestors([node]) if isinstance(x.op, Input)]
-        source = f" computed from the input {listing(inputs)}" if inputs else ""
-        place = f" for {node.origin}" if str(node.origin) else ""
-        raise GraphcError(f"an index{source}{place} is {fault}")
+    def check(self, node: Node, indices: Array) -> None:
+        op = self._ops[node]
+        assert isinstance(op, CheckIndices)
+        if fault := out_of_range(indices, *static([op.low, op.high])):
+            inputs = [f"'{x.op.key}'" for x in ancestors([node]) if isinstance(x.op, Input)]
+            source = f" computed from the input {listing(inputs)}" if inputs else ""
+            place = f" for {node.origin}" if str(node.origin) else ""
+            raise GraphcError(f"an index{source}{place} is {fault}")

@@ -2,25 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
-from typing import Any, cast
+from dataclasses import dataclass
+from typing import Any
 from weakref import WeakValueDictionary
 
 from graphc.backend.segments import Segment, cut
 from graphc.errors import GraphcError
-from graphc.ir import Array, Node, Weight
+from graphc.ir import Array, Sizes, Weight
 from graphc.ir.keys import CHECK
-from graphc.ops.collectives import Collective
 from graphc.plan import Plan
-from graphc.runtime.checks import IndexChecks, check
+from graphc.runtime.bindings import Addresses, Bindings
+from graphc.runtime.checks import IndexChecks
 from graphc.runtime.host import collector_paused, release_free_memory
 from graphc.runtime.memory import Block, Slot, upload
 from graphc.runtime.messages import Messages
 from graphc.runtime.sessions import Settings, open_segment
 from graphc.runtime.world import world
 
+NO_SIZES: Sizes = {}  # for a plan that leaves none open
 LOADED_PLANS = 16  # each holds sessions and their threads; the least recently used one goes
 
 
@@ -31,10 +32,7 @@ class _Loaded:
     segments: list[Segment]
     sessions: list[Any]
     checks: IndexChecks
-    bindings: list[Any] = field(default_factory=list)
-    collectives: list[list[tuple[Collective, Slot, Slot]]] = field(default_factory=list)  # after each session
-    inputs: dict[str, Slot] | None = None  # None until bound
-    outputs: dict[str, Slot] = field(default_factory=dict)
+    bindings: Bindings | None = None
     captured: bool = False  # as a CUDA graph
 
 
@@ -52,35 +50,45 @@ class Machine:
         # onnxruntime captures a CUDA graph for each calling thread, and runs the model thrice to do so.
         self._replayer = ThreadPoolExecutor(1) if settings.cuda_graph and settings.device.kind == "cuda" else None
 
-    def load(self, plan: Plan) -> _Loaded:
-        """Make a verified plan ready to run."""
+    def load(self, plan: Plan, sizes: Sizes = NO_SIZES) -> _Loaded:
+        """Make a verified plan ready to run, at sizes that it admits."""
         loaded = self.loaded.pop(plan, None) or self._open(plan)
         self.loaded[plan] = loaded
         if len(self.loaded) > LOADED_PLANS:
-            del self.loaded[next(iter(self.loaded))]
+            self.unload(next(iter(self.loaded)))
         if self.arena is None or self.arena.size < plan.arena_bytes:
             self._grow(plan)
-        if loaded.inputs is None:
-            self._bind(plan, loaded)
+        if loaded.bindings is None:
+            loaded.bindings = Bindings(plan, loaded.segments, loaded.sessions, self._addresses(plan))
             release_free_memory()
+        if loaded.bindings.sizes != sizes:
+            loaded.checks.bind(sizes)
+            loaded.bindings.resize(sizes)
         return loaded
+
+    def unload(self, plan: Plan) -> None:
+        """Let go of its sessions, and of the weights that no other plan reads."""
+        if self.loaded.pop(plan, None):
+            read = {key for loaded in self.loaded.values() for key in _bound_weights(loaded.segments)}
+            self.weights = {key: slot for key, slot in self.weights.items() if key in read}
 
     def held_bytes(self) -> int:
         slots = (*self.variables.values(), *self.weights.values())
         return sum(slot.type.nbytes for slot in slots) + (self.arena.size if self.arena else 0)
 
-    def run(self, plan: Plan, feeds: Mapping[str, Array]) -> dict[str, Array]:
+    def run(self, plan: Plan, feeds: Mapping[str, Array], sizes: Sizes = NO_SIZES) -> dict[str, Array]:
         """`feeds` must have the plan's input types, and have passed its checks."""
         if self._replayer:
             return self._replayer.submit(self._replay, plan, feeds).result()
-        return self._run(self.load(plan), feeds)
+        return self._run(self.load(plan, sizes), feeds)
 
     def _run(self, loaded: _Loaded, feeds: Mapping[str, Array]) -> dict[str, Array]:
-        assert loaded.inputs is not None
-        for name, slot in loaded.inputs.items():
+        bindings = loaded.bindings
+        assert bindings
+        for name, slot in bindings.inputs.items():
             slot.write(feeds[name])
         try:
-            for session, binding, then in zip(loaded.sessions, loaded.bindings, loaded.collectives, strict=True):
+            for session, binding, then in zip(loaded.sessions, bindings.of_sessions, bindings.collectives, strict=True):
                 if session:
                     session.run_with_iobinding(binding)
                 if self._messages:
@@ -93,12 +101,12 @@ class Machine:
             raise GraphcError(f"the model failed while running: {error}") from None
         for name, node in loaded.checks.after_run.items():
             try:
-                check(node, loaded.outputs[name].read())
+                loaded.checks.check(node, bindings.outputs[name].read())
             except GraphcError as error:
                 if self._messages:  # the other ranks may have seen nothing wrong
                     self._messages.world.fail(str(error))
                 raise
-        return {name: slot.read() for name, slot in loaded.outputs.items() if not name.startswith(CHECK)}
+        return {name: slot.read() for name, slot in bindings.outputs.items() if not name.startswith(CHECK)}
 
     def _replay(self, plan: Plan, feeds: Mapping[str, Array]) -> dict[str, Array]:
         loaded = self.load(plan)
@@ -131,16 +139,13 @@ class Machine:
             if not segment.kernels:
                 sessions.append(None)
                 continue
-            # On the CPU, batch sizes share a session and so its packed weights. cuDNN plans for one shape.
+            # On the CPU, plans share a session and so its packed weights. cuDNN plans for one shape.
             key = (segment.model, tuple(segment.packed.values())) if device.kind == "cpu" else object()
             session = self._sessions.get(key) or open_segment(segment, graph.weights, self.settings, len(segments) > 1)
             sessions.append(self._sessions.setdefault(key, session))
             if segment.packed:
                 release_free_memory()
-        bound = [
-            port.node.op.key for segment in segments for port in segment.inputs if isinstance(port.node.op, Weight)
-        ]
-        for store, keys in (self.weights, bound), (self.variables, graph.variables):
+        for store, keys in (self.weights, _bound_weights(segments)), (self.variables, graph.variables):
             store.update(upload(device, {key: graph.weights[key] for key in keys if key not in store}))
         return _Loaded(segments, sessions, IndexChecks(graph))
 
@@ -148,35 +153,23 @@ class Machine:
         """Replace the arena with one that fits `plan`. The old one goes first, so that both never exist."""
         self.arena = None
         for other, loaded in list(self.loaded.items()):
-            loaded.bindings, loaded.collectives, loaded.inputs, loaded.outputs = [], [], None, {}
+            loaded.bindings = None
             if loaded.captured:  # its addresses are recorded for good
                 del self.loaded[other]
         self.arena = Block(self.settings.device, plan.arena_bytes)
 
-    def _locate(self, plan: Plan, node: Node) -> tuple[Block, int]:
-        if isinstance(node.op, Weight):
-            return self.weights[node.op.key].block, self.weights[node.op.key].offset
-        variable, offset = plan.address(node)
-        if variable is None:
-            assert self.arena is not None
-            return self.arena, offset
-        return self.variables[variable].block, self.variables[variable].offset + offset
+    def _addresses(self, plan: Plan) -> Addresses:
+        assert self.arena is not None
+        addresses = {}
+        for node in plan.graph.nodes:
+            if isinstance(node.op, Weight) and (slot := self.weights.get(node.op.key)):
+                addresses[node] = slot.block, slot.offset
+            elif node in plan.places:
+                variable, offset = plan.address(node)
+                home = None if variable is None else self.variables[variable]
+                addresses[node] = (home.block, home.offset + offset) if home else (self.arena, offset)
+        return addresses
 
-    def _bind(self, plan: Plan, loaded: _Loaded) -> None:
-        bindings = [session and session.io_binding() for session in loaded.sessions]
-        for segment, binding in zip(loaded.segments, bindings, strict=True):
-            for ports, is_output in (segment.inputs, False), (segment.outputs, True):
-                for port in ports:
-                    block, offset = self._locate(plan, port.node)
-                    block.bind(binding, port.name, offset, port.type, is_output)
-        loaded.bindings = bindings
 
-        def slot(node: Node) -> Slot:
-            return Slot(*self._locate(plan, node), node.type)
-
-        loaded.collectives = [
-            [(cast(Collective, n.op), slot(n.inputs[0]), slot(n)) for n in s.then] for s in loaded.segments
-        ]
-        loaded.outputs, loaded.inputs = (
-            {name: slot(node) for name, node in nodes.items()} for nodes in (plan.graph.outputs, plan.graph.inputs)
-        )
+def _bound_weights(segments: Iterable[Segment]) -> list[str]:
+    return [port.node.op.key for segment in segments for port in segment.inputs if isinstance(port.node.op, Weight)]

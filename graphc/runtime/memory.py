@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from graphc.runtime.sessions import Device, one_node_session
 from graphc.units import format_bytes
 
 ALIGNMENT = 256
+Binder = Callable[[Any, str, bool], None]  # takes a session's binding, a name in it, and whether that is an output
 
 
 class Block:
@@ -38,15 +39,16 @@ class Block:
         except Exception as error:
             raise GraphcError(f"cannot allocate {format_bytes(size)} on {device}: {error}") from None
 
-    def bind(self, binding: Any, name: str, offset: int, type: TensorType, is_output: bool) -> None:
-        """Have a session read or write its tensor of this name here."""
+    def binder(self, offset: int, type: TensorType) -> Binder:
+        """What has sessions read or write a tensor of this type here."""
         shape, dtype = static(type.shape), type.dtype.numpy
         if self.device.kind == "cpu":  # binding by address searches all of the model's names each time
             value = ort.OrtValue.ortvalue_from_numpy(np.ndarray(shape, dtype, self.owner, offset))
-            (binding.bind_ortvalue_output if is_output else binding.bind_ortvalue_input)(name, value)
-        else:
-            arguments = (name, "cuda", self.device.index, dtype.type, shape, self.address + offset)
-            (binding.bind_output if is_output else binding.bind_input)(*arguments)
+            return lambda binding, name, is_output: (
+                binding.bind_ortvalue_output if is_output else binding.bind_ortvalue_input
+            )(name, value)
+        where = ("cuda", self.device.index, dtype.type, shape, self.address + offset)
+        return lambda binding, name, is_output: (binding.bind_output if is_output else binding.bind_input)(name, *where)
 
 
 class Slot:

@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from graphc.arrays import adapt, read_array
-from graphc.driver.feeds import as_arrays, check_values
-from graphc.driver.step import Step
+from graphc.driver.feeds import as_arrays, check_values, sizes_of
+from graphc.driver.step import Step, state_of
+from graphc.driver.train import shape_labels
 from graphc.errors import GraphcError, require, unknown
 from graphc.frontend.library.losses import LABEL
 from graphc.ir import Array, Input, Sym, f32
@@ -79,7 +80,8 @@ class Arrays(Batches):
         require(self.rows, "the data has no rows")
         first = next(iter(self.arrays))
         leading = step.inputs[first].shape[0]
-        usual = step._compiler.model.dims.get(leading.names[0], DEFAULT_BATCH) if isinstance(leading, Sym) else leading
+        compiler = state_of(step).compiler
+        usual = compiler.model.dims.get(leading.names[0], DEFAULT_BATCH) if isinstance(leading, Sym) else leading
         self.batch_size = batch_size or usual
         fits = isinstance(leading, Sym) or (leading == self.batch_size and self.rows % leading == 0)
         require(
@@ -88,10 +90,10 @@ class Arrays(Batches):
         )
         self.sources = {name: Rows(x, just_mapped=name in files) for name, x in self.arrays.items()}
         # A wrong class axis shows in the labels' shape, and must not be blamed on their values.
-        step._adapted(step._compiler, self._batch(np.arange(min(self.batch_size, self.rows))))
+        batch = shape_labels(step.train, compiler, self._batch(np.arange(min(self.batch_size, self.rows))))
+        inputs = compiler.bounded_inputs(sizes_of(batch, step.inputs))
         for name, array in self.arrays.items():
-            op = step._first.graph.inputs[name].op
-            assert isinstance(op, Input)
+            op = inputs[name]
             try:
                 if op.type.dtype is not f32:
                     self._check_all(name, op, max(1, CHECKED_BYTES // max(1, array[:1].nbytes)))

@@ -15,10 +15,11 @@ import numpy as np
 from rich.progress import Progress
 
 from graphc.arrays import file_and_key
-from graphc.driver.step import Step
+from graphc.driver.step import Step, state_of
 from graphc.driver.train import LOSS
 from graphc.errors import GraphcError, require
 from graphc.files import PathLike, check_output, claiming
+from graphc.ir import ceil_div
 from graphc.ir.attributes import coerce
 from graphc.signals import deferred
 from graphc.training.data import Arrays, Batch, Batches, Data, batches_of
@@ -60,14 +61,15 @@ def fit(
     require(checkpoint or not (resume or checkpoint_every), "resume and checkpoint_every need a checkpoint file")
     given = [x for part in (data, evaluate) if isinstance(part, Mapping) for x in part.values()]
     files = [file_and_key(x)[0] for x in given if isinstance(x, str | Path)]
-    source = step._compiler.model._source
+    state = state_of(step)
+    source = state.source
     leads = step.rank == 0  # only rank 0 prints and writes
     progress, metrics = progress and leads, metrics if leads else None
     with ExitStack() as claims:
-        with step._together():
+        with state.communicator.together():
             if checkpoint and leads:  # it may replace the weights that the run started from, which are kept beside it
                 check_output(checkpoint, source.path, *files)
-                claims.enter_context(step._claiming(checkpoint))
+                claims.enter_context(state.claiming(checkpoint))
             if metrics:
                 check_output(metrics, checkpoint, *source.files, *files)
                 claims.enter_context(claiming(metrics))
@@ -75,7 +77,7 @@ def fit(
         held_out = None if evaluate is None else batches_of(step, evaluate, batch_size, epochs, scale or {})
         sizes = {"the data's length": batches.size, "the length of the held-out data": held_out and held_out.size}
         options = {"the seed": seed, "shuffle": shuffle, "resume": resume, "saving": bool(checkpoint)}
-        step._agree(counts | sizes | options)
+        state.communicator.agree(counts | sizes | options)
 
         position = Position(int(seed), bool(shuffle), batches.size, settings=settings_of(step, batches))
         if resume and checkpoint:
@@ -96,7 +98,7 @@ def fit(
         try:
             return run.train(epochs, batches, held_out, log, progress)
         finally:
-            step._position = dataclasses.asdict(position)
+            state.position = dataclasses.asdict(position)
 
 
 @dataclass
@@ -111,7 +113,7 @@ class _Run:
 
     def stops(self) -> bool:
         """All ranks stop at the same step, whichever got the signal."""
-        self.stopped = self.step._on_any_rank(bool(self.signals))
+        self.stopped = state_of(self.step).communicator.on_any_rank(bool(self.signals))
         return self.stopped
 
     def _has_steps_left(self) -> bool:
@@ -183,7 +185,7 @@ class _Run:
                 yield batch, offset, step.run(batch)
         except Exception as error:
             # Saving takes all ranks, and the others may not have failed.
-            if self.saver.path and step.steps > first and step._is_whole and step.ranks == 1:
+            if self.saver.path and step.steps > first and state_of(step).executor.is_whole and step.ranks == 1:
                 with suppress(GraphcError):
                     self.saver.save(position)
             if isinstance(error, GraphcError) and step.steps > first:
@@ -196,11 +198,8 @@ def _check_rates(step: Step, batches: Batches, position: Position, epochs: int, 
     optimizer = step.train.optimizer
     if optimizer and not callable(optimizer.lr) and batches.size and position.epoch < epochs:
         size = batches.batch_size if isinstance(batches, Arrays) else 1
-        last = (
-            step.steps
-            + -(-(batches.size - position.offset) // size)
-            + (epochs - position.epoch - 1) * -(-batches.size // size)
-        )
+        this_epoch, later_epochs = batches.size - position.offset, epochs - position.epoch - 1
+        last = step.steps + ceil_div(this_epoch, size) + later_epochs * ceil_div(batches.size, size)
         optimizer.rate(max(0, min(last, max_steps or last) - 1))
 
 

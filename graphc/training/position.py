@@ -8,7 +8,7 @@ import warnings
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from graphc.driver.step import Step
+from graphc.driver.step import Step, state_of
 from graphc.errors import GraphcError
 from graphc.files import PathLike, reading
 from graphc.ir.attributes import annotations_of
@@ -51,12 +51,12 @@ def settings_of(step: Step, batches: Batches) -> dict[str, str]:
 
 
 def resumed(step: Step, path: PathLike, fresh: Position) -> Position:
-    checkpoint = step._read_checkpoint(path)
+    checkpoint = state_of(step).read(path)
     with reading(path, "a checkpoint of gc.fit or graphc train"):
         position = Position.from_json(checkpoint.position) if checkpoint.position else fresh
     if position.offset and position.size != fresh.size:
         raise GraphcError(f"{path} stopped inside an epoch of length {position.size}, not {fresh.size} as here")
-    step._restore(checkpoint)
+    state_of(step).restore(checkpoint)
     now = fresh.settings
     notes = [
         f"{name} was {was}, and is now {now[name]}"
@@ -74,7 +74,7 @@ def resumed(step: Step, path: PathLike, fresh: Position) -> Position:
 def next_epoch(step: Step) -> int:
     """The first epoch that earlier calls of `fit` on this step, or the checkpoint that it loaded, have not begun."""
     try:
-        position = Position.from_json(step._position)
+        position = Position.from_json(state_of(step).position)
     except (TypeError, ValueError, KeyError):  # there is none, or it is that of the user's own loop
         return 0
     return position.epoch + (1 if position.offset else 0)

@@ -8,7 +8,7 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
-from graphc.driver.step import Step
+from graphc.driver.step import Step, state_of
 from graphc.files import PathLike, is_same_file, remove_leftovers, replacing
 from graphc.training.position import Position
 
@@ -19,23 +19,23 @@ class Saver:
     """Without a `path`, it only makes sure that the weights are finite."""
 
     def __init__(self, step: Step, path: PathLike | None, resume: bool) -> None:
-        self.step, self.path = step, path
+        self.step, self.state, self.path = step, state_of(step), path
         self.saved_at = step.steps if resume else None  # the step that the file holds, if it is this run's
         self.previous: Path | None = None  # where another run's file goes: a forgotten `resume` must not cost a run
         if path and step.rank == 0:
-            kept = _previous(Path(path), step._compiler.model._source.files)
+            kept = _previous(Path(path), self.state.source.files)
             remove_leftovers(kept)
             if not resume and os.path.exists(path) and not self._wrote_it():
                 self.previous = kept
 
     def _wrote_it(self) -> bool:
         """Whether the file is from an earlier `fit` of the same step."""
-        last, now = self.step._last_saved, os.stat(str(self.path))
+        last, now = self.state.last_saved, os.stat(str(self.path))
         return last is not None and os.path.samestat(last, now) and last.st_mtime_ns == now.st_mtime_ns
 
     def save(self, position: Position) -> None:
-        with self.step._together():
-            self.step._require_finite(f"{self.whereabouts()}; {ADVICE}")
+        with self.state.communicator.together():
+            self.state.require_finite(f"{self.whereabouts()}; {ADVICE}")
         if not self.path:
             return
         if self.previous and os.path.exists(self.path):
@@ -45,7 +45,7 @@ class Saver:
         self.step.save_checkpoint(self.path, dataclasses.asdict(position))
         self.saved_at = self.step.steps
         if self.step.rank == 0:
-            self.step._last_saved = os.stat(self.path)
+            self.state.last_saved = os.stat(self.path)
 
     def whereabouts(self) -> str:
         """The end of an error's message: what is left to go on from."""

@@ -6,7 +6,8 @@ import math
 from typing import Literal
 
 from graphc.errors import require
-from graphc.ir import Graph, Node, Op, Value, f32, static
+from graphc.ir import Graph, Node, Op, Sym, Value, f32, static
+from graphc.ir.dims import dim_names
 from graphc.ir.target import Target
 from graphc.ops.activations import Clip, IsPositive, PRelu, Relu
 from graphc.ops.convolution import Conv, ConvWeightGrad
@@ -33,9 +34,9 @@ def block_layout(graph: Graph, log: PassLog, target: Target) -> Graph:
     block = block_of(target)
 
     def rule(r: Rewriter, node: Node) -> Value | None:
-        if node.type.dtype is not f32 or node in r.constants or not node.type.is_static or not node.type.size:
+        if node.type.dtype is not f32 or node in r.constants or node.type.size == 0:
             return None
-        if problem := Problem.of(node):
+        if problem := Problem.of(node) or Problem.of_open(node):
             algorithm = problem.algorithm
             if algorithm == "direct" and not direct.is_possible(problem, block):
                 log.declined.append(f"{node.describe()}: its groups or dilation do not fit blocks of {block}")
@@ -68,7 +69,11 @@ def _between(r: Rewriter, node: Node, block: int) -> Value | None:
     """The new form of a node that has a blocked operand."""
     operands = r.values(node)
     x = operands[0]
+    if not all(each.type.is_static for each in (node, *node.inputs)) and not _has_open_form(node):
+        return None
     match node.op:
+        case ReduceMean((2, 3)) if dim_names(x.shape[2:]):
+            return channels.means_by_row(x, block)
         case MaxPool() | AvgPool() as op if op.dilations == (1, 1):
             mode: Literal["max", "average", "average_inside"] = "max"
             if isinstance(op, AvgPool):
@@ -88,13 +93,22 @@ def _between(r: Rewriter, node: Node, block: int) -> Value | None:
             return channels.affine(x, block, *op.affine(*operands[1:]))
         case Slice(0) as op:
             return op(blocked(x, block))
-        case Slice(1, start, count, 1) if start % block == count % block == 0:
+        case Slice(1, int(start), int(count), 1) if start % block == count % block == 0:
             return blocked(x, block).slice(1, start // block, (start + count) // block)
         case Concat(1) if all(int(part.shape[1]) % block == 0 for part in operands):
             return Concat(1)(*(blocked(part, block) for part in operands))
         case op if op.elementwise and node.type.rank == 4:
             return _elementwise(op, int(node.type.shape[1]), block, operands)
     return None
+
+
+def _has_open_form(node: Node) -> bool:
+    """Whether the blocked form serves with the batch or the image open."""
+    if any(x.type.rank == 4 and isinstance(x.type.shape[1], Sym) for x in (node, *node.inputs)):
+        return False
+    if isinstance(node.op, ReduceMean):
+        return node.op.axes == (2, 3)
+    return node.op.elementwise or isinstance(node.op, MaxPool | AvgPool | BatchNorm | Slice | Concat)
 
 
 def _elementwise(op: Op, count: int, block: int, operands: list[Value]) -> Value | None:

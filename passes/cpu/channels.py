@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from graphc.ir import Node, Value, f32, static
+from graphc.ir import Node, Value, ceil_div, f32, static
 from graphc.ops.elementwise import Mul
 from graphc.passes.cpu.layout import blocked, padded
 from graphc.targets.cpu.blocked import FromBlocked
@@ -30,13 +30,19 @@ def affine(x: Value, block: int, scale: Value | None, shift: Value | None) -> Va
 
 def _chunks(x: Value) -> int:
     pixels = int(x.shape[2] * x.shape[3])
-    return next(count for count in range(-(-pixels // LONGEST_RUN), pixels + 1) if pixels % count == 0)
+    return next(count for count in range(ceil_div(pixels, LONGEST_RUN), pixels + 1) if pixels % count == 0)
 
 
 def means(x: Value, block: int) -> Value:
     """The mean of each channel of each image, blocked."""
     parts = BlockedMeans(_chunks(x))(blocked(x, block))
     return parts.mean(2).reshape(*parts.shape[:2], 1, 1, block)
+
+
+def means_by_row(x: Value, block: int) -> Value:
+    """`means` for an image of open size. Each row is a run."""
+    rows = BlockedMeans(x.shape[2])(blocked(x, block))
+    return rows.mean(2).reshape(*rows.shape[:2], 1, 1, block)
 
 
 def sums(x: Value, block: int, only_use: bool) -> Value:

@@ -55,7 +55,8 @@ class Problem:
 
     @staticmethod
     def of(node: Node) -> Problem | None:
-        if not isinstance(node.op, Convolution) or node.type.rank != 4 or not node.type.is_static:
+        types = [x.type for x in (*node.inputs, node)]
+        if not isinstance(node.op, Convolution) or node.type.rank != 4 or not all(x.is_static for x in types):
             return None
         assert isinstance(node.op, Conv | ConvTranspose | ConvWeightGrad)
         first, second, result = (static(x.type.shape) for x in (*node.inputs[:2], node))
@@ -66,6 +67,16 @@ class Problem:
         else:
             x, w, y = first, result, second
         return None if 0 in x + y else Problem(node.op, x[0], x[1], y[1], axes_of(node.op, x, y, w[2:]))
+
+    @staticmethod
+    def of_open(node: Node) -> Problem | None:
+        """A convolution whose batch or image is open. Its sizes are left at 0: the direct form needs none."""
+        match node:
+            case Node(Conv() as op, (x, w, *_)) if x.type.rank == 4 and w.type.is_static and w.type.size:
+                if not x.type.is_static:
+                    unknown, filters = (0, 0, 0, 0), static(w.type.shape)
+                    return Problem(op, 0, int(x.type.shape[1]), filters[0], axes_of(op, unknown, unknown, filters[2:]))
+        return None
 
     @property
     def algorithm(self) -> Algorithm:

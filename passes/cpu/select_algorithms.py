@@ -29,6 +29,8 @@ def select_algorithms(graph: Graph, log: PassLog, target: Target) -> Graph:
     """Each convolution takes its cheapest blocked algorithm, unless its region loses more in layout changes."""
     block = block_of(target)
     graph = graph.pruned()
+    if graph.dim_names:  # the costs need sizes
+        return graph
     problems = {node: problem for node in graph.nodes if (problem := Problem.of(node))}
     costs = {node: blocked_costs(p, block, not node.inputs[1].is_constant) for node, p in problems.items()}
     for node in _must_keep_zeros(graph).intersection(costs):

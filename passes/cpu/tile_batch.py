@@ -30,6 +30,8 @@ class BatchSplit(NamedTuple):
 def tile_batch(graph: Graph, log: PassLog, tile_bytes: int = TILE_BYTES) -> Graph:
     """Any choice of cuts is correct, since a value is joined or sliced wherever its user wants other parts."""
     graph = graph.pruned()
+    if graph.dim_names:
+        return graph
     cuts = _choose_cuts(graph, tile_bytes)
     sizes = _tile_sizes(cuts, tile_bytes)
     if sum(cuts[node].batch // size for node, size in sizes.items()) > MANY_PARTS:

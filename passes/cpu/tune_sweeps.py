@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import math
-
-from graphc.ir import Graph, Node, Value, f32, static
+from graphc.ir import Graph, Node, Value, f32, product, static
+from graphc.ir.dims import at_most
 from graphc.ir.target import Target
 from graphc.ops.elementwise import Add, Mul, Sub
 from graphc.ops.matmul import Gemm
@@ -30,23 +29,27 @@ def tune_sweeps(graph: Graph, log: PassLog, target: Target) -> Graph:
     block = block_of(target)
 
     def rule(r: Rewriter, node: Node) -> Value | None:
-        if node.type.dtype is not f32 or node in r.constants or not node.type.is_static:
+        if node.type.dtype is not f32 or node in r.constants:
             return None
+        is_static = all(x.type.is_static for x in (node, *node.inputs))
         match node:
-            case Node(ReduceSum(axes) | ReduceMean(axes), (x,)) if axes[-1] == len(axes) - 1 and node.type.size > 1:
-                if x.type.is_static and x.type.size:
+            case Node(ReduceSum(axes) | ReduceMean(axes), (x,)) if axes[-1] == len(axes) - 1 and at_most(
+                2, node.type.size
+            ):
+                if x.type.size != 0:
                     log.applied["sum of rows as a product"] += 1
-                    rows = math.prod(static(x.type.shape[: len(axes)]))
-                    weights = r.full(f32[1, rows], 1 / rows if isinstance(node.op, ReduceMean) else 1)
-                    return Gemm()(weights, r.value(x).reshape(rows, -1)).reshape(node.type.shape)
-            case Node(Gemm(False, True), (a, b, *bias)) if b not in r.constants and _is_thin(a, b):
+                    rows = product(x.type.shape[: len(axes)])
+                    share = 1 / r.lift(rows, f32) if isinstance(node.op, ReduceMean) else r.constant(1.0)
+                    weights = share.broadcast_to([1, rows])
+                    return Gemm()(weights, r.value(x).reshape(rows, node.type.size)).reshape(node.type.shape)
+            case Node(Gemm(False, True), (a, b, *bias)) if is_static and b not in r.constants and _is_thin(a, b):
                 log.applied["thin product, transposed"] += 1
                 y = Gemm(trans_b=True)(r.value(b), r.value(a)).transpose()
                 return y + r.value(bias[0]) if bias else y
-            case Node(Gemm(True, False), (a, b)) if b.type.shape[1] > PANEL and a.type.size <= CACHED:
+            case Node(Gemm(True, False), (a, b)) if is_static and b.type.shape[1] > PANEL and a.type.size <= CACHED:
                 log.applied["operand transposed once"] += 1
                 return Gemm()(r.value(a).transpose(), r.value(b))
-            case Node(Add() | Sub(), (y, Node(Mul(), (x, scale)) as product)) if r.used_once(product):
+            case Node(Add() | Sub(), (y, Node(Mul(), (x, scale)) as scaled)) if is_static and r.used_once(scaled):
                 size = int(node.type.size)
                 if (
                     y.type == x.type == node.type

@@ -31,9 +31,9 @@ def checked_rate(value: Any) -> float:
     raise GraphcError(f"the learning rate must be a finite number from 0, not {value!r:.60}")
 
 
-def _state(emitter: Emitter, name: str, shape: Shape = ()) -> Value:
+def _state(emitter: Emitter, name: str, shape: Shape = (), owner: str = "") -> Value:
     """A new variable of zeros."""
-    return emitter.variable(RESERVED + name, Lazy(f32[shape], lambda: np.zeros(static(shape), np.float32)))
+    return emitter.variable(RESERVED + name, Lazy(f32[shape], lambda: np.zeros(static(shape), np.float32)), owner=owner)
 
 
 def _advance(old: Value, new: Value) -> Value:
@@ -60,7 +60,7 @@ class Parameters:
 
     def advance(self, name: str, step: Callable[[Value], Value]) -> Value:
         """Declare a state of zeros for each parameter, and write what `step` makes of it."""
-        states = [_state(w.emitter, f"{name}.{key}", w.shape) for key, w in self.weights.items()]
+        states = [_state(w.emitter, f"{name}.{key}", w.shape, key) for key, w in self.weights.items()]
         return self.write(states, step(self.join(states)))
 
 

@@ -162,7 +162,8 @@ def workload_c(folder):
             np.testing.assert_allclose(step.state_dict()["bn.running_mean"], 1 - 0.1**k, rtol=1e-6)
             np.testing.assert_allclose(step.state_dict()["bn.running_var"], 0.1**k, rtol=1e-5)
         assert (
-            isinstance(mode, gc.DataParallel) or step._machine.variables["graphc.momentum.prelu.weight"].type.size < 512
+            isinstance(mode, gc.DataParallel)
+            or step._executor.machine.variables["graphc.momentum.prelu.weight"].type.size < 512
         )
         model = gc.load(source, {"N": 32}, weights)
         matches_one_process(model, None, mode, [32])
@@ -201,7 +202,7 @@ def checkpoints(folder):
     """From split weights to one process, and on to data parallelism."""
     model, train = gc.load(EXAMPLES / "mlp.dsl", {"N": 8}), gc.Train(optimizer=gc.Adam(eps=1e-3))
     first, path = gc.compile(model, "cpu", train=train, parallel=gc.Auto()), Path(folder, "state.safetensors")
-    assert first._machine.variables["fc1.weight"].type.size < 200 * 784
+    assert first._executor.machine.variables["fc1.weight"].type.size < 200 * 784
     feeds = random_feeds(first.inputs, 8, 10)
     first.run(feeds)
     first.save_checkpoint(path, {"at": 1})

@@ -206,7 +206,9 @@ def test_an_empty_background_keeps_a_relus_gradient_shut():
     x[:, :, 5:7, 5:7] = normal(16, 64, 2, 2)
     model, train = gc.load(net), gc.Train("output", None, gradients=["x", "conv.bias"])
     step = gc.compile(model, "cpu", train=train)
-    assert not cpu_block() or any(log.applied["winograd"] for log in step._compiler.logs)  # the gradients may use it
+    assert not cpu_block() or any(
+        log.applied["winograd"] for log in step._executor.plans.logs
+    )  # the gradients may use it
     assert_close(step.run({"x": x}), interpret(compiler_for(model, "portable", train=train).graph, {"x": x})[0])
 
 

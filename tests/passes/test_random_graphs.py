@@ -55,7 +55,7 @@ def check_all_switches(model, expected_graph, device, **options):
         outputs, updates = interpret(expected_graph, feeds | state)
         results = []
         for program in programs:
-            poison(program._machine)
+            poison(program._executor.machine)
             results.append(program.run(feeds) | program.state_dict())
         assert list(results[0]) == list(outputs | state)
         for name, array in (outputs | state | updates).items():

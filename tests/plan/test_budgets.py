@@ -42,7 +42,7 @@ def test_a_budget_changes_memory_and_no_bit_of_the_results(device):
         feeds = random_feeds(whole.inputs, 16, seed=seed)
         expected = whole.run(feeds)
         for step in steps:
-            poison(step._machine)
+            poison(step._executor.machine)
             check(step.run(feeds), expected, device)
     for step in steps:
         check(step.state_dict(), whole.state_dict(), device)
@@ -77,7 +77,7 @@ def test_statistics_move_once_when_batch_norm_is_recomputed():
     step = gc.compile(model, "cpu", train=train, memory_budget=smallest_budget(model, train))
     factor = [
         node
-        for node in step._first.kernels
+        for node in step._executor.first.kernels
         if node.op.name == "add" and node.origin.scope == "bn" and node.type.size > 1
     ]
     assert len(factor) > 1
@@ -91,7 +91,7 @@ def test_recomputing_in_tiles_keeps_the_results():
     plain = gc.compile(model, "cpu", train=TRAIN)
     lean = gc.compile(model, "cpu", train=TRAIN, memory_budget=int(plain.report.total_bytes * 0.85))
     feeds = random_feeds(plain.inputs, 40, 10)
-    poison(lean._machine)
+    poison(lean._executor.machine)
     assert_same(lean.run(feeds), plain.run(feeds))
     assert_same(lean.state_dict(), plain.state_dict())
 

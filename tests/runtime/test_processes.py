@@ -54,7 +54,7 @@ step = gc.compile(model, "cpu", 2, train=gc.Train())
 loss = step.evaluate(feeds)["loss"]
 for action in exits, drops, runs, compiles:
     in_child(action)
-holder = threading.Thread(target=step._lock.acquire)  # as a thread that is inside a call
+holder = threading.Thread(target=step._executor.lock.acquire)  # as a thread that is inside a call
 holder.start()
 holder.join()
 in_child(runs)

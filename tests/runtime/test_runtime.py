@@ -63,8 +63,8 @@ def test_batch_sizes_share_state_weights_and_one_arena(device):
         outputs = program.run({"x": normal(batch, 40)})
         assert_close(outputs["y"], expected(program, normal(batch, 40)))
         assert outputs["calls_now"] == call
-    machine = program._machine
-    assert len(machine.loaded) == 4
+    machine = program._executor.machine
+    assert len(machine.loaded) == 2  # the first size, and one range
     assert machine.arena.size == max(plan.arena_bytes for plan in machine.loaded)
     assert len(machine._sessions) == (1 if device == "cpu" else 4)
 
@@ -97,11 +97,11 @@ def test_a_checkpoint_with_other_frozen_weights_loads_whole_or_not_at_all(folder
     with ThreadPoolExecutor(1) as pool:
         calls = []
 
-        def load_beside_a_call(machine, plan):
+        def load_beside_a_call(machine, *plan):
             if not calls:  # another thread calls while the new program is half built
                 calls.append(pool.submit(step.evaluate, feeds))
                 wait(calls, 0.2)
-            return load(machine, plan)
+            return load(machine, *plan)
 
         monkeypatch.setattr(Machine, "load", load_beside_a_call)
         step.load_checkpoint("other")
@@ -117,7 +117,7 @@ def test_a_long_graph_runs_in_segments(device):
         return x
 
     program, x = gc.compile(gc.load(chain), device, threads=1), normal(4)
-    (loaded,) = program._machine.loaded.values()
+    (loaded,) = program._executor.machine.loaded.values()
     assert len(loaded.sessions) == 3
     reference = x.astype(float)
     for _ in range(1300):

@@ -238,9 +238,9 @@ def test_a_loss_that_is_not_finite_names_only_a_checkpoint_of_this_run():
 def interrupt_inside_the_step(monkeypatch, times):
     run = Machine.run
 
-    def interrupted(machine, plan, feeds):
+    def interrupted(*arguments):
         monkeypatch.setattr(Machine, "run", run)
-        results = run(machine, plan, feeds)
+        results = run(*arguments)
         for _ in range(times):
             signal.raise_signal(signal.SIGINT)
         return results
@@ -267,7 +267,7 @@ def test_a_step_that_is_cut_short_refuses_everything_until_it_is_restored(fault,
     first = step.run(DATA)
     with monkeypatch.context() as patch, pytest.raises((KeyboardInterrupt, gc.GraphcError, ZeroDivisionError)):
         if fault == "restoring":
-            patch.setattr(step, "_write", lambda key, data: 1 / 0)
+            patch.setattr("graphc.runtime.memory.Slot.fill", lambda slot, data: 1 / 0)
             step.load_checkpoint("ck")
         elif fault == "kernel":
             patch.setattr("onnxruntime.InferenceSession.run_with_iobinding", lambda *arguments: 1 / 0)

@@ -73,7 +73,7 @@ def test_rates_come_from_a_number_an_iterable_or_a_function():
         step = gc.compile(model, train=gc.Train("loss", gc.SGD(lr)))
         for _ in range(3):
             step.run({})
-        assert len(step._machine.loaded) == 1
+        assert len(step._executor.machine.loaded) == 1
         return -step.state_dict()["w"]
 
     rates = [2, np.float32(2), [1, 2, 3], np.arange(1, 4), itertools.count(1), lambda step: step + 1]
@@ -152,7 +152,7 @@ def test_frozen_layers_stay_as_they_are_and_cost_no_work(device):
     assert_close(frozen.run(batch())["logits"], gc.compile(model, device).run({"x": batch()["x"]})["logits"])
     changed = [key for key, w in frozen.state_dict().items() if (w != model.state_dict()[key]).any()]
     assert changed == ["head.weight", "head.bias"]
-    assert len(frozen._first.kernels) < len(whole._first.kernels) / 2
+    assert len(frozen._executor.first.kernels) < len(whole._executor.first.kernels) / 2
 
 
 def test_stop_gradient():

@@ -16,7 +16,7 @@ def training(optimizer):
     import graphc as gc
 
     optimizers = {"sgd": gc.SGD, "momentum": partial(gc.SGD, momentum=0.9), "adam": gc.Adam}
-    return gc.Train(optimizer=optimizers[optimizer](RATES[optimizer])) if optimizer else None
+    return gc.Train(gc.CrossEntropy(axis=1), optimizers[optimizer](RATES[optimizer])) if optimizer else None
 
 
 def graphc(case, feeds, device, threads, mode=None, **options):

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tools.benchmarks import ranks
+from tools.benchmarks import ranks, serving
 from tools.benchmarks.commands import compile_times
 from tools.benchmarks.worker import gemm_rate, serve
 from tools.benchmarks.workloads import WORKLOADS, prepare
@@ -76,7 +76,7 @@ def main():
     from graphc.runtime.devices import choose_device
 
     parser = argparse.ArgumentParser(prog="tools/bench", description=__doc__)
-    names = [*dict.fromkeys(w.group for w in WORKLOADS), *(w.name for w in WORKLOADS)]
+    names = [*dict.fromkeys(w.group for w in WORKLOADS), *(w.name for w in WORKLOADS), "minilm-serving"]
     parser.add_argument("workloads", nargs="*", default=["inference", "training"], help=f"any of: {', '.join(names)}")
     parser.add_argument("--device", default="auto", choices=["auto", "cpu", "cuda"])
     parser.add_argument("--threads", type=int, default=2)
@@ -105,6 +105,8 @@ def main():
                 f"{workload.name:24}{engine:24}{r['seconds'] * 1e3:>9.2f}{speed}{r['ready_seconds']:>9.1f}{sizes}",
                 flush=True,
             )
+    if "minilm-serving" in options.workloads:
+        serving.report(options.device, options.threads, options.rounds)
     commands = compile_times(options.rounds) if "compile" in options.workloads else {}
     for name, seconds in commands.items():
         print(f"{name} of ResNet-50: {seconds:.2f} s")

@@ -21,6 +21,7 @@ class Workload:
     peers: tuple[str, ...]
     batch: int = 1
     optimizer: str = ""  # sgd, momentum or adam
+    image: int = 0  # the height and width, for a model that leaves them open
 
     @property
     def on_ranks(self):
@@ -42,6 +43,10 @@ WORKLOADS = [
     Workload("training", "resnet9", (*PYTORCH, "jax"), 16, "momentum"),
     Workload("training", "plain_cnn", (*PYTORCH, "jax"), 64, "momentum"),
     Workload("training", "mlp", ("pytorch", "torch.compile", "jax"), 32, "adam"),
+    Workload("general", "mobilenet_v2", ("onnxruntime", "openvino", *PYTORCH), 1, image=224),
+    Workload("general", "mobilenet_v2", PYTORCH, 16, "momentum", 224),
+    Workload("general", "unet", ("onnxruntime", "openvino", *PYTORCH), 1, image=256),
+    Workload("general", "unet", PYTORCH, 4, "momentum", 256),
     Workload("compile", "resnet50", PYTORCH, 16, "momentum"),
     Workload("budget", "resnet50", (*BUDGETS, "pytorch-channels-last", "pytorch-checkpointed"), 16, "momentum"),
     Workload("ranks", "bn_convnet", ("graphc-data*2", "pytorch-ddp*2"), 256, "sgd"),
@@ -50,15 +55,18 @@ WORKLOADS = [
 ]
 
 
-def _export_from_pytorch(name, path):
+def _export_from_pytorch(workload, path):
     import torch
 
     from tools import torch_models
 
     torch.manual_seed(0)
+    if workload.image:
+        torch_models.export_with_open_sizes(getattr(torch_models, workload.model)(), path)
+        return
     names = {"input_names": ["image"], "output_names": ["logits"], "dynamic_axes": {"image": {0: "N"}}}
     with warnings.catch_warnings(action="ignore"):
-        net, image = getattr(torch_models, name)().eval(), torch.zeros(2, 3, 32, 32)
+        net, image = getattr(torch_models, workload.model)().eval(), torch.zeros(2, 3, 32, 32)
         torch.onnx.export(net, (image,), path, dynamo=False, do_constant_folding=False, **names)
 
 
@@ -90,14 +98,17 @@ def prepare(workload, folder):
     else:
         case = {"source": str(EXAMPLES / f"{workload.model}.dsl"), "dims": {"N": workload.batch}}
         case |= {"weights": str(folder / "weights.safetensors"), "onnx": str(folder / "unfolded.onnx")}
+        if workload.image:
+            case["dims"] |= {"H": workload.image, "W": workload.image}
         if not Path(case["source"]).exists():
             case["source"] = case["onnx"]
-            _export_from_pytorch(workload.model, case["onnx"])
+            _export_from_pytorch(workload, case["onnx"])
         model = gc.load(case["source"], case["dims"])
         save_file(model.state_dict(), case["weights"])
         feeds = {name: rng.standard_normal(x.bind(case["dims"]).shape, np.float32) for name, x in model.inputs.items()}
         if workload.optimizer:
-            feeds["label"] = rng.integers(0, 10, workload.batch)
+            scores = next(iter(model.outputs.values())).bind(case["dims"]).shape
+            feeds["label"] = rng.integers(0, 10, (scores[0], *scores[2:]))
         else:
             gc.export(model, case["onnx"], disable=["fold-bn"])  # the peers do all of their own optimizing
     np.savez(folder / "feeds.npz", **feeds)

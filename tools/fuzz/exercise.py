@@ -13,7 +13,7 @@ FEW_NODES = 400
 
 
 def run_if_small(program):
-    plan = program._first
+    plan = program._executor.first
     work = sum(node.op.products(node.type, *node.input_types) for node in plan.kernels)
     if program.report.total_bytes < SMALL and work < 10**9:
         program.run(random_feeds(plan.graph))

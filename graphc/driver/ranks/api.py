@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 
 from graphc.driver.compiler import Options
 from graphc.driver.program import Program
 from graphc.driver.ranks.agreement import agree, describe_graph, describe_training, with_first_weights
+from graphc.driver.ranks.communicator import AmongRanks, together
 from graphc.driver.ranks.compiler import Rank, RankCompiler
 from graphc.driver.ranks.modes import DataParallel, Parallel
 from graphc.driver.ranks.partitioned import PartitionedCompiler
-from graphc.driver.ranks.program import ParallelProgram, ParallelStep, together
 from graphc.driver.ranks.replicated import ReplicatedCompiler
+from graphc.driver.step import Step
 from graphc.driver.train import Train, traces_for
 from graphc.frontend.model import Model, Traces
 from graphc.passes.pipelines import Pipeline
 from graphc.runtime.sessions import Settings
 from graphc.runtime.world import world
-from graphc.units import parse_bytes
 
 
 def rank_compiler(
@@ -37,11 +38,11 @@ def compile_on_ranks(
     model._seed = ranks.exchange(model._seed)[0]  # for dropout; the weights follow below
     with together(ranks):
         traces = traces_for(model, train)
-    budget = options.memory_budget and parse_bytes(options.memory_budget)
     run = {"the parallel mode": mode, "the sizes": sorted(model.dims.items())}
-    run |= {"the memory budget": budget, "the disabled passes": sorted(options.disabled)}
+    run |= {"the memory budget": options.budget_bytes, "the disabled passes": sorted(options.disabled)}
     agree(ranks, run | describe_training(train) | {"the model": describe_graph(traces.first)})
     model = with_first_weights(ranks, model, model._first_values(traces))
     with together(ranks):
         compiler = rank_compiler(model, train, options, mode, Rank(ranks.rank, ranks.size), traces)
-    return ParallelProgram(compiler, settings) if train is None else ParallelStep(compiler, train, settings)
+    settings, communicator = dataclasses.replace(settings, among_ranks=True), AmongRanks(ranks, compiler)
+    return Program(compiler, settings, communicator) if train is None else Step(compiler, train, settings, communicator)

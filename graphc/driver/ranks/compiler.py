@@ -5,17 +5,18 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, cast
 from weakref import WeakKeyDictionary
 
 from graphc.driver.compiler import Compiler, Options
+from graphc.driver.plans import Selection, input_ops
 from graphc.driver.ranks.modes import DataParallel, Parallel
 from graphc.driver.train import LOSS, Train
 from graphc.errors import GraphcError
 from graphc.files import PathLike
 from graphc.frontend.library.losses import BuiltInLoss
 from graphc.frontend.model import Model, Traces
-from graphc.ir import Emitter, Graph, Input, Lazy, Node, Sizes, TensorType, Value, f32
+from graphc.ir import Emitter, Graph, Input, Lazy, Sizes, TensorType, Value, Variable, f32
 from graphc.ir.keys import RESERVED
 from graphc.ops.collectives import AllReduce
 from graphc.passes.parallel.layouts import Box, Layout
@@ -26,7 +27,6 @@ from graphc.plan import Plan
 from graphc.runtime.host import collector_paused
 
 OBJECTIVE = RESERVED + "objective"
-SHARE = "@share"  # a prefix, among the sizes, for the rows of each rank where they are not the usual ones
 
 
 class Rank(NamedTuple):
@@ -38,7 +38,8 @@ class Rank(NamedTuple):
 class Shards:
     """How a rank's plan relates to the whole model."""
 
-    interface: Graph  # the inputs, with their whole types
+    inputs: Mapping[str, Input]  # with their whole types
+    defaults: Mapping[str, Lazy]
     boxes: Mapping[str, Box]  # the part of each input that the rank reads
     whole: Graph | None = None  # the graph before partitioning, unless each rank has its own
     strategies: Strategies | None = None
@@ -64,6 +65,7 @@ class RankCompiler(Compiler):
         self.train, self.mode, self.rank = train, mode, rank
         self.layouts = dict(layouts or {})  # of the variables; the first plan fixes them
         self.shards: WeakKeyDictionary[Plan, Shards] = WeakKeyDictionary()
+        self._owners: dict[str, str] = {}  # the parameter of each state of the optimizer
         dim = model._batch_dim(traces)
         if dim is None:
             raise GraphcError(f"{model.name} has no input with a batch axis to split")
@@ -92,14 +94,21 @@ class RankCompiler(Compiler):
         return pipeline.apply(self._graph_at(sizes, pipeline), "bound-indices")
 
     @collector_paused()
-    def make_plan(self, sizes: Sizes, budget: int | None, pipeline: Pipeline | None = None) -> Plan:
+    def make_plan(
+        self, sizes: Sizes, budget: int | None, pipeline: Pipeline | None = None, rows: tuple[int, ...] = ()
+    ) -> Plan:
         pipeline = pipeline or self.options.pipeline()
-        rows = tuple(size for name, size in sizes.items() if name.startswith(SHARE))
-        sizes = {name: size for name, size in sizes.items() if not name.startswith(SHARE)}
         graph, shards = self._rank_graph(sizes, rows, budget, pipeline)
         plan = self._planned(graph, budget, pipeline)
         self.shards[plan] = shards
+        self._owners |= {key: cast(Variable, node.op).owner for key, node in graph.variables.items()}
         return plan
+
+    def select(self, sizes: Sizes, rows: tuple[int, ...] = ()) -> Selection:
+        """How the work is split depends on the sizes, so each has a plan of its own."""
+        plan = self.plan(sizes, rows)
+        shards = self.shards[plan]
+        return Selection(plan, shards.inputs, shards.defaults, boxes=shards.boxes)
 
     def _planned(self, graph: Graph, budget: int | None, pipeline: Pipeline) -> Plan:
         """The indices were bounded while the graph was whole: a rank's part does not know their ranges."""
@@ -125,7 +134,11 @@ class RankCompiler(Compiler):
             return graph
         factor = 1 / self.rank.count
         if isinstance(self.mode, DataParallel) and (self.is_local or self.mode.grad_reduce == "sum"):
-            factor *= self.rank.count ** ((self.mode.grad_reduce == "sum") - self._loss_is_a_sum())
+            sums_gradients = self.mode.grad_reduce == "sum"
+            if sums_gradients and not self._loss_is_a_sum():  # the loss holds the mean over the ranks
+                factor *= self.rank.count
+            elif self._loss_is_a_sum() and not sums_gradients:
+                factor /= self.rank.count
         emitter, loss = Emitter.extending(graph), graph.outputs[LOSS]
         emitter.origin = loss.origin
         while isinstance(loss.op, AllReduce):  # its gradient is known without a message
@@ -147,22 +160,12 @@ class RankCompiler(Compiler):
 
     def layout_of(self, key: str) -> Layout:
         """An optimizer's state for a parameter is split like it."""
-        return self.layouts.get(
-            key.removeprefix(RESERVED).partition(".")[2] if key.startswith(RESERVED) else key, Layout()
-        )
+        return self.layouts.get(self._owners.get(key) or key, Layout())
 
     def write_tuned(self, path: PathLike, state: Mapping[str, Lazy] | None = None) -> None:
         raise GraphcError("a program for several ranks has no file", notes=["export its model, or save a checkpoint"])
 
 
-def interface_of(graph: Graph, types: Mapping[str, TensorType], defaults: Graph) -> Graph:
-    """The inputs of a rank's graph, with their whole types and defaults."""
-    nodes = []
-    for name, node in graph.inputs.items():
-        assert isinstance(node.op, Input)
-        type = types.get(name, node.type)
-        nodes.append(Node(dataclasses.replace(node.op, type=type), (), type))
-    weights = {**graph.weights, **defaults.weights}
-    return Graph(
-        graph.name, tuple(nodes), {}, weights={name: weights[name] for name in graph.inputs.keys() & weights.keys()}
-    )
+def whole_inputs(graph: Graph, types: Mapping[str, TensorType]) -> dict[str, Input]:
+    """The inputs of a rank's graph, with their whole types."""
+    return {name: dataclasses.replace(op, type=types.get(name, op.type)) for name, op in input_ops(graph).items()}

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 
 from graphc.driver.compiler import Compiler
-from graphc.driver.ranks.compiler import RankCompiler, Shards, interface_of
+from graphc.driver.ranks.compiler import RankCompiler, Shards, whole_inputs
 from graphc.driver.ranks.modes import Auto, SemiAuto
 from graphc.frontend.model import Traces
 from graphc.ir import Graph, Sizes, Value
@@ -36,9 +36,9 @@ class PartitionedCompiler(RankCompiler):
         chosen = self._choose(whole, self._batch(sizes), budget)
         graph = self._partitioned(whole, chosen, self.rank.index, pipeline)
         boxes = {name: chosen[node].result.box(node.type, self.rank.index) for name, node in whole.inputs.items()}
-        interface = interface_of(graph, {name: node.type for name, node in whole.inputs.items()}, whole)
+        inputs = whole_inputs(graph, {name: node.type for name, node in whole.inputs.items()})
         self.layouts = {key: chosen[node].result for key, node in whole.variables.items()} | self.layouts
-        return graph, Shards(interface, boxes, whole, chosen)
+        return graph, Shards(inputs, {**graph.weights, **whole.weights}, boxes, whole, chosen)
 
     def costs(self, whole: Graph, network: Network) -> StrategyCosts:
         optimizer = self.train.optimizer if self.train else None

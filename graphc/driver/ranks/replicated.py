@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from graphc.driver.compiler import Compiler
-from graphc.driver.ranks.compiler import RankCompiler, Shards, interface_of
+from graphc.driver.ranks.compiler import RankCompiler, Shards, whole_inputs
 from graphc.driver.ranks.partitioned import for_inference
 from graphc.driver.train import LOSS
 from graphc.errors import GraphcError, require
@@ -49,12 +49,13 @@ class ReplicatedCompiler(RankCompiler):
         first = sum(rows[:rank]) if rows[rank] else 0
         types = {key: x.type.with_dim(0, sum(rows)) if key in self.batched else x.type for key, x in own.inputs.items()}
         boxes = dict.fromkeys(self.batched, (slice(first, first + max(rows[rank], 1)),))
-        return graph, Shards(interface_of(graph, types, own), boxes)
+        return graph, Shards(whole_inputs(graph, types), {**graph.weights, **own.weights}, boxes)
 
     def _batch_axes(self, name: str) -> dict[str, int]:
         """The axis of each output that grows with the batch."""
         for key, type in self.inputs.items():
-            elsewhere = any(isinstance(dim, Sym) and name in dim.names for dim in type.shape[key in self.batched :])
+            other_axes = type.shape[1:] if key in self.batched else type.shape
+            elsewhere = any(isinstance(dim, Sym) and name in dim.names for dim in other_axes)
             if elsewhere:
                 message = f"the input '{key}' is {type}, so it has no rows of {name} to give each rank"
                 raise GraphcError(message, notes=["pass sync_bn=True"])

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from graphc.errors import require
-from graphc.ir import RESULT, Array, Examples, Kernel, Samples, Split, TensorType, f32, register, static
+from graphc.ir import RESULT, Array, Dim, Examples, Kernel, Samples, Split, TensorType, f32, register, static
+from graphc.ir.dims import divide
 from graphc.targets.cpu.blocked import DOMAIN, Activated, Blocked, plain_type
 
 
@@ -88,20 +89,22 @@ class ScaledAdd(Blocked):
 class Chunked(Blocked):
     """Reduces each image's pixels in `chunks` equal runs. The kernels add in sequence, so a long run loses digits."""
 
-    chunks: int = 1
+    chunks: Dim = 1
 
     def infer(self, x: TensorType, *same: TensorType) -> TensorType:
-        n, _, h, w = static(plain_type(x).shape)
-        require(self.chunks >= 1 and h * w % self.chunks == 0, f"cannot cut {x} into {self.chunks} chunks")
+        n, _, h, w = plain_type(x).shape
+        require(
+            self.chunks != 0 and divide(h * w, self.chunks) is not None, f"cannot cut {x} into {self.chunks} chunks"
+        )
         require(all(other == x for other in same), f"{self.name} takes operands of one type")
         return f32[n, x.shape[1], self.chunks, x.shape[4]]
 
     def runs(self, x: Array) -> Array:
-        return x.reshape(*x.shape[:2], self.chunks, -1, x.shape[4])
+        return x.reshape(*x.shape[:2], int(self.chunks), -1, x.shape[4])
 
-    def sizes(self, x: TensorType) -> tuple[int, int]:
+    def sizes(self, x: TensorType) -> tuple[Dim, Dim]:
         """The number of runs and their length."""
-        n, channels, h, w = static(plain_type(x).shape)
+        n, channels, h, w = plain_type(x).shape
         return n * channels * self.chunks, h * w // self.chunks
 
 

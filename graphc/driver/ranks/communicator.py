@@ -1,31 +1,28 @@
-"""Programs that run on several ranks. Every rank makes the same calls, and gets the whole results."""
+"""The communicator of a program on several ranks. Every rank makes the same calls, and gets the whole results."""
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
 import numpy as np
 
-from graphc.driver import checkpoints
-from graphc.driver.feeds import sizes_of
-from graphc.driver.program import Plans, Program
+from graphc.driver.checkpoints import Checkpoint
+from graphc.driver.communicator import Communicator, Feeds, Tensors
+from graphc.driver.plans import Plans
 from graphc.driver.ranks.agreement import agree
-from graphc.driver.ranks.compiler import SHARE, RankCompiler
-from graphc.driver.step import Step
+from graphc.driver.ranks.compiler import RankCompiler
 from graphc.errors import GraphcError, require
-from graphc.files import PathLike
-from graphc.ir import Array, Graph, Lazy, TensorType, static
+from graphc.ir import Array, Lazy, TensorType, static
 from graphc.ops.collectives import AllGather, Collective, Shares
 from graphc.passes.parallel.layouts import shares
 from graphc.passes.train.apply_updates import RATE
 from graphc.plan import Plan
-from graphc.runtime.sessions import Settings
-from graphc.runtime.world import World, world
+from graphc.runtime.memory import Slot
+from graphc.runtime.world import World
 
 
 @contextmanager
@@ -58,40 +55,38 @@ def _sample(x: Array) -> list[Any]:
     return list(x.flat[np.linspace(0, x.size - 1, min(x.size, 13)).astype(int)].tolist())
 
 
-class ParallelProgram(Program):
-    _plans: RankCompiler
+class AmongRanks(Communicator):
+    def __init__(self, world: World, compiler: RankCompiler) -> None:
+        self._world, self._compiler = world, compiler
+        self.rank, self.ranks = compiler.rank
 
-    def _start(self, plans: Plans, settings: Settings) -> None:
-        assert isinstance(plans, RankCompiler)
-        self._world = world()
-        self._rows: tuple[int, ...] = ()
-        self.rank, self.ranks = plans.rank
-        with together(self._world):
-            super()._start(plans, dataclasses.replace(settings, among_ranks=True))
-        self._check_messages(self._first)
+    @property
+    def has_split_variables(self) -> bool:
+        return any(layout.cuts for layout in self._compiler.layouts.values())
 
-    def _check_messages(self, plan: Plan) -> None:
-        agree(self._world, {"the messages of their plans": _messages(plan)})
-
-    def _agree(self, settings: Mapping[str, object]) -> None:
-        agree(self._world, settings)
-
-    def _together(self) -> AbstractContextManager[None]:
+    def together(self) -> AbstractContextManager[None]:
         return together(self._world)
 
-    def _on_any_rank(self, flag: bool) -> bool:
+    def agree(self, settings: Mapping[str, object]) -> None:
+        agree(self._world, settings)
+
+    def on_any_rank(self, flag: bool) -> bool:
         return bool(self._world.numbers(flag).any())
 
-    def _checked(self, plans: Plans, feeds: dict[str, Array], sharded: bool) -> tuple[Plan, dict[str, Array]]:
+    def check_messages(self, plan: Plan) -> None:
+        self.agree({"the messages of their plans": _messages(plan)})
+
+    def begin_call(self, method: str, plans: Plans, feeds: Feeds, sharded: bool) -> tuple[Feeds, tuple[int, ...]]:
         assert isinstance(plans, RankCompiler)
         batched = [name for name in plans.batched if name in feeds and feeds[name].ndim]
-        shapes = {name: x.shape[sharded and name in batched :] for name, x in sorted(feeds.items())}
+        own_rows_only = batched if sharded else []
+        shapes = {name: x.shape[1:] if name in own_rows_only else x.shape for name, x in sorted(feeds.items())}
         call: dict[str, object] = {
-            "the call": "run" if plans is self._plans else "evaluate",
+            "the call": method,
             "sharded": bool(sharded),
             "the learning rate": feeds[RATE].tolist() if plans.train and RATE in feeds else None,
             "the feeds": shapes,
-            "a sample of the feeds": [_sample(feeds[name]) for name in shapes if not (sharded and name in batched)],
+            "a sample of the feeds": [_sample(feeds[name]) for name in shapes if name not in own_rows_only],
         }
         own = len(feeds[batched[0]]) if batched else 0
         everyones = self._world.numbers(zlib.crc32(repr(call).encode()), own)
@@ -99,26 +94,14 @@ class ParallelProgram(Program):
             try:
                 agree(self._world, call)
             except GraphcError as error:
-                error.notes += ["pass each rank the whole batch, or its own rows with sharded=True"] * (
-                    "feeds" in error.message
-                )
+                if "feeds" in error.message:
+                    error.notes.append("pass each rank the whole batch, or its own rows with sharded=True")
                 raise
         rows = tuple(everyones[:, 1].tolist())
         if sharded:
             feeds = self._whole_feeds(plans, feeds, batched, rows)
-        wanted = rows if sharded and plans.is_local and rows != shares(sum(rows), self.ranks) else ()
-        if wanted != self._rows:
-            self._rows, self._last = wanted, None
-        with together(self._world):
-            self._require_whole()
-            plan, arrays = self._prepare(plans, feeds)
-            is_new = plan not in self._machine.loaded
-            boxes = plans.shards[plan].boxes
-            arrays = {name: x[boxes[name]] if x.ndim and name in boxes else x for name, x in arrays.items()}
-            self._machine.load(plan).checks.check_feeds(arrays)
-        if self._on_any_rank(is_new):
-            self._check_messages(plan)
-        return plan, arrays
+        is_unusual = sharded and plans.is_local and rows != shares(sum(rows), self.ranks)
+        return feeds, rows if is_unusual else ()
 
     def _whole_feeds(
         self, compiler: RankCompiler, feeds: dict[str, Array], batched: list[str], rows: tuple[int, ...]
@@ -146,14 +129,9 @@ class ParallelProgram(Program):
                 self._world.run(AllGather(1, self.ranks, rows, self.rank), sent, received)
         return whole
 
-    def _plan(self, plans: Plans, feeds: dict[str, Array]) -> tuple[Plan, Graph]:
-        assert isinstance(plans, RankCompiler)
-        plan = plans.plan(sizes_of(feeds, plans.inputs) | {f"{SHARE}{rank}": n for rank, n in enumerate(self._rows)})
-        return plan, plans.shards[plan].interface
-
-    def _variable(self, key: str) -> Lazy:
+    def read_variable(self, key: str, slot: Slot) -> Lazy:
         """Reading a variable that is split takes all ranks."""
-        slot, layout = self._machine.variables[key], self._plans.layout_of(key)
+        layout = self._compiler.layout_of(key)
         if not layout.cuts:
             return slot.contents()
         counts = layout.counts(slot.type.rank)
@@ -171,49 +149,40 @@ class ParallelProgram(Program):
 
         return Lazy(slot.type.with_shape(dim * count for dim, count in zip(slot.type.shape, counts, strict=True)), load)
 
+    def write_variable(self, key: str, slot: Slot, whole: Lazy) -> None:
+        slot.write(whole.load()[self._compiler.layout_of(key).box(whole.type, self.rank)])
 
-class ParallelStep(Step, ParallelProgram):
-    def _write(self, key: str, whole: Lazy) -> None:
-        self._machine.variables[key].write(whole.load()[self._plans.layout_of(key).box(whole.type, self.rank)])
-
-    def _has_split_variables(self) -> bool:
-        return any(layout.cuts for layout in self._plans.layouts.values())
-
-    def _write_checkpoint(
-        self, path: PathLike, tensors: Mapping[str, Lazy], position: Mapping[str, Any] | None
-    ) -> None:
+    def write_checkpoint(self, tensors: Tensors, write: Callable[[Tensors], None]) -> None:
         """Rank 0 writes. The others only help to gather what is split, so without any they need not call."""
-        if not self._has_split_variables():
-            return None if self.rank else super()._write_checkpoint(path, tensors, position)
+        if not self.has_split_variables:
+            if self.rank == 0:
+                write(tensors)
+            return
         left = sorted(tensors)
 
         def load(key: str) -> Array:
             left.remove(key)
             return tensors[key].load()
 
-        with together(self._world):
+        with self.together():
             try:
                 if self.rank == 0:
-                    counted = {key: Lazy(data.type, functools.partial(load, key)) for key, data in tensors.items()}
-                    super()._write_checkpoint(path, counted, position)
+                    write({key: Lazy(data.type, functools.partial(load, key)) for key, data in tensors.items()})
             finally:  # every rank takes part in every gather, whatever became of the file
                 for key in left:
                     with suppress(GraphcError):
                         tensors[key].load()
-        return None
 
-    def _read_checkpoint(self, path: PathLike) -> checkpoints.Checkpoint:
+    def read_checkpoint(self, types: Mapping[str, TensorType], read: Callable[[], Checkpoint]) -> Checkpoint:
         """Only rank 0 needs the file."""
         found = None
-        with together(self._world):
-            found = super()._read_checkpoint(path) if self.rank == 0 else None
+        with self.together():
+            found = read() if self.rank == 0 else None
         steps, position = self._world.exchange(found and (found.steps, found.position))[0]
 
         def load(key: str, type: TensorType) -> Array:
             array = np.array(found.tensors[key].load()) if found else np.empty(static(type.shape), type.dtype.numpy)
             return self._world.from_first(array)
 
-        tensors = {
-            key: Lazy(data.type, functools.partial(load, key, data.type)) for key, data in self._tensors().items()
-        }
-        return checkpoints.Checkpoint(tensors, steps, position)
+        tensors = {key: Lazy(type, functools.partial(load, key, type)) for key, type in types.items()}
+        return Checkpoint(tensors, steps, position)

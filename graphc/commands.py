@@ -1,0 +1,37 @@
+"""Words the `graphc compile` command that makes a tuned file again."""
+
+import json
+import shlex
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class LoadArguments:
+    """How a model was loaded, where flags can say that. Files are named relative to the model's folder."""
+
+    source: str
+    weights: str | None
+    seed: int
+    sized_options: Mapping[str, int]  # parameters of the model that were set as dimensions
+    options: Mapping[str, Any]
+
+
+def compile_command(
+    loaded_by: LoadArguments, target: str, sizes: Mapping[str, int], disabled: Iterable[str], budget: int | str | None
+) -> str:
+    words = ["graphc", "compile", loaded_by.source, "--target", target]
+    for name, size in {**sizes, **loaded_by.sized_options}.items():
+        words += ["--dim", f"{name}={size}"]
+    for name in disabled:
+        words += ["--disable", name]
+    if budget is not None:
+        words += ["--memory-budget", str(budget)]
+    if loaded_by.weights:
+        words += ["--weights", loaded_by.weights]
+    if loaded_by.seed:
+        words += ["--seed", str(loaded_by.seed)]
+    for name, value in loaded_by.options.items():
+        words += ["--set", f"{name}={json.dumps(value, default=str)}"]
+    return shlex.join(words)

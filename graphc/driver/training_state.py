@@ -1,0 +1,96 @@
+"""All that training changes, and its checkpoints."""
+
+from __future__ import annotations
+
+import copy
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import numpy as np
+
+from graphc.driver import checkpoints
+from graphc.driver.checkpoints import Checkpoint
+from graphc.driver.communicator import Tensors
+from graphc.driver.compiler import Compiler
+from graphc.driver.executor import Executor
+from graphc.driver.train import Train, evaluation
+from graphc.errors import require
+from graphc.files import PathLike, check_output, claiming
+from graphc.ir import Lazy
+
+
+class TrainingState:
+    def __init__(self, compiler: Compiler, executor: Executor) -> None:
+        self.compiler, self.executor, self.communicator = compiler, executor, executor.communicator
+        self.source = compiler.model._source
+        self.steps = 0
+        self.position: Mapping[str, Any] | None = None  # from the last `fit`, or the last checkpoint loaded
+        self.last_saved: os.stat_result | None = None  # the checkpoint that `fit` wrote last
+        self._claimed: set[str] = set()  # the files that a `fit` is keeping other runs from
+        self._evaluators: dict[bool, Compiler] = {}
+
+    def evaluator(self, train: Train | None) -> Compiler:
+        """The plans for inference on the live variables. With `train`, they also give its loss."""
+        scored = train is not None
+        if scored not in self._evaluators:
+            live = list(self.executor.machine.variables)
+            self._evaluators[scored] = self.compiler.beside(*evaluation(self.compiler.model, train, live))
+        return self._evaluators[scored]
+
+    def _tensors(self) -> dict[str, Lazy]:
+        """What a checkpoint holds."""
+        return {**self.compiler.weights(), **self.executor.variables()}
+
+    def require_finite(self, consequence: str) -> None:
+        """Of this rank's variables. One that starts with infinities, as a mask does, may keep them."""
+        for key, slot in sorted(self.executor.machine.variables.items()):
+            if not all(np.isfinite(piece).all() for piece in slot.contents().pieces()):
+                now, first = slot.read(), self.executor.first.graph.weights[key].load()
+                is_new = [kind(now).any() and not kind(first).any() for kind in (np.isnan, np.isinf)]
+                require(not any(is_new), f"'{key}' is not finite after step {self.steps}{consequence}")
+
+    def save(self, path: PathLike, position: Mapping[str, Any] | None) -> None:
+        def write(tensors: Tensors) -> None:
+            check_output(path, self.source.path)
+            with nullcontext() if os.path.realpath(path) in self._claimed else claiming(path):
+                checkpoints.write(path, tensors, self.compiler.model.name, self.steps, position)
+
+        with self.executor.lock:
+            self.executor.require_whole()
+            with self.communicator.together() if self.communicator.has_split_variables else nullcontext():
+                self.require_finite(f", so {path} was not written")
+            self.communicator.write_checkpoint(self._tensors(), write)
+
+    @contextmanager
+    def claiming(self, path: PathLike) -> Iterator[None]:
+        """Meanwhile, only this step may write the checkpoint."""
+        with claiming(path):
+            self._claimed.add(real := os.path.realpath(path))
+            try:
+                yield
+            finally:
+                self._claimed.remove(real)
+
+    def read(self, path: PathLike) -> Checkpoint:
+        types = {key: data.type for key, data in self._tensors().items()}
+        return self.communicator.read_checkpoint(types, lambda: checkpoints.read(path, types))
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        executor = self.executor
+        with executor.lock:
+            frozen = {
+                key: data for key, data in self.compiler.weights().items() if key not in executor.machine.variables
+            }
+            stored = ((key, checkpoint.tensors[key].load()) for key in frozen)
+            changed = {key: Lazy.of(x) for key, x in stored if not np.array_equal(frozen[key].load(), x)}
+            if changed:  # frozen weights are compiled in, so other values for them need new plans
+                compiler = self.compiler.with_weights(changed)
+                executor.start(compiler)
+                executor.is_whole = False  # its variables hold the model's first values
+                self.compiler, self._evaluators = compiler, {}
+            with executor.updating():
+                for key, slot in sorted(executor.machine.variables.items()):
+                    self.communicator.write_variable(key, slot, checkpoint.tensors[key])
+                self.steps, self.position = checkpoint.steps, copy.deepcopy(checkpoint.position)
