@@ -20,7 +20,6 @@ from graphc.frontend.init import Init, first_value
 from graphc.ir import Depend, Dim, Emitter, Guard, Input, Lazy, Node, Op, Origin, Shape, Sym, TensorType, Value, f32
 from graphc.ir.dims import as_dim, as_multiple, bind_dim, dim_names, for_user, may_equal
 from graphc.ir.keys import RANDOM, RESERVED, matches
-from graphc.ir.origin import Requested
 from graphc.ir.types import size_sources
 from graphc.ops.shapes import Broadcast, Reshape
 
@@ -58,7 +57,6 @@ class Builder(Emitter):
         self.numbered: dict[str, Location | None] = {}  # the scopes that got a number for lack of a name
         self.location: Location | None = None  # set by front ends that are not Python
         self.from_python = True
-        self.request: Requested | None = None  # the split of the call that is being traced
         self.stand_ins: dict[str, Value] | None = None  # the inputs of a model that is being included
         self._path: list[str] = []
         self._counts: Counter[str] = Counter()
@@ -68,7 +66,7 @@ class Builder(Emitter):
         while frame and not is_user_frame(frame):
             frame = frame.f_back
         location = frame_location(frame) if frame else self.location
-        return Origin(location, ".".join(self._path) or self.origin.scope, self.request)
+        return Origin(location, ".".join(self._path) or self.origin.scope)
 
     def add_node(self, op: Op, inputs: Sequence[Node]) -> Node:
         limits.check(len(self.nodes) + 1, limits.NODES, "nodes in the unrolled model")

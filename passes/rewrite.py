@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from graphc.ir import Constant, Emitter, Graph, Leaf, Node, Op, Operand, Value
+from graphc.ir import Constant, Emitter, Graph, Leaf, Node, Op, Operand, Result, SeveralResults, Value
 
 
 @dataclass
@@ -58,26 +58,37 @@ class Rewriter(Emitter):
         return self.uses[node] <= 1
 
 
-Rule = Callable[[Rewriter, Node], Value | None]
+Rule = Callable[[Rewriter, Node], Value | Sequence[Value] | None]
 
 
 def rewrite(graph: Graph, rule: Rule) -> Graph:
     """Offer each node to `rule`, in order and with its operands already rewritten.
 
-    The rule returns the node's replacement, or None to keep it. Nodes that it emits inherit the
-    node's origin. What nothing needs afterwards is dropped.
+    The rule returns the node's replacement, one value for each of several results, or None to keep it.
+    Nodes that it emits inherit the node's origin and split request. What nothing needs afterwards is dropped.
     """
     graph = graph.pruned()
     r, uses = Rewriter(graph), graph.use_counts()
     new: dict[Node, Node] = {}
+    kept: dict[Node, Node] = {}  # what further results are read from, if only the first was replaced
+    replaced: dict[Node, Sequence[Value]] = {}
     for old in graph.nodes:
-        inputs = tuple(new[x] for x in old.inputs)
-        node = old if inputs == old.inputs else Node(old.op, inputs, old.type, old.origin)
+        is_result = isinstance(old.op, Result)
+        inputs = tuple((kept if is_result else new)[x] for x in old.inputs)
+        node = old if inputs == old.inputs else Node(old.op, inputs, old.type, old.origin, old.request)
         r.nodes.append(node)
         r.note(node)
-        r.origin, r.original = node.origin, old
-        result = rule(r, node)
+        r.origin, r.request, r.original = node.origin, node.request, old
+        if isinstance(old.op, Result) and old.inputs[0] in replaced:
+            result: Value | Sequence[Value] | None = replaced[old.inputs[0]][old.op.index]
+        else:
+            result = rule(r, node)
+        if result is not None and not isinstance(result, Value):
+            replaced[old], result = result, result[0]
         new[old] = node if result is None else result.node
+        if isinstance(old.op, SeveralResults):
+            is_same = (new[old].op, new[old].inputs) == (old.op, inputs)
+            kept[old] = new[old] if is_same else node
         assert new[old].type == old.type, f"a rule changed {old} to {new[old]}"
         r.uses[new[old]] += uses[old]
     return dataclasses.replace(graph.mapped(r.nodes, new), weights=r.weights).pruned()

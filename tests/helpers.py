@@ -92,9 +92,14 @@ def run_plan(plan, feeds, device="cpu"):
 
 
 def graph_of(op, arrays, weigh=False):
+    """With `weigh`, the one output is a weighted sum of all results."""
     emitter, feeds = Emitter(), {f"x{i}": array for i, array in enumerate(arrays)}
-    y = emitter.emit(op, *(emitter.emit(Input(TensorType.of(array), name)) for name, array in feeds.items()))
-    outputs = {"loss": (y * normal(*y.shape, seed=1)).sum().node} if weigh else {"y": y.node}
+    operands = [emitter.emit(Input(TensorType.of(array), name)) for name, array in feeds.items()]
+    ys = emitter.emit_all(op, *operands)
+    if weigh:
+        outputs = {"loss": sum((y * normal(*y.shape, seed=1 + i)).sum() for i, y in enumerate(ys)).node}
+    else:
+        outputs = {f"y{i or ''}": y.node for i, y in enumerate(ys)}
     return emitter.finish(op.name, outputs), feeds
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import warnings
+from collections.abc import Sequence
 from typing import Literal
 
 from graphc.errors import require
@@ -21,7 +22,7 @@ from graphc.ops.convolution import Conv, ConvTranspose
 from graphc.ops.elementwise import Sqrt
 from graphc.ops.indexing import Gather
 from graphc.ops.matmul import Gemm
-from graphc.ops.normalization import BatchNorm, BatchNormTraining, LayerNorm, batch_axes, moments, statistics
+from graphc.ops.normalization import BatchNorm, BatchNormTraining, LayerNorm, batch_axes, moments
 from graphc.ops.windows import spans
 
 
@@ -186,9 +187,10 @@ def batch_norm(
         if not learns_statistics(b, scale, shift, mean):
             return BatchNorm(eps)(x, scale, shift, mean, variance)
         rate = momentum if momentum_weighs == "new" else 1 - momentum
-        for stored, new in zip((mean, variance), running_statistics(x, mean, variance, rate, unbiased), strict=True):
+        y, *running = normalize_by_batch(x, scale, shift, (mean, variance), eps, rate, unbiased)
+        for stored, new in zip((mean, variance), running, strict=True):
             b.assign(stored, new)
-        return BatchNormTraining(eps)(x, scale, shift)
+        return y
 
 
 def learns_statistics(b: Builder, scale: Value, shift: Value, mean: Value) -> bool:
@@ -197,12 +199,13 @@ def learns_statistics(b: Builder, scale: Value, shift: Value, mean: Value) -> bo
     return b.training and not (frozen[2] or all(frozen[:2]))
 
 
-def running_statistics(x: Value, mean: Value, variance: Value, rate: float, unbiased: bool) -> tuple[Value, Value]:
-    """The stored mean and variance, moved by `rate` toward the batch's."""
-    batch = statistics(x)
+def normalize_by_batch(
+    x: Value, scale: Value, shift: Value, stored: Sequence[Value], eps: float, rate: float, unbiased: bool
+) -> list[Value]:
+    """The normalized batch, and then the stored mean and variance, moved by `rate` toward the batch's."""
+    y, mean, variance = x.emitter.emit_all(BatchNormTraining(eps), x, scale, shift)
     variance_rate = bessel(x, batch_axes(x.rank)) * rate if unbiased else rate
-    new_mean = mean * (1 - rate) + batch.mean.reshape(-1) * rate
-    return new_mean, variance * (1 - rate) + batch.variance.reshape(-1) * variance_rate
+    return [y, stored[0] * (1 - rate) + mean * rate, stored[1] * (1 - rate) + variance * variance_rate]
 
 
 @function()

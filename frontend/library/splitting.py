@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from graphc.errors import GraphcError, require
 from graphc.ir import Value, Variable
 from graphc.ir.attributes import coerce
-from graphc.ir.origin import Requested
+from graphc.ir.split_request import SplitRequest
 
 if TYPE_CHECKING:
     from graphc.frontend.builder import Builder
@@ -31,7 +31,7 @@ def checked_counts(split: Any) -> Counts:
 
 def with_split(b: Builder, name: str, split: Any, arguments: Iterable[Any], call: Callable[[], Any]) -> Any:
     """The operands are the tensor arguments, then the variables that the call declares; the last may be left out."""
-    request, first, outer = Requested(checked_counts(split)), len(b.nodes), b.request
+    request, first, outer = SplitRequest(checked_counts(split)), len(b.nodes), b.request
     b.request = request
     try:
         result = call()

@@ -17,7 +17,7 @@ from graphc.ir import Shape, Value, boolean, f32, static
 from graphc.ir.types import Ints, normalize_axis
 from graphc.ops.convolution import Conv
 from graphc.ops.elementwise import Sqrt
-from graphc.ops.normalization import BatchNorm, BatchNormTraining, LayerNorm, moments
+from graphc.ops.normalization import BatchNorm, LayerNorm, moments
 from graphc.ops.pooling import MaxPool, MaxPoolIndices
 
 AutoPad = Literal["NOTSET", "SAME_UPPER", "SAME_LOWER", "VALID"]
@@ -134,11 +134,11 @@ def batch_norm(
     # PyTorch writes its momentum in ONNX's way, but has no way to say that it stores the unbiased variance.
     unbiased = n.b.training and n.scope.roles.from_pytorch
     current = [Value(n.b, n.b.latest[n.b.keys[value.node]]) for value in stored] if variables else stored
-    running = layers.running_statistics(x, current[0], current[1], 1 - momentum, unbiased)
+    y, *running = layers.normalize_by_batch(x, scale, shift, current, epsilon, 1 - momentum, unbiased)
     if n.b.training and variables:
         for variable, new in zip(stored, running, strict=True):
             n.b.assign(variable, new)
-    return [BatchNormTraining(epsilon)(x, scale, shift), *running]
+    return [y, *running]
 
 
 @converts("InstanceNormalization")

@@ -15,10 +15,11 @@ from graphc.ir.dims import Dim, Shape, Sym, as_dim, as_expression, at_most, for_
 from graphc.ir.graph import Graph, Node, make_node
 from graphc.ir.guards import Guard
 from graphc.ir.lazy import Lazy
-from graphc.ir.op import OPS, Op
+from graphc.ir.op import OPS, Op, SeveralResults
 from graphc.ir.origin import Origin
 from graphc.ir.slices import from_front, resolve_slice
-from graphc.ir.structure import Assign, Constant, Variable, Weight
+from graphc.ir.split_request import SplitRequest
+from graphc.ir.structure import Assign, Constant, Result, Variable, Weight
 from graphc.ir.types import Array, DType, TensorType, boolean, convert, f32, i32, normalize_axes, normalize_axis
 
 INLINE_ELEMENTS = 32  # a larger constant goes to the weights, which keeps the text form readable
@@ -31,6 +32,7 @@ class Emitter:
         self.nodes: list[Node] = []
         self.weights: dict[str, Lazy] = {}
         self.origin = Origin()
+        self.request: SplitRequest | None = None  # for the nodes that it emits
         self.keys: dict[Node, str] = {}  # for each version of a variable
         self.latest: dict[str, Node] = {}
         self.guards: list[Guard] = []
@@ -61,8 +63,14 @@ class Emitter:
         dtypes = [x.dtype for x in operands if isinstance(x, Value)]
         return Value(self, self.add_node(op, [self.lift(x, dtypes[-1] if dtypes else None).node for x in operands]))
 
+    def emit_all(self, op: SeveralResults, *operands: Operand) -> tuple[Value, ...]:
+        """Add a node, and give each of its results."""
+        first = self.emit(op, *operands)
+        further = list(enumerate(first.node.types))[1:]
+        return first, *(self.emit(Result(index, type), first) for index, type in further)
+
     def add_node(self, op: Op, inputs: Sequence[Node]) -> Node:
-        self.nodes.append(make_node(op, inputs, self.current_origin()))
+        self.nodes.append(make_node(op, inputs, self.current_origin(), self.request))
         return self.nodes[-1]
 
     def call(self, name: str, *operands: Operand, **attributes: Any) -> Value:

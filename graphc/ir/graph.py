@@ -13,20 +13,25 @@ from graphc.errors import GraphcError, require
 from graphc.ir.dims import Sizes, dim_names
 from graphc.ir.guards import Guard
 from graphc.ir.lazy import Lazy
-from graphc.ir.op import Op
+from graphc.ir.op import Op, SeveralResults
 from graphc.ir.origin import NOWHERE, Origin
+from graphc.ir.split_request import SplitRequest
 from graphc.ir.structure import Assign, Constant, Depend, Input, Variable, Weight
 from graphc.ir.types import TensorType
 
 
 @dataclass(frozen=True, eq=False, repr=False, slots=True)
 class Node:
-    """One application of an op, and also its one result. Nodes compare by identity."""
+    """One application of an op, and also its first result: any other is read by a `result` node.
+
+    Nodes compare by identity.
+    """
 
     op: Op
     inputs: tuple[Node, ...]
     type: TensorType
     origin: Origin = NOWHERE
+    request: SplitRequest | None = None
 
     def __repr__(self) -> str:
         return f"<{self.op.name} {self.type}>"
@@ -34,6 +39,11 @@ class Node:
     @property
     def input_types(self) -> list[TensorType]:
         return [node.type for node in self.inputs]
+
+    @property
+    def types(self) -> tuple[TensorType, ...]:
+        """Of all its results."""
+        return self.op.infer_all(*self.input_types) if isinstance(self.op, SeveralResults) else (self.type,)
 
     @property
     def reads(self) -> tuple[Node, ...]:
@@ -141,10 +151,13 @@ class Graph:
             if guard.bind(sizes).never_holds:
                 raise guard.error(sizes, {})
         guards = (guard.bind(sizes) for guard in self.guards)
+        bounds = {name: bound for name, bound in self.bounds.items() if name not in sizes}
         new: dict[Node, Node] = {}
         for node in self.nodes:
-            new[node] = make_node(node.op.bind(sizes), [new[x] for x in node.inputs], node.origin)
-        return dataclasses.replace(self.mapped(new.values(), new), guards=tuple(g for g in guards if g.names))
+            new[node] = make_node(node.op.bind(sizes), [new[x] for x in node.inputs], node.origin, node.request)
+        return dataclasses.replace(
+            self.mapped(new.values(), new), guards=tuple(g for g in guards if g.names), bounds=bounds
+        )
 
     def mapped(self, nodes: Iterable[Node], new: Mapping[Node, Node]) -> Graph:
         """A graph of `nodes`, in which `new` gives the successors of this graph's outputs and updates."""
@@ -167,11 +180,11 @@ def _infer(op: Op, *types: TensorType) -> TensorType:
     return type
 
 
-def make_node(op: Op, inputs: Iterable[Node], origin: Origin) -> Node:
+def make_node(op: Op, inputs: Iterable[Node], origin: Origin, request: SplitRequest | None = None) -> Node:
     """A node with its type inferred; a type error points at its origin."""
     operands = tuple(inputs)
     try:
-        return Node(op, operands, _infer(op, *(node.type for node in operands)), origin)
+        return Node(op, operands, _infer(op, *(node.type for node in operands)), origin, request)
     except GraphcError as error:
         raise error.at(origin.location) from None
 

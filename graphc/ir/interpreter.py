@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,8 @@ import numpy as np
 from graphc.errors import GraphcError
 from graphc.ir.graph import Graph, Node, ancestors
 from graphc.ir.lazy import Lazy
-from graphc.ir.structure import Input, Variable, Weight
+from graphc.ir.op import SeveralResults
+from graphc.ir.structure import Input, Result, Variable, Weight
 from graphc.ir.types import Array, f32, size_sources
 
 
@@ -31,11 +32,17 @@ def evaluate(
     nodes = ancestors(roots)
     uses = Counter([*(x for node in nodes for x in node.inputs), *roots])
     values: dict[Node, Array] = {}
+    all_results: dict[Node, Sequence[Array]] = {}
     with np.errstate(all="ignore"):
         for node in nodes:
             op = node.op
             if isinstance(op, Input | Variable | Weight):
                 result = given[op.key] if op.key in given else weights[op.key].load()
+            elif isinstance(op, Result):
+                result = all_results[node.inputs[0]][op.index]
+            elif isinstance(op, SeveralResults):
+                all_results[node] = op.evaluate_all(*(values[x] for x in node.inputs))
+                result = all_results[node][0]
             else:
                 operands: Iterable[Array] = [values[x] for x in node.inputs]
                 if round_steps and op.stepwise:
@@ -49,6 +56,7 @@ def evaluate(
                 uses[x] -= 1
                 if not uses[x]:
                     del values[x]
+                    all_results.pop(x, None)
     return [values[node] for node in roots]
 
 

@@ -180,13 +180,36 @@ class Op:
     def is_open(self) -> bool:
         """Whether an attribute holds a named dimension."""
         values = (value if isinstance(value, tuple) else (value,) for value in vars(self).values())
-        return any(isinstance(item, Sym) for items in values for item in items)
+        return any(isinstance(item, Sym) or getattr(item, "is_open", False) for items in values for item in items)
 
     def check_arity(self, count: int) -> None:
         least = sum(name[-1] not in "?*" for name in self.operands)
         unbounded = any(name.endswith("*") for name in self.operands)
         if count < least or (count > len(self.operands) and not unbounded):
             raise GraphcError(f"{self.name} takes the operands ({', '.join(self.operands)}), got {count}")
+
+
+class SeveralResults(Op):
+    """Its rules give one item for each result. It expands before memory is planned."""
+
+    def infer_all(self, *types: Any, **_: Any) -> tuple[TensorType, ...]:
+        raise NotImplementedError
+
+    def evaluate_all(self, *arrays: Any, **_: Any) -> Sequence[Any]:
+        raise NotImplementedError
+
+    def expand_all(self, *values: Any, **_: Any) -> Sequence[Value]:
+        raise NotImplementedError
+
+    def gradient_of_all(self, dys: Gradients, *operands: Any, **_: Any) -> Gradients:
+        """`dys` holds the gradient of each result, or None where nothing depends on it."""
+        raise NotImplementedError
+
+    def infer(self, *types: Any, **_: Any) -> TensorType:
+        return self.infer_all(*types)[0]
+
+    def evaluate(self, *arrays: Any, **_: Any) -> Any:
+        return self.evaluate_all(*arrays)[0]
 
 
 def broadcast_axes(axis: int, result: TensorType, *types: TensorType) -> tuple[int | None, ...]:
@@ -198,7 +221,7 @@ def broadcast_axes(axis: int, result: TensorType, *types: TensorType) -> tuple[i
 def _bind(value: Any, sizes: Sizes) -> Any:
     if isinstance(value, tuple):
         return tuple(_bind(item, sizes) for item in value)
-    if isinstance(value, TensorType):
+    if hasattr(value, "bind"):  # a type or a body
         return value.bind(sizes)
     return bind_dim(value, sizes) if isinstance(value, Sym) else value
 
@@ -211,12 +234,15 @@ def register(cls: OpClass) -> OpClass:
     """Make an op class a frozen dataclass and enter it in `OPS`. A missing rule fails here, at import."""
 
     def has(rule: str) -> bool:
-        return any(rule in vars(base) for base in cls.__mro__ if base is not Op)
+        return any(rule in vars(base) for base in cls.__mro__ if base not in (Op, SeveralResults))
 
-    missing = [rule for rule in ("name", "infer", "evaluate", "examples") if not has(rule)]
-    if cls.differentiable and not has("gradient"):
-        missing.append("gradient (or differentiable = False)")
-    if not has("kernel") and not has("expand"):
+    several = issubclass(cls, SeveralResults)
+    rules = ("infer_all", "evaluate_all", "expand_all") if several else ("infer", "evaluate")
+    missing = [rule for rule in ("name", *rules, "examples") if not has(rule)]
+    gradient = "gradient_of_all" if several else "gradient"
+    if cls.differentiable and not has(gradient):
+        missing.append(f"{gradient} (or differentiable = False)")
+    if not several and not has("kernel") and not has("expand"):
         missing.append("kernel or expand")
     if missing:
         raise TypeError(f"op {cls.__name__} lacks {', '.join(missing)}")

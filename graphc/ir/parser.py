@@ -6,34 +6,41 @@ import dataclasses
 import json
 import operator
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from lark import Lark, Token, Tree, UnexpectedInput
 
 from graphc.errors import GraphcError, Location, require, unknown
 from graphc.ir.attributes import annotations_of, coerce
+from graphc.ir.body import Body
 from graphc.ir.dims import Dim, as_dim, maximum, minimum, static
 from graphc.ir.graph import Graph, Node, make_node
 from graphc.ir.guards import Guard
 from graphc.ir.lazy import Lazy
 from graphc.ir.op import OPS, Op
 from graphc.ir.origin import Origin
+from graphc.ir.split_request import SplitRequest
 from graphc.ir.structure import Constant, Input, Variable, Weight
 from graphc.ir.types import DType, TensorType, f32
 from graphc.ir.verify import verify
 
 GRAMMAR = r"""
-start: "graph" STRING "{" (node | output | update | guard)* "}"
-node: ID "=" NAME "(" arguments ")" ":" type [origin]
+?start: graph
+graph: "graph" STRING "{" (node | output | update | guard | bound | arranged | split)* "}"
+node: ID "=" NAME "(" arguments ")" ":" types [SPLIT_ID] [origin]
+bound: "bound" NAME "=" NUMBER
+!arranged: "arranged"
+split: "split" SPLIT_ID "=" list "of" "(" [types] ")"
+types: type ("," type)*
 output: "output" STRING "=" ID
 update: "update" STRING "=" ID
 guard: "guard" sum RELATION sum [STRING] [origin]
 arguments: (_argument ("," _argument)*)?
 _argument: ID | attribute
-attribute: NAME "=" value
+attribute: NAME "=" (value | graph)
 type: NAME list
 origin: "@" STRING [STRING ":" NUMBER ":" NUMBER]
 ?value: STRING | sum | list
@@ -44,11 +51,13 @@ origin: "@" STRING [STRING ":" NUMBER ":" NUMBER]
 RELATION: "==" | "<="
 list: "[" (value ("," value)*)? "]"
 ID: /%[\w.]+/
+SPLIT_ID: /\$\d+/
 NAME: /[^\W\d]\w*/
 NUMBER: /\d+(\.\d*)?(e[-+]?\d+)?/
 STRING: /"(\\.|[^"\\\n])*"/
 %ignore /\s+|#[^\n]*/
 """
+Defined = TypeVar("Defined")
 WORDS: dict[str, Any] = {"true": True, "false": False, "none": None, "inf": np.inf, "nan": np.nan}
 WORDS |= DType.__members__
 
@@ -66,33 +75,10 @@ def parse_graph(text: str, file: str = "<ir>", weights: Mapping[str, Lazy] | Non
         return Location(file, line, column, column and column + 1, lines[line - 1])
 
     try:
-        name, *statements = _parser().parse(text).children
+        tree = _parser().parse(text)
     except UnexpectedInput as error:
         raise GraphcError("syntax error in IR text", place(max(error.line, 1), max(error.column, 0))) from None
-    nodes: dict[str, Node] = {}
-    roots: dict[str, dict[str, Node]] = {"output": {}, "update": {}}
-    store: dict[str, Lazy] = {}
-    guards: list[Guard] = []
-    for statement in statements:
-        assert isinstance(statement, Tree)
-        first: Any = statement.children[1 if statement.data == "guard" else 0]
-        try:
-            if statement.data == "node":
-                require(first not in nodes, f"{first} is defined twice")
-                nodes[first] = node = _node(statement, nodes)
-                op = node.op
-                if isinstance(op, Variable | Weight) or (isinstance(op, Input) and op.has_default):
-                    require(weights is None or op.key in weights, f"there is no data for '{op.key}'")
-                    store[op.key] = _made_up(op.key, op.type) if weights is None else weights[op.key]
-            elif statement.data == "guard":
-                guards.append(_guard(*statement.children))
-            else:
-                roots[statement.data][_value(first)] = _lookup(statement.children[1], nodes)
-        except GraphcError as error:
-            raise GraphcError(error.message, place(first.line), error.notes) from None
-        except (TypeError, ValueError, ArithmeticError, RecursionError) as error:
-            raise GraphcError(f"invalid attributes: {error}", place(first.line)) from None
-    graph = Graph(_value(name), tuple(nodes.values()), roots["output"], roots["update"], store, guards=tuple(guards))
+    graph = _GraphReader(place, weights).read(tree)
     try:
         verify(graph)
     except GraphcError as error:
@@ -100,24 +86,99 @@ def parse_graph(text: str, file: str = "<ir>", weights: Mapping[str, Lazy] | Non
     return graph
 
 
-def _lookup(name: Any, nodes: Mapping[str, Node]) -> Node:
-    require(name in nodes, f"{name} is not defined")
-    return nodes[name]
+class _GraphReader:
+    """Each kind of statement has a method of its name."""
+
+    def __init__(self, place: Callable[[int], Location], weights: Mapping[str, Lazy] | None) -> None:
+        self.place, self.given = place, weights
+        self.nodes: dict[str, Node] = {}
+        self.outputs: dict[str, Node] = {}
+        self.updates: dict[str, Node] = {}
+        self.weights: dict[str, Lazy] = {}
+        self.guards: list[Guard] = []
+        self.bounds: dict[str, int] = {}
+        self.splits: dict[str, SplitRequest] = {}
+        self.is_arranged = False
+
+    def read(self, tree: Any) -> Graph:
+        name, *statements = tree.children
+        for statement in statements:
+            line = next(statement.scan_values(lambda child: isinstance(child, Token))).line
+            try:
+                getattr(self, statement.data)(*statement.children)
+            except GraphcError as error:
+                raise GraphcError(error.message, self.place(line), error.notes) from None
+            except (TypeError, ValueError, ArithmeticError, RecursionError) as error:
+                raise GraphcError(f"invalid attributes: {error}", self.place(line)) from None
+        return Graph(
+            _value(name),
+            tuple(self.nodes.values()),
+            self.outputs,
+            self.updates,
+            self.weights,
+            guards=tuple(self.guards),
+            arranged=self.is_arranged,
+            bounds=self.bounds,
+        )
+
+    def node(self, label: Token, name: Token, arguments: Any, annotation: Any, split: Token | None, where: Any) -> None:
+        require(label not in self.nodes, f"{label} is defined twice")
+        if name not in OPS:
+            raise unknown("op", name, OPS)
+        types = _types(annotation)
+        attributes = {
+            str(a.children[0]): self._attribute(a.children[1]) for a in arguments.children if isinstance(a, Tree)
+        }
+        inputs = [_lookup(a, self.nodes) for a in arguments.children if isinstance(a, Token)]
+        op = _op(OPS[name], attributes, types[0])
+        node = self.nodes[label] = make_node(op, inputs, _origin(where), _lookup(split, self.splits) if split else None)
+        found, stated = (", ".join(map(str, each)) for each in (node.types, types))
+        require(found == stated, f"the type of this {name} is {found}, not {stated}")
+        if isinstance(op, Variable | Weight) or (isinstance(op, Input) and op.has_default):
+            require(self.given is None or op.key in self.given, f"there is no data for '{op.key}'")
+            self.weights[op.key] = _made_up(op.key, op.type) if self.given is None else self.given[op.key]
+
+    def _attribute(self, tree: Any) -> Any:
+        is_graph = isinstance(tree, Tree) and tree.data == "graph"
+        return Body(_GraphReader(self.place, None).read(tree)) if is_graph else _value(tree)
+
+    def output(self, name: Token, label: Token) -> None:
+        self.outputs[_value(name)] = _lookup(label, self.nodes)
+
+    def update(self, key: Token, label: Token) -> None:
+        self.updates[_value(key)] = _lookup(label, self.nodes)
+
+    def guard(self, left: Any, relation: Token, right: Any, reason: Token | None, where: Any) -> None:
+        a, b = (coerce(_value(side), Dim, "a side of a guard") for side in (left, right))
+        self.guards.append(
+            Guard(a, "==" if relation == "==" else "<=", b, _value(reason) if reason else "", _origin(where))
+        )
+
+    def bound(self, name: Token, size: Token) -> None:
+        self.bounds[str(name)] = int(size)
+        require(int(size) >= 1, "a bound must be at least 1")
+
+    def arranged(self, keyword: Token) -> None:
+        self.is_arranged = True
+
+    def split(self, label: Token, counts: Any, operands: Any) -> None:
+        parts = coerce(_value(counts), tuple[tuple[int, ...], ...], "a split")
+        require(all(count >= 1 for each in parts for count in each), "a split needs counts from 1")
+        self.splits[label] = SplitRequest(parts, _types(operands) if operands else ())
 
 
-def _node(statement: Any, nodes: Mapping[str, Node]) -> Node:
-    _, name, arguments, annotation, where = statement.children
-    if name not in OPS:
-        raise unknown("op", name, OPS)
-    dtype, shape = annotation.children
-    if dtype not in DType.__members__:
-        raise unknown("element type", dtype, DType.__members__)
-    type = DType[dtype][_value(shape)]
-    attributes = {str(a.children[0]): _value(a.children[1]) for a in arguments.children if isinstance(a, Tree)}
-    inputs = [_lookup(a, nodes) for a in arguments.children if isinstance(a, Token)]
-    node = make_node(_op(OPS[name], attributes, type), inputs, _origin(where))
-    require(node.type == type, f"the type of this {name} is {node.type}, not {type}")
-    return node
+def _lookup(name: Token, defined: Mapping[str, Defined]) -> Defined:
+    require(name in defined, f"{name} is not defined")
+    return defined[name]
+
+
+def _types(tree: Any) -> tuple[TensorType, ...]:
+    types = []
+    for dtype, shape in (each.children for each in tree.children):
+        if dtype not in DType.__members__:
+            raise unknown("element type", dtype, DType.__members__)
+        types.append(DType[dtype][_value(shape)])
+    return tuple(types)
 
 
 def _origin(where: Any) -> Origin:
@@ -125,11 +186,6 @@ def _origin(where: Any) -> Origin:
         return Origin()
     scope, file, line, column = where.children
     return Origin(Location(json.loads(file), int(line), int(column)) if file else None, _value(scope))
-
-
-def _guard(left: Any, relation: Any, right: Any, reason: Any, where: Any) -> Guard:
-    a, b = (coerce(_value(side), Dim, "a side of a guard") for side in (left, right))
-    return Guard(a, "==" if relation == "==" else "<=", b, _value(reason) if reason else "", _origin(where))
 
 
 def _op(cls: type[Op], attributes: dict[str, Any], result: TensorType) -> Op:

@@ -8,6 +8,7 @@ from typing import Any
 
 from graphc.ir.graph import Graph, Node
 from graphc.ir.origin import Origin
+from graphc.ir.split_request import SplitRequest
 
 
 def format_value(value: Any) -> str:
@@ -15,7 +16,9 @@ def format_value(value: Any) -> str:
         return f"[{', '.join(map(format_value, value))}]"
     if isinstance(value, str):
         return json.dumps(value, ensure_ascii=False)
-    return str(value).lower() if value is None or isinstance(value, bool) else repr(value)
+    if value is None or isinstance(value, bool):
+        return str(value).lower()
+    return repr(value).replace("\n", "\n  ")  # a body's lines are indented
 
 
 def format_graph(
@@ -36,10 +39,20 @@ def format_graph(
         return f" @ {format_value(origin.scope)}{at}"
 
     lines += [f"  guard {guard} {format_value(guard.reason)}{where(guard.origin)}" for guard in graph.guards]
+    lines += [f"  bound {name} = {size}" for name, size in graph.bounds.items()]
+    if graph.arranged:
+        lines.append("  arranged")
+    splits: dict[SplitRequest, str] = {}
+    for request in dict.fromkeys(node.request for node in graph.nodes if node.request):
+        splits[request] = f"${len(splits)}"
+        operands = ", ".join(map(str, request.operands))
+        lines.append(f"  split {splits[request]} = {format_value(request.counts)} of ({operands})")
     for node in graph.nodes:
         arguments = [numbers[x] for x in node.inputs]
         arguments += [f"{name}={format_value(value)}" for name, value in node.op.attributes().items()]
-        line = f"  {numbers[node]} = {node.op.name}({', '.join(arguments)}) : {node.type}"
+        line = f"  {numbers[node]} = {node.op.name}({', '.join(arguments)}) : {', '.join(map(str, node.types))}"
+        if node.request:
+            line += f" {splits[node.request]}"
         line += where(node.origin)
         if comment and (text := comment(node)):
             line += f"  # {text}"

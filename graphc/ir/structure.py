@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import numpy as np
 
-from graphc.errors import require
+from graphc.errors import GraphcError, require
 from graphc.ir.dims import Dim, static
 from graphc.ir.op import OPS, Examples, Gradients, Kernel, Op, Samples, Split, register
 from graphc.ir.types import Array, TensorType
@@ -157,4 +157,20 @@ class Assign(Op):
         return Kernel("Identity", inputs=[1])
 
 
-OPS[Assign.name] = Assign  # not `register`: it has no examples, as it means nothing without a variable
+@dataclass(frozen=True)
+class Result(Op):
+    """A result of its operand's node other than the first."""
+
+    name = "result"
+    index: int
+    type: TensorType
+
+    def infer(self, first: TensorType) -> TensorType:
+        return self.type
+
+    def evaluate(self, first: Array) -> NoReturn:
+        raise GraphcError("a further result cannot be computed from the first")
+
+
+# Not `register`: these have no examples, as they mean nothing on their own.
+OPS.update({Assign.name: Assign, Result.name: Result})

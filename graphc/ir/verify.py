@@ -5,7 +5,7 @@ from __future__ import annotations
 from graphc.errors import GraphcError, require
 from graphc.ir.dims import dim_names
 from graphc.ir.graph import Graph, Node, make_node
-from graphc.ir.structure import Assign, Input, Variable, Weight
+from graphc.ir.structure import Assign, Input, Result, Variable, Weight
 
 
 def verify(graph: Graph) -> None:
@@ -28,6 +28,9 @@ def verify(graph: Graph) -> None:
             if isinstance(op, Variable | Weight) or (isinstance(op, Input) and op.has_default):
                 data = graph.weights.get(op.key)
                 require(data and data.type == node.type, f"the weights have no {node.type} for '{op.key}'")
+            if isinstance(op, Result):
+                results = node.inputs[0].types
+                require(0 < op.index < len(results) and results[op.index] == op.type, "its operand has no such result")
             if isinstance(op, Assign):
                 key = graph.versions.get(node, "")
                 require(latest.get(key) is node.inputs[0], "it must write the latest version of a variable")
@@ -36,6 +39,7 @@ def verify(graph: Graph) -> None:
             raise GraphcError(f"invalid node %{index} ({op.name}): {error.message}", node.origin.location) from None
         seen.add(node)
     require(all(names.issuperset(guard.names) for guard in graph.guards), "no input has the dimensions of a guard")
+    require(not graph.bounds or names == graph.bounds.keys(), "the bounds must be those of all named dimensions")
     require(graph.outputs, "the graph has no output")
     require(all(node in seen for node in graph.roots), "an output or an update is not in the graph")
     written = {key: node for key, node in latest.items() if isinstance(node.op, Assign)}

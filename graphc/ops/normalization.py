@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +15,7 @@ from graphc.ir import (
     Kernel,
     Op,
     Samples,
+    SeveralResults,
     Split,
     TensorType,
     Value,
@@ -34,7 +35,7 @@ def batch_axes(rank: int) -> tuple[int, ...]:
 
 
 def moments(x: Value, axes: tuple[int, ...]) -> tuple[Value, Value, Value]:
-    """The mean, `x` less the mean, and the biased variance. Two sweeps keep a large mean harmless."""
+    """The mean, `x` less the mean, and the biased variance. Two passes over `x` keep a large mean harmless."""
     mean = x.mean(axes, keepdims=True)
     centred = x - mean
     return mean, centred, (centred * centred).mean(axes, keepdims=True)
@@ -57,8 +58,8 @@ class Statistics(NamedTuple):
         return shift if self.offset is None else shift - self.offset * factor
 
 
-def statistics(x: Value) -> Statistics:
-    """Images are centred on an estimate, so that centring need not wait for a sweep over the whole batch.
+def _statistics(x: Value) -> Statistics:
+    """Images are centred on an estimate, so that centring need not wait for a sum over the whole batch.
 
     The offset that is left also corrects the rounding of a large mean.
     """
@@ -150,40 +151,49 @@ class BatchNorm(Op):
 
 
 @register
-class BatchNormTraining(Op):
-    """Normalization of axis 1 by the batch's own statistics.
+class BatchNormTraining(SeveralResults):
+    """Normalization of axis 1 by the batch's own statistics. Its results are `y`, the mean and the biased variance.
 
-    It always expands into reductions. As one op it has a gradient with fewer sweeps than theirs.
+    It always expands into reductions. As one op it has a gradient that reads the batch less often than theirs.
     """
 
     name, operands = "batch_norm_training", ("x", "scale", "shift")
     eps: float = 1e-5
 
-    def infer(self, x: TensorType, *vectors: TensorType) -> TensorType:
-        _check_channels(self.name, x, vectors)
-        return x
+    def infer_all(self, x: TensorType, scale: TensorType, shift: TensorType) -> tuple[TensorType, ...]:
+        _check_channels(self.name, x, (scale, shift))
+        return x, scale, scale
 
-    def evaluate(self, x: Array, scale: Array, shift: Array) -> Any:
-        axes = batch_axes(x.ndim)
-        return BatchNorm(self.eps).evaluate(x, scale, shift, x.mean(axes), x.var(axes))
+    def evaluate_all(self, x: Array, scale: Array, shift: Array) -> Sequence[Any]:
+        mean, variance = x.mean(batch_axes(x.ndim)), x.var(batch_axes(x.ndim))
+        return BatchNorm(self.eps).evaluate(x, scale, shift, mean, variance), mean, variance
 
     def splits(self, result: TensorType, *types: TensorType) -> Iterator[Split]:
         yield Split((1, 0, 0), 1)
 
-    def expand(self, x: Value, scale: Value, shift: Value) -> Value:
-        batch = statistics(x)
+    def expand_all(self, x: Value, scale: Value, shift: Value) -> Sequence[Value]:
+        batch = _statistics(x)
         factor = scale.along(1, x.rank) / Sqrt()(batch.variance + self.eps)
-        return batch.centred * factor + batch.shifted(shift.along(1, x.rank), factor)
+        y = batch.centred * factor + batch.shifted(shift.along(1, x.rank), factor)
+        return y, batch.mean.reshape(scale.shape), batch.variance.reshape(scale.shape)
 
-    def gradient(self, y: Value, dy: Value, x: Value, scale: Value, shift: Value) -> Gradients:
-        axes, batch = batch_axes(x.rank), statistics(x)
+    def gradient_of_all(self, dys: Gradients, x: Value, scale: Value, shift: Value) -> Gradients:
+        """`dx` is `dy * factor + (x - mean) * slope + level`, with one factor, slope and level for each channel."""
+        dy, dmean, dvariance = dys
+        dy = x.emitter.full(x.type, 0) if dy is None else dy
+        axes, batch = batch_axes(x.rank), _statistics(x)
+        count = product(x.shape[axis] for axis in axes)
         spread = Sqrt()(batch.variance + self.eps)
         factor = scale.along(1, x.rank) / spread
         dshift = dy.sum(axes, keepdims=True)
         dscale = batch.shifted((dy * batch.centred).sum(axes, keepdims=True), dshift) / spread
-        share = factor / -product(x.shape[axis] for axis in axes)
-        slope = dscale / spread * share
-        dx = dy * factor + (batch.centred * slope + batch.shifted(dshift * share, slope))
+        share = factor / -count
+        slope, level = dscale / spread * share, dshift * share
+        if dmean is not None:
+            level += dmean.along(1, x.rank) / count
+        if dvariance is not None:
+            slope += dvariance.along(1, x.rank) * 2 / count
+        dx = dy * factor + (batch.centred * slope + batch.shifted(level, slope))
         return dx, dscale.reshape(scale.shape), dshift.reshape(shift.shape)
 
     @classmethod

@@ -1,8 +1,8 @@
 """Lowers ops until each is one kernel of the target."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
-from graphc.ir import Graph, Node, Op, Value
+from graphc.ir import Graph, Node, Op, SeveralResults, Value
 from graphc.ir.target import Target
 from graphc.ops.normalization import BatchNormTraining
 from graphc.passes.registry import register_pass
@@ -29,8 +29,11 @@ def expand_batch_norms(graph: Graph, log: PassLog) -> Graph:
 
 
 def _expanded(graph: Graph, log: PassLog, target: Target, is_wanted: Callable[[Op], bool]) -> Graph:
-    def rule(r: Rewriter, node: Node) -> Value | None:
-        result = target.expand(node.op, *r.values(node)) if is_wanted(node.op) else None
+    def rule(r: Rewriter, node: Node) -> Value | Sequence[Value] | None:
+        op, operands = node.op, r.values(node)
+        if not is_wanted(op):
+            return None
+        result = op.expand_all(*operands) if isinstance(op, SeveralResults) else target.expand(op, *operands)
         if result is not None:
             log.applied[node.op.name] += 1
         return result

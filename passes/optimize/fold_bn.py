@@ -197,9 +197,9 @@ def _check_range(r: Rewriter, *constants: Value) -> None:
 def _rebuilt(r: Rewriter, layer: Node, x: Value, w: Value, bias: Value | None) -> Value:
     parameters = [w] if bias is None else [w, bias]
     _check_range(r, *(p for p in parameters if p.node not in layer.inputs))
-    origin, r.origin = r.origin, layer.origin
+    outer, r.origin, r.request = (r.origin, r.request), layer.origin, layer.request
     result = layer.op(x, *parameters)
-    r.origin = origin
+    r.origin, r.request = outer
     return result
 
 

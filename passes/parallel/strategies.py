@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from graphc.errors import GraphcError
 from graphc.ir import Assign, Constant, Graph, Input, Leaf, Node, Split, Variable
-from graphc.ir.origin import Requested
+from graphc.ir.split_request import SplitRequest
 from graphc.ops.activations import LogSoftmax, Softmax
 from graphc.ops.convolution import Conv
 from graphc.ops.indexing import GatherElements
@@ -99,7 +99,7 @@ def batch_splits(graph: Graph, batch: Batch) -> dict[Node, Split | None]:
 
 
 def arrange(counts: Mapping[Split, int], by_batch: Split | None, batch: int, ranks: int) -> Strategy:
-    """The batch takes the ranks' slowest digit and other axes the fastest, so that neighbouring ops mostly agree."""
+    """The batch is the outermost axis of the mesh of ranks, so that neighbouring ops mostly agree."""
     loops, stride = [], 1
     for split, count in counts.items():
         if count > 1 and split == by_batch:
@@ -122,13 +122,13 @@ def producing(node: Node, layout: Layout) -> Strategy | None:
 
 
 def _requested_counts(
-    node: Node, request: Requested, chosen: Strategies
+    node: Node, request: SplitRequest, chosen: Strategies
 ) -> Iterable[tuple[int, tuple[int, ...], bool]]:
     """The counts of each operand that has some, and whether the request names it; others come from inside the call."""
     for index, x in enumerate(node.inputs):
         if x not in node.reads or isinstance(x.op, Constant):
             continue
-        if x.origin.request is request and x.inputs and not isinstance(x.op, Assign):
+        if x.request is request and x.inputs and not isinstance(x.op, Assign):
             if x in chosen:
                 yield index, chosen[x].result.counts(x.type.rank), False
         elif counts := request.counts_for(index, x.type):
@@ -139,15 +139,15 @@ def _as_requested(
     node: Node, chosen: Strategies, by_batch: Split | None, batch: int, ranks: int, strict: bool
 ) -> Strategy | None:
     """A layer is several ops: each follows the named operands that it reads, and then the ops before it."""
-    assert node.origin.request
-    known = sorted(_requested_counts(node, node.origin.request, chosen), key=lambda each: not each[2])
+    assert node.request
+    known = sorted(_requested_counts(node, node.request, chosen), key=lambda each: not each[2])
     counts: dict[Split, int] = {}
     for index, wanted, named in known:
         x = node.inputs[index]
         for axis, count in enumerate(wanted):
             split = next((s for s in splits_of(node) if s.operands[index] == axis), None)
             if split is None:
-                problem = f"{node.op.name} cannot be split on axis {axis} of {x.type}" * (count > 1)
+                problem = f"{node.op.name} cannot be split on axis {axis} of {x.type}" if count > 1 else ""
             elif not divides(node, split, count) and (strict or split != by_batch or count > batch):
                 problem = f"{count} parts do not divide axis {axis} of {x.type}"
             elif counts.get(split, count) != count:
@@ -179,11 +179,7 @@ def propagate(
         if isinstance(node.op, Leaf | Assign):
             continue
         split = by_batch.get(node)
-        if (
-            requests
-            and node.origin.request
-            and (given := _as_requested(node, chosen, split, batch.size, ranks, strict))
-        ):
+        if requests and node.request and (given := _as_requested(node, chosen, split, batch.size, ranks, strict)):
             chosen[node] = given
         elif node in by_batch:
             chosen[node] = arrange({split: count} if split else {}, split, batch.size, ranks)
@@ -208,4 +204,4 @@ def _completed(graph: Graph, given: Strategies, fixed: Mapping[str, Layout]) -> 
 
 
 def read_operands(node: Node) -> list[tuple[int, Node]]:
-    return list(enumerate(node.reads, isinstance(node.op, Assign)))
+    return list(enumerate(node.reads, 1 if isinstance(node.op, Assign) else 0))

@@ -7,11 +7,11 @@ from collections import defaultdict
 from collections.abc import Collection
 
 from graphc.errors import GraphcError, listing, require, unknown
-from graphc.ir import Assign, Emitter, Graph, Node, Value, f32
+from graphc.ir import Assign, Emitter, Graph, Node, Result, SeveralResults, Value, f32
 from graphc.ops.elementwise import StopGradient
 from graphc.passes.registry import register_pass
 from graphc.passes.rewrite import PassLog
-from graphc.passes.train.guards import GuardedGradients
+from graphc.passes.train.safe_gradients import SafeGradients
 
 GRAD = ".grad"
 
@@ -37,15 +37,27 @@ def autodiff(graph: Graph, log: PassLog, loss: str = "loss", inputs: Collection[
     emitter.origin = result.origin
     gradients = {result: emitter.full(result.type, 1)} if result in path else {}
     totals: dict[str, Value] = {}
-    guarded = GuardedGradients(graph, path)
+    safe = SafeGradients(graph, path)
+    further: defaultdict[Node, dict[int, Value]] = defaultdict(dict)  # the gradients of results after the first
     for node in reversed(path):
-        if (dy := gradients.pop(node, None)) is None:
-            continue
+        op, dy = node.op, gradients.pop(node, None)
         emitter.origin = node.origin
-        if node in sources:
+        if isinstance(op, SeveralResults) and (dy is not None or node in further):
+            safe.pass_on(node)
+            dys = [dy, *(further[node].get(index) for index in range(1, len(node.types)))]
+            dxs = op.gradient_of_all(dys, *(Value(emitter, x) for x in node.inputs))
+        elif dy is None:
+            continue
+        elif node in sources:
             totals[sources[node]] = totals[sources[node]] + dy if sources[node] in totals else dy
             continue
-        for x, dx in zip(node.inputs, guarded.of(Value(emitter, node), dy), strict=True):
+        elif isinstance(op, Result):
+            found = further[node.inputs[0]]
+            found[op.index] = found[op.index] + dy if op.index in found else dy
+            continue
+        else:
+            dxs = safe.of(Value(emitter, node), dy)
+        for x, dx in zip(node.inputs, dxs, strict=True):
             if dx is not None and x in path:
                 assert dx.type == x.type, f"the gradient of {node.op.name} is {dx.type} for {x.type}"
                 gradients[x] = gradients[x] + dx if x in gradients else dx

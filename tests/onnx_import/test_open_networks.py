@@ -5,6 +5,7 @@ import onnx
 import pytest
 
 import graphc as gc
+from graphc.ir.interpreter import interpret
 from tests.helpers import assert_close, normal, run_stock
 
 pytestmark = pytest.mark.peers
@@ -71,14 +72,21 @@ def test_one_exported_step_at_odd_sizes(name, folder):
     net, model = twin(name)
     gc.export(model, "step.onnx", TRAIN)
     first = {key: x.clone() for key, x in net.state_dict().items()}
+    exported = gc.load("step.onnx")._inference.first
     for size in SIZES:
         net.load_state_dict(first)
         batch = batch_of(model, *size)
         results, loss = run_stock("step.onnx", batch), pytorch_step(net, batch)
         assert_close(results["loss"], loss, 1e-4)
-        for key, expected in net.state_dict().items():
-            if "num_batches" not in key:
-                np.testing.assert_allclose(results[f"{key}.next"], expected.numpy(), rtol=1e-4, atol=1e-4, err_msg=key)
+        # In float32, rounding flips a few of MobileNet's ReLU6 masks, and PyTorch's own early gradients are then off
+        # by 3e-4. So the file is checked in float64, and onnxruntime's updates wherever no such mask follows.
+        _, exact = interpret(exported, batch)
+        for key, x in exact.items():
+            expected = net.state_dict()[key].numpy()
+            np.testing.assert_allclose(x, expected, rtol=1e-6, atol=1e-6, err_msg=key)
+            if name == "unet" or key.startswith("fc") or "running" in key:
+                np.testing.assert_allclose(results[f"{key}.next"], expected, rtol=1e-4, atol=1e-4, err_msg=key)
+        assert exact.keys() == {key for key in first if "num_batches" not in key}
 
 
 @pytest.mark.parametrize("name", ["unet", "mobilenet_v2"])

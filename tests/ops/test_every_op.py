@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import graphc.ops  # noqa: F401
-from graphc.ir import OPS, Assign, Leaf, Op, Samples, TensorType, f32, register
+from graphc.ir import OPS, Assign, Leaf, Op, Result, Samples, TensorType, f32, register
 from graphc.ir.interpreter import interpret
 from graphc.ir.parser import parse_graph
 from graphc.ir.printer import format_graph
@@ -19,7 +19,7 @@ from graphc.targets.cpu.blocked import Blocked
 from graphc.targets.portable import PORTABLE
 from tests.helpers import assert_close, graph_of, plan_of, run_plan
 
-COMPUTED = [cls for cls in OPS.values() if not issubclass(cls, Leaf | Assign)]
+COMPUTED = [cls for cls in OPS.values() if not issubclass(cls, Leaf | Assign | Result)]
 # Collectives have no kernels, and gradients only across ranks: tests/parallel checks both.
 LOCAL = [cls for cls in COMPUTED if not cls.communicates]
 PLAIN = [cls for cls in LOCAL if not issubclass(cls, Blocked)]

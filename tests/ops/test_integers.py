@@ -114,7 +114,7 @@ def test_no_op_that_computes_on_integers_is_left_out():
         firsts = [arrays[-1] for _, *arrays in cls.examples(Samples()) if arrays]
         return cls.moves == slice(0) and any(x.dtype.kind == "i" for x in firsts)
 
-    ops = [cls for cls in OPS.values() if not issubclass(cls, Leaf) and cls.name != "assign"]
+    ops = [cls for cls in OPS.values() if not issubclass(cls, Leaf) and cls.name not in ("assign", "result")]
     assert {cls.name for cls in ops if computes_integers(cls)} <= {name.split()[0] for name in CASES}
 
 

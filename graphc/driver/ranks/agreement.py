@@ -15,8 +15,7 @@ import numpy as np
 from graphc.driver.train import Train
 from graphc.errors import GraphcError
 from graphc.frontend.model import Model
-from graphc.ir import Array, Graph, Lazy, static
-from graphc.ir.printer import format_graph
+from graphc.ir import Array, Lazy, static
 from graphc.runtime.world import World
 
 
@@ -41,10 +40,6 @@ def agree(world: World, settings: Mapping[str, object]) -> None:
                 first, other = next(pair for pair in lines if pair[0] != pair[1])
                 notes = [f"rank 0 has {first.strip():.200}", f"rank {rank} has {other.strip():.200}"]
                 raise GraphcError(f"ranks 0 and {rank} disagree on {name}", notes=notes)
-
-
-def describe_graph(graph: Graph) -> str:
-    return format_graph(graph, comment=lambda node: str(node.origin.request or ""))
 
 
 def describe_training(train: Train | None) -> dict[str, object]:

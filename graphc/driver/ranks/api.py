@@ -7,7 +7,7 @@ import dataclasses
 
 from graphc.driver.compiler import Options
 from graphc.driver.program import Program
-from graphc.driver.ranks.agreement import agree, describe_graph, describe_training, with_first_weights
+from graphc.driver.ranks.agreement import agree, describe_training, with_first_weights
 from graphc.driver.ranks.communicator import AmongRanks, together
 from graphc.driver.ranks.compiler import Rank, RankCompiler
 from graphc.driver.ranks.modes import DataParallel, Parallel
@@ -16,6 +16,7 @@ from graphc.driver.ranks.replicated import ReplicatedCompiler
 from graphc.driver.step import Step
 from graphc.driver.train import Train, traces_for
 from graphc.frontend.model import Model, Traces
+from graphc.ir.printer import format_graph
 from graphc.passes.pipelines import Pipeline
 from graphc.runtime.sessions import Settings
 from graphc.runtime.world import world
@@ -40,7 +41,7 @@ def compile_on_ranks(
         traces = traces_for(model, train)
     run = {"the parallel mode": mode, "the sizes": sorted(model.dims.items())}
     run |= {"the memory budget": options.budget_bytes, "the disabled passes": sorted(options.disabled)}
-    agree(ranks, run | describe_training(train) | {"the model": describe_graph(traces.first)})
+    agree(ranks, run | describe_training(train) | {"the model": format_graph(traces.first)})
     model = with_first_weights(ranks, model, model._first_values(traces))
     with together(ranks):
         compiler = rank_compiler(model, train, options, mode, Rank(ranks.rank, ranks.size), traces)

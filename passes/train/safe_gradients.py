@@ -1,4 +1,4 @@
-"""Keeps 0 * inf out of gradients. Each guard is a `where`, so it goes only where such a product can arise."""
+"""Keeps 0 * inf out of gradients. Each mask is a `where`, so it goes only where such a product can arise."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from graphc.ops.reductions import Summing
 from graphc.passes.train.norms import norms
 
 
-class GuardedGradients:
+class SafeGradients:
     """Gives the gradients of the nodes on a path, which must be asked for from the last to the first."""
 
     def __init__(self, graph: Graph, path: Collection[Node]) -> None:
@@ -23,14 +23,14 @@ class GuardedGradients:
 
     def of(self, y: Value, dy: Value) -> Gradients:
         node, op = y.node, y.node.op
-        self._pass_on(node)
+        self.pass_on(node)
         operands = [Value(y.emitter, x) for x in node.inputs]
         unused = _unused(y, dy) if self.discardable.get(node) else None
         clamps_before_pole = op.clamps and node in self.unbounded
         if unused is None and not clamps_before_pole and node not in self.norms:
             return op.gradient(y, dy, *operands)
 
-        # The guards come before the sums that undo a broadcast.
+        # The masks come before the sums that undo a broadcast.
         whole = [x.broadcast_to(y.shape) for x in operands]
         flat: list[list[Value]] = [[] if unused is None else [unused] for _ in operands]  # where each gradient is 0
         if node in self.norms:
@@ -48,14 +48,14 @@ class GuardedGradients:
             gradients.append(dx.sum_to(x.shape))
         return gradients
 
-    def _pass_on(self, node: Node) -> None:
+    def pass_on(self, node: Node) -> None:
         op = node.op
         moves = bool(node.inputs[op.moves])
         if op.has_pole:
             self.unbounded.add(node.inputs[0])
         elif node in self.unbounded and (moves or isinstance(op, Mul | Div | Summing)):
             self.unbounded.update(node.inputs)
-        # A gather ends the search, or every cross-entropy would pay for a guard on all of its logits.
+        # A gather ends the search, or every cross-entropy would pay for a mask on all of its logits.
         keeps_zeros = op.elementwise or isinstance(op, Summing | Softmax | LogSoftmax) or moves
         inherited = self.discardable.get(node, False) and keeps_zeros and not isinstance(op, Indexed)
         for x in node.inputs:
