@@ -175,7 +175,7 @@ class Builder(Emitter):
 
     def param(self, name: str, type: TensorType, init: Init | Lazy = 0.0) -> Value:
         """A variable that training updates."""
-        require(getattr(type, "dtype", f32) is f32, f"a param must be f32, but '{name}' is {type}")
+        require(getattr(type, "dtype", f32).is_float, f"a param must hold floats, but '{name}' is {type}")
         return self._variable(self.key(name), type, init, trainable=True)
 
     def state(self, name: str, type: TensorType, init: Init | Lazy = 0.0) -> Value:

@@ -12,7 +12,7 @@ import numpy as np
 
 from graphc.errors import GraphcError, require
 from graphc.frontend.library.registry import function
-from graphc.ir import Array, Lazy, TensorType, f32, static
+from graphc.ir import Array, Lazy, TensorType, static
 from graphc.ir.lazy import row_spans
 from graphc.ir.types import Ints, convert
 
@@ -52,13 +52,13 @@ def first_value(init: Init, key: str, type: TensorType, seed: int) -> Lazy:
     """A random value depends on the seed and the key alone, so adding a layer leaves the others as they were."""
     shape = static(type.shape, f"the shape of '{key}'")
     if isinstance(init, Initializer):
-        require(type.dtype is f32, f"a random initializer needs f32, but '{key}' is {type}")
+        require(type.dtype.is_float, f"a random initializer needs floats, but '{key}' is {type}")
         require(type.rank >= init.min_rank, f"this initializer needs a matrix or a filter, but '{key}' is {type}")
         entropy = [seed, int.from_bytes(hashlib.sha256(key.encode()).digest()[:16], "little")]
         return _drawn(init, type, entropy)
     try:
         array = np.array(init)
-        whole = array.dtype.kind == "f" and not array.ndim and float(array).is_integer() and type.dtype is not f32
+        whole = array.dtype.kind == "f" and not array.ndim and float(array).is_integer() and not type.dtype.is_float
         array = convert(np.array(int(array)) if whole else array, type.dtype)
     except (ValueError, GraphcError) as error:
         raise GraphcError(f"cannot initialize '{key}': {error}") from None
@@ -72,12 +72,13 @@ def _drawn(init: Initializer, type: TensorType, entropy: list[int]) -> Lazy:
     shape = static(type.shape)
 
     def load() -> Array:
-        return np.asarray(init.sample(np.random.default_rng(entropy), shape), np.float32)
+        return np.asarray(init.sample(np.random.default_rng(entropy), shape), type.dtype.numpy)
 
     def stream(rows: int) -> Iterator[Array]:
         assert isinstance(init, _Independent)
         rng = np.random.default_rng(entropy)
-        return (init.draw(rng, shape, (stop - start, *shape[1:])) for start, stop in row_spans(type, rows))
+        for start, stop in row_spans(type, rows):
+            yield np.asarray(init.draw(rng, shape, (stop - start, *shape[1:])), type.dtype.numpy)
 
     return Lazy(type, load, stream if isinstance(init, _Independent) else None)
 

@@ -13,7 +13,6 @@ from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
 import numpy as np
 import safetensors
 
@@ -25,7 +24,6 @@ from graphc.ir.keys import RESERVED
 from graphc.ir.types import convert
 
 Weights = PathLike | Mapping[str, Any]
-_DTYPES = {"I32": DType.i32, "BOOL": DType.bool}
 _WRAPPERS = re.compile(r"((module|_orig_mod)\.)+")  # what PyTorch's data parallelism and torch.compile put before keys
 _CONVERT = (
     'import sys, torch, safetensors.torch as s; w = torch.load(sys.argv[1], "cpu", weights_only=True); '
@@ -98,7 +96,7 @@ def read_safetensors(path: PathLike) -> tuple[dict[str, Lazy], dict[str, str]]:
     tensors = {}
     for key in file.keys():  # noqa: SIM118
         part = file.get_slice(key)
-        dtype = _DTYPES.get(part.get_dtype(), DType.i64 if part.get_dtype()[0] in "IU" else f32)
+        dtype = DType.__members__.get(part.get_dtype().lower(), f32)
         tensors[key] = Lazy.by_rows(dtype[part.get_shape()], functools.partial(read, key))
     return tensors, file.metadata() or {}
 
@@ -131,7 +129,7 @@ def match_weights(
         f"{key} ({given[key].type} given, {type} needed)"
         for key, type in known.items()
         if key in given
-        and (given[key].type.shape != type.shape or (given[key].type.dtype is f32 and type.dtype is not f32))
+        and (given[key].type.shape != type.shape or (given[key].type.dtype.is_float and not type.dtype.is_float))
     ]
     groups = {"missing": missing, "unexpected": unexpected, "wrong shape or type": misfits}
     notes = [f"{label} ({len(keys)}): {listing(keys, 20)}" for label, keys in groups.items() if keys]
@@ -142,7 +140,7 @@ def match_weights(
             notes += [f"the missing keys are there with the prefix '{prefix}': remove it" for prefix in whole[:1]]
             notes += [f"for '{unexpected[0]}', {hint}" for hint in did_you_mean(unexpected[0], missing)]
         raise GraphcError(f"{source} does not fit the model", notes=notes)
-    if whole := [k for k, t in known.items() if k in given and t.dtype is f32 and given[k].type.dtype is not f32]:
+    if whole := [k for k, t in known.items() if k in given and t.dtype.is_float and not given[k].type.dtype.is_float]:
         message = f"{source} has integers for float weights, which are taken unscaled: {listing(whole, 5)}"
         warnings.warn(message, stacklevel=4)
     return {key: _as_type(given[key], type, f"{source}: '{key}'") for key, type in known.items() if key in given}

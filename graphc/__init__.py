@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from graphc.frontend.builder import Builder, depend
     from graphc.frontend.library.losses import MSE, CrossEntropy
     from graphc.frontend.model import Model
-    from graphc.ir import Value, boolean, f32, i32, i64
+    from graphc.ir import Value, bf16, boolean, f16, f32, f64, i8, i16, i32, i64, u8, u16, u32, u64
     from graphc.passes.train.optimizers import SGD, Adam, AdamW
     from graphc.plan import Report
     from graphc.training.loop import fit
@@ -38,13 +38,14 @@ _HOMES = {
     "errors": ("GraphcError",),
     "frontend.builder": ("Builder", "depend"),
     "frontend.model": ("Model",),
-    "ir": ("Value", "boolean", "f32", "i32", "i64"),
+    "ir": ("Value", "bf16", "boolean", "f16", "f32", "f64", "i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64"),
     "plan": ("Report",),
 }
 __all__ = [
     "MSE", "SGD", "Adam", "AdamW", "Auto", "Builder", "CrossEntropy", "DataParallel", "GraphcError", "Model", "Program",
-    "Report", "SemiAuto", "Step", "Train", "Value", "boolean", "compile", "depend", "export", "f32", "fit", "i32",
-    "i64", "init", "load", "max_batch", "nn", "open", "read_array",
+    "Report", "SemiAuto", "Step", "Train", "Value", "bf16", "boolean", "compile", "depend", "export", "f16", "f32",
+    "f64", "fit", "i8", "i16", "i32", "i64", "init", "load", "max_batch", "nn", "open", "read_array", "u8", "u16",
+    "u32", "u64",
 ]  # fmt: skip
 
 

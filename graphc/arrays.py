@@ -14,7 +14,7 @@ import numpy as np
 
 from graphc.errors import GraphcError, listing, require
 from graphc.files import PathLike, kind_of, reading, replacing
-from graphc.ir import Array, DType, TensorType, f32
+from graphc.ir import Array, DType, TensorType
 
 LARGEST_READ = 64 << 20  # a larger .npy file is mapped, since it may not fit in memory
 _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
@@ -121,9 +121,10 @@ def adapt(name: str, array: Array, type: TensorType | None, scale: float | None)
         return array
     array = with_declared_rows(array, type)
     if scale is not None:
-        require(type.dtype is f32, f"the input '{name}' is {type.dtype}, so it cannot be scaled")
-        return array.astype(np.float32) * np.float32(scale)
-    if type.dtype is f32 and DType.of(array) is not f32 and array.ndim:
+        require(type.dtype.is_float, f"the input '{name}' is {type.dtype}, so it cannot be scaled")
+        wide = type.dtype.accumulator.numpy
+        return np.asarray(array.astype(wide) * np.array(scale, wide))
+    if type.dtype.is_float and not DType.of(array).is_float and array.ndim:
         note = f"say how to scale it: --scale {name}=1/255 (or =1), or scale={{'{name}': 1 / 255}} in Python"
         raise GraphcError(f"the input '{name}' holds {array.dtype}, but the model takes {type}", notes=[note])
     return array

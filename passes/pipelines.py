@@ -10,7 +10,7 @@ from typing import Any, ClassVar, cast
 
 from graphc.discovery import import_all
 from graphc.errors import GraphcError, require, unknown
-from graphc.ir import Graph, f32
+from graphc.ir import Graph
 from graphc.ir.keys import matches
 from graphc.ir.target import Target
 from graphc.ir.verify import verify
@@ -23,7 +23,7 @@ from graphc.passes.train.autodiff import GRAD
 from graphc.passes.train.optimizers import Optimizer
 from graphc.plan import Plan
 from graphc.plan.verify import verify_plan
-from graphc.targets.portable import FILE_PASSES, PORTABLE
+from graphc.targets.portable import PORTABLE, PORTABLE_FILE
 
 import_all("graphc.passes")
 
@@ -106,7 +106,7 @@ class Pipeline:
 
         On ranks, `split` says which ranks share each variable, and `loss` is an output only for this purpose.
         """
-        inputs = [name for name, x in forward.inputs.items() if x.type.dtype is f32 and matches(name, gradients)]
+        inputs = [name for name, x in forward.inputs.items() if x.type.dtype.is_float and matches(name, gradients)]
         step = self.apply(forward, "autodiff", loss=loss, inputs=inputs)
         if split is not None:
             step = _returning(self.apply(step, "bucket-gradients"), lambda name: name != loss)
@@ -118,7 +118,7 @@ class Pipeline:
 
     def export(self, graph: Graph) -> Graph:
         """From an optimized graph to the nodes of a portable file."""
-        return dataclasses.replace(self, target=PORTABLE).apply(graph, *FILE_PASSES)
+        return dataclasses.replace(self, target=PORTABLE_FILE).lower(graph)
 
     def lower(self, graph: Graph) -> Graph:
         """From an optimized graph to the kernels of the target."""

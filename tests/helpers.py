@@ -56,7 +56,7 @@ def random_feeds(inputs, batch=2, classes=2, seed=0):
     rng, feeds = np.random.default_rng(seed), {}
     for name, type in inputs.items():
         shape = type.bind(dict.fromkeys(dim_names(type.shape), batch)).shape
-        values = rng.standard_normal(shape) if type.dtype is gc.f32 else rng.integers(0, classes, shape)
+        values = rng.standard_normal(shape) if type.dtype.is_float else rng.integers(0, classes, shape)
         feeds[name] = np.asarray(values, type.dtype.numpy)
     return feeds
 
@@ -127,7 +127,7 @@ def in_lockstep(graphs, given):
                 result = known[op.key] if op.key in known else graph.weights[op.key].load()
             else:
                 result = op.evaluate(*operands)
-            values[node] = np.asarray(result, float if node.type.dtype is gc.f32 else node.type.dtype.numpy)
+            values[node] = np.asarray(result, float if node.type.dtype.is_float else node.type.dtype.numpy)
             assert values[node].shape == node.type.shape
         yield None, [{name: values[node] for name, node in part.items()} for part in (graph.outputs, graph.updates)]
 

@@ -158,7 +158,7 @@ class Elaborator:
                 self._set(name, item)
 
     def _set(self, name: str, value: Any) -> None:
-        require(name not in self._predefined() or name in ("inf", "pi"), f"'{name}' is built in, and cannot be set")
+        require(name not in self._predefined() or name in values.REBINDABLE, f"'{name}' is built in, and cannot be set")
         if isinstance(self.names.get(name), _Written):
             raise GraphcError(
                 f"'{name}' is a variable, and '=' would not change it", notes=[f"write it with {name} := ..."]

@@ -17,6 +17,7 @@ from graphc.ir.dims import decide_equal, dim_names, maximum, minimum
 CONSTANTS: dict[str, Any] = {"true": True, "false": False, "none": None, "inf": math.inf, "pi": math.pi}
 CONSTANTS |= {"True": True, "False": False, "None": None, **DType.__members__}
 
+REBINDABLE = {"inf", "pi", *DType.__members__} - {"f32", "i32", "i64", "bool"}  # models may have their own `f16`
 _OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
     "+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv, "//": operator.floordiv,
     "%": operator.mod, "**": operator.pow, "@": operator.matmul, "==": operator.eq, "!=": operator.ne,

@@ -7,7 +7,7 @@ import zlib
 from graphc.errors import require
 from graphc.frontend.builder import builder_of
 from graphc.frontend.library.registry import function
-from graphc.ir import Value, f32
+from graphc.ir import Value
 from graphc.ops.shapes import Iota
 
 # The hash uses only int64 Mul, Add and Mod, which CUDA has. The square of a residue fits an int64.
@@ -42,4 +42,4 @@ def dropout(x: Value, p: float = 0.5, name: str | None = None) -> Value:
     require(0 <= p <= 1, f"the probability of dropout must be from 0 to 1, not {p}")
     if not builder_of(x).training or p == 0:
         return x
-    return x * keep_mask(x, p, name).astype(f32) * (1 / (1 - p) if p < 1 else 0.0)
+    return x * keep_mask(x, p, name).astype(x.dtype) * (1 / (1 - p) if p < 1 else 0.0)

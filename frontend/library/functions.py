@@ -11,7 +11,7 @@ from graphc import limits
 from graphc.errors import require
 from graphc.frontend.builder import builder_of
 from graphc.frontend.library.registry import current_emitter, function
-from graphc.ir import Constant, Dim, DType, Guard, Sym, Value, boolean, f32, i32, i64, product, static
+from graphc.ir import Constant, Dim, DType, Guard, Sym, Value, boolean, f32, i32, i64, product, static, u64
 from graphc.ir.dims import at_most, maximum, minimum
 from graphc.ir.types import normalize_axes, normalize_axis
 from graphc.ops.activations import Clip, HardSigmoid, HardTanh, LogSoftmax, Sigmoid, Softmax
@@ -102,15 +102,15 @@ def mean(x: Value, axes: Axes = None, keepdims: bool = False) -> Value:
 @function()
 def variance(x: Value, axes: Axes = None, keepdims: bool = False, unbiased: bool = False) -> Value:
     chosen = normalize_axes(axes, x.rank)
-    result = moments(x, chosen)[2]
-    result = result * bessel(x, chosen) if unbiased else result
+    result = moments(x.astype(x.dtype.accumulator), chosen)[2]
+    result = (result * bessel(x, chosen).astype(result.dtype) if unbiased else result).astype(x.dtype)
     return result if keepdims else squeeze(result, chosen)
 
 
 def bessel(x: Value, axes: Sequence[int]) -> Value:
     """n / (n - 1) over these axes; 1 for a single element, whose variance is then 0 and not NaN."""
-    count = x.emitter.lift(product(x.shape[axis] for axis in axes), f32)
-    return count / Clip(min=1.0)(count - 1)
+    count = x.emitter.lift(product(x.shape[axis] for axis in axes), x.dtype.accumulator)
+    return (count / Clip(min=1.0)(count - 1)).astype(x.dtype)
 
 
 def _extreme(name: str, x: Value, axes: Axes, keepdims: bool) -> Value:
@@ -249,11 +249,18 @@ def _repeated(places: Value, size: Dim, mode: Literal["reflect", "edge", "wrap"]
     return (size - 1) - abs((size - 1) - places % maximum(2 * size - 2, 1))
 
 
+def as_indices(x: Value) -> Value:
+    """Integers of any type, as one that the indexing ops take."""
+    if x.dtype is u64:  # past 2^63 it would turn negative, and count from the end
+        x = Minimum()(x, 2**63 - 1)
+    return x.astype(i64) if x.dtype.is_integer and x.dtype is not i32 else x
+
+
 @function()
 def gather(x: Value, indices: Any, axis: int = 0) -> Value:
     """NumPy's `take`."""
     axis = normalize_axis(axis, x.rank)
-    lifted = x.emitter.lift(indices, i64)
+    lifted = as_indices(x.emitter.lift(indices, i64))
     size = x.shape[axis]
     if not isinstance(indices, Value) and isinstance(size, int):
         fixed = np.asarray(indices)
@@ -272,7 +279,7 @@ def gather_elements(x: Value, indices: Value, axis: int = 0) -> Value:
     for other in range(min(x.rank, indices.rank)):
         if other != axis and x.shape[other] != indices.shape[other]:
             x = narrow(x, other, 0, indices.shape[other])
-    return GatherElements(axis)(x, indices)
+    return GatherElements(axis)(x, as_indices(indices))
 
 
 @function()

@@ -11,10 +11,10 @@ from graphc.errors import require
 from graphc.frontend import init
 from graphc.frontend.builder import Builder, builder_of
 from graphc.frontend.init import Init
-from graphc.frontend.library.functions import bessel
+from graphc.frontend.library.functions import as_indices, bessel
 from graphc.frontend.library.registry import function
 from graphc.frontend.library.windows import Padding, PerAxis, explicit_padding, per_axis, split_padding, window
-from graphc.ir import Shape, Value, f32, product, static
+from graphc.ir import DType, Shape, TensorType, Value, f32, product, static
 from graphc.ir.dims import maximum
 from graphc.ir.types import Ints
 from graphc.ops.activations import PRelu
@@ -31,16 +31,21 @@ def _channels(x: Value, layer: str) -> int:
     return static([x.shape[1]], layer)[0]
 
 
-def _weight(b: Builder, shape: Ints, shared: Value | None, initializer: Init) -> Value:
+def _like(x: Value, shape: Ints) -> TensorType:
+    """A layer's variables have the element type of its input."""
+    return (x.dtype if x.dtype.is_float else f32)[shape]  # else the op says what it takes
+
+
+def _weight(b: Builder, type: TensorType, shared: Value | None, initializer: Init) -> Value:
     if shared is None:
-        return b.param("weight", f32[shape], initializer)
-    require(shared.type == f32[shape], f"this layer needs a weight of {f32[shape]}, not {shared.type}")
+        return b.param("weight", type, initializer)
+    require(shared.type == type, f"this layer needs a weight of {type}, not {shared.type}")
     return shared
 
 
 def _weight_and_bias(
     b: Builder,
-    shape: Ints,
+    type: TensorType,
     outputs: int,
     weight: Value | None,
     bias: bool | Value,
@@ -48,18 +53,20 @@ def _weight_and_bias(
     bias_init: Init | None,
 ) -> list[Value]:
     require(outputs >= 1, f"a layer needs at least one output channel, not {outputs}")
-    bound = 1 / math.sqrt(max(1, math.prod(shape[1:])))
+    bound = 1 / math.sqrt(max(1, math.prod(static(type.shape[1:]))))
     default = init.uniform(-bound, bound)
-    w = _weight(b, shape, weight, default if weight_init is None else weight_init)
+    w = _weight(b, type, weight, default if weight_init is None else weight_init)
     if isinstance(bias, Value):
         return [w, bias]
-    return [w, b.param("bias", f32[outputs], default if bias_init is None else bias_init)] if bias else [w]
+    return [w, b.param("bias", type.dtype[outputs], default if bias_init is None else bias_init)] if bias else [w]
 
 
-def _scale_and_shift(b: Builder, shape: Ints, affine: bool, weight_init: Init, bias_init: Init) -> tuple[Value, Value]:
+def _scale_and_shift(
+    b: Builder, type: TensorType, affine: bool, weight_init: Init, bias_init: Init
+) -> tuple[Value, Value]:
     if affine:
-        return b.param("weight", f32[shape], weight_init), b.param("bias", f32[shape], bias_init)
-    return b.full(f32[shape], 1), b.full(f32[shape], 0)
+        return b.param("weight", type, weight_init), b.param("bias", type, bias_init)
+    return b.full(type, 1), b.full(type, 0)
 
 
 @function()
@@ -76,7 +83,7 @@ def linear(
     require(x.rank >= 1, f"linear takes a tensor with at least one axis, not {x.type}")
     b, (width,) = builder_of(x), static(x.shape[-1:], "linear")
     with b.layer(name, "linear"):
-        parameters = _weight_and_bias(b, (features, width), features, weight, bias, weight_init, bias_init)
+        parameters = _weight_and_bias(b, _like(x, (features, width)), features, weight, bias, weight_init, bias_init)
         y = Gemm(trans_b=True)(x.reshape(product(x.shape[:-1]), width), *parameters)
         return y.reshape(*x.shape[:-1], features)
 
@@ -108,7 +115,7 @@ def _define_convolutions(rank: int) -> None:
         b, kind, sizes = builder_of(x), f"conv{rank}d", per_axis(kernel, rank, "kernel")
         shape = (channels, _grouped_channels(x, kind, rank, channels, groups) // groups, *sizes)
         with b.layer(name, kind):
-            parameters = _weight_and_bias(b, shape, channels, weight, bias, weight_init, bias_init)
+            parameters = _weight_and_bias(b, _like(x, shape), channels, weight, bias, weight_init, bias_init)
             return Conv(*window(x, sizes, stride, pad, dilation), groups)(x, *parameters)
 
     @function(f"conv_transpose{rank}d")
@@ -130,7 +137,7 @@ def _define_convolutions(rank: int) -> None:
         b, kind, sizes = builder_of(x), f"conv_transpose{rank}d", per_axis(kernel, rank, "kernel")
         shape = (_grouped_channels(x, kind, rank, channels, groups), channels // groups, *sizes)
         with b.layer(name, kind):
-            parameters = _weight_and_bias(b, shape, channels, weight, bias, weight_init, bias_init)
+            parameters = _weight_and_bias(b, _like(x, shape), channels, weight, bias, weight_init, bias_init)
             return transposed(x, sizes, stride, pad, output_padding, dilation, groups)(x, *parameters)
 
 
@@ -182,8 +189,8 @@ def batch_norm(
     if eps == shape[0]:
         warnings.warn(f"batch_norm takes no channel count, so {eps:g} is its eps", stacklevel=2)
     with b.layer(name, "batch_norm"):
-        scale, shift = _scale_and_shift(b, shape, affine, weight_init, bias_init)
-        mean, variance = b.state("running_mean", f32[shape], 0.0), b.state("running_var", f32[shape], 1.0)
+        scale, shift = _scale_and_shift(b, _like(x, shape), affine, weight_init, bias_init)
+        mean, variance = b.state("running_mean", scale.type, 0.0), b.state("running_var", scale.type, 1.0)
         if not learns_statistics(b, scale, shift, mean):
             return BatchNorm(eps)(x, scale, shift, mean, variance)
         rate = momentum if momentum_weighs == "new" else 1 - momentum
@@ -223,7 +230,7 @@ def layer_norm(
     b = builder_of(x)
     with b.layer(name, "layer_norm"):
         return LayerNorm(eps)(
-            x, *_scale_and_shift(b, static(x.shape[axis:], "layer_norm"), affine, weight_init, bias_init)
+            x, *_scale_and_shift(b, _like(x, static(x.shape[axis:], "layer_norm")), affine, weight_init, bias_init)
         )
 
 
@@ -231,13 +238,16 @@ def layer_norm(
 def instance_norm(x: Value, eps: float = 1e-5, affine: bool = False, name: str | None = None) -> Value:
     b = builder_of(x)
     with b.layer(name, "instance_norm"):
-        return normalize_instances(x, *_scale_and_shift(b, (_channels(x, "instance_norm"),), affine, 1.0, 0.0), eps)
+        return normalize_instances(
+            x, *_scale_and_shift(b, _like(x, (_channels(x, "instance_norm"),)), affine, 1.0, 0.0), eps
+        )
 
 
 def normalize_instances(x: Value, scale: Value, shift: Value, eps: float) -> Value:
     require(x.rank >= 3, f"instance norm takes [N, C] and more axes, not {x.type}")
-    _, centred, variance = moments(x, tuple(range(2, x.rank)))
-    return centred * (scale.along(1, x.rank) / Sqrt()(variance + eps)) + shift.along(1, x.rank)
+    wide, scale, shift = (each.astype(each.dtype.accumulator) for each in (x, scale, shift))
+    _, centred, variance = moments(wide, tuple(range(2, x.rank)))
+    return (centred * (scale.along(1, x.rank) / Sqrt()(variance + eps)) + shift.along(1, x.rank)).astype(x.dtype)
 
 
 @function()
@@ -248,7 +258,7 @@ def prelu(
     b = builder_of(x)
     many = per_channel or (weight is not None and weight.type.size != 1)
     with b.layer(name, "prelu"):
-        slope = _weight(b, (_channels(x, "prelu") if many else 1,), weight, weight_init)
+        slope = _weight(b, _like(x, (_channels(x, "prelu") if many else 1,)), weight, weight_init)
         return PRelu()(x, slope.along(1, x.rank) if many else slope.reshape(()))
 
 
@@ -260,10 +270,10 @@ def embedding(
     weight: Value | None = None,
     weight_init: Init | None = None,
     name: str | None = None,
+    dtype: DType = f32,
 ) -> Value:
     """The rows of a `[count, features]` table that the integers `x` name."""
     b = builder_of(x)
     with b.layer(name, "embedding"):
-        return Gather(0)(
-            _weight(b, (count, features), weight, init.normal() if weight_init is None else weight_init), x
-        )
+        type = (dtype if weight is None else weight.dtype)[count, features]
+        return Gather(0)(_weight(b, type, weight, init.normal() if weight_init is None else weight_init), as_indices(x))

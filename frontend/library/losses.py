@@ -13,9 +13,9 @@ import numpy as np
 
 from graphc.errors import GraphcError, require, unknown
 from graphc.frontend.builder import Builder, builder_of
-from graphc.frontend.library.functions import squeeze
+from graphc.frontend.library.functions import as_indices, squeeze
 from graphc.frontend.library.registry import function
-from graphc.ir import Shape, TensorType, Value, f32, i64
+from graphc.ir import Shape, TensorType, Value, f16, i64
 from graphc.ir.types import normalize_axis
 from graphc.ops.activations import Clip, LogSoftmax
 from graphc.ops.collectives import MeanOverRanks
@@ -49,9 +49,10 @@ def cross_entropy(
             f"the cross-entropy of {x.type} is over one class, so it tells nothing apart: give two classes two outputs",
             stacklevel=2,
         )
-    scores = LogSoftmax(axis)(x) if from_logits else _log_of_probabilities(x)
-    if label.dtype is f32:
-        label = builder_of(x).conformed(label, x.shape)
+    wide = x.dtype.accumulator
+    scores = LogSoftmax(axis)(x.astype(wide)) if from_logits else _log_of_probabilities(x).astype(wide)
+    if label.dtype.is_float:
+        label = builder_of(x).conformed(label.astype(wide), x.shape)
         require(label.shape == x.shape, f"dense labels {label.type} must have the shape of {x.type}")
         ruled_out = (label == 0) & (scores == -math.inf)  # their product counts as 0
         return _reduced(-(label * Where()(ruled_out, 0, scores)).sum(axis), reduction)
@@ -62,20 +63,20 @@ def cross_entropy(
     if label.shape not in (rows, kept, (*rows, 1)):
         hint = class_axis_hint(x.shape, label.shape)
         raise GraphcError(f"the labels for {x.type} must be {i64[rows]}, not {label.type}{hint}")
-    pick, label = GatherElements(axis, wraps=False), label.reshape(kept)
+    pick, label = GatherElements(axis, wraps=False), as_indices(label.reshape(kept))
     if ignore_index is None:
         return _reduced(-squeeze(pick(scores, label), axis), reduction)
     ignored = label == ignore_index
     losses = squeeze(Where()(ignored, 0, -pick(scores, Where()(ignored, 0, label))), axis)
     if reduction != "mean":
         return _reduced(losses, reduction)
-    counted = MeanOverRanks()((~ignored).astype(f32).mean())  # the share of the rows that count
+    counted = MeanOverRanks()((~ignored).astype(wide).mean())  # the share of the rows that count
     return losses.mean() / Clip(min=LEAST_SHARE)(counted)
 
 
 def _log_of_probabilities(p: Value) -> Value:
     def clipped_log(x: Value) -> Value:
-        return Log()(Clip(min=float(np.finfo(np.float32).tiny))(x))
+        return Log()(Clip(min=float(np.finfo(np.float16 if x.dtype is f16 else np.float32).tiny))(x))
 
     stable = stable_log(p, clipped_log)
     return clipped_log(p) if stable is None else stable
@@ -94,7 +95,7 @@ def mse(x: Value, label: Value, reduction: Reduction = "mean") -> Value:
     label = builder_of(x).conformed(label, x.shape)
     # Broadcasting [N, 1] against [N] would give a plausible loss over the wrong pairs.
     require(label.shape == x.shape, f"the labels {label.type} must have the shape of {x.type}")
-    error = x - label
+    error = x.astype(x.dtype.accumulator) - label.astype(label.dtype.accumulator)
     return _reduced(error * error, reduction)
 
 

@@ -95,7 +95,7 @@ def interpolate(x: Value, axis: int, places: Array, width: float = 1.0, inside_o
         weights *= (taps >= 0) & (taps < int(x.shape[axis]))
     weights /= np.maximum(weights.sum(0), 1e-30)
     terms = [
-        pick(x, axis, at) * x.emitter.constant(w).along(axis, x.rank)
+        pick(x, axis, at) * x.emitter.constant(w, x.dtype).along(axis, x.rank)
         for at, w in zip(taps, weights, strict=True)
         if w.any()
     ]

@@ -12,7 +12,7 @@ from graphc.errors import require
 from graphc.frontend.builder import Builder
 from graphc.frontend.onnx_import.roles import Roles
 from graphc.frontend.onnx_import.sizes import known_value
-from graphc.ir import Array, Dim, Lazy, Node, Value, f32, static
+from graphc.ir import Array, Dim, Lazy, Node, Value, static
 from graphc.ir.emitter import INLINE_ELEMENTS
 
 Role = Literal["data", "weight", "statistic"]
@@ -47,13 +47,13 @@ class Scope:
         data = self.initializers[name]
         if role == "statistic":
             return self.b.state(key, data.type, data)
-        if data.type.dtype is f32 and name not in self.fixed:
+        if data.type.dtype.is_float and name not in self.fixed:
             if name in self.roles.buffers and role == "data":
                 return self.b.state(key, data.type, data)
             if data.type.size > 1 or self.roles.is_weight(name):
                 return self.b.param(key, data.type, data)
         if data.type.size <= INLINE_ELEMENTS:
-            return self.b.constant(data.load())
+            return self.b.constant(data.load(), data.type.dtype)
         return self.b.weight(self.b.key(key), data)
 
 
@@ -93,7 +93,7 @@ class OnnxNode:
         return known_value(self.input(index), self.scope.known, f"input {index} of {self.op_type}")
 
     def dims(self, index: int) -> list[Dim]:
-        require(self.input(index).dtype is not f32, f"its input {index} must hold integers")
+        require(not self.input(index).dtype.is_float, f"its input {index} must hold integers")
         return list(self.array(index).ravel().tolist())
 
     def ints(self, index: int, attribute: Any = None) -> Any:

@@ -129,12 +129,17 @@ def batch_norm(
     variables = all(value.node in n.b.keys for value in stored)
     if n.b.training and variables:
         by_batch = layers.learns_statistics(n.b, scale, shift, stored[0])
+    # The statistics may have a wider type than the batch.
+    own, wide = x.dtype, max((each.dtype for each in (x, scale, *stored)), key=lambda dtype: dtype.numpy.itemsize)
+    x, scale, shift = (each.astype(wide) for each in (x, scale, shift))
     if not by_batch:
-        return [BatchNorm(epsilon)(x, scale, shift, *stored), *stored]
+        return [BatchNorm(epsilon)(x, scale, shift, *(each.astype(wide) for each in stored)).astype(own), *stored]
     # PyTorch writes its momentum in ONNX's way, but has no way to say that it stores the unbiased variance.
     unbiased = n.b.training and n.scope.roles.from_pytorch
     current = [Value(n.b, n.b.latest[n.b.keys[value.node]]) for value in stored] if variables else stored
+    current = [each.astype(wide) for each in current]
     y, *running = layers.normalize_by_batch(x, scale, shift, current, epsilon, 1 - momentum, unbiased)
+    y, running = y.astype(own), [each.astype(stored[0].dtype) for each in running]
     if n.b.training and variables:
         for variable, new in zip(stored, running, strict=True):
             n.b.assign(variable, new)
@@ -151,12 +156,12 @@ def layer_norm(n: OnnxNode, *, axis: int = -1, epsilon: float = 1e-5, stash_type
     x, scale = n.input(), n.input(1, "weight")
     axis = normalize_axis(axis, x.rank)
     shape = x.shape[axis:]
-    shift = n.input(2, "weight") if n.has(2) else n.b.full(f32[shape], 0)
+    shift = n.input(2, "weight") if n.has(2) else n.b.full(x.dtype[shape], 0)
     if max(scale.rank, shift.rank) > len(shape):
-        y = LayerNorm(epsilon)(x, n.b.full(f32[shape], 1), n.b.full(f32[shape], 0)) * scale + shift
+        y = LayerNorm(epsilon)(x, n.b.full(x.dtype[shape], 1), n.b.full(x.dtype[shape], 0)) * scale + shift
     else:
         y = LayerNorm(epsilon)(x, scale.broadcast_to(shape), shift.broadcast_to(shape))
-    mean, _, variance = moments(x, tuple(range(axis, x.rank)))
+    mean, _, variance = moments(x.astype(f32), tuple(range(axis, x.rank)))
     return [y, mean, 1 / Sqrt()(variance + epsilon)]
 
 
@@ -173,11 +178,11 @@ def dropout(n: OnnxNode, *, ratio: float = 0.5, seed: int = 0) -> list[Value]:
     require(0 <= p < 1, f"its ratio is {p}")
     if p and n.b.training:
         mask = keep_mask(x, p)
-        y = x * mask.astype(f32) * (1 / (1 - p))
+        y = x * mask.astype(x.dtype) * (1 / (1 - p))
     else:
         require(
             not p or not any(n.proto.output[1:]) or n.scope.roles.from_pytorch,
             "a random mask is only drawn in training",
         )
         y, mask = x, n.b.full(boolean[x.shape], 1)
-    return [y, mask if n.opset >= 10 else mask.astype(f32)]
+    return [y, mask if n.opset >= 10 else mask.astype(x.dtype)]

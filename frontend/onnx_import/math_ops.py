@@ -13,7 +13,7 @@ from graphc.frontend.library import functions
 from graphc.frontend.onnx_import.context import OnnxNode
 from graphc.frontend.onnx_import.registry import DTYPES, converts
 from graphc.frontend.onnx_import.roles import is_activation
-from graphc.ir import Dim, Op, Value, boolean, f32, i64, product
+from graphc.ir import Dim, Op, Value, boolean, i64, product
 from graphc.ir.types import normalize_axes, normalize_axis
 from graphc.ops import activations as act
 from graphc.ops import elementwise as ew
@@ -52,12 +52,12 @@ def mod(n: OnnxNode, *, fmod: int = 0) -> Value:
 @converts("Pow")
 def power(n: OnnxNode) -> Value:
     base, exponent = n.input(0), n.input(1)
-    if base.dtype is f32:
-        return base ** exponent.astype(f32)
-    if exponent.dtype is f32:
+    if base.dtype.is_float:
+        return base ** exponent.astype(base.dtype)
+    if exponent.dtype.is_float:
         exact = n.array(1)
         require(np.all(exact == np.floor(exact)), "an integer to a fractional power is not supported")
-    # By squaring, since float32 cannot hold the result. Past 64 only 0, 1 and -1 have one, which parity decides.
+    # By squaring, since a float cannot hold the result. Past 64 only 0, 1 and -1 have one, which parity decides.
     exponent = exponent.astype(base.dtype)
     bits = ew.Minimum()(abs(exponent), 64 + exponent % 2)
     result = n.b.constant(1, base.dtype)
@@ -83,7 +83,7 @@ def is_nan(n: OnnxNode) -> Value:
 
 @converts("Relu")
 def relu(n: OnnxNode) -> Value:
-    return act.Relu()(n.input()) if n.input().dtype is f32 else ew.Maximum()(n.input(), 0)
+    return act.Relu()(n.input()) if n.input().dtype.is_float else ew.Maximum()(n.input(), 0)
 
 
 @converts("LeakyRelu")
@@ -114,13 +114,13 @@ def gelu(n: OnnxNode, *, approximate: Literal["none", "tanh"] = "none") -> Value
 @converts("PRelu")
 def prelu(n: OnnxNode) -> Value:
     x, slope = n.input(), n.input(1, "weight")
-    return act.PRelu()(x, slope) if x.dtype is f32 else functions.where(x > 0, x, x * slope)
+    return act.PRelu()(x, slope) if x.dtype.is_float else functions.where(x > 0, x, x * slope)
 
 
 @converts("Clip")
 def clip(n: OnnxNode, *, min: float = -math.inf, max: float = math.inf) -> Value:
     x = n.input()
-    if x.dtype is f32:
+    if x.dtype.is_float:
         try:
             bounds = float(n.number(1, min)), float(n.number(2, max))
             return (act.HardTanh if is_activation(n.proto, bounds) else act.Clip)(*bounds)(x)
@@ -149,8 +149,8 @@ def reduction(n: OnnxNode, *, axes: tuple[int, ...] = (), keepdims: int = 1, noo
     require(x.dtype is not boolean, "it cannot take bools")
     if n.op_type == "ReduceProd":
         return _product(x, chosen, keep)
-    if n.op_type == "ReduceSum" or x.dtype is f32:
-        return x.sum(chosen, keep) if n.op_type == "ReduceSum" else x.mean(chosen, keep)
+    if n.op_type == "ReduceSum" or x.dtype.is_float:
+        return x.sum(chosen, keep).astype(x.dtype) if n.op_type == "ReduceSum" else x.mean(chosen, keep)
     return _integer_mean(x, chosen, keep, product(x.shape[axis] for axis in chosen))
 
 

@@ -12,7 +12,7 @@ from graphc.errors import require
 from graphc.frontend.library import functions, resize
 from graphc.frontend.onnx_import.context import OnnxNode
 from graphc.frontend.onnx_import.registry import converts
-from graphc.ir import Array, Dim, Sym, Value, f32, static
+from graphc.ir import Array, Dim, Sym, Value, static
 from graphc.ir.types import Ints, normalize_axis
 from graphc.ops.resizing import Resize, Rounding, Transform, nearest, source_places
 
@@ -44,7 +44,7 @@ def resize_(
     factors = [float(factor) for factor in (n.array(at).ravel() if n.has(at) else scales)]
     sizes = [] if factors else n.dims(3)
     require(len(factors or sizes) == len(chosen), "it needs one scale or size for each axis")
-    require(mode == "nearest" or x.dtype is f32, "linear resizing takes floats")
+    require(mode == "nearest" or x.dtype.is_float, "linear resizing takes floats")
     if sizes and keep_aspect_ratio_policy != "stretch":
         pick = min if keep_aspect_ratio_policy == "not_larger" else max
         common = pick(int(size) / int(x.shape[axis]) for size, axis in zip(sizes, chosen, strict=True))
@@ -99,7 +99,7 @@ def _as_one_op(
     shape = tuple(counts.get(axis, dim) for axis, dim in enumerate(x.shape))
     scales = tuple(factors.get(axis, 1.0) for axis in range(x.rank))
     keeps_channels = shape[:2] == x.shape[:2] and scales[:2] == (1, 1)
-    if x.dtype is not f32 or not 3 <= x.rank <= 5 or not keeps_channels or transform not in get_args(Transform):
+    if not x.dtype.is_float or not 3 <= x.rank <= 5 or not keeps_channels or transform not in get_args(Transform):
         return None
     scales = () if all(scale.is_integer() for scale in scales) else scales[2:]
     if not resize.agrees_on_sizes(x.shape[2:], shape[2:], scales):

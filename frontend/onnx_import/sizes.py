@@ -13,7 +13,7 @@ import numpy as np
 
 from graphc import limits
 from graphc.errors import GraphcError, UnknownSizeError
-from graphc.ir import Array, Dim, Input, Node, Op, Sym, Value, Variable, ancestors, boolean, ceil_div, f32
+from graphc.ir import Array, Dim, Input, Node, Op, Sym, Value, Variable, ancestors, ceil_div, f32, f64, i32, i64
 from graphc.ir.dims import at_most, decide_equal, dim_names, maximum, minimum
 from graphc.ops import elementwise as ew
 from graphc.ops.reductions import ReduceSum
@@ -45,7 +45,7 @@ def known_value(x: Value, cache: dict[Node, Array], what: str) -> Array:
             raise GraphcError(f"{what} comes from a tensor of {node.type}, too large to compute at compile time")
         with np.errstate(all="ignore"):
             cache[source] = _settled(_evaluate(node, [cache[operand] for operand in node.inputs], x, what), node)
-    if x.dtype is f32 and (names := _names([cache[x.node]])):
+    if x.dtype.is_float and (names := _names([cache[x.node]])):
         raise UnknownSizeError(what, names)
     return cache[x.node]
 
@@ -76,12 +76,12 @@ def _evaluate(node: Node, operands: list[Array], x: Value, what: str) -> Any:
     op, names = node.op, _names(operands)
     if isinstance(op, Size):
         return np.array(op.dim)
-    if op.is_open or (names and op == ew.Cast(boolean)):
+    if op.is_open or (names and isinstance(op, ew.Cast) and op.dtype not in (i32, i64, f32, f64)):
         raise UnknownSizeError(what, dim_names(vars(op).values()) or names)
     if not names:
         return x.emitter.weights[op.key].load() if hasattr(op, "key") else op.evaluate(*operands)
     selectors = [array for index, array in enumerate(operands) if index not in range(len(operands))[op.moves]]
-    is_float = any(each.type.dtype is f32 for each in (node, *node.inputs))
+    is_float = any(each.type.dtype.is_float for each in (node, *node.inputs))
     if not _names(selectors) or (isinstance(op, ReduceSum) and not is_float):
         return op.evaluate(*operands)
     try:
@@ -117,8 +117,8 @@ def _on_floats(op: Op, *items: Any) -> Ratio | Dim:
     ratios = [_as_ratio(item) for item in items]
     a, b = ratios[0], ratios[-1]
     match op:
-        case ew.Cast(dtype):
-            return a if dtype is f32 else _toward_zero(a.numerator, a.denominator)
+        case ew.Cast(dtype) if dtype.accumulator is dtype:
+            return a if dtype.is_float else _toward_zero(a.numerator, a.denominator)
         case ew.Floor():
             return Ratio(a.numerator // a.denominator, 1)
         case ew.Ceil():

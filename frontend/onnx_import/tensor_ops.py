@@ -14,7 +14,7 @@ from graphc.errors import require
 from graphc.frontend.library import functions
 from graphc.frontend.onnx_import.context import OnnxNode
 from graphc.frontend.onnx_import.registry import converts
-from graphc.ir import Dim, Sym, Value, ceil_div, f32, i64, product
+from graphc.ir import Dim, DType, Sym, Value, ceil_div, f32, i64, product
 from graphc.ir.dims import maximum, minimum
 from graphc.ir.types import Ints, broadcast_shapes, normalize_axis
 from graphc.ops.indexing import ScatterAdd
@@ -38,7 +38,8 @@ def constant(
     value_ints: Ints | None = None,
 ) -> Value:
     if value is not None:
-        return n.b.constant(tensor_data(value, n.scope.path).load())
+        data = tensor_data(value, n.scope.path)
+        return n.b.constant(data.load(), data.type.dtype)
     given = [
         (v, t)
         for v, t in [(value_float, f32), (value_floats, f32), (value_int, i64), (value_ints, i64)]
@@ -51,7 +52,7 @@ def constant(
 @converts("ConstantOfShape", fixed=(0,))
 def constant_of_shape(n: OnnxNode, *, value: onnx.TensorProto | None = None) -> Value:
     fill = np.zeros((), np.float32) if value is None else tensor_data(value, n.scope.path).load()
-    return n.b.constant(fill).reshape(()).broadcast_to(n.dims(0))
+    return n.b.constant(fill, DType.of(fill)).reshape(()).broadcast_to(n.dims(0))
 
 
 @converts("Shape")
@@ -71,7 +72,7 @@ def size(n: OnnxNode) -> Value:
 def arange(n: OnnxNode, *, stash_type: int = 1) -> Value:
     start, limit, delta = (n.array(index).item() for index in range(3))
     require(delta != 0, "its step is 0")
-    if n.input().dtype is f32:
+    if n.input().dtype.is_float:
         count = max(0, math.ceil((limit - start) / delta))
     else:
         count = maximum(0, ceil_div(limit - start, delta) if delta > 0 else ceil_div(start - limit, -delta))
@@ -188,7 +189,7 @@ def pad(
     if mode != "constant" or not n.has(2):
         return functions.pad(x, before, after, mode, value)
     fill = n.input(2).reshape(())
-    if fill.node.is_constant and (x.dtype is f32 or abs(n.number(2, 0)) < 2**53):
+    if fill.node.is_constant and (x.dtype.is_float or abs(n.number(2, 0)) < 2**53):
         return functions.pad(x, before, after, mode, float(n.number(2, 0)))
     inside = functions.pad(n.b.full(f32[x.shape], 1), before, after) > 0
     return functions.where(inside, functions.pad(x, before, after), fill)

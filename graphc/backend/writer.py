@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from graphc.ir.target import Target
 OPSET, IR_VERSION = 18, 8
 
 
+@cache
 def element_type(dtype: DType) -> int:
     return int(helper.np_dtype_to_tensor_dtype(dtype.numpy))
 
@@ -44,7 +46,7 @@ class Writer:
         raise NotImplementedError
 
     def kernel(self, node: Node) -> Kernel:
-        with np.errstate(over="ignore"):  # a bound or a fill past float32's range is infinite
+        with np.errstate(over="ignore"):  # a bound or a fill past its type's range is infinite
             return self.target.kernel(node)
 
     def sizes(self, sizes: SizeInput) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import functools
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ from graphc.backend.tuned import Tuned, write_tuned
 from graphc.commands import compile_command
 from graphc.driver.plans import Selection, input_ops
 from graphc.driver.ranges import RangePlans
-from graphc.errors import GraphcError, TooManyElementsError
+from graphc.errors import GraphcError, TooManyElementsError, UnknownSizeError
 from graphc.files import PathLike, check_output
 from graphc.frontend.model import Model, Traces, needs_dims
 from graphc.ir import Graph, Input, Lazy, Sizes, TensorType, ceil_div
@@ -85,9 +86,9 @@ class Compiler:
 
     def select(self, sizes: Sizes, rows: tuple[int, ...] = ()) -> Selection:
         sizes = self.first_sizes | dict(sizes)
-        if self._may_share_a_plan(sizes):
+        if self._may_share_a_plan(sizes) and (ranges := self._range_plans()):
             open_sizes = {name: sizes[name] for name in self.graph.dim_names}
-            if selection := self._range_plans().select(open_sizes):
+            if selection := ranges.select(open_sizes):
                 return selection
         return Selection.of(self.plan(sizes))
 
@@ -99,9 +100,13 @@ class Compiler:
         return is_same_trace and not self.target.wants_exact_plan(self.graph, sizes, self.trains)
 
     @collector_paused()
-    def _range_plans(self) -> RangePlans:
+    def _range_plans(self) -> RangePlans | None:
         if self._ranges is None:
-            lowered = self.options.pipeline().lower(self.graph)
+            try:
+                lowered = self.options.pipeline().lower(self.graph)
+            except UnknownSizeError:  # the target's form of some op needs a size as a number
+                self.options = dataclasses.replace(self.options, exact_plans_only=True)
+                return None
             self._ranges = RangePlans(lowered, functools.partial(_plan_range, self.options, self.trains))
         return self._ranges
 

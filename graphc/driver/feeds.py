@@ -7,7 +7,7 @@ from typing import Any
 
 from graphc.arrays import as_array
 from graphc.errors import GraphcError, listing, require, unknown
-from graphc.ir import Array, Input, Sym, TensorType, f32
+from graphc.ir import Array, Input, Sym, TensorType
 from graphc.ir.dims import may_equal
 from graphc.ir.types import convert, size_sources
 from graphc.ops.indexing import out_of_range
@@ -77,9 +77,9 @@ def check_types(feeds: Mapping[str, Array], inputs: Mapping[str, Input], note: s
 
 def check_values(name: str, array: Array, op: Input) -> Array:
     """The array in the input's element type, and within its bounds."""
-    if op.type.dtype is f32 and array.dtype.kind in "iub" and array.ndim:
+    if op.type.dtype.is_float and array.dtype.kind in "iub" and array.ndim:
         # Raw pixels where scaled ones belong would give plausible, wrong results.
-        note = "scale it as the model expects, and convert it with x.astype('float32')"
+        note = f"scale it as the model expects, and convert it with x.astype('{op.type.dtype.value}')"
         raise GraphcError(f"the input '{name}' is {array.dtype}, but the model takes {op.type}", notes=[note])
     try:
         array = convert(array, op.type.dtype)

@@ -52,7 +52,7 @@ class Step(Program):
             arrays = as_arrays(feeds)
             if optimizer:
                 rate = checked_rate(arrays[RATE]) if RATE in arrays else optimizer.rate(self.steps)
-                arrays[RATE] = np.array(rate, np.float32)
+                arrays[RATE] = np.array(rate, self._executor.first.graph.inputs[RATE].type.dtype.numpy)
             call = self._prepare(self._state.compiler, arrays, sharded)
             with executor.updating() if call.selection.plan.graph.updates else nullcontext():
                 results = executor.run(call)

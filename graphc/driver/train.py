@@ -13,7 +13,7 @@ from graphc.errors import require
 from graphc.frontend.builder import Builder
 from graphc.frontend.library.losses import LABEL, BuiltInLoss, CrossEntropy, Loss, class_axis_hint, emit_loss
 from graphc.frontend.model import Model, Outputs, Traces
-from graphc.ir import Array, Graph, f32, static
+from graphc.ir import Array, Graph, static
 from graphc.ir.attributes import coerce
 from graphc.ir.keys import check_patterns, matches
 from graphc.passes.pipelines import Pipeline
@@ -66,7 +66,7 @@ def traces_for(model: Model, train: Train | None) -> Traces:
     require(isinstance(train, Train), f"train must be a gc.Train, not {train!r:.60}")
     traces = model._traces(True, train.freeze, train._add_loss)
     keys = list(traces.first.variables)
-    floats = [name for name, node in traces.first.inputs.items() if node.type.dtype is f32]
+    floats = [name for name, node in traces.first.inputs.items() if node.type.dtype.is_float]
     check_patterns("freeze", train.freeze, keys)
     check_patterns("gradients", train.gradients, [*floats, *(key for key in keys if not matches(key, train.freeze))])
     check_patterns("no_decay", train.optimizer.no_decay if train.optimizer else (), keys)

@@ -15,12 +15,13 @@ from graphc.backend.onnx_files import write_model
 from graphc.driver.compiler import Compiler
 from graphc.driver.program import Program
 from graphc.errors import GraphcError
-from graphc.ir import Array, Graph, Input, f32, static
+from graphc.ir import Array, Graph, Input, bf16, f16, static
 from graphc.passes.pipelines import OPTIONAL, Pipeline
 from graphc.runtime.devices import choose_device
 from graphc.runtime.sessions import Settings
 
 TOLERANCE = 1e-4
+TOLERANCES = {f16: 1e-2, bf16: 5e-2}  # for a model with 16-bit values, which two runtimes round at different places
 
 
 def verify_compilation(compiler: Compiler, portable: bool) -> dict[str, Any]:
@@ -44,12 +45,13 @@ def verify_compilation(compiler: Compiler, portable: bool) -> dict[str, Any]:
             )
     errors = {name: relative_error(array, expected[name]) for name, array in actual.items()}
     worst = max(errors, key=errors.__getitem__)
-    if errors[worst] > TOLERANCE:
-        message = f"verification failed: '{worst}' has relative error {errors[worst]:.1e}, tolerance {TOLERANCE:.0e}"
+    tolerance = max(TOLERANCES.get(node.type.dtype, TOLERANCE) for node in compiler.graph.nodes)
+    if errors[worst] > tolerance:
+        message = f"verification failed: '{worst}' has relative error {errors[worst]:.1e}, tolerance {tolerance:.0e}"
         raise GraphcError(
             message, notes=[f"compared with {reference}; nothing was written", "find the pass with --disable"]
         )
-    return {"error": errors[worst], "tolerance": TOLERANCE, "reference": reference}
+    return {"error": errors[worst], "tolerance": tolerance, "reference": reference}
 
 
 def relative_error(actual: Array, expected: Array) -> float:
@@ -72,7 +74,7 @@ def random_feeds(graph: Graph) -> dict[str, Array]:
         assert isinstance(node.op, Input)
         if not node.op.has_default:
             shape, high = static(node.type.shape), int(node.op.bounds[1]) if node.op.bounds else 2
-            values = rng.standard_normal(shape) if node.type.dtype is f32 else rng.integers(0, high, shape)
+            values = rng.standard_normal(shape) if node.type.dtype.is_float else rng.integers(0, high, shape)
             feeds[name] = np.asarray(values, node.type.dtype.numpy)
     return feeds
 

@@ -15,12 +15,12 @@ from graphc.ir.dims import Dim, Shape, Sym, as_dim, as_expression, at_most, for_
 from graphc.ir.graph import Graph, Node, make_node
 from graphc.ir.guards import Guard
 from graphc.ir.lazy import Lazy
-from graphc.ir.op import OPS, Op, SeveralResults
+from graphc.ir.op import OPS, Op
 from graphc.ir.origin import Origin
 from graphc.ir.slices import from_front, resolve_slice
 from graphc.ir.split_request import SplitRequest
 from graphc.ir.structure import Assign, Constant, Result, Variable, Weight
-from graphc.ir.types import Array, DType, TensorType, boolean, convert, f32, i32, normalize_axes, normalize_axis
+from graphc.ir.types import Array, DType, TensorType, convert, f32, i32, normalize_axes, normalize_axis
 
 INLINE_ELEMENTS = 32  # a larger constant goes to the weights, which keeps the text form readable
 
@@ -63,7 +63,7 @@ class Emitter:
         dtypes = [x.dtype for x in operands if isinstance(x, Value)]
         return Value(self, self.add_node(op, [self.lift(x, dtypes[-1] if dtypes else None).node for x in operands]))
 
-    def emit_all(self, op: SeveralResults, *operands: Operand) -> tuple[Value, ...]:
+    def emit_all(self, op: Op, *operands: Operand) -> tuple[Value, ...]:
         """Add a node, and give each of its results."""
         first = self.emit(op, *operands)
         further = list(enumerate(first.node.types))[1:]
@@ -94,9 +94,9 @@ class Emitter:
             raise GraphcError("the rows of an array must have equal lengths") from None
         if array.dtype.kind in "OSU":
             raise GraphcError(f"expected a tensor or numbers, got {data!r:.60}")
-        if dtype not in (None, f32) and array.dtype.kind == "f" and array.size:
+        if dtype and not dtype.is_float and array.size and DType.of(array).is_float:
             raise GraphcError(f"cannot use a float with {dtype}", notes=["convert with cast(x, f32)"])
-        dtype = dtype or DType.of(array)
+        dtype = dtype or DType.default_for(array)
         array = convert(array, dtype) if array.size else array.astype(dtype.numpy)
         if array.size <= INLINE_ELEMENTS:
             return self.emit(Constant.of(array))
@@ -198,10 +198,16 @@ class Value:
         return self.emitter.call("mul", other, self)
 
     def __truediv__(self, other: Operand) -> Value:
-        return self.emitter.call("div", self.astype(f32), self.emitter.lift(other, f32).astype(f32))
+        """Integers are divided as floats: of the other operand's type, or else f32."""
+        tensors = [x for x in (self, other) if isinstance(x, Value)]
+        dtype = next((x.dtype for x in tensors if x.dtype.is_float), f32)
+        return self.emitter.call("div", self._as_floats(dtype), self.emitter.lift(other, dtype)._as_floats(dtype))
+
+    def _as_floats(self, dtype: DType = f32) -> Value:
+        return self if self.dtype.is_float else self.astype(dtype)
 
     def __rtruediv__(self, other: Any) -> Value:
-        return self.emitter.lift(other, f32) / self
+        return self.emitter.lift(other, self.dtype if self.dtype.is_float else f32) / self
 
     def __mod__(self, other: Operand) -> Value:
         return self.emitter.call("mod", self, other)
@@ -264,7 +270,7 @@ class Value:
         return self.emitter.call("logical_not", self)
 
     def astype(self, dtype: DType) -> Value:
-        require(isinstance(dtype, DType), f"expected f32, i32, i64 or bool, got {dtype!r}")
+        require(isinstance(dtype, DType), f"expected an element type such as f32, got {dtype!r}")
         return self if dtype is self.dtype else self.emitter.call("cast", self, dtype=dtype)
 
     def reshape(self, *shape: Dim | Sequence[Dim]) -> Value:
@@ -299,10 +305,12 @@ class Value:
         return self.emitter.call(name, self, axes=chosen, keepdims=keepdims) if chosen else self
 
     def sum(self, axes: int | Iterable[int] | None = None, keepdims: bool = False) -> Value:
-        return (self.astype(DType.i64) if self.dtype is boolean else self).reduce("reduce_sum", axes, keepdims)
+        """Bools and integers of under 32 bits are summed as i64, as in NumPy and PyTorch."""
+        is_small = not self.dtype.is_float and self.dtype.numpy.itemsize < 4
+        return (self.astype(DType.i64) if is_small else self).reduce("reduce_sum", axes, keepdims)
 
     def mean(self, axes: int | Iterable[int] | None = None, keepdims: bool = False) -> Value:
-        return self.astype(f32).reduce("reduce_mean", axes, keepdims)
+        return self._as_floats().reduce("reduce_mean", axes, keepdims)
 
     def sum_to(self, shape: Shape) -> Value:
         """Undo a broadcast from `shape`, by summing."""

@@ -13,7 +13,7 @@ from graphc.ir.graph import Graph, Node, ancestors
 from graphc.ir.lazy import Lazy
 from graphc.ir.op import SeveralResults
 from graphc.ir.structure import Input, Result, Variable, Weight
-from graphc.ir.types import Array, f32, size_sources
+from graphc.ir.types import Array, size_sources
 
 
 def evaluate(
@@ -25,7 +25,7 @@ def evaluate(
 ) -> list[Array]:
     """The values of `roots`, with floats held in `precision`.
 
-    With `round_steps`, floats are rounded to float32 before a comparison, floor or cast, so that
+    With `round_steps`, floats are rounded to their own type around a comparison, floor or cast, so that
     extra precision cannot move the result across a step.
     """
     given = given or {}
@@ -46,18 +46,24 @@ def evaluate(
             else:
                 operands: Iterable[Array] = [values[x] for x in node.inputs]
                 if round_steps and op.stepwise:
-                    operands = [a.astype(np.float32) if a.dtype.kind == "f" else a for a in operands]
+                    operands = [_rounded(values[x], x, precision) for x in node.inputs]
                 try:
                     result = op.evaluate(*operands)
                 except IndexError as error:
                     raise GraphcError(f"{op.name}: {error}", node.origin.location) from None
-            values[node] = np.asarray(result, precision if node.type.dtype is f32 else node.type.dtype.numpy)
+            values[node] = np.asarray(result, precision if node.type.dtype.is_float else node.type.dtype.numpy)
+            if round_steps and op.stepwise:
+                values[node] = _rounded(values[node], node, precision)
             for x in node.inputs:
                 uses[x] -= 1
                 if not uses[x]:
                     del values[x]
                     all_results.pop(x, None)
     return [values[node] for node in roots]
+
+
+def _rounded(array: Array, node: Node, precision: type[np.floating[Any]]) -> Array:
+    return array.astype(node.type.dtype.numpy).astype(precision) if node.type.dtype.is_float else array
 
 
 def interpret(

@@ -95,6 +95,7 @@ class Op:
     public: ClassVar[bool] = False  # callable by name from the language and `gc.nn`
     elementwise: ClassVar[bool] = False  # each result element comes from the matching operand elements
     moves: ClassVar[slice] = slice(0)  # the operands whose elements it only copies, if that is all it does
+    accumulates: ClassVar[bool] = False  # it adds up many terms, in the `accumulator` of its element type
     commutative: ClassVar[bool] = False
     in_place: ClassVar[tuple[int, ...]] = ()  # operands that the kernel may overwrite, on every device
     has_effects: ClassVar[bool] = False  # never folded or merged

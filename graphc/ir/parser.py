@@ -24,7 +24,7 @@ from graphc.ir.op import OPS, Op
 from graphc.ir.origin import Origin
 from graphc.ir.split_request import SplitRequest
 from graphc.ir.structure import Constant, Input, Variable, Weight
-from graphc.ir.types import DType, TensorType, f32
+from graphc.ir.types import DType, TensorType
 from graphc.ir.verify import verify
 
 GRAMMAR = r"""
@@ -227,7 +227,7 @@ def _literal(token: Token) -> Any:
 def _made_up(key: str, type: TensorType) -> Lazy:
     """Positive values, so that any of them can stand for a variance."""
     shape = static(type.shape, f"'{key}'")
-    if type.dtype is not f32:
+    if not type.dtype.is_float:
         return Lazy(type, lambda: np.zeros(shape, type.dtype.numpy))
     seed = zlib.crc32(key.encode())
-    return Lazy(type, lambda: np.asarray(np.random.default_rng(seed).uniform(0.5, 1.5, shape), np.float32))
+    return Lazy(type, lambda: np.asarray(np.random.default_rng(seed).uniform(0.5, 1.5, shape), type.dtype.numpy))

@@ -75,8 +75,8 @@ class Constant(Leaf):
 
     def attributes(self) -> dict[str, Any]:
         flat = self.evaluate().ravel()
-        # str() of a float32 is the shortest text that reads back to it.
-        values = tuple(float(str(v)) for v in flat) if flat.dtype.kind == "f" else tuple(flat.tolist())
+        # str() of a float is a short text that reads back to it.
+        values = tuple(float(str(v)) for v in flat) if self.type.dtype.is_float else tuple(flat.tolist())
         return {"value": values if self.type.rank else values[0]}
 
     @classmethod

@@ -10,11 +10,12 @@ from graphc.ir.dims import Sizes
 from graphc.ir.emitter import Value
 from graphc.ir.graph import Graph, Node
 from graphc.ir.op import Kernel, Op
-from graphc.ir.types import TensorType
+from graphc.ir.types import DType, TensorType
 
 Entry = TypeVar("Entry")
-# Each of these takes the op, and then one argument for each operand.
+# The functions in these tables take the op, and then one argument for each operand.
 Lowerings = Mapping[type[Op], Callable[..., Value | None]]  # emits other ops, or returns None to keep this one
+DTypes = Mapping[type[Op], frozenset[DType]]
 Kernels = Mapping[type[Op], Callable[..., Kernel]]
 Scratch = Mapping[type[Op], Callable[..., int]]  # bytes; the result's type comes before the operands'
 
@@ -43,6 +44,8 @@ class Target:
     lowerings: Lowerings  # for the forms of an op that the target's kernel lacks or gets wrong
     kernels: Kernels  # in place of an op's standard form
     scratch: Scratch  # what a kernel takes outside the arena
+    dtypes: DTypes  # the element types that an op's kernels take; `widen` sees to the others
+    accumulates_wide: tuple[type[Op], ...] = ()  # their kernels add up narrow types in the accumulator by themselves
     packed: Mapping[type[Op], int] = field(default_factory=dict)  # the operand that a kernel repacks if it is constant
     expanded_late: tuple[type[Op], ...] = ()  # a pass may have a faster form for these than their standard one
     block: int = 0  # channels, in the blocked layout; 0 where it is not used
@@ -59,6 +62,13 @@ class Target:
         if lowering and (result := lowering(op, *operands)) is not None:
             return result
         return None if _entry(self.kernels, op) else op.expand(*operands)
+
+    def computes(self, op: Op, dtype: DType) -> bool:
+        """Whether the op's kernels take this element type, and accumulate as the op states."""
+        needs_wider_sums = op.accumulates and dtype.accumulator is not dtype
+        if needs_wider_sums and not isinstance(op, self.accumulates_wide):
+            return False
+        return dtype in (_entry(self.dtypes, op) or ())
 
     def kernel(self, node: Node) -> Kernel:
         own = _entry(self.kernels, node.op)

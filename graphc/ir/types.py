@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import enum
 import math
 from collections.abc import Iterable, Mapping
@@ -9,11 +10,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
 from graphc import limits
-from graphc.errors import GraphcError
+from graphc.errors import GraphcError, require
 from graphc.ir.dims import Dim, Shape, Sizes, as_dim, as_multiple, bind_dim, product, static, terms_of
 
 Array = NDArray[Any]
@@ -23,9 +25,18 @@ Ints = tuple[int, ...]
 class DType(enum.Enum):
     """An element type. Index it to make a tensor type: `f32["N", 4]`, or `f32[()]` for a scalar."""
 
+    f16 = "float16"
+    bf16 = "bfloat16"
     f32 = "float32"
+    f64 = "float64"
+    i8 = "int8"
+    i16 = "int16"
     i32 = "int32"
     i64 = "int64"
+    u8 = "uint8"
+    u16 = "uint16"
+    u32 = "uint32"
+    u64 = "uint64"
     bool = "bool"
 
     __iter__ = None  # else Python would loop through `__getitem__` for ever
@@ -41,22 +52,46 @@ class DType(enum.Enum):
 
     @cached_property
     def numpy(self) -> np.dtype[Any]:
-        dtype: np.dtype[Any] = np.dtype(self.value)
+        dtype: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16 if self.name == "bf16" else self.value)
         return dtype
+
+    @cached_property
+    def is_float(self) -> builtins.bool:
+        return "float" in self.value
+
+    @cached_property
+    def is_integer(self) -> builtins.bool:
+        return "int" in self.value
+
+    @cached_property
+    def accumulator(self) -> DType:
+        """The type in which sums and products of this type are added up, before they are rounded or wrapped once."""
+        if self is DType.bool or self.numpy.itemsize >= 4:
+            return self
+        return DType.f32 if self.is_float else DType.i32
 
     @staticmethod
     def of(array: Array) -> DType:
-        """The type that holds the array's values: floats of any width are f32."""
-        if array.dtype.kind in "iu":
-            return DType.i32 if array.dtype.kind == "i" and array.dtype.itemsize == 4 else DType.i64
-        if array.dtype.kind == "b":
-            return DType.bool
-        if array.dtype.kind == "f" or array.dtype.name == "bfloat16":
+        """The array's own type."""
+        if array.dtype.name in _BY_NUMPY_NAME:
+            return _BY_NUMPY_NAME[array.dtype.name]
+        require(array.dtype.kind == "f", f"expected numbers, got an array of {array.dtype}")
+        return DType.f64  # for a long double
+
+    @staticmethod
+    def default_for(array: Array) -> DType:
+        """What a model gets from an array where it names no type: f32 for any floats, and mostly i64 for integers."""
+        own = DType.of(array)
+        if own.is_float:
             return DType.f32
-        raise GraphcError(f"expected numbers, got an array of {array.dtype}")
+        return own if own in (DType.i32, DType.bool) else DType.i64
 
 
-f32, i32, i64, boolean = DType.f32, DType.i32, DType.i64, DType.bool
+_BY_NUMPY_NAME = {dtype.value: dtype for dtype in DType}
+f16, bf16, f32, f64 = DType.f16, DType.bf16, DType.f32, DType.f64
+i8, i16, i32, i64 = DType.i8, DType.i16, DType.i32, DType.i64
+u8, u16, u32, u64 = DType.u8, DType.u16, DType.u32, DType.u64
+boolean = DType.bool
 
 
 @dataclass(frozen=True, repr=False)
@@ -167,11 +202,10 @@ def convert(array: Array, dtype: DType) -> Array:
     """The array in `dtype`, refusing a conversion that would change values by more than rounding."""
     if array.dtype == dtype.numpy:
         return array
-    source = DType.of(array)
-    if dtype is not f32 and source is f32:
+    if DType.of(array).is_float and not dtype.is_float:
         raise GraphcError(f"expected {dtype.value}, got {array.dtype}")
     with np.errstate(over="ignore"):
         result = array.astype(dtype.numpy)
-    if np.any(np.isinf(result) & np.isfinite(array)) if dtype is f32 else np.any(result != array):
+    if np.any(np.isinf(result) & np.isfinite(array)) if dtype.is_float else np.any(result != array):
         raise GraphcError(f"its {array.dtype} values do not fit {dtype.value}")
     return result

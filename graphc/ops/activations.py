@@ -9,7 +9,7 @@ from typing import Any, Literal
 import numpy as np
 
 from graphc.errors import require
-from graphc.ir import Array, Examples, Gradients, Kernel, Op, Samples, Split, TensorType, Value, f32, register
+from graphc.ir import Array, Examples, Gradients, Kernel, Op, Samples, Split, TensorType, Value, register
 from graphc.ir.types import broadcast_shapes
 from graphc.ops.elementwise import FLOATS, Binary, Erf, Exp, Minimum, Steps, Unary, check_dtype
 
@@ -125,7 +125,7 @@ class HardSigmoid(Unary):
         return np.clip(self.alpha * x + self.beta, 0, 1)
 
     def backward(self, y: Value, dy: Value, x: Value) -> Value:
-        return dy * (((y > 0) & (y < 1)).astype(f32) * self.alpha)
+        return dy * (((y > 0) & (y < 1)).astype(dy.dtype) * self.alpha)
 
     def kernel(self, *types: TensorType) -> Kernel:
         return Kernel("HardSigmoid", {"alpha": self.alpha, "beta": self.beta})
@@ -145,10 +145,10 @@ class Clip(Unary):
         return np.clip(x, self.min, self.max)
 
     def backward(self, y: Value, dy: Value, x: Value) -> Value:
-        return dy * (x == y).astype(f32)
+        return dy * (x == y).astype(dy.dtype)
 
     def kernel(self, *types: TensorType) -> Kernel:
-        return Kernel("Clip", inputs=[0, np.array(self.min, np.float32), np.array(self.max, np.float32)])
+        return Kernel("Clip", inputs=[0, *(np.array(bound, types[0].dtype.numpy) for bound in (self.min, self.max))])
 
     @classmethod
     def examples(cls, s: Samples) -> Examples:
@@ -162,7 +162,7 @@ class HardTanh(Clip):
     name, public = "hard_tanh", False
 
     def backward(self, y: Value, dy: Value, x: Value) -> Value:
-        return dy * ((y > self.min) & (y < self.max)).astype(f32)
+        return dy * ((y > self.min) & (y < self.max)).astype(dy.dtype)
 
     def expand(self, x: Value) -> Value:
         return Clip(self.min, self.max)(x)
@@ -222,6 +222,7 @@ class PRelu(Binary):
 @register
 class Softmax(Op):
     name = "softmax"
+    accumulates = True
     axis: int
 
     def infer(self, x: TensorType) -> TensorType:
@@ -249,6 +250,7 @@ class Softmax(Op):
 @register
 class LogSoftmax(Op):
     name = "log_softmax"
+    accumulates = True
     axis: int
 
     def infer(self, x: TensorType) -> TensorType:

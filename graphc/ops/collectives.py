@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from graphc.errors import require
-from graphc.ir import Array, Examples, Gradients, Op, Samples, TensorType, Value, f32, register
+from graphc.ir import Array, Examples, Gradients, Op, Samples, TensorType, Value, register
 from graphc.ir.structure import Identity
 
 
@@ -204,7 +204,7 @@ class Shared(Identity):
     count: int
 
     def gradient(self, y: Value, dy: Value, x: Value, *rest: Value) -> Gradients:
-        return [AllReduce(self.stride, self.count, deferred=True)(dy) if x.dtype is f32 else None]
+        return [AllReduce(self.stride, self.count, deferred=True)(dy) if x.dtype.is_float else None]
 
     def expand(self, x: Value) -> Value:
         return x

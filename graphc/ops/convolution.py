@@ -22,7 +22,6 @@ from graphc.ir import (
     Split,
     TensorType,
     Value,
-    f32,
     register,
     static,
 )
@@ -41,7 +40,7 @@ def _with_bias(y: Array, bias: Array | None) -> Any:
 
 
 def _filter_shape(x: TensorType, w: TensorType, groups: int) -> Shape:
-    require(w.dtype is f32 and w.rank == x.rank, f"the filter {w} does not fit the input {x}")
+    require(w.dtype is x.dtype and w.rank == x.rank, f"the filter {w} does not fit the input {x}")
     require(groups >= 1 and w.shape[0] % groups == 0, f"{w.shape[0]} channels cannot be split into {groups} groups")
     return w.shape
 
@@ -60,6 +59,8 @@ def _fixed_output_padding(wanted: Dim, stride: int) -> int:
 class Convolution(Windowed):
     """A convolution, its transpose or its weight gradient."""
 
+    accumulates = True
+
 
 @register
 class Conv(Convolution):
@@ -72,7 +73,7 @@ class Conv(Convolution):
         sizes = self.spatial(x)
         out, inner, *kernel = _filter_shape(x, w, self.groups)
         require(x.shape[1] == inner * self.groups, f"the filter {w} takes {inner * self.groups} channels, not {x}")
-        require(bias in (None, f32[out]), f"the bias {bias} does not fit {out} channels")
+        require(bias in (None, x.dtype[out]), f"the bias {bias} does not fit {out} channels")
         return x.with_shape((x.shape[0], out, *self.positions(sizes, kernel)))
 
     def guards(self, x: TensorType, w: TensorType, *bias: TensorType) -> Iterator[Guard]:
@@ -135,7 +136,7 @@ class ConvTranspose(Convolution):
         sizes = self.spatial(x)
         channels, inner, *kernel = _filter_shape(x, w, self.groups)
         require(x.shape[1] == channels, f"the filter {w} takes {channels} channels, not {x}")
-        require(bias in (None, f32[inner * self.groups]), f"the bias {bias} does not fit the filter {w}")
+        require(bias in (None, x.dtype[inner * self.groups]), f"the bias {bias} does not fit the filter {w}")
         is_negative = any(at_most(extra, -1) for extra in self.output_padding)
         require(len(self.output_padding) == len(sizes) and not is_negative, "invalid output padding")
         whole = self._uncropped(sizes, tuple(kernel))
@@ -214,7 +215,7 @@ class ConvWeightGrad(Convolution):
 
     def infer(self, x: TensorType, dy: TensorType) -> TensorType:
         require(x.rank == dy.rank > 2 and self.groups >= 1, f"{dy} is not the gradient of a convolution of {x}")
-        w = f32[dy.shape[1], x.shape[1] // self.groups, *self.kernel_shape]
+        w = x.dtype[dy.shape[1], x.shape[1] // self.groups, *self.kernel_shape]
         y = Conv(self.strides, self.pads, self.dilations, self.groups).infer(x, w)
         require(y == dy, f"{dy} is not the gradient of {y}")
         return w

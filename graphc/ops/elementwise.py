@@ -21,6 +21,8 @@ from graphc.ir import (
     Value,
     boolean,
     f32,
+    f64,
+    i8,
     i32,
     i64,
     register,
@@ -28,15 +30,17 @@ from graphc.ir import (
 from graphc.ir.structure import Identity
 from graphc.ir.types import broadcast_shapes
 
-FLOATS, NUMBERS, FLAGS = (f32,), (f32, i32, i64), (boolean,)
+FLOATS = tuple(dtype for dtype in DType if dtype.is_float)
+NUMBERS = tuple(dtype for dtype in DType if dtype is not boolean)
+FLAGS = (boolean,)
 
 
 def check_dtype(name: str, allowed: tuple[DType, ...], *types: TensorType) -> None:
     """All operands must share one of the allowed element types."""
     dtypes = list(dict.fromkeys(t.dtype for t in types))
     if len(dtypes) > 1 or dtypes[0] not in allowed:
-        wanted = "one element type" if len(dtypes) > 1 else " or ".join(map(str, allowed))
-        notes = [f"convert with cast(x, {allowed[0]})"]
+        wanted = "one element type" if len(dtypes) > 1 else {FLOATS: "floats", NUMBERS: "numbers"}.get(allowed, "bool")
+        notes = [f"convert with cast(x, {f32 if f32 in allowed else boolean})"]
         raise GraphcError(f"{name} takes {wanted}, not {' and '.join(map(str, types))}", notes=notes)
 
 
@@ -65,18 +69,14 @@ class Elementwise(Op):
 
     @classmethod
     def examples(cls, s: Samples) -> Examples:
-        floats = s.positive if cls.positive else s.normal
-        for dtype in cls.dtypes:
+        draws: dict[DType, Callable[..., Array]] = {
+            f32: s.positive if cls.positive else s.normal,
+            i64: lambda *shape: np.asarray(2 * s.integers(-3, 3, *shape) + 1),  # odd, so that none is 0
+            boolean: s.flags,
+        }
+        for draw in (draw for dtype, draw in draws.items() if dtype in cls.dtypes):
             for shapes in [(3, 4), (3, 4)], [(2, 1, 4), (3, 1)], [(), (3,)]:
-                arrays = [
-                    floats(*shape)
-                    if dtype is f32
-                    else s.flags(*shape)
-                    if dtype is boolean
-                    else ((2 * s.integers(-3, 3, *shape) + 1).astype(dtype.numpy))
-                    for shape in shapes[: len(cls.operands)]
-                ]
-                yield cls(), *map(np.asarray, arrays)
+                yield cls(), *(draw(*shape) for shape in shapes[: len(cls.operands)])
 
 
 class Unary(Elementwise):
@@ -259,7 +259,7 @@ class Mod(Binary):
         return dy, dy * ((y - a) / b)
 
     def expand(self, a: Value, b: Value) -> Value | None:
-        if a.dtype is not f32:
+        if not a.dtype.is_float:
             return None
         rest = Fmod()(a, b)
         return Where()(rest * Sign()(b) < 0, rest + b, rest)
@@ -272,8 +272,8 @@ class Pow(Binary):
 
     def backward(self, y: Value, dy: Value, a: Value, b: Value) -> tuple[Value, Value]:
         # The added flags keep 0 * inf out of the gradients at a = 0.
-        lower = b - 1 + (b == 0).astype(f32)
-        return dy * (a**lower * b), dy * y * Log()(a + (a == 0).astype(f32))
+        lower = b - 1 + (b == 0).astype(b.dtype)
+        return dy * (a**lower * b), dy * y * Log()(a + (a == 0).astype(a.dtype))
 
 
 class Extreme(Binary):
@@ -282,7 +282,7 @@ class Extreme(Binary):
 
     def backward(self, y: Value, dy: Value, a: Value, b: Value) -> tuple[Value, Value]:
         # A tie shares the gradient evenly, as in PyTorch.
-        from_a, from_b = (a == y).astype(f32), (b == y).astype(f32)
+        from_a, from_b = (a == y).astype(y.dtype), (b == y).astype(y.dtype)
         share = dy / (from_a + from_b)
         return share * from_a, share * from_b
 
@@ -366,17 +366,18 @@ class Cast(Op):
         return TensorType(self.dtype, x.shape)
 
     def evaluate(self, x: Array) -> Array:
-        return x if self.dtype is f32 and x.dtype.kind == "f" else x.astype(self.dtype.numpy)
+        keeps_precision = self.dtype in (f32, f64) and DType.of(x).is_float  # as every other op does
+        return x if keeps_precision else x.astype(self.dtype.numpy)
 
     def gradient(self, y: Value, dy: Value, x: Value) -> Gradients:
-        return [dy if x.dtype is f32 else None]
+        return [dy.astype(x.dtype) if x.dtype.is_float else None]
 
     def kernel(self, x: TensorType) -> Kernel:
         return Kernel("Cast", {"to": self.dtype})
 
     @classmethod
     def examples(cls, s: Samples) -> Examples:
-        for dtype in DType:
+        for dtype in f32, f64, i8, i32, i64, boolean:
             yield from ((cls(dtype), x) for x in (s.normal(5) * 3, s.integers(-2, 3, 5), s.flags(5)))
 
 

@@ -25,7 +25,6 @@ from graphc.ir import (
     TensorType,
     Value,
     Variable,
-    f32,
     i32,
     i64,
     register,
@@ -127,6 +126,7 @@ class ScatterAdd(Indexed):
     """`x` with each update added at its index along the axis."""
 
     name, operands, in_place = "scatter_add", ("x", "indices", "updates"), (0,)
+    accumulates = True
 
     def infer(self, x: TensorType, indices: TensorType, updates: TensorType) -> TensorType:
         self.check(x, indices, same_rank=True)
@@ -196,7 +196,7 @@ def follows_from_feeds(graph: Graph) -> set[Node]:
     """The nodes that NumPy can compute exactly before a run: from feeds and constants, with no float arithmetic."""
     found: set[Node] = set()
     for node in graph.nodes:
-        computes_floats = node.type.dtype is f32 and node.inputs and not node.inputs[node.op.moves]
+        computes_floats = node.type.dtype.is_float and node.inputs and not node.inputs[node.op.moves]
         needs_the_run = isinstance(node.op, Variable) or node.op.communicates or computes_floats
         if not needs_the_run and found.issuperset(node.inputs):
             found.add(node)

@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from graphc.ir import Constant, Node, Value, ancestors, f32
+from graphc.ir import Constant, Node, Value, ancestors
 from graphc.ir.interpreter import evaluate
 from graphc.ops.activations import LogSoftmax, Sigmoid, Softmax, Softplus
 from graphc.ops.elementwise import Add, Cast, Neg, Sub, Where
@@ -79,8 +79,8 @@ def _moved(node: Node, operands: list[Value], forms: dict[Node, _Form | None]) -
     for index, x in enumerate(operands):
         if form := forms.get(x.node):
             logs[index] = form.logs
-            known[index] = x.emitter.full(f32[x.shape], 1) if form.known is None else form.known
+            known[index] = x.emitter.full(x.type, 1) if form.known is None else form.known
         elif x.node in forms:
-            logs[index] = known[index] = x.emitter.full(f32[x.shape], 0)
+            logs[index] = known[index] = x.emitter.full(x.type, 0)
     everywhere = not isinstance(op, Pad) and all(form and form.known is None for form in forms.values())
     return _Form(op(*logs), None if everywhere else op(*known))

@@ -25,6 +25,7 @@ class MatMul(Op):
     """The product over the last two axes; leading axes broadcast."""
 
     name, operands = "matmul", ("a", "b")
+    accumulates = True
 
     def infer(self, a: TensorType, b: TensorType) -> TensorType:
         check_dtype(self.name, NUMBERS, a, b)
@@ -63,6 +64,7 @@ class MatMul(Op):
         yield cls(), s.normal(2, 3, 4), s.normal(4, 5)
         yield cls(), s.normal(2, 1, 3, 4), s.normal(3, 4, 2)
         yield cls(), s.normal(3, 3), s.normal(2, 3, 3)
+        yield cls(), s.integers(-3, 4, 2, 3, 4), s.integers(-3, 4, 4, 2)
 
 
 @register
@@ -70,10 +72,12 @@ class TransposedMatMul(Op):
     """`MatMul` with the last two axes of either operand swapped."""
 
     name, operands, differentiable = "transposed_matmul", ("a", "b"), False
+    accumulates = True
     trans_a: bool = False
     trans_b: bool = False
 
     def infer(self, a: TensorType, b: TensorType) -> TensorType:
+        check_dtype(self.name, FLOATS, a, b)
         flipped = (
             x.with_shape(x.shape[:-2] + x.shape[:-3:-1]) if flip else x
             for x, flip in ((a, self.trans_a), (b, self.trans_b))
@@ -104,6 +108,7 @@ class Gemm(Op):
     """The product of two matrices, either of them transposed, plus a bias per column."""
 
     name, operands = "gemm", ("a", "b", "bias?")
+    accumulates = True
     trans_a: bool = False
     trans_b: bool = False
 

@@ -20,7 +20,6 @@ from graphc.ir import (
     TensorType,
     Value,
     ceil_div,
-    f32,
     product,
     register,
 )
@@ -81,6 +80,7 @@ class ChannelCentre(Op):
     """
 
     name, share = "channel_centre", 32
+    accumulates = True
 
     def infer(self, x: TensorType) -> TensorType:
         _check_channels(self.name, x, ())
@@ -105,7 +105,7 @@ def _check_channels(name: str, x: TensorType, vectors: tuple[TensorType, ...]) -
     check_dtype(name, FLOATS, x)
     require(x.rank >= 2, f"{name} takes [N, C, ...], not {x}")
     for vector in vectors:
-        require(vector == f32[x.shape[1]], f"{name} of {x} takes one value a channel, not {vector}")
+        require(vector == x.dtype[x.shape[1]], f"{name} of {x} takes one value a channel, not {vector}")
 
 
 def _channels(x: Array, *vectors: Array) -> list[Array]:
@@ -158,6 +158,7 @@ class BatchNormTraining(SeveralResults):
     """
 
     name, operands = "batch_norm_training", ("x", "scale", "shift")
+    accumulates = True
     eps: float = 1e-5
 
     def infer_all(self, x: TensorType, scale: TensorType, shift: TensorType) -> tuple[TensorType, ...]:
@@ -207,6 +208,7 @@ class LayerNorm(Op):
     """Normalization over the trailing axes that `scale` spans."""
 
     name, operands = "layer_norm", ("x", "scale", "shift")
+    accumulates = True
     eps: float = 1e-5
 
     def infer(self, x: TensorType, scale: TensorType, shift: TensorType) -> TensorType:

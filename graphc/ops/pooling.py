@@ -99,6 +99,7 @@ class MaxPoolGrad(Pool):
     """Each element of `dy`, added at its window's first maximum. It is an op so that lowering can choose its form."""
 
     name, operands, stepwise, differentiable = "max_pool_grad", ("x", "dy"), True, False
+    accumulates = True
 
     def _winners(self) -> MaxPoolIndices:
         return MaxPoolIndices(self.strides, self.pads, self.dilations, self.kernel_shape)
@@ -134,6 +135,7 @@ def _with_known_channels(x: Value) -> Value:
 @register
 class AvgPool(Pool):
     name = "avg_pool"
+    accumulates = True
     count_pad: bool = True  # whether padding counts in the divisor
 
     def divisors(self, x: Value) -> int | Value:

@@ -21,7 +21,6 @@ from graphc.ir import (
     Split,
     TensorType,
     Value,
-    f32,
     i64,
     product,
     register,
@@ -79,6 +78,8 @@ class Reduction(Op):
 class Summing(Reduction):
     """A sum or a mean."""
 
+    accumulates = True
+
 
 @register
 class ReduceSum(Summing):
@@ -107,7 +108,7 @@ class ReduceExtreme(Reduction):
     def gradient(self, y: Value, dy: Value, x: Value) -> Gradients:
         # Ties share the gradient evenly, as in PyTorch's amax.
         shape = self.kept(x.type).shape
-        winners = (x == y.reshape(shape)).astype(f32)
+        winners = (x == y.reshape(shape)).astype(x.dtype)
         return [winners * (dy.reshape(shape) / winners.sum(self.axes, keepdims=True))]
 
 
@@ -116,7 +117,7 @@ class ReduceMax(ReduceExtreme):
     name, onnx, function = "reduce_max", "ReduceMax", np.max
 
     def identity(self, dtype: DType) -> float:
-        return -np.inf if dtype is f32 else np.iinfo(dtype.numpy).min
+        return -np.inf if dtype.is_float else np.iinfo(dtype.numpy).min
 
 
 @register
@@ -124,7 +125,7 @@ class ReduceMin(ReduceExtreme):
     name, onnx, function = "reduce_min", "ReduceMin", np.min
 
     def identity(self, dtype: DType) -> float:
-        return np.inf if dtype is f32 else np.iinfo(dtype.numpy).max
+        return np.inf if dtype.is_float else np.iinfo(dtype.numpy).max
 
 
 @register

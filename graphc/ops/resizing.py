@@ -87,15 +87,20 @@ class Resize(Op):
             x = below if self.mode == "nearest" else below * (1 - share) + above * share
         return x
 
+    def places(self, x: Value, axis: int) -> Value:
+        """Where on an axis each result is taken from, ties and edges included: resizing 0, 1, 2, ... gives that."""
+        length, count = x.shape[axis], self.sizes[axis - 2]
+        steps = x.emitter.emit(Iota(length)).astype(f32).reshape(1, 1, length)
+        along = dataclasses.replace(self, sizes=(count,), scales=self.scales[axis - 2 : axis - 1])
+        return along(steps).reshape(count).astype(x.dtype)
+
     def gradient(self, y: Value, dy: Value, x: Value) -> Gradients:
         for axis in range(2, x.rank):
             length, count = x.shape[axis], self.sizes[axis - 2]
             if length == count and self.scales[axis - 2 : axis - 1] in ((), (1,)):
                 continue
-            # Resizing 0, 1, 2, ... gives the place that each result was taken from, ties and edges included.
             steps = x.emitter.emit(Iota(length)).astype(x.dtype)
-            along = Resize((count,), self.mode, self.transform, self.rounding, self.scales[axis - 2 : axis - 1])
-            places = along(steps.reshape(1, 1, length)).reshape(count)
+            places = self.places(x, axis)
             dy = _scatter_back(dy, places, length) if x.rank == 3 else _multiply_back(dy, axis, places, steps)
         return [dy]
 

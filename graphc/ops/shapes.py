@@ -26,7 +26,6 @@ from graphc.ir import (
     Sym,
     TensorType,
     Value,
-    f32,
     i64,
     product,
     register,
@@ -250,7 +249,7 @@ class Pad(Op):
         )
         require(valid, f"cannot pad {x} by {list(self.before)} and {list(self.after)}")
         whole = math.isfinite(self.value) and self.value == int(self.value)
-        require(x.dtype is f32 or whole, f"cannot pad {x} with {self.value}")
+        require(x.dtype.is_float or whole, f"cannot pad {x} with {self.value}")
         return x.with_shape(dim + (b + a) for dim, b, a in zip(x.shape, self.before, self.after, strict=True))
 
     def evaluate(self, x: Array) -> Any:

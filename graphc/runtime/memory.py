@@ -8,14 +8,20 @@ from typing import Any
 import numpy as np
 import onnxruntime as ort
 
+from graphc.backend.writer import element_type
 from graphc.errors import GraphcError
-from graphc.ir import Array, Lazy, TensorType, static
+from graphc.ir import Array, DType, Lazy, TensorType, bf16, static, u16
 from graphc.plan.plan import align
 from graphc.runtime.sessions import Device, one_node_session
 from graphc.units import format_bytes
 
 ALIGNMENT = 256
 Binder = Callable[[Any, str, bool], None]  # takes a session's binding, a name in it, and whether that is an output
+
+
+def _stored_as(dtype: DType) -> np.dtype[Any]:
+    """onnxruntime takes no array of bfloat16, only its bits."""
+    return u16.numpy if dtype is bf16 else dtype.numpy
 
 
 class Block:
@@ -41,13 +47,14 @@ class Block:
 
     def binder(self, offset: int, type: TensorType) -> Binder:
         """What has sessions read or write a tensor of this type here."""
-        shape, dtype = static(type.shape), type.dtype.numpy
+        shape, element = static(type.shape), element_type(type.dtype)
         if self.device.kind == "cpu":  # binding by address searches all of the model's names each time
-            value = ort.OrtValue.ortvalue_from_numpy(np.ndarray(shape, dtype, self.owner, offset))
+            array = np.ndarray(shape, _stored_as(type.dtype), self.owner, offset)
+            value = ort.OrtValue.ortvalue_from_numpy_with_onnx_type(array, element)
             return lambda binding, name, is_output: (
                 binding.bind_ortvalue_output if is_output else binding.bind_ortvalue_input
             )(name, value)
-        where = ("cuda", self.device.index, dtype.type, shape, self.address + offset)
+        where = ("cuda", self.device.index, element, shape, self.address + offset)
         return lambda binding, name, is_output: (binding.bind_output if is_output else binding.bind_input)(name, *where)
 
 
@@ -66,18 +73,24 @@ class Slot:
             self.view = np.empty(shape, dtype)
         else:
             self.binding = block.session.io_binding()  # the one way to an OrtValue at a given address
-            self.binding.bind_output("y", "cuda", block.device.index, dtype.type, shape, block.address + offset)
+            self.binding.bind_output(
+                "y", "cuda", block.device.index, _stored_as(type.dtype).type, shape, block.address + offset
+            )
             self.view = self.binding.get_outputs()[0]
 
     def write(self, array: Array) -> None:
         if isinstance(self.view, np.ndarray):
             self.view[...] = array
         else:
-            self.view.update_inplace(np.require(array, self.type.dtype.numpy, ["C", "A"]))
+            self.view.update_inplace(
+                np.require(array, self.type.dtype.numpy, ["C", "A"]).view(_stored_as(self.type.dtype))
+            )
 
     def read(self) -> Array:
         """A copy that the caller owns."""
-        return self.view.copy() if isinstance(self.view, np.ndarray) else np.asarray(self.view.numpy())
+        if isinstance(self.view, np.ndarray):
+            return self.view.copy()
+        return np.asarray(self.view.numpy()).view(self.type.dtype.numpy)
 
     def _rows(self, start: int, stop: int) -> Slot:
         if not self.type.rank or stop - start == self.type.shape[0]:

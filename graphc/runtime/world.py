@@ -128,7 +128,8 @@ class World:
 
     def from_first(self, array: Array) -> Array:
         """Rank 0's contents, in place."""
-        self.run(FromFirst(1, self.size), array, array)
+        data = array.reshape(-1).view(np.uint8)  # MPI has no 16-bit floats
+        self.run(FromFirst(1, self.size), data, data)
         return array
 
     def run(self, op: Collective, x: Array, y: Array) -> None:

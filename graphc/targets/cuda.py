@@ -31,6 +31,7 @@ CUDA = Target(
     # Not fitted on a GPU. Only their ratios matter, and these are a CPU's.
     costs=KernelCosts(start_nanoseconds=1000, bytes_per_nanosecond=80, products_per_nanosecond=85),
     passes=(
+        "widen",
         "expand",
         "split-long-sums",
         "exact-integers",
@@ -49,5 +50,6 @@ CUDA = Target(
     lowerings=cuda_provider.LOWERINGS,
     kernels={**every_provider.STANDARD_KERNELS, **every_provider.CONTRIBUTED_KERNELS},
     scratch=every_provider.SCRATCH,
+    dtypes=every_provider.DTYPES,
     check=_check_limits,
 )

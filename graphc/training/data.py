@@ -15,7 +15,7 @@ from graphc.driver.step import Step, state_of
 from graphc.driver.train import shape_labels
 from graphc.errors import GraphcError, require, unknown
 from graphc.frontend.library.losses import LABEL
-from graphc.ir import Array, Input, Sym, f32
+from graphc.ir import Array, Input, Sym
 from graphc.ir.attributes import coerce
 from graphc.training import DEFAULT_BATCH
 from graphc.training.rows import Rows
@@ -50,7 +50,7 @@ class Batches:
 
     def _factor(self, name: str, array: Array) -> float | None:
         type = self.step.inputs.get(name)
-        if name in self.scale or not type or type.dtype is not f32 or array.dtype.kind == "f":
+        if name in self.scale or not type or not type.dtype.is_float or array.dtype.kind not in "iub":
             return self.scale.get(name)
         if name == LABEL:
             return 1
@@ -95,7 +95,7 @@ class Arrays(Batches):
         for name, array in self.arrays.items():
             op = inputs[name]
             try:
-                if op.type.dtype is not f32:
+                if not op.type.dtype.is_float:
                     self._check_all(name, op, max(1, CHECKED_BYTES // max(1, array[:1].nbytes)))
             except GraphcError as error:
                 error.notes += [f"in {files[name]}"] if name in files else []

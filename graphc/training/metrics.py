@@ -20,7 +20,7 @@ from graphc.driver.train import LOSS
 from graphc.errors import GraphcError
 from graphc.files import PathLike, reading, write_text
 from graphc.frontend.library.losses import LABEL, BuiltInLoss, CrossEntropy
-from graphc.ir import Array
+from graphc.ir import Array, DType
 
 Record = dict[str, Any]
 
@@ -42,7 +42,7 @@ class Tally:
         weight: float = rows
         if isinstance(loss, CrossEntropy) and LABEL in batch:
             scores = results[loss.scored({name: None for name in results if name != LOSS})]
-            is_dense = batch[LABEL].dtype.kind == "f"
+            is_dense = DType.of(batch[LABEL]).is_float
             truth = (batch[LABEL].argmax(loss.axis) if is_dense else batch[LABEL]).ravel()
             counts = np.full(truth.shape, True) if is_dense else truth != loss.ignore_index
             self.correct += int(np.count_nonzero((scores.argmax(loss.axis).ravel() == truth) & counts))

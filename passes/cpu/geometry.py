@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from graphc.ir import Node, static
+from graphc.ir import Node, f32, static
 from graphc.ir.types import Ints
 from graphc.ops.convolution import Conv, Convolution, ConvTranspose, ConvWeightGrad
 from graphc.ops.windows import Windowed
@@ -57,6 +57,8 @@ class Problem:
     def of(node: Node) -> Problem | None:
         types = [x.type for x in (*node.inputs, node)]
         if not isinstance(node.op, Convolution) or node.type.rank != 4 or not all(x.is_static for x in types):
+            return None
+        if node.type.dtype is not f32:
             return None
         assert isinstance(node.op, Conv | ConvTranspose | ConvWeightGrad)
         first, second, result = (static(x.type.shape) for x in (*node.inputs[:2], node))

@@ -9,7 +9,7 @@ import dataclasses
 from dataclasses import dataclass
 
 from graphc.errors import GraphcError
-from graphc.ir import Constant, Depend, Dim, Emitter, Graph, Input, Node, Value, i32, i64
+from graphc.ir import Constant, Depend, Dim, Emitter, Graph, Input, Node, Value, i8, i16, i32, i64, u8, u16, u32
 from graphc.ir.dims import at_most, maximum, minimum
 from graphc.ir.interpreter import evaluate
 from graphc.ir.keys import CHECK
@@ -88,7 +88,7 @@ def _moves_of(indices: Node) -> list[Node]:
 
 
 def _widens(node: Node) -> bool:
-    return node.op == Cast(i64) and node.inputs[0].type.dtype is i32
+    return node.op == Cast(i64) and node.inputs[0].type.dtype in (i8, i16, i32, u8, u16, u32)
 
 
 def _unmasked(source: Node) -> tuple[Node, int | None]:

@@ -14,7 +14,7 @@ def guard_extremes(graph: Graph, log: PassLog) -> Graph:
     """cuDNN starts a maximum from the lowest finite float, so a row of -inf, as in a full mask, would lose it."""
 
     def rule(r: Rewriter, node: Node) -> Value | None:
-        if not isinstance(node.op, ReduceExtreme) or node.type.dtype is not f32:
+        if not isinstance(node.op, ReduceExtreme) or not node.type.dtype.is_float:
             return None
         (x,), start = r.values(node), -math.inf if isinstance(node.op, ReduceMax) else math.inf
         others = (x != start).astype(f32).sum(node.op.axes, node.op.keepdims)

@@ -2,7 +2,7 @@
 
 import math
 
-from graphc.ir import Graph, Node, Sym, Value, f32, product
+from graphc.ir import Graph, Node, Sym, Value, product
 from graphc.ops.reductions import ReduceMean, Summing
 from graphc.passes.registry import register_pass
 from graphc.passes.rewrite import PassLog, Rewriter, rewrite
@@ -16,7 +16,7 @@ def split_long_sums(graph: Graph, log: PassLog) -> Graph:
 
     def rule(r: Rewriter, node: Node) -> Value | None:
         op = node.op
-        if not isinstance(op, Summing) or node.type.dtype is not f32 or node in r.constants:
+        if not isinstance(op, Summing) or not node.type.dtype.is_float or node in r.constants:
             return None
         (x,) = r.values(node)
         if op.axes != tuple(range(op.axes[0], op.axes[-1] + 1)) or x.type.size == 0:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from graphc.ir import Graph, Node, Shape, Value, static
+from graphc.ir import Graph, Node, Shape, Value, f32, f64, static
 from graphc.ir.piecewise import evaluate_in_pieces
 from graphc.ops.convolution import Conv, ConvTranspose
 from graphc.ops.elementwise import Add, Div, Mul, Sub
@@ -23,6 +23,7 @@ from graphc.passes.rewrite import PassLog, Rewriter, rewrite
 Linear = Conv | ConvTranspose | Gemm
 # `x - 1e6` may be exact, but once it is moved behind a product its two halves cancel in rounded numbers.
 LARGEST_MOVED_SHIFT = 256
+FOLDED = (f32, f64)  # in 16 bits, rounding the folded weights again would cost digits
 
 
 class Declined(Exception):
@@ -50,6 +51,8 @@ def fold_bn(graph: Graph, log: PassLog) -> Graph:
                 return _counted(log, step, "backward", _fold_backward(r, step))
             except Declined as reason:
                 reasons[node] = [str(reason)]
+        elif isinstance(node.op, BatchNorm) and node.type.dtype not in FOLDED:
+            reasons[node] = [f"weights of {node.type.dtype} would be rounded again"]
         elif isinstance(node.op, BatchNorm) and node not in r.constants:
             reasons[node] = ["its statistics, scale or shift can change at run time"]
         result = None
@@ -75,7 +78,7 @@ def _counted(log: PassLog, step: Affine, direction: str, result: Value) -> Value
 
 def _step(r: Rewriter, node: Node) -> Affine | None:
     changing = [x for x in node.inputs if x not in r.constants]
-    if len(changing) != 1 or changing[0].type != node.type or node.type.dtype.numpy.kind != "f":
+    if len(changing) != 1 or changing[0].type != node.type or node.type.dtype not in FOLDED:
         return None
     x, first = changing[0], changing[0] is node.inputs[0]
     others = [r.value(operand) for operand in node.inputs if operand is not x]
@@ -90,7 +93,11 @@ def _step(r: Rewriter, node: Node) -> Affine | None:
         case Add():
             return Affine(node, x, None, others[0])
         case Sub():
-            return Affine(node, x, None, -others[0]) if first else Affine(node, x, r.constant(-1.0), others[0])
+            return (
+                Affine(node, x, None, -others[0])
+                if first
+                else Affine(node, x, r.constant(-1.0, x.type.dtype), others[0])
+            )
     return None
 
 
@@ -190,8 +197,8 @@ def _largest(r: Rewriter, constant: Value) -> float:
 
 
 def _check_range(r: Rewriter, *constants: Value) -> None:
-    if not all(_largest(r, constant) <= float(np.finfo(np.float32).max) for constant in constants):
-        raise Declined("the folded weights would overflow float32")
+    if not all(_largest(r, constant) <= float(np.finfo(constant.dtype.numpy).max) for constant in constants):
+        raise Declined(f"the folded weights would overflow {constants[0].dtype.value}")
 
 
 def _rebuilt(r: Rewriter, layer: Node, x: Value, w: Value, bias: Value | None) -> Value:
@@ -214,7 +221,7 @@ def _shorten_chain(r: Rewriter, node: Node) -> Value | None:
     scales, shifts = [s.scale for s in steps if s.scale is not None], [s.shift for s in steps if s.shift is not None]
     if not scales or not shifts:
         return None
-    scale, shift = r.constant(1.0), r.constant(0.0)
+    scale, shift = r.constant(1.0, node.type.dtype), r.constant(0.0, node.type.dtype)
     for step in steps:
         if step.scale is not None:
             scale, shift = scale * step.scale, shift * step.scale

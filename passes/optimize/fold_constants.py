@@ -1,7 +1,7 @@
 """Constant folding."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import numpy as np
 
@@ -12,8 +12,8 @@ from graphc.ir.piecewise import evaluate_in_pieces
 from graphc.passes.registry import register_pass
 from graphc.passes.rewrite import PassLog, Rewriter, rewrite
 
-FREE_ELEMENTS = 1 << 14  # a result up to this size is always folded
-GROWTH = 2  # a larger one may be this many times the constants it comes from, which allows for padding
+FREE_BYTES = 64 << 10  # a result up to this size is folded, whatever it comes from
+GROWTH = 2  # a larger one may take this many times the bytes of the constants it comes from, which allows for padding
 
 
 @register_pass(optional=True)
@@ -31,8 +31,9 @@ def fold_constants(graph: Graph, log: PassLog, growth: int = GROWTH) -> Graph:
             sources[node] = frozenset([node])
         elif node in known.constants and all(x in sources for x in node.inputs):
             leaves = frozenset[Node]().union(*(sources[x] for x in node.inputs))
-            size = int(node.type.size)
-            if size <= FREE_ELEMENTS or size <= growth * sum(int(leaf.type.size) for leaf in leaves):
+            if _widens_weights(node, leaves):
+                log.declined.append(f"{node.describe()}: {node.type} would widen a stored weight")
+            elif node.type.nbytes <= max(FREE_BYTES, growth * sum(leaf.type.nbytes for leaf in leaves)):
                 sources[node] = leaves
             else:
                 log.declined.append(f"{node.describe()}: {node.type} is too large to store")
@@ -43,9 +44,22 @@ def fold_constants(graph: Graph, log: PassLog, growth: int = GROWTH) -> Graph:
         if node.is_constant or node not in sources or node not in wanted:
             return None
         data = _recipe(node, graph.weights)
-        return r.constant(data.load()) if node.type.size <= INLINE_ELEMENTS else r.weight(_key(node), data)
+        return (
+            r.constant(data.load(), node.type.dtype)
+            if node.type.size <= INLINE_ELEMENTS
+            else r.weight(_key(node), data)
+        )
 
     return rewrite(graph, rule)
+
+
+def _widens_weights(node: Node, leaves: Collection[Node]) -> bool:
+    """Weights that were stored in a narrow type stay so."""
+    weights = [leaf.type for leaf in leaves if isinstance(leaf.op, Weight)]
+    if not weights:
+        return False
+    largest = max(weights, key=lambda type: (type.nbytes, type.dtype.numpy.itemsize))
+    return node.type.dtype.numpy.itemsize > largest.dtype.numpy.itemsize and node.type.nbytes > largest.nbytes
 
 
 def _recipe(node: Node, weights: Mapping[str, Lazy]) -> Lazy:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 
-from graphc.ir import Depend, Graph, Node, Value, f32
+from graphc.ir import Depend, Graph, Node, Value
 from graphc.ir.types import broadcast_shapes
 from graphc.ops.activations import PRelu, Relu
 from graphc.ops.convolution import Conv
@@ -76,7 +76,7 @@ def _shapes(r: Rewriter, node: Node) -> Value | None:
 
 def _layers(r: Rewriter, node: Node) -> Value | None:
     match node:
-        case Node(MatMul(), (a, b)) if a.type.rank == b.type.rank == 2 and a.type.dtype is f32:
+        case Node(MatMul(), (a, b)) if a.type.rank == b.type.rank == 2 and a.type.dtype.is_float:
             return Gemm()(*r.values(node))
         case Node(Gemm(trans_a, trans_b), (Node(Transpose((1, 0)), (a,)), *rest)):
             return Gemm(not trans_a, trans_b)(r.value(a), *map(r.value, rest))

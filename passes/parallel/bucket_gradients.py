@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from typing import NamedTuple
 
-from graphc.ir import Emitter, Graph, Node, Origin, Value, ancestors
+from graphc.ir import DType, Emitter, Graph, Node, Origin, Value, ancestors
 from graphc.ops.collectives import AllReduce, AllReduceStart, AllReduceWait
 from graphc.ops.shapes import join_flat, split_flat
 from graphc.passes.registry import register_pass
@@ -14,6 +15,15 @@ from graphc.passes.train.autodiff import GRAD
 
 BUCKET_BYTES = 2 << 20
 ALIGNED = 64  # bytes; members of a multiple of this go first, so that joining and parting them copies nothing
+
+
+class _Kind(NamedTuple):
+    """What the gradients in one bucket have in common."""
+
+    stride: int
+    ranks: int
+    dtype: DType  # in which they are summed
+    is_small: bool
 
 
 @register_pass()
@@ -26,15 +36,16 @@ def bucket_gradients(graph: Graph, log: PassLog, bucket_bytes: int = BUCKET_BYTE
     needed = ancestors([*deferred, *(node for name, node in graph.outputs.items() if name.endswith(GRAD))])
     emitter = Emitter()
     new: dict[Node, Value] = {}
-    filling: defaultdict[tuple[int, int, bool], list[Node]] = defaultdict(list)
+    filling: defaultdict[_Kind, list[Node]] = defaultdict(list)
     flying: list[tuple[list[Node], Value]] = []
     ending = False
     held: list[Node] = []  # nodes that wait for a bucket, in order
 
-    def start(group: tuple[int, int, bool]) -> None:
+    def start(group: _Kind) -> None:
         members = sorted(filling.pop(group), key=lambda node: node.type.nbytes % ALIGNED != 0)
         emitter.origin = Origin(scope="gradient bucket")
-        flying.append((members, AllReduceStart(*group[:2])(join_flat(new[node.inputs[0]] for node in members))))
+        parts = (new[node.inputs[0]].astype(group.dtype) for node in members)
+        flying.append((members, AllReduceStart(group.stride, group.ranks)(join_flat(parts))))
         log.applied["bucket"] += 1
 
     def finish() -> None:
@@ -42,7 +53,8 @@ def bucket_gradients(graph: Graph, log: PassLog, bucket_bytes: int = BUCKET_BYTE
         assert isinstance(started.node.op, AllReduceStart)
         emitter.origin = started.node.origin
         total = AllReduceWait(started.node.op.stride, started.node.op.count)(started)
-        new.update(zip(members, split_flat(total, (node.type for node in members)), strict=True))
+        for node, part in zip(members, split_flat(total, (node.type for node in members)), strict=True):
+            new[node] = part.astype(node.type.dtype)
         retry()
 
     def retry() -> None:
@@ -55,7 +67,8 @@ def bucket_gradients(graph: Graph, log: PassLog, bucket_bytes: int = BUCKET_BYTE
             held.append(node)
         elif isinstance(node.op, AllReduce) and node.op.deferred:
             # Small parameters are updated last, and would keep a large bucket alive until then.
-            filling[node.op.stride, node.op.count, int(node.type.size) <= SMALL].append(node)
+            is_small = int(node.type.size) <= SMALL
+            filling[_Kind(node.op.stride, node.op.count, node.type.dtype.accumulator, is_small)].append(node)
         else:
             emitter.origin = node.origin
             new[node] = emitter.emit(node.op, *(new[x] for x in node.inputs))

@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 from functools import lru_cache
 
-from graphc.ir import Assign, Graph, Leaf, Node, TensorType, Variable, f32
+from graphc.ir import Assign, Graph, Leaf, Node, TensorType, Variable
 from graphc.ir.target import Target
 from graphc.passes.parallel.layouts import Layout, moves
 from graphc.passes.parallel.strategies import Strategies, Strategy, read_operands
@@ -47,7 +47,7 @@ class StrategyCosts:
         self.has_gradient = {node for node, key in graph.versions.items() if graph.variables[key] in self.trained}
         for node in graph.nodes:
             if (
-                node.type.dtype is f32
+                node.type.dtype.is_float
                 and not isinstance(node.op, Assign)
                 and self.has_gradient.intersection(node.reads)
             ):

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from graphc.errors import require
-from graphc.ir import Assign, Depend, Emitter, Graph, Input, Lazy, Node, Value, Variable, f32
+from graphc.ir import Assign, Depend, Emitter, Graph, Input, Lazy, Node, Value, Variable
 from graphc.ops.activations import LogSoftmax, Softmax
 from graphc.ops.collectives import AllGather, AllReduce, Shared
 from graphc.ops.convolution import Conv
@@ -72,7 +72,7 @@ class _Partitioner(Emitter):
         strategy = self.strategies[node]
         y = self.made[node] = self._compute(node, strategy)
         assert y.type == strategy.result.local(node.type, self.rank), f"{node.describe()} was split into {y.type}"
-        if (node in self.graph.versions or isinstance(node.op, Input)) and node.type.dtype is f32:
+        if (node in self.graph.versions or isinstance(node.op, Input)) and node.type.dtype.is_float:
             for group in strategy.result.copies(self.ranks):
                 y = Shared(*group)(y)
         self.forms[node, strategy.result] = y
@@ -122,4 +122,4 @@ def _pick_from_part(op: GatherElements, x: Value, indices: Value) -> Value:
     """Zero where another rank holds the element."""
     inside = Maximum()(Minimum()(indices, int(x.shape[op.axis]) - 1), 0)
     picked = op(x, inside)
-    return Where()(inside == indices, picked, x.emitter.constant(np.zeros((), x.dtype.numpy)))
+    return Where()(inside == indices, picked, x.emitter.full(x.dtype[()], 0))

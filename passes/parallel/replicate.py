@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 
-from graphc.ir import Assign, Emitter, Graph, Input, Node, Origin, Value, ancestors, f32
+from graphc.ir import Assign, Emitter, Graph, Input, Node, Origin, Value, ancestors
 from graphc.ir.keys import RANDOM, RESERVED
 from graphc.ops.collectives import AllGather, AllReduce, FromFirst, MeanOverRanks, Shared
 from graphc.ops.shapes import join_flat, split_flat
@@ -47,7 +47,7 @@ def replicate(
         made[node] = y
         if key == RANDOM and node.inputs:
             y = y + rank * RANDOM_STRIDE
-        elif y.dtype is f32 and (key is not None or (isinstance(node.op, Input) and node.op.key in inputs)):
+        elif y.dtype.is_float and (key is not None or (isinstance(node.op, Input) and node.op.key in inputs)):
             y = Shared(*world)(y)
         read[node] = y
     emitter.origin = Origin(scope="state from rank 0")

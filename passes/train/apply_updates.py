@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from graphc.errors import require
-from graphc.ir import Emitter, Graph, Input, Lazy, Node, Origin, Value, f32
+from graphc.ir import Emitter, Graph, Input, Lazy, Node, Origin, Value, f32, f64
 from graphc.ir.keys import matches
 from graphc.ops.activations import Clip
 from graphc.ops.collectives import AllReduce
@@ -53,17 +53,20 @@ def apply_updates(
         RATE not in {*graph.inputs, *graph.variables, *outputs},
         f"training needs the name '{RATE}' for the learning rate",
     )
-    emitter.weights[RATE] = Lazy(f32[()], lambda: np.array(optimizer.rate(0), np.float32))
-    lr = emitter.emit(Input(f32[()], RATE, has_default=True))
+    # Updates and the optimizer's state have one type. In 16 bits, a squared gradient would underflow.
+    dtype = f64 if any(g.dtype is f64 for g in gradients.values()) else f32
+    gradients = {key: g.astype(dtype) for key, g in gradients.items()}
+    emitter.weights[RATE] = Lazy(dtype[()], lambda: np.array(optimizer.rate(0), dtype.numpy))
+    lr = emitter.emit(Input(dtype[()], RATE, has_default=True))
 
-    factor = emitter.constant((-1.0 if optimizer.maximize else 1.0) / optimizer.loss_scale)
+    factor = emitter.constant((-1.0 if optimizer.maximize else 1.0) / optimizer.loss_scale, dtype)
     if optimizer.clip_norm is not None:
         norm = Sqrt()(_sum_of_squares(gradients, split or {})) / optimizer.loss_scale
         factor = factor * Clip(max=1.0)(optimizer.clip_norm / (norm + 1e-6))
     update = optimizer.begin(lr)
     for group, decay in _groups(gradients, optimizer):
         emitter.origin = graph.variables[group[0]].origin if len(group) == 1 else Origin(scope="small parameters")
-        parameters = Parameters({key: Value(emitter, emitter.latest[key]) for key in group})
+        parameters = Parameters({key: Value(emitter, emitter.latest[key]) for key in group}, dtype)
         w, g = parameters.join(parameters.weights.values()), parameters.join(gradients[key] for key in group)
         parameters.write(parameters.weights.values(), update(parameters, w, g * factor, decay))
     log.applied["parameter"] += len(gradients)

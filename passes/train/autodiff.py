@@ -7,8 +7,8 @@ from collections import defaultdict
 from collections.abc import Collection
 
 from graphc.errors import GraphcError, listing, require, unknown
-from graphc.ir import Assign, Emitter, Graph, Node, Result, SeveralResults, Value, f32
-from graphc.ops.elementwise import StopGradient
+from graphc.ir import Assign, Emitter, Graph, Node, Result, SeveralResults, Value
+from graphc.ops.elementwise import Cast, StopGradient
 from graphc.passes.registry import register_pass
 from graphc.passes.rewrite import PassLog
 from graphc.passes.train.safe_gradients import SafeGradients
@@ -26,7 +26,7 @@ def autodiff(graph: Graph, log: PassLog, loss: str = "loss", inputs: Collection[
     if loss not in graph.outputs:
         raise unknown("output", loss, graph.outputs)
     result = graph.outputs[loss]
-    require(result.type.dtype is f32, f"the loss must be f32, not {result.type}")
+    require(result.type.dtype.is_float, f"the loss must be a float, not {result.type}")
     trainable = graph.trainable.keys()
     sources = {node: key for node, key in graph.versions.items() if key in trainable}
     sources |= {graph.inputs[name]: name for name in inputs}
@@ -45,7 +45,8 @@ def autodiff(graph: Graph, log: PassLog, loss: str = "loss", inputs: Collection[
         if isinstance(op, SeveralResults) and (dy is not None or node in further):
             safe.pass_on(node)
             dys = [dy, *(further[node].get(index) for index in range(1, len(node.types)))]
-            dxs = op.gradient_of_all(dys, *(Value(emitter, x) for x in node.inputs))
+            operands = (_wide(Value(emitter, x)) for x in node.inputs)
+            dxs = op.gradient_of_all([None if dy is None else _wide(dy) for dy in dys], *operands)
         elif dy is None:
             continue
         elif node in sources:
@@ -56,9 +57,13 @@ def autodiff(graph: Graph, log: PassLog, loss: str = "loss", inputs: Collection[
             found[op.index] = found[op.index] + dy if op.index in found else dy
             continue
         else:
-            dxs = safe.of(Value(emitter, node), dy)
+            values = [dy, *(Value(emitter, x) for x in (node, *node.inputs))]
+            only_moves = isinstance(op, Cast) or bool(node.inputs[op.moves])
+            dy, y, *wide = values if only_moves else map(_wide, values)
+            dxs = safe.of(node, y, dy, wide)
         for x, dx in zip(node.inputs, dxs, strict=True):
             if dx is not None and x in path:
+                dx = dx.astype(x.type.dtype)
                 assert dx.type == x.type, f"the gradient of {node.op.name} is {dx.type} for {x.type}"
                 gradients[x] = gradients[x] + dx if x in gradients else dx
     totals |= {name: emitter.full(graph.inputs[name].type, 0) for name in inputs if name not in totals}
@@ -70,11 +75,16 @@ def autodiff(graph: Graph, log: PassLog, loss: str = "loss", inputs: Collection[
     return dataclasses.replace(graph, nodes=tuple(emitter.nodes), outputs=outputs, weights=emitter.weights).pruned()
 
 
+def _wide(x: Value) -> Value:
+    """An op's gradient is several ops, and 16 bits would be rounded after each. So it is rounded once, at its end."""
+    return x.astype(x.dtype.accumulator) if x.dtype.is_float else x
+
+
 def _path(graph: Graph, sources: Collection[Node], result: Node) -> dict[Node, None]:
     """The float nodes that lie between a source and the result, in order. No other needs a gradient."""
     varying: dict[Node, None] = {}
     for node in graph.nodes:
-        passes_on = node.type.dtype is f32 and not isinstance(node.op, Assign | StopGradient)
+        passes_on = node.type.dtype.is_float and not isinstance(node.op, Assign | StopGradient)
         if node in sources or (passes_on and any(x in varying for x in node.reads)):
             varying[node] = None
     wanted = {result}

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from graphc.errors import GraphcError, require
-from graphc.ir import Emitter, Lazy, Shape, Value, f32, static
+from graphc.ir import DType, Emitter, Lazy, Shape, Value, static
 from graphc.ir.attributes import annotations_of, coerce
 from graphc.ir.keys import RESERVED
 from graphc.ops.elementwise import Maximum, Sqrt
@@ -31,13 +31,15 @@ def checked_rate(value: Any) -> float:
     raise GraphcError(f"the learning rate must be a finite number from 0, not {value!r:.60}")
 
 
-def _state(emitter: Emitter, name: str, shape: Shape = (), owner: str = "") -> Value:
+def _state(emitter: Emitter, name: str, dtype: DType, shape: Shape = (), owner: str = "") -> Value:
     """A new variable of zeros."""
-    return emitter.variable(RESERVED + name, Lazy(f32[shape], lambda: np.zeros(static(shape), np.float32)), owner=owner)
+    return emitter.variable(
+        RESERVED + name, Lazy(dtype[shape], lambda: np.zeros(static(shape), dtype.numpy)), owner=owner
+    )
 
 
 def _advance(old: Value, new: Value) -> Value:
-    return old.emitter.assign(old, new)
+    return old.emitter.assign(old, new.astype(old.dtype))
 
 
 @dataclass(frozen=True)
@@ -45,9 +47,10 @@ class Parameters:
     """Parameters that are updated as one tensor: end to end, if they are several. Each keeps variables of its own."""
 
     weights: Mapping[str, Value]
+    dtype: DType  # in which they are updated
 
     def join(self, parts: Iterable[Value]) -> Value:
-        first, *rest = parts
+        first, *rest = (part.astype(self.dtype) for part in parts)
         return join_flat([first, *rest]) if rest else first
 
     def write(self, variables: Iterable[Value], new: Value) -> Value:
@@ -60,7 +63,7 @@ class Parameters:
 
     def advance(self, name: str, step: Callable[[Value], Value]) -> Value:
         """Declare a state of zeros for each parameter, and write what `step` makes of it."""
-        states = [_state(w.emitter, f"{name}.{key}", w.shape, key) for key, w in self.weights.items()]
+        states = [_state(w.emitter, f"{name}.{key}", self.dtype, w.shape, key) for key, w in self.weights.items()]
         return self.write(states, step(self.join(states)))
 
 
@@ -148,7 +151,7 @@ class SGD(Optimizer):
     def begin(self, lr: Value) -> Update:
         share: Value | float = 1.0
         if self.momentum and self.dampening:  # the first step is not dampened
-            started = _state(lr.emitter, "started")
+            started = _state(lr.emitter, "started", lr.dtype)
             share = 1 - started * self.dampening
             lr.emitter.assign(started, 1.0)
 
@@ -182,7 +185,7 @@ class Adam(Optimizer):
 
     def begin(self, lr: Value) -> Update:
         # 1 - beta^t by its recurrence: in float32 the power would lose most digits at small t.
-        corrections = [_state(lr.emitter, f"correction{index}") for index in (1, 2)]
+        corrections = [_state(lr.emitter, f"correction{index}", lr.dtype) for index in (1, 2)]
         first, second = (_advance(c, c * beta + (1 - beta)) for c, beta in zip(corrections, self.betas, strict=True))
         root = Sqrt()(second)
         size, floor = lr * root / first, root * self.eps

@@ -21,11 +21,10 @@ class SafeGradients:
         # Whether every use so far leads to a `where`, which may discard a NaN or an infinity in the node.
         self.discardable: dict[Node, bool] = {}
 
-    def of(self, y: Value, dy: Value) -> Gradients:
-        node, op = y.node, y.node.op
+    def of(self, node: Node, y: Value, dy: Value, operands: list[Value]) -> Gradients:
+        op = node.op
         self.pass_on(node)
-        operands = [Value(y.emitter, x) for x in node.inputs]
-        unused = _unused(y, dy) if self.discardable.get(node) else None
+        unused = _unused(node, dy) if self.discardable.get(node) else None
         clamps_before_pole = op.clamps and node in self.unbounded
         if unused is None and not clamps_before_pole and node not in self.norms:
             return op.gradient(y, dy, *operands)
@@ -62,9 +61,8 @@ class SafeGradients:
             self.discardable[x] = self.discardable.get(x, True) and (inherited or isinstance(op, Where))
 
 
-def _unused(y: Value, dy: Value) -> Value | None:
+def _unused(node: Node, dy: Value) -> Value | None:
     """Where the operands get nothing from `dy`; None if the op's own gradient is sure to be 0 there."""
-    node = y.node
     match node.op:
         case Softmax(axis) | LogSoftmax(axis):
             return abs(dy).sum(axis, keepdims=True) == 0

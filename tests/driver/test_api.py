@@ -100,7 +100,7 @@ def test_all_misfit_keys_are_listed_together():
     weights |= {"conv.wieght": weights.pop("conv.weight"), "bn.bias": np.zeros(3)}
     with pytest.raises(gc.GraphcError) as caught:
         gc.load(net, weights=weights)
-    for part in "missing (1): conv.weight", "unexpected (1): conv.wieght", "bn.bias (f32[3] given, f32[8] needed)":
+    for part in "missing (1): conv.weight", "unexpected (1): conv.wieght", "bn.bias (f64[3] given, f32[8] needed)":
         assert part in str(caught.value)
 
 

@@ -125,9 +125,9 @@ def test_older_forms_match_onnxruntime(opset, nodes, tensors):
 
 
 def test_one_error_lists_all_that_is_unsupported():
-    text = """g (float[1, 1, 2, 2] x, double[1] d) => (float[] y, double[1] d) {
+    text = """g (float[1, 1, 2, 2] x, string[1] d) => (float[] y, string[1] d) {
         [first] a = Acos(x)  [second] b = Acos(a)  [odd] c = mine.Magic(b)  [smooth] e = Resize<mode = "cubic">(c, "", s)
-        [half] f = Cast<to = 10>(e)  [leaky] y = Relu<slope = 1>(f)
+        [eighth] f = Cast<to = 17>(e)  [leaky] y = Relu<slope = 1>(f)
     }"""
     with pytest.raises(gc.GraphcError) as caught:
         gc.load(write(text, s=f32(1, 1, 2, 2)))
@@ -135,8 +135,8 @@ def test_one_error_lists_all_that_is_unsupported():
     assert caught.value.notes == [
         "attribute Relu.slope (1): leaky",
         "attribute Resize.mode='cubic' (1): smooth",
-        "dtype double (1): d",
-        "dtype float16 (1): half",
+        "dtype float8e4m3fn (1): eighth",
+        "dtype string (1): d",
         "op Acos (2): first, second",
         "op mine.Magic (1): odd",
     ]

@@ -46,7 +46,10 @@ def test_node_cases(folder, device, request):
         try:
             results = gc.compile(loaded, device, threads=1).run(feeds)
             for value, expected in zip(model.graph.output, case.data_sets[0][1], strict=True):
-                np.testing.assert_allclose(results[value.name], as_array(expected), case.rtol, 1e-6, strict=True)
+                actual, expected, rtol = results[value.name], as_array(expected), case.rtol
+                if actual.dtype == expected.dtype == gc.bf16.numpy:  # as ONNX's own runner: two units in the last place
+                    actual, expected, rtol = actual.astype(float), expected.astype(float), 2**-6
+                np.testing.assert_allclose(actual, expected, rtol, 1e-6, strict=True)
         except (AssertionError, gc.GraphcError) as error:
             wrong.append(f"{case.name}: {str(error)[:300]}")
         else:

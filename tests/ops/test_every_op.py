@@ -1,5 +1,6 @@
 """Each op's rules against each other: type, NumPy, onnxruntime, text form and finite differences."""
 
+import contextlib
 import dataclasses
 import math
 
@@ -7,7 +8,9 @@ import numpy as np
 import pytest
 
 import graphc.ops  # noqa: F401
-from graphc.ir import OPS, Assign, Leaf, Op, Result, Samples, TensorType, f32, register
+from graphc.driver.verification import relative_error
+from graphc.errors import GraphcError
+from graphc.ir import OPS, Assign, DType, Leaf, Op, Result, Samples, TensorType, bf16, f16, f32, f64, register
 from graphc.ir.interpreter import interpret
 from graphc.ir.parser import parse_graph
 from graphc.ir.printer import format_graph
@@ -51,6 +54,45 @@ def test_type_expansion_and_text(cls):
 def test_kernel(cls, device):
     for op, *arrays in cls.examples(Samples()):
         check_on_runtime(*graph_of(op, arrays), device, disabled=["simplify", "fold-constants"])
+
+
+# A unit in the last place, and some room. Kernels take their attributes, and a resize its positions, as float32.
+TOLERANCES = {f16: 2e-3, bf16: 2e-2, f32: 1e-5, f64: 1e-12}
+FLOAT32_SETTINGS = ("batch_norm", "layer_norm", "resize")
+
+
+def examples_in_each_dtype(cls):
+    """Each example, with its data in every type of the same kind that the op admits."""
+    for op, *arrays in cls.examples(Samples()):
+        data = [
+            i
+            for i, x in enumerate(arrays)
+            if cls.operands[min(i, len(cls.operands) - 1)] not in ("indices", "condition")
+        ]
+        for dtype in DType if data else ():
+            converted = list(arrays)
+            for i in data:
+                x = abs(arrays[i]) if dtype.numpy.kind == "u" and arrays[i].dtype != bool else arrays[i]
+                keeps_values = dtype.is_float or arrays[i].dtype.kind != "f"
+                converted[i] = np.asarray(x if keeps_values else np.where(abs(x) < 1, 1, x)).astype(dtype.numpy)
+            with contextlib.suppress(GraphcError):
+                op.infer(*map(TensorType.of, converted))
+                yield op, dtype, converted
+
+
+@pytest.mark.parametrize("target", ["own", "portable"])
+@each([cls for cls in PLAIN if cls.operands and cls.name != "check_indices"])
+def test_kernel_in_each_dtype(cls, target, device):
+    cases = list(examples_in_each_dtype(cls))
+    assert cases
+    for op, dtype, arrays in cases:
+        graph, feeds = graph_of(op, arrays)
+        plan = plan_of(graph, device if target == "own" else target, ["simplify", "fold-constants"])
+        actual, expected = run_plan(plan, feeds, device if target == "own" else "cpu")[0], interpret(graph, feeds)[0]
+        for name, node in graph.outputs.items():
+            assert actual[name].dtype == node.type.dtype.numpy
+            tolerance = max(TOLERANCES.get(node.type.dtype, 0), 1e-7 * (op.name in FLOAT32_SETTINGS))
+            assert relative_error(actual[name], expected[name]) <= tolerance, (op, dtype)
 
 
 @each([cls for cls in COMPUTED if cpu_block() and issubclass(cls, Blocked)])
@@ -116,6 +158,21 @@ def test_gradient_kernels(cls, device):
             feeds,
             device,
         )
+
+
+@pytest.mark.parametrize("dtype", [f16, bf16, f64], ids=str)
+@each([cls for cls in DIFFERENTIABLE if cls.name != "cast"])
+def test_gradient_kernels_in_each_float_type(cls, dtype, device):
+    for op, *arrays in cls.examples(Samples()):
+        floats = [f"x{i}" for i, array in enumerate(arrays) if array.dtype.kind == "f"]
+        if floats:
+            forward, feeds = graph_of(op, [x.astype(dtype.numpy) if x.dtype.kind == "f" else x for x in arrays], True)
+            backward = autodiff(forward, PassLog(), inputs=floats)
+            actual, expected = run_plan(plan_of(backward, device), feeds, device)[0], interpret(backward, feeds)[0]
+            for name in (f"{name}.grad" for name in floats):
+                assert actual[name].dtype == dtype.numpy
+                tolerance = max(4 * TOLERANCES[dtype], 1e-6 * (op.name in FLOAT32_SETTINGS))
+                assert relative_error(actual[name], expected[name]) <= tolerance, (op, name)
 
 
 @each([cls for cls in PLAIN if cls.in_place])

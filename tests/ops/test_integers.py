@@ -10,16 +10,21 @@ from hypothesis import strategies as st
 
 import graphc as gc
 import graphc.ops
-from graphc.ir import OPS, Leaf, Samples
+from graphc.ir import OPS, DType, Leaf, Samples
 from tests.helpers import assert_same, run_stock
 
 nn = gc.nn
-DTYPES = pytest.mark.parametrize("dtype", [gc.i32, gc.i64], ids=str)
+DTYPES = pytest.mark.parametrize("dtype", [dtype for dtype in DType if dtype.is_integer], ids=str)
 
 
 def edges(dtype):
     limits = np.iinfo(dtype.numpy)
-    near = {sign * 2**bits + step for sign in (1, -1) for bits in (1, 24, 31, 32, 53, 63) for step in (-1, 0, 1)}
+    near = {
+        sign * 2**bits + step
+        for sign in (1, -1)
+        for bits in (1, 7, 8, 15, 16, 24, 31, 32, 53, 63, 64)
+        for step in (-1, 0, 1)
+    }
     return sorted(x for x in {*near, 0, 3_000_000_000, -3_000_000_000} if limits.min <= x <= limits.max)
 
 
@@ -41,7 +46,8 @@ CASES = {
     "sub": (lambda a, b: a - b,) * 2,
     "mul": (lambda a, b: a * b,) * 2,
     "div": (nn.div, truncated),
-    "div by constants": (lambda a, b: nn.div(a, -1) + nn.div(a, 7), lambda a, b: -a + truncated(a, b * 0 + 7)),
+    "div by -1": (lambda a, b: nn.div(a, -1) + nn.div(a, 7), lambda a, b: -a + truncated(a, b * 0 + 7)),
+    "matmul": (lambda a, b: a @ b.transpose(),) * 2,
     "mod": (lambda a, b: a % b,) * 2,
     "mod by -1": (lambda a, b: a % -1,) * 2,
     "fmod": (nn.fmod, lambda a, b: a - truncated(a, b) * b),
@@ -59,7 +65,10 @@ CASES = {
     "broadcast": (lambda a, b: nn.tile(a, [1, 2]), lambda a, b: np.tile(a, (1, 2))),
 }
 for axes in 0, 1, None:
-    CASES[f"reduce_sum {axes}"] = (lambda a, b, x=axes: a.sum(x), lambda a, b, x=axes: a.sum(x, a.dtype))
+    CASES[f"reduce_sum {axes}"] = (
+        lambda a, b, x=axes: a.sum(x),
+        lambda a, b, x=axes: a.sum(x, a.dtype if a.itemsize > 2 else int),
+    )
     CASES[f"reduce_max {axes}"] = (lambda a, b, x=axes: nn.max(a, x), lambda a, b, x=axes: a.max(x))
     CASES[f"reduce_min {axes}"] = (
         lambda a, b, x=axes: nn.min(a, x, True),
@@ -69,17 +78,21 @@ for axes in 0, 1, None:
 COLUMNS = 17  # enough for the kernels' vector loops and for what is left after them
 
 
+def cases(dtype):
+    return [(name, case) for name, case in CASES.items() if dtype.kind == "i" or not name.endswith("-1")]
+
+
 def model_of(dtype):
     def net(b):
         operands = [b.input(name, dtype["N", COLUMNS]) for name in "ab"]
-        return {name: ours(*operands) for name, (ours, _) in CASES.items()}
+        return {name: ours(*operands) for name, (ours, _) in cases(dtype.numpy)}
 
     return gc.load(net)
 
 
 def expected(a, b):
     with np.errstate(all="ignore"):
-        return {name: np.asarray(theirs(a, b)) for name, (_, theirs) in CASES.items()}
+        return {name: np.asarray(theirs(a, b)) for name, (_, theirs) in cases(a.dtype)}
 
 
 @pytest.fixture(scope="module", params=["cpu", "cuda", "portable"])
@@ -100,11 +113,11 @@ def test_every_op_is_exact(dtype, target, device, tmp_path):
 
     def check(a, b):
         a, b = (np.resize(np.array(x, dtype.numpy), (-(-len(a) // COLUMNS), COLUMNS)) for x in (a, b))
-        b[b == 0] = -1
+        b[b == 0] = ~b.dtype.type(0)
         assert_same(run({"a": a, "b": b}), expected(a, b))
 
     check(*zip(*itertools.product(edges(dtype), repeat=2), strict=True))
-    numbers = st.sampled_from(edges(dtype)) | st.integers(limits.min, limits.max) | st.integers(-3, 3)
+    numbers = st.sampled_from(edges(dtype)) | st.integers(limits.min, limits.max) | st.integers(max(-3, limits.min), 3)
     rows = st.lists(numbers, min_size=3 * COLUMNS, max_size=3 * COLUMNS)
     given(rows, rows)(check)()
 

@@ -76,7 +76,7 @@ class _Store:
 
     def add(self, array: Array) -> Lazy:
         start, type = self.file.seek(0, 2), Lazy.of(array).type
-        self.file.write(array.reshape(-1).data)
+        self.file.write(array.reshape(-1).view(np.uint8).data)
 
         def load() -> Array:
             self.file.seek(start)

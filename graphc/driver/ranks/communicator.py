@@ -16,7 +16,7 @@ from graphc.driver.plans import Plans
 from graphc.driver.ranks.agreement import agree
 from graphc.driver.ranks.compiler import RankCompiler
 from graphc.errors import GraphcError, require
-from graphc.ir import Array, Lazy, TensorType, static
+from graphc.ir import Array, Lazy, TensorType, bf16, static
 from graphc.ops.collectives import AllGather, Collective, Shares
 from graphc.passes.parallel.layouts import shares
 from graphc.passes.train.apply_updates import RATE
@@ -114,7 +114,10 @@ class AmongRanks(Communicator):
                     len(own) == rows[self.rank],
                     f"'{name}' has {len(own)} rows, and '{batched[0]}' has {rows[self.rank]}",
                 )
-                require(own.dtype.kind in "biuf", f"the input '{name}' holds {own.dtype}, not numbers")
+                require(
+                    own.dtype.kind in "biuf" or own.dtype == bf16.numpy,
+                    f"the input '{name}' holds {own.dtype}, not numbers",
+                )
         enough = compiler.is_local and all(rows)
         if not enough:
             agree(self._world, {"the types of the feeds": [str(feeds[name].dtype) for name in batched]})
@@ -141,9 +144,8 @@ class AmongRanks(Communicator):
             for axis, cut in layout.cuts:
                 own = np.ascontiguousarray(np.moveaxis(array, axis, 0))
                 whole = np.empty((len(own) * cut.count, *own.shape[1:]), own.dtype)
-                self._world.run(
-                    AllGather(cut.stride, cut.count, (len(own),) * cut.count, cut.index(self.rank)), own, whole
-                )
+                gather = AllGather(cut.stride, cut.count, (len(own),) * cut.count, cut.index(self.rank))
+                self._world.run(gather, *(x.reshape(len(x), -1).view(np.uint8) for x in (own, whole)))
                 array = np.ascontiguousarray(np.moveaxis(whole, 0, axis))
             return array
 

@@ -16,7 +16,8 @@ from graphc.errors import GraphcError
 from graphc.files import PathLike
 from graphc.frontend.library.losses import BuiltInLoss
 from graphc.frontend.model import Model, Traces
-from graphc.ir import Emitter, Graph, Input, Lazy, Sizes, TensorType, Value, Variable, f32
+from graphc.ir import Emitter, Graph, Input, Lazy, Sizes, TensorType, Value, Variable
+from graphc.ir.dims import bind_dim
 from graphc.ir.keys import RESERVED
 from graphc.ops.collectives import AllReduce
 from graphc.passes.parallel.layouts import Box, Layout
@@ -88,7 +89,7 @@ class RankCompiler(Compiler):
         raise NotImplementedError
 
     def _batch(self, sizes: Sizes) -> Batch:
-        return Batch(int(f32[self.batch_dim].bind(sizes).size), self.batched)
+        return Batch(int(bind_dim(self.batch_dim, sizes)), self.batched)
 
     def _forward(self, sizes: Sizes, pipeline: Pipeline) -> Graph:
         return pipeline.apply(self._graph_at(sizes, pipeline), "bound-indices")

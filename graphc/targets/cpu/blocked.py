@@ -220,7 +220,7 @@ class BlockedConv(Activated, Windowed):
         return result
 
     def evaluate(self, x: Array, w: Array, bias: Array, sum: Array | None = None) -> Any:
-        _, shape = self._plain_shapes(TensorType.of(x), TensorType.of(w))
+        _, shape = self._plain_shapes(f32[x.shape], f32[w.shape])
         filters = (w.transpose(0, 5, 1, 4, 2, 3) if w.ndim == 6 else w.transpose(0, 4, 1, 2, 3)).reshape(shape)
         y = to_blocks(self._conv().evaluate(x if x.ndim == 4 else unblock(x), filters, bias), w.shape[-1])
         return self.activate(y if sum is None else y + sum)

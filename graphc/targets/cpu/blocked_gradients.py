@@ -49,7 +49,7 @@ class BlockedWeightGrad(Blocked, Windowed):
         return f32[inner // lanes, out // block, *kernel, lanes, block]
 
     def evaluate(self, x: Array, dy: Array) -> Any:
-        inner, out, kh, kw, lanes, block = static(self.infer(TensorType.of(x), TensorType.of(dy)).shape)
+        inner, out, kh, kw, lanes, block = static(self.infer(f32[x.shape], f32[dy.shape]).shape)
         image = x if x.ndim == 4 else unblock(x)
         dw = self._plain(image.shape[1]).evaluate(image, unblock(dy))
         return dw.reshape(out, block, inner, lanes, kh, kw).transpose(2, 0, 4, 5, 3, 1)

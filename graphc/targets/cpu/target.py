@@ -8,8 +8,10 @@ from graphc.ir.target import Target
 from graphc.ops.convolution import Conv, ConvWeightGrad
 from graphc.ops.pooling import MaxPoolGrad
 from graphc.targets.onnxruntime import cpu_provider, every_provider
+from graphc.targets.onnxruntime.cpu_doubles import with_doubles
 
 PLAIN_PASSES = (
+    "widen",
     "expand",
     "split-long-sums",
     "exact-integers",
@@ -24,6 +26,7 @@ PLAIN_PASSES = (
     "cse",
 )
 BLOCKED_PASSES = (
+    "widen",
     "expand-early",
     "exact-integers",
     "simplify",
@@ -77,9 +80,10 @@ def cpu_target(block: int) -> Target:
         alignment=64,
         costs=cpu_provider.COSTS,
         passes=BLOCKED_PASSES if block else PLAIN_PASSES,
-        lowerings=every_provider.LOWERINGS,
+        lowerings=with_doubles(every_provider.LOWERINGS),
         kernels={**every_provider.STANDARD_KERNELS, **every_provider.CONTRIBUTED_KERNELS},
         scratch=cpu_provider.SCRATCH,
+        dtypes=every_provider.DTYPES,
         packed=cpu_provider.PACKED,
         expanded_late=(ConvWeightGrad, MaxPoolGrad),
         block=block,

@@ -15,7 +15,7 @@ CUDNN_MOST_AXES = 5
 
 def _pad(op: Pad, x: Value) -> Value | None:
     """There is no kernel for integers."""
-    if x.dtype is f32 or x.type.size == 0:
+    if x.dtype.is_float or x.type.size == 0:
         return every_provider.pad_of_nothing(op, x)
     for axis, counts in enumerate(zip(op.before, op.after, strict=True)):
         if any(counts):
@@ -26,12 +26,12 @@ def _pad(op: Pad, x: Value) -> Value | None:
 
 def _argmax(op: ArgMax, x: Value) -> Value | None:
     """There is no kernel for integers, and large ones do not fit a float."""
-    return None if x.dtype is f32 else op((x == ReduceMax((op.axis,), keepdims=True)(x)).astype(f32))
+    return None if x.dtype.is_float else op((x == ReduceMax((op.axis,), keepdims=True)(x)).astype(f32))
 
 
 def _matmul(op: MatMul, a: Value, b: Value) -> Value | None:
     """There is no kernel for integers."""
-    return None if a.dtype is f32 else (a[..., None] * b[..., None, :, :]).sum(-2)
+    return None if a.dtype.is_float else (a[..., None] * b[..., None, :, :]).sum(-2)
 
 
 def _batch_norm(op: BatchNorm, x: Value, *vectors: Value) -> Value | None:

@@ -4,22 +4,34 @@ import dataclasses
 
 import numpy as np
 
-from graphc.ir import Kernel, TensorType, Value, boolean, f32
-from graphc.ir.target import Kernels, Lowerings, Scratch
+from graphc.ir import Assign, DType, Kernel, Leaf, Op, Result, TensorType, Value, bf16, boolean, f32, f64, i32, i64, u64
+from graphc.ir.structure import Identity
+from graphc.ir.target import DTypes, Kernels, Lowerings, Scratch
 from graphc.ops.activations import Gelu, IsPositive, LogSoftmax, Softmax
-from graphc.ops.elementwise import Div, Fmod, Where
+from graphc.ops.elementwise import Abs, Add, Cast, Div, Fmod, Mod, Mul, Predicate, Sign, Sub, Where
+from graphc.ops.indexing import Gather, GatherElements
 from graphc.ops.matmul import TransposedMatMul
 from graphc.ops.pooling import AvgPool, MaxPoolIndices
 from graphc.ops.reductions import Reduction
-from graphc.ops.resizing import Resize
-from graphc.ops.shapes import Pad
+from graphc.ops.resizing import Resize, ResizeAxis
+from graphc.ops.shapes import Broadcast, Concat, Pad, Reshape, Slice, Transpose
 
 STEEP = float(np.finfo(np.float32).max)
 
 
+USUAL = frozenset([f32, f64, i32, i64, boolean])
+DTYPES: DTypes = {
+    Op: USUAL,
+    **dict.fromkeys([Abs, Sign, Add, Sub, Mul, Div, Mod, Fmod, Predicate], USUAL | {u64}),
+    **dict.fromkeys([Leaf, Assign, Result, Identity, Cast], frozenset(DType)),
+    **dict.fromkeys([Reshape, Transpose, Slice, Concat, Gather, GatherElements, ResizeAxis], frozenset(DType)),
+    Broadcast: frozenset(DType) - {bf16},
+}
+
+
 def _fmod(op: Fmod, a: Value, b: Value) -> Value | None:
     """The kernel takes integers through doubles, which loses the low bits of large numbers."""
-    return None if a.dtype is f32 else a - Div()(a, b) * b
+    return None if a.dtype.is_float else a - Div()(a, b) * b
 
 
 def _where(op: Where, condition: Value, a: Value, b: Value) -> Value | None:
@@ -49,7 +61,13 @@ def _resize(op: Resize, x: Value) -> Value | None:
     return image(x[:, :, None]).reshape(op.infer(x.type).shape)
 
 
+def _is_positive(op: IsPositive, x: Value) -> Value | None:
+    """The ramp below is steep enough for f32 alone."""
+    return None if x.dtype is f32 else op.expand(x)
+
+
 LOWERINGS: Lowerings = {
+    IsPositive: _is_positive,
     Fmod: _fmod,
     Where: _where,
     Reduction: _reduction,

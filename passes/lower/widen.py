@@ -1,0 +1,45 @@
+"""Computes an op in a wider element type where the target has no kernel for its own."""
+
+from collections.abc import Sequence
+
+from graphc.ir import DType, Graph, Node, Value, i64, u32, u64
+from graphc.ir.body import Body
+from graphc.ir.target import Target
+from graphc.ops.elementwise import Extreme
+from graphc.ops.fused import Fused
+from graphc.ops.reductions import ArgMax, ReduceExtreme
+from graphc.passes.registry import register_pass
+from graphc.passes.rewrite import PassLog, Rewriter, rewrite
+
+SIGN_BIT = -(2**63)
+
+
+@register_pass()
+def widen(graph: Graph, log: PassLog, target: Target) -> Graph:
+    """Each op's result is rounded or wrapped to its own type again. It runs before ops expand, so that is done once."""
+
+    def rule(r: Rewriter, node: Node) -> Value | Sequence[Value] | None:
+        narrow = {x.type.dtype for x in node.reads if not target.computes(node.op, x.type.dtype)}
+        if not narrow:
+            return None
+        log.applied[node.op.name] += 1
+        if isinstance(node.op, Fused):
+            body = Body(widen(node.op.body.graph, PassLog(), target))
+            return r.emit_all(Fused(body), *r.values(node))
+        if u64 in narrow and isinstance(node.op, Extreme | ReduceExtreme | ArgMax):
+            return _in_order(node, r.values(node))
+        operands = [x.astype(_wider(x.dtype)) if x.dtype in narrow else x for x in r.values(node)]
+        return [y.astype(type.dtype) for y, type in zip(r.emit_all(node.op, *operands), node.types, strict=True)]
+
+    return rewrite(graph, rule)
+
+
+def _wider(dtype: DType) -> DType:
+    """An i64 cannot hold every u64, but sums and products wrap to the same bits."""
+    return i64 if dtype in (u32, u64) else dtype.accumulator
+
+
+def _in_order(node: Node, operands: list[Value]) -> Value:
+    """With the sign bit flipped, i64 values are in the order of the u64 ones."""
+    y = node.op(*(x.astype(i64) + SIGN_BIT for x in operands))
+    return y if isinstance(node.op, ArgMax) else (y + SIGN_BIT).astype(u64)
