@@ -286,6 +286,8 @@ def gather_elements(x: Value, indices: Value, axis: int = 0) -> Value:
 def lrn(x: Value, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0) -> Value:
     """Local response normalization across channels, as ONNX defines it."""
     require(x.rank >= 3 and size >= 1, f"cannot normalize {x.type} over {size} channels")
+    if x.dtype.is_float and x.dtype.accumulator is not x.dtype:  # the squares would overflow
+        return lrn(x.astype(x.dtype.accumulator), size, alpha, beta, k).astype(x.dtype)
     squares = (x * x).reshape(x.shape[0], 1, x.shape[1], product(x.shape[2:]))
     local = AvgPool((1, 1), ((size - 1) // 2, 0, size // 2, 0), (1, 1), (size, 1))(squares).reshape(x.shape)
     base = local * alpha + k

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 
 import onnx
 
+from graphc.backend import tuned_format_1
 from graphc.backend.dataflow import to_onnx
 from graphc.backend.onnx_files import ModelFile, properties, tensor_data, write_model
 from graphc.errors import GraphcError
@@ -80,18 +81,15 @@ def read_if_tuned(path: PathLike) -> Tuned | None:
             raise GraphcError(f"{path} is damaged or was edited: its checksum does not match", notes=notes)
         try:
             weights = {key: tensors[name] for key, name in document["initializers"].items()}
-            text = document["graph"] if document["format"] == FORMAT else _from_format_1(document["graph"])
             target = target_named(document["target"], document["block"])
-            plan = Plan.from_json(parse_graph(text, "its graph", weights), target, document["plan"])
+            if document["format"] == 1:
+                plan = tuned_format_1.read_plan(document["graph"], weights, target, document["plan"])
+            else:
+                plan = Plan.from_json(parse_graph(document["graph"], "its graph", weights), target, document["plan"])
             verify_plan(plan)
         except GraphcError as error:
             raise GraphcError(f"{path} is damaged or was edited: {error.message}", notes=notes) from None
         return Tuned(plan, document["rebuild"])
-
-
-def _from_format_1(text: str) -> str:
-    """There, a plain convolution had the algorithm as an attribute."""
-    return text.replace(', algorithm="plain"', "")
 
 
 def digest(model: onnx.ModelProto, tensors: Mapping[str, Lazy]) -> str:

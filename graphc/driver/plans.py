@@ -8,7 +8,7 @@ from typing import Protocol, cast
 
 from graphc.files import PathLike
 from graphc.ir import Graph, Input, Lazy, Sizes, TensorType
-from graphc.passes.parallel.layouts import Box
+from graphc.passes.parallel.shardings import Box
 from graphc.plan.plan import Plan
 
 

@@ -21,10 +21,10 @@ from graphc.ir.graph import Graph, Node, make_node
 from graphc.ir.guards import Guard
 from graphc.ir.lazy import Lazy
 from graphc.ir.op import OPS, Op
-from graphc.ir.origin import Origin
+from graphc.ir.origin import NOWHERE, Origin
 from graphc.ir.split_request import SplitRequest
 from graphc.ir.structure import Constant, Input, Variable, Weight
-from graphc.ir.types import DType, TensorType
+from graphc.ir.types import DType, Layout, TensorType
 from graphc.ir.verify import verify
 
 GRAMMAR = r"""
@@ -41,7 +41,7 @@ guard: "guard" sum RELATION sum [STRING] [origin]
 arguments: (_argument ("," _argument)*)?
 _argument: ID | attribute
 attribute: NAME "=" (value | graph)
-type: NAME list
+type: NAME list ["<" NAME ">"]
 origin: "@" STRING [STRING ":" NUMBER ":" NUMBER]
 ?value: STRING | sum | list
 ?sum: product | sum "+" product -> add | sum "-" product -> sub
@@ -67,8 +67,13 @@ def _parser() -> Lark:
     return Lark(GRAMMAR, parser="lalr")
 
 
-def parse_graph(text: str, file: str = "<ir>", weights: Mapping[str, Lazy] | None = None) -> Graph:
-    """A verified graph. The text holds no weights: without `weights` they are made up from their keys."""
+def parse_graph(
+    text: str, file: str = "<ir>", weights: Mapping[str, Lazy] | None = None, checked: bool = True
+) -> Graph:
+    """A verified graph. The text holds no weights: without `weights` they are made up from their keys.
+
+    Unless `checked`, the types are taken as stated. That is for the text of an earlier format, which is migrated next.
+    """
     lines = text.split("\n")
 
     def place(line: int, column: int = 0) -> Location:
@@ -78,9 +83,10 @@ def parse_graph(text: str, file: str = "<ir>", weights: Mapping[str, Lazy] | Non
         tree = _parser().parse(text)
     except UnexpectedInput as error:
         raise GraphcError("syntax error in IR text", place(max(error.line, 1), max(error.column, 0))) from None
-    graph = _GraphReader(place, weights).read(tree)
+    graph = _GraphReader(place, weights, checked).read(tree)
     try:
-        verify(graph)
+        if checked:
+            verify(graph)
     except GraphcError as error:
         raise GraphcError(f"{file}: {error.message}") from None
     return graph
@@ -89,8 +95,10 @@ def parse_graph(text: str, file: str = "<ir>", weights: Mapping[str, Lazy] | Non
 class _GraphReader:
     """Each kind of statement has a method of its name."""
 
-    def __init__(self, place: Callable[[int], Location], weights: Mapping[str, Lazy] | None) -> None:
-        self.place, self.given = place, weights
+    def __init__(
+        self, place: Callable[[int], Location], weights: Mapping[str, Lazy] | None, checked: bool = True
+    ) -> None:
+        self.place, self.given, self.checked = place, weights, checked
         self.nodes: dict[str, Node] = {}
         self.outputs: dict[str, Node] = {}
         self.updates: dict[str, Node] = {}
@@ -131,12 +139,18 @@ class _GraphReader:
         }
         inputs = [_lookup(a, self.nodes) for a in arguments.children if isinstance(a, Token)]
         op = _op(OPS[name], attributes, types[0])
-        node = self.nodes[label] = make_node(op, inputs, _origin(where), _lookup(split, self.splits) if split else None)
-        found, stated = (", ".join(map(str, each)) for each in (node.types, types))
-        require(found == stated, f"the type of this {name} is {found}, not {stated}")
+        self.nodes[label] = Node(
+            op, tuple(inputs), types[0], _origin(where), _lookup(split, self.splits) if split else None
+        )
+        if self.checked:
+            inferred = make_node(op, inputs, NOWHERE).types
+            found, stated = (", ".join(map(str, each)) for each in (inferred, types))
+            require(found == stated, f"the type of this {name} is {found}, not {stated}")
         if isinstance(op, Variable | Weight) or (isinstance(op, Input) and op.has_default):
             require(self.given is None or op.key in self.given, f"there is no data for '{op.key}'")
-            self.weights[op.key] = _made_up(op.key, op.type) if self.given is None else self.given[op.key]
+            self.weights[op.key] = (
+                _made_up(op.key, op.type.with_layout("plain")) if self.given is None else self.given[op.key]
+            )
 
     def _attribute(self, tree: Any) -> Any:
         is_graph = isinstance(tree, Tree) and tree.data == "graph"
@@ -174,10 +188,10 @@ def _lookup(name: Token, defined: Mapping[str, Defined]) -> Defined:
 
 def _types(tree: Any) -> tuple[TensorType, ...]:
     types = []
-    for dtype, shape in (each.children for each in tree.children):
+    for dtype, shape, layout in (each.children for each in tree.children):
         if dtype not in DType.__members__:
             raise unknown("element type", dtype, DType.__members__)
-        types.append(DType[dtype][_value(shape)])
+        types.append(DType[dtype][_value(shape)].with_layout(coerce(str(layout or "plain"), Layout, "a layout")))
     return tuple(types)
 
 

@@ -83,7 +83,8 @@ class Constant(Leaf):
     def from_attributes(cls, attributes: dict[str, Any], result: TensorType) -> Self:
         require(set(attributes) == {"value"}, "constant takes the one attribute 'value'")
         with np.errstate(over="raise"):
-            return cls.of(np.array(attributes["value"], result.dtype.numpy).reshape(static(result.shape)))
+            array = np.array(attributes["value"], result.dtype.numpy).reshape(static(result.shape))
+        return cls(result, array.tobytes())
 
 
 class Identity(Op):

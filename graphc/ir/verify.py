@@ -27,7 +27,10 @@ def verify(graph: Graph) -> None:
                 keys.add(op.key)
             if isinstance(op, Variable | Weight) or (isinstance(op, Input) and op.has_default):
                 data = graph.weights.get(op.key)
-                require(data and data.type == node.type, f"the weights have no {node.type} for '{op.key}'")
+                require(
+                    data and data.type == node.type.with_layout("plain"),
+                    f"the weights have no {node.type} for '{op.key}'",
+                )
             if isinstance(op, Result):
                 results = node.inputs[0].types
                 require(0 < op.index < len(results) and results[op.index] == op.type, "its operand has no such result")

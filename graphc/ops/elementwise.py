@@ -59,7 +59,9 @@ class Elementwise(Op):
 
     def infer(self, *types: Any, **_: Any) -> TensorType:
         check_dtype(self.name, self.dtypes, *types)
-        return TensorType(self.result or types[0].dtype, broadcast_shapes(self.verb, *types))
+        shape = broadcast_shapes(self.verb, *types)
+        is_blocked = any(x.layout == "blocked" and x.rank == len(shape) for x in types)
+        return TensorType(self.result or types[0].dtype, shape, "blocked" if is_blocked else "plain")
 
     def evaluate(self, *arrays: Any, **_: Any) -> Any:
         return type(self).function(*arrays)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -12,6 +13,7 @@ import numpy as np
 from graphc.errors import require
 from graphc.ir import (
     Array,
+    Constant,
     Dim,
     DType,
     Examples,
@@ -26,6 +28,7 @@ from graphc.ir import (
     Sym,
     TensorType,
     Value,
+    Weight,
     i64,
     product,
     register,
@@ -33,7 +36,7 @@ from graphc.ir import (
 )
 from graphc.ir.dims import at_most, maximum
 from graphc.ir.op import broadcast_axes
-from graphc.ir.types import Axes, broadcast_shapes
+from graphc.ir.types import Axes, Layout, broadcast_shapes
 from graphc.ops.elementwise import check_dtype
 from graphc.ops.indexing import Gather, other_axes, scatter_rows
 
@@ -46,9 +49,10 @@ def _not_negative(dims: Iterable[Dim]) -> Iterator[Guard]:
 class Reshape(Op):
     name, moves = "reshape", slice(1)
     shape: Shape
+    layout: Layout = "plain"  # what the new axes mean
 
     def infer(self, x: TensorType) -> TensorType:
-        return x.dtype[self.shape]
+        return x.dtype[self.shape].with_layout(self.layout)
 
     def guards(self, x: TensorType) -> Iterator[Guard]:
         yield Guard.equal(x.size, product(self.shape), f"cannot reshape {x} to {list(self.shape)}: the sizes differ")
@@ -69,7 +73,7 @@ class Reshape(Op):
         return (Split((axis,), new[outer]) for outer, axis in old.items() if outer in new)
 
     def part(self, result: TensorType) -> Op:
-        return Reshape(result.shape)
+        return Reshape(result.shape, self.layout)
 
     def kernel(self, x: TensorType) -> Kernel:
         may_be_empty = not all(at_most(1, dim) for dim in self.shape)
@@ -206,7 +210,9 @@ class Concat(Op):
 
     def infer(self, *xs: TensorType) -> TensorType:
         check_dtype(self.name, tuple(DType), *xs)
-        agree = all(0 <= self.axis < x.rank and x.with_dim(self.axis, 1) == xs[0].with_dim(self.axis, 1) for x in xs)
+        agree = all(
+            0 <= self.axis < x.rank and x.with_dim(self.axis, 1).shape == xs[0].with_dim(self.axis, 1).shape for x in xs
+        )
         require(agree, f"cannot concatenate {' and '.join(map(str, xs))} on axis {self.axis}")
         return xs[0].with_dim(self.axis, sum(x.shape[self.axis] for x in xs))
 
@@ -250,7 +256,10 @@ class Pad(Op):
         require(valid, f"cannot pad {x} by {list(self.before)} and {list(self.after)}")
         whole = math.isfinite(self.value) and self.value == int(self.value)
         require(x.dtype.is_float or whole, f"cannot pad {x} with {self.value}")
-        return x.with_shape(dim + (b + a) for dim, b, a in zip(x.shape, self.before, self.after, strict=True))
+        result = x
+        for axis, (before, after) in enumerate(zip(self.before, self.after, strict=True)):
+            result = result.with_dim(axis, x.shape[axis] + before + after) if before or after else result
+        return result
 
     def evaluate(self, x: Array) -> Any:
         return np.pad(x, list(zip(static(self.before), static(self.after), strict=True)), constant_values=self.value)
@@ -272,6 +281,16 @@ class Pad(Op):
     def examples(cls, s: Samples) -> Examples:
         yield cls((0, 2, 1), (1, 0, 3), -1.5), s.normal(2, 3, 2)
         yield cls((1, 0), (2, 1), 7.0), s.integers(0, 5, 2, 3)
+
+
+def with_layout(x: Value, layout: Layout) -> Value:
+    """The same elements in the same shape, stated to have this layout."""
+    op = x.node.op
+    if x.type.layout == layout:
+        return x
+    if isinstance(op, Weight | Constant):  # a view of a constant would be a copy
+        return x.emitter.emit(dataclasses.replace(op, type=x.type.with_layout(layout)))
+    return Reshape(x.shape, layout)(Value(x.emitter, x.node.inputs[0]) if isinstance(op, Reshape) else x)
 
 
 def narrow(x: Value, axis: int, start: Dim, count: Dim) -> Value:

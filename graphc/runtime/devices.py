@@ -14,13 +14,13 @@ import numpy as np
 import onnxruntime as ort
 
 from graphc.errors import GraphcError, require
-from graphc.ir import Samples, TensorType
+from graphc.ir import Samples
 from graphc.ir.attributes import coerce
 from graphc.runtime.host import allowed_cpus, usable_cores
 from graphc.runtime.launchers import undo_default_binding
 from graphc.runtime.sessions import Device, Settings, run_one_node
 from graphc.runtime.world import World
-from graphc.targets.cpu.blocked import DOMAIN, BlockedConv
+from graphc.targets.cpu.blocked import DOMAIN, BlockedConv, example_types
 
 
 def choose_device(name: str) -> Device:
@@ -98,7 +98,7 @@ def cpu_block() -> int:
     try:
         block = int(run_one_node(cpu, "ReorderInput", np.ones((1, 4, 1, 1), np.float32), domain=DOMAIN).shape[1])
         op, *operands = next(iter(BlockedConv.examples_for(Samples(), block)))
-        kernel = op.kernel(*map(TensorType.of, operands))
+        kernel = op.kernel(*example_types(op, operands))
         declared = [x.reshape(tuple(map(int, kernel.declared.get(i, x.shape)))) for i, x in enumerate(operands)]
         result = run_one_node(cpu, kernel.op_type, *declared, domain=DOMAIN, **kernel.attributes)
     except Exception:

@@ -45,7 +45,7 @@ def block_layout(graph: Graph, log: PassLog, target: Target) -> Graph:
             y = None if algorithm == "plain" else _convolution(problem, block, *r.values(node))
         else:
             y = _between(r, node, block) if any(isinstance(x.op, FromBlocked) for x in node.inputs) else None
-        if y is not None and y.rank == 5:
+        if y is not None and y.type.layout == "blocked":
             y = FromBlocked(int(node.type.shape[1]))(y)
         return None if y is None else y.reshape(node.type.shape)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from graphc.ir import Node, Value, ceil_div, f32, static
 from graphc.ops.elementwise import Mul
 from graphc.passes.cpu.layout import blocked, padded
-from graphc.targets.cpu.blocked import FromBlocked
+from graphc.targets.cpu.blocked import FromBlocked, as_blocked
 from graphc.targets.cpu.blocked_channels import BlockedAffine, BlockedDots, BlockedMeans
 
 LONGEST_RUN = 1024  # pixels that a kernel adds in sequence
@@ -36,13 +36,13 @@ def _chunks(x: Value) -> int:
 def means(x: Value, block: int) -> Value:
     """The mean of each channel of each image, blocked."""
     parts = BlockedMeans(_chunks(x))(blocked(x, block))
-    return parts.mean(2).reshape(*parts.shape[:2], 1, 1, block)
+    return as_blocked(parts.mean(2).reshape(*parts.shape[:2], 1, 1, block))
 
 
 def means_by_row(x: Value, block: int) -> Value:
     """`means` for an image of open size. Each row is a run."""
     rows = BlockedMeans(x.shape[2])(blocked(x, block))
-    return rows.mean(2).reshape(*rows.shape[:2], 1, 1, block)
+    return as_blocked(rows.mean(2).reshape(*rows.shape[:2], 1, 1, block))
 
 
 def sums(x: Value, block: int, only_use: bool) -> Value:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import itertools
 import math
 
+from graphc.ir import ceil_div
 from graphc.ops.convolution import Conv, ConvTranspose, ConvWeightGrad
 from graphc.passes.cpu import direct, winograd
 from graphc.passes.cpu.geometry import Problem
@@ -34,7 +35,7 @@ def _gemm(rows: int, inner: int, columns: int, block: int) -> float:
 
 def _transposed_gemm(rows: int, inner: int, columns: int, block: int) -> float:
     """The kernel also transposes its left operand, for every 128 columns."""
-    moves = 0.3 * rows * inner * -(-columns // 128) + 0.1 * inner * columns
+    moves = 0.3 * rows * inner * ceil_div(columns, 128) + 0.1 * inner * columns
     return _products(rows * inner * columns, block, 0.97) + moves + 0.3 * rows * columns * (inner // TILE_ROWS)
 
 
@@ -69,7 +70,7 @@ def _direct(p: Problem, block: int, trained: bool) -> float:
     width = p.axes[1].positions
     if isinstance(p.op, ConvWeightGrad):
         rate *= 0.9 * (width / (width + 1.5) if p.taps > 1 else 1)
-        chunks = 1 if p.taps == 1 else -(-p.batch // (block - 1))
+        chunks = 1 if p.taps == 1 else ceil_div(p.batch, block - 1)
         return (
             (3 + 3 * chunks) * KERNEL
             + _products(p.positions * weights, block, rate)

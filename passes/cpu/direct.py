@@ -7,14 +7,14 @@ from collections.abc import Callable
 
 import numpy as np
 
-from graphc.ir import Value, f32, static
+from graphc.ir import Value, ceil_div, f32, static
 from graphc.ops.convolution import ConvWeightGrad
 from graphc.ops.indexing import Gather
 from graphc.ops.matmul import Gemm
 from graphc.ops.shapes import Concat, pad_axes, permute_rows
 from graphc.passes.cpu.geometry import Axis, Problem
 from graphc.passes.cpu.layout import blocked, padded
-from graphc.targets.cpu.blocked import BlockedConv, FromBlocked, ToChannelsLast
+from graphc.targets.cpu.blocked import BlockedConv, FromBlocked, ToChannelsLast, as_blocked
 from graphc.targets.cpu.blocked_gradients import BlockedWeightGrad, subsample
 from graphc.targets.cpu.unfolding import Unfold
 
@@ -59,7 +59,7 @@ def _transposed_filter(w: Value, groups: int, taps: list[list[int]], block: int)
         swapped = swapped.reshape(groups * inner, -1, kh * kw) if inner == 1 else swapped.swap_axes(1, 2)
         return _filter(Gather(2)(swapped.reshape(groups * inner, -1, kh * kw), w.emitter.constant(taps)), block)
     w = _whole_blocks(w, 1, block)
-    rows, columns = -(-filters // block), int(w.shape[1]) // block
+    rows, columns = ceil_div(filters, block), int(w.shape[1]) // block
     squares = _into_lanes(_into_lanes(w, 1, filters, block), rows, columns * block, block)
     order = np.arange(rows * columns * kh * kw).reshape(rows, columns, -1).swapaxes(0, 1)[:, :, taps]
     return Gather(0)(squares.reshape(-1, block, block), w.emitter.constant(order.astype(np.int32)))
@@ -75,7 +75,7 @@ def _groups(p: Problem, block: int) -> int:
 
 def convolve(p: Problem, block: int, x: Value, w: Value, bias: Value | None = None) -> Value:
     image, strides = x if p.channels < block and not p.depthwise else blocked(x, block), p.op.strides
-    if p.taps == 1 and image.rank == 5 and not any(p.op.pads):  # the kernel is faster on one long row
+    if p.taps == 1 and image.type.layout == "blocked" and not any(p.op.pads):  # the kernel is faster on one long row
         image, strides = subsample(image, strides), (1, 1)
     conv = BlockedConv(strides, p.op.pads, p.op.dilations, _groups(p, block))
     return conv(image, _filter(w, block), _bias(x, bias, p.filters, block))
@@ -86,10 +86,10 @@ def interleave(axes: tuple[Axis, Axis], phase: Callable[[Phase, Phase], Value]) 
 
     def join(axis: int, parts: list[Value]) -> Value:
         shape = parts[0].type.with_dim(axis, parts[0].shape[axis] * len(parts)).shape
-        return Concat(axis + 1)(*parts).reshape(shape) if len(parts) > 1 else parts[0]
+        return as_blocked(Concat(axis + 1)(*parts).reshape(shape)) if len(parts) > 1 else parts[0]
 
     image = join(2, [join(3, [phase(rows, columns) for columns in axes[1].phases()]) for rows in axes[0].phases()])
-    return image.slice(2, 0, axes[0].size).slice(3, 0, axes[1].size)
+    return as_blocked(image).slice(2, 0, axes[0].size).slice(3, 0, axes[1].size)
 
 
 def transpose(p: Problem, block: int, dy: Value, w: Value, bias: Value | None = None) -> Value:
@@ -125,12 +125,12 @@ def weight_gradient(p: Problem, block: int, x: Value, dy: Value) -> Value:
         image, blocked(dy, block)
     )
     inner, out, kh, kw, lanes, _ = static(dw.shape)
-    dw = FromBlocked(p.filters)(permute_rows(dw, 1, 0).reshape(1, out, 1, -1, block))
+    dw = FromBlocked(p.filters)(as_blocked(permute_rows(dw, 1, 0).reshape(1, out, 1, -1, block)))
     channels = p.channels // p.op.groups
-    if image.rank == 4 and p.taps > 1 and lanes > 1:
+    if image.type.layout == "plain" and p.taps > 1 and lanes > 1:
         dw = dw.reshape(p.filters, p.taps, lanes).swap_axes(1, 2)
     elif lanes == block and (p.taps > 1 or channels % block):
-        dw = FromBlocked(channels)(dw.reshape(p.filters, inner, 1, p.taps, lanes))
+        dw = FromBlocked(channels)(as_blocked(dw.reshape(p.filters, inner, 1, p.taps, lanes)))
     return dw.reshape(p.filters, channels, kh, kw)
 
 

@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from graphc.ir import Node, f32, static
+from graphc.ir import Node, ceil_div, f32, static
 from graphc.ir.types import Ints
 from graphc.ops.convolution import Conv, Convolution, ConvTranspose, ConvWeightGrad
 from graphc.ops.windows import Windowed
@@ -32,7 +32,7 @@ class Axis(NamedTuple):
 
     @property
     def phase_size(self) -> int:
-        return -(-self.size // self.stride)
+        return ceil_div(self.size, self.stride)
 
 
 def axes_of(op: Windowed, x: Ints, y: Ints, kernel: Ints) -> tuple[Axis, Axis]:

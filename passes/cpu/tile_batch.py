@@ -6,7 +6,7 @@ import dataclasses
 from collections import defaultdict
 from typing import NamedTuple
 
-from graphc.ir import Graph, Node, Op, Split
+from graphc.ir import Graph, Node, Op, Split, ceil_div
 from graphc.ir.graph import make_node
 from graphc.ops.elementwise import Add
 from graphc.ops.shapes import Concat, Slice
@@ -51,7 +51,7 @@ def tile_batch(graph: Graph, log: PassLog, tile_bytes: int = TILE_BYTES) -> Grap
 
 
 def _is_image(node: Node) -> bool:
-    return node.type.rank == 5
+    return node.type.layout == "blocked"
 
 
 def _choose_cuts(graph: Graph, tile_bytes: int) -> dict[Node, BatchSplit]:
@@ -116,8 +116,12 @@ def _tile_sizes(cuts: dict[Node, BatchSplit], tile_bytes: int) -> dict[Node, int
         group = groups.find(node)
         fitting = [tile_bytes // max(widest[x.type.shape[2:4]], 1) for x in images[node]]
         most[group] = min([most.get(group, 2 * cut.batch), *fitting])
-        floors[group] = max(floors[group], least[node], 2 * -(-cut.batch // MOST_TILES) - 1)
-    return {node: 1 << max(most[groups.find(node)], floors[groups.find(node)]).bit_length() - 1 for node in cuts}
+        floors[group] = max(floors[group], least[node], 2 * ceil_div(cut.batch, MOST_TILES) - 1)
+    return {node: _floor_power_of_two(max(most[groups.find(node)], floors[groups.find(node)])) for node in cuts}
+
+
+def _floor_power_of_two(count: int) -> int:
+    return 1 << (count.bit_length() - 1)
 
 
 class _Tiles(NamedTuple):
@@ -160,7 +164,7 @@ class _Tiler:
         if key not in self.parts:
             tiles, first = self.tiles.get(old), 0
             if tiles and (tiles.axis, tiles.batch) == (axis, batch):
-                source = self._joined(tiles.nodes[start // tiles.size : -(-stop // tiles.size)], axis, old)
+                source = self._joined(tiles.nodes[start // tiles.size : ceil_div(stop, tiles.size)], axis, old)
                 first = start - start % tiles.size
             else:
                 source = self.whole(old)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from graphc.ir import Array, Value, static
+from graphc.ir import Array, Value, ceil_div, static
 from graphc.ops.convolution import Conv, ConvWeightGrad
 from graphc.ops.matmul import Gemm, TransposedMatMul
 from graphc.passes.cpu.geometry import Axis, Problem
@@ -61,13 +61,13 @@ def _toom_cook(outputs: int, taps: int) -> tuple[Array, Array, Array]:
 
 
 def largest_tile(axis: Axis) -> int:
-    return max(POINTS) + 2 - max(2, -(-axis.kernel // axis.stride))
+    return max(POINTS) + 2 - max(2, ceil_div(axis.kernel, axis.stride))
 
 
 @cache
 def scheme(axis: Axis, tile: int, transposed: bool) -> Scheme:
     """`tile` counts the positions of the forward convolution."""
-    s, count = axis.stride, -(-(axis.phase_size if transposed else axis.positions) // tile)
+    s, count = axis.stride, ceil_div(axis.phase_size if transposed else axis.positions, tile)
     parts: list[tuple[Sequence[int], range, range]] = []  # each phase's taps, inputs and outputs
     if transposed:
         start = min(min(taps) for taps in axis.phases() if taps)

@@ -16,7 +16,11 @@ SIGN_BIT = -(2**63)
 
 @register_pass()
 def widen(graph: Graph, log: PassLog, target: Target) -> Graph:
-    """Each op's result is rounded or wrapped to its own type again. It runs before ops expand, so that is done once."""
+    """Each op's result is rounded or wrapped to its own type again. It runs before ops expand, so that is done once.
+
+    A widened op reads another's floats before that rounding, as in onnxruntime, unless it jumps at exact values.
+    """
+    unrounded: dict[Node, Value] = {}
 
     def rule(r: Rewriter, node: Node) -> Value | Sequence[Value] | None:
         narrow = {x.type.dtype for x in node.reads if not target.computes(node.op, x.type.dtype)}
@@ -28,8 +32,14 @@ def widen(graph: Graph, log: PassLog, target: Target) -> Graph:
             return r.emit_all(Fused(body), *r.values(node))
         if u64 in narrow and isinstance(node.op, Extreme | ReduceExtreme | ArgMax):
             return _in_order(node, r.values(node))
-        operands = [x.astype(_wider(x.dtype)) if x.dtype in narrow else x for x in r.values(node)]
-        return [y.astype(type.dtype) for y, type in zip(r.emit_all(node.op, *operands), node.types, strict=True)]
+
+        def widened(x: Value) -> Value:
+            return unrounded[x.node] if x.node in unrounded and not node.op.stepwise else x.astype(_wider(x.dtype))
+
+        wide = r.emit_all(node.op, *(widened(x) if x.dtype in narrow else x for x in r.values(node)))
+        results = [y.astype(type.dtype) for y, type in zip(wide, node.types, strict=True)]
+        unrounded.update((result.node, y) for result, y in zip(results, wide, strict=True) if y.dtype.is_float)
+        return results
 
     return rewrite(graph, rule)
 

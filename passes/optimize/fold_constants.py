@@ -67,12 +67,13 @@ def _recipe(node: Node, weights: Mapping[str, Lazy]) -> Lazy:
         with np.errstate(over="ignore"):
             return value.astype(node.type.dtype.numpy, order="C")
 
+    stored = node.type.with_layout("plain")
     exact = Lazy(
-        node.type,
+        stored,
         lambda: evaluate([node], weights, round_steps=True)[0],
         lambda rows: evaluate_in_pieces(node, weights, rows),
     )
-    return exact.map(rounded, node.type)
+    return exact.map(rounded, stored)
 
 
 def _key(node: Node) -> str:

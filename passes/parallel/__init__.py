@@ -1,1 +1,1 @@
-"""The passes that give each rank its part, and the layouts and costs that they go by."""
+"""The passes that give each rank its part, and the shardings and costs that they go by."""

@@ -8,7 +8,7 @@ from functools import lru_cache
 
 from graphc.ir import Assign, Graph, Leaf, Node, TensorType, Variable
 from graphc.ir.target import Target
-from graphc.passes.parallel.layouts import Layout, moves
+from graphc.passes.parallel.shardings import Sharding, moves
 from graphc.passes.parallel.strategies import Strategies, Strategy, read_operands
 
 UPDATE = 1e-10  # seconds for the optimizer to move a byte of a parameter
@@ -24,7 +24,7 @@ class Network:
 
 
 @lru_cache(1 << 16)
-def _moving(network: Network, type: TensorType, have: Layout, want: Layout) -> float:
+def _moving(network: Network, type: TensorType, have: Sharding, want: Sharding) -> float:
     total = 0.0
     for move in moves(have, want):
         held, count = have.local(type, 0).nbytes, move.cut.count
@@ -56,7 +56,7 @@ class StrategyCosts:
 
     def node(self, node: Node, strategy: Strategy) -> float:
         """Seconds."""
-        total = _moving(self.network, node.type, strategy.result, Layout()) if node in self.outputs else 0
+        total = _moving(self.network, node.type, strategy.result, Sharding()) if node in self.outputs else 0
         if node in self.trained:
             held = node.type.nbytes / strategy.parts
             total += held * UPDATE * (1 + self.states)
@@ -69,7 +69,7 @@ class StrategyCosts:
             total += self.target.nanoseconds(node) * 1e-9 * (3 if node in self.has_gradient else 1) / strategy.parts
         return total
 
-    def edge(self, x: Node, have: Layout, want: Layout) -> float:
+    def edge(self, x: Node, have: Sharding, want: Sharding) -> float:
         return _moving(self.network, x.type, have, want) * (2 if x in self.has_gradient else 1)
 
     def memory(self, node: Node, strategy: Strategy) -> float:

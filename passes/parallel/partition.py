@@ -1,4 +1,4 @@
-"""Gives one rank its own graph: its part of each op, and the communication where layouts disagree."""
+"""Gives one rank its own graph: its part of each op, and the communication where shardings disagree."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from graphc.ops.normalization import ChannelCentre
 from graphc.ops.reductions import ReduceMax, ReduceMean
 from graphc.ops.shapes import Iota
 from graphc.passes.lower.expand import expand_batch_norms
-from graphc.passes.parallel.layouts import Box, Cut, Layout, emit_move, moves
+from graphc.passes.parallel.shardings import Box, Cut, Sharding, emit_move, moves
 from graphc.passes.parallel.strategies import Batch, Strategies, Strategy, propagate
 from graphc.passes.registry import register_pass
 from graphc.passes.rewrite import PassLog
@@ -42,7 +42,7 @@ def partition(graph: Graph, log: PassLog, rank: int = 0, ranks: int = 2, strateg
     outputs = {}
     for name, node in graph.outputs.items():
         p.origin = node.origin
-        outputs[name] = p.get(node, Layout()).node
+        outputs[name] = p.get(node, Sharding()).node
     return p.finish(graph.name, outputs, graph.metadata).pruned()
 
 
@@ -57,9 +57,9 @@ class _Partitioner(Emitter):
         self.graph, self.log, self.rank, self.ranks, self.strategies = graph, log, rank, ranks, strategies
         self.weights = dict(graph.weights)
         self.made: dict[Node, Value] = {}
-        self.forms: dict[tuple[Node, Layout], Value] = {}
+        self.forms: dict[tuple[Node, Sharding], Value] = {}
 
-    def get(self, node: Node, want: Layout) -> Value:
+    def get(self, node: Node, want: Sharding) -> Value:
         have = self.strategies[node].result
         for move in moves(have, want):
             if (node, move.result) not in self.forms:

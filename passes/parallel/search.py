@@ -11,7 +11,7 @@ import numpy as np
 
 from graphc.ir import Array, Graph, Node, Split
 from graphc.passes.parallel.costs import StrategyCosts
-from graphc.passes.parallel.layouts import Layout
+from graphc.passes.parallel.shardings import Sharding
 from graphc.passes.parallel.strategies import (
     Batch,
     Strategies,
@@ -34,9 +34,9 @@ def _is_spatial(node: Node, split: Split) -> bool:
     return any(x.type.rank >= 4 and (axis or 0) >= 2 for x, axis in ports)
 
 
-def options(graph: Graph, batch: Batch, ranks: int, fixed: Mapping[str, Layout]) -> dict[Node, list[Strategy]]:
+def options(graph: Graph, batch: Batch, ranks: int, fixed: Mapping[str, Sharding]) -> dict[Node, list[Strategy]]:
     """Each node's strategies, starting with data parallelism's. The versions of a variable have matching lists."""
-    usual = propagate(graph, batch, ranks, False, dict.fromkeys(graph.variables, Layout()) | dict(fixed))
+    usual = propagate(graph, batch, ranks, False, dict.fromkeys(graph.variables, Sharding()) | dict(fixed))
     by_batch, divisors = batch_splits(graph, batch), [n for n in range(1, ranks + 1) if ranks % n == 0]
     found: dict[Node, list[Strategy]] = {}
     for node in graph.nodes:

@@ -16,7 +16,7 @@ from graphc.ops.matmul import Gemm
 from graphc.ops.normalization import BatchNormTraining, ChannelCentre
 from graphc.ops.reductions import ReduceMean
 from graphc.ops.shapes import Iota
-from graphc.passes.parallel.layouts import Cut, Layout
+from graphc.passes.parallel.shardings import Cut, Sharding
 
 
 class Strategy(NamedTuple):
@@ -24,15 +24,15 @@ class Strategy(NamedTuple):
 
     loops: tuple[tuple[Split, Cut], ...] = ()
 
-    def operand(self, index: int) -> Layout:
-        return Layout(
+    def operand(self, index: int) -> Sharding:
+        return Sharding(
             tuple(sorted((axis, cut) for split, cut in self.loops if (axis := split.operands[index]) is not None))
         )
 
     @property
-    def result(self) -> Layout:
+    def result(self) -> Sharding:
         cuts = tuple(sorted((split.result, cut) for split, cut in self.loops if split.result is not None))
-        return Layout(cuts, tuple(cut for split, cut in self.loops if split.result is None))
+        return Sharding(cuts, tuple(cut for split, cut in self.loops if split.result is None))
 
     @property
     def parts(self) -> int:
@@ -110,10 +110,10 @@ def arrange(counts: Mapping[Split, int], by_batch: Split | None, batch: int, ran
     return Strategy(tuple(loops))
 
 
-def producing(node: Node, layout: Layout) -> Strategy | None:
-    """The strategy whose result has this layout."""
+def producing(node: Node, sharding: Sharding) -> Strategy | None:
+    """The strategy whose result has this sharding."""
     loops = []
-    for axis, cut in layout.cuts:
+    for axis, cut in sharding.cuts:
         split = next((s for s in splits_of(node) if s.result == axis and divides(node, s, cut.units)), None)
         if split is None:
             return None
@@ -167,9 +167,9 @@ def _as_requested(
 
 
 def propagate(
-    graph: Graph, batch: Batch, ranks: int, requests: bool, fixed: Mapping[str, Layout], strict: bool = False
+    graph: Graph, batch: Batch, ranks: int, requests: bool, fixed: Mapping[str, Sharding], strict: bool = False
 ) -> Strategies:
-    """Split by batch, except as `requests` in the model say. `fixed` holds the layouts of variables that exist already.
+    """Split by batch, except as `requests` in the model say. `fixed` holds the shardings of existing variables.
 
     With `strict`, a request that cannot be followed is an error.
     """
@@ -183,24 +183,26 @@ def propagate(
             chosen[node] = given
         elif node in by_batch:
             chosen[node] = arrange({split: count} if split else {}, split, batch.size, ranks)
-    _, layouts = _completed(graph, chosen, fixed)
-    return _completed(graph, chosen, layouts)[0]
+    _, shardings = _completed(graph, chosen, fixed)
+    return _completed(graph, chosen, shardings)[0]
 
 
-def _completed(graph: Graph, given: Strategies, fixed: Mapping[str, Layout]) -> tuple[Strategies, dict[str, Layout]]:
-    """The other nodes, such as masks, are made in the layout that their first user wants.
+def _completed(
+    graph: Graph, given: Strategies, fixed: Mapping[str, Sharding]
+) -> tuple[Strategies, dict[str, Sharding]]:
+    """The other nodes, such as masks, are made in the sharding that their first user wants.
 
-    A variable that is not `fixed` takes the layout of its first user that splits it. All are returned.
+    A variable that is not `fixed` takes the sharding of its first user that splits it. All are returned.
     """
-    chosen, wanted, layouts = dict(given), dict[Node, Layout](), dict[str, Layout]()
+    chosen, wanted, shardings = dict(given), dict[Node, Sharding](), dict[str, Sharding]()
     for node in reversed(graph.nodes):
-        want = fixed.get(graph.versions[node], Layout()) if node in graph.versions else wanted.get(node, Layout())
+        want = fixed.get(graph.versions[node], Sharding()) if node in graph.versions else wanted.get(node, Sharding())
         chosen.setdefault(node, producing(node, want) or Strategy())
         for index, x in read_operands(node):
             wanted[x] = chosen[node].operand(index)
             if x in graph.versions and wanted[x].cuts:
-                layouts[graph.versions[x]] = wanted[x]
-    return chosen, layouts | dict(fixed)
+                shardings[graph.versions[x]] = wanted[x]
+    return chosen, shardings | dict(fixed)
 
 
 def read_operands(node: Node) -> list[tuple[int, Node]]:

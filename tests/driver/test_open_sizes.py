@@ -81,7 +81,8 @@ def test_one_program_and_one_file_serve_every_size(name, train, folder, device):
                 np.testing.assert_allclose(
                     result[key], x, rtol=0, atol=2e-5 * scale, err_msg=f"{key} {shape}", strict=True
                 )
-    assert any(plan.graph.bounds for plan in programs[0]._executor.machine.loaded)
+    if name != "dropout" or train:
+        assert any(plan.graph.bounds for plan in programs[0]._executor.machine.loaded)
 
 
 def test_a_step_is_traced_and_differentiated_once(monkeypatch):

@@ -18,7 +18,7 @@ from graphc.passes.lower.expand import expand
 from graphc.passes.rewrite import PassLog
 from graphc.passes.train.autodiff import autodiff
 from graphc.runtime.devices import cpu_block
-from graphc.targets.cpu.blocked import Blocked
+from graphc.targets.cpu.blocked import Blocked, example_types
 from graphc.targets.portable import PORTABLE
 from tests.helpers import assert_close, graph_of, plan_of, run_plan
 
@@ -105,8 +105,8 @@ def test_blocked_kernel(cls):
 def test_every_split_gives_the_whole(cls):
     for op, *arrays in cls.examples(Samples()):
         whole = np.asarray(op.evaluate(*arrays))
-        result = op.infer(*map(TensorType.of, arrays))
-        for split in op.splits(result, *map(TensorType.of, arrays)):
+        result = op.infer(*example_types(op, arrays))
+        for split in op.splits(result, *example_types(op, arrays)):
             axes = (*split.operands, split.result)
             count = math.gcd(
                 *(x.shape[axis] for x, axis in zip((*arrays, whole), axes, strict=True) if axis is not None)

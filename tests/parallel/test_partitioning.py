@@ -51,7 +51,7 @@ def check_against_one_process(model, train, mode, ranks, batch):
     )
     for rank, (own_outputs, own_updates) in enumerate(in_lockstep([plan.graph for plan in plans], parts)):
         assert own_outputs.keys() == outputs.keys() and own_updates.keys() == updates.keys()
-        own = {key: x[compilers[rank].layout_of(key).box(gc.f32[x.shape], rank)] for key, x in updates.items()}
+        own = {key: x[compilers[rank].sharding_of(key).box(gc.f32[x.shape], rank)] for key, x in updates.items()}
         for name, expected in (outputs | own).items():
             np.testing.assert_allclose((own_outputs | own_updates)[name], expected, rtol=1e-5, atol=1e-5, err_msg=name)
     return plans[0]

@@ -18,7 +18,7 @@ from graphc.driver.ranks.compiler import RankCompiler
 from graphc.errors import GraphcError, require
 from graphc.ir import Array, Lazy, TensorType, bf16, static
 from graphc.ops.collectives import AllGather, Collective, Shares
-from graphc.passes.parallel.layouts import shares
+from graphc.passes.parallel.shardings import shares
 from graphc.passes.train.apply_updates import RATE
 from graphc.plan import Plan
 from graphc.runtime.memory import Slot
@@ -62,7 +62,7 @@ class AmongRanks(Communicator):
 
     @property
     def has_split_variables(self) -> bool:
-        return any(layout.cuts for layout in self._compiler.layouts.values())
+        return any(sharding.cuts for sharding in self._compiler.shardings.values())
 
     def together(self) -> AbstractContextManager[None]:
         return together(self._world)
@@ -134,14 +134,14 @@ class AmongRanks(Communicator):
 
     def read_variable(self, key: str, slot: Slot) -> Lazy:
         """Reading a variable that is split takes all ranks."""
-        layout = self._compiler.layout_of(key)
-        if not layout.cuts:
+        sharding = self._compiler.sharding_of(key)
+        if not sharding.cuts:
             return slot.contents()
-        counts = layout.counts(slot.type.rank)
+        counts = sharding.counts(slot.type.rank)
 
         def load() -> Array:
             array = slot.read()
-            for axis, cut in layout.cuts:
+            for axis, cut in sharding.cuts:
                 own = np.ascontiguousarray(np.moveaxis(array, axis, 0))
                 whole = np.empty((len(own) * cut.count, *own.shape[1:]), own.dtype)
                 gather = AllGather(cut.stride, cut.count, (len(own),) * cut.count, cut.index(self.rank))
@@ -152,7 +152,7 @@ class AmongRanks(Communicator):
         return Lazy(slot.type.with_shape(dim * count for dim, count in zip(slot.type.shape, counts, strict=True)), load)
 
     def write_variable(self, key: str, slot: Slot, whole: Lazy) -> None:
-        slot.write(whole.load()[self._compiler.layout_of(key).box(whole.type, self.rank)])
+        slot.write(whole.load()[self._compiler.sharding_of(key).box(whole.type, self.rank)])
 
     def write_checkpoint(self, tensors: Tensors, write: Callable[[Tensors], None]) -> None:
         """Rank 0 writes. The others only help to gather what is split, so without any they need not call."""

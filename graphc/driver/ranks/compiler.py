@@ -20,7 +20,7 @@ from graphc.ir import Emitter, Graph, Input, Lazy, Sizes, TensorType, Value, Var
 from graphc.ir.dims import bind_dim
 from graphc.ir.keys import RESERVED
 from graphc.ops.collectives import AllReduce
-from graphc.passes.parallel.layouts import Box, Layout
+from graphc.passes.parallel.shardings import Box, Sharding
 from graphc.passes.parallel.strategies import Batch, Strategies, propagate
 from graphc.passes.pipelines import Pipeline
 from graphc.passes.train.autodiff import GRAD
@@ -60,11 +60,11 @@ class RankCompiler(Compiler):
         train: Train | None,
         mode: Parallel,
         rank: Rank,
-        layouts: Mapping[str, Layout] | None = None,
+        shardings: Mapping[str, Sharding] | None = None,
     ) -> None:
         super().__init__(model, traces, optimize, options)
         self.train, self.mode, self.rank = train, mode, rank
-        self.layouts = dict(layouts or {})  # of the variables; the first plan fixes them
+        self.shardings = dict(shardings or {})  # of the variables; the first plan fixes them
         self.shards: WeakKeyDictionary[Plan, Shards] = WeakKeyDictionary()
         self._owners: dict[str, str] = {}  # the parameter of each state of the optimizer
         dim = model._batch_dim(traces)
@@ -75,8 +75,8 @@ class RankCompiler(Compiler):
             name for name, type in self.inputs.items() if type.shape[:1] == (dim,) and name not in traces.first.weights
         ]
         if isinstance(mode, DataParallel):
-            self.layouts = dict.fromkeys(traces.first.variables, Layout())
-        if layouts is None:
+            self.shardings = dict.fromkeys(traces.first.variables, Sharding())
+        if shardings is None:
             self._check_model()
 
     def _check_model(self) -> None:
@@ -157,11 +157,11 @@ class RankCompiler(Compiler):
         return emitter.finish(step.name, {**step.outputs, **gradients}, step.metadata)
 
     def by_batch(self, graph: Graph) -> Strategies:
-        return propagate(graph, self._batch(self.first_sizes), self.rank.count, False, self.layouts)
+        return propagate(graph, self._batch(self.first_sizes), self.rank.count, False, self.shardings)
 
-    def layout_of(self, key: str) -> Layout:
+    def sharding_of(self, key: str) -> Sharding:
         """An optimizer's state for a parameter is split like it."""
-        return self.layouts.get(self._owners.get(key) or key, Layout())
+        return self.shardings.get(self._owners.get(key) or key, Sharding())
 
     def write_tuned(self, path: PathLike, state: Mapping[str, Lazy] | None = None) -> None:
         raise GraphcError("a program for several ranks has no file", notes=["export its model, or save a checkpoint"])

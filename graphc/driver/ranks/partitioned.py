@@ -10,8 +10,8 @@ from graphc.driver.ranks.modes import Auto, SemiAuto
 from graphc.frontend.model import Traces
 from graphc.ir import Graph, Sizes, Value
 from graphc.passes.parallel.costs import Network, StrategyCosts
-from graphc.passes.parallel.layouts import Layout, convert
 from graphc.passes.parallel.search import Search, options
+from graphc.passes.parallel.shardings import Sharding, convert
 from graphc.passes.parallel.strategies import Batch, Strategies, propagate
 from graphc.passes.pipelines import Pipeline
 from graphc.plan import Report
@@ -37,7 +37,7 @@ class PartitionedCompiler(RankCompiler):
         graph = self._partitioned(whole, chosen, self.rank.index, pipeline)
         boxes = {name: chosen[node].result.box(node.type, self.rank.index) for name, node in whole.inputs.items()}
         inputs = whole_inputs(graph, {name: node.type for name, node in whole.inputs.items()})
-        self.layouts = {key: chosen[node].result for key, node in whole.variables.items()} | self.layouts
+        self.shardings = {key: chosen[node].result for key, node in whole.variables.items()} | self.shardings
         return graph, Shards(inputs, {**graph.weights, **whole.weights}, boxes, whole, chosen)
 
     def costs(self, whole: Graph, network: Network) -> StrategyCosts:
@@ -49,9 +49,9 @@ class PartitionedCompiler(RankCompiler):
     def _choose(self, whole: Graph, batch: Batch, budget: int | None) -> Strategies:
         """Under a budget, memory gets a rising price until the plan of rank 0, which has the most rows, fits."""
         if not isinstance(self.mode, Auto):
-            return propagate(whole, batch, self.rank.count, isinstance(self.mode, SemiAuto), self.layouts)
+            return propagate(whole, batch, self.rank.count, isinstance(self.mode, SemiAuto), self.shardings)
         costs = self.costs(whole, Network(self.mode.bandwidth, self.mode.latency))
-        search = Search(costs, options(whole, batch, self.rank.count, self.layouts))
+        search = Search(costs, options(whole, batch, self.rank.count, self.shardings))
         fastest = search.best()
         if budget is None:
             return fastest
@@ -78,7 +78,7 @@ class PartitionedCompiler(RankCompiler):
         leaves = whole.variables | whole.inputs
 
         def gather(key: str, gradient: Value) -> Value:
-            return convert(gradient, leaves[key].type, chosen[leaves[key]].result, Layout(), rank)
+            return convert(gradient, leaves[key].type, chosen[leaves[key]].result, Sharding(), rank)
 
         groups = {key: [cut[:2] for _, cut in chosen[node].result.cuts] for key, node in whole.variables.items()}
         return self._step(graph, gather, groups, pipeline)
@@ -89,4 +89,4 @@ class PartitionedCompiler(RankCompiler):
 
 def for_inference(step: RankCompiler, traces: Traces, optimize: Callable[[Pipeline, Graph], Graph]) -> Compiler:
     """A compiler that reads the step's variables as they are split."""
-    return PartitionedCompiler(step.model, traces, optimize, step.options, None, step.mode, step.rank, step.layouts)
+    return PartitionedCompiler(step.model, traces, optimize, step.options, None, step.mode, step.rank, step.shardings)

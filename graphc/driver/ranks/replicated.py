@@ -11,8 +11,8 @@ from graphc.driver.train import LOSS
 from graphc.errors import GraphcError, require
 from graphc.frontend.model import Traces
 from graphc.ir import Graph, Sizes, Sym
-from graphc.passes.parallel.layouts import shares
 from graphc.passes.parallel.replicate import gather_rows
+from graphc.passes.parallel.shardings import shares
 from graphc.passes.pipelines import Pipeline
 
 

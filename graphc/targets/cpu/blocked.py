@@ -6,17 +6,33 @@ The kernels want these tensors declared as `[N, C, H, W]`, and check nothing abo
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar, Literal
 
 import numpy as np
 
 from graphc.errors import require
-from graphc.ir import RESULT, Array, Examples, Kernel, Op, Samples, Shape, Split, TensorType, f32, register, static
+from graphc.ir import (
+    RESULT,
+    Array,
+    Examples,
+    Kernel,
+    Op,
+    Samples,
+    Shape,
+    Split,
+    TensorType,
+    Value,
+    ceil_div,
+    f32,
+    register,
+    static,
+)
 from graphc.ir.types import Ints
 from graphc.ops.activations import Clip, HardSigmoid, LeakyRelu, Relu, Sigmoid, Tanh
 from graphc.ops.convolution import Conv
 from graphc.ops.pooling import AvgPool, MaxPool, Pool
+from graphc.ops.shapes import with_layout
 from graphc.ops.windows import Windowed
 
 DOMAIN = "com.microsoft.nchwc"
@@ -32,14 +48,23 @@ ACTIVATIONS: dict[type[Op], str] = {
 
 
 def plain_type(x: TensorType) -> TensorType:
-    require(x.rank == 5 and x.dtype is f32, f"{x} is not in the blocked layout")
+    require(x.layout == "blocked" and x.rank == 5 and x.dtype is f32, f"{x} is not in the blocked layout")
     n, blocks, h, w, block = x.shape
     return f32[n, blocks * block, h, w]
 
 
 def blocked_type(x: TensorType, block: int) -> TensorType:
     n, channels, h, w = x.shape
-    return f32[n, -(-int(channels) // block), h, w, block]
+    return f32[n, ceil_div(int(channels), block), h, w, block].with_layout("blocked")
+
+
+def image_type(x: Array) -> TensorType:
+    """That of an array which is a batch of images: blocked, if it has the axis for that."""
+    return f32[x.shape].with_layout("blocked" if x.ndim == 5 else "plain")
+
+
+def as_blocked(x: Value) -> Value:
+    return with_layout(x, "blocked")
 
 
 def unblock(x: Array) -> Array:
@@ -67,6 +92,12 @@ class Blocked(Op):
     def examples_for(cls, s: Samples, b: int) -> Examples:
         """The examples for a CPU whose block size is `b`."""
         raise NotImplementedError
+
+
+def example_types(op: Op, arrays: Sequence[Array]) -> list[TensorType]:
+    """The types of the operands in one of an op's examples."""
+    images = op.images if isinstance(op, Blocked) else ()
+    return [image_type(x) if index in images else TensorType.of(x) for index, x in enumerate(arrays)]
 
 
 @register
@@ -203,11 +234,11 @@ class BlockedConv(Activated, Windowed):
         if w.rank == 6:
             valid = x.shape[4:] == (block,) and lanes[0] == block and blocks % max(self.groups, 1) == 0
         elif self.groups == 1:
-            valid = x.rank == 4 and inner < block
+            valid = x.layout == "plain" and x.rank == 4 and inner < block
         else:
             valid = x.shape[4:] == (block,) and inner == 1 and self.groups == out
         require(valid, f"the blocked filter {w} does not fit {x}")
-        return (x if x.rank == 4 else plain_type(x)).shape, (out, inner, kh, kw)
+        return (plain_type(x) if x.rank > 4 else x).shape, (out, inner, kh, kw)
 
     def _conv(self) -> Conv:
         return Conv(self.strides, self.pads, self.dilations, self.groups)
@@ -220,7 +251,7 @@ class BlockedConv(Activated, Windowed):
         return result
 
     def evaluate(self, x: Array, w: Array, bias: Array, sum: Array | None = None) -> Any:
-        _, shape = self._plain_shapes(f32[x.shape], f32[w.shape])
+        _, shape = self._plain_shapes(image_type(x), f32[w.shape])
         filters = (w.transpose(0, 5, 1, 4, 2, 3) if w.ndim == 6 else w.transpose(0, 4, 1, 2, 3)).reshape(shape)
         y = to_blocks(self._conv().evaluate(x if x.ndim == 4 else unblock(x), filters, bias), w.shape[-1])
         return self.activate(y if sum is None else y + sum)

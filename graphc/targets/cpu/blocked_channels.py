@@ -62,7 +62,13 @@ class ScaledAdd(Blocked):
     name, operands, in_place, images = "scaled_add", ("y", "x", "scale"), (0,), (0, 1)
 
     def infer(self, y: TensorType, x: TensorType, scale: TensorType) -> TensorType:
-        fits = x == y and x.dtype is scale.dtype is f32 and scale.rank == 1 and int(scale.size) > 1
+        fits = (
+            x.shape == y.shape
+            and y.dtype is f32
+            and x.dtype is scale.dtype is f32
+            and scale.rank == 1
+            and int(scale.size) > 1
+        )
         require(fits and int(x.size) % int(scale.size) == 0, f"cannot add {x} times {scale} to {y}")
         return y
 

@@ -10,7 +10,21 @@ from typing import Any
 import numpy as np
 
 from graphc.errors import require
-from graphc.ir import Array, Copy, Examples, Op, Samples, Shape, Split, TensorType, Value, f32, register, static
+from graphc.ir import (
+    Array,
+    Copy,
+    Examples,
+    Op,
+    Samples,
+    Shape,
+    Split,
+    TensorType,
+    Value,
+    ceil_div,
+    f32,
+    register,
+    static,
+)
 from graphc.ir.types import Ints
 from graphc.ops.indexing import Gather
 from graphc.ops.shapes import Concat
@@ -147,7 +161,7 @@ class WinogradOutput(Op):
     sizes: Ints
 
     def _counts(self, tile: Ints) -> Ints:
-        return tuple(-(-size // step) for size, step in zip(self.sizes, tile, strict=True))
+        return tuple(ceil_div(size, step) for size, step in zip(self.sizes, tile, strict=True))
 
     def _places(self, tile: Ints, tiles: int) -> Array:
         """`[N, H, W]`: where each pixel is among `[*tile, tiles]`."""

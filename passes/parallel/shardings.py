@@ -1,4 +1,4 @@
-"""How a value lies on the ranks, and the steps that take it from one layout to another."""
+"""How a value lies on the ranks, and the steps that take it from one sharding to another."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ def shares(total: int, count: int) -> tuple[int, ...]:
     return tuple(total // count + (index < total % count) for index in range(count))
 
 
-class Layout(NamedTuple):
+class Sharding(NamedTuple):
     """Ranks that no cut tells apart hold the same: with no cuts, the value is replicated."""
 
     cuts: tuple[tuple[int, Cut], ...] = ()  # by axis, in order
@@ -81,11 +81,11 @@ class Move(NamedTuple):
     cut: Cut
     source: int | None  # the axis that was cut
     target: int | None  # the axis that is cut afterwards
-    result: Layout
+    result: Sharding
 
 
 @cache
-def moves(have: Layout, want: Layout) -> tuple[Move, ...]:
+def moves(have: Sharding, want: Sharding) -> tuple[Move, ...]:
     """`want` is not partial."""
     cuts, wanted, partial, steps = dict(have.cuts), dict(want.cuts), list(have.partial), []
 
@@ -99,7 +99,7 @@ def moves(have: Layout, want: Layout) -> tuple[Move, ...]:
             del cuts[source]
         if target is not None:
             cuts[target] = cut
-        steps.append(Move(kind, cut, source, target, Layout(tuple(sorted(cuts.items())), tuple(partial))))
+        steps.append(Move(kind, cut, source, target, Sharding(tuple(sorted(cuts.items())), tuple(partial))))
 
     while partial:
         cut = partial.pop()
@@ -124,7 +124,7 @@ def _from_front(x: Value, axis: int) -> Value:
     return x.transpose(*range(1, axis + 1), 0, *range(axis + 1, x.rank))
 
 
-def emit_move(x: Value, whole: TensorType, have: Layout, move: Move, rank: int) -> Value:
+def emit_move(x: Value, whole: TensorType, have: Sharding, move: Move, rank: int) -> Value:
     kind, cut, source, target, result = move
     axis = source if source is not None else target
     if axis is None:
@@ -142,7 +142,7 @@ def emit_move(x: Value, whole: TensorType, have: Layout, move: Move, rank: int) 
     )
 
 
-def convert(x: Value, whole: TensorType, have: Layout, want: Layout, rank: int) -> Value:
+def convert(x: Value, whole: TensorType, have: Sharding, want: Sharding, rank: int) -> Value:
     for move in moves(have, want):
         x, have = emit_move(x, whole, have, move, rank), move.result
     return x
