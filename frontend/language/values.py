@@ -67,7 +67,7 @@ BUILTINS: dict[str, Callable[..., Any]] = {
 def show(value: Any) -> str:
     """A value as the language writes it."""
     if isinstance(value, tuple):
-        return f"[{', '.join(map(show, value[:8]))}{', ...' * (len(value) > 8)}]"
+        return f"[{', '.join(map(show, value[:8]))}{', ...' if len(value) > 8 else ''}]"
     return str(value).lower() if value is None or isinstance(value, bool) else f"{value!r:.60}"
 
 

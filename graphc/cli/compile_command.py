@@ -44,8 +44,7 @@ def compile_model(
 
     Example: graphc compile net.dsl --weights model.safetensors --dim N=8 -o net.onnx
     """
-    plain = target == "portable" and source.suffix.lower() != ".onnx"
-    out = out or Path(f"{source.stem}{'.train' * train}{'' if plain else '.' + target}.onnx")
+    out = out or _default_output(source, target, train)
     check_output(out, source, weights)
     model = flags.load_model(source, weights, flags.sizes(dim), sets, seed)
     output.note_seeded(model)
@@ -84,3 +83,10 @@ def compile_model(
             )
         )
     say(f"wrote {out} ({target})")
+
+
+def _default_output(source: Path, target: str, train: bool) -> Path:
+    parts = [source.stem, "train"] if train else [source.stem]
+    if target != "portable" or source.suffix.lower() == ".onnx":  # else it would have the source's name
+        parts.append(target)
+    return Path(".".join([*parts, "onnx"]))

@@ -105,7 +105,7 @@ def plan(
             summary |= forecast(compiler, Network(max(parse_bytes(bandwidth), 1), latency * 1e-6))
         found, name, sizes, logs = compiler.plan(), compiler.target.name, compiler.first_sizes, compiler.logs
     if html:
-        kind = f"{'a training step of ' * train}{found.graph.name} on {name}"
+        kind = f"{'a training step of ' if train else ''}{found.graph.name} on {name}"
         write_text(html, page(found, kind + "".join(f", {dim}={size}" for dim, size in sizes.items())))
     holders = alive_at_peak(found)
     if as_json:

@@ -108,7 +108,8 @@ class _Partitioner(Emitter):
                 )
                 return op(*operands) * share
             case Gemm() | Conv() if summed and len(operands) == 3:
-                operands[2] = operands[2] * float(not any(cut.index(self.rank) for cut in summed))
+                is_first = not any(cut.index(self.rank) for cut in summed)
+                operands[2] = operands[2] * (1.0 if is_first else 0.0)
         return self.emit(op.part(local), *operands)
 
     def _log_softmax(self, x: Value, axis: int, cut: Cut) -> Value:

@@ -89,3 +89,11 @@ def test_the_page_draws_in_a_browser_and_names_stay_text(capsys, folder):
     found = json.loads(re.search(r'data-found="(.*?)"', page)[1].replace("'", '"'))
     assert found.pop("buffers") > 50 and found.pop("curve") > 0.8
     assert found == {"outside": 0, "rows": len(report["at_peak"]), "images": 0, "fetched": 0, "named": True}
+
+
+def test_timings_list_each_pass_and_add_up(capsys):
+    printed = cli(capsys, "compile", "net.dsl", "--target", "cpu", "--timings").out
+    times = {name: float(ms) for name, ms in re.findall(r"^  (\S+) +([\d.]+) ms$", printed, re.MULTILINE)}
+    assert {"fold-bn", "expand", "schedule", "reuse"} <= times.keys()
+    assert times.pop("total") == pytest.approx(sum(times.values()), abs=0.05 * len(times))
+    assert " ms" not in cli(capsys, "compile", "net.dsl").out

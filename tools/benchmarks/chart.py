@@ -1,6 +1,7 @@
 """The chart of a benchmark's figures: python -m tools.benchmarks.chart figures.json chart.svg"""
 
 import json
+import math
 import sys
 from pathlib import Path
 
@@ -13,7 +14,7 @@ OURS, THEIRS = "#1f6feb", "#9aa4af"
 def draw(figures):
     """One panel a workload, with a bar for each engine's speed."""
     columns = min(len(figures), 2)
-    rows = -(-len(figures) // columns)
+    rows = math.ceil(len(figures) / columns)
     figure = Figure(figsize=(4.6 * columns, 1.55 * rows + 0.3), layout="constrained")
     for index, (name, engines) in enumerate(figures.items(), 1):
         axes = figure.add_subplot(rows, columns, index)

@@ -35,7 +35,9 @@ def check_equal(workload, reports):
 def measure(workload, options):
     engines = ["graphc", "baseline"] if options.baseline else ["graphc", *workload.peers]
     if options.device == "cuda":
-        engines = [engine for engine in engines if engine != "openvino"] + ["graphc-replay"] * (not workload.on_ranks)
+        engines = [engine for engine in engines if engine != "openvino"]
+        if not workload.on_ranks:
+            engines.append("graphc-replay")
     engines = [engine for engine in engines if engine not in options.without]
     context, pipes, reports, ends = multiprocessing.get_context("spawn"), {}, {}, []
     with tempfile.TemporaryDirectory() as folder:

@@ -30,8 +30,9 @@ class Workload:
 
     @property
     def name(self):
-        kind = f"-{self.group}" if self.group in ("budget", "ranks", "split") else "-train" * bool(self.optimizer)
-        return f"{self.model}{kind}-{self.batch}"
+        if self.group in ("budget", "ranks", "split"):
+            return f"{self.model}-{self.group}-{self.batch}"
+        return f"{self.model}-train-{self.batch}" if self.optimizer else f"{self.model}-{self.batch}"
 
 
 WORKLOADS = [

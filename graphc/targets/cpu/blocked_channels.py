@@ -1,4 +1,4 @@
-"""Arithmetic and sums for each channel of a blocked tensor. Depthwise kernels do each in one sweep."""
+"""Arithmetic and sums for each channel of a blocked tensor. Depthwise kernels do each in one pass over memory."""
 
 from __future__ import annotations
 
