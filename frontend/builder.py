@@ -7,7 +7,7 @@ import itertools
 import linecache
 import sys
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from types import FrameType
 from typing import Any
@@ -17,7 +17,23 @@ import numpy as np
 from graphc import limits
 from graphc.errors import GraphcError, Location, require
 from graphc.frontend.init import Init, first_value
-from graphc.ir import Depend, Dim, Emitter, Guard, Input, Lazy, Node, Op, Origin, Shape, Sym, TensorType, Value, f32
+from graphc.ir import (
+    Depend,
+    Dim,
+    Emitter,
+    ForeignType,
+    Guard,
+    Input,
+    Lazy,
+    Node,
+    Op,
+    Origin,
+    Shape,
+    Sym,
+    TensorType,
+    Value,
+    f32,
+)
 from graphc.ir.dims import as_dim, as_multiple, bind_dim, dim_names, for_user, may_equal
 from graphc.ir.keys import RANDOM, RESERVED, matches
 from graphc.ir.types import size_sources
@@ -57,6 +73,11 @@ class Builder(Emitter):
         self.numbered: dict[str, Location | None] = {}  # the scopes that got a number for lack of a name
         self.location: Location | None = None  # set by front ends that are not Python
         self.from_python = True
+        self.given_dims: Collection[str] = ()  # the user gave their sizes, so a trace for one size is welcome
+        self.for_file = False  # the trace is for a portable file, where onnxruntime's own kernels and fusions count
+        self.imports_onnx = False
+        self.custom_ops: list[str] = []  # the libraries of the imported models
+        self.found_dims: list[str] = []  # the named dimensions that depend on the data
         self.stand_ins: dict[str, Value] | None = None  # the inputs of a model that is being included
         self._path: list[str] = []
         self._counts: Counter[str] = Counter()
@@ -165,7 +186,7 @@ class Builder(Emitter):
             require(default is not None, f"the applied model needs its input '{name}'")
         self.key(name)
         bound = self._declare(name, type)
-        self.input_types[name] = type.with_shape(map(as_dim, type.shape))
+        self.input_types[name] = type if isinstance(type, ForeignType) else type.with_shape(map(as_dim, type.shape))
         for size in set(dim_names(type.shape)) - size_sources(self.input_types).keys():
             raise GraphcError(f"the input '{name}' is {type}, and no input so far has {size} as the length of an axis")
         if default is not None:

@@ -34,9 +34,11 @@ class Source:
     has_weights: bool = False  # its first values are real weights, and the model uses them
     files: tuple[str, ...] = ()  # everything it reads
     loaded_by: LoadArguments | None = None  # None if the command line could not load it the same way
+    header: Any = None  # an ONNX source without its nodes and weights
+    is_users_python: bool = False
 
     def call(self, b: Builder) -> Outputs:
-        with b.called_by(user_code=self.path is None):
+        with b.called_by(user_code=self.is_users_python):
             return _named_outputs(b, self.function(b))
 
     @property
@@ -74,13 +76,13 @@ class Traces:
     def is_first_at(self, sizes: Sizes) -> bool:
         """Whether `first` is the graph for these sizes."""
         same_numbers = all(sizes.get(name, size) == size for name, size in self.bound.items())
-        return same_numbers and all(guard.holds(sizes) for guard in self.first.guards)
+        return same_numbers and all(guard.holds(sizes) for guard in self.first.input_guards)
 
     def at(self, sizes: Sizes) -> Graph:
         """The graph for these sizes: `first` itself wherever that serves."""
         bound = {name: sizes.get(name, size) for name, size in self.bound.items()}
         graph = self.first if bound == self.bound else self._trace(bound)[0]
-        for guard in graph.guards:
+        for guard in graph.input_guards:
             if not guard.holds(sizes):
                 try:  # with numbers the model may still work, as where a size of 1 broadcasts
                     return self._trace(sizes)[0]
@@ -92,9 +94,9 @@ class Traces:
     def smallest_sizes(self, given: Sizes) -> dict[str, int]:
         """A size for each named dimension of the inputs: the given one, or else a small one that the model takes."""
         names = list(size_sources(self.builder.input_types))
-        sizes = smallest_sizes(self.first.guards, {**self.bound, **given}, names)
+        sizes = smallest_sizes(self.first.input_guards, {**self.bound, **given}, names)
         if sizes is None:
-            rules = listing([str(guard) for guard in self.first.guards], 4)
+            rules = listing([str(guard) for guard in self.first.input_guards], 4)
             unsized = [name for name in names if name not in given]
             raise needs_dims(GraphcError(f"found no small sizes that keep the model's rules: {rules}"), unsized)
         return {name: sizes[name] for name in names}
@@ -205,11 +207,15 @@ class Model:
         return dataclasses.replace(graph, weights={**graph.weights, **_fitted(graph.weights, ours)})
 
     def _traces(
-        self, training: bool, frozen: Sequence[str] = (), finish: Callable[[Builder, Outputs], Outputs] | None = None
+        self,
+        training: bool,
+        frozen: Sequence[str] = (),
+        finish: Callable[[Builder, Outputs], Outputs] | None = None,
+        for_file: bool = False,
     ) -> Traces:
         def trace(sizes: Sizes) -> tuple[Graph, Builder]:
             b = Builder(training, sizes, self._seed, frozen)
-            b.from_python = self._source.path is None
+            b.from_python, b.given_dims, b.for_file = self._source.is_users_python, self.dims, for_file
             token = TRACING.set(b)
             try:
                 outputs = self._source.call(b)

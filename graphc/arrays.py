@@ -14,7 +14,7 @@ import numpy as np
 
 from graphc.errors import GraphcError, listing, require
 from graphc.files import PathLike, kind_of, reading, replacing
-from graphc.ir import Array, DType, TensorType
+from graphc.ir import Array, DType, ForeignType, TensorType
 
 LARGEST_READ = 64 << 20  # a larger .npy file is mapped, since it may not fit in memory
 _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
@@ -45,6 +45,12 @@ def file_and_key(path: PathLike) -> tuple[str, str]:
 
 def read_array(path: PathLike, name: str | None = None) -> Array:
     """The array in a file, known by its content. Of an `.npz` it is the only one, `name`, or `file.npz:key`."""
+    array = read_array_or_strings(path, name)
+    require(array.dtype.kind != "U", f"{file_and_key(path)[0]} holds {array.dtype}, not numbers")
+    return array
+
+
+def read_array_or_strings(path: PathLike, name: str | None = None) -> Array:
     file, key = file_and_key(path)
     with reading(file, "a .npy, .npz or IDX file of numbers"):
         with open(file, "rb") as stream:
@@ -69,7 +75,7 @@ def read_array(path: PathLike, name: str | None = None) -> Array:
         else:
             with (gzip.open if start.startswith(b"\x1f\x8b") else open)(file, "rb") as idx:
                 array = _read_idx(idx, file)
-    require(array.dtype.kind in "fiub", f"{file} holds {array.dtype}, not numbers")
+    require(array.dtype.kind in "fiubU", f"{file} holds {array.dtype}, not numbers")
     return array
 
 
@@ -93,6 +99,9 @@ def write_arrays(path: PathLike, arrays: Mapping[str, Array]) -> None:
     """An `.npz` file, or a `.npy` file of one array. `np.savez` would take some names for its own arguments."""
     single = Path(path).suffix.lower() == ".npy"
     require(not single or len(arrays) == 1, f"{path} can hold one array, but there are {len(arrays)}: use .npz")
+    for name, array in arrays.items():
+        require(isinstance(array, np.ndarray), f"{path} cannot hold '{name}', which is a {type(array).__name__}")
+    arrays = {name: x.astype(str) if x.dtype == object else x for name, x in arrays.items()}  # objects would be pickled
     with replacing(path) as temporary, temporary.open("wb") as file:
         if single:
             np.save(file, next(iter(arrays.values())))
@@ -117,7 +126,7 @@ def with_declared_rows(array: Array, type: TensorType) -> Array:
 
 def adapt(name: str, array: Array, type: TensorType | None, scale: float | None) -> Array:
     """Rows of a data file as an input of `type` takes them: scaled, and with rows of the declared shape."""
-    if type is None:
+    if type is None or isinstance(type, ForeignType):
         return array
     array = with_declared_rows(array, type)
     if scale is not None:

@@ -73,6 +73,10 @@ class UnknownSizeError(GraphcError):
         return GraphcError, (self.message, self.location, self.notes)
 
 
+class NoNativeFormError(GraphcError):
+    """An ONNX node may well be valid, but graphc's own ops cannot say it. It stays opaque."""
+
+
 def require(condition: object, message: str) -> None:
     if not condition:
         raise GraphcError(message)

@@ -16,6 +16,7 @@ LIST_ITEMS = 1_000_000
 NUMBER_BITS = 256
 DIMENSION_TEXT = 2000  # characters of one size's expression; past it, the size must be given as a number
 NODES = 250_000
+SUBGRAPH_DEPTH = 16  # of ONNX's If, Loop and Scan inside one another
 RANK = 64  # NumPy's own
 TENSOR_ELEMENTS = 1 << 40
 TABLE_ELEMENTS = 1 << 26  # of indices and factors that are worked out at compile time

@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, cast
 
+from graphc.backend.opsets import OPSET
 from graphc.discovery import import_all
 from graphc.errors import GraphcError, require, unknown
 from graphc.ir import Graph
@@ -23,7 +24,7 @@ from graphc.passes.train.autodiff import GRAD
 from graphc.passes.train.optimizers import Optimizer
 from graphc.plan import Plan
 from graphc.plan.verify import verify_plan
-from graphc.targets.portable import PORTABLE, PORTABLE_FILE
+from graphc.targets.portable import PORTABLE, portable_file
 
 import_all("graphc.passes")
 
@@ -116,9 +117,9 @@ class Pipeline:
             step, lambda name: name in forward.outputs or matches(name.removesuffix(GRAD), gradients or ["*"])
         )
 
-    def export(self, graph: Graph) -> Graph:
+    def export(self, graph: Graph, opset: int = OPSET) -> Graph:
         """From an optimized graph to the nodes of a portable file."""
-        return dataclasses.replace(self, target=PORTABLE_FILE).lower(graph)
+        return dataclasses.replace(self, target=portable_file(opset)).lower(graph)
 
     def lower(self, graph: Graph) -> Graph:
         """From an optimized graph to the kernels of the target."""

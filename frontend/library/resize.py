@@ -1,4 +1,4 @@
-"""Nearest and linear resizing. Forms that the resize op lacks are gathers, with tables made at compile time."""
+"""Nearest, linear and cubic resizing. Forms that the resize op lacks are gathers, with tables made at compile time."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from graphc.frontend.library.functions import gather
 from graphc.frontend.library.registry import function
 from graphc.ir import Array, Dim, Shape, Sym, Value, product, static
 from graphc.ir.dims import at_most, divide
-from graphc.ops.resizing import Resize, ResizeAxis
+from graphc.ops.resizing import Resize, ResizeAxis, cubic
 
 
 @function()
@@ -22,7 +22,7 @@ def resize(
     x: Value,
     size: Sequence[Dim] | None = None,
     scale: float | None = None,
-    mode: Literal["nearest", "linear"] = "nearest",
+    mode: Literal["nearest", "linear", "cubic"] = "nearest",
     align_corners: bool = False,
 ) -> Value:
     """Resize the axes after `[N, C]` to `size`, or by `scale`, as PyTorch's `interpolate` does."""
@@ -34,15 +34,14 @@ def resize(
     require(valid, f"cannot resize {x.type} to {list(new)}")
     limits.check_table(sum(dim for dim in old + new if isinstance(dim, int)))
     scales = (scale,) * len(old) if scale and not scale.is_integer() else ()
-    if mode == "linear" and len(old) <= 3 and agrees_on_sizes(old, new, scales):
+    if mode != "nearest" and len(old) <= (3 if mode == "linear" else 2) and agrees_on_sizes(old, new, scales):
         return Resize(new, mode, "align_corners" if align_corners else "half_pixel", scales=scales)(x)
     for axis, (length, count) in enumerate(zip(old, new, strict=True), 2):
-        if mode == "linear":
+        if mode != "nearest":
             length, count = static([length, count], "resize")
-            places, step = np.arange(count), 1 / scale if scale else length / count
-            x = interpolate(
-                x, axis, places * (length - 1) / max(count - 1, 1) if align_corners else (places + 0.5) * step - 0.5
-            )
+            outs, step = np.arange(count), 1 / scale if scale else length / count
+            places = outs * (length - 1) / max(count - 1, 1) if align_corners else (outs + 0.5) * step - 0.5
+            x = interpolate(x, axis, places, cubic_slope=Resize.cubic_slope if mode == "cubic" else None)
         elif (
             isinstance(repeats := divide(count, length), int) and repeats.bit_count() == 1 and scale in (None, repeats)
         ):
@@ -85,12 +84,15 @@ def pick(x: Value, axis: int, places: Array) -> Value:
     return repeat(x, axis, repeats)
 
 
-def interpolate(x: Value, axis: int, places: Array, width: float = 1.0, inside_only: bool = False) -> Value:
-    """Values at fractional places along an axis, under a triangle that reaches `width` each way."""
-    reach = math.ceil(width)
+def interpolate(
+    x: Value, axis: int, places: Array, width: float = 1.0, inside_only: bool = False, cubic_slope: float | None = None
+) -> Value:
+    """Values at fractional places along an axis, under a triangle or a cubic that is stretched by `width`."""
+    reach = math.ceil(width if cubic_slope is None else 2 * width)
     limits.check_table(2 * reach * len(places))
     taps = np.floor(places)[None] + np.arange(1 - reach, reach + 1)[:, None]
-    weights: Any = np.maximum(0, 1 - np.abs(taps - places) / width)
+    distances = np.abs(taps - places) / width
+    weights: Any = np.maximum(0, 1 - distances) if cubic_slope is None else cubic(distances, cubic_slope)
     if inside_only:
         weights *= (taps >= 0) & (taps < int(x.shape[axis]))
     weights /= np.maximum(weights.sum(0), 1e-30)

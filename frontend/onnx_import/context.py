@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -9,13 +10,15 @@ import numpy as np
 import onnx
 
 from graphc.errors import require
+from graphc.files import PathLike
 from graphc.frontend.builder import Builder
 from graphc.frontend.onnx_import.roles import Roles
 from graphc.frontend.onnx_import.sizes import known_value
+from graphc.frontend.onnx_import.structure import opsets_for
 from graphc.ir import Array, Dim, Lazy, Node, Value, static
 from graphc.ir.emitter import INLINE_ELEMENTS
 
-Role = Literal["data", "weight", "statistic"]
+Role = Literal["data", "weight", "statistic", "constant"]
 
 
 @dataclass
@@ -23,18 +26,23 @@ class Scope:
     """The values of one trace. An initializer becomes a value at its first use, which decides what it is."""
 
     b: Builder
-    path: str
-    opset: int
+    path: PathLike
+    opsets: dict[str, int]
     initializers: dict[str, Lazy]
     fixed: frozenset[str]  # the names that shapes, axes and the like are computed from
     roles: Roles
+    libraries: tuple[str, ...]
+    foreign: dict[str, onnx.TensorProto]  # the initializers of types that graphc lacks
+    declared: Mapping[str, onnx.TypeProto]  # what the file says of its values
+    varying: set[str] = field(default_factory=set)  # the values that depend on the contents of an input
+    opaque: dict[object, tuple[Value, ...]] = field(default_factory=dict)  # the results of pure opaque nodes
     values: dict[str, Value] = field(default_factory=dict)
     known: dict[Node, Array] = field(default_factory=dict)
     keys: dict[str, dict[object, str]] = field(default_factory=dict)  # by initializer, then by the layer that uses it
 
     def get(self, name: str, role: Role = "data", user: object = None) -> Value:
         key = name
-        if role != "data" and name in self.initializers:
+        if role in ("weight", "statistic") and name in self.initializers:
             # Exporters store equal tensors once: two layers' ones or zeros are no sign of sharing.
             keys = self.keys.setdefault(name, {})
             apart = keys and user not in keys and _is_uniform(self.initializers[name])
@@ -48,6 +56,12 @@ class Scope:
         if role == "statistic":
             return self.b.state(key, data.type, data)
         if data.type.dtype.is_float and name not in self.fixed:
+            if role == "constant":
+                return (
+                    self.b.state(key, data.type, data)
+                    if data.type.size > 1
+                    else self.b.constant(data.load(), data.type.dtype)
+                )
             if name in self.roles.buffers and role == "data":
                 return self.b.state(key, data.type, data)
             if data.type.size > 1 or self.roles.is_weight(name):
@@ -72,7 +86,7 @@ class OnnxNode:
 
     @property
     def opset(self) -> int:
-        return self.scope.opset
+        return opsets_for(self.proto, self.scope.opsets)[""]
 
     @property
     def op_type(self) -> str:

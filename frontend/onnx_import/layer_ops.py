@@ -8,7 +8,7 @@ from typing import Any, Literal
 import numpy as np
 
 from graphc import limits
-from graphc.errors import require
+from graphc.errors import NoNativeFormError, require
 from graphc.frontend.library import functions, layers, windows
 from graphc.frontend.library.dropout import keep_mask
 from graphc.frontend.onnx_import.context import OnnxNode
@@ -74,7 +74,7 @@ def conv_transpose(
     return op(x, *parameters)
 
 
-@converts("MaxPool", "AveragePool", outputs=2)
+@converts("MaxPool", "AveragePool", outputs=2, whole=True)
 def pool(
     n: OnnxNode,
     *,
@@ -113,7 +113,7 @@ def _winners(x: Value, y: Value, storage_order: int) -> Value:
     return indices - inside + functions.gather(x.emitter.constant(column_major), inside)
 
 
-@converts("GlobalAveragePool", "GlobalMaxPool")
+@converts("GlobalAveragePool", "GlobalMaxPool", whole=True)
 def global_pool(n: OnnxNode) -> Value:
     return (functions.global_max_pool if n.op_type == "GlobalMaxPool" else functions.global_avg_pool)(n.input(), True)
 
@@ -122,7 +122,8 @@ def global_pool(n: OnnxNode) -> Value:
 def batch_norm(
     n: OnnxNode, *, epsilon: float = 1e-5, momentum: float = 0.9, spatial: int = 1, training_mode: int = 0
 ) -> list[Value]:
-    require(spatial, "spatial=0 is not supported")
+    if not spatial or n.input().rank == 1:
+        raise NoNativeFormError("graphc's own op takes one statistic for each channel of [N, C, ...]")
     x, scale, shift = n.input(), n.input(1, "weight"), n.input(2, "weight")
     stored = [n.input(3, "statistic"), n.input(4, "statistic")]
     by_batch = bool(training_mode) or any(n.proto.output[1:])
@@ -146,7 +147,7 @@ def batch_norm(
     return [y, *running]
 
 
-@converts("InstanceNormalization")
+@converts("InstanceNormalization", whole=True)
 def instance_norm(n: OnnxNode, *, epsilon: float = 1e-5) -> Value:
     return layers.normalize_instances(n.input(), n.input(1, "weight"), n.input(2, "weight"), epsilon)
 
@@ -165,7 +166,7 @@ def layer_norm(n: OnnxNode, *, axis: int = -1, epsilon: float = 1e-5, stash_type
     return [y, mean, 1 / Sqrt()(variance + epsilon)]
 
 
-@converts("LRN")
+@converts("LRN", whole=True)
 def lrn(n: OnnxNode, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0) -> Value:
     return functions.lrn(n.input(), size, alpha, beta, bias)
 
@@ -180,9 +181,7 @@ def dropout(n: OnnxNode, *, ratio: float = 0.5, seed: int = 0) -> list[Value]:
         mask = keep_mask(x, p)
         y = x * mask.astype(x.dtype) * (1 / (1 - p))
     else:
-        require(
-            not p or not any(n.proto.output[1:]) or n.scope.roles.from_pytorch,
-            "a random mask is only drawn in training",
-        )
+        if p and any(n.proto.output[1:]) and not n.scope.roles.from_pytorch:
+            raise NoNativeFormError("graphc draws a random mask only in training")
         y, mask = x, n.b.full(boolean[x.shape], 1)
     return [y, mask if n.opset >= 10 else mask.astype(x.dtype)]

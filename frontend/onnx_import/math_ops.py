@@ -8,10 +8,11 @@ from typing import Literal
 
 import numpy as np
 
-from graphc.errors import GraphcError, require
-from graphc.frontend.library import functions
+from graphc.backend.onnx_types import DTYPES
+from graphc.errors import GraphcError, NoNativeFormError, require
+from graphc.frontend.library import functions, norms
 from graphc.frontend.onnx_import.context import OnnxNode
-from graphc.frontend.onnx_import.registry import DTYPES, converts
+from graphc.frontend.onnx_import.registry import converts
 from graphc.frontend.onnx_import.roles import is_activation
 from graphc.ir import Dim, Op, Value, boolean, i64, product
 from graphc.ir.types import normalize_axes, normalize_axis
@@ -39,12 +40,12 @@ def compare(n: OnnxNode) -> Value:
     return a > b if n.op_type == "Greater" else a >= b if n.op_type == "GreaterOrEqual" else a != b
 
 
-@converts("Sum", "Max", "Min")
+@converts("Sum", "Max", "Min", whole=True)
 def variadic(n: OnnxNode) -> Value:
     return reduce({"Sum": ew.Add, "Max": ew.Maximum, "Min": ew.Minimum}[n.op_type](), n.inputs())
 
 
-@converts("Mod")
+@converts("Mod", whole=True)
 def mod(n: OnnxNode, *, fmod: int = 0) -> Value:
     return (ew.Fmod if fmod else ew.Mod)()(n.input(0), n.input(1))
 
@@ -56,7 +57,8 @@ def power(n: OnnxNode) -> Value:
         return base ** exponent.astype(base.dtype)
     if exponent.dtype.is_float:
         exact = n.array(1)
-        require(np.all(exact == np.floor(exact)), "an integer to a fractional power is not supported")
+        if np.any(exact != np.floor(exact)):
+            raise NoNativeFormError("graphc's own op takes no integer to a fractional power")
     # By squaring, since a float cannot hold the result. Past 64 only 0, 1 and -1 have one, which parity decides.
     exponent = exponent.astype(base.dtype)
     bits = ew.Minimum()(abs(exponent), 64 + exponent % 2)
@@ -68,6 +70,8 @@ def power(n: OnnxNode) -> Value:
 
 @converts("Cast")
 def cast(n: OnnxNode, *, to: int, saturate: int = 1, round_mode: str = "up") -> Value:
+    if to not in DTYPES:
+        raise NoNativeFormError("graphc has no such element type")
     return n.input().astype(DTYPES[to])
 
 
@@ -76,7 +80,7 @@ def cast_like(n: OnnxNode, *, saturate: int = 1, round_mode: str = "up") -> Valu
     return n.input().astype(n.input(1).dtype)
 
 
-@converts("IsNaN")
+@converts("IsNaN", whole=True)
 def is_nan(n: OnnxNode) -> Value:
     return n.input() != n.input()
 
@@ -101,12 +105,12 @@ def hard_sigmoid(n: OnnxNode, *, alpha: float = 0.2, beta: float = 0.5) -> Value
     return act.HardSigmoid(alpha, beta)(n.input())
 
 
-@converts("HardSwish")
+@converts("HardSwish", whole=True)
 def hard_swish(n: OnnxNode) -> Value:
     return functions.hard_swish(n.input())
 
 
-@converts("Gelu")
+@converts("Gelu", whole=True)
 def gelu(n: OnnxNode, *, approximate: Literal["none", "tanh"] = "none") -> Value:
     return act.Gelu(approximate)(n.input())
 
@@ -117,7 +121,7 @@ def prelu(n: OnnxNode) -> Value:
     return act.PRelu()(x, slope) if x.dtype.is_float else functions.where(x > 0, x, x * slope)
 
 
-@converts("Clip")
+@converts("Clip", whole=True)
 def clip(n: OnnxNode, *, min: float = -math.inf, max: float = math.inf) -> Value:
     x = n.input()
     if x.dtype.is_float:
@@ -138,7 +142,8 @@ def softmax(n: OnnxNode, *, axis: int | None = None) -> Value:
     return op(axis)(functions.flatten(x, axis) if n.opset < 13 else x).reshape(x.shape)
 
 
-@converts("ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceProd", fixed=(1,))
+@converts("ReduceProd", fixed=(1,), whole=True)
+@converts("ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", fixed=(1,))
 def reduction(n: OnnxNode, *, axes: tuple[int, ...] = (), keepdims: int = 1, noop_with_empty_axes: int = 0) -> Value:
     x, given, keep = n.input(), n.ints(1, axes), bool(keepdims)
     if not given and noop_with_empty_axes:
@@ -152,6 +157,21 @@ def reduction(n: OnnxNode, *, axes: tuple[int, ...] = (), keepdims: int = 1, noo
     if n.op_type == "ReduceSum" or x.dtype.is_float:
         return x.sum(chosen, keep).astype(x.dtype) if n.op_type == "ReduceSum" else x.mean(chosen, keep)
     return _integer_mean(x, chosen, keep, product(x.shape[axis] for axis in chosen))
+
+
+@converts("ReduceL1", "ReduceL2", "ReduceSumSquare", "ReduceLogSum", "ReduceLogSumExp", fixed=(1,), whole=True)
+def magnitude(n: OnnxNode, *, axes: tuple[int, ...] = (), keepdims: int = 1, noop_with_empty_axes: int = 0) -> Value:
+    x, given, keep = n.input(), n.ints(1, axes), bool(keepdims)
+    if not x.dtype.is_float:
+        raise NoNativeFormError("graphc's own op takes floats")
+    chosen = given or (() if noop_with_empty_axes else None)
+    if n.op_type == "ReduceLogSumExp":
+        return norms.log_sum_exp(x, chosen, keep)
+    if n.op_type in ("ReduceL1", "ReduceL2"):
+        return norms.norm(x, chosen, keep, 1 if n.op_type == "ReduceL1" else 2)
+    wide = x.astype(x.dtype.accumulator)
+    total = (wide * wide).sum(chosen, keep) if n.op_type == "ReduceSumSquare" else ew.Log()(wide.sum(chosen, keep))
+    return total.astype(x.dtype)
 
 
 def _integer_mean(x: Value, axes: tuple[int, ...], keepdims: bool, count: Dim) -> Value:
@@ -172,7 +192,7 @@ def _product(x: Value, axes: tuple[int, ...], keepdims: bool) -> Value:
     return x if keepdims else functions.squeeze(x, axes)
 
 
-@converts("ArgMax")
+@converts("ArgMax", whole=True)
 def argmax(n: OnnxNode, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Value:
     x = n.input()
     axis = normalize_axis(axis, x.rank)

@@ -8,70 +8,91 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import numpy as np
 import onnx
-import onnx.inliner
+from onnx import helper, numpy_helper
 
+from graphc import limits
 from graphc.backend.dataflow import NEXT, STATE_FORMAT, STATE_PROPERTY
-from graphc.backend.onnx_files import ModelFile, as_text, external_file, properties
+from graphc.backend.fragments import all_tensors, domain_of, opsets_of, read_names
+from graphc.backend.onnx_files import IN_MEMORY, ModelFile, as_text, external_file, properties, tensor_data
+from graphc.backend.onnx_types import DTYPES, from_onnx
+from graphc.backend.opsets import OPSET
 from graphc.backend.tuned import is_tuned
-from graphc.errors import GraphcError, UnknownSizeError, require, unknown
+from graphc.errors import GraphcError, require, unknown
 from graphc.files import PathLike, check_format, reading
 from graphc.frontend.builder import Builder
 from graphc.frontend.model import ModelFunction, Source
-from graphc.frontend.onnx_import.checks import check_supported, label, ordered_nodes
-from graphc.frontend.onnx_import.context import OnnxNode, Scope
-from graphc.frontend.onnx_import.registry import CONVERTERS, DTYPES
+from graphc.frontend.onnx_import.context import Scope
+from graphc.frontend.onnx_import.convert import ON_SHAPES, convert_nodes
+from graphc.frontend.onnx_import.opaque import emit_opaque
+from graphc.frontend.onnx_import.registry import CONVERTERS
 from graphc.frontend.onnx_import.roles import Roles
-from graphc.ir import Dim, Origin, TensorType, Value
-from graphc.ir.dims import dim_names, named
+from graphc.frontend.onnx_import.structure import check_nesting, ordered_nodes, without_functions
+from graphc.ir import Dim, ForeignType, TensorType, Value
+from graphc.ir.dims import named
 from graphc.ir.keys import RESERVED
 
-OLDEST_OPSET = 7
 
-
-def read_onnx(path: PathLike, until: str | None = None) -> Source:
-    """With `until`, the model ends at that value, and what comes after it may be unsupported."""
-    stored = ModelFile(path)
-    model = stored.model
-    if is_tuned(model):
+def read_onnx(source: PathLike | onnx.ModelProto, until: str | None = None, libraries: tuple[str, ...] = ()) -> Source:
+    """With `until`, the model ends at that value. `libraries` hold its custom ops."""
+    stored = ModelFile(source)
+    path = stored.path
+    if is_tuned(stored.model):
         note = "run it with gc.open or graphc run; to compile or train, use its source or a portable file"
         raise GraphcError(f"{path} is already tuned for one device", notes=[note])
     stored.detach()
+    with _blamed(path):
+        file = _File(stored, libraries)
+        data = {str(found) for tensor in all_tensors(file.graph) if (found := external_file(tensor, path))}
+    files = () if path is IN_MEMORY else (os.fspath(path), *data)
+    name, function = as_text(file.graph.name), file.function(until)
+    return Source(name, function, next(iter(files), None), True, files, header=_header(file.model))
+
+
+@contextmanager
+def _blamed(path: PathLike) -> Iterator[None]:
     with reading(path, "a valid ONNX model"):
-        file = _File(
-            onnx.inliner.inline_local_functions(model, convert_version=True) if model.functions else model, stored
-        )
-        data = {str(found) for tensor in file.graph.initializer if (found := external_file(tensor, path))}
-    return Source(as_text(file.graph.name), file.function(until), file.path, True, (file.path, *data))
+        try:
+            yield
+        except GraphcError as error:
+            if not error.message.startswith(str(path)):
+                error.message = f"{path}: {error.message}"
+            raise
+
+
+def _header(model: onnx.ModelProto) -> onnx.ModelProto:
+    header = onnx.ModelProto(opset_import=model.opset_import)
+    for field in "domain", "model_version", "doc_string":
+        if model.HasField(field):
+            setattr(header, field, getattr(model, field))
+    source = model.graph
+    header.graph.CopyFrom(helper.make_graph([], "", source.input, source.output, doc_string=as_text(source.doc_string)))
+    header.graph.metadata_props.extend(entry for entry in source.metadata_props if not entry.key.startswith("pkg."))
+    return header
+
+
+def _dense(sparse: onnx.SparseTensorProto, path: PathLike) -> onnx.TensorProto:
+    values, indices = (tensor_data(part, path).load() for part in (sparse.values, sparse.indices))
+    limits.check_table(int(np.prod(sparse.dims, dtype=object)))
+    array = np.zeros(sparse.dims, values.dtype)
+    np.put(array, indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), array.shape), values)
+    return numpy_helper.from_array(array, sparse.values.name)
 
 
 class _File:
-    def __init__(self, model: onnx.ModelProto, stored: ModelFile) -> None:
-        self.model, self.graph, self.stored = model, model.graph, stored
-        self.path = path = os.fspath(stored.path)
-        self.opset = next(
-            (entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), OLDEST_OPSET
-        )
-        newest = onnx.defs.onnx_opset_version()
-        require(
-            OLDEST_OPSET <= self.opset <= newest,
-            f"{path} has opset {self.opset}; graphc reads {OLDEST_OPSET} to {newest}",
-        )
+    def __init__(self, stored: ModelFile, libraries: tuple[str, ...]) -> None:
+        self.model = model = without_functions(stored.model)
+        self.graph, self.stored, self.libraries = model.graph, stored, libraries
+        self.path = path = stored.path
+        check_nesting(self.graph.node)
+        self.opsets = {"": OPSET} | opsets_of(model)
         self.metadata = properties(model)
         state = json.loads(self.metadata.pop(STATE_PROPERTY, "null")) or {"format": STATE_FORMAT, "keys": []}
         check_format(path, state["format"], STATE_FORMAT)
         self.state: list[str] = state["keys"]
         self.tensors = {tensor.name: tensor for tensor in self.graph.initializer}
-
-    @contextmanager
-    def blamed(self) -> Iterator[None]:
-        with reading(self.path, "a valid ONNX model"):
-            try:
-                yield
-            except GraphcError as error:
-                if not error.message.startswith(self.path):
-                    error.message = f"{self.path}: {error.message}"
-                raise
+        self.tensors |= {sparse.values.name: _dense(sparse, path) for sparse in self.graph.sparse_initializer}
 
     def function(self, until: str | None = None) -> ModelFunction:
         """The builder function for the file's outputs, or for the one value `until`."""
@@ -82,22 +103,28 @@ class _File:
                 raise unknown(f"value of {self.path}", until, known)
             results = [until, *(key + NEXT for key in self.state if key + NEXT in results)]
 
-        with self.blamed():
+        with _blamed(self.path):
             nodes = ordered_nodes(self.graph, results)
-            check_supported(self.graph, nodes, results)
 
         def build(b: Builder) -> dict[str, Value]:
-            with self.blamed():
+            with _blamed(self.path):
                 return self._build(b, nodes, results)
 
         return build
 
     def _build(self, b: Builder, nodes: list[onnx.NodeProto], results: list[str]) -> dict[str, Value]:
-        used = {name for node in nodes for name in node.input}.union(
-            results, (value.name for value in self.graph.input)
+        used = {name for node in nodes for name in read_names(node)}.union(results, (x.name for x in self.graph.input))
+        tensors = {name: tensor for name, tensor in self.tensors.items() if name in used}
+        initializers = {name: self.stored.initializer(x) for name, x in tensors.items() if x.data_type in DTYPES}
+        foreign = {name: self.stored.whole_tensor(x) for name, x in tensors.items() if name not in initializers}
+        declared = {value.name: value.type for value in (*self.graph.value_info, *self.graph.output)}
+        roles, fixed = (
+            Roles(self.model, nodes),
+            _fixed_names(nodes, {x.name for x in self.graph.input} - tensors.keys()),
         )
-        initializers = {name: self.stored.initializer(tensor) for name, tensor in self.tensors.items() if name in used}
-        scope = Scope(b, self.path, self.opset, initializers, _fixed_names(nodes), Roles(self.model, nodes))
+        scope = Scope(b, self.path, self.opsets, initializers, fixed, roles, self.libraries, foreign, declared)
+        b.imports_onnx = True
+        b.custom_ops += [library for library in self.libraries if library not in b.custom_ops]
         if b.stand_ins is None:
             b.metadata |= self.metadata
         for value in self.graph.input:
@@ -107,6 +134,8 @@ class _File:
                 scope.values[value.name] = (
                     b.variable(value.name, default) if own else b.state(value.name, default.type, default)
                 )
+            elif value.name in foreign:
+                continue
             elif not default:
                 scope.values[value.name] = b.input(value.name, _input_type(value))
             # Before IR version 4 every initializer had to be listed as an input, and could not be overridden.
@@ -115,11 +144,11 @@ class _File:
             else:
                 continue
             initializers.pop(value.name, None)
-        outer = b.origin
-        for node in nodes:
-            b.origin = Origin(scope=label(node))
-            _convert(node, scope, results)
-        b.origin = outer
+            scope.varying.add(value.name)
+        convert_nodes(scope, nodes, results)
+        for name in foreign.keys() & set(results):
+            identity = helper.make_node("Identity", [name], [f"{name} as an output"])
+            (scope.values[name],) = emit_opaque(scope, identity)
         outputs = {name: scope.get(name) for name in results}
         for key in self.state:
             if key + NEXT in outputs:
@@ -127,49 +156,34 @@ class _File:
         return outputs
 
 
-def _convert(node: onnx.NodeProto, scope: Scope, results: list[str]) -> None:
-    if node.op_type == "Identity" and node.input[0] in scope.initializers and node.output[0] not in results:
-        # How PyTorch's exporter stores a tensor that equals another. It becomes a variable of its own again.
-        scope.initializers[node.output[0]] = scope.initializers[node.input[0]]
-        return
-    converter = CONVERTERS[node.op_type]
-    try:
-        try:
-            made = converter.function(OnnxNode(scope, node), **converter.attributes(node)[0])
-        except (ValueError, IndexError, TypeError, ArithmeticError) as error:
-            raise GraphcError(f"the node is not valid: {error}") from None
-    except GraphcError as error:
-        error.notes.append(f"in the {node.op_type} node '{label(node)}'")
-        open_names = dim_names(dim for name in node.input if name in scope.values for dim in scope.values[name].shape)
-        if open_names and not isinstance(error, UnknownSizeError):
-            error.notes.append(
-                f"if it works at one size only, pass {' '.join(f'--dim {name}=<size>' for name in open_names)}"
-            )
-        raise
-    scope.values.update(zip(node.output, [made] if isinstance(made, Value) else made, strict=False))
-
-
-def _fixed_names(nodes: list[onnx.NodeProto]) -> frozenset[str]:
-    """The values whose contents must be known at compile time."""
-    fixed: set[str] = set()
-    for node in reversed(nodes):
-        fixed.update(node.input[index] for index in CONVERTERS[node.op_type].fixed if index < len(node.input))
-        if node.op_type not in ("Shape", "Size") and fixed.intersection(filter(None, node.output)):
-            fixed.update(node.input[:1] if node.op_type == "CastLike" else node.input)
+def _fixed_names(nodes: list[onnx.NodeProto], fed: set[str]) -> frozenset[str]:
+    """The values from which shapes, axes and the like are computed at compile time. `fed` holds the inputs."""
+    varying, fixed = set(fed), set[str]()
+    converted = [not domain_of(node) and node.op_type in CONVERTERS for node in nodes]
+    for node, has_converter in zip(nodes, converted, strict=True):
+        if not has_converter or (node.op_type not in ON_SHAPES and not varying.isdisjoint(_contents_read(node))):
+            varying.update(filter(None, node.output))
+    for node in (node for node, has_converter in zip(nodes[::-1], converted[::-1], strict=True) if has_converter):
+        wanted = [node.input[index] for index in CONVERTERS[node.op_type].fixed if index < len(node.input)]
+        if node.op_type not in ON_SHAPES and fixed.intersection(filter(None, node.output)):
+            wanted += _contents_read(node)
+        fixed.update(name for name in wanted if name not in varying)
     return frozenset(fixed)
 
 
+def _contents_read(node: onnx.NodeProto) -> list[str]:
+    return list(node.input[:1] if node.op_type == "CastLike" else node.input)
+
+
 def _input_type(value: onnx.ValueInfoProto) -> TensorType:
-    tensor = value.type.tensor_type
-    require(tensor.HasField("shape"), f"the input '{value.name}' has no shape, not even a rank")
-    return DTYPES[tensor.elem_type][[_dim(dim, value.name, axis) for axis, dim in enumerate(tensor.shape.dim)]]
+    type = from_onnx(value.type, lambda name, axis: _dim(name, value.name, axis))
+    require(type != ForeignType(), f"the input '{value.name}' has no type")
+    return type
 
 
-def _dim(dim: onnx.TensorShapeProto.Dimension, owner: str, axis: int) -> Dim:
-    if dim.HasField("dim_value") and dim.dim_value >= 0:
-        return int(dim.dim_value)
-    if multiple := re.fullmatch(r"([1-9]\d*)\*([^\W\d]\w*)", dim.dim_param):
+def _dim(declared: str, owner: str, axis: int) -> Dim:
+    if multiple := re.fullmatch(r"([1-9]\d*)\*([^\W\d]\w*)", declared):
         return int(multiple[1]) * named(multiple[2])
-    given = dim.dim_param if re.search(r"\w", dim.dim_param) and dim.dim_param != "None" else ""
+    given = declared if re.search(r"\w", declared) and declared != "None" else ""
     name = re.sub(r"\W+", "_", given or (f"{owner}_{axis}" if axis else "N"))
     return named(f"_{name}" if name[0].isdigit() else name)

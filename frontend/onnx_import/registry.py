@@ -14,10 +14,8 @@ from onnx import helper
 from graphc.backend.onnx_files import as_text
 from graphc.discovery import enter_once
 from graphc.errors import GraphcError
-from graphc.ir import DType
 from graphc.ir.attributes import annotations_of, coerce
 
-DTYPES = {int(helper.np_dtype_to_tensor_dtype(dtype.numpy)): dtype for dtype in DType}
 CONVERTERS: dict[str, Converter] = {}
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -28,6 +26,7 @@ class Converter:
     function: Callable[..., Any]
     fixed: tuple[int, ...]  # the inputs that must be known at compile time
     outputs: int | None  # how many outputs it gives, or None for any number
+    whole: bool  # it gives several ops, where onnxruntime has one kernel: a portable file keeps the node
 
     @cached_property
     def parameters(self) -> dict[str, inspect.Parameter]:
@@ -38,7 +37,7 @@ class Converter:
         values, problems = {}, []
         for attribute in node.attribute:
             name, value = attribute.name, helper.get_attribute_value(attribute)
-            value = as_text(value)
+            value = list(map(as_text, value)) if attribute.strings else as_text(value)
             if name not in self.parameters:
                 problems.append(f"attribute {node.op_type}.{name}")
                 continue
@@ -54,9 +53,11 @@ class Converter:
         return values, problems
 
 
-def converts(*op_types: str, fixed: tuple[int, ...] = (), outputs: int | None = 1) -> Callable[[Function], Function]:
+def converts(
+    *op_types: str, fixed: tuple[int, ...] = (), outputs: int | None = 1, whole: bool = False
+) -> Callable[[Function], Function]:
     def enter(function: Function) -> Function:
-        converter = Converter(function, fixed, outputs)
+        converter = Converter(function, fixed, outputs, whole)
         for op_type in op_types:
             enter_once(CONVERTERS, op_type, converter)
         return function

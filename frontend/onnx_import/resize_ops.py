@@ -20,10 +20,10 @@ Coordinates = Literal[
     "half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric", "tf_half_pixel_for_nn",
     "tf_crop_and_resize",
 ]  # fmt: skip
-Mode = Literal["nearest", "linear"]
+Mode = Literal["nearest", "linear", "cubic"]
 
 
-@converts("Resize", "Upsample", fixed=(1, 2, 3))
+@converts("Resize", "Upsample", fixed=(1, 2, 3), whole=True)
 def resize_(
     n: OnnxNode,
     *,
@@ -40,11 +40,11 @@ def resize_(
 ) -> Value:
     x, old = n.input(), n.opset < 11
     chosen = [normalize_axis(axis, x.rank) for axis in axes or range(x.rank)]
-    at = 1 if old else 2
-    factors = [float(factor) for factor in (n.array(at).ravel() if n.has(at) else scales)]
+    port = 1 if old else 2
+    factors = [float(factor) for factor in (n.array(port).ravel() if n.has(port) else scales)]
     sizes = [] if factors else n.dims(3)
     require(len(factors or sizes) == len(chosen), "it needs one scale or size for each axis")
-    require(mode == "nearest" or x.dtype.is_float, "linear resizing takes floats")
+    require(mode == "nearest" or x.dtype.is_float, f"{mode} resizing takes floats")
     if sizes and keep_aspect_ratio_policy != "stretch":
         pick = min if keep_aspect_ratio_policy == "not_larger" else max
         common = pick(int(size) / int(x.shape[axis]) for size, axis in zip(sizes, chosen, strict=True))
@@ -52,9 +52,10 @@ def resize_(
     transform: Coordinates = "asymmetric" if old else coordinate_transformation_mode
     sizes = sizes or [_scaled(x.shape[axis], factor) for axis, factor in zip(chosen, factors, strict=True)]
     limits.check_table(sum(size for size in sizes if isinstance(size, int)))
-    if not antialias and keep_aspect_ratio_policy == "stretch" and not (old and min(factors, default=1) < 1):
+    is_usual = not antialias and keep_aspect_ratio_policy == "stretch" and not (old and min(factors, default=1) < 1)
+    if is_usual and (mode != "cubic" or (x.rank <= 4 and not exclude_outside)):
         by_axis = dict(zip(chosen, sizes, strict=True)), dict(zip(chosen, factors, strict=False))
-        if (y := _as_one_op(x, *by_axis, mode, transform, "floor" if old else nearest_mode)) is not None:
+        if (y := _as_one_op(x, *by_axis, mode, transform, "floor" if old else nearest_mode, cubic_coeff_a)) is not None:
             return y
     crops = transform == "tf_crop_and_resize"
     region: Any = n.array(1).reshape(2, -1).T.tolist() if crops and n.has(1) else [[0, 1]] * len(chosen)
@@ -73,8 +74,9 @@ def resize_(
             x = resize.pick(x, axis, nearest(places, ("ceil" if scale < 1 else "floor") if old else nearest_mode))
         else:
             width = max(1, 1 / scale) if antialias else 1
+            at = np.clip(places, 0, length - 1) if mode == "linear" and not antialias else places
             x = resize.interpolate(
-                x, axis, places if antialias else np.clip(places, 0, length - 1), width, bool(exclude_outside)
+                x, axis, at, width, bool(exclude_outside), cubic_coeff_a if mode == "cubic" else None
             )
         if crops:
             outside.append(n.b.constant((places < 0) | (places > length - 1)).along(axis, x.rank))
@@ -94,6 +96,7 @@ def _as_one_op(
     mode: Mode,
     transform: Coordinates,
     rounding: Rounding,
+    cubic_slope: float,
 ) -> Value | None:
     """The usual forms: floats, and the axes after [N, C]."""
     shape = tuple(counts.get(axis, dim) for axis, dim in enumerate(x.shape))
@@ -104,7 +107,7 @@ def _as_one_op(
     scales = () if all(scale.is_integer() for scale in scales) else scales[2:]
     if not resize.agrees_on_sizes(x.shape[2:], shape[2:], scales):
         return None
-    return Resize(shape[2:], mode, cast(Transform, transform), rounding, scales)(x)
+    return Resize(shape[2:], mode, cast(Transform, transform), rounding, scales, cubic_slope)(x)
 
 
 def _source_places(transform: Coordinates, length: int, count: int, scale: float, region: list[float]) -> Array:

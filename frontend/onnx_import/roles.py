@@ -4,7 +4,18 @@ from __future__ import annotations
 
 import onnx
 
-LAYERS = ("Conv", "ConvTranspose", "Gemm", "PRelu", "BatchNormalization", "InstanceNormalization", "LayerNormalization")
+LAYERS = (
+    "Conv",
+    "ConvTranspose",
+    "Gemm",
+    "PRelu",
+    "BatchNormalization",
+    "InstanceNormalization",
+    "LayerNormalization",
+    "LSTM",
+    "GRU",
+    "RNN",
+)
 RESHAPES = ("Identity", "Reshape", "Squeeze", "Unsqueeze", "Transpose", "Expand")
 # What PyTorch's dynamo exporter records.
 KIND = "pkg.torch.export.graph_signature.InputSpec.kind"

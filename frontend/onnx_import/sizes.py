@@ -12,8 +12,25 @@ from typing import Any
 import numpy as np
 
 from graphc import limits
-from graphc.errors import GraphcError, UnknownSizeError
-from graphc.ir import Array, Dim, Input, Node, Op, Sym, Value, Variable, ancestors, ceil_div, f32, f64, i32, i64
+from graphc.errors import GraphcError, NoNativeFormError, UnknownSizeError
+from graphc.ir import (
+    Array,
+    Dim,
+    Input,
+    Node,
+    Op,
+    Result,
+    SeveralResults,
+    Sym,
+    Value,
+    Variable,
+    ancestors,
+    ceil_div,
+    f32,
+    f64,
+    i32,
+    i64,
+)
 from graphc.ir.dims import at_most, decide_equal, dim_names, maximum, minimum
 from graphc.ops import elementwise as ew
 from graphc.ops.reductions import ReduceSum
@@ -33,12 +50,18 @@ class Ratio:
 
 def known_value(x: Value, cache: dict[Node, Array], what: str) -> Array:
     """The value of `x`; an array of objects if it holds named dimensions."""
-    for source in [] if x.node in cache else ancestors([x.node], lambda node: _as_extreme(node).inputs):
+
+    def operands(node: Node) -> tuple[Node, ...]:
+        return () if node in cache else _as_extreme(node).inputs
+
+    for source in ancestors([x.node], operands):
         if source in cache:
             continue
         node = _as_extreme(source)
         if isinstance(node.op, Input | Variable):
-            raise GraphcError(f"{what} must be known at compile time, but it depends on '{node.op.key}'")
+            raise NoNativeFormError(f"{what} is not known at compile time: it depends on '{node.op.key}'")
+        if isinstance(node.op, SeveralResults | Result):
+            raise NoNativeFormError(f"{what} is not known at compile time: it depends on {node.origin}")
         if not node.type.is_static:
             raise UnknownSizeError(what, dim_names(node.type.shape))
         if int(node.type.size) > limits.TABLE_ELEMENTS:

@@ -10,7 +10,8 @@ import numpy as np
 import onnx
 
 from graphc.backend.onnx_files import tensor_data
-from graphc.errors import require
+from graphc.backend.onnx_types import DTYPES
+from graphc.errors import NoNativeFormError, require
 from graphc.frontend.library import functions
 from graphc.frontend.onnx_import.context import OnnxNode
 from graphc.frontend.onnx_import.registry import converts
@@ -37,6 +38,8 @@ def constant(
     value_int: int | None = None,
     value_ints: Ints | None = None,
 ) -> Value:
+    if value is not None and value.data_type not in DTYPES:
+        raise NoNativeFormError("graphc has no such element type")
     if value is not None:
         data = tensor_data(value, n.scope.path)
         return n.b.constant(data.load(), data.type.dtype)
@@ -51,6 +54,8 @@ def constant(
 
 @converts("ConstantOfShape", fixed=(0,))
 def constant_of_shape(n: OnnxNode, *, value: onnx.TensorProto | None = None) -> Value:
+    if value is not None and value.data_type not in DTYPES:
+        raise NoNativeFormError("graphc has no such element type")
     fill = np.zeros((), np.float32) if value is None else tensor_data(value, n.scope.path).load()
     return n.b.constant(fill, DType.of(fill)).reshape(()).broadcast_to(n.dims(0))
 
@@ -114,7 +119,7 @@ def expand(n: OnnxNode) -> Value:
     return x.broadcast_to(broadcast_shapes("broadcast", x.type, x.dtype[wanted]))
 
 
-@converts("Tile", fixed=(1,))
+@converts("Tile", fixed=(1,), whole=True)
 def tile(n: OnnxNode) -> Value:
     return functions.tile(n.input(), n.dims(1))
 
@@ -124,7 +129,7 @@ def concat(n: OnnxNode, *, axis: int) -> Value:
     return functions.concat(n.inputs(), axis)
 
 
-@converts("Split", fixed=(1,), outputs=None)
+@converts("Split", fixed=(1,), outputs=None, whole=True)
 def split(n: OnnxNode, *, axis: int = 0, split: Ints = (), num_outputs: int | None = None) -> tuple[Value, ...]:
     x, sizes, count = n.input(), n.dims(1) if n.has(1) else list(split), len(n.proto.output)
     if not sizes:

@@ -5,12 +5,14 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping
 from functools import reduce
+from typing import cast
 
 import numpy as np
 import onnx
-from onnx import helper
 
-from graphc.backend.writer import Writer, element_type
+from graphc.backend.onnx_types import ranked_value_info, value_info
+from graphc.backend.opsets import OPSET, OpsetError
+from graphc.backend.writer import Writer
 from graphc.errors import GraphcError
 from graphc.ir import (
     Assign,
@@ -19,19 +21,22 @@ from graphc.ir import (
     Depend,
     Dim,
     Graph,
-    Input,
+    Kernel,
     Lazy,
+    Leaf,
     Node,
+    Result,
     Shape,
     SizeInput,
     Sym,
-    TensorType,
-    Variable,
     Weight,
+    f32,
 )
-from graphc.ir.dims import Factor, at_most
+from graphc.ir.dims import Factor, at_most, named
 from graphc.ir.target import Target
 from graphc.ir.types import size_sources
+from graphc.ops.elementwise import Mul
+from graphc.ops.opaque import Opaque
 from graphc.targets.portable import PORTABLE
 
 STATE_PROPERTY = "graphc.state"  # lists the inputs that are variables, so that graphc can read them back as such
@@ -39,7 +44,7 @@ STATE_FORMAT = 1
 NEXT = ".next"
 
 
-def to_onnx(graph: Graph, target: Target = PORTABLE) -> tuple[onnx.ModelProto, dict[str, Lazy]]:
+def to_onnx(graph: Graph, target: Target = PORTABLE, opset: int = OPSET) -> tuple[onnx.ModelProto, dict[str, Lazy]]:
     """The model and the initializers that it still lacks.
 
     A variable is an input with a default, and its last version is the output `<key>.next`.
@@ -48,24 +53,20 @@ def to_onnx(graph: Graph, target: Target = PORTABLE) -> tuple[onnx.ModelProto, d
     for key, node in graph.updates.items():
         if results.setdefault(key + NEXT, node) is not node:
             raise GraphcError(f"the output '{key}{NEXT}' has the name of the next value of '{key}'")
-    writer = _DataflowWriter(graph, target, results)
+    writer = _DataflowWriter(graph, target, results, opset)
     properties = dict(graph.metadata)
     if graph.variables:
         properties[STATE_PROPERTY] = json.dumps({"format": STATE_FORMAT, "keys": list(graph.variables)})
     return writer.model(graph.name, properties), writer.weights
 
 
-def _value_info(name: str, type: TensorType) -> onnx.ValueInfoProto:
-    shape = [dim if isinstance(dim, int) else str(dim) for dim in type.shape]
-    return helper.make_tensor_value_info(name, element_type(type.dtype), shape)
-
-
 class _DataflowWriter(Writer):
-    def __init__(self, graph: Graph, target: Target, results: Mapping[str, Node]) -> None:
-        super().__init__(target, [*graph.inputs, *graph.weights, *results])
+    def __init__(self, graph: Graph, target: Target, results: Mapping[str, Node], opset: int) -> None:
+        super().__init__(target, [*graph.inputs, *graph.weights, *results], opset)
         self.source = graph
         self.weights: dict[str, Lazy] = {}
         self.names: dict[Node, dict[Shape, str]] = {}
+        self.results: dict[Node, list[str]] = {}  # the names of all results of each node
         self.dims: dict[Dim | Factor, str] = {}
         self.same: dict[Node, Node] = {}  # ONNX has no order or storage, so these ops vanish
         for node in graph.nodes:
@@ -73,7 +74,7 @@ class _DataflowWriter(Writer):
                 self.same[node] = self.same.get(node.reads[0], node.reads[0])
         self.interface = {*graph.inputs, *graph.variables, *results}
         for key, node in (*graph.inputs.items(), *graph.variables.items()):
-            self.graph.input.append(_value_info(key, node.type))
+            self.graph.input.append(value_info(key, node.type))
             self.names[node] = {node.type.shape: key}
             if key in graph.weights:
                 self.weights[key] = graph.weights[key]
@@ -83,20 +84,34 @@ class _DataflowWriter(Writer):
         needed = set(results.values())
         for node in reversed(self.source.nodes):
             if node in needed:
-                needed.update(node.reads)
+                needed.update(node.reads, self.source.needs(node)[len(node.inputs) :])
         wanted = {node: name for name, node in reversed(list(results.items()))}
         for node in self.source.nodes:
-            if (
-                node in needed
-                and node not in self.same
-                and not isinstance(node.op, Input | Variable | Weight | Constant)
-            ):
-                name = wanted.get(node) or self.fresh(node.op.name)
-                self.names[node] = {self.write(node, name, node.origin.scope or node.op.name): name}
+            if node in needed and node not in self.same and not isinstance(node.op, Leaf):
+                self._write_node(node, wanted)
         for name, node in results.items():
             if (source := self.operand(node, node.type.shape)) != name:
                 self.add("Identity", [source], name)
-            self.graph.output.append(_value_info(name, node.type))
+            self.graph.output.append(value_info(name, node.type))
+
+    def _write_node(self, node: Node, wanted: Mapping[Node, str]) -> None:
+        """`wanted` holds the names that outputs must have."""
+        if isinstance(node.op, Result):
+            self.names[node] = {node.type.shape: self.results[node.inputs[0]][node.op.index]}
+            return
+        by_index = {0: node} | {cast(Result, x.op).index: x for x in self.source.further_results.get(node, ())}
+        names = [wanted.get(by_index[index], "") if index in by_index else "" for index in range(len(node.types))]
+        names = self.results[node] = [name or self.fresh(node.op.name) for name in names]
+        self.names[node] = {self.write(node, names, node.origin.scope or node.op.name): names[0]}
+        if isinstance(node.op, Opaque) and "." in node.op.label:  # a reader may not know the op
+            declared = (ranked_value_info(*pair) for pair in zip(names, node.types, strict=True))
+            self.graph.value_info.extend(x for x in declared if x.HasField("type") and x.name not in self.interface)
+
+    def kernel(self, node: Node) -> Kernel:
+        """onnxruntime's fusions of norms look for a square as a power."""
+        if isinstance(node.op, Mul) and node.inputs[0] is node.inputs[1] and node.type.dtype is f32:
+            return Kernel("Pow", inputs=[0, np.array(2, np.float32)])
+        return super().kernel(node)
 
     def operand(self, node: Node, shape: Shape) -> str:
         node = self.same.get(node, node)
@@ -147,6 +162,8 @@ class _DataflowWriter(Writer):
         return self.dims[factor]
 
     def _computed(self, factor: Factor) -> str:
+        if self.opsets[""] < 10:
+            raise OpsetError(f"the size {factor.text}", self.opsets[""])
         a, b = map(self._dim, factor.operands)
         if factor.kind != "//":  # onnxruntime's int64 Min and Max go wrong past 2^31
             return self.add("Where", [self.add("Less" if factor.kind == "min" else "Greater", [a, b]), a, b])
@@ -155,6 +172,16 @@ class _DataflowWriter(Writer):
         return self.add("Div", [a, b])
 
     def _named(self, name: str) -> str:
+        if finder := self.source.finders.get(name):
+            shape = finder.type.shape
+            return self.add(
+                "Add", [self._length(self.operand(finder, shape), shape.index(named(name) - 1)), self._dim(1)]
+            )
         key, axis, multiple = size_sources({key: node.type for key, node in self.source.inputs.items()})[name]
-        size = self.add("Shape", [key], start=axis, end=axis + 1)
+        size = self._length(key, axis)
         return size if multiple == 1 else self.add("Div", [size, self._dim(multiple)])
+
+    def _length(self, value: str, axis: int) -> str:
+        if self.opsets[""] >= 15:
+            return self.add("Shape", [value], start=axis, end=axis + 1)
+        return self.add("Gather", [self.add("Shape", [value]), self._dim(axis)])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import glob
 import io
 import math
 import os
@@ -10,7 +11,8 @@ import secrets
 import shutil
 import tempfile
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
@@ -18,7 +20,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from graphc.backend.protobuf import GRAPH, INITIALIZER, RAW_DATA, header, read_without_large_tensors
+from graphc.backend.protobuf import GRAPH, INITIALIZER, RAW_DATA, Span, header, read_without_large_tensors
 from graphc.backend.writer import mark_external, tensor_header
 from graphc.errors import GraphcError, require
 from graphc.files import PathLike, kind_of, read_at, reading, replacing
@@ -26,10 +28,12 @@ from graphc.ir import Array, DType, Lazy
 
 INLINE_LIMIT = 2**31 - 2**26  # protobuf stops at 2 GiB, and the nodes need room too
 PAGE = 4096
+IN_MEMORY = "the ModelProto"  # stands for the path of a model that has none
 
 
 def write_model(model: onnx.ModelProto, weights: Mapping[str, Lazy], path: PathLike) -> None:
     """Write `model` with the weights as more initializers, holding a piece of one in memory at a time."""
+    stale = _own_data_files(Path(path))
     if sum(data.type.nbytes for data in weights.values()) > INLINE_LIMIT:
         # A new name each time: the model that is being replaced stays whole until the last step.
         beside = Path(path).with_name(f"{Path(path).name}.{secrets.token_hex(4)}.data")
@@ -52,13 +56,45 @@ def write_model(model: onnx.ModelProto, weights: Mapping[str, Lazy], path: PathL
         for start, data in zip(starts, weights.values(), strict=True):
             file.write(start)
             file.writelines(data.byte_pieces())
+    _remove_unused(stale)
+
+
+def _own_data_files(path: Path) -> list[Path]:
+    """Those that earlier writers of this model made."""
+    return list(path.parent.glob(f"{glob.escape(path.name)}.{'[0-9a-f]' * 8}.data"))
+
+
+def _remove_unused(data_files: list[Path]) -> None:
+    """A copy of the old model in the same folder, under any name, still needs its data."""
+    if not data_files:
+        return
+    used = set()
+    for other in data_files[0].parent.iterdir():
+        with suppress(GraphcError):
+            if other.is_file():
+                tensors = ModelFile(other).model.graph.initializer
+                used |= {entry.value for tensor in tensors for entry in tensor.external_data}
+    for file in data_files:
+        if file.name not in used:
+            with suppress(OSError):
+                file.unlink()
 
 
 class ModelFile:
     """An ONNX file, without its external data. Large initializers stay on disk until they are wanted."""
 
-    def __init__(self, path: PathLike) -> None:
-        self.path = path
+    def __init__(self, source: PathLike | onnx.ModelProto) -> None:
+        self.path = path = IN_MEMORY if isinstance(source, onnx.ModelProto) else source
+        self._spans: dict[str, Span] = {}
+        self._close: Callable[[], object] = lambda: None
+        if isinstance(source, onnx.ModelProto):
+            self.model = copy.copy(source)  # the caller may go on to change theirs
+        else:
+            self._read(path)
+        if not self.model.HasField("graph") or not self.model.opset_import or not self.model.graph.output:
+            raise GraphcError(f"{path} is damaged or is not an ONNX model: it lacks a graph, an output or an opset")
+
+    def _read(self, path: PathLike) -> None:
         if Path(path).is_file() and kind_of(path) == "pickle":
             note = "export the model with torch.onnx.export, or write it as a .dsl file and pass this as its weights"
             raise GraphcError(f"{path} is a pickle, which graphc never loads", notes=[note])
@@ -69,8 +105,6 @@ class ModelFile:
                 self._file = io.BytesIO(self._file.read())
             self._stamp = self._modified()
             self.model, self._spans = read_without_large_tensors(self._file)
-        if not self.model.HasField("graph") or not self.model.opset_import or not self.model.graph.output:
-            raise GraphcError(f"{path} is damaged or is not an ONNX model: it lacks a graph, an output or an opset")
 
     def _modified(self) -> int:
         return 0 if isinstance(self._file, io.BytesIO) else os.fstat(self._file.fileno()).st_mtime_ns
@@ -108,6 +142,30 @@ class ModelFile:
 
         return Lazy.by_rows(DType.of(np.empty(0, dtype))[shape], read)
 
+    def whole_tensor(self, tensor: onnx.TensorProto) -> onnx.TensorProto:
+        """An initializer with its data inside it."""
+        whole = copy.copy(tensor)
+        if span := self._spans.get(tensor.name):
+            data = np.empty(span.end - span.start, np.uint8)
+            with reading(self.path, "an ONNX model"):
+                require(self._modified() == self._stamp, f"{self.path} has changed since it was loaded")
+                read_at(self._file, span.start, data)
+            whole.raw_data = data.tobytes()
+        embed_data(whole, self.path)
+        return whole
+
+
+def embed_data(tensor: onnx.TensorProto, path: PathLike) -> None:
+    """Move the tensor's external data into it. onnxruntime must never see a location: it would look anywhere."""
+    if file := external_file(tensor, path):
+        where = {entry.key: entry.value for entry in tensor.external_data}
+        with reading(file, "tensor data"):
+            tensor.raw_data = np.fromfile(
+                file, np.uint8, int(where.get("length", -1)), offset=int(where.get("offset", 0))
+            ).tobytes()
+        tensor.ClearField("data_location")
+        tensor.ClearField("external_data")
+
 
 def as_text(field: str | bytes) -> str:
     """Protobuf gives bytes for a string that is not UTF-8."""
@@ -124,6 +182,7 @@ def external_file(tensor: onnx.TensorProto, path: PathLike) -> Path | None:
         return None
     location = next((entry.value for entry in tensor.external_data if entry.key == "location"), "")
     what = f"{path}: the data of '{tensor.name}'"
+    require(path is not IN_MEMORY, f"{what} is in a file: load the model with its external data, or pass its path")
     model = Path(path).absolute()
     with reading(path, "an ONNX model"):
         file = (model.parent / location).resolve()

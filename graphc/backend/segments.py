@@ -5,15 +5,32 @@ from __future__ import annotations
 import dataclasses
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from onnx import helper
 
-from graphc.backend.writer import Writer, element_type, mark_external, tensor_header
-from graphc.ir import RESULT, Constant, Kernel, Node, Shape, SizeInput, TensorType, Weight, i64
+from graphc.backend.fragments import decoded, opsets_of
+from graphc.backend.onnx_types import element_type
+from graphc.backend.opsets import OPSET
+from graphc.backend.writer import Writer, mark_external, tensor_header
+from graphc.ir import (
+    RESULT,
+    Constant,
+    Graph,
+    Kernel,
+    Node,
+    Result,
+    SeveralResults,
+    Shape,
+    SizeInput,
+    TensorType,
+    Weight,
+    i64,
+)
 from graphc.ir.dims import dim_names
 from graphc.ir.target import Target
 from graphc.ops.collectives import AllReduceStart, AllReduceWait, Collective
+from graphc.ops.opaque import Island, Opaque
 from graphc.plan import Plan
 from graphc.plan.plan import align
 
@@ -21,6 +38,7 @@ SEGMENT_KERNELS = 1000  # opening and binding a session take time quadratic in i
 PACKED_BYTES = 16 << 20  # a larger weight is not packed, since it exists twice while that happens
 PACKED_FILE = "packed"  # holds the packed weights while their session opens
 PAGE = 4096
+BETWEEN_SESSIONS = Collective | Island
 POLL_KERNELS = 100  # while a message is in flight: it moves on only between segments
 
 
@@ -40,42 +58,46 @@ class Segment:
     sizes: dict[str, SizeInput]  # the inputs that hold open sizes
     packed: dict[int, str]  # the keys of the weights that are initializers, by their offsets in PACKED_FILE
     kernels: list[tuple[str, str]]  # the name and op type of each node, in order
-    then: list[Node]  # the collectives that follow
+    then: list[Node]  # the collectives and islands that follow
 
 
 def cut(plan: Plan, for_cpu: bool, packs: bool = False, whole: bool = False) -> list[Segment]:
     """With `packs`, a weight that only repacking kernels read is an initializer, not a bound input.
 
-    With `whole`, only messages end a segment, however long it gets.
+    With `whole`, only messages and islands end a segment, however long it gets.
     """
     packable: dict[Node, bool] = {}
     for node in plan.kernels:
         for index, x in enumerate(node.inputs):
-            fits = isinstance(x.op, Weight) and x.type.rank == 2 and x.type.nbytes <= PACKED_BYTES
+            is_small_matrix = x.type.rank == 2 and isinstance(x.op, Weight) and x.type.nbytes <= PACKED_BYTES
+            fits = is_small_matrix or (isinstance(x.op, Weight) and isinstance(node.op, SeveralResults))
             packable[x] = packable.get(x, packs) and fits and plan.target.packs(node.op, index)
     runs: list[list[Node]] = []
     homes: dict[Node, int] = {}
     flying = 0
     for node in plan.kernels:
-        if isinstance(node.op, Collective):
+        if isinstance(node.op, BETWEEN_SESSIONS):
             flying += isinstance(node.op, AllReduceStart) - isinstance(node.op, AllReduceWait)
             runs = runs or [[]]
             runs[-1].append(node)
             continue
         most = POLL_KERNELS if flying else math.inf if whole else SEGMENT_KERNELS
-        if not runs or len(runs[-1]) >= most or isinstance(runs[-1][-1].op, Collective):
+        if not runs or len(runs[-1]) >= most or isinstance(runs[-1][-1].op, BETWEEN_SESSIONS):
             runs.append([])
         runs[-1].append(node)
         for x in node.inputs:  # each session that packed it would hold a copy
             packable[x] = packable[x] and homes.setdefault(x, len(runs)) == len(runs)
-    return [_SegmentWriter(plan.target, packable, for_cpu).segment(run) for run in runs]
+    opaque = (node.op for node in plan.kernels if type(node.op) is Opaque)
+    opset = max((opsets_of(decoded(op))[""] for op in opaque), default=OPSET)
+    return [_SegmentWriter(plan.graph, plan.target, packable, for_cpu, opset).segment(run) for run in runs]
 
 
 class _SegmentWriter(Writer):
     """A view has no node here: it is one more input, bound inside what it is a view of."""
 
-    def __init__(self, target: Target, packable: dict[Node, bool], for_cpu: bool) -> None:
-        super().__init__(target)
+    def __init__(self, source: Graph, target: Target, packable: dict[Node, bool], for_cpu: bool, opset: int) -> None:
+        super().__init__(target, opset=opset)
+        self.source = source
         self.packable = packable
         self.ranked = not for_cpu  # the CPU needs no ranks, and they take a fifth of a session's memory
         self.names: dict[tuple[Node, Shape], str] = {}
@@ -118,12 +140,15 @@ class _SegmentWriter(Writer):
 
     def segment(self, nodes: list[Node]) -> Segment:
         outputs = []
-        then = [node for node in nodes if isinstance(node.op, Collective)]
+        then = [node for node in nodes if isinstance(node.op, BETWEEN_SESSIONS)]
         for node in nodes[: len(nodes) - len(then)]:
-            name = self.fresh("out")
-            shape = self.write(node, name, node.origin.scope or node.op.name)
-            self.names[node, shape] = name
-            outputs.append(Port(name, node, node.type.with_shape(shape)))
+            names = [self.fresh("out") for _ in node.types]
+            shape = self.write(node, names, node.origin.scope or node.op.name)
+            ports = [Port(names[0], node, node.type.with_shape(shape))]
+            for result in self.source.further_results.get(node, ()):
+                ports.append(Port(names[cast(Result, result.op).index], result, result.type))
+            self.names |= {(port.node, port.type.shape): port.name for port in ports}
+            outputs += ports
         for declared, ports in (self.graph.input, self.inputs), (self.graph.output, outputs):
             declared.extend(
                 helper.make_tensor_value_info(

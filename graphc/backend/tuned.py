@@ -13,6 +13,7 @@ import onnx
 from graphc.backend import tuned_format_1
 from graphc.backend.dataflow import to_onnx
 from graphc.backend.onnx_files import ModelFile, properties, tensor_data, write_model
+from graphc.backend.opsets import OLDEST_OPSET, OPSET, at_lowest_opset
 from graphc.errors import GraphcError
 from graphc.files import PathLike, as_path, check_format, reading, shareable_name
 from graphc.ir import Lazy
@@ -41,7 +42,9 @@ def write_tuned(tuned: Tuned, state: Mapping[str, Lazy], path: PathLike, folder:
     """`state` holds today's values of the variables. Source files are named relative to the model's `folder`."""
     graph = dataclasses.replace(tuned.plan.graph, weights={**tuned.plan.graph.weights, **state})
     results = {name: node for name, node in graph.outputs.items() if not name.startswith(CHECK)}
-    model, weights = to_onnx(dataclasses.replace(graph, outputs=results), tuned.plan.target)
+    model, weights = at_lowest_opset(
+        functools.partial(to_onnx, dataclasses.replace(graph, outputs=results), tuned.plan.target), OPSET, OLDEST_OPSET
+    )
     # The ONNX graph leaves out what only orders other nodes, and renames a weight that shares an output's name.
     names = {id(data): name for name, data in weights.items()}
     for key, data in graph.weights.items():

@@ -2,24 +2,21 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cache
 from typing import Any
 
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from graphc.backend.fragments import decoded, model_of, opsets_of, rename
+from graphc.backend.onnx_types import element_type
+from graphc.backend.opsets import OPSET, fragment_at, kernel_at
+from graphc.errors import require
 from graphc.ir import RESULT, Array, DType, Kernel, Node, Shape, SizeInput, TensorType
 from graphc.ir.target import Target
-
-# Opset 18 has CUDA kernels for every op that graphc emits.
-OPSET, IR_VERSION = 18, 8
-
-
-@cache
-def element_type(dtype: DType) -> int:
-    return int(helper.np_dtype_to_tensor_dtype(dtype.numpy))
+from graphc.ops.opaque import Opaque
 
 
 def tensor_header(name: str, type: TensorType) -> onnx.TensorProto:
@@ -35,9 +32,11 @@ def mark_external(tensor: onnx.TensorProto, **where: object) -> onnx.TensorProto
 
 
 class Writer:
-    def __init__(self, target: Target, reserved: Iterable[str] = ()) -> None:
+    def __init__(self, target: Target, reserved: Iterable[str] = (), opset: int = OPSET) -> None:
         self.graph = onnx.GraphProto()
         self.target = target
+        self.opsets = {"": opset}
+        self.spliced: dict[bytes, str] = {}  # the initializers that came with fragments
         self.taken = set(reserved)
         self.literals: dict[object, str] = {}
 
@@ -72,18 +71,21 @@ class Writer:
         self.graph.node.append(helper.make_node(op_type, inputs, [result], self.fresh(op_type), **attributes))
         return result
 
-    def write(self, node: Node, result: str, label: str) -> Shape:
-        """Add the node's kernel, and return the shape that its result is declared with."""
-        kernel = self.kernel(node)
+    def write(self, node: Node, results: Sequence[str], label: str) -> Shape:
+        """Add the node's kernel, and return the shape that its first result is declared with."""
+        if isinstance(node.op, Opaque):
+            self.splice(node.op, [self.operand(x, x.type.shape) for x in node.inputs], results, label)
+            return node.type.shape
+        kernel = kernel_at(self.kernel(node), [x.type.dtype for x in node.inputs], self.opsets[""])
         inputs = []
         for item in range(len(node.inputs)) if kernel.inputs is None else kernel.inputs:
             if isinstance(item, int):
                 inputs.append(self.operand(node.inputs[item], kernel.declared.get(item, node.inputs[item].type.shape)))
+            elif isinstance(item, SizeInput):
+                inputs.append(self.sizes(item))
             else:
-                inputs.append(
-                    "" if item is None else self.sizes(item) if isinstance(item, SizeInput) else self.literal(item)
-                )
-        outputs = [*(self.fresh("unused") for _ in range(kernel.result)), result]
+                inputs.append("" if item is None else self.literal(item))
+        outputs = [*(self.fresh("unused") for _ in range(kernel.result)), *results]
         attributes: dict[str, Any] = {
             k: element_type(v) if isinstance(v, DType) else v for k, v in kernel.attributes.items()
         }
@@ -93,10 +95,29 @@ class Writer:
         self.graph.node.append(proto)
         return kernel.declared.get(RESULT, node.type.shape)
 
+    def splice(self, op: Opaque, operands: Sequence[str], results: Sequence[str], label: str) -> None:
+        """Add the nodes of the op's fragment, with new names for its inner values."""
+        model = fragment_at(decoded(op), self.opsets[""], op.label)
+        for domain, version in opsets_of(model).items():
+            ours = self.opsets.setdefault(domain, version)
+            require(ours == version, f"one model cannot import '{domain}' at both version {ours} and {version}")
+        graph = model.graph
+        names = dict(zip((value.name for value in (*graph.input, *graph.output)), (*operands, *results), strict=True))
+        for tensor in graph.initializer:
+            key = hashlib.sha256(tensor.SerializeToString()).digest()
+            if key not in self.spliced:
+                self.spliced[key] = self.fresh(tensor.name)
+                self.graph.initializer.append(tensor)
+                self.graph.initializer[-1].name = self.spliced[key]
+            names[tensor.name] = self.spliced[key]
+        del graph.initializer[:]
+        rename(graph, lambda name: names.get(name) or names.setdefault(name, self.fresh(name)))
+        for node in graph.node:
+            node.name = self.fresh(label)
+        self.graph.node.extend(graph.node)
+
     def model(self, name: str, metadata: Mapping[str, str] | None = None) -> onnx.ModelProto:
         self.graph.name = name or "model"
-        domains = sorted({node.domain for node in self.graph.node} - {""})
-        opsets = [helper.make_opsetid("", OPSET), *(helper.make_opsetid(domain, 1) for domain in domains)]
-        model = helper.make_model(self.graph, opset_imports=opsets, ir_version=IR_VERSION, producer_name="graphc")
+        model = model_of(self.graph, self.opsets)
         helper.set_model_props(model, dict(metadata or {}))
         return model

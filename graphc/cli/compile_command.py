@@ -6,7 +6,7 @@ import json
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Option
+from typer import BadParameter, Option
 
 from graphc.cli import flags, output
 from graphc.cli.output import say
@@ -37,6 +37,8 @@ def compile_model(
     timings: Annotated[bool, Option("--timings", help="Print the time that each pass took.")] = False,
     as_json: flags.Json = False,
     train: flags.Train = False,
+    opset: Annotated[int | None, Option(help="Of a portable file. By default, an ONNX source's, or 18.")] = None,
+    custom_ops: flags.CustomOps = None,
     *,
     training: TrainingFlags,
 ) -> None:
@@ -44,9 +46,11 @@ def compile_model(
 
     Example: graphc compile net.dsl --weights model.safetensors --dim N=8 -o net.onnx
     """
+    if opset is not None and target != "portable":
+        raise BadParameter("it applies to a portable file only", param_hint="--opset")
     out = out or _default_output(source, target, train)
     check_output(out, source, weights)
-    model = flags.load_model(source, weights, flags.sizes(dim), sets, seed)
+    model = flags.load_model(source, weights, flags.sizes(dim), sets, seed, custom_ops)
     output.note_seeded(model)
     compiler = compiler_of(
         model,
@@ -62,9 +66,9 @@ def compile_model(
     if verify:
         from graphc.driver.verification import verify_compilation
 
-        summary["verify"] = verify_compilation(compiler, portable=target == "portable")
+        summary["verify"] = verify_compilation(compiler, target == "portable", opset)
     if target == "portable":
-        compiler.write_portable(out)
+        compiler.write_portable(out, opset)
         for name, size in compiler.fixed_sizes.items():
             output.note(f"the file runs only at {name}={size}, since the model needs that size as a number")
     else:
@@ -75,7 +79,7 @@ def compile_model(
     output.print_passes(optimizing if target == "portable" else compiler.logs, explain)
     if timings:
         output.print_timings(compiler.logs)
-    output.print_memory(compiler.plan(), compiler.target.name, compiler.first_sizes)
+    output.print_memory(compiler.report(), compiler.largest_plan(), compiler.target.name, compiler.first_sizes)
     if verify:
         say(
             "verified: relative error {error:.1e}, tolerance {tolerance:.0e}, against {reference}".format(

@@ -33,6 +33,7 @@ Disable = Annotated[list[str] | None, Option(metavar="PASS", help="Leave out a p
 Budget = Annotated[str | None, Option(metavar="SIZE", help="Recompute values to fit in this, such as 2GiB.")]
 Explain = Annotated[bool, Option("--explain", help="Say why each rule that declined did so.")]
 Train = Annotated[bool, Option("--train", help="A whole training step, with the loss and optimizer flags below.")]
+CustomOps = Annotated[list[Path] | None, Option(metavar="LIBRARY", help="A library of custom ops for onnxruntime.")]
 Json = Annotated[bool, Option("--json", help="Print the report as JSON.")]
 Tf32 = Annotated[bool, Option("--tf32", help="On CUDA, allow TF32: faster, with about three digits in products.")]
 CudaGraph = Annotated[bool, Option("--cuda-graph", help="On CUDA, replay the kernels as a CUDA graph.")]
@@ -69,10 +70,18 @@ def _setting(text: str) -> Any:
             return text
 
 
-def load_model(source: Path, weights: Path | None, dims: dict[str, int], sets: list[str] | None, seed: int) -> Model:
+def load_model(
+    source: Path,
+    weights: Path | None,
+    dims: dict[str, int],
+    sets: list[str] | None,
+    seed: int,
+    custom_ops: list[Path] | None = None,
+) -> Model:
     from graphc.driver.loading import load
 
-    return load(source, dims, weights, {name: _setting(text) for name, text in pairs(sets, "--set").items()}, seed)
+    options = {name: _setting(text) for name, text in pairs(sets, "--set").items()}
+    return load(source, dims, weights, options, seed, custom_ops=custom_ops or ())
 
 
 def scales(texts: list[str] | None, inputs: Collection[str]) -> dict[str, float]:

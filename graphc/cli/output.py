@@ -12,7 +12,7 @@ from graphc.errors import GraphcError
 if TYPE_CHECKING:
     from graphc.frontend.model import Model
     from graphc.passes.rewrite import PassLog
-    from graphc.plan import Plan
+    from graphc.plan import Plan, Report
 
 muted = False  # on every rank but the first
 
@@ -80,17 +80,13 @@ def print_timings(logs: list[PassLog]) -> None:
     table([(name, f"{time * 1000:9.1f} ms") for name, time in rows])
 
 
-def memory_json(plan: Plan) -> dict[str, int]:
-    from graphc.plan import Report
-
-    return Report.of(plan).as_dict() | {"kernels": len(plan.kernels)}
+def memory_json(report: Report, plan: Plan) -> dict[str, Any]:
+    return report.as_dict() | {"kernels": len(plan.kernels), "outside": list(report.outside)}
 
 
-def print_memory(plan: Plan, target: str, sizes: dict[str, int]) -> None:
-    from graphc.plan.report import Report
+def print_memory(report: Report, plan: Plan, target: str, sizes: dict[str, int]) -> None:
     from graphc.units import format_bytes
 
-    report = Report.of(plan)
     say(
         f"memory on {target}"
         + "".join(f", {name}={size}" for name, size in sizes.items())
@@ -104,3 +100,6 @@ def print_memory(plan: Plan, target: str, sizes: dict[str, int]) -> None:
         "total": (report.total_bytes, ""),
     }
     table([(name, format_bytes(size).rjust(11), remark) for name, (size, remark) in sizes_and_notes.items()])
+    if report.outside:
+        say("outside the plan")
+        table([(line,) for line in report.outside])

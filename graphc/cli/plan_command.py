@@ -45,6 +45,7 @@ def plan(
     explain: flags.Explain = False,
     as_json: flags.Json = False,
     train: flags.Train = False,
+    custom_ops: flags.CustomOps = None,
     *,
     training: TrainingFlags,
 ) -> None:
@@ -57,6 +58,7 @@ def plan(
     from graphc.driver.ranks.compiler import RankCompiler
     from graphc.driver.ranks.forecast import forecast
     from graphc.passes.parallel.costs import Network
+    from graphc.plan import Report
     from graphc.plan.page import page
     from graphc.plan.peak import alive_at_peak
     from graphc.units import format_bytes, parse_bytes
@@ -82,9 +84,10 @@ def plan(
         )
         check_budget(tuned.plan, memory_budget, {})
         found, name, sizes, logs = tuned.plan, tuned.plan.target.name, {}, []
-        summary = {"model": found.graph.name, "planned_for": name} | output.memory_json(found)
+        report = Report.of(found)
+        summary = {"model": found.graph.name, "planned_for": name} | output.memory_json(report, found)
     else:
-        model = flags.load_model(source, weights, flags.sizes(dim), sets, 0)
+        model = flags.load_model(source, weights, flags.sizes(dim), sets, 0, custom_ops)
         first = model._batch_dim() or 1
         if ranks > 1 and not isinstance(first, int) and first.names[0] not in model.dims:
             model = model._sized({first.names[0]: max(DEFAULT_BATCH, ranks)})  # as `train` would, and enough to split
@@ -103,7 +106,8 @@ def plan(
         summary = summary_of(compiler)
         if isinstance(compiler, RankCompiler):
             summary |= forecast(compiler, Network(max(parse_bytes(bandwidth), 1), latency * 1e-6))
-        found, name, sizes, logs = compiler.plan(), compiler.target.name, compiler.first_sizes, compiler.logs
+        report = compiler.report()
+        found, name, sizes, logs = compiler.largest_plan(), compiler.target.name, compiler.first_sizes, compiler.logs
     if html:
         kind = f"{'a training step of ' if train else ''}{found.graph.name} on {name}"
         write_text(html, page(found, kind + "".join(f", {dim}={size}" for dim, size in sizes.items())))
@@ -117,7 +121,7 @@ def plan(
         output.print_passes(logs, explain)
     if mode:
         _print_forecast(summary)
-    output.print_memory(found, f"{name}, for each rank" if mode else name, sizes)
+    output.print_memory(report, found, f"{name}, for each rank" if mode else name, sizes)
     say("alive at the peak")
     rows = [(layer, format_bytes(size).rjust(11), place) for layer, place, _, size in holders[:SHOWN]]
     if rest := holders[SHOWN:]:

@@ -37,6 +37,6 @@ def compiler_of(
 
 
 def summary_of(compiler: Compiler) -> dict[str, Any]:
-    memory = output.memory_json(compiler.plan())
+    memory = output.memory_json(compiler.report(), compiler.largest_plan())
     described = {"model": compiler.model.name, "planned_for": compiler.target.name, "dims": compiler.first_sizes}
     return described | memory | {"passes": output.passes_json(compiler.logs)}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import reprlib
 from pathlib import Path
 from typing import Annotated
 
@@ -24,6 +25,7 @@ def run(
     device: flags.Device = "auto",
     threads: flags.Threads = None,
     tf32: flags.Tf32 = False,
+    custom_ops: flags.CustomOps = None,
 ) -> None:
     """Run a model, or a file that compile wrote, on arrays from files.
 
@@ -33,7 +35,7 @@ def run(
 
     import numpy as np
 
-    from graphc.arrays import adapt, file_and_key, read_array, write_arrays
+    from graphc.arrays import adapt, file_and_key, read_array_or_strings, write_arrays
     from graphc.backend.tuned import read_if_tuned
     from graphc.driver.api import compile
     from graphc.driver.tuned_program import open_tuned
@@ -42,12 +44,12 @@ def run(
     quiet()
     if out:
         check_output(out, source, weights, *(file_and_key(path)[0] for path in files.values()))
-    arrays = {name: read_array(path, name) for name, path in files.items()}
+    arrays = {name: read_array_or_strings(path, name) for name, path in files.items()}
     if tuned := read_if_tuned(source):
         flags.refuse_for_tuned(source, weights=weights, dim=dim, set=sets)
-        program = open_tuned(tuned, source, device, threads, tf32)
+        program = open_tuned(tuned, source, device, threads, tf32, custom_ops=custom_ops or ())
     else:
-        model = flags.load_model(source, weights, flags.sizes(dim), sets, seed)
+        model = flags.load_model(source, weights, flags.sizes(dim), sets, seed, custom_ops)
         output.note_seeded(model)
         model = flags.sized_by_data(model, arrays)
         program = compile(model, device, threads, tf32=tf32)
@@ -57,6 +59,9 @@ def run(
         write_arrays(out, results)
     say(f"ran on {program.device}")
     for name, array in results.items():
+        if not isinstance(array, np.ndarray):  # a sequence or a map
+            say(f"{name}: {reprlib.repr(array)}")
+            continue
         say(f"{name}: {array.dtype}{list(array.shape)}")
         if not out:
             say(np.array2string(array, precision=5, threshold=64, edgeitems=3, max_line_width=110))

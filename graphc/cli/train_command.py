@@ -48,6 +48,7 @@ def train(
     memory_budget: flags.Budget = None,
     tf32: flags.Tf32 = False,
     cuda_graph: flags.CudaGraph = False,
+    custom_ops: flags.CustomOps = None,
     ranks: Annotated[int | None, Option(min=1, max=4096, help="Start this many MPI ranks on this machine.")] = None,
     parallel: parallel_flags.Mode = None,
     sync_bn: parallel_flags.SyncBn = False,
@@ -78,7 +79,7 @@ def train(
     checkpoint = checkpoint or Path(f"{source.stem}.checkpoint.safetensors")
     if not output.muted:  # only the first rank writes it
         check_output(checkpoint, source)
-    model = flags.load_model(source, weights, sizes, sets, seed)
+    model = flags.load_model(source, weights, sizes, sets, seed, custom_ops)
     model, batch_size = _planned_for_batch(model, batch_size)
     has_open_rows = [name for name in files if name in model.inputs and dim_names(model.inputs[name].shape[1:])]
     model = flags.sized_by_data(model, {name: read_array(files[name], name) for name in has_open_rows})

@@ -9,7 +9,7 @@ from typing import overload
 from graphc.backend.tuned import read_if_tuned
 from graphc.driver.capacity import max_batch_of
 from graphc.driver.compiler import Compiler, Options, inference_compiler
-from graphc.driver.loading import load
+from graphc.driver.loading import Libraries, load
 from graphc.driver.program import Program
 from graphc.driver.ranks.api import compile_on_ranks
 from graphc.driver.ranks.modes import Parallel
@@ -87,6 +87,8 @@ def compile(
     )
     require(target in (None, "cuda") or settings.device.kind == "cpu", f"the {target} target cannot run on CUDA")
     disabled = left_out([disable] if isinstance(disable, str) else disable or (), inplace, reuse)
+    require(isinstance(model, Model), f"expected a model from gc.load, not {model!r:.60}")
+    settings = dataclasses.replace(settings, custom_ops=tuple(model._inference.builder.custom_ops))
     if parallel and ranks and ranks.size > 1:
         return compile_on_ranks(
             model,
@@ -100,9 +102,14 @@ def compile(
     return Program(compiler, settings) if train is None else Step(compiler, train, settings)
 
 
-def export(model: Model, path: PathLike, train: Train | None = None, *, disable: Collection[str] = ()) -> None:
-    """Write standard ONNX, for any runtime. Named dimensions stay open."""
-    compiler_for(model, "portable", disable, train=train).write_portable(path)
+def export(
+    model: Model, path: PathLike, train: Train | None = None, *, disable: Collection[str] = (), opset: int | None = None
+) -> None:
+    """Write standard ONNX, for any runtime. Named dimensions stay open.
+
+    `opset` is by default that of an ONNX source and else 18, or the lowest above it that has all of the ops.
+    """
+    compiler_for(model, "portable", disable, train=train).write_portable(path, opset)
 
 
 def max_batch(
@@ -123,9 +130,15 @@ def max_batch(
 
 
 def open(
-    path: PathLike, device: str = "auto", threads: int | None = None, *, tf32: bool = False, cuda_graph: bool = False
+    path: PathLike,
+    device: str = "auto",
+    threads: int | None = None,
+    *,
+    tf32: bool = False,
+    cuda_graph: bool = False,
+    custom_ops: Libraries = (),
 ) -> Program:
     """Load a file that graphc wrote. A tuned file runs by the plan in it; any other ONNX file is compiled."""
     if tuned := read_if_tuned(path):
-        return open_tuned(tuned, path, device, threads, tf32, cuda_graph)
-    return compile(load(path), device, threads, tf32=tf32, cuda_graph=cuda_graph)
+        return open_tuned(tuned, path, device, threads, tf32, cuda_graph, custom_ops)
+    return compile(load(path, custom_ops=custom_ops), device, threads, tf32=tf32, cuda_graph=cuda_graph)

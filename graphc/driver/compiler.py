@@ -9,17 +9,19 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Self
 
-from graphc.backend.dataflow import to_onnx
-from graphc.backend.onnx_files import write_model
 from graphc.backend.tuned import Tuned, write_tuned
 from graphc.commands import compile_command
-from graphc.driver.plans import Selection, input_ops
+from graphc.driver.plans import Selection, StagedSelection, input_ops
+from graphc.driver.portable import write_portable
 from graphc.driver.ranges import RangePlans
+from graphc.driver.stages import StagePlans, Stages
 from graphc.errors import GraphcError, TooManyElementsError, UnknownSizeError
 from graphc.files import PathLike, check_output
 from graphc.frontend.model import Model, Traces, needs_dims
-from graphc.ir import Graph, Input, Lazy, Sizes, TensorType, ceil_div
+from graphc.ir import ForeignType, Graph, Input, Lazy, Sizes, TensorType, ceil_div
 from graphc.ir.target import Target
+from graphc.ops.opaque import Opaque
+from graphc.passes.lower.stages import Stage, needs_stages, require_one_stage
 from graphc.passes.pipelines import Pipeline
 from graphc.passes.rewrite import PassLog
 from graphc.plan import Plan, Report
@@ -27,6 +29,7 @@ from graphc.runtime.host import available_bytes, collector_paused
 from graphc.units import format_bytes, parse_bytes
 
 KEPT_PLANS = 64  # for exact sizes
+KEPT_STAGED = 8  # graphs in stages, of a model that is traced again for each size
 
 
 @dataclass(frozen=True)
@@ -64,6 +67,7 @@ class Compiler:
         self._pipeline = options.pipeline()
         self._plans: dict[object, Plan] = {}
         self._ranges: RangePlans | None = None
+        self._stages: dict[tuple[int, ...] | None, Stages | None] = {}
         self._first_trace = traces.at(self.first_sizes)
         self.graph = self._optimized(self._first_trace, self._pipeline)
         self.fixed_sizes = {name: n for name, n in self.first_sizes.items() if name not in self.graph.dim_names}
@@ -84,8 +88,42 @@ class Compiler:
         trace = self._first_trace if sizes == self.first_sizes else self.traces.at(sizes)
         return (self.graph if trace is self._first_trace else self._optimized(trace, pipeline)).bind(sizes)
 
-    def select(self, sizes: Sizes, rows: tuple[int, ...] = ()) -> Selection:
+    def _plannable_graph(self, sizes: Sizes, pipeline: Pipeline) -> Graph:
+        graph = self._graph_at(sizes, pipeline)
+        require_one_stage(graph)
+        return graph
+
+    def stages(self, sizes: Sizes | None = None) -> Stages | None:
+        """None if one plan can hold the graph of these sizes, by default the first."""
+        if not any(isinstance(x.op, Opaque) or isinstance(x.type, ForeignType) for x in self.graph.nodes):
+            return None
+        sizes = sizes or self.first_sizes
+        is_first = sizes == self.first_sizes or self._has_first_trace(sizes)
+        key = None if is_first else tuple(sizes.values())
+        if key not in self._stages:
+            graph = self.graph if is_first else self._optimized(self.traces.at(sizes), self.options.pipeline())
+            if len(self._stages) == KEPT_STAGED:
+                del self._stages[next(other for other in self._stages if other is not None)]
+            plans_of = functools.partial(_stage_plans, self.options, self.trains, self.first_sizes)
+            self._stages[key] = Stages(graph, plans_of) if needs_stages(graph) else None
+        return self._stages[key]
+
+    def report(self) -> Report:
+        stages = self.stages()
+        return stages.report(self.first_sizes) if stages else Report.of(self.plan())
+
+    def largest_plan(self) -> Plan:
+        """The first plan, or of several stages the largest that is known before a run."""
+        stages = self.stages()
+        return max(stages.known_plans(self.first_sizes), key=lambda plan: plan.arena_bytes) if stages else self.plan()
+
+    def _has_first_trace(self, sizes: Sizes) -> bool:
+        return self._first_trace is self.traces.first and self.traces.is_first_at(sizes)
+
+    def select(self, sizes: Sizes, rows: tuple[int, ...] = ()) -> Selection | StagedSelection:
         sizes = self.first_sizes | dict(sizes)
+        if stages := self.stages(sizes):
+            return StagedSelection(stages, {key: op.bind(sizes) for key, op in input_ops(stages.graph).items()}, sizes)
         if self._may_share_a_plan(sizes) and (ranges := self._range_plans()):
             open_sizes = {name: sizes[name] for name in self.graph.dim_names}
             if selection := ranges.select(open_sizes):
@@ -96,18 +134,15 @@ class Compiler:
         """It depends on the sizes alone, so that no result depends on earlier calls."""
         if sizes == self.first_sizes or self.options.exact_plans_only:
             return False
-        is_same_trace = self._first_trace is self.traces.first and self.traces.is_first_at(sizes)
-        return is_same_trace and not self.target.wants_exact_plan(self.graph, sizes, self.trains)
+        return self._has_first_trace(sizes) and not self.target.wants_exact_plan(self.graph, sizes, self.trains)
 
     @collector_paused()
     def _range_plans(self) -> RangePlans | None:
         if self._ranges is None:
             try:
-                lowered = self.options.pipeline().lower(self.graph)
+                self._ranges = _range_plans(self.options, self.trains, self.graph)
             except UnknownSizeError:  # the target's form of some op needs a size as a number
                 self.options = dataclasses.replace(self.options, exact_plans_only=True)
-                return None
-            self._ranges = RangePlans(lowered, functools.partial(_plan_range, self.options, self.trains))
         return self._ranges
 
     def plan(self, sizes: Sizes | None = None, rows: tuple[int, ...] = ()) -> Plan:
@@ -129,7 +164,7 @@ class Compiler:
     ) -> Plan:
         """A new exact plan: the fastest within the budget, or else the smallest."""
         pipeline = pipeline or self.options.pipeline()
-        return pipeline.plan(pipeline.lower(self._graph_at(sizes, pipeline)), self.trains, budget)
+        return pipeline.plan(pipeline.lower(self._plannable_graph(sizes, pipeline)), self.trains, budget)
 
     def bounded_inputs(self, sizes: Sizes) -> dict[str, Input]:
         """The inputs at these sizes, with the ranges of those that hold indices."""
@@ -143,7 +178,7 @@ class Compiler:
     def with_weights(self, weights: Mapping[str, Lazy]) -> Self:
         other = copy.copy(self)
         other.model, other._plans, other._pipeline = self.model._with(weights), {}, self.options.pipeline()
-        other._ranges = None
+        other._ranges, other._stages = None, {}
         other.graph = other._optimized(self._first_trace, other._pipeline)
         return other
 
@@ -151,14 +186,21 @@ class Compiler:
         """The first value of each of the model's variables."""
         return self.model._first_values(self.traces)
 
-    def write_portable(self, path: PathLike) -> None:
+    def write_portable(self, path: PathLike, opset: int | None = None) -> None:
         """Standard ONNX, with the named dimensions that the model allows."""
         check_output(path, *self.model._source.files)
-        if unsized := [name for name in self.traces.bound if name not in self.model.dims and not self.trains]:
+        traces, graph = self.traces, self.graph
+        if traces.builder.imports_onnx and not self.trains:
+            traces = self.model._traces(training=False, for_file=True)
+            trace = traces.at(self.first_sizes) if traces.bound else traces.first
+            graph = self.options.pipeline().optimize(self.model._weighted(trace))
+        if unsized := [name for name in traces.bound if name not in self.model.dims and not self.trains]:
             raise needs_dims(
                 GraphcError(f"the model computes with {' and '.join(unsized)}, so a file holds one size"), unsized
             )
-        write_model(*to_onnx(self.options.pipeline().export(self.graph)), path)
+        self.fixed_sizes = {name: n for name, n in self.first_sizes.items() if name not in graph.dim_names}
+        header = None if self.trains else self.model._source.header
+        write_portable(graph, self.options.pipeline(), path, opset, header, is_open=not self.fixed_sizes)
 
     def write_tuned(self, path: PathLike, state: Mapping[str, Lazy] | None = None) -> None:
         check_output(path, *self.model._source.files)
@@ -182,6 +224,31 @@ def _plan_range(options: Options, trains: bool, graph: Graph) -> Plan | None:
     report, free = Report.of(plan), available_bytes() if options.target.name != "cuda" else None
     fits_budget = budget is None or report.total_bytes <= budget
     return plan if fits_budget and (free is None or report.arena_bytes <= free) else None
+
+
+@collector_paused()
+def _range_plans(options: Options, trains: bool, graph: Graph) -> RangePlans:
+    return RangePlans(options.pipeline().lower(graph), functools.partial(_plan_range, options, trains))
+
+
+@collector_paused()
+def _exact_plan(options: Options, trains: bool, graph: Graph) -> Plan:
+    pipeline = options.pipeline()
+    plan = pipeline.plan(pipeline.lower(graph), trains, options.budget_bytes)
+    check_budget(plan, options.memory_budget, {})
+    return plan
+
+
+def _stage_plans(options: Options, trains: bool, first_sizes: Sizes, stage: Stage) -> StagePlans:
+    def wants_exact_plan(graph: Graph, sizes: Sizes) -> bool:
+        return sizes.items() <= first_sizes.items() or options.target.wants_exact_plan(graph, sizes, trains)
+
+    return StagePlans(
+        stage,
+        functools.partial(_exact_plan, options, trains),
+        functools.partial(_range_plans, options, trains),
+        wants_exact_plan,
+    )
 
 
 def inference_compiler(model: Model, options: Options) -> Compiler:

@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
+import copy
 import os
 import signal
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple, cast
-from weakref import WeakSet
+from weakref import WeakKeyDictionary, WeakSet
+
+import numpy as np
 
 from graphc.driver.capacity import check_available
 from graphc.driver.communicator import Communicator, Feeds
 from graphc.driver.compiler import Compiler
 from graphc.driver.feeds import check_types, check_values, sizes_of
-from graphc.driver.plans import Plans, Selection
+from graphc.driver.plans import Plans, Selection, StagedSelection
+from graphc.driver.stages import operand_names
 from graphc.errors import GraphcError, require
-from graphc.ir import Array, Lazy
+from graphc.ir import Array, ForeignType, Input, Lazy, Node
 from graphc.plan.plan import Plan
+from graphc.runtime.islands import IslandSession
 from graphc.runtime.machine import Machine
 from graphc.runtime.sessions import Settings
 from graphc.signals import deferred
@@ -28,6 +33,8 @@ class Call(NamedTuple):
 
     selection: Selection
     feeds: Feeds
+    earlier: Feeds = {}  # noqa: RUF012  # the values of earlier stages
+    outputs: Mapping[str, str] | None = None  # after stages, the name of each output's value
 
 
 class Executor:
@@ -44,13 +51,22 @@ class Executor:
 
     def start(self, plans: Plans) -> None:
         """Load the first plan on a new machine. If that fails, nothing has changed."""
+        first, islands = None, {}
         with self.communicator.together():
-            first, machine = plans.plan(), Machine(self.settings)
-            _check_memory(machine, plans, first)
-            machine.load(first)
-        self.communicator.check_messages(first)
-        self.plans, self.first, self.machine = plans, first, machine
-        self._last: tuple[object, Selection] | None = None
+            if stages := plans.stages():
+                graph, machine = stages.graph, Machine(self.settings, len(stages.stages))
+                machine.hold_variables(graph)
+                islands = {each.island: machine.island(each.island, graph) for each in stages.stages if each.island}
+            else:
+                first, machine = plans.plan(), Machine(self.settings)
+                graph = first.graph
+                _check_memory(machine, plans, first)
+                machine.load(first)
+        if first:
+            self.communicator.check_messages(first)
+        self.plans, self.graph, self.machine, self._first = plans, graph, machine, first
+        self._islands: WeakKeyDictionary[Node, IslandSession] = WeakKeyDictionary(islands)
+        self._last: tuple[object, Selection | StagedSelection] | None = None
 
     def prepare(
         self, plans: Plans, feeds: Feeds, sharded: bool, adapt: Callable[[Feeds], Feeds] = lambda feeds: feeds
@@ -61,42 +77,79 @@ class Executor:
         with communicator.together():
             self.require_whole()
             # Feeds of the same types as the last ones need only their values checked.
-            types = (plans, rows, [(name, x.shape, x.dtype) for name, x in feeds.items()])
+            types = (
+                plans,
+                rows,
+                [(name, x.shape, x.dtype) if type(x) is np.ndarray else name for name, x in feeds.items()],
+            )
             if self._last is None or self._last[0] != types:
                 self._last = types, self._select(plans, adapt(feeds), rows)
             selection = self._last[1]
-            arrays = self._checked_values(selection, feeds)
+            if isinstance(selection, StagedSelection):
+                return self._run_early_stages(selection, feeds)
             is_new = selection.plan not in self.machine.loaded
-            self.machine.load(selection.plan, selection.sizes).checks.check_feeds(arrays)
-            for replaced in selection.replaces:  # only now, so that the new plan could take over their sessions
-                self.machine.unload(replaced)
+            call = self._loaded_call(selection, feeds)
         if communicator.on_any_rank(is_new):
             communicator.check_messages(selection.plan)
-        return Call(selection, arrays)
+        return call
 
-    def _select(self, plans: Plans, feeds: Feeds, rows: tuple[int, ...]) -> Selection:
+    def _select(self, plans: Plans, feeds: Feeds, rows: tuple[int, ...]) -> Selection | StagedSelection:
         selection = plans.select(sizes_of(feeds, plans.inputs), rows)
         check_types(feeds, selection.inputs, plans.size_note)
-        if selection.sizes and self._last is None:  # the first sizes were not the ones that run
-            self.machine.unload(self.first)
-        _check_memory(self.machine, plans, selection.plan)
+        if isinstance(selection, Selection):
+            if selection.sizes and self._last is None and self._first:  # the first sizes were not the ones that run
+                self.machine.unload(self._first)
+            _check_memory(self.machine, plans, selection.plan)
         return selection
 
-    def _checked_values(self, selection: Selection, feeds: Feeds) -> Feeds:
-        """This rank's part of each input."""
+    def _loaded_call(self, selection: Selection, feeds: Feeds) -> Call:
+        arrays = self._checked_values(selection.inputs, selection.defaults, feeds)
+        for name, box in selection.boxes.items():  # this rank's part of each input
+            if name in arrays and arrays[name].ndim:
+                arrays[name] = arrays[name][box]
+        self.machine.load(selection.plan, selection.sizes).checks.check_feeds(arrays)
+        for replaced in selection.replaces:  # only now, so that the new plan could take over their sessions
+            self.machine.unload(replaced)
+        return Call(selection, arrays)
+
+    def _checked_values(self, inputs: Mapping[str, Input], defaults: Mapping[str, Lazy], feeds: Feeds) -> Feeds:
         arrays = {}
-        for name, op in selection.inputs.items():
-            if name in feeds:
-                array = check_values(name, feeds[name].reshape(cast(Any, op.type.shape)), op)
+        for name, op in inputs.items():
+            if isinstance(op.type, ForeignType):
+                arrays[name] = feeds[name]
+            elif name in feeds:
+                arrays[name] = check_values(name, feeds[name].reshape(cast(Any, op.type.shape)), op)
             else:
                 if name not in self._defaults:
-                    self._defaults[name] = selection.defaults[name].load()
-                array = self._defaults[name]
-            arrays[name] = array[selection.boxes[name]] if name in selection.boxes and array.ndim else array
+                    self._defaults[name] = defaults[name].load()
+                arrays[name] = self._defaults[name]
         return arrays
 
+    def _run_early_stages(self, selection: StagedSelection, feeds: Feeds) -> Call:
+        """They write no variable. The call that is left is that of the last stage."""
+        stages, sizes = selection.stages, dict(selection.sizes)
+        values = self._checked_values(selection.inputs, stages.graph.weights, feeds)
+        for index, stage in enumerate(stages.stages):
+            chosen = stage.select(sizes, [name for name in stages.graph.finders if sizes.get(name) == 1])
+            _check_memory(self.machine, None, chosen.plan)
+            call = self._loaded_call(chosen, values)
+            if not stage.island:
+                break
+            values |= self.run(call)
+            if stage.island not in self._islands:
+                self._islands[stage.island] = self.machine.island(stage.island, stages.graph)
+            results = self._islands[stage.island].run([values[name] for name in operand_names(stage.island)])
+            stages.learn_sizes(stage.island, results, sizes)
+            values |= zip(stage.results, results, strict=True)
+            values = {name: value for name, value in values.items() if stages.last_reader.get(name, 0) > index}
+        return call._replace(earlier=values, outputs=stages.outputs)
+
     def run(self, call: Call) -> dict[str, Array]:
-        return self.machine.run(call.selection.plan, call.feeds, call.selection.sizes)
+        results = self.machine.run(call.selection.plan, call.feeds, call.selection.sizes)
+        if call.outputs is None:
+            return results
+        values = call.earlier | results  # copied, so that no output shares its memory with a feed or another output
+        return {name: copy.deepcopy(values[value]) for name, value in call.outputs.items()}
 
     @contextmanager
     def updating(self) -> Iterator[None]:
@@ -122,7 +175,7 @@ class Executor:
         return {key: self.communicator.read_variable(key, slots[key]) for key in sorted(slots)}
 
 
-def _check_memory(machine: Machine, plans: Plans, plan: Plan) -> None:
+def _check_memory(machine: Machine, plans: Plans | None, plan: Plan) -> None:
     if plan not in machine.loaded:
         compiler = plans if isinstance(plans, Compiler) else None
         check_available(plan, machine.settings.device, machine.held_bytes(), compiler)

@@ -3,25 +3,45 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Any
 
+from onnx import helper
+
 from graphc.arrays import as_array
+from graphc.backend.onnx_types import DTYPES, parse_type
 from graphc.errors import GraphcError, listing, require, unknown
-from graphc.ir import Array, Input, Sym, TensorType
+from graphc.ir import Array, ForeignType, Input, Sym, TensorType
 from graphc.ir.dims import may_equal
 from graphc.ir.types import convert, size_sources
 from graphc.ops.indexing import out_of_range
 
 
-def as_arrays(feeds: Mapping[str, Any]) -> dict[str, Array]:
+def as_arrays(feeds: Mapping[str, Any], inputs: Mapping[str, TensorType] = MappingProxyType({})) -> dict[str, Array]:
     require(isinstance(feeds, Mapping), f"feeds are a mapping from input names to arrays, not {type(feeds).__name__}")
     arrays = {}
     for name, feed in feeds.items():
         try:
-            arrays[name] = as_array(feed)
+            wanted = inputs.get(name)
+            arrays[name] = _foreign_feed(feed, wanted) if isinstance(wanted, ForeignType) else as_array(feed)
         except (ValueError, TypeError, RuntimeError) as error:
             raise GraphcError(f"the input '{name}' is not an array: {error}") from None
     return arrays
+
+
+def _foreign_feed(feed: Any, type: ForeignType) -> Any:
+    """A sequence, a map or an optional value is in onnxruntime's own form: a list, a dict, or None for no value."""
+    element = parse_type(type.text).tensor_type.elem_type if type.text else 0
+    if not element:
+        return feed
+    array, wanted = as_array(feed), helper.tensor_dtype_to_np_dtype(element)
+    if wanted.kind == "O":
+        if not all(isinstance(item, str | bytes) for item in array.flat):
+            raise TypeError(f"the model takes strings, not {array.dtype}")
+        return array.astype(object)
+    if element not in DTYPES and array.dtype != wanted:
+        raise TypeError(f"the model takes {wanted}, not {array.dtype}")
+    return convert(array, DTYPES[element]) if element in DTYPES else array
 
 
 def sizes_of(feeds: Mapping[str, Array], inputs: Mapping[str, TensorType]) -> dict[str, int]:
@@ -68,9 +88,9 @@ def check_types(feeds: Mapping[str, Array], inputs: Mapping[str, Input], note: s
             raise unknown("input", name, inputs)
     missing = []
     for name, op in inputs.items():
-        if name in feeds:
+        if name in feeds and not isinstance(op.type, ForeignType):
             _check_shape(name, feeds[name], op.type, note)
-        elif not op.has_default:
+        elif name not in feeds and not op.has_default:
             missing.append(f"'{name}' ({op.type})")
     require(not missing, f"no value for the input {listing(missing)}")
 

@@ -6,35 +6,49 @@ import dataclasses
 import functools
 import inspect
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
+
+import onnx
 
 from graphc.arrays import is_torch_module
 from graphc.commands import LoadArguments
 from graphc.errors import GraphcError, require, unknown
-from graphc.files import PathLike, shareable_name
+from graphc.files import PathLike, as_path, shareable_name
 from graphc.frontend.library.registry import bind_arguments
 from graphc.frontend.model import Model, Source
 from graphc.frontend.weights import Weights, read_weights, shards_of
 from graphc.ir.attributes import coerce
 from graphc.ir.dims import dim_names
 
+Libraries = PathLike | Sequence[PathLike]
+
+
+def library_paths(custom_ops: Libraries) -> tuple[str, ...]:
+    given: Sequence[Any] = custom_ops if isinstance(custom_ops, list | tuple) else [custom_ops]
+    paths = list(map(as_path, given))
+    for path in paths:
+        require(path.is_file(), f"cannot load the custom ops in {path}: there is no such file")
+    return tuple(str(path.resolve()) for path in paths)
+
 
 def load(
-    source: PathLike | Callable[..., Any],
+    source: PathLike | onnx.ModelProto | Callable[..., Any],
     dims: Mapping[str, int] | None = None,
     weights: Weights | None = None,
     options: Mapping[str, Any] | None = None,
     seed: int = 0,
     *,
     until: str | None = None,
+    custom_ops: Libraries = (),
 ) -> Model:
-    """A model from a `.dsl` file, an `.onnx` file or a builder function.
+    """A model from a `.dsl` file, an `.onnx` file, an `onnx.ModelProto` or a builder function.
 
     `dims` gives the first sizes to plan for, and `options` the model's compile-time parameters.
     Without `weights`, the initializers give the first values, from `seed`.
     `until` cuts an ONNX model at the value of that name, which becomes its one output.
+    `custom_ops` names the libraries that hold an ONNX model's custom ops. Loading one runs its code.
     """
     require(
         isinstance(dims or {}, Mapping) and isinstance(options or {}, Mapping), "dims and options map names to values"
@@ -43,7 +57,7 @@ def load(
     for name, size in sizes.items():
         require(size >= 1, f"the size of {name} must be at least 1, not {size}")
     require(coerce(seed, int, "the seed") >= 0, f"the seed cannot be negative: {seed}")
-    found, named = _read(source, options or {}, sizes, until)
+    found, named = _read(source, options or {}, sizes, until, library_paths(custom_ops))
     tensors = None if weights is None else read_weights(weights)
     files: tuple[str, ...] = ()
     weights_file = None
@@ -68,29 +82,32 @@ def load(
 
 
 def _read(
-    source: PathLike | Callable[..., Any], options: Mapping[str, Any], dims: dict[str, int], until: str | None
+    source: PathLike | onnx.ModelProto | Callable[..., Any],
+    options: Mapping[str, Any],
+    dims: dict[str, int],
+    until: str | None,
+    libraries: tuple[str, ...],
 ) -> tuple[Source, dict[str, int]]:
-    require(
-        until is None or not (callable(source) or str(source).lower().endswith(".dsl")), "only an ONNX model can be cut"
-    )
+    suffix = Path(source).suffix.lower() if isinstance(source, str | os.PathLike) else None
+    require(until is None or not (callable(source) or suffix == ".dsl"), "only an ONNX model can be cut")
     require(not is_torch_module(source), "a PyTorch module cannot be loaded: export it with torch.onnx.export")
     if callable(source):
         name, signature = getattr(source, "__name__", "model"), inspect.signature(source)
         if not any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values()):
             bind_arguments(name, signature, [None], options)
-        return Source(name, functools.partial(source, **options)), dims
-    require(isinstance(source, str | os.PathLike), f"expected a path or a builder function, not {source!r:.60}")
-    suffix = Path(source).suffix.lower()
-    if suffix == ".dsl":
+        return Source(name, functools.partial(source, **options), is_users_python=True), dims
+    if not isinstance(source, str | os.PathLike | onnx.ModelProto):
+        raise GraphcError(f"expected a path, an onnx.ModelProto or a builder function, not {source!r:.60}")
+    if suffix == ".dsl" and not isinstance(source, onnx.ModelProto):
         from graphc.frontend.language.program import read_dsl
 
         return read_dsl(source, options, dims)
     from graphc.frontend.onnx_import.reader import read_onnx
 
     try:
-        found = read_onnx(source, until)
+        found = read_onnx(source, until, libraries)
     except GraphcError as error:
-        if suffix != ".onnx":
+        if suffix not in (".onnx", None):
             error.notes.append("a model in graphc's language needs a file name that ends in .dsl")
         raise
     require(not options, f"an ONNX model has no options, but got: {', '.join(options)}")

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol, cast
+from typing import TYPE_CHECKING, NamedTuple, Protocol, cast
 
 from graphc.files import PathLike
 from graphc.ir import Graph, Input, Lazy, Sizes, TensorType
 from graphc.passes.parallel.shardings import Box
-from graphc.plan.plan import Plan
+from graphc.plan import Plan, Report
+
+if TYPE_CHECKING:
+    from graphc.driver.stages import Stages
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,14 @@ class Selection:
         return Selection(plan, inputs, plan.graph.weights, sizes or {}, replaces=replaces)
 
 
+class StagedSelection(NamedTuple):
+    """Each stage selects its own plan, as the call reaches it."""
+
+    stages: Stages
+    inputs: Mapping[str, Input]
+    sizes: Sizes
+
+
 def input_ops(graph: Graph) -> dict[str, Input]:
     return {name: cast(Input, node.op) for name, node in graph.inputs.items()}
 
@@ -38,9 +49,14 @@ class Plans(Protocol):
     size_note: str | None  # why feeds of another size are refused
 
     def plan(self) -> Plan:
-        """That of the first sizes, exactly."""
+        """That of the first sizes, exactly. A graph that runs in stages has none."""
 
-    def select(self, sizes: Sizes, rows: tuple[int, ...] = ()) -> Selection:
+    def stages(self) -> Stages | None:
+        """Those of the first sizes, if the graph runs in stages."""
+
+    def report(self) -> Report: ...
+
+    def select(self, sizes: Sizes, rows: tuple[int, ...] = ()) -> Selection | StagedSelection:
         """`rows` holds each rank's share of the batch, where these are not the usual ones."""
 
     def weights(self) -> Mapping[str, Lazy]:

@@ -13,7 +13,6 @@ from graphc.driver.plans import Plans
 from graphc.errors import GraphcError
 from graphc.files import PathLike
 from graphc.ir import Array, Lazy
-from graphc.plan.report import Report
 from graphc.runtime.sessions import Settings
 
 
@@ -28,11 +27,11 @@ class Program:
         self._executor = Executor(plans, settings, communicator, self._HALF_UPDATED)
         self.rank, self.ranks = communicator.rank, communicator.ranks
         self.device = str(settings.device)
-        self.report = Report.of(self._executor.first)
+        self.report = plans.report()
         self.inputs = dict(plans.inputs)
 
     def __repr__(self) -> str:
-        return f"<graphc.Program {self._executor.first.graph.name} on {self.device}>"
+        return f"<graphc.Program {self._executor.graph.name} on {self.device}>"
 
     def __reduce__(self) -> NoReturn:
         raise GraphcError(
@@ -47,7 +46,7 @@ class Program:
         """
         executor = self._executor
         with executor.lock:
-            call = executor.prepare(executor.plans, as_arrays(feeds), sharded)
+            call = executor.prepare(executor.plans, as_arrays(feeds, self.inputs), sharded)
             with executor.updating() if call.selection.plan.graph.updates else nullcontext():
                 return executor.run(call)
 
@@ -70,4 +69,4 @@ class Program:
 
     def _saved_state(self) -> dict[str, Lazy]:
         live = self._executor.variables()
-        return {key: live[key] for key in self._executor.first.graph.variables}
+        return {key: live[key] for key in self._executor.graph.variables}

@@ -49,10 +49,10 @@ class Step(Program):
         """Update once. The result holds `loss` and the model's outputs, both from before the update."""
         executor, optimizer = self._executor, self.train.optimizer
         with executor.lock:
-            arrays = as_arrays(feeds)
+            arrays = as_arrays(feeds, self.inputs)
             if optimizer:
                 rate = checked_rate(arrays[RATE]) if RATE in arrays else optimizer.rate(self.steps)
-                arrays[RATE] = np.array(rate, self._executor.first.graph.inputs[RATE].type.dtype.numpy)
+                arrays[RATE] = np.array(rate, self._executor.graph.inputs[RATE].type.dtype.numpy)
             call = self._prepare(self._state.compiler, arrays, sharded)
             with executor.updating() if call.selection.plan.graph.updates else nullcontext():
                 results = executor.run(call)
@@ -62,7 +62,7 @@ class Step(Program):
     def evaluate(self, feeds: Mapping[str, Any], sharded: bool = False) -> dict[str, Array]:
         """Inference on the live weights, which changes nothing. Given all a step takes, it returns `loss` too."""
         with self._executor.lock:
-            arrays, compiler = as_arrays(feeds), self._state.compiler
+            arrays, compiler = as_arrays(feeds, self.inputs), self._state.compiler
             complete = arrays.keys() >= self.inputs.keys() - compiler.traces.first.weights.keys()
             scored = complete and loss_exists_in_inference(self.train, compiler)
             if complete and not scored:

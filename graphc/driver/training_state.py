@@ -47,7 +47,7 @@ class TrainingState:
         """Of this rank's variables. One that starts with infinities, as a mask does, may keep them."""
         for key, slot in sorted(self.executor.machine.variables.items()):
             if not all(np.isfinite(piece).all() for piece in slot.contents().pieces()):
-                now, first = slot.read(), self.executor.first.graph.weights[key].load()
+                now, first = slot.read(), self.executor.graph.weights[key].load()
                 is_new = [kind(now).any() and not kind(first).any() for kind in (np.isnan, np.isinf)]
                 require(not any(is_new), f"'{key}' is not finite after step {self.steps}{consequence}")
 

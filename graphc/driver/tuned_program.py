@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 from collections.abc import Mapping
 
 from graphc.backend.tuned import Tuned, write_tuned
+from graphc.driver.loading import Libraries, library_paths
 from graphc.driver.plans import Selection
 from graphc.driver.program import Program
 from graphc.errors import GraphcError
 from graphc.files import PathLike
 from graphc.ir import Lazy, Sizes, TensorType
 from graphc.ir.keys import RESERVED
-from graphc.plan import Plan
+from graphc.plan import Plan, Report
 from graphc.runtime.devices import cpu_block, settings_for
 from graphc.runtime.sessions import Settings
 
@@ -28,6 +30,12 @@ class _TunedPlans:
     def plan(self) -> Plan:
         return self.tuned.plan
 
+    def stages(self) -> None:
+        return None
+
+    def report(self) -> Report:
+        return Report.of(self.tuned.plan)
+
     def select(self, sizes: Sizes, rows: tuple[int, ...] = ()) -> Selection:
         return Selection.of(self.tuned.plan)
 
@@ -42,9 +50,16 @@ class _TunedPlans:
 
 
 def open_tuned(
-    tuned: Tuned, path: PathLike, device: str, threads: int | None, tf32: bool, cuda_graph: bool = False
+    tuned: Tuned,
+    path: PathLike,
+    device: str,
+    threads: int | None,
+    tf32: bool,
+    cuda_graph: bool = False,
+    custom_ops: Libraries = (),
 ) -> Program:
-    return Program(_TunedPlans(tuned), tuned_settings(tuned, path, device, threads, tf32, cuda_graph))
+    settings = tuned_settings(tuned, path, device, threads, tf32, cuda_graph)
+    return Program(_TunedPlans(tuned), dataclasses.replace(settings, custom_ops=library_paths(custom_ops)))
 
 
 def tuned_settings(

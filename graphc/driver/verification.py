@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +11,12 @@ import numpy as np
 import onnxruntime as ort
 
 from graphc.backend.dataflow import to_onnx
+from graphc.backend.inference import session_options
 from graphc.backend.onnx_files import write_model
 from graphc.driver.compiler import Compiler
 from graphc.driver.program import Program
-from graphc.errors import GraphcError
-from graphc.ir import Array, Graph, Input, bf16, f16, static
+from graphc.errors import GraphcError, require
+from graphc.ir import Array, ForeignType, Graph, Input, bf16, f16, static
 from graphc.passes.pipelines import OPTIONAL, Pipeline
 from graphc.runtime.devices import choose_device
 from graphc.runtime.sessions import Settings
@@ -24,25 +25,30 @@ TOLERANCE = 1e-4
 TOLERANCES = {f16: 1e-2, bf16: 5e-2}  # for a model with 16-bit values, which two runtimes round at different places
 
 
-def verify_compilation(compiler: Compiler, portable: bool) -> dict[str, Any]:
+def verify_compilation(compiler: Compiler, portable: bool, opset: int | None = None) -> dict[str, Any]:
     """The largest error of any output, relative to that output's largest value. Over the tolerance it raises."""
-    feeds = random_feeds(compiler.plan().graph)
+    staged, libraries = compiler.stages(), tuple(compiler.traces.builder.custom_ops)
+    feeds = random_feeds(staged.graph.bind(compiler.first_sizes) if staged else compiler.plan().graph)
     source = compiler.model._source
     with tempfile.TemporaryDirectory() as folder:
         if source.has_weights and source.path and not compiler.trains:
-            reference, expected = "the source file on onnxruntime", _run_stock(source.path, feeds)
+            reference, expected = "the source file on onnxruntime", _run_stock(source.path, feeds, libraries)
         else:
             bare = Pipeline(OPTIONAL)
             plain = bare.export(compiler.optimize(bare, compiler.source_graph(compiler.first_sizes)))
             write_model(*to_onnx(plain), Path(folder, "source.onnx"))
-            reference, expected = "the unoptimized model on onnxruntime", _run_stock(Path(folder, "source.onnx"), feeds)
-        if portable:
-            compiler.write_portable(Path(folder, "result.onnx"))
-            actual = _run_stock(Path(folder, "result.onnx"), feeds)
-        else:
-            actual = Program(compiler, Settings(choose_device("cpu" if compiler.target.name == "cpu" else "auto"))).run(
-                feeds
+            reference, expected = (
+                "the unoptimized model on onnxruntime",
+                _run_stock(Path(folder, "source.onnx"), feeds, libraries),
             )
+        if portable:
+            compiler.write_portable(Path(folder, "result.onnx"), opset)
+            actual = _run_stock(Path(folder, "result.onnx"), feeds, libraries)
+        else:
+            actual = Program(
+                compiler,
+                Settings(choose_device("cpu" if compiler.target.name == "cpu" else "auto"), custom_ops=libraries),
+            ).run(feeds)
     errors = {name: relative_error(array, expected[name]) for name, array in actual.items()}
     worst = max(errors, key=errors.__getitem__)
     tolerance = max(TOLERANCES.get(node.type.dtype, TOLERANCE) for node in compiler.graph.nodes)
@@ -54,8 +60,17 @@ def verify_compilation(compiler: Compiler, portable: bool) -> dict[str, Any]:
     return {"error": errors[worst], "tolerance": tolerance, "reference": reference}
 
 
-def relative_error(actual: Array, expected: Array) -> float:
-    """Infinite unless the shapes, and the values that are not finite, agree."""
+def relative_error(actual: Any, expected: Any) -> float:
+    """Infinite unless the shapes, and the values that are not finite, agree. Strings must be equal."""
+    if isinstance(expected, dict):
+        is_alike = isinstance(actual, dict) and list(actual) == list(expected)
+        return (
+            relative_error(np.array(list(actual.values())), np.array(list(expected.values()))) if is_alike else np.inf
+        )
+    if isinstance(expected, list) and isinstance(actual, list):
+        return max(map(relative_error, actual, expected), default=0.0) if len(actual) == len(expected) else np.inf
+    if np.asarray(expected).dtype == object:
+        return 0.0 if np.array_equal(actual, expected) else np.inf
     a, b = np.asarray(actual, np.float64), np.asarray(expected, np.float64)
     finite = np.isfinite(b)
     if (
@@ -72,6 +87,7 @@ def random_feeds(graph: Graph) -> dict[str, Array]:
     rng, feeds = np.random.default_rng(0), {}
     for name, node in graph.inputs.items():
         assert isinstance(node.op, Input)
+        require(not isinstance(node.type, ForeignType), f"cannot make up a value of {node.type} for '{name}'")
         if not node.op.has_default:
             shape, high = static(node.type.shape), int(node.op.bounds[1]) if node.op.bounds else 2
             values = rng.standard_normal(shape) if node.type.dtype.is_float else rng.integers(0, high, shape)
@@ -79,9 +95,9 @@ def random_feeds(graph: Graph) -> dict[str, Array]:
     return feeds
 
 
-def _run_stock(path: str | Path, feeds: Mapping[str, Array]) -> dict[str, Array]:
-    options = ort.SessionOptions()
-    options.graph_optimization_level, options.log_severity_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL, 4
+def _run_stock(path: str | Path, feeds: Mapping[str, Array], libraries: Sequence[str]) -> dict[str, Array]:
+    options = session_options(libraries)
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     try:
         session = ort.InferenceSession(str(path), options, ["CPUExecutionProvider"])
         return dict(zip((value.name for value in session.get_outputs()), session.run(None, dict(feeds)), strict=True))

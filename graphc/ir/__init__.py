@@ -20,12 +20,30 @@ from graphc.ir.op import (
 )
 from graphc.ir.origin import Origin
 from graphc.ir.structure import Assign, Constant, Copy, Depend, Input, Leaf, Result, Variable, Weight
-from graphc.ir.types import Array, DType, TensorType, bf16, boolean, f16, f32, f64, i8, i16, i32, i64, u8, u16, u32, u64
+from graphc.ir.types import (
+    Array,
+    DType,
+    ForeignType,
+    TensorType,
+    bf16,
+    boolean,
+    f16,
+    f32,
+    f64,
+    i8,
+    i16,
+    i32,
+    i64,
+    u8,
+    u16,
+    u32,
+    u64,
+)
 
 __all__ = [
     "OPS", "RESULT", "Array", "Assign", "Constant", "Copy", "DType", "Depend", "Dim", "Emitter", "Examples",
-    "Gradients", "Graph", "Guard", "Input", "Kernel", "Lazy", "Leaf", "Node", "Op", "Operand", "Origin", "Result",
-    "Samples", "SeveralResults", "Shape", "SizeInput", "Sizes", "Split", "Sym", "TensorType", "Value", "Variable",
-    "Weight", "ancestors", "bf16", "boolean", "ceil_div", "f16", "f32", "f64", "i8", "i16", "i32", "i64", "product",
-    "register", "static", "u8", "u16", "u32", "u64",
+    "ForeignType", "Gradients", "Graph", "Guard", "Input", "Kernel", "Lazy", "Leaf", "Node", "Op", "Operand", "Origin",
+    "Result", "Samples", "SeveralResults", "Shape", "SizeInput", "Sizes", "Split", "Sym", "TensorType", "Value",
+    "Variable", "Weight", "ancestors", "bf16", "boolean", "ceil_div", "f16", "f32", "f64", "i8", "i16", "i32", "i64",
+    "product", "register", "static", "u8", "u16", "u32", "u64",
 ]  # fmt: skip

@@ -157,7 +157,7 @@ class Value:
     @property
     def type(self) -> TensorType:
         type = self.node.type
-        return type.with_shape(map(for_user, type.shape)) if self.emitter.in_user_code else type
+        return type.with_shape(map(for_user, type.shape)) if self.emitter.in_user_code and not type.is_static else type
 
     @property
     def shape(self) -> Shape:

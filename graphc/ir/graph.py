@@ -16,11 +16,11 @@ from graphc.ir.lazy import Lazy
 from graphc.ir.op import Op, SeveralResults
 from graphc.ir.origin import NOWHERE, Origin
 from graphc.ir.split_request import SplitRequest
-from graphc.ir.structure import Assign, Constant, Depend, Input, Variable, Weight
-from graphc.ir.types import TensorType
+from graphc.ir.structure import Assign, Constant, Depend, Input, Result, Variable, Weight
+from graphc.ir.types import ForeignType, TensorType
 
 
-@dataclass(frozen=True, eq=False, repr=False, slots=True)
+@dataclass(frozen=True, eq=False, repr=False, slots=True, weakref_slot=True)
 class Node:
     """One application of an op, and also its first result: any other is read by a `result` node.
 
@@ -62,6 +62,12 @@ class Node:
         found = self.op.guards(*self.input_types)
         return [dataclasses.replace(guard, origin=self.origin) for guard in found if not guard.always_holds]
 
+    @property
+    def dim_names(self) -> tuple[str, ...]:
+        """Those in its type and its attributes."""
+        attributes = (value if isinstance(value, tuple) else (value,) for value in vars(self.op).values())
+        return dim_names(dim for dims in (self.type.shape, *attributes) for dim in dims)
+
     def describe(self) -> str:
         return f"{self.op.name} at {self.origin}" if str(self.origin) else self.op.name
 
@@ -78,6 +84,7 @@ class Graph:
     guards: tuple[Guard, ...] = ()  # what the model needs of its named dimensions
     arranged: bool = False  # the order of the nodes serves the cache, so the scheduler keeps to it
     bounds: Sizes = field(default_factory=dict)  # the sizes that its memory is planned for, if any are still open
+    given_dims: tuple[str, ...] = ()  # named dimensions that come from an earlier stage, and maybe from no input
 
     @cached_property
     def inputs(self) -> dict[str, Node]:
@@ -106,7 +113,41 @@ class Graph:
 
     @property
     def dim_names(self) -> tuple[str, ...]:
-        return dim_names(dim for node in self.inputs.values() for dim in node.type.shape)
+        """Those that are known when a run starts."""
+        of_inputs = dim_names(dim for node in self.inputs.values() for dim in node.type.shape)
+        return tuple(dict.fromkeys([*of_inputs, *self.given_dims]))
+
+    @cached_property
+    def finders(self) -> dict[str, Node]:
+        """For each named dimension that depends on the data, the result whose shape tells it."""
+        found: dict[str, Node] = {}
+        for node in self.nodes:
+            maker = node.inputs[0] if isinstance(node.op, Result) else node
+            for name in maker.op.found_dims():
+                if name in dim_names(node.type.shape):
+                    found.setdefault(name, node)
+        return found
+
+    @cached_property
+    def input_guards(self) -> list[Guard]:
+        """Those that can be checked before a run."""
+        return [guard for guard in self.guards if self.finders.keys().isdisjoint(guard.names)]
+
+    @cached_property
+    def further_results(self) -> dict[Node, list[Node]]:
+        """The `result` nodes of each node that has any."""
+        found: dict[Node, list[Node]] = {}
+        for node in self.nodes:
+            if isinstance(node.op, Result):
+                found.setdefault(node.inputs[0], []).append(node)
+        return found
+
+    def needs(self, node: Node) -> tuple[Node, ...]:
+        """What must run before the node: its operands, and the finders of its sizes."""
+        if not self.finders:
+            return node.inputs
+        finders = (self.finders.get(name, node) for name in node.dim_names)
+        return (*node.inputs, *(finder for finder in finders if finder is not node))
 
     @cached_property
     def at_bounds(self) -> dict[Node, Node]:
@@ -139,11 +180,13 @@ class Graph:
         live = {*self.roots, *self.inputs.values()}
         for node in reversed(self.nodes):
             if node in live:
-                live.update(node.inputs)
+                live.update(self.needs(node))
         nodes = tuple(node for node in self.nodes if node in live)
         keys = {node.op.key for node in nodes if isinstance(node.op, Input | Variable | Weight)}
         weights = {key: data for key, data in self.weights.items() if key in keys}
-        return dataclasses.replace(self, nodes=nodes, weights=weights)
+        lost = {name for name, finder in self.finders.items() if finder not in live}
+        guards = tuple(guard for guard in self.guards if lost.isdisjoint(guard.names)) if lost else self.guards
+        return dataclasses.replace(self, nodes=nodes, weights=weights, guards=guards)
 
     def bind(self, sizes: Sizes) -> Graph:
         """The graph with numbers for these named dimensions."""
@@ -156,7 +199,10 @@ class Graph:
         for node in self.nodes:
             new[node] = make_node(node.op.bind(sizes), [new[x] for x in node.inputs], node.origin, node.request)
         return dataclasses.replace(
-            self.mapped(new.values(), new), guards=tuple(g for g in guards if g.names), bounds=bounds
+            self.mapped(new.values(), new),
+            guards=tuple(guard for guard in guards if guard.names),
+            bounds=bounds,
+            given_dims=tuple(name for name in self.given_dims if name not in sizes),
         )
 
     def mapped(self, nodes: Iterable[Node], new: Mapping[Node, Node]) -> Graph:
@@ -169,6 +215,9 @@ class Graph:
 @lru_cache(4096)  # batch tiles and repeated layers ask the same again and again
 def _infer(op: Op, *types: TensorType) -> TensorType:
     op.check_arity(len(types))
+    for operand in types:
+        if isinstance(operand, ForeignType) and not op.takes_foreign:
+            raise GraphcError(f"{op.name} cannot take {operand}, which only opaque ONNX nodes read")
     type = op.infer(*types)
     for guard in op.guards(*types):
         require(not guard.never_holds, guard.reason)

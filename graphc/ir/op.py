@@ -52,7 +52,7 @@ class Kernel:
     domain: str = ""
     # Shapes to tell onnxruntime where they differ from the physical ones, by operand number or RESULT.
     declared: Mapping[int, Shape] = field(default_factory=dict)
-    result: int = 0  # which of the node's outputs is wanted
+    result: int = 0  # which of the node's outputs is the op's first result
 
 
 class Split(NamedTuple):
@@ -102,6 +102,7 @@ class Op:
     communicates: ClassVar[bool] = False  # other ranks wait for it, even if it is empty here
     stepwise: ClassVar[bool] = False  # jumps at exact values, so extra precision can change the result
     differentiable: ClassVar[bool] = True
+    takes_foreign: ClassVar[bool] = False  # an operand may have a `ForeignType`
     has_pole: ClassVar[bool] = False  # the gradient of its first operand can be infinite where that is 0
     clamps: ClassVar[bool] = False  # its gradient is a mask, and exactly 0 where it cuts off
 
@@ -158,18 +159,27 @@ class Op:
         """The multiply-adds of a convolution or a matrix product; the result type comes first."""
         return 0
 
+    def found_dims(self) -> tuple[str, ...]:
+        """The named dimensions of its results that only running it tells."""
+        return ()
+
+    def outside_the_plan(self) -> str:
+        """In words, the memory that it takes and that no plan can know; empty if there is none."""
+        return ""
+
     def __call__(self, first: Value, *rest: Operand) -> Value:
         return first.emitter.emit(self, first, *rest)
 
     def attributes(self) -> dict[str, Any]:
         """The attributes that the text form shows: those that differ from their defaults."""
         values = ((f, getattr(self, f.name)) for f in dataclasses.fields(self))
-        return {f.name: v for f, v in values if f.name != "type" and repr(v) != repr(f.default)}
+        return {f.name: v for f, v in values if f.name not in ("type", "types") and repr(v) != repr(f.default)}
 
     @classmethod
-    def from_attributes(cls, attributes: dict[str, Any], result: TensorType) -> Self:
-        typed = any(f.name == "type" for f in dataclasses.fields(cls))
-        return cls(**attributes, **({"type": result} if typed else {}))
+    def from_attributes(cls, attributes: dict[str, Any], results: tuple[TensorType, ...]) -> Self:
+        """An attribute `type` or `types` is not shown apart, since it states the results."""
+        stated, names = {"type": results[0], "types": results}, [f.name for f in dataclasses.fields(cls)]
+        return cls(**attributes, **{name: value for name, value in stated.items() if name in names})
 
     def bind(self, sizes: Sizes) -> Self:
         """The op with numbers for the named dimensions in its attributes."""
@@ -191,7 +201,7 @@ class Op:
 
 
 class SeveralResults(Op):
-    """Its rules give one item for each result. It expands before memory is planned."""
+    """Its rules give one item for each result."""
 
     def infer_all(self, *types: Any, **_: Any) -> tuple[TensorType, ...]:
         raise NotImplementedError
@@ -199,8 +209,9 @@ class SeveralResults(Op):
     def evaluate_all(self, *arrays: Any, **_: Any) -> Sequence[Any]:
         raise NotImplementedError
 
-    def expand_all(self, *values: Any, **_: Any) -> Sequence[Value]:
-        raise NotImplementedError
+    def expand_all(self, *values: Any, **_: Any) -> Sequence[Value] | None:
+        """None where `kernel` applies, whose outputs are then the results in order."""
+        return None
 
     def gradient_of_all(self, dys: Gradients, *operands: Any, **_: Any) -> Gradients:
         """`dys` holds the gradient of each result, or None where nothing depends on it."""
@@ -238,12 +249,12 @@ def register(cls: OpClass) -> OpClass:
         return any(rule in vars(base) for base in cls.__mro__ if base not in (Op, SeveralResults))
 
     several = issubclass(cls, SeveralResults)
-    rules = ("infer_all", "evaluate_all", "expand_all") if several else ("infer", "evaluate")
+    rules = ("infer_all", "evaluate_all") if several else ("infer", "evaluate")
     missing = [rule for rule in ("name", *rules, "examples") if not has(rule)]
     gradient = "gradient_of_all" if several else "gradient"
     if cls.differentiable and not has(gradient):
         missing.append(f"{gradient} (or differentiable = False)")
-    if not several and not has("kernel") and not has("expand"):
+    if not has("kernel") and not has("expand_all" if several else "expand"):
         missing.append("kernel or expand")
     if missing:
         raise TypeError(f"op {cls.__name__} lacks {', '.join(missing)}")

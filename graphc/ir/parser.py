@@ -24,13 +24,14 @@ from graphc.ir.op import OPS, Op
 from graphc.ir.origin import NOWHERE, Origin
 from graphc.ir.split_request import SplitRequest
 from graphc.ir.structure import Constant, Input, Variable, Weight
-from graphc.ir.types import DType, Layout, TensorType
+from graphc.ir.types import DType, ForeignType, Layout, TensorType
 from graphc.ir.verify import verify
 
 GRAMMAR = r"""
 ?start: graph
-graph: "graph" STRING "{" (node | output | update | guard | bound | arranged | split)* "}"
+graph: "graph" STRING "{" (node | output | update | guard | dim | bound | arranged | split)* "}"
 node: ID "=" NAME "(" arguments ")" ":" types [SPLIT_ID] [origin]
+dim: "dim" NAME
 bound: "bound" NAME "=" NUMBER
 !arranged: "arranged"
 split: "split" SPLIT_ID "=" list "of" "(" [types] ")"
@@ -41,7 +42,7 @@ guard: "guard" sum RELATION sum [STRING] [origin]
 arguments: (_argument ("," _argument)*)?
 _argument: ID | attribute
 attribute: NAME "=" (value | graph)
-type: NAME list ["<" NAME ">"]
+type: NAME list ["<" NAME ">"] | "foreign" "(" STRING ")" -> foreign
 origin: "@" STRING [STRING ":" NUMBER ":" NUMBER]
 ?value: STRING | sum | list
 ?sum: product | sum "+" product -> add | sum "-" product -> sub
@@ -85,6 +86,7 @@ def parse_graph(
         raise GraphcError("syntax error in IR text", place(max(error.line, 1), max(error.column, 0))) from None
     graph = _GraphReader(place, weights, checked).read(tree)
     try:
+        require(graph.outputs, "the graph has no output")
         if checked:
             verify(graph)
     except GraphcError as error:
@@ -105,6 +107,7 @@ class _GraphReader:
         self.weights: dict[str, Lazy] = {}
         self.guards: list[Guard] = []
         self.bounds: dict[str, int] = {}
+        self.given_dims: list[str] = []
         self.splits: dict[str, SplitRequest] = {}
         self.is_arranged = False
 
@@ -127,6 +130,7 @@ class _GraphReader:
             guards=tuple(self.guards),
             arranged=self.is_arranged,
             bounds=self.bounds,
+            given_dims=tuple(self.given_dims),
         )
 
     def node(self, label: Token, name: Token, arguments: Any, annotation: Any, split: Token | None, where: Any) -> None:
@@ -138,7 +142,7 @@ class _GraphReader:
             str(a.children[0]): self._attribute(a.children[1]) for a in arguments.children if isinstance(a, Tree)
         }
         inputs = [_lookup(a, self.nodes) for a in arguments.children if isinstance(a, Token)]
-        op = _op(OPS[name], attributes, types[0])
+        op = _op(OPS[name], attributes, types)
         self.nodes[label] = Node(
             op, tuple(inputs), types[0], _origin(where), _lookup(split, self.splits) if split else None
         )
@@ -168,6 +172,9 @@ class _GraphReader:
             Guard(a, "==" if relation == "==" else "<=", b, _value(reason) if reason else "", _origin(where))
         )
 
+    def dim(self, name: Token) -> None:
+        self.given_dims.append(str(name))
+
     def bound(self, name: Token, size: Token) -> None:
         self.bounds[str(name)] = int(size)
         require(int(size) >= 1, "a bound must be at least 1")
@@ -187,12 +194,16 @@ def _lookup(name: Token, defined: Mapping[str, Defined]) -> Defined:
 
 
 def _types(tree: Any) -> tuple[TensorType, ...]:
-    types = []
-    for dtype, shape, layout in (each.children for each in tree.children):
-        if dtype not in DType.__members__:
-            raise unknown("element type", dtype, DType.__members__)
-        types.append(DType[dtype][_value(shape)].with_layout(coerce(str(layout or "plain"), Layout, "a layout")))
-    return tuple(types)
+    return tuple(map(_type, tree.children))
+
+
+def _type(tree: Any) -> TensorType:
+    if tree.data == "foreign":
+        return ForeignType(text=_value(tree.children[0]))
+    dtype, shape, layout = tree.children
+    if dtype not in DType.__members__:
+        raise unknown("element type", dtype, DType.__members__)
+    return DType[dtype][_value(shape)].with_layout(coerce(str(layout or "plain"), Layout, "a layout"))
 
 
 def _origin(where: Any) -> Origin:
@@ -202,14 +213,14 @@ def _origin(where: Any) -> Origin:
     return Origin(Location(json.loads(file), int(line), int(column)) if file else None, _value(scope))
 
 
-def _op(cls: type[Op], attributes: dict[str, Any], result: TensorType) -> Op:
+def _op(cls: type[Op], attributes: dict[str, Any], results: tuple[TensorType, ...]) -> Op:
     if cls is not Constant:
         fields = [field.name for field in dataclasses.fields(cls)]
         for name, value in attributes.items():
             if name not in fields:
                 raise unknown(f"attribute of {cls.name}", name, fields)
             attributes[name] = coerce(value, annotations_of(cls)[name], f"'{name}'")
-    return cls.from_attributes(attributes, result)
+    return cls.from_attributes(attributes, results)
 
 
 def _value(tree: Any) -> Any:

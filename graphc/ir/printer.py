@@ -39,6 +39,7 @@ def format_graph(
         return f" @ {format_value(origin.scope)}{at}"
 
     lines += [f"  guard {guard} {format_value(guard.reason)}{where(guard.origin)}" for guard in graph.guards]
+    lines += [f"  dim {name}" for name in graph.given_dims]
     lines += [f"  bound {name} = {size}" for name, size in graph.bounds.items()]
     if graph.arranged:
         lines.append("  arranged")

@@ -80,7 +80,8 @@ class Constant(Leaf):
         return {"value": values if self.type.rank else values[0]}
 
     @classmethod
-    def from_attributes(cls, attributes: dict[str, Any], result: TensorType) -> Self:
+    def from_attributes(cls, attributes: dict[str, Any], results: tuple[TensorType, ...]) -> Self:
+        result = results[0]
         require(set(attributes) == {"value"}, "constant takes the one attribute 'value'")
         with np.errstate(over="raise"):
             array = np.array(attributes["value"], result.dtype.numpy).reshape(static(result.shape))
@@ -162,7 +163,7 @@ class Assign(Op):
 class Result(Op):
     """A result of its operand's node other than the first."""
 
-    name = "result"
+    name, takes_foreign = "result", True
     index: int
     type: TensorType
 

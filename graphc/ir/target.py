@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
 from graphc.ir.dims import Sizes
 from graphc.ir.emitter import Value
 from graphc.ir.graph import Graph, Node
-from graphc.ir.op import Kernel, Op
+from graphc.ir.op import Kernel, Op, SeveralResults
 from graphc.ir.types import DType, TensorType
 
 Entry = TypeVar("Entry")
+Emitted = Value | Sequence[Value] | None
 # The functions in these tables take the op, and then one argument for each operand.
-Lowerings = Mapping[type[Op], Callable[..., Value | None]]  # emits other ops, or returns None to keep this one
+Lowerings = Mapping[type[Op], Callable[..., Emitted]]  # emits other ops, or returns None to keep this one
 DTypes = Mapping[type[Op], frozenset[DType]]
 Kernels = Mapping[type[Op], Callable[..., Kernel]]
 Scratch = Mapping[type[Op], Callable[..., int]]  # bytes; the result's type comes before the operands'
@@ -46,22 +47,25 @@ class Target:
     scratch: Scratch  # what a kernel takes outside the arena
     dtypes: DTypes  # the element types that an op's kernels take; `widen` sees to the others
     accumulates_wide: tuple[type[Op], ...] = ()  # their kernels add up narrow types in the accumulator by themselves
-    packed: Mapping[type[Op], int] = field(default_factory=dict)  # the operand that a kernel repacks if it is constant
+    packed: Mapping[type[Op], Container[int]] = field(default_factory=dict)  # the constants that a kernel may repack
     expanded_late: tuple[type[Op], ...] = ()  # a pass may have a faster form for these than their standard one
     block: int = 0  # channels, in the blocked layout; 0 where it is not used
     # Whether kernels chosen for these exact sizes are worth a compilation; the last argument is true for training.
     wants_exact_plan: Callable[[Graph, Sizes, bool], bool] = lambda graph, sizes, trains: False
+    on_cpu: bool = True  # then onnxruntime can be asked here which opaque nodes are kernels
     check: Callable[[Node], None] = lambda node: None  # refuses a node whose sizes its kernel cannot take
 
     def __repr__(self) -> str:
         return f"<target {self.name}>"
 
-    def expand(self, op: Op, *operands: Value) -> Value | None:
+    def expand(self, op: Op, *operands: Value) -> Emitted:
         """Emit the op as simpler ones, or return None if it is one kernel here."""
         lowering = _entry(self.lowerings, op)
         if lowering and (result := lowering(op, *operands)) is not None:
             return result
-        return None if _entry(self.kernels, op) else op.expand(*operands)
+        if _entry(self.kernels, op):
+            return None
+        return op.expand_all(*operands) if isinstance(op, SeveralResults) else op.expand(*operands)
 
     def computes(self, op: Op, dtype: DType) -> bool:
         """Whether the op's kernels take this element type, and accumulate as the op states."""
@@ -79,7 +83,7 @@ class Target:
         return scratch(node.op, node.type, *node.input_types) if scratch else 0
 
     def packs(self, op: Op, operand: int) -> bool:
-        return _entry(self.packed, op) == operand
+        return operand in (_entry(self.packed, op) or ())
 
     def nanoseconds(self, node: Node) -> float:
         products = node.op.products(node.type, *node.input_types)

@@ -150,6 +150,24 @@ class TensorType:
         return TensorType(DType.of(array), array.shape)
 
 
+@dataclass(frozen=True, repr=False)
+class ForeignType(TensorType):
+    """An ONNX value that graphc has no type for: strings, a sequence, a map, 8-bit floats, or a tensor of unknown rank.
+
+    Only opaque nodes read one. To everything else it is an empty tensor, which takes no room in a plan.
+    """
+
+    dtype: DType = u8
+    shape: Shape = (0,)
+    text: str = ""  # in ONNX's syntax, such as `seq(float[?])`; empty if nothing is known
+
+    def __repr__(self) -> str:
+        return f'foreign("{self.text}")'
+
+    def bind(self, sizes: Sizes) -> TensorType:
+        return self
+
+
 class SizeSource(NamedTuple):
     """An axis of an input, whose length is `multiple` times a named dimension."""
 

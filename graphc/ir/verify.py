@@ -21,6 +21,7 @@ def verify(graph: Graph) -> None:
             require(all(x in seen for x in node.inputs), "it comes before one of its operands")
             inferred = make_node(op, node.inputs, node.origin).type
             require(inferred == node.type, f"its type is {inferred}, not {node.type}")
+            names.update(op.found_dims())
             require(names.issuperset(dim_names(node.type.shape)), "no input has its named dimensions")
             if isinstance(op, Input | Variable):
                 require(op.key not in keys, f"'{op.key}' is declared twice")
@@ -43,7 +44,6 @@ def verify(graph: Graph) -> None:
         seen.add(node)
     require(all(names.issuperset(guard.names) for guard in graph.guards), "no input has the dimensions of a guard")
     require(not graph.bounds or names == graph.bounds.keys(), "the bounds must be those of all named dimensions")
-    require(graph.outputs, "the graph has no output")
     require(all(node in seen for node in graph.roots), "an output or an update is not in the graph")
     written = {key: node for key, node in latest.items() if isinstance(node.op, Assign)}
     require(written == dict(graph.updates), "the updates must name the last version of each written variable")

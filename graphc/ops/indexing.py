@@ -20,6 +20,7 @@ from graphc.ir import (
     Node,
     Op,
     Samples,
+    SeveralResults,
     Split,
     Sym,
     TensorType,
@@ -197,7 +198,7 @@ def follows_from_feeds(graph: Graph) -> set[Node]:
     found: set[Node] = set()
     for node in graph.nodes:
         computes_floats = node.type.dtype.is_float and node.inputs and not node.inputs[node.op.moves]
-        needs_the_run = isinstance(node.op, Variable) or node.op.communicates or computes_floats
+        needs_the_run = isinstance(node.op, Variable | SeveralResults) or node.op.communicates or computes_floats
         if not needs_the_run and found.issuperset(node.inputs):
             found.add(node)
     return found

@@ -54,20 +54,29 @@ def nearest(places: Array, rounding: Rounding) -> Array:
     return np.asarray((np.ceil if rounding in ("round_prefer_floor", "ceil") else np.floor)(places + shift))
 
 
+def cubic(distances: Array, slope: float) -> Array:
+    """Keys' cubic convolution kernel, which has this slope at a distance of 1."""
+    d = np.abs(distances)
+    near, far = ((slope + 2) * d - (slope + 3)) * d * d + 1, slope * (((d - 5) * d + 8) * d - 4)
+    return np.where(d <= 1, near, np.where(d < 2, far, 0))
+
+
 @register
 class Resize(Op):
     """ONNX's Resize to `sizes`. With `scales`, coordinates follow those, and not the ratio of the sizes."""
 
     name = "resize"
     sizes: Shape
-    mode: Literal["nearest", "linear"] = "linear"
+    mode: Literal["nearest", "linear", "cubic"] = "linear"
     transform: Transform = "half_pixel"
     rounding: Rounding = "round_prefer_floor"
     scales: tuple[float, ...] = ()
+    cubic_slope: float = -0.75
 
     def infer(self, x: TensorType) -> TensorType:
         check_dtype(self.name, FLOATS, x)
         fits = 1 <= len(self.sizes) == x.rank - 2 <= 3 and len(self.scales) in (0, len(self.sizes))
+        fits = fits and (self.mode != "cubic" or x.rank <= 4)
         require(fits and all(scale > 0 for scale in self.scales), f"cannot resize {x} to {list(self.sizes)}")
         return x.with_shape(x.shape[:2] + self.sizes)
 
@@ -81,6 +90,12 @@ class Resize(Op):
             places = source_places(
                 self.transform, length, count, self.scales[axis - 2] if self.scales else count / length
             )
+            if self.mode == "cubic":
+                taps = np.floor(places)[:, None] + np.arange(-1, 3)
+                weights = cubic(taps - places[:, None].astype(float), self.cubic_slope)
+                rows = np.take(np.moveaxis(x, axis, -1), np.clip(taps, 0, length - 1).astype(int), -1)
+                x = np.moveaxis((rows * weights).sum(-1), -1, axis)
+                continue
             places = np.clip(nearest(places, self.rounding) if self.mode == "nearest" else places, 0, length - 1)
             below, above = (np.take(x, at.astype(int), axis) for at in (np.floor(places), np.ceil(places)))
             share = (places % 1).reshape(-1, *(1,) * (x.ndim - 1 - axis))
@@ -94,25 +109,41 @@ class Resize(Op):
         along = dataclasses.replace(self, sizes=(count,), scales=self.scales[axis - 2 : axis - 1])
         return along(steps).reshape(count).astype(x.dtype)
 
+    def weights(self, x: Value, axis: int) -> Value:
+        """`[results, inputs]` along an axis: resizing the identity matrix gives that."""
+        length = x.shape[axis]
+        steps = x.emitter.emit(Iota(length))
+        identity = (steps[:, None] == steps).astype(f32).reshape(1, length, length)
+        along = dataclasses.replace(
+            self, sizes=self.sizes[axis - 2 : axis - 1], scales=self.scales[axis - 2 : axis - 1]
+        )
+        return along(identity)[0].transpose().astype(x.dtype)
+
     def gradient(self, y: Value, dy: Value, x: Value) -> Gradients:
         for axis in range(2, x.rank):
             length, count = x.shape[axis], self.sizes[axis - 2]
             if length == count and self.scales[axis - 2 : axis - 1] in ((), (1,)):
                 continue
-            steps = x.emitter.emit(Iota(length)).astype(x.dtype)
-            places = self.places(x, axis)
-            dy = _scatter_back(dy, places, length) if x.rank == 3 else _multiply_back(dy, axis, places, steps)
+            if self.mode == "cubic":
+                dy = multiply_along(dy, axis, self.weights(x, axis))
+            elif x.rank == 3:
+                dy = _scatter_back(dy, self.places(x, axis), length)
+            else:  # for the short axes of an image, a product with all weights is far quicker than scattering
+                steps = x.emitter.emit(Iota(length)).astype(x.dtype)
+                dy = multiply_along(dy, axis, Relu()(1 - abs(self.places(x, axis)[:, None] - steps)))
         return [dy]
 
     def splits(self, result: TensorType, x: TensorType) -> Iterator[Split]:
         return (Split((axis,), axis) for axis in (0, 1))
 
     def kernel(self, x: TensorType) -> Kernel:
-        attributes = {
+        attributes: dict[str, Any] = {
             "mode": self.mode,
             "coordinate_transformation_mode": self.transform,
             "nearest_mode": self.rounding,
         }
+        if self.mode == "cubic":
+            attributes["cubic_coeff_a"] = self.cubic_slope
         if self.scales:
             return Kernel("Resize", attributes, [0, None, np.array([1, 1, *self.scales], np.float32)])
         return Kernel("Resize", attributes, [0, None, None, SizeInput(x.shape[:2] + self.sizes)])
@@ -124,16 +155,16 @@ class Resize(Op):
         yield cls((1, 4), transform="pytorch_half_pixel"), s.normal(1, 2, 3, 4)
         yield cls((4, 7), "nearest", "asymmetric", "floor", (1.5, 1.5)), s.normal(2, 1, 3, 5)
         yield cls((2, 5, 3), "nearest"), s.normal(1, 2, 4, 2, 3)
+        yield cls((5, 6), "cubic"), s.normal(1, 2, 4, 3)
         yield cls((7,), scales=(1.5,)), s.normal(2, 3, 5)
 
 
-def _multiply_back(dy: Value, axis: int, places: Value, steps: Value) -> Value:
-    """For the short axes of an image, a product with all weights is far quicker than scattering."""
-    weights = Relu()(1 - abs(places[:, None] - steps))  # [results, inputs]
-    if axis == dy.rank - 1:
-        return dy @ weights
-    rows = dy.reshape(*dy.shape[: axis + 1], product(dy.shape[axis + 1 :]))
-    return (weights.transpose() @ rows).reshape(dy.type.with_dim(axis, steps.shape[0]).shape)
+def multiply_along(x: Value, axis: int, matrix: Value) -> Value:
+    """Each vector along the axis, times the matrix."""
+    if axis == x.rank - 1:
+        return x @ matrix
+    rows = x.reshape(*x.shape[: axis + 1], product(x.shape[axis + 1 :]))
+    return (matrix.transpose() @ rows).reshape(x.type.with_dim(axis, matrix.shape[1]).shape)
 
 
 def _scatter_back(dy: Value, places: Value, length: Dim) -> Value:

@@ -45,6 +45,9 @@ def lifetimes(graph: Graph, storage: Mapping[Node, Storage]) -> dict[Storage, tu
         for used in (storage[x] for x in (node, *node.reads) if x in storage):
             first.setdefault(used, 0 if isinstance(node.op, Input) else step)
             last[used] = step
+        for result in graph.further_results.get(node, ()):  # one kernel writes them all
+            if result in storage:
+                first.setdefault(storage[result], step)
     last |= {storage[node]: len(graph.nodes) for node in graph.outputs.values() if node in storage}
     return {used: (first[used], last[used]) for used in first}
 

@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from graphc.errors import require
-from graphc.ir import Assign, Graph, Leaf, Node
+from graphc.ir import Assign, Graph, Leaf, Node, Result
 from graphc.ir.printer import format_graph
 from graphc.ir.target import Target
 from graphc.plan.liveness import lifetimes
@@ -56,7 +56,9 @@ class Plan:
 
     def runs_kernel(self, node: Node) -> bool:
         """Leaves and empty tensors need no kernel, nor does a view, a join or a write whose data is in place."""
-        if isinstance(node.op, Leaf) or (node.type.size == 0 and not node.op.communicates):
+        if isinstance(node.op, Leaf | Result):
+            return False
+        if node.type.size == 0 and not node.op.communicates and all(type.size == 0 for type in node.types):
             return False
         if node.op.joins(*node.input_types):
             buffer, start = self.places[node]

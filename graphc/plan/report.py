@@ -17,24 +17,29 @@ class Report:
     no_reuse_bytes: int  # the arena without in-place planning and reuse
     state_bytes: int  # weights, variables and optimizer state
     scratch_bytes: int  # the most that one kernel takes for itself
+    outside: tuple[str, ...] = ()  # in words, what takes memory that none of these sizes counts
 
     @property
     def total_bytes(self) -> int:
         return self.arena_bytes + self.state_bytes + self.scratch_bytes
 
     def as_dict(self) -> dict[str, int]:
-        return asdict(self) | {"total_bytes": self.total_bytes}
+        sizes = {name: size for name, size in asdict(self).items() if name.endswith("_bytes")}
+        return sizes | {"total_bytes": self.total_bytes}
 
     @staticmethod
     def of(plan: Plan) -> Report:
         graph = plan.graph
         apart = [*graph.inputs.values(), *(node for node in plan.kernels if node not in graph.versions)]
+        apart += [result for results in graph.further_results.values() for result in results]
+        outside = (node.op.outside_the_plan() for node in plan.kernels)
         return Report(
             arena_bytes=plan.arena_bytes,
             live_peak_bytes=max(plan.live_bytes()),
             no_reuse_bytes=sum(align(graph.nbytes(node), plan.alignment) for node in apart),
             state_bytes=state_bytes(graph),
             scratch_bytes=max((plan.target.scratch_bytes(graph.at_bounds[node]) for node in plan.kernels), default=0),
+            outside=tuple(dict.fromkeys(filter(None, outside))),
         )
 
 

@@ -12,7 +12,7 @@ from bisect import bisect_left, bisect_right
 from collections import defaultdict
 
 from graphc.errors import GraphcError, require
-from graphc.ir import Graph, Input, Node, Sizes, Variable
+from graphc.ir import Graph, Input, Node, Result, Sizes, Variable
 from graphc.ir.verify import verify
 from graphc.plan.plan import Plan
 
@@ -89,9 +89,13 @@ class _Replay:
             require(self.memory[space].holds(start, end, self.writer(node)), f"its {node.describe()} was overwritten")
 
     def step(self, node: Node) -> None:
+        if isinstance(node.op, Result):  # its operand's kernel wrote it
+            return
         for operand in node.reads:
             self.read(operand)
         if not self.plan.runs_kernel(node):
+            for result in self.plan.graph.further_results.get(node, ()):  # all are empty
+                self.write(result)
             if self.nbytes(node) and node.op.joins(*node.input_types):
                 for operand in (x for x in node.inputs if self.nbytes(x)):
                     require(self.extent(self.writer(operand)) == self.extent(operand), "it joins a part of a value")
@@ -100,15 +104,24 @@ class _Replay:
             elif node.reads and self.nbytes(node):
                 self.writers[node] = self.writers[node.reads[0]]
             return
-        space, start, end = self.extent(node)
+        further = self.plan.graph.further_results.get(node, [])
+        require(len({result.op for result in further}) == len(further), "one of its results has two places")
+        self.write_result(node, node)
+        for result in further:
+            self.write_result(node, result)
+        for result in (node, *further) if further else ():
+            self.read(result)
+
+    def write_result(self, node: Node, result: Node) -> None:
+        space, start, end = self.extent(result)
         for index, operand in enumerate(node.inputs):
             if operand in node.reads and not operand.is_constant and self.nbytes(operand):
                 other_space, other_start, other_end = self.extent(operand)
                 if space == other_space and start < other_end and other_start < end:
-                    is_alike = operand.type.dtype is node.type.dtype and operand.type.size == node.type.size
+                    is_alike = operand.type.dtype is result.type.dtype and operand.type.size == result.type.size
                     allowed = index in node.op.in_place and (start, end) == (other_start, other_end)
                     require(allowed and is_alike, "it overlaps one of its operands")
-        self.write(node)
+        self.write(result)
 
 
 def verify_plan(plan: Plan) -> None:

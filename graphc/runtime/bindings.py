@@ -8,8 +8,8 @@ from functools import cache
 from typing import Any, NamedTuple, cast
 
 from graphc.backend.segments import Segment
-from graphc.ir import Node, SizeInput, Sizes, TensorType
-from graphc.ops.collectives import Collective
+from graphc.ir import Node, Result, SizeInput, Sizes, TensorType
+from graphc.ops.opaque import Island
 from graphc.plan.plan import Plan
 from graphc.runtime.memory import Block, Slot
 
@@ -31,10 +31,9 @@ class Bindings:
         self.sizes: Sizes | None = None  # None until `resize` has finished
         self.inputs: dict[str, Slot] = {}
         self.outputs: dict[str, Slot] = {}
-        self.collectives = [  # after each session
-            [(cast(Collective, node.op), self._slot(node.inputs[0], {}), self._slot(node, {})) for node in segment.then]
-            for segment in segments
-        ]
+        self._between = [node for segment in segments for node in segment.then]
+        self.operands: dict[Node, list[Slot]] = {}  # of the nodes between sessions
+        self.results: dict[Node, dict[int, Slot]] = {}
         self._open_tensors: defaultdict[tuple[Block, int, TensorType], list[_Name]] = defaultdict(list)
         self._open_sizes: defaultdict[SizeInput, list[_Name]] = defaultdict(list)
         for segment, binding in zip(segments, self.of_sessions, strict=True):
@@ -64,4 +63,9 @@ class Bindings:
                 binding.bind_cpu_input(label, array)
         self.inputs = {key: self._slot(node, sizes) for key, node in self._graph.inputs.items()}
         self.outputs = {key: self._slot(node, sizes) for key, node in self._graph.outputs.items()}
+        for node in self._between:
+            operands = (x for x in node.inputs if not (x.is_constant and isinstance(node.op, Island)))
+            self.operands[node] = [self._slot(x, sizes) for x in operands]
+            results = {0: node} | {cast(Result, x.op).index: x for x in self._graph.further_results.get(node, ())}
+            self.results[node] = {index: self._slot(x, sizes) for index, x in results.items()}
         self.sizes = sizes

@@ -5,17 +5,22 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 from weakref import WeakValueDictionary
 
+import numpy as np
+
 from graphc.backend.segments import Segment, cut
-from graphc.errors import GraphcError
-from graphc.ir import Array, Sizes, Weight
+from graphc.errors import GraphcError, require
+from graphc.ir import Array, Graph, Node, Sizes, TensorType, Weight
 from graphc.ir.keys import CHECK
+from graphc.ops.collectives import Collective
+from graphc.ops.opaque import Island
 from graphc.plan import Plan
 from graphc.runtime.bindings import Addresses, Bindings
 from graphc.runtime.checks import IndexChecks
 from graphc.runtime.host import collector_paused, release_free_memory
+from graphc.runtime.islands import IslandSession
 from graphc.runtime.memory import Block, Slot, upload
 from graphc.runtime.messages import Messages
 from graphc.runtime.sessions import Settings, open_segment
@@ -23,6 +28,7 @@ from graphc.runtime.world import world
 
 NO_SIZES: Sizes = {}  # for a plan that leaves none open
 LOADED_PLANS = 16  # each holds sessions and their threads; the least recently used one goes
+PLANS_OF_A_STAGE = 6  # more, for each further stage of a program
 
 
 @dataclass
@@ -31,6 +37,7 @@ class _Loaded:
 
     segments: list[Segment]
     sessions: list[Any]
+    islands: dict[Node, IslandSession]
     checks: IndexChecks
     bindings: Bindings | None = None
     captured: bool = False  # as a CUDA graph
@@ -39,8 +46,9 @@ class _Loaded:
 class Machine:
     """The memory and the sessions of one program. One thread at a time may use it."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, stages: int = 1) -> None:
         self.settings = settings
+        self._most_loaded = LOADED_PLANS + PLANS_OF_A_STAGE * (stages - 1)
         self._messages = Messages(world()) if settings.among_ranks else None
         self.variables: dict[str, Slot] = {}
         self.weights: dict[str, Slot] = {}
@@ -54,7 +62,7 @@ class Machine:
         """Make a verified plan ready to run, at sizes that it admits."""
         loaded = self.loaded.pop(plan, None) or self._open(plan)
         self.loaded[plan] = loaded
-        if len(self.loaded) > LOADED_PLANS:
+        if len(self.loaded) > self._most_loaded:
             self.unload(next(iter(self.loaded)))
         if self.arena is None or self.arena.size < plan.arena_bytes:
             self._grow(plan)
@@ -88,13 +96,17 @@ class Machine:
         for name, slot in bindings.inputs.items():
             slot.write(feeds[name])
         try:
-            for session, binding, then in zip(loaded.sessions, bindings.of_sessions, bindings.collectives, strict=True):
+            for segment, session, binding in zip(loaded.segments, loaded.sessions, bindings.of_sessions, strict=True):
                 if session:
                     session.run_with_iobinding(binding)
                 if self._messages:
                     self._messages.poll()
-                    for op, x, y in then:
-                        self._messages.run(op, x, y)
+                for node in segment.then:
+                    if isinstance(node.op, Collective):
+                        assert self._messages
+                        self._messages.run(node.op, bindings.operands[node][0], bindings.results[node][0])
+                    else:
+                        _run_between(loaded.islands[node], bindings.operands[node], bindings.results[node])
         except Exception as error:
             if self._messages:  # the other ranks are in the middle of this step
                 self._messages.world.fail(f"the model failed while running: {error}")
@@ -134,7 +146,7 @@ class Machine:
         segments = cut(plan, device.kind == "cpu", packs, whole=self.settings.session_threads > 1)
         sessions: list[Any] = []
         for segment in segments:
-            if segment.then and not self._messages:
+            if not self._messages and any(isinstance(node.op, Collective) for node in segment.then):
                 raise GraphcError("this plan sends messages, so it runs only on several ranks")
             if not segment.kernels:
                 sessions.append(None)
@@ -145,9 +157,25 @@ class Machine:
             sessions.append(self._sessions.setdefault(key, session))
             if segment.packed:
                 release_free_memory()
-        for store, keys in (self.weights, _bound_weights(segments)), (self.variables, graph.variables):
-            store.update(upload(device, {key: graph.weights[key] for key in keys if key not in store}))
-        return _Loaded(segments, sessions, IndexChecks(graph))
+        bound = {key: graph.weights[key] for key in _bound_weights(segments) if key not in self.weights}
+        self.weights.update(upload(device, bound))
+        self.hold_variables(graph)
+        islands = {node: self.island(node, graph) for node in plan.kernels if isinstance(node.op, Island)}
+        return _Loaded(segments, sessions, islands, IndexChecks(graph))
+
+    def island(self, node: Node, graph: Graph) -> IslandSession:
+        """Plans share one for as long as any holds it."""
+        require(
+            not self._replayer, f"a CUDA graph cannot hold {cast(Island, node.op).label}, which graphc has no op for"
+        )
+        key = (cast(Island, node.op).fragment, *(x.op if x.is_constant else None for x in node.inputs))
+        session: IslandSession = self._sessions.get(key) or IslandSession(node, graph.weights, self.settings)
+        self._sessions[key] = session
+        return session
+
+    def hold_variables(self, graph: Graph) -> None:
+        new = {key: graph.weights[key] for key in graph.variables if key not in self.variables}
+        self.variables.update(upload(self.settings.device, new))
 
     def _grow(self, plan: Plan) -> None:
         """Replace the arena with one that fits `plan`. The old one goes first, so that both never exist."""
@@ -169,6 +197,15 @@ class Machine:
                 home = None if variable is None else self.variables[variable]
                 addresses[node] = (home.block, home.offset + offset) if home else (self.arena, offset)
         return addresses
+
+
+def _run_between(island: IslandSession, operands: list[Slot], results: Mapping[int, Slot]) -> None:
+    arrays = island.run([slot.view if isinstance(slot.view, np.ndarray) else slot.read() for slot in operands])
+    for index, slot in results.items():
+        require(
+            arrays[index].shape == slot.type.shape, f"an island gave {TensorType.of(arrays[index])} for {slot.type}"
+        )
+        slot.write(arrays[index])
 
 
 def _bound_weights(segments: Iterable[Segment]) -> list[str]:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import onnxruntime as ort
 
-from graphc.backend.writer import element_type
+from graphc.backend.onnx_types import element_type
 from graphc.errors import GraphcError
 from graphc.ir import Array, DType, Lazy, TensorType, bf16, static, u16
 from graphc.plan.plan import align

@@ -30,10 +30,14 @@ def kernel_events(plan: Plan, settings: Settings, feeds: Mapping[str, Array], ru
             machine.run(plan, feeds)
         loaded, found = machine.loaded[plan], []
         for segment, session in zip(loaded.segments, loaded.sessions, strict=True):
-            events = json.loads(Path(session.end_profiling()).read_text("utf-8", "replace"), strict=False)
+            events = (
+                json.loads(Path(session.end_profiling()).read_text("utf-8", "replace"), strict=False) if session else []
+            )
             events = sorted((e for e in events if e["name"].endswith("_kernel_time")), key=lambda event: event["ts"])
             require(len(events) == runs * len(segment.kernels), "the profiler dropped events: ask for fewer runs")
             found += [events[index :: len(segment.kernels)] for index in range(len(segment.kernels))]
+            for node in segment.then:
+                found.append([{"dur": time} for time in (loaded.islands[node].microseconds or [])[-runs:]])
     return found
 
 

@@ -6,7 +6,7 @@ import contextlib
 import ctypes
 import os
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
@@ -17,6 +17,7 @@ import numpy as np
 import onnxruntime as ort
 from onnx import helper
 
+from graphc.backend.inference import session_options
 from graphc.backend.segments import PACKED_FILE, Segment
 from graphc.backend.writer import Writer
 from graphc.errors import GraphcError, listing
@@ -47,6 +48,7 @@ class Settings:
     tf32: bool = False
     cuda_graph: bool = False
     among_ranks: bool = False
+    custom_ops: tuple[str, ...] = ()  # the user's libraries, for islands
     profile: str | None = None  # the path prefix for onnxruntime's traces
 
     @cached_property
@@ -59,17 +61,21 @@ def quiet() -> None:
     ort.set_default_logger_severity(3)
 
 
+def _common_options(settings: Settings, libraries: Sequence[str] = ()) -> Any:
+    options = session_options(libraries)
+    options.enable_mem_pattern = False
+    options.intra_op_num_threads = settings.session_threads  # left at 0, it pins them to cores that may be forbidden
+    options.add_session_config_entry("session.force_spinning_stop", "1")  # idle threads would slow the next session
+    return options
+
+
 def _options(settings: Settings) -> Any:
-    options = ort.SessionOptions()
+    options = _common_options(settings)
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.execution_mode = ort.ExecutionMode.ORT_SEQUENTIAL
     # This is file order. The default order differs, and then gives wrong numbers without any error.
     options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
-    options.enable_mem_pattern = False
-    options.intra_op_num_threads = settings.session_threads  # left at 0, it pins them to cores that may be forbidden
-    options.log_severity_level = 4  # failures are raised, so they need no log line too
     options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
-    options.add_session_config_entry("session.force_spinning_stop", "1")  # idle threads would slow the next segment
     if settings.device.kind == "cuda":
         options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
     if settings.profile:
@@ -122,19 +128,9 @@ def open_segment(segment: Segment, weights: Mapping[str, Lazy], settings: Settin
     It raises OSError if the temporary folder cannot take the weights that are to be packed.
     """
     options = _options(settings)
-    if share_scratch and settings.device.kind == "cpu" and not settings.profile:  # a profile wants its own counts
-        _register_shared_scratch()
-        options.add_session_config_entry("session.use_env_allocators", "1")
-    with contextlib.ExitStack() as stack:
-        if segment.packed:
-            # onnxruntime maps each weight, packs it and lets it go. Given arrays, it would hold three copies of all.
-            folder = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
-            _write_packed(segment, weights, Path(folder, PACKED_FILE))
-            options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
-        try:
-            session = _open(segment.model, options, settings)
-        except Exception as error:  # onnxruntime's exceptions share no base class
-            raise GraphcError(f"onnxruntime cannot load this model on {settings.device}: {error}") from None
+    if share_scratch:
+        _share_scratch(options, settings)
+    session = _open_with_weights(segment.model, segment.packed, weights, options, settings)
     assigned = {
         (node.name, node.op_type)
         for part in session.get_provider_graph_assignment_info()
@@ -148,11 +144,36 @@ def open_segment(segment: Segment, weights: Mapping[str, Lazy], settings: Settin
     return session
 
 
-def _write_packed(segment: Segment, weights: Mapping[str, Lazy], path: Path) -> None:
-    with path.open("wb") as file:
-        for offset, key in segment.packed.items():
-            file.seek(offset)
-            file.writelines(weights[key].byte_pieces())
+def open_island(model: bytes, packed: Mapping[int, str], weights: Mapping[str, Lazy], settings: Settings) -> Any:
+    """On CUDA, its nodes without a kernel there run on the CPU. It raises OSError as `open_segment` does."""
+    options = _common_options(settings, settings.custom_ops)
+    _share_scratch(options, settings)
+    return _open_with_weights(model, packed, weights, options, settings)
+
+
+def _share_scratch(options: Any, settings: Settings) -> None:
+    if settings.device.kind == "cpu" and not settings.profile:  # a profile wants its own counts
+        _register_shared_scratch()
+        options.add_session_config_entry("session.use_env_allocators", "1")
+
+
+def _open_with_weights(
+    model: bytes, packed: Mapping[int, str], weights: Mapping[str, Lazy], options: Any, settings: Settings
+) -> Any:
+    """`packed` holds the keys of the model's external initializers, by their offsets in PACKED_FILE."""
+    with contextlib.ExitStack() as stack:
+        if packed:
+            # onnxruntime maps each weight, packs it and lets it go. Given arrays, it would hold three copies of all.
+            folder = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
+            with Path(folder, PACKED_FILE).open("wb") as file:
+                for offset, key in packed.items():
+                    file.seek(offset)
+                    file.writelines(weights[key].byte_pieces())
+            options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
+        try:
+            return _open(model, options, settings)
+        except Exception as error:  # onnxruntime's exceptions share no base class
+            raise GraphcError(f"onnxruntime cannot load this model on {settings.device}: {error}") from None
 
 
 def one_node_session(device: Device, op_type: str, operands: int, **attributes: Any) -> Any:

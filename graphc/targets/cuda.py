@@ -1,9 +1,15 @@
 """onnxruntime's CUDA provider."""
 
+from collections.abc import Sequence
+
 from graphc.errors import GraphcError, TooManyElementsError
-from graphc.ir import Node
+from graphc.ir import Node, Value
 from graphc.ir.target import KernelCosts, Target
-from graphc.ops.shapes import Broadcast
+from graphc.ops.cells import GRU
+from graphc.ops.indexing import CheckIndices
+from graphc.ops.indexing_nd import GatherND, ScatterND
+from graphc.ops.recurrent import Recurrent
+from graphc.ops.shapes import Broadcast, Concat, split_axis
 from graphc.targets.onnxruntime import cuda_provider, every_provider
 
 MOST_ELEMENTS = 2**31 - 1  # the kernels index with int32
@@ -25,6 +31,22 @@ def _check_limits(node: Node) -> None:
         raise GraphcError(f"{node.describe()} broadcasts to {node.type}, and CUDA takes at most {MOST_AXES} axes")
 
 
+def _recurrent(op: Recurrent, *operands: Value) -> Sequence[Value] | None:
+    """cuDNN has no other GRU, and its kernels read lengths on the host."""
+    has_lengths = not operands[-1].dtype.is_float
+    return op.as_scans(*operands) if has_lengths or (isinstance(op, GRU) and not op.resets_after) else None
+
+
+def _with_checks(op: GatherND | ScatterND, x: Value, indices: Value, *updates: Value) -> Value | None:
+    """Unlike the CPU's, these kernels do not fail on an index that is out of range."""
+    if isinstance(indices.node.op, Concat) and isinstance(indices.node.inputs[0].op, CheckIndices):
+        return None
+    columns = split_axis(indices, indices.rank - 1, [1] * int(indices.shape[-1]))
+    sizes = x.shape[op.batch_axes if isinstance(op, GatherND) else 0 :]
+    checked = (CheckIndices(-size, size)(column) for size, column in zip(sizes, columns, strict=False))
+    return op(x, Concat(indices.rank - 1)(*checked), *updates)
+
+
 CUDA = Target(
     name="cuda",
     alignment=256,
@@ -33,6 +55,8 @@ CUDA = Target(
     passes=(
         "widen",
         "expand",
+        "lower-scans",
+        "form-islands",
         "split-long-sums",
         "exact-integers",
         "simplify",
@@ -47,9 +71,10 @@ CUDA = Target(
         "fold-constants",
         "cse",
     ),
-    lowerings=cuda_provider.LOWERINGS,
+    lowerings={**cuda_provider.LOWERINGS, Recurrent: _recurrent, GatherND: _with_checks, ScatterND: _with_checks},
     kernels={**every_provider.STANDARD_KERNELS, **every_provider.CONTRIBUTED_KERNELS},
     scratch=every_provider.SCRATCH,
     dtypes=every_provider.DTYPES,
+    on_cpu=False,
     check=_check_limits,
 )

@@ -1,14 +1,22 @@
 """Standard ONNX that stock onnxruntime runs on either provider. Its plans run on the CPU."""
 
 import dataclasses
+import functools
+import itertools
+import math
 
-from graphc.ir import f16, u64
-from graphc.ir.target import Target
-from graphc.ops.activations import Clip, Relu, Sigmoid, Tanh
+import numpy as np
+
+from graphc.ir import Kernel, Shape, SizeInput, Sym, TensorType, Value, f16, f64, u64
+from graphc.ir.dims import dim_names, may_equal
+from graphc.ir.target import Kernels, Target
+from graphc.ops.activations import Clip, Gelu, LogSoftmax, Relu, Sigmoid, Softmax, Tanh
 from graphc.ops.convolution import Conv
-from graphc.ops.elementwise import Add, Div, Mul, Sub
+from graphc.ops.elementwise import Add, Div, Erf, Mul, Sqrt, Sub
 from graphc.ops.matmul import Gemm, MatMul
+from graphc.ops.normalization import LayerNorm, moments
 from graphc.ops.pooling import MaxPool
+from graphc.ops.shapes import Reshape
 from graphc.targets.onnxruntime import cpu_provider, cuda_provider, every_provider
 from graphc.targets.onnxruntime.cpu_doubles import with_doubles
 
@@ -19,6 +27,8 @@ PORTABLE = Target(
     passes=(
         "widen",
         "expand",
+        "lower-scans",
+        "form-islands",
         "split-long-sums",
         "exact-integers",
         "simplify",
@@ -38,26 +48,98 @@ PORTABLE = Target(
     packed=cpu_provider.PACKED,
 )
 
-# A file cannot check its indices as a plan does. It may keep float16, which a GPU computes faster and for which
-# onnxruntime adds casts by itself on the CPU.
-PORTABLE_FILE = dataclasses.replace(
-    PORTABLE,
-    passes=(
-        "refuse-negative-labels",
-        "widen",
-        "expand",
-        "split-long-sums",
-        "exact-integers",
-        "simplify",
-        "cse",
-        "fold-constants",
-        "simplify",
-        "cse",
-    ),
-    dtypes={
-        **every_provider.DTYPES,
-        **dict.fromkeys([Relu, Sigmoid, Tanh, Clip, MaxPool, MatMul, Gemm, Conv], every_provider.USUAL | {f16}),
-        **dict.fromkeys([Add, Sub, Mul, Div], every_provider.USUAL | {f16, u64}),
-    },
-    accumulates_wide=(MatMul, Gemm, Conv),
-)
+
+def _layer_norm(op: LayerNorm, x: Value, scale: Value, shift: Value) -> Value:
+    """In the form that onnxruntime fuses again."""
+    _, centred, variance = moments(x, tuple(range(x.rank - scale.rank, x.rank)))
+    return centred / Sqrt()(variance + op.eps) * scale + shift
+
+
+def _gelu(op: Gelu, x: Value) -> Value:
+    """In the forms that onnxruntime fuses again."""
+    if x.dtype is f64:
+        return op.expand(x)
+    if op.approximate == "tanh":
+        return (x * 0.5) * (Tanh()((x + x**3 * 0.044715) * math.sqrt(2 / math.pi)) + 1)
+    return x * (Erf()(x / math.sqrt(2)) + 1) * 0.5
+
+
+def _reshape(opset: int, op: Reshape, x: TensorType) -> Kernel:
+    """The forms that need no size computed at run time come first."""
+    if not dim_names(op.shape):
+        return op.kernel(x)
+    for op_type, short, long in ("Unsqueeze", x.shape, op.shape), ("Squeeze", op.shape, x.shape):
+        if axes := _added_axes(short, long):
+            return Kernel(op_type, inputs=[0, np.array(axes, np.int64)])
+    may_be_empty = any(may_equal(dim, 0) for dim in op.shape)
+    pairs = itertools.zip_longest(op.shape, x.shape[: len(op.shape)])
+    shape = tuple(0 if isinstance(new, Sym) and new == old else new for new, old in pairs)  # 0 keeps the operand's size
+    if sum(isinstance(dim, Sym) for dim in shape) <= 1 and 0 not in op.shape and not may_be_empty:
+        return Kernel("Reshape", inputs=[0, SizeInput(shape, may_infer=True)])
+    if opset < 14 and 0 not in op.shape:  # as in any file of such an opset, a size that is 0 at run time is an error
+        return Kernel("Reshape", inputs=[0, SizeInput(shape)])
+    return op.kernel(x)
+
+
+def _added_axes(short: Shape, long: Shape) -> list[int]:
+    """The axes of size 1 that make the one shape of the other; empty if no such axes do."""
+    rest, axes = list(short), []
+    for axis, dim in enumerate(long):
+        if rest[:1] == [dim]:
+            rest.pop(0)
+        elif dim == 1:
+            axes.append(axis)
+        else:
+            return []
+    return [] if rest else axes
+
+
+def _gemm(op: Gemm, *types: TensorType) -> Kernel:
+    """onnxruntime has more fusions for MatMul."""
+    return Kernel("MatMul") if len(types) == 2 and op == Gemm() else op.kernel(*types)
+
+
+def _softmax(op: Softmax | LogSoftmax, x: TensorType) -> Kernel:
+    """Over the last axis it means the same at every opset."""
+    return dataclasses.replace(op.kernel(x), attributes={"axis": -1 if op.axis == x.rank - 1 else op.axis})
+
+
+@functools.cache
+def portable_file(opset: int) -> Target:
+    """A file cannot check its indices as a plan does.
+
+    It may keep float16, which a GPU computes faster and for which onnxruntime adds casts by itself on the CPU.
+    """
+    lowerings = {**PORTABLE.lowerings, Gelu: _gelu}
+    if opset < 17:
+        lowerings[LayerNorm] = _layer_norm
+    kernels: Kernels = {
+        Reshape: functools.partial(_reshape, opset),
+        Gemm: _gemm,
+        Softmax: _softmax,
+        LogSoftmax: _softmax,
+    }
+    return dataclasses.replace(
+        PORTABLE,
+        passes=(
+            "refuse-negative-labels",
+            "widen",
+            "expand",
+            "lower-scans",
+            "split-long-sums",
+            "exact-integers",
+            "simplify",
+            "cse",
+            "fold-constants",
+            "simplify",
+            "cse",
+        ),
+        lowerings=lowerings,
+        kernels={**PORTABLE.kernels, **kernels},
+        dtypes={
+            **every_provider.DTYPES,
+            **dict.fromkeys([Relu, Sigmoid, Tanh, Clip, MaxPool, MatMul, Gemm, Conv], every_provider.USUAL | {f16}),
+            **dict.fromkeys([Add, Sub, Mul, Div], every_provider.USUAL | {f16, u64}),
+        },
+        accumulates_wide=(MatMul, Gemm, Conv),
+    )

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from graphc.ir import Graph, Node, Op, SeveralResults, Value
+from graphc.ir import Graph, Node, Op, Value
 from graphc.ir.target import Target
 from graphc.ops.normalization import BatchNormTraining
 from graphc.passes.registry import register_pass
@@ -33,7 +33,7 @@ def _expanded(graph: Graph, log: PassLog, target: Target, is_wanted: Callable[[O
         op, operands = node.op, r.values(node)
         if not is_wanted(op):
             return None
-        result = op.expand_all(*operands) if isinstance(op, SeveralResults) else target.expand(op, *operands)
+        result = target.expand(op, *operands)
         if result is not None:
             log.applied[node.op.name] += 1
         return result

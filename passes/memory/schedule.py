@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from graphc.errors import require
-from graphc.ir import Assign, Graph, Leaf, Node
+from graphc.ir import Assign, Graph, Leaf, Node, Result
 from graphc.ir.target import Target
 from graphc.passes.memory.rematerialize import cheap_order
 from graphc.passes.memory.timeline import Timeline
@@ -90,6 +90,7 @@ def _list_schedule(preferred: Iterable[Node], before: Edges, memory: Liveness, e
 
     def offer(node: Node) -> None:
         urgent = eager and sum(memory.size[x] for x in memory.dying(node, readers)) >= memory.size[node]
+        urgent = urgent or isinstance(node.op, Result)  # its bytes are in use already
         heapq.heappush(ready, (not urgent, rank[node]))
 
     while ready:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from typing import NamedTuple
 
-from graphc.ir import Assign, Copy, Depend, Graph, Leaf, Node
+from graphc.ir import Assign, Copy, Depend, Graph, Leaf, Node, Result, SeveralResults
 from graphc.ir.target import Target
 from graphc.plan.liveness import Liveness
 
@@ -31,7 +31,7 @@ class Timeline:
         sized = [graph.at_bounds[node] for node in self.nodes]
         self.cost = [0 if isinstance(node.op, Leaf) else target.nanoseconds(node) for node in sized]
         self.has_products = [node.op.products(node.type, *node.input_types) > 0 for node in sized]
-        self.repeatable = [not isinstance(node.op, Leaf) and not _has_effects(node) for node in self.nodes]
+        self.repeatable = [_is_repeatable(node) for node in self.nodes]
         self.expires = {steps[node.inputs[0]]: steps[node] for node in self.nodes if isinstance(node.op, Assign)}
         self.uses: list[list[int]] = [[] for _ in self.nodes]
         for step, sources in enumerate(self.sources):
@@ -71,5 +71,7 @@ class Timeline:
         return self.graph.mapped(nodes, roots).pruned()
 
 
-def _has_effects(node: Node) -> bool:
-    return node.op.has_effects and not (isinstance(node.op, Copy) and node.inputs[0].is_constant)
+def _is_repeatable(node: Node) -> bool:
+    if isinstance(node.op, Leaf | SeveralResults | Result):
+        return False
+    return not node.op.has_effects or (isinstance(node.op, Copy) and node.inputs[0].is_constant)

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 from graphc.errors import GraphcError, listing, require, unknown
-from graphc.ir import Assign, Emitter, Graph, Node, Result, SeveralResults, Value
+from graphc.ir import Assign, Emitter, ForeignType, Graph, Node, Result, SeveralResults, TensorType, Value, ancestors
 from graphc.ops.elementwise import Cast, StopGradient
+from graphc.ops.opaque import QUANTIZED_OPS, Opaque
 from graphc.passes.registry import register_pass
 from graphc.passes.rewrite import PassLog
 from graphc.passes.train.safe_gradients import SafeGradients
@@ -31,7 +32,7 @@ def autodiff(graph: Graph, log: PassLog, loss: str = "loss", inputs: Collection[
     sources = {node: key for node, key in graph.versions.items() if key in trainable}
     sources |= {graph.inputs[name]: name for name in inputs}
     path = _path(graph, sources, result)
-    _check_gradients(path)
+    _check_gradients(path, sources)
 
     emitter = Emitter.extending(graph)
     emitter.origin = result.origin
@@ -84,27 +85,44 @@ def _path(graph: Graph, sources: Collection[Node], result: Node) -> dict[Node, N
     """The float nodes that lie between a source and the result, in order. No other needs a gradient."""
     varying: dict[Node, None] = {}
     for node in graph.nodes:
-        passes_on = node.type.dtype.is_float and not isinstance(node.op, Assign | StopGradient)
-        if node in sources or (passes_on and any(x in varying for x in node.reads)):
+        passes_on = any(_stands_for_floats(node, type) for type in node.types)
+        if node in sources or (passes_on and any(x in varying for x in _float_reads(node))):
             varying[node] = None
     wanted = {result}
     for node in reversed(varying):
         if node in wanted and node not in sources:
-            wanted.update(node.reads)
+            wanted.update(_float_reads(node))
     return {node: None for node in varying if node in wanted}
 
 
-def _check_gradients(path: Collection[Node]) -> None:
-    lacking: defaultdict[str, list[Node]] = defaultdict(list)
-    for node in path:
-        if not node.op.differentiable:
-            lacking[node.op.name].append(node)
-    if lacking:
-        notes = [
-            f"{name} ({len(nodes)}): {listing([node.describe() for node in nodes], 4)}"
-            for name, nodes in lacking.items()
-        ]
-        raise GraphcError(
-            "the loss depends on ops that have no gradient",
-            notes=[*notes, "freeze what comes before them, or use stop_gradient"],
-        )
+def _float_reads(node: Node) -> list[Node]:
+    if isinstance(node.op, Assign | StopGradient):
+        return []
+    return [x for x in node.reads if isinstance(node.op, Result) or _stands_for_floats(x, x.type)]
+
+
+def _stands_for_floats(node: Node, type: TensorType) -> bool:
+    """Quantized integers do. If they ended the path, all layers before them would silently stay as they are."""
+    if isinstance(type, ForeignType):
+        return not type.text or "float" in type.text or "double" in type.text
+    return type.dtype.is_float or (isinstance(node.op, Opaque) and bool(QUANTIZED_OPS.search(node.op.label)))
+
+
+def _check_gradients(path: Collection[Node], sources: Mapping[Node, str]) -> None:
+    lacking = [node for node in path if not node.op.differentiable]
+    if not lacking:
+        return
+    by_kind: defaultdict[str, list[Node]] = defaultdict(list)
+    for node in lacking:
+        by_kind[node.op.label if isinstance(node.op, Opaque) else node.op.name].append(node)
+    notes = []
+    for kind, nodes in by_kind.items():
+        places = [str(node.origin) if isinstance(node.op, Opaque) else node.describe() for node in nodes]
+        reasons = dict.fromkeys(node.op.reason for node in nodes if isinstance(node.op, Opaque) and node.op.reason)
+        notes.append("; ".join([f"{kind} ({len(nodes)}): {listing(places, 32)}", *reasons]))
+    upstream = ancestors(lacking, lambda node: [x for x in node.reads if x in path])
+    keys = list(dict.fromkeys(sources[node] for node in upstream if node in sources))
+    raise GraphcError(
+        "the loss depends on ops that have no gradient",
+        notes=[*notes, f"freeze what comes before them, or use stop_gradient: {listing(keys, 32)}"],
+    )

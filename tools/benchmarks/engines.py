@@ -51,7 +51,7 @@ def baseline(case, feeds, device, threads):
     return graphc(case, feeds, device, threads)
 
 
-def onnxruntime(case, feeds, device, threads):
+def onnxruntime(case, feeds, device, threads, file=None):
     import onnxruntime as ort
 
     ort.set_default_logger_severity(3)
@@ -62,7 +62,7 @@ def onnxruntime(case, feeds, device, threads):
         if device == "cuda":
             ort.preload_dlls()
         provider = ("CUDAExecutionProvider", {"use_tf32": 0}) if device == "cuda" else "CPUExecutionProvider"
-        session = ort.InferenceSession(case["onnx"], options, [provider])
+        session = ort.InferenceSession(case["files"][file] if file else case["onnx"], options, [provider])
         assert (session.get_providers()[0] == "CUDAExecutionProvider") == (device == "cuda")
         return lambda: session.run(None, feeds)[0]
 
@@ -171,6 +171,8 @@ ENGINES = {
     "graphc-replay": partial(graphc, cuda_graph=True),
     "baseline": baseline,
     "onnxruntime": onnxruntime,
+    "onnxruntime:portable": partial(onnxruntime, file="onnxruntime:portable"),
+    "onnxruntime:onnxslim": partial(onnxruntime, file="onnxruntime:onnxslim"),
     "openvino": openvino,
     "pytorch": pytorch,
     "pytorch-channels-last": partial(pytorch, channels_last=True),

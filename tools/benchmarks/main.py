@@ -15,7 +15,7 @@ import numpy as np
 from tools.benchmarks import ranks, serving
 from tools.benchmarks.commands import compile_times
 from tools.benchmarks.worker import gemm_rate, serve
-from tools.benchmarks.workloads import WORKLOADS, prepare
+from tools.benchmarks.workloads import WORKLOADS, describe_file, prepare
 
 SETTLE_SECONDS = 0.1  # lets the last engine's threads stop spinning
 
@@ -28,7 +28,11 @@ def check_equal(workload, reports):
         reference = reports[local[0] if engine in local and len(local) > 1 else "graphc"]
         for tolerance, ours, theirs in zip((1e-4, 1e-2), reference["results"], report["results"], strict=False):
             error = np.abs(ours - theirs).max() / np.abs(theirs).max()
-            if not error <= (tolerance if workload.optimizer else 1e-4):
+            if workload.group == "portable":  # as in tests/onnx_import/test_real_models.py
+                tolerance = 0.1 if workload.model == "minilm-int8" else 1e-3
+            elif not workload.optimizer:
+                tolerance = 1e-4
+            if not error <= tolerance:
                 sys.exit(f"{workload.name}: graphc and {engine} differ by {error:.1e}")
 
 
@@ -42,6 +46,8 @@ def measure(workload, options):
     context, pipes, reports, ends = multiprocessing.get_context("spawn"), {}, {}, []
     with tempfile.TemporaryDirectory() as folder:
         case = prepare(workload, Path(folder)) | {"baseline": options.baseline}
+        files = {engine: path for engine, path in case.get("files", {}).items() if os.path.exists(path)}
+        engines = [engine for engine in engines if ":" not in engine or engine in files]  # onnxslim may fail
         for engine in engines:
             if "*" in engine:
                 pipes[engine], process = ranks.start(engine, int(engine.partition("*")[2]), case, options.device)
@@ -52,7 +58,7 @@ def measure(workload, options):
                 (process := context.Process(target=serve, args=arguments)).start()
                 ends.append(process.join)
                 theirs.close()
-            reports[engine] = pipes[engine].recv()
+            reports[engine] = pipes[engine].recv() | (describe_file(files[engine]) if engine in files else {})
         check_equal(workload, reports)
         times = {engine: [] for engine in engines}
         for round_ in range(options.rounds):
@@ -63,7 +69,11 @@ def measure(workload, options):
         for pipe, end in zip(pipes.values(), ends, strict=True):
             pipe.send(None)
             end()
-    peers = ["graphc"] if workload.on_ranks else [engine for engine in engines if "graphc" not in engine]
+    peers = (
+        ["graphc"]
+        if workload.on_ranks
+        else [engine for engine in engines if "graphc" not in engine and ":" not in engine]
+    )
     best = min(peers or ["graphc"], key=lambda engine: statistics.median(times[engine]))
     for engine, report in reports.items():
         ratios = [theirs / ours for theirs, ours in zip(times[best], times[engine], strict=True)]
@@ -103,6 +113,8 @@ def main():
         for engine, r in figures[workload.name].items():
             speed = "{:>7.2f}x{:>8.2f}-{:.2f}{:>9.0%}".format(r["speed"], *r["speed_range"], r["gemm_share"])
             sizes = "".join(f"{size / 2**20:>9.0f}" for size in (r["growth_bytes"], r["planned_bytes"]) if size)
+            if "nodes" in r:
+                sizes += f"{'':9}  a file of {r['file_bytes'] / 1e6:.2f} MB and {r['nodes']} nodes"
             print(
                 f"{workload.name:24}{engine:24}{r['seconds'] * 1e3:>9.2f}{speed}{r['ready_seconds']:>9.1f}{sizes}",
                 flush=True,

@@ -1,16 +1,19 @@
 """What is measured. A workload's files are written once, and every engine reads the same ones."""
 
+import subprocess
+import sys
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from tools import onnx_models
+from tools import onnx_models, real_models
 from tools.benchmarks.engines import training
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 PYTORCH = ("pytorch", "pytorch-channels-last", "torch.compile")
+PORTABLE = ("onnxruntime", "onnxruntime:portable", "onnxruntime:onnxslim")
 BUDGETS = tuple(f"graphc@{size}MiB" for size in (1024, 768, 640, 512))
 
 
@@ -30,6 +33,8 @@ class Workload:
 
     @property
     def name(self):
+        if self.group == "portable":
+            return f"{self.model}-portable"
         if self.group in ("budget", "ranks", "split"):
             return f"{self.model}-{self.group}-{self.batch}"
         return f"{self.model}-train-{self.batch}" if self.optimizer else f"{self.model}-{self.batch}"
@@ -48,6 +53,7 @@ WORKLOADS = [
     Workload("general", "mobilenet_v2", PYTORCH, 16, "momentum", 224),
     Workload("general", "unet", ("onnxruntime", "openvino", *PYTORCH), 1, image=256),
     Workload("general", "unet", PYTORCH, 4, "momentum", 256),
+    *(Workload("portable", name, PORTABLE) for name in real_models.MODELS),
     Workload("compile", "resnet50", PYTORCH, 16, "momentum"),
     Workload("budget", "resnet50", (*BUDGETS, "pytorch-channels-last", "pytorch-checkpointed"), 16, "momentum"),
     Workload("ranks", "bn_convnet", ("graphc-data*2", "pytorch-ddp*2"), 256, "sgd"),
@@ -81,12 +87,40 @@ def _operations(model, workload):
     )
 
 
+def _prepare_portable(workload, folder):
+    """graphc is given no sizes. Stock onnxruntime runs the source, graphc's portable file and onnxslim's result."""
+    import graphc as gc
+
+    source = str(real_models.path_of(workload.model))
+    files = {"onnxruntime": source}
+    for name in "portable", "onnxslim":
+        (folder / name).mkdir()
+        files[f"onnxruntime:{name}"] = str(folder / name / "model.onnx")
+    gc.export(gc.load(source), files["onnxruntime:portable"])
+    subprocess.run([sys.executable, "-m", "onnxslim", source, files["onnxruntime:onnxslim"]], capture_output=True)
+    np.savez(folder / "feeds.npz", **real_models.MODELS[workload.model].feeds())
+    case = {"source": source, "onnx": source, "files": files, "dims": {}, "weights": None, "optimizer": ""}
+    return case | {"feeds": str(folder / "feeds.npz"), "operations": 0}
+
+
+def describe_file(path):
+    """Its bytes, with those of its external data, and its number of nodes."""
+    import onnx
+
+    graph = onnx.load(path, load_external_data=False).graph
+    beside = {entry.value for x in graph.initializer for entry in x.external_data if entry.key == "location"}
+    files = [Path(path), *(Path(path).with_name(name) for name in beside)]
+    return {"file_bytes": sum(file.stat().st_size for file in files), "nodes": len(graph.node)}
+
+
 def prepare(workload, folder):
     """Write the feeds and the weights, and return where the engines find the model."""
     from safetensors.numpy import save_file
 
     import graphc as gc
 
+    if workload.group == "portable":
+        return _prepare_portable(workload, folder)
     rng, case = np.random.default_rng(0), {"dims": {}, "weights": None}
     if workload.group == "imported":
         if workload.model == "minilm":

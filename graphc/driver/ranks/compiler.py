@@ -20,6 +20,7 @@ from graphc.ir import Emitter, Graph, Input, Lazy, Sizes, TensorType, Value, Var
 from graphc.ir.dims import bind_dim
 from graphc.ir.keys import RESERVED
 from graphc.ops.collectives import AllReduce
+from graphc.passes.lower.stages import require_one_stage
 from graphc.passes.parallel.shardings import Box, Sharding
 from graphc.passes.parallel.strategies import Batch, Strategies, propagate
 from graphc.passes.pipelines import Pipeline
@@ -63,6 +64,7 @@ class RankCompiler(Compiler):
         shardings: Mapping[str, Sharding] | None = None,
     ) -> None:
         super().__init__(model, traces, optimize, options)
+        require_one_stage(self.graph)
         self.train, self.mode, self.rank = train, mode, rank
         self.shardings = dict(shardings or {})  # of the variables; the first plan fixes them
         self.shards: WeakKeyDictionary[Plan, Shards] = WeakKeyDictionary()
@@ -92,7 +94,7 @@ class RankCompiler(Compiler):
         return Batch(int(bind_dim(self.batch_dim, sizes)), self.batched)
 
     def _forward(self, sizes: Sizes, pipeline: Pipeline) -> Graph:
-        return pipeline.apply(self._graph_at(sizes, pipeline), "bound-indices")
+        return pipeline.apply(self._plannable_graph(sizes, pipeline), "bound-indices")
 
     @collector_paused()
     def make_plan(
@@ -104,6 +106,9 @@ class RankCompiler(Compiler):
         self.shards[plan] = shards
         self._owners |= {key: cast(Variable, node.op).owner for key, node in graph.variables.items()}
         return plan
+
+    def stages(self, sizes: Sizes | None = None) -> None:
+        """Ranks share only a graph that one plan holds."""
 
     def select(self, sizes: Sizes, rows: tuple[int, ...] = ()) -> Selection:
         """How the work is split depends on the sizes, so each has a plan of its own."""

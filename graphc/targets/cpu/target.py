@@ -11,8 +11,11 @@ from graphc.targets.onnxruntime import cpu_provider, every_provider
 from graphc.targets.onnxruntime.cpu_doubles import with_doubles
 
 PLAIN_PASSES = (
+    "fuse-quantized",
     "widen",
     "expand",
+    "lower-scans",
+    "form-islands",
     "split-long-sums",
     "exact-integers",
     "simplify",
@@ -26,8 +29,11 @@ PLAIN_PASSES = (
     "cse",
 )
 BLOCKED_PASSES = (
+    "fuse-quantized",
     "widen",
     "expand-early",
+    "lower-scans",
+    "form-islands",
     "exact-integers",
     "simplify",
     "cse",

@@ -9,14 +9,15 @@ from collections.abc import Callable, Iterator, Mapping
 import numpy as np
 
 from graphc.ir import Op, Value, f64, i64, product, static
-from graphc.ir.target import Lowerings
+from graphc.ir.target import Emitted, Lowerings
 from graphc.ir.types import Ints
 from graphc.ops.activations import Clip, Elu, Gelu, HardSigmoid, LeakyRelu, PRelu, Relu, Softplus
 from graphc.ops.convolution import Conv, ConvTranspose, ConvWeightGrad
 from graphc.ops.elementwise import Ceil, Erf, Exp, Floor, Log, Where
 from graphc.ops.indexing import Gather
 from graphc.ops.pooling import AvgPool
-from graphc.ops.resizing import Resize
+from graphc.ops.recurrent import Recurrent
+from graphc.ops.resizing import Resize, multiply_along
 from graphc.ops.shapes import Concat, Slice, add_padding, pad_axes
 from graphc.ops.windows import Windowed
 
@@ -89,6 +90,9 @@ def _conv_transpose(op: ConvTranspose, x: Value, w: Value, *bias: Value) -> Valu
 
 def _resize(op: Resize, x: Value) -> Value:
     for axis in range(2, x.rank):
+        if op.mode == "cubic":
+            x = multiply_along(x, axis, op.weights(x, axis).transpose())
+            continue
         places = op.places(x, axis)
         below, above = (Gather(axis)(x, rounding(places).astype(i64)) for rounding in (Floor(), Ceil()))
         share = (places - Floor()(places)).along(axis, x.rank)
@@ -103,7 +107,7 @@ def _softplus(op: Softplus, x: Value) -> Value:
     return Relu()(x) + Log()(total) + (small - (total - 1)) / total
 
 
-FORMS: Mapping[type[Op], Callable[..., Value]] = {
+FORMS: Mapping[type[Op], Callable[..., Emitted]] = {
     Elu: lambda op, x: Where()(x > 0, x, (Exp()(x) - 1) * op.alpha),
     HardSigmoid: lambda op, x: Clip(0.0, 1.0)(x * op.alpha + op.beta),
     LeakyRelu: lambda op, x: Where()(x > 0, x, x * op.negative_slope),
@@ -116,13 +120,14 @@ FORMS: Mapping[type[Op], Callable[..., Value]] = {
     ConvTranspose: _conv_transpose,
     ConvWeightGrad: _conv_weight_grad,
     Resize: _resize,
+    Recurrent: Recurrent.as_scans,
 }
 
 
 def with_doubles(lowerings: Lowerings) -> Lowerings:
     """The table, with these forms for float64."""
 
-    def lower(kind: type[Op], op: Op, *operands: Value) -> Value | None:
+    def lower(kind: type[Op], op: Op, *operands: Value) -> Emitted:
         if operands[0].dtype is f64:
             return FORMS[kind](op, *operands)
         return lowerings[kind](op, *operands) if kind in lowerings else None

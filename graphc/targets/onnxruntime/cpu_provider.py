@@ -1,6 +1,7 @@
 """What holds for onnxruntime's CPU kernels."""
 
 import math
+from collections.abc import Container
 
 from graphc.ir import Op, TensorType, i64, static
 from graphc.ir.target import KernelCosts, Scratch
@@ -9,10 +10,12 @@ from graphc.ops.convolution import Conv, ConvTranspose
 from graphc.ops.elementwise import Where
 from graphc.ops.indexing import ScatterAdd
 from graphc.ops.matmul import Gemm, MatMul
+from graphc.ops.opaque import Opaque
+from graphc.ops.recurrent import Recurrent
 from graphc.targets.onnxruntime import every_provider
 
 COSTS = KernelCosts(start_nanoseconds=1000, bytes_per_nanosecond=80, products_per_nanosecond=85)  # on two AVX2 cores
-PACKED: dict[type[Op], int] = {MatMul: 1, Gemm: 1}
+PACKED: dict[type[Op], Container[int]] = {MatMul: [1], Gemm: [1], Recurrent: [1, 2], Opaque: range(64)}
 UNFOLDED_BYTES = 2 * (64 << 10)  # a convolution's two threads each unfold this much of an image at a time
 
 
@@ -39,7 +42,13 @@ def _scatter_add(op: ScatterAdd, result: TensorType, x: TensorType, indices: Ten
     return i64[indices.shape].nbytes
 
 
+def _recurrent(op: Recurrent, result: TensorType, x: TensorType, *rest: TensorType) -> int:
+    """The gates of all steps, and for the reverse direction the input and the output in that order."""
+    return op.gates * result.nbytes + (x.nbytes + result.nbytes if any(op.reversals) else 0)
+
+
 _OWN_SCRATCH: Scratch = {
+    Recurrent: _recurrent,
     Conv: _conv,
     ConvTranspose: _conv_transpose,
     Where: _where,

@@ -1,5 +1,7 @@
 """The forms of ops that onnxruntime's CUDA kernels lack."""
 
+import numpy as np
+
 from graphc.ir import Value, f32
 from graphc.ir.target import Lowerings
 from graphc.ops.convolution import ConvTranspose
@@ -9,7 +11,7 @@ from graphc.ops.reductions import ArgMax, ReduceMax
 from graphc.ops.shapes import Concat, Pad
 from graphc.targets.onnxruntime import every_provider
 
-CUDNN_LEAST_EPS = 1e-5
+CUDNN_LEAST_EPS = float(np.float32(1e-5))  # as a file holds it; onnxruntime rounds that up for cuDNN
 CUDNN_MOST_AXES = 5
 
 

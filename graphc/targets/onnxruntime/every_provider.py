@@ -10,7 +10,9 @@ from graphc.ir.target import DTypes, Kernels, Lowerings, Scratch
 from graphc.ops.activations import Gelu, IsPositive, LogSoftmax, Softmax
 from graphc.ops.elementwise import Abs, Add, Cast, Div, Fmod, Mod, Mul, Predicate, Sign, Sub, Where
 from graphc.ops.indexing import Gather, GatherElements
+from graphc.ops.indexing_nd import GatherND
 from graphc.ops.matmul import TransposedMatMul
+from graphc.ops.opaque import Opaque
 from graphc.ops.pooling import AvgPool, MaxPoolIndices
 from graphc.ops.reductions import Reduction
 from graphc.ops.resizing import Resize, ResizeAxis
@@ -23,8 +25,10 @@ USUAL = frozenset([f32, f64, i32, i64, boolean])
 DTYPES: DTypes = {
     Op: USUAL,
     **dict.fromkeys([Abs, Sign, Add, Sub, Mul, Div, Mod, Fmod, Predicate], USUAL | {u64}),
-    **dict.fromkeys([Leaf, Assign, Result, Identity, Cast], frozenset(DType)),
-    **dict.fromkeys([Reshape, Transpose, Slice, Concat, Gather, GatherElements, ResizeAxis], frozenset(DType)),
+    **dict.fromkeys([Leaf, Assign, Result, Identity, Cast, Opaque], frozenset(DType)),
+    **dict.fromkeys(
+        [Reshape, Transpose, Slice, Concat, Gather, GatherElements, GatherND, ResizeAxis], frozenset(DType)
+    ),
     Broadcast: frozenset(DType) - {bf16},
 }
 

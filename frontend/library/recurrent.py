@@ -1,0 +1,118 @@
+"""Recurrent layers. Their keys, layouts and initializers are PyTorch's, with the batch first."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Literal
+
+from graphc.errors import require
+from graphc.frontend import init
+from graphc.frontend.builder import builder_of
+from graphc.frontend.library.functions import as_indices, concat, split
+from graphc.frontend.library.registry import function
+from graphc.ir import Dim, Value, i32, static
+from graphc.ops.cells import GRU, LSTM, RNN
+from graphc.ops.indexing import CheckIndices
+from graphc.ops.recurrent import Direction, Recurrent
+
+GATE_ORDERS = {
+    "rnn": (0,),
+    "gru": (1, 0, 2),
+    "lstm": (0, 3, 1, 2),
+}  # where each of ONNX's gates is in PyTorch's weights
+
+
+@function()
+def lstm(
+    x: Value,
+    hidden: int,
+    layers: int = 1,
+    bidirectional: bool = False,
+    state: Sequence[Value] | None = None,
+    lengths: Value | None = None,
+    name: str | None = None,
+) -> tuple[Value, ...]:
+    """From `[N, T, features]` to `y, h, c`. `state` is the first `h` and `c`: `[layers * ways, N, hidden]`."""
+    return _layers(LSTM(_direction(bidirectional)), x, hidden, layers, state, lengths, name)
+
+
+@function()
+def gru(
+    x: Value,
+    hidden: int,
+    layers: int = 1,
+    bidirectional: bool = False,
+    state: Value | None = None,
+    lengths: Value | None = None,
+    name: str | None = None,
+) -> tuple[Value, ...]:
+    """From `[N, T, features]` to `y, h`. Past its entry of `lengths`, a sample keeps its state and gives zeros."""
+    return _layers(GRU(_direction(bidirectional)), x, hidden, layers, None if state is None else [state], lengths, name)
+
+
+@function()
+def rnn(
+    x: Value,
+    hidden: int,
+    layers: int = 1,
+    bidirectional: bool = False,
+    state: Value | None = None,
+    lengths: Value | None = None,
+    activation: Literal["tanh", "relu"] = "tanh",
+    name: str | None = None,
+) -> tuple[Value, ...]:
+    """From `[N, T, features]` to `y, h`."""
+    op = RNN(_direction(bidirectional), "Tanh" if activation == "tanh" else "Relu")
+    return _layers(op, x, hidden, layers, None if state is None else [state], lengths, name)
+
+
+def _direction(bidirectional: bool) -> Direction:
+    return "bidirectional" if bidirectional else "forward"
+
+
+def _layers(
+    op: Recurrent,
+    x: Value,
+    hidden: int,
+    layers: int,
+    states: Sequence[Value] | None,
+    lengths: Value | None,
+    name: str | None,
+) -> tuple[Value, ...]:
+    require(x.rank == 3 and x.dtype.is_float, f"{op.name} takes floats of [N, T, features], not {x.type}")
+    require(hidden >= 1 and layers >= 1, f"{op.name} needs at least one layer and one hidden unit")
+    b, ways, (batch, steps, _) = builder_of(x), len(op.reversals), x.shape
+    wanted = x.dtype[layers * ways, batch, hidden]
+    states = [b.full(wanted, 0)] * op.states if states is None else [b.conformed(each, wanted.shape) for each in states]
+    given = [each.type for each in states]
+    require(given == [wanted] * op.states, f"the state of this {op.name} is {op.states} of {wanted}, not {given}")
+    limits = [] if lengths is None else [checked_lengths(lengths, steps)]
+    y, lasts = x.transpose(1, 0, 2), []
+    with b.layer(name, op.name):
+        for layer in range(layers):
+            firsts = (each[layer * ways : (layer + 1) * ways] for each in states)
+            y, *last = b.emit_all(op, y, *_parameters(op, y, hidden, layer), *firsts, *limits)
+            y = y.transpose(0, 2, 1, 3).reshape(steps, batch, ways * hidden)
+            lasts.append(last)
+    return y.transpose(1, 0, 2), *(concat(each) for each in zip(*lasts, strict=True))
+
+
+def checked_lengths(lengths: Value, steps: Dim) -> Value:
+    require(lengths.dtype.is_integer, f"lengths must be integers, not {lengths.type}")
+    return CheckIndices(0, steps + 1)(as_indices(lengths)).astype(i32)
+
+
+def _parameters(op: Recurrent, x: Value, hidden: int, layer: int) -> list[Value]:
+    b, (width,), rows = builder_of(x), static(x.shape[2:], op.name), op.gates * hidden
+    first = init.uniform(-1 / math.sqrt(hidden), 1 / math.sqrt(hidden))
+
+    def parameter(key: str, *shape: int) -> Value:
+        ways = []
+        for suffix in ("_reverse" if reverse else "" for reverse in op.reversals):
+            gates = split(b.param(f"{key}_l{layer}{suffix}", x.dtype[shape], first), op.gates)
+            ways.append(concat([gates[index] for index in GATE_ORDERS[op.name]])[None])
+        return concat(ways)
+
+    w, r = parameter("weight_ih", rows, width), parameter("weight_hh", rows, hidden)
+    return [w, r, concat([parameter("bias_ih", rows), parameter("bias_hh", rows)], 1)]

@@ -1,0 +1,150 @@
+"""Turns each node into graphc's ops where they can say it, and else keeps it opaque."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+
+import onnx
+
+from graphc.backend.fragments import domain_of, read_names
+from graphc.backend.onnx_files import tensor_data
+from graphc.backend.onnx_types import DTYPES
+from graphc.backend.opsets import OLDEST_OPSET
+from graphc.errors import GraphcError, NoNativeFormError, UnknownSizeError
+from graphc.frontend.onnx_import.context import OnnxNode, Scope
+from graphc.frontend.onnx_import.opaque import QUANTIZING, emit_opaque
+from graphc.frontend.onnx_import.registry import CONVERTERS, Converter
+from graphc.frontend.onnx_import.structure import label, ordered_nodes
+from graphc.ir import ForeignType, Origin, Value, boolean, f32, i32, i64
+from graphc.ir.dims import dim_names
+
+ON_SHAPES = ("Shape", "Size")
+ONLY_RENAMING = ("Identity", "Dropout", "CastLike", *ON_SHAPES)
+# Where two sizes meet in these, one may be 1.
+BROADCASTING = (
+    "Add", "Sub", "Mul", "Div", "Pow", "Mod", "Sum", "Max", "Min", "Where", "Expand", "MatMul", "PRelu", "And", "Or",
+    "Xor", "Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual",
+)  # fmt: skip
+# Their converters take every valid node of fixed sizes, and catch faults that ONNX's inference lets through.
+EXACTLY_CHECKED = ("Reshape", "Conv", "Gemm", "Gather", "Expand", "Range", "ConstantOfShape")
+
+
+def convert_nodes(scope: Scope, nodes: Sequence[onnx.NodeProto], results: Collection[str]) -> None:
+    outer = scope.b.origin
+    dequantized = {node.output[0] for node in nodes if node.op_type == "DequantizeLinear"}
+    quantized = {name for node in nodes if node.op_type == "QuantizeLinear" for name in node.input[:1]}
+    for node in nodes:
+        scope.b.origin = Origin(scope=label(node))
+        try:
+            # onnxruntime fuses a node with the quantizing around it, if it finds them as they were.
+            is_beside = not dequantized.isdisjoint(node.input) or not quantized.isdisjoint(node.output)
+            _convert(scope, node, results, node.op_type in QUANTIZING or is_beside)
+        except GraphcError as error:
+            error.notes.append(f"in the {node.op_type} node '{label(node)}'")
+            raise
+    scope.b.origin = outer
+
+
+def _convert(scope: Scope, node: onnx.NodeProto, results: Collection[str], is_quantized: bool) -> None:
+    if node.op_type == "Identity" and node.input[0] in scope.initializers and node.output[0] not in results:
+        # How PyTorch's exporter stores a tensor that equals another. It becomes a variable of its own again.
+        scope.initializers[node.output[0]] = scope.initializers[node.input[0]]
+        return
+    b, names = scope.b, [name for name in node.output if name]
+    varies = node.op_type not in ON_SHAPES and not scope.varying.isdisjoint(read_names(node))
+    is_quantized = is_quantized and not b.training and node.op_type not in ON_SHAPES
+    if node.op_type == "If" and not domain_of(node) and not varies and _take_branch(scope, node):
+        return
+    guard_count = len(b.guards)
+    try:
+        made = _native(scope, node)
+        if not b.training and node.op_type in BROADCASTING:
+            found = (name for guard in b.guards[guard_count:] if guard.relation == "==" for name in guard.names)
+            if not set(b.found_dims).isdisjoint(found):
+                raise NoNativeFormError("only a run tells whether its operands broadcast")
+    except GraphcError as error:
+        del b.guards[guard_count:]
+        values, varies = _opaque_in_place_of(scope, node, error, is_quantized), True
+    else:
+        values = [value for name, value in zip(node.output, made, strict=False) if name]
+        if varies and (is_quantized or (b.for_file and _stays_whole(scope, node, values))):
+            values = emit_opaque(scope, node, [value.type for value in values], is_quantized)
+    scope.values.update(zip(names, values, strict=False))
+    if varies:
+        scope.varying.update(names)
+
+
+def _converter(scope: Scope, node: onnx.NodeProto) -> Converter:
+    opset = OnnxNode(scope, node).opset
+    if domain_of(node) or node.op_type not in CONVERTERS or not OLDEST_OPSET <= opset <= onnx.defs.onnx_opset_version():
+        raise NoNativeFormError("")
+    types = (scope.values[name].type for name in node.input if name in scope.values)
+    if not scope.foreign.keys().isdisjoint(node.input) or any(isinstance(type, ForeignType) for type in types):
+        raise NoNativeFormError("an input has a type or a rank that is not known to graphc")
+    return CONVERTERS[node.op_type]
+
+
+def _native(scope: Scope, node: onnx.NodeProto) -> Sequence[Value]:
+    converter = _converter(scope, node)
+    attributes, problems = converter.attributes(node)
+    if problems:
+        raise NoNativeFormError(f"graphc's own op lacks the {problems[0]}")
+    try:
+        made = converter.function(OnnxNode(scope, node), **attributes)
+    except (ValueError, IndexError, TypeError, ArithmeticError) as error:
+        raise GraphcError(f"the node is not valid: {error}") from None
+    return [made] if isinstance(made, Value) else made
+
+
+def _opaque_in_place_of(scope: Scope, node: onnx.NodeProto, error: GraphcError, is_quantized: bool) -> Sequence[Value]:
+    """The converter's error stands where a trace for one size would mend it, or where the node is not valid."""
+    b, reason = scope.b, error.message
+    if isinstance(error, NoNativeFormError):
+        return emit_opaque(scope, node, (), is_quantized, reason)
+    operands = [scope.values[name] for name in node.input if name in scope.values]
+    names = dim_names(dim for x in operands for dim in x.shape)
+    welcome = set(b.given_dims)
+    if isinstance(error, UnknownSizeError):
+        names = error.names
+        if not b.for_file:
+            welcome.update(dim_names(type.shape[0] for type in b.input_types.values() if type.rank))
+    if names and welcome.issuperset(names):
+        raise error
+    if names and set(b.found_dims).isdisjoint(names):
+        reason += f"; it may work with {' '.join(f'--dim {name}=<size>' for name in names)}"
+    elif not names and node.op_type in EXACTLY_CHECKED:
+        raise error
+    try:
+        return emit_opaque(scope, node, (), is_quantized, reason)
+    except GraphcError:
+        raise error from None
+
+
+def _stays_whole(scope: Scope, node: onnx.NodeProto, results: Sequence[Value]) -> bool:
+    """In a file. graphc would compute another element type through casts, where a runtime may have a kernel for it."""
+    values = [*results, *(scope.values[name] for name in node.input if name in scope.values)]
+    has_other_type = any(value.dtype not in (f32, i32, i64, boolean) for value in values)
+    return CONVERTERS[node.op_type].whole or (has_other_type and node.op_type not in ONLY_RENAMING)
+
+
+def _take_branch(scope: Scope, node: onnx.NodeProto) -> bool:
+    """Convert the one branch that runs, if the condition is known at compile time. Exporters guard a squeeze so."""
+    try:
+        taken = "then_branch" if OnnxNode(scope, node).array(0).item() else "else_branch"
+        (graph,) = (attribute.g for attribute in node.attribute if attribute.name == taken)
+    except (GraphcError, ValueError):
+        return False
+    if graph.sparse_initializer or any(tensor.data_type not in DTYPES for tensor in graph.initializer):
+        return False
+    if len(graph.output) != len(node.output):
+        return False
+    for tensor in graph.initializer:
+        data = tensor_data(tensor, scope.path)
+        scope.values[tensor.name] = scope.b.constant(data.load(), data.type.dtype)
+    inner = [value.name for value in graph.output]
+    nodes = ordered_nodes(graph, inner, read_names(node))
+    scope.varying.difference_update(name for each in nodes for name in each.output)  # another branch had these names
+    convert_nodes(scope, nodes, inner)
+    scope.values.update((name, scope.get(source)) for name, source in zip(node.output, inner, strict=True))
+    scope.varying.update(name for name, source in zip(node.output, inner, strict=True) if source in scope.varying)
+    return True

@@ -1,0 +1,115 @@
+"""Keeps an ONNX node as it is, typed by inference."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+import onnx
+from onnx import numpy_helper
+
+from graphc.backend.fragments import all_tensors, domain_of, encoded, fragment_of, label_of, read_names, subgraphs
+from graphc.backend.inference import result_types
+from graphc.backend.onnx_files import embed_data
+from graphc.backend.onnx_types import from_onnx, ranked_value_info, value_info
+from graphc.errors import GraphcError, require
+from graphc.frontend.onnx_import.context import Role, Scope
+from graphc.frontend.onnx_import.sizes import known_value
+from graphc.frontend.onnx_import.structure import opsets_for
+from graphc.ir import Dim, ForeignType, Sym, TensorType, Value
+from graphc.ir.dims import dim_names, named
+from graphc.ir.emitter import INLINE_ELEMENTS
+from graphc.ops.opaque import QUANTIZED_OPS, Opaque
+
+QUANTIZING = ("QuantizeLinear", "DequantizeLinear")
+RANDOM = re.compile("Random|Bernoulli|Multinomial|Dropout")
+# Inference and onnxruntime's kernels can disagree on the sizes of these ops' results, from this result on.
+UNSURE_SIZES = {"LpPool": 0, "MaxPool": 0, "AveragePool": 0, "MaxUnpool": 0, "Resize": 0, "Upsample": 0, "STFT": 0}
+
+
+def emit_opaque(
+    scope: Scope, node: onnx.NodeProto, types: Sequence[TensorType] = (), quantized: bool = False, reason: str = ""
+) -> tuple[Value, ...]:
+    """One value for each output that has a name. `types` are theirs, where a converter has worked them out."""
+    opsets = opsets_for(node, scope.opsets)
+    require(domain_of(node) in opsets, f"the model does not import its domain '{node.domain}'")
+    role: Role = "constant" if QUANTIZED_OPS.search(node.op_type) else "data"  # scales are not trained
+    operands = {name: scope.get(name, role) for name in read_names(node) if name not in scope.foreign}
+    tensors = [scope.foreign[name] for name in read_names(node) if name in scope.foreign]
+    model = fragment_of([node], [ranked_value_info(name, x.type) for name, x in operands.items()], opsets, tensors)
+    for tensor in all_tensors(model.graph):
+        embed_data(tensor, scope.path)
+    key = _identity(node, operands)
+    if key not in scope.opaque:
+        first_new = len(scope.b.found_dims)
+        types = types or _inferred_types(scope, model, operands)
+        for value, type in zip(model.graph.output, types, strict=True):
+            value.CopyFrom(ranked_value_info(value.name, type))
+        found = tuple(scope.b.found_dims[first_new:])
+        op = Opaque(label_of(node), encoded(model), tuple(types), found, quantized, reason)
+        scope.opaque[key] = scope.b.emit_all(op, *operands.values())
+    return scope.opaque[key]
+
+
+def _identity(node: onnx.NodeProto, operands: dict[str, Value]) -> object:
+    """Equal for two nodes that are sure to give the same results. Their unknown sizes are then the same too."""
+    if domain_of(node) or RANDOM.search(node.op_type) or node.op_type in QUANTIZING or any(subgraphs(node)):
+        return object()
+    inputs = tuple(operands[name].node if name in operands else name for name in node.input)
+    attributes = tuple(attribute.SerializeToString() for attribute in node.attribute)
+    return node.op_type, inputs, attributes, tuple(map(bool, node.output))
+
+
+def _inferred_types(scope: Scope, fragment: onnx.ModelProto, operands: dict[str, Value]) -> list[TensorType]:
+    model, dims = onnx.ModelProto(), dict[str, Dim]()
+    model.CopyFrom(fragment)
+    (node,) = model.graph.node
+
+    def token(dim: Sym) -> str:
+        """A name that no subgraph of the file declares."""
+        dims[f"graphc:{dim}"] = dim
+        return f"graphc:{dim}"
+
+    del model.graph.input[:]
+    for name, x in operands.items():
+        if (tensor := _known_tensor(scope, name, x)) is None:
+            model.graph.input.append(value_info(name, x.type, token))
+        else:
+            model.graph.initializer.append(tensor)
+    names = [value.name for value in model.graph.output]
+    protos = result_types(model, scope.libraries) or [scope.declared.get(name, onnx.TypeProto()) for name in names]
+    types = []
+    for index, proto in enumerate(protos):
+        if index >= UNSURE_SIZES.get(node.op_type, len(protos)):
+            for dim in proto.tensor_type.shape.dim[2:] if "Pool" in node.op_type else proto.tensor_type.shape.dim:
+                dim.Clear()
+        elif index and domain_of(node) and "Attention" in node.op_type:  # its cache may or may not grow
+            for dim in proto.tensor_type.shape.dim:
+                dim.Clear()
+        types.append(from_onnx(proto, lambda name, axis: dims[name] if name in dims else _new_dim(scope, node)))
+    return types
+
+
+def _known_tensor(scope: Scope, name: str, x: Value) -> onnx.TensorProto | None:
+    """A small constant, from which inference may read a shape or an axis."""
+    if (
+        name in scope.varying
+        or isinstance(x.type, ForeignType)
+        or not x.type.is_static
+        or x.type.size > INLINE_ELEMENTS
+    ):
+        return None
+    try:
+        array = known_value(x, scope.known, name)
+    except GraphcError:
+        return None
+    return None if array.dtype == object else numpy_helper.from_array(array, name)
+
+
+def _new_dim(scope: Scope, node: onnx.NodeProto) -> Dim:
+    b = scope.b
+    name = f"{re.sub(r'[^A-Za-z]', '', node.op_type)}_{len(b.found_dims)}"
+    while name in dim_names(dim for type in b.input_types.values() for dim in type.shape):
+        name += "_"
+    b.found_dims.append(name)
+    return named(name) - 1

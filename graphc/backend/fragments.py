@@ -1,0 +1,121 @@
+"""Fragments: the small ONNX models that opaque ops hold, and how their nodes move between graphs."""
+
+from __future__ import annotations
+
+import base64
+import copy
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+
+import onnx
+from onnx import helper
+
+from graphc.ops.opaque import Opaque
+
+Opsets = Mapping[str, int]  # versions by domain; the standard one is ""
+
+
+def domain_of(entry: onnx.NodeProto | onnx.OperatorSetIdProto) -> str:
+    return "" if entry.domain == "ai.onnx" else str(entry.domain)
+
+
+def label_of(node: onnx.NodeProto) -> str:
+    return f"{node.domain}.{node.op_type}" if domain_of(node) else str(node.op_type)
+
+
+def opsets_of(model: onnx.ModelProto | onnx.FunctionProto) -> dict[str, int]:
+    return {domain_of(entry): entry.version for entry in model.opset_import}
+
+
+def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
+    for attribute in node.attribute:
+        if attribute.HasField("g"):
+            yield attribute.g
+        yield from attribute.graphs
+
+
+def all_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    """With those of their subgraphs."""
+    for node in nodes:
+        yield node
+        for graph in subgraphs(node):
+            yield from all_nodes(graph.node)
+
+
+def all_graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
+    yield graph
+    for node in all_nodes(graph.node):
+        yield from subgraphs(node)
+
+
+def all_tensors(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
+    for each in all_graphs(graph):
+        yield from each.initializer
+        sparse = list(each.sparse_initializer)
+        for attribute in (attribute for node in each.node for attribute in node.attribute):
+            yield from (attribute.t, *attribute.tensors)
+            sparse += [attribute.sparse_tensor, *attribute.sparse_tensors]
+        yield from (part for tensor in sparse for part in (tensor.values, tensor.indices))
+
+
+def given_names(graph: onnx.GraphProto) -> set[str]:
+    """Its values that no node computes."""
+    tensors = (*graph.initializer, *(sparse.values for sparse in graph.sparse_initializer))
+    return {value.name for value in graph.input} | {tensor.name for tensor in tensors}
+
+
+def read_names(node: onnx.NodeProto) -> list[str]:
+    """The node's inputs, and then the values that its subgraphs capture; each once."""
+    names = list(node.input)
+    for graph in subgraphs(node):
+        own = given_names(graph).union(*(inner.output for inner in graph.node))
+        wanted = [*(name for inner in graph.node for name in read_names(inner)), *(y.name for y in graph.output)]
+        names += [name for name in wanted if name not in own]
+    return list(dict.fromkeys(filter(None, names)))
+
+
+def rename(graph: onnx.GraphProto, new_name: Callable[[str], str]) -> None:
+    """Change the name of every value, in its subgraphs too."""
+    for each in all_graphs(graph):
+        for node in each.node:
+            for names in node.input, node.output:
+                names[:] = [name and new_name(name) for name in names]
+        for value in (*each.input, *each.output, *each.value_info):
+            value.name = new_name(value.name)
+        for tensor in (*each.initializer, *(sparse.values for sparse in each.sparse_initializer)):
+            tensor.name = new_name(tensor.name)
+
+
+def model_of(graph: onnx.GraphProto, opsets: Opsets) -> onnx.ModelProto:
+    """It imports the domains that it uses, and has the lowest IR version that serves."""
+    domains = {"", *(domain_of(node) for node in all_nodes(graph.node))}
+    imports = [helper.make_opsetid(domain, opsets.get(domain, 1)) for domain in sorted(domains)]
+    version = helper.find_min_ir_version_for(imports, ignore_unknown=True)
+    return helper.make_model(graph, opset_imports=imports, ir_version=max(version, 4), producer_name="graphc")
+
+
+def fragment_of(
+    nodes: Sequence[onnx.NodeProto],
+    inputs: Sequence[onnx.ValueInfoProto],
+    opsets: Opsets,
+    initializers: Sequence[onnx.TensorProto] = (),
+) -> onnx.ModelProto:
+    """Its outputs are those of the last node, still without types."""
+    outputs = [onnx.ValueInfoProto(name=name) for name in nodes[-1].output if name]
+    model = model_of(helper.make_graph(nodes, "fragment", inputs, outputs, initializers), opsets)
+    for node in all_nodes(model.graph.node):
+        for field in "doc_string", "metadata_props":  # an exporter's stack traces
+            node.ClearField(field)
+    return model
+
+
+def encoded(model: onnx.ModelProto) -> str:
+    return base64.b64encode(model.SerializeToString()).decode()
+
+
+def decoded(op: Opaque) -> onnx.ModelProto:
+    return onnx.load_model_from_string(op.model_bytes)
+
+
+def with_opset(model: onnx.ModelProto, opset: int) -> onnx.ModelProto:
+    """The same nodes, declared at another version of the standard domain."""
+    return model_of(copy.copy(model.graph), {**opsets_of(model), "": opset})

@@ -1,0 +1,57 @@
+"""Writes a portable file. One that comes from an ONNX model takes that model's place: same interface, same opset."""
+
+from __future__ import annotations
+
+import onnx
+
+from graphc.backend.dataflow import to_onnx
+from graphc.backend.fragments import opsets_of
+from graphc.backend.onnx_files import write_model
+from graphc.backend.opsets import NEWEST_RUNNABLE, OLDEST_OPSET, OPSET, OpsetError, at_lowest_opset
+from graphc.errors import require
+from graphc.files import PathLike
+from graphc.ir import Graph, Lazy
+from graphc.ir.attributes import coerce
+from graphc.passes.pipelines import Pipeline
+from graphc.targets.portable import portable_file
+
+
+def write_portable(
+    graph: Graph, pipeline: Pipeline, path: PathLike, opset: int | None, header: onnx.ModelProto | None, is_open: bool
+) -> None:
+    """`header` is the source without its nodes and weights. `is_open` is false if a named size became a number."""
+
+    def at(version: int) -> tuple[onnx.ModelProto, dict[str, Lazy]]:
+        return to_onnx(pipeline.export(graph, version), portable_file(version), version)
+
+    if opset is None and header:
+        model, weights = at_lowest_opset(at, min(opsets_of(header).get("", OPSET), NEWEST_RUNNABLE))
+    elif opset is None:
+        model, weights = at_lowest_opset(at, OPSET, OLDEST_OPSET)
+    else:
+        newest = onnx.defs.onnx_opset_version()
+        in_range = OLDEST_OPSET <= coerce(opset, int, "the opset") <= newest
+        require(in_range, f"graphc writes the opsets {OLDEST_OPSET} to {newest}, not {opset}")
+        try:
+            model, weights = at(int(opset))
+        except OpsetError as error:
+            error.notes.append("with no opset given, graphc takes one that serves")
+            raise
+    if header:
+        _restore_header(model, header, is_open)
+    write_model(model, weights, path)
+
+
+def _restore_header(model: onnx.ModelProto, header: onnx.ModelProto, is_open: bool) -> None:
+    for field in "domain", "model_version", "doc_string":
+        if header.HasField(field):
+            setattr(model, field, getattr(header, field))
+    if header.graph.doc_string:
+        model.graph.doc_string = header.graph.doc_string
+    model.graph.metadata_props.extend(header.graph.metadata_props)
+    declared = {value.name: value for value in (*header.graph.output, *header.graph.input)}
+    for value in (*model.graph.input, *model.graph.output) if is_open else ():
+        source = declared.get(value.name)
+        lacks_shape = source and source.type.HasField("tensor_type") and not source.type.tensor_type.HasField("shape")
+        if source and source.HasField("type") and not lacks_shape:  # ONNX's checker wants a shape
+            value.CopyFrom(source)

@@ -1,0 +1,107 @@
+"""The plans of a graph that runs in stages, because some of its sizes depend on the data."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+
+from graphc.driver.plans import Selection
+from graphc.driver.ranges import RangePlans
+from graphc.errors import GraphcError, UnknownSizeError, require
+from graphc.ir import ForeignType, Graph, Input, Node, Sizes, TensorType
+from graphc.ir.dims import named
+from graphc.passes.lower.stages import Stage, cut_into_stages
+from graphc.plan import Plan, Report
+from graphc.plan.report import state_bytes
+
+KEPT_PLANS = 16  # of one stage, for exact sizes
+
+
+class StagePlans:
+    def __init__(
+        self,
+        stage: Stage,
+        plan_exactly: Callable[[Graph], Plan],
+        plan_ranges: Callable[[Graph], RangePlans],
+        wants_exact_plan: Callable[[Graph, Sizes], bool],
+    ) -> None:
+        self.graph, self.island, self.results = stage
+        self._plan_exactly, self._plan_ranges, self._wants_exact_plan = plan_exactly, plan_ranges, wants_exact_plan
+        self._exact: dict[tuple[int, ...], Plan] = {}
+        self._ranges: dict[tuple[str, ...], RangePlans | None] = {}
+
+    def select(self, sizes: Sizes, empty: Iterable[str] = ()) -> Selection:
+        """`empty` holds the names that stand for a size of 0. No range holds that, so they are bound first."""
+        sizes = {name: sizes[name] for name in self.graph.dim_names}
+        bound = tuple(name for name in empty if name in sizes)
+        if len(bound) < len(sizes) and not self._wants_exact_plan(self.graph, sizes):
+            if bound not in self._ranges:
+                try:
+                    self._ranges[bound] = self._plan_ranges(self.graph.bind(dict.fromkeys(bound, 1)))
+                except UnknownSizeError:
+                    self._ranges[bound] = None
+            ranges, rest = self._ranges[bound], {name: size for name, size in sizes.items() if name not in bound}
+            if selection := ranges and ranges.select(rest):
+                return selection
+        return Selection.of(self.plan(sizes))
+
+    def plan(self, sizes: Sizes) -> Plan:
+        key = tuple(sizes[name] for name in self.graph.dim_names)
+        self._exact[key] = self._exact.pop(key) if key in self._exact else self._plan_exactly(self.graph.bind(sizes))
+        if len(self._exact) > KEPT_PLANS:
+            del self._exact[next(iter(self._exact))]
+        return self._exact[key]
+
+
+class Stages:
+    def __init__(self, graph: Graph, plans_of: Callable[[Stage], StagePlans]) -> None:
+        self.graph, stages, self.outputs = cut_into_stages(graph)
+        self.stages = list(map(plans_of, stages))
+        self.last_reader = {
+            name: index
+            for index, stage in enumerate(stages)
+            for name in (*stage.graph.inputs, *operand_names(stage.island))
+        }
+        self.last_reader |= dict.fromkeys(self.outputs.values(), len(stages))
+
+    def known_plans(self, sizes: Sizes) -> list[Plan]:
+        """Those of the stages whose sizes follow from the inputs'. The first stage is one."""
+        return [stage.plan(sizes) for stage in self.stages if sizes.keys() >= set(stage.graph.dim_names)]
+
+    def report(self, sizes: Sizes) -> Report:
+        reports = list(map(Report.of, self.known_plans(sizes)))
+        outside = [stage.island.op.outside_the_plan() for stage in self.stages if stage.island]
+        outside += [line for report in reports for line in report.outside]
+        outside.append("the values that pass from one stage to the next")
+        if later := len(self.stages) - len(reports):
+            outside.append(f"{later} of the {len(self.stages)} stages, each planned once the data has told its sizes")
+        return Report(
+            arena_bytes=max(report.arena_bytes for report in reports),
+            live_peak_bytes=max(report.live_peak_bytes for report in reports),
+            no_reuse_bytes=sum(report.no_reuse_bytes for report in reports),
+            state_bytes=state_bytes(self.graph),
+            scratch_bytes=max(report.scratch_bytes for report in reports),
+            outside=tuple(dict.fromkeys(outside)),
+        )
+
+    def learn_sizes(self, island: Node, results: list[Any], sizes: dict[str, int]) -> None:
+        """Add the sizes that an island's results tell, and check the rules on them."""
+        known = set(sizes)
+        pairs = [pair for pair in zip(island.types, results, strict=True) if not isinstance(pair[0], ForeignType)]
+        for type, array in pairs:
+            for dim, size in zip(type.shape, np.shape(array), strict=False):
+                for name in getattr(dim, "names", ()):
+                    if name not in sizes and dim == named(name) - 1:
+                        sizes[name] = size + 1
+        for type, array in pairs:
+            found = TensorType.of(array)
+            require(found == type.bind(sizes), f"{island.origin} gave {found}, where ONNX's rules promise {type}")
+        for guard in self.graph.guards:
+            if sizes.keys() >= set(guard.names) and not known.issuperset(guard.names) and not guard.holds(sizes):
+                raise GraphcError(f"at the sizes that this data gives, {guard.reason}", notes=[f"in {guard.origin}"])
+
+
+def operand_names(island: Node | None) -> list[str]:
+    return [x.op.key for x in island.inputs if isinstance(x.op, Input)] if island else []

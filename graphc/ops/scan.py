@@ -1,0 +1,77 @@
+"""A loop over the first axis, of any length."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from graphc.errors import require
+from graphc.ir import Array, Emitter, Examples, Guard, Input, Samples, SeveralResults, TensorType, Value, f32, register
+from graphc.ir.body import Body
+
+
+@register
+class Scan(SeveralResults):
+    """Its operands are `carried` states, `sliced` sequences, and then values that every step reads whole.
+
+    The body gives the next states and then its rows of the other results. Only gradients and lowerings emit it.
+    """
+
+    name, operands, differentiable = "scan", ("first", "rest*"), False
+    body: Body
+    carried: int
+    sliced: int
+    reverse: bool = False
+
+    def _parts(self, operands: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any], Sequence[Any]]:
+        end = self.carried + self.sliced
+        return operands[: self.carried], operands[self.carried : end], operands[end:]
+
+    def infer_all(self, *types: TensorType) -> tuple[TensorType, ...]:
+        states, sequences, whole = self._parts(types)
+        require(
+            len({x.shape[:1] for x in sequences}) == 1 and sequences[0].rank, "a scan takes sequences of one length"
+        )
+        results = self.body.result_types(*states, *(x.with_shape(x.shape[1:]) for x in sequences), *whole)
+        require(results[: self.carried] == states, "the body of a scan must keep the types of its states")
+        return *states, *(row.with_shape(sequences[0].shape[:1] + row.shape) for row in results[self.carried :])
+
+    def guards(self, *types: TensorType) -> Iterator[Guard]:
+        yield Guard(1, "<=", types[self.carried].shape[0], "the sequence is empty")
+
+    def evaluate_all(self, *arrays: Array) -> list[Array]:
+        states, sequences, whole = self._parts(arrays)
+        order, rows = -1 if self.reverse else 1, []
+        for slices in zip(*(x[::order] for x in sequences), strict=True):
+            results = self.body.evaluate(*states, *slices, *whole)
+            states = results[: self.carried]
+            rows.append(results[self.carried :])
+        return [*states, *(np.stack(each)[::order] for each in zip(*rows, strict=True))]
+
+    def expand_all(self, *values: Value) -> None:
+        """It stays for `lower-scans`, which writes it as ONNX's Scan."""
+
+    @classmethod
+    def examples(cls, s: Samples) -> Examples:
+        body = _traced(lambda total, x, scale: [total * scale + x, total], [f32[3], f32[3], f32[3]])
+        yield from ((cls(body, 1, 1, reverse), s.normal(3), s.normal(4, 3), s.normal(3)) for reverse in (False, True))
+
+
+def _traced(step: Callable[..., Sequence[Value]], types: Sequence[TensorType]) -> Body:
+    emitter = Emitter()
+    results = step(*(emitter.emit(Input(type, f"x{index}")) for index, type in enumerate(types)))
+    return Body(emitter.finish("step", {f"y{index}": y.node for index, y in enumerate(results)}))
+
+
+def scan(
+    step: Callable[..., Sequence[Value]],
+    states: Sequence[Value],
+    sequences: Sequence[Value],
+    whole: Sequence[Value] = (),
+    reverse: bool = False,
+) -> tuple[Value, ...]:
+    rows = (x.type.with_shape(x.shape[1:]) for x in sequences)
+    body = _traced(step, [*(x.type for x in states), *rows, *(x.type for x in whole)])
+    return states[0].emitter.emit_all(Scan(body, len(states), len(sequences), reverse), *states, *sequences, *whole)

@@ -1,0 +1,43 @@
+"""Writes each scan as ONNX's, which from there on is an opaque node."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from onnx import helper
+
+from graphc.backend.dataflow import to_onnx
+from graphc.backend.fragments import encoded, fragment_of
+from graphc.backend.onnx_types import ranked_value_info
+from graphc.backend.opsets import OPSET
+from graphc.ir import Graph, Node, Value
+from graphc.ops.opaque import Opaque
+from graphc.ops.scan import Scan
+from graphc.passes.lower.expand import expand
+from graphc.passes.registry import register_pass
+from graphc.passes.rewrite import PassLog, Rewriter, rewrite
+from graphc.targets.portable import PORTABLE
+
+
+@register_pass()
+def lower_scans(graph: Graph, log: PassLog) -> Graph:
+    def rule(r: Rewriter, node: Node) -> Sequence[Value] | None:
+        if not isinstance(node.op, Scan):
+            return None
+        log.applied["scan"] += 1
+        return r.emit_all(_as_onnx(node.op, node), *r.values(node))
+
+    return rewrite(graph, rule) if any(isinstance(node.op, Scan) for node in graph.nodes) else graph
+
+
+def _as_onnx(op: Scan, node: Node) -> Opaque:
+    body = to_onnx(expand(op.body.graph, PassLog(), PORTABLE))[0].graph
+    passed = op.carried + op.sliced
+    names = [*(f"operand{index}" for index in range(passed)), *(value.name for value in body.input[passed:])]
+    del body.input[passed:]  # the body captures these
+    results = [f"result{index}" for index in range(len(node.types))]
+    directions: dict[str, Any] = {"scan_input_directions": [int(op.reverse)] * op.sliced}
+    if len(results) > op.carried:
+        directions["scan_output_directions"] = [int(op.reverse)] * (len(results) - op.carried)
+    proto = helper.make_node("Scan", names[:passed], results, body=body, num_scan_inputs=op.sliced, **directions)
+    model = fragment_of([proto], list(map(ranked_value_info, names, node.input_types)), {"": OPSET})
+    return Opaque("Scan", encoded(model), node.types)

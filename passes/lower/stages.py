@@ -1,0 +1,149 @@
+"""Cuts a graph where a size or a value is such that no plan can hold it. What follows is planned when it is reached."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import defaultdict
+from typing import NamedTuple
+
+from graphc.errors import GraphcError, listing
+from graphc.ir import Assign, Depend, Graph, Input, Node, Result, Value, ancestors
+from graphc.ir.keys import RESERVED
+from graphc.ir.types import ForeignType
+from graphc.ops.opaque import Opaque
+from graphc.passes.lower.islands import merge
+from graphc.passes.rewrite import Rewriter, rewrite
+
+
+class Stage(NamedTuple):
+    """A graph that can be planned, and the island that runs after it. Values pass between stages by name."""
+
+    graph: Graph
+    island: Node | None  # its operands are constants, and inputs whose keys are such names
+    results: list[str]  # the names of the island's results
+
+
+class Staged(NamedTuple):
+    graph: Graph  # the whole
+    stages: list[Stage]  # only the last one writes variables, and it has no island
+    outputs: dict[str, str]  # the name of each output's value
+
+
+def _ends_a_stage(node: Node) -> bool:
+    maker = node.inputs[0] if isinstance(node.op, Result) else node
+    return isinstance(maker.op, Opaque) and not maker.op.has_known_sizes(*maker.input_types)
+
+
+def needs_stages(graph: Graph) -> bool:
+    return any(isinstance(node.type, ForeignType) or _ends_a_stage(node) for node in graph.nodes)
+
+
+def require_one_stage(graph: Graph) -> None:
+    if needs_stages(graph):
+        causes = [f"{x.op.label} at {x.origin}" for x in graph.nodes if isinstance(x.op, Opaque) and _ends_a_stage(x)]
+        raise GraphcError(
+            f"no one plan can hold this model: only a run tells the sizes of {listing(causes or ['its inputs'], 3)}",
+            notes=["it runs on one rank, and a portable file can hold it"],
+        )
+
+
+def cut_into_stages(graph: Graph) -> Staged:
+    return _Cutter(_without_order(graph)).staged()
+
+
+def _without_order(graph: Graph) -> Graph:
+    """Writes move to the last stage, so nothing may wait for one or read its result."""
+
+    def rule(r: Rewriter, node: Node) -> Value | None:
+        if isinstance(node.op, Depend):
+            return r.value(node.inputs[0])
+        return r.value(node.inputs[1]) if isinstance(node.op, Assign) else None
+
+    names = {key: f"{RESERVED}next.{key}" for key in graph.updates}
+    roots = {**graph.outputs, **{names[key]: node for key, node in graph.updates.items()}}
+    roots |= {f"{RESERVED}first.{key}": graph.variables[key] for key in graph.updates}
+    flat = rewrite(dataclasses.replace(graph, outputs=roots, updates={}), rule)
+    updates = {}
+    for key, name in names.items():
+        new = flat.outputs[name]
+        updates[key] = Node(Assign(), (flat.variables[key], new), new.type, graph.updates[key].origin)
+    outputs = {name: flat.outputs[name] for name in graph.outputs}
+    return dataclasses.replace(flat, nodes=(*flat.nodes, *updates.values()), outputs=outputs, updates=updates)
+
+
+class _Cutter:
+    """Stage s has the level 2s, and its island 2s + 1. Each node is as early as it can be."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.order = {node: index for index, node in enumerate(graph.nodes)}
+        self.levels: dict[Node, int] = {}
+        self.floating: set[Node] = set()  # these follow from weights and sizes, so each stage computes its own
+        for node in graph.nodes:
+            level = max((self.levels[x] for x in graph.needs(node)), default=0)
+            self.levels[node] = level + (level % 2 != _ends_a_stage(node))
+            is_pure = not node.op.has_effects or (isinstance(node.op, Opaque) and node.op.quantized)
+            needs_data = isinstance(node.op, Input) or not self.floating.issuperset(node.inputs)
+            if is_pure and not needs_data and not _ends_a_stage(node):
+                self.floating.add(node)
+        self.last = max(level + level % 2 for level in self.levels.values())
+        self.levels |= dict.fromkeys(graph.updates.values(), self.last)
+        self.wanted: defaultdict[int, dict[Node, None]] = defaultdict(dict)  # what each level must hand on
+
+    def name(self, node: Node) -> str:
+        if isinstance(node.op, Input):
+            return node.op.key
+        return f"{RESERVED}{node.origin.scope or node.op.name}#{self.order[node]}"
+
+    def want(self, node: Node, level: int) -> None:
+        """Have the value at hand once this level has run."""
+        if not isinstance(node.op, Input):
+            self.wanted[level if node in self.floating else self.levels[node]][node] = None
+
+    def staged(self) -> Staged:
+        for node in self.graph.outputs.values():
+            self.want(node, self.last)
+        for finder in self.graph.finders.values():  # a later stage may need nothing but a size
+            self.want(finder, self.last)
+        stages = []
+        for level in range(self.last, -1, -2):
+            island, results = self._island(level + 1) if level < self.last else (None, [])
+            stages.append(Stage(self._planned(level), island, results))
+        return Staged(self.graph, stages[::-1], {name: self.name(node) for name, node in self.graph.outputs.items()})
+
+    def _stand_in(self, node: Node) -> Node:
+        return Node(
+            node.op if isinstance(node.op, Input) else Input(node.type, self.name(node)), (), node.type, node.origin
+        )
+
+    def _island(self, level: int) -> tuple[Node, list[str]]:
+        members = [node for node in self.graph.nodes if self.levels[node] == level]
+        op, operands, results = merge(members, self.wanted[level])
+        for x in operands:
+            if not x.is_constant:
+                self.want(x, level - 1)
+        inputs = tuple(x if x.is_constant else self._stand_in(x) for x in operands)
+        return Node(op, inputs, op.types[0], members[0].origin), list(map(self.name, results))
+
+    def _planned(self, level: int) -> Graph:
+        def is_computed(node: Node) -> bool:
+            return node in self.floating or (self.levels[node] == level and not isinstance(node.op, Input))
+
+        updates = self.graph.updates if level == self.last else {}
+        needed = ancestors([*self.wanted[level], *updates.values()], lambda x: x.inputs if is_computed(x) else ())
+        new: dict[Node, Node] = {}
+        for node in sorted(needed, key=self.order.__getitem__):
+            if is_computed(node):
+                new[node] = dataclasses.replace(node, inputs=tuple(new[x] for x in node.inputs))
+            else:
+                new[node] = self._stand_in(node)
+                self.want(node, level)
+        names = tuple(dict.fromkeys(name for node in new.values() for name in node.dim_names))
+        return dataclasses.replace(
+            self.graph,
+            nodes=tuple(new.values()),
+            outputs={self.name(node): new[node] for node in self.wanted[level]},
+            updates={key: new[node] for key, node in updates.items()},
+            guards=tuple(guard for guard in self.graph.guards if set(names).issuperset(guard.names)),
+            given_dims=names,
+        ).pruned()
