@@ -76,10 +76,12 @@ class Traces:
     def is_first_at(self, sizes: Sizes) -> bool:
         """Whether `first` is the graph for these sizes."""
         same_numbers = all(sizes.get(name, size) == size for name, size in self.bound.items())
-        return same_numbers and all(guard.holds(sizes) for guard in self.first.input_guards)
+        return same_numbers and all(sizes.values()) and all(guard.holds(sizes) for guard in self.first.input_guards)
 
     def at(self, sizes: Sizes) -> Graph:
         """The graph for these sizes: `first` itself wherever that serves."""
+        if not all(sizes.values()):  # a trace takes each named dimension to be at least 1
+            return self._trace(sizes)[0]
         bound = {name: sizes.get(name, size) for name, size in self.bound.items()}
         graph = self.first if bound == self.bound else self._trace(bound)[0]
         for guard in graph.input_guards:

@@ -98,7 +98,9 @@ def graph_of(op, arrays, weigh=False):
     operands = [emitter.emit(Input(type, name)) for name, type in zip(feeds, example_types(op, arrays), strict=True)]
     ys = emitter.emit_all(op, *operands)
     if weigh:
-        outputs = {"loss": sum((y * normal(*y.shape, seed=1 + i)).sum() for i, y in enumerate(ys)).node}
+        outputs = {
+            "loss": sum((y * normal(*y.shape, seed=1 + i)).sum() for i, y in enumerate(ys) if y.dtype.is_float).node
+        }
     else:
         outputs = {f"y{i or ''}": y.node for i, y in enumerate(ys)}
     return emitter.finish(op.name, outputs), feeds

@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 
 import graphc as gc
+from graphc.backend.dataflow import to_onnx
+from graphc.backend.onnx_files import write_model
 from graphc.driver.compiler import Options
 from graphc.driver.ranks.api import rank_compiler
 from graphc.driver.ranks.compiler import Rank
@@ -15,11 +17,12 @@ from graphc.ir.interpreter import interpret
 from graphc.ir.keys import CHECK
 from graphc.ir.parser import parse_graph
 from graphc.ir.printer import format_graph
+from graphc.ops.opaque import Opaque
 from graphc.passes.memory.assign_buffers import assign_buffers
 from graphc.passes.pipelines import Pipeline
 from graphc.passes.registry import PASSES, register_pass
 from graphc.targets import target_named
-from tests.helpers import EXAMPLES, assert_close, graph_feeds, in_lockstep, run_plan
+from tests.helpers import EXAMPLES, assert_close, graph_feeds, in_lockstep, run_plan, run_stock
 
 GOLDEN = Path(__file__).parent / "golden"
 MARK = "# ---- expected\n"
@@ -32,6 +35,10 @@ def check_numbers(before, result, passes):
     sizes = dict.fromkeys(before.dim_names, 3)
     before, after = before.bind(sizes), after.bind(sizes)
     feeds = graph_feeds(before)
+    if any(isinstance(node.op, Opaque) for node in after.nodes):  # the interpreter cannot compute one
+        expected = on_onnxruntime(before, feeds) if "lower-scans" not in passes else interpret(before, feeds)[0]
+        assert_close(on_onnxruntime(after, feeds), expected)
+        return
     outputs, updates = interpret(before, feeds)
     if passes[0] in ("partition", "replicate"):
         check_ranks(before, passes[0], feeds, outputs)
@@ -46,6 +53,11 @@ def check_numbers(before, result, passes):
             updates[key] = before.weights[key].load() - gc.SGD().lr * outputs.pop(name)
     assert_close({name: x for name, x in new_outputs.items() if not name.startswith(CHECK)}, outputs)
     assert_close(new_updates, {} if "drop-writes" in passes else updates)
+
+
+def on_onnxruntime(graph, feeds):
+    write_model(*to_onnx(graph), "graph.onnx")
+    return run_stock("graph.onnx", feeds, optimize=False)
 
 
 def check_ranks(graph, name, feeds, expected):

@@ -38,22 +38,29 @@ def convert_nodes(scope: Scope, nodes: Sequence[onnx.NodeProto], results: Collec
         try:
             # onnxruntime fuses a node with the quantizing around it, if it finds them as they were.
             is_beside = not dequantized.isdisjoint(node.input) or not quantized.isdisjoint(node.output)
-            _convert(scope, node, results, node.op_type in QUANTIZING or is_beside)
+            _convert(scope, node, results, is_beside)
         except GraphcError as error:
             error.notes.append(f"in the {node.op_type} node '{label(node)}'")
             raise
     scope.b.origin = outer
 
 
-def _convert(scope: Scope, node: onnx.NodeProto, results: Collection[str], is_quantized: bool) -> None:
+def _convert(scope: Scope, node: onnx.NodeProto, results: Collection[str], is_beside_quantizing: bool) -> None:
     if node.op_type == "Identity" and node.input[0] in scope.initializers and node.output[0] not in results:
         # How PyTorch's exporter stores a tensor that equals another. It becomes a variable of its own again.
         scope.initializers[node.output[0]] = scope.initializers[node.input[0]]
         return
     b, names = scope.b, [name for name in node.output if name]
     varies = node.op_type not in ON_SHAPES and not scope.varying.isdisjoint(read_names(node))
-    is_quantized = is_quantized and not b.training and node.op_type not in ON_SHAPES
-    if node.op_type == "If" and not domain_of(node) and not varies and _take_branch(scope, node):
+    is_quantized = node.op_type in QUANTIZING or (
+        is_beside_quantizing and not b.training and node.op_type not in ON_SHAPES
+    )
+    if (
+        node.op_type == "If"
+        and not domain_of(node)
+        and scope.varying.isdisjoint(node.input)
+        and _take_branch(scope, node)
+    ):
         return
     guard_count = len(b.guards)
     try:
@@ -124,7 +131,8 @@ def _stays_whole(scope: Scope, node: onnx.NodeProto, results: Sequence[Value]) -
     """In a file. graphc would compute another element type through casts, where a runtime may have a kernel for it."""
     values = [*results, *(scope.values[name] for name in node.input if name in scope.values)]
     has_other_type = any(value.dtype not in (f32, i32, i64, boolean) for value in values)
-    return CONVERTERS[node.op_type].whole or (has_other_type and node.op_type not in ONLY_RENAMING)
+    is_mirrored = node.op_type == "Pad" and any(a.name == "mode" and a.s != b"constant" for a in node.attribute)
+    return CONVERTERS[node.op_type].whole or is_mirrored or (has_other_type and node.op_type not in ONLY_RENAMING)
 
 
 def _take_branch(scope: Scope, node: onnx.NodeProto) -> bool:

@@ -47,9 +47,19 @@ def conv(
 ) -> Value:
     x = n.input()
     kernel, parameters = _filter(n, kernel_shape)
-    return Conv(*windows.window(x, kernel, strides or 1, _padding(auto_pad, pads), dilations or 1), group)(
-        x, *parameters
-    )
+    return convolution_of(x, kernel, auto_pad, dilations, group, pads, strides)(x, *parameters)
+
+
+def convolution_of(
+    x: Value,
+    kernel: Shape,
+    auto_pad: AutoPad = "NOTSET",
+    dilations: Ints = (),
+    group: int = 1,
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Conv:
+    return Conv(*windows.window(x, kernel, strides or 1, _padding(auto_pad, pads), dilations or 1), group)
 
 
 @converts("ConvTranspose")

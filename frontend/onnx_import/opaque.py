@@ -11,9 +11,10 @@ from onnx import numpy_helper
 from graphc.backend.fragments import all_tensors, domain_of, encoded, fragment_of, label_of, read_names, subgraphs
 from graphc.backend.inference import result_types
 from graphc.backend.onnx_files import embed_data
-from graphc.backend.onnx_types import from_onnx, ranked_value_info, value_info
+from graphc.backend.onnx_types import DTYPES, from_onnx, ranked_value_info, value_info
 from graphc.errors import GraphcError, require
-from graphc.frontend.onnx_import.context import Role, Scope
+from graphc.frontend.onnx_import.context import OnnxNode, Role, Scope
+from graphc.frontend.onnx_import.opaque_shapes import open_shape
 from graphc.frontend.onnx_import.sizes import known_value
 from graphc.frontend.onnx_import.structure import opsets_for
 from graphc.ir import Dim, ForeignType, Sym, TensorType, Value
@@ -78,6 +79,9 @@ def _inferred_types(scope: Scope, fragment: onnx.ModelProto, operands: dict[str,
             model.graph.initializer.append(tensor)
     names = [value.name for value in model.graph.output]
     protos = result_types(model, scope.libraries) or [scope.declared.get(name, onnx.TypeProto()) for name in names]
+    element = protos[0].tensor_type.elem_type if protos else 0
+    if len(protos) == 1 and element in DTYPES and (shape := open_shape(OnnxNode(scope, node))):
+        return [DTYPES[element][shape]]
     types = []
     for index, proto in enumerate(protos):
         if index >= UNSURE_SIZES.get(node.op_type, len(protos)):

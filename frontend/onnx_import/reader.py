@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 import numpy as np
@@ -22,6 +23,7 @@ from graphc.backend.tuned import is_tuned
 from graphc.errors import GraphcError, require, unknown
 from graphc.files import PathLike, check_format, reading
 from graphc.frontend.builder import Builder
+from graphc.frontend.library.registry import TRACING
 from graphc.frontend.model import ModelFunction, Source
 from graphc.frontend.onnx_import.context import Scope
 from graphc.frontend.onnx_import.convert import ON_SHAPES, convert_nodes
@@ -106,13 +108,34 @@ class _File:
         with _blamed(self.path):
             nodes = ordered_nodes(self.graph, results)
 
+        @functools.cache
+        def unnamed_batches() -> dict[str, str]:
+            """Of several first axes without a name, those that the model needs equal to another share the name N."""
+            _, *others = [value.name for value in self.graph.input if _has_unnamed_batch(value)] or [""]
+            names = {name: str(_dim("", name, 0, "")) for name in others if name not in self.tensors}
+            if not names:
+                return {}
+            trial = Builder()
+            token = TRACING.set(trial)
+            try:
+                self._build(trial, nodes, results, names)
+            except GraphcError:
+                return {}
+            finally:
+                TRACING.reset(token)
+            tied = {name for guard in trial.guards if guard.relation == "==" for name in guard.names}
+            return {key: name for key, name in names.items() if name not in tied}
+
         def build(b: Builder) -> dict[str, Value]:
             with _blamed(self.path):
-                return self._build(b, nodes, results)
+                return self._build(b, nodes, results, unnamed_batches())
 
         return build
 
-    def _build(self, b: Builder, nodes: list[onnx.NodeProto], results: list[str]) -> dict[str, Value]:
+    def _build(
+        self, b: Builder, nodes: list[onnx.NodeProto], results: list[str], batches: Mapping[str, str]
+    ) -> dict[str, Value]:
+        """`batches` holds the name for each unnamed first axis that is not N."""
         used = {name for node in nodes for name in read_names(node)}.union(results, (x.name for x in self.graph.input))
         tensors = {name: tensor for name, tensor in self.tensors.items() if name in used}
         initializers = {name: self.stored.initializer(x) for name, x in tensors.items() if x.data_type in DTYPES}
@@ -137,7 +160,7 @@ class _File:
             elif value.name in foreign:
                 continue
             elif not default:
-                scope.values[value.name] = b.input(value.name, _input_type(value))
+                scope.values[value.name] = b.input(value.name, _input_type(value, batches.get(value.name, "N")))
             # Before IR version 4 every initializer had to be listed as an input, and could not be overridden.
             elif self.model.ir_version >= 4 and value.name not in scope.fixed:
                 scope.values[value.name] = b.input(value.name, default.type, default)
@@ -175,15 +198,19 @@ def _contents_read(node: onnx.NodeProto) -> list[str]:
     return list(node.input[:1] if node.op_type == "CastLike" else node.input)
 
 
-def _input_type(value: onnx.ValueInfoProto) -> TensorType:
-    type = from_onnx(value.type, lambda name, axis: _dim(name, value.name, axis))
+def _has_unnamed_batch(value: onnx.ValueInfoProto) -> bool:
+    return _input_type(value, "unnamed_").shape[:1] == (named("unnamed_"),)
+
+
+def _input_type(value: onnx.ValueInfoProto, batch: str) -> TensorType:
+    type = from_onnx(value.type, lambda name, axis: _dim(name, value.name, axis, batch))
     require(type != ForeignType(), f"the input '{value.name}' has no type")
     return type
 
 
-def _dim(declared: str, owner: str, axis: int) -> Dim:
+def _dim(declared: str, owner: str, axis: int, batch: str) -> Dim:
     if multiple := re.fullmatch(r"([1-9]\d*)\*([^\W\d]\w*)", declared):
         return int(multiple[1]) * named(multiple[2])
     given = declared if re.search(r"\w", declared) and declared != "None" else ""
-    name = re.sub(r"\W+", "_", given or (f"{owner}_{axis}" if axis else "N"))
+    name = re.sub(r"\W+", "_", given or (batch if batch and not axis else f"{owner}_{axis}"))
     return named(f"_{name}" if name[0].isdigit() else name)

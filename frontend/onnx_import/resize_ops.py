@@ -52,6 +52,8 @@ def resize_(
     transform: Coordinates = "asymmetric" if old else coordinate_transformation_mode
     sizes = sizes or [_scaled(x.shape[axis], factor) for axis, factor in zip(chosen, factors, strict=True)]
     limits.check_table(sum(size for size in sizes if isinstance(size, int)))
+    if transform != "tf_crop_and_resize" and sizes == [x.shape[axis] for axis in chosen]:
+        return x  # as in onnxruntime and PyTorch, even where a scale of 1.1 would move the elements
     is_usual = not antialias and keep_aspect_ratio_policy == "stretch" and not (old and min(factors, default=1) < 1)
     if is_usual and (mode != "cubic" or (x.rank <= 4 and not exclude_outside)):
         by_axis = dict(zip(chosen, sizes, strict=True)), dict(zip(chosen, factors, strict=False))

@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 import onnx
 from onnx import helper
 
+from graphc.errors import require
+from graphc.files import reading
 from graphc.ops.opaque import Opaque
 
 Opsets = Mapping[str, int]  # versions by domain; the standard one is ""
@@ -113,7 +115,13 @@ def encoded(model: onnx.ModelProto) -> str:
 
 
 def decoded(op: Opaque) -> onnx.ModelProto:
-    return onnx.load_model_from_string(op.model_bytes)
+    """A fragment may come from IR text, which anyone can write. onnxruntime would read any file that it named."""
+    with reading(f"the fragment of {op.label}", "an ONNX model"):
+        model = onnx.load_model_from_string(base64.b64decode(op.fragment))
+    is_whole = not model.functions and not any(tensor.external_data for tensor in all_tensors(model.graph))
+    is_valid = "" in opsets_of(model) and model.graph.node and len(model.graph.output) == len(op.types)
+    require(is_whole and is_valid, f"the fragment of {op.label} is not valid")
+    return model
 
 
 def with_opset(model: onnx.ModelProto, opset: int) -> onnx.ModelProto:

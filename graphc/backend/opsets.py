@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -35,6 +36,8 @@ ATTRIBUTES_BEFORE = {
 # At these versions an op's meaning changed, though its signature did not show it.
 CHANGED_AT = {"Softmax": 13, "LogSoftmax": 13, "Hardmax": 13, "GridSample": 20, "GroupNormalization": 21}
 CHANGED_AT |= {"Max": 8, "Min": 8, "Sum": 8, "Mean": 8, "ConvTranspose": 11}
+# ONNX's version converter is not trusted to keep the meaning of these.
+NOT_CONVERTED = ("Hardmax", "GroupNormalization", "Resize", "Upsample", "RoiAlign", "DFT", "Scan", "ConvTranspose")
 
 
 class OpsetError(GraphcError):
@@ -100,6 +103,8 @@ def _adapted(kernel: Kernel, operands: Sequence[DType], opset: int) -> Kernel:
             inputs = [np.zeros(0, np.float32) if item is None else item for item in inputs]
         case "Softmax" | "LogSoftmax" if opset < 13 and attributes["axis"] != -1:
             raise OpsetError(f"{kernel.op_type} over an inner axis", opset)
+        case "Clip" if opset < 11 and attributes["min"] > attributes["max"]:
+            raise OpsetError("Clip with crossed bounds", opset)
         case "Max" | "Min" if opset < 8:
             raise OpsetError(kernel.op_type, opset)
         case "GridSample" if opset >= 20:
@@ -124,7 +129,11 @@ def _defaults(schema: onnx.defs.OpSchema | None) -> dict[str, Any]:
 def means_the_same(model: onnx.ModelProto, opset: int) -> bool:
     """Whether the fragment's nodes can be declared at this opset as they are."""
     own = opsets_of(model)[""]
-    return all(_node_means_the_same(node, own, opset) for node in all_nodes(model.graph.node) if not domain_of(node))
+    return all(_node_means_the_same(node, own, opset) for node in _standard_nodes(model))
+
+
+def _standard_nodes(model: onnx.ModelProto) -> list[onnx.NodeProto]:
+    return [node for node in all_nodes(model.graph.node) if not domain_of(node)]
 
 
 def _node_means_the_same(node: onnx.NodeProto, own: int, opset: int) -> bool:
@@ -142,18 +151,21 @@ def _node_means_the_same(node: onnx.NodeProto, own: int, opset: int) -> bool:
 def lowest_opset(model: onnx.ModelProto) -> int:
     """The lowest at which each of the fragment's nodes has the version that it has now."""
     own = opsets_of(model)[""]
-    schemas = (schema_of(node.op_type, own) for node in all_nodes(model.graph.node) if not domain_of(node))
+    schemas = (schema_of(node.op_type, own) for node in _standard_nodes(model))
     return max((schema.since_version for schema in schemas if schema), default=min(own, OPSET))
 
 
 def fragment_at(model: onnx.ModelProto, opset: int, label: str) -> onnx.ModelProto:
-    if means_the_same(model, opset):
+    own = opsets_of(model)[""]
+    changed = {node.op_type for node in _standard_nodes(model) if not _node_means_the_same(node, own, opset)}
+    if not changed:
         return with_opset(model, opset)
-    try:
-        converted = onnx.version_converter.convert_version(model, opset)
-    except (RuntimeError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError):
-        raise OpsetError(label, opset) from None
-    return converted
+    if changed.isdisjoint(NOT_CONVERTED):
+        with contextlib.suppress(
+            RuntimeError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError
+        ):
+            return onnx.version_converter.convert_version(model, opset)
+    raise OpsetError(label, opset)
 
 
 def at_lowest_opset(write: Callable[[int], Written], preferred: int, lowest: int | None = None) -> Written:

@@ -102,6 +102,7 @@ class Writer:
             ours = self.opsets.setdefault(domain, version)
             require(ours == version, f"one model cannot import '{domain}' at both version {ours} and {version}")
         graph = model.graph
+        require(len(graph.input) == len(operands), f"the fragment of {op.label} takes other operands")
         names = dict(zip((value.name for value in (*graph.input, *graph.output)), (*operands, *results), strict=True))
         for tensor in graph.initializer:
             key = hashlib.sha256(tensor.SerializeToString()).digest()

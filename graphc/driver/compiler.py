@@ -61,6 +61,7 @@ class Compiler:
         self.target = options.target
         self.trains = traces.builder.training
         self.size_note: str | None = None
+        self.takes_empty_inputs = traces.builder.imports_onnx and not self.trains  # as a cache before its first token
         self.inputs: Mapping[str, TensorType] = traces.builder.input_types
         self.first_sizes = traces.smallest_sizes(model.dims)
         self.optimize = optimize
@@ -200,7 +201,16 @@ class Compiler:
             )
         self.fixed_sizes = {name: n for name, n in self.first_sizes.items() if name not in graph.dim_names}
         header = None if self.trains else self.model._source.header
-        write_portable(graph, self.options.pipeline(), path, opset, header, is_open=not self.fixed_sizes)
+        # Where a kept node has no form at the opset, graphc's own ops may have one.
+        is_spare = graph is not self.graph and self.graph.dim_names == graph.dim_names
+        write_portable(
+            [graph, self.graph] if is_spare else [graph],
+            self.options.pipeline(),
+            path,
+            opset,
+            header,
+            is_open=not self.fixed_sizes,
+        )
 
     def write_tuned(self, path: PathLike, state: Mapping[str, Lazy] | None = None) -> None:
         check_output(path, *self.model._source.files)

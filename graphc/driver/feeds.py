@@ -44,7 +44,9 @@ def _foreign_feed(feed: Any, type: ForeignType) -> Any:
     return convert(array, DTYPES[element]) if element in DTYPES else array
 
 
-def sizes_of(feeds: Mapping[str, Array], inputs: Mapping[str, TensorType]) -> dict[str, int]:
+def sizes_of(
+    feeds: Mapping[str, Array], inputs: Mapping[str, TensorType], may_be_empty: bool = False
+) -> dict[str, int]:
     """The sizes that the feeds give to named dimensions. The first input with a name decides its size.
 
     Inputs that decide none are not checked here: a label's type may hold sizes that follow from the others.
@@ -52,7 +54,7 @@ def sizes_of(feeds: Mapping[str, Array], inputs: Mapping[str, TensorType]) -> di
     sizes: dict[str, int] = {}
     for name, (key, axis, multiple) in size_sources({key: inputs[key] for key in inputs if key in feeds}).items():
         _check_shape(key, feeds[key], inputs[key])
-        require(feeds[key].shape[axis], f"the input '{key}' is empty: {name} must be at least 1")
+        require(feeds[key].shape[axis] or may_be_empty, f"the input '{key}' is empty: {name} must be at least 1")
         sizes[name] = feeds[key].shape[axis] // multiple
     return sizes
 

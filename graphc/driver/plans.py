@@ -47,6 +47,7 @@ def input_ops(graph: Graph) -> dict[str, Input]:
 class Plans(Protocol):
     inputs: Mapping[str, TensorType]
     size_note: str | None  # why feeds of another size are refused
+    takes_empty_inputs: bool
 
     def plan(self) -> Plan:
         """That of the first sizes, exactly. A graph that runs in stages has none."""

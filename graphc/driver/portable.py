@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Sequence
+
 import onnx
 
 from graphc.backend.dataflow import to_onnx
@@ -17,12 +20,23 @@ from graphc.targets.portable import portable_file
 
 
 def write_portable(
-    graph: Graph, pipeline: Pipeline, path: PathLike, opset: int | None, header: onnx.ModelProto | None, is_open: bool
+    graphs: Sequence[Graph],
+    pipeline: Pipeline,
+    path: PathLike,
+    opset: int | None,
+    header: onnx.ModelProto | None,
+    is_open: bool,
 ) -> None:
-    """`header` is the source without its nodes and weights. `is_open` is false if a named size became a number."""
+    """`graphs` all compute the same, and the first that the opset serves is written.
+
+    `header` is the source without its nodes and weights. `is_open` is false if a named size became a number.
+    """
 
     def at(version: int) -> tuple[onnx.ModelProto, dict[str, Lazy]]:
-        return to_onnx(pipeline.export(graph, version), portable_file(version), version)
+        for graph in graphs[:-1]:
+            with contextlib.suppress(OpsetError):
+                return to_onnx(pipeline.export(graph, version), portable_file(version), version)
+        return to_onnx(pipeline.export(graphs[-1], version), portable_file(version), version)
 
     if opset is None and header:
         model, weights = at_lowest_opset(at, min(opsets_of(header).get("", OPSET), NEWEST_RUNNABLE))

@@ -22,6 +22,8 @@ from graphc.runtime.sessions import Settings
 class _TunedPlans:
     """The one plan of a tuned file."""
 
+    takes_empty_inputs = False
+
     def __init__(self, tuned: Tuned) -> None:
         self.tuned = tuned
         self.inputs: Mapping[str, TensorType] = {name: node.type for name, node in tuned.plan.graph.inputs.items()}

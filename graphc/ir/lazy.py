@@ -40,6 +40,20 @@ class Lazy:
         """`function` must work element by element."""
         return Lazy(type, lambda: function(self.load()), lambda rows: map(function, self.pieces(rows)))
 
+    def part(self, axis: int, start: int, stop: int) -> Lazy:
+        """Some rows or columns of a matrix, which is never in memory whole."""
+
+        def load() -> Array:
+            kept, row = [], 0
+            for piece in self.pieces():
+                kept.append(np.array(piece[:, start:stop] if axis else piece[max(start - row, 0) : stop - row]))
+                row += len(piece)
+                if not axis and row >= stop:
+                    break
+            return np.concatenate(kept)
+
+        return Lazy(self.type.with_dim(axis, stop - start), load)
+
     @staticmethod
     def of(array: Array) -> Lazy:
         type = TensorType.of(array)

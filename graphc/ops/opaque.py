@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import base64
 import re
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -25,10 +24,6 @@ class Opaque(SeveralResults):
     finds: tuple[str, ...] = ()  # a size that only the run tells is such a name less 1, since a name is never 0
     quantized: bool = False  # onnxruntime may fuse it with its neighbours of this kind
     reason: str = ""  # why it is opaque, if graphc has an op of its type
-
-    @property
-    def model_bytes(self) -> bytes:
-        return base64.b64decode(self.fragment)
 
     @property
     def is_open(self) -> bool:

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cache
 from typing import Any, NamedTuple, cast
 
 from graphc.backend.segments import Segment
-from graphc.ir import Node, Result, SizeInput, Sizes, TensorType
+from graphc.ir import Array, Node, Result, SizeInput, Sizes, TensorType
+from graphc.ir.keys import CHECK
 from graphc.ops.opaque import Island
+from graphc.ops.shapes import Reshape
 from graphc.plan.plan import Plan
 from graphc.runtime.memory import Block, Slot
 
+LARGE_OUTPUT = 4 << 20  # bytes
 Addresses = Mapping[Node, tuple[Block, int]]  # a block and an offset in it
 
 
@@ -36,7 +40,11 @@ class Bindings:
         self.results: dict[Node, dict[int, Slot]] = {}
         self._open_tensors: defaultdict[tuple[Block, int, TensorType], list[_Name]] = defaultdict(list)
         self._open_sizes: defaultdict[SizeInput, list[_Name]] = defaultdict(list)
+        self._final = _final_kernels(plan)
+        self._final_ports: dict[Node, tuple[_Name, TensorType]] = {}
         for segment, binding in zip(segments, self.of_sessions, strict=True):
+            for port in (port for port in segment.outputs if port.node in self._final):
+                self._final_ports[port.node] = _Name(binding, port.name, is_output=True), port.type
             for ports, is_output in (segment.inputs, False), (segment.outputs, True):
                 for port in ports:
                     block, offset = addresses[port.node]
@@ -49,6 +57,24 @@ class Bindings:
 
     def _slot(self, node: Node, sizes: Sizes) -> Slot:
         return Slot(*self._addresses[node], node.type.bind(sizes))
+
+    @contextmanager
+    def writing_outputs_apart(self) -> Iterator[dict[str, Array]]:
+        """Large outputs go straight into new arrays for the caller. That spares a copy, and their room in the arena."""
+        arrays, apart = {}, []
+        for node, (name, type) in self._final_ports.items():
+            slot = self.outputs[self._final[node]]
+            if slot.type.nbytes >= LARGE_OUTPUT and slot.block.device.kind == "cpu":
+                block, declared = Block(slot.block.device, slot.type.nbytes), type.bind(self.sizes or {})
+                arrays[self._final[node]] = Slot(block, 0, slot.type).view
+                apart.append((name, block.binder(0, declared), slot.block.binder(slot.offset, declared)))
+        try:
+            for name, bind_apart, _ in apart:
+                bind_apart(*name)
+            yield arrays
+        finally:
+            for name, _, bind_in_arena in apart:
+                bind_in_arena(*name)
 
     def resize(self, sizes: Sizes) -> None:
         self.sizes = None
@@ -69,3 +95,16 @@ class Bindings:
             results = {0: node} | {cast(Result, x.op).index: x for x in self._graph.further_results.get(node, ())}
             self.results[node] = {index: self._slot(x, sizes) for index, x in results.items()}
         self.sizes = sizes
+
+
+def _final_kernels(plan: Plan) -> dict[Node, str]:
+    """The kernels whose result is a large output and nothing else, maybe reshaped; with that output's name."""
+    graph, found = plan.graph, {}
+    large = {name: node for name, node in graph.outputs.items() if graph.nbytes(node) >= LARGE_OUTPUT}
+    uses = graph.use_counts() if large else Counter()
+    for name, node in large.items():
+        while uses[node] == 1 and isinstance(node.op, Reshape) and not plan.runs_kernel(node):
+            node = node.inputs[0]
+        if uses[node] == 1 and node not in graph.versions and not name.startswith(CHECK):
+            found[node] = name
+    return found

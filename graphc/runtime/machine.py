@@ -10,18 +10,19 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from graphc.backend.segments import Segment, cut
+from graphc.backend.segments import PACKED_BYTES, Segment, cut
 from graphc.errors import GraphcError, require
 from graphc.ir import Array, Graph, Node, Sizes, TensorType, Weight
 from graphc.ir.keys import CHECK
 from graphc.ops.collectives import Collective
+from graphc.ops.indexing import Gather
 from graphc.ops.opaque import Island
 from graphc.plan import Plan
 from graphc.runtime.bindings import Addresses, Bindings
 from graphc.runtime.checks import IndexChecks
 from graphc.runtime.host import collector_paused, release_free_memory
 from graphc.runtime.islands import IslandSession
-from graphc.runtime.memory import Block, Slot, upload
+from graphc.runtime.memory import Block, Slot, map_table, upload
 from graphc.runtime.messages import Messages
 from graphc.runtime.sessions import Settings, open_segment
 from graphc.runtime.world import world
@@ -96,17 +97,8 @@ class Machine:
         for name, slot in bindings.inputs.items():
             slot.write(feeds[name])
         try:
-            for segment, session, binding in zip(loaded.segments, loaded.sessions, bindings.of_sessions, strict=True):
-                if session:
-                    session.run_with_iobinding(binding)
-                if self._messages:
-                    self._messages.poll()
-                for node in segment.then:
-                    if isinstance(node.op, Collective):
-                        assert self._messages
-                        self._messages.run(node.op, bindings.operands[node][0], bindings.results[node][0])
-                    else:
-                        _run_between(loaded.islands[node], bindings.operands[node], bindings.results[node])
+            with bindings.writing_outputs_apart() as apart:
+                self._run_segments(loaded, bindings)
         except Exception as error:
             if self._messages:  # the other ranks are in the middle of this step
                 self._messages.world.fail(f"the model failed while running: {error}")
@@ -118,7 +110,21 @@ class Machine:
                 if self._messages:  # the other ranks may have seen nothing wrong
                     self._messages.world.fail(str(error))
                 raise
-        return {name: slot.read() for name, slot in bindings.outputs.items() if not name.startswith(CHECK)}
+        outputs = ((name, slot) for name, slot in bindings.outputs.items() if not name.startswith(CHECK))
+        return {name: apart[name] if name in apart else slot.read() for name, slot in outputs}
+
+    def _run_segments(self, loaded: _Loaded, bindings: Bindings) -> None:
+        for segment, session, binding in zip(loaded.segments, loaded.sessions, bindings.of_sessions, strict=True):
+            if session:
+                session.run_with_iobinding(binding)
+            if self._messages:
+                self._messages.poll()
+            for node in segment.then:
+                if isinstance(node.op, Collective):
+                    assert self._messages
+                    self._messages.run(node.op, bindings.operands[node][0], bindings.results[node][0])
+                else:
+                    _run_between(loaded.islands[node], bindings.operands[node], bindings.results[node])
 
     def _replay(self, plan: Plan, feeds: Mapping[str, Array]) -> dict[str, Array]:
         loaded = self.load(plan)
@@ -157,6 +163,8 @@ class Machine:
             sessions.append(self._sessions.setdefault(key, session))
             if segment.packed:
                 release_free_memory()
+        for key in _large_tables(plan) - self.weights.keys() if packs else ():
+            self.weights[key] = map_table(graph.weights[key])
         bound = {key: graph.weights[key] for key in _bound_weights(segments) if key not in self.weights}
         self.weights.update(upload(device, bound))
         self.hold_variables(graph)
@@ -206,6 +214,13 @@ def _run_between(island: IslandSession, operands: list[Slot], results: Mapping[i
             arrays[index].shape == slot.type.shape, f"an island gave {TensorType.of(arrays[index])} for {slot.type}"
         )
         slot.write(arrays[index])
+
+
+def _large_tables(plan: Plan) -> set[str]:
+    """The weights of which a run reads only some rows, as of an embedding."""
+    reads = [(x, isinstance(node.op, Gather)) for node in plan.kernels for x in node.inputs if isinstance(x.op, Weight)]
+    tables = {x for x, _ in reads if x.type.nbytes > PACKED_BYTES} - {x for x, picks in reads if not picks}
+    return {cast(Weight, x.op).key for x in tables}
 
 
 def _bound_weights(segments: Iterable[Segment]) -> list[str]:

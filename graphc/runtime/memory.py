@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import mmap
+import tempfile
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -16,6 +18,7 @@ from graphc.runtime.sessions import Device, one_node_session
 from graphc.units import format_bytes
 
 ALIGNMENT = 256
+TABLE_WRITE = 16 << 10  # bytes
 Binder = Callable[[Any, str, bool], None]  # takes a session's binding, a name in it, and whether that is an output
 
 
@@ -27,12 +30,12 @@ def _stored_as(dtype: DType) -> np.dtype[Any]:
 class Block:
     """Memory that lives as long as this object."""
 
-    def __init__(self, device: Device, size: int) -> None:
+    def __init__(self, device: Device, size: int, mapping: Array | None = None) -> None:
         self.device, self.size = device, size
         self.owner: Any
         try:
             if device.kind == "cpu":
-                whole = np.empty(size + ALIGNMENT, np.uint8)
+                whole = np.empty(size + ALIGNMENT, np.uint8) if mapping is None else mapping
                 self.owner = whole[-whole.ctypes.data % ALIGNMENT :]
                 self.address: int = self.owner.ctypes.data
             else:
@@ -109,6 +112,16 @@ class Slot:
     def contents(self) -> Lazy:
         """Whatever the slot holds when it is read."""
         return Lazy.by_rows(self.type, lambda start, stop: self._rows(start, stop).read())
+
+
+def map_table(data: Lazy) -> Slot:
+    """A constant on the CPU, in a nameless file: only the rows that are read take memory. It may raise OSError."""
+    with tempfile.TemporaryFile() as file:
+        for piece in data.byte_pieces():  # Linux caches, and later maps, as much at a time as was written at once
+            file.writelines(piece[at : at + TABLE_WRITE] for at in range(0, len(piece), TABLE_WRITE))
+        file.flush()
+        mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+    return Slot(Block(Device(), data.type.nbytes, np.frombuffer(mapping, np.uint8)), 0, data.type)
 
 
 def upload(device: Device, tensors: Mapping[str, Lazy]) -> dict[str, Slot]:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from graphc.errors import GraphcError, TooManyElementsError
-from graphc.ir import Node, Value
+from graphc.ir import Node, Value, i64
 from graphc.ir.target import KernelCosts, Target
 from graphc.ops.cells import GRU
 from graphc.ops.indexing import CheckIndices
@@ -41,6 +41,8 @@ def _with_checks(op: GatherND | ScatterND, x: Value, indices: Value, *updates: V
     """Unlike the CPU's, these kernels do not fail on an index that is out of range."""
     if isinstance(indices.node.op, Concat) and isinstance(indices.node.inputs[0].op, CheckIndices):
         return None
+    if isinstance(op, GatherND) and x.dtype.is_integer and x.dtype is not i64:  # there is no kernel for these
+        return op(x.astype(i64), indices).astype(x.dtype)
     columns = split_axis(indices, indices.rank - 1, [1] * int(indices.shape[-1]))
     sizes = x.shape[op.batch_axes if isinstance(op, GatherND) else 0 :]
     checked = (CheckIndices(-size, size)(column) for size, column in zip(sizes, columns, strict=False))

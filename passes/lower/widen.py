@@ -7,6 +7,7 @@ from graphc.ir.body import Body
 from graphc.ir.target import Target
 from graphc.ops.elementwise import Extreme
 from graphc.ops.fused import Fused
+from graphc.ops.ordering import TopK
 from graphc.ops.reductions import ArgMax, ReduceExtreme
 from graphc.passes.registry import register_pass
 from graphc.passes.rewrite import PassLog, Rewriter, rewrite
@@ -30,8 +31,8 @@ def widen(graph: Graph, log: PassLog, target: Target) -> Graph:
         if isinstance(node.op, Fused):
             body = Body(widen(node.op.body.graph, PassLog(), target))
             return r.emit_all(Fused(body), *r.values(node))
-        if u64 in narrow and isinstance(node.op, Extreme | ReduceExtreme | ArgMax):
-            return _in_order(node, r.values(node))
+        if u64 in narrow and isinstance(node.op, Extreme | ReduceExtreme | ArgMax | TopK):
+            return _in_order(r, node)
 
         def widened(x: Value) -> Value:
             return unrounded[x.node] if x.node in unrounded and not node.op.stepwise else x.astype(_wider(x.dtype))
@@ -49,7 +50,7 @@ def _wider(dtype: DType) -> DType:
     return i64 if dtype in (u32, u64) else dtype.accumulator
 
 
-def _in_order(node: Node, operands: list[Value]) -> Value:
+def _in_order(r: Rewriter, node: Node) -> list[Value]:
     """With the sign bit flipped, i64 values are in the order of the u64 ones."""
-    y = node.op(*(x.astype(i64) + SIGN_BIT for x in operands))
-    return y if isinstance(node.op, ArgMax) else (y + SIGN_BIT).astype(u64)
+    results = r.emit_all(node.op, *(x.astype(i64) + SIGN_BIT for x in r.values(node)))
+    return [(y + SIGN_BIT).astype(u64) if type.dtype is u64 else y for y, type in zip(results, node.types, strict=True)]

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 
 from graphc.ir import Constant, Graph, Node, Value
-from graphc.ops.activations import Gelu
-from graphc.ops.elementwise import Add, Div, Erf, Mul, Sqrt, Sub
+from graphc.ops.activations import Gelu, Tanh
+from graphc.ops.elementwise import Add, Div, Erf, Mul, Pow, Sqrt, Sub
 from graphc.ops.normalization import LayerNorm
 from graphc.ops.reductions import ReduceMean
 from graphc.passes.registry import register_pass
@@ -51,14 +51,27 @@ def _layer_norm(r: Rewriter, node: Node) -> Value | None:
 
 
 def _gelu(r: Rewriter, node: Node) -> Value | None:
-    """The product of x, 0.5 and 1 + erf(x / sqrt(2)), in any order."""
+    """The product of x, 0.5 and 1 + erf(x / sqrt(2)) or its tanh form, in any order."""
     for inner, outer in node.inputs, node.inputs[::-1]:
         factors = [*inner.inputs, outer] if isinstance(inner.op, Mul) else []
         rest = [factor for factor in factors if _number(factor) != 0.5]
         for x, curve in [rest, rest[::-1]] if len(rest) == 2 else []:
             match curve:
                 case Node(Add(), (Node(Erf(), (Node(Div() | Mul() as op, (same, c)),)), one)) if same is x:
-                    root = math.sqrt(2 if isinstance(op, Div) else 0.5)
-                    if _number(one) == 1 and math.isclose(_number(c), root, rel_tol=1e-7):
+                    if _number(one) == 1 and _is_about(c, math.sqrt(2 if isinstance(op, Div) else 0.5)):
                         return Gelu()(r.value(x))
+                case Node(Add(), (Node(Tanh(), (Node(Mul(), (cubic, c)),)), one)) if _is_gelus_cubic(cubic, x):
+                    if _number(one) == 1 and _is_about(c, math.sqrt(2 / math.pi)):
+                        return Gelu("tanh")(r.value(x))
     return None
+
+
+def _is_gelus_cubic(node: Node, x: Node) -> bool:
+    match node:
+        case Node(Add(), (same, Node(Mul(), (Node(Pow(), (base, three)), c)))):
+            return same is base is x and _number(three) == 3 and _is_about(c, 0.044715)
+    return False
+
+
+def _is_about(node: Node, number: float) -> bool:
+    return math.isclose(_number(node), number, rel_tol=1e-7)

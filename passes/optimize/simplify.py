@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 
-from graphc.ir import Depend, Graph, Node, Value
+from graphc.ir import Depend, Graph, Node, Value, Variable, product
 from graphc.ir.types import broadcast_shapes
 from graphc.ops.activations import PRelu, Relu
 from graphc.ops.convolution import Conv
@@ -78,6 +78,12 @@ def _layers(r: Rewriter, node: Node) -> Value | None:
     match node:
         case Node(MatMul(), (a, b)) if a.type.rank == b.type.rank == 2 and a.type.dtype.is_float:
             return Gemm()(*r.values(node))
+        # Transposing would copy a table that an embedding shares, or a parameter on each step.
+        case Node(MatMul(), (a, Node(Transpose((1, 0)), (b,)))) if a.type.dtype.is_float and (
+            isinstance(b.op, Variable) or (b.is_constant and not r.used_once(b))
+        ):
+            rows = r.value(a).reshape(product(a.type.shape[:-1]), a.type.shape[-1])
+            return Gemm(trans_b=True)(rows, r.value(b)).reshape(node.type.shape)
         case Node(Gemm(trans_a, trans_b), (Node(Transpose((1, 0)), (a,)), *rest)):
             return Gemm(not trans_a, trans_b)(r.value(a), *map(r.value, rest))
         case Node(Gemm(trans_a, trans_b), (a, Node(Transpose((1, 0)), (b,)), *rest)):

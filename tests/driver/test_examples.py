@@ -129,6 +129,16 @@ def test_every_node_has_a_cuda_kernel(name, train):
 
 
 @pytest.mark.peers
+def test_indexing_and_ordering_have_cuda_kernels():
+    def net(b):
+        x, at = b.input("x", gc.f32["N", 4]) * b.param("w", gc.f32[4], 1.0), b.input("at", gc.i64[2, 1])
+        rows = gc.nn.gather_nd(x, at) + gc.nn.gather_nd(x.astype(gc.i32), at).astype(gc.f32)
+        return gc.nn.top_k(gc.nn.cumsum(gc.nn.tril(gc.nn.scatter_nd(x, at, rows))), 2)[0]
+
+    assert cuda_problems(lowered(gc.load(net, dims={"N": 2}), "cuda", TRAIN)) == []
+
+
+@pytest.mark.peers
 def test_the_cuda_check_can_fail():
     text = '<ir_version: 8, opset_import: ["" : 18]> g (int64[2] x, int64[2] p) => (int64[4] y) { y = Pad(x, p) }'
     assert cuda_problems(onnx.parser.parse_model(text)) == ["Pad"]

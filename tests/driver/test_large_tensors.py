@@ -95,3 +95,19 @@ def test_a_checkpoint_is_written_and_read_in_pieces(folder):
 def test_first_values_do_not_depend_on_the_pieces(name):
     data = first_value(getattr(gc.init, name)(), "w", gc.f32[10, 3, 3], 0)
     np.testing.assert_array_equal(np.concatenate(list(data.pieces(3))), data.load(), strict=True)
+
+
+def test_a_large_tied_table_and_a_large_output():
+    """The table is mapped from a file, the head is packed in parts, and the logits skip the arena."""
+    table = normal(70_000, 64)
+
+    def net(b):
+        w = b.param("w", gc.f32[table.shape], table)
+        return gc.nn.gather(w, b.input("x", gc.i64["N", "T"])) @ w.transpose()
+
+    program, held = gc.compile(gc.load(net), "cpu"), []
+    for shape in (4, 5), (1, 2), (4, 5), (3, 7), (300, 1):
+        tokens = np.random.default_rng(len(held)).integers(0, len(table), shape)
+        held.append((program.run({"x": tokens})["output"], table[tokens] @ table.T))
+    for actual, expected in held:  # no later run has written into an earlier result
+        assert_close(actual, expected)

@@ -3,17 +3,10 @@
 import numpy as np
 import onnx
 import pytest
-from onnx import numpy_helper
 
 import graphc as gc
 from tests.helpers import assert_close, assert_same, cli, f32, normal, run_stock
-
-
-def write(text, opset=18, ir_version=8, name="net.onnx", **tensors):
-    model = onnx.parser.parse_model(f'<ir_version: {ir_version}, opset_import: ["" : {opset}, "mine" : 1]> {text}')
-    model.graph.initializer.extend(numpy_helper.from_array(array, key) for key, array in tensors.items())
-    onnx.save(model, name)
-    return name
+from tests.onnx_import.models import write
 
 
 @pytest.fixture(autouse=True)
@@ -51,22 +44,28 @@ def test_shape_arithmetic_keeps_the_batch():
             assert_same(run({"x": normal(batch, 2, 3)}), {"y": normal(batch, 6), "count": np.array(6 * batch)})
 
 
-def test_a_dimension_that_cannot_stay_named_asks_for_its_size(capsys):
+def test_a_node_that_needs_a_size_is_opaque_unless_that_is_given(capsys):
     source = write(
         "g (float[batch, 1, length] x) => (float[batch, 1, ?] y) { y = Resize(x, , scales) }", scales=f32(1, 1, 1.1)
     )
-    with pytest.raises(gc.GraphcError, match=r"(?s)needs the size of length.*Resize node.*--dim length=<size>"):
-        gc.load(source)
+    for run in both(source):
+        for feeds in {"x": normal(4, 1, 11)}, {"x": normal(1, 1, 30)}:
+            assert_close(run(feeds), run_stock(source, feeds))
+    with pytest.raises(gc.GraphcError, match=r"(?s)no gradient.*needs the size of length.*--dim length=<size>"):
+        gc.compile(gc.load(source), train=gc.Train(lambda y: y.sum(), gradients=["x"]))
     for run in both(source, dims={"length": 11}):
         assert_close(run({"x": normal(4, 1, 11)}), run_stock(source, {"x": normal(4, 1, 11)}))
+    assert gc.compile(gc.load(source, dims={"length": 11})).report.outside == ()
     assert "only at length=11" in cli(capsys, "compile", source, "--dim", "length=11").err
 
 
-def test_a_size_that_the_exporter_wrote_out_works_when_given():
+def test_a_size_that_the_exporter_wrote_out_works():
     source = write("g (float[N, 2, 3] x) => (float[?, 6] y) { y = Reshape(x, shape) }", shape=np.array([2, 6]))
-    with pytest.raises(gc.GraphcError, match="--dim N=<size>"):
-        gc.load(source)
-    assert gc.compile(gc.load(source, dims={"N": 2})).run({"x": normal(2, 2, 3)})["y"].shape == (2, 6)
+    for dims in {}, {"N": 2}:
+        program = gc.compile(gc.load(source, dims))
+        assert_same(program.run({"x": normal(2, 2, 3)}), {"y": normal(2, 6)})
+        with pytest.raises(gc.GraphcError, match="eshape"):
+            program.run({"x": normal(3, 2, 3)})
 
 
 def test_names_order_types_metadata_and_keys_survive():
@@ -124,24 +123,6 @@ def test_older_forms_match_onnxruntime(opset, nodes, tensors):
         assert_close(run(feeds), run_stock(source, feeds))
 
 
-def test_one_error_lists_all_that_is_unsupported():
-    text = """g (float[1, 1, 2, 2] x, string[1] d) => (float[] y, string[1] d) {
-        [first] a = Acos(x)  [second] b = Acos(a)  [odd] c = mine.Magic(b)  [smooth] e = Resize<mode = "cubic">(c, "", s)
-        [eighth] f = Cast<to = 17>(e)  [leaky] y = Relu<slope = 1>(f)
-    }"""
-    with pytest.raises(gc.GraphcError) as caught:
-        gc.load(write(text, s=f32(1, 1, 2, 2)))
-    assert caught.value.message.startswith("net.onnx")
-    assert caught.value.notes == [
-        "attribute Relu.slope (1): leaky",
-        "attribute Resize.mode='cubic' (1): smooth",
-        "dtype float8e4m3fn (1): eighth",
-        "dtype string (1): d",
-        "op Acos (2): first, second",
-        "op mine.Magic (1): odd",
-    ]
-
-
 @pytest.mark.parametrize(
     ("nodes", "message"),
     [
@@ -149,7 +130,9 @@ def test_one_error_lists_all_that_is_unsupported():
         ("y = Neg(ghost)", "nothing defines the value 'ghost'"),
         ("y = Neg(x)  y = Abs(x)", "defined twice"),
         ("y = Add(x)", "takes the operands"),
-        ("s = Cast<to = 7>(x)  y = Reshape(x, s)", "must be known at compile time, but it depends on 'x'"),
+        ("[leaky] y = Relu<slope = 1>(x)", "(?s:Unrecognized attribute: slope.*Relu node 'leaky')"),
+        ("i = Cast<to = 7>(x)  [arc] y = Acos(i)", "(?s:unsupported type: tensor.int64.*Acos node 'arc')"),
+        ("[odd] y = other.Magic(x)", "(?s:does not import its domain 'other'.*'odd')"),
     ],
 )
 def test_invalid_graphs(nodes, message):

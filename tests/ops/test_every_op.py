@@ -14,6 +14,7 @@ from graphc.ir import OPS, Assign, DType, Leaf, Op, Result, Samples, TensorType,
 from graphc.ir.interpreter import interpret
 from graphc.ir.parser import parse_graph
 from graphc.ir.printer import format_graph
+from graphc.ops.opaque import Opaque
 from graphc.passes.lower.expand import expand
 from graphc.passes.rewrite import PassLog
 from graphc.passes.train.autodiff import autodiff
@@ -22,7 +23,8 @@ from graphc.targets.cpu.blocked import Blocked, example_types
 from graphc.targets.portable import PORTABLE
 from tests.helpers import assert_close, graph_of, plan_of, run_plan
 
-COMPUTED = [cls for cls in OPS.values() if not issubclass(cls, Leaf | Assign | Result)]
+# An opaque op has no rules of its own: tests/onnx_import checks it.
+COMPUTED = [cls for cls in OPS.values() if not issubclass(cls, Leaf | Assign | Result | Opaque)]
 # Collectives have no kernels, and gradients only across ranks: tests/parallel checks both.
 LOCAL = [cls for cls in COMPUTED if not cls.communicates]
 PLAIN = [cls for cls in LOCAL if not issubclass(cls, Blocked)]
@@ -92,6 +94,8 @@ def test_kernel_in_each_dtype(cls, target, device):
         for name, node in graph.outputs.items():
             assert actual[name].dtype == node.type.dtype.numpy
             tolerance = max(TOLERANCES.get(node.type.dtype, 0), 1e-7 * (op.name in FLOAT32_SETTINGS))
+            if getattr(op, "mode", "") == "cubic":  # on each of two axes, four weights that are float32 polynomials
+                tolerance = max(tolerance, 8e-7)
             assert relative_error(actual[name], expected[name]) <= tolerance, (op, dtype)
 
 

@@ -77,7 +77,7 @@ def test_statistics_move_once_when_batch_norm_is_recomputed():
     step = gc.compile(model, "cpu", train=train, memory_budget=smallest_budget(model, train))
     factor = [
         node
-        for node in step._executor.first.kernels
+        for node in step._executor.plans.plan().kernels
         if node.op.name == "add" and node.origin.scope == "bn" and node.type.size > 1
     ]
     assert len(factor) > 1

@@ -141,7 +141,7 @@ def test_a_broadcast_on_cuda_has_at_most_8_axes(function, device):
     form, expected = forms[function]
     model = gc.load(lambda b: form(b.input("x", gc.f32[x.shape]), b.input("y", gc.f32[y.shape])))
     program = gc.compile(model, device, target="cuda")
-    assert max(node.type.rank for node in program._executor.first.kernels) <= 8
+    assert max(node.type.rank for node in program._executor.plans.plan().kernels) <= 8
     assert_close(program.run({"x": x, "y": y})["output"], expected)
 
 

@@ -8,6 +8,7 @@ import pytest
 
 from graphc.ir import Samples
 from graphc.ops.activations import LogSoftmax, Softmax
+from graphc.ops.cells import GRU, LSTM, RNN
 from graphc.ops.convolution import Conv, ConvTranspose
 from graphc.ops.elementwise import Where
 from graphc.ops.indexing import ScatterAdd
@@ -21,8 +22,20 @@ from tests.helpers import allocated_by_kernels, graph_of, plan_of
 
 s = Samples()
 SAME, HALVE = ((1, 1), (1, 1, 1, 1), (1, 1)), ((2, 2), (1, 1, 1, 1), (1, 1))
+
+
+def recurrent(op, steps=64, batch=16, width=32, hidden=64):
+    ways, rows = len(op.reversals), op.gates * hidden
+    shapes = (steps, batch, width), (ways, rows, width), (ways, rows, hidden), (ways, 2 * rows)
+    return op, *(s.normal(*shape) for shape in (*shapes, *[(ways, batch, hidden)] * op.states))
+
+
 # The allocator hands out a whole free chunk if less than half would be left, so sizes are chosen to fill theirs.
 CASES = [
+    recurrent(LSTM()),
+    recurrent(LSTM("bidirectional")),
+    recurrent(GRU(), steps=85),
+    recurrent(RNN("bidirectional")),
     (Conv(*SAME), s.normal(4, 64, 7, 7), s.normal(256, 64, 3, 3)),
     (Conv(*SAME), s.normal(1, 64, 7, 7), s.normal(256, 64, 3, 3)),
     (Conv(*SAME), s.normal(4, 32, 40, 40), s.normal(16, 32, 3, 3)),

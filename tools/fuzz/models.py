@@ -28,7 +28,7 @@ def node_cases():
         cases = collect_testcases(None)
     for case in cases:
         graph = case.model.graph
-        if {node.op_type for node in graph.node} <= CONVERTERS.keys() and len(graph.node) < 20:
+        if len(graph.node) < 20:
             with contextlib.suppress(Exception):  # some inputs are no tensors
                 pairs = zip(graph.input[1:], case.data_sets[0][0][1:], strict=True)
                 graph.initializer.extend([numpy_helper.from_array(array, value.name) for value, array in pairs])

@@ -65,6 +65,7 @@ class RankCompiler(Compiler):
     ) -> None:
         super().__init__(model, traces, optimize, options)
         require_one_stage(self.graph)
+        self.takes_empty_inputs = False
         self.train, self.mode, self.rank = train, mode, rank
         self.shardings = dict(shardings or {})  # of the variables; the first plan fixes them
         self.shards: WeakKeyDictionary[Plan, Shards] = WeakKeyDictionary()

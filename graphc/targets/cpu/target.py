@@ -25,6 +25,7 @@ PLAIN_PASSES = (
     "cse",
     "bound-indices",
     "return-checks",
+    "split-large-weights",
     "fold-constants",
     "cse",
 )
@@ -42,6 +43,7 @@ BLOCKED_PASSES = (
     "cse",
     "bound-indices",
     "return-checks",
+    "split-large-weights",
     "select-algorithms",
     "block-layout",
     "split-long-sums",

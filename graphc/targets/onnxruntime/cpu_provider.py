@@ -6,6 +6,7 @@ from collections.abc import Container
 from graphc.ir import Op, TensorType, i64, static
 from graphc.ir.target import KernelCosts, Scratch
 from graphc.ir.types import broadcast_shapes
+from graphc.ops.cells import GRU, LSTM, RNN
 from graphc.ops.convolution import Conv, ConvTranspose
 from graphc.ops.elementwise import Where
 from graphc.ops.indexing import ScatterAdd
@@ -48,7 +49,9 @@ def _recurrent(op: Recurrent, result: TensorType, x: TensorType, *rest: TensorTy
 
 
 _OWN_SCRATCH: Scratch = {
-    Recurrent: _recurrent,
+    LSTM: _recurrent,
+    GRU: _recurrent,
+    RNN: lambda op, result, *operands: result.nbytes // len(op.reversals),
     Conv: _conv,
     ConvTranspose: _conv_transpose,
     Where: _where,

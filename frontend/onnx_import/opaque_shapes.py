@@ -1,0 +1,35 @@
+"""Result shapes of common opaque ops. ONNX's inference loses an open size as soon as it has to compute with it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from onnx import helper
+
+from graphc.backend.fragments import label_of
+from graphc.backend.onnx_files import as_text
+from graphc.frontend.onnx_import.context import OnnxNode
+from graphc.frontend.onnx_import.layer_ops import convolution_of
+from graphc.ir import Shape, f32
+
+CONVOLUTIONS = {"ConvInteger": 1, "QLinearConv": 3, "com.microsoft.FusedConv": 1}  # which input is the filter
+GEOMETRY = ("auto_pad", "dilations", "group", "pads", "strides")
+
+
+def open_shape(n: OnnxNode) -> Shape | None:
+    """That of the node's first result, if there is a rule for it here and its input has open sizes."""
+    kind = label_of(n.proto)
+    if kind not in (*CONVOLUTIONS, "DepthToSpace", "SpaceToDepth") or n.proto.input[0] in n.scope.foreign:
+        return None
+    x = n.input()
+    if x.type.is_static:
+        return None
+    attributes: dict[str, Any] = {each.name: as_text(helper.get_attribute_value(each)) for each in n.proto.attribute}
+    if kind in CONVOLUTIONS:  # a float twin, which nothing reads, gives the guards too
+        w = n.input(CONVOLUTIONS[kind], "constant")
+        op = convolution_of(x, w.shape[2:], **{name: attributes[name] for name in GEOMETRY if name in attributes})
+        return op(x.astype(f32), w.astype(f32)).shape
+    (batch, channels, height, width), side = x.shape, attributes["blocksize"]
+    if kind == "DepthToSpace":
+        return batch, channels // side**2, height * side, width * side
+    return batch, channels * side**2, height // side, width // side

@@ -1,0 +1,46 @@
+"""Cuts a product with a large constant matrix into parts whose weights onnxruntime can pack."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from graphc.backend.segments import PACKED_BYTES
+from graphc.ir import Graph, Node, Value, Weight, f32, product
+from graphc.ops.matmul import Gemm, MatMul
+from graphc.ops.shapes import Concat
+from graphc.passes.registry import register_pass
+from graphc.passes.rewrite import PassLog, Rewriter, rewrite
+
+# A kernel packs a weight again on each run, unless it is a constant that was packed once. With fewer rows it does not
+# pack at all. With more, that time hardly counts, and joining the parts would hold a large result twice.
+ROWS = range(2, 257)
+COLUMN_STEP = 128  # the kernels work on panels of this many columns
+
+
+@register_pass(optional=True)
+def split_large_weights(graph: Graph, log: PassLog) -> Graph:
+    """A weight exists twice while it is packed, so a large one is packed only in parts, as a language model's head."""
+    products = Counter(x for node in graph.nodes if isinstance(node.op, Gemm | MatMul) for x in node.inputs)
+
+    def rule(r: Rewriter, node: Node) -> Value | None:
+        if not isinstance(node.op, Gemm | MatMul) or node.type.dtype is not f32:
+            return None
+        (x, w, *bias), rows = r.values(node), product(node.type.shape[:-1])
+        if not isinstance(w.node.op, Weight) or w.rank != 2 or w.type.nbytes <= PACKED_BYTES:
+            return None
+        if products[r.original.inputs[1]] > 1 or (isinstance(rows, int) and rows not in ROWS):
+            return None
+        axis = 0 if isinstance(node.op, Gemm) and node.op.trans_b else 1
+        key, columns = w.node.op.key, int(w.shape[axis])
+        width = PACKED_BYTES // w.type.with_dim(axis, COLUMN_STEP).nbytes * COLUMN_STEP
+        if not width:
+            return None
+        log.applied["product"] += 1
+        parts = []
+        for start in range(0, columns, width):
+            stop = min(start + width, columns)
+            part = r.weight(f"{key}@{axis}:{start}:{stop}", r.weights[key].part(axis, start, stop))
+            parts.append(node.op(x, part, *(each[start:stop] for each in bias)))
+        return Concat(node.type.rank - 1)(*parts)
+
+    return rewrite(graph, rule)
