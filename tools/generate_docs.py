@@ -32,8 +32,9 @@ def page():
             "Each is callable by this name in the language, and as `gc.nn.<name>` in Python.\n",
             "| function | notes |\n| --- | --- |",
             *map(function_row, dir(gc.nn)),
-            "\n## ONNX ops that import\n",
-            "Inputs are counted from 0. Ops that share a converter share its list of attributes.\n",
+            "\n## ONNX ops that become graphc's own\n",
+            "Any other node stays [opaque](onnx.md#what-becomes-of-a-node). Inputs are counted from 0.\n"
+            "Ops that share a converter share its list of attributes.\n",
             "| op | attributes | inputs that must be known at compile time |\n| --- | --- | --- |",
             *(onnx_row(name, converter) for name, converter in sorted(CONVERTERS.items())),
             "",

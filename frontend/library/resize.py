@@ -37,6 +37,8 @@ def resize(
     if mode != "nearest" and len(old) <= (3 if mode == "linear" else 2) and agrees_on_sizes(old, new, scales):
         return Resize(new, mode, "align_corners" if align_corners else "half_pixel", scales=scales)(x)
     for axis, (length, count) in enumerate(zip(old, new, strict=True), 2):
+        if mode == "linear" and length == count:  # PyTorch leaves such an axis alone, even at a scale of 1.1
+            continue
         if mode != "nearest":
             length, count = static([length, count], "resize")
             outs, step = np.arange(count), 1 / scale if scale else length / count

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -79,6 +80,7 @@ def _is_uniform(data: Lazy) -> bool:
 class OnnxNode:
     scope: Scope
     proto: onnx.NodeProto
+    read: dict[int, Value] = field(default_factory=dict)  # the inputs that the converter has asked for
 
     @property
     def b(self) -> Builder:
@@ -97,7 +99,16 @@ class OnnxNode:
 
     def input(self, index: int = 0, role: Role = "data") -> Value:
         require(self.has(index), f"its input {index} is missing")
-        return self.scope.get(self.proto.input[index], role, (self.scope.roles.layer_of(self.proto), index))
+        self.read[index] = self.scope.get(self.proto.input[index], role, (self.scope.roles.layer_of(self.proto), index))
+        return self.read[index]
+
+    def with_inputs_as_read(self) -> onnx.NodeProto:
+        """The node, naming the layer's own copy of an initializer where it has one, which training may change."""
+        node = copy.copy(self.proto)
+        for index, value in self.read.items():
+            keys = self.scope.keys.get(node.input[index], {}).values()
+            node.input[index] = next((key for key in keys if self.scope.values[key] is value), node.input[index])
+        return node
 
     def inputs(self) -> list[Value]:
         return [self.input(index) for index in range(max(1, len(self.proto.input)))]

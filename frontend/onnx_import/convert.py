@@ -25,6 +25,8 @@ BROADCASTING = (
     "Add", "Sub", "Mul", "Div", "Pow", "Mod", "Sum", "Max", "Min", "Where", "Expand", "MatMul", "PRelu", "And", "Or",
     "Xor", "Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual",
 )  # fmt: skip
+# For integers, graphc writes these as several ops. A file that had one goes on doing what it did.
+INTEGER_FORMS = ("ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "Div", "Pow", "Sign", "MatMul", "Pad", "Where")
 # Their converters take every valid node of fixed sizes, and catch faults that ONNX's inference lets through.
 EXACTLY_CHECKED = ("Reshape", "Conv", "Gemm", "Gather", "Expand", "Range", "ConstantOfShape")
 
@@ -62,9 +64,9 @@ def _convert(scope: Scope, node: onnx.NodeProto, results: Collection[str], is_be
         and _take_branch(scope, node)
     ):
         return
-    guard_count = len(b.guards)
+    guard_count, n = len(b.guards), OnnxNode(scope, node)
     try:
-        made = _native(scope, node)
+        made = _native(n)
         if not b.training and node.op_type in BROADCASTING:
             found = (name for guard in b.guards[guard_count:] if guard.relation == "==" for name in guard.names)
             if not set(b.found_dims).isdisjoint(found):
@@ -74,8 +76,8 @@ def _convert(scope: Scope, node: onnx.NodeProto, results: Collection[str], is_be
         values, varies = _opaque_in_place_of(scope, node, error, is_quantized), True
     else:
         values = [value for name, value in zip(node.output, made, strict=False) if name]
-        if varies and (is_quantized or (b.for_file and _stays_whole(scope, node, values))):
-            values = emit_opaque(scope, node, [value.type for value in values], is_quantized)
+        if varies and (is_quantized or (b.for_file and _stays_whole(n, values))):
+            values = emit_opaque(scope, n.with_inputs_as_read(), [value.type for value in values], is_quantized)
     scope.values.update(zip(names, values, strict=False))
     if varies:
         scope.varying.update(names)
@@ -91,13 +93,13 @@ def _converter(scope: Scope, node: onnx.NodeProto) -> Converter:
     return CONVERTERS[node.op_type]
 
 
-def _native(scope: Scope, node: onnx.NodeProto) -> Sequence[Value]:
-    converter = _converter(scope, node)
-    attributes, problems = converter.attributes(node)
+def _native(n: OnnxNode) -> Sequence[Value]:
+    converter = _converter(n.scope, n.proto)
+    attributes, problems = converter.attributes(n.proto)
     if problems:
         raise NoNativeFormError(f"graphc's own op lacks the {problems[0]}")
     try:
-        made = converter.function(OnnxNode(scope, node), **attributes)
+        made = converter.function(n, **attributes)
     except (ValueError, IndexError, TypeError, ArithmeticError) as error:
         raise GraphcError(f"the node is not valid: {error}") from None
     return [made] if isinstance(made, Value) else made
@@ -127,12 +129,19 @@ def _opaque_in_place_of(scope: Scope, node: onnx.NodeProto, error: GraphcError, 
         raise error from None
 
 
-def _stays_whole(scope: Scope, node: onnx.NodeProto, results: Sequence[Value]) -> bool:
-    """In a file. graphc would compute another element type through casts, where a runtime may have a kernel for it."""
-    values = [*results, *(scope.values[name] for name in node.input if name in scope.values)]
-    has_other_type = any(value.dtype not in (f32, i32, i64, boolean) for value in values)
-    is_mirrored = node.op_type == "Pad" and any(a.name == "mode" and a.s != b"constant" for a in node.attribute)
-    return CONVERTERS[node.op_type].whole or is_mirrored or (has_other_type and node.op_type not in ONLY_RENAMING)
+def _stays_whole(n: OnnxNode, results: Sequence[Value]) -> bool:
+    """Whether a portable file keeps the node, as graphc's own form would leave a runtime's kernel in pieces."""
+    converter = CONVERTERS[n.op_type]
+    attributes, (first, *_) = converter.attributes(n.proto)[0], results
+    if converter.whole or (n.op_type in INTEGER_FORMS and not first.dtype.is_float):
+        return True
+    if n.op_type == "Pad" and attributes.get("mode", "constant") != "constant":
+        return True
+    if attributes.get("auto_pad", "").startswith("SAME") and dim_names(first.shape[2:]):
+        return True
+    # It would compute another element type through casts.
+    has_other_type = any(x.dtype not in (f32, i32, i64, boolean) for x in (*results, *n.read.values()))
+    return has_other_type and n.op_type not in ONLY_RENAMING
 
 
 def _take_branch(scope: Scope, node: onnx.NodeProto) -> bool:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 
 import onnx
-from onnx import numpy_helper
+from onnx import helper, numpy_helper
 
 from graphc.backend.fragments import all_tensors, domain_of, encoded, fragment_of, label_of, read_names, subgraphs
 from graphc.backend.inference import result_types
@@ -84,6 +84,8 @@ def _inferred_types(scope: Scope, fragment: onnx.ModelProto, operands: dict[str,
         return [DTYPES[element][shape]]
     types = []
     for index, proto in enumerate(protos):
+        if node.op_type == "STFT" and element:  # ONNX gives no rank for a signal of open length
+            proto = helper.make_tensor_type_proto(element, [None] * 4)
         if index >= UNSURE_SIZES.get(node.op_type, len(protos)):
             for dim in proto.tensor_type.shape.dim[2:] if "Pool" in node.op_type else proto.tensor_type.shape.dim:
                 dim.Clear()

@@ -89,6 +89,10 @@ class _File:
         self.path = path = stored.path
         check_nesting(self.graph.node)
         self.opsets = {"": OPSET} | opsets_of(model)
+        newest = onnx.defs.onnx_opset_version()
+        require(
+            1 <= self.opsets[""] <= newest, f"it has opset {self.opsets['']}, and the onnx package knows 1 to {newest}"
+        )
         self.metadata = properties(model)
         state = json.loads(self.metadata.pop(STATE_PROPERTY, "null")) or {"format": STATE_FORMAT, "keys": []}
         check_format(path, state["format"], STATE_FORMAT)

@@ -64,7 +64,7 @@ def kernel_at(kernel: Kernel, operands: Sequence[DType], opset: int) -> Kernel:
     if opset > OPSET:
         return kernel
     schema = schema_of(kernel.op_type, opset)
-    if schema is None or len(kernel.inputs or ()) > schema.max_input:
+    if schema is None or len(kernel.inputs or ()) > schema.max_input or kernel.result >= schema.max_output:
         raise OpsetError(kernel.op_type, opset)
     for index, item in enumerate(kernel.inputs or ()):
         if isinstance(item, int):

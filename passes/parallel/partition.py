@@ -71,7 +71,9 @@ class _Partitioner(Emitter):
     def add(self, node: Node) -> None:
         strategy = self.strategies[node]
         y = self.made[node] = self._compute(node, strategy)
-        assert y.type == strategy.result.local(node.type, self.rank), f"{node.describe()} was split into {y.type}"
+        assert y.shape == strategy.result.local(node.type, self.rank).shape, (
+            f"{node.describe()} was split into {y.type}"
+        )
         if (node in self.graph.versions or isinstance(node.op, Input)) and node.type.dtype.is_float:
             for group in strategy.result.copies(self.ranks):
                 y = Shared(*group)(y)

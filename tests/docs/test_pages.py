@@ -30,7 +30,7 @@ def blocks(page, language=r"\w*"):
 
 def pages_with(language):
     pages = [page for page in PAGES if page != GUIDE and blocks(page, language)]
-    marks = {"parallel.md": pytest.mark.peers}  # it needs MPI
+    marks = dict.fromkeys(["parallel.md", "onnx.md"], pytest.mark.peers)  # they need MPI, and PyTorch
     return pytest.mark.parametrize("page", [pytest.param(p, id=p.name, marks=marks.get(p.name, ())) for p in pages])
 
 

@@ -258,3 +258,14 @@ def test_moving_channels_to_pixels_keeps_sizes_known():
     }"""
     program = agrees_with_onnxruntime(write(text), {"x": normal(2, 8, 3, 5)}, {"x": normal(1, 8, 4, 2)})
     assert program._executor.plans.stages() is None
+
+
+def test_a_kept_node_reads_its_own_trained_copy_of_a_shared_initializer():
+    text = """g (float[N, 2, 3] x) => (float[N, 2, 3] y) {
+        a = InstanceNormalization(x, ones, ones)  y = InstanceNormalization(a, ones, ones)
+    }"""
+    source, feeds = write(text, ones=f32(1, 1)), {"x": normal(4, 2, 3)}
+    trained = {key: normal(2, seed=seed) for seed, key in enumerate(gc.load(source).state_dict())}
+    gc.export(model := gc.load(source, weights=trained), "out.onnx")
+    assert len(trained) == 4 and op_types("out.onnx") == ["InstanceNormalization"] * 2
+    assert_close(run_stock("out.onnx", feeds), gc.compile(model).run(feeds))

@@ -110,6 +110,10 @@ def forms(torch):
             lambda x, grid: nn.scatter_nd(x, nn.tensor([[0, 2]]), grid[:1, :, :, 0]),
             lambda x, grid: x.index_put((torch.tensor([0]), torch.tensor([2])), grid[:1, :, :, 0]),
         ),
+        "linear by 1.1": (
+            lambda x, grid: nn.resize(x, scale=1.1, mode="linear"),
+            lambda x, grid: F.interpolate(x, scale_factor=1.1, mode="bilinear"),
+        ),
         "cubic": (
             lambda x, grid: nn.resize(x, scale=2, mode="cubic"),
             lambda x, grid: F.interpolate(x, scale_factor=2, mode="bicubic"),
@@ -121,15 +125,16 @@ def image_feeds():
     return [{"x": normal(n, 3, h, w), "grid": normal(n, h, w, 2, seed=1)} for n, h, w in [(2, 4, 5), (1, 7, 3)]]
 
 
-def test_library_functions(torch, device):
+def test_library_functions(torch, device, subtests):
     for name, (ours, theirs) in forms(torch).items():
         model = gc.load(
-            lambda b, f=ours: f(b.input("x", gc.f32["N", 3, "H", "W"]), b.input("grid", gc.f32["N", "H", "W", 2]))
+            lambda b, f=ours: f(b.input("x", gc.f32["N", 3, "H", "W"]), b.input("grid", gc.f32["N", "H", "W", 2])),
+            {"H": 4, "W": 5} if name == "linear by 1.1" else None,
         )
         step = gc.compile(model, device, train=TRAIN)
         for feeds in image_feeds():
-            print(name)
-            assert_same_gradients(step.run(feeds), gradients_in_pytorch(torch, theirs, feeds))
+            with subtests.test(name):
+                assert_same_gradients(step.run(feeds), gradients_in_pytorch(torch, theirs, feeds))
 
 
 @pytest.mark.parametrize("dynamo", [False, True])
@@ -166,3 +171,33 @@ def test_an_exported_network_of_these_ops_trains_as_in_pytorch(dynamo, torch, de
     for feeds in image_feeds():
         used = [(key, x) for key, x in net.named_parameters() if not dynamo or key.startswith(("conv", "head"))]
         assert_same_gradients(step.run(feeds), gradients_in_pytorch(torch, net, feeds, used))
+
+
+@pytest.mark.parametrize("dynamo", [False, True])
+def test_distilbert_trains_as_in_pytorch_by_either_recipe(dynamo, torch, device):
+    import transformers
+
+    config = transformers.DistilBertConfig(
+        vocab_size=50, dim=16, n_layers=2, n_heads=2, hidden_dim=32, initializer_range=0.3
+    )
+    net = transformers.DistilBertForSequenceClassification(config).eval()
+
+    def batch(rows, length):
+        mask = (np.arange(length) < np.linspace(length, 2, rows)[:, None]).astype(int)
+        return {"input_ids": np.random.default_rng(0).integers(1, 50, mask.shape), "attention_mask": mask}
+
+    axes = {name: {0: "N", 1: "T"} for name in batch(2, 5)}
+    options = (
+        {"dynamic_shapes": axes, "optimize": False} if dynamo else {"dynamic_axes": axes, "do_constant_folding": False}
+    )
+    with warnings.catch_warnings(action="ignore"):
+        tensors = tuple(map(torch.tensor, batch(2, 5).values()))
+        torch.onnx.export(
+            net, tensors, "net.onnx", input_names=list(axes), output_names=["y"], dynamo=dynamo, **options
+        )
+    step, net = gc.compile(gc.load("net.onnx"), device, train=TRAIN), net.double()
+    # A key's bias has the gradient 0, and so only rounding noise.
+    parameters = [(key, x) for key, x in net.named_parameters() if not key.endswith("k_lin.bias")]
+    for feeds in batch(3, 7), batch(2, 12):
+        expected = gradients_in_pytorch(torch, lambda **tensors: net(**tensors).logits, feeds, parameters)
+        assert_same_gradients(step.run(feeds), expected)

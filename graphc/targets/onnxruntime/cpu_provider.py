@@ -44,8 +44,9 @@ def _scatter_add(op: ScatterAdd, result: TensorType, x: TensorType, indices: Ten
 
 
 def _recurrent(op: Recurrent, result: TensorType, x: TensorType, *rest: TensorType) -> int:
-    """The gates of all steps, and for the reverse direction the input and the output in that order."""
-    return op.gates * result.nbytes + (x.nbytes + result.nbytes if any(op.reversals) else 0)
+    """The gates of all steps, a few states, and for the reverse direction its input and output in that order."""
+    reversed_copies = x.nbytes + result.nbytes // len(op.reversals) if any(op.reversals) else 0
+    return op.gates * result.nbytes + 4 * result.with_dim(0, 1).nbytes + reversed_copies
 
 
 _OWN_SCRATCH: Scratch = {
