@@ -2,10 +2,16 @@
 
 from __future__ import annotations
 
+import _signal  # type: ignore[import-not-found]  # `signal` wraps it in enum lookups, which cost a small step 4%
 import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+
+def ctrl_c_would_interrupt() -> bool:
+    """False where the host program handles or ignores it."""
+    return _signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
 
 @contextmanager
@@ -19,9 +25,9 @@ def deferred(*numbers: signal.Signals) -> Iterator[list[int]]:
         received.append(number)
 
     is_main = threading.current_thread() is threading.main_thread()  # no other thread gets signals
-    previous = {number: signal.signal(number, collect) for number in numbers if is_main}
+    previous = {number: _signal.signal(number, collect) for number in numbers if is_main}
     try:
         yield received
     finally:
         for number, handler in previous.items():
-            signal.signal(number, handler)
+            _signal.signal(number, handler)

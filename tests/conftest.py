@@ -6,6 +6,7 @@ from hypothesis import HealthCheck, settings
 from graphc.passes.pipelines import Pipeline
 
 Pipeline.verify_each = True
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # PyTorch's idle threads would spin on the other workers' cores
 settings.register_profile(
     "seeded",
     derandomize=True,

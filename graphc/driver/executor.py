@@ -25,7 +25,7 @@ from graphc.plan.plan import Plan
 from graphc.runtime.islands import IslandSession
 from graphc.runtime.machine import Machine
 from graphc.runtime.sessions import Settings
-from graphc.signals import deferred
+from graphc.signals import ctrl_c_would_interrupt, deferred
 
 
 class Call(NamedTuple):
@@ -154,8 +154,7 @@ class Executor:
     @contextmanager
     def updating(self) -> Iterator[None]:
         """Variables are written in place. Ctrl-C waits for the end; after any other stop they are unusable."""
-        would_interrupt = signal.getsignal(signal.SIGINT) is signal.default_int_handler
-        with deferred(*([signal.SIGINT] if would_interrupt else [])) as interrupts:
+        with deferred(*([signal.SIGINT] if ctrl_c_would_interrupt() else [])) as interrupts:
             self.is_whole = False
             try:
                 yield
