@@ -16,6 +16,7 @@ from graphc.frontend.builder import Builder, builder_of
 from graphc.frontend.library.functions import as_indices, squeeze
 from graphc.frontend.library.registry import function
 from graphc.ir import Shape, TensorType, Value, f16, i64
+from graphc.ir.dims import dim_names
 from graphc.ir.types import normalize_axis
 from graphc.ops.activations import Clip, LogSoftmax
 from graphc.ops.collectives import MeanOverRanks
@@ -117,7 +118,11 @@ class BuiltInLoss:
 
 
 def _label(b: Builder, type: TensorType) -> Value:
-    return b.inputs[LABEL] if LABEL in b.inputs else b.input(LABEL, type)
+    if LABEL in b.inputs:
+        return b.inputs[LABEL]
+    # A size that only the run tells gets a name of its own here. The loss then needs the two equal.
+    is_found = [not set(b.found_dims).isdisjoint(dim_names([dim])) for dim in type.shape]
+    return b.input(LABEL, type.dtype[[f"{LABEL}_{i}" if is_found[i] else dim for i, dim in enumerate(type.shape)]])
 
 
 @dataclass(frozen=True)

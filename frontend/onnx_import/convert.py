@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Collection, Sequence
 
 import onnx
 
-from graphc.backend.fragments import domain_of, read_names
+from graphc.backend.fragments import domain_of, given_names, label_of, read_names, rename
 from graphc.backend.onnx_files import tensor_data
 from graphc.backend.onnx_types import DTYPES
 from graphc.backend.opsets import OLDEST_OPSET
-from graphc.errors import GraphcError, NoNativeFormError, UnknownSizeError
+from graphc.errors import GraphcError, NoNativeFormError, UnknownSizeError, require
 from graphc.frontend.onnx_import.context import OnnxNode, Scope
 from graphc.frontend.onnx_import.opaque import QUANTIZING, emit_opaque
 from graphc.frontend.onnx_import.registry import CONVERTERS, Converter
@@ -48,37 +49,30 @@ def convert_nodes(scope: Scope, nodes: Sequence[onnx.NodeProto], results: Collec
 
 
 def _convert(scope: Scope, node: onnx.NodeProto, results: Collection[str], is_beside_quantizing: bool) -> None:
-    if node.op_type == "Identity" and node.input[0] in scope.initializers and node.output[0] not in results:
+    kind, b = label_of(node), scope.b
+    if kind == "Identity" and node.input[0] in scope.initializers and node.output[0] not in results:
         # How PyTorch's exporter stores a tensor that equals another. It becomes a variable of its own again.
         scope.initializers[node.output[0]] = scope.initializers[node.input[0]]
         return
-    b, names = scope.b, [name for name in node.output if name]
-    varies = node.op_type not in ON_SHAPES and not scope.varying.isdisjoint(read_names(node))
-    is_quantized = node.op_type in QUANTIZING or (
-        is_beside_quantizing and not b.training and node.op_type not in ON_SHAPES
-    )
-    if (
-        node.op_type == "If"
-        and not domain_of(node)
-        and scope.varying.isdisjoint(node.input)
-        and _take_branch(scope, node)
-    ):
+    if kind == "If" and scope.varying.isdisjoint(node.input) and _take_branch(scope, node):
         return
+    varies = kind not in ON_SHAPES and not scope.varying.isdisjoint(read_names(node))
+    is_quantized = node.op_type in QUANTIZING or (is_beside_quantizing and not b.training)
     guard_count, n = len(b.guards), OnnxNode(scope, node)
     try:
-        made = _native(n)
-        if not b.training and node.op_type in BROADCASTING:
-            found = (name for guard in b.guards[guard_count:] if guard.relation == "==" for name in guard.names)
-            if not set(b.found_dims).isdisjoint(found):
+        values = _native(n)
+        if not b.training and kind in BROADCASTING:
+            equated = (name for guard in b.guards[guard_count:] if guard.relation == "==" for name in guard.names)
+            if not set(b.found_dims).isdisjoint(equated):
                 raise NoNativeFormError("only a run tells whether its operands broadcast")
     except GraphcError as error:
         del b.guards[guard_count:]
         values, varies = _opaque_in_place_of(scope, node, error, is_quantized), True
     else:
-        values = [value for name, value in zip(node.output, made, strict=False) if name]
         if varies and (is_quantized or (b.for_file and _stays_whole(n, values))):
             values = emit_opaque(scope, n.with_inputs_as_read(), [value.type for value in values], is_quantized)
-    scope.values.update(zip(names, values, strict=False))
+    names = [name for name in node.output if name]
+    scope.values.update(zip(names, values, strict=True))
     if varies:
         scope.varying.update(names)
 
@@ -94,6 +88,7 @@ def _converter(scope: Scope, node: onnx.NodeProto) -> Converter:
 
 
 def _native(n: OnnxNode) -> Sequence[Value]:
+    """One value for each output that has a name."""
     converter = _converter(n.scope, n.proto)
     attributes, problems = converter.attributes(n.proto)
     if problems:
@@ -102,7 +97,9 @@ def _native(n: OnnxNode) -> Sequence[Value]:
         made = converter.function(n, **attributes)
     except (ValueError, IndexError, TypeError, ArithmeticError) as error:
         raise GraphcError(f"the node is not valid: {error}") from None
-    return [made] if isinstance(made, Value) else made
+    values = [made] if isinstance(made, Value) else made
+    require(not any(n.proto.output[len(values) :]), "it has too many outputs")
+    return [value for name, value in zip(n.proto.output, values, strict=False) if name]
 
 
 def _opaque_in_place_of(scope: Scope, node: onnx.NodeProto, error: GraphcError, is_quantized: bool) -> Sequence[Value]:
@@ -148,20 +145,19 @@ def _take_branch(scope: Scope, node: onnx.NodeProto) -> bool:
     """Convert the one branch that runs, if the condition is known at compile time. Exporters guard a squeeze so."""
     try:
         taken = "then_branch" if OnnxNode(scope, node).array(0).item() else "else_branch"
-        (graph,) = (attribute.g for attribute in node.attribute if attribute.name == taken)
+        (graph,) = (copy.copy(attribute.g) for attribute in node.attribute if attribute.name == taken)
     except (GraphcError, ValueError):
         return False
-    if graph.sparse_initializer or any(tensor.data_type not in DTYPES for tensor in graph.initializer):
+    has_other_types = graph.sparse_initializer or any(tensor.data_type not in DTYPES for tensor in graph.initializer)
+    if has_other_types or graph.input or len(graph.output) != len(node.output):
         return False
-    if len(graph.output) != len(node.output):
-        return False
+    own = given_names(graph).union(*(each.output for each in graph.node))
+    rename(graph, lambda name: f"{node.output[0]}/{taken}/{name}" if name in own else name)  # they may hide outer ones
     for tensor in graph.initializer:
         data = tensor_data(tensor, scope.path)
         scope.values[tensor.name] = scope.b.constant(data.load(), data.type.dtype)
     inner = [value.name for value in graph.output]
-    nodes = ordered_nodes(graph, inner, read_names(node))
-    scope.varying.difference_update(name for each in nodes for name in each.output)  # another branch had these names
-    convert_nodes(scope, nodes, inner)
+    convert_nodes(scope, ordered_nodes(graph, inner, read_names(node)), inner)
     scope.values.update((name, scope.get(source)) for name, source in zip(node.output, inner, strict=True))
     scope.varying.update(name for name, source in zip(node.output, inner, strict=True) if source in scope.varying)
     return True

@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 
 import onnx
-from onnx import helper, numpy_helper
+from onnx import numpy_helper
 
 from graphc.backend.fragments import all_tensors, domain_of, encoded, fragment_of, label_of, read_names, subgraphs
 from graphc.backend.inference import result_types
@@ -14,7 +14,7 @@ from graphc.backend.onnx_files import embed_data
 from graphc.backend.onnx_types import DTYPES, from_onnx, ranked_value_info, value_info
 from graphc.errors import GraphcError, require
 from graphc.frontend.onnx_import.context import OnnxNode, Role, Scope
-from graphc.frontend.onnx_import.opaque_shapes import open_shape
+from graphc.frontend.onnx_import.opaque_shapes import open_shape, without_unsure_sizes
 from graphc.frontend.onnx_import.sizes import known_value
 from graphc.frontend.onnx_import.structure import opsets_for
 from graphc.ir import Dim, ForeignType, Sym, TensorType, Value
@@ -24,8 +24,6 @@ from graphc.ops.opaque import QUANTIZED_OPS, Opaque
 
 QUANTIZING = ("QuantizeLinear", "DequantizeLinear")
 RANDOM = re.compile("Random|Bernoulli|Multinomial|Dropout")
-# Inference and onnxruntime's kernels can disagree on the sizes of these ops' results, from this result on.
-UNSURE_SIZES = {"LpPool": 0, "MaxPool": 0, "AveragePool": 0, "MaxUnpool": 0, "Resize": 0, "Upsample": 0, "STFT": 0}
 
 
 def emit_opaque(
@@ -82,18 +80,15 @@ def _inferred_types(scope: Scope, fragment: onnx.ModelProto, operands: dict[str,
     element = protos[0].tensor_type.elem_type if protos else 0
     if len(protos) == 1 and element in DTYPES and (shape := open_shape(OnnxNode(scope, node))):
         return [DTYPES[element][shape]]
-    types = []
-    for index, proto in enumerate(protos):
-        if node.op_type == "STFT" and element:  # ONNX gives no rank for a signal of open length
-            proto = helper.make_tensor_type_proto(element, [None] * 4)
-        if index >= UNSURE_SIZES.get(node.op_type, len(protos)):
-            for dim in proto.tensor_type.shape.dim[2:] if "Pool" in node.op_type else proto.tensor_type.shape.dim:
-                dim.Clear()
-        elif index and domain_of(node) and "Attention" in node.op_type:  # its cache may or may not grow
-            for dim in proto.tensor_type.shape.dim:
-                dim.Clear()
-        types.append(from_onnx(proto, lambda name, axis: dims[name] if name in dims else _new_dim(scope, node)))
-    return types
+    if scope.b.training:  # with no rank, nothing that follows has a gradient; a run checks the file's word
+        pairs = ((proto, scope.declared.get(name, proto)) for proto, name in zip(protos, names, strict=True))
+        protos = [declared if _has_rank(declared) and not _has_rank(proto) else proto for proto, declared in pairs]
+    protos = [without_unsure_sizes(node, index, proto) for index, proto in enumerate(protos)]
+    return [from_onnx(proto, lambda name, _: dims[name] if name in dims else _new_dim(scope, node)) for proto in protos]
+
+
+def _has_rank(proto: onnx.TypeProto) -> bool:
+    return bool(proto.tensor_type.HasField("shape"))
 
 
 def _known_tensor(scope: Scope, name: str, x: Value) -> onnx.TensorProto | None:

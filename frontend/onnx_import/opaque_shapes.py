@@ -1,12 +1,13 @@
-"""Result shapes of common opaque ops. ONNX's inference loses an open size as soon as it has to compute with it."""
+"""Corrections to the inferred shapes of opaque nodes."""
 
 from __future__ import annotations
 
 from typing import Any
 
+import onnx
 from onnx import helper
 
-from graphc.backend.fragments import label_of
+from graphc.backend.fragments import domain_of, label_of
 from graphc.backend.onnx_files import as_text
 from graphc.frontend.onnx_import.context import OnnxNode
 from graphc.frontend.onnx_import.layer_ops import convolution_of
@@ -17,7 +18,10 @@ GEOMETRY = ("auto_pad", "dilations", "group", "pads", "strides")
 
 
 def open_shape(n: OnnxNode) -> Shape | None:
-    """That of the node's first result, if there is a rule for it here and its input has open sizes."""
+    """That of the node's first result, if there is a rule for it here and its input has open sizes.
+
+    ONNX's inference loses an open size as soon as it has to compute with it.
+    """
     kind = label_of(n.proto)
     if kind not in (*CONVOLUTIONS, "DepthToSpace", "SpaceToDepth") or n.proto.input[0] in n.scope.foreign:
         return None
@@ -33,3 +37,20 @@ def open_shape(n: OnnxNode) -> Shape | None:
     if kind == "DepthToSpace":
         return batch, channels // side**2, height * side, width * side
     return batch, channels * side**2, height // side, width // side
+
+
+def without_unsure_sizes(node: onnx.NodeProto, index: int, proto: onnx.TypeProto) -> onnx.TypeProto:
+    """The type of one result, less the sizes on which inference and onnxruntime's kernel can disagree."""
+    tensor = proto.tensor_type
+    if node.op_type == "STFT" and tensor.elem_type:  # for a signal of open length, inference lacks even the rank
+        return helper.make_tensor_type_proto(tensor.elem_type, [None] * 4)
+    is_cache = index > 0 and bool(domain_of(node)) and "Attention" in node.op_type  # it may or may not grow
+    if is_cache or node.op_type in ("Resize", "Upsample"):
+        sure_axes = 0
+    elif node.op_type in ("LpPool", "MaxPool", "AveragePool", "MaxUnpool"):
+        sure_axes = 2
+    else:
+        return proto
+    for dim in tensor.shape.dim[sure_axes:]:
+        dim.Clear()
+    return proto

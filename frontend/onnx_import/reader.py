@@ -145,10 +145,8 @@ class _File:
         initializers = {name: self.stored.initializer(x) for name, x in tensors.items() if x.data_type in DTYPES}
         foreign = {name: self.stored.whole_tensor(x) for name, x in tensors.items() if name not in initializers}
         declared = {value.name: value.type for value in (*self.graph.value_info, *self.graph.output)}
-        roles, fixed = (
-            Roles(self.model, nodes),
-            _fixed_names(nodes, {x.name for x in self.graph.input} - tensors.keys()),
-        )
+        roles = Roles(self.model, nodes)
+        fixed = _fixed_names(nodes, fed={value.name for value in self.graph.input} - tensors.keys())
         scope = Scope(b, self.path, self.opsets, initializers, fixed, roles, self.libraries, foreign, declared)
         b.imports_onnx = True
         b.custom_ops += [library for library in self.libraries if library not in b.custom_ops]

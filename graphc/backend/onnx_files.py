@@ -64,14 +64,20 @@ def _own_data_files(path: Path) -> list[Path]:
     return list(path.parent.glob(f"{glob.escape(path.name)}.{'[0-9a-f]' * 8}.data"))
 
 
+def _may_be_a_model(path: Path) -> bool:
+    """A model starts with its IR version. This spares reading the folder's data sets."""
+    with path.open("rb") as file:
+        return file.read(1) == b"\x08"
+
+
 def _remove_unused(data_files: list[Path]) -> None:
     """A copy of the old model in the same folder, under any name, still needs its data."""
     if not data_files:
         return
     used = set()
     for other in data_files[0].parent.iterdir():
-        with suppress(GraphcError):
-            if other.is_file():
+        with suppress(GraphcError, OSError):
+            if other.is_file() and _may_be_a_model(other):
                 tensors = ModelFile(other).model.graph.initializer
                 used |= {entry.value for tensor in tensors for entry in tensor.external_data}
     for file in data_files:

@@ -39,7 +39,7 @@ def _fields(file: IO[bytes], span: Span) -> Iterator[tuple[int, Span, Span]]:
     while start < span.end:
         file.seek(start)
         tag = _varint(file)
-        if tag & 7 not in (0, 1, 2, 5):
+        if tag < 8 or tag & 7 not in (0, 1, 2, 5):  # no field has the number 0, which a file of zeros is full of
             raise ValueError("a field has an unknown type")
         length = _varint(file) * (tag & 7 == 2) if tag & 7 in (0, 2) else 8 if tag & 7 == 1 else 4
         inside = Span(file.tell(), file.tell() + length)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import json
 from collections import defaultdict
@@ -77,6 +78,7 @@ def profile(
     trace: Annotated[Path | None, Option(help="Write a trace for chrome://tracing or Perfetto.")] = None,
     as_json: flags.Json = False,
     train: flags.Train = False,
+    custom_ops: flags.CustomOps = None,
     *,
     training: TrainingFlags,
 ) -> None:
@@ -87,6 +89,7 @@ def profile(
     from graphc.backend.tuned import read_if_tuned
     from graphc.driver.api import compiler_for
     from graphc.driver.capacity import check_available
+    from graphc.driver.loading import library_paths
     from graphc.driver.tuned_program import tuned_settings
     from graphc.driver.verification import random_feeds
     from graphc.plan.peak import layer_of, source_of
@@ -102,9 +105,11 @@ def profile(
         flags.refuse_for_tuned(source, **given, **{"memory-budget": memory_budget})
         plan, settings = tuned.plan, tuned_settings(tuned, source, device, threads)
     else:
-        model, settings = flags.load_model(source, weights, flags.sizes(dim), sets, 0), settings_for(device, threads)
+        model = flags.load_model(source, weights, flags.sizes(dim), sets, 0, custom_ops)
+        settings = settings_for(device, threads)
         disabled = flags.disabled(disable, inplace=True, reuse=True)
         plan = compiler_for(model, settings.device.kind, disabled, memory_budget, training.if_wanted(train)).plan()
+    settings = dataclasses.replace(settings, custom_ops=library_paths(custom_ops or ()))
     check_available(plan, settings.device)
     defaults = {name: plan.graph.weights[name].load() for name in plan.graph.inputs.keys() & plan.graph.weights.keys()}
     timings = time_kernels(plan, settings, defaults | random_feeds(plan.graph), runs)

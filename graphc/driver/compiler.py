@@ -200,7 +200,7 @@ class Compiler:
                 GraphcError(f"the model computes with {' and '.join(unsized)}, so a file holds one size"), unsized
             )
         self.fixed_sizes = {name: n for name, n in self.first_sizes.items() if name not in graph.dim_names}
-        header = None if self.trains else self.model._source.header
+        header = self.model._source.header
         # Where a kept node has no form at the opset, graphc's own ops may have one.
         is_spare = graph is not self.graph and self.graph.dim_names == graph.dim_names
         write_portable(
@@ -210,6 +210,7 @@ class Compiler:
             opset,
             header,
             is_open=not self.fixed_sizes,
+            trains=self.trains,
         )
 
     def write_tuned(self, path: PathLike, state: Mapping[str, Lazy] | None = None) -> None:

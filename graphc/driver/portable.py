@@ -26,6 +26,7 @@ def write_portable(
     opset: int | None,
     header: onnx.ModelProto | None,
     is_open: bool,
+    trains: bool,
 ) -> None:
     """`graphs` all compute the same, and the first that the opset serves is written.
 
@@ -38,10 +39,12 @@ def write_portable(
                 return to_onnx(pipeline.export(graph, version), portable_file(version), version)
         return to_onnx(pipeline.export(graphs[-1], version), portable_file(version), version)
 
-    if opset is None and header:
-        model, weights = at_lowest_opset(at, min(opsets_of(header).get("", OPSET), NEWEST_RUNNABLE))
+    of_source = min(opsets_of(header).get("", OPSET), NEWEST_RUNNABLE) if header else OPSET
+    is_drop_in = header is not None and not trains
+    if opset is None and is_drop_in:
+        model, weights = at_lowest_opset(at, of_source)
     elif opset is None:
-        model, weights = at_lowest_opset(at, OPSET, OLDEST_OPSET)
+        model, weights = at_lowest_opset(at, max(of_source, OPSET), OLDEST_OPSET)
     else:
         newest = onnx.defs.onnx_opset_version()
         in_range = OLDEST_OPSET <= coerce(opset, int, "the opset") <= newest
@@ -51,7 +54,7 @@ def write_portable(
         except OpsetError as error:
             error.notes.append("with no opset given, graphc takes one that serves")
             raise
-    if header:
+    if header and is_drop_in:
         _restore_header(model, header, is_open)
     write_model(model, weights, path)
 

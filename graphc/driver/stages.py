@@ -97,7 +97,7 @@ class Stages:
                         sizes[name] = size + 1
         for type, array in pairs:
             found = TensorType.of(array)
-            require(found == type.bind(sizes), f"{island.origin} gave {found}, where ONNX's rules promise {type}")
+            require(found == type.bind(sizes), f"{island.origin} gave {found}, where {type} was expected")
         for guard in self.graph.guards:
             if sizes.keys() >= set(guard.names) and not known.issuperset(guard.names) and not guard.holds(sizes):
                 raise GraphcError(f"at the sizes that this data gives, {guard.reason}", notes=[f"in {guard.origin}"])

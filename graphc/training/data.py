@@ -15,8 +15,9 @@ from graphc.driver.step import Step, state_of
 from graphc.driver.train import shape_labels
 from graphc.errors import GraphcError, require, unknown
 from graphc.frontend.library.losses import LABEL
-from graphc.ir import Array, Input, Sym
+from graphc.ir import Array, ForeignType, Input, Sym
 from graphc.ir.attributes import coerce
+from graphc.ir.dims import named
 from graphc.training import DEFAULT_BATCH
 from graphc.training.rows import Rows
 
@@ -78,8 +79,8 @@ class Arrays(Batches):
         require(len(set(lengths.values())) <= 1, f"the inputs differ in their number of rows: {described}")
         self.rows = self.size = max(lengths.values(), default=0)
         require(self.rows, "the data has no rows")
-        first = next(iter(self.arrays))
-        leading = step.inputs[first].shape[0]
+        typed = [name for name in self.arrays if not isinstance(step.inputs[name], ForeignType)]
+        leading = step.inputs[typed[0]].shape[0] if typed else named("N")
         compiler = state_of(step).compiler
         usual = compiler.model.dims.get(leading.names[0], DEFAULT_BATCH) if isinstance(leading, Sym) else leading
         self.batch_size = batch_size or usual
@@ -92,8 +93,8 @@ class Arrays(Batches):
         # A wrong class axis shows in the labels' shape, and must not be blamed on their values.
         batch = shape_labels(step.train, compiler, self._batch(np.arange(min(self.batch_size, self.rows))))
         inputs = compiler.bounded_inputs(sizes_of(batch, step.inputs))
-        for name, array in self.arrays.items():
-            op = inputs[name]
+        for name in typed:
+            op, array = inputs[name], self.arrays[name]
             try:
                 if not op.type.dtype.is_float:
                     self._check_all(name, op, max(1, CHECKED_BYTES // max(1, array[:1].nbytes)))

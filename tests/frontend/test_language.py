@@ -127,3 +127,9 @@ def test_a_long_pipeline_does_not_nest(folder):
 def test_text_is_no_value_for_a_switch():
     with pytest.raises(gc.GraphcError, match="'bn' takes true or false, not 'no'"):
         gc.load(EXAMPLES / "bn_convnet.dsl", options={"bn": "no"})
+
+
+def test_a_program_may_define_a_name_that_the_library_has_since_gained(folder):
+    text = """def norm(x) { return x * 2 }
+    model net(lstm: f32[2]) -> y { gru = norm(lstm) \n return gru + 1 }"""
+    assert gc.compile(load_text(folder, text), "cpu").run({"lstm": np.ones(2)})["y"].tolist() == [3, 3]

@@ -277,3 +277,39 @@ def test_a_subgraph_reads_no_data_outside_the_models_folder(folder):
     (folder / "models/net.onnx").write_bytes(model.SerializeToString())
     with pytest.raises(gc.GraphcError, match="outside the model's folder"):
         gc.load("models/net.onnx")
+
+
+def test_a_taken_branch_may_hide_an_outer_name():
+    branch = "t () => (float[2] a) <float[2] w = {10, 20}> { a = Add(x, w) }"
+    text = f"g (float[2] x) => (float[2] y) {{ r = If(yes) <then_branch = {branch}, else_branch = {branch}>  y = Mul(r, w) }}"
+    assert_same(gc.open(write(text, yes=True, w=f32(2, 3))).run({"x": f32(1, 1)}), {"y": f32(22, 63)})
+
+
+def test_a_profile_times_an_island(capsys):
+    source = write("g (float[N, 4] x) => (float[N, 4] y) { a = Mish(x)  b = Atan(a)  y = Mish(b) }")
+    rows = json.loads(cli(capsys, "profile", source, "--json", "--device", "cpu").out)["ops"]
+    assert {row["op"]: row["kernels"] for row in rows} == {"island": 2, "opaque": 1}
+
+
+def test_fit_takes_a_model_with_stages():
+    text = """g (string[N] word) => (float[N, 2] y) {
+        id = ai.onnx.ml.LabelEncoder<keys_strings = ["a", "b"], values_int64s = [0, 1]>(word)  y = Gather(table, id)
+    }"""
+    step = gc.compile(gc.load(write(text, table=normal(2, 2))), "cpu", train=gc.Train(optimizer=gc.SGD(1.0)))
+    batches = [{"word": np.array(["a", "b", "b"]), "label": np.array([1, 0, 0])}] * 10
+    assert gc.fit(step, batches, epochs=3)[-1]["loss"] < 0.1
+    assert gc.fit(step, batches[0], batch_size=2)[-1]["loss"] < 0.1
+    with pytest.raises(gc.GraphcError, match="at the sizes that this data gives"):
+        step.run(batches[0] | {"label": np.array([1, 0])})
+
+
+def test_a_head_trains_behind_a_node_whose_rank_only_the_file_states():
+    text = """g (float[N, 4] x, bool c) => (float[N, 2] y) <float[N, 4] r> {
+        r = If(c) <then_branch = t () => (float[] a) { a = Neg(x) }, else_branch = e () => (float[] a) { a = Identity(c2) }>
+        y = MatMul(r, head)
+    }"""  # fmt: skip
+    step = gc.compile(gc.load(write(text, head=normal(4, 2), c2=np.float32(1))), "cpu", train=gc.Train(gc.MSE(), None))
+    x, label = normal(3, 4), normal(3, 2)
+    assert_close(step.run({"x": x, "c": True, "label": label})["head.grad"], -x.T @ (-x @ normal(4, 2) - label) / 3)
+    with pytest.raises(gc.GraphcError, match=r"r gave f32\[\]"):
+        step.run({"x": x, "c": False, "label": label})

@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 
 import graphc as gc
@@ -43,6 +44,20 @@ def matches_one_process(model, train, mode, batches, classes=10, tolerance=1e-5,
             state[key], expected[key], rtol=0, atol=tolerance * max(np.abs(expected[key]).max(), 0.1), err_msg=key
         )
     return ours
+
+
+def recurrent_and_opaque():
+    text = """<ir_version: 8, opset_import: ["" : 18]> g (float[N, 5, 3] x) => (float[N, 5, 3] y) {
+        a = Atan(x)  y = Mish(a)
+    }"""
+    frozen = gc.load(onnx.parser.parse_model(text))
+
+    def net(b):
+        y, _, _ = gc.nn.lstm(frozen.apply(b.input("x", gc.f32["N", 5, 3]))["y"], 4)
+        return gc.nn.linear(gc.nn.top_k(y, 1, 1)[0][:, 0], 10)
+
+    for mode in SYNC, gc.DataParallel():
+        matches_one_process(gc.load(net, {"N": 6}), SGD, mode, [6, 3])
 
 
 def own_rows(feeds, rows):
