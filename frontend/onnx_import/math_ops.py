@@ -15,6 +15,7 @@ from graphc.frontend.onnx_import.context import OnnxNode
 from graphc.frontend.onnx_import.registry import converts
 from graphc.frontend.onnx_import.roles import is_activation
 from graphc.ir import Dim, Op, Value, boolean, i64, product
+from graphc.ir.dims import dim_names
 from graphc.ir.types import normalize_axes, normalize_axis
 from graphc.ops import activations as act
 from graphc.ops import elementwise as ew
@@ -154,6 +155,9 @@ def reduction(n: OnnxNode, *, axes: tuple[int, ...] = (), keepdims: int = 1, noo
     require(x.dtype is not boolean, "it cannot take bools")
     if n.op_type == "ReduceProd":
         return _product(x, chosen, keep)
+    may_be_empty = not set(n.b.found_dims).isdisjoint(dim_names(x.shape[axis] for axis in chosen))
+    if n.op_type == "ReduceMean" and may_be_empty and not n.b.training:
+        raise NoNativeFormError("onnxruntime's mean of nothing is 0, and graphc's is NaN")
     if n.op_type == "ReduceSum" or x.dtype.is_float:
         return x.sum(chosen, keep).astype(x.dtype) if n.op_type == "ReduceSum" else x.mean(chosen, keep)
     return _integer_mean(x, chosen, keep, product(x.shape[axis] for axis in chosen))

@@ -14,6 +14,7 @@ from graphc.passes.rewrite import PassLog, Rewriter, rewrite
 # A kernel packs a weight again on each run, unless it is a constant that was packed once. With fewer rows it does not
 # pack at all. With more, that time hardly counts, and joining the parts would hold a large result twice.
 ROWS = range(2, 257)
+LEAST_SHARE = 0.25  # of all products' weights; for a smaller one, packing saves too little to hold the result twice
 COLUMN_STEP = 128  # the kernels work on panels of this many columns
 
 
@@ -21,6 +22,7 @@ COLUMN_STEP = 128  # the kernels work on panels of this many columns
 def split_large_weights(graph: Graph, log: PassLog) -> Graph:
     """A weight exists twice while it is packed, so a large one is packed only in parts, as a language model's head."""
     products = Counter(x for node in graph.nodes if isinstance(node.op, Gemm | MatMul) for x in node.inputs)
+    total_bytes = sum(x.type.nbytes for x in products if x.is_constant)
 
     def rule(r: Rewriter, node: Node) -> Value | None:
         if not isinstance(node.op, Gemm | MatMul) or node.type.dtype is not f32:
@@ -29,6 +31,8 @@ def split_large_weights(graph: Graph, log: PassLog) -> Graph:
         if not isinstance(w.node.op, Weight) or w.rank != 2 or w.type.nbytes <= PACKED_BYTES:
             return None
         if products[r.original.inputs[1]] > 1 or (isinstance(rows, int) and rows not in ROWS):
+            return None
+        if w.type.nbytes < LEAST_SHARE * total_bytes:
             return None
         axis = 0 if isinstance(node.op, Gemm) and node.op.trans_b else 1
         key, columns = w.node.op.key, int(w.shape[axis])

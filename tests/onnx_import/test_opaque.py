@@ -313,3 +313,8 @@ def test_a_head_trains_behind_a_node_whose_rank_only_the_file_states():
     assert_close(step.run({"x": x, "c": True, "label": label})["head.grad"], -x.T @ (-x @ normal(4, 2) - label) / 3)
     with pytest.raises(gc.GraphcError, match=r"r gave f32\[\]"):
         step.run({"x": x, "c": False, "label": label})
+
+
+def test_a_mean_of_no_selected_elements_is_onnxruntimes():
+    text = "g (float[3] x, bool[3] keep) => (float y) { s = Compress(x, keep)  y = ReduceMean<keepdims = 0>(s) }"
+    agrees_with_onnxruntime(write(text), *({"x": f32(1, 2, 6), "keep": np.array([k, False, k])} for k in (True, False)))
