@@ -144,7 +144,7 @@ def prepare(workload, folder):
         if workload.optimizer:
             scores = next(iter(model.outputs.values())).bind(case["dims"]).shape
             feeds["label"] = rng.integers(0, 10, (scores[0], *scores[2:]))
-        else:
+        elif case["source"] != case["onnx"]:
             gc.export(model, case["onnx"], disable=["fold-bn"])  # the peers do all of their own optimizing
     np.savez(folder / "feeds.npz", **feeds)
     case |= {"feeds": str(folder / "feeds.npz"), "folder": str(folder), "operations": _operations(model, workload)}
