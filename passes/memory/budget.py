@@ -41,14 +41,17 @@ def fit_budget(graph: Graph, trains: bool, budget: int, outer: Pipeline) -> Plan
         return _Attempt(total, plan, pipeline.logs) if total <= most else None
 
     orders = [first]
-    found = attempt(first, budget)
+    found = attempt(first, budget) if budget > state else None
     if not found:
         orders += smaller_orders(timeline, first.peak)
     if not found and budget > state:
         found = next(filter(None, (attempt(order, budget) for order in orders[1:])), None)
     if not found:
-        for order in reversed(orders):
-            found = attempt(order, found.total_bytes if found else math.inf) or found
+        for order in reversed(orders):  # the counted peaks rise from here, so the first that gains nothing ends it
+            smaller = attempt(order, found.total_bytes if found else math.inf)
+            if not smaller:
+                break
+            found = smaller
     assert found
     outer.logs += found.logs
     return found.plan
