@@ -12,12 +12,13 @@ from graphc.backend.onnx_files import tensor_data
 from graphc.backend.onnx_types import DTYPES
 from graphc.backend.opsets import OLDEST_OPSET
 from graphc.errors import GraphcError, NoNativeFormError, UnknownSizeError, require
+from graphc.frontend.builder import Builder
 from graphc.frontend.onnx_import.context import OnnxNode, Scope
 from graphc.frontend.onnx_import.opaque import QUANTIZING, emit_opaque
 from graphc.frontend.onnx_import.registry import CONVERTERS, Converter
 from graphc.frontend.onnx_import.structure import label, ordered_nodes
-from graphc.ir import ForeignType, Origin, Value, boolean, f32, i32, i64
-from graphc.ir.dims import dim_names
+from graphc.ir import ForeignType, Guard, Origin, Value, boolean, f32, i32, i64
+from graphc.ir.dims import as_multiple, dim_names
 
 ON_SHAPES = ("Shape", "Size")
 ONLY_RENAMING = ("Identity", "Dropout", "CastLike", *ON_SHAPES)
@@ -61,10 +62,8 @@ def _convert(scope: Scope, node: onnx.NodeProto, results: Collection[str], is_be
     guard_count, n = len(b.guards), OnnxNode(scope, node)
     try:
         values = _native(n)
-        if not b.training and kind in BROADCASTING:
-            equated = (name for guard in b.guards[guard_count:] if guard.relation == "==" for name in guard.names)
-            if not set(b.found_dims).isdisjoint(equated):
-                raise NoNativeFormError("only a run tells whether its operands broadcast")
+        if kind in BROADCASTING and any(_may_broadcast_unchecked(b, guard) for guard in b.guards[guard_count:]):
+            raise NoNativeFormError("only a run tells whether its operands broadcast")
     except GraphcError as error:
         del b.guards[guard_count:]
         values, varies = _opaque_in_place_of(scope, node, error, is_quantized), True
@@ -75,6 +74,14 @@ def _convert(scope: Scope, node: onnx.NodeProto, results: Collection[str], is_be
     scope.values.update(zip(names, values, strict=True))
     if varies:
         scope.varying.update(names)
+
+
+def _may_broadcast_unchecked(b: Builder, guard: Guard) -> bool:
+    """Where sizes that were taken for equal differ, a program is traced again. A stage cannot be, nor can a file."""
+    if b.training or guard.relation != "==":
+        return False
+    are_two_names = bool(as_multiple(guard.left) and as_multiple(guard.right))
+    return (b.for_file and are_two_names) or not set(b.found_dims).isdisjoint(guard.names)
 
 
 def _converter(scope: Scope, node: onnx.NodeProto) -> Converter:

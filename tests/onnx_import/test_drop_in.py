@@ -269,3 +269,10 @@ def test_a_kept_node_reads_its_own_trained_copy_of_a_shared_initializer():
     gc.export(model := gc.load(source, weights=trained), "out.onnx")
     assert len(trained) == 4 and op_types("out.onnx") == ["InstanceNormalization"] * 2
     assert_close(run_stock("out.onnx", feeds), gc.compile(model).run(feeds))
+
+
+def test_two_named_sizes_may_broadcast_either_way():
+    text = """g (float[A, 2] a, float[B, 2] b) => (float[?, 2] y, int64[2] shape) {
+        s = Add(a, b)  shape = Shape(s)  ones = ConstantOfShape(shape)  y = Concat<axis = 0>(s, ones)
+    }"""
+    agrees_with_onnxruntime(write(text), *({"a": normal(n, 2), "b": normal(m, 2)} for n, m in [(3, 3), (1, 4), (4, 1)]))
