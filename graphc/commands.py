@@ -19,13 +19,20 @@ class LoadArguments:
 
 
 def compile_command(
-    loaded_by: LoadArguments, target: str, sizes: Mapping[str, int], disabled: Iterable[str], budget: int | str | None
+    loaded_by: LoadArguments,
+    target: str,
+    sizes: Mapping[str, int],
+    disabled: Iterable[str],
+    budget: int | str | None,
+    is_stock: bool,
 ) -> str:
     words = ["graphc", "compile", loaded_by.source, "--target", target]
     for name, size in {**sizes, **loaded_by.sized_options}.items():
         words += ["--dim", f"{name}={size}"]
     for name in disabled:
         words += ["--disable", name]
+    if is_stock:
+        words += ["--kernels", "stock"]
     if budget is not None:
         words += ["--memory-budget", str(budget)]
     if loaded_by.weights:

@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from graphc.ir import Constant, Emitter, Graph, Leaf, Node, Op, Operand, Result, SeveralResults, Value
-from graphc.ops.shapes import with_layout
 
 
 @dataclass
@@ -86,7 +85,7 @@ def rewrite(graph: Graph, rule: Rule) -> Graph:
             result = rule(r, node)
         if result is not None and not isinstance(result, Value):
             replaced[old], result = result, result[0]
-        new[old] = node if result is None else with_layout(result, old.type.layout).node
+        new[old] = node if result is None else result.node
         if isinstance(old.op, SeveralResults):
             is_same = (new[old].op, new[old].inputs) == (old.op, inputs)
             kept[old] = new[old] if is_same else node

@@ -11,7 +11,7 @@ import onnxruntime as ort
 import graphc as gc
 from graphc.cli.main import main
 from graphc.driver.verification import relative_error
-from graphc.ir import Emitter, Input, static
+from graphc.ir import Emitter, Input, TensorType, static
 from graphc.ir.dims import dim_names
 from graphc.passes.pipelines import Pipeline
 from graphc.runtime.devices import choose_device
@@ -20,7 +20,6 @@ from graphc.runtime.memory import Slot
 from graphc.runtime.profiler import kernel_events
 from graphc.runtime.sessions import Settings
 from graphc.targets import target_named
-from graphc.targets.cpu.blocked import example_types
 
 ROOT = Path(__file__).parent.parent
 EXAMPLES = ROOT / "examples"
@@ -95,7 +94,7 @@ def run_plan(plan, feeds, device="cpu"):
 def graph_of(op, arrays, weigh=False):
     """With `weigh`, the one output is a weighted sum of all results."""
     emitter, feeds = Emitter(), {f"x{i}": array for i, array in enumerate(arrays)}
-    operands = [emitter.emit(Input(type, name)) for name, type in zip(feeds, example_types(op, arrays), strict=True)]
+    operands = [emitter.emit(Input(TensorType.of(array), name)) for name, array in feeds.items()]
     ys = emitter.emit_all(op, *operands)
     if weigh:
         outputs = {
@@ -112,8 +111,8 @@ def allocated_by_kernels(plan, feeds):
     return max(int(e["mem_in_use_peak"]) - int(e["mem_bytes_in_use"]) + int(e["mem_in_use_delta"]) for e in events)
 
 
-def plan_of(graph, device="cpu", disabled=()):
-    pipeline = Pipeline(disabled, target_named(device))
+def plan_of(graph, device="cpu", disabled=(), generated=False):
+    pipeline = Pipeline(disabled, target_named(device, 2 if generated else 0))
     return pipeline.plan(pipeline.lower(graph))
 
 

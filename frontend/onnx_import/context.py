@@ -35,6 +35,7 @@ class Scope:
     libraries: tuple[str, ...]
     foreign: dict[str, onnx.TensorProto]  # the initializers of types that graphc lacks
     declared: Mapping[str, onnx.TypeProto]  # what the file says of its values
+    block: int = 0  # the channels in a block, for a tuned file of format 1
     varying: set[str] = field(default_factory=set)  # the values that depend on the contents of an input
     opaque: dict[object, tuple[Value, ...]] = field(default_factory=dict)  # the results of pure opaque nodes
     values: dict[str, Value] = field(default_factory=dict)

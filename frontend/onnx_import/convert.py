@@ -13,6 +13,7 @@ from graphc.backend.onnx_types import DTYPES
 from graphc.backend.opsets import OLDEST_OPSET
 from graphc.errors import GraphcError, NoNativeFormError, UnknownSizeError, require
 from graphc.frontend.builder import Builder
+from graphc.frontend.onnx_import.blocked_ops import BLOCKED_CONVERTERS, BLOCKED_DOMAIN
 from graphc.frontend.onnx_import.context import OnnxNode, Scope
 from graphc.frontend.onnx_import.opaque import QUANTIZING, emit_opaque
 from graphc.frontend.onnx_import.registry import CONVERTERS, Converter
@@ -86,6 +87,8 @@ def _may_broadcast_unchecked(b: Builder, guard: Guard) -> bool:
 
 def _converter(scope: Scope, node: onnx.NodeProto) -> Converter:
     opset = OnnxNode(scope, node).opset
+    if scope.block and node.domain == BLOCKED_DOMAIN and node.op_type in BLOCKED_CONVERTERS:
+        return BLOCKED_CONVERTERS[node.op_type]
     if domain_of(node) or node.op_type not in CONVERTERS or not OLDEST_OPSET <= opset <= onnx.defs.onnx_opset_version():
         raise NoNativeFormError("")
     types = (scope.values[name].type for name in node.input if name in scope.values)

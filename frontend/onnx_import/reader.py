@@ -19,7 +19,7 @@ from graphc.backend.fragments import all_tensors, domain_of, opsets_of, read_nam
 from graphc.backend.onnx_files import IN_MEMORY, ModelFile, as_text, external_file, properties, tensor_data
 from graphc.backend.onnx_types import DTYPES, from_onnx
 from graphc.backend.opsets import OPSET
-from graphc.backend.tuned import is_tuned
+from graphc.backend.tuned import DIGEST_PROPERTY, PLAN_PROPERTY, is_tuned
 from graphc.errors import GraphcError, require, unknown
 from graphc.files import PathLike, check_format, reading
 from graphc.frontend.builder import Builder
@@ -36,16 +36,21 @@ from graphc.ir.dims import named
 from graphc.ir.keys import RESERVED
 
 
-def read_onnx(source: PathLike | onnx.ModelProto, until: str | None = None, libraries: tuple[str, ...] = ()) -> Source:
-    """With `until`, the model ends at that value. `libraries` hold its custom ops."""
+def read_onnx(
+    source: PathLike | onnx.ModelProto,
+    until: str | None = None,
+    libraries: tuple[str, ...] = (),
+    block: int = 0,
+) -> Source:
+    """With `until`, the model ends at that value. `libraries` hold its custom ops. `block` is a tuned file's."""
     stored = ModelFile(source)
     path = stored.path
-    if is_tuned(stored.model):
+    if is_tuned(stored.model) and not block:
         note = "run it with gc.open or graphc run; to compile or train, use its source or a portable file"
         raise GraphcError(f"{path} is already tuned for one device", notes=[note])
     stored.detach()
     with _blamed(path):
-        file = _File(stored, libraries)
+        file = _File(stored, libraries, block)
         data = {str(found) for tensor in all_tensors(file.graph) if (found := external_file(tensor, path))}
     files = () if path is IN_MEMORY else (os.fspath(path), *data)
     name, function = as_text(file.graph.name), file.function(until)
@@ -83,7 +88,8 @@ def _dense(sparse: onnx.SparseTensorProto, path: PathLike) -> onnx.TensorProto:
 
 
 class _File:
-    def __init__(self, stored: ModelFile, libraries: tuple[str, ...]) -> None:
+    def __init__(self, stored: ModelFile, libraries: tuple[str, ...], block: int) -> None:
+        self.block = block
         self.model = model = without_functions(stored.model)
         self.graph, self.stored, self.libraries = model.graph, stored, libraries
         self.path = path = stored.path
@@ -93,7 +99,9 @@ class _File:
         require(
             1 <= self.opsets[""] <= newest, f"it has opset {self.opsets['']}, and the onnx package knows 1 to {newest}"
         )
-        self.metadata = properties(model)
+        self.metadata = {
+            key: text for key, text in properties(model).items() if key not in (PLAN_PROPERTY, DIGEST_PROPERTY)
+        }
         state = json.loads(self.metadata.pop(STATE_PROPERTY, "null")) or {"format": STATE_FORMAT, "keys": []}
         check_format(path, state["format"], STATE_FORMAT)
         self.state: list[str] = state["keys"]
@@ -147,7 +155,9 @@ class _File:
         declared = {value.name: value.type for value in (*self.graph.value_info, *self.graph.output)}
         roles = Roles(self.model, nodes)
         fixed = _fixed_names(nodes, fed={value.name for value in self.graph.input} - tensors.keys())
-        scope = Scope(b, self.path, self.opsets, initializers, fixed, roles, self.libraries, foreign, declared)
+        scope = Scope(
+            b, self.path, self.opsets, initializers, fixed, roles, self.libraries, foreign, declared, self.block
+        )
         b.imports_onnx = True
         b.custom_ops += [library for library in self.libraries if library not in b.custom_ops]
         if b.stand_ins is None:

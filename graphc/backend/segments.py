@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import secrets
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple, cast
 
@@ -40,6 +42,10 @@ PACKED_FILE = "packed"  # holds the packed weights while their session opens
 PAGE = 4096
 BETWEEN_SESSIONS = Collective | Island
 POLL_KERNELS = 100  # while a message is in flight: it moves on only between segments
+# No file can know this name, so none can hold a node that calls an address.
+GENERATED_DOMAIN = f"graphc.{secrets.token_hex(16)}"
+CALLS = "calls"  # the input that holds the table of calls to generated kernels
+ENTRY_HEAD = 4  # the numbers in a table's entry before the kernel's arguments
 
 
 class Port(NamedTuple):
@@ -59,6 +65,16 @@ class Segment:
     packed: dict[int, str]  # the keys of the weights that are initializers, by their offsets in PACKED_FILE
     kernels: list[tuple[str, str]]  # the name and op type of each node, in order
     then: list[Node]  # the collectives and islands that follow
+    generated: list[Node]  # these have no ports: their addresses are in the table of calls
+
+
+def call_entries(plan: Plan) -> tuple[dict[Node, int], int]:
+    """Where each generated kernel's entry starts in the table of calls, and the table's length."""
+    entries, length = {}, 1
+    for node, kernel in plan.generated.items():
+        entries[node] = length
+        length += ENTRY_HEAD + len(node.inputs) + len(node.types) + len(kernel.sizes)
+    return entries, length
 
 
 def cut(plan: Plan, for_cpu: bool, packs: bool = False, whole: bool = False) -> list[Segment]:
@@ -89,7 +105,8 @@ def cut(plan: Plan, for_cpu: bool, packs: bool = False, whole: bool = False) -> 
             packable[x] = packable[x] and homes.setdefault(x, len(runs)) == len(runs)
     opaque = (node.op for node in plan.kernels if type(node.op) is Opaque)
     opset = max((opsets_of(decoded(op))[""] for op in opaque), default=OPSET)
-    return [_SegmentWriter(plan.graph, plan.target, packable, for_cpu, opset).segment(run) for run in runs]
+    entries, _ = call_entries(plan)
+    return [_SegmentWriter(plan.graph, plan.target, packable, for_cpu, opset).segment(run, entries) for run in runs]
 
 
 class _SegmentWriter(Writer):
@@ -138,10 +155,18 @@ class _SegmentWriter(Writer):
         self.graph.input.append(helper.make_tensor_value_info(name, element_type(i64), sizes.shape))
         return name
 
-    def segment(self, nodes: list[Node]) -> Segment:
+    def segment(self, nodes: list[Node], entries: Mapping[Node, int]) -> Segment:
         outputs = []
         then = [node for node in nodes if isinstance(node.op, BETWEEN_SESSIONS)]
         for node in nodes[: len(nodes) - len(then)]:
+            if node in entries:
+                label = self.fresh(node.origin.scope or node.op.name)
+                self.graph.node.append(
+                    helper.make_node(
+                        "Generated", [CALLS], [self.fresh("unused")], label, domain=GENERATED_DOMAIN, at=entries[node]
+                    )
+                )
+                continue
             names = [self.fresh("out") for _ in node.types]
             shape = self.write(node, names, node.origin.scope or node.op.name)
             ports = [Port(names[0], node, node.type.with_shape(shape))]
@@ -156,6 +181,10 @@ class _SegmentWriter(Writer):
                 )
                 for name, _, type in ports
             )
+        generated = [node for node in nodes if node in entries]
+        if generated:
+            self.graph.input.append(helper.make_tensor_value_info(CALLS, element_type(i64), None))
+            self.graph.output.append(self.graph.input[-1])  # a session must give something
         kernels = [(node.name, node.op_type) for node in self.graph.node]
         model = self.model("segment").SerializeToString()
-        return Segment(model, self.inputs, outputs, self.open_sizes, self.packed, kernels, then)
+        return Segment(model, self.inputs, outputs, self.open_sizes, self.packed, kernels, then, generated)

@@ -6,17 +6,17 @@ import dataclasses
 import functools
 import hashlib
 import json
+import re
 from collections.abc import Mapping
 
 import onnx
 
-from graphc.backend import tuned_format_1
 from graphc.backend.dataflow import to_onnx
 from graphc.backend.onnx_files import ModelFile, properties, tensor_data, write_model
 from graphc.backend.opsets import OLDEST_OPSET, OPSET, at_lowest_opset
 from graphc.errors import GraphcError
 from graphc.files import PathLike, as_path, check_format, reading, shareable_name
-from graphc.ir import Lazy
+from graphc.ir import Graph, Lazy
 from graphc.ir.keys import CHECK
 from graphc.ir.parser import parse_graph
 from graphc.ir.printer import format_graph
@@ -34,17 +34,28 @@ class Tuned:
     rebuild: str  # the command that makes the file again
 
 
+@dataclasses.dataclass(frozen=True)
+class BlockedFile:
+    """A file of format 1 for onnxruntime's blocked kernels. graphc has no such ops, so it compiles the ONNX graph."""
+
+    block: int  # the channels in a block, which differ by CPU
+    inputs: Graph  # with the ranges of those that hold indices
+    rebuild: str
+
+
 def is_tuned(model: onnx.ModelProto) -> bool:
     return not {PLAN_PROPERTY, DIGEST_PROPERTY}.isdisjoint(properties(model))
 
 
-def write_tuned(tuned: Tuned, state: Mapping[str, Lazy], path: PathLike, folder: PathLike | None) -> None:
-    """`state` holds today's values of the variables. Source files are named relative to the model's `folder`."""
+def write_tuned(tuned: Tuned, stock: Graph, state: Mapping[str, Lazy], path: PathLike, folder: PathLike | None) -> None:
+    """`stock` is the plan's graph with stock kernels for generated ones, and `state` today's values of the variables.
+
+    Source files are named relative to the model's `folder`.
+    """
     graph = dataclasses.replace(tuned.plan.graph, weights={**tuned.plan.graph.weights, **state})
-    results = {name: node for name, node in graph.outputs.items() if not name.startswith(CHECK)}
-    model, weights = at_lowest_opset(
-        functools.partial(to_onnx, dataclasses.replace(graph, outputs=results), tuned.plan.target), OPSET, OLDEST_OPSET
-    )
+    results = {name: node for name, node in stock.outputs.items() if not name.startswith(CHECK)}
+    stock = dataclasses.replace(stock, outputs=results, weights={**stock.weights, **graph.weights})
+    model, weights = at_lowest_opset(functools.partial(to_onnx, stock, tuned.plan.target), OPSET, OLDEST_OPSET)
     # The ONNX graph leaves out what only orders other nodes, and renames a weight that shares an output's name.
     names = {id(data): name for name, data in weights.items()}
     for key, data in graph.weights.items():
@@ -54,7 +65,6 @@ def write_tuned(tuned: Tuned, state: Mapping[str, Lazy], path: PathLike, folder:
     document = {
         "format": FORMAT,
         "target": tuned.plan.target.name,
-        "block": tuned.plan.target.block,
         "rebuild": tuned.rebuild,
         "graph": format_graph(
             graph, origins=True, file_name=functools.cache(lambda file: shareable_name(file, folder))
@@ -68,7 +78,7 @@ def write_tuned(tuned: Tuned, state: Mapping[str, Lazy], path: PathLike, folder:
     write_model(model, weights, path)
 
 
-def read_if_tuned(path: PathLike) -> Tuned | None:
+def read_if_tuned(path: PathLike, threads: int = 1) -> Tuned | BlockedFile | None:
     """The plan of a tuned file, once its checksum matches and the verifier has passed it; None for other files."""
     if as_path(path).suffix.lower() == ".dsl" or not is_tuned((file := ModelFile(path)).model):
         return None
@@ -84,12 +94,18 @@ def read_if_tuned(path: PathLike) -> Tuned | None:
             raise GraphcError(f"{path} is damaged or was edited: its checksum does not match", notes=notes)
         try:
             weights = {key: tensors[name] for key, name in document["initializers"].items()}
-            target = target_named(document["target"], document["block"])
-            if document["format"] == 1:
-                plan = tuned_format_1.read_plan(document["graph"], weights, target, document["plan"])
-            else:
-                plan = Plan.from_json(parse_graph(document["graph"], "its graph", weights), target, document["plan"])
+            text = (
+                document["graph"].replace(', algorithm="plain"', "") if document["format"] == 1 else document["graph"]
+            )
+            if document.get("block"):
+                inputs = [line for line in text.split("\n") if re.match(r"  %\d+ = input\(", line)]
+                lines = ['graph "" {', *inputs, "%none = constant(value=0.0) : f32[]", 'output "" = %none', "}"]
+                interface = parse_graph("\n".join(lines), "its graph", weights)
+                return BlockedFile(document["block"], interface, document["rebuild"])
+            target = target_named(document["target"], threads)
+            plan = Plan.from_json(parse_graph(text, "its graph", weights), target, document["plan"])
             verify_plan(plan)
+            plan.generated_scratch_bytes({})  # it refuses a body that fits no template
         except GraphcError as error:
             raise GraphcError(f"{path} is damaged or was edited: {error.message}", notes=notes) from None
         return Tuned(plan, document["rebuild"])

@@ -39,6 +39,7 @@ def compile_model(
     train: flags.Train = False,
     opset: Annotated[int | None, Option(help="Of a portable file. By default, an ONNX source's, or 18.")] = None,
     custom_ops: flags.CustomOps = None,
+    kernels: flags.Kernels = "auto",
     *,
     training: TrainingFlags,
 ) -> None:
@@ -58,6 +59,8 @@ def compile_model(
         flags.disabled(disable, inplace, reuse),
         memory_budget,
         training.if_wanted(train),
+        kernels=kernels,
+        probes=target != "portable",
     )
     optimizing = list(compiler.logs)
     summary: dict[str, Any] = summary_of(compiler) | {"target": target, "output": str(out)}

@@ -27,6 +27,9 @@ Inputs = Annotated[list[str] | None, Option("--input", "-i", metavar="NAME=FILE"
 Scale = Annotated[list[str] | None, Option(metavar="NAME=FACTOR", help="Multiply an input, as in image=1/255.")]
 Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:<number>.")]
 Threads = Annotated[int | None, Option(min=1, help="CPU threads. By default, one for each core.")]
+Kernels = Annotated[
+    Literal["auto", "generated", "stock"], Option(help="auto generates the CPU's kernels, if a C compiler works.")
+]
 Inplace = Annotated[bool, Option(help="Let kernels overwrite operands that are no longer needed.")]
 Reuse = Annotated[bool, Option(help="Let buffers that are never alive together share memory.")]
 Disable = Annotated[list[str] | None, Option(metavar="PASS", help="Leave out a pass.")]

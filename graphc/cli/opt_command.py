@@ -35,7 +35,6 @@ def opt(
     from graphc.ir.parser import parse_graph
     from graphc.ir.printer import format_graph
     from graphc.passes.pipelines import Pipeline
-    from graphc.runtime.devices import cpu_block
     from graphc.targets import target_named
 
     if out:
@@ -45,7 +44,7 @@ def opt(
         graph = parse_graph(read_text(source, limits.IR_BYTES), str(source))
     else:
         graph = read_graph(flags.load_model(source, weights, sizes, sets, 0), training)
-    pipeline = Pipeline(target=target_named(target, cpu_block() if target == "cpu" else 0))
+    pipeline = Pipeline(target=target_named(target, generating_threads=1))
     graph = graph.bind(sizes)
     text = format_graph(graph, origins)
     for name, result in pipeline.by_name(graph, [name.strip() for name in passes.split(",") if name.strip()]):

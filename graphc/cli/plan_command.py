@@ -46,6 +46,7 @@ def plan(
     as_json: flags.Json = False,
     train: flags.Train = False,
     custom_ops: flags.CustomOps = None,
+    kernels: flags.Kernels = "auto",
     *,
     training: TrainingFlags,
 ) -> None:
@@ -53,10 +54,10 @@ def plan(
 
     Example: graphc plan net.dsl --train --max-batch --memory-budget 8GiB
     """
-    from graphc.backend.tuned import read_if_tuned
     from graphc.driver.compiler import check_budget
     from graphc.driver.ranks.compiler import RankCompiler
     from graphc.driver.ranks.forecast import forecast
+    from graphc.driver.tuned_files import load_if_tuned
     from graphc.passes.parallel.costs import Network
     from graphc.plan import Report
     from graphc.plan.page import page
@@ -70,7 +71,7 @@ def plan(
     mode = parallel_flags.mode_of(parallel, sync_bn, grad_reduce, bandwidth, latency) if ranks > 1 else None
     if html:
         check_output(html, source, weights)
-    if tuned := read_if_tuned(source):
+    if tuned := load_if_tuned(source):
         flags.refuse_for_tuned(
             source,
             weights=weights,
@@ -80,6 +81,7 @@ def plan(
             train=train,
             disable=flags.disabled(disable, inplace, reuse),
             ranks=ranks > 1,
+            kernels=kernels != "auto",
             **{"max-batch": max_batch},
         )
         check_budget(tuned.plan, memory_budget, {})
@@ -99,6 +101,7 @@ def plan(
             training.if_wanted(train),
             mode,
             ranks,
+            kernels,
         )
         if max_batch:
             _print_max_batch(compiler, as_json)

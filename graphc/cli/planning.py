@@ -21,19 +21,26 @@ def compiler_of(
     train: Train | None,
     mode: Parallel | None = None,
     ranks: int = 1,
+    kernels: str = "auto",
+    probes: bool = True,
 ) -> Compiler:
-    """With no target, the compiler for the device that `graphc run` would take here."""
-    from graphc.driver.api import compiler_for, options_for
+    """With no target, the compiler for the device that `graphc run` would take here.
+
+    Without `probes`, it takes for granted that a C compiler works, and so never calls one.
+    """
+    from graphc.driver.compiler import Options, inference_compiler
     from graphc.driver.ranks.api import rank_compiler
     from graphc.driver.ranks.compiler import Rank
-    from graphc.runtime.devices import choose_device
+    from graphc.driver.train import training_compiler
+    from graphc.runtime.devices import choose_device, target_for
     from graphc.runtime.sessions import quiet
 
     quiet()
     target = target or choose_device("auto").kind
+    options = Options(target_for(target, kernels, probes=probes), disabled, budget)
     if mode:
-        return rank_compiler(model, train, options_for(model, target, disabled, budget), mode, Rank(0, ranks))
-    return compiler_for(model, target, disabled, budget, train)
+        return rank_compiler(model, train, options, mode, Rank(0, ranks))
+    return training_compiler(model, train, options) if train else inference_compiler(model, options)
 
 
 def summary_of(compiler: Compiler) -> dict[str, Any]:

@@ -79,6 +79,7 @@ def profile(
     as_json: flags.Json = False,
     train: flags.Train = False,
     custom_ops: flags.CustomOps = None,
+    kernels: flags.Kernels = "auto",
     *,
     training: TrainingFlags,
 ) -> None:
@@ -86,10 +87,10 @@ def profile(
 
     Example: graphc profile net.dsl --dim N=32 --train --trace trace.json
     """
-    from graphc.backend.tuned import read_if_tuned
     from graphc.driver.api import compiler_for
     from graphc.driver.capacity import check_available
     from graphc.driver.loading import library_paths
+    from graphc.driver.tuned_files import load_if_tuned
     from graphc.driver.tuned_program import tuned_settings
     from graphc.driver.verification import random_feeds
     from graphc.plan.peak import layer_of, source_of
@@ -100,15 +101,30 @@ def profile(
     quiet()
     if trace:
         check_output(trace, source, weights)
-    if tuned := read_if_tuned(source):
-        given = {"weights": weights, "dim": dim, "set": sets, "train": train, "disable": disable}
+    if tuned := load_if_tuned(source, threads):
+        given = {
+            "weights": weights,
+            "dim": dim,
+            "set": sets,
+            "train": train,
+            "disable": disable,
+            "kernels": kernels != "auto",
+        }
         flags.refuse_for_tuned(source, **given, **{"memory-budget": memory_budget})
         plan, settings = tuned.plan, tuned_settings(tuned, source, device, threads)
     else:
         model = flags.load_model(source, weights, flags.sizes(dim), sets, 0, custom_ops)
         settings = settings_for(device, threads)
         disabled = flags.disabled(disable, inplace=True, reuse=True)
-        plan = compiler_for(model, settings.device.kind, disabled, memory_budget, training.if_wanted(train)).plan()
+        plan = compiler_for(
+            model,
+            settings.device.kind,
+            disabled,
+            memory_budget,
+            training.if_wanted(train),
+            kernels=kernels,
+            threads=threads,
+        ).plan()
     settings = dataclasses.replace(settings, custom_ops=library_paths(custom_ops or ()))
     check_available(plan, settings.device)
     defaults = {name: plan.graph.weights[name].load() for name in plan.graph.inputs.keys() & plan.graph.weights.keys()}

@@ -26,6 +26,7 @@ def run(
     threads: flags.Threads = None,
     tf32: flags.Tf32 = False,
     custom_ops: flags.CustomOps = None,
+    kernels: flags.Kernels = "auto",
 ) -> None:
     """Run a model, or a file that compile wrote, on arrays from files.
 
@@ -36,8 +37,8 @@ def run(
     import numpy as np
 
     from graphc.arrays import adapt, file_and_key, read_array_or_strings, write_arrays
-    from graphc.backend.tuned import read_if_tuned
     from graphc.driver.api import compile
+    from graphc.driver.tuned_files import load_if_tuned
     from graphc.driver.tuned_program import open_tuned
     from graphc.runtime.sessions import quiet
 
@@ -45,14 +46,14 @@ def run(
     if out:
         check_output(out, source, weights, *(file_and_key(path)[0] for path in files.values()))
     arrays = {name: read_array_or_strings(path, name) for name, path in files.items()}
-    if tuned := read_if_tuned(source):
-        flags.refuse_for_tuned(source, weights=weights, dim=dim, set=sets)
+    if tuned := load_if_tuned(source, threads):
+        flags.refuse_for_tuned(source, weights=weights, dim=dim, set=sets, kernels=kernels != "auto")
         program = open_tuned(tuned, source, device, threads, tf32, custom_ops=custom_ops or ())
     else:
         model = flags.load_model(source, weights, flags.sizes(dim), sets, seed, custom_ops)
         output.note_seeded(model)
         model = flags.sized_by_data(model, arrays)
-        program = compile(model, device, threads, tf32=tf32)
+        program = compile(model, device, threads, tf32=tf32, kernels=kernels)
     factors = flags.scales(scale, arrays)
     results = program.run({k: adapt(k, x, program.inputs.get(k), factors.get(k)) for k, x in arrays.items()})
     if out:

@@ -55,6 +55,7 @@ def train(
     grad_reduce: parallel_flags.GradReduce = "mean",
     bandwidth: parallel_flags.Bandwidth = parallel_flags.BANDWIDTH,
     latency: parallel_flags.Latency = parallel_flags.LATENCY,
+    kernels: flags.Kernels = "auto",
     *,
     training: TrainingFlags,
 ) -> None:
@@ -94,6 +95,7 @@ def train(
         parallel=mode if count > 1 else None,
         tf32=tf32,
         cuda_graph=cuda_graph,
+        kernels=kernels,
     )
     planned = f"{format_bytes(step.report.total_bytes)} planned{' on each' if count > 1 else ''}"
     where = f"{count} ranks of {step.device}" if count > 1 else step.device

@@ -6,7 +6,6 @@ import dataclasses
 from collections.abc import Collection
 from typing import overload
 
-from graphc.backend.tuned import read_if_tuned
 from graphc.driver.capacity import max_batch_of
 from graphc.driver.compiler import Compiler, Options, inference_compiler
 from graphc.driver.loading import Libraries, load
@@ -15,19 +14,26 @@ from graphc.driver.ranks.api import compile_on_ranks
 from graphc.driver.ranks.modes import Parallel
 from graphc.driver.step import Step
 from graphc.driver.train import Train, training_compiler
+from graphc.driver.tuned_files import load_if_tuned
 from graphc.driver.tuned_program import open_tuned
 from graphc.errors import require
 from graphc.files import PathLike
 from graphc.frontend.model import Model
 from graphc.passes.pipelines import left_out
-from graphc.runtime.devices import choose_device, cpu_block, settings_for, share_of_host
+from graphc.runtime.devices import Kernels, choose_device, settings_for, share_of_host, target_for
 from graphc.runtime.world import world
-from graphc.targets import target_named
 
 
-def options_for(model: Model, target: str, disabled: Collection[str], budget: int | str | None) -> Options:
+def options_for(
+    model: Model,
+    target: str,
+    disabled: Collection[str],
+    budget: int | str | None,
+    kernels: str = "auto",
+    threads: int | None = None,
+) -> Options:
     require(isinstance(model, Model), f"expected a model from gc.load, not {model!r:.60}")
-    return Options(target_named(target, cpu_block() if target == "cpu" else 0), disabled, budget)
+    return Options(target_for(target, kernels, threads), disabled, budget)
 
 
 def compiler_for(
@@ -37,8 +43,11 @@ def compiler_for(
     budget: int | str | None = None,
     train: Train | None = None,
     exact_plans_only: bool = False,
+    kernels: str = "auto",
+    threads: int | None = None,
 ) -> Compiler:
-    options = dataclasses.replace(options_for(model, target, disabled, budget), exact_plans_only=exact_plans_only)
+    options = options_for(model, target, disabled, budget, kernels, threads)
+    options = dataclasses.replace(options, exact_plans_only=exact_plans_only)
     return inference_compiler(model, options) if train is None else training_compiler(model, train, options)
 
 
@@ -47,12 +56,14 @@ def compile(
     model: Model, device: str = ..., threads: int | None = ..., inplace: bool = ..., reuse: bool = ...,
     memory_budget: int | str | None = ..., *, train: Train, parallel: Parallel | None = ...,
     target: str | None = ..., disable: Collection[str] = ..., tf32: bool = ..., cuda_graph: bool = ...,
+    kernels: Kernels = ...,
 ) -> Step: ...  # fmt: skip
 @overload
 def compile(
     model: Model, device: str = ..., threads: int | None = ..., inplace: bool = ..., reuse: bool = ...,
     memory_budget: int | str | None = ..., *, train: None = ..., parallel: Parallel | None = ...,
     target: str | None = ..., disable: Collection[str] = ..., tf32: bool = ..., cuda_graph: bool = ...,
+    kernels: Kernels = ...,
 ) -> Program: ...  # fmt: skip
 def compile(
     model: Model,
@@ -68,10 +79,12 @@ def compile(
     disable: Collection[str] = (),
     tf32: bool = False,
     cuda_graph: bool = False,
+    kernels: Kernels = "auto",
 ) -> Program:
     """Plan the model for a device and load it there. With `train`, each run is one training step.
 
     `target` is the lowering, by default the device's own. `disable` names passes to leave out.
+    `kernels` is "generated", "stock" for onnxruntime's own, or "auto": generated on the CPU, if a C compiler works.
     `tf32` and `cuda_graph` apply on CUDA only. With `parallel`, every rank of an MPI run must make this call.
     """
     require(
@@ -93,12 +106,14 @@ def compile(
         return compile_on_ranks(
             model,
             train,
-            options_for(model, target or settings.device.kind, disabled, memory_budget),
+            options_for(model, target or settings.device.kind, disabled, memory_budget, kernels, threads),
             parallel,
             settings,
         )
     records = cuda_graph and settings.device.kind == "cuda"
-    compiler = compiler_for(model, target or settings.device.kind, disabled, memory_budget, train, records)
+    compiler = compiler_for(
+        model, target or settings.device.kind, disabled, memory_budget, train, records, kernels, threads
+    )
     return Program(compiler, settings) if train is None else Step(compiler, train, settings)
 
 
@@ -119,13 +134,14 @@ def max_batch(
     *,
     recompute: bool = False,
     target: str | None = None,
+    kernels: Kernels = "auto",
 ) -> int:
     """The largest batch whose plan fits the budget, found without allocating it.
 
     With `recompute`, it is the largest that `compile` fits under that `memory_budget`, to within 2%.
     `target` is by default this machine's device. For cuda, a margin is left for what lies outside the plan.
     """
-    compiler = compiler_for(model, target or choose_device("auto").kind, train=train)
+    compiler = compiler_for(model, target or choose_device("auto").kind, train=train, kernels=kernels)
     return max_batch_of(compiler, memory_budget, recompute)
 
 
@@ -139,6 +155,6 @@ def open(
     custom_ops: Libraries = (),
 ) -> Program:
     """Load a file that graphc wrote. A tuned file runs by the plan in it; any other ONNX file is compiled."""
-    if tuned := read_if_tuned(path):
+    if tuned := load_if_tuned(path, threads):
         return open_tuned(tuned, path, device, threads, tf32, cuda_graph, custom_ops)
     return compile(load(path, custom_ops=custom_ops), device, threads, tf32=tf32, cuda_graph=cuda_graph)

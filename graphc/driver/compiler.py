@@ -9,12 +9,13 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Self
 
-from graphc.backend.tuned import Tuned, write_tuned
+from graphc.backend.tuned import Tuned
 from graphc.commands import compile_command
 from graphc.driver.plans import Selection, StagedSelection, input_ops
 from graphc.driver.portable import write_portable
 from graphc.driver.ranges import RangePlans
 from graphc.driver.stages import StagePlans, Stages
+from graphc.driver.tuned_files import save_tuned
 from graphc.errors import GraphcError, TooManyElementsError, UnknownSizeError
 from graphc.files import PathLike, check_output
 from graphc.frontend.model import Model, Traces, needs_dims
@@ -50,8 +51,7 @@ class Options:
 class Compiler:
     """One mode of one model. `optimize` runs once, with sizes open.
 
-    The first sizes get an exact plan, as do those for which the target has faster kernels. All others share one
-    lowering, and run in plans for ranges.
+    The first sizes get an exact plan. All others share one lowering, and run in plans for ranges.
     """
 
     def __init__(
@@ -135,7 +135,7 @@ class Compiler:
         """It depends on the sizes alone, so that no result depends on earlier calls."""
         if sizes == self.first_sizes or self.options.exact_plans_only:
             return False
-        return self._has_first_trace(sizes) and not self.target.wants_exact_plan(self.graph, sizes, self.trains)
+        return self._has_first_trace(sizes)
 
     @collector_paused()
     def _range_plans(self) -> RangePlans | None:
@@ -219,9 +219,14 @@ class Compiler:
         rebuild = f"gc.compile(model{', train=train' if self.trains else ''}).save(path)"
         if source.loaded_by and not self.trains:
             rebuild = compile_command(
-                source.loaded_by, self.target.name, self.first_sizes, options.disabled, options.memory_budget
+                source.loaded_by,
+                self.target.name,
+                self.first_sizes,
+                options.disabled,
+                options.memory_budget,
+                is_stock=self.target.name == "cpu" and not self.target.generators,
             )
-        write_tuned(Tuned(self.plan(), rebuild), state or {}, path, source.folder)
+        save_tuned(Tuned(self.plan(), rebuild), state or {}, path, source.folder)
 
 
 @collector_paused()
@@ -251,14 +256,11 @@ def _exact_plan(options: Options, trains: bool, graph: Graph) -> Plan:
 
 
 def _stage_plans(options: Options, trains: bool, first_sizes: Sizes, stage: Stage) -> StagePlans:
-    def wants_exact_plan(graph: Graph, sizes: Sizes) -> bool:
-        return sizes.items() <= first_sizes.items() or options.target.wants_exact_plan(graph, sizes, trains)
-
     return StagePlans(
         stage,
         functools.partial(_exact_plan, options, trains),
         functools.partial(_range_plans, options, trains),
-        wants_exact_plan,
+        first_sizes,
     )
 
 

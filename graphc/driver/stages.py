@@ -25,10 +25,10 @@ class StagePlans:
         stage: Stage,
         plan_exactly: Callable[[Graph], Plan],
         plan_ranges: Callable[[Graph], RangePlans],
-        wants_exact_plan: Callable[[Graph, Sizes], bool],
+        first_sizes: Sizes,
     ) -> None:
         self.graph, self.island, self.results = stage
-        self._plan_exactly, self._plan_ranges, self._wants_exact_plan = plan_exactly, plan_ranges, wants_exact_plan
+        self._plan_exactly, self._plan_ranges, self._first_sizes = plan_exactly, plan_ranges, first_sizes
         self._exact: dict[tuple[int, ...], Plan] = {}
         self._ranges: dict[tuple[str, ...], RangePlans | None] = {}
 
@@ -36,7 +36,7 @@ class StagePlans:
         """`empty` holds the names that stand for a size of 0. No range holds that, so they are bound first."""
         sizes = {name: sizes[name] for name in self.graph.dim_names}
         bound = tuple(name for name in empty if name in sizes)
-        if len(bound) < len(sizes) and not self._wants_exact_plan(self.graph, sizes):
+        if len(bound) < len(sizes) and not sizes.items() <= self._first_sizes.items():
             if bound not in self._ranges:
                 try:
                     self._ranges[bound] = self._plan_ranges(self.graph.bind(dict.fromkeys(bound, 1)))

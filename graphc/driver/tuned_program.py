@@ -6,16 +6,17 @@ import dataclasses
 import os
 from collections.abc import Mapping
 
-from graphc.backend.tuned import Tuned, write_tuned
+from graphc.backend.tuned import Tuned
 from graphc.driver.loading import Libraries, library_paths
 from graphc.driver.plans import Selection
 from graphc.driver.program import Program
+from graphc.driver.tuned_files import save_tuned
 from graphc.errors import GraphcError
 from graphc.files import PathLike
 from graphc.ir import Lazy, Sizes, TensorType
 from graphc.ir.keys import RESERVED
 from graphc.plan import Plan, Report
-from graphc.runtime.devices import cpu_block, settings_for
+from graphc.runtime.devices import settings_for
 from graphc.runtime.sessions import Settings
 
 
@@ -48,7 +49,7 @@ class _TunedPlans:
         }
 
     def write_tuned(self, path: PathLike, state: Mapping[str, Lazy] | None = None) -> None:
-        write_tuned(self.tuned, state or {}, path, os.curdir)  # its names are relative already
+        save_tuned(self.tuned, state or {}, path, os.curdir)  # its names are relative already
 
 
 def open_tuned(
@@ -76,10 +77,4 @@ def tuned_settings(
             f"{path} is tuned for the CPU, not for {settings.device}", notes=[f"rebuild it with: {rebuild}"]
         )
     tuned.plan.check_limits()  # the first release wrote files without looking
-    if tuned.plan.target.block not in (0, cpu_block()):
-        here = f"uses blocks of {cpu_block()}" if cpu_block() else "has no blocked kernels"
-        message = (
-            f"{path} is tuned for a CPU that uses channel blocks of {tuned.plan.target.block}, and this one {here}"
-        )
-        raise GraphcError(message, notes=[f"rebuild it with: {tuned.rebuild}"])
     return settings

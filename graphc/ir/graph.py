@@ -82,7 +82,6 @@ class Graph:
     weights: Mapping[str, Lazy] = field(default_factory=dict)
     metadata: Mapping[str, str] = field(default_factory=dict)
     guards: tuple[Guard, ...] = ()  # what the model needs of its named dimensions
-    arranged: bool = False  # the order of the nodes serves the cache, so the scheduler keeps to it
     bounds: Sizes = field(default_factory=dict)  # the sizes that its memory is planned for, if any are still open
     given_dims: tuple[str, ...] = ()  # named dimensions that come from an earlier stage, and maybe from no input
 

@@ -104,6 +104,9 @@ class Op:
     differentiable: ClassVar[bool] = True
     takes_foreign: ClassVar[bool] = False  # an operand may have a `ForeignType`
     has_pole: ClassVar[bool] = False  # the gradient of its first operand can be infinite where that is 0
+    # One float32 element of the result, for generated kernels. `{0}` is an operand and `{alpha}` an attribute.
+    # It may use + - * /, `number(...)` and the functions of `vectors.h`; a bool is 0 or 1.
+    formula: ClassVar[str] = ""
     clamps: ClassVar[bool] = False  # its gradient is a mask, and exactly 0 where it cuts off
 
     def infer(self, *types: Any, **_: Any) -> TensorType:
@@ -137,6 +140,13 @@ class Op:
     def examples(cls, s: Samples) -> Examples:
         """Instances with operands, which the op test checks every rule on."""
         raise NotImplementedError
+
+    def scalar_expression(self) -> str:
+        return self.formula
+
+    def overwrites(self, result: int) -> tuple[int, ...]:
+        """The operands that the kernel may write this result over."""
+        return () if result else self.in_place
 
     def view(self, *types: Any, **_: Any) -> int | None:
         """If the result is a run of the first operand's bytes, the offset of that run."""

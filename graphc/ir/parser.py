@@ -24,16 +24,15 @@ from graphc.ir.op import OPS, Op
 from graphc.ir.origin import NOWHERE, Origin
 from graphc.ir.split_request import SplitRequest
 from graphc.ir.structure import Constant, Input, Variable, Weight
-from graphc.ir.types import DType, ForeignType, Layout, TensorType
+from graphc.ir.types import DType, ForeignType, TensorType
 from graphc.ir.verify import verify
 
 GRAMMAR = r"""
 ?start: graph
-graph: "graph" STRING "{" (node | output | update | guard | dim | bound | arranged | split)* "}"
+graph: "graph" STRING "{" (node | output | update | guard | dim | bound | split)* "}"
 node: ID "=" NAME "(" arguments ")" ":" types [SPLIT_ID] [origin]
 dim: "dim" NAME
 bound: "bound" NAME "=" NUMBER
-!arranged: "arranged"
 split: "split" SPLIT_ID "=" list "of" "(" [types] ")"
 types: type ("," type)*
 output: "output" STRING "=" ID
@@ -42,7 +41,7 @@ guard: "guard" sum RELATION sum [STRING] [origin]
 arguments: (_argument ("," _argument)*)?
 _argument: ID | attribute
 attribute: NAME "=" (value | graph)
-type: NAME list ["<" NAME ">"] | "foreign" "(" STRING ")" -> foreign
+type: NAME list | "foreign" "(" STRING ")" -> foreign
 origin: "@" STRING [STRING ":" NUMBER ":" NUMBER]
 ?value: STRING | sum | list
 ?sum: product | sum "+" product -> add | sum "-" product -> sub
@@ -68,13 +67,8 @@ def _parser() -> Lark:
     return Lark(GRAMMAR, parser="lalr")
 
 
-def parse_graph(
-    text: str, file: str = "<ir>", weights: Mapping[str, Lazy] | None = None, checked: bool = True
-) -> Graph:
-    """A verified graph. The text holds no weights: without `weights` they are made up from their keys.
-
-    Unless `checked`, the types are taken as stated. That is for the text of an earlier format, which is migrated next.
-    """
+def parse_graph(text: str, file: str = "<ir>", weights: Mapping[str, Lazy] | None = None) -> Graph:
+    """A verified graph. The text holds no weights: without `weights` they are made up from their keys."""
     lines = text.split("\n")
 
     def place(line: int, column: int = 0) -> Location:
@@ -84,11 +78,10 @@ def parse_graph(
         tree = _parser().parse(text)
     except UnexpectedInput as error:
         raise GraphcError("syntax error in IR text", place(max(error.line, 1), max(error.column, 0))) from None
-    graph = _GraphReader(place, weights, checked).read(tree)
+    graph = _GraphReader(place, weights).read(tree)
     try:
         require(graph.outputs, "the graph has no output")
-        if checked:
-            verify(graph)
+        verify(graph)
     except GraphcError as error:
         raise GraphcError(f"{file}: {error.message}") from None
     return graph
@@ -97,10 +90,8 @@ def parse_graph(
 class _GraphReader:
     """Each kind of statement has a method of its name."""
 
-    def __init__(
-        self, place: Callable[[int], Location], weights: Mapping[str, Lazy] | None, checked: bool = True
-    ) -> None:
-        self.place, self.given, self.checked = place, weights, checked
+    def __init__(self, place: Callable[[int], Location], weights: Mapping[str, Lazy] | None) -> None:
+        self.place, self.given = place, weights
         self.nodes: dict[str, Node] = {}
         self.outputs: dict[str, Node] = {}
         self.updates: dict[str, Node] = {}
@@ -109,7 +100,6 @@ class _GraphReader:
         self.bounds: dict[str, int] = {}
         self.given_dims: list[str] = []
         self.splits: dict[str, SplitRequest] = {}
-        self.is_arranged = False
 
     def read(self, tree: Any) -> Graph:
         name, *statements = tree.children
@@ -128,7 +118,6 @@ class _GraphReader:
             self.updates,
             self.weights,
             guards=tuple(self.guards),
-            arranged=self.is_arranged,
             bounds=self.bounds,
             given_dims=tuple(self.given_dims),
         )
@@ -146,15 +135,12 @@ class _GraphReader:
         self.nodes[label] = Node(
             op, tuple(inputs), types[0], _origin(where), _lookup(split, self.splits) if split else None
         )
-        if self.checked:
-            inferred = make_node(op, inputs, NOWHERE).types
-            found, stated = (", ".join(map(str, each)) for each in (inferred, types))
-            require(found == stated, f"the type of this {name} is {found}, not {stated}")
+        inferred = make_node(op, inputs, NOWHERE).types
+        found, stated = (", ".join(map(str, each)) for each in (inferred, types))
+        require(found == stated, f"the type of this {name} is {found}, not {stated}")
         if isinstance(op, Variable | Weight) or (isinstance(op, Input) and op.has_default):
             require(self.given is None or op.key in self.given, f"there is no data for '{op.key}'")
-            self.weights[op.key] = (
-                _made_up(op.key, op.type.with_layout("plain")) if self.given is None else self.given[op.key]
-            )
+            self.weights[op.key] = _made_up(op.key, op.type) if self.given is None else self.given[op.key]
 
     def _attribute(self, tree: Any) -> Any:
         is_graph = isinstance(tree, Tree) and tree.data == "graph"
@@ -179,9 +165,6 @@ class _GraphReader:
         self.bounds[str(name)] = int(size)
         require(int(size) >= 1, "a bound must be at least 1")
 
-    def arranged(self, keyword: Token) -> None:
-        self.is_arranged = True
-
     def split(self, label: Token, counts: Any, operands: Any) -> None:
         parts = coerce(_value(counts), tuple[tuple[int, ...], ...], "a split")
         require(all(count >= 1 for each in parts for count in each), "a split needs counts from 1")
@@ -200,10 +183,10 @@ def _types(tree: Any) -> tuple[TensorType, ...]:
 def _type(tree: Any) -> TensorType:
     if tree.data == "foreign":
         return ForeignType(text=_value(tree.children[0]))
-    dtype, shape, layout = tree.children
+    dtype, shape = tree.children
     if dtype not in DType.__members__:
         raise unknown("element type", dtype, DType.__members__)
-    return DType[dtype][_value(shape)].with_layout(coerce(str(layout or "plain"), Layout, "a layout"))
+    return DType[dtype][_value(shape)]
 
 
 def _origin(where: Any) -> Origin:

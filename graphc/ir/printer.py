@@ -41,8 +41,6 @@ def format_graph(
     lines += [f"  guard {guard} {format_value(guard.reason)}{where(guard.origin)}" for guard in graph.guards]
     lines += [f"  dim {name}" for name in graph.given_dims]
     lines += [f"  bound {name} = {size}" for name, size in graph.bounds.items()]
-    if graph.arranged:
-        lines.append("  arranged")
     splits: dict[SplitRequest, str] = {}
     for request in dict.fromkeys(node.request for node in graph.nodes if node.request):
         splits[request] = f"${len(splits)}"

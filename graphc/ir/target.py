@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
-from graphc.ir.dims import Sizes
+from graphc.ir.dims import Dim, Sizes, bind_dim
 from graphc.ir.emitter import Value
-from graphc.ir.graph import Graph, Node
+from graphc.ir.graph import Node
 from graphc.ir.op import Kernel, Op, SeveralResults
 from graphc.ir.types import DType, TensorType
 
@@ -19,6 +19,18 @@ Lowerings = Mapping[type[Op], Callable[..., Emitted]]  # emits other ops, or ret
 DTypes = Mapping[type[Op], frozenset[DType]]
 Kernels = Mapping[type[Op], Callable[..., Kernel]]
 Scratch = Mapping[type[Op], Callable[..., int]]  # bytes; the result's type comes before the operands'
+
+
+class GeneratedKernel(NamedTuple):
+    source: str
+    sizes: tuple[Dim, ...]  # the open ones, which it takes as arguments
+    shared_floats: Dim  # of scratch, for all threads together
+    own_floats: Dim  # and for each
+
+    def scratch_floats(self, sizes: Sizes) -> tuple[int, int]:
+        """The shared ones and each thread's own, in whole cache lines."""
+        shared, own = (int(bind_dim(count, sizes)) for count in (self.shared_floats, self.own_floats))
+        return shared + -shared % 16, own + -own % 16
 
 
 @dataclass(frozen=True)
@@ -49,9 +61,8 @@ class Target:
     accumulates_wide: tuple[type[Op], ...] = ()  # their kernels add up narrow types in the accumulator by themselves
     packed: Mapping[type[Op], Container[int]] = field(default_factory=dict)  # the constants that a kernel may repack
     expanded_late: tuple[type[Op], ...] = ()  # a pass may have a faster form for these than their standard one
-    block: int = 0  # channels, in the blocked layout; 0 where it is not used
-    # Whether kernels chosen for these exact sizes are worth a compilation; the last argument is true for training.
-    wants_exact_plan: Callable[[Graph, Sizes, bool], bool] = lambda graph, sizes, trains: False
+    generators: Mapping[type[Op], Callable[..., GeneratedKernel]] = field(default_factory=dict)  # each takes the op
+    threads: int = 1  # each has scratch of its own in a generated kernel
     on_cpu: bool = True  # then onnxruntime can be asked here which opaque nodes are kernels
     check: Callable[[Node], None] = lambda node: None  # refuses a node whose sizes its kernel cannot take
 
@@ -63,7 +74,7 @@ class Target:
         lowering = _entry(self.lowerings, op)
         if lowering and (result := lowering(op, *operands)) is not None:
             return result
-        if _entry(self.kernels, op):
+        if _entry(self.kernels, op) or _entry(self.generators, op):
             return None
         return op.expand_all(*operands) if isinstance(op, SeveralResults) else op.expand(*operands)
 
@@ -78,7 +89,12 @@ class Target:
         own = _entry(self.kernels, node.op)
         return own(node.op, *node.input_types) if own else node.op.kernel(*node.input_types)
 
+    def generated(self, op: Op) -> GeneratedKernel | None:
+        generator = _entry(self.generators, op)
+        return generator(op) if generator else None
+
     def scratch_bytes(self, node: Node) -> int:
+        """Of a stock kernel."""
         scratch = _entry(self.scratch, node.op)
         return scratch(node.op, node.type, *node.input_types) if scratch else 0
 

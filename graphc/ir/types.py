@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -20,9 +20,6 @@ from graphc.ir.dims import Dim, Shape, Sizes, as_dim, as_multiple, bind_dim, pro
 
 Array = NDArray[Any]
 Ints = tuple[int, ...]
-# Elements are always in row-major order of the shape. A "blocked" tensor `[N, C/b, H, W, b]` stands for the images
-# `[N, C, H, W]`, with channel c at `[c // b, ..., c % b]`.
-Layout = Literal["plain", "blocked"]
 
 
 class DType(enum.Enum):
@@ -101,11 +98,9 @@ boolean = DType.bool
 class TensorType:
     dtype: DType
     shape: Shape
-    layout: Layout = "plain"
 
     def __repr__(self) -> str:
-        text = f"{self.dtype}[{', '.join(map(str, self.shape))}]"
-        return text if self.layout == "plain" else f"{text}<{self.layout}>"
+        return f"{self.dtype}[{', '.join(map(str, self.shape))}]"
 
     @property
     def rank(self) -> int:
@@ -124,18 +119,13 @@ class TensorType:
         return math.prod(static(self.shape, "planning memory")) * self.dtype.numpy.itemsize
 
     def with_shape(self, shape: Iterable[Dim]) -> TensorType:
-        """A plain type, since other axes mean other things."""
         return TensorType(self.dtype, tuple(shape))
 
-    def with_layout(self, layout: Layout) -> TensorType:
-        return self if layout == self.layout else TensorType(self.dtype, self.shape, layout)
-
     def with_dim(self, axis: int, dim: Dim) -> TensorType:
-        type = self.with_shape((*self.shape[:axis], dim, *self.shape[axis + 1 :]))
-        return type.with_layout(self.layout) if axis < self.rank - 1 else type  # a block of another size is none
+        return self.with_shape((*self.shape[:axis], dim, *self.shape[axis + 1 :]))
 
     def bind(self, sizes: Sizes) -> TensorType:
-        return TensorType(self.dtype, tuple(bind_dim(dim, sizes) for dim in self.shape), self.layout)
+        return TensorType(self.dtype, tuple(bind_dim(dim, sizes) for dim in self.shape))
 
     def within_limits(self) -> TensorType:
         limits.check(self.rank, limits.RANK, "axes in a tensor")

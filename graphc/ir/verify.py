@@ -29,7 +29,7 @@ def verify(graph: Graph) -> None:
             if isinstance(op, Variable | Weight) or (isinstance(op, Input) and op.has_default):
                 data = graph.weights.get(op.key)
                 require(
-                    data and data.type == node.type.with_layout("plain"),
+                    data and data.type == node.type,
                     f"the weights have no {node.type} for '{op.key}'",
                 )
             if isinstance(op, Result):

@@ -23,6 +23,7 @@ class IsPositive(Steps):
     """1 where `x` is positive, else 0, in the type of `x`: the mask of a gradient."""
 
     name, public = "step", False
+    formula = "less(number(0), {0})"
 
     def evaluate(self, x: Array) -> Any:
         return (x > 0).astype(x.dtype)
@@ -34,6 +35,7 @@ class IsPositive(Steps):
 @register
 class Relu(Unary):
     name, onnx, clamps = "relu", "Relu", True
+    formula = "at_least({0}, number(0))"
 
     def evaluate(self, x: Array) -> Any:
         return np.maximum(x, 0)
@@ -45,6 +47,7 @@ class Relu(Unary):
 @register
 class Tanh(Unary):
     name, onnx, function = "tanh", "Tanh", np.tanh
+    formula = "hyperbolic_tangent({0})"
 
     def backward(self, y: Value, dy: Value, x: Value) -> Value:
         return dy * (1 - y * y)
@@ -53,6 +56,7 @@ class Tanh(Unary):
 @register
 class Sigmoid(Unary):
     name, onnx, function = "sigmoid", "Sigmoid", _sigmoid
+    formula = "sigmoid({0})"
 
     def backward(self, y: Value, dy: Value, x: Value) -> Value:
         return dy * (y * (1 - y))
@@ -61,6 +65,7 @@ class Sigmoid(Unary):
 @register
 class Softplus(Unary):
     name, onnx = "softplus", "Softplus"
+    formula = "softplus({0})"
 
     def evaluate(self, x: Array) -> Any:
         return np.logaddexp(0, x)
@@ -78,6 +83,7 @@ def _slopes(x: Value, below: Value | float) -> Value:
 @register
 class LeakyRelu(Unary):
     name = "leaky_relu"
+    formula = "where(less(number(0), {0}), {0}, {0} * {negative_slope})"
     negative_slope: float = 0.01
 
     def evaluate(self, x: Array) -> Array:
@@ -97,6 +103,7 @@ class LeakyRelu(Unary):
 @register
 class Elu(Unary):
     name = "elu"
+    formula = "where(less(number(0), {0}), {0}, exponential_less_one(at_most({0}, number(0))) * {alpha})"
     alpha: float = 1.0
 
     def evaluate(self, x: Array) -> Array:
@@ -118,6 +125,7 @@ class HardSigmoid(Unary):
     """`alpha * x + beta`, clipped to [0, 1]."""
 
     name = "hard_sigmoid"
+    formula = "at_most(at_least({0} * {alpha} + {beta}, number(0)), number(1))"
     alpha: float = 1 / 6
     beta: float = 0.5
 
@@ -138,6 +146,7 @@ class HardSigmoid(Unary):
 @register
 class Clip(Unary):
     name, clamps = "clip", True
+    formula = "at_most(at_least({0}, {min}), {max})"
     min: float = -math.inf
     max: float = math.inf
 
@@ -178,6 +187,11 @@ class Gelu(Unary):
             return 0.5 * x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
         return 0.5 * x * (1 + Erf().evaluate(x / math.sqrt(2)))
 
+    def scalar_expression(self) -> str:
+        if self.approximate == "tanh":  # 1 + tanh(u) is 2 sigmoid(2 u)
+            return "{0} * sigmoid({0} * ({0} * {0} * number(0.0713548163f) + number(1.59576912f)))"
+        return "(error_function({0} * number(0.707106781f)) + number(1)) * {0} * number(0.5f)"
+
     def _curve(self, x: Value) -> Value:
         if self.approximate == "tanh":
             return Tanh()(x * (x * x * (0.044715 * math.sqrt(2 / math.pi)) + math.sqrt(2 / math.pi)))
@@ -200,6 +214,7 @@ class Gelu(Unary):
 @register
 class PRelu(Binary):
     name, onnx, dtypes, public, in_place = "prelu", "PRelu", FLOATS, False, (0,)
+    formula = "where(less(number(0), {0}), {0}, {0} * {1})"
 
     def infer(self, x: TensorType, slope: TensorType) -> TensorType:
         check_dtype(self.name, FLOATS, x, slope)

@@ -59,9 +59,7 @@ class Elementwise(Op):
 
     def infer(self, *types: Any, **_: Any) -> TensorType:
         check_dtype(self.name, self.dtypes, *types)
-        shape = broadcast_shapes(self.verb, *types)
-        is_blocked = any(x.layout == "blocked" and x.rank == len(shape) for x in types)
-        return TensorType(self.result or types[0].dtype, shape, "blocked" if is_blocked else "plain")
+        return TensorType(self.result or types[0].dtype, broadcast_shapes(self.verb, *types))
 
     def evaluate(self, *arrays: Any, **_: Any) -> Any:
         return type(self).function(*arrays)
@@ -106,6 +104,7 @@ class Binary(Elementwise):
 @register
 class Neg(Unary):
     name, onnx, function, dtypes = "neg", "Neg", np.negative, NUMBERS
+    formula = "-{0}"
 
     def backward(self, y: Value, dy: Value, x: Value) -> Value:
         return -dy
@@ -114,6 +113,7 @@ class Neg(Unary):
 @register
 class Abs(Unary):
     name, onnx, function, dtypes = "abs", "Abs", np.abs, NUMBERS
+    formula = "absolute({0})"
 
     def backward(self, y: Value, dy: Value, x: Value) -> Value:
         return dy * Sign()(x)
@@ -131,6 +131,7 @@ class Steps(Unary):
 @register
 class Sign(Steps):
     name, onnx, function, dtypes = "sign", "Sign", np.sign, NUMBERS
+    formula = "at_most(absolute({0}), number(0)) + less(number(0), {0}) - less({0}, number(0))"
 
 
 @register
@@ -146,6 +147,7 @@ class Ceil(Steps):
 @register
 class Exp(Unary):
     name, onnx, function = "exp", "Exp", np.exp
+    formula = "exponential({0})"
 
     def backward(self, y: Value, dy: Value, x: Value) -> Value:
         return dy * y
@@ -154,6 +156,7 @@ class Exp(Unary):
 @register
 class Log(Unary):
     name, onnx, function, positive = "log", "Log", np.log, True
+    formula = "logarithm({0})"
     has_pole = True
 
     def backward(self, y: Value, dy: Value, x: Value) -> Value:
@@ -163,6 +166,7 @@ class Log(Unary):
 @register
 class Sqrt(Unary):
     name, onnx, function, positive = "sqrt", "Sqrt", np.sqrt, True
+    formula = "square_root({0})"
     has_pole = True
 
     def backward(self, y: Value, dy: Value, x: Value) -> Value:
@@ -172,6 +176,7 @@ class Sqrt(Unary):
 @register
 class Reciprocal(Unary):
     name, onnx, function, positive = "reciprocal", "Reciprocal", np.reciprocal, True
+    formula = "number(1) / {0}"
 
     def backward(self, y: Value, dy: Value, x: Value) -> Value:
         return -(dy * y * y)
@@ -196,6 +201,7 @@ class Cos(Unary):
 @register
 class Erf(Unary):
     name, onnx, function = "erf", "Erf", np.vectorize(math.erf, otypes=[np.float64])
+    formula = "error_function({0})"
 
     def backward(self, y: Value, dy: Value, x: Value) -> Value:
         return dy * (Exp()(-(x * x)) * (2 / math.sqrt(math.pi)))
@@ -204,6 +210,7 @@ class Erf(Unary):
 @register
 class Add(Binary):
     name, onnx, function, verb, commutative = "add", "Add", np.add, "add", True
+    formula = "{0} + {1}"
 
     def backward(self, y: Value, dy: Value, a: Value, b: Value) -> tuple[Value, Value]:
         return dy, dy
@@ -212,6 +219,7 @@ class Add(Binary):
 @register
 class Sub(Binary):
     name, onnx, function, verb = "sub", "Sub", np.subtract, "subtract"
+    formula = "{0} - {1}"
 
     def backward(self, y: Value, dy: Value, a: Value, b: Value) -> tuple[Value, Value]:
         return dy, -dy.sum_to(b.shape)
@@ -220,6 +228,7 @@ class Sub(Binary):
 @register
 class Mul(Binary):
     name, onnx, function, verb, commutative = "mul", "Mul", np.multiply, "multiply", True
+    formula = "{0} * {1}"
 
     def backward(self, y: Value, dy: Value, a: Value, b: Value) -> tuple[Value, Value]:
         return dy * b, dy * a
@@ -230,6 +239,7 @@ class Div(Binary):
     """Division; integers round toward zero."""
 
     name, onnx, verb, positive = "div", "Div", "divide", True
+    formula = "{0} / {1}"
 
     def evaluate(self, a: Array, b: Array) -> Any:
         return a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
@@ -292,11 +302,13 @@ class Extreme(Binary):
 @register
 class Maximum(Extreme):
     name, onnx, function = "maximum", "Max", np.maximum
+    formula = "maximum({0}, {1})"
 
 
 @register
 class Minimum(Extreme):
     name, onnx, function = "minimum", "Min", np.minimum
+    formula = "minimum({0}, {1})"
 
 
 class Predicate(Elementwise):
@@ -308,36 +320,43 @@ class Predicate(Elementwise):
 @register
 class Less(Predicate):
     name, onnx, function = "less", "Less", np.less
+    formula = "less({0}, {1})"
 
 
 @register
 class LessEqual(Predicate):
     name, onnx, function = "less_equal", "LessOrEqual", np.less_equal
+    formula = "less_equal({0}, {1})"
 
 
 @register
 class Equal(Predicate):
     name, onnx, function, dtypes, commutative = "equal", "Equal", np.equal, NUMBERS + FLAGS, True
+    formula = "equal({0}, {1})"
 
 
 @register
 class And(Predicate):
     name, onnx, function, dtypes, commutative = "logical_and", "And", np.logical_and, FLAGS, True
+    formula = "{0} * {1}"
 
 
 @register
 class Or(Predicate):
     name, onnx, function, dtypes, commutative = "logical_or", "Or", np.logical_or, FLAGS, True
+    formula = "at_least({0}, {1})"
 
 
 @register
 class Not(Predicate):
     name, onnx, function, dtypes, operands = "logical_not", "Not", np.logical_not, FLAGS, ("x",)
+    formula = "number(1) - {0}"
 
 
 @register
 class Where(Elementwise):
     name, onnx, function, operands, in_place = "where", "Where", np.where, ("condition", "a", "b"), (1, 2)
+    formula = "where({0}, {1}, {2})"
     moves = slice(1, 3)
     public = False  # the library's `where` types its number operands
 
@@ -373,6 +392,9 @@ class Cast(Op):
 
     def gradient(self, y: Value, dy: Value, x: Value) -> Gradients:
         return [dy.astype(x.dtype) if x.dtype.is_float else None]
+
+    def scalar_expression(self) -> str:
+        return {f32: "{0}", boolean: "number(1) - equal({0}, number(0))"}.get(self.dtype, "")
 
     def kernel(self, x: TensorType) -> Kernel:
         return Kernel("Cast", {"to": self.dtype})

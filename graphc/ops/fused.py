@@ -2,9 +2,28 @@
 
 from __future__ import annotations
 
-from graphc.ir import Array, Emitter, Examples, Guard, Input, Samples, SeveralResults, TensorType, Value, f32, register
+import dataclasses
+from functools import lru_cache
+
+from graphc.ir import (
+    Array,
+    Emitter,
+    Examples,
+    Guard,
+    Input,
+    Node,
+    Samples,
+    SeveralResults,
+    Sym,
+    TensorType,
+    Value,
+    f32,
+    register,
+)
 from graphc.ir.body import Body
 from graphc.ops.activations import Tanh
+from graphc.ops.reductions import Reduction
+from graphc.ops.shapes import Reshape
 
 
 @register
@@ -18,7 +37,10 @@ class Fused(SeveralResults):
         return self.body.result_types(*types)
 
     def guards(self, *types: TensorType) -> list[Guard]:
-        return [guard for node in self.body.graph.nodes for guard in node.guards]
+        nodes = self.body.graph.nodes
+        sizes = dict.fromkeys(dim for node in nodes for dim in node.type.shape if isinstance(dim, Sym))
+        not_empty = [Guard(1, "<=", size, "a generated kernel takes no empty value") for size in sizes]
+        return [*(guard for node in nodes for guard in node.guards), *not_empty]
 
     def evaluate_all(self, *arrays: Array) -> list[Array]:
         return self.body.evaluate(*arrays)
@@ -26,9 +48,37 @@ class Fused(SeveralResults):
     def expand_all(self, *values: Value) -> list[Value]:
         return self.body.inline(*values)
 
+    def products(self, *types: TensorType) -> int:
+        return sum(node.op.products(node.type, *node.input_types) for node in self.body.graph.nodes)
+
+    def overwrites(self, result: int) -> tuple[int, ...]:
+        return _read_in_order(self.body)
+
+    def first_result_alone(self) -> Fused:
+        graph = self.body.graph
+        if len(graph.outputs) == 1:
+            return self
+        name = next(iter(graph.outputs))
+        return Fused(Body(dataclasses.replace(graph, outputs={name: graph.outputs[name]}).pruned()))
+
     @classmethod
     def examples(cls, s: Samples) -> Examples:
         emitter = Emitter()
         x, scale = emitter.emit(Input(f32[3, 4], "x")), emitter.emit(Input(f32[4], "scale"))
         y = Tanh()(x * scale)
         yield cls(Body(emitter.finish("scaled", {"y": y.node, "sums": y.sum(0).node}))), s.normal(3, 4), s.normal(4)
+
+
+@lru_cache(4096)
+def _read_in_order(body: Body) -> tuple[int, ...]:
+    """The operands of which each element reaches only the same element of the results, or a reduction.
+
+    A kernel loads such an element before it stores that element of any result.
+    """
+    graph = body.graph
+    scattered: set[Node] = set()
+    for node in reversed(graph.nodes):
+        keeps_order = (node.op.elementwise or isinstance(node.op, Reshape)) and node not in scattered
+        if not isinstance(node.op, Reduction):
+            scattered |= {x for x in node.inputs if not keeps_order or x.type.size != node.type.size}
+    return tuple(index for index, node in enumerate(graph.inputs.values()) if node not in scattered)

@@ -120,6 +120,8 @@ class Resize(Op):
         return along(identity)[0].transpose().astype(x.dtype)
 
     def gradient(self, y: Value, dy: Value, x: Value) -> Gradients:
+        if x.rank == 4 and self.mode != "cubic":
+            return [ResizeGrad(x.shape[2:])(dy, self.places(x, 2), self.places(x, 3))]
         for axis in range(2, x.rank):
             length, count = x.shape[axis], self.sizes[axis - 2]
             if length == count and self.scales[axis - 2 : axis - 1] in ((), (1,)):
@@ -128,9 +130,8 @@ class Resize(Op):
                 dy = multiply_along(dy, axis, self.weights(x, axis))
             elif x.rank == 3:
                 dy = _scatter_back(dy, self.places(x, axis), length)
-            else:  # for the short axes of an image, a product with all weights is far quicker than scattering
-                steps = x.emitter.emit(Iota(length)).astype(x.dtype)
-                dy = multiply_along(dy, axis, Relu()(1 - abs(self.places(x, axis)[:, None] - steps)))
+            else:
+                dy = multiply_along(dy, axis, linear_weights(self.places(x, axis), length))
         return [dy]
 
     def splits(self, result: TensorType, x: TensorType) -> Iterator[Split]:
@@ -157,6 +158,41 @@ class Resize(Op):
         yield cls((2, 5, 3), "nearest"), s.normal(1, 2, 4, 2, 3)
         yield cls((5, 6), "cubic"), s.normal(1, 2, 4, 3)
         yield cls((7,), scales=(1.5,)), s.normal(2, 3, 5)
+
+
+@register
+class ResizeGrad(Op):
+    """The transpose of interpolating an image of these sizes at the places of its rows and of its columns."""
+
+    name, operands, differentiable = "resize_grad", ("dy", "rows", "columns"), False
+    accumulates = True
+    sizes: Shape
+
+    def infer(self, dy: TensorType, rows: TensorType, columns: TensorType) -> TensorType:
+        check_dtype(self.name, FLOATS, dy, rows, columns)
+        fits = rows.rank == columns.rank == 1 and dy.shape[2:] == rows.shape + columns.shape and len(self.sizes) == 2
+        require(fits, f"{rows} and {columns} are not the places of {dy}")
+        return dy.with_shape(dy.shape[:2] + self.sizes)
+
+    def evaluate(self, dy: Array, *places: Array) -> Any:
+        pairs = zip(places, static(self.sizes), strict=True)
+        rows, columns = (np.maximum(0, 1 - abs(at[:, None] - np.arange(size))) for at, size in pairs)
+        return rows.T @ dy @ columns
+
+    def expand(self, dy: Value, *places: Value) -> Value:
+        """For the short axes of an image, a product with all weights is far quicker than scattering."""
+        for axis, (at, size) in enumerate(zip(places, self.sizes, strict=True), 2):
+            dy = multiply_along(dy, axis, linear_weights(at, size))
+        return dy
+
+    @classmethod
+    def examples(cls, s: Samples) -> Examples:
+        yield cls((2, 3)), s.normal(2, 3, 3, 4), np.linspace(0, 1, 3, dtype="f"), np.linspace(0, 2, 4, dtype="f")
+
+
+def linear_weights(places: Value, length: Dim) -> Value:
+    """`[places, length]`: how much each element of an axis weighs at each place."""
+    return Relu()(1 - abs(places.reshape(*places.shape, 1) - places.emitter.emit(Iota(length)).astype(places.dtype)))
 
 
 def multiply_along(x: Value, axis: int, matrix: Value) -> Value:

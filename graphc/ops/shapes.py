@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -13,7 +12,6 @@ import numpy as np
 from graphc.errors import require
 from graphc.ir import (
     Array,
-    Constant,
     Dim,
     DType,
     Examples,
@@ -28,7 +26,6 @@ from graphc.ir import (
     Sym,
     TensorType,
     Value,
-    Weight,
     i64,
     product,
     register,
@@ -36,9 +33,9 @@ from graphc.ir import (
 )
 from graphc.ir.dims import at_most, maximum
 from graphc.ir.op import broadcast_axes
-from graphc.ir.types import Axes, Layout, broadcast_shapes
+from graphc.ir.types import Axes, broadcast_shapes
 from graphc.ops.elementwise import check_dtype
-from graphc.ops.indexing import Gather, other_axes, scatter_rows
+from graphc.ops.indexing import other_axes, scatter_rows
 
 
 def _not_negative(dims: Iterable[Dim]) -> Iterator[Guard]:
@@ -49,10 +46,9 @@ def _not_negative(dims: Iterable[Dim]) -> Iterator[Guard]:
 class Reshape(Op):
     name, moves = "reshape", slice(1)
     shape: Shape
-    layout: Layout = "plain"  # what the new axes mean
 
     def infer(self, x: TensorType) -> TensorType:
-        return x.dtype[self.shape].with_layout(self.layout)
+        return x.dtype[self.shape]
 
     def guards(self, x: TensorType) -> Iterator[Guard]:
         yield Guard.equal(x.size, product(self.shape), f"cannot reshape {x} to {list(self.shape)}: the sizes differ")
@@ -73,7 +69,7 @@ class Reshape(Op):
         return (Split((axis,), new[outer]) for outer, axis in old.items() if outer in new)
 
     def part(self, result: TensorType) -> Op:
-        return Reshape(result.shape, self.layout)
+        return Reshape(result.shape)
 
     def kernel(self, x: TensorType) -> Kernel:
         may_be_empty = not all(at_most(1, dim) for dim in self.shape)
@@ -283,16 +279,6 @@ class Pad(Op):
         yield cls((1, 0), (2, 1), 7.0), s.integers(0, 5, 2, 3)
 
 
-def with_layout(x: Value, layout: Layout) -> Value:
-    """The same elements in the same shape, stated to have this layout."""
-    op = x.node.op
-    if x.type.layout == layout:
-        return x
-    if isinstance(op, Weight | Constant):  # a view of a constant would be a copy
-        return x.emitter.emit(dataclasses.replace(op, type=x.type.with_layout(layout)))
-    return Reshape(x.shape, layout)(Value(x.emitter, x.node.inputs[0]) if isinstance(op, Reshape) else x)
-
-
 def narrow(x: Value, axis: int, start: Dim, count: Dim) -> Value:
     """A run that is known to lie inside the axis. `Value.slice` would clamp it, and so give another expression."""
     return x if (start, count) == (0, x.shape[axis]) else Slice(axis, start, count)(x)
@@ -316,17 +302,6 @@ def pad_axes(x: Value, counts: Mapping[int, tuple[Dim, Dim]], value: float = 0.0
         size = x.shape[axis] + before + after
         y = narrow(y, axis, maximum(-before, 0), size) if isinstance(size, Sym) or size > 0 else y.slice(axis, 0, 0)
     return y
-
-
-def permute_rows(x: Value, *perm: int) -> Value:
-    """Transpose the leading axes. `Gather` moves whole rows on all threads, which `Transpose` does not."""
-    leading, rest = static(x.shape[: len(perm)]), x.shape[len(perm) :]
-    shape, count = tuple(leading[axis] for axis in perm), math.prod(leading)
-    moved = [axis for axis in perm if leading[axis] != 1]
-    if moved == sorted(moved):
-        return x.reshape(*shape, *rest)
-    order = x.emitter.table(perm, shape, lambda: np.arange(count).reshape(leading).transpose(perm))
-    return Gather(0)(x.reshape(count, *rest), order)
 
 
 @register

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import TypeVar
 
-from graphc.ir import Assign, Graph, Input, Node
+from graphc.ir import Assign, Graph, Input, Node, Result
 
 Storage = TypeVar("Storage")
 
@@ -31,9 +31,15 @@ def readers_before_writes(graph: Graph) -> dict[Node, list[Node]]:
     return {write: [node for node in readers[write.inputs[0]] if node is not write] for write in writes}
 
 
+def maker_of(node: Node) -> tuple[Node, int]:
+    """The node whose kernel writes this value, and which of its results that is."""
+    return (node.inputs[0], node.op.index) if isinstance(node.op, Result) else (node, 0)
+
+
 def overwritable(node: Node) -> list[Node]:
-    """The operands that the node's kernel may write its result over, at every size."""
-    operands = (node.inputs[index] for index in node.op.in_place if index < len(node.inputs))
+    """The operands of its kernel that this result may be written over, at every size."""
+    kernel, result = maker_of(node)
+    operands = (kernel.inputs[index] for index in kernel.op.overwrites(result) if index < len(kernel.inputs))
     return [x for x in operands if x.type.dtype is node.type.dtype and x.type.size == node.type.size]
 
 
@@ -69,7 +75,8 @@ class Liveness:
             in_arena = roots[node] is node and not node.is_constant and node not in graph.versions
             self.size[node] = graph.nbytes(node) if in_arena else 0
             self.sources[node] = list(dict.fromkeys(roots[x] for x in node.reads))
-            self.overwrites[node] = [roots[x] for x in overwritable(node) if self.size[roots[x]] == self.size[node] > 0]
+            operands = [] if isinstance(node.op, Result) else overwritable(node)  # they have died before this node
+            self.overwrites[node] = [roots[x] for x in operands if self.size[roots[x]] == self.size[node] > 0]
 
     def readers(self) -> defaultdict[Node, set[Node]]:
         """Of each storage in the arena. A walk through an order removes each node as it runs."""

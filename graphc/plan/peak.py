@@ -19,9 +19,9 @@ class Holder(NamedTuple):
 def last_values(plan: Plan, step: int) -> dict[int, Node]:
     """For each buffer, the latest value that was computed in it up to this step."""
     inputs = list(plan.graph.inputs.values())
-    return {
-        plan.places[node].buffer: node for node in (*inputs, *filter(plan.runs_kernel, plan.graph.nodes[: step + 1]))
-    }
+    kernels = filter(plan.runs_kernel, plan.graph.nodes[: step + 1])
+    made = (node for kernel in kernels for node in (kernel, *plan.graph.further_results.get(kernel, ())))
+    return {plan.places[node].buffer: node for node in (*inputs, *made)}
 
 
 def layer_of(node: Node) -> str:

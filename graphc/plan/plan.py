@@ -9,9 +9,9 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from graphc.errors import require
-from graphc.ir import Assign, Graph, Leaf, Node, Result
+from graphc.ir import Assign, Graph, Leaf, Node, Result, Sizes
 from graphc.ir.printer import format_graph
-from graphc.ir.target import Target
+from graphc.ir.target import GeneratedKernel, Target
 from graphc.plan.liveness import lifetimes
 
 
@@ -73,6 +73,15 @@ class Plan:
     @cached_property
     def kernels(self) -> list[Node]:
         return [node for node in self.graph.nodes if self.runs_kernel(node)]
+
+    @cached_property
+    def generated(self) -> dict[Node, GeneratedKernel]:
+        return {node: kernel for node in self.kernels if (kernel := self.target.generated(node.op))}
+
+    def generated_scratch_bytes(self, sizes: Sizes) -> int:
+        """The block in which the generated kernels work, one after the other."""
+        counts = {kernel.scratch_floats(sizes) for kernel in self.generated.values()}
+        return 4 * max((shared + self.target.threads * own for shared, own in counts), default=0)
 
     def check_limits(self) -> None:
         """Refuse sizes that a kernel of the target cannot take."""

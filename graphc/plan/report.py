@@ -16,7 +16,7 @@ class Report:
     live_peak_bytes: int  # the most that is alive at once: no arena for this order can be smaller
     no_reuse_bytes: int  # the arena without in-place planning and reuse
     state_bytes: int  # weights, variables and optimizer state
-    scratch_bytes: int  # the most that one kernel takes for itself
+    scratch_bytes: int  # the most that a generated kernel takes for itself, and a stock one
     outside: tuple[str, ...] = ()  # in words, what takes memory that none of these sizes counts
 
     @property
@@ -33,12 +33,13 @@ class Report:
         apart = [*graph.inputs.values(), *(node for node in plan.kernels if node not in graph.versions)]
         apart += [result for results in graph.further_results.values() for result in results]
         outside = (node.op.outside_the_plan() for node in plan.kernels)
+        of_stock = max((plan.target.scratch_bytes(graph.at_bounds[node]) for node in plan.kernels), default=0)
         return Report(
             arena_bytes=plan.arena_bytes,
             live_peak_bytes=max(plan.live_bytes()),
             no_reuse_bytes=sum(align(graph.nbytes(node), plan.alignment) for node in apart),
             state_bytes=state_bytes(graph),
-            scratch_bytes=max((plan.target.scratch_bytes(graph.at_bounds[node]) for node in plan.kernels), default=0),
+            scratch_bytes=of_stock + plan.generated_scratch_bytes(graph.bounds),
             outside=tuple(dict.fromkeys(filter(None, outside))),
         )
 

@@ -119,7 +119,8 @@ class _Replay:
                 other_space, other_start, other_end = self.extent(operand)
                 if space == other_space and start < other_end and other_start < end:
                     is_alike = operand.type.dtype is result.type.dtype and operand.type.size == result.type.size
-                    allowed = index in node.op.in_place and (start, end) == (other_start, other_end)
+                    number = result.op.index if isinstance(result.op, Result) else 0
+                    allowed = index in node.op.overwrites(number) and (start, end) == (other_start, other_end)
                     require(allowed and is_alike, "it overlaps one of its operands")
         self.write(result)
 

@@ -8,12 +8,15 @@ from contextlib import contextmanager
 from functools import cache
 from typing import Any, NamedTuple, cast
 
-from graphc.backend.segments import Segment
+import onnxruntime as ort
+
+from graphc.backend.segments import CALLS, Segment
 from graphc.ir import Array, Node, Result, SizeInput, Sizes, TensorType
 from graphc.ir.keys import CHECK
 from graphc.ops.opaque import Island
 from graphc.ops.shapes import Reshape
 from graphc.plan.plan import Plan
+from graphc.runtime.calls import CallTable
 from graphc.runtime.memory import Block, Slot
 
 LARGE_OUTPUT = 4 << 20  # bytes
@@ -29,8 +32,15 @@ class _Name(NamedTuple):
 class Bindings:
     """Addresses are fixed by the plan. A new size changes only the shapes that depend on it."""
 
-    def __init__(self, plan: Plan, segments: Sequence[Segment], sessions: Sequence[Any], addresses: Addresses) -> None:
-        self._graph, self._addresses = plan.graph, addresses
+    def __init__(
+        self,
+        plan: Plan,
+        segments: Sequence[Segment],
+        sessions: Sequence[Any],
+        addresses: Addresses,
+        calls: CallTable | None,
+    ) -> None:
+        self._graph, self._addresses, self._calls = plan.graph, addresses, calls
         self.of_sessions = [session and session.io_binding() for session in sessions]
         self.sizes: Sizes | None = None  # None until `resize` has finished
         self.inputs: dict[str, Slot] = {}
@@ -43,6 +53,10 @@ class Bindings:
         self._final = _final_kernels(plan)
         self._final_ports: dict[Node, tuple[_Name, TensorType]] = {}
         for segment, binding in zip(segments, self.of_sessions, strict=True):
+            if calls and segment.generated:
+                table = ort.OrtValue.ortvalue_from_numpy(calls.array)
+                binding.bind_ortvalue_input(CALLS, table)
+                binding.bind_ortvalue_output(CALLS, table)
             for port in (port for port in segment.outputs if port.node in self._final):
                 self._final_ports[port.node] = _Name(binding, port.name, is_output=True), port.type
             for ports, is_output in (segment.inputs, False), (segment.outputs, True):
@@ -62,22 +76,34 @@ class Bindings:
     def writing_outputs_apart(self) -> Iterator[dict[str, Array]]:
         """Large outputs go straight into new arrays for the caller. That spares a copy, and their room in the arena."""
         arrays, apart = {}, []
-        for node, (name, type) in self._final_ports.items():
-            slot = self.outputs[self._final[node]]
-            if slot.type.nbytes >= LARGE_OUTPUT and slot.block.device.kind == "cpu":
-                block, declared = Block(slot.block.device, slot.type.nbytes), type.bind(self.sizes or {})
-                arrays[self._final[node]] = Slot(block, 0, slot.type).view
-                apart.append((name, block.binder(0, declared), slot.block.binder(slot.offset, declared)))
+        for node, name in self._final.items():
+            slot, is_generated = self.outputs[name], self._calls and node in self._calls.result_slots
+            if (
+                slot.type.nbytes >= LARGE_OUTPUT
+                and slot.block.device.kind == "cpu"
+                and (is_generated or node in self._final_ports)
+            ):
+                apart.append((node, Slot(Block(slot.block.device, slot.type.nbytes), 0, slot.type), slot))
+                arrays[name] = apart[-1][1].view
         try:
-            for name, bind_apart, _ in apart:
-                bind_apart(*name)
+            for node, own, _ in apart:
+                self._write_to(node, own)
             yield arrays
         finally:
-            for name, _, bind_in_arena in apart:
-                bind_in_arena(*name)
+            for node, _, in_arena in apart:
+                self._write_to(node, in_arena)
+
+    def _write_to(self, node: Node, slot: Slot) -> None:
+        if self._calls and node in self._calls.result_slots:
+            self._calls.array[self._calls.result_slots[node]] = slot.address
+        else:
+            name, type = self._final_ports[node]
+            slot.block.binder(slot.offset, type.bind(self.sizes or {}))(*name)
 
     def resize(self, sizes: Sizes) -> None:
         self.sizes = None
+        if self._calls:
+            self._calls.resize(sizes)
         bind_type = cache(lambda type: type.bind(sizes))
         for (block, offset, type), names in self._open_tensors.items():
             bind = block.binder(offset, bind_type(type))

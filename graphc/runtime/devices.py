@@ -9,18 +9,22 @@ import re
 import socket
 import sys
 from functools import cache
+from typing import Literal
 
 import numpy as np
 import onnxruntime as ort
 
 from graphc.errors import GraphcError, require
-from graphc.ir import Samples
 from graphc.ir.attributes import coerce
+from graphc.ir.target import Target
 from graphc.runtime.host import allowed_cpus, usable_cores
 from graphc.runtime.launchers import undo_default_binding
+from graphc.runtime.libraries import compiler_problem, say_once
 from graphc.runtime.sessions import Device, Settings, run_one_node
 from graphc.runtime.world import World
-from graphc.targets.cpu.blocked import DOMAIN, BlockedConv, example_types
+from graphc.targets import target_named
+
+Kernels = Literal["auto", "generated", "stock"]
 
 
 def choose_device(name: str) -> Device:
@@ -91,19 +95,17 @@ def cuda_problem(index: int = 0) -> str | None:
     return None if total == ones.size else "a test convolution gave a wrong result"
 
 
-@cache
-def cpu_block() -> int:
-    """The CPU's channel block, or 0 if the blocked kernels are absent or wrong: they are internal to onnxruntime."""
-    cpu = Device()
-    try:
-        block = int(run_one_node(cpu, "ReorderInput", np.ones((1, 4, 1, 1), np.float32), domain=DOMAIN).shape[1])
-        op, *operands = next(iter(BlockedConv.examples_for(Samples(), block)))
-        kernel = op.kernel(*example_types(op, operands))
-        declared = [x.reshape(tuple(map(int, kernel.declared.get(i, x.shape)))) for i, x in enumerate(operands)]
-        result = run_one_node(cpu, kernel.op_type, *declared, domain=DOMAIN, **kernel.attributes)
-    except Exception:
-        return 0
-    return block if np.allclose(result.ravel(), op.evaluate(*operands).ravel(), atol=1e-4) else 0
+def target_for(name: str, kernels: str = "auto", threads: int | None = None, probes: bool = True) -> Target:
+    """Where no C compiler works, `auto` says so once and takes stock kernels."""
+    kernels = coerce(kernels, Kernels, "kernels")
+    require(kernels != "generated" or name == "cpu", f"the {name} target has no generated kernels")
+    if name != "cpu" or kernels == "stock":
+        return target_named(name)
+    if probes and (problem := compiler_problem()):
+        require(kernels == "auto", f"cannot generate kernels: {problem}")
+        say_once(problem)
+        return target_named(name)
+    return target_named(name, threads or usable_cores())
 
 
 def settings_for(device: str, threads: int | None, tf32: bool = False, cuda_graph: bool = False) -> Settings:

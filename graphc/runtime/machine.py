@@ -19,12 +19,14 @@ from graphc.ops.indexing import Gather
 from graphc.ops.opaque import Island
 from graphc.plan import Plan
 from graphc.runtime.bindings import Addresses, Bindings
+from graphc.runtime.calls import CallTable
 from graphc.runtime.checks import IndexChecks
 from graphc.runtime.host import collector_paused, release_free_memory
 from graphc.runtime.islands import IslandSession
+from graphc.runtime.libraries import libraries
 from graphc.runtime.memory import Block, Slot, map_table, upload
 from graphc.runtime.messages import Messages
-from graphc.runtime.sessions import Settings, open_segment
+from graphc.runtime.sessions import Device, Settings, open_segment
 from graphc.runtime.world import world
 
 NO_SIZES: Sizes = {}  # for a plan that leaves none open
@@ -40,6 +42,7 @@ class _Loaded:
     sessions: list[Any]
     islands: dict[Node, IslandSession]
     checks: IndexChecks
+    functions: Mapping[str, int]  # the addresses of generated kernels, by their source
     bindings: Bindings | None = None
     captured: bool = False  # as a CUDA graph
 
@@ -54,6 +57,7 @@ class Machine:
         self.variables: dict[str, Slot] = {}
         self.weights: dict[str, Slot] = {}
         self.arena: Block | None = None
+        self._scratch = Block(Device(), 0)  # of generated kernels
         self.loaded: dict[Plan, _Loaded] = {}
         self._sessions: WeakValueDictionary[object, Any] = WeakValueDictionary()
         # onnxruntime captures a CUDA graph for each calling thread, and runs the model thrice to do so.
@@ -67,13 +71,23 @@ class Machine:
             self.unload(next(iter(self.loaded)))
         if self.arena is None or self.arena.size < plan.arena_bytes:
             self._grow(plan)
+        if loaded.bindings is None or loaded.bindings.sizes != sizes:
+            self._make_scratch(max(map(plan.generated_scratch_bytes, (sizes, plan.graph.bounds))))
         if loaded.bindings is None:
-            loaded.bindings = Bindings(plan, loaded.segments, loaded.sessions, self._addresses(plan))
+            addresses = self._addresses(plan)
+            calls = CallTable(plan, loaded.functions, addresses, self._scratch) if plan.generated else None
+            loaded.bindings = Bindings(plan, loaded.segments, loaded.sessions, addresses, calls)
             release_free_memory()
         if loaded.bindings.sizes != sizes:
             loaded.checks.bind(sizes)
             loaded.bindings.resize(sizes)
         return loaded
+
+    def _make_scratch(self, size: int) -> None:
+        if self._scratch.size < size:
+            for loaded in self.loaded.values():
+                loaded.bindings = None
+            self._scratch = Block(Device(), size)
 
     def unload(self, plan: Plan) -> None:
         """Let go of its sessions, and of the weights that no other plan reads."""
@@ -150,6 +164,8 @@ class Machine:
         graph, device = plan.graph, self.settings.device
         # Each session has threads of its own, so with more than one the plan stays in one piece.
         segments = cut(plan, device.kind == "cpu", packs, whole=self.settings.session_threads > 1)
+        sources = [kernel.source for kernel in plan.generated.values()]
+        functions = libraries().addresses(sources) if sources else {}
         sessions: list[Any] = []
         for segment in segments:
             if not self._messages and any(isinstance(node.op, Collective) for node in segment.then):
@@ -169,7 +185,7 @@ class Machine:
         self.weights.update(upload(device, bound))
         self.hold_variables(graph)
         islands = {node: self.island(node, graph) for node in plan.kernels if isinstance(node.op, Island)}
-        return _Loaded(segments, sessions, islands, IndexChecks(graph))
+        return _Loaded(segments, sessions, islands, IndexChecks(graph), functions)
 
     def island(self, node: Node, graph: Graph) -> IslandSession:
         """Plans share one for as long as any holds it."""
@@ -224,4 +240,7 @@ def _large_tables(plan: Plan) -> set[str]:
 
 
 def _bound_weights(segments: Iterable[Segment]) -> list[str]:
-    return [port.node.op.key for segment in segments for port in segment.inputs if isinstance(port.node.op, Weight)]
+    read: list[Node] = []
+    for segment in segments:
+        read += [*(port.node for port in segment.inputs), *(x for node in segment.generated for x in node.inputs)]
+    return [node.op.key for node in read if isinstance(node.op, Weight)]

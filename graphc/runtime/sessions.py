@@ -23,6 +23,7 @@ from graphc.backend.writer import Writer
 from graphc.errors import GraphcError, listing
 from graphc.ir import Array, Lazy
 from graphc.runtime.host import usable_cores
+from graphc.runtime.libraries import libraries
 from graphc.targets.portable import PORTABLE
 
 _open_sessions: WeakSet[Any] = WeakSet()
@@ -61,8 +62,8 @@ def quiet() -> None:
     ort.set_default_logger_severity(3)
 
 
-def _common_options(settings: Settings, libraries: Sequence[str] = ()) -> Any:
-    options = session_options(libraries)
+def _common_options(settings: Settings, custom_ops: Sequence[str] = ()) -> Any:
+    options = session_options(custom_ops)
     options.enable_mem_pattern = False
     options.intra_op_num_threads = settings.session_threads  # left at 0, it pins them to cores that may be forbidden
     options.add_session_config_entry("session.force_spinning_stop", "1")  # idle threads would slow the next session
@@ -128,6 +129,8 @@ def open_segment(segment: Segment, weights: Mapping[str, Lazy], settings: Settin
     It raises OSError if the temporary folder cannot take the weights that are to be packed.
     """
     options = _options(settings)
+    if segment.generated:
+        options.register_custom_ops_library(libraries().shim)
     if share_scratch:
         _share_scratch(options, settings)
     session = _open_with_weights(segment.model, segment.packed, weights, options, settings)

@@ -2,14 +2,15 @@
 
 from graphc.errors import unknown
 from graphc.ir.target import Target
-from graphc.targets.cpu.target import cpu_target
+from graphc.targets.cpu.target import STOCK_CPU, generating_cpu
 from graphc.targets.cuda import CUDA
 from graphc.targets.portable import PORTABLE
 
 
-def target_named(name: str, block: int = 0) -> Target:
-    """`block` is the CPU's channel block, or 0 for no blocked kernels."""
-    targets = {"portable": PORTABLE, "cpu": cpu_target(block), "cuda": CUDA}
+def target_named(name: str, generating_threads: int = 0) -> Target:
+    """The CPU has generated kernels if it is told how many threads will run them."""
+    cpu = generating_cpu(generating_threads) if generating_threads else STOCK_CPU
+    targets = {"portable": PORTABLE, "cpu": cpu, "cuda": CUDA}
     if name not in targets:
         raise unknown("target", name, targets)
     return targets[name]

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from graphc.errors import GraphcError, TooManyElementsError
 from graphc.ir import Node, Value, i64
 from graphc.ir.target import KernelCosts, Target
+from graphc.ops.activations import Sigmoid
 from graphc.ops.cells import GRU
 from graphc.ops.indexing import CheckIndices
 from graphc.ops.indexing_nd import GatherND, ScatterND
@@ -68,12 +69,19 @@ CUDA = Target(
         "cse",
         "bound-indices",
         "return-checks",
+        "keep-nans",
         "guard-extremes",
         "merge-axes",
         "fold-constants",
         "cse",
     ),
-    lowerings={**cuda_provider.LOWERINGS, Recurrent: _recurrent, GatherND: _with_checks, ScatterND: _with_checks},
+    lowerings={
+        **cuda_provider.LOWERINGS,
+        Sigmoid: every_provider.exact_sigmoid,
+        Recurrent: _recurrent,
+        GatherND: _with_checks,
+        ScatterND: _with_checks,
+    },
     kernels={**every_provider.STANDARD_KERNELS, **every_provider.CONTRIBUTED_KERNELS},
     scratch=every_provider.SCRATCH,
     dtypes=every_provider.DTYPES,

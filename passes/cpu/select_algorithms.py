@@ -1,58 +1,75 @@
-"""Chooses how the CPU computes each 2-D convolution and each of its gradients."""
+"""Chooses how the CPU computes each convolution and each of its gradients, and packs the filters for that."""
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+import dataclasses
+import itertools
+from collections.abc import Iterator
 
-from graphc.ir import Graph, Node, Value, f32
-from graphc.ir.target import Target
-from graphc.ops.convolution import Convolution, ConvTranspose, ConvWeightGrad
+import numpy as np
+
+from graphc.ir import Array, Graph, Lazy, Node, Value, Weight, ceil_div, static
+from graphc.ir.lazy import piece_rows
+from graphc.ir.types import Ints
 from graphc.ops.elementwise import Sub
 from graphc.ops.matmul import Gemm
-from graphc.ops.normalization import BatchNorm
-from graphc.ops.pooling import Pool
-from graphc.ops.reductions import ReduceMean, ReduceSum
-from graphc.ops.shapes import Concat, Slice
-from graphc.passes.cpu.costs import COPY, KERNEL, blocked_costs, plain_cost
-from graphc.passes.cpu.disjoint_sets import DisjointSets
-from graphc.passes.cpu.geometry import Problem
-from graphc.passes.cpu.layout import block_of
+from graphc.ops.reductions import Summing
+from graphc.passes.cpu.costs import Problem, direct_cost, winograd_cost
 from graphc.passes.registry import register_pass
 from graphc.passes.rewrite import PassLog, Rewriter, rewrite
-from graphc.targets.cpu.algorithms import Chosen, with_algorithm
-
-AlgorithmCosts = dict[Node, dict[Chosen, float]]
+from graphc.targets.cpu.axes import axes_of
+from graphc.targets.cpu.filters import PANEL, PackedConv, PackFilter
+from graphc.targets.cpu.template import usual
+from graphc.targets.cpu.winograd import tile_sizes
+from graphc.targets.fusion.channels_last import ChannelMoments, ConvLast, PoolLast, WeightGradLast
 
 
 @register_pass(optional=True)
-def select_algorithms(graph: Graph, log: PassLog, target: Target) -> Graph:
-    """Each convolution takes its cheapest blocked algorithm, unless its region loses more in layout changes."""
-    block = block_of(target)
+def select_algorithms(graph: Graph, log: PassLog) -> Graph:
+    """Gives Winograd's form to each convolution and gradient for which it is cheaper."""
     graph = graph.pruned()
-    if graph.dim_names:  # the costs need sizes
-        return graph
-    problems = {node: problem for node in graph.nodes if (problem := Problem.of(node))}
-    costs = {node: blocked_costs(p, block, not node.inputs[1].is_constant) for node, p in problems.items()}
-    for node in _must_keep_zeros(graph).intersection(costs):
-        costs[node] = {op: cost for op, cost in costs[node].items() if op.algorithm != "winograd"}
-    costs = {node: options for node, options in costs.items() if options}
-    _share_tiles(costs)
-    regions, changes = _regions(graph, costs)
-    gains: defaultdict[Node, float] = defaultdict(float)
-    for node, options in costs.items():
-        gains[regions.find(node)] += plain_cost(problems[node], block) - min(options.values())
+    exact = _must_keep_zeros(graph)
 
-    def rule(r: Rewriter, rebuilt: Node) -> Value | None:
-        node = r.original
-        if node not in problems:
+    def rule(r: Rewriter, node: Node) -> Value | None:
+        op = node.op
+        if not isinstance(op, ConvLast | WeightGradLast) or op.groups > 1 or op.tap_count == 1 or r.original in exact:
             return None
-        op = with_algorithm(problems[node].op, "plain")
-        if node in costs and gains[regions.find(node)] > changes[regions.find(node)]:
-            op = min(costs[node], key=costs[node].__getitem__)
-        log.applied[op.algorithm] += 1
-        return op(*r.values(rebuilt))
+        problem = _problem(op, node)
+        tiles = itertools.product(*map(tile_sizes, problem.axes))
+        costs = {(): direct_cost(problem)} | {tile: winograd_cost(problem, tile) for tile in tiles}
+        tile = min(costs, key=costs.__getitem__)
+        if not tile:
+            return None
+        log.applied[f"{op.name}, Winograd {tile[0]}x{tile[1]}"] += 1
+        if isinstance(op, WeightGradLast):
+            return dataclasses.replace(op, tile=tile)(*r.values(node))
+        return _packed(r, op, node, tile)
 
     return rewrite(graph, rule)
+
+
+@register_pass()
+def pack_filters(graph: Graph, log: PassLog) -> Graph:
+    """Gives the direct form to the other convolutions."""
+
+    def rule(r: Rewriter, node: Node) -> Value | None:
+        if not isinstance(node.op, ConvLast):
+            return None
+        log.applied["filter"] += 1
+        return _packed(r, node.op, node, ())
+
+    return rewrite(graph, rule)
+
+
+def _problem(op: ConvLast | WeightGradLast, node: Node) -> Problem:
+    first, second, result = ([usual(dim) for dim in x.type.shape] for x in (*node.inputs, node))
+    if isinstance(op, WeightGradLast):
+        return Problem(axes_of(op), first[0], tuple(second[1:3]), first[3], second[3], filter_passes=2)
+    passes = 1 if node.inputs[1].is_constant else 3
+    if op.is_transposed:
+        positions = tuple(map(ceil_div, result[1:3], op.strides))
+        return Problem(axes_of(op), first[0], positions, result[3], first[3], True, passes)
+    return Problem(axes_of(op), first[0], tuple(result[1:3]), first[3], result[3], False, passes)
 
 
 def _must_keep_zeros(graph: Graph) -> set[Node]:
@@ -62,54 +79,31 @@ def _must_keep_zeros(graph: Graph) -> set[Node]:
     """
     found: set[Node] = set()
     for node in reversed(graph.nodes):
-        centres = (
-            isinstance(node.op, Sub) and node.inputs[1].type.size < node.type.size and not node.inputs[1].is_constant
-        )
-        mixes = isinstance(node.op, ReduceSum | ReduceMean | Gemm | ConvWeightGrad)
-        if node.op.stepwise or (node in found and not centres and not mixes):
-            found.update(node.reads[:1] if isinstance(node.op, Pool) else node.reads)
+        op = node.op
+        centres = isinstance(op, Sub) and node.inputs[1].type.size != node.type.size and not node.inputs[1].is_constant
+        mixes = isinstance(op, Summing | ChannelMoments | Gemm | WeightGradLast)
+        is_step = op.stepwise or (isinstance(op, PoolLast) and op.mode == "winner")
+        if is_step or (node in found and not centres and not mixes):
+            found.update(node.reads)
     return found
 
 
-def _share_tiles(costs: AlgorithmCosts) -> None:
-    """The two gradients of a convolution share a Winograd transform only if their tiles agree."""
-    transposes = {node.inputs[0]: node for node in costs if isinstance(node.op, ConvTranspose)}
-    for node in costs:
-        if isinstance(node.op, ConvWeightGrad) and (other := transposes.get(node.inputs[1])):
-            both: Counter[tuple[int, ...]] = Counter()
-            for options in costs[node], costs[other]:
-                both.update({op.tile: cost for op, cost in options.items() if op.tile})
-            shared = [t for t in both if all(any(op.tile == t for op in costs[x]) for x in (node, other))]
-            if shared:
-                best = min(shared, key=both.__getitem__)
-                for x in node, other:
-                    costs[x] = {op: cost for op, cost in costs[x].items() if op.tile in ((), best)}
+def _packed(r: Rewriter, op: ConvLast, node: Node, tile: Ints) -> Value:
+    x, w = r.values(node)
+    pack = PackFilter(**vars(op), filters=int(node.type.shape[3]), tile=tile)
+    packed = pack(w)
+    if isinstance(w.node.op, Weight) and op.groups == 1 and not op.is_transposed:
+        # `fold-constants` would hold all of it in float64, and finds Winograd's form too large to store.
+        form = "x".join(map(str, tile + op.strides if tile else ())) or "direct"
+        packed = r.weight(f"{w.node.op.key}@{form}", _in_pieces(pack, r.weights[w.node.op.key], packed))
+    return PackedConv(**vars(pack))(x, packed)
 
 
-def _images(node: Node) -> list[Node]:
-    """The operands that the node would read in blocks."""
-    if isinstance(node.op, Convolution) and not isinstance(node.op, ConvWeightGrad):
-        return list(node.inputs[:1])
-    return [x for x in node.reads if x.type.rank == 4 and x.type.dtype is f32 and x.type.shape[2:] != (1, 1)]
+def _in_pieces(pack: PackFilter, w: Lazy, packed: Value) -> Lazy:
+    def stream(panels: int) -> Iterator[Array]:
+        return map(pack.pack, w.pieces(panels * PANEL))
 
+    def load() -> Array:
+        return np.concatenate(list(stream(piece_rows(packed.type)))).reshape(static(packed.shape))
 
-def _regions(graph: Graph, convolutions: AlgorithmCosts) -> tuple[DisjointSets[Node], defaultdict[Node, float]]:
-    """The sets of nodes that pass blocked images among themselves, and the cost of converting at each one's edge."""
-    regions: DisjointSets[Node] = DisjointSets()
-    made: set[Node] = set()  # values that would be blocked
-    crossings: set[tuple[Node, Node]] = set()  # a value, and a node of the region that it enters or leaves
-    for node in graph.nodes:
-        follows = node.op.elementwise or isinstance(node.op, Pool | BatchNorm | ReduceSum | ReduceMean | Concat | Slice)
-        images = _images(node)
-        if node in convolutions or (follows and made.intersection(images)):
-            for x in images:
-                regions.join(x, node) if x in made else crossings.add((x, node))
-            if node.type.rank == 4 and not isinstance(node.op, ConvWeightGrad | ReduceSum | ReduceMean):
-                made.add(node)
-        else:
-            crossings.update((x, x) for x in node.reads if x in made)
-    crossings.update((x, x) for x in graph.roots if x in made)
-    changes: defaultdict[Node, float] = defaultdict(float)
-    for x, region in {(x, regions.find(node)) for x, node in crossings}:
-        changes[region] += round(KERNEL + 2 * COPY * int(x.type.size))  # whole numbers add the same in any order
-    return regions, changes
+    return Lazy(packed.type, load, stream)

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 
-from graphc.ir import Assign, Node
+from graphc.ir import Assign, Node, Result
 from graphc.passes.registry import register_pass
 from graphc.passes.rewrite import PassLog
 from graphc.plan import Place, Plan
-from graphc.plan.liveness import overwritable, readers_before_writes
+from graphc.plan.liveness import maker_of, overwritable, readers_before_writes
 
 
 @register_pass(optional=True, on_plan=True)
@@ -18,41 +18,45 @@ def in_place(plan: Plan, log: PassLog) -> Plan:
     homes = _updates_in_place(plan)
     moved: dict[int, int] = {}
     places: dict[Node, Place] = {}
-    for step, node in enumerate(graph.nodes):
-        if node not in plan.places:
+    for step, kernel in enumerate(graph.nodes):
+        if kernel not in plan.places or isinstance(kernel.op, Result):
             continue
-        own, offset = plan.places[node]
-        if node in homes:
-            moved[own] = homes[node]
-            log.applied["variable update"] += 1
-        elif node.op.in_place and _has_own_buffer(plan, node):
-            for buffer in (places[x].buffer for x in overwritable(node) if x in places):
-                # A larger buffer would stay alive whole for the sake of a part.
-                fits = last.get(buffer) == step and plan.buffers[buffer].size == graph.nbytes(node)
-                if fits and _may_overwrite(node, buffer, places):
-                    moved[own], last[buffer] = buffer, last[own]
-                    log.applied["operand overwritten"] += 1
-                    break
-        places[node] = Place(moved.get(own, own), offset)
+        for node in (kernel, *graph.further_results.get(kernel, ())):
+            own, offset = plan.places[node]
+            if node in homes:
+                moved[own] = homes[node]
+                log.applied["variable update"] += 1
+            elif (operands := overwritable(node)) and _has_own_buffer(plan, node):
+                for buffer in (places[x].buffer for x in operands if x in places):
+                    # A larger buffer would stay alive whole for the sake of a part.
+                    fits = last.get(buffer) == step and plan.buffers[buffer].size == graph.nbytes(node)
+                    if fits and _may_overwrite(node, buffer, places):
+                        moved[own], last[buffer] = buffer, last[own]
+                        log.applied["operand overwritten"] += 1
+                        break
+            places[node] = Place(moved.get(own, own), offset)
     return dataclasses.replace(plan, places=places).end_to_end()
 
 
 def _has_own_buffer(plan: Plan, node: Node) -> bool:
     """A part of a join must stay where it is."""
-    return plan.runs_kernel(node) and plan.buffers[plan.places[node].buffer].size == plan.graph.nbytes(node)
+    return plan.runs_kernel(maker_of(node)[0]) and plan.buffers[plan.places[node].buffer].size == plan.graph.nbytes(
+        node
+    )
 
 
 def _may_overwrite(node: Node, buffer: int, places: dict[Node, Place]) -> bool:
     """Whether each operand in that buffer is one that the kernel reads element by element as it writes."""
+    kernel, result = maker_of(node)
     return all(
-        index in node.op.in_place and x in overwritable(node)
-        for index, x in enumerate(node.inputs)
+        index in kernel.op.overwrites(result) and x in overwritable(node)
+        for index, x in enumerate(kernel.inputs)
         if x in places and places[x].buffer == buffer
     )
 
 
 def _updates_in_place(plan: Plan) -> dict[Node, int]:
-    """The kernels that can write a variable's next version straight into its storage."""
+    """The results that their kernels can write straight into a variable's storage, as its next version."""
     graph = plan.graph
     steps = {node: step for step, node in enumerate(graph.nodes)}
     uses, places = graph.use_counts(), dict(plan.places)
@@ -63,13 +67,17 @@ def _updates_in_place(plan: Plan) -> dict[Node, int]:
         # Each kernel that leads to it in place can work there too, once the old version has been read.
         chain = [new]
         for node in chain:
-            movable = uses[node] == 1 and not node.is_constant and not isinstance(node.op, Assign)
+            is_used_once = uses[node] - len(graph.further_results.get(node, ())) == 1
+            kernel = maker_of(node)[0]
             if (
-                movable
+                is_used_once
+                and not node.is_constant
+                and not isinstance(node.op, Assign)
                 and _has_own_buffer(plan, node)
-                and steps[node] >= ready
+                and steps[kernel] >= ready
                 and _may_overwrite(node, storage, places)
             ):
                 homes[node] = storage
-                chain += [x for i, x in enumerate(node.inputs) if i in node.op.in_place and x.type == node.type][:1]
+                if kernel not in graph.further_results:
+                    chain += [x for x in overwritable(node) if x.type == node.type][:1]
     return homes

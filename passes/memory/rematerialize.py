@@ -12,7 +12,7 @@ import math
 from bisect import bisect_right, insort
 from collections import Counter
 
-from graphc.ir import Copy, Graph, Input
+from graphc.ir import Copy, Graph, Input, Result
 from graphc.ir.target import Target
 from graphc.passes.memory.timeline import Order, Timeline
 from graphc.passes.registry import register_pass
@@ -98,6 +98,8 @@ class _Walk:
             when = self._next_use(step)
             if step not in self.held or self.pending[step] or when is None or not (found := self._recipe(step, when)):
                 continue
+            if when < len(self.timeline.nodes) and isinstance(self.timeline.nodes[when].op, Result):
+                continue  # a repeat gives only the first result
             cost, rebuilt, kept = found
             score = cost / (self.timeline.size[step] * (when - self.now))
             if self.candidates and score > self.candidates[0][0]:

@@ -10,11 +10,12 @@ from collections.abc import Iterable
 from graphc.errors import require
 from graphc.ir import Assign, Graph, Leaf, Node, Result
 from graphc.ir.target import Target
+from graphc.ops.collectives import AllReduceStart
 from graphc.passes.memory.rematerialize import cheap_order
 from graphc.passes.memory.timeline import Timeline
 from graphc.passes.registry import register_pass
 from graphc.passes.rewrite import PassLog
-from graphc.plan.liveness import Liveness, readers_before_writes
+from graphc.plan.liveness import Liveness, maker_of, readers_before_writes
 
 Edges = dict[Node, list[Node]]
 
@@ -28,7 +29,7 @@ def schedule(graph: Graph, log: PassLog, target: Target, recomputes: bool = Fals
     before = _predecessors(graph)
     memory = Liveness(graph)
     program = _list_schedule(graph.nodes, before, memory, eager=False)
-    if graph.arranged:
+    if any(isinstance(node.op, AllReduceStart) for node in graph.nodes):  # this order computes while messages travel
         return dataclasses.replace(graph, nodes=tuple(program))
     deep = _depth_first(graph, program, before)
     orders = [program, _list_schedule(deep, before, memory, eager=False)]
@@ -41,18 +42,24 @@ def schedule(graph: Graph, log: PassLog, target: Target, recomputes: bool = Fals
 
 def _predecessors(graph: Graph) -> Edges:
     before = {node: list(dict.fromkeys(node.inputs)) for node in graph.nodes}
-    readers, uses = readers_before_writes(graph), graph.use_counts()
+    readers, returned = readers_before_writes(graph), set(graph.roots)
     writes_held: defaultdict[Node, set[Node]] = defaultdict(set)
     for write, nodes in readers.items():
         for node in nodes:
             writes_held[node].add(write)
+    users = graph.users()
     for write, nodes in readers.items():
         old, new = write.inputs
         before[write] = list(dict.fromkeys([*before[write], *nodes]))
         # Computed after the old version's last reader, the new one can be computed in its place.
-        # If the write is all that waits for it, delaying it cannot close a cycle.
-        if uses[new] == 1 and not isinstance(new.op, Leaf) and writes_held[new] <= {write}:
-            before[new] = list(dict.fromkeys([*before[new], old, *(node for node in nodes if node is not new)]))
+        # If the kernel's own writes are all that waits for it, delaying it cannot close a cycle.
+        kernel = maker_of(new)[0]
+        results = [kernel, *graph.further_results.get(kernel, ())]
+        waiting = {user for x in results for user in users[x] if user not in results}
+        only_writes = waiting == {write} or all(isinstance(x.op, Assign) and not users[x] for x in waiting)
+        holds_others = any(x in returned or writes_held[x] - waiting for x in results)
+        if only_writes and not holds_others and not isinstance(kernel.op, Leaf):
+            before[kernel] = list(dict.fromkeys([*before[kernel], old, *(x for x in nodes if x is not kernel)]))
     return before
 
 
@@ -85,13 +92,13 @@ def _list_schedule(preferred: Iterable[Node], before: Edges, memory: Liveness, e
         for x in before[node]:
             followers[x].append(node)
     readers = memory.readers()
-    ready = [(True, rank[node]) for node in nodes if not waiting[node]]
+    ready = [(2, rank[node]) for node in nodes if not waiting[node]]
     order: dict[Node, None] = {}
 
     def offer(node: Node) -> None:
         urgent = eager and sum(memory.size[x] for x in memory.dying(node, readers)) >= memory.size[node]
-        urgent = urgent or isinstance(node.op, Result)  # its bytes are in use already
-        heapq.heappush(ready, (not urgent, rank[node]))
+        is_made = isinstance(node.op, Result)  # its bytes are in use already
+        heapq.heappush(ready, (0 if is_made else 1 if urgent else 2, rank[node]))
 
     while ready:
         node = nodes[heapq.heappop(ready)[1]]

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from graphc.ir import Assign, Copy, Depend, Graph, Leaf, Node, Result, SeveralResults
 from graphc.ir.target import Target
+from graphc.ops.fused import Fused
 from graphc.plan.liveness import Liveness
 
 
@@ -51,7 +52,8 @@ class Timeline:
         own = set(self.nodes)
 
         def copy(old: Node, inputs: tuple[Node, ...]) -> None:
-            latest[old] = dataclasses.replace(old, inputs=inputs)
+            op = old.op.first_result_alone() if old in latest and isinstance(old.op, Fused) else old.op
+            latest[old] = dataclasses.replace(old, op=op, inputs=inputs)
             nodes.append(latest[old])
 
         def current(old: Node) -> Node:
@@ -72,6 +74,6 @@ class Timeline:
 
 
 def _is_repeatable(node: Node) -> bool:
-    if isinstance(node.op, Leaf | SeveralResults | Result):
+    if isinstance(node.op, Leaf | Result) or (isinstance(node.op, SeveralResults) and not isinstance(node.op, Fused)):
         return False
     return not node.op.has_effects or (isinstance(node.op, Copy) and node.inputs[0].is_constant)

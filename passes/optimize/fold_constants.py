@@ -17,7 +17,7 @@ GROWTH = 2  # a larger one may take this many times the bytes of the constants i
 
 
 @register_pass(optional=True)
-def fold_constants(graph: Graph, log: PassLog, growth: int = GROWTH) -> Graph:
+def fold_constants(graph: Graph, log: PassLog) -> Graph:
     """Replace expressions over constants with their values, computed in float64 and rounded once.
 
     A large result is only a recipe until its data is wanted, so one tensor at a time is in memory.
@@ -33,7 +33,7 @@ def fold_constants(graph: Graph, log: PassLog, growth: int = GROWTH) -> Graph:
             leaves = frozenset[Node]().union(*(sources[x] for x in node.inputs))
             if _widens_weights(node, leaves):
                 log.declined.append(f"{node.describe()}: {node.type} would widen a stored weight")
-            elif node.type.nbytes <= max(FREE_BYTES, growth * sum(leaf.type.nbytes for leaf in leaves)):
+            elif node.type.nbytes <= max(FREE_BYTES, GROWTH * sum(leaf.type.nbytes for leaf in leaves)):
                 sources[node] = leaves
             else:
                 log.declined.append(f"{node.describe()}: {node.type} is too large to store")
@@ -67,13 +67,12 @@ def _recipe(node: Node, weights: Mapping[str, Lazy]) -> Lazy:
         with np.errstate(over="ignore"):
             return value.astype(node.type.dtype.numpy, order="C")
 
-    stored = node.type.with_layout("plain")
     exact = Lazy(
-        stored,
+        node.type,
         lambda: evaluate([node], weights, round_steps=True)[0],
         lambda rows: evaluate_in_pieces(node, weights, rows),
     )
-    return exact.map(rounded, stored)
+    return exact.map(rounded, node.type)
 
 
 def _key(node: Node) -> str:

@@ -40,7 +40,8 @@ def test_plan_reports_what_a_program_takes(capsys):
         report("net.dsl", "--dim", "N=8", "--target", "cpu", "--no-inplace", "--no-reuse")["arena_bytes"]
         == planned["no_reuse_bytes"]
     )
-    assert report("net.dsl", "--train", "--optimizer", "adam")["state_bytes"] > 2.9 * planned["state_bytes"]
+    weights = report("net.dsl", "--kernels", "stock")["state_bytes"]  # Winograd's form of a filter is larger
+    assert report("net.dsl", "--train", "--optimizer", "adam")["state_bytes"] > 2.9 * weights
     assert "# arena + 0" in cli(capsys, "plan", "net.dsl", "--steps").out
 
 

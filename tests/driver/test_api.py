@@ -10,8 +10,7 @@ from safetensors.numpy import save_file
 
 import graphc as gc
 from graphc.backend import onnx_files, tuned
-from graphc.driver import api
-from tests.helpers import EXAMPLES, assert_close, assert_same, cli, load_text, normal, run_stock
+from tests.helpers import assert_close, assert_same, cli, load_text, normal, run_stock
 
 
 def net(b, width=8):
@@ -202,18 +201,6 @@ def test_a_truncated_file_is_refused(folder, program):
         (folder / "tuned.onnx").write_bytes(data[:length])
         with pytest.raises(gc.GraphcError, match=r"tuned\.onnx is damaged"):
             gc.open("tuned.onnx")
-
-
-def test_a_file_for_another_cpu_gives_the_command_that_rebuilds_it(folder, monkeypatch):
-    monkeypatch.setattr(api, "cpu_block", lambda: 4)
-    api.compiler_for(gc.load(EXAMPLES / "fashion.dsl", dims={"N": 3}, options={"width": 8}), "cpu").write_tuned(
-        "t.onnx"
-    )
-    monkeypatch.undo()
-    with pytest.raises(
-        gc.GraphcError, match=r"blocks of 4[^$]*graphc compile .*fashion.dsl --target cpu --dim N=3 --set width=8"
-    ):
-        gc.open(folder / "t.onnx")
 
 
 def test_the_command_in_a_tuned_file_makes_that_file(folder, capsys):

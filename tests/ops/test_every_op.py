@@ -18,8 +18,7 @@ from graphc.ops.opaque import Opaque
 from graphc.passes.lower.expand import expand
 from graphc.passes.rewrite import PassLog
 from graphc.passes.train.autodiff import autodiff
-from graphc.runtime.devices import cpu_block
-from graphc.targets.cpu.blocked import Blocked, example_types
+from graphc.targets.fusion.channels_last import Anchor, ChannelMoments
 from graphc.targets.portable import PORTABLE
 from tests.helpers import assert_close, graph_of, plan_of, run_plan
 
@@ -27,7 +26,7 @@ from tests.helpers import assert_close, graph_of, plan_of, run_plan
 COMPUTED = [cls for cls in OPS.values() if not issubclass(cls, Leaf | Assign | Result | Opaque)]
 # Collectives have no kernels, and gradients only across ranks: tests/parallel checks both.
 LOCAL = [cls for cls in COMPUTED if not cls.communicates]
-PLAIN = [cls for cls in LOCAL if not issubclass(cls, Blocked)]
+PLAIN = [cls for cls in LOCAL if not issubclass(cls, Anchor | ChannelMoments)]
 
 
 def each(classes):
@@ -99,18 +98,12 @@ def test_kernel_in_each_dtype(cls, target, device):
             assert relative_error(actual[name], expected[name]) <= tolerance, (op, dtype)
 
 
-@each([cls for cls in COMPUTED if cpu_block() and issubclass(cls, Blocked)])
-def test_blocked_kernel(cls):
-    for op, *arrays in cls.examples_for(Samples(), cpu_block()):
-        check_on_runtime(*graph_of(op, arrays), "cpu")
-
-
 @each(COMPUTED)
 def test_every_split_gives_the_whole(cls):
     for op, *arrays in cls.examples(Samples()):
         whole = np.asarray(op.evaluate(*arrays))
-        result = op.infer(*example_types(op, arrays))
-        for split in op.splits(result, *example_types(op, arrays)):
+        result = op.infer(*map(TensorType.of, arrays))
+        for split in op.splits(result, *map(TensorType.of, arrays)):
             axes = (*split.operands, split.result)
             count = math.gcd(
                 *(x.shape[axis] for x, axis in zip((*arrays, whole), axes, strict=True) if axis is not None)

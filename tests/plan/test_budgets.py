@@ -26,18 +26,21 @@ def deep(b):
     return nn.linear(nn.dropout(nn.max_pool(x, 2), 0.1).mean([2, 3]), 2)
 
 
-def smallest_budget(model, train, device="cpu"):
+def smallest_budget(model, train, device="cpu", kernels="auto"):
     with pytest.raises(gc.GraphcError, match="over the budget") as caught:
-        gc.compile(model, device, train=train, memory_budget=1)
+        gc.compile(model, device, train=train, memory_budget=1, kernels=kernels)
     return int(re.search(r"smallest budget that works is (\d+) bytes", str(caught.value))[1])
 
 
-def test_a_budget_changes_memory_and_no_bit_of_the_results(device):
-    model = gc.load(deep, {"N": 16})
-    least = smallest_budget(model, TRAIN, device)
-    whole = gc.compile(model, device, train=TRAIN, disable=["rematerialize"])
-    steps = [gc.compile(model, device, train=TRAIN, memory_budget=budget) for budget in (None, least)]
-    assert least == steps[1].report.total_bytes < 0.8 * steps[0].report.total_bytes < 0.8 * whole.report.total_bytes
+@pytest.mark.parametrize("kernels", ["auto", "stock"])
+def test_a_budget_changes_memory_and_no_bit_of_the_results(device, kernels):
+    model, compile = gc.load(deep, {"N": 16}), functools.partial(gc.compile, train=TRAIN, kernels=kernels)
+    least = smallest_budget(model, TRAIN, device, kernels)
+    whole = compile(model, device, disable=["rematerialize"])
+    steps = [compile(model, device, memory_budget=budget) for budget in (None, least)]
+    assert least == steps[1].report.total_bytes < 0.8 * steps[0].report.total_bytes
+    # Fused kernels store none of the cheap values in the first place.
+    assert steps[0].report.total_bytes <= (0.8 if kernels == "stock" else 1) * whole.report.total_bytes
     for seed in range(3):
         feeds = random_feeds(whole.inputs, 16, seed=seed)
         expected = whole.run(feeds)
@@ -47,7 +50,7 @@ def test_a_budget_changes_memory_and_no_bit_of_the_results(device):
     for step in steps:
         check(step.state_dict(), whole.state_dict(), device)
     with pytest.raises(gc.GraphcError, match="over the budget"):
-        gc.compile(model, device, train=TRAIN, memory_budget=least - 1)
+        compile(model, device, memory_budget=least - 1)
 
 
 def check(actual, expected, device):
@@ -74,7 +77,9 @@ def test_statistics_move_once_when_batch_norm_is_recomputed():
         return functools.reduce(lambda x, _: nn.sin(x), range(8), y) * y
 
     model, train = gc.load(net), gc.Train(lambda y: y.sum())
-    step = gc.compile(model, "cpu", train=train, memory_budget=smallest_budget(model, train))
+    step = gc.compile(
+        model, "cpu", train=train, memory_budget=smallest_budget(model, train, kernels="stock"), kernels="stock"
+    )
     factor = [
         node
         for node in step._executor.plans.plan().kernels
@@ -86,7 +91,7 @@ def test_statistics_move_once_when_batch_norm_is_recomputed():
     assert (state["bn.running_mean"].item(), state["bn.running_var"].item()) == pytest.approx((0.2, 1.0), rel=1e-4)
 
 
-def test_recomputing_in_tiles_keeps_the_results():
+def test_recomputing_convolutions_keeps_the_results():
     model = gc.load(EXAMPLES / "bn_convnet.dsl", {"N": 40})
     plain = gc.compile(model, "cpu", train=TRAIN)
     lean = gc.compile(model, "cpu", train=TRAIN, memory_budget=int(plain.report.total_bytes * 0.85))

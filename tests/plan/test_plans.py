@@ -26,7 +26,7 @@ def net(b):
 
 @pytest.fixture
 def plan():
-    return compiler_for(gc.load(net), "cpu", ["in-place", "reuse"]).plan()
+    return compiler_for(gc.load(net), "cpu", ["fuse", "in-place", "reuse"]).plan()
 
 
 def named(plan, name):
@@ -75,7 +75,7 @@ def test_the_verifier_follows_values_into_a_join():
         x = b.input("x", gc.f32[16])
         return gc.nn.tanh(gc.nn.concat([gc.nn.sin(x), gc.nn.cos(x)], 0)) * gc.nn.exp(x).sum()
 
-    plan = compiler_for(gc.load(joined), "cpu", ["in-place", "reuse"]).plan()
+    plan = compiler_for(gc.load(joined), "cpu", ["fuse", "in-place", "reuse"]).plan()
     assert not plan.runs_kernel(named(plan, "concat"))
     exp = named(plan, "exp")
     nodes = [node for node in plan.graph.nodes if node is not exp and exp not in node.inputs]

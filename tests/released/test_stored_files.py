@@ -1,15 +1,11 @@
 """Files that a released graphc wrote still open, and give what they gave then."""
 
 import shutil
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import graphc as gc
-from graphc.backend.tuned import read_if_tuned
-from graphc.ir.interpreter import interpret
-from graphc.runtime.devices import cpu_block
 from tests.helpers import assert_close, assert_same, run_stock
 from tests.released import cases
 from tests.released.cases import V1
@@ -25,18 +21,7 @@ def results(name):
 
 
 def opened(name):
-    """A file for another CPU's channel block runs in the interpreter."""
-    tuned = read_if_tuned(V1 / name)
-    if not tuned or tuned.plan.target.block in (0, cpu_block()):
-        return gc.open(V1 / name, "cpu")
-    state = {}
-
-    def run(feeds):
-        outputs, updates = interpret(tuned.plan.graph, feeds | state)
-        state.update(updates)
-        return outputs
-
-    return SimpleNamespace(run=run)
+    return gc.open(V1 / name, "cpu")
 
 
 @pytest.mark.parametrize("name", ["net.onnx", "net.cpu.onnx", "net.cuda.onnx"])
@@ -48,6 +33,12 @@ def test_compiled_files(name):
 @pytest.mark.parametrize("name", cases.FEEDS)
 def test_files_of_every_function(name, ending):
     assert_close(cases.twice(opened(f"{name}.{ending}"), cases.FEEDS[name]), results(name))
+
+
+def test_a_tuned_step_still_checks_its_labels():
+    batch = cases.batch(8, 24)
+    with pytest.raises(gc.GraphcError, match="-1 at"):
+        opened("wide-step.cpu8.onnx").run(batch | {"label": batch["label"] * 0 - 1})
 
 
 def test_a_tuned_step_trains_on():

@@ -9,7 +9,6 @@ from graphc.backend.segments import cut
 from graphc.driver.api import compiler_for
 from graphc.ir import Kernel
 from graphc.ops.activations import Softplus
-from graphc.plan import Report
 from graphc.runtime import devices
 from graphc.runtime.machine import Machine
 from graphc.runtime.profiler import kernel_events
@@ -53,8 +52,7 @@ def test_kernels_run_in_planned_order_with_no_activation_outside_the_arena(name,
     ]
     assert len(names) == len(plan.kernels) > 50
     assert names == [name for segment in cut(plan, for_cpu=True, packs=True, whole=True) for name, _ in segment.kernels]
-    assert allocated_by_kernels(plan, feeds) <= Report.of(plan).scratch_bytes + 4096
-    assert not devices.cpu_block() or Report.of(plan).scratch_bytes < 4096  # plain convolutions take scratch
+    assert allocated_by_kernels(plan, feeds) <= 4096
 
 
 def test_batch_sizes_share_state_weights_and_one_arena(device):
@@ -128,7 +126,7 @@ def test_a_long_graph_runs_in_segments(device):
 def test_a_kernel_that_onnxruntime_would_inline_is_refused(monkeypatch):
     monkeypatch.setattr(Softplus, "kernel", lambda self, x: Kernel("Mish"))
     with pytest.raises(gc.GraphcError, match="would not run Mish"):
-        gc.compile(gc.load(lambda b: gc.nn.softplus(b.input("x", gc.f32[2]))), device="cpu")
+        gc.compile(gc.load(lambda b: gc.nn.softplus(b.input("x", gc.f32[2]))), device="cpu", kernels="stock")
 
 
 def test_cuda_is_never_silently_the_cpu(monkeypatch):
@@ -138,12 +136,6 @@ def test_cuda_is_never_silently_the_cpu(monkeypatch):
         gc.compile(gc.load(counter), device="cuda:1")
     with pytest.raises(gc.GraphcError, match="unknown device 'gpu'"):
         gc.compile(gc.load(counter), device="gpu")
-
-
-def test_blocked_kernels_that_misbehave_are_not_used(monkeypatch):
-    real = devices.run_one_node
-    monkeypatch.setattr(devices, "run_one_node", lambda *args, **kwargs: real(*args, **kwargs) + 1)
-    assert devices.cpu_block.__wrapped__() == 0
 
 
 @pytest.mark.gpu

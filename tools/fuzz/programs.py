@@ -1,7 +1,6 @@
 """Random valid programs, through every target in inference and in training, against the float64 interpreter."""
 
 import warnings
-from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -13,11 +12,9 @@ from graphc.driver.api import compiler_for
 from graphc.driver.verification import random_feeds
 from graphc.ir import static
 from graphc.ir.interpreter import interpret
-from graphc.passes.cpu.tile_batch import TILE_BYTES
 from graphc.passes.memory import rematerialize
 from graphc.passes.memory.rematerialize import SMALL
 from graphc.passes.pipelines import OPTIONAL
-from graphc.passes.registry import PASSES
 from graphc.runtime.machine import Machine
 from graphc.runtime.sessions import Settings
 
@@ -175,13 +172,8 @@ def _on_stock_runtime(model, train, feeds):
 
 
 def _planned(rng, model, train, feeds, target):
-    """These tensors are small, so tiles and recomputation get small thresholds in some cases."""
-    tiling = PASSES["tile-batch"]
-    tiles = tiling._replace(function=partial(tiling.function, tile_bytes=rng.choice([1 << 13, 1 << 15, TILE_BYTES])))
-    with (
-        mock.patch.dict(PASSES, {"tile-batch": tiles}),
-        mock.patch.object(rematerialize, "SMALL", rng.choice([256, SMALL])),
-    ):
+    """These tensors are small, so recomputation gets a small threshold in some cases."""
+    with mock.patch.object(rematerialize, "SMALL", rng.choice([256, SMALL])):
         plan = compiler_for(model, target, train=train).make_plan(model.dims, rng.choice([None, None, None, 0]))
     machine = Machine(Settings(threads=1))
     machine.load(plan)

@@ -1,5 +1,1 @@
-"""The CPU target and its private ops."""
-
-from graphc.discovery import import_all
-
-import_all(__name__)
+"""The CPU target: its private ops, and the C that its generated kernels are made of."""

@@ -7,8 +7,8 @@ import numpy as np
 from graphc.ir import Assign, DType, Kernel, Leaf, Op, Result, TensorType, Value, bf16, boolean, f32, f64, i32, i64, u64
 from graphc.ir.structure import Identity
 from graphc.ir.target import DTypes, Kernels, Lowerings, Scratch
-from graphc.ops.activations import Gelu, IsPositive, LogSoftmax, Softmax
-from graphc.ops.elementwise import Abs, Add, Cast, Div, Fmod, Mod, Mul, Predicate, Sign, Sub, Where
+from graphc.ops.activations import Gelu, IsPositive, LogSoftmax, Sigmoid, Softmax
+from graphc.ops.elementwise import Abs, Add, Cast, Div, Exp, Fmod, Mod, Mul, Predicate, Sign, Sub, Where
 from graphc.ops.indexing import Gather, GatherElements
 from graphc.ops.indexing_nd import GatherND
 from graphc.ops.matmul import TransposedMatMul
@@ -63,6 +63,11 @@ def _resize(op: Resize, x: Value) -> Value | None:
         return None
     image = dataclasses.replace(op, sizes=(1, *op.sizes), scales=(1.0, *op.scales) if op.scales else ())
     return image(x[:, :, None]).reshape(op.infer(x.type).shape)
+
+
+def exact_sigmoid(op: Sigmoid, x: Value) -> Value:
+    """The kernels are right to 1e-7 in absolute terms, and so give 0 below -16."""
+    return 1 / (Exp()(-x) + 1)
 
 
 def _is_positive(op: IsPositive, x: Value) -> Value | None:

@@ -1,0 +1,104 @@
+"""Finds the C compiler and this CPU's vector width, and builds shared libraries."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from graphc.errors import GraphcError, require
+
+WIDTH_VARIABLE = "GRAPHC_VECTOR_WIDTH"
+# No contraction and no fast math: a formula must round alike in every kernel that computes it.
+FLAGS = ("-O2", "-g0", "-w", "-fPIC", "-shared", "-ffp-contract=off", "-fno-math-errno", "-fno-stack-protector")
+X86_FLAGS = {
+    16: ("-march=haswell", "-mavx512f", "-mavx512dq", "-mavx512vl", "-mavx512bw"),
+    8: ("-march=haswell",),
+    4: ("-march=nehalem",),
+}
+SECONDS = 600  # for one library
+
+
+class MissingCompilerError(GraphcError):
+    """There is no command to try."""
+
+
+def _is_x86() -> bool:
+    return platform.machine().lower() in ("x86_64", "amd64")
+
+
+def _cpu_features() -> list[str]:
+    found = np.show_config(mode="dicts")["SIMD Extensions"]
+    return [*found.get("baseline", ()), *found.get("found", ())]
+
+
+def widest_vector() -> int:
+    features = set(_cpu_features())
+    return 16 if features & {"X86_V4", "AVX512_SKX"} else 8 if features & {"X86_V3", "AVX2"} else 4
+
+
+@dataclass(frozen=True)
+class CCompiler:
+    command: tuple[str, ...]  # with all flags
+    width: int  # floats in a vector
+
+    @staticmethod
+    def find() -> CCompiler:
+        """`CC`, or else the one that the ziglang package brings."""
+        asked = os.environ.get(WIDTH_VARIABLE, "16")
+        require(asked in ("16", "8", "4"), f"{WIDTH_VARIABLE} must be 16, 8 or 4, not {asked!r:.20}")
+        width = min(int(asked), widest_vector())
+        flags = [*FLAGS, f"-DWIDTH={width}", *(X86_FLAGS[width] if _is_x86() else ())]
+        if sys.platform == "linux":  # zig would first build a C library
+            flags.append("-nostdlib")
+        return CCompiler((*_words(), *flags), width)
+
+    @property
+    def identity(self) -> str:
+        """All that a library depends on, besides its source."""
+        program = shutil.which(self.command[0])
+        status = os.stat(program) if program else None
+        return repr(
+            [self.command, status and (status.st_size, status.st_mtime_ns), platform.machine(), _cpu_features()]
+        )
+
+    def build(self, source: str, folder: Path) -> Path:
+        """The library is made in this empty folder."""
+        (folder / "kernels.c").write_text(source, "utf-8")
+        own_caches = {"ZIG_LOCAL_CACHE_DIR": str(folder), "ZIG_GLOBAL_CACHE_DIR": str(folder)}  # zig's would only grow
+        try:
+            done = subprocess.run(
+                [*self.command, str(folder / "kernels.c"), "-o", str(folder / "kernels.so")],
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                text=True,
+                errors="replace",
+                env=os.environ | own_caches,
+                timeout=SECONDS,
+            )
+        except (OSError, subprocess.TimeoutExpired) as error:
+            raise GraphcError(f"the C compiler '{self.command[0]}' did not run: {error}") from None
+        if done.returncode:
+            reason = next((line for line in done.stderr.splitlines() if "error" in line), f"status {done.returncode}")
+            raise GraphcError(f"the C compiler '{self.command[0]}' failed: {reason:.300}")
+        return folder / "kernels.so"
+
+
+def _words() -> list[str]:
+    try:
+        if words := shlex.split(os.environ.get("CC", "")):
+            return words
+    except ValueError as error:
+        raise MissingCompilerError(f"CC is no command: {error}") from None
+    package = importlib.util.find_spec("ziglang")
+    if not package or not package.origin:
+        raise MissingCompilerError("the ziglang package is missing, and CC is not set")
+    return [str(Path(package.origin).with_name("zig")), "cc"]

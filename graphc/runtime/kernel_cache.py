@@ -1,0 +1,60 @@
+"""The user's cache of compiled kernels. Whatever is wrong with it, the kernels are compiled again.
+
+A library is named by the hash of its bytes. For each kernel in it, a small file with the kernel's key holds that name.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from graphc.errors import GraphcError
+from graphc.files import replacing
+
+
+def cache_folder() -> Path | None:
+    """None where the user has no home, or others could put code in the folder."""
+    root = os.environ.get("XDG_CACHE_HOME", "")
+    try:
+        folder = (Path(root) if os.path.isabs(root) else Path.home() / ".cache") / "graphc" / "kernels"
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+        status = folder.stat()
+    except (OSError, RuntimeError):
+        return None
+    is_private = not hasattr(os, "getuid") or (status.st_uid in (0, os.getuid()) and not status.st_mode & 0o022)
+    return folder if is_private else None
+
+
+def library_name(folder: Path, key: str) -> str | None:
+    with contextlib.suppress(OSError):
+        name = (folder / key).read_bytes()
+        return name.decode() if re.fullmatch(rb"[0-9a-f]{32}\.so", name) else None
+    return None
+
+
+def is_whole(library: Path) -> bool:
+    """Loading a damaged library could crash the process."""
+    with contextlib.suppress(OSError):
+        return _name_of(library.read_bytes()) == library.name
+    return False
+
+
+def keep(folder: Path, library: Path, keys: Iterable[str]) -> Path | None:
+    """Where the library is now, or None if the cache cannot take it. Any number of processes may do this at once."""
+    with contextlib.suppress(GraphcError, OSError):
+        contents = library.read_bytes()
+        kept = folder / _name_of(contents)
+        with replacing(kept) as temporary:
+            temporary.write_bytes(contents)
+        for key in keys:  # a reader checks what it finds here, so half a name does no harm
+            (folder / key).write_text(kept.name)
+        return kept
+    return None
+
+
+def _name_of(contents: bytes) -> str:
+    return f"{hashlib.sha256(contents).hexdigest()[:32]}.so"

@@ -1,0 +1,119 @@
+"""Compiles generated kernels and the custom op that calls them, and keeps them loaded."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import hashlib
+import tempfile
+import warnings
+from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, cached_property
+from pathlib import Path
+
+from graphc.backend.segments import GENERATED_DOMAIN
+from graphc.errors import GraphcError
+from graphc.ir import ceil_div
+from graphc.runtime import kernel_cache
+from graphc.runtime.c_compiler import CCompiler, MissingCompilerError
+from graphc.runtime.host import usable_cores
+from graphc.targets.cpu.template import template_text
+
+KERNELS_A_JOB = 4  # fewer are not worth a compiler of their own
+MOST_JOBS = 8
+
+
+class Libraries:
+    """Those of one compiler. They stay loaded until the process ends."""
+
+    def __init__(self, compiler: CCompiler) -> None:
+        self.compiler = compiler
+        self._headers = template_text("vectors.h") + template_text("kernel.h")
+        self._stem = hashlib.sha256((compiler.identity + self._headers).encode())
+        self._addresses: dict[str, int] = {}  # by source
+        self._cached: dict[Path, ctypes.CDLL] = {}
+
+    @cached_property
+    def shim(self) -> str:
+        """The path of the custom op's library. It is loaded already, so onnxruntime finds it with the file gone."""
+        source = template_text("runtime.c") + template_text("shim.c")
+        library = self._from_cache(self._key(source)) or self._build({self._key(source): source})
+        (ctypes.c_char * 64).in_dll(library, "graphc_domain").value = GENERATED_DOMAIN.encode()
+        return library._name
+
+    def addresses(self, sources: Iterable[str]) -> Mapping[str, int]:
+        """Of each source's function. Those that no cache has are compiled, a share on each core."""
+        wanted = {self._key(source): source for source in dict.fromkeys(sources) if source not in self._addresses}
+        found = {key: library for key in wanted if (library := self._from_cache(key))}
+        missing = sorted(wanted.keys() - found.keys(), key=lambda key: (len(wanted[key]), key))
+        count = min(usable_cores(), MOST_JOBS, ceil_div(len(missing), KERNELS_A_JOB))
+        jobs = [{key: wanted[key] for key in missing[first::count]} for first in range(count)]
+        with ThreadPoolExecutor(max(1, count)) as pool:
+            for job, library in zip(jobs, pool.map(self._build, jobs), strict=True):
+                found |= dict.fromkeys(job, library)
+        for key, library in found.items():
+            self._addresses[wanted[key]] = ctypes.cast(library[key], ctypes.c_void_p).value or 0
+        return self._addresses
+
+    def _key(self, source: str) -> str:
+        """It is also the name of the kernel's function."""
+        digest = self._stem.copy()
+        digest.update(source.encode())
+        return f"kernel_{digest.hexdigest()[:32]}"
+
+    def _from_cache(self, key: str) -> ctypes.CDLL | None:
+        folder = kernel_cache.cache_folder()
+        name = folder and kernel_cache.library_name(folder, key)
+        if not folder or not name:
+            return None
+        with contextlib.suppress(OSError):
+            if folder / name not in self._cached and kernel_cache.is_whole(folder / name):
+                self._cached[folder / name] = ctypes.CDLL(str(folder / name))
+        library = self._cached.get(folder / name)
+        return library if library and hasattr(library, key) else None
+
+    def _build(self, sources: Mapping[str, str]) -> ctypes.CDLL:
+        text = self._headers + "".join(source.replace("KERNEL", key) for key, source in sources.items())
+        folder = kernel_cache.cache_folder()
+        try:
+            with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as temporary:
+                built = self.compiler.build(text, Path(temporary))
+                kept = folder and kernel_cache.keep(folder, built, sources)
+                with contextlib.suppress(OSError):  # either place may forbid running code
+                    return ctypes.CDLL(str(kept or built))
+                return ctypes.CDLL(str(built))
+        except OSError as error:
+            raise GraphcError(f"cannot build or load compiled kernels: {error}") from None
+
+
+@cache
+def _libraries_of(compiler: CCompiler) -> Libraries:
+    return Libraries(compiler)
+
+
+@cache
+def _problem_of(compiler: CCompiler) -> str | None:
+    try:
+        _ = _libraries_of(compiler).shim
+    except GraphcError as error:
+        return error.message
+    return None
+
+
+def libraries() -> Libraries:
+    return _libraries_of(CCompiler.find())
+
+
+def compiler_problem() -> str | None:
+    """Why no kernel can be generated here, or None."""
+    try:
+        compiler = CCompiler.find()
+    except MissingCompilerError as error:
+        return error.message
+    return _problem_of(compiler)
+
+
+@cache
+def say_once(problem: str) -> None:
+    warnings.warn(f"graphc uses onnxruntime's stock kernels, which are slower: {problem}", stacklevel=2)

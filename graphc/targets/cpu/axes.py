@@ -1,0 +1,41 @@
+"""One axis of a sliding window, and of its transpose."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from graphc.targets.fusion.channels_last import Sliding
+
+
+class Phase(NamedTuple):
+    """The taps that reach every stride-th result of a transposed convolution. Tap i reads at `first + i * apart`."""
+
+    taps: tuple[int, ...]
+    first: int
+    apart: int
+
+
+class Axis(NamedTuple):
+    """`y[o]` is the sum over the taps j of `w[j] * x[o * stride + j * dilation - pad]`."""
+
+    kernel: int
+    stride: int
+    pad: int
+    dilation: int
+
+    def phases(self, transposed: bool) -> list[Phase]:
+        """A convolution has one. Its transpose has one for each remainder of a result's index by the stride."""
+        if not transposed:
+            return [Phase(tuple(range(self.kernel)), -self.pad, self.dilation)]
+        phases = []
+        for remainder in range(self.stride):
+            reaches = {tap: remainder + self.pad - tap * self.dilation for tap in reversed(range(self.kernel))}
+            reads = {tap: reach // self.stride for tap, reach in reaches.items() if reach % self.stride == 0}
+            first, second, *_ = *reads.values(), 0, 0
+            phases.append(Phase(tuple(reads), first, second - first if len(reads) > 1 else 1))
+        return phases
+
+
+def axes_of(op: Sliding) -> tuple[Axis, Axis]:
+    y, x = (Axis(op.kernel_shape[i], op.strides[i], int(op.pads[i]), op.dilations[i]) for i in (0, 1))
+    return y, x

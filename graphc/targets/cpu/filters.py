@@ -1,0 +1,112 @@
+"""Filters in the order in which the CPU's convolutions read them. That order is the same at every vector width."""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from graphc.errors import require
+from graphc.ir import Array, Examples, Samples, TensorType, Value, ceil_div, f32, register, static
+from graphc.ir.types import Ints
+from graphc.ops.indexing import Gather
+from graphc.ops.shapes import pad_axes
+from graphc.targets.cpu.axes import axes_of
+from graphc.targets.cpu.winograd import Scheme, scheme
+from graphc.targets.fusion.channels_last import SAME, Convolving
+
+PANEL = 16  # filters side by side
+
+
+@dataclass(frozen=True, kw_only=True)
+class Packing(Convolving):
+    """A packed filter is `[groups * panels, points, channels, PANEL]`, with the channels of one group.
+
+    The points are Winograd's, or else the taps by phase, column and row. A depthwise filter is packed as one group.
+    """
+
+    filters: int  # the channels of the result
+    tile: Ints = ()  # the positions in one of Winograd's tiles, if that is the algorithm
+
+    def is_depthwise(self, channels: int) -> bool:
+        """Given those of one group."""
+        return self.groups == self.filters > 1 and channels == 1
+
+    def packed_groups(self, channels: int) -> int:
+        return 1 if self.is_depthwise(channels) else self.groups
+
+    def schemes(self) -> tuple[Scheme, Scheme]:
+        require(len(self.tile) == 2 and self.groups == 1, "Winograd's convolution takes two axes and one group")
+        y, x = (scheme(axis, tile, self.is_transposed) for axis, tile in zip(axes_of(self), self.tile, strict=True))
+        return y, x
+
+    def tap_order(self, channels: int) -> list[int]:
+        if self.is_depthwise(channels):
+            return list(range(self.tap_count))
+        phases = itertools.product(*(axis.phases(self.is_transposed) for axis in axes_of(self)))
+        return [y * self.kernel_shape[1] + x for rows, columns in phases for x in columns.taps for y in rows.taps]
+
+    def to_points(self) -> Array:
+        y, x = self.schemes()
+        return np.kron(y.g, x.g)
+
+
+@register
+class PackFilter(Packing):
+    name, computed = "pack_filter", ()
+
+    def expand(self, w: Value) -> Value:
+        first, second, *kernel = static(w.shape)
+        count = second * self.groups if self.is_transposed else first
+        require((count, *kernel) == (self.filters, *self.kernel_shape), f"{w.type} is not this filter")
+        w = w.reshape(self.groups, first // self.groups, second, self.tap_count)
+        w = w.swap_axes(1, 2) if self.is_transposed else w
+        channels = int(w.shape[2])
+        w = w @ self.to_points().T if self.tile else Gather(3)(w, w.emitter.constant(self.tap_order(channels)))
+        points, w = w.shape[3], w.reshape(self.packed_groups(channels), -1, *w.shape[2:])
+        w = pad_axes(w, {1: (0, -int(w.shape[1]) % PANEL)})
+        return w.reshape(-1, PANEL, channels, points).transpose(0, 3, 2, 1)
+
+    def pack(self, w: Array) -> Any:
+        """Whole panels of filters `[filters, channels, *kernel]` of one group, as a constant's pieces come."""
+        taps = np.pad(w.reshape(*w.shape[:2], -1), [(0, -len(w) % PANEL), (0, 0), (0, 0)])
+        points = taps @ self.to_points().T if self.tile else taps[..., self.tap_order(w.shape[1])]
+        return points.reshape(-1, PANEL, *points.shape[1:]).transpose(0, 3, 2, 1).astype(np.float32, order="C")
+
+    @classmethod
+    def examples(cls, s: Samples) -> Examples:
+        yield cls(*SAME, (3, 3), filters=18), s.normal(18, 2, 3, 3)
+        yield cls(*SAME, (3, 3), 1, (0, 0), filters=3, tile=(2, 4)), s.normal(2, 3, 3, 3)
+
+
+@register
+class PackedConv(Packing):
+    name, operands = "packed_conv", ("x", "packed")
+
+    def infer(self, *types: TensorType) -> TensorType:
+        x, packed = types
+        require(x.rank == 4 and self.groups >= 1 and self.filters % self.groups == 0, "invalid packed convolution")
+        channels = int(x.shape[3]) // self.groups
+        groups, points = self.packed_groups(channels), len(self.to_points()) if self.tile else self.tap_count
+        wanted = f32[groups * ceil_div(self.filters // groups, PANEL), points, channels, PANEL]
+        require(packed == wanted, f"the packed filter must be {wanted}, not {packed}")
+        return super().infer(*types)
+
+    def expand(self, x: Value, packed: Value) -> Value:
+        _, points, channels, _ = static(packed.shape)
+        groups = self.packed_groups(channels)
+        w = packed.transpose(0, 3, 2, 1).reshape(groups, -1, channels, points)[:, : self.filters // groups]
+        if self.tile:
+            w = w @ np.linalg.pinv(self.to_points()).T
+        else:
+            w = Gather(3)(w, w.emitter.constant(np.argsort(self.tap_order(channels))))
+        w = w.reshape(self.groups, -1, channels, self.tap_count)
+        w = w.swap_axes(1, 2) if self.is_transposed else w
+        return self.convolve(x, w.reshape(-1, w.shape[2], *self.kernel_shape))
+
+    @classmethod
+    def examples(cls, s: Samples) -> Examples:
+        yield cls(*SAME, (3, 3), filters=18), s.normal(1, 4, 5, 2), s.normal(2, 9, 2, PANEL)
+        yield cls(*SAME, (3, 3), 3, filters=3), s.normal(1, 4, 5, 3), s.normal(1, 9, 1, PANEL)

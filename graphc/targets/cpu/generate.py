@@ -1,0 +1,179 @@
+"""From the body of a `fused` node to the C source of its kernel."""
+
+from __future__ import annotations
+
+import math
+from functools import lru_cache
+
+from graphc.errors import GraphcError, require
+from graphc.ir import Dim, Graph, Node
+from graphc.ir.body import Body
+from graphc.ir.dims import divide
+from graphc.ir.target import GeneratedKernel
+from graphc.ops.matmul import Gemm
+from graphc.ops.reductions import ReduceMax, ReduceMean, Reduction, Summing
+from graphc.ops.shapes import Concat, Transpose
+from graphc.targets.cpu import convolution_templates, product_templates, window_templates
+from graphc.targets.cpu.expressions import Arguments
+from graphc.targets.cpu.filters import PANEL, PackedConv, PackFilter
+from graphc.targets.cpu.prologues import Epilogue, prologue
+from graphc.targets.cpu.row_loops import RowLoops
+from graphc.targets.cpu.template import Filled, block_of, fill_in, round_up, usual
+from graphc.targets.fusion.channels_last import PoolLast, ResampleLast, UnpoolLast, WeightGradLast
+from graphc.targets.fusion.roles import (
+    Role,
+    computed_operands,
+    operand_columns,
+    reduced_axes,
+    result_columns,
+    role_of,
+    swapped_axes,
+)
+from graphc.targets.fusion.views import view_of
+
+TASK_ELEMENTS = 1 << 15  # a few microseconds of a memory-bound kernel
+BLOCK_FLOATS = 4096  # a block that stays in the level 1 cache
+
+
+@lru_cache(2048)
+def generate(body: Body) -> GeneratedKernel:
+    """The source calls its function KERNEL. A body that fits no template is an error."""
+    graph = body.graph.pruned()
+    arguments = Arguments(graph)
+    if any(role_of(node) is Role.ROW_REDUCTION for node in graph.nodes):
+        loops = RowLoops(arguments, graph)
+        parts = [loops.source()]
+        template = fill_in(
+            "rows.c", arguments, rows=loops.rows, columns=loops.columns, task_elements=TASK_ELEMENTS // 4
+        )
+        filled = Filled(template, loops.own_floats)
+    elif anchor := _anchor_of(graph):
+        parts, filled = _anchored(arguments, anchor)
+    else:
+        size, columns = _matrix_of(graph)
+        epilogue = Epilogue(arguments, None, size, columns)
+        parts, rows = [epilogue.source()], divide(size, columns) or 1
+        template = fill_in("map.c", arguments, rows=rows, columns=columns, task_elements=TASK_ELEMENTS)
+        filled = Filled(template, 0, epilogue.shared_floats)
+    source = "\n".join([*parts, filled.source])
+    return GeneratedKernel(source, tuple(arguments.sizes), filled.shared_floats, filled.own_floats)
+
+
+def _anchor_of(graph: Graph) -> Node | None:
+    """Any earlier one is a concatenation in its prologue."""
+    return next((node for node in reversed(graph.nodes) if role_of(node) is Role.ANCHOR), None)
+
+
+def _matrix_of(graph: Graph) -> tuple[Dim, Dim]:
+    """The elements and the columns of a kernel with no anchor. In a row, each operand is evenly spaced."""
+    for node in graph.nodes:
+        if role_of(node) is Role.COLUMN_SUM:
+            return node.inputs[0].type.size, operand_columns(node, 0)
+    size = columns = graph.roots[0].type.size
+    reads = [(x, node) for node in graph.nodes if role_of(node) is Role.ELEMENTWISE for x in node.inputs]
+    reads += [
+        (x, x) for node in graph.nodes if view_of(node).base is node for x in node.inputs if role_of(node) is Role.VIEW
+    ]
+    for x, user in (*reads, *zip(graph.roots, graph.roots, strict=True)):
+        runs = view_of(x).broadcast_to(user.type.shape).runs
+        if runs and divide(columns, runs[-1].size) is not None:
+            columns = runs[-1].size
+    return size, columns
+
+
+def _anchored(arguments: Arguments, anchor: Node) -> tuple[list[str], Filled]:
+    if isinstance(anchor.op, PackFilter):
+        require(arguments.results == [anchor], "a packed filter has no epilogue")
+        return [], convolution_templates.pack_filter(arguments, anchor, anchor.op)
+    if isinstance(anchor.op, Concat):
+        parts = [prologue(arguments, "KERNEL_read0", anchor, result_columns(anchor))]
+    else:
+        parts = [
+            prologue(arguments, f"KERNEL_read{index}", anchor.inputs[index], operand_columns(anchor, index))
+            for index in computed_operands(anchor)
+        ]
+    epilogue = Epilogue(arguments, anchor, anchor.type.size, result_columns(anchor))
+    sums = round_up(epilogue.shared_floats, PANEL)
+    filled = _template(arguments, anchor, sums)
+    return [*parts, epilogue.source()], filled._replace(shared_floats=sums + filled.shared_floats)
+
+
+def _template(arguments: Arguments, node: Node, partials: int) -> Filled:
+    """A template's own shared scratch starts at `partials`."""
+    match node.op:
+        case PackedConv() as op if op.tile:
+            return convolution_templates.winograd(arguments, node, op)
+        case PackedConv() as op if not op.is_depthwise(int(node.inputs[1].type.shape[2])):
+            return convolution_templates.direct(arguments, node, op)
+        case PackedConv() | PoolLast() | UnpoolLast() as op:
+            return window_templates.window(arguments, node, op)
+        case WeightGradLast() as op if op.tile:
+            require(op.groups == 1, "Winograd's convolution takes one group")
+            return product_templates.points(arguments, node, op, partials)
+        case WeightGradLast() as op if op.groups > 1 and node.type.shape[:2] == (op.groups, 1):
+            return window_templates.depthwise_gradient(arguments, node, op, partials)
+        case WeightGradLast() as op:
+            return product_templates.windows(arguments, node, op, partials)
+        case Gemm() as op:
+            return product_templates.matrices(arguments, node, op, partials)
+        case ResampleLast() as op:
+            return window_templates.resample(arguments, node, op)
+        case Concat():
+            return _copy(arguments, node)
+        case Transpose():
+            return _transpose(arguments, node)
+        case Reduction():
+            return _reduce(arguments, node)
+    raise GraphcError(f"no template computes {node.op.name}")
+
+
+def _blocks(rows: Dim, columns: Dim) -> dict[str, int]:
+    width = block_of(columns, 256, PANEL)
+    return {"block_columns": width, "block_rows": block_of(rows, min(128, BLOCK_FLOATS // width))}
+
+
+def _copy(arguments: Arguments, node: Node) -> Filled:
+    columns = result_columns(node)
+    rows = divide(node.type.size, columns) or 1
+    blocks = _blocks(rows, columns)
+    return Filled(fill_in("copy.c", arguments, rows=rows, columns=columns, **blocks), math.prod(blocks.values()))
+
+
+def _transpose(arguments: Arguments, node: Node) -> Filled:
+    axes = swapped_axes(node)
+    assert axes
+    shorter = min(64, usual(axes.middle), usual(axes.inner))
+    longer = BLOCK_FLOATS // round_up(shorter, PANEL)
+    rows, columns = (shorter, longer) if usual(axes.middle) <= usual(axes.inner) else (longer, shorter)
+    rows, columns = block_of(axes.middle, rows, min(rows, PANEL)), block_of(axes.inner, columns, min(columns, PANEL))
+    source = fill_in(
+        "transpose.c",
+        arguments,
+        outer=axes.outer,
+        rows=axes.middle,
+        columns=axes.inner,
+        block_rows=rows,
+        block_columns=columns,
+    )
+    return Filled(source, 2 * rows * columns)
+
+
+def _reduce(arguments: Arguments, node: Node) -> Filled:
+    axes = reduced_axes(node)
+    assert axes
+    blocks = _blocks(axes.middle, axes.inner)
+    reduce, start = "sum", "0"
+    if not isinstance(node.op, Summing):
+        reduce, start = ("maximum", "-INFINITE") if isinstance(node.op, ReduceMax) else ("minimum", "INFINITE")
+    source = fill_in(
+        "reduce.c",
+        arguments,
+        outer=axes.outer,
+        length=axes.middle,
+        columns=axes.inner,
+        reduce=reduce,
+        start=start,
+        divisor=axes.middle if isinstance(node.op, ReduceMean) else 1,
+        **blocks,
+    )
+    return Filled(source, math.prod(blocks.values()) + 2 * blocks["block_columns"])

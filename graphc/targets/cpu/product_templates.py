@@ -1,0 +1,166 @@
+"""Chooses the blocks of matrix products and of the gradients of filters."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from graphc.ir import Dim, Node, ceil_div, product
+from graphc.ops.matmul import Gemm
+from graphc.targets.cpu.axes import axes_of
+from graphc.targets.cpu.convolution_templates import image_sizes, tiles_to_points
+from graphc.targets.cpu.expressions import Arguments
+from graphc.targets.cpu.filters import PANEL
+from graphc.targets.cpu.template import STRIP, Filled, block_of, fill_in, padded_step, usual
+from graphc.targets.cpu.transforms import transform
+from graphc.targets.cpu.winograd import scheme
+from graphc.targets.fusion.channels_last import WeightGradLast
+
+TASKS = 16  # that a large product is cut into at least
+SLICES = 4  # of each block, when its chunks are added up
+PARTIAL_FLOATS = 1 << 20  # in the sums of all chunks
+SHORTEST_CHUNK = 512  # of the depth
+
+
+class Blocks(NamedTuple):
+    """The result is `[groups * rows, columns, taps]`."""
+
+    rows: Dim
+    columns: Dim
+    depth: Dim
+    block_rows: int
+    block_columns: int
+    taps: int = 1
+    groups: int = 1
+
+    @property
+    def sums_step(self) -> int:
+        return padded_step(self.taps * self.block_columns)
+
+    @property
+    def number(self) -> int:
+        return (
+            self.groups
+            * ceil_div(usual(self.rows), self.block_rows)
+            * ceil_div(usual(self.columns), self.block_columns)
+        )
+
+    def chunks(self, shortest: int) -> int:
+        """It depends on the sizes alone, as the order of the additions does."""
+        if not isinstance(self.rows * self.columns, int):
+            return 1
+        room = PARTIAL_FLOATS // (self.number * self.block_rows * self.sums_step)
+        chunks = min(TASKS // self.number, room, usual(self.depth) // shortest)
+        return max(1, chunks - chunks % 2)
+
+    def narrowed(self, shortest: int) -> Blocks:
+        """With too few tasks for the threads, narrower blocks give more."""
+        blocks = self
+        while blocks.number * blocks.chunks(shortest) < 4 and blocks.block_columns > STRIP:
+            blocks = blocks._replace(block_columns=block_of(blocks.block_columns, blocks.block_columns - 1, STRIP))
+        return blocks
+
+
+def _product(
+    arguments: Arguments, blocks: Blocks, accumulate: Filled, partials: int, shortest: int = SHORTEST_CHUNK
+) -> Filled:
+    chunks, floats = blocks.chunks(shortest), blocks.block_rows * blocks.sums_step
+    source = fill_in(
+        "product.c",
+        arguments,
+        **blocks._asdict(),
+        accumulate=accumulate.source,
+        sums_step=blocks.sums_step,
+        chunks=chunks,
+        slices=SLICES,
+        partials=partials,
+    )
+    own = floats + max(int(accumulate.own_floats), blocks.sums_step)
+    return Filled(source, own, chunks * blocks.number * floats if chunks > 1 else 0)
+
+
+def matrices(arguments: Arguments, node: Node, op: Gemm, partials: int) -> Filled:
+    (rows, columns), depth = node.type.shape, node.inputs[0].type.shape[0 if op.trans_a else 1]
+    blocks = Blocks(rows, columns, depth, block_of(rows, 256, PANEL), block_of(columns, 256, PANEL)).narrowed(
+        SHORTEST_CHUNK
+    )
+    block_depth = block_of(depth, 128 if op.trans_a else 256, PANEL)
+    a_step, b_step = padded_step(blocks.block_rows if op.trans_a else block_depth), padded_step(blocks.block_columns)
+    a_floats = a_step * (block_depth if op.trans_a else blocks.block_rows)
+    source = fill_in(
+        "product_matrices.c",
+        arguments,
+        a_transposed=op.trans_a,
+        b_transposed=op.trans_b,
+        block_depth=block_depth,
+        a_step=a_step,
+        a_floats=a_floats,
+        b_step=b_step,
+        sums_step=blocks.sums_step,
+    )
+    return _product(arguments, blocks, Filled(source, a_floats + block_depth * (b_step + PANEL)), partials)
+
+
+def windows(arguments: Arguments, node: Node, op: WeightGradLast, partials: int) -> Filled:
+    (x, dy), (filters, channels) = (each.type.shape for each in node.inputs), map(int, node.type.shape[:2])
+    positions, filters = product(dy[:3]), filters // op.groups
+    if op.tap_count == 1 and x[:3] == dy[:3] and op.strides == (1, 1) and not any(op.before):
+        x = dy = (1, 1, positions)  # one long row
+    widest = (256 if op.tap_count == 1 else 640) // op.tap_count
+    columns = min(channels, block_of(channels, widest // PANEL * PANEL, PANEL) if widest >= PANEL else max(1, widest))
+    blocks = Blocks(filters, channels, positions, block_of(filters, 256, PANEL), columns, op.tap_count, op.groups)
+    blocks = blocks.narrowed(SHORTEST_CHUNK)
+    block_depth, a_step = 128, padded_step(blocks.block_rows)
+    geometry = {
+        f"{name}_{field}": value
+        for name, axis in zip("yx", axes_of(op), strict=True)
+        for field, value in zip(("taps", "stride", "pad", "dilation"), axis, strict=True)
+    }
+    source = fill_in(
+        "product_windows.c",
+        arguments,
+        **image_sizes(x, dy),
+        **geometry,
+        rows=filters,
+        columns=channels,
+        block_depth=block_depth,
+        a_step=a_step,
+        b_step=blocks.sums_step,
+        sums_step=blocks.sums_step,
+    )
+    return _product(arguments, blocks, Filled(source, block_depth * (a_step + blocks.sums_step)), partials)
+
+
+def points(arguments: Arguments, node: Node, op: WeightGradLast, partials: int) -> Filled:
+    (image, dy), (filters, channels) = (each.type.shape for each in node.inputs), map(int, node.type.shape[:2])
+    y, x = (scheme(axis, tile, False) for axis, tile in zip(axes_of(op), op.tile, strict=True))
+    counts, count = (ceil_div(dy[1], y.results), ceil_div(dy[2], x.results)), y.points * x.points
+    rows, columns = block_of(filters, 128, PANEL), block_of(channels, 128 if count <= 49 else 64, PANEL)
+    blocks = Blocks(filters, channels, dy[0] * product(counts), rows, columns, op.tap_count)
+    block_depth = block_of(blocks.depth, 64)
+    a_step, b_step = padded_step(rows), padded_step(columns)
+    a_point, b_point, c_point = (padded_step(n) for n in (block_depth * a_step, block_depth * b_step, rows * columns))
+    of_gradient = [each._replace(b=each.a.T, start=0, step=each.results) for each in (y, x)]
+    gradient_tiles, _ = tiles_to_points(arguments, 1, dy, of_gradient, counts, rows, a_step, a_point)
+    image_tiles, _ = tiles_to_points(arguments, 0, image, [y, x], counts, columns, b_step, b_point)
+    source, target = (
+        f"from + ({{y}} * {x.points} + {{x}}) * from_step",
+        f"to + ({{y}} * {op.kernel_shape[1]} + {{x}}) * to_step",
+    )
+    source = fill_in(
+        "product_points.c",
+        arguments,
+        image_tiles=image_tiles.source,
+        gradient_tiles=gradient_tiles.source,
+        to_taps=transform(y.g.T, x.g.T, source, target, "lanes"),
+        points=count,
+        block_depth=block_depth,
+        block_columns=columns,
+        a_step=a_step,
+        b_step=b_step,
+        a_point=a_point,
+        b_point=b_point,
+        c_point=c_point,
+        sums_step=blocks.sums_step,
+    )
+    band = max(int(image_tiles.own_floats), int(gradient_tiles.own_floats))
+    return _product(arguments, blocks, Filled(source, count * (a_point + b_point + c_point) + band), partials, 128)

@@ -1,0 +1,131 @@
+"""Renders what a template calls: `KERNEL_read<i>` for each operand, `KERNEL_write` and `KERNEL_run`."""
+
+from __future__ import annotations
+
+import itertools
+
+from graphc.errors import require
+from graphc.ir import Dim, Node, Result
+from graphc.ir.dims import divide
+from graphc.ops.reductions import ReduceMean
+from graphc.ops.shapes import Concat
+from graphc.targets.cpu.expressions import Arguments, Loop, indented
+from graphc.targets.fusion.channels_last import ChannelMoments
+from graphc.targets.fusion.roles import Role, operand_columns, role_of
+from graphc.targets.fusion.views import View
+
+BLOCK = "Int row, Int row_step, Int rows, Int column, Int columns"
+SUMMED_COLUMNS, SUMMED_FLOATS = 256, 2048  # of a block of terms, which is on the stack and in the level 1 cache
+MOST_PARTS = 64  # as in kernel.h
+
+
+def _function(name: str, parameters: str, lines: list[str]) -> str:
+    return "\n".join([f"OUT_OF_LINE void {name}(const Call *call, {parameters}) {{", *indented(lines), "}", ""])
+
+
+def _each_row(loop: Loop) -> list[str]:
+    lines = ["const Int r = row + i * row_step;", *loop.for_row, *loop.vector_loop("columns")]
+    return ["EACH_ROW(i, rows) {", *indented(lines), "}"]
+
+
+def prologue(arguments: Arguments, name: str, node: Node, columns: Dim) -> str:
+    """A function that computes a block of the node."""
+    parameters = f"float *to, Int to_step, {BLOCK}"
+    if not isinstance(node.op, Concat):
+        loop = Loop(arguments, node.type.size, columns)
+        loop.store(f"store(to + i * to_step + j, lanes, {loop.value(node)});")
+        return _function(name, parameters, _each_row(loop))
+    require(node.op.axis == node.type.rank - 1 and columns == node.type.shape[-1], "a kernel joins only columns")
+    parts, lines = [], []
+    starts = itertools.accumulate((x.type.shape[-1] for x in node.inputs), initial=0)
+    for number, (x, start) in enumerate(zip(node.inputs, starts, strict=False)):
+        parts.append(prologue(arguments, f"{name}_{number}", x, x.type.shape[-1]))
+        own = f"(Range){{{arguments.size(start)}, {arguments.size(x.type.shape[-1])}}}"
+        lines.append(f"read_part(call, {name}_{number}, {own}, to, to_step, row, row_step, rows, column, columns);")
+    return "\n".join([*parts, _function(name, parameters, lines)])
+
+
+class Epilogue:
+    """Takes a block of the anchor's result, stores the kernel's results there, and adds to its sums.
+
+    Each part of the rows has a double for each sum and column, at the start of the shared scratch.
+    """
+
+    def __init__(self, arguments: Arguments, anchor: Node | None, size: Dim, columns: Dim) -> None:
+        self.arguments, self.anchor, self.size, self.columns = arguments, anchor, size, columns
+        self.totals: dict[Node, int] = {}  # where each sum starts among a part's doubles
+        self.doubles = 0
+        for node in map(_maker, arguments.results):
+            if role_of(node) is Role.COLUMN_SUM and node not in self.totals:
+                fits = node.inputs[0].type.size == size and operand_columns(node, 0) == columns
+                require(fits, "a sum does not fit its kernel")
+                self.totals[node] = self.doubles
+                self.doubles += int(columns) * (2 if isinstance(node.op, ChannelMoments) else 1)
+
+    @property
+    def shared_floats(self) -> int:
+        return 2 * MOST_PARTS * self.doubles
+
+    def _anchors_value(self, view: View) -> str | None:
+        return "anchored" if view.base is self.anchor and view.is_in_order else None
+
+    def source(self) -> str:
+        loop = Loop(self.arguments, self.size, self.columns, self._anchors_value)
+        if self.anchor:
+            anchored = "number(from[i * from_step])" if self.columns == 1 else "load(from + i * from_step + j, lanes)"
+            loop.for_vector.append(f"const vec anchored = {anchored};")
+        for index, node in enumerate(self.arguments.results):
+            if _maker(node) not in self.totals:
+                loop.store_result(index)
+        parameters = f"Int part, const float *from, Int from_step, {BLOCK}"
+        if not self.totals:
+            return _function("KERNEL_write", parameters, _each_row(loop)) + "\n" + self._run()
+        width = min(SUMMED_COLUMNS, int(self.columns))
+        buffers, sums = [], [f"double *totals = (double *)call->shared + part * {self.doubles} + column;"]
+        for node, start in self.totals.items():
+            value, terms, step = loop.value(node.inputs[0]), "from", "from_step"
+            if value != "anchored":
+                terms, step = self.arguments.fresh("terms"), str(width)
+                buffers.append(f"float {terms}[{SUMMED_FLOATS}] __attribute__((aligned(64)));")
+                loop.store(f"store({terms} + i * {width} + j, lanes, {value});")
+            reduce = "moments" if isinstance(node.op, ChannelMoments) else "sum"
+            sums.append(f"call->runtime->{reduce}({terms}, {step}, rows, columns, totals + {start}, {self.columns});")
+        block = _function("KERNEL_write_block", parameters, [*buffers, *_each_row(loop), *sums])
+        cut = f"in_blocks(call, KERNEL_write_block, {min(128, SUMMED_FLOATS // width)}, {width}, "
+        write = _function(
+            "KERNEL_write", parameters, [cut + "part, from, from_step, row, row_step, rows, column, columns);"]
+        )
+        return "\n".join([block, write, self._run()])
+
+    def _run(self) -> str:
+        lines = ["call->runtime->run(call, task, row_parts * column_parts);"]
+        if self.totals:
+            count = self.arguments.size(divide(self.size, self.columns) or 1)
+            lines = [
+                "double *totals = (double *)call->shared;",
+                f"fill(call->shared, 0, 1, row_parts * {2 * self.doubles}, 0);",
+                *lines,
+                f"call->runtime->add_parts(totals, row_parts, {self.doubles});",
+                f"const double count = {count};",
+                f"EACH_ROW(j, {self.columns}) {{",
+                *indented(
+                    self._finished(index) for index, x in enumerate(self.arguments.results) if _maker(x) in self.totals
+                ),
+                "}",
+            ]
+        return _function("KERNEL_run", "Task *task, Int row_parts, Int column_parts", lines)
+
+    def _finished(self, index: int) -> str:
+        result = self.arguments.results[index]
+        node = _maker(result)
+        value = f"totals[{self.totals[node]} + j]"
+        if isinstance(node.op, ChannelMoments):
+            function = ("centre", "offset", "mean_square")[result.op.index if isinstance(result.op, Result) else 0]
+            value = f"moments_{function}({value} / count, totals[{self.totals[node] + int(self.columns)} + j] / count)"
+        elif isinstance(node.op, ReduceMean):
+            value += " / count"
+        return f"({self.arguments.result(index)})[j] = {value};"
+
+
+def _maker(node: Node) -> Node:
+    return node.inputs[0] if isinstance(node.op, Result) else node

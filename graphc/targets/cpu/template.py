@@ -1,0 +1,58 @@
+"""Fills in the C templates."""
+
+from __future__ import annotations
+
+import string
+from functools import cache
+from importlib import resources
+from typing import NamedTuple
+
+from graphc.ir import Dim, Sym, ceil_div
+from graphc.ir.dims import bind_dim, dim_names
+from graphc.targets.cpu.expressions import Arguments
+from graphc.targets.cpu.filters import PANEL
+
+TILE_ROWS = 6  # as in kernel.h
+STRIP = 64  # columns of a product at a time
+USUAL_SIZE = 32  # what an open size is taken to be, where blocks and algorithms are chosen
+
+
+class Filled(NamedTuple):
+    """A template with its sizes, and the scratch that it takes."""
+
+    source: str
+    own_floats: Dim = 0  # for each thread
+    shared_floats: Dim = 0
+
+
+@cache
+def template_text(name: str) -> str:
+    return (resources.files(__package__) / "templates" / name).read_text("utf-8")
+
+
+def fill_in(name: str, arguments: Arguments, **values: Dim | str) -> str:
+    texts = {
+        key: arguments.size(+value if isinstance(value, bool) else value) if isinstance(value, int | Sym) else value
+        for key, value in values.items()
+    }
+    return string.Template(template_text(name)).substitute(texts)
+
+
+def usual(dim: Dim) -> int:
+    return max(1, int(bind_dim(dim, dict.fromkeys(dim_names([dim]), USUAL_SIZE))))
+
+
+def round_up(count: int, unit: int) -> int:
+    return ceil_div(count, unit) * unit
+
+
+def block_of(size: Dim, longest: int, unit: int = 1) -> int:
+    """The length of nearly equal blocks, in whole units."""
+    if isinstance(size, Sym):
+        return round_up(longest, unit)
+    return round_up(ceil_div(size, ceil_div(size, longest)), unit)
+
+
+def padded_step(floats: int) -> int:
+    """An odd number of cache lines, so that rows this far apart use all sets of a cache."""
+    return (ceil_div(floats, PANEL) | 1) * PANEL

@@ -1,0 +1,81 @@
+// A convolution as a product of windows and packed filters. A transposed one is a convolution for each phase: the
+// results whose coordinates leave the same remainders. Channels and filters are counted in one group.
+
+// For each phase: how many taps it has, where the first one reads, and how far apart they read.
+static const Int KERNEL_y_phases[$y_phases][3] = {$y_taps}, KERNEL_x_phases[$x_phases][3] = {$x_taps};
+
+INLINE Int KERNEL_positions(const Call *call) {
+  return (Int)$batch * ceil_div($result_height, $y_phases) * ceil_div($result_width, $x_phases);
+}
+
+INLINE Int KERNEL_blocks(const Call *call) { return block_count(KERNEL_positions(call), $block_rows); }
+INLINE Int KERNEL_row_parts(const Call *call) { return least(MOST_PARTS, KERNEL_blocks(call)); }
+
+INLINE Int KERNEL_column_parts(const Call *call) {
+  return column_parts(call, KERNEL_row_parts(call), $groups * ceil_div($filters, $strip));
+}
+
+// Reads the windows as [x, y, channel]. Each is then contiguous, and those that overlap share their columns.
+INLINE void KERNEL_gather(const Call *call, float *band, Int *starts, Range block, const Int *ys, const Int *xs, Int group) {
+  const Image image = {KERNEL_read0, $height, $width, 0};
+  const Range channels = {group * $channels, $channels};
+  const Int column = ys[0] * $channels, shares = xs[2] == 1 && xs[0] > $x_stride;
+  const Int window_step = shares ? $x_stride * column : xs[0] * column + $window_gap;
+  for (Int i = 0, used = 0; i < block.count;) {
+    Segment s = segment_at(block.start + i, block.start + block.count, ceil_div($result_height, $y_phases), ceil_div($result_width, $x_phases));
+    const Int x = s.x * $x_stride + xs[1], shared_columns = (s.count - 1) * $x_stride + xs[0];
+    for (Int ty = 0; ty < ys[0]; ty++)
+      for (Int tx = 0; tx < (shares ? 1 : xs[0]); tx++)
+        fetch(call, image, band + used + tx * column + ty * $channels, shares ? column : window_step, s.n,
+              s.y * $y_stride + ys[1] + ty * ys[2], x + tx * xs[2], shares ? 1 : $x_stride, shares ? shared_columns : s.count, channels);
+    for (Int j = 0; j < s.count; j++) starts[i++] = used + j * window_step;
+    used += shares ? shared_columns * column : s.count * window_step;
+  }
+}
+
+INLINE void KERNEL_scatter(const Call *call, Int part, const float *sums, Range block, Int y_phase, Int x_phase, Range filters) {
+  if ($y_phases * $x_phases == 1) {
+    KERNEL_write(call, part, sums, $strip, block.start, 1, block.count, filters.start, filters.count);
+    return;
+  }
+  for (Int i = 0; i < block.count;) {
+    Segment s = segment_at(block.start + i, block.start + block.count, ceil_div($result_height, $y_phases), ceil_div($result_width, $x_phases));
+    const Int y = s.y * $y_phases + y_phase, x = s.x * $x_phases + x_phase;
+    const Int pixel = (s.n * $result_height + y) * $result_width + x, count = least(s.count, ceil_div($result_width - x, $x_phases));
+    if (y < $result_height && count > 0) KERNEL_write(call, part, sums + i * $strip, $strip, pixel, $x_phases, count, filters.start, filters.count);
+    i += s.count;
+  }
+}
+
+static void KERNEL_task(const Call *call, Int task, float *sums) {
+  const Int across = KERNEL_column_parts(call), part = task / across, strips = ceil_div($filters, $strip);
+  const Int panel = (Int)$taps * $channels * PANEL;
+  const Range blocks = part_of(KERNEL_blocks(call), 1, KERNEL_row_parts(call), part);
+  const Range own = part_of($groups * strips, 1, across, task % across);
+  float *band = sums + $block_rows * $strip;
+  Int starts[$block_rows];
+  for (Int number = blocks.start; number < blocks.start + blocks.count; number++) {
+    const Range block = part_of(KERNEL_positions(call), TILE_ROWS, KERNEL_blocks(call), number);
+    const float *phase_filters = (const float *)call->arguments[$filter];
+    for (Int y_phase = 0; y_phase < $y_phases; y_phase++)
+      for (Int x_phase = 0; x_phase < $x_phases; x_phase++) {
+        const Int *ys = KERNEL_y_phases[y_phase], *xs = KERNEL_x_phases[x_phase], depth = ys[0] * xs[0] * $channels;
+        for (Int strip = own.start; strip < own.start + own.count; strip++) {
+          const Int group = strip / strips;
+          const Range filters = clipped(strip % strips * $strip, $strip, $filters);
+          if (strip == own.start || !filters.start) KERNEL_gather(call, band, starts, block, ys, xs, group);
+          const float *b = phase_filters + (group * ceil_div($filters, PANEL) + filters.start / PANEL) * panel;
+          call->runtime->multiply(&(Product){
+            .rows = block.count, .columns = filters.count, .depth = depth, .a = band, .a_rows = starts, .a_step = 1,
+            .b = b, .b_panel = panel, .b_step = PANEL, .next_b = b + $strip / PANEL * panel, .c = sums, .c_row = $strip,
+          });
+          KERNEL_scatter(call, part, sums, block, y_phase, x_phase, (Range){group * $filters + filters.start, filters.count});
+        }
+        phase_filters += depth * PANEL;
+      }
+  }
+}
+
+void KERNEL(const Call *call) {
+  KERNEL_run(call, KERNEL_task, KERNEL_row_parts(call), KERNEL_column_parts(call));
+}

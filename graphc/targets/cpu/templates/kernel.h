@@ -1,0 +1,154 @@
+// What every kernel shares: how it is called, the routines of runtime.c, and the cutting of work into tasks.
+
+#define PANEL 16       // a packed filter holds this many filters side by side, at every vector width
+#define TILE_ROWS 6    // of a product's accumulators
+#define MOST_PARTS 64  // that rows are cut into. Each part has partial sums of its own
+
+typedef struct Call Call;
+
+// `own` is scratch that no other running task has.
+typedef void Task(const Call *call, Int task, float *own);
+
+// Computes `rows` rows of an operand, `row_step` apart. Each goes `to_step` floats after the one before.
+typedef void Read(const Call *call, float *to, Int to_step, Int row, Int row_step, Int rows, Int column, Int columns);
+
+// Takes the same block of a kernel's result, and adds its sums to those of a part.
+typedef void Write(const Call *call, Int part, const float *from, Int from_step, Int row, Int row_step, Int rows,
+                   Int column, Int columns);
+
+// c = a b, or c += a b. It reads b and writes c up to the next whole vector.
+typedef struct {
+  Int rows, columns, depth;
+  const float *a;  // a[i, k] is at a[i * a_row + k * a_step], or with `a_rows` at a[a_rows[i] + k * a_step]
+  Int a_row, a_step;
+  const Int *a_rows;
+  const float *b;  // b[k, j] is at b[j / PANEL * b_panel + k * b_step + j % PANEL]
+  Int b_panel, b_step;
+  const float *next_b;  // for packed filters that are not in the cache: those of the next product
+  float *c;
+  Int c_row;
+  int adds;
+} Product;
+
+// Adds the columns of a block to running totals. Moments put the sums of squares `apart` doubles further on.
+typedef void Reduce(const float *from, Int from_step, Int rows, Int columns, double *totals, Int apart);
+
+typedef struct {
+  void (*run)(const Call *call, Task *task, Int tasks);
+  void (*multiply)(const Product *product);
+  void (*transpose)(float *to, Int to_step, const float *from, Int from_step, Int rows, Int columns);
+  Reduce *sum, *moments, *maximum, *minimum;
+  void (*add_parts)(double *totals, Int parts, Int count);  // to the first part
+} Runtime;
+
+struct Call {
+  const Runtime *runtime;
+  void *context;  // onnxruntime's
+  Int threads;
+  float *shared;  // the scratch of all tasks. After it come `own_floats` for each thread
+  Int shared_floats, own_floats;
+  const Int *arguments;  // the addresses of the operands and the results, and then the open sizes
+};
+
+typedef struct {
+  Int start, count;
+} Range;
+
+INLINE Range clipped(Int start, Int count, Int total) { return (Range){start, least(count, total - start)}; }
+
+// One of `parts` nearly equal parts, which start at multiples of `unit`.
+INLINE Range part_of(Int total, Int unit, Int parts, Int part) {
+  Int units = ceil_div(total, unit), start = units * part / parts * unit;
+  return (Range){start, least(units * (part + 1) / parts * unit, total) - start};
+}
+
+// How many blocks of at most `longest` rows to make, so that two or four threads get equally many.
+INLINE Int block_count(Int rows, Int longest) {
+  Int count = ceil_div(rows, longest);
+  return count <= 2 ? count : round_up(count, count <= 6 ? 2 : 4);
+}
+
+// Threads that the parts of the rows leave idle split the columns. That changes no result.
+INLINE Int column_parts(const Call *call, Int row_parts, Int column_units) {
+  int is_balanced = row_parts >= 4 * call->threads || row_parts % call->threads == 0;
+  return is_balanced ? 1 : least(column_units, call->threads);
+}
+
+INLINE void fill(float *to, Int to_step, Int rows, Int columns, float value) {
+  for (Int i = 0; i < rows; i++) EACH_VECTOR(columns, store(to + i * to_step + j, lanes, number(value));)
+}
+
+// Of a concatenation: the operand that holds the columns `own`.
+INLINE void read_part(const Call *call, Read *read, Range own, float *to, Int to_step, Int row, Int row_step, Int rows,
+                      Int column, Int columns) {
+  const Int first = most(column, own.start), end = least(column + columns, own.start + own.count);
+  if (first < end) read(call, to + first - column, to_step, row, row_step, rows, first - own.start, end - first);
+}
+
+INLINE void in_blocks(const Call *call, Write *write, Int height, Int width, Int part, const float *from, Int from_step,
+                      Int row, Int row_step, Int rows, Int column, Int columns) {
+  for (Int i = 0; i < rows; i += height)
+    _Pragma("GCC unroll 1") for (Int j = 0; j < columns; j += width)
+      write(call, part, from + i * from_step + j, from_step, row + i * row_step, row_step, least(height, rows - i),
+            column + j, least(width, columns - j));
+}
+
+// The results of `channel_moments`, from the means of the values and of their squares.
+INLINE float moments_centre(double mean, double square) { return mean; }
+INLINE float moments_offset(double mean, double square) { return mean - (float)mean; }
+INLINE float moments_mean_square(double mean, double square) {
+  const double variance = square - mean * mean, offset = mean - (float)mean;
+  return (variance < 0 ? 0 : variance) + offset * offset;
+}
+
+// An operand [batch, height, width, channels], with a value for all that lies outside it.
+typedef struct {
+  Read *read;
+  Int height, width;
+  float outside;
+} Image;
+
+// Reads these channels of `count` pixels of one row, which lie `x_step` apart.
+INLINE void fetch(const Call *call, Image image, float *to, Int to_step, Int n, Int y, Int x, Int x_step, Int count,
+                  Range channels) {
+  Int first = 0, last = 0;
+  if (y >= 0 && y < image.height && x < image.width) {
+    last = least(count, ceil_div(image.width - x, x_step));
+    first = x < 0 ? least(last, ceil_div(-x, x_step)) : 0;
+  }
+  fill(to, to_step, first, channels.count, image.outside);
+  Int pixel = (n * image.height + y) * image.width + x + first * x_step;
+  if (first < last) image.read(call, to + first * to_step, to_step, pixel, x_step, last - first, channels.start, channels.count);
+  fill(to + last * to_step, to_step, count - last, channels.count, image.outside);
+}
+
+// Places in [batch, height, width] that follow each other in one row.
+typedef struct {
+  Int n, y, x, count;
+} Segment;
+
+INLINE Segment segment_at(Int place, Int end, Int height, Int width) {
+  Int row = place / width, x = place % width;
+  return (Segment){row / height, row % height, x, least(end - place, width - x)};
+}
+
+// The latest rows of a strip of an image, so that windows which overlap compute each pixel once.
+typedef struct {
+  float *rows;
+  Int *held;  // which row of the image each slot holds
+  Int slots, pixels, pixel_step;
+} Ring;
+
+INLINE void empty_ring(Ring ring) {
+  for (Int slot = 0; slot < ring.slots; slot++) ring.held[slot] = -1;
+}
+
+// Null for a row outside the image. The ring must be emptied when `n`, `x` or `channels` change.
+INLINE const float *ring_row(const Call *call, Image image, Ring ring, Int n, Int y, Int x, Range channels) {
+  if (y < 0 || y >= image.height) return 0;
+  Int slot = y % ring.slots;
+  float *row = ring.rows + slot * ring.pixels * ring.pixel_step;
+  if (ring.held[slot] != y) fetch(call, image, row, ring.pixel_step, n, y, x, 1, ring.pixels, channels);
+  ring.held[slot] = y;
+  return row;
+}

@@ -1,0 +1,22 @@
+// Of two matrices, either of them transposed.
+INLINE void KERNEL_accumulate(const Call *call, float *sums, float *a, Range rows, Range columns, Range depth) {
+  float *b = a + $a_floats, *unturned = b + $block_depth * $b_step;
+  if (columns.count % WIDTH) fill(b + columns.count / WIDTH * WIDTH, $b_step, $block_depth, WIDTH, 0);
+  for (Int done = 0; done < depth.count; done += $block_depth) {
+    const Range k = clipped(depth.start + done, $block_depth, depth.start + depth.count);
+    if ($a_transposed) KERNEL_read0(call, a, $a_step, k.start, 1, k.count, rows.start, rows.count);
+    else KERNEL_read0(call, a, $a_step, rows.start, 1, rows.count, k.start, k.count);
+    if (!$b_transposed) KERNEL_read1(call, b, $b_step, k.start, 1, k.count, columns.start, columns.count);
+    else
+      for (Int j = 0; j < columns.count; j += PANEL) {
+        const Int count = least(PANEL, columns.count - j);
+        KERNEL_read1(call, unturned, $block_depth, columns.start + j, 1, count, k.start, k.count);
+        call->runtime->transpose(b + j, $b_step, unturned, $block_depth, count, k.count);
+      }
+    call->runtime->multiply(&(Product){
+      .rows = rows.count, .columns = columns.count, .depth = k.count,
+      .a = a, .a_row = $a_transposed ? 1 : $a_step, .a_step = $a_transposed ? $a_step : 1,
+      .b = b, .b_panel = PANEL, .b_step = $b_step, .c = sums, .c_row = $sums_step, .adds = done > 0,
+    });
+  }
+}

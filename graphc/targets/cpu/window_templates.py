@@ -1,0 +1,111 @@
+"""Chooses the blocks of the kernels that keep channels apart: depthwise convolution, pooling and resampling."""
+
+from __future__ import annotations
+
+import math
+
+from graphc.ir import Dim, Node, ceil_div
+from graphc.targets.cpu.axes import axes_of
+from graphc.targets.cpu.convolution_templates import image_sizes
+from graphc.targets.cpu.expressions import Arguments
+from graphc.targets.cpu.filters import PANEL, PackedConv
+from graphc.targets.cpu.template import Filled, block_of, fill_in, round_up, usual
+from graphc.targets.fusion.channels_last import PoolLast, ResampleLast, Sliding, UnpoolLast, WeightGradLast
+
+STRIP_FLOATS = 4096  # in a row of a strip
+TASK_FLOATS = 1 << 15
+FILTER_PARTS = 16
+# How each kind of window starts, and how it takes in the pixel `x` at a tap.
+COMBINING = {
+    "depthwise": ("0", "result[i] = multiply_add(x, load(filter + tap * PANEL, WIDTH), result[i]);"),
+    "sum": ("0", "result[i] += x;"),
+    "max": ("-INFINITE", "result[i] = maximum(result[i], x);"),
+    "winner": (
+        "0",
+        "const ints wins = ~(x <= best[i]) & (best[i] == best[i]);\n"
+        "        result[i] = blend(wins, number(tap), result[i]), best[i] = blend(wins, x, best[i]);",
+    ),
+    "unpool": ("0", "result[i] += blend(load(pixel + RING_FLOATS, WIDTH) == (float)tap, x, number(0));"),
+}
+
+
+def _geometry(op: Sliding, x: tuple[Dim, ...], y: tuple[Dim, ...], transposed: bool) -> dict[str, int]:
+    """The window of each axis, and the blocks of channels and of columns."""
+    values: dict[str, int] = {}
+    for name, axis in zip("yx", axes_of(op), strict=True):
+        stride, phases = (1, axis.stride) if transposed else (axis.stride, 1)
+        first, apart = (axis.pad, -axis.dilation) if transposed else (-axis.pad, axis.dilation)
+        lowest, highest = sorted([first, first + (axis.kernel - 1) * apart])
+        window = {"taps": axis.kernel, "stride": stride, "phases": phases, "first": first, "apart": apart}
+        window |= {"lowest": lowest // phases, "highest": highest}
+        values |= {f"{name}_{key}": value for key, value in window.items()}
+    channels, phases = block_of(x[3], 512, PANEL), values["x_phases"]
+    group = 7 if phases == 1 and usual(y[2]) % 7 == 0 else math.lcm(phases, 4) if phases <= 4 else phases
+    strip = block_of(y[2], max(2 * group, STRIP_FLOATS // channels), group)
+    pixels = ((strip - 1) * values["x_stride"] + values["x_highest"]) // phases - values["x_lowest"] + 1
+    slots = (op.kernel_shape[0] - 1) * op.dilations[0] // values["y_phases"] + 1
+    values |= {"block_channels": channels, "group": group, "strip": strip, "ring_pixels": pixels, "slots": slots}
+    return values | {"ring_floats": slots * pixels * channels, "task_lines": max(8, TASK_FLOATS // (strip * channels))}
+
+
+def window(arguments: Arguments, node: Node, op: PackedConv | PoolLast | UnpoolLast) -> Filled:
+    x, y = node.inputs[0].type.shape, node.type.shape
+    kind = op.mode if isinstance(op, PoolLast) else "unpool" if isinstance(op, UnpoolLast) else "depthwise"
+    blocks = _geometry(op, x, y, transposed=not isinstance(op, PoolLast) and bool(op.output_padding))
+    (start, combine), outside = COMBINING[kind], "-INFINITE" if kind in ("max", "winner") else "0"
+    images = [f"{{KERNEL_read{i}, {arguments.size(x[1])}, {arguments.size(x[2])}, {outside}}}" for i in op.computed]
+    weights = (
+        f"(const float *)call->arguments[{arguments.operand_number(node.inputs[1])}]"
+        if kind == "depthwise"
+        else "results"
+    )
+    source = fill_in(
+        "window.c",
+        arguments,
+        **image_sizes(x, y),
+        **blocks,
+        channels=x[3],
+        start=start,
+        combine=combine.replace("RING_FLOATS", str(blocks["ring_floats"])),
+        images=", ".join(images),
+        operands=len(images),
+        filter=weights,
+    )
+    rings = len(images) * (blocks["ring_floats"] + 2 * blocks["slots"])
+    return Filled(source, blocks["strip"] * blocks["block_channels"] + rings + 2 * op.kernel_shape[0])
+
+
+def depthwise_gradient(arguments: Arguments, node: Node, op: WeightGradLast, partials: int) -> Filled:
+    x, dy = (each.type.shape for each in node.inputs)
+    blocks = _geometry(op, x, dy, transposed=False)
+    source = fill_in(
+        "window_filter.c",
+        arguments,
+        **image_sizes(x, dy),
+        **blocks,
+        channels=x[3],
+        partials=partials,
+        most_parts=FILTER_PARTS,
+    )
+    own = blocks["strip"] * blocks["block_channels"] + blocks["ring_floats"] + 2 * blocks["slots"]
+    return Filled(source, max(own, PANEL * op.tap_count), FILTER_PARTS * op.tap_count * round_up(int(x[3]), PANEL))
+
+
+def resample(arguments: Arguments, node: Node, op: ResampleLast) -> Filled:
+    x, y = node.inputs[0].type.shape, node.type.shape
+    channels = block_of(x[3], 64, PANEL)
+    slots = min(8, 2 * ceil_div(usual(x[1]), usual(y[1]))) if op.sizes else 2
+    y_places, x_places = (arguments.operand_number(places) for places in node.inputs[1:])
+    source = fill_in(
+        "resample.c",
+        arguments,
+        **image_sizes(x, y),
+        transposed=bool(op.sizes),
+        channels=x[3],
+        block_channels=channels,
+        slots=slots,
+        strip=32,
+        y_places=y_places,
+        x_places=x_places,
+    )
+    return Filled(source, ((slots + 1) * x[2] + 32) * channels + 4 * y[2])

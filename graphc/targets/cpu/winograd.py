@@ -1,0 +1,99 @@
+"""Winograd's convolution, for any kernel and stride: `y = A ((G w) * (B x))` on each tile and axis.
+
+A stride splits a convolution into phases of stride 1, whose points are laid side by side. The filter's gradient is the
+same scheme transposed: `dw = G' ((A' dy) * (B x))`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+
+from graphc.errors import require
+from graphc.ir import Array, ceil_div
+from graphc.targets.cpu.axes import Axis
+
+# The finite points, by their number. Among multiples of 1/8, these amplify rounding least. With more, errors pass 1e-5.
+POINTS = {
+    1: (0,),
+    2: (0.625, -0.625),
+    3: (0, 1, -1),
+    4: (0.375, -0.375, 1.25, -1.25),
+    5: (0, 0.625, -0.625, 1.5, -1.5),
+    6: (0.25, -0.375, 0.75, -1, 1.5, -2),
+}
+MOST_POINTS = 12  # on one axis, over all phases: the transforms are written out
+
+
+class Scheme(NamedTuple):
+    """One axis. Tile t reads `span` pixels from `start + t * step`, and gives the next `results`."""
+
+    a: Array
+    g: Array
+    b: Array
+    start: int
+    step: int
+
+    @property
+    def points(self) -> int:
+        return len(self.b)
+
+    @property
+    def span(self) -> int:
+        return int(self.b.shape[1])
+
+    @property
+    def results(self) -> int:
+        return len(self.a)
+
+
+@cache
+def _toom_cook(outputs: int, taps: int) -> tuple[Array, Array, Array]:
+    """A, G and B for `y[i] = sum(w[j] * x[i + j])`. G takes the divisions, so that A and B are exact in float32."""
+    if taps == 1:
+        return np.eye(outputs), np.ones((outputs, 1)), np.eye(outputs)
+    points = np.array(POINTS[outputs + taps - 2], float)
+    a, g = (np.vstack([np.vander(points, n, increasing=True), np.eye(n)[-1]]) for n in (outputs, taps))
+    b = np.zeros((len(a), len(a)))
+    b[-1] = np.poly(points)[::-1]
+    for i, point in enumerate(points):
+        others = np.delete(points, i)
+        b[i, :-1] = np.atleast_1d(np.poly(others))[::-1]
+        g[i] /= np.prod(point - others)
+    return a.T, g, b
+
+
+def tile_sizes(axis: Axis) -> range:
+    """The positions that a tile can have. Each phase takes that many points, and one more for each further tap."""
+    if axis.dilation > 1:
+        return range(0)
+    phases, longest = min(axis.stride, axis.kernel), ceil_div(axis.kernel, axis.stride)
+    return range(1, min(max(POINTS) + 2 - longest, (MOST_POINTS - axis.kernel) // phases + 1) + 1)
+
+
+@cache
+def scheme(axis: Axis, tile: int, transposed: bool) -> Scheme:
+    """`tile` counts the positions of the forward convolution."""
+    require(tile in tile_sizes(axis), f"Winograd's tiles of {tile} do not fit this window")
+    s = axis.stride
+    parts: list[tuple[Sequence[int], range, range]] = []  # each phase's taps, inputs and outputs
+    if transposed:
+        phases = {remainder: phase for remainder, phase in enumerate(axis.phases(True)) if phase.taps}
+        start = min(phase.first for phase in phases.values())
+        for remainder, (taps, first, _) in phases.items():
+            inputs = range(first - start, first - start + len(taps) + tile - 1)
+            parts.append((taps, inputs, range(remainder, tile * s, s)))
+    else:
+        start = -axis.pad
+        for first in range(min(s, axis.kernel)):
+            parts.append((range(first, axis.kernel, s), range(first, (tile - 1) * s + axis.kernel, s), range(tile)))
+    span, outputs = max(inputs[-1] for _, inputs, _ in parts) + 1, tile * s if transposed else tile
+    placed = []
+    for used, inputs, results in parts:
+        a, g, b = _toom_cook(tile, len(used))
+        placed.append((a.T @ np.eye(outputs)[results], g @ np.eye(axis.kernel)[list(used)], b @ np.eye(span)[inputs]))
+    a, g, b = map(np.vstack, zip(*placed, strict=True))
+    return Scheme(a.T, g, b, start, tile if transposed else tile * s)

@@ -1,0 +1,244 @@
+"""Convolution, pooling and resizing of images `[N, H, W, C]`. Each op means what it expands to."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+
+from graphc.errors import require
+from graphc.ir import (
+    Array,
+    Emitter,
+    Examples,
+    Graph,
+    Guard,
+    Input,
+    Op,
+    Samples,
+    SeveralResults,
+    Shape,
+    TensorType,
+    Value,
+    f32,
+    register,
+    static,
+)
+from graphc.ir.interpreter import evaluate
+from graphc.ir.types import Ints
+from graphc.ops.convolution import Conv, ConvTranspose, ConvWeightGrad
+from graphc.ops.elementwise import Where
+from graphc.ops.pooling import AvgPool, MaxPool
+from graphc.ops.reductions import ArgMax
+from graphc.ops.resizing import ResizeGrad, linear_weights, multiply_along
+from graphc.ops.shapes import Concat, Slice
+from graphc.ops.windows import Windowed
+
+SAME = ((1, 1), (1, 1, 1, 1), (1, 1))  # the window of the examples
+
+
+def to_last(x: Value) -> Value:
+    return x.transpose(0, *range(2, x.rank), 1)
+
+
+def to_first(x: Value) -> Value:
+    return x.transpose(0, x.rank - 1, *range(1, x.rank - 1))
+
+
+class Anchor(Op):
+    """An op that a kernel's template computes. Its type, guards and value are those of its expansion."""
+
+    differentiable, accumulates = False, True
+    computed: ClassVar[tuple[int, ...]] = (0,)  # the operands that a prologue may compute
+
+    def infer(self, *types: TensorType) -> TensorType:
+        require(all(x.dtype is f32 for x in types), f"{self.name} takes f32")
+        require(all(types[index].rank == 4 for index in self.computed), f"{self.name} takes images [N, H, W, C]")
+        return _expansion(self, *types).outputs["y"].type
+
+    def guards(self, *types: TensorType) -> list[Guard]:
+        return [guard for node in _expansion(self, *types).nodes for guard in node.guards]
+
+    def evaluate(self, *arrays: Array) -> Any:
+        graph = _expansion(self, *(f32[x.shape] for x in arrays))
+        given = dict(zip(graph.inputs, arrays, strict=True))
+        return evaluate(graph.roots, graph.weights, given, arrays[0].dtype.type)[0]
+
+    def products(self, result: TensorType, *types: TensorType) -> int:
+        nodes = _expansion(self, *types).nodes
+        return sum(node.op.products(node.type, *node.input_types) for node in nodes if isinstance(node.op, Windowed))
+
+
+@lru_cache(1024)
+def _expansion(op: Anchor, *types: TensorType) -> Graph:
+    emitter = Emitter()
+    y = op.expand(*(emitter.emit(Input(type, str(index))) for index, type in enumerate(types)))
+    assert y is not None
+    return emitter.finish(op.name, {"y": y.node})
+
+
+@dataclass(frozen=True)
+class Sliding(Anchor, Windowed):
+    kernel_shape: Ints
+
+    @property
+    def window(self) -> tuple[Ints, Shape, Ints]:
+        return self.strides, self.pads, self.dilations
+
+    @property
+    def tap_count(self) -> int:
+        return math.prod(self.kernel_shape)
+
+
+@dataclass(frozen=True)
+class Convolving(Sliding):
+    groups: int = 1
+    output_padding: Shape = ()  # a transposed convolution has it, and no other
+
+    @property
+    def is_transposed(self) -> bool:
+        return bool(self.output_padding)
+
+    def convolve(self, x: Value, w: Value) -> Value:
+        require(w.shape[2:] == self.kernel_shape, f"{w.type} is no filter of {list(self.kernel_shape)}")
+        if self.is_transposed:
+            return to_last(ConvTranspose(*self.window, self.output_padding, self.groups)(to_first(x), w))
+        return to_last(Conv(*self.window, self.groups)(to_first(x), w))
+
+
+@register
+class ConvLast(Convolving):
+    """The filter keeps PyTorch's layout."""
+
+    name, operands = "conv_last", ("x", "w")
+
+    def expand(self, x: Value, w: Value) -> Value:
+        return self.convolve(x, w)
+
+    @classmethod
+    def examples(cls, s: Samples) -> Examples:
+        yield cls(*SAME, (3, 3)), s.normal(2, 4, 5, 3), s.normal(2, 3, 3, 3)
+        yield cls((2, 2), (1, 1, 1, 1), (1, 1), (3, 3), 2, (1, 0)), s.normal(1, 3, 3, 4), s.normal(4, 3, 3, 3)
+
+
+@register
+class WeightGradLast(Sliding):
+    """The result has PyTorch's layout."""
+
+    name, operands, computed = "weight_grad_last", ("x", "dy"), (0, 1)
+    groups: int = 1
+    tile: Ints = ()  # the positions in one of Winograd's tiles, if that is the algorithm
+
+    def expand(self, x: Value, dy: Value) -> Value:
+        return ConvWeightGrad(*self.window, self.kernel_shape, self.groups)(to_first(x), to_first(dy))
+
+    @classmethod
+    def examples(cls, s: Samples) -> Examples:
+        yield cls(*SAME, (3, 3)), s.normal(2, 4, 5, 3), s.normal(2, 4, 5, 2)
+
+
+@register
+class PoolLast(Sliding):
+    """Each window's maximum, its sum, or its winner: the number of its first tap that holds the maximum."""
+
+    name = "pool_last"
+    mode: Literal["max", "sum", "winner"] = "max"
+
+    def expand(self, x: Value) -> Value:
+        image = to_first(x)
+        if self.mode == "max":
+            return to_last(MaxPool(*self.window, self.kernel_shape)(image))
+        if self.mode == "sum":
+            return to_last(AvgPool(*self.window, self.kernel_shape)(image)) * self.tap_count
+        rows, columns = self.positions(image.shape[2:], self.kernel_shape)
+        padded, taps = to_last(self.pad_apart(image, -math.inf)[1]), []
+        for y_tap, x_tap in np.ndindex(self.kernel_shape):
+            row = Slice(1, y_tap * self.dilations[0], rows, self.strides[0])(padded)
+            taps.append(Slice(2, x_tap * self.dilations[1], columns, self.strides[1])(row))
+        stacked = Concat(0)(*(tap.reshape(1, *tap.shape) for tap in taps))
+        return ArgMax(0)(stacked).reshape(taps[0].shape).astype(f32)
+
+    @classmethod
+    def examples(cls, s: Samples) -> Examples:
+        for mode in "max", "sum", "winner":
+            yield cls((2, 1), (1, 0, 1, 1), (1, 1), (3, 2), mode), s.normal(2, 5, 4, 3)
+
+
+@register
+class UnpoolLast(Sliding):
+    """Each element of `dy`, added at its window's winner."""
+
+    name, operands, computed = "unpool_last", ("dy", "winners"), (0, 1)
+    output_padding: Shape
+
+    def expand(self, dy: Value, winners: Value) -> Value:
+        require(dy.type == winners.type, f"{winners.type} are not the winners of {dy.type}")
+        (*pixels, channels), taps = dy.shape, self.tap_count
+        numbers = dy.emitter.constant(np.arange(taps), f32)
+        by_tap = Where()(winners.reshape(*dy.shape, 1) == numbers, dy.reshape(*dy.shape, 1), 0)
+        by_tap = by_tap.reshape(*pixels, channels * taps)
+        one_hot = (numbers[:, None] == numbers).astype(f32).broadcast_to([channels, taps, taps])
+        spread = ConvTranspose(*self.window, self.output_padding, int(channels))
+        return to_last(spread(to_first(by_tap), one_hot.reshape(channels * taps, 1, *self.kernel_shape)))
+
+    @classmethod
+    def examples(cls, s: Samples) -> Examples:
+        yield (
+            cls((2, 2), (0,) * 4, (1, 1), (3, 2), (1, 0)),
+            s.normal(2, 3, 2, 3),
+            s.integers(0, 6, 2, 3, 2, 3).astype("f"),
+        )
+
+
+@register
+class ResampleLast(Anchor):
+    """Linear interpolation at places that never fall along an axis. With `sizes`, its transpose for such an image."""
+
+    name, operands = "resample_last", ("x", "rows", "columns")
+    sizes: Shape = ()
+
+    def expand(self, x: Value, *places: Value) -> Value:
+        require(all(at.rank == 1 for at in places), "the places of an axis are a vector")
+        if self.sizes:
+            return to_last(ResizeGrad(self.sizes)(to_first(x), *places))
+        for axis, at in enumerate(places, 1):
+            x = multiply_along(x, axis, linear_weights(at, x.shape[axis]).transpose())
+        return x
+
+    @classmethod
+    def examples(cls, s: Samples) -> Examples:
+        places = np.linspace(0, 1, 3, dtype="f"), np.linspace(0, 2, 4, dtype="f")
+        yield cls(), s.normal(2, 2, 3, 5), *places
+        yield cls((2, 3)), s.normal(2, 3, 4, 5), *places
+
+
+@register
+class ChannelMoments(SeveralResults):
+    """For each index of the last axis: a centre, and the means of the differences from it and of their squares.
+
+    The centre is the mean as its type holds it, so the first of those means is what rounding left.
+    """
+
+    name, differentiable, accumulates = "channel_moments", False, True
+
+    def infer_all(self, x: TensorType) -> tuple[TensorType, ...]:
+        require(x.dtype is f32 and x.rank >= 2, f"{self.name} takes f32 rows, not {x}")
+        return (f32[static(x.shape[-1:])],) * 3
+
+    def evaluate_all(self, x: Array) -> Sequence[Any]:
+        rows = x.reshape(-1, x.shape[-1])
+        centre = rows.mean(0)
+        return centre, (rows - centre).mean(0), ((rows - centre) ** 2).mean(0)
+
+    def expand_all(self, x: Value) -> Sequence[Value]:
+        axes = range(x.rank - 1)
+        centred = x - (centre := x.mean(axes))
+        return centre, centred.mean(axes), (centred * centred).mean(axes)
+
+    @classmethod
+    def examples(cls, s: Samples) -> Examples:
+        yield cls(), s.normal(2, 4, 3)

@@ -1,0 +1,117 @@
+"""What each node can be in a generated kernel.
+
+A kernel works on a matrix of rows and columns. It has at most one anchor, which a template computes. Elementwise ops
+and views form the anchor's prologues and its epilogue, and the epilogue may end in sums over the rows. A kernel with no
+anchor may reduce each row instead.
+"""
+
+from __future__ import annotations
+
+import enum
+from typing import NamedTuple
+
+from graphc.ir import Dim, Node, boolean, f32, i32, i64, product
+from graphc.ops.elementwise import Cast
+from graphc.ops.matmul import Gemm
+from graphc.ops.reductions import Reduction, Summing
+from graphc.ops.shapes import Concat, Transpose
+from graphc.targets.fusion.channels_last import Anchor, ChannelMoments, WeightGradLast
+from graphc.targets.fusion.views import is_view
+
+MOST_SUMMED_COLUMNS = 1 << 13  # each has partial sums for every part of the rows
+MOST_JOINED = 16  # operands of a concatenation
+
+
+class Role(enum.Enum):
+    ELEMENTWISE = enum.auto()
+    VIEW = enum.auto()
+    ANCHOR = enum.auto()
+    ROW_REDUCTION = enum.auto()  # gives one value a row
+    COLUMN_SUM = enum.auto()  # gives one value a column
+
+
+class Axes(NamedTuple):
+    """A tensor as `[outer, middle, inner]`."""
+
+    outer: Dim
+    middle: Dim
+    inner: Dim
+
+
+def role_of(node: Node) -> Role | None:
+    """None for a node that only a stock kernel computes."""
+    op, dtypes = node.op, {x.type.dtype for x in (node, *node.inputs)}
+    if not node.inputs or any(x.type.size == 0 for x in (node, *node.inputs)):
+        return None
+    if op.scalar_expression():
+        readable = {f32, boolean, i32, i64} if isinstance(op, Cast) else {f32, boolean}
+        return Role.ELEMENTWISE if dtypes <= readable else None
+    if is_view(node):
+        return Role.VIEW if dtypes <= {f32, boolean} else None
+    if dtypes != {f32}:
+        return None
+    if isinstance(op, Reduction):
+        return _role_of_reduction(node)
+    if isinstance(op, ChannelMoments):
+        return Role.COLUMN_SUM
+    is_anchor = isinstance(op, Anchor) or (isinstance(op, Gemm) and len(node.inputs) == 2)
+    return Role.ANCHOR if is_anchor or _joins_columns(node) or swapped_axes(node) else None
+
+
+def _role_of_reduction(node: Node) -> Role | None:
+    axes = reduced_axes(node)
+    if axes is None or axes.middle == 1:
+        return None
+    if axes.inner == 1:
+        return Role.ROW_REDUCTION
+    is_narrow = isinstance(axes.inner, int) and axes.inner <= MOST_SUMMED_COLUMNS
+    return Role.COLUMN_SUM if axes.outer == 1 and is_narrow and isinstance(node.op, Summing) else Role.ANCHOR
+
+
+def _joins_columns(node: Node) -> bool:
+    """A single row is joined in place, with no kernel."""
+    if not isinstance(node.op, Concat) or node.op.axis != node.type.rank - 1:
+        return False
+    return len(node.inputs) <= MOST_JOINED and product(node.type.shape[:-1]) != 1
+
+
+def reduced_axes(node: Node) -> Axes | None:
+    """The middle is what the node reduces. None if its axes are not adjacent."""
+    assert isinstance(node.op, Reduction)
+    shape, first, end = node.inputs[0].type.shape, node.op.axes[0], node.op.axes[-1] + 1
+    if end - first != len(node.op.axes):
+        return None
+    return Axes(product(shape[:first]), product(shape[first:end]), product(shape[end:]))
+
+
+def swapped_axes(node: Node) -> Axes | None:
+    """For a transpose that exchanges the middle and the inner axes of its operand."""
+    if not isinstance(node.op, Transpose) or is_view(node) or node.type.rank < 2:
+        return None
+    perm, shape = node.op.perm, node.inputs[0].type.shape
+    first = next(axis for axis, source in enumerate(perm) if axis != source)
+    cut = perm[first]
+    if perm[first:] != (*range(cut, len(perm)), *range(first, cut)):
+        return None
+    return Axes(product(shape[:first]), product(shape[first:cut]), product(shape[cut:]))
+
+
+def computed_operands(anchor: Node) -> tuple[int, ...]:
+    """Those that a prologue may compute. The others must be in memory as they are."""
+    return anchor.op.computed if isinstance(anchor.op, Anchor) else tuple(range(len(anchor.inputs)))
+
+
+def operand_columns(node: Node, index: int) -> Dim:
+    """Of the matrix as which an anchor or a reduction reads this operand."""
+    axes = reduced_axes(node) if isinstance(node.op, Reduction) else swapped_axes(node)
+    if axes is None:
+        return node.inputs[index].type.shape[-1]
+    return axes.middle if role_of(node) is Role.ROW_REDUCTION else axes.inner
+
+
+def result_columns(anchor: Node) -> Dim:
+    if isinstance(anchor.op, Reduction):
+        return operand_columns(anchor, 0)
+    if axes := swapped_axes(anchor):
+        return axes.middle
+    return product(anchor.type.shape[1:]) if isinstance(anchor.op, WeightGradLast) else anchor.type.shape[-1]

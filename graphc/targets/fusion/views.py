@@ -1,0 +1,93 @@
+"""Reshapes, broadcasts, slices and transposes as strides, so that a kernel reads through them."""
+
+from __future__ import annotations
+
+from collections.abc import Container
+from typing import NamedTuple
+
+from graphc.ir import Dim, Node, Shape, product
+from graphc.ops.shapes import Broadcast, Reshape, Slice, Transpose
+
+
+class Run(NamedTuple):
+    """Axes that are walked as one."""
+
+    size: Dim
+    stride: Dim
+
+
+class View(NamedTuple):
+    """Element `i` is the element of `base` at `offset + sum(i * strides)`."""
+
+    base: Node
+    shape: Shape
+    strides: Shape
+    offset: Dim = 0
+    only_reshaped: bool = False
+
+    @staticmethod
+    def whole(base: Node, shape: Shape) -> View:
+        return View(base, shape, tuple(product(shape[axis + 1 :]) for axis in range(len(shape))), only_reshaped=True)
+
+    def broadcast_to(self, shape: Shape) -> View:
+        kept = tuple(0 if size == 1 else stride for size, stride in zip(self.shape, self.strides, strict=True))
+        return View(self.base, shape, (0,) * (len(shape) - len(kept)) + kept, self.offset)
+
+    @property
+    def runs(self) -> list[Run]:
+        """From the outermost to the innermost."""
+        runs: list[Run] = []
+        for size, stride in zip(self.shape, self.strides, strict=True):
+            if size != 1:
+                outer = runs.pop().size if runs and runs[-1].stride == size * stride else 1
+                runs.append(Run(outer * size, stride))
+        return runs
+
+    @property
+    def is_in_order(self) -> bool:
+        """Whether it is all of the base, element by element."""
+        size = self.base.type.size
+        return self.offset == 0 and self.runs == ([] if size == 1 else [Run(size, 1)])
+
+    def repeats_rows(self, columns: Dim) -> bool:
+        """Whether it is all of the base, with each element `columns` times."""
+        rows = self.base.type.size
+        return self.offset == 0 and self.runs == [*([] if rows == 1 else [Run(rows, 1)]), Run(columns, 0)]
+
+
+def is_view(node: Node) -> bool:
+    """A view that moved the last axis would be read an element at a time."""
+    if isinstance(node.op, Transpose):
+        return node.op.perm[-1:] == (node.type.rank - 1,)
+    return isinstance(node.op, Reshape | Broadcast | Slice)
+
+
+def view_of(node: Node, stored: Container[Node] = ()) -> View:
+    """Its base is the nearest node that is `stored`, is no view, or is a reshape that strides cannot express."""
+    chain = []
+    while is_view(node) and node not in stored:
+        chain.append(node)
+        node = node.inputs[0]
+    view = View.whole(node, node.type.shape)
+    for each in reversed(chain):
+        view = _through(view, each) or View.whole(each, each.type.shape)
+    return view
+
+
+def _through(view: View, node: Node) -> View | None:
+    shape, strides = node.type.shape, list(view.strides)
+    match node.op:
+        case Broadcast():
+            return view.broadcast_to(shape)
+        case Transpose(perm):
+            return View(view.base, shape, tuple(strides[axis] for axis in perm), view.offset)
+        case Slice(axis, start, _, step):
+            offset = view.offset + start * strides[axis]
+            strides[axis] *= step
+            return View(view.base, shape, tuple(strides), offset)
+    if view.only_reshaped:
+        return View.whole(view.base, shape)
+    if [size for size in shape if size != 1] != [size for size in view.shape if size != 1]:
+        return None
+    kept = iter([stride for size, stride in zip(view.shape, strides, strict=True) if size != 1])
+    return View(view.base, shape, tuple(0 if size == 1 else next(kept) for size in shape), view.offset)

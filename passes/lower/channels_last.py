@@ -1,0 +1,189 @@
+"""Moves convolutions, pooling and resizing, their gradients and what lies between them to `[N, H, W, C]`."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+from graphc.ir import Graph, Node, Value, f32, static
+from graphc.ops.activations import LogSoftmax, Softmax
+from graphc.ops.convolution import Conv, ConvTranspose, ConvWeightGrad
+from graphc.ops.elementwise import Mul, Sub
+from graphc.ops.indexing import Gather, GatherElements, ScatterAdd
+from graphc.ops.normalization import BatchNorm, ChannelCentre, batch_axes
+from graphc.ops.pooling import AvgPool, MaxPool, MaxPoolGrad, Pool
+from graphc.ops.reductions import ReduceMean, Reduction
+from graphc.ops.resizing import Resize, ResizeGrad
+from graphc.ops.shapes import Broadcast, Concat, Pad, Slice
+from graphc.ops.windows import Windowed
+from graphc.passes.lower.decompose import normalized
+from graphc.passes.registry import register_pass
+from graphc.passes.rewrite import PassLog, Rewriter, rewrite
+from graphc.targets.fusion.channels_last import (
+    ChannelMoments,
+    ConvLast,
+    PoolLast,
+    ResampleLast,
+    UnpoolLast,
+    WeightGradLast,
+    to_first,
+    to_last,
+)
+from graphc.targets.fusion.roles import MOST_SUMMED_COLUMNS
+
+# A template has a table or a line of code for each tap and each phase, and scratch for all that a window spans.
+MOST_TAPS, LONGEST_STRIDE, LONGEST_SPAN = 2048, 64, 1024
+
+
+@register_pass(optional=True)
+def channels_last(graph: Graph, log: PassLog) -> Graph:
+    """Each moved node ends in a transpose back, which the next one looks through. The unused ones die."""
+    mover = _Mover()
+
+    def rule(r: Rewriter, node: Node) -> Value | None:
+        if node in r.constants or not node.inputs or any(x.type.size == 0 for x in (node, *node.inputs)):
+            return None
+        operands = r.values(node)
+        y = mover.anchored(node, operands) if node.type.dtype is f32 else None
+        if y is not None:
+            log.applied[node.op.name] += 1
+        elif any(x in mover.moved for x in node.inputs):
+            y = mover.statistic(node) if node.type.dtype is f32 else None
+            y = mover.between(node, operands) if y is None else y
+        return y
+
+    return rewrite(graph, rule)
+
+
+class _Mover:
+    def __init__(self) -> None:
+        self.moved: dict[Node, Value] = {}  # for each transpose back, the value with its channels last
+        self.moments: dict[Node, Sequence[Value]] = {}  # by the node that stands for their centre
+        self.centred: dict[Node, Sequence[Value]] = {}  # for an image less its centre
+        self.squared: dict[Node, Sequence[Value]] = {}  # for the square of that
+
+    def last(self, x: Value, rank: int | None = None) -> Value:
+        """`x`, as it broadcasts against this many axes, with its channels last."""
+        rank = rank or x.rank
+        if x.type.size == 1:
+            return x.reshape((1,) * rank) if x.rank else x
+        if x.rank == rank and x.node in self.moved:
+            return self.moved[x.node]
+        x = x.reshape(*(1,) * (rank - x.rank), *x.shape)
+        if isinstance(x.node.op, Broadcast):
+            source = self.last(Value(x.emitter, x.node.inputs[0]), rank)
+            return source.broadcast_to((x.shape[0], *x.shape[2:], x.shape[1]))
+        return to_last(x)
+
+    def back(self, y: Value) -> Value:
+        result = to_first(y)
+        self.moved[result.node] = y
+        return result
+
+    def image(self, x: Value) -> Value:
+        """A signal is an image of one row."""
+        last = self.last(x)
+        return last if x.rank == 4 else last.reshape(last.shape[0], 1, *last.shape[1:])
+
+    def anchored(self, node: Node, operands: list[Value]) -> Value | None:
+        op, x = node.op, operands[0]
+        if x.rank not in (3, 4) or not isinstance(x.shape[1], int):
+            return None
+        if isinstance(op, Resize) and x.rank == 4 and op.mode != "cubic":
+            return self.back(ResampleLast()(self.last(x), op.places(x, 2), op.places(x, 3)))
+        if isinstance(op, ResizeGrad):
+            return self.back(ResampleLast(op.sizes)(self.last(x), *operands[1:]))
+        if not isinstance(op, Windowed) or op.has_open_pads:
+            return None
+        y = self._pooled(op, *operands) if isinstance(op, Pool) else self._convolved(node, op, *operands)
+        if y is None or isinstance(op, ConvWeightGrad):
+            return y
+        return self.back(y if x.rank == 4 else y.reshape(y.shape[0], *y.shape[2:]))
+
+    def _convolved(self, node: Node, op: Windowed, x: Value, second: Value, bias: Value | None = None) -> Value | None:
+        w = node.type if isinstance(op, ConvWeightGrad) else second.type
+        if not w.is_static or not (window := _window(op, static(w.shape[2:]))):
+            return None
+        if isinstance(op, ConvWeightGrad):
+            return WeightGradLast(*window, op.groups)(self.image(x), self.image(second)).reshape(w.shape)
+        if not isinstance(op, Conv | ConvTranspose):
+            return None
+        extra = (0, *op.output_padding)[-2:] if isinstance(op, ConvTranspose) else ()
+        y = ConvLast(*window, op.groups, extra)(self.image(x), second.reshape(*w.shape[:2], *window[3]))
+        return y if bias is None else y + bias
+
+    def _pooled(self, op: Pool, x: Value, dy: Value | None = None) -> Value | None:
+        if not (window := _window(op, op.kernel_shape)):
+            return None
+        if isinstance(op, MaxPool):
+            return PoolLast(*window)(self.image(x))
+        if isinstance(op, AvgPool):
+            divisors = op.divisors(x)
+            sums = PoolLast(*window, "sum")(self.image(x))
+            return sums / (divisors if isinstance(divisors, int) else divisors.reshape(*sums.shape[1:3], 1))
+        if not isinstance(op, MaxPoolGrad) or dy is None:
+            return None
+        unread = (0, *op.unread(x.shape[2:], op.kernel_shape))[-2:]
+        return UnpoolLast(*window, unread)(self.image(dy), PoolLast(*window, "winner")(self.image(x)))
+
+    def statistic(self, node: Node) -> Value | None:
+        """Batch norm takes a centre, and the means of the centred image and of its square. One pass gives all three."""
+        emitter = next(self.moved[x] for x in node.inputs if x in self.moved).emitter
+        match node:
+            case Node(ChannelCentre(), (x,)) if (
+                isinstance(x.type.shape[1], int) and x.type.shape[1] <= MOST_SUMMED_COLUMNS
+            ):
+                moments = emitter.emit_all(ChannelMoments(), self.moved[x])
+                centre = moments[0].reshape(node.type.shape)
+                self.moments[centre.node] = (*moments, Value(emitter, x))
+                return centre
+            case Node(Sub(), (x, centre)) if centre in self.moments and self.moments[centre][3].node is x:
+                y = self.back(self.moved[x] - self.moments[centre][0])
+                self.centred[y.node] = self.moments[centre]
+                return y
+            case Node(Mul(), (a, b)) if a is b and a in self.centred:
+                y = self.back(self.moved[a] * self.moved[a])
+                self.squared[y.node] = self.centred[a]
+                return y
+            case Node(ReduceMean(axes), (x,)) if axes == batch_axes(x.type.rank):
+                if x in self.centred:
+                    return self.centred[x][1].reshape(node.type.shape)
+                return self.squared[x][2].reshape(node.type.shape) if x in self.squared else None
+        return None
+
+    def between(self, node: Node, operands: list[Value]) -> Value | None:
+        """The new form of a node that has a moved operand."""
+        op, rank = node.op, next(x.type.rank for x in node.inputs if x in self.moved)
+        order = [0, *range(2, rank), 1]
+        if isinstance(op, BatchNorm):
+            return self.back(normalized(op, self.last(operands[0]), *operands[1:]))
+        if isinstance(op, Reduction):
+            y = type(op)(tuple(sorted(map(order.index, op.axes))), keepdims=True)(self.last(operands[0]))
+            return self.back(y) if op.keepdims and y.type.size != y.shape[-1] else to_first(y).reshape(node.type.shape)
+        if node.type.rank != rank:
+            return None
+        if op.elementwise:
+            return self.back(op(*(self.last(x, rank) for x in operands)))
+        if isinstance(op, Broadcast):
+            return self.back(self.last(operands[0]).broadcast_to(op.shape[axis] for axis in order))
+        if isinstance(op, Concat | Slice | Softmax | LogSoftmax | GatherElements | ScatterAdd):
+            moved = dataclasses.replace(op, axis=order.index(op.axis))
+            return self.back(moved(*(self.last(x, rank) for x in operands)))
+        if isinstance(op, Gather) and node.inputs[0] in self.moved:
+            return self.back(dataclasses.replace(op, axis=order.index(op.axis))(self.last(operands[0]), operands[1]))
+        if isinstance(op, Pad):
+            before, after = (tuple(counts[axis] for axis in order) for counts in (op.before, op.after))
+            return self.back(Pad(before, after, op.value)(self.last(operands[0])))
+        return None
+
+
+def _window(
+    op: Windowed, kernel: tuple[int, ...]
+) -> tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...], tuple[int, ...]] | None:
+    """The strides, pads, dilations and kernel in two dimensions. None if they are beyond the templates."""
+    spans = static(op.spans(kernel))
+    if math.prod(kernel) > MOST_TAPS or max(op.strides) > LONGEST_STRIDE or max(spans) > LONGEST_SPAN:
+        return None
+    pads = static((*(0, *op.before)[-2:], *(0, *op.after)[-2:]))
+    return (1, *op.strides)[-2:], pads, (1, *op.dilations)[-2:], (1, *kernel)[-2:]

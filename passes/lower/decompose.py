@@ -1,0 +1,82 @@
+"""Writes out the ops that generated kernels compute from elementwise ops and reductions, so that they fuse."""
+
+from __future__ import annotations
+
+import itertools
+
+from graphc.ir import Graph, Node, Value, f32, product
+from graphc.ops.activations import LogSoftmax, Softmax
+from graphc.ops.elementwise import Exp, Log, Sqrt, Where
+from graphc.ops.indexing import GatherElements, ScatterAdd
+from graphc.ops.matmul import Gemm, MatMul
+from graphc.ops.normalization import BatchNorm, LayerNorm, moments
+from graphc.ops.reductions import Reduction
+from graphc.ops.shapes import Broadcast, Iota
+from graphc.passes.registry import register_pass
+from graphc.passes.rewrite import PassLog, Rewriter, is_splat, rewrite
+from graphc.targets.fusion.roles import reduced_axes
+
+EXACT_WHOLE_NUMBERS = 1 << 24  # in float32
+
+
+@register_pass(part_of="fuse")
+def decompose(graph: Graph, log: PassLog) -> Graph:
+    def rule(r: Rewriter, node: Node) -> Value | None:
+        if node.type.dtype is not f32 or node in r.constants or any(x.type.size == 0 for x in (node, *node.inputs)):
+            return None
+        y = _decomposed(r, node, *r.values(node))
+        if y is not None:
+            log.applied[node.op.name] += 1
+        return y
+
+    return rewrite(graph, rule)
+
+
+def normalized(op: BatchNorm, x: Value, scale: Value, shift: Value, mean: Value, variance: Value) -> Value:
+    return (x - mean) * (scale / Sqrt()(variance + op.eps)) + shift
+
+
+def _decomposed(r: Rewriter, node: Node, *operands: Value) -> Value | None:
+    match node.op, operands:
+        case (Softmax(axis) | LogSoftmax(axis), [x]):
+            shifted = x - x.reduce("reduce_max", axis, keepdims=True)
+            total = (powers := Exp()(shifted)).sum(axis, keepdims=True)
+            return powers * (1 / total) if isinstance(node.op, Softmax) else shifted - Log()(total)
+        case (LayerNorm(eps), [x, scale, shift]):
+            _, centred, variance = moments(x, tuple(range(x.rank - scale.rank, x.rank)))
+            return centred * (1 / Sqrt()(variance + eps)) * scale + shift
+        case (BatchNorm() as op, [x, *vectors]):
+            return normalized(op, x, *(vector.along(1, x.rank) for vector in vectors))
+        case (Reduction() as op, [x]) if reduced_axes(node) is None:
+            # Each run of adjacent axes in turn, from the last.
+            runs = itertools.groupby(enumerate(op.axes), lambda pair: pair[1] - pair[0])
+            for axes in reversed([tuple(axis for _, axis in run) for _, run in runs]):
+                x = type(op)(axes, keepdims=True)(x)
+            return x.reshape(node.type.shape)
+        case (Gemm() as op, [a, b, bias]) if b.node not in r.constants:
+            return op(a, b) + bias
+        case (MatMul(), [a, b]) if b.rank == 2 and b.node not in r.constants:
+            return Gemm()(a.reshape(product(a.shape[:-1]), a.shape[-1]), b).reshape(node.type.shape)
+        case (GatherElements(axis), [x, indices]) if _picks_one_a_row(x, indices, axis):
+            return Where()(_is_picked(x, indices), x, -0.0).sum(axis, keepdims=True)
+        case (ScatterAdd(axis), [x, indices, updates]) if _picks_one_a_row(x, indices, axis):
+            is_zero = (isinstance(x.node.op, Broadcast) and is_splat(x.node.inputs[0], 0)) or is_splat(x.node, 0)
+            return Where()(_is_picked(x, indices), updates, 0) if is_zero else None
+    return None
+
+
+def _picks_one_a_row(x: Value, indices: Value, axis: int) -> bool:
+    """As a cross-entropy picks its label's score."""
+    classes = x.shape[-1]
+    return (
+        axis == x.rank - 1
+        and indices.shape[-1] == 1
+        and isinstance(classes, int)
+        and 1 < classes <= EXACT_WHOLE_NUMBERS
+    )
+
+
+def _is_picked(x: Value, indices: Value) -> Value:
+    """A comparison takes the place of an address, so no index can make a kernel stray. `bound-indices` checks them."""
+    index, classes = indices.astype(f32), x.shape[-1]
+    return Where()(index < 0, index + classes, index) == x.emitter.emit(Iota(classes)).astype(f32)

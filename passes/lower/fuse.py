@@ -1,0 +1,192 @@
+"""Groups nodes into `fused` nodes, each of which is one generated kernel."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+
+from graphc.ir import Assign, Emitter, Graph, Input, Leaf, Node, Result, Value, ancestors
+from graphc.ir.body import Body
+from graphc.ops.activations import IsPositive, Relu
+from graphc.ops.elementwise import Abs, Add, Cast, Div, Mul, Neg, Predicate, Sqrt, Sub
+from graphc.ops.fused import Fused
+from graphc.ops.matmul import Gemm
+from graphc.passes.lower.kernel_groups import Group
+from graphc.passes.lower.stored_values import StoredValues
+from graphc.passes.registry import register_pass
+from graphc.passes.rewrite import PassLog, Rewriter, rewrite
+from graphc.targets.fusion.channels_last import Anchor, ChannelMoments
+from graphc.targets.fusion.roles import Role, role_of
+
+# By itself, such an op's stock kernel is as fast, gives the same bits, and needs no compiling.
+AS_GOOD_IN_STOCK = (Add, Sub, Mul, Div, Neg, Abs, Sqrt, Relu, IsPositive, Cast, Predicate, Gemm)
+
+
+@register_pass(optional=True)
+def fuse(graph: Graph, log: PassLog) -> Graph:
+    graph = _scalars_first(_reading_past_writes(graph))
+    return _Fuser(graph, StoredValues(graph)).fused(log)
+
+
+@register_pass()
+def fuse_alone(graph: Graph, log: PassLog) -> Graph:
+    """Where `fuse` was left out, each op that has no stock kernel becomes a kernel by itself."""
+
+    def rule(r: Rewriter, node: Node) -> tuple[Value, ...] | None:
+        if not isinstance(node.op, Anchor | ChannelMoments) or not role_of(node):
+            return None
+        log.applied[node.op.name] += 1
+        inner = Emitter()
+        results = inner.emit_all(node.op, *(inner.emit(Input(x.type, str(i))) for i, x in enumerate(node.inputs)))
+        return r.emit_all(Fused(_body(inner, [y.node for y in results])), *r.values(node))
+
+    return rewrite(graph, rule) if any(isinstance(x.op, Anchor | ChannelMoments) for x in graph.nodes) else graph
+
+
+def _reading_past_writes(graph: Graph) -> Graph:
+    """An optimizer reads each state after writing it. Reading the written value makes its update one kernel."""
+
+    def rule(r: Rewriter, node: Node) -> Value | None:
+        def is_passed(x: Node) -> bool:
+            return isinstance(x.op, Assign) and x.inputs[1].op.elementwise and x.type == node.type
+
+        if not node.op.elementwise or not any(map(is_passed, node.inputs)):
+            return None
+        return node.op(*(r.value(x.inputs[1] if is_passed(x) else x) for x in node.inputs))
+
+    return rewrite(graph, rule) if graph.updates else graph.pruned()
+
+
+def _scalars_first(graph: Graph) -> Graph:
+    """Those that need no tensor, such as an optimizer's step size, are then ready for any kernel."""
+    early: dict[Node, None] = {}
+    for node in graph.nodes:
+        if isinstance(node.op, Input) or (
+            node.type.size == 1
+            and all(x in early and x.type.size == 1 for x in node.inputs)
+            and not node.op.communicates
+        ):
+            early[node] = None
+    return dataclasses.replace(graph, nodes=tuple(early | dict.fromkeys(graph.nodes)))
+
+
+def _body(inner: Emitter, results: list[Node]) -> Body:
+    graph = inner.finish("", {str(index): node for index, node in enumerate(results)})
+    names = (name for node in graph.nodes for name in node.dim_names)
+    return Body(
+        dataclasses.replace(graph, given_dims=tuple(dict.fromkeys(x for x in names if x not in graph.dim_names)))
+    )
+
+
+class _Fuser:
+    """A group runs in the place of its first stored value, or of a later one if nothing reads it until then."""
+
+    def __init__(self, graph: Graph, values: StoredValues) -> None:
+        self.graph, self.values = graph, values
+        self.positions = {node: position for position, node in enumerate(graph.nodes)}
+        is_anchor = (values.roles[node] is Role.ANCHOR for node in graph.nodes)
+        self.anchors_up_to = list(itertools.accumulate(is_anchor))
+        self.makers: dict[Node, Group] = {}
+        self.last_reader: dict[Node, Group] = {}
+        self.needed = {self._stored_under(x) for x in graph.roots}  # outside the group that makes it
+        for node in graph.nodes:
+            if isinstance(node.op, Result) and node.inputs[0] in self.makers:
+                self.makers[node] = self.makers[node.inputs[0]]
+                self.makers[node].results.append(node)
+                self.makers[node].nodes.add(node)
+            elif node in values.stored and values.roles[node]:
+                self._place(Group.of(node, self.positions[node], values))
+            elif node in values.stored:
+                self._mark_read([self._stored_under(x) for x in node.inputs])
+
+    def _stored_under(self, node: Node) -> Node:
+        while node not in self.values.stored:
+            node = node.inputs[0]
+        return node
+
+    def _mark_read(self, values: list[Node]) -> None:
+        self.needed.update(values)
+        for value in values:
+            if value in self.makers:
+                self.makers[value].is_read = True
+
+    def _ready_at(self, value: Node) -> int:
+        if value in self.makers:
+            return self.makers[value].position
+        return -1 if isinstance(value.op, Leaf) else self.positions[value]
+
+    def _place(self, new: Group) -> None:
+        makers = sorted({self.makers[x] for x in new.reads if x in self.makers}, key=lambda group: -group.position)
+        shared = [x for x in new.reads if x in self.last_reader and new.reads_in_order(x) and x.type.size == new.size]
+        siblings = [self.last_reader[x] for x in shared if self.last_reader[x].size == new.size]
+        group = new
+        for earlier in (*makers, *siblings) if self._computes(new) else ():
+            if not self._computes(earlier) or not earlier.can_take(new):
+                continue
+            # A large result that is made early, or an operand that is read late, takes memory meanwhile.
+            is_near = self.anchors_up_to[earlier.position] == self.anchors_up_to[new.position]
+            if (is_near or new.sums) and all(self._ready_at(x) <= earlier.position for x in new.reads):
+                group = earlier
+            elif not earlier.is_read and earlier in makers and (is_near or earlier.anchor):
+                group, earlier.position = earlier, new.position
+            if group is earlier:
+                earlier.take(new)
+                break
+        self._mark_read([x for x in new.reads if self.makers.get(x) is not group])
+        self.makers[new.results[0]] = group
+        self.last_reader |= {x: group for x in new.reads if new.reads_in_order(x)}
+
+    def _computes(self, group: Group) -> bool:
+        return any(self.values.roles[node] not in (Role.VIEW, None) for node in group.nodes)
+
+    def _is_worth_a_kernel(self, group: Group) -> bool:
+        computing = [node for node in group.nodes if self.values.roles[node] not in (Role.VIEW, None)]
+        copies = any(self.values.roles[x] is Role.VIEW and x.op.view(*x.input_types) is None for x in group.nodes)
+        if len(computing) == 1 and not copies:
+            return not isinstance(computing[0].op, AS_GOOD_IN_STOCK)
+        return bool(computing)
+
+    def fused(self, log: PassLog) -> Graph:
+        emitter, groups = Emitter(), {group.position: group for group in self.makers.values()}
+        new: dict[Node, Node] = {}
+
+        def emitted(root: Node) -> Node:
+            """The node as it is, after what it needs and has no place of its own: views, and what stays stock."""
+            for node in ancestors([root], lambda node: () if node in new else node.inputs):
+                if node not in new:
+                    new[node] = dataclasses.replace(node, inputs=tuple(new[x] for x in node.inputs))
+                    emitter.nodes.append(new[node])
+            return new[root]
+
+        for position, node in enumerate(self.graph.nodes):
+            group = groups.get(position)
+            if group and self._is_worth_a_kernel(group) and group.reads:
+                log.applied[
+                    group.anchor.op.name if group.anchor else "rows" if group.reduces_rows else "elementwise"
+                ] += 1
+                body, operands, results = self._body_of(group)
+                inputs = [Value(emitter, emitted(x)) for x in operands]
+                emitter.origin = (group.anchor or results[0]).origin
+                new |= {old: y.node for old, y in zip(results, emitter.emit_all(Fused(body), *inputs), strict=True)}
+            elif group:
+                for result in group.results:
+                    emitted(result)
+            elif node in self.values.stored and node not in self.makers:
+                emitted(node)
+        roots = {node: emitted(node) for node in self.graph.roots}
+        return self.graph.mapped(emitter.nodes, roots).pruned()
+
+    def _body_of(self, group: Group) -> tuple[Body, list[Node], list[Node]]:
+        """With its operands and its results. The first is one of the largest, as recomputing repeats only that."""
+        results = sorted((x for x in group.results if x in self.needed), key=lambda x: x.type.size != group.size)
+        inner = Emitter()
+        operands: list[Node] = []
+        copies: dict[Node, Node] = {}
+        for node in ancestors(results, lambda node: node.inputs if node in group.nodes else ()):
+            inner.origin = node.origin
+            if node in group.nodes:
+                copies[node] = inner.add_node(node.op, [copies[x] for x in node.inputs])
+            else:
+                copies[node] = inner.add_node(Input(node.type, str(len(operands))), [])
+                operands.append(node)
+        return _body(inner, [copies[x] for x in results]), operands, results

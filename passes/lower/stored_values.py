@@ -1,0 +1,106 @@
+"""Decides which values of a graph are stored. Any other is computed again inside each kernel that needs it."""
+
+from __future__ import annotations
+
+from graphc.ir import Graph, Node
+from graphc.ops.matmul import Gemm
+from graphc.ops.shapes import Concat, Reshape
+from graphc.targets.fusion.channels_last import Anchor
+from graphc.targets.fusion.roles import Role, computed_operands, role_of
+from graphc.targets.fusion.views import view_of
+
+# In the time that reading a value from memory takes.
+STORE = 1.5
+CHEAP_OP, COSTLY_OP = 0.04, 0.3
+COSTLY_WORDS = ("exponential", "logarithm", "sigmoid", "softplus", "tangent", "error", "root", "/")
+MOST_NODES, MOST_READS = 24, 4  # in the expression of a value that is not stored
+
+
+class StoredValues:
+    def __init__(self, graph: Graph) -> None:
+        self.graph, self.users = graph, graph.users()
+        self.roles = {node: _role(node) for node in graph.nodes}
+        self.stored = {node for node, role in self.roles.items() if role not in (Role.ELEMENTWISE, Role.VIEW)}
+        for node in graph.roots:
+            self._store(node)
+        self._store_what_is_read_from_memory()
+        self.stored -= {node for node in graph.nodes if self._joins_in_a_prologue(node)}
+        for node in graph.nodes:
+            if self.roles[node] is Role.ANCHOR and node in self.stored:
+                self._store(self._end_of_epilogue(node))
+        self._store_what_is_costly()
+
+    def _store(self, node: Node) -> None:
+        """A reshape takes no kernel and no memory of its own."""
+        while isinstance(node.op, Reshape) and self.roles[node]:
+            node = node.inputs[0]
+        self.stored.add(node)
+
+    def _store_what_is_read_from_memory(self) -> None:
+        """A kernel computes a value only where it needs each element once, and in order."""
+        for node, role in self.roles.items():
+            for index, x in enumerate(node.inputs):
+                is_strided = role is Role.VIEW and not isinstance(node.op, Reshape)
+                is_broadcast = role is Role.ELEMENTWISE and x.type.size != node.type.size
+                if role is None or (role is Role.ANCHOR and index not in computed_operands(node)):
+                    self._store(x)
+                elif is_strided or is_broadcast:
+                    self.stored.add(view_of(x, self.stored).base)
+
+    def _joins_in_a_prologue(self, node: Node) -> bool:
+        if not isinstance(node.op, Concat) or not self.roles[node] or node in self.graph.roots:
+            return False
+        return all(
+            self.roles[user] and isinstance(user.op, Anchor) and index in user.op.computed
+            for user in self.users[node]
+            for index, x in enumerate(user.inputs)
+            if x is node
+        )
+
+    def _end_of_epilogue(self, anchor: Node) -> Node:
+        """The last value that can be stored for the anchor's result: nothing else needs what leads to it."""
+        end, inside, waiting = anchor, {anchor}, list(self.users[anchor])
+        while waiting and len(inside) < MOST_NODES:
+            ready = [x for x in waiting if not any(y in waiting for y in x.inputs)]
+            node = ready[0]
+            keeps_order = self.roles[node] is Role.ELEMENTWISE or isinstance(node.op, Reshape)
+            if not keeps_order or node.type.size != anchor.type.size or node.type.dtype is not anchor.type.dtype:
+                break
+            inside.add(node)
+            waiting = [x for x in waiting if x is not node]
+            if not waiting:
+                end = node
+            if node in self.stored:
+                break
+            waiting += self.users[node]
+        return end
+
+    def _store_what_is_costly(self) -> None:
+        reads: dict[Node, frozenset[Node]] = {}  # the stored values that an expression reads in full
+        nodes: dict[Node, frozenset[Node]] = {}
+        for node in self.graph.nodes:
+            if node not in self.stored:
+                whole = [x for x in node.inputs if x.type.size == node.type.size]
+                reads[node] = frozenset[Node]().union(*(reads[x] for x in whole))
+                nodes[node] = frozenset([node]).union(*(nodes[x] for x in whole))
+                if self.roles[node] is Role.ELEMENTWISE:
+                    each_time, uses = len(reads[node]) + sum(map(_cost, nodes[node])), self._uses(node)
+                    is_large = len(nodes[node]) > MOST_NODES or len(reads[node]) > MOST_READS
+                    if is_large or (uses - 1) * each_time > STORE + uses:
+                        self.stored.add(node)
+            if node in self.stored:
+                reads[node], nodes[node] = frozenset([node]), frozenset()
+
+    def _uses(self, node: Node) -> int:
+        return sum(self._uses(x) if isinstance(x.op, Reshape) else 1 for x in set(self.users[node]))
+
+
+def _cost(node: Node) -> float:
+    formula = node.op.scalar_expression()
+    return COSTLY_OP if any(word in formula for word in COSTLY_WORDS) else CHEAP_OP if formula else 0
+
+
+def _role(node: Node) -> Role | None:
+    if isinstance(node.op, Gemm) and node.inputs[1].is_constant:  # the stock kernel packs it once
+        return None
+    return role_of(node)
