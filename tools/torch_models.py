@@ -34,6 +34,16 @@ def plain_cnn():
     return sequence(**layers, flatten=nn.Flatten(), fc=nn.Linear(3072, 10))
 
 
+def vgg():
+    """VGG-11 for 64x64 images: biases and no batch norm. It played no part in tuning."""
+    layers, channels = [], 3
+    for widths in [64], [128], [256, 256], [512, 512], [512, 512]:
+        for width in widths:
+            layers, channels = [*layers, nn.Conv2d(channels, width, 3, padding=1), nn.ReLU()], width
+        layers.append(nn.MaxPool2d(2))
+    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(2048, 512), nn.ReLU(), nn.Linear(512, 10))
+
+
 def mlp():
     layers = {}
     for i in 1, 2, 3:

@@ -45,7 +45,7 @@ POLL_KERNELS = 100  # while a message is in flight: it moves on only between seg
 # No file can know this name, so none can hold a node that calls an address.
 GENERATED_DOMAIN = f"graphc.{secrets.token_hex(16)}"
 CALLS = "calls"  # the input that holds the table of calls to generated kernels
-ENTRY_HEAD = 4  # the numbers in a table's entry before the kernel's arguments
+ENTRY_HEAD = 5  # the numbers in a table's entry before the kernel's arguments
 
 
 class Port(NamedTuple):
@@ -68,19 +68,20 @@ class Segment:
     generated: list[Node]  # these have no ports: their addresses are in the table of calls
 
 
-def call_entries(plan: Plan) -> tuple[dict[Node, int], int]:
-    """Where each generated kernel's entry starts in the table of calls, and the table's length."""
-    entries, length = {}, 1
+def call_entries(plan: Plan) -> dict[Node, range]:
+    """Each generated kernel's place in the table of calls, whose first number is the scratch's address."""
+    entries, start = {}, 1
     for node, kernel in plan.generated.items():
-        entries[node] = length
-        length += ENTRY_HEAD + len(node.inputs) + len(node.types) + len(kernel.sizes)
-    return entries, length
+        entries[node] = range(start, start + ENTRY_HEAD + len(node.inputs) + len(node.types) + len(kernel.sizes))
+        start = entries[node].stop
+    return entries
 
 
-def cut(plan: Plan, for_cpu: bool, packs: bool = False, whole: bool = False) -> list[Segment]:
+def cut(plan: Plan, for_cpu: bool, packs: bool = False, whole: bool = False, joins: bool = False) -> list[Segment]:
     """With `packs`, a weight that only repacking kernels read is an initializer, not a bound input.
 
-    With `whole`, only messages and islands end a segment, however long it gets.
+    With `whole`, only messages and islands end a segment, however long it gets. With `joins`, generated kernels that
+    follow each other are one node, which keeps its threads from one to the next.
     """
     packable: dict[Node, bool] = {}
     for node in plan.kernels:
@@ -105,8 +106,10 @@ def cut(plan: Plan, for_cpu: bool, packs: bool = False, whole: bool = False) -> 
             packable[x] = packable[x] and homes.setdefault(x, len(runs)) == len(runs)
     opaque = (node.op for node in plan.kernels if type(node.op) is Opaque)
     opset = max((opsets_of(decoded(op))[""] for op in opaque), default=OPSET)
-    entries, _ = call_entries(plan)
-    return [_SegmentWriter(plan.graph, plan.target, packable, for_cpu, opset).segment(run, entries) for run in runs]
+    entries = call_entries(plan)
+    return [
+        _SegmentWriter(plan.graph, plan.target, packable, for_cpu, opset).segment(run, entries, joins) for run in runs
+    ]
 
 
 class _SegmentWriter(Writer):
@@ -155,17 +158,25 @@ class _SegmentWriter(Writer):
         self.graph.input.append(helper.make_tensor_value_info(name, element_type(i64), sizes.shape))
         return name
 
-    def segment(self, nodes: list[Node], entries: Mapping[Node, int]) -> Segment:
+    def _call(self, node: Node, entry: range, joins: bool) -> None:
+        if joins:
+            next(attribute for attribute in self.graph.node[-1].attribute if attribute.name == "end").i = entry.stop
+            return
+        label, outputs = self.fresh(node.origin.scope or node.op.name), [self.fresh("unused")]
+        self.graph.node.append(
+            helper.make_node(
+                "Generated", [CALLS], outputs, label, domain=GENERATED_DOMAIN, first=entry.start, end=entry.stop
+            )
+        )
+
+    def segment(self, nodes: list[Node], entries: Mapping[Node, range], joins: bool) -> Segment:
         outputs = []
         then = [node for node in nodes if isinstance(node.op, BETWEEN_SESSIONS)]
+        previous = None
         for node in nodes[: len(nodes) - len(then)]:
+            follows_a_call, previous = previous in entries, node
             if node in entries:
-                label = self.fresh(node.origin.scope or node.op.name)
-                self.graph.node.append(
-                    helper.make_node(
-                        "Generated", [CALLS], [self.fresh("unused")], label, domain=GENERATED_DOMAIN, at=entries[node]
-                    )
-                )
+                self._call(node, entries[node], joins=joins and follows_a_call)
                 continue
             names = [self.fresh("out") for _ in node.types]
             shape = self.write(node, names, node.origin.scope or node.op.name)

@@ -29,7 +29,7 @@ class Libraries:
 
     def __init__(self, compiler: CCompiler) -> None:
         self.compiler = compiler
-        self._headers = template_text("vectors.h") + template_text("kernel.h")
+        self._headers = "".join(map(template_text, ["vectors.h", "kernel.h", "tile.h"]))
         self._stem = hashlib.sha256((compiler.identity + self._headers).encode())
         self._addresses: dict[str, int] = {}  # by source
         self._cached: dict[Path, ctypes.CDLL] = {}

@@ -163,7 +163,9 @@ class Machine:
     def _open_segments(self, plan: Plan, packs: bool) -> _Loaded:
         graph, device = plan.graph, self.settings.device
         # Each session has threads of its own, so with more than one the plan stays in one piece.
-        segments = cut(plan, device.kind == "cpu", packs, whole=self.settings.session_threads > 1)
+        segments = cut(
+            plan, device.kind == "cpu", packs, whole=self.settings.session_threads > 1, joins=not self.settings.profile
+        )
         sources = [kernel.source for kernel in plan.generated.values()]
         functions = libraries().addresses(sources) if sources else {}
         sessions: list[Any] = []

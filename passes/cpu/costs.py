@@ -12,8 +12,9 @@ from graphc.targets.cpu.filters import PANEL
 from graphc.targets.cpu.winograd import scheme
 
 PIXEL = 5  # to read or write a vector of one pixel in a band
-POINT = 8  # to transform a vector of one point, and to store and load it
-FILTER_VECTOR = 10  # to bring a vector of a packed filter from memory, or to put it there
+POINT = 11  # to transform a vector of one point, and to store and load it
+FILTER_VECTOR = 12  # to bring a vector of a packed filter from memory, or to put it there
+MORE_ROUNDING = 1.03  # what an axis with seven points must gain, since it doubles the error
 START = 40_000  # of Winograd's form: on tiny images it gains nothing, and it rounds worse
 
 
@@ -39,7 +40,7 @@ class Problem(NamedTuple):
         """In one tap or point."""
         return (self.filters if self.transposed else self.channels) * self.vectors[1]
 
-    def products(self, points: int, rows: int) -> float:
+    def products(self, points: int, rows: float) -> float:
         return points * self.filter_vectors * (rows + FILTER_VECTOR * self.filter_passes)
 
 
@@ -52,4 +53,11 @@ def winograd_cost(p: Problem, tile: Ints) -> float:
     y, x = (scheme(axis, size, p.transposed) for axis, size in zip(p.axes, tile, strict=True))
     tiles, points = p.batch * math.prod(map(ceil_div, p.positions, tile)), y.points * x.points
     transforms = points * sum(p.vectors) * POINT + y.span * x.step * p.vectors[0] * PIXEL
-    return START + p.products(points, tiles) + tiles * transforms
+    needed = 1.0  # the share of the products that reach a result
+    for each, count, size in zip((y, x), p.positions, tile, strict=True):
+        spare = each.spare_points(count * each.results // size)
+        needed *= 1 - len(spare) / (each.points * ceil_div(count, size))
+    rounding = MORE_ROUNDING ** sum(
+        size + ceil_div(axis.kernel, axis.stride) > 7 for axis, size in zip(p.axes, tile, strict=True)
+    )
+    return START + (p.products(points, tiles * needed) + tiles * transforms) * rounding

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Iterator
 
 import numpy as np
 
-from graphc.ir import Array, Graph, Lazy, Node, Value, Weight, ceil_div, static
+from graphc.ir import Array, Graph, Lazy, Node, TensorType, Value, Weight, ceil_div, static
 from graphc.ir.lazy import piece_rows
 from graphc.ir.types import Ints
 from graphc.ops.elementwise import Sub
@@ -23,6 +24,9 @@ from graphc.targets.cpu.template import usual
 from graphc.targets.cpu.winograd import tile_sizes
 from graphc.targets.fusion.channels_last import ChannelMoments, ConvLast, PoolLast, WeightGradLast
 
+MOST_STORED_BYTES = 13 << 20  # of a constant filter in Winograd's form, which is several times as large as the filter
+PACKED_AND_READ = 3  # passes over a filter that is packed on each run
+
 
 @register_pass(optional=True)
 def select_algorithms(graph: Graph, log: PassLog) -> Graph:
@@ -32,18 +36,25 @@ def select_algorithms(graph: Graph, log: PassLog) -> Graph:
 
     def rule(r: Rewriter, node: Node) -> Value | None:
         op = node.op
-        if not isinstance(op, ConvLast | WeightGradLast) or op.groups > 1 or op.tap_count == 1 or r.original in exact:
+        if not isinstance(op, ConvLast | WeightGradLast) or op.groups > 1 or op.tap_count == 1:
             return None
-        problem = _problem(op, node)
-        tiles = itertools.product(*map(tile_sizes, problem.axes))
-        costs = {(): direct_cost(problem)} | {tile: winograd_cost(problem, tile) for tile in tiles}
+        problem, keeps_zeros = _problem(op, node), r.original in exact
+        costs: dict[Ints, float] = {(): direct_cost(problem)}
+        for tile in itertools.product(*map(tile_sizes, problem.axes)):
+            if isinstance(op, WeightGradLast):
+                costs[tile] = winograd_cost(problem, tile)
+            elif (pack := _packing(op, node, tile)).can_keep_zeros or not keeps_zeros:
+                is_stored = _is_stored(pack, node.inputs[1].type)
+                costs[tile] = winograd_cost(
+                    problem if is_stored else problem._replace(filter_passes=PACKED_AND_READ), tile
+                )
         tile = min(costs, key=costs.__getitem__)
         if not tile:
             return None
         log.applied[f"{op.name}, Winograd {tile[0]}x{tile[1]}"] += 1
         if isinstance(op, WeightGradLast):
             return dataclasses.replace(op, tile=tile)(*r.values(node))
-        return _packed(r, op, node, tile)
+        return _packed(r, op, node, tile, keeps_zeros)
 
     return rewrite(graph, rule)
 
@@ -65,11 +76,21 @@ def _problem(op: ConvLast | WeightGradLast, node: Node) -> Problem:
     first, second, result = ([usual(dim) for dim in x.type.shape] for x in (*node.inputs, node))
     if isinstance(op, WeightGradLast):
         return Problem(axes_of(op), first[0], tuple(second[1:3]), first[3], second[3], filter_passes=2)
-    passes = 1 if node.inputs[1].is_constant else 3
+    passes = 1 if node.inputs[1].is_constant else PACKED_AND_READ
     if op.is_transposed:
         positions = tuple(map(ceil_div, result[1:3], op.strides))
         return Problem(axes_of(op), first[0], positions, result[3], first[3], True, passes)
     return Problem(axes_of(op), first[0], tuple(result[1:3]), first[3], result[3], False, passes)
+
+
+def _packing(op: ConvLast, node: Node, tile: Ints) -> PackFilter:
+    return PackFilter(**vars(op), filters=int(node.type.shape[3]), tile=tile)
+
+
+def _is_stored(pack: PackFilter, w: TensorType) -> bool:
+    """Whether a constant filter is kept in this form. If not, each run makes that in the arena."""
+    points = math.prod(scheme.points for scheme in pack.schemes()) if pack.tile else 0
+    return w.nbytes // pack.tap_count * points <= MOST_STORED_BYTES
 
 
 def _must_keep_zeros(graph: Graph) -> set[Node]:
@@ -88,15 +109,15 @@ def _must_keep_zeros(graph: Graph) -> set[Node]:
     return found
 
 
-def _packed(r: Rewriter, op: ConvLast, node: Node, tile: Ints) -> Value:
+def _packed(r: Rewriter, op: ConvLast, node: Node, tile: Ints, keeps_zeros: bool = False) -> Value:
     x, w = r.values(node)
-    pack = PackFilter(**vars(op), filters=int(node.type.shape[3]), tile=tile)
+    pack = _packing(op, node, tile)
     packed = pack(w)
-    if isinstance(w.node.op, Weight) and op.groups == 1 and not op.is_transposed:
+    if isinstance(w.node.op, Weight) and op.groups == 1 and not op.is_transposed and _is_stored(pack, w.type):
         # `fold-constants` would hold all of it in float64, and finds Winograd's form too large to store.
         form = "x".join(map(str, tile + op.strides if tile else ())) or "direct"
         packed = r.weight(f"{w.node.op.key}@{form}", _in_pieces(pack, r.weights[w.node.op.key], packed))
-    return PackedConv(**vars(pack))(x, packed)
+    return PackedConv(**vars(pack), keeps_zeros=keeps_zeros)(x, packed)
 
 
 def _in_pieces(pack: PackFilter, w: Lazy, packed: Value) -> Lazy:

@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import itertools
 
-from graphc.ir import Graph, Node, Value, f32, product
+from graphc.ir import Dim, Graph, Node, Value, Weight, f32, product
 from graphc.ops.activations import LogSoftmax, Softmax
 from graphc.ops.elementwise import Exp, Log, Sqrt, Where
 from graphc.ops.indexing import GatherElements, ScatterAdd
 from graphc.ops.matmul import Gemm, MatMul
 from graphc.ops.normalization import BatchNorm, LayerNorm, moments
 from graphc.ops.reductions import Reduction
-from graphc.ops.shapes import Broadcast, Iota
+from graphc.ops.shapes import Broadcast, Concat, Iota, Slice
+from graphc.passes.optimize.fold_constants import FREE_BYTES
 from graphc.passes.registry import register_pass
 from graphc.passes.rewrite import PassLog, Rewriter, is_splat, rewrite
 from graphc.targets.fusion.roles import reduced_axes
 
+LONGEST_UPDATE = 40  # nodes
 EXACT_WHOLE_NUMBERS = 1 << 24  # in float32
 
 
@@ -60,9 +62,33 @@ def _decomposed(r: Rewriter, node: Node, *operands: Value) -> Value | None:
         case (GatherElements(axis), [x, indices]) if _picks_one_a_row(x, indices, axis):
             return Where()(_is_picked(x, indices), x, -0.0).sum(axis, keepdims=True)
         case (ScatterAdd(axis), [x, indices, updates]) if _picks_one_a_row(x, indices, axis):
-            is_zero = (isinstance(x.node.op, Broadcast) and is_splat(x.node.inputs[0], 0)) or is_splat(x.node, 0)
-            return Where()(_is_picked(x, indices), updates, 0) if is_zero else None
+            return Where()(_is_picked(x, indices), updates, 0) if _is_zeros(r, x.node) else None
+        case (Slice(0, start, count, 1), [x]) if x.rank == 1 and x.node.op.elementwise:
+            return _part(r, x.node, start, count, {})
     return None
+
+
+def _is_zeros(r: Rewriter, node: Node) -> bool:
+    if isinstance(node.op, Weight):  # folded
+        return node.type.nbytes <= FREE_BYTES and not r.weights[node.op.key].load().any()
+    return is_splat(node.inputs[0] if isinstance(node.op, Broadcast) else node, 0)
+
+
+def _part(r: Rewriter, node: Node, start: Dim, count: Dim, known: dict[Node, Value | None]) -> Value | None:
+    """Small parameters are joined to spare stock kernels. Apart, each one's update is one kernel and no copy."""
+    if node.type.size == 1:
+        return r.value(node)
+    if isinstance(node.op, Concat):
+        starts = itertools.accumulate((x.type.size for x in node.inputs), initial=0)
+        return next(
+            (r.value(x) for x, at in zip(node.inputs, starts, strict=False) if (at, x.type.size) == (start, count)),
+            None,
+        )
+    if node not in known and node.op.elementwise and len(known) < LONGEST_UPDATE:
+        known[node] = None
+        parts = [part for x in node.inputs if (part := _part(r, x, start, count, known)) is not None]
+        known[node] = node.op(*parts) if len(parts) == len(node.inputs) else None
+    return known.get(node)
 
 
 def _picks_one_a_row(x: Value, indices: Value, axis: int) -> bool:

@@ -6,13 +6,12 @@ from graphc.ir import Graph, Node
 from graphc.ops.matmul import Gemm
 from graphc.ops.shapes import Concat, Reshape
 from graphc.targets.fusion.channels_last import Anchor
-from graphc.targets.fusion.roles import Role, computed_operands, role_of
+from graphc.targets.fusion.roles import Role, computed_operands, is_costly, role_of
 from graphc.targets.fusion.views import view_of
 
 # In the time that reading a value from memory takes.
 STORE = 1.5
 CHEAP_OP, COSTLY_OP = 0.04, 0.3
-COSTLY_WORDS = ("exponential", "logarithm", "sigmoid", "softplus", "tangent", "error", "root", "/")
 MOST_NODES, MOST_READS = 24, 4  # in the expression of a value that is not stored
 
 
@@ -96,8 +95,7 @@ class StoredValues:
 
 
 def _cost(node: Node) -> float:
-    formula = node.op.scalar_expression()
-    return COSTLY_OP if any(word in formula for word in COSTLY_WORDS) else CHEAP_OP if formula else 0
+    return COSTLY_OP if is_costly(node) else CHEAP_OP if node.op.elementwise else 0
 
 
 def _role(node: Node) -> Role | None:

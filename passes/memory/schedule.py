@@ -17,6 +17,7 @@ from graphc.passes.registry import register_pass
 from graphc.passes.rewrite import PassLog
 from graphc.plan.liveness import Liveness, maker_of, readers_before_writes
 
+LONGEST_SEARCH = 64  # nodes
 Edges = dict[Node, list[Node]]
 
 
@@ -42,25 +43,34 @@ def schedule(graph: Graph, log: PassLog, target: Target, recomputes: bool = Fals
 
 def _predecessors(graph: Graph) -> Edges:
     before = {node: list(dict.fromkeys(node.inputs)) for node in graph.nodes}
-    readers, returned = readers_before_writes(graph), set(graph.roots)
-    writes_held: defaultdict[Node, set[Node]] = defaultdict(set)
+    readers, uses = readers_before_writes(graph), graph.use_counts()
     for write, nodes in readers.items():
-        for node in nodes:
-            writes_held[node].add(write)
-    users = graph.users()
+        before[write] = list(dict.fromkeys([*before[write], *nodes]))
+    followers: Edges = defaultdict(list)
+    for node, earlier in before.items():
+        for x in earlier:
+            followers[x].append(node)
+    # Computed after the old version's last reader, the new one can be computed in its place.
     for write, nodes in readers.items():
         old, new = write.inputs
-        before[write] = list(dict.fromkeys([*before[write], *nodes]))
-        # Computed after the old version's last reader, the new one can be computed in its place.
-        # If the kernel's own writes are all that waits for it, delaying it cannot close a cycle.
         kernel = maker_of(new)[0]
-        results = [kernel, *graph.further_results.get(kernel, ())]
-        waiting = {user for x in results for user in users[x] if user not in results}
-        only_writes = waiting == {write} or all(isinstance(x.op, Assign) and not users[x] for x in waiting)
-        holds_others = any(x in returned or writes_held[x] - waiting for x in results)
-        if only_writes and not holds_others and not isinstance(kernel.op, Leaf):
-            before[kernel] = list(dict.fromkeys([*before[kernel], old, *(x for x in nodes if x is not kernel)]))
+        wanted = [x for x in (old, *nodes) if x is not kernel and x not in before[kernel]]
+        is_only_written = uses[new] - len(graph.further_results.get(new, ())) == 1 and not isinstance(new.op, Leaf)
+        if wanted and is_only_written and not _may_reach(kernel, wanted, followers, write):
+            before[kernel] += wanted
+            for x in wanted:
+                followers[x].append(kernel)
     return before
+
+
+def _may_reach(start: Node, goals: list[Node], followers: Edges, later: Node) -> bool:
+    """Whether any goal waits for `start`. `later` is known to follow them all. A long search counts as yes."""
+    found = [start]
+    for node in found:
+        found += [x for x in followers[node] if x is not later and x not in found]
+        if node in goals or len(found) > LONGEST_SEARCH:
+            return True
+    return False
 
 
 def _depth_first(graph: Graph, order: list[Node], before: Edges) -> list[Node]:

@@ -7,6 +7,8 @@ from onnx import helper, numpy_helper
 from safetensors.numpy import load_file, save_file
 
 import graphc as gc
+from graphc.driver.api import compiler_for
+from graphc.ir.interpreter import interpret
 from tests.helpers import assert_close, assert_same, load_text, normal, run_stock
 
 nn = gc.nn
@@ -26,7 +28,7 @@ def test_a_network_runs_trains_and_is_stored_in_its_own_type(dtype, folder, devi
     assert {x.dtype for x in weights.values()} == {dtype.numpy}
     twin, image = load_text(folder, NET.format("f32"), weights=weights), {"image": FEEDS["image"].astype(dtype.numpy)}
     program = gc.compile(model, device)
-    expected = gc.compile(twin, device).run(image)
+    expected, _ = interpret(compiler_for(twin, "portable").graph, image)
     assert program.run(image)["logits"].dtype == dtype.numpy
     assert_close(program.run(image), expected, 4 * TOLERANCES[dtype])
     gc.export(model, "net.onnx")

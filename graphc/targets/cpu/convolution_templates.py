@@ -2,21 +2,40 @@
 
 from __future__ import annotations
 
+from graphc.errors import require
 from graphc.ir import Dim, Node, Shape, ceil_div, product, static
 from graphc.targets.cpu.axes import axes_of
 from graphc.targets.cpu.expressions import Arguments
 from graphc.targets.cpu.filters import PANEL, PackedConv, PackFilter
-from graphc.targets.cpu.template import STRIP, TILE_ROWS, Filled, block_of, fill_in, padded_step, round_up
-from graphc.targets.cpu.transforms import transform
+from graphc.targets.cpu.template import (
+    STRIP,
+    TILE_ROWS,
+    Filled,
+    block_of,
+    fill_in,
+    is_beyond_the_cache,
+    padded_step,
+    round_up,
+    usual,
+)
+from graphc.targets.cpu.transforms import LOAD_POINT, STORE_POINT, transform
 from graphc.targets.cpu.winograd import Scheme
 
 WINDOW_FLOATS = 48 << 10  # in the windows of a block
 POINT_FLOATS = 120 << 10  # in the points of a block, before and after the products
+CACHED_FILTER_FLOATS = 128 << 10
+SHORT_WINDOW = 256  # multiply-adds for each result
+MOST_TILES = 96  # in a block, as in kernel.h
 BAND_FLOATS = 12 << 10  # in the pixels that are on their way to or from the points
 
 
 def image_sizes(x: Shape, y: Shape) -> dict[str, Dim]:
     return {"batch": x[0], "height": x[1], "width": x[2], "result_height": y[1], "result_width": y[2]}
+
+
+def _streams(node: Node) -> bool:
+    """Whether the packed filter is too large to stay in the cache."""
+    return int(node.inputs[1].type.size) > CACHED_FILTER_FLOATS
 
 
 def pack_filter(arguments: Arguments, node: Node, op: PackFilter) -> Filled:
@@ -30,7 +49,7 @@ def pack_filter(arguments: Arguments, node: Node, op: PackFilter) -> Filled:
             f"from + ({{y}} * {op.kernel_shape[1]} + {{x}}) * PANEL",
             f"to + ({{y}} * {x.points} + {{x}}) * to_step",
         )
-        to_points = transform(y.g, x.g, source, target)
+        to_points = transform(y.g, x.g, source, target, store=STORE_POINT)
     else:
         to_points = f"  static const int taps[] = {{{', '.join(map(str, op.tap_order(channels)))}}};\n"
         to_points += f"  EACH_ROW(i, {points}) store(to + i * to_step, WIDTH, load(from + taps[i] * PANEL, WIDTH));"
@@ -52,11 +71,14 @@ def pack_filter(arguments: Arguments, node: Node, op: PackFilter) -> Filled:
     return Filled(source, block * op.tap_count * PANEL)
 
 
-def direct(arguments: Arguments, node: Node, op: PackedConv) -> Filled:
+def direct(arguments: Arguments, node: Node, op: PackedConv, has_light_epilogue: bool) -> Filled:
     x, y = node.inputs[0].type.shape, node.type.shape
     channels, positions = int(x[3]) // op.groups, product(y[:3])
+    stored = "0"
     if op.tap_count == 1 and x[:3] == y[:3] and op.strides == (1, 1) and not any(op.before):
         x = y = (1, 1, positions)  # one long row
+        if op.groups == 1 and node.inputs[0] in arguments.operands:
+            stored = arguments.operand(node.inputs[0])
     values: dict[str, Dim | str] = dict(image_sizes(x, y))
     window, shares = channels, 1.0
     for name, axis in zip("yx", axes_of(op), strict=True):
@@ -69,7 +91,13 @@ def direct(arguments: Arguments, node: Node, op: PackedConv) -> Filled:
     rows = round_up(min(max(int(WINDOW_FLOATS * shares) // window, 48), 96), TILE_ROWS)
     if isinstance(positions, int):
         rows = min(rows, round_up(positions, TILE_ROWS))
-    strip = min(STRIP, round_up(op.filters // op.groups, PANEL))
+    filters = op.filters // op.groups
+    strip = min(STRIP, round_up(filters, PANEL))
+    if usual(positions) >= 2 * rows:
+        strip = next((n for n in (STRIP, 48, 32) if filters % n == 0), strip)
+    # After a short product, a trip through the cache to the epilogue takes a large share of the time.
+    finishes = has_light_epilogue and filters % strip == 0 and not op.is_transposed and window <= SHORT_WINDOW
+    values["write_vector"] = "KERNEL_write_vector(&call, row + i, column + j * WIDTH, sums[i][j])" if finishes else ""
     source = fill_in(
         "direct.c",
         arguments,
@@ -77,11 +105,15 @@ def direct(arguments: Arguments, node: Node, op: PackedConv) -> Filled:
         filter=arguments.operand_number(node.inputs[1]),
         groups=op.groups,
         channels=channels,
-        filters=op.filters // op.groups,
+        filters=filters,
+        finishes=finishes,
+        prefetches=is_beyond_the_cache(node.inputs[0].type.shape, node.type.shape),
         taps=op.tap_count,
         block_rows=rows,
         strip=strip,
         window_gap=gap,
+        stored=stored,
+        streams=_streams(node),
     )
     return Filled(source, rows * (strip + window + gap))
 
@@ -95,6 +127,7 @@ def tiles_to_points(
     channels: int,
     tile_step: int,
     point_step: int,
+    keeps_zeros: bool = False,
 ) -> tuple[Filled, int]:
     """The function that transforms an operand, its band, and how many tiles that holds."""
     y, x = schemes
@@ -102,12 +135,17 @@ def tiles_to_points(
     tiles = block_of(counts[1], min(16, max(4, BAND_FLOATS // (y.span * x.step * band_channels))))
     pixels = (tiles - 1) * x.step + x.span
     to_points = transform(
-        y.b, x.b, "from + {y} * y_step + {x} * x_step", f"to + ({{y}} * {x.points} + {{x}}) * to_step"
+        y.b,
+        x.b,
+        "from + {y} * y_step + {x} * x_step",
+        f"to + ({{y}} * {x.points} + {{x}}) * to_step",
+        store=STORE_POINT,
     )
     source = fill_in(
         "winograd_tiles.c",
         arguments,
         operand=operand,
+        keeps_zeros=keeps_zeros,
         transform=to_points,
         height=image[1],
         width=image[2],
@@ -128,21 +166,39 @@ def tiles_to_points(
     return Filled(source, y.span * pixels * band_channels), tiles
 
 
+def tiling(y: Scheme, x: Scheme, result: Shape) -> dict[str, Dim]:
+    """The tiles on each axis, and the spare points of the last as bits."""
+    values: dict[str, Dim] = {"x_points": x.points, "points": y.points * x.points}
+    for name, scheme, size in ("y", y, result[1]), ("x", x, result[2]):
+        values[f"{name}_tiles"] = ceil_div(size, scheme.results)
+        values[f"{name}_spare"] = sum(1 << point for point in scheme.spare_points(size))
+    return values
+
+
 def winograd(arguments: Arguments, node: Node, op: PackedConv) -> Filled:
     image, result = node.inputs[0].type.shape, node.type.shape
     (y, x), channels = op.schemes(), int(image[3])
+    require(not op.keeps_zeros or op.can_keep_zeros, "these tiles are too large to keep zeros")
     counts, points = (ceil_div(result[1], y.results), ceil_div(result[2], x.results)), y.points * x.points
-    strip = min(STRIP, round_up(op.filters, PANEL))
+    tile_step, pixel_step = (
+        padded_step(n) if n % (16 * PANEL) == 0 else round_up(n, PANEL) for n in (channels, op.filters)
+    )
+    widest = max(tile_step, pixel_step)
     # Filters that do not fit the cache come from memory for each block, which then needs more tiles to hide that.
     fewest = 24 if points * channels * op.filters <= POINT_FLOATS * 2 else 66
-    block = round_up(min(max(POINT_FLOATS // (points * (channels + strip)), fewest), 96), TILE_ROWS)
+    block = round_up(min(max(POINT_FLOATS // (points * widest), fewest), MOST_TILES), TILE_ROWS)
     if isinstance(total := result[0] * product(counts), int):
         block = min(block, round_up(total, TILE_ROWS))
-    tile_step = padded_step(channels) if channels % (16 * PANEL) == 0 else round_up(channels, PANEL)
-    point_step, sums_step = padded_step(block * tile_step), padded_step(block * strip)
-    tiles, band_tiles = tiles_to_points(arguments, 0, image, [y, x], counts, channels, tile_step, point_step)
+    point_step = padded_step(block * widest)
+    tiles, band_tiles = tiles_to_points(
+        arguments, 0, image, [y, x], counts, channels, tile_step, point_step, op.keeps_zeros
+    )
     to_pixels = transform(
-        y.a, x.a, f"from + ({{y}} * {x.points} + {{x}}) * from_step", "to + {y} * y_step + {x} * x_step"
+        y.a,
+        x.a,
+        f"from + ({{y}} * {x.points} + {{x}}) * from_step",
+        "to + {y} * y_step + {x} * x_step",
+        load=LOAD_POINT,
     )
     source = fill_in(
         "winograd.c",
@@ -153,17 +209,22 @@ def winograd(arguments: Arguments, node: Node, op: PackedConv) -> Filled:
         filter=arguments.operand_number(node.inputs[1]),
         channels=channels,
         filters=op.filters,
-        points=points,
-        y_tiles=counts[0],
-        x_tiles=counts[1],
+        **tiling(y, x, result),
+        keeps_zeros=op.keeps_zeros,
+        y_taps=op.kernel_shape[0],
+        x_taps=op.kernel_shape[1],
+        y_stride=op.strides[0],
+        x_stride=op.strides[1],
         y_results=y.results,
         x_results=x.results,
         block_tiles=block,
         band_tiles=band_tiles,
-        strip=strip,
+        strip=STRIP,
         tile_step=tile_step,
         point_step=point_step,
-        sums_step=sums_step,
+        pixel_step=pixel_step,
+        prefetching_points=ceil_div(points, 3),
+        streams=_streams(node),
     )
-    band = max(int(tiles.own_floats), y.results * band_tiles * x.results * strip)
-    return Filled(source, points * (point_step + sums_step) + band)
+    band = max(int(tiles.own_floats), y.results * band_tiles * x.results * pixel_step)
+    return Filled(source, (points + 1) * point_step + band)

@@ -11,7 +11,7 @@ import numpy as np
 from graphc.errors import require
 from graphc.ir import Constant, Dim, DType, Graph, Input, Node, boolean, f32, i32, i64
 from graphc.ir.dims import divide
-from graphc.targets.fusion.roles import Role, role_of
+from graphc.targets.fusion.roles import Role, is_costly, role_of
 from graphc.targets.fusion.views import Run, View, view_of
 
 C_TYPES: dict[DType, str] = {f32: "float", boolean: "unsigned char", i32: "int", i64: "Int"}
@@ -79,6 +79,7 @@ class Loop:
         self.for_vector: list[str] = self.for_row if columns == 1 else []
         self.names: dict[Node, str] = {}
         self.streams: list[str] = []  # the operands and results that it walks in order
+        self.is_flat = True  # it walks all in order, so that a row may run on into the next
         self._loads: dict[object, str] = {}
         self._stores: list[str] = []
 
@@ -118,6 +119,7 @@ class Loop:
 
     def _load(self, view: View) -> str:
         size, dtype = self.arguments.size, view.base.type.dtype
+        self.is_flat &= view.base.type.size == 1 or (view.is_in_order and view.base.type.size == self.size)
         *outer, inner = view.runs or [Run(1, 0)]
         rows_in_run, start = divide(inner.size, self.columns), self.arguments.operand(view.base)
         start += f" + {size(view.offset)}" if view.offset != 0 else ""
@@ -159,7 +161,14 @@ class Loop:
         """Stores follow all loads, so that a result may take an operand's place."""
         self._stores.append(statement)
 
+    @property
+    def is_cheap(self) -> bool:
+        return not any(map(is_costly, self.names)) and not any("EACH_LANE" in line for line in self.for_vector)
+
+    def vector_statements(self) -> list[str]:
+        return [*self.for_vector, *self._stores]
+
     def vector_loop(self, count: str) -> list[str]:
         if self.columns == 1:
             return ["{", "  const Int j = 0, lanes = 1;", *indented(self._stores), "}"]
-        return [f"EACH_VECTOR({count},", *indented([*self.for_vector, *self._stores]), ")"]
+        return [f"EACH_VECTOR({count},", *indented(self.vector_statements()), ")"]

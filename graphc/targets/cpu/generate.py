@@ -94,17 +94,18 @@ def _anchored(arguments: Arguments, anchor: Node) -> tuple[list[str], Filled]:
         ]
     epilogue = Epilogue(arguments, anchor, anchor.type.size, result_columns(anchor))
     sums = round_up(epilogue.shared_floats, PANEL)
-    filled = _template(arguments, anchor, sums)
-    return [*parts, epilogue.source()], filled._replace(shared_floats=sums + filled.shared_floats)
+    parts.append(epilogue.source())
+    filled = _template(arguments, anchor, sums, epilogue.is_light)
+    return parts, filled._replace(shared_floats=sums + filled.shared_floats)
 
 
-def _template(arguments: Arguments, node: Node, partials: int) -> Filled:
+def _template(arguments: Arguments, node: Node, partials: int, has_light_epilogue: bool) -> Filled:
     """A template's own shared scratch starts at `partials`."""
     match node.op:
         case PackedConv() as op if op.tile:
             return convolution_templates.winograd(arguments, node, op)
         case PackedConv() as op if not op.is_depthwise(int(node.inputs[1].type.shape[2])):
-            return convolution_templates.direct(arguments, node, op)
+            return convolution_templates.direct(arguments, node, op, has_light_epilogue)
         case PackedConv() | PoolLast() | UnpoolLast() as op:
             return window_templates.window(arguments, node, op)
         case WeightGradLast() as op if op.tile:

@@ -7,11 +7,11 @@ from typing import NamedTuple
 from graphc.ir import Dim, Node, ceil_div, product
 from graphc.ops.matmul import Gemm
 from graphc.targets.cpu.axes import axes_of
-from graphc.targets.cpu.convolution_templates import image_sizes, tiles_to_points
+from graphc.targets.cpu.convolution_templates import image_sizes, tiles_to_points, tiling
 from graphc.targets.cpu.expressions import Arguments
 from graphc.targets.cpu.filters import PANEL
-from graphc.targets.cpu.template import STRIP, Filled, block_of, fill_in, padded_step, usual
-from graphc.targets.cpu.transforms import transform
+from graphc.targets.cpu.template import STRIP, Filled, block_of, fill_in, is_beyond_the_cache, padded_step, usual
+from graphc.targets.cpu.transforms import LOAD_POINT, transform
 from graphc.targets.cpu.winograd import scheme
 from graphc.targets.fusion.channels_last import WeightGradLast
 
@@ -94,6 +94,7 @@ def matrices(arguments: Arguments, node: Node, op: Gemm, partials: int) -> Fille
         block_depth=block_depth,
         a_step=a_step,
         a_floats=a_floats,
+        prefetches=is_beyond_the_cache(*(x.type.shape for x in (node, *node.inputs))),
         b_step=b_step,
         sums_step=blocks.sums_step,
     )
@@ -109,7 +110,10 @@ def windows(arguments: Arguments, node: Node, op: WeightGradLast, partials: int)
     columns = min(channels, block_of(channels, widest // PANEL * PANEL, PANEL) if widest >= PANEL else max(1, widest))
     blocks = Blocks(filters, channels, positions, block_of(filters, 256, PANEL), columns, op.tap_count, op.groups)
     blocks = blocks.narrowed(SHORTEST_CHUNK)
-    block_depth, a_step = 128, padded_step(blocks.block_rows)
+    block_depth, a_step = block_of(positions, 128), padded_step(blocks.block_rows)
+    by_runs = channels == columns < PANEL and op.kernel_shape[1] > 1 and op.dilations[1] == 1
+    row_floats = (block_depth * op.strides[1] + op.kernel_shape[1]) * channels + PANEL if by_runs else 0
+    b_step = padded_step(op.tap_count * blocks.block_columns + PANEL * by_runs)
     geometry = {
         f"{name}_{field}": value
         for name, axis in zip("yx", axes_of(op), strict=True)
@@ -124,19 +128,24 @@ def windows(arguments: Arguments, node: Node, op: WeightGradLast, partials: int)
         columns=channels,
         block_depth=block_depth,
         a_step=a_step,
-        b_step=blocks.sums_step,
+        b_step=b_step,
+        by_runs=by_runs,
+        row_floats=row_floats,
         sums_step=blocks.sums_step,
     )
-    return _product(arguments, blocks, Filled(source, block_depth * (a_step + blocks.sums_step)), partials)
+    return _product(arguments, blocks, Filled(source, block_depth * (a_step + b_step) + row_floats), partials)
 
 
 def points(arguments: Arguments, node: Node, op: WeightGradLast, partials: int) -> Filled:
     (image, dy), (filters, channels) = (each.type.shape for each in node.inputs), map(int, node.type.shape[:2])
     y, x = (scheme(axis, tile, False) for axis, tile in zip(axes_of(op), op.tile, strict=True))
     counts, count = (ceil_div(dy[1], y.results), ceil_div(dy[2], x.results)), y.points * x.points
-    rows, columns = block_of(filters, 128, PANEL), block_of(channels, 128 if count <= 49 else 64, PANEL)
+    rows, columns = (
+        block_of(filters, 128, PANEL),
+        block_of(channels, 128 if count <= 49 else 64, PANEL),
+    )
     blocks = Blocks(filters, channels, dy[0] * product(counts), rows, columns, op.tap_count)
-    block_depth = block_of(blocks.depth, 64)
+    block_depth = block_of(blocks.depth, 72)
     a_step, b_step = padded_step(rows), padded_step(columns)
     a_point, b_point, c_point = (padded_step(n) for n in (block_depth * a_step, block_depth * b_step, rows * columns))
     of_gradient = [each._replace(b=each.a.T, start=0, step=each.results) for each in (y, x)]
@@ -151,8 +160,8 @@ def points(arguments: Arguments, node: Node, op: WeightGradLast, partials: int) 
         arguments,
         image_tiles=image_tiles.source,
         gradient_tiles=gradient_tiles.source,
-        to_taps=transform(y.g.T, x.g.T, source, target, "lanes"),
-        points=count,
+        to_taps=transform(y.g.T, x.g.T, source, target, LOAD_POINT, "store({}, lanes, {})"),
+        **tiling(y, x, dy),
         block_depth=block_depth,
         block_columns=columns,
         a_step=a_step,

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
-
 from graphc.errors import require
 from graphc.ir import Dim, Node, Result
 from graphc.ir.dims import divide
@@ -16,6 +14,8 @@ from graphc.targets.fusion.views import View
 
 BLOCK = "Int row, Int row_step, Int rows, Int column, Int columns"
 SUMMED_COLUMNS, SUMMED_FLOATS = 256, 2048  # of a block of terms, which is on the stack and in the level 1 cache
+LIGHT_STATEMENTS = 8
+NARROW = (2, 3, 4, 8, 24, 40)  # with this many columns, a store that is known to be short beats a masked one
 MOST_PARTS = 64  # as in kernel.h
 
 
@@ -23,26 +23,50 @@ def _function(name: str, parameters: str, lines: list[str]) -> str:
     return "\n".join([f"OUT_OF_LINE void {name}(const Call *call, {parameters}) {{", *indented(lines), "}", ""])
 
 
-def _each_row(loop: Loop) -> list[str]:
+def _each_row(loop: Loop, step: str = "") -> list[str]:
+    """`step` names the distance of the block's rows."""
     lines = ["const Int r = row + i * row_step;", *loop.for_row, *loop.vector_loop("columns")]
-    return ["EACH_ROW(i, rows) {", *indented(lines), "}"]
+    rows, columns = ["EACH_ROW(i, rows) {", *indented(lines), "}"], loop.columns
+    if columns in NARROW:
+        known = [f"if (columns == {columns}) {{", f"  const Int columns = {columns};", *indented(rows)]
+        rows = [*known, "} else {", *indented(rows), "}"]
+    if step and loop.is_flat and isinstance(columns, int) and columns > 1 and columns % 16:
+        # Short rows that all follow each other are walked as one.
+        return [f"if (row_step == 1 && columns == {columns} && {step} == {columns}) columns *= rows, rows = 1;", *rows]
+    return rows
+
+
+def _ahead(name: str, streams: list[tuple[str, str]]) -> str:
+    """The function that notes what to prefetch. Each stream is a matrix, with the columns that it holds."""
+    notes = [f"note(ahead, {matrix}, {own}, row, row_step, rows, column, columns);" for matrix, own in streams]
+    return _function(f"{name}_ahead", f"Prefetches *ahead, {BLOCK}", notes)
+
+
+def _columns(arguments: Arguments, start: Dim, count: Dim) -> str:
+    return f"(Range){{{arguments.size(start)}, {arguments.size(count)}}}"
 
 
 def prologue(arguments: Arguments, name: str, node: Node, columns: Dim) -> str:
-    """A function that computes a block of the node."""
-    parameters = f"float *to, Int to_step, {BLOCK}"
-    if not isinstance(node.op, Concat):
-        loop = Loop(arguments, node.type.size, columns)
-        loop.store(f"store(to + i * to_step + j, lanes, {loop.value(node)});")
-        return _function(name, parameters, _each_row(loop))
-    require(node.op.axis == node.type.rank - 1 and columns == node.type.shape[-1], "a kernel joins only columns")
-    parts, lines = [], []
-    starts = itertools.accumulate((x.type.shape[-1] for x in node.inputs), initial=0)
-    for number, (x, start) in enumerate(zip(node.inputs, starts, strict=False)):
-        parts.append(prologue(arguments, f"{name}_{number}", x, x.type.shape[-1]))
-        own = f"(Range){{{arguments.size(start)}, {arguments.size(x.type.shape[-1])}}}"
-        lines.append(f"read_part(call, {name}_{number}, {own}, to, to_step, row, row_step, rows, column, columns);")
-    return "\n".join([*parts, _function(name, parameters, lines)])
+    """A function that computes a block of the node. A concatenation has one more for each of its operands."""
+    parameters, is_joined = f"float *to, Int to_step, {BLOCK}", isinstance(node.op, Concat)
+    require(not is_joined or (role_of(node) and columns == node.type.shape[-1]), "a kernel joins only columns")
+    parts = (
+        {f"{name}_{i}": (x, x.type.shape[-1]) for i, x in enumerate(node.inputs)}
+        if is_joined
+        else {name: (node, columns)}
+    )
+    functions, calls, streams = [], [], []
+    start: Dim = 0
+    for part, (x, count) in parts.items():
+        loop, own = Loop(arguments, x.type.size, count), _columns(arguments, start, count)
+        loop.store(f"store(to + i * to_step + j, lanes, {loop.value(x)});")
+        functions.append(_function(part, parameters, _each_row(loop, "to_step")))
+        calls.append(f"read_part(call, {part}, {own}, to, to_step, row, row_step, rows, column, columns);")
+        streams += [(matrix, own) for matrix in loop.streams]
+        start += count
+    if is_joined:
+        functions.append(_function(name, parameters, calls))
+    return "\n".join([*functions, _ahead(name, streams)])
 
 
 class Epilogue:
@@ -55,6 +79,7 @@ class Epilogue:
         self.arguments, self.anchor, self.size, self.columns = arguments, anchor, size, columns
         self.totals: dict[Node, int] = {}  # where each sum starts among a part's doubles
         self.doubles = 0
+        self.is_light = False  # once rendered: whether `KERNEL_write_vector` can take each vector of a tile
         for node in map(_maker, arguments.results):
             if role_of(node) is Role.COLUMN_SUM and node not in self.totals:
                 fits = node.inputs[0].type.size == size and operand_columns(node, 0) == columns
@@ -78,8 +103,19 @@ class Epilogue:
             if _maker(node) not in self.totals:
                 loop.store_result(index)
         parameters = f"Int part, const float *from, Int from_step, {BLOCK}"
+        own = _columns(self.arguments, 0, self.columns)
+        for node in self.totals:
+            loop.value(node.inputs[0])
+        rest = [_ahead("KERNEL_write", [(matrix, own) for matrix in loop.streams]), self._run()]
         if not self.totals:
-            return _function("KERNEL_write", parameters, _each_row(loop)) + "\n" + self._run()
+            self.is_light = (
+                bool(self.anchor) and self.columns != 1 and loop.is_cheap and len(loop.for_vector) <= LIGHT_STATEMENTS
+            )
+            if self.is_light:
+                lines = ["const Int j = 0, lanes = WIDTH;", *loop.for_row, *loop.vector_statements()[1:]]
+                head = "INLINE void KERNEL_write_vector(const Call *call, Int r, Int column, vec anchored) {"
+                rest.append("\n".join([head, *indented(lines), "}", ""]))
+            return "\n".join([_function("KERNEL_write", parameters, _each_row(loop, "from_step")), *rest])
         width = min(SUMMED_COLUMNS, int(self.columns))
         buffers, sums = [], [f"double *totals = (double *)call->shared + part * {self.doubles} + column;"]
         for node, start in self.totals.items():
@@ -95,7 +131,7 @@ class Epilogue:
         write = _function(
             "KERNEL_write", parameters, [cut + "part, from, from_step, row, row_step, rows, column, columns);"]
         )
-        return "\n".join([block, write, self._run()])
+        return "\n".join([block, write, *rest])
 
     def _run(self) -> str:
         lines = ["call->runtime->run(call, task, row_parts * column_parts);"]

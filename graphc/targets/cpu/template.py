@@ -7,13 +7,14 @@ from functools import cache
 from importlib import resources
 from typing import NamedTuple
 
-from graphc.ir import Dim, Sym, ceil_div
+from graphc.ir import Dim, Shape, Sym, ceil_div, product
 from graphc.ir.dims import bind_dim, dim_names
 from graphc.targets.cpu.expressions import Arguments
 from graphc.targets.cpu.filters import PANEL
 
 TILE_ROWS = 6  # as in kernel.h
 STRIP = 64  # columns of a product at a time
+CACHED_FLOATS = 1 << 20  # what the level 2 caches and the nearest part of level 3 hold
 USUAL_SIZE = 32  # what an open size is taken to be, where blocks and algorithms are chosen
 
 
@@ -40,6 +41,11 @@ def fill_in(name: str, arguments: Arguments, **values: Dim | str) -> str:
 
 def usual(dim: Dim) -> int:
     return max(1, int(bind_dim(dim, dict.fromkeys(dim_names([dim]), USUAL_SIZE))))
+
+
+def is_beyond_the_cache(*shapes: Shape) -> bool:
+    """Only then does prefetching such tensors pay."""
+    return sum(usual(product(shape)) for shape in shapes) > CACHED_FLOATS
 
 
 def round_up(count: int, unit: int) -> int:

@@ -9,6 +9,8 @@ import numpy as np
 from graphc.ir import Array
 from graphc.targets.cpu.expressions import indented, literal
 
+# Points lie in more streams than a CPU's own prefetcher follows.
+LOAD_POINT, STORE_POINT = "load_ahead({})", "store_ahead({}, {})"
 Terms = dict[str, float]  # the coefficient of each C variable
 
 
@@ -47,14 +49,21 @@ def _product(matrix: Array) -> tuple[list[str], list[str]]:
     return lines, [_sum(row) for row in rows]
 
 
-def transform(y_matrix: Array, x_matrix: Array, source: str, target: str, lanes: str = "WIDTH") -> str:
+def transform(
+    y_matrix: Array,
+    x_matrix: Array,
+    source: str,
+    target: str,
+    load: str = "load({}, WIDTH)",
+    store: str = "store({}, WIDTH, {})",
+) -> str:
     """`y_matrix @ tile @ x_matrix.T`. `source` and `target` are the addresses of element {y}, {x}."""
     height, width = y_matrix.shape[1], len(x_matrix)
     shared, results = _product(x_matrix)
-    along_x = [f"const vec x{x} = load({source.format(y='y', x=x)}, WIDTH);" for x in range(x_matrix.shape[1])]
+    along_x = [f"const vec x{x} = {load.format(source.format(y='y', x=x))};" for x in range(x_matrix.shape[1])]
     along_x += [*shared, *(f"half[y][{x}] = {value};" for x, value in enumerate(results))]
     shared, results = _product(y_matrix)
     along_y = [*(f"const vec x{y} = half[{y}][x];" for y in range(height)), *shared]
-    along_y += [f"store({target.format(y=y, x='x')}, {lanes}, {value});" for y, value in enumerate(results)]
+    along_y += [store.format(target.format(y=y, x="x"), value) + ";" for y, value in enumerate(results)]
     lines = [f"vec half[{height}][{width}];", f"EACH_ROW(y, {height}) {{", *indented(along_x), "}"]
     return "\n".join(indented([*lines, f"EACH_ROW(x, {width}) {{", *indented(along_y), "}"]))

@@ -9,10 +9,10 @@ from graphc.targets.cpu.axes import axes_of
 from graphc.targets.cpu.convolution_templates import image_sizes
 from graphc.targets.cpu.expressions import Arguments
 from graphc.targets.cpu.filters import PANEL, PackedConv
-from graphc.targets.cpu.template import Filled, block_of, fill_in, round_up, usual
+from graphc.targets.cpu.template import Filled, block_of, fill_in, is_beyond_the_cache, round_up, usual
 from graphc.targets.fusion.channels_last import PoolLast, ResampleLast, Sliding, UnpoolLast, WeightGradLast
 
-STRIP_FLOATS = 4096  # in a row of a strip
+STRIP_FLOATS = 8192  # in a row of a strip
 TASK_FLOATS = 1 << 15
 FILTER_PARTS = 16
 # How each kind of window starts, and how it takes in the pixel `x` at a tap.
@@ -45,6 +45,7 @@ def _geometry(op: Sliding, x: tuple[Dim, ...], y: tuple[Dim, ...], transposed: b
     pixels = ((strip - 1) * values["x_stride"] + values["x_highest"]) // phases - values["x_lowest"] + 1
     slots = (op.kernel_shape[0] - 1) * op.dilations[0] // values["y_phases"] + 1
     values |= {"block_channels": channels, "group": group, "strip": strip, "ring_pixels": pixels, "slots": slots}
+    values["prefetches"] = is_beyond_the_cache(x, y)
     return values | {"ring_floats": slots * pixels * channels, "task_lines": max(8, TASK_FLOATS // (strip * channels))}
 
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from graphc.errors import require
-from graphc.ir import Array, ceil_div
+from graphc.ir import Array, Dim, ceil_div
 from graphc.targets.cpu.axes import Axis
 
 # The finite points, by their number. Among multiples of 1/8, these amplify rounding least. With more, errors pass 1e-5.
@@ -48,6 +48,11 @@ class Scheme(NamedTuple):
     @property
     def results(self) -> int:
         return len(self.a)
+
+    def spare_points(self, size: Dim) -> list[int]:
+        """Those of the last tile that reach no result, on an axis of this many."""
+        inside = size % self.results if isinstance(size, int) else 0
+        return [point for point in range(self.points) if inside and not self.a[:inside, point].any()]
 
 
 @cache

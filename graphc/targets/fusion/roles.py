@@ -19,6 +19,7 @@ from graphc.targets.fusion.channels_last import Anchor, ChannelMoments, WeightGr
 from graphc.targets.fusion.views import is_view
 
 MOST_SUMMED_COLUMNS = 1 << 13  # each has partial sums for every part of the rows
+COSTLY_WORDS = ("exponential", "logarithm", "sigmoid", "softplus", "tangent", "error", "root", "/")
 MOST_JOINED = 16  # operands of a concatenation
 
 
@@ -56,6 +57,11 @@ def role_of(node: Node) -> Role | None:
         return Role.COLUMN_SUM
     is_anchor = isinstance(op, Anchor) or (isinstance(op, Gemm) and len(node.inputs) == 2)
     return Role.ANCHOR if is_anchor or _joins_columns(node) or swapped_axes(node) else None
+
+
+def is_costly(node: Node) -> bool:
+    """Whether its formula takes much longer than an addition."""
+    return any(word in node.op.scalar_expression() for word in COSTLY_WORDS)
 
 
 def _role_of_reduction(node: Node) -> Role | None:

@@ -12,7 +12,7 @@ INLINE Int KERNEL_blocks(const Call *call) { return block_count(KERNEL_positions
 INLINE Int KERNEL_row_parts(const Call *call) { return least(MOST_PARTS, KERNEL_blocks(call)); }
 
 INLINE Int KERNEL_column_parts(const Call *call) {
-  return column_parts(call, KERNEL_row_parts(call), $groups * ceil_div($filters, $strip));
+  return column_parts(call, KERNEL_row_parts(call), $groups * ceil_div($filters, PANEL));
 }
 
 // Reads the windows as [x, y, channel]. Each is then contiguous, and those that overlap share their columns.
@@ -33,6 +33,18 @@ INLINE void KERNEL_gather(const Call *call, float *band, Int *starts, Range bloc
   }
 }
 
+INLINE void KERNEL_note_windows(const Call *call, Prefetches *ahead, Range block) {
+  const Image image = {0, $height, $width};
+  const Int *ys = KERNEL_y_phases[0], *xs = KERNEL_x_phases[0], x_step = xs[0] == 1 ? $x_stride : 1;
+  for (Int i = 0; i < block.count;) {
+    Segment s = segment_at(block.start + i, block.start + block.count, ceil_div($result_height, $y_phases), ceil_div($result_width, $x_phases));
+    const Int fresh = least(ys[0], $y_stride), columns = ((s.count - 1) * $x_stride + (xs[0] - 1) * xs[2]) / x_step + 1;
+    const Range rows = {s.y * $y_stride + ys[1] + (ys[0] - fresh) * ys[2], fresh};  // the others have just been read
+    note_pixels(call, ahead, KERNEL_read0_ahead, image, s.n, rows, ys[2], (Range){s.x * $x_stride + xs[1], columns}, x_step, (Range){0, $groups * $channels});
+    i += s.count;
+  }
+}
+
 INLINE void KERNEL_scatter(const Call *call, Int part, const float *sums, Range block, Int y_phase, Int x_phase, Range filters) {
   if ($y_phases * $x_phases == 1) {
     KERNEL_write(call, part, sums, $strip, block.start, 1, block.count, filters.start, filters.count);
@@ -47,29 +59,52 @@ INLINE void KERNEL_scatter(const Call *call, Int part, const float *sums, Range 
   }
 }
 
+static void KERNEL_finish(const Product *p, const Tile *tile) {
+  enum { VECTORS = $strip / WIDTH < TILE_VECTORS ? $strip / WIDTH : TILE_VECTORS };
+  vec sums[TILE_ROWS][TILE_VECTORS];
+  sum_tile(sums, p, tile, TILE_ROWS, VECTORS);
+  const Call call = *p->call;
+  const Int row = tile->row, column = tile->column;
+  UNROLLED for (int i = 0; i < TILE_ROWS; i++)
+    UNROLLED for (int j = 0; j < VECTORS; j++) $write_vector;
+}
+
 static void KERNEL_task(const Call *call, Int task, float *sums) {
-  const Int across = KERNEL_column_parts(call), part = task / across, strips = ceil_div($filters, $strip);
+  const Int across = KERNEL_column_parts(call), part = task / across, panels = ceil_div($filters, PANEL);
   const Int panel = (Int)$taps * $channels * PANEL;
   const Range blocks = part_of(KERNEL_blocks(call), 1, KERNEL_row_parts(call), part);
-  const Range own = part_of($groups * strips, 1, across, task % across);
+  const Int may_finish = $finishes && KERNEL_positions(call) >= 2 * $block_rows;
+  const Range own = part_of($groups * panels, may_finish ? $strip / PANEL : 1, across, task % across);
   float *band = sums + $block_rows * $strip;
   Int starts[$block_rows];
+  Prefetches ahead;
   for (Int number = blocks.start; number < blocks.start + blocks.count; number++) {
     const Range block = part_of(KERNEL_positions(call), TILE_ROWS, KERNEL_blocks(call), number);
     const float *phase_filters = (const float *)call->arguments[$filter];
     for (Int y_phase = 0; y_phase < $y_phases; y_phase++)
       for (Int x_phase = 0; x_phase < $x_phases; x_phase++) {
         const Int *ys = KERNEL_y_phases[y_phase], *xs = KERNEL_x_phases[x_phase], depth = ys[0] * xs[0] * $channels;
-        for (Int strip = own.start; strip < own.start + own.count; strip++) {
-          const Int group = strip / strips;
-          const Range filters = clipped(strip % strips * $strip, $strip, $filters);
-          if (strip == own.start || !filters.start) KERNEL_gather(call, band, starts, block, ys, xs, group);
-          const float *b = phase_filters + (group * ceil_div($filters, PANEL) + filters.start / PANEL) * panel;
+        for (Int first = own.start, end = own.start + own.count, next; first < end; first = next) {
+          const Int group = first / panels;
+          const Range filters = clipped(first % panels * PANEL, least($strip, (end - first) * PANEL), $filters);
+          next = first + ceil_div(filters.count, PANEL);
+          const Range results = {group * $filters + filters.start, filters.count};
+          start_prefetches(&ahead, block.count * filters.count * depth);
+          if ($prefetches && $y_phases * $x_phases == 1) KERNEL_write_ahead(call, &ahead, block.start, 1, block.count, results.start, results.count);
+          if ($prefetches && !y_phase && !x_phase && next == end && number + 1 < KERNEL_blocks(call))
+            KERNEL_note_windows(call, &ahead, part_of(KERNEL_positions(call), TILE_ROWS, KERNEL_blocks(call), number + 1));
+          const float *stored = $stored;  // an operand that is a matrix of windows as it is
+          if (!stored && (first == own.start || !filters.start)) KERNEL_gather(call, band, starts, block, ys, xs, group);
+          const float *b = phase_filters + first * panel;
+          const int finishes = may_finish && block.count % TILE_ROWS == 0;
           call->runtime->multiply(&(Product){
-            .rows = block.count, .columns = filters.count, .depth = depth, .a = band, .a_rows = starts, .a_step = 1,
-            .b = b, .b_panel = panel, .b_step = PANEL, .next_b = b + $strip / PANEL * panel, .c = sums, .c_row = $strip,
+            .rows = block.count, .columns = filters.count, .depth = depth, .a_step = 1, .ahead = &ahead,
+            .a = stored ? stored + block.start * $channels : band, .a_rows = stored ? 0 : starts, .a_row = $channels,
+            .b = b, .b_panel = panel, .b_step = PANEL, .next_b = $streams ? b + $strip / PANEL * panel : 0,
+            .c = sums, .c_row = $strip,
+            .finish = finishes ? KERNEL_finish : 0, .call = call, .row = block.start, .column = results.start,
           });
-          KERNEL_scatter(call, part, sums, block, y_phase, x_phase, (Range){group * $filters + filters.start, filters.count});
+          if (!finishes) KERNEL_scatter(call, part, sums, block, y_phase, x_phase, results);
         }
         phase_filters += depth * PANEL;
       }

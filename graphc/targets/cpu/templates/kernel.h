@@ -5,6 +5,7 @@
 #define MOST_PARTS 64  // that rows are cut into. Each part has partial sums of its own
 
 typedef struct Call Call;
+typedef struct Team Team;
 
 // `own` is scratch that no other running task has.
 typedef void Task(const Call *call, Int task, float *own);
@@ -16,8 +17,26 @@ typedef void Read(const Call *call, float *to, Int to_step, Int row, Int row_ste
 typedef void Write(const Call *call, Int part, const float *from, Int from_step, Int row, Int row_step, Int rows,
                    Int column, Int columns);
 
-// c = a b, or c += a b. It reads b and writes c up to the next whole vector.
+// Memory that a kernel will soon need. Products fetch it a line at a time while they compute.
+#define MOST_PREFETCHES 160
 typedef struct {
+  struct {
+    const float *row;
+    Int row_step;
+    int rows, lines;  // in a row
+  } blocks[MOST_PREFETCHES];
+  int count, first, line;  // of the blocks; the next line to fetch is that one in the first block's row
+  Int lines, work;         // that are left, and the multiply-adds to spread them over
+} Prefetches;
+
+// Notes the memory that the same call of a `Read` or a `Write` would touch.
+typedef void Ahead(const Call *call, Prefetches *ahead, Int row, Int row_step, Int rows, Int column, Int columns);
+
+typedef struct Tile Tile;
+typedef struct Product Product;
+
+// c = a b, or c += a b. It reads b and writes c up to the next whole vector.
+struct Product {
   Int rows, columns, depth;
   const float *a;  // a[i, k] is at a[i * a_row + k * a_step], or with `a_rows` at a[a_rows[i] + k * a_step]
   Int a_row, a_step;
@@ -28,7 +47,12 @@ typedef struct {
   float *c;
   Int c_row;
   int adds;
-} Product;
+  Prefetches *ahead, *soon;  // the kernel's operands and results; the scratch of its next product
+  // If given, it computes each tile's last block of the depth, and takes the sums from the registers to the results.
+  void (*finish)(const Product *product, const Tile *tile);
+  const Call *call;
+  Int row, column;  // of c's first element among those
+};
 
 // Adds the columns of a block to running totals. Moments put the sums of squares `apart` doubles further on.
 typedef void Reduce(const float *from, Int from_step, Int rows, Int columns, double *totals, Int apart);
@@ -43,7 +67,7 @@ typedef struct {
 
 struct Call {
   const Runtime *runtime;
-  void *context;  // onnxruntime's
+  Team *team;
   Int threads;
   float *shared;  // the scratch of all tasks. After it come `own_floats` for each thread
   Int shared_floats, own_floats;
@@ -78,6 +102,46 @@ INLINE void fill(float *to, Int to_step, Int rows, Int columns, float value) {
   for (Int i = 0; i < rows; i++) EACH_VECTOR(columns, store(to + i * to_step + j, lanes, number(value));)
 }
 
+INLINE void start_prefetches(Prefetches *ahead, Int work) {
+  ahead->count = ahead->first = ahead->line = ahead->lines = 0;
+  ahead->work = work;
+}
+
+INLINE void advance(Prefetches *ahead, Int lines) {
+  __typeof__(ahead->blocks[0]) *block = &ahead->blocks[ahead->first];
+  ahead->lines -= lines, ahead->line += lines;
+  if (ahead->line == block->lines) {
+    ahead->line = 0, block->row += block->row_step;
+    ahead->first += !--block->rows;
+  }
+}
+
+// Of a matrix that holds the columns `own`.
+static void note(Prefetches *ahead, const float *matrix, Range own, Int row, Int row_step, Int rows, Int column, Int columns) {
+  const Int first = most(column, own.start), count = least(column + columns, own.start + own.count) - first;
+  const float *start = matrix + row * own.count + first - own.start;
+  if (count <= 0 || ahead->count == MOST_PREFETCHES) return;
+  for (Int i = most(0, ahead->count - 8); i < ahead->count; i++)
+    if (ahead->blocks[i].row == start) return;  // a result in an operand's place
+  const int is_contiguous = count == own.count && row_step == 1;
+  const Int lines = least(ceil_div(is_contiguous ? rows * count : count, PANEL), 1 << 20);
+  ahead->blocks[ahead->count++] = (__typeof__(ahead->blocks[0])){start, row_step * own.count, is_contiguous ? 1 : rows, lines};
+  ahead->lines += is_contiguous ? lines : rows * lines;
+}
+
+// For a kernel with no product: fetches the next lines.
+static void prefetch(Prefetches *ahead, Int count) {
+  while (count > 0 && ahead->first < ahead->count) {
+    __typeof__(ahead->blocks[0]) *block = &ahead->blocks[ahead->first];
+    const Int run = least(count, block->lines - ahead->line);
+    EACH_ROW(i, run) __builtin_prefetch(block->row + (ahead->line + i) * PANEL, 0, 2);
+    count -= run;
+    advance(ahead, run);
+  }
+}
+
+INLINE void note_floats(Prefetches *ahead, const float *start, Int count) { note(ahead, start, (Range){0, count}, 0, 1, 1, 0, count); }
+
 // Of a concatenation: the operand that holds the columns `own`.
 INLINE void read_part(const Call *call, Read *read, Range own, float *to, Int to_step, Int row, Int row_step, Int rows,
                       Int column, Int columns) {
@@ -108,14 +172,28 @@ typedef struct {
   float outside;
 } Image;
 
+// Of `count` pixels of one row, which lie `x_step` apart, those inside the image.
+INLINE Range pixels_inside(Image image, Int y, Int x, Int x_step, Int count) {
+  if (y < 0 || y >= image.height || x >= image.width) return (Range){0, 0};
+  const Int last = least(count, ceil_div(image.width - x, x_step)), first = x < 0 ? least(last, ceil_div(-x, x_step)) : 0;
+  return (Range){first, last - first};
+}
+
+// Notes these channels of a rectangle of pixels.
+INLINE void note_pixels(const Call *call, Prefetches *ahead, Ahead *note, Image image, Int n, Range ys, Int y_step, Range xs,
+                        Int x_step, Range channels) {
+  _Pragma("GCC unroll 1") for (Int y = ys.start; y < ys.start + ys.count * y_step; y += y_step) {
+    const Range inside = pixels_inside(image, y, xs.start, x_step, xs.count);
+    const Int pixel = (n * image.height + y) * image.width + xs.start + inside.start * x_step;
+    if (inside.count) note(call, ahead, pixel, x_step, inside.count, channels.start, channels.count);
+  }
+}
+
 // Reads these channels of `count` pixels of one row, which lie `x_step` apart.
 INLINE void fetch(const Call *call, Image image, float *to, Int to_step, Int n, Int y, Int x, Int x_step, Int count,
                   Range channels) {
-  Int first = 0, last = 0;
-  if (y >= 0 && y < image.height && x < image.width) {
-    last = least(count, ceil_div(image.width - x, x_step));
-    first = x < 0 ? least(last, ceil_div(-x, x_step)) : 0;
-  }
+  const Range inside = pixels_inside(image, y, x, x_step, count);
+  const Int first = inside.start, last = first + inside.count;
   fill(to, to_step, first, channels.count, image.outside);
   Int pixel = (n * image.height + y) * image.width + x + first * x_step;
   if (first < last) image.read(call, to + first * to_step, to_step, pixel, x_step, last - first, channels.start, channels.count);
@@ -151,4 +229,34 @@ INLINE const float *ring_row(const Call *call, Image image, Ring ring, Int n, In
   if (ring.held[slot] != y) fetch(call, image, row, ring.pixel_step, n, y, x, 1, ring.pixels, channels);
   ring.held[slot] = y;
   return row;
+}
+
+// Where an image ends inside its last tiles, some of their points reach no result. The tiles of a block are ordered
+// so that each point needs one run of them: the last of a row, the inner ones, the last of a column, the corners.
+#define MOST_TILES 96
+typedef struct {
+  int place[MOST_TILES];
+  unsigned short filled[MOST_TILES][16];  // by tile and row, a bit for each pixel with a channel that is not 0
+  Range needed[2][2];  // by whether the point is spare at the end of a column, and at the end of a row
+} TileOrder;
+
+INLINE int is_filled(const float *pixel, Int channels) {
+  EACH_ROW(c, channels) if (pixel[c] != 0) return 1;
+  return 0;
+}
+
+INLINE void order_tiles(TileOrder *order, Range tiles, Int y_tiles, Int x_tiles, int y_spare, int x_spare) {
+  int kinds[MOST_TILES], starts[5] = {0};
+  _Pragma("GCC unroll 1") for (Int i = 0, y = tiles.start / x_tiles % y_tiles, x = tiles.start % x_tiles; i < tiles.count; i++) {
+    const int ends_row = x_spare && x == x_tiles - 1, ends_column = y_spare && y == y_tiles - 1;
+    kinds[i] = ends_column ? 2 + ends_row : !ends_row;
+    starts[kinds[i] + 1]++;
+    if (++x == x_tiles) x = 0, y = y + 1 == y_tiles ? 0 : y + 1;
+  }
+  for (int kind = 1; kind < 5; kind++) starts[kind] += starts[kind - 1];
+  order->needed[0][0] = (Range){0, tiles.count};
+  order->needed[0][1] = (Range){starts[1], starts[3] - starts[1]};
+  order->needed[1][0] = (Range){0, starts[2]};
+  order->needed[1][1] = (Range){starts[1], starts[2] - starts[1]};
+  _Pragma("GCC unroll 1") for (Int i = 0; i < tiles.count; i++) order->place[i] = starts[kinds[i]]++;
 }

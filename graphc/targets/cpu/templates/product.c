@@ -1,6 +1,10 @@
 // A result [groups * rows, columns, taps] that sums over a depth: a matrix product, or a filter's gradient.
 // A task sums one block over one chunk of the depth, as [row, tap, column].
 
+INLINE void KERNEL_note_results(const Call *call, Prefetches *ahead, Range rows, Range columns) {
+  if ($chunks == 1) KERNEL_write_ahead(call, ahead, rows.start, 1, rows.count, columns.start * $taps, columns.count * $taps);
+}
+
 $accumulate
 
 INLINE Int KERNEL_row_blocks(const Call *call) { return $groups * ceil_div($rows, $block_rows); }
@@ -33,7 +37,7 @@ static void KERNEL_task(const Call *call, Int task, float *own) {
   const Int across = KERNEL_column_blocks(call), parts = KERNEL_row_parts(call);
   const Int part = task / across % parts, chunk = task / across / parts;
   const Range blocks = part_of(KERNEL_row_blocks(call), 1, parts, part), depth = part_of($depth, 1, $chunks, chunk);
-  const Range columns = clipped(task % across * $block_columns, $block_columns, $columns);
+  const Range columns = part_of($columns, $block_columns % PANEL ? 1 : PANEL, across, task % across);
   float *spare = own + $block_rows * $sums_step;
   for (Int block = blocks.start; block < blocks.start + blocks.count; block++) {
     const Range rows = KERNEL_block_rows(call, block);
@@ -48,7 +52,7 @@ static void KERNEL_task(const Call *call, Int task, float *own) {
 static void KERNEL_join(const Call *call, Int task, float *own) {
   const Int across = KERNEL_column_blocks(call), part = task / across, block = part / $slices;
   const Range rows = KERNEL_block_rows(call, block), slice = part_of(rows.count, 1, $slices, part % $slices);
-  const Range columns = clipped(task % across * $block_columns, $block_columns, $columns);
+  const Range columns = part_of($columns, $block_columns % PANEL ? 1 : PANEL, across, task % across);
   for (Int i = slice.start; i < slice.start + slice.count; i++)
     for (Int j = 0; j < columns.count * $taps; j += WIDTH) {
       vec sum = number(0);

@@ -13,10 +13,20 @@ INLINE void KERNEL_accumulate(const Call *call, float *sums, float *a, Range row
         KERNEL_read1(call, unturned, $block_depth, columns.start + j, 1, count, k.start, k.count);
         call->runtime->transpose(b + j, $b_step, unturned, $block_depth, count, k.count);
       }
+    const Range next = clipped(k.start + k.count, $block_depth, depth.start + depth.count);
+    Prefetches ahead;
+    start_prefetches(&ahead, rows.count * columns.count * k.count);
+    if (!next.count) KERNEL_note_results(call, &ahead, rows, columns);
+    else if ($prefetches) {
+      if ($a_transposed) KERNEL_read0_ahead(call, &ahead, next.start, 1, next.count, rows.start, rows.count);
+      else KERNEL_read0_ahead(call, &ahead, rows.start, 1, rows.count, next.start, next.count);
+      if ($b_transposed) KERNEL_read1_ahead(call, &ahead, columns.start, 1, columns.count, next.start, next.count);
+      else KERNEL_read1_ahead(call, &ahead, next.start, 1, next.count, columns.start, columns.count);
+    }
     call->runtime->multiply(&(Product){
       .rows = rows.count, .columns = columns.count, .depth = k.count,
       .a = a, .a_row = $a_transposed ? 1 : $a_step, .a_step = $a_transposed ? $a_step : 1,
-      .b = b, .b_panel = PANEL, .b_step = $b_step, .c = sums, .c_row = $sums_step, .adds = done > 0,
+      .b = b, .b_panel = PANEL, .b_step = $b_step, .c = sums, .c_row = $sums_step, .adds = done > 0, .ahead = &ahead,
     });
   }
 }

@@ -13,15 +13,31 @@ INLINE void KERNEL_accumulate(const Call *call, float *sums, float *a, Range row
   for (Int block = 0; block < blocks; block++) {
     Range tiles = part_of(depth.count, 1, blocks, block);
     tiles.start += depth.start;
-    KERNEL_points1(call, a, band, tiles, rows);
-    KERNEL_points0(call, b, band, tiles, columns);
-    for (Int point = 0; point < $points; point++)
+    TileOrder order;
+    order_tiles(&order, tiles, $y_tiles, $x_tiles, $y_spare, $x_spare);
+    KERNEL_points1(call, a, band, tiles, &order, rows);
+    KERNEL_points0(call, b, band, tiles, &order, columns);
+    Prefetches ahead, soon;
+    start_prefetches(&ahead, rows.count * columns.count * tiles.count * $points * 3 / 4);
+    if (block + 1 < blocks) {
+      Range next = part_of(depth.count, 1, blocks, block + 1);
+      next.start += depth.start;
+      KERNEL_note_tiles1(call, &ahead, next, rows);
+      KERNEL_note_tiles0(call, &ahead, next, columns);
+    } else KERNEL_note_results(call, &ahead, rows, columns);
+    for (Int point = 0; point < $points; point++) {
+      const Range needed = order.needed[$y_spare >> point / $x_points & 1][$x_spare >> point % $x_points & 1];
+      start_prefetches(&soon, rows.count * columns.count * needed.count);
+      note_floats(&soon, b + (point + 1) * $b_point, tiles.count * $b_step);
+      note_floats(&soon, a + (point + 1) * $a_point, tiles.count * $a_step);
+      note_floats(&soon, c + (point + 1) * $c_point, rows.count * $block_columns);
       call->runtime->multiply(&(Product){
-        .rows = rows.count, .columns = columns.count, .depth = tiles.count,
-        .a = a + point * $a_point, .a_row = 1, .a_step = $a_step,
-        .b = b + point * $b_point, .b_panel = PANEL, .b_step = $b_step,
-        .c = c + point * $c_point, .c_row = $block_columns, .adds = block > 0,
+        .rows = rows.count, .columns = columns.count, .depth = needed.count,
+        .a = a + point * $a_point + needed.start * $a_step, .a_row = 1, .a_step = $a_step,
+        .b = b + point * $b_point + needed.start * $b_step, .b_panel = PANEL, .b_step = $b_step,
+        .c = c + point * $c_point, .c_row = $block_columns, .adds = block > 0, .ahead = &ahead, .soon = &soon,
       });
+    }
   }
   for (Int i = 0; i < rows.count; i++)
     _Pragma("GCC unroll 1") for (Int j = 0; j < columns.count; j += WIDTH)

@@ -1,39 +1,12 @@
 // The routines that all kernels share. They are compiled once for a machine.
 
-#if WIDTH == 16 || defined(__aarch64__)
-#define TILE_VECTORS 4  // with 32 registers
-#else
-#define TILE_VECTORS 2
-#endif
 #define DEPTH_BLOCK 256  // also the longest chain of additions
-
-typedef struct {
-  const float *a[TILE_ROWS], *b, *prefetched;
-  float *c;
-  Int depth;
-  int adds;
-} Tile;
 
 INLINE void multiply_tile(const Product *p, const Tile *tile, const int rows, const int vectors) {
   vec sums[TILE_ROWS][TILE_VECTORS];
-  UNROLLED for (int i = 0; i < rows; i++) UNROLLED for (int j = 0; j < vectors; j++) sums[i][j] = number(0);
-  const Int a_step = p->a_step, b_step = p->b_step, b_panel = p->b_panel, end = tile->depth * a_step;
-  const float *b = tile->b, *prefetched = tile->prefetched;
-  _Pragma("GCC unroll 1") for (Int k = 0; k != end; k += a_step, b += b_step, prefetched += PANEL) {
-    __builtin_prefetch(prefetched, 0, 2);
-    vec row[TILE_VECTORS];
-    UNROLLED for (int j = 0; j < vectors; j++) row[j] = load(b + j * WIDTH / PANEL * b_panel + j * WIDTH % PANEL, WIDTH);
-    UNROLLED for (int i = 0; i < rows; i++) {
-      vec a = number(tile->a[i][k]);
-      UNROLLED for (int j = 0; j < vectors; j++) sums[i][j] = multiply_add(a, row[j], sums[i][j]);
-    }
-  }
+  sum_tile(sums, p, tile, rows, vectors);
   float *c = tile->c;
   const Int c_row = p->c_row;
-  if (tile->adds) {
-    UNROLLED for (int i = 0; i < rows; i++)
-      UNROLLED for (int j = 0; j < vectors; j++) sums[i][j] += load(c + i * c_row + j * WIDTH, WIDTH);
-  }
   UNROLLED for (int i = 0; i < rows; i++)
     UNROLLED for (int j = 0; j < vectors; j++) store(c + i * c_row + j * WIDTH, WIDTH, sums[i][j]);
 }
@@ -50,24 +23,58 @@ INLINE void multiply_tile(const Product *p, const Tile *tile, const int rows, co
 EACH_TILE(TILE)
 static void (*const tiles[])(const Product *, const Tile *) = {EACH_TILE(TILE_NAME)};
 
+#define LINE (4 * PANEL)  // bytes
+typedef Int four_addresses __attribute__((vector_size(32), aligned(8)));
+
+// Lists a tile's share of the lines to prefetch, and returns how many those are.
+INLINE Int take_lines(Prefetches *ahead, Int work, Int room, Int *lines) {
+  if (!ahead || !ahead->lines) return 0;
+  const Int count = least(room, work >= ahead->work ? ahead->lines : (Int)((float)ahead->lines * work / ahead->work) + 1);
+  Int taken = 0;
+  while (taken < count && ahead->first < ahead->count) {
+    __typeof__(ahead->blocks[0]) *block = &ahead->blocks[ahead->first];
+    const Int run = least(count - taken, block->lines - ahead->line);
+    four_addresses next = (Int)(block->row + ahead->line * PANEL) + (four_addresses){0, 1, 2, 3} * LINE;
+    _Pragma("GCC unroll 1") for (Int i = 0; i < run; i += 4, next += 4 * LINE) *(four_addresses *)(lines + taken + i) = next;
+    taken += run;
+    advance(ahead, run);
+  }
+  ahead->work -= work;
+  return taken;
+}
+
 static void multiply(const Product *p) {
+  Int lines[2 * DEPTH_BLOCK + 4];
   const Int strip = TILE_VECTORS * WIDTH, block = p->depth <= DEPTH_BLOCK ? p->depth : ceil_div(p->depth, ceil_div(p->depth, DEPTH_BLOCK));
   if (!p->depth && !p->adds) fill(p->c, p->c_row, p->rows, p->columns, 0);
   for (Int j = 0; j < p->columns; j += strip) {
     const Int vectors = least(TILE_VECTORS, ceil_div(p->columns - j, WIDTH));
     const float *b = p->b + j / PANEL * p->b_panel + j % PANEL;
     for (Int k = 0; k < p->depth; k += block) {
-      Tile tile = {.b = b + k * p->b_step, .depth = least(block, p->depth - k), .adds = p->adds || k};
+      Tile tile = {.b = b + k * p->b_step, .depth = least(block, p->depth - k), .adds = p->adds || k, .lines = lines};
       const float *next = k + block < p->depth      ? tile.b + block * p->b_step
                           : j + strip < p->columns ? p->b + (j + strip) / PANEL * p->b_panel
                                                    : p->next_b;
       for (Int i = 0, panel = 0; i < p->rows; i += TILE_ROWS, panel++) {
         const Int rows = least(TILE_ROWS, p->rows - i);
-        for (Int r = 0; r < rows; r++) tile.a[r] = p->a + (p->a_rows ? p->a_rows[i + r] : (i + r) * p->a_row) + k * p->a_step;
+        const float *a = p->a + k * p->a_step;
+        if (p->a_rows) {
+          UNROLLED for (Int r = 0; r < TILE_ROWS; r++) tile.a[r] = a + p->a_rows[i + least(r, rows - 1)];
+        } else {
+          UNROLLED for (Int r = 0; r < TILE_ROWS; r++) tile.a[r] = a + (i + r) * p->a_row;
+        }
         // The first tiles each fetch one of the next panels from memory, a line at a time.
-        tile.prefetched = p->next_b && panel * PANEL < strip ? next + panel * p->b_panel : tile.b;
+        const int fetches_filters = p->next_b && panel * PANEL < strip;
+        tile.next_b = fetches_filters ? next + panel * p->b_panel : tile.b;
+        const Int work = rows * vectors * WIDTH * tile.depth, room = 2 * tile.depth;
+        Int count = take_lines(p->soon, work, room, lines);
+        count += take_lines(p->ahead, work, room - count, lines + count);
+        lines[count] = (Int)tile.b;
+        tile.lines_at_once = count > tile.depth ? 2 : 1;
+        tile.line_steps = count > tile.depth ? (count + 1) / 2 : count;
         tile.c = p->c + i * p->c_row + j;
-        tiles[(vectors - 1) * TILE_ROWS + rows - 1](p, &tile);
+        tile.row = p->row + i, tile.column = p->column + j;
+        (p->finish && k + block >= p->depth ? p->finish : tiles[(vectors - 1) * TILE_ROWS + rows - 1])(p, &tile);
       }
     }
   }
@@ -87,7 +94,12 @@ INLINE void transpose_square(float *to, Int to_step, const float *from, Int from
   UNROLLED for (int i = 0; i < WIDTH; i++) if (i < columns) store(to + i * to_step, rows, x[i]);
 }
 
-static void transpose(float *to, Int to_step, const float *from, Int from_step, Int rows, Int columns) {
+static void transpose(float *restrict to, Int to_step, const float *from, Int from_step, Int rows, Int columns) {
+  if (rows == 3 && to_step == 3) {  // the colours of an image
+    const float *restrict red = from, *restrict green = from + from_step, *restrict blue = from + 2 * from_step;
+    for (Int j = 0; j < columns; j++) to[3 * j] = red[j], to[3 * j + 1] = green[j], to[3 * j + 2] = blue[j];
+    return;
+  }
   if (least(rows, columns) <= 3) {
     for (Int i = 0; i < rows; i++)
       for (Int j = 0; j < columns; j++) to[j * to_step + i] = from[i * from_step + j];

@@ -1,4 +1,4 @@
-// The one custom op. Its input is a table that graphc fills, and its attribute `at` says where its entry starts.
+// The one custom op. Its input is a table that graphc fills, and its attributes say which entries to run.
 // onnxruntime's C interface is a list of functions that only grows at its end, so no header is needed.
 
 typedef void *Pointer;
@@ -13,42 +13,109 @@ enum { API_VERSION = 17, INT64_TYPE = 7 };
 static const Pointer *api;
 #define API(slot, ...) ((Pointer(*)(__VA_ARGS__))api[slot])
 
-typedef struct {
+#define MOST_SHARES 32
+#define ATOMIC(operation, ...) __atomic_##operation(__VA_ARGS__, __ATOMIC_SEQ_CST)
+#define OWN_LINE __attribute__((aligned(64)))
+
+// The threads that run some kernels in a row. The first to arrive leads: it calls the kernels and hands out their tasks.
+// The pool would take microseconds for each kernel, and tells no thread's number.
+struct Team {
+  const Int *table, *first, *end;  // the entries to run
+  Int arrived;
   const Call *call;
   Task *task;
-  Int tasks, next;
-} Work;
+  Int threads, share_count;
+  // Each thread starts on a share of its own, whose data the kernel before has left in its cache, and then helps out.
+  struct {
+    Int next, end;
+  } OWN_LINE shares[MOST_SHARES];
+  Int round OWN_LINE;  // odd while tasks may be taken, and -1 at the end
+  Int helping OWN_LINE;
+};
 
-// The pool tells no thread's number, so each of its calls stands for one thread and takes tasks as they come.
-static void work(Pointer data, Size thread) {
-  Work *w = data;
-  float *own = w->call->shared + w->call->shared_floats + thread * w->call->own_floats;
-  for (Int task; (task = __atomic_fetch_add(&w->next, 1, __ATOMIC_RELAXED)) < w->tasks;) w->task(w->call, task, own);
+// A thread that waits for long lets others have its core.
+static void wait_a_moment(Int *moments) {
+#ifdef __x86_64__
+  __builtin_ia32_pause();
+#endif
+#ifndef _WIN32
+  extern int sched_yield(void);
+  if (++*moments % 256 == 0) sched_yield();
+#endif
 }
 
+static void take_tasks(Team *team, Int thread) {
+  const Call *call = team->call;
+  float *own = call->shared + call->shared_floats + thread * call->own_floats;
+  for (Int i = 0; i < team->share_count; i++) {
+    __typeof__(team->shares[0]) *share = &team->shares[(thread + i) % team->share_count];
+    for (Int task; (task = ATOMIC(fetch_add, &share->next, 1)) < share->end;) team->task(call, task, own);
+  }
+}
+
+// It waits only for helpers that have begun, so it ends even if the pool sends none.
 static void run(const Call *call, Task *task, Int tasks) {
-  Work w = {call, task, tasks, 0};
-  Int threads = least(call->threads, tasks);
-  if (threads <= 1) work(&w, 0);
-  else API(PARALLEL_FOR, Pointer, Pointer, Size, Size, Pointer)(call->context, work, threads, 0, &w);
+  Team *team = call->team;
+  if (call->threads == 1 || tasks == 1) {
+    for (Int i = 0; i < tasks; i++) task(call, i, call->shared + call->shared_floats);
+    return;
+  }
+  team->call = call, team->task = task, team->threads = least(call->threads, tasks);
+  const Int count = team->share_count = least(team->threads, MOST_SHARES);
+  for (Int i = 0; i < count; i++) team->shares[i].next = tasks * i / count, team->shares[i].end = tasks * (i + 1) / count;
+  ATOMIC(fetch_add, &team->round, 1);
+  take_tasks(team, 0);
+  ATOMIC(fetch_add, &team->round, 1);
+  for (Int moments = 0; ATOMIC(load_n, &team->helping);) wait_a_moment(&moments);
 }
 
 static const Runtime runtime = {run, multiply, transpose, sum, moments, maxima, minima, add_parts};
 
-static Pointer create(Pointer op, Pointer unused, Pointer info) {
-  Int at = 0;
-  API(INT_ATTRIBUTE, Pointer, const char *, Int *)(info, "at", &at);
-  return (Pointer)at;
+enum { FUNCTION, LENGTH, THREADS, SHARED_FLOATS, OWN_FLOATS, ARGUMENTS };  // of an entry
+
+static void lead(Team *team) {
+  for (const Int *entry = team->first; entry < team->end; entry += entry[LENGTH]) {
+    Call call = {&runtime, team, entry[THREADS], (float *)team->table[0], entry[SHARED_FLOATS], entry[OWN_FLOATS], entry + ARGUMENTS};
+    ((void (*)(const Call *))entry[FUNCTION])(&call);
+  }
+  ATOMIC(store_n, &team->round, -1);
 }
 
-static void compute(Pointer at, Pointer context) {
+static void help(Team *team, Int thread) {
+  for (Int round, done = 0, moments = 0; (round = ATOMIC(load_n, &team->round)) >= 0; wait_a_moment(&moments)) {
+    if (round % 2 == 0 || round == done) continue;
+    ATOMIC(fetch_add, &team->helping, 1);
+    if (ATOMIC(load_n, &team->round) == round && thread < team->threads) take_tasks(team, thread);
+    ATOMIC(fetch_sub, &team->helping, 1);
+    done = round, moments = 0;
+  }
+}
+
+static void join(Team *team, Size unused) {
+  const Int thread = ATOMIC(fetch_add, &team->arrived, 1);
+  if (thread) help(team, thread);
+  else lead(team);
+}
+
+// A node's state is its two attributes, in one number.
+static Pointer create(Pointer op, Pointer unused, Pointer info) {
+  Int first = 0, end = 0;
+  API(INT_ATTRIBUTE, Pointer, const char *, Int *)(info, "first", &first);
+  API(INT_ATTRIBUTE, Pointer, const char *, Int *)(info, "end", &end);
+  return (Pointer)(first << 32 | end);
+}
+
+static void compute(Pointer state, Pointer context) {
   Pointer value;
-  const Int *table;
+  Team team;
   API(GET_INPUT, Pointer, Size, Pointer *)(context, 0, &value);
-  API(TENSOR_DATA, Pointer, const Int **)(value, &table);
-  const Int *entry = table + (Int)at;
-  Call call = {&runtime, context, entry[1], (float *)table[0], entry[2], entry[3], entry + 4};
-  ((void (*)(const Call *))entry[0])(&call);
+  API(TENSOR_DATA, Pointer, const Int **)(value, &team.table);
+  team.first = team.table + ((Int)state >> 32), team.end = team.table + (unsigned)(Int)state;
+  team.arrived = team.round = team.helping = 0;
+  Int threads = 1;
+  for (const Int *entry = team.first; entry < team.end; entry += entry[LENGTH]) threads = most(threads, entry[THREADS]);
+  if (threads == 1) lead(&team);
+  else API(PARALLEL_FOR, Pointer, Pointer, Size, Size, Pointer)(context, join, threads, 0, &team);
 }
 
 static const char *name(void) { return "Generated"; }

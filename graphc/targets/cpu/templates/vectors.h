@@ -71,11 +71,27 @@ INLINE void store(float *to, int lanes, vec x) {
     *(vec *)to = x;
     return;
   }
+  if (__builtin_constant_p(lanes) && (lanes <= 4 || lanes == 8)) {
+    __builtin_memcpy(to, &x, 4 * lanes);
+    return;
+  }
 #if WIDTH == 16
   __builtin_ia32_storeups512_mask(to, x, (1u << lanes) - 1);
 #else  // AVX2's masked store is slower than this on many CPUs
   for (int lane = 0; lane < lanes; lane++) to[lane] = x[lane];
 #endif
+}
+
+// For whole vectors of a stream that goes on.
+#define AHEAD 48
+INLINE vec load_ahead(const float *from) {
+  __builtin_prefetch(from + AHEAD);
+  return load(from, WIDTH);
+}
+
+INLINE void store_ahead(float *to, vec x) {
+  __builtin_prefetch(to + AHEAD, 1);
+  store(to, WIDTH, x);
 }
 
 INLINE void store_flags(unsigned char *to, int lanes, vec x) {

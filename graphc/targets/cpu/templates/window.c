@@ -47,12 +47,21 @@ static void KERNEL_task(const Call *call, Int task, float *results) {
           rows[tap] = reach % $y_phases ? 0 : ring_row(call, images[i], rings[i], n, reach / $y_phases, x, channels);
         }
       }
+      const Int pixel = (n * $result_height + y) * $result_width + xs.start;
+      Prefetches ahead;
+      start_prefetches(&ahead, 0);
+      if ($prefetches) {
+        const Range next = {((y + 1) * $y_stride + $y_highest) / $y_phases - $y_stride + 1, $y_stride};
+        KERNEL_write_ahead(call, &ahead, pixel, 1, xs.count, channels.start, channels.count);
+        note_pixels(call, &ahead, KERNEL_read0_ahead, images[0], n, next, 1, (Range){xs.start * $x_stride / $x_phases + $x_lowest, $ring_pixels}, 1, channels);
+      }
+      const Int lines_at_once = ceil_div(ahead.lines, ceil_div(xs.count, $group) * ceil_div(channels.count, WIDTH));
       for (Int x = 0; x < xs.count; x += $group)
         _Pragma("GCC unroll 1") for (Int j = 0; j < channels.count; j += WIDTH) {
+          if ($prefetches) prefetch(&ahead, lines_at_once);
           const float *filter = $filter + (first + j) / PANEL * $y_taps * $x_taps * PANEL + j % PANEL;
           KERNEL_windows(rows, x * $x_stride / $x_phases * $block_channels + j, filter, results + x * $block_channels + j);
         }
-      const Int pixel = (n * $result_height + y) * $result_width + xs.start;
       KERNEL_write(call, part, results, $block_channels, pixel, 1, xs.count, channels.start, channels.count);
     }
   }

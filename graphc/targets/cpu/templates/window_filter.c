@@ -32,11 +32,20 @@ static void KERNEL_task(const Call *call, Int task, float *gradients) {
       const Range xs = clipped(line / $result_height % strips * $strip, $strip, $result_width);
       const Int pixel = (n * $result_height + y) * $result_width + xs.start;
       KERNEL_read1(call, gradients, $block_channels, pixel, 1, xs.count, channels.start, channels.count);
+      Prefetches ahead;
+      start_prefetches(&ahead, 0);
+      if ($prefetches && y + 1 < $result_height) {
+        const Range next = {y * $y_stride + $y_highest + 1, $y_stride};
+        KERNEL_read1_ahead(call, &ahead, pixel + $result_width, 1, xs.count, channels.start, channels.count);
+        note_pixels(call, &ahead, KERNEL_read0_ahead, image, n, next, 1, (Range){xs.start * $x_stride + $x_first, $ring_pixels}, 1, channels);
+      }
+      const Int lines_at_once = ceil_div(ahead.lines, $y_taps * ceil_div(channels.count, WIDTH));
       if (line == lines.start || !y) empty_ring(ring);
       _Pragma("GCC unroll 1") for (Int y_tap = 0; y_tap < $y_taps; y_tap++) {
         const float *row = ring_row(call, image, ring, n, y * $y_stride + $y_first + y_tap * $y_apart, xs.start * $x_stride + $x_first, channels);
         if (!row) continue;
         _Pragma("GCC unroll 1") for (Int j = 0; j < channels.count; j += WIDTH) {
+          if ($prefetches) prefetch(&ahead, lines_at_once);
           vec sums[$x_taps] = {{0}};
           Int x = 0;
           _Pragma("GCC unroll 1") for (; x + $group <= xs.count; x += $group)

@@ -15,45 +15,75 @@ INLINE Int KERNEL_column_parts(const Call *call) {
   return column_parts(call, KERNEL_row_parts(call), ceil_div($filters, $strip));
 }
 
-OUT_OF_LINE void KERNEL_results(const Call *call, Int part, const float *sums, float *pixels, Range tiles, Range filters) {
-  const Int pixel_row = $band_tiles * $x_results * $strip;
+// Rounding leaks across a tile. A window of zeros must give exactly 0, or it would open a ReLU's gradient.
+INLINE void KERNEL_clear_empty(const unsigned short *filled, float *pixels, Int pixel_row, Int filters) {
+  EACH_ROW(y, $y_results) {
+    int bits = 0;
+    for (Int tap = 0; tap < $y_taps; tap++) bits |= filled[y * $y_stride + tap];
+    EACH_ROW(x, $x_results)
+      if (!(bits >> x * $x_stride & ((1 << $x_taps) - 1))) fill(pixels + y * pixel_row + x * $pixel_step, 0, 1, filters, 0);
+  }
+}
+
+OUT_OF_LINE void KERNEL_results(const Call *call, Int part, const float *sums, float *pixels, Range tiles, const TileOrder *order, Range filters) {
+  const Int pixel_row = $band_tiles * $x_results * $pixel_step;
   for (Int i = 0; i < tiles.count;) {
     const Segment s = segment_at(tiles.start + i, tiles.start + least(tiles.count, i + $band_tiles), $y_tiles, $x_tiles);
     for (Int t = 0; t < s.count; t++, i++)
       _Pragma("GCC unroll 1") for (Int j = 0; j < filters.count; j += WIDTH)
-        KERNEL_to_pixels(sums + i * $strip + j, $sums_step, pixels + t * $x_results * $strip + j, pixel_row, $strip);
+        KERNEL_to_pixels(sums + order->place[i] * $pixel_step + j, $point_step, pixels + t * $x_results * $pixel_step + j, pixel_row, $pixel_step);
+    for (Int t = 0; $keeps_zeros && t < s.count; t++)
+      KERNEL_clear_empty(order->filled[i - s.count + t], pixels + t * $x_results * $pixel_step, pixel_row, filters.count);
     const Range ys = clipped(s.y * $y_results, $y_results, $result_height);
     const Range xs = clipped(s.x * $x_results, s.count * $x_results, $result_width);
     for (Int y = 0; y < ys.count; y++) {
       const Int pixel = (s.n * $result_height + ys.start + y) * $result_width + xs.start;
-      KERNEL_write(call, part, pixels + y * pixel_row, $strip, pixel, 1, xs.count, filters.start, filters.count);
+      KERNEL_write(call, part, pixels + y * pixel_row, $pixel_step, pixel, 1, xs.count, filters.start, filters.count);
     }
   }
 }
 
-static void KERNEL_task(const Call *call, Int task, float *points) {
+OUT_OF_LINE void KERNEL_note_results(const Call *call, Prefetches *ahead, Range tiles, Range filters) {
+  for (Int i = 0; i < tiles.count;) {
+    const Segment s = segment_at(tiles.start + i, tiles.start + tiles.count, $y_tiles, $x_tiles);
+    const Range ys = {s.y * $y_results, $y_results}, xs = {s.x * $x_results, s.count * $x_results};
+    note_pixels(call, ahead, KERNEL_write_ahead, (Image){0, $result_height, $result_width}, s.n, ys, 1, xs, 1, filters);
+    i += s.count;
+  }
+}
+
+// Each point's sums take the place of the point before, which is in the cache and no longer needed.
+static void KERNEL_task(const Call *call, Int task, float *sums) {
   const Int across = KERNEL_column_parts(call), part = task / across, panel = (Int)$points * $channels * PANEL;
   const Range blocks = part_of(KERNEL_blocks(call), 1, KERNEL_row_parts(call), part);
-  const Range own = part_of($filters, $strip, across, task % across);
-  float *sums = points + $points * $point_step, *band = sums + $points * $sums_step;
+  const Range filters = part_of($filters, $strip, across, task % across);
+  const float *packed = (const float *)call->arguments[$filter] + filters.start / PANEL * panel;
+  float *points = sums + $point_step, *band = points + $points * $point_step;
+  Prefetches ahead, soon;
   for (Int number = blocks.start; number < blocks.start + blocks.count; number++) {
     const Range tiles = part_of(KERNEL_tiles(call), TILE_ROWS, KERNEL_blocks(call), number);
-    KERNEL_points0(call, points, band, tiles, (Range){0, $channels});
-    for (Int first = own.start; first < own.start + own.count; first += $strip) {
-      const Range filters = clipped(first, $strip, $filters);
-      const float *strip = (const float *)call->arguments[$filter] + first / PANEL * panel;
-      for (Int point = 0; point < $points; point++) {
-        const float *b = strip + point * $channels * PANEL;
-        call->runtime->multiply(&(Product){
-          .rows = tiles.count, .columns = filters.count, .depth = $channels,
-          .a = points + point * $point_step, .a_row = $tile_step, .a_step = 1,
-          .b = b, .b_panel = panel, .b_step = PANEL,
-          .next_b = point + 1 < $points ? b + $channels * PANEL : strip + $strip / PANEL * panel,
-          .c = sums + point * $sums_step, .c_row = $strip,
-        });
-      }
-      KERNEL_results(call, part, sums, band, tiles, filters);
+    const Int work = tiles.count * filters.count * $channels;
+    TileOrder order;
+    order_tiles(&order, tiles, $y_tiles, $x_tiles, $y_spare, $x_spare);
+    KERNEL_points0(call, points, band, tiles, &order, (Range){0, $channels});
+    start_prefetches(&ahead, work * $prefetching_points / 2);
+    KERNEL_note_results(call, &ahead, tiles, filters);
+    if (number + 1 < KERNEL_blocks(call))
+      KERNEL_note_tiles0(call, &ahead, part_of(KERNEL_tiles(call), TILE_ROWS, KERNEL_blocks(call), number + 1), (Range){0, $channels});
+    for (Int point = 0; point < $points; point++) {
+      const Range needed = order.needed[$y_spare >> point / $x_points & 1][$x_spare >> point % $x_points & 1];
+      start_prefetches(&soon, needed.count * filters.count * $channels);
+      if ($streams) note_floats(&soon, points + (point + 1) * $point_step, tiles.count * $tile_step);
+      call->runtime->multiply(&(Product){
+        .rows = needed.count, .columns = filters.count, .depth = $channels,
+        .a = points + point * $point_step + needed.start * $tile_step, .a_row = $tile_step, .a_step = 1,
+        .b = packed + point * $channels * PANEL, .b_panel = panel, .b_step = PANEL,
+        .next_b = $streams ? packed + (point + 1) % $points * $channels * PANEL : 0,
+        .c = sums + point * $point_step + needed.start * $pixel_step, .c_row = $pixel_step,
+        .ahead = point >= $points - $prefetching_points ? &ahead : 0, .soon = &soon,
+      });
     }
+    KERNEL_results(call, part, sums, band, tiles, &order, filters);
   }
 }
 
