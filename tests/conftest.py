@@ -4,6 +4,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from graphc.passes.pipelines import Pipeline
+from graphc.runtime import c_compiler
 
 Pipeline.verify_each = True
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # PyTorch's idle threads would spin on the other workers' cores
@@ -56,3 +57,9 @@ def folder(tmp_path, monkeypatch):
     """An empty working folder."""
     monkeypatch.chdir(tmp_path)
     return tmp_path
+
+
+@pytest.fixture
+def quick_compiler(monkeypatch):
+    """For many models with tiny tensors: unoptimized C gives the same bits, and compiles in a third of the time."""
+    monkeypatch.setattr(c_compiler, "FLAGS", (*c_compiler.FLAGS, "-O0", "-fno-sanitize=all"))

@@ -8,7 +8,7 @@ import json
 from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, cast
 
 from typer import Option
 
@@ -19,7 +19,8 @@ from graphc.files import check_output, write_text
 
 if TYPE_CHECKING:
     from graphc.ir import Node
-    from graphc.runtime.profiler import Timing
+    from graphc.plan import Plan
+    from graphc.runtime.profiler import Limits, Timing
 
 
 def _totals(timings: list[Timing], key: Callable[[Node], dict[str, str]]) -> list[dict[str, Any]]:
@@ -48,6 +49,65 @@ def _print(title: str, rows: list[dict[str, Any]], top: int) -> None:
     output.table(lines)
 
 
+def _kind(node: Node) -> str:
+    """A generated kernel goes by its template."""
+    from graphc.ops.fused import Fused
+    from graphc.targets.fusion.roles import Role, role_of
+
+    if not isinstance(node.op, Fused):
+        return node.op.name
+    inner = node.op.body.graph.nodes
+    if anchor := next((x.op for x in reversed(inner) if role_of(x) is Role.ANCHOR), None):
+        return f"fused {anchor.name}{' (Winograd)' if getattr(anchor, 'tile', ()) else ''}"
+    return "fused reduction" if any(x.op.accumulates for x in inner) else "fused elementwise"
+
+
+def _kernel_rows(timings: list[Timing]) -> list[dict[str, Any]]:
+    from graphc.plan.peak import layers_of
+
+    rows = [
+        {"number": number, "kind": _kind(node), "layers": layers_of(node), "ms": microseconds / 1000}
+        | {"operations": 2 * node.op.products(node.type, *node.input_types)}
+        | {"bytes": sum(type.nbytes for type in (*node.types, *(x.type for x in node.reads)))}
+        for number, (node, microseconds) in enumerate(timings)
+    ]
+    return sorted(rows, key=lambda row: -cast(float, row["ms"]))
+
+
+def _print_kernels(rows: list[dict[str, Any]], limits: Limits, top: int) -> None:
+    """Each is held against the limit that it is nearer to."""
+    lines = [("ms".rjust(9), "number", "rate".rjust(12), "limit", "kind", "layers")]
+    for row in rows[:top]:
+        is_computing = row["operations"] / limits.operations > row["bytes"] / limits.bytes
+        amount, limit, unit = (
+            (row["operations"], limits.operations, "GFLOP/s") if is_computing else (row["bytes"], limits.bytes, "GB/s")
+        )
+        rate = f"{amount / max(row['ms'], 1e-3) / 1e6:4.0f} {unit:7}"
+        lines.append(
+            (
+                f"{row['ms']:9.3f}",
+                f"{row['number']:6}",
+                rate,
+                f"{limit / 1e9:5.0f}",
+                row["kind"],
+                " + ".join(row["layers"]),
+            )
+        )
+    say()
+    output.table(lines)
+
+
+def _source(plan: Plan, number: int) -> str:
+    from graphc.errors import require
+
+    require(number < len(plan.kernels), f"there is no kernel {number}: the plan has {len(plan.kernels)}")
+    node = plan.kernels[number]
+    require(
+        node in plan.generated, f"kernel {number} is onnxruntime's own {node.op.name}, so graphc has no source for it"
+    )
+    return plan.generated[node].source
+
+
 def _chrome_trace(timings: list[Timing]) -> dict[str, Any]:
     """The kernels end to end, each inside a span for its layer."""
     from graphc.plan.peak import layer_of, source_of
@@ -58,7 +118,7 @@ def _chrome_trace(timings: list[Timing]) -> dict[str, Any]:
         events.append(common | {"name": layer, "cat": "layer", "ts": now, "dur": sum(t for _, t in group)})
         for node, time in group:
             details = {"source": source_of(node), "result": str(node.type), "operands": str(node.input_types)}
-            events.append(common | {"name": node.op.name, "cat": "kernel", "ts": now, "dur": time, "args": details})
+            events.append(common | {"name": _kind(node), "cat": "kernel", "ts": now, "dur": time, "args": details})
             now += time
     return {"traceEvents": events, "displayTimeUnit": "ms"}
 
@@ -76,6 +136,9 @@ def profile(
     runs: Annotated[int, Option(min=1, max=500, help="Each time is the median of this many runs.")] = 5,
     top: Annotated[int, Option(min=1, help="How many rows of each table to print.")] = 15,
     trace: Annotated[Path | None, Option(help="Write a trace for chrome://tracing or Perfetto.")] = None,
+    show_kernel: Annotated[
+        int | None, Option(min=0, metavar="NUMBER", help="Print a kernel's C source instead.")
+    ] = None,
     as_json: flags.Json = False,
     train: flags.Train = False,
     custom_ops: flags.CustomOps = None,
@@ -83,7 +146,7 @@ def profile(
     *,
     training: TrainingFlags,
 ) -> None:
-    """Time each layer and each kind of kernel, on random inputs.
+    """Time each layer and each kernel, on random inputs.
 
     Example: graphc profile net.dsl --dim N=32 --train --trace trace.json
     """
@@ -95,7 +158,7 @@ def profile(
     from graphc.driver.verification import random_feeds
     from graphc.plan.peak import layer_of, source_of
     from graphc.runtime.devices import settings_for
-    from graphc.runtime.profiler import time_kernels
+    from graphc.runtime.profiler import measure_limits, time_kernels
     from graphc.runtime.sessions import quiet
 
     quiet()
@@ -125,21 +188,28 @@ def profile(
             kernels=kernels,
             threads=threads,
         ).plan()
+    if show_kernel is not None:
+        say(_source(plan, show_kernel))
+        return
     settings = dataclasses.replace(settings, custom_ops=library_paths(custom_ops or ()))
     check_available(plan, settings.device)
     defaults = {name: plan.graph.weights[name].load() for name in plan.graph.inputs.keys() & plan.graph.weights.keys()}
     timings = time_kernels(plan, settings, defaults | random_feeds(plan.graph), runs)
     layers = _totals(timings, lambda node: {"layer": layer_of(node), "source": source_of(node)})
-    ops, total = _totals(timings, lambda node: {"op": node.op.name}), sum(row["ms"] for row in layers)
+    ops, total = _totals(timings, lambda node: {"op": _kind(node)}), sum(row["ms"] for row in layers)
     if trace:
         write_text(trace, json.dumps(_chrome_trace(timings)))
+    each, limits = _kernel_rows(timings), measure_limits(settings) if settings.device.kind == "cpu" else None
     if as_json:
-        say(json.dumps({"device": str(settings.device), "ms": total, "layers": layers, "ops": ops}, indent=2))
+        found = {"device": str(settings.device), "ms": total, "layers": layers, "ops": ops, "kernels": each}
+        say(json.dumps(found | {"limits": limits and limits._asdict()}, indent=2))
         return
     say(f"{len(timings)} kernels on {settings.device}: {total:.3f} ms, with the profiler's few microseconds for each")
     if settings.device.kind == "cuda":
         output.note("on CUDA these are the times to launch the kernels, which run behind")
     _print("layer", layers, top)
-    _print("kernel", ops, top)
+    _print("kind of kernel", ops, top)
+    if limits:
+        _print_kernels(each, limits, top)
     if trace:
         say(f"\nwrote {trace}")

@@ -28,6 +28,13 @@ def layer_of(node: Node) -> str:
     return node.origin.scope or (f"input {node.op.key}" if isinstance(node.op, Input) else "(no layer)")
 
 
+def layers_of(node: Node) -> list[str]:
+    """Those whose work a kernel does, in order."""
+    inner = node.op.body.graph.nodes if hasattr(node.op, "body") else ()
+    scopes = [x.origin.scope for x in inner if x.inputs and x.origin.scope]
+    return list(dict.fromkeys(scopes)) or [layer_of(node)]
+
+
 def source_of(node: Node) -> str:
     return f"{place.file}:{place.line}" if (place := node.origin.location) else ""
 

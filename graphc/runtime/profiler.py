@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import json
 import statistics
 import tempfile
+import timeit
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from graphc.errors import require
 from graphc.ir import Array, Node
 from graphc.plan import Plan
 from graphc.runtime.machine import Machine
-from graphc.runtime.sessions import Settings
+from graphc.runtime.sessions import Device, Settings, one_node_session
 
 
 class Timing(NamedTuple):
@@ -48,3 +52,25 @@ def time_kernels(plan: Plan, settings: Settings, feeds: Mapping[str, Array], run
         Timing(node, statistics.median(e["dur"] for e in each[1:]))
         for node, each in zip(plan.kernels, events, strict=True)
     ]
+
+
+class Limits(NamedTuple):
+    """What this machine reaches at best, in a second."""
+
+    operations: float
+    bytes: float
+
+
+def measure_limits(settings: Settings) -> Limits:
+    """By a stock matrix product that fits the cache, and a stock addition that does not."""
+    rates = []
+    for op_type, shape, work in ("MatMul", (768, 768), 2 * 768**3), ("Add", (1 << 23,), 3 * 4 << 23):
+        session = one_node_session(Device(), op_type, 2, threads=settings.session_threads)
+        binding, arrays = session.io_binding(), [np.ones(shape, np.float32) for _ in range(3)]
+        for name, array in zip(("x0", "x1"), arrays, strict=False):
+            binding.bind_cpu_input(name, array)
+        binding.bind_output("y", "cpu", 0, np.float32, shape, arrays[2].ctypes.data)
+        rates.append(
+            work / min(timeit.repeat(functools.partial(session.run_with_iobinding, binding), number=1, repeat=8))
+        )
+    return Limits(*rates)

@@ -179,13 +179,13 @@ def _open_with_weights(
             raise GraphcError(f"onnxruntime cannot load this model on {settings.device}: {error}") from None
 
 
-def one_node_session(device: Device, op_type: str, operands: int, **attributes: Any) -> Any:
+def one_node_session(device: Device, op_type: str, operands: int, threads: int = 1, **attributes: Any) -> Any:
     """A session of one float32 op with the inputs `x0`, `x1`, ... and the output `y`."""
     writer, names = Writer(PORTABLE), [f"x{i}" for i in range(operands)]
     writer.add(op_type, names, "y", **attributes)
     writer.graph.input.extend(helper.make_tensor_value_info(name, 1, None) for name in names)
     writer.graph.output.append(helper.make_tensor_value_info("y", 1, None))
-    settings = Settings(device, threads=1)
+    settings = Settings(device, threads)
     return _open(writer.model("probe").SerializeToString(), _options(settings), settings)
 
 

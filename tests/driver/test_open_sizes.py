@@ -7,6 +7,8 @@ import pytest
 import graphc as gc
 from tests.helpers import assert_close, load_text, normal, run_stock
 
+pytestmark = pytest.mark.usefixtures("quick_compiler")
+
 nn = gc.nn
 
 

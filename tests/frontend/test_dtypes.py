@@ -11,6 +11,8 @@ from graphc.driver.api import compiler_for
 from graphc.ir.interpreter import interpret
 from tests.helpers import assert_close, assert_same, load_text, normal, run_stock
 
+pytestmark = pytest.mark.usefixtures("quick_compiler")
+
 nn = gc.nn
 TOLERANCES = {gc.f16: 5e-3, gc.bf16: 4e-2, gc.f64: 1e-6}
 FLOATS = pytest.mark.parametrize("dtype", TOLERANCES, ids=str)

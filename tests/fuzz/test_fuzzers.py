@@ -8,6 +8,8 @@ import pytest
 import graphc as gc
 from tools.fuzz import TARGETS, target
 
+pytestmark = pytest.mark.usefixtures("quick_compiler")
+
 FEWER_SEEDS = {"onnx": {"official": False}, "compiled": {"count": 3}}
 
 

@@ -10,6 +10,7 @@ import pytest
 from graphc.errors import GraphcError
 from graphc.ir import f32
 from graphc.ir.dims import named
+from graphc.ir.printer import format_graph
 from graphc.ops.activations import LogSoftmax, Relu, Softmax, Tanh
 from graphc.ops.convolution import Conv, ConvTranspose, ConvWeightGrad
 from graphc.ops.elementwise import Where
@@ -19,7 +20,7 @@ from graphc.ops.pooling import AvgPool, MaxPool, MaxPoolGrad
 from graphc.ops.resizing import Resize, ResizeGrad
 from graphc.ops.shapes import Concat
 from tests.helpers import normal
-from tests.kernels.harness import SEEDS, check, graph_of
+from tests.kernels.harness import SEEDS, check, graph_of, lowered
 
 seeds = pytest.mark.parametrize("seed", SEEDS)
 
@@ -106,6 +107,17 @@ def test_convolution(kind, form, seed):
     with mock.patch("graphc.passes.cpu.select_algorithms.winograd_cost", any_tile):
         ops = check(graph, seed, draw.sizes, tolerance=2e-5)
     assert {"packed_conv", "weight_grad_last"} & ops
+
+
+@seeds
+def test_a_window_of_zeros_gives_exactly_zero_in_winograds_form(seed):
+    draw = Draw(seed, "zeros")
+    conv, x = Conv(draw.pair(1, 2), draw.pair(0, 2) * 2, (1, 1)), (2, draw.randint(1, 20), draw.dim("H", 19), 23)
+    graph = graph_of(lambda x, w: conv(x, w) == 0, x=x, w=(19, x[1], *draw.pair(2, 4)))
+    sparse = normal(2, x[1], 19, 23) * (normal(2, 1, 19, 23, seed=1) > 1.5)
+    with mock.patch("graphc.passes.cpu.select_algorithms.winograd_cost", lambda problem, tile: -sum(tile)):
+        assert "keeps_zeros=true" in format_graph(lowered(graph))
+        check(graph, seed, draw.sizes, {"x": sparse})
 
 
 @seeds

@@ -20,7 +20,7 @@ from tests.helpers import EXAMPLES, assert_close, assert_same, cli, f32, graph_o
 from tests.onnx_import.models import agrees_with_onnxruntime, opset_of, write
 from tests.ops.test_every_op import PLAIN
 
-pytestmark = pytest.mark.usefixtures("folder")
+pytestmark = [pytest.mark.usefixtures("folder"), pytest.mark.usefixtures("quick_compiler")]
 
 
 def fused_op_types(path):

@@ -17,7 +17,7 @@ from graphc.frontend.onnx_import.registry import CONVERTERS
 from graphc.ops.opaque import Opaque
 
 PASSING = Path(__file__).with_name("passing_node_cases.txt")  # --update-golden rewrites it
-pytestmark = pytest.mark.peers  # two thousand cases take minutes
+pytestmark = [pytest.mark.peers, pytest.mark.usefixtures("quick_compiler")]  # two thousand cases take minutes
 
 
 @pytest.fixture(scope="module")

@@ -13,7 +13,7 @@ from graphc import limits
 from tests.helpers import assert_close, assert_same, cli, f32, normal, op_types, poison, run_stock
 from tests.onnx_import.models import agrees_with_onnxruntime, write
 
-pytestmark = pytest.mark.usefixtures("folder")
+pytestmark = [pytest.mark.usefixtures("folder"), pytest.mark.usefixtures("quick_compiler")]
 NORM = {"w": normal(4, 3, 3, 3), "s": normal(4), "b": normal(4, seed=1), "m": normal(4, seed=2), "v": f32(1, 2, 3, 4)}
 CONV_AND_NORM = "c = Conv(x, w)  n = BatchNormalization(c, s, b, m, v)"
 

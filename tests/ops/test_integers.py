@@ -14,6 +14,8 @@ from graphc.ir import OPS, DType, Leaf, Samples
 from graphc.ops.recurrent import Recurrent
 from tests.helpers import assert_same, run_stock
 
+pytestmark = pytest.mark.usefixtures("quick_compiler")
+
 nn = gc.nn
 DTYPES = pytest.mark.parametrize("dtype", [dtype for dtype in DType if dtype.is_integer], ids=str)
 

@@ -7,6 +7,8 @@ import graphc as gc
 from graphc.driver.api import compiler_for
 from tests.helpers import SWITCHES, assert_same, f32, normal, op_types, run_stock
 
+pytestmark = pytest.mark.usefixtures("quick_compiler")
+
 nn = gc.nn
 
 

@@ -1,6 +1,7 @@
 """Random programs with views, state and depend edges, against the interpreter, in an arena full of NaN."""
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -8,6 +9,8 @@ import graphc as gc
 from graphc.backend import segments
 from graphc.ir.interpreter import interpret
 from tests.helpers import SWITCHES, assert_close, assert_same, normal, poison, run_stock
+
+pytestmark = pytest.mark.usefixtures("quick_compiler")
 
 nn = gc.nn
 SHAPE = (8, 64)  # a row is aligned on every device, so row slices are views

@@ -64,7 +64,7 @@ def test_batch_sizes_share_state_weights_and_one_arena(device):
     machine = program._executor.machine
     assert len(machine.loaded) == 2  # the first size, and one range
     assert machine.arena.size == max(plan.arena_bytes for plan in machine.loaded)
-    assert len(machine._sessions) == (1 if device == "cpu" else 4)
+    assert len(machine._sessions) == (2 if device == "cpu" else 4)
 
 
 @pytest.mark.parametrize("cuda_graph", [False, True])

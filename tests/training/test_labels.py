@@ -6,6 +6,8 @@ import pytest
 import graphc as gc
 from tests.helpers import assert_close, assert_same, cli, normal, run_stock
 
+pytestmark = pytest.mark.usefixtures("quick_compiler")
+
 nn = gc.nn
 CLASSES = 128
 

@@ -9,7 +9,7 @@ import graphc as gc
 from tests.helpers import assert_close, load_text, normal, op_types, run_stock
 
 nn = gc.nn
-pytestmark = [pytest.mark.peers, pytest.mark.usefixtures("folder")]
+pytestmark = [pytest.mark.peers, pytest.mark.usefixtures("folder", "quick_compiler")]
 TRAIN = gc.Train(lambda outputs: sum((nn.sin(y) * y).sum() for y in outputs.values()), None, gradients=["*"])
 
 

@@ -6,6 +6,8 @@ import pytest
 import graphc as gc
 from tests.helpers import assert_close, f32, normal
 
+pytestmark = pytest.mark.usefixtures("quick_compiler")
+
 nn = gc.nn
 INF = np.inf
 

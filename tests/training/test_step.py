@@ -9,6 +9,8 @@ from safetensors.numpy import save_file
 import graphc as gc
 from tests.helpers import assert_close, assert_same, normal, run_stock
 
+pytestmark = pytest.mark.usefixtures("quick_compiler")
+
 nn = gc.nn
 
 
@@ -152,7 +154,7 @@ def test_frozen_layers_stay_as_they_are_and_cost_no_work(device):
     assert_close(frozen.run(batch())["logits"], gc.compile(model, device).run({"x": batch()["x"]})["logits"])
     changed = [key for key, w in frozen.state_dict().items() if (w != model.state_dict()[key]).any()]
     assert changed == ["head.weight", "head.bias"]
-    assert len(frozen._executor.plans.plan().kernels) < len(whole._executor.plans.plan().kernels) / 2
+    assert len(frozen._executor.plans.graph.nodes) < len(whole._executor.plans.graph.nodes) / 2
 
 
 def test_stop_gradient():

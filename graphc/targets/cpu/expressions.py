@@ -11,9 +11,13 @@ import numpy as np
 from graphc.errors import require
 from graphc.ir import Constant, Dim, DType, Graph, Input, Node, boolean, f32, i32, i64
 from graphc.ir.dims import divide
+from graphc.ops.shapes import Concat, Transpose
+from graphc.targets.cpu.filters import PANEL, PackedConv
+from graphc.targets.fusion.channels_last import WeightGradLast
 from graphc.targets.fusion.roles import Role, is_costly, role_of
-from graphc.targets.fusion.views import Run, View, view_of
+from graphc.targets.fusion.views import Run, View, is_view, view_of
 
+WINDOW_COLUMNS = 640  # in a block of a filter's gradient, over all taps
 C_TYPES: dict[DType, str] = {f32: "float", boolean: "unsigned char", i32: "int", i64: "Int"}
 
 
@@ -32,12 +36,27 @@ def indented(lines: Iterable[str], depth: int = 1) -> list[str]:
     return ["  " * depth + line for line in lines]
 
 
+def _cuts_at_panels(node: Node) -> bool:
+    """Whether its template cuts rows only between panels. Rows of whole panels then need no code for a part of one."""
+    if isinstance(node.op, Concat):
+        return all(isinstance(x.type.shape[-1], int) and x.type.shape[-1] % PANEL == 0 for x in node.inputs)
+    if isinstance(node.op, PackedConv):
+        return node.op.packed_groups(int(node.inputs[1].type.shape[2])) == 1
+    if isinstance(node.op, WeightGradLast):
+        return (node.op.groups == 1 and node.op.tap_count <= WINDOW_COLUMNS // PANEL) or node.type.shape[:2] == (
+            node.op.groups,
+            1,
+        )
+    return not isinstance(node.op, Transpose) or is_view(node)
+
+
 class Arguments:
     """What a kernel is called with: its operands, its results and its open sizes."""
 
     def __init__(self, body: Graph) -> None:
         self.operands, self.results = list(body.inputs.values()), body.roots
         self.sizes: list[Dim] = []
+        self.cuts_at_panels = all(map(_cuts_at_panels, body.nodes))
         self.count = 0  # of the C variables so far
 
     def size(self, dim: Dim) -> str:
@@ -171,4 +190,9 @@ class Loop:
     def vector_loop(self, count: str) -> list[str]:
         if self.columns == 1:
             return ["{", "  const Int j = 0, lanes = 1;", *indented(self._stores), "}"]
-        return [f"EACH_VECTOR({count},", *indented(self.vector_statements()), ")"]
+        is_whole = self.arguments.cuts_at_panels and isinstance(self.columns, int) and self.columns % PANEL == 0
+        return [
+            f"{'EACH_WHOLE_VECTOR' if is_whole else 'EACH_VECTOR'}({count},",
+            *indented(self.vector_statements()),
+            ")",
+        ]

@@ -8,7 +8,7 @@ from graphc.ir import Dim, Node, ceil_div, product
 from graphc.ops.matmul import Gemm
 from graphc.targets.cpu.axes import axes_of
 from graphc.targets.cpu.convolution_templates import image_sizes, tiles_to_points, tiling
-from graphc.targets.cpu.expressions import Arguments
+from graphc.targets.cpu.expressions import WINDOW_COLUMNS, Arguments
 from graphc.targets.cpu.filters import PANEL
 from graphc.targets.cpu.template import STRIP, Filled, block_of, fill_in, is_beyond_the_cache, padded_step, usual
 from graphc.targets.cpu.transforms import LOAD_POINT, transform
@@ -106,7 +106,7 @@ def windows(arguments: Arguments, node: Node, op: WeightGradLast, partials: int)
     positions, filters = product(dy[:3]), filters // op.groups
     if op.tap_count == 1 and x[:3] == dy[:3] and op.strides == (1, 1) and not any(op.before):
         x = dy = (1, 1, positions)  # one long row
-    widest = (256 if op.tap_count == 1 else 640) // op.tap_count
+    widest = (256 if op.tap_count == 1 else WINDOW_COLUMNS) // op.tap_count
     columns = min(channels, block_of(channels, widest // PANEL * PANEL, PANEL) if widest >= PANEL else max(1, widest))
     blocks = Blocks(filters, channels, positions, block_of(filters, 256, PANEL), columns, op.tap_count, op.groups)
     blocks = blocks.narrowed(SHORTEST_CHUNK)

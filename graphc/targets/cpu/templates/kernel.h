@@ -98,8 +98,8 @@ INLINE Int column_parts(const Call *call, Int row_parts, Int column_units) {
   return is_balanced ? 1 : least(column_units, call->threads);
 }
 
-INLINE void fill(float *to, Int to_step, Int rows, Int columns, float value) {
-  for (Int i = 0; i < rows; i++) EACH_VECTOR(columns, store(to + i * to_step + j, lanes, number(value));)
+OUT_OF_LINE void fill(float *to, Int to_step, Int rows, Int columns, float value) {
+  EACH_ROW(i, rows) EACH_VECTOR(columns, store(to + i * to_step + j, lanes, number(value));)
 }
 
 INLINE void start_prefetches(Prefetches *ahead, Int work) {
@@ -117,7 +117,7 @@ INLINE void advance(Prefetches *ahead, Int lines) {
 }
 
 // Of a matrix that holds the columns `own`.
-static void note(Prefetches *ahead, const float *matrix, Range own, Int row, Int row_step, Int rows, Int column, Int columns) {
+OUT_OF_LINE void note(Prefetches *ahead, const float *matrix, Range own, Int row, Int row_step, Int rows, Int column, Int columns) {
   const Int first = most(column, own.start), count = least(column + columns, own.start + own.count) - first;
   const float *start = matrix + row * own.count + first - own.start;
   if (count <= 0 || ahead->count == MOST_PREFETCHES) return;
@@ -130,7 +130,7 @@ static void note(Prefetches *ahead, const float *matrix, Range own, Int row, Int
 }
 
 // For a kernel with no product: fetches the next lines.
-static void prefetch(Prefetches *ahead, Int count) {
+OUT_OF_LINE void prefetch(Prefetches *ahead, Int count) {
   while (count > 0 && ahead->first < ahead->count) {
     __typeof__(ahead->blocks[0]) *block = &ahead->blocks[ahead->first];
     const Int run = least(count, block->lines - ahead->line);
@@ -175,12 +175,13 @@ typedef struct {
 // Of `count` pixels of one row, which lie `x_step` apart, those inside the image.
 INLINE Range pixels_inside(Image image, Int y, Int x, Int x_step, Int count) {
   if (y < 0 || y >= image.height || x >= image.width) return (Range){0, 0};
+  if (x >= 0 && x + (count - 1) * x_step < image.width) return (Range){0, count};
   const Int last = least(count, ceil_div(image.width - x, x_step)), first = x < 0 ? least(last, ceil_div(-x, x_step)) : 0;
   return (Range){first, last - first};
 }
 
 // Notes these channels of a rectangle of pixels.
-INLINE void note_pixels(const Call *call, Prefetches *ahead, Ahead *note, Image image, Int n, Range ys, Int y_step, Range xs,
+OUT_OF_LINE void note_pixels(const Call *call, Prefetches *ahead, Ahead *note, Image image, Int n, Range ys, Int y_step, Range xs,
                         Int x_step, Range channels) {
   _Pragma("GCC unroll 1") for (Int y = ys.start; y < ys.start + ys.count * y_step; y += y_step) {
     const Range inside = pixels_inside(image, y, xs.start, x_step, xs.count);
@@ -194,10 +195,10 @@ INLINE void fetch(const Call *call, Image image, float *to, Int to_step, Int n, 
                   Range channels) {
   const Range inside = pixels_inside(image, y, x, x_step, count);
   const Int first = inside.start, last = first + inside.count;
-  fill(to, to_step, first, channels.count, image.outside);
+  if (first) fill(to, to_step, first, channels.count, image.outside);
   Int pixel = (n * image.height + y) * image.width + x + first * x_step;
   if (first < last) image.read(call, to + first * to_step, to_step, pixel, x_step, last - first, channels.start, channels.count);
-  fill(to + last * to_step, to_step, count - last, channels.count, image.outside);
+  if (last < count) fill(to + last * to_step, to_step, count - last, channels.count, image.outside);
 }
 
 // Places in [batch, height, width] that follow each other in one row.
@@ -245,7 +246,7 @@ INLINE int is_filled(const float *pixel, Int channels) {
   return 0;
 }
 
-INLINE void order_tiles(TileOrder *order, Range tiles, Int y_tiles, Int x_tiles, int y_spare, int x_spare) {
+OUT_OF_LINE void order_tiles(TileOrder *order, Range tiles, Int y_tiles, Int x_tiles, int y_spare, int x_spare) {
   int kinds[MOST_TILES], starts[5] = {0};
   _Pragma("GCC unroll 1") for (Int i = 0, y = tiles.start / x_tiles % y_tiles, x = tiles.start % x_tiles; i < tiles.count; i++) {
     const int ends_row = x_spare && x == x_tiles - 1, ends_column = y_spare && y == y_tiles - 1;

@@ -34,6 +34,12 @@ typedef int ints __attribute__((vector_size(4 * WIDTH), aligned(4)));
     }                                                                                    \
   }
 
+#define EACH_WHOLE_VECTOR(count, ...)                                                    \
+  _Pragma("GCC unroll 1") for (Int j = 0; j < (count); j += WIDTH) {                     \
+    const int lanes = WIDTH;                                                             \
+    __VA_ARGS__                                                                          \
+  }
+
 // A vector of elements that are loaded one at a time.
 #define EACH_LANE(element)                                                \
   ({                                                                      \
