@@ -1,6 +1,6 @@
 """Fit a target's `KernelCosts` on this machine: `python -m tools.fit_costs [cpu|cuda]`.
 
-Each cost is the time of a chain of kernels that are bound by it alone.
+Each cost is the time of a chain of stock kernels that are bound by it alone: generated ones would fuse.
 """
 
 import argparse
@@ -13,7 +13,7 @@ import graphc as gc
 from graphc.ir.target import KernelCosts
 
 SHORT, LONG = 8, 72  # kernels in a chain; the difference leaves out the call and its copies
-TILE_ELEMENTS = 1 << 18  # plans keep their tiles in the cache
+ELEMENTS = 1 << 18  # of a tensor that stays in the cache
 MATRIX = 512
 
 
@@ -24,7 +24,11 @@ def chain_nanoseconds(step, shape, length, device, threads):
             y = step(y, x)
         return y
 
-    program, feeds, times = gc.compile(gc.load(net), device, threads), {"x": np.zeros(shape, np.float32)}, []
+    program, feeds, times = (
+        gc.compile(gc.load(net), device, threads, kernels="stock"),
+        {"x": np.zeros(shape, np.float32)},
+        [],
+    )
     for _ in range(40):
         start = time.perf_counter_ns()
         program.run(feeds)
@@ -38,8 +42,8 @@ def fit(device, threads):
         return (long - short) / (LONG - SHORT)
 
     start = kernel(gc.nn.add, 1)
-    moved = 3 * 4 * TILE_ELEMENTS  # bytes of two operands and a result
-    traffic, products = kernel(gc.nn.add, TILE_ELEMENTS) - start, kernel(gc.nn.matmul, MATRIX, MATRIX) - start
+    moved = 3 * 4 * ELEMENTS  # bytes of two operands and a result
+    traffic, products = kernel(gc.nn.add, ELEMENTS) - start, kernel(gc.nn.matmul, MATRIX, MATRIX) - start
     return KernelCosts(round(start), round(moved / traffic, 1), round(MATRIX**3 / products, 1))
 
 

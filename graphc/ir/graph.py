@@ -211,7 +211,7 @@ class Graph:
         return dataclasses.replace(self, nodes=tuple(nodes), outputs=outputs, updates=updates)
 
 
-@lru_cache(4096)  # batch tiles and repeated layers ask the same again and again
+@lru_cache(4096)  # repeated layers ask the same again and again
 def _infer(op: Op, *types: TensorType) -> TensorType:
     op.check_arity(len(types))
     for operand in types:

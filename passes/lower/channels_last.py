@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import math
 from collections.abc import Sequence
 
 from graphc.ir import Graph, Node, Value, f32, static
@@ -27,13 +26,11 @@ from graphc.targets.fusion.channels_last import (
     ResampleLast,
     UnpoolLast,
     WeightGradLast,
+    fits_a_template,
     to_first,
     to_last,
 )
 from graphc.targets.fusion.roles import MOST_SUMMED_COLUMNS
-
-# A template has a table or a line of code for each tap and each phase, and scratch for all that a window spans.
-MOST_TAPS, LONGEST_STRIDE, LONGEST_SPAN = 2048, 64, 1024
 
 
 @register_pass(optional=True)
@@ -182,8 +179,7 @@ def _window(
     op: Windowed, kernel: tuple[int, ...]
 ) -> tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...], tuple[int, ...]] | None:
     """The strides, pads, dilations and kernel in two dimensions. None if they are beyond the templates."""
-    spans = static(op.spans(kernel))
-    if math.prod(kernel) > MOST_TAPS or max(op.strides) > LONGEST_STRIDE or max(spans) > LONGEST_SPAN:
+    if not fits_a_template(op, kernel):
         return None
     pads = static((*(0, *op.before)[-2:], *(0, *op.after)[-2:]))
     return (1, *op.strides)[-2:], pads, (1, *op.dilations)[-2:], (1, *kernel)[-2:]

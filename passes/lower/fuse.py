@@ -182,9 +182,10 @@ class _Fuser:
         inner = Emitter()
         operands: list[Node] = []
         copies: dict[Node, Node] = {}
-        for node in ancestors(results, lambda node: node.inputs if node in group.nodes else ()):
+        inside = group.nodes - group.reads.keys()  # a template may read a constant that an epilogue holds
+        for node in ancestors(results, lambda node: node.inputs if node in inside else ()):
             inner.origin = node.origin
-            if node in group.nodes:
+            if node in inside:
                 copies[node] = inner.add_node(node.op, [copies[x] for x in node.inputs])
             else:
                 copies[node] = inner.add_node(Input(node.type, str(len(operands))), [])

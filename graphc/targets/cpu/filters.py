@@ -15,7 +15,7 @@ from graphc.ops.indexing import Gather
 from graphc.ops.shapes import pad_axes
 from graphc.targets.cpu.axes import axes_of
 from graphc.targets.cpu.winograd import Scheme, scheme
-from graphc.targets.fusion.channels_last import SAME, Convolving
+from graphc.targets.fusion.channels_last import SAME, Convolving, fits_a_template
 
 PANEL = 16  # filters side by side
 
@@ -93,6 +93,7 @@ class PackedConv(Packing):
 
     def infer(self, *types: TensorType) -> TensorType:
         x, packed = types
+        require(fits_a_template(self, self.kernel_shape), "no template takes this packed convolution")
         require(x.rank == 4 and self.groups >= 1 and self.filters % self.groups == 0, "invalid packed convolution")
         channels = int(x.shape[3]) // self.groups
         groups, points = self.packed_groups(channels), len(self.to_points()) if self.tile else self.tap_count

@@ -25,6 +25,7 @@ POINTS = {
     5: (0, 0.625, -0.625, 1.5, -1.5),
     6: (0.25, -0.375, 0.75, -1, 1.5, -2),
 }
+LONGEST_STRIDE = 4
 MOST_POINTS = 12  # on one axis, over all phases: the transforms are written out
 
 
@@ -73,7 +74,7 @@ def _toom_cook(outputs: int, taps: int) -> tuple[Array, Array, Array]:
 
 def tile_sizes(axis: Axis) -> range:
     """The positions that a tile can have. Each phase takes that many points, and one more for each further tap."""
-    if axis.dilation > 1:
+    if axis.dilation > 1 or axis.stride > LONGEST_STRIDE:
         return range(0)
     phases, longest = min(axis.stride, axis.kernel), ceil_div(axis.kernel, axis.stride)
     return range(1, min(max(POINTS) + 2 - longest, (MOST_POINTS - axis.kernel) // phases + 1) + 1)

@@ -38,7 +38,14 @@ from graphc.ops.resizing import ResizeGrad, linear_weights, multiply_along
 from graphc.ops.shapes import Concat, Slice
 from graphc.ops.windows import Windowed
 
+MOST_TAPS, LONGEST_STRIDE, LONGEST_SPAN = 2048, 64, 1024
 SAME = ((1, 1), (1, 1, 1, 1), (1, 1))  # the window of the examples
+
+
+def fits_a_template(op: Windowed, kernel: Ints) -> bool:
+    """One has a table or a line of code for each tap and each phase, and scratch for all that a window spans."""
+    spans = static(op.spans(kernel))
+    return math.prod(kernel) <= MOST_TAPS and max(op.strides) <= LONGEST_STRIDE and max(spans) <= LONGEST_SPAN
 
 
 def to_last(x: Value) -> Value:
@@ -84,6 +91,12 @@ def _expansion(op: Anchor, *types: TensorType) -> Graph:
 @dataclass(frozen=True)
 class Sliding(Anchor, Windowed):
     kernel_shape: Ints
+
+    def infer(self, *types: TensorType) -> TensorType:
+        require(
+            len(self.strides) == 2 and fits_a_template(self, self.kernel_shape), f"no template takes this {self.name}"
+        )
+        return super().infer(*types)
 
     @property
     def window(self) -> tuple[Ints, Shape, Ints]:

@@ -16,18 +16,21 @@ INLINE Int KERNEL_column_parts(const Call *call) {
 }
 
 // Reads the windows as [x, y, channel]. Each is then contiguous, and those that overlap share their columns.
-INLINE void KERNEL_gather(const Call *call, float *band, Int *starts, Range block, const Int *ys, const Int *xs, Int group) {
+INLINE void KERNEL_gather(const Call *call, float *band, Int *starts, Range block, const Int *ys, const Int *xs,
+                          Int group) {
   const Image image = {KERNEL_read0, $height, $width, 0};
   const Range channels = {group * $channels, $channels};
   const Int column = ys[0] * $channels, shares = xs[2] == 1 && xs[0] > $x_stride;
   const Int window_step = shares ? $x_stride * column : xs[0] * column + $window_gap;
   for (Int i = 0, used = 0; i < block.count;) {
-    Segment s = segment_at(block.start + i, block.start + block.count, ceil_div($result_height, $y_phases), ceil_div($result_width, $x_phases));
+    Segment s = segment_at(block.start + i, block.start + block.count, ceil_div($result_height, $y_phases),
+                           ceil_div($result_width, $x_phases));
     const Int x = s.x * $x_stride + xs[1], shared_columns = (s.count - 1) * $x_stride + xs[0];
     for (Int ty = 0; ty < ys[0]; ty++)
       for (Int tx = 0; tx < (shares ? 1 : xs[0]); tx++)
         fetch(call, image, band + used + tx * column + ty * $channels, shares ? column : window_step, s.n,
-              s.y * $y_stride + ys[1] + ty * ys[2], x + tx * xs[2], shares ? 1 : $x_stride, shares ? shared_columns : s.count, channels);
+              s.y * $y_stride + ys[1] + ty * ys[2], x + tx * xs[2], shares ? 1 : $x_stride,
+              shares ? shared_columns : s.count, channels);
     for (Int j = 0; j < s.count; j++) starts[i++] = used + j * window_step;
     used += shares ? shared_columns * column : s.count * window_step;
   }
@@ -37,24 +40,30 @@ INLINE void KERNEL_note_windows(const Call *call, Prefetches *ahead, Range block
   const Image image = {0, $height, $width};
   const Int *ys = KERNEL_y_phases[0], *xs = KERNEL_x_phases[0], x_step = xs[0] == 1 ? $x_stride : 1;
   for (Int i = 0; i < block.count;) {
-    Segment s = segment_at(block.start + i, block.start + block.count, ceil_div($result_height, $y_phases), ceil_div($result_width, $x_phases));
+    Segment s = segment_at(block.start + i, block.start + block.count, ceil_div($result_height, $y_phases),
+                           ceil_div($result_width, $x_phases));
     const Int fresh = least(ys[0], $y_stride), columns = ((s.count - 1) * $x_stride + (xs[0] - 1) * xs[2]) / x_step + 1;
     const Range rows = {s.y * $y_stride + ys[1] + (ys[0] - fresh) * ys[2], fresh};  // the others have just been read
-    note_pixels(call, ahead, KERNEL_read0_ahead, image, s.n, rows, ys[2], (Range){s.x * $x_stride + xs[1], columns}, x_step, (Range){0, $groups * $channels});
+    note_pixels(call, ahead, KERNEL_read0_ahead, image, s.n, rows, ys[2], (Range){s.x * $x_stride + xs[1], columns},
+                x_step, (Range){0, $groups * $channels});
     i += s.count;
   }
 }
 
-INLINE void KERNEL_scatter(const Call *call, Int part, const float *sums, Range block, Int y_phase, Int x_phase, Range filters) {
+INLINE void KERNEL_scatter(const Call *call, Int part, const float *sums, Range block, Int y_phase, Int x_phase,
+                           Range filters) {
   if ($y_phases * $x_phases == 1) {
     KERNEL_write(call, part, sums, $strip, block.start, 1, block.count, filters.start, filters.count);
     return;
   }
   for (Int i = 0; i < block.count;) {
-    Segment s = segment_at(block.start + i, block.start + block.count, ceil_div($result_height, $y_phases), ceil_div($result_width, $x_phases));
+    Segment s = segment_at(block.start + i, block.start + block.count, ceil_div($result_height, $y_phases),
+                           ceil_div($result_width, $x_phases));
     const Int y = s.y * $y_phases + y_phase, x = s.x * $x_phases + x_phase;
-    const Int pixel = (s.n * $result_height + y) * $result_width + x, count = least(s.count, ceil_div($result_width - x, $x_phases));
-    if (y < $result_height && count > 0) KERNEL_write(call, part, sums + i * $strip, $strip, pixel, $x_phases, count, filters.start, filters.count);
+    const Int pixel = (s.n * $result_height + y) * $result_width + x,
+              count = least(s.count, ceil_div($result_width - x, $x_phases));
+    if (y < $result_height && count > 0)
+      KERNEL_write(call, part, sums + i * $strip, $strip, pixel, $x_phases, count, filters.start, filters.count);
     i += s.count;
   }
 }
@@ -90,11 +99,14 @@ static void KERNEL_task(const Call *call, Int task, float *sums) {
           next = first + ceil_div(filters.count, PANEL);
           const Range results = {group * $filters + filters.start, filters.count};
           start_prefetches(&ahead, block.count * filters.count * depth);
-          if ($prefetches && $y_phases * $x_phases == 1) KERNEL_write_ahead(call, &ahead, block.start, 1, block.count, results.start, results.count);
+          if ($prefetches && $y_phases * $x_phases == 1)
+            KERNEL_write_ahead(call, &ahead, block.start, 1, block.count, results.start, results.count);
           if ($prefetches && !y_phase && !x_phase && next == end && number + 1 < KERNEL_blocks(call))
-            KERNEL_note_windows(call, &ahead, part_of(KERNEL_positions(call), TILE_ROWS, KERNEL_blocks(call), number + 1));
+            KERNEL_note_windows(call, &ahead,
+                                part_of(KERNEL_positions(call), TILE_ROWS, KERNEL_blocks(call), number + 1));
           const float *stored = $stored;  // an operand that is a matrix of windows as it is
-          if (!stored && (first == own.start || !filters.start)) KERNEL_gather(call, band, starts, block, ys, xs, group);
+          if (!stored && (first == own.start || !filters.start))
+            KERNEL_gather(call, band, starts, block, ys, xs, group);
           const float *b = phase_filters + first * panel;
           const int finishes = may_finish && block.count % TILE_ROWS == 0;
           call->runtime->multiply(&(Product){

@@ -117,7 +117,8 @@ INLINE void advance(Prefetches *ahead, Int lines) {
 }
 
 // Of a matrix that holds the columns `own`.
-OUT_OF_LINE void note(Prefetches *ahead, const float *matrix, Range own, Int row, Int row_step, Int rows, Int column, Int columns) {
+OUT_OF_LINE void note(Prefetches *ahead, const float *matrix, Range own, Int row, Int row_step, Int rows, Int column,
+                      Int columns) {
   const Int first = most(column, own.start), count = least(column + columns, own.start + own.count) - first;
   const float *start = matrix + row * own.count + first - own.start;
   if (count <= 0 || ahead->count == MOST_PREFETCHES) return;
@@ -125,7 +126,8 @@ OUT_OF_LINE void note(Prefetches *ahead, const float *matrix, Range own, Int row
     if (ahead->blocks[i].row == start) return;  // a result in an operand's place
   const int is_contiguous = count == own.count && row_step == 1;
   const Int lines = least(ceil_div(is_contiguous ? rows * count : count, PANEL), 1 << 20);
-  ahead->blocks[ahead->count++] = (__typeof__(ahead->blocks[0])){start, row_step * own.count, is_contiguous ? 1 : rows, lines};
+  ahead->blocks[ahead->count++] =
+      (__typeof__(ahead->blocks[0])){start, row_step * own.count, is_contiguous ? 1 : rows, lines};
   ahead->lines += is_contiguous ? lines : rows * lines;
 }
 
@@ -140,7 +142,9 @@ OUT_OF_LINE void prefetch(Prefetches *ahead, Int count) {
   }
 }
 
-INLINE void note_floats(Prefetches *ahead, const float *start, Int count) { note(ahead, start, (Range){0, count}, 0, 1, 1, 0, count); }
+INLINE void note_floats(Prefetches *ahead, const float *start, Int count) {
+  note(ahead, start, (Range){0, count}, 0, 1, 1, 0, count);
+}
 
 // Of a concatenation: the operand that holds the columns `own`.
 INLINE void read_part(const Call *call, Read *read, Range own, float *to, Int to_step, Int row, Int row_step, Int rows,
@@ -152,7 +156,7 @@ INLINE void read_part(const Call *call, Read *read, Range own, float *to, Int to
 INLINE void in_blocks(const Call *call, Write *write, Int height, Int width, Int part, const float *from, Int from_step,
                       Int row, Int row_step, Int rows, Int column, Int columns) {
   for (Int i = 0; i < rows; i += height)
-    _Pragma("GCC unroll 1") for (Int j = 0; j < columns; j += width)
+    ROLLED for (Int j = 0; j < columns; j += width)
       write(call, part, from + i * from_step + j, from_step, row + i * row_step, row_step, least(height, rows - i),
             column + j, least(width, columns - j));
 }
@@ -176,14 +180,15 @@ typedef struct {
 INLINE Range pixels_inside(Image image, Int y, Int x, Int x_step, Int count) {
   if (y < 0 || y >= image.height || x >= image.width) return (Range){0, 0};
   if (x >= 0 && x + (count - 1) * x_step < image.width) return (Range){0, count};
-  const Int last = least(count, ceil_div(image.width - x, x_step)), first = x < 0 ? least(last, ceil_div(-x, x_step)) : 0;
+  const Int last = least(count, ceil_div(image.width - x, x_step)),
+            first = x < 0 ? least(last, ceil_div(-x, x_step)) : 0;
   return (Range){first, last - first};
 }
 
 // Notes these channels of a rectangle of pixels.
-OUT_OF_LINE void note_pixels(const Call *call, Prefetches *ahead, Ahead *note, Image image, Int n, Range ys, Int y_step, Range xs,
-                        Int x_step, Range channels) {
-  _Pragma("GCC unroll 1") for (Int y = ys.start; y < ys.start + ys.count * y_step; y += y_step) {
+OUT_OF_LINE void note_pixels(const Call *call, Prefetches *ahead, Ahead *note, Image image, Int n, Range ys, Int y_step,
+                             Range xs, Int x_step, Range channels) {
+  ROLLED for (Int y = ys.start; y < ys.start + ys.count * y_step; y += y_step) {
     const Range inside = pixels_inside(image, y, xs.start, x_step, xs.count);
     const Int pixel = (n * image.height + y) * image.width + xs.start + inside.start * x_step;
     if (inside.count) note(call, ahead, pixel, x_step, inside.count, channels.start, channels.count);
@@ -197,7 +202,8 @@ INLINE void fetch(const Call *call, Image image, float *to, Int to_step, Int n, 
   const Int first = inside.start, last = first + inside.count;
   if (first) fill(to, to_step, first, channels.count, image.outside);
   Int pixel = (n * image.height + y) * image.width + x + first * x_step;
-  if (first < last) image.read(call, to + first * to_step, to_step, pixel, x_step, last - first, channels.start, channels.count);
+  if (first < last)
+    image.read(call, to + first * to_step, to_step, pixel, x_step, last - first, channels.start, channels.count);
   if (last < count) fill(to + last * to_step, to_step, count - last, channels.count, image.outside);
 }
 
@@ -248,7 +254,7 @@ INLINE int is_filled(const float *pixel, Int channels) {
 
 OUT_OF_LINE void order_tiles(TileOrder *order, Range tiles, Int y_tiles, Int x_tiles, int y_spare, int x_spare) {
   int kinds[MOST_TILES], starts[5] = {0};
-  _Pragma("GCC unroll 1") for (Int i = 0, y = tiles.start / x_tiles % y_tiles, x = tiles.start % x_tiles; i < tiles.count; i++) {
+  ROLLED for (Int i = 0, y = tiles.start / x_tiles % y_tiles, x = tiles.start % x_tiles; i < tiles.count; i++) {
     const int ends_row = x_spare && x == x_tiles - 1, ends_column = y_spare && y == y_tiles - 1;
     kinds[i] = ends_column ? 2 + ends_row : !ends_row;
     starts[kinds[i] + 1]++;
@@ -259,5 +265,5 @@ OUT_OF_LINE void order_tiles(TileOrder *order, Range tiles, Int y_tiles, Int x_t
   order->needed[0][1] = (Range){starts[1], starts[3] - starts[1]};
   order->needed[1][0] = (Range){0, starts[2]};
   order->needed[1][1] = (Range){starts[1], starts[2] - starts[1]};
-  _Pragma("GCC unroll 1") for (Int i = 0; i < tiles.count; i++) order->place[i] = starts[kinds[i]]++;
+  ROLLED for (Int i = 0; i < tiles.count; i++) order->place[i] = starts[kinds[i]]++;
 }

@@ -10,7 +10,8 @@ INLINE Int KERNEL_column_parts(const Call *call) {
 
 static void KERNEL_task(const Call *call, Int task, float *own) {
   const Int across = KERNEL_column_parts(call), part = task / across;
-  Range rows = part_of($rows, 1, KERNEL_row_parts(call), part), columns = part_of($columns, PANEL, across, task % across);
+  Range rows = part_of($rows, 1, KERNEL_row_parts(call), part),
+        columns = part_of($columns, PANEL, across, task % across);
   KERNEL_write(call, part, 0, 0, rows.start, 1, rows.count, columns.start, columns.count);
 }
 

@@ -11,7 +11,8 @@ static void KERNEL_task(const Call *call, Int task, float *block) {
   const Int panels = ceil_div($filters, PANEL), taps = $taps, channels = $channels;
   // A task takes what is contiguous in the filter.
   const Range own = $transposed ? (Range){task / $channel_blocks * panels, panels} : (Range){task, 1};
-  const Range all = $transposed ? clipped(task % $channel_blocks * $block_channels, $block_channels, channels) : (Range){0, channels};
+  const Range all =
+      $transposed ? clipped(task % $channel_blocks * $block_channels, $block_channels, channels) : (Range){0, channels};
   for (Int panel = own.start; panel < own.start + own.count; panel++) {
     const Int group = panel / panels;
     const Range filters = clipped(panel % panels * PANEL, PANEL, $filters);

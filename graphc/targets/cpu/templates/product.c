@@ -2,7 +2,8 @@
 // A task sums one block over one chunk of the depth, as [row, tap, column].
 
 INLINE void KERNEL_note_results(const Call *call, Prefetches *ahead, Range rows, Range columns) {
-  if ($chunks == 1) KERNEL_write_ahead(call, ahead, rows.start, 1, rows.count, columns.start * $taps, columns.count * $taps);
+  if ($chunks == 1)
+    KERNEL_write_ahead(call, ahead, rows.start, 1, rows.count, columns.start * $taps, columns.count * $taps);
 }
 
 $accumulate
@@ -56,11 +57,12 @@ static void KERNEL_join(const Call *call, Int task, float *own) {
   for (Int i = slice.start; i < slice.start + slice.count; i++)
     for (Int j = 0; j < columns.count * $taps; j += WIDTH) {
       vec sum = number(0);
-      _Pragma("GCC unroll 1") for (Int chunk = 0; chunk < $chunks; chunk++)
+      ROLLED for (Int chunk = 0; chunk < $chunks; chunk++)
         sum += load(KERNEL_partial(call, chunk, block, task % across) + i * $sums_step + j, WIDTH);
       store(own + (i - slice.start) * $sums_step + j, WIDTH, sum);
     }
-  KERNEL_results(call, part, own, own + $block_rows * $sums_step, (Range){rows.start + slice.start, slice.count}, columns);
+  KERNEL_results(call, part, own, own + $block_rows * $sums_step, (Range){rows.start + slice.start, slice.count},
+                 columns);
 }
 
 void KERNEL(const Call *call) {

@@ -40,6 +40,7 @@ INLINE void KERNEL_accumulate(const Call *call, float *sums, float *a, Range row
     }
   }
   for (Int i = 0; i < rows.count; i++)
-    _Pragma("GCC unroll 1") for (Int j = 0; j < columns.count; j += WIDTH)
-      KERNEL_to_taps(c + i * $block_columns + j, $c_point, sums + i * $sums_step + j, columns.count, least(WIDTH, columns.count - j));
+    ROLLED for (Int j = 0; j < columns.count; j += WIDTH)
+        KERNEL_to_taps(c + i * $block_columns + j, $c_point, sums + i * $sums_step + j, columns.count,
+                       least(WIDTH, columns.count - j));
 }

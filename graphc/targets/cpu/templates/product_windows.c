@@ -12,14 +12,15 @@ INLINE void KERNEL_accumulate(const Call *call, float *sums, float *a, Range row
     for (Int i = 0; i < k.count;) {
       const Segment s = segment_at(k.start + i, k.start + k.count, $result_height, $result_width);
       // With few channels, a row of the image is read once, and each window takes a run of it.
-      _Pragma("GCC unroll 1") for (Int tap = 0; $by_runs && tap < $y_taps; tap++) {
+      ROLLED for (Int tap = 0; $by_runs && tap < $y_taps; tap++) {
         const Int y = s.y * $y_stride - $y_pad + tap * $y_dilation, run = $x_taps * $columns;
-        fetch(call, image, row, $columns, s.n, y, s.x * $x_stride - $x_pad, 1, (s.count - 1) * $x_stride + $x_taps, channels);
+        fetch(call, image, row, $columns, s.n, y, s.x * $x_stride - $x_pad, 1, (s.count - 1) * $x_stride + $x_taps,
+              channels);
         EACH_ROW(x, s.count)
           for (Int j = 0; j < run; j += WIDTH)  // the next run overwrites what is too much
             store(b + (i + x) * $b_step + tap * run + j, WIDTH, load(row + x * $x_stride * $columns + j, WIDTH));
       }
-      _Pragma("GCC unroll 1") for (Int tap = 0; !$by_runs && tap < $y_taps * $x_taps; tap++) {
+      ROLLED for (Int tap = 0; !$by_runs && tap < $y_taps * $x_taps; tap++) {
         const Int y = s.y * $y_stride - $y_pad + tap / $x_taps * $y_dilation;
         const Int x = s.x * $x_stride - $x_pad + tap % $x_taps * $x_dilation;
         fetch(call, image, b + i * $b_step + tap * columns.count, $b_step, s.n, y, x, $x_stride, s.count, channels);
@@ -35,7 +36,8 @@ INLINE void KERNEL_accumulate(const Call *call, float *sums, float *a, Range row
       const Segment s = segment_at(next.start + i, next.start + next.count, $result_height, $result_width);
       const Int fresh = least($y_taps, $y_stride), x_step = $x_taps == 1 ? $x_stride : 1;
       const Range ys = {s.y * $y_stride - $y_pad + ($y_taps - fresh) * $y_dilation, fresh};
-      const Range xs = {s.x * $x_stride - $x_pad, ((s.count - 1) * $x_stride + ($x_taps - 1) * $x_dilation) / x_step + 1};
+      const Range xs = {s.x * $x_stride - $x_pad,
+                        ((s.count - 1) * $x_stride + ($x_taps - 1) * $x_dilation) / x_step + 1};
       note_pixels(call, &ahead, KERNEL_read0_ahead, image, s.n, ys, $y_dilation, xs, x_step, channels);
       i += s.count;
     }

@@ -21,14 +21,15 @@ INLINE float KERNEL_weight(const float *places, Int i, Int source) {
 }
 
 INLINE void KERNEL_add(float *to, const float *from, Int count, float weight, int adds) {
-  _Pragma("GCC unroll 1") for (Int j = 0; j < count; j += WIDTH)
+  ROLLED for (Int j = 0; j < count; j += WIDTH)
     store(to + j, WIDTH, multiply_add(load(from + j, WIDTH), number(weight), adds ? load(to + j, WIDTH) : number(0)));
 }
 
 INLINE Int KERNEL_parts(const Call *call) { return least(MOST_PARTS, block_count((Int)$batch * $result_height, 16)); }
 
 static void KERNEL_task(const Call *call, Int task, float *blended) {
-  const float *y_places = (const float *)call->arguments[$y_places], *x_places = (const float *)call->arguments[$x_places];
+  const float *y_places = (const float *)call->arguments[$y_places],
+              *x_places = (const float *)call->arguments[$x_places];
   const Range lines = part_of((Int)$batch * $result_height, 1, KERNEL_parts(call), task);
   const Int row_floats = (Int)$width * $block_channels;
   const Image image = {KERNEL_read0, $height, $width, 0};
@@ -46,7 +47,9 @@ static void KERNEL_task(const Call *call, Int task, float *blended) {
       int has_row = 0;
       for (Int source = ys.start; source < ys.start + ys.count; source++) {
         const float weight = KERNEL_weight(y_places, y, source);
-        if (weight > 0) KERNEL_add(blended, ring_row(call, image, ring, line / $result_height, source, 0, channels), row_floats, weight, has_row++);
+        if (weight > 0)
+          KERNEL_add(blended, ring_row(call, image, ring, line / $result_height, source, 0, channels), row_floats,
+                     weight, has_row++);
       }
       for (Int start = 0; start < $result_width; start += $strip) {
         const Int count = least($strip, $result_width - start);
@@ -56,11 +59,13 @@ static void KERNEL_task(const Call *call, Int task, float *blended) {
           int has_pixel = 0;
           for (Int source = xs.start; has_row && source < xs.start + xs.count; source++) {
             const float weight = KERNEL_weight(x_places, start + i, source);
-            if (weight > 0) KERNEL_add(result, blended + source * $block_channels, $block_channels, weight, has_pixel++);
+            if (weight > 0)
+              KERNEL_add(result, blended + source * $block_channels, $block_channels, weight, has_pixel++);
           }
           if (!has_pixel) fill(result, 0, 1, $block_channels, 0);
         }
-        KERNEL_write(call, task, results, $block_channels, line * $result_width + start, 1, count, channels.start, channels.count);
+        KERNEL_write(call, task, results, $block_channels, line * $result_width + start, 1, count, channels.start,
+                     channels.count);
       }
     }
   }

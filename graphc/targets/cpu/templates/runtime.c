@@ -29,13 +29,14 @@ typedef Int four_addresses __attribute__((vector_size(32), aligned(8)));
 // Lists a tile's share of the lines to prefetch, and returns how many those are.
 INLINE Int take_lines(Prefetches *ahead, Int work, Int room, Int *lines) {
   if (!ahead || !ahead->lines) return 0;
-  const Int count = least(room, work >= ahead->work ? ahead->lines : (Int)((float)ahead->lines * work / ahead->work) + 1);
+  const Int count =
+      least(room, work >= ahead->work ? ahead->lines : (Int)((float)ahead->lines * work / ahead->work) + 1);
   Int taken = 0;
   while (taken < count && ahead->first < ahead->count) {
     __typeof__(ahead->blocks[0]) *block = &ahead->blocks[ahead->first];
     const Int run = least(count - taken, block->lines - ahead->line);
     four_addresses next = (Int)(block->row + ahead->line * PANEL) + (four_addresses){0, 1, 2, 3} * LINE;
-    _Pragma("GCC unroll 1") for (Int i = 0; i < run; i += 4, next += 4 * LINE) *(four_addresses *)(lines + taken + i) = next;
+    ROLLED for (Int i = 0; i < run; i += 4, next += 4 * LINE) *(four_addresses *)(lines + taken + i) = next;
     taken += run;
     advance(ahead, run);
   }
@@ -45,7 +46,8 @@ INLINE Int take_lines(Prefetches *ahead, Int work, Int room, Int *lines) {
 
 static void multiply(const Product *p) {
   Int lines[2 * DEPTH_BLOCK + 4];
-  const Int strip = TILE_VECTORS * WIDTH, block = p->depth <= DEPTH_BLOCK ? p->depth : ceil_div(p->depth, ceil_div(p->depth, DEPTH_BLOCK));
+  const Int strip = TILE_VECTORS * WIDTH,
+            block = p->depth <= DEPTH_BLOCK ? p->depth : ceil_div(p->depth, ceil_div(p->depth, DEPTH_BLOCK));
   if (!p->depth && !p->adds) fill(p->c, p->c_row, p->rows, p->columns, 0);
   for (Int j = 0; j < p->columns; j += strip) {
     const Int vectors = least(TILE_VECTORS, ceil_div(p->columns - j, WIDTH));

@@ -17,8 +17,8 @@ static const Pointer *api;
 #define ATOMIC(operation, ...) __atomic_##operation(__VA_ARGS__, __ATOMIC_SEQ_CST)
 #define OWN_LINE __attribute__((aligned(64)))
 
-// The threads that run some kernels in a row. The first to arrive leads: it calls the kernels and hands out their tasks.
-// The pool would take microseconds for each kernel, and tells no thread's number.
+// The threads that run some kernels in a row. The first to arrive leads: it calls the kernels and hands out their
+// tasks. The pool would take microseconds for each kernel, and tells no thread's number.
 struct Team {
   const Int *table, *first, *end;  // the entries to run
   Int arrived;
@@ -62,7 +62,8 @@ static void run(const Call *call, Task *task, Int tasks) {
   }
   team->call = call, team->task = task, team->threads = least(call->threads, tasks);
   const Int count = team->share_count = least(team->threads, MOST_SHARES);
-  for (Int i = 0; i < count; i++) team->shares[i].next = tasks * i / count, team->shares[i].end = tasks * (i + 1) / count;
+  for (Int i = 0; i < count; i++)
+    team->shares[i].next = tasks * i / count, team->shares[i].end = tasks * (i + 1) / count;
   ATOMIC(fetch_add, &team->round, 1);
   take_tasks(team, 0);
   ATOMIC(fetch_add, &team->round, 1);
@@ -75,7 +76,9 @@ enum { FUNCTION, LENGTH, THREADS, SHARED_FLOATS, OWN_FLOATS, ARGUMENTS };  // of
 
 static void lead(Team *team) {
   for (const Int *entry = team->first; entry < team->end; entry += entry[LENGTH]) {
-    Call call = {&runtime, team, entry[THREADS], (float *)team->table[0], entry[SHARED_FLOATS], entry[OWN_FLOATS], entry + ARGUMENTS};
+    Call call = {
+        &runtime,         team, entry[THREADS], (float *)team->table[0], entry[SHARED_FLOATS], entry[OWN_FLOATS],
+        entry + ARGUMENTS};
     ((void (*)(const Call *))entry[FUNCTION])(&call);
   }
   ATOMIC(store_n, &team->round, -1);

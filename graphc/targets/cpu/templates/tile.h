@@ -16,8 +16,8 @@ struct Tile {
   Int line_steps, lines_at_once;
 };
 
-INLINE void multiply_step(vec sums[][TILE_VECTORS], const Tile *tile, Int k, const float *b, Int b_panel, const int rows,
-                          const int vectors) {
+INLINE void multiply_step(vec sums[][TILE_VECTORS], const Tile *tile, Int k, const float *b, Int b_panel,
+                          const int rows, const int vectors) {
   vec row[TILE_VECTORS];
   UNROLLED for (int j = 0; j < vectors; j++) row[j] = load(b + j * WIDTH / PANEL * b_panel + j * WIDTH % PANEL, WIDTH);
   UNROLLED for (int i = 0; i < rows; i++) {
@@ -32,13 +32,13 @@ INLINE void sum_tile(vec sums[][TILE_VECTORS], const Product *p, const Tile *til
   const float *b = tile->b;
   const Int *lines = tile->lines;
   Int k = 0;
-  _Pragma("GCC unroll 1") for (; k != tile->line_steps * a_step; k += a_step, b += b_step, lines += tile->lines_at_once) {
+  ROLLED for (; k != tile->line_steps * a_step; k += a_step, b += b_step, lines += tile->lines_at_once) {
     __builtin_prefetch((void *)lines[0], 0, 2);
     __builtin_prefetch((void *)lines[1], 0, 2);
     __builtin_prefetch(b + to_next, 0, 2);
     multiply_step(sums, tile, k, b, b_panel, rows, vectors);
   }
-  _Pragma("GCC unroll 1") for (; k != tile->depth * a_step; k += a_step, b += b_step) {
+  ROLLED for (; k != tile->depth * a_step; k += a_step, b += b_step) {
     __builtin_prefetch(b + to_next, 0, 2);
     multiply_step(sums, tile, k, b, b_panel, rows, vectors);
   }

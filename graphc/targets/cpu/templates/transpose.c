@@ -16,7 +16,8 @@ static void KERNEL_task(const Call *call, Int task, float *before) {
     const Range columns = clipped(block % across * $block_columns, $block_columns, $columns);
     KERNEL_read0(call, before, $block_columns, n * $rows + rows.start, 1, rows.count, columns.start, columns.count);
     call->runtime->transpose(after, $block_rows, before, $block_columns, rows.count, columns.count);
-    KERNEL_write(call, task, after, $block_rows, n * $columns + columns.start, 1, columns.count, rows.start, rows.count);
+    KERNEL_write(call, task, after, $block_rows, n * $columns + columns.start, 1, columns.count, rows.start,
+                 rows.count);
   }
 }
 

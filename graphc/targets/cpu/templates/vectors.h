@@ -8,6 +8,7 @@ typedef int ints __attribute__((vector_size(4 * WIDTH), aligned(4)));
 #define INLINE static inline __attribute__((always_inline))
 #define OUT_OF_LINE static __attribute__((noinline))
 #define UNROLLED _Pragma("GCC unroll 16")
+#define ROLLED _Pragma("GCC unroll 1")  // such loops gain nothing from copies, and compile faster without
 #define INFINITE __builtin_inff()
 
 #if WIDTH == 16
@@ -18,13 +19,13 @@ typedef int ints __attribute__((vector_size(4 * WIDTH), aligned(4)));
 #define LANE_NUMBERS {0, 1, 2, 3}
 #endif
 
-#define EACH_ROW(i, count) _Pragma("GCC unroll 1") for (Int i = 0; i < (count); i++)
+#define EACH_ROW(i, count) ROLLED for (Int i = 0; i < (count); i++)
 
 // Runs the statements for each vector of a row: `j` is its first element, and `lanes` how many it holds.
 #define EACH_VECTOR(count, ...)                                                          \
   {                                                                                      \
     Int j = 0;                                                                           \
-    _Pragma("GCC unroll 1") for (; j + WIDTH <= (count); j += WIDTH) {                   \
+    ROLLED for (; j + WIDTH <= (count); j += WIDTH) {                                    \
       const int lanes = WIDTH;                                                           \
       __VA_ARGS__                                                                        \
     }                                                                                    \
@@ -35,7 +36,7 @@ typedef int ints __attribute__((vector_size(4 * WIDTH), aligned(4)));
   }
 
 #define EACH_WHOLE_VECTOR(count, ...)                                                    \
-  _Pragma("GCC unroll 1") for (Int j = 0; j < (count); j += WIDTH) {                     \
+  ROLLED for (Int j = 0; j < (count); j += WIDTH) {                                      \
     const int lanes = WIDTH;                                                             \
     __VA_ARGS__                                                                          \
   }
@@ -153,8 +154,9 @@ INLINE vec square_root(vec x) {
 #endif
 
 // Combines the lanes of `x` in a tree, and leaves the result in each.
-#define FOLD(x, combine) \
-  UNROLLED for (int round = 1; round < WIDTH; round *= 2) x = combine(SHUFFLE(x, x, LOW_HALVES), SHUFFLE(x, x, HIGH_HALVES));
+#define FOLD(x, combine)                                      \
+  UNROLLED for (int round = 1; round < WIDTH; round *= 2) x = \
+      combine(SHUFFLE(x, x, LOW_HALVES), SHUFFLE(x, x, HIGH_HALVES));
 INLINE vec add(vec a, vec b) { return a + b; }
 
 // The coefficients start with the constant term.

@@ -3,8 +3,12 @@
 
 // The rows of results, each cut into strips.
 INLINE Int KERNEL_lines(const Call *call) { return (Int)$batch * ceil_div($result_width, $strip) * $result_height; }
-INLINE Int KERNEL_row_parts(const Call *call) { return least(MOST_PARTS, block_count(KERNEL_lines(call), $task_lines)); }
-INLINE Int KERNEL_column_parts(const Call *call) { return column_parts(call, KERNEL_row_parts(call), ceil_div($channels, PANEL)); }
+INLINE Int KERNEL_row_parts(const Call *call) {
+  return least(MOST_PARTS, block_count(KERNEL_lines(call), $task_lines));
+}
+INLINE Int KERNEL_column_parts(const Call *call) {
+  return column_parts(call, KERNEL_row_parts(call), ceil_div($channels, PANEL));
+}
 
 // `$group` results side by side, so that they share the pixels that they load.
 INLINE void KERNEL_windows(const float *const *rows, Int at, const float *filter, float *to) {
@@ -33,7 +37,8 @@ static void KERNEL_task(const Call *call, Int task, float *results) {
   const float **rows = (const float **)(held + $operands * $slots);
   Ring rings[$operands];
   for (int i = 0; i < $operands; i++)
-    rings[i] = (Ring){results + $strip * $block_channels + i * $ring_floats, held + i * $slots, $slots, $ring_pixels, $block_channels};
+    rings[i] = (Ring){results + $strip * $block_channels + i * $ring_floats, held + i * $slots, $slots, $ring_pixels,
+                      $block_channels};
   if ($channels % WIDTH) fill(rings[0].rows, 0, 1, $operands * $ring_floats, 0);
   for (Int first = own.start; first < own.start + own.count; first += $block_channels) {
     const Range channels = clipped(first, $block_channels, own.start + own.count);
@@ -42,7 +47,7 @@ static void KERNEL_task(const Call *call, Int task, float *results) {
       const Range xs = clipped(line / $result_height % strips * $strip, $strip, $result_width);
       UNROLLED for (int i = $operands - 1; i >= 0; i--) {
         if (line == lines.start || !y) empty_ring(rings[i]);
-        _Pragma("GCC unroll 1") for (Int tap = 0; tap < $y_taps; tap++) {
+        ROLLED for (Int tap = 0; tap < $y_taps; tap++) {
           const Int reach = y * $y_stride + $y_first + tap * $y_apart, x = xs.start * $x_stride / $x_phases + $x_lowest;
           rows[tap] = reach % $y_phases ? 0 : ring_row(call, images[i], rings[i], n, reach / $y_phases, x, channels);
         }
@@ -53,14 +58,16 @@ static void KERNEL_task(const Call *call, Int task, float *results) {
       if ($prefetches) {
         const Range next = {((y + 1) * $y_stride + $y_highest) / $y_phases - $y_stride + 1, $y_stride};
         KERNEL_write_ahead(call, &ahead, pixel, 1, xs.count, channels.start, channels.count);
-        note_pixels(call, &ahead, KERNEL_read0_ahead, images[0], n, next, 1, (Range){xs.start * $x_stride / $x_phases + $x_lowest, $ring_pixels}, 1, channels);
+        note_pixels(call, &ahead, KERNEL_read0_ahead, images[0], n, next, 1,
+                    (Range){xs.start * $x_stride / $x_phases + $x_lowest, $ring_pixels}, 1, channels);
       }
       const Int lines_at_once = ceil_div(ahead.lines, ceil_div(xs.count, $group) * ceil_div(channels.count, WIDTH));
       for (Int x = 0; x < xs.count; x += $group)
-        _Pragma("GCC unroll 1") for (Int j = 0; j < channels.count; j += WIDTH) {
+        ROLLED for (Int j = 0; j < channels.count; j += WIDTH) {
           if ($prefetches) prefetch(&ahead, lines_at_once);
           const float *filter = $filter + (first + j) / PANEL * $y_taps * $x_taps * PANEL + j % PANEL;
-          KERNEL_windows(rows, x * $x_stride / $x_phases * $block_channels + j, filter, results + x * $block_channels + j);
+          KERNEL_windows(rows, x * $x_stride / $x_phases * $block_channels + j, filter,
+                         results + x * $block_channels + j);
         }
       KERNEL_write(call, part, results, $block_channels, pixel, 1, xs.count, channels.start, channels.count);
     }

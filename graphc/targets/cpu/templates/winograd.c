@@ -21,19 +21,24 @@ INLINE void KERNEL_clear_empty(const unsigned short *filled, float *pixels, Int 
     int bits = 0;
     for (Int tap = 0; tap < $y_taps; tap++) bits |= filled[y * $y_stride + tap];
     EACH_ROW(x, $x_results)
-      if (!(bits >> x * $x_stride & ((1 << $x_taps) - 1))) fill(pixels + y * pixel_row + x * $pixel_step, 0, 1, filters, 0);
+      if (!(bits >> x * $x_stride & ((1 << $x_taps) - 1)))
+        fill(pixels + y * pixel_row + x * $pixel_step, 0, 1, filters, 0);
   }
 }
 
-OUT_OF_LINE void KERNEL_results(const Call *call, Int part, const float *sums, float *pixels, Range tiles, const TileOrder *order, Range filters) {
+OUT_OF_LINE void KERNEL_results(const Call *call, Int part, const float *sums, float *pixels, Range tiles,
+                                const TileOrder *order, Range filters) {
   const Int pixel_row = $band_tiles * $x_results * $pixel_step;
   for (Int i = 0; i < tiles.count;) {
-    const Segment s = segment_at(tiles.start + i, tiles.start + least(tiles.count, i + $band_tiles), $y_tiles, $x_tiles);
+    const Segment s =
+        segment_at(tiles.start + i, tiles.start + least(tiles.count, i + $band_tiles), $y_tiles, $x_tiles);
     for (Int t = 0; t < s.count; t++, i++)
-      _Pragma("GCC unroll 1") for (Int j = 0; j < filters.count; j += WIDTH)
-        KERNEL_to_pixels(sums + order->place[i] * $pixel_step + j, $point_step, pixels + t * $x_results * $pixel_step + j, pixel_row, $pixel_step);
+      ROLLED for (Int j = 0; j < filters.count; j += WIDTH)
+          KERNEL_to_pixels(sums + order->place[i] * $pixel_step + j, $point_step,
+                           pixels + t * $x_results * $pixel_step + j, pixel_row, $pixel_step);
     for (Int t = 0; $keeps_zeros && t < s.count; t++)
-      KERNEL_clear_empty(order->filled[i - s.count + t], pixels + t * $x_results * $pixel_step, pixel_row, filters.count);
+      KERNEL_clear_empty(order->filled[i - s.count + t], pixels + t * $x_results * $pixel_step, pixel_row,
+                         filters.count);
     const Range ys = clipped(s.y * $y_results, $y_results, $result_height);
     const Range xs = clipped(s.x * $x_results, s.count * $x_results, $result_width);
     for (Int y = 0; y < ys.count; y++) {
@@ -69,7 +74,8 @@ static void KERNEL_task(const Call *call, Int task, float *sums) {
     start_prefetches(&ahead, work * $prefetching_points / 2);
     KERNEL_note_results(call, &ahead, tiles, filters);
     if (number + 1 < KERNEL_blocks(call))
-      KERNEL_note_tiles0(call, &ahead, part_of(KERNEL_tiles(call), TILE_ROWS, KERNEL_blocks(call), number + 1), (Range){0, $channels});
+      KERNEL_note_tiles0(call, &ahead, part_of(KERNEL_tiles(call), TILE_ROWS, KERNEL_blocks(call), number + 1),
+                         (Range){0, $channels});
     for (Int point = 0; point < $points; point++) {
       const Range needed = order.needed[$y_spare >> point / $x_points & 1][$x_spare >> point % $x_points & 1];
       start_prefetches(&soon, needed.count * filters.count * $channels);
