@@ -9,11 +9,15 @@ import contextlib
 import hashlib
 import os
 import re
-from collections.abc import Iterable
+import time
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from graphc.errors import GraphcError
 from graphc.files import replacing
+from graphc.locks import holding
+
+LONGEST_WAIT = 60  # seconds, for another process that may have been stopped
 
 
 def cache_folder() -> Path | None:
@@ -27,6 +31,19 @@ def cache_folder() -> Path | None:
         return None
     is_private = not hasattr(os, "getuid") or (status.st_uid in (0, os.getuid()) and not status.st_mode & 0o022)
     return folder if is_private else None
+
+
+@contextlib.contextmanager
+def taking_turns(key: str) -> Iterator[None]:
+    """Ranks want the same kernels at the same time. One compiles them, and the others then find them in the cache."""
+    folder, deadline = cache_folder(), time.monotonic() + LONGEST_WAIT
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):
+            while folder and time.monotonic() < deadline:
+                if stack.enter_context(holding(folder / f"{key}.lock")):
+                    break
+                time.sleep(0.02)
+        yield
 
 
 def library_name(folder: Path, key: str) -> str | None:

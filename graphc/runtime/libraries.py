@@ -38,23 +38,31 @@ class Libraries:
     def shim(self) -> str:
         """The path of the custom op's library. It is loaded already, so onnxruntime finds it with the file gone."""
         source = template_text("runtime.c") + template_text("shim.c")
-        library = self._from_cache(self._key(source)) or self._build({self._key(source): source})
+        (library,) = self._libraries({self._key(source): source}).values()
         (ctypes.c_char * 64).in_dll(library, "graphc_domain").value = GENERATED_DOMAIN.encode()
         return library._name
 
     def addresses(self, sources: Iterable[str]) -> Mapping[str, int]:
-        """Of each source's function. Those that no cache has are compiled, a share on each core."""
+        """Of each source's function."""
         wanted = {self._key(source): source for source in dict.fromkeys(sources) if source not in self._addresses}
-        found = {key: library for key in wanted if (library := self._from_cache(key))}
-        missing = sorted(wanted.keys() - found.keys(), key=lambda key: (len(wanted[key]), key))
-        count = min(usable_cores(), MOST_JOBS, ceil_div(len(missing), KERNELS_A_JOB))
-        jobs = [{key: wanted[key] for key in missing[first::count]} for first in range(count)]
-        with ThreadPoolExecutor(max(1, count)) as pool:
-            for job, library in zip(jobs, pool.map(self._build, jobs), strict=True):
-                found |= dict.fromkeys(job, library)
-        for key, library in found.items():
+        for key, library in self._libraries(wanted).items():
             self._addresses[wanted[key]] = ctypes.cast(library[key], ctypes.c_void_p).value or 0
         return self._addresses
+
+    def _libraries(self, wanted: Mapping[str, str]) -> dict[str, ctypes.CDLL]:
+        """By key. The sources that the cache lacks are compiled, a share on each core."""
+        found = {key: library for key in wanted if (library := self._from_cache(key))}
+        if len(found) == len(wanted):
+            return found
+        with kernel_cache.taking_turns(min(wanted)):
+            found |= {key: library for key in wanted.keys() - found.keys() if (library := self._from_cache(key))}
+            missing = sorted(wanted.keys() - found.keys(), key=lambda key: (len(wanted[key]), key))
+            count = min(usable_cores(), MOST_JOBS, ceil_div(len(missing), KERNELS_A_JOB))
+            jobs = [{key: wanted[key] for key in missing[first::count]} for first in range(count)]
+            with ThreadPoolExecutor(max(1, count)) as pool:
+                for job, library in zip(jobs, pool.map(self._build, jobs), strict=True):
+                    found |= dict.fromkeys(job, library)
+        return found
 
     def _key(self, source: str) -> str:
         """It is also the name of the kernel's function."""

@@ -69,7 +69,8 @@ document.body.dataset.found = JSON.stringify({
 @pytest.mark.peers
 def test_the_page_draws_in_a_browser_and_names_stay_text(capsys, folder):
     source = shutil.copy("net.dsl", "<img src=x>.dsl")
-    report = json.loads(cli(capsys, "plan", source, "--dim", "N=64", "--train", "--html", "plan.html", "--json").out)
+    flags = ["--dim", "N=64", "--train", "--kernels", "stock"]  # for many buffers
+    report = json.loads(cli(capsys, "plan", source, *flags, "--html", "plan.html", "--json").out)
     (folder / "measured.html").write_text((folder / "plan.html").read_text("utf-8") + MEASURE, "utf-8")
     quiet = "gpu quic background-networking component-update sync".split()
     words = [

@@ -85,7 +85,8 @@ def python(program, **variables):
 def test_processes_share_a_cache_at_once(tmp_path):
     processes = [python(PROGRAM, XDG_CACHE_HOME=str(tmp_path)) for _ in range(2)]
     assert [(process.communicate()[1], process.returncode) for process in processes] == [("", 0)] * 2
-    assert {path.suffix for path in (tmp_path / "graphc/kernels").iterdir()} == {"", ".so"}
+    files = sorted(path.suffix for path in (tmp_path / "graphc/kernels").iterdir())
+    assert files == ["", "", ".so", ".so"]  # the custom op and one kernel
 
 
 def test_with_no_cache_at_all_the_custom_op_still_loads():
