@@ -35,7 +35,7 @@ def plain_cnn():
 
 
 def vgg():
-    """VGG-11 for 64x64 images: biases and no batch norm. It played no part in tuning."""
+    """VGG-11 for 64x64 images: biases and no batch norm."""
     layers, channels = [], 3
     for widths in [64], [128], [256, 256], [512, 512], [512, 512]:
         for width in widths:

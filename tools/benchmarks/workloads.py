@@ -35,7 +35,7 @@ class Workload:
     def name(self):
         if self.group == "portable":
             return f"{self.model}-portable"
-        if self.group in ("budget", "ranks", "split"):
+        if self.group in ("budget", "compile", "ranks", "split"):
             return f"{self.model}-{self.group}-{self.batch}"
         return f"{self.model}-train-{self.batch}" if self.optimizer else f"{self.model}-{self.batch}"
 
