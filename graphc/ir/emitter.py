@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import hashlib
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NoReturn, Self
 
 import numpy as np
 
 from graphc.errors import GraphcError, require
-from graphc.ir.dims import Dim, Shape, Sym, as_dim, as_expression, at_most, for_user, may_equal, product
+from graphc.ir.dims import Dim, Shape, Sym, as_dim, as_expression, at_most, for_user, may_equal, product, static
 from graphc.ir.graph import Graph, Node, make_node
 from graphc.ir.guards import Guard
 from graphc.ir.lazy import Lazy
@@ -20,7 +20,7 @@ from graphc.ir.origin import Origin
 from graphc.ir.slices import from_front, resolve_slice
 from graphc.ir.split_request import SplitRequest
 from graphc.ir.structure import Assign, Constant, Result, Variable, Weight
-from graphc.ir.types import Array, DType, TensorType, convert, f32, normalize_axes, normalize_axis
+from graphc.ir.types import Array, DType, TensorType, convert, f32, i32, normalize_axes, normalize_axis
 
 INLINE_ELEMENTS = 32  # a larger constant goes to the weights, which keeps the text form readable
 
@@ -102,6 +102,13 @@ class Emitter:
             return self.emit(Constant.of(array))
         digest = hashlib.sha256(str(TensorType.of(array)).encode() + array.tobytes()).hexdigest()
         return self.weight(f"constant@{digest[:16]}", Lazy.of(array))
+
+    def table(self, recipe: object, shape: Shape, make: Callable[[], Array]) -> Value:
+        """A constant of indices below 2^31 that is made only when it is loaded. Equal recipes mean equal tables."""
+        if product(shape) <= INLINE_ELEMENTS:
+            return self.constant(make().reshape(static(shape)), i32)
+        key = f"table@{hashlib.sha256(repr((recipe, shape)).encode()).hexdigest()[:16]}"
+        return self.weight(key, Lazy(i32[shape], lambda: convert(make(), i32).reshape(static(shape))))
 
     def weight(self, key: str, data: Lazy) -> Value:
         self.weights[key] = data
