@@ -148,6 +148,9 @@ def _shaken(graph, feeds, seed):
         op = node.op
         if hasattr(op, "key"):
             value = feeds[op.key] if op.key in feeds else graph.weights[op.key].load()
+        elif op.name == "result":
+            maker = node.inputs[0]
+            value = maker.op.evaluate_all(*(values[x] for x in maker.inputs))[op.index]
         else:
             value = op.evaluate(*(values[x] for x in node.inputs))
         value = np.asarray(value, float if node.type.dtype is gc.f32 else None)
