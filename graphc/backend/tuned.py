@@ -21,6 +21,7 @@ from graphc.ir.keys import CHECK
 from graphc.ir.parser import parse_graph
 from graphc.ir.printer import format_graph
 from graphc.plan import Plan
+from graphc.plan.plan import Buffer, end_of_arena
 from graphc.plan.verify import verify_plan
 from graphc.targets import target_named
 
@@ -40,6 +41,7 @@ class BlockedFile:
 
     block: int  # the channels in a block, which differ by CPU
     inputs: Graph  # with the ranges of those that hold indices
+    arena_bytes: int
     rebuild: str
 
 
@@ -101,7 +103,8 @@ def read_if_tuned(path: PathLike, threads: int = 1) -> Tuned | BlockedFile | Non
                 inputs = [line for line in text.split("\n") if re.match(r"  %\d+ = input\(", line)]
                 lines = ['graph "" {', *inputs, "%none = constant(value=0.0) : f32[]", 'output "" = %none', "}"]
                 interface = parse_graph("\n".join(lines), "its graph", weights)
-                return BlockedFile(document["block"], interface, document["rebuild"])
+                arena = end_of_arena(Buffer(*buffer) for buffer in document["plan"]["buffers"])
+                return BlockedFile(document["block"], interface, arena, document["rebuild"])
             target = target_named(document["target"], threads)
             plan = Plan.from_json(parse_graph(text, "its graph", weights), target, document["plan"])
             verify_plan(plan)

@@ -11,6 +11,7 @@ from graphc.frontend.onnx_import.reader import read_onnx
 from graphc.ir import Graph, Input, Lazy, Node, Value
 from graphc.passes.pipelines import Pipeline
 from graphc.passes.rewrite import Rewriter, rewrite
+from graphc.plan import Plan, Report
 from graphc.runtime.devices import target_for
 from graphc.runtime.host import usable_cores
 from graphc.targets import target_named
@@ -29,13 +30,21 @@ def load_if_tuned(path: PathLike, threads: int | None = None) -> Tuned | None:
         return stored
     pipeline = Pipeline(target=target_for("cpu", "auto", threads))
     if isinstance(stored, BlockedFile):
-        graph = _imported(stored, path)
+        graph, arena = _imported(stored, path), stored.arena_bytes
         graph = pipeline.optimize(graph, keep=graph.variables)
     elif not pipeline.target.generators:  # no compiler works
-        graph = stored.plan.graph
+        graph, arena = stored.plan.graph, stored.plan.arena_bytes
     else:
         return stored
-    return Tuned(pipeline.plan(pipeline.lower(graph), trains=bool(graph.updates)), stored.rebuild)
+    return Tuned(_plan_within(pipeline, pipeline.lower(graph), arena), stored.rebuild)
+
+
+def _plan_within(pipeline: Pipeline, graph: Graph, arena_bytes: int) -> Plan:
+    """The file may have been made for a budget, so the new plan recomputes as far as it must to fit the old arena."""
+    plan = pipeline.plan(graph, trains=bool(graph.updates))
+    if plan.arena_bytes <= arena_bytes:
+        return plan
+    return pipeline.plan(graph, bool(graph.updates), Report.of(plan).total_bytes - plan.arena_bytes + arena_bytes)
 
 
 def _imported(stored: BlockedFile, path: PathLike) -> Graph:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -32,6 +32,10 @@ def align(size: int, alignment: int) -> int:
     return size + -size % alignment
 
 
+def end_of_arena(buffers: Iterable[Buffer]) -> int:
+    return max((buffer.offset + buffer.size for buffer in buffers if buffer.variable is None), default=0)
+
+
 @dataclass(frozen=True, eq=False)
 class Plan:
     graph: Graph  # its nodes are in execution order
@@ -45,8 +49,7 @@ class Plan:
 
     @cached_property
     def arena_bytes(self) -> int:
-        ends = (buffer.offset + buffer.size for buffer in self.buffers if buffer.variable is None)
-        return align(max(ends, default=0), self.alignment)
+        return align(end_of_arena(self.buffers), self.alignment)
 
     def address(self, node: Node) -> tuple[str | None, int]:
         """The variable whose storage holds the node (None for the arena), and the offset there."""

@@ -15,6 +15,7 @@ from onnx import helper
 
 import graphc as gc
 from graphc.backend.tuned import PLAN_PROPERTY
+from graphc.driver.api import compiler_for
 from graphc.ir.body import Body
 from graphc.ir.parser import parse_graph
 from graphc.runtime import c_compiler
@@ -165,6 +166,16 @@ def test_a_tuned_file_runs_at_another_width_with_no_compiler_and_on_onnxruntime(
     assert (
         "fused" in json.loads({p.key: p.value for p in onnx.load("step.onnx").metadata_props}[PLAN_PROPERTY])["graph"]
     )
+
+
+def test_a_tuned_file_that_is_compiled_again_recomputes_to_fit_its_arena(folder, monkeypatch):
+    model, train = gc.load(EXAMPLES / "deep_resnet.dsl", {"N": 8}, options={"blocks": 1}), gc.Train()
+    step = gc.compile(model, "cpu", train=train)
+    step.save("step.onnx")
+    unbudgeted = compiler_for(model, "cpu", train=train, kernels="stock").report().arena_bytes
+    monkeypatch.setenv("CC", "no-compiler-for-a-budget")
+    with pytest.warns(UserWarning, match="stock kernels"):
+        assert gc.open("step.onnx").report.arena_bytes <= step.report.arena_bytes < unbudgeted
 
 
 def test_a_file_cannot_name_the_custom_op(folder):
