@@ -52,14 +52,14 @@ def _print(title: str, rows: list[dict[str, Any]], top: int) -> None:
 def _kind(node: Node) -> str:
     """A generated kernel goes by its template."""
     from graphc.ops.fused import Fused
-    from graphc.targets.fusion.roles import Role, role_of
+    from graphc.targets.fusion.roles import anchor_of
 
     if not isinstance(node.op, Fused):
         return node.op.name
-    inner = node.op.body.graph.nodes
-    if anchor := next((x.op for x in reversed(inner) if role_of(x) is Role.ANCHOR), None):
-        return f"fused {anchor.name}{' (Winograd)' if getattr(anchor, 'tile', ()) else ''}"
-    return "fused reduction" if any(x.op.accumulates for x in inner) else "fused elementwise"
+    body = node.op.body.graph
+    if anchor := anchor_of(body):
+        return f"fused {anchor.op.name}{' (Winograd)' if getattr(anchor.op, 'tile', ()) else ''}"
+    return "fused reduction" if any(x.op.accumulates for x in body.nodes) else "fused elementwise"
 
 
 def _kernel_rows(timings: list[Timing]) -> list[dict[str, Any]]:

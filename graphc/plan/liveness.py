@@ -36,6 +36,11 @@ def maker_of(node: Node) -> tuple[Node, int]:
     return (node.inputs[0], node.op.index) if isinstance(node.op, Result) else (node, 0)
 
 
+def is_used_once(graph: Graph, uses: Mapping[Node, int], node: Node) -> bool:
+    """Those that read its further results use other values."""
+    return uses[node] - len(graph.further_results.get(node, ())) == 1
+
+
 def overwritable(node: Node) -> list[Node]:
     """The operands of its kernel that this result may be written over, at every size."""
     kernel, result = maker_of(node)

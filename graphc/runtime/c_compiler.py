@@ -48,7 +48,6 @@ def widest_vector() -> int:
 @dataclass(frozen=True)
 class CCompiler:
     command: tuple[str, ...]  # with all flags
-    width: int  # floats in a vector
 
     @staticmethod
     def find() -> CCompiler:
@@ -59,7 +58,7 @@ class CCompiler:
         flags = [*FLAGS, f"-DWIDTH={width}", *(X86_FLAGS[width] if _is_x86() else ())]
         if sys.platform == "linux":  # zig would first build a C library
             flags.append("-nostdlib")
-        return CCompiler((*_words(), *flags), width)
+        return CCompiler((*_words(), *flags))
 
     @property
     def identity(self) -> str:

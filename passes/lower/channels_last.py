@@ -57,6 +57,7 @@ class _Mover:
     def __init__(self) -> None:
         self.moved: dict[Node, Value] = {}  # for each transpose back, the value with its channels last
         self.moments: dict[Node, Sequence[Value]] = {}  # by the node that stands for their centre
+        self.images: dict[Node, Node] = {}  # the image of each such centre
         self.centred: dict[Node, Sequence[Value]] = {}  # for an image less its centre
         self.squared: dict[Node, Sequence[Value]] = {}  # for the square of that
 
@@ -133,9 +134,9 @@ class _Mover:
             ):
                 moments = emitter.emit_all(ChannelMoments(), self.moved[x])
                 centre = moments[0].reshape(node.type.shape)
-                self.moments[centre.node] = (*moments, Value(emitter, x))
+                self.moments[centre.node], self.images[centre.node] = moments, x
                 return centre
-            case Node(Sub(), (x, centre)) if centre in self.moments and self.moments[centre][3].node is x:
+            case Node(Sub(), (x, centre)) if self.images.get(centre) is x:
                 y = self.back(self.moved[x] - self.moments[centre][0])
                 self.centred[y.node] = self.moments[centre]
                 return y

@@ -120,8 +120,8 @@ class _Fuser:
         shared = [x for x in new.reads if x in self.last_reader and new.reads_in_order(x) and x.type.size == new.size]
         siblings = [self.last_reader[x] for x in shared if self.last_reader[x].size == new.size]
         group = new
-        for earlier in (*makers, *siblings) if self._computes(new) else ():
-            if not self._computes(earlier) or not earlier.can_take(new):
+        for earlier in (*makers, *siblings) if self._computing(new) else ():
+            if not self._computing(earlier) or not earlier.can_take(new):
                 continue
             # A large result that is made early, or an operand that is read late, takes memory meanwhile.
             is_near = self.anchors_up_to[earlier.position] == self.anchors_up_to[new.position]
@@ -136,11 +136,11 @@ class _Fuser:
         self.makers[new.results[0]] = group
         self.last_reader |= {x: group for x in new.reads if new.reads_in_order(x)}
 
-    def _computes(self, group: Group) -> bool:
-        return any(self.values.roles[node] not in (Role.VIEW, None) for node in group.nodes)
+    def _computing(self, group: Group) -> list[Node]:
+        return [node for node in group.nodes if self.values.roles[node] not in (Role.VIEW, None)]
 
     def _is_worth_a_kernel(self, group: Group) -> bool:
-        computing = [node for node in group.nodes if self.values.roles[node] not in (Role.VIEW, None)]
+        computing = self._computing(group)
         copies = any(self.values.roles[x] is Role.VIEW and x.op.view(*x.input_types) is None for x in group.nodes)
         if len(computing) == 1 and not copies:
             return not isinstance(computing[0].op, AS_GOOD_IN_STOCK)

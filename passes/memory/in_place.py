@@ -8,7 +8,7 @@ from graphc.ir import Assign, Node, Result
 from graphc.passes.registry import register_pass
 from graphc.passes.rewrite import PassLog
 from graphc.plan import Place, Plan
-from graphc.plan.liveness import maker_of, overwritable, readers_before_writes
+from graphc.plan.liveness import is_used_once, maker_of, overwritable, readers_before_writes
 
 
 @register_pass(optional=True, on_plan=True)
@@ -67,10 +67,9 @@ def _updates_in_place(plan: Plan) -> dict[Node, int]:
         # Each kernel that leads to it in place can work there too, once the old version has been read.
         chain = [new]
         for node in chain:
-            is_used_once = uses[node] - len(graph.further_results.get(node, ())) == 1
             kernel = maker_of(node)[0]
             if (
-                is_used_once
+                is_used_once(graph, uses, node)
                 and not node.is_constant
                 and not isinstance(node.op, Assign)
                 and _has_own_buffer(plan, node)

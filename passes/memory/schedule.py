@@ -15,7 +15,7 @@ from graphc.passes.memory.rematerialize import cheap_order
 from graphc.passes.memory.timeline import Timeline
 from graphc.passes.registry import register_pass
 from graphc.passes.rewrite import PassLog
-from graphc.plan.liveness import Liveness, maker_of, readers_before_writes
+from graphc.plan.liveness import Liveness, is_used_once, maker_of, readers_before_writes
 
 LONGEST_SEARCH = 64  # nodes
 Edges = dict[Node, list[Node]]
@@ -55,7 +55,7 @@ def _predecessors(graph: Graph) -> Edges:
         old, new = write.inputs
         kernel = maker_of(new)[0]
         wanted = [x for x in (old, *nodes) if x is not kernel and x not in before[kernel]]
-        is_only_written = uses[new] - len(graph.further_results.get(new, ())) == 1 and not isinstance(new.op, Leaf)
+        is_only_written = is_used_once(graph, uses, new) and not isinstance(new.op, Leaf)
         if wanted and is_only_written and not _may_reach(kernel, wanted, followers, write):
             before[kernel] += wanted
             for x in wanted:

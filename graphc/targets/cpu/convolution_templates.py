@@ -75,7 +75,7 @@ def direct(arguments: Arguments, node: Node, op: PackedConv, has_light_epilogue:
     x, y = node.inputs[0].type.shape, node.type.shape
     channels, positions = int(x[3]) // op.groups, product(y[:3])
     stored = "0"
-    if op.tap_count == 1 and x[:3] == y[:3] and op.strides == (1, 1) and not any(op.before):
+    if op.is_pointwise(x, y):
         x = y = (1, 1, positions)  # one long row
         if op.groups == 1 and node.inputs[0] in arguments.operands:
             stored = arguments.operand(node.inputs[0])

@@ -43,10 +43,8 @@ def _cuts_at_panels(node: Node) -> bool:
     if isinstance(node.op, PackedConv):
         return node.op.packed_groups(int(node.inputs[1].type.shape[2])) == 1
     if isinstance(node.op, WeightGradLast):
-        return (node.op.groups == 1 and node.op.tap_count <= WINDOW_COLUMNS // PANEL) or node.type.shape[:2] == (
-            node.op.groups,
-            1,
-        )
+        has_few_taps = node.op.tap_count <= WINDOW_COLUMNS // PANEL
+        return (node.op.groups == 1 and has_few_taps) or node.op.is_depthwise(node.type)
     return not isinstance(node.op, Transpose) or is_view(node)
 
 

@@ -22,6 +22,7 @@ from graphc.targets.cpu.template import Filled, block_of, fill_in, round_up, usu
 from graphc.targets.fusion.channels_last import PoolLast, ResampleLast, UnpoolLast, WeightGradLast
 from graphc.targets.fusion.roles import (
     Role,
+    anchor_of,
     computed_operands,
     operand_columns,
     reduced_axes,
@@ -47,7 +48,7 @@ def generate(body: Body) -> GeneratedKernel:
             "rows.c", arguments, rows=loops.rows, columns=loops.columns, task_elements=TASK_ELEMENTS // 4
         )
         filled = Filled(template, loops.own_floats)
-    elif anchor := _anchor_of(graph):
+    elif anchor := anchor_of(graph):
         parts, filled = _anchored(arguments, anchor)
     else:
         size, columns = _matrix_of(graph)
@@ -57,11 +58,6 @@ def generate(body: Body) -> GeneratedKernel:
         filled = Filled(template, 0, epilogue.shared_floats)
     source = "\n".join([*parts, filled.source])
     return GeneratedKernel(source, tuple(arguments.sizes), filled.shared_floats, filled.own_floats)
-
-
-def _anchor_of(graph: Graph) -> Node | None:
-    """Any earlier one is a concatenation in its prologue."""
-    return next((node for node in reversed(graph.nodes) if role_of(node) is Role.ANCHOR), None)
 
 
 def _matrix_of(graph: Graph) -> tuple[Dim, Dim]:
@@ -111,7 +107,7 @@ def _template(arguments: Arguments, node: Node, partials: int, has_light_epilogu
         case WeightGradLast() as op if op.tile:
             require(op.groups == 1, "Winograd's convolution takes one group")
             return product_templates.points(arguments, node, op, partials)
-        case WeightGradLast() as op if op.groups > 1 and node.type.shape[:2] == (op.groups, 1):
+        case WeightGradLast() as op if op.is_depthwise(node.type):
             return window_templates.depthwise_gradient(arguments, node, op, partials)
         case WeightGradLast() as op:
             return product_templates.windows(arguments, node, op, partials)

@@ -52,10 +52,10 @@ class Blocks(NamedTuple):
         chunks = min(TASKS // self.number, room, usual(self.depth) // shortest)
         return max(1, chunks - chunks % 2)
 
-    def narrowed(self, shortest: int) -> Blocks:
+    def narrowed(self) -> Blocks:
         """With too few tasks for the threads, narrower blocks give more."""
         blocks = self
-        while blocks.number * blocks.chunks(shortest) < 4 and blocks.block_columns > STRIP:
+        while blocks.number * blocks.chunks(SHORTEST_CHUNK) < 4 and blocks.block_columns > STRIP:
             blocks = blocks._replace(block_columns=block_of(blocks.block_columns, blocks.block_columns - 1, STRIP))
         return blocks
 
@@ -80,9 +80,7 @@ def _product(
 
 def matrices(arguments: Arguments, node: Node, op: Gemm, partials: int) -> Filled:
     (rows, columns), depth = node.type.shape, node.inputs[0].type.shape[0 if op.trans_a else 1]
-    blocks = Blocks(rows, columns, depth, block_of(rows, 256, PANEL), block_of(columns, 256, PANEL)).narrowed(
-        SHORTEST_CHUNK
-    )
+    blocks = Blocks(rows, columns, depth, block_of(rows, 256, PANEL), block_of(columns, 256, PANEL)).narrowed()
     block_depth = block_of(depth, 128 if op.trans_a else 256, PANEL)
     a_step, b_step = padded_step(blocks.block_rows if op.trans_a else block_depth), padded_step(blocks.block_columns)
     a_floats = a_step * (block_depth if op.trans_a else blocks.block_rows)
@@ -104,12 +102,12 @@ def matrices(arguments: Arguments, node: Node, op: Gemm, partials: int) -> Fille
 def windows(arguments: Arguments, node: Node, op: WeightGradLast, partials: int) -> Filled:
     (x, dy), (filters, channels) = (each.type.shape for each in node.inputs), map(int, node.type.shape[:2])
     positions, filters = product(dy[:3]), filters // op.groups
-    if op.tap_count == 1 and x[:3] == dy[:3] and op.strides == (1, 1) and not any(op.before):
+    if op.is_pointwise(x, dy):
         x = dy = (1, 1, positions)  # one long row
     widest = (256 if op.tap_count == 1 else WINDOW_COLUMNS) // op.tap_count
     columns = min(channels, block_of(channels, widest // PANEL * PANEL, PANEL) if widest >= PANEL else max(1, widest))
     blocks = Blocks(filters, channels, positions, block_of(filters, 256, PANEL), columns, op.tap_count, op.groups)
-    blocks = blocks.narrowed(SHORTEST_CHUNK)
+    blocks = blocks.narrowed()
     block_depth, a_step = block_of(positions, 128), padded_step(blocks.block_rows)
     by_runs = channels == columns < PANEL and op.kernel_shape[1] > 1 and op.dilations[1] == 1
     row_floats = (block_depth * op.strides[1] + op.kernel_shape[1]) * channels + PANEL if by_runs else 0

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from graphc.errors import require
-from graphc.ir import Dim, Node, Result
+from graphc.ir import Dim, Node
 from graphc.ir.dims import divide
 from graphc.ops.reductions import ReduceMean
 from graphc.ops.shapes import Concat
+from graphc.plan.liveness import maker_of
 from graphc.targets.cpu.expressions import Arguments, Loop, indented
 from graphc.targets.fusion.channels_last import ChannelMoments
 from graphc.targets.fusion.roles import Role, operand_columns, role_of
@@ -80,7 +81,7 @@ class Epilogue:
         self.totals: dict[Node, int] = {}  # where each sum starts among a part's doubles
         self.doubles = 0
         self.is_light = False  # once rendered: whether `KERNEL_write_vector` can take each vector of a tile
-        for node in map(_maker, arguments.results):
+        for node, _ in map(maker_of, arguments.results):
             if role_of(node) is Role.COLUMN_SUM and node not in self.totals:
                 fits = node.inputs[0].type.size == size and operand_columns(node, 0) == columns
                 require(fits, "a sum does not fit its kernel")
@@ -100,7 +101,7 @@ class Epilogue:
             anchored = "number(from[i * from_step])" if self.columns == 1 else "load(from + i * from_step + j, lanes)"
             loop.for_vector.append(f"const vec anchored = {anchored};")
         for index, node in enumerate(self.arguments.results):
-            if _maker(node) not in self.totals:
+            if maker_of(node)[0] not in self.totals:
                 loop.store_result(index)
         parameters = f"Int part, const float *from, Int from_step, {BLOCK}"
         own = _columns(self.arguments, 0, self.columns)
@@ -145,23 +146,20 @@ class Epilogue:
                 f"const double count = {count};",
                 f"EACH_ROW(j, {self.columns}) {{",
                 *indented(
-                    self._finished(index) for index, x in enumerate(self.arguments.results) if _maker(x) in self.totals
+                    self._finished(index)
+                    for index, x in enumerate(self.arguments.results)
+                    if maker_of(x)[0] in self.totals
                 ),
                 "}",
             ]
         return _function("KERNEL_run", "Task *task, Int row_parts, Int column_parts", lines)
 
     def _finished(self, index: int) -> str:
-        result = self.arguments.results[index]
-        node = _maker(result)
+        node, which = maker_of(self.arguments.results[index])
         value = f"totals[{self.totals[node]} + j]"
         if isinstance(node.op, ChannelMoments):
-            function = ("centre", "offset", "mean_square")[result.op.index if isinstance(result.op, Result) else 0]
+            function = ("centre", "offset", "mean_square")[which]
             value = f"moments_{function}({value} / count, totals[{self.totals[node] + int(self.columns)} + j] / count)"
         elif isinstance(node.op, ReduceMean):
             value += " / count"
         return f"({self.arguments.result(index)})[j] = {value};"
-
-
-def _maker(node: Node) -> Node:
-    return node.inputs[0] if isinstance(node.op, Result) else node

@@ -106,6 +106,10 @@ class Sliding(Anchor, Windowed):
     def tap_count(self) -> int:
         return math.prod(self.kernel_shape)
 
+    def is_pointwise(self, x: Shape, y: Shape) -> bool:
+        """Whether each pixel of the result reads that pixel of the operand alone."""
+        return self.tap_count == 1 and x[:3] == y[:3] and self.strides == (1, 1) and not any(self.before)
+
 
 @dataclass(frozen=True)
 class Convolving(Sliding):
@@ -145,6 +149,9 @@ class WeightGradLast(Sliding):
     name, operands, computed = "weight_grad_last", ("x", "dy"), (0, 1)
     groups: int = 1
     tile: Ints = ()  # the positions in one of Winograd's tiles, if that is the algorithm
+
+    def is_depthwise(self, result: TensorType) -> bool:
+        return self.groups > 1 and result.shape[:2] == (self.groups, 1)
 
     def expand(self, x: Value, dy: Value) -> Value:
         return ConvWeightGrad(*self.window, self.kernel_shape, self.groups)(to_first(x), to_first(dy))

@@ -10,7 +10,7 @@ from __future__ import annotations
 import enum
 from typing import NamedTuple
 
-from graphc.ir import Dim, Node, boolean, f32, i32, i64, product
+from graphc.ir import Dim, Graph, Node, boolean, f32, i32, i64, product
 from graphc.ops.elementwise import Cast
 from graphc.ops.matmul import Gemm
 from graphc.ops.reductions import Reduction, Summing
@@ -57,6 +57,11 @@ def role_of(node: Node) -> Role | None:
         return Role.COLUMN_SUM
     is_anchor = isinstance(op, Anchor) or (isinstance(op, Gemm) and len(node.inputs) == 2)
     return Role.ANCHOR if is_anchor or _joins_columns(node) or swapped_axes(node) else None
+
+
+def anchor_of(body: Graph) -> Node | None:
+    """Any earlier one is a concatenation in its prologue."""
+    return next((node for node in reversed(body.nodes) if role_of(node) is Role.ANCHOR), None)
 
 
 def is_costly(node: Node) -> bool:

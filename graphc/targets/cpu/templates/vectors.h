@@ -52,7 +52,6 @@ typedef int ints __attribute__((vector_size(4 * WIDTH), aligned(4)));
 INLINE Int least(Int a, Int b) { return a < b ? a : b; }
 INLINE Int most(Int a, Int b) { return a > b ? a : b; }
 INLINE Int ceil_div(Int a, Int b) { return (a + b - 1) / b; }
-INLINE Int floor_div(Int a, Int b) { return a / b - (a % b < 0); }
 INLINE Int round_up(Int a, Int b) { return ceil_div(a, b) * b; }
 
 INLINE vec number(float x) { return x - (vec){0}; }
