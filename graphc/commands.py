@@ -24,15 +24,18 @@ def compile_command(
     sizes: Mapping[str, int],
     disabled: Iterable[str],
     budget: int | str | None,
-    is_stock: bool,
+    kernels: str,
+    precision: str,
 ) -> str:
     words = ["graphc", "compile", loaded_by.source, "--target", target]
     for name, size in {**sizes, **loaded_by.sized_options}.items():
         words += ["--dim", f"{name}={size}"]
     for name in disabled:
         words += ["--disable", name]
-    if is_stock:
-        words += ["--kernels", "stock"]
+    if kernels != "auto":
+        words += ["--kernels", kernels]
+    if precision != "f32":
+        words += ["--precision", precision]
     if budget is not None:
         words += ["--memory-budget", str(budget)]
     if loaded_by.weights:

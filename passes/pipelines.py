@@ -11,7 +11,7 @@ from typing import Any, ClassVar, cast
 from graphc.backend.opsets import OPSET
 from graphc.discovery import import_all
 from graphc.errors import GraphcError, require, unknown
-from graphc.ir import Graph
+from graphc.ir import DType, Graph, f16, f32
 from graphc.ir.keys import matches
 from graphc.ir.target import Target
 from graphc.ir.verify import verify
@@ -61,6 +61,7 @@ class Pipeline:
     verify_each: ClassVar[bool] = False  # the tests turn this on
     disabled: Collection[str] = ()
     target: Target = PORTABLE
+    precision: DType = f32  # of products and convolutions
     logs: list[PassLog] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -116,11 +117,15 @@ class Pipeline:
         On ranks, `split` says which ranks share each variable, and `loss` is an output only for this purpose.
         """
         inputs = [name for name, x in forward.inputs.items() if x.type.dtype.is_float and matches(name, gradients)]
-        step = self.apply(forward, "autodiff", loss=loss, inputs=inputs)
+        scales_loss = optimizer is not None and self.precision is f16
+        step = self.apply(forward, "scale-loss", loss=loss) if scales_loss else forward
+        step = self.apply(step, "autodiff", loss=loss, inputs=inputs)
         if split is not None:
             step = _returning(self.apply(step, "bucket-gradients"), lambda name: name != loss)
         if optimizer:
-            return self.apply(step, "apply-updates", optimizer=optimizer, keep=gradients, split=split)
+            step = self.apply(step, "unscale-gradients", split=split) if scales_loss else step
+            step = self.apply(step, "apply-updates", optimizer=optimizer, keep=gradients, split=split)
+            return self.apply(step, "skip-overflows") if scales_loss else step
         return _returning(
             step, lambda name: name in forward.outputs or matches(name.removesuffix(GRAD), gradients or ["*"])
         )
@@ -129,9 +134,11 @@ class Pipeline:
         """From an optimized graph to the nodes of a portable file."""
         return dataclasses.replace(self, target=portable_file(opset)).lower(graph)
 
-    def lower(self, graph: Graph) -> Graph:
+    def lower(self, graph: Graph, without: Collection[str] = ()) -> Graph:
         """From an optimized graph to the kernels of the target."""
-        return self.apply(graph, *self.target.passes)
+        if self.precision is not f32:  # constant weights are then stored in 16 bits
+            graph = self.apply(self.apply(graph, "mixed-precision", dtype=self.precision), "cse", "fold-constants")
+        return self.apply(graph, *(name for name in self.target.passes if name not in without))
 
     def plan(self, graph: Graph, trains: bool = False, budget: int | None = None) -> Plan:
         """The fastest plan within the budget, or else the smallest. Training always rebuilds what is cheap."""

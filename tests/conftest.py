@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -30,6 +31,10 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if not item.get_closest_marker("peers")]
 
 
+def pytest_collection_finish():
+    gc.freeze()  # else each full collection would walk thousands of test items
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         from graphc.runtime.devices import cuda_problem
@@ -49,6 +54,26 @@ def pytest_runtest_makereport(item):
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)], scope="session")
 def device(request):
     """A test that takes this runs on the CPU, and again as a `gpu` test."""
+    return request.param
+
+
+@pytest.fixture
+def host_gpu(monkeypatch):
+    """Generated CUDA kernels run on the host shim, beside the CPU provider. It needs g++."""
+    from graphc.runtime.cuda.gpu import gpu_at
+    from tests.cuda import stand_ins
+
+    yield stand_ins.on_the_cpu_provider(monkeypatch)
+    gpu_at.cache_clear()
+
+
+@pytest.fixture(
+    params=[pytest.param("cpu", marks=pytest.mark.peers, id="shim"), pytest.param("cuda", marks=pytest.mark.gpu)]
+)
+def cuda_device(request):
+    """Where generated CUDA kernels run: on the host shim, and again as a `gpu` test."""
+    if request.param == "cpu":
+        request.getfixturevalue("host_gpu")
     return request.param
 
 

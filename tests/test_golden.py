@@ -9,18 +9,20 @@ import pytest
 import graphc as gc
 from graphc.backend.dataflow import to_onnx
 from graphc.backend.onnx_files import write_model
+from graphc.driver.api import compiler_for
 from graphc.driver.compiler import Options
 from graphc.driver.ranks.api import rank_compiler
 from graphc.driver.ranks.compiler import Rank
 from graphc.ir import Graph
 from graphc.ir.interpreter import interpret
-from graphc.ir.keys import CHECK
+from graphc.ir.keys import CHECK, SCALING
 from graphc.ir.parser import parse_graph
 from graphc.ir.printer import format_graph
 from graphc.ops.opaque import Opaque
 from graphc.passes.memory.assign_buffers import assign_buffers
 from graphc.passes.pipelines import Pipeline
 from graphc.passes.registry import PASSES, register_pass
+from graphc.passes.train.loss_scaling import FINITE
 from graphc.targets import target_named
 from tests.helpers import EXAMPLES, assert_close, graph_feeds, in_lockstep, run_plan, run_stock
 
@@ -47,12 +49,20 @@ def check_numbers(before, result, passes):
     if "autodiff" in passes:
         check_gradients(before, new_outputs, feeds)
         new_outputs = {name: new_outputs[name] for name in outputs}
+    if "skip-overflows" in passes and not outputs.get(FINITE, True):
+        updates = {key: before.weights[key].load() for key in updates}
     if "apply-updates" in passes:  # by default, plain SGD
         for name in [name for name in outputs if name.endswith(".grad")]:
             key = name.removesuffix(".grad")
             updates[key] = before.weights[key].load() - gc.SGD().lr * outputs.pop(name)
-    assert_close({name: x for name, x in new_outputs.items() if not name.startswith(CHECK)}, outputs)
-    assert_close(new_updates, {} if "drop-writes" in passes else updates)
+    tolerance = 2e-2 if "mixed-precision" in passes else 1e-5  # which rounds to the 8 bits of a bfloat16
+    assert_close(without_own(new_outputs), without_own(outputs), tolerance)
+    assert_close(without_own(new_updates), {} if "drop-writes" in passes else without_own(updates), tolerance)
+
+
+def without_own(values):
+    """Passes add checks of indices, and the state of loss scaling."""
+    return {name: x for name, x in values.items() if not name.startswith((CHECK, FINITE, *SCALING))}
 
 
 def on_onnxruntime(graph, feeds):
@@ -116,7 +126,7 @@ def test_golden(path, folder, request):
 
 
 # These turn any graph into another kind of graph, so there is none that they leave alone.
-ALWAYS_FIRE = {"apply-updates", "partition", "replicate"}
+ALWAYS_FIRE = {"apply-updates", "partition", "replicate", "scale-loss"}
 
 
 @pytest.mark.parametrize("name", PASSES)
@@ -132,6 +142,7 @@ def test_every_pass_runs_in_some_compilation(folder, monkeypatch):
     model, train = gc.load(EXAMPLES / "mlp.dsl", {"N": 4}), gc.Train()
     gc.export(model, "net.onnx")
     gc.compile(model, "cpu", train=train, target="cuda").evaluate({"image": np.ones((4, 784))})
+    compiler_for(model, "cuda", train=train, kernels="generated", precision="f16").plan()
     for mode in gc.DataParallel(), gc.Auto():
         rank_compiler(model, train, Options(target_named("cpu", 8)), mode, Rank(0, 2)).plan()
     assert seen == PASSES.keys()

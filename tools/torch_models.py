@@ -186,6 +186,46 @@ def unet():
     return UNet([32, 64, 128, 256], 10)
 
 
+class Block(nn.Module):
+    def __init__(self, width, heads):
+        super().__init__()
+        self.heads, self.ln1, self.ln2 = heads, nn.LayerNorm(width), nn.LayerNorm(width)
+        self.qkv, self.out = nn.Linear(width, 3 * width), nn.Linear(width, width)
+        self.mlp = sequence(up=nn.Linear(width, 4 * width), gelu=nn.GELU(), down=nn.Linear(4 * width, width))
+
+    def forward(self, x):
+        q, k, v = (each.unflatten(2, (self.heads, -1)).transpose(1, 2) for each in self.qkv(self.ln1(x)).chunk(3, 2))
+        mixed = nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+        x = x + self.out(mixed.transpose(1, 2).flatten(2))
+        return x + self.mlp(self.ln2(x))
+
+
+class GPT(nn.Module):
+    def __init__(self, blocks, width, heads, length, vocabulary):
+        super().__init__()
+        self.tokens, self.places = nn.Embedding(vocabulary, width), nn.Parameter(torch.randn(length, width) * 0.02)
+        self.blocks, self.ln = nn.Sequential(*(Block(width, heads) for _ in range(blocks))), nn.LayerNorm(width)
+        nn.init.normal_(self.tokens.weight, std=0.02)
+
+    def forward(self, tokens):
+        return nn.functional.linear(self.ln(self.blocks(self.tokens(tokens) + self.places)), self.tokens.weight)
+
+
+def gpt(length=512):
+    return GPT(blocks=6, width=256, heads=4, length=length, vocabulary=8192)
+
+
+def export_gpt(net, path):
+    """An ONNX file with the batch open."""
+    tokens, names = (
+        torch.zeros(2, len(net.places), dtype=torch.long),
+        {"input_names": ["tokens"], "output_names": ["logits"]},
+    )
+    with warnings.catch_warnings(action="ignore"):
+        options = {"dynamo": False, "do_constant_folding": False, "dynamic_axes": {"tokens": {0: "N"}}}
+        torch.onnx.export(net.eval(), (tokens,), path, **options, **names)
+
+
 def export_with_open_sizes(net, path, dynamo=False):
     """An ONNX file that keeps the batch norms, with N, H and W open."""
     image, names = torch.zeros(2, 3, 64, 64), {"input_names": ["image"], "output_names": ["logits"]}

@@ -66,6 +66,7 @@ class Segment:
     kernels: list[tuple[str, str]]  # the name and op type of each node, in order
     then: list[Node]  # the collectives and islands that follow
     generated: list[Node]  # these have no ports: their addresses are in the table of calls
+    on_cpu: bool  # whether they are the CPU's
 
 
 def call_entries(plan: Plan) -> dict[Node, range]:
@@ -198,4 +199,6 @@ class _SegmentWriter(Writer):
             self.graph.output.append(self.graph.input[-1])  # a session must give something
         kernels = [(node.name, node.op_type) for node in self.graph.node]
         model = self.model("segment").SerializeToString()
-        return Segment(model, self.inputs, outputs, self.open_sizes, self.packed, kernels, then, generated)
+        return Segment(
+            model, self.inputs, outputs, self.open_sizes, self.packed, kernels, then, generated, self.target.on_cpu
+        )

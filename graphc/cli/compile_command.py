@@ -40,6 +40,7 @@ def compile_model(
     opset: Annotated[int | None, Option(help="Of a portable file. By default, an ONNX source's, or 18.")] = None,
     custom_ops: flags.CustomOps = None,
     kernels: flags.Kernels = "auto",
+    precision: flags.Precision = "f32",
     *,
     training: TrainingFlags,
 ) -> None:
@@ -60,6 +61,7 @@ def compile_model(
         memory_budget,
         training.if_wanted(train),
         kernels=kernels,
+        precision=precision,
         probes=target != "portable",
     )
     optimizing = list(compiler.logs)

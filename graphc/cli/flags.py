@@ -28,7 +28,11 @@ Scale = Annotated[list[str] | None, Option(metavar="NAME=FACTOR", help="Multiply
 Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:<number>.")]
 Threads = Annotated[int | None, Option(min=1, help="CPU threads. By default, one for each core.")]
 Kernels = Annotated[
-    Literal["auto", "generated", "stock"], Option(help="auto generates the CPU's kernels, if a C compiler works.")
+    Literal["auto", "generated", "stock"],
+    Option(help="auto generates the CPU's kernels, if a C compiler works. CUDA's must be asked for."),
+]
+Precision = Annotated[
+    Literal["f32", "bf16", "f16"], Option(help="Of products and convolutions. All else stays float32.")
 ]
 Inplace = Annotated[bool, Option(help="Let kernels overwrite operands that are no longer needed.")]
 Reuse = Annotated[bool, Option(help="Let buffers that are never alive together share memory.")]
@@ -39,6 +43,7 @@ Train = Annotated[bool, Option("--train", help="A whole training step, with the 
 CustomOps = Annotated[list[Path] | None, Option(metavar="LIBRARY", help="A library of custom ops for onnxruntime.")]
 Json = Annotated[bool, Option("--json", help="Print the report as JSON.")]
 Tf32 = Annotated[bool, Option("--tf32", help="On CUDA, allow TF32: faster, with about three digits in products.")]
+Deterministic = Annotated[bool, Option("--deterministic", help="On CUDA, give the same bits in every run.")]
 CudaGraph = Annotated[bool, Option("--cuda-graph", help="On CUDA, replay the kernels as a CUDA graph.")]
 
 

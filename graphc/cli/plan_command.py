@@ -47,6 +47,7 @@ def plan(
     train: flags.Train = False,
     custom_ops: flags.CustomOps = None,
     kernels: flags.Kernels = "auto",
+    precision: flags.Precision = "f32",
     *,
     training: TrainingFlags,
 ) -> None:
@@ -82,6 +83,7 @@ def plan(
             disable=flags.disabled(disable, inplace, reuse),
             ranks=ranks > 1,
             kernels=kernels != "auto",
+            precision=precision != "f32",
             **{"max-batch": max_batch},
         )
         check_budget(tuned.plan, memory_budget, {})
@@ -102,6 +104,7 @@ def plan(
             mode,
             ranks,
             kernels,
+            precision,
         )
         if max_batch:
             _print_max_batch(compiler, as_json)
@@ -164,7 +167,7 @@ def _print_max_batch(compiler: Compiler, as_json: bool) -> None:
     if not as_json:
         say(f"the largest batch in {format_bytes(parse_bytes(budget))} on {target}")
         if target == "cuda":
-            say(f"  plans may take {format_bytes(usable)}: the rest is left for CUDA's context and cuDNN's workspace")
+            say(f"  plans may take {format_bytes(usable)}: the rest is left for CUDA's context and libraries")
     for key, label in ("max_batch", "at full speed"), ("max_batch_recomputing", "with recomputation"):
         try:
             sizes[key] = max(max_batch_of(compiler, budget, key != "max_batch"), *sizes.values(), 0)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from graphc.cli import output
 
 if TYPE_CHECKING:
-    from graphc.driver.compiler import Compiler
+    from graphc.driver.compiler import Compiler, Precision
     from graphc.driver.ranks.modes import Parallel
     from graphc.driver.train import Train
     from graphc.frontend.model import Model
@@ -22,25 +22,26 @@ def compiler_of(
     mode: Parallel | None = None,
     ranks: int = 1,
     kernels: str = "auto",
+    precision: Precision = "f32",
     probes: bool = True,
 ) -> Compiler:
     """With no target, the compiler for the device that `graphc run` would take here.
 
     Without `probes`, it takes for granted that a C compiler works, and so never calls one.
     """
-    from graphc.driver.compiler import Options, inference_compiler
+    from graphc.driver.api import compiler_with
+    from graphc.driver.compiler import Options
     from graphc.driver.ranks.api import rank_compiler
     from graphc.driver.ranks.compiler import Rank
-    from graphc.driver.train import training_compiler
     from graphc.runtime.devices import choose_device, target_for
     from graphc.runtime.sessions import quiet
 
     quiet()
     target = target or choose_device("auto").kind
-    options = Options(target_for(target, kernels, probes=probes), disabled, budget)
+    options = Options(target_for(target, kernels, probes=probes), disabled, budget, precision=precision)
     if mode:
         return rank_compiler(model, train, options, mode, Rank(0, ranks))
-    return training_compiler(model, train, options) if train else inference_compiler(model, options)
+    return compiler_with(model, train, options)
 
 
 def summary_of(compiler: Compiler) -> dict[str, Any]:

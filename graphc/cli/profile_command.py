@@ -105,6 +105,9 @@ def _source(plan: Plan, number: int) -> str:
     require(
         node in plan.generated, f"kernel {number} is onnxruntime's own {node.op.name}, so graphc has no source for it"
     )
+    require(
+        plan.generated[node].source, f"kernel {number} is a library's {node.op.name}, so graphc has no source for it"
+    )
     return plan.generated[node].source
 
 
@@ -136,13 +139,12 @@ def profile(
     runs: Annotated[int, Option(min=1, max=500, help="Each time is the median of this many runs.")] = 5,
     top: Annotated[int, Option(min=1, help="How many rows of each table to print.")] = 15,
     trace: Annotated[Path | None, Option(help="Write a trace for chrome://tracing or Perfetto.")] = None,
-    show_kernel: Annotated[
-        int | None, Option(min=0, metavar="NUMBER", help="Print a kernel's C source instead.")
-    ] = None,
+    show_kernel: Annotated[int | None, Option(min=0, metavar="NUMBER", help="Print a kernel's source instead.")] = None,
     as_json: flags.Json = False,
     train: flags.Train = False,
     custom_ops: flags.CustomOps = None,
     kernels: flags.Kernels = "auto",
+    precision: flags.Precision = "f32",
     *,
     training: TrainingFlags,
 ) -> None:
@@ -172,6 +174,7 @@ def profile(
             "train": train,
             "disable": disable,
             "kernels": kernels != "auto",
+            "precision": precision != "f32",
         }
         flags.refuse_for_tuned(source, **given, **{"memory-budget": memory_budget})
         plan, settings = tuned.plan, tuned_settings(tuned, source, device, threads)
@@ -186,6 +189,7 @@ def profile(
             memory_budget,
             training.if_wanted(train),
             kernels=kernels,
+            precision=precision,
             threads=threads,
         ).plan()
     if show_kernel is not None:

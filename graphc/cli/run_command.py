@@ -27,6 +27,7 @@ def run(
     tf32: flags.Tf32 = False,
     custom_ops: flags.CustomOps = None,
     kernels: flags.Kernels = "auto",
+    precision: flags.Precision = "f32",
 ) -> None:
     """Run a model, or a file that compile wrote, on arrays from files.
 
@@ -47,13 +48,15 @@ def run(
         check_output(out, source, weights, *(file_and_key(path)[0] for path in files.values()))
     arrays = {name: read_array_or_strings(path, name) for name, path in files.items()}
     if tuned := load_if_tuned(source, threads):
-        flags.refuse_for_tuned(source, weights=weights, dim=dim, set=sets, kernels=kernels != "auto")
+        flags.refuse_for_tuned(
+            source, weights=weights, dim=dim, set=sets, kernels=kernels != "auto", precision=precision != "f32"
+        )
         program = open_tuned(tuned, source, device, threads, tf32, custom_ops=custom_ops or ())
     else:
         model = flags.load_model(source, weights, flags.sizes(dim), sets, seed, custom_ops)
         output.note_seeded(model)
         model = flags.sized_by_data(model, arrays)
-        program = compile(model, device, threads, tf32=tf32, kernels=kernels)
+        program = compile(model, device, threads, tf32=tf32, kernels=kernels, precision=precision)
     factors = flags.scales(scale, arrays)
     results = program.run({k: adapt(k, x, program.inputs.get(k), factors.get(k)) for k, x in arrays.items()})
     if out:

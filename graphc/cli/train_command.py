@@ -48,6 +48,7 @@ def train(
     memory_budget: flags.Budget = None,
     tf32: flags.Tf32 = False,
     cuda_graph: flags.CudaGraph = False,
+    deterministic: flags.Deterministic = False,
     custom_ops: flags.CustomOps = None,
     ranks: Annotated[int | None, Option(min=1, max=4096, help="Start this many MPI ranks on this machine.")] = None,
     parallel: parallel_flags.Mode = None,
@@ -56,6 +57,7 @@ def train(
     bandwidth: parallel_flags.Bandwidth = parallel_flags.BANDWIDTH,
     latency: parallel_flags.Latency = parallel_flags.LATENCY,
     kernels: flags.Kernels = "auto",
+    precision: flags.Precision = "f32",
     *,
     training: TrainingFlags,
 ) -> None:
@@ -95,7 +97,9 @@ def train(
         parallel=mode if count > 1 else None,
         tf32=tf32,
         cuda_graph=cuda_graph,
+        deterministic=deterministic,
         kernels=kernels,
+        precision=precision,
     )
     planned = f"{format_bytes(step.report.total_bytes)} planned{' on each' if count > 1 else ''}"
     where = f"{count} ranks of {step.device}" if count > 1 else step.device

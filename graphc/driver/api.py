@@ -7,7 +7,7 @@ from collections.abc import Collection
 from typing import overload
 
 from graphc.driver.capacity import max_batch_of
-from graphc.driver.compiler import Compiler, Options, inference_compiler
+from graphc.driver.compiler import Compiler, Options, Precision, inference_compiler
 from graphc.driver.loading import Libraries, load
 from graphc.driver.program import Program
 from graphc.driver.ranks.api import compile_on_ranks
@@ -20,20 +20,8 @@ from graphc.errors import require
 from graphc.files import PathLike
 from graphc.frontend.model import Model
 from graphc.passes.pipelines import left_out
-from graphc.runtime.devices import Kernels, choose_device, settings_for, share_of_host, target_for
+from graphc.runtime.devices import Kernels, check_precision, choose_device, settings_for, share_of_host, target_for
 from graphc.runtime.world import world
-
-
-def options_for(
-    model: Model,
-    target: str,
-    disabled: Collection[str],
-    budget: int | str | None,
-    kernels: str = "auto",
-    threads: int | None = None,
-) -> Options:
-    require(isinstance(model, Model), f"expected a model from gc.load, not {model!r:.60}")
-    return Options(target_for(target, kernels, threads), disabled, budget)
 
 
 def compiler_for(
@@ -42,13 +30,22 @@ def compiler_for(
     disabled: Collection[str] = (),
     budget: int | str | None = None,
     train: Train | None = None,
-    exact_plans_only: bool = False,
     kernels: str = "auto",
     threads: int | None = None,
+    precision: Precision = "f32",
 ) -> Compiler:
-    options = options_for(model, target, disabled, budget, kernels, threads)
-    options = dataclasses.replace(options, exact_plans_only=exact_plans_only)
+    _require_model(model)
+    return compiler_with(
+        model, train, Options(target_for(target, kernels, threads), disabled, budget, precision=precision)
+    )
+
+
+def compiler_with(model: Model, train: Train | None, options: Options) -> Compiler:
     return inference_compiler(model, options) if train is None else training_compiler(model, train, options)
+
+
+def _require_model(model: Model) -> None:
+    require(isinstance(model, Model), f"expected a model from gc.load, not {model!r:.60}")
 
 
 @overload
@@ -56,14 +53,14 @@ def compile(
     model: Model, device: str = ..., threads: int | None = ..., inplace: bool = ..., reuse: bool = ...,
     memory_budget: int | str | None = ..., *, train: Train, parallel: Parallel | None = ...,
     target: str | None = ..., disable: Collection[str] = ..., tf32: bool = ..., cuda_graph: bool = ...,
-    kernels: Kernels = ...,
+    kernels: Kernels = ..., precision: Precision = ..., deterministic: bool = ...,
 ) -> Step: ...  # fmt: skip
 @overload
 def compile(
     model: Model, device: str = ..., threads: int | None = ..., inplace: bool = ..., reuse: bool = ...,
     memory_budget: int | str | None = ..., *, train: None = ..., parallel: Parallel | None = ...,
     target: str | None = ..., disable: Collection[str] = ..., tf32: bool = ..., cuda_graph: bool = ...,
-    kernels: Kernels = ...,
+    kernels: Kernels = ..., precision: Precision = ..., deterministic: bool = ...,
 ) -> Program: ...  # fmt: skip
 def compile(
     model: Model,
@@ -80,12 +77,16 @@ def compile(
     tf32: bool = False,
     cuda_graph: bool = False,
     kernels: Kernels = "auto",
+    precision: Precision = "f32",
+    deterministic: bool = False,
 ) -> Program:
     """Plan the model for a device and load it there. With `train`, each run is one training step.
 
     `target` is the lowering, by default the device's own. `disable` names passes to leave out.
     `kernels` is "generated", "stock" for onnxruntime's own, or "auto": generated on the CPU, if a C compiler works.
-    `tf32` and `cuda_graph` apply on CUDA only. With `parallel`, every rank of an MPI run must make this call.
+    `precision` is that of products and convolutions: with "bf16" or "f16", all else stays float32.
+    `tf32`, `cuda_graph` and `deterministic` apply on CUDA only.
+    With `parallel`, every rank of an MPI run must make this call.
     """
     require(
         isinstance(parallel, Parallel | None),
@@ -96,35 +97,40 @@ def compile(
         require(not cuda_graph, "a CUDA graph cannot hold the messages between ranks")
         device, threads = share_of_host(ranks, device, threads, cpu_only=target in ("cpu", "portable"))
     settings = settings_for(
-        "cpu" if target in ("cpu", "portable") and device == "auto" else device, threads, tf32, cuda_graph
+        "cpu" if target in ("cpu", "portable") and device == "auto" else device,
+        threads,
+        tf32,
+        cuda_graph,
+        deterministic,
     )
+    check_precision(settings.device, precision)
     require(target in (None, "cuda") or settings.device.kind == "cpu", f"the {target} target cannot run on CUDA")
     disabled = left_out([disable] if isinstance(disable, str) else disable or (), inplace, reuse)
-    require(isinstance(model, Model), f"expected a model from gc.load, not {model!r:.60}")
+    _require_model(model)
     settings = dataclasses.replace(settings, custom_ops=tuple(model._inference.builder.custom_ops))
-    if parallel and ranks and ranks.size > 1:
-        return compile_on_ranks(
-            model,
-            train,
-            options_for(model, target or settings.device.kind, disabled, memory_budget, kernels, threads),
-            parallel,
-            settings,
-        )
     records = cuda_graph and settings.device.kind == "cuda"
-    compiler = compiler_for(
-        model, target or settings.device.kind, disabled, memory_budget, train, records, kernels, threads
-    )
+    lowering = target_for(target or settings.device.kind, kernels, threads)
+    options = Options(lowering, disabled, memory_budget, exact_plans_only=records, precision=precision)
+    if parallel and ranks and ranks.size > 1:
+        return compile_on_ranks(model, train, options, parallel, settings)
+    compiler = compiler_with(model, train, options)
     return Program(compiler, settings) if train is None else Step(compiler, train, settings)
 
 
 def export(
-    model: Model, path: PathLike, train: Train | None = None, *, disable: Collection[str] = (), opset: int | None = None
+    model: Model,
+    path: PathLike,
+    train: Train | None = None,
+    *,
+    disable: Collection[str] = (),
+    opset: int | None = None,
+    precision: Precision = "f32",
 ) -> None:
     """Write standard ONNX, for any runtime. Named dimensions stay open.
 
     `opset` is by default that of an ONNX source and else 18, or the lowest above it that has all of the ops.
     """
-    compiler_for(model, "portable", disable, train=train).write_portable(path, opset)
+    compiler_for(model, "portable", disable, train=train, precision=precision).write_portable(path, opset)
 
 
 def max_batch(
@@ -135,13 +141,16 @@ def max_batch(
     recompute: bool = False,
     target: str | None = None,
     kernels: Kernels = "auto",
+    precision: Precision = "f32",
 ) -> int:
     """The largest batch whose plan fits the budget, found without allocating it.
 
     With `recompute`, it is the largest that `compile` fits under that `memory_budget`, to within 2%.
     `target` is by default this machine's device. For cuda, a margin is left for what lies outside the plan.
     """
-    compiler = compiler_for(model, target or choose_device("auto").kind, train=train, kernels=kernels)
+    compiler = compiler_for(
+        model, target or choose_device("auto").kind, train=train, kernels=kernels, precision=precision
+    )
     return max_batch_of(compiler, memory_budget, recompute)
 
 
@@ -152,9 +161,11 @@ def open(
     *,
     tf32: bool = False,
     cuda_graph: bool = False,
+    deterministic: bool = False,
     custom_ops: Libraries = (),
 ) -> Program:
     """Load a file that graphc wrote. A tuned file runs by the plan in it; any other ONNX file is compiled."""
     if tuned := load_if_tuned(path, threads):
-        return open_tuned(tuned, path, device, threads, tf32, cuda_graph, custom_ops)
-    return compile(load(path, custom_ops=custom_ops), device, threads, tf32=tf32, cuda_graph=cuda_graph)
+        return open_tuned(tuned, path, device, threads, tf32, cuda_graph, custom_ops, deterministic)
+    model = load(path, custom_ops=custom_ops)
+    return compile(model, device, threads, tf32=tf32, cuda_graph=cuda_graph, deterministic=deterministic)

@@ -10,12 +10,13 @@ from graphc.driver.compiler import Compiler
 from graphc.errors import GraphcError, TooManyElementsError
 from graphc.ir import Sym
 from graphc.plan import Plan, Report
-from graphc.runtime.host import available_bytes
+from graphc.runtime.devices import free_bytes
 from graphc.runtime.sessions import Device
 from graphc.units import format_bytes, parse_bytes
 
 LARGEST = 1 << 30
-# On CUDA, the context and cuDNN's workspace lie outside the plan. They get this much, and this share of the rest.
+# On CUDA, the context, the libraries' code and stock kernels' workspaces lie outside the plan.
+# They get this much, and this share of the rest.
 CUDA_RESERVE, CUDA_SHARE = 768 << 20, 0.1
 
 
@@ -35,8 +36,8 @@ def max_batch_of(compiler: Compiler, memory_budget: int | str, recompute: bool) 
 
 
 def check_available(plan: Plan, device: Device, held: int = 0, compiler: Compiler | None = None) -> None:
-    """Refuse a plan that the system would kill the process for. A GPU refuses an allocation by itself."""
-    free, needed = available_bytes() if device.kind == "cpu" else None, Report.of(plan).total_bytes
+    """Refuse a plan that the system would kill the process for, or that the GPU has no room for."""
+    free, needed = free_bytes(device), Report.of(plan).total_bytes
     if free is None or needed <= free + held:
         return
     notes = []
@@ -46,8 +47,9 @@ def check_available(plan: Plan, device: Device, held: int = 0, compiler: Compile
             notes.append(f"{name}={size} would fit")
         if compiler.trains:
             notes.append("a memory budget can fit a larger batch, by recomputing")
+    where = f" on {device}" if device.kind == "cuda" else ""
     raise GraphcError(
-        f"the plan needs {format_bytes(needed)}, and only {format_bytes(free + held)} is available", notes=notes
+        f"the plan needs {format_bytes(needed)}, and only {format_bytes(free + held)} is available{where}", notes=notes
     )
 
 

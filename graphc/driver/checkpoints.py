@@ -11,8 +11,8 @@ from typing import Any
 from graphc.errors import GraphcError, require
 from graphc.files import PathLike, check_format, reading, replacing
 from graphc.frontend.weights import match_weights, read_safetensors
-from graphc.ir import Lazy, TensorType
-from graphc.ir.keys import RESERVED
+from graphc.ir import Lazy, TensorType, f32
+from graphc.ir.keys import RESERVED, SCALING
 
 FORMAT = 1
 RECORD = "graphc.checkpoint"
@@ -62,13 +62,15 @@ def write(
 
 
 def read(path: PathLike, types: Mapping[str, TensorType]) -> Checkpoint:
-    """The whole checkpoint, which must hold exactly these tensors."""
+    """The whole checkpoint, which must hold exactly these tensors. Only the state of loss scaling may come and go."""
     tensors, metadata = read_safetensors(path)
     if RECORD not in metadata:
         raise GraphcError(f"{path} is not a checkpoint", notes=["to start from its weights, pass it as the weights"])
     with reading(path, "a checkpoint"):
         record = json.loads(metadata[RECORD])
         check_format(path, record["format"], FORMAT)
+        types = {key: type for key, type in types.items() if key not in SCALING}
+        types |= {key: f32[()] for key in SCALING if key in tensors}
         own = {key: type for key, type in types.items() if key.startswith(RESERVED)}
         name = f"{path}, a checkpoint of '{record['model']}',"
         match_weights(tensors, {key: type for key, type in types.items() if key not in own}, {}, name)

@@ -7,7 +7,7 @@ import dataclasses
 import functools
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from typing import Self
+from typing import Literal, Self
 
 from graphc.backend.tuned import Tuned
 from graphc.commands import compile_command
@@ -19,7 +19,8 @@ from graphc.driver.tuned_files import save_tuned
 from graphc.errors import GraphcError, TooManyElementsError, UnknownSizeError
 from graphc.files import PathLike, check_output
 from graphc.frontend.model import Model, Traces, needs_dims
-from graphc.ir import ForeignType, Graph, Input, Lazy, Sizes, TensorType, ceil_div
+from graphc.ir import DType, ForeignType, Graph, Input, Lazy, Sizes, TensorType, ceil_div
+from graphc.ir.attributes import coerce
 from graphc.ir.target import Target
 from graphc.ops.opaque import Opaque
 from graphc.passes.lower.stages import Stage, needs_stages, require_one_stage
@@ -29,6 +30,7 @@ from graphc.plan import Plan, Report
 from graphc.runtime.host import available_bytes, collector_paused
 from graphc.units import format_bytes, parse_bytes
 
+Precision = Literal["f32", "bf16", "f16"]
 KEPT_PLANS = 64  # for exact sizes
 KEPT_STAGED = 8  # graphs in stages, of a model that is traced again for each size
 
@@ -39,13 +41,17 @@ class Options:
     disabled: Collection[str] = ()
     memory_budget: int | str | None = None
     exact_plans_only: bool = False  # a CUDA graph records its shapes
+    precision: Precision = "f32"
+
+    def __post_init__(self) -> None:
+        coerce(self.precision, Precision, "precision")
 
     @property
     def budget_bytes(self) -> int | None:
         return None if self.memory_budget is None else parse_bytes(self.memory_budget)
 
     def pipeline(self) -> Pipeline:
-        return Pipeline(self.disabled, self.target)
+        return Pipeline(self.disabled, self.target, DType[self.precision])
 
 
 class Compiler:
@@ -224,7 +230,8 @@ class Compiler:
                 self.first_sizes,
                 options.disabled,
                 options.memory_budget,
-                is_stock=self.target.name == "cpu" and not self.target.generators,
+                _kernels_flag(self.target),
+                options.precision,
             )
         save_tuned(Tuned(self.plan(), rebuild), state or {}, path, source.folder)
 
@@ -262,6 +269,13 @@ def _stage_plans(options: Options, trains: bool, first_sizes: Sizes, stage: Stag
         functools.partial(_range_plans, options, trains),
         first_sizes,
     )
+
+
+def _kernels_flag(target: Target) -> str:
+    """What selects this target's kernels."""
+    if bool(target.generators) == (target.name == "cpu"):
+        return "auto"
+    return "generated" if target.generators else "stock"
 
 
 def inference_compiler(model: Model, options: Options) -> Compiler:

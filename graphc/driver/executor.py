@@ -22,10 +22,12 @@ from graphc.driver.stages import operand_names
 from graphc.errors import GraphcError, require
 from graphc.ir import Array, ForeignType, Input, Lazy, Node
 from graphc.plan.plan import Plan
+from graphc.runtime.cuda.arrays import DeviceArray
 from graphc.runtime.islands import IslandSession
-from graphc.runtime.machine import Machine
-from graphc.runtime.sessions import Settings
+from graphc.runtime.machine import Machine, Meanwhile
+from graphc.runtime.sessions import Device, Settings
 from graphc.signals import ctrl_c_would_interrupt, deferred
+from graphc.targets.cuda.target import require_deterministic
 
 
 class Call(NamedTuple):
@@ -60,7 +62,7 @@ class Executor:
             else:
                 first, machine = plans.plan(), Machine(self.settings)
                 graph = first.graph
-                _check_memory(machine, plans, first)
+                _check_plan(machine, plans, first)
                 machine.load(first)
         if first:
             self.communicator.check_messages(first)
@@ -80,7 +82,10 @@ class Executor:
             types = (
                 plans,
                 rows,
-                [(name, x.shape, x.dtype) if type(x) is np.ndarray else name for name, x in feeds.items()],
+                [
+                    (name, x.shape, x.dtype) if type(x) in (np.ndarray, DeviceArray) else name
+                    for name, x in feeds.items()
+                ],
             )
             if self._last is None or self._last[0] != types:
                 self._last = types, self._select(plans, adapt(feeds), rows)
@@ -99,7 +104,7 @@ class Executor:
         if isinstance(selection, Selection):
             if selection.sizes and self._last is None and self._first:  # the first sizes were not the ones that run
                 self.machine.unload(self._first)
-            _check_memory(self.machine, plans, selection.plan)
+            _check_plan(self.machine, plans, selection.plan)
         return selection
 
     def _loaded_call(self, selection: Selection, feeds: Feeds) -> Call:
@@ -131,7 +136,7 @@ class Executor:
         values = self._checked_values(selection.inputs, stages.graph.weights, feeds)
         for index, stage in enumerate(stages.stages):
             chosen = stage.select(sizes, [name for name in stages.graph.finders if sizes.get(name) == 1])
-            _check_memory(self.machine, None, chosen.plan)
+            _check_plan(self.machine, None, chosen.plan)
             call = self._loaded_call(chosen, values)
             if not stage.island:
                 break
@@ -144,8 +149,14 @@ class Executor:
             values = {name: value for name, value in values.items() if stages.last_reader.get(name, 0) > index}
         return call._replace(earlier=values, outputs=stages.outputs)
 
-    def run(self, call: Call) -> dict[str, Array]:
-        results = self.machine.run(call.selection.plan, call.feeds, call.selection.sizes)
+    @property
+    def feeding_gpu(self) -> Device | None:
+        """Where feeds may lie already. Ranks and stages cut theirs up or pass them on as NumPy's arrays."""
+        device = self.settings.device
+        return device if device.kind == "cuda" and self._first and self.communicator.ranks == 1 else None
+
+    def run(self, call: Call, meanwhile: Meanwhile | None = None) -> dict[str, Array]:
+        results = self.machine.run(call.selection.plan, call.feeds, call.selection.sizes, meanwhile)
         if call.outputs is None:
             return results
         values = call.earlier | results  # copied, so that no output shares its memory with a feed or another output
@@ -174,8 +185,10 @@ class Executor:
         return {key: self.communicator.read_variable(key, slots[key]) for key in sorted(slots)}
 
 
-def _check_memory(machine: Machine, plans: Plans | None, plan: Plan) -> None:
+def _check_plan(machine: Machine, plans: Plans | None, plan: Plan) -> None:
     if plan not in machine.loaded:
+        if machine.settings.deterministic and machine.settings.device.kind == "cuda":
+            require_deterministic(plan.kernels)
         compiler = plans if isinstance(plans, Compiler) else None
         check_available(plan, machine.settings.device, machine.held_bytes(), compiler)
 

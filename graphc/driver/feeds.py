@@ -6,25 +6,37 @@ from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Any
 
+import numpy as np
 from onnx import helper
 
 from graphc.arrays import as_array
 from graphc.backend.onnx_types import DTYPES, parse_type
 from graphc.errors import GraphcError, listing, require, unknown
-from graphc.ir import Array, ForeignType, Input, Sym, TensorType
+from graphc.ir import Array, ForeignType, Input, Sym, TensorType, bf16, static
 from graphc.ir.dims import may_equal
 from graphc.ir.types import convert, size_sources
 from graphc.ops.indexing import out_of_range
+from graphc.runtime.cuda.arrays import DeviceArray, holds_a_bad_index
+from graphc.runtime.sessions import Device
 
 
-def as_arrays(feeds: Mapping[str, Any], inputs: Mapping[str, TensorType] = MappingProxyType({})) -> dict[str, Array]:
+def as_arrays(
+    feeds: Mapping[str, Any], inputs: Mapping[str, TensorType] = MappingProxyType({}), gpu: Device | None = None
+) -> dict[str, Array]:
+    """A feed that lies on the `gpu`, with its input's element type, stays there as a `DeviceArray`."""
     require(isinstance(feeds, Mapping), f"feeds are a mapping from input names to arrays, not {type(feeds).__name__}")
-    arrays = {}
+    arrays: dict[str, Any] = {}
     for name, feed in feeds.items():
         try:
             wanted = inputs.get(name)
-            arrays[name] = _foreign_feed(feed, wanted) if isinstance(wanted, ForeignType) else as_array(feed)
-        except (ValueError, TypeError, RuntimeError) as error:
+            if isinstance(wanted, ForeignType):
+                arrays[name] = _foreign_feed(feed, wanted)
+            elif gpu and wanted and (there := DeviceArray.of(feed, gpu)):
+                is_usable = there.type.dtype is wanted.dtype and wanted.dtype is not bf16  # which a slot holds as bits
+                arrays[name] = there if is_usable else as_array(feed if hasattr(feed, "detach") else there)
+            else:
+                arrays[name] = as_array(feed)
+        except (ValueError, TypeError, RuntimeError, BufferError) as error:
             raise GraphcError(f"the input '{name}' is not an array: {error}") from None
     return arrays
 
@@ -99,6 +111,10 @@ def check_types(feeds: Mapping[str, Array], inputs: Mapping[str, Input], note: s
 
 def check_values(name: str, array: Array, op: Input) -> Array:
     """The array in the input's element type, and within its bounds."""
+    if isinstance(array, DeviceArray):
+        if not op.bounds or not holds_a_bad_index(array.value, array.device, *static(op.bounds), op.ignored):
+            return array
+        array = np.asarray(array)  # to say which
     if op.type.dtype.is_float and array.dtype.kind in "iub" and array.ndim:
         # Raw pixels where scaled ones belong would give plausible, wrong results.
         note = f"scale it as the model expects, and convert it with x.astype('{op.type.dtype.value}')"

@@ -46,7 +46,7 @@ class Program:
         """
         executor = self._executor
         with executor.lock:
-            call = executor.prepare(executor.plans, as_arrays(feeds, self.inputs), sharded)
+            call = executor.prepare(executor.plans, as_arrays(feeds, self.inputs, executor.feeding_gpu), sharded)
             with executor.updating() if call.selection.plan.graph.updates else nullcontext():
                 return executor.run(call)
 

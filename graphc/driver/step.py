@@ -19,8 +19,10 @@ from graphc.driver.training_state import TrainingState
 from graphc.files import PathLike
 from graphc.frontend.model import Model
 from graphc.ir import Array, Lazy
+from graphc.ir.keys import LOSS_SCALE, SKIPPED_STEPS
 from graphc.passes.train.apply_updates import RATE
 from graphc.passes.train.optimizers import checked_rate
+from graphc.runtime.machine import Meanwhile
 from graphc.runtime.sessions import Settings
 
 
@@ -45,24 +47,42 @@ class Step(Program):
     def steps(self, steps: int) -> None:
         self._state.steps = steps
 
+    @property
+    def skipped_steps(self) -> int:
+        """Those of `steps` that overflowed in float16, and so changed nothing."""
+        return int(self._scaling(SKIPPED_STEPS, 0))
+
+    @property
+    def loss_scale(self) -> float:
+        """What the next step multiplies its gradients by, on their way through float16."""
+        return self._scaling(LOSS_SCALE, 1)
+
+    def _scaling(self, key: str, without: float) -> float:
+        with self._executor.lock:
+            slot = self._executor.machine.variables.get(key)
+            return float(slot.read()) if slot else without
+
     def run(self, feeds: Mapping[str, Any], sharded: bool = False) -> dict[str, Array]:
         """Update once. The result holds `loss` and the model's outputs, both from before the update."""
+        return self._update(feeds, sharded)
+
+    def _update(self, feeds: Mapping[str, Any], sharded: bool, meanwhile: Meanwhile | None = None) -> dict[str, Array]:
         executor, optimizer = self._executor, self.train.optimizer
         with executor.lock:
-            arrays = as_arrays(feeds, self.inputs)
+            arrays = as_arrays(feeds, self.inputs, executor.feeding_gpu)
             if optimizer:
                 rate = checked_rate(arrays[RATE]) if RATE in arrays else optimizer.rate(self.steps)
                 arrays[RATE] = np.array(rate, self._executor.graph.inputs[RATE].type.dtype.numpy)
             call = self._prepare(self._state.compiler, arrays, sharded)
             with executor.updating() if call.selection.plan.graph.updates else nullcontext():
-                results = executor.run(call)
+                results = executor.run(call, meanwhile)
                 self.steps, self._rate = self.steps + 1, arrays[RATE] if optimizer else None
             return results
 
     def evaluate(self, feeds: Mapping[str, Any], sharded: bool = False) -> dict[str, Array]:
         """Inference on the live weights, which changes nothing. Given all a step takes, it returns `loss` too."""
         with self._executor.lock:
-            arrays, compiler = as_arrays(feeds, self.inputs), self._state.compiler
+            arrays, compiler = as_arrays(feeds, self.inputs, self._executor.feeding_gpu), self._state.compiler
             complete = arrays.keys() >= self.inputs.keys() - compiler.traces.first.weights.keys()
             scored = complete and loss_exists_in_inference(self.train, compiler)
             if complete and not scored:
@@ -98,3 +118,8 @@ class Step(Program):
 def state_of(step: Step) -> TrainingState:
     """What the training loop may use of a step, beyond its public methods."""
     return step._state
+
+
+def run_beside(step: Step, feeds: Mapping[str, Any], meanwhile: Meanwhile) -> dict[str, Array]:
+    """Update once, and call `meanwhile` while the kernels run. It must not raise."""
+    return step._update(feeds, False, meanwhile)

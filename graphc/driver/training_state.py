@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
@@ -19,6 +20,7 @@ from graphc.driver.train import Train, evaluation
 from graphc.errors import require
 from graphc.files import PathLike, check_output, claiming
 from graphc.ir import Lazy
+from graphc.ir.keys import SCALING
 
 
 class TrainingState:
@@ -75,7 +77,15 @@ class TrainingState:
 
     def read(self, path: PathLike) -> Checkpoint:
         types = {key: data.type for key, data in self._tensors().items()}
-        return self.communicator.read_checkpoint(types, lambda: checkpoints.read(path, types))
+
+        def read_whole() -> Checkpoint:
+            """One of another precision leaves the loss scale at its start."""
+            checkpoint = checkpoints.read(path, types)
+            scaling = {key: self.executor.graph.weights[key] for key in SCALING if key in types}
+            tensors = {**scaling, **checkpoint.tensors}
+            return dataclasses.replace(checkpoint, tensors={key: tensors[key] for key in types})
+
+        return self.communicator.read_checkpoint(types, read_whole)
 
     def restore(self, checkpoint: Checkpoint) -> None:
         executor = self.executor

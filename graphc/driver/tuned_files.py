@@ -19,14 +19,15 @@ from graphc.targets import target_named
 
 def save_tuned(tuned: Tuned, state: Mapping[str, Lazy], path: PathLike, folder: PathLike | None) -> None:
     graph = tuned.plan.graph
-    stock = Pipeline(target=target_named("cpu")).apply(graph, "expand") if tuned.plan.generated else graph
+    pipeline = Pipeline(target=target_named(tuned.plan.target.name))
+    stock = pipeline.apply(graph, "widen", "expand") if tuned.plan.generated else graph
     write_tuned(tuned, stock, state, path, folder)
 
 
 def load_if_tuned(path: PathLike, threads: int | None = None) -> Tuned | None:
     """A plan that cannot run here as it is gets compiled again."""
     stored = read_if_tuned(path, threads or usable_cores())
-    if stored is None or (isinstance(stored, Tuned) and not stored.plan.generated):
+    if stored is None or (isinstance(stored, Tuned) and not (stored.plan.generated and stored.plan.target.on_cpu)):
         return stored
     pipeline = Pipeline(target=target_for("cpu", "auto", threads))
     if isinstance(stored, BlockedFile):
@@ -37,6 +38,12 @@ def load_if_tuned(path: PathLike, threads: int | None = None) -> Tuned | None:
     else:
         return stored
     return Tuned(_plan_within(pipeline, pipeline.lower(graph), arena), stored.rebuild)
+
+
+def with_stock_cuda_kernels(tuned: Tuned) -> Tuned:
+    """These also run on the CPU provider."""
+    pipeline = Pipeline(target=target_named("cuda"))
+    return Tuned(_plan_within(pipeline, pipeline.lower(tuned.plan.graph), tuned.plan.arena_bytes), tuned.rebuild)
 
 
 def _plan_within(pipeline: Pipeline, graph: Graph, arena_bytes: int) -> Plan:

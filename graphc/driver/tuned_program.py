@@ -10,7 +10,7 @@ from graphc.backend.tuned import Tuned
 from graphc.driver.loading import Libraries, library_paths
 from graphc.driver.plans import Selection
 from graphc.driver.program import Program
-from graphc.driver.tuned_files import save_tuned
+from graphc.driver.tuned_files import save_tuned, with_stock_cuda_kernels
 from graphc.errors import GraphcError
 from graphc.files import PathLike
 from graphc.ir import Lazy, Sizes, TensorType
@@ -60,9 +60,13 @@ def open_tuned(
     tf32: bool,
     cuda_graph: bool = False,
     custom_ops: Libraries = (),
+    deterministic: bool = False,
 ) -> Program:
     settings = tuned_settings(tuned, path, device, threads, tf32, cuda_graph)
-    return Program(_TunedPlans(tuned), dataclasses.replace(settings, custom_ops=library_paths(custom_ops)))
+    if settings.device.kind == "cpu" and tuned.plan.generated and not tuned.plan.target.on_cpu:
+        tuned = with_stock_cuda_kernels(tuned)
+    settings = dataclasses.replace(settings, custom_ops=library_paths(custom_ops), deterministic=deterministic)
+    return Program(_TunedPlans(tuned), settings)
 
 
 def tuned_settings(

@@ -16,7 +16,7 @@ from graphc.backend.onnx_files import write_model
 from graphc.driver.compiler import Compiler
 from graphc.driver.program import Program
 from graphc.errors import GraphcError, require
-from graphc.ir import Array, ForeignType, Graph, Input, bf16, f16, static
+from graphc.ir import Array, DType, ForeignType, Graph, Input, bf16, f16, static
 from graphc.passes.pipelines import OPTIONAL, Pipeline
 from graphc.runtime.devices import choose_device
 from graphc.runtime.sessions import Settings
@@ -51,7 +51,8 @@ def verify_compilation(compiler: Compiler, portable: bool, opset: int | None = N
             ).run(feeds)
     errors = {name: relative_error(array, expected[name]) for name, array in actual.items()}
     worst = max(errors, key=errors.__getitem__)
-    tolerance = max(TOLERANCES.get(node.type.dtype, TOLERANCE) for node in compiler.graph.nodes)
+    dtypes = {DType[compiler.options.precision], *(node.type.dtype for node in compiler.graph.nodes)}
+    tolerance = max(TOLERANCES.get(dtype, TOLERANCE) for dtype in dtypes)
     if errors[worst] > tolerance:
         message = f"verification failed: '{worst}' has relative error {errors[worst]:.1e}, tolerance {tolerance:.0e}"
         raise GraphcError(

@@ -67,7 +67,7 @@ def _rounded(array: Array, node: Node, precision: type[np.floating[Any]]) -> Arr
 
 
 def interpret(
-    graph: Graph, given: Mapping[str, Array], precision: type[np.floating[Any]] = np.float64
+    graph: Graph, given: Mapping[str, Array], precision: type[np.floating[Any]] = np.float64, round_steps: bool = False
 ) -> tuple[dict[str, Array], dict[str, Array]]:
     """The outputs and the updated variables of one run. `given` holds feeds and, if not the first, state."""
     sources = size_sources({key: node.type for key, node in graph.inputs.items()})
@@ -75,6 +75,6 @@ def interpret(
         graph = graph.bind(
             {name: given[key].shape[axis] // multiple for name, (key, axis, multiple) in sources.items()}
         )
-    values = evaluate(graph.roots, graph.weights, given, precision)
+    values = evaluate(graph.roots, graph.weights, given, precision, round_steps)
     split = len(graph.outputs)
     return dict(zip(graph.outputs, values[:split], strict=True)), dict(zip(graph.updates, values[split:], strict=True))

@@ -7,6 +7,10 @@ from graphc.errors import GraphcError, did_you_mean
 
 RESERVED = "graphc."  # the prefix of graphc's own state, such as an optimizer's
 RANDOM = RESERVED + "random"  # the counter behind dropout masks
+# The state of dynamic loss scaling. The clean steps are those since the scale last moved.
+SCALING = LOSS_SCALE, CLEAN_STEPS, SKIPPED_STEPS = tuple(
+    RESERVED + name for name in ("loss_scale", "clean_steps", "skipped_steps")
+)
 CHECK = RESERVED + "check."  # the prefix of the outputs that hold indices for the runtime to check
 
 

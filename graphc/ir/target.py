@@ -22,10 +22,11 @@ Scratch = Mapping[type[Op], Callable[..., int]]  # bytes; the result's type come
 
 
 class GeneratedKernel(NamedTuple):
-    source: str
+    source: str  # empty where a library computes the op
     sizes: tuple[Dim, ...]  # the open ones, which it takes as arguments
     shared_floats: Dim  # of scratch, for all threads together
-    own_floats: Dim  # and for each
+    own_floats: Dim = 0  # and for each
+    launches: tuple[tuple[str, Dim], ...] = ()  # on CUDA: the ending of each function's name, and its blocks
 
     def scratch_floats(self, sizes: Sizes) -> tuple[int, int]:
         """The shared ones and each thread's own, in whole cache lines."""
@@ -61,7 +62,7 @@ class Target:
     accumulates_wide: tuple[type[Op], ...] = ()  # their kernels add up narrow types in the accumulator by themselves
     packed: Mapping[type[Op], Container[int]] = field(default_factory=dict)  # the constants that a kernel may repack
     expanded_late: tuple[type[Op], ...] = ()  # a pass may have a faster form for these than their standard one
-    generators: Mapping[type[Op], Callable[..., GeneratedKernel]] = field(default_factory=dict)  # each takes the op
+    generators: Mapping[type[Op], Callable[..., GeneratedKernel]] = field(default_factory=dict)  # each takes the node
     threads: int = 1  # each has scratch of its own in a generated kernel
     on_cpu: bool = True  # then onnxruntime can be asked here which opaque nodes are kernels
     check: Callable[[Node], None] = lambda node: None  # refuses a node whose sizes its kernel cannot take
@@ -89,9 +90,9 @@ class Target:
         own = _entry(self.kernels, node.op)
         return own(node.op, *node.input_types) if own else node.op.kernel(*node.input_types)
 
-    def generated(self, op: Op) -> GeneratedKernel | None:
-        generator = _entry(self.generators, op)
-        return generator(op) if generator else None
+    def generated(self, node: Node) -> GeneratedKernel | None:
+        generator = _entry(self.generators, node.op)
+        return generator(node) if generator else None
 
     def scratch_bytes(self, node: Node) -> int:
         """Of a stock kernel."""

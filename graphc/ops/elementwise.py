@@ -19,7 +19,9 @@ from graphc.ir import (
     Samples,
     TensorType,
     Value,
+    bf16,
     boolean,
+    f16,
     f32,
     f64,
     i8,
@@ -394,7 +396,8 @@ class Cast(Op):
         return [dy.astype(x.dtype) if x.dtype.is_float else None]
 
     def scalar_expression(self) -> str:
-        return {f32: "{0}", boolean: "number(1) - equal({0}, number(0))"}.get(self.dtype, "")
+        rounded = {f32: "{0}", f16: "round_to_f16({0})", bf16: "round_to_bf16({0})"}
+        return {**rounded, boolean: "number(1) - equal({0}, number(0))"}.get(self.dtype, "")
 
     def kernel(self, x: TensorType) -> Kernel:
         return Kernel("Cast", {"to": self.dtype})
@@ -416,3 +419,28 @@ class StopGradient(Identity):
 
     def expand(self, x: Value) -> Value:
         return x
+
+
+@register
+class ScaleGradient(Op):
+    """The first operand, whose gradient is multiplied by the second."""
+
+    name, operands, elementwise = "scale_gradient", ("x", "scale"), True
+
+    def infer(self, x: TensorType, scale: TensorType) -> TensorType:
+        check_dtype(self.name, FLOATS, x, scale)
+        require(scale.rank == 0, f"{self.name} takes a scalar, not {scale}")
+        return x
+
+    def evaluate(self, x: Array, scale: Array) -> Array:
+        return x
+
+    def gradient(self, y: Value, dy: Value, x: Value, scale: Value) -> Gradients:
+        return dy * scale, None
+
+    def expand(self, x: Value, scale: Value) -> Value:
+        return x
+
+    @classmethod
+    def examples(cls, s: Samples) -> Examples:
+        yield cls(), s.normal(2, 3), np.array(1, np.float32)

@@ -79,7 +79,7 @@ class Plan:
 
     @cached_property
     def generated(self) -> dict[Node, GeneratedKernel]:
-        return {node: kernel for node in self.kernels if (kernel := self.target.generated(node.op))}
+        return {node: kernel for node in self.kernels if (kernel := self.target.generated(node))}
 
     def generated_scratch_bytes(self, sizes: Sizes) -> int:
         """The block in which the generated kernels work, one after the other."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from typing import Any, NamedTuple, cast
@@ -16,11 +16,10 @@ from graphc.ir.keys import CHECK
 from graphc.ops.opaque import Island
 from graphc.ops.shapes import Reshape
 from graphc.plan.plan import Plan
-from graphc.runtime.calls import CallTable
+from graphc.runtime.calls import Addresses, CallTable
 from graphc.runtime.memory import Block, Slot
 
 LARGE_OUTPUT = 4 << 20  # bytes
-Addresses = Mapping[Node, tuple[Block, int]]  # a block and an offset in it
 
 
 class _Name(NamedTuple):

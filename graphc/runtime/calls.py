@@ -8,51 +8,57 @@ from typing import cast
 import numpy as np
 
 from graphc.backend.segments import ENTRY_HEAD, call_entries
-from graphc.ir import Constant, Node, Result, Sizes
+from graphc.ir import Constant, Lazy, Node, Result, Sizes
 from graphc.ir.dims import bind_dim
 from graphc.plan import Plan
-from graphc.runtime.memory import Block
+from graphc.runtime.memory import Block, upload
 
 LEAST_SHARED_NANOSECONDS = 2000  # a shorter kernel runs on one thread
+Addresses = Mapping[Node, tuple[Block, int]]  # a block and an offset in it
 
 
 class CallTable:
-    """An entry holds the function, its own length, the threads, the two sizes of the scratch, and the arguments."""
+    """An entry has a head, which each device fills in its own way, and then a kernel's addresses and open sizes."""
 
-    def __init__(
-        self, plan: Plan, functions: Mapping[str, int], addresses: Mapping[Node, tuple[Block, int]], scratch: Block
-    ) -> None:
-        self._plan, self._scratch = plan, scratch
-        self._entries = call_entries(plan)
-        self.array = np.zeros(1 + sum(map(len, self._entries.values())), np.int64)
+    def __init__(self, plan: Plan, addresses: Addresses, scratch: Block) -> None:
+        self.plan, self.scratch, self.entries = plan, scratch, call_entries(plan)
+        self.array = np.zeros(1 + sum(map(len, self.entries.values())), np.int64)
         self.array[0] = scratch.address
-        self._constants = {  # these have no place in the plan
-            x: x.op.evaluate().copy() for node in plan.generated for x in node.inputs if isinstance(x.op, Constant)
-        }
+        # These have no place in the plan.
+        constants = {x: x.op for node in plan.generated for x in node.inputs if isinstance(x.op, Constant)}
+        slots = upload(scratch.device, {str(i): Lazy.of(op.evaluate()) for i, op in enumerate(constants.values())})
+        self._constants = dict(zip(constants, slots.values(), strict=True))
         self.result_slots: dict[Node, int] = {}
-        for node, kernel in plan.generated.items():
+        for node, entry in self.entries.items():
             further = sorted(plan.graph.further_results.get(node, ()), key=lambda x: cast(Result, x.op).index)
             assert len(further) + 1 == len(node.types), "a result of a generated kernel has no place"
-            is_short = plan.target.nanoseconds(plan.graph.at_bounds[node]) < LEAST_SHARED_NANOSECONDS
-            at = self._entries[node].start
-            self.array[at : at + 3] = (
-                functions[kernel.source],
-                len(self._entries[node]),
-                1 if is_short else plan.target.threads,
-            )
-            for slot, x in enumerate((*node.inputs, node, *further), at + ENTRY_HEAD):
+            for slot, x in enumerate((*node.inputs, node, *further), entry.start + ENTRY_HEAD):
                 if x in self._constants:
-                    self.array[slot] = self._constants[x].ctypes.data
+                    self.array[slot] = self._constants[x].address
                 else:
                     self.array[slot] = addresses[x][0].address + addresses[x][1]
                 if x is node or x in further:
                     self.result_slots[x] = slot
 
     def resize(self, sizes: Sizes) -> None:
-        assert self._plan.generated_scratch_bytes(sizes) <= self._scratch.size, "the scratch is too small"
-        for node, kernel in self._plan.generated.items():
-            at = self._entries[node].start
-            self.array[at + 3 : at + ENTRY_HEAD] = kernel.scratch_floats(sizes)
+        assert self.plan.generated_scratch_bytes(sizes) <= self.scratch.size, "the scratch is too small"
+        for node, kernel in self.plan.generated.items():
             if kernel.sizes:
-                start = at + ENTRY_HEAD + len(node.inputs) + len(node.types)
-                self.array[start : start + len(kernel.sizes)] = [bind_dim(dim, sizes) for dim in kernel.sizes]
+                end = self.entries[node].stop
+                self.array[end - len(kernel.sizes) : end] = [bind_dim(dim, sizes) for dim in kernel.sizes]
+
+
+class CpuCallTable(CallTable):
+    """An entry's head holds the function, its own length, the threads, and the two sizes of the scratch."""
+
+    def __init__(self, plan: Plan, functions: Mapping[str, int], addresses: Addresses, scratch: Block) -> None:
+        super().__init__(plan, addresses, scratch)
+        for node, entry in self.entries.items():
+            is_short = plan.target.nanoseconds(plan.graph.at_bounds[node]) < LEAST_SHARED_NANOSECONDS
+            threads = 1 if is_short else plan.target.threads
+            self.array[entry.start : entry.start + 3] = functions[plan.generated[node].source], len(entry), threads
+
+    def resize(self, sizes: Sizes) -> None:
+        super().resize(sizes)
+        for node, entry in self.entries.items():
+            self.array[entry.start + 3 : entry.start + ENTRY_HEAD] = self.plan.generated[node].scratch_floats(sizes)

@@ -10,6 +10,8 @@ from graphc.errors import GraphcError, listing
 from graphc.ir import Array, Graph, Input, Node, Op, Sizes, Weight, ancestors, static
 from graphc.ir.keys import CHECK
 from graphc.ops.indexing import CheckIndices, follows_from_feeds, out_of_range
+from graphc.runtime.cuda.arrays import holds_a_bad_index
+from graphc.runtime.memory import Slot
 
 
 class IndexChecks:
@@ -36,11 +38,19 @@ class IndexChecks:
             for node in self._before_run:
                 op = self._ops[node]
                 if isinstance(op, Input):
-                    values[node] = feeds[op.key]
+                    values[node] = np.asarray(feeds[op.key])
                 elif node not in values:
                     values[node] = np.asarray(op.evaluate(*(values[x] for x in node.inputs)), node.type.dtype.numpy)
                     if isinstance(op, CheckIndices):
                         self.check(node, values[node])
+
+    def check_slot(self, node: Node, slot: Slot) -> None:
+        """A GPU's indices come to the host only for the error's wording."""
+        op = self._ops[node]
+        assert isinstance(op, CheckIndices)
+        is_on_host = isinstance(slot.view, np.ndarray)
+        if is_on_host or holds_a_bad_index(slot.view, slot.block.device, *static([op.low, op.high])):
+            self.check(node, slot.read())
 
     def check(self, node: Node, indices: Array) -> None:
         op = self._ops[node]

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import io
 import re
 import socket
-import sys
 from functools import cache
 from typing import Literal
 
@@ -17,7 +15,9 @@ import onnxruntime as ort
 from graphc.errors import GraphcError, require
 from graphc.ir.attributes import coerce
 from graphc.ir.target import Target
-from graphc.runtime.host import allowed_cpus, usable_cores
+from graphc.runtime.cuda import nvidia
+from graphc.runtime.cuda.gpu import driver_version, gpu_at, gpu_count
+from graphc.runtime.host import allowed_cpus, available_bytes, usable_cores
 from graphc.runtime.launchers import undo_default_binding
 from graphc.runtime.libraries import compiler_problem, say_once
 from graphc.runtime.sessions import Device, Settings, run_one_node
@@ -25,6 +25,7 @@ from graphc.runtime.world import World
 from graphc.targets import target_named
 
 Kernels = Literal["auto", "generated", "stock"]
+BF16_FROM = 80  # the compute capability
 
 
 def choose_device(name: str) -> Device:
@@ -61,44 +62,34 @@ def share_of_host(world: World, device: str, threads: int | None, cpu_only: bool
 
 
 @cache
-def _driver() -> ctypes.CDLL | None:
-    with contextlib.suppress(OSError):
-        return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
-    return None
-
-
-def gpu_count() -> int:
-    """Asking the driver takes no memory on any GPU, as opening one would."""
-    driver, count = _driver(), ctypes.c_int()
-    if driver is None or driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)):
-        return 0
-    return count.value
-
-
-@cache
 def cuda_problem(index: int = 0) -> str | None:
     """What is missing for CUDA, or None. The GPU wheel lists the provider even where there is no GPU."""
     if "CUDAExecutionProvider" not in ort.get_available_providers():
         return "this onnxruntime has no CUDA provider; install onnxruntime-gpu in its place"
     count = gpu_count()
     if not count:
-        return "the NVIDIA driver sees no GPU" if _driver() else "no NVIDIA driver was found"
+        return "the NVIDIA driver sees no GPU" if nvidia.driver() else "no NVIDIA driver was found; install one"
     if index >= count:
         return f"the NVIDIA driver sees only {count} GPU{'s' if count > 1 else ''}"
+    needed, offered = int(ort.cuda_version.partition(".")[0] or 0), driver_version() // 1000
+    if offered < needed:
+        return f"the NVIDIA driver runs CUDA {offered}, and onnxruntime needs {needed}; install a newer driver"
     try:
         with contextlib.redirect_stdout(io.StringIO()):
             ort.preload_dlls()
         ones = np.ones((1, 1, 3, 3), np.float32)
         total = run_one_node(Device("cuda", index), "Conv", ones, ones).item()  # cuDNN loads at its first use
     except Exception as error:
-        return f"CUDA or cuDNN does not load; install graphc's `cuda` extra ({error})"
+        return f"CUDA or cuDNN does not load; {nvidia.INSTALL} ({nvidia.first_line(error)})"
     return None if total == ones.size else "a test convolution gave a wrong result"
 
 
 def target_for(name: str, kernels: str = "auto", threads: int | None = None, probes: bool = True) -> Target:
-    """Where no C compiler works, `auto` says so once and takes stock kernels."""
+    """`auto` generates the CPU's kernels. Where no C compiler works, it says so once and takes stock ones."""
     kernels = coerce(kernels, Kernels, "kernels")
-    require(kernels != "generated" or name == "cpu", f"the {name} target has no generated kernels")
+    require(kernels != "generated" or name != "portable", f"the {name} target has no generated kernels")
+    if name == "cuda" and kernels == "generated":  # not the default until `tools/gpu-report` has passed on a GPU
+        return target_named(name, 1)
     if name != "cpu" or kernels == "stock":
         return target_named(name)
     if probes and (problem := compiler_problem()):
@@ -108,6 +99,19 @@ def target_for(name: str, kernels: str = "auto", threads: int | None = None, pro
     return target_named(name, threads or usable_cores())
 
 
-def settings_for(device: str, threads: int | None, tf32: bool = False, cuda_graph: bool = False) -> Settings:
+def settings_for(
+    device: str, threads: int | None, tf32: bool = False, cuda_graph: bool = False, deterministic: bool = False
+) -> Settings:
     require(threads is None or 1 <= coerce(threads, int, "threads") <= 4096, f"cannot run on {threads} threads")
-    return Settings(choose_device(device), threads, tf32, cuda_graph)
+    return Settings(choose_device(device), threads, tf32, cuda_graph, deterministic)
+
+
+def free_bytes(device: Device) -> int | None:
+    return gpu_at(device.index).free_bytes() if device.kind == "cuda" else available_bytes()
+
+
+def check_precision(device: Device, precision: str) -> None:
+    if device.kind == "cuda" and precision == "bf16" and (capability := gpu_at(device.index).capability) < BF16_FROM:
+        raise GraphcError(
+            f"{device} is an sm_{capability}, and bf16 needs sm_{BF16_FROM} or later", notes=["use the precision f16"]
+        )

@@ -9,7 +9,7 @@ import tempfile
 import warnings
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache, cached_property
+from functools import cache
 from pathlib import Path
 
 from graphc.backend.segments import GENERATED_DOMAIN
@@ -19,9 +19,11 @@ from graphc.runtime import kernel_cache
 from graphc.runtime.c_compiler import CCompiler, MissingCompilerError
 from graphc.runtime.host import usable_cores
 from graphc.targets.cpu.template import template_text
+from graphc.targets.fusion.rendering import read_template
 
 KERNELS_A_JOB = 4  # fewer are not worth a compiler of their own
 MOST_JOBS = 8
+SHARED = "graphc.targets.fusion"
 
 
 class Libraries:
@@ -29,18 +31,26 @@ class Libraries:
 
     def __init__(self, compiler: CCompiler) -> None:
         self.compiler = compiler
-        self._headers = "".join(map(template_text, ["vectors.h", "kernel.h", "tile.h"]))
+        self._headers = "".join(map(template_text, ["vectors.h", "halves.h", "kernel.h", "tile.h"]))
+        self._headers += read_template(SHARED, "moments.h")
         self._stem = hashlib.sha256((compiler.identity + self._headers).encode())
         self._addresses: dict[str, int] = {}  # by source
         self._cached: dict[Path, ctypes.CDLL] = {}
+        self._shims: dict[tuple[bool, str], str] = {}
 
-    @cached_property
-    def shim(self) -> str:
+    def shim(self, on_cpu: bool, provider: str) -> str:
         """The path of the custom op's library. It is loaded already, so onnxruntime finds it with the file gone."""
-        source = template_text("runtime.c") + template_text("shim.c")
-        (library,) = self._libraries({self._key(source): source}).values()
-        (ctypes.c_char * 64).in_dll(library, "graphc_domain").value = GENERATED_DOMAIN.encode()
-        return library._name
+        if (on_cpu, provider) not in self._shims:
+            source = f"// for {provider}\n" + read_template(SHARED, "custom_op.c")
+            if on_cpu:
+                source += template_text("runtime.c") + template_text("shim.c")
+            else:
+                source += read_template("graphc.targets.cuda", "shim.c")
+            (library,) = self._libraries({self._key(source): source}).values()
+            for name, text in ("graphc_domain", GENERATED_DOMAIN), ("graphc_provider", provider):
+                (ctypes.c_char * 64).in_dll(library, name).value = text.encode()
+            self._shims[on_cpu, provider] = library._name
+        return self._shims[on_cpu, provider]
 
     def addresses(self, sources: Iterable[str]) -> Mapping[str, int]:
         """Of each source's function."""
@@ -103,7 +113,7 @@ def _libraries_of(compiler: CCompiler) -> Libraries:
 @cache
 def _problem_of(compiler: CCompiler) -> str | None:
     try:
-        _ = _libraries_of(compiler).shim
+        _libraries_of(compiler).shim(on_cpu=True, provider="CPUExecutionProvider")
     except GraphcError as error:
         return error.message
     return None

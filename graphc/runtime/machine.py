@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, cast
 from weakref import WeakValueDictionary
 
@@ -18,9 +19,10 @@ from graphc.ops.collectives import Collective
 from graphc.ops.indexing import Gather
 from graphc.ops.opaque import Island
 from graphc.plan import Plan
-from graphc.runtime.bindings import Addresses, Bindings
-from graphc.runtime.calls import CallTable
+from graphc.runtime.bindings import Bindings
+from graphc.runtime.calls import Addresses, CallTable, CpuCallTable
 from graphc.runtime.checks import IndexChecks
+from graphc.runtime.cuda.calls import GpuCallTable, Handles, handles_for
 from graphc.runtime.host import collector_paused, release_free_memory
 from graphc.runtime.islands import IslandSession
 from graphc.runtime.libraries import libraries
@@ -30,6 +32,8 @@ from graphc.runtime.sessions import Device, Settings, open_segment
 from graphc.runtime.world import world
 
 NO_SIZES: Sizes = {}  # for a plan that leaves none open
+Meanwhile = Callable[[], None]
+MANY_NODES, MANY_BYTES = 100, 1 << 20  # compiling a plan with fewer leaves little memory behind
 LOADED_PLANS = 16  # each holds sessions and their threads; the least recently used one goes
 PLANS_OF_A_STAGE = 6  # more, for each further stage of a program
 
@@ -42,7 +46,7 @@ class _Loaded:
     sessions: list[Any]
     islands: dict[Node, IslandSession]
     checks: IndexChecks
-    functions: Mapping[str, int]  # the addresses of generated kernels, by their source
+    make_calls: Callable[[Addresses, Block], CallTable] | None  # if it has generated kernels
     bindings: Bindings | None = None
     captured: bool = False  # as a CUDA graph
 
@@ -60,8 +64,10 @@ class Machine:
         self._scratch = Block(Device(), 0)  # of generated kernels
         self.loaded: dict[Plan, _Loaded] = {}
         self._sessions: WeakValueDictionary[object, Any] = WeakValueDictionary()
-        # onnxruntime captures a CUDA graph for each calling thread, and runs the model thrice to do so.
-        self._replayer = ThreadPoolExecutor(1) if settings.cuda_graph and settings.device.kind == "cuda" else None
+        self._handles: Handles | None = None  # once a plan has generated CUDA kernels
+        self._replays = settings.cuda_graph and settings.device.kind == "cuda"
+        # onnxruntime captures a CUDA graph for each calling thread, so one thread makes all such calls.
+        self._runner = ThreadPoolExecutor(1)
 
     def load(self, plan: Plan, sizes: Sizes = NO_SIZES) -> _Loaded:
         """Make a verified plan ready to run, at sizes that it admits."""
@@ -72,12 +78,14 @@ class Machine:
         if self.arena is None or self.arena.size < plan.arena_bytes:
             self._grow(plan)
         if loaded.bindings is None or loaded.bindings.sizes != sizes:
-            self._make_scratch(max(map(plan.generated_scratch_bytes, (sizes, plan.graph.bounds))))
+            needed = max(map(plan.generated_scratch_bytes, (sizes, plan.graph.bounds)))
+            self._make_scratch(max(needed, 1) if plan.generated else 0)  # its device is that of the kernels' constants
         if loaded.bindings is None:
             addresses = self._addresses(plan)
-            calls = CallTable(plan, loaded.functions, addresses, self._scratch) if plan.generated else None
+            calls = loaded.make_calls(addresses, self._scratch) if loaded.make_calls else None
             loaded.bindings = Bindings(plan, loaded.segments, loaded.sessions, addresses, calls)
-            release_free_memory()
+            if len(plan.graph.nodes) >= MANY_NODES or self.held_bytes() >= MANY_BYTES:
+                release_free_memory()  # it walks the whole process's heap
         if loaded.bindings.sizes != sizes:
             loaded.checks.bind(sizes)
             loaded.bindings.resize(sizes)
@@ -85,9 +93,9 @@ class Machine:
 
     def _make_scratch(self, size: int) -> None:
         if self._scratch.size < size:
-            for loaded in self.loaded.values():
-                loaded.bindings = None
-            self._scratch = Block(Device(), size)
+            self._unbind_all()
+            self._scratch = Block(Device(), 0)  # so that the old one and the new never both exist
+            self._scratch = Block(self.settings.device, size)
 
     def unload(self, plan: Plan) -> None:
         """Let go of its sessions, and of the weights that no other plan reads."""
@@ -97,29 +105,47 @@ class Machine:
 
     def held_bytes(self) -> int:
         slots = (*self.variables.values(), *self.weights.values())
-        return sum(slot.type.nbytes for slot in slots) + (self.arena.size if self.arena else 0)
+        return sum(slot.type.nbytes for slot in slots) + (self.arena.size if self.arena else 0) + self._scratch.size
 
-    def run(self, plan: Plan, feeds: Mapping[str, Array], sizes: Sizes = NO_SIZES) -> dict[str, Array]:
-        """`feeds` must have the plan's input types, and have passed its checks."""
-        if self._replayer:
-            return self._replayer.submit(self._replay, plan, feeds).result()
-        return self._run(self.load(plan, sizes), feeds)
+    def run(
+        self, plan: Plan, feeds: Mapping[str, Array], sizes: Sizes = NO_SIZES, meanwhile: Meanwhile | None = None
+    ) -> dict[str, Array]:
+        """`feeds` must have the plan's input types, and have passed its checks.
 
-    def _run(self, loaded: _Loaded, feeds: Mapping[str, Array]) -> dict[str, Array]:
+        `meanwhile` is called on this thread, once the feeds have been read and while another runs the kernels.
+        """
+        loaded = self.load(plan, sizes)
+        if self._replays and not loaded.captured:
+            # The capturing call applies three updates and reads inputs that it has overwritten: undo it.
+            before = {key: self.variables[key].read() for key in plan.graph.updates}
+            try:
+                self._run(loaded, feeds, checks=False)
+            finally:
+                for key, array in before.items():
+                    self.variables[key].write(array)
+            loaded.captured = True
+        return self._run(loaded, feeds, meanwhile)
+
+    def _run(
+        self, loaded: _Loaded, feeds: Mapping[str, Array], meanwhile: Meanwhile | None = None, checks: bool = True
+    ) -> dict[str, Array]:
         bindings = loaded.bindings
         assert bindings
         for name, slot in bindings.inputs.items():
             slot.write(feeds[name])
         try:
             with bindings.writing_outputs_apart() as apart:
-                self._run_segments(loaded, bindings)
+                if self._replays or meanwhile:
+                    self._run_apart(loaded, bindings, meanwhile)
+                else:
+                    self._run_segments(loaded, bindings)
         except Exception as error:
             if self._messages:  # the other ranks are in the middle of this step
                 self._messages.world.fail(f"the model failed while running: {error}")
             raise GraphcError(f"the model failed while running: {error}") from None
-        for name, node in loaded.checks.after_run.items():
+        for name, node in loaded.checks.after_run.items() if checks else ():
             try:
-                loaded.checks.check(node, bindings.outputs[name].read())
+                loaded.checks.check_slot(node, bindings.outputs[name])
             except GraphcError as error:
                 if self._messages:  # the other ranks may have seen nothing wrong
                     self._messages.world.fail(str(error))
@@ -128,6 +154,8 @@ class Machine:
         return {name: apart[name] if name in apart else slot.read() for name, slot in outputs}
 
     def _run_segments(self, loaded: _Loaded, bindings: Bindings) -> None:
+        if self._handles:
+            self._handles.gpu.make_current()
         for segment, session, binding in zip(loaded.segments, loaded.sessions, bindings.of_sessions, strict=True):
             if session:
                 session.run_with_iobinding(binding)
@@ -140,18 +168,13 @@ class Machine:
                 else:
                     _run_between(loaded.islands[node], bindings.operands[node], bindings.results[node])
 
-    def _replay(self, plan: Plan, feeds: Mapping[str, Array]) -> dict[str, Array]:
-        loaded = self.load(plan)
-        if not loaded.captured:
-            # The capturing call applies three updates and reads inputs that it has overwritten: undo it.
-            before = {key: self.variables[key].read() for key in plan.graph.updates}
-            try:
-                self._run(loaded, feeds)
-            finally:
-                for key, array in before.items():
-                    self.variables[key].write(array)
-            loaded.captured = True
-        return self._run(loaded, feeds)
+    def _run_apart(self, loaded: _Loaded, bindings: Bindings, meanwhile: Meanwhile | None) -> None:
+        running = self._runner.submit(self._run_segments, loaded, bindings)
+        try:
+            if meanwhile:
+                meanwhile()
+        finally:
+            running.result()
 
     @collector_paused()
     def _open(self, plan: Plan) -> _Loaded:
@@ -166,8 +189,7 @@ class Machine:
         segments = cut(
             plan, device.kind == "cpu", packs, whole=self.settings.session_threads > 1, joins=not self.settings.profile
         )
-        sources = [kernel.source for kernel in plan.generated.values()]
-        functions = libraries().addresses(sources) if sources else {}
+        make_calls = self._compile(plan) if plan.generated else None
         sessions: list[Any] = []
         for segment in segments:
             if not self._messages and any(isinstance(node.op, Collective) for node in segment.then):
@@ -187,12 +209,19 @@ class Machine:
         self.weights.update(upload(device, bound))
         self.hold_variables(graph)
         islands = {node: self.island(node, graph) for node in plan.kernels if isinstance(node.op, Island)}
-        return _Loaded(segments, sessions, islands, IndexChecks(graph), functions)
+        return _Loaded(segments, sessions, islands, IndexChecks(graph), make_calls)
+
+    def _compile(self, plan: Plan) -> Callable[[Addresses, Block], CallTable]:
+        if plan.target.on_cpu:
+            return partial(CpuCallTable, plan, libraries().addresses(each.source for each in plan.generated.values()))
+        self._handles = self._handles or handles_for(self.settings)
+        self._handles.gpu.load(plan.generated.values())
+        return partial(GpuCallTable, plan, self._handles)
 
     def island(self, node: Node, graph: Graph) -> IslandSession:
         """Plans share one for as long as any holds it."""
         require(
-            not self._replayer, f"a CUDA graph cannot hold {cast(Island, node.op).label}, which graphc has no op for"
+            not self._replays, f"a CUDA graph cannot hold {cast(Island, node.op).label}, which graphc has no op for"
         )
         key = (cast(Island, node.op).fragment, *(x.op if x.is_constant else None for x in node.inputs))
         session: IslandSession = self._sessions.get(key) or IslandSession(node, graph.weights, self.settings)
@@ -206,11 +235,14 @@ class Machine:
     def _grow(self, plan: Plan) -> None:
         """Replace the arena with one that fits `plan`. The old one goes first, so that both never exist."""
         self.arena = None
-        for other, loaded in list(self.loaded.items()):
+        self._unbind_all()
+        self.arena = Block(self.settings.device, plan.arena_bytes)
+
+    def _unbind_all(self) -> None:
+        for plan, loaded in list(self.loaded.items()):
             loaded.bindings = None
             if loaded.captured:  # its addresses are recorded for good
-                del self.loaded[other]
-        self.arena = Block(self.settings.device, plan.arena_bytes)
+                del self.loaded[plan]
 
     def _addresses(self, plan: Plan) -> Addresses:
         assert self.arena is not None

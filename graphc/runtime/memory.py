@@ -14,6 +14,7 @@ from graphc.backend.onnx_types import element_type
 from graphc.errors import GraphcError
 from graphc.ir import Array, DType, Lazy, TensorType, bf16, static, u16
 from graphc.plan.plan import align
+from graphc.runtime.cuda.arrays import DeviceArray
 from graphc.runtime.sessions import Device, one_node_session
 from graphc.units import format_bytes
 
@@ -81,9 +82,11 @@ class Slot:
             )
             self.view = self.binding.get_outputs()[0]
 
-    def write(self, array: Array) -> None:
+    def write(self, array: Array | DeviceArray) -> None:
         if isinstance(self.view, np.ndarray):
             self.view[...] = array
+        elif isinstance(array, DeviceArray):
+            self.view.update_inplace(array.value)
         else:
             self.view.update_inplace(
                 np.require(array, self.type.dtype.numpy, ["C", "A"]).view(_stored_as(self.type.dtype))

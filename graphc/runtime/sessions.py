@@ -48,6 +48,7 @@ class Settings:
     threads: int | None = None
     tf32: bool = False
     cuda_graph: bool = False
+    deterministic: bool = False
     among_ranks: bool = False
     custom_ops: tuple[str, ...] = ()  # the user's libraries, for islands
     profile: str | None = None  # the path prefix for onnxruntime's traces
@@ -65,6 +66,7 @@ def quiet() -> None:
 def _common_options(settings: Settings, custom_ops: Sequence[str] = ()) -> Any:
     options = session_options(custom_ops)
     options.enable_mem_pattern = False
+    options.use_deterministic_compute = settings.deterministic
     options.intra_op_num_threads = settings.session_threads  # left at 0, it pins them to cores that may be forbidden
     options.add_session_config_entry("session.force_spinning_stop", "1")  # idle threads would slow the next session
     return options
@@ -94,6 +96,9 @@ def _open(model: bytes, options: Any, settings: Settings) -> Any:
             "arena_extend_strategy": "kSameAsRequested",
             "prefer_nhwc": 0,
             "fuse_conv_bias": 0,
+            "cudnn_conv_algo_search": "HEURISTIC"
+            if settings.deterministic
+            else "EXHAUSTIVE",  # which goes by the clock
         }
     session = ort.InferenceSession(model, options, [(settings.device.provider, provider)], enable_fallback=False)
     _open_sessions.add(session)
@@ -130,7 +135,7 @@ def open_segment(segment: Segment, weights: Mapping[str, Lazy], settings: Settin
     """
     options = _options(settings)
     if segment.generated:
-        options.register_custom_ops_library(libraries().shim)
+        options.register_custom_ops_library(libraries().shim(segment.on_cpu, settings.device.provider))
     if share_scratch:
         _share_scratch(options, settings)
     session = _open_with_weights(segment.model, segment.packed, weights, options, settings)
@@ -179,14 +184,17 @@ def _open_with_weights(
             raise GraphcError(f"onnxruntime cannot load this model on {settings.device}: {error}") from None
 
 
+def open_plain(model: bytes, settings: Settings) -> Any:
+    return _open(model, _options(settings), settings)
+
+
 def one_node_session(device: Device, op_type: str, operands: int, threads: int = 1, **attributes: Any) -> Any:
     """A session of one float32 op with the inputs `x0`, `x1`, ... and the output `y`."""
     writer, names = Writer(PORTABLE), [f"x{i}" for i in range(operands)]
     writer.add(op_type, names, "y", **attributes)
     writer.graph.input.extend(helper.make_tensor_value_info(name, 1, None) for name in names)
     writer.graph.output.append(helper.make_tensor_value_info("y", 1, None))
-    settings = Settings(device, threads)
-    return _open(writer.model("probe").SerializeToString(), _options(settings), settings)
+    return open_plain(writer.model("probe").SerializeToString(), Settings(device, threads))
 
 
 def run_one_node(device: Device, op_type: str, *operands: Array, **attributes: Any) -> Array:

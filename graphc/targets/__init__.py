@@ -3,14 +3,14 @@
 from graphc.errors import unknown
 from graphc.ir.target import Target
 from graphc.targets.cpu.target import STOCK_CPU, generating_cpu
-from graphc.targets.cuda import CUDA
+from graphc.targets.cuda.target import GENERATING_CUDA, STOCK_CUDA
 from graphc.targets.portable import PORTABLE
 
 
 def target_named(name: str, generating_threads: int = 0) -> Target:
-    """The CPU has generated kernels if it is told how many threads will run them."""
+    """A target has generated kernels if it is told how many of the host's threads will run or launch them."""
     cpu = generating_cpu(generating_threads) if generating_threads else STOCK_CPU
-    targets = {"portable": PORTABLE, "cpu": cpu, "cuda": CUDA}
+    targets = {"portable": PORTABLE, "cpu": cpu, "cuda": GENERATING_CUDA if generating_threads else STOCK_CUDA}
     if name not in targets:
         raise unknown("target", name, targets)
     return targets[name]

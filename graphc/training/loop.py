@@ -25,7 +25,10 @@ from graphc.signals import deferred
 from graphc.training.data import Arrays, Batch, Batches, Data, batches_of
 from graphc.training.metrics import MetricsFile, Record, Tally, describe, progress_bar
 from graphc.training.position import Position, next_epoch, resumed, settings_of
+from graphc.training.prefetch import run_all
 from graphc.training.saving import ADVICE, Saver
+
+MOST_LOST_STEPS = 10
 
 
 def fit(
@@ -110,6 +113,7 @@ class _Run:
     save_every: int | None
     signals: list[int] = field(default_factory=list)
     stopped: bool = False
+    lost_in_a_row: int = 0  # steps whose loss was not finite
 
     def stops(self) -> bool:
         """All ranks stop at the same step, whichever got the signal."""
@@ -129,6 +133,8 @@ class _Run:
                 whole = self.epoch(batches, bar, label)
                 record = {"epoch": position.epoch + 1, "step": step.steps}
                 record |= position.tally.means() | position.tally.speed()
+                if step.skipped_steps:
+                    record["skipped_steps"] = step.skipped_steps
                 if whole:
                     position.epoch, position.offset, position.tally = position.epoch + 1, 0, Tally()
                 self.saver.save(position)  # first, since evaluating and reporting can fail
@@ -157,11 +163,11 @@ class _Run:
         clock = time.perf_counter()
         try:
             for batch, offset, results in self._steps(batches):
-                if not np.isfinite(results[LOSS]).all():
-                    raise GraphcError(
-                        f"the loss is not finite at step {step.steps}{self.saver.whereabouts()}", notes=[ADVICE]
-                    )
-                tally.add(step, batch, results)
+                if np.isfinite(results[LOSS]).all():
+                    tally.add(step, batch, results)
+                    self.lost_in_a_row = 0
+                else:
+                    self._pass_over_overflow()
                 position.offset, started, clock = offset, clock, time.perf_counter()
                 tally.seconds += clock - started
                 if not bar.disable:
@@ -172,8 +178,21 @@ class _Run:
                     self.saver.save(position)
         finally:
             bar.remove_task(task)
+        if self.lost_in_a_row and not tally.samples:
+            raise self._not_finite()
         require(tally.samples, "the data has no batches")
         return True
+
+    def _pass_over_overflow(self) -> None:
+        """float16 skips a batch on which the model overflows, but no loss scale mends a model that always does."""
+        self.lost_in_a_row += 1
+        if not self.step.skipped_steps or self.lost_in_a_row > MOST_LOST_STEPS:
+            raise self._not_finite()
+
+    def _not_finite(self) -> GraphcError:
+        return GraphcError(
+            f"the loss is not finite at step {self.step.steps}{self.saver.whereabouts()}", notes=[ADVICE]
+        )
 
     def _steps(self, batches: Batches) -> Iterator[tuple[Batch, int, Batch]]:
         """Each batch, the position after it and its results. Where a batch is at fault, the steps before are saved."""
@@ -181,8 +200,8 @@ class _Run:
         order = np.random.default_rng([position.seed, position.epoch]) if position.shuffle else None
         first = step.steps
         try:
-            for batch, offset in batches.epoch(position.offset, order):
-                yield batch, offset, step.run(batch)
+            # A generator has no length, and may make each batch from the latest weights.
+            yield from run_all(step, batches.epoch(position.offset, order), reads_ahead=batches.size is not None)
         except Exception as error:
             # Saving takes all ranks, and the others may not have failed.
             if self.saver.path and step.steps > first and state_of(step).executor.is_whole and step.ranks == 1:

@@ -70,6 +70,7 @@ def describe(record: Record) -> str:
     formats = {
         "loss": "loss {:.4f}", "accuracy": "accuracy {:.2%}", "eval_loss": "eval loss {:.4f}",
         "eval_accuracy": "eval accuracy {:.2%}", "samples_per_second": "{:,.0f} samples/s",
+        "skipped_steps": "skipped steps {}",
     }  # fmt: skip
     return "  ".join(
         form.format(math.nan if record[name] is None else record[name])

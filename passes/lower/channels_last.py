@@ -14,11 +14,12 @@ from graphc.ops.normalization import BatchNorm, ChannelCentre, batch_axes
 from graphc.ops.pooling import AvgPool, MaxPool, MaxPoolGrad, Pool
 from graphc.ops.reductions import ReduceMean, Reduction
 from graphc.ops.resizing import Resize, ResizeGrad
-from graphc.ops.shapes import Broadcast, Concat, Pad, Slice
+from graphc.ops.shapes import Broadcast, Concat, Pad, Slice, Transpose
 from graphc.ops.windows import Windowed
 from graphc.passes.lower.decompose import normalized
 from graphc.passes.registry import register_pass
 from graphc.passes.rewrite import PassLog, Rewriter, rewrite
+from graphc.targets.cuda.library_ops import CudnnBackwardData, CudnnForward
 from graphc.targets.fusion.channels_last import (
     ChannelMoments,
     ConvLast,
@@ -42,6 +43,8 @@ def channels_last(graph: Graph, log: PassLog) -> Graph:
         if node in r.constants or not node.inputs or any(x.type.size == 0 for x in (node, *node.inputs)):
             return None
         operands = r.values(node)
+        if isinstance(node.op, Transpose) and isinstance(node.inputs[0].op, CudnnForward | CudnnBackwardData):
+            return mover.back(operands[0]) if node.op == to_first(operands[0]).node.op else None
         y = mover.anchored(node, operands) if node.type.dtype is f32 else None
         if y is not None:
             log.applied[node.op.name] += 1

@@ -5,27 +5,29 @@ from __future__ import annotations
 import dataclasses
 import itertools
 
-from graphc.ir import Assign, Emitter, Graph, Input, Leaf, Node, Result, Value, ancestors
+from graphc.ir import Assign, Emitter, Graph, Input, Leaf, Node, Op, Result, Value, ancestors, f32
 from graphc.ir.body import Body
+from graphc.ir.target import Target
 from graphc.ops.activations import IsPositive, Relu
 from graphc.ops.elementwise import Abs, Add, Cast, Div, Mul, Neg, Predicate, Sqrt, Sub
 from graphc.ops.fused import Fused
 from graphc.ops.matmul import Gemm
+from graphc.ops.shapes import Reshape
 from graphc.passes.lower.kernel_groups import Group
 from graphc.passes.lower.stored_values import StoredValues
 from graphc.passes.registry import register_pass
 from graphc.passes.rewrite import PassLog, Rewriter, rewrite
 from graphc.targets.fusion.channels_last import Anchor, ChannelMoments
-from graphc.targets.fusion.roles import Role, role_of
+from graphc.targets.fusion.roles import Role, is_widening, role_of
 
-# By itself, such an op's stock kernel is as fast, gives the same bits, and needs no compiling.
+# By itself, such an op's stock kernel on the CPU is as fast, gives the same bits, and needs no compiling.
 AS_GOOD_IN_STOCK = (Add, Sub, Mul, Div, Neg, Abs, Sqrt, Relu, IsPositive, Cast, Predicate, Gemm)
 
 
 @register_pass(optional=True)
-def fuse(graph: Graph, log: PassLog) -> Graph:
-    graph = _scalars_first(_reading_past_writes(graph))
-    return _Fuser(graph, StoredValues(graph)).fused(log)
+def fuse(graph: Graph, log: PassLog, target: Target) -> Graph:
+    graph = _scalars_first(_widening_after_broadcasts(_reading_past_writes(graph)))
+    return _Fuser(graph, StoredValues(graph), AS_GOOD_IN_STOCK if target.on_cpu else ()).fused(log)
 
 
 @register_pass()
@@ -57,6 +59,23 @@ def _reading_past_writes(graph: Graph) -> Graph:
     return rewrite(graph, rule) if graph.updates else graph.pruned()
 
 
+def _widening_after_broadcasts(graph: Graph) -> Graph:
+    """A kernel broadcasts only what is stored. So a 16-bit bias is read as it is, and needs no float32 copy."""
+
+    def operand(r: Rewriter, x: Node, user: Node) -> Value:
+        cast = x.inputs[0] if isinstance(x.op, Reshape) else x
+        if x.type.size == user.type.size or not is_widening(cast):
+            return r.value(x)
+        return r.value(cast.inputs[0]).reshape(x.type.shape).broadcast_to(user.type.shape).astype(f32)
+
+    def rule(r: Rewriter, node: Node) -> Value | None:
+        if role_of(node) is not Role.ELEMENTWISE or all(x.type.size == node.type.size for x in node.inputs):
+            return None
+        return node.op(*(operand(r, x, node) for x in node.inputs))
+
+    return rewrite(graph, rule) if any(map(is_widening, graph.nodes)) else graph
+
+
 def _scalars_first(graph: Graph) -> Graph:
     """Those that need no tensor, such as an optimizer's step size, are then ready for any kernel."""
     early: dict[Node, None] = {}
@@ -81,8 +100,8 @@ def _body(inner: Emitter, results: list[Node]) -> Body:
 class _Fuser:
     """A group runs in the place of its first stored value, or of a later one if nothing reads it until then."""
 
-    def __init__(self, graph: Graph, values: StoredValues) -> None:
-        self.graph, self.values = graph, values
+    def __init__(self, graph: Graph, values: StoredValues, left_to_stock: tuple[type[Op], ...]) -> None:
+        self.graph, self.values, self.left_to_stock = graph, values, left_to_stock
         self.positions = {node: position for position, node in enumerate(graph.nodes)}
         is_anchor = (values.roles[node] is Role.ANCHOR for node in graph.nodes)
         self.anchors_up_to = list(itertools.accumulate(is_anchor))
@@ -143,7 +162,7 @@ class _Fuser:
         computing = self._computing(group)
         copies = any(self.values.roles[x] is Role.VIEW and x.op.view(*x.input_types) is None for x in group.nodes)
         if len(computing) == 1 and not copies:
-            return not isinstance(computing[0].op, AS_GOOD_IN_STOCK)
+            return not isinstance(computing[0].op, self.left_to_stock)
         return bool(computing)
 
     def fused(self, log: PassLog) -> Graph:

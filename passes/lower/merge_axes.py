@@ -7,7 +7,7 @@ import itertools
 from graphc.ir import Graph, Node, Value, product
 from graphc.passes.registry import register_pass
 from graphc.passes.rewrite import PassLog, Rewriter, rewrite
-from graphc.targets.cuda import has_too_many_axes
+from graphc.targets.cuda.target import has_too_many_axes
 
 
 @register_pass()

@@ -6,6 +6,7 @@ from graphc.ir import Graph, Node, Sym, Value, product
 from graphc.ops.reductions import ReduceMean, Summing
 from graphc.passes.registry import register_pass
 from graphc.passes.rewrite import PassLog, Rewriter, rewrite
+from graphc.targets.fusion.roles import Role, reduced_axes, role_of
 
 LONGEST_SUM = 1 << 14  # terms
 
@@ -31,6 +32,22 @@ def split_long_sums(graph: Graph, log: PassLog) -> Graph:
                 x = type(op)((axis,), op.keepdims)(x)
             return x
         return None
+
+    return rewrite(graph, rule)
+
+
+@register_pass(part_of="fuse")
+def spread_long_sums(graph: Graph, log: PassLog) -> Graph:
+    """On a GPU, one block or one thread would add all of a long row. Only the sums of columns are shared out."""
+
+    def rule(r: Rewriter, node: Node) -> Value | None:
+        if not isinstance(node.op, Summing) or role_of(node) not in (Role.ROW_REDUCTION, Role.ANCHOR):
+            return None
+        axes = reduced_axes(node)
+        if not axes or not isinstance(axes.middle, int) or axes.middle <= LONGEST_SUM or node in r.constants:
+            return None
+        log.applied["two stages"] += 1
+        return _in_two_stages(node.op, r.value(node.inputs[0]), axes.middle).reshape(node.type.shape)
 
     return rewrite(graph, rule)
 

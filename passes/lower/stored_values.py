@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from graphc.ir import Graph, Node
+from graphc.ir import Graph, Leaf, Node
 from graphc.ops.matmul import Gemm
 from graphc.ops.shapes import Concat, Reshape
 from graphc.targets.fusion.channels_last import Anchor
-from graphc.targets.fusion.roles import Role, computed_operands, is_costly, role_of
+from graphc.targets.fusion.roles import HALVES, Role, computed_operands, is_costly, is_widening, role_of
 from graphc.targets.fusion.views import view_of
 
 # In the time that reading a value from memory takes.
@@ -57,17 +57,20 @@ class StoredValues:
         )
 
     def _end_of_epilogue(self, anchor: Node) -> Node:
-        """The last value that can be stored for the anchor's result: nothing else needs what leads to it."""
+        """The last of the smallest values that can be stored for the anchor's result.
+
+        Nothing else needs what leads to such a value.
+        """
         end, inside, waiting = anchor, {anchor}, list(self.users[anchor])
         while waiting and len(inside) < MOST_NODES:
             ready = [x for x in waiting if not any(y in waiting for y in x.inputs)]
             node = ready[0]
             keeps_order = self.roles[node] is Role.ELEMENTWISE or isinstance(node.op, Reshape)
-            if not keeps_order or node.type.size != anchor.type.size or node.type.dtype is not anchor.type.dtype:
+            if not keeps_order or node.type.size != anchor.type.size or not node.type.dtype.is_float:
                 break
             inside.add(node)
             waiting = [x for x in waiting if x is not node]
-            if not waiting:
+            if not waiting and (_width(node) <= _width(end) or node in self.stored):
                 end = node
             if node in self.stored:
                 break
@@ -82,16 +85,26 @@ class StoredValues:
                 whole = [x for x in node.inputs if x.type.size == node.type.size]
                 reads[node] = frozenset[Node]().union(*(reads[x] for x in whole))
                 nodes[node] = frozenset([node]).union(*(nodes[x] for x in whole))
-                if self.roles[node] is Role.ELEMENTWISE:
-                    each_time, uses = len(reads[node]) + sum(map(_cost, nodes[node])), self._uses(node)
-                    is_large = len(nodes[node]) > MOST_NODES or len(reads[node]) > MOST_READS
-                    if is_large or (uses - 1) * each_time > STORE + uses:
-                        self.stored.add(node)
+                is_candidate = self.roles[node] is Role.ELEMENTWISE and not is_widening(node)
+                if is_candidate and self._is_worth_storing(node, reads[node], nodes[node]):
+                    self.stored.add(node)
             if node in self.stored:
                 reads[node], nodes[node] = frozenset([node]), frozenset()
 
+    def _is_worth_storing(self, node: Node, reads: frozenset[Node], nodes: frozenset[Node]) -> bool:
+        each_time, uses = sum(map(_width, reads)) + sum(map(_cost, nodes)), self._uses(node)
+        is_large = sum(not is_widening(x) for x in nodes) > MOST_NODES or len(reads) > MOST_READS
+        # What the backward pass needs in 16 bits should not wait for it in 32.
+        saves_memory = uses > 1 and any(_width(x) > _width(node) and not isinstance(x.op, Leaf) for x in reads)
+        return is_large or saves_memory or (uses - 1) * each_time > (STORE + uses) * _width(node)
+
     def _uses(self, node: Node) -> int:
-        return sum(self._uses(x) if isinstance(x.op, Reshape) else 1 for x in set(self.users[node]))
+        return sum(self._uses(x) if isinstance(x.op, Reshape) or is_widening(x) else 1 for x in set(self.users[node]))
+
+
+def _width(node: Node) -> float:
+    """Of an element in memory, as a share of a float32."""
+    return 0.5 if node.type.dtype in HALVES else 1
 
 
 def _cost(node: Node) -> float:

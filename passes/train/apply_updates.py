@@ -61,7 +61,7 @@ def apply_updates(
 
     factor = emitter.constant((-1.0 if optimizer.maximize else 1.0) / optimizer.loss_scale, dtype)
     if optimizer.clip_norm is not None:
-        norm = Sqrt()(_sum_of_squares(gradients, split or {})) / optimizer.loss_scale
+        norm = Sqrt()(sum_of_squares(gradients, split or {})) / optimizer.loss_scale
         factor = factor * Clip(max=1.0)(optimizer.clip_norm / (norm + 1e-6))
     update = optimizer.begin(lr)
     for group, decay in _groups(gradients, optimizer):
@@ -73,7 +73,7 @@ def apply_updates(
     return _as_soon_as_possible(emitter.finish(graph.name, outputs, graph.metadata), len(graph.nodes))
 
 
-def _sum_of_squares(gradients: Mapping[str, Value], split: SharingRanks) -> Value:
+def sum_of_squares(gradients: Mapping[str, Value], split: SharingRanks) -> Value:
     squares: defaultdict[tuple[tuple[int, int], ...], list[Value]] = defaultdict(list)
     for key, g in gradients.items():
         squares[tuple(split.get(key, ()))].append((g * g).sum())

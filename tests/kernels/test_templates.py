@@ -1,6 +1,7 @@
 """Each template against the interpreter, over odd sizes, at each vector width, with sizes fixed and open."""
 
 import contextlib
+import functools
 import random
 from unittest import mock
 
@@ -20,9 +21,24 @@ from graphc.ops.pooling import AvgPool, MaxPool, MaxPoolGrad
 from graphc.ops.resizing import Resize, ResizeGrad
 from graphc.ops.shapes import Concat
 from tests.helpers import normal
-from tests.kernels.harness import SEEDS, check, graph_of, lowered
+from tests.kernels import harness
+from tests.kernels.harness import SEEDS, graph_of, lowered
 
-seeds = pytest.mark.parametrize("seed", SEEDS)
+CASES = [
+    *(("cpu", seed) for seed in SEEDS),
+    *(pytest.param("shim", seed, marks=pytest.mark.peers) for seed in SEEDS[: len(SEEDS) // 3]),
+    *(pytest.param("cuda", seed, marks=pytest.mark.gpu) for seed in SEEDS[: len(SEEDS) // 3]),
+]
+seeds = pytest.mark.parametrize(("check", "seed"), CASES, indirect=["check"])
+
+
+@pytest.fixture
+def check(request):
+    """For the CPU's kernels, and for CUDA's on the host shim and on a GPU."""
+    if request.param == "shim":
+        request.getfixturevalue("host_gpu")
+    target, device = {"cpu": ("cpu", "cpu"), "shim": ("cuda", "cpu"), "cuda": ("cuda", "cuda")}[request.param]
+    return functools.partial(harness.check, target=target, device=device)
 
 
 class Draw(random.Random):
@@ -100,16 +116,16 @@ def convolution(draw, kind, form):
 @seeds
 @pytest.mark.parametrize("form", ["direct", "winograd", "grouped", "depthwise"])
 @pytest.mark.parametrize("kind", [Conv, ConvTranspose, ConvWeightGrad], ids=lambda kind: kind.name)
-def test_convolution(kind, form, seed):
+def test_convolution(kind, form, seed, check):
     draw = Draw(seed, (kind.name, form))
     graph = draw.valid(lambda: convolution(draw, kind, form))
     any_tile = (lambda problem, tile: -draw.random() * sum(tile)) if form == "winograd" else (lambda *_: np.inf)
     with mock.patch("graphc.passes.cpu.select_algorithms.winograd_cost", any_tile):
         ops = check(graph, seed, draw.sizes, tolerance=2e-5)
-    assert {"packed_conv", "weight_grad_last"} & ops
+    assert {"packed_conv", "weight_grad_last", "cudnn_forward", "cudnn_backward_data", "cudnn_backward_filter"} & ops
 
 
-@seeds
+@pytest.mark.parametrize("seed", SEEDS)
 def test_a_window_of_zeros_gives_exactly_zero_in_winograds_form(seed):
     draw = Draw(seed, "zeros")
     conv, x = Conv(draw.pair(1, 2), draw.pair(0, 2) * 2, (1, 1)), (2, draw.randint(1, 20), draw.dim("H", 19), 23)
@@ -117,12 +133,12 @@ def test_a_window_of_zeros_gives_exactly_zero_in_winograds_form(seed):
     sparse = normal(2, x[1], 19, 23) * (normal(2, 1, 19, 23, seed=1) > 1.5)
     with mock.patch("graphc.passes.cpu.select_algorithms.winograd_cost", lambda problem, tile: -sum(tile)):
         assert "keeps_zeros=true" in format_graph(lowered(graph))
-        check(graph, seed, draw.sizes, {"x": sparse})
+        harness.check(graph, seed, draw.sizes, {"x": sparse})
 
 
 @seeds
 @pytest.mark.parametrize("kind", [MaxPool, AvgPool, MaxPoolGrad], ids=lambda kind: kind.name)
-def test_pooling(kind, seed):
+def test_pooling(kind, seed, check):
     draw = Draw(seed, kind.name)
 
     def make():
@@ -140,7 +156,7 @@ def test_pooling(kind, seed):
 
 
 @seeds
-def test_resizing(seed):
+def test_resizing(seed, check):
     draw = Draw(seed, "resize")
     x, sizes = draw.image(draw.channels()), (draw.dim("A", draw.randint(1, 30)), draw.dim("B", draw.randint(1, 50)))
     op = Resize(sizes, "linear" if seed % 4 else "nearest", draw.choice(["half_pixel", "align_corners", "asymmetric"]))
@@ -154,7 +170,7 @@ def test_resizing(seed):
 @seeds
 @pytest.mark.parametrize("trans_a", [False, True])
 @pytest.mark.parametrize("trans_b", [False, True])
-def test_product(trans_a, trans_b, seed):
+def test_product(trans_a, trans_b, seed, check):
     draw = Draw(seed, (trans_a, trans_b))
     rows, depth = (
         draw.dim("M", draw.choice([1, draw.channels(), 600])),
@@ -163,7 +179,7 @@ def test_product(trans_a, trans_b, seed):
     columns = draw.channels()
     a, b = (depth, rows) if trans_a else (rows, depth), (columns, depth) if trans_b else (depth, columns)
     graph = graph_of(around(lambda a, b, bias: Gemm(trans_a, trans_b)(a, b * 2, bias)), a=a, b=b, bias=(columns,))
-    assert "gemm" in check(graph, seed, draw.sizes)
+    assert {"gemm", "cublas_product"} & check(graph, seed, draw.sizes)
 
 
 def any_shape(draw):
@@ -174,7 +190,7 @@ def any_shape(draw):
 
 @seeds
 @pytest.mark.parametrize("name", ["reduce_sum", "reduce_mean", "reduce_max", "reduce_min"])
-def test_reductions(name, seed):
+def test_reductions(name, seed, check):
     draw = Draw(seed, name)
     shape = any_shape(draw)
     choices = [draw.sample(range(len(shape)), draw.randint(1, len(shape))) for _ in range(2)] + [[0], [-1], [1]]
@@ -185,7 +201,7 @@ def test_reductions(name, seed):
 
 
 @seeds
-def test_softmax_and_norms(seed):
+def test_softmax_and_norms(seed, check):
     draw = Draw(seed, "rows")
     shape = (draw.dim("N", draw.randint(2, 40)), draw.channels() + 1, draw.dim("T", draw.choice([2, 10, 37, 2100])))
 
@@ -211,7 +227,7 @@ def test_softmax_and_norms(seed):
 
 @seeds
 @pytest.mark.parametrize("round", range(3))
-def test_elementwise_ops_through_views(round, seed):
+def test_elementwise_ops_through_views(round, seed, check):
     draw = Draw(seed, round)
     shape = any_shape(draw)
 
@@ -241,8 +257,8 @@ def test_elementwise_ops_through_views(round, seed):
     assert check(graph_of(build, a=shape, b=shape), seed, draw.sizes)
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_a_concatenation_is_read_in_place(seed):
+@seeds
+def test_a_concatenation_is_read_in_place(seed, check):
     draw = Draw(seed, "concat")
     a = draw.image(draw.channels())
     b, conv = (a[0], draw.channels(), *a[2:]), Conv((1, 1), (1, 1, 1, 1), (1, 1))

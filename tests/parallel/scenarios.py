@@ -77,6 +77,24 @@ def mlp(device="cpu"):
         print("digest", hashlib.sha256(step.state_dict()["fc1.weight"].tobytes()).hexdigest())
 
 
+def precisions(device="cpu"):
+    """In float16, an overflow on one rank skips the step on all."""
+    model = gc.load(EXAMPLES / "mlp.dsl", {"N": 8})
+    for mode, precision in (gc.Auto(), "bf16"), (gc.Auto(), "f16"), (gc.DataParallel(), "f16"):
+        options = {"train": SGD, "precision": precision}
+        step = gc.compile(model, device, parallel=mode, kernels="generated", **options)
+        feeds = random_feeds(step.inputs, 8, 10)
+        losses = [step.run(feeds)["loss"] for _ in range(8)]
+        before, skipped = step.state_dict(), step.skipped_steps
+        assert losses[-1] < losses[0] / 2
+        identical_everywhere(before)
+        if precision == "f16":
+            feeds["image"][-1] *= 1e6
+            step.run(feeds)
+            assert_same(step.state_dict(), before)
+            assert step.skipped_steps == skipped + 1
+
+
 def uneven_batches():
     """With no reduction in the model, local statistics change nothing, so every weighting must be the whole batch's."""
 

@@ -31,7 +31,7 @@ def run_ranks(ranks, *scenarios, timeout=600):
     ("ranks", "scenarios"),
     [
         (2, "mlp uneven_batches start_and_dropout disagreements checkpoints={}"),
-        (2, "like_pytorch={} recurrent_and_opaque"),
+        (2, "like_pytorch={} recurrent_and_opaque precisions"),
         (2, f"ignored_labels a_bad_label_on_one_rank forks shares_the_cores={len(allowed_cpus())}"),
         (2, "resnet9"),
         (3, "mlp uneven_batches ignored_labels like_pytorch={}"),
@@ -102,7 +102,7 @@ def test_two_hosts_over_tcp_give_the_result_of_one(two_hosts):
 @needs_mpi
 @pytest.mark.gpu
 def test_ranks_on_cuda():
-    result = run_ranks(2, "mlp=cuda:0")
+    result = run_ranks(2, "mlp=cuda:0", "precisions=cuda:0")
     assert result.returncode == 0, result.stderr[-4000:]
 
 

@@ -104,7 +104,9 @@ def test_a_rank_opens_only_its_own_gpu(gpus, local_rank, expected, asked, monkey
         return 0
 
     opened = []
-    monkeypatch.setattr(devices, "_driver", lambda: SimpleNamespace(cuInit=lambda flags: 0, cuDeviceGetCount=count))
+    monkeypatch.setattr(
+        devices.nvidia, "driver", lambda: SimpleNamespace(cuInit=lambda flags: 0, cuDeviceGetCount=count)
+    )
     monkeypatch.setattr(devices, "cuda_problem", lambda index=0: opened.append(index))
     ranks = SimpleNamespace(local_rank=local_rank, exchange=lambda own: [own])
     assert devices.share_of_host(ranks, asked, 1, False) == (f"cuda:{expected}", 1)

@@ -119,8 +119,8 @@ class RankCompiler(Compiler):
 
     def _planned(self, graph: Graph, budget: int | None, pipeline: Pipeline) -> Plan:
         """The indices were bounded while the graph was whole: a rank's part does not know their ranges."""
-        passes = [name for name in self.target.passes if name != "bound-indices"]
-        return pipeline.plan(pipeline.apply(graph, "order-collectives", *passes), self.trains, budget)
+        lowered = pipeline.lower(pipeline.apply(graph, "order-collectives"), without=["bound-indices"])
+        return pipeline.plan(lowered, self.trains, budget)
 
     def _loss_is_a_sum(self) -> bool:
         """A scalar loss of the user's own is taken to be what `grad_reduce` says."""

@@ -5,12 +5,12 @@ from __future__ import annotations
 from graphc.errors import require
 from graphc.ir import Dim, Node
 from graphc.ir.dims import divide
-from graphc.ops.reductions import ReduceMean
 from graphc.ops.shapes import Concat
 from graphc.plan.liveness import maker_of
-from graphc.targets.cpu.expressions import Arguments, Loop, indented
+from graphc.targets.cpu.expressions import Arguments, Loop
 from graphc.targets.fusion.channels_last import ChannelMoments
-from graphc.targets.fusion.roles import Role, operand_columns, role_of
+from graphc.targets.fusion.rendering import finished_sum, indented
+from graphc.targets.fusion.roles import column_sums, role_of
 from graphc.targets.fusion.views import View
 
 BLOCK = "Int row, Int row_step, Int rows, Int column, Int columns"
@@ -78,15 +78,8 @@ class Epilogue:
 
     def __init__(self, arguments: Arguments, anchor: Node | None, size: Dim, columns: Dim) -> None:
         self.arguments, self.anchor, self.size, self.columns = arguments, anchor, size, columns
-        self.totals: dict[Node, int] = {}  # where each sum starts among a part's doubles
-        self.doubles = 0
+        self.totals, self.doubles = column_sums(arguments.results, size, columns)
         self.is_light = False  # once rendered: whether `KERNEL_write_vector` can take each vector of a tile
-        for node, _ in map(maker_of, arguments.results):
-            if role_of(node) is Role.COLUMN_SUM and node not in self.totals:
-                fits = node.inputs[0].type.size == size and operand_columns(node, 0) == columns
-                require(fits, "a sum does not fit its kernel")
-                self.totals[node] = self.doubles
-                self.doubles += int(columns) * (2 if isinstance(node.op, ChannelMoments) else 1)
 
     @property
     def shared_floats(self) -> int:
@@ -155,11 +148,5 @@ class Epilogue:
         return _function("KERNEL_run", "Task *task, Int row_parts, Int column_parts", lines)
 
     def _finished(self, index: int) -> str:
-        node, which = maker_of(self.arguments.results[index])
-        value = f"totals[{self.totals[node]} + j]"
-        if isinstance(node.op, ChannelMoments):
-            function = ("centre", "offset", "mean_square")[which]
-            value = f"moments_{function}({value} / count, totals[{self.totals[node] + int(self.columns)} + j] / count)"
-        elif isinstance(node.op, ReduceMean):
-            value += " / count"
-        return f"({self.arguments.result(index)})[j] = {value};"
+        start = self.totals[maker_of(self.arguments.results[index])[0]]
+        return finished_sum(self.arguments, index, f"totals[{start} + j]", f"totals[{start + int(self.columns)} + j]")

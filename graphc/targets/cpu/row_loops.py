@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from graphc.errors import require
 from graphc.ir import Dim, Graph, Node
 from graphc.ir.dims import divide
 from graphc.ops.elementwise import Exp
 from graphc.ops.reductions import ReduceMax, ReduceMean, Summing
-from graphc.targets.cpu.expressions import Arguments, Loop, indented
-from graphc.targets.fusion.roles import Role, operand_columns, role_of
+from graphc.targets.cpu.expressions import Arguments, Loop
+from graphc.targets.fusion.rendering import indented
+from graphc.targets.fusion.roles import row_reductions
 from graphc.targets.fusion.views import View
 
 RUN = 2048  # terms that are added in floats; such runs are added in doubles
@@ -17,16 +17,7 @@ RUN = 2048  # terms that are added in floats; such runs are added in doubles
 class RowLoops:
     def __init__(self, arguments: Arguments, body: Graph) -> None:
         self.arguments = arguments
-        self.rounds: dict[int, list[Node]] = {}  # a reduction's round follows those of all that it needs
-        round_of: dict[Node, int] = {}
-        for node in body.nodes:
-            round_of[node] = max((round_of[x] for x in node.inputs), default=0)
-            if role_of(node) is Role.ROW_REDUCTION:
-                round_of[node] += 1
-                self.rounds.setdefault(round_of[node], []).append(node)
-        matrices = {(x.inputs[0].type.size, operand_columns(x, 0)) for nodes in self.rounds.values() for x in nodes}
-        require(len(matrices) == 1, "the reductions of a kernel must have the same rows")
-        self.size, self.columns = matrices.pop()
+        self.rounds, self.size, self.columns = row_reductions(body)
         self.rows: Dim = divide(self.size, self.columns) or 1
         self.row = Loop(arguments, self.rows, 1)  # the values that a row has one of
         self.kept: dict[Node, str] = {}  # where in the scratch a costly value waits for a later loop
@@ -37,7 +28,7 @@ class RowLoops:
 
     def source(self) -> str:
         lines = self.row.for_row
-        for _, reductions in sorted(self.rounds.items()):
+        for reductions in self.rounds:
             self._reduce(reductions)
         loop = self._loop()
         for index, node in enumerate(self.arguments.results):

@@ -86,6 +86,6 @@ def generating_cpu(threads: int) -> Target:
         STOCK_CPU,
         passes=GENERATING_PASSES,
         expanded_late=(ConvTranspose, ConvWeightGrad, MaxPoolGrad, ResizeGrad, ChannelCentre, Sigmoid),
-        generators={Fused: lambda op: generate(op.body)},
+        generators={Fused: lambda node: generate(node.op.body)},
         threads=threads,
     )

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import string
-from functools import cache
-from importlib import resources
 from typing import NamedTuple
 
 from graphc.ir import Dim, Shape, Sym, ceil_div, product
 from graphc.ir.dims import bind_dim, dim_names
 from graphc.targets.cpu.expressions import Arguments
 from graphc.targets.cpu.filters import PANEL
+from graphc.targets.fusion.rendering import read_template
 
 TILE_ROWS = 6  # as in kernel.h
 STRIP = 64  # columns of a product at a time
@@ -26,17 +24,12 @@ class Filled(NamedTuple):
     shared_floats: Dim = 0
 
 
-@cache
 def template_text(name: str) -> str:
-    return (resources.files(__package__) / "templates" / name).read_text("utf-8")
+    return read_template(__package__, name)
 
 
 def fill_in(name: str, arguments: Arguments, **values: Dim | str) -> str:
-    texts = {
-        key: arguments.size(+value if isinstance(value, bool) else value) if isinstance(value, int | Sym) else value
-        for key, value in values.items()
-    }
-    return string.Template(template_text(name)).substitute(texts)
+    return arguments.fill_in(template_text(name), **values)
 
 
 def usual(dim: Dim) -> int:

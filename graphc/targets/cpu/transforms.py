@@ -7,7 +7,7 @@ import itertools
 import numpy as np
 
 from graphc.ir import Array
-from graphc.targets.cpu.expressions import indented, literal
+from graphc.targets.fusion.rendering import indented, literal
 
 # Points lie in more streams than a CPU's own prefetcher follows.
 LOAD_POINT, STORE_POINT = "load_ahead({})", "store_ahead({}, {})"

@@ -56,15 +56,12 @@ def to_first(x: Value) -> Value:
     return x.transpose(0, x.rank - 1, *range(1, x.rank - 1))
 
 
-class Anchor(Op):
-    """An op that a kernel's template computes. Its type, guards and value are those of its expansion."""
+class DefinedByExpansion(Op):
+    """Its type, guards and value are those of what it expands to."""
 
     differentiable, accumulates = False, True
-    computed: ClassVar[tuple[int, ...]] = (0,)  # the operands that a prologue may compute
 
     def infer(self, *types: TensorType) -> TensorType:
-        require(all(x.dtype is f32 for x in types), f"{self.name} takes f32")
-        require(all(types[index].rank == 4 for index in self.computed), f"{self.name} takes images [N, H, W, C]")
         return _expansion(self, *types).outputs["y"].type
 
     def guards(self, *types: TensorType) -> list[Guard]:
@@ -80,8 +77,19 @@ class Anchor(Op):
         return sum(node.op.products(node.type, *node.input_types) for node in nodes if isinstance(node.op, Windowed))
 
 
+class Anchor(DefinedByExpansion):
+    """An op that a kernel's template computes."""
+
+    computed: ClassVar[tuple[int, ...]] = (0,)  # the operands that a prologue may compute
+
+    def infer(self, *types: TensorType) -> TensorType:
+        require(all(x.dtype is f32 for x in types), f"{self.name} takes f32")
+        require(all(types[index].rank == 4 for index in self.computed), f"{self.name} takes images [N, H, W, C]")
+        return super().infer(*types)
+
+
 @lru_cache(1024)
-def _expansion(op: Anchor, *types: TensorType) -> Graph:
+def _expansion(op: DefinedByExpansion, *types: TensorType) -> Graph:
     emitter = Emitter()
     y = op.expand(*(emitter.emit(Input(type, str(index))) for index, type in enumerate(types)))
     assert y is not None

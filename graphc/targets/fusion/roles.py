@@ -8,18 +8,22 @@ anchor may reduce each row instead.
 from __future__ import annotations
 
 import enum
+from collections.abc import Iterable
 from typing import NamedTuple
 
-from graphc.ir import Dim, Graph, Node, boolean, f32, i32, i64, product
+from graphc.errors import require
+from graphc.ir import Dim, Graph, Node, bf16, boolean, f16, f32, i32, i64, product
 from graphc.ops.elementwise import Cast
 from graphc.ops.matmul import Gemm
 from graphc.ops.reductions import Reduction, Summing
 from graphc.ops.shapes import Concat, Transpose
+from graphc.plan.liveness import maker_of
 from graphc.targets.fusion.channels_last import Anchor, ChannelMoments, WeightGradLast
 from graphc.targets.fusion.views import is_view
 
 MOST_SUMMED_COLUMNS = 1 << 13  # each has partial sums for every part of the rows
 COSTLY_WORDS = ("exponential", "logarithm", "sigmoid", "softplus", "tangent", "error", "root", "/")
+HALVES = (f16, bf16)  # a kernel loads and stores them, and computes in float32
 MOST_JOINED = 16  # operands of a concatenation
 
 
@@ -45,10 +49,12 @@ def role_of(node: Node) -> Role | None:
     if not node.inputs or any(x.type.size == 0 for x in (node, *node.inputs)):
         return None
     if op.scalar_expression():
-        readable = {f32, boolean, i32, i64} if isinstance(op, Cast) else {f32, boolean}
+        readable = {f32, boolean, i32, i64, *HALVES} if isinstance(op, Cast) else {f32, boolean}
         return Role.ELEMENTWISE if dtypes <= readable else None
     if is_view(node):
-        return Role.VIEW if dtypes <= {f32, boolean} else None
+        return Role.VIEW if dtypes <= {f32, boolean, *HALVES} else None
+    if dtypes <= {f32, *HALVES} and (_joins_columns(node) or swapped_axes(node)):
+        return Role.ANCHOR
     if dtypes != {f32}:
         return None
     if isinstance(op, Reduction):
@@ -56,12 +62,16 @@ def role_of(node: Node) -> Role | None:
     if isinstance(op, ChannelMoments):
         return Role.COLUMN_SUM
     is_anchor = isinstance(op, Anchor) or (isinstance(op, Gemm) and len(node.inputs) == 2)
-    return Role.ANCHOR if is_anchor or _joins_columns(node) or swapped_axes(node) else None
+    return Role.ANCHOR if is_anchor else None
 
 
 def anchor_of(body: Graph) -> Node | None:
     """Any earlier one is a concatenation in its prologue."""
     return next((node for node in reversed(body.nodes) if role_of(node) is Role.ANCHOR), None)
+
+
+def is_widening(node: Node) -> bool:
+    return node.op == Cast(f32) and node.inputs[0].type.dtype in HALVES
 
 
 def is_costly(node: Node) -> bool:
@@ -126,3 +136,30 @@ def result_columns(anchor: Node) -> Dim:
     if axes := swapped_axes(anchor):
         return axes.middle
     return product(anchor.type.shape[1:]) if isinstance(anchor.op, WeightGradLast) else anchor.type.shape[-1]
+
+
+def row_reductions(body: Graph) -> tuple[list[list[Node]], Dim, Dim]:
+    """By round, with the elements and the columns of their matrix. A reduction's round follows those that it needs."""
+    rounds: dict[int, list[Node]] = {}
+    round_of: dict[Node, int] = {}
+    for node in body.nodes:
+        round_of[node] = max((round_of[x] for x in node.inputs), default=0)
+        if role_of(node) is Role.ROW_REDUCTION:
+            round_of[node] += 1
+            rounds.setdefault(round_of[node], []).append(node)
+    matrices = {(x.inputs[0].type.size, operand_columns(x, 0)) for nodes in rounds.values() for x in nodes}
+    require(len(matrices) == 1, "the reductions of a kernel must have the same rows")
+    return [rounds[number] for number in sorted(rounds)], *matrices.pop()
+
+
+def column_sums(results: Iterable[Node], size: Dim, columns: Dim) -> tuple[dict[Node, int], int]:
+    """Where the totals of each sum start, and how many there are in all. Moments have two for each column."""
+    starts: dict[Node, int] = {}
+    count = 0
+    for node, _ in map(maker_of, results):
+        if role_of(node) is Role.COLUMN_SUM and node not in starts:
+            fits = node.inputs[0].type.size == size and operand_columns(node, 0) == columns
+            require(fits, "a sum does not fit its kernel")
+            starts[node] = count
+            count += int(columns) * (2 if isinstance(node.op, ChannelMoments) else 1)
+    return starts, count

@@ -161,14 +161,6 @@ INLINE void in_blocks(const Call *call, Write *write, Int height, Int width, Int
             column + j, least(width, columns - j));
 }
 
-// The results of `channel_moments`, from the means of the values and of their squares.
-INLINE float moments_centre(double mean, double square) { return mean; }
-INLINE float moments_offset(double mean, double square) { return mean - (float)mean; }
-INLINE float moments_mean_square(double mean, double square) {
-  const double variance = square - mean * mean, offset = mean - (float)mean;
-  return (variance < 0 ? 0 : variance) + offset * offset;
-}
-
 // An operand [batch, height, width, channels], with a value for all that lies outside it.
 typedef struct {
   Read *read;

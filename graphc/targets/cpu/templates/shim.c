@@ -1,17 +1,4 @@
-// The one custom op. Its input is a table that graphc fills, and its attributes say which entries to run.
-// onnxruntime's C interface is a list of functions that only grows at its end, so no header is needed.
-
-typedef void *Pointer;
-typedef __SIZE_TYPE__ Size;
-
-enum {
-  CREATE_DOMAIN = 26, ADD_TO_DOMAIN = 27, REGISTER_DOMAIN = 28, TENSOR_DATA = 51, INT_ATTRIBUTE = 86, GET_INPUT = 90,
-  PARALLEL_FOR = 274,
-};
-enum { API_VERSION = 17, INT64_TYPE = 7 };
-
-static const Pointer *api;
-#define API(slot, ...) ((Pointer(*)(__VA_ARGS__))api[slot])
+// What the custom op does on the CPU: it runs kernels on the threads of onnxruntime's pool.
 
 #define MOST_SHARES 32
 #define ATOMIC(operation, ...) __atomic_##operation(__VA_ARGS__, __ATOMIC_SEQ_CST)
@@ -100,48 +87,13 @@ static void join(Team *team, Size unused) {
   else lead(team);
 }
 
-// A node's state is its two attributes, in one number.
-static Pointer create(Pointer op, Pointer unused, Pointer info) {
-  Int first = 0, end = 0;
-  API(INT_ATTRIBUTE, Pointer, const char *, Int *)(info, "first", &first);
-  API(INT_ATTRIBUTE, Pointer, const char *, Int *)(info, "end", &end);
-  return (Pointer)(first << 32 | end);
-}
-
-static void compute(Pointer state, Pointer context) {
-  Pointer value;
+static Pointer run_entries(Pointer context, const void *table, Entry first, Entry end) {
   Team team;
-  API(GET_INPUT, Pointer, Size, Pointer *)(context, 0, &value);
-  API(TENSOR_DATA, Pointer, const Int **)(value, &team.table);
-  team.first = team.table + ((Int)state >> 32), team.end = team.table + (unsigned)(Int)state;
+  team.table = table, team.first = team.table + first, team.end = team.table + end;
   team.arrived = team.round = team.helping = 0;
   Int threads = 1;
   for (const Int *entry = team.first; entry < team.end; entry += entry[LENGTH]) threads = most(threads, entry[THREADS]);
-  if (threads == 1) lead(&team);
-  else API(PARALLEL_FOR, Pointer, Pointer, Size, Size, Pointer)(context, join, threads, 0, &team);
-}
-
-static const char *name(void) { return "Generated"; }
-static Size none(void) { return 0; }
-static Size one(void) { return 1; }
-static Size int64_type(void) { return INT64_TYPE; }
-
-// An OrtCustomOp: its version; how to create it, its name and provider; the type and count of its inputs, and of its
-// outputs; how to compute and destroy it. The rest leave all else at its default.
-static Pointer op[26] = {
-  (Pointer)API_VERSION, create, name, none, int64_type, one, int64_type, one, compute, none,
-  none, none, none, one, one, one, one,
-};
-
-void KERNEL(void) {}  // the name by which the cache knows this library
-char graphc_domain[64];  // graphc writes it before any session opens
-
-Pointer RegisterCustomOps(Pointer options, const Pointer *base) {
-  static Pointer domain;
-  if (!domain) {
-    api = ((const Pointer *(*)(unsigned))base[0])(API_VERSION);
-    API(CREATE_DOMAIN, const char *, Pointer *)(graphc_domain, &domain);
-    API(ADD_TO_DOMAIN, Pointer, Pointer)(domain, op);
-  }
-  return API(REGISTER_DOMAIN, Pointer, Pointer)(options, domain);
+  if (threads > 1) return API(PARALLEL_FOR, Pointer, Pointer, Size, Size, Pointer)(context, join, threads, 0, &team);
+  lead(&team);
+  return 0;
 }

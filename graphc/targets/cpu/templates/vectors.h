@@ -10,6 +10,7 @@ typedef int ints __attribute__((vector_size(4 * WIDTH), aligned(4)));
 #define UNROLLED _Pragma("GCC unroll 16")
 #define ROLLED _Pragma("GCC unroll 1")  // such loops gain nothing from copies, and compile faster without
 #define INFINITE __builtin_inff()
+#define NOT_A_NUMBER __builtin_nanf("")
 
 #if WIDTH == 16
 #define LANE_NUMBERS {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15}
@@ -206,7 +207,7 @@ INLINE vec logarithm(vec x) {
   vec whole = __builtin_convertvector(n - (is_subnormal & 24), vec);
   vec y = logarithm_of_one_plus((vec)(bits - (n << 23)) - 1);
   y = multiply_add(whole, number(LN2_HIGH), multiply_add(whole, number(LN2_LOW), y));
-  y = blend(x > 0, y, blend(x == 0, number(-INFINITE), number(__builtin_nanf(""))));
+  y = blend(x > 0, y, blend(x == 0, number(-INFINITE), number(NOT_A_NUMBER)));
   return blend(x == INFINITE, x, y);
 }
 

@@ -1,20 +1,28 @@
-"""onnxruntime's CUDA provider."""
+"""onnxruntime's CUDA provider, with its own kernels or with generated ones."""
 
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Iterable, Sequence
 
-from graphc.errors import GraphcError, TooManyElementsError
+from graphc.errors import GraphcError, TooManyElementsError, require
 from graphc.ir import Node, Value, i64
-from graphc.ir.target import KernelCosts, Target
+from graphc.ir.target import GeneratedKernel, KernelCosts, Target
 from graphc.ops.activations import Sigmoid
 from graphc.ops.cells import GRU
-from graphc.ops.indexing import CheckIndices
+from graphc.ops.fused import Fused
+from graphc.ops.indexing import CheckIndices, ScatterAdd
 from graphc.ops.indexing_nd import GatherND, ScatterND
+from graphc.ops.normalization import ChannelCentre
+from graphc.ops.pooling import MaxPoolGrad
 from graphc.ops.recurrent import Recurrent
+from graphc.ops.resizing import ResizeGrad
 from graphc.ops.shapes import Broadcast, Concat, split_axis
+from graphc.targets.cuda.generate import generate
+from graphc.targets.cuda.library_ops import LIBRARY_TYPES, LibraryOp, Workspace
 from graphc.targets.onnxruntime import cuda_provider, every_provider
 
 MOST_ELEMENTS = 2**31 - 1  # the kernels index with int32
 MOST_AXES = 8  # and keep a broadcast's strides in arrays of this length
+NO_SOURCE = GeneratedKernel("", (), 0)
 
 
 def has_too_many_axes(node: Node) -> bool:
@@ -22,7 +30,9 @@ def has_too_many_axes(node: Node) -> bool:
 
 
 def _check_limits(node: Node) -> None:
-    largest = max((x.type for x in (node, *node.reads)), key=lambda type: int(type.size))
+    inside = node.op.body.graph.nodes if isinstance(node.op, Fused) else ()
+    tensors = (x.type for x in (node, *node.reads, *inside) if not isinstance(x.op, Workspace))
+    largest = max(tensors, key=lambda type: int(type.size), default=i64[()])
     if int(largest.size) > MOST_ELEMENTS and not node.op.communicates:
         raise TooManyElementsError(
             f"{node.describe()} has a tensor {largest}, and a CUDA kernel takes fewer than 2^31 elements",
@@ -30,6 +40,17 @@ def _check_limits(node: Node) -> None:
         )
     if has_too_many_axes(node):
         raise GraphcError(f"{node.describe()} broadcasts to {node.type}, and CUDA takes at most {MOST_AXES} axes")
+
+
+def require_deterministic(kernels: Iterable[Node]) -> None:
+    """A scatter's threads meet in any order wherever two indices are equal."""
+    for node in kernels:
+        op = node.op
+        if isinstance(op, ScatterND) or (isinstance(op, ScatterAdd) and node.inputs[1].type.shape[op.axis] != 1):
+            raise GraphcError(
+                f"{node.describe()} has no deterministic kernel on CUDA",
+                notes=["the gradients of embeddings and gathers need it, and with stock kernels that of max pooling"],
+            )
 
 
 def _recurrent(op: Recurrent, *operands: Value) -> Sequence[Value] | None:
@@ -50,7 +71,7 @@ def _with_checks(op: GatherND | ScatterND, x: Value, indices: Value, *updates: V
     return op(x, Concat(indices.rank - 1)(*checked), *updates)
 
 
-CUDA = Target(
+STOCK_CUDA = Target(
     name="cuda",
     alignment=256,
     # Not fitted on a GPU. Only their ratios matter, and these are a CPU's.
@@ -87,4 +108,55 @@ CUDA = Target(
     dtypes=every_provider.DTYPES,
     on_cpu=False,
     check=_check_limits,
+)
+
+
+def _library_call(node: Node) -> GeneratedKernel:
+    require(len(node.inputs) == 3, f"{node.describe()} has no workspace")
+    return NO_SOURCE
+
+
+GENERATING_CUDA = dataclasses.replace(
+    STOCK_CUDA,
+    passes=(
+        "call-libraries",  # before `widen`, which would take 16-bit products to float32
+        "widen",
+        "expand-early",
+        "call-libraries",
+        "lower-scans",
+        "form-islands",
+        "exact-integers",
+        "simplify",
+        "cse",
+        "fold-constants",
+        "simplify",
+        "cse",
+        "bound-indices",
+        "return-checks",
+        "channels-last",
+        "simplify",
+        "fold-constants",
+        "spread-long-sums",
+        "decompose",
+        "cse",
+        "fold-constants",
+        "fuse",
+        "fuse-alone",
+        "expand",
+        "split-long-sums",
+        "keep-nans",
+        "guard-extremes",
+        "merge-axes",
+        "fold-constants",
+        "cse",
+        "add-workspaces",
+    ),
+    dtypes={**STOCK_CUDA.dtypes, LibraryOp: LIBRARY_TYPES},
+    accumulates_wide=(LibraryOp,),
+    expanded_late=(MaxPoolGrad, ResizeGrad, ChannelCentre, Sigmoid),
+    generators={
+        Fused: lambda node: generate(node.op.body),
+        LibraryOp: _library_call,
+        Workspace: lambda node: NO_SOURCE,
+    },
 )

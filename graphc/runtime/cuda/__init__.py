@@ -1,0 +1,1 @@
+"""The driver, NVRTC, cuDNN and cuBLAS, as generated CUDA kernels need them."""

@@ -1,0 +1,79 @@
+"""Feeds that are on the GPU already, and the check of indices that lie there."""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+import onnxruntime as ort
+from onnx import helper
+
+from graphc.backend.onnx_types import DTYPES, element_type
+from graphc.backend.writer import Writer
+from graphc.ir import Array, DType, TensorType, f32, i64
+from graphc.runtime.sessions import Device, Settings, open_plain
+from graphc.targets.portable import PORTABLE
+
+DLPACK_CUDA = 2
+LEGACY_STREAM = 1  # the copy goes on it, so the array's owner has it wait for the array
+
+
+class DeviceArray:
+    """A contiguous array in a GPU's memory. Whatever needs its values in NumPy copies them."""
+
+    def __init__(self, value: Any, device: Device, owner: object = None) -> None:
+        """`value` is onnxruntime's. Either it or the `owner` keeps the memory alive."""
+        self.value, self.device, self._owner = value, device, owner
+        self.type = TensorType(DTYPES[value.element_type()], tuple(value.shape()))
+        self.shape, self.ndim, self.dtype = tuple(value.shape()), self.type.rank, self.type.dtype.numpy
+
+    @staticmethod
+    def of(feed: Any, device: Device) -> DeviceArray | None:
+        """None unless DLPack gives the feed as it is on this GPU."""
+        if isinstance(feed, DeviceArray):
+            return feed
+        if not hasattr(feed, "__dlpack_device__") or tuple(feed.__dlpack_device__()) != (DLPACK_CUDA, device.index):
+            return None
+        if hasattr(feed, "detach"):  # PyTorch's
+            feed = feed.detach().contiguous()
+        value = ort.OrtValue.from_dlpack(feed.__dlpack__(stream=LEGACY_STREAM))
+        return DeviceArray(value, device) if value.element_type() in DTYPES and all(value.shape()) else None
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.asarray(self.value.numpy(), dtype)
+
+    def reshape(self, shape: tuple[int, ...]) -> Any:
+        return self if tuple(shape) == self.shape else np.asarray(self).reshape(shape)
+
+
+def holds_a_bad_index(value: Any, device: Device, low: int, high: int, ignored: int | None = None) -> bool:
+    """Only the answer crosses to the host. The indices may be from `low` up to `high`, or `ignored`."""
+    session = _counter(device, DTYPES[value.element_type()])
+    binding = session.io_binding()
+    binding.bind_ortvalue_input("x", value)
+    bounds = {"low": low, "high": high, "ignored": low if ignored is None else ignored}
+    arrays = {name: np.array(number, np.int64) for name, number in bounds.items()}  # a binding does not own them
+    for name, array in arrays.items():
+        binding.bind_cpu_input(name, array)
+    binding.bind_output("count")
+    session.run_with_iobinding(binding)
+    return bool(binding.copy_outputs_to_cpu()[0])
+
+
+@cache
+def _counter(device: Device, dtype: DType) -> Any:
+    writer = Writer(PORTABLE)
+    writer.add("Cast", ["x"], "index", to=element_type(i64))
+    writer.add("GreaterOrEqual", ["index", "low"], "from_low")
+    writer.add("Less", ["index", "high"], "under_high")
+    writer.add("And", ["from_low", "under_high"], "within")
+    writer.add("Equal", ["index", "ignored"], "is_ignored")
+    writer.add("Or", ["within", "is_ignored"], "good")
+    writer.add("Not", ["good"], "bad")
+    writer.add("Cast", ["bad"], "ones", to=element_type(f32))
+    writer.add("ReduceSum", ["ones"], "count", keepdims=0)
+    for name, type in ("x", dtype), ("low", i64), ("high", i64), ("ignored", i64):
+        writer.graph.input.append(helper.make_tensor_value_info(name, element_type(type), None))
+    writer.graph.output.append(helper.make_tensor_value_info("count", element_type(f32), None))
+    return open_plain(writer.model("check").SerializeToString(), Settings(device, 1))

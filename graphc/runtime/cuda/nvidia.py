@@ -1,0 +1,87 @@
+"""Finds NVIDIA's libraries, and calls their C interfaces. Nothing else loads one."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import sys
+from collections.abc import Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+from graphc.errors import GraphcError
+
+INSTALL = "install graphc's `cuda` extra"
+
+
+class Call(NamedTuple):
+    """One that the custom op makes in each run."""
+
+    library: Any
+    name: str
+    arguments: Sequence[int | None]  # None stands for onnxruntime's stream
+
+
+def status_of(library: Any, name: str, *arguments: Any) -> int:
+    """A number is passed in 64 bits, which serves an `int`, a size and an address alike."""
+    return int(getattr(library, name)(*(ctypes.c_void_p(x) if isinstance(x, int) else x for x in arguments)))
+
+
+def call(library: Any, name: str, *arguments: Any) -> None:
+    if status := status_of(library, name, *arguments):
+        raise GraphcError(f"{name} failed with the status {status}")
+
+
+def created(library: Any, name: str, *arguments: Any) -> int:
+    """What a function writes through its first argument."""
+    result = ctypes.c_uint64()
+    call(library, name, ctypes.byref(result), *arguments)
+    return result.value
+
+
+@cache
+def driver() -> Any:
+    """None if there is none."""
+    with contextlib.suppress(OSError):
+        return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    return None
+
+
+@cache
+def library(name: str) -> Any:
+    """`cudnn` or `cublas`: the one that this process has loaded, or else pip's, or else the system's."""
+    try:
+        from cuda.pathfinder import load_nvidia_dynamic_lib
+
+        return ctypes.CDLL(load_nvidia_dynamic_lib(name).abs_path)
+    except (ImportError, RuntimeError, OSError) as error:
+        raise GraphcError(f"{name} does not load; {INSTALL} ({first_line(error)})") from None
+
+
+def compile_cubin(source: str, capability: int, options: Sequence[str] = ()) -> tuple[bytes, str]:
+    """The machine code for a compute capability such as 90, and NVRTC's log."""
+    try:
+        from cuda.bindings import nvrtc
+
+        _, known = nvrtc.nvrtcGetSupportedArchs()
+    except (ImportError, RuntimeError) as error:
+        raise GraphcError(f"NVRTC does not load; {INSTALL} ({first_line(error)})") from None
+    if capability not in known:
+        advice = "upgrade nvidia-cuda-nvrtc" if capability > min(known) else "use kernels='stock'"
+        raise GraphcError(f"this NVRTC does not compile for the GPU's sm_{capability}; {advice}")
+    # No contraction: a formula must round alike in every kernel that computes it.
+    flags = [f"--gpu-architecture=sm_{capability}", "--std=c++17", "--fmad=false", "--disable-warnings", *options]
+    _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernels.cu", 0, [], [])
+    try:
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), [flag.encode() for flag in flags])
+        nvrtc.nvrtcGetProgramLog(program, log := bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1]))
+        if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+            raise GraphcError(f"NVRTC failed with {status.name}: {first_line(log.decode(errors='replace'))}")
+        nvrtc.nvrtcGetCUBIN(program, cubin := bytearray(nvrtc.nvrtcGetCUBINSize(program)[1]))
+        return bytes(cubin), log.decode(errors="replace")
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+def first_line(text: object) -> str:
+    return str(text).partition("\n")[0][:300]

@@ -1,0 +1,86 @@
+"""Renders elementwise ops and views as CUDA. A thread takes a few adjacent elements, its lanes."""
+
+from __future__ import annotations
+
+from graphc.errors import require
+from graphc.ir import Dim, Graph, Node, Sym, boolean, f32
+from graphc.ir.dims import divide
+from graphc.targets.fusion.rendering import CallArguments, Expressions, Given, indented, read_template
+from graphc.targets.fusion.roles import HALVES
+from graphc.targets.fusion.views import Run, View
+
+THREADS = 256  # in a block, as in device.cuh
+LANES = 4  # where they divide the sizes, and else 1
+
+
+def lanes_for(*sizes: Dim) -> int:
+    return LANES if all(divide(size, LANES) is not None for size in sizes) else 1
+
+
+def template_text(name: str) -> str:
+    return read_template(__package__, name)
+
+
+class Arguments(CallArguments):
+    """No tensor has 2^31 elements, so sizes and offsets are `int`s, which a GPU divides much faster."""
+
+    def __init__(self, body: Graph, lanes: int) -> None:
+        super().__init__(body)
+        self.lanes = lanes
+
+    def size(self, dim: Dim) -> str:
+        return f"(int)(Int){super().size(dim)}" if isinstance(dim, Sym) else super().size(dim)
+
+    def filled(self, name: str, **values: Dim | str) -> str:
+        return self.fill_in(template_text(name), **values)
+
+    def stored_result(self, index: int, size: Dim) -> str:
+        type = self.results[index].type
+        require(type.dtype in (f32, boolean, *HALVES) and type.size == size, "a result does not fit its kernel")
+        return self.result(index)
+
+
+class Scalars(Expressions):
+    """The statements for the one element at `index`."""
+
+    def __init__(self, arguments: Arguments, size: Dim, index: str, given: Given = lambda view: None) -> None:
+        super().__init__(arguments, size, given)
+        self.index = index
+
+    def _address(self, view: View, index: str) -> str:
+        start = f" + {self.arguments.size(view.offset)}" if view.offset != 0 else ""
+        return f"{self.arguments.operand(view.base)} + ({self._offset(view.runs, index)}{start})"
+
+    def _load(self, view: View) -> str:
+        return self._define(self.statements, f"to_float(*({self._address(view, self.index)}))")
+
+
+class Lanes(Scalars):
+    """The statements for the elements from `i` on. All loads come before all stores, so a result may be in place."""
+
+    def __init__(self, arguments: Arguments, size: Dim, given: Given = lambda view: None) -> None:
+        super().__init__(arguments, size, "(i + lane)", given)
+        self.lanes = arguments.lanes
+        self._before: list[str] = []
+        self._after: list[str] = []
+
+    def _load(self, view: View) -> str:
+        *outer, inner = view.runs or [Run(1, 0)]
+        is_one_run = not view.runs or divide(inner.size, self.lanes) is not None
+        if is_one_run and inner.stride == 0:
+            return self._define(self._before, f"to_float(*({self._address(view, 'i')}))")
+        is_aligned = lanes_for(view.offset, *(run.stride for run in outer)) >= self.lanes
+        if not is_one_run or inner.stride != 1 or not is_aligned:
+            return super()._load(view)
+        name = self.arguments.fresh("in")
+        self._before += [f"float {name}[LANES];", f"load({name}, {self._address(view, 'i')});"]
+        return f"{name}[lane]"
+
+    def store(self, node: Node, address: str) -> None:
+        name, value = self.arguments.fresh("out"), self.value(node)
+        self._before.append(f"float {name}[LANES];")
+        self.statements.append(f"{name}[lane] = {value};")
+        self._after.append(f"store({address} + i, {name});")
+
+    def lines(self) -> list[str]:
+        return [*self._before, "EACH_LANE {", *indented(self.statements), "}", *self._after]

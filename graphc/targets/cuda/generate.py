@@ -1,0 +1,111 @@
+"""From the body of a `fused` node to the CUDA source of its kernel."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+
+from graphc.ir import Dim, Graph, Node, ceil_div
+from graphc.ir.body import Body
+from graphc.ir.dims import divide, minimum
+from graphc.ir.target import GeneratedKernel
+from graphc.plan.liveness import maker_of
+from graphc.targets.cuda.anchors import anchor_lanes, anchor_source
+from graphc.targets.cuda.expressions import THREADS, Arguments, Lanes, lanes_for, template_text
+from graphc.targets.cuda.row_loops import RowLoops
+from graphc.targets.fusion.channels_last import ChannelMoments
+from graphc.targets.fusion.rendering import finished_sum, indented, read_template
+from graphc.targets.fusion.roles import Role, anchor_of, column_sums, operand_columns, result_columns, role_of
+from graphc.targets.fusion.views import View
+
+SUMMING_BLOCKS = 1024  # enough for the largest GPU. It is fixed, since the order of the additions follows from it
+LEAST_ROWS = 8  # for each thread that sums
+FINISHED_COLUMNS = 8  # in a block that adds up the parts, as in sums.cu
+
+
+def header() -> str:
+    """What a program holds once, before its kernels."""
+    return template_text("device.cuh") + read_template("graphc.targets.fusion", "moments.h")
+
+
+@lru_cache(2048)
+def generate(body: Body) -> GeneratedKernel:
+    """The names of its functions start with KERNEL. A body that fits no template is an error."""
+    graph = body.graph.pruned()
+    if any(role_of(node) is Role.ROW_REDUCTION for node in graph.nodes):
+        loops = RowLoops(graph)
+        return _kernel(loops.arguments, loops.source(), {"": loops.blocks})
+    anchor = anchor_of(graph)
+    size, columns = _matrix_of(graph, anchor)
+    arguments = Arguments(graph, anchor_lanes(anchor) if anchor else lanes_for(columns))
+    sums, doubles = column_sums(arguments.results, size, columns)
+    source = (anchor_source(arguments, anchor) + "\n" if anchor else "") + _epilogue(
+        arguments, anchor, size, list(sums)
+    )
+    if sums:
+        return _with_sums(arguments, source, divide(size, columns) or 1, int(columns), sums, doubles)
+    blocks = ceil_div(size, THREADS * arguments.lanes)
+    return _kernel(arguments, source + arguments.filled("map.cu", size=size), {"": blocks})
+
+
+def _matrix_of(graph: Graph, anchor: Node | None) -> tuple[Dim, Dim]:
+    """The elements and the columns. With no anchor and no sum, all is one row."""
+    if anchor:
+        return anchor.type.size, result_columns(anchor)
+    for node in graph.nodes:
+        if role_of(node) is Role.COLUMN_SUM:
+            return node.inputs[0].type.size, operand_columns(node, 0)
+    return graph.roots[0].type.size, graph.roots[0].type.size
+
+
+def _epilogue(arguments: Arguments, anchor: Node | None, size: Dim, sums: list[Node]) -> str:
+    """The function that stores the results from element `i` on, and gives the terms of the sums there."""
+
+    def given(view: View) -> str | None:
+        return "anchored[lane]" if view.base is anchor and view.is_in_order else None
+
+    loop = Lanes(arguments, size, given)
+    for index, node in enumerate(arguments.results):
+        if maker_of(node)[0] not in sums:
+            loop.store(node, arguments.stored_result(index, size))
+    for number, node in enumerate(sums):
+        term = loop.value(node.inputs[0])
+        loop.statements.append(f"terms[{number}][lane] = {term};")
+    lines = ["float anchored[LANES];", "anchor(call, i, anchored);"] if anchor else []
+    head = "INLINE void elements(const Call *call, int i, float (*terms)[LANES]) {"
+    return "\n".join([head, *indented([*lines, *loop.lines()]), "}", "", ""])
+
+
+def _with_sums(
+    arguments: Arguments, source: str, rows: Dim, columns: int, sums: dict[Node, int], doubles: int
+) -> GeneratedKernel:
+    """Each block sums some columns over a part of the rows. A second launch adds up the parts."""
+    needed = columns // arguments.lanes
+    across = min(32, 1 << (needed - 1).bit_length())  # threads; the next power of two
+    column_blocks = ceil_div(needed, across)
+    parts = minimum(ceil_div(rows, THREADS // across * LEAST_ROWS), ceil_div(SUMMING_BLOCKS, column_blocks))
+    makers = {index: maker_of(x)[0] for index, x in enumerate(arguments.results)}
+    finished = [
+        finished_sum(arguments, index, f"totals[{sums[node] // columns}]", f"totals[{sums[node] // columns + 1}]")
+        for index, node in makers.items()
+        if node in sums
+    ]
+    source += arguments.filled(
+        "sums.cu",
+        rows=rows,
+        columns=columns,
+        across=across,
+        column_blocks=column_blocks,
+        parts=parts,
+        sums=len(sums),
+        moments=sum(isinstance(node.op, ChannelMoments) << number for number, node in enumerate(sums)),
+        totals=doubles // columns,
+        finished="\n".join(indented(finished)),
+    )
+    launches = {"": parts * column_blocks, "_finish": ceil_div(columns, FINISHED_COLUMNS)}
+    return _kernel(arguments, source, launches, 2 * doubles * parts)
+
+
+def _kernel(arguments: Arguments, source: str, launches: dict[str, Dim], scratch_floats: Dim = 0) -> GeneratedKernel:
+    count = len(arguments.operands) + len(arguments.results) + len(arguments.sizes)
+    source = arguments.filled("kernel.cu", lanes=arguments.lanes, arguments=count, source=source)
+    return GeneratedKernel(source, tuple(arguments.sizes), scratch_floats, launches=tuple(launches.items()))

@@ -1,0 +1,153 @@
+"""The ops that cuDNN and cuBLAS compute. Images are `[N, *spatial, C]`, and filters `[out, *kernel, in / groups]`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from graphc.errors import require
+from graphc.ir import (
+    Array,
+    Dim,
+    Examples,
+    Kernel,
+    Op,
+    Samples,
+    Shape,
+    SizeInput,
+    TensorType,
+    Value,
+    bf16,
+    f16,
+    f32,
+    register,
+    u8,
+)
+from graphc.ir.types import Ints
+from graphc.ops.convolution import Conv, ConvTranspose, ConvWeightGrad
+from graphc.ops.matmul import TransposedMatMul
+from graphc.ops.windows import Windowed
+from graphc.targets.fusion.channels_last import DefinedByExpansion, to_first, to_last
+
+LIBRARY_TYPES = frozenset([f32, f16, bf16])
+WORKSPACE = 32 << 20  # bytes; what cuBLAS wants on a large GPU, and what cuDNN gets at least
+WINDOW = (2, 1), (1, 0, 1, 0), (1, 2)  # of the examples
+
+
+@register
+class Workspace(Op):
+    """Bytes for one library call to work in. As a value, it is planned like any other. Nothing fills it."""
+
+    name, operands, differentiable = "workspace", (), False
+    size: Dim
+
+    def infer(self) -> TensorType:
+        return u8[self.size]
+
+    def evaluate(self) -> Array:
+        return np.zeros(int(self.size), np.uint8)
+
+    def kernel(self) -> Kernel:
+        zero = np.zeros((), np.uint8)
+        return Kernel("Expand", inputs=[zero, SizeInput((self.size,))])
+
+    @classmethod
+    def examples(cls, s: Samples) -> Examples:
+        yield (cls(5),)
+
+
+class LibraryOp(DefinedByExpansion):
+    """The last pass of the lowering gives it a workspace, as its third operand."""
+
+    def infer(self, *types: TensorType) -> TensorType:
+        require(types[0].dtype in LIBRARY_TYPES, f"{self.name} does not take {types[0]}")
+        return super().infer(*types)
+
+    def workspace_bytes(self, result: TensorType, *types: TensorType) -> Dim:
+        """It follows from the types alone, so that a plan is made with no GPU. The library must make do with it."""
+        return WORKSPACE
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cudnn(LibraryOp, Windowed):
+    """Both ends of an axis have the same padding, as most of cuDNN's engines want."""
+
+    tensors: ClassVar[tuple[str, str, str]]  # which of the image, the filter and the output its operands and result are
+    groups: int = 1
+
+    def infer(self, *types: TensorType) -> TensorType:
+        require(self.before == self.after and not self.has_open_pads, f"{self.name} takes even, fixed padding")
+        require(all(x.rank == len(self.strides) + 2 for x in types[:2]), f"{self.name} does not take {list(types)}")
+        return super().infer(*types)
+
+    @property
+    def window(self) -> tuple[Ints, Shape, Ints]:
+        return self.strides, self.pads, self.dilations
+
+    def workspace_bytes(self, result: TensorType, *types: TensorType) -> Dim:
+        """An engine may want all three tensors in another layout."""
+        return WORKSPACE + sum(x.size for x in (result, *types)) * result.dtype.numpy.itemsize
+
+
+@register
+class CudnnForward(Cudnn):
+    name, operands, tensors = "cudnn_forward", ("x", "w", "workspace?"), ("image", "filter", "output")
+
+    def expand(self, x: Value, w: Value, *workspace: Value) -> Value:
+        return to_last(Conv(*self.window, self.groups)(to_first(x), to_first(w)))
+
+    @classmethod
+    def examples(cls, s: Samples) -> Examples:
+        yield cls(*WINDOW, groups=2), s.normal(2, 5, 6, 4), s.normal(6, 3, 2, 2)
+
+
+@register
+class CudnnBackwardData(Cudnn):
+    name, operands, tensors = "cudnn_backward_data", ("dy", "w", "workspace?"), ("output", "filter", "image")
+    output_padding: Shape
+
+    def expand(self, dy: Value, w: Value, *workspace: Value) -> Value:
+        return to_last(ConvTranspose(*self.window, self.output_padding, self.groups)(to_first(dy), to_first(w)))
+
+    @classmethod
+    def examples(cls, s: Samples) -> Examples:
+        yield cls(*WINDOW, (1, 0), groups=2), s.normal(2, 3, 4, 6), s.normal(6, 3, 2, 2)
+
+
+@register
+class CudnnBackwardFilter(Cudnn):
+    name, operands, tensors = "cudnn_backward_filter", ("x", "dy", "workspace?"), ("image", "output", "filter")
+    kernel_shape: Ints
+
+    def expand(self, x: Value, dy: Value, *workspace: Value) -> Value:
+        return to_last(ConvWeightGrad(*self.window, self.kernel_shape, self.groups)(to_first(x), to_first(dy)))
+
+    @classmethod
+    def examples(cls, s: Samples) -> Examples:
+        yield cls(*WINDOW, (3, 2), groups=2), s.normal(2, 5, 6, 4), s.normal(2, 3, 4, 6)
+
+
+@register
+class CublasProduct(LibraryOp):
+    """Of two stacks of matrices, either of which may hold one matrix for all."""
+
+    name, operands = "cublas_product", ("a", "b", "workspace?")
+    trans_a: bool = False
+    trans_b: bool = False
+
+    def infer(self, *types: TensorType) -> TensorType:
+        require(all(x.rank == 3 for x in types[:2]), f"{self.name} takes stacks of matrices, not {list(types)}")
+        return super().infer(*types)
+
+    def expand(self, a: Value, b: Value, *workspace: Value) -> Value:
+        return TransposedMatMul(self.trans_a, self.trans_b)(a, b)
+
+    def products(self, result: TensorType, *types: TensorType) -> int:
+        return TransposedMatMul(self.trans_a, self.trans_b).products(result, *types[:2])
+
+    @classmethod
+    def examples(cls, s: Samples) -> Examples:
+        yield cls(), s.normal(2, 3, 4), s.normal(1, 4, 5)
+        yield cls(True, True), s.normal(2, 4, 3), s.normal(2, 5, 4)

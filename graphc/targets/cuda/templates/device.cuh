@@ -1,0 +1,125 @@
+// What every kernel shares, and the functions that the ops' formulas call. A bool is a float that is 0 or 1.
+// It needs no header. The compiler contracts nothing, so one formula rounds alike in every kernel.
+
+typedef long long Int;
+typedef float vec;  // a formula takes one element at a time
+
+#define INLINE static __device__ __forceinline__
+#define ENTRY extern "C" __global__ __launch_bounds__(THREADS, 2) void  // unbounded, ptxas may spill to fit more blocks
+#define UNROLLED _Pragma("unroll")
+#define ROLLED _Pragma("unroll 1")
+#define EACH_LANE UNROLLED for (int lane = 0; lane < LANES; lane++)
+#define INFINITE __uint_as_float(0x7f800000)
+#define NOT_A_NUMBER __uint_as_float(0x7fc00000)
+
+enum { THREADS = 256, WARP = 32 };
+
+struct F16 { unsigned short bits; };
+struct BF16 { unsigned short bits; };
+
+#ifdef __CUDA_ARCH__  // the tests run these kernels on the host too, and bring their own
+INLINE float to_float(F16 x) {
+  float y;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x.bits));
+  return y;
+}
+
+INLINE void from_float(F16 *to, float x) { asm("cvt.rn.f16.f32 %0, %1;" : "=h"(to->bits) : "f"(x)); }
+#endif
+
+INLINE float round_to_f16(float x) {
+  F16 y;
+  from_float(&y, x);
+  return to_float(y);
+}
+
+// A bfloat16 is the upper half of a float32. What is stored as one has been rounded.
+INLINE float round_to_bf16(float x) {
+  const unsigned bits = __float_as_uint(x), to_even = 0x7fff + (bits >> 16 & 1);
+  return x == x ? __uint_as_float((bits + to_even) & 0xffff0000) : NOT_A_NUMBER;
+}
+
+INLINE float to_float(BF16 x) { return __uint_as_float((unsigned)x.bits << 16); }
+template <class T> INLINE float to_float(T x) { return x; }
+INLINE void from_float(BF16 *to, float x) { to->bits = __float_as_uint(x) >> 16; }
+INLINE void from_float(unsigned char *to, float x) { *to = x != 0; }
+INLINE void from_float(float *to, float x) { *to = x; }
+
+// A thread's elements move in one instruction. Every tensor starts at a multiple of 256 bytes.
+template <class T, int LANES> struct alignas(sizeof(T) * LANES) Packed { T lanes[LANES]; };
+
+template <class T, int LANES> INLINE void load(float (&to)[LANES], const T *from) {
+  const Packed<T, LANES> x = *(const Packed<T, LANES> *)from;
+  EACH_LANE to[lane] = to_float(x.lanes[lane]);
+}
+
+template <class T, int LANES> INLINE void store(T *to, const float (&from)[LANES]) {
+  Packed<T, LANES> x;
+  EACH_LANE from_float(&x.lanes[lane], from[lane]);
+  *(Packed<T, LANES> *)to = x;
+}
+
+INLINE float number(float x) { return x; }
+INLINE float less(float a, float b) { return a < b; }
+INLINE float less_equal(float a, float b) { return a <= b; }
+INLINE float equal(float a, float b) { return a == b; }
+INLINE float where(float condition, float a, float b) { return condition != 0 ? a : b; }
+INLINE float at_least(float x, float bound) { return x < bound ? bound : x; }  // a NaN in x stays
+INLINE float at_most(float x, float bound) { return x > bound ? bound : x; }
+INLINE float maximum(float a, float b) { return a < b || b != b ? b : a; }
+INLINE float minimum(float a, float b) { return a > b || b != b ? b : a; }
+INLINE float add(float a, float b) { return a + b; }
+INLINE double add(double a, float b) { return a + b; }
+INLINE float absolute(float x) { return fabsf(x); }
+INLINE float square_root(float x) { return sqrtf(x); }
+INLINE float exponential(float x) { return expf(x); }
+INLINE float exponential_less_one(float x) { return expm1f(x); }
+INLINE float logarithm(float x) { return logf(x); }
+INLINE float hyperbolic_tangent(float x) { return tanhf(x); }
+INLINE float error_function(float x) { return erff(x); }
+INLINE float softplus(float x) { return at_least(x, 0) + log1pf(expf(-fabsf(x))); }
+
+INLINE float sigmoid(float x) {
+  const float small = expf(-fabsf(x));
+  return (x > 0 ? 1 : small) / (small + 1);
+}
+
+// Combines the values of each GROUP adjacent threads, and gives all of them the same bits. The whole block calls it.
+template <int GROUP, float COMBINE(float, float)> INLINE float fold(float x) {
+  UNROLLED for (int apart = 1; apart < GROUP && apart < WARP; apart *= 2) {
+    const float other = __shfl_xor_sync(0xffffffff, x, apart);
+    x = threadIdx.x & apart ? COMBINE(other, x) : COMBINE(x, other);
+  }
+  if (GROUP <= WARP) return x;
+  __shared__ float of_warps[THREADS / WARP];
+  __syncthreads();  // all have read what an earlier fold left here
+  if (threadIdx.x % WARP == 0) of_warps[threadIdx.x / WARP] = x;
+  __syncthreads();
+  const int first = threadIdx.x / GROUP * (GROUP / WARP);
+  x = of_warps[first];
+  UNROLLED for (int warp = 1; warp < GROUP / WARP; warp++) x = COMBINE(x, of_warps[first + warp]);
+  return x;
+}
+
+// The sum over the threads that lie a multiple of ACROSS apart, for the first of them. The whole block calls it.
+template <int ACROSS> INLINE double sum_down(double x) {
+  __shared__ double sums[THREADS];
+  __syncthreads();
+  sums[threadIdx.x] = x;
+  __syncthreads();
+  if (threadIdx.x < ACROSS)
+    for (int other = threadIdx.x + ACROSS; other < THREADS; other += ACROSS) x += sums[other];
+  return x;
+}
+
+// A place in an image [batch, height, width, channels].
+struct Pixel { int n, y, x, channel; };
+
+INLINE Pixel pixel_at(int i, int height, int width, int channels) {
+  const unsigned pixel = (unsigned)i / channels, row = pixel / width;
+  return {(int)(row / height), (int)(row % height), (int)(pixel % width), (int)((unsigned)i % channels)};
+}
+
+INLINE int index_of(Pixel at, int height, int width, int channels) {
+  return ((at.n * height + at.y) * width + at.x) * channels + at.channel;
+}

@@ -1,0 +1,150 @@
+"""What the renderers of C and of CUDA share. Operands and results are known by their numbers, never by name."""
+
+from __future__ import annotations
+
+import math
+import string
+from collections.abc import Callable, Iterable
+from functools import cache
+from importlib import resources
+
+import numpy as np
+
+from graphc.errors import require
+from graphc.ir import Constant, Dim, DType, Graph, Input, Node, Sym, bf16, boolean, f16, f32, i32, i64
+from graphc.ops.reductions import ReduceMean
+from graphc.plan.liveness import maker_of
+from graphc.targets.fusion.channels_last import ChannelMoments
+from graphc.targets.fusion.roles import Role, role_of
+from graphc.targets.fusion.views import Run, View, view_of
+
+C_TYPES: dict[DType, str] = {f32: "float", boolean: "unsigned char", i32: "int", i64: "Int", f16: "F16", bf16: "BF16"}
+Given = Callable[[View], str | None]  # names the values that come from elsewhere, and returns None for all others
+
+
+def literal(value: float) -> str:
+    """The nearest float32, exactly."""
+    with np.errstate(over="ignore"):
+        value = float(np.float32(value))
+    if math.isnan(value):
+        return "NOT_A_NUMBER"
+    if math.isinf(value):
+        return "INFINITE" if value > 0 else "-INFINITE"
+    return f"{np.float32(value)!s}f"
+
+
+def indented(lines: Iterable[str], depth: int = 1) -> list[str]:
+    return ["  " * depth + line for line in lines]
+
+
+@cache
+def read_template(package: str, name: str) -> str:
+    return (resources.files(package) / "templates" / name).read_text("utf-8")
+
+
+class CallArguments:
+    """What a kernel is called with: its operands, its results and its open sizes."""
+
+    def __init__(self, body: Graph) -> None:
+        self.operands, self.results = list(body.inputs.values()), body.roots
+        self.sizes: list[Dim] = []
+        self.count = 0  # of the C variables so far
+
+    def size(self, dim: Dim) -> str:
+        if isinstance(dim, int):
+            return str(dim) if dim >= 0 else f"({dim})"
+        if dim not in self.sizes:
+            self.sizes.append(dim)
+        return f"call->arguments[{len(self.operands) + len(self.results) + self.sizes.index(dim)}]"
+
+    def operand_number(self, node: Node) -> int:
+        """For an operand that a template reads by itself."""
+        view = view_of(node)
+        require(view.base in self.operands and view.is_in_order, "a template reads this operand as it is stored")
+        return self.operands.index(view.base)
+
+    def operand(self, node: Node) -> str:
+        require(node.type.dtype in C_TYPES, f"a generated kernel cannot read {node.type}")
+        return f"(const {C_TYPES[node.type.dtype]} *)call->arguments[{self.operands.index(node)}]"
+
+    def result(self, index: int) -> str:
+        return f"({C_TYPES[self.results[index].type.dtype]} *)call->arguments[{len(self.operands) + index}]"
+
+    def fresh(self, stem: str) -> str:
+        self.count += 1
+        return f"{stem}{self.count}"
+
+    def fill_in(self, template: str, **values: Dim | str) -> str:
+        texts = {
+            key: self.size(int(value) if isinstance(value, bool) else value) if isinstance(value, int | Sym) else value
+            for key, value in values.items()
+        }
+        return string.Template(template).substitute(texts)
+
+
+class Expressions:
+    """Renders elementwise ops and views of `size` elements as `statements`. A subclass says how operands are loaded."""
+
+    def __init__(self, arguments: CallArguments, size: Dim, given: Given) -> None:
+        self.arguments, self.size, self._given = arguments, size, given
+        self.statements: list[str] = []
+        self.names: dict[Node, str] = {}
+        self._loads: dict[object, str] = {}
+
+    def _load(self, view: View) -> str:
+        raise NotImplementedError
+
+    def value(self, node: Node, user: Node | None = None) -> str:
+        """The node's value, as `user` broadcasts it."""
+        view = view_of(node) if user is None else view_of(node).broadcast_to(user.type.shape)
+        base = view.base
+        if isinstance(base.op, Constant):
+            require(base.type.size == 1, "a generated kernel takes its constants as operands")
+            return f"number({literal(base.op.evaluate().item())})"
+        if isinstance(base.op, Input):
+            key = (base, view.offset, *view.runs)
+            if key not in self._loads:
+                self._loads[key] = self._load(view)
+            return self._loads[key]
+        if name := self._given(view):
+            return name
+        require(view.is_in_order and base.type.size == self.size, "a generated kernel computes each element once")
+        if base not in self.names:
+            self.names[base] = self._compute(base)
+        return self.names[base]
+
+    def _compute(self, node: Node) -> str:
+        role = role_of(node)
+        if role is Role.VIEW:  # a reshape, which keeps the order
+            return self.value(node.inputs[0])
+        require(role is Role.ELEMENTWISE, f"no generated kernel has {node.op.name} in this place")
+        operands, formula = [self.value(x, node) for x in node.inputs], node.op.scalar_expression()
+        fields = [name for _, name, _, _ in string.Formatter().parse(formula) if name and not name.isdigit()]
+        attributes = {name: f"number({literal(getattr(node.op, name))})" for name in fields}
+        return self._define(self.statements, formula.format(*operands, **attributes))
+
+    def _define(self, lines: list[str], expression: str) -> str:
+        name = self.arguments.fresh("v")
+        lines.append(f"const vec {name} = {expression};")
+        return name
+
+    def _offset(self, runs: list[Run], index: str) -> str:
+        size, terms = self.arguments.size, []
+        inside: Dim = 1
+        for number, run in reversed(list(enumerate(runs))):
+            if run.size != 1 and run.stride != 0:
+                term = index if inside == 1 else f"{index} / {size(inside)}"
+                term += f" % {size(run.size)}" if number else ""
+                terms.append(term if run.stride == 1 else f"{term} * {size(run.stride)}")
+            inside *= run.size
+        return " + ".join(terms) or "0"
+
+
+def finished_sum(arguments: CallArguments, index: int, total: str, squares: str) -> str:
+    """The statement that stores column `j` of a result, from its totals over `count` rows."""
+    node, which = maker_of(arguments.results[index])
+    if isinstance(node.op, ChannelMoments):
+        total = f"moments_{('centre', 'offset', 'mean_square')[which]}({total} / count, {squares} / count)"
+    elif isinstance(node.op, ReduceMean):
+        total += " / count"
+    return f"({arguments.result(index)})[j] = {total};"

@@ -1,0 +1,61 @@
+"""Keeps a GPU busy: the next batch is read and copied to it while this one runs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from graphc.driver.step import Step, run_beside, state_of
+from graphc.ir import Array, TensorType, f16, f32, f64
+from graphc.runtime.cuda.arrays import DeviceArray
+from graphc.runtime.memory import Block, Slot
+from graphc.runtime.sessions import Device
+from graphc.training.data import Batch
+
+Positioned = tuple[Batch, int]  # with the position after it
+
+
+def run_all(step: Step, batches: Iterator[Positioned], reads_ahead: bool) -> Iterator[tuple[Batch, int, Batch]]:
+    """Each batch, the position after it and its results."""
+    gpu = state_of(step).executor.feeding_gpu
+    if not gpu or not reads_ahead:
+        yield from ((batch, offset, step.run(batch)) for batch, offset in batches)
+        return
+    ahead = _Ahead(step, gpu, batches)
+    ahead.fetch()
+    while taken := ahead.take():
+        (batch, offset), feeds = taken
+        yield batch, offset, run_beside(step, feeds, ahead.fetch)
+
+
+class _Ahead:
+    """One batch. A step copies its feeds into the arena before its kernels start, so each input needs one place."""
+
+    def __init__(self, step: Step, gpu: Device, batches: Iterator[Positioned]) -> None:
+        self._inputs, self._gpu, self._batches = step.inputs, gpu, batches
+        self._blocks: dict[str, Block] = {}
+        self._next: tuple[Positioned, dict[str, Any]] | Exception | None = None
+
+    def fetch(self) -> None:
+        """A fault waits for its batch's turn, so that the step under way is finished and can be saved."""
+        try:
+            item = next(self._batches, None)
+            self._next = item and (item, {name: self._copied(name, x) for name, x in item[0].items()})
+        except Exception as error:
+            self._next = error
+
+    def take(self) -> tuple[Positioned, dict[str, Any]] | None:
+        if isinstance(self._next, Exception):
+            raise self._next
+        return self._next
+
+    def _copied(self, name: str, array: Array) -> Any:
+        """Labels are small and checked on the host, and an array of another type is converted there."""
+        wanted = self._inputs.get(name)
+        if not wanted or wanted.dtype not in (f16, f32, f64) or array.dtype != wanted.dtype.numpy or not array.size:
+            return array
+        if name not in self._blocks or self._blocks[name].size < array.nbytes:
+            self._blocks[name] = Block(self._gpu, array.nbytes)
+        slot = Slot(self._blocks[name], 0, TensorType.of(array))
+        slot.write(array)
+        return DeviceArray(slot.view, self._gpu, slot)

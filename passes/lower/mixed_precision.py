@@ -1,0 +1,72 @@
+"""Gives products and convolutions 16-bit operands and results. All else stays float32."""
+
+from __future__ import annotations
+
+from graphc.ir import Assign, DType, Graph, Node, Value, bf16, f32
+from graphc.ir.target import Target
+from graphc.ops.activations import IsPositive, Relu
+from graphc.ops.convolution import Convolution
+from graphc.ops.elementwise import Add, Cast
+from graphc.ops.matmul import Gemm, MatMul, TransposedMatMul
+from graphc.ops.pooling import AvgPool, MaxPool
+from graphc.ops.shapes import Reshape, Transpose
+from graphc.passes.registry import register_pass
+from graphc.passes.rewrite import PassLog, Rewriter, rewrite
+
+
+@register_pass()
+def mixed_precision(graph: Graph, log: PassLog, target: Target, dtype: DType = bf16) -> Graph:
+    """It runs after differentiation, so a gradient's products are rounded like any others."""
+    graph = graph.pruned()
+    products = {node for node in graph.nodes if _is_float32_product(node)}
+    rounded = _rounded_for_all(graph, products)
+
+    def narrowed(r: Rewriter, node: Node) -> Value:
+        """Where the target can, an op that gives the same bits in 16 is computed in 16."""
+        op, x = node.op, r.value(node)
+        if _is_widened(node, dtype):
+            return r.value(node.inputs[0])
+        commutes = isinstance(op, Relu | MaxPool) or (
+            isinstance(op, Add) and all(_is_widened(each, dtype) for each in node.inputs)
+        )
+        if isinstance(op, Reshape | Transpose) or (commutes and r.used_once(node) and target.computes(op, dtype)):
+            return op(*(narrowed(r, each) for each in node.inputs))
+        return x.astype(dtype)
+
+    def rule(r: Rewriter, node: Node) -> Value | None:
+        if r.original in products:
+            log.applied[node.op.name] += 1
+            return node.op(*(narrowed(r, x) for x in node.inputs)).astype(f32)
+        return narrowed(r, node).astype(f32) if r.original in rounded else None
+
+    return rewrite(graph, rule)
+
+
+def _is_widened(node: Node, dtype: DType) -> bool:
+    return isinstance(node.op, Cast) and node.inputs[0].type.dtype is dtype
+
+
+def _is_float32_product(node: Node) -> bool:
+    """An outer product adds nothing up, and often holds positions, which 16 bits cannot count."""
+    op = node.op
+    if node.type.dtype is not f32 or not isinstance(op, Convolution | Gemm | MatMul | TransposedMatMul):
+        return False
+    is_transposed = isinstance(op, Gemm | TransposedMatMul) and op.trans_a
+    return isinstance(op, Convolution) or node.inputs[0].type.shape[-2 if is_transposed else -1] != 1
+
+
+def _rounded_for_all(graph: Graph, products: set[Node]) -> set[Node]:
+    """The activations that a product reads, and that their other readers then take in 16 bits too.
+
+    So a skip connection and a ReLU's gradient keep no float32 copy. What is returned or compared stays exact.
+    """
+    exact, multiplied = set(graph.roots), set[Node]()
+    for node in reversed(graph.nodes):
+        op = node.op
+        if isinstance(op, Assign) or (op.stepwise and not isinstance(op, IsPositive)):
+            exact.update(node.inputs)
+        elif node in exact:
+            exact.update(node.inputs[op.moves])
+        if node in products or (node in multiplied and isinstance(op, Reshape | Transpose)):
+            multiplied.update(node.inputs)
+    return {node for node in multiplied - exact if isinstance(node.op, Relu | MaxPool | AvgPool)}

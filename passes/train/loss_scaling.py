@@ -1,0 +1,96 @@
+"""Dynamic loss scaling for float16, with PyTorch's constants.
+
+Small gradients would vanish in 16 bits, so the backward pass works on a multiple of them. When that overflows, the step
+writes nothing and the scale is halved.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+
+import numpy as np
+
+from graphc.ir import Assign, Emitter, Graph, Lazy, Node, Origin, Value, f32
+from graphc.ir.keys import CLEAN_STEPS, LOSS_SCALE, RESERVED, SCALING, SKIPPED_STEPS
+from graphc.ops.activations import Clip
+from graphc.ops.elementwise import ScaleGradient, Where
+from graphc.passes.registry import register_pass
+from graphc.passes.rewrite import PassLog, Rewriter, rewrite
+from graphc.passes.train.apply_updates import SharingRanks, sum_of_squares
+from graphc.passes.train.autodiff import GRAD
+
+FIRST_SCALE = 2.0**16
+LEAST_SCALE, LARGEST_SCALE = 2.0**-24, 2.0**40  # neither bad data nor a loss of 0 may push it to 0 or infinity
+STEPS_TO_DOUBLE = 2000
+FINITE = RESERVED + "finite"  # the output by which `unscale-gradients` tells `skip-overflows`
+SCOPE = Origin(scope="loss scale")
+
+
+def _scalar(emitter: Emitter, key: str, first: float) -> Value:
+    return emitter.variable(key, Lazy.of(np.array(first, np.float32)))
+
+
+@register_pass()
+def scale_loss(graph: Graph, log: PassLog, loss: str = "loss") -> Graph:
+    """The loss keeps its value, and its gradient is the scale."""
+    emitter = Emitter.extending(graph)
+    emitter.origin, result = SCOPE, Value(emitter, graph.outputs[loss])
+    scale = _scalar(emitter, LOSS_SCALE, FIRST_SCALE).astype(result.dtype)
+    return emitter.finish(graph.name, {**graph.outputs, loss: ScaleGradient()(result, scale).node}, graph.metadata)
+
+
+@register_pass()
+def unscale_gradients(graph: Graph, log: PassLog, split: SharingRanks | None = None) -> Graph:
+    """Divide the gradients by the scale, find out whether those of the parameters are finite, and move the scale."""
+    if LOSS_SCALE not in graph.variables:
+        return graph
+    emitter = Emitter.extending(graph)
+    emitter.origin, scale = SCOPE, Value(emitter, graph.variables[LOSS_SCALE])
+    inverse, outputs, of_parameters = 1 / scale, dict(graph.outputs), {}
+    for name, node in graph.outputs.items():
+        if name.endswith(GRAD):
+            emitter.origin, wide = node.origin, node.type.dtype.accumulator
+            gradient = Value(emitter, node).astype(wide) * inverse.astype(wide)
+            outputs[name] = gradient.astype(node.type.dtype).node
+            if name.removesuffix(GRAD) in graph.variables:
+                of_parameters[name.removesuffix(GRAD)] = gradient.astype(f32)
+    if not of_parameters:
+        return graph
+    emitter.origin = SCOPE
+    is_finite = sum_of_squares(of_parameters, split or {}) < math.inf
+    clean, skipped = _scalar(emitter, CLEAN_STEPS, 0), _scalar(emitter, SKIPPED_STEPS, 0)
+    run = Where()(is_finite, clean + 1, 0)
+    doubles = run >= STEPS_TO_DOUBLE
+    moved = Where()(is_finite, Where()(doubles, scale * 2, scale), scale * 0.5)
+    emitter.assign(scale, Clip(LEAST_SCALE, LARGEST_SCALE)(moved))
+    emitter.assign(clean, Where()(doubles, 0, run))
+    emitter.assign(skipped, Where()(is_finite, skipped, skipped + 1))
+    return emitter.finish(graph.name, outputs | {FINITE: is_finite.node}, graph.metadata)
+
+
+@register_pass()
+def skip_overflows(graph: Graph, log: PassLog) -> Graph:
+    """Each variable is written once, at the end, and with its old value after an overflow: statistics too."""
+    if FINITE not in graph.outputs:
+        return graph
+    gated = [key for key in graph.updates if key not in SCALING]
+
+    def without_writes(r: Rewriter, node: Node) -> Value | None:
+        is_gated = isinstance(node.op, Assign) and graph.versions[r.original] not in SCALING
+        return r.value(node.inputs[1]) if is_gated else None
+
+    # Meanwhile they are outputs, so that the rewrite keeps and follows them.
+    firsts = {f"{RESERVED}first.{key}": graph.variables[key] for key in gated}
+    lasts = {f"{RESERVED}last.{key}": graph.updates[key] for key in gated}
+    others = {key: node for key, node in graph.updates.items() if key in SCALING}
+    held = dataclasses.replace(graph, outputs={**graph.outputs, **firsts, **lasts}, updates=others)
+    held = rewrite(held, without_writes)
+    emitter, outputs = Emitter.extending(held), dict(held.outputs)
+    is_finite = Value(emitter, outputs.pop(FINITE))
+    for first, last in zip(firsts, lasts, strict=True):
+        old, new = Value(emitter, outputs.pop(first)), Value(emitter, outputs.pop(last))
+        emitter.origin = new.node.origin
+        emitter.assign(old, Where()(is_finite, new, old))
+    log.applied["variable"] += len(gated)
+    return emitter.finish(graph.name, outputs, graph.metadata)

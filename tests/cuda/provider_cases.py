@@ -1,0 +1,216 @@
+"""What test_provider.py runs. The stand-ins compute all but the provider's own kernels."""
+
+import ctypes
+import threading
+
+import numpy as np
+import pytest
+
+import graphc as gc
+from graphc.runtime import devices
+from graphc.runtime.cuda import gpu as gpus
+from graphc.runtime.cuda import nvidia
+from graphc.runtime.cuda.gpu import kernel_name
+from graphc.targets.cuda.library_ops import LibraryOp
+from tests.cuda import stand_ins
+from tests.cuda.networks import NAMES, feeds_for, network, precisions_for, training
+from tests.cuda.provider import Gpu
+from tests.helpers import EXAMPLES, assert_close, assert_same, cli, normal
+
+TRAIN = gc.Train(gc.MSE(), gc.Adam(0.01))  # with class numbers, a step would have stock kernels
+CUDA_PROBLEM = devices.cuda_problem.__wrapped__
+
+
+@pytest.fixture(scope="module")
+def gpu(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        yield Gpu(patch, tmp_path_factory.mktemp("libraries"))
+
+
+def net(b):
+    x = gc.nn.batch_norm(gc.nn.conv2d(b.input("x", gc.f32["N", 3, 6, 6]), 8, 3, pad=1))
+    return gc.nn.linear(gc.nn.flatten(gc.nn.max_pool(gc.nn.relu(x), 2)), 4)
+
+
+def batch(rows=5, seed=0):
+    return {"x": normal(rows, 3, 6, 6, seed=seed), "label": normal(rows, 4, seed=seed + 100)}
+
+
+def step_on(device, **options):
+    return gc.compile(gc.load(net, {"N": 5}), device, train=TRAIN, kernels="generated", **options)
+
+
+def launches_of(plan):
+    names = []
+    for node, kernel in plan.generated.items():
+        names += [node.op.name] * isinstance(node.op, LibraryOp)
+        names += [kernel_name(kernel) + ending for ending, _ in kernel.launches]
+    return names
+
+
+def copied(events, kind):
+    return sum(size for event, _, size in events if event == kind)
+
+
+@pytest.mark.parametrize("trains", [False, True], ids=["inference", "training"])
+@pytest.mark.parametrize("name", NAMES)
+def test_every_node_is_on_cuda_and_is_captured_in_the_planned_order(gpu, name, trains, monkeypatch):
+    """Opening a session refuses a node that is placed anywhere else."""
+    monkeypatch.setattr(gpu, "computes", False)
+    monkeypatch.setattr(nvidia, "compile_cubin", lambda source, capability: (b"libc.so.6", ""))
+    gpus.gpu_at.cache_clear()
+    for precision in precisions_for(name):
+        train = training(name) if trains else None
+        program = gc.compile(
+            network(name), "cuda", train=train, kernels="generated", precision=precision, cuda_graph=True
+        )
+        feeds, plan = feeds_for(program, network(name)), program._executor.plans.plan()
+        _, events = gpu.during(program.run, feeds)
+        kinds = [event for event, _, _ in events]
+        first, last = kinds.index("begin capture"), kinds.index("end capture")
+        ours = [(event, stream) for event, stream, _ in events[first:last] if event.startswith(("kernel_", "cu"))]
+        assert ours == [(launch, events[first][1]) for launch in launches_of(plan)]
+        assert not {"host to device", "device to host", "wait"} & set(kinds[first:last])
+
+        results, events = gpu.during(program.run, feeds)
+        assert [event for event, _, _ in events if "host" not in event and event != "wait"] == ["replay"]
+        assert copied(events, "host to device") == sum(x.nbytes for x in feeds.values()) + 4 * trains  # the rate
+        assert copied(events, "device to host") == sum(x.nbytes for x in results.values())
+    gpus.gpu_at.cache_clear()
+
+
+@pytest.mark.parametrize("cuda_graph", [False, True])
+def test_a_step_is_one_update_at_every_size_and_from_any_thread(gpu, cuda_graph):
+    step, expected = step_on("cuda", cuda_graph=cuda_graph), step_on("cpu")
+    for seed, rows in enumerate([5, 5, 3, 5, 9, 5]):
+        results = {}
+        thread = threading.Thread(target=lambda: results.update(step.run(batch(rows, seed))))  # noqa: B023
+        thread.start(), thread.join()
+        assert_close(results, expected.run(batch(rows, seed)), 1e-4)
+    assert_close(step.evaluate(batch()), expected.evaluate(batch()), 1e-4)
+
+
+class OnTheGpu:
+    """An array that DLPack says is on the first GPU."""
+
+    def __init__(self, array):
+        self.array = array
+
+    def __dlpack_device__(self):
+        return 2, 0
+
+    def __dlpack__(self, stream):
+        capsule, pointer = self.array.__dlpack__(), ctypes.pythonapi.PyCapsule_GetPointer
+        pointer.restype, pointer.argtypes = ctypes.c_void_p, [ctypes.py_object, ctypes.c_char_p]
+        stand_ins.at(pointer(capsule, b"dltensor") + 8, ctypes.c_int).value = 2  # the device's type follows the address
+        return capsule
+
+
+def test_feeds_on_the_gpu_stay_there(gpu):
+    step, expected = step_on("cuda"), step_on("cpu")
+    for rows in 5, 2:
+        results, events = gpu.during(step.run, {name: OnTheGpu(x) for name, x in batch(rows).items()})
+        assert_close(results, expected.run(batch(rows)), 1e-4)
+    results, events = gpu.during(step.run, {name: OnTheGpu(x) for name, x in batch(2).items()})
+    assert copied(events, "host to device") == 4 and copied(events, "device to host") == sum(
+        x.nbytes for x in results.values()
+    )
+    wide = {name: OnTheGpu(x.astype(float)) for name, x in batch().items()}
+    assert_same(step.evaluate(wide), step.evaluate(batch()))
+    with pytest.raises(gc.GraphcError, match=r"'x' has shape \[5, 6, 6\]"):
+        step.run(batch() | {"x": OnTheGpu(normal(5, 6, 6))})
+
+
+def test_labels_on_the_gpu_are_checked_there(gpu, monkeypatch):
+    step, labels = (
+        gc.compile(gc.load(net, {"N": 500}), "cuda", train=gc.Train(), kernels="generated"),
+        np.arange(500) % 4,
+    )
+    feeds = {"x": normal(500, 3, 6, 6), "label": OnTheGpu(labels)}
+    monkeypatch.setattr(gpu, "computes", False)
+    step.run(feeds)
+    results, events = gpu.during(step.run, feeds)
+    assert copied(events, "device to host") == 4 + sum(x.nbytes for x in results.values())
+    labels[7] = 4
+    monkeypatch.setattr("graphc.driver.feeds.holds_a_bad_index", lambda *_: True)  # its kernels are the provider's
+    with pytest.raises(gc.GraphcError, match="'label' holds 4 at"):
+        step.run(feeds)
+
+
+@pytest.mark.parametrize("cuda_graph", [False, True])
+def test_fit_copies_the_next_batch_while_this_one_runs(gpu, cuda_graph, monkeypatch):
+    step, expected, data = step_on("cuda", cuda_graph=cuda_graph), step_on("cpu"), batch(23)
+    assert_close(*([x["loss"] for x in gc.fit(each, data, 2, 5, progress=False)] for each in (step, expected)), 1e-4)
+    hear, arrived, overlaps = gpu.on_event, threading.Event(), []
+
+    def wait_for_the_copy(event, size):
+        if event == "host to device" and size == data["x"][:5].nbytes:
+            arrived.set()
+        elif event == "device to device" and size == data["x"][:5].nbytes:
+            arrived.clear()
+        elif event in ("replay", "cudnn_backward_filter") and not overlaps:
+            overlaps.append(arrived.wait(20))
+        hear(event, size)
+
+    monkeypatch.setattr(gpu, "on_event", wait_for_the_copy)
+    gc.fit(step, batch(10), 1, 5, progress=False)
+    assert overlaps == [True]
+
+
+def test_a_bad_batch_that_was_read_ahead_waits_for_its_turn(gpu, tmp_path):
+    step = step_on("cuda")
+    with pytest.raises(gc.GraphcError, match="a batch is a mapping"):
+        gc.fit(step, [batch(), batch(), "no batch"], checkpoint=tmp_path / "w.safetensors", progress=False)
+    other = step_on("cpu")
+    other.load_checkpoint(tmp_path / "w.safetensors")
+    assert step.steps == other.steps == 2
+
+
+def test_a_tuned_file_runs_on_cuda_and_on_the_cpu(gpu, tmp_path):
+    step = step_on("cuda", precision="bf16")
+    step.save(tmp_path / "step.onnx")
+    expected = step.run(batch())
+    assert_same(gc.open(tmp_path / "step.onnx", "cuda").run(batch()), expected)
+    assert_close(gc.open(tmp_path / "step.onnx", "cpu").run(batch()), expected, 2e-2)
+
+
+def test_tf32_is_an_explicit_choice(gpu):
+    for options, compute_type in ({}, 68), ({"tf32": True}, 77), ({"tf32": True, "precision": "bf16"}, 68):
+        step_on("cuda", **options).run(batch())
+        assert nvidia.library("cublas").compute_type == compute_type
+
+
+def test_a_failed_launch_names_its_call_and_layer(gpu, monkeypatch):
+    step = step_on("cuda")
+    monkeypatch.setattr(gpu.driver, "submit", lambda *_: 719)
+    with pytest.raises(gc.GraphcError, match=r"cuLaunchKernel for .* gave the status 719"):
+        step.run(batch())
+
+
+def test_what_the_gpu_cannot_do_is_refused_before_anything_runs(gpu, monkeypatch):
+    monkeypatch.setattr(gpus.gpu_at(0), "capability", 75)
+    monkeypatch.setattr(gpu.driver, "free", 1 << 20)
+    gpu.events = []
+    with pytest.raises(gc.GraphcError, match="sm_75, and bf16 needs sm_80"):
+        step_on("cuda", precision="bf16")
+    with pytest.raises(gc.GraphcError, match=r"the plan needs .* only 1(\.0+)? MiB is available on cuda"):
+        step_on("cuda")
+    with pytest.raises(gc.GraphcError, match=r"scatter_add .* no deterministic kernel"):
+        gc.compile(network("gpt"), "cuda", train=training("gpt"), kernels="generated", deterministic=True)
+    assert not gpu.events
+
+
+def test_an_old_driver_or_cudnn_gets_one_line(gpu, monkeypatch):
+    monkeypatch.setattr(nvidia.library("cudnn"), "cudnnGetVersion", lambda: 8907)
+    with pytest.raises(gc.GraphcError, match=r"^this is cuDNN 8907, and graphc needs 9 or later; install [^\n]*$"):
+        step_on("cuda")
+    monkeypatch.setattr(gpu.driver, "version", 12040)
+    monkeypatch.setattr(devices, "cuda_problem", CUDA_PROBLEM)
+    with pytest.raises(gc.GraphcError, match=r"^cannot run on cuda: the NVIDIA driver runs CUDA 12[^\n]*newer driver$"):
+        step_on("cuda")
+
+
+def test_the_profile_lists_each_kernel(gpu, capsys):
+    words = ["profile", EXAMPLES / "mlp.dsl", "--dim", "N=4", "--train", "--device", "cuda", "--kernels", "generated"]
+    assert "cublas_product" in cli(capsys, *words, "--runs", 1).out
+    assert "ENTRY KERNEL(" in cli(capsys, *words, "--show-kernel", 4).out + cli(capsys, *words, "--show-kernel", 2).out

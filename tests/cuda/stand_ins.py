@@ -1,0 +1,257 @@
+"""The driver, NVRTC, cuDNN and cuBLAS on the host: kernels run on the shim, and the libraries compute in NumPy.
+
+They take the same C calls as the real ones, and know nothing of graphc's ops.
+"""
+
+import ctypes
+import hashlib
+import itertools
+import re
+import subprocess
+import tempfile
+import traceback
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+
+from graphc.runtime.cuda import calls, gpu, nvidia
+
+SHIM = Path(__file__).with_name("host_shim.h")
+CHECKS = ["-fsanitize=alignment,signed-integer-overflow,bounds", "-fsanitize-undefined-trap-on-error"]
+BUILT = tempfile.TemporaryDirectory()
+FAILED = 999
+CUDNN_ELEMENTS = {1: ctypes.c_int, 4: ctypes.c_float, 7: ctypes.c_int, 8: ctypes.c_int}  # the others have 64 bits
+CUDNN_TYPES = {0: np.float32, 2: np.float16, 9: ml_dtypes.bfloat16}
+CUBLAS_TYPES = {0: np.float32, 2: np.float16, 14: ml_dtypes.bfloat16}
+
+
+def compile_for_host(source, capability=0):
+    """In place of NVRTC. The path of the library stands for the machine code."""
+    path = Path(BUILT.name, hashlib.sha256(source.encode()).hexdigest())
+    entries = "".join(
+        f'extern "C" void host_{name}(void *given) {{ host::pass({name.removesuffix("_finish")}_parts::{name}, given); }}\n'
+        for name in re.findall(r"ENTRY (kernel_\w+)\(", source)
+    )
+    path.with_suffix(".cu").write_text(source + entries)
+    flags = [
+        "-O0",
+        "-w",
+        "-fPIC",
+        "-shared",
+        "-ffp-contract=off",
+        "-fno-strict-aliasing",
+        "-fcf-protection=none",
+        *CHECKS,
+    ]
+    subprocess.run(["g++", "-x", "c++", *flags, f'-DPROGRAM="{path}.cu"', SHIM, "-o", path], check=True)
+    return bytes(path), ""
+
+
+def at(address, type=ctypes.c_int64):
+    return type.from_address(address)
+
+
+def tensor(address, dtype, shape, strides):
+    size = np.dtype(dtype).itemsize
+    span = (1 + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True))) * size
+    return np.ndarray(shape, dtype, (ctypes.c_char * span).from_address(address), 0, [size * n for n in strides])
+
+
+class Library:
+    """Each method whose name starts with `cu` becomes a C function of integers, which fails if the method raises."""
+
+    def __init__(self, submit):
+        self.submit = submit
+        for name in [name for name in dir(self) if name.startswith("cu")]:
+            method = getattr(self, name)
+            signature = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * (method.__code__.co_argcount - 1))
+            setattr(self, name, signature(lambda *arguments, method=method: self._call(method, arguments)))
+
+    def _call(self, method, arguments):
+        try:
+            with np.errstate(all="ignore"):
+                return method(*(ctypes.c_int64(x or 0).value for x in arguments)) or 0
+        except Exception:
+            traceback.print_exc()
+            return FAILED
+
+
+class Driver(Library):
+    capability, version, free = 90, 13020, 1 << 40
+
+    def __init__(self, submit):
+        super().__init__(submit)
+        self.modules, self.functions = [], []
+
+    def cuInit(self, flags):
+        pass
+
+    def cuDeviceGetCount(self, count):
+        at(count, ctypes.c_int).value = 1
+
+    def cuDriverGetVersion(self, version):
+        at(version, ctypes.c_int).value = self.version
+
+    def cuDeviceGet(self, device, index):
+        at(device, ctypes.c_int).value = index
+
+    def cuDeviceGetAttribute(self, value, attribute, device):
+        at(value, ctypes.c_int).value = {75: self.capability // 10, 76: self.capability % 10}[attribute]
+
+    def cuDevicePrimaryCtxRetain(self, context, device):
+        at(context).value = 1
+
+    def cuCtxSetCurrent(self, context):
+        assert context == 1
+
+    def cuMemGetInfo_v2(self, free, total):
+        at(free).value = at(total).value = self.free
+
+    def cuModuleLoadData(self, module, image):
+        at(module).value = len(self.modules)
+        self.modules.append(ctypes.CDLL(ctypes.string_at(image).decode()))
+
+    def cuModuleGetFunction(self, function, module, name):
+        at(function).value = len(self.functions)
+        self.functions.append((self.modules[module], ctypes.string_at(name).decode()))
+
+    def cuLaunchKernel(self, function, blocks, y, z, threads, threads_y, threads_z, shared, stream, parameters, extra):
+        assert (y, z, threads, threads_y, threads_z, shared, extra) == (1, 1, 256, 1, 1, 0, 0) and 0 < blocks < 2**31
+        module, name = self.functions[function]
+        parameter = ctypes.c_void_p(at(parameters).value)
+        return self.submit(name, stream, lambda: module.launch(module[f"host_{name}"], blocks, parameter))
+
+
+class Cudnn(Library):
+    """The numbers of descriptors and attributes are those of cudnn_graph.h."""
+
+    WORKSPACE = 4096
+
+    def __init__(self, submit):
+        super().__init__(submit)
+        self.descriptors, self.numbers, self.stream = {}, itertools.count(1), None
+
+    def cudnnGetVersion(self):
+        return 92900
+
+    def cudnnCreate(self, handle):
+        at(handle).value = 1
+
+    def cudnnDestroy(self, handle):
+        pass
+
+    def cudnnSetStream(self, handle, stream):
+        self.stream = stream
+
+    def cudnnBackendCreateDescriptor(self, kind, descriptor):
+        at(descriptor).value = number = next(self.numbers)
+        self.descriptors[number] = {"kind": kind}
+
+    def cudnnBackendDestroyDescriptor(self, descriptor):
+        del self.descriptors[descriptor]
+
+    def cudnnBackendSetAttribute(self, descriptor, name, type, count, elements):
+        values = list(at(elements, CUDNN_ELEMENTS.get(type, ctypes.c_int64) * count))
+        self.descriptors[descriptor][name] = [self.descriptors[x] for x in values] if type == 15 else values
+
+    def cudnnBackendFinalize(self, descriptor):
+        pass
+
+    def cudnnBackendGetAttribute(self, descriptor, name, type, room, count, elements):
+        """There is one engine, with no notes."""
+        at(count).value = name != 1303
+        if name == 202 and room:
+            self.descriptors[at(elements).value]["graph"] = self.descriptors[descriptor][201][0]
+        elif name == 402:
+            at(elements).value = self.WORKSPACE
+
+    def cudnnBackendExecute(self, handle, plan, pointers):
+        stream, self.stream = self.stream, None
+        (operation,), pointers = self.descriptors[plan][401][0]["graph"][801], self.descriptors[pointers]
+        name, first = {10: ("cudnn_forward", 700), 12: ("cudnn_backward_data", 706), 11: ("cudnn_backward_filter", 712)}[operation["kind"]]  # fmt: skip
+        alpha, beta, window, *described = (operation[first + i][0] for i in range(6))
+        addresses = dict(zip(pointers[1000], pointers[1001], strict=True))
+        w, x, y = (tensor(addresses[d[906][0]], CUDNN_TYPES[d[901][0]], d[902], d[903]) for d in described)
+        assert (alpha, beta, window[100], window[101]) == (1, 0, [0], [1]) and window[104] == window[105]
+        ctypes.memset(pointers[1003][0], 255, self.WORKSPACE)
+        self.submit(name, stream, lambda: convolve(name, x, w, y, window[103], window[105], window[102]))
+
+
+def convolve(name, x, w, y, strides, pads, dilations):
+    """Writes the one of the three that the operation computes."""
+    groups, kernel = x.shape[1] // w.shape[1], w.shape[2:]
+    spans = zip(x.shape[2:], pads, dilations, kernel, strides, strict=True)
+    assert y.shape == (len(x), len(w), *((n + 2 * p - d * (k - 1) - 1) // s + 1 for n, p, d, k, s in spans))
+    target = {"cudnn_forward": y, "cudnn_backward_data": x, "cudnn_backward_filter": w}[name]
+    image, filters, rows = (np.zeros(a.shape, "f") if a is target else a.astype("f") for a in (x, w, y))
+    image = np.pad(image, [(0, 0), (0, 0), *zip(pads, pads, strict=True)])
+    by_group = rows.reshape(len(x), groups, len(w) // groups, -1)
+    for tap in np.ndindex(kernel):
+        parts = zip(tap, dilations, strides, y.shape[2:], strict=True)
+        window = image[:, :, *(slice(t * d, t * d + (n - 1) * s + 1, s) for t, d, s, n in parts)]
+        met, weights = (
+            window.reshape(len(x), groups, w.shape[1], -1),
+            filters[:, :, *tap].reshape(groups, -1, w.shape[1]),
+        )
+        if target is y:
+            by_group += weights @ met
+        elif target is x:
+            window += (weights.mT @ by_group).reshape(window.shape)
+        else:
+            filters[:, :, *tap] = (by_group @ met.mT).sum(0).reshape(w.shape[:2])
+    inside = image[:, :, *(slice(p, p + n) for p, n in zip(pads, x.shape[2:], strict=True))]
+    target[...] = by_group.reshape(y.shape) if target is y else inside if target is x else filters
+
+
+class Cublas(Library):
+    def cublasCreate_v2(self, handle):
+        at(handle).value = 1
+
+    def cublasDestroy_v2(self, handle):
+        pass
+
+    def cublasSetMathMode(self, handle, mode):
+        pass
+
+    def cublasSetStream_v2(self, handle, stream):
+        self.stream, self.workspace = stream, None
+
+    def cublasSetWorkspace_v2(self, handle, address, size):
+        self.workspace = address, size
+
+    def cublasGemmStridedBatchedEx(
+        self, handle, trans_a, trans_b, m, n, k, alpha, a, a_type, lda, a_stride, b, b_type, ldb, b_stride, beta,
+        c, c_type, ldc, c_stride, count, compute_type, algorithm,
+    ):  # fmt: skip
+        def matrices(address, type, rows, columns, leading, stride, is_transposed=False):
+            """By columns."""
+            assert leading >= (columns if is_transposed else rows)
+            strides = (stride, leading, 1) if is_transposed else (stride, 1, leading)
+            return tensor(address, CUBLAS_TYPES[type], (count, rows, columns), strides)
+
+        def multiply():
+            result[...] = left.astype("f") @ right.astype("f")
+
+        assert (at(alpha, ctypes.c_float).value, at(beta, ctypes.c_float).value) == (1, 0)
+        left = matrices(a, a_type, m, k, lda, a_stride, trans_a)
+        right = matrices(b, b_type, k, n, ldb, b_stride, trans_b)
+        result, self.compute_type = matrices(c, c_type, m, n, ldc, c_stride), compute_type
+        ctypes.memset(sum(self.workspace) - 64, 255, 64)
+        self.submit("cublas_product", self.stream, multiply)
+
+
+def install(patch, submit=lambda name, stream, work: work()):
+    """`submit` gets each launch, to run it now or later."""
+    driver, libraries = Driver(submit), {"cudnn": Cudnn(submit), "cublas": Cublas(submit)}
+    patch.setattr(nvidia, "driver", lambda: driver)
+    patch.setattr(nvidia, "library", libraries.__getitem__)
+    patch.setattr(nvidia, "compile_cubin", compile_for_host)
+    gpu.gpu_at.cache_clear()
+    return driver
+
+
+def on_the_cpu_provider(patch):
+    """Plans with generated CUDA kernels then run on the device `cpu`, where their stock kernels compute too."""
+    patch.setattr("graphc.runtime.machine.handles_for", calls.Handles)
+    return install(patch)
