@@ -19,6 +19,10 @@ def training(optimizer):
     return gc.Train(gc.CrossEntropy(axis=1), optimizers[optimizer](RATES[optimizer])) if optimizer else None
 
 
+def uses_tf32(case):
+    return case["arithmetic"].get("tf32", False)
+
+
 def graphc(case, feeds, device, threads, mode=None, **options):
     import graphc as gc
     import graphc.driver.api
@@ -30,9 +34,8 @@ def graphc(case, feeds, device, threads, mode=None, **options):
 
     def build():
         model = gc.load(case["source"], case["dims"], None if case["source"] == case["onnx"] else case["weights"])
-        program = gc.compile(
-            model, device, threads, train=training(case["optimizer"]), parallel=mode and getattr(gc, mode)(), **options
-        )
+        train, parallel = training(case["optimizer"]), mode and getattr(gc, mode)()
+        program = gc.compile(model, device, threads, train=train, parallel=parallel, **case["arithmetic"], **options)
 
         def run():
             return next(iter(program.run(feeds).values()))
@@ -61,7 +64,11 @@ def onnxruntime(case, feeds, device, threads, file=None):
         options.intra_op_num_threads = threads
         if device == "cuda":
             ort.preload_dlls()
-        provider = ("CUDAExecutionProvider", {"use_tf32": 0}) if device == "cuda" else "CPUExecutionProvider"
+        provider = (
+            ("CUDAExecutionProvider", {"use_tf32": int(uses_tf32(case))})
+            if device == "cuda"
+            else "CPUExecutionProvider"
+        )
         session = ort.InferenceSession(case["files"][file] if file else case["onnx"], options, [provider])
         assert (session.get_providers()[0] == "CUDAExecutionProvider") == (device == "cuda")
         return lambda: session.run(None, feeds)[0]
@@ -84,7 +91,7 @@ def openvino(case, feeds, device, threads):
 
 
 def pytorch(case, feeds, device, threads, channels_last=False, compiled=False, checkpointed=False, ddp=False):
-    os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.path.join(case["folder"], "inductor")  # so that compiling is cold
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = case.get("inductor") or os.path.join(case["folder"], "inductor")  # or cold
     os.environ["TORCHINDUCTOR_FREEZING"] = str(int(not case["optimizer"]))
     import torch
     import torch._dynamo  # the optimizers import it at their first use
@@ -102,7 +109,8 @@ def pytorch(case, feeds, device, threads, channels_last=False, compiled=False, c
 
     def build():
         torch.set_num_threads(threads)
-        torch.backends.cudnn.allow_tf32, torch.backends.cudnn.benchmark = False, True
+        torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = uses_tf32(case)
+        torch.backends.cudnn.benchmark = True
         layout = torch.channels_last if channels_last and feeds["image"].ndim == 4 else torch.contiguous_format
         net = torch_models.with_weights(getattr(torch_models, case["model"])(), load_file(case["weights"]))
         net = net.to(device, memory_format=layout).train(bool(case["optimizer"]))
@@ -112,7 +120,8 @@ def pytorch(case, feeds, device, threads, channels_last=False, compiled=False, c
             net = torch.nn.parallel.DistributedDataParallel(net, gradient_as_bucket_view=True)
 
         def forward(image, label=None):
-            return net(image) if label is None else torch.nn.functional.cross_entropy(net(image), label)
+            with torch.autocast(device, torch.bfloat16, enabled=case["arithmetic"].get("precision") == "bf16"):
+                return net(image).float() if label is None else torch.nn.functional.cross_entropy(net(image), label)
 
         forward = torch.compile(forward, dynamic=False) if compiled else forward
 
@@ -135,6 +144,13 @@ def pytorch(case, feeds, device, threads, channels_last=False, compiled=False, c
             optimizer.step()
             return np.mean(world().exchange(loss.item())) if ddp else np.array(loss.item())
 
+        def allocated_bytes():
+            """The peak of one step, without what its allocator only holds or cuDNN's search took."""
+            torch.cuda.reset_peak_memory_stats()
+            step()
+            return torch.cuda.max_memory_allocated()
+
+        step.allocated_bytes = allocated_bytes
         return step
 
     return build
@@ -169,6 +185,7 @@ def jax(case, feeds, device, threads):
 ENGINES = {
     "graphc": graphc,
     "graphc-replay": partial(graphc, cuda_graph=True),
+    "graphc-generated": partial(graphc, cuda_graph=True, kernels="generated"),
     "baseline": baseline,
     "onnxruntime": onnxruntime,
     "onnxruntime:portable": partial(onnxruntime, file="onnxruntime:portable"),

@@ -20,32 +20,47 @@ from tools.benchmarks.workloads import WORKLOADS, describe_file, prepare
 SETTLE_SECONDS = 0.1  # lets the last engine's threads stop spinning
 
 
-def check_equal(workload, reports):
+def check_equal(workload, reports, is_rounded):
     """A step's second loss shows its first update. Rounding grows from step to step, so it gets more room."""
     # With local statistics, data-parallel engines agree with each other and not with one process.
     local = [engine for engine in reports if engine.startswith(("graphc-data", "pytorch-ddp"))]
     for engine, report in reports.items():
-        reference = reports[local[0] if engine in local and len(local) > 1 else "graphc"]
+        reference = reports[local[0] if engine in local and len(local) > 1 else next(iter(reports))]
         for tolerance, ours, theirs in zip((1e-4, 1e-2), reference["results"], report["results"], strict=False):
             error = np.abs(ours - theirs).max() / np.abs(theirs).max()
             if workload.group == "portable":  # as in tests/onnx_import/test_real_models.py
                 tolerance = 0.1 if workload.model == "minilm-int8" else 1e-3
             elif not workload.optimizer:
                 tolerance = 1e-4
+            if is_rounded:  # each engine rounds to 8 or 11 bits at places of its own
+                tolerance = 5e-2
             if not error <= tolerance:
                 sys.exit(f"{workload.name}: graphc and {engine} differ by {error:.1e}")
 
 
-def measure(workload, options):
+def engines_for(workload, options):
     engines = ["graphc", "baseline"] if options.baseline else ["graphc", *workload.peers]
     if options.device == "cuda":
         engines = [engine for engine in engines if engine != "openvino"]
         if not workload.on_ranks:
-            engines.append("graphc-replay")
-    engines = [engine for engine in engines if engine not in options.without]
+            engines += ["graphc-replay", "graphc-generated"]
+    if options.precision != "f32":
+        engines = [engine for engine in engines if engine.startswith(("graphc", "pytorch", "torch"))]
+    return [engine for engine in engines if engine not in options.without]
+
+
+def arithmetic_of(options):
+    """Only what differs from the default, since a baseline may not know the argument."""
+    return ({"precision": options.precision} if options.precision != "f32" else {}) | (
+        {"tf32": True} if options.tf32 else {}
+    )
+
+
+def measure(workload, options, engines, inductor_cache=None):
     context, pipes, reports, ends = multiprocessing.get_context("spawn"), {}, {}, []
     with tempfile.TemporaryDirectory() as folder:
-        case = prepare(workload, Path(folder)) | {"baseline": options.baseline}
+        case = prepare(workload, Path(folder)) | {"baseline": options.baseline, "inductor": inductor_cache}
+        case["arithmetic"] = arithmetic_of(options)
         files = {engine: path for engine, path in case.get("files", {}).items() if os.path.exists(path)}
         engines = [engine for engine in engines if ":" not in engine or engine in files]  # onnxslim may fail
         for engine in engines:
@@ -59,7 +74,7 @@ def measure(workload, options):
                 ends.append(process.join)
                 theirs.close()
             reports[engine] = pipes[engine].recv() | (describe_file(files[engine]) if engine in files else {})
-        check_equal(workload, reports)
+        check_equal(workload, reports, is_rounded=bool(case["arithmetic"]))
         times = {engine: [] for engine in engines}
         for round_ in range(options.rounds):
             for engine in engines[:: -1 if round_ % 2 else 1]:
@@ -91,6 +106,8 @@ def main():
     names = [*dict.fromkeys(w.group for w in WORKLOADS), *(w.name for w in WORKLOADS), "minilm-serving"]
     parser.add_argument("workloads", nargs="*", default=["inference", "training"], help=f"any of: {', '.join(names)}")
     parser.add_argument("--device", default="auto", choices=["auto", "cpu", "cuda"])
+    parser.add_argument("--precision", default="f32", choices=["f32", "bf16"], help="of graphc and PyTorch's autocast")
+    parser.add_argument("--tf32", action="store_true", help="allow it in every engine, on CUDA")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--seconds", type=float, default=0.5, help="the least time an engine runs in a round")
@@ -103,13 +120,14 @@ def main():
         parser.error(f"unknown workloads: {', '.join(unknown)}")
     options.device = choose_device(options.device).kind
     options.gemm_rate = gemm_rate(options.device, options.threads)
-    print(f"float32 on {options.device}, {options.threads} threads, GEMM at {options.gemm_rate / 1e9:.0f} GFLOP/s")
+    machine = f"{options.device}, {options.threads} threads"
+    print(f"{options.precision} on {machine}, float32 GEMM at {options.gemm_rate / 1e9:.0f} GFLOP/s")
     print("speed is a multiple of the fastest peer's, or of one rank's; the share of GEMM counts textbook operations")
-    costs = "".join(f"{title:>9}" for title in ("of GEMM", "ready s", "RSS MiB", "planned"))
+    costs = "".join(f"{title:>9}" for title in ("of GEMM", "ready s", "MiB", "planned"))
     print(f"{'workload':24}{'engine':24}{'ms':>9}{'speed':>8}{'range':>13}{costs}")
     figures = {}
     for workload in (w for w in WORKLOADS if {w.group, w.name} & set(options.workloads)):
-        figures[workload.name] = measure(workload, options)
+        figures[workload.name] = measure(workload, options, engines_for(workload, options))
         for engine, r in figures[workload.name].items():
             speed = "{:>7.2f}x{:>8.2f}-{:.2f}{:>9.0%}".format(r["speed"], *r["speed_range"], r["gemm_share"])
             sizes = "".join(f"{size / 2**20:>9.0f}" for size in (r["growth_bytes"], r["planned_bytes"]) if size)

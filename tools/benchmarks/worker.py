@@ -18,6 +18,13 @@ def memory(field):
     return int(found[1]) * 1024 if found else 0
 
 
+def gpu_free_bytes():
+    """The first call makes the context, which so counts for no engine."""
+    from graphc.runtime.cuda.gpu import gpu_at
+
+    return gpu_at(0).free_bytes()
+
+
 def gemm_rate(device, threads):
     """Operations a second in a large product on onnxruntime, at best: what this machine can do."""
     import graphc as gc
@@ -36,12 +43,15 @@ def gemm_rate(device, threads):
 
 def serve(pipe, name, case, device, threads, goes_on=bool):
     build = engine(name)(case, dict(np.load(case["feeds"])), device, threads)
+    free = gpu_free_bytes() if device == "cuda" else 0
     before, start = memory("VmRSS"), time.perf_counter()
     run = build()
     results = [run()]
     ready = time.perf_counter() - start
     results += [run(), run()]
     sizes = {"growth_bytes": memory("VmHWM") - before, "planned_bytes": getattr(run, "planned_bytes", None)}
+    if device == "cuda":  # the engines start one at a time, so nothing else has taken any meanwhile
+        sizes["growth_bytes"] = run.allocated_bytes() if hasattr(run, "allocated_bytes") else free - gpu_free_bytes()
     pipe.send({"results": results, "ready_seconds": ready, **sizes})
     while seconds := pipe.recv():
         times, end = [], time.perf_counter() + seconds
