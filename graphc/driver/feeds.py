@@ -36,7 +36,7 @@ def as_arrays(
                 arrays[name] = there if is_usable else as_array(feed if hasattr(feed, "detach") else there)
             else:
                 arrays[name] = as_array(feed)
-        except (ValueError, TypeError, RuntimeError, BufferError) as error:
+        except (ValueError, TypeError, RuntimeError) as error:
             raise GraphcError(f"the input '{name}' is not an array: {error}") from None
     return arrays
 

@@ -16,8 +16,9 @@ from graphc.files import PathLike
 from graphc.ir import Lazy, Sizes, TensorType
 from graphc.ir.keys import RESERVED
 from graphc.plan import Plan, Report
-from graphc.runtime.devices import settings_for
+from graphc.runtime.devices import check_precision, settings_for
 from graphc.runtime.sessions import Settings
+from graphc.targets.cuda.library_ops import LibraryOp
 
 
 class _TunedPlans:
@@ -80,5 +81,7 @@ def tuned_settings(
         raise GraphcError(
             f"{path} is tuned for the CPU, not for {settings.device}", notes=[f"rebuild it with: {rebuild}"]
         )
+    for dtype in {node.type.dtype for node in tuned.plan.kernels if isinstance(node.op, LibraryOp)}:
+        check_precision(settings.device, dtype.name)
     tuned.plan.check_limits()  # the first release wrote files without looking
     return settings

@@ -96,9 +96,8 @@ def _open(model: bytes, options: Any, settings: Settings) -> Any:
             "arena_extend_strategy": "kSameAsRequested",
             "prefer_nhwc": 0,
             "fuse_conv_bias": 0,
-            "cudnn_conv_algo_search": "HEURISTIC"
-            if settings.deterministic
-            else "EXHAUSTIVE",  # which goes by the clock
+            # An exhaustive search goes by the clock, and so may end otherwise in each run.
+            "cudnn_conv_algo_search": "HEURISTIC" if settings.deterministic else "EXHAUSTIVE",
         }
     session = ort.InferenceSession(model, options, [(settings.device.provider, provider)], enable_fallback=False)
     _open_sessions.add(session)

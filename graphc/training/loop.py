@@ -21,6 +21,7 @@ from graphc.errors import GraphcError, require
 from graphc.files import PathLike, check_output, claiming
 from graphc.ir import ceil_div
 from graphc.ir.attributes import coerce
+from graphc.passes.train.loss_scaling import LEAST_SCALE
 from graphc.signals import deferred
 from graphc.training.data import Arrays, Batch, Batches, Data, batches_of
 from graphc.training.metrics import MetricsFile, Record, Tally, describe, progress_bar
@@ -162,12 +163,14 @@ class _Run:
         task = bar.add_task(label, total=batches.size, completed=position.offset, status="")
         clock = time.perf_counter()
         try:
+            skipped = step.skipped_steps
             for batch, offset, results in self._steps(batches):
+                skipped_before, skipped = skipped, step.skipped_steps
                 if np.isfinite(results[LOSS]).all():
                     tally.add(step, batch, results)
                     self.lost_in_a_row = 0
                 else:
-                    self._pass_over_overflow()
+                    self._pass_over_overflow(was_skipped=skipped > skipped_before)
                 position.offset, started, clock = offset, clock, time.perf_counter()
                 tally.seconds += clock - started
                 if not bar.disable:
@@ -180,13 +183,18 @@ class _Run:
             bar.remove_task(task)
         if self.lost_in_a_row and not tally.samples:
             raise self._not_finite()
+        if step.loss_scale <= LEAST_SCALE:
+            raise GraphcError(
+                f"the gradients are not finite at any loss scale, by step {step.steps}{self.saver.whereabouts()}",
+                notes=[ADVICE],
+            )
         require(tally.samples, "the data has no batches")
         return True
 
-    def _pass_over_overflow(self) -> None:
+    def _pass_over_overflow(self, was_skipped: bool) -> None:
         """float16 skips a batch on which the model overflows, but no loss scale mends a model that always does."""
         self.lost_in_a_row += 1
-        if not self.step.skipped_steps or self.lost_in_a_row > MOST_LOST_STEPS:
+        if not was_skipped or self.lost_in_a_row >= MOST_LOST_STEPS:
             raise self._not_finite()
 
     def _not_finite(self) -> GraphcError:

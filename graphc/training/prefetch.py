@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from graphc.driver.step import Step, run_beside, state_of
+from graphc.frontend.library.losses import LABEL
 from graphc.ir import Array, TensorType, f16, f32, f64
 from graphc.runtime.cuda.arrays import DeviceArray
 from graphc.runtime.memory import Block, Slot
@@ -40,9 +41,14 @@ class _Ahead:
         """A fault waits for its batch's turn, so that the step under way is finished and can be saved."""
         try:
             item = next(self._batches, None)
-            self._next = item and (item, {name: self._copied(name, x) for name, x in item[0].items()})
+            self._next = item and self._ready(*item)
         except Exception as error:
             self._next = error
+
+    def _ready(self, batch: Batch, offset: int) -> tuple[Positioned, dict[str, Any]]:
+        """A loader may fill the same arrays again, and the labels are scored only after that."""
+        batch = {name: x.copy() if name == LABEL else x for name, x in batch.items()}
+        return (batch, offset), {name: self._copied(name, x) for name, x in batch.items()}
 
     def take(self) -> tuple[Positioned, dict[str, Any]] | None:
         if isinstance(self._next, Exception):

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from graphc.ir import Assign, DType, Graph, Node, Value, bf16, f32
+from graphc.ir import DType, Graph, Node, Value, bf16, f32
 from graphc.ir.target import Target
 from graphc.ops.activations import IsPositive, Relu
 from graphc.ops.convolution import Convolution
 from graphc.ops.elementwise import Add, Cast
 from graphc.ops.matmul import Gemm, MatMul, TransposedMatMul
-from graphc.ops.pooling import AvgPool, MaxPool
-from graphc.ops.shapes import Reshape, Transpose
+from graphc.ops.pooling import AvgPool, MaxPool, MaxPoolGrad
+from graphc.ops.shapes import Concat, Reshape, Transpose
 from graphc.passes.registry import register_pass
 from graphc.passes.rewrite import PassLog, Rewriter, rewrite
+
+READ_ROUNDED = (Add, IsPositive, MaxPool, MaxPoolGrad, AvgPool)
 
 
 @register_pass()
@@ -58,15 +60,16 @@ def _is_float32_product(node: Node) -> bool:
 def _rounded_for_all(graph: Graph, products: set[Node]) -> set[Node]:
     """The activations that a product reads, and that their other readers then take in 16 bits too.
 
-    So a skip connection and a ReLU's gradient keep no float32 copy. What is returned or compared stays exact.
+    So a skip connection and a ReLU's gradient keep no float32 copy. One with any other kind of reader stays exact.
     """
     exact, multiplied = set(graph.roots), set[Node]()
     for node in reversed(graph.nodes):
-        op = node.op
-        if isinstance(op, Assign) or (op.stepwise and not isinstance(op, IsPositive)):
-            exact.update(node.inputs)
-        elif node in exact:
-            exact.update(node.inputs[op.moves])
-        if node in products or (node in multiplied and isinstance(op, Reshape | Transpose)):
+        if isinstance(node.op, Reshape | Transpose | Concat):
+            reads_exactly = node in exact
+        else:
+            reads_exactly = node not in products and not isinstance(node.op, READ_ROUNDED)
+        if node in products or (node in multiplied and isinstance(node.op, Reshape | Transpose)):
             multiplied.update(node.inputs)
+        if reads_exactly:
+            exact.update(node.inputs)
     return {node for node in multiplied - exact if isinstance(node.op, Relu | MaxPool | AvgPool)}

@@ -12,7 +12,7 @@ import math
 import numpy as np
 
 from graphc.ir import Assign, Emitter, Graph, Lazy, Node, Origin, Value, f32
-from graphc.ir.keys import CLEAN_STEPS, LOSS_SCALE, RESERVED, SCALING, SKIPPED_STEPS
+from graphc.ir.keys import CLEAN_STEPS, LOSS_SCALE, RANDOM, RESERVED, SCALING, SKIPPED_STEPS
 from graphc.ops.activations import Clip
 from graphc.ops.elementwise import ScaleGradient, Where
 from graphc.passes.registry import register_pass
@@ -24,6 +24,7 @@ FIRST_SCALE = 2.0**16
 LEAST_SCALE, LARGEST_SCALE = 2.0**-24, 2.0**40  # neither bad data nor a loss of 0 may push it to 0 or infinity
 STEPS_TO_DOUBLE = 2000
 FINITE = RESERVED + "finite"  # the output by which `unscale-gradients` tells `skip-overflows`
+NEVER_SKIPPED = (*SCALING, RANDOM)  # so that the next step has other dropout masks
 SCOPE = Origin(scope="loss scale")
 
 
@@ -42,23 +43,29 @@ def scale_loss(graph: Graph, log: PassLog, loss: str = "loss") -> Graph:
 
 @register_pass()
 def unscale_gradients(graph: Graph, log: PassLog, split: SharingRanks | None = None) -> Graph:
-    """Divide the gradients by the scale, find out whether those of the parameters are finite, and move the scale."""
+    """Divide the gradients by the scale, find out whether the step is finite, and move the scale."""
     if LOSS_SCALE not in graph.variables:
         return graph
     emitter = Emitter.extending(graph)
     emitter.origin, scale = SCOPE, Value(emitter, graph.variables[LOSS_SCALE])
-    inverse, outputs, of_parameters = 1 / scale, dict(graph.outputs), {}
+    inverse, outputs, checked = 1 / scale, dict(graph.outputs), {}
     for name, node in graph.outputs.items():
         if name.endswith(GRAD):
             emitter.origin, wide = node.origin, node.type.dtype.accumulator
             gradient = Value(emitter, node).astype(wide) * inverse.astype(wide)
             outputs[name] = gradient.astype(node.type.dtype).node
             if name.removesuffix(GRAD) in graph.variables:
-                of_parameters[name.removesuffix(GRAD)] = gradient.astype(f32)
-    if not of_parameters:
+                checked[name.removesuffix(GRAD)] = gradient.astype(f32)
+    if not checked:
         return graph
     emitter.origin = SCOPE
-    is_finite = sum_of_squares(of_parameters, split or {}) < math.inf
+    # The model's own writes may overflow where the loss does not look. What was infinite before may stay so.
+    for key, write in graph.updates.items():
+        old, new = Value(emitter, graph.variables[key]), Value(emitter, write.inputs[1])
+        if new.dtype.is_float:
+            nan_if_broken = Where()(old - old == 0, new - new, 0).astype(f32)
+            checked[key] = checked[key] + nan_if_broken if key in checked else nan_if_broken
+    is_finite = sum_of_squares(checked, split or {}) < math.inf
     clean, skipped = _scalar(emitter, CLEAN_STEPS, 0), _scalar(emitter, SKIPPED_STEPS, 0)
     run = Where()(is_finite, clean + 1, 0)
     doubles = run >= STEPS_TO_DOUBLE
@@ -74,16 +81,16 @@ def skip_overflows(graph: Graph, log: PassLog) -> Graph:
     """Each variable is written once, at the end, and with its old value after an overflow: statistics too."""
     if FINITE not in graph.outputs:
         return graph
-    gated = [key for key in graph.updates if key not in SCALING]
+    gated = [key for key in graph.updates if key not in NEVER_SKIPPED]
 
     def without_writes(r: Rewriter, node: Node) -> Value | None:
-        is_gated = isinstance(node.op, Assign) and graph.versions[r.original] not in SCALING
+        is_gated = isinstance(node.op, Assign) and graph.versions[r.original] not in NEVER_SKIPPED
         return r.value(node.inputs[1]) if is_gated else None
 
     # Meanwhile they are outputs, so that the rewrite keeps and follows them.
     firsts = {f"{RESERVED}first.{key}": graph.variables[key] for key in gated}
     lasts = {f"{RESERVED}last.{key}": graph.updates[key] for key in gated}
-    others = {key: node for key, node in graph.updates.items() if key in SCALING}
+    others = {key: node for key, node in graph.updates.items() if key in NEVER_SKIPPED}
     held = dataclasses.replace(graph, outputs={**graph.outputs, **firsts, **lasts}, updates=others)
     held = rewrite(held, without_writes)
     emitter, outputs = Emitter.extending(held), dict(held.outputs)

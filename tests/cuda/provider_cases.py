@@ -115,6 +115,11 @@ def test_feeds_on_the_gpu_stay_there(gpu):
     assert copied(events, "host to device") == 4 and copied(events, "device to host") == sum(
         x.nbytes for x in results.values()
     )
+    # The provider's stream does not wait for the default one, on which the feeds are copied.
+    before = [(event, stream) for event, stream, _ in events]
+    before = before[: next(i for i, (event, _) in enumerate(before) if event.startswith("kernel_"))]
+    copies = [i for i, (event, _) in enumerate(before) if event.endswith("to device")]
+    assert len(copies) == 3 and all(before[i + 1] == ("wait", None) for i in copies)
     wide = {name: OnTheGpu(x.astype(float)) for name, x in batch().items()}
     assert_same(step.evaluate(wide), step.evaluate(batch()))
     with pytest.raises(gc.GraphcError, match=r"'x' has shape \[5, 6, 6\]"):
@@ -157,6 +162,19 @@ def test_fit_copies_the_next_batch_while_this_one_runs(gpu, cuda_graph, monkeypa
     assert overlaps == [True]
 
 
+def test_a_loader_may_fill_the_same_arrays_again(gpu):
+    class Loader(list):
+        def __iter__(self):
+            x = np.zeros((2, 3), "f")
+            for index in range(3):
+                x[:] = np.eye(3)[index]
+                yield {"x": x, "label": x}
+
+    model = gc.load(lambda b: b.input("x", gc.f32["N", 3]) * b.param("w", gc.f32[3], 1.0))
+    step = gc.compile(model, "cuda", train=gc.Train(gc.CrossEntropy(dense=True), gc.SGD(0)), kernels="generated")
+    assert gc.fit(step, Loader(range(3)), progress=False)[0]["accuracy"] == 1
+
+
 def test_a_bad_batch_that_was_read_ahead_waits_for_its_turn(gpu, tmp_path):
     step = step_on("cuda")
     with pytest.raises(gc.GraphcError, match="a batch is a mapping"):
@@ -166,10 +184,13 @@ def test_a_bad_batch_that_was_read_ahead_waits_for_its_turn(gpu, tmp_path):
     assert step.steps == other.steps == 2
 
 
-def test_a_tuned_file_runs_on_cuda_and_on_the_cpu(gpu, tmp_path):
+def test_a_tuned_file_runs_on_cuda_and_on_the_cpu(gpu, tmp_path, monkeypatch):
     step = step_on("cuda", precision="bf16")
     step.save(tmp_path / "step.onnx")
     expected = step.run(batch())
+    with monkeypatch.context() as patch, pytest.raises(gc.GraphcError, match="bf16 needs sm_80"):
+        patch.setattr(gpus.gpu_at(0), "capability", 75)
+        gc.open(tmp_path / "step.onnx", "cuda")
     assert_same(gc.open(tmp_path / "step.onnx", "cuda").run(batch()), expected)
     assert_close(gc.open(tmp_path / "step.onnx", "cpu").run(batch()), expected, 2e-2)
 

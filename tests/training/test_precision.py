@@ -188,6 +188,39 @@ def test_the_scale_falls_until_gradients_fit_and_rises_again(monkeypatch):
     assert (results["w.grad"] == 2).all() and (step.state_dict()["w"] == 1 - 4).all()
 
 
+def test_an_overflow_that_the_loss_does_not_see_is_skipped_too():
+    def model(b):
+        x = b.input("x", gc.f32[4, 2])
+        side = gc.nn.batch_norm(x @ b.param("large", gc.f32[2, 2], 6e4))
+        return {"loss": (x @ b.param("w", gc.f32[2, 2], 1.0)).sum() / 1024, "side": side}
+
+    step = gc.compile(gc.load(model), "cpu", train=gc.Train("loss"), precision="f16")
+    before = step.state_dict()
+    assert np.isfinite(step.run({"x": np.ones((4, 2))})["loss"]) and step.skipped_steps == 1
+    assert_same(step.state_dict(), before)
+    step.run({"x": np.ones((4, 2)) / 8})
+    assert step.skipped_steps == 1
+
+
+def test_a_skipped_step_does_not_repeat_its_dropout():
+    def model(b):
+        return {"loss": (gc.nn.dropout(b.input("x", gc.f32[8, 8])) @ b.param("w", gc.f32[8, 2], 1.0)).sum()}
+
+    steps = [gc.compile(gc.load(model), "cpu", train=gc.Train("loss", gc.SGD(0)), precision=p) for p in ("f32", "f16")]
+    wide, narrow = ([step.run({"x": np.ones((8, 8))})["loss"] for _ in range(3)] for step in steps)
+    assert wide == narrow and len(set(map(float, wide))) > 1 and steps[1].skipped_steps == 3
+
+
+@halves
+def test_a_statistic_of_a_products_operand_stays_exact(precision):
+    def model(b):
+        hidden = gc.nn.relu(b.input("x", gc.f32[1, 4]))
+        return {"y": gc.nn.linear(hidden, 2), "variance": gc.nn.variance(hidden, [1])}
+
+    x = 1000 + np.arange(1, 5)[None] / 10
+    assert_close(gc.compile(gc.load(model), "cpu", precision=precision).run({"x": x})["variance"], [0.0125], 1e-3)
+
+
 def test_small_gradients_survive_float16():
     model = gc.load(lambda b: {"loss": (b.input("x", gc.f32[2, 2]) @ b.param("w", gc.f32[2, 2], 0.0)).sum() * 2**-30})
     step = gc.compile(model, "cpu", train=gc.Train("loss", gc.SGD(1.0)), precision="f16")
@@ -202,6 +235,26 @@ def test_fit_passes_over_a_batch_that_overflows_but_not_a_model_that_always_does
     for batches in [huge], [batch(), *[huge] * 20]:
         with pytest.raises(gc.GraphcError, match="the loss is not finite"):
             gc.fit(step_at("f16"), batches, progress=False)
+
+
+def test_fit_stops_at_an_infinite_loss_whose_step_was_made():
+    def model(b):
+        x = b.input("x", gc.f32["N", 2])
+        return {"loss": (x @ b.param("w", gc.f32[2, 2], 1.0)).sum() - gc.nn.log(x).sum()}
+
+    step = gc.compile(gc.load(model), "cpu", train=gc.Train("loss"), precision="f16")
+    with pytest.raises(gc.GraphcError, match="the loss is not finite at step 4"):
+        gc.fit(step, [{"x": np.full((2, 2), x)} for x in (1.0, 1.0, 1.0, 0.0, 1.0)], progress=False)
+    assert step.skipped_steps == 2
+
+
+def test_fit_stops_when_no_scale_gives_finite_gradients():
+    model = gc.load(
+        lambda b: {"loss": gc.nn.sqrt(b.input("x", gc.f32["N", 2]) @ b.param("w", gc.f32[2, 2], 0.0)).sum()}
+    )
+    step = gc.compile(model, "cpu", train=gc.Train("loss"), precision="f16")
+    with pytest.raises(gc.GraphcError, match="not finite at any loss scale"):
+        gc.fit(step, {"x": np.ones((50, 2))}, batch_size=1, progress=False)
 
 
 def test_checkpoints_move_between_precisions(folder):

@@ -42,7 +42,11 @@ def measure_one(options):
     settings = SimpleNamespace(**vars(options), precision=precision, baseline=None, threads=2, gemm_rate=1)
     settings.rounds, settings.seconds = (1, 1e-9) if options.warms else (5, 0.25)
     engines = ["torch.compile"] if options.warms else [OURS, *workload.peers]
-    print(json.dumps(measure(workload, settings, engines, options.cache)))
+    if precision == "f32" and name in STEPS and not options.warms:  # with no tensor cores, NCHW may be the faster
+        engines.append("pytorch")
+    reports = measure(workload, settings, engines, options.cache)
+    if not options.warms:
+        Path(options.cache, f"{options.case}.json").write_text(json.dumps(reports))
 
 
 def run(command, deadline):
@@ -114,11 +118,12 @@ def report(options):
         passed, test_output = run(tests, start + TEST_SECONDS)
         list(warmed)
         measured = [run([*one, str(number)], start + SECONDS) for number in range(len(CASES))]
+        figures = {int(path.stem): json.loads(path.read_text()) for path in Path(cache).glob("[0-9].json")}
     titles = ["model", "batch", "precision", "ms", "speed", "planned MiB", "measured MiB", "leanest peer's MiB", "met"]
     rows, failures = [titles, ["---"] * len(titles)], []
-    for case, (has_run, output) in zip(CASES, measured, strict=True):
+    for number, (case, (has_run, output)) in enumerate(zip(CASES, measured, strict=True)):
         if has_run:
-            is_met, cells = row_of(case, json.loads(output.splitlines()[-1]), options)
+            is_met, cells = row_of(case, figures[number], options)
             rows.append(cells)
         else:
             failures += ["", f"{case[0]} in {case[1]} did not run:", "```", *output.splitlines()[-8:], "```"]

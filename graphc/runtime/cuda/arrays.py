@@ -37,7 +37,10 @@ class DeviceArray:
             return None
         if hasattr(feed, "detach"):  # PyTorch's
             feed = feed.detach().contiguous()
-        value = ort.OrtValue.from_dlpack(feed.__dlpack__(stream=LEGACY_STREAM))
+        try:
+            value = ort.OrtValue.from_dlpack(feed.__dlpack__(stream=LEGACY_STREAM))
+        except BufferError:  # as PyTorch answers for a GPU that is not its current one
+            return None
         return DeviceArray(value, device) if value.element_type() in DTYPES and all(value.shape()) else None
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:

@@ -148,7 +148,8 @@ class Planner:
         refused: set[int] = {Note.NARROWS_INPUTS, Note.NARROW_SUMS}
         if problem.types[0].dtype is f32 and not self._tf32:
             refused.add(Note.TENSOR_CORE)
-        if self._deterministic or isinstance(problem.op, CudnnForward):  # a recomputed value must equal the first
+        # An image may be recomputed, and must then equal the first.
+        if self._deterministic or not isinstance(problem.op, CudnnBackwardFilter):
             refused.add(Note.NONDETERMINISTIC)
         return refused
 
