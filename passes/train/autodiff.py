@@ -17,6 +17,14 @@ from graphc.passes.train.safe_gradients import SafeGradients
 GRAD = ".grad"
 
 
+def loss_output(graph: Graph, name: str) -> Node:
+    if name not in graph.outputs:
+        raise unknown("output", name, graph.outputs)
+    loss = graph.outputs[name]
+    require(loss.type.dtype.is_float, f"the loss must be a float, not {loss.type}")
+    return loss
+
+
 @register_pass()
 def autodiff(graph: Graph, log: PassLog, loss: str = "loss", inputs: Collection[str] = ()) -> Graph:
     """Add the output `<key>.grad` for each trainable variable that `loss` depends on, and for each of `inputs`.
@@ -24,10 +32,7 @@ def autodiff(graph: Graph, log: PassLog, loss: str = "loss", inputs: Collection[
     A loss that is not a scalar counts as its sum. A parameter that the model writes collects the
     gradients of all its versions; none passes through the write.
     """
-    if loss not in graph.outputs:
-        raise unknown("output", loss, graph.outputs)
-    result = graph.outputs[loss]
-    require(result.type.dtype.is_float, f"the loss must be a float, not {result.type}")
+    result = loss_output(graph, loss)
     trainable = graph.trainable.keys()
     sources = {node: key for node, key in graph.versions.items() if key in trainable}
     sources |= {graph.inputs[name]: name for name in inputs}

@@ -18,7 +18,7 @@ from graphc.ops.elementwise import ScaleGradient, Where
 from graphc.passes.registry import register_pass
 from graphc.passes.rewrite import PassLog, Rewriter, rewrite
 from graphc.passes.train.apply_updates import SharingRanks, sum_of_squares
-from graphc.passes.train.autodiff import GRAD
+from graphc.passes.train.autodiff import GRAD, loss_output
 
 FIRST_SCALE = 2.0**16
 LEAST_SCALE, LARGEST_SCALE = 2.0**-24, 2.0**40  # neither bad data nor a loss of 0 may push it to 0 or infinity
@@ -36,7 +36,7 @@ def _scalar(emitter: Emitter, key: str, first: float) -> Value:
 def scale_loss(graph: Graph, log: PassLog, loss: str = "loss") -> Graph:
     """The loss keeps its value, and its gradient is the scale."""
     emitter = Emitter.extending(graph)
-    emitter.origin, result = SCOPE, Value(emitter, graph.outputs[loss])
+    emitter.origin, result = SCOPE, Value(emitter, loss_output(graph, loss))
     scale = _scalar(emitter, LOSS_SCALE, FIRST_SCALE).astype(result.dtype)
     return emitter.finish(graph.name, {**graph.outputs, loss: ScaleGradient()(result, scale).node}, graph.metadata)
 

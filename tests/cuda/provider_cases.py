@@ -48,6 +48,18 @@ def launches_of(plan):
     return names
 
 
+def captures(events):
+    """The events of each CUDA graph. graphc's launches must be on the stream that is being captured."""
+    begins, ends = (
+        [i for i, (event, _, _) in enumerate(events) if event == f"{at} capture"] for at in ("begin", "end")
+    )
+    for begin, end in zip(begins, ends, strict=True):
+        assert {stream for event, stream, _ in events[begin:end] if event.startswith(("kernel_", "cu"))} <= {
+            events[begin][1]
+        }
+    return [[event for event, _, _ in events[begin:end]] for begin, end in zip(begins, ends, strict=True)]
+
+
 def copied(events, kind):
     return sum(size for event, _, size in events if event == kind)
 
@@ -66,14 +78,13 @@ def test_every_node_is_on_cuda_and_is_captured_in_the_planned_order(gpu, name, t
         )
         feeds, plan = feeds_for(program, network(name)), program._executor.plans.plan()
         _, events = gpu.during(program.run, feeds)
-        kinds = [event for event, _, _ in events]
-        first, last = kinds.index("begin capture"), kinds.index("end capture")
-        ours = [(event, stream) for event, stream, _ in events[first:last] if event.startswith(("kernel_", "cu"))]
-        assert ours == [(launch, events[first][1]) for launch in launches_of(plan)]
-        assert not {"host to device", "device to host", "wait"} & set(kinds[first:last])
+        graphs = captures(events)  # one for each segment
+        captured = [event for graph in graphs for event in graph]
+        assert [event for event in captured if event.startswith(("kernel_", "cu"))] == launches_of(plan)
+        assert not {"host to device", "device to host", "wait"} & set(captured)
 
         results, events = gpu.during(program.run, feeds)
-        assert [event for event, _, _ in events if "host" not in event and event != "wait"] == ["replay"]
+        assert [event for event, _, _ in events if "host" not in event and event != "wait"] == ["replay"] * len(graphs)
         assert copied(events, "host to device") == sum(x.nbytes for x in feeds.values()) + 4 * trains  # the rate
         assert copied(events, "device to host") == sum(x.nbytes for x in results.values())
     gpus.gpu_at.cache_clear()

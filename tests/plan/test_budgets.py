@@ -134,7 +134,7 @@ def test_the_search_ends_at_the_edge(slope, fixed, stair, room):
 
 
 def test_a_plan_larger_than_the_machine_is_refused_with_a_batch_that_fits(monkeypatch):
-    monkeypatch.setattr(capacity, "available_bytes", lambda: 20 << 20)
+    monkeypatch.setattr(capacity, "free_bytes", lambda device: 20 << 20)
     with pytest.raises(gc.GraphcError, match=r"only 20.00 MiB is available") as caught:
         gc.compile(gc.load(EXAMPLES / "mlp.dsl", {"N": 10**9}), "cpu")
     batch = int(re.search(r"N=(\d+) would fit", str(caught.value))[1])
