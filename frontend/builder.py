@@ -59,13 +59,19 @@ class Builder(Emitter):
     """What a model function receives. It is traced once for inference and once for training."""
 
     def __init__(
-        self, training: bool = False, sizes: Mapping[str, int] | None = None, seed: int = 0, frozen: Sequence[str] = ()
+        self,
+        training: bool = False,
+        sizes: Mapping[str, int] | None = None,
+        seed: int = 0,
+        frozen: Sequence[str] = (),
+        trainable: Sequence[str] | None = None,
     ) -> None:
         super().__init__()
         self.training = training
         self.sizes = dict(sizes or {})
         self.seed = seed
         self.frozen = frozen
+        self.trainable = trainable  # if given, all keys that match none of these are frozen too
         self.metadata: dict[str, str] = {}
         self.inputs: dict[str, Value] = {}
         self.input_types: dict[str, TensorType] = {}  # as declared, with their named dimensions
@@ -77,6 +83,8 @@ class Builder(Emitter):
         self.for_file = False  # the trace is for a portable file, where onnxruntime's own kernels and fusions count
         self.imports_onnx = False
         self.custom_ops: list[str] = []  # the libraries of the imported models
+        self.layers_of_weights: dict[str, str] = {}  # for the keys that an exporter made up
+        self.folded_tables: set[str] = set()  # the keys of constants that an exporter computed
         self.found_dims: list[str] = []  # the named dimensions that depend on the data
         self.stand_ins: dict[str, Value] | None = None  # the inputs of a model that is being included
         self._path: list[str] = []
@@ -210,7 +218,7 @@ class Builder(Emitter):
         return self.variable(key, first, trainable and not self.is_frozen(key))
 
     def is_frozen(self, key: str) -> bool:
-        return matches(key, self.frozen)
+        return matches(key, self.frozen) or (self.trainable is not None and not matches(key, self.trainable))
 
     def random_counter(self) -> Value:
         """The number that all of a step's random draws derive from. It goes up by one each step."""

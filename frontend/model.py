@@ -13,12 +13,14 @@ from graphc.errors import GraphcError, UnknownSizeError, listing, require, unkno
 from graphc.frontend.builder import Builder, builder_of, frame_location, is_user_frame
 from graphc.frontend.library.losses import LABEL
 from graphc.frontend.library.registry import TRACING
-from graphc.frontend.weights import match_weights, model_keys, unwrapped
+from graphc.frontend.weights import match_weights, model_keys, unwrapped, with_copies
+from graphc.frontend.widening import with_wider_variables
 from graphc.ir import Array, Dim, Graph, Lazy, Sizes, Sym, TensorType, Value
 from graphc.ir.dims import dim_names
 from graphc.ir.guards import smallest_sizes
 from graphc.ir.keys import CHECK, RESERVED
 from graphc.ir.types import size_sources
+from graphc.ops.update_slice import UpdateSlice
 
 ModelFunction = Callable[[Builder], Any]
 Outputs = dict[str, Value]
@@ -117,6 +119,7 @@ class Model:
     def __init__(self, source: Source, dims: Sizes, seed: int, weights: Mapping[str, Lazy] | None, origin: str) -> None:
         self._source, self._seed = source, seed
         self._weights: dict[str, Lazy] = {}
+        self._widened: frozenset[str] = frozenset()  # 16-bit weights that are float32 since an adapter was merged in
         self.name = source.name
         self.dims = dict(dims)
         self._inference = self._traces(training=False)
@@ -126,11 +129,11 @@ class Model:
         self._weights = {key: graph.weights[key] for key in graph.variables}
         self._seeded = weights is None and not source.has_weights and bool(self._weights)
         if weights is not None:
-            needed = {key: data.type for key, data in self._weights.items()}
-            weights = unwrapped(weights, needed, origin)
-            optional: dict[str, TensorType] = {}
+            optional = {key: self._weights[key].type for key in _caches(graph)}
+            needed = {key: data.type for key, data in self._weights.items() if key not in optional}
+            weights = with_copies(unwrapped(weights, needed, origin), needed)
             if model_keys(weights).keys() - needed.keys():
-                optional = self._training_keys()
+                optional |= self._training_keys()
             self._weights |= match_weights(weights, needed, optional, origin)
 
     def __repr__(self) -> str:
@@ -206,7 +209,12 @@ class Model:
     def _weighted(self, graph: Graph) -> Graph:
         """A trace, with this model's weights in place of the initializers' values."""
         ours = {key: data for key, data in self._weights.items() if key in graph.variables}
+        graph = with_wider_variables(graph, {key: data for key, data in ours.items() if key in self._widened})
         return dataclasses.replace(graph, weights={**graph.weights, **_fitted(graph.weights, ours)})
+
+    def _finished(self, graph: Graph) -> Graph:
+        """What a subclass makes of each trace."""
+        return graph
 
     def _traces(
         self,
@@ -214,9 +222,10 @@ class Model:
         frozen: Sequence[str] = (),
         finish: Callable[[Builder, Outputs], Outputs] | None = None,
         for_file: bool = False,
+        trainable: Sequence[str] | None = None,
     ) -> Traces:
         def trace(sizes: Sizes) -> tuple[Graph, Builder]:
-            b = Builder(training, sizes, self._seed, frozen)
+            b = Builder(training, sizes, self._seed, frozen, trainable)
             b.from_python, b.given_dims, b.for_file = self._source.is_users_python, self.dims, for_file
             token = TRACING.set(b)
             try:
@@ -231,12 +240,20 @@ class Model:
                 raise (_at_users_line(error) if b.from_python else error) from None
             finally:
                 TRACING.reset(token)
-            return b.finish(self.name, {name: value.node for name, value in outputs.items()}, b.metadata), b
+            graph = b.finish(self.name, {name: value.node for name, value in outputs.items()}, b.metadata)
+            return self._finished(graph), b
 
         traces = Traces(trace, self.dims)
         if training:
             _check_numbering(self._inference.builder, traces.builder)
         return traces
+
+
+def _caches(graph: Graph) -> list[str]:
+    """The states that inference fills as it goes, and the counters beside them. No file of weights holds these."""
+    filled = [key for key, write in graph.updates.items() if isinstance(write.inputs[1].op, UpdateSlice)]
+    counters = [key for key, write in graph.updates.items() if write.type.size == 1 and write.type.dtype.is_integer]
+    return filled + counters if filled else []
 
 
 def _named_outputs(b: Builder, result: Any) -> Outputs:

@@ -118,6 +118,12 @@ def unwrapped(given: Mapping[str, Lazy], needed: Collection[str], source: str) -
     return {key.removeprefix(prefix): data for key, data in given.items()}
 
 
+def with_copies(given: Mapping[str, Lazy], needed: Collection[str]) -> dict[str, Lazy]:
+    """The first release kept some equal parameters as one. Each copy, `key#2` and so on, then starts as `key`."""
+    originals = {key: key.partition("#")[0] for key in needed if key not in given}
+    return {**given, **{key: given[original] for key, original in originals.items() if original in given}}
+
+
 def match_weights(
     given: Mapping[str, Lazy], needed: Mapping[str, TensorType], optional: Mapping[str, TensorType], source: str
 ) -> dict[str, Lazy]:

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from graphc.frontend.library.losses import MSE, CrossEntropy
     from graphc.frontend.model import Model
     from graphc.ir import Value, bf16, boolean, f16, f32, f64, i8, i16, i32, i64, u8, u16, u32, u64
+    from graphc.passes.train.lora import LoRA
     from graphc.passes.train.optimizers import SGD, Adam, AdamW
     from graphc.plan import Report
     from graphc.training.loop import fit
@@ -32,6 +33,7 @@ _HOMES = {
     "driver.step": ("Step",),
     "driver.train": ("Train",),
     "frontend.library.losses": ("CrossEntropy", "MSE"),
+    "passes.train.lora": ("LoRA",),
     "passes.train.optimizers": ("SGD", "Adam", "AdamW"),
     "training.loop": ("fit",),
     "arrays": ("read_array",),
@@ -42,10 +44,10 @@ _HOMES = {
     "plan": ("Report",),
 }
 __all__ = [
-    "MSE", "SGD", "Adam", "AdamW", "Auto", "Builder", "CrossEntropy", "DataParallel", "GraphcError", "Model", "Program",
-    "Report", "SemiAuto", "Step", "Train", "Value", "bf16", "boolean", "compile", "depend", "export", "f16", "f32",
-    "f64", "fit", "i8", "i16", "i32", "i64", "init", "load", "max_batch", "nn", "open", "read_array", "u8", "u16",
-    "u32", "u64",
+    "MSE", "SGD", "Adam", "AdamW", "Auto", "Builder", "CrossEntropy", "DataParallel", "GraphcError", "LoRA", "Model",
+    "Program", "Report", "SemiAuto", "Step", "Train", "Value", "bf16", "boolean", "compile", "depend", "export", "f16",
+    "f32", "f64", "fit", "i8", "i16", "i32", "i64", "init", "load", "max_batch", "nn", "open", "read_array", "u8",
+    "u16", "u32", "u64",
 ]  # fmt: skip
 
 

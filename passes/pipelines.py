@@ -98,7 +98,9 @@ class Pipeline:
         """Variables in `keep` stay variables."""
         graph = self.apply(graph, "dce")
         graph = self.apply(graph, "freeze", keep=keep)
-        return self.apply(graph, *OPTIMIZING)
+        graph = self.apply(graph, *OPTIMIZING)
+        # With stock kernels it would only be spelled out again, in a form that onnxruntime does not know.
+        return self.apply(graph, "fuse-attention") if self.target.generators else graph
 
     def before_training(self, graph: Graph) -> Graph:
         """The forward graph, with its frozen part optimized as in inference."""
@@ -119,12 +121,13 @@ class Pipeline:
         inputs = [name for name, x in forward.inputs.items() if x.type.dtype.is_float and matches(name, gradients)]
         scales_loss = optimizer is not None and self.precision is f16
         step = self.apply(forward, "scale-loss", loss=loss) if scales_loss else forward
-        step = self.apply(step, "autodiff", loss=loss, inputs=inputs)
+        step = self.apply(self.apply(step, "autodiff", loss=loss, inputs=inputs), "join-slices")
         if split is not None:
             step = _returning(self.apply(step, "bucket-gradients"), lambda name: name != loss)
         if optimizer:
             step = self.apply(step, "unscale-gradients", split=split) if scales_loss else step
             step = self.apply(step, "apply-updates", optimizer=optimizer, keep=gradients, split=split)
+            step = self.apply(step, "sparse-gradients")
             return self.apply(step, "skip-overflows") if scales_loss else step
         return _returning(
             step, lambda name: name in forward.outputs or matches(name.removesuffix(GRAD), gradients or ["*"])
@@ -136,6 +139,8 @@ class Pipeline:
 
     def lower(self, graph: Graph, without: Collection[str] = ()) -> Graph:
         """From an optimized graph to the kernels of the target."""
+        if self.target.name != PORTABLE.name:  # a file cannot say in which order to run the pieces
+            graph = self.apply(graph, "split-logits")
         if self.precision is not f32:  # constant weights are then stored in 16 bits
             graph = self.apply(self.apply(graph, "mixed-precision", dtype=self.precision), "cse", "fold-constants")
         return self.apply(graph, *(name for name in self.target.passes if name not in without))

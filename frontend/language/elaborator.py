@@ -61,9 +61,9 @@ class Elaborator:
                         f"the option '{name}' takes {wanted}, not {show(given)}", self.module.file.span(name)
                     )
                 self.names[name] = tuple(given) if isinstance(given, list) else given
-            for name, annotation in (each.children for each in inputs.children):
+            for name, annotation, default in (each.children for each in inputs.children):
                 with self._at(name):
-                    self.names[name] = self._input(str(name), annotation)
+                    self.names[name] = self._input(str(name), annotation, default)
             self.run(body)
         except _Return as returned:
             return self._outputs(outputs.children, returned)
@@ -71,12 +71,12 @@ class Elaborator:
             self.b.location = None
         raise GraphcError(f"the model {model.name} ends without a return", model.place)
 
-    def _input(self, name: str, annotation: Any) -> Value:
+    def _input(self, name: str, annotation: Any, default: Any) -> Value:
         # The builder wants the named dimensions, also in a trace for one size.
         bound = self.names
         self.names = bound.new_child({dim: named(dim) for dim in self.b.sizes if bound.get(dim) == self.b.sizes[dim]})
         type, self.names = self.run(annotation), bound
-        return self.b.input(name, type)
+        return self.b.input(name, type, self.run(default) if default else None)
 
     def _outputs(self, declared: list[Any], returned: _Return) -> dict[str, Value]:
         results = returned.value if isinstance(returned.value, tuple) else (returned.value,)
@@ -171,13 +171,21 @@ class Elaborator:
     def _augment(self, tree: Any, name: Token, symbol: Token, value: Any) -> None:
         self._set(name, values.binary(symbol[0], self._name(name, name), self.run(value)))
 
-    def _write(self, tree: Any, name: Token, value: Any) -> None:
+    def _write(self, tree: Any, target: Any, value: Any) -> None:
+        whole, *subscripts = target.children if target.data == "index" else [target]
+        with self._at(target):
+            require(whole.data == "name", "':=' writes a param or a state, or a slice of one")
+        (name,) = whole.children
         variable = self._name(name, name)
         if not isinstance(variable, Value) or variable.node not in self.b.keys:
             raise GraphcError(
                 f"'{name}' is not a param or a state", self.module.file.span(name), ["bind a name with '='"]
             )
-        self.b.assign(variable, self.run(value))
+        new = self.run(value)
+        if subscripts:
+            with self._at(target):
+                new = values.with_slice(self._name(name, name), [self.run(each) for each in subscripts], new)
+        self.b.assign(variable, new)
         self.names[name] = _Written(self.b.keys[variable.node])
 
     def _declare(self, tree: Any, kind: Token, name: Token, annotation: Any, first: Any) -> None:

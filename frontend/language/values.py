@@ -11,6 +11,7 @@ from typing import Any
 
 from graphc import limits
 from graphc.errors import GraphcError, require, unknown
+from graphc.frontend.library.transformers import update_slice
 from graphc.ir import Dim, DType, Sym, Value
 from graphc.ir.dims import decide_equal, dim_names, maximum, minimum
 
@@ -156,3 +157,13 @@ def index(value: Any, subscripts: list[Any]) -> Any:
 
 def truth(value: Any) -> bool:
     return not decide_equal(value, 0) if isinstance(value, Sym) else bool(value)
+
+
+def with_slice(x: Value, subscripts: list[Any], new: Any) -> Value:
+    """What `x[:, start:] := new` writes."""
+    starts = [(axis, each) for axis, each in enumerate(subscripts) if getattr(each, "start", each) is not None]
+    is_open_ended = all(isinstance(each, slice) and each.stop is None and each.step is None for each in subscripts)
+    require(is_open_ended and len(starts) <= 1, "a write takes `start:` on one axis, and `:` on those before it")
+    require(len(subscripts) <= x.rank, f"too many indices for {x.type}")
+    axis, start = (starts[0][0], starts[0][1].start) if starts else (len(subscripts) - 1, 0)
+    return update_slice(x, new, start, axis)

@@ -5,9 +5,9 @@ from __future__ import annotations
 import zlib
 
 from graphc.errors import require
-from graphc.frontend.builder import builder_of
+from graphc.frontend.builder import Builder, builder_of
 from graphc.frontend.library.registry import function
-from graphc.ir import Value
+from graphc.ir import Shape, Value, product
 from graphc.ops.shapes import Iota
 
 # The hash uses only int64 Mul, Add and Mod, which CUDA has. The square of a residue fits an int64.
@@ -21,10 +21,9 @@ def _scramble(x: Value, keys: list[Value] | list[int]) -> Value:
     return x
 
 
-def keep_mask(x: Value, p: float, name: str | None = None) -> Value:
-    """Flags in the shape of `x`, each false with probability `p`."""
-    b = builder_of(x)
-    site = b.key(name or b.next_name("dropout"))
+def random_numbers(b: Builder, shape: Shape, name: str) -> Value:
+    """Whole numbers below PRIME, which differ with each step."""
+    site = b.key(name)
     site = f"{site}#{b.next_name('mask of ' + site)}"  # two dropouts with one name still differ
     counter = b.random_counter() % PRIME
     start, *keys = (
@@ -32,8 +31,13 @@ def keep_mask(x: Value, p: float, name: str | None = None) -> Value:
         for i in range(ROUNDS + 1)
     )
     # The start stays under 2^29, so that the first square fits for any index under 2^31.
-    draws = _scramble(b.emit(Iota(x.type.size)) + start % 2**29, keys)
-    return (draws >= round(p * PRIME)).reshape(x.shape)
+    return _scramble(b.emit(Iota(product(shape))) + start % 2**29, keys).reshape(shape)
+
+
+def keep_mask(x: Value, p: float, name: str | None = None) -> Value:
+    """Flags in the shape of `x`, each false with probability `p`."""
+    b = builder_of(x)
+    return random_numbers(b, x.shape, name or b.next_name("dropout")) >= round(p * PRIME)
 
 
 @function()

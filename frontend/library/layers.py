@@ -7,6 +7,8 @@ import warnings
 from collections.abc import Sequence
 from typing import Literal
 
+import numpy as np
+
 from graphc.errors import require
 from graphc.frontend import init
 from graphc.frontend.builder import Builder, builder_of
@@ -14,7 +16,7 @@ from graphc.frontend.init import Init
 from graphc.frontend.library.functions import as_indices, bessel
 from graphc.frontend.library.registry import function
 from graphc.frontend.library.windows import Padding, PerAxis, explicit_padding, per_axis, split_padding, window
-from graphc.ir import DType, Shape, TensorType, Value, f32, product, static
+from graphc.ir import DType, Shape, TensorType, Value, f32, f64, product, static
 from graphc.ir.dims import maximum
 from graphc.ir.types import Ints
 from graphc.ops.activations import PRelu
@@ -22,7 +24,7 @@ from graphc.ops.convolution import Conv, ConvTranspose
 from graphc.ops.elementwise import Sqrt
 from graphc.ops.indexing import Gather
 from graphc.ops.matmul import Gemm
-from graphc.ops.normalization import BatchNorm, BatchNormTraining, LayerNorm, batch_axes, moments
+from graphc.ops.normalization import BatchNorm, BatchNormTraining, LayerNorm, RmsNorm, batch_axes, moments
 from graphc.ops.windows import spans
 
 
@@ -232,6 +234,24 @@ def layer_norm(
         return LayerNorm(eps)(
             x, *_scale_and_shift(b, _like(x, static(x.shape[axis:], "layer_norm")), affine, weight_init, bias_init)
         )
+
+
+@function()
+def rms_norm(
+    x: Value,
+    axis: int = -1,
+    eps: float | None = None,
+    affine: bool = True,
+    weight: Value | None = None,
+    weight_init: Init = 1.0,
+    name: str | None = None,
+) -> Value:
+    """Divide by the root mean square over the axes from `axis` on. `eps` is by default float32's, or float64's."""
+    eps = float(np.finfo(np.float64 if x.dtype is f64 else np.float32).eps) if eps is None else eps
+    require(-x.rank <= axis < x.rank and eps >= 0, f"cannot normalize {x.type} from axis {axis} with eps {eps}")
+    b, type = builder_of(x), _like(x, static(x.shape[axis:], "rms_norm"))
+    with b.layer(name, "rms_norm"):
+        return RmsNorm(eps)(x, _weight(b, type, weight, weight_init) if affine else b.full(type, 1))
 
 
 @function()

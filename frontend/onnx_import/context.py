@@ -65,6 +65,7 @@ class Scope:
                     else self.b.constant(data.load(), data.type.dtype)
                 )
             if name in self.roles.buffers and role == "data":
+                self.b.folded_tables |= {self.b.key(key)} if name in self.roles.tables else set()
                 return self.b.state(key, data.type, data)
             if data.type.size > 1 or self.roles.is_weight(name):
                 return self.b.param(key, data.type, data)
@@ -100,6 +101,8 @@ class OnnxNode:
 
     def input(self, index: int = 0, role: Role = "data") -> Value:
         require(self.has(index), f"its input {index} is missing")
+        if role == "data" and self.scope.roles.is_own_parameter(self.proto.input[index], self.proto):
+            role = "weight"
         self.read[index] = self.scope.get(self.proto.input[index], role, (self.scope.roles.layer_of(self.proto), index))
         return self.read[index]
 

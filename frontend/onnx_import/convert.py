@@ -17,6 +17,7 @@ from graphc.frontend.onnx_import.blocked_ops import BLOCKED_CONVERTERS, BLOCKED_
 from graphc.frontend.onnx_import.context import OnnxNode, Scope
 from graphc.frontend.onnx_import.opaque import QUANTIZING, emit_opaque
 from graphc.frontend.onnx_import.registry import CONVERTERS, Converter
+from graphc.frontend.onnx_import.roles import has_made_up_name, module_of
 from graphc.frontend.onnx_import.structure import label, ordered_nodes
 from graphc.ir import ForeignType, Guard, Origin, Value, boolean, f32, i32, i64
 from graphc.ir.dims import as_multiple, dim_names
@@ -60,6 +61,9 @@ def _convert(scope: Scope, node: onnx.NodeProto, results: Collection[str], is_be
         return
     varies = kind not in ON_SHAPES and not scope.varying.isdisjoint(read_names(node))
     is_quantized = node.op_type in QUANTIZING or (is_beside_quantizing and not b.training)
+    if kind in ("MatMul", "Gemm") and (module := module_of(node)):
+        for name in filter(has_made_up_name, scope.initializers.keys() & node.input[:2]):
+            b.layers_of_weights.setdefault(b.key(name), b.key(module))
     guard_count, n = len(b.guards), OnnxNode(scope, node)
     try:
         values = _native(n)

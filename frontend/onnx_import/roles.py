@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
+import re
+
 import onnx
 
 LAYERS = (
@@ -20,6 +23,8 @@ RESHAPES = ("Identity", "Reshape", "Squeeze", "Unsqueeze", "Transpose", "Expand"
 # What PyTorch's dynamo exporter records.
 KIND = "pkg.torch.export.graph_signature.InputSpec.kind"
 SCOPES = "pkg.torch.onnx.name_scopes"
+SIGNATURE = "pkg.torch.export.ExportedProgram.graph_signature"
+FOLDED_FROM = "pkg.onnxscript.optimizer.folded_from"
 FX_NODE = "pkg.torch.onnx.fx_node"
 
 
@@ -29,12 +34,27 @@ class Roles:
         kinds = {value.name: p.value for value in graph.value_info for p in value.metadata_props if p.key == KIND}
         self.from_pytorch = model.producer_name == "pytorch"
         self.torchscript = self.from_pytorch and not any(node.metadata_props for node in graph.node)
-        self.buffers = {name for name, kind in kinds.items() if kind != "PARAMETER"}
+        signature = next((p.value for p in graph.metadata_props if p.key == SIGNATURE), "")
+        self._parameters = set(re.findall(r"PARAMETER target='([^']*)'", signature))
+        self._stored = {tensor.name for tensor in graph.initializer}
+        folded = {
+            value.name: p.value for value in graph.value_info for p in value.metadata_props if p.key == FOLDED_FROM
+        }
+        # What the exporter computed from no parameter, such as the cosines of rotary embeddings.
+        self.tables = {
+            name for name, text in folded.items() if signature and self._parameters.isdisjoint(_quoted(text))
+        }
+        self.buffers = {name for name, kind in kinds.items() if kind != "PARAMETER"} | self.tables
         self._weights = (kinds.keys() - self.buffers) | _layer_weights(graph, nodes)
 
     def is_weight(self, name: str) -> bool:
         """For a tensor of one element, which could also be a literal. TorchScript's literals have generated names."""
         return name in self._weights or (self.torchscript and not name.startswith(("onnx::", "/")))
+
+    def is_own_parameter(self, name: str, node: onnx.NodeProto) -> bool:
+        """Whether it is a parameter of the node's module, or stands for an equal one that the exporter dropped."""
+        own = f"{module_of(node)}.{name.rpartition('.')[2]}" if name in self._parameters else ""
+        return own in self._parameters and (own == name or own not in self._stored)
 
     def layer_of(self, node: onnx.NodeProto) -> str:
         """Equal for two calls of one layer, which share their weights whatever the values are."""
@@ -42,6 +62,23 @@ class Roles:
             return ""  # it marks merged tensors with Identity, so any other reuse is sharing
         scopes = next((p.value for p in node.metadata_props if p.key == SCOPES), "")
         return str(scopes.rpartition(",")[0] or node.output[0])
+
+
+def _quoted(text: str) -> list[str]:
+    """The names in a list as Python prints it."""
+    return re.findall(r"'([^']*)'", text)
+
+
+def module_of(node: onnx.NodeProto) -> str:
+    """The path of the PyTorch module that the node comes from, such as `layers.0.q_proj`; empty if it is not known."""
+    if scopes := next((p.value for p in node.metadata_props if p.key == SCOPES), ""):
+        return str(["", "", *_quoted(scopes)][-2])
+    names = str(node.name).split("/")[1:-1]  # TorchScript writes /layers/layers.0/q_proj/MatMul
+    return ".".join(
+        name
+        for name, inner in itertools.zip_longest(names, names[1:], fillvalue="")
+        if not inner.startswith(f"{name}.")
+    )
 
 
 def is_activation(clip: onnx.NodeProto, bounds: tuple[float, float]) -> bool:
@@ -65,3 +102,8 @@ def _layer_weights(graph: onnx.GraphProto, nodes: list[onnx.NodeProto]) -> set[s
         elif node.op_type in RESHAPES and weights.intersection(node.output):
             weights.update(node.input[:1])
     return weights
+
+
+def has_made_up_name(name: str) -> bool:
+    """An exporter that transposes a weight ahead of time drops its name."""
+    return bool(re.fullmatch(r"(onnx::\w+|val|permute|t|transpose)_\d+|permute|t|\d+", name))

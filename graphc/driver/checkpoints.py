@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from graphc.errors import GraphcError, require
 from graphc.files import PathLike, check_format, reading, replacing
-from graphc.frontend.weights import match_weights, read_safetensors
+from graphc.frontend.weights import match_weights, read_safetensors, with_copies
 from graphc.ir import Lazy, TensorType, f32
 from graphc.ir.keys import RESERVED, SCALING
 
@@ -61,9 +61,14 @@ def write(
         file.write(header(total.hexdigest()))
 
 
-def read(path: PathLike, types: Mapping[str, TensorType]) -> Checkpoint:
-    """The whole checkpoint, which must hold exactly these tensors. Only the state of loss scaling may come and go."""
-    tensors, metadata = read_safetensors(path)
+def read(path: PathLike, types: Mapping[str, TensorType], tables: Collection[str] = ()) -> Checkpoint:
+    """The whole checkpoint, which must hold exactly these tensors. Only the state of loss scaling may come and go.
+
+    The first release trained an exporter's constant `tables`, so an optimizer's state for them is dropped.
+    """
+    stored, metadata = read_safetensors(path)
+    kept = {key: x for key, x in stored.items() if not key.startswith(RESERVED) or key.split(".", 2)[-1] not in tables}
+    tensors = with_copies(kept, types)
     if RECORD not in metadata:
         raise GraphcError(f"{path} is not a checkpoint", notes=["to start from its weights, pass it as the weights"])
     with reading(path, "a checkpoint"):
@@ -79,9 +84,9 @@ def read(path: PathLike, types: Mapping[str, TensorType]) -> Checkpoint:
             raise GraphcError(f"the optimizer state in {path} does not fit this training", notes=[note])
         require(all(tensors[key].type == type for key, type in types.items()), f"{path} is damaged: a type is wrong")
         total = hashlib.sha256()
-        for key in sorted(tensors):
+        for key in sorted(stored):
             total.update(key.encode())
-            for piece in tensors[key].byte_pieces():
+            for piece in stored[key].byte_pieces():
                 total.update(piece)
         progress = _progress_digest(record["steps"], record["position"])
         whole = total.hexdigest() == record["sha256"] and progress == record.get("progress_sha256", progress)

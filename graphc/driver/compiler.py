@@ -28,6 +28,7 @@ from graphc.passes.pipelines import Pipeline
 from graphc.passes.rewrite import PassLog
 from graphc.plan import Plan, Report
 from graphc.runtime.host import available_bytes, collector_paused
+from graphc.targets.portable import PORTABLE
 from graphc.units import format_bytes, parse_bytes
 
 Precision = Literal["f32", "bf16", "f16"]
@@ -200,7 +201,7 @@ class Compiler:
         if traces.builder.imports_onnx and not self.trains:
             traces = self.model._traces(training=False, for_file=True)
             trace = traces.at(self.first_sizes) if traces.bound else traces.first
-            graph = self.options.pipeline().optimize(self.model._weighted(trace))
+            graph = dataclasses.replace(self.options.pipeline(), target=PORTABLE).optimize(self.model._weighted(trace))
         if unsized := [name for name in traces.bound if name not in self.model.dims and not self.trains]:
             raise needs_dims(
                 GraphcError(f"the model computes with {' and '.join(unsized)}, so a file holds one size"), unsized

@@ -112,7 +112,7 @@ class Executor:
         for name, box in selection.boxes.items():  # this rank's part of each input
             if name in arrays and arrays[name].ndim:
                 arrays[name] = arrays[name][box]
-        self.machine.load(selection.plan, selection.sizes).checks.check_feeds(arrays)
+        self.machine.load(selection.plan, selection.sizes).checks.check_feeds(arrays, self.machine.variables)
         for replaced in selection.replaces:  # only now, so that the new plan could take over their sessions
             self.machine.unload(replaced)
         return Call(selection, arrays)

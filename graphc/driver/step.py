@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from graphc.driver.adapted import AdaptedModel
 from graphc.driver.communicator import Communicator
 from graphc.driver.compiler import Compiler
 from graphc.driver.executor import Call
@@ -100,8 +101,9 @@ class Step(Program):
         return super()._saved_state() | rate
 
     def model(self) -> Model:
-        """The model with today's weights. Later steps do not change it."""
-        return self._state.compiler.model._with({key: Lazy.of(array) for key, array in self.state_dict().items()})
+        """The model with today's weights. Later steps do not change it. LoRA's adapters are merged into it."""
+        model = self._state.compiler.model._with({key: Lazy.of(array) for key, array in self.state_dict().items()})
+        return model.merged() if isinstance(model, AdaptedModel) else model
 
     def save_checkpoint(self, path: PathLike, position: Mapping[str, Any] | None = None) -> None:
         """Write all that a later process needs to go on, with a loop's `position` as any JSON object."""

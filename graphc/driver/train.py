@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 
 from graphc.arrays import is_torch_module
+from graphc.driver.adapted import AdaptedModel
 from graphc.driver.compiler import Compiler, Options
 from graphc.driver.feeds import sizes_of
-from graphc.errors import require
+from graphc.errors import require, unknown
 from graphc.frontend.builder import Builder
 from graphc.frontend.library.losses import LABEL, BuiltInLoss, CrossEntropy, Loss, class_axis_hint, emit_loss
 from graphc.frontend.model import Model, Outputs, Traces
 from graphc.ir import Array, Graph, static
 from graphc.ir.attributes import coerce
-from graphc.ir.keys import check_patterns, matches
+from graphc.ir.keys import check_patterns
 from graphc.passes.pipelines import Pipeline
+from graphc.passes.train.lora import LoRA
 from graphc.passes.train.optimizers import SGD, Optimizer
 
 LOSS = "loss"
@@ -27,12 +29,18 @@ class Train:
     """`freeze` holds patterns of keys that stay as they are.
 
     `gradients` holds patterns of inputs and parameters whose gradients the step returns, as `<name>.grad`.
+    With `trainable` or `lora`, all is frozen but the keys that match `trainable`, and the adapters.
+    `outputs` names those of the model's outputs that a step returns beside the loss; by default, all.
     """
 
     loss: Loss = field(default_factory=CrossEntropy)
     optimizer: Optimizer | None = field(default_factory=SGD)  # None computes gradients and updates no parameter
     freeze: Sequence[str] = ()
     gradients: Sequence[str] = ()
+    _: KW_ONLY
+    trainable: Sequence[str] | None = None
+    lora: LoRA | None = None
+    outputs: Sequence[str] | None = None
 
     def __post_init__(self) -> None:
         for name in ("loss", "optimizer"):
@@ -47,8 +55,11 @@ class Train:
             isinstance(self.optimizer, Optimizer | None),
             f"expected gc.SGD, gc.Adam or gc.AdamW, not {self.optimizer!r:.60}",
         )
-        for name in ("freeze", "gradients"):
+        require(isinstance(self.lora, LoRA | None), f"lora must be a gc.LoRA, not {self.lora!r:.60}")
+        for name in ("freeze", "gradients", "trainable", "outputs"):
             given = getattr(self, name)
+            if given is None and name in ("trainable", "outputs"):
+                continue
             object.__setattr__(self, name, coerce([given] if isinstance(given, str) else given, tuple[str, ...], name))
 
     def _add_loss(self, b: Builder, outputs: Outputs) -> Outputs:
@@ -57,18 +68,30 @@ class Train:
             outputs.get(LOSS, loss) is loss,
             f"the model has an output '{LOSS}': train on it with loss='{LOSS}', or rename it",
         )
-        return {LOSS: loss, **outputs}
+        if self.outputs is None or not b.training:
+            return {LOSS: loss, **outputs}
+        for name in set(self.outputs) - {LOSS, *outputs}:
+            raise unknown("output", name, outputs)
+        return {LOSS: loss} | {name: x for name, x in outputs.items() if name in self.outputs}
+
+
+def model_for(model: Model, train: Train | None) -> Model:
+    """The model that is compiled."""
+    require(isinstance(train, Train | None), f"train must be a gc.Train, not {train!r:.60}")
+    return AdaptedModel(model, train.lora) if train and train.lora and not isinstance(model, AdaptedModel) else model
 
 
 def traces_for(model: Model, train: Train | None) -> Traces:
     if train is None:
         return model._inference
-    require(isinstance(train, Train), f"train must be a gc.Train, not {train!r:.60}")
-    traces = model._traces(True, train.freeze, train._add_loss)
+    trainable = () if train.lora and train.trainable is None else train.trainable
+    traces = model._traces(True, train.freeze, train._add_loss, trainable=trainable)
     keys = list(traces.first.variables)
     floats = [name for name, node in traces.first.inputs.items() if node.type.dtype.is_float]
     check_patterns("freeze", train.freeze, keys)
-    check_patterns("gradients", train.gradients, [*floats, *(key for key in keys if not matches(key, train.freeze))])
+    check_patterns("trainable", train.trainable or (), keys)
+    unfrozen = [key for key in keys if key in traces.first.trainable or not traces.builder.is_frozen(key)]
+    check_patterns("gradients", train.gradients, [*floats, *unfrozen])
     check_patterns("no_decay", train.optimizer.no_decay if train.optimizer else (), keys)
     return traces
 
@@ -77,6 +100,7 @@ def training_compiler(model: Model, train: Train, options: Options) -> Compiler:
     def optimize(pipeline: Pipeline, graph: Graph) -> Graph:
         return pipeline.step(pipeline.before_training(graph), LOSS, train.optimizer, train.gradients)
 
+    model = model_for(model, train)
     return Compiler(model, traces_for(model, train), optimize, options)
 
 
@@ -107,7 +131,7 @@ def shape_labels(train: Train, compiler: Compiler, feeds: dict[str, Array]) -> d
     flat = [(math.prod(shape),), (math.prod(shape), 1)]
     if label.shape in [shape, (*shape, 1), *flat]:
         return feeds | {LABEL: label.reshape(shape)}
-    if isinstance(loss, CrossEntropy) and not loss.dense:
+    if isinstance(loss, CrossEntropy) and not loss.dense and train.outputs is None:
         outputs = {name: x for name, x in compiler.source_graph(sizes).bind(sizes).outputs.items() if name != LOSS}
         scores = outputs[loss.scored(outputs)].type
         hint = class_axis_hint(scores.shape, label.shape)

@@ -80,7 +80,7 @@ class TrainingState:
 
         def read_whole() -> Checkpoint:
             """One of another precision leaves the loss scale at its start."""
-            checkpoint = checkpoints.read(path, types)
+            checkpoint = checkpoints.read(path, types, self.compiler.traces.builder.folded_tables)
             scaling = {key: self.executor.graph.weights[key] for key in SCALING if key in types}
             tensors = {**scaling, **checkpoint.tensors}
             return dataclasses.replace(checkpoint, tensors={key: tensors[key] for key in types})

@@ -1,9 +1,11 @@
 """The keys of variables."""
 
+import heapq
 from collections.abc import Iterable
+from difflib import SequenceMatcher
 from fnmatch import fnmatchcase
 
-from graphc.errors import GraphcError, did_you_mean
+from graphc.errors import GraphcError, did_you_mean, listing
 
 RESERVED = "graphc."  # the prefix of graphc's own state, such as an optimizer's
 RANDOM = RESERVED + "random"  # the counter behind dropout masks
@@ -27,4 +29,18 @@ def check_patterns(what: str, patterns: Iterable[str], keys: list[str]) -> None:
     """A pattern that matches nothing is a typo, and would silently have no effect."""
     for pattern in patterns:
         if not any(matches(key, [pattern]) for key in keys):
-            raise GraphcError(f"the {what} pattern '{pattern}' matches no key", notes=did_you_mean(pattern, keys))
+            notes = did_you_mean(pattern, keys) if "*" not in pattern else []
+            if keys and not notes:
+                notes = [f"the nearest keys are {listing(_nearest(pattern, keys))}"]
+            raise GraphcError(f"the {what} pattern '{pattern}' matches no key", notes=notes)
+
+
+def _nearest(pattern: str, keys: list[str]) -> list[str]:
+    """Those with the part that is most like the pattern, which may have stood for any part."""
+    text = pattern.strip("*.")
+
+    def likeness(key: str) -> float:
+        names, length = key.split("."), text.count(".") + 1
+        return max(SequenceMatcher(None, text, ".".join(names[i : i + length])).ratio() for i in range(len(names)))
+
+    return heapq.nlargest(3, keys, likeness)

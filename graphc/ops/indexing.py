@@ -12,6 +12,7 @@ from graphc.errors import require
 from graphc.ir import (
     Array,
     Dim,
+    DType,
     Examples,
     Gradients,
     Graph,
@@ -122,27 +123,36 @@ class GatherElements(Indexed):
         yield cls(0), s.normal(3, 4, 2), s.integers(0, 3, 1, 4, 2)
 
 
-@register
-class ScatterAdd(Indexed):
-    """`x` with each update added at its index along the axis."""
+class Scattering(Indexed):
+    """Ops that bring each update to its index along the axis."""
 
-    name, operands, in_place = "scatter_add", ("x", "indices", "updates"), (0,)
-    accumulates = True
+    operands, in_place = ("x", "indices", "updates"), (0,)
+    dtypes: ClassVar[tuple[DType, ...]]
 
     def infer(self, x: TensorType, indices: TensorType, updates: TensorType) -> TensorType:
         self.check(x, indices, same_rank=True)
-        check_dtype(self.name, FLOATS, x, updates)
+        check_dtype(self.name, self.dtypes, x, updates)
         require(updates.shape == indices.shape, f"updates {updates} do not match indices {indices}")
         return x
 
     def equal_axes(self, *types: TensorType) -> Iterator[Axes]:
         return other_axes(self.axis, *types)
 
-    def evaluate(self, x: Array, indices: Array, updates: Array) -> Array:
+    def places(self, indices: Array) -> tuple[Any, ...]:
         places: list[Any] = list(np.indices(indices.shape, sparse=True))
         places[self.axis] = indices
+        return tuple(places)
+
+
+@register
+class ScatterAdd(Scattering):
+    """`x` with each update added at its index along the axis."""
+
+    name, dtypes, accumulates = "scatter_add", FLOATS, True
+
+    def evaluate(self, x: Array, indices: Array, updates: Array) -> Array:
         result = x.copy()
-        np.add.at(result, tuple(places), updates)
+        np.add.at(result, self.places(indices), updates)
         return result
 
     def gradient(self, y: Value, dy: Value, x: Value, indices: Value, updates: Value) -> Gradients:
@@ -155,6 +165,25 @@ class ScatterAdd(Indexed):
     def examples(cls, s: Samples) -> Examples:
         yield cls(1), s.normal(3, 4), s.integers(-4, 4, 3, 6), s.normal(3, 6)
         yield cls(0), s.normal(5), s.integers(0, 5, 9), s.normal(9)
+
+
+@register
+class Scatter(Scattering):
+    """NumPy's `put_along_axis`. Of several updates with one index, any may stay."""
+
+    name, dtypes, differentiable = "scatter", tuple(DType), False
+
+    def evaluate(self, x: Array, indices: Array, updates: Array) -> Array:
+        result = x.copy()
+        result[self.places(indices)] = updates
+        return result
+
+    def kernel(self, *types: TensorType) -> Kernel:
+        return Kernel("ScatterElements", {"axis": self.axis})
+
+    @classmethod
+    def examples(cls, s: Samples) -> Examples:
+        yield cls(1), s.normal(3, 4), np.array([[0, 2], [-1, 1], [3, 0]]), s.normal(3, 2)
 
 
 def scatter_rows(result: TensorType, axis: int, indices: Value, rows: Value) -> Value:
@@ -193,12 +222,16 @@ def out_of_range(indices: Array, low: int, high: int, ignored: int | None = None
     return f"{indices[at]} at {list(map(int, at))}, out of the range {low} to {high - 1}"
 
 
-def follows_from_feeds(graph: Graph) -> set[Node]:
-    """The nodes that NumPy can compute exactly before a run: from feeds and constants, with no float arithmetic."""
+def known_before_a_run(graph: Graph) -> set[Node]:
+    """The nodes that NumPy can compute exactly before a run, with no float arithmetic.
+
+    They come from feeds, constants and counters, such as the position in a cache.
+    """
     found: set[Node] = set()
     for node in graph.nodes:
         computes_floats = node.type.dtype.is_float and node.inputs and not node.inputs[node.op.moves]
-        needs_the_run = isinstance(node.op, Variable | SeveralResults) or node.op.communicates or computes_floats
-        if not needs_the_run and found.issuperset(node.inputs):
+        is_large_state = isinstance(node.op, Variable) and (node.type.dtype.is_float or node.type.size != 1)
+        needs_the_run = isinstance(node.op, SeveralResults) or node.op.communicates or computes_floats
+        if not needs_the_run and not is_large_state and found.issuperset(node.inputs):
             found.add(node)
     return found

@@ -1,4 +1,4 @@
-"""Batch and layer normalization."""
+"""Batch, layer and RMS normalization."""
 
 from __future__ import annotations
 
@@ -239,3 +239,41 @@ class LayerNorm(Op):
     def examples(cls, s: Samples) -> Examples:
         yield cls(), s.normal(2, 3, 5), s.normal(5), s.normal(5)
         yield cls(0.1), s.normal(3, 3, 3), s.normal(3, 3), s.normal(3, 3)
+
+
+@register
+class RmsNorm(Op):
+    """Division by the root of the mean square, over the trailing axes that `scale` spans."""
+
+    name, operands = "rms_norm", ("x", "scale")
+    accumulates = True
+    eps: float = 1e-6
+
+    def infer(self, x: TensorType, scale: TensorType) -> TensorType:
+        check_dtype(self.name, FLOATS, x, scale)
+        fits = scale.rank and x.shape[-scale.rank :] == scale.shape
+        require(fits, f"the scale {scale} must match the last axes of {x}")
+        return x
+
+    def evaluate(self, x: Array, scale: Array) -> Any:
+        return x / np.sqrt((x * x).mean(tuple(range(-scale.ndim, 0)), keepdims=True) + self.eps) * scale
+
+    def _factor(self, x: Value, scale: Value) -> Value:
+        return 1 / Sqrt()((x * x).mean(range(-scale.rank, 0), keepdims=True) + self.eps)
+
+    def expand(self, x: Value, scale: Value) -> Value:
+        return x * self._factor(x, scale) * scale
+
+    def gradient(self, y: Value, dy: Value, x: Value, scale: Value) -> Gradients:
+        factor = self._factor(x, scale)
+        unit, scaled = x * factor, dy * scale
+        dx = (scaled - unit * (scaled * unit).mean(range(-scale.rank, 0), keepdims=True)) * factor
+        return dx, (dy * unit).sum_to(scale.shape)
+
+    def splits(self, result: TensorType, x: TensorType, scale: TensorType) -> Iterator[Split]:
+        return (Split((axis, None), axis) for axis in range(x.rank - scale.rank))
+
+    @classmethod
+    def examples(cls, s: Samples) -> Examples:
+        yield cls(), s.normal(2, 3, 5), s.normal(5)
+        yield cls(0.1), s.normal(4, 3, 3), s.normal(3, 3)

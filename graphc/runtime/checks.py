@@ -7,9 +7,9 @@ from collections.abc import Mapping
 import numpy as np
 
 from graphc.errors import GraphcError, listing
-from graphc.ir import Array, Graph, Input, Node, Op, Sizes, Weight, ancestors, static
+from graphc.ir import Array, Graph, Input, Node, Op, Sizes, Variable, Weight, ancestors, static
 from graphc.ir.keys import CHECK
-from graphc.ops.indexing import CheckIndices, follows_from_feeds, out_of_range
+from graphc.ops.indexing import CheckIndices, known_before_a_run, out_of_range
 from graphc.runtime.cuda.arrays import holds_a_bad_index
 from graphc.runtime.memory import Slot
 
@@ -17,7 +17,7 @@ from graphc.runtime.memory import Slot
 class IndexChecks:
     def __init__(self, graph: Graph) -> None:
         checks = {name: node for name, node in graph.outputs.items() if name.startswith(CHECK)}
-        early = follows_from_feeds(graph) if checks else set()
+        early = known_before_a_run(graph) if checks else set()
         self.after_run = {name: node for name, node in checks.items() if node not in early}
         self._before_run = ancestors(node for node in checks.values() if node in early)
         self._ops: dict[Node, Op] = {}
@@ -30,7 +30,7 @@ class IndexChecks:
         nodes = (*self._before_run, *self.after_run.values())
         self._ops = {node: node.op.bind(sizes) if node.op.is_open else node.op for node in nodes}
 
-    def check_feeds(self, feeds: Mapping[str, Array]) -> None:
+    def check_feeds(self, feeds: Mapping[str, Array], variables: Mapping[str, Slot]) -> None:
         if not self._before_run:
             return
         values = dict(self._weights)
@@ -39,6 +39,8 @@ class IndexChecks:
                 op = self._ops[node]
                 if isinstance(op, Input):
                     values[node] = np.asarray(feeds[op.key])
+                elif isinstance(op, Variable):
+                    values[node] = variables[op.key].read()
                 elif node not in values:
                     values[node] = np.asarray(op.evaluate(*(values[x] for x in node.inputs)), node.type.dtype.numpy)
                     if isinstance(op, CheckIndices):

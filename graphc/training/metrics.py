@@ -15,7 +15,7 @@ import numpy as np
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
-from graphc.driver.step import Step
+from graphc.driver.step import Step, state_of
 from graphc.driver.train import LOSS
 from graphc.errors import GraphcError
 from graphc.files import PathLike, reading, write_text
@@ -41,12 +41,15 @@ class Tally:
         self.samples += rows
         weight: float = rows
         if isinstance(loss, CrossEntropy) and LABEL in batch:
-            scores = results[loss.scored({name: None for name in results if name != LOSS})]
+            returned = [name for name in results if name != LOSS]
+            names = returned if step.train.outputs is None else state_of(step).compiler.model.outputs
+            scores = results.get(loss.output or next(iter(names)))
             is_dense = DType.of(batch[LABEL]).is_float
             truth = (batch[LABEL].argmax(loss.axis) if is_dense else batch[LABEL]).ravel()
             counts = np.full(truth.shape, True) if is_dense else truth != loss.ignore_index
-            self.correct += int(np.count_nonzero((scores.argmax(loss.axis).ravel() == truth) & counts))
-            self.judged += int(counts.sum())
+            if scores is not None:
+                self.correct += int(np.count_nonzero((scores.argmax(loss.axis).ravel() == truth) & counts))
+                self.judged += int(counts.sum())
             if loss.reduction == "mean":  # the epoch's loss is a mean over the labels that count, like a batch's
                 weight = rows * float(counts.mean())
         if LOSS in results:

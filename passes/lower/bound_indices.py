@@ -14,10 +14,11 @@ from graphc.ir.dims import at_most, maximum, minimum
 from graphc.ir.interpreter import evaluate
 from graphc.ir.keys import CHECK
 from graphc.ops.elementwise import Cast, Equal, Where
-from graphc.ops.indexing import CheckIndices, GatherElements, Indexed, follows_from_feeds, out_of_range
+from graphc.ops.indexing import CheckIndices, GatherElements, Indexed, known_before_a_run, out_of_range
 from graphc.ops.pooling import MaxPoolIndices
 from graphc.ops.reductions import ArgMax
 from graphc.ops.shapes import Broadcast, Iota, Reshape, Transpose
+from graphc.ops.update_slice import UpdateSlice
 from graphc.passes.registry import register_pass
 from graphc.passes.rewrite import PassLog, Rewriter, is_splat, rewrite
 
@@ -118,12 +119,12 @@ def _is_always_within(node: Node, wanted: _Allowed) -> bool:
 def return_checks(graph: Graph, log: PassLog) -> Graph:
     """Make each `check_indices` an output, for the runtime to look at.
 
-    What follows from the feeds is checked before the run. For the rest, the kernels get 0 in place of a bad index.
+    What is known before the run is checked then. For the rest, the kernels get 0 in place of a bad index.
     """
     checks = [node for node in graph.nodes if isinstance(node.op, CheckIndices)]
     if not checks:
         return graph
-    early = follows_from_feeds(graph)
+    early = known_before_a_run(graph)
     emitter, new = Emitter(), dict[Node, Node]()
     returned: dict[str, Node] = {}
     for node in graph.nodes:
@@ -139,13 +140,14 @@ def return_checks(graph: Graph, log: PassLog) -> Graph:
 
 @register_pass()
 def refuse_negative_labels(graph: Graph, log: PassLog) -> Graph:
-    """For a portable file, which has no checks: a negative class number moves past the end, where kernels fail."""
+    """A portable file has no checks, so a negative class number or start moves past the end, where kernels fail."""
 
     def rule(r: Rewriter, node: Node) -> Value | None:
-        if not isinstance(node.op, GatherElements) or node.op.wraps:
+        op = node.op
+        if not isinstance(op, UpdateSlice) and (not isinstance(op, GatherElements) or op.wraps):
             return None
-        x, label = r.values(node)
-        past_the_end = r.lift(x.shape[node.op.axis], label.dtype)
-        return GatherElements(node.op.axis)(x, Where()(label < 0, past_the_end, label))
+        *others, index = r.values(node)
+        index = Where()(index < 0, r.lift(others[0].shape[op.axis], index.dtype), index)
+        return op(*others, index) if isinstance(op, UpdateSlice) else GatherElements(op.axis)(*others, index)
 
     return rewrite(graph, rule)

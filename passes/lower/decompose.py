@@ -11,11 +11,12 @@ from graphc.ops.indexing import GatherElements, ScatterAdd
 from graphc.ops.matmul import Gemm, MatMul
 from graphc.ops.normalization import BatchNorm, LayerNorm, moments
 from graphc.ops.reductions import Reduction
+from graphc.ops.rotary import Rotary
 from graphc.ops.shapes import Broadcast, Concat, Iota, Slice
 from graphc.passes.optimize.fold_constants import FREE_BYTES
 from graphc.passes.registry import register_pass
 from graphc.passes.rewrite import PassLog, Rewriter, is_splat, rewrite
-from graphc.targets.fusion.roles import reduced_axes
+from graphc.targets.fusion.roles import is_widening, reduced_axes
 
 LONGEST_UPDATE = 40  # nodes
 EXACT_WHOLE_NUMBERS = 1 << 24  # in float32
@@ -47,6 +48,8 @@ def _decomposed(r: Rewriter, node: Node, *operands: Value) -> Value | None:
         case (LayerNorm(eps), [x, scale, shift]):
             _, centred, variance = moments(x, tuple(range(x.rank - scale.rank, x.rank)))
             return centred * (1 / Sqrt()(variance + eps)) * scale + shift
+        case (Rotary() as op, [x, cos, sin]):
+            return op.without_copies(x, cos, sin)
         case (BatchNorm() as op, [x, *vectors]):
             return normalized(op, x, *(vector.along(1, x.rank) for vector in vectors))
         case (Reduction() as op, [x]) if reduced_axes(node) is None:
@@ -55,9 +58,9 @@ def _decomposed(r: Rewriter, node: Node, *operands: Value) -> Value | None:
             for axes in reversed([tuple(axis for _, axis in run) for _, run in runs]):
                 x = type(op)(axes, keepdims=True)(x)
             return x.reshape(node.type.shape)
-        case (Gemm() as op, [a, b, bias]) if b.node not in r.constants:
+        case (Gemm() as op, [a, b, bias]) if not _is_packed(r, b.node):
             return op(a, b) + bias
-        case (MatMul(), [a, b]) if b.rank == 2 and b.node not in r.constants:
+        case (MatMul(), [a, b]) if b.rank == 2 and not _is_packed(r, b.node):
             return Gemm()(a.reshape(product(a.shape[:-1]), a.shape[-1]), b).reshape(node.type.shape)
         case (GatherElements(axis), [x, indices]) if _picks_one_a_row(x, indices, axis):
             return Where()(_is_picked(x, indices), x, -0.0).sum(axis, keepdims=True)
@@ -66,6 +69,11 @@ def _decomposed(r: Rewriter, node: Node, *operands: Value) -> Value | None:
         case (Slice(0, start, count, 1), [x]) if x.rank == 1 and x.node.op.elementwise:
             return _part(r, x.node, start, count, {})
     return None
+
+
+def _is_packed(r: Rewriter, weight: Node) -> bool:
+    """A stock kernel packs a constant once. One in 16 bits is better read as it is."""
+    return weight in r.constants and not is_widening(weight)
 
 
 def _is_zeros(r: Rewriter, node: Node) -> bool:

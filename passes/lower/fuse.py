@@ -17,11 +17,13 @@ from graphc.passes.lower.kernel_groups import Group
 from graphc.passes.lower.stored_values import StoredValues
 from graphc.passes.registry import register_pass
 from graphc.passes.rewrite import PassLog, Rewriter, rewrite
+from graphc.targets.fusion.attention import AttendingLast
 from graphc.targets.fusion.channels_last import Anchor, ChannelMoments
 from graphc.targets.fusion.roles import Role, is_widening, role_of
 
 # By itself, such an op's stock kernel on the CPU is as fast, gives the same bits, and needs no compiling.
 AS_GOOD_IN_STOCK = (Add, Sub, Mul, Div, Neg, Abs, Sqrt, Relu, IsPositive, Cast, Predicate, Gemm)
+WITHOUT_STOCK_KERNEL = (Anchor, AttendingLast, ChannelMoments)
 
 
 @register_pass(optional=True)
@@ -35,14 +37,14 @@ def fuse_alone(graph: Graph, log: PassLog) -> Graph:
     """Where `fuse` was left out, each op that has no stock kernel becomes a kernel by itself."""
 
     def rule(r: Rewriter, node: Node) -> tuple[Value, ...] | None:
-        if not isinstance(node.op, Anchor | ChannelMoments) or not role_of(node):
+        if not isinstance(node.op, WITHOUT_STOCK_KERNEL) or not role_of(node):
             return None
         log.applied[node.op.name] += 1
         inner = Emitter()
         results = inner.emit_all(node.op, *(inner.emit(Input(x.type, str(i))) for i, x in enumerate(node.inputs)))
         return r.emit_all(Fused(_body(inner, [y.node for y in results])), *r.values(node))
 
-    return rewrite(graph, rule) if any(isinstance(x.op, Anchor | ChannelMoments) for x in graph.nodes) else graph
+    return rewrite(graph, rule) if any(isinstance(x.op, WITHOUT_STOCK_KERNEL) for x in graph.nodes) else graph
 
 
 def _reading_past_writes(graph: Graph) -> Graph:

@@ -9,7 +9,7 @@ from graphc.ir import Constant, Dim, Node, Result
 from graphc.ir.dims import divide
 from graphc.ops.shapes import Reshape
 from graphc.passes.lower.stored_values import StoredValues
-from graphc.targets.fusion.roles import Role, computed_operands, operand_columns, result_columns, role_of
+from graphc.targets.fusion.roles import Role, operand_columns, result_columns, role_of, takes_epilogue
 from graphc.targets.fusion.views import View, view_of
 
 MOST_NODES, MOST_SUMS = 96, 4
@@ -68,7 +68,7 @@ class Group:
         """Whether the other's nodes fit this kernel's loops. It says nothing of when their operands are ready."""
         if later.anchor or len(self.nodes | later.nodes) > MOST_NODES or self.sums + later.sums > MOST_SUMS:
             return False
-        if self.anchor and not computed_operands(self.anchor):
+        if self.anchor and not takes_epilogue(self.anchor):
             return False
         if None not in (self.columns, later.columns) and self.columns != later.columns:
             return False

@@ -6,7 +6,7 @@ from graphc.ir import Graph, Leaf, Node
 from graphc.ops.matmul import Gemm
 from graphc.ops.shapes import Concat, Reshape
 from graphc.targets.fusion.channels_last import Anchor
-from graphc.targets.fusion.roles import HALVES, Role, computed_operands, is_costly, is_widening, role_of
+from graphc.targets.fusion.roles import HALVES, Role, computed_operands, is_costly, is_widening, role_of, takes_epilogue
 from graphc.targets.fusion.views import view_of
 
 # In the time that reading a value from memory takes.
@@ -25,7 +25,7 @@ class StoredValues:
         self._store_what_is_read_from_memory()
         self.stored -= {node for node in graph.nodes if self._joins_in_a_prologue(node)}
         for node in graph.nodes:
-            if self.roles[node] is Role.ANCHOR and node in self.stored:
+            if self.roles[node] is Role.ANCHOR and node in self.stored and takes_epilogue(node):
                 self._store(self._end_of_epilogue(node))
         self._store_what_is_costly()
 

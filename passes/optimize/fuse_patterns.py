@@ -1,14 +1,18 @@
-"""Recognizes layer norm and GELU where an exporter has spelled them out."""
+"""Recognizes layer norm, RMS norm, GELU and rotary embeddings where an exporter has spelled them out."""
 
 from __future__ import annotations
 
+import itertools
 import math
+from collections.abc import Callable
 
-from graphc.ir import Constant, Graph, Node, Value
+from graphc.ir import Constant, Graph, Node, Op, Value
 from graphc.ops.activations import Gelu, Tanh
-from graphc.ops.elementwise import Add, Div, Erf, Mul, Pow, Sqrt, Sub
-from graphc.ops.normalization import LayerNorm
+from graphc.ops.elementwise import Add, Div, Erf, Mul, Neg, Pow, Reciprocal, Sqrt, Sub
+from graphc.ops.normalization import LayerNorm, RmsNorm
 from graphc.ops.reductions import ReduceMean
+from graphc.ops.rotary import Rotary
+from graphc.ops.shapes import Concat, Slice
 from graphc.passes.registry import register_pass
 from graphc.passes.rewrite import PassLog, Rewriter, rewrite
 
@@ -18,9 +22,8 @@ def fuse_patterns(graph: Graph, log: PassLog) -> Graph:
     """Each becomes one op, with one kernel and a short gradient. It expects a simplified graph."""
 
     def rule(r: Rewriter, node: Node) -> Value | None:
-        result = (
-            _layer_norm(r, node) if isinstance(node.op, Add) else _gelu(r, node) if isinstance(node.op, Mul) else None
-        )
+        patterns = PATTERNS.get(type(node.op), ())
+        result = next((y for pattern in patterns if (y := pattern(r, node)) is not None), None)
         if result is not None:
             log.applied[result.node.op.name] += 1
         return result
@@ -50,6 +53,55 @@ def _layer_norm(r: Rewriter, node: Node) -> Value | None:
     return None
 
 
+def _factors(node: Node) -> list[tuple[Node, ...]]:
+    """Both orders of a product's operands."""
+    return [node.inputs, node.inputs[::-1]] if isinstance(node.op, Mul) else []
+
+
+def _divisions(node: Node) -> list[tuple[Node, ...]]:
+    """The ways to read the node as a value over another."""
+    if isinstance(node.op, Div):
+        return [node.inputs]
+    return [(x, y.inputs[-1]) for x, y in _factors(node) if _is_reciprocal(y)]
+
+
+def _is_reciprocal(node: Node) -> bool:
+    return isinstance(node.op, Reciprocal) or (isinstance(node.op, Div) and _number(node.inputs[0]) == 1)
+
+
+def _rms_norm(r: Rewriter, node: Node) -> Value | None:
+    for unit, scale in _factors(node):
+        for x, root in _divisions(unit):
+            match root:
+                case Node(Sqrt(), (Node(Add(), (Node(ReduceMean() as mean, (square,)), eps)),)):
+                    rank = x.type.rank
+                    if (
+                        mean == ReduceMean(tuple(range(rank - scale.type.rank, rank)), keepdims=True)
+                        and (square.op, square.inputs) == (Mul(), (x, x))
+                        and scale.type.shape == x.type.shape[-scale.type.rank :]
+                        and _number(eps) >= 0
+                    ):
+                        return RmsNorm(_number(eps))(r.value(x), r.value(scale))
+    return None
+
+
+def _rotary(r: Rewriter, node: Node) -> Value | None:
+    """`x * cos + concat(-second half, first half) * sin`."""
+    for (x, cos), (turned, sin) in itertools.product(*map(_factors, node.inputs)):
+        match turned:
+            case Node(Concat(axis), (Node(Neg(), (second,)), first)) if first.inputs == second.inputs == (x,):
+                half = first.type.shape[axis]
+                if (
+                    (first.op, second.op) == (Slice(x.type.rank - 1, 0, half), Slice(axis, half, half))
+                    and x.type == turned.type == node.type
+                    and cos.type.shape[-1:] == sin.type.shape[-1:] == (2 * half,)
+                    and axis == x.type.rank - 1
+                    and x.type.dtype.is_float
+                ):
+                    return Rotary()(r.value(x), r.value(cos), r.value(sin))
+    return None
+
+
 def _gelu(r: Rewriter, node: Node) -> Value | None:
     """The product of x, 0.5 and 1 + erf(x / sqrt(2)) or its tanh form, in any order."""
     for inner, outer in node.inputs, node.inputs[::-1]:
@@ -75,3 +127,10 @@ def _is_gelus_cubic(node: Node, x: Node) -> bool:
 
 def _is_about(node: Node, number: float) -> bool:
     return math.isclose(_number(node), number, rel_tol=1e-7)
+
+
+# By the op in which they end.
+PATTERNS: dict[type[Op], tuple[Callable[[Rewriter, Node], Value | None], ...]] = {
+    Add: (_layer_norm, _rotary),
+    Mul: (_gelu, _rms_norm),
+}

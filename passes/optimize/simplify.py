@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 
 from graphc.ir import Depend, Graph, Node, Value, Variable, product
 from graphc.ir.types import broadcast_shapes
 from graphc.ops.activations import PRelu, Relu
 from graphc.ops.convolution import Conv
 from graphc.ops.elementwise import Add, Cast, Div, Mul, Neg, Pow, Sub
+from graphc.ops.indexing import ScatterAdd
 from graphc.ops.matmul import Gemm, MatMul
 from graphc.ops.pooling import AvgPool
-from graphc.ops.reductions import Reduction
+from graphc.ops.reductions import ReduceSum, Reduction
 from graphc.ops.shapes import Broadcast, Concat, Pad, Reshape, Slice, Transpose
 from graphc.passes.registry import register_pass
 from graphc.passes.rewrite import PassLog, Rewriter, is_splat, rewrite
@@ -64,6 +66,10 @@ def _shapes(r: Rewriter, node: Node) -> Value | None:
             return r.value(x).reshape(shape)
         case Node(Reshape() | Concat() | Pad() | Slice(step=1), (x,)) if x.type == node.type:
             return r.value(x)
+        case Node(Slice(axis, start, count, 1), (Node(Concat(same), parts),)) if axis == same:
+            starts = itertools.accumulate((x.type.shape[axis] for x in parts), initial=0)
+            whole = (x for x, at in zip(parts, starts, strict=False) if (at, x.type.shape[axis]) == (start, count))
+            return next(map(r.value, whole), None)
         case Node(Broadcast() | Reduction(), (x,)) if x.type.size == node.type.size != 0:
             return r.value(x).reshape(shape)
         case Node(Transpose(outer), (Node(Transpose(inner), (x,)),)):
@@ -97,6 +103,11 @@ def _layers(r: Rewriter, node: Node) -> Value | None:
         ):
             pads = tuple(a + b for a, b in zip(conv.pads, before + after, strict=True))
             return dataclasses.replace(conv, pads=pads)(r.value(x), *map(r.value, rest))
+        # As in the gradient of a cross-entropy.
+        case Node(ReduceSum((axis,)), (Node(ScatterAdd(same), (Node(Broadcast(), (zero,)), _, updates)),)) if (
+            axis == same and is_splat(zero, 0)
+        ):
+            return node.op(r.value(updates))
         case Node(AvgPool() as pool, (x,)) if pool.kernel_shape == x.type.shape[2:] and not any(pool.pads):
             return r.value(x).mean(range(2, x.type.rank), keepdims=True)
     return None

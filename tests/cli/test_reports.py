@@ -40,7 +40,7 @@ def test_max_batch(capsys):
     words = ["plan", EXAMPLES / "mlp.dsl", "--train", "--max-batch"]
     found = json.loads(cli(capsys, *words, "--memory-budget", "16 MB", "--target", "cpu", "--json").out)
     assert 1000 < found["max_batch"] < found["max_batch_recomputing"]
-    assert "cuDNN's workspace" in cli(capsys, *words, "--memory-budget", "800m", "--target", "cuda").out
+    assert "CUDA's context and libraries" in cli(capsys, *words, "--memory-budget", "800m", "--target", "cuda").out
     assert cli(capsys, *words).status == 2
     assert "no batch fits" in cli(capsys, *words, "--memory-budget", "1k").err
 

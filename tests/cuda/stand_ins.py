@@ -30,8 +30,8 @@ def compile_for_host(source, capability=0):
     """In place of NVRTC. The path of the library stands for the machine code."""
     path = Path(BUILT.name, hashlib.sha256(source.encode()).hexdigest())
     entries = "".join(
-        f'extern "C" void host_{name}(void *given) {{ host::pass({name.removesuffix("_finish")}_parts::{name}, given); }}\n'
-        for name in re.findall(r"ENTRY (kernel_\w+)\(", source)
+        f'extern "C" void host_{name}(void *given) {{ host::pass({stem}_parts::{name}, given); }}\n'
+        for name, stem in re.findall(r"ENTRY ((kernel_[0-9a-f]+)\w*)\(", source)
     )
     path.with_suffix(".cu").write_text(source + entries)
     flags = [

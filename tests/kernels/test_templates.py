@@ -1,16 +1,11 @@
 """Each template against the interpreter, over odd sizes, at each vector width, with sizes fixed and open."""
 
-import contextlib
-import functools
-import random
 from unittest import mock
 
 import numpy as np
 import pytest
 
-from graphc.errors import GraphcError
 from graphc.ir import f32
-from graphc.ir.dims import named
 from graphc.ir.printer import format_graph
 from graphc.ops.activations import LogSoftmax, Relu, Softmax, Tanh
 from graphc.ops.convolution import Conv, ConvTranspose, ConvWeightGrad
@@ -22,57 +17,8 @@ from graphc.ops.resizing import Resize, ResizeGrad
 from graphc.ops.shapes import Concat
 from tests.helpers import normal
 from tests.kernels import harness
+from tests.kernels.cases import Draw, seeds
 from tests.kernels.harness import SEEDS, graph_of, lowered
-
-CASES = [
-    *(("cpu", seed) for seed in SEEDS),
-    *(pytest.param("shim", seed, marks=pytest.mark.peers) for seed in SEEDS[: len(SEEDS) // 3]),
-    *(pytest.param("cuda", seed, marks=pytest.mark.gpu) for seed in SEEDS[: len(SEEDS) // 3]),
-]
-seeds = pytest.mark.parametrize(("check", "seed"), CASES, indirect=["check"])
-
-
-@pytest.fixture
-def check(request):
-    """For the CPU's kernels, and for CUDA's on the host shim and on a GPU."""
-    if request.param == "shim":
-        request.getfixturevalue("host_gpu")
-    target, device = {"cpu": ("cpu", "cpu"), "shim": ("cuda", "cpu"), "cuda": ("cuda", "cuda")}[request.param]
-    return functools.partial(harness.check, target=target, device=device)
-
-
-class Draw(random.Random):
-    """Every other case leaves its sizes open."""
-
-    def __init__(self, seed, salt):
-        super().__init__(f"{seed} {salt}")
-        self.is_open, self.sizes = seed % 2 == 1, {}
-
-    def pair(self, low, high):
-        return self.randint(low, high), self.randint(low, high)
-
-    def channels(self):
-        return self.choice([self.randint(1, 20), self.randint(1, 70), 16 * self.randint(1, 5), self.randint(120, 290)])
-
-    def dim(self, name, size):
-        self.sizes[name] = size
-        return named(name) if self.is_open else size
-
-    def image(self, channels):
-        batch, height, width = (
-            self.randint(1, 5),
-            self.randint(1, 17),
-            self.choice([7, self.randint(1, 19), self.randint(20, 70)]),
-        )
-        return self.dim("N", batch), channels, self.dim("H", height), self.dim("W", width)
-
-    def valid(self, make):
-        """The first graph that is well formed at the drawn sizes."""
-        while True:
-            with contextlib.suppress(GraphcError):
-                graph = make()
-                graph.bind(self.sizes)
-                return graph
 
 
 def around(op):

@@ -10,20 +10,22 @@ from functools import partial
 import numpy as np
 
 RATES = {"sgd": 0.01, "momentum": 0.01, "adam": 1e-3}
+NEW_TOKENS = 64
 
 
-def training(optimizer):
+def training(optimizer, class_axis=1, **options):
     import graphc as gc
 
     optimizers = {"sgd": gc.SGD, "momentum": partial(gc.SGD, momentum=0.9), "adam": gc.Adam}
-    return gc.Train(gc.CrossEntropy(axis=1), optimizers[optimizer](RATES[optimizer])) if optimizer else None
+    loss = gc.CrossEntropy(axis=class_axis)
+    return gc.Train(loss, optimizers[optimizer](RATES[optimizer]), **options) if optimizer else None
 
 
 def uses_tf32(case):
     return case["arithmetic"].get("tf32", False)
 
 
-def graphc(case, feeds, device, threads, mode=None, **options):
+def graphc(case, feeds, device, threads, mode=None, returns_only_the_loss=False, **options):
     import graphc as gc
     import graphc.driver.api
     import graphc.frontend.language.program
@@ -34,7 +36,9 @@ def graphc(case, feeds, device, threads, mode=None, **options):
 
     def build():
         model = gc.load(case["source"], case["dims"], None if case["source"] == case["onnx"] else case["weights"])
-        train, parallel = training(case["optimizer"]), mode and getattr(gc, mode)()
+        outputs = {"outputs": []} if returns_only_the_loss else {}
+        train = training(case["optimizer"], -1 if case.get("is_transformer") else 1, **outputs)
+        parallel = mode and getattr(gc, mode)()
         program = gc.compile(model, device, threads, train=train, parallel=parallel, **case["arithmetic"], **options)
 
         def run():
@@ -42,6 +46,42 @@ def graphc(case, feeds, device, threads, mode=None, **options):
 
         run.planned_bytes = program.report.total_bytes
         return run
+
+    return build
+
+
+def graphc_generating(case, feeds, device, threads):
+    import huggingface_hub.file_download  # noqa: F401
+
+    import graphc.driver.api
+    import graphc.frontend.language.program  # noqa: F401
+    from examples.generate import greedy_tokens, load_program
+
+    def build():
+        program = load_program(threads)
+
+        def run():
+            return np.fromiter(greedy_tokens(program, feeds["prompt"].tolist()), int, NEW_TOKENS)
+
+        run.planned_bytes = program.report.total_bytes
+        return run
+
+    return build
+
+
+def transformers_generating(case, feeds, device, threads):
+    import torch
+    from transformers import LlamaForCausalLM, logging
+
+    from examples.generate import REPOSITORY
+
+    def build():
+        torch.set_num_threads(threads)
+        logging.disable_progress_bar()
+        net = LlamaForCausalLM.from_pretrained(REPOSITORY, dtype=torch.float32).to(device)
+        prompt = torch.from_numpy(feeds["prompt"][None]).to(device)
+        options = {"attention_mask": torch.ones_like(prompt), "max_new_tokens": NEW_TOKENS, "do_sample": False}
+        return lambda: net.generate(prompt, **options)[0, prompt.shape[1] :].cpu().numpy()
 
     return build
 
@@ -99,6 +139,8 @@ def pytorch(case, feeds, device, threads, channels_last=False, compiled=False, c
 
     from tools import torch_models
 
+    if case.get("is_transformer"):
+        from tools import transformer_models
     if ddp:
         from graphc.runtime.world import world
 
@@ -111,23 +153,34 @@ def pytorch(case, feeds, device, threads, channels_last=False, compiled=False, c
         torch.set_num_threads(threads)
         torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = uses_tf32(case)
         torch.backends.cudnn.benchmark = True
-        layout = torch.channels_last if channels_last and feeds["image"].ndim == 4 else torch.contiguous_format
-        net = torch_models.with_weights(getattr(torch_models, case["model"])(), load_file(case["weights"]))
-        net = net.to(device, memory_format=layout).train(bool(case["optimizer"]))
+        layout = (
+            torch.channels_last if channels_last and next(iter(feeds.values())).ndim == 4 else torch.contiguous_format
+        )
+        if case.get("is_transformer"):
+            net = transformer_models.network(case["model"])
+        else:
+            net = torch_models.with_weights(getattr(torch_models, case["model"])(), load_file(case["weights"]))
+            net.train(bool(case["optimizer"]))
+        net = net.to(device, memory_format=layout)
         if checkpointed:
             torch_models.checkpoint_blocks(net)
         if ddp:
             net = torch.nn.parallel.DistributedDataParallel(net, gradient_as_bucket_view=True)
 
-        def forward(image, label=None):
+        def forward(*tensors):
             with torch.autocast(device, torch.bfloat16, enabled=case["arithmetic"].get("precision") == "bf16"):
-                return net(image).float() if label is None else torch.nn.functional.cross_entropy(net(image), label)
+                if not case["optimizer"]:
+                    return net(*tensors).float()
+                scores, label = net(*tensors[:-1]), tensors[-1]
+                if case.get("is_transformer"):
+                    scores, label = scores.flatten(0, -2), label.flatten()
+                return torch.nn.functional.cross_entropy(scores, label)
 
         forward = torch.compile(forward, dynamic=False) if compiled else forward
 
         def inputs():
-            image, *label = (torch.from_numpy(x).to(device) for x in feeds.values())
-            return image.contiguous(memory_format=layout), *label
+            first, *others = (torch.from_numpy(x).to(device) for x in feeds.values())
+            return first.contiguous(memory_format=layout), *others
 
         if not case["optimizer"]:
             return torch.no_grad()(lambda: forward(*inputs()).cpu().numpy())
@@ -186,6 +239,9 @@ ENGINES = {
     "graphc": graphc,
     "graphc-replay": partial(graphc, cuda_graph=True),
     "graphc-generated": partial(graphc, cuda_graph=True, kernels="generated"),
+    "graphc-loss": partial(graphc, returns_only_the_loss=True),
+    "graphc-text": graphc_generating,
+    "transformers": transformers_generating,
     "baseline": baseline,
     "onnxruntime": onnxruntime,
     "onnxruntime:portable": partial(onnxruntime, file="onnxruntime:portable"),

@@ -30,6 +30,8 @@ def check_equal(workload, reports, is_rounded):
             error = np.abs(ours - theirs).max() / np.abs(theirs).max()
             if workload.group == "portable":  # as in tests/onnx_import/test_real_models.py
                 tolerance = 0.1 if workload.model == "minilm-int8" else 1e-3
+            elif workload.group == "generation":  # the same tokens
+                tolerance = 0
             elif not workload.optimizer:
                 tolerance = 1e-4
             if is_rounded:  # each engine rounds to 8 or 11 bits at places of its own
@@ -39,6 +41,8 @@ def check_equal(workload, reports, is_rounded):
 
 
 def engines_for(workload, options):
+    if workload.group == "generation":
+        return ["graphc-text", *workload.peers]
     engines = ["graphc", "baseline"] if options.baseline else ["graphc", *workload.peers]
     if options.device == "cuda":
         engines = [engine for engine in engines if engine != "openvino"]

@@ -13,6 +13,9 @@ from tools.benchmarks.engines import training
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 PYTORCH = ("pytorch", "pytorch-channels-last", "torch.compile")
+EAGER_AND_COMPILED = ("pytorch", "torch.compile")
+# "Why is the sky blue?" in SmolLM2's chat format. Its answer is longer than 64 tokens.
+PROMPT = [1, 4093, 198, 4898, 314, 260, 6376, 4461, 47, 2, 198, 1, 520, 9531, 198]
 PORTABLE = ("onnxruntime", "onnxruntime:portable", "onnxruntime:onnxslim")
 BUDGETS = tuple(f"graphc@{size}MiB" for size in (1024, 768, 640, 512))
 
@@ -43,7 +46,6 @@ class Workload:
 WORKLOADS = [
     *(Workload("inference", "resnet50", ("onnxruntime", "openvino", *PYTORCH), batch) for batch in (1, 16)),
     *(Workload("imported", f"light_{name}", ("onnxruntime",)) for name in onnx_models.LIGHT),
-    Workload("imported", "minilm", ("onnxruntime",), 4),
     Workload("training", "bn_convnet", (*PYTORCH, "jax"), 32, "sgd"),
     Workload("training", "bn_convnet", (*PYTORCH, "jax"), 256, "sgd"),
     Workload("training", "resnet9", (*PYTORCH, "jax"), 16, "momentum"),
@@ -55,6 +57,12 @@ WORKLOADS = [
     Workload("general", "unet", ("onnxruntime", "openvino", *PYTORCH), 1, image=256),
     Workload("general", "unet", PYTORCH, 4, "momentum", 256),
     Workload("general", "vgg", PYTORCH, 32, "momentum", 64),
+    Workload("transformers", "gpt", ("graphc-loss", *EAGER_AND_COMPILED), 8, "adam"),
+    Workload("transformers", "small_vit", EAGER_AND_COMPILED, 16, "adam"),
+    Workload("transformers", "distilbert", EAGER_AND_COMPILED, 8, "adam"),
+    *(Workload("transformers", "small_vit", ("onnxruntime", "openvino"), batch) for batch in (1, 16)),
+    Workload("transformers", "minilm", ("onnxruntime", "openvino"), 4),
+    Workload("generation", "smollm2", ("transformers",)),
     *(Workload("portable", name, PORTABLE) for name in real_models.MODELS),
     Workload("compile", "resnet50", PYTORCH, 16, "momentum"),
     Workload("budget", "resnet50", (*BUDGETS, "pytorch-channels-last", "pytorch-checkpointed"), 16, "momentum"),
@@ -79,11 +87,11 @@ def _export_from_pytorch(workload, path):
         torch.onnx.export(net, (image,), path, dynamo=False, do_constant_folding=False, **names)
 
 
-def _operations(model, workload):
+def _operations(model, workload, class_axis=1):
     """The multiplications and additions of the convolutions and matrix products, as the textbook computes them."""
     from graphc.driver.api import compiler_for
 
-    compiler = compiler_for(model, "portable", train=training(workload.optimizer))
+    compiler = compiler_for(model, "portable", train=training(workload.optimizer, class_axis))
     return 2 * sum(
         node.op.products(node.type, *node.input_types) for node in compiler.graph.bind(compiler.first_sizes).nodes
     )
@@ -105,6 +113,36 @@ def _prepare_portable(workload, folder):
     return case | {"feeds": str(folder / "feeds.npz"), "operations": 0}
 
 
+def _prepare_transformer(workload, folder):
+    import graphc as gc
+
+    case = {
+        "dims": {},
+        "weights": None,
+        "feeds": str(folder / "feeds.npz"),
+        "folder": str(folder),
+        "is_transformer": True,
+    }
+    case |= {"model": workload.model, "optimizer": workload.optimizer, "operations": 0}
+    if workload.group == "generation":
+        np.savez(case["feeds"], prompt=PROMPT)
+        return case
+    if workload.model == "minilm":
+        path, feeds = onnx_models.minilm(workload.batch, 128)
+        case["dims"] = {"batch_size": workload.batch, "sequence_length": 128}
+    else:
+        from tools import transformer_models
+
+        transformer_models.export(workload.model, path := folder / "model.onnx", workload.batch)
+        feeds = transformer_models.feeds_for(workload.model, workload.batch)
+    np.savez(case["feeds"], **{name: x for name, x in feeds.items() if name != "label" or workload.optimizer})
+    return case | {
+        "source": str(path),
+        "onnx": str(path),
+        "operations": _operations(gc.load(path, case["dims"]), workload, -1),
+    }
+
+
 def describe_file(path):
     """Its bytes, with those of its external data, and its number of nodes."""
     import onnx
@@ -123,13 +161,11 @@ def prepare(workload, folder):
 
     if workload.group == "portable":
         return _prepare_portable(workload, folder)
+    if workload.group in ("transformers", "generation"):
+        return _prepare_transformer(workload, folder)
     rng, case = np.random.default_rng(0), {"dims": {}, "weights": None}
     if workload.group == "imported":
-        if workload.model == "minilm":
-            path, feeds = onnx_models.minilm(workload.batch, 128)
-            case["dims"] = {"batch_size": workload.batch, "sequence_length": 128}
-        else:
-            path, feeds = onnx_models.light_network(workload.model.removeprefix("light_"), folder)
+        path, feeds = onnx_models.light_network(workload.model.removeprefix("light_"), folder)
         case |= {"source": str(path), "onnx": str(path)}
         model = gc.load(path, case["dims"])
     else:

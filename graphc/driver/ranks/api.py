@@ -14,7 +14,7 @@ from graphc.driver.ranks.modes import DataParallel, Parallel
 from graphc.driver.ranks.partitioned import PartitionedCompiler
 from graphc.driver.ranks.replicated import ReplicatedCompiler
 from graphc.driver.step import Step
-from graphc.driver.train import Train, traces_for
+from graphc.driver.train import Train, model_for, traces_for
 from graphc.frontend.model import Model, Traces
 from graphc.ir.printer import format_graph
 from graphc.passes.pipelines import Pipeline
@@ -25,6 +25,7 @@ from graphc.runtime.world import world
 def rank_compiler(
     model: Model, train: Train | None, options: Options, mode: Parallel, rank: Rank, traces: Traces | None = None
 ) -> RankCompiler:
+    model = model_for(model, train)
     optimize = Pipeline.optimize if train is None else Pipeline.before_training
     is_local = train is not None and isinstance(mode, DataParallel) and not mode.sync_bn
     kind = ReplicatedCompiler if is_local else PartitionedCompiler
@@ -38,6 +39,7 @@ def compile_on_ranks(
     model = copy.copy(model)
     model._seed = ranks.exchange(model._seed)[0]  # for dropout; the weights follow below
     with together(ranks):
+        model = model_for(model, train)
         traces = traces_for(model, train)
     run = {"the parallel mode": mode, "the sizes": sorted(model.dims.items())}
     run |= {"the memory budget": options.budget_bytes, "the disabled passes": sorted(options.disabled)}

@@ -7,6 +7,7 @@ from graphc.ir import Dim, DType, Graph, Node, bf16, boolean, f16, f32
 from graphc.ir.dims import divide
 from graphc.ops.shapes import Concat, Transpose
 from graphc.targets.cpu.filters import PANEL, PackedConv
+from graphc.targets.fusion.attention import AttendingLast
 from graphc.targets.fusion.channels_last import WeightGradLast
 from graphc.targets.fusion.rendering import C_TYPES, CallArguments, Expressions, Given, indented
 from graphc.targets.fusion.roles import HALVES, is_costly
@@ -24,6 +25,8 @@ def _cuts_at_panels(node: Node) -> bool:
     """Whether its template cuts rows only between panels. Rows of whole panels then need no code for a part of one."""
     if isinstance(node.op, Concat):
         return all(isinstance(x.type.shape[-1], int) and x.type.shape[-1] % PANEL == 0 for x in node.inputs)
+    if isinstance(node.op, AttendingLast):
+        return not node.op.causal  # which reads a mask up to any key
     if isinstance(node.op, PackedConv):
         return node.op.packed_groups(int(node.inputs[1].type.shape[2])) == 1
     if isinstance(node.op, WeightGradLast):
@@ -65,6 +68,8 @@ class Loop(Expressions):
                 return self._define(self.for_row, f"number({_as_float(f'*{row}', dtype)})")
             if inner.stride == 1 and dtype in HALVES:
                 return self._define(self.for_vector, f"load_{dtype}({row} + column + j, lanes)")
+            if inner.stride == 1 and dtype is boolean:
+                return self._define(self.for_vector, f"load_flags({row} + column + j, lanes)")
             if inner.stride == 1 and dtype is f32:
                 self.streams += [start] if view.is_in_order else []
                 return self._define(self.for_vector, f"load({row} + column + j, lanes)")

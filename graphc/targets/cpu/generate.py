@@ -13,12 +13,13 @@ from graphc.ir.target import GeneratedKernel
 from graphc.ops.matmul import Gemm
 from graphc.ops.reductions import ReduceMax, ReduceMean, Reduction, Summing
 from graphc.ops.shapes import Concat, Transpose
-from graphc.targets.cpu import convolution_templates, product_templates, window_templates
+from graphc.targets.cpu import attention_templates, convolution_templates, product_templates, window_templates
 from graphc.targets.cpu.expressions import Arguments
 from graphc.targets.cpu.filters import PANEL, PackedConv, PackFilter
 from graphc.targets.cpu.prologues import Epilogue, prologue
 from graphc.targets.cpu.row_loops import RowLoops
 from graphc.targets.cpu.template import Filled, block_of, fill_in, round_up, usual
+from graphc.targets.fusion.attention import AttendingLast
 from graphc.targets.fusion.channels_last import PoolLast, ResampleLast, UnpoolLast, WeightGradLast
 from graphc.targets.fusion.roles import (
     Role,
@@ -88,6 +89,8 @@ def _anchored(arguments: Arguments, anchor: Node) -> tuple[list[str], Filled]:
             prologue(arguments, f"KERNEL_read{index}", anchor.inputs[index], operand_columns(anchor, index))
             for index in computed_operands(anchor)
         ]
+    if isinstance(anchor.op, AttendingLast):
+        return parts, attention_templates.attention(arguments, anchor, anchor.op)
     epilogue = Epilogue(arguments, anchor, anchor.type.size, result_columns(anchor))
     sums = round_up(epilogue.shared_floats, PANEL)
     parts.append(epilogue.source())

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from graphc.ir import Dim, Node, ceil_div, product
+from graphc.ir.dims import at_most
 from graphc.ops.matmul import Gemm
 from graphc.targets.cpu.axes import axes_of
 from graphc.targets.cpu.convolution_templates import image_sizes, tiles_to_points, tiling
@@ -19,6 +20,7 @@ TASKS = 16  # that a large product is cut into at least
 SLICES = 4  # of each block, when its chunks are added up
 PARTIAL_FLOATS = 1 << 20  # in the sums of all chunks
 SHORTEST_CHUNK = 512  # of the depth
+FEW_ROWS, LONGEST_DOT = 4, 1 << 15  # up to these, a product with a transposed matrix is one of dot products
 
 
 class Blocks(NamedTuple):
@@ -61,7 +63,12 @@ class Blocks(NamedTuple):
 
 
 def _product(
-    arguments: Arguments, blocks: Blocks, accumulate: Filled, partials: int, shortest: int = SHORTEST_CHUNK
+    arguments: Arguments,
+    blocks: Blocks,
+    accumulate: Filled,
+    partials: int,
+    shortest: int = SHORTEST_CHUNK,
+    entry: str = "void KERNEL",
 ) -> Filled:
     chunks, floats = blocks.chunks(shortest), blocks.block_rows * blocks.sums_step
     source = fill_in(
@@ -73,12 +80,40 @@ def _product(
         chunks=chunks,
         slices=SLICES,
         partials=partials,
+        entry=entry,
     )
     own = floats + max(int(accumulate.own_floats), blocks.sums_step)
     return Filled(source, own, chunks * blocks.number * floats if chunks > 1 else 0)
 
 
 def matrices(arguments: Arguments, node: Node, op: Gemm, partials: int) -> Filled:
+    """Where the number of rows is open, the kernel holds both forms."""
+    (rows, columns), depth = node.type.shape, node.inputs[0].type.shape[1]
+    may_be_few = not at_most(FEW_ROWS + 1, rows) and isinstance(depth, int) and depth <= LONGEST_DOT
+    if op != Gemm(trans_b=True) or not may_be_few:
+        return _in_blocks(arguments, node, op, partials, "void KERNEL")
+    many = (
+        Filled("")
+        if at_most(rows, FEW_ROWS)
+        else _in_blocks(arguments, node, op, partials, "static void KERNEL_many_rows")
+    )
+    step = padded_step(int(depth))
+    source = fill_in(
+        "product_few_rows.c",
+        arguments,
+        rows=rows,
+        columns=columns,
+        depth=depth,
+        step=step,
+        most_rows=FEW_ROWS,
+        block_columns=STRIP // 2,
+        otherwise="KERNEL_many_rows(call)" if many.source else "",
+    )
+    own = max(int(many.own_floats), (FEW_ROWS + 4) * step + FEW_ROWS * STRIP)
+    return Filled(f"{many.source}\n{source}", own, many.shared_floats)
+
+
+def _in_blocks(arguments: Arguments, node: Node, op: Gemm, partials: int, entry: str) -> Filled:
     (rows, columns), depth = node.type.shape, node.inputs[0].type.shape[0 if op.trans_a else 1]
     blocks = Blocks(rows, columns, depth, block_of(rows, 256, PANEL), block_of(columns, 256, PANEL)).narrowed()
     block_depth = block_of(depth, 128 if op.trans_a else 256, PANEL)
@@ -96,7 +131,7 @@ def matrices(arguments: Arguments, node: Node, op: Gemm, partials: int) -> Fille
         b_step=b_step,
         sums_step=blocks.sums_step,
     )
-    return _product(arguments, blocks, Filled(source, a_floats + block_depth * (b_step + PANEL)), partials)
+    return _product(arguments, blocks, Filled(source, a_floats + block_depth * (b_step + PANEL)), partials, entry=entry)
 
 
 def windows(arguments: Arguments, node: Node, op: WeightGradLast, partials: int) -> Filled:

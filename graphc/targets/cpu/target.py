@@ -5,11 +5,13 @@ from functools import cache
 
 from graphc.ir.target import Target
 from graphc.ops.activations import Sigmoid
+from graphc.ops.attention import Attending
 from graphc.ops.convolution import ConvTranspose, ConvWeightGrad
 from graphc.ops.fused import Fused
 from graphc.ops.normalization import ChannelCentre
 from graphc.ops.pooling import MaxPoolGrad
 from graphc.ops.resizing import ResizeGrad
+from graphc.ops.rotary import Rotary
 from graphc.targets.cpu.generate import generate
 from graphc.targets.onnxruntime import cpu_provider, every_provider
 from graphc.targets.onnxruntime.cpu_doubles import with_doubles
@@ -50,6 +52,7 @@ GENERATING_PASSES = (
     "return-checks",
     "split-large-weights",
     "channels-last",
+    "heads-last",
     "simplify",
     "fold-constants",
     "select-algorithms",
@@ -85,7 +88,16 @@ def generating_cpu(threads: int) -> Target:
     return dataclasses.replace(
         STOCK_CPU,
         passes=GENERATING_PASSES,
-        expanded_late=(ConvTranspose, ConvWeightGrad, MaxPoolGrad, ResizeGrad, ChannelCentre, Sigmoid),
+        expanded_late=(
+            ConvTranspose,
+            ConvWeightGrad,
+            MaxPoolGrad,
+            ResizeGrad,
+            ChannelCentre,
+            Sigmoid,
+            Attending,
+            Rotary,
+        ),
         generators={Fused: lambda node: generate(node.op.body)},
         threads=threads,
     )

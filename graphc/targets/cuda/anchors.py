@@ -45,11 +45,14 @@ def _prologue(arguments: Arguments, name: str, node: Node) -> str:
     return "\n".join([*parts, _function(name, lines)])
 
 
+def prologues(arguments: Arguments, node: Node) -> list[str]:
+    return [_prologue(arguments, f"read{index}", node.inputs[index]) for index in computed_operands(node)]
+
+
 def anchor_source(arguments: Arguments, node: Node) -> str:
     if isinstance(node.op, Concat):
         return _prologue(arguments, "anchor", node)
-    prologues = [_prologue(arguments, f"read{index}", node.inputs[index]) for index in computed_operands(node)]
-    return "\n".join([*prologues, _template(arguments, node)])
+    return "\n".join([*prologues(arguments, node), _template(arguments, node)])
 
 
 def _images(node: Node) -> dict[str, Dim]:

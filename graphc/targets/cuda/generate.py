@@ -10,8 +10,10 @@ from graphc.ir.dims import divide, minimum
 from graphc.ir.target import GeneratedKernel
 from graphc.plan.liveness import maker_of
 from graphc.targets.cuda.anchors import anchor_lanes, anchor_source
+from graphc.targets.cuda.attention import attention
 from graphc.targets.cuda.expressions import THREADS, Arguments, Lanes, lanes_for, template_text
 from graphc.targets.cuda.row_loops import RowLoops
+from graphc.targets.fusion.attention import AttendingLast
 from graphc.targets.fusion.channels_last import ChannelMoments
 from graphc.targets.fusion.rendering import finished_sum, indented, read_template
 from graphc.targets.fusion.roles import Role, anchor_of, column_sums, operand_columns, result_columns, role_of
@@ -35,6 +37,9 @@ def generate(body: Body) -> GeneratedKernel:
         loops = RowLoops(graph)
         return _kernel(loops.arguments, loops.source(), {"": loops.blocks})
     anchor = anchor_of(graph)
+    if anchor and isinstance(anchor.op, AttendingLast):
+        arguments = Arguments(graph, lanes=1)
+        return _kernel(arguments, *attention(arguments, anchor, anchor.op))
     size, columns = _matrix_of(graph, anchor)
     arguments = Arguments(graph, anchor_lanes(anchor) if anchor else lanes_for(columns))
     sums, doubles = column_sums(arguments.results, size, columns)

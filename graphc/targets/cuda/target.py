@@ -7,6 +7,7 @@ from graphc.errors import GraphcError, TooManyElementsError, require
 from graphc.ir import Node, Value, i64
 from graphc.ir.target import GeneratedKernel, KernelCosts, Target
 from graphc.ops.activations import Sigmoid
+from graphc.ops.attention import Attending
 from graphc.ops.cells import GRU
 from graphc.ops.fused import Fused
 from graphc.ops.indexing import CheckIndices, ScatterAdd
@@ -15,6 +16,7 @@ from graphc.ops.normalization import ChannelCentre
 from graphc.ops.pooling import MaxPoolGrad
 from graphc.ops.recurrent import Recurrent
 from graphc.ops.resizing import ResizeGrad
+from graphc.ops.rotary import Rotary
 from graphc.ops.shapes import Broadcast, Concat, split_axis
 from graphc.targets.cuda.generate import generate
 from graphc.targets.cuda.library_ops import LIBRARY_TYPES, LibraryOp, Workspace
@@ -134,6 +136,7 @@ GENERATING_CUDA = dataclasses.replace(
         "bound-indices",
         "return-checks",
         "channels-last",
+        "heads-last",
         "simplify",
         "fold-constants",
         "spread-long-sums",
@@ -153,7 +156,7 @@ GENERATING_CUDA = dataclasses.replace(
     ),
     dtypes={**STOCK_CUDA.dtypes, LibraryOp: LIBRARY_TYPES},
     accumulates_wide=(LibraryOp,),
-    expanded_late=(MaxPoolGrad, ResizeGrad, ChannelCentre, Sigmoid),
+    expanded_late=(MaxPoolGrad, ResizeGrad, ChannelCentre, Sigmoid, Attending, Rotary),
     generators={
         Fused: lambda node: generate(node.op.body),
         LibraryOp: _library_call,

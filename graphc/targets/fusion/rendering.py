@@ -14,6 +14,7 @@ from graphc.errors import require
 from graphc.ir import Constant, Dim, DType, Graph, Input, Node, Sym, bf16, boolean, f16, f32, i32, i64
 from graphc.ops.reductions import ReduceMean
 from graphc.plan.liveness import maker_of
+from graphc.targets.fusion.attention import AttendingLast, attention_sizes, draw_statements
 from graphc.targets.fusion.channels_last import ChannelMoments
 from graphc.targets.fusion.roles import Role, role_of
 from graphc.targets.fusion.views import Run, View, view_of
@@ -148,3 +149,20 @@ def finished_sum(arguments: CallArguments, index: int, total: str, squares: str)
     elif isinstance(node.op, ReduceMean):
         total += " / count"
     return f"({arguments.result(index)})[j] = {total};"
+
+
+def attention_values(arguments: CallArguments, node: Node, op: AttendingLast) -> dict[str, Dim | str]:
+    """With the sizes, the constants and the addresses. That of a result which nothing needs is 0."""
+    mask, seeds = op.mask_and_seeds(node.inputs[op.swapped :])
+    require(all(maker_of(x)[0] is node for x in arguments.results), "attention has no epilogue")
+    results = {maker_of(x)[1]: arguments.result(index) for index, x in enumerate(arguments.results)}
+    return {
+        **attention_sizes(node, op),
+        **{f"result{index}": results.get(index, "(float *)0") for index in range(3)},
+        "read_mask": f"read{op.swapped if mask else 0}",
+        "seeds": f"((const int *)call->arguments[{arguments.operand_number(seeds) if seeds else 0}])",
+        "scale": literal(op.scale),
+        "fill": literal(op.fill),
+        "kept_factor": literal(1 / (1 - op.dropout)),
+        "draw": draw_statements(),
+    }

@@ -18,6 +18,7 @@ from graphc.ops.matmul import Gemm
 from graphc.ops.reductions import Reduction, Summing
 from graphc.ops.shapes import Concat, Transpose
 from graphc.plan.liveness import maker_of
+from graphc.targets.fusion.attention import AttendingLast
 from graphc.targets.fusion.channels_last import Anchor, ChannelMoments, WeightGradLast
 from graphc.targets.fusion.views import is_view
 
@@ -54,6 +55,8 @@ def role_of(node: Node) -> Role | None:
     if is_view(node):
         return Role.VIEW if dtypes <= {f32, boolean, *HALVES} else None
     if dtypes <= {f32, *HALVES} and (_joins_columns(node) or swapped_axes(node)):
+        return Role.ANCHOR
+    if isinstance(op, AttendingLast):
         return Role.ANCHOR
     if dtypes != {f32}:
         return None
@@ -119,7 +122,14 @@ def swapped_axes(node: Node) -> Axes | None:
 
 def computed_operands(anchor: Node) -> tuple[int, ...]:
     """Those that a prologue may compute. The others must be in memory as they are."""
+    if isinstance(anchor.op, AttendingLast):
+        return tuple(range(len(anchor.inputs) - bool(anchor.op.dropout)))  # all but the seeds
     return anchor.op.computed if isinstance(anchor.op, Anchor) else tuple(range(len(anchor.inputs)))
+
+
+def takes_epilogue(anchor: Node) -> bool:
+    """If not, its template stores its results by itself."""
+    return bool(computed_operands(anchor)) and not isinstance(anchor.op, AttendingLast)
 
 
 def operand_columns(node: Node, index: int) -> Dim:

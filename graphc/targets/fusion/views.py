@@ -6,6 +6,7 @@ from collections.abc import Container
 from typing import NamedTuple
 
 from graphc.ir import Dim, Node, Shape, product
+from graphc.ir.dims import divide
 from graphc.ops.shapes import Broadcast, Reshape, Slice, Transpose
 
 
@@ -87,7 +88,20 @@ def _through(view: View, node: Node) -> View | None:
             return View(view.base, shape, tuple(strides), offset)
     if view.only_reshaped:
         return View.whole(view.base, shape)
-    if [size for size in shape if size != 1] != [size for size in view.shape if size != 1]:
-        return None
-    kept = iter([stride for size, stride in zip(view.shape, strides, strict=True) if size != 1])
-    return View(view.base, shape, tuple(0 if size == 1 else next(kept) for size in shape), view.offset)
+    return _reshaped(view, shape)
+
+
+def _reshaped(view: View, shape: Shape) -> View | None:
+    """None if a new axis would span two runs."""
+    runs, strides = view.runs, list[Dim]()
+    for size in reversed(shape):
+        if size == 1:
+            strides.insert(0, 0)
+            continue
+        if not runs or (rest := divide(runs[-1].size, size)) is None:
+            return None
+        stride = runs.pop().stride
+        strides.insert(0, stride)
+        if rest != 1:
+            runs.append(Run(rest, stride * size))
+    return View(view.base, shape, tuple(strides), view.offset)

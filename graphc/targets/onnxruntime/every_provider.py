@@ -4,12 +4,29 @@ import dataclasses
 
 import numpy as np
 
-from graphc.ir import Assign, DType, Kernel, Leaf, Op, Result, TensorType, Value, bf16, boolean, f32, f64, i32, i64, u64
+from graphc.ir import (
+    Assign,
+    DType,
+    Kernel,
+    Leaf,
+    Op,
+    Result,
+    TensorType,
+    Value,
+    bf16,
+    boolean,
+    f16,
+    f32,
+    f64,
+    i32,
+    i64,
+    u64,
+)
 from graphc.ir.structure import Identity
 from graphc.ir.target import DTypes, Kernels, Lowerings, Scratch
 from graphc.ops.activations import Gelu, IsPositive, LogSoftmax, Sigmoid, Softmax
 from graphc.ops.elementwise import Abs, Add, Cast, Div, Exp, Fmod, Mod, Mul, Predicate, Sign, Sub, Where
-from graphc.ops.indexing import Gather, GatherElements
+from graphc.ops.indexing import Gather, GatherElements, Scatter
 from graphc.ops.indexing_nd import GatherND
 from graphc.ops.matmul import TransposedMatMul
 from graphc.ops.opaque import Opaque
@@ -17,6 +34,7 @@ from graphc.ops.pooling import AvgPool, MaxPoolIndices
 from graphc.ops.reductions import Reduction
 from graphc.ops.resizing import Resize, ResizeAxis
 from graphc.ops.shapes import Broadcast, Concat, Pad, Reshape, Slice, Transpose
+from graphc.ops.update_slice import UpdateSlice
 
 STEEP = float(np.finfo(np.float32).max)
 
@@ -29,6 +47,7 @@ DTYPES: DTypes = {
     **dict.fromkeys(
         [Reshape, Transpose, Slice, Concat, Gather, GatherElements, GatherND, ResizeAxis], frozenset(DType)
     ),
+    **dict.fromkeys([UpdateSlice, Scatter], USUAL | {f16, bf16}),
     Broadcast: frozenset(DType) - {bf16},
 }
 

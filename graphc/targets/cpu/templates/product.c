@@ -65,7 +65,7 @@ static void KERNEL_join(const Call *call, Int task, float *own) {
                  columns);
 }
 
-void KERNEL(const Call *call) {
+$entry(const Call *call) {
   if ($chunks == 1) {
     KERNEL_run(call, KERNEL_task, KERNEL_row_parts(call), KERNEL_column_blocks(call));
     return;

@@ -101,8 +101,18 @@ INLINE void store_ahead(float *to, vec x) {
   store(to, WIDTH, x);
 }
 
+typedef signed char flags __attribute__((vector_size(WIDTH), aligned(1)));
+
+INLINE vec load_flags(const unsigned char *from, int lanes) {
+  flags x = {0};
+  if (__builtin_constant_p(lanes) && lanes == WIDTH) x = *(const flags *)from;
+  else ROLLED for (int lane = 0; lane < lanes; lane++) x[lane] = from[lane];
+  return __builtin_convertvector(__builtin_convertvector(x, ints), vec);
+}
+
 INLINE void store_flags(unsigned char *to, int lanes, vec x) {
-  for (int lane = 0; lane < lanes; lane++) to[lane] = x[lane] != 0;
+  if (__builtin_constant_p(lanes) && lanes == WIDTH) *(flags *)to = __builtin_convertvector(-(x != 0), flags);
+  else ROLLED for (int lane = 0; lane < lanes; lane++) to[lane] = x[lane] != 0;
 }
 
 INLINE vec multiply_add(vec a, vec b, vec c) {

@@ -1,0 +1,240 @@
+"""Scaled dot-product attention and its gradient."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+
+from graphc.errors import require
+from graphc.ir import (
+    Array,
+    Examples,
+    Gradients,
+    Op,
+    Samples,
+    SeveralResults,
+    Split,
+    TensorType,
+    Value,
+    boolean,
+    i32,
+    i64,
+    register,
+)
+from graphc.ir.op import broadcast_axes
+from graphc.ir.types import Axes
+from graphc.ops.activations import Softmax
+from graphc.ops.elementwise import FLOATS, Div, Where, check_dtype
+from graphc.ops.matmul import TransposedMatMul
+from graphc.ops.shapes import Iota
+
+Item = TypeVar("Item")
+
+# Dropout hashes a row's seed and a key's position, in 32 bits. The factors are under 2^30, so that an i64 holds each
+# product.
+KEY_STEP = 0x9E3779B9
+HASH_FACTORS = 0x2C1B3C6D, 0x297A2D39, 0x21F0AAAD  # each is first raised by twice the value's upper half
+DRAW_BITS = 24
+
+
+def _draws(seeds: Any, positions: Any, divide: Any) -> Any:
+    """On i64 arrays or values."""
+    x = (seeds + positions * KEY_STEP) % 2**32
+    for factor in HASH_FACTORS:
+        x = x * (divide(x, 2**16) * 2 + factor) % 2**32
+    return divide(x, 2 ** (32 - DRAW_BITS))
+
+
+def _grouped(x: Any, heads: Any) -> Any:
+    """The query heads that share a key head become rows of one matrix. For an array or a value."""
+    batch, all_heads, rows, columns = x.shape
+    return x.reshape(batch, heads, (all_heads // heads if all_heads != heads else 1) * rows, columns)
+
+
+@dataclass(frozen=True)
+class Attending(Op):
+    """What attention and its gradient share. After their own operands come a mask, if any, and with dropout the seeds.
+
+    The scores are `[N, heads, T, S]`. A float mask is added to them, and a bool mask is true where they count.
+    """
+
+    accumulates = True
+    scale: float
+    causal: bool = False  # query i sees the keys up to i
+    dropout: float = 0.0  # of the weights
+    fill: float = -math.inf  # the score where a bool mask is false
+    guarded: bool = True  # a row with no score above -inf gives zeros, and not NaN
+
+    def mask_and_seeds(self, rest: Sequence[Item]) -> tuple[Item | None, Item | None]:
+        masks, seeds = (rest[:-1], rest[-1:]) if self.dropout else (rest, ())
+        require(len(masks) <= 1 and len(seeds) == bool(self.dropout), "attention takes a mask, and seeds for dropout")
+        return next(iter(masks), None), next(iter(seeds), None)
+
+    def check(self, q: TensorType, k: TensorType, v: TensorType, *rest: TensorType) -> TensorType:
+        """Returns the type of the attention's result."""
+        check_dtype("attention", FLOATS, q, k, v)
+        require(q.rank == k.rank == v.rank == 4, f"attention takes [N, heads, T, D], not {q}, {k} and {v}")
+        require(k.shape[:3] == v.shape[:3], f"the keys {k} and the values {v} must agree on their first three axes")
+        fits = (q.shape[0], q.shape[3]) == (k.shape[0], k.shape[3])
+        require(fits, f"the queries {q} and the keys {k} must agree on their first and last axes")
+        shares = q.shape[1] == k.shape[1] or (k.shape[1] != 0 and q.shape[1] % k.shape[1] == 0)
+        require(shares, f"the heads of the queries {q} must be a multiple of those of the keys {k}")
+        require(0 <= self.dropout < 1, f"attention's dropout must be from 0 and below 1, not {self.dropout}")
+        (mask, seeds), scores = self.mask_and_seeds(rest), (*q.shape[:3], k.shape[2])
+        if mask is not None:
+            require(mask.dtype in (boolean, q.dtype), f"attention's mask must be bool or {q.dtype}, not {mask}")
+            fits = mask.rank == 4 and all(size in (1, full) for size, full in zip(mask.shape, scores, strict=True))
+            require(fits, f"the mask {mask} does not broadcast to the scores {list(scores)}")
+        require(seeds in (None, i32[q.shape[:3]]), f"attention takes an i32 seed for each query, not {seeds}")
+        return q.with_dim(3, v.shape[3])
+
+    @property
+    def least_kept_draw(self) -> int:
+        return round(math.ldexp(self.dropout, DRAW_BITS))
+
+    def _evaluate_weights(self, q: Array, k: Array, *rest: Array) -> tuple[Any, Any]:
+        """The softmax of the scores, and what dropout multiplies it by."""
+        mask, seeds = self.mask_and_seeds(rest)
+        scores = (_grouped(q, k.shape[1]) @ k.mT).reshape(*q.shape[:3], k.shape[2]) * self.scale
+        if mask is not None:
+            scores = np.where(mask, scores, self.fill) if mask.dtype == bool else scores + mask
+        if self.causal:
+            scores = np.where(np.tri(*scores.shape[2:], dtype=np.bool_), scores, -np.inf)
+        largest = scores.max(3, keepdims=True, initial=-np.inf)
+        is_empty = (largest == -np.inf) & self.guarded
+        powers = np.exp(scores - np.where(is_empty, 0, largest))
+        weights = powers / np.where(is_empty, 1, powers.sum(3, keepdims=True))
+        if seeds is None:
+            return weights, 1
+        draws = _draws(seeds[..., None].astype(np.int64), np.arange(k.shape[2]), np.floor_divide)
+        return weights, (draws >= self.least_kept_draw).astype(weights.dtype) / (1 - self.dropout)
+
+    def _weights(self, q: Value, k: Value, *rest: Value) -> tuple[Value, Value | None]:
+        """The same as graph code."""
+        (mask, seeds), emitter = self.mask_and_seeds(rest), q.emitter
+        scores = TransposedMatMul(trans_b=True)(_grouped(q * self.scale, k.shape[1]), k)
+        scores = scores.reshape(*q.shape[:3], k.shape[2])
+        if mask is not None:
+            scores = Where()(mask, scores, self.fill) if mask.dtype is boolean else scores + mask
+        positions = emitter.emit(Iota(k.shape[2]))
+        if self.causal:
+            scores = Where()(positions <= emitter.emit(Iota(q.shape[2]))[:, None], scores, -math.inf)
+        weights = Softmax(3)(scores)
+        if self.guarded and mask is not None:
+            is_empty = (scores != -math.inf).astype(scores.dtype).sum(3, keepdims=True) == 0
+            weights = Where()(is_empty, 0, weights)
+        if seeds is None:
+            return weights, None
+        draws = _draws(seeds.astype(i64)[..., None], positions, Div())
+        return weights, (draws >= self.least_kept_draw).astype(q.dtype) * (1 / (1 - self.dropout))
+
+    def _backward(self, q: Value, k: Value, v: Value, dy: Value, *rest: Value) -> tuple[Value, Value]:
+        """The weights after dropout, and the gradient of the scores."""
+        (weights, kept), mask = self._weights(q, k, *rest), self.mask_and_seeds(rest)[0]
+        dweights = TransposedMatMul(trans_b=True)(_grouped(dy, k.shape[1]), v).reshape(weights.shape)
+        dweights = dweights if kept is None else dweights * kept
+        dscores = weights * (dweights - (dweights * weights).sum(3, keepdims=True))
+        if mask is not None and mask.dtype is boolean:
+            dscores = Where()(mask, dscores, 0)
+        return weights if kept is None else weights * kept, dscores
+
+    @classmethod
+    def cases(cls, s: Samples) -> Iterator[tuple[dict[str, Any], list[Array]]]:
+        """For examples: the attributes and the operands of an attention."""
+        plain = [s.normal(2, 2, 4, 3), s.normal(2, 2, 5, 3), s.normal(2, 2, 5, 2)]
+        grouped = [s.normal(2, 4, 3, 2), s.normal(2, 2, 4, 2), s.normal(2, 2, 4, 2)]
+        with_an_empty_row = s.flags(2, 1, 4, 5) & (np.arange(4) != 1)[:, None]
+        yield {"scale": 0.5}, plain
+        yield {"scale": 0.7, "causal": True}, grouped
+        yield {"scale": 1.0}, [*plain, with_an_empty_row]
+        yield {"scale": 1.0, "fill": -8.0, "guarded": False}, [*plain, with_an_empty_row]
+        yield {"scale": 0.5, "causal": True}, [*grouped, s.normal(1, 4, 1, 4)]
+        yield {"scale": 0.5, "dropout": 0.25}, [*grouped, s.integers(0, 2**15, 2, 4, 3).astype(np.int32)]
+
+
+@register
+class Attention(Attending):
+    """`softmax(q k^T * scale) v` on `[N, heads, T, D]`. Runs of query heads may share a head of keys and values."""
+
+    name, operands = "attention", ("q", "k", "v", "rest*")
+
+    def infer(self, *types: TensorType) -> TensorType:
+        return self.check(*types)
+
+    def equal_axes(self, q: TensorType, k: TensorType, v: TensorType, *rest: TensorType) -> list[Axes]:
+        if not q.rank == k.rank == v.rank == 4:
+            return []
+        return [[(0, 0), (1, 0), (2, 0)], [(1, 1), (2, 1)], [(1, 2), (2, 2)], [(0, 3), (1, 3)]]
+
+    def evaluate(self, q: Array, k: Array, v: Array, *rest: Array) -> Any:
+        weights, kept = self._evaluate_weights(q, k, *rest)
+        return (_grouped(weights * kept, k.shape[1]) @ v).reshape(*q.shape[:3], v.shape[3])
+
+    def expand(self, q: Value, k: Value, v: Value, *rest: Value) -> Value:
+        weights, kept = self._weights(q, k, *rest)
+        y: Value = _grouped(weights if kept is None else weights * kept, k.shape[1]) @ v
+        return y.reshape(*q.shape[:3], v.shape[3])
+
+    def gradient(self, y: Value, dy: Value, q: Value, k: Value, v: Value, *rest: Value) -> Gradients:
+        """Only a mask that is trained makes the scores' gradient a tensor."""
+        mask, others = self.mask_and_seeds(rest)[0], list[Value | None]([None] * len(rest))
+        if mask is not None and mask.dtype.is_float:
+            others[0] = self._backward(q, k, v, dy, *rest)[1].sum_to(mask.shape)
+        return [*y.emitter.emit_all(AttentionGrad(**vars(self)), q, k, v, dy, *rest), *others]
+
+    def splits(self, result: TensorType, q: TensorType, k: TensorType, *others: TensorType) -> Iterator[Split]:
+        mask, seeds = self.mask_and_seeds(others[1:])
+        for axis in range(2 if self.causal else 3):
+            of_keys = axis if axis < 2 and k.shape[axis] != 1 else None
+            of_mask = () if mask is None else broadcast_axes(axis, result, mask)
+            yield Split((axis, of_keys, of_keys, *of_mask, *([] if seeds is None else [axis])), axis)
+
+    def products(self, result: TensorType, q: TensorType, k: TensorType, *rest: TensorType) -> int:
+        return int((q.size + result.size) * k.shape[2])
+
+    @classmethod
+    def examples(cls, s: Samples) -> Examples:
+        for attributes, operands in cls.cases(s):
+            yield cls(**attributes), *operands
+
+
+@register
+class AttentionGrad(SeveralResults, Attending):
+    """The gradients of q, k and v. It computes the scores again, so that the forward pass need not keep them."""
+
+    name, operands, differentiable = "attention_grad", ("q", "k", "v", "dy", "rest*"), False
+
+    def infer_all(
+        self, q: TensorType, k: TensorType, v: TensorType, dy: TensorType, *rest: TensorType
+    ) -> tuple[TensorType, ...]:
+        require(dy == self.check(q, k, v, *rest), f"{dy} is not the gradient of this attention")
+        return q, k, v
+
+    def evaluate_all(self, q: Array, k: Array, v: Array, dy: Array, *rest: Array) -> Sequence[Any]:
+        (weights, kept), mask, heads = self._evaluate_weights(q, k, *rest), self.mask_and_seeds(rest)[0], k.shape[1]
+        dweights = (_grouped(dy, heads) @ v.mT).reshape(weights.shape) * kept
+        dscores = weights * (dweights - (dweights * weights).sum(3, keepdims=True)) * self.scale
+        dscores = _grouped(np.where(mask, dscores, 0) if mask is not None and mask.dtype == bool else dscores, heads)
+        dv = _grouped(weights * kept, heads).mT @ _grouped(dy, heads)
+        return (dscores @ k).reshape(q.shape), dscores.mT @ _grouped(q, heads), dv
+
+    def expand_all(self, q: Value, k: Value, v: Value, dy: Value, *rest: Value) -> Sequence[Value]:
+        heads, turned = k.shape[1], TransposedMatMul(trans_a=True)
+        weights, dscores = (_grouped(x, heads) for x in self._backward(q, k, v, dy, *rest))
+        dq, dk = (dscores @ k).reshape(q.shape) * self.scale, turned(dscores, _grouped(q * self.scale, heads))
+        return dq, dk, turned(weights, _grouped(dy, heads))
+
+    def products(
+        self, result: TensorType, q: TensorType, k: TensorType, v: TensorType, dy: TensorType, *rest: TensorType
+    ) -> int:
+        return int((3 * q.size + 2 * dy.size) * k.shape[2])
+
+    @classmethod
+    def examples(cls, s: Samples) -> Examples:
+        for attributes, (q, k, v, *rest) in cls.cases(s):
+            operands = [q, k, v, s.normal(*q.shape[:3], v.shape[3]), *rest]
+            yield cls(**attributes), *operands

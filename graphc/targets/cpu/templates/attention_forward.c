@@ -1,0 +1,31 @@
+INLINE Int KERNEL_parts(const Call *call) { return column_parts(call, (Int)$batch * $key_heads, KERNEL_blocks(call)); }
+
+static void KERNEL_task(const Call *call, Int task, float *key_panels) {
+  const Int parts = KERNEL_parts(call), most_rows = $group * $block_tokens;
+  float *values = key_panels + (Int)$padded_keys * $depth, *q = values + (Int)$padded_keys * $value_step;
+  float *y = q + most_rows * $depth_step, *panel = y + most_rows * $value_step, *scores = panel + PANEL * $depth_step;
+  float *masks = scores + most_rows * $score_step, *factors = masks + (Int)$mask_rows * $score_step;
+  KERNEL_Block block = {task / parts / $key_heads, task / parts % $key_heads};
+  for (Int index = task % parts, ready = 0; index < KERNEL_blocks(call); index += parts) {
+    block.tokens = KERNEL_tokens(call, index);
+    const Int rows = $group * block.tokens.count, end = KERNEL_read_masks(call, masks, block);
+    for (; ready < end; ready += PANEL) {  // the rest of a cache is never read
+      KERNEL_read_panel(call, KERNEL_read1, panel, $depth_step, block, ready, $depth);
+      call->runtime->transpose(key_panels + ready * $depth, PANEL, panel, $depth_step, PANEL, $depth);
+      KERNEL_read_panel(call, KERNEL_read2, values + ready * $value_step, $value_step, block, ready, $value_depth);
+    }
+    KERNEL_read_block(call, KERNEL_read0, q, $depth_step, block, $depth);
+    KERNEL_against(call, scores, q, $depth_step, rows, key_panels, $depth, end);
+    EACH_ROW(member, $group) EACH_ROW(t, block.tokens.count) {
+      const Int i = member * block.tokens.count + t;
+      const unsigned seed = KERNEL_seed(call, block, member, t);
+      float *row = scores + i * $score_step;
+      factors[i] = KERNEL_softmax(call, row, KERNEL_mask_row(call, masks, block, member, t), block.tokens.start + t, end);
+      if ($drops) EACH_WHOLE_VECTOR(end, store(row + j, WIDTH, load(row + j, WIDTH) * KERNEL_kept(seed, j));)
+    }
+    KERNEL_mix(call, y, scores, rows, values, $value_step, $value_depth, end);
+    KERNEL_write_block(call, $result0, y, $value_step, block, $value_depth, factors);
+  }
+}
+
+void KERNEL(const Call *call) { call->runtime->run(call, KERNEL_task, (Int)$batch * $key_heads * KERNEL_parts(call)); }

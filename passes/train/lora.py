@@ -1,0 +1,141 @@
+"""Low-rank adapters: beside a frozen weight, a product of two thin matrices that is trained."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from graphc.errors import require
+from graphc.ir import Array, Graph, Lazy, Node, TensorType, Value, Variable, product, static
+from graphc.ir.attributes import coerce
+from graphc.ir.keys import check_patterns, matches
+from graphc.ops.elementwise import Cast
+from graphc.ops.indexing import Gather
+from graphc.ops.matmul import Gemm, MatMul
+from graphc.ops.shapes import Transpose
+from graphc.passes.rewrite import Rewriter, rewrite
+
+
+@dataclass(frozen=True)
+class LoRA:
+    """Each matrix or filter that a pattern matches acts as `W + B A * alpha / rank`. `alpha` defaults to `rank`."""
+
+    patterns: Sequence[str]
+    rank: int = 8
+    alpha: float | None = None
+
+    def __post_init__(self) -> None:
+        patterns = [self.patterns] if isinstance(self.patterns, str) else self.patterns
+        object.__setattr__(self, "patterns", coerce(patterns, tuple[str, ...], "the patterns of LoRA"))
+        require(self.patterns, "LoRA needs at least one pattern")
+        require(coerce(self.rank, int, "the rank of LoRA") >= 1, f"the rank of LoRA must be 1 or more, not {self.rank}")
+        coerce(self.alpha, float | None, "the alpha of LoRA")
+        require(0 < self.scale < math.inf, f"the alpha of LoRA must be above 0, not {self.alpha}")
+
+    @property
+    def scale(self) -> float:
+        return 1.0 if self.alpha is None else self.alpha / self.rank
+
+
+class Adapter(NamedTuple):
+    """A is `[rank, inputs]` and B is `[outputs, rank]`. Their keys are those of the PEFT library."""
+
+    layer: str
+    weight: TensorType
+    inputs_first: bool  # the weight is `[inputs, outputs]`, and not as in PyTorch's `Linear`
+    rank: int
+    scale: float
+
+    @property
+    def keys(self) -> tuple[str, str]:
+        return f"{self.layer}.lora_A.weight", f"{self.layer}.lora_B.weight"
+
+    @property
+    def types(self) -> tuple[TensorType, TensorType]:
+        sides = self.weight.shape[0], product(self.weight.shape[1:])
+        (inputs, outputs), dtype = sides if self.inputs_first else sides[::-1], self.weight.dtype.accumulator
+        return dtype[self.rank, inputs], dtype[outputs, self.rank]
+
+    def merged(self, weight: Lazy, a: Array, b: Array) -> Lazy:
+        """A 16-bit weight becomes float32, since rounding it again would lose much of what was learned."""
+        type = self.weight.dtype.accumulator[self.weight.shape]
+
+        def load() -> Array:
+            change = b @ a * self.scale
+            change = (change.T if self.inputs_first else change).reshape(static(type.shape))
+            return np.asarray(weight.load().astype(type.dtype.numpy) + change, type.dtype.numpy)
+
+        return Lazy(type, load)
+
+
+def adapters_for(lora: LoRA, graph: Graph, layers: Mapping[str, str]) -> dict[str, Adapter]:
+    """By the key of the weight. `layers` names the layer of each weight whose key an exporter made up."""
+    weights = {key: node for key, node in graph.trainable.items() if node.type.rank >= 2}
+    names = {key: key if key not in layers else f"{layers[key]}.weight" for key in weights}
+    check_patterns("LoRA", lora.patterns, [*names.values(), *(key for key in weights if key in layers)])
+    users, adapters = graph.users(), dict[str, Adapter]()
+    for key, node in weights.items():
+        if matches(key, lora.patterns) or matches(names[key], lora.patterns):
+            require(key not in graph.updates, f"LoRA cannot adapt '{key}', which the model writes")
+            layer = names[key].removesuffix(".weight")
+            layer = key if any(layer == other.layer for other in adapters.values()) else layer
+            adapters[key] = Adapter(layer, node.type, _has_inputs_first(node, users), lora.rank, lora.scale)
+    return adapters
+
+
+def _has_inputs_first(weight: Node, users: Mapping[Node, list[Node]]) -> bool:
+    user = next(iter(users[weight]), weight)
+    if weight.type.rank != 2:
+        return False
+    if isinstance(user.op, Cast | Transpose):
+        return _has_inputs_first(user, users) != isinstance(user.op, Transpose)
+    is_looked_up = isinstance(user.op, Gather) and user.op.axis == 0
+    return is_looked_up or ((user.op == MatMul() or user.op == Gemm()) and user.inputs[1] is weight)
+
+
+def with_adapters(graph: Graph, adapters: Mapping[str, Adapter], first_value: Callable[[str], Lazy]) -> Graph:
+    """A product or a lookup gets a thin branch beside it, so that neither the sum nor its gradient is ever made."""
+    changes: dict[Node, tuple[Value, Value]] = {}  # what is to be added to a value, as the product of two matrices
+
+    def rule(r: Rewriter, node: Node) -> Value | None:
+        op = node.op
+        if isinstance(op, Variable) and op.key in adapters:
+            adapter = adapters[op.key]
+            a, b = (r.variable(key, first_value(key), trainable=True) for key in adapter.keys)
+            changes[node] = (
+                (a.transpose() * adapter.scale, b.transpose()) if adapter.inputs_first else (b, a * adapter.scale)
+            )
+        if changes.keys().isdisjoint(node.inputs):
+            return None
+        x, *others = r.values(node)
+        if isinstance(op, Cast) and op.dtype.is_float:
+            changes[node] = changes[x.node]
+        elif op == Transpose((1, 0)):
+            changes[node] = changes[x.node][1].transpose(), changes[x.node][0].transpose()
+        elif isinstance(op, Gather) and op.axis == 0 and x.rank == 2:
+            left, right = changes[x.node]
+            return _plus(r.value(node), op(left, others[0]) @ right)
+        elif (
+            isinstance(op, MatMul | Gemm)
+            and x.node not in changes
+            and others[0].rank == 2
+            and not getattr(op, "trans_a", False)
+        ):
+            left, right = changes[others[0].node]
+            left, right = (right.transpose(), left.transpose()) if getattr(op, "trans_b", False) else (left, right)
+            return _plus(r.value(node), x.astype(left.dtype) @ left @ right)
+        else:
+            return op(
+                *(_plus(y, changes[y.node][0] @ changes[y.node][1]) if y.node in changes else y for y in r.values(node))
+            )
+        return None
+
+    return rewrite(graph, rule)
+
+
+def _plus(x: Value, change: Value) -> Value:
+    return (x.astype(change.dtype) + change.reshape(x.shape)).astype(x.dtype)
