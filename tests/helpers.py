@@ -23,6 +23,7 @@ from graphc.targets import target_named
 
 ROOT = Path(__file__).parent.parent
 EXAMPLES = ROOT / "examples"
+IMAGE_EXAMPLES = sorted(path.stem for path in EXAMPLES.glob("*.dsl") if path.stem != "llama")
 FASHION = Path(os.environ.get("GRAPHC_FASHION_MNIST", "/usr/share/datasets/fashion-mnist"))
 SWITCHES = [(inplace, reuse) for inplace in (False, True) for reuse in (False, True)]
 

@@ -37,19 +37,12 @@ def _number(node: Node) -> float:
 
 
 def _layer_norm(r: Rewriter, node: Node) -> Value | None:
+    """It is an RMS norm of the centred value, plus a shift."""
     match node.inputs:
-        case (Node(Mul(), (Node(Div(), (centred, Node(Sqrt(), (Node(Add(), (variance, eps)),)))), scale)), shift):
-            x, mean = centred.inputs if isinstance(centred.op, Sub) else (centred, centred)
+        case (Node(RmsNorm(eps), (Node(Sub(), (x, mean)), scale)), shift):
             over = ReduceMean(tuple(range(x.type.rank - scale.type.rank, x.type.rank)), keepdims=True)
-            square = variance.inputs[0] if variance.op == over else variance
-            if (
-                (mean.op, mean.inputs) == (over, (x,))
-                and variance.op == over
-                and (square.op, square.inputs) == (Mul(), (centred, centred))
-                and scale.type.shape == shift.type.shape == x.type.shape[-scale.type.rank :]
-                and _number(eps) >= 0
-            ):
-                return LayerNorm(_number(eps))(r.value(x), r.value(scale), r.value(shift))
+            if (mean.op, mean.inputs) == (over, (x,)) and scale.type.shape == shift.type.shape:
+                return LayerNorm(eps)(r.value(x), r.value(scale), r.value(shift))
     return None
 
 

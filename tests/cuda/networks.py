@@ -8,9 +8,10 @@ from pathlib import Path
 import graphc as gc
 from graphc.driver.api import compiler_for
 from graphc.ir.dims import dim_names
-from tests.helpers import EXAMPLES, random_feeds
+from tests.helpers import EXAMPLES, IMAGE_EXAMPLES, random_feeds
+from tests.transformers.llama import small_llama
 
-NAMES = [*sorted(path.stem for path in EXAMPLES.glob("*.dsl")), "mobilenet_v2", "unet", "gpt"]
+NAMES = [*IMAGE_EXAMPLES, "mobilenet_v2", "unet", "gpt", "llama"]
 PRECISIONS = ["f32", "bf16", "f16"]
 ALL = bool(os.environ.get("GRAPHC_ALL_MODELS"))
 EXPORTS = tempfile.TemporaryDirectory()
@@ -24,7 +25,9 @@ def precisions_for(name):
 @cache
 def network(name):
     """At small sizes."""
-    if (EXAMPLES / f"{name}.dsl").exists():
+    if name == "llama":
+        return small_llama({"N": 2, "T": 8})
+    if name in IMAGE_EXAMPLES:
         return gc.load(EXAMPLES / f"{name}.dsl", {"N": 2 if name.startswith("resnet") else 8})
     import torch
 
@@ -40,7 +43,7 @@ def network(name):
 
 
 def training(name, rate=0.01):
-    return gc.Train(gc.CrossEntropy(axis=-1 if name == "gpt" else 1), gc.SGD(rate, momentum=0.9))
+    return gc.Train(gc.CrossEntropy(axis=-1 if name in ("gpt", "llama") else 1), gc.SGD(rate, momentum=0.9))
 
 
 def feeds_for(program, model):

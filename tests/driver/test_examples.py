@@ -1,4 +1,4 @@
-"""Every example, on every target."""
+"""Every example that classifies images, on every target."""
 
 import csv
 import os
@@ -14,9 +14,9 @@ from graphc.ir.interpreter import interpret
 from graphc.ir.parser import parse_graph
 from graphc.ir.printer import format_graph
 from graphc.passes.pipelines import OPTIONAL
-from tests.helpers import EXAMPLES, assert_close, op_types, random_feeds, run_stock, trained_looking
+from tests.helpers import EXAMPLES, IMAGE_EXAMPLES, assert_close, op_types, random_feeds, run_stock, trained_looking
 
-NAMES = sorted(path.stem for path in EXAMPLES.glob("*.dsl"))
+NAMES = IMAGE_EXAMPLES
 TRAIN = gc.Train(optimizer=gc.SGD(lr=0.01, momentum=0.9, weight_decay=1e-4))
 
 
