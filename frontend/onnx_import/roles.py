@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import re
 
 import onnx
@@ -40,10 +41,10 @@ class Roles:
         folded = {
             value.name: p.value for value in graph.value_info for p in value.metadata_props if p.key == FOLDED_FROM
         }
-        # What the exporter computed from no parameter, such as the cosines of rotary embeddings.
+        # What the exporter computed from no parameter, such as the cosines of rotary embeddings. A number is no table.
         self.tables = {
             name for name, text in folded.items() if signature and self._parameters.isdisjoint(_quoted(text))
-        }
+        } - {tensor.name for tensor in graph.initializer if math.prod(tensor.dims) == 1}
         self.buffers = {name for name, kind in kinds.items() if kind != "PARAMETER"} | self.tables
         self._weights = (kinds.keys() - self.buffers) | _layer_weights(graph, nodes)
 

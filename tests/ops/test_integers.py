@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 import graphc as gc
 import graphc.ops
 from graphc.ir import OPS, DType, Leaf, Samples
+from graphc.ops.attention import Attending
 from graphc.ops.recurrent import Recurrent
 from tests.helpers import assert_same, run_stock
 
@@ -65,6 +66,7 @@ CASES = {
     "cast to float": (lambda a, b: a.astype(gc.f32), lambda a, b: a.astype(np.float32)),
     "cast to bool": (lambda a, b: a.astype(gc.boolean), lambda a, b: a != 0),
     "pad": (lambda a, b: nn.pad(a, [1], [2], value=7), lambda a, b: np.pad(a, [(0, 0), (1, 2)], constant_values=7)),
+    "update_slice": (lambda a, b: nn.update_slice(a, b[:, 3:], 3, 1), lambda a, b: np.hstack([a[:, :3], b[:, 3:]])),
     "cumsum": (lambda a, b: nn.cumsum(a), lambda a, b: a.cumsum(1, a.dtype if a.itemsize > 2 else int)),
     "top_k": (lambda a, b: nn.top_k(a, 5)[0], lambda a, b: np.sort(a)[:, :-6:-1]),
     "top_k of the smallest": (
@@ -134,14 +136,14 @@ def test_every_op_is_exact(dtype, target, device, tmp_path):
 
 def test_no_op_that_computes_on_integers_is_left_out():
     def computes_integers(cls):
-        lengths = issubclass(cls, Recurrent)  # they only count steps
+        lengths = issubclass(cls, Recurrent | Attending)  # they only count steps, or seed the dropout
         firsts = [arrays[0 if lengths else -1] for _, *arrays in cls.examples(Samples()) if arrays]
         return cls.moves == slice(0) and any(x.dtype.kind == "i" for x in firsts)
 
     ops = [
         cls
         for cls in OPS.values()
-        if not issubclass(cls, Leaf) and cls.name not in ("assign", "result", "opaque", "island")
+        if not issubclass(cls, Leaf) and cls.name not in ("assign", "result", "opaque", "island", "pause")
     ]
     assert {cls.name for cls in ops if computes_integers(cls)} <= {name.split()[0] for name in CASES}
 

@@ -73,3 +73,15 @@ def test_checkpoints_of_each_optimizer_and_of_ranks(name):
 
 def test_a_run_resumes_inside_its_epoch(folder):
     assert_close(cases.resume_fit(shutil.copy(V1 / "fit.safetensors", folder)), results("fit"))
+
+
+def test_a_checkpoint_of_an_export_with_merged_gains_and_a_table():
+    """The exporter stored two equal gains as one. That release trained them so, and the cosines too."""
+    batch = {"x": np.linspace(-2, 2, 24).reshape(4, 6), "label": [0, 1, 2, 0]}
+    step = gc.compile(gc.load(V1 / "exported.onnx"), "cpu", train=gc.Train(optimizer=gc.Adam(0.05)))
+    step.load_checkpoint(V1 / "exported.safetensors")
+    before = step.state_dict()
+    assert_same(gc.load(V1 / "exported.onnx", weights=V1 / "exported.safetensors").state_dict(), before)
+    assert step.run(batch)["loss"] == pytest.approx(1.0355647)
+    after = step.state_dict()
+    assert (after["cos"] == before["cos"]).all() and (after["first.weight"] != after["first.weight#2"]).any()
