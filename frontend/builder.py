@@ -87,6 +87,7 @@ class Builder(Emitter):
         self.folded_tables: set[str] = set()  # the keys of constants that an exporter computed
         self.found_dims: list[str] = []  # the named dimensions that depend on the data
         self.stand_ins: dict[str, Value] | None = None  # the inputs of a model that is being included
+        self.given_counter: Value | None = None  # if the caller feeds the number that random draws derive from
         self._path: list[str] = []
         self._counts: Counter[str] = Counter()
 
@@ -222,6 +223,8 @@ class Builder(Emitter):
 
     def random_counter(self) -> Value:
         """The number that all of a step's random draws derive from. It goes up by one each step."""
+        if self.given_counter is not None:
+            return self.given_counter
         key = RANDOM
         if key not in self.latest:
             start = np.array(np.random.default_rng(self.seed).integers(2**30))

@@ -38,6 +38,7 @@ class Source:
     loaded_by: LoadArguments | None = None  # None if the command line could not load it the same way
     header: Any = None  # an ONNX source without its nodes and weights
     is_users_python: bool = False
+    as_state_dict: Callable[[dict[str, Array]], dict[str, Array]] = dict  # from the variables to what users get
 
     def call(self, b: Builder) -> Outputs:
         with b.called_by(user_code=self.is_users_python):
@@ -155,7 +156,7 @@ class Model:
 
     def state_dict(self) -> dict[str, Array]:
         """A copy of each weight, by key."""
-        return {key: data.load().copy() for key, data in self._weights.items()}
+        return self._source.as_state_dict({key: data.load().copy() for key, data in self._weights.items()})
 
     def apply(self, inputs: Value | Mapping[str, Value]) -> Outputs:
         """Use this model and its weights inside a builder function. A bare tensor is its first input."""

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from graphc.passes.train.lora import LoRA
     from graphc.passes.train.optimizers import SGD, Adam, AdamW
     from graphc.plan import Report
+    from graphc.torch import from_torch
     from graphc.training.loop import fit
 
 __version__ = "0.1.0"
@@ -35,6 +36,7 @@ _HOMES = {
     "frontend.library.losses": ("CrossEntropy", "MSE"),
     "passes.train.lora": ("LoRA",),
     "passes.train.optimizers": ("SGD", "Adam", "AdamW"),
+    "torch": ("from_torch",),
     "training.loop": ("fit",),
     "arrays": ("read_array",),
     "errors": ("GraphcError",),
@@ -46,8 +48,8 @@ _HOMES = {
 __all__ = [
     "MSE", "SGD", "Adam", "AdamW", "Auto", "Builder", "CrossEntropy", "DataParallel", "GraphcError", "LoRA", "Model",
     "Program", "Report", "SemiAuto", "Step", "Train", "Value", "bf16", "boolean", "compile", "depend", "export", "f16",
-    "f32", "f64", "fit", "i8", "i16", "i32", "i64", "init", "load", "max_batch", "nn", "open", "read_array", "u8",
-    "u16", "u32", "u64",
+    "f32", "f64", "fit", "from_torch", "i8", "i16", "i32", "i64", "init", "load", "max_batch", "nn", "open",
+    "read_array", "u8", "u16", "u32", "u64",
 ]  # fmt: skip
 
 

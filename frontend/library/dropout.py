@@ -44,6 +44,11 @@ def keep_mask(x: Value, p: float, name: str | None = None) -> Value:
 def dropout(x: Value, p: float = 0.5, name: str | None = None) -> Value:
     """In training, zero each element with probability `p` and scale the rest by 1 / (1 - p)."""
     require(0 <= p <= 1, f"the probability of dropout must be from 0 to 1, not {p}")
-    if not builder_of(x).training or p == 0:
+    return dropped(x, p, name) if builder_of(x).training else x
+
+
+def dropped(x: Value, p: float, name: str | None = None) -> Value:
+    """Dropout in any mode."""
+    if p == 0:
         return x
     return x * keep_mask(x, p, name).astype(x.dtype) * (1 / (1 - p) if p < 1 else 0.0)

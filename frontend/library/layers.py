@@ -204,8 +204,12 @@ def batch_norm(
 
 def learns_statistics(b: Builder, scale: Value, shift: Value, mean: Value) -> bool:
     """A BN uses the batch's statistics in training, unless its parameters or its statistics are frozen."""
+    return b.training and not has_frozen_statistics(b, scale, shift, mean)
+
+
+def has_frozen_statistics(b: Builder, scale: Value, shift: Value, mean: Value) -> bool:
     frozen = [x.node in b.keys and b.is_frozen(b.keys[x.node]) for x in (scale, shift, mean)]
-    return b.training and not (frozen[2] or all(frozen[:2]))
+    return frozen[2] or all(frozen[:2])
 
 
 def normalize_by_batch(

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal
 
 from graphc.errors import require
 from graphc.frontend import init
 from graphc.frontend.builder import builder_of
+from graphc.frontend.library.dropout import dropped
 from graphc.frontend.library.functions import as_indices, concat, split
 from graphc.frontend.library.registry import function
 from graphc.ir import Dim, Value, i32, static
@@ -88,14 +89,37 @@ def _layers(
     given = [each.type for each in states]
     require(given == [wanted] * op.states, f"the state of this {op.name} is {op.states} of {wanted}, not {given}")
     limits = [] if lengths is None else [checked_lengths(lengths, steps)]
-    y, lasts = x.transpose(1, 0, 2), []
+    widths = [*static(x.shape[2:], op.name), *[ways * hidden] * (layers - 1)]
     with b.layer(name, op.name):
-        for layer in range(layers):
-            firsts = (each[layer * ways : (layer + 1) * ways] for each in states)
-            y, *last = b.emit_all(op, y, *_parameters(op, y, hidden, layer), *firsts, *limits)
-            y = y.transpose(0, 2, 1, 3).reshape(steps, batch, ways * hidden)
-            lasts.append(last)
-    return y.transpose(1, 0, 2), *(concat(each) for each in zip(*lasts, strict=True))
+        y, *lasts = stacked(
+            op, x.transpose(1, 0, 2), layers, lambda i: _parameters(op, x, widths[i], hidden, i), states, limits
+        )
+    return y.transpose(1, 0, 2), *lasts
+
+
+def stacked(
+    op: Recurrent,
+    x: Value,
+    layers: int,
+    parameters: Callable[[int], list[Value]],
+    states: Sequence[Value],
+    limits: Sequence[Value],
+    dropout: float = 0,
+) -> tuple[Value, ...]:
+    """From `[T, N, features]` to `y` and the last states. Dropout acts between the layers."""
+    ways, lasts = len(op.reversals), []
+    for layer in range(layers):
+        firsts = (each[layer * ways : (layer + 1) * ways] for each in states)
+        y, *last = x.emitter.emit_all(op, dropped(x, dropout) if layer else x, *parameters(layer), *firsts, *limits)
+        x = y.transpose(0, 2, 1, 3).reshape(*x.shape[:2], ways * y.shape[3])
+        lasts.append(last)
+    return x, *(concat(each) for each in zip(*lasts, strict=True))
+
+
+def in_onnx_order(op: Recurrent, weights: Sequence[Value]) -> Value:
+    """From one of PyTorch's weights or biases for each direction."""
+    gates = (split(weight, op.gates) for weight in weights)
+    return concat([concat([each[index] for index in GATE_ORDERS[op.name]])[None] for each in gates])
 
 
 def checked_lengths(lengths: Value, steps: Dim) -> Value:
@@ -103,16 +127,13 @@ def checked_lengths(lengths: Value, steps: Dim) -> Value:
     return CheckIndices(0, steps + 1)(as_indices(lengths)).astype(i32)
 
 
-def _parameters(op: Recurrent, x: Value, hidden: int, layer: int) -> list[Value]:
-    b, (width,), rows = builder_of(x), static(x.shape[2:], op.name), op.gates * hidden
+def _parameters(op: Recurrent, x: Value, width: int, hidden: int, layer: int) -> list[Value]:
+    b, rows = builder_of(x), op.gates * hidden
     first = init.uniform(-1 / math.sqrt(hidden), 1 / math.sqrt(hidden))
 
     def parameter(key: str, *shape: int) -> Value:
-        ways = []
-        for suffix in ("_reverse" if reverse else "" for reverse in op.reversals):
-            gates = split(b.param(f"{key}_l{layer}{suffix}", x.dtype[shape], first), op.gates)
-            ways.append(concat([gates[index] for index in GATE_ORDERS[op.name]])[None])
-        return concat(ways)
+        keys = (f"{key}_l{layer}{'_reverse' if reverse else ''}" for reverse in op.reversals)
+        return in_onnx_order(op, [b.param(each, x.dtype[shape], first) for each in keys])
 
     w, r = parameter("weight_ih", rows, width), parameter("weight_hh", rows, hidden)
     return [w, r, concat([parameter("bias_ih", rows), parameter("bias_hh", rows)], 1)]

@@ -33,6 +33,13 @@ def attention(
     """PyTorch's scaled dot-product attention on `[N, heads, T, D]`. `k` and `v` may have fewer heads."""
     require(q.rank == k.rank == v.rank == 4, f"attention takes [N, heads, T, D], not {q.type}, {k.type} and {v.type}")
     require(0 <= dropout <= 1, f"the probability of dropout must be from 0 to 1, not {dropout}")
+    return attend(q, k, v, mask, causal, scale, dropout if builder_of(q).training else 0)
+
+
+def attend(
+    q: Value, k: Value, v: Value, mask: Value | None, causal: bool, scale: float | None, dropout: float
+) -> Value:
+    """With its dropout in any mode."""
     b, rest = builder_of(q), []
     if scale is None:
         scale = 1 / math.sqrt(max(1, *static(q.shape[3:], "attention's default scale")))
@@ -40,9 +47,9 @@ def attention(
         require(mask.rank <= 4, f"the mask {mask.type} has more axes than the scores [N, heads, T, S]")
         mask = b.conformed(mask.reshape((1,) * (4 - mask.rank) + mask.shape), (*q.shape[:3], k.shape[2]))
         rest.append(mask.astype(q.dtype) if mask.dtype.is_float else mask)
-    if not b.training or dropout in (0, 1):
+    if dropout in (0, 1):
         y = Attention(scale, causal)(q, k, v, *rest)
-        return y * 0.0 if b.training and dropout else y
+        return y * 0.0 if dropout else y
     return Attention(scale, causal, dropout)(q, k, v, *rest, random_numbers(b, q.shape[:3], "attention").astype(i32))
 
 

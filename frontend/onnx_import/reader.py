@@ -6,6 +6,7 @@ import functools
 import json
 import os
 import re
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
@@ -29,11 +30,16 @@ from graphc.frontend.onnx_import.context import Scope
 from graphc.frontend.onnx_import.convert import ON_SHAPES, convert_nodes
 from graphc.frontend.onnx_import.opaque import emit_opaque
 from graphc.frontend.onnx_import.registry import CONVERTERS
-from graphc.frontend.onnx_import.roles import Roles
+from graphc.frontend.onnx_import.roles import Roles, has_folded_batch_norms
 from graphc.frontend.onnx_import.structure import check_nesting, ordered_nodes, without_functions
 from graphc.ir import Dim, ForeignType, TensorType, Value
 from graphc.ir.dims import named
 from graphc.ir.keys import RESERVED
+
+FOLDED = (
+    "its exporter seems to have folded batch norms into the layers before them, so it will not train as the original "
+    "does. gc.from_torch takes the PyTorch module itself"
+)
 
 
 def read_onnx(
@@ -138,7 +144,14 @@ class _File:
             tied = {name for guard in trial.guards if guard.relation == "==" for name in guard.names}
             return {key: name for key, name in names.items() if name not in tied}
 
+        @functools.cache  # so that it warns once
+        def warn_of_folding() -> None:
+            if has_folded_batch_norms(nodes):
+                warnings.warn(f"{self.path}: {FOLDED}", stacklevel=2)
+
         def build(b: Builder) -> dict[str, Value]:
+            if b.training:
+                warn_of_folding()
             with _blamed(self.path):
                 return self._build(b, nodes, results, unnamed_batches())
 

@@ -26,6 +26,7 @@ KIND = "pkg.torch.export.graph_signature.InputSpec.kind"
 SCOPES = "pkg.torch.onnx.name_scopes"
 SIGNATURE = "pkg.torch.export.ExportedProgram.graph_signature"
 FOLDED_FROM = "pkg.onnxscript.optimizer.folded_from"
+RULE = "pkg.onnxscript.rewriter.rule_name"
 FX_NODE = "pkg.torch.onnx.fx_node"
 
 
@@ -79,6 +80,15 @@ def module_of(node: onnx.NodeProto) -> str:
         name
         for name, inner in itertools.zip_longest(names, names[1:], fillvalue="")
         if not inner.startswith(f"{name}.")
+    )
+
+
+def has_folded_batch_norms(nodes: list[onnx.NodeProto]) -> bool:
+    """The dynamo exporter names the rule that it applied. TorchScript's gives a folded filter and bias new names."""
+    return any(
+        any(p.key == RULE and "FuseBatchNorm" in p.value for p in node.metadata_props)
+        or (node.op_type == "Conv" and sum(name.startswith("onnx::Conv_") for name in node.input[1:]) == 2)
+        for node in nodes
     )
 
 

@@ -33,6 +33,7 @@ from graphc.ir.dims import dim_names
 from graphc.ir.target import Target
 from graphc.ops.collectives import AllReduceStart, AllReduceWait, Collective
 from graphc.ops.opaque import Island, Opaque
+from graphc.ops.pause import Pause
 from graphc.plan import Plan
 from graphc.plan.plan import align
 
@@ -40,7 +41,7 @@ SEGMENT_KERNELS = 1000  # opening and binding a session take time quadratic in i
 PACKED_BYTES = 16 << 20  # a larger weight is not packed, since it exists twice while that happens
 PACKED_FILE = "packed"  # holds the packed weights while their session opens
 PAGE = 4096
-BETWEEN_SESSIONS = Collective | Island
+BETWEEN_SESSIONS = Collective | Island | Pause
 POLL_KERNELS = 100  # while a message is in flight: it moves on only between segments
 # No file can know this name, so none can hold a node that calls an address.
 GENERATED_DOMAIN = f"graphc.{secrets.token_hex(16)}"
@@ -64,7 +65,7 @@ class Segment:
     sizes: dict[str, SizeInput]  # the inputs that hold open sizes
     packed: dict[int, str]  # the keys of the weights that are initializers, by their offsets in PACKED_FILE
     kernels: list[tuple[str, str]]  # the name and op type of each node, in order
-    then: list[Node]  # the collectives and islands that follow
+    then: list[Node]  # the collectives, islands or pause that follow
     generated: list[Node]  # these have no ports: their addresses are in the table of calls
     on_cpu: bool  # whether they are the CPU's
 
@@ -98,9 +99,11 @@ def cut(plan: Plan, for_cpu: bool, packs: bool = False, whole: bool = False, joi
             flying += isinstance(node.op, AllReduceStart) - isinstance(node.op, AllReduceWait)
             runs = runs or [[]]
             runs[-1].append(node)
+            if isinstance(node.op, Pause):  # nothing may follow it in its segment
+                runs.append([])
             continue
         most = POLL_KERNELS if flying else math.inf if whole else SEGMENT_KERNELS
-        if not runs or len(runs[-1]) >= most or isinstance(runs[-1][-1].op, BETWEEN_SESSIONS):
+        if not runs or len(runs[-1]) >= most or (runs[-1] and isinstance(runs[-1][-1].op, BETWEEN_SESSIONS)):
             runs.append([])
         runs[-1].append(node)
         for x in node.inputs:  # each session that packed it would hold a copy

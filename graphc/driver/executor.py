@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import os
 import signal
 import threading
@@ -42,8 +43,16 @@ class Call(NamedTuple):
 class Executor:
     """Whoever uses it holds `lock`."""
 
-    def __init__(self, plans: Plans, settings: Settings, communicator: Communicator, half_updated: str) -> None:
+    def __init__(
+        self,
+        plans: Plans,
+        settings: Settings,
+        communicator: Communicator,
+        half_updated: str,
+        new_machine: Callable[[], Machine] | None = None,
+    ) -> None:
         """`half_updated` says what to do after a call that was cut short."""
+        self._new_machine = new_machine or functools.partial(Machine, settings)
         self.settings, self.communicator, self._half_updated = settings, communicator, half_updated
         self.lock = threading.RLock()
         self.is_whole = True
@@ -60,7 +69,7 @@ class Executor:
                 machine.hold_variables(graph)
                 islands = {each.island: machine.island(each.island, graph) for each in stages.stages if each.island}
             else:
-                first, machine = plans.plan(), Machine(self.settings)
+                first, machine = plans.plan(), self._new_machine()
                 graph = first.graph
                 _check_plan(machine, plans, first)
                 machine.load(first)

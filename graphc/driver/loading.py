@@ -90,7 +90,7 @@ def _read(
 ) -> tuple[Source, dict[str, int]]:
     suffix = Path(source).suffix.lower() if isinstance(source, str | os.PathLike) else None
     require(until is None or not (callable(source) or suffix == ".dsl"), "only an ONNX model can be cut")
-    require(not is_torch_module(source), "a PyTorch module cannot be loaded: export it with torch.onnx.export")
+    require(not is_torch_module(source), "a PyTorch module needs example inputs: pass it to gc.from_torch")
     if callable(source):
         name, signature = getattr(source, "__name__", "model"), inspect.signature(source)
         if not any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values()):

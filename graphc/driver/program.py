@@ -7,6 +7,7 @@ from contextlib import nullcontext
 from typing import Any, NoReturn
 
 from graphc.driver.communicator import Communicator
+from graphc.driver.compiler import Compiler
 from graphc.driver.executor import Executor
 from graphc.driver.feeds import as_arrays
 from graphc.driver.plans import Plans
@@ -52,6 +53,10 @@ class Program:
 
     def state_dict(self) -> dict[str, Array]:
         """Today's value of each of the model's variables, in the layout that the source declared."""
+        plans = self._executor.plans
+        return plans.model._source.as_state_dict(self._weights()) if isinstance(plans, Compiler) else self._weights()
+
+    def _weights(self) -> dict[str, Array]:
         executor = self._executor
         with executor.lock:
             executor.require_whole()

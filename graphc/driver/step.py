@@ -102,7 +102,7 @@ class Step(Program):
 
     def model(self) -> Model:
         """The model with today's weights. Later steps do not change it. LoRA's adapters are merged into it."""
-        model = self._state.compiler.model._with({key: Lazy.of(array) for key, array in self.state_dict().items()})
+        model = self._state.compiler.model._with({key: Lazy.of(array) for key, array in self._weights().items()})
         return model.merged() if isinstance(model, AdaptedModel) else model
 
     def save_checkpoint(self, path: PathLike, position: Mapping[str, Any] | None = None) -> None:

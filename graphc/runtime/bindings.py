@@ -11,9 +11,10 @@ from typing import Any, NamedTuple, cast
 import onnxruntime as ort
 
 from graphc.backend.segments import CALLS, Segment
-from graphc.ir import Array, Node, Result, SizeInput, Sizes, TensorType
+from graphc.ir import Array, Constant, Node, Result, SizeInput, Sizes, TensorType
 from graphc.ir.keys import CHECK
 from graphc.ops.opaque import Island
+from graphc.ops.pause import Pause
 from graphc.ops.shapes import Reshape
 from graphc.plan.plan import Plan
 from graphc.runtime.calls import Addresses, CallTable
@@ -115,11 +116,18 @@ class Bindings:
         self.inputs = {key: self._slot(node, sizes) for key, node in self._graph.inputs.items()}
         self.outputs = {key: self._slot(node, sizes) for key, node in self._graph.outputs.items()}
         for node in self._between:
-            operands = (x for x in node.inputs if not (x.is_constant and isinstance(node.op, Island)))
+            operands = (x for x in node.inputs if not _holds_itself(node, x))
             self.operands[node] = [self._slot(x, sizes) for x in operands]
             results = {0: node} | {cast(Result, x.op).index: x for x in self._graph.further_results.get(node, ())}
             self.results[node] = {index: self._slot(x, sizes) for index, x in results.items()}
         self.sizes = sizes
+
+
+def _holds_itself(node: Node, operand: Node) -> bool:
+    """Whether a node between sessions needs no address for this operand."""
+    if isinstance(node.op, Pause):
+        return isinstance(operand.op, Constant)
+    return isinstance(node.op, Island) and operand.is_constant
 
 
 def _final_kernels(plan: Plan) -> dict[Node, str]:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, cast
@@ -18,6 +19,7 @@ from graphc.ir.keys import CHECK
 from graphc.ops.collectives import Collective
 from graphc.ops.indexing import Gather
 from graphc.ops.opaque import Island
+from graphc.ops.pause import Pause
 from graphc.plan import Plan
 from graphc.runtime.bindings import Bindings
 from graphc.runtime.calls import Addresses, CallTable, CpuCallTable
@@ -32,6 +34,7 @@ from graphc.runtime.sessions import Device, Settings, open_segment
 from graphc.runtime.world import world
 
 NO_SIZES: Sizes = {}  # for a plan that leaves none open
+ALL = slice(None)
 Meanwhile = Callable[[], None]
 MANY_NODES, MANY_BYTES = 100, 1 << 20  # compiling a plan with fewer leaves little memory behind
 LOADED_PLANS = 16  # each holds sessions and their threads; the least recently used one goes
@@ -133,30 +136,40 @@ class Machine:
         assert bindings
         for name, slot in bindings.inputs.items():
             slot.write(feeds[name])
+        with self._running(), bindings.writing_outputs_apart() as apart:
+            if self._replays or meanwhile:
+                self._run_apart(loaded, bindings, meanwhile)
+            else:
+                self._run_segments(loaded, bindings)
+        self._check_indices(loaded, loaded.checks.after_run if checks else ())
+        outputs = ((name, slot) for name, slot in bindings.outputs.items() if not name.startswith(CHECK))
+        return {name: apart[name] if name in apart else slot.read() for name, slot in outputs}
+
+    @contextmanager
+    def _running(self) -> Iterator[None]:
         try:
-            with bindings.writing_outputs_apart() as apart:
-                if self._replays or meanwhile:
-                    self._run_apart(loaded, bindings, meanwhile)
-                else:
-                    self._run_segments(loaded, bindings)
+            yield
         except Exception as error:
             if self._messages:  # the other ranks are in the middle of this step
                 self._messages.world.fail(f"the model failed while running: {error}")
             raise GraphcError(f"the model failed while running: {error}") from None
-        for name, node in loaded.checks.after_run.items() if checks else ():
+
+    def _check_indices(self, loaded: _Loaded, names: Iterable[str]) -> None:
+        assert loaded.bindings
+        for name in names:
             try:
-                loaded.checks.check_slot(node, bindings.outputs[name])
+                loaded.checks.check_slot(loaded.checks.after_run[name], loaded.bindings.outputs[name])
             except GraphcError as error:
                 if self._messages:  # the other ranks may have seen nothing wrong
                     self._messages.world.fail(str(error))
                 raise
-        outputs = ((name, slot) for name, slot in bindings.outputs.items() if not name.startswith(CHECK))
-        return {name: apart[name] if name in apart else slot.read() for name, slot in outputs}
 
-    def _run_segments(self, loaded: _Loaded, bindings: Bindings) -> None:
+    def _run_segments(self, loaded: _Loaded, bindings: Bindings, part: slice = ALL) -> None:
         if self._handles:
             self._handles.gpu.make_current()
-        for segment, session, binding in zip(loaded.segments, loaded.sessions, bindings.of_sessions, strict=True):
+        for segment, session, binding in zip(
+            loaded.segments[part], loaded.sessions[part], bindings.of_sessions[part], strict=True
+        ):
             if session:
                 session.run_with_iobinding(binding)
             if self._messages:
@@ -165,7 +178,7 @@ class Machine:
                 if isinstance(node.op, Collective):
                     assert self._messages
                     self._messages.run(node.op, bindings.operands[node][0], bindings.results[node][0])
-                else:
+                elif isinstance(node.op, Island):
                     _run_between(loaded.islands[node], bindings.operands[node], bindings.results[node])
 
     def _run_apart(self, loaded: _Loaded, bindings: Bindings, meanwhile: Meanwhile | None) -> None:
@@ -277,4 +290,5 @@ def _bound_weights(segments: Iterable[Segment]) -> list[str]:
     read: list[Node] = []
     for segment in segments:
         read += [*(port.node for port in segment.inputs), *(x for node in segment.generated for x in node.inputs)]
+        read += [x for node in segment.then if isinstance(node.op, Pause) for x in node.inputs]
     return [node.op.key for node in read if isinstance(node.op, Weight)]

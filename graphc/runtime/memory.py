@@ -28,6 +28,11 @@ def _stored_as(dtype: DType) -> np.dtype[Any]:
     return u16.numpy if dtype is bf16 else dtype.numpy
 
 
+def _aligned(size: int) -> Array:
+    whole = np.empty(size + ALIGNMENT, np.uint8)
+    return whole[-whole.ctypes.data % ALIGNMENT :]
+
+
 class Block:
     """Memory that lives as long as this object."""
 
@@ -36,8 +41,7 @@ class Block:
         self.owner: Any
         try:
             if device.kind == "cpu":
-                whole = np.empty(size + ALIGNMENT, np.uint8) if mapping is None else mapping
-                self.owner = whole[-whole.ctypes.data % ALIGNMENT :]
+                self.owner = _aligned(size) if mapping is None else mapping
                 self.address: int = self.owner.ctypes.data
             else:
                 # A session of its own reserves the exact size, and returns it to the driver when it goes.

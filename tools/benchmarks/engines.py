@@ -86,6 +86,30 @@ def transformers_generating(case, feeds, device, threads):
     return build
 
 
+def from_torch(case, feeds, device, threads):
+    import torch
+    import torch._dynamo  # torch.export imports it at its first use
+    from safetensors.numpy import load_file
+
+    import graphc as gc
+    import graphc.driver.api
+    import graphc.torch.module
+    from tools import torch_models
+
+    def build():
+        net = torch_models.with_weights(getattr(torch_models, case["model"])(), load_file(case["weights"]))
+        model = gc.from_torch(net, torch.from_numpy(feeds["image"]))
+        program = gc.compile(model, device, threads, train=training(case["optimizer"]), **case["arithmetic"])
+
+        def run():
+            return program.run(dict(zip(program.inputs, feeds.values(), strict=True)))["loss"]
+
+        run.planned_bytes = program.report.total_bytes
+        return run
+
+    return build
+
+
 def baseline(case, feeds, device, threads):
     sys.path.insert(0, case["baseline"])
     import graphc as gc
@@ -130,7 +154,7 @@ def openvino(case, feeds, device, threads):
     return build
 
 
-def pytorch(case, feeds, device, threads, channels_last=False, compiled=False, checkpointed=False, ddp=False):
+def pytorch(case, feeds, device, threads, channels_last=False, backend=None, checkpointed=False, ddp=False):
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = case.get("inductor") or os.path.join(case["folder"], "inductor")  # or cold
     os.environ["TORCHINDUCTOR_FREEZING"] = str(int(not case["optimizer"]))
     import torch
@@ -141,6 +165,8 @@ def pytorch(case, feeds, device, threads, channels_last=False, compiled=False, c
 
     if case.get("is_transformer"):
         from tools import transformer_models
+    if backend == "graphc":
+        import graphc.torch.backend  # noqa: F401
     if ddp:
         from graphc.runtime.world import world
 
@@ -176,7 +202,7 @@ def pytorch(case, feeds, device, threads, channels_last=False, compiled=False, c
                     scores, label = scores.flatten(0, -2), label.flatten()
                 return torch.nn.functional.cross_entropy(scores, label)
 
-        forward = torch.compile(forward, dynamic=False) if compiled else forward
+        forward = torch.compile(forward, dynamic=False, backend=backend) if backend else forward
 
         def inputs():
             first, *others = (torch.from_numpy(x).to(device) for x in feeds.values())
@@ -249,7 +275,9 @@ ENGINES = {
     "openvino": openvino,
     "pytorch": pytorch,
     "pytorch-channels-last": partial(pytorch, channels_last=True),
-    "torch.compile": partial(pytorch, channels_last=True, compiled=True),
+    "torch.compile": partial(pytorch, channels_last=True, backend="inductor"),
+    "graphc-backend": partial(pytorch, backend="graphc"),
+    "graphc-from-torch": from_torch,
     "pytorch-checkpointed": partial(pytorch, channels_last=True, checkpointed=True),
     "jax": jax,
     "graphc-data": partial(graphc, mode="DataParallel"),

@@ -17,6 +17,7 @@ EAGER_AND_COMPILED = ("pytorch", "torch.compile")
 # "Why is the sky blue?" in SmolLM2's chat format. Its answer is longer than 64 tokens.
 PROMPT = [1, 4093, 198, 4898, 314, 260, 6376, 4461, 47, 2, 198, 1, 520, 9531, 198]
 PORTABLE = ("onnxruntime", "onnxruntime:portable", "onnxruntime:onnxslim")
+BRIDGES = ("graphc-from-torch", "graphc-backend")
 BUDGETS = tuple(f"graphc@{size}MiB" for size in (1024, 768, 640, 512))
 
 
@@ -38,7 +39,7 @@ class Workload:
     def name(self):
         if self.group == "portable":
             return f"{self.model}-portable"
-        if self.group in ("budget", "compile", "ranks", "split"):
+        if self.group in ("bridge", "budget", "compile", "ranks", "split"):
             return f"{self.model}-{self.group}-{self.batch}"
         return f"{self.model}-train-{self.batch}" if self.optimizer else f"{self.model}-{self.batch}"
 
@@ -62,6 +63,10 @@ WORKLOADS = [
     Workload("transformers", "distilbert", EAGER_AND_COMPILED, 8, "adam"),
     *(Workload("transformers", "small_vit", ("onnxruntime", "openvino"), batch) for batch in (1, 16)),
     Workload("transformers", "minilm", ("onnxruntime", "openvino"), 4),
+    Workload("bridge", "resnet50", (*BRIDGES, *PYTORCH), 16, "momentum"),
+    Workload("bridge", "mobilenet_v2", (*BRIDGES, *PYTORCH), 32, "momentum", 224),
+    Workload("bridge", "bn_convnet", BRIDGES, 256, "sgd"),
+    Workload("bridge", "mlp", (*BRIDGES, "pytorch"), 32, "adam"),
     Workload("generation", "smollm2", ("transformers",)),
     *(Workload("portable", name, PORTABLE) for name in real_models.MODELS),
     Workload("compile", "resnet50", PYTORCH, 16, "momentum"),

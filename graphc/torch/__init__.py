@@ -1,0 +1,26 @@
+"""The bridge to PyTorch. Its modules import torch, so they are loaded only when it is used."""
+
+from __future__ import annotations
+
+import importlib.util
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from graphc.errors import require
+
+if TYPE_CHECKING:
+    from graphc.frontend.model import Model
+
+
+def from_torch(
+    module: Any, example_inputs: Any, dynamic: Mapping[str, Mapping[int, str]] | None = None, *, seed: int = 0
+) -> Model:
+    """A model for inference and training, from a `torch.nn.Module` and a copy of today's weights.
+
+    `example_inputs` maps the names of `forward`'s arguments to values, or lists them in order.
+    `dynamic` names the open axes of each input; by default, axis 0 is `N`. `seed` is that of dropout.
+    """
+    require(importlib.util.find_spec("torch"), "from_torch needs PyTorch: install graphc with its `torch` extra")
+    from graphc.torch.module import model_of
+
+    return model_of(module, example_inputs, dynamic, seed)

@@ -1,0 +1,295 @@
+"""Converters for convolution, pooling, normalization, attention and the other layers, which all stay whole."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import numpy as np
+
+from graphc.errors import require
+from graphc.frontend.library import functions, layers, recurrent, sampling, selecting, windows
+from graphc.frontend.library.dropout import dropped
+from graphc.frontend.library.resize import resize
+from graphc.frontend.library.transformers import attend
+from graphc.ir import Dim, Shape, Value, ceil_div, f64, i64, product, static
+from graphc.ops.activations import Clip
+from graphc.ops.cells import GRU, LSTM, RNN
+from graphc.ops.convolution import Conv
+from graphc.ops.elementwise import StopGradient, Where
+from graphc.ops.indexing import Gather
+from graphc.ops.normalization import BatchNorm, LayerNorm, RmsNorm
+from graphc.ops.pooling import MaxPool, MaxPoolIndices
+from graphc.ops.recurrent import Direction, Recurrent
+from graphc.torch.table import Call, converts
+
+Ints = Sequence[int]
+
+
+def _each(numbers: Ints | str) -> Any:
+    """PyTorch gives one number for all axes as a list."""
+    return numbers[0] if len(numbers) == 1 else numbers
+
+
+def _batched(x: Value, axes: int) -> Value:
+    """A layer over this many axes also takes one sample."""
+    return x[None] if x.rank == axes + 1 else x
+
+
+def _like(y: Value, x: Value) -> Value:
+    return y.reshape(y.shape[y.rank - x.rank :])
+
+
+def _present(*values: Value | None) -> list[Value]:
+    return [x for x in values if x is not None]
+
+
+@converts("conv1d conv2d conv3d conv1d.padding conv2d.padding conv3d.padding")
+def conv(
+    c: Call, x: Value, w: Value, bias: Value | None, stride: Ints, pad: Ints | str, dilation: Ints, groups: int
+) -> Value:
+    images = _batched(x, w.rank - 2)
+    window = windows.window(images, w.shape[2:], _each(stride), _each(pad), _each(dilation))
+    return _like(Conv(*window, groups)(images, *_present(w, bias)), x)
+
+
+@converts("conv_transpose1d conv_transpose2d.input conv_transpose3d.input")
+def conv_transpose(
+    c: Call, x: Value, w: Value, bias: Value | None, stride: Ints, pad: Ints, extra: Ints, groups: int, dilation: Ints
+) -> Value:
+    images = _batched(x, w.rank - 2)
+    op = layers.transposed(images, w.shape[2:], _each(stride), _each(pad), _each(extra), _each(dilation), groups)
+    return _like(op(images, *_present(w, bias)), x)
+
+
+@converts("convolution")
+def convolution(
+    c: Call, x: Value, w: Value, bias: Value | None, stride: Ints, pad: Ints, dilation: Ints, transposed: bool,
+    extra: Ints, groups: int,
+) -> Value:  # fmt: skip
+    if transposed:
+        return conv_transpose(c, x, w, bias, stride, pad, extra, groups, dilation)
+    return conv(c, x, w, bias, stride, pad, dilation, groups)
+
+
+def _adaptive_mean(x: Value, axis: int, count: Dim) -> Value:
+    """Where the windows differ in length, a product with their weights."""
+    length, count = static([x.shape[axis], count], "adaptive pooling")
+    places, outs = np.arange(length)[:, None], np.arange(count)
+    inside = (outs * length // count <= places) & (places < ceil_div((outs + 1) * length, count))
+    return (x.swap_axes(axis, -1) @ x.emitter.constant(inside / inside.sum(0), x.dtype)).swap_axes(axis, -1)
+
+
+def _adaptive_max(x: Value, axis: int, count: Dim) -> Value:
+    length, count = static([x.shape[axis], count], "adaptive pooling")
+    spans = ((out * length // count, ceil_div((out + 1) * length, count)) for out in range(count))
+    return functions.concat([_first_max(x.slice(axis, *span), axis) for span in spans], axis)
+
+
+def _first_max(x: Value, axis: int) -> Value:
+    """Of equal maxima, the first gets all of the gradient."""
+    return functions.gather_elements(x, functions.argmax(x, axis, keepdims=True), axis)
+
+
+def _enter_pooling(axes: int) -> None:
+    @converts(f"max_pool{axes}d")
+    def max_pool(c: Call, x: Value, kernel: Ints, stride: Ints, pad: Ints, dilation: Ints, ceil_mode: bool) -> Value:
+        arguments = (_each(each) for each in (kernel, stride or kernel, pad, dilation))
+        return _like(windows.max_pool(_batched(x, axes), *arguments, ceil_mode=ceil_mode), x)  # type: ignore[misc]
+
+    @converts(f"max_pool{axes}d_with_indices")
+    def with_indices(c: Call, x: Value, kernel: Ints, stride: Ints, pad: Ints, dilation: Ints, ceil_mode: bool) -> Any:
+        images = _batched(x, axes)
+        y = max_pool(c, images, kernel, stride, pad, dilation, ceil_mode)
+        op = y.node.op
+        assert isinstance(op, MaxPool)
+        require(y.node.inputs == (images.node,), "its padding is as large as its kernel")
+        places = MaxPoolIndices(op.strides, op.pads, op.dilations, op.kernel_shape)(images) % product(images.shape[2:])
+        return _like(y, x), _like(places, x)
+
+    def avg_pool(c: Call, x: Value, kernel: Ints, stride: Ints, pad: Ints, ceil_mode: bool, counts_pads: bool) -> Value:
+        require(c.fakes[6:] in ([], [None]), "graphc has no divisor_override")
+        kernel, stride, pad = (_each(each) for each in (kernel, stride or kernel, pad))
+        return _like(windows.avg_pool(_batched(x, axes), kernel, stride, pad, 1, ceil_mode, counts_pads), x)
+
+    converts(f"avg_pool{axes}d")(avg_pool)
+
+    @converts(f"adaptive_avg_pool{axes}d _adaptive_avg_pool{axes}d")
+    def adaptive_avg_pool(c: Call, x: Value, sizes: Shape) -> Value:
+        if set(sizes) == {1}:
+            return x.mean(range(-axes, 0), keepdims=True)
+        lengths = static(x.shape[-axes:], "adaptive pooling")
+        if all(length % size == 0 for length, size in zip(lengths, sizes, strict=True)):
+            kernel = [int(length // size) for length, size in zip(lengths, sizes, strict=True)]
+            return x if max(kernel) == 1 else avg_pool(c, x, kernel, kernel, [0], False, False)
+        return functools.reduce(lambda y, axis: _adaptive_mean(y, axis, sizes[axis]), range(-axes, 0), x)
+
+    @converts(f"adaptive_max_pool{axes}d")
+    def adaptive_max_pool(c: Call, x: Value, sizes: Shape) -> tuple[Value, None]:
+        if set(sizes) == {1}:
+            return _first_max(x.reshape(*x.shape[:-axes], -1), -1).reshape(c.shape), None
+        for back in range(1, axes + 1):
+            x = _adaptive_max(x, x.rank - back, sizes[-back])
+        return x, None
+
+
+for _axes in 1, 2, 3:
+    _enter_pooling(_axes)
+
+
+def _resized(x: Value, size: Shape | None, scales: Sequence[float] | None, mode: Any, corners: bool = False) -> Value:
+    if scales is None or len(set(scales)) == 1:
+        return resize(x, size, float(scales[0]) if scales else None, mode, corners)
+    for axis, scale in enumerate(scales, 2):  # one at a time, as the last axis of a signal
+        turned = x.swap_axes(axis, -1)
+        y = resize(turned.reshape(turned.shape[0], -1, turned.shape[-1]), None, float(scale), mode, corners)
+        x = y.reshape(*turned.shape[:-1], y.shape[-1]).swap_axes(axis, -1)
+    return x
+
+
+converts("upsample_nearest1d.vec upsample_nearest2d.vec upsample_nearest3d.vec")(
+    lambda c, x, size, scales: _resized(x, size, scales, "nearest")
+)
+converts("upsample_linear1d.vec upsample_bilinear2d.vec upsample_trilinear3d.vec")(
+    lambda c, x, size, corners, scales: _resized(x, size, scales, "linear", corners)
+)
+converts("upsample_bicubic2d.vec")(lambda c, x, size, corners, scales: _resized(x, size, scales, "cubic", corners))
+
+
+@converts("grid_sampler grid_sampler_2d")
+def grid_sample(c: Call, x: Value, grid: Value, mode: int, padding: int, corners: bool) -> Value:
+    names: Any = ("linear", "nearest", "cubic")[mode], ("zeros", "border", "reflection")[padding]
+    return sampling.grid_sample(x, grid, names[0], names[1], corners)
+
+
+def _scale_and_shift(c: Call, shape: Shape, scale: Value | None, shift: Value | None) -> tuple[Value, Value]:
+    type = c.dtype[shape]
+    return c.b.full(type, 1) if scale is None else c.cast(scale), c.b.full(type, 0) if shift is None else c.cast(shift)
+
+
+@converts("batch_norm")
+def batch_norm(
+    c: Call, x: Value, scale: Value | None, shift: Value | None, mean: Value | None, variance: Value | None,
+    by_batch: bool, momentum: float, eps: float,
+) -> Value:  # fmt: skip
+    dtype = x.dtype if mean is None else mean.dtype  # the statistics may be wider than the batch
+    x, scale, shift = (each.astype(dtype) for each in (x, *_scale_and_shift(c, x.shape[1:2], scale, shift)))
+    if mean is None or variance is None:
+        return layers.normalize_by_batch(x, scale, shift, [shift, scale], eps, 0, False)[0]
+    if not by_batch or layers.has_frozen_statistics(c.b, scale, shift, mean):
+        return BatchNorm(eps)(x, scale, shift, mean, variance)
+    y, c.writes[3], c.writes[4] = layers.normalize_by_batch(x, scale, shift, [mean, variance], eps, momentum, True)
+    return y
+
+
+@converts("instance_norm")
+def instance_norm(
+    c: Call, x: Value, scale: Value | None, shift: Value | None, mean: Value | None, variance: Value | None,
+    by_input: bool, momentum: float, eps: float,
+) -> Value:  # fmt: skip
+    scale, shift = _scale_and_shift(c, x.shape[1:2], scale, shift)
+    if mean is not None and variance is not None:
+        if not by_input:
+            return BatchNorm(eps)(x, scale, shift, mean, variance)
+        axes = tuple(range(2, x.rank))
+        c.writes[3] = mean * (1 - momentum) + x.mean((0, *axes)) * momentum
+        c.writes[4] = variance * (1 - momentum) + functions.variance(x, axes, unbiased=True).mean(0) * momentum
+    return layers.normalize_instances(x, scale, shift, eps)
+
+
+@converts("group_norm")
+def group_norm(c: Call, x: Value, groups: int, scale: Value | None, shift: Value | None, eps: float) -> Value:
+    grouped = x.reshape(x.shape[0], groups, -1)
+    y = layers.normalize_instances(grouped, *_scale_and_shift(c, (groups,), None, None), eps).reshape(x.shape)
+    y = y if scale is None else y * c.cast(scale).along(1, x.rank)
+    return y if shift is None else y + c.cast(shift).along(1, x.rank)
+
+
+@converts("layer_norm")
+def layer_norm(c: Call, x: Value, shape: Shape, scale: Value | None, shift: Value | None, eps: float) -> Value:
+    return LayerNorm(eps)(x, *_scale_and_shift(c, tuple(shape), scale, shift))
+
+
+@converts("rms_norm")
+def rms_norm(c: Call, x: Value, shape: Shape, scale: Value | None, eps: float | None) -> Value:
+    eps = float(np.finfo(np.float64 if x.dtype is f64 else np.float32).eps) if eps is None else eps
+    return RmsNorm(eps)(x, _scale_and_shift(c, tuple(shape), scale, None)[0])
+
+
+@converts("scaled_dot_product_attention")
+def attention(
+    c: Call, q: Value, k: Value, v: Value, mask: Value | None, dropout: float, causal: bool, scale: float | None
+) -> Value:
+    def with_four_axes(x: Value, heads: Dim | None = None) -> Value:
+        x = x.reshape((1,) * (max(4, len(c.shape)) - x.rank) + x.shape)
+        outer = c.shape[:-3] or (1,)
+        return x.broadcast_to((*outer, heads or x.shape[-3], *x.shape[-2:])).reshape(product(outer), -1, *x.shape[-2:])
+
+    if mask is not None and len(c.shape) > 4:
+        mask = with_four_axes(mask)
+    q = with_four_axes(q, c.shape[-3] if len(c.shape) > 2 else 1)
+    return attend(q, with_four_axes(k), with_four_axes(v), mask, causal, scale, dropout).reshape(c.shape)
+
+
+@converts("dropout")
+def dropout(c: Call, x: Value, p: float, drops: bool) -> Value:
+    return dropped(x, p) if drops else x
+
+
+@converts("feature_dropout")
+def channel_dropout(c: Call, x: Value, p: float, drops: bool) -> Value:
+    return x * dropped(c.b.full(x.dtype[x.shape[:2] + (1,) * (x.rank - 2)], 1), p) if drops else x
+
+
+@converts("embedding")
+def embedding(c: Call, table: Value, indices: Value, padding: int, by_frequency: bool) -> Value:
+    require(not (c.b.training and by_frequency), "graphc has no scale_grad_by_freq")
+    y = Gather(0, wraps=False)(table, functions.as_indices(indices))
+    return Where()((indices == padding)[..., None], StopGradient()(y), y) if padding >= 0 and c.b.training else y
+
+
+@converts("embedding_bag embedding_bag.padding_idx")
+def embedding_bag(
+    c: Call, table: Value, indices: Value, starts: Value, by_frequency: bool, mode: int, sparse: bool,
+    weights: Value | None, has_end: bool,
+) -> tuple[Value | None, ...]:  # fmt: skip
+    """Mode 0 is the sum, and 1 the mean."""
+    require(mode in (0, 1) and indices.rank == 1, "graphc has only its sum and its mean")
+    padding, count = (*c.fakes, None)[8], indices.shape[0]
+    counted = (indices != (-1 if padding is None else padding)).astype(table.dtype)[:, None]
+    rows = embedding(c, table, indices, -1, by_frequency) * counted
+    rows = rows if weights is None else rows * weights[:, None]
+    # A row's bag is the number of starts up to it, less one. One spare bag takes what follows the end.
+    marks = selecting.scatter_nd(c.b.full(f64[count + 1], 0), starts[:, None], c.b.full(f64[starts.shape], 1), "add")
+    bags = selecting.cumsum(marks.astype(i64))[:-1, None] - 1
+
+    def totals(x: Value) -> Value:
+        return selecting.scatter_nd(c.b.full(x.dtype[starts.shape[0], x.shape[1]], 0), bags, x, "add")[: c.shape[0]]
+
+    return totals(rows) / Clip(min=1.0)(totals(counted)) if mode else totals(rows), None, None, None
+
+
+@converts("graphc::recurrent")
+def recurrent_layers(
+    c: Call, kind: Literal["lstm", "gru", "rnn_tanh", "rnn_relu"], x: Value, states: Sequence[Value],
+    weights: Sequence[Value], has_biases: bool, count: int, p: float, drops: bool, bidirectional: bool,
+) -> tuple[Value, ...]:  # fmt: skip
+    """On `[T, N, features]`. Each direction of each layer has two weights, and then maybe two biases."""
+    direction: Direction = "bidirectional" if bidirectional else "forward"
+    ops = {
+        "lstm": LSTM(direction),
+        "gru": GRU(direction),
+        "rnn_tanh": RNN(direction),
+        "rnn_relu": RNN(direction, "Relu"),
+    }
+    op: Recurrent = ops[kind]
+    ways, kinds = len(op.reversals), 4 if has_biases else 2
+    require(len(weights) == count * ways * kinds, "graphc has no proj_size")
+
+    def parameters(layer: int) -> list[Value]:
+        own = weights[layer * ways * kinds : (layer + 1) * ways * kinds]
+        w, r, *biases = (recurrent.in_onnx_order(op, own[each::kinds]) for each in range(kinds))
+        return [w, r, functions.concat(biases, 1) if biases else c.b.full(x.dtype[ways, 2 * r.shape[1]], 0)]
+
+    return recurrent.stacked(op, x, count, parameters, states, [], p if drops else 0)

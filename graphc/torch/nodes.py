@@ -1,0 +1,122 @@
+"""What a node of PyTorch's trace says: its op, its arguments, its source line, and its decomposition."""
+
+from __future__ import annotations
+
+import linecache
+import re
+from collections.abc import Mapping, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch._decomp import core_aten_decompositions, get_decompositions
+from torch._dispatch.python import enable_python_dispatcher
+from torch._guards import detect_fake_mode
+from torch.fx import GraphModule, Node, map_arg
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._pytree import tree_flatten, tree_unflatten
+
+from graphc.errors import Location
+from graphc.ir import Origin
+
+LIBRARIES = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parent}/")
+WRAPPED = "wrapped"  # the attribute under which the user's module is exported
+NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool)
+# Core ops that the table lacks, and that PyTorch can also decompose.
+FURTHER_DECOMPOSED = (
+    "im2col",
+    "col2im",
+    "pixel_shuffle",
+    "pixel_unshuffle",
+    "max_unpool2d",
+    "max_unpool3d",
+)
+
+
+def fake_arguments(node: Node) -> Any:
+    return map_arg((node.args, node.kwargs), lambda x: x.meta.get("val"))
+
+
+def without_out(kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: x for name, x in kwargs.items() if name != "out"}
+
+
+def in_order(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    """All arguments of the op's schema, with their defaults."""
+    return [*args, *(kwargs.get(each.name, each.default_value) for each in op._schema.arguments[len(args) :])]
+
+
+class Form(NamedTuple):
+    """An op as one that writes nothing, and the argument that gets its result."""
+
+    name: str  # in the table
+    op: Any  # None if PyTorch has no such op
+    target: int | None
+
+
+@cache
+def functional_form(op: Any) -> Form:
+    """`add` for `add_` and for `add` with `out=`, and `__or__` for `__ior__`. `unsqueeze_` only makes a view."""
+    written = str(op._opname)
+    name = re.sub(r"^__i", "__", written) if written.startswith("__") else written.removesuffix("_")
+    packet: Any = getattr(getattr(torch.ops, op.namespace), name, None)
+    overload = op._overloadname
+    target = 0 if name != written and torch.Tag.inplace_view not in op.tags else None
+    if [each.name for each in op._schema.arguments[-1:]] == ["out"]:
+        overloads = (each for each in packet.overloads() if _signature(getattr(packet, each)) == _signature(op)[:-1])
+        overload, target = next(overloads, overload), len(op._schema.arguments) - 1
+    full = name if op.namespace == "aten" else op._schema.name
+    return Form(f"{full}.{overload}".removesuffix(".default"), getattr(packet, overload, None), target)
+
+
+def _signature(op: Any) -> list[tuple[str, str]]:
+    return [(each.name, str(each.type)) for each in op._schema.arguments]
+
+
+def origin_of(node: Node) -> Origin:
+    """The innermost module, and the innermost line outside of PyTorch if there is one."""
+    frames = re.findall(r'File "(.*)", line (\d+)', node.meta.get("stack_trace") or "")
+    frames = [frame for frame in frames if not frame[0].startswith(LIBRARIES)]
+    paths = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values() if path.startswith(f"{WRAPPED}.")]
+    scope = paths[-1].removeprefix(f"{WRAPPED}.") if paths else ""
+    return Origin(place(frames[-1][0], int(frames[-1][1])) if frames else None, scope)
+
+
+def place(file: str, line: int) -> Location:
+    return Location(file, line, text=linecache.getline(file, line))
+
+
+@cache
+def _decompositions() -> dict[Any, Any]:
+    further = get_decompositions([getattr(torch.ops.aten, name) for name in FURTHER_DECOMPOSED])
+    return {**core_aten_decompositions(), **further}
+
+
+def decomposition(node: Node) -> GraphModule | None:
+    """The op's functional form in simpler ops, which takes the tensors and sizes among its arguments."""
+    if "decomposition" not in node.meta:
+        node.meta["decomposition"] = _decomposed(node)
+    return node.meta["decomposition"]
+
+
+def _decomposed(node: Node) -> GraphModule | None:
+    op, (args, kwargs) = functional_form(node.target).op, fake_arguments(node)
+    leaves, structure = tree_flatten((args, without_out(kwargs)))
+    traced = [index for index, x in enumerate(leaves) if isinstance(x, (torch.Tensor, *NUMBERS))]
+
+    def call(*operands: Any) -> Any:
+        given = dict(zip(traced, operands, strict=True))
+        args, kwargs = tree_unflatten([given.get(index, x) for index, x in enumerate(leaves)], structure)
+        return op(*args, **kwargs)
+
+    if op is None:
+        return None
+    with detect_fake_mode([leaves, node.meta["val"]]), enable_python_dispatcher(), torch.no_grad():
+        # One tensor that is passed twice must be two operands.
+        operands = [leaves[i].detach() if isinstance(leaves[i], torch.Tensor) else leaves[i] for i in traced]
+        try:
+            module = make_fx(call, _decompositions())(*operands)
+        except RuntimeError:  # as where the decomposition branches on the data
+            return None
+    return None if any(each.target is op for each in module.graph.nodes) else module

@@ -1,0 +1,73 @@
+"""The table of ATen ops. Any other op is decomposed by PyTorch into these."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+
+from graphc.discovery import enter_once
+from graphc.frontend.builder import Builder
+from graphc.ir import DType, Shape, Sym, Value
+from graphc.torch.sizes import Symbols
+from graphc.torch.tensors import dtype_of
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class Converter(NamedTuple):
+    """Its function takes a `Call`, and then as many of the op's arguments as it names, in the order of the schema."""
+
+    function: Callable[..., Any]
+    arguments: int
+
+
+TABLE: dict[str, Converter] = {}  # by names such as "add.Tensor", and "relu" for a default overload
+
+
+def converts(names: str) -> Callable[[Function], Function]:
+    def enter(function: Function) -> Function:
+        for name in names.split():
+            enter_once(TABLE, name, Converter(function, len(inspect.signature(function).parameters) - 1))
+        return function
+
+    return enter
+
+
+@dataclass
+class Call:
+    """What a converter knows beside its arguments. Its results are cast to the types that PyTorch found."""
+
+    b: Builder
+    symbols: Symbols
+    fakes: list[Any]  # the arguments in PyTorch's trace
+    result: Any  # the first result there
+    writes: dict[int, Value]  # for the converter to fill: the new value of each argument that the op changes
+
+    @property
+    def dtype(self) -> DType:
+        return dtype_of(self.result.dtype)
+
+    @property
+    def shape(self) -> Shape:
+        return self.symbols.shape(self.result)
+
+    def cast(self, x: Any, dtype: DType | None = None) -> Value:
+        """A tensor or a number, by default in the result's element type."""
+        dtype = dtype or self.dtype
+        if isinstance(x, Value | Sym):
+            return self.b.lift(x).astype(dtype)
+        with np.errstate(over="ignore"):
+            return self.b.constant(np.array(x).astype(dtype.numpy), dtype)
+
+    def promoted(self, a: Any, b: Any) -> tuple[Value, Value]:
+        """The first two arguments, in the type that PyTorch compares them in."""
+        stand_ins = (
+            1 if isinstance(x, torch.SymInt) else 1.0 if isinstance(x, torch.SymFloat) else x for x in self.fakes
+        )
+        dtype = dtype_of(torch.result_type(next(stand_ins), next(stand_ins)))
+        return self.cast(a, dtype), self.cast(b, dtype)

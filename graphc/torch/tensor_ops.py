@@ -1,0 +1,286 @@
+"""Converters for the ops that make tensors, move their elements and index them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from graphc.errors import require
+from graphc.frontend.library import functions, selecting
+from graphc.frontend.library.dropout import PRIME, random_numbers
+from graphc.frontend.library.functions import arange, as_indices
+from graphc.ir import Dim, Guard, Shape, Sym, Value, boolean, f64, i64, product
+from graphc.ir.dims import minimum
+from graphc.ir.types import normalize_axes, normalize_axis
+from graphc.ops.elementwise import Cos, Log, Maximum, Sqrt, Where
+from graphc.ops.indexing import CheckIndices, Gather, GatherElements, ScatterAdd
+from graphc.ops.shapes import narrow
+from graphc.torch.sizes import REASON
+from graphc.torch.table import Call, converts
+
+ENDLESS = 2**62  # PyTorch's end of a slice that has none is past this
+
+converts("alias clone contiguous detach lift_fresh lift_fresh_copy resolve_conj resolve_neg")(lambda c, x: x)
+converts("_to_copy to.dtype to.dtype_layout to.device to.other type_as")(lambda c, x: x)
+converts("view view_as _unsafe_view reshape reshape_as flatten.using_ints unflatten.int unsqueeze")(
+    lambda c, x: x.reshape(c.shape)
+)
+converts("expand expand_as broadcast_to")(lambda c, x: x.broadcast_to(c.shape))
+converts("permute")(lambda c, x, axes: x.transpose(axes))
+converts("transpose.int transpose")(lambda c, x, a, b: x.swap_axes(a, b) if x.rank else x)
+converts("t numpy_T")(lambda c, x: x.transpose())
+converts("select.int")(lambda c, x, axis, index: x[(slice(None),) * normalize_axis(axis, x.rank) + (index,)])
+converts("repeat")(lambda c, x, counts: functions.tile(x.reshape((1,) * (len(counts) - x.rank) + x.shape), counts))
+converts("tril")(lambda c, x, diagonal: selecting.tril(x, diagonal))
+converts("triu")(lambda c, x, diagonal: selecting.triu(x, diagonal))
+converts("copy")(
+    lambda c, x, source: c.cast(source).reshape(source.shape[max(0, source.rank - x.rank) :]).broadcast_to(x.shape)
+)
+
+
+@converts("squeeze.dim squeeze.dims")
+def squeeze(c: Call, x: Value, axes: int | Sequence[int] | None) -> Value:
+    """An open axis stays, so a size of 1 needs a trace of its own."""
+    for axis in normalize_axes(axes if x.rank else None, x.rank):
+        if isinstance(x.shape[axis], Sym):
+            c.b.guard(Guard(2, "<=", x.shape[axis], REASON))
+    return x.reshape(c.shape)
+
+
+converts("squeeze")(lambda c, x: squeeze(c, x, None))
+
+
+@converts("slice.Tensor")
+def sliced(c: Call, x: Value, axis: int, start: Dim | None, stop: Dim | None, step: int) -> Value:
+    return x.slice(
+        normalize_axis(axis, x.rank), start, None if isinstance(stop, int) and stop > ENDLESS else stop, step
+    )
+
+
+converts("split_with_sizes")(lambda c, x, sizes, axis: functions.split(x, sizes, axis))
+
+
+@converts("cat concat")
+def concat(c: Call, xs: Sequence[Value], axis: int) -> Value:
+    """PyTorch passes over empty vectors, whatever the rank of the others."""
+    return functions.concat([c.cast(x) for x in xs if x.type.size != 0] or [full(c, 0)], axis)
+
+
+@converts("stack")
+def stack(c: Call, xs: Sequence[Value], axis: int) -> Value:
+    return functions.concat([functions.unsqueeze(c.cast(x), axis) for x in xs], axis)
+
+
+@converts("flip")
+def flip(c: Call, x: Value, axes: Sequence[int]) -> Value:
+    for axis in normalize_axes(axes, x.rank):
+        x = x.slice(axis, None, None, -1)
+    return x
+
+
+@converts("pad")
+def pad(c: Call, x: Value, counts: Sequence[Dim], mode: str, value: float | None) -> Value:
+    """PyTorch lists the last axis first."""
+    ours: Any = {"replicate": "edge", "circular": "wrap"}.get(mode, mode)
+    return functions.pad(x, counts[::2][::-1], counts[1::2][::-1], ours, value or 0)
+
+
+converts("constant_pad_nd")(lambda c, x, counts, value: pad(c, x, counts, "constant", value))
+converts("reflection_pad1d reflection_pad2d reflection_pad3d")(lambda c, x, counts: pad(c, x, counts, "reflect", 0))
+converts("replication_pad1d replication_pad2d replication_pad3d")(lambda c, x, counts: pad(c, x, counts, "edge", 0))
+
+
+@converts("diagonal")
+def diagonal(c: Call, x: Value, offset: int, rows: int, columns: int) -> Value:
+    axes = [normalize_axis(axis, x.rank) for axis in (rows, columns)]
+    x = x.transpose([*(axis for axis in range(x.rank) if axis not in axes), *axes])
+    x = x[..., max(-offset, 0) :, max(offset, 0) :]
+    return Gather(x.rank - 2)(x.reshape(*x.shape[:-2], -1), arange(minimum(*x.shape[-2:])) * (x.shape[-1] + 1))
+
+
+@converts("as_strided")
+def as_strided(c: Call, x: Value, shape: Shape, strides: Shape, offset: Dim | None) -> Value:
+    require(c.fakes[0].is_contiguous() and c.fakes[0].storage_offset() == 0, "graphc has it for contiguous tensors")
+    steps = ((arange(size) * strides[axis]).along(axis, len(shape)) for axis, size in enumerate(shape))
+    return Gather(0)(x.reshape(-1), sum(steps, c.cast(offset or 0, i64)))
+
+
+@converts("unfold")
+def unfold(c: Call, x: Value, axis: int, size: Dim, step: Dim) -> Value:
+    axis = normalize_axis(axis, x.rank)
+    windows = Gather(axis)(x, arange(c.shape[axis])[:, None] * step + arange(size))
+    return windows.transpose([*(each for each in range(x.rank + 1) if each != axis + 1), axis + 1])
+
+
+# New tensors.
+
+
+@converts("scalar_tensor")
+def full(c: Call, value: Any) -> Value:
+    return c.cast(value).broadcast_to(c.shape)
+
+
+converts("zeros zeros_like new_zeros zero empty.memory_format empty_like empty_strided empty_permuted new_empty")(
+    lambda c: full(c, 0)
+)
+converts("ones ones_like new_ones")(lambda c: full(c, 1))
+converts("full full_like fill.Scalar fill.Tensor")(lambda c, like, value: full(c, value))
+converts("new_full")(lambda c, like, shape, value: full(c, value))
+
+
+@converts("arange.start_step")
+def steps(c: Call, start: Any, end: Any, step: Any) -> Value:
+    numbers, wide = arange(c.shape[0]), f64 if isinstance(start, float) or isinstance(step, float) else i64
+    return numbers if (start, step) == (0, 1) else numbers.astype(wide) * c.cast(step, wide) + c.cast(start, wide)
+
+
+converts("arange")(lambda c: steps(c, 0, None, 1))
+converts("arange.start")(lambda c, start: steps(c, start, None, 1))
+
+
+@converts("rand rand_like")
+def uniform(c: Call) -> Value:
+    """Strictly between 0 and 1 in float32."""
+    cells = 2**23
+    whole = random_numbers(c.b, c.shape, "random") % cells
+    return (whole.astype(c.dtype.accumulator if c.dtype.is_float else f64) + 0.5) / cells
+
+
+@converts("randn randn_like")
+def normal(c: Call) -> Value:
+    """By the Box-Muller transform."""
+    return Sqrt()(-2 * Log()(uniform(c))) * Cos()(2 * math.pi * uniform(c))
+
+
+@converts("bernoulli.p bernoulli.float bernoulli.Tensor")
+def bernoulli(c: Call, like: Value, p: Any) -> Value:
+    return random_numbers(c.b, c.shape, "random").astype(f64) < c.cast(p, f64) * PRIME
+
+
+converts("bernoulli")(lambda c, p: bernoulli(c, p, p))
+converts("uniform")(lambda c, like, low, high: uniform(c) * (high - low) + low)
+converts("normal normal_functional")(lambda c, like, mean, spread: normal(c) * spread + mean)
+
+
+# Indexing.
+
+
+@converts("index_select")
+def index_select(c: Call, x: Value, axis: int, indices: Value) -> Value:
+    return Gather(normalize_axis(axis, x.rank), wraps=False)(x, as_indices(indices).reshape(-1))
+
+
+def _trimmed(x: Value, shape: Shape, but: int | None = None) -> Value:
+    for axis, size in enumerate(shape):
+        x = x if axis == but or x.shape[axis] == size else narrow(x, axis, 0, size)
+    return x
+
+
+@converts("gather")
+def gather(c: Call, x: Value, axis: int, indices: Value) -> Value:
+    axis = normalize_axis(axis, x.rank)
+    return GatherElements(axis, wraps=False)(_trimmed(x, indices.shape, axis), as_indices(indices))
+
+
+def _stacked(c: Call, indices: Sequence[Value]) -> Value:
+    """Broadcast against each other, and joined along a new last axis."""
+    require(all(x.dtype is not boolean for x in indices), "the size of a mask's selection depends on the data")
+    indices = [x.astype(i64) for x in indices]
+    shape = sum(indices[1:], indices[0]).shape
+    return functions.concat([x.broadcast_to(shape)[..., None] for x in indices], -1)
+
+
+def _indexed_first(x: Value, indices: Sequence[Value | None]) -> tuple[list[int], list[Value], int]:
+    """An order of the axes that starts with the indexed ones; their indices; and the axis at which NumPy puts those."""
+    chosen = {axis: index for axis, index in enumerate(indices) if index is not None}
+    are_adjacent = max(chosen) - min(chosen) + 1 == len(chosen)
+    order = [*chosen, *(axis for axis in range(x.rank) if axis not in chosen)]
+    return order, list(chosen.values()), min(chosen) if are_adjacent else 0
+
+
+@converts("index.Tensor _unsafe_index.Tensor")
+def index(c: Call, x: Value, indices: Sequence[Value | None]) -> Value:
+    order, given, at = _indexed_first(x, indices)
+    places = _stacked(c, given)
+    if len(given) == 1:
+        return Gather(at)(x, given[0].astype(i64))
+    y, count = selecting.gather_nd(x.transpose(order), places), places.rank - 1
+    return y.transpose([*range(count, count + at), *range(count), *range(count + at, y.rank)])
+
+
+@converts("index_put _unsafe_index_put")
+def index_put(c: Call, x: Value, indices: Sequence[Value | None], new: Value, accumulates: bool) -> Value:
+    (order, given, at), new = _indexed_first(x, indices), c.cast(new)
+    if len(given) == 1 and given[0].dtype is boolean and new.type.size == 1:
+        mask = given[0].reshape(given[0].shape + (1,) * (x.rank - at - given[0].rank))
+        return Where()(mask, x + new.reshape(()) if accumulates else new.reshape(()), x)
+    places, turned = _stacked(c, given), x.transpose(order)
+    count, rest = places.rank - 1, turned.shape[len(given) :]
+    shape = (*rest[:at], *places.shape[:-1], *rest[at:])
+    new = new.reshape(new.shape[max(0, new.rank - len(shape)) :]).broadcast_to(shape)
+    new = new.transpose([*range(at, at + count), *range(at), *range(at + count, new.rank)])
+    y = selecting.scatter_nd(turned, places, new, "add" if accumulates else "none")
+    return y.transpose([order.index(axis) for axis in range(x.rank)])
+
+
+def _places_along(c: Call, x: Value, axis: int, indices: Value) -> Value:
+    checked = CheckIndices(0, x.shape[axis])(as_indices(indices))
+    others = (arange(size).along(each, x.rank) for each, size in enumerate(indices.shape))
+    return _stacked(c, [checked if each == axis else other for each, other in enumerate(others)])
+
+
+@converts("scatter.src scatter.value")
+def scatter(c: Call, x: Value, axis: int, indices: Value, new: Any) -> Value:
+    new = _trimmed(new, indices.shape) if isinstance(new, Value) else c.cast(new).broadcast_to(indices.shape)
+    return selecting.scatter_nd(x, _places_along(c, x, normalize_axis(axis, x.rank), indices), new)
+
+
+@converts("scatter_add")
+def scatter_add(c: Call, x: Value, axis: int, indices: Value, new: Value) -> Value:
+    axis, new = normalize_axis(axis, x.rank), _trimmed(new, indices.shape)
+    if x.dtype.is_float and _trimmed(x, indices.shape, axis) is x:
+        return ScatterAdd(axis, wraps=False)(x, as_indices(indices), new)
+    return selecting.scatter_nd(x, _places_along(c, x, axis, indices), new, "add")
+
+
+@converts("scatter_reduce.two")
+def scatter_reduce(c: Call, x: Value, axis: int, indices: Value, new: Value, reduction: str, includes_x: bool) -> Value:
+    require(reduction in ("sum", "mean"), f"graphc has no {reduction} of it")
+    counts = scatter_add(c, c.b.full(x.type, 0), axis, indices, c.b.full(new.type, 1))
+    total = scatter_add(c, x if includes_x else Where()(counts > 0, 0, x), axis, indices, new)
+    require(reduction == "sum" or x.dtype.is_float, "graphc has its mean only for floats")
+    return total if reduction == "sum" else total / Maximum()(counts + int(includes_x), 1)
+
+
+def numbered(x: Value) -> Value:
+    """The place of each element, in the tensor's shape."""
+    return arange(product(x.shape)).reshape(x.shape)
+
+
+def written(x: Value, places: Value, new: Value) -> Value:
+    """`x` with `new` at these places, which `numbered` gave."""
+    return selecting.scatter_nd(x.reshape(-1), places.reshape(-1, 1), new.reshape(-1)).reshape(x.shape)
+
+
+@converts("slice_scatter")
+def slice_scatter(c: Call, x: Value, new: Value, axis: int, start: Dim | None, stop: Dim | None, step: int) -> Value:
+    return written(x, sliced(c, numbered(x), axis, start, stop, step), c.cast(new))
+
+
+@converts("select_scatter")
+def select_scatter(c: Call, x: Value, new: Value, axis: int, at: Dim) -> Value:
+    return written(x, numbered(x)[(slice(None),) * normalize_axis(axis, x.rank) + (at,)], c.cast(new))
+
+
+@converts("masked_scatter")
+def masked_scatter(c: Call, x: Value, mask: Value, source: Value) -> Value:
+    mask = mask.broadcast_to(c.shape)
+    places = selecting.cumsum(mask.reshape(-1), exclusive=True).reshape(c.shape)
+    return Where()(mask, Gather(0)(source.reshape(-1), Where()(mask, places, 0)), x)
+
+
+@converts("one_hot")
+def one_hot(c: Call, x: Value, classes: Dim) -> Value:
+    require(classes != -1, "without num_classes, its size depends on the data")
+    return selecting.one_hot(CheckIndices(0, classes)(x), classes, c.dtype)

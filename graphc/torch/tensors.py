@@ -1,0 +1,52 @@
+"""Between PyTorch's tensors and NumPy's arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils._pytree import tree_map_only
+
+from graphc.errors import require
+from graphc.ir import Array, DType, bf16
+
+DTYPES = {getattr(torch, dtype.value): dtype for dtype in DType}
+
+
+def dtype_of(dtype: torch.dtype) -> DType:
+    require(dtype in DTYPES, f"graphc has no element type for {dtype}")
+    return DTYPES[dtype]
+
+
+def as_array(tensor: torch.Tensor) -> Array:
+    """On the CPU, it shares the tensor's memory."""
+    if tensor.dtype is torch.bfloat16:
+        return np.asarray(tensor.detach().view(torch.int16).numpy(force=True)).view(bf16.numpy)
+    return np.asarray(tensor.numpy(force=True))
+
+
+def as_tensor(array: Array) -> torch.Tensor:
+    """It shares the array's memory."""
+    if array.dtype == bf16.numpy:
+        return torch.from_numpy(np.asarray(array).view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(np.asarray(array))
+
+
+def share_memory(a: object, b: object) -> bool:
+    """Also for the fake tensors of a trace."""
+    return isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor) and a.untyped_storage() is b.untyped_storage()
+
+
+class StateArray(np.ndarray[Any, Any]):
+    """An array that PyTorch's functions take for a tensor, so that `load_state_dict` does."""
+
+    @classmethod
+    def __torch_function__(cls, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = tree_map_only(cls, as_tensor, (args, kwargs or {}))
+        return function(*args, **kwargs)
+
+    def __array_wrap__(self, array: Array, context: Any = None, return_scalar: bool = False) -> Any:
+        """What is computed from it is a plain array."""
+        return np.asarray(array)[()] if return_scalar else np.asarray(array)

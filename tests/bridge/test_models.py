@@ -1,0 +1,89 @@
+"""Whole models by both routes. With GRAPHC_ALL_MODELS=1, the pretrained ones and all twins."""
+
+import os
+
+import pytest
+import torch
+import transformers as hf
+from torch import nn
+
+from tests.bridge.eager import check_both_routes
+from tools import real_models, torch_models
+
+pytestmark = pytest.mark.peers
+ALL = bool(os.environ.get("GRAPHC_ALL_MODELS"))
+BERT = {"dropout": 0.0, "attention_dropout": 0.0, "seq_classif_dropout": 0.0}
+GPT2 = {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}
+
+
+class Classifier(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.words, self.fc = nn.Embedding(90, 8, padding_idx=0), nn.Linear(24, 2)
+        self.lstm = nn.LSTM(8, 12, 2, batch_first=True, bidirectional=True)
+
+    def forward(self, tokens):
+        _, (h, _) = self.lstm(self.words(tokens))
+        return self.fc(torch.cat([h[-2], h[-1]], 1))
+
+
+def text():
+    mask = (torch.arange(9) < torch.tensor([[9], [6]])).long()
+    return {"input_ids": torch.randint(1, 90, (2, 9)) * mask, "attention_mask": mask}
+
+
+def case(name):
+    """The module, its inputs, its labels and the axis of its classes."""
+    classes, tokens = torch.tensor([1, 0]), torch.randint(0, 90, (2, 9))
+    match name:
+        case "resnet":
+            config = hf.ResNetConfig(embedding_size=8, hidden_sizes=[16, 32], depths=[1, 1])
+            return hf.ResNetForImageClassification(config), {"pixel_values": torch.randn(2, 3, 32, 32)}, classes
+        case "vit":
+            sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2}
+            config = hf.ViTConfig(**sizes, image_size=32, initializer_range=0.1)
+            return hf.ViTForImageClassification(config), {"pixel_values": torch.randn(2, 3, 32, 32)}, classes
+        case "distilbert":
+            config = hf.DistilBertConfig(
+                vocab_size=90, dim=16, hidden_dim=24, n_layers=1, n_heads=2, initializer_range=0.2, **BERT
+            )
+            return hf.DistilBertForSequenceClassification(config), text(), classes
+        case "gpt2":
+            return (
+                hf.GPT2LMHeadModel(hf.GPT2Config(vocab_size=90, n_embd=16, n_layer=1, n_head=2, **GPT2)),
+                text(),
+                tokens,
+            )
+        case "lstm":
+            return Classifier(), {"tokens": tokens}, classes
+        case "unet":
+            net = torch_models.unet() if ALL else torch_models.UNet([4, 8], 10)
+            return net, {"x": torch.randn(2, 3, 32, 48)}, torch.randint(0, 10, (2, 32, 48)), 1
+        case "gpt":
+            return torch_models.gpt(9) if ALL else torch_models.GPT(1, 16, 2, 9, 90), {"tokens": tokens}, tokens.flip(1)
+        case "mobilenet_v2":
+            return torch_models.mobilenet_v2(), {"input": torch.randn(4, 3, 96, 96)}, classes.repeat(2)
+        case "microsoft/resnet-50" | "google/vit-base-patch16-224":
+            net = hf.AutoModelForImageClassification.from_pretrained(name)
+            return net, {"pixel_values": torch.randn(2, 3, 224, 224)}, classes
+        case "distilbert/distilgpt2":
+            return hf.AutoModelForCausalLM.from_pretrained(name, **GPT2), text(), tokens
+    return hf.AutoModelForSequenceClassification.from_pretrained(name, **BERT), text(), classes
+
+
+SMALL = ["resnet", "vit", "distilbert", "gpt2", "lstm", "unet", "gpt"]
+LARGE = [
+    "mobilenet_v2",
+    "microsoft/resnet-50",
+    "google/vit-base-patch16-224",
+    "distilbert/distilgpt2",
+    real_models.SENTIMENT,
+]
+
+
+@pytest.mark.parametrize("name", SMALL + LARGE * ALL)
+def test_inference_and_three_steps(name, request):
+    if not ALL:
+        request.getfixturevalue("quick_compiler")
+    net, *rest = case(name)
+    check_both_routes(net.train(), *rest, rate=1e-3 if name in LARGE else 0.02)
