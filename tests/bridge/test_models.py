@@ -7,7 +7,7 @@ import torch
 import transformers as hf
 from torch import nn
 
-from tests.bridge.eager import check_both_routes
+from tests.bridge.eager import check_both_routes, wide
 from tools import real_models, torch_models
 
 pytestmark = pytest.mark.peers
@@ -79,11 +79,15 @@ LARGE = [
     "distilbert/distilgpt2",
     real_models.SENTIMENT,
 ]
+# Rounding grows through their BNs. After three steps PyTorch's own float32 is a fifth off, so these run in float64.
+CHAOTIC = ["mobilenet_v2", "microsoft/resnet-50"]
 
 
 @pytest.mark.parametrize("name", SMALL + LARGE * ALL)
 def test_inference_and_three_steps(name, request):
     if not ALL:
         request.getfixturevalue("quick_compiler")
-    net, *rest = case(name)
-    check_both_routes(net.train(), *rest, rate=1e-3 if name in LARGE else 0.02)
+    net, inputs, *rest = case(name)
+    if name in CHAOTIC:
+        net, inputs = net.double(), wide(inputs)
+    check_both_routes(net.train(), inputs, *rest, rate=1e-3 if name in LARGE else 0.02)
