@@ -178,6 +178,22 @@ class HardTanh(Clip):
 
 
 @register
+class NormalCdf(Unary):
+    """The distribution function of the standard normal."""
+
+    name, public, formula = "normal_cdf", False, "normal_cdf({0})"
+
+    def evaluate(self, x: Array) -> Any:
+        return 0.5 * (1 + Erf().evaluate(x / math.sqrt(2)))
+
+    def expand(self, x: Value) -> Value:
+        return (Erf()(x * math.sqrt(0.5)) + 1) * 0.5
+
+    def backward(self, y: Value, dy: Value, x: Value) -> Value:
+        return dy * Exp()(x * x * -0.5) * math.sqrt(0.5 / math.pi)
+
+
+@register
 class Gelu(Unary):
     name, in_place = "gelu", ()
     approximate: Literal["none", "tanh"] = "none"
@@ -190,7 +206,7 @@ class Gelu(Unary):
     def scalar_expression(self) -> str:
         if self.approximate == "tanh":  # 1 + tanh(u) is 2 sigmoid(2 u)
             return "{0} * sigmoid({0} * ({0} * {0} * number(0.0713548163f) + number(1.59576912f)))"
-        return "(error_function({0} * number(0.707106781f)) + number(1)) * {0} * number(0.5f)"
+        return "{0} * normal_cdf({0})"
 
     def _curve(self, x: Value) -> Value:
         if self.approximate == "tanh":
@@ -201,9 +217,12 @@ class Gelu(Unary):
         return (self._curve(x) + 1) * x * 0.5
 
     def backward(self, y: Value, dy: Value, x: Value) -> Value:
-        curve = self._curve(x)
-        bell = (1 - curve * curve) * (x * x * (3 * 0.044715) + 1) if self.approximate == "tanh" else Exp()(x * x * -0.5)
-        return dy * ((curve + 1) * 0.5 + x * bell * math.sqrt(0.5 / math.pi))
+        if self.approximate == "tanh":
+            curve = self._curve(x)
+            share, bell = (curve + 1) * 0.5, (1 - curve * curve) * (x * x * (3 * 0.044715) + 1)
+        else:
+            share, bell = NormalCdf()(x), Exp()(x * x * -0.5)
+        return dy * (share + x * bell * math.sqrt(0.5 / math.pi))
 
     @classmethod
     def examples(cls, s: Samples) -> Examples:

@@ -30,7 +30,9 @@ def blocks(page, language=r"\w*"):
 
 def pages_with(language):
     pages = [page for page in PAGES if page != GUIDE and blocks(page, language)]
-    marks = dict.fromkeys(["parallel.md", "onnx.md"], pytest.mark.peers)  # they need MPI, and PyTorch
+    marks = dict.fromkeys(
+        ["parallel.md", "onnx.md", "pytorch.md", "README.md"], pytest.mark.peers
+    )  # they need MPI, and PyTorch
     return pytest.mark.parametrize("page", [pytest.param(p, id=p.name, marks=marks.get(p.name, ())) for p in pages])
 
 

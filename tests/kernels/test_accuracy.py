@@ -148,3 +148,13 @@ def test_an_infinity_in_the_last_channel_stays_one(channels):
         w=w,
     )
     np.testing.assert_array_equal(y, np.broadcast_to(np.where(np.isinf(x[0, -1]), np.inf, 2 * channels**2), y.shape))
+
+
+@pytest.mark.parametrize("width", WIDTHS)
+def test_gelu_is_within_a_few_float32_steps_of_its_operand(width):
+    sizes = np.concatenate([np.geomspace(1e-30, 3e38, 3000), np.linspace(0, 7, 6000)])
+    x = np.concatenate([sizes, -sizes, [np.inf, np.nan]]).astype(np.float32)
+    graph = graph_of(lambda x: [OPS["gelu"]()(x)], x=x.shape)
+    (actual,), (exact,) = run_guarded(lowered(graph), {"x": x}, width).values(), interpret(graph, {"x": x})[0].values()
+    assert (abs(actual - exact)[:-2] <= 3 * np.spacing(abs(x[:-2]))).all() and (actual[x < -6] == 0).all()
+    assert actual[-2] == np.inf and np.isnan(actual[-1])

@@ -15,6 +15,7 @@ import graphc as gc
 from graphc.runtime.world import world
 from tests.helpers import EXAMPLES, assert_close, assert_same, normal, random_feeds
 from tests.parallel import programs
+from tests.transformers.llama import small_llama
 
 RANK, RANKS = world().rank, world().size
 SYNC = gc.DataParallel(sync_bn=True)
@@ -58,6 +59,13 @@ def recurrent_and_opaque():
 
     for mode in SYNC, gc.DataParallel():
         matches_one_process(gc.load(net, {"N": 6}), SGD, mode, [6, 3])
+
+
+def transformer():
+    model = small_llama({"N": 4, "T": 4}, context=0, layers=1)
+    lora = gc.Train(optimizer=gc.SGD(0.05), lora=gc.LoRA(["*.q_proj", "*.v_proj"], rank=2))
+    for mode in SYNC, gc.Auto(1e15, 0):
+        matches_one_process(model, lora, mode, [4], tolerance=1e-4)
 
 
 def own_rows(feeds, rows):

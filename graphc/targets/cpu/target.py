@@ -4,7 +4,7 @@ import dataclasses
 from functools import cache
 
 from graphc.ir.target import Target
-from graphc.ops.activations import Sigmoid
+from graphc.ops.activations import NormalCdf, Sigmoid
 from graphc.ops.attention import Attending
 from graphc.ops.convolution import ConvTranspose, ConvWeightGrad
 from graphc.ops.fused import Fused
@@ -57,6 +57,7 @@ GENERATING_PASSES = (
     "fold-constants",
     "select-algorithms",
     "pack-filters",
+    "pack-matrices",
     "decompose",
     "cse",
     "fold-constants",
@@ -95,6 +96,7 @@ def generating_cpu(threads: int) -> Target:
             ResizeGrad,
             ChannelCentre,
             Sigmoid,
+            NormalCdf,
             Attending,
             Rotary,
         ),

@@ -23,7 +23,7 @@ from graphc.targets.fusion.channels_last import Anchor, ChannelMoments, WeightGr
 from graphc.targets.fusion.views import is_view
 
 MOST_SUMMED_COLUMNS = 1 << 13  # each has partial sums for every part of the rows
-COSTLY_WORDS = ("exponential", "logarithm", "sigmoid", "softplus", "tangent", "error", "root", "/")
+COSTLY_WORDS = ("exponential", "logarithm", "sigmoid", "softplus", "tangent", "error", "cdf", "root", "/")
 HALVES = (f16, bf16)  # a kernel loads and stores them, and computes in float32
 MOST_JOINED = 16  # operands of a concatenation
 

@@ -2,7 +2,6 @@
 
 typedef unsigned short Half, F16, BF16;
 typedef Half halves __attribute__((vector_size(2 * WIDTH), aligned(2)));
-typedef unsigned bits __attribute__((vector_size(4 * WIDTH), aligned(4)));
 
 INLINE bits load_bits(const Half *from, int lanes) {
   halves x = {0};

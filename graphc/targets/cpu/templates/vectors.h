@@ -4,6 +4,7 @@
 typedef long long Int;
 typedef float vec __attribute__((vector_size(4 * WIDTH), aligned(4)));
 typedef int ints __attribute__((vector_size(4 * WIDTH), aligned(4)));
+typedef unsigned bits __attribute__((vector_size(4 * WIDTH), aligned(4)));
 
 #define INLINE static inline __attribute__((always_inline))
 #define OUT_OF_LINE static __attribute__((noinline))
@@ -241,4 +242,15 @@ INLINE vec error_function(vec x) {
   vec far = 1 - exponential(POLYNOMIAL(size - 1, -1.84960558f, -2.63896403f, -0.84314661f, -0.0413941235f,
                                        0.00971490932f, -0.00169802491f, 0.000152228395f));
   return with_sign_of(blend(size < 1, near, far), x);
+}
+
+// The normal distribution's function, for GELU, in half the work of erf. Its tail is 2 to a fitted polynomial.
+INLINE vec normal_cdf(vec x) {
+  const vec size = absolute(x), rounder = number(0x1.8p23f);
+  const vec power = size * POLYNOMIAL(size, -1.1511059f, -0.459202285f, -0.0525101195f, 0.00707096177f, -0.00012473846f,
+                                      -0.000205273216f, 4.97603312e-05f, -5.36250237e-06f, 2.30605282e-07f);
+  const vec shifted = power + rounder, rest = power - (shifted - rounder);
+  const vec half = POLYNOMIAL(rest, 0.5f, 0.346573489f, 0.120111211f, 0.0277536688f, 0.00483575661f, 0.000663236345f);
+  const vec tail = blend(size < 6, (vec)((bits)half + ((bits)shifted << 23)), number(0));
+  return blend(x > 0, 1 - tail, tail);
 }

@@ -77,6 +77,7 @@ INLINE float exponential_less_one(float x) { return expm1f(x); }
 INLINE float logarithm(float x) { return logf(x); }
 INLINE float hyperbolic_tangent(float x) { return tanhf(x); }
 INLINE float error_function(float x) { return erff(x); }
+INLINE float normal_cdf(float x) { return (erff(x * 0.707106781f) + 1) * 0.5f; }
 INLINE float softplus(float x) { return at_least(x, 0) + log1pf(expf(-fabsf(x))); }
 
 INLINE float sigmoid(float x) {
