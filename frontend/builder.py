@@ -8,7 +8,7 @@ import linecache
 import sys
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from types import FrameType
 from typing import Any
 
@@ -38,6 +38,8 @@ from graphc.ir.dims import as_dim, as_multiple, bind_dim, dim_names, for_user, m
 from graphc.ir.keys import RANDOM, RESERVED, matches
 from graphc.ir.types import size_sources
 from graphc.ops.shapes import Broadcast, Reshape
+
+MASK = "mask of "  # what the draws of a dropout are counted under
 
 
 def is_user_frame(frame: FrameType) -> bool:
@@ -88,6 +90,8 @@ class Builder(Emitter):
         self.found_dims: list[str] = []  # the named dimensions that depend on the data
         self.stand_ins: dict[str, Value] | None = None  # the inputs of a model that is being included
         self.given_counter: Value | None = None  # if the caller feeds the number that random draws derive from
+        self.printed: dict[str, Value] = {}  # the tensors that each run prints, by the name of their output
+        self._reuses = False
         self._path: list[str] = []
         self._counts: Counter[str] = Counter()
 
@@ -147,14 +151,26 @@ class Builder(Emitter):
         return ".".join([*self._path, name])
 
     @contextmanager
-    def scope(self, name: str | int) -> Iterator[None]:
-        """Prefix the keys declared inside with `name` and a dot."""
+    def scope(self, name: str | int, reuse: bool = False) -> Iterator[None]:
+        """Prefix the keys declared inside with `name` and a dot. With `reuse`, keys that exist keep their weights."""
         self.key(str(name))
-        self._path.append(str(name))
+        with self.reusing(str(name)) if reuse else nullcontext():
+            self._path.append(str(name))
+            try:
+                yield
+            finally:
+                self._path.pop()
+
+    @contextmanager
+    def reusing(self, name: str) -> Iterator[None]:
+        """The layers under `name` are numbered from the start again. Dropout goes on counting, for new masks."""
+        prefix = self.key(name) + "."
+        self._counts = Counter({k: n for k, n in self._counts.items() if not k.startswith(prefix) or MASK in k})
+        outer, self._reuses = self._reuses, True
         try:
             yield
         finally:
-            self._path.pop()
+            self._reuses = outer
 
     def next_name(self, kind: str) -> str:
         """`kind_0`, `kind_1`, ...: counted in each scope."""
@@ -182,7 +198,7 @@ class Builder(Emitter):
         if key in self.declared:
             first = self.declared[key]
             notes = ["\n".join(["first declared here", *first.excerpt()])] if first else []
-            notes.append("give each its own name; to share weights, declare a param and pass it to both")
+            notes.append("give each its own name; to share weights, write `as &name`, or b.scope(name, reuse=True)")
             raise GraphcError(f"'{key}' is declared twice", notes=notes)
         self.declared[key] = self.current_origin().location
         return type.bind(self.sizes)
@@ -213,6 +229,10 @@ class Builder(Emitter):
         return self._variable(self.key(name), type, init, trainable=False)
 
     def _variable(self, key: str, type: TensorType, init: Init | Lazy, trainable: bool) -> Value:
+        if self._reuses and key in self.latest:
+            first_use = self.latest[key].type
+            require(type.bind(self.sizes) == first_use, f"'{key}' is {first_use}, but here it would be {type}")
+            return Value(self, self.latest[key])
         bound = self._declare(key, type)
         require(not isinstance(init, Value), f"the first value of '{key}' must be known at compile time")
         first = init if isinstance(init, Lazy) else first_value(init, key, bound, self.seed)

@@ -4,21 +4,26 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn, Self
+
+import numpy as np
 
 from graphc.commands import LoadArguments
 from graphc.errors import GraphcError, UnknownSizeError, listing, require, unknown
 from graphc.frontend.builder import Builder, builder_of, frame_location, is_user_frame
 from graphc.frontend.library.losses import LABEL
 from graphc.frontend.library.registry import TRACING
-from graphc.frontend.weights import match_weights, model_keys, unwrapped, with_copies
+from graphc.frontend.watching import with_watches
+from graphc.frontend.weights import fitting, match_weights, model_keys, unwrapped, with_copies
 from graphc.frontend.widening import with_wider_variables
 from graphc.ir import Array, Dim, Graph, Lazy, Sizes, Sym, TensorType, Value
+from graphc.ir.attributes import coerce
 from graphc.ir.dims import dim_names
 from graphc.ir.guards import smallest_sizes
-from graphc.ir.keys import CHECK, RESERVED
+from graphc.ir.keys import CHECK, PRINT, RESERVED
 from graphc.ir.types import size_sources
 from graphc.ops.update_slice import UpdateSlice
 
@@ -38,6 +43,7 @@ class Source:
     loaded_by: LoadArguments | None = None  # None if the command line could not load it the same way
     header: Any = None  # an ONNX source without its nodes and weights
     is_users_python: bool = False
+    options: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # that a `.dsl` file was given
     as_state_dict: Callable[[dict[str, Array]], dict[str, Array]] = dict  # from the variables to what users get
 
     def call(self, b: Builder) -> Outputs:
@@ -117,15 +123,24 @@ def needs_dims(error: GraphcError, names: Sequence[str]) -> GraphcError:
 class Model:
     """What `gc.load` returns. It never changes: compiling and training work on copies."""
 
-    def __init__(self, source: Source, dims: Sizes, seed: int, weights: Mapping[str, Lazy] | None, origin: str) -> None:
+    def __init__(
+        self,
+        source: Source,
+        dims: Sizes,
+        seed: int,
+        weights: Mapping[str, Lazy] | None,
+        origin: str,
+        strict: bool = True,
+    ) -> None:
         self._source, self._seed = source, seed
+        self._watched: tuple[str, ...] = ()
         self._weights: dict[str, Lazy] = {}
         self._widened: frozenset[str] = frozenset()  # 16-bit weights that are float32 since an adapter was merged in
         self.name = source.name
         self.dims = dict(dims)
         self._inference = self._traces(training=False)
         self.inputs: dict[str, TensorType] = dict(self._inference.builder.input_types)
-        self.outputs: dict[str, TensorType] = {name: node.type for name, node in self._inference.first.outputs.items()}
+        self.outputs: dict[str, TensorType] = _output_types(self._inference.first)
         graph = self._inference.first
         self._weights = {key: graph.weights[key] for key in graph.variables}
         self._seeded = weights is None and not source.has_weights and bool(self._weights)
@@ -135,6 +150,11 @@ class Model:
             weights = with_copies(unwrapped(weights, needed, origin), needed)
             if model_keys(weights).keys() - needed.keys():
                 optional |= self._training_keys()
+            if not strict:
+                weights, skipped = fitting(weights, needed, optional | needed)
+                needed, optional = {}, optional | needed
+                if any(skipped):
+                    warnings.warn(f"some keys of {origin} were skipped; {skipped}", stacklevel=3)
             self._weights |= match_weights(weights, needed, optional, origin)
 
     def __repr__(self) -> str:
@@ -173,7 +193,22 @@ class Model:
         b.weights |= _fitted(b.weights, {b.key(key): data for key, data in self._weights.items()})
         return outputs
 
+    def watching(self, *layers: str) -> Model:
+        """The model with the result of each of these layers as one more output. `gradients` can name it too."""
+        model = copy.copy(self)
+        model._watched = tuple(dict.fromkeys([*self._watched, *coerce(layers, tuple[str, ...], "the layers to watch")]))
+        model._source = dataclasses.replace(self._source, loaded_by=None)
+        model._inference = model._traces(training=False)
+        model.outputs = _output_types(model._inference.first)
+        return model
+
     # The rest is for the driver.
+
+    def _saved_keys(self, types: Mapping[str, TensorType]) -> tuple[dict[str, TensorType], set[str]]:
+        """Those of these variables that a state dict must hold, and its keys that only repeat another."""
+        saved = self._source.as_state_dict(dict.fromkeys(types, np.empty(0))).keys()
+        needed = saved - _caches(self._inference.first)
+        return {key: type for key, type in types.items() if key in needed}, saved - types.keys()
 
     def _training_keys(self) -> dict[str, TensorType]:
         try:
@@ -241,13 +276,17 @@ class Model:
                 raise (_at_users_line(error) if b.from_python else error) from None
             finally:
                 TRACING.reset(token)
-            graph = b.finish(self.name, {name: value.node for name, value in outputs.items()}, b.metadata)
-            return self._finished(graph), b
+            graph = b.finish(self.name, {name: x.node for name, x in (outputs | b.printed).items()}, b.metadata)
+            return self._finished(with_watches(graph, self._watched)), b
 
         traces = Traces(trace, self.dims)
         if training:
             _check_numbering(self._inference.builder, traces.builder)
         return traces
+
+
+def _output_types(graph: Graph) -> dict[str, TensorType]:
+    return {name: node.type for name, node in graph.outputs.items() if not name.startswith(PRINT)}
 
 
 def _caches(graph: Graph) -> list[str]:

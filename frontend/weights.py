@@ -11,7 +11,7 @@ import shlex
 import warnings
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import safetensors
@@ -20,7 +20,7 @@ from graphc.arrays import as_array
 from graphc.errors import GraphcError, did_you_mean, listing, require
 from graphc.files import PathLike, kind_of, reading
 from graphc.ir import Array, DType, Lazy, TensorType, f32
-from graphc.ir.keys import RESERVED
+from graphc.ir.keys import AVERAGE, HAS_AVERAGES, RESERVED
 from graphc.ir.types import convert
 
 Weights = PathLike | Mapping[str, Any]
@@ -122,6 +122,33 @@ def with_copies(given: Mapping[str, Lazy], needed: Collection[str]) -> dict[str,
     """The first release kept some equal parameters as one. Each copy, `key#2` and so on, then starts as `key`."""
     originals = {key: key.partition("#")[0] for key in needed if key not in given}
     return {**given, **{key: given[original] for key, original in originals.items() if original in given}}
+
+
+class Skipped(NamedTuple):
+    """The keys that a load with `strict=False` passed over."""
+
+    missing_keys: list[str]
+    unexpected_keys: list[str]
+    mismatched_keys: list[str]  # of another shape
+
+    def __str__(self) -> str:
+        groups = zip(("missing", "unexpected", "of another shape"), self, strict=True)
+        return "; ".join(f"{label}: {listing(keys, 20)}" for label, keys in groups if keys)
+
+
+def fitting(
+    given: Mapping[str, Lazy], needed: Collection[str], known: Mapping[str, TensorType]
+) -> tuple[dict[str, Lazy], Skipped]:
+    kept = {key: data for key, data in given.items() if key in known and data.type.shape == known[key].shape}
+    missing, unexpected = [key for key in needed if key not in given], [k for k in model_keys(given) if k not in known]
+    return kept, Skipped(missing, unexpected, [key for key in given if key in known and key not in kept])
+
+
+def averaged(given: Mapping[str, Lazy], source: str) -> dict[str, Lazy]:
+    """A checkpoint's weights, with the moving averages in place of the parameters."""
+    require(HAS_AVERAGES in given, f"{source} holds no moving averages: train with ema")
+    averages = {key.removeprefix(AVERAGE): data for key, data in given.items() if key.startswith(AVERAGE)}
+    return {**given, **averages} if given[HAS_AVERAGES].load() else dict(given)
 
 
 def match_weights(

@@ -14,13 +14,15 @@ if TYPE_CHECKING:
     from graphc.errors import GraphcError
     from graphc.frontend import init, nn
     from graphc.frontend.builder import Builder, depend
-    from graphc.frontend.library.losses import MSE, CrossEntropy
+    from graphc.frontend.library.losses import L1, MSE, BinaryCrossEntropy, CrossEntropy, Huber
     from graphc.frontend.model import Model
     from graphc.ir import Value, bf16, boolean, f16, f32, f64, i8, i16, i32, i64, u8, u16, u32, u64
     from graphc.passes.train.lora import LoRA
     from graphc.passes.train.optimizers import SGD, Adam, AdamW
     from graphc.plan import Report
     from graphc.torch import from_torch
+    from graphc.training.callbacks import Callback, EarlyStopping, KeepBest, StepLog, TensorBoard
+    from graphc.training.images import ImageFolder
     from graphc.training.loop import fit
 
 __version__ = "0.1.0"
@@ -33,10 +35,12 @@ _HOMES = {
     "driver.program": ("Program",),
     "driver.step": ("Step",),
     "driver.train": ("Train",),
-    "frontend.library.losses": ("CrossEntropy", "MSE"),
+    "frontend.library.losses": ("BinaryCrossEntropy", "CrossEntropy", "Huber", "L1", "MSE"),
     "passes.train.lora": ("LoRA",),
     "passes.train.optimizers": ("SGD", "Adam", "AdamW"),
     "torch": ("from_torch",),
+    "training.callbacks": ("Callback", "EarlyStopping", "KeepBest", "StepLog", "TensorBoard"),
+    "training.images": ("ImageFolder",),
     "training.loop": ("fit",),
     "arrays": ("read_array",),
     "errors": ("GraphcError",),
@@ -46,10 +50,11 @@ _HOMES = {
     "plan": ("Report",),
 }
 __all__ = [
-    "MSE", "SGD", "Adam", "AdamW", "Auto", "Builder", "CrossEntropy", "DataParallel", "GraphcError", "LoRA", "Model",
-    "Program", "Report", "SemiAuto", "Step", "Train", "Value", "bf16", "boolean", "compile", "depend", "export", "f16",
-    "f32", "f64", "fit", "from_torch", "i8", "i16", "i32", "i64", "init", "load", "max_batch", "nn", "open",
-    "read_array", "u8", "u16", "u32", "u64",
+    "L1", "MSE", "SGD", "Adam", "AdamW", "Auto", "BinaryCrossEntropy", "Builder", "Callback", "CrossEntropy",
+    "DataParallel", "EarlyStopping", "GraphcError", "Huber", "ImageFolder", "KeepBest", "LoRA", "Model", "Program",
+    "Report", "SemiAuto", "Step", "StepLog", "TensorBoard", "Train", "Value", "bf16", "boolean", "compile", "depend",
+    "export", "f16", "f32", "f64", "fit", "from_torch", "i8", "i16", "i32", "i64", "init", "load", "max_batch", "nn",
+    "open", "read_array", "u8", "u16", "u32", "u64",
 ]  # fmt: skip
 
 

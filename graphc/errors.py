@@ -105,3 +105,8 @@ def listing(items: Sequence[str], most: int = 8) -> str:
 
 class TooManyElementsError(GraphcError):
     """A tensor is too large for its kernel, whatever memory there is."""
+
+
+def printable(text: str) -> str:
+    """With control characters made visible, since they could drive the terminal."""
+    return "".join(c if c.isprintable() or c in "\n\t" else repr(c)[1:-1] for c in text)

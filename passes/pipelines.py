@@ -12,16 +12,17 @@ from graphc.backend.opsets import OPSET
 from graphc.discovery import import_all
 from graphc.errors import GraphcError, require, unknown
 from graphc.ir import DType, Graph, f16, f32
-from graphc.ir.keys import matches
+from graphc.ir.keys import PRINT, matches
 from graphc.ir.target import Target
 from graphc.ir.verify import verify
+from graphc.ops.elementwise import Watch
 from graphc.passes.memory.assign_buffers import assign_buffers
 from graphc.passes.memory.budget import fit_budget
 from graphc.passes.registry import PASSES
 from graphc.passes.rewrite import PassLog
 from graphc.passes.train.apply_updates import SharingRanks
 from graphc.passes.train.autodiff import GRAD
-from graphc.passes.train.optimizers import Optimizer
+from graphc.passes.train.optimizers import Optimizers
 from graphc.plan import Plan
 from graphc.plan.verify import verify_plan
 from graphc.targets.portable import PORTABLE, portable_file
@@ -62,6 +63,7 @@ class Pipeline:
     disabled: Collection[str] = ()
     target: Target = PORTABLE
     precision: DType = f32  # of products and convolutions
+    kept: Collection[str] = ()  # the keys of variables that never become constants, since other programs write them
     logs: list[PassLog] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -97,7 +99,7 @@ class Pipeline:
     def optimize(self, graph: Graph, keep: Collection[str] = ()) -> Graph:
         """Variables in `keep` stay variables."""
         graph = self.apply(graph, "dce")
-        graph = self.apply(graph, "freeze", keep=keep)
+        graph = self.apply(graph, "freeze", keep={*keep, *self.kept})
         graph = self.apply(graph, *OPTIMIZING)
         # With stock kernels it would only be spelled out again, in a form that onnxruntime does not know.
         return self.apply(graph, "fuse-attention") if self.target.generators else graph
@@ -110,23 +112,30 @@ class Pipeline:
         self,
         forward: Graph,
         loss: str,
-        optimizer: Optimizer | None,
+        optimizer: Optimizers | None,
         gradients: Sequence[str],
         split: SharingRanks | None = None,
+        accumulate: int = 1,
+        ema: float | None = None,
+        may_defer: Callable[[Graph], bool] = lambda step: False,
     ) -> Graph:
         """A whole step, which returns the forward graph's outputs and the gradients asked for.
 
         On ranks, `split` says which ranks share each variable, and `loss` is an output only for this purpose.
+        `may_defer` says whether they accumulate their own gradients, and exchange only the sums.
         """
         inputs = [name for name, x in forward.inputs.items() if x.type.dtype.is_float and matches(name, gradients)]
         scales_loss = optimizer is not None and self.precision is f16
         step = self.apply(forward, "scale-loss", loss=loss) if scales_loss else forward
-        step = self.apply(self.apply(step, "autodiff", loss=loss, inputs=inputs), "join-slices")
+        watched = [name for name, x in forward.outputs.items() if isinstance(x.op, Watch) and matches(name, gradients)]
+        step = self.apply(self.apply(step, "autodiff", loss=loss, inputs=inputs, watched=watched), "join-slices")
+        if accumulate > 1:
+            step = self.apply(step, "accumulate-gradients", count=accumulate, before_exchange=may_defer(step))
         if split is not None:
             step = _returning(self.apply(step, "bucket-gradients"), lambda name: name != loss)
         if optimizer:
             step = self.apply(step, "unscale-gradients", split=split) if scales_loss else step
-            step = self.apply(step, "apply-updates", optimizer=optimizer, keep=gradients, split=split)
+            step = self.apply(step, "apply-updates", optimizer=optimizer, keep=gradients, split=split, ema=ema)
             step = self.apply(step, "sparse-gradients")
             return self.apply(step, "skip-overflows") if scales_loss else step
         return _returning(
@@ -135,6 +144,8 @@ class Pipeline:
 
     def export(self, graph: Graph, opset: int = OPSET) -> Graph:
         """From an optimized graph to the nodes of a portable file."""
+        if any(name.startswith(PRINT) for name in graph.outputs):
+            graph = _returning(graph, lambda name: not name.startswith(PRINT)).pruned()
         return dataclasses.replace(self, target=portable_file(opset)).lower(graph)
 
     def lower(self, graph: Graph, without: Collection[str] = ()) -> Graph:

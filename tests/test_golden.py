@@ -15,7 +15,7 @@ from graphc.driver.ranks.api import rank_compiler
 from graphc.driver.ranks.compiler import Rank
 from graphc.ir import Graph
 from graphc.ir.interpreter import interpret
-from graphc.ir.keys import CHECK, SCALING
+from graphc.ir.keys import ACCUMULATED, CHECK, PENDING, SCALING
 from graphc.ir.parser import parse_graph
 from graphc.ir.printer import format_graph
 from graphc.ops.opaque import Opaque
@@ -51,6 +51,9 @@ def check_numbers(before, result, passes):
         new_outputs = {name: new_outputs[name] for name in outputs}
     if "skip-overflows" in passes and not outputs.get(FINITE, True):
         updates = {key: before.weights[key].load() for key in updates}
+    if "accumulate-gradients" in passes:  # the first run of its group
+        updates = {"w": before.weights["w"].load(), PENDING: np.array(1.0), f"{ACCUMULATED}w": outputs.pop("w.grad")}
+        new_updates = {key: new_updates[key] for key in updates}
     if "apply-updates" in passes:  # by default, plain SGD
         for name in [name for name in outputs if name.endswith(".grad")]:
             key = name.removesuffix(".grad")
@@ -126,7 +129,7 @@ def test_golden(path, folder, request):
 
 
 # These turn any graph into another kind of graph, so there is none that they leave alone.
-ALWAYS_FIRE = {"apply-updates", "partition", "replicate", "scale-loss"}
+ALWAYS_FIRE = {"accumulate-gradients", "apply-updates", "partition", "replicate", "scale-loss"}
 
 
 @pytest.mark.parametrize("name", PASSES)
@@ -142,7 +145,7 @@ def test_every_pass_runs_in_some_compilation(folder, monkeypatch):
     model, train = gc.load(EXAMPLES / "mlp.dsl", {"N": 4}), gc.Train()
     gc.export(model, "net.onnx")
     gc.compile(model, "cpu", train=train, target="cuda").evaluate({"image": np.ones((4, 784))})
-    compiler_for(model, "cuda", train=train, kernels="generated", precision="f16").plan()
+    compiler_for(model, "cuda", train=gc.Train(accumulate=2), kernels="generated", precision="f16").plan()
     for mode in gc.DataParallel(), gc.Auto():
         rank_compiler(model, train, Options(target_named("cpu", 8)), mode, Rank(0, 2)).plan()
     assert seen == PASSES.keys()

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import inspect
 import re
+import sys
 from collections import ChainMap
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from lark import Token
 
 from graphc import limits
-from graphc.errors import GraphcError, Location, did_you_mean, require, unknown
+from graphc.errors import GraphcError, Location, did_you_mean, printable, require, unknown
 from graphc.frontend import nn
 from graphc.frontend.builder import Builder, depend
 from graphc.frontend.language import values
@@ -23,6 +25,7 @@ from graphc.frontend.language.values import show
 from graphc.frontend.library import registry
 from graphc.ir import DType, Sym, TensorType, Value
 from graphc.ir.dims import named
+from graphc.ir.keys import PRINT
 
 
 @dataclass(frozen=True)
@@ -40,8 +43,9 @@ class _Return(Exception):
 class Elaborator:
     """Each grammar rule has a method of its name."""
 
-    def __init__(self, b: Builder) -> None:
-        self.b = b
+    def __init__(self, b: Builder, said: set[str]) -> None:
+        """`said` holds the lines that earlier traces of the model have printed."""
+        self.b, self.said = b, said
         self.globals: dict[Module, dict[str, Any]] = {}
         self.module: Module
         self.names: ChainMap[str, Any] = ChainMap()
@@ -226,7 +230,9 @@ class Elaborator:
         raise _Return(self.run(value), self.module.file.span(tree))
 
     def _effect(self, tree: Any, value: Any) -> None:
-        if self.run(value) is not None:
+        last = value.children[-1].children[0] if value.data == "flow" else value
+        prints = last.data == "call" and last.children[0] == "print"
+        if self.run(value) is not None and not prints:
             raise GraphcError("the value of this expression is not used", notes=["bind it with '=', or return it"])
 
     # Expressions
@@ -325,7 +331,10 @@ class Elaborator:
         args, kwargs = self._arguments(arguments, piped)
         label = self._label(scope) if scope else None
         definition, function = self.module.definitions.get(name), registry.lookup(name)
-        with self._at(tree) as place:
+        with self._at(tree) as place, self.b.reusing(label) if label and scope.startswith("&") else nullcontext():
+            if name == "print" and not definition:
+                require(args and not kwargs, "print takes values, with no names")
+                return self._print(args, place)
             if definition:
                 return self._call_definition(definition, args, kwargs, label, place)
             if name in values.BUILTINS and not kwargs and (not function or not values.has_tensor(tuple(args))):
@@ -338,6 +347,18 @@ class Elaborator:
                 return function(*args, **kwargs, name=label)
             with self._scope(label):
                 return function(*args, **kwargs)
+
+    def _print(self, args: list[Any], place: Location) -> Any:
+        """It prints now what is known now, and each tensor's values in every run. It gives its first tensor."""
+        words = [str(x.type) if isinstance(x, Value) else x if isinstance(x, str) else show(x) for x in args]
+        head = f"{Path(place.file).name}:{place.line}:{' ' + scope if (scope := self.b.current_origin().scope) else ''}"
+        if (line := printable(" ".join([head, *words]))) not in self.said:
+            self.said.add(line)
+            print(line, file=sys.stderr)
+        tensors, label = [x for x in args if isinstance(x, Value)], " ".join(x for x in args if isinstance(x, str))
+        for x in tensors:
+            self.b.printed[f"{PRINT}{len(self.b.printed)} {printable(f'{head} {label}'.strip())}"] = x
+        return (tensors or args)[0]
 
     def _scope(self, label: str | None) -> AbstractContextManager[None]:
         return self.b.scope(label) if label else nullcontext()
@@ -364,7 +385,7 @@ class Elaborator:
             return str(value)
 
         try:
-            label = re.sub(r"\{(.*?)\}", fill, scope)
+            label = re.sub(r"\{(.*?)\}", fill, scope.removeprefix("&"))
             require(all(label.split(".")), f"'{label}' is not a valid name")
         except GraphcError as error:
             error.location = self.module.file.span(scope)

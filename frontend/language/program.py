@@ -62,8 +62,13 @@ def _define(module: Module, definition: Definition) -> None:
         )
 
 
-def read_dsl(path: PathLike, options: Mapping[str, Any], dims: Mapping[str, int]) -> tuple[Source, dict[str, int]]:
-    """The file's model, and those of `dims` that are dimensions. The others set parameters that have defaults."""
+def read_dsl(
+    path: PathLike, options: Mapping[str, Any], dims: Mapping[str, int], trained_with: Mapping[str, Any]
+) -> tuple[Source, dict[str, int]]:
+    """The file's model, and those of `dims` that are dimensions. The others set parameters that have defaults.
+
+    `trained_with` holds a checkpoint's options, which count where none is given.
+    """
     reader = _Reader()
     module = reader.read(os.fspath(path))
     if not module.models:
@@ -74,7 +79,12 @@ def read_dsl(path: PathLike, options: Mapping[str, Any], dims: Mapping[str, int]
     defaults = {str(name): default for name, default in model.parameters}
     for name in options.keys() - defaults.keys():
         raise unknown("option", name, defaults).at(model.place)
-    settings = {name: size for name, size in dims.items() if defaults.get(name) is not None} | dict(options)
+    settings = {name: x for name, x in {**trained_with, **dims}.items() if defaults.get(name) is not None} | dict(
+        options
+    )
     files = tuple(each.file.path for each in reader.modules.values())
-    source = Source(model.name, lambda b: Elaborator(b).model(model, settings), os.fspath(path), files=files)
+    said: set[str] = set()
+    source = Source(
+        model.name, lambda b: Elaborator(b, said).model(model, settings), os.fspath(path), files=files, options=settings
+    )
     return source, {name: size for name, size in dims.items() if name not in settings}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import zlib
 
 from graphc.errors import require
-from graphc.frontend.builder import Builder, builder_of
+from graphc.frontend.builder import MASK, Builder, builder_of
 from graphc.frontend.library.registry import function
 from graphc.ir import Shape, Value, product
 from graphc.ops.shapes import Iota
@@ -24,7 +24,7 @@ def _scramble(x: Value, keys: list[Value] | list[int]) -> Value:
 def random_numbers(b: Builder, shape: Shape, name: str) -> Value:
     """Whole numbers below PRIME, which differ with each step."""
     site = b.key(name)
-    site = f"{site}#{b.next_name('mask of ' + site)}"  # two dropouts with one name still differ
+    site = f"{site}#{b.next_name(MASK + site)}"  # two dropouts with one name still differ
     counter = b.random_counter() % PRIME
     start, *keys = (
         _scramble(counter, [zlib.crc32(f"{site}/{i}/{j}".encode()) % PRIME for j in range(ROUNDS)])

@@ -11,17 +11,19 @@ from typing import Any, Literal, cast
 
 import numpy as np
 
+from graphc.arrays import as_array
 from graphc.errors import GraphcError, require, unknown
+from graphc.files import reading
 from graphc.frontend.builder import Builder, builder_of
 from graphc.frontend.library.functions import as_indices, squeeze
 from graphc.frontend.library.registry import function
 from graphc.ir import Shape, TensorType, Value, f16, i64
 from graphc.ir.dims import dim_names
 from graphc.ir.types import normalize_axis
-from graphc.ops.activations import Clip, LogSoftmax
+from graphc.ops.activations import Clip, LogSoftmax, Softplus
 from graphc.ops.collectives import MeanOverRanks
-from graphc.ops.elementwise import Log, Where
-from graphc.ops.indexing import GatherElements
+from graphc.ops.elementwise import Log, StopGradient, Where
+from graphc.ops.indexing import Gather, GatherElements
 from graphc.ops.logarithms import stable_log
 
 Reduction = Literal["mean", "sum", "none"]
@@ -42,6 +44,8 @@ def cross_entropy(
     from_logits: bool = True,
     axis: int = -1,
     ignore_index: int | None = IGNORE_INDEX,
+    label_smoothing: float = 0.0,
+    weight: Any = None,
 ) -> Value:
     """Classes lie along `axis`. An integer label names one, or is `ignore_index`; float labels weigh them all."""
     axis = normalize_axis(axis, x.rank)
@@ -52,9 +56,17 @@ def cross_entropy(
         )
     wide = x.dtype.accumulator
     scores = LogSoftmax(axis)(x.astype(wide)) if from_logits else _log_of_probabilities(x).astype(wide)
+    require(0 <= label_smoothing <= 1, f"label_smoothing must be from 0 to 1, not {label_smoothing}")
+    weights = None if weight is None else x.emitter.lift(weight, wide).astype(wide)
+    if weights is not None:
+        require(weights.shape == (x.shape[axis],), f"{x.type} needs {x.shape[axis]} class weights, not {weights.type}")
+        weights = weights.along(axis, x.rank)
+        scores = scores * weights
     if label.dtype.is_float:
         label = builder_of(x).conformed(label.astype(wide), x.shape)
         require(label.shape == x.shape, f"dense labels {label.type} must have the shape of {x.type}")
+        if label_smoothing:
+            label = label * (1 - label_smoothing) + label_smoothing / x.emitter.lift(x.shape[axis], wide)
         ruled_out = (label == 0) & (scores == -math.inf)  # their product counts as 0
         return _reduced(-(label * Where()(ruled_out, 0, scores)).sum(axis), reduction)
     kept = x.type.with_dim(axis, 1).shape
@@ -65,14 +77,19 @@ def cross_entropy(
         hint = class_axis_hint(x.shape, label.shape)
         raise GraphcError(f"the labels for {x.type} must be {i64[rows]}, not {label.type}{hint}")
     pick, label = GatherElements(axis, wraps=False), as_indices(label.reshape(kept))
-    if ignore_index is None:
-        return _reduced(-squeeze(pick(scores, label), axis), reduction)
-    ignored = label == ignore_index
-    losses = squeeze(Where()(ignored, 0, -pick(scores, Where()(ignored, 0, label))), axis)
-    if reduction != "mean":
+    ignored = None if ignore_index is None else label == ignore_index
+    classes = label if ignored is None else Where()(ignored, 0, label)
+    picked = pick(scores, classes)
+    if label_smoothing:
+        picked = picked * (1 - label_smoothing) + scores.mean(axis, keepdims=True) * label_smoothing
+    losses = squeeze(-picked if ignored is None else Where()(ignored, 0, -picked), axis)
+    counts = None if ignored is None else (~ignored).astype(wide)  # what each row weighs in a mean
+    if weights is not None:
+        own = Gather(0, wraps=False)(weights.reshape(-1), classes)
+        counts = own if counts is None else own * counts
+    if reduction != "mean" or counts is None:
         return _reduced(losses, reduction)
-    counted = MeanOverRanks()((~ignored).astype(wide).mean())  # the share of the rows that count
-    return losses.mean() / Clip(min=LEAST_SHARE)(counted)
+    return losses.mean() / Clip(min=LEAST_SHARE)(MeanOverRanks()(counts.mean()))
 
 
 def _log_of_probabilities(p: Value) -> Value:
@@ -91,13 +108,54 @@ def class_axis_hint(scores: Shape, labels: Shape) -> str:
     return ""
 
 
-@function()
-def mse(x: Value, label: Value, reduction: Reduction = "mean") -> Value:
+def _beside(x: Value, label: Value) -> tuple[Value, Value]:
+    """Both in 32 bits at least."""
     label = builder_of(x).conformed(label, x.shape)
     # Broadcasting [N, 1] against [N] would give a plausible loss over the wrong pairs.
     require(label.shape == x.shape, f"the labels {label.type} must have the shape of {x.type}")
-    error = x.astype(x.dtype.accumulator) - label.astype(label.dtype.accumulator)
+    return x.astype(x.dtype.accumulator), label.astype(x.dtype.accumulator)
+
+
+@function()
+def mse(x: Value, label: Value, reduction: Reduction = "mean") -> Value:
+    x, label = _beside(x, label)
+    error = x - label
     return _reduced(error * error, reduction)
+
+
+@function()
+def l1(x: Value, label: Value, reduction: Reduction = "mean") -> Value:
+    x, label = _beside(x, label)
+    return _reduced(abs(x - label), reduction)
+
+
+@function()
+def huber(x: Value, label: Value, reduction: Reduction = "mean", delta: float = 1.0) -> Value:
+    """Half the squared error up to `delta`, and linear from there."""
+    require(0 < delta < math.inf, f"the delta of huber must be above 0, not {delta}")
+    x, label = _beside(x, label)
+    error = x - label
+    near = StopGradient()(Clip(-delta, delta)(error))  # it is the slope
+    return _reduced(near * (error - near * 0.5), reduction)
+
+
+@function()
+def binary_cross_entropy(x: Value, label: Value, reduction: Reduction = "mean", pos_weight: Any = None) -> Value:
+    """On logits, with labels from 0 to 1. `pos_weight` weighs the positive ones."""
+    x, label = _beside(x, label)
+    positive = label if pos_weight is None else label * x.emitter.lift(pos_weight, x.dtype).astype(x.dtype)
+    require(positive.shape == x.shape, f"pos_weight does not fit {x.type}")
+    return _reduced(positive * Softplus()(-x) + (1 - label) * Softplus()(x), reduction)
+
+
+def _numbers(given: Any, what: str) -> Any:
+    """Nested tuples from an array or a tensor, so that a loss can be compared and printed."""
+    if given is None:
+        return None
+    with reading(what, "an array of numbers"):
+        array = np.asarray(as_array(given), float)
+    require(np.isfinite(array).all() and (array >= 0).all(), f"{what} must be finite and not negative")
+    return tuple(_numbers(row, what) for row in array) if array.ndim else float(array)
 
 
 @dataclass(frozen=True)
@@ -131,11 +189,16 @@ class CrossEntropy(BuiltInLoss):
     from_logits: bool = True  # otherwise the output holds probabilities
     axis: int = -1
     ignore_index: int | None = IGNORE_INDEX  # rows with this label add nothing, and a mean leaves them out
+    label_smoothing: float = 0.0
+    weight: Any = None  # of each class
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "weight", _numbers(self.weight, "the class weights"))
 
     def emit(self, b: Builder, x: Value) -> Value:
         axis = normalize_axis(self.axis, x.rank)
         label = _label(b, x.type if self.dense else i64[x.shape[:axis] + x.shape[axis + 1 :]])
-        arguments = (self.reduction, self.from_logits, axis, self.ignore_index)
+        arguments = (self.reduction, self.from_logits, axis, self.ignore_index, self.label_smoothing, self.weight)
         return cast(Value, cast(Any, cross_entropy)(x, label, *arguments, split=self.split))
 
 
@@ -143,6 +206,34 @@ class CrossEntropy(BuiltInLoss):
 class MSE(BuiltInLoss):
     def emit(self, b: Builder, x: Value) -> Value:
         return cast(Value, cast(Any, mse)(x, _label(b, x.type), self.reduction, split=self.split))
+
+
+@dataclass(frozen=True)
+class L1(BuiltInLoss):
+    def emit(self, b: Builder, x: Value) -> Value:
+        return cast(Value, cast(Any, l1)(x, _label(b, x.type), self.reduction, split=self.split))
+
+
+@dataclass(frozen=True)
+class Huber(BuiltInLoss):
+    delta: float = 1.0
+
+    def emit(self, b: Builder, x: Value) -> Value:
+        return cast(Value, cast(Any, huber)(x, _label(b, x.type), self.reduction, self.delta, split=self.split))
+
+
+@dataclass(frozen=True)
+class BinaryCrossEntropy(BuiltInLoss):
+    """The output holds logits."""
+
+    pos_weight: Any = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "pos_weight", _numbers(self.pos_weight, "pos_weight"))
+
+    def emit(self, b: Builder, x: Value) -> Value:
+        arguments = (_label(b, x.type), self.reduction, self.pos_weight)
+        return cast(Value, cast(Any, binary_cross_entropy)(x, *arguments, split=self.split))
 
 
 Loss = BuiltInLoss | str | Callable[..., Any]

@@ -39,6 +39,7 @@ def compile_model(
     train: flags.Train = False,
     opset: Annotated[int | None, Option(help="Of a portable file. By default, an ONNX source's, or 18.")] = None,
     custom_ops: flags.CustomOps = None,
+    use_ema: flags.UseEma = False,
     kernels: flags.Kernels = "auto",
     precision: flags.Precision = "f32",
     *,
@@ -52,14 +53,14 @@ def compile_model(
         raise BadParameter("it applies to a portable file only", param_hint="--opset")
     out = out or _default_output(source, target, train)
     check_output(out, source, weights)
-    model = flags.load_model(source, weights, flags.sizes(dim), sets, seed, custom_ops)
+    model = flags.load_model(source, weights, flags.sizes(dim), sets, seed, custom_ops, ema=use_ema)
     output.note_seeded(model)
     compiler = compiler_of(
         model,
         None if target == "portable" else target,
         flags.disabled(disable, inplace, reuse),
         memory_budget,
-        training.if_wanted(train),
+        training.if_wanted(train, model.outputs),
         kernels=kernels,
         precision=precision,
         probes=target != "portable",

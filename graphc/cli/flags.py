@@ -20,6 +20,7 @@ TargetName = Literal["portable", "cpu", "cuda"]
 
 Source = Annotated[Path, Argument(help="The model: a .dsl or .onnx file.", show_default=False)]
 Weights = Annotated[Path | None, Option(help="A .safetensors or .npz file, or a checkpoint.")]
+UseEma = Annotated[bool, Option("--use-ema", help="Take the parameters' moving averages from the checkpoint.")]
 Dims = Annotated[list[str] | None, Option("--dim", metavar="NAME=SIZE", help="The size to plan a dimension for.")]
 Sets = Annotated[list[str] | None, Option("--set", metavar="NAME=VALUE", help="A compile-time parameter of the model.")]
 Seed = Annotated[int, Option(min=0, help="The seed of initializers, dropout and shuffling.")]
@@ -59,6 +60,17 @@ def pairs(texts: list[str] | None, flag: str) -> dict[str, str]:
     return found
 
 
+def number(text: str, flag: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        raise typer.BadParameter(f"expected a number, not '{text}'", param_hint=flag) from None
+
+
+def numbers(text: str | None, flag: str) -> list[float] | None:
+    return None if text is None else [number(each, flag) for each in text.split(",")]
+
+
 def sizes(texts: list[str] | None) -> dict[str, int]:
     found = pairs(texts, "--dim")
     for name, value in found.items():
@@ -85,11 +97,13 @@ def load_model(
     sets: list[str] | None,
     seed: int,
     custom_ops: list[Path] | None = None,
+    strict: bool = True,
+    ema: bool = False,
 ) -> Model:
     from graphc.driver.loading import load
 
     options = {name: _setting(text) for name, text in pairs(sets, "--set").items()}
-    return load(source, dims, weights, options, seed, custom_ops=custom_ops or ())
+    return load(source, dims, weights, options, seed, custom_ops=custom_ops or (), strict=strict, ema=ema)
 
 
 def scales(texts: list[str] | None, inputs: Collection[str]) -> dict[str, float]:

@@ -9,7 +9,15 @@ from typing import Annotated
 import typer
 
 import graphc
-from graphc.cli import compile_command, opt_command, plan_command, profile_command, run_command, train_command
+from graphc.cli import (
+    compile_command,
+    opt_command,
+    plan_command,
+    profile_command,
+    run_command,
+    summary_command,
+    train_command,
+)
 from graphc.cli.launching import fail
 from graphc.cli.output import note, say
 from graphc.errors import GraphcError
@@ -24,6 +32,7 @@ app = typer.Typer(
 app.command("compile")(compile_command.compile_model)
 app.command("run")(run_command.run)
 app.command("train")(train_command.train)
+app.command("summary")(summary_command.summary)
 app.command("plan")(plan_command.plan)
 app.command("profile")(profile_command.profile)
 app.command("opt")(opt_command.opt)

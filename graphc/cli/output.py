@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from graphc.errors import GraphcError
+from graphc.errors import GraphcError, printable
 
 if TYPE_CHECKING:
     from graphc.frontend.model import Model
@@ -18,12 +18,10 @@ muted = False  # on every rank but the first
 
 
 def say(text: str = "", error: bool = False) -> None:
-    """Print with control characters made visible, since they could drive the terminal."""
     if muted:
         return
-    safe = "".join(c if c.isprintable() or c in "\n\t" else repr(c)[1:-1] for c in text)
     try:
-        print(safe, file=sys.stderr if error else sys.stdout, flush=True)
+        print(printable(text), file=sys.stderr if error else sys.stdout, flush=True)
     except OSError as problem:
         if not error:  # a note that cannot be shown is no reason to stop
             raise GraphcError(f"cannot write to stdout: {problem.strerror}") from None

@@ -100,7 +100,7 @@ def plan(
             target,
             flags.disabled(disable, inplace, reuse),
             memory_budget,
-            training.if_wanted(train),
+            training.if_wanted(train, model.outputs),
             mode,
             ranks,
             kernels,

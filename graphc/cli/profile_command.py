@@ -187,7 +187,7 @@ def profile(
             settings.device.kind,
             disabled,
             memory_budget,
-            training.if_wanted(train),
+            training.if_wanted(train, model.outputs),
             kernels=kernels,
             precision=precision,
             threads=threads,

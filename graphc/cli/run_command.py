@@ -28,6 +28,8 @@ def run(
     custom_ops: flags.CustomOps = None,
     kernels: flags.Kernels = "auto",
     precision: flags.Precision = "f32",
+    use_ema: flags.UseEma = False,
+    watch: Annotated[list[str] | None, Option(metavar="LAYER", help="Also give this layer's result.")] = None,
 ) -> None:
     """Run a model, or a file that compile wrote, on arrays from files.
 
@@ -39,8 +41,10 @@ def run(
 
     from graphc.arrays import adapt, file_and_key, read_array_or_strings, write_arrays
     from graphc.driver.api import compile
+    from graphc.driver.checkpoints import recorded
     from graphc.driver.tuned_files import load_if_tuned
     from graphc.driver.tuned_program import open_tuned
+    from graphc.ir.attributes import coerce
     from graphc.runtime.sessions import quiet
 
     quiet()
@@ -49,15 +53,27 @@ def run(
     arrays = {name: read_array_or_strings(path, name) for name, path in files.items()}
     if tuned := load_if_tuned(source, threads):
         flags.refuse_for_tuned(
-            source, weights=weights, dim=dim, set=sets, kernels=kernels != "auto", precision=precision != "f32"
+            source,
+            weights=weights,
+            dim=dim,
+            set=sets,
+            watch=watch,
+            ema=use_ema,
+            kernels=kernels != "auto",
+            precision=precision != "f32",
         )
         program = open_tuned(tuned, source, device, threads, tf32, custom_ops=custom_ops or ())
     else:
-        model = flags.load_model(source, weights, flags.sizes(dim), sets, seed, custom_ops)
+        model = flags.load_model(source, weights, flags.sizes(dim), sets, seed, custom_ops, ema=use_ema)
+        model = model.watching(*watch) if watch else model
         output.note_seeded(model)
         model = flags.sized_by_data(model, arrays)
         program = compile(model, device, threads, tf32=tf32, kernels=kernels, precision=precision)
     factors = flags.scales(scale, arrays)
+    for name, factor in recorded(weights, "scale").items() if weights else ():
+        if name in arrays.keys() - factors.keys() and arrays[name].dtype.kind in "iub":
+            factors[name] = coerce(factor, float, f"the scale in {weights}")
+            output.note(f"'{name}' is scaled by {factor:g}, as it was in training")
     results = program.run({k: adapt(k, x, program.inputs.get(k), factors.get(k)) for k, x in arrays.items()})
     if out:
         write_arrays(out, results)

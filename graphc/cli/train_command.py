@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -12,6 +13,7 @@ from typer import Option
 
 from graphc.cli import flags, launching, output, parallel_flags
 from graphc.cli.output import say
+from graphc.cli.recorded_flags import checkpoint_path, with_recorded_flags
 from graphc.cli.training_flags import Schedule, TrainingFlags, with_training_flags
 from graphc.errors import GraphcError
 from graphc.files import check_output
@@ -21,6 +23,7 @@ if TYPE_CHECKING:
     from graphc.frontend.model import Model
 
 
+@with_recorded_flags
 @with_training_flags
 def train(
     context: typer.Context,
@@ -29,6 +32,13 @@ def train(
     held_out: Annotated[
         list[str] | None, Option("--eval", metavar="NAME=FILE", help="Data to evaluate on after each epoch.")
     ] = None,
+    images: Annotated[str | None, Option(metavar="FOLDER", help="Images, in a folder for each class.")] = None,
+    eval_images: Annotated[str | None, Option(metavar="FOLDER", help="Images to evaluate on.")] = None,
+    crop: Annotated[float, Option(help="The share of each side of an image to take, at a random place.")] = 1.0,
+    flip: Annotated[bool, Option("--flip", help="Mirror half of the images.")] = False,
+    mean: Annotated[str, Option(metavar="R,G,B", help="Subtract this from the images' values of 0 to 1.")] = "0",
+    std: Annotated[str, Option(metavar="R,G,B", help="Then divide them by this.")] = "1",
+    skip_unreadable: Annotated[bool, Option("--skip-unreadable", help="Pass over damaged images.")] = False,
     epochs: Annotated[int, Option(min=1, help="Epochs in all, those before a resume included.")] = 1,
     max_steps: Annotated[int | None, Option(min=1, help="Stop after this many steps in all.")] = None,
     batch_size: Annotated[int | None, Option(min=1, help=f"By default the batch's --dim, or {DEFAULT_BATCH}.")] = None,
@@ -39,7 +49,14 @@ def train(
     checkpoint_every: Annotated[int | None, Option(min=1, metavar="STEPS", help="Save inside epochs too.")] = None,
     resume: Annotated[bool, Option("--resume", help="Go on from the checkpoint.")] = False,
     metrics: Annotated[Path | None, Option(help="Write a JSON line for each epoch.")] = None,
+    step_log: Annotated[str | None, Option(metavar="FILE", help="Write a JSON line for each step.")] = None,
+    tensorboard: Annotated[str | None, Option(metavar="FOLDER", help="Write events for TensorBoard.")] = None,
+    patience: Annotated[int | None, Option(min=0, help="Stop after this many epochs with no new best.")] = None,
+    keep_best: Annotated[str | None, Option(metavar="FILE", help="Write the best epoch's checkpoint here.")] = None,
+    monitor: Annotated[str | None, Option(help="The figure that decides the best: eval_loss, or else loss.")] = None,
+    eval_ema: Annotated[bool, Option("--eval-ema", help="Evaluate the parameters' moving averages.")] = False,
     weights: flags.Weights = None,
+    strict: Annotated[bool, Option(help="With --no-strict, skip the weights that do not fit.")] = True,
     dim: flags.Dims = None,
     sets: flags.Sets = None,
     seed: flags.Seed = 0,
@@ -66,7 +83,9 @@ def train(
     Example: graphc train net.dsl --input image=x.npy --input label=y.npy --optimizer adam --epochs 5
     """
     files, sizes = flags.pairs(inputs, "--input"), flags.sizes(dim)
-    if not files:
+    if files and images:
+        raise typer.BadParameter("give either arrays or images", param_hint="--input")
+    if not files and not images:
         raise typer.BadParameter("give the data, as in --input image=x.npy --input label=y.npy", param_hint="--input")
 
     mode = parallel_flags.mode_of(parallel, sync_bn, grad_reduce, bandwidth, latency)
@@ -74,26 +93,50 @@ def train(
 
     import graphc as gc
     from graphc.arrays import read_array
+    from graphc.driver.checkpoints import recorded
+    from graphc.driver.step import state_of
     from graphc.ir.dims import ceil_div, dim_names
     from graphc.runtime.sessions import quiet
     from graphc.units import format_bytes
 
     quiet()
-    checkpoint = checkpoint or Path(f"{source.stem}.checkpoint.safetensors")
+    checkpoint = checkpoint_path(source, checkpoint)
     if not output.muted:  # only the first rank writes it
         check_output(checkpoint, source)
-    model = flags.load_model(source, weights, sizes, sets, seed, custom_ops)
+    if resume:
+        sets = [
+            f"{name}={x if isinstance(x, str) else json.dumps(x)}"
+            for name, x in recorded(checkpoint, "options").items()
+            if name not in {*flags.pairs(sets, "--set"), *sizes}
+        ] + (sets or [])
+    model = flags.load_model(source, weights, sizes, sets, seed, custom_ops, strict)
     model, batch_size = _planned_for_batch(model, batch_size)
     has_open_rows = [name for name in files if name in model.inputs and dim_names(model.inputs[name].shape[1:])]
     model = flags.sized_by_data(model, {name: read_array(files[name], name) for name in has_open_rows})
-    name, path = next(iter(files.items()))
-    steps = functools.cache(lambda: epochs * ceil_div(len(read_array(path, name)), batch_size))
+    means, spreads = flags.numbers(mean, "--mean") or 0, flags.numbers(std, "--std") or 1
+
+    def read_folder(path: str) -> gc.ImageFolder:
+        return gc.ImageFolder(path, crop=crop, flip=flip, mean=means, std=spreads, skip_unreadable=skip_unreadable)
+
+    folder = read_folder(images) if images else None
+
+    @functools.cache
+    def steps() -> int:
+        rows = len(folder) if folder else next(len(read_array(path, name)) for name, path in files.items())
+        return epochs * ceil_div(rows, batch_size)
+
+    callbacks = [
+        gc.StepLog(step_log) if step_log else None,
+        gc.TensorBoard(tensorboard) if tensorboard else None,
+        gc.KeepBest(keep_best, monitor) if keep_best else None,
+        gc.EarlyStopping(monitor, patience) if patience is not None else None,
+    ]
     step = gc.compile(
         model,
         device,
         threads,
         memory_budget=memory_budget,
-        train=training.build(schedule, steps),
+        train=training.build(schedule, steps, model.outputs),
         parallel=mode if count > 1 else None,
         tf32=tf32,
         cuda_graph=cuda_graph,
@@ -101,6 +144,7 @@ def train(
         kernels=kernels,
         precision=precision,
     )
+    state_of(step).notes["flags"] = context.meta["flags"]
     planned = f"{format_bytes(step.report.total_bytes)} planned{' on each' if count > 1 else ''}"
     where = f"{count} ranks of {step.device}" if count > 1 else step.device
     with contextlib.suppress(GraphcError):  # the first epoch's line reports it, once there is a checkpoint
@@ -108,10 +152,10 @@ def train(
     try:
         history = gc.fit(
             step,
-            files,
+            folder or files,
             epochs,
             batch_size,
-            evaluate=flags.pairs(held_out, "--eval") or None,
+            evaluate=read_folder(eval_images) if eval_images else flags.pairs(held_out, "--eval") or None,
             scale=flags.scales(scale, files),
             shuffle=shuffle,
             seed=seed,
@@ -120,6 +164,8 @@ def train(
             checkpoint_every=checkpoint_every,
             resume=resume,
             metrics=metrics,
+            callbacks=[each for each in callbacks if each],
+            evaluate_ema=eval_ema,
         )
     except KeyboardInterrupt as interrupt:
         output.note(

@@ -7,11 +7,13 @@ import functools
 import inspect
 import math
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 from typer import Option
+
+from graphc.cli.flags import number, numbers, pairs
 
 if TYPE_CHECKING:
     from graphc.driver.train import Train
@@ -21,7 +23,7 @@ Schedule = Literal["constant", "cosine", "one-cycle"]
 
 @dataclasses.dataclass(frozen=True)
 class TrainingFlags:
-    loss: Annotated[str, Option(help="cross-entropy, mse, or the name of one of the model's outputs.")] = (
+    loss: Annotated[str, Option(help="cross-entropy, binary-cross-entropy, mse, l1, huber, or an output.")] = (
         "cross-entropy"
     )
     reduction: Annotated[Literal["mean", "sum"], Option(help="How a built-in loss joins the rows.")] = "mean"
@@ -38,18 +40,25 @@ class TrainingFlags:
     loss_scale: Annotated[float, Option(help="Gradients are divided by this.")] = 1.0
     clip_norm: Annotated[float | None, Option(help="The largest global norm of the gradients.")] = None
     freeze: Annotated[list[str] | None, Option(metavar="PATTERN", help="Keys that stay as they are.")] = None
+    trainable: Annotated[list[str] | None, Option(metavar="PATTERN", help="Freeze all keys but these.")] = None
+    group_lr: Annotated[list[str] | None, Option(metavar="PATTERN=RATE", help="Another rate for these keys.")] = None
+    accumulate: Annotated[int, Option(min=1, help="Batches to an update, which takes their mean gradient.")] = 1
+    ema: Annotated[float | None, Option(help="Keep a moving average of the parameters, with this decay.")] = None
+    label_smoothing: Annotated[float, Option(help="The share of each label that goes to all classes.")] = 0.0
+    class_weights: Annotated[str | None, Option(metavar="W,W,...", help="A weight for each class.")] = None
 
-    def if_wanted(self, train: bool) -> Train | None:
+    def if_wanted(self, train: bool, outputs: Collection[str] = ()) -> Train | None:
         if not train and self != TrainingFlags():
             raise typer.BadParameter("the loss and optimizer flags apply only with --train")
-        return self.build() if train else None
+        return self.build(outputs=outputs) if train else None
 
-    def build(self, schedule: Schedule = "constant", steps: Callable[[], int] = lambda: 1) -> Train:
-        """`steps` gives the length of the schedule, once the data is read."""
+    def build(
+        self, schedule: Schedule = "constant", steps: Callable[[], int] = lambda: 1, outputs: Collection[str] = ()
+    ) -> Train:
+        """`steps` gives the length of the schedule, once the data is read. The loss may be one of `outputs`."""
         import graphc as gc
 
         peak = self.lr if self.lr is not None else 0.01 if self.optimizer == "sgd" else 0.001
-        lr = peak if schedule == "constant" else _Rates(schedule, peak, steps)
         common: dict[str, Any] = {
             "no_decay": self.no_decay or (),
             "loss_scale": self.loss_scale,
@@ -68,11 +77,32 @@ class TrainingFlags:
                 from_logits=not self.probabilities,
                 axis=self.class_axis,
                 ignore_index=self.ignore_index,
+                label_smoothing=self.label_smoothing,
+                weight=numbers(self.class_weights, "--class-weights"),
             ),
             "mse": gc.MSE(self.reduction),
         }
-        optimizer = {"sgd": gc.SGD, "adam": gc.Adam, "adamw": gc.AdamW}[self.optimizer](lr, **common)
-        return gc.Train(losses.get(self.loss, self.loss), optimizer, self.freeze or ())
+        if self.loss not in outputs:
+            kinds = {"binary-cross-entropy": gc.BinaryCrossEntropy, "l1": gc.L1, "huber": gc.Huber}
+            losses |= {name: kind(self.reduction) for name, kind in kinds.items()}
+        if self.loss != "cross-entropy" and (self.label_smoothing or self.class_weights):
+            raise typer.BadParameter("--label-smoothing and --class-weights apply only to cross-entropy")
+
+        def optimizer(rate: float) -> Any:
+            lr = (
+                rate if schedule == "constant" else _Rates(schedule, rate, lambda: math.ceil(steps() / self.accumulate))
+            )
+            return {"sgd": gc.SGD, "adam": gc.Adam, "adamw": gc.AdamW}[self.optimizer](lr, **common)
+
+        groups = {key: optimizer(number(x, "--group-lr")) for key, x in pairs(self.group_lr, "--group-lr").items()}
+        return gc.Train(
+            losses.get(self.loss, self.loss),
+            groups | {"*": groups.get("*", optimizer(peak))} if groups else optimizer(peak),
+            self.freeze or (),
+            trainable=self.trainable or None,
+            accumulate=self.accumulate,
+            ema=self.ema,
+        )
 
 
 @dataclasses.dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import overload
 
 from graphc.driver.capacity import max_batch_of
@@ -13,7 +13,7 @@ from graphc.driver.program import Program
 from graphc.driver.ranks.api import compile_on_ranks
 from graphc.driver.ranks.modes import Parallel
 from graphc.driver.step import Step
-from graphc.driver.train import Train, training_compiler
+from graphc.driver.train import Train, model_for, training_compiler
 from graphc.driver.tuned_files import load_if_tuned
 from graphc.driver.tuned_program import open_tuned
 from graphc.errors import require
@@ -21,6 +21,8 @@ from graphc.files import PathLike
 from graphc.frontend.model import Model
 from graphc.passes.pipelines import left_out
 from graphc.runtime.devices import Kernels, check_precision, choose_device, settings_for, share_of_host, target_for
+from graphc.runtime.memory import Slot
+from graphc.runtime.sessions import Settings
 from graphc.runtime.world import world
 
 
@@ -53,14 +55,14 @@ def compile(
     model: Model, device: str = ..., threads: int | None = ..., inplace: bool = ..., reuse: bool = ...,
     memory_budget: int | str | None = ..., *, train: Train, parallel: Parallel | None = ...,
     target: str | None = ..., disable: Collection[str] = ..., tf32: bool = ..., cuda_graph: bool = ...,
-    kernels: Kernels = ..., precision: Precision = ..., deterministic: bool = ...,
+    kernels: Kernels = ..., precision: Precision = ..., deterministic: bool = ..., share: Program | None = ...,
 ) -> Step: ...  # fmt: skip
 @overload
 def compile(
     model: Model, device: str = ..., threads: int | None = ..., inplace: bool = ..., reuse: bool = ...,
     memory_budget: int | str | None = ..., *, train: None = ..., parallel: Parallel | None = ...,
     target: str | None = ..., disable: Collection[str] = ..., tf32: bool = ..., cuda_graph: bool = ...,
-    kernels: Kernels = ..., precision: Precision = ..., deterministic: bool = ...,
+    kernels: Kernels = ..., precision: Precision = ..., deterministic: bool = ..., share: Program | None = ...,
 ) -> Program: ...  # fmt: skip
 def compile(
     model: Model,
@@ -79,6 +81,7 @@ def compile(
     kernels: Kernels = "auto",
     precision: Precision = "f32",
     deterministic: bool = False,
+    share: Program | None = None,
 ) -> Program:
     """Plan the model for a device and load it there. With `train`, each run is one training step.
 
@@ -87,6 +90,7 @@ def compile(
     `precision` is that of products and convolutions: with "bf16" or "f16", all else stays float32.
     `tf32`, `cuda_graph` and `deterministic` apply on CUDA only.
     With `parallel`, every rank of an MPI run must make this call.
+    With `share`, the variables that have the same key in that program are one storage, and start from its values.
     """
     require(
         isinstance(parallel, Parallel | None),
@@ -111,10 +115,26 @@ def compile(
     records = cuda_graph and settings.device.kind == "cuda"
     lowering = target_for(target or settings.device.kind, kernels, threads)
     options = Options(lowering, disabled, memory_budget, exact_plans_only=records, precision=precision)
+    require(isinstance(share, Program | None), f"share takes a compiled program, not {share!r:.60}")
     if parallel and ranks and ranks.size > 1:
+        require(share is None, "a program on several ranks cannot share its variables")
         return compile_on_ranks(model, train, options, parallel, settings)
-    compiler = compiler_with(model, train, options)
-    return Program(compiler, settings) if train is None else Step(compiler, train, settings)
+    if share is None:
+        return _program(compiler_with(model, train, options), train, settings, {})
+    with (group := share._group).lock:
+        options, variables = group.prepare(model := model_for(model, train), options, settings)
+        program = _program(compiler_with(model, train, options), train, settings, variables)
+        program._group = group
+        group.add(program._executor)
+        return program
+
+
+def _program(compiler: Compiler, train: Train | None, settings: Settings, variables: Mapping[str, Slot]) -> Program:
+    return (
+        Program(compiler, settings, None, variables)
+        if train is None
+        else Step(compiler, train, settings, None, variables)
+    )
 
 
 def export(

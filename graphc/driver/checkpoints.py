@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import json
 from collections.abc import Collection, Mapping
@@ -31,7 +32,12 @@ def _progress_digest(steps: int, position: Mapping[str, Any] | None) -> str:
 
 
 def write(
-    path: PathLike, tensors: Mapping[str, Lazy], model: str, steps: int, position: Mapping[str, Any] | None
+    path: PathLike,
+    tensors: Mapping[str, Lazy],
+    model: str,
+    steps: int,
+    position: Mapping[str, Any] | None,
+    notes: Mapping[str, Any],
 ) -> None:
     """Loads the tensors one at a time, in the order of their keys. The library's writer would need all at once."""
     entries, end = {}, 0
@@ -41,6 +47,7 @@ def write(
 
     def header(digest: str) -> bytes:
         record = {"format": FORMAT, "model": model, "steps": steps, "position": position, "sha256": digest}
+        record["notes"] = notes
         try:
             record["progress_sha256"] = _progress_digest(steps, position)
             text = json.dumps({"__metadata__": {RECORD: json.dumps(record)}, **entries}).encode()
@@ -96,3 +103,19 @@ def read(path: PathLike, types: Mapping[str, TensorType], tables: Collection[str
             f"{path} is damaged: its step count is invalid",
         )
         return Checkpoint(tensors, record["steps"], record["position"])
+
+
+def plain_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that JSON holds, as it gives them back."""
+    plain = {}
+    for name, value in options.items():
+        with contextlib.suppress(TypeError, ValueError):
+            plain[name] = json.loads(json.dumps(value))
+    return plain
+
+
+def recorded(path: PathLike, name: str) -> dict[str, Any]:
+    """The `options`, the `flags` or the `scale` of the run that wrote a checkpoint. Any other file has none."""
+    with contextlib.suppress(GraphcError, KeyError, TypeError, ValueError):  # whatever loads the file reports a fault
+        return dict(json.loads(read_safetensors(path)[1][RECORD])["notes"][name])
+    return {}

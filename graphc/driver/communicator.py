@@ -22,6 +22,11 @@ class Communicator:
     def has_split_variables(self) -> bool:
         return False
 
+    @property
+    def defers_exchange(self) -> bool:
+        """Whether a run that only accumulates leaves out the messages of its gradients."""
+        return False
+
     def together(self) -> AbstractContextManager[None]:
         """An error inside is raised on all ranks."""
         return nullcontext()

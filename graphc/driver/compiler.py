@@ -43,6 +43,7 @@ class Options:
     memory_budget: int | str | None = None
     exact_plans_only: bool = False  # a CUDA graph records its shapes
     precision: Precision = "f32"
+    shared: frozenset[str] = frozenset()  # the keys whose storage other programs have too
 
     def __post_init__(self) -> None:
         coerce(self.precision, Precision, "precision")
@@ -52,7 +53,7 @@ class Options:
         return None if self.memory_budget is None else parse_bytes(self.memory_budget)
 
     def pipeline(self) -> Pipeline:
-        return Pipeline(self.disabled, self.target, DType[self.precision])
+        return Pipeline(self.disabled, self.target, DType[self.precision], self.shared)
 
 
 class Compiler:
@@ -95,6 +96,10 @@ class Compiler:
     def _graph_at(self, sizes: Sizes, pipeline: Pipeline) -> Graph:
         trace = self._first_trace if sizes == self.first_sizes else self.traces.at(sizes)
         return (self.graph if trace is self._first_trace else self._optimized(trace, pipeline)).bind(sizes)
+
+    def graph_at(self, sizes: Sizes) -> Graph:
+        """Optimized, and not yet lowered."""
+        return self._graph_at(sizes, self.options.pipeline())
 
     def _plannable_graph(self, sizes: Sizes, pipeline: Pipeline) -> Graph:
         graph = self._graph_at(sizes, pipeline)
@@ -183,9 +188,11 @@ class Compiler:
         """A compiler for inference that shares this one's variables."""
         return Compiler(self.model, traces, optimize, self.options)
 
-    def with_weights(self, weights: Mapping[str, Lazy]) -> Self:
+    def with_weights(self, weights: Mapping[str, Lazy], shared: Collection[str] = ()) -> Self:
+        """`shared` adds to the keys that stay variables."""
         other = copy.copy(self)
-        other.model, other._plans, other._pipeline = self.model._with(weights), {}, self.options.pipeline()
+        other.options = dataclasses.replace(self.options, shared=self.options.shared.union(shared))
+        other.model, other._plans, other._pipeline = self.model._with(weights), {}, other.options.pipeline()
         other._ranges, other._stages = None, {}
         other.graph = other._optimized(self._first_trace, other._pipeline)
         return other

@@ -6,6 +6,7 @@ import copy
 import functools
 import os
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -22,10 +23,12 @@ from graphc.driver.plans import Plans, Selection, StagedSelection
 from graphc.driver.stages import operand_names
 from graphc.errors import GraphcError, require
 from graphc.ir import Array, ForeignType, Input, Lazy, Node
+from graphc.ir.keys import PRINT
 from graphc.plan.plan import Plan
 from graphc.runtime.cuda.arrays import DeviceArray
 from graphc.runtime.islands import IslandSession
 from graphc.runtime.machine import Machine, Meanwhile
+from graphc.runtime.memory import Slot
 from graphc.runtime.sessions import Device, Settings
 from graphc.signals import ctrl_c_would_interrupt, deferred
 from graphc.targets.cuda.target import require_deterministic
@@ -50,32 +53,37 @@ class Executor:
         communicator: Communicator,
         half_updated: str,
         new_machine: Callable[[], Machine] | None = None,
+        variables: Mapping[str, Slot] | None = None,
     ) -> None:
-        """`half_updated` says what to do after a call that was cut short."""
+        """`half_updated` says what to do after a call that was cut short. `variables` exist already."""
+        self._held: Mapping[str, Slot] = {}
         self._new_machine = new_machine or functools.partial(Machine, settings)
         self.settings, self.communicator, self._half_updated = settings, communicator, half_updated
         self.lock = threading.RLock()
         self.is_whole = True
         self._defaults: Feeds = {}
         _executors.add(self)
-        self.start(plans)
+        self.start(plans, variables)
 
-    def start(self, plans: Plans) -> None:
-        """Load the first plan on a new machine. If that fails, nothing has changed."""
-        first, islands = None, {}
+    def start(self, plans: Plans, variables: Mapping[str, Slot] | None = None) -> None:
+        """Load the first plan on a new machine, with the present variables and these. A failure changes nothing."""
+        first, islands, held = None, {}, {**self._held, **(variables or {})}
         with self.communicator.together():
             if stages := plans.stages():
                 graph, machine = stages.graph, Machine(self.settings, len(stages.stages))
+                machine.variables |= held
                 machine.hold_variables(graph)
                 islands = {each.island: machine.island(each.island, graph) for each in stages.stages if each.island}
             else:
                 first, machine = plans.plan(), self._new_machine()
                 graph = first.graph
+                machine.variables |= held
                 _check_plan(machine, plans, first)
                 machine.load(first)
         if first:
             self.communicator.check_messages(first)
         self.plans, self.graph, self.machine, self._first = plans, graph, machine, first
+        self._held, self.report = machine.variables, functools.cache(plans.report)
         self._islands: WeakKeyDictionary[Node, IslandSession] = WeakKeyDictionary(islands)
         self._last: tuple[object, Selection | StagedSelection] | None = None
 
@@ -170,6 +178,14 @@ class Executor:
             return results
         values = call.earlier | results  # copied, so that no output shares its memory with a feed or another output
         return {name: copy.deepcopy(values[value]) for name, value in call.outputs.items()}
+
+    def printing(self, results: dict[str, Array]) -> dict[str, Array]:
+        """The results without those that the model only prints."""
+        for name in [name for name in results if name.startswith(PRINT)]:
+            text = np.array2string(results.pop(name), precision=5, threshold=64)
+            if self.communicator.rank == 0:
+                print(f"{name.partition(' ')[2]} {text}", file=sys.stderr)
+        return results
 
     @contextmanager
     def updating(self) -> Iterator[None]:

@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import inspect
 import os
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,11 +15,12 @@ import onnx
 
 from graphc.arrays import is_torch_module
 from graphc.commands import LoadArguments
+from graphc.driver.checkpoints import plain_options, recorded
 from graphc.errors import GraphcError, require, unknown
 from graphc.files import PathLike, as_path, shareable_name
 from graphc.frontend.library.registry import bind_arguments
 from graphc.frontend.model import Model, Source
-from graphc.frontend.weights import Weights, read_weights, shards_of
+from graphc.frontend.weights import Weights, averaged, read_weights, shards_of
 from graphc.ir.attributes import coerce
 from graphc.ir.dims import dim_names
 
@@ -42,6 +44,8 @@ def load(
     *,
     until: str | None = None,
     custom_ops: Libraries = (),
+    strict: bool = True,
+    ema: bool = False,
 ) -> Model:
     """A model from a `.dsl` file, an `.onnx` file, an `onnx.ModelProto` or a builder function.
 
@@ -49,6 +53,7 @@ def load(
     Without `weights`, the initializers give the first values, from `seed`.
     `until` cuts an ONNX model at the value of that name, which becomes its one output.
     `custom_ops` names the libraries that hold an ONNX model's custom ops. Loading one runs its code.
+    Without `strict`, weights that do not fit are skipped, with a warning. `ema` takes a checkpoint's moving averages.
     """
     require(
         isinstance(dims or {}, Mapping) and isinstance(options or {}, Mapping), "dims and options map names to values"
@@ -57,22 +62,28 @@ def load(
     for name, size in sizes.items():
         require(size >= 1, f"the size of {name} must be at least 1, not {size}")
     require(coerce(seed, int, "the seed") >= 0, f"the seed cannot be negative: {seed}")
-    found, named = _read(source, options or {}, sizes, until, library_paths(custom_ops))
+    trained_with = recorded(weights, "options") if isinstance(weights, str | os.PathLike) else {}
+    found, named = _read(source, options or {}, sizes, until, library_paths(custom_ops), trained_with)
+    given = plain_options(found.options)
+    if changes := [f"{k} was {x}, and is now {given[k]}" for k, x in trained_with.items() if given.get(k, x) != x]:
+        warnings.warn(f"{weights} was trained with other options: {'; '.join(changes)}", stacklevel=2)
+    require(weights is not None or not ema, "ema needs a checkpoint as the weights")
     tensors = None if weights is None else read_weights(weights)
+    tensors = averaged(tensors, f"{weights!s:.200}") if tensors is not None and ema else tensors
     files: tuple[str, ...] = ()
     weights_file = None
     if weights is not None and not isinstance(weights, Mapping):
         files = (os.fspath(weights), *map(str, dict.fromkeys(shards_of(weights).values())))
         weights_file = shareable_name(weights, found.folder)
     loaded_by = None
-    if found.path and until is None and not isinstance(weights, Mapping):
+    if found.path and until is None and not isinstance(weights, Mapping) and strict and not ema:
         sized_options = {name: size for name, size in sizes.items() if name not in named}
         loaded_by = LoadArguments(Path(found.path).name, weights_file, int(seed), sized_options, dict(options or {}))
     found = dataclasses.replace(
         found, has_weights=found.has_weights and weights is None, files=found.files + files, loaded_by=loaded_by
     )
     origin = "the mapping of weights" if isinstance(weights, Mapping) else str(weights)
-    model = Model(found, named, int(seed), tensors, origin)
+    model = Model(found, named, int(seed), tensors, origin, strict)
     known = dim_names(dim for type in model.inputs.values() for dim in type.shape)
     for name in named.keys() - set(known):
         error = unknown("dimension", name, known)
@@ -87,6 +98,7 @@ def _read(
     dims: dict[str, int],
     until: str | None,
     libraries: tuple[str, ...],
+    trained_with: Mapping[str, Any],
 ) -> tuple[Source, dict[str, int]]:
     suffix = Path(source).suffix.lower() if isinstance(source, str | os.PathLike) else None
     require(until is None or not (callable(source) or suffix == ".dsl"), "only an ONNX model can be cut")
@@ -101,7 +113,7 @@ def _read(
     if suffix == ".dsl" and not isinstance(source, onnx.ModelProto):
         from graphc.frontend.language.program import read_dsl
 
-        return read_dsl(source, options, dims)
+        return read_dsl(source, options, dims, trained_with)
     from graphc.frontend.onnx_import.reader import read_onnx
 
     try:

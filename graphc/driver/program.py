@@ -11,9 +11,14 @@ from graphc.driver.compiler import Compiler
 from graphc.driver.executor import Executor
 from graphc.driver.feeds import as_arrays
 from graphc.driver.plans import Plans
+from graphc.driver.sharing import Group
+from graphc.driver.state_loading import load_state
 from graphc.errors import GraphcError
 from graphc.files import PathLike
+from graphc.frontend.weights import Skipped, Weights
 from graphc.ir import Array, Lazy
+from graphc.plan import Report
+from graphc.runtime.memory import Slot
 from graphc.runtime.sessions import Settings
 
 
@@ -23,13 +28,23 @@ class Program:
     rank, ranks = 0, 1
     _HALF_UPDATED = "this program's state may be half updated: compile or open it again"
 
-    def __init__(self, plans: Plans, settings: Settings, communicator: Communicator | None = None) -> None:
+    def __init__(
+        self,
+        plans: Plans,
+        settings: Settings,
+        communicator: Communicator | None = None,
+        variables: Mapping[str, Slot] | None = None,
+    ) -> None:
         communicator = communicator or Communicator()
-        self._executor = Executor(plans, settings, communicator, self._HALF_UPDATED)
+        self._executor = Executor(plans, settings, communicator, self._HALF_UPDATED, variables=variables)
+        self._group = Group(self._executor)
         self.rank, self.ranks = communicator.rank, communicator.ranks
         self.device = str(settings.device)
-        self.report = plans.report()
         self.inputs = dict(plans.inputs)
+
+    @property
+    def report(self) -> Report:
+        return self._executor.report()
 
     def __repr__(self) -> str:
         return f"<graphc.Program {self._executor.graph.name} on {self.device}>"
@@ -49,12 +64,20 @@ class Program:
         with executor.lock:
             call = executor.prepare(executor.plans, as_arrays(feeds, self.inputs, executor.feeding_gpu), sharded)
             with executor.updating() if call.selection.plan.graph.updates else nullcontext():
-                return executor.run(call)
+                return executor.printing(executor.run(call))
 
     def state_dict(self) -> dict[str, Array]:
         """Today's value of each of the model's variables, in the layout that the source declared."""
         plans = self._executor.plans
         return plans.model._source.as_state_dict(self._weights()) if isinstance(plans, Compiler) else self._weights()
+
+    def load_state_dict(self, mapping: Weights, strict: bool = True) -> Skipped:
+        """Set the model's variables, all or none, from a mapping or a file. An optimizer's state stays.
+
+        Without `strict`, keys that are missing, unexpected or of another shape are skipped, and returned.
+        """
+        with self._executor.lock:
+            return load_state(self._executor, mapping, strict)
 
     def _weights(self) -> dict[str, Array]:
         executor = self._executor

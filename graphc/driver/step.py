@@ -20,25 +20,31 @@ from graphc.driver.training_state import TrainingState
 from graphc.files import PathLike
 from graphc.frontend.model import Model
 from graphc.ir import Array, Lazy
-from graphc.ir.keys import LOSS_SCALE, SKIPPED_STEPS
-from graphc.passes.train.apply_updates import RATE
-from graphc.passes.train.optimizers import checked_rate
+from graphc.ir.keys import LOSS_SCALE, PENDING, SKIPPED_STEPS
+from graphc.passes.train.optimizers import by_rate, checked_rate
 from graphc.runtime.machine import Meanwhile
+from graphc.runtime.memory import Slot
 from graphc.runtime.sessions import Settings
 
 
 class Step(Program):
-    """A program whose every run is one update. `steps` counts them."""
+    """A program whose every run is one update, or with `accumulate` a part of one. `steps` counts the runs."""
 
     _HALF_UPDATED = "the weights may be half updated: restore them with load_checkpoint, or compile again"
 
     def __init__(
-        self, compiler: Compiler, train: Train, settings: Settings, communicator: Communicator | None = None
+        self,
+        compiler: Compiler,
+        train: Train,
+        settings: Settings,
+        communicator: Communicator | None = None,
+        variables: Mapping[str, Slot] | None = None,
     ) -> None:
-        super().__init__(compiler, settings, communicator)
+        super().__init__(compiler, settings, communicator, variables)
         self.train = train
-        self._state = TrainingState(compiler, self._executor)
-        self._rate: Array | None = None  # of the last update
+        self._state = TrainingState(self._executor)
+        self._optimizers = by_rate(train.optimizer)
+        self._rates: dict[str, Array] = {}  # of the last update
 
     @property
     def steps(self) -> int:
@@ -51,14 +57,14 @@ class Step(Program):
     @property
     def skipped_steps(self) -> int:
         """Those of `steps` that overflowed in float16, and so changed nothing."""
-        return int(self._scaling(SKIPPED_STEPS, 0))
+        return int(self._scalar(SKIPPED_STEPS, 0))
 
     @property
     def loss_scale(self) -> float:
         """What the next step multiplies its gradients by, on their way through float16."""
-        return self._scaling(LOSS_SCALE, 1)
+        return self._scalar(LOSS_SCALE, 1)
 
-    def _scaling(self, key: str, without: float) -> float:
+    def _scalar(self, key: str, without: float) -> float:
         with self._executor.lock:
             slot = self._executor.machine.variables.get(key)
             return float(slot.read()) if slot else without
@@ -68,21 +74,27 @@ class Step(Program):
         return self._update(feeds, sharded)
 
     def _update(self, feeds: Mapping[str, Any], sharded: bool, meanwhile: Meanwhile | None = None) -> dict[str, Array]:
-        executor, optimizer = self._executor, self.train.optimizer
+        executor, updates = self._executor, self.steps // self.train.accumulate
         with executor.lock:
-            arrays = as_arrays(feeds, self.inputs, executor.feeding_gpu)
-            if optimizer:
-                rate = checked_rate(arrays[RATE]) if RATE in arrays else optimizer.rate(self.steps)
-                arrays[RATE] = np.array(rate, self._executor.graph.inputs[RATE].type.dtype.numpy)
+            arrays, rates = as_arrays(feeds, self.inputs, executor.feeding_gpu), {}
+            for name, optimizer in self._optimizers.items():
+                rate = checked_rate(arrays[name]) if name in arrays else optimizer.rate(updates)
+                if name in executor.graph.inputs:
+                    rates[name] = arrays[name] = np.array(rate, executor.graph.inputs[name].type.dtype.numpy)
             call = self._prepare(self._state.compiler, arrays, sharded)
+            if executor.communicator.defers_exchange:
+                executor.machine.skips_buckets = self._scalar(PENDING, 0) < self.train.accumulate - 1
             with executor.updating() if call.selection.plan.graph.updates else nullcontext():
                 results = executor.run(call, meanwhile)
-                self.steps, self._rate = self.steps + 1, arrays[RATE] if optimizer else None
-            return results
+                self.steps, self._rates = self.steps + 1, rates
+            return executor.printing(results)
 
-    def evaluate(self, feeds: Mapping[str, Any], sharded: bool = False) -> dict[str, Array]:
-        """Inference on the live weights, which changes nothing. Given all a step takes, it returns `loss` too."""
-        with self._executor.lock:
+    def evaluate(self, feeds: Mapping[str, Any], sharded: bool = False, *, ema: bool = False) -> dict[str, Array]:
+        """Inference on the live weights, which changes nothing. Given all a step takes, it returns `loss` too.
+
+        With `ema`, it reads the parameters' moving averages.
+        """
+        with self._executor.lock, self._state.averaged(ema):
             arrays, compiler = as_arrays(feeds, self.inputs, self._executor.feeding_gpu), self._state.compiler
             complete = arrays.keys() >= self.inputs.keys() - compiler.traces.first.weights.keys()
             scored = complete and loss_exists_in_inference(self.train, compiler)
@@ -90,19 +102,24 @@ class Step(Program):
                 only_for_the_loss = self.inputs.keys() - compiler.model.inputs.keys()
                 arrays = {name: x for name, x in arrays.items() if name not in only_for_the_loss}
             evaluator = self._state.evaluator(self.train if scored else None)
-            return self._executor.run(self._prepare(evaluator, arrays, sharded))
+            return self._executor.printing(self._executor.run(self._prepare(evaluator, arrays, sharded)))
+
+    def state_dict(self, *, ema: bool = False) -> dict[str, Array]:
+        """Today's value of each of the model's variables. With `ema`, the parameters are their moving averages."""
+        with self._executor.lock, self._state.averaged(ema):
+            return super().state_dict()
 
     def _prepare(self, compiler: Compiler, feeds: dict[str, Array], sharded: bool) -> Call:
         return self._executor.prepare(compiler, feeds, sharded, functools.partial(shape_labels, self.train, compiler))
 
     def _saved_state(self) -> dict[str, Lazy]:
         """A file has no schedule, so its default rate is the one that the last step used."""
-        rate = {RATE: Lazy.of(self._rate)} if self._rate is not None else {}
-        return super()._saved_state() | rate
+        return super()._saved_state() | {name: Lazy.of(rate) for name, rate in self._rates.items()}
 
-    def model(self) -> Model:
+    def model(self, *, ema: bool = False) -> Model:
         """The model with today's weights. Later steps do not change it. LoRA's adapters are merged into it."""
-        model = self._state.compiler.model._with({key: Lazy.of(array) for key, array in self._weights().items()})
+        with self._executor.lock, self._state.averaged(ema):
+            model = self._state.compiler.model._with({key: Lazy.of(array) for key, array in self._weights().items()})
         return model.merged() if isinstance(model, AdaptedModel) else model
 
     def save_checkpoint(self, path: PathLike, position: Mapping[str, Any] | None = None) -> None:
@@ -120,6 +137,11 @@ class Step(Program):
 def state_of(step: Step) -> TrainingState:
     """What the training loop may use of a step, beyond its public methods."""
     return step._state
+
+
+def rates_of(step: Step) -> dict[str, float]:
+    """Those of the last run, by the name of their input."""
+    return {name: float(str(rate)) for name, rate in step._rates.items()}
 
 
 def run_beside(step: Step, feeds: Mapping[str, Any], meanwhile: Meanwhile) -> dict[str, Array]:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
+from typing import Any
 
 from graphc.arrays import is_torch_module
 from graphc.driver.adapted import AdaptedModel
@@ -16,10 +17,10 @@ from graphc.frontend.library.losses import LABEL, BuiltInLoss, CrossEntropy, Los
 from graphc.frontend.model import Model, Outputs, Traces
 from graphc.ir import Array, Graph, static
 from graphc.ir.attributes import coerce
-from graphc.ir.keys import check_patterns
+from graphc.ir.keys import check_patterns, matches
 from graphc.passes.pipelines import Pipeline
 from graphc.passes.train.lora import LoRA
-from graphc.passes.train.optimizers import SGD, Optimizer
+from graphc.passes.train.optimizers import SGD, Optimizer, Optimizers, by_rate
 
 LOSS = "loss"
 
@@ -31,16 +32,20 @@ class Train:
     `gradients` holds patterns of inputs and parameters whose gradients the step returns, as `<name>.grad`.
     With `trainable` or `lora`, all is frozen but the keys that match `trainable`, and the adapters.
     `outputs` names those of the model's outputs that a step returns beside the loss; by default, all.
+    `optimizer` may map patterns to optimizers. With `accumulate=k`, every k-th run updates, by the mean gradient.
+    `ema` is the decay of a moving average of the parameters.
     """
 
     loss: Loss = field(default_factory=CrossEntropy)
-    optimizer: Optimizer | None = field(default_factory=SGD)  # None computes gradients and updates no parameter
+    optimizer: Optimizers | None = field(default_factory=SGD)  # None computes gradients and updates no parameter
     freeze: Sequence[str] = ()
     gradients: Sequence[str] = ()
     _: KW_ONLY
     trainable: Sequence[str] | None = None
     lora: LoRA | None = None
     outputs: Sequence[str] | None = None
+    accumulate: int = 1
+    ema: float | None = None
 
     def __post_init__(self) -> None:
         for name in ("loss", "optimizer"):
@@ -51,16 +56,33 @@ class Train:
             valid,
             f"the loss must be gc.CrossEntropy(), gc.MSE(), an output's name or a function, not {self.loss!r:.60}",
         )
+        if isinstance(self.optimizer, Mapping):
+            require(coerce(list(self.optimizer), tuple[str, ...], "the optimizers' patterns"), "there is no optimizer")
+            object.__setattr__(self, "optimizer", dict(self.optimizer))
+        for each in (
+            []
+            if self.optimizer is None
+            else self.optimizer.values()
+            if isinstance(self.optimizer, dict)
+            else [self.optimizer]
+        ):
+            require(isinstance(each, Optimizer), f"expected gc.SGD, gc.Adam or gc.AdamW, not {each!r:.60}")
+        require(1 <= coerce(self.accumulate, int, "accumulate") < 2**24, f"cannot accumulate {self.accumulate} runs")
         require(
-            isinstance(self.optimizer, Optimizer | None),
-            f"expected gc.SGD, gc.Adam or gc.AdamW, not {self.optimizer!r:.60}",
+            self.ema is None or 0 <= coerce(self.ema, float, "ema") <= 1, f"ema must be from 0 to 1, not {self.ema}"
         )
+        require(self.optimizer or (self.accumulate == 1 and self.ema is None), "accumulate and ema need an optimizer")
         require(isinstance(self.lora, LoRA | None), f"lora must be a gc.LoRA, not {self.lora!r:.60}")
         for name in ("freeze", "gradients", "trainable", "outputs"):
             given = getattr(self, name)
             if given is None and name in ("trainable", "outputs"):
                 continue
             object.__setattr__(self, name, coerce([given] if isinstance(given, str) else given, tuple[str, ...], name))
+
+    def _step(self, pipeline: Pipeline, forward: Graph, loss: str, **on_ranks: Any) -> Graph:
+        return pipeline.step(
+            forward, loss, self.optimizer, self.gradients, accumulate=self.accumulate, ema=self.ema, **on_ranks
+        )
 
     def _add_loss(self, b: Builder, outputs: Outputs) -> Outputs:
         loss = emit_loss(self.loss, b, outputs)
@@ -91,14 +113,26 @@ def traces_for(model: Model, train: Train | None) -> Traces:
     check_patterns("freeze", train.freeze, keys)
     check_patterns("trainable", train.trainable or (), keys)
     unfrozen = [key for key in keys if key in traces.first.trainable or not traces.builder.is_frozen(key)]
-    check_patterns("gradients", train.gradients, [*floats, *unfrozen])
-    check_patterns("no_decay", train.optimizer.no_decay if train.optimizer else (), keys)
+    check_patterns("gradients", train.gradients, [*floats, *unfrozen, *model._watched])
+    for optimizer in by_rate(train.optimizer).values():
+        check_patterns("no_decay", optimizer.no_decay, keys)
+    if isinstance(train.optimizer, Mapping):
+        _check_optimizers(train.optimizer, list(traces.first.trainable))
     return traces
+
+
+def _check_optimizers(optimizers: Mapping[str, Optimizer], keys: list[str]) -> None:
+    """A pattern after one that takes all its keys would silently have no effect. The last `*` may."""
+    check_patterns("optimizer", optimizers, keys)
+    for pattern in optimizers:
+        is_used = pattern == "*" or any(matches(key, [pattern]) for key in keys)
+        require(is_used, f"earlier patterns take all keys of the optimizer pattern '{pattern}': the first match counts")
+        keys = [key for key in keys if not matches(key, [pattern])]
 
 
 def training_compiler(model: Model, train: Train, options: Options) -> Compiler:
     def optimize(pipeline: Pipeline, graph: Graph) -> Graph:
-        return pipeline.step(pipeline.before_training(graph), LOSS, train.optimizer, train.gradients)
+        return train._step(pipeline, pipeline.before_training(graph), LOSS)
 
     model = model_for(model, train)
     return Compiler(model, traces_for(model, train), optimize, options)

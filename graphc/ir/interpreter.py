@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,7 @@ def evaluate(
     given: Mapping[str, Array] | None = None,
     precision: type[np.floating[Any]] = np.float64,
     round_steps: bool = False,
+    observe: Callable[[Node, Array], None] = lambda node, value: None,
 ) -> list[Array]:
     """The values of `roots`, with floats held in `precision`.
 
@@ -54,6 +55,7 @@ def evaluate(
             values[node] = np.asarray(result, precision if node.type.dtype.is_float else node.type.dtype.numpy)
             if round_steps and op.stepwise:
                 values[node] = _rounded(values[node], node, precision)
+            observe(node, values[node])
             for x in node.inputs:
                 uses[x] -= 1
                 if not uses[x]:

@@ -13,6 +13,10 @@ RANDOM = RESERVED + "random"  # the counter behind dropout masks
 SCALING = LOSS_SCALE, CLEAN_STEPS, SKIPPED_STEPS = tuple(
     RESERVED + name for name in ("loss_scale", "clean_steps", "skipped_steps")
 )
+# The sum of each parameter's gradients since the last update, and the number of runs in it.
+ACCUMULATED, PENDING = RESERVED + "accumulated.", RESERVED + "pending"
+AVERAGE, HAS_AVERAGES = RESERVED + "ema.", RESERVED + "has_ema"  # each parameter's moving average; 1 after an update
+PRINT = RESERVED + "print."  # the prefix of the outputs that a run prints
 CHECK = RESERVED + "check."  # the prefix of the outputs that hold indices for the runtime to check
 
 

@@ -422,6 +422,16 @@ class StopGradient(Identity):
 
 
 @register
+class Watch(Identity):
+    """The operand. No rewrite looks through it, so all of its gradient passes here."""
+
+    name, has_effects = "watch", True
+
+    def expand(self, x: Value) -> Value:
+        return x
+
+
+@register
 class ScaleGradient(Op):
     """The first operand, whose gradient is multiplied by the second."""
 

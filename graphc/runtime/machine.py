@@ -16,7 +16,7 @@ from graphc.backend.segments import PACKED_BYTES, Segment, cut
 from graphc.errors import GraphcError, require
 from graphc.ir import Array, Graph, Node, Sizes, TensorType, Weight
 from graphc.ir.keys import CHECK
-from graphc.ops.collectives import Collective
+from graphc.ops.collectives import AllReduceStart, AllReduceWait, Collective
 from graphc.ops.indexing import Gather
 from graphc.ops.opaque import Island
 from graphc.ops.pause import Pause
@@ -61,6 +61,7 @@ class Machine:
         self.settings = settings
         self._most_loaded = LOADED_PLANS + PLANS_OF_A_STAGE * (stages - 1)
         self._messages = Messages(world()) if settings.among_ranks else None
+        self.skips_buckets = False  # in a run whose summed gradients nothing reads
         self.variables: dict[str, Slot] = {}
         self.weights: dict[str, Slot] = {}
         self.arena: Block | None = None
@@ -175,6 +176,8 @@ class Machine:
             if self._messages:
                 self._messages.poll()
             for node in segment.then:
+                if self.skips_buckets and isinstance(node.op, AllReduceStart | AllReduceWait):
+                    continue
                 if isinstance(node.op, Collective):
                     assert self._messages
                     self._messages.run(node.op, bindings.operands[node][0], bindings.results[node][0])

@@ -6,14 +6,16 @@ import math
 import numbers
 import warnings
 from dataclasses import dataclass, field, fields
-from typing import Any
+from typing import Any, get_origin
 
 from graphc.driver.step import Step, state_of
 from graphc.errors import GraphcError
 from graphc.files import PathLike, reading
+from graphc.frontend.library.losses import BuiltInLoss
 from graphc.ir.attributes import annotations_of
-from graphc.training.data import Arrays, Batches
-from graphc.training.metrics import Tally
+from graphc.passes.train.optimizers import RATE, by_rate
+from graphc.training.batches import Batches, ByRows
+from graphc.training.metrics import Record, Tally
 
 
 @dataclass
@@ -27,13 +29,15 @@ class Position:
     offset: int = 0
     tally: Tally = field(default_factory=Tally)
     settings: dict[str, str] = field(default_factory=dict)  # kept only to tell a resumed run what it changes
+    history: list[Record] = field(default_factory=list)  # of the epochs so far, if there are callbacks to tell
 
     @staticmethod
     def from_json(saved: Any) -> Position:
         position = Position(**saved | {"tally": Tally(**saved["tally"])})
         for record in position, position.tally:
             for name, annotation in annotations_of(type(record)).items():
-                value, annotation = getattr(record, name), dict if name == "settings" else annotation
+                value = getattr(record, name)
+                annotation = get_origin(annotation) if get_origin(annotation) in (dict, list) else annotation
                 in_range = not isinstance(value, int) or 0 <= value < (math.inf if name == "seed" else 2**63)
                 if not in_range or not isinstance(value, int | float if annotation is float else annotation):
                     raise ValueError(f"its {name} is {value!r:.40}")
@@ -41,12 +45,17 @@ class Position:
 
 
 def settings_of(step: Step, batches: Batches) -> dict[str, str]:
-    settings: dict[str, object] = {"the batch size": batches.batch_size} if isinstance(batches, Arrays) else {}
-    if optimizer := step.train.optimizer:
-        settings |= {each.name: getattr(optimizer, each.name) for each in fields(optimizer)}
+    train = step.train
+    settings: dict[str, object] = {"the batch size": batches.batch_size} if isinstance(batches, ByRows) else {}
+    settings |= {"accumulate": train.accumulate, "ema": train.ema, "the scale": batches.scale}
+    if isinstance(train.loss, BuiltInLoss | str):
+        settings["the loss"] = f"{train.loss!r:.300}"
+    for name, optimizer in by_rate(train.optimizer).items():
+        own = {each.name: getattr(optimizer, each.name) for each in fields(optimizer)}
         # A user's function is not called here: it may count its calls.
         rate = optimizer.lr if isinstance(optimizer.lr, numbers.Real) else getattr(optimizer.lr, "label", "a schedule")
-        settings |= {"the optimizer": type(optimizer).__name__, "lr": rate}
+        own |= {"the optimizer": type(optimizer).__name__, "lr": rate}
+        settings |= {key + name.removeprefix(RATE): value for key, value in own.items()}
     return {name: str(value) for name, value in settings.items()}
 
 

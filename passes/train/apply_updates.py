@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -10,17 +9,17 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from graphc.errors import require
-from graphc.ir import Emitter, Graph, Input, Lazy, Node, Origin, Value, f32, f64
-from graphc.ir.keys import matches
+from graphc.ir import DType, Emitter, Graph, Input, Lazy, Origin, Value, f32, f64
+from graphc.ir.keys import HAS_AVERAGES, matches
 from graphc.ops.activations import Clip
 from graphc.ops.collectives import AllReduce
-from graphc.ops.elementwise import Sqrt
+from graphc.ops.elementwise import Sqrt, Where
 from graphc.passes.registry import register_pass
 from graphc.passes.rewrite import PassLog
+from graphc.passes.train.accumulate import UPDATES, Gated, as_soon_as_possible
 from graphc.passes.train.autodiff import GRAD
-from graphc.passes.train.optimizers import SGD, Optimizer, Parameters
+from graphc.passes.train.optimizers import RATE, SGD, Optimizer, Optimizers, Parameters, assigned, zero_state
 
-RATE = "lr"  # an input, so that changing the rate compiles nothing
 SMALL = 2048  # elements
 FEWEST = 4  # joining fewer would cost more kernels than it saves
 SharingRanks = Mapping[str, Sequence[tuple[int, int]]]
@@ -30,47 +29,76 @@ SharingRanks = Mapping[str, Sequence[tuple[int, int]]]
 def apply_updates(
     graph: Graph,
     log: PassLog,
-    optimizer: Optimizer | None = None,
+    optimizer: Optimizers | None = None,
     keep: Sequence[str] = (),
     split: SharingRanks | None = None,
+    ema: float | None = None,
 ) -> Graph:
     """Each write follows the model's own writes to that parameter. The gradients that match `keep` stay outputs.
 
     `split` holds, for each parameter, the groups of ranks that have its other parts.
     """
-    optimizer = optimizer or SGD()
-    emitter = Emitter.extending(graph)
+    emitter = Gated.extending(graph)
+    emitter.gate = graph.outputs.get(UPDATES)
     keys = [name.removesuffix(GRAD) for name in graph.outputs if name.endswith(GRAD)]
     gradients = {key: Value(emitter, graph.outputs[key + GRAD]) for key in keys if key in graph.variables}
     outputs = {
         name: node
         for name, node in graph.outputs.items()
-        if name.removesuffix(GRAD) not in gradients or name in gradients
+        if name != UPDATES and (name.removesuffix(GRAD) not in gradients or name in gradients)
     }
     outputs |= {key + GRAD: g.node for key, g in gradients.items() if matches(key, keep)}
     require(gradients, "the loss depends on no parameter that can be trained")
-    require(
-        RATE not in {*graph.inputs, *graph.variables, *outputs},
-        f"training needs the name '{RATE}' for the learning rate",
-    )
     # Updates and the optimizer's state have one type. In 16 bits, a squared gradient would underflow.
     dtype = f64 if any(g.dtype is f64 for g in gradients.values()) else f32
     gradients = {key: g.astype(dtype) for key, g in gradients.items()}
-    emitter.weights[RATE] = Lazy(dtype[()], lambda: np.array(optimizer.rate(0), dtype.numpy))
-    lr = emitter.emit(Input(dtype[()], RATE, has_default=True))
-
-    factor = emitter.constant((-1.0 if optimizer.maximize else 1.0) / optimizer.loss_scale, dtype)
-    if optimizer.clip_norm is not None:
-        norm = Sqrt()(sum_of_squares(gradients, split or {})) / optimizer.loss_scale
-        factor = factor * Clip(max=1.0)(optimizer.clip_norm / (norm + 1e-6))
-    update = optimizer.begin(lr)
-    for group, decay in _groups(gradients, optimizer):
-        emitter.origin = graph.variables[group[0]].origin if len(group) == 1 else Origin(scope="small parameters")
-        parameters = Parameters({key: Value(emitter, emitter.latest[key]) for key in group}, dtype)
-        w, g = parameters.join(parameters.weights.values()), parameters.join(gradients[key] for key in group)
-        parameters.write(parameters.weights.values(), update(parameters, w, g * factor, decay))
+    pace = None if ema is None else _pace_of_averages(emitter, ema, dtype)
+    for name, (each, own_keys) in assigned(optimizer or SGD(), gradients).items():
+        require(
+            name not in {*graph.inputs, *graph.variables, *outputs},
+            f"training needs the name '{name}' for the learning rate",
+        )
+        emitter.origin, own = Origin(), {key: gradients[key] for key in own_keys}
+        lr = _rate_input(emitter, name, each, dtype)
+        factor = _factor(emitter, each, own, split or {}, dtype)
+        update = each.begin(lr, name.removeprefix(RATE))
+        for group, decay in _groups(own, each):
+            emitter.origin = graph.variables[group[0]].origin if len(group) == 1 else Origin(scope="small parameters")
+            parameters = Parameters({key: Value(emitter, emitter.latest[key]) for key in group}, dtype)
+            w, g = parameters.join(parameters.weights.values()), parameters.join(own[key] for key in group)
+            new = parameters.write(parameters.weights.values(), update(parameters, w, g * factor, decay))
+            if pace is not None:
+                parameters.advance("ema", functools.partial(_moved, new.astype(dtype), pace))
     log.applied["parameter"] += len(gradients)
-    return _as_soon_as_possible(emitter.finish(graph.name, outputs, graph.metadata), len(graph.nodes))
+    return as_soon_as_possible(emitter.finish(graph.name, outputs, graph.metadata), len(graph.nodes))
+
+
+def _rate_input(emitter: Emitter, name: str, optimizer: Optimizer, dtype: DType) -> Value:
+    emitter.weights[name] = Lazy(dtype[()], lambda: np.array(optimizer.rate(0), dtype.numpy))
+    return emitter.emit(Input(dtype[()], name, has_default=True))
+
+
+def _factor(
+    emitter: Emitter, optimizer: Optimizer, gradients: Mapping[str, Value], split: SharingRanks, dtype: DType
+) -> Value:
+    """What all gradients are multiplied by."""
+    factor = emitter.constant((-1.0 if optimizer.maximize else 1.0) / optimizer.loss_scale, dtype)
+    if optimizer.clip_norm is None or not gradients:
+        return factor
+    norm = Sqrt()(sum_of_squares(gradients, split)) / optimizer.loss_scale
+    return factor * Clip(max=1.0)(optimizer.clip_norm / (norm + 1e-6))
+
+
+def _pace_of_averages(emitter: Emitter, decay: float, dtype: DType) -> Value:
+    """The first update is copied, as by PyTorch's `AveragedModel`."""
+    started = zero_state(emitter, HAS_AVERAGES, dtype)
+    pace = Where()(started > 0, emitter.constant(1 - decay, dtype), 1)
+    emitter.assign(started, 1.0)
+    return pace
+
+
+def _moved(target: Value, pace: Value, average: Value) -> Value:
+    return average + (target - average) * pace
 
 
 def sum_of_squares(gradients: Mapping[str, Value], split: SharingRanks) -> Value:
@@ -96,18 +124,3 @@ def _groups(gradients: Mapping[str, Value], optimizer: Optimizer) -> list[tuple[
     for decay, keys in small.items():
         alone += [(keys, decay)] if len(keys) >= FEWEST else [([key], decay) for key in keys]
     return alone
-
-
-def _as_soon_as_possible(graph: Graph, old: int) -> Graph:
-    """Move each update, of the nodes after the `old` ones, to just behind its gradient, which it then frees."""
-    times = {node: step for step, node in enumerate(graph.nodes[:old])}
-    new = graph.nodes[old:]
-    for node in new:
-        times[node] = max((times[x] for x in node.inputs), default=-1)
-    # What needs no gradient, such as the decay of a velocity, waits for its first user instead.
-    needed: dict[Node, int] = {}
-    for node in reversed(new):
-        times[node] = max(times[node], needed.get(node, -1))
-        for x in node.inputs:
-            needed[x] = min(needed.get(x, old), times[node])
-    return dataclasses.replace(graph, nodes=tuple(sorted(graph.nodes, key=times.__getitem__)))

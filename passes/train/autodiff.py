@@ -26,17 +26,20 @@ def loss_output(graph: Graph, name: str) -> Node:
 
 
 @register_pass()
-def autodiff(graph: Graph, log: PassLog, loss: str = "loss", inputs: Collection[str] = ()) -> Graph:
+def autodiff(
+    graph: Graph, log: PassLog, loss: str = "loss", inputs: Collection[str] = (), watched: Collection[str] = ()
+) -> Graph:
     """Add the output `<key>.grad` for each trainable variable that `loss` depends on, and for each of `inputs`.
 
-    A loss that is not a scalar counts as its sum. A parameter that the model writes collects the
-    gradients of all its versions; none passes through the write.
+    `watched` names outputs that get one too. A loss that is not a scalar counts as its sum. A parameter that the model
+    writes collects the gradients of all its versions; none passes through the write.
     """
     result = loss_output(graph, loss)
     trainable = graph.trainable.keys()
     sources = {node: key for node, key in graph.versions.items() if key in trainable}
     sources |= {graph.inputs[name]: name for name in inputs}
-    path = _path(graph, sources, result)
+    wanted = {name: graph.outputs[name] for name in watched if graph.outputs[name].type.dtype.is_float}
+    path = _path(graph, sources, result, set(wanted.values()))
     _check_gradients(path, sources)
 
     emitter = Emitter.extending(graph)
@@ -48,6 +51,7 @@ def autodiff(graph: Graph, log: PassLog, loss: str = "loss", inputs: Collection[
     for node in reversed(path):
         op, dy = node.op, gradients.pop(node, None)
         emitter.origin = node.origin
+        totals |= {name: dy for name, x in wanted.items() if x is node and dy is not None}
         if isinstance(op, SeveralResults) and (dy is not None or node in further):
             safe.pass_on(node)
             dys = [dy, *(further[node].get(index) for index in range(1, len(node.types)))]
@@ -72,7 +76,8 @@ def autodiff(graph: Graph, log: PassLog, loss: str = "loss", inputs: Collection[
                 dx = dx.astype(x.type.dtype)
                 assert dx.type == x.type, f"the gradient of {node.op.name} is {dx.type} for {x.type}"
                 gradients[x] = gradients[x] + dx if x in gradients else dx
-    totals |= {name: emitter.full(graph.inputs[name].type, 0) for name in inputs if name not in totals}
+    wanted |= {name: graph.inputs[name] for name in inputs}
+    totals |= {name: emitter.full(x.type, 0) for name, x in wanted.items() if name not in totals}
     log.applied["gradient"] += len(totals)
     outputs = dict(graph.outputs)
     for key, total in totals.items():
@@ -86,12 +91,12 @@ def _wide(x: Value) -> Value:
     return x.astype(x.dtype.accumulator) if x.dtype.is_float else x
 
 
-def _path(graph: Graph, sources: Collection[Node], result: Node) -> dict[Node, None]:
+def _path(graph: Graph, sources: Collection[Node], result: Node, watched: Collection[Node] = ()) -> dict[Node, None]:
     """The float nodes that lie between a source and the result, in order. No other needs a gradient."""
     varying: dict[Node, None] = {}
     for node in graph.nodes:
         passes_on = any(_stands_for_floats(node, type) for type in node.types)
-        if node in sources or (passes_on and any(x in varying for x in _float_reads(node))):
+        if node in sources or node in watched or (passes_on and any(x in varying for x in _float_reads(node))):
             varying[node] = None
     wanted = {result}
     for node in reversed(varying):

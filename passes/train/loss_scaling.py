@@ -12,11 +12,12 @@ import math
 import numpy as np
 
 from graphc.ir import Assign, Emitter, Graph, Lazy, Node, Origin, Value, f32
-from graphc.ir.keys import CLEAN_STEPS, LOSS_SCALE, RANDOM, RESERVED, SCALING, SKIPPED_STEPS
+from graphc.ir.keys import ACCUMULATED, CLEAN_STEPS, LOSS_SCALE, PENDING, RANDOM, RESERVED, SCALING, SKIPPED_STEPS
 from graphc.ops.activations import Clip
 from graphc.ops.elementwise import ScaleGradient, Where
 from graphc.passes.registry import register_pass
 from graphc.passes.rewrite import PassLog, Rewriter, rewrite
+from graphc.passes.train.accumulate import UPDATES, Gated
 from graphc.passes.train.apply_updates import SharingRanks, sum_of_squares
 from graphc.passes.train.autodiff import GRAD, loss_output
 
@@ -24,8 +25,19 @@ FIRST_SCALE = 2.0**16
 LEAST_SCALE, LARGEST_SCALE = 2.0**-24, 2.0**40  # neither bad data nor a loss of 0 may push it to 0 or infinity
 STEPS_TO_DOUBLE = 2000
 FINITE = RESERVED + "finite"  # the output by which `unscale-gradients` tells `skip-overflows`
-NEVER_SKIPPED = (*SCALING, RANDOM)  # so that the next step has other dropout masks
 SCOPE = Origin(scope="loss scale")
+
+
+def _is_never_skipped(key: str) -> bool:
+    """After an overflow, the next step has other dropout masks, and the next group of runs starts from zeros."""
+    return key in (*SCALING, RANDOM, PENDING) or key.startswith(ACCUMULATED)
+
+
+def _if_it_updates(graph: Graph, gradient: Value) -> Value:
+    """A sum that has overflowed counts only at the end of its group."""
+    return (
+        Where()(Value(gradient.emitter, graph.outputs[UPDATES]), gradient, 0) if UPDATES in graph.outputs else gradient
+    )
 
 
 def _scalar(emitter: Emitter, key: str, first: float) -> Value:
@@ -46,7 +58,7 @@ def unscale_gradients(graph: Graph, log: PassLog, split: SharingRanks | None = N
     """Divide the gradients by the scale, find out whether the step is finite, and move the scale."""
     if LOSS_SCALE not in graph.variables:
         return graph
-    emitter = Emitter.extending(graph)
+    emitter = Gated.extending(graph)
     emitter.origin, scale = SCOPE, Value(emitter, graph.variables[LOSS_SCALE])
     inverse, outputs, checked = 1 / scale, dict(graph.outputs), {}
     for name, node in graph.outputs.items():
@@ -55,18 +67,19 @@ def unscale_gradients(graph: Graph, log: PassLog, split: SharingRanks | None = N
             gradient = Value(emitter, node).astype(wide) * inverse.astype(wide)
             outputs[name] = gradient.astype(node.type.dtype).node
             if name.removesuffix(GRAD) in graph.variables:
-                checked[name.removesuffix(GRAD)] = gradient.astype(f32)
+                checked[name.removesuffix(GRAD)] = _if_it_updates(graph, gradient.astype(f32))
     if not checked:
         return graph
     emitter.origin = SCOPE
     # The model's own writes may overflow where the loss does not look. What was infinite before may stay so.
     for key, write in graph.updates.items():
         old, new = Value(emitter, graph.variables[key]), Value(emitter, write.inputs[1])
-        if new.dtype.is_float:
+        if new.dtype.is_float and not _is_never_skipped(key):
             nan_if_broken = Where()(old - old == 0, new - new, 0).astype(f32)
             checked[key] = checked[key] + nan_if_broken if key in checked else nan_if_broken
     is_finite = sum_of_squares(checked, split or {}) < math.inf
     clean, skipped = _scalar(emitter, CLEAN_STEPS, 0), _scalar(emitter, SKIPPED_STEPS, 0)
+    emitter.gate = graph.outputs.get(UPDATES)  # gradients that are added up must have one scale
     run = Where()(is_finite, clean + 1, 0)
     doubles = run >= STEPS_TO_DOUBLE
     moved = Where()(is_finite, Where()(doubles, scale * 2, scale), scale * 0.5)
@@ -81,16 +94,16 @@ def skip_overflows(graph: Graph, log: PassLog) -> Graph:
     """Each variable is written once, at the end, and with its old value after an overflow: statistics too."""
     if FINITE not in graph.outputs:
         return graph
-    gated = [key for key in graph.updates if key not in NEVER_SKIPPED]
+    gated = [key for key in graph.updates if not _is_never_skipped(key)]
 
     def without_writes(r: Rewriter, node: Node) -> Value | None:
-        is_gated = isinstance(node.op, Assign) and graph.versions[r.original] not in NEVER_SKIPPED
+        is_gated = isinstance(node.op, Assign) and not _is_never_skipped(graph.versions[r.original])
         return r.value(node.inputs[1]) if is_gated else None
 
     # Meanwhile they are outputs, so that the rewrite keeps and follows them.
     firsts = {f"{RESERVED}first.{key}": graph.variables[key] for key in gated}
     lasts = {f"{RESERVED}last.{key}": graph.updates[key] for key in gated}
-    others = {key: node for key, node in graph.updates.items() if key in NEVER_SKIPPED}
+    others = {key: node for key, node in graph.updates.items() if _is_never_skipped(key)}
     held = dataclasses.replace(graph, outputs={**graph.outputs, **firsts, **lasts}, updates=others)
     held = rewrite(held, without_writes)
     emitter, outputs = Emitter.extending(held), dict(held.outputs)

@@ -13,14 +13,15 @@ from typing import Any
 
 import numpy as np
 
-from graphc.errors import GraphcError, require
+from graphc.errors import GraphcError, listing, require
 from graphc.ir import DType, Emitter, Lazy, Shape, Value, static
 from graphc.ir.attributes import annotations_of, coerce
-from graphc.ir.keys import RESERVED
+from graphc.ir.keys import RESERVED, matches
 from graphc.ops.elementwise import Maximum, Sqrt
 from graphc.ops.shapes import join_flat, split_flat
 
 Rate = float | Iterable[float] | Callable[[int], float]
+RATE = "lr"  # an input, so that changing the rate compiles nothing
 LARGEST = float(np.finfo(np.float32).max)
 
 
@@ -31,11 +32,9 @@ def checked_rate(value: Any) -> float:
     raise GraphcError(f"the learning rate must be a finite number from 0, not {value!r:.60}")
 
 
-def _state(emitter: Emitter, name: str, dtype: DType, shape: Shape = (), owner: str = "") -> Value:
+def zero_state(emitter: Emitter, key: str, dtype: DType, shape: Shape = (), owner: str = "") -> Value:
     """A new variable of zeros."""
-    return emitter.variable(
-        RESERVED + name, Lazy(dtype[shape], lambda: np.zeros(static(shape), dtype.numpy)), owner=owner
-    )
+    return emitter.variable(key, Lazy(dtype[shape], lambda: np.zeros(static(shape), dtype.numpy)), owner=owner)
 
 
 def _advance(old: Value, new: Value) -> Value:
@@ -63,7 +62,10 @@ class Parameters:
 
     def advance(self, name: str, step: Callable[[Value], Value]) -> Value:
         """Declare a state of zeros for each parameter, and write what `step` makes of it."""
-        states = [_state(w.emitter, f"{name}.{key}", self.dtype, w.shape, key) for key, w in self.weights.items()]
+        states = [
+            zero_state(w.emitter, f"{RESERVED}{name}.{key}", self.dtype, w.shape, key)
+            for key, w in self.weights.items()
+        ]
         return self.write(states, step(self.join(states)))
 
 
@@ -128,8 +130,8 @@ class Optimizer:
         """How many tensors it keeps for each parameter."""
         raise NotImplementedError
 
-    def begin(self, lr: Value) -> Update:
-        """Emit what all parameters share, and return the update of one."""
+    def begin(self, lr: Value, suffix: str = "") -> Update:
+        """Emit what all parameters share, and return the update of one. `suffix` keeps several optimizers apart."""
         raise NotImplementedError
 
 
@@ -148,10 +150,10 @@ class SGD(Optimizer):
     def states(self) -> int:
         return int(bool(self.momentum))
 
-    def begin(self, lr: Value) -> Update:
+    def begin(self, lr: Value, suffix: str = "") -> Update:
         share: Value | float = 1.0
         if self.momentum and self.dampening:  # the first step is not dampened
-            started = _state(lr.emitter, "started", lr.dtype)
+            started = zero_state(lr.emitter, f"{RESERVED}started{suffix}", lr.dtype)
             share = 1 - started * self.dampening
             lr.emitter.assign(started, 1.0)
 
@@ -183,9 +185,9 @@ class Adam(Optimizer):
     def _decayed(self, w: Value, g: Value, lr: Value, decay: float) -> tuple[Value, Value]:
         return w, g + w * decay
 
-    def begin(self, lr: Value) -> Update:
+    def begin(self, lr: Value, suffix: str = "") -> Update:
         # 1 - beta^t by its recurrence: in float32 the power would lose most digits at small t.
-        corrections = [_state(lr.emitter, f"correction{index}", lr.dtype) for index in (1, 2)]
+        corrections = [zero_state(lr.emitter, f"{RESERVED}correction{index}{suffix}", lr.dtype) for index in (1, 2)]
         first, second = (_advance(c, c * beta + (1 - beta)) for c, beta in zip(corrections, self.betas, strict=True))
         root = Sqrt()(second)
         size, floor = lr * root / first, root * self.eps
@@ -208,3 +210,24 @@ class AdamW(Adam):
 
     def _decayed(self, w: Value, g: Value, lr: Value, decay: float) -> tuple[Value, Value]:
         return w * (1 - lr * decay), g
+
+
+Optimizers = Optimizer | Mapping[str, Optimizer]  # by the pattern of their keys
+
+
+def by_rate(optimizers: Optimizers | None) -> dict[str, Optimizer]:
+    """By the name of the input that holds its rate: `lr`, or for several `lr.0`, `lr.1` and so on."""
+    if isinstance(optimizers, Mapping):
+        return {f"{RATE}.{index}": each for index, each in enumerate(optimizers.values())}
+    return {RATE: optimizers} if optimizers else {}
+
+
+def assigned(optimizers: Optimizers, keys: Iterable[str]) -> dict[str, tuple[Optimizer, list[str]]]:
+    """As `by_rate`, with the keys of each. A key goes to the first pattern that matches."""
+    patterns, left, found = list(optimizers) if isinstance(optimizers, Mapping) else ["*"], list(keys), {}
+    for pattern, (name, each) in zip(patterns, by_rate(optimizers).items(), strict=True):
+        found[name] = each, [key for key in left if matches(key, [pattern])]
+        left = [key for key in left if not matches(key, [pattern])]
+    if left:
+        raise GraphcError(f"no optimizer's pattern matches {listing(left)}", notes=['freeze them, or add one for "*"'])
+    return found

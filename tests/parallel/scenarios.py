@@ -15,6 +15,7 @@ import graphc as gc
 from graphc.runtime.world import world
 from tests.helpers import EXAMPLES, assert_close, assert_same, normal, random_feeds
 from tests.parallel import programs
+from tests.recipes import small
 from tests.transformers.llama import small_llama
 
 RANK, RANKS = world().rank, world().size
@@ -66,6 +67,28 @@ def transformer():
     lora = gc.Train(optimizer=gc.SGD(0.05), lora=gc.LoRA(["*.q_proj", "*.v_proj"], rank=2))
     for mode in SYNC, gc.Auto(1e15, 0):
         matches_one_process(model, lora, mode, [4], tolerance=1e-4)
+
+
+def recipes(folder):
+    model, train = gc.load(small.net, {"N": 8}), gc.Train(**small.everything())
+    for mode in gc.Auto(1e15, 0), SYNC:
+        matches_one_process(model, train, mode, [8] * 6, classes=3)
+    step, resumed = (gc.compile(model, "cpu", train=train, parallel=gc.DataParallel()) for _ in range(2))
+    messages, exchanges = step._executor.machine._messages, []
+    run = messages.run
+    messages.run = lambda op, *slots: (
+        exchanges.append(step.steps) if run(op, *slots) or op.name == "all_reduce_start" else None
+    )
+    for number in range(6):
+        step.run(small.batch(number))
+        if number == 3:
+            step.save_checkpoint(Path(folder, "recipe.safetensors"))
+            resumed.load_checkpoint(Path(folder, "recipe.safetensors"))
+        elif number > 3:
+            resumed.run(small.batch(number))
+    assert set(exchanges) == {2, 5}
+    assert_same(resumed.state_dict(ema=True), step.state_dict(ema=True))
+    identical_everywhere(step.state_dict())
 
 
 def own_rows(feeds, rows):

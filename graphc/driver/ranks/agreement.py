@@ -16,6 +16,7 @@ from graphc.driver.train import Train
 from graphc.errors import GraphcError
 from graphc.frontend.model import Model
 from graphc.ir import Array, Lazy, static
+from graphc.passes.train.optimizers import by_rate
 from graphc.runtime.world import World
 
 
@@ -46,10 +47,13 @@ def describe_training(train: Train | None) -> dict[str, object]:
     """The loss shows in the graph, and each step compares its rate."""
     if train is None:
         return {"the training": "inference"}
-    optimizer = train.optimizer and dataclasses.replace(train.optimizer, lr=0)
+    optimizers = [repr(dataclasses.replace(each, lr=0)) for each in by_rate(train.optimizer).values()]
     return {
         "the training": "training",
-        "the optimizer": repr(optimizer).replace("lr=0, ", ""),
+        "the optimizer": ", ".join(optimizers or ["None"]).replace("lr=0, ", ""),
+        "the optimizers' patterns": list(train.optimizer) if isinstance(train.optimizer, Mapping) else None,
+        "accumulate": train.accumulate,
+        "ema": train.ema,
         "freeze": train.freeze,
         "gradients": train.gradients,
     }

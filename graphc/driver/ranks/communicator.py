@@ -17,9 +17,10 @@ from graphc.driver.ranks.agreement import agree
 from graphc.driver.ranks.compiler import RankCompiler
 from graphc.errors import GraphcError, require
 from graphc.ir import Array, Lazy, TensorType, bf16, static
-from graphc.ops.collectives import AllGather, Collective, Shares
+from graphc.ir.keys import ACCUMULATED
+from graphc.ops.collectives import AllGather, AllReduce, Collective, Shares
 from graphc.passes.parallel.shardings import shares
-from graphc.passes.train.apply_updates import RATE
+from graphc.passes.train.optimizers import by_rate
 from graphc.plan import Plan
 from graphc.runtime.memory import Slot
 from graphc.runtime.world import World
@@ -62,7 +63,11 @@ class AmongRanks(Communicator):
 
     @property
     def has_split_variables(self) -> bool:
-        return any(sharding.cuts for sharding in self._compiler.shardings.values())
+        return self.defers_exchange or any(sharding.cuts for sharding in self._compiler.shardings.values())
+
+    @property
+    def defers_exchange(self) -> bool:
+        return self._compiler.defers_exchange
 
     def together(self) -> AbstractContextManager[None]:
         return together(self._world)
@@ -81,10 +86,13 @@ class AmongRanks(Communicator):
         batched = [name for name in plans.batched if name in feeds and feeds[name].ndim]
         own_rows_only = batched if sharded else []
         shapes = {name: x.shape[1:] if name in own_rows_only else x.shape for name, x in sorted(feeds.items())}
+        rates = [
+            feeds[name].tolist() for name in by_rate(plans.train.optimizer if plans.train else None) if name in feeds
+        ]
         call: dict[str, object] = {
             "the call": method,
             "sharded": bool(sharded),
-            "the learning rate": feeds[RATE].tolist() if plans.train and RATE in feeds else None,
+            "the learning rate": next(iter(rates), None) if len(rates) < 2 else rates,
             "the feeds": shapes,
             "a sample of the feeds": [_sample(feeds[name]) for name in shapes if name not in own_rows_only],
         }
@@ -134,6 +142,8 @@ class AmongRanks(Communicator):
 
     def read_variable(self, key: str, slot: Slot) -> Lazy:
         """Reading a variable that is split takes all ranks."""
+        if self.defers_exchange and key.startswith(ACCUMULATED):
+            return Lazy(slot.type, functools.partial(self._collected, key, slot))
         sharding = self._compiler.sharding_of(key)
         if not sharding.cuts:
             return slot.contents()
@@ -151,8 +161,17 @@ class AmongRanks(Communicator):
 
         return Lazy(slot.type.with_shape(dim * count for dim, count in zip(slot.type.shape, counts, strict=True)), load)
 
+    def _collected(self, key: str, slot: Slot) -> Array:
+        """The ranks' sums move to rank 0, as when a checkpoint is loaded. So resuming gives the same bits."""
+        total = slot.read()
+        self._world.run(AllReduce(1, self.ranks), total.reshape(-1), total.reshape(-1))
+        self.write_variable(key, slot, Lazy.of(total))
+        return total
+
     def write_variable(self, key: str, slot: Slot, whole: Lazy) -> None:
-        slot.write(whole.load()[self._compiler.sharding_of(key).box(whole.type, self.rank)])
+        own = whole.load()[self._compiler.sharding_of(key).box(whole.type, self.rank)]
+        is_elsewhere = self.defers_exchange and key.startswith(ACCUMULATED) and self.rank > 0
+        slot.write(np.zeros_like(own) if is_elsewhere else own)
 
     def write_checkpoint(self, tensors: Tensors, write: Callable[[Tensors], None]) -> None:
         """Rank 0 writes. The others only help to gather what is split, so without any they need not call."""

@@ -12,18 +12,19 @@ from graphc.driver.compiler import Compiler, Options
 from graphc.driver.plans import Selection, input_ops
 from graphc.driver.ranks.modes import DataParallel, Parallel
 from graphc.driver.train import LOSS, Train
-from graphc.errors import GraphcError
+from graphc.errors import GraphcError, require
 from graphc.files import PathLike
 from graphc.frontend.library.losses import BuiltInLoss
 from graphc.frontend.model import Model, Traces
 from graphc.ir import Emitter, Graph, Input, Lazy, Sizes, TensorType, Value, Variable
 from graphc.ir.dims import bind_dim
-from graphc.ir.keys import RESERVED
+from graphc.ir.keys import RESERVED, matches
 from graphc.ops.collectives import AllReduce
 from graphc.passes.lower.stages import require_one_stage
 from graphc.passes.parallel.shardings import Box, Sharding
 from graphc.passes.parallel.strategies import Batch, Strategies, propagate
 from graphc.passes.pipelines import Pipeline
+from graphc.passes.train.accumulate import only_sums_over_ranks
 from graphc.passes.train.autodiff import GRAD
 from graphc.plan import Plan
 from graphc.runtime.host import collector_paused
@@ -65,6 +66,10 @@ class RankCompiler(Compiler):
     ) -> None:
         super().__init__(model, traces, optimize, options)
         require_one_stage(self.graph)
+        require(
+            not (train and any(matches(name, train.gradients) for name in model._watched)),
+            "the gradient of a watched value is only for one rank",
+        )
         self.takes_empty_inputs = False
         self.train, self.mode, self.rank = train, mode, rank
         self.shardings = dict(shardings or {})  # of the variables; the first plan fixes them
@@ -153,7 +158,7 @@ class RankCompiler(Compiler):
             loss = loss.inputs[0]
         outputs = {**graph.outputs, OBJECTIVE: (Value(emitter, loss) * factor).node}
         step = emitter.finish(graph.name, outputs, graph.metadata)
-        step = pipeline.step(step, OBJECTIVE, self.train.optimizer, self.train.gradients, groups)
+        step = self.train._step(pipeline, step, OBJECTIVE, split=groups, may_defer=self._may_defer)
         emitter = Emitter.extending(step)
         gradients = {
             name: gather(name.removesuffix(GRAD), Value(emitter, node)).node
@@ -161,6 +166,19 @@ class RankCompiler(Compiler):
             if name not in graph.outputs
         }
         return emitter.finish(step.name, {**step.outputs, **gradients}, step.metadata)
+
+    def _may_defer(self, step: Graph) -> bool:
+        is_plain = only_sums_over_ranks(step, self.rank.count)
+        require(
+            is_plain or not self.defers_exchange, "ranks can accumulate gradients only where each is one sum over all"
+        )
+        return self.defers_exchange
+
+    @property
+    def defers_exchange(self) -> bool:
+        """Whether each rank accumulates its own gradients. A returned gradient needs its messages in every run."""
+        train = self.train
+        return bool(train and train.accumulate > 1 and not train.gradients and isinstance(self.mode, DataParallel))
 
     def by_batch(self, graph: Graph) -> Strategies:
         return propagate(graph, self._batch(self.first_sizes), self.rank.count, False, self.shardings)

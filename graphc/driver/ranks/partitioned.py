@@ -14,6 +14,7 @@ from graphc.passes.parallel.search import Search, options
 from graphc.passes.parallel.shardings import Sharding, convert
 from graphc.passes.parallel.strategies import Batch, Strategies, propagate
 from graphc.passes.pipelines import Pipeline
+from graphc.passes.train.optimizers import by_rate
 from graphc.plan import Report
 
 PRICES = (0.25, 1, 4, 16, 64, 1e4)  # of all the memory, in times of a step
@@ -41,10 +42,11 @@ class PartitionedCompiler(RankCompiler):
         return graph, Shards(inputs, {**graph.weights, **whole.weights}, boxes, whole, chosen)
 
     def costs(self, whole: Graph, network: Network) -> StrategyCosts:
-        optimizer = self.train.optimizer if self.train else None
-        return StrategyCosts(
-            whole, self.target, self.rank.count, network, self.train is not None, optimizer.states if optimizer else 0
-        )
+        train, states = self.train, 0
+        if train and train.optimizer:
+            states = max(each.states for each in by_rate(train.optimizer).values())
+            states += (train.accumulate > 1) + (train.ema is not None)
+        return StrategyCosts(whole, self.target, self.rank.count, network, self.train is not None, states)
 
     def _choose(self, whole: Graph, batch: Batch, budget: int | None) -> Strategies:
         """Under a budget, memory gets a rising price until the plan of rank 0, which has the most rows, fits."""

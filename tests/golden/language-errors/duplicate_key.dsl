@@ -13,4 +13,4 @@ error: 'fc.weight' is declared twice
    |
  2 |   x = linear(x, 4) as fc
    |       ^^^^^^^^^^^^^^^^^^
-   = give each its own name; to share weights, declare a param and pass it to both
+   = give each its own name; to share weights, write `as &name`, or b.scope(name, reuse=True)

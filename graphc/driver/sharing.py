@@ -1,0 +1,55 @@
+"""Programs whose variables with equal keys are one storage."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from weakref import WeakSet
+
+from graphc.driver.compiler import Compiler, Options
+from graphc.driver.executor import Executor
+from graphc.errors import listing, require
+from graphc.frontend.model import Model
+from graphc.ir import Lazy
+from graphc.ir.keys import RESERVED
+from graphc.runtime.memory import Slot, upload
+from graphc.runtime.sessions import Settings
+
+
+class Group:
+    """Its members take turns. A shared key is a variable in each of them, even where it is frozen."""
+
+    def __init__(self, first: Executor) -> None:
+        self.members, self.lock = WeakSet([first]), first.lock
+
+    def prepare(self, model: Model, options: Options, settings: Settings) -> tuple[Options, dict[str, Slot]]:
+        """The options and the variables of a new member. One that had a shared key as a constant compiles again."""
+        slots: dict[str, Slot] = {}
+        common: dict[Executor, Mapping[str, Lazy]] = {}
+        for member in self.members:
+            member.require_whole()
+            require(member.communicator.ranks == 1, "a program on several ranks cannot share its variables")
+            require(member.settings.device == settings.device, f"the shared program is on {member.settings.device}")
+            weights = member.plans.weights()
+            common[member] = {
+                key: weights[key] for key in model._weights if key in weights and not key.startswith(RESERVED)
+            }
+            for key, data in common[member].items():
+                ours = model._weights[key].type
+                require(data.type == ours, f"'{key}' is {ours} here, but {data.type} in the program to share it with")
+            slots |= {key: slot for key, slot in member.machine.variables.items() if key in common[member]}
+            folded = [key for key in common[member] if key not in member.machine.variables]
+            require(
+                not folded or isinstance(member.plans, Compiler), f"the tuned file has {listing(folded)} compiled in"
+            )
+        require(any(common.values()), f"{model.name} has no key in common with the program to share with")
+        for member, weights in common.items():
+            slots |= upload(settings.device, {key: data for key, data in weights.items() if key not in slots})
+            if folded := [key for key in weights if key not in member.machine.variables]:
+                assert isinstance(member.plans, Compiler)
+                member.start(member.plans.with_weights({}, folded), {key: slots[key] for key in folded})
+        return dataclasses.replace(options, shared=frozenset(slots)), slots
+
+    def add(self, member: Executor) -> None:
+        self.members.add(member)
+        member.lock = self.lock

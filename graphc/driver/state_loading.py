@@ -1,0 +1,49 @@
+"""Sets the weights of a live program."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from graphc.driver.compiler import Compiler
+from graphc.driver.executor import Executor
+from graphc.errors import listing, require
+from graphc.frontend.weights import Skipped, Weights, fitting, match_weights, read_weights, unwrapped, with_copies
+from graphc.ir import Lazy
+from graphc.ir.keys import RESERVED
+
+
+def load_state(executor: Executor, source: Weights, strict: bool) -> Skipped:
+    """All is read and checked before anything is written."""
+    plans, origin = executor.plans, "the mapping of weights" if isinstance(source, Mapping) else str(source)
+    with executor.communicator.together():
+        types = {key: data.type for key, data in plans.weights().items() if not key.startswith(RESERVED)}
+        needed, aliases = plans.model._saved_keys(types) if isinstance(plans, Compiler) else (types, set())
+        given = with_copies(unwrapped(read_weights(source), needed, origin), needed)
+        given = {key: data for key, data in given.items() if key not in aliases}
+        skipped = Skipped([], [], [])
+        if not strict:
+            given, skipped = fitting(given, needed, types)
+            needed = {}
+        loaded = {key: Lazy.of(data.load()) for key, data in match_weights(given, needed, types, origin).items()}
+    set_weights(executor, loaded)
+    return skipped
+
+
+def set_weights(executor: Executor, tensors: Mapping[str, Lazy]) -> None:
+    """Frozen weights are compiled in, so other values for them need new plans."""
+    plans, live = executor.plans, executor.machine.variables
+    frozen = {key: data for key, data in plans.weights().items() if key in tensors and key not in live}
+    stored = ((key, tensors[key].load()) for key in frozen)
+    changed = {key: Lazy.of(x) for key, x in stored if not np.array_equal(frozen[key].load(), x)}
+    if changed:
+        require(isinstance(plans, Compiler), f"this tuned file has {listing(list(changed))} compiled in")
+        assert isinstance(plans, Compiler)
+        executor.start(plans.with_weights(changed))
+    was_whole = executor.is_whole
+    with executor.updating():
+        for key, slot in sorted(executor.machine.variables.items()):
+            if key in tensors:
+                executor.communicator.write_variable(key, slot, tensors[key])
+    executor.is_whole = was_whole or tensors.keys() >= executor.machine.variables.keys()

@@ -1,0 +1,170 @@
+"""What `gc.fit` calls as it goes."""
+
+from __future__ import annotations
+
+import importlib.util
+import json
+import math
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+from graphc.driver.step import Step
+from graphc.errors import GraphcError, require, unknown
+from graphc.files import PathLike, as_path, check_output, reading, write_text
+from graphc.ir.attributes import coerce
+from graphc.training.metrics import Record
+
+Mode = Literal["min", "max"]
+
+
+class Callback:
+    """Override what you need. `on_step` and `on_epoch` return True to end the run. Every rank calls them."""
+
+    def on_start(self, step: Step, history: Sequence[Record]) -> bool | None:
+        """`history` holds the records of the epochs before a resumed checkpoint."""
+        return None
+
+    def on_step(self, step: Step, record: Record) -> bool | None:
+        return None
+
+    def on_epoch(self, step: Step, record: Record) -> bool | None:
+        """It comes after the epoch's checkpoint and its evaluation."""
+        return None
+
+    def on_end(self, step: Step) -> None:
+        """It comes after an error too."""
+
+
+class _Function(Callback):
+    def __init__(self, function: Callable[[Step, Record], Any]) -> None:
+        self.function = function
+
+    def on_epoch(self, step: Step, record: Record) -> bool:
+        return bool(self.function(step, record))
+
+
+def as_callbacks(given: Any) -> list[Callback]:
+    """A plain function is an `on_epoch`."""
+    callbacks = list(given) if isinstance(given, list | tuple) else [given]
+    for each in callbacks:
+        is_valid = isinstance(each, Callback) or (callable(each) and not isinstance(each, type))
+        require(is_valid, f"a callback is a gc.Callback, or a function of the step and a record, not {each!r:.60}")
+    return [each if isinstance(each, Callback) else _Function(each) for each in callbacks]
+
+
+class _Monitor(Callback):
+    """It follows one figure of the records: by default `eval_loss`, or without held-out data `loss`."""
+
+    def __init__(self, monitor: str | None, mode: Mode | None, min_delta: float) -> None:
+        self.monitor, self.min_delta = coerce(monitor, str | None, "monitor"), coerce(min_delta, float, "min_delta")
+        self.mode = coerce(mode, Mode | None, "mode") or ("max" if "accuracy" in (monitor or "") else "min")
+        self.best: float | None = None
+        self.epochs_since_best = 0
+
+    def on_start(self, step: Step, history: Sequence[Record]) -> bool | None:
+        self.best, self.epochs_since_best = None, 0
+        for record in history:
+            self._improves(record)
+        return None
+
+    def _improves(self, record: Record) -> bool:
+        name = self.monitor or ("eval_loss" if "eval_loss" in record else "loss")
+        if name not in record:
+            raise unknown("figure to monitor", name, record)
+        value, sign = record[name], 1 if self.mode == "min" else -1
+        if (
+            value is None
+            or not math.isfinite(value)
+            or (self.best is not None and sign * (self.best - value) <= self.min_delta)
+        ):
+            self.epochs_since_best += 1
+            return False
+        self.best, self.epochs_since_best = value, 0
+        return True
+
+
+class EarlyStopping(_Monitor):
+    """Ends the run after `patience` epochs in a row that bettered the best by no more than `min_delta`."""
+
+    def __init__(
+        self, monitor: str | None = None, patience: int = 3, *, min_delta: float = 0.0, mode: Mode | None = None
+    ) -> None:
+        super().__init__(monitor, mode, min_delta)
+        self.patience = coerce(patience, int, "patience")
+        require(self.patience >= 0, f"patience cannot be negative: {patience}")
+
+    def on_start(self, step: Step, history: Sequence[Record]) -> bool:
+        super().on_start(step, history)
+        return self.epochs_since_best >= max(1, self.patience)
+
+    def on_epoch(self, step: Step, record: Record) -> bool:
+        return not self._improves(record) and self.epochs_since_best >= self.patience
+
+
+class KeepBest(_Monitor):
+    """Writes a checkpoint to `path` after each epoch that is the best so far."""
+
+    def __init__(self, path: PathLike, monitor: str | None = None, *, mode: Mode | None = None) -> None:
+        super().__init__(monitor, mode, 0.0)
+        self.path = as_path(path)
+
+    def on_epoch(self, step: Step, record: Record) -> None:
+        if self._improves(record):
+            step.save_checkpoint(self.path)
+
+
+class StepLog(Callback):
+    """Writes a JSON line for each step. A run that goes on keeps the lines up to its first step."""
+
+    def __init__(self, path: PathLike) -> None:
+        self.path = as_path(path)
+
+    def on_start(self, step: Step, history: Sequence[Record]) -> None:
+        if step.rank == 0:
+            check_output(self.path)
+            with reading(self.path, "a log of steps"):  # a killed run may have left half a line at the end
+                lines = self.path.read_text("utf-8").split("\n")[:-1] if self.path.exists() else []
+                kept = [line for line in lines if json.loads(line)["step"] <= step.steps]
+            write_text(self.path, "".join(line + "\n" for line in kept))
+
+    def on_step(self, step: Step, record: Record) -> None:
+        if step.rank == 0:
+            with self.path.open("a", encoding="utf-8") as file:
+                print(json.dumps(record), file=file)
+
+
+class TensorBoard(Callback):
+    """Writes each step's figures under `step/`, and each epoch's under its own name."""
+
+    def __init__(self, folder: PathLike) -> None:
+        require(importlib.util.find_spec("tensorboardX"), "TensorBoard needs graphc's `tensorboard` extra")
+        self.folder: Path = as_path(folder)
+        self._writer: Any = None
+
+    def on_start(self, step: Step, history: Sequence[Record]) -> None:
+        from tensorboardX import SummaryWriter
+
+        try:
+            if step.rank == 0:  # what a killed run wrote after its checkpoint is hidden
+                self._writer = SummaryWriter(
+                    str(self.folder.absolute()), purge_step=step.steps + 1 if step.steps else None
+                )
+        except OSError as error:
+            raise GraphcError(f"cannot write to {self.folder}: {error.strerror}") from None
+
+    def _write(self, prefix: str, record: Record) -> None:
+        for name, value in record.items() if self._writer else ():
+            if name not in ("step", "epoch") and value is not None:
+                self._writer.add_scalar(prefix + name, value, record["step"])
+
+    def on_step(self, step: Step, record: Record) -> None:
+        self._write("step/", record)
+
+    def on_epoch(self, step: Step, record: Record) -> None:
+        self._write("", record)
+
+    def on_end(self, step: Step) -> None:
+        if self._writer:
+            self._writer.close()
+            self._writer = None

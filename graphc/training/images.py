@@ -1,0 +1,175 @@
+"""A folder of images with one folder for each class."""
+
+from __future__ import annotations
+
+import importlib.util
+import warnings
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from graphc.driver.step import Step, state_of
+from graphc.errors import GraphcError, listing, require
+from graphc.files import PathLike, as_path, reading
+from graphc.frontend.library.losses import LABEL
+from graphc.ir import Array, Sym
+from graphc.ir.attributes import coerce
+from graphc.runtime.host import usable_cores
+from graphc.training.batches import Batch, ByRows
+
+# Pillow reads more, but some of it by starting other programs.
+FORMATS = {
+    ".bmp": "BMP", ".gif": "GIF", ".jpeg": "JPEG", ".jpg": "JPEG", ".pgm": "PPM", ".png": "PNG", ".ppm": "PPM",
+    ".tif": "TIFF", ".tiff": "TIFF", ".webp": "WEBP",
+}  # fmt: skip
+BATCHES_AHEAD = 2
+
+
+def _is_hidden(path: Path) -> bool:
+    return any(part.startswith(".") or part == "__MACOSX" for part in path.parts)
+
+
+class ImageFolder:
+    """Data for `gc.fit`. The classes are the folders' names, in sorted order unless `classes` gives one.
+
+    The largest part of each image that has the proportions of `size` is taken, and of that `crop` of each side: in
+    training at a random place and with `flip` mirrored half of the time, and otherwise from the middle.
+    The values run from 0 to 1, before `mean` and `std`.
+    """
+
+    def __init__(
+        self,
+        folder: PathLike,
+        size: int | tuple[int, int] | None = None,
+        *,
+        crop: float = 1.0,
+        flip: bool = False,
+        mean: float | Sequence[float] = 0.0,
+        std: float | Sequence[float] = 1.0,
+        skip_unreadable: bool = False,
+        classes: Sequence[str] | None = None,
+    ) -> None:
+        require(importlib.util.find_spec("PIL"), "a folder of images needs graphc's `images` extra")
+        self.folder, self.crop, self.flip = as_path(folder), coerce(crop, float, "crop"), coerce(flip, bool, "flip")
+        self.size = coerce((size, size) if isinstance(size, int) else size, tuple[int, int] | None, "the size")
+        self.mean, self.std = (
+            np.array(coerce(x, float | tuple[float, ...], "mean and std"), np.float32).reshape(-1, 1, 1)
+            for x in (mean, std)
+        )
+        self.skip_unreadable = skip_unreadable
+        require(0 < self.crop <= 1, f"crop is a share of each side, above 0 and at most 1, not {crop}")
+        require(min(self.size or [1]) >= 1 and (self.std > 0).all(), "the size and std must be above 0")
+        require(self.folder.is_dir(), f"{self.folder} is not a folder")
+        with reading(self.folder, "a folder of images"):
+            found = {
+                inner.name: sorted(
+                    x
+                    for x in inner.rglob("*")
+                    if x.suffix.lower() in FORMATS and not _is_hidden(x.relative_to(self.folder)) and not x.is_dir()
+                )
+                for inner in sorted(self.folder.iterdir())
+                if inner.is_dir() and not _is_hidden(Path(inner.name))
+            }
+        self.classes = list(found if classes is None else coerce(classes, tuple[str, ...], "the classes"))
+        self.samples = [(path, name) for name, paths in found.items() for path in paths]
+        require(self.samples, f"{self.folder} has no images in folders by class, as in cat/1.jpg")
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    def read(self, row: int, shape: tuple[int, int, int], random: np.random.Generator | None = None) -> Array:
+        """One image as `[channels, height, width]`. With `random`, it is augmented."""
+        from PIL import Image, ImageOps
+
+        (path, _), (channels, height, width) = self.samples[row], shape
+        across, down, coin = random.random(3) if random else (0.5, 0.5, 1)
+        try:
+            with Image.open(path, formats=sorted(set(FORMATS.values()))) as stored:
+                image = ImageOps.exif_transpose(stored)
+                if image.mode.startswith("I"):  # converting would cut off all that is over 255
+                    image = Image.fromarray(np.rint(np.asarray(image).clip(0, 65535) / 257).astype(np.uint8))
+                image = image.convert("RGBA" if "transparency" in image.info else image.mode).convert(
+                    "RGB" if channels == 3 else "L"
+                )
+        except Exception as error:  # Pillow's decoders raise many kinds
+            note = "pass over such files with --skip-unreadable, or skip_unreadable=True"
+            raise GraphcError(f"cannot read the image {path}: {error}", notes=[note]) from None
+        scale = min(image.width / width, image.height / height) * self.crop
+        left, top = across * max(0, image.width - width * scale), down * max(0, image.height - height * scale)
+        box = left, top, min(image.width, left + width * scale), min(image.height, top + height * scale)
+        pixels = np.asarray(image.resize((width, height), Image.Resampling.BILINEAR, box), np.float32) / 255
+        pixels = pixels.reshape(height, width, channels).transpose(2, 0, 1)
+        return np.asarray(((pixels[..., ::-1] if self.flip and coin < 0.5 else pixels) - self.mean) / self.std)
+
+
+class ImageBatches(ByRows):
+    """Threads decode the next batches while a step runs. Augmentation follows from the seed, the epoch and the row."""
+
+    def __init__(
+        self,
+        step: Step,
+        images: ImageFolder,
+        batch_size: int | None,
+        scale: Mapping[str, float],
+        classes: Sequence[str],
+    ) -> None:
+        compiler = state_of(step).compiler
+        fed = [name for name in step.inputs if name != LABEL and name not in compiler.traces.first.weights]
+        fits = len(fed) == 1 and step.inputs[fed[0]].rank == 4 and step.inputs[fed[0]].shape[1] in (1, 3)
+        require(fits, f"images go to one input of [N, 1 or 3, H, W], but the model takes {step.inputs}")
+        self.name, self.images, type = fed[0], images, step.inputs[fed[0]]
+        super().__init__(step, scale, len(images), type.shape[0], batch_size)
+        sides = images.size or type.bind(compiler.model.dims).shape[2:]
+        require(not any(isinstance(side, Sym) for side in sides), f"the model takes {type}: give the images a size")
+        self.shape = int(type.shape[1]), int(sides[0]), int(sides[1])
+        require(
+            {len(images.mean), len(images.std)} <= {1, self.shape[0]}, f"mean and std do not fit the channels of {type}"
+        )
+        others = sorted({name for _, name in images.samples} - set(classes))
+        require(not others, f"{images.folder} has classes that the training data lacks: {listing(others)}")
+        numbers = {name: number for number, name in enumerate(classes)}
+        self.labels = np.array([numbers[name] for _, name in images.samples])
+        bounds = compiler.bounded_inputs({}).get(LABEL)
+        if bounds and bounds.bounds:
+            count = bounds.bounds[1]
+            require(
+                self.labels.max() < count, f"{images.folder} has {len(classes)} classes, but the model scores {count}"
+            )
+        self._skipped: set[int] = set()
+
+    def epoch(self, start: int, order: np.random.Generator | None) -> Iterator[tuple[Batch, int]]:
+        waiting: deque[tuple[dict[int, Future[Array]], int]] = deque()
+        pool = ThreadPoolExecutor(usable_cores())
+        try:
+            for rows, position in self._rows_by_batch(start, order):
+                waiting.append(
+                    ({row: pool.submit(self._read, row, self.augmentation) for row in rows.tolist()}, position)
+                )
+                if len(waiting) > BATCHES_AHEAD:
+                    yield from self._finished(*waiting.popleft())
+            for each in waiting:
+                yield from self._finished(*each)
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+    def _read(self, row: int, seed: Sequence[int] | None) -> Array:
+        return self.images.read(row, self.shape, np.random.default_rng([*seed, row + 1]) if seed else None)
+
+    def _finished(self, futures: Mapping[int, Future[Array]], position: int) -> Iterator[tuple[Batch, int]]:
+        pixels: dict[int, Any] = {}
+        for row, future in futures.items():
+            try:
+                pixels[row] = future.result()
+            except GraphcError as error:
+                if not self.images.skip_unreadable:
+                    raise
+                if row not in self._skipped and self.step.rank == 0:
+                    warnings.warn(f"{error.message}; it is skipped", stacklevel=2)
+                self._skipped.add(row)
+        if pixels:
+            labels = {LABEL: self.labels[list(pixels)]} if LABEL in self.step.inputs else {}
+            yield self._adapted({self.name: np.stack(list(pixels.values())), **labels}), position
