@@ -51,6 +51,12 @@ def _present_names(names: Iterable[str]) -> Iterator[str]:
     return (name for name in renamed if name is not None)
 
 
+def _is_unchanged(subject: Any, result: Any) -> bool:
+    if not isinstance(subject, Graph) or not isinstance(result, Graph):
+        return False
+    return all(getattr(subject, each.name) == getattr(result, each.name) for each in dataclasses.fields(Graph))
+
+
 def _returning(graph: Graph, wanted: Callable[[str], bool]) -> Graph:
     return dataclasses.replace(graph, outputs={name: node for name, node in graph.outputs.items() if wanted(name)})
 
@@ -84,7 +90,7 @@ class Pipeline:
             len((x.graph if isinstance(x, Plan) else x).nodes) for x in (subject, result)
         )
         self.logs.append(log)
-        if self.verify_each:
+        if self.verify_each and not _is_unchanged(subject, result):
             try:
                 verify_plan(result) if isinstance(result, Plan) else verify(result)
             except GraphcError as error:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from graphc.errors import require
+from graphc.errors import GraphcError, require
 from graphc.ir.dims import Sizes
 from graphc.ir.emitter import Value
 from graphc.ir.graph import Graph
@@ -39,7 +39,8 @@ class Body:
 
     def result_types(self, *operands: TensorType) -> tuple[TensorType, ...]:
         wanted = tuple(node.type for node in self.graph.inputs.values())
-        require(operands == wanted, f"the body takes {list(wanted)}, not {list(operands)}")
+        if operands != wanted:
+            raise GraphcError(f"the body takes {list(wanted)}, not {list(operands)}")
         return tuple(node.type for node in self.graph.outputs.values())
 
     def evaluate(self, *operands: Array) -> list[Array]:

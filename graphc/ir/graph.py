@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cache, cached_property, lru_cache
 from typing import cast
+from weakref import WeakSet
 
 from graphc.errors import GraphcError, require
 from graphc.ir.dims import Sizes, dim_names
@@ -176,6 +177,8 @@ class Graph:
 
     def pruned(self) -> Graph:
         """The graph without what no output or update needs. Inputs stay: they are the interface."""
+        if self in _pruned:
+            return self
         live = {*self.roots, *self.inputs.values()}
         for node in reversed(self.nodes):
             if node in live:
@@ -185,7 +188,8 @@ class Graph:
         weights = {key: data for key, data in self.weights.items() if key in keys}
         lost = {name for name, finder in self.finders.items() if finder not in live}
         guards = tuple(guard for guard in self.guards if lost.isdisjoint(guard.names)) if lost else self.guards
-        return dataclasses.replace(self, nodes=nodes, weights=weights, guards=guards)
+        _pruned.add(graph := dataclasses.replace(self, nodes=nodes, weights=weights, guards=guards))
+        return graph
 
     def bind(self, sizes: Sizes) -> Graph:
         """The graph with numbers for these named dimensions."""
@@ -211,8 +215,11 @@ class Graph:
         return dataclasses.replace(self, nodes=tuple(nodes), outputs=outputs, updates=updates)
 
 
+_pruned: WeakSet[Graph] = WeakSet()  # each rewrite prunes what it is given, and what it gives
+
+
 @lru_cache(4096)  # repeated layers ask the same again and again
-def _infer(op: Op, *types: TensorType) -> TensorType:
+def result_type(op: Op, *types: TensorType) -> TensorType:
     op.check_arity(len(types))
     for operand in types:
         if isinstance(operand, ForeignType) and not op.takes_foreign:
@@ -232,7 +239,7 @@ def make_node(op: Op, inputs: Iterable[Node], origin: Origin, request: SplitRequ
     """A node with its type inferred; a type error points at its origin."""
     operands = tuple(inputs)
     try:
-        return Node(op, operands, _infer(op, *(node.type for node in operands)), origin, request)
+        return Node(op, operands, result_type(op, *(node.type for node in operands)), origin, request)
     except GraphcError as error:
         raise error.at(origin.location) from None
 

@@ -39,6 +39,7 @@ class DType(enum.Enum):
     u64 = "uint64"
     bool = "bool"
 
+    __hash__ = object.__hash__  # an enum's own is Python code, and every type inference looks up its operands' types
     __iter__ = None  # else Python would loop through `__getitem__` for ever
 
     def __getitem__(self, shape: Any) -> TensorType:
@@ -100,6 +101,11 @@ class TensorType:
     shape: Shape
 
     def __repr__(self) -> str:
+        return self._text
+
+    @cached_property
+    def _text(self) -> str:
+        """Checks word their messages before they know whether they fail."""
         return f"{self.dtype}[{', '.join(map(str, self.shape))}]"
 
     @property

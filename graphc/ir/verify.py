@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from graphc.errors import GraphcError, require
 from graphc.ir.dims import dim_names
-from graphc.ir.graph import Graph, Node, make_node
-from graphc.ir.structure import Assign, Input, Result, Variable, Weight
+from graphc.ir.graph import Graph, Node, result_type
+from graphc.ir.structure import Assign, Input, Leaf, Result, Variable, Weight
 
 
 def verify(graph: Graph) -> None:
@@ -18,11 +18,15 @@ def verify(graph: Graph) -> None:
         op = node.op
         try:
             require(node not in seen, "it is listed twice")
-            require(all(x in seen for x in node.inputs), "it comes before one of its operands")
-            inferred = make_node(op, node.inputs, node.origin).type
-            require(inferred == node.type, f"its type is {inferred}, not {node.type}")
+            require(seen.issuperset(node.inputs), "it comes before one of its operands")
+            if (inferred := result_type(op, *node.input_types)) != node.type:
+                raise GraphcError(f"its type is {inferred}, not {node.type}")
             names.update(op.found_dims())
-            require(names.issuperset(dim_names(node.type.shape)), "no input has its named dimensions")
+            has_its_dims = node.type.is_static or names.issuperset(dim_names(node.type.shape))
+            require(has_its_dims, "no input has its named dimensions")
+            seen.add(node)
+            if not isinstance(op, (Leaf, Result, Assign)):
+                continue
             if isinstance(op, Input | Variable):
                 require(op.key not in keys, f"'{op.key}' is declared twice")
                 keys.add(op.key)
@@ -41,7 +45,6 @@ def verify(graph: Graph) -> None:
                 latest[key] = node
         except GraphcError as error:
             raise GraphcError(f"invalid node %{index} ({op.name}): {error.message}", node.origin.location) from None
-        seen.add(node)
     require(all(names.issuperset(guard.names) for guard in graph.guards), "no input has the dimensions of a guard")
     require(not graph.bounds or names == graph.bounds.keys(), "the bounds must be those of all named dimensions")
     require(all(node in seen for node in graph.roots), "an output or an update is not in the graph")

@@ -15,6 +15,7 @@ from graphc.ir.interpreter import interpret
 from graphc.ir.parser import parse_graph
 from graphc.ir.printer import format_graph
 from graphc.ops.opaque import Opaque
+from graphc.ops.pause import Pause
 from graphc.passes.lower.expand import expand
 from graphc.passes.rewrite import PassLog
 from graphc.passes.train.autodiff import autodiff
@@ -23,8 +24,8 @@ from graphc.targets.fusion.channels_last import ChannelMoments, DefinedByExpansi
 from graphc.targets.portable import PORTABLE
 from tests.helpers import assert_close, graph_of, plan_of, run_plan
 
-# An opaque op has no rules of its own: tests/onnx_import checks it.
-COMPUTED = [cls for cls in OPS.values() if not issubclass(cls, Leaf | Assign | Result | Opaque)]
+# An opaque op has no rules of its own: tests/onnx_import checks it, and tests/bridge the pause.
+COMPUTED = [cls for cls in OPS.values() if not issubclass(cls, Leaf | Assign | Result | Opaque | Pause)]
 # Collectives have no kernels, and gradients only across ranks: tests/parallel checks both.
 LOCAL = [cls for cls in COMPUTED if not cls.communicates]
 PLAIN = [cls for cls in LOCAL if not issubclass(cls, DefinedByExpansion | ChannelMoments | AttendingLast)]

@@ -189,5 +189,5 @@ def test_arenas_are_close_to_the_live_peak(name, batch, train):
 
 def test_a_model_that_takes_only_even_batches_gets_an_even_answer():
     model = gc.load(lambda b: nn.linear(b.input("x", gc.f32["N", 64]).reshape(-1, 128), 4), {"N": 2})
-    batch = gc.max_batch(model, 1_000_100, target="cpu")
+    batch = gc.max_batch(model, 1_000_100, target="cpu", kernels="stock")  # which take no scratch
     assert batch % 2 == 0 and batch == pytest.approx(1_000_100 / (4 * 64 + 4 * 2), rel=0.01)

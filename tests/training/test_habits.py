@@ -101,7 +101,7 @@ def test_pytorchs_own_objects(folder):
 
     model = load_text(folder, NET)
     assert gc.compile(model, torch.device("cpu")).device == "cpu"
-    with pytest.raises(gc.GraphcError, match=r"torch\.onnx\.export"):
+    with pytest.raises(gc.GraphcError, match=r"gc\.from_torch"):
         gc.load(torch.nn.Linear(4, 3))
     with pytest.raises(gc.GraphcError, match=r"gc\.CrossEntropy"):
         gc.Train(torch.nn.CrossEntropyLoss())
