@@ -49,7 +49,10 @@ def assert_close(actual, expected, tolerance=1e-5):
 def assert_same(actual, expected):
     assert list(actual) == list(expected)
     for name in expected:
-        np.testing.assert_array_equal(actual[name], expected[name], err_msg=name, strict=True)
+        a, b = actual[name], expected[name]
+        if getattr(a, "dtype", None) == getattr(b, "dtype", None) == gc.bf16.numpy:  # NumPy may not know their NaNs
+            a, b = a.astype(np.float32), b.astype(np.float32)
+        np.testing.assert_array_equal(a, b, err_msg=name, strict=True)
 
 
 def random_feeds(inputs, batch=2, classes=2, seed=0):

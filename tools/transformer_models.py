@@ -22,13 +22,19 @@ class Logits(torch.nn.Module):
 
 
 def network(name, length=512):
-    """`small_vit` has DeiT-Tiny's sizes: 12 blocks of width 192 with 3 heads, over 197 tokens."""
+    """`small_vit` has DeiT-Tiny's sizes: 12 blocks of width 192 with 3 heads, over 197 tokens.
+
+    `fine_vit` has 6 blocks of width 256 with 8 heads, over 257 tokens. It played no part in tuning.
+    """
     torch.manual_seed(0)
     if name == "gpt":
         return torch_models.gpt(length).eval()
     if name == "distilbert":
         transformers.logging.disable_progress_bar()
         return Logits(DistilBertForSequenceClassification.from_pretrained(real_models.SENTIMENT)).eval()
+    if name == "fine_vit":
+        sizes = {"hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": 6, "num_attention_heads": 8}
+        return Logits(ViTForImageClassification(transformers.ViTConfig(**sizes, patch_size=14, num_labels=10))).eval()
     config = transformers.ViTConfig(hidden_size=192, intermediate_size=768, num_attention_heads=3, num_labels=10)
     return Logits(ViTForImageClassification(config)).eval()
 

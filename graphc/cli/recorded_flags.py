@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import json
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -12,6 +14,8 @@ NOT_RECORDED = {
     "source", "checkpoint", "resume", "max_steps", "weights", "strict", "sets", "custom_ops", "device", "threads",
     "ranks", "parallel", "sync_bn", "grad_reduce", "bandwidth", "latency", "kernels", "memory_budget", "cuda_graph",
 }  # fmt: skip
+# `fit` itself names a change of the model, the loss or the optimizer.
+COMPARED = {"inputs", "images", "crop", "flip", "mean", "std", "precision", "freeze", "trainable"}
 WRITTEN = {"metrics", "step_log", "keep_best", "tensorboard"}
 
 
@@ -44,6 +48,9 @@ def with_recorded_flags(command: Callable[..., None]) -> Callable[..., None]:
             value = parameters[name].process_value(context, earlier[name])
             given[name] = list(value) if isinstance(value, tuple) else value
         context.meta["flags"] = earlier | {name: str(x) if isinstance(x, Path) else x for name, x in typed.items()}
+        for name in sorted(COMPARED & earlier.keys() & typed.keys()):
+            if json.dumps(earlier[name]) != json.dumps(typed[name]):
+                warnings.warn(f"{parameters[name].opts[0]} was {earlier[name]}, and is now {given[name]}", stacklevel=2)
         command(**given)
 
     return run

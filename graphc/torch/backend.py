@@ -13,7 +13,7 @@ from torch.fx import GraphModule
 
 from graphc.driver.compiler import Options
 from graphc.driver.paused import PausedRun, Runner
-from graphc.errors import GraphcError, require, unknown
+from graphc.errors import require, unknown
 from graphc.runtime.devices import settings_for, target_for
 from graphc.torch.captured import SEED, Captured
 from graphc.torch.tensors import as_array, as_tensor
@@ -32,18 +32,24 @@ def compile_graph(
     # A new graph often takes the place of an old one, as when Dynamo first meets a second batch size.
     for earlier in _compiled:
         earlier.release_idle_memory()
+    given = DEFAULTS | dict(options or {})
+    _options_for(given, torch.get_num_threads()).pipeline()  # a wrong option is an error, and no reason to fall back
     try:
         captured = Captured(module, examples)
-    except GraphcError as error:
+        if captured.computes:
+            _compiled.add(compiled := _Compiled(module, captured, given))
+            return compiled
+    except Exception as error:  # whatever the cause, PyTorch can still run the graph
         _say_once(error)
-        return module.forward  # type: ignore[no-any-return]
-    if not captured.computes:
-        return module.forward  # type: ignore[no-any-return]
-    _compiled.add(compiled := _Compiled(module, captured, DEFAULTS | dict(options or {})))
-    return compiled
+    return module.forward  # type: ignore[no-any-return]
 
 
-def _say_once(error: GraphcError) -> None:
+def _options_for(given: Mapping[str, Any], threads: int) -> Options:
+    target = target_for("cpu", given["kernels"], threads)
+    return Options(target, given["disable"], given["memory_budget"], precision=given["precision"])
+
+
+def _say_once(error: Exception) -> None:
     if (text := str(error)) not in _said:
         _said.add(text)
         warnings.warn(f"graphc leaves a part of the model to PyTorch: {text}", stacklevel=2)
@@ -55,16 +61,16 @@ class _Compiled:
     def __init__(self, module: GraphModule, captured: Captured, options: Mapping[str, Any]) -> None:
         self._module, self._captured, self._options = module, captured, options
         self._runners: dict[int, Runner] = {}
+        self._runner()  # it fails now if an op has no gradient
 
     def release_idle_memory(self) -> None:
         for runner in self._runners.values():
             runner.release_idle_memory()
 
     def _runner(self) -> Runner:
-        threads, given = torch.get_num_threads(), self._options
+        threads = torch.get_num_threads()
         if threads not in self._runners:
-            target = target_for("cpu", given["kernels"], threads)
-            options = Options(target, given["disable"], given["memory_budget"], precision=given["precision"])
+            options = _options_for(self._options, threads)
             settings = settings_for("cpu", threads, tf32=False, cuda_graph=False, deterministic=False)
             self._runners = {threads: Runner(self._captured.model, self._captured.gradients, options, settings)}
         return self._runners[threads]

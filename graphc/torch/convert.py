@@ -13,7 +13,7 @@ from torch.fx import GraphModule, map_arg
 from torch.fx.experimental.symbolic_shapes import free_symbols
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from graphc.errors import GraphcError, UnknownSizeError, listing
+from graphc.errors import GraphcError, UnknownSizeError, listing, require
 from graphc.frontend.builder import Builder
 from graphc.ir import Node, Value
 from graphc.ops.elementwise import StopGradient
@@ -178,6 +178,7 @@ class Conversion:
 
         tensors = []
         for index, (y, result) in enumerate(zip(apply(values), results, strict=True)):
+            require(y is None or _has_shape(y, result), f"graphc would give it another shape than {list(result.shape)}")
             if y is None:
                 tensors.append(self._missing(node.target, f"graphc lacks its result {index}"))
             elif share_memory(result, call.fakes[0]) and nodes.functional_form(node.target).target is None:
@@ -199,3 +200,9 @@ class Conversion:
 
     def _for_autograd(self, x: Value) -> Value:
         return StopGradient()(x) if x.node in self._without_gradient else x
+
+
+def _has_shape(y: Value, fake: torch.Tensor) -> bool:
+    """As far as both know it in numbers."""
+    numbers = ((a, b) for a, b in zip(y.shape, fake.shape, strict=False) if isinstance(a, int) and isinstance(b, int))
+    return y.rank == fake.ndim and all(a == b for a, b in numbers)

@@ -19,7 +19,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from graphc.errors import GraphcError, Location, require
-from graphc.ir import Origin
+from graphc.ir import Origin, Sizes
 from graphc.torch.aliases import Problem
 from graphc.torch.gradients import own_gradients
 from graphc.torch.nodes import LIBRARIES, WRAPPED, place
@@ -34,6 +34,7 @@ class Exported(NamedTuple):
     lost_gradients: list[Problem]  # why it cannot be trained
     lost_state: list[str]  # the attributes that each call changes, and that the graph holds as constants
     requires_grad: set[str]  # the keys of parameters
+    sizes: Sizes = {}  # noqa: RUF012  # of the named dimensions in the trace
 
 
 def with_tensors(name: str, value: Any, change: Callable[[str, torch.Tensor], Any]) -> Any:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -43,7 +43,7 @@ def model_of(module: Any, example_inputs: Any, dynamic: Dynamic | None, seed: in
             stacklevel=3,
         )
     source = Source(type(module).__name__, traced.build, has_weights=True, as_state_dict=traced.as_state_dict)
-    return Model(source, traced.inputs.sizes, seed, None, "")
+    return Model(source, traced.dims, seed, None, "")
 
 
 class _Inputs:
@@ -118,7 +118,7 @@ class _Traced:
     """
 
     def __init__(self, module: torch.nn.Module, inputs: _Inputs) -> None:
-        self.module, self.inputs = module, inputs
+        self.module, self.inputs, self.dims = module, inputs, inputs.sizes
         state = _state_of(module)
         lazy = [key for key, x in state.items() if torch.nn.parameter.is_lazy(x)]
         require(not lazy, f"'{next(iter(lazy), '')}' has no shape yet: call the module once first")
@@ -138,7 +138,7 @@ class _Traced:
                     module.train(training)
                 self._modes[training] = {each: each.training for each in module.modules()}
                 try:
-                    self._exports[training, ()] = self._export({})
+                    self._exports[training, ()] = self._first_export(training)
                 except GraphcError as error:
                     if not training:
                         raise
@@ -147,17 +147,28 @@ class _Traced:
     def lost_state(self) -> list[str]:
         return sorted({key for each in self._exports.values() if isinstance(each, Exported) for key in each.lost_state})
 
-    def _export(self, fixed: Sizes) -> Exported:
-        inputs, sizes = self.inputs, self.inputs.sizes | dict(fixed)
+    def _first_export(self, training: bool) -> Exported:
+        """A BN cannot train on an example of one row. The model then leaves that size to the compiler."""
+        try:
+            return self._export(self.inputs.sizes, ())
+        except GraphcError:
+            if not training or 1 not in self.inputs.sizes.values():
+                raise
+        exported = self._export({name: max(2, size) for name, size in self.inputs.sizes.items()}, ())
+        self.dims = {name: size for name, size in self.dims.items() if size > 1}
+        return exported
+
+    def _export(self, sizes: Sizes, fixed: Collection[str]) -> Exported:
+        inputs = self.inputs
         tensors = [x.new_empty(inputs.shape(name, sizes)) for name, x in inputs.tensors.items()]
         axes = [[axis for axis, dim in each.items() if dim not in fixed] for each in inputs.axes.values()]
-        return export(self.module, inputs.call, tensors, axes)
+        return export(self.module, inputs.call, tensors, axes)._replace(sizes=sizes)
 
     def _exported(self, training: bool, fixed: Sizes) -> Exported:
         first = self._exports[training, ()]
         if isinstance(first, GraphcError):
             raise first
-        if all(self.inputs.sizes.get(name, size) == size for name, size in fixed.items()):
+        if all(first.sizes.get(name, size) == size for name, size in fixed.items()):
             return first
         key = (training, tuple(sorted(fixed.items())))
         if key not in self._exports:
@@ -165,7 +176,9 @@ class _Traced:
             with restoring_modes(self.module):
                 for each, mode in self._modes[training].items():
                     each.training = mode
-                self._exports[key] = self._export(fixed)._replace(requires_grad=first.requires_grad)
+                self._exports[key] = self._export({**first.sizes, **fixed}, fixed)._replace(
+                    requires_grad=first.requires_grad
+                )
         found = self._exports[key]
         assert isinstance(found, Exported)
         return found
@@ -190,7 +203,7 @@ class _Traced:
                 constant = _constant(b, key, program.constants.get(spec.target))
                 arguments.append(constants.setdefault(key, (Buffer(constant), constant))[0])
         fakes = [node.meta["val"] for node in program.graph.nodes if node.op == "placeholder"][-len(given) :]
-        symbols = _symbols(b, fakes, list(given.values()), self.inputs.sizes | b.sizes)
+        symbols = _symbols(fakes, list(given.values()), {**exported.sizes, **b.sizes})
         conversion = Conversion(b, symbols, exported.lost_gradients if b.training else ())
         outputs = conversion.run(program.graph_module, arguments)
         for key, (tensor, first) in constants.items():
@@ -236,7 +249,7 @@ def _open_sizes(fakes: Sequence[torch.Tensor], values: Sequence[Value]) -> Itera
         yield from zip(fake.shape, x.shape, strict=True)
 
 
-def _symbols(b: Builder, fakes: Sequence[torch.Tensor], values: Sequence[Value], examples: Sizes) -> Symbols:
+def _symbols(fakes: Sequence[torch.Tensor], values: Sequence[Value], examples: Sizes) -> Symbols:
     """A name has to be a number if PyTorch's trace fixed its size."""
     dims: dict[Any, Dim] = {}
     for size, dim in _open_sizes(fakes, values):

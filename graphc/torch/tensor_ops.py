@@ -10,7 +10,7 @@ from graphc.errors import require
 from graphc.frontend.library import functions, selecting
 from graphc.frontend.library.dropout import PRIME, random_numbers
 from graphc.frontend.library.functions import arange, as_indices
-from graphc.ir import Dim, Guard, Shape, Sym, Value, boolean, f64, i64, product
+from graphc.ir import Dim, Guard, Shape, Sym, Value, boolean, f64, i64, product, u8
 from graphc.ir.dims import minimum
 from graphc.ir.types import normalize_axes, normalize_axis
 from graphc.ops.elementwise import Cos, Log, Maximum, Sqrt, Where
@@ -185,7 +185,7 @@ def gather(c: Call, x: Value, axis: int, indices: Value) -> Value:
 
 def _stacked(c: Call, indices: Sequence[Value]) -> Value:
     """Broadcast against each other, and joined along a new last axis."""
-    require(all(x.dtype is not boolean for x in indices), "the size of a mask's selection depends on the data")
+    require(all(x.dtype not in (boolean, u8) for x in indices), "the size of a mask's selection depends on the data")
     indices = [x.astype(i64) for x in indices]
     shape = sum(indices[1:], indices[0]).shape
     return functions.concat([x.broadcast_to(shape)[..., None] for x in indices], -1)

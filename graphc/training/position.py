@@ -8,6 +8,7 @@ import warnings
 from dataclasses import dataclass, field, fields
 from typing import Any, get_origin
 
+from graphc.driver.checkpoints import plain_options
 from graphc.driver.step import Step, state_of
 from graphc.errors import GraphcError
 from graphc.files import PathLike, reading
@@ -48,6 +49,7 @@ def settings_of(step: Step, batches: Batches) -> dict[str, str]:
     train = step.train
     settings: dict[str, object] = {"the batch size": batches.batch_size} if isinstance(batches, ByRows) else {}
     settings |= {"accumulate": train.accumulate, "ema": train.ema, "the scale": batches.scale}
+    settings["the model's options"] = sorted(plain_options(state_of(step).source.options).items())
     if isinstance(train.loss, BuiltInLoss | str):
         settings["the loss"] = f"{train.loss!r:.300}"
     for name, optimizer in by_rate(train.optimizer).items():

@@ -36,7 +36,8 @@ class Replay:
         self._due = 0.0
 
     def close(self) -> None:
-        self._files.close()
+        with contextlib.suppress(OSError):  # it flushes what a full disk did not take
+            self._files.close()
 
     def mark(self, offset: int, if_due: bool = False) -> None:
         """Copy the variables, as they are at this position in the epoch."""

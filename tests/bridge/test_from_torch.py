@@ -239,3 +239,20 @@ def test_pytorchs_own_transformer_with_masks():
 
     net = Function(forward, net=nn.Transformer(8, 2, 1, 1, 16, dropout=0.0, batch_first=True))
     check_both_routes(net, {"x": torch.randn(2, 5, 8)}, torch.tensor([0, 1]), routes=["from_torch"])
+
+
+def test_an_example_of_one_row_serves_for_training_a_batch_norm():
+    net, x, label = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4)), torch.randn(5, 3), torch.arange(5) % 4
+    step = gc.compile(gc.from_torch(net, x[:1]), "cpu", train=gc.Train())
+    assert step.run({"input": x, "label": label})["loss"] == pytest.approx(
+        F.cross_entropy(net(x), label).item(), rel=1e-5
+    )
+    with pytest.raises(gc.GraphcError, match="N=1"):
+        step.run({"input": x[:1], "label": label[:1]})
+
+
+def test_a_live_step_takes_the_modules_state_dict():
+    net, other, tokens = Mixed(), Mixed(), torch.arange(20).reshape(4, 5) % 9
+    step = gc.compile(gc.from_torch(net, tokens), "cpu", train=gc.Train())
+    step.load_state_dict(other.state_dict())
+    assert_close(step.evaluate({"tokens": tokens})["output"], other.eval()(tokens).detach().numpy())

@@ -1,5 +1,7 @@
 """Whole networks with N, H and W open, against their PyTorch twins."""
 
+import os
+
 import numpy as np
 import onnx
 import pytest
@@ -89,7 +91,7 @@ def test_one_exported_step_at_odd_sizes(name, folder):
         assert exact.keys() == {key for key in first if "num_batches" not in key}
 
 
-@pytest.mark.parametrize("name", ["unet", "mobilenet_v2"])
+@pytest.mark.parametrize("name", ["unet", "mobilenet_v2"] if os.environ.get("GRAPHC_ALL_MODELS") else ["unet"])
 def test_fit_on_batches_of_several_sizes(name, folder, device):
     from tools.torch_models import with_weights
 

@@ -112,7 +112,11 @@ def test_the_commands_need_no_repeated_flags(capsys):
     )
     assert_same(resumed.state_dict(), whole.state_dict())
     assert len(lines("steps.jsonl")) == 18 and lines("m.jsonl")[-1]["epoch"] == 3
-    assert "accumulate was 2, and is now 3" in cli(capsys, "train", "net.dsl", "--resume", "--accumulate", "3").err
+    np.savez("other.npz", **DATA)
+    notes = cli(
+        capsys, *"train net.dsl --resume --accumulate 3 --set p=0.3 -i x=other.npz -i label=other.npz".split()
+    ).err
+    assert "accumulate was 2, and is now 3" in notes and "('p', 0.3)" in notes and "--input was" in notes
     result = cli(
         capsys, "run", "net.dsl", "--weights", "whole.safetensors", "--use-ema", "-i", "x=data.npz", "-o", "y.npz"
     )

@@ -67,7 +67,8 @@ def test_resuming_says_which_options_changed(data, capsys):
     flags = ["--optimizer", "adam", "--lr", "0.5", "--batch-size", "8", "--schedule", "cosine"]
     assert cli(capsys, *TRAIN, *flags).status == 0
     assert "other options" not in cli(capsys, *TRAIN, *flags, "--resume", "--epochs", "2").err
-    result = cli(capsys, *TRAIN, "--optimizer", "adamw", "--resume", "--epochs", "3", "--seed", "9")
+    others = ["--optimizer", "adamw", "--batch-size", "64", "--schedule", "constant", "--seed", "9"]
+    result = cli(capsys, *TRAIN, *others, "--resume", "--epochs", "3")
     assert result.status == 0
     for part in "size was 8, and is now 64", "lr was cosine with a peak of 0.5", "was Adam, and is now AdamW", "seed 0":
         assert part in result.err

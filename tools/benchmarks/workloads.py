@@ -62,6 +62,8 @@ WORKLOADS = [
     Workload("transformers", "small_vit", EAGER_AND_COMPILED, 16, "adam"),
     Workload("transformers", "distilbert", EAGER_AND_COMPILED, 8, "adam"),
     *(Workload("transformers", "small_vit", ("onnxruntime", "openvino"), batch) for batch in (1, 16)),
+    Workload("transformers", "fine_vit", EAGER_AND_COMPILED, 16, "adam"),
+    *(Workload("transformers", "fine_vit", ("onnxruntime", "openvino"), batch) for batch in (1, 16)),
     Workload("transformers", "minilm", ("onnxruntime", "openvino"), 4),
     Workload("bridge", "resnet50", (*BRIDGES, *PYTORCH), 16, "momentum"),
     Workload("bridge", "mobilenet_v2", (*BRIDGES, *PYTORCH), 32, "momentum", 224),
