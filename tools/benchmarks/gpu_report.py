@@ -126,7 +126,8 @@ def report(options):
             is_met, cells = row_of(case, figures[number], options)
             rows.append(cells)
         else:
-            failures += ["", f"{case[0]} in {case[1]} did not run:", "```", *output.splitlines()[-8:], "```"]
+            said = output.splitlines()  # the cause comes first, and then the other engines complain of their pipes
+            failures += ["", f"{case[0]} in {case[1]} did not run:", "```", *said[:40], *said[40:][-2:], "```"]
         passed = passed and has_run and is_met
     lines = ["# graphc on a GPU", "", f"{machine}. TF32 is {'on' if options.tf32 else 'off'} in every engine.", ""]
     lines += ["```", *test_output.splitlines()[-30:], "```", "", *(f"| {' | '.join(map(str, row))} |" for row in rows)]

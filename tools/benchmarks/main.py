@@ -27,7 +27,7 @@ def check_equal(workload, reports, is_rounded):
     for engine, report in reports.items():
         reference = reports[local[0] if engine in local and len(local) > 1 else next(iter(reports))]
         for tolerance, ours, theirs in zip((1e-4, 1e-2), reference["results"], report["results"], strict=False):
-            error = np.abs(ours - theirs).max() / np.abs(theirs).max()
+            error = np.abs(ours - theirs).max() / max(np.abs(theirs).max(), np.finfo(np.float32).tiny)
             if workload.group == "portable":  # as in tests/onnx_import/test_real_models.py
                 tolerance = 0.1 if workload.model == "minilm-int8" else 1e-3
             elif workload.group == "generation":  # the same tokens
