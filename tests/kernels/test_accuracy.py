@@ -156,5 +156,5 @@ def test_gelu_is_within_a_few_float32_steps_of_its_operand(width):
     x = np.concatenate([sizes, -sizes, [np.inf, np.nan]]).astype(np.float32)
     graph = graph_of(lambda x: [OPS["gelu"]()(x)], x=x.shape)
     (actual,), (exact,) = run_guarded(lowered(graph), {"x": x}, width).values(), interpret(graph, {"x": x})[0].values()
-    assert (abs(actual - exact)[:-2] <= 3 * np.spacing(abs(x[:-2]))).all() and (actual[x < -6] == 0).all()
+    assert (abs(actual[:-2] - exact[:-2]) <= 3 * np.spacing(abs(x[:-2]))).all() and (actual[x < -6] == 0).all()
     assert actual[-2] == np.inf and np.isnan(actual[-1])
