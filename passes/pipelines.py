@@ -81,8 +81,7 @@ class Pipeline:
     def _run(self, name: str, subject: Any, **options: Any) -> Any:
         if PASSES[name].switch in self.disabled:
             return subject
-        if PASSES[name].takes_target:
-            options = {"target": self.target, **options}
+        options = {key: getattr(self, key) for key in PASSES[name].parameters & {"target", "precision"}} | options
         log, start = PassLog(name), time.perf_counter()
         result = PASSES[name].function(subject, log, **options)
         log.seconds = time.perf_counter() - start

@@ -15,7 +15,7 @@ class Pass(NamedTuple):
     function: Callable[..., Any]
     switch: str | None  # the name by which users disable it; None if the result is not right without it
     on_plan: bool
-    takes_target: bool
+    parameters: frozenset[str]
 
 
 PASSES: dict[str, Pass] = {}
@@ -27,13 +27,13 @@ def register_pass(
     """Enter a function of a graph, or with `on_plan` of a plan, under its name with hyphens.
 
     The result is right without an `optional` pass, so users may disable it. A pass that is `part_of` an optional one
-    is disabled with it. A parameter named `target` gets the pipeline's target.
+    is disabled with it. A parameter named `target` or `precision` gets the pipeline's.
     """
 
     def enter(function: Function) -> Function:
         name = function.__name__.replace("_", "-")
-        takes_target = "target" in inspect.signature(function).parameters
-        enter_once(PASSES, name, Pass(function, name if optional else part_of, on_plan, takes_target))
+        parameters = frozenset(inspect.signature(function).parameters)
+        enter_once(PASSES, name, Pass(function, name if optional else part_of, on_plan, parameters))
         return function
 
     return enter

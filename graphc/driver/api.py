@@ -20,7 +20,15 @@ from graphc.errors import require
 from graphc.files import PathLike
 from graphc.frontend.model import Model
 from graphc.passes.pipelines import left_out
-from graphc.runtime.devices import Kernels, check_precision, choose_device, settings_for, share_of_host, target_for
+from graphc.runtime.devices import (
+    Kernels,
+    check_precision,
+    choose_device,
+    settings_for,
+    share_of_host,
+    target_for,
+    unfit_passes,
+)
 from graphc.runtime.memory import Slot
 from graphc.runtime.sessions import Settings
 from graphc.runtime.world import world
@@ -114,6 +122,7 @@ def compile(
     settings = dataclasses.replace(settings, custom_ops=tuple(model._inference.builder.custom_ops))
     records = cuda_graph and settings.device.kind == "cuda"
     lowering = target_for(target or settings.device.kind, kernels, threads)
+    disabled += unfit_passes(lowering, settings)
     options = Options(lowering, disabled, memory_budget, exact_plans_only=records, precision=precision)
     require(isinstance(share, Program | None), f"share takes a compiled program, not {share!r:.60}")
     if parallel and ranks and ranks.size > 1:

@@ -113,23 +113,27 @@ class Attending(Op):
         draws = _draws(seeds[..., None].astype(np.int64), np.arange(k.shape[2]), np.floor_divide)
         return weights, (draws >= self.least_kept_draw).astype(weights.dtype) / (1 - self.dropout)
 
-    def _weights(self, q: Value, k: Value, *rest: Value) -> tuple[Value, Value | None]:
-        """The same as graph code."""
-        (mask, seeds), emitter = self.mask_and_seeds(rest), q.emitter
+    def scores(self, q: Value, k: Value, mask: Value | None = None) -> Value:
         scores = TransposedMatMul(trans_b=True)(_grouped(q * self.scale, k.shape[1]), k)
         scores = scores.reshape(*q.shape[:3], k.shape[2])
         if mask is not None:
             scores = Where()(mask, scores, self.fill) if mask.dtype is boolean else scores + mask
-        positions = emitter.emit(Iota(k.shape[2]))
         if self.causal:
-            scores = Where()(positions <= emitter.emit(Iota(q.shape[2]))[:, None], scores, -math.inf)
+            keys, queries = (q.emitter.emit(Iota(x.shape[2])) for x in (k, q))
+            scores = Where()(keys <= queries[:, None], scores, -math.inf)
+        return scores
+
+    def _weights(self, q: Value, k: Value, *rest: Value) -> tuple[Value, Value | None]:
+        """`_evaluate_weights` as graph code."""
+        mask, seeds = self.mask_and_seeds(rest)
+        scores = self.scores(q, k, mask)
         weights = Softmax(3)(scores)
         if self.guarded and mask is not None:
             is_empty = (scores != -math.inf).astype(scores.dtype).sum(3, keepdims=True) == 0
             weights = Where()(is_empty, 0, weights)
         if seeds is None:
             return weights, None
-        draws = _draws(seeds.astype(i64)[..., None], positions, Div())
+        draws = _draws(seeds.astype(i64)[..., None], q.emitter.emit(Iota(k.shape[2])), Div())
         return weights, (draws >= self.least_kept_draw).astype(q.dtype) * (1 / (1 - self.dropout))
 
     def _backward(self, q: Value, k: Value, v: Value, dy: Value, *rest: Value) -> tuple[Value, Value]:

@@ -16,6 +16,7 @@ from graphc.errors import GraphcError, require
 from graphc.ir.attributes import coerce
 from graphc.ir.target import Target
 from graphc.runtime.cuda import nvidia
+from graphc.runtime.cuda.cudnn import ATTENTION_FROM
 from graphc.runtime.cuda.gpu import driver_version, gpu_at, gpu_count
 from graphc.runtime.host import allowed_cpus, available_bytes, usable_cores
 from graphc.runtime.launchers import undo_default_binding
@@ -25,7 +26,7 @@ from graphc.runtime.world import World
 from graphc.targets import target_named
 
 Kernels = Literal["auto", "generated", "stock"]
-BF16_FROM = 80  # the compute capability
+BF16_FROM = 80  # the compute capability; cuDNN's attention needs it too
 
 
 def choose_device(name: str) -> Device:
@@ -115,3 +116,15 @@ def check_precision(device: Device, precision: str) -> None:
         raise GraphcError(
             f"{device} is an sm_{capability}, and bf16 needs sm_{BF16_FROM} or later", notes=["use the precision f16"]
         )
+
+
+def unfit_passes(target: Target, settings: Settings) -> list[str]:
+    """The optional passes whose results this device cannot run as asked."""
+    if "call-attention" not in target.passes:
+        return []
+    is_too_old = settings.device.kind == "cuda" and (
+        gpu_at(settings.device.index).capability < BF16_FROM
+        or nvidia.library("cudnn").cudnnGetVersion() < ATTENTION_FROM
+    )
+    # cuDNN's gradient adds with atomics, though its engines do not say so.
+    return ["call-attention"] if is_too_old or settings.deterministic else []

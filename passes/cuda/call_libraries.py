@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Sequence
 
 from graphc.ir import Graph, Node, Shape, Value, product
 from graphc.ir.dims import at_most, minimum
@@ -20,6 +21,7 @@ from graphc.targets.cuda.library_ops import (
     CudnnForward,
     LibraryOp,
     Workspace,
+    has_workspace,
 )
 from graphc.targets.fusion.channels_last import to_first, to_last
 
@@ -52,11 +54,12 @@ def call_libraries(graph: Graph, log: PassLog) -> Graph:
 def add_workspaces(graph: Graph, log: PassLog) -> Graph:
     """It comes last, since `cse` would make one of all that have the same size."""
 
-    def rule(r: Rewriter, node: Node) -> Value | None:
-        if not isinstance(node.op, LibraryOp) or len(node.inputs) > 2:
+    def rule(r: Rewriter, node: Node) -> Sequence[Value] | None:
+        if not isinstance(node.op, LibraryOp) or has_workspace(node):
             return None
         log.applied[node.op.name] += 1
-        return node.op(*r.values(node), r.emit(Workspace(node.op.workspace_bytes(node.type, *node.input_types))))
+        workspace = r.emit(Workspace(node.op.workspace_bytes(node.type, *node.input_types)))
+        return r.emit_all(node.op, *r.values(node), workspace)
 
     return rewrite(graph, rule)
 

@@ -3,7 +3,8 @@
 import json
 
 from graphc.runtime.cuda import nvidia
-from graphc.runtime.cuda.cudnn import Descriptor, Kind, Planner, Type
+from graphc.runtime.cuda.cudnn import Planner
+from graphc.runtime.cuda.cudnn_descriptors import Descriptor, Kind, Type
 
 DEVICE_PROPERTIES, AS_JSON, OF_HEURISTICS, OF_PLAN = 38, 2702, 204, 407  # of cudnn_graph.h
 COMMON = {

@@ -21,7 +21,9 @@ SHIM = Path(__file__).with_name("host_shim.h")
 CHECKS = ["-fsanitize=alignment,signed-integer-overflow,bounds", "-fsanitize-undefined-trap-on-error"]
 BUILT = tempfile.TemporaryDirectory()
 FAILED = 999
-CUDNN_ELEMENTS = {1: ctypes.c_int, 4: ctypes.c_float, 7: ctypes.c_int, 8: ctypes.c_int}  # the others have 64 bits
+CUDNN_ELEMENTS = {2: ctypes.c_bool, 4: ctypes.c_float} | dict.fromkeys(
+    [1, 7, 8, 14], ctypes.c_int
+)  # the others have 64 bits
 CUDNN_TYPES = {0: np.float32, 2: np.float16, 9: ml_dtypes.bfloat16}
 CUBLAS_TYPES = {0: np.float32, 2: np.float16, 14: ml_dtypes.bfloat16}
 
@@ -169,13 +171,52 @@ class Cudnn(Library):
     def cudnnBackendExecute(self, handle, plan, pointers):
         stream, self.stream = self.stream, None
         (operation,), pointers = self.descriptors[plan][401][0]["graph"][801], self.descriptors[pointers]
+        addresses = dict(zip(pointers[1000], pointers[1001], strict=True))
+
+        def array(described):
+            assert addresses[described[906][0]] % (4 if described.get(908) else min(16, described[900][0])) == 0
+            return tensor(addresses[described[906][0]], CUDNN_TYPES[described[901][0]], described[902], described[903])
+
+        ctypes.memset(pointers[1003][0], 255, self.WORKSPACE)
+        if operation["kind"] in (41, 43):
+            return self.submit(attention_name(operation), stream, lambda: attend(operation, array))
         name, first = {10: ("cudnn_forward", 700), 12: ("cudnn_backward_data", 706), 11: ("cudnn_backward_filter", 712)}[operation["kind"]]  # fmt: skip
         alpha, beta, window, *described = (operation[first + i][0] for i in range(6))
-        addresses = dict(zip(pointers[1000], pointers[1001], strict=True))
-        w, x, y = (tensor(addresses[d[906][0]], CUDNN_TYPES[d[901][0]], d[902], d[903]) for d in described)
+        w, x, y = map(array, described)
         assert (alpha, beta, window[100], window[101]) == (1, 0, [0], [1]) and window[104] == window[105]
-        ctypes.memset(pointers[1003][0], 255, self.WORKSPACE)
-        self.submit(name, stream, lambda: convolve(name, x, w, y, window[103], window[105], window[102]))
+        return self.submit(name, stream, lambda: convolve(name, x, w, y, window[103], window[105], window[102]))
+
+
+def attention_name(operation):
+    return "cudnn_attention" + ("_grad" if operation["kind"] == 43 else "_training" * (2804 in operation))
+
+
+def attend(operation, array):
+    """As flash attention does, the gradient trusts the result and the statistics that it is given."""
+    is_backward = operation["kind"] == 43
+    first, mask = (2851, 2867) if is_backward else (2800, 2811)
+    q, k, v, y, statistics, scale = (
+        array(operation[i][0]) if i in operation else None for i in range(first, first + 6)
+    )
+    group = q.shape[1] // k.shape[1]
+    q, k, v = q.astype("f"), k.astype("f").repeat(group, 1), v.astype("f").repeat(group, 1)
+    scores = q @ k.mT * scale
+    if mask in operation:
+        (band,) = operation[mask][0][801]
+        assert (band[3000][0][906], band[3006][0][906], band[3007]) == (operation[mask + 1], operation[mask + 2], [303])
+        scores = np.where(np.tri(*scores.shape[2:], dtype=bool), scores, array(band[3005][0]))
+    if not is_backward:
+        totals = np.logaddexp.reduce(scores, 3, keepdims=True)
+        y[...] = np.exp(scores - totals) @ v
+        if statistics is not None:
+            statistics[...] = totals
+        return
+    dq, dk, dv, dy = (array(operation[i][0]) for i in range(2859, 2863))
+    weights, dy = np.exp(scores - statistics), dy.astype("f")
+    dscores = weights * (dy @ v.mT - (dy * y.astype("f")).sum(3, keepdims=True)) * scale
+    dq[...] = dscores @ k
+    for result, by_query_head in (dk, dscores.mT @ q), (dv, weights.mT @ dy):
+        result[...] = by_query_head.reshape(len(q), -1, group, *result.shape[2:]).sum(2)
 
 
 def convolve(name, x, w, y, strides, pads, dilations):

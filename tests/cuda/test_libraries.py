@@ -12,7 +12,8 @@ import graphc as gc
 from graphc.ir import bf16, f16, f32
 from graphc.runtime.cuda import nvidia
 from graphc.runtime.cuda.arrays import holds_a_bad_index
-from graphc.runtime.cuda.cudnn import Attribute, Kind, Note, Problem, Type
+from graphc.runtime.cuda.cudnn_descriptors import Attribute, Kind, Note, Type
+from graphc.runtime.cuda.cudnn_operations import Problem
 from graphc.runtime.cuda.gpu import program_text
 from graphc.runtime.sessions import Device
 from graphc.targets.cuda.library_ops import Cudnn, CudnnBackwardData, CudnnBackwardFilter, CudnnForward

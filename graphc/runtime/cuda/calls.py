@@ -16,10 +16,12 @@ from graphc.plan import Plan
 from graphc.runtime.calls import Addresses, CallTable
 from graphc.runtime.cuda import nvidia
 from graphc.runtime.cuda.cublas import CublasHandle
-from graphc.runtime.cuda.cudnn import CudnnHandle, Problem
+from graphc.runtime.cuda.cudnn import CudnnHandle
+from graphc.runtime.cuda.cudnn_operations import Problem
 from graphc.runtime.cuda.gpu import gpu_at
 from graphc.runtime.memory import Block
 from graphc.runtime.sessions import Settings
+from graphc.targets.cuda.attention_ops import CudnnAttending
 from graphc.targets.cuda.expressions import THREADS
 from graphc.targets.cuda.library_ops import CublasProduct, Cudnn, Workspace
 
@@ -80,12 +82,13 @@ class GpuCallTable(CallTable):
             ]
         if isinstance(node.op, Workspace):
             return []
-        first, second, workspace, result = self.array[start + ENTRY_HEAD :][:4].tolist()
-        types = tuple(x.type.bind(sizes) for x in (*node.inputs[:2], node))
-        addresses, room = [first, second, result], node.inputs[2].type.bind(sizes).nbytes
+        *operands, workspace_type = (type.bind(sizes) for type in node.input_types)
+        types, room = (*operands, *(type.bind(sizes) for type in node.types)), workspace_type.nbytes
+        addresses = self.array[start + ENTRY_HEAD :][: len(types) + 1].tolist()
+        workspace = addresses.pop(len(operands))
         if isinstance(node.op, CublasProduct):
             return handles.cublas.calls(node.op, types, addresses, workspace, room)
-        problem = Problem(cast(Cudnn, node.op).bind(sizes), types, room)
+        problem = Problem(cast(Cudnn | CudnnAttending, node.op).bind(sizes), types, room)
         calls, descriptors = handles.cudnn.calls(problem, addresses, workspace)
         self._held.append(descriptors)
         return calls

@@ -52,6 +52,7 @@ GENERATING_PASSES = (
     "return-checks",
     "split-large-weights",
     "channels-last",
+    "drop-masks",
     "heads-last",
     "simplify",
     "fold-constants",

@@ -13,6 +13,7 @@ from graphc.ir import (
     Dim,
     Examples,
     Kernel,
+    Node,
     Op,
     Samples,
     Shape,
@@ -58,8 +59,12 @@ class Workspace(Op):
         yield (cls(5),)
 
 
+def has_workspace(node: Node) -> bool:
+    return len(node.inputs) == len(node.op.operands)
+
+
 class LibraryOp(DefinedByExpansion):
-    """The last pass of the lowering gives it a workspace, as its third operand."""
+    """The last pass of the lowering gives it a workspace, as its last operand."""
 
     def infer(self, *types: TensorType) -> TensorType:
         require(types[0].dtype in LIBRARY_TYPES, f"{self.name} does not take {types[0]}")

@@ -18,8 +18,9 @@ from graphc.ops.recurrent import Recurrent
 from graphc.ops.resizing import ResizeGrad
 from graphc.ops.rotary import Rotary
 from graphc.ops.shapes import Broadcast, Concat, split_axis
+from graphc.targets.cuda.attention_ops import CudnnAttentionGrad
 from graphc.targets.cuda.generate import generate
-from graphc.targets.cuda.library_ops import LIBRARY_TYPES, LibraryOp, Workspace
+from graphc.targets.cuda.library_ops import LIBRARY_TYPES, LibraryOp, Workspace, has_workspace
 from graphc.targets.onnxruntime import cuda_provider, every_provider
 
 MOST_ELEMENTS = 2**31 - 1  # the kernels index with int32
@@ -48,6 +49,8 @@ def require_deterministic(kernels: Iterable[Node]) -> None:
     """A scatter's threads meet in any order wherever two indices are equal."""
     for node in kernels:
         op = node.op
+        if isinstance(op, CudnnAttentionGrad):  # only a tuned file can bring one here
+            raise GraphcError(f"{node.describe()} is not deterministic", notes=["compile it with deterministic=True"])
         if isinstance(op, ScatterND) or (isinstance(op, ScatterAdd) and node.inputs[1].type.shape[op.axis] != 1):
             raise GraphcError(
                 f"{node.describe()} has no deterministic kernel on CUDA",
@@ -114,13 +117,15 @@ STOCK_CUDA = Target(
 
 
 def _library_call(node: Node) -> GeneratedKernel:
-    require(len(node.inputs) == 3, f"{node.describe()} has no workspace")
+    require(has_workspace(node), f"{node.describe()} has no workspace")
     return NO_SOURCE
 
 
 GENERATING_CUDA = dataclasses.replace(
     STOCK_CUDA,
     passes=(
+        "drop-masks",
+        "call-attention",
         "call-libraries",  # before `widen`, which would take 16-bit products to float32
         "widen",
         "expand-early",

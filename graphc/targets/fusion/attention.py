@@ -54,7 +54,8 @@ class AttendingLast(SeveralResults, Attending):
     def in_place_of_usual(self, *values: Value) -> list[Value]:
         """From the operands of the usual op to its results."""
         operands, mask = self._swap(values), self.mask_and_seeds(values[self.swapped :])[0]
-        operands[: self.swapped] = map(_widened_last, operands[: self.swapped])
+        # A kernel takes views only of what is stored, and that should stay in 16 bits.
+        operands[: self.swapped] = (before_widening(x).astype(f32) for x in operands[: self.swapped])
         if mask is not None:
             operands[self.swapped] = mask.broadcast_to((*mask.shape[:3], values[1].shape[2]))
         return [y.transpose(SWAP) for y in values[0].emitter.emit_all(self, *operands)]
@@ -66,8 +67,8 @@ class AttendingLast(SeveralResults, Attending):
             yield op, *op._swap(arrays)
 
 
-def _widened_last(x: Value) -> Value:
-    """A kernel takes views only of what is stored, and that should stay in 16 bits."""
+def before_widening(x: Value) -> Value:
+    """If `x` views a float that was cast to float32, the same view of that float. Otherwise `x`."""
     views, node = list[Op](), x.node
     while isinstance(node.op, Reshape | Slice | Transpose):
         views.insert(0, node.op)
@@ -77,7 +78,7 @@ def _widened_last(x: Value) -> Value:
     x = Value(x.emitter, node.inputs[0])
     for view in views:
         x = view(x)
-    return x.astype(f32)
+    return x
 
 
 @register

@@ -62,15 +62,18 @@ class DefinedByExpansion(Op):
     differentiable, accumulates = False, True
 
     def infer(self, *types: TensorType) -> TensorType:
-        return _expansion(self, *types).outputs["y"].type
+        return _expansion(self, *types).roots[0].type
 
     def guards(self, *types: TensorType) -> list[Guard]:
         return [guard for node in _expansion(self, *types).nodes for guard in node.guards]
 
     def evaluate(self, *arrays: Array) -> Any:
+        return self.evaluate_expansion(*arrays)[0]
+
+    def evaluate_expansion(self, *arrays: Array) -> list[Array]:
         graph = _expansion(self, *(f32[x.shape] for x in arrays))
         given = dict(zip(graph.inputs, arrays, strict=True))
-        return evaluate(graph.roots, graph.weights, given, arrays[0].dtype.type)[0]
+        return evaluate(graph.roots, graph.weights, given, arrays[0].dtype.type)
 
     def products(self, result: TensorType, *types: TensorType) -> int:
         nodes = _expansion(self, *types).nodes
@@ -91,9 +94,9 @@ class Anchor(DefinedByExpansion):
 @lru_cache(1024)
 def _expansion(op: DefinedByExpansion, *types: TensorType) -> Graph:
     emitter = Emitter()
-    y = op.expand(*(emitter.emit(Input(type, str(index))) for index, type in enumerate(types)))
-    assert y is not None
-    return emitter.finish(op.name, {"y": y.node})
+    operands = [emitter.emit(Input(type, str(index))) for index, type in enumerate(types)]
+    results = op.expand_all(*operands) if isinstance(op, SeveralResults) else [op.expand(*operands)]
+    return emitter.finish(op.name, {str(index): y.node for index, y in enumerate(results or ()) if y is not None})
 
 
 @dataclass(frozen=True)
