@@ -23,6 +23,6 @@ def with_wider_variables(graph: Graph, weights: Mapping[str, Lazy]) -> Graph:
             nodes += [wide[node], make_node(Cast(node.type.dtype), [wide[node]], node.origin)]
         else:
             inputs = (wide[x] if x in wide and isinstance(node.op, Cast) else new[x] for x in node.inputs)
-            nodes.append(dataclasses.replace(node, inputs=tuple(inputs)))
+            nodes.append(node.with_inputs(inputs))
         new[node] = nodes[-1]
     return dataclasses.replace(graph.mapped(nodes, new), weights={**graph.weights, **weights})

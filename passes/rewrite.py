@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
-from collections import Counter
+import itertools
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import cast
+from weakref import WeakKeyDictionary
 
-from graphc.ir import Constant, Emitter, Graph, Leaf, Node, Op, Operand, Result, SeveralResults, Value
+from graphc.ir import Constant, Dim, Emitter, Graph, Leaf, Node, Op, Operand, Result, SeveralResults, Value
+from graphc.ops.shapes import Concat
 
 
 @dataclass
@@ -28,17 +32,16 @@ class Rewriter(Emitter):
     def __init__(self, graph: Graph) -> None:
         super().__init__()
         self.weights = dict(graph.weights)
-        self.uses: Counter[Node] = Counter()
+        self.uses: defaultdict[Node, int] = defaultdict(int)
         self.constants: set[Node] = set()  # nodes whose value is known at compile time
         self.original: Node  # the offered node as it was in the old graph
 
     def note(self, node: Node) -> None:
+        if not self.constants.issuperset(node.inputs):
+            return
+        op = node.op
         if node.is_constant or (
-            self.constants.issuperset(node.inputs)
-            and not isinstance(node.op, Leaf)
-            and not node.op.has_effects
-            and node.type.is_static
-            and not node.op.is_open
+            not isinstance(op, Leaf) and not op.has_effects and node.type.is_static and not op.is_open
         ):
             self.constants.add(node)
 
@@ -68,29 +71,40 @@ def rewrite(graph: Graph, rule: Rule) -> Graph:
     Nodes that it emits inherit the node's origin and split request. What nothing needs afterwards is dropped.
     """
     graph = graph.pruned()
-    r, uses = Rewriter(graph), graph.use_counts()
+    r, uses = Rewriter(graph), graph.use_counts
     new: dict[Node, Node] = {}
     kept: dict[Node, Node] = {}  # what further results are read from, if only the first was replaced
     replaced: dict[Node, Sequence[Value]] = {}
+    is_changed = False
+    # Most passes change few nodes or none, and a deep model has a hundred thousand: this loop is kept lean.
     for old in graph.nodes:
-        is_result = isinstance(old.op, Result)
-        inputs = tuple((kept if is_result else new)[x] for x in old.inputs)
-        node = old if inputs == old.inputs else Node(old.op, inputs, old.type, old.origin, old.request)
+        op, node = old.op, old
+        if is_changed and old.inputs:
+            inputs = tuple(map((kept if type(op) is Result else new).__getitem__, old.inputs))
+            if inputs != old.inputs:
+                node = old.with_inputs(inputs)
         r.nodes.append(node)
         r.note(node)
-        r.origin, r.request, r.original = node.origin, node.request, old
-        if isinstance(old.op, Result) and old.inputs[0] in replaced:
-            result: Value | Sequence[Value] | None = replaced[old.inputs[0]][old.op.index]
+        r.origin, r.request, r.original = old.origin, old.request, old
+        if type(op) is Result and old.inputs[0] in replaced:
+            result: Value | Sequence[Value] | None = replaced[old.inputs[0]][op.index]
         else:
             result = rule(r, node)
-        if result is not None and not isinstance(result, Value):
-            replaced[old], result = result, result[0]
-        new[old] = node if result is None else result.node
-        if isinstance(old.op, SeveralResults):
-            is_same = (new[old].op, new[old].inputs) == (old.op, inputs)
-            kept[old] = new[old] if is_same else node
-        assert new[old].type == old.type, f"a rule changed {old} to {new[old]}"
-        r.uses[new[old]] += uses[old]
+        successor = node
+        if result is not None:
+            if not isinstance(result, Value):
+                replaced[old], result = result, result[0]
+            successor = result.node
+            if successor is not node:
+                assert successor.type == old.type, f"a rule changed {old} to {successor}"
+                is_changed = True
+        new[old] = successor
+        if isinstance(op, SeveralResults):
+            is_same = successor is node or (successor.op, successor.inputs) == (op, node.inputs)
+            kept[old] = successor if is_same else node
+        r.uses[successor] += uses[old]
+    if not is_changed:
+        return graph
     return dataclasses.replace(graph.mapped(r.nodes, new), weights=r.weights).pruned()
 
 
@@ -99,3 +113,16 @@ def is_splat(node: Node, number: float) -> bool:
     if not isinstance(node.op, Constant):
         return False
     return bool(node.op.data == node.type.dtype.numpy.type(number).tobytes() * int(node.type.size))
+
+
+def operand_at(concat: Node, start: Dim, count: Dim) -> Node | None:
+    """The operand that fills just this part of the joined axis."""
+    if concat not in _operands_by_place:
+        sizes = [x.type.shape[cast(Concat, concat.op).axis] for x in concat.inputs]
+        places = zip(itertools.accumulate(sizes, initial=0), sizes, strict=False)
+        _operands_by_place[concat] = dict(zip(places, concat.inputs, strict=True))
+    return _operands_by_place[concat].get((start, count))
+
+
+# An optimizer joins thousands of small parameters, and slices each out again.
+_operands_by_place: WeakKeyDictionary[Node, dict[tuple[Dim, Dim], Node]] = WeakKeyDictionary()

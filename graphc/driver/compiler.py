@@ -108,7 +108,7 @@ class Compiler:
 
     def stages(self, sizes: Sizes | None = None) -> Stages | None:
         """None if one plan can hold the graph of these sizes, by default the first."""
-        if not any(isinstance(x.op, Opaque) or isinstance(x.type, ForeignType) for x in self.graph.nodes):
+        if not self.graph.has(Opaque) and not any(isinstance(type, ForeignType) for type in self.inputs.values()):
             return None
         sizes = sizes or self.first_sizes
         is_first = sizes == self.first_sizes or self._has_first_trace(sizes)

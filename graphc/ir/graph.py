@@ -21,11 +21,11 @@ from graphc.ir.structure import Assign, Constant, Depend, Input, Result, Variabl
 from graphc.ir.types import ForeignType, TensorType
 
 
-@dataclass(frozen=True, eq=False, repr=False, slots=True, weakref_slot=True)
+@dataclass(eq=False, repr=False, slots=True, weakref_slot=True)  # a frozen one takes four times as long to make
 class Node:
     """One application of an op, and also its first result: any other is read by a `result` node.
 
-    Nodes compare by identity.
+    Nodes compare by identity, and never change.
     """
 
     op: Op
@@ -44,7 +44,7 @@ class Node:
     @property
     def types(self) -> tuple[TensorType, ...]:
         """Of all its results."""
-        return self.op.infer_all(*self.input_types) if isinstance(self.op, SeveralResults) else (self.type,)
+        return _result_types(self.op, *self.input_types) if isinstance(self.op, SeveralResults) else (self.type,)
 
     @property
     def reads(self) -> tuple[Node, ...]:
@@ -55,7 +55,7 @@ class Node:
 
     @property
     def is_constant(self) -> bool:
-        return isinstance(self.op, Constant | Weight)
+        return isinstance(self.op, (Constant, Weight))  # `|` would make a new union in each call
 
     @property
     def guards(self) -> list[Guard]:
@@ -68,6 +68,10 @@ class Node:
         """Those in its type and its attributes."""
         attributes = (value if isinstance(value, tuple) else (value,) for value in vars(self.op).values())
         return dim_names(dim for dims in (self.type.shape, *attributes) for dim in dims)
+
+    def with_inputs(self, inputs: Iterable[Node]) -> Node:
+        """They must have the types of the old ones."""
+        return Node(self.op, tuple(inputs), self.type, self.origin, self.request)
 
     def describe(self) -> str:
         return f"{self.op.name} at {self.origin}" if str(self.origin) else self.op.name
@@ -87,14 +91,22 @@ class Graph:
     given_dims: tuple[str, ...] = ()  # named dimensions that come from an earlier stage, and maybe from no input
 
     @cached_property
+    def _op_classes(self) -> set[type[Op]]:
+        return {type(node.op) for node in self.nodes}
+
+    def has(self, *classes: type[Op]) -> bool:
+        """Whether any node's op is one of these."""
+        return any(issubclass(cls, classes) for cls in self._op_classes)
+
+    @cached_property
     def inputs(self) -> dict[str, Node]:
-        return {node.op.key: node for node in self.nodes if isinstance(node.op, Input)}
+        return {node.op.key: node for node in self.nodes if type(node.op) is Input}
 
     @cached_property
     def variables(self) -> dict[str, Node]:
         return {node.op.key: node for node in self.nodes if isinstance(node.op, Variable)}
 
-    @property
+    @cached_property
     def trainable(self) -> dict[str, Node]:
         return {key: node for key, node in self.variables.items() if cast(Variable, node.op).trainable}
 
@@ -121,6 +133,8 @@ class Graph:
     def finders(self) -> dict[str, Node]:
         """For each named dimension that depends on the data, the result whose shape tells it."""
         found: dict[str, Node] = {}
+        if all(cls.found_dims is Op.found_dims for cls in self._op_classes):
+            return found
         for node in self.nodes:
             maker = node.inputs[0] if isinstance(node.op, Result) else node
             for name in maker.op.found_dims():
@@ -172,8 +186,9 @@ class Graph:
                 users[x].append(node)
         return users
 
-    def use_counts(self) -> Counter[Node]:
-        return Counter([*(operand for node in self.nodes for operand in node.inputs), *self.roots])
+    @cached_property
+    def use_counts(self) -> Mapping[Node, int]:
+        return Counter([operand for node in self.nodes for operand in node.inputs] + self.roots)
 
     def pruned(self) -> Graph:
         """The graph without what no output or update needs. Inputs stay: they are the interface."""
@@ -182,9 +197,9 @@ class Graph:
         live = {*self.roots, *self.inputs.values()}
         for node in reversed(self.nodes):
             if node in live:
-                live.update(self.needs(node))
-        nodes = tuple(node for node in self.nodes if node in live)
-        keys = {node.op.key for node in nodes if isinstance(node.op, Input | Variable | Weight)}
+                live.update(self.needs(node) if self.finders else node.inputs)
+        nodes = tuple(filter(live.__contains__, self.nodes))
+        keys = {node.op.key for node in nodes if not node.inputs and isinstance(node.op, (Input, Variable, Weight))}
         weights = {key: data for key, data in self.weights.items() if key in keys}
         lost = {name for name, finder in self.finders.items() if finder not in live}
         guards = tuple(guard for guard in self.guards if lost.isdisjoint(guard.names)) if lost else self.guards
@@ -235,11 +250,16 @@ def result_type(op: Op, *types: TensorType) -> TensorType:
     return type
 
 
+@lru_cache(4096)
+def _result_types(op: SeveralResults, *types: TensorType) -> tuple[TensorType, ...]:
+    return op.infer_all(*types)
+
+
 def make_node(op: Op, inputs: Iterable[Node], origin: Origin, request: SplitRequest | None = None) -> Node:
     """A node with its type inferred; a type error points at its origin."""
     operands = tuple(inputs)
     try:
-        return Node(op, operands, result_type(op, *(node.type for node in operands)), origin, request)
+        return Node(op, operands, result_type(op, *[node.type for node in operands]), origin, request)
     except GraphcError as error:
         raise error.at(origin.location) from None
 

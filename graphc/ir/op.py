@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, TypeVar, dataclass_transform
+from functools import cache
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, TypeVar, cast, dataclass_transform
 
 import numpy as np
 
@@ -232,6 +233,16 @@ class SeveralResults(Op):
 
     def evaluate(self, *arrays: Any, **_: Any) -> Any:
         return self.evaluate_all(*arrays)[0]
+
+
+def exactly(op: Op) -> Hashable:
+    """A key that only ops with the same meaning share. `==` does not tell 0.0 from -0.0, nor 1 from 1.0."""
+    return (op, repr(op)) if _holds_floats(cast(Any, type(op))) else op
+
+
+@cache
+def _holds_floats(cls: Any) -> bool:
+    return any("float" in str(field.type) for field in dataclasses.fields(cls))
 
 
 def broadcast_axes(axis: int, result: TensorType, *types: TensorType) -> tuple[int | None, ...]:

@@ -13,6 +13,7 @@ class Origin:
 
     location: Location | None = None
     scope: str = ""
+    layers: tuple[str, ...] = ()  # of a fused node: the scopes of all that it computes
 
     def __str__(self) -> str:
         place = str(self.location) if self.location else ""

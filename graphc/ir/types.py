@@ -103,6 +103,9 @@ class TensorType:
     def __repr__(self) -> str:
         return self._text
 
+    def __hash__(self) -> int:
+        return hash(self._text)
+
     @cached_property
     def _text(self) -> str:
         """Checks word their messages before they know whether they fail."""

@@ -49,17 +49,13 @@ class Fused(SeveralResults):
         return self.body.inline(*values)
 
     def products(self, *types: TensorType) -> int:
-        return sum(node.op.products(node.type, *node.input_types) for node in self.body.graph.nodes)
+        return _products(self.body)
 
     def overwrites(self, result: int) -> tuple[int, ...]:
         return _read_in_order(self.body)
 
     def first_result_alone(self) -> Fused:
-        graph = self.body.graph
-        if len(graph.outputs) == 1:
-            return self
-        name = next(iter(graph.outputs))
-        return Fused(Body(dataclasses.replace(graph, outputs={name: graph.outputs[name]}).pruned()))
+        return self if len(self.body.graph.outputs) == 1 else Fused(_first_result_alone(self.body))
 
     @classmethod
     def examples(cls, s: Samples) -> Examples:
@@ -67,6 +63,17 @@ class Fused(SeveralResults):
         x, scale = emitter.emit(Input(f32[3, 4], "x")), emitter.emit(Input(f32[4], "scale"))
         y = Tanh()(x * scale)
         yield cls(Body(emitter.finish("scaled", {"y": y.node, "sums": y.sum(0).node}))), s.normal(3, 4), s.normal(4)
+
+
+@lru_cache(4096)
+def _products(body: Body) -> int:
+    return sum(node.op.products(node.type, *node.input_types) for node in body.graph.nodes)
+
+
+@lru_cache(4096)
+def _first_result_alone(body: Body) -> Body:
+    name, node = next(iter(body.graph.outputs.items()))
+    return Body(dataclasses.replace(body.graph, outputs={name: node}).pruned())
 
 
 @lru_cache(4096)

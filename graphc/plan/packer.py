@@ -108,7 +108,7 @@ def _first_fit(start: Array, end: Array, size: Array, order: Array) -> Array:
     for i in range(1, len(size)):
         (met,) = np.nonzero((start[:i] < end[i]) & (end[:i] > start[i]))
         if len(met):
-            met = met[np.argsort(offsets[met])]
+            met = met[np.argsort(offsets[met], kind="stable")]  # the fastest kind here: they are nearly in order
             floors = np.concatenate([[0], np.maximum.accumulate(offsets[met] + size[met])])
             fits = np.append(offsets[met] - floors[:-1] >= size[i], True)
             offsets[i] = floors[fits.argmax()]

@@ -30,9 +30,7 @@ def layer_of(node: Node) -> str:
 
 def layers_of(node: Node) -> list[str]:
     """Those whose work a kernel does, in order."""
-    inner = node.op.body.graph.nodes if hasattr(node.op, "body") else ()
-    scopes = [x.origin.scope for x in inner if x.inputs and x.origin.scope]
-    return list(dict.fromkeys(scopes)) or [layer_of(node)]
+    return list(node.origin.layers) or [layer_of(node)]
 
 
 def source_of(node: Node) -> str:

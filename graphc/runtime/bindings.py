@@ -134,7 +134,7 @@ def _final_kernels(plan: Plan) -> dict[Node, str]:
     """The kernels whose result is a large output and nothing else, maybe reshaped; with that output's name."""
     graph, found = plan.graph, {}
     large = {name: node for name, node in graph.outputs.items() if graph.nbytes(node) >= LARGE_OUTPUT}
-    uses = graph.use_counts() if large else Counter()
+    uses = graph.use_counts if large else Counter()
     for name, node in large.items():
         while uses[node] == 1 and isinstance(node.op, Reshape) and not plan.runs_kernel(node):
             node = node.inputs[0]

@@ -15,7 +15,7 @@ from graphc.ops.rotary import Rotary
 from graphc.ops.shapes import Broadcast, Concat, Iota, Slice
 from graphc.passes.optimize.fold_constants import FREE_BYTES
 from graphc.passes.registry import register_pass
-from graphc.passes.rewrite import PassLog, Rewriter, is_splat, rewrite
+from graphc.passes.rewrite import PassLog, Rewriter, is_splat, operand_at, rewrite
 from graphc.targets.fusion.roles import is_widening, reduced_axes
 
 LONGEST_UPDATE = 40  # nodes
@@ -87,11 +87,8 @@ def _part(r: Rewriter, node: Node, start: Dim, count: Dim, known: dict[Node, Val
     if node.type.size == 1:
         return r.value(node)
     if isinstance(node.op, Concat):
-        starts = itertools.accumulate((x.type.size for x in node.inputs), initial=0)
-        return next(
-            (r.value(x) for x, at in zip(node.inputs, starts, strict=False) if (at, x.type.size) == (start, count)),
-            None,
-        )
+        whole = operand_at(node, start, count)
+        return r.value(whole) if whole else None
     if node not in known and node.op.elementwise and len(known) < LONGEST_UPDATE:
         known[node] = None
         parts = [part for x in node.inputs if (part := _part(r, x, start, count, known)) is not None]

@@ -36,7 +36,7 @@ def drop_masks(graph: Graph, log: PassLog) -> Graph:
         del operands[place]
         return r.emit_all(dataclasses.replace(op, causal=op.causal or kind == "causal"), *operands)
 
-    return rewrite(graph, rule)
+    return rewrite(graph, rule) if graph.has(Attention, AttentionGrad) else graph
 
 
 def _hides_later_keys(op: Attending, mask: Node, q: Value, k: Value) -> bool:

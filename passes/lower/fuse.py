@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+from collections.abc import Container, Hashable, Iterable
 
-from graphc.ir import Assign, Emitter, Graph, Input, Leaf, Node, Op, Result, Value, ancestors, f32
+from graphc.ir import Assign, Emitter, Graph, Input, Leaf, Node, Op, Origin, Result, Value, ancestors, f32
 from graphc.ir.body import Body
+from graphc.ir.op import exactly
 from graphc.ir.target import Target
 from graphc.ops.activations import IsPositive, Relu
 from graphc.ops.elementwise import Abs, Add, Cast, Div, Mul, Neg, Predicate, Sqrt, Sub
@@ -44,7 +46,7 @@ def fuse_alone(graph: Graph, log: PassLog) -> Graph:
         results = inner.emit_all(node.op, *(inner.emit(Input(x.type, str(i))) for i, x in enumerate(node.inputs)))
         return r.emit_all(Fused(_body(inner, [y.node for y in results])), *r.values(node))
 
-    return rewrite(graph, rule) if any(isinstance(x.op, WITHOUT_STOCK_KERNEL) for x in graph.nodes) else graph
+    return rewrite(graph, rule) if graph.has(*WITHOUT_STOCK_KERNEL) else graph
 
 
 def _reading_past_writes(graph: Graph) -> Graph:
@@ -107,6 +109,7 @@ class _Fuser:
         self.positions = {node: position for position, node in enumerate(graph.nodes)}
         is_anchor = (values.roles[node] is Role.ANCHOR for node in graph.nodes)
         self.anchors_up_to = list(itertools.accumulate(is_anchor))
+        self.ops: dict[Hashable, Fused] = {}  # equal layers share one, and so all that is worked out about it
         self.makers: dict[Node, Group] = {}
         self.last_reader: dict[Node, Group] = {}
         self.needed = {self._stored_under(x) for x in graph.roots}  # outside the group that makes it
@@ -175,7 +178,7 @@ class _Fuser:
             """The node as it is, after what it needs and has no place of its own: views, and what stays stock."""
             for node in ancestors([root], lambda node: () if node in new else node.inputs):
                 if node not in new:
-                    new[node] = dataclasses.replace(node, inputs=tuple(new[x] for x in node.inputs))
+                    new[node] = node.with_inputs(new[x] for x in node.inputs)
                     emitter.nodes.append(new[node])
             return new[root]
 
@@ -185,10 +188,9 @@ class _Fuser:
                 log.applied[
                     group.anchor.op.name if group.anchor else "rows" if group.reduces_rows else "elementwise"
                 ] += 1
-                body, operands, results = self._body_of(group)
+                op, operands, results, emitter.origin = self._fused_op(group)
                 inputs = [Value(emitter, emitted(x)) for x in operands]
-                emitter.origin = (group.anchor or results[0]).origin
-                new |= {old: y.node for old, y in zip(results, emitter.emit_all(Fused(body), *inputs), strict=True)}
+                new |= {old: y.node for old, y in zip(results, emitter.emit_all(op, *inputs), strict=True)}
             elif group:
                 for result in group.results:
                     emitted(result)
@@ -197,18 +199,29 @@ class _Fuser:
         roots = {node: emitted(node) for node in self.graph.roots}
         return self.graph.mapped(emitter.nodes, roots).pruned()
 
-    def _body_of(self, group: Group) -> tuple[Body, list[Node], list[Node]]:
+    def _fused_op(self, group: Group) -> tuple[Fused, list[Node], list[Node], Origin]:
         """With its operands and its results. The first is one of the largest, as recomputing repeats only that."""
         results = sorted((x for x in group.results if x in self.needed), key=lambda x: x.type.size != group.size)
-        inner = Emitter()
-        operands: list[Node] = []
-        copies: dict[Node, Node] = {}
         inside = group.nodes - group.reads.keys()  # a template may read a constant that an epilogue holds
-        for node in ancestors(results, lambda node: node.inputs if node in inside else ()):
-            inner.origin = node.origin
-            if node in inside:
-                copies[node] = inner.add_node(node.op, [copies[x] for x in node.inputs])
-            else:
-                copies[node] = inner.add_node(Input(node.type, str(len(operands))), [])
-                operands.append(node)
-        return _body(inner, [copies[x] for x in results]), operands, results
+        nodes = ancestors(results, lambda node: node.inputs if node in inside else ())
+        numbers = {node: number for number, node in enumerate(nodes)}
+        form = tuple((exactly(x.op), *map(numbers.get, x.inputs)) if x in inside else x.type for x in nodes)
+        key = form, *map(numbers.get, results)
+        if key not in self.ops:
+            self.ops[key] = Fused(_copied_body(nodes, inside, results))
+        layers = dict.fromkeys(x.origin.scope for x in nodes if x in inside and x.inputs and x.origin.scope)
+        origin = dataclasses.replace((group.anchor or results[0]).origin, layers=tuple(layers))
+        return self.ops[key], [x for x in nodes if x not in inside], results, origin
+
+
+def _copied_body(nodes: Iterable[Node], inside: Container[Node], results: list[Node]) -> Body:
+    """The nodes that are not `inside` become its inputs."""
+    inner, names = Emitter(), map(str, itertools.count())
+    copies: dict[Node, Node] = {}
+    for node in nodes:
+        inner.origin = node.origin
+        if node in inside:
+            copies[node] = inner.add_node(node.op, [copies[x] for x in node.inputs])
+        else:
+            copies[node] = inner.add_node(Input(node.type, next(names)), [])
+    return _body(inner, [copies[x] for x in results])

@@ -27,4 +27,4 @@ def heads_last(graph: Graph, log: PassLog) -> Graph:
             *operands
         )
 
-    return rewrite(graph, rule)
+    return rewrite(graph, rule) if graph.has(Attention, AttentionGrad) else graph

@@ -20,4 +20,4 @@ def keep_nans(graph: Graph, log: PassLog) -> Graph:
         (x,), maximum = r.values(node), op if isinstance(op, MaxPool) else ReduceMax(op.axes, op.keepdims)
         return Where()(maximum((x != x).astype(x.dtype)) > 0, math.nan, r.value(node))
 
-    return rewrite(graph, rule) if any(isinstance(node.op, ReduceExtreme | MaxPool) for node in graph.nodes) else graph
+    return rewrite(graph, rule) if graph.has(ReduceExtreme, MaxPool) else graph

@@ -26,7 +26,7 @@ def lower_scans(graph: Graph, log: PassLog) -> Graph:
         log.applied["scan"] += 1
         return r.emit_all(_as_onnx(node.op, node), *r.values(node))
 
-    return rewrite(graph, rule) if any(isinstance(node.op, Scan) for node in graph.nodes) else graph
+    return rewrite(graph, rule) if graph.has(Scan) else graph
 
 
 def _as_onnx(op: Scan, node: Node) -> Opaque:

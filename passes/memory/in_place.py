@@ -59,7 +59,7 @@ def _updates_in_place(plan: Plan) -> dict[Node, int]:
     """The results that their kernels can write straight into a variable's storage, as its next version."""
     graph = plan.graph
     steps = {node: step for step, node in enumerate(graph.nodes)}
-    uses, places = graph.use_counts(), dict(plan.places)
+    uses, places = graph.use_counts, dict(plan.places)
     homes: dict[Node, int] = {}
     for write, readers in readers_before_writes(graph).items():
         old, new = write.inputs

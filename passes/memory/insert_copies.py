@@ -26,7 +26,7 @@ def insert_copies(graph: Graph, log: PassLog) -> Graph:
         inputs = [values[x] for x in old.inputs]
         if isinstance(old.op, Assign):
             inputs[0] = versions[old.inputs[0]]
-        nodes.append(dataclasses.replace(old, inputs=tuple(inputs)))
+        nodes.append(old.with_inputs(inputs))
         versions[old] = nodes[-1]
         if old in copied:
             nodes.append(make_node(Copy(), nodes[-1:], old.origin))

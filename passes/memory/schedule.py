@@ -30,7 +30,7 @@ def schedule(graph: Graph, log: PassLog, target: Target, recomputes: bool = Fals
     before = _predecessors(graph)
     memory = Liveness(graph)
     program = _list_schedule(graph.nodes, before, memory, eager=False)
-    if any(isinstance(node.op, AllReduceStart) for node in graph.nodes):  # this order computes while messages travel
+    if graph.has(AllReduceStart):  # this order computes while messages travel
         return dataclasses.replace(graph, nodes=tuple(program))
     deep = _depth_first(graph, program, before)
     orders = [program, _list_schedule(deep, before, memory, eager=False)]
@@ -43,7 +43,7 @@ def schedule(graph: Graph, log: PassLog, target: Target, recomputes: bool = Fals
 
 def _predecessors(graph: Graph) -> Edges:
     before = {node: list(dict.fromkeys(node.inputs)) for node in graph.nodes}
-    readers, uses = readers_before_writes(graph), graph.use_counts()
+    readers, uses = readers_before_writes(graph), graph.use_counts
     for write, nodes in readers.items():
         before[write] = list(dict.fromkeys([*before[write], *nodes]))
     followers: Edges = defaultdict(list)

@@ -1,6 +1,7 @@
 """Common subexpression elimination."""
 
 from graphc.ir import Graph, Node, Value
+from graphc.ir.op import exactly
 from graphc.passes.registry import register_pass
 from graphc.passes.rewrite import PassLog, Rewriter, rewrite
 
@@ -14,7 +15,7 @@ def cse(graph: Graph, log: PassLog) -> Graph:
         if node.op.has_effects:
             return None
         operands = frozenset(node.inputs) if node.op.commutative else node.inputs
-        # repr, because attributes of 0.0 and -0.0 compare equal.
-        return r.value(seen.setdefault((repr(node.op), operands), node))
+        first = seen.setdefault((exactly(node.op), operands), node)
+        return None if first is node else r.value(first)
 
     return rewrite(graph, rule)

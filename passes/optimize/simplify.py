@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-import itertools
 
-from graphc.ir import Depend, Graph, Node, Value, Variable, product
+from graphc.ir import Depend, Graph, Leaf, Node, Value, Variable, product
 from graphc.ir.types import broadcast_shapes
 from graphc.ops.activations import PRelu, Relu
 from graphc.ops.convolution import Conv
@@ -16,18 +15,19 @@ from graphc.ops.pooling import AvgPool
 from graphc.ops.reductions import ReduceSum, Reduction
 from graphc.ops.shapes import Broadcast, Concat, Pad, Reshape, Slice, Transpose
 from graphc.passes.registry import register_pass
-from graphc.passes.rewrite import PassLog, Rewriter, is_splat, rewrite
+from graphc.passes.rewrite import PassLog, Rewriter, is_splat, operand_at, rewrite
 
 
 @register_pass(optional=True)
 def simplify(graph: Graph, log: PassLog) -> Graph:
-    def rule(r: Rewriter, node: Node) -> Value:
-        while True:
-            results = (rules(r, node) for rules in (_arithmetic, _shapes, _layers, _broadcasts))
-            result = next((value for value in results if value is not None), None)
-            if result is None:
-                return r.value(node)
-            node = result.node
+    def rule(r: Rewriter, node: Node) -> Value | None:
+        if isinstance(node.op, Leaf):
+            return None
+        for rules in (_arithmetic, _broadcasts) if node.op.elementwise else (_shapes, _layers):
+            if (result := rules(r, node)) is not None:
+                simpler = rule(r, result.node)
+                return result if simpler is None else simpler
+        return None
 
     return rewrite(graph, rule)
 
@@ -53,9 +53,10 @@ def _arithmetic(r: Rewriter, node: Node) -> Value | None:
             return r.value(x)
         case Node(Cast(), (x,)) if x.type == node.type:
             return r.value(x)
-        case Node(Depend(), (x, *after)) if not after or any(a.is_constant for a in after):
-            kept = [r.value(a) for a in after if not a.is_constant]
-            return Depend()(r.value(x), *kept) if kept else r.value(x)
+        case Node(Add(), (Node(Gemm() as op, (_, _)) as y, bias)) if (
+            r.used_once(y) and bias.type.shape == y.type.shape[1:]
+        ):
+            return op(*r.values(y), r.value(bias))
     return None
 
 
@@ -66,10 +67,9 @@ def _shapes(r: Rewriter, node: Node) -> Value | None:
             return r.value(x).reshape(shape)
         case Node(Reshape() | Concat() | Pad() | Slice(step=1), (x,)) if x.type == node.type:
             return r.value(x)
-        case Node(Slice(axis, start, count, 1), (Node(Concat(same), parts),)) if axis == same:
-            starts = itertools.accumulate((x.type.shape[axis] for x in parts), initial=0)
-            whole = (x for x, at in zip(parts, starts, strict=False) if (at, x.type.shape[axis]) == (start, count))
-            return next(map(r.value, whole), None)
+        case Node(Slice(axis, start, count, 1), (Node(Concat(same)) as joined,)) if axis == same:
+            whole = operand_at(joined, start, count)
+            return r.value(whole) if whole else None
         case Node(Broadcast() | Reduction(), (x,)) if x.type.size == node.type.size != 0:
             return r.value(x).reshape(shape)
         case Node(Transpose(outer), (Node(Transpose(inner), (x,)),)):
@@ -77,6 +77,9 @@ def _shapes(r: Rewriter, node: Node) -> Value | None:
         case Node(Transpose(perm), (x,)):
             moved = [axis for axis in perm if x.type.shape[axis] != 1]
             return r.value(x).reshape(shape) if moved == sorted(moved) else None
+        case Node(Depend(), (x, *after)) if not after or any(a.is_constant for a in after):
+            kept = [r.value(a) for a in after if not a.is_constant]
+            return Depend()(r.value(x), *kept) if kept else r.value(x)
     return None
 
 
@@ -94,10 +97,6 @@ def _layers(r: Rewriter, node: Node) -> Value | None:
             return Gemm(not trans_a, trans_b)(r.value(a), *map(r.value, rest))
         case Node(Gemm(trans_a, trans_b), (a, Node(Transpose((1, 0)), (b,)), *rest)):
             return Gemm(trans_a, not trans_b)(r.value(a), r.value(b), *map(r.value, rest))
-        case Node(Add(), (Node(Gemm() as op, (_, _)) as y, bias)) if (
-            r.used_once(y) and bias.type.shape == y.type.shape[1:]
-        ):
-            return op(*r.values(y), r.value(bias))
         case Node(Conv() as conv, (Node(Pad((0, 0, *before), (0, 0, *after), 0.0) as pad, (x,)), *rest)) if (
             not pad.is_open
         ):
@@ -115,7 +114,7 @@ def _layers(r: Rewriter, node: Node) -> Value | None:
 
 def _broadcasts(r: Rewriter, node: Node) -> Value | None:
     """An elementwise op broadcasts by itself, without the large tensor."""
-    if node.op.elementwise and not isinstance(node.op, PRelu):
+    if not isinstance(node.op, PRelu):
         for index, operand in enumerate(node.inputs):
             if isinstance(operand.op, Broadcast):
                 inputs = [*node.inputs[:index], operand.inputs[0], *node.inputs[index + 1 :]]
