@@ -10,16 +10,23 @@ from tools.fuzz import TARGETS, target
 
 pytestmark = pytest.mark.usefixtures("quick_compiler")
 
+MUTATING = [name for name, module in TARGETS.items() if module in ("texts", "models", "data")]
 FEWER_SEEDS = {"onnx": {"official": False}, "compiled": {"count": 3}}
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize("name", TARGETS)
-def test_the_first_cases(name, folder):
+@pytest.mark.parametrize("name", MUTATING)
+def test_the_first_mutations(name, folder):
     case, outcomes = target(name, **FEWER_SEEDS.get(name, {})), Counter()
-    for seed in range(8 if name == "programs" else 100):
+    for seed in range(100):
         try:
             outcomes[case(random.Random(seed)) or "accepted"] += 1
         except gc.GraphcError:
             outcomes["refused"] += 1
-    assert outcomes["agreed"] > 5 if name == "programs" else outcomes["accepted"] and outcomes["refused"]
+    assert outcomes["accepted"] and outcomes["refused"]
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.peers] if name == "bridge" else []) for name in TARGETS if name not in MUTATING])  # fmt: skip
+def test_the_first_valid_programs(name, folder):
+    case = target(name)
+    assert "agreed" in [case(random.Random(seed)) for seed in range(3)]

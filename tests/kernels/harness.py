@@ -1,65 +1,25 @@
 """Runs generated kernels with every buffer against a page that may not be touched."""
 
-import ctypes
 import dataclasses
-import mmap
 import os
 from unittest import mock
 
-import numpy as np
 from hypothesis import settings
 
-from graphc.ir import Emitter, Input, Weight, f32
+from graphc.ir import Emitter, Input, f32
 from graphc.ir.dims import bind_dim
 from graphc.ir.interpreter import interpret
 from graphc.passes.pipelines import Pipeline
 from graphc.runtime.devices import choose_device
 from graphc.runtime.machine import Machine
-from graphc.runtime.memory import Block
-from graphc.runtime.sessions import Device, Settings
+from graphc.runtime.sessions import Settings
 from graphc.targets import target_named
 from graphc.targets.cuda.library_ops import LibraryOp
 from tests.helpers import assert_close, assert_same, normal
+from tools.fuzz.guards import GuardedMachine
 
 WIDTHS = [16, 8, 4]  # a CPU without the first takes the next
 SEEDS = range(settings().max_examples // 40 * 6)
-LIBC = ctypes.CDLL(None)
-
-
-class Guarded:
-    """In place of a `Block`. It starts as NaNs, and one of its ends touches a forbidden page."""
-
-    def __init__(self, size, at_end, alignment=1):
-        size += -size % alignment
-        pages = -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
-        whole = np.frombuffer(mmap.mmap(-1, pages + 2 * mmap.PAGESIZE), np.uint8)
-        whole[:] = 255
-        for start in 0, mmap.PAGESIZE + pages:
-            assert not LIBC.mprotect(ctypes.c_void_p(whole.ctypes.data + start), mmap.PAGESIZE, 0)
-        start = mmap.PAGESIZE + (pages - size if at_end else 0)
-        self.device, self.size, self.owner, self.address = Device(), size, whole[start:], whole.ctypes.data + start
-
-    binder = Block.binder
-
-
-class GuardedMachine(Machine):
-    def __init__(self, threads, at_end, alignment=1):
-        super().__init__(Settings(threads=threads))
-        self.guarded = lambda size: Guarded(size, at_end, alignment)
-
-    def _make_scratch(self, size):
-        self._scratch = self._scratch if isinstance(self._scratch, Guarded) else self.guarded(size)
-
-    def _addresses(self, plan):
-        addresses = super()._addresses(plan)
-        blocks = [self.guarded(buffer.size) for buffer in plan.buffers]
-        for node, (block, offset) in addresses.items():
-            if isinstance(node.op, Weight):
-                addresses[node] = self.guarded(node.type.nbytes), 0
-                addresses[node][0].owner[: node.type.nbytes] = block.owner[offset : offset + node.type.nbytes]
-            elif plan.address(node)[0] is None:
-                addresses[node] = blocks[plan.places[node].buffer], plan.places[node].offset
-        return addresses
 
 
 def graph_of(build, **shapes):

@@ -9,7 +9,10 @@ TARGETS = {
     "compiled": "models",
     "checkpoint": "data",
     "arrays": "data",
-    "programs": "programs",
+    **dict.fromkeys(["programs", "sizes", "kernels", "precision", "budgets"], "programs"),
+    "dtypes": "dtypes",
+    "opaque": "opaque",
+    "bridge": "bridge",
 }
 
 

@@ -1,4 +1,4 @@
-"""Fuzz graphc: python -m tools.fuzz TARGET [--seconds S] [--cases N] [--first SEED]
+"""Fuzz graphc: python -m tools.fuzz TARGET [--seconds S] [--cases N] [--first SEED] [--sanitize]
 
 A case is made from its seed alone. Bad input may raise GraphcError; any other exception, a crash, a hang or a wrong
 number is a finding. Each wrong number, and the first case of each other kind, is kept with its files. Linux only.
@@ -6,9 +6,11 @@ number is a finding. Each wrong number, and the first case of each other kind, i
 
 import argparse
 import multiprocessing
+import os
 import random
 import resource
 import shutil
+import subprocess
 import sys
 import tempfile
 import time
@@ -18,16 +20,32 @@ from collections import Counter
 from contextlib import chdir
 from pathlib import Path
 
+from graphc.runtime import c_compiler
 from tools.fuzz import TARGETS, target
 
 MEMORY_CAP = 6 << 30  # address space, of which the libraries take about one
 SECONDS_CAP = 30
+SANITIZING = "env -u LD_PRELOAD gcc -fsanitize=address,undefined -fno-sanitize-recover=all"
+
+
+def is_sanitized():
+    return os.environ.get("CC") == SANITIZING
+
+
+def restart_sanitized():
+    """The sanitizers' libraries must be loaded before any other, and C++'s with them for its exceptions."""
+    names = ["libasan.so", "libubsan.so", "libstdc++.so"]
+    paths = [subprocess.check_output(["gcc", f"-print-file-name={name}"], text=True).strip() for name in names]
+    options = f"detect_leaks=0:alloc_dealloc_mismatch=0:hard_rss_limit_mb={MEMORY_CAP >> 20}"
+    variables = {"CC": SANITIZING, "LD_PRELOAD": " ".join(paths), "ASAN_OPTIONS": options}
+    os.execve(sys.executable, sys.orig_argv, os.environ | variables)
 
 
 def serve(pipe, case, folder):
     from graphc import GraphcError
 
-    resource.setrlimit(resource.RLIMIT_AS, (MEMORY_CAP, MEMORY_CAP))
+    if not is_sanitized():  # its shadow memory takes terabytes of addresses
+        resource.setrlimit(resource.RLIMIT_AS, (MEMORY_CAP, MEMORY_CAP))
     warnings.simplefilter("ignore", UserWarning)
     warnings.filterwarnings("error", category=RuntimeWarning, module="graphc")
     with chdir(folder):
@@ -58,7 +76,7 @@ class Worker:
             theirs.close()
         self.pipe.send(seed)
         try:
-            if self.pipe.poll(SECONDS_CAP):
+            if self.pipe.poll(SECONDS_CAP * (10 if is_sanitized() else 1)):
                 return self.pipe.recv()
             kind = "hang"
         except EOFError:
@@ -76,10 +94,16 @@ def main():
     parser.add_argument("--cases", type=int)
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--findings", type=Path, default=Path("out/findings"))
+    parser.add_argument("--sanitize", action="store_true", help="compile kernels with gcc's sanitizers")
     options = parser.parse_args()
+    if options.sanitize and not is_sanitized():
+        restart_sanitized()
     seconds = options.seconds or (float("inf") if options.cases else 600)
     outcomes, findings = Counter(), set()
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as cache:
+        os.environ |= {"XDG_CACHE_HOME": cache, "GRAPHC_CACHE": "4MiB", "OMP_NUM_THREADS": "1"}
+        if options.target != "kernels" and not options.sanitize:  # the same bits, in a third of the time
+            c_compiler.FLAGS = (*c_compiler.FLAGS, "-O0", "-fno-sanitize=all")
         with chdir(folder):
             worker = Worker(target(options.target), folder)
         start, seed = time.monotonic(), options.first

@@ -15,7 +15,7 @@ from graphc.backend.tuned import DIGEST_PROPERTY, PLAN_PROPERTY, digest
 from graphc.frontend.onnx_import.registry import CONVERTERS
 from tools.fuzz.exercise import ROOT, exercise, run_if_small
 from tools.fuzz.mutations import integer, mutate_bytes, mutate_json, mutate_message, mutate_text, times
-from tools.fuzz.programs import random_program
+from tools.fuzz.random_programs import random_program
 
 RELEASED = ROOT / "tests/released/v1"
 
@@ -40,7 +40,7 @@ def node_cases():
 def written(write, count):
     """Files made from random programs."""
     for seed in range(count):
-        Path("net.dsl").write_text(random_program(random.Random(seed), 4))
+        random_program(random.Random(seed), 4)
         with contextlib.suppress(gc.GraphcError):
             write(gc.load("net.dsl", {"N": 2}))
             yield onnx.load("net.onnx")

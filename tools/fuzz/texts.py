@@ -14,7 +14,7 @@ from graphc.passes.pipelines import Pipeline
 from graphc.passes.registry import PASSES
 from tools.fuzz.exercise import ROOT, exercise
 from tools.fuzz.mutations import integer, mutate_bytes, mutate_text
-from tools.fuzz.programs import random_program
+from tools.fuzz.random_programs import random_program
 
 HEAD = "model m[N](x: f32[N, 4, 6, 6], v: f32[N, 4], k: i64[N], e: f32[0, 3]) -> y"
 TENSORS = ["x", "x", "x", "v", "k", "e", "(v > 0)", "x[0]", "sum(x)"]
@@ -67,7 +67,7 @@ def fuzz_language():
         if kind < 0.4:
             text = mutate_text(rng, rng.choice(seeds), seeds)
         elif kind < 0.43:
-            text = mutate_text(rng, random_program(rng, 3), seeds)
+            text = mutate_text(rng, random_program(rng, 3)[0], seeds)
         elif kind < 0.85:
             text = f"{HEAD} {{ return {call(rng)} }}"
         elif kind < 0.92:
