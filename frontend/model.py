@@ -15,7 +15,7 @@ from graphc.commands import LoadArguments
 from graphc.errors import GraphcError, UnknownSizeError, listing, require, unknown
 from graphc.frontend.builder import Builder, builder_of, frame_location, is_user_frame
 from graphc.frontend.library.losses import LABEL
-from graphc.frontend.library.registry import TRACING
+from graphc.frontend.library.registry import tracing
 from graphc.frontend.watching import with_watches
 from graphc.frontend.weights import fitting, match_weights, model_keys, unwrapped, with_copies
 from graphc.frontend.widening import with_wider_variables
@@ -263,10 +263,10 @@ class Model:
         def trace(sizes: Sizes) -> tuple[Graph, Builder]:
             b = Builder(training, sizes, self._seed, frozen, trainable)
             b.from_python, b.given_dims, b.for_file = self._source.is_users_python, self.dims, for_file
-            token = TRACING.set(b)
             try:
-                outputs = self._source.call(b)
-                outputs = finish(b, outputs) if finish else outputs
+                with tracing(b):
+                    outputs = self._source.call(b)
+                    outputs = finish(b, outputs) if finish else outputs
                 for name, value in outputs.items():
                     clash = name in b.input_types and getattr(value.node.op, "key", None) != name
                     require(not clash, f"the output '{name}' has the name of an input")
@@ -274,8 +274,6 @@ class Model:
                 if isinstance(error, UnknownSizeError):
                     error.batch = dim_names(type.shape[0] for type in b.input_types.values() if type.rank)
                 raise (_at_users_line(error) if b.from_python else error) from None
-            finally:
-                TRACING.reset(token)
             graph = b.finish(self.name, {name: x.node for name, x in (outputs | b.printed).items()}, b.metadata)
             return self._finished(with_watches(graph, self._watched)), b
 

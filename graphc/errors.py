@@ -60,6 +60,10 @@ class GraphcError(Exception):
         return "\n".join(lines + [f"{gutter} = {note}" for note in self.notes])
 
 
+class LimitError(GraphcError):
+    """A model is past one of the bounds in `graphc.limits`."""
+
+
 class UnknownSizeError(GraphcError):
     """The model needs a number where it has only the name of a dimension."""
 

@@ -3,7 +3,7 @@
 docs/limits.md states them. They lie far above what real models need.
 """
 
-from graphc.errors import GraphcError
+from graphc.errors import LimitError
 
 SOURCE_BYTES = 4 << 20
 IR_BYTES = 256 << 20
@@ -24,7 +24,7 @@ TABLE_ELEMENTS = 1 << 26  # of indices and factors that are worked out at compil
 
 def check(count: int, most: int, what: str) -> None:
     if count > most:
-        raise GraphcError(f"too many {what}: the limit is {most:,}")
+        raise LimitError(f"too many {what}: the limit is {most:,}")
 
 
 def check_table(entries: int) -> None:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import re
 import sys
 from collections import ChainMap
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,7 @@ from graphc.frontend.language import values
 from graphc.frontend.language.modules import Definition, Module
 from graphc.frontend.language.parser import SourceFile
 from graphc.frontend.language.values import show
+from graphc.frontend.language.work import Facts, Work
 from graphc.frontend.library import registry
 from graphc.ir import DType, Sym, TensorType, Value
 from graphc.ir.dims import named
@@ -49,7 +51,10 @@ class Elaborator:
         self.globals: dict[Module, dict[str, Any]] = {}
         self.module: Module
         self.names: ChainMap[str, Any] = ChainMap()
-        self.depth = self.steps = self.operations = 0
+        self.depth = 0
+        self.work = Work(lambda: len(b.nodes))
+        self.changing: set[str] = set()  # the names that may differ in the next turn of a loop that is running
+        self._known_facts: dict[int, Facts] = {}
 
     def model(self, model: Definition, settings: Mapping[str, Any]) -> dict[str, Value]:
         _, _, inputs, outputs, body = model.tree.children
@@ -135,23 +140,35 @@ class Elaborator:
         return self._counted(getattr(self, "_" + tree.data.rstrip("_"))(tree, *tree.children))
 
     def _counted(self, result: Any) -> Any:
-        self.operations += 1
-        if isinstance(result, tuple | str):
-            self.operations += (values.count_items(result) if isinstance(result, tuple) else len(result)) // 4
-        limits.check(self.operations, limits.OPERATIONS, "operations at compile time")
+        items = len(result) if isinstance(result, str) else 0
+        if isinstance(result, tuple):
+            items = values.count_items(result)
+        self.work.operate(1 + items // 4)
         return result
 
-    def _step(self) -> None:
-        self.steps += 1
-        limits.check(self.steps, limits.STEPS, "statements and loop turns to unroll")
+    def _facts(self, tree: Any) -> Facts:
+        if id(tree) not in self._known_facts:
+            self._known_facts[id(tree)] = Facts(tree)
+        return self._known_facts[id(tree)]
+
+    @contextmanager
+    def _changing(self, tree: Any) -> Iterator[None]:
+        outer, self.changing = self.changing, self.changing | self._facts(tree).sets
+        try:
+            yield
+        finally:
+            self.changing = outer
 
     # Statements
 
     def _block(self, tree: Any, *statements: Any) -> None:
-        for statement in statements:
-            with self._at(statement):
-                self._step()
-                self.run(statement)
+        with ExitStack() as rest:
+            for statement in statements:
+                with self._at(statement):
+                    self.work.step()
+                    self.run(statement)
+                if self._facts(statement).may_return:
+                    rest.enter_context(self.work.unsure())
 
     def _bind(self, targets: Any, value: Any) -> None:
         names = targets.children
@@ -210,21 +227,23 @@ class Elaborator:
             return values.truth(self.run(tree))
 
     def _if(self, tree: Any, *parts: Any) -> None:
-        for condition, block in zip(parts[::2], parts[1::2], strict=False):
-            if self._condition(condition):
-                self.run(block)
-                return
-        if len(parts) % 2:
-            self.run(parts[-1])
+        with self.work.unsure():
+            for condition, block in zip(parts[::2], parts[1::2], strict=False):
+                if self._condition(condition):
+                    self.run(block)
+                    return
+            if len(parts) % 2:
+                self.run(parts[-1])
 
     def _for(self, tree: Any, targets: Any, over: Any, block: Any) -> None:
         with self._at(over):
             items = self.run(over)
             require(isinstance(items, tuple), f"cannot loop over {show(items)}; use a list or range(...)")
-        for item in items:
-            self._step()
-            self._bind(targets, item)
-            self.run(block)
+        keeps_length = self.changing.isdisjoint(self._facts(over).reads)
+        with nullcontext() if keeps_length else self.work.unsure(), self._changing(tree):
+            for item in self.work.turns(items, may_end_early=self._facts(block).may_return):
+                self._bind(targets, item)
+                self.run(block)
 
     def _return(self, tree: Any, value: Any) -> None:
         raise _Return(self.run(value), self.module.file.span(tree))
@@ -260,12 +279,13 @@ class Elaborator:
         return tuple(self.run(item) for item in items)
 
     def _choice(self, tree: Any, then: Any, condition: Any, otherwise: Any) -> Any:
-        return self.run(then if self._condition(condition) else otherwise)
+        with self.work.unsure():
+            return self.run(then if self._condition(condition) else otherwise)
 
     def _logic(self, operands: tuple[Any, ...], decides: bool) -> Any:
         result = self.run(operands[0])
         for operand in operands[1:]:
-            with self._at(operands[0], operand):
+            with self._at(operands[0], operand), self.work.unsure():
                 if isinstance(result, Value):
                     result = result | self.run(operand) if decides else result & self.run(operand)
                 elif values.truth(result) != decides:
@@ -380,7 +400,7 @@ class Elaborator:
         """The name after `as`, with each `{expression}` filled in."""
 
         def fill(match: re.Match[str]) -> str:
-            value = self.run(SourceFile("", match[1]).parse("expression"))
+            value = self.run(_parsed_expression(match[1]))
             require(type(value) in (int, str), f"a name can hold a whole number or a string, not {show(value)}")
             return str(value)
 
@@ -398,7 +418,8 @@ class Elaborator:
         given = registry.bind_arguments(definition.name, definition.signature, args, kwargs)
         limits.check(self.depth + 1, limits.CALL_DEPTH, "calls inside one another")
         caller = self.module, self.names
-        with self.b.layer(label, definition.name) if definition.is_layer else self._scope(label):
+        scope_of_call = self.b.layer(label, definition.name) if definition.is_layer else self._scope(label)
+        with scope_of_call, self._changing(definition.tree) if self.changing else nullcontext():
             self.depth += 1
             try:
                 self._enter(definition.module)
@@ -417,3 +438,8 @@ class Elaborator:
                 self.depth -= 1
                 self.module, self.names = caller
         return None
+
+
+@functools.cache  # a name in a loop is filled in at each turn
+def _parsed_expression(text: str) -> Any:
+    return SourceFile("", text).parse("expression")

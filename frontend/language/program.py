@@ -11,9 +11,9 @@ from typing import Any
 from graphc import limits
 from graphc.errors import GraphcError, unknown
 from graphc.files import PathLike, read_text, reading
-from graphc.frontend.language.elaborator import Elaborator
 from graphc.frontend.language.modules import Definition, Module
 from graphc.frontend.language.parser import SourceFile
+from graphc.frontend.language.rehearsal import RehearsingElaborator
 from graphc.frontend.model import Source
 
 
@@ -79,12 +79,15 @@ def read_dsl(
     defaults = {str(name): default for name, default in model.parameters}
     for name in options.keys() - defaults.keys():
         raise unknown("option", name, defaults).at(model.place)
-    settings = {name: x for name, x in {**trained_with, **dims}.items() if defaults.get(name) is not None} | dict(
-        options
-    )
+    settings = {name: x for name, x in {**trained_with, **dims}.items() if defaults.get(name) is not None}
+    settings.update(options)
     files = tuple(each.file.path for each in reader.modules.values())
     said: set[str] = set()
     source = Source(
-        model.name, lambda b: Elaborator(b, said).model(model, settings), os.fspath(path), files=files, options=settings
+        model.name,
+        lambda b: RehearsingElaborator(b, said).model(model, settings),
+        os.fspath(path),
+        files=files,
+        options=settings,
     )
     return source, {name: size for name, size in dims.items() if name not in settings}

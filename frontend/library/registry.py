@@ -5,8 +5,8 @@ from __future__ import annotations
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any, TypeVar, cast
 
@@ -14,7 +14,7 @@ import graphc.ops  # noqa: F401  (fills OPS)
 from graphc.discovery import enter_once
 from graphc.errors import GraphcError, unknown
 from graphc.frontend.library.splitting import with_split
-from graphc.ir import OPS, Emitter, Op
+from graphc.ir import OPS, Emitter
 from graphc.ir.attributes import annotations_of, coerce
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {}
@@ -71,8 +71,19 @@ def function(name: str | None = None) -> Callable[[Function], Function]:
     return enter
 
 
-def _from_op(cls: type[Op]) -> Callable[..., Any]:
+@contextmanager
+def tracing(emitter: Emitter) -> Iterator[None]:
+    token = TRACING.set(emitter)
+    try:
+        yield
+    finally:
+        TRACING.reset(token)
+
+
+@functools.cache
+def _from_op(op_name: str) -> Callable[..., Any]:
     """A function that takes the op's operands, then its attributes."""
+    cls = OPS[op_name]
     kind, fields = inspect.Parameter.POSITIONAL_OR_KEYWORD, dataclasses.fields(cls)
     defaults = {f.name: inspect.Parameter.empty if f.default is dataclasses.MISSING else f.default for f in fields}
     parameters = [inspect.Parameter(name, kind) for name in cls.operands]
@@ -93,7 +104,7 @@ def _from_op(cls: type[Op]) -> Callable[..., Any]:
 def lookup(name: str) -> Callable[..., Any] | None:
     if name in FUNCTIONS:
         return FUNCTIONS[name]
-    return _from_op(OPS[name]) if name in OPS and OPS[name].public else None
+    return _from_op(name) if name in OPS and OPS[name].public else None
 
 
 def names() -> list[str]:

@@ -24,10 +24,10 @@ from graphc.backend.tuned import DIGEST_PROPERTY, PLAN_PROPERTY, is_tuned
 from graphc.errors import GraphcError, require, unknown
 from graphc.files import PathLike, check_format, reading
 from graphc.frontend.builder import Builder
-from graphc.frontend.library.registry import TRACING
+from graphc.frontend.library.registry import tracing
 from graphc.frontend.model import ModelFunction, Source
 from graphc.frontend.onnx_import.context import Scope
-from graphc.frontend.onnx_import.convert import ON_SHAPES, convert_nodes
+from graphc.frontend.onnx_import.convert import ON_SHAPES, ONLY_RENAMING, convert_nodes
 from graphc.frontend.onnx_import.opaque import emit_opaque
 from graphc.frontend.onnx_import.registry import CONVERTERS
 from graphc.frontend.onnx_import.roles import Roles, has_folded_batch_norms
@@ -96,6 +96,8 @@ def _dense(sparse: onnx.SparseTensorProto, path: PathLike) -> onnx.TensorProto:
 class _File:
     def __init__(self, stored: ModelFile, libraries: tuple[str, ...], block: int) -> None:
         self.block = block
+        computing = sum(node.op_type not in (*ONLY_RENAMING, "Constant") for node in stored.model.graph.node)
+        limits.check(computing, limits.NODES, "nodes in the file")
         self.model = model = without_functions(stored.model)
         self.graph, self.stored, self.libraries = model.graph, stored, libraries
         self.path = path = stored.path
@@ -114,7 +116,7 @@ class _File:
         self.tensors = {tensor.name: tensor for tensor in self.graph.initializer}
         self.tensors |= {sparse.values.name: _dense(sparse, path) for sparse in self.graph.sparse_initializer}
 
-    def function(self, until: str | None = None) -> ModelFunction:
+    def function(self, until: str | None) -> ModelFunction:
         """The builder function for the file's outputs, or for the one value `until`."""
         results = [value.name for value in self.graph.output]
         if until is not None:
@@ -134,13 +136,11 @@ class _File:
             if not names:
                 return {}
             trial = Builder()
-            token = TRACING.set(trial)
             try:
-                self._build(trial, nodes, results, names)
+                with tracing(trial):
+                    self._build(trial, nodes, results, names)
             except GraphcError:
                 return {}
-            finally:
-                TRACING.reset(token)
             tied = {name for guard in trial.guards if guard.relation == "==" for name in guard.names}
             return {key: name for key, name in names.items() if name not in tied}
 

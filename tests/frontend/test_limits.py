@@ -5,13 +5,16 @@ import re
 import subprocess
 import sys
 
+import onnx
 import pytest
 
 import graphc as gc
 from graphc import limits
+from graphc.frontend.language import work
 from tests.helpers import ROOT, environment, load_text
 
 HEAD = "model m[N](x: f32[N, 4, 4, 4]) -> y {\n"
+TWICE = "def twice(x, n) { if n == 0 { return relu(x) }; return twice(twice(x, n - 1), n - 1) }"
 PAST = {
     "brackets": ("return " + "(" * 100_000 + "x" + ")" * 100_000, "too many brackets"),
     "blocks": ("if true { " * 300 + "return x" + " }" * 300, "too many brackets"),
@@ -19,6 +22,9 @@ PAST = {
     "turns": ("for i in range(1000000) { for j in range(1000000) { } }", "too many statements and loop turns"),
     "arithmetic": ("for i in range(100000) { a = sum(range(1000000)) }", "too many operations"),
     "nodes": ("for i in range(100000) { x = variance(x, 1, true, true) }", "too many nodes"),
+    "nested nodes": ("for i in range(30) { for j in range(10000) { x = relu(x) } }", "too many nodes"),
+    "layers": ("for i in range(10 ** 5) { x = conv2d(x, 4, 1) as c{i}; if i % 2 { x = relu(x) } }", "too many nodes"),
+    "calls": ("x = twice(x, 40)", "too many statements and loop turns"),
     "range": ("a = range(10 ** 30)", "too many items in a list"),
     "piped range": ("a = 3000000 |> range() |> len()", "too many items in a list"),
     "first value": ("state c: i64[1] = 1e30", "cannot initialize 'c'"),
@@ -43,7 +49,7 @@ import json, resource, sys, graphc as gc
 resource.setrlimit(resource.RLIMIT_AS, (3 << 30, 3 << 30))
 errors = {}
 for name in sys.argv[1:]:
-    resource.setrlimit(resource.RLIMIT_CPU, (int(sum(resource.getrusage(0)[:2])) + 30, -1))
+    resource.setrlimit(resource.RLIMIT_CPU, (int(sum(resource.getrusage(0)[:2])) + 10, -1))
     try:
         gc.load(name + ".dsl")
     except gc.GraphcError as error:
@@ -53,7 +59,9 @@ print(json.dumps(errors))
 
 
 def test_past_a_limit(folder):
-    sources = {name: f"{HEAD}{text}\n}}" for name, (text, _) in PAST.items()} | {"endless": 'import "/dev/zero"'}
+    sources = {name: f"{HEAD}{text} }}; {TWICE}" for name, (text, _) in PAST.items()} | {
+        "endless": 'import "/dev/zero"'
+    }
     for name, text in sources.items():
         (folder / f"{name}.dsl").write_text(text)
     errors = json.loads(subprocess.check_output([sys.executable, "-c", SCRIPT, *sources], env=environment()))
@@ -82,6 +90,44 @@ def test_what_lies_within_the_limits_works(folder):
     shape = sum([[N], [-1]], [])
     return reshape({"abs(" * 150}x{")" * 150}, shape) * s + mean(full([2 ** 20, 2 ** 20], 1))"""
     assert str(load_text(folder, f"{HEAD}{text}\n}}").outputs["y"]) == "f32[N, 64]"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "for i in range(2000) { if i < 200 { for j in range(10) { x = -x } } }",
+        "for i in range(2000) { x = -x if i < 300 else x; x = -x if i < 300 else x }",
+        "for i in range(2000) { for j in range(10 * (i < 200)) { x = -x } }",
+        "n = 500; for i in range(2000) { for j in range(n) { x = -x }; n = 0 }",
+        "for i in range(2000) { x = some(x, 10 * (i < 200)) }",
+        "for i in range(2000) { x = early(x, i) }",
+        "for i in range(2000) { for j in range(10) { x = -x }; if i == 200 { return x } }",
+    ],
+)
+def test_a_loop_that_slows_down_is_not_refused_for_its_first_turns(folder, monkeypatch, text):
+    monkeypatch.setitem(work.LIMITS, "nodes in the unrolled model", 3000)
+    definitions = """def some(x, n) { for j in range(n) { x = -x }; return x }
+    def early(x, i) { if i > 200 { return x }; return -(-(-x)) }\n"""
+    assert load_text(folder, f"{definitions}{HEAD}{text}\nreturn x }}").outputs
+    with pytest.raises(gc.GraphcError, match="too many nodes"):  # only foresight knows this lower limit
+        load_text(folder, f"{HEAD}for i in range(2000) {{ x = -(-x) }}\nreturn x }}")
+
+
+def test_a_rehearsal_changes_nothing_in_the_model(folder, monkeypatch, capsys):
+    monkeypatch.setitem(work.LIMITS, "nodes in the unrolled model", 1000)
+    text = "def deep(x, n) { if n == 0 { return x + 1 }; return deep(deep(x, n - 1), n - 1) }\n" + HEAD
+    model = load_text(folder, text + "y = deep(x, 6); print('done'); return y }")
+    assert sum(node.op.name == "add" for node in model._inference.first.nodes) == 64
+    assert capsys.readouterr().err.count("done") == 1
+    with pytest.raises(gc.GraphcError, match="too many nodes"):  # only the rehearsal knows this lower limit
+        load_text(folder, text + "return deep(x, 10) }")
+
+
+def test_an_onnx_file_is_counted_before_it_is_traced(monkeypatch):
+    monkeypatch.setattr(limits, "NODES", 2)
+    text = '<ir_version: 8, opset_import: ["": 18]> g (float x) => (float y) { a = Neg(x) b = Neg(a) y = Neg(b) }'
+    with pytest.raises(gc.GraphcError, match="too many nodes in the file"):
+        gc.load(onnx.parser.parse_model(text))
 
 
 def test_the_docs_state_each_limit():

@@ -1,0 +1,103 @@
+"""Counts the work of elaborating a model, and foresees when a loop will pass a limit.
+
+Only sure work is foreseen: what a turn does outside any branch, and outside inner loops whose length may change.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from graphc import limits
+
+LIMITS = {
+    "statements and loop turns to unroll": limits.STEPS,
+    "operations at compile time": limits.OPERATIONS,
+    "nodes in the unrolled model": limits.NODES,
+}
+STEPS, OPERATIONS, _ = LIMITS
+# A loop is taken to go on as it is after this many equal turns, which together took this share of a limit.
+LEAST_TURNS, LEAST_SHARE = 4, 0.01
+Counts = tuple[int, ...]  # in the order of LIMITS
+
+
+class Work:
+    def __init__(self, count_nodes: Callable[[], int]) -> None:
+        self._count_nodes = count_nodes
+        self._steps = self._operations = self._skipped_nodes = 0
+        self._unsure: Counts = (0, 0, 0)
+        self._repeats = 1  # how often the code that runs now is sure to run, this time included
+
+    def step(self) -> None:
+        self._steps += 1
+        limits.check(self._steps, limits.STEPS, STEPS)
+
+    def operate(self, count: int) -> None:
+        self._operations += count
+        limits.check(self._operations, limits.OPERATIONS, OPERATIONS)
+
+    def total(self) -> Counts:
+        return self._steps, self._operations, self._count_nodes() + self._skipped_nodes
+
+    def since(self, before: Counts) -> Counts:
+        return _less(self.total(), before)
+
+    def share_used(self) -> float:
+        """Of the nearest limit."""
+        return max(count / most for count, most in zip(self.total(), LIMITS.values(), strict=True))
+
+    def skip(self, counts: Counts) -> None:
+        """Count work without doing it."""
+        with self.unsure():
+            self._steps += counts[0]
+            self._operations += counts[1]
+            self._skipped_nodes += counts[2]
+        for count, (what, most) in zip(self.total(), LIMITS.items(), strict=True):
+            limits.check(count, most, what)
+
+    @contextmanager
+    def unsure(self) -> Iterator[None]:
+        """Another turn of the loops around may not do this."""
+        sure, repeats, self._repeats = self.since(self._unsure), self._repeats, 1
+        try:
+            yield
+        finally:
+            self._unsure, self._repeats = self.since(sure), repeats
+
+    def turns(self, items: Sequence[Any], may_end_early: bool) -> Iterator[Any]:
+        outer, before, equal_turns = self._repeats, self.since(self._unsure), 0
+        last_turn: Counts = ()
+        for index, item in enumerate(items):
+            left = outer * len(items) - index  # of this loop's turns, in all the runs of it that are sure
+            self._repeats = 1 if may_end_early else left
+            self.step()
+            yield item
+            now = self.since(self._unsure)
+            turn, before = _less(now, before), now
+            last_turn, equal_turns = turn, equal_turns + 1 if turn == last_turn else 1
+            if equal_turns >= LEAST_TURNS and equal_turns.bit_count() == 1 and not may_end_early:
+                self._foresee(turn, equal_turns, left - 1)
+        self._repeats = outer
+
+    def _foresee(self, turn: Counts, done: int, left: int) -> None:
+        shares = [count / most for count, most in zip(turn, LIMITS.values(), strict=True)]
+        if done * max(shares) >= LEAST_SHARE:
+            rows = sorted(zip(shares, turn, self.total(), LIMITS.items(), strict=True), reverse=True)
+            for _, count, total, (what, most) in rows:  # the limit that would be reached first is named
+                limits.check(total + left * count, most, what)
+
+
+def _less(a: Counts, b: Counts) -> Counts:
+    return a[0] - b[0], a[1] - b[1], a[2] - b[2]
+
+
+class Facts:
+    """What the text of a statement tells before it runs."""
+
+    def __init__(self, tree: Any) -> None:
+        parts = list(tree.iter_subtrees())
+        self.may_return = any(part.data == "return_" for part in parts)
+        self.reads = {str(part.children[0]) for part in parts if part.data == "name"}
+        self.sets = {str(name) for part in parts if part.data == "targets" for name in part.children}
+        self.sets |= {str(part.children[0]) for part in parts if part.data in ("augment", "parameter")}
