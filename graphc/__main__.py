@@ -21,8 +21,10 @@ def main() -> None:
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, _interrupt)
     try:
+        from graphc import progress
         from graphc.cli import main as cli
 
+        progress.writes_logs = True
         cli.main()
     except KeyboardInterrupt:
         sys.exit(INTERRUPTED)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, cast
 
+from graphc import progress
 from graphc.backend.opsets import OPSET
 from graphc.discovery import import_all
 from graphc.errors import GraphcError, require, unknown
@@ -82,6 +83,7 @@ class Pipeline:
         if PASSES[name].switch in self.disabled:
             return subject
         options = {key: getattr(self, key) for key in PASSES[name].parameters & {"target", "precision"}} | options
+        progress.step(name)
         log, start = PassLog(name), time.perf_counter()
         result = PASSES[name].function(subject, log, **options)
         log.seconds = time.perf_counter() - start

@@ -1,9 +1,11 @@
 import gc
 import os
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import HealthCheck, settings
 
+from graphc.driver import program_cache
 from graphc.passes.pipelines import Pipeline
 from graphc.runtime import c_compiler
 
@@ -75,6 +77,12 @@ def cuda_device(request):
     if request.param == "cpu":
         request.getfixturevalue("host_gpu")
     return request.param
+
+
+@pytest.fixture(autouse=True)
+def no_cache_of_programs(monkeypatch):
+    """Tests change passes and their constants, which no key can know. Their subprocesses do use the cache."""
+    monkeypatch.setattr(program_cache, "cache", SimpleNamespace(folder_for=lambda kind: None))
 
 
 @pytest.fixture

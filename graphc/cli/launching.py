@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 from typing import NoReturn
 
+from graphc import progress
 from graphc.cli import output
 from graphc.errors import GraphcError
 from graphc.runtime.launchers import check_alone, environment_for_local_ranks, launched_ranks
@@ -22,7 +23,7 @@ def join_ranks(wanted: int | None, arguments: list[str]) -> int:
     has_mpi = importlib.util.find_spec("mpi4py") is not None
     if launched_ranks() > 1 and has_mpi and load_mpi().COMM_WORLD.size > 1:
         ranks = world()
-        output.muted = ranks.rank > 0
+        output.muted, progress.writes_logs = ranks.rank > 0, ranks.rank == 0
         if wanted not in (None, ranks.size):
             raise GraphcError(f"--ranks is {wanted}, but {ranks.size} ranks were started", notes=["leave out --ranks"])
         return ranks.size

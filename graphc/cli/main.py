@@ -10,6 +10,7 @@ import typer
 
 import graphc
 from graphc.cli import (
+    cache_command,
     compile_command,
     opt_command,
     plan_command,
@@ -36,6 +37,7 @@ app.command("summary")(summary_command.summary)
 app.command("plan")(plan_command.plan)
 app.command("profile")(profile_command.profile)
 app.command("opt")(opt_command.opt)
+app.command("cache")(cache_command.cache)
 
 
 def _print_version(wanted: bool) -> None:
@@ -61,5 +63,5 @@ def main(arguments: list[str] | None = None) -> None:
             app(arguments, prog_name="graphc", obj=arguments)
     except GraphcError as error:
         fail(str(error))
-    except MemoryError:
-        fail("out of memory")
+    except MemoryError as error:  # a plan is checked beforehand, so this is data or a weight on its way in
+        fail(f"out of memory outside the plan: {str(error) or 'Python could not allocate'}")

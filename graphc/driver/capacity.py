@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+from collections import Counter
 from collections.abc import Callable
 from functools import cache
 
 from graphc.driver.compiler import Compiler
 from graphc.errors import GraphcError, TooManyElementsError
-from graphc.ir import Sym
+from graphc.ir import Sym, Variable, Weight
 from graphc.plan import Plan, Report
+from graphc.plan.peak import alive_at_peak
 from graphc.runtime.devices import free_bytes
 from graphc.runtime.sessions import Device
 from graphc.units import format_bytes, parse_bytes
@@ -37,20 +39,39 @@ def max_batch_of(compiler: Compiler, memory_budget: int | str, recompute: bool) 
 
 def check_available(plan: Plan, device: Device, held: int = 0, compiler: Compiler | None = None) -> None:
     """Refuse a plan that the system would kill the process for, or that the GPU has no room for."""
-    free, needed = free_bytes(device), Report.of(plan).total_bytes
-    if free is None or needed <= free + held:
+    free, report = free_bytes(device), Report.of(plan)
+    if free is None or report.total_bytes <= free + held:
         return
-    notes = []
+    notes = [_what_takes_most(plan, report)]
     if compiler and (name := batch_name(compiler)):
         with contextlib.suppress(GraphcError):
             size = largest_batch(compiler, int(0.9 * (free + held)), recompute=False, tolerance=0.25)
             notes.append(f"{name}={size} would fit")
-        if compiler.trains:
-            notes.append("a memory budget can fit a larger batch, by recomputing")
-    where = f" on {device}" if device.kind == "cuda" else ""
-    raise GraphcError(
-        f"the plan needs {format_bytes(needed)}, and only {format_bytes(free + held)} is available{where}", notes=notes
-    )
+    if report.arena_bytes < report.state_bytes:
+        trains = compiler is not None and compiler.trains
+        notes.append(
+            "freeze layers, use LoRA, take an optimizer with less state, or split the model over ranks"
+            if trains
+            else "store the weights in 16 bits, as with the precision bf16"
+        )
+    elif compiler and compiler.trains:
+        notes.append("a memory budget can fit a larger batch, by recomputing; the precision bf16 stores less")
+    elif len(notes) == 1:
+        notes.append("try smaller inputs; `graphc plan` shows the memory of any size without allocating it")
+    needed, where = format_bytes(report.total_bytes), f" on {device}" if device.kind == "cuda" else ""
+    raise GraphcError(f"the plan needs {needed}, and only {format_bytes(free + held)} is available{where}", notes=notes)
+
+
+def _what_takes_most(plan: Plan, report: Report) -> str:
+    if report.arena_bytes < report.state_bytes:
+        kind, total = "weights and state", report.state_bytes
+        sizes = Counter({x.op.key: x.type.nbytes for x in plan.graph.nodes if isinstance(x.op, Variable | Weight)})
+    else:
+        kind, total, sizes = "inputs and activations", report.arena_bytes, Counter()
+        for holder in alive_at_peak(plan):
+            sizes[f"{holder.layer} ({holder.source})" if holder.source else holder.layer] += holder.bytes
+    largest = ", ".join(f"{format_bytes(size)} for {name}" for name, size in sizes.most_common(3))
+    return f"{kind} take {format_bytes(total)}: {largest}"
 
 
 def batch_name(compiler: Compiler) -> str | None:

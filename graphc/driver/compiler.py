@@ -11,6 +11,7 @@ from typing import Literal, Self
 
 from graphc.backend.tuned import Tuned
 from graphc.commands import compile_command
+from graphc.driver import program_cache
 from graphc.driver.plans import Selection, StagedSelection, input_ops
 from graphc.driver.portable import write_portable
 from graphc.driver.ranges import RangePlans
@@ -27,7 +28,7 @@ from graphc.passes.lower.stages import Stage, needs_stages, require_one_stage
 from graphc.passes.pipelines import Pipeline
 from graphc.passes.rewrite import PassLog
 from graphc.plan import Plan, Report
-from graphc.runtime.host import available_bytes, collector_paused
+from graphc.runtime.host import available_bytes, compiling
 from graphc.targets.portable import PORTABLE
 from graphc.units import format_bytes, parse_bytes
 
@@ -89,7 +90,7 @@ class Compiler:
     def source_graph(self, sizes: Sizes) -> Graph:
         return self.model._weighted(self.traces.at(sizes))
 
-    @collector_paused()
+    @compiling()
     def _optimized(self, trace: Graph, pipeline: Pipeline) -> Graph:
         return self.optimize(pipeline, self.model._weighted(trace))
 
@@ -149,7 +150,7 @@ class Compiler:
             return False
         return self._has_first_trace(sizes)
 
-    @collector_paused()
+    @compiling()
     def _range_plans(self) -> RangePlans | None:
         if self._ranges is None:
             try:
@@ -171,13 +172,13 @@ class Compiler:
             del self._plans[next(iter(self._plans))]
         return plan
 
-    @collector_paused()
+    @compiling()
     def make_plan(
         self, sizes: Sizes, budget: int | None, pipeline: Pipeline | None = None, rows: tuple[int, ...] = ()
     ) -> Plan:
         """A new exact plan: the fastest within the budget, or else the smallest."""
         pipeline = pipeline or self.options.pipeline()
-        return pipeline.plan(pipeline.lower(self._plannable_graph(sizes, pipeline)), self.trains, budget)
+        return program_cache.lowered_and_planned(pipeline, self._plannable_graph(sizes, pipeline), self.trains, budget)
 
     def bounded_inputs(self, sizes: Sizes) -> dict[str, Input]:
         """The inputs at these sizes, with the ranges of those that hold indices."""
@@ -244,12 +245,12 @@ class Compiler:
         save_tuned(Tuned(self.plan(), rebuild), state or {}, path, source.folder)
 
 
-@collector_paused()
+@compiling()
 def _plan_range(options: Options, trains: bool, graph: Graph) -> Plan | None:
     """None if the plan at the graph's bounds is too large, for the budget, a kernel or this machine."""
     budget = options.budget_bytes
     try:
-        plan = options.pipeline().plan(graph, trains, budget)
+        plan = program_cache.planned(options.pipeline(), graph, trains, budget)
     except TooManyElementsError:
         return None
     report, free = Report.of(plan), available_bytes() if options.target.name != "cuda" else None
@@ -257,15 +258,14 @@ def _plan_range(options: Options, trains: bool, graph: Graph) -> Plan | None:
     return plan if fits_budget and (free is None or report.arena_bytes <= free) else None
 
 
-@collector_paused()
+@compiling()
 def _range_plans(options: Options, trains: bool, graph: Graph) -> RangePlans:
-    return RangePlans(options.pipeline().lower(graph), functools.partial(_plan_range, options, trains))
+    return RangePlans(program_cache.lowered(options.pipeline(), graph), functools.partial(_plan_range, options, trains))
 
 
-@collector_paused()
+@compiling()
 def _exact_plan(options: Options, trains: bool, graph: Graph) -> Plan:
-    pipeline = options.pipeline()
-    plan = pipeline.plan(pipeline.lower(graph), trains, options.budget_bytes)
+    plan = program_cache.lowered_and_planned(options.pipeline(), graph, trains, options.budget_bytes)
     check_budget(plan, options.memory_budget, {})
     return plan
 

@@ -26,7 +26,7 @@ from graphc.ir import Array, ForeignType, Input, Lazy, Node
 from graphc.ir.keys import PRINT
 from graphc.plan.plan import Plan
 from graphc.runtime.cuda.arrays import DeviceArray
-from graphc.runtime.host import collector_paused
+from graphc.runtime.host import compiling
 from graphc.runtime.islands import IslandSession
 from graphc.runtime.machine import Machine, Meanwhile
 from graphc.runtime.memory import Slot
@@ -66,7 +66,7 @@ class Executor:
         _executors.add(self)
         self.start(plans, variables)
 
-    @collector_paused()
+    @compiling()
     def start(self, plans: Plans, variables: Mapping[str, Slot] | None = None) -> None:
         """Load the first plan on a new machine, with the present variables and these. A failure changes nothing."""
         first, islands, held = None, {}, {**self._held, **(variables or {})}

@@ -23,7 +23,7 @@ from graphc.frontend.model import Model, Source
 from graphc.frontend.weights import Weights, averaged, read_weights, shards_of
 from graphc.ir.attributes import coerce
 from graphc.ir.dims import dim_names
-from graphc.runtime.host import collector_paused
+from graphc.runtime.host import compiling
 
 Libraries = PathLike | Sequence[PathLike]
 
@@ -36,7 +36,7 @@ def library_paths(custom_ops: Libraries) -> tuple[str, ...]:
     return tuple(str(path.resolve()) for path in paths)
 
 
-@collector_paused()
+@compiling()
 def load(
     source: PathLike | onnx.ModelProto | Callable[..., Any],
     dims: Mapping[str, int] | None = None,

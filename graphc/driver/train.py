@@ -21,7 +21,7 @@ from graphc.ir.keys import check_patterns, matches
 from graphc.passes.pipelines import Pipeline
 from graphc.passes.train.lora import LoRA
 from graphc.passes.train.optimizers import SGD, Optimizer, Optimizers, by_rate
-from graphc.runtime.host import collector_paused
+from graphc.runtime.host import compiling
 
 LOSS = "loss"
 
@@ -104,7 +104,7 @@ def model_for(model: Model, train: Train | None) -> Model:
     return AdaptedModel(model, train.lora) if train and train.lora and not isinstance(model, AdaptedModel) else model
 
 
-@collector_paused()
+@compiling()
 def traces_for(model: Model, train: Train | None) -> Traces:
     if train is None:
         return model._inference

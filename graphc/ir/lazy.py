@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
+from graphc.discovery import enter_once
 from graphc.ir.types import Array, TensorType, convert
 
 PIECE_BYTES = 1 << 20
@@ -19,6 +23,7 @@ class Lazy:
     type: TensorType
     load: Callable[[], Array]
     stream: Callable[[int], Iterator[Array]] | None = None  # given the rows of a piece; without it, `load` is cut up
+    made_by: tuple[str, tuple[Any, ...]] | None = None  # a recipe's name, and its arguments
 
     def pieces(self, rows: int | None = None) -> Iterator[Array]:
         """Consecutive runs of `rows` rows, by default of about PIECE_BYTES. A scalar is one piece."""
@@ -40,20 +45,6 @@ class Lazy:
         """`function` must work element by element."""
         return Lazy(type, lambda: function(self.load()), lambda rows: map(function, self.pieces(rows)))
 
-    def part(self, axis: int, start: int, stop: int) -> Lazy:
-        """Some rows or columns of a matrix, which is never in memory whole."""
-
-        def load() -> Array:
-            kept, row = [], 0
-            for piece in self.pieces():
-                kept.append(np.array(piece[:, start:stop] if axis else piece[max(start - row, 0) : stop - row]))
-                row += len(piece)
-                if not axis and row >= stop:
-                    break
-            return np.concatenate(kept)
-
-        return Lazy(self.type.with_dim(axis, stop - start), load)
-
     @staticmethod
     def of(array: Array) -> Lazy:
         type = TensorType.of(array)
@@ -72,6 +63,21 @@ class Lazy:
             lambda: piece(0, int(type.shape[0]) if type.rank else 1),
             lambda rows: (piece(*span) for span in row_spans(type, rows)),
         )
+
+
+RECIPES: dict[str, Callable[..., Lazy]] = {}
+Recipe = TypeVar("Recipe", bound=Callable[..., Lazy])
+
+
+def recipe(function: Recipe) -> Recipe:
+    """For a function that derives a weight from others. The cache of programs then stores the call, and no data."""
+
+    @functools.wraps(function)
+    def recorded(*arguments: Any) -> Lazy:
+        return dataclasses.replace(function(*arguments), made_by=(function.__name__, arguments))
+
+    enter_once(RECIPES, function.__name__, cast(Callable[..., Lazy], recorded))
+    return cast(Recipe, recorded)
 
 
 def piece_rows(type: TensorType) -> int:

@@ -35,13 +35,13 @@ def _is_x86() -> bool:
     return platform.machine().lower() in ("x86_64", "amd64")
 
 
-def _cpu_features() -> list[str]:
+def cpu_features() -> list[str]:
     found = np.show_config(mode="dicts")["SIMD Extensions"]
     return [*found.get("baseline", ()), *found.get("found", ())]
 
 
 def widest_vector() -> int:
-    features = set(_cpu_features())
+    features = set(cpu_features())
     return 16 if features & {"X86_V4", "AVX512_SKX"} else 8 if features & {"X86_V3", "AVX2"} else 4
 
 
@@ -65,9 +65,7 @@ class CCompiler:
         """All that a library depends on, besides its source."""
         program = shutil.which(self.command[0])
         status = os.stat(program) if program else None
-        return repr(
-            [self.command, status and (status.st_size, status.st_mtime_ns), platform.machine(), _cpu_features()]
-        )
+        return repr([self.command, status and (status.st_size, status.st_mtime_ns), platform.machine(), cpu_features()])
 
     def build(self, source: str, folder: Path) -> Path:
         """The library is made in this empty folder."""

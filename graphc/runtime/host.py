@@ -12,6 +12,8 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+from graphc import progress
+
 # For each version of control groups: the files with the limit and the usage, and the statistic of reclaimable cache.
 _CGROUP_FILES = (
     ("", "memory.max", "memory.current", "(?:in)?active_file"),
@@ -38,8 +40,9 @@ def _sum(name: str, path: Path) -> int:
 def _rooms(root: Path) -> Iterator[int]:
     if free := _sum("(?:MemAvailable|SwapFree)", root / "proc/meminfo"):
         yield free * 1024
-    if limit := _sum("Max address space", root / "proc/self/limits"):
-        yield max(0, limit - _sum("VmSize", root / "proc/self/status") * 1024)
+    for name, usage in ("Max address space", "VmSize"), ("Max data size", "VmData"):
+        if limit := _sum(name, root / "proc/self/limits"):
+            yield max(0, limit - _sum(usage, root / "proc/self/status") * 1024)
     for controller, limit_file, usage_file, cache in _CGROUP_FILES:
         for folder in _cgroups(root, controller):
             if limit := _number(folder / limit_file):
@@ -81,12 +84,13 @@ def release_free_memory() -> None:
 
 
 @contextlib.contextmanager
-def collector_paused() -> Iterator[None]:
-    """Graphs have no cycles, yet Python's collector would walk all their nodes again and again as more are made."""
+def compiling() -> Iterator[None]:
+    """Shows progress, and pauses Python's collector, which would walk all nodes again and again as more are made."""
     if was_on := gc.isenabled():  # if it is off, another thread may be about to turn it on for good
         gc.disable()
     try:
-        yield
+        with progress.shown():
+            yield
     finally:
         if was_on:
             gc.enable()

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
-import os
 import re
 import time
 from collections.abc import Iterable, Iterator
@@ -16,27 +15,15 @@ from pathlib import Path
 from graphc.errors import GraphcError
 from graphc.files import replacing
 from graphc.locks import holding
+from graphc.runtime import cache
 
 LONGEST_WAIT = 60  # seconds, for another process that may have been stopped
-
-
-def cache_folder() -> Path | None:
-    """None where the user has no home, or others could put code in the folder."""
-    root = os.environ.get("XDG_CACHE_HOME", "")
-    try:
-        folder = (Path(root) if os.path.isabs(root) else Path.home() / ".cache") / "graphc" / "kernels"
-        folder.mkdir(0o700, parents=True, exist_ok=True)
-        status = folder.stat()
-    except (OSError, RuntimeError):
-        return None
-    is_private = not hasattr(os, "getuid") or (status.st_uid in (0, os.getuid()) and not status.st_mode & 0o022)
-    return folder if is_private else None
 
 
 @contextlib.contextmanager
 def taking_turns(key: str) -> Iterator[None]:
     """Ranks want the same kernels at the same time. One compiles them, and the others then find them in the cache."""
-    folder, deadline = cache_folder(), time.monotonic() + LONGEST_WAIT
+    folder, deadline = cache.folder_for("kernels"), time.monotonic() + LONGEST_WAIT
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):
             while folder and time.monotonic() < deadline:
@@ -48,8 +35,10 @@ def taking_turns(key: str) -> Iterator[None]:
 
 def library_name(folder: Path, key: str) -> str | None:
     with contextlib.suppress(OSError):
-        name = (folder / key).read_bytes()
-        return name.decode() if re.fullmatch(rb"[0-9a-f]{32}\.so", name) else None
+        if re.fullmatch(rb"[0-9a-f]{32}\.so", name := (folder / key).read_bytes()):
+            cache.mark_used(folder / key)
+            cache.mark_used(folder / name.decode())
+            return name.decode()
     return None
 
 

@@ -12,11 +12,13 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
 
+from graphc import progress
 from graphc.backend.segments import GENERATED_DOMAIN
 from graphc.errors import GraphcError
 from graphc.ir import ceil_div
 from graphc.runtime import kernel_cache
 from graphc.runtime.c_compiler import CCompiler, MissingCompilerError
+from graphc.runtime.cache import folder_for, limit_bytes, trim
 from graphc.runtime.host import usable_cores
 from graphc.targets.cpu.template import template_text
 from graphc.targets.fusion.rendering import read_template
@@ -69,9 +71,12 @@ class Libraries:
             missing = sorted(wanted.keys() - found.keys(), key=lambda key: (len(wanted[key]), key))
             count = min(usable_cores(), MOST_JOBS, ceil_div(len(missing), KERNELS_A_JOB))
             jobs = [{key: wanted[key] for key in missing[first::count]} for first in range(count)]
+            progress.step(f"{len(missing)} kernels in C")
             with ThreadPoolExecutor(max(1, count)) as pool:
                 for job, library in zip(jobs, pool.map(self._build, jobs), strict=True):
                     found |= dict.fromkeys(job, library)
+        if folder_for("kernels"):
+            trim()
         return found
 
     def _key(self, source: str) -> str:
@@ -81,7 +86,7 @@ class Libraries:
         return f"kernel_{digest.hexdigest()[:32]}"
 
     def _from_cache(self, key: str) -> ctypes.CDLL | None:
-        folder = kernel_cache.cache_folder()
+        folder = folder_for("kernels")
         name = folder and kernel_cache.library_name(folder, key)
         if not folder or not name:
             return None
@@ -93,7 +98,7 @@ class Libraries:
 
     def _build(self, sources: Mapping[str, str]) -> ctypes.CDLL:
         text = self._headers + "".join(source.replace("KERNEL", key) for key, source in sources.items())
-        folder = kernel_cache.cache_folder()
+        folder = folder_for("kernels")
         try:
             with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as temporary:
                 built = self.compiler.build(text, Path(temporary))
@@ -125,6 +130,7 @@ def libraries() -> Libraries:
 
 def compiler_problem() -> str | None:
     """Why no kernel can be generated here, or None."""
+    limit_bytes()  # a bad GRAPHC_CACHE is an error, and no fault of the compiler's
     try:
         compiler = CCompiler.find()
     except MissingCompilerError as error:

@@ -25,7 +25,7 @@ from graphc.runtime.bindings import Bindings
 from graphc.runtime.calls import Addresses, CallTable, CpuCallTable
 from graphc.runtime.checks import IndexChecks
 from graphc.runtime.cuda.calls import GpuCallTable, Handles, handles_for
-from graphc.runtime.host import collector_paused, release_free_memory
+from graphc.runtime.host import compiling, release_free_memory
 from graphc.runtime.islands import IslandSession
 from graphc.runtime.libraries import libraries
 from graphc.runtime.memory import Block, Slot, map_table, upload
@@ -192,7 +192,7 @@ class Machine:
         finally:
             running.result()
 
-    @collector_paused()
+    @compiling()
     def _open(self, plan: Plan) -> _Loaded:
         try:
             return self._open_segments(plan, packs=self.settings.device.kind == "cpu")

@@ -6,6 +6,7 @@ import numpy as np
 
 from graphc.backend.segments import PACKED_BYTES
 from graphc.ir import Graph, Lazy, Node, Value, Weight, ceil_div, f32, product, static
+from graphc.ir.lazy import recipe
 from graphc.ops.matmul import Gemm, MatMul
 from graphc.passes.registry import register_pass
 from graphc.passes.rewrite import PassLog, Rewriter, rewrite
@@ -31,12 +32,16 @@ def pack_matrices(graph: Graph, log: PassLog) -> Graph:
         data, is_filter = r.weights[w.node.op.key], getattr(op, "trans_b", False)
         columns, depth = static(w.shape if is_filter else w.shape[::-1])
         pack = PackFilter((1, 1), (0, 0, 0, 0), (1, 1), (1, 1), filters=columns)
-        packed = Lazy(
-            f32[ceil_div(columns, PANEL), 1, depth, PANEL],
-            lambda: np.asarray(pack.pack(data.load() if is_filter else data.load().T)),
-        )
+        packed = _packed_matrix(pack, data, is_filter)
         key = f"{w.node.op.key}@{'direct' if is_filter else 'turned'}"
         y = PackedConv(**vars(pack))(x.reshape(1, 1, rows, depth), r.weight(key, packed)).reshape(node.type.shape)
         return y + bias[0] if bias else y
 
     return rewrite(graph, rule)
+
+
+@recipe
+def _packed_matrix(pack: PackFilter, matrix: Lazy, is_filter: bool) -> Lazy:
+    """A filter has a row for each column of the product."""
+    type = f32[ceil_div(pack.filters, PANEL), 1, matrix.type.shape[1 if is_filter else 0], PANEL]
+    return Lazy(type, lambda: np.asarray(pack.pack(matrix.load() if is_filter else matrix.load().T)))

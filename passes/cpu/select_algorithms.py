@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from graphc.ir import Array, Graph, Lazy, Node, TensorType, Value, Weight, ceil_div, static
-from graphc.ir.lazy import piece_rows
+from graphc.ir.lazy import piece_rows, recipe
 from graphc.ir.types import Ints
 from graphc.ops.elementwise import Sub
 from graphc.ops.matmul import Gemm
@@ -116,15 +116,16 @@ def _packed(r: Rewriter, op: ConvLast, node: Node, tile: Ints, keeps_zeros: bool
     if isinstance(w.node.op, Weight) and op.groups == 1 and not op.is_transposed and _is_stored(pack, w.type):
         # `fold-constants` would hold all of it in float64, and finds Winograd's form too large to store.
         form = "x".join(map(str, tile + op.strides if tile else ())) or "direct"
-        packed = r.weight(f"{w.node.op.key}@{form}", _in_pieces(pack, r.weights[w.node.op.key], packed))
+        packed = r.weight(f"{w.node.op.key}@{form}", _packed_filter(pack, r.weights[w.node.op.key], packed.type))
     return PackedConv(**vars(pack), keeps_zeros=keeps_zeros)(x, packed)
 
 
-def _in_pieces(pack: PackFilter, w: Lazy, packed: Value) -> Lazy:
+@recipe
+def _packed_filter(pack: PackFilter, w: Lazy, type: TensorType) -> Lazy:
     def stream(panels: int) -> Iterator[Array]:
         return map(pack.pack, w.pieces(panels * PANEL))
 
     def load() -> Array:
-        return np.concatenate(list(stream(piece_rows(packed.type)))).reshape(static(packed.shape))
+        return np.concatenate(list(stream(piece_rows(type)))).reshape(static(type.shape))
 
-    return Lazy(packed.type, load, stream)
+    return Lazy(type, load, stream)

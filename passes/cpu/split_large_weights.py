@@ -4,8 +4,11 @@ from __future__ import annotations
 
 from collections import Counter
 
+import numpy as np
+
 from graphc.backend.segments import PACKED_BYTES
-from graphc.ir import Graph, Node, Value, Weight, f32, product
+from graphc.ir import Array, Graph, Lazy, Node, Value, Weight, f32, product
+from graphc.ir.lazy import recipe
 from graphc.ops.matmul import Gemm, MatMul
 from graphc.ops.shapes import Concat
 from graphc.passes.registry import register_pass
@@ -43,8 +46,24 @@ def split_large_weights(graph: Graph, log: PassLog) -> Graph:
         parts = []
         for start in range(0, columns, width):
             stop = min(start + width, columns)
-            part = r.weight(f"{key}@{axis}:{start}:{stop}", r.weights[key].part(axis, start, stop))
+            part = r.weight(f"{key}@{axis}:{start}:{stop}", _part_of_matrix(r.weights[key], axis, start, stop))
             parts.append(node.op(x, part, *(each[start:stop] for each in bias)))
         return Concat(node.type.rank - 1)(*parts)
 
     return rewrite(graph, rule)
+
+
+@recipe
+def _part_of_matrix(matrix: Lazy, axis: int, start: int, stop: int) -> Lazy:
+    """Some rows or columns. The matrix is never in memory whole."""
+
+    def load() -> Array:
+        kept, row = [], 0
+        for piece in matrix.pieces():
+            kept.append(np.array(piece[:, start:stop] if axis else piece[max(start - row, 0) : stop - row]))
+            row += len(piece)
+            if not axis and row >= stop:
+                break
+        return np.concatenate(kept)
+
+    return Lazy(matrix.type.with_dim(axis, stop - start), load)

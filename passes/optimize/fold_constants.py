@@ -8,6 +8,7 @@ import numpy as np
 from graphc.ir import Array, Graph, Lazy, Node, Value, Weight, ancestors
 from graphc.ir.emitter import INLINE_ELEMENTS
 from graphc.ir.interpreter import evaluate
+from graphc.ir.lazy import recipe
 from graphc.ir.piecewise import evaluate_in_pieces
 from graphc.passes.registry import register_pass
 from graphc.passes.rewrite import PassLog, Rewriter, rewrite
@@ -43,7 +44,8 @@ def fold_constants(graph: Graph, log: PassLog) -> Graph:
         node = r.original  # its operands are not yet rounded
         if node.is_constant or node not in sources or node not in wanted:
             return None
-        data = _recipe(node, graph.weights)
+        keys = (x.op.key for x in ancestors([node]) if isinstance(x.op, Weight))
+        data = _folded(node, {key: graph.weights[key] for key in keys})
         return (
             r.constant(data.load(), node.type.dtype)
             if node.type.size <= INLINE_ELEMENTS
@@ -62,7 +64,8 @@ def _widens_weights(node: Node, leaves: Collection[Node]) -> bool:
     return node.type.dtype.numpy.itemsize > largest.dtype.numpy.itemsize and node.type.nbytes > largest.nbytes
 
 
-def _recipe(node: Node, weights: Mapping[str, Lazy]) -> Lazy:
+@recipe
+def _folded(node: Node, weights: Mapping[str, Lazy]) -> Lazy:
     def rounded(value: Array) -> Array:
         with np.errstate(over="ignore"):
             return value.astype(node.type.dtype.numpy, order="C")

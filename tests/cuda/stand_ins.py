@@ -47,7 +47,7 @@ def compile_for_host(source, capability=0):
         *CHECKS,
     ]
     subprocess.run(["g++", "-x", "c++", *flags, f'-DPROGRAM="{path}.cu"', SHIM, "-o", path], check=True)
-    return bytes(path), ""
+    return bytes(path)
 
 
 def at(address, type=ctypes.c_int64):
@@ -287,7 +287,7 @@ def install(patch, submit=lambda name, stream, work: work()):
     driver, libraries = Driver(submit), {"cudnn": Cudnn(submit), "cublas": Cublas(submit)}
     patch.setattr(nvidia, "driver", lambda: driver)
     patch.setattr(nvidia, "library", libraries.__getitem__)
-    patch.setattr(nvidia, "compile_cubin", compile_for_host)
+    patch.setattr(nvidia, "cached_cubin", compile_for_host)
     gpu.gpu_at.cache_clear()
     return driver
 

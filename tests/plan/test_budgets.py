@@ -133,6 +133,19 @@ def test_the_search_ends_at_the_edge(slope, fixed, stair, room):
     assert total(size) <= total(1) + room < total(size + 1)
 
 
+@pytest.mark.parametrize(
+    ("source", "batch", "words"),
+    [
+        ("bn_convnet", 4096, r"activations take .* for \S+ \(\S+bn_convnet.dsl:\d+\)(.|\n)*a memory budget"),
+        ("wide_mlp", 1, r"weights and state take .* for \S+weight(.|\n)*freeze layers"),
+    ],
+)
+def test_a_plan_that_is_too_large_says_what_takes_most_and_what_to_try(monkeypatch, source, batch, words):
+    monkeypatch.setattr(capacity, "free_bytes", lambda device: 1 << 20)
+    with pytest.raises(gc.GraphcError, match=words):
+        gc.compile(gc.load(EXAMPLES / f"{source}.dsl", {"N": batch}), "cpu", train=gc.Train(), kernels="stock")
+
+
 def test_a_plan_larger_than_the_machine_is_refused_with_a_batch_that_fits(monkeypatch):
     monkeypatch.setattr(capacity, "free_bytes", lambda device: 20 << 20)
     with pytest.raises(gc.GraphcError, match=r"only 20.00 MiB is available") as caught:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, cast
 from weakref import WeakKeyDictionary
 
+from graphc.driver import program_cache
 from graphc.driver.compiler import Compiler, Options
 from graphc.driver.plans import Selection, input_ops
 from graphc.driver.ranks.modes import DataParallel, Parallel
@@ -27,7 +28,7 @@ from graphc.passes.pipelines import Pipeline
 from graphc.passes.train.accumulate import only_sums_over_ranks
 from graphc.passes.train.autodiff import GRAD
 from graphc.plan import Plan
-from graphc.runtime.host import collector_paused
+from graphc.runtime.host import compiling
 
 OBJECTIVE = RESERVED + "objective"
 
@@ -102,7 +103,7 @@ class RankCompiler(Compiler):
     def _forward(self, sizes: Sizes, pipeline: Pipeline) -> Graph:
         return pipeline.apply(self._plannable_graph(sizes, pipeline), "bound-indices")
 
-    @collector_paused()
+    @compiling()
     def make_plan(
         self, sizes: Sizes, budget: int | None, pipeline: Pipeline | None = None, rows: tuple[int, ...] = ()
     ) -> Plan:
@@ -124,8 +125,8 @@ class RankCompiler(Compiler):
 
     def _planned(self, graph: Graph, budget: int | None, pipeline: Pipeline) -> Plan:
         """The indices were bounded while the graph was whole: a rank's part does not know their ranges."""
-        lowered = pipeline.lower(pipeline.apply(graph, "order-collectives"), without=["bound-indices"])
-        return pipeline.plan(lowered, self.trains, budget)
+        ordered = pipeline.apply(graph, "order-collectives")
+        return program_cache.lowered_and_planned(pipeline, ordered, self.trains, budget, without=["bound-indices"])
 
     def _loss_is_a_sum(self) -> bool:
         """A scalar loss of the user's own is taken to be what `grad_reduce` says."""

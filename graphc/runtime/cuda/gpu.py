@@ -68,7 +68,7 @@ class Gpu:
             new = {each.source: each for each in kernels if each.launches and each.source not in self.functions}
             if not new:
                 return
-            cubin, _ = nvidia.compile_cubin(program_text(new.values()), self.capability)
+            cubin = nvidia.cached_cubin(program_text(new.values()), self.capability)
             self.make_current()
             module = nvidia.created(self.driver, "cuModuleLoadData", cubin)
             for source, kernel in new.items():

@@ -4,14 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
+import hashlib
 import sys
 from collections.abc import Sequence
-from functools import cache
 from typing import Any, NamedTuple
 
+from graphc import progress
 from graphc.errors import GraphcError
+from graphc.runtime import cache
 
 INSTALL = "install graphc's `cuda` extra"
+# No contraction: a formula must round alike in every kernel that computes it.
+NVRTC_FLAGS = ("--std=c++17", "--fmad=false", "--disable-warnings")
 
 
 class Call(NamedTuple):
@@ -39,7 +44,7 @@ def created(library: Any, name: str, *arguments: Any) -> int:
     return result.value
 
 
-@cache
+@functools.cache
 def driver() -> Any:
     """None if there is none."""
     with contextlib.suppress(OSError):
@@ -47,7 +52,7 @@ def driver() -> Any:
     return None
 
 
-@cache
+@functools.cache
 def library(name: str) -> Any:
     """`cudnn` or `cublas`: the one that this process has loaded, or else pip's, or else the system's."""
     try:
@@ -58,19 +63,24 @@ def library(name: str) -> Any:
         raise GraphcError(f"{name} does not load; {INSTALL} ({first_line(error)})") from None
 
 
-def compile_cubin(source: str, capability: int, options: Sequence[str] = ()) -> tuple[bytes, str]:
-    """The machine code for a compute capability such as 90, and NVRTC's log."""
+def _nvrtc() -> Any:
     try:
         from cuda.bindings import nvrtc
 
-        _, known = nvrtc.nvrtcGetSupportedArchs()
+        nvrtc.nvrtcVersion()  # the first call loads the library
     except (ImportError, RuntimeError) as error:
         raise GraphcError(f"NVRTC does not load; {INSTALL} ({first_line(error)})") from None
+    return nvrtc
+
+
+def compile_cubin(source: str, capability: int, options: Sequence[str] = ()) -> tuple[bytes, str]:
+    """The machine code for a compute capability such as 90, and NVRTC's log."""
+    nvrtc = _nvrtc()
+    _, known = nvrtc.nvrtcGetSupportedArchs()
     if capability not in known:
         advice = "upgrade nvidia-cuda-nvrtc" if capability > min(known) else "use kernels='stock'"
         raise GraphcError(f"this NVRTC does not compile for the GPU's sm_{capability}; {advice}")
-    # No contraction: a formula must round alike in every kernel that computes it.
-    flags = [f"--gpu-architecture=sm_{capability}", "--std=c++17", "--fmad=false", "--disable-warnings", *options]
+    flags = [f"--gpu-architecture=sm_{capability}", *NVRTC_FLAGS, *options]
     _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernels.cu", 0, [], [])
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), [flag.encode() for flag in flags])
@@ -81,6 +91,14 @@ def compile_cubin(source: str, capability: int, options: Sequence[str] = ()) -> 
         return bytes(cubin), log.decode(errors="replace")
     finally:
         nvrtc.nvrtcDestroyProgram(program)
+
+
+def cached_cubin(source: str, capability: int) -> bytes:
+    key = hashlib.sha256(repr([source, capability, NVRTC_FLAGS, _nvrtc().nvrtcVersion()]).encode()).hexdigest()
+    if (cubin := cache.read("cubins", key)) is None:
+        progress.step("kernels in CUDA")
+        cache.write("cubins", key, cubin := compile_cubin(source, capability)[0])
+    return cubin
 
 
 def first_line(text: object) -> str:

@@ -1,0 +1,111 @@
+"""The user's cache folder: its limit, its switch, and entries that carry a checksum.
+
+Nothing that goes wrong here is an error. Whatever cannot be read or kept is made again.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+from graphc.errors import GraphcError
+from graphc.files import replacing
+from graphc.units import parse_bytes
+
+VARIABLE, USUAL_LIMIT = "GRAPHC_CACHE", "1GiB"
+KINDS = ("programs", "kernels", "cubins")  # a folder each
+SHARE_KEPT = 0.8  # of the limit, once it is passed; so the next entries fit without more removals
+CHECKSUM_BYTES = 32
+
+
+class Entry(NamedTuple):
+    last_use: float
+    size: int
+    path: str
+
+
+def limit_bytes() -> int:
+    """0 if the cache is off."""
+    text = os.environ.get(VARIABLE) or USUAL_LIMIT
+    try:
+        return 0 if text.lower() == "off" else parse_bytes(text)
+    except GraphcError:
+        raise GraphcError(f"{VARIABLE} must be 'off' or a size such as {USUAL_LIMIT}, not {text!r:.40}") from None
+
+
+def root() -> Path:
+    given = os.environ.get("XDG_CACHE_HOME", "")
+    return Path(given if os.path.isabs(given) else os.path.expanduser("~/.cache"), "graphc")
+
+
+def folder_for(kind: str) -> Path | None:
+    """None if the cache is off, the user has no home, or others could put code in the folder."""
+    folder = root() / kind
+    if not limit_bytes() or not folder.is_absolute():
+        return None
+    try:
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+        status = folder.stat()
+    except OSError:
+        return None
+    is_private = not hasattr(os, "getuid") or (status.st_uid in (0, os.getuid()) and not status.st_mode & 0o022)
+    return folder if is_private else None
+
+
+def read(kind: str, key: str) -> bytes | None:
+    with contextlib.suppress(OSError):
+        if folder := folder_for(kind):
+            stored = (folder / key).read_bytes()
+            if stored[:CHECKSUM_BYTES] == _checksum(key, contents := stored[CHECKSUM_BYTES:]):
+                mark_used(folder / key)
+                return contents
+    return None
+
+
+def write(kind: str, key: str, contents: bytes) -> None:
+    if folder := folder_for(kind):
+        with contextlib.suppress(GraphcError), replacing(folder / key) as temporary:
+            temporary.write_bytes(_checksum(key, contents) + contents)
+        trim()
+
+
+def _checksum(key: str, contents: bytes) -> bytes:
+    """With the key, so that an entry under another's name is damaged too."""
+    return hashlib.sha256(key.encode() + contents).digest()
+
+
+def mark_used(path: Path) -> None:
+    with contextlib.suppress(OSError):
+        os.utime(path)
+
+
+def entries(kind: str) -> list[Entry]:
+    found = []
+    with contextlib.suppress(OSError), os.scandir(root() / kind) as files:
+        for file in files:
+            with contextlib.suppress(OSError):  # another process has just removed it
+                status = file.stat()
+                found.append(Entry(status.st_mtime, status.st_size, file.path))
+    return found
+
+
+def trim() -> None:
+    """Past the limit, remove what was used longest ago."""
+    all_entries = sorted(entry for kind in KINDS for entry in entries(kind))
+    total = sum(entry.size for entry in all_entries)
+    if total <= limit_bytes():
+        return
+    for entry in all_entries:
+        if total > SHARE_KEPT * limit_bytes() and remove(entry):
+            total -= entry.size
+
+
+def remove(entry: Entry) -> bool:
+    """A process that has loaded a library keeps it."""
+    with contextlib.suppress(OSError):
+        os.unlink(entry.path)
+        return True
+    return False
