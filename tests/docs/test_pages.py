@@ -1,5 +1,6 @@
 """Every code block in the README and the docs runs, as does the example in each command's help."""
 
+import doctest
 import gzip
 import os
 import re
@@ -71,7 +72,7 @@ def users_files(folder):
 
 def test_each_block_is_of_a_kind_that_runs():
     for page in PAGES:
-        assert blocks(page) == blocks(page, "python|gir|sh" if page == GUIDE else "dsl|python|gir|sh"), page
+        assert blocks(page) == blocks(page, "python|gir|sh" if page == GUIDE else "dsl|python|gir|sh|console"), page
 
 
 @pages_with("dsl|python|gir")
@@ -85,6 +86,15 @@ def test_models_and_programs(page, folder):
     names = {}
     for text in blocks(page, "python"):
         exec(compile(text, page.name, "exec"), names)
+
+
+@pages_with("console")
+def test_commands_print_what_the_page_shows(page, folder, capsys):
+    (folder / "net.dsl").write_text(blocks(page, "dsl")[0], "utf-8")
+    for block in blocks(page, "console"):
+        command, _, shown = block.partition("\n")
+        printed = cli(capsys, *command.removeprefix("$ graphc ").split()).out
+        assert doctest.OutputChecker().check_output(shown, printed, doctest.ELLIPSIS), f"{command}\n{printed}"
 
 
 @pytest.mark.peers
