@@ -48,16 +48,17 @@ def test_an_installed_copy_works_outside_the_checkout(way, folder):
 
     shutil.copy(EXAMPLES / "mlp.dsl", folder)
     np.savez("data.npz", image=normal(8, 784), label=np.arange(8))
-    env = os.environ | {"PYTHONPATH": str(folder / "site")}
+    # With nothing on the path there is no system C compiler, and the empty cache has no kernels.
+    env = os.environ | {"PYTHONPATH": str(folder / "site"), "PATH": "", "CC": "", "XDG_CACHE_HOME": str(folder)}
     where = run(sys.executable, "-c", "import graphc.passes.optimize.cse as m; print(m.__file__)", env=env)
     assert where.startswith(str(folder / "site"))
     for words in (
-        "train mlp.dsl -i image=data.npz -i label=data.npz --checkpoint w.safetensors",
+        "train mlp.dsl -i image=data.npz -i label=data.npz --checkpoint w.safetensors --kernels generated",
         "compile mlp.dsl --weights w.safetensors",
-        "run mlp.onnx -i image=data.npz -o out.npz",
+        "run mlp.onnx -i image=data.npz -o out.npz --kernels generated",
     ):
         run(folder / "site/bin/graphc", *words.split(), env=env)
-    assert np.load("out.npz")["logits"].shape == (8, 10)
+    assert np.load("out.npz")["logits"].shape == (8, 10) and list(folder.glob("graphc/kernels/*.so"))
 
 
 @pytest.mark.parametrize(

@@ -1,50 +1,63 @@
-"""How compiling a training step grows with depth: python -m tools.benchmarks.growth [--batch N] [--rounds R]"""
+"""How long a training step takes to compile, and in what memory: python -m tools.benchmarks.growth [--rounds R]
+
+Each model is compiled with empty caches, and then in a second process.
+"""
 
 import argparse
 import multiprocessing
+import os
 import statistics
+import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 
 import numpy as np
 
 from tools.benchmarks.worker import memory
+from tools.benchmarks.workloads import EXAMPLES
 
-SOURCE = Path(__file__).parents[2] / "examples/deep_resnet.dsl"
-BLOCKS = (11, 111)
+# The source, its options and the batch.
+MODELS = {
+    "ResNet-50": ("resnet50.dsl", {}, 16),
+    "101 layers": ("deep_resnet.dsl", {"blocks": 11}, 32),
+    "1,001 layers": ("deep_resnet.dsl", {"blocks": 111}, 32),
+}
 
 
-def measure(blocks, batch):
-    """Seconds and bytes to load and compile, then the bytes after one step."""
+def measure(cache, source, options, batch):
+    """Seconds to load and compile, the MiB of the plan, and the process's growth after one step."""
     import graphc as gc
     import graphc.driver.api
     from graphc.runtime.sessions import quiet
 
     quiet()
+    os.environ["XDG_CACHE_HOME"] = cache
     before, start = memory("VmRSS"), time.perf_counter()
-    model = gc.load(SOURCE, {"N": batch}, options={"blocks": blocks})
+    model = gc.load(EXAMPLES / source, {"N": batch}, options=options)
     step = gc.compile(model, "cpu", 2, train=gc.Train(optimizer=gc.SGD(0.1, momentum=0.9)))
-    seconds, compiled = time.perf_counter() - start, memory("VmHWM") - before
-    image = np.random.default_rng(0).standard_normal((batch, 3, 32, 32), np.float32)
+    seconds = time.perf_counter() - start
+    image = np.random.default_rng(0).standard_normal(model.inputs["image"].bind(model.dims).shape, np.float32)
     assert np.isfinite(step.run({"image": image, "label": np.arange(batch) % 10})["loss"])
-    return seconds, compiled / 2**20, (memory("VmHWM") - before) / 2**20, step.report.total_bytes / 2**20
+    return seconds, step.report.total_bytes / 2**20, (memory("VmHWM") - before) / 2**20
+
+
+def cold_and_cached(*model):
+    with (
+        tempfile.TemporaryDirectory() as cache,
+        ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool,
+    ):
+        (cold, *sizes), (cached, *_) = (pool.submit(measure, cache, *model).result() for _ in range(2))
+    return cold, cached, *sizes
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--batch", type=int, default=32)
     parser.add_argument("--rounds", type=int, default=1)
-    options = parser.parse_args()
-    runs = {blocks: [] for blocks in BLOCKS}
-    for blocks in BLOCKS * options.rounds:
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            runs[blocks].append(pool.submit(measure, blocks, options.batch).result())
-    small, large = ([statistics.median(column) for column in zip(*runs[blocks], strict=True)] for blocks in BLOCKS)
-    print(f"{'layers':28}" + "".join(f"{9 * blocks + 2:>9}" for blocks in BLOCKS))
-    titles = ("seconds to compile", "MiB to compile", "MiB after a step", "MiB planned")
-    for title, a, b in zip(titles, small, large, strict=True):
-        print(f"{title:28}{a:>9.1f}{b:>9.1f}{b / a:>8.1f}x")
+    rounds = parser.parse_args().rounds
+    print(" " * 14 + "".join(f"{title:>14}" for title in ("empty cache s", "again s", "MiB planned", "MiB grown")))
+    for name, model in MODELS.items():
+        columns = zip(*(cold_and_cached(*model) for _ in range(rounds)), strict=True)
+        print(f"{name:14}" + "".join(f"{statistics.median(column):>14.1f}" for column in columns), flush=True)
 
 
 if __name__ == "__main__":

@@ -122,6 +122,7 @@ def main():
     options = parser.parse_args()
     if unknown := set(options.workloads) - set(names):
         parser.error(f"unknown workloads: {', '.join(unknown)}")
+    os.environ["GRAPHC_CACHE"] = "off"  # so that no figure depends on earlier runs
     options.device = choose_device(options.device).kind
     options.gemm_rate = gemm_rate(options.device, options.threads)
     machine = f"{options.device}, {options.threads} threads"
