@@ -153,7 +153,7 @@ class Builder(Emitter):
     @contextmanager
     def scope(self, name: str | int, reuse: bool = False) -> Iterator[None]:
         """Prefix the keys declared inside with `name` and a dot. With `reuse`, keys that exist keep their weights."""
-        self.key(str(name))
+        self.key(str(name))  # it refuses an invalid name
         with self.reusing(str(name)) if reuse else nullcontext():
             self._path.append(str(name))
             try:
@@ -209,7 +209,7 @@ class Builder(Emitter):
             if name in self.stand_ins:
                 return self.stand_ins.pop(name)
             require(default is not None, f"the applied model needs its input '{name}'")
-        self.key(name)
+        self.key(name)  # it refuses an invalid name
         bound = self._declare(name, type)
         self.input_types[name] = type if isinstance(type, ForeignType) else type.with_shape(map(as_dim, type.shape))
         for size in set(dim_names(type.shape)) - size_sources(self.input_types).keys():
@@ -245,12 +245,11 @@ class Builder(Emitter):
         """The number that all of a step's random draws derive from. It goes up by one each step."""
         if self.given_counter is not None:
             return self.given_counter
-        key = RANDOM
-        if key not in self.latest:
+        if RANDOM not in self.latest:
             start = np.array(np.random.default_rng(self.seed).integers(2**30))
-            counter = self.variable(key, Lazy.of(start))
+            counter = self.variable(RANDOM, Lazy.of(start))
             self.assign(counter, counter + 1)
-        return Value(self, self.latest[key])
+        return Value(self, self.latest[RANDOM])
 
 
 def can_be_guarded(a: Dim, b: Dim) -> bool:

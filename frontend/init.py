@@ -136,9 +136,9 @@ def xavier_normal(gain: float = 1.0) -> Initializer:
 
 @function()
 def kaiming_uniform(a: float = 0.0, mode: Literal["fan_in", "fan_out"] = "fan_in") -> Initializer:
-    return _uniform(lambda shape: math.sqrt(2 / (1 + a * a) / _fans(shape)[mode == "fan_out"]))
+    return _uniform(lambda shape: math.sqrt(2 / (1 + a * a) / _fans(shape)[0 if mode == "fan_in" else 1]))
 
 
 @function()
 def kaiming_normal(a: float = 0.0, mode: Literal["fan_in", "fan_out"] = "fan_in") -> Initializer:
-    return _normal(lambda shape: math.sqrt(2 / (1 + a * a) / _fans(shape)[mode == "fan_out"]))
+    return _normal(lambda shape: math.sqrt(2 / (1 + a * a) / _fans(shape)[0 if mode == "fan_in" else 1]))

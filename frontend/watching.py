@@ -8,7 +8,7 @@ from graphc.errors import require, unknown
 from graphc.ir import Assign, Graph, Node, Result, ancestors
 from graphc.ir.graph import make_node
 from graphc.ir.keys import PRINT
-from graphc.ops.elementwise import Watch
+from graphc.ops.gradient_marks import Watch
 
 
 def scopes_of(node: Node) -> list[str]:
@@ -34,7 +34,7 @@ def with_watches(graph: Graph, layers: tuple[str, ...]) -> Graph:
         require(name not in graph.outputs and name not in graph.inputs, f"'{name}' is an input or an output already")
     watched, new, nodes = {results[name] for name in layers}, dict[Node, Node](), []
     for node in graph.nodes:
-        nodes.append(dataclasses.replace(node, inputs=tuple(_operand(node, x, new) for x in node.inputs)))
+        nodes.append(node.with_inputs(_operand(node, x, new) for x in node.inputs))
         if node in watched:
             nodes.append(make_node(Watch(), [nodes[-1]], node.origin))
         new[node] = nodes[-1]

@@ -46,6 +46,10 @@ class GraphcError(Exception):
         self.location = location
         self.notes = list(notes)
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """A pool of workers would hang on a subclass that it cannot rebuild from its message."""
+        return GraphcError, (self.message, self.location, self.notes)
+
     def at(self, location: Location | None) -> GraphcError:
         """Give the error a place, unless it already has a more exact one."""
         self.location = self.location or location
@@ -71,10 +75,6 @@ class UnknownSizeError(GraphcError):
         self.names = tuple(dict.fromkeys(names))
         self.batch: tuple[str, ...] = ()  # the model's batch dimensions, once they are known
         super().__init__(f"{what} needs the size of {' and '.join(self.names)}")
-
-    def __reduce__(self) -> tuple[object, ...]:
-        """A pool of workers would hang on an error that it cannot rebuild from its message."""
-        return GraphcError, (self.message, self.location, self.notes)
 
 
 class NoNativeFormError(GraphcError):

@@ -16,7 +16,7 @@ from graphc.ir import DType, Graph, f16, f32
 from graphc.ir.keys import PRINT, matches
 from graphc.ir.target import Target
 from graphc.ir.verify import verify
-from graphc.ops.elementwise import Watch
+from graphc.ops.gradient_marks import Watch
 from graphc.passes.memory.assign_buffers import assign_buffers
 from graphc.passes.memory.budget import fit_budget
 from graphc.passes.registry import PASSES
@@ -93,7 +93,10 @@ class Pipeline:
         self.logs.append(log)
         if self.verify_each and not _is_unchanged(subject, result):
             try:
-                verify_plan(result) if isinstance(result, Plan) else verify(result)
+                if isinstance(result, Plan):
+                    verify_plan(result)
+                else:
+                    verify(result)
             except GraphcError as error:
                 raise AssertionError(f"pass {name} left an invalid result: {error}") from error
         return result

@@ -18,7 +18,7 @@ from graphc.runtime.devices import choose_device
 from graphc.runtime.machine import Machine
 from graphc.runtime.memory import Slot
 from graphc.runtime.profiler import kernel_events
-from graphc.runtime.sessions import Settings
+from graphc.runtime.settings import Settings
 from graphc.targets import target_named
 
 ROOT = Path(__file__).parent.parent

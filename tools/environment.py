@@ -8,6 +8,7 @@ import venv
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
+CUDNN = "nvidia-cudnn-cu13~=9.29"
 
 
 def prepare(*extras: str) -> str:
@@ -25,6 +26,8 @@ def prepare(*extras: str) -> str:
         target = f".[{','.join(extras)}]" if extras else "."
         print(f"installing {target}", flush=True)
         run(python, "-m", "pip", "install", "--quiet", "--disable-pip-version-check", "--editable", target)
+        if "peers" in extras and {"cuda", "cuda-test"} & set(extras):  # PyTorch pins one without attention's gradient
+            run(python, "-m", "pip", "install", "--quiet", "--disable-pip-version-check", "--no-deps", CUDNN)
         for stamp in stamps:
             stamp.touch()
     return str(python)

@@ -208,8 +208,10 @@ def learns_statistics(b: Builder, scale: Value, shift: Value, mean: Value) -> bo
 
 
 def has_frozen_statistics(b: Builder, scale: Value, shift: Value, mean: Value) -> bool:
-    frozen = [x.node in b.keys and b.is_frozen(b.keys[x.node]) for x in (scale, shift, mean)]
-    return frozen[2] or all(frozen[:2])
+    def is_frozen(x: Value) -> bool:
+        return x.node in b.keys and b.is_frozen(b.keys[x.node])
+
+    return is_frozen(mean) or (is_frozen(scale) and is_frozen(shift))
 
 
 def normalize_by_batch(
@@ -251,7 +253,7 @@ def rms_norm(
     name: str | None = None,
 ) -> Value:
     """Divide by the root mean square over the axes from `axis` on. `eps` is by default float32's, or float64's."""
-    eps = float(np.finfo(np.float64 if x.dtype is f64 else np.float32).eps) if eps is None else eps
+    eps = default_rms_eps(x) if eps is None else eps
     require(-x.rank <= axis < x.rank and eps >= 0, f"cannot normalize {x.type} from axis {axis} with eps {eps}")
     b, type = builder_of(x), _like(x, static(x.shape[axis:], "rms_norm"))
     with b.layer(name, "rms_norm"):
@@ -301,3 +303,7 @@ def embedding(
     with b.layer(name, "embedding"):
         type = (dtype if weight is None else weight.dtype)[count, features]
         return Gather(0)(_weight(b, type, weight, init.normal() if weight_init is None else weight_init), as_indices(x))
+
+
+def default_rms_eps(x: Value) -> float:
+    return float(np.finfo(np.float64 if x.dtype is f64 else np.float32).eps)

@@ -7,7 +7,7 @@ import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, cast
+from typing import Any, Literal
 
 import numpy as np
 
@@ -22,7 +22,8 @@ from graphc.ir.dims import dim_names
 from graphc.ir.types import normalize_axis
 from graphc.ops.activations import Clip, LogSoftmax, Softplus
 from graphc.ops.collectives import MeanOverRanks
-from graphc.ops.elementwise import Log, StopGradient, Where
+from graphc.ops.elementwise import Log, Where
+from graphc.ops.gradient_marks import StopGradient
 from graphc.ops.indexing import Gather, GatherElements
 from graphc.ops.logarithms import stable_log
 
@@ -174,6 +175,9 @@ class BuiltInLoss:
     def emit(self, b: Builder, x: Value) -> Value:
         raise NotImplementedError
 
+    def _call(self, loss: Callable[..., Value], *arguments: Any) -> Value:
+        return loss(*arguments, split=self.split)
+
 
 def _label(b: Builder, type: TensorType) -> Value:
     if LABEL in b.inputs:
@@ -199,19 +203,19 @@ class CrossEntropy(BuiltInLoss):
         axis = normalize_axis(self.axis, x.rank)
         label = _label(b, x.type if self.dense else i64[x.shape[:axis] + x.shape[axis + 1 :]])
         arguments = (self.reduction, self.from_logits, axis, self.ignore_index, self.label_smoothing, self.weight)
-        return cast(Value, cast(Any, cross_entropy)(x, label, *arguments, split=self.split))
+        return self._call(cross_entropy, x, label, *arguments)
 
 
 @dataclass(frozen=True)
 class MSE(BuiltInLoss):
     def emit(self, b: Builder, x: Value) -> Value:
-        return cast(Value, cast(Any, mse)(x, _label(b, x.type), self.reduction, split=self.split))
+        return self._call(mse, x, _label(b, x.type), self.reduction)
 
 
 @dataclass(frozen=True)
 class L1(BuiltInLoss):
     def emit(self, b: Builder, x: Value) -> Value:
-        return cast(Value, cast(Any, l1)(x, _label(b, x.type), self.reduction, split=self.split))
+        return self._call(l1, x, _label(b, x.type), self.reduction)
 
 
 @dataclass(frozen=True)
@@ -219,7 +223,7 @@ class Huber(BuiltInLoss):
     delta: float = 1.0
 
     def emit(self, b: Builder, x: Value) -> Value:
-        return cast(Value, cast(Any, huber)(x, _label(b, x.type), self.reduction, self.delta, split=self.split))
+        return self._call(huber, x, _label(b, x.type), self.reduction, self.delta)
 
 
 @dataclass(frozen=True)
@@ -233,7 +237,7 @@ class BinaryCrossEntropy(BuiltInLoss):
 
     def emit(self, b: Builder, x: Value) -> Value:
         arguments = (_label(b, x.type), self.reduction, self.pos_weight)
-        return cast(Value, cast(Any, binary_cross_entropy)(x, *arguments, split=self.split))
+        return self._call(binary_cross_entropy, x, *arguments)
 
 
 Loss = BuiltInLoss | str | Callable[..., Any]

@@ -8,7 +8,8 @@ from graphc.errors import require
 from graphc.frontend.library.functions import Axes, reduce_max, where
 from graphc.frontend.library.registry import function
 from graphc.ir import Value
-from graphc.ops.elementwise import Exp, Log, Sqrt, StopGradient
+from graphc.ops.elementwise import Exp, Log, Sqrt
+from graphc.ops.gradient_marks import StopGradient
 
 
 def _wide(x: Value, name: str) -> Value:

@@ -9,7 +9,7 @@ from typing import Literal
 
 from graphc.errors import require
 from graphc.frontend.builder import builder_of
-from graphc.frontend.library.functions import arange, where
+from graphc.frontend.library.functions import arange, rounded, where
 from graphc.frontend.library.registry import function
 from graphc.ir import Dim, Value, i64, product
 from graphc.ir.dims import maximum
@@ -51,9 +51,8 @@ def _taps(place: Value, size: Dim, mode: Mode, padding: Padding, align_corners: 
         place = _inside(place, size, padding, align_corners)
     below = Floor()(place)
     share = place - below
-    if mode == "nearest":  # a tie goes to the even neighbour
-        rounds_up = (share > 0.5) | ((share == 0.5) & (below % 2 == 1))
-        taps = [(below + rounds_up.astype(place.dtype), place.emitter.full(place.type, 1))]
+    if mode == "nearest":
+        taps = [(rounded(place), place.emitter.full(place.type, 1))]
     elif mode == "linear":
         taps = [(below, 1 - share), (below + 1, share)]
     else:

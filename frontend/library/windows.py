@@ -34,7 +34,7 @@ def per_axis(value: PerAxis, count: int, what: str, least: int = 1) -> Ints:
 
 def split_padding(totals: Sequence[Dim], lower: bool) -> Shape:
     """Starts, then ends. The odd element goes at the end, or with `lower` at the start."""
-    before = [(total + lower) // 2 for total in totals]
+    before = [(total + 1) // 2 if lower else total // 2 for total in totals]
     return (*before, *(total - first for total, first in zip(totals, before, strict=True)))
 
 
@@ -75,7 +75,8 @@ def _ceil_padding(x: Value, kernel: Ints, w: Window) -> Shape:
             continue
         slack = size + before + after - span
         last = ceil_div(slack, stride) * stride
-        last -= stride * (last >= size + before)
+        if last >= size + before:
+            last -= stride
         extra.append(0 if last == slack // stride * stride else last - slack)
     return tuple(extra)
 

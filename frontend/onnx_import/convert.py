@@ -18,7 +18,7 @@ from graphc.frontend.onnx_import.context import OnnxNode, Scope
 from graphc.frontend.onnx_import.opaque import QUANTIZING, emit_opaque
 from graphc.frontend.onnx_import.registry import CONVERTERS, Converter
 from graphc.frontend.onnx_import.roles import has_made_up_name, module_of
-from graphc.frontend.onnx_import.structure import label, ordered_nodes
+from graphc.frontend.onnx_import.structure import name_of, ordered_nodes
 from graphc.ir import ForeignType, Guard, Origin, Value, boolean, f32, i32, i64
 from graphc.ir.dims import as_multiple, dim_names
 
@@ -40,13 +40,13 @@ def convert_nodes(scope: Scope, nodes: Sequence[onnx.NodeProto], results: Collec
     dequantized = {node.output[0] for node in nodes if node.op_type == "DequantizeLinear"}
     quantized = {name for node in nodes if node.op_type == "QuantizeLinear" for name in node.input[:1]}
     for node in nodes:
-        scope.b.origin = Origin(scope=label(node))
+        scope.b.origin = Origin(scope=name_of(node))
         try:
             # onnxruntime fuses a node with the quantizing around it, if it finds them as they were.
             is_beside = not dequantized.isdisjoint(node.input) or not quantized.isdisjoint(node.output)
             _convert(scope, node, results, is_beside)
         except GraphcError as error:
-            error.notes.append(f"in the {node.op_type} node '{label(node)}'")
+            error.notes.append(f"in the {node.op_type} node '{name_of(node)}'")
             raise
     scope.b.origin = outer
 

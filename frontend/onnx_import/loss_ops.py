@@ -6,7 +6,7 @@ from graphc.frontend.library.functions import as_indices, gather, log_softmax, w
 from graphc.frontend.library.losses import LEAST_SHARE, Reduction
 from graphc.frontend.onnx_import.context import OnnxNode
 from graphc.frontend.onnx_import.registry import converts
-from graphc.ir import Value
+from graphc.ir import Value, boolean
 from graphc.ops.activations import Clip
 from graphc.ops.collectives import MeanOverRanks
 from graphc.ops.indexing import GatherElements
@@ -17,7 +17,7 @@ def loss(n: OnnxNode, *, ignore_index: int | None = None, reduction: Reduction =
     x, label = n.input(), as_indices(n.input(1))
     scores = x.astype(x.dtype.accumulator)
     scores = log_softmax(scores, 1) if n.op_type == "SoftmaxCrossEntropyLoss" else scores
-    ignored = label != label if ignore_index is None else label == ignore_index
+    ignored = n.b.full(boolean[label.shape], 0) if ignore_index is None else label == ignore_index
     label = label if ignore_index is None else where(ignored, 0, label)
     weights = where(ignored, 0, gather(n.input(2, "constant"), label) if n.has(2) else n.b.constant(1, x.dtype))
     weights = weights.astype(scores.dtype)

@@ -187,12 +187,9 @@ def _integer_mean(x: Value, axes: tuple[int, ...], keepdims: bool, count: Dim) -
 
 
 def _product(x: Value, axes: tuple[int, ...], keepdims: bool) -> Value:
-    """By halving. Exporters use it on shapes."""
+    """Exporters use it on shapes, which may be empty."""
     for axis in axes:
-        x = functions.concat([x, x.emitter.full(x.type.with_dim(axis, 1), 1)], axis)
-        while (size := int(x.shape[axis])) > 1:
-            halves = x.slice(axis, 0, size // 2) * x.slice(axis, size // 2, size // 2 * 2)
-            x = functions.concat([halves, x.slice(axis, size - 1, size)], axis) if size % 2 else halves
+        x = functions.product_along(functions.concat([x, x.emitter.full(x.type.with_dim(axis, 1), 1)], axis), axis)
     return x if keepdims else functions.squeeze(x, axes)
 
 

@@ -36,7 +36,7 @@ class Roles:
         kinds = {value.name: p.value for value in graph.value_info for p in value.metadata_props if p.key == KIND}
         self.from_pytorch = model.producer_name == "pytorch"
         self.torchscript = self.from_pytorch and not any(node.metadata_props for node in graph.node)
-        signature = next((p.value for p in graph.metadata_props if p.key == SIGNATURE), "")
+        signature = _property(graph, SIGNATURE)
         self._parameters = set(re.findall(r"PARAMETER target='([^']*)'", signature))
         self._stored = {tensor.name for tensor in graph.initializer}
         folded = {
@@ -62,7 +62,7 @@ class Roles:
         """Equal for two calls of one layer, which share their weights whatever the values are."""
         if self.torchscript:
             return ""  # it marks merged tensors with Identity, so any other reuse is sharing
-        scopes = next((p.value for p in node.metadata_props if p.key == SCOPES), "")
+        scopes = _property(node, SCOPES)
         return str(scopes.rpartition(",")[0] or node.output[0])
 
 
@@ -73,7 +73,7 @@ def _quoted(text: str) -> list[str]:
 
 def module_of(node: onnx.NodeProto) -> str:
     """The path of the PyTorch module that the node comes from, such as `layers.0.q_proj`; empty if it is not known."""
-    if scopes := next((p.value for p in node.metadata_props if p.key == SCOPES), ""):
+    if scopes := _property(node, SCOPES):
         return str(["", "", *_quoted(scopes)][-2])
     names = str(node.name).split("/")[1:-1]  # TorchScript writes /layers/layers.0/q_proj/MatMul
     return ".".join(
@@ -94,7 +94,7 @@ def has_folded_batch_norms(nodes: list[onnx.NodeProto]) -> bool:
 
 def is_activation(clip: onnx.NodeProto, bounds: tuple[float, float]) -> bool:
     """Whether a Clip was a ReLU6 or a hard tanh, and not a clamp: their gradients differ at the bounds."""
-    source = next((p.value for p in clip.metadata_props if p.key == FX_NODE), "")
+    source = _property(clip, FX_NODE)
     if "aten.clamp" in source:
         return False
     return "aten.hardtanh" in source or bounds == (0, 6)
@@ -118,3 +118,7 @@ def _layer_weights(graph: onnx.GraphProto, nodes: list[onnx.NodeProto]) -> set[s
 def has_made_up_name(name: str) -> bool:
     """An exporter that transposes a weight ahead of time drops its name."""
     return bool(re.fullmatch(r"(onnx::\w+|val|permute|t|transpose)_\d+|permute|t|\d+", name))
+
+
+def _property(proto: onnx.GraphProto | onnx.NodeProto, key: str) -> str:
+    return next((str(entry.value) for entry in proto.metadata_props if entry.key == key), "")

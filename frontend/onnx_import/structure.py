@@ -6,6 +6,7 @@ import graphlib
 from collections.abc import Collection, Iterable
 
 import onnx
+import onnx.inliner
 
 from graphc import limits
 from graphc.backend.fragments import all_nodes, domain_of, given_names, opsets_of, read_names, subgraphs
@@ -14,7 +15,7 @@ from graphc.errors import GraphcError, listing, require
 OPSET_PROPERTY = "graphc.opset"  # on a node from a function that imports its domain at another version than the model
 
 
-def label(node: onnx.NodeProto) -> str:
+def name_of(node: onnx.NodeProto) -> str:
     return str(node.name or next(iter(node.output), "") or node.op_type)
 
 
@@ -28,7 +29,7 @@ def check_nesting(nodes: Iterable[onnx.NodeProto], depth: int = 1) -> None:
         for graph in subgraphs(node):
             if depth > limits.SUBGRAPH_DEPTH:
                 limit = f"the limit is {limits.SUBGRAPH_DEPTH}"
-                raise GraphcError(f"too many subgraphs inside one another at the node '{label(node)}': {limit}")
+                raise GraphcError(f"too many subgraphs inside one another at the node '{name_of(node)}': {limit}")
             check_nesting(graph.node, depth + 1)
 
 
@@ -41,6 +42,7 @@ def without_functions(model: onnx.ModelProto) -> onnx.ModelProto:
     _check_inlined_size(model)
     opsets = opsets_of(model)
     for function in model.functions:
+        require(set(function.input).isdisjoint(function.output), f"the function {function.name} returns its own input")
         own = opsets_of(function)
         for node in all_nodes(function.node):
             version = own.get(domain_of(node))
@@ -49,6 +51,9 @@ def without_functions(model: onnx.ModelProto) -> onnx.ModelProto:
     for each in model, *model.functions:
         del each.opset_import[:]
         each.opset_import.extend(onnx.helper.make_opsetid(*pair) for pair in opsets.items())
+    attributes = (each for function in model.functions for node in all_nodes(function.node) for each in node.attribute)
+    if any(each.ref_attr_name and each.type == onnx.AttributeProto.GRAPH for each in attributes):
+        return onnx.inliner.inline_local_functions(model)  # onnx-ir cannot pass a graph to a function
     return onnx_ir.to_proto(InlinePass()(onnx_ir.from_proto(model)).model)
 
 
@@ -89,12 +94,12 @@ def ordered_nodes(graph: onnx.GraphProto, results: list[str], outer: Collection[
             node = nodes[makers[name]]
             inputs = read_names(node)
             needs[makers[name]] = [makers[x] for x in inputs if x in makers]
-            wanted += [(x, f"read by the node '{label(node)}'") for x in inputs]
+            wanted += [(x, f"read by the node '{name_of(node)}'") for x in inputs]
     if all(other < index for index, others in needs.items() for other in others):
         return [nodes[index] for index in sorted(needs)]
     try:
         return [nodes[index] for index in graphlib.TopologicalSorter(needs).static_order()]
     except graphlib.CycleError as error:
         raise GraphcError(
-            f"the graph has a cycle through {listing([label(nodes[i]) for i in error.args[1][1:]])}"
+            f"the graph has a cycle through {listing([name_of(nodes[i]) for i in error.args[1][1:]])}"
         ) from None

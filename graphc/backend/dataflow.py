@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping
 from functools import reduce
-from typing import cast
 
 import numpy as np
 import onnx
@@ -99,7 +98,7 @@ class _DataflowWriter(Writer):
         if isinstance(node.op, Result):
             self.names[node] = {node.type.shape: self.results[node.inputs[0]][node.op.index]}
             return
-        by_index = {0: node} | {cast(Result, x.op).index: x for x in self.source.further_results.get(node, ())}
+        by_index = self.source.results_of(node)
         names = [wanted.get(by_index[index], "") if index in by_index else "" for index in range(len(node.types))]
         names = self.results[node] = [name or self.fresh(node.op.name) for name in names]
         self.names[node] = {self.write(node, names, node.origin.scope or node.op.name): names[0]}

@@ -141,21 +141,22 @@ class ModelFile:
 
         def read(start: int, stop: int) -> Array:
             array = np.empty((stop - start, *shape[1:]), dtype)
-            with reading(self.path, "an ONNX model"):
-                require(self._modified() == self._stamp, f"{self.path} has changed since it was loaded")
-                read_at(self._file, span.start + start * array[:1].nbytes, array)
+            self._read_into(array, span.start + start * array[:1].nbytes)
             return array
 
         return Lazy.by_rows(DType.of(np.empty(0, dtype))[shape], read)
+
+    def _read_into(self, array: Array, offset: int) -> None:
+        with reading(self.path, "an ONNX model"):
+            require(self._modified() == self._stamp, f"{self.path} has changed since it was loaded")
+            read_at(self._file, offset, array)
 
     def whole_tensor(self, tensor: onnx.TensorProto) -> onnx.TensorProto:
         """An initializer with its data inside it."""
         whole = copy.copy(tensor)
         if span := self._spans.get(tensor.name):
             data = np.empty(span.end - span.start, np.uint8)
-            with reading(self.path, "an ONNX model"):
-                require(self._modified() == self._stamp, f"{self.path} has changed since it was loaded")
-                read_at(self._file, span.start, data)
+            self._read_into(data, span.start)
             whole.raw_data = data.tobytes()
         embed_data(whole, self.path)
         return whole

@@ -9,6 +9,7 @@ from typing import IO, NamedTuple
 import onnx
 
 GRAPH, INITIALIZER, RAW_DATA = 7, 5, 9  # field numbers in a model, a graph and a tensor
+VARINT, FIXED64, BYTES, FIXED32 = 0, 1, 2, 5  # wire types
 LARGE = 1 << 16
 
 
@@ -20,7 +21,7 @@ class Span(NamedTuple):
 def header(field: int, length: int) -> bytes:
     """What comes before the contents of a field of bytes or of a message."""
     groups = [length >> shift & 0x7F for shift in range(0, max(length.bit_length(), 1), 7)]
-    return bytes([field << 3 | 2, *(group | 0x80 for group in groups[:-1]), groups[-1]])
+    return bytes([field << 3 | BYTES, *(group | 0x80 for group in groups[:-1]), groups[-1]])
 
 
 def _varint(file: IO[bytes]) -> int:
@@ -39,9 +40,12 @@ def _fields(file: IO[bytes], span: Span) -> Iterator[tuple[int, Span, Span]]:
     while start < span.end:
         file.seek(start)
         tag = _varint(file)
-        if tag < 8 or tag & 7 not in (0, 1, 2, 5):  # no field has the number 0, which a file of zeros is full of
+        field, wire_type = divmod(tag, 8)
+        if not field or wire_type not in (VARINT, FIXED64, BYTES, FIXED32):  # a file of zeros is full of field 0
             raise ValueError("a field has an unknown type")
-        length = _varint(file) * (tag & 7 == 2) if tag & 7 in (0, 2) else 8 if tag & 7 == 1 else 4
+        if wire_type == VARINT:
+            _varint(file)
+        length = _varint(file) if wire_type == BYTES else {VARINT: 0, FIXED64: 8, FIXED32: 4}[wire_type]
         inside = Span(file.tell(), file.tell() + length)
         if inside.end > span.end:
             raise ValueError("it ends in the middle of a field")
@@ -56,7 +60,7 @@ def read_without_large_tensors(file: IO[bytes]) -> tuple[onnx.ModelProto, dict[s
     def rebuilt(span: Span, field: int, change: Callable[[Span], bytes]) -> bytes:
         parts = []
         for tag, whole, inside in _fields(file, span):
-            if tag == field << 3 | 2:
+            if tag == field << 3 | BYTES:
                 contents = change(inside)
                 parts += [header(field, len(contents)), contents]
             else:

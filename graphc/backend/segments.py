@@ -7,35 +7,22 @@ import math
 import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
+import onnx
 from onnx import helper
 
 from graphc.backend.fragments import decoded, opsets_of
 from graphc.backend.onnx_types import element_type
 from graphc.backend.opsets import OPSET
 from graphc.backend.writer import Writer, mark_external, tensor_header
-from graphc.ir import (
-    RESULT,
-    Constant,
-    Graph,
-    Kernel,
-    Node,
-    Result,
-    SeveralResults,
-    Shape,
-    SizeInput,
-    TensorType,
-    Weight,
-    i64,
-)
-from graphc.ir.dims import dim_names
+from graphc.ir import RESULT, Constant, Graph, Kernel, Node, SeveralResults, Shape, SizeInput, TensorType, Weight, i64
+from graphc.ir.dims import dim_names, round_up
 from graphc.ir.target import Target
 from graphc.ops.collectives import AllReduceStart, AllReduceWait, Collective
 from graphc.ops.opaque import Island, Opaque
 from graphc.ops.pause import Pause
 from graphc.plan import Plan
-from graphc.plan.plan import align
 
 SEGMENT_KERNELS = 1000  # opening and binding a session take time quadratic in its outputs
 PACKED_BYTES = 16 << 20  # a larger weight is not packed, since it exists twice while that happens
@@ -47,6 +34,19 @@ POLL_KERNELS = 100  # while a message is in flight: it moves on only between seg
 GENERATED_DOMAIN = f"graphc.{secrets.token_hex(16)}"
 CALLS = "calls"  # the input that holds the table of calls to generated kernels
 ENTRY_HEAD = 5  # the numbers in a table's entry before the kernel's arguments
+
+
+class PackedWeights:
+    """The layout of PACKED_FILE."""
+
+    def __init__(self) -> None:
+        self.keys: dict[int, str] = {}  # by offset
+        self._end = 0
+
+    def initializer(self, name: str, weight: Weight) -> onnx.TensorProto:
+        offset, size = self._end, weight.type.nbytes
+        self.keys[offset], self._end = weight.key, offset + round_up(size, PAGE)
+        return mark_external(tensor_header(name, weight.type), location=PACKED_FILE, offset=offset, length=size)
 
 
 class Port(NamedTuple):
@@ -127,8 +127,7 @@ class _SegmentWriter(Writer):
         self.names: dict[tuple[Node, Shape], str] = {}
         self.inputs: list[Port] = []
         self.open_sizes: dict[str, SizeInput] = {}
-        self.packed: dict[int, str] = {}
-        self.packed_bytes = 0
+        self.packed = PackedWeights()
 
     def kernel(self, node: Node) -> Kernel:
         """With a last axis of 1, as a 1x1 filter has, onnxruntime would broadcast a scalar element by element."""
@@ -145,10 +144,7 @@ class _SegmentWriter(Writer):
         if (node, shape) not in self.names:
             name = self.names[node, shape] = self.fresh("in")
             if isinstance(node.op, Weight) and self.packable[node]:
-                where = {"location": PACKED_FILE, "offset": self.packed_bytes, "length": node.type.nbytes}
-                self.graph.initializer.append(mark_external(tensor_header(name, node.type), **where))
-                self.packed[self.packed_bytes] = node.op.key
-                self.packed_bytes += align(node.type.nbytes, PAGE)
+                self.graph.initializer.append(self.packed.initializer(name, node.op))
             else:
                 self.inputs.append(Port(name, node, node.type.with_shape(shape)))
         return self.names[node, shape]
@@ -185,8 +181,7 @@ class _SegmentWriter(Writer):
             names = [self.fresh("out") for _ in node.types]
             shape = self.write(node, names, node.origin.scope or node.op.name)
             ports = [Port(names[0], node, node.type.with_shape(shape))]
-            for result in self.source.further_results.get(node, ()):
-                ports.append(Port(names[cast(Result, result.op).index], result, result.type))
+            ports += [Port(names[index], x, x.type) for index, x in self.source.results_of(node).items() if index]
             self.names |= {(port.node, port.type.shape): port.name for port in ports}
             outputs += ports
         for declared, ports in (self.graph.input, self.inputs), (self.graph.output, outputs):
@@ -203,5 +198,5 @@ class _SegmentWriter(Writer):
         kernels = [(node.name, node.op_type) for node in self.graph.node]
         model = self.model("segment").SerializeToString()
         return Segment(
-            model, self.inputs, outputs, self.open_sizes, self.packed, kernels, then, generated, self.target.on_cpu
+            model, self.inputs, outputs, self.open_sizes, self.packed.keys, kernels, then, generated, self.target.on_cpu
         )

@@ -126,7 +126,7 @@ def disabled(names: list[str] | None, inplace: bool, reuse: bool) -> list[str]:
 
 
 def refuse_for_tuned(source: Path, **given: object) -> None:
-    if names := [f"--{name}" for name, value in given.items() if value]:
+    if names := [f"--{name.replace('_', '-')}" for name, value in given.items() if value]:
         raise GraphcError(
             f"{source} is already compiled, so {' and '.join(names)} cannot apply", notes=["compile its source again"]
         )

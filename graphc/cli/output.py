@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from graphc.errors import GraphcError, printable
+from graphc.units import format_bytes
 
 if TYPE_CHECKING:
     from graphc.frontend.model import Model
@@ -83,7 +84,6 @@ def memory_json(report: Report, plan: Plan) -> dict[str, Any]:
 
 
 def print_memory(report: Report, plan: Plan, target: str, sizes: dict[str, int]) -> None:
-    from graphc.units import format_bytes
 
     say(
         f"memory on {target}"

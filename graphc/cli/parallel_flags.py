@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import BadParameter, Option
 
+from graphc.units import parse_bytes
+
 if TYPE_CHECKING:
     from graphc.driver.ranks.modes import Parallel
 
@@ -23,7 +25,6 @@ def mode_of(
     name: str | None, sync_bn: bool, grad_reduce: Literal["mean", "sum"], bandwidth: str, latency: float
 ) -> Parallel:
     from graphc.driver.ranks.modes import Auto, DataParallel, SemiAuto
-    from graphc.units import parse_bytes
 
     if name in (None, "data"):
         return DataParallel(sync_bn, grad_reduce)

@@ -14,6 +14,7 @@ from graphc.cli.planning import compiler_of, summary_of
 from graphc.cli.training_flags import TrainingFlags, with_training_flags
 from graphc.files import check_output, write_text
 from graphc.training import DEFAULT_BATCH
+from graphc.units import format_bytes, parse_bytes
 
 if TYPE_CHECKING:
     from graphc.driver.compiler import Compiler
@@ -63,7 +64,6 @@ def plan(
     from graphc.plan import Report
     from graphc.plan.page import page
     from graphc.plan.peak import alive_at_peak
-    from graphc.units import format_bytes, parse_bytes
 
     if max_batch and (memory_budget is None or html or steps):
         raise BadParameter("it needs --memory-budget, and takes neither --html nor --steps", param_hint="--max-batch")
@@ -84,7 +84,7 @@ def plan(
             ranks=ranks > 1,
             kernels=kernels != "auto",
             precision=precision != "f32",
-            **{"max-batch": max_batch},
+            max_batch=max_batch,
         )
         check_budget(tuned.plan, memory_budget, {})
         found, name, sizes, logs = tuned.plan, tuned.plan.target.name, {}, []
@@ -138,7 +138,6 @@ def plan(
 
 
 def _print_forecast(found: dict[str, Any]) -> None:
-    from graphc.units import format_bytes
 
     network = f"{found['bandwidth'] / 1e9:g} GB/s with a latency of {found['latency'] * 1e6:g} us"
     say(f"{found['ranks']} ranks, each sending {network}")
@@ -159,7 +158,6 @@ def _print_forecast(found: dict[str, Any]) -> None:
 
 def _print_max_batch(compiler: Compiler, as_json: bool) -> None:
     from graphc.driver.capacity import NoBatchFitsError, batch_name, max_batch_of, usable_bytes
-    from graphc.units import format_bytes, parse_bytes
 
     budget, name, target = compiler.options.memory_budget or 0, batch_name(compiler), compiler.target.name
     usable = usable_bytes(budget, target)

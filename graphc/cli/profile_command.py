@@ -176,7 +176,7 @@ def profile(
             "kernels": kernels != "auto",
             "precision": precision != "f32",
         }
-        flags.refuse_for_tuned(source, **given, **{"memory-budget": memory_budget})
+        flags.refuse_for_tuned(source, **given, memory_budget=memory_budget)
         plan, settings = tuned.plan, tuned_settings(tuned, source, device, threads)
     else:
         model = flags.load_model(source, weights, flags.sizes(dim), sets, 0, custom_ops)

@@ -58,7 +58,7 @@ def run(
             dim=dim,
             set=sets,
             watch=watch,
-            ema=use_ema,
+            use_ema=use_ema,
             kernels=kernels != "auto",
             precision=precision != "f32",
         )

@@ -9,6 +9,7 @@ from typer import Option
 
 from graphc.cli import flags, output
 from graphc.cli.output import say
+from graphc.units import format_bytes
 
 if TYPE_CHECKING:
     from graphc.ir import Graph, Node
@@ -60,7 +61,6 @@ def summary(
 
     Example: graphc summary net.dsl --dim N=8
     """
-    from graphc.units import format_bytes
 
     model = flags.load_model(source, weights, flags.sizes(dim), sets, 0)
     sizes = model._inference.smallest_sizes(model.dims)

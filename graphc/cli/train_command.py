@@ -18,6 +18,7 @@ from graphc.cli.training_flags import Schedule, TrainingFlags, with_training_fla
 from graphc.errors import GraphcError
 from graphc.files import check_output
 from graphc.training import DEFAULT_BATCH
+from graphc.units import format_bytes
 
 if TYPE_CHECKING:
     from graphc.frontend.model import Model
@@ -87,6 +88,8 @@ def train(
         raise typer.BadParameter("give either arrays or images", param_hint="--input")
     if not files and not images:
         raise typer.BadParameter("give the data, as in --input image=x.npy --input label=y.npy", param_hint="--input")
+    if not (images or eval_images) and (crop != 1 or flip or mean != "0" or std != "1"):
+        raise typer.BadParameter("--crop, --flip, --mean and --std apply only to folders of images")
 
     mode = parallel_flags.mode_of(parallel, sync_bn, grad_reduce, bandwidth, latency)
     count = launching.join_ranks(ranks, context.obj)
@@ -97,7 +100,6 @@ def train(
     from graphc.driver.step import state_of
     from graphc.ir.dims import ceil_div, dim_names
     from graphc.runtime.sessions import quiet
-    from graphc.units import format_bytes
 
     quiet()
     checkpoint = checkpoint_path(source, checkpoint)
@@ -105,7 +107,7 @@ def train(
         check_output(checkpoint, source)
     if resume:
         sets = [
-            f"{name}={x if isinstance(x, str) else json.dumps(x)}"
+            f"{name}={json.dumps(x)}"
             for name, x in recorded(checkpoint, "options").items()
             if name not in {*flags.pairs(sets, "--set"), *sizes}
         ] + (sets or [])

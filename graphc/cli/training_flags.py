@@ -47,7 +47,7 @@ class TrainingFlags:
     label_smoothing: Annotated[float, Option(help="The share of each label that goes to all classes.")] = 0.0
     class_weights: Annotated[str | None, Option(metavar="W,W,...", help="A weight for each class.")] = None
 
-    def if_wanted(self, train: bool, outputs: Collection[str] = ()) -> Train | None:
+    def if_wanted(self, train: bool, outputs: Collection[str]) -> Train | None:
         if not train and self != TrainingFlags():
             raise typer.BadParameter("the loss and optimizer flags apply only with --train")
         return self.build(outputs=outputs) if train else None
@@ -83,6 +83,8 @@ class TrainingFlags:
             "mse": gc.MSE(self.reduction),
         }
         if self.loss not in outputs:
+            if self.probabilities and self.loss == "binary-cross-entropy":
+                raise typer.BadParameter("binary-cross-entropy takes logits: leave out the model's last sigmoid")
             kinds = {"binary-cross-entropy": gc.BinaryCrossEntropy, "l1": gc.L1, "huber": gc.Huber}
             losses |= {name: kind(self.reduction) for name, kind in kinds.items()}
         if self.loss != "cross-entropy" and (self.label_smoothing or self.class_weights):

@@ -30,7 +30,7 @@ from graphc.runtime.devices import (
     unfit_passes,
 )
 from graphc.runtime.memory import Slot
-from graphc.runtime.sessions import Settings
+from graphc.runtime.settings import Settings
 from graphc.runtime.world import world
 
 

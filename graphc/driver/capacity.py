@@ -13,7 +13,7 @@ from graphc.ir import Sym, Variable, Weight
 from graphc.plan import Plan, Report
 from graphc.plan.peak import alive_at_peak
 from graphc.runtime.devices import free_bytes
-from graphc.runtime.sessions import Device
+from graphc.runtime.settings import Device
 from graphc.units import format_bytes, parse_bytes
 
 LARGEST = 1 << 30

@@ -11,7 +11,8 @@ from typing import Any
 
 from graphc.errors import GraphcError, require
 from graphc.files import PathLike, check_format, reading, replacing
-from graphc.frontend.weights import match_weights, read_safetensors, with_copies
+from graphc.frontend.weight_files import read_safetensors
+from graphc.frontend.weights import match_weights, with_copies
 from graphc.ir import Lazy, TensorType, f32
 from graphc.ir.keys import RESERVED, SCALING
 

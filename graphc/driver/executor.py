@@ -30,7 +30,7 @@ from graphc.runtime.host import compiling
 from graphc.runtime.islands import IslandSession
 from graphc.runtime.machine import Machine, Meanwhile
 from graphc.runtime.memory import Slot
-from graphc.runtime.sessions import Device, Settings
+from graphc.runtime.settings import Device, Settings
 from graphc.signals import ctrl_c_would_interrupt, deferred
 from graphc.targets.cuda.target import require_deterministic
 

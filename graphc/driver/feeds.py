@@ -17,7 +17,7 @@ from graphc.ir.dims import may_equal
 from graphc.ir.types import convert, size_sources
 from graphc.ops.indexing import out_of_range
 from graphc.runtime.cuda.arrays import DeviceArray, holds_a_bad_index
-from graphc.runtime.sessions import Device
+from graphc.runtime.settings import Device
 
 
 def as_arrays(

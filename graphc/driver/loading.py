@@ -20,7 +20,8 @@ from graphc.errors import GraphcError, require, unknown
 from graphc.files import PathLike, as_path, shareable_name
 from graphc.frontend.library.registry import bind_arguments
 from graphc.frontend.model import Model, Source
-from graphc.frontend.weights import Weights, averaged, read_weights, shards_of
+from graphc.frontend.weight_files import Weights, read_weights, shards_of
+from graphc.frontend.weights import averaged
 from graphc.ir.attributes import coerce
 from graphc.ir.dims import dim_names
 from graphc.runtime.host import compiling

@@ -15,18 +15,17 @@ from typing import Any, cast
 from graphc.driver.communicator import Communicator
 from graphc.driver.compiler import Compiler, Options
 from graphc.driver.executor import Executor
+from graphc.driver.train import LOSS
 from graphc.errors import require
 from graphc.frontend.builder import Builder
 from graphc.frontend.model import Model, Outputs
 from graphc.ir import Array, Graph, Node, Result
-from graphc.ops.elementwise import StopGradient
+from graphc.ops.gradient_marks import StopGradient
 from graphc.ops.pause import Pause
 from graphc.passes.pipelines import Pipeline
 from graphc.passes.train.autodiff import GRAD
 from graphc.runtime.pausing import PausingMachine
-from graphc.runtime.sessions import Settings
-
-LOSS = "loss"
+from graphc.runtime.settings import Settings
 
 
 def sources_of(graph: Graph, names: Collection[str]) -> list[frozenset[str]]:

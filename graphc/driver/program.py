@@ -15,11 +15,12 @@ from graphc.driver.sharing import Group
 from graphc.driver.state_loading import load_state
 from graphc.errors import GraphcError
 from graphc.files import PathLike
-from graphc.frontend.weights import Skipped, Weights
+from graphc.frontend.weight_files import Weights
+from graphc.frontend.weights import Skipped
 from graphc.ir import Array, Lazy
 from graphc.plan import Report
 from graphc.runtime.memory import Slot
-from graphc.runtime.sessions import Settings
+from graphc.runtime.settings import Settings
 
 
 class Program:

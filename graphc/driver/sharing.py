@@ -13,7 +13,7 @@ from graphc.frontend.model import Model
 from graphc.ir import Lazy
 from graphc.ir.keys import RESERVED
 from graphc.runtime.memory import Slot, upload
-from graphc.runtime.sessions import Settings
+from graphc.runtime.settings import Settings
 
 
 class Group:

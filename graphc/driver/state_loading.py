@@ -9,7 +9,8 @@ import numpy as np
 from graphc.driver.compiler import Compiler
 from graphc.driver.executor import Executor
 from graphc.errors import listing, require
-from graphc.frontend.weights import Skipped, Weights, fitting, match_weights, read_weights, unwrapped, with_copies
+from graphc.frontend.weight_files import Weights, read_weights
+from graphc.frontend.weights import Skipped, fitting, match_weights, unwrapped, with_copies
 from graphc.ir import Lazy
 from graphc.ir.keys import RESERVED
 

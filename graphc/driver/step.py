@@ -24,7 +24,7 @@ from graphc.ir.keys import LOSS_SCALE, PENDING, SKIPPED_STEPS
 from graphc.passes.train.optimizers import by_rate, checked_rate
 from graphc.runtime.machine import Meanwhile
 from graphc.runtime.memory import Slot
-from graphc.runtime.sessions import Settings
+from graphc.runtime.settings import Settings
 
 
 class Step(Program):

@@ -17,7 +17,7 @@ from graphc.ir import Lazy, Sizes, TensorType
 from graphc.ir.keys import RESERVED
 from graphc.plan import Plan, Report
 from graphc.runtime.devices import check_precision, settings_for
-from graphc.runtime.sessions import Settings
+from graphc.runtime.settings import Settings
 from graphc.targets.cuda.library_ops import LibraryOp
 
 

@@ -19,7 +19,7 @@ from graphc.errors import GraphcError, require
 from graphc.ir import Array, DType, ForeignType, Graph, Input, bf16, f16, static
 from graphc.passes.pipelines import OPTIONAL, Pipeline
 from graphc.runtime.devices import choose_device
-from graphc.runtime.sessions import Settings
+from graphc.runtime.settings import Settings
 
 TOLERANCE = 1e-4
 TOLERANCES = {f16: 1e-2, bf16: 5e-2}  # for a model with 16-bit values, which two runtimes round at different places

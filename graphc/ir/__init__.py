@@ -1,23 +1,11 @@
 """The typed intermediate representation."""
 
 from graphc.ir.dims import Dim, Shape, Sizes, Sym, ceil_div, product, static
-from graphc.ir.emitter import Emitter, Operand, Value
+from graphc.ir.emitter import Emitter, Gradients, Operand, Value
 from graphc.ir.graph import Graph, Node, ancestors
 from graphc.ir.guards import Guard
 from graphc.ir.lazy import Lazy
-from graphc.ir.op import (
-    OPS,
-    RESULT,
-    Examples,
-    Gradients,
-    Kernel,
-    Op,
-    Samples,
-    SeveralResults,
-    SizeInput,
-    Split,
-    register,
-)
+from graphc.ir.op import OPS, RESULT, Examples, Kernel, Op, Samples, SeveralResults, SizeInput, Split, register
 from graphc.ir.origin import Origin
 from graphc.ir.structure import Assign, Constant, Copy, Depend, Input, Leaf, Result, Variable, Weight
 from graphc.ir.types import (

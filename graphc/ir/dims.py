@@ -208,6 +208,14 @@ def ceil_div(a: Any, b: Any) -> Any:
     return (a + b - 1) // b
 
 
+@overload
+def round_up(size: int, unit: int) -> int: ...
+@overload
+def round_up(size: Any, unit: int) -> Any: ...
+def round_up(size: Any, unit: int) -> Any:
+    return (size + unit - 1) // unit * unit
+
+
 def minimum(a: Dim, b: Dim) -> Dim:
     return _extreme("min", as_expression(a), as_expression(b))
 

@@ -364,3 +364,6 @@ Operand = Value | Sym | float | Array
 def _flatten(arguments: tuple[Any, ...]) -> list[Any]:
     """Both `f(1, 2)` and `f([1, 2])` as a list."""
     return list(arguments[0] if len(arguments) == 1 and isinstance(arguments[0], Sequence) else arguments)
+
+
+Gradients = Sequence[Value | None]

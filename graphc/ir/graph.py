@@ -58,6 +58,11 @@ class Node:
         return isinstance(self.op, (Constant, Weight))  # `|` would make a new union in each call
 
     @property
+    def has_empty_value(self) -> bool:
+        """Whether its result or an operand has no elements."""
+        return any(x.type.size == 0 for x in (self, *self.inputs))
+
+    @property
     def guards(self) -> list[Guard]:
         """What its op needs of the sizes, unless its types prove that."""
         found = self.op.guards(*self.input_types)
@@ -136,7 +141,7 @@ class Graph:
         if all(cls.found_dims is Op.found_dims for cls in self._op_classes):
             return found
         for node in self.nodes:
-            maker = node.inputs[0] if isinstance(node.op, Result) else node
+            maker = maker_of(node)[0]
             for name in maker.op.found_dims():
                 if name in dim_names(node.type.shape):
                     found.setdefault(name, node)
@@ -155,6 +160,10 @@ class Graph:
             if isinstance(node.op, Result):
                 found.setdefault(node.inputs[0], []).append(node)
         return found
+
+    def results_of(self, node: Node) -> dict[int, Node]:
+        """By index: the node itself, and its `result` nodes."""
+        return {0: node} | {cast(Result, x.op).index: x for x in self.further_results.get(node, ())}
 
     def needs(self, node: Node) -> tuple[Node, ...]:
         """What must run before the node: its operands, and the finders of its sizes."""
@@ -262,6 +271,11 @@ def make_node(op: Op, inputs: Iterable[Node], origin: Origin, request: SplitRequ
         return Node(op, operands, result_type(op, *[node.type for node in operands]), origin, request)
     except GraphcError as error:
         raise error.at(origin.location) from None
+
+
+def maker_of(node: Node) -> tuple[Node, int]:
+    """The node whose kernel writes this value, and which of its results that is."""
+    return (node.inputs[0], node.op.index) if isinstance(node.op, Result) else (node, 0)
 
 
 def ancestors(

@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, TypeVar, cast, dataclass_transform
+from typing import Any, ClassVar, NamedTuple, Protocol, Self, TypeVar, cast, dataclass_transform
 
 import numpy as np
 
@@ -15,9 +15,6 @@ from graphc.errors import GraphcError
 from graphc.ir.dims import Dim, Shape, Sizes, Sym, bind_dim
 from graphc.ir.guards import Guard
 from graphc.ir.types import Array, Axes, TensorType, meeting_axes
-
-if TYPE_CHECKING:
-    from graphc.ir.emitter import Operand, Value
 
 OPS: dict[str, type[Op]] = {}
 RESULT = -1  # the key of a kernel's result in `Kernel.declared`
@@ -83,7 +80,15 @@ class Samples:
 
 
 Examples = Iterable[tuple["Op", *tuple[Array, ...]]]
-Gradients = Sequence["Value | None"]
+
+
+class InGraph(Protocol):
+    """All that this layer knows of a `Value`: values are built on ops, and ops' rules only pass them on."""
+
+    emitter: Any
+
+
+AnyValue = TypeVar("AnyValue", bound=InGraph)
 
 
 @dataclass(frozen=True)
@@ -126,11 +131,11 @@ class Op:
         """The result in NumPy, at the precision of the operands."""
         raise NotImplementedError
 
-    def gradient(self, *y_dy_and_operands: Any, **_: Any) -> Gradients:
+    def gradient(self, *y_dy_and_operands: Any, **_: Any) -> Sequence[Any]:
         """Given the result `y` and its gradient `dy`, emit the gradient of each operand (or None)."""
         raise NotImplementedError
 
-    def expand(self, *values: Any, **_: Any) -> Value | None:
+    def expand(self, *values: Any, **_: Any) -> Any:
         """Emit the op as simpler ops where standard ONNX has no node for it, or return None where `kernel` applies."""
         return None
 
@@ -178,8 +183,8 @@ class Op:
         """In words, the memory that it takes and that no plan can know; empty if there is none."""
         return ""
 
-    def __call__(self, first: Value, *rest: Operand) -> Value:
-        return first.emitter.emit(self, first, *rest)
+    def __call__(self, first: AnyValue, *rest: object) -> AnyValue:
+        return cast(AnyValue, first.emitter.emit(self, first, *rest))
 
     def attributes(self) -> dict[str, Any]:
         """The attributes that the text form shows: those that differ from their defaults."""
@@ -220,11 +225,11 @@ class SeveralResults(Op):
     def evaluate_all(self, *arrays: Any, **_: Any) -> Sequence[Any]:
         raise NotImplementedError
 
-    def expand_all(self, *values: Any, **_: Any) -> Sequence[Value] | None:
+    def expand_all(self, *values: Any, **_: Any) -> Sequence[Any] | None:
         """None where `kernel` applies, whose outputs are then the results in order."""
         return None
 
-    def gradient_of_all(self, dys: Gradients, *operands: Any, **_: Any) -> Gradients:
+    def gradient_of_all(self, dys: Sequence[Any], *operands: Any, **_: Any) -> Sequence[Any]:
         """`dys` holds the gradient of each result, or None where nothing depends on it."""
         raise NotImplementedError
 

@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NoReturn, Self
+from typing import Any, NoReturn, Self
 
 import numpy as np
 
 from graphc.errors import GraphcError, require
 from graphc.ir.dims import Dim, static
-from graphc.ir.op import OPS, Examples, Gradients, Kernel, Op, Samples, Split, register
+from graphc.ir.op import OPS, Examples, Kernel, Op, Samples, Split, register
 from graphc.ir.types import Array, TensorType
-
-if TYPE_CHECKING:
-    from graphc.ir.emitter import Value
 
 
 @dataclass(frozen=True)
@@ -99,7 +96,7 @@ class Identity(Op):
     def evaluate(self, x: Array, *rest: Array) -> Array:
         return x
 
-    def gradient(self, y: Value, dy: Value, x: Value, *rest: Value) -> Gradients:
+    def gradient(self, y: Any, dy: Any, x: Any, *rest: Any) -> Sequence[Any]:
         return [dy, *(None for _ in rest)]
 
     def splits(self, result: TensorType, x: TensorType, *rest: TensorType) -> Iterator[Split]:
@@ -152,7 +149,7 @@ class Assign(Op):
     def evaluate(self, old: Array, new: Array) -> Array:
         return new
 
-    def gradient(self, y: Value, dy: Value, old: Value, new: Value) -> Gradients:
+    def gradient(self, y: Any, dy: Any, old: Any, new: Any) -> Sequence[Any]:
         return None, None
 
     def kernel(self, old: TensorType, new: TensorType) -> Kernel:

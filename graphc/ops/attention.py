@@ -114,7 +114,7 @@ class Attending(Op):
         return weights, (draws >= self.least_kept_draw).astype(weights.dtype) / (1 - self.dropout)
 
     def scores(self, q: Value, k: Value, mask: Value | None = None) -> Value:
-        scores = TransposedMatMul(trans_b=True)(_grouped(q * self.scale, k.shape[1]), k)
+        scores: Value = TransposedMatMul(trans_b=True)(_grouped(q * self.scale, k.shape[1]), k)
         scores = scores.reshape(*q.shape[:3], k.shape[2])
         if mask is not None:
             scores = Where()(mask, scores, self.fill) if mask.dtype is boolean else scores + mask

@@ -93,7 +93,7 @@ class Conv(Convolution):
         return _with_bias(y.reshape(len(x), len(w), *static(positions)), bias)
 
     def gradient(self, y: Value, dy: Value, x: Value, w: Value, bias: Value | None = None) -> Gradients:
-        kernel, window = static(w.shape[2:]), (self.strides, self.pads, self.dilations)
+        kernel, window = static(w.shape[2:]), self.window
         dx = ConvTranspose(*window, self.unread(x.shape[2:], kernel), self.groups)(dy, w)
         return [dx, ConvWeightGrad(*window, kernel, self.groups)(x, dy), *_bias_gradient(dy, bias)]
 
@@ -216,7 +216,7 @@ class ConvWeightGrad(Convolution):
     def infer(self, x: TensorType, dy: TensorType) -> TensorType:
         require(x.rank == dy.rank > 2 and self.groups >= 1, f"{dy} is not the gradient of a convolution of {x}")
         w = x.dtype[dy.shape[1], x.shape[1] // self.groups, *self.kernel_shape]
-        y = Conv(self.strides, self.pads, self.dilations, self.groups).infer(x, w)
+        y = Conv(*self.window, self.groups).infer(x, w)
         require(y == dy, f"{dy} is not the gradient of {y}")
         return w
 

@@ -62,7 +62,7 @@ class MaxPool(Pool):
         return self.windows(x, -np.inf).max(0)
 
     def gradient(self, y: Value, dy: Value, x: Value) -> Gradients:
-        return [MaxPoolGrad(self.strides, self.pads, self.dilations, self.kernel_shape)(x, dy)]
+        return [MaxPoolGrad(*self.window, self.kernel_shape)(x, dy)]
 
     def expand(self, x: Value) -> Value | None:
         if not self.has_open_pads:
@@ -102,7 +102,7 @@ class MaxPoolGrad(Pool):
     accumulates = True
 
     def _winners(self) -> MaxPoolIndices:
-        return MaxPoolIndices(self.strides, self.pads, self.dilations, self.kernel_shape)
+        return MaxPoolIndices(*self.window, self.kernel_shape)
 
     def infer(self, x: TensorType, *dy: TensorType) -> TensorType:
         require(dy == (super().infer(x),), f"{dy} is not the gradient of a pooling of {x}")
@@ -157,7 +157,7 @@ class AvgPool(Pool):
             share = share.reshape(planes, *(dim for count, _ in tiles for dim in (count, 1)))
             return [share.broadcast_to([planes, *(dim for tile in tiles for dim in tile)]).reshape(x.shape)]
         share = _with_known_channels(share)
-        spread = ConvTranspose(self.strides, self.pads, self.dilations, unread, int(share.shape[1]))
+        spread = ConvTranspose(*self.window, unread, int(share.shape[1]))
         return [spread(share, self._ones(share)).reshape(x.shape)]
 
     def _ones(self, x: Value) -> Value:
@@ -167,7 +167,7 @@ class AvgPool(Pool):
         """In opset 18, its ONNX node has no dilation."""
         if max(self.dilations) > 1:
             planes = _with_known_channels(x)
-            sums = Conv(self.strides, self.pads, self.dilations, int(planes.shape[1]))(planes, self._ones(planes))
+            sums = Conv(*self.window, int(planes.shape[1]))(planes, self._ones(planes))
             return sums.reshape(*x.shape[:2], *sums.shape[2:]) / self.divisors(x)
         return self.after_a_pad(x) if self.has_open_pads else None
 

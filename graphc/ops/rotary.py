@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -52,7 +52,7 @@ class Rotary(Op):
     def _swapped(self, x: Value) -> Value:
         """As pairs, with `(b, a)` for each."""
         pairs, axis = self._pairs(x)
-        return Slice(axis, 1, 2, -1)(pairs)
+        return cast(Value, Slice(axis, 1, 2, -1)(pairs))
 
     def expand(self, x: Value, cos: Value, sin: Value) -> Value:
         return x * cos + self._turned(x) * sin

@@ -359,4 +359,5 @@ def split_flat(whole: Value, types: Iterable[TensorType]) -> Iterator[Value]:
     """What `join_flat` joined."""
     end = 0
     for type in types:
-        yield whole.slice(0, end, end := end + int(type.size)).reshape(type.shape)
+        start, end = end, end + int(type.size)
+        yield whole.slice(0, start, end).reshape(type.shape)

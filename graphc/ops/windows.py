@@ -32,6 +32,10 @@ class Windowed(Op):
     dilations: Ints
 
     @property
+    def window(self) -> tuple[Ints, Shape, Ints]:
+        return self.strides, self.pads, self.dilations
+
+    @property
     def before(self) -> Shape:
         return self.pads[: len(self.strides)]
 

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import TypeVar
 
 from graphc.ir import Assign, Graph, Input, Node, Result
+from graphc.ir.graph import maker_of
 
 Storage = TypeVar("Storage")
 
@@ -31,14 +32,9 @@ def readers_before_writes(graph: Graph) -> dict[Node, list[Node]]:
     return {write: [node for node in readers[write.inputs[0]] if node is not write] for write in writes}
 
 
-def maker_of(node: Node) -> tuple[Node, int]:
-    """The node whose kernel writes this value, and which of its results that is."""
-    return (node.inputs[0], node.op.index) if isinstance(node.op, Result) else (node, 0)
-
-
-def is_used_once(graph: Graph, uses: Mapping[Node, int], node: Node) -> bool:
+def is_used_once(graph: Graph, node: Node) -> bool:
     """Those that read its further results use other values."""
-    return uses[node] - len(graph.further_results.get(node, ())) == 1
+    return graph.use_counts[node] - len(graph.further_results.get(node, ())) == 1
 
 
 def overwritable(node: Node) -> list[Node]:

@@ -6,7 +6,8 @@ from collections import Counter
 from typing import NamedTuple
 
 from graphc.ir import Input, Node
-from graphc.plan.plan import Plan, align
+from graphc.ir.dims import round_up
+from graphc.plan.plan import Plan
 
 
 class Holder(NamedTuple):
@@ -50,6 +51,6 @@ def alive_at_peak(plan: Plan) -> list[Holder]:
     for buffer, (first, last) in plan.lifetimes().items():
         if first <= step <= last and buffer in nodes:
             key = layer_of(nodes[buffer]), source_of(nodes[buffer])
-            sizes[key] += align(plan.buffers[buffer].size, plan.alignment)
+            sizes[key] += round_up(plan.buffers[buffer].size, plan.alignment)
             counts[key] += 1
     return [Holder(*key, counts[key], size) for key, size in sizes.most_common()]

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from graphc.errors import require
 from graphc.ir import Assign, Graph, Leaf, Node, Result, Sizes
+from graphc.ir.dims import round_up
 from graphc.ir.printer import format_graph
 from graphc.ir.target import GeneratedKernel, Target
 from graphc.plan.liveness import lifetimes
@@ -26,10 +27,6 @@ class Buffer(NamedTuple):
 class Place(NamedTuple):
     buffer: int
     offset: int = 0
-
-
-def align(size: int, alignment: int) -> int:
-    return size + -size % alignment
 
 
 def end_of_arena(buffers: Iterable[Buffer]) -> int:
@@ -49,7 +46,7 @@ class Plan:
 
     @cached_property
     def arena_bytes(self) -> int:
-        return align(end_of_arena(self.buffers), self.alignment)
+        return round_up(end_of_arena(self.buffers), self.alignment)
 
     def address(self, node: Node) -> tuple[str | None, int]:
         """The variable whose storage holds the node (None for the arena), and the offset there."""
@@ -100,7 +97,7 @@ class Plan:
         """At each step, and after the last."""
         changes = [0] * (len(self.graph.nodes) + 2)
         for buffer, (first, last) in self.lifetimes().items():
-            size = align(self.buffers[buffer].size, self.alignment)
+            size = round_up(self.buffers[buffer].size, self.alignment)
             changes[first] += size
             changes[last + 1] -= size
         return list(itertools.accumulate(changes[:-1]))
@@ -116,7 +113,7 @@ class Plan:
                 buffer = self.buffers[place.buffer]
                 if buffer.variable is None:
                     buffer = Buffer(buffer.size, end)
-                    end += align(buffer.size, self.alignment)
+                    end += round_up(buffer.size, self.alignment)
                 buffers.append(buffer)
         places = {node: Place(numbers[place.buffer], place.offset) for node, place in self.places.items()}
         return Plan(self.graph, self.target, tuple(buffers), places)

@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass
 
 from graphc.ir import Graph, Variable, Weight
-from graphc.plan.plan import Plan, align
+from graphc.ir.dims import round_up
+from graphc.plan.plan import Plan
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class Report:
         return Report(
             arena_bytes=plan.arena_bytes,
             live_peak_bytes=max(plan.live_bytes()),
-            no_reuse_bytes=sum(align(graph.nbytes(node), plan.alignment) for node in apart),
+            no_reuse_bytes=sum(round_up(graph.nbytes(node), plan.alignment) for node in apart),
             state_bytes=state_bytes(graph),
             scratch_bytes=of_stock + plan.generated_scratch_bytes(graph.bounds),
             outside=tuple(dict.fromkeys(filter(None, outside))),

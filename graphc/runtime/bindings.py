@@ -6,12 +6,12 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import onnxruntime as ort
 
 from graphc.backend.segments import CALLS, Segment
-from graphc.ir import Array, Constant, Node, Result, SizeInput, Sizes, TensorType
+from graphc.ir import Array, Constant, Node, SizeInput, Sizes, TensorType
 from graphc.ir.keys import CHECK
 from graphc.ops.opaque import Island
 from graphc.ops.pause import Pause
@@ -118,7 +118,7 @@ class Bindings:
         for node in self._between:
             operands = (x for x in node.inputs if not _holds_itself(node, x))
             self.operands[node] = [self._slot(x, sizes) for x in operands]
-            results = {0: node} | {cast(Result, x.op).index: x for x in self._graph.further_results.get(node, ())}
+            results = self._graph.results_of(node)
             self.results[node] = {index: self._slot(x, sizes) for index, x in results.items()}
         self.sizes = sizes
 

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import cast
 
 import numpy as np
 
 from graphc.backend.segments import ENTRY_HEAD, call_entries
-from graphc.ir import Constant, Lazy, Node, Result, Sizes
+from graphc.ir import Constant, Lazy, Node, Sizes
 from graphc.ir.dims import bind_dim
 from graphc.plan import Plan
 from graphc.runtime.memory import Block, upload
@@ -30,7 +29,7 @@ class CallTable:
         self._constants = dict(zip(constants, slots.values(), strict=True))
         self.result_slots: dict[Node, int] = {}
         for node, entry in self.entries.items():
-            further = sorted(plan.graph.further_results.get(node, ()), key=lambda x: cast(Result, x.op).index)
+            further = [x for index, x in sorted(plan.graph.results_of(node).items()) if index]
             assert len(further) + 1 == len(node.types), "a result of a generated kernel has no place"
             for slot, x in enumerate((*node.inputs, node, *further), entry.start + ENTRY_HEAD):
                 if x in self._constants:

@@ -21,7 +21,8 @@ from graphc.runtime.cuda.gpu import driver_version, gpu_at, gpu_count
 from graphc.runtime.host import allowed_cpus, available_bytes, usable_cores
 from graphc.runtime.launchers import undo_default_binding
 from graphc.runtime.libraries import compiler_problem, say_once
-from graphc.runtime.sessions import Device, Settings, run_one_node
+from graphc.runtime.sessions import run_one_node
+from graphc.runtime.settings import Device, Settings
 from graphc.runtime.world import World
 from graphc.targets import target_named
 

@@ -14,13 +14,12 @@ from onnx import helper, numpy_helper
 
 from graphc.backend.fragments import decoded
 from graphc.backend.inference import runnable
-from graphc.backend.segments import PACKED_FILE, PAGE
-from graphc.backend.writer import mark_external, tensor_header
+from graphc.backend.segments import PAGE, PackedWeights
 from graphc.errors import GraphcError
 from graphc.ir import Array, Constant, Lazy, Node, Weight
 from graphc.ops.opaque import Island
-from graphc.plan.plan import align
-from graphc.runtime.sessions import Settings, open_island
+from graphc.runtime.sessions import open_island
+from graphc.runtime.settings import Settings
 
 # NumPy has these types itself. The others come from ml_dtypes, and onnxruntime takes only their bytes.
 PLAIN_TYPES = (*range(onnx.TensorProto.FLOAT, onnx.TensorProto.BFLOAT16), onnx.TensorProto.UNDEFINED)
@@ -45,13 +44,11 @@ class IslandSession:
             raise
 
     def _open(self, node: Node, weights: Mapping[str, Lazy], settings: Settings, through_a_file: bool) -> None:
-        model, packed, end = runnable(decoded(cast(Island, node.op))), {}, 0
+        model, packed = runnable(decoded(cast(Island, node.op))), PackedWeights()
         graph, fed = model.graph, []
         for value, x in zip(graph.input, node.inputs, strict=True):
             if isinstance(x.op, Weight) and through_a_file and x.type.nbytes > PAGE:
-                where = {"location": PACKED_FILE, "offset": end, "length": x.type.nbytes}
-                graph.initializer.append(mark_external(tensor_header(value.name, x.type), **where))
-                packed[end], end = x.op.key, end + align(x.type.nbytes, PAGE)
+                graph.initializer.append(packed.initializer(value.name, x.op))
             elif isinstance(x.op, Weight | Constant):
                 array = x.op.evaluate() if isinstance(x.op, Constant) else weights[x.op.key].load()
                 graph.initializer.append(numpy_helper.from_array(array, value.name))
@@ -62,11 +59,11 @@ class IslandSession:
         self._names = [value.name for value in graph.input]
         self._gives_arrays = all(value.type.tensor_type.elem_type in PLAIN_TYPES for value in graph.output)
         try:
-            self._session = open_island(model.SerializeToString(), packed, weights, settings)
+            self._session = open_island(model.SerializeToString(), packed.keys, weights, settings)
         except GraphcError:  # given shapes that the source did not state, inference can refuse what the kernels take
             for value in (value for value in graph.input if value.type.HasField("tensor_type")):
                 value.type.tensor_type.ClearField("shape")
-            self._session = open_island(model.SerializeToString(), packed, weights, settings)
+            self._session = open_island(model.SerializeToString(), packed.keys, weights, settings)
 
     def run(self, operands: Sequence[Any]) -> list[Any]:
         """`operands` are those that are not constant."""

@@ -30,7 +30,8 @@ from graphc.runtime.islands import IslandSession
 from graphc.runtime.libraries import libraries
 from graphc.runtime.memory import Block, Slot, map_table, upload
 from graphc.runtime.messages import Messages
-from graphc.runtime.sessions import Device, Settings, open_segment
+from graphc.runtime.sessions import open_segment
+from graphc.runtime.settings import Device, Settings
 from graphc.runtime.world import world
 
 NO_SIZES: Sizes = {}  # for a plan that leaves none open

@@ -13,9 +13,10 @@ import onnxruntime as ort
 from graphc.backend.onnx_types import element_type
 from graphc.errors import GraphcError
 from graphc.ir import Array, DType, Lazy, TensorType, bf16, static, u16
-from graphc.plan.plan import align
+from graphc.ir.dims import round_up
 from graphc.runtime.cuda.arrays import DeviceArray
-from graphc.runtime.sessions import Device, one_node_session
+from graphc.runtime.sessions import one_node_session
+from graphc.runtime.settings import Device
 from graphc.units import format_bytes
 
 ALIGNMENT = 256
@@ -138,11 +139,11 @@ def upload(device: Device, tensors: Mapping[str, Lazy]) -> dict[str, Slot]:
     """
     if not tensors:
         return {}
-    block = Block(device, sum(align(data.type.nbytes, ALIGNMENT) for data in tensors.values()))
+    block = Block(device, sum(round_up(data.type.nbytes, ALIGNMENT) for data in tensors.values()))
     slots, offset = {}, 0
     for key, data in tensors.items():
         slots[key] = Slot(block, offset, data.type)
-        offset += align(data.type.nbytes, ALIGNMENT)
+        offset += round_up(data.type.nbytes, ALIGNMENT)
     for key in sorted(tensors, key=lambda key: -tensors[key].type.nbytes):
         slots[key].fill(tensors[key])
     return slots

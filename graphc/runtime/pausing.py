@@ -14,7 +14,7 @@ from graphc.ops.pause import Pause
 from graphc.plan import Plan
 from graphc.runtime.machine import Machine
 from graphc.runtime.memory import Block, Slot
-from graphc.runtime.sessions import Device, Settings
+from graphc.runtime.settings import Device, Settings
 
 
 class PausingMachine(Machine):

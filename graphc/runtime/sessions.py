@@ -7,55 +7,25 @@ import ctypes
 import os
 import tempfile
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache
 from pathlib import Path
 from typing import Any
 from weakref import WeakSet
 
 import numpy as np
 import onnxruntime as ort
-from onnx import helper
+from onnx import TensorProto, helper
 
 from graphc.backend.inference import session_options
 from graphc.backend.segments import PACKED_FILE, Segment
 from graphc.backend.writer import Writer
 from graphc.errors import GraphcError, listing
 from graphc.ir import Array, Lazy
-from graphc.runtime.host import usable_cores
 from graphc.runtime.libraries import libraries
+from graphc.runtime.settings import Device, Settings
 from graphc.targets.portable import PORTABLE
 
 _open_sessions: WeakSet[Any] = WeakSet()
-
-
-@dataclass(frozen=True)
-class Device:
-    kind: str = "cpu"
-    index: int = 0
-
-    def __str__(self) -> str:
-        return f"{self.kind}:{self.index}" if self.index else self.kind
-
-    @property
-    def provider(self) -> str:
-        return "CUDAExecutionProvider" if self.kind == "cuda" else "CPUExecutionProvider"
-
-
-@dataclass(frozen=True)
-class Settings:
-    device: Device = Device()
-    threads: int | None = None
-    tf32: bool = False
-    cuda_graph: bool = False
-    deterministic: bool = False
-    among_ranks: bool = False
-    custom_ops: tuple[str, ...] = ()  # the user's libraries, for islands
-    profile: str | None = None  # the path prefix for onnxruntime's traces
-
-    @cached_property
-    def session_threads(self) -> int:
-        return 1 if self.device.kind == "cuda" else self.threads or usable_cores()
 
 
 def quiet() -> None:
@@ -187,15 +157,15 @@ def open_plain(model: bytes, settings: Settings) -> Any:
     return _open(model, _options(settings), settings)
 
 
-def one_node_session(device: Device, op_type: str, operands: int, threads: int = 1, **attributes: Any) -> Any:
+def one_node_session(device: Device, op_type: str, operands: int, threads: int = 1) -> Any:
     """A session of one float32 op with the inputs `x0`, `x1`, ... and the output `y`."""
     writer, names = Writer(PORTABLE), [f"x{i}" for i in range(operands)]
-    writer.add(op_type, names, "y", **attributes)
-    writer.graph.input.extend(helper.make_tensor_value_info(name, 1, None) for name in names)
-    writer.graph.output.append(helper.make_tensor_value_info("y", 1, None))
+    writer.add(op_type, names, "y")
+    writer.graph.input.extend(helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in names)
+    writer.graph.output.append(helper.make_tensor_value_info("y", TensorProto.FLOAT, None))
     return open_plain(writer.model("probe").SerializeToString(), Settings(device, threads))
 
 
-def run_one_node(device: Device, op_type: str, *operands: Array, **attributes: Any) -> Array:
-    session = one_node_session(device, op_type, len(operands), **attributes)
+def run_one_node(device: Device, op_type: str, *operands: Array) -> Array:
+    session = one_node_session(device, op_type, len(operands))
     return np.asarray(session.run(None, {f"x{i}": np.ascontiguousarray(x) for i, x in enumerate(operands)})[0])

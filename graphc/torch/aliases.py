@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from graphc.ir import Origin, Value
-from graphc.ops.elementwise import StopGradient, Where
+from graphc.ops.elementwise import Where
+from graphc.ops.gradient_marks import StopGradient
 from graphc.ops.shapes import Reshape
 from graphc.torch.tensor_ops import numbered, written
 

@@ -16,7 +16,7 @@ from graphc.driver.paused import PausedRun, Runner
 from graphc.errors import require, unknown
 from graphc.runtime.devices import settings_for, target_for
 from graphc.torch.captured import SEED, Captured
-from graphc.torch.tensors import as_array, as_tensor
+from graphc.torch.tensors import as_tensor, shared_array
 
 DEFAULTS: dict[str, Any] = {"memory_budget": None, "kernels": "auto", "precision": "f32", "disable": ()}
 _compiled: WeakSet[_Compiled] = WeakSet()
@@ -80,11 +80,11 @@ class _Compiled:
         sizes = captured.sizes(arguments)
         if not captured.takes(arguments, sizes):
             return self._module(*arguments)
-        feeds = {name: as_array(arguments[index]) for name, index in captured.fed.items()}
+        feeds = {name: shared_array(arguments[index]) for name, index in captured.fed.items()}
         feeds |= {name: np.empty(sizes[name], np.uint8) for name in captured.numbers}
-        feeds[SEED] = as_array(torch.randint(2**30, ())) if captured.is_random else np.array(0)
+        feeds[SEED] = shared_array(torch.randint(2**30, ())) if captured.is_random else np.array(0)
         parameters = {key: arguments[index] for key, index in captured.borrowed.items()}
-        run = self._runner().start(feeds, {key: as_array(x) for key, x in parameters.items()})
+        run = self._runner().start(feeds, {key: shared_array(x) for key, x in parameters.items()})
         if captured.gradients:
             sources = (arguments[index] for index in captured.sources.values())
             results = _Differentiable.apply(run, captured, list(parameters.values()), *sources)
@@ -109,7 +109,7 @@ class _Differentiable(torch.autograd.Function):  # type: ignore[misc]
             not torch.is_grad_enabled(), "graphc has no gradient of a gradient, so it cannot take create_graph=True"
         )
         _ = ctx.saved_tensors  # it refuses a second backward pass, and parameters that have changed since the forward
-        given = [None if dy is None else as_array(dy) for dy in dys]
+        given = [None if dy is None else shared_array(dy) for dy in dys]
         found = ctx.run.finish(given, keeps=torch._C._autograd._get_current_graph_task_keep_graph())
         # As in PyTorch, what only an unused output depends on gets no gradient, and so no weight decay.
         reached = {name for dy, needs in zip(dys, ctx.captured.needs, strict=True) if dy is not None for name in needs}

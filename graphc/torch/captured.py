@@ -18,6 +18,7 @@ from graphc.errors import GraphcError, require
 from graphc.frontend.builder import Builder
 from graphc.frontend.model import Model, Source
 from graphc.ir import Lazy, Sizes, TensorType, Value, i64, u8
+from graphc.ir.dims import named
 from graphc.torch.aliases import Buffer, Tensor
 from graphc.torch.convert import Conversion, Number
 from graphc.torch.gradients import own_gradients
@@ -148,7 +149,7 @@ class Captured:
 
     def _build(self, b: Builder) -> dict[str, Value]:
         symbols = Symbols({symbol: b.dim(str(symbol)) for symbol in self._places}, self._examples | b.sizes)
-        declared = Symbols({symbol: u8[str(symbol)].shape[0] for symbol in self._places}, self._examples)
+        declared = Symbols({symbol: named(str(symbol)) for symbol in self._places}, self._examples)
         b.given_counter = b.input(SEED, i64[()])
         for name in self.numbers:
             b.input(name, u8[name])

@@ -16,12 +16,12 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from graphc.errors import GraphcError, UnknownSizeError, listing, require
 from graphc.frontend.builder import Builder
 from graphc.ir import Node, Value
-from graphc.ops.elementwise import StopGradient
+from graphc.ops.gradient_marks import StopGradient
 from graphc.torch import layer_ops, math_ops, nodes, tensor_ops  # noqa: F401  (three of them fill the table)
 from graphc.torch.aliases import Missing, Problem, Tensor
 from graphc.torch.sizes import Symbols
 from graphc.torch.table import TABLE, Call
-from graphc.torch.tensors import as_array, dtype_of, share_memory
+from graphc.torch.tensors import dtype_of, share_memory, shared_array
 
 HIGHER_ORDER = torch.ops.higher_order
 
@@ -82,7 +82,7 @@ class Conversion:
             return found
         if type(found) is not torch.Tensor:
             return self._missing("a tensor", "PyTorch's trace lost track of it")
-        return Tensor(self.b.constant(as_array(found), dtype_of(found.dtype)))
+        return Tensor(self.b.constant(shared_array(found), dtype_of(found.dtype)))
 
     def _missing(self, op: object, reason: str = "", operands: Any = ()) -> Tensor:
         problem = Problem(str(op), reason, self.b.origin)

@@ -257,7 +257,7 @@ def export(
             note = 'torch.compile(module, backend="graphc") leaves to PyTorch what cannot be traced'
             raise GraphcError(f"torch.export cannot trace {type(module).__name__}: {cause}", line, [note]) from error
     parameters = dict(module.named_parameters())
-    hooked = [key for key, x in parameters.items() if x._backward_hooks]
+    hooked = [key for key, x in parameters.items() if x._backward_hooks or x._post_accumulate_grad_hooks]
     lost = notes.lost_gradients + [
         Problem("register_hook", "graphc calls no Python in a step", Origin(None, key)) for key in hooked
     ]

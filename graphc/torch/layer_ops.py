@@ -11,23 +11,25 @@ import numpy as np
 from graphc.errors import require
 from graphc.frontend.library import functions, layers, recurrent, sampling, selecting, windows
 from graphc.frontend.library.dropout import dropped
+from graphc.frontend.library.layers import default_rms_eps
 from graphc.frontend.library.resize import resize
 from graphc.frontend.library.transformers import attend
 from graphc.ir import Dim, Shape, Value, ceil_div, f64, i64, product, static
 from graphc.ops.activations import Clip
 from graphc.ops.cells import GRU, LSTM, RNN
 from graphc.ops.convolution import Conv
-from graphc.ops.elementwise import StopGradient, Where
+from graphc.ops.elementwise import Where
+from graphc.ops.gradient_marks import StopGradient
 from graphc.ops.indexing import Gather
 from graphc.ops.normalization import BatchNorm, LayerNorm, RmsNorm
 from graphc.ops.pooling import MaxPool, MaxPoolIndices
 from graphc.ops.recurrent import Direction, Recurrent
 from graphc.torch.table import Call, converts
 
-Ints = Sequence[int]
+IntList = Sequence[int]
 
 
-def _each(numbers: Ints | str) -> Any:
+def _each(numbers: IntList | str) -> Any:
     """PyTorch gives one number for all axes as a list."""
     return numbers[0] if len(numbers) == 1 else numbers
 
@@ -47,7 +49,7 @@ def _present(*values: Value | None) -> list[Value]:
 
 @converts("conv1d conv2d conv3d conv1d.padding conv2d.padding conv3d.padding")
 def conv(
-    c: Call, x: Value, w: Value, bias: Value | None, stride: Ints, pad: Ints | str, dilation: Ints, groups: int
+    c: Call, x: Value, w: Value, bias: Value | None, stride: IntList, pad: IntList | str, dilation: IntList, groups: int
 ) -> Value:
     images = _batched(x, w.rank - 2)
     window = windows.window(images, w.shape[2:], _each(stride), _each(pad), _each(dilation))
@@ -56,7 +58,15 @@ def conv(
 
 @converts("conv_transpose1d conv_transpose2d.input conv_transpose3d.input")
 def conv_transpose(
-    c: Call, x: Value, w: Value, bias: Value | None, stride: Ints, pad: Ints, extra: Ints, groups: int, dilation: Ints
+    c: Call,
+    x: Value,
+    w: Value,
+    bias: Value | None,
+    stride: IntList,
+    pad: IntList,
+    extra: IntList,
+    groups: int,
+    dilation: IntList,
 ) -> Value:
     images = _batched(x, w.rank - 2)
     op = layers.transposed(images, w.shape[2:], _each(stride), _each(pad), _each(extra), _each(dilation), groups)
@@ -65,8 +75,8 @@ def conv_transpose(
 
 @converts("convolution")
 def convolution(
-    c: Call, x: Value, w: Value, bias: Value | None, stride: Ints, pad: Ints, dilation: Ints, transposed: bool,
-    extra: Ints, groups: int,
+    c: Call, x: Value, w: Value, bias: Value | None, stride: IntList, pad: IntList, dilation: IntList, transposed: bool,
+    extra: IntList, groups: int,
 ) -> Value:  # fmt: skip
     if transposed:
         return conv_transpose(c, x, w, bias, stride, pad, extra, groups, dilation)
@@ -94,12 +104,16 @@ def _first_max(x: Value, axis: int) -> Value:
 
 def _enter_pooling(axes: int) -> None:
     @converts(f"max_pool{axes}d")
-    def max_pool(c: Call, x: Value, kernel: Ints, stride: Ints, pad: Ints, dilation: Ints, ceil_mode: bool) -> Value:
+    def max_pool(
+        c: Call, x: Value, kernel: IntList, stride: IntList, pad: IntList, dilation: IntList, ceil_mode: bool
+    ) -> Value:
         arguments = (_each(each) for each in (kernel, stride or kernel, pad, dilation))
         return _like(windows.max_pool(_batched(x, axes), *arguments, ceil_mode=ceil_mode), x)  # type: ignore[misc]
 
     @converts(f"max_pool{axes}d_with_indices")
-    def with_indices(c: Call, x: Value, kernel: Ints, stride: Ints, pad: Ints, dilation: Ints, ceil_mode: bool) -> Any:
+    def with_indices(
+        c: Call, x: Value, kernel: IntList, stride: IntList, pad: IntList, dilation: IntList, ceil_mode: bool
+    ) -> Any:
         images = _batched(x, axes)
         y = max_pool(c, images, kernel, stride, pad, dilation, ceil_mode)
         op = y.node.op
@@ -108,7 +122,9 @@ def _enter_pooling(axes: int) -> None:
         places = MaxPoolIndices(op.strides, op.pads, op.dilations, op.kernel_shape)(images) % product(images.shape[2:])
         return _like(y, x), _like(places, x)
 
-    def avg_pool(c: Call, x: Value, kernel: Ints, stride: Ints, pad: Ints, ceil_mode: bool, counts_pads: bool) -> Value:
+    def avg_pool(
+        c: Call, x: Value, kernel: IntList, stride: IntList, pad: IntList, ceil_mode: bool, counts_pads: bool
+    ) -> Value:
         require(c.fakes[6:] in ([], [None]), "graphc has no divisor_override")
         kernel, stride, pad = (_each(each) for each in (kernel, stride or kernel, pad))
         return _like(windows.avg_pool(_batched(x, axes), kernel, stride, pad, 1, ceil_mode, counts_pads), x)
@@ -213,7 +229,7 @@ def layer_norm(c: Call, x: Value, shape: Shape, scale: Value | None, shift: Valu
 
 @converts("rms_norm")
 def rms_norm(c: Call, x: Value, shape: Shape, scale: Value | None, eps: float | None) -> Value:
-    eps = float(np.finfo(np.float64 if x.dtype is f64 else np.float32).eps) if eps is None else eps
+    eps = default_rms_eps(x) if eps is None else eps
     return RmsNorm(eps)(x, _scale_and_shift(c, tuple(shape), scale, None)[0])
 
 

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from graphc.errors import require
 from graphc.frontend.library import functions, norms, selecting
-from graphc.ir import Value, boolean, f64, i32, product
+from graphc.frontend.library.functions import Axes
+from graphc.ir import Value, boolean, f16, f32, f64, i32, product
 from graphc.ir.types import normalize_axes
 from graphc.ops.activations import (
     Clip,
@@ -24,39 +26,15 @@ from graphc.ops.activations import (
     Softplus,
     Tanh,
 )
-from graphc.ops.elementwise import (
-    Ceil,
-    Cos,
-    Div,
-    Erf,
-    Exp,
-    Floor,
-    Fmod,
-    Log,
-    Maximum,
-    Minimum,
-    Sign,
-    Sin,
-    Sqrt,
-    StopGradient,
-    Where,
-)
+from graphc.ops.elementwise import Ceil, Cos, Div, Erf, Exp, Floor, Fmod, Log, Maximum, Minimum, Sign, Sin, Sqrt, Where
+from graphc.ops.gradient_marks import StopGradient
 from graphc.ops.matmul import Gemm
 from graphc.torch.table import Call, converts
-
-Axes = int | Sequence[int] | None
 
 
 def _number(c: Call, x: Any) -> Value:
     """In the result's type. PyTorch also adds and multiplies bools."""
     return c.cast(x, i32 if c.dtype is boolean else c.dtype)
-
-
-def _rounded(x: Value) -> Value:
-    """A half goes to the even neighbour."""
-    below = Floor()(x)
-    is_up = (x - below > 0.5) | ((x - below == 0.5) & (Floor()(below / 2) * 2 != below))
-    return below + is_up.astype(x.dtype)
 
 
 def _truncated(x: Value) -> Value:
@@ -85,13 +63,29 @@ def _atan(x: Value) -> Value:
 
 def _asinh(x: Value) -> Value:
     sign = Where()(x < 0, -1, x.emitter.constant(1, x.dtype))
-    return sign * _log1p(x * sign + x * x / (1 + Sqrt()(1 + x * x)))
+    return sign * _log1p(x * sign + x * (x / (1 + _hypot(x, abs(sign)))))
+
+
+def _hypot(a: Value, b: Value) -> Value:
+    """Scaled, so that no square overflows or vanishes."""
+    largest = 1e4 if a.dtype is f16 else 1e30
+    scale = StopGradient()(Clip(1 / largest, largest)(Maximum()(abs(a), abs(b))))
+    return scale * Sqrt()(functions.square(a / scale) + functions.square(b / scale))
+
+
+def _erfc(x: Value) -> Value:
+    """In the tail 1 - erf(x) has lost its digits, and a continued fraction converges quickly."""
+    start = 3.5 if x.dtype is f64 else 1.5
+    fraction = tail = Clip(min=start)(x)
+    for term in range(20, 0, -1):
+        fraction = tail + (term / 2) / fraction
+    return Where()(x > start, Exp()(-(tail * tail)) / (fraction * math.sqrt(math.pi)), 1 - Erf()(x))
 
 
 OF_ONE: dict[str, Callable[[Value], Value]] = {
     "abs": abs,
     "acos": lambda x: 2 * _atan(Sqrt()((1 - x) / (1 + x))),
-    "acosh": lambda x: _log1p(x - 1 + Sqrt()((x - 1) * (x + 1))),
+    "acosh": lambda x: _log1p(x - 1 + Sqrt()(x - 1) * Sqrt()(x + 1)),
     "asin": lambda x: 2 * _atan(x / (1 + Sqrt()((1 - x) * (1 + x)))),
     "asinh": _asinh,
     "atan": _atan,
@@ -99,7 +93,7 @@ OF_ONE: dict[str, Callable[[Value], Value]] = {
     "cos": Cos(),
     "cosh": lambda x: (Exp()(x) + Exp()(-x)) / 2,
     "erf": Erf(),
-    "erfc": lambda x: 1 - Erf()(x),
+    "erfc": _erfc,
     "exp": Exp(),
     "exp2": lambda x: Exp()(x * math.log(2)),
     "expm1": _expm1,
@@ -129,15 +123,14 @@ OF_ONE: dict[str, Callable[[Value], Value]] = {
 ROUNDINGS: dict[str, Callable[[Value], Value]] = {
     "ceil": Ceil(),
     "floor": Floor(),
-    "round": _rounded,
+    "round": functions.rounded,
     "trunc": _truncated,
 }
 OF_TWO: dict[str, Callable[[Value, Value], Value]] = {
     "fmod.Tensor fmod.Scalar": Fmod(),
-    "hypot": lambda a, b: Sqrt()(a * a + b * b),
+    "hypot": _hypot,
     "maximum max.other": Maximum(),
     "minimum min.other": Minimum(),
-    "mul.Tensor mul.Scalar": operator.mul,
     "pow.Tensor_Scalar pow.Tensor_Tensor pow.Scalar pow.Tensor": operator.pow,
     "remainder.Tensor remainder.Scalar": operator.mod,
 }
@@ -202,9 +195,20 @@ def rsub(c: Call, a: Any, b: Any, alpha: Any) -> Value:
     return sub(c, b, a, alpha)
 
 
+def _scales_f16(c: Call, b: Any) -> bool:
+    """PyTorch keeps such a number in float32, since float16 may not hold it."""
+    return c.dtype is f16 and not isinstance(b, Value)
+
+
+@converts("mul.Tensor mul.Scalar")
+def mul(c: Call, a: Any, b: Any) -> Value:
+    return c.cast(a, f32) * c.cast(b, f32) if _scales_f16(c, b) else _number(c, a) * _number(c, b)
+
+
 @converts("div.Tensor div.Scalar")
 def div(c: Call, a: Any, b: Any) -> Value:
-    return c.cast(a) / c.cast(b)
+    dtype = f32 if _scales_f16(c, b) else c.dtype
+    return c.cast(a, dtype) / c.cast(b, dtype)
 
 
 @converts("div.Tensor_mode div.Scalar_mode")
@@ -212,7 +216,7 @@ def rounded_div(c: Call, a: Any, b: Any, mode: str | None) -> Value:
     a, b = c.cast(a), c.cast(b)
     if mode == "floor":
         whole = Div()(a - a % b, b)
-        return _rounded(whole) if c.dtype.is_float else whole
+        return functions.rounded(whole) if c.dtype.is_float else whole
     return _truncated(a / b) if mode and c.dtype.is_float else Div()(a, b)
 
 
@@ -225,7 +229,8 @@ def floor_divide(c: Call, a: Any, b: Any) -> Value:
 def atan2(c: Call, y: Value, x: Value) -> Value:
     """From the smaller over the larger, whose slope is finite."""
     y, x = c.cast(y), c.cast(x)
-    is_steep, half_turn = abs(y) > abs(x), Where()(y < 0, -math.pi, c.cast(math.pi))
+    is_below = (y < 0) | (1 / y < 0)  # as -0.0 is
+    is_steep, half_turn = abs(y) > abs(x), Where()(is_below, -math.pi, c.cast(math.pi))
     larger = Where()(is_steep, y, x)
     angle = _atan(Where()(is_steep, x, y) / Where()(larger == 0, 1, larger))
     return Where()(is_steep, half_turn / 2 - angle, Where()(x < 0, angle + half_turn, angle))
@@ -312,23 +317,13 @@ def _reduction(whole: str, along: str, reduce: Callable[[Value, tuple[int, ...]]
     converts(along)(lambda c, x, axes: reduce(c.cast(x), _axes(x, axes)).reshape(c.shape))
 
 
-def _product(x: Value, axes: tuple[int, ...]) -> Value:
-    """Of halves, so that a zero has its gradient."""
-    for axis in axes:
-        while (length := int(x.shape[axis])) > 1:
-            half = length // 2
-            pairs = x.slice(axis, 0, half) * x.slice(axis, half, 2 * half)
-            x = functions.concat([pairs, x.slice(axis, -1, None)], axis) if length % 2 else pairs
-    return x
-
-
 _reduction("sum", "sum.dim_IntList", Value.sum)
 _reduction("mean", "mean.dim", Value.mean)
 _reduction("max", "amax", functions.reduce_max)
 _reduction("min", "amin", functions.reduce_min)
 _reduction("any", "any.dim any.dims", lambda x, axes: functions.reduce_max(x.astype(boolean), axes))
 _reduction("all", "all.dim all.dims", lambda x, axes: functions.reduce_min(x.astype(boolean), axes))
-_reduction("prod", "prod.dim_int", _product)
+_reduction("prod", "prod.dim_int", lambda x, axes: functools.reduce(functions.product_along, axes, x))
 _reduction("", "logsumexp", norms.log_sum_exp)
 
 

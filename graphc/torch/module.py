@@ -26,7 +26,7 @@ from graphc.torch.convert import Conversion, UnsupportedError
 from graphc.torch.export import Exported, Tensors, export, named_tensors, restoring_modes, with_tensors
 from graphc.torch.nodes import WRAPPED
 from graphc.torch.sizes import REASON, Symbols
-from graphc.torch.tensors import StateArray, as_array, as_tensor, dtype_of
+from graphc.torch.tensors import StateArray, as_tensor, dtype_of, shared_array
 
 Dynamic = Mapping[str, Mapping[int, str]]
 
@@ -56,14 +56,14 @@ class _Inputs:
             takes_any = any(each.kind is each.VAR_KEYWORD for each in signature.parameters.values())
             if not takes_any:
                 bind_arguments(what, signature, (), example)
-            self._positional, self._arguments = 0, dict(example)
+            self._arguments = dict(example)
+            self._positional = 1 if _starts_with_a_required(signature, self._arguments) else 0
         else:
             given = list(example) if isinstance(example, list | tuple) else [example]
             bind_arguments(what, signature, given, {})
             names = [x.name for x in signature.parameters.values() if x.kind <= x.POSITIONAL_OR_KEYWORD]
             names += [f"input{index}" for index in range(len(names), len(given))]
             self._positional, self._arguments = len(given), dict(zip(names, given, strict=False))
-        self._first_is_positional = _starts_with_a_required(signature, self._arguments)
         self._module, self.tensors = module, named_tensors("", self._arguments)
         require(self.tensors, "the example inputs hold no tensor")
         self.axes = self._default_axes() if dynamic is None else self._given_axes(dynamic)
@@ -100,7 +100,7 @@ class _Inputs:
     def call(self, tensors: Sequence[torch.Tensor]) -> Any:
         given = dict(zip(self.tensors, tensors, strict=True))
         keywords = with_tensors("", self._arguments, lambda name, _: given[name])
-        in_order = list(keywords)[: self._positional or self._first_is_positional]
+        in_order = list(keywords)[: self._positional]
         return self._module(*[keywords.pop(name) for name in in_order], **keywords)
 
 
@@ -125,7 +125,7 @@ class _Traced:
         require(not any(x.is_meta for x in state.values()), "the module's weights are on the meta device")
         owners: dict[int, str] = {}
         self.keys = {key: owners.setdefault(id(x), key) for key, x in state.items()}  # tied weights have one
-        self.weights = {key: Lazy.of(as_array(state[key]).copy()) for key in owners.values()}
+        self.weights = {key: Lazy.of(shared_array(state[key]).copy()) for key in owners.values()}
         self.parameters = {key for key in self.weights if isinstance(state[key], torch.nn.Parameter)}
         # A hook may have renamed entries, or added some that are no weights.
         self.saved = {key: owners.get(id(x), [x]) for key, x in module.state_dict(keep_vars=True).items()}
@@ -241,7 +241,7 @@ def _types_of(module: torch.nn.Module) -> dict[str, Any]:
 
 def _constant(b: Builder, key: str, tensor: Any) -> Value:
     require(isinstance(tensor, torch.Tensor), f"'{key}' is no tensor")
-    return b.constant(as_array(tensor), dtype_of(tensor.dtype))
+    return b.constant(shared_array(tensor), dtype_of(tensor.dtype))
 
 
 def _open_sizes(fakes: Sequence[torch.Tensor], values: Sequence[Value]) -> Iterator[tuple[Any, Dim]]:

@@ -183,7 +183,7 @@ def gather(c: Call, x: Value, axis: int, indices: Value) -> Value:
     return GatherElements(axis, wraps=False)(_trimmed(x, indices.shape, axis), as_indices(indices))
 
 
-def _stacked(c: Call, indices: Sequence[Value]) -> Value:
+def _stacked(indices: Sequence[Value]) -> Value:
     """Broadcast against each other, and joined along a new last axis."""
     require(all(x.dtype not in (boolean, u8) for x in indices), "the size of a mask's selection depends on the data")
     indices = [x.astype(i64) for x in indices]
@@ -202,7 +202,7 @@ def _indexed_first(x: Value, indices: Sequence[Value | None]) -> tuple[list[int]
 @converts("index.Tensor _unsafe_index.Tensor")
 def index(c: Call, x: Value, indices: Sequence[Value | None]) -> Value:
     order, given, at = _indexed_first(x, indices)
-    places = _stacked(c, given)
+    places = _stacked(given)
     if len(given) == 1:
         return Gather(at)(x, given[0].astype(i64))
     y, count = selecting.gather_nd(x.transpose(order), places), places.rank - 1
@@ -215,7 +215,7 @@ def index_put(c: Call, x: Value, indices: Sequence[Value | None], new: Value, ac
     if len(given) == 1 and given[0].dtype is boolean and new.type.size == 1:
         mask = given[0].reshape(given[0].shape + (1,) * (x.rank - at - given[0].rank))
         return Where()(mask, x + new.reshape(()) if accumulates else new.reshape(()), x)
-    places, turned = _stacked(c, given), x.transpose(order)
+    places, turned = _stacked(given), x.transpose(order)
     count, rest = places.rank - 1, turned.shape[len(given) :]
     shape = (*rest[:at], *places.shape[:-1], *rest[at:])
     new = new.reshape(new.shape[max(0, new.rank - len(shape)) :]).broadcast_to(shape)
@@ -224,16 +224,16 @@ def index_put(c: Call, x: Value, indices: Sequence[Value | None], new: Value, ac
     return y.transpose([order.index(axis) for axis in range(x.rank)])
 
 
-def _places_along(c: Call, x: Value, axis: int, indices: Value) -> Value:
+def _places_along(x: Value, axis: int, indices: Value) -> Value:
     checked = CheckIndices(0, x.shape[axis])(as_indices(indices))
     others = (arange(size).along(each, x.rank) for each, size in enumerate(indices.shape))
-    return _stacked(c, [checked if each == axis else other for each, other in enumerate(others)])
+    return _stacked([checked if each == axis else other for each, other in enumerate(others)])
 
 
 @converts("scatter.src scatter.value")
 def scatter(c: Call, x: Value, axis: int, indices: Value, new: Any) -> Value:
     new = _trimmed(new, indices.shape) if isinstance(new, Value) else c.cast(new).broadcast_to(indices.shape)
-    return selecting.scatter_nd(x, _places_along(c, x, normalize_axis(axis, x.rank), indices), new)
+    return selecting.scatter_nd(x, _places_along(x, normalize_axis(axis, x.rank), indices), new)
 
 
 @converts("scatter_add")
@@ -241,7 +241,7 @@ def scatter_add(c: Call, x: Value, axis: int, indices: Value, new: Value) -> Val
     axis, new = normalize_axis(axis, x.rank), _trimmed(new, indices.shape)
     if x.dtype.is_float and _trimmed(x, indices.shape, axis) is x:
         return ScatterAdd(axis, wraps=False)(x, as_indices(indices), new)
-    return selecting.scatter_nd(x, _places_along(c, x, axis, indices), new, "add")
+    return selecting.scatter_nd(x, _places_along(x, axis, indices), new, "add")
 
 
 @converts("scatter_reduce.two")

@@ -20,7 +20,7 @@ def dtype_of(dtype: torch.dtype) -> DType:
     return DTYPES[dtype]
 
 
-def as_array(tensor: torch.Tensor) -> Array:
+def shared_array(tensor: torch.Tensor) -> Array:
     """On the CPU, it shares the tensor's memory."""
     if tensor.dtype is torch.bfloat16:
         return np.asarray(tensor.detach().view(torch.int16).numpy(force=True)).view(bf16.numpy)

@@ -157,6 +157,7 @@ class ImageBatches(ByRows):
             pool.shutdown(cancel_futures=True)
 
     def _read(self, row: int, seed: Sequence[int] | None) -> Array:
+        # NumPy ignores a trailing 0 in a seed, so row 0 would repeat the numbers of the shuffle.
         return self.images.read(row, self.shape, np.random.default_rng([*seed, row + 1]) if seed else None)
 
     def _finished(self, futures: Mapping[int, Future[Array]], position: int) -> Iterator[tuple[Batch, int]]:

@@ -10,7 +10,7 @@ from graphc.frontend.library.losses import LABEL
 from graphc.ir import Array, TensorType, f16, f32, f64
 from graphc.runtime.cuda.arrays import DeviceArray
 from graphc.runtime.memory import Block, Slot
-from graphc.runtime.sessions import Device
+from graphc.runtime.settings import Device
 from graphc.training.batches import Batch
 
 Positioned = tuple[Batch, int]  # with the position after it

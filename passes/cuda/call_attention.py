@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Sequence
 
 from graphc.ir import DType, Graph, Node, Value, bf16, f16, f32
 from graphc.ops.attention import Attending, Attention, AttentionGrad
 from graphc.ops.elementwise import Cast
-from graphc.ops.shapes import Slice
+from graphc.ops.shapes import split_axis
 from graphc.passes.registry import register_pass
 from graphc.passes.rewrite import PassLog, Rewriter, rewrite
 from graphc.targets.cuda.attention_ops import CudnnAttention, CudnnAttentionGrad, CudnnAttentionTraining
@@ -28,7 +27,7 @@ def call_attention(graph: Graph, log: PassLog, precision: DType) -> Graph:
         op = node.op
         if isinstance(op, Cast) and precision is not f32:  # mixed precision rounds a result that cuDNN has rounded
             stored = before_widening(r.values(node)[0])
-            return stored if stored.dtype is op.dtype else None
+            return stored if stored.dtype is op.dtype and op.dtype in (bf16, f16) else None
         if not isinstance(op, Attention | AttentionGrad):
             return None
         own = forward.get(_operands(r.original), node.type.dtype)
@@ -73,5 +72,5 @@ def _narrowed(x: Value, dtype: DType) -> Value:
 
 
 def _parts(flat: Value, *like: Value) -> list[Value]:
-    starts = itertools.accumulate((x.type.size for x in like), initial=0)
-    return [Slice(0, start, x.type.size)(flat).reshape(x.shape) for start, x in zip(starts, like, strict=False)]
+    parts = split_axis(flat, 0, [x.type.size for x in like])
+    return [part.reshape(x.shape) for part, x in zip(parts, like, strict=True)]

@@ -34,7 +34,7 @@ def call_libraries(graph: Graph, log: PassLog) -> Graph:
         op = node.op
         if not isinstance(op, Convolution | Gemm | MatMul | TransposedMatMul) or node.type.dtype not in LIBRARY_TYPES:
             return None
-        if any(x.type.size == 0 for x in (node, *node.inputs)):
+        if node.has_empty_value:
             return None
         log.applied[op.name] += 1
         first, second, *bias = r.values(node)

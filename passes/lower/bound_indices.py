@@ -128,7 +128,7 @@ def return_checks(graph: Graph, log: PassLog) -> Graph:
     emitter, new = Emitter(), dict[Node, Node]()
     returned: dict[str, Node] = {}
     for node in graph.nodes:
-        new[node] = dataclasses.replace(node, inputs=tuple(new[x] for x in node.inputs))
+        new[node] = node.with_inputs(new[x] for x in node.inputs)
         emitter.nodes.append(new[node])
         if isinstance(node.op, CheckIndices):
             returned[f"{CHECK}{len(returned)}"] = new[node]

@@ -40,7 +40,7 @@ def channels_last(graph: Graph, log: PassLog) -> Graph:
     mover = _Mover()
 
     def rule(r: Rewriter, node: Node) -> Value | None:
-        if node in r.constants or not node.inputs or any(x.type.size == 0 for x in (node, *node.inputs)):
+        if node in r.constants or not node.inputs or node.has_empty_value:
             return None
         operands = r.values(node)
         if isinstance(node.op, Transpose) and isinstance(node.inputs[0].op, CudnnForward | CudnnBackwardData):

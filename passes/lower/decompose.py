@@ -25,7 +25,7 @@ EXACT_WHOLE_NUMBERS = 1 << 24  # in float32
 @register_pass(part_of="fuse")
 def decompose(graph: Graph, log: PassLog) -> Graph:
     def rule(r: Rewriter, node: Node) -> Value | None:
-        if node.type.dtype is not f32 or node in r.constants or any(x.type.size == 0 for x in (node, *node.inputs)):
+        if node.type.dtype is not f32 or node in r.constants or node.has_empty_value:
             return None
         y = _decomposed(r, node, *r.values(node))
         if y is not None:

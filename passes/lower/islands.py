@@ -13,7 +13,8 @@ from graphc.backend.inference import is_one_kernel
 from graphc.backend.onnx_types import ranked_value_info
 from graphc.backend.opsets import NEWEST_RUNNABLE, OPSET, lowest_opset, means_the_same
 from graphc.errors import listing
-from graphc.ir import Emitter, Graph, Input, Node, Result, Value
+from graphc.ir import Emitter, Graph, Input, Node, Value
+from graphc.ir.graph import maker_of
 from graphc.ir.target import Target
 from graphc.ops.opaque import Island, Opaque
 from graphc.passes.registry import register_pass
@@ -59,7 +60,7 @@ def form_islands(graph: Graph, log: PassLog, target: Target) -> Graph:
     for level, nodes in sorted(groups.items(), reverse=True):
         if level % 2 == 0:
             for node in nodes:
-                new[node] = dataclasses.replace(node, inputs=tuple(new[x] for x in node.inputs))
+                new[node] = node.with_inputs(new[x] for x in node.inputs)
                 emitter.nodes.append(new[node])
             continue
         inside = set(nodes)
@@ -103,9 +104,14 @@ def _levels(graph: Graph) -> dict[Node, int]:
     users = graph.users()
     levels: dict[Node, int] = {}
     for node in reversed(graph.nodes):
-        maker = node.inputs[0] if isinstance(node.op, Result) else node
+        maker = maker_of(node)[0]
         level = max((levels[user] for user in users[node]), default=0)
-        levels[node] = level + (level % 2 != isinstance(maker.op, Island))
+        levels[node] = level_from(level, odd=isinstance(maker.op, Island))
     for node, results in graph.further_results.items():
         levels.update(dict.fromkeys(results, levels[node]))
     return levels
+
+
+def level_from(level: int, odd: bool) -> int:
+    """The first level from this one on that is odd, as an island's is, or else even."""
+    return level if (level % 2 == 1) == odd else level + 1

@@ -29,7 +29,8 @@ def split_logits(graph: Graph, log: PassLog) -> Graph:
     while len(found := _logits(graph)) > done:
         region = _Region(graph, found[done])
         if region.pieces < 2 or region.obstacle:
-            log.declined += [f"{found[done].describe()}: {region.obstacle}"] if region.pieces > 1 else []
+            if region.pieces > 1:
+                log.declined.append(f"{found[done].describe()}: {region.obstacle}")
             done += 1
             continue
         graph = bound_indices(graph, PassLog())  # so that an error names a label by its place in the whole
@@ -46,7 +47,8 @@ def _logits(graph: Graph) -> list[Node]:
         if isinstance(classes, int) and classes >= FEWEST_CLASSES:
             while isinstance(node.op, LogSoftmax | Reshape) or node.op.elementwise:
                 node = next((x for x in node.inputs if x.type.size == node.type.size), node.inputs[0])
-            found += [node] if isinstance(node.op, Gemm | MatMul) and node.type.shape[-1] == classes else []
+            if isinstance(node.op, Gemm | MatMul) and node.type.shape[-1] == classes:
+                found.append(node)
     return list(dict.fromkeys(found))
 
 
@@ -64,7 +66,8 @@ class _Region:
                 self.later.add(node)
             if not large.isdisjoint(node.inputs):
                 readers.append(node)
-                large |= {node} if node.type.size == self.size and not self._adds_up_rows(node) else set()
+                if node.type.size == self.size and not self._adds_up_rows(node):
+                    large.add(node)
         inside = ancestors(readers, lambda node: [x for x in node.inputs if x in self.later])
         self.nodes = [node for node in graph.nodes if node in inside]
         self.obstacle = "the logits are returned" if not large.isdisjoint(graph.roots) else self._obstacle(inside)
@@ -170,6 +173,6 @@ class _Region:
         new = {node: node for node in emitter.nodes} | {x: y.reshape(x.type.shape).node for x, y in whole.items()}
         for node in graph.nodes:
             if node not in new:
-                new[node] = dataclasses.replace(node, inputs=tuple(new[x] for x in node.inputs))
+                new[node] = node.with_inputs(new[x] for x in node.inputs)
                 emitter.nodes.append(new[node])
         return graph.mapped(emitter.nodes, new).pruned()

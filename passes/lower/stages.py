@@ -7,11 +7,12 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from graphc.errors import GraphcError, listing
-from graphc.ir import Assign, Depend, Graph, Input, Node, Result, Value, ancestors
+from graphc.ir import Assign, Depend, Graph, Input, Node, Value, ancestors
+from graphc.ir.graph import maker_of
 from graphc.ir.keys import RESERVED
 from graphc.ir.types import ForeignType
 from graphc.ops.opaque import Opaque
-from graphc.passes.lower.islands import merge
+from graphc.passes.lower.islands import level_from, merge
 from graphc.passes.rewrite import Rewriter, rewrite
 
 
@@ -30,7 +31,7 @@ class Staged(NamedTuple):
 
 
 def _ends_a_stage(node: Node) -> bool:
-    maker = node.inputs[0] if isinstance(node.op, Result) else node
+    maker = maker_of(node)[0]
     return isinstance(maker.op, Opaque) and not maker.op.has_known_sizes(*maker.input_types)
 
 
@@ -81,12 +82,12 @@ class _Cutter:
         self.floating: set[Node] = set()  # these follow from weights and sizes, so each stage computes its own
         for node in graph.nodes:
             level = max((self.levels[x] for x in graph.needs(node)), default=0)
-            self.levels[node] = level + (level % 2 != _ends_a_stage(node))
+            self.levels[node] = level_from(level, odd=_ends_a_stage(node))
             is_pure = not node.op.has_effects or (isinstance(node.op, Opaque) and node.op.quantized)
             needs_data = isinstance(node.op, Input) or not self.floating.issuperset(node.inputs)
             if is_pure and not needs_data and not _ends_a_stage(node):
                 self.floating.add(node)
-        self.last = max(level + level % 2 for level in self.levels.values())
+        self.last = max(level_from(level, odd=False) for level in self.levels.values())
         self.levels |= dict.fromkeys(graph.updates.values(), self.last)
         self.wanted: defaultdict[int, dict[Node, None]] = defaultdict(dict)  # what each level must hand on
 
@@ -134,7 +135,7 @@ class _Cutter:
         new: dict[Node, Node] = {}
         for node in sorted(needed, key=self.order.__getitem__):
             if is_computed(node):
-                new[node] = dataclasses.replace(node, inputs=tuple(new[x] for x in node.inputs))
+                new[node] = node.with_inputs(new[x] for x in node.inputs)
             else:
                 new[node] = self._stand_in(node)
                 self.want(node, level)

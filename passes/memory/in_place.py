@@ -5,10 +5,11 @@ from __future__ import annotations
 import dataclasses
 
 from graphc.ir import Assign, Node, Result
+from graphc.ir.graph import maker_of
 from graphc.passes.registry import register_pass
 from graphc.passes.rewrite import PassLog
 from graphc.plan import Place, Plan
-from graphc.plan.liveness import is_used_once, maker_of, overwritable, readers_before_writes
+from graphc.plan.liveness import is_used_once, overwritable, readers_before_writes
 
 
 @register_pass(optional=True, on_plan=True)
@@ -59,7 +60,7 @@ def _updates_in_place(plan: Plan) -> dict[Node, int]:
     """The results that their kernels can write straight into a variable's storage, as its next version."""
     graph = plan.graph
     steps = {node: step for step, node in enumerate(graph.nodes)}
-    uses, places = graph.use_counts, dict(plan.places)
+    places = dict(plan.places)
     homes: dict[Node, int] = {}
     for write, readers in readers_before_writes(graph).items():
         old, new = write.inputs
@@ -69,7 +70,7 @@ def _updates_in_place(plan: Plan) -> dict[Node, int]:
         for node in chain:
             kernel = maker_of(node)[0]
             if (
-                is_used_once(graph, uses, node)
+                is_used_once(graph, node)
                 and not node.is_constant
                 and not isinstance(node.op, Assign)
                 and _has_own_buffer(plan, node)

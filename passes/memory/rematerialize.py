@@ -18,6 +18,7 @@ from graphc.passes.memory.timeline import Order, Timeline
 from graphc.passes.registry import register_pass
 from graphc.passes.rewrite import PassLog
 
+SLACK = 1.02  # over the lowest peak, which spares most of the recomputing
 SMALL = 1 << 15  # bytes; such a value is kept, however long
 CHEAP_TRAFFIC = 8.8  # a rebuild is cheap up to the time of moving the value this often: about four elementwise kernels
 NEXT_LIMIT = 0.94  # each limit on live bytes that is tried, as a share of the one before
@@ -128,16 +129,13 @@ class _Walk:
                 seen.add(source)
                 if timeline.expires.get(source, math.inf) < when:
                     return None
+                op = timeline.nodes[source].op
                 if self.uses[source][-1] >= when:
                     if source not in self.held and (self._next_use(source) or 0) >= when:
                         cost += self.rebuild_cost[source]
-                elif timeline.repeatable[source] and isinstance(
-                    timeline.nodes[source].op, Copy
-                ):  # a join wants one of its own
+                elif timeline.repeatable[source] and isinstance(op, Copy):  # a join wants one of its own
                     rebuilt.append(source)
-                elif timeline.size[source] <= max(SMALL, timeline.size[step] // 64) or isinstance(
-                    timeline.nodes[source].op, Input
-                ):
+                elif timeline.size[source] <= max(SMALL, timeline.size[step] // 64) or isinstance(op, Input):
                     kept.append(source)
                 elif timeline.repeatable[source]:
                     rebuilt.append(source)
@@ -155,7 +153,7 @@ def plain_order(timeline: Timeline) -> Order:
 def cheap_order(timeline: Timeline) -> Order:
     """The first walk finds how low cheap recomputation can go. The second does only what that peak needs."""
     whole, lowest = plain_order(timeline), _Walk(timeline, 0, True).run()
-    order = _Walk(timeline, lowest.peak * 1.02, True).run() if lowest and lowest.peak * 1.02 < whole.peak else None
+    order = _Walk(timeline, lowest.peak * SLACK, True).run() if lowest and lowest.peak * SLACK < whole.peak else None
     return order if order and order.peak < whole.peak else whole
 
 
@@ -175,7 +173,8 @@ def smaller_orders(timeline: Timeline, peak: int) -> list[Order]:
 @register_pass(optional=True)
 def rematerialize(graph: Graph, log: PassLog, target: Target, order: tuple[Timeline, Order] | None = None) -> Graph:
     """Rebuild what is cheap, or else follow the given order. It expects a scheduled graph."""
-    timeline, chosen = order or (timeline := Timeline(graph, target), cheap_order(timeline))
+    timeline = order[0] if order else Timeline(graph, target)
+    chosen = order[1] if order else cheap_order(timeline)
     repeats = Counter(chosen.steps) - Counter(range(len(timeline.nodes)))
     for step, count in repeats.items():
         log.applied[timeline.nodes[step].op.name] += count

@@ -2,18 +2,18 @@
 
 import dataclasses
 
+from graphc.ir.dims import round_up
 from graphc.passes.registry import register_pass
 from graphc.passes.rewrite import PassLog
 from graphc.plan import Plan
 from graphc.plan.packer import Item, pack
-from graphc.plan.plan import align
 
 
 @register_pass(optional=True, on_plan=True)
 def reuse(plan: Plan, log: PassLog) -> Plan:
     lifetimes = plan.lifetimes()
     buffers = list(plan.buffers)
-    items = [Item(first, last + 1, align(buffers[b].size, plan.alignment)) for b, (first, last) in lifetimes.items()]
+    items = [Item(first, last + 1, round_up(buffers[b].size, plan.alignment)) for b, (first, last) in lifetimes.items()]
     for number, offset in zip(lifetimes, pack(items), strict=True):
         buffers[number] = buffers[number]._replace(offset=offset)
     return dataclasses.replace(plan, buffers=tuple(buffers))

@@ -9,13 +9,14 @@ from collections.abc import Iterable
 
 from graphc.errors import require
 from graphc.ir import Assign, Graph, Leaf, Node, Result
+from graphc.ir.graph import maker_of
 from graphc.ir.target import Target
 from graphc.ops.collectives import AllReduceStart
 from graphc.passes.memory.rematerialize import cheap_order
 from graphc.passes.memory.timeline import Timeline
 from graphc.passes.registry import register_pass
 from graphc.passes.rewrite import PassLog
-from graphc.plan.liveness import Liveness, is_used_once, maker_of, readers_before_writes
+from graphc.plan.liveness import Liveness, is_used_once, readers_before_writes
 
 LONGEST_SEARCH = 64  # nodes
 Edges = dict[Node, list[Node]]
@@ -41,21 +42,26 @@ def schedule(graph: Graph, log: PassLog, target: Target, recomputes: bool = Fals
     return best
 
 
-def _predecessors(graph: Graph) -> Edges:
-    before = {node: list(dict.fromkeys(node.inputs)) for node in graph.nodes}
-    readers, uses = readers_before_writes(graph), graph.use_counts
-    for write, nodes in readers.items():
-        before[write] = list(dict.fromkeys([*before[write], *nodes]))
+def _followers(before: Edges) -> Edges:
     followers: Edges = defaultdict(list)
     for node, earlier in before.items():
         for x in earlier:
             followers[x].append(node)
+    return followers
+
+
+def _predecessors(graph: Graph) -> Edges:
+    before = {node: list(dict.fromkeys(node.inputs)) for node in graph.nodes}
+    readers = readers_before_writes(graph)
+    for write, nodes in readers.items():
+        before[write] = list(dict.fromkeys([*before[write], *nodes]))
+    followers = _followers(before)
     # Computed after the old version's last reader, the new one can be computed in its place.
     for write, nodes in readers.items():
         old, new = write.inputs
         kernel = maker_of(new)[0]
         wanted = [x for x in (old, *nodes) if x is not kernel and x not in before[kernel]]
-        is_only_written = is_used_once(graph, uses, new) and not isinstance(new.op, Leaf)
+        is_only_written = is_used_once(graph, new) and not isinstance(new.op, Leaf)
         if wanted and is_only_written and not _may_reach(kernel, wanted, followers, write):
             before[kernel] += wanted
             for x in wanted:
@@ -97,10 +103,7 @@ def _list_schedule(preferred: Iterable[Node], before: Edges, memory: Liveness, e
     nodes = list(dict.fromkeys([*memory.inputs, *preferred]))
     rank = {node: index for index, node in enumerate(nodes)}
     waiting = {node: len(before[node]) for node in nodes}
-    followers: Edges = defaultdict(list)
-    for node in nodes:
-        for x in before[node]:
-            followers[x].append(node)
+    followers = _followers({node: before[node] for node in nodes})
     readers = memory.readers()
     ready = [(2, rank[node]) for node in nodes if not waiting[node]]
     order: dict[Node, None] = {}

@@ -45,7 +45,7 @@ def fold_bn(graph: Graph, log: PassLog) -> Graph:
     """Fold backward into the layer before; else forward into the layer after; else shorten the chain."""
     reasons: dict[Node, list[str]] = {}
 
-    def backward(r: Rewriter, node: Node) -> Value | None:
+    def fold(r: Rewriter, node: Node) -> Value | None:
         if step := _step(r, node):
             try:
                 return _counted(log, step, "backward", _fold_backward(r, step))
@@ -65,7 +65,7 @@ def fold_bn(graph: Graph, log: PassLog) -> Graph:
             node = result.node
         return result
 
-    graph = rewrite(graph, backward)
+    graph = rewrite(graph, fold)
     left = (node for node in graph.nodes if isinstance(node.op, BatchNorm) and node in reasons)
     log.declined += [f"{node.describe()}: {'; '.join(reasons[node])}" for node in left]
     return rewrite(graph, _shorten_chain)

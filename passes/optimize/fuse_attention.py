@@ -134,9 +134,10 @@ def _with_shared_heads(k: Node, v: Node) -> tuple[Node, Node]:
 
 def _unrepeated(node: Node) -> Node | None:
     match node:
-        case Node(Reshape((n, _, length, depth)), (Node(Broadcast(), (Node(Reshape(), (x,)) as spread,)),)):
-            if x.type.rank == 4 and spread.type.shape == (n, x.type.shape[1], 1, length, depth):
-                return x if x.type.shape == (n, x.type.shape[1], length, depth) else None
+        case Node(Reshape((n, _, length, depth)), (Node(Broadcast(shape), (Node(Reshape(), (x,)) as spread,)),)):
+            if x.type.rank == 4 and spread.type.shape == (n, heads := x.type.shape[1], 1, length, depth):
+                repeats_each_head = shape[:2] + shape[3:] == (n, heads, length, depth)
+                return x if repeats_each_head and x.type.shape == (n, heads, length, depth) else None
     return None
 
 

@@ -13,6 +13,8 @@ from graphc.passes.parallel.strategies import Strategies, Strategy, read_operand
 
 UPDATE = 1e-10  # seconds for the optimizer to move a byte of a parameter
 
+BRIEFLY_HELD = 0.05  # the share of an activation that counts in inference, where it soon dies
+
 
 @dataclass(frozen=True)
 class Network:
@@ -43,7 +45,7 @@ class StrategyCosts:
         """`states` counts the optimizer's tensors for each parameter."""
         self.graph, self.ranks, self.network, self.trains, self.states = graph, ranks, network, trains, states
         self.target = target
-        self.trained = {node for node in graph.trainable.values() if trains}
+        self.trained = set(graph.trainable.values()) if trains else set()
         self.has_gradient = {node for node, key in graph.versions.items() if graph.variables[key] in self.trained}
         for node in graph.nodes:
             if (
@@ -78,7 +80,7 @@ class StrategyCosts:
             return node.type.nbytes / strategy.parts * (2 + self.states if node in self.trained else 1)
         if node.op.view(*node.input_types) is not None:
             return 0
-        weigh = [1 if self.trains or x.is_constant else 0.05 for x in node.inputs]
+        weigh = [1 if self.trains or x.is_constant else BRIEFLY_HELD for x in node.inputs]
         return sum(
             w * x.type.nbytes / strategy.operand(i).parts
             for i, (w, x) in enumerate(zip(weigh, node.inputs, strict=True))

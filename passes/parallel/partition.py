@@ -12,7 +12,8 @@ from graphc.ir import Assign, Depend, Emitter, Graph, Input, Lazy, Node, Value, 
 from graphc.ops.activations import LogSoftmax, Softmax
 from graphc.ops.collectives import AllGather, AllReduce, Shared
 from graphc.ops.convolution import Conv
-from graphc.ops.elementwise import Exp, Log, Maximum, Minimum, StopGradient, Where
+from graphc.ops.elementwise import Exp, Log, Maximum, Minimum, Where
+from graphc.ops.gradient_marks import StopGradient
 from graphc.ops.indexing import GatherElements
 from graphc.ops.matmul import Gemm
 from graphc.ops.normalization import ChannelCentre

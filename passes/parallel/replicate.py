@@ -29,11 +29,12 @@ def replicate(
     An output with one of `batch_axes` is gathered, one with `weights` is summed with them, and any other follows
     rank 0, as does the state. The gradients of `inputs` are summed, like those of parameters.
     """
+    batch_axes, weights = batch_axes or {}, weights or {}
     emitter, world = Emitter(), (1, len(shares))
     emitter.weights = dict(graph.weights)
     made: dict[Node, Value] = {}
     read: dict[Node, Value] = {}
-    summed = ancestors(graph.outputs[name] for name in weights or {})
+    summed = ancestors(graph.outputs[name] for name in weights)
     for node in graph.nodes:
         emitter.origin, key = node.origin, graph.versions.get(node)
         if isinstance(node.op, Assign):
@@ -61,10 +62,10 @@ def replicate(
     outputs = {}
     for name, node in graph.outputs.items():
         emitter.origin, y = node.origin, read[node]
-        if name in (batch_axes or {}):
-            y = gather_rows(y, (batch_axes or {})[name], rank, shares)
-        elif name in (weights or {}):
-            y = AllReduce(*world)(y * (weights or {})[name])
+        if name in batch_axes:
+            y = gather_rows(y, batch_axes[name], rank, shares)
+        elif name in weights:
+            y = AllReduce(*world)(y * weights[name])
         else:
             y = FromFirst(*world)(y)
         outputs[name] = y.node

@@ -26,7 +26,7 @@ from graphc.passes.parallel.strategies import (
 )
 
 LARGEST_TABLE = 1 << 22
-Factor = tuple[tuple[int, ...], Array]  # costs, with one axis for each of these variables
+CostTable = tuple[tuple[int, ...], Array]  # costs, with one axis for each of these variables
 
 
 def _is_spatial(node: Node, split: Split) -> bool:
@@ -64,8 +64,8 @@ class Search:
         self.variable = {
             node: steps[graph.variables[graph.versions[node]] if node in graph.versions else node] for node in steps
         }
-        self.times: list[Factor] = []
-        self.memory: list[Factor] = []
+        self.times: list[CostTable] = []
+        self.memory: list[CostTable] = []
         for node, strategies in choices.items():
             own = self.variable[node]
             self.times.append(((own,), np.array([costs.node(node, each) for each in strategies])))
@@ -82,7 +82,7 @@ class Search:
         return {node: strategies[picks[self.variable[node]]] for node, strategies in self.choices.items()}
 
 
-def minimize(factors: Iterable[Factor]) -> dict[int, int]:
+def minimize(factors: Iterable[CostTable]) -> dict[int, int]:
     """The value of each variable at which the sum of the factors is least."""
     pool = dict(enumerate(factors))
     sizes = {v: size for scope, table in pool.values() for v, size in zip(scope, table.shape, strict=True)}
@@ -98,7 +98,7 @@ def minimize(factors: Iterable[Factor]) -> dict[int, int]:
     def work(v: int) -> int:
         return int(math.prod(sizes[u] for u in around(v)) * sizes[v])
 
-    def take(v: int) -> list[Factor]:
+    def take(v: int) -> list[CostTable]:
         taken = [(number, pool.pop(number)) for number in sorted(touching.pop(v))]
         for number, (scope, _) in taken:
             for u in set(scope) - {v}:

@@ -70,10 +70,10 @@ class Sharding(NamedTuple):
             stride = cut.stride * cut.count
         return [group for group in (*groups, (stride, ranks // stride)) if group[1] > 1]
 
-    def counts(self, rank: int) -> tuple[int, ...]:
-        """The number of parts on each axis of a tensor of this rank."""
+    def counts(self, axes: int) -> tuple[int, ...]:
+        """The number of parts on each axis of a tensor with this many axes."""
         cuts = dict(self.cuts)
-        return tuple(cuts[axis].count if axis in cuts else 1 for axis in range(rank))
+        return tuple(cuts[axis].count if axis in cuts else 1 for axis in range(axes))
 
 
 class Move(NamedTuple):
@@ -104,12 +104,17 @@ def moves(have: Sharding, want: Sharding) -> tuple[Move, ...]:
     while partial:
         cut = partial.pop()
         axis = next((axis for axis, other in wanted.items() if other[:2] == cut[:2] and axis not in cuts), None)
-        add("all_reduce", cut, None, None) if axis is None else add("reduce_scatter", wanted[axis], None, axis)
+        if axis is None:
+            add("all_reduce", cut, None, None)
+        else:
+            add("reduce_scatter", wanted[axis], None, axis)
     for axis, cut in list(cuts.items()):
         if axis not in wanted or not (wanted[axis] == cut or wanted[axis].refines(cut)):
             other = next((each for each in wanted if wanted[each] == cut and each not in cuts), None)
-            even = other is not None and cut.units == cut.count
-            add("all_to_all", cut, axis, other) if even else add("all_gather", cut, axis, None)
+            if other is not None and cut.units == cut.count:
+                add("all_to_all", cut, axis, other)
+            else:
+                add("all_gather", cut, axis, None)
     for axis, cut in wanted.items():
         if cuts.get(axis) != cut:
             add("slice", cut, None, axis)
@@ -134,8 +139,8 @@ def emit_move(x: Value, whole: TensorType, have: Sharding, move: Move, rank: int
         return x.slice(axis, new.start - old.start, new.stop - old.start)
     if kind == "all_to_all":
         assert target is not None
-        shares = _to_front(x.reshape(*x.shape[:target], cut.count, -1, *x.shape[target + 1 :]), target)
-        return _from_front(AllToAll(cut.stride, cut.count)(shares), axis).reshape(result.local(whole, rank).shape)
+        parts = _to_front(x.reshape(*x.shape[:target], cut.count, -1, *x.shape[target + 1 :]), target)
+        return _from_front(AllToAll(cut.stride, cut.count)(parts), axis).reshape(result.local(whole, rank).shape)
     op = AllGather if kind == "all_gather" else ReduceScatter
     return _from_front(
         op(cut.stride, cut.count, cut.sizes(int(whole.shape[axis])), cut.index(rank))(_to_front(x, axis)), axis

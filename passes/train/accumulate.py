@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 
-import numpy as np
-
-from graphc.ir import Emitter, Graph, Lazy, Node, Origin, Value
+from graphc.ir import Emitter, Graph, Node, Origin, Value, f32
 from graphc.ir.emitter import Operand
 from graphc.ir.keys import ACCUMULATED, PENDING, RESERVED
 from graphc.ops.collectives import AllReduce
@@ -27,7 +25,7 @@ def accumulate_gradients(graph: Graph, log: PassLog, count: int = 2, before_exch
     """
     emitter, outputs = Emitter.extending(graph), dict(graph.outputs)
     emitter.origin = Origin(scope="accumulation")
-    pending = emitter.variable(PENDING, Lazy.of(np.array(0, np.float32)))
+    pending = zero_state(emitter, PENDING, f32)
     is_last = pending >= count - 1
     emitter.assign(pending, Where()(is_last, 0, pending + 1))
     shared = len(emitter.nodes)

@@ -42,11 +42,8 @@ def apply_updates(
     emitter.gate = graph.outputs.get(UPDATES)
     keys = [name.removesuffix(GRAD) for name in graph.outputs if name.endswith(GRAD)]
     gradients = {key: Value(emitter, graph.outputs[key + GRAD]) for key in keys if key in graph.variables}
-    outputs = {
-        name: node
-        for name, node in graph.outputs.items()
-        if name != UPDATES and (name.removesuffix(GRAD) not in gradients or name in gradients)
-    }
+    used_up = {UPDATES, *(key + GRAD for key in gradients)}
+    outputs = {name: node for name, node in graph.outputs.items() if name not in used_up}
     outputs |= {key + GRAD: g.node for key, g in gradients.items() if matches(key, keep)}
     require(gradients, "the loss depends on no parameter that can be trained")
     # Updates and the optimizer's state have one type. In 16 bits, a squared gradient would underflow.

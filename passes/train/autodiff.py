@@ -8,7 +8,8 @@ from collections.abc import Collection, Mapping
 
 from graphc.errors import GraphcError, listing, require, unknown
 from graphc.ir import Assign, Emitter, ForeignType, Graph, Node, Result, SeveralResults, TensorType, Value, ancestors
-from graphc.ops.elementwise import Cast, StopGradient
+from graphc.ops.elementwise import Cast
+from graphc.ops.gradient_marks import StopGradient
 from graphc.ops.opaque import QUANTIZED_OPS, Opaque
 from graphc.passes.registry import register_pass
 from graphc.passes.rewrite import PassLog

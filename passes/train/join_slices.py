@@ -20,10 +20,9 @@ def join_slices(graph: Graph, log: PassLog) -> Graph:
             left, right = first.op, second.op
             if not (isinstance(left, Pad) and isinstance(right, Pad) and left.value == right.value == 0):
                 return None
-            axis, *others = [
-                i for i in range(node.type.rank) if any((x.before[i] or x.after[i]) for x in (left, right))
-            ] or [0]
-            if not others and left.before[axis] + first.inputs[0].type.shape[axis] == right.before[axis]:
+            padded = [i for i in range(node.type.rank) if any(x.before[i] or x.after[i] for x in (left, right))]
+            axis = padded[0] if padded else 0
+            if len(padded) <= 1 and left.before[axis] + first.inputs[0].type.shape[axis] == right.before[axis]:
                 log.applied["slice"] += 1
                 parts = [part for x in (first, second) for part in _parts(x.inputs[0], axis)]
                 return add_padding(Concat(axis)(*map(r.value, parts)), {axis: (left.before[axis], right.after[axis])})

@@ -14,7 +14,8 @@ import numpy as np
 from graphc.ir import Assign, Emitter, Graph, Lazy, Node, Origin, Value, f32
 from graphc.ir.keys import ACCUMULATED, CLEAN_STEPS, LOSS_SCALE, PENDING, RANDOM, RESERVED, SCALING, SKIPPED_STEPS
 from graphc.ops.activations import Clip
-from graphc.ops.elementwise import ScaleGradient, Where
+from graphc.ops.elementwise import Where
+from graphc.ops.gradient_marks import ScaleGradient
 from graphc.passes.registry import register_pass
 from graphc.passes.rewrite import PassLog, Rewriter, rewrite
 from graphc.passes.train.accumulate import UPDATES, Gated

@@ -256,3 +256,11 @@ def test_a_live_step_takes_the_modules_state_dict():
     step = gc.compile(gc.from_torch(net, tokens), "cpu", train=gc.Train())
     step.load_state_dict(other.state_dict())
     assert_close(step.evaluate({"tokens": tokens})["output"], other.eval()(tokens).detach().numpy())
+
+
+@pytest.mark.parametrize("register", ["register_hook", "register_post_accumulate_grad_hook"])
+def test_a_hook_on_a_parameter_stops_training_with_an_error_that_crosses_processes(register):
+    getattr((net := nn.Linear(3, 3)).weight, register)(lambda _: None)
+    with pytest.raises(gc.GraphcError, match="register_hook") as caught:
+        gc.compile(gc.from_torch(net, torch.ones(2, 3)), "cpu", train=gc.Train())
+    assert str(copy.copy(caught.value)) == str(caught.value)  # it is rebuilt as a pool of workers would

@@ -101,3 +101,17 @@ def test_random_numbers_have_their_distributions():
     assert moments == pytest.approx([0.5, 1 / 12, 0, 1, 0.3, 1], abs=0.025)
     assert (dropped[..., 0] == dropped[..., 1]).all() and len(np.unique(dropped)) == 2
     assert (program.run({"x": np.ones((50, 400, 1, 2))})["output1"] != normal).mean() > 0.99
+
+
+@pytest.mark.parametrize(
+    ("dtype", "values", "text"),
+    [
+        (torch.float16, [0.5, 100], "x / 1e5, x * 1e5, x * 1e-8 * 1e4"),
+        (torch.float32, [1e20, 2, 4, 1.4], "x.asinh(), (-x).asinh(), x.acosh(), x.hypot(x), (1 / x).hypot(1e-9 / x), x.erfc(), (x * -0.0).atan2(-x)"),
+    ],
+)  # fmt: skip
+def test_the_ends_of_a_types_range(dtype, values, text):
+    function, x = eval(f"lambda _, x: ({text})"), torch.tensor([values], dtype=dtype)
+    results = gc.compile(gc.from_torch(Function(function), x), "cpu", kernels="stock").run({"x": x.numpy()})
+    for actual, expected in zip(results.values(), function(None, x), strict=True):
+        np.testing.assert_allclose(actual, expected.numpy(), rtol=1e-5)

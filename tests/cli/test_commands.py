@@ -103,3 +103,15 @@ def test_users_text_stays_text(capsys, folder):
     (folder / "odd.dsl").write_text('model m(x: f32[4]) -> y { return x + "[red]\x1b[2J[/red]" }')
     err = cli(capsys, "compile", "odd.dsl").err
     assert "[red]" in err and "\x1b" not in err
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [(["--mean", "0.5"], "folders of images"), (["--loss", "binary-cross-entropy", "--probabilities"], "takes logits")],
+)
+def test_a_training_flag_that_would_have_no_effect_is_refused(flags, message, folder, capsys):
+    np.savez("data.npz", image=np.zeros((4, 784), "f"), label=np.zeros((4, 10), "f"))
+    result = cli(
+        capsys, "train", EXAMPLES / "mlp.dsl", "--input", "image=data.npz", "--input", "label=data.npz", *flags
+    )
+    assert result.status == 2 and message in " ".join(result.err.replace("│", "").split())

@@ -15,7 +15,7 @@ from graphc.runtime.cuda.arrays import holds_a_bad_index
 from graphc.runtime.cuda.cudnn_descriptors import Attribute, Kind, Note, Type
 from graphc.runtime.cuda.cudnn_operations import Problem
 from graphc.runtime.cuda.gpu import program_text
-from graphc.runtime.sessions import Device
+from graphc.runtime.settings import Device
 from graphc.targets.cuda.library_ops import Cudnn, CudnnBackwardData, CudnnBackwardFilter, CudnnForward
 from tests.cuda.described_gpus import planner_for
 from tests.cuda.networks import ALL, NAMES, PRECISIONS, cuda_plan, precisions_for

@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import warnings
 
 import numpy as np
 import pytest
@@ -113,7 +114,10 @@ def test_the_limit_removes_what_was_used_longest_ago(lowerings, monkeypatch):
     cache.write("programs", "e", bytes(1000))
     assert [path.name for path in entries()] == ["a", "d", "e"]
     monkeypatch.setenv("GRAPHC_CACHE", "lots")
-    with pytest.raises(gc.GraphcError, match="GRAPHC_CACHE must be 'off' or a size"):
+    with (
+        pytest.raises(gc.GraphcError, match="GRAPHC_CACHE must be 'off' or a size"),
+        warnings.catch_warnings(action="error"),
+    ):
         results()
 
 

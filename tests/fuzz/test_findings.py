@@ -11,7 +11,7 @@ import graphc as gc
 from graphc.backend import onnx_files, tuned
 from graphc.driver.api import compiler_for
 from graphc.driver.checkpoints import RECORD
-from graphc.frontend.weights import read_safetensors
+from graphc.frontend.weight_files import read_safetensors
 from graphc.ir.interpreter import interpret
 from graphc.ir.parser import parse_graph
 from graphc.passes.pipelines import OPTIONAL, Pipeline
@@ -157,3 +157,10 @@ def test_a_long_sum_of_nearly_equal_terms(folder, device, shape, axes):
     gc.export(gc.load(net), "net.onnx")
     for outputs in gc.compile(gc.load(net), device).run({"x": x}), run_stock("net.onnx", {"x": x}):
         assert_close(outputs, expected, 3e-5)
+
+
+def test_a_reshape_whose_sizes_are_equal_only_under_a_guard(folder):
+    text = "model m[N, H, W](x: f32[N, 4, H, W]) -> y { return tanh(reshape(max_pool(x, 2), [N, 4, 2, -1])) * 2 }"
+    program = gc.compile(load_text(folder, text, dims={"N": 1, "H": 4, "W": 4}), "cpu", kernels="generated")
+    x = normal(2, 4, 6, 8)
+    assert_close(program.run({"x": x})["y"], 2 * np.tanh(x.reshape(2, 4, 3, 2, 4, 2).max((3, 5))).reshape(2, 4, 2, 6))

@@ -12,7 +12,7 @@ from graphc.ir.interpreter import interpret
 from graphc.passes.pipelines import Pipeline
 from graphc.runtime.devices import choose_device
 from graphc.runtime.machine import Machine
-from graphc.runtime.sessions import Settings
+from graphc.runtime.settings import Settings
 from graphc.targets import target_named
 from graphc.targets.cuda.library_ops import LibraryOp
 from tests.helpers import assert_close, assert_same, normal

@@ -64,8 +64,10 @@ def run(build, kernels="generated", **feeds):
     return gc.compile(gc.load(net), "cpu", kernels=kernels).run(feeds)["output"]
 
 
+@pytest.mark.parametrize("width", ["16", "4"])
 @pytest.mark.parametrize("axes", [(2, 3), (0, 2, 3), (0, 1, 2), (0, 1, 2, 3), (1, 2)])
-def test_the_mean_of_a_large_flat_image_keeps_its_digits(axes):
+def test_the_mean_of_a_large_flat_image_keeps_its_digits(axes, width, monkeypatch):
+    monkeypatch.setenv("GRAPHC_VECTOR_WIDTH", width)
     assert_close(
         y := run(lambda x: x.mean(axes), x=np.full((2, 300, 512, 3), 0.7, np.float32)), np.full(y.shape, 0.7), 2e-6
     )

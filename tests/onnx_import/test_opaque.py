@@ -318,3 +318,13 @@ def test_a_head_trains_behind_a_node_whose_rank_only_the_file_states():
 def test_a_mean_of_no_selected_elements_is_onnxruntimes():
     text = "g (float[3] x, bool[3] keep) => (float y) { s = Compress(x, keep)  y = ReduceMean<keepdims = 0>(s) }"
     agrees_with_onnxruntime(write(text), *({"x": f32(1, 2, 6), "keep": np.array([k, False, k])} for k in (True, False)))
+
+
+def test_a_function_may_take_a_graph_but_not_return_its_input():
+    text = '<ir_version: 10, opset_import: ["": 21, "l": 1]> g (bool c) => (float[2] y) {%s}\n<domain: "l", opset_import: ["": 21]> %s'
+    call = "y = l.F<branch = t () => (float[2] r) { r = Constant<value = float[2] {1, 2}>() }>(c)"
+    function = "F <branch> (a) => (b) { b = If<then_branch: graph = @branch, else_branch: graph = @branch>(a) }"
+    program = gc.compile(gc.load(onnx.parser.parse_model(text % (call, function))), "cpu")
+    assert program.run({"c": np.array(True)})["y"].tolist() == [1, 2]
+    with pytest.raises(gc.GraphcError, match="the function F returns its own input"):
+        gc.load(onnx.parser.parse_model(text % ("y = l.F(c)", "F (a) => (a) { t = Not(a) }")))

@@ -20,7 +20,8 @@ from graphc.passes.lower.expand import expand
 from graphc.passes.rewrite import PassLog
 from graphc.passes.train.autodiff import autodiff
 from graphc.targets.fusion.attention import AttendingLast
-from graphc.targets.fusion.channels_last import ChannelMoments, DefinedByExpansion
+from graphc.targets.fusion.channels_last import ChannelMoments
+from graphc.targets.fusion.expansion import DefinedByExpansion
 from graphc.targets.portable import PORTABLE
 from tests.helpers import assert_close, graph_of, plan_of, run_plan
 

@@ -12,7 +12,7 @@ from graphc.ops.activations import Softplus
 from graphc.runtime import devices
 from graphc.runtime.machine import Machine
 from graphc.runtime.profiler import kernel_events
-from graphc.runtime.sessions import Settings
+from graphc.runtime.settings import Settings
 from tests.helpers import (
     EXAMPLES,
     allocated_by_kernels,

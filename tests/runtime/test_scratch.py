@@ -16,7 +16,7 @@ from graphc.ops.pooling import MaxPoolIndices
 from graphc.plan import Report
 from graphc.runtime.host import release_free_memory
 from graphc.runtime.machine import Machine
-from graphc.runtime.sessions import Settings
+from graphc.runtime.settings import Settings
 from graphc.targets import target_named
 from tests.helpers import allocated_by_kernels, graph_of, plan_of
 

@@ -8,7 +8,7 @@ import numpy as np
 from graphc.ir import Weight
 from graphc.runtime.machine import Machine
 from graphc.runtime.memory import Block
-from graphc.runtime.sessions import Device, Settings
+from graphc.runtime.settings import Device, Settings
 
 LIBC = ctypes.CDLL(None)
 

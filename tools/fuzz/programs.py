@@ -12,7 +12,7 @@ from graphc.driver.api import compiler_for
 from graphc.passes.memory import rematerialize
 from graphc.passes.memory.rematerialize import SMALL
 from graphc.runtime.machine import Machine
-from graphc.runtime.sessions import Settings
+from graphc.runtime.settings import Settings
 from tools.fuzz.guards import GuardedMachine
 from tools.fuzz.oracle import Oracle, loss, never_refused, stock_runner
 from tools.fuzz.random_programs import BATCHES, random_program

@@ -18,7 +18,7 @@ from graphc.driver.train import Train, model_for, traces_for
 from graphc.frontend.model import Model, Traces
 from graphc.ir.printer import format_graph
 from graphc.passes.pipelines import Pipeline
-from graphc.runtime.sessions import Settings
+from graphc.runtime.settings import Settings
 from graphc.runtime.world import world
 
 

@@ -12,7 +12,8 @@ from onnx import helper
 from graphc.backend.onnx_types import DTYPES, element_type
 from graphc.backend.writer import Writer
 from graphc.ir import Array, DType, TensorType, f32, i64
-from graphc.runtime.sessions import Device, Settings, open_plain
+from graphc.runtime.sessions import open_plain
+from graphc.runtime.settings import Device, Settings
 from graphc.targets.portable import PORTABLE
 
 DLPACK_CUDA = 2

@@ -20,7 +20,7 @@ from graphc.runtime.cuda.cudnn import CudnnHandle
 from graphc.runtime.cuda.cudnn_operations import Problem
 from graphc.runtime.cuda.gpu import gpu_at
 from graphc.runtime.memory import Block
-from graphc.runtime.sessions import Settings
+from graphc.runtime.settings import Settings
 from graphc.targets.cuda.attention_ops import CudnnAttending
 from graphc.targets.cuda.expressions import THREADS
 from graphc.targets.cuda.library_ops import CublasProduct, Cudnn, Workspace

@@ -30,7 +30,7 @@ class Type(enum.IntEnum):
 class Note(enum.IntEnum):
     """On an engine's arithmetic."""
 
-    TENSOR_CORE, NARROWS_INPUTS, NARROW_SUMS, FFT, NONDETERMINISTIC = 0, 1, 2, 3, 4
+    TENSOR_CORE, NARROWS_INPUTS, NARROW_SUMS, NONDETERMINISTIC = 0, 1, 2, 4
 
 
 class Attribute(enum.IntEnum):

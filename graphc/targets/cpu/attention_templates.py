@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from graphc.ir import Dim, Node, ceil_div
+from graphc.ir import Node
+from graphc.ir.dims import round_up
 from graphc.targets.cpu.expressions import Arguments
 from graphc.targets.cpu.filters import PANEL
 from graphc.targets.cpu.template import Filled, block_of, fill_in, padded_step, usual
@@ -12,15 +13,11 @@ from graphc.targets.fusion.rendering import attention_values
 BLOCK_ROWS = 66  # of the scores
 
 
-def _whole_panels(size: Dim) -> Dim:
-    return ceil_div(size, PANEL) * PANEL
-
-
 def attention(arguments: Arguments, node: Node, op: AttendingLast) -> Filled:
     sizes = attention_sizes(node, op)
     tokens = block_of(sizes["queries"], max(1, BLOCK_ROWS // usual(sizes["group"])))
     rows, depth, value_depth = sizes["group"] * tokens, sizes["depth"], sizes["value_depth"]
-    keys, depth_step, value_step = map(_whole_panels, (sizes["keys"], depth, value_depth))
+    keys, depth_step, value_step = (round_up(n, PANEL) for n in (sizes["keys"], depth, value_depth))
     score_step = padded_step(keys) if isinstance(keys, int) else keys + PANEL
     mask_rows = (sizes["group"] if sizes["mask_head_step"] else 1) * (tokens if sizes["mask_query_step"] else 1)
     values = attention_values(arguments, node, op) | {

@@ -31,8 +31,9 @@ class Axis(NamedTuple):
         for remainder in range(self.stride):
             reaches = {tap: remainder + self.pad - tap * self.dilation for tap in reversed(range(self.kernel))}
             reads = {tap: reach // self.stride for tap, reach in reaches.items() if reach % self.stride == 0}
-            first, second, *_ = *reads.values(), 0, 0
-            phases.append(Phase(tuple(reads), first, second - first if len(reads) > 1 else 1))
+            places = list(reads.values())
+            apart = places[1] - places[0] if len(places) > 1 else 1
+            phases.append(Phase(tuple(reads), places[0] if places else 0, apart))
         return phases
 
 

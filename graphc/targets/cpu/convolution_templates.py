@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from graphc.errors import require
 from graphc.ir import Dim, Node, Shape, ceil_div, product, static
+from graphc.ir.dims import round_up
 from graphc.targets.cpu.axes import axes_of
 from graphc.targets.cpu.expressions import Arguments
 from graphc.targets.cpu.filters import PANEL, PackedConv, PackFilter
@@ -15,7 +16,6 @@ from graphc.targets.cpu.template import (
     fill_in,
     is_beyond_the_cache,
     padded_step,
-    round_up,
     usual,
 )
 from graphc.targets.cpu.transforms import LOAD_POINT, STORE_POINT, transform
@@ -86,7 +86,9 @@ def direct(arguments: Arguments, node: Node, op: PackedConv, has_light_epilogue:
         taps = ", ".join(f"{{{len(taps)}, {first}, {apart}}}" for taps, first, apart in phases)
         values |= {f"{name}_phases": len(phases), f"{name}_taps": taps, f"{name}_stride": stride}
         longest = max(len(phase.taps) for phase in phases)
-        window, shares = window * longest, max(1, longest / stride) if axis.dilation == 1 else 1
+        window *= longest
+        if name == "x" and axis.dilation == 1:  # neighbouring windows of a row share their columns
+            shares = max(1, longest / stride)
     gap = PANEL if window % (8 * PANEL) == 0 else 0
     rows = round_up(min(max(int(WINDOW_FLOATS * shares) // window, 48), 96), TILE_ROWS)
     if isinstance(positions, int):

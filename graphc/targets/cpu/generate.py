@@ -8,19 +8,20 @@ from functools import lru_cache
 from graphc.errors import GraphcError, require
 from graphc.ir import Dim, Graph, Node
 from graphc.ir.body import Body
-from graphc.ir.dims import divide
+from graphc.ir.dims import divide, round_up
 from graphc.ir.target import GeneratedKernel
 from graphc.ops.matmul import Gemm
-from graphc.ops.reductions import ReduceMax, ReduceMean, Reduction, Summing
+from graphc.ops.reductions import ReduceMean, Reduction, Summing
 from graphc.ops.shapes import Concat, Transpose
 from graphc.targets.cpu import attention_templates, convolution_templates, product_templates, window_templates
 from graphc.targets.cpu.expressions import Arguments
 from graphc.targets.cpu.filters import PANEL, PackedConv, PackFilter
 from graphc.targets.cpu.prologues import Epilogue, prologue
 from graphc.targets.cpu.row_loops import RowLoops
-from graphc.targets.cpu.template import Filled, block_of, fill_in, round_up, usual
+from graphc.targets.cpu.template import Filled, block_of, fill_in, usual
 from graphc.targets.fusion.attention import AttendingLast
 from graphc.targets.fusion.channels_last import PoolLast, ResampleLast, UnpoolLast, WeightGradLast
+from graphc.targets.fusion.rendering import extreme_of
 from graphc.targets.fusion.roles import (
     Role,
     anchor_of,
@@ -164,7 +165,7 @@ def _reduce(arguments: Arguments, node: Node) -> Filled:
     blocks = _blocks(axes.middle, axes.inner)
     reduce, start = "sum", "0"
     if not isinstance(node.op, Summing):
-        reduce, start = ("maximum", "-INFINITE") if isinstance(node.op, ReduceMax) else ("minimum", "INFINITE")
+        reduce, start = extreme_of(node)
     source = fill_in(
         "reduce.c",
         arguments,

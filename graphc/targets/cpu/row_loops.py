@@ -5,13 +5,13 @@ from __future__ import annotations
 from graphc.ir import Dim, Graph, Node
 from graphc.ir.dims import divide
 from graphc.ops.elementwise import Exp
-from graphc.ops.reductions import ReduceMax, ReduceMean, Summing
+from graphc.ops.reductions import ReduceMean, Summing
 from graphc.targets.cpu.expressions import Arguments, Loop
-from graphc.targets.fusion.rendering import indented
+from graphc.targets.fusion.rendering import extreme_of, indented
 from graphc.targets.fusion.roles import row_reductions
 from graphc.targets.fusion.views import View
 
-RUN = 2048  # terms that are added in floats; such runs are added in doubles
+RUN = "128 * WIDTH"  # terms that are added in floats, as many in a lane at every width; such runs are added in doubles
 
 
 class RowLoops:
@@ -64,9 +64,7 @@ class RowLoops:
                 divisor = f" / {columns}" if isinstance(node.op, ReduceMean) else ""
                 after.append(f"const vec {name} = number({name}_total{divisor});")
             else:
-                function, start = (
-                    ("maximum", "-INFINITE") if isinstance(node.op, ReduceMax) else ("minimum", "INFINITE")
-                )
+                function, start = extreme_of(node)
                 before.append(f"vec {name} = number({start});")
                 loop.store(f"{name} = {function}({name}, blend(first_lanes(lanes), {value}, {name}));")
                 after.append(f"FOLD({name}, {function})")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from graphc.ir import Dim, Shape, Sym, ceil_div, product
-from graphc.ir.dims import bind_dim, dim_names
+from graphc.ir.dims import bind_dim, dim_names, round_up
 from graphc.targets.cpu.expressions import Arguments
 from graphc.targets.cpu.filters import PANEL
 from graphc.targets.fusion.rendering import read_template
@@ -39,10 +39,6 @@ def usual(dim: Dim) -> int:
 def is_beyond_the_cache(*shapes: Shape) -> bool:
     """Only then does prefetching such tensors pay."""
     return sum(usual(product(shape)) for shape in shapes) > CACHED_FLOATS
-
-
-def round_up(count: int, unit: int) -> int:
-    return ceil_div(count, unit) * unit
 
 
 def block_of(size: Dim, longest: int, unit: int = 1) -> int:

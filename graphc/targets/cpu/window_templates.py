@@ -5,15 +5,17 @@ from __future__ import annotations
 import math
 
 from graphc.ir import Dim, Node, ceil_div
+from graphc.ir.dims import round_up
 from graphc.targets.cpu.axes import axes_of
 from graphc.targets.cpu.convolution_templates import image_sizes
 from graphc.targets.cpu.expressions import Arguments
 from graphc.targets.cpu.filters import PANEL, PackedConv
-from graphc.targets.cpu.template import Filled, block_of, fill_in, is_beyond_the_cache, round_up, usual
+from graphc.targets.cpu.template import Filled, block_of, fill_in, is_beyond_the_cache, usual
 from graphc.targets.fusion.channels_last import PoolLast, ResampleLast, Sliding, UnpoolLast, WeightGradLast
 
 STRIP_FLOATS = 8192  # in a row of a strip
 TASK_FLOATS = 1 << 15
+RESAMPLED_STRIP = 32  # pixels of a result that go to the epilogue together
 FILTER_PARTS = 16
 # How each kind of window starts, and how it takes in the pixel `x` at a tap.
 COMBINING = {
@@ -105,8 +107,8 @@ def resample(arguments: Arguments, node: Node, op: ResampleLast) -> Filled:
         channels=x[3],
         block_channels=channels,
         slots=slots,
-        strip=32,
+        strip=RESAMPLED_STRIP,
         y_places=y_places,
         x_places=x_places,
     )
-    return Filled(source, ((slots + 1) * x[2] + 32) * channels + 4 * y[2])
+    return Filled(source, ((slots + 1) * x[2] + RESAMPLED_STRIP) * channels + 4 * y[2])

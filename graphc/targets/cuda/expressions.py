@@ -84,3 +84,7 @@ class Lanes(Scalars):
 
     def lines(self) -> list[str]:
         return [*self._before, "EACH_LANE {", *indented(self.statements), "}", *self._after]
+
+
+def ceil_power_of_two(count: int) -> int:
+    return 1 << (count - 1).bit_length()

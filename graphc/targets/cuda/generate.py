@@ -7,11 +7,11 @@ from functools import lru_cache
 from graphc.ir import Dim, Graph, Node, ceil_div
 from graphc.ir.body import Body
 from graphc.ir.dims import divide, minimum
+from graphc.ir.graph import maker_of
 from graphc.ir.target import GeneratedKernel
-from graphc.plan.liveness import maker_of
 from graphc.targets.cuda.anchors import anchor_lanes, anchor_source
 from graphc.targets.cuda.attention import attention
-from graphc.targets.cuda.expressions import THREADS, Arguments, Lanes, lanes_for, template_text
+from graphc.targets.cuda.expressions import THREADS, Arguments, Lanes, ceil_power_of_two, lanes_for, template_text
 from graphc.targets.cuda.row_loops import RowLoops
 from graphc.targets.fusion.attention import AttendingLast
 from graphc.targets.fusion.channels_last import ChannelMoments
@@ -85,7 +85,7 @@ def _with_sums(
 ) -> GeneratedKernel:
     """Each block sums some columns over a part of the rows. A second launch adds up the parts."""
     needed = columns // arguments.lanes
-    across = min(32, 1 << (needed - 1).bit_length())  # threads; the next power of two
+    across = min(32, ceil_power_of_two(needed))  # threads
     column_blocks = ceil_div(needed, across)
     parts = minimum(ceil_div(rows, THREADS // across * LEAST_ROWS), ceil_div(SUMMING_BLOCKS, column_blocks))
     makers = {index: maker_of(x)[0] for index, x in enumerate(arguments.results)}

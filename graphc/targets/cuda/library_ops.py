@@ -30,7 +30,8 @@ from graphc.ir.types import Ints
 from graphc.ops.convolution import Conv, ConvTranspose, ConvWeightGrad
 from graphc.ops.matmul import TransposedMatMul
 from graphc.ops.windows import Windowed
-from graphc.targets.fusion.channels_last import DefinedByExpansion, to_first, to_last
+from graphc.targets.fusion.channels_last import to_first, to_last
+from graphc.targets.fusion.expansion import DefinedByExpansion
 
 LIBRARY_TYPES = frozenset([f32, f16, bf16])
 WORKSPACE = 32 << 20  # bytes; what cuBLAS wants on a large GPU, and what cuDNN gets at least
@@ -86,10 +87,6 @@ class Cudnn(LibraryOp, Windowed):
         require(self.before == self.after and not self.has_open_pads, f"{self.name} takes even, fixed padding")
         require(all(x.rank == len(self.strides) + 2 for x in types[:2]), f"{self.name} does not take {list(types)}")
         return super().infer(*types)
-
-    @property
-    def window(self) -> tuple[Ints, Shape, Ints]:
-        return self.strides, self.pads, self.dilations
 
     def workspace_bytes(self, result: TensorType, *types: TensorType) -> Dim:
         """An engine may want all three tensors in another layout."""

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from graphc.ir import Dim, Graph, Node, ceil_div
 from graphc.ir.dims import divide
-from graphc.ops.reductions import ReduceMax, ReduceMean, Summing
-from graphc.targets.cuda.expressions import THREADS, Arguments, Lanes, Scalars, lanes_for
-from graphc.targets.fusion.rendering import indented
+from graphc.ops.reductions import ReduceMean, Summing
+from graphc.targets.cuda.expressions import THREADS, Arguments, Lanes, Scalars, ceil_power_of_two, lanes_for
+from graphc.targets.fusion.rendering import extreme_of, indented
 from graphc.targets.fusion.roles import row_reductions
 from graphc.targets.fusion.views import View
 
@@ -23,7 +23,7 @@ class RowLoops:
         self.group = OPEN_ROW_THREADS
         if isinstance(self.columns, int):
             wanted = ceil_div(self.columns, self.arguments.lanes * STEPS)
-            self.group = min(THREADS, 1 << (wanted - 1).bit_length())  # the next power of two
+            self.group = min(THREADS, ceil_power_of_two(wanted))
 
     @property
     def blocks(self) -> Dim:
@@ -76,4 +76,4 @@ def reducer(node: Node) -> tuple[str, str]:
     """The function that combines two terms, and what it starts from."""
     if isinstance(node.op, Summing):
         return "add", "-0.0f"
-    return ("maximum", "-INFINITE") if isinstance(node.op, ReduceMax) else ("minimum", "INFINITE")
+    return extreme_of(node)

@@ -5,30 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any, ClassVar, Literal
 
 import numpy as np
 
 from graphc.errors import require
-from graphc.ir import (
-    Array,
-    Emitter,
-    Examples,
-    Graph,
-    Guard,
-    Input,
-    Op,
-    Samples,
-    SeveralResults,
-    Shape,
-    TensorType,
-    Value,
-    f32,
-    register,
-    static,
-)
-from graphc.ir.interpreter import evaluate
+from graphc.ir import Array, Examples, Samples, SeveralResults, Shape, TensorType, Value, f32, register, static
 from graphc.ir.types import Ints
 from graphc.ops.convolution import Conv, ConvTranspose, ConvWeightGrad
 from graphc.ops.elementwise import Where
@@ -37,6 +19,7 @@ from graphc.ops.reductions import ArgMax
 from graphc.ops.resizing import ResizeGrad, linear_weights, multiply_along
 from graphc.ops.shapes import Concat, Slice
 from graphc.ops.windows import Windowed
+from graphc.targets.fusion.expansion import DefinedByExpansion
 
 MOST_TAPS, LONGEST_STRIDE, LONGEST_SPAN = 2048, 64, 1024
 SAME = ((1, 1), (1, 1, 1, 1), (1, 1))  # the window of the examples
@@ -56,30 +39,6 @@ def to_first(x: Value) -> Value:
     return x.transpose(0, x.rank - 1, *range(1, x.rank - 1))
 
 
-class DefinedByExpansion(Op):
-    """Its type, guards and value are those of what it expands to."""
-
-    differentiable, accumulates = False, True
-
-    def infer(self, *types: TensorType) -> TensorType:
-        return _expansion(self, *types).roots[0].type
-
-    def guards(self, *types: TensorType) -> list[Guard]:
-        return [guard for node in _expansion(self, *types).nodes for guard in node.guards]
-
-    def evaluate(self, *arrays: Array) -> Any:
-        return self.evaluate_expansion(*arrays)[0]
-
-    def evaluate_expansion(self, *arrays: Array) -> list[Array]:
-        graph = _expansion(self, *(f32[x.shape] for x in arrays))
-        given = dict(zip(graph.inputs, arrays, strict=True))
-        return evaluate(graph.roots, graph.weights, given, arrays[0].dtype.type)
-
-    def products(self, result: TensorType, *types: TensorType) -> int:
-        nodes = _expansion(self, *types).nodes
-        return sum(node.op.products(node.type, *node.input_types) for node in nodes if isinstance(node.op, Windowed))
-
-
 class Anchor(DefinedByExpansion):
     """An op that a kernel's template computes."""
 
@@ -91,14 +50,6 @@ class Anchor(DefinedByExpansion):
         return super().infer(*types)
 
 
-@lru_cache(1024)
-def _expansion(op: DefinedByExpansion, *types: TensorType) -> Graph:
-    emitter = Emitter()
-    operands = [emitter.emit(Input(type, str(index))) for index, type in enumerate(types)]
-    results = op.expand_all(*operands) if isinstance(op, SeveralResults) else [op.expand(*operands)]
-    return emitter.finish(op.name, {str(index): y.node for index, y in enumerate(results or ()) if y is not None})
-
-
 @dataclass(frozen=True)
 class Sliding(Anchor, Windowed):
     kernel_shape: Ints
@@ -108,10 +59,6 @@ class Sliding(Anchor, Windowed):
             len(self.strides) == 2 and fits_a_template(self, self.kernel_shape), f"no template takes this {self.name}"
         )
         return super().infer(*types)
-
-    @property
-    def window(self) -> tuple[Ints, Shape, Ints]:
-        return self.strides, self.pads, self.dilations
 
     @property
     def tap_count(self) -> int:

@@ -12,8 +12,8 @@ import numpy as np
 
 from graphc.errors import require
 from graphc.ir import Constant, Dim, DType, Graph, Input, Node, Sym, bf16, boolean, f16, f32, i32, i64
-from graphc.ops.reductions import ReduceMean
-from graphc.plan.liveness import maker_of
+from graphc.ir.graph import maker_of
+from graphc.ops.reductions import ReduceMax, ReduceMean
 from graphc.targets.fusion.attention import AttendingLast, attention_sizes, draw_statements
 from graphc.targets.fusion.channels_last import ChannelMoments
 from graphc.targets.fusion.roles import Role, role_of
@@ -166,3 +166,8 @@ def attention_values(arguments: CallArguments, node: Node, op: AttendingLast) ->
         "kept_factor": literal(1 / (1 - op.dropout)),
         "draw": draw_statements(),
     }
+
+
+def extreme_of(node: Node) -> tuple[str, str]:
+    """The function of a maximum or a minimum, and what it starts from."""
+    return ("maximum", "-INFINITE") if isinstance(node.op, ReduceMax) else ("minimum", "INFINITE")

@@ -13,11 +13,11 @@ from typing import NamedTuple
 
 from graphc.errors import require
 from graphc.ir import Dim, Graph, Node, bf16, boolean, f16, f32, i32, i64, product
+from graphc.ir.graph import maker_of
 from graphc.ops.elementwise import Cast
 from graphc.ops.matmul import Gemm
 from graphc.ops.reductions import Reduction, Summing
 from graphc.ops.shapes import Concat, Transpose
-from graphc.plan.liveness import maker_of
 from graphc.targets.fusion.attention import AttendingLast
 from graphc.targets.fusion.channels_last import Anchor, ChannelMoments, WeightGradLast
 from graphc.targets.fusion.views import is_view
@@ -47,7 +47,7 @@ class Axes(NamedTuple):
 def role_of(node: Node) -> Role | None:
     """None for a node that only a stock kernel computes."""
     op, dtypes = node.op, {x.type.dtype for x in (node, *node.inputs)}
-    if not node.inputs or any(x.type.size == 0 for x in (node, *node.inputs)):
+    if not node.inputs or node.has_empty_value:
         return None
     if op.scalar_expression():
         readable = {f32, boolean, i32, i64, *HALVES} if isinstance(op, Cast) else {f32, boolean}

@@ -60,7 +60,9 @@ def is_view(node: Node) -> bool:
     """A view that moved the last axis would be read an element at a time."""
     if isinstance(node.op, Transpose):
         return node.op.perm[-1:] == (node.type.rank - 1,)
-    return isinstance(node.op, Reshape | Broadcast | Slice)
+    if isinstance(node.op, Reshape):  # a kernel cannot tell that 2 * (H // 2) elements are H, as a guard may say
+        return node.type.size == node.inputs[0].type.size
+    return isinstance(node.op, Broadcast | Slice)
 
 
 def view_of(node: Node, stored: Container[Node] = ()) -> View:

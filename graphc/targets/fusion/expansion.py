@@ -1,0 +1,42 @@
+"""The base of a target's private ops, each of which stands for a few ordinary ones."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+from typing import Any
+
+from graphc.ir import Array, Emitter, Graph, Guard, Input, Op, SeveralResults, TensorType, f32
+from graphc.ir.interpreter import evaluate
+from graphc.ops.windows import Windowed
+
+
+class DefinedByExpansion(Op):
+    """Its type, guards and value are those of what it expands to."""
+
+    differentiable, accumulates = False, True
+
+    def infer(self, *types: TensorType) -> TensorType:
+        return _expansion(self, *types).roots[0].type
+
+    def guards(self, *types: TensorType) -> list[Guard]:
+        return [guard for node in _expansion(self, *types).nodes for guard in node.guards]
+
+    def evaluate(self, *arrays: Array) -> Any:
+        return self.evaluate_expansion(*arrays)[0]
+
+    def evaluate_expansion(self, *arrays: Array) -> list[Array]:
+        graph = _expansion(self, *(f32[x.shape] for x in arrays))
+        given = dict(zip(graph.inputs, arrays, strict=True))
+        return evaluate(graph.roots, graph.weights, given, arrays[0].dtype.type)
+
+    def products(self, result: TensorType, *types: TensorType) -> int:
+        nodes = _expansion(self, *types).nodes
+        return sum(node.op.products(node.type, *node.input_types) for node in nodes if isinstance(node.op, Windowed))
+
+
+@lru_cache(1024)
+def _expansion(op: DefinedByExpansion, *types: TensorType) -> Graph:
+    emitter = Emitter()
+    operands = [emitter.emit(Input(type, str(index))) for index, type in enumerate(types)]
+    results = op.expand_all(*operands) if isinstance(op, SeveralResults) else [op.expand(*operands)]
+    return emitter.finish(op.name, {str(index): y.node for index, y in enumerate(results or ()) if y is not None})
