@@ -68,7 +68,10 @@ def _module(steps, results):
     lines += ["    def forward(self, x):", "        v0 = x * 1.5", *(f"        {line}" for line, _ in steps)]
     Path("net.py").write_text(text := "\n".join([*lines, f"        return {', '.join(results)},\n"]))
     exec(compile(text, "net.py", "exec"), names := {"torch": torch, "nn": nn, "F": F, "__name__": __name__})
-    return names["Net"]().double()
+    net = names["Net"]().double()
+    for parameter in net.parameters():  # a norm's bias of 0 would put a constant result on a ReLU's kink
+        nn.init.uniform_(parameter, -0.7, 0.7)
+    return net
 
 
 def _loss(outputs):

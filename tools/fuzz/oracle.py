@@ -18,6 +18,7 @@ TOLERANCES = {"f32": 1e-4, "f16": 1e-2, "bf16": 5e-2}
 ROUNDED = dict.fromkeys(
     "input add sub mul div gemm matmul reduce_sum reduce_mean exp softmax tanh sigmoid attention cumsum".split(), 3e-7
 )
+ROUNDED |= dict.fromkeys(["batch_norm", "batch_norm_training", "layer_norm", "rms_norm"], 3e-7)
 ROUNDED |= dict.fromkeys(["conv", "conv_transpose", "conv_weight_grad"], 1e-5)
 HALF_STEPS = {"f16": 2.0**-11, "bf16": 2.0**-8}  # in mixed precision, any value may be rounded by this
 
@@ -82,12 +83,14 @@ class Oracle:
             if not hasattr(op, "key") and fixed.issuperset(node.inputs):
                 fixed.add(node)
             elif value.dtype == float and (op.name in ROUNDED or (precision != "f32" and op.name == "variable")):
-                # A sum's rounding goes by its terms, however much they cancel.
-                size = op.evaluate(np.abs(values[node.inputs[0]])) if op.name.startswith("reduce") else value
+                size = value
+                if op.name.startswith("reduce"):  # its rounding goes by its terms, however much they cancel
+                    terms = values[node.inputs[0]]
+                    growth = np.sqrt(terms.size / max(value.size, 1)) / 8  # onnxruntime adds them one by one
+                    size = op.evaluate(np.abs(terms)) * (max(1, growth) if precision == "f32" else 1)
                 size = 1 if op.name == "sigmoid" else size  # onnxruntime's is exact to 1e-7, also near 0
-                value = value + size * (HALF_STEPS.get(precision) or ROUNDED[op.name]) * noise.uniform(
-                    -1, 1, value.shape
-                )
+                step = HALF_STEPS.get(precision) or ROUNDED[op.name]
+                value = value + size * step * noise.uniform(-1, 1, value.shape)
             values[node] = value
         results = {**graph.outputs, **{f"{key}.next": node for key, node in graph.updates.items()}}
         return {name: values[node] for name, node in results.items()}
