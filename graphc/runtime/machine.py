@@ -107,6 +107,8 @@ class Machine:
         if self.loaded.pop(plan, None):
             read = {key for loaded in self.loaded.values() for key in _bound_weights(loaded.segments)}
             self.weights = {key: slot for key, slot in self.weights.items() if key in read}
+            if not self.loaded:  # its sessions' packed weights must be gone before the next plan loads its own
+                release_free_memory()
 
     def held_bytes(self) -> int:
         slots = (*self.variables.values(), *self.weights.values())
