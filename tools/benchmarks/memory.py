@@ -38,7 +38,7 @@ def _growth(name, case, options, steps, threads):
 
 def growth(name, model, batch, optimizer, steps, threads=2, **options):
     with tempfile.TemporaryDirectory() as folder, multiprocessing.get_context("spawn").Pool(1) as pool:
-        case = prepare(Workload("memory", model, (), batch, optimizer), Path(folder))
+        case = prepare(Workload("memory", model, (), batch, optimizer), Path(folder)) | {"arithmetic": {}}
         return [size / MIB for size in pool.apply(_growth, (name, case, options, steps, threads))]
 
 
