@@ -213,7 +213,7 @@ def round_up(size: int, unit: int) -> int: ...
 @overload
 def round_up(size: Any, unit: int) -> Any: ...
 def round_up(size: Any, unit: int) -> Any:
-    return (size + unit - 1) // unit * unit
+    return ceil_div(size, unit) * unit
 
 
 def minimum(a: Dim, b: Dim) -> Dim:

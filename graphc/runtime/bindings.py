@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
@@ -134,10 +134,9 @@ def _final_kernels(plan: Plan) -> dict[Node, str]:
     """The kernels whose result is a large output and nothing else, maybe reshaped; with that output's name."""
     graph, found = plan.graph, {}
     large = {name: node for name, node in graph.outputs.items() if graph.nbytes(node) >= LARGE_OUTPUT}
-    uses = graph.use_counts if large else Counter()
     for name, node in large.items():
-        while uses[node] == 1 and isinstance(node.op, Reshape) and not plan.runs_kernel(node):
+        while graph.use_counts[node] == 1 and isinstance(node.op, Reshape) and not plan.runs_kernel(node):
             node = node.inputs[0]
-        if uses[node] == 1 and node not in graph.versions and not name.startswith(CHECK):
+        if graph.use_counts[node] == 1 and node not in graph.versions and not name.startswith(CHECK):
             found[node] = name
     return found

@@ -23,8 +23,7 @@ def heads_last(graph: Graph, log: PassLog) -> Graph:
             log.declined.append(f"{node.describe()}: no template takes {node.type}")
             return op.expand_all(*operands) if isinstance(op, AttentionGrad) else [op.expand(*operands)]
         log.applied[op.name] += 1
-        return (AttentionLast if isinstance(op, Attention) else AttentionGradLast)(**vars(op)).in_place_of_usual(
-            *operands
-        )
+        last = (AttentionLast if isinstance(op, Attention) else AttentionGradLast)(**vars(op))
+        return last.in_place_of_usual(*operands)
 
     return rewrite(graph, rule) if graph.has(Attention, AttentionGrad) else graph

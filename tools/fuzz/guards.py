@@ -6,6 +6,7 @@ import mmap
 import numpy as np
 
 from graphc.ir import Weight
+from graphc.ir.dims import round_up
 from graphc.runtime.machine import Machine
 from graphc.runtime.memory import Block
 from graphc.runtime.settings import Device, Settings
@@ -17,8 +18,8 @@ class Guarded:
     """In place of a `Block`. It starts as NaNs, and one of its ends touches a forbidden page."""
 
     def __init__(self, size, at_end, alignment=1):
-        size += -size % alignment
-        pages = -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
+        size = round_up(size, alignment)
+        pages = round_up(size, mmap.PAGESIZE)
         whole = np.frombuffer(mmap.mmap(-1, pages + 2 * mmap.PAGESIZE), np.uint8)
         whole[:] = 255
         for start in 0, mmap.PAGESIZE + pages:
