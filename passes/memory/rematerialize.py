@@ -10,7 +10,8 @@ from __future__ import annotations
 import heapq
 import math
 from bisect import bisect_right, insort
-from collections import Counter
+from collections import Counter, defaultdict
+from typing import NamedTuple
 
 from graphc.ir import Copy, Graph, Input, Result
 from graphc.ir.target import Target
@@ -26,6 +27,12 @@ MOST_EXTRA = 1.0  # recomputing may at most double the time
 LONGEST_RECIPE = 300  # kernels
 
 
+class _Recipe(NamedTuple):
+    cost: float
+    rebuilt: list[int]  # the value, and what else must be computed for it
+    kept: list[int]  # the values that must stay for it after all
+
+
 class _Walk:
     def __init__(self, timeline: Timeline, limit: float, cheap_only: bool) -> None:
         self.timeline, self.limit, self.cheap_only = timeline, limit, cheap_only
@@ -35,26 +42,46 @@ class _Walk:
         self.rebuild_cost: dict[int, float] = {}  # of the values that are dropped and wanted again
         self.candidates: list[tuple[float, int]] = []  # a heap; each score is at most the true one
         self.pending: Counter[int] = Counter()  # the reads that the current step still has to make
+        self.planned: defaultdict[int, set[int]] = defaultdict(set)  # by step, what its recomputations should read
         self.now = 0
 
     def run(self) -> Order | None:
         """None if the repeats would take too long."""
         timeline, order, total, spent = self.timeline, [], sum(self.timeline.cost), 0.0
         for self.now in range(len(timeline.nodes)):
-            todo = self._missing(self.now)
+            planned = sorted(self.planned.pop(self.now, ()))
+            todo = self._missing([*self._overdue(planned), self.now])
             self.pending.update(source for step in todo for source in timeline.sources[step])
             for step in todo:
                 self._compute(step)
+            for step in planned:
+                if step in self.held:
+                    self._after_use(step)
             order += todo
             spent += sum(timeline.cost[step] for step in todo[:-1])
             if spent > MOST_EXTRA * total:
                 return None
         return Order(order, self.peak, spent / max(total, 1))
 
-    def _missing(self, root: int) -> list[int]:
-        """The step, after the dropped values that it needs."""
+    def _overdue(self, planned: list[int]) -> list[int]:
+        """A planned read does not happen if its reader was rebuilt sooner. A dropped value then needs a new recipe for
+        its next use, since the old one's operands were kept only until now. This gives those that have none.
+        """
+        needed, overdue = set(self._missing([self.now])), []
+        for step in planned:
+            when = self._next_use(step)
+            if step in self.held or step in needed or when is None:
+                continue
+            if recipe := self._recipe(step, when):
+                self._plan(recipe, when)
+            else:
+                overdue.append(step)
+        return overdue
+
+    def _missing(self, roots: list[int]) -> list[int]:
+        """These steps, after the dropped values that they need."""
         done: dict[int, None] = {}
-        stack = [root]
+        stack = roots[::-1]
         while stack:
             waiting = [x for x in self.timeline.sources[stack[-1]] if x not in self.held and x not in done]
             if waiting:
@@ -87,11 +114,14 @@ class _Walk:
         self._hold(step)
         self.pending.subtract(timeline.sources[step])
         for x in (*timeline.sources[step], step):
-            if timeline.size[x] and not self.pending[x]:
-                if self._next_use(x) is None:
-                    self._release(x)
-                elif timeline.repeatable[x] and timeline.size[x] > SMALL:
-                    heapq.heappush(self.candidates, (0, x))
+            self._after_use(x)
+
+    def _after_use(self, step: int) -> None:
+        if self.timeline.size[step] and not self.pending[step]:
+            if self._next_use(step) is None:
+                self._release(step)
+            elif self.timeline.repeatable[step] and self.timeline.size[step] > SMALL:
+                heapq.heappush(self.candidates, (0, step))
 
     def _drop_one(self) -> bool:
         while self.candidates:
@@ -101,22 +131,37 @@ class _Walk:
                 continue
             if when < len(self.timeline.nodes) and isinstance(self.timeline.nodes[when].op, Result):
                 continue  # a repeat gives only the first result
-            cost, rebuilt, kept = found
-            score = cost / (self.timeline.size[step] * (when - self.now))
+            score = found.cost / (self.timeline.size[step] * (when - self.now))
             if self.candidates and score > self.candidates[0][0]:
                 heapq.heappush(self.candidates, (score, step))
                 continue
             self._release(step)
-            self.rebuild_cost.update((x, cost if x == step else self.timeline.cost[x]) for x in rebuilt)
-            for x in kept:
-                self._hold(x)
-            for source in {source for x in rebuilt for source in self.timeline.sources[x]}:
-                insort(self.uses[source], when)
+            self._plan(found, when)
             return True
         return False
 
-    def _recipe(self, step: int, when: int) -> tuple[float, list[int], list[int]] | None:
-        """To rebuild a value at a later step: the cost, what to compute, and which values to keep for it after all."""
+    def _plan(self, recipe: _Recipe, when: int) -> None:
+        self.rebuild_cost.update((x, self.timeline.cost[x]) for x in recipe.rebuilt)
+        self.rebuild_cost[recipe.rebuilt[0]] = recipe.cost
+        for x in recipe.kept:
+            self._hold(x)
+        for source in {source for x in recipe.rebuilt for source in self.timeline.sources[x]}:
+            insort(self.uses[source], when)
+            self.planned[when].add(source)
+
+    def _recipe(self, step: int, when: int) -> _Recipe | None:
+        """To rebuild a value at a later step. Only tiny values are kept for it, unless that cannot work.
+
+        A gradient often cannot be rebuilt from scratch, since the weights behind it have been updated by then.
+        """
+        size = self.timeline.size
+        recipe = self._recipe_keeping(step, when, size[step] // 64)
+        if recipe or self.cheap_only:
+            return recipe
+        recipe = self._recipe_keeping(step, when, size[step] // 4)
+        return recipe if recipe and sum(size[x] for x in recipe.kept) <= 0.75 * size[step] else None
+
+    def _recipe_keeping(self, step: int, when: int, largest_kept: int) -> _Recipe | None:
         timeline, rebuilt, kept, seen, cost = self.timeline, [step], [], {step}, 0.0
         most = (
             CHEAP_TRAFFIC * timeline.size[step] / timeline.costs.bytes_per_nanosecond if self.cheap_only else math.inf
@@ -135,7 +180,7 @@ class _Walk:
                         cost += self.rebuild_cost[source]
                 elif timeline.repeatable[source] and isinstance(op, Copy):  # a join wants one of its own
                     rebuilt.append(source)
-                elif timeline.size[source] <= max(SMALL, timeline.size[step] // 64) or isinstance(op, Input):
+                elif timeline.size[source] <= max(SMALL, largest_kept) or isinstance(op, Input):
                     kept.append(source)
                 elif timeline.repeatable[source]:
                     rebuilt.append(source)
@@ -143,7 +188,7 @@ class _Walk:
                     return None
             if cost > most or len(rebuilt) > LONGEST_RECIPE or (self.cheap_only and timeline.has_products[x]):
                 return None
-        return cost, rebuilt, kept
+        return _Recipe(cost, rebuilt, kept)
 
 
 def plain_order(timeline: Timeline) -> Order:
