@@ -32,7 +32,12 @@ import_all("graphc.passes")
 
 OPTIONAL = tuple(name for name, each in PASSES.items() if each.switch == name)
 # Names of the first release, with the pass that does each one's work now, if any does.
-FORMER_NAMES = {"block-layout": "channels-last", "fuse-convolutions": "fuse", "tile-batch": None, "tune-sweeps": None}
+FORMER_NAMES = {
+    "block-layout": "channels-last",
+    "fuse-convolutions": "fuse",
+    "tile-batch": "split-batch",
+    "tune-sweeps": None,
+}
 # The rewrites that help on any target. Each target lists the passes that lower for it.
 OPTIMIZING = ("simplify", "stabilize", "cse", "fuse-patterns", "fold-bn", "fold-constants")
 

@@ -148,6 +148,7 @@ def test_every_pass_runs_in_some_compilation(folder, monkeypatch):
     compiler_for(model, "cuda", train=gc.Train(accumulate=2), kernels="generated", precision="f16").plan()
     for mode in gc.DataParallel(), gc.Auto():
         rank_compiler(model, train, Options(target_named("cpu", 8)), mode, Rank(0, 2)).plan()
+    compiler_for(model, "cpu", train=train).make_plan({"N": 4}, budget=0)
     assert seen == PASSES.keys()
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import functools
+import warnings
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Literal, Self
@@ -33,6 +34,7 @@ from graphc.targets.portable import PORTABLE
 from graphc.units import format_bytes, parse_bytes
 
 Precision = Literal["f32", "bf16", "f16"]
+WINOGRAD_PASS = "select-algorithms"
 KEPT_PLANS = 64  # for exact sizes
 KEPT_STAGED = 8  # graphs in stages, of a model that is traced again for each size
 
@@ -178,7 +180,21 @@ class Compiler:
     ) -> Plan:
         """A new exact plan: the fastest within the budget, or else the smallest."""
         pipeline = pipeline or self.options.pipeline()
-        return program_cache.lowered_and_planned(pipeline, self._plannable_graph(sizes, pipeline), self.trains, budget)
+        graph = self._plannable_graph(sizes, pipeline)
+        first_log = len(pipeline.logs)
+        plan = program_cache.lowered_and_planned(pipeline, graph, self.trains, budget)
+        if budget is None or self.trains or Report.of(plan).total_bytes <= budget or not _has_winograd(pipeline.logs):
+            return plan
+        # Constant filters are several times as large in Winograd's form.
+        other = self.options.pipeline()
+        direct = program_cache.lowered_and_planned(other, graph, self.trains, budget, without=[WINOGRAD_PASS])
+        if Report.of(direct).total_bytes >= Report.of(plan).total_bytes:
+            return plan
+        if Report.of(direct).total_bytes <= budget:
+            reason = f"the budget of {format_bytes(budget)} has no room for Winograd's convolutions"
+            warnings.warn(f"{reason}; direct ones take longer and round differently", stacklevel=2)
+        pipeline.logs[first_log:] = other.logs
+        return direct
 
     def bounded_inputs(self, sizes: Sizes) -> dict[str, Input]:
         """The inputs at these sizes, with the ranges of those that hold indices."""
@@ -277,6 +293,10 @@ def _stage_plans(options: Options, trains: bool, first_sizes: Sizes, stage: Stag
         functools.partial(_range_plans, options, trains),
         first_sizes,
     )
+
+
+def _has_winograd(logs: list[PassLog]) -> bool:
+    return any(log.name == WINOGRAD_PASS and log.applied for log in logs)
 
 
 def _kernels_flag(target: Target) -> str:

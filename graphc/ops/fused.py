@@ -21,6 +21,7 @@ from graphc.ir import (
     register,
 )
 from graphc.ir.body import Body
+from graphc.ir.types import Ints
 from graphc.ops.activations import Tanh
 from graphc.ops.reductions import Reduction
 from graphc.ops.shapes import Reshape
@@ -28,10 +29,16 @@ from graphc.ops.shapes import Reshape
 
 @register
 class Fused(SeveralResults):
-    """The outputs of its body. Nodes are grouped after differentiation, so it has no gradient."""
+    """The outputs of its body. Nodes are grouped after differentiation, so it has no gradient.
+
+    With `pieces`, the batch has that many, and its kernel adds up each by itself before it adds them together. So its
+    sums have the same bits whether one node takes all pieces, or each has its own.
+    """
 
     name, operands, differentiable = "fused", ("first", "rest*"), False
     body: Body
+    pieces: int = 0
+    samples: Ints = ()  # in each piece that this node takes
 
     def infer_all(self, *types: TensorType) -> tuple[TensorType, ...]:
         return self.body.result_types(*types)
@@ -55,7 +62,9 @@ class Fused(SeveralResults):
         return _read_in_order(self.body)
 
     def first_result_alone(self) -> Fused:
-        return self if len(self.body.graph.outputs) == 1 else Fused(_first_result_alone(self.body))
+        if len(self.body.graph.outputs) == 1:
+            return self
+        return dataclasses.replace(self, body=_first_result_alone(self.body))
 
     @classmethod
     def examples(cls, s: Samples) -> Examples:

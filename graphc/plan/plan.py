@@ -39,6 +39,7 @@ class Plan:
     target: Target
     buffers: tuple[Buffer, ...]
     places: Mapping[Node, Place]  # of every node but the constants
+    scratch_limit: int | None = None  # bytes; a generated kernel takes only as many threads as have room in it
 
     @property
     def alignment(self) -> int:
@@ -78,10 +79,16 @@ class Plan:
     def generated(self) -> dict[Node, GeneratedKernel]:
         return {node: kernel for node in self.kernels if (kernel := self.target.generated(node))}
 
+    def threads_for(self, shared_floats: int, own_floats: int) -> int:
+        """Of a generated kernel with this scratch."""
+        if self.scratch_limit is None or not own_floats:
+            return self.target.threads
+        return max(1, min(self.target.threads, (self.scratch_limit // 4 - shared_floats) // own_floats))
+
     def generated_scratch_bytes(self, sizes: Sizes) -> int:
         """The block in which the generated kernels work, one after the other."""
         counts = {kernel.scratch_floats(sizes) for kernel in self.generated.values()}
-        return 4 * max((shared + self.target.threads * own for shared, own in counts), default=0)
+        return 4 * max((shared + self.threads_for(shared, own) * own for shared, own in counts), default=0)
 
     def check_limits(self) -> None:
         """Refuse sizes that a kernel of the target cannot take."""
@@ -132,7 +139,12 @@ class Plan:
 
     def to_json(self) -> dict[str, Any]:
         places = [self.places.get(node) for node in self.graph.nodes]
-        return {"alignment": self.alignment, "buffers": self.buffers, "places": places}
+        return {
+            "alignment": self.alignment,
+            "buffers": self.buffers,
+            "places": places,
+            "scratch_limit": self.scratch_limit,
+        }
 
     @staticmethod
     def from_json(graph: Graph, target: Target, data: Mapping[str, Any]) -> Plan:
@@ -140,6 +152,7 @@ class Plan:
         buffers = tuple(Buffer(*buffer) for buffer in data["buffers"])
         places = {node: Place(*place) for node, place in zip(graph.nodes, data["places"], strict=True) if place}
         require(data["alignment"] == target.alignment, "the plan has another target's alignment")
-        numbers = [n for row in (*buffers, *places.values()) for n in row[:2]]
+        scratch_limit = data.get("scratch_limit")
+        numbers = [scratch_limit or 0, *(n for row in (*buffers, *places.values()) for n in row[:2])]
         require(all(type(n) is int and 0 <= n < 2**63 for n in numbers), "the plan holds an invalid number")
-        return Plan(graph, target, buffers, places)
+        return Plan(graph, target, buffers, places, scratch_limit)

@@ -53,11 +53,13 @@ class CpuCallTable(CallTable):
     def __init__(self, plan: Plan, functions: Mapping[str, int], addresses: Addresses, scratch: Block) -> None:
         super().__init__(plan, addresses, scratch)
         for node, entry in self.entries.items():
-            is_short = plan.target.nanoseconds(plan.graph.at_bounds[node]) < LEAST_SHARED_NANOSECONDS
-            threads = 1 if is_short else plan.target.threads
-            self.array[entry.start : entry.start + 3] = functions[plan.generated[node].source], len(entry), threads
+            self.array[entry.start : entry.start + 2] = functions[plan.generated[node].source], len(entry)
+        at_bounds = plan.graph.at_bounds
+        self._short = {x for x in self.entries if plan.target.nanoseconds(at_bounds[x]) < LEAST_SHARED_NANOSECONDS}
 
     def resize(self, sizes: Sizes) -> None:
         super().resize(sizes)
         for node, entry in self.entries.items():
-            self.array[entry.start + 3 : entry.start + ENTRY_HEAD] = self.plan.generated[node].scratch_floats(sizes)
+            floats = self.plan.generated[node].scratch_floats(sizes)
+            threads = 1 if node in self._short else self.plan.threads_for(*floats)
+            self.array[entry.start + 2 : entry.start + ENTRY_HEAD] = threads, *floats

@@ -26,8 +26,25 @@ class _Attempt(NamedTuple):
 def fit_budget(graph: Graph, trains: bool, budget: int, outer: Pipeline) -> Plan:
     """The plan of the first order that fits, or else the smallest. Only that plan's passes enter the logs.
 
-    No order depends on the budget, so a lower one never gets a larger plan.
+    No order depends on the budget, so a lower one never gets a larger plan. Those of the whole batch come first.
     """
+    found = _fit(graph, trains, budget, outer)
+    if found.total_bytes > budget:
+        pipeline = dataclasses.replace(outer, logs=[])
+        if (split := pipeline.apply(graph, "split-batch")) is not graph:
+            in_pieces = _fit(pipeline.apply(split, "schedule", keeps_order=True), trains, budget, outer)
+            if in_pieces.total_bytes < found.total_bytes:
+                found = in_pieces._replace(logs=pipeline.logs + in_pieces.logs)
+    outer.logs += found.logs
+    return found.plan if found.total_bytes <= budget else _with_fewer_threads(found.plan, found.total_bytes - budget)
+
+
+def _with_fewer_threads(plan: Plan, excess: int) -> Plan:
+    """Each thread of a generated kernel has scratch of its own, and no result depends on their number."""
+    return dataclasses.replace(plan, scratch_limit=max(0, plan.generated_scratch_bytes(plan.graph.bounds) - excess))
+
+
+def _fit(graph: Graph, trains: bool, budget: int, outer: Pipeline) -> _Attempt:
     timeline, state = Timeline(graph, outer.target), state_bytes(graph)
     first = cheap_order(timeline) if trains else plain_order(timeline)
 
@@ -53,5 +70,4 @@ def fit_budget(graph: Graph, trains: bool, budget: int, outer: Pipeline) -> Plan
                 break
             found = smaller
     assert found
-    outer.logs += found.logs
-    return found.plan
+    return found

@@ -23,15 +23,16 @@ Edges = dict[Node, list[Node]]
 
 
 @register_pass()
-def schedule(graph: Graph, log: PassLog, target: Target, recomputes: bool = False) -> Graph:
+def schedule(graph: Graph, log: PassLog, target: Target, recomputes: bool = False, keeps_order: bool = False) -> Graph:
     """Reorder the nodes. Of a few candidate orders, the first with the lowest peak wins.
 
     If the plan `recomputes`, it is the peak after that: a tight order can leave nothing to drop.
+    With `keeps_order`, a node moves only as far as an edge makes it.
     """
     before = _predecessors(graph)
     memory = Liveness(graph)
     program = _list_schedule(graph.nodes, before, memory, eager=False)
-    if graph.has(AllReduceStart):  # this order computes while messages travel
+    if keeps_order or graph.has(AllReduceStart):  # the given order computes while messages travel
         return dataclasses.replace(graph, nodes=tuple(program))
     deep = _depth_first(graph, program, before)
     orders = [program, _list_schedule(deep, before, memory, eager=False)]

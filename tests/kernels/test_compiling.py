@@ -18,6 +18,7 @@ from graphc.backend.tuned import PLAN_PROPERTY
 from graphc.driver.api import compiler_for
 from graphc.ir.body import Body
 from graphc.ir.parser import parse_graph
+from graphc.ops.fused import Fused
 from graphc.runtime import c_compiler
 from graphc.runtime.c_compiler import CCompiler
 from graphc.runtime.libraries import Libraries
@@ -200,7 +201,7 @@ def test_a_file_cannot_name_the_custom_op(folder):
 )
 def test_a_body_that_fits_no_template_is_refused(nodes):
     with pytest.raises(gc.GraphcError, match="generated kernel"):
-        generate(Body(parse_graph(f'graph "" {{ %0 = input(key="0") : f32[4, 4]  {nodes}  output "0" = %2 }}')))
+        generate(Fused(Body(parse_graph(f'graph "" {{ %0 = input(key="0") : f32[4, 4]  {nodes}  output "0" = %2 }}'))))
 
 
 def test_the_profile_names_kernels_by_their_layers_and_shows_their_source(capsys):

@@ -20,7 +20,7 @@ from graphc.passes.lower.expand import expand
 from graphc.passes.rewrite import PassLog
 from graphc.passes.train.autodiff import autodiff
 from graphc.targets.fusion.attention import AttendingLast
-from graphc.targets.fusion.channels_last import ChannelMoments
+from graphc.targets.fusion.channels_last import ChannelMoments, ChannelTotals
 from graphc.targets.fusion.expansion import DefinedByExpansion
 from graphc.targets.portable import PORTABLE
 from tests.helpers import assert_close, graph_of, plan_of, run_plan
@@ -29,7 +29,9 @@ from tests.helpers import assert_close, graph_of, plan_of, run_plan
 COMPUTED = [cls for cls in OPS.values() if not issubclass(cls, Leaf | Assign | Result | Opaque | Pause)]
 # Collectives have no kernels, and gradients only across ranks: tests/parallel checks both.
 LOCAL = [cls for cls in COMPUTED if not cls.communicates]
-PLAIN = [cls for cls in LOCAL if not issubclass(cls, DefinedByExpansion | ChannelMoments | AttendingLast)]
+PLAIN = [
+    cls for cls in LOCAL if not issubclass(cls, DefinedByExpansion | ChannelMoments | ChannelTotals | AttendingLast)
+]
 
 
 def each(classes):

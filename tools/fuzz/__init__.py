@@ -9,7 +9,7 @@ TARGETS = {
     "compiled": "models",
     "checkpoint": "data",
     "arrays": "data",
-    **dict.fromkeys(["programs", "sizes", "kernels", "precision", "budgets"], "programs"),
+    **dict.fromkeys(["programs", "sizes", "kernels", "precision", "budgets", "pieces"], "programs"),
     "dtypes": "dtypes",
     "opaque": "opaque",
     "bridge": "bridge",

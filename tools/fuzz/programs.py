@@ -9,7 +9,7 @@ import numpy as np
 
 import graphc as gc
 from graphc.driver.api import compiler_for
-from graphc.passes.memory import rematerialize
+from graphc.passes.memory import rematerialize, split_batch
 from graphc.passes.memory.rematerialize import SMALL
 from graphc.runtime.machine import Machine
 from graphc.runtime.settings import Settings
@@ -156,5 +156,28 @@ def fuzz_budgets():
         assert step.report.total_bytes <= budget
         np.testing.assert_equal(results := _run_once(step, oracle.feeds), _run_once(free, oracle.feeds))
         return _outcome([oracle.check(results, f"{kernels} kernels under a budget")])
+
+    return never_refused(case)
+
+
+def fuzz_pieces():
+    """Running a piece of the batch at a time changes no bit, with or without recomputation."""
+
+    @mock.patch.object(rematerialize, "SMALL", TINY)
+    @mock.patch.object(split_batch, "SMALLEST_PIECE", 1)
+    def case(rng):
+        split = whole = None
+        while split is whole:  # half of the programs have nothing to cut
+            _, dims = random_program(rng)
+            model, train = _load(dims | {"N": rng.choice([2, 3, 5, 8, 17])}), rng.choice([None, UPDATING, GRADIENTS])
+            compiler = compiler_for(model, "cpu", train=train, kernels="generated", threads=1)
+            pipeline = compiler.options.pipeline()
+            whole = pipeline.lower(compiler.graph_at(model.dims))
+            split = pipeline.apply(whole, "split-batch")
+        oracle = Oracle(model, train, model.dims)
+        results = _run_plan(pipeline.plan(whole), oracle.feeds)
+        for plan in pipeline.plan(split), pipeline.plan(whole, train is not None, budget=0):
+            np.testing.assert_equal(_run_plan(plan, oracle.feeds), results)
+        return _outcome([oracle.check(results, "sums by pieces")])
 
     return never_refused(case)

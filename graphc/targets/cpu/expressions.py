@@ -5,6 +5,7 @@ from __future__ import annotations
 from graphc.errors import require
 from graphc.ir import Dim, DType, Graph, Node, bf16, boolean, f16, f32
 from graphc.ir.dims import divide
+from graphc.ir.types import Ints
 from graphc.ops.shapes import Concat, Transpose
 from graphc.targets.cpu.filters import PANEL, PackedConv
 from graphc.targets.fusion.attention import AttendingLast
@@ -36,8 +37,9 @@ def _cuts_at_panels(node: Node) -> bool:
 
 
 class Arguments(CallArguments):
-    def __init__(self, body: Graph) -> None:
+    def __init__(self, body: Graph, pieces: int, samples: Ints) -> None:
         super().__init__(body)
+        self.pieces, self.samples = pieces, samples  # as in `Fused`
         self.cuts_at_panels = all(map(_cuts_at_panels, body.nodes))
 
 

@@ -7,9 +7,9 @@ from functools import lru_cache
 
 from graphc.errors import GraphcError, require
 from graphc.ir import Dim, Graph, Node
-from graphc.ir.body import Body
 from graphc.ir.dims import divide, round_up
 from graphc.ir.target import GeneratedKernel
+from graphc.ops.fused import Fused
 from graphc.ops.matmul import Gemm
 from graphc.ops.reductions import ReduceMean, Reduction, Summing
 from graphc.ops.shapes import Concat, Transpose
@@ -36,13 +36,14 @@ from graphc.targets.fusion.views import view_of
 
 TASK_ELEMENTS = 1 << 15  # a few microseconds of a memory-bound kernel
 BLOCK_FLOATS = 4096  # a block that stays in the level 1 cache
+MOST_BLOCK_ROWS = 128
 
 
 @lru_cache(2048)
-def generate(body: Body) -> GeneratedKernel:
+def generate(op: Fused) -> GeneratedKernel:
     """The source calls its function KERNEL. A body that fits no template is an error."""
-    graph = body.graph.pruned()
-    arguments = Arguments(graph)
+    graph = op.body.graph.pruned()
+    arguments = Arguments(graph, op.pieces, op.samples)
     if any(role_of(node) is Role.ROW_REDUCTION for node in graph.nodes):
         loops = RowLoops(arguments, graph)
         parts = [loops.source()]
@@ -58,7 +59,8 @@ def generate(body: Body) -> GeneratedKernel:
         parts, rows = [epilogue.source()], divide(size, columns) or 1
         template = fill_in("map.c", arguments, rows=rows, columns=columns, task_elements=TASK_ELEMENTS)
         filled = Filled(template, 0, epilogue.shared_floats)
-    source = "\n".join([*parts, filled.source])
+    pieces = f"{sum(op.samples)}, {len(op.samples)}, {op.pieces}" if op.pieces else "1, 1, 0"
+    source = "\n".join([f"static const Pieces KERNEL_pieces = {{{pieces}}};\n", *parts, filled.source])
     return GeneratedKernel(source, tuple(arguments.sizes), filled.shared_floats, filled.own_floats)
 
 
@@ -130,13 +132,13 @@ def _template(arguments: Arguments, node: Node, partials: int, has_light_epilogu
 
 def _blocks(rows: Dim, columns: Dim) -> dict[str, int]:
     width = block_of(columns, 256, PANEL)
-    return {"block_columns": width, "block_rows": block_of(rows, min(128, BLOCK_FLOATS // width))}
+    return {"block_columns": width, "block_rows": block_of(rows, min(MOST_BLOCK_ROWS, BLOCK_FLOATS // width))}
 
 
 def _copy(arguments: Arguments, node: Node) -> Filled:
     columns = result_columns(node)
     rows = divide(node.type.size, columns) or 1
-    blocks = _blocks(rows, columns)
+    blocks = _blocks(MOST_BLOCK_ROWS if arguments.pieces else rows, columns)  # a piece must have the batch's blocks
     return Filled(fill_in("copy.c", arguments, rows=rows, columns=columns, **blocks), math.prod(blocks.values()))
 
 

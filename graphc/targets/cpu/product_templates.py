@@ -62,6 +62,11 @@ class Blocks(NamedTuple):
         return blocks
 
 
+def _block_depth(arguments: Arguments, depth: Dim, longest: int) -> int:
+    """It decides the order of the additions, which must be the same for a piece and for its batch."""
+    return longest if arguments.pieces else block_of(depth, longest)
+
+
 def _product(
     arguments: Arguments,
     blocks: Blocks,
@@ -71,6 +76,9 @@ def _product(
     entry: str = "void KERNEL",
 ) -> Filled:
     chunks, floats = blocks.chunks(shortest), blocks.block_rows * blocks.sums_step
+    if arguments.pieces:  # a piece has the same chunks, alone or in its batch
+        room = PARTIAL_FLOATS // int(blocks.groups * blocks.rows * blocks.columns * blocks.taps)
+        chunks = max(1, min(TASKS, room) // arguments.pieces) * len(arguments.samples)
     source = fill_in(
         "product.c",
         arguments,
@@ -143,7 +151,7 @@ def windows(arguments: Arguments, node: Node, op: WeightGradLast, partials: int)
     columns = min(channels, block_of(channels, widest // PANEL * PANEL, PANEL) if widest >= PANEL else max(1, widest))
     blocks = Blocks(filters, channels, positions, block_of(filters, 256, PANEL), columns, op.tap_count, op.groups)
     blocks = blocks.narrowed()
-    block_depth, a_step = block_of(positions, 128), padded_step(blocks.block_rows)
+    block_depth, a_step = _block_depth(arguments, positions, 128), padded_step(blocks.block_rows)
     by_runs = channels == columns < PANEL and op.kernel_shape[1] > 1 and op.dilations[1] == 1
     row_floats = (block_depth * op.strides[1] + op.kernel_shape[1]) * channels + PANEL if by_runs else 0
     b_step = padded_step(op.tap_count * blocks.block_columns + PANEL * by_runs)
@@ -178,7 +186,7 @@ def points(arguments: Arguments, node: Node, op: WeightGradLast, partials: int) 
         block_of(channels, 128 if count <= 49 else 64, PANEL),
     )
     blocks = Blocks(filters, channels, dy[0] * product(counts), rows, columns, op.tap_count)
-    block_depth = block_of(blocks.depth, 72)
+    block_depth = _block_depth(arguments, blocks.depth, 72)
     a_step, b_step = padded_step(rows), padded_step(columns)
     a_point, b_point, c_point = (padded_step(n) for n in (block_depth * a_step, block_depth * b_step, rows * columns))
     of_gradient = [each._replace(b=each.a.T, start=0, step=each.results) for each in (y, x)]

@@ -8,9 +8,9 @@ from graphc.ir.dims import divide
 from graphc.ir.graph import maker_of
 from graphc.ops.shapes import Concat
 from graphc.targets.cpu.expressions import Arguments, Loop
-from graphc.targets.fusion.channels_last import ChannelMoments
+from graphc.targets.fusion.channels_last import ChannelTotals
 from graphc.targets.fusion.rendering import finished_sum, indented
-from graphc.targets.fusion.roles import column_sums, role_of
+from graphc.targets.fusion.roles import column_sums, role_of, sums_squares
 from graphc.targets.fusion.views import View
 
 BLOCK = "Int row, Int row_step, Int rows, Int column, Int columns"
@@ -118,7 +118,7 @@ class Epilogue:
                 terms, step = self.arguments.fresh("terms"), str(width)
                 buffers.append(f"float {terms}[{SUMMED_FLOATS}] __attribute__((aligned(64)));")
                 loop.store(f"store({terms} + i * {width} + j, lanes, {value});")
-            reduce = "moments" if isinstance(node.op, ChannelMoments) else "sum"
+            reduce = "moments" if sums_squares(node) else "sum"
             sums.append(f"call->runtime->{reduce}({terms}, {step}, rows, columns, totals + {start}, {self.columns});")
         block = _function("KERNEL_write_block", parameters, [*buffers, *_each_row(loop), *sums])
         cut = f"in_blocks(call, KERNEL_write_block, {min(128, SUMMED_FLOATS // width)}, {width}, "
@@ -135,7 +135,7 @@ class Epilogue:
                 "double *totals = (double *)call->shared;",
                 f"fill(call->shared, 0, 1, row_parts * {2 * self.doubles}, 0);",
                 *lines,
-                f"call->runtime->add_parts(totals, row_parts, {self.doubles});",
+                f"add_totals(call, KERNEL_pieces, totals, row_parts, {self.doubles});",
                 f"const double count = {count};",
                 f"EACH_ROW(j, {self.columns}) {{",
                 *indented(
@@ -148,5 +148,9 @@ class Epilogue:
         return _function("KERNEL_run", "Task *task, Int row_parts, Int column_parts", lines)
 
     def _finished(self, index: int) -> str:
-        start = self.totals[maker_of(self.arguments.results[index])[0]]
+        node = maker_of(self.arguments.results[index])[0]
+        start = self.totals[node]
+        if isinstance(node.op, ChannelTotals):
+            at = f"i * {self.columns} + j"
+            return f"EACH_ROW(i, {node.type.shape[0]}) ({self.arguments.result(index)})[{at}] = totals[{start} + {at}];"
         return finished_sum(self.arguments, index, f"totals[{start} + j]", f"totals[{start + int(self.columns)} + j]")

@@ -69,6 +69,7 @@ GENERATING_PASSES = (
     "keep-nans",
     "fold-constants",
     "cse",
+    "sum-by-pieces",
 )
 
 STOCK_CPU = Target(
@@ -101,6 +102,6 @@ def generating_cpu(threads: int) -> Target:
             Attending,
             Rotary,
         ),
-        generators={Fused: lambda node: generate(node.op.body)},
+        generators={Fused: lambda node: generate(node.op)},
         threads=threads,
     )

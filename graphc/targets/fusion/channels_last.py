@@ -3,14 +3,28 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
 import numpy as np
 
 from graphc.errors import require
-from graphc.ir import Array, Examples, Samples, SeveralResults, Shape, TensorType, Value, f32, register, static
+from graphc.ir import (
+    Array,
+    Examples,
+    Op,
+    Samples,
+    SeveralResults,
+    Shape,
+    Split,
+    TensorType,
+    Value,
+    f32,
+    f64,
+    register,
+    static,
+)
 from graphc.ir.types import Ints
 from graphc.ops.convolution import Conv, ConvTranspose, ConvWeightGrad
 from graphc.ops.elementwise import Where
@@ -48,6 +62,10 @@ class Anchor(DefinedByExpansion):
         require(all(x.dtype is f32 for x in types), f"{self.name} takes f32")
         require(all(types[index].rank == 4 for index in self.computed), f"{self.name} takes images [N, H, W, C]")
         return super().infer(*types)
+
+    def splits(self, result: TensorType, *types: TensorType) -> Iterator[Split]:
+        if self.computed:
+            yield Split(tuple(0 if index in self.computed else None for index in range(len(types))), 0)
 
 
 @dataclass(frozen=True)
@@ -110,6 +128,9 @@ class WeightGradLast(Sliding):
 
     def is_depthwise(self, result: TensorType) -> bool:
         return self.groups > 1 and result.shape[:2] == (self.groups, 1)
+
+    def splits(self, result: TensorType, *types: TensorType) -> Iterator[Split]:
+        yield Split((0, 0), None)
 
     def expand(self, x: Value, dy: Value) -> Value:
         return ConvWeightGrad(*self.window, self.kernel_shape, self.groups)(to_first(x), to_first(dy))
@@ -217,6 +238,40 @@ class ChannelMoments(SeveralResults):
         centred = x - (centre := x.mean(axes))
         return centre, centred.mean(axes), (centred * centred).mean(axes)
 
+    @staticmethod
+    def of_totals(totals: Value, count: int) -> Sequence[Value]:
+        """From those of `channel_totals`. It rounds exactly as moments.h does."""
+        means = totals / count
+        mean, square = means[0], means[1]
+        variance, offset = square - mean * mean, mean - mean.astype(f32).astype(f64)
+        return [x.astype(f32) for x in (mean, offset, Where()(variance < 0, 0, variance) + offset * offset)]
+
     @classmethod
     def examples(cls, s: Samples) -> Examples:
         yield cls(), s.normal(2, 4, 3)
+
+
+@register
+class ChannelTotals(Op):
+    """For each index of the last axis: the sum, and below it that of the squares, in a kernel's doubles."""
+
+    name, differentiable = "channel_totals", False
+    squares: bool = False
+
+    def infer(self, x: TensorType) -> TensorType:
+        require(x.dtype is f32 and x.rank >= 2, f"{self.name} takes f32 rows, not {x}")
+        return f64[1 + self.squares, int(x.shape[-1])]
+
+    def evaluate(self, x: Array) -> Array:
+        rows = x.reshape(-1, x.shape[-1]).astype(np.float64)
+        return np.stack([rows.sum(0), (rows * rows).sum(0)][: 1 + self.squares])
+
+    def expand(self, x: Value) -> Value:
+        rows = x.reshape(-1, x.shape[-1]).astype(f64)
+        sums = rows.sum(0, keepdims=True)
+        return Concat(0)(sums, (rows * rows).sum(0, keepdims=True)) if self.squares else sums
+
+    @classmethod
+    def examples(cls, s: Samples) -> Examples:
+        yield cls(), s.normal(2, 4, 3)
+        yield cls(squares=True), s.normal(5, 2)

@@ -11,7 +11,7 @@ from importlib import resources
 import numpy as np
 
 from graphc.errors import require
-from graphc.ir import Constant, Dim, DType, Graph, Input, Node, Sym, bf16, boolean, f16, f32, i32, i64
+from graphc.ir import Constant, Dim, DType, Graph, Input, Node, Sym, bf16, boolean, f16, f32, f64, i32, i64
 from graphc.ir.graph import maker_of
 from graphc.ops.reductions import ReduceMax, ReduceMean
 from graphc.targets.fusion.attention import AttendingLast, attention_sizes, draw_statements
@@ -69,7 +69,8 @@ class CallArguments:
         return f"(const {C_TYPES[node.type.dtype]} *)call->arguments[{self.operands.index(node)}]"
 
     def result(self, index: int) -> str:
-        return f"({C_TYPES[self.results[index].type.dtype]} *)call->arguments[{len(self.operands) + index}]"
+        dtype = self.results[index].type.dtype  # only totals are doubles, and no kernel reads them
+        return f"({'double' if dtype is f64 else C_TYPES[dtype]} *)call->arguments[{len(self.operands) + index}]"
 
     def fresh(self, stem: str) -> str:
         self.count += 1

@@ -19,7 +19,7 @@ from graphc.ops.matmul import Gemm
 from graphc.ops.reductions import Reduction, Summing
 from graphc.ops.shapes import Concat, Transpose
 from graphc.targets.fusion.attention import AttendingLast
-from graphc.targets.fusion.channels_last import Anchor, ChannelMoments, WeightGradLast
+from graphc.targets.fusion.channels_last import Anchor, ChannelMoments, ChannelTotals, WeightGradLast
 from graphc.targets.fusion.views import is_view
 
 MOST_SUMMED_COLUMNS = 1 << 13  # each has partial sums for every part of the rows
@@ -58,6 +58,8 @@ def role_of(node: Node) -> Role | None:
         return Role.ANCHOR
     if isinstance(op, AttendingLast):
         return Role.ANCHOR
+    if isinstance(op, ChannelTotals):
+        return Role.COLUMN_SUM
     if dtypes != {f32}:
         return None
     if isinstance(op, Reduction):
@@ -162,6 +164,10 @@ def row_reductions(body: Graph) -> tuple[list[list[Node]], Dim, Dim]:
     return [rounds[number] for number in sorted(rounds)], *matrices.pop()
 
 
+def sums_squares(node: Node) -> bool:
+    return isinstance(node.op, ChannelMoments) or node.op == ChannelTotals(squares=True)
+
+
 def column_sums(results: Iterable[Node], size: Dim, columns: Dim) -> tuple[dict[Node, int], int]:
     """Where the totals of each sum start, and how many there are in all. Moments have two for each column."""
     starts: dict[Node, int] = {}
@@ -171,5 +177,5 @@ def column_sums(results: Iterable[Node], size: Dim, columns: Dim) -> tuple[dict[
             fits = node.inputs[0].type.size == size and operand_columns(node, 0) == columns
             require(fits, "a sum does not fit its kernel")
             starts[node] = count
-            count += int(columns) * (2 if isinstance(node.op, ChannelMoments) else 1)
+            count += int(columns) * (2 if sums_squares(node) else 1)
     return starts, count

@@ -8,8 +8,9 @@ INLINE Int KERNEL_positions(const Call *call) {
   return (Int)$batch * ceil_div($result_height, $y_phases) * ceil_div($result_width, $x_phases);
 }
 
-INLINE Int KERNEL_blocks(const Call *call) { return block_count(KERNEL_positions(call), $block_rows); }
-INLINE Int KERNEL_row_parts(const Call *call) { return least(MOST_PARTS, KERNEL_blocks(call)); }
+INLINE Int KERNEL_row_parts(const Call *call) {
+  return part_count(KERNEL_pieces, MOST_PARTS, block_count(KERNEL_positions(call), $block_rows));
+}
 
 INLINE Int KERNEL_column_parts(const Call *call) {
   return column_parts(call, KERNEL_row_parts(call), $groups * ceil_div($filters, PANEL));
@@ -81,14 +82,16 @@ static void KERNEL_finish(const Product *p, const Tile *tile) {
 static void KERNEL_task(const Call *call, Int task, float *sums) {
   const Int across = KERNEL_column_parts(call), part = task / across, panels = ceil_div($filters, PANEL);
   const Int panel = (Int)$taps * $channels * PANEL;
-  const Range blocks = part_of(KERNEL_blocks(call), 1, KERNEL_row_parts(call), part);
+  const Piece piece = piece_with_part(KERNEL_pieces, KERNEL_positions(call), KERNEL_row_parts(call), part);
+  const Int piece_blocks = block_count(piece.rows.count, $block_rows);
+  const Range blocks = part_of(piece_blocks, 1, piece.parts, piece.part);
   const Int may_finish = $finishes && KERNEL_positions(call) >= 2 * $block_rows;
   const Range own = part_of($groups * panels, may_finish ? $strip / PANEL : 1, across, task % across);
   float *band = sums + $block_rows * $strip;
   Int starts[$block_rows];
   Prefetches ahead;
   for (Int number = blocks.start; number < blocks.start + blocks.count; number++) {
-    const Range block = part_of(KERNEL_positions(call), TILE_ROWS, KERNEL_blocks(call), number);
+    const Range block = part_in(piece.rows, TILE_ROWS, piece_blocks, number);
     const float *phase_filters = (const float *)call->arguments[$filter];
     for (Int y_phase = 0; y_phase < $y_phases; y_phase++)
       for (Int x_phase = 0; x_phase < $x_phases; x_phase++) {
@@ -101,9 +104,8 @@ static void KERNEL_task(const Call *call, Int task, float *sums) {
           start_prefetches(&ahead, block.count * filters.count * depth);
           if ($prefetches && $y_phases * $x_phases == 1)
             KERNEL_write_ahead(call, &ahead, block.start, 1, block.count, results.start, results.count);
-          if ($prefetches && !y_phase && !x_phase && next == end && number + 1 < KERNEL_blocks(call))
-            KERNEL_note_windows(call, &ahead,
-                                part_of(KERNEL_positions(call), TILE_ROWS, KERNEL_blocks(call), number + 1));
+          if ($prefetches && !y_phase && !x_phase && next == end && number + 1 < piece_blocks)
+            KERNEL_note_windows(call, &ahead, part_in(piece.rows, TILE_ROWS, piece_blocks, number + 1));
           const float *stored = $stored;  // an operand that is a matrix of windows as it is
           if (!stored && (first == own.start || !filters.start))
             KERNEL_gather(call, band, starts, block, ys, xs, group);

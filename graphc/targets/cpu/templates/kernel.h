@@ -62,7 +62,7 @@ typedef struct {
   void (*multiply)(const Product *product);
   void (*transpose)(float *to, Int to_step, const float *from, Int from_step, Int rows, Int columns);
   Reduce *sum, *moments, *maximum, *minimum;
-  void (*add_parts)(double *totals, Int parts, Int count);  // to the first part
+  void (*add_parts)(double *totals, Int parts, Int apart, Int count);  // to the first part
 } Runtime;
 
 struct Call {
@@ -84,6 +84,46 @@ INLINE Range clipped(Int start, Int count, Int total) { return (Range){start, le
 INLINE Range part_of(Int total, Int unit, Int parts, Int part) {
   Int units = ceil_div(total, unit), start = units * part / parts * unit;
   return (Range){start, least(units * (part + 1) / parts * unit, total) - start};
+}
+
+INLINE Range part_in(Range range, Int unit, Int parts, Int part) {
+  const Range inner = part_of(range.count, unit, parts, part);
+  return (Range){range.start + inner.start, inner.count};
+}
+
+// A kernel may add up each piece of its batch as a kernel for that piece alone would. Its `samples` then form `count`
+// of the batch's `in_batch` pieces. Any other kernel has {1, 1, 0}.
+typedef struct {
+  Int samples, count, in_batch;
+} Pieces;
+
+// The rows of a piece, how many parts they are cut into, and the number of one of those.
+typedef struct {
+  Range rows;
+  Int parts, part;
+} Piece;
+
+INLINE Int part_count(Pieces pieces, Int most_parts, Int blocks) {
+  return pieces.in_batch ? most_parts / pieces.in_batch * pieces.count : least(most_parts, blocks);
+}
+
+INLINE Piece piece_with_part(Pieces pieces, Int rows, Int parts, Int part) {
+  if (pieces.count == 1) return (Piece){{0, rows}, parts, part};
+  const Int each = parts / pieces.count, sample_rows = rows / pieces.samples;
+  const Range samples = part_of(pieces.samples, 1, pieces.count, part / each);
+  return (Piece){{samples.start * sample_rows, samples.count * sample_rows}, each, part % each};
+}
+
+INLINE Range rows_of_part(Pieces pieces, Int rows, Int parts, Int part) {
+  const Piece piece = piece_with_part(pieces, rows, parts, part);
+  return part_in(piece.rows, 1, piece.parts, piece.part);
+}
+
+// Adds up the parts of each piece, and then the pieces.
+INLINE void add_totals(const Call *call, Pieces pieces, double *totals, Int parts, Int count) {
+  const Int each = parts / pieces.count;
+  EACH_ROW(piece, pieces.count) call->runtime->add_parts(totals + piece * each * count, each, count, count);
+  call->runtime->add_parts(totals, pieces.count, each * count, count);
 }
 
 // How many blocks of at most `longest` rows to make, so that two or four threads get equally many.

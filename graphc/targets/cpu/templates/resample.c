@@ -25,12 +25,14 @@ INLINE void KERNEL_add(float *to, const float *from, Int count, float weight, in
     store(to + j, WIDTH, multiply_add(load(from + j, WIDTH), number(weight), adds ? load(to + j, WIDTH) : number(0)));
 }
 
-INLINE Int KERNEL_parts(const Call *call) { return least(MOST_PARTS, block_count((Int)$batch * $result_height, 16)); }
+INLINE Int KERNEL_parts(const Call *call) {
+  return part_count(KERNEL_pieces, MOST_PARTS, block_count((Int)$batch * $result_height, 16));
+}
 
 static void KERNEL_task(const Call *call, Int task, float *blended) {
   const float *y_places = (const float *)call->arguments[$y_places],
               *x_places = (const float *)call->arguments[$x_places];
-  const Range lines = part_of((Int)$batch * $result_height, 1, KERNEL_parts(call), task);
+  const Range lines = rows_of_part(KERNEL_pieces, (Int)$batch * $result_height, KERNEL_parts(call), task);
   const Int row_floats = (Int)$width * $block_channels;
   const Image image = {KERNEL_read0, $height, $width, 0};
   float *kept = blended + row_floats, *results = kept + $slots * row_floats;

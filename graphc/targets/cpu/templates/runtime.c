@@ -158,9 +158,9 @@ static void moments(const float *from, Int from_step, Int rows, Int columns, dou
   )
 }
 
-static void add_parts(double *totals, Int parts, Int count) {
+static void add_parts(double *totals, Int parts, Int apart, Int count) {
   for (Int part = 1; part < parts; part++)
-    for (Int j = 0; j < count; j++) totals[j] += totals[part * count + j];
+    for (Int j = 0; j < count; j++) totals[j] += totals[part * apart + j];
 }
 
 INLINE void extremes(const float *from, Int from_step, Int rows, Int columns, double *totals, float sign) {

@@ -1,0 +1,185 @@
+"""Runs the layers with the largest images on a piece of the batch at a time, for a budget that nothing else meets."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from typing import NamedTuple
+
+from graphc.ir import Emitter, Graph, Node, Value
+from graphc.ir.graph import maker_of
+from graphc.ops.fused import Fused
+from graphc.ops.shapes import Concat, Slice
+from graphc.passes.memory.pieces import KernelInPieces, Pieces, cut_operands, kernel_in_pieces
+from graphc.passes.registry import register_pass
+from graphc.passes.rewrite import PassLog
+from graphc.targets.fusion.channels_last import Anchor, WeightGradLast
+from graphc.targets.fusion.roles import anchor_of
+
+SMALLEST_PIECE = 1 << 20  # bytes, of the largest image
+
+
+class Fineness(NamedTuple):
+    most_pieces: int
+    smallest_share: float  # of the largest image; layers with smaller ones stay whole
+
+
+# Sums go by pieces with no budget too, where small ones would cost time.
+WITH_SUMS, WITHOUT_SUMS = Fineness(8, 1 / 4), Fineness(32, 1 / 16)
+
+
+@register_pass(part_of="split-batch")
+def sum_by_pieces(graph: Graph, log: PassLog) -> Graph:
+    """Has the kernels that `split-batch` would cut add in the order of their pieces, so that it changes no bit."""
+    pieces, chosen = _choose(graph, WITH_SUMS)
+    new: dict[Node, Node] = {}
+    for node in graph.nodes:
+        new[node] = node.with_inputs(new[x] for x in node.inputs)
+        if node in chosen and (op := _summing_by_pieces(node, pieces)):
+            log.applied[f"{pieces.count} pieces"] += 1
+            new[node] = dataclasses.replace(new[node], op=op)
+    return graph.mapped(new.values(), new) if log.applied else graph
+
+
+@register_pass(optional=True)
+def split_batch(graph: Graph, log: PassLog) -> Graph:
+    """The result has its nodes in the order in which they should run."""
+    has_sums = any(isinstance(node.op, Fused) and node.op.pieces for node in graph.nodes)
+    pieces, chosen = _choose(graph, WITH_SUMS if has_sums else WITHOUT_SUMS)
+    # A kernel that adds in any other order must stay whole.
+    chosen = {node: cut for node, cut in chosen.items() if _summing_by_pieces(node, pieces) in (None, node.op)}
+    if not chosen:
+        return graph
+    log.applied[f"{pieces.count} pieces"] += len(chosen)
+    splitter = _Splitter(graph, pieces)
+    for node in graph.nodes:
+        if node in chosen:
+            splitter.add_in_pieces(node, chosen[node])
+        elif maker_of(node)[0] not in chosen:
+            splitter.add_whole(node)
+    return splitter.finish()
+
+
+def _summing_by_pieces(node: Node, pieces: Pieces) -> Fused | None:
+    """None if the node adds up nothing over the batch."""
+    if not isinstance(node.op, Fused) or not (kernel := kernel_in_pieces(node.op.body, pieces)) or not kernel.sums:
+        return None
+    return Fused(node.op.body, pieces.count, tuple(map(len, pieces.ranges)))
+
+
+def _images(node: Node) -> list[Node]:
+    """Those that a convolution, a pooling or a resizing reads and writes in this node."""
+    anchor = anchor_of(node.op.body.graph) if isinstance(node.op, Fused) else None
+    if not anchor or not isinstance(anchor.op, Anchor) or not anchor.op.computed:
+        return []
+    operands = [anchor.inputs[index] for index in anchor.op.computed]
+    return operands if isinstance(anchor.op, WeightGradLast) else [*operands, anchor]
+
+
+def _choose(graph: Graph, fineness: Fineness) -> tuple[Pieces, dict[Node, list[bool]]]:
+    """The nodes to cut, with their cut operands: kernels on large images, and the large nodes around them."""
+    waiting = [] if graph.dim_names else [node for node in graph.nodes if _images(node)]
+    if not waiting:
+        return Pieces(1, 1), {}
+    largest = max((x.type for node in waiting for x in _images(node)), key=lambda type: type.nbytes)
+    batch = int(largest.shape[0])
+    pieces = Pieces(batch, min(fineness.most_pieces, batch, largest.nbytes // SMALLEST_PIECE))
+    if pieces.count < 2:
+        return pieces, {}
+    users, chosen, seen = graph.users(), {}, set(waiting)
+    for node in waiting:
+        cut = cut_operands(node, pieces) or []
+        operands = list(itertools.compress(node.inputs, cut))
+        results = [x for x in graph.results_of(node).values() if pieces.divide(x.type)]
+        if any(cut) and max(x.type.nbytes for x in (*operands, *results)) >= fineness.smallest_share * largest.nbytes:
+            chosen[node] = cut
+            around = [*(maker_of(x)[0] for x in operands), *(user for x in results for user in users[x])]
+            waiting += [x for x in dict.fromkeys(around) if x not in seen]
+            seen.update(around)
+    return pieces, chosen
+
+
+class _Splitter:
+    """Emits the nodes in phases. In each, one piece goes through all layers before the next starts.
+
+    A phase ends where a piece needs something that was made from all of them, such as the batch's statistics.
+    """
+
+    def __init__(self, graph: Graph, pieces: Pieces) -> None:
+        self.graph, self.pieces, self.emitter = graph, pieces, Emitter()
+        self.wholes: dict[Node, Value] = {}
+        self.parts: dict[Node, list[Value]] = {}
+        self.before: list[Node] = []  # all that runs ahead of this phase's pieces
+        self.during: list[list[Node]] = [[] for _ in pieces.ranges]
+        self.after: list[Node] = []
+        self.made_during: set[Node] = set()  # of the old nodes
+        self.made_after: set[Node] = set()
+
+    def _end_phase(self) -> None:
+        for nodes in (*self.during, self.after):
+            self.before += nodes
+            nodes.clear()
+        self.made_during.clear()
+        self.made_after.clear()
+
+    def _emit_into(self, nodes: list[Node], old: Node) -> None:
+        self.emitter.nodes, self.emitter.origin = nodes, old.origin
+
+    def _whole(self, old: Node) -> Value:
+        if old not in self.wholes:
+            self._emit_into(self.after if old in self.made_during else self.before, old)
+            self.wholes[old] = Concat(0)(*self.parts[old])
+        return self.wholes[old]
+
+    def _parts(self, old: Node) -> list[Value]:
+        if old not in self.parts:
+            rows, self.parts[old] = int(old.type.shape[0]) // self.pieces.batch, []
+            for nodes, samples in zip(self.during, self.pieces.ranges, strict=True):
+                self._emit_into(nodes, old)
+                self.parts[old].append(Slice(0, samples.start * rows, len(samples) * rows)(self.wholes[old]))
+        return self.parts[old]
+
+    def add_whole(self, old: Node) -> None:
+        new = old.with_inputs([self._whole(x).node for x in old.inputs])
+        self.wholes[old] = Value(self.emitter, new)
+        if any(x in self.made_during or x in self.made_after for x in old.inputs):
+            self.made_after.add(old)
+        (self.after if old in self.made_after else self.before).append(new)
+
+    def add_in_pieces(self, old: Node, cut: list[bool]) -> None:
+        operands = list(zip(old.inputs, cut, strict=True))
+        if any(x in self.made_after or (x in self.made_during and not is_cut) for x, is_cut in operands):
+            self._end_phase()
+        columns = [self._parts(x) if is_cut else [self._whole(x)] * self.pieces.count for x, is_cut in operands]
+        if isinstance(old.op, Fused) and (kernel := kernel_in_pieces(old.op.body, self.pieces)):
+            self._add_kernel(old, kernel, list(zip(*columns, strict=True)))
+            return
+        self.made_during.add(old)
+        self.parts[old] = []
+        for nodes, samples, values in zip(self.during, self.pieces.ranges, zip(*columns, strict=True), strict=True):
+            self._emit_into(nodes, old)
+            self.parts[old].append(old.op.part(self.pieces.type_for(old.type, len(samples)))(*values))
+
+    def _add_kernel(self, old: Node, kernel: KernelInPieces, operands: list[tuple[Value, ...]]) -> None:
+        made: list[dict[Node, Value]] = []
+        totals: dict[Node, Value] = {}  # of all pieces but the last
+        for nodes, samples, values in zip(self.during, self.pieces.ranges, operands, strict=True):
+            self._emit_into(nodes, old)
+            made.append(kernel.piece(len(samples), values))
+            if len(made) < self.pieces.count:
+                totals = {x: totals[x] + made[-1][x] if totals else made[-1][x] for x in kernel.sums}
+        self._emit_into(self.after, old)
+        finished = kernel.finish(totals, made[-1], dict(zip(kernel.graph.inputs, operands[-1], strict=True)))
+        for index, result in self.graph.results_of(old).items():
+            inner = kernel.graph.roots[index]
+            if inner in finished:
+                self.wholes[result] = finished[inner]
+                self.made_after.add(result)
+            else:
+                self.parts[result] = [each[inner] for each in made]
+                self.made_during.add(result)
+
+    def finish(self) -> Graph:
+        roots = {node: self._whole(node).node for node in self.graph.roots}
+        self._end_phase()
+        return self.graph.mapped(self.before, roots).pruned()

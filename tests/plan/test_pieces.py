@@ -1,0 +1,128 @@
+"""Running a piece of the batch at a time: it needs less memory, and changes no bit."""
+
+from unittest import mock
+
+import numpy as np
+import pytest
+
+import graphc as gc
+from graphc.driver.api import compiler_for
+from graphc.ir import f32
+from graphc.ir.interpreter import interpret
+from graphc.ops.activations import Relu
+from graphc.ops.convolution import Conv, ConvTranspose, ConvWeightGrad
+from graphc.ops.normalization import BatchNormTraining
+from graphc.ops.pooling import MaxPool
+from graphc.ops.resizing import Resize
+from graphc.ops.shapes import Concat
+from graphc.passes.memory import split_batch
+from graphc.passes.pipelines import Pipeline
+from graphc.plan import Report
+from graphc.targets import target_named
+from tests.helpers import EXAMPLES, assert_close, assert_same, normal, poison, random_feeds
+from tests.kernels.cases import Draw
+from tests.kernels.harness import SEEDS, WIDTHS, graph_of, lowered, run_guarded
+
+SAME = (1, 1), (1, 1, 1, 1), (1, 1)
+TRAIN = gc.Train(optimizer=gc.SGD(0.05, momentum=0.9))
+
+
+def with_sums(y):
+    """Moments, which the kernel that makes `y` takes, and a mean in a kernel of its own."""
+    ones = y.emitter.constant(np.ones(y.shape[1]), f32)
+    normalized, mean, variance = y.emitter.emit_all(BatchNormTraining(), y, ones, ones)[:3]
+    return [normalized, mean, variance, (normalized * y).mean([0, 2, 3])]
+
+
+def layer(form, x, filters):
+    channels = x[1]
+    groups = channels if "depthwise" in form else 1
+    filters = channels if groups > 1 else filters
+    w = (filters, channels // groups, 3, 3)
+    if "gradient" in form:
+        op = ConvWeightGrad(*SAME, (3, 3), groups)
+        return graph_of(lambda x, dy, w: w - op(Relu()(x), dy * 2), x=x, dy=(x[0], filters, *x[2:]), w=w)
+    if form == "transposed":
+        op = ConvTranspose((2, 2), *SAME[1:], (1, 0))
+        return graph_of(lambda x, w: with_sums(op(x, w)), x=x, w=(channels, filters, 3, 3))
+    others = {
+        "pool": lambda x, w: MaxPool(*SAME, (3, 3))(x),
+        "resize": lambda x, w: Resize((x.shape[2] + 3, x.shape[3] + 5), "linear", "half_pixel")(x),
+        "join": lambda x, w: Concat(1)(x, Conv(*SAME)(x, w)),
+    }
+    return graph_of(lambda x, w: with_sums(others.get(form, Conv(*SAME, groups))(x, w)), x=x, w=w)
+
+
+FORMS = ["direct", "winograd", "depthwise", "transposed", "pool", "resize", "join"]
+FORMS += ["direct gradient", "winograd gradient", "depthwise gradient"]
+
+
+@pytest.mark.parametrize("seed", SEEDS[: len(SEEDS) // 2])
+@pytest.mark.parametrize("form", FORMS)
+def test_each_template_adds_its_pieces_as_their_own_kernels_do(form, seed, monkeypatch, quick_compiler):
+    monkeypatch.setattr(split_batch, "SMALLEST_PIECE", 1)
+    draw = Draw(seed, form)
+    x = draw.choice([2, 3, 11, 19]), draw.randint(8, 24), draw.randint(9, 30), draw.randint(9, 40)
+    graph = layer(form, x, draw.randint(8, 24))
+    cost = (lambda problem, tile: -draw.random()) if "winograd" in form else (lambda *_: np.inf)
+    with mock.patch("graphc.passes.cpu.select_algorithms.winograd_cost", cost):
+        whole = lowered(graph)
+    split = Pipeline((), target_named("cpu", 1)).apply(whole, "split-batch")
+    summing = [[node.op.samples for node in each.nodes if getattr(node.op, "pieces", 0)] for each in (whole, split)]
+    assert summing[0] and sorted(summing[1]) == sorted((count,) for samples in summing[0] for count in samples)
+    feeds = {name: normal(*node.type.shape, seed=i) for i, (name, node) in enumerate(graph.inputs.items())}
+    results = [run_guarded(each, feeds, WIDTHS[seed % 3]) for each in (whole, split)]
+    assert_same(*results)
+    assert_close(results[0], interpret(graph, feeds)[0], 2e-5)
+
+
+def smallest_plan(name, batch, train=TRAIN, threads=2, disable=()):
+    model = gc.load(EXAMPLES / f"{name}.dsl", {"N": batch})
+    return compiler_for(model, "cpu", disable, train=train, threads=threads).make_plan({"N": batch}, budget=0)
+
+
+@pytest.mark.parametrize(
+    ("name", "batch", "mib"),
+    [("bn_convnet", 16, 30), ("bn_convnet", 1000, 412), ("fashion", 1000, 114), ("resnet9", 16, 167)],
+)
+def test_the_smallest_budgets_of_the_first_release_are_met(name, batch, mib):
+    assert Report.of(smallest_plan(name, batch, gc.Train(optimizer=gc.SGD()), threads=64)).total_bytes <= mib << 20
+
+
+@pytest.mark.parametrize(
+    ("train", "disable"), [(None, ["select-algorithms"]), (TRAIN, [])], ids=["inference", "training"]
+)
+def test_a_budget_below_the_whole_batch_is_kept_and_changes_no_bit(train, disable, tmp_path, quick_compiler):
+    model, batch = gc.load(EXAMPLES / "fashion.dsl", {"N": 67}), 67
+    least = Report.of(smallest_plan("fashion", batch, train, disable=disable)).total_bytes
+    assert least < 0.7 * Report.of(smallest_plan("fashion", batch, train, disable=[*disable, "tile-batch"])).total_bytes
+    plain, lean = (gc.compile(model, "cpu", 2, train=train, disable=disable, memory_budget=x) for x in (None, least))
+    assert lean.report.total_bytes == least
+    feeds = random_feeds(plain.inputs, batch, 10)
+    poison(lean._executor.machine)
+    assert_same(lean.run(feeds), plain.run(feeds))
+    assert_same(lean.state_dict(), plain.state_dict())
+    if not train:
+        lean.save(tmp_path / "tuned.onnx")
+        again = gc.open(tmp_path / "tuned.onnx", threads=8)
+        assert again.report.total_bytes <= least
+        assert_same(again.run(feeds), plain.run(feeds))
+
+
+def test_inference_gives_up_winograds_filters_for_a_budget_and_says_so(quick_compiler):
+    model = gc.load(lambda b: gc.nn.conv2d(b.input("x", gc.f32[2, 96, 12, 12]), 96, 3, pad=1))
+    plain = gc.compile(model, "cpu", 2)
+    budget = plain.report.state_bytes  # the filters alone
+    with pytest.warns(UserWarning, match="no room for Winograd's convolutions; direct ones .* round differently"):
+        lean = gc.compile(model, "cpu", 2, memory_budget=budget)
+    assert lean.report.total_bytes <= budget
+    feeds = {"x": normal(2, 96, 12, 12)}
+    assert_close(lean.run(feeds), plain.run(feeds), 2e-5)
+
+
+def test_kernels_keep_as_many_threads_as_the_budget_has_room_for():
+    compiler = compiler_for(gc.load(EXAMPLES / "mlp.dsl", {"N": 512}), "cpu", train=TRAIN, threads=16)
+    least = Report.of(compiler.make_plan({"N": 512}, budget=0))
+    more = Report.of(compiler.make_plan({"N": 512}, least.total_bytes + 3 * least.scratch_bytes))
+    assert 3 * least.scratch_bytes < more.scratch_bytes <= 4 * least.scratch_bytes
+    assert more.scratch_bytes < Report.of(compiler.plan()).scratch_bytes
