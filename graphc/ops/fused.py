@@ -31,14 +31,14 @@ from graphc.ops.shapes import Reshape
 class Fused(SeveralResults):
     """The outputs of its body. Nodes are grouped after differentiation, so it has no gradient.
 
-    With `pieces`, the batch has that many, and its kernel adds up each by itself before it adds them together. So its
+    With `pieces`, its kernel adds up each piece of the batch by itself before it adds them together. So its
     sums have the same bits whether one node takes all pieces, or each has its own.
     """
 
     name, operands, differentiable = "fused", ("first", "rest*"), False
     body: Body
-    pieces: int = 0
-    samples: Ints = ()  # in each piece that this node takes
+    pieces: Ints = ()  # the samples in each piece of the batch
+    own_pieces: Ints = ()  # likewise, for those that this node takes
 
     def infer_all(self, *types: TensorType) -> tuple[TensorType, ...]:
         return self.body.result_types(*types)

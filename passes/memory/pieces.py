@@ -36,6 +36,10 @@ class Pieces:
         bounds = [self.batch * number // self.count for number in range(self.count + 1)]
         return list(itertools.starmap(range, itertools.pairwise(bounds)))
 
+    @property
+    def samples(self) -> tuple[int, ...]:
+        return tuple(map(len, self.ranges))
+
     def divide(self, type: TensorType) -> bool:
         return type.rank > 0 and type.size != 0 and int(type.shape[0]) % self.batch == 0
 
@@ -90,7 +94,7 @@ class KernelInPieces:
     def is_exact(self) -> bool:
         if not self._sums_go_by_pieces() or not self._find_what_is_cut():
             return False
-        for samples in set(map(len, self.pieces.ranges)):
+        for samples in set(self.pieces.samples):
             emitter = Emitter()
             values = self._piece(emitter, samples)
             # A single sample can turn a reduction or a transpose into one of another template.
@@ -141,7 +145,7 @@ class KernelInPieces:
     def piece(self, samples: int, operands: Sequence[Value]) -> dict[Node, Value]:
         """For the nodes `by_sample` and the `sums`."""
         body = self.bodies[samples]
-        op = Fused(body, self.pieces.count, (samples,)) if self.sums else Fused(body)
+        op = Fused(body, self.pieces.samples, (samples,)) if self.sums else Fused(body)
         results = _call(op, dict(zip(self.graph.inputs, operands, strict=True)))
         return dict(zip((*self.by_sample, *self.sums), results, strict=True))
 

@@ -16,7 +16,7 @@ from graphc.passes.rewrite import PassLog
 from graphc.targets.fusion.channels_last import Anchor, WeightGradLast
 from graphc.targets.fusion.roles import anchor_of
 
-SMALLEST_PIECE = 1 << 20  # bytes, of the largest image
+SMALLEST_PIECE = 3 << 19  # bytes, of the largest image
 
 
 class Fineness(NamedTuple):
@@ -64,7 +64,7 @@ def _summing_by_pieces(node: Node, pieces: Pieces) -> Fused | None:
     """None if the node adds up nothing over the batch."""
     if not isinstance(node.op, Fused) or not (kernel := kernel_in_pieces(node.op.body, pieces)) or not kernel.sums:
         return None
-    return Fused(node.op.body, pieces.count, tuple(map(len, pieces.ranges)))
+    return Fused(node.op.body, pieces.samples, pieces.samples)
 
 
 def _images(node: Node) -> list[Node]:
@@ -83,15 +83,17 @@ def _choose(graph: Graph, fineness: Fineness) -> tuple[Pieces, dict[Node, list[b
         return Pieces(1, 1), {}
     largest = max((x.type for node in waiting for x in _images(node)), key=lambda type: type.nbytes)
     batch = int(largest.shape[0])
-    pieces = Pieces(batch, min(fineness.most_pieces, batch, largest.nbytes // SMALLEST_PIECE))
-    if pieces.count < 2:
-        return pieces, {}
+    most = min(fineness.most_pieces, batch, largest.nbytes // SMALLEST_PIECE)
+    if most < 2:
+        return Pieces(1, 1), {}
+    pieces = Pieces(batch, most - most % 2)  # so that two threads get equally many
     users, chosen, seen = graph.users(), {}, set(waiting)
     for node in waiting:
         cut = cut_operands(node, pieces) or []
         operands = list(itertools.compress(node.inputs, cut))
         results = [x for x in graph.results_of(node).values() if pieces.divide(x.type)]
-        if any(cut) and max(x.type.nbytes for x in (*operands, *results)) >= fineness.smallest_share * largest.nbytes:
+        size = max((x.type.nbytes for x in (*operands, *results)), default=0)
+        if any(cut) and size >= fineness.smallest_share * largest.nbytes:
             chosen[node] = cut
             around = [*(maker_of(x)[0] for x in operands), *(user for x in results for user in users[x])]
             waiting += [x for x in dict.fromkeys(around) if x not in seen]

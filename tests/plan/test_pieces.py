@@ -68,7 +68,7 @@ def test_each_template_adds_its_pieces_as_their_own_kernels_do(form, seed, monke
     with mock.patch("graphc.passes.cpu.select_algorithms.winograd_cost", cost):
         whole = lowered(graph)
     split = Pipeline((), target_named("cpu", 1)).apply(whole, "split-batch")
-    summing = [[node.op.samples for node in each.nodes if getattr(node.op, "pieces", 0)] for each in (whole, split)]
+    summing = [[node.op.own_pieces for node in each.nodes if getattr(node.op, "pieces", 0)] for each in (whole, split)]
     assert summing[0] and sorted(summing[1]) == sorted((count,) for samples in summing[0] for count in samples)
     feeds = {name: normal(*node.type.shape, seed=i) for i, (name, node) in enumerate(graph.inputs.items())}
     results = [run_guarded(each, feeds, WIDTHS[seed % 3]) for each in (whole, split)]

@@ -37,9 +37,9 @@ def _cuts_at_panels(node: Node) -> bool:
 
 
 class Arguments(CallArguments):
-    def __init__(self, body: Graph, pieces: int, samples: Ints) -> None:
+    def __init__(self, body: Graph, pieces: Ints, own_pieces: Ints) -> None:
         super().__init__(body)
-        self.pieces, self.samples = pieces, samples  # as in `Fused`
+        self.pieces, self.own_pieces = pieces, own_pieces  # as in `Fused`
         self.cuts_at_panels = all(map(_cuts_at_panels, body.nodes))
 
 

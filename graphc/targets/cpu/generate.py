@@ -43,7 +43,7 @@ MOST_BLOCK_ROWS = 128
 def generate(op: Fused) -> GeneratedKernel:
     """The source calls its function KERNEL. A body that fits no template is an error."""
     graph = op.body.graph.pruned()
-    arguments = Arguments(graph, op.pieces, op.samples)
+    arguments = Arguments(graph, op.pieces, op.own_pieces)
     if any(role_of(node) is Role.ROW_REDUCTION for node in graph.nodes):
         loops = RowLoops(arguments, graph)
         parts = [loops.source()]
@@ -59,7 +59,7 @@ def generate(op: Fused) -> GeneratedKernel:
         parts, rows = [epilogue.source()], divide(size, columns) or 1
         template = fill_in("map.c", arguments, rows=rows, columns=columns, task_elements=TASK_ELEMENTS)
         filled = Filled(template, 0, epilogue.shared_floats)
-    pieces = f"{sum(op.samples)}, {len(op.samples)}, {op.pieces}" if op.pieces else "1, 1, 0"
+    pieces = f"{sum(op.own_pieces)}, {len(op.own_pieces)}, {len(op.pieces)}" if op.pieces else "1, 1, 0"
     source = "\n".join([f"static const Pieces KERNEL_pieces = {{{pieces}}};\n", *parts, filled.source])
     return GeneratedKernel(source, tuple(arguments.sizes), filled.shared_floats, filled.own_floats)
 

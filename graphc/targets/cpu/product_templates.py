@@ -67,6 +67,14 @@ def _block_depth(arguments: Arguments, depth: Dim, longest: int) -> int:
     return longest if arguments.pieces else block_of(depth, longest)
 
 
+def _chunks_of_pieces(arguments: Arguments, blocks: Blocks, shortest: int) -> int:
+    """A piece gets the same chunks alone as in its batch."""
+    room = PARTIAL_FLOATS // int(blocks.groups * blocks.rows * blocks.columns * blocks.taps)
+    depth = int(blocks.depth) // sum(arguments.own_pieces) * min(arguments.pieces)
+    each = min(min(TASKS, room) // len(arguments.pieces), depth // shortest)
+    return max(1, each) * len(arguments.own_pieces)
+
+
 def _product(
     arguments: Arguments,
     blocks: Blocks,
@@ -75,10 +83,8 @@ def _product(
     shortest: int = SHORTEST_CHUNK,
     entry: str = "void KERNEL",
 ) -> Filled:
-    chunks, floats = blocks.chunks(shortest), blocks.block_rows * blocks.sums_step
-    if arguments.pieces:  # a piece has the same chunks, alone or in its batch
-        room = PARTIAL_FLOATS // int(blocks.groups * blocks.rows * blocks.columns * blocks.taps)
-        chunks = max(1, min(TASKS, room) // arguments.pieces) * len(arguments.samples)
+    chunks = _chunks_of_pieces(arguments, blocks, shortest) if arguments.pieces else blocks.chunks(shortest)
+    floats = blocks.block_rows * blocks.sums_step
     source = fill_in(
         "product.c",
         arguments,

@@ -83,7 +83,7 @@ static void KERNEL_task(const Call *call, Int task, float *sums) {
   const Int across = KERNEL_column_parts(call), part = task / across, panels = ceil_div($filters, PANEL);
   const Int panel = (Int)$taps * $channels * PANEL;
   const Piece piece = piece_with_part(KERNEL_pieces, KERNEL_positions(call), KERNEL_row_parts(call), part);
-  const Int piece_blocks = block_count(piece.rows.count, $block_rows);
+  const Int piece_blocks = blocks_in_piece(KERNEL_pieces, piece.rows.count, $block_rows);
   const Range blocks = part_of(piece_blocks, 1, piece.parts, piece.part);
   const Int may_finish = $finishes && KERNEL_positions(call) >= 2 * $block_rows;
   const Range own = part_of($groups * panels, may_finish ? $strip / PANEL : 1, across, task % across);

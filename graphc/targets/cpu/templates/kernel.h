@@ -132,6 +132,11 @@ INLINE Int block_count(Int rows, Int longest) {
   return count <= 2 ? count : round_up(count, count <= 6 ? 2 : 4);
 }
 
+// Several pieces already give the threads equal shares.
+INLINE Int blocks_in_piece(Pieces pieces, Int rows, Int longest) {
+  return pieces.in_batch ? ceil_div(rows, longest) : block_count(rows, longest);
+}
+
 // Threads that the parts of the rows leave idle split the columns. That changes no result.
 INLINE Int column_parts(const Call *call, Int row_parts, Int column_units) {
   int is_balanced = row_parts >= 4 * call->threads || row_parts % call->threads == 0;

@@ -62,7 +62,7 @@ OUT_OF_LINE void KERNEL_note_results(const Call *call, Prefetches *ahead, Range 
 static void KERNEL_task(const Call *call, Int task, float *sums) {
   const Int across = KERNEL_column_parts(call), part = task / across, panel = (Int)$points * $channels * PANEL;
   const Piece piece = piece_with_part(KERNEL_pieces, KERNEL_tiles(call), KERNEL_row_parts(call), part);
-  const Int piece_blocks = block_count(piece.rows.count, $block_tiles);
+  const Int piece_blocks = blocks_in_piece(KERNEL_pieces, piece.rows.count, $block_tiles);
   const Range blocks = part_of(piece_blocks, 1, piece.parts, piece.part);
   const Range filters = part_of($filters, $strip, across, task % across);
   const float *packed = (const float *)call->arguments[$filter] + filters.start / PANEL * panel;
