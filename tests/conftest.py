@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, settings
 from graphc.driver import program_cache
 from graphc.passes.pipelines import Pipeline
 from graphc.runtime import c_compiler
+from tests.helpers import QUICK_FLAGS
 
 Pipeline.verify_each = True
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # PyTorch's idle threads would spin on the other workers' cores
@@ -93,6 +94,7 @@ def folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def quick_compiler(monkeypatch):
+def quick_compiler(monkeypatch, request):
     """For many models with tiny tensors: unoptimized C gives the same bits, and compiles in a third of the time."""
-    monkeypatch.setattr(c_compiler, "FLAGS", (*c_compiler.FLAGS, "-O0", "-fno-sanitize=all"))
+    if not request.node.get_closest_marker("optimized"):
+        monkeypatch.setattr(c_compiler, "FLAGS", (*c_compiler.FLAGS, *QUICK_FLAGS))

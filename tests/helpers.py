@@ -22,6 +22,7 @@ from graphc.runtime.settings import Settings
 from graphc.targets import target_named
 
 ROOT = Path(__file__).parent.parent
+QUICK_FLAGS = ("-O0", "-fno-sanitize=all")  # for the C compiler; zig turns its checks on at this level
 EXAMPLES = ROOT / "examples"
 IMAGE_EXAMPLES = sorted(path.stem for path in EXAMPLES.glob("*.dsl") if path.stem != "llama")
 FASHION = Path(os.environ.get("GRAPHC_FASHION_MNIST", "/usr/share/datasets/fashion-mnist"))

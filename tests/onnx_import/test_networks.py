@@ -118,6 +118,7 @@ def test_default_exports_match_pytorch(name, dynamo, folder, device):
 
 @NETWORKS
 @EXPORTERS
+@pytest.mark.usefixtures("quick_compiler")
 def test_unfolded_exports_train_like_pytorch(name, dynamo, folder, device):
     import torch
 

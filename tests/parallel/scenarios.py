@@ -12,8 +12,9 @@ import onnx
 import pytest
 
 import graphc as gc
+from graphc.runtime import c_compiler
 from graphc.runtime.world import world
-from tests.helpers import EXAMPLES, assert_close, assert_same, normal, random_feeds
+from tests.helpers import EXAMPLES, QUICK_FLAGS, assert_close, assert_same, normal, random_feeds
 from tests.parallel import programs
 from tests.recipes import small
 from tests.transformers.llama import small_llama
@@ -365,6 +366,8 @@ def one_fails(how):
 
 
 if __name__ == "__main__":
+    if "resnet9" not in sys.argv:  # the other models are tiny
+        c_compiler.FLAGS = (*c_compiler.FLAGS, *QUICK_FLAGS)
     for words in sys.argv[1:]:
         name, *arguments = words.split("=")
         globals()[name](*arguments)

@@ -44,6 +44,14 @@ def test_scenarios(ranks, scenarios, tmp_path):
     assert result.returncode == 0, result.stderr[-4000:]
 
 
+def wait_for_carrier(host):
+    """Linux takes up to a second to report it, and until then MPI passes over the link."""
+    deadline = time.monotonic() + 30
+    while json.loads(subprocess.check_output(["ip", "-n", host, "-j", "link", "show", "wire"]))[0]["operstate"] != "UP":
+        assert time.monotonic() < deadline, f"the link of {host} stays down"
+        time.sleep(0.05)
+
+
 @pytest.fixture
 def two_hosts(tmp_path):
     """Two network namespaces joined by a cable, and a stand-in for ssh that enters them. It takes root."""
@@ -63,6 +71,8 @@ def two_hosts(tmp_path):
     try:
         for command in commands:
             subprocess.run(["ip", *command.split()], check=True)
+        for name in hosts:
+            wait_for_carrier(name)
         yield hosts, shell
     finally:
         for name in hosts:

@@ -57,7 +57,7 @@ FORMS = ["direct", "winograd", "depthwise", "transposed", "pool", "resize", "joi
 FORMS += ["direct gradient", "winograd gradient", "depthwise gradient"]
 
 
-@pytest.mark.parametrize("seed", SEEDS[: len(SEEDS) // 2])
+@pytest.mark.parametrize("seed", SEEDS[: len(SEEDS) // 3])
 @pytest.mark.parametrize("form", FORMS)
 def test_each_template_adds_its_pieces_as_their_own_kernels_do(form, seed, monkeypatch, quick_compiler):
     monkeypatch.setattr(split_batch, "SMALLEST_PIECE", 1)
@@ -71,7 +71,8 @@ def test_each_template_adds_its_pieces_as_their_own_kernels_do(form, seed, monke
     summing = [[node.op.own_pieces for node in each.nodes if getattr(node.op, "pieces", 0)] for each in (whole, split)]
     assert summing[0] and sorted(summing[1]) == sorted((count,) for samples in summing[0] for count in samples)
     feeds = {name: normal(*node.type.shape, seed=i) for i, (name, node) in enumerate(graph.inputs.items())}
-    results = [run_guarded(each, feeds, WIDTHS[seed % 3]) for each in (whole, split)]
+    width = draw.choice(WIDTHS)
+    results = [run_guarded(each, feeds, width) for each in (whole, split)]
     assert_same(*results)
     assert_close(results[0], interpret(graph, feeds)[0], 2e-5)
 

@@ -14,6 +14,7 @@ EXPECTED = dict(np.load(V1 / "expected.npz"))
 IMAGE = {"image": EXPECTED["image"]}
 BATCH = IMAGE | {"label": EXPECTED["label"]}
 ENDINGS = ["onnx", "cpu8.onnx", "cpu16.onnx", "cuda.onnx"]
+pytestmark = pytest.mark.usefixtures("quick_compiler")
 
 
 def results(name):

@@ -24,6 +24,7 @@ from tests.kernels.harness import WIDTHS, lowered, run_guarded, run_on_gpu
 
 HALVES = {"bf16": ml_dtypes.bfloat16, "f16": np.float16}
 halves = pytest.mark.parametrize("precision", HALVES)
+pytestmark = pytest.mark.usefixtures("quick_compiler")
 
 
 def net(b):
@@ -85,6 +86,7 @@ def check_rounding(precision, run):
 
 @halves
 @pytest.mark.parametrize("width", WIDTHS)
+@pytest.mark.optimized
 def test_the_cpus_kernels_round_as_numpy(precision, width):
     check_rounding(precision, lambda graph, feeds: run_guarded(lowered(graph), feeds, width))
 
@@ -152,6 +154,7 @@ def test_positions_and_compared_values_stay_exact():
 
 
 @pytest.mark.peers
+@pytest.mark.optimized
 def test_bf16_follows_float32_on_resnet9_in_less_memory():
     model, train = gc.load(EXAMPLES / "resnet9.dsl", {"N": 4}), gc.Train(optimizer=gc.SGD(0.001, momentum=0.9))
     steps = [gc.compile(model, "cpu", train=train, precision=precision) for precision in ("f32", "bf16")]
