@@ -11,7 +11,9 @@ from graphc.runtime import c_compiler
 from tests.helpers import QUICK_FLAGS
 
 Pipeline.verify_each = True
-os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # PyTorch's idle threads would spin on the other workers' cores
+# The idle threads of PyTorch and of NumPy would spin on the other workers' cores.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 settings.register_profile(
     "seeded",
     derandomize=True,

@@ -1,5 +1,6 @@
 """Running a piece of the batch at a time: it needs less memory, and changes no bit."""
 
+from collections import Counter
 from unittest import mock
 
 import numpy as np
@@ -16,6 +17,8 @@ from graphc.ops.pooling import MaxPool
 from graphc.ops.resizing import Resize
 from graphc.ops.shapes import Concat
 from graphc.passes.memory import split_batch
+from graphc.passes.memory.rematerialize import _Walk, plain_order
+from graphc.passes.memory.timeline import Timeline
 from graphc.passes.pipelines import Pipeline
 from graphc.plan import Report
 from graphc.targets import target_named
@@ -127,3 +130,15 @@ def test_kernels_keep_as_many_threads_as_the_budget_has_room_for():
     more = Report.of(compiler.make_plan({"N": 512}, least.total_bytes + 3 * least.scratch_bytes))
     assert 3 * least.scratch_bytes < more.scratch_bytes <= 4 * least.scratch_bytes
     assert more.scratch_bytes < Report.of(compiler.plan()).scratch_bytes
+
+
+def test_no_order_repeats_a_node_that_must_run_once():
+    """Pieces share many values, so here a value is often rebuilt sooner than the one that was to need it."""
+    compiler = compiler_for(gc.load(EXAMPLES / "resnet9.dsl", {"N": 2}), "cpu", train=gc.Train(optimizer=gc.SGD()))
+    pipeline = compiler.options.pipeline()
+    graph = pipeline.apply(pipeline.lower(compiler.graph_at({"N": 2})), "insert-copies")
+    graph = pipeline.apply(pipeline.apply(graph, "schedule", recomputes=True), "split-batch")
+    timeline = Timeline(pipeline.apply(graph, "schedule", keeps_order=True), pipeline.target)
+    orders = [_Walk(timeline, share * plain_order(timeline).peak, False).run() for share in np.linspace(0.2, 0.8, 25)]
+    repeated = {step for order in orders if order for step, count in Counter(order.steps).items() if count > 1}
+    assert repeated and all(timeline.repeatable[step] for step in repeated)
