@@ -183,16 +183,18 @@ class Compiler:
         graph = self._plannable_graph(sizes, pipeline)
         first_log = len(pipeline.logs)
         plan = program_cache.lowered_and_planned(pipeline, graph, self.trains, budget)
-        if budget is None or self.trains or Report.of(plan).total_bytes <= budget or not _has_winograd(pipeline.logs):
+        # The program's other plans would keep their filters, so only its first plan may give up Winograd's.
+        may_be_direct = not (self.trains or self._plans or self._ranges) and _has_winograd(pipeline.logs)
+        if budget is None or not may_be_direct or Report.of(plan).total_bytes <= budget:
             return plan
-        # Constant filters are several times as large in Winograd's form.
-        other = self.options.pipeline()
-        direct = program_cache.lowered_and_planned(other, graph, self.trains, budget, without=[WINOGRAD_PASS])
+        options = dataclasses.replace(self.options, disabled=[*self.options.disabled, WINOGRAD_PASS])
+        direct = program_cache.lowered_and_planned(other := options.pipeline(), graph, self.trains, budget)
         if Report.of(direct).total_bytes >= Report.of(plan).total_bytes:
             return plan
         if Report.of(direct).total_bytes <= budget:
-            reason = f"the budget of {format_bytes(budget)} has no room for Winograd's convolutions"
-            warnings.warn(f"{reason}; direct ones take longer and round differently", stacklevel=2)
+            reason = f"the budget of {format_bytes(budget)} has no room for the filters of Winograd's convolutions"
+            warnings.warn(f"{reason}; direct ones take longer and round differently", stacklevel=1)
+            self.options = options
         pipeline.logs[first_log:] = other.logs
         return direct
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from functools import lru_cache
 
+from graphc.errors import require
 from graphc.ir import (
     Array,
     Emitter,
@@ -26,6 +27,8 @@ from graphc.ops.activations import Tanh
 from graphc.ops.reductions import Reduction
 from graphc.ops.shapes import Reshape
 
+MOST_PIECES = 8  # that a kernel adds up one by one
+
 
 @register
 class Fused(SeveralResults):
@@ -41,6 +44,12 @@ class Fused(SeveralResults):
     own_pieces: Ints = ()  # likewise, for those that this node takes
 
     def infer_all(self, *types: TensorType) -> tuple[TensorType, ...]:
+        is_valid = self.own_pieces == self.pieces or (len(self.own_pieces) == 1 and self.own_pieces[0] in self.pieces)
+        is_even = all(count == self.pieces[0] for count in self.pieces[:-1]) and self.pieces[-1:] <= self.pieces[:1]
+        require(
+            is_valid and is_even and min(self.pieces, default=1) > 0 and len(self.pieces) <= MOST_PIECES,
+            f"{list(self.own_pieces)} of {list(self.pieces)} are not pieces of a batch",
+        )
         return self.body.result_types(*types)
 
     def guards(self, *types: TensorType) -> list[Guard]:

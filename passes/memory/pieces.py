@@ -26,15 +26,18 @@ LARGEST_PARTIAL_SUMS = 8 << 20  # bytes, of a filter's gradient for all pieces, 
 
 @dataclasses.dataclass(frozen=True)
 class Pieces:
-    """The batch in nearly equal runs of samples, as `part_of` in kernel.h cuts it."""
+    """The batch in runs of `longest` samples, and a last one of those that are left."""
 
     batch: int
-    count: int
+    longest: int
+
+    @property
+    def count(self) -> int:
+        return len(self.ranges)
 
     @property
     def ranges(self) -> list[range]:
-        bounds = [self.batch * number // self.count for number in range(self.count + 1)]
-        return list(itertools.starmap(range, itertools.pairwise(bounds)))
+        return [range(start, min(start + self.longest, self.batch)) for start in range(0, self.batch, self.longest)]
 
     @property
     def samples(self) -> tuple[int, ...]:

@@ -6,9 +6,9 @@ import dataclasses
 import itertools
 from typing import NamedTuple
 
-from graphc.ir import Emitter, Graph, Node, Value
+from graphc.ir import Emitter, Graph, Node, Value, ceil_div
 from graphc.ir.graph import maker_of
-from graphc.ops.fused import Fused
+from graphc.ops.fused import MOST_PIECES, Fused
 from graphc.ops.shapes import Concat, Slice
 from graphc.passes.memory.pieces import KernelInPieces, Pieces, cut_operands, kernel_in_pieces
 from graphc.passes.registry import register_pass
@@ -25,7 +25,7 @@ class Fineness(NamedTuple):
 
 
 # Sums go by pieces with no budget too, where small ones would cost time.
-WITH_SUMS, WITHOUT_SUMS = Fineness(8, 1 / 4), Fineness(32, 1 / 16)
+WITH_SUMS, WITHOUT_SUMS = Fineness(MOST_PIECES, 1 / 4), Fineness(32, 1 / 16)
 
 
 @register_pass(part_of="split-batch")
@@ -83,10 +83,11 @@ def _choose(graph: Graph, fineness: Fineness) -> tuple[Pieces, dict[Node, list[b
         return Pieces(1, 1), {}
     largest = max((x.type for node in waiting for x in _images(node)), key=lambda type: type.nbytes)
     batch = int(largest.shape[0])
-    most = min(fineness.most_pieces, batch, largest.nbytes // SMALLEST_PIECE)
-    if most < 2:
-        return Pieces(1, 1), {}
-    pieces = Pieces(batch, most - most % 2)  # so that two threads get equally many
+    # A smaller batch never gets longer pieces, or the last batch of an epoch could exceed the budget.
+    fewest = ceil_div(SMALLEST_PIECE * batch, largest.nbytes)
+    pieces = Pieces(batch, max(fewest, ceil_div(batch, fineness.most_pieces)))
+    if pieces.count < 2:
+        return pieces, {}
     users, chosen, seen = graph.users(), {}, set(waiting)
     for node in waiting:
         cut = cut_operands(node, pieces) or []

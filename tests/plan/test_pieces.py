@@ -114,14 +114,30 @@ def test_a_budget_below_the_whole_batch_is_kept_and_changes_no_bit(train, disabl
 
 
 def test_inference_gives_up_winograds_filters_for_a_budget_and_says_so(quick_compiler):
-    model = gc.load(lambda b: gc.nn.conv2d(b.input("x", gc.f32[2, 96, 12, 12]), 96, 3, pad=1))
+    model = gc.load(lambda b: gc.nn.conv2d(b.input("x", gc.f32["N", 96, 12, 12]), 96, 3, pad=1), {"N": 2})
     plain = gc.compile(model, "cpu", 2)
     budget = plain.report.state_bytes  # the filters alone
-    with pytest.warns(UserWarning, match="no room for Winograd's convolutions; direct ones .* round differently"):
+    with pytest.warns(
+        UserWarning, match="no room for the filters of Winograd's convolutions; direct ones .* round differently"
+    ):
         lean = gc.compile(model, "cpu", 2, memory_budget=budget)
     assert lean.report.total_bytes <= budget
-    feeds = {"x": normal(2, 96, 12, 12)}
-    assert_close(lean.run(feeds), plain.run(feeds), 2e-5)
+    for batch in 2, 1:
+        feeds = {"x": normal(batch, 96, 12, 12)}
+        assert_close(lean.run(feeds), plain.run(feeds), 2e-5)
+        assert lean._executor.machine.held_bytes() <= budget
+
+
+def test_a_shorter_last_batch_fits_the_smallest_budget():
+    def net(b):
+        x = b.input("x", gc.f32["N", 3, 64, 64])
+        for _ in range(2):
+            x = gc.nn.relu(gc.nn.batch_norm(gc.nn.conv2d(x, 32, 3, pad=1)))
+        return gc.nn.linear(gc.nn.max_pool(x, 2).mean([2, 3]), 10)
+
+    compiler = compiler_for(gc.load(net, {"N": 16}), "cpu", train=TRAIN)
+    totals = [Report.of(compiler.make_plan({"N": batch}, budget=0)).total_bytes for batch in (5, 7, 11, 13, 16)]
+    assert max(totals) == totals[-1]
 
 
 def test_kernels_keep_as_many_threads_as_the_budget_has_room_for():

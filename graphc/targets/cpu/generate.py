@@ -59,9 +59,15 @@ def generate(op: Fused) -> GeneratedKernel:
         parts, rows = [epilogue.source()], divide(size, columns) or 1
         template = fill_in("map.c", arguments, rows=rows, columns=columns, task_elements=TASK_ELEMENTS)
         filled = Filled(template, 0, epilogue.shared_floats)
-    pieces = f"{sum(op.own_pieces)}, {len(op.own_pieces)}, {len(op.pieces)}" if op.pieces else "1, 1, 0"
-    source = "\n".join([f"static const Pieces KERNEL_pieces = {{{pieces}}};\n", *parts, filled.source])
+    source = "\n".join([_pieces(op), *parts, filled.source])
     return GeneratedKernel(source, tuple(arguments.sizes), filled.shared_floats, filled.own_floats)
+
+
+def _pieces(op: Fused) -> str:
+    fields = ".count = 1"
+    if own := op.own_pieces:
+        fields = f".count = {len(own)}, .in_batch = {len(op.pieces)}, .samples = {sum(own)}, .longest = {own[0]}"
+    return f"static const Pieces KERNEL_pieces = {{{fields}}};\n"
 
 
 def _matrix_of(graph: Graph) -> tuple[Dim, Dim]:

@@ -70,7 +70,7 @@ def _block_depth(arguments: Arguments, depth: Dim, longest: int) -> int:
 def _chunks_of_pieces(arguments: Arguments, blocks: Blocks, shortest: int) -> int:
     """A piece gets the same chunks alone as in its batch."""
     room = PARTIAL_FLOATS // int(blocks.groups * blocks.rows * blocks.columns * blocks.taps)
-    depth = int(blocks.depth) // sum(arguments.own_pieces) * min(arguments.pieces)
+    depth = int(blocks.depth) // sum(arguments.own_pieces) * arguments.pieces[0]
     each = min(min(TASKS, room) // len(arguments.pieces), depth // shortest)
     return max(1, each) * len(arguments.own_pieces)
 

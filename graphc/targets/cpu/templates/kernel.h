@@ -91,10 +91,12 @@ INLINE Range part_in(Range range, Int unit, Int parts, Int part) {
   return (Range){range.start + inner.start, inner.count};
 }
 
-// A kernel may add up each piece of its batch as a kernel for that piece alone would. Its `samples` then form `count`
-// of the batch's `in_batch` pieces. Any other kernel has {1, 1, 0}.
+// A kernel may add up each piece of its batch as a kernel for that piece alone would.
 typedef struct {
-  Int samples, count, in_batch;
+  Int count;     // that this kernel takes; 1 if it does not add by pieces
+  Int in_batch;  // 0 if it does not
+  Int samples;   // in all that it takes
+  Int longest;   // samples in each but the last
 } Pieces;
 
 // The rows of a piece, how many parts they are cut into, and the number of one of those.
@@ -110,7 +112,7 @@ INLINE Int part_count(Pieces pieces, Int most_parts, Int blocks) {
 INLINE Piece piece_with_part(Pieces pieces, Int rows, Int parts, Int part) {
   if (pieces.count == 1) return (Piece){{0, rows}, parts, part};
   const Int each = parts / pieces.count, sample_rows = rows / pieces.samples;
-  const Range samples = part_of(pieces.samples, 1, pieces.count, part / each);
+  const Range samples = clipped(part / each * pieces.longest, pieces.longest, pieces.samples);
   return (Piece){{samples.start * sample_rows, samples.count * sample_rows}, each, part % each};
 }
 
