@@ -50,7 +50,7 @@ class _Walk:
         timeline, order, total, spent = self.timeline, [], sum(self.timeline.cost), 0.0
         for self.now in range(len(timeline.nodes)):
             planned = sorted(self.planned.pop(self.now, ()))
-            todo = self._missing([*self._overdue(planned), self.now])
+            todo = self._missing([*self._overdue(planned), self.now] if planned else [self.now])
             self.pending.update(source for step in todo for source in timeline.sources[step])
             for step in todo:
                 self._compute(step)

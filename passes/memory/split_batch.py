@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+from functools import lru_cache
 from typing import NamedTuple
 
 from graphc.ir import Emitter, Graph, Node, Value, ceil_div
+from graphc.ir.body import Body
 from graphc.ir.graph import maker_of
 from graphc.ops.fused import MOST_PIECES, Fused
 from graphc.ops.shapes import Concat, Slice
@@ -69,7 +71,12 @@ def _summing_by_pieces(node: Node, pieces: Pieces) -> Fused | None:
 
 def _images(node: Node) -> list[Node]:
     """Those that a convolution, a pooling or a resizing reads and writes in this node."""
-    anchor = anchor_of(node.op.body.graph) if isinstance(node.op, Fused) else None
+    return _images_in(node.op.body) if isinstance(node.op, Fused) else []
+
+
+@lru_cache(4096)  # equal layers share a body
+def _images_in(body: Body) -> list[Node]:
+    anchor = anchor_of(body.graph)
     if not anchor or not isinstance(anchor.op, Anchor) or not anchor.op.computed:
         return []
     operands = [anchor.inputs[index] for index in anchor.op.computed]
