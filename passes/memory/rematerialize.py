@@ -12,9 +12,10 @@ import math
 from bisect import bisect_right, insort
 from collections import Counter, defaultdict
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 from graphc.ir import Copy, Graph, Input, Result
-from graphc.ir.target import Target
+from graphc.ir.target import KernelCosts, Target
 from graphc.passes.memory.timeline import Order, Timeline
 from graphc.passes.registry import register_pass
 from graphc.passes.rewrite import PassLog
@@ -41,7 +42,7 @@ class _Walk:
         self.live = self.peak = sum(timeline.size[step] for step in self.held)
         self.rebuild_cost: dict[int, float] = {}  # of the values that are dropped and wanted again
         self.candidates: list[tuple[float, int]] = []  # a heap; each score is at most the true one
-        self.pending: Counter[int] = Counter()  # the reads that the current step still has to make
+        self.pending = [0] * len(timeline.nodes)  # the reads that the current step still has to make
         self.planned: defaultdict[int, set[int]] = defaultdict(set)  # by step, what its recomputations should read
         self.now = 0
 
@@ -51,7 +52,9 @@ class _Walk:
         for self.now in range(len(timeline.nodes)):
             planned = sorted(self.planned.pop(self.now, ()))
             todo = self._missing([*self._overdue(planned), self.now] if planned else [self.now])
-            self.pending.update(source for step in todo for source in timeline.sources[step])
+            for step in todo:
+                for source in timeline.sources[step]:
+                    self.pending[source] += 1
             for step in todo:
                 self._compute(step)
             for step in planned:
@@ -80,6 +83,8 @@ class _Walk:
 
     def _missing(self, roots: list[int]) -> list[int]:
         """These steps, after the dropped values that they need."""
+        if len(roots) == 1 and self.held.issuperset(self.timeline.sources[roots[0]]):  # as for most steps
+            return roots
         done: dict[int, None] = {}
         stack = roots[::-1]
         while stack:
@@ -112,9 +117,10 @@ class _Walk:
         self.peak = max(self.peak, self.live + wanted)
         self.limit = max(self.limit, self.peak)  # staying under a peak that has been reached gains nothing
         self._hold(step)
-        self.pending.subtract(timeline.sources[step])
-        for x in (*timeline.sources[step], step):
-            self._after_use(x)
+        for source in timeline.sources[step]:
+            self.pending[source] -= 1
+            self._after_use(source)
+        self._after_use(step)
 
     def _after_use(self, step: int) -> None:
         if self.timeline.size[step] and not self.pending[step]:
@@ -195,7 +201,17 @@ def plain_order(timeline: Timeline) -> Order:
     return Order(list(range(len(timeline.nodes))), timeline.liveness.peak(timeline.graph.nodes), 0.0)
 
 
+_cheap_orders: WeakKeyDictionary[Graph, dict[KernelCosts, Order]] = WeakKeyDictionary()  # the scheduler asks first
+
+
 def cheap_order(timeline: Timeline) -> Order:
+    known = _cheap_orders.setdefault(timeline.graph, {})
+    if timeline.costs not in known:
+        known[timeline.costs] = _find_cheap_order(timeline)
+    return known[timeline.costs]
+
+
+def _find_cheap_order(timeline: Timeline) -> Order:
     """The first walk finds how low cheap recomputation can go. The second does only what that peak needs."""
     whole, lowest = plain_order(timeline), _Walk(timeline, 0, True).run()
     order = _Walk(timeline, lowest.peak * SLACK, True).run() if lowest and lowest.peak * SLACK < whole.peak else None
