@@ -298,11 +298,12 @@ def embedding(
     name: str | None = None,
     dtype: DType = f32,
 ) -> Value:
-    """The rows of a `[count, features]` table that the integers `x` name."""
+    """The rows of a `[count, features]` table that the integers `x` name. A negative one is an error."""
     b = builder_of(x)
     with b.layer(name, "embedding"):
         type = (dtype if weight is None else weight.dtype)[count, features]
-        return Gather(0)(_weight(b, type, weight, init.normal() if weight_init is None else weight_init), as_indices(x))
+        table = _weight(b, type, weight, init.normal() if weight_init is None else weight_init)
+        return Gather(0, wraps=False)(table, as_indices(x))
 
 
 def default_rms_eps(x: Value) -> float:

@@ -15,10 +15,11 @@ from graphc.errors import NoNativeFormError, require
 from graphc.frontend.library import functions
 from graphc.frontend.onnx_import.context import OnnxNode
 from graphc.frontend.onnx_import.registry import converts
-from graphc.ir import Dim, DType, Sym, Value, ceil_div, f32, i64, product
+from graphc.ir import Constant, Dim, DType, Node, Sym, Value, ceil_div, f32, i64, product
 from graphc.ir.dims import maximum, minimum
 from graphc.ir.types import Ints, broadcast_shapes, normalize_axis
-from graphc.ops.indexing import ScatterAdd
+from graphc.ops.elementwise import Less, Where
+from graphc.ops.indexing import Gather, ScatterAdd
 
 HUGE = 2**31 - 1  # exporters write "to the end" as a number at least this large
 
@@ -163,7 +164,17 @@ def _slice_axis(x: Value, axis: int, start: Dim, stop: Dim, step: int) -> Value:
 
 @converts("Gather")
 def gather(n: OnnxNode, *, axis: int = 0) -> Value:
-    return functions.gather(n.input(0), n.input(1), axis)
+    x, indices, axis = n.input(0), n.input(1), normalize_axis(axis, n.input(0).rank)
+    match indices.node:
+        # This is how a portable file refuses a negative token. Read back as such, an error can name that token.
+        case Node(Where(), (Node(Less(), (same, zero)), past_the_end, token)) if same is token:
+            if _is_scalar(zero, 0) and _is_scalar(past_the_end, x.shape[axis]):
+                return Gather(axis, wraps=False)(x, functions.as_indices(Value(n.b, token)))
+    return functions.gather(x, indices, axis)
+
+
+def _is_scalar(node: Node, number: Dim) -> bool:
+    return isinstance(node.op, Constant) and not node.type.rank and node.op.evaluate().item() == number
 
 
 @converts("GatherElements")

@@ -1,4 +1,4 @@
-"""Reading and accumulating by index. Negative indices count from the end."""
+"""Reading and accumulating by index. Negative indices count from the end, unless the op has `wraps=False`."""
 
 from __future__ import annotations
 
@@ -55,6 +55,12 @@ class Indexed(Op):
         if isinstance(size := x.shape[self.axis], Sym):
             yield Guard(minimum(indices.size, 1), "<=", size, f"{x} has nothing to index on axis {self.axis}")
 
+    def checked(self, indices: Array) -> Array:
+        """The indices for NumPy, which would count a negative one from the end even where this op must not."""
+        if not self.wraps and indices.size and indices.min() < 0:
+            raise IndexError(f"index {indices.min()} is negative")
+        return indices
+
 
 def other_axes(axis: int, *types: TensorType) -> Iterator[Axes]:
     others = (other for other in range(min(x.rank for x in types)) if other != axis)
@@ -72,7 +78,7 @@ class Gather(Indexed):
         return x.with_shape(x.shape[: self.axis] + indices.shape + x.shape[self.axis + 1 :])
 
     def evaluate(self, x: Array, indices: Array) -> Any:
-        return np.take(x, indices, self.axis)
+        return np.take(x, self.checked(indices), self.axis)
 
     def gradient(self, y: Value, dy: Value, x: Value, indices: Value) -> Gradients:
         return scatter_rows(x.type, self.axis, indices, dy), None
@@ -106,7 +112,7 @@ class GatherElements(Indexed):
         return other_axes(self.axis, *types)
 
     def evaluate(self, x: Array, indices: Array) -> Array:
-        return np.take_along_axis(x, indices, self.axis)
+        return np.take_along_axis(x, self.checked(indices), self.axis)
 
     def gradient(self, y: Value, dy: Value, x: Value, indices: Value) -> Gradients:
         return ScatterAdd(self.axis)(x.emitter.full(x.type, 0), indices, dy), None
@@ -140,7 +146,7 @@ class Scattering(Indexed):
 
     def places(self, indices: Array) -> tuple[Any, ...]:
         places: list[Any] = list(np.indices(indices.shape, sparse=True))
-        places[self.axis] = indices
+        places[self.axis] = self.checked(indices)
         return tuple(places)
 
 

@@ -14,7 +14,7 @@ from graphc.ir.dims import at_most, maximum, minimum
 from graphc.ir.interpreter import evaluate
 from graphc.ir.keys import CHECK
 from graphc.ops.elementwise import Cast, Equal, Where
-from graphc.ops.indexing import CheckIndices, GatherElements, Indexed, known_before_a_run, out_of_range
+from graphc.ops.indexing import CheckIndices, Gather, Indexed, known_before_a_run, out_of_range
 from graphc.ops.pooling import MaxPoolIndices
 from graphc.ops.reductions import ArgMax
 from graphc.ops.shapes import Broadcast, Iota, Reshape, Transpose
@@ -140,14 +140,29 @@ def return_checks(graph: Graph, log: PassLog) -> Graph:
 
 @register_pass()
 def refuse_negative_labels(graph: Graph, log: PassLog) -> Graph:
-    """A portable file has no checks, so a negative class number or start moves past the end, where kernels fail."""
+    """Make a portable file fail on an index that is out of range, where ONNX would count it from the end.
+
+    ONNX has no assertion, but an index past the end is an error, so a bad index is moved there.
+    """
 
     def rule(r: Rewriter, node: Node) -> Value | None:
-        op = node.op
-        if not isinstance(op, UpdateSlice) and (not isinstance(op, GatherElements) or op.wraps):
-            return None
-        *others, index = r.values(node)
-        index = Where()(index < 0, r.lift(others[0].shape[op.axis], index.dtype), index)
-        return op(*others, index) if isinstance(op, UpdateSlice) else GatherElements(op.axis)(*others, index)
+        op, operands = node.op, r.values(node)
+        if isinstance(op, CheckIndices):
+            (index,) = operands
+            is_bad = (index < op.low) | (index >= op.high)
+            return index + Gather(0)(r.full(index.dtype[1], 0), is_bad.astype(i64))
+        if isinstance(op, UpdateSlice):
+            x, new, start = operands
+            return op(x, new, _past_the_end_if_negative(start, x.shape[op.axis]))
+        if isinstance(op, Indexed) and not op.wraps:
+            x, index, *rest = operands
+            if not _is_always_within(_moves_of(index.node)[0], _Allowed(0, x.shape[op.axis], None)):
+                index = _past_the_end_if_negative(index, x.shape[op.axis])
+            return dataclasses.replace(op, wraps=True)(x, index, *rest)
+        return None
 
     return rewrite(graph, rule)
+
+
+def _past_the_end_if_negative(index: Value, size: Dim) -> Value:
+    return Where()(index < 0, index.emitter.lift(size, index.dtype), index)
