@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, cast
 
@@ -31,13 +31,6 @@ from graphc.targets.portable import PORTABLE, portable_file
 import_all("graphc.passes")
 
 OPTIONAL = tuple(name for name, each in PASSES.items() if each.switch == name)
-# Names of the first release, with the pass that does each one's work now, if any does.
-FORMER_NAMES = {
-    "block-layout": "channels-last",
-    "fuse-convolutions": "fuse",
-    "tile-batch": "split-batch",
-    "tune-sweeps": None,
-}
 # The rewrites that help on any target. Each target lists the passes that lower for it.
 OPTIMIZING = ("simplify", "stabilize", "cse", "fuse-patterns", "fold-bn", "fold-constants")
 
@@ -50,11 +43,6 @@ def left_out(names: Iterable[str], inplace: bool, reuse: bool) -> list[str]:
     if not reuse:
         disabled.append("reuse")
     return disabled
-
-
-def _present_names(names: Iterable[str]) -> Iterator[str]:
-    renamed = (FORMER_NAMES.get(name, name) for name in names)
-    return (name for name in renamed if name is not None)
 
 
 def _is_unchanged(subject: Any, result: Any) -> bool:
@@ -76,10 +64,10 @@ class Pipeline:
     target: Target = PORTABLE
     precision: DType = f32  # of products and convolutions
     kept: Collection[str] = ()  # the keys of variables that never become constants, since other programs write them
+    per_parameter: bool = False  # each parameter counts its own updates, since not every size trains all of them
     logs: list[PassLog] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        self.disabled = list(_present_names(self.disabled))
         for name in self.disabled:
             if name not in OPTIONAL:
                 raise unknown("optional pass", name, OPTIONAL)
@@ -193,7 +181,7 @@ class Pipeline:
     def by_name(self, graph: Graph, names: Iterable[str]) -> Iterable[tuple[str, Graph | Plan]]:
         """The result after each of the named passes, as `graphc opt` and the golden tests run them."""
         subject: Graph | Plan = graph
-        for name in _present_names(names):
+        for name in names:
             if name not in PASSES:
                 raise unknown("pass", name, PASSES)
             if PASSES[name].on_plan:

@@ -99,7 +99,9 @@ def test_the_smallest_budgets_of_the_first_release_are_met(name, batch, mib):
 def test_a_budget_below_the_whole_batch_is_kept_and_changes_no_bit(train, disable, tmp_path, quick_compiler):
     model, batch = gc.load(EXAMPLES / "fashion.dsl", {"N": 67}), 67
     least = Report.of(smallest_plan("fashion", batch, train, disable=disable)).total_bytes
-    assert least < 0.7 * Report.of(smallest_plan("fashion", batch, train, disable=[*disable, "tile-batch"])).total_bytes
+    assert (
+        least < 0.7 * Report.of(smallest_plan("fashion", batch, train, disable=[*disable, "split-batch"])).total_bytes
+    )
     plain, lean = (gc.compile(model, "cpu", 2, train=train, disable=disable, memory_budget=x) for x in (None, least))
     assert lean.report.total_bytes == least
     feeds = random_feeds(plain.inputs, batch, 10)

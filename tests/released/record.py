@@ -14,7 +14,6 @@ import numpy as np
 
 import graphc as gc
 from graphc.driver.api import compiler_for
-from graphc.passes.registry import PASSES
 from graphc.runtime.world import world
 from tests.released import cases
 from tests.released.test_interface import defaults
@@ -34,9 +33,7 @@ def write_tuned(stem, model, train=None):
 
 def alone():
     Path("results").mkdir(exist_ok=True)
-    passes = {name: each.optional for name, each in PASSES.items()}
     Path("defaults.json").write_text(json.dumps(defaults(), indent=0) + "\n")
-    Path("passes.json").write_text(json.dumps(passes, indent=0) + "\n")
     for name, program in cases.PROGRAMS.items():
         keep(name, program())
     for name, dims in ("syntax", {"N": 2}), ("functions", {}), ("wide", {"N": 8}):

@@ -43,7 +43,9 @@ def write_files(stem, model, train=None, targets=TARGETS, precision="f32"):
 def names():
     Path("interface.txt").write_text("".join(f"{name} {' '.join(words)}\n" for name, words in interface().items()))
     Path("defaults.json").write_text(json.dumps(defaults(), indent=0) + "\n")
-    Path("passes.json").write_text(json.dumps({name: each.switch == name for name, each in PASSES.items()}, indent=0) + "\n")
+    Path("passes.json").write_text(
+        json.dumps({name: each.switch == name for name, each in PASSES.items()}, indent=0) + "\n"
+    )
 
 
 def files():
