@@ -96,9 +96,8 @@ def read_if_tuned(path: PathLike, threads: int = 1) -> Tuned | BlockedFile | Non
             raise GraphcError(f"{path} is damaged or was edited: its checksum does not match", notes=notes)
         try:
             weights = {key: tensors[name] for key, name in document["initializers"].items()}
-            text = (
-                document["graph"].replace(', algorithm="plain"', "") if document["format"] == 1 else document["graph"]
-            )
+            text = document["graph"].replace(", keeps_zeros=true", "")  # every convolution keeps them now
+            text = text.replace(', algorithm="plain"', "") if document["format"] == 1 else text
             if document.get("block"):
                 inputs = [line for line in text.split("\n") if re.match(r"  %\d+ = input\(", line)]
                 lines = ['graph "" {', *inputs, "%none = constant(value=0.0) : f32[]", 'output "" = %none', "}"]

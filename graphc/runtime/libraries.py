@@ -45,7 +45,7 @@ class Libraries:
         if (on_cpu, provider) not in self._shims:
             source = f"// for {provider}\n" + read_template(SHARED, "custom_op.c")
             if on_cpu:
-                source += template_text("runtime.c") + template_text("shim.c")
+                source += "".join(map(template_text, ["runtime.c", "winograd_exceptions.c", "shim.c"]))
             else:
                 source += read_template("graphc.targets.cuda", "shim.c")
             (library,) = self._libraries({self._key(source): source}).values()

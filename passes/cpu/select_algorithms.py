@@ -12,9 +12,6 @@ import numpy as np
 from graphc.ir import Array, Graph, Lazy, Node, TensorType, Value, Weight, ceil_div, static
 from graphc.ir.lazy import piece_rows, recipe
 from graphc.ir.types import Ints
-from graphc.ops.elementwise import Sub
-from graphc.ops.matmul import Gemm
-from graphc.ops.reductions import Summing
 from graphc.passes.cpu.costs import Problem, direct_cost, winograd_cost
 from graphc.passes.registry import register_pass
 from graphc.passes.rewrite import PassLog, Rewriter, rewrite
@@ -22,7 +19,7 @@ from graphc.targets.cpu.axes import axes_of
 from graphc.targets.cpu.filters import PANEL, PackedConv, PackFilter
 from graphc.targets.cpu.template import usual
 from graphc.targets.cpu.winograd import tile_sizes
-from graphc.targets.fusion.channels_last import ChannelMoments, ConvLast, PoolLast, WeightGradLast
+from graphc.targets.fusion.channels_last import ConvLast, WeightGradLast
 
 MOST_STORED_BYTES = 13 << 20  # of a constant filter in Winograd's form, which is several times as large as the filter
 PACKED_AND_READ = 3  # passes over a filter that is packed on each run
@@ -31,20 +28,18 @@ PACKED_AND_READ = 3  # passes over a filter that is packed on each run
 @register_pass(optional=True)
 def select_algorithms(graph: Graph, log: PassLog) -> Graph:
     """Gives Winograd's form to each convolution and gradient for which it is cheaper."""
-    graph = graph.pruned()
-    exact = _must_keep_zeros(graph)
 
     def rule(r: Rewriter, node: Node) -> Value | None:
         op = node.op
         if not isinstance(op, ConvLast | WeightGradLast) or op.groups > 1 or op.tap_count == 1:
             return None
-        problem, keeps_zeros = _problem(op, node), r.original in exact
+        problem = _problem(op, node)
         costs: dict[Ints, float] = {(): direct_cost(problem)}
         for tile in itertools.product(*map(tile_sizes, problem.axes)):
             if isinstance(op, WeightGradLast):
                 costs[tile] = winograd_cost(problem, tile)
-            elif (pack := _packing(op, node, tile)).can_keep_zeros or not keeps_zeros:
-                is_stored = _is_stored(pack, node.inputs[1].type)
+            else:
+                is_stored = _is_stored(_packing(op, node, tile), node.inputs[1].type)
                 costs[tile] = winograd_cost(
                     problem if is_stored else problem._replace(filter_passes=PACKED_AND_READ), tile
                 )
@@ -54,7 +49,7 @@ def select_algorithms(graph: Graph, log: PassLog) -> Graph:
         log.applied[f"{op.name}, Winograd {tile[0]}x{tile[1]}"] += 1
         if isinstance(op, WeightGradLast):
             return dataclasses.replace(op, tile=tile)(*r.values(node))
-        return _packed(r, op, node, tile, keeps_zeros)
+        return _packed(r, op, node, tile)
 
     return rewrite(graph, rule)
 
@@ -93,23 +88,7 @@ def _is_stored(pack: PackFilter, w: TensorType) -> bool:
     return w.nbytes // pack.tap_count * points <= MOST_STORED_BYTES
 
 
-def _must_keep_zeros(graph: Graph) -> set[Node]:
-    """The images that reach a step, such as a ReLU's gradient mask, with no batch norm in between.
-
-    Winograd's rounding leaks across a tile. Where an empty background should give exactly 0, it would open the mask.
-    """
-    found: set[Node] = set()
-    for node in reversed(graph.nodes):
-        op = node.op
-        centres = isinstance(op, Sub) and node.inputs[1].type.size != node.type.size and not node.inputs[1].is_constant
-        mixes = isinstance(op, Summing | ChannelMoments | Gemm | WeightGradLast)
-        is_step = op.stepwise or (isinstance(op, PoolLast) and op.mode == "winner")
-        if is_step or (node in found and not centres and not mixes):
-            found.update(node.reads)
-    return found
-
-
-def _packed(r: Rewriter, op: ConvLast, node: Node, tile: Ints, keeps_zeros: bool = False) -> Value:
+def _packed(r: Rewriter, op: ConvLast, node: Node, tile: Ints) -> Value:
     x, w = r.values(node)
     pack = _packing(op, node, tile)
     packed = pack(w)
@@ -117,7 +96,7 @@ def _packed(r: Rewriter, op: ConvLast, node: Node, tile: Ints, keeps_zeros: bool
         # `fold-constants` would hold all of it in float64, and finds Winograd's form too large to store.
         form = "x".join(map(str, tile + op.strides if tile else ())) or "direct"
         packed = r.weight(f"{w.node.op.key}@{form}", _packed_filter(pack, r.weights[w.node.op.key], packed.type))
-    return PackedConv(**vars(pack), keeps_zeros=keeps_zeros)(x, packed)
+    return PackedConv(**vars(pack))(x, packed)
 
 
 @recipe

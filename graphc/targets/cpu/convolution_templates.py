@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from graphc.errors import require
 from graphc.ir import Dim, Node, Shape, ceil_div, product, static
-from graphc.ir.dims import round_up
+from graphc.ir.dims import at_most, round_up
 from graphc.targets.cpu.axes import axes_of
 from graphc.targets.cpu.expressions import Arguments
 from graphc.targets.cpu.filters import PANEL, PackedConv, PackFilter
@@ -20,12 +19,15 @@ from graphc.targets.cpu.template import (
 )
 from graphc.targets.cpu.transforms import LOAD_POINT, STORE_POINT, transform
 from graphc.targets.cpu.winograd import Scheme
+from graphc.targets.fusion.channels_last import Sliding
+from graphc.targets.fusion.rendering import literal
 
 WINDOW_FLOATS = 48 << 10  # in the windows of a block
 POINT_FLOATS = 120 << 10  # in the points of a block, before and after the products
 CACHED_FILTER_FLOATS = 128 << 10
 SHORT_WINDOW = 256  # multiply-adds for each result
 MOST_TILES = 96  # in a block, as in kernel.h
+MOST_BAND_TILES = 16  # as in kernel.h
 BAND_FLOATS = 12 << 10  # in the pixels that are on their way to or from the points
 
 
@@ -129,12 +131,11 @@ def tiles_to_points(
     channels: int,
     tile_step: int,
     point_step: int,
-    keeps_zeros: bool = False,
 ) -> tuple[Filled, int]:
     """The function that transforms an operand, its band, and how many tiles that holds."""
     y, x = schemes
     band_channels = round_up(channels, PANEL)
-    tiles = block_of(counts[1], min(16, max(4, BAND_FLOATS // (y.span * x.step * band_channels))))
+    tiles = block_of(counts[1], min(MOST_BAND_TILES, max(4, BAND_FLOATS // (y.span * x.step * band_channels))))
     pixels = (tiles - 1) * x.step + x.span
     to_points = transform(
         y.b,
@@ -147,7 +148,6 @@ def tiles_to_points(
         "winograd_tiles.c",
         arguments,
         operand=operand,
-        keeps_zeros=keeps_zeros,
         transform=to_points,
         height=image[1],
         width=image[2],
@@ -177,10 +177,36 @@ def tiling(y: Scheme, x: Scheme, result: Shape) -> dict[str, Dim]:
     return values
 
 
+def describe_tiling(arguments: Arguments, op: Sliding, schemes: list[Scheme], image: Shape, result: Shape) -> str:
+    """Renders `KERNEL_tiling`, which tells the shared routines how to compute a tile directly."""
+    extra = op.output_padding if isinstance(op, PackedConv) else ()
+    if extra:
+        windows_touch_the_image = all(map(at_most, extra, op.after))
+    else:
+        windows_touch_the_image = all(
+            at_most(pad + 1, taps) for pad, taps in zip(op.pads, op.kernel_shape * 2, strict=True)
+        )
+    values = {}
+    for name, axis, scheme in zip("yx", axes_of(op), schemes, strict=True):
+        fields = {field: getattr(axis, field) for field in ("kernel", "stride", "pad")}
+        fields |= {field: getattr(scheme, field) for field in ("start", "step", "span", "results", "points")}
+        values[f"{name}_axis"] = ", ".join(f".{field} = {value}" for field, value in fields.items())
+        values[f"{name}_windows"] = ", ".join(f"{{{window.start}, {len(window)}}}" for window in scheme.windows)
+        values[f"{name}_to_taps"] = ", ".join(literal(float(factor)) for factor in scheme.to_taps.flat)
+    return fill_in(
+        "winograd_tiling.c",
+        arguments,
+        **values,
+        **image_sizes(image, result),
+        channels=image[3],
+        is_transposed=bool(extra),
+        has_windows_of_padding=not windows_touch_the_image,
+    )
+
+
 def winograd(arguments: Arguments, node: Node, op: PackedConv) -> Filled:
     image, result = node.inputs[0].type.shape, node.type.shape
     (y, x), channels = op.schemes(), int(image[3])
-    require(not op.keeps_zeros or op.can_keep_zeros, "these tiles are too large to keep zeros")
     counts, points = (ceil_div(result[1], y.results), ceil_div(result[2], x.results)), y.points * x.points
     tile_step, pixel_step = (
         padded_step(n) if n % (16 * PANEL) == 0 else round_up(n, PANEL) for n in (channels, op.filters)
@@ -192,9 +218,7 @@ def winograd(arguments: Arguments, node: Node, op: PackedConv) -> Filled:
     if isinstance(total := result[0] * product(counts), int):
         block = min(block, round_up(total, TILE_ROWS))
     point_step = padded_step(block * widest)
-    tiles, band_tiles = tiles_to_points(
-        arguments, 0, image, [y, x], counts, channels, tile_step, point_step, op.keeps_zeros
-    )
+    tiles, band_tiles = tiles_to_points(arguments, 0, image, [y, x], counts, channels, tile_step, point_step)
     to_pixels = transform(
         y.a,
         x.a,
@@ -206,17 +230,13 @@ def winograd(arguments: Arguments, node: Node, op: PackedConv) -> Filled:
         "winograd.c",
         arguments,
         **image_sizes(image, result),
+        tiling=describe_tiling(arguments, op, [y, x], image, result),
         tiles=tiles.source,
         to_pixels=to_pixels,
         filter=arguments.operand_number(node.inputs[1]),
         channels=channels,
         filters=op.filters,
         **tiling(y, x, result),
-        keeps_zeros=op.keeps_zeros,
-        y_taps=op.kernel_shape[0],
-        x_taps=op.kernel_shape[1],
-        y_stride=op.strides[0],
-        x_stride=op.strides[1],
         y_results=y.results,
         x_results=x.results,
         block_tiles=block,

@@ -42,11 +42,6 @@ class Packing(Convolving):
         y, x = (scheme(axis, tile, self.is_transposed) for axis, tile in zip(axes_of(self), self.tile, strict=True))
         return y, x
 
-    @property
-    def can_keep_zeros(self) -> bool:
-        """The template has 16 bits for each row of a tile."""
-        return not self.is_transposed and all(each.span <= 16 for each in self.schemes())
-
     def tap_order(self, channels: int) -> list[int]:
         if self.is_depthwise(channels):
             return list(range(self.tap_count))
@@ -89,7 +84,6 @@ class PackFilter(Packing):
 @register
 class PackedConv(Packing):
     name, operands = "packed_conv", ("x", "packed")
-    keeps_zeros: bool = False  # a window of zeros gives exactly 0 in Winograd's form too
 
     def infer(self, *types: TensorType) -> TensorType:
         x, packed = types

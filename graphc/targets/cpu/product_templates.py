@@ -8,7 +8,7 @@ from graphc.ir import Dim, Node, ceil_div, product
 from graphc.ir.dims import at_most
 from graphc.ops.matmul import Gemm
 from graphc.targets.cpu.axes import axes_of
-from graphc.targets.cpu.convolution_templates import image_sizes, tiles_to_points, tiling
+from graphc.targets.cpu.convolution_templates import describe_tiling, image_sizes, tiles_to_points, tiling
 from graphc.targets.cpu.expressions import WINDOW_COLUMNS, Arguments
 from graphc.targets.cpu.filters import PANEL
 from graphc.targets.cpu.template import STRIP, Filled, block_of, fill_in, is_beyond_the_cache, padded_step, usual
@@ -20,6 +20,7 @@ TASKS = 16  # that a large product is cut into at least
 SLICES = 4  # of each block, when its chunks are added up
 PARTIAL_FLOATS = 1 << 20  # in the sums of all chunks
 SHORTEST_CHUNK = 512  # of the depth
+MOST_POINT_COLUMNS = 128  # as in kernel.h
 FEW_ROWS, LONGEST_DOT = 4, 1 << 15  # up to these, a product with a transposed matrix is one of dot products
 
 
@@ -188,8 +189,8 @@ def points(arguments: Arguments, node: Node, op: WeightGradLast, partials: int) 
     y, x = (scheme(axis, tile, False) for axis, tile in zip(axes_of(op), op.tile, strict=True))
     counts, count = (ceil_div(dy[1], y.results), ceil_div(dy[2], x.results)), y.points * x.points
     rows, columns = (
-        block_of(filters, 128, PANEL),
-        block_of(channels, 128 if count <= 49 else 64, PANEL),
+        block_of(filters, MOST_POINT_COLUMNS, PANEL),
+        block_of(channels, MOST_POINT_COLUMNS if count <= 49 else 64, PANEL),
     )
     blocks = Blocks(filters, channels, dy[0] * product(counts), rows, columns, op.tap_count)
     block_depth = _block_depth(arguments, blocks.depth, 72)
@@ -205,6 +206,8 @@ def points(arguments: Arguments, node: Node, op: WeightGradLast, partials: int) 
     source = fill_in(
         "product_points.c",
         arguments,
+        tiling=describe_tiling(arguments, op, [y, x], image, dy),
+        taps=op.tap_count,
         image_tiles=image_tiles.source,
         gradient_tiles=gradient_tiles.source,
         to_taps=transform(y.g.T, x.g.T, source, target, LOAD_POINT, "store({}, lanes, {})"),

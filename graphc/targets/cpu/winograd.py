@@ -6,6 +6,7 @@ same scheme transposed: `dw = G' ((A' dy) * (B x))`.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from functools import cache
 from typing import NamedTuple
@@ -26,7 +27,7 @@ POINTS = {
     6: (0.25, -0.375, 0.75, -1, 1.5, -2),
 }
 LONGEST_STRIDE = 4
-MOST_POINTS = 12  # on one axis, over all phases: the transforms are written out
+MOST_POINTS = 12  # on one axis, over all phases: the transforms are written out. As in kernel.h
 
 
 class Scheme(NamedTuple):
@@ -37,6 +38,8 @@ class Scheme(NamedTuple):
     b: Array
     start: int
     step: int
+    to_taps: Array  # takes a filter's points back to its taps, so it is a left inverse of `g`
+    windows: list[range]  # the pixels of the tile on which each of its results depends
 
     @property
     def points(self) -> int:
@@ -72,6 +75,17 @@ def _toom_cook(outputs: int, taps: int) -> tuple[Array, Array, Array]:
     return a.T, g, b
 
 
+@cache
+def _to_taps(outputs: int, taps: int) -> Array:
+    """Returns a left inverse of G. Each tap is taken from those few points whose rounding errors disturb it least."""
+    g, candidates = _toom_cook(outputs, taps)[1], []
+    for points in map(list, itertools.combinations(range(len(g)), taps)):
+        candidates.append(np.linalg.inv(g[points]) @ np.eye(len(g))[points])
+    best = np.argmin(np.abs(candidates) @ abs(g).sum(1), axis=0)
+    inverse = np.array(candidates)[best, range(taps)]
+    return np.where(abs(inverse) < 1e-9, 0, inverse)
+
+
 def tile_sizes(axis: Axis) -> range:
     """The positions that a tile can have. Each phase takes that many points, and one more for each further tap."""
     if axis.dilation > 1 or axis.stride > LONGEST_STRIDE:
@@ -97,9 +111,15 @@ def scheme(axis: Axis, tile: int, transposed: bool) -> Scheme:
         for first in range(min(s, axis.kernel)):
             parts.append((range(first, axis.kernel, s), range(first, (tile - 1) * s + axis.kernel, s), range(tile)))
     span, outputs = max(inputs[-1] for _, inputs, _ in parts) + 1, tile * s if transposed else tile
-    placed = []
+    placed, to_taps, windows = [], [], [range(0)] * outputs
     for used, inputs, results in parts:
         a, g, b = _toom_cook(tile, len(used))
         placed.append((a.T @ np.eye(outputs)[results], g @ np.eye(axis.kernel)[list(used)], b @ np.eye(span)[inputs]))
+        to_taps.append(np.eye(axis.kernel)[list(used)].T @ _to_taps(tile, len(used)))
+        if transposed:
+            for i, result in enumerate(results):
+                windows[result] = inputs[i : i + len(used)]
+    if not transposed:
+        windows = [range(i * s, i * s + axis.kernel) for i in range(tile)]
     a, g, b = map(np.vstack, zip(*placed, strict=True))
-    return Scheme(a.T, g, b, start, tile if transposed else tile * s)
+    return Scheme(a.T, g, b, start, tile if transposed else tile * s, np.hstack(to_taps), windows)

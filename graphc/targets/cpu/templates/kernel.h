@@ -58,11 +58,29 @@ struct Product {
 typedef void Reduce(const float *from, Int from_step, Int rows, Int columns, double *totals, Int apart);
 
 typedef struct {
+  Int start, count;
+} Range;
+
+// Places in [batch, height, width] that follow each other in one row.
+typedef struct {
+  Int n, y, x, count;
+} Segment;
+
+typedef struct Tiling Tiling;
+typedef struct TileFindings TileFindings;
+
+typedef struct {
   void (*run)(const Call *call, Task *task, Int tasks);
   void (*multiply)(const Product *product);
   void (*transpose)(float *to, Int to_step, const float *from, Int from_step, Int rows, Int columns);
   Reduce *sum, *moments, *maximum, *minimum;
   void (*add_parts)(double *totals, Int parts, Int apart, Int count);  // to the first part
+  void (*inspect_tiles)(const Tiling *tiling, const float *band, Int band_row, Int band_pixel, Segment tiles,
+                        TileFindings *found);
+  void (*correct_tiles)(const Call *call, const Tiling *tiling, const float *packed, Segment tiles,
+                        const TileFindings *found, Range filters, float *results, Int result_row, Int result_pixel);
+  void (*direct_filter_gradient)(const Call *call, const Tiling *tiling, Read *read_gradient, Range tiles,
+                                 Range filters, Range channels, float *sums, Int sums_tap, Int sums_row);
 } Runtime;
 
 struct Call {
@@ -73,10 +91,6 @@ struct Call {
   Int shared_floats, own_floats;
   const Int *arguments;  // the addresses of the operands and the results, and then the open sizes
 };
-
-typedef struct {
-  Int start, count;
-} Range;
 
 INLINE Range clipped(Int start, Int count, Int total) { return (Range){start, least(count, total - start)}; }
 
@@ -246,11 +260,6 @@ INLINE void fetch(const Call *call, Image image, float *to, Int to_step, Int n, 
   if (last < count) fill(to + last * to_step, to_step, count - last, channels.count, image.outside);
 }
 
-// Places in [batch, height, width] that follow each other in one row.
-typedef struct {
-  Int n, y, x, count;
-} Segment;
-
 INLINE Segment segment_at(Int place, Int end, Int height, Int width) {
   Int row = place / width, x = place % width;
   return (Segment){row / height, row % height, x, least(end - place, width - x)};
@@ -277,19 +286,39 @@ INLINE const float *ring_row(const Call *call, Image image, Ring ring, Int n, In
   return row;
 }
 
+#define MOST_POINTS 12          // of one of Winograd's tiles, on one axis
+#define MOST_TILE_PIXELS 28     // that a tile reads or gives on one axis
+#define MOST_BAND_TILES 16      // that are transformed together
+#define MOST_POINT_COLUMNS 128  // filters or channels in a block of a filter's gradient
+
+// One axis of Winograd's convolution. Tile t reads `span` pixels from `start + t * step`, and gives the next `results`.
+typedef struct {
+  Int kernel, stride, pad, start, step, span, results, points, result_size;
+  const Range *windows;  // the pixels of a tile on which each of its results depends
+  const float *to_taps;  // [kernel, points], which takes a filter's points back to its taps
+} TileAxis;
+
+struct Tiling {
+  Image image;
+  Int channels;
+  int is_transposed, has_windows_of_padding;
+  TileAxis y, x;
+};
+
+// What the pixels of a tile say about its results.
+struct TileFindings {
+  int is_direct;  // it holds a NaN, an infinity or an outlier
+  int has_empty_windows;
+  unsigned empty[MOST_TILE_PIXELS];  // then, for each row of results, a bit for each window of zeros
+};
+
 // Where an image ends inside its last tiles, some of their points reach no result. The tiles of a block are ordered
 // so that each point needs one run of them: the last of a row, the inner ones, the last of a column, the corners.
 #define MOST_TILES 96
 typedef struct {
   int place[MOST_TILES];
-  unsigned short filled[MOST_TILES][16];  // by tile and row, a bit for each pixel with a channel that is not 0
   Range needed[2][2];  // by whether the point is spare at the end of a column, and at the end of a row
 } TileOrder;
-
-INLINE int is_filled(const float *pixel, Int channels) {
-  EACH_ROW(c, channels) if (pixel[c] != 0) return 1;
-  return 0;
-}
 
 OUT_OF_LINE void order_tiles(TileOrder *order, Range tiles, Int y_tiles, Int x_tiles, int y_spare, int x_spare) {
   int kinds[MOST_TILES], starts[5] = {0};

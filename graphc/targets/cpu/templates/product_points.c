@@ -1,10 +1,18 @@
 // Of Winograd's points: those of the result's gradient and those of the image. The depth is the tiles.
 
+$tiling
 $image_tiles
 $gradient_tiles
 
 INLINE void KERNEL_to_taps(const float *from, Int from_step, float *to, Int to_step, int lanes) {
 $to_taps
+}
+
+INLINE int KERNEL_is_finite(const float *sums, Int rows, Int floats) {
+  ints is_finite = ~(ints){0};
+  EACH_ROW(i, rows) EACH_VECTOR(floats, is_finite &= absolute(load(sums + i * $sums_step + j, lanes)) < INFINITE;)
+  EACH_ROW(lane, WIDTH) if (!is_finite[lane]) return 0;
+  return 1;
 }
 
 INLINE void KERNEL_accumulate(const Call *call, float *sums, float *a, Range rows, Range columns, Range depth) {
@@ -15,8 +23,8 @@ INLINE void KERNEL_accumulate(const Call *call, float *sums, float *a, Range row
     tiles.start += depth.start;
     TileOrder order;
     order_tiles(&order, tiles, $y_tiles, $x_tiles, $y_spare, $x_spare);
-    KERNEL_points1(call, a, band, tiles, &order, rows);
-    KERNEL_points0(call, b, band, tiles, &order, columns);
+    KERNEL_points1(call, a, band, tiles, &order, rows, 0);
+    KERNEL_points0(call, b, band, tiles, &order, columns, 0);
     Prefetches ahead, soon;
     start_prefetches(&ahead, rows.count * columns.count * tiles.count * $points * 3 / 4);
     if (block + 1 < blocks) {
@@ -43,4 +51,12 @@ INLINE void KERNEL_accumulate(const Call *call, float *sums, float *a, Range row
     ROLLED for (Int j = 0; j < columns.count; j += WIDTH)
         KERNEL_to_taps(c + i * $block_columns + j, $c_point, sums + i * $sums_step + j, columns.count,
                        least(WIDTH, columns.count - j));
+  // The transforms spread a NaN or an infinity over all taps, even from a pixel that no window holds.
+  if (KERNEL_is_finite(sums, rows.count, $taps * columns.count)) return;
+  const Tiling tiling = KERNEL_tiling(call);
+  call->runtime->direct_filter_gradient(call, &tiling, KERNEL_read1, depth, rows, columns, c, $c_point, $block_columns);
+  EACH_ROW(i, rows.count)
+    EACH_ROW(tap, $taps)
+      EACH_ROW(j, columns.count)
+        sums[i * $sums_step + tap * columns.count + j] = c[tap * $c_point + i * $block_columns + j];
 }

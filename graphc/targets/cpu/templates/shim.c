@@ -57,7 +57,8 @@ static void run(const Call *call, Task *task, Int tasks) {
   for (Int moments = 0; ATOMIC(load_n, &team->helping);) wait_a_moment(&moments);
 }
 
-static const Runtime runtime = {run, multiply, transpose, sum, moments, maxima, minima, add_parts};
+static const Runtime runtime = {run,    multiply,  transpose,     sum,           moments,               maxima,
+                                minima, add_parts, inspect_tiles, correct_tiles, direct_filter_gradient};
 
 enum { FUNCTION, LENGTH, THREADS, SHARED_FLOATS, OWN_FLOATS, ARGUMENTS };  // of an entry
 

@@ -1,6 +1,7 @@
 // Winograd's convolution or its transpose. A block of tiles goes to its points, then through one product for each
 // point, and back to pixels, without leaving the cache.
 
+$tiling
 $tiles
 
 INLINE void KERNEL_to_pixels(const float *from, Int from_step, float *to, Int y_step, Int x_step) {
@@ -16,19 +17,9 @@ INLINE Int KERNEL_column_parts(const Call *call) {
   return column_parts(call, KERNEL_row_parts(call), ceil_div($filters, $strip));
 }
 
-// Rounding leaks across a tile. A window of zeros must give exactly 0, or it would open a ReLU's gradient.
-INLINE void KERNEL_clear_empty(const unsigned short *filled, float *pixels, Int pixel_row, Int filters) {
-  EACH_ROW(y, $y_results) {
-    int bits = 0;
-    for (Int tap = 0; tap < $y_taps; tap++) bits |= filled[y * $y_stride + tap];
-    EACH_ROW(x, $x_results)
-      if (!(bits >> x * $x_stride & ((1 << $x_taps) - 1)))
-        fill(pixels + y * pixel_row + x * $pixel_step, 0, 1, filters, 0);
-  }
-}
-
 OUT_OF_LINE void KERNEL_results(const Call *call, Int part, const float *sums, float *pixels, Range tiles,
-                                const TileOrder *order, Range filters) {
+                                const TileOrder *order, const TileFindings *found, Range filters) {
+  const Tiling tiling = KERNEL_tiling(call);
   const Int pixel_row = $band_tiles * $x_results * $pixel_step;
   for (Int i = 0; i < tiles.count;) {
     const Segment s =
@@ -37,9 +28,8 @@ OUT_OF_LINE void KERNEL_results(const Call *call, Int part, const float *sums, f
       ROLLED for (Int j = 0; j < filters.count; j += WIDTH)
           KERNEL_to_pixels(sums + order->place[i] * $pixel_step + j, $point_step,
                            pixels + t * $x_results * $pixel_step + j, pixel_row, $pixel_step);
-    for (Int t = 0; $keeps_zeros && t < s.count; t++)
-      KERNEL_clear_empty(order->filled[i - s.count + t], pixels + t * $x_results * $pixel_step, pixel_row,
-                         filters.count);
+    call->runtime->correct_tiles(call, &tiling, (const float *)call->arguments[$filter], s, found + i - s.count, filters,
+                                 pixels, pixel_row, $pixel_step);
     const Range ys = clipped(s.y * $y_results, $y_results, $result_height);
     const Range xs = clipped(s.x * $x_results, s.count * $x_results, $result_width);
     for (Int y = 0; y < ys.count; y++) {
@@ -72,8 +62,9 @@ static void KERNEL_task(const Call *call, Int task, float *sums) {
     const Range tiles = part_in(piece.rows, TILE_ROWS, piece_blocks, number);
     const Int work = tiles.count * filters.count * $channels;
     TileOrder order;
+    TileFindings found[MOST_TILES];
     order_tiles(&order, tiles, $y_tiles, $x_tiles, $y_spare, $x_spare);
-    KERNEL_points0(call, points, band, tiles, &order, (Range){0, $channels});
+    KERNEL_points0(call, points, band, tiles, &order, (Range){0, $channels}, found);
     start_prefetches(&ahead, work * $prefetching_points / 2);
     KERNEL_note_results(call, &ahead, tiles, filters);
     if (number + 1 < piece_blocks)
@@ -91,7 +82,7 @@ static void KERNEL_task(const Call *call, Int task, float *sums) {
         .ahead = point >= $points - $prefetching_points ? &ahead : 0, .soon = &soon,
       });
     }
-    KERNEL_results(call, part, sums, band, tiles, &order, filters);
+    KERNEL_results(call, part, sums, band, tiles, &order, found, filters);
   }
 }
 

@@ -4,8 +4,9 @@ INLINE void KERNEL_transform$operand(const float *from, Int y_step, Int x_step, 
 $transform
 }
 
-OUT_OF_LINE void KERNEL_points$operand(const Call *call, float *points, float *band, Range tiles, TileOrder *order,
-                                       Range channels) {
+// With `found`, it also looks for the tiles whose results will need a correction.
+OUT_OF_LINE void KERNEL_points$operand(const Call *call, float *points, float *band, Range tiles,
+                                       const TileOrder *order, Range channels, TileFindings *found) {
   const Image image = {KERNEL_read$operand, $height, $width, 0};
   const Int band_row = $band_pixels * $band_channels;
   for (Int i = 0; i < tiles.count;) {
@@ -15,13 +16,10 @@ OUT_OF_LINE void KERNEL_points$operand(const Call *call, float *points, float *b
     for (Int y = 0; y < $y_span; y++)
       fetch(call, image, band + y * band_row, $band_channels, s.n, s.y * $y_step + $y_start + y,
             s.x * $x_step + $x_start, 1, (s.count - 1) * $x_step + $x_span, channels);
-    for (Int t = 0; $keeps_zeros && t < s.count; t++)
-      EACH_ROW(y, $y_span) {
-        int bits = 0;
-        EACH_ROW(x, $x_span)
-          bits |= is_filled(band + y * band_row + (t * $x_step + x) * $band_channels, channels.count) << x;
-        order->filled[i + t][y] = bits;
-      }
+    if (found) {
+      const Tiling tiling = KERNEL_tiling(call);
+      call->runtime->inspect_tiles(&tiling, band, band_row, $band_channels, s, found + i);
+    }
     for (Int t = 0; t < s.count; t++, i++)
       ROLLED for (Int j = 0; j < channels.count; j += WIDTH)
         KERNEL_transform$operand(band + t * $x_step * $band_channels + j, band_row, $band_channels,
