@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache
 from typing import Any, NamedTuple
 
+import numpy as np
 import onnxruntime as ort
 
 from graphc.backend.segments import CALLS, Segment
@@ -73,8 +74,11 @@ class Bindings:
         return Slot(*self._addresses[node], node.type.bind(sizes))
 
     @contextmanager
-    def writing_outputs_apart(self) -> Iterator[dict[str, Array]]:
-        """Large outputs go straight into new arrays for the caller. That spares a copy, and their room in the arena."""
+    def writing_outputs_apart(self, targets: Mapping[str, Array] | None = None) -> Iterator[dict[str, Array]]:
+        """Large outputs go straight into arrays for the caller. That spares a copy, and their room in the arena.
+
+        The arrays are new, or else the contiguous ones among `targets`.
+        """
         arrays, apart = {}, []
         for node, name in self._final.items():
             slot, is_generated = self.outputs[name], self._calls and node in self._calls.result_slots
@@ -82,8 +86,10 @@ class Bindings:
                 slot.type.nbytes >= LARGE_OUTPUT
                 and slot.block.device.kind == "cpu"
                 and (is_generated or node in self._final_ports)
+                and (targets is None or targets[name].flags.c_contiguous)
             ):
-                apart.append((node, Slot(Block(slot.block.device, slot.type.nbytes), 0, slot.type), slot))
+                memory = None if targets is None else targets[name].reshape(-1).view(np.uint8)
+                apart.append((node, Slot(Block(slot.block.device, slot.type.nbytes, memory), 0, slot.type), slot))
                 arrays[name] = apart[-1][1].view
         try:
             for node, own, _ in apart:

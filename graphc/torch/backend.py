@@ -9,14 +9,17 @@ from weakref import WeakSet
 
 import numpy as np
 import torch
+from torch.autograd import forward_ad
 from torch.fx import GraphModule
 
 from graphc.driver.compiler import Options
 from graphc.driver.paused import PausedRun, Runner
-from graphc.errors import require, unknown
+from graphc.errors import GraphcError, require, unknown
+from graphc.ir import Array
 from graphc.runtime.devices import settings_for, target_for
-from graphc.torch.captured import SEED, Captured
-from graphc.torch.tensors import as_tensor, shared_array
+from graphc.torch.captured import SEED, Captured, key_of
+from graphc.torch.retrace import held_tensors
+from graphc.torch.tensors import shared_array
 
 DEFAULTS: dict[str, Any] = {"memory_budget": None, "kernels": "auto", "precision": "f32", "disable": ()}
 _compiled: WeakSet[_Compiled] = WeakSet()
@@ -34,10 +37,12 @@ def compile_graph(
         earlier.release_idle_memory()
     given = DEFAULTS | dict(options or {})
     _options_for(given, torch.get_num_threads()).pipeline()  # a wrong option is an error, and no reason to fall back
+    held = list(held_tensors(module).values())
+    tensors = [x for x in (*examples, *held) if isinstance(x, torch.Tensor)]
     try:
-        captured = Captured(module, examples)
-        if captured.computes:
-            _compiled.add(compiled := _Compiled(module, captured, given))
+        has_empty_batch = any(x.ndim > 1 and not x.size(0) for x in tensors)  # PyTorch's layers treat it specially
+        if tensors and not has_empty_batch and (captured := Captured(module, [*examples, *held])).results:
+            _compiled.add(compiled := _Compiled(module, held, captured, given))
             return compiled
     except Exception as error:  # whatever the cause, PyTorch can still run the graph
         _say_once(error)
@@ -58,9 +63,13 @@ def _say_once(error: Exception) -> None:
 class _Compiled:
     """One graph. It is planned at its first call, for that call's sizes and PyTorch's number of threads."""
 
-    def __init__(self, module: GraphModule, captured: Captured, options: Mapping[str, Any]) -> None:
-        self._module, self._captured, self._options = module, captured, options
+    def __init__(
+        self, module: GraphModule, held: Sequence[torch.Tensor], captured: Captured, options: Mapping[str, Any]
+    ) -> None:
+        """`held` are the tensors that the graph holds itself. They count as further arguments."""
+        self._module, self._held, self._captured, self._options = module, held, captured, options
         self._runners: dict[int, Runner] = {}
+        self._has_failed = False  # in a call that PyTorch could run
         self._runner()  # it fails now if an op has no gradient
 
     def release_idle_memory(self) -> None:
@@ -68,50 +77,95 @@ class _Compiled:
             runner.release_idle_memory()
 
     def _runner(self) -> Runner:
-        threads = torch.get_num_threads()
-        if threads not in self._runners:
+        threads, captured = torch.get_num_threads(), self._captured
+        if not (runner := self._runners.get(threads)):
             options = _options_for(self._options, threads)
             settings = settings_for("cpu", threads, tf32=False, cuda_graph=False, deterministic=False)
-            self._runners = {threads: Runner(self._captured.model, self._captured.gradients, options, settings)}
-        return self._runners[threads]
+            wanted = [index for index, result in enumerate(captured.results) if result.sources]
+            runner = Runner(captured.model, wanted, [*map(key_of, captured.sources)], options, settings)
+            self._runners = {threads: runner}
+        return runner
 
-    def __call__(self, *arguments: Any) -> Any:
-        captured = self._captured
+    def __call__(self, *passed: Any) -> Any:
+        captured, arguments = self._captured, (*passed, *self._held)
         sizes = captured.sizes(arguments)
-        if not captured.takes(arguments, sizes):
-            return self._module(*arguments)
-        feeds = {name: shared_array(arguments[index]) for name, index in captured.fed.items()}
+        if self._has_failed or _is_transformed() or not captured.takes(arguments, sizes):
+            return self._module(*passed)
+        feeds = {key_of(index): shared_array(arguments[index]) for index in captured.fed}
         feeds |= {name: np.empty(sizes[name], np.uint8) for name in captured.numbers}
-        feeds[SEED] = shared_array(torch.randint(2**30, ())) if captured.is_random else np.array(0)
-        parameters = {key: arguments[index] for key, index in captured.borrowed.items()}
-        run = self._runner().start(feeds, {key: shared_array(x) for key, x in parameters.items()})
-        if captured.gradients:
-            sources = (arguments[index] for index in captured.sources.values())
-            results = _Differentiable.apply(run, captured, list(parameters.values()), *sources)
-        else:
-            results = [as_tensor(x) for x in run.take_results()]
-        return captured.outputs(arguments, results, sizes)
+        feeds[SEED] = shared_array(torch.randint(2**30, (), device="cpu")) if captured.is_random else np.array(0)
+        parameters = {key_of(index): arguments[index] for index in captured.borrowed}
+        evaluate = captured.evaluator(sizes)
+        results = [result.new(evaluate) for result in captured.results]
+        try:
+            run = self._runner().start(feeds, _arrays(parameters), [*map(shared_array, results)])
+        except GraphcError as error:
+            return self._leave_to_pytorch(error, passed)
+        if captured.sources:
+            with torch.enable_grad():  # the graph may switch it on by itself
+                sources = (arguments[index] for index in captured.sources)
+                results = _Differentiable.apply(run, captured, results, parameters, *sources)
+        return captured.finish(arguments, results, evaluate)
+
+    def _leave_to_pytorch(self, error: GraphcError, passed: Sequence[Any]) -> Any:
+        """Run a call that graphc could not plan or run. The error stands if PyTorch fails too, or under a budget."""
+        if self._options["memory_budget"] is not None:
+            raise error
+        try:
+            outputs = self._module(*passed)
+        except Exception as cause:  # as for an index that is out of range
+            raise error from cause
+        self._has_failed, self._runners = True, {}
+        _say_once(error)
+        return outputs
+
+
+def _is_transformed() -> bool:
+    """Whether a tensor may carry more than its values: a tangent of forward-mode autograd, or a batch of `vmap`."""
+    return bool(forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active())
+
+
+def _arrays(tensors: Mapping[str, torch.Tensor]) -> dict[str, Array]:
+    return {key: shared_array(x) for key, x in tensors.items()}
 
 
 class _Differentiable(torch.autograd.Function):  # type: ignore[misc]
+    """Makes the results of a forward pass that has run depend on its sources, in autograd's graph."""
+
     @staticmethod
-    def forward(ctx: Any, run: PausedRun, captured: Captured, parameters: list[Any], *sources: Any) -> Any:
-        results = [as_tensor(x) for x in run.take_results()]
-        ctx.run, ctx.captured = run, captured
-        ctx.save_for_backward(*parameters)
+    def forward(
+        ctx: Any, run: PausedRun, captured: Captured, results: list[Any], parameters: dict[str, Any], *sources: Any
+    ) -> Any:
+        ctx.run, ctx.captured, ctx.types = run, captured, [(x.shape, x.dtype) for x in sources]
+        # A detached tensor keeps its values if the parameter's `data` is replaced, and moves along with its storage.
+        ctx.save_for_backward(*(parameters[key].detach() for key in run.still_read))
         ctx.set_materialize_grads(False)
-        ctx.mark_non_differentiable(*(y for y, needs in zip(results, captured.needs, strict=True) if not needs))
+        ctx.mark_non_differentiable(*(y for y, each in zip(results, captured.results, strict=True) if not each.sources))
         return tuple(results)
 
     @staticmethod
+    @torch.compiler.disable  # type: ignore[untyped-decorator]  # `backward()` may be called by a compiled function
     def backward(ctx: Any, *dys: Any) -> Any:
         require(
             not torch.is_grad_enabled(), "graphc has no gradient of a gradient, so it cannot take create_graph=True"
         )
-        _ = ctx.saved_tensors  # it refuses a second backward pass, and parameters that have changed since the forward
-        given = [None if dy is None else shared_array(dy) for dy in dys]
-        found = ctx.run.finish(given, keeps=torch._C._autograd._get_current_graph_task_keep_graph())
+        # PyTorch refuses a second backward pass here, and parameters that have changed since the forward pass.
+        parameters = dict(zip(ctx.run.still_read, ctx.saved_tensors, strict=True))
+        for x in parameters.values():
+            has_memory = x.untyped_storage().nbytes() >= (x.storage_offset() + x.numel()) * x.element_size()
+            require(has_memory, "a parameter's memory was freed between the forward pass and the backward pass")
         # As in PyTorch, what only an unused output depends on gets no gradient, and so no weight decay.
-        reached = {name for dy, needs in zip(dys, ctx.captured.needs, strict=True) if dy is not None for name in needs}
-        dxs = (as_tensor(found[name]) if name in reached and name in found else None for name in ctx.captured.sources)
-        return None, None, None, *dxs
+        results = (each for dy, each in zip(dys, ctx.captured.results, strict=True) if dy is not None)
+        reached = {index for each in results for index in each.sources}
+        dxs = {
+            key_of(index): torch.empty(shape, dtype=dtype, device="cpu")
+            for index, (shape, dtype) in zip(ctx.captured.sources, ctx.types, strict=True)
+            if index in reached
+        }
+        ctx.run.finish(
+            [None if dy is None else shared_array(dy.to_dense()) for dy in dys],
+            _arrays({key: x.contiguous() for key, x in parameters.items()}),
+            _arrays(dxs),
+            keeps=torch._C._autograd._get_current_graph_task_keep_graph(),
+        )
+        return None, None, None, None, *(dxs.get(key_of(index)) for index in ctx.captured.sources)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import operator
 from collections.abc import Sequence
@@ -15,15 +16,24 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from graphc.errors import GraphcError, UnknownSizeError, listing, require
 from graphc.frontend.builder import Builder
-from graphc.ir import Node, Value
-from graphc.ops.gradient_marks import StopGradient
+from graphc.ir import Value, Variable, boolean
+from graphc.ops.assertion import asserting
 from graphc.torch import layer_ops, math_ops, nodes, tensor_ops  # noqa: F401  (three of them fill the table)
-from graphc.torch.aliases import Missing, Problem, Tensor
+from graphc.torch.aliases import Buffer, Missing, Problem, Tensor, Unrecorded, drops_nothing
 from graphc.torch.sizes import Symbols
 from graphc.torch.table import TABLE, Call
-from graphc.torch.tensors import dtype_of, share_memory, shared_array
+from graphc.torch.tensors import dtype_of, fake_may_overlap_itself, share_memory, shared_array
 
 HIGHER_ORDER = torch.ops.higher_order
+SIZE_FROM_DATA = "its size depends on the data"
+ASSERTIONS = ("_assert_async", "_assert_scalar")
+# What these assert was settled by the trace, or is about a size that depends on the data.
+SETTLED_ASSERTIONS = ("_assert_tensor_metadata", "sym_constrain_range", "sym_constrain_range_for_size")
+CONDITIONS = {getattr(operator, name) for name in "eq ne lt le gt ge and_ or_ add sub mul neg".split()}
+# Where their result is no copy, it is the operand itself, and not a view of it. So `no_grad` does not detach it.
+IDLE_OPS = ("to", "type_as", "contiguous", "flatten", "resolve_conj", "resolve_neg")
+DROPOUTS = ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
+FILLS = ("fill_", "zero_", "masked_fill_")  # they write the same to an address each time that they meet it
 
 
 class UnsupportedError(GraphcError):
@@ -51,17 +61,29 @@ class Conversion:
     def __init__(self, b: Builder, symbols: Symbols, problems: Sequence[Problem] = ()) -> None:
         self.b, self.symbols = b, symbols
         self.grad_enabled = True
+        self.assertions: list[tuple[Value, str]] = []  # each one's condition and message
         self._problems = list(problems)  # these matter even if no result needs them
-        self._without_gradient: set[Node] = set()  # computed under `no_grad`
+        self._unrecorded = Unrecorded()
 
     def results(self, tensors: Sequence[Tensor]) -> list[Value]:
-        """Their final values, or one error with all the unsupported ops that they need."""
+        """Their final values, or one error with all the unsupported ops that they need.
+
+        A run that computes any of them checks all of `assertions`.
+        """
         values: list[Any] = [x.read() for x in tensors]
         if missing := Missing.among(values, *self._problems):
             raise UnsupportedError(missing.problems)
-        return [self._for_autograd(x) for x in values]
+        values = [self._unrecorded.for_autograd(x) for x in values]
+        for condition, message in self.assertions:
+            values = [x if isinstance(x.node.op, Variable) else asserting(x, condition, message) for x in values]
+        return values
 
     def run(self, module: GraphModule, arguments: Sequence[Any], has_origins: bool = True) -> Any:
+        """Emit a graph, and return its outputs."""
+        return map_arg(module.graph.output_node().args[0], self.values(module, arguments, has_origins).__getitem__)
+
+    def values(self, module: GraphModule, arguments: Sequence[Any], has_origins: bool = True) -> dict[Any, Any]:
+        """Emit a graph, and return what each of its nodes stands for."""
         values: dict[Any, Any] = {}
         given = iter(arguments)
         for node in module.graph.nodes:
@@ -75,7 +97,7 @@ class Conversion:
                     self.b.origin = nodes.origin_of(node)
                     self.b.location = self.b.origin.location
                 values[node] = self._evaluate(node, args, kwargs)
-        return args[0]  # of the output node, which is the last
+        return values
 
     def _attribute(self, found: Any) -> Any:
         if not isinstance(found, torch.Tensor):
@@ -98,29 +120,76 @@ class Conversion:
         if isinstance(fake, nodes.NUMBERS) and self.symbols.knows(free_symbols(fake)):
             return Number(fake)
         if isinstance(fake, nodes.NUMBERS):
-            earlier = self._missing_among(args)
-            return Tensor(earlier) if earlier else self._missing(op, "it takes a number out of a tensor")
+            return self._number_from_data(op, args)
         if op is operator.getitem:
             return args[0] if isinstance(args[0], Tensor) else args[0][args[1]]  # all of an op's results may be missing
         if not isinstance(op, torch._ops.OpOverload):
             return self._control(op, args)
-        if fake is None and not op._schema.is_mutable:  # an assertion
-            return None
         ordered = nodes.in_order(op, args, kwargs)
+        if fake is None and not op._schema.is_mutable:
+            return self._effect(op, ordered)
+        if _returns_its_operand(node, ordered):
+            return ordered[0]
         try:
+            _require_a_plain_write(node, ordered)
             result = self._call(node, ordered, (args, nodes.without_out(kwargs)))
         except UnknownSizeError:
             raise
         except GraphcError as error:
             result = self._missing(op, error.message, ordered)
-        if (index := nodes.functional_form(op).target) is not None and isinstance(ordered[index], Tensor):
-            ordered[index].write(result.read(), self._is_recorded)
-            return ordered[index]
         if isinstance(result, Tensor) and isinstance(result.value, Missing):
-            for x in tree_leaves([x for x, each in zip(ordered, op._schema.arguments, strict=True) if each.is_write]):
-                if x is not None:
-                    x.write(result.value, is_recorded=True)
+            return self._spread(node, ordered, result.value)
+        if (index := nodes.functional_form(op).target) is not None:
+            ordered[index].write(result.read(), self._is_recorded, self._unrecorded)
+            return ordered[index]
         return result
+
+    def _spread(self, node: Any, args: list[Any], missing: Missing) -> Any:
+        """The result of an op that cannot be converted. All that is written by it, or through it, is missing too."""
+        schema = node.target._schema.arguments
+        targets = [x for x in tree_leaves([x for x, each in zip(args, schema, strict=True) if each.is_write]) if x]
+        for x in targets:
+            x.write(missing, True, self._unrecorded)
+        fakes = nodes.in_order(node.target, *nodes.fake_arguments(node))
+        pairs = list(zip(tree_leaves(args), tree_leaves(fakes), strict=False))
+
+        def result(fake: Any) -> Tensor:
+            base = next((x for x, operand in pairs if share_memory(fake, operand) and isinstance(x, Tensor)), None)
+            return base.viewed(missing, lambda _: missing, False) if base else Tensor(missing)
+
+        fake = node.meta.get("val")
+        if len(targets) == 1 and nodes.functional_form(node.target).target is not None:
+            return targets[0]
+        return [result(each) for each in fake] if isinstance(fake, list | tuple) else result(fake)
+
+    def _number_from_data(self, op: Any, args: Sequence[Any]) -> Tensor:
+        """No op can take such a number, but an assertion can."""
+        missing = self._missing_among(args) or self._missing(op, "it takes a number out of a tensor").value
+        assert isinstance(missing, Missing)
+        operands = [x.value(self.symbols) if isinstance(x, Number) and op in CONDITIONS else x for x in args]
+        operands = tree_map_only(Missing, lambda x: x.number, tree_map_only(Tensor, Tensor.read, operands))
+        number = None
+        if all(x is not None for x in operands):
+            with contextlib.suppress(GraphcError):  # as where its types differ
+                if getattr(op, "_opname", "") in ("item", "_local_scalar_dense"):
+                    number = operands[0].reshape(())
+                elif op in CONDITIONS:
+                    number = op(*operands)
+        return Tensor(Missing(missing.problems, number))
+
+    def _effect(self, op: Any, args: Sequence[Any]) -> None:
+        """An op that returns nothing and writes nothing, and so is there for an effect that no result shows."""
+        if op._opname not in ASSERTIONS:
+            if op._opname not in SETTLED_ASSERTIONS:
+                self._problems.append(Problem(str(op), "", self.b.origin))
+        elif isinstance(args[0], Tensor):  # else it is about sizes, and one of the trace's guards
+            found = args[0].read()
+            condition = found.number if isinstance(found, Missing) else found
+            if condition is not None:
+                message = f"an assertion failed at {self.b.origin}" + (f": {args[1]}" if len(args) > 1 else "")
+                self.assertions.append((condition.reshape(()).astype(boolean), message))
+            elif isinstance(found, Missing):
+                self._problems += [each for each in found.problems if each.reason != SIZE_FROM_DATA]
 
     def _control(self, op: Any, args: Sequence[Any]) -> Any:
         """The nodes that switch autograd or autocast."""
@@ -147,7 +216,7 @@ class Conversion:
         name, fake = nodes.functional_form(node.target).name, node.meta.get("val")
         if not self.symbols.knows(free_symbols([x for x in tree_leaves(fake) if isinstance(x, torch.Tensor)])):
             earlier = self._missing_among(ordered)
-            return Tensor(earlier) if earlier else self._missing(node.target, "its size depends on the data")
+            return Tensor(earlier) if earlier else self._missing(node.target, SIZE_FROM_DATA)
         if name in TABLE:
             return self._convert(node, name, ordered)
         if module := nodes.decomposition(node):
@@ -163,14 +232,16 @@ class Conversion:
             return Tensor(missing)
         is_detached = not self._is_recorded or (name == "detach" and self.b.training)
         results = tree_leaves(fake)
-        call = Call(self.b, self.symbols, nodes.in_order(node.target, *nodes.fake_arguments(node)), results[0], {})
+        fakes = nodes.in_order(node.target, *nodes.fake_arguments(node))
+        call = Call(self.b, self.symbols, fakes, _as_computed(node.target, results[0], fakes), {})
 
         def apply(values: list[Any]) -> list[Any]:
-            if self._without_gradient and not is_detached:
-                values = tree_map_only(Value, self._for_autograd, values)
+            if self._unrecorded.nodes and not is_detached:
+                values = tree_map_only(Value, self._unrecorded.for_autograd, values)
             start, found = len(self.b.nodes), converter.function(call, *values)
             ys = list(found) if isinstance(found, list | tuple) else [found]
-            return [self._detached(y, self.b.nodes[start:]) if is_detached and y is not None else y for y in ys]
+            new = self.b.nodes[start:]
+            return [self._unrecorded.detached(y, new) if is_detached and y is not None else y for y in ys]
 
         def view(index: int, base: Value) -> Value:
             y: Value = apply([base, *values[1:]])[index]
@@ -185,21 +256,40 @@ class Conversion:
                 tensors.append(args[0].viewed(y, functools.partial(view, index), is_detached))
             else:
                 cast = y.astype(dtype_of(result.dtype))
-                tensors.append(Tensor(self._detached(cast, [cast.node]) if is_detached and cast is not y else cast))
+                is_new = is_detached and cast is not y
+                tensors.append(Tensor(self._unrecorded.detached(cast, [cast.node]) if is_new else cast))
         for index, new in call.writes.items():
-            args[index].write(new, is_recorded=not self.b.training)
+            args[index].write(new, not self.b.training, self._unrecorded)
         return tensors if isinstance(fake, list | tuple) else tensors[0]
 
-    def _detached(self, y: Value, new: Sequence[Node]) -> Value:
-        """A new node is only marked, so that the passes still find the patterns of a frozen network."""
-        if not y.dtype.is_float:
-            return y
-        if y.node in new:
-            self._without_gradient.add(y.node)
-        return y if y.node in self._without_gradient else StopGradient()(y)
 
-    def _for_autograd(self, x: Value) -> Value:
-        return StopGradient()(x) if x.node in self._without_gradient else x
+def _returns_its_operand(node: Any, args: Sequence[Any]) -> bool:
+    name = node.target._opname
+    if name.removesuffix("_") in DROPOUTS:
+        return drops_nothing(*args[1:3])
+    if name not in IDLE_OPS:
+        return False
+    result, operand = node.meta["val"], node.args[0].meta["val"]
+    return share_memory(result, operand) and result.ndim == operand.ndim
+
+
+def _as_computed(op: Any, result: Any, fakes: Sequence[Any]) -> Any:
+    """The fake result in the type that the op computes in. `half.add_(single)` is rounded only when it is written."""
+    if not (op._schema.is_mutable and torch.Tag.pointwise in op.tags and result.is_floating_point()):
+        return result
+    dtypes = (x.dtype for x in fakes if isinstance(x, torch.Tensor) and x.ndim)
+    return result.to(functools.reduce(torch.promote_types, dtypes, result.dtype))
+
+
+def _require_a_plain_write(node: Any, args: Sequence[Any]) -> None:
+    """An op in place must be one that is its functional form, and then a copy of that result."""
+    op, fake = node.target, node.meta.get("val")
+    require(op._opname not in ("set_", "resize_", "resize_as_"), "it gives a tensor other memory")
+    if torch.Tag.inplace_view in op.tags and op._opname != "detach_":
+        require(not isinstance(args[0], Buffer), "it changes the shape of a buffer")
+    if (index := nodes.functional_form(op).target) is not None:
+        require(isinstance(args[index], Tensor) and isinstance(fake, torch.Tensor), "it writes several tensors")
+        require(op._opname in FILLS or not fake_may_overlap_itself(fake), "the elements that it writes overlap")
 
 
 def _has_shape(y: Value, fake: torch.Tensor) -> bool:

@@ -14,17 +14,22 @@ from graphc.torch.aliases import Problem
 from graphc.torch.nodes import place
 
 
-def own_gradients(results: Iterable[torch.Tensor]) -> list[Problem]:
-    """The `autograd.Function`s on the way to these tensors. Those of custom ops are left to the table."""
-    seen, classes = set(), dict[Any, None]()
+def steps_before(results: Iterable[torch.Tensor]) -> list[Any]:
+    """The nodes of autograd's graph that the gradients of these tensors would pass through."""
+    seen: dict[Any, None] = {}
     waiting = [x.grad_fn for x in results]
     while waiting:
         step = waiting.pop()
         if step is not None and step not in seen:
-            seen.add(step)
+            seen[step] = None
             waiting += [earlier for earlier, _ in step.next_functions]
-            if isinstance(step, BackwardCFunction) and not step.name().startswith("GeneratedBackwardFor_"):
-                classes[step._forward_cls] = None
+    return list(seen)
+
+
+def own_gradients(results: Iterable[torch.Tensor]) -> list[Problem]:
+    """The `autograd.Function`s on the way to these tensors. Those of custom ops are left to the table."""
+    steps = (step for step in steps_before(results) if isinstance(step, BackwardCFunction))
+    classes = [step._forward_cls for step in steps if not step.name().startswith("GeneratedBackwardFor_")]
     codes = {cls.__name__: inspect.unwrap(cls.backward).__code__ for cls in classes}
     return [
         Problem(name, "it has a backward of its own", Origin(place(code.co_filename, code.co_firstlineno)))

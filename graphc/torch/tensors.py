@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,10 +21,14 @@ def dtype_of(dtype: torch.dtype) -> DType:
 
 
 def shared_array(tensor: torch.Tensor) -> Array:
-    """On the CPU, it shares the tensor's memory."""
+    """An array that shares the memory of a tensor on the CPU. It is valid until the tensor's storage moves.
+
+    `Tensor.numpy` would forbid resizing that storage for ever.
+    """
+    tensor = tensor.detach().cpu().resolve_neg()
     if tensor.dtype is torch.bfloat16:
-        return np.asarray(tensor.detach().view(torch.int16).numpy(force=True)).view(bf16.numpy)
-    return np.asarray(tensor.numpy(force=True))
+        return np.from_dlpack(tensor.view(torch.int16)).view(bf16.numpy)
+    return np.from_dlpack(tensor)
 
 
 def as_tensor(array: Array) -> torch.Tensor:
@@ -37,6 +41,22 @@ def as_tensor(array: Array) -> torch.Tensor:
 def share_memory(a: object, b: object) -> bool:
     """Also for the fake tensors of a trace."""
     return isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor) and a.untyped_storage() is b.untyped_storage()
+
+
+def may_overlap_itself(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    """Whether two elements of such a tensor may lie at one address, as after `expand` or `unfold`."""
+    extent = 1
+    for stride, size in sorted((stride, size) for stride, size in zip(strides, shape, strict=True) if size > 1):
+        if stride < extent:
+            return True
+        extent += stride * (size - 1)
+    return False
+
+
+def fake_may_overlap_itself(fake: torch.Tensor) -> bool:
+    """The same for a fake tensor, at the sizes of the trace's example."""
+    hints = ([n.node.hint if isinstance(n, torch.SymInt) else n for n in each] for each in (fake.shape, fake.stride()))
+    return may_overlap_itself(*hints)
 
 
 class StateArray(np.ndarray[Any, Any]):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 from graphc.errors import GraphcError, listing, require, unknown
 from graphc.ir import Assign, Emitter, ForeignType, Graph, Node, Result, SeveralResults, TensorType, Value, ancestors
@@ -28,12 +28,18 @@ def loss_output(graph: Graph, name: str) -> Node:
 
 @register_pass()
 def autodiff(
-    graph: Graph, log: PassLog, loss: str = "loss", inputs: Collection[str] = (), watched: Collection[str] = ()
+    graph: Graph,
+    log: PassLog,
+    loss: str = "loss",
+    inputs: Collection[str] = (),
+    watched: Collection[str] = (),
+    mask: Callable[[Node, Node, Value], Value] | None = None,
 ) -> Graph:
     """Add the output `<key>.grad` for each trainable variable that `loss` depends on, and for each of `inputs`.
 
     `watched` names outputs that get one too. A loss that is not a scalar counts as its sum. A parameter that the model
-    writes collects the gradients of all its versions; none passes through the write.
+    writes collects the gradients of all its versions; none passes through the write. `mask` is given a node, one of
+    its operands and the gradient that passes between them, and returns what passes in its place.
     """
     result = loss_output(graph, loss)
     trainable = graph.trainable.keys()
@@ -74,7 +80,7 @@ def autodiff(
             dxs = safe.of(node, y, dy, wide)
         for x, dx in zip(node.inputs, dxs, strict=True):
             if dx is not None and x in path:
-                dx = dx.astype(x.type.dtype)
+                dx = (mask(node, x, dx) if mask else dx).astype(x.type.dtype)
                 assert dx.type == x.type, f"the gradient of {node.op.name} is {dx.type} for {x.type}"
                 gradients[x] = gradients[x] + dx if x in gradients else dx
     wanted |= {name: graph.inputs[name] for name in inputs}

@@ -14,6 +14,7 @@ from graphc.ir import OPS, Assign, DType, Leaf, Op, Result, Samples, TensorType,
 from graphc.ir.interpreter import interpret
 from graphc.ir.parser import parse_graph
 from graphc.ir.printer import format_graph
+from graphc.ops.indexing import CheckIndices
 from graphc.ops.opaque import Opaque
 from graphc.ops.pause import Pause
 from graphc.passes.lower.expand import expand
@@ -87,7 +88,7 @@ def examples_in_each_dtype(cls):
 
 
 @pytest.mark.parametrize("target", ["own", "portable"])
-@each([cls for cls in PLAIN if cls.operands and cls.name != "check_indices"])
+@each([cls for cls in PLAIN if cls.operands and not issubclass(cls, CheckIndices)])
 def test_kernel_in_each_dtype(cls, target, device):
     cases = list(examples_in_each_dtype(cls))
     assert cases
