@@ -1,4 +1,4 @@
-"""The entry point. It imports nothing heavy before it has taken care of Ctrl-C."""
+"""The entry point. It imports nothing heavy before it has taken care of Ctrl-C and SIGTERM."""
 
 import os
 import signal
@@ -8,18 +8,37 @@ from types import FrameType
 INTERRUPTED = 130
 
 
+class Terminated(BaseException):
+    """SIGTERM arrived. On its way out, this exception removes the command's temporary files."""
+
+
+def _terminate(number: int, frame: FrameType | None) -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # a second one ends the process at once
+    if _is_importing(frame):
+        signal.raise_signal(signal.SIGTERM)
+    raise Terminated
+
+
 def _interrupt(number: int, frame: FrameType | None) -> None:
+    if _is_importing(frame):
+        os._exit(INTERRUPTED)
+    raise KeyboardInterrupt
+
+
+def _is_importing(frame: FrameType | None) -> bool:
     """An extension module that is interrupted while it loads reports a broken install, so leave at once there."""
     while frame:
         if frame.f_code.co_filename.startswith("<frozen importlib"):
-            os._exit(INTERRUPTED)
+            return True
         frame = frame.f_back
-    raise KeyboardInterrupt
+    return False
 
 
 def main() -> None:
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, _interrupt)
+    if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
+        signal.signal(signal.SIGTERM, _terminate)
     try:
         from graphc import progress
         from graphc.cli import main as cli
@@ -28,6 +47,8 @@ def main() -> None:
         cli.main()
     except KeyboardInterrupt:
         sys.exit(INTERRUPTED)
+    except Terminated:
+        signal.raise_signal(signal.SIGTERM)
 
 
 if __name__ == "__main__":

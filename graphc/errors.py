@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -23,7 +24,7 @@ class Location:
     def excerpt(self) -> list[str]:
         """The source line with carets under the place."""
         gutter = " " * (len(str(self.line)) + 1)
-        lines = [f"{gutter}--> {self}"]
+        lines = [printable(f"{gutter}--> {self}")]
         text = self.text.rstrip()
         if not text:
             return lines
@@ -56,12 +57,14 @@ class GraphcError(Exception):
         return self
 
     def __str__(self) -> str:
-        lines = [self.message]
+        lines = [printable(self.message.rstrip())]
         gutter = "  "
         if self.location:
             lines += self.location.excerpt()
             gutter = " " * (len(str(self.location.line)) + 1)
-        return "\n".join(lines + [f"{gutter} = {note}" for note in self.notes])
+        for note in self.notes:  # it may go on in indented lines, as an excerpt does
+            lines += map(printable, re.split(r"\n(?= )", f"{gutter} = {note}"))
+        return "\n".join(lines)
 
 
 class LimitError(GraphcError):
@@ -89,7 +92,8 @@ def require(condition: object, message: str) -> None:
 def did_you_mean(word: str, choices: Iterable[str]) -> list[str]:
     """A note that names the closest choice, or no note."""
     by_lower = {choice.lower(): choice for choice in choices}
-    return [f"did you mean '{by_lower[m]}'?" for m in difflib.get_close_matches(word.lower(), by_lower, n=1)]
+    closest = difflib.get_close_matches(word.lower(), by_lower, n=1)
+    return [f"did you mean '{printable(by_lower[name])}'?" for name in closest]
 
 
 def unknown(kind: str, word: object, choices: Iterable[str]) -> GraphcError:
@@ -97,14 +101,14 @@ def unknown(kind: str, word: object, choices: Iterable[str]) -> GraphcError:
     known = list(choices)
     notes = did_you_mean(str(word), known)
     if not notes and 0 < len(known) <= 20:
-        notes = [f"expected one of: {', '.join(known)}"]
+        notes = [f"expected one of: {listing(known, 20)}"]
     return GraphcError(f"unknown {kind} '{word}'", notes=notes)
 
 
 def listing(items: Sequence[str], most: int = 8) -> str:
     """A comma-separated list that stays short."""
     more = f" and {len(items) - most} more" if len(items) > most else ""
-    return ", ".join(items[:most]) + more
+    return printable(", ".join(items[:most])) + more
 
 
 class TooManyElementsError(GraphcError):
@@ -112,5 +116,8 @@ class TooManyElementsError(GraphcError):
 
 
 def printable(text: str) -> str:
-    """With control characters made visible, since they could drive the terminal."""
-    return "".join(c if c.isprintable() or c in "\n\t" else repr(c)[1:-1] for c in text)
+    """Return the text as one line, with line ends and other control characters spelled out.
+
+    Names come from users' files, and could otherwise drive the terminal or forge a line of a log.
+    """
+    return "".join(c if c.isprintable() or c == "\t" else repr(c)[1:-1] for c in text)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import glob
 import io
 import os
+import re
 import secrets
 import shutil
 import threading
@@ -20,6 +21,27 @@ from graphc.locks import holding
 
 PathLike = str | os.PathLike[str]
 _SEEKING = threading.Lock()
+
+Contents = Literal["an ONNX model", "a checkpoint", "arrays", "JSON lines", "JSON", "a web page", "a graph's text"]
+# The suffixes that suit each thing that graphc writes, the usual one first.
+SUFFIXES: dict[Contents, tuple[str, ...]] = {
+    "an ONNX model": (".onnx", ".pb"),
+    "a checkpoint": (".safetensors",),
+    "arrays": (".npz", ".npy", ".zip"),
+    "JSON lines": (".jsonl", ".ndjson", ".json", ".txt", ".log"),
+    "JSON": (".json", ".txt"),
+    "a web page": (".html", ".htm"),
+    "a graph's text": (".gir", ".txt"),
+}
+# A suffix that is not among these, such as .ckpt, names no format, and suits any file.
+KNOWN_SUFFIXES = frozenset[str]().union(
+    *SUFFIXES.values(),
+    (".dsl", ".py", ".ipynb", ".c", ".h", ".sh", ".md", ".yaml", ".yml", ".toml", ".ini", ".xml"),
+    (".pt", ".pth", ".pt2", ".pkl", ".pickle", ".h5", ".hdf5", ".keras", ".tflite", ".gguf", ".ort", ".engine"),
+    (".csv", ".tsv", ".xls", ".xlsx", ".parquet", ".arrow", ".feather", ".mat", ".db", ".sqlite"),
+    (".png", ".jpg", ".jpeg", ".gif", ".bmp", ".tif", ".tiff", ".webp", ".svg", ".pdf", ".wav", ".mp3", ".mp4"),
+    (".gz", ".bz2", ".xz", ".zst", ".tar", ".tgz", ".7z"),
+)
 
 
 def as_path(path: PathLike) -> Path:
@@ -131,22 +153,40 @@ def _hidden(target: Path, ending: str) -> Path:
 
 @contextmanager
 def _temporary(target: Path) -> Iterator[Path]:
-    """A new file beside the target. It is locked while it is in use, so any that is not was left by a dead process."""
+    """Yield a new, empty file beside the target, and remove it afterwards if it is still there.
+
+    The lock that marks it as in use is on a second file, since Windows cannot rename a file that is open.
+    """
     remove_leftovers(target)
     while True:
         temporary = _hidden(target, f"{secrets.token_hex(4)}.tmp")
-        with holding(temporary) as is_ours:
+        with _owning(temporary) as is_ours:
             if is_ours:
+                temporary.write_bytes(b"")
                 yield temporary
                 return
+
+
+@contextmanager
+def _owning(temporary: Path) -> Iterator[bool]:
+    """Yield whether no other writer uses the temporary file. If none does, the file is removed at the end."""
+    with holding(temporary.with_name(f"{temporary.name}.lock")) as is_ours:
+        try:
+            yield is_ours
+        finally:
+            if is_ours:
+                with suppress(OSError):
+                    temporary.unlink()
 
 
 def remove_leftovers(path: PathLike) -> None:
     """Remove the temporary files of writers of `path` that were killed."""
     target = Path(os.path.realpath(path))
-    for leftover in target.parent.glob(glob.escape(_hidden(target, "").name) + "[0-9a-f]" * 8 + ".tmp"):
-        with suppress(OSError), holding(leftover):
-            pass
+    pattern = glob.escape(_hidden(target, "").name) + "[0-9a-f]" * 8 + ".tmp"
+    for leftover in [*target.parent.glob(pattern + "*")]:
+        if leftover.suffix in (".tmp", ".lock"):
+            with suppress(OSError), _owning(leftover.with_name(leftover.name.removesuffix(".lock"))):
+                pass
 
 
 @contextmanager
@@ -167,8 +207,8 @@ def write_text(path: PathLike, text: str) -> None:
         temporary.write_text(text, "utf-8", "backslashreplace")
 
 
-def check_output(path: PathLike, *sources: PathLike | None) -> None:
-    """Refuse, before any work, an output that cannot be written or that would replace a source."""
+def check_output(path: PathLike, *sources: PathLike | None, contents: Contents | None = None) -> None:
+    """Refuse, before any work, an output that cannot be written, would replace a source, or is of another format."""
     target = as_path(path)
     if target.is_dir():
         raise GraphcError(f"cannot write {path}: it is a folder")
@@ -176,10 +216,35 @@ def check_output(path: PathLike, *sources: PathLike | None) -> None:
         raise GraphcError(f"cannot write {path}: there is no folder {target.parent}")
     if any(source is not None and is_same_file(path, source) for source in sources):
         raise GraphcError(f"writing {path} would overwrite an input", notes=["choose another output file"])
-    if target.suffix.lower() in (".dsl", ".py") and target.exists():  # graphc writes no such file
-        raise GraphcError(f"writing {path} would overwrite source code", notes=["choose another output file"])
+    if contents:
+        _check_contents(target, contents)
     with _writing(path), _temporary(_regular_file(path)):  # permissions do not tell: root, quotas, read-only mounts
         pass
+
+
+def _check_contents(path: Path, contents: Contents) -> None:
+    """Refuse a name whose suffix says another format, and an existing file that holds a model or data of another."""
+    suffix, usual = path.suffix.lower(), SUFFIXES[contents][0]
+    if suffix in KNOWN_SUFFIXES and suffix not in SUFFIXES[contents]:
+        loss = "would overwrite a file of another format" if path.exists() else "would give the file a misleading name"
+        raise GraphcError(
+            f"writing {contents} to {path} {loss}", notes=[f"choose a name that ends in {usual}, not in {suffix}"]
+        )
+    if path.is_file() and (found := _contents_of(path)) not in (None, contents):
+        raise GraphcError(f"writing {contents} to {path} would overwrite {found}", notes=["choose another output file"])
+
+
+def _contents_of(path: Path) -> str | None:
+    """What an existing file holds, if it is one of the binary formats that models and data come in."""
+    with suppress(OSError, GraphcError), path.open("rb") as file:
+        if kind := kind_of(path):
+            return {"safetensors": "a checkpoint", "zip": "arrays", "pickle": "a pickle"}[kind]
+        start = file.read(6)
+        if start == b"\x93NUMPY":
+            return "arrays"
+        if re.match(rb"\x08[\x01-\x1f][\x12\x1a\x22\x28\x32\x3a\x42]", start):  # the IR version, then another field
+            return "an ONNX model"
+    return None
 
 
 def is_same_file(a: PathLike, b: PathLike) -> bool:

@@ -3,63 +3,36 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-_held: set[int] = set()  # descriptors
+NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)  # what some network file systems answer
 
 
 @contextlib.contextmanager
 def holding(path: Path) -> Iterator[bool]:
-    """Create or open the file, and say whether this caller got its lock. If so, the file is removed at the end."""
-    descriptor = _open_locked(path)
-    if descriptor is None:
-        yield False
-        return
-    _held.add(descriptor)
+    """Try to lock the file at `path`, and yield whether this caller got the lock.
+
+    The file is made for the lock, and removed with it. Where the file system has no locks, every caller gets it.
+    """
+    import filelock  # it is slow to import, and most runs lock nothing
+
+    path.touch()  # to the library, a file that cannot be made is one that is locked
+    lock, process = filelock.FileLock(path, blocking=False, thread_local=False, fallback_to_soft=False), os.getpid()
+    is_ours = True
     try:
-        yield True
+        lock.acquire()
+    except filelock.Timeout:
+        is_ours = False
+    except OSError as error:
+        if error.errno not in NO_LOCKS:
+            raise
+    try:
+        yield is_ours
     finally:
-        if descriptor in _held:  # not in a forked child
-            _held.remove(descriptor)
-            with contextlib.suppress(OSError):
+        if is_ours and os.getpid() == process:  # a forked child does not inherit the lock
+            with contextlib.suppress(OSError):  # on Windows an open file stays, and the library removes it
                 path.unlink()
-            os.close(descriptor)
-
-
-def _open_locked(path: Path) -> int | None:
-    while True:
-        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
-        if not _lock(descriptor):
-            os.close(descriptor)
-            return None
-        with contextlib.suppress(FileNotFoundError):
-            if os.path.samestat(os.fstat(descriptor), path.stat()):
-                return descriptor
-        os.close(descriptor)  # its last holder removed it meanwhile
-
-
-def _lock(descriptor: int) -> bool:
-    if sys.platform == "win32":
-        return True
-    import fcntl
-
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    except OSError:  # some network file systems have no locks, and must still be usable
-        pass
-    return True
-
-
-def _let_go() -> None:
-    """A data loader's forked worker would otherwise keep the lock of a run that was killed."""
-    while _held:
-        os.close(_held.pop())
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_let_go)
+            lock.release()

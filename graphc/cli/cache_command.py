@@ -9,7 +9,7 @@ from typing import Annotated, Literal
 from typer import Argument
 
 from graphc.cli import flags, output
-from graphc.cli.output import say
+from graphc.cli.output import say, say_lines
 from graphc.errors import require
 from graphc.runtime import cache as user_cache
 from graphc.units import format_bytes
@@ -32,7 +32,7 @@ def cache(
     sizes = {kind: sum(entry.size for entry in user_cache.entries(kind)) for kind in user_cache.KINDS}
     if as_json:
         held = {f"{kind}_bytes": size for kind, size in sizes.items()}
-        say(json.dumps({"folder": str(folder), "limit_bytes": limit, **held}, indent=2))
+        say_lines(json.dumps({"folder": str(folder), "limit_bytes": limit, **held}, indent=2))
         return
     say(f"{'cleared ' if action == 'clear' else ''}{folder}")
     rows = [(kind, format_bytes(size)) for kind, size in (*sizes.items(), ("total", sum(sizes.values())))]

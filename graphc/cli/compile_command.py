@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from typer import BadParameter, Option
 
 from graphc.cli import flags, output
-from graphc.cli.output import say
+from graphc.cli.output import say, say_lines
 from graphc.cli.planning import compiler_of, summary_of
 from graphc.cli.training_flags import TrainingFlags, with_training_flags
 from graphc.files import check_output
@@ -52,7 +52,7 @@ def compile_model(
     if opset is not None and target != "portable":
         raise BadParameter("it applies to a portable file only", param_hint="--opset")
     out = out or _default_output(source, target, train)
-    check_output(out, source, weights)
+    check_output(out, source, weights, contents="an ONNX model")
     model = flags.load_model(source, weights, flags.sizes(dim), sets, seed, custom_ops, ema=use_ema)
     output.note_seeded(model)
     compiler = compiler_of(
@@ -80,7 +80,7 @@ def compile_model(
     else:
         compiler.write_tuned(out)
     if as_json:
-        say(json.dumps(summary, indent=2))
+        say_lines(json.dumps(summary, indent=2))
         return
     output.print_passes(optimizing if target == "portable" else compiler.logs, explain)
     if timings:

@@ -59,7 +59,7 @@ def fail(message: str) -> NoReturn:
     if ranks and ranks.rank:
         time.sleep(3)
         output.muted, message = False, f"on rank {ranks.rank}: {message}"
-    output.say(f"error: {message}", error=True)
+    output.say_lines(f"error: {message}", error=True)
     try:
         sys.stdout.flush()
     except OSError:  # Python would try again as it exits, and print a second error

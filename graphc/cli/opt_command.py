@@ -9,7 +9,7 @@ from typer import Argument, Option
 
 from graphc import limits
 from graphc.cli import flags, output
-from graphc.cli.output import say
+from graphc.cli.output import say_lines
 from graphc.files import check_output, read_text, write_text
 
 
@@ -38,7 +38,7 @@ def opt(
     from graphc.targets import target_named
 
     if out:
-        check_output(out, source, weights)
+        check_output(out, source, weights, contents="a graph's text")
     sizes = flags.sizes(dim)
     if source.suffix.lower() == ".gir":
         graph = parse_graph(read_text(source, limits.IR_BYTES), str(source))
@@ -50,11 +50,11 @@ def opt(
     for name, result in pipeline.by_name(graph, [name.strip() for name in passes.split(",") if name.strip()]):
         text = format_graph(result, origins) if isinstance(result, Graph) else result.format()
         if print_after_all:
-            say(f"# after {name}\n{text}")
+            say_lines(f"# after {name}\n{text}")
     if out:
         write_text(out, text)
     elif not (print_after_all and pipeline.logs):
-        say(text.rstrip())
+        say_lines(text.rstrip())
     if explain:
         for log in pipeline.logs:
             for reason in log.declined:

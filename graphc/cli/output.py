@@ -18,11 +18,17 @@ if TYPE_CHECKING:
 muted = False  # on every rank but the first
 
 
-def say(text: str = "", error: bool = False) -> None:
+def say(line: str = "", error: bool = False) -> None:
+    """Print one line. A line end in it, as in a name from a file, is spelled out."""
+    say_lines(printable(line), error)
+
+
+def say_lines(text: str, error: bool = False) -> None:
+    """Print a text of several lines, in which any name is already quoted: JSON, a graph or an error."""
     if muted:
         return
     try:
-        print(printable(text), file=sys.stderr if error else sys.stdout, flush=True)
+        print("\n".join(map(printable, text.split("\n"))), file=sys.stderr if error else sys.stdout, flush=True)
     except OSError as problem:
         if not error:  # a note that cannot be shown is no reason to stop
             raise GraphcError(f"cannot write to stdout: {problem.strerror}") from None
@@ -38,6 +44,7 @@ def note_seeded(model: Model) -> None:
 
 
 def table(rows: Sequence[tuple[str, ...]]) -> None:
+    rows = [tuple(map(printable, row)) for row in rows]
     widths = [max(len(row[column]) for row in rows) for column in range(len(rows[0]))] if rows else []
     for row in rows:
         say("  " + "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import BadParameter, Option
 
 from graphc.cli import flags, output, parallel_flags
-from graphc.cli.output import say
+from graphc.cli.output import say, say_lines
 from graphc.cli.planning import compiler_of, summary_of
 from graphc.cli.training_flags import TrainingFlags, with_training_flags
 from graphc.files import check_output, write_text
@@ -71,7 +71,7 @@ def plan(
         raise BadParameter("it needs --ranks", param_hint="--parallel")
     mode = parallel_flags.mode_of(parallel, sync_bn, grad_reduce, bandwidth, latency) if ranks > 1 else None
     if html:
-        check_output(html, source, weights)
+        check_output(html, source, weights, contents="a web page")
     if tuned := load_if_tuned(source):
         flags.refuse_for_tuned(
             source,
@@ -119,10 +119,10 @@ def plan(
         write_text(html, page(found, kind + "".join(f", {dim}={size}" for dim, size in sizes.items())))
     holders = alive_at_peak(found)
     if as_json:
-        say(json.dumps(summary | {"at_peak": [holder._asdict() for holder in holders]}, indent=2))
+        say_lines(json.dumps(summary | {"at_peak": [holder._asdict() for holder in holders]}, indent=2))
         return
     if steps:
-        say(found.format())
+        say_lines(found.format())
     if explain:
         output.print_passes(logs, explain)
     if mode:
@@ -176,4 +176,4 @@ def _print_max_batch(compiler: Compiler, as_json: bool) -> None:
         if not as_json:
             say(f"  {label:20}{f'{name}={sizes[key]}' if sizes[key] else 'none'}")
     if as_json:
-        say(json.dumps({"planned_for": target, "dim": name, "usable_bytes": usable} | sizes, indent=2))
+        say_lines(json.dumps({"planned_for": target, "dim": name, "usable_bytes": usable} | sizes, indent=2))

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Annotated, Any, cast
 from typer import Option
 
 from graphc.cli import flags, output
-from graphc.cli.output import say
+from graphc.cli.output import say, say_lines
 from graphc.cli.training_flags import TrainingFlags, with_training_flags
 from graphc.files import check_output, write_text
 
@@ -165,7 +165,7 @@ def profile(
 
     quiet()
     if trace:
-        check_output(trace, source, weights)
+        check_output(trace, source, weights, contents="JSON")
     if tuned := load_if_tuned(source, threads):
         given = {
             "weights": weights,
@@ -193,7 +193,7 @@ def profile(
             threads=threads,
         ).plan()
     if show_kernel is not None:
-        say(_source(plan, show_kernel))
+        say_lines(_source(plan, show_kernel))
         return
     settings = dataclasses.replace(settings, custom_ops=library_paths(custom_ops or ()))
     check_available(plan, settings.device)
@@ -206,7 +206,7 @@ def profile(
     each, limits = _kernel_rows(timings), measure_limits(settings) if settings.device.kind == "cpu" else None
     if as_json:
         found = {"device": str(settings.device), "ms": total, "layers": layers, "ops": ops, "kernels": each}
-        say(json.dumps(found | {"limits": limits and limits._asdict()}, indent=2))
+        say_lines(json.dumps(found | {"limits": limits and limits._asdict()}, indent=2))
         return
     say(f"{len(timings)} kernels on {settings.device}: {total:.3f} ms, with the profiler's few microseconds for each")
     if settings.device.kind == "cuda":
@@ -216,4 +216,5 @@ def profile(
     if limits:
         _print_kernels(each, limits, top)
     if trace:
-        say(f"\nwrote {trace}")
+        say()
+        say(f"wrote {trace}")

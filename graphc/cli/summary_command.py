@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 from graphc.cli import flags, output
-from graphc.cli.output import say
+from graphc.cli.output import say, say_lines
 from graphc.units import format_bytes
 
 if TYPE_CHECKING:
@@ -67,7 +67,7 @@ def summary(
     graph = model._inference.at(sizes).bind(sizes)
     layers, total = _layers(graph, depth), _figures(list(graph.nodes), graph)
     if as_json:
-        say(json.dumps({"model": model.name, "dims": sizes, "layers": layers, **total}, indent=1))
+        say_lines(json.dumps({"model": model.name, "dims": sizes, "layers": layers, **total}, indent=1))
         return
     say(model.name + "".join(f"  {name}={size}" for name, size in sizes.items()))
     rows = [

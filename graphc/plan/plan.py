@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from graphc.errors import require
+from graphc.errors import printable, require
 from graphc.ir import Assign, Graph, Leaf, Node, Result, Sizes
 from graphc.ir.dims import round_up
 from graphc.ir.printer import format_graph
@@ -133,7 +133,7 @@ class Plan:
                 return ""
             variable, offset = self.address(node)
             free = not isinstance(node.op, Leaf) and not self.runs_kernel(node)
-            return f"{variable or 'arena'} + {offset}" + (", no kernel" if free else "")
+            return f"{printable(variable or 'arena')} + {offset}" + (", no kernel" if free else "")
 
         return format_graph(self.graph, comment=comment) + f"# arena: {self.arena_bytes} bytes\n"
 

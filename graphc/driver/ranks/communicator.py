@@ -37,7 +37,8 @@ def together(world: World) -> Iterator[None]:
     if world.numbers(problem is not None).any():
         texts = world.exchange(problem and str(problem))
         rank = next(rank for rank, text in enumerate(texts) if text)
-        raise problem or GraphcError(f"on rank {rank}: {texts[rank]}")
+        message, *notes = str(texts[rank]).split("\n")
+        raise problem or GraphcError(f"on rank {rank}: {message}", notes=[x.lstrip(" =") for x in notes])
 
 
 def _messages(plan: Plan) -> str:
