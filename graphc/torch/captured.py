@@ -138,10 +138,10 @@ class Captured:
         values = conversion.values(self._trace.graph, arguments)
         self.is_random = any(b.given_counter.node in node.inputs for node in b.nodes)
         self._written = sorted(i for i, x in firsts.items() if i in self._trace.written or held[i].read() is not x)
-        require(set(self._written).isdisjoint(self.borrowed), "a batch norm's statistics are parameters")
         assertions, conversion.assertions = conversion.assertions, []  # PyTorch checks them, and raises its own error
         self._messages = [message for _, message in assertions]
         results = conversion.results([*map(values.get, self._returned.owners), *map(held.get, self._written)])
+        require(set(self._written).isdisjoint(self.borrowed), "a batch norm's statistics are parameters")
         returned = [x.meta.get("val") for x in self._trace.graph.graph.output_node().all_input_nodes]
         require(symbols.knows(free_symbols([x for x in returned if x is not None])), "a size depends on the data")
         results += [condition for condition, _ in assertions]

@@ -15,6 +15,7 @@ import torch.nn.attention
 from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import detect_fake_mode
 from torch.autograd import grad_mode
+from torch.autograd.graph import saved_tensors_hooks
 from torch.fx import GraphModule, Interpreter, Node
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import guard_float
@@ -135,6 +136,10 @@ class _StandIn(torch.autograd.Function):  # type: ignore[misc]
         return torch.empty_strided(like[0].shape, like[0].stride(), dtype=like[0].dtype)
 
 
+def _nothing(_: Any) -> None:
+    return None
+
+
 def retrace(module: GraphModule, examples: Sequence[Any]) -> Trace:
     """`examples` holds the graph's arguments and then its held tensors, all of which become arguments of the trace.
 
@@ -172,7 +177,8 @@ def retrace(module: GraphModule, examples: Sequence[Any]) -> Trace:
                 else fake
                 for x, fake in zip(examples, [*fakes, *examples[passed:]], strict=True)
             ]
-            with torch.set_grad_enabled(trace.grad_enabled_before):
+            # The caller's own hooks, such as those of `checkpoint`, must not see what the stand-ins save.
+            with torch.set_grad_enabled(trace.grad_enabled_before), saved_tensors_hooks(_nothing, _nothing):
                 trace.graph = make_fx(run, pre_dispatch=True)(*operands)
     except GraphcError:
         raise

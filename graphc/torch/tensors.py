@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.fx.experimental.symbolic_shapes import optimization_hint
 from torch.utils._pytree import tree_map_only
 
 from graphc.errors import require
@@ -55,8 +56,8 @@ def may_overlap_itself(shape: Sequence[int], strides: Sequence[int]) -> bool:
 
 def fake_may_overlap_itself(fake: torch.Tensor) -> bool:
     """The same for a fake tensor, at the sizes of the trace's example."""
-    hints = ([n.node.hint if isinstance(n, torch.SymInt) else n for n in each] for each in (fake.shape, fake.stride()))
-    return may_overlap_itself(*hints)
+    shape, strides = ([optimization_hint(n, fallback=2) for n in each] for each in (fake.shape, fake.stride()))
+    return may_overlap_itself(shape, strides)
 
 
 class StateArray(np.ndarray[Any, Any]):
