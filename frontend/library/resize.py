@@ -16,6 +16,8 @@ from graphc.ir import Array, Dim, Shape, Sym, Value, product, static
 from graphc.ir.dims import at_most, divide
 from graphc.ops.resizing import Resize, ResizeAxis, cubic
 
+SMALL_IMAGE = 128  # the height plus the width of a result
+
 
 @function()
 def resize(
@@ -33,23 +35,45 @@ def resize(
     valid = len(new) == len(old) > 0 and not any(at_most(dim, 0) for dim in old + new)
     require(valid, f"cannot resize {x.type} to {list(new)}")
     limits.check_table(sum(dim for dim in old + new if isinstance(dim, int)))
+    if mode == "nearest":
+        return resize_nearest(x, [scale] * len(old)) if scale else _nearest(x, new, [0.0] * len(old))
     scales = (scale,) * len(old) if scale and not scale.is_integer() else ()
-    if mode != "nearest" and len(old) <= (3 if mode == "linear" else 2) and agrees_on_sizes(old, new, scales):
+    if len(old) <= (3 if mode == "linear" else 2) and agrees_on_sizes(old, new, scales):
         return Resize(new, mode, "align_corners" if align_corners else "half_pixel", scales=scales)(x)
     for axis, (length, count) in enumerate(zip(old, new, strict=True), 2):
         if mode == "linear" and length == count:  # PyTorch leaves such an axis alone, even at a scale of 1.1
             continue
-        if mode != "nearest":
-            length, count = static([length, count], "resize")
-            outs, step = np.arange(count), 1 / scale if scale else length / count
-            places = outs * (length - 1) / max(count - 1, 1) if align_corners else (outs + 0.5) * step - 0.5
-            x = interpolate(x, axis, places, cubic_slope=Resize.cubic_slope if mode == "cubic" else None)
-        elif (
-            isinstance(repeats := divide(count, length), int) and repeats.bit_count() == 1 and scale in (None, repeats)
-        ):
+        length, count = static([length, count], "resize")
+        outs, step = np.arange(count), 1 / scale if scale else length / count
+        places = outs * (length - 1) / max(count - 1, 1) if align_corners else (outs + 0.5) * step - 0.5
+        x = interpolate(x, axis, places, cubic_slope=Resize.cubic_slope if mode == "cubic" else None)
+    return x
+
+
+def resize_nearest(x: Value, scales: Sequence[float], is_channels_last: bool = False) -> Value:
+    """Resizes each axis after `[N, C]` by its scale, as PyTorch does on the CPU.
+
+    Small images, and those that it holds with their channels last, take another of its kernels. That one ignores the
+    scale of an axis whose length stays or doubles.
+    """
+    old = x.shape[2:]
+    new = [scaled(length, scale) for length, scale in zip(old, scales, strict=True)]
+    if is_channels_last or (len(new) == 2 and at_most(sum(new), SMALL_IMAGE)):
+        scales = [
+            0.0 if count in (length, 2 * length) else scale
+            for length, count, scale in zip(old, new, scales, strict=True)
+        ]
+    return _nearest(x, new, scales)
+
+
+def _nearest(x: Value, sizes: Sequence[Dim], scales: Sequence[float]) -> Value:
+    """A scale of 0 stands for the ratio of the sizes."""
+    for axis, (count, scale) in enumerate(zip(sizes, scales, strict=True), 2):
+        repeats = divide(count, x.shape[axis])
+        if isinstance(repeats, int) and repeats.bit_count() == 1 and scale in (0, repeats):
             x = repeat(x, axis, repeats)  # float32 holds its step exactly
         else:
-            x = ResizeAxis(axis, count, scale or 0.0)(x)
+            x = ResizeAxis(axis, count, scale)(x)
     return x
 
 

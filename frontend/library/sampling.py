@@ -19,7 +19,7 @@ from graphc.ops.resizing import Resize
 
 Mode = Literal["nearest", "linear", "cubic"]
 Padding = Literal["zeros", "border", "reflection"]
-Tap = tuple[Value, Value]  # an index on one axis, and its weight
+Tap = tuple[Value, Value, Value]  # an index on one axis, its weight, and whether it lies inside the image
 
 
 @function()
@@ -38,10 +38,11 @@ def grid_sample(
     terms = []
     for corner in itertools.product(*taps):
         row = arange(x.shape[0]).along(0, x.rank - 1)
-        for (index, _), size in zip(corner, sizes, strict=True):
+        for (index, _, _), size in zip(corner, sizes, strict=True):
             row = row * size + index
-        weight = functools.reduce(operator.mul, (weight for _, weight in corner))
-        terms.append(Gather(0)(rows, row) * weight[..., None])
+        weight = functools.reduce(operator.mul, (weight for _, weight, _ in corner))
+        is_inside = functools.reduce(operator.and_, (flags for _, _, flags in corner))
+        terms.append(where(is_inside[..., None], Gather(0)(rows, row), 0) * weight[..., None])
     return sum(terms[1:], terms[0]).transpose(0, x.rank - 1, *range(1, x.rank - 1)).astype(x.dtype)
 
 
@@ -62,8 +63,7 @@ def _taps(place: Value, size: Dim, mode: Mode, padding: Padding, align_corners: 
         weights = zip(range(-1, 3), (far[0], *near, far[1]), strict=True)
         taps = [(_inside(below + offset, size, padding, align_corners), weight) for offset, weight in weights]
     return [
-        (Minimum()(Maximum()(at.astype(i64), 0), size - 1), weight * ((at >= 0) & (at <= size - 1)).astype(at.dtype))
-        for at, weight in taps
+        (Minimum()(Maximum()(at.astype(i64), 0), size - 1), weight, (at >= 0) & (at <= size - 1)) for at, weight in taps
     ]
 
 

@@ -23,6 +23,8 @@ from graphc.ir import (
     Split,
     TensorType,
     Value,
+    f32,
+    f64,
     i64,
     register,
 )
@@ -54,6 +56,10 @@ class CumSum(Op):
 
     def splits(self, result: TensorType, x: TensorType) -> Iterator[Split]:
         return (Split((axis,), axis) for axis in range(x.rank) if axis != self.axis)
+
+    def expand(self, x: Value) -> Value | None:
+        """Adds floats in doubles. In float32, ever more of each term would be lost as the sum grows."""
+        return self(x.astype(f64)).astype(f32) if x.dtype is f32 else None
 
     def kernel(self, x: TensorType) -> Kernel:
         attributes = {"exclusive": int(self.exclusive), "reverse": int(self.reverse)}

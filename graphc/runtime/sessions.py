@@ -25,6 +25,13 @@ from graphc.runtime.libraries import libraries
 from graphc.runtime.settings import Device, Settings
 from graphc.targets.portable import PORTABLE
 
+# By default onnxruntime optimizes a quantized graph into one that computes something else.
+EXACT_QUANTIZATION = {
+    "session.qdq_matmulnbits_accuracy_level": "1",  # else the input of a product with 4-bit weights is quantized too
+    "session.disable_double_qdq_remover": "1",  # else two quantizations in a row become one
+    "optimization.disable_specified_optimizers": "WeightBiasQuantization",  # it would quantize weights that are floats
+}
+
 _open_sessions: WeakSet[Any] = WeakSet()
 
 
@@ -124,6 +131,8 @@ def open_segment(segment: Segment, weights: Mapping[str, Lazy], settings: Settin
 def open_island(model: bytes, packed: Mapping[int, str], weights: Mapping[str, Lazy], settings: Settings) -> Any:
     """On CUDA, its nodes without a kernel there run on the CPU. It raises OSError as `open_segment` does."""
     options = _common_options(settings, settings.custom_ops)
+    for key, value in EXACT_QUANTIZATION.items():
+        options.add_session_config_entry(key, value)
     _share_scratch(options, settings)
     return _open_with_weights(model, packed, weights, options, settings)
 

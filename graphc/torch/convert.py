@@ -18,7 +18,7 @@ from graphc.errors import GraphcError, UnknownSizeError, listing, require
 from graphc.frontend.builder import Builder
 from graphc.ir import Value, Variable, boolean
 from graphc.ops.assertion import asserting
-from graphc.torch import layer_ops, math_ops, nodes, tensor_ops  # noqa: F401  (three of them fill the table)
+from graphc.torch import layer_ops, math_ops, nodes, reduction_ops, tensor_ops  # noqa: F401  (four fill the table)
 from graphc.torch.aliases import Buffer, Missing, Problem, Tensor, Unrecorded, drops_nothing
 from graphc.torch.sizes import Symbols
 from graphc.torch.table import TABLE, Call

@@ -12,9 +12,10 @@ from graphc.errors import require
 from graphc.frontend.library import functions, layers, recurrent, sampling, selecting, windows
 from graphc.frontend.library.dropout import dropped
 from graphc.frontend.library.layers import default_rms_eps
-from graphc.frontend.library.resize import resize
+from graphc.frontend.library.resize import resize, resize_nearest
 from graphc.frontend.library.transformers import attend
 from graphc.ir import Dim, Shape, Value, ceil_div, f64, i64, product, static
+from graphc.ir.dims import at_most
 from graphc.ops.activations import Clip
 from graphc.ops.cells import GRU, LSTM, RNN
 from graphc.ops.convolution import Conv
@@ -84,11 +85,13 @@ def convolution(
 
 
 def _adaptive_mean(x: Value, axis: int, count: Dim) -> Value:
-    """Where the windows differ in length, a product with their weights."""
+    """Averages windows that differ in length. A product with their weights would spread a NaN over all of them."""
     length, count = static([x.shape[axis], count], "adaptive pooling")
-    places, outs = np.arange(length)[:, None], np.arange(count)
-    inside = (outs * length // count <= places) & (places < ceil_div((outs + 1) * length, count))
-    return (x.swap_axes(axis, -1) @ x.emitter.constant(inside / inside.sum(0), x.dtype)).swap_axes(axis, -1)
+    starts, ends = np.arange(count) * length // count, ceil_div(np.arange(1, count + 1) * length, count)
+    places = starts[:, None] + np.arange(max(ends - starts))
+    elements = Gather(x.rank - 1)(x.swap_axes(axis, -1), x.emitter.constant(np.minimum(places, length - 1)))
+    inside = Where()(x.emitter.constant(places < ends[:, None]), elements.astype(x.dtype.accumulator), 0)
+    return (inside.sum(-1) / (ends - starts)).swap_axes(axis, -1)
 
 
 def _adaptive_max(x: Value, axis: int, count: Dim) -> Value:
@@ -119,7 +122,12 @@ def _enter_pooling(axes: int) -> None:
         op = y.node.op
         assert isinstance(op, MaxPool)
         require(y.node.inputs == (images.node,), "its padding is as large as its kernel")
-        places = MaxPoolIndices(op.strides, op.pads, op.dilations, op.kernel_shape)(images) % product(images.shape[2:])
+        pixels = product(images.shape[2:])
+        places = MaxPoolIndices(op.strides, op.pads, op.dilations, op.kernel_shape)(images) % pixels
+        if images.dtype.is_float:  # PyTorch gives the place of a window's last NaN
+            numbers = functions.arange(pixels).astype(f64).reshape(images.shape[2:])
+            last_nans = op(Where()(images != images, numbers, -1)).astype(i64)
+            places = Where()(last_nans >= 0, last_nans, places)
         return _like(y, x), _like(places, x)
 
     def avg_pool(
@@ -164,9 +172,14 @@ def _resized(x: Value, size: Shape | None, scales: Sequence[float] | None, mode:
     return x
 
 
-converts("upsample_nearest1d.vec upsample_nearest2d.vec upsample_nearest3d.vec")(
-    lambda c, x, size, scales: _resized(x, size, scales, "nearest")
-)
+@converts("upsample_nearest1d.vec upsample_nearest2d.vec upsample_nearest3d.vec")
+def nearest(c: Call, x: Value, size: Shape | None, scales: Sequence[float] | None) -> Value:
+    if scales is None:
+        return resize(x, size)
+    is_channels_last = x.rank > 3 and c.fakes[0].movedim(1, -1).is_contiguous() and at_most(4, x.shape[1])
+    return resize_nearest(x, [float(scale) for scale in scales], is_channels_last)
+
+
 converts("upsample_linear1d.vec upsample_bilinear2d.vec upsample_trilinear3d.vec")(
     lambda c, x, size, corners, scales: _resized(x, size, scales, "linear", corners)
 )
@@ -273,9 +286,9 @@ def embedding_bag(
     """Mode 0 is the sum, and 1 the mean."""
     require(mode in (0, 1) and indices.rank == 1, "graphc has only its sum and its mean")
     padding, count = (*c.fakes, None)[8], indices.shape[0]
-    counted = (indices != (-1 if padding is None else padding)).astype(table.dtype)[:, None]
-    rows = embedding(c, table, indices, -1, by_frequency) * counted
-    rows = rows if weights is None else rows * weights[:, None]
+    is_counted = (indices != (-1 if padding is None else padding))[:, None]
+    counted, rows = is_counted.astype(table.dtype), embedding(c, table, indices, -1, by_frequency)
+    rows = Where()(is_counted, rows if weights is None else rows * weights[:, None], 0)
     # A row's bag is the number of starts up to it, less one. One spare bag takes what follows the end.
     marks = selecting.scatter_nd(c.b.full(f64[count + 1], 0), starts[:, None], c.b.full(f64[starts.shape], 1), "add")
     bags = selecting.cumsum(marks.astype(i64))[:-1, None] - 1

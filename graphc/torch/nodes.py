@@ -24,14 +24,7 @@ LIBRARIES = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parent}/")
 WRAPPED = "wrapped"  # the attribute under which the user's module is exported
 NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 # Core ops that the table lacks, and that PyTorch can also decompose.
-FURTHER_DECOMPOSED = (
-    "im2col",
-    "col2im",
-    "pixel_shuffle",
-    "pixel_unshuffle",
-    "max_unpool2d",
-    "max_unpool3d",
-)
+FURTHER_DECOMPOSED = ("im2col", "col2im", "pixel_shuffle", "pixel_unshuffle")
 
 
 def fake_arguments(node: Node) -> Any:

@@ -12,7 +12,7 @@ import torch
 
 from graphc.discovery import enter_once
 from graphc.frontend.builder import Builder
-from graphc.ir import DType, Shape, Sym, Value
+from graphc.ir import DType, Shape, Sym, Value, boolean, i32
 from graphc.torch.sizes import Symbols
 from graphc.torch.tensors import dtype_of
 
@@ -63,6 +63,15 @@ class Call:
             return self.b.lift(x).astype(dtype)
         with np.errstate(over="ignore"):
             return self.b.constant(np.array(x).astype(dtype.numpy), dtype)
+
+    def wide(self, x: Any) -> Value:
+        """Returns an operand in the type in which PyTorch computes the result: float32 for 16-bit floats.
+
+        A number or a tensor with no axes is not rounded to 16 bits first, since those may not hold it.
+        """
+        if not self.dtype.is_float:
+            return self.cast(x, i32 if self.dtype is boolean else self.dtype)
+        return self.cast(self.cast(x) if isinstance(x, Value) and x.rank else x, self.dtype.accumulator)
 
     def promoted(self, a: Any, b: Any) -> tuple[Value, Value]:
         """The first two arguments, in the type that PyTorch compares them in."""

@@ -6,6 +6,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import ml_dtypes
+
 from graphc.errors import require
 from graphc.frontend.library import functions, selecting
 from graphc.frontend.library.dropout import PRIME, random_numbers
@@ -13,6 +15,7 @@ from graphc.frontend.library.functions import arange, as_indices
 from graphc.ir import Dim, Guard, Shape, Sym, Value, boolean, f64, i64, product, u8
 from graphc.ir.dims import minimum
 from graphc.ir.types import normalize_axes, normalize_axis
+from graphc.ops.activations import Clip
 from graphc.ops.elementwise import Cos, Log, Maximum, Sqrt, Where
 from graphc.ops.indexing import CheckIndices, Gather, GatherElements, ScatterAdd
 from graphc.ops.shapes import narrow
@@ -22,7 +25,7 @@ from graphc.torch.table import Call, converts
 ENDLESS = 2**62  # PyTorch's end of a slice that has none is past this
 
 converts("alias clone contiguous detach lift_fresh lift_fresh_copy resolve_conj resolve_neg")(lambda c, x: x)
-converts("_to_copy to.dtype to.dtype_layout to.device to.other type_as")(lambda c, x: x)
+converts("_to_copy to.dtype to.dtype_layout to.device to.other type_as prims::convert_element_type")(lambda c, x: x)
 converts("view view_as _unsafe_view reshape reshape_as flatten.using_ints unflatten.int unsqueeze")(
     lambda c, x: x.reshape(c.shape)
 )
@@ -116,7 +119,7 @@ def unfold(c: Call, x: Value, axis: int, size: Dim, step: Dim) -> Value:
 # New tensors.
 
 
-@converts("scalar_tensor")
+@converts("scalar_tensor prims::scalar_tensor")
 def full(c: Call, value: Any) -> Value:
     return c.cast(value).broadcast_to(c.shape)
 
@@ -139,12 +142,26 @@ converts("arange")(lambda c: steps(c, 0, None, 1))
 converts("arange.start")(lambda c, start: steps(c, start, None, 1))
 
 
-@converts("rand rand_like")
 def uniform(c: Call) -> Value:
-    """Strictly between 0 and 1 in float32."""
+    """Returns random numbers strictly between 0 and 1, in float32 or float64."""
     cells = 2**23
     whole = random_numbers(c.b, c.shape, "random") % cells
     return (whole.astype(c.dtype.accumulator if c.dtype.is_float else f64) + 0.5) / cells
+
+
+@converts("uniform")
+def uniform_between(c: Call, like: Value, low: Any, high: Any) -> Value:
+    """Rounding to the result's type may reach `high`, which is not in the range. PyTorch then gives `low`."""
+    y = c.cast(uniform(c) * (high - low) + low)
+    return Where()(y >= c.cast(high), c.cast(low), y)
+
+
+@converts("rand rand_like")
+def fractions(c: Call) -> Value:
+    """Numbers that 16 bits would round up to 1 become the largest float under it."""
+    if c.dtype is c.dtype.accumulator:
+        return uniform(c)
+    return Clip(max=1 - float(ml_dtypes.finfo(c.dtype.numpy).epsneg))(uniform(c))
 
 
 @converts("randn randn_like")
@@ -159,7 +176,6 @@ def bernoulli(c: Call, like: Value, p: Any) -> Value:
 
 
 converts("bernoulli")(lambda c, p: bernoulli(c, p, p))
-converts("uniform")(lambda c, like, low, high: uniform(c) * (high - low) + low)
 converts("normal normal_functional")(lambda c, like, mean, spread: normal(c) * spread + mean)
 
 
@@ -251,6 +267,32 @@ def scatter_reduce(c: Call, x: Value, axis: int, indices: Value, new: Value, red
     total = scatter_add(c, x if includes_x else Where()(counts > 0, 0, x), axis, indices, new)
     require(reduction == "sum" or x.dtype.is_float, "graphc has its mean only for floats")
     return total if reduction == "sum" else total / Maximum()(counts + int(includes_x), 1)
+
+
+def _put_along(c: Call, x: Value, axis: int, indices: Value, new: Value, accumulates: bool) -> Value:
+    """`index_put` on one axis, for the ops that refuse a negative index. PyTorch's decompositions let it through."""
+    rows = x.reshape(x.shape or (1,))
+    axis = normalize_axis(axis, rows.rank)
+    checked = CheckIndices(0, rows.shape[axis])(as_indices(indices).reshape(-1))
+    return index_put(c, rows, [*[None] * axis, checked], new, accumulates).reshape(x.shape)
+
+
+@converts("index_add")
+def index_add(c: Call, x: Value, axis: int, indices: Value, new: Value, alpha: Any) -> Value:
+    return _put_along(c, x, axis, indices, new if alpha == 1 else new * c.cast(alpha), accumulates=True)
+
+
+@converts("index_copy")
+def index_copy(c: Call, x: Value, axis: int, indices: Value, new: Value) -> Value:
+    return _put_along(c, x, axis, indices, new, accumulates=False)
+
+
+@converts("max_unpool2d max_unpool3d")
+def max_unpool(c: Call, x: Value, indices: Value, sizes: Shape) -> Value:
+    planes = product(x.shape[: -len(sizes)])
+    flat = planes, product(x.shape[-len(sizes) :])
+    zeros = c.b.full(x.dtype[planes, product(c.shape[-len(sizes) :])], 0)
+    return scatter(c, zeros, 1, indices.reshape(flat), x.reshape(flat)).reshape(c.shape)
 
 
 def numbered(x: Value) -> Value:

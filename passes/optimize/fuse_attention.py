@@ -17,7 +17,10 @@ from graphc.passes.rewrite import PassLog, Rewriter, rewrite
 
 
 class _Scores(NamedTuple):
-    """`product * scale`, then `fill` where `flags` is false, and then plus each of `added`."""
+    """`product * scale`, and then either `fill` where `flags` is false or plus each of `added`.
+
+    Attention takes one mask. Adding -inf cannot stand for the flags, since it would not remove a NaN or an infinity.
+    """
 
     product: Node
     scale: float = 1.0
@@ -89,11 +92,12 @@ def _scores(r: Rewriter, node: Node) -> _Scores | None:
     *condition, a, b = node.inputs
     for x, other in (a, b), (b, a):
         inner = _scores(r, x) if x.type == node.type else None
-        if inner and not condition:
+        if inner is None or inner.flags is not None:
+            continue
+        if not condition:
             return inner._replace(added=(*inner.added, r.value(other)))
-        if inner and inner.flags is None and (fill := _number(other)) is not None:
-            flags = r.value(condition[0]) if x is a else ~r.value(condition[0])
-            return inner._replace(flags=flags, fill=fill) if not inner.added or fill == -math.inf else None
+        if not inner.added and (fill := _number(other)) is not None:
+            return inner._replace(flags=r.value(condition[0]) if x is a else ~r.value(condition[0]), fill=fill)
     return None
 
 
@@ -101,11 +105,8 @@ def _attention(r: Rewriter, scores: _Scores, v: Node, guarded: bool) -> Value | 
     (q, q_scale), (turned, k_scale) = map(_unscaled, scores.product.inputs)
     if len({x.type.shape[:-2] for x in (q, turned, v)}) != 1:  # the products broadcast
         return None
-    masks, scale = list(scores.added), scores.scale * q_scale * k_scale
-    if scores.flags is not None:
-        if masks and scores.fill != -math.inf:  # a finite fill is not the same as adding it
-            return None
-        masks.append(Where()(scores.flags, r.constant(0, f32), -math.inf) if masks else scores.flags)
+    masks = scores.added if scores.flags is None else (scores.flags,)
+    scale = scores.scale * q_scale * k_scale
     k, unturned_scale = _unscaled(_unturned(r, turned).node)
     k, v = _with_shared_heads(k, v)
     operands = [*map(r.value, (q, k, v)), *([sum(masks[1:], masks[0])] if masks else [])]

@@ -52,7 +52,7 @@ class SafeGradients:
         moves = bool(node.inputs[op.moves])
         if op.has_pole:
             self.unbounded.add(node.inputs[0])
-        elif node in self.unbounded and (moves or isinstance(op, Mul | Div | Summing)):
+        elif node in self.unbounded and (moves or op.elementwise or isinstance(op, Summing)):
             self.unbounded.update(node.inputs)
         # A gather ends the search, or every cross-entropy would pay for a mask on all of its logits.
         keeps_zeros = op.elementwise or isinstance(op, Summing | Softmax | LogSoftmax) or moves

@@ -1,0 +1,111 @@
+"""Converters for reductions, running sums and products, and sorting."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+
+from graphc.frontend.library import functions, norms, selecting
+from graphc.frontend.library.functions import Axes
+from graphc.ir import Value, boolean, f64, i32, product
+from graphc.ir.types import normalize_axes
+from graphc.ops.activations import Clip
+from graphc.ops.elementwise import Where
+from graphc.ops.gradient_marks import StopGradient
+from graphc.torch.table import Call, converts
+
+
+def _axes(x: Value, axes: Axes) -> tuple[int, ...]:
+    """For PyTorch an empty list means all, and a scalar has an axis 0."""
+    return normalize_axes(None if axes == [] or not x.rank else axes, x.rank)
+
+
+def _reduction(whole: str, along: str, reduce: Callable[[Value, tuple[int, ...]], Value]) -> None:
+    """`reduce` may keep the axes or not."""
+    converts(whole)(lambda c, x: reduce(c.cast(x), _axes(x, None)).reshape(c.shape))
+    converts(along)(lambda c, x, axes: reduce(c.cast(x), _axes(x, axes)).reshape(c.shape))
+
+
+def _product(x: Value, axes: tuple[int, ...]) -> Value:
+    wide = x.astype(i32 if x.dtype is boolean else x.dtype.accumulator)
+    return functools.reduce(functions.product_along, axes, wide) if x.type.size != 0 else wide.sum(axes) + 1
+
+
+_reduction("sum", "sum.dim_IntList", Value.sum)
+_reduction("mean", "mean.dim", Value.mean)
+_reduction("max", "amax", functions.reduce_max)
+_reduction("min", "amin", functions.reduce_min)
+_reduction("any", "any.dim any.dims", lambda x, axes: functions.reduce_max(x.astype(boolean), axes))
+_reduction("all", "all.dim all.dims", lambda x, axes: functions.reduce_min(x.astype(boolean), axes))
+_reduction("prod", "prod.dim_int", _product)
+_reduction("", "logsumexp", norms.log_sum_exp)
+
+
+@converts("var.correction")
+def variance(c: Call, x: Value, axes: Axes, correction: float | None) -> Value:
+    axes = _axes(x, axes)
+    count = c.cast(product(x.shape[axis] for axis in axes), c.dtype.accumulator)
+    factor = count / Clip(min=0.0)(count - (1 if correction is None else correction))
+    return (functions.variance(x.astype(count.dtype), axes) * factor).reshape(c.shape)
+
+
+converts("var_mean.correction")(
+    lambda c, x, axes, correction: (variance(c, x, axes, correction), x.mean(_axes(x, axes)).reshape(c.shape))
+)
+
+
+@converts("linalg_vector_norm")
+def vector_norm(c: Call, x: Value, order: float, axes: Axes) -> Value:
+    x, axes = c.cast(x), _axes(x, axes)
+    if order in (1, 2):
+        y = norms.norm(x, axes, p=int(order))
+    elif math.isinf(order):
+        y = (functions.reduce_max if order > 0 else functions.reduce_min)(abs(x), axes)
+    elif order:
+        sizes = abs(x.astype(x.dtype.accumulator))
+        y = (Where()(sizes == 0, StopGradient()(sizes), sizes) ** order).sum(axes) ** (1 / order)
+    else:
+        y = (x != 0).sum(axes)
+    return y.reshape(c.shape)
+
+
+def _place_of_extreme(x: Value, axis: int, largest: bool) -> Value:
+    x = x.astype(i32) if x.dtype.numpy.itemsize < 4 and not x.dtype.is_float else x
+    return functions.argmax(x if largest else -x if x.dtype.is_float else -1 - x, axis, keepdims=True)
+
+
+def _enter_extremes(name: str, largest: bool) -> None:
+    @converts(f"arg{name}")
+    def place(c: Call, x: Value, axis: int | None) -> Value:
+        return _place_of_extreme(x.reshape(-1) if axis is None else x, axis or 0, largest).reshape(c.shape)
+
+    @converts(f"{name}.dim")
+    def value_and_place(c: Call, x: Value, axis: int) -> tuple[Value, Value]:
+        """Of equal extremes, the first gets all of the gradient."""
+        places = _place_of_extreme(x, axis, largest)
+        return functions.gather_elements(x, places, axis).reshape(c.shape), places.reshape(c.shape)
+
+
+_enter_extremes("max", largest=True)
+_enter_extremes("min", largest=False)
+converts("cumsum")(lambda c, x, axis: selecting.cumsum(c.cast(x), axis))
+
+
+@converts("cumprod")
+def running_product(c: Call, x: Value, axis: int) -> Value:
+    """Each round doubles the number of factors. Floats are multiplied in doubles, as in PyTorch."""
+    x, reach = c.cast(x).astype(f64 if c.dtype.is_float else c.dtype).swap_axes(axis, -1), 1
+    while reach < x.shape[-1]:
+        x, reach = x * functions.pad(x, [reach], [-reach], value=1), 2 * reach
+    return x.swap_axes(axis, -1)
+
+
+@converts("cdist")
+def distances(c: Call, a: Value, b: Value, order: float) -> Value:
+    return vector_norm(c, a[..., None, :] - b[..., None, :, :], order, -1)
+
+
+converts("topk")(lambda c, x, k, axis, largest: selecting.top_k(x, k, axis, largest))
+converts("sort")(lambda c, x, axis, descending: selecting.top_k(x, x.shape[axis], axis, descending))
+converts("sort.stable")(lambda c, x, stable, axis, descending: selecting.top_k(x, x.shape[axis], axis, descending))
