@@ -35,11 +35,15 @@ from graphc.ir import (
     f32,
 )
 from graphc.ir.dims import as_dim, as_multiple, bind_dim, dim_names, for_user, may_equal
-from graphc.ir.keys import RANDOM, RESERVED, matches
+from graphc.ir.keys import CHECK, RANDOM, RESERVED, matches
 from graphc.ir.types import size_sources
 from graphc.ops.shapes import Broadcast, Reshape
 
 MASK = "mask of "  # what the draws of a dropout are counted under
+
+
+class NotOneModelError(GraphcError):
+    """A trace in another mode or at another size would not be the model that was loaded."""
 
 
 def is_user_frame(frame: FrameType) -> bool:
@@ -86,6 +90,7 @@ class Builder(Emitter):
         self.imports_onnx = False
         self.custom_ops: list[str] = []  # the libraries of the imported models
         self.layers_of_weights: dict[str, str] = {}  # for the keys that an exporter made up
+        self.ties: dict[str, str] = {}  # the key of the variable that each further name of a tied weight stands for
         self.folded_tables: set[str] = set()  # the keys of constants that an exporter computed
         self.found_dims: list[str] = []  # the named dimensions that depend on the data
         self.stand_ins: dict[str, Value] | None = None  # the inputs of a model that is being included
@@ -256,6 +261,20 @@ def can_be_guarded(a: Dim, b: Dim) -> bool:
     """Whether a model may need these sizes equal. That `N` must be 3 is a mistake, unless the user gave that size."""
     pins_a_name = any(as_multiple(one) and isinstance(other, int) for one, other in ((a, b), (b, a)))
     return may_equal(a, b) and not pins_a_name
+
+
+def named_outputs(b: Builder, result: Any) -> dict[str, Value]:
+    """Return what a model function returned as tensors by name."""
+    if isinstance(result, Value):
+        result = {"output": result}
+    elif isinstance(result, tuple | list):
+        result = {f"output{index}": value for index, value in enumerate(result)}
+    require(isinstance(result, Mapping) and result, "a model function must return a tensor, or a dict of them by name")
+    for name, value in result.items():
+        require(isinstance(name, str) and name, f"an output's name must be a string, not {name!r}")
+        require(not name.startswith(CHECK), f"outputs that start with '{CHECK}' are reserved")
+        require(isinstance(value, Value), f"the output '{name}' must be a tensor, not {value!r:.60}")
+    return {name: b.lift(value) for name, value in result.items()}
 
 
 def builder_of(x: Value) -> Builder:

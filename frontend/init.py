@@ -80,7 +80,8 @@ def _drawn(init: Initializer, type: TensorType, entropy: list[int]) -> Lazy:
         for start, stop in row_spans(type, rows):
             yield np.asarray(init.draw(rng, shape, (stop - start, *shape[1:])), type.dtype.numpy)
 
-    return Lazy(type, load, stream if isinstance(init, _Independent) else None)
+    # A user's own function may give other numbers in each call, so it is called once.
+    return Lazy(type, load, stream) if isinstance(init, _Independent) else Lazy.of(load().copy())
 
 
 def _fans(shape: Ints) -> tuple[int, int]:

@@ -13,7 +13,8 @@ import numpy as np
 
 from graphc.commands import LoadArguments
 from graphc.errors import GraphcError, UnknownSizeError, listing, require, unknown
-from graphc.frontend.builder import Builder, builder_of, frame_location, is_user_frame
+from graphc.frontend.builder import Builder, NotOneModelError, builder_of, frame_location, is_user_frame, named_outputs
+from graphc.frontend.builder_function import BuilderFunction
 from graphc.frontend.library.losses import LABEL
 from graphc.frontend.library.registry import tracing
 from graphc.frontend.watching import with_watches
@@ -23,7 +24,7 @@ from graphc.ir import Array, Dim, Graph, Lazy, Sizes, Sym, TensorType, Value
 from graphc.ir.attributes import coerce
 from graphc.ir.dims import dim_names
 from graphc.ir.guards import smallest_sizes
-from graphc.ir.keys import CHECK, PRINT, RESERVED
+from graphc.ir.keys import PRINT, RESERVED
 from graphc.ir.types import size_sources
 from graphc.ops.update_slice import UpdateSlice
 
@@ -48,7 +49,7 @@ class Source:
 
     def call(self, b: Builder) -> Outputs:
         with b.called_by(user_code=self.is_users_python):
-            return _named_outputs(b, self.function(b))
+            return named_outputs(b, self.function(b))
 
     @property
     def folder(self) -> Path | None:
@@ -90,17 +91,32 @@ class Traces:
     def at(self, sizes: Sizes) -> Graph:
         """The graph for these sizes: `first` itself wherever that serves."""
         if not all(sizes.values()):  # a trace takes each named dimension to be at least 1
-            return self._trace(sizes)[0]
+            return self._again(sizes)
         bound = {name: sizes.get(name, size) for name, size in self.bound.items()}
-        graph = self.first if bound == self.bound else self._trace(bound)[0]
+        graph = self.first if bound == self.bound else self._again(bound)
         for guard in graph.input_guards:
             if not guard.holds(sizes):
                 try:  # with numbers the model may still work, as where a size of 1 broadcasts
-                    return self._trace(sizes)[0]
+                    return self._again(sizes)
+                except NotOneModelError:
+                    raise
                 except GraphcError:
                     sources = size_sources(self.builder.input_types)
                     raise guard.error(sizes, {name: source.input for name, source in sources.items()}) from None
         return graph
+
+    def _again(self, sizes: Sizes) -> Graph:
+        """Trace at these sizes. The graph has the model's variables of the first trace, since all sizes share them."""
+        graph, builder = self._trace(sizes)
+        here, there = (", ".join(f"{k}={n}" for k, n in each.items()) for each in (sizes, self.bound))
+        _check_numbering(self.builder, builder, f"at {here}", f"at {there or 'other sizes'}")
+        if extra := [k for k in graph.variables if k not in self.first.variables and not k.startswith(RESERVED)]:
+            message = f"the model declares {listing(extra)} at {here}, but not at {there or 'other sizes'}"
+            note = "declare them at every size, or give `dims` a size at which the model declares all of its variables"
+            raise NotOneModelError(message, graph.variables[extra[0]].origin.location, [note])
+        unused = {key: node for key, node in self.first.variables.items() if key not in graph.variables}
+        weights = {**graph.weights, **{key: self.first.weights[key] for key in unused}}
+        return dataclasses.replace(graph, nodes=(*unused.values(), *graph.nodes), weights=weights) if unused else graph
 
     def smallest_sizes(self, given: Sizes) -> dict[str, int]:
         """A size for each named dimension of the inputs: the given one, or else a small one that the model takes."""
@@ -132,6 +148,8 @@ class Model:
         origin: str,
         strict: bool = True,
     ) -> None:
+        if source.is_users_python:
+            source = dataclasses.replace(source, function=BuilderFunction(source.name, source.function))
         self._source, self._seed = source, seed
         self._watched: tuple[str, ...] = ()
         self._weights: dict[str, Lazy] = {}
@@ -279,7 +297,7 @@ class Model:
 
         traces = Traces(trace, self.dims)
         if training:
-            _check_numbering(self._inference.builder, traces.builder)
+            _check_numbering(self._inference.builder, traces.builder, "in training", "in inference")
         return traces
 
 
@@ -292,19 +310,6 @@ def _caches(graph: Graph) -> list[str]:
     filled = [key for key, write in graph.updates.items() if isinstance(write.inputs[1].op, UpdateSlice)]
     counters = [key for key, write in graph.updates.items() if write.type.size == 1 and write.type.dtype.is_integer]
     return filled + counters if filled else []
-
-
-def _named_outputs(b: Builder, result: Any) -> Outputs:
-    if isinstance(result, Value):
-        result = {"output": result}
-    elif isinstance(result, tuple | list):
-        result = {f"output{index}": value for index, value in enumerate(result)}
-    require(isinstance(result, Mapping) and result, "a model function must return a tensor, or a dict of them by name")
-    for name, value in result.items():
-        require(isinstance(name, str) and name, f"an output's name must be a string, not {name!r}")
-        require(not name.startswith(CHECK), f"outputs that start with '{CHECK}' are reserved")
-        require(isinstance(value, Value), f"the output '{name}' must be a tensor, not {value!r:.60}")
-    return {name: b.lift(value) for name, value in result.items()}
 
 
 def _fitted(declared: Mapping[str, Lazy], weights: Mapping[str, Lazy]) -> dict[str, Lazy]:
@@ -327,10 +332,10 @@ def _at_users_line(error: GraphcError) -> GraphcError:
     return error
 
 
-def _check_numbering(inference: Builder, training: Builder) -> None:
-    """A layer that only one mode has would shift the numbers of the others, and so swap their weights."""
-    for scope, place in training.numbered.items():
-        other = inference.numbered.get(scope, place)
-        if other != place and any(key.startswith(scope + ".") for key in training.declared):
+def _check_numbering(first: Builder, later: Builder, here: str, there: str) -> None:
+    """A layer that only one mode or size has would shift the numbers of the others, and so swap their weights."""
+    for scope, place in later.numbered.items():
+        other = first.numbered.get(scope, place)
+        if other != place and any(key.startswith(scope + ".") for key in later.declared):
             note = f"give it a name, or the one at {other}"
-            raise GraphcError(f"'{scope}' is this layer in training, and another in inference", place, [note])
+            raise NotOneModelError(f"'{scope}' is this layer {here}, and another {there}", place, [note])

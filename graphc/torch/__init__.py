@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from graphc.errors import require
@@ -13,14 +13,21 @@ if TYPE_CHECKING:
 
 
 def from_torch(
-    module: Any, example_inputs: Any, dynamic: Mapping[str, Mapping[int, str]] | None = None, *, seed: int = 0
+    module: Any,
+    example_inputs: Any,
+    dynamic: Mapping[str, Mapping[int, str]] | None = None,
+    *,
+    seed: int = 0,
+    assume_constant: Sequence[str] = (),
 ) -> Model:
-    """A model for inference and training, from a `torch.nn.Module` and a copy of today's weights.
+    """Make a model for inference and training from a copy of a `torch.nn.Module`, which stays as it is.
 
     `example_inputs` maps the names of `forward`'s arguments to values, or lists them in order.
     `dynamic` names the open axes of each input; by default, axis 0 is `N`. `seed` is that of dropout.
+    It refuses a forward pass that keeps state in Python, writes to an input, or uses `random` or the time.
+    `assume_constant` names those attributes, inputs and calls for which every run may be like the first call.
     """
     require(importlib.util.find_spec("torch"), "from_torch needs PyTorch: install graphc with its `torch` extra")
     from graphc.torch.module import model_of
 
-    return model_of(module, example_inputs, dynamic, seed)
+    return model_of(module, example_inputs, dynamic, seed, assume_constant)

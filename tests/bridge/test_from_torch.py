@@ -217,18 +217,6 @@ def test_training_an_export_with_folded_batch_norms_warns_once(dynamo, folds, fo
     assert ["gc.from_torch" in str(each.message) for each in caught] == [True] * folds
 
 
-def test_state_outside_of_buffers_gets_a_warning():
-    def forward(self, x):
-        self.calls, self.level, self.last = self.calls + 1, self.level + x.mean(), x
-        return x * self.calls - self.level
-
-    net = Function(forward, calls=0)
-    net.level = net.last = torch.zeros(())
-    with pytest.warns(UserWarning, match="forward changes calls, level, but"):
-        gc.from_torch(net, torch.ones(2, 3))
-    assert net.calls == net.level == net.last == 0
-
-
 def test_pytorchs_own_transformer_with_masks():
     def forward(self, x):
         masks = {

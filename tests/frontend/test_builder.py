@@ -37,18 +37,17 @@ def test_mistakes(use, message):
     assert caught.value.location.file == __file__
 
 
-def test_a_function_is_traced_once_for_each_mode():
-    modes = []
-
+def test_new_sizes_need_no_new_trace(capsys):
     def net(b):
-        modes.append(b.training)
+        print("training" if b.training else "inference")
         return nn.batch_norm(nn.linear(b.input("x", gc.f32["N", 4]), 2))
 
     step = gc.compile(gc.load(net), train=gc.Train())
     for batch in 2, 3:
         step.run({"x": normal(batch, 4), "label": np.zeros(batch, int)})
         step.evaluate({"x": normal(batch, 4)})
-    assert modes == [False, True]
+    # The second trace checks that the function still gives the model that was loaded.
+    assert capsys.readouterr().out.split() == ["inference", "inference", "training"]
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,107 @@
+"""Intercepts the calls by which a model's Python gets values from outside: random numbers and the time."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+import os
+import random
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from graphc.errors import Location
+from graphc.frontend.builder import frame_location
+from graphc.frontend.python_state import generator_state, is_global_generator, rewind, summary
+
+# Their own draws and timings never reach a model's result.
+_BYSTANDERS = {*sys.stdlib_module_names, "graphc", "torch", "sympy", "mpmath", "numpy"}
+_PYTHONS, _NUMPYS = vars(random)["_inst"], vars(np.random.mtrand)["_rand"]
+_CLOCKS = ("time", "monotonic", "perf_counter", "process_time", "thread_time")
+
+
+class OutsideCall(NamedTuple):
+    name: str  # such as "np.random.rand"
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    place: Location
+
+    def run(self) -> Any:
+        return self.function(*self.args, **self.kwargs)
+
+
+def _global_draws(prefix: str, module: Any) -> dict[str, Any]:
+    found = {name: x for name, x in vars(module).items() if is_global_generator(getattr(x, "__self__", None))}
+    return {f"{prefix}.{name}": x for name, x in found.items()}
+
+
+DRAWS = _global_draws("random", random) | _global_draws("np.random", np.random)
+DRAWS |= {f"np.random.{name}": getattr(np.random, name) for name in ("seed", "ranf", "sample")}
+CLOCKS = {f"time.{name}{unit}": getattr(time, name + unit) for name in _CLOCKS for unit in ("", "_ns")}
+ENTROPY = {"os.urandom": os.urandom}
+
+
+class Generators:
+    """Copies of the generators behind `random` and `np.random`, as they are now."""
+
+    def __init__(self) -> None:
+        self._python = copy.deepcopy(_PYTHONS)
+        self._numpy = copy.deepcopy(_NUMPYS)
+
+    def run(self, call: OutsideCall) -> Any:
+        """Make one of the `DRAWS` from the copies."""
+        module, _, name = call.name.rpartition(".")
+        generator = self._python if module == "random" else self._numpy
+        method = getattr(generator, "random_sample" if name in ("ranf", "sample") else name)
+        return method(*call.args, **call.kwargs)
+
+    def put_back(self) -> list[str]:
+        """Set the global generators to the copies' states, and return the names of those that had moved."""
+        pairs = {"random": (_PYTHONS, self._python), "np.random": (_NUMPYS, self._numpy)}
+        moved = {name: pair for name, pair in pairs.items() if summary(pair[0]) != summary(pair[1])}
+        for generator, saved in moved.values():
+            rewind(generator, generator_state(saved))
+        return list(moved)
+
+
+@contextlib.contextmanager
+def intercepting(
+    functions: dict[str, Any], handler: Callable[[OutsideCall], Any], namespaces: Iterable[dict[str, Any]]
+) -> Iterator[None]:
+    """Give `handler` this thread's calls of the functions, also by the names that the namespaces have for them."""
+    thread: int | None = threading.get_ident()
+
+    def standing_in(name: str, function: Any) -> Any:
+        @functools.wraps(function)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            frame: Any = sys._getframe(1)
+            if name in ENTROPY:  # `secrets` and generators without a seed call it on the user's behalf
+                while frame.f_back and _package(frame) in ("random", "secrets", "uuid", "numpy"):
+                    frame = frame.f_back
+            if threading.get_ident() != thread or _package(frame) in _BYSTANDERS:
+                return function(*args, **kwargs)
+            return handler(OutsideCall(name, function, args, kwargs, frame_location(frame)))
+
+        return call
+
+    stand_ins = {id(function): standing_in(name, function) for name, function in functions.items()}
+    spaces = {id(space): space for space in (*map(vars, (random, np.random, time, os)), *namespaces)}
+    replaced = [(space, key, x) for space in spaces.values() for key, x in list(space.items()) if id(x) in stand_ins]
+    try:
+        for space, key, function in replaced:
+            space[key] = stand_ins[id(function)]
+        yield
+    finally:
+        thread = None  # a module that was imported meanwhile may keep a stand-in
+        for space, key, function in replaced:
+            space[key] = function
+
+
+def _package(frame: Any) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]

@@ -1,0 +1,165 @@
+"""Calls a module inside a trace, and refuses the effects of that call which would reach the next one."""
+
+from __future__ import annotations
+
+import io
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from graphc.errors import GraphcError, listing, require
+from graphc.frontend.outside_calls import Generators
+from graphc.frontend.python_state import PythonState, is_a
+from graphc.ir.keys import matches
+from graphc.torch.aliases import Problem
+from graphc.torch.gradients import own_gradients
+from graphc.torch.hooks import hooked_gradients
+from graphc.torch.inputs import Inputs, Tensors, named_tensors, with_tensors
+from graphc.torch.outside_values import not_held, refusing_outside_values
+from graphc.torch.private import python_state, state_of
+from graphc.torch.second_call import Formulas
+from graphc.torch.watching import Watching
+
+
+@dataclass
+class Findings:
+    """What a call of the module showed beside its graph."""
+
+    outputs: Tensors
+    lost_gradients: list[Problem]  # why it cannot be trained
+    read: set[str]  # the paths of the weights and other tensors that it computed with
+    may_keep_state: bool  # it changed Python's values, so only a second call can tell
+
+
+class Caller:
+    """Calls one private copy of the module. `assumed` holds the patterns of what the user lets a trace freeze."""
+
+    def __init__(
+        self, module: torch.nn.Module, arguments: Mapping[str, Any], inputs: Inputs, generators: Generators,
+        assumed: Sequence[str],
+    ) -> None:  # fmt: skip
+        self.module, self._example, self._inputs = module, arguments, inputs
+        self._generators, self._assumed = generators, assumed
+
+    def call_once(self, tensors: Sequence[torch.Tensor]) -> Findings:
+        arguments, weights = self._arguments(tensors), list(state_of(self.module).values())
+        before = python_state(self.module, arguments)
+        old = {path: (x, x._version) for path, x in _tensors_of(before).items()}
+        watching = Watching(weights)
+        outputs = self._call(arguments, tensors, before, watching)
+        after = python_state(self.module, arguments)
+        read = {path for path, (x, _) in old.items() if id(x) in watching.read}
+        own = {id(x) for x in (*weights, *tensors)}
+        self._refuse_held_tensors([path for path in old if path in read and id(old[path][0]) not in own], arguments)
+        # A tensor that is replaced before it is read is no state, as where a layer keeps its last attention weights.
+        replaced = [path for path in read if after.values.get(path) is not old[path][0]]
+        written = [path for path, (x, version) in old.items() if x._version != version and id(x) not in own]
+        iterators = [path for path, x in before.values.items() if is_a(x, Iterator) and not is_a(x, io.IOBase)]
+        changed = self._not_assumed([*before.changes(after), *replaced, *written, *iterators])
+        lost = [*watching.lost_gradients, *own_gradients(outputs.values()), *hooked_gradients(outputs.values())]
+        return Findings(outputs, lost, read, bool(changed))
+
+    def call_twice(self, tensors: Sequence[torch.Tensor], training: bool) -> None:
+        """Raise an error unless a second call computes as the first does, and changes no Python value."""
+        arguments, weights = self._arguments(tensors), list(state_of(self.module).values())
+        states, formulas = [python_state(self.module, arguments)], Formulas(weights)
+        own = {id(x) for x in weights}
+
+        def call(inputs: Sequence[torch.Tensor]) -> tuple[list[int], dict[str, int]]:
+            formulas.begin_call(inputs, training)
+            outputs = self._call(arguments, inputs, states[-1], formulas)
+            states.append(python_state(self.module, arguments))
+            kept = {path: formulas.of(x).number for path, x in _tensors_of(states[-1]).items() if id(x) not in own}
+            return [formulas.of(x).number for x in (*outputs.values(), *weights)], kept
+
+        again = [x.clone() for x in tensors]
+        results, kept = call(tensors)
+        states[0].restore(lambda path: matches(path, self._assumed))
+        arguments = _refilled(arguments, {id(old): new for old, new in zip(tensors, again, strict=True)})
+        try:
+            results_again, kept_again = call(again)
+        except GraphcError:
+            raise
+        except Exception as error:  # as where the first call took an item out of a list
+            raise _state_error(self._not_assumed(states[0].changes(states[1]))) from error
+        paths = self._not_assumed([*states[1].changes(states[2]), *(k for k in kept if kept[k] != kept_again.get(k))])
+        if not paths and results != results_again:
+            first, second = states[0].values, states[1].values
+            paths = self._not_assumed(states[0].changes(states[1]) or [k for k in kept if first[k] is not second[k]])
+            paths = paths or self._not_assumed([k for k, x in first.items() if is_a(x, Iterator)])
+        if paths:
+            raise _state_error(paths)
+
+    def _arguments(self, tensors: Sequence[torch.Tensor]) -> dict[str, Any]:
+        given = dict(zip(self._inputs.types, tensors, strict=True))
+        return dict(with_tensors("", self._example, lambda name, _: given[name]))
+
+    def _not_assumed(self, paths: Sequence[str]) -> list[str]:
+        return [path for path in dict.fromkeys(paths) if not matches(path.replace("()", ""), self._assumed)]
+
+    def _call(
+        self, arguments: dict[str, Any], tensors: Sequence[torch.Tensor], state: PythonState, watching: Watching
+    ) -> Tensors:
+        buffers = [(each, k, x) for each in self.module.modules() for k, x in each.named_buffers(recurse=False)]
+        versions = [x._version for x in tensors]
+        with refusing_outside_values(state, self._generators, self._assumed), watching:
+            result = self._inputs.call(self.module, arguments)
+        has_names = isinstance(result, Mapping) or hasattr(result, "_fields")
+        outputs = named_tensors("" if has_names else "output", result)
+        require(outputs, f"forward must return tensors, alone or in a list or a mapping, not {type(result).__name__}")
+        with watching:
+            watching.note_use(outputs.values())
+            outputs = _with_buffers_written(buffers, outputs)
+        watching.finish()
+        for name, x, version in zip(self._inputs.types, tensors, versions, strict=True):
+            if x._version != version and not matches(name, self._assumed):
+                advice = "a run never changes its feeds: write to a clone of it, and return that if the caller needs it"
+                raise not_held(f"writes to its input '{name}'", name, advice)
+        return outputs
+
+    def _refuse_held_tensors(self, paths: Sequence[str], arguments: Mapping[str, Any]) -> None:
+        """A tensor inside an argument that is no list or mapping is no input, so it would never change."""
+        for path in self._not_assumed(paths):
+            root = path.partition(".")[0]
+            if (name := root.removesuffix("()")) in arguments and (root != name or not hasattr(self.module, name)):
+                advice = "only tensors that are passed alone, in lists or in mappings become inputs"
+                raise not_held(f"reads the tensor '{path.replace('()', '')}' out of an object", name, advice)
+
+
+def _tensors_of(state: PythonState) -> Tensors:
+    return {path: x for path, x in state.values.items() if is_a(x, torch.Tensor)}
+
+
+def _state_error(paths: Sequence[str]) -> GraphcError:
+    """An item is named after the list that holds it."""
+    names = list(dict.fromkeys(re.sub(r"\(\)|(\.\d+)+$", "", path) for path in paths))
+    advice = "keep state in a buffer, with register_buffer, or take it as an input and return its next value"
+    return not_held(f"keeps state from call to call in {listing(names, 5)}", "', '".join(names[:5]), advice)
+
+
+def _refilled(value: Any, inputs: Mapping[int, torch.Tensor]) -> Any:
+    """Return the arguments with the next call's tensors. Lists and mappings stay the same objects."""
+    if type(value) in (dict, list):
+        for key in list(value) if isinstance(value, dict) else range(len(value)):
+            value[key] = _refilled(value[key], inputs)
+    elif isinstance(value, tuple) and (type(value) is tuple or hasattr(value, "_fields")):
+        return tuple.__new__(type(value), [_refilled(x, inputs) for x in value])
+    return inputs.get(id(value), value)
+
+
+def _with_buffers_written(buffers: Sequence[tuple[Any, str, torch.Tensor]], outputs: Tensors) -> Tensors:
+    """`torch.export` would drop `self.buffer = new`. All that may be a view of an old value is copied first."""
+    writes = []
+    for module, name, old in buffers:
+        if (new := getattr(module, name)) is not old:
+            fits = isinstance(new, torch.Tensor) and (new.shape, new.dtype) == (old.shape, old.dtype)
+            require(fits, f"forward gives the buffer '{name}' another shape or type")
+            setattr(module, name, old)
+            writes.append((old, new.detach().clone()))
+    outputs = {name: y.clone() if writes else y for name, y in outputs.items()}
+    for old, new in writes:
+        old.copy_(new)
+    return outputs

@@ -1,0 +1,175 @@
+"""Refuses a forward pass whose result depends on Python's random numbers or on the time."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import datetime
+import math
+import operator
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+
+from graphc.errors import GraphcError, Location
+from graphc.frontend.outside_calls import CLOCKS, DRAWS, ENTROPY, Generators, OutsideCall, intercepting
+from graphc.frontend.python_state import PythonState, is_a, names_in
+from graphc.ir.keys import matches
+from graphc.torch.nodes import place
+
+_SEEDING = {"torch.manual_seed": torch.manual_seed, "torch.seed": torch.seed}
+_BELOW_ONE = ("random.random", *(f"np.random.{name}" for name in ("rand", "random", "random_sample", "ranf", "sample")))
+
+
+def not_held(what: str, name: str, advice: str, location: Location | None = None) -> GraphcError:
+    """Return the error for something that forward does, and that a trace would freeze."""
+    return GraphcError(
+        f"forward {what}, which a trace cannot hold",
+        location,
+        [advice, f"if every run may be like the first call, pass assume_constant=['{name}'] to gc.from_torch"],
+    )
+
+
+def _call_error(name: str, location: Location | None) -> GraphcError:
+    advice = "pass the value as an input, or draw it with PyTorch's functions and choose with torch.where"
+    return not_held(f"depends on {name}()", name, advice, location)
+
+
+class Unknown:
+    """Stands for a number that would differ from call to call, and lies from `low` to `high`.
+
+    Code may print it, or compare it with a number outside of that range, as a LayerDrop of 0 does.
+    Any other use calls `refuse`.
+    """
+
+    def __init__(self, refuse: Callable[[], NoReturn], low: float = -math.inf, high: float = math.inf) -> None:
+        self._refuse, self._low, self._high = refuse, low, high
+
+    def _compare(self, relation: Callable[[float, float], bool], other: Any) -> bool:
+        if not isinstance(other, int | float | np.number):
+            self._refuse()
+        if relation(self._low, other) != relation(self._high, other):
+            self._refuse()
+        return bool(relation(self._low, other))
+
+    def __lt__(self, other: Any) -> bool:
+        return self._compare(operator.lt, other)
+
+    def __le__(self, other: Any) -> bool:
+        return self._compare(operator.le, other)
+
+    def __gt__(self, other: Any) -> bool:
+        return self._compare(operator.gt, other)
+
+    def __ge__(self, other: Any) -> bool:
+        return self._compare(operator.ge, other)
+
+    def _combine(self, other: Any) -> Unknown:
+        if not isinstance(other, int | float | Unknown):
+            self._refuse()
+        return Unknown(self._refuse)
+
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = _combine
+
+    def _use(self, *_: Any, **__: Any) -> NoReturn:
+        self._refuse()
+
+    __bool__ = __float__ = __int__ = __index__ = __round__ = __neg__ = __abs__ = __array__ = _use
+    __eq__ = __ne__ = __hash__ = __mod__ = __floordiv__ = __pow__ = __rpow__ = _use
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> NoReturn:
+        next(x for x in (*args, *(kwargs or {}).values()) if isinstance(x, cls))._refuse()
+
+    def __format__(self, spec: str) -> str:
+        return repr(self)
+
+    def __repr__(self) -> str:
+        return "<a number that differs in each call>"
+
+
+def _range_of(call: OutsideCall) -> tuple[float, float] | None:
+    """Return the lowest and the highest result of a call that gives the time, or one evenly distributed number."""
+    if call.name in CLOCKS:
+        return -math.inf, math.inf
+    if call.name in _BELOW_ONE and not call.args and not call.kwargs:
+        low, high = 0.0, 1.0
+    elif call.name.endswith(".uniform") and len(call.args) <= 2 and call.kwargs.keys() <= {"low", "high"}:
+        low, high = (*call.args, *(call.kwargs.get("low", 0.0), call.kwargs.get("high", 1.0))[len(call.args) :])
+    else:
+        return None
+    if not all(isinstance(x, int | float) for x in (low, high)):
+        return None
+    low, high = sorted((low, high))
+    return math.nextafter(low, high), math.nextafter(high, low)  # the ends are as good as never drawn
+
+
+@contextlib.contextmanager
+def refusing_outside_values(state: PythonState, generators: Generators, assumed: Sequence[str]) -> Iterator[None]:
+    """Raise an error if the code inside uses a random number or the time, unless that call is `assumed` constant.
+
+    Allowed draws come from a copy of `generators`, so each trace gets the same, and the user's stay as they are.
+    """
+    generators, errors, seeded = copy.deepcopy(generators), list[GraphcError](), set[str]()
+    unknowns: list[OutsideCall] = []
+
+    def handle(call: OutsideCall) -> Any:
+        def refuse() -> NoReturn:
+            errors.append(_call_error(call.name, call.place))  # forward may catch it
+            raise errors[-1]
+
+        module, _, function = call.name.rpartition(".")
+        has_argument = any(x is not None for x in (*call.args, *call.kwargs.values()))
+        if call.name in DRAWS and function in ("seed", "setstate", "set_state") and has_argument:
+            seeded.add(module)  # what it draws next is the same in each call
+        if matches(call.name, assumed) or module in seeded or function in ("getstate", "get_state"):
+            return generators.run(call) if call.name in DRAWS else None if call.name in _SEEDING else call.run()
+        bounds = _range_of(call)
+        if bounds is None:
+            refuse()
+        unknowns.append(call)
+        return bounds[0] if bounds[0] == bounds[1] else Unknown(refuse, *bounds)
+
+    _refuse_dates(state, assumed)
+    classes = {type(x) for x in state.values.values() if is_a(x, torch.nn.Module)}
+    modules = [sys.modules.get(base.__module__) for cls in classes for base in cls.__mro__]
+    namespaces = [*(vars(each) for each in (torch, *modules) if each), *(f.__globals__ for f in state.functions)]
+    try:
+        with intercepting(DRAWS | CLOCKS | ENTROPY | _SEEDING, handle, namespaces), _global_generators_watched():
+            yield
+    except Exception as error:
+        if not errors and unknowns and Unknown.__name__ in str(error):  # as from a function that wants a float
+            raise _call_error(unknowns[-1].name, unknowns[-1].place) from None
+        if not errors:
+            raise
+    if errors:
+        raise errors[0] from None
+
+
+@contextlib.contextmanager
+def _global_generators_watched() -> Iterator[None]:
+    """Notice draws that no interception sees, such as SciPy's. With other threads, these could be theirs."""
+    before = Generators()
+    try:
+        yield
+    finally:
+        moved = before.put_back() if threading.active_count() == 1 else []
+    for name in moved:
+        note = "draw with PyTorch's functions, or pass the values as an input"
+        raise GraphcError(f"forward draws from the generator of {name}, which a trace cannot hold", notes=[note])
+
+
+def _refuse_dates(state: PythonState, assumed: Sequence[str]) -> None:
+    """The methods of `datetime` cannot be intercepted, so this goes by the names in the code."""
+    for function in state.functions:
+        used, names = names_in(code := function.__code__)
+        if any(
+            function.__globals__.get(name) is x for name in used for x in (datetime, datetime.datetime, datetime.date)
+        ):
+            for name in (f"datetime.{each}" for each in ("now", "today", "utcnow") if each in names):
+                if not matches(name, assumed):
+                    raise _call_error(name, place(code.co_filename, code.co_firstlineno))

@@ -1,0 +1,207 @@
+"""A private copy of a module and its example arguments, which each trace copies again and may then change."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from graphc.errors import GraphcError, require
+from graphc.frontend.outside_calls import Generators
+from graphc.frontend.python_state import LARGE_BYTES, PythonState, is_a, summary
+from graphc.frontend.snapshot import Snapshot, changed_error
+from graphc.torch.hooks import backward_hooks
+from graphc.torch.inputs import Tensors
+from graphc.torch.nodes import NUMBERS
+from graphc.torch.tensors import DTYPES, as_tensor, shared_array
+
+# A module may refer to these, as through a trainer. They are large, and are neither copied nor looked into.
+_SURROUNDINGS = (torch.utils.data.Dataset, torch.utils.data.DataLoader, torch.optim.Optimizer)
+_MODULE_NAMES = ("forward", "train", "training", "_modules", "_parameters", "_buffers")  # that PyTorch itself uses
+_FOR_ALL_MODULES = vars(torch.nn.modules.module)
+
+
+def state_of(module: torch.nn.Module) -> Tensors:
+    """Return the parameters and buffers by key. A tied one is there under each of its keys."""
+    return dict(module.named_parameters(remove_duplicate=False)) | dict(module.named_buffers(remove_duplicate=False))
+
+
+def python_state(module: torch.nn.Module, arguments: Mapping[str, Any]) -> PythonState:
+    """Return what a call of the module can reach. An argument's path starts with its name."""
+    roots = {"": module, **{name + "()" * hasattr(module, name): x for name, x in arguments.items()}}
+    return PythonState(roots, lambda x: is_a(x, (torch.Tensor, *NUMBERS, *_SURROUNDINGS)), _summary, _MODULE_NAMES)
+
+
+def _summary(x: Any) -> object:
+    """It leaves out a tensor's values, which a trace does not have."""
+    if is_a(x, torch.Tensor):
+        return "a tensor"
+    return id(x) if is_a(x, _SURROUNDINGS) else str(x) if is_a(x, NUMBERS) else summary(x)
+
+
+class PrivateModule:
+    """The module as it was in `gc.from_torch`. Its weights lie in the arrays that the model holds, and nowhere else."""
+
+    def __init__(self, module: torch.nn.Module, arguments: Mapping[str, Any]) -> None:
+        state = state_of(module)
+        owners: dict[int, str] = {}
+        self.keys = {key: owners.setdefault(id(x), key) for key, x in state.items()}  # tied weights have one
+        self.arrays = {key: shared_array(state[key]).copy() for key in owners.values()}
+        self.parameters = {key for key in self.arrays if isinstance(state[key], torch.nn.Parameter)}
+        self.hooks = backward_hooks(module)
+        self.generators = Generators()
+        self.default_dtype = torch.get_default_dtype()
+        self.exempt: set[str] = set()  # the shared paths that forward itself sets
+        self._memory: set[int] = set()  # the addresses of the copies
+
+        def first_copy(x: torch.Tensor) -> torch.Tensor:
+            if id(x) not in owners:
+                data = x.detach().clone()
+            else:  # a trace reads no weight, so on another device the user's memory can stand for it
+                data = as_tensor(self.arrays[owners[id(x)]]) if x.is_cpu else x.detach()
+            self._memory.add(_address(data))
+            return data
+
+        original = python_state(module, arguments)
+        others = {path: x for path, x in original.values.items() if is_a(x, torch.Tensor) and id(x) not in owners}
+        self.overlaps = list(_overlaps({key: state[key] for key in self.arrays}, others))
+        self._master = _copied(module, arguments, original, first_copy)
+        self._shared = _shared_summaries(python_state(*self._master.value))
+
+    @property
+    def module(self) -> torch.nn.Module:
+        """The copy that never changes."""
+        module: torch.nn.Module = self._master.value[0]
+        return module
+
+    def state_dict_keys(self) -> dict[str, Any]:
+        """Return the weight's key for each key of the module's `state_dict`, or the value if it is no weight.
+
+        A hook may rename entries, or add some.
+        """
+        with self.copy_in_mode(None) as (module, _):
+            owners = {id(x): self.keys[key] for key, x in state_of(module).items()}
+            found = module.state_dict(keep_vars=True)
+        return {key: owners.get(id(x), [x]) for key, x in found.items()}
+
+    def owns(self, tensor: torch.Tensor) -> bool:
+        return _address(tensor) in self._memory
+
+    @contextlib.contextmanager
+    def copy_in_mode(self, training: bool | None) -> Iterator[tuple[torch.nn.Module, dict[str, Any]]]:
+        """Give a new copy of the module and its arguments. What it does to the user's globals is undone afterwards."""
+        hooks = _FOR_ALL_MODULES["_global_forward_hooks"] or _FOR_ALL_MODULES["_global_forward_pre_hooks"]
+        require(not hooks, "a forward hook for all modules is registered: remove it, or register it on the module")
+        weights = {id(x) for x in state_of(self.module).values()}
+
+        def next_copy(x: torch.Tensor) -> torch.Tensor:
+            return x.detach() if id(x) in weights or x.nbytes > LARGE_BYTES else x.detach().clone()
+
+        snapshot = _copied(*self._master.value, python_state(*self._master.value), next_copy)
+        module, arguments = snapshot.value
+        before = python_state(module, arguments)
+        now = _shared_summaries(before)
+        if paths := [k for k in now | self._shared if now.get(k) != self._shared.get(k) and k not in self.exempt]:
+            raise changed_error(paths)
+        arrays = [shared_array(x) if is_a(x, torch.Tensor) else x for x in before.shared.values() if _is_small_table(x)]
+        saved = [(x, x.copy()) for x in arrays]  # a trace makes some writes for real
+        try:
+            if training is not None and not (training and module.training):  # else its frozen layers stay frozen
+                _set_mode(module, training)
+            yield module, arguments
+        finally:
+            after = python_state(module, arguments)
+            self.exempt.update(path for path in before.changes(after) if path in now or path in after.shared)
+            before.restore_shared()
+            for x, old in saved:
+                if x.tobytes() != old.tobytes():
+                    x[...] = old
+
+
+def _shared_summaries(state: PythonState) -> dict[str, object]:
+    """Unlike the state's own summaries, these hold the values of tensors."""
+    tensors = {path: summary(shared_array(x)) for path, x in state.shared.items() if _has_array(x)}
+    return state.shared_summaries() | tensors
+
+
+def _has_array(x: Any) -> bool:
+    is_plain = type(x) in (torch.Tensor, torch.nn.Parameter) and x.layout is torch.strided
+    return is_plain and not x.is_meta and x.dtype in DTYPES
+
+
+def _is_small_table(x: Any) -> bool:
+    return (is_a(x, np.ndarray) or (type(x) is torch.Tensor and _has_array(x))) and x.nbytes <= LARGE_BYTES
+
+
+def _copied(module: torch.nn.Module, arguments: Mapping[str, Any], state: PythonState, data_of: Any) -> Snapshot:
+    """`data_of` gives the memory of a tensor's copy."""
+    own = {id(each) for each in module.modules()}
+
+    def special(x: Any) -> Any:
+        if not is_a(x, torch.Tensor):
+            return x if is_a(x, _SURROUNDINGS) else None
+        if is_a(x, torch.nn.Parameter):
+            return torch.nn.Parameter(data_of(x), x.requires_grad)
+        return data_of(x)
+
+    # A global may lead to the module itself, all of which must still be copied.
+    inside = [path + "." for path, x in state.shared.items() if id(x) in own]
+    kept = [x for path, x in state.shared.items() if not (path + ".").startswith(tuple(inside))]
+    with torch.inference_mode(False):
+        return Snapshot((module, dict(arguments)), special, kept)
+
+
+def _address(tensor: torch.Tensor) -> int:
+    return int(tensor.untyped_storage().data_ptr()) if tensor.layout is torch.strided else id(tensor)
+
+
+def _overlaps(weights: Tensors, others: Tensors) -> Iterator[tuple[str, str]]:
+    """Yield the pairs of a weight and another tensor that have memory in common."""
+    by_storage = defaultdict(list)
+    for key, x in (others | weights).items():
+        if x.numel():
+            by_storage[x.device, _address(x)].append((key, x))
+    for group in by_storage.values():
+        for (other, x), (key, weight) in itertools.combinations(group, 2):
+            if key in weights and np.shares_memory(_addresses(x), _addresses(weight)):
+                yield key, other
+
+
+def _addresses(x: torch.Tensor) -> Any:
+    """Return an array that is laid out as the tensor is, on any device. It must never be read."""
+    size = x.element_size()
+    strides = tuple(size * step for step in x.stride())
+    interface = {"shape": tuple(x.shape), "strides": strides, "typestr": f"|V{size}", "data": (x.data_ptr(), True)}
+    return np.asarray(type("Layout", (), {"__array_interface__": interface | {"version": 3}})())
+
+
+def _set_mode(module: torch.nn.Module, training: bool) -> None:
+    """Call the module's own `train`, which must leave the weights alone, since all modes share them."""
+    before = {key: _address(x) for key, x in state_of(module).items()}
+    keys = {address: key for key, address in before.items() if address}
+
+    def error(key: str) -> GraphcError:
+        note = "a model has the same weights in both modes: make that change once, and take it out of train()"
+        return GraphcError(f"{type(module).__name__}.train({training}) changes the weight '{key}'", notes=[note])
+
+    class RefusingWrites(TorchDispatchMode):  # type: ignore[misc]
+        def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            given = dict(zip((each.name for each in op._schema.arguments), args, strict=False)) | (kwargs or {})
+            for x in tree_leaves([given.get(each.name) for each in op._schema.arguments if each.is_write]):
+                if isinstance(x, torch.Tensor) and _address(x) in keys:
+                    raise error(keys[_address(x)])
+            return op(*args, **(kwargs or {}))
+
+    with RefusingWrites():
+        module.train(training)
+    after = {key: _address(x) for key, x in state_of(module).items()}
+    for key in before | after:
+        if before.get(key) != after.get(key):
+            raise error(key)

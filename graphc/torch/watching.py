@@ -1,0 +1,162 @@
+"""Sees each PyTorch function that a traced forward pass calls, and mends or notes what `torch.export` gets wrong."""
+
+from __future__ import annotations
+
+import contextlib
+import traceback
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+
+from graphc.errors import GraphcError, Location
+from graphc.ir import Origin
+from graphc.torch.aliases import Problem
+from graphc.torch.hooks import NO_PYTHON
+from graphc.torch.nodes import LIBRARIES, place
+
+RECURRENT = {torch.lstm: "lstm", torch.gru: "gru", torch.rnn_tanh: "rnn_tanh", torch.rnn_relu: "rnn_relu"}
+_HOOKS = (torch.Tensor.register_hook, torch.Tensor.register_post_accumulate_grad_hook)
+
+
+@torch.library.custom_op("graphc::recurrent", mutates_args=())  # type: ignore[untyped-decorator]
+def _recurrent(
+    kind: str, x: torch.Tensor, states: list[torch.Tensor], weights: list[torch.Tensor], has_biases: bool,
+    layers: int, p: float, drops: bool, bidirectional: bool,
+) -> list[torch.Tensor]:  # fmt: skip
+    """PyTorch would trace its own op a step at a time, and so for one length."""
+    first = states if kind == "lstm" else states[0]
+    return list(getattr(torch, kind)(x, first, weights, has_biases, layers, p, drops, bidirectional, False))
+
+
+@_recurrent.register_fake  # type: ignore[untyped-decorator]
+def _(kind: str, x: torch.Tensor, states: list[torch.Tensor], *rest: Any) -> list[torch.Tensor]:
+    return [x.new_empty(*x.shape[:2], states[0].shape[2] * (1 + rest[-1])), *map(torch.empty_like, states)]
+
+
+def users_line(frames: Sequence[traceback.FrameSummary]) -> Location | None:
+    own = [frame for frame in frames if not frame.filename.startswith((*LIBRARIES, "<", contextlib.__file__))]
+    return place(own[-1].filename, own[-1].lineno or 0) if own else None
+
+
+def tensors_in(value: Any) -> list[torch.Tensor]:
+    return [x for x in tree_leaves(value) if isinstance(x, torch.Tensor)]
+
+
+def memory_of(tensor: torch.Tensor) -> int:
+    """Return a number that a tensor shares with its views, while one of them lives."""
+    return int(tensor.untyped_storage()._cdata) if tensor.layout is torch.strided else id(tensor)
+
+
+@dataclass
+class _Rebinding:
+    """One `target.data = source`, which the trace holds as a copy into the target.
+
+    PyTorch leaves the old memory to the earlier views, and shares the new memory with the source. A copy differs from
+    that if an earlier view is used afterwards, or if one side is written and the other is then used.
+    """
+
+    target: torch.Tensor
+    source: torch.Tensor
+    place: Location | None
+    versions: tuple[int, int]
+    later_views: dict[int, torch.Tensor] = field(default_factory=dict)
+
+    def check_use(self, x: torch.Tensor) -> None:
+        if memory_of(x) == memory_of(self.target):
+            is_earlier_view = x is not self.target and id(x) not in self.later_views
+            if is_earlier_view or self.source._version != self.versions[1]:
+                raise _shared_data_error(self.place)
+        elif memory_of(x) == memory_of(self.source) and self.target._version != self.versions[0]:
+            raise _shared_data_error(self.place)
+
+
+def _shared_data_error(line: Location | None) -> GraphcError:
+    note = "compute with the new value itself, as `w + (new - w).detach()` does; or copy it: `w.data.copy_(new)`"
+    return GraphcError(
+        "forward assigns `.data` in a way that a trace cannot hold: two tensors swap or share memory", line, [note]
+    )
+
+
+class Watching(TorchFunctionMode):  # type: ignore[misc]
+    """`weights` are the stand-ins of the module's parameters and buffers."""
+
+    def __init__(self, weights: Iterable[torch.Tensor]) -> None:
+        super().__init__()
+        self.lost_gradients: list[Problem] = []
+        self.read: dict[int, torch.Tensor] = {}  # the operands of all functions that gave a tensor or wrote one
+        self._weights = {memory_of(x) for x in weights}
+        self._differentiated: set[int] = set()  # the ids of operands that autograd may have saved
+        self._uniform: dict[int, torch.Tensor] = {}  # the results of `torch.rand`
+        self._never: dict[int, torch.Tensor] = {}  # those of `torch.rand([]) < 0`, as a LayerDrop of 0 asks
+        self._rebindings: list[_Rebinding] = []
+
+    def _note(self, what: str, reason: str) -> None:
+        self.lost_gradients.append(Problem(what, reason, Origin(users_line(traceback.extract_stack()))))
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        operands = tensors_in((args, kwargs))
+        # The module's own parameters have stand-ins by now.
+        if torch.is_grad_enabled() and any(type(x) is torch.nn.Parameter and x.requires_grad for x in operands):
+            self._note("a parameter", "it is not registered in the module, as by an nn.ModuleList")
+        if function in _HOOKS:
+            self._note(function.__name__, NO_PYTHON)
+        versions = [x._version for x in operands]
+        result = self._call(function, args, kwargs or {})
+        results = tensors_in(result)
+        if results or versions != [x._version for x in operands] or function.__name__ != "__get__":
+            self.note_use(operands)
+        if any(y.grad_fn for y in results):
+            self._differentiated.update(map(id, operands))
+        for each in self._rebindings:
+            each.later_views |= {id(y): y for y in results}
+        return result
+
+    def note_use(self, tensors: Iterable[torch.Tensor]) -> None:
+        for x in tensors:
+            self.read[id(x)] = x
+            for each in self._rebindings:
+                each.check_use(x)
+
+    def finish(self) -> None:
+        """Check the tensors that the call rebound, whose values outlive it."""
+        self.note_use(each.target for each in self._rebindings)
+        self._rebindings.clear()
+
+    def _call(self, function: Any, args: Any, kwargs: Any) -> Any:
+        if function == torch.Tensor.data.__get__:
+            return args[0].detach()
+        if function == torch.Tensor.data.__set__:
+            return self._set_data(*args)
+        if function in RECURRENT and isinstance(args[3], bool):  # else the sequences are packed
+            x, states, *rest, batch_first = args
+            y, *lasts = _recurrent(
+                RECURRENT[function], x.transpose(0, 1) if batch_first else x, tree_leaves(states), *rest
+            )
+            return y.transpose(0, 1) if batch_first else y, *lasts
+        if function == torch.Tensor.__bool__ and id(args[0]) in self._never and not args[0]._version:
+            return False
+        result = function(*args, **kwargs)
+        if function is torch.rand:
+            self._uniform[id(result)] = result
+        elif function.__name__ in ("lt", "__lt__") and id(args[0]) in self._uniform and not args[0]._version:
+            self._never |= {id(result): result for x in args[1:] if isinstance(x, int | float) and x <= 0}
+        return result
+
+    def _set_data(self, target: torch.Tensor, source: torch.Tensor) -> None:
+        self.note_use([source])
+        line = users_line(traceback.extract_stack())
+        if (target.shape, target.dtype) != (source.shape, source.dtype):
+            raise GraphcError("forward assigns `.data` of another shape or type, which a trace cannot hold", line)
+        if len({(memory_of(x), str(x.stride()), str(x.storage_offset())) for x in (source, target)}) == 1:
+            return  # as after `w.data *= mask`
+        if memory_of(source) == memory_of(target) or memory_of(source) in self._weights:
+            raise _shared_data_error(line)
+        if id(target) in self._differentiated:
+            self._note("`.data =` after a use of that tensor", "PyTorch's backward pass would read the new value")
+        self._rebindings = [each for each in self._rebindings if each.target is not target]
+        target.detach().copy_(source)
+        self._rebindings.append(_Rebinding(target, source, line, (target._version, source._version)))
