@@ -91,13 +91,13 @@ class Traces:
     def at(self, sizes: Sizes) -> Graph:
         """The graph for these sizes: `first` itself wherever that serves."""
         if not all(sizes.values()):  # a trace takes each named dimension to be at least 1
-            return self._again(sizes)
+            return self.again(sizes)
         bound = {name: sizes.get(name, size) for name, size in self.bound.items()}
-        graph = self.first if bound == self.bound else self._again(bound)
+        graph = self.first if bound == self.bound else self.again(bound)
         for guard in graph.input_guards:
             if not guard.holds(sizes):
                 try:  # with numbers the model may still work, as where a size of 1 broadcasts
-                    return self._again(sizes)
+                    return self.again(sizes)
                 except NotOneModelError:
                     raise
                 except GraphcError:
@@ -105,7 +105,7 @@ class Traces:
                     raise guard.error(sizes, {name: source.input for name, source in sources.items()}) from None
         return graph
 
-    def _again(self, sizes: Sizes) -> Graph:
+    def again(self, sizes: Sizes) -> Graph:
         """Trace at these sizes. The graph has the model's variables of the first trace, since all sizes share them."""
         graph, builder = self._trace(sizes)
         here, there = (", ".join(f"{k}={n}" for k, n in each.items()) for each in (sizes, self.bound))

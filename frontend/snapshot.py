@@ -100,7 +100,8 @@ class Snapshot:
 
 def _shallow_copy(x: Any) -> Any:
     """An object of plain Python classes is made without their methods, which may refuse pickling or drop members."""
-    if type(x).__new__ is object.__new__ and next(holders_of(x), None):
+    constructor: object = type(x).__new__
+    if constructor is object.__new__ and next(holders_of(x), None):
         return object.__new__(type(x))
     return copy.copy(x)
 

@@ -8,7 +8,7 @@ import functools
 import warnings
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from graphc.backend.tuned import Tuned
 from graphc.commands import compile_command
@@ -16,6 +16,7 @@ from graphc.driver import program_cache
 from graphc.driver.plans import Selection, StagedSelection, input_ops
 from graphc.driver.portable import write_portable
 from graphc.driver.ranges import RangePlans
+from graphc.driver.size_checks import guards_to_check, with_size_checks
 from graphc.driver.stages import StagePlans, Stages
 from graphc.driver.tuned_files import save_tuned
 from graphc.errors import GraphcError, TooManyElementsError, UnknownSizeError
@@ -47,6 +48,7 @@ class Options:
     exact_plans_only: bool = False  # a CUDA graph records its shapes
     precision: Precision = "f32"
     shared: frozenset[str] = frozenset()  # the keys whose storage other programs have too
+    per_parameter: bool = False  # each parameter counts its own updates, since not every size trains all of them
 
     def __post_init__(self) -> None:
         coerce(self.precision, Precision, "precision")
@@ -56,7 +58,9 @@ class Options:
         return None if self.memory_budget is None else parse_bytes(self.memory_budget)
 
     def pipeline(self) -> Pipeline:
-        return Pipeline(self.disabled, self.target, DType[self.precision], self.shared)
+        return Pipeline(
+            self.disabled, self.target, DType[self.precision], self.shared, per_parameter=self.per_parameter
+        )
 
 
 class Compiler:
@@ -80,6 +84,7 @@ class Compiler:
         self._plans: dict[object, Plan] = {}
         self._ranges: RangePlans | None = None
         self._stages: dict[tuple[int, ...] | None, Stages | None] = {}
+        self._written: frozenset[str] = frozenset()  # the keys that the graph of some size writes
         self._first_trace = traces.at(self.first_sizes)
         self.graph = self._optimized(self._first_trace, self._pipeline)
         self.fixed_sizes = {name: n for name, n in self.first_sizes.items() if name not in self.graph.dim_names}
@@ -94,7 +99,19 @@ class Compiler:
 
     @compiling()
     def _optimized(self, trace: Graph, pipeline: Pipeline) -> Graph:
-        return self.optimize(pipeline, self.model._weighted(trace))
+        """A variable that one size writes is no constant at any other, so earlier plans may have to be made again."""
+        keeping = dataclasses.replace(pipeline, kept={*pipeline.kept, *self._written})
+        graph = self.optimize(keeping, self.model._weighted(trace))
+        is_news = any(key in trace.updates and key not in self._written for key in graph.updates)
+        self._written |= graph.updates.keys() & trace.updates.keys()
+        if is_news and trace is not self._first_trace:
+            self._start_over()
+        return graph
+
+    def _start_over(self) -> None:
+        """Forget all plans, and optimize the first trace again."""
+        self._plans, self._ranges, self._stages, self._pipeline = {}, None, {}, self.options.pipeline()
+        self.graph = self._optimized(self._first_trace, self._pipeline)
 
     def _graph_at(self, sizes: Sizes, pipeline: Pipeline) -> Graph:
         trace = self._first_trace if sizes == self.first_sizes else self.traces.at(sizes)
@@ -211,9 +228,15 @@ class Compiler:
         """`shared` adds to the keys that stay variables."""
         other = copy.copy(self)
         other.options = dataclasses.replace(self.options, shared=self.options.shared.union(shared))
-        other.model, other._plans, other._pipeline = self.model._with(weights), {}, other.options.pipeline()
-        other._ranges, other._stages = None, {}
-        other.graph = other._optimized(self._first_trace, other._pipeline)
+        other.model = self.model._with(weights)
+        other._start_over()
+        return other
+
+    def with_options(self, **changes: Any) -> Self:
+        """Return a compiler for the same traces and weights, with these fields of `Options` changed."""
+        other = copy.copy(self)
+        other.options = dataclasses.replace(self.options, **changes)
+        other._start_over()
         return other
 
     def weights(self) -> Mapping[str, Lazy]:
@@ -222,7 +245,7 @@ class Compiler:
 
     def write_portable(self, path: PathLike, opset: int | None = None) -> None:
         """Standard ONNX, with the named dimensions that the model allows."""
-        check_output(path, *self.model._source.files)
+        check_output(path, *self.model._source.files, contents="an ONNX model")
         traces, graph = self.traces, self.graph
         if traces.builder.imports_onnx and not self.trains:
             traces = self.model._traces(training=False, for_file=True)
@@ -234,8 +257,10 @@ class Compiler:
             )
         self.fixed_sizes = {name: n for name, n in self.first_sizes.items() if name not in graph.dim_names}
         header = self.model._source.header
+        if header is None:  # the file that replaces an ONNX source takes the sizes that its nodes take, as that did
+            graph = with_size_checks(graph, guards_to_check(traces, self.first_sizes))
         # Where a kept node has no form at the opset, graphc's own ops may have one.
-        is_spare = graph is not self.graph and self.graph.dim_names == graph.dim_names
+        is_spare = header is not None and graph is not self.graph and self.graph.dim_names == graph.dim_names
         write_portable(
             [graph, self.graph] if is_spare else [graph],
             self.options.pipeline(),
@@ -247,7 +272,7 @@ class Compiler:
         )
 
     def write_tuned(self, path: PathLike, state: Mapping[str, Lazy] | None = None) -> None:
-        check_output(path, *self.model._source.files)
+        check_output(path, *self.model._source.files, contents="an ONNX model")
         source, options = self.model._source, self.options
         rebuild = f"gc.compile(model{', train=train' if self.trains else ''}).save(path)"
         if source.loaded_by and not self.trains:

@@ -1,7 +1,7 @@
 """The keys of variables."""
 
 import heapq
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from difflib import SequenceMatcher
 from fnmatch import fnmatchcase
 
@@ -20,13 +20,33 @@ PRINT = RESERVED + "print."  # the prefix of the outputs that a run prints
 CHECK = RESERVED + "check."  # the prefix of the outputs that hold indices for the runtime to check
 
 
+class TiedPattern(str):
+    """A pattern that also matches `tied`: the keys of the weights that it matches under another of their names."""
+
+    tied: frozenset[str] = frozenset()
+
+
+def with_ties(patterns: Iterable[str], ties: Mapping[str, str]) -> tuple[str, ...]:
+    """Return the patterns for a model in which each name in `ties` is a further name of the key that it maps to."""
+    found = []
+    for text in patterns:
+        found.append(pattern := TiedPattern(text))
+        pattern.tied = frozenset(key for name, key in ties.items() if matches(name, [text]))
+    return tuple(found)
+
+
 def matches(key: str, patterns: Iterable[str]) -> bool:
     """Whether a pattern is the key, matches it as a shell pattern, or names a scope that holds it.
 
     An imported tensor's copies, `key#2` and so on, match whatever `key` matches.
     """
     names = {key, key.partition("#")[0]}
-    return any(n == p or fnmatchcase(n, p) or fnmatchcase(n, p + ".*") for p in patterns for n in names)
+    return any(_matches(name, pattern) for pattern in patterns for name in names)
+
+
+def _matches(name: str, pattern: str) -> bool:
+    is_tied = isinstance(pattern, TiedPattern) and name in pattern.tied
+    return is_tied or name == pattern or fnmatchcase(name, pattern) or fnmatchcase(name, pattern + ".*")
 
 
 def check_patterns(what: str, patterns: Iterable[str], keys: list[str]) -> None:

@@ -49,7 +49,7 @@ class Unknown:
     def __init__(self, refuse: Callable[[], NoReturn], low: float = -math.inf, high: float = math.inf) -> None:
         self._refuse, self._low, self._high = refuse, low, high
 
-    def _compare(self, relation: Callable[[float, float], bool], other: Any) -> bool:
+    def _compare(self, relation: Callable[[Any, Any], bool], other: Any) -> bool:
         if not isinstance(other, int | float | np.number):
             self._refuse()
         if relation(self._low, other) != relation(self._high, other):

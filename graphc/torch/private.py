@@ -104,7 +104,8 @@ class PrivateModule:
         def next_copy(x: torch.Tensor) -> torch.Tensor:
             return x.detach() if id(x) in weights or x.nbytes > LARGE_BYTES else x.detach().clone()
 
-        snapshot = _copied(*self._master.value, python_state(*self._master.value), next_copy)
+        module, arguments = self._master.value
+        snapshot = _copied(module, arguments, python_state(module, arguments), next_copy)
         module, arguments = snapshot.value
         before = python_state(module, arguments)
         now = _shared_summaries(before)

@@ -11,7 +11,7 @@ import torch
 
 from graphc.errors import UnknownSizeError, require
 from graphc.ir import Dim, Guard, Shape
-from graphc.ir.dims import bind_dim, dim_names, maximum, minimum
+from graphc.ir.dims import at_most, bind_dim, dim_names, maximum, minimum
 
 # By the name of the class in SymPy.
 ARITHMETIC: dict[str, Callable[[Any, Any], Dim]] = {
@@ -78,6 +78,8 @@ class Symbols:
     def _comparison(self, a: Dim, relation: str, b: Dim) -> Guard:
         if relation == "==":
             return Guard.equal(a, b, REASON)
+        if relation == "!=" and not (at_most(a, b) or at_most(b, a)):
+            return Guard(1, "<=", maximum(a - b, b - a), REASON)
         if relation == "!=":
             relation = "<" if bind_dim(a - b, self._examples) < 0 else ">"
         low, high = (a, b) if "<" in relation else (b, a)

@@ -252,3 +252,46 @@ def test_a_hook_on_a_parameter_stops_training_with_an_error_that_crosses_process
     with pytest.raises(gc.GraphcError, match="register_hook") as caught:
         gc.compile(gc.from_torch(net, torch.ones(2, 3)), "cpu", train=gc.Train())
     assert str(copy.copy(caught.value)) == str(caught.value)  # it is rebuilt as a pool of workers would
+
+
+@pytest.mark.parametrize(
+    ("forward", "taken", "refused"),
+    [
+        (lambda _, x: sum(i * y.sum(1) for i, y in enumerate(x.split(4, 1))), [(1, 6), (3, 7)], [(2, 4), (2, 9)]),
+        (lambda _, x: (x.flip(1) if x.shape[1] % 3 else x) > 0, [(1, 1), (2, 10)], [(2, 9)]),
+        (lambda _, x: x - x.mean(0) if x.shape[0] > 1 else x, [(5, 1)], [(1, 8)]),
+        (lambda _, x: x.mT if x.shape[0] == x.shape[1] else x * 2, [(2, 3), (9, 4)], [(3, 3)]),
+        (lambda _, x: x.contiguous() * 2 if x.shape[0] > 1 else x * 2, [(1, 4)], []),
+    ],
+)
+def test_a_portable_file_answers_only_for_the_sizes_of_its_trace(forward, taken, refused, folder):
+    net = Function(forward)
+    gc.export(gc.from_torch(net, torch.ones(2, 8), {"x": {0: "N", 1: "T"}}), "net.onnx")
+    for x in map(torch.randn, taken):
+        assert_close(run_stock("net.onnx", {"x": x.numpy()})["output"], net(x).numpy())
+    for x in map(torch.randn, refused):
+        with pytest.raises(Exception, match="ONNXRuntimeError"):
+            run_stock("net.onnx", {"x": x.numpy()})
+        with pytest.raises(gc.GraphcError, match="size check"):
+            gc.open("net.onnx", "cpu").run({"x": x})
+
+
+def test_patterns_match_a_tied_weight_by_either_name():
+    net, tokens = nn.Sequential(nn.Embedding(5, 4), nn.Linear(4, 4), nn.Linear(4, 5)), torch.tensor([0, 3])
+    net[2].weight = net[0].weight
+    model, before = gc.from_torch(net, tokens), net.state_dict()
+
+    def step(**options):
+        compiled = gc.compile(model, "cpu", kernels="stock", train=gc.Train(**options))
+        results = compiled.run({"input": tokens, "label": tokens})
+        return results, compiled.state_dict()
+
+    def moved(**options):
+        return {key for key, x in step(**options)[1].items() if key not in before or not np.array_equal(x, before[key])}
+
+    assert moved(freeze=["2"]) == {"1.weight", "1.bias"}
+    assert moved(trainable=["2.weight"]) == {"0.weight", "2.weight"}
+    assert moved(optimizer={"2.w*": gc.SGD(0.0), "*": gc.SGD(0.1)}) == {"1.weight", "1.bias", "2.bias"}
+    assert moved(lora=gc.LoRA(["2"], 1)) == {"0.lora_A.weight", "0.lora_B.weight"}
+    results, after = step(optimizer=gc.SGD(0.1, weight_decay=1, no_decay=["2.weight"]), gradients=["2.weight"])
+    assert_close(after["2.weight"], before["2.weight"].numpy() - 0.1 * results["0.weight.grad"])

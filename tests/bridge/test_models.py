@@ -2,12 +2,15 @@
 
 import os
 
+import numpy as np
 import pytest
 import torch
 import transformers as hf
 from torch import nn
 
+import graphc as gc
 from tests.bridge.eager import check_both_routes, wide
+from tests.helpers import assert_close, run_stock
 from tools import real_models, torch_models
 
 pytestmark = pytest.mark.peers
@@ -91,3 +94,47 @@ def test_inference_and_three_steps(name, request):
     if name in CHAOTIC:
         net, inputs = net.double(), wide(inputs)
     check_both_routes(net.train(), inputs, *rest, rate=1e-3 if name in LARGE else 0.02)
+
+
+def family(name):
+    """A tiny model with all other settings at their defaults, such as dropout, LayerDrop and the cache."""
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2}
+    tokens, classes, images = torch.randint(3, 90, (2, 9)), torch.tensor([1, 0]), torch.randn(2, 3, 16, 16)
+    match name:
+        case "bert":
+            return hf.BertForSequenceClassification(hf.BertConfig(vocab_size=90, **sizes)), text(), classes
+        case "llama":
+            return hf.LlamaForCausalLM(hf.LlamaConfig(vocab_size=90, **sizes)), {"input_ids": tokens}, tokens
+        case "gemma":
+            config = hf.GemmaConfig(vocab_size=90, **sizes, num_key_value_heads=1, head_dim=8)
+            return hf.GemmaForCausalLM(config), text(), tokens
+        case "t5":
+            config = hf.T5Config(vocab_size=90, d_model=16, d_kv=8, d_ff=24, num_layers=1, num_heads=2)
+            return hf.T5ForConditionalGeneration(config), text() | {"decoder_input_ids": tokens}, tokens
+        case "whisper":
+            parts = {"layers": 1, "attention_heads": 2, "ffn_dim": 24}
+            halves = {f"{half}_{key}": size for half in ("encoder", "decoder") for key, size in parts.items()}
+            ids = dict.fromkeys(["pad_token_id", "bos_token_id", "eos_token_id", "decoder_start_token_id"], 0)
+            config = hf.WhisperConfig(
+                vocab_size=90, num_mel_bins=4, d_model=16, max_source_positions=8, **halves, **ids
+            )
+            inputs = {"input_features": torch.randn(2, 4, 16), "decoder_input_ids": tokens}
+            return hf.WhisperForConditionalGeneration(config), inputs, tokens
+        case "swin":
+            config = hf.SwinConfig(image_size=16, patch_size=2, embed_dim=8, depths=[2], num_heads=[2], window_size=4)
+            return hf.SwinForImageClassification(config), {"pixel_values": images}, classes
+    config = hf.ConvNextConfig(num_stages=2, hidden_sizes=[8, 16], depths=[1, 1])
+    return hf.ConvNextForImageClassification(config), {"pixel_values": images}, classes
+
+
+@pytest.mark.parametrize("name", ["bert", "llama", "gemma", "t5", "whisper", "swin", "convnext"])
+def test_transformers_with_their_defaults_export_and_train(name, folder):
+    net, inputs, label = family(name)
+    model = gc.from_torch(net, inputs)
+    gc.export(model, "net.onnx")
+    row = {key: x[:1] for key, x in inputs.items()}
+    logits = run_stock("net.onnx", {key: x.numpy() for key, x in row.items()})["logits"]
+    assert_close(logits, net.eval()(**row).logits.detach().numpy(), 1e-4)
+    step = gc.compile(model, "cpu", kernels="stock", train=gc.Train(gc.CrossEntropy(axis=-1), gc.Adam(0.01)))
+    losses = [step.run(inputs | {"label": label})["loss"] for _ in range(10)]
+    assert np.mean(losses[-3:]) < losses[0]
