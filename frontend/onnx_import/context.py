@@ -7,15 +7,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-import numpy as np
 import onnx
 
 from graphc.errors import require
 from graphc.files import PathLike
 from graphc.frontend.builder import Builder
-from graphc.frontend.onnx_import.roles import Roles
+from graphc.frontend.library.functions import gather
+from graphc.frontend.onnx_import.roles import Roles, Use
 from graphc.frontend.onnx_import.sizes import known_value
 from graphc.frontend.onnx_import.structure import opsets_for
+from graphc.frontend.onnx_import.ties import distinct_rows
 from graphc.ir import Array, Dim, Lazy, Node, Value, static
 from graphc.ir.emitter import INLINE_ELEMENTS
 
@@ -42,40 +43,45 @@ class Scope:
     known: dict[Node, Array] = field(default_factory=dict)
     keys: dict[str, dict[object, str]] = field(default_factory=dict)  # by initializer, then by the layer that uses it
 
-    def get(self, name: str, role: Role = "data", user: object = None) -> Value:
-        key = name
-        if role in ("weight", "statistic") and name in self.initializers:
-            # Exporters store equal tensors once: two layers' ones or zeros are no sign of sharing.
+    def get(self, name: str, role: Role = "data", node: onnx.NodeProto | None = None, index: int = 0) -> Value:
+        """Return the value of this name, as input `index` of the node."""
+        if name not in self.initializers:
+            return self.values[name]
+        if tie := self.roles.ties.get(name):
+            source = self.get(tie.source, role)
+            self.b.ties[self.b.key(name)] = self.b.key(tie.source)
+            return source.transpose() if tie.transposed else source.reshape(self.initializers[name].type.shape)
+        use, key = self._use(name, role, node, index), name
+        if use.owner is not None:
             keys = self.keys.setdefault(name, {})
-            apart = keys and user not in keys and _is_uniform(self.initializers[name])
-            key = keys.setdefault(user, f"{name}#{len(keys) + 1}" if apart else name)
+            key = keys.setdefault(use.owner, f"{name}#{len(keys) + 1}" if keys else name)
         if key not in self.values:
-            self.values[key] = self._declare(key, name, role)
+            self.values[key] = self._declare(key, self.initializers[name], use)
         return self.values[key]
 
-    def _declare(self, key: str, name: str, role: Role) -> Value:
-        data = self.initializers[name]
-        if role == "statistic":
-            return self.b.state(key, data.type, data)
-        if data.type.dtype.is_float and name not in self.fixed:
-            if role == "constant":
-                return (
-                    self.b.state(key, data.type, data)
-                    if data.type.size > 1
-                    else self.b.constant(data.load(), data.type.dtype)
-                )
-            if name in self.roles.buffers and role == "data":
-                self.b.folded_tables |= {self.b.key(key)} if name in self.roles.tables else set()
-                return self.b.state(key, data.type, data)
-            if data.type.size > 1 or self.roles.is_weight(name):
-                return self.b.param(key, data.type, data)
-        if data.type.size <= INLINE_ELEMENTS:
-            return self.b.constant(data.load(), data.type.dtype)
-        return self.b.weight(self.b.key(key), data)
+    def _use(self, name: str, role: Role, node: onnx.NodeProto | None, index: int) -> Use:
+        type = self.initializers[name].type
+        if role == "statistic" and node:
+            return self.roles.statistic(name, node, index)
+        if not type.dtype.is_float or not type.size or name in self.fixed:
+            return Use("constant")
+        if role == "constant":
+            return Use("constant" if type.size == 1 else "buffer")
+        return self.roles.use(name, node, index, role == "weight")
 
-
-def _is_uniform(data: Lazy) -> bool:
-    return data.type.rank <= 1 and len(np.unique(data.load())) == 1
+    def _declare(self, key: str, data: Lazy, use: Use) -> Value:
+        b = self.b
+        if use.kind == "constant":
+            is_small = data.type.size <= INLINE_ELEMENTS
+            return b.constant(data.load(), data.type.dtype) if is_small else b.weight(b.key(key), data)
+        if use.kind == "buffer" or (use.kind == "undecided" and b.is_frozen(b.key(key))):
+            b.folded_tables.add(b.key(key))  # a checkpoint of an earlier release may have trained it
+        if use.kind == "repeated" and (found := distinct_rows(data)):
+            rows, indices = found
+            return gather(b.param(key, rows.type, rows), indices)
+        if use.kind == "undecided":
+            b.undecided[b.key(key)] = use.doubt
+        return (b.state if use.kind == "buffer" else b.param)(key, data.type, data)
 
 
 @dataclass(frozen=True)
@@ -101,9 +107,7 @@ class OnnxNode:
 
     def input(self, index: int = 0, role: Role = "data") -> Value:
         require(self.has(index), f"its input {index} is missing")
-        if role == "data" and self.scope.roles.is_own_parameter(self.proto.input[index], self.proto):
-            role = "weight"
-        self.read[index] = self.scope.get(self.proto.input[index], role, (self.scope.roles.layer_of(self.proto), index))
+        self.read[index] = self.scope.get(self.proto.input[index], role, self.proto, index)
         return self.read[index]
 
     def with_inputs_as_read(self) -> onnx.NodeProto:

@@ -15,9 +15,9 @@ from graphc.errors import GraphcError, NoNativeFormError, UnknownSizeError, requ
 from graphc.frontend.builder import Builder
 from graphc.frontend.onnx_import.blocked_ops import BLOCKED_CONVERTERS, BLOCKED_DOMAIN
 from graphc.frontend.onnx_import.context import OnnxNode, Scope
+from graphc.frontend.onnx_import.exporters import has_made_up_name, module_of
 from graphc.frontend.onnx_import.opaque import QUANTIZING, emit_opaque
 from graphc.frontend.onnx_import.registry import CONVERTERS, Converter
-from graphc.frontend.onnx_import.roles import has_made_up_name, module_of
 from graphc.frontend.onnx_import.structure import name_of, ordered_nodes
 from graphc.ir import ForeignType, Guard, Origin, Value, boolean, f32, i32, i64
 from graphc.ir.dims import as_multiple, dim_names

@@ -12,8 +12,8 @@ from graphc.backend.onnx_types import DTYPES
 from graphc.errors import GraphcError, NoNativeFormError, require
 from graphc.frontend.library import functions, norms
 from graphc.frontend.onnx_import.context import OnnxNode
+from graphc.frontend.onnx_import.exporters import is_activation
 from graphc.frontend.onnx_import.registry import converts
-from graphc.frontend.onnx_import.roles import is_activation
 from graphc.ir import Dim, Op, Value, boolean, i64, product
 from graphc.ir.dims import dim_names
 from graphc.ir.types import normalize_axes, normalize_axis

@@ -28,9 +28,10 @@ from graphc.frontend.library.registry import tracing
 from graphc.frontend.model import ModelFunction, Source
 from graphc.frontend.onnx_import.context import Scope
 from graphc.frontend.onnx_import.convert import ON_SHAPES, ONLY_RENAMING, convert_nodes
+from graphc.frontend.onnx_import.exporters import has_folded_batch_norms
 from graphc.frontend.onnx_import.opaque import emit_opaque
 from graphc.frontend.onnx_import.registry import CONVERTERS
-from graphc.frontend.onnx_import.roles import Roles, has_folded_batch_norms
+from graphc.frontend.onnx_import.roles import Roles
 from graphc.frontend.onnx_import.structure import check_nesting, ordered_nodes, without_functions
 from graphc.ir import Dim, ForeignType, TensorType, Value
 from graphc.ir.dims import named
@@ -96,6 +97,7 @@ def _dense(sparse: onnx.SparseTensorProto, path: PathLike) -> onnx.TensorProto:
 class _File:
     def __init__(self, stored: ModelFile, libraries: tuple[str, ...], block: int) -> None:
         self.block = block
+        self._roles: Roles | None = None
         computing = sum(node.op_type not in (*ONLY_RENAMING, "Constant") for node in stored.model.graph.node)
         limits.check(computing, limits.NODES, "nodes in the file")
         self.model = model = without_functions(stored.model)
@@ -166,10 +168,12 @@ class _File:
         initializers = {name: self.stored.initializer(x) for name, x in tensors.items() if x.data_type in DTYPES}
         foreign = {name: self.stored.whole_tensor(x) for name, x in tensors.items() if name not in initializers}
         declared = {value.name: value.type for value in (*self.graph.value_info, *self.graph.output)}
-        roles = Roles(self.model, nodes)
         fixed = _fixed_names(nodes, fed={value.name for value in self.graph.input} - tensors.keys())
+        if self._roles is None:  # it reads tensors, so all traces share it
+            fed = {value.name for value in self.graph.input if self.model.ir_version >= 4}
+            self._roles = Roles(self.model, nodes, {k: x for k, x in initializers.items() if k not in fed}, fixed)
         scope = Scope(
-            b, self.path, self.opsets, initializers, fixed, roles, self.libraries, foreign, declared, self.block
+            b, self.path, self.opsets, initializers, fixed, self._roles, self.libraries, foreign, declared, self.block
         )
         b.imports_onnx = True
         b.custom_ops += [library for library in self.libraries if library not in b.custom_ops]

@@ -1,124 +1,161 @@
-"""What a file tells about its initializers: which are weights, and which layer a node belongs to."""
+"""Decides what each stored float tensor of a file is in training: a parameter, a buffer or a constant."""
 
 from __future__ import annotations
 
-import itertools
-import math
 import re
+from collections import Counter, defaultdict
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
 
 import onnx
 
-LAYERS = (
-    "Conv",
-    "ConvTranspose",
-    "Gemm",
-    "PRelu",
-    "BatchNormalization",
-    "InstanceNormalization",
-    "LayerNormalization",
-    "LSTM",
-    "GRU",
-    "RNN",
+from graphc.backend.tensor_kinds import Kind, recorded_kinds
+from graphc.frontend.onnx_import.exporters import Signature, has_made_up_name, layer_of, module_of
+from graphc.frontend.onnx_import.layer_roles import LayerRoles
+from graphc.frontend.onnx_import.ties import Tie, is_uniform, repeated_copies, tie_between, transposed_copies
+from graphc.ir import Lazy
+
+# Why a tensor is undecided. Each follows a list of keys in the error.
+NO_ROLE = "no layer takes these as its weights, so they may be buffers or literals"
+COMPUTED = "the exporter computed these from parameters, so they would not train as those do"
+MAYBE_TIED = "these repeat another weight, to which they may be tied"
+RECORDED = "the model that this file was exported from did not have these as plain parameters"
+# The ops of PyTorch after which training the result is not training the parameter, and those that repeat its rows.
+ARITHMETIC = re.compile(
+    r"(mul|div|where|masked_fill|tri[lu]|exp|log|softplus|sigmoid|tanh|abs|r?sqrt|pow|_?softmax|\w*norm|matmul|mm)(_\d+)?"
 )
-RESHAPES = ("Identity", "Reshape", "Squeeze", "Unsqueeze", "Transpose", "Expand")
-# What PyTorch's dynamo exporter records.
-KIND = "pkg.torch.export.graph_signature.InputSpec.kind"
-SCOPES = "pkg.torch.onnx.name_scopes"
-SIGNATURE = "pkg.torch.export.ExportedProgram.graph_signature"
-FOLDED_FROM = "pkg.onnxscript.optimizer.folded_from"
-RULE = "pkg.onnxscript.rewriter.rule_name"
-FX_NODE = "pkg.torch.onnx.fx_node"
+LOOKUP = re.compile(r"(embedding|index|index_select|gather)(_\d+)?")
+BROADCAST = re.compile(r"(expand|repeat)(_\d+)?")
+
+
+class Use(NamedTuple):
+    """What a stored tensor is to one node that takes it."""
+
+    kind: Kind
+    owner: object = None  # an exporter stores equal tensors once, and each owner gets a variable of its own
+    doubt: str = ""  # why it is undecided
 
 
 class Roles:
-    def __init__(self, model: onnx.ModelProto, nodes: list[onnx.NodeProto]) -> None:
-        graph = model.graph
-        kinds = {value.name: p.value for value in graph.value_info for p in value.metadata_props if p.key == KIND}
+    """A file of graphc or of PyTorch's dynamo exporter says what its tensors are. In others their uses must tell."""
+
+    def __init__(
+        self, model: onnx.ModelProto, nodes: list[onnx.NodeProto], stored: Mapping[str, Lazy], fixed: Collection[str]
+    ) -> None:
+        """`stored` holds the initializers, and `fixed` the values that shapes and the like are computed from."""
         self.from_pytorch = model.producer_name == "pytorch"
-        self.torchscript = self.from_pytorch and not any(node.metadata_props for node in graph.node)
-        signature = _property(graph, SIGNATURE)
-        self._parameters = set(re.findall(r"PARAMETER target='([^']*)'", signature))
-        self._stored = {tensor.name for tensor in graph.initializer}
-        folded = {
-            value.name: p.value for value in graph.value_info for p in value.metadata_props if p.key == FOLDED_FROM
-        }
-        # What the exporter computed from no parameter, such as the cosines of rotary embeddings. A number is no table.
-        self.tables = {
-            name for name, text in folded.items() if signature and self._parameters.isdisjoint(_quoted(text))
-        } - {tensor.name for tensor in graph.initializer if math.prod(tensor.dims) == 1}
-        self.buffers = {name for name, kind in kinds.items() if kind != "PARAMETER"} | self.tables
-        self._weights = (kinds.keys() - self.buffers) | _layer_weights(graph, nodes)
+        self._torchscript = self.from_pytorch and not any(node.metadata_props for node in model.graph.node)
+        self._recorded, self._signature = recorded_kinds(model.graph), Signature(model.graph)
+        copies: dict[str, str] = {}  # the stored tensor behind each result of an Identity
+        for node in nodes:
+            if node.op_type == "Identity" and (source := copies.get(node.input[0], node.input[0])) in stored:
+                copies[node.output[0]] = source
+        self._tensors = {**stored, **{name: stored[source] for name, source in copies.items()}}
+        self._layers = LayerRoles(nodes, self._tensors, self._torchscript)
+        self._use_counts = Counter(name for node in nodes for name in node.input)
+        self._judged: dict[str, Use] = {}
+        self.ties: dict[str, Tie] = {}
+        floats = {name: data for name, data in stored.items() if data.type.dtype.is_float and name not in fixed}
+        if self._signature.targets:
+            self._tie_by_origin(floats)
+        elif self.from_pytorch:
+            self.ties, unsure = repeated_copies(nodes, copies, self._tensors)
+            self.ties |= transposed_copies(floats)
+            self._judged = {name: Use("undecided", doubt=MAYBE_TIED) for name in unsure}
 
-    def is_weight(self, name: str) -> bool:
-        """For a tensor of one element, which could also be a literal. TorchScript's literals have generated names."""
-        return name in self._weights or (self.torchscript and not name.startswith(("onnx::", "/")))
+    def _tie_by_origin(self, floats: Mapping[str, Lazy]) -> None:
+        """Tie the tensors that the dynamo exporter made from one parameter."""
+        by_parameter = defaultdict(list)
+        for name in floats:
+            if len(parameters := self._signature.parameters_in(name)) == 1:
+                by_parameter[parameters[0]].append(name)
+        for parameter, names in by_parameter.items():
+            distinct: list[str] = []
+            for name in sorted(names, key=lambda name: name != parameter):
+                ties = (tie_between(floats[name], floats[other], other) for other in distinct)
+                if tie := next(filter(None, ties), None):
+                    self.ties[name] = tie
+                    continue
+                if parameter in distinct:
+                    self._judged[name] = Use("undecided", doubt=MAYBE_TIED)
+                distinct.append(name)
 
-    def is_own_parameter(self, name: str, node: onnx.NodeProto) -> bool:
+    def use(self, name: str, node: onnx.NodeProto | None, index: int, is_weight: bool) -> Use:
+        """Return what the tensor is as input `index` of the node. `is_weight` says that a layer takes it as such."""
+        if name in self._recorded:
+            return Use(self._recorded[name], doubt=RECORDED)
+        if name not in self._tensors:  # a copy inside a branch
+            return Use("parameter") if is_weight else Use("undecided", doubt=NO_ROLE)
+        if node and (merged := self._merged_use(name, node, index)):
+            return merged
+        if name not in self._judged:
+            self._judged[name] = self._by_signature(name) or self._by_uses(name, is_weight)
+        use = self._judged[name]
+        if node and (is_weight or self._is_own_parameter(name, node)) and self._is_merged_vector(name):
+            may_stand_in = self._use_counts[name] > 1 and self._signature.has_dropped_parameter(module_of(node))
+            return use._replace(kind="parameter" if may_stand_in else use.kind, owner=self._owner(node, index))
+        return use._replace(owner=name) if node and self._signature.targets else use
+
+    def statistic(self, name: str, node: onnx.NodeProto, index: int) -> Use:
+        """Return the use of a tensor as the mean or the variance of a batch norm."""
+        return Use("buffer", self._owner(node, index) if self._is_merged_vector(name) else None)
+
+    def _owner(self, node: onnx.NodeProto, index: int) -> object:
+        """Equal for two calls of one layer. TorchScript marks merged tensors with Identity, so any reuse is sharing."""
+        return "" if self._torchscript else layer_of(node), index
+
+    def _is_merged_vector(self, name: str) -> bool:
+        """Whether it may stand for several tensors: that two layers take the same ones or zeros is no sign of a tie."""
+        return name in self._tensors and self._tensors[name].type.rank <= 1 and is_uniform(self._tensors[name])
+
+    def _is_own_parameter(self, name: str, node: onnx.NodeProto) -> bool:
         """Whether it is a parameter of the node's module, or stands for an equal one that the exporter dropped."""
-        own = f"{module_of(node)}.{name.rpartition('.')[2]}" if name in self._parameters else ""
-        return own in self._parameters and (own == name or own not in self._stored)
+        own = f"{module_of(node)}.{name.rpartition('.')[2]}" if name in self._signature.parameters else ""
+        return own in self._signature.parameters and (own == name or own in self._signature.dropped)
 
-    def layer_of(self, node: onnx.NodeProto) -> str:
-        """Equal for two calls of one layer, which share their weights whatever the values are."""
-        if self.torchscript:
-            return ""  # it marks merged tensors with Identity, so any other reuse is sharing
-        scopes = _property(node, SCOPES)
-        return str(scopes.rpartition(",")[0] or node.output[0])
+    def _merged_use(self, name: str, node: onnx.NodeProto, index: int) -> Use | None:
+        """Return the use of a tensor that several nodes take, if the dynamo exporter recorded what this node meant."""
+        signature = self._signature
+        if self._use_counts[name] < 2 or (given := signature.arguments_of(node)) is None:
+            return None
+        origins = signature.origins_of(name)
+        own = [target for target in given if target in origins]
+        dropped = [target for target in given if target in signature.dropped]
+        if node.op_type.endswith("Normalization") and index and len(given) == len(node.input) - 1:
+            meant = given[index - 1]
+        elif own:
+            meant = own[0]
+        elif dropped:
+            meant = dropped[-1 if node.op_type == "Add" or index == 2 else 0]  # a bias comes after its weight
+        elif origins and not given and signature.takes_nothing_stored(node) and self._is_merged_vector(name):
+            return Use("buffer", self._owner(node, index))  # a literal, such as the ones of a norm without a gain
+        else:
+            return None
+        if meant in origins:
+            return (self._judged.get(name) or self._by_signature(name) or Use("parameter"))._replace(owner=name)
+        return Use("parameter" if meant in signature.parameters else "buffer", meant)
 
+    def _by_signature(self, name: str) -> Use | None:
+        """Return what the dynamo exporter recorded for the tensor, if anything."""
+        signature, is_number = self._signature, self._tensors[name].type.size == 1
+        if name in signature.targets:
+            return Use("parameter" if name in signature.parameters else "buffer")
+        if name not in signature.folded_from or not signature.targets:
+            return None
+        if not signature.parameters_in(name):
+            return Use("constant" if is_number else "buffer")
+        steps = [step for step in (name, *signature.folded_from[name]) if step not in signature.computed]
+        steps = [step for step in steps if step not in signature.targets]
+        if any(map(ARITHMETIC.fullmatch, steps)) and not any(map(LOOKUP.fullmatch, steps)):
+            return Use("undecided", doubt=COMPUTED)
+        repeats = any(LOOKUP.fullmatch(step) or BROADCAST.fullmatch(step) for step in steps)
+        return Use("repeated" if repeats else "parameter")
 
-def _quoted(text: str) -> list[str]:
-    """The names in a list as Python prints it."""
-    return re.findall(r"'([^']*)'", text)
-
-
-def module_of(node: onnx.NodeProto) -> str:
-    """The path of the PyTorch module that the node comes from, such as `layers.0.q_proj`; empty if it is not known."""
-    if scopes := _property(node, SCOPES):
-        return str(["", "", *_quoted(scopes)][-2])
-    names = str(node.name).split("/")[1:-1]  # TorchScript writes /layers/layers.0/q_proj/MatMul
-    return ".".join(
-        name
-        for name, inner in itertools.zip_longest(names, names[1:], fillvalue="")
-        if not inner.startswith(f"{name}.")
-    )
-
-
-def has_folded_batch_norms(nodes: list[onnx.NodeProto]) -> bool:
-    """The dynamo exporter names the rule that it applied. TorchScript's gives a folded filter and bias new names."""
-    return any(
-        any(p.key == RULE and "FuseBatchNorm" in p.value for p in node.metadata_props)
-        or (node.op_type == "Conv" and sum(name.startswith("onnx::Conv_") for name in node.input[1:]) == 2)
-        for node in nodes
-    )
-
-
-def is_activation(clip: onnx.NodeProto, bounds: tuple[float, float]) -> bool:
-    """Whether a Clip was a ReLU6 or a hard tanh, and not a clamp: their gradients differ at the bounds."""
-    source = _property(clip, FX_NODE)
-    if "aten.clamp" in source:
-        return False
-    return "aten.hardtanh" in source or bounds == (0, 6)
-
-
-def _layer_weights(graph: onnx.GraphProto, nodes: list[onnx.NodeProto]) -> set[str]:
-    """The names that reach a layer as its weight or bias, maybe reshaped."""
-    ranks = {tensor.name: len(tensor.dims) for tensor in graph.initializer}
-    dense = {node.output[0] for node in nodes if node.op_type == "MatMul" and ranks.keys() & set(node.input)}
-    weights: set[str] = set()
-    for node in reversed(nodes):
-        if node.op_type in LAYERS:
-            weights.update(node.input[1:3])
-        elif node.op_type == "MatMul" or (node.op_type == "Add" and dense.intersection(node.input)):
-            weights.update(name for name in node.input if ranks.get(name))
-        elif node.op_type in RESHAPES and weights.intersection(node.output):
-            weights.update(node.input[:1])
-    return weights
-
-
-def has_made_up_name(name: str) -> bool:
-    """An exporter that transposes a weight ahead of time drops its name."""
-    return bool(re.fullmatch(r"(onnx::\w+|val|permute|t|transpose)_\d+|permute|t|\d+", name))
-
-
-def _property(proto: onnx.GraphProto | onnx.NodeProto, key: str) -> str:
-    return next((str(entry.value) for entry in proto.metadata_props if entry.key == key), "")
+    def _by_uses(self, name: str, is_weight: bool) -> Use:
+        is_unseen = is_weight and not self._use_counts[name]  # only a branch of an `If` takes it
+        if is_unseen or self._layers.is_parameter(name):
+            return Use("parameter")
+        if self._tensors[name].type.size == 1 and (not self._torchscript or has_made_up_name(name) or name[0] == "/"):
+            return Use("constant")
+        # An exporter that records what it folds has named every parameter by now.
+        return Use("buffer") if self._signature.folded_from else Use("undecided", doubt=NO_ROLE)

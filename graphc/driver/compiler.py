@@ -269,6 +269,8 @@ class Compiler:
             header,
             is_open=not self.fixed_sizes,
             trains=self.trains,
+            trace=self.model._weighted(traces.first),
+            undecided=traces.builder.undecided,
         )
 
     def write_tuned(self, path: PathLike, state: Mapping[str, Lazy] | None = None) -> None:

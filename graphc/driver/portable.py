@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import onnx
 
@@ -11,6 +11,7 @@ from graphc.backend.dataflow import to_onnx
 from graphc.backend.fragments import opsets_of
 from graphc.backend.onnx_files import write_model
 from graphc.backend.opsets import NEWEST_RUNNABLE, OLDEST_OPSET, OPSET, OpsetError, at_lowest_opset
+from graphc.backend.tensor_kinds import record_kinds
 from graphc.errors import require
 from graphc.files import PathLike
 from graphc.ir import Graph, Lazy
@@ -27,10 +28,13 @@ def write_portable(
     header: onnx.ModelProto | None,
     is_open: bool,
     trains: bool,
+    trace: Graph,
+    undecided: Collection[str],
 ) -> None:
     """`graphs` all compute the same, and the first that the opset serves is written.
 
     `header` is the source without its nodes and weights. `is_open` is false if a named size became a number.
+    The file records which of its tensors are parameters in `trace`, and not `undecided`.
     """
 
     def at(version: int) -> tuple[onnx.ModelProto, dict[str, Lazy]]:
@@ -56,6 +60,7 @@ def write_portable(
             raise
     if header and is_drop_in:
         _restore_header(model, header, is_open)
+    record_kinds(model, weights, trace, undecided)
     write_model(model, weights, path)
 
 

@@ -45,12 +45,13 @@ def fold_constants(graph: Graph, log: PassLog) -> Graph:
         if node.is_constant or node not in sources or node not in wanted:
             return None
         keys = (x.op.key for x in ancestors([node]) if isinstance(x.op, Weight))
-        data = _folded(node, {key: graph.weights[key] for key in keys})
-        return (
-            r.constant(data.load(), node.type.dtype)
-            if node.type.size <= INLINE_ELEMENTS
-            else r.weight(_key(node), data)
-        )
+        weights = {key: graph.weights[key] for key in keys}
+        data = _folded(node, weights)
+        # What comes from a float weight stays a weight, so that a portable file can say which parameter it stands for.
+        is_literal = not node.type.dtype.is_float or not any(weight.type.dtype.is_float for weight in weights.values())
+        if is_literal and node.type.size <= INLINE_ELEMENTS:
+            return r.constant(data.load(), node.type.dtype)
+        return r.weight(_key(node), data)
 
     return rewrite(graph, rule)
 

@@ -1,0 +1,112 @@
+"""Reads what PyTorch's two exporters record in a file about the module that it comes from."""
+
+from __future__ import annotations
+
+import itertools
+import re
+
+import onnx
+
+# What PyTorch's dynamo exporter records.
+KIND = "pkg.torch.export.graph_signature.InputSpec.kind"
+SCOPES = "pkg.torch.onnx.name_scopes"
+SIGNATURE = "pkg.torch.export.ExportedProgram.graph_signature"
+FOLDED_FROM = "pkg.onnxscript.optimizer.folded_from"
+RULE = "pkg.onnxscript.rewriter.rule_name"
+FX_NODE = "pkg.torch.onnx.fx_node"
+
+
+class Signature:
+    """The parameters and buffers of the module that the dynamo exporter wrote. For any other file it is empty."""
+
+    def __init__(self, graph: onnx.GraphProto) -> None:
+        text = _property(graph, SIGNATURE)
+        entries = re.findall(r"(\w+): (\w+) target='([^']*)'", text)
+        kinds = {value.name: kind for value in graph.value_info if (kind := _property(value, KIND))}
+        kinds |= {target: kind for _, kind, target in entries}
+        self._by_argument = {argument: target for argument, _, target in entries}
+        self.targets = kinds.keys()  # the keys of all of the module's tensors
+        self.parameters = {target for target, kind in kinds.items() if kind == "PARAMETER"}
+        # For each tensor that the exporter computed, the names of the tensors and of the steps that it came from.
+        self.folded_from = {
+            value.name: _quoted(names) for value in graph.value_info if (names := _property(value, FOLDED_FROM))
+        }
+        stored = {tensor.name for tensor in graph.initializer}
+        self.dropped = self.targets - stored.union(*self.folded_from.values())  # each of these equals a stored one
+        self.computed = {name for node in graph.node for name in node.output}
+        self.computed.update(re.findall(r"(\w+): USER_INPUT", text))
+
+    def origins_of(self, name: str) -> list[str]:
+        """Return the module's tensors that a stored tensor is, or was computed from."""
+        return [each for each in (name, *self.folded_from.get(name, ())) if each in self.targets]
+
+    def parameters_in(self, name: str) -> list[str]:
+        return [each for each in self.origins_of(name) if each in self.parameters]
+
+    def has_dropped_parameter(self, module: str) -> bool:
+        return any(f"{module}.{name}" in self.dropped for name in ("weight", "bias"))
+
+    def arguments_of(self, node: onnx.NodeProto) -> list[str] | None:
+        """Return the module's tensors that the node's op took in PyTorch, or None if that is not known."""
+        if not self._by_argument or not _property(node, FX_NODE) or _property(node, RULE):
+            return None
+        return [self._by_argument[name] for name in _arguments(node) if name in self._by_argument]
+
+    def takes_nothing_stored(self, node: onnx.NodeProto) -> bool:
+        """Whether the node's op in PyTorch took no tensor that the exporter could have computed ahead of time."""
+        arguments = _arguments(node)
+        return self.computed.issuperset(arguments) or (node.op_type.endswith("Normalization") and len(arguments) == 1)
+
+
+def _arguments(node: onnx.NodeProto) -> list[str]:
+    op, _, arguments = _property(node, FX_NODE).partition("(args")
+    is_part_of_group_norm = node.op_type == "InstanceNormalization" and "group_norm" in op  # it takes only literals
+    return [] if is_part_of_group_norm else re.findall(r"%(\w+)", arguments)
+
+
+def layer_of(node: onnx.NodeProto) -> str:
+    """Return a text that is equal for two calls of one layer, where the file tells that."""
+    return str(_property(node, SCOPES).rpartition(",")[0] or node.output[0])
+
+
+def _quoted(text: str) -> list[str]:
+    """The names in a list as Python prints it."""
+    return re.findall(r"'([^']*)'", text)
+
+
+def module_of(node: onnx.NodeProto) -> str:
+    """The path of the PyTorch module that the node comes from, such as `layers.0.q_proj`; empty if it is not known."""
+    if scopes := _property(node, SCOPES):
+        return str(["", "", *_quoted(scopes)][-2])
+    names = str(node.name).split("/")[1:-1]  # TorchScript writes /layers/layers.0/q_proj/MatMul
+    return ".".join(
+        name
+        for name, inner in itertools.zip_longest(names, names[1:], fillvalue="")
+        if not inner.startswith(f"{name}.")
+    )
+
+
+def has_folded_batch_norms(nodes: list[onnx.NodeProto]) -> bool:
+    """The dynamo exporter names the rule that it applied. TorchScript's gives a folded filter and bias new names."""
+    return any(
+        any(p.key == RULE and "FuseBatchNorm" in p.value for p in node.metadata_props)
+        or (node.op_type == "Conv" and sum(name.startswith("onnx::Conv_") for name in node.input[1:]) == 2)
+        for node in nodes
+    )
+
+
+def is_activation(clip: onnx.NodeProto, bounds: tuple[float, float]) -> bool:
+    """Whether a Clip was a ReLU6 or a hard tanh, and not a clamp: their gradients differ at the bounds."""
+    source = _property(clip, FX_NODE)
+    if "aten.clamp" in source:
+        return False
+    return "aten.hardtanh" in source or bounds == (0, 6)
+
+
+def has_made_up_name(name: str) -> bool:
+    """An exporter that transposes a weight ahead of time drops its name."""
+    return bool(re.fullmatch(r"(onnx::\w+|val|permute|t|transpose)_\d+|permute|t|\d+", name))
+
+
+def _property(proto: onnx.GraphProto | onnx.NodeProto | onnx.ValueInfoProto, key: str) -> str:
+    return next((str(entry.value) for entry in proto.metadata_props if entry.key == key), "")
