@@ -17,6 +17,7 @@ from graphc.frontend.onnx_import.blocked_ops import BLOCKED_CONVERTERS, BLOCKED_
 from graphc.frontend.onnx_import.context import OnnxNode, Scope
 from graphc.frontend.onnx_import.exporters import has_made_up_name, module_of
 from graphc.frontend.onnx_import.opaque import QUANTIZING, emit_opaque
+from graphc.frontend.onnx_import.quantized_ops import converter_for_vectors
 from graphc.frontend.onnx_import.registry import CONVERTERS, Converter
 from graphc.frontend.onnx_import.structure import name_of, ordered_nodes
 from graphc.ir import ForeignType, Guard, Origin, Value, boolean, f32, i32, i64
@@ -73,7 +74,7 @@ def _convert(scope: Scope, node: onnx.NodeProto, results: Collection[str], is_be
         del b.guards[guard_count:]
         values, varies = _opaque_in_place_of(scope, node, error, is_quantized), True
     else:
-        if varies and (is_quantized or (b.for_file and _stays_whole(n, values))):
+        if varies and kind in CONVERTERS and (is_quantized or (b.for_file and _stays_whole(n, values))):
             values = emit_opaque(scope, n.with_inputs_as_read(), [value.type for value in values], is_quantized)
     names = [name for name in node.output if name]
     scope.values.update(zip(names, values, strict=True))
@@ -93,6 +94,8 @@ def _converter(scope: Scope, node: onnx.NodeProto) -> Converter:
     opset = OnnxNode(scope, node).opset
     if scope.block and node.domain == BLOCKED_DOMAIN and node.op_type in BLOCKED_CONVERTERS:
         return BLOCKED_CONVERTERS[node.op_type]
+    if not domain_of(node) and (converter := converter_for_vectors(OnnxNode(scope, node))):
+        return converter
     if domain_of(node) or node.op_type not in CONVERTERS or not OLDEST_OPSET <= opset <= onnx.defs.onnx_opset_version():
         raise NoNativeFormError("")
     types = (scope.values[name].type for name in node.input if name in scope.values)

@@ -178,6 +178,7 @@ class Sqrt(Unary):
 class Reciprocal(Unary):
     name, onnx, function, positive = "reciprocal", "Reciprocal", np.reciprocal, True
     formula = "number(1) / {0}"
+    has_pole = True
 
     def backward(self, y: Value, dy: Value, x: Value) -> Value:
         return -(dy * y * y)

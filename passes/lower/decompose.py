@@ -9,7 +9,7 @@ from graphc.ops.activations import LogSoftmax, Softmax
 from graphc.ops.elementwise import Exp, Log, Sqrt, Where
 from graphc.ops.indexing import GatherElements, ScatterAdd
 from graphc.ops.matmul import Gemm, MatMul
-from graphc.ops.normalization import BatchNorm, LayerNorm, moments
+from graphc.ops.normalization import BatchNorm, ChannelCentre, LayerNorm, moments
 from graphc.ops.reductions import Reduction
 from graphc.ops.rotary import Rotary
 from graphc.ops.shapes import Broadcast, Concat, Iota, Slice
@@ -58,6 +58,10 @@ def _decomposed(r: Rewriter, node: Node, *operands: Value) -> Value | None:
             for axes in reversed([tuple(axis for _, axis in run) for _, run in runs]):
                 x = type(op)(axes, keepdims=True)(x)
             return x.reshape(node.type.shape)
+        case (ChannelCentre() as op, [x]):  # the last bits of a stock mean depend on the number of threads
+            mean = op.expand(x)
+            in_runs = _decomposed(r, mean.node, Value(x.emitter, mean.node.inputs[0]))
+            return mean if in_runs is None else in_runs
         case (Gemm() as op, [a, b, bias]) if not _is_packed(r, b.node):
             return op(a, b) + bias
         case (MatMul(), [a, b]) if b.rank == 2 and not _is_packed(r, b.node):

@@ -50,6 +50,8 @@ class SafeGradients:
     def pass_on(self, node: Node) -> None:
         op = node.op
         moves = bool(node.inputs[op.moves])
+        if isinstance(op, Div):
+            self.unbounded.add(node.inputs[1])
         if op.has_pole:
             self.unbounded.add(node.inputs[0])
         elif node in self.unbounded and (moves or op.elementwise or isinstance(op, Summing)):

@@ -7,7 +7,7 @@ import graphc as gc
 from graphc.driver.api import compiler_for
 from graphc.ir import OPS, f32
 from graphc.ir.interpreter import interpret
-from tests.helpers import assert_close, normal
+from tests.helpers import assert_close, assert_same, normal
 from tests.kernels.harness import WIDTHS, graph_of, lowered, run_guarded
 
 KERNELS = pytest.mark.parametrize("kernels", ["generated", "stock"])
@@ -160,3 +160,18 @@ def test_gelu_is_within_a_few_float32_steps_of_its_operand(width):
     (actual,), (exact,) = run_guarded(lowered(graph), {"x": x}, width).values(), interpret(graph, {"x": x})[0].values()
     assert (abs(actual[:-2] - exact[:-2]) <= 3 * np.spacing(abs(x[:-2]))).all() and (actual[x < -6] == 0).all()
     assert actual[-2] == np.inf and np.isnan(actual[-1])
+
+
+@pytest.mark.parametrize("kernels", ["stock", "generated"])
+def test_a_running_sum_keeps_its_small_terms(kernels):
+    x = np.concatenate([[3e7], np.full(5000, 0.3), [-3e7]]).astype(np.float32)
+    model = gc.load(lambda b: gc.nn.cumsum(b.input("x", gc.f32[x.shape])))
+    sums = gc.compile(model, "cpu", kernels=kernels).run({"x": x})["output"]
+    np.testing.assert_allclose(sums, np.cumsum(x, dtype=float), 1e-6)
+
+
+def test_the_batch_norm_of_a_small_volume_has_the_same_bits_on_any_threads(quick_compiler):
+    x = normal(3, 4, 5, 7, 3) + 2
+    model = gc.load(lambda b: gc.nn.batch_norm(b.input("x", gc.f32[x.shape])))
+    steps = (gc.compile(model, "cpu", threads=threads, train=gc.Train(gc.MSE())) for threads in (1, 5))
+    assert_same(*(step.run({"x": x, "label": x}) for step in steps))

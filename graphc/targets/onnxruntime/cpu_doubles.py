@@ -34,7 +34,7 @@ def _erf(op: Erf, x: Value) -> Value:
     twice, newer, older = u + u, x.emitter.lift(0, f64), x.emitter.lift(0, f64)
     for coefficient in reversed(coefficients):
         newer, older = twice * newer - older + coefficient, newer
-    return Clip(-1.0, 1.0)(x * (u * newer - older + first))
+    return Where()(abs(x) == ERF_REACH, x / ERF_REACH, Clip(-1.0, 1.0)(x * (u * newer - older + first)))
 
 
 def _window_elements(op: Windowed, x: Value, kernel: Ints) -> Iterator[Value]:
