@@ -20,12 +20,11 @@ class Problem(NamedTuple):
     origin: Origin
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Missing:
     """Stands for a value that follows from unsupported ops. They matter only if a result needs it."""
 
     problems: tuple[Problem, ...]
-    number: Value | None = None  # if it is a number that was taken out of a tensor: its value, for assertions alone
 
     @staticmethod
     def among(values: list[object], *more: Problem) -> Missing | None:
@@ -93,7 +92,7 @@ class Tensor:
         old, new = whole.read(), self._put_into(whole, new, unrecorded)
         if isinstance(new, Missing) or (is_recorded and not detached):
             whole.value, whole.has_gradient = new, True
-        elif whole.has_gradient and isinstance(old, Value) and old.node not in unrecorded.nodes:
+        elif whole.has_gradient and (isinstance(old, Missing) or old.node not in unrecorded.nodes):
             whole.value = _with_gradient_of(old, new)
         else:
             whole.value = unrecorded.detached(new, ())
@@ -135,6 +134,8 @@ class Buffer(Tensor):
 
 def _with_gradient_of(old: Value | Missing, new: Value | Missing) -> Value | Missing:
     """The value `new`, whose gradient goes to `old`."""
-    if isinstance(old, Missing) or isinstance(new, Missing) or not new.dtype.is_float:
+    if isinstance(new, Missing) or not new.dtype.is_float:
         return new
+    if isinstance(old, Missing):
+        return old
     return StopGradient()(new) + Where()(abs(old) < math.inf, old - StopGradient()(old), 0)

@@ -151,9 +151,6 @@ class _Differentiable(torch.autograd.Function):  # type: ignore[misc]
         )
         # PyTorch refuses a second backward pass here, and parameters that have changed since the forward pass.
         parameters = dict(zip(ctx.run.still_read, ctx.saved_tensors, strict=True))
-        for x in parameters.values():
-            has_memory = x.untyped_storage().nbytes() >= (x.storage_offset() + x.numel()) * x.element_size()
-            require(has_memory, "a parameter's memory was freed between the forward pass and the backward pass")
         # As in PyTorch, what only an unused output depends on gets no gradient, and so no weight decay.
         results = (each for dy, each in zip(dys, ctx.captured.results, strict=True) if dy is not None)
         reached = {index for each in results for index in each.sources}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,16 +20,12 @@ from graphc.ir import Value, Variable, boolean
 from graphc.ops.assertion import asserting
 from graphc.torch import layer_ops, math_ops, nodes, reduction_ops, tensor_ops  # noqa: F401  (four fill the table)
 from graphc.torch.aliases import Buffer, Missing, Problem, Tensor, Unrecorded, drops_nothing
+from graphc.torch.assertions import ASSERTIONS, ITEMS, SETTLED_ASSERTIONS, condition_of, items_in
 from graphc.torch.sizes import Symbols
 from graphc.torch.table import TABLE, Call
 from graphc.torch.tensors import dtype_of, fake_may_overlap_itself, share_memory, shared_array
 
 HIGHER_ORDER = torch.ops.higher_order
-SIZE_FROM_DATA = "its size depends on the data"
-ASSERTIONS = ("_assert_async", "_assert_scalar")
-# What these assert was settled by the trace, or is about a size that depends on the data.
-SETTLED_ASSERTIONS = ("_assert_tensor_metadata", "sym_constrain_range", "sym_constrain_range_for_size")
-CONDITIONS = {getattr(operator, name) for name in "eq ne lt le gt ge and_ or_ add sub mul neg".split()}
 # Where their result is no copy, it is the operand itself, and not a view of it. So `no_grad` does not detach it.
 IDLE_OPS = ("to", "type_as", "contiguous", "flatten", "resolve_conj", "resolve_neg")
 DROPOUTS = ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
@@ -64,6 +60,7 @@ class Conversion:
         self.assertions: list[tuple[Value, str]] = []  # each one's condition and message
         self._problems = list(problems)  # these matter even if no result needs them
         self._unrecorded = Unrecorded()
+        self._items: dict[Any, Value | Missing] = {}  # the tensor of each node that takes a number out of one
 
     def results(self, tensors: Sequence[Tensor]) -> list[Value]:
         """Their final values, or one error with all the unsupported ops that they need.
@@ -96,8 +93,17 @@ class Conversion:
                 if has_origins:
                     self.b.origin = nodes.origin_of(node)
                     self.b.location = self.b.origin.location
-                values[node] = self._evaluate(node, args, kwargs)
+                with self._recording(False) if _is_in_inference_mode(node) else contextlib.nullcontext():
+                    values[node] = self._evaluate(node, args, kwargs)
         return values
+
+    @contextlib.contextmanager
+    def _recording(self, is_enabled: bool) -> Iterator[None]:
+        outer, self.grad_enabled = self.grad_enabled, is_enabled
+        try:
+            yield
+        finally:
+            self.grad_enabled = outer
 
     def _attribute(self, found: Any) -> Any:
         if not isinstance(found, torch.Tensor):
@@ -115,19 +121,22 @@ class Conversion:
 
     def _evaluate(self, node: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         op, fake = node.target, node.meta.get("val")
+        if op in ITEMS:
+            self._items[node] = args[0].read()
         if isinstance(fake, int | float):
             return fake
         if isinstance(fake, nodes.NUMBERS) and self.symbols.knows(free_symbols(fake)):
             return Number(fake)
         if isinstance(fake, nodes.NUMBERS):
-            return self._number_from_data(op, args)
+            earlier = self._missing_among(args)
+            return Tensor(earlier) if earlier else self._missing(op, "it takes a number out of a tensor")
         if op is operator.getitem:
             return args[0] if isinstance(args[0], Tensor) else args[0][args[1]]  # all of an op's results may be missing
         if not isinstance(op, torch._ops.OpOverload):
             return self._control(op, args)
         ordered = nodes.in_order(op, args, kwargs)
         if fake is None and not op._schema.is_mutable:
-            return self._effect(op, ordered)
+            return self._effect(node, ordered)
         if _returns_its_operand(node, ordered):
             return ordered[0]
         try:
@@ -162,34 +171,28 @@ class Conversion:
             return targets[0]
         return [result(each) for each in fake] if isinstance(fake, list | tuple) else result(fake)
 
-    def _number_from_data(self, op: Any, args: Sequence[Any]) -> Tensor:
-        """No op can take such a number, but an assertion can."""
-        missing = self._missing_among(args) or self._missing(op, "it takes a number out of a tensor").value
-        assert isinstance(missing, Missing)
-        operands = [x.value(self.symbols) if isinstance(x, Number) and op in CONDITIONS else x for x in args]
-        operands = tree_map_only(Missing, lambda x: x.number, tree_map_only(Tensor, Tensor.read, operands))
-        number = None
-        if all(x is not None for x in operands):
-            with contextlib.suppress(GraphcError):  # as where its types differ
-                if getattr(op, "_opname", "") in ("item", "_local_scalar_dense"):
-                    number = operands[0].reshape(())
-                elif op in CONDITIONS:
-                    number = op(*operands)
-        return Tensor(Missing(missing.problems, number))
-
-    def _effect(self, op: Any, args: Sequence[Any]) -> None:
-        """An op that returns nothing and writes nothing, and so is there for an effect that no result shows."""
+    def _effect(self, node: Any, args: Sequence[Any]) -> None:
+        """Note an op that returns nothing and writes nothing. It is there for an effect that no result shows."""
+        op, origin = node.target, self.b.origin
         if op._opname not in ASSERTIONS:
-            if op._opname not in SETTLED_ASSERTIONS:
-                self._problems.append(Problem(str(op), "", self.b.origin))
-        elif isinstance(args[0], Tensor):  # else it is about sizes, and one of the trace's guards
-            found = args[0].read()
-            condition = found.number if isinstance(found, Missing) else found
-            if condition is not None:
-                message = f"an assertion failed at {self.b.origin}" + (f": {args[1]}" if len(args) > 1 else "")
-                self.assertions.append((condition.reshape(()).astype(boolean), message))
-            elif isinstance(found, Missing):
-                self._problems += [each for each in found.problems if each.reason != SIZE_FROM_DATA]
+            self._problems += [] if op._opname in SETTLED_ASSERTIONS else [Problem(str(op), "", origin)]
+            return
+        asserted = node.args[0]
+        if op._opname == "_assert_async":
+            items: dict[Any, Any] = {asserted: args[0].read()}
+        else:
+            items = {item: self._items[item] for item in items_in(asserted)}
+        if missing := Missing.among(list(items.values())):
+            self._problems += missing.problems
+        elif items:  # else it is about sizes, and one of the trace's guards
+            try:
+                condition = condition_of(asserted, items, self.symbols).astype(boolean)
+            except UnknownSizeError:
+                raise
+            except GraphcError as error:
+                self._problems.append(Problem(str(op), error.message, origin))
+            else:
+                self.assertions.append((condition, ": ".join([f"an assertion failed at {origin}", *args[1:2]])))
 
     def _control(self, op: Any, args: Sequence[Any]) -> Any:
         """The nodes that switch autograd or autocast."""
@@ -197,9 +200,8 @@ class Conversion:
             self.grad_enabled = args[0]
             return None
         if op is HIGHER_ORDER.wrap_with_set_grad_enabled:
-            outer, self.grad_enabled = self.grad_enabled, args[0]
-            results, self.grad_enabled = self.run(args[1], args[2:]), outer
-            return results
+            with self._recording(args[0]):
+                return self.run(args[1], args[2:])
         if op is HIGHER_ORDER.wrap_with_autocast and not args[2]:
             return self.run(args[4], args[5:])
         if op is torch.amp._exit_autocast or (op is torch.amp._enter_autocast and not args[2]):
@@ -216,7 +218,7 @@ class Conversion:
         name, fake = nodes.functional_form(node.target).name, node.meta.get("val")
         if not self.symbols.knows(free_symbols([x for x in tree_leaves(fake) if isinstance(x, torch.Tensor)])):
             earlier = self._missing_among(ordered)
-            return Tensor(earlier) if earlier else self._missing(node.target, SIZE_FROM_DATA)
+            return Tensor(earlier) if earlier else self._missing(node.target, "its size depends on the data")
         if name in TABLE:
             return self._convert(node, name, ordered)
         if module := nodes.decomposition(node):
@@ -247,12 +249,13 @@ class Conversion:
             y: Value = apply([base, *values[1:]])[index]
             return y
 
-        tensors = []
+        # A trace keeps one fake for a constant and for its fresh copy.
+        is_view, tensors = nodes.functional_form(node.target).target is None and name != "lift_fresh_copy", []
         for index, (y, result) in enumerate(zip(apply(values), results, strict=True)):
             require(y is None or _has_shape(y, result), f"graphc would give it another shape than {list(result.shape)}")
             if y is None:
                 tensors.append(self._missing(node.target, f"graphc lacks its result {index}"))
-            elif share_memory(result, call.fakes[0]) and nodes.functional_form(node.target).target is None:
+            elif is_view and share_memory(result, fakes[0]):
                 tensors.append(args[0].viewed(y, functools.partial(view, index), is_detached))
             else:
                 cast = y.astype(dtype_of(result.dtype))
@@ -261,6 +264,11 @@ class Conversion:
         for index, new in call.writes.items():
             args[index].write(new, not self.b.training, self._unrecorded)
         return tensors if isinstance(fake, list | tuple) else tensors[0]
+
+
+def _is_in_inference_mode(node: Any) -> bool:
+    """A trace has no node for `torch.inference_mode`, but the tensors that were made there say so."""
+    return any(isinstance(x, torch.Tensor) and x.is_inference() for x in tree_leaves(node.meta.get("val")))
 
 
 def _returns_its_operand(node: Any, args: Sequence[Any]) -> bool:

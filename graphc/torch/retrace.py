@@ -27,7 +27,7 @@ from graphc.torch.gradients import own_gradients, steps_before
 from graphc.torch.tensors import share_memory
 
 EXAMPLE = "example_value"  # the key under which Dynamo keeps a node's fake result
-REFUSED_METHODS = ("requires_grad_", "retain_grad", "register_hook", "backward")
+REFUSED_METHODS = ("requires_grad_", "retain_grad", "register_hook", "backward", "storage_offset")
 DROPOUTS = (torch.nn.functional.dropout, torch.dropout, torch.ops.aten.dropout, torch.ops.aten.dropout.default)
 # These switch settings that change no result, given that autocast is off throughout.
 IDLE_SWITCHES = (

@@ -21,15 +21,27 @@ def dtype_of(dtype: torch.dtype) -> DType:
     return DTYPES[dtype]
 
 
+class _Exported:
+    """A tensor for `np.from_dlpack`. The checks of a tensor's own `__dlpack__` cost more than a small model's run."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._tensor = tensor
+
+    def __dlpack__(self, **_: Any) -> Any:
+        return torch._C._to_dlpack_versioned(self._tensor)
+
+
 def shared_array(tensor: torch.Tensor) -> Array:
     """An array that shares the memory of a tensor on the CPU. It is valid until the tensor's storage moves.
 
     `Tensor.numpy` would forbid resizing that storage for ever.
     """
-    tensor = tensor.detach().cpu().resolve_neg()
+    if not tensor.is_cpu or tensor.is_neg() or tensor._is_zerotensor():  # its memory does not hold its values
+        tensor = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
+    require(tensor.data_ptr() or not tensor.numel(), "a tensor has no memory: its storage was freed")
     if tensor.dtype is torch.bfloat16:
-        return np.from_dlpack(tensor.view(torch.int16)).view(bf16.numpy)
-    return np.from_dlpack(tensor)
+        return shared_array(tensor.detach().view(torch.int16)).view(bf16.numpy)
+    return np.from_dlpack(_Exported(tensor))  # type: ignore[arg-type]
 
 
 def as_tensor(array: Array) -> torch.Tensor:
@@ -40,8 +52,10 @@ def as_tensor(array: Array) -> torch.Tensor:
 
 
 def share_memory(a: object, b: object) -> bool:
-    """Also for the fake tensors of a trace."""
-    return isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor) and a.untyped_storage() is b.untyped_storage()
+    """Whether both are tensors with one storage. It also holds for the fake tensors of a trace."""
+    if not (isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor)):
+        return False
+    return all(map(torch._C._has_storage, (a, b))) and a.untyped_storage() is b.untyped_storage()
 
 
 def may_overlap_itself(shape: Sequence[int], strides: Sequence[int]) -> bool:

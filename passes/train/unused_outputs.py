@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 
-from graphc.ir import Graph, Node, Value
+from graphc.ir import Graph, Node, Result, Value
 from graphc.ops.elementwise import Where
 from graphc.ops.gradient_marks import StopGradient
 
@@ -29,7 +29,8 @@ class UnusedOutputs:
                     self._reached[x] |= self._reached[node]
         # A slice or a reshape keeps zeros, so the mask goes after it. The gradients of slices can then still be joined.
         for node in graph.nodes:
-            if len(moved := node.inputs[node.op.moves]) == 1 and not isinstance(node.op, StopGradient):
+            moved = node.inputs if isinstance(node.op, Result) else node.inputs[node.op.moves]
+            if len(moved) == 1 and not isinstance(node.op, StopGradient):
                 self._reached[node] = self._reached[moved[0]]
 
     def __call__(self, node: Node, operand: Node, dx: Value) -> Value:
