@@ -158,8 +158,10 @@ def retrace(module: GraphModule, examples: Sequence[Any]) -> Trace:
         trace.grad_enabled_after = torch.is_grad_enabled()
 
         def sources(y: Any) -> frozenset[int]:
-            found = steps_before([y]) if isinstance(y, torch.Tensor) else ()
-            return frozenset(steps[step] for step in found if step in steps)
+            before = steps_before([y]) if isinstance(y, torch.Tensor) else ()
+            found = frozenset(steps[step] for step in before if step in steps)
+            require(found or not before, "a result requires a gradient that reaches no argument")
+            return found
 
         trace.output_sources = [sources(y) for y in results]
         trace.write_sources = {i: sources(x) for i, x in tensors.items() if x.grad_fn and x.grad_fn not in steps}
