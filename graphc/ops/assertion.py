@@ -13,6 +13,9 @@ class Assert(CheckIndices):
     name = "assert"
     message: str
 
+    def complaint(self, source: str, fault: str) -> str:
+        return self.message
+
     @classmethod
     def examples(cls, s: Samples) -> Examples:
         yield cls(0, 1, "it must be 0"), s.integers(0, 1, 2)

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from torch.fx import GraphModule, map_arg
-from torch.fx.experimental.symbolic_shapes import free_symbols
+from torch.fx.experimental.symbolic_shapes import free_symbols, statically_known_true
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from graphc.errors import GraphcError, UnknownSizeError, listing, require
@@ -261,7 +261,8 @@ class Conversion:
                 cast = y.astype(dtype_of(result.dtype))
                 is_new = is_detached and cast is not y
                 tensors.append(Tensor(self._unrecorded.detached(cast, [cast.node]) if is_new else cast))
-        for index, new in call.writes.items():
+        # A batch with no elements leaves a norm's statistics as they are.
+        for index, new in () if statically_known_true(results[0].numel() == 0) else call.writes.items():
             args[index].write(new, not self.b.training, self._unrecorded)
         return tensors if isinstance(fake, list | tuple) else tensors[0]
 

@@ -54,6 +54,8 @@ def _statement(rng, name, x, y, shape):
         # Writes, which every view of that tensor must see.
         f"{x}.{rng.choice(['add', 'sub', 'mul'])}_({rng.choice([f'{y}.cos()', 0.5])})",
         f"{x}[{skipped}:1].{rng.choice(['relu_()', 'neg_()', 'zero_()', f'copy_({y}[{skipped}-1:].sin())'])}",
+        f"{x}.expand(2, *{x}.shape)[1].mul_({y}.cos())",
+        f"F.dropout({x}, 0.5, training=False).sub_({y}.sin())",
         f"{x}.masked_fill_({y} > 0.31, 0.7)",
     ]
     if rng.random() < 0.3:
