@@ -140,7 +140,7 @@ class Captured:
         self._written = sorted(i for i, x in firsts.items() if i in self._trace.written or held[i].read() is not x)
         assertions, conversion.assertions = conversion.assertions, []  # PyTorch checks them, and raises its own error
         self._messages = [message for _, message in assertions]
-        results = conversion.results([*map(values.get, self._returned.owners), *map(held.get, self._written)])
+        results = conversion.results([*(values[x] for x in self._returned.owners), *(held[i] for i in self._written)])
         require(set(self._written).isdisjoint(self.borrowed), "a batch norm's statistics are parameters")
         returned = [x.meta.get("val") for x in self._trace.graph.graph.output_node().all_input_nodes]
         require(symbols.knows(free_symbols([x for x in returned if x is not None])), "a size depends on the data")

@@ -28,6 +28,7 @@ from graphc.torch.tensors import share_memory
 
 EXAMPLE = "example_value"  # the key under which Dynamo keeps a node's fake result
 REFUSED_METHODS = ("requires_grad_", "retain_grad", "register_hook", "backward", "storage_offset")
+ARITHMETIC = (operator.add, operator.sub, operator.mul, operator.truediv, operator.neg)
 DROPOUTS = (torch.nn.functional.dropout, torch.dropout, torch.ops.aten.dropout, torch.ops.aten.dropout.default)
 # These switch settings that change no result, given that autocast is off throughout.
 IDLE_SWITCHES = (
@@ -82,7 +83,10 @@ class _Replay(Interpreter):  # type: ignore[misc]
     def run_node(self, node: Node) -> Any:
         example = node.meta.get(EXAMPLE)
         if node.target == "item" and isinstance(example, torch.SymFloat) and example.node.has_hint():
-            return guard_float(example)  # a Python float, which Dynamo passes as a tensor: compile again if it changes
+            # A Python float, which Dynamo passes as a tensor once it has changed, or at once with `dynamic=True`.
+            if torch._dynamo.config.assume_static_by_default and _may_stay_a_tensor(node):
+                return self.env[node.args[0]]
+            return guard_float(example)  # Dynamo compiles again for another value
         require(node.op != "call_module", "it calls a module that Dynamo did not look into")
         return super().run_node(node)
 
@@ -116,6 +120,21 @@ class _Replay(Interpreter):  # type: ignore[misc]
     def call_method(self, target: str, args: Any, kwargs: Any) -> Any:
         require(target not in REFUSED_METHODS, f"it cannot take {target}")
         return super().call_method(target, args, kwargs)
+
+
+def _may_stay_a_tensor(number: Node) -> bool:
+    """Whether this float is used only in arithmetic that gives the same for a tensor with no axes."""
+    for user in number.users:
+        if user.target not in ARITHMETIC:
+            return False
+        if isinstance(user.meta[EXAMPLE], torch.SymFloat):
+            is_alike = _may_stay_a_tensor(user)
+        else:
+            operands = (x.meta[EXAMPLE] for x in user.all_input_nodes if x is not number)
+            is_alike = any(isinstance(x, torch.Tensor) and x.ndim and x.is_floating_point() for x in operands)
+        if not is_alike:
+            return False
+    return True
 
 
 def _is_idle_dropout(input: torch.Tensor, p: float = 0.5, training: bool = True, *_: Any, **named: Any) -> bool:

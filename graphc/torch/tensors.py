@@ -41,7 +41,7 @@ def shared_array(tensor: torch.Tensor) -> Array:
     require(tensor.data_ptr() or not tensor.numel(), "a tensor has no memory: its storage was freed")
     if tensor.dtype is torch.bfloat16:
         return shared_array(tensor.detach().view(torch.int16)).view(bf16.numpy)
-    return np.from_dlpack(_Exported(tensor))  # type: ignore[arg-type]
+    return np.from_dlpack(_Exported(tensor))
 
 
 def as_tensor(array: Array) -> torch.Tensor:

@@ -38,11 +38,15 @@ def writes_to_what_has_no_gradient(x, w):
     cut = y.detach()
     cut[1].mul_(w)
     y.sub_(x)
-    with torch.inference_mode():
-        target = x * w
     constant = torch.tensor([1.0, 2.0, 3.0, 4.0])
-    constant += w
-    return frozen, cut * 1, y + target, constant
+    constant += x[0].detach()
+    return frozen, cut * 1, y * constant
+
+
+def uses_inference_mode(x, w):
+    with torch.inference_mode():
+        target = (x * w).relu_()
+    return (x.sin() - target,)
 
 
 def writes_to_a_narrower_type(x, w):
@@ -109,7 +113,8 @@ def compiled(function):
 
 
 @pytest.mark.parametrize(
-    "function", [*VALUES, returns_views, writes_arguments, overwrites_a_result, writes_across_a_graph_break]
+    "function",
+    [*VALUES, uses_inference_mode, returns_views, writes_arguments, overwrites_a_result, writes_across_a_graph_break],
 )
 def test_the_backend_compiles_it_and_matches_eager(function):
     with nothing_left_to_pytorch():

@@ -257,7 +257,7 @@ def test_a_sparse_table_gets_a_sparse_gradient():
 
 def test_an_assertion_fails_in_the_forward_pass_though_no_output_needs_it():
     def scaled(x, weights):
-        torch._assert(weights.sum() < 3, "the weights are too large")  # what Dynamo makes of an `assert`
+        torch._assert_async(weights.sum() < 3, "the weights are too large")  # what Dynamo makes of an `assert`
         return x * 2
 
     compiled, x = torch.compile(scaled, backend="graphc", options=STOCK), torch.ones(2, requires_grad=True)
@@ -293,6 +293,17 @@ def test_a_float_that_changes_between_calls_is_followed():
     def run(wrap):
         leaky, x = wrap(lambda x, slope: F.leaky_relu(x, slope)), torch.randn(5)
         return [leaky(x, slope) for slope in (0.1, 0.2, 0.3, 0.2)]
+
+    with nothing_left_to_pytorch():
+        check_function(run)
+
+
+def test_a_float_that_only_scales_tensors_is_not_compiled_in():
+    def run(wrap):
+        cooled, x = wrap(lambda x, heat: (x / (1 + heat)).softmax(0) - heat), torch.randn(5)
+        results = [cooled(x, 0.5), cooled(x, 0.25)]
+        with torch.compiler.set_stance("fail_on_recompile"):
+            return [*results, cooled(x, 0.1), cooled(x, -3.0)]
 
     with nothing_left_to_pytorch():
         check_function(run)
