@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import json
 import os
 import shlex
@@ -10,15 +9,24 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 import safetensors
 
 from graphc.arrays import as_array
 from graphc.errors import GraphcError, require
 from graphc.files import PathLike, kind_of, reading
-from graphc.ir import Array, DType, Lazy, f32
+from graphc.ir import DType, Lazy, TensorType, f32
+from graphc.ir.private_file import PrivateFile
 
 Weights = PathLike | Mapping[str, Any]
+SMALL_FLOATS = {
+    "F8_E4M3": ml_dtypes.float8_e4m3fn,
+    "F8_E4M3FNUZ": ml_dtypes.float8_e4m3fnuz,
+    "F8_E5M2": ml_dtypes.float8_e5m2,
+    "F8_E5M2FNUZ": ml_dtypes.float8_e5m2fnuz,
+    "F8_E8M0": ml_dtypes.float8_e8m0fnu,
+}
 _CONVERT = (
     'import sys, torch, safetensors.torch as s; w = torch.load(sys.argv[1], "cpu", weights_only=True); '
     'w = w.get("state_dict", w); s.save_file({k: v.contiguous().clone() for k, v in w.items()}, sys.argv[2])'
@@ -26,13 +34,14 @@ _CONVERT = (
 
 
 def read_weights(source: Weights) -> dict[str, Lazy]:
+    """Return the tensors by key. They read a private copy, so the source may then change or go away."""
     if isinstance(source, Mapping):
-        # Copies, so that the caller's later changes do not reach the model.
         for key, value in source.items():
             if isinstance(value, Mapping):
                 raise GraphcError(f"the weights hold a mapping under '{key}'", notes=["pass the one with the arrays"])
         with reading("the weights", "a mapping of keys to arrays"):
-            return {str(key): Lazy.of(as_array(value).copy()) for key, value in source.items()}
+            private = PrivateFile(sum(getattr(value, "nbytes", 0) for value in source.values()))
+            return {str(key): private.keep(as_array(value)) for key, value in source.items()}
     require(isinstance(source, str | os.PathLike), "weights must be a path, or a mapping of keys to arrays")
     path = Path(source)
     kind = kind_of(path)  # by content, since a checkpoint can have any name
@@ -41,7 +50,8 @@ def read_weights(source: Weights) -> dict[str, Lazy]:
         raise GraphcError(f"{path} is a pickle, which graphc never loads", notes=[f"convert it with: {command}"])
     if kind == "zip":
         with reading(path, "an .npz file of numbers"), np.load(path, allow_pickle=False) as archive:
-            return {key: Lazy.of(archive[key]) for key in archive.files}
+            private = PrivateFile(sum(member.file_size for member in archive.zip.infolist()))
+            return {key: private.keep(archive[key]) for key in archive.files}
     if shards := shards_of(path):
         return _read_shards(path, shards)
     return read_safetensors(path)[0]
@@ -71,25 +81,34 @@ def _read_shards(index: Path, shards: Mapping[str, Path]) -> dict[str, Lazy]:
     return {key: files[file][key] for key, file in shards.items()}
 
 
-def read_safetensors(path: PathLike) -> tuple[dict[str, Lazy], dict[str, str]]:
-    """The tensors and the metadata. The file stays open, so replacing or deleting it changes nothing."""
-    with reading(path, "a safetensors file"):
-        with open(path, "rb") as plain:  # its errors are clearer than the library's
-            stamp = os.fstat(plain.fileno())
+def read_metadata(path: PathLike) -> dict[str, str]:
+    """Return the metadata of a safetensors file, once the library has found its header valid."""
+    with reading(path, "a safetensors file"), open(path, "rb"):  # its errors are clearer than the library's
         file: Any = safetensors.safe_open(os.fspath(path), "numpy", backend="pread")
+        return dict(file.metadata() or {})
 
-    def read(key: str, start: int, stop: int) -> Array:
-        with reading(path, "a safetensors file"):
-            now = os.stat(path) if os.path.exists(path) else stamp
-            overwritten = os.path.samestat(now, stamp) and now.st_mtime_ns != stamp.st_mtime_ns
-            require(not overwritten, f"{path} was overwritten after it was loaded; load the model again")
-            part = file.get_slice(key)
-            is_whole = part.get_shape()[:1] in ([], [stop - start])
-            return np.asarray(file.get_tensor(key) if is_whole else part[start:stop])
 
-    tensors = {}
-    for key in file.keys():  # noqa: SIM118
-        part = file.get_slice(key)
-        dtype = DType.__members__.get(part.get_dtype().lower(), f32)
-        tensors[key] = Lazy.by_rows(dtype[part.get_shape()], functools.partial(read, key))
-    return tensors, file.metadata() or {}
+def read_safetensors(path: PathLike) -> tuple[dict[str, Lazy], dict[str, str]]:
+    """Return the tensors, which read a private copy of the file, and the metadata."""
+    read_metadata(path)
+    # The library reads only files with a name, and no 8-bit floats. The header says where each tensor lies.
+    with reading(path, "a safetensors file"), open(path, "rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        metadata, size = header.pop("__metadata__", None) or {}, os.fstat(file.fileno()).st_size - file.tell()
+        types = {key: _types(path, key, header) for key in sorted(header)}
+        private = PrivateFile(size)
+        private.append_part(file, file.tell(), size)
+    return {key: private.tensor(header[key]["data_offsets"][0], *pair) for key, pair in types.items()}, metadata
+
+
+def _types(path: PathLike, key: str, header: Mapping[str, Any]) -> tuple[TensorType, np.dtype | None]:
+    """Return the type of an entry of a safetensors header, and the type of its bytes if graphc widens them."""
+    name, shape = header[key]["dtype"], header[key]["shape"]
+    if name not in SMALL_FLOATS:
+        require(name.lower() in DType.__members__, f"{path} holds '{key}' as {name}, which graphc cannot read")
+        return DType[name.lower()][shape], None
+    scales = [f"{key}_scale", f"{key}_scale_inv", f"{key.rpartition('.')[0]}.scale_weight"]
+    if scale := next((each for each in scales if each in header), None):
+        note = "multiply each such weight by its scale, and pass the results as the weights"
+        raise GraphcError(f"{path} holds '{key}' quantized, with its scale in '{scale}'", notes=[note])
+    return f32[shape], np.dtype(SMALL_FLOATS[name])

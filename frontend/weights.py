@@ -88,9 +88,12 @@ def match_weights(
             notes += [f"the missing keys are there with the prefix '{prefix}': remove it" for prefix in whole[:1]]
             notes += [f"for '{unexpected[0]}', {hint}" for hint in did_you_mean(unexpected[0], missing)]
         raise GraphcError(f"{source} does not fit the model", notes=notes)
-    if whole := [k for k, t in known.items() if k in given and t.dtype.is_float and not given[k].type.dtype.is_float]:
-        message = f"{source} has integers for float weights, which are taken unscaled: {listing(whole, 5)}"
-        warnings.warn(message, stacklevel=4)
+    if integers := [k for k, t in known.items() if k in given and t.dtype.is_float and given[k].type.dtype.is_integer]:
+        notes = [
+            "they may be quantized, or the bits of 16-bit floats: dequantize them, or view them as those floats",
+            "if they are the values themselves, convert them with x.astype('float32')",
+        ]
+        raise GraphcError(f"{source} has integers for float weights: {listing(integers, 5)}", notes=notes)
     return {key: _as_type(given[key], type, f"{source}: '{key}'") for key, type in known.items() if key in given}
 
 

@@ -26,7 +26,7 @@ Contents = Literal["an ONNX model", "a checkpoint", "arrays", "JSON lines", "JSO
 # The suffixes that suit each thing that graphc writes, the usual one first.
 SUFFIXES: dict[Contents, tuple[str, ...]] = {
     "an ONNX model": (".onnx", ".pb"),
-    "a checkpoint": (".safetensors",),
+    "a checkpoint": (".safetensors", ".pt", ".pth"),  # by habit, and weights are known by their content
     "arrays": (".npz", ".npy", ".zip"),
     "JSON lines": (".jsonl", ".ndjson", ".json", ".txt", ".log"),
     "JSON": (".json", ".txt"),
@@ -37,7 +37,7 @@ SUFFIXES: dict[Contents, tuple[str, ...]] = {
 KNOWN_SUFFIXES = frozenset[str]().union(
     *SUFFIXES.values(),
     (".dsl", ".py", ".ipynb", ".c", ".h", ".sh", ".md", ".yaml", ".yml", ".toml", ".ini", ".xml"),
-    (".pt", ".pth", ".pt2", ".pkl", ".pickle", ".h5", ".hdf5", ".keras", ".tflite", ".gguf", ".ort", ".engine"),
+    (".pt2", ".pkl", ".pickle", ".h5", ".hdf5", ".keras", ".tflite", ".gguf", ".ort", ".engine"),
     (".csv", ".tsv", ".xls", ".xlsx", ".parquet", ".arrow", ".feather", ".mat", ".db", ".sqlite"),
     (".png", ".jpg", ".jpeg", ".gif", ".bmp", ".tif", ".tiff", ".webp", ".svg", ".pdf", ".wav", ".mp3", ".mp4"),
     (".gz", ".bz2", ".xz", ".zst", ".tar", ".tgz", ".7z"),

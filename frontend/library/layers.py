@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import warnings
 from collections.abc import Sequence
 from typing import Literal
 
@@ -17,11 +16,13 @@ from graphc.frontend.library.functions import as_indices, bessel
 from graphc.frontend.library.registry import function
 from graphc.frontend.library.windows import Padding, PerAxis, explicit_padding, per_axis, split_padding, window
 from graphc.ir import DType, Shape, TensorType, Value, f32, f64, product, static
-from graphc.ir.dims import maximum
+from graphc.ir.dims import at_most, maximum
+from graphc.ir.keys import matches
 from graphc.ir.types import Ints
 from graphc.ops.activations import PRelu
 from graphc.ops.convolution import Conv, ConvTranspose
-from graphc.ops.elementwise import Sqrt
+from graphc.ops.elementwise import Cast, Sqrt, Where
+from graphc.ops.gradient_marks import StopGradient
 from graphc.ops.indexing import Gather
 from graphc.ops.matmul import Gemm
 from graphc.ops.normalization import BatchNorm, BatchNormTraining, LayerNorm, RmsNorm, batch_axes, moments
@@ -188,12 +189,10 @@ def batch_norm(
     """Normalize axis 1. `unbiased` says which variance is stored; `momentum_weighs="old"` is ONNX's reading."""
     require(eps >= 0 and 0 <= momentum <= 1, "batch_norm needs eps >= 0 and a momentum from 0 to 1")
     b, shape = builder_of(x), (_channels(x, "batch_norm"),)
-    if eps == shape[0]:
-        warnings.warn(f"batch_norm takes no channel count, so {eps:g} is its eps", stacklevel=2)
     with b.layer(name, "batch_norm"):
         scale, shift = _scale_and_shift(b, _like(x, shape), affine, weight_init, bias_init)
         mean, variance = b.state("running_mean", scale.type, 0.0), b.state("running_var", scale.type, 1.0)
-        if not learns_statistics(b, scale, shift, mean):
+        if not learns_statistics(b, scale, shift, mean, variance):
             return BatchNorm(eps)(x, scale, shift, mean, variance)
         rate = momentum if momentum_weighs == "new" else 1 - momentum
         y, *running = normalize_by_batch(x, scale, shift, (mean, variance), eps, rate, unbiased)
@@ -202,25 +201,51 @@ def batch_norm(
         return y
 
 
-def learns_statistics(b: Builder, scale: Value, shift: Value, mean: Value) -> bool:
-    """A BN uses the batch's statistics in training, unless its parameters or its statistics are frozen."""
-    return b.training and not has_frozen_statistics(b, scale, shift, mean)
+def learns_statistics(b: Builder, scale: Value, shift: Value, *stored: Value) -> bool:
+    """Whether a batch norm uses the batch's statistics, and moves its `stored` ones toward them."""
+    return b.training and not has_frozen_statistics(b, scale, shift, *stored)
 
 
-def has_frozen_statistics(b: Builder, scale: Value, shift: Value, mean: Value) -> bool:
-    def is_frozen(x: Value) -> bool:
-        return x.node in b.keys and b.is_frozen(b.keys[x.node])
+def has_frozen_statistics(b: Builder, scale: Value, shift: Value, *stored: Value) -> bool:
+    """Whether all parameters of a batch norm are frozen, or `freeze` names its statistics.
 
-    return is_frozen(mean) or (is_frozen(scale) and is_frozen(shift))
+    That `trainable` leaves the statistics out means nothing, since they are no parameters.
+    """
+    if any(matches(key, b.frozen) for key in _keys_of(b, stored)):
+        return True
+    if parameters := _keys_of(b, [scale, shift]):
+        return all(map(b.is_frozen, parameters))
+    return b.trainable is not None and not b.trainable  # only adapters are trained
+
+
+def _keys_of(b: Builder, values: Sequence[Value]) -> list[str]:
+    """Return the keys of those values that are variables, maybe in another element type."""
+    keys = []
+    for value in values:
+        node = value.node
+        while isinstance(node.op, Cast | StopGradient):
+            node = node.inputs[0]
+        if node in b.keys:
+            keys.append(b.keys[node])
+    return keys
 
 
 def normalize_by_batch(
     x: Value, scale: Value, shift: Value, stored: Sequence[Value], eps: float, rate: float, unbiased: bool
 ) -> list[Value]:
-    """The normalized batch, and then the stored mean and variance, moved by `rate` toward the batch's."""
-    y, mean, variance = x.emitter.emit_all(BatchNormTraining(eps), x, scale, shift)
-    variance_rate = bessel(x, batch_axes(x.rank)) * rate if unbiased else rate
-    return [y, stored[0] * (1 - rate) + mean * rate, stored[1] * (1 - rate) + variance * variance_rate]
+    """Return the normalized batch, and then the stored mean and variance, moved by `rate` toward the batch's.
+
+    One value a channel has no variance to learn from, so in training such a batch leaves both as they are.
+    """
+    b, axes = builder_of(x), batch_axes(x.rank)
+    y, mean, variance = b.emit_all(BatchNormTraining(eps), x, scale, shift)
+    variance_rate = bessel(x, axes) * rate if unbiased else rate
+    moved = [stored[0] * (1 - rate) + mean * rate, stored[1] * (1 - rate) + variance * variance_rate]
+    count = product(x.shape[axis] for axis in axes)
+    if b.training and not at_most(2, count):
+        has_variance = b.lift(count, f32) > 1
+        moved = [Where()(has_variance, new, old) for new, old in zip(moved, stored, strict=True)]
+    return [y, *moved]
 
 
 @function()
@@ -262,6 +287,8 @@ def rms_norm(
 
 @function()
 def instance_norm(x: Value, eps: float = 1e-5, affine: bool = False, name: str | None = None) -> Value:
+    """Normalize each channel of each sample over its other axes."""
+    require(eps >= 0, f"instance_norm needs eps >= 0, not {eps}")
     b = builder_of(x)
     with b.layer(name, "instance_norm"):
         return normalize_instances(

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Literal
 
+from graphc import limits
 from graphc.errors import require
 from graphc.frontend import init
 from graphc.frontend.builder import builder_of
@@ -17,6 +18,7 @@ from graphc.ops.cells import GRU, LSTM, RNN
 from graphc.ops.indexing import CheckIndices
 from graphc.ops.recurrent import Direction, Recurrent
 
+FEWEST_NODES_A_LAYER = 20  # its four weights, their reordering, its state and its op
 GATE_ORDERS = {
     "rnn": (0,),
     "gru": (1, 0, 2),
@@ -83,16 +85,17 @@ def _layers(
 ) -> tuple[Value, ...]:
     require(x.rank == 3 and x.dtype.is_float, f"{op.name} takes floats of [N, T, features], not {x.type}")
     require(hidden >= 1 and layers >= 1, f"{op.name} needs at least one layer and one hidden unit")
+    limits.check(layers * FEWEST_NODES_A_LAYER, limits.NODES, f"nodes in {layers:,} layers of {op.name}")
     b, ways, (batch, steps, _) = builder_of(x), len(op.reversals), x.shape
     wanted = x.dtype[layers * ways, batch, hidden]
     states = [b.full(wanted, 0)] * op.states if states is None else [b.conformed(each, wanted.shape) for each in states]
     given = [each.type for each in states]
     require(given == [wanted] * op.states, f"the state of this {op.name} is {op.states} of {wanted}, not {given}")
-    limits = [] if lengths is None else [checked_lengths(lengths, steps)]
+    ends = [] if lengths is None else [checked_lengths(lengths, steps)]
     widths = [*static(x.shape[2:], op.name), *[ways * hidden] * (layers - 1)]
     with b.layer(name, op.name):
         y, *lasts = stacked(
-            op, x.transpose(1, 0, 2), layers, lambda i: _parameters(op, x, widths[i], hidden, i), states, limits
+            op, x.transpose(1, 0, 2), layers, lambda i: _parameters(op, x, widths[i], hidden, i), states, ends
         )
     return y.transpose(1, 0, 2), *lasts
 
@@ -103,14 +106,14 @@ def stacked(
     layers: int,
     parameters: Callable[[int], list[Value]],
     states: Sequence[Value],
-    limits: Sequence[Value],
+    ends: Sequence[Value],
     dropout: float = 0,
 ) -> tuple[Value, ...]:
     """From `[T, N, features]` to `y` and the last states. Dropout acts between the layers."""
     ways, lasts = len(op.reversals), []
     for layer in range(layers):
         firsts = (each[layer * ways : (layer + 1) * ways] for each in states)
-        y, *last = x.emitter.emit_all(op, dropped(x, dropout) if layer else x, *parameters(layer), *firsts, *limits)
+        y, *last = x.emitter.emit_all(op, dropped(x, dropout) if layer else x, *parameters(layer), *firsts, *ends)
         x = y.transpose(0, 2, 1, 3).reshape(*x.shape[:2], ways * y.shape[3])
         lasts.append(last)
     return x, *(concat(each) for each in zip(*lasts, strict=True))

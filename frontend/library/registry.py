@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import inspect
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
@@ -13,6 +14,7 @@ from typing import Any, TypeVar, cast
 import graphc.ops  # noqa: F401  (fills OPS)
 from graphc.discovery import enter_once
 from graphc.errors import GraphcError, unknown
+from graphc.frontend.library.habits import refuse_input_size
 from graphc.frontend.library.splitting import with_split
 from graphc.ir import OPS, Emitter
 from graphc.ir.attributes import annotations_of, coerce
@@ -63,6 +65,7 @@ def function(name: str | None = None) -> Callable[[Function], Function]:
         def checked(*args: Any, split: Any = None, **kwargs: Any) -> Any:
             given, wanted = bind_arguments(public, signature, args, kwargs), annotations_of(body)
             values = {key: coerce(value, wanted[key], f"'{key}' of {public}") for key, value in given.items()}
+            refuse_input_size(public, dict(itertools.islice(values.items(), len(args))))
             return _call(public, split, values.values(), lambda: body(**values))
 
         enter_once(FUNCTIONS, public, cast(Callable[..., Any], checked))

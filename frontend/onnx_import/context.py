@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -17,7 +18,7 @@ from graphc.frontend.onnx_import.roles import Roles, Use
 from graphc.frontend.onnx_import.sizes import known_value
 from graphc.frontend.onnx_import.structure import opsets_for
 from graphc.frontend.onnx_import.ties import distinct_rows
-from graphc.ir import Array, Dim, Lazy, Node, Value, static
+from graphc.ir import Array, Dim, Lazy, Node, Shape, Value, static
 from graphc.ir.emitter import INLINE_ELEMENTS
 
 Role = Literal["data", "weight", "statistic", "constant"]
@@ -36,28 +37,38 @@ class Scope:
     libraries: tuple[str, ...]
     foreign: dict[str, onnx.TensorProto]  # the initializers of types that graphc lacks
     declared: Mapping[str, onnx.TypeProto]  # what the file says of its values
+    given: Mapping[str, Shape]  # the weights that will replace the file's. A tie whose two keys they hold is undone
     block: int = 0  # the channels in a block, for a tuned file of format 1
     varying: set[str] = field(default_factory=set)  # the values that depend on the contents of an input
     opaque: dict[object, tuple[Value, ...]] = field(default_factory=dict)  # the results of pure opaque nodes
     values: dict[str, Value] = field(default_factory=dict)
     known: dict[Node, Array] = field(default_factory=dict)
-    keys: dict[str, dict[object, str]] = field(default_factory=dict)  # by initializer, then by the layer that uses it
+    keys: dict[str, dict[object, str]] = field(default_factory=dict)  # by initializer, then by its owner
+    numbered: Counter[str] = field(default_factory=Counter)  # how many of each initializer's keys have a number
 
     def get(self, name: str, role: Role = "data", node: onnx.NodeProto | None = None, index: int = 0) -> Value:
         """Return the value of this name, as input `index` of the node."""
         if name not in self.initializers:
             return self.values[name]
-        if tie := self.roles.ties.get(name):
+        if (tie := self.roles.ties.get(name)) and name not in self.given:
             source = self.get(tie.source, role)
             self.b.ties[self.b.key(name)] = self.b.key(tie.source)
             return source.transpose() if tie.transposed else source.reshape(self.initializers[name].type.shape)
-        use, key = self._use(name, role, node, index), name
-        if use.owner is not None:
-            keys = self.keys.setdefault(name, {})
-            key = keys.setdefault(use.owner, f"{name}#{len(keys) + 1}" if keys else name)
+        use = self._use(name, role, node, index)
+        key = name if use.owner is None else self._key_of_owner(name, use)
         if key not in self.values:
             self.values[key] = self._declare(key, self.initializers[name], use)
         return self.values[key]
+
+    def _key_of_owner(self, name: str, use: Use) -> str:
+        """Return the key of the owner's variable. The first numbered owner, or the tensor's own, has the bare name."""
+        keys = self.keys.setdefault(name, {})
+        if use.owner not in keys:
+            self.numbered[name] += use.is_numbered
+            suffix = self.numbered[name] if use.is_numbered else use.owner
+            is_bare = suffix in (1, name) and name not in keys.values()
+            keys[use.owner] = name if is_bare else f"{name}#{suffix}"
+        return keys[use.owner]
 
     def _use(self, name: str, role: Role, node: onnx.NodeProto | None, index: int) -> Use:
         type = self.initializers[name].type
@@ -70,7 +81,7 @@ class Scope:
         return self.roles.use(name, node, index, role == "weight")
 
     def _declare(self, key: str, data: Lazy, use: Use) -> Value:
-        b = self.b
+        b, use = self.b, self._as_given(key, data, use)
         if use.kind == "constant":
             is_small = data.type.size <= INLINE_ELEMENTS
             return b.constant(data.load(), data.type.dtype) if is_small else b.weight(b.key(key), data)
@@ -82,6 +93,15 @@ class Scope:
         if use.kind == "undecided":
             b.undecided[b.key(key)] = use.doubt
         return (b.state if use.kind == "buffer" else b.param)(key, data.type, data)
+
+    def _as_given(self, key: str, data: Lazy, use: Use) -> Use:
+        """Return the use that fits the given weights, which an earlier release may have saved with other variables."""
+        if key in self.given and use.kind == "constant":
+            return Use("buffer")
+        if self.given.get(key) == data.type.shape and use.kind == "repeated":
+            return Use("parameter")
+        was_a_constant = data.type.size == 1 and self.roles.is_folded(key)
+        return Use("constant") if self.given and key not in self.given and was_a_constant else use
 
 
 @dataclass(frozen=True)

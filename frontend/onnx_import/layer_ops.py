@@ -139,7 +139,7 @@ def batch_norm(
     by_batch = bool(training_mode) or any(n.proto.output[1:])
     variables = all(value.node in n.b.keys for value in stored)
     if n.b.training and variables:
-        by_batch = layers.learns_statistics(n.b, scale, shift, stored[0])
+        by_batch = layers.learns_statistics(n.b, scale, shift, *stored)
     # The statistics may have a wider type than the batch.
     own, wide = x.dtype, max((each.dtype for each in (x, scale, *stored)), key=lambda dtype: dtype.numpy.itemsize)
     x, scale, shift = (each.astype(wide) for each in (x, scale, shift))

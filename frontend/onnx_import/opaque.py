@@ -8,9 +8,8 @@ from collections.abc import Sequence
 import onnx
 from onnx import numpy_helper
 
-from graphc.backend.fragments import all_tensors, domain_of, encoded, fragment_of, label_of, read_names, subgraphs
+from graphc.backend.fragments import domain_of, encoded, fragment_of, label_of, read_names, subgraphs
 from graphc.backend.inference import result_types
-from graphc.backend.onnx_files import embed_data
 from graphc.backend.onnx_types import DTYPES, from_onnx, ranked_value_info, value_info
 from graphc.errors import GraphcError, require
 from graphc.frontend.onnx_import.context import OnnxNode, Role, Scope
@@ -36,8 +35,6 @@ def emit_opaque(
     operands = {name: scope.get(name, role) for name in read_names(node) if name not in scope.foreign}
     tensors = [scope.foreign[name] for name in read_names(node) if name in scope.foreign]
     model = fragment_of([node], [ranked_value_info(name, x.type) for name, x in operands.items()], opsets, tensors)
-    for tensor in all_tensors(model.graph):
-        embed_data(tensor, scope.path)
     key = _identity(node, operands)
     if key not in scope.opaque:
         first_new = len(scope.b.found_dims)

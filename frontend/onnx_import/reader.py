@@ -16,8 +16,8 @@ from onnx import helper, numpy_helper
 
 from graphc import limits
 from graphc.backend.dataflow import NEXT, STATE_FORMAT, STATE_PROPERTY
-from graphc.backend.fragments import all_tensors, domain_of, opsets_of, read_names
-from graphc.backend.onnx_files import IN_MEMORY, ModelFile, as_text, external_file, properties, tensor_data
+from graphc.backend.fragments import domain_of, opsets_of, read_names
+from graphc.backend.onnx_files import IN_MEMORY, ModelFile, as_text, properties, tensor_data
 from graphc.backend.onnx_types import DTYPES, from_onnx
 from graphc.backend.opsets import OPSET
 from graphc.backend.tuned import DIGEST_PROPERTY, PLAN_PROPERTY, is_tuned
@@ -33,7 +33,7 @@ from graphc.frontend.onnx_import.opaque import emit_opaque
 from graphc.frontend.onnx_import.registry import CONVERTERS
 from graphc.frontend.onnx_import.roles import Roles
 from graphc.frontend.onnx_import.structure import check_nesting, ordered_nodes, without_functions
-from graphc.ir import Dim, ForeignType, TensorType, Value
+from graphc.ir import Dim, ForeignType, Lazy, Shape, TensorType, Value
 from graphc.ir.dims import named
 from graphc.ir.keys import RESERVED
 
@@ -48,18 +48,20 @@ def read_onnx(
     until: str | None = None,
     libraries: tuple[str, ...] = (),
     block: int = 0,
+    weights: Mapping[str, Lazy] | None = None,
 ) -> Source:
-    """With `until`, the model ends at that value. `libraries` hold its custom ops. `block` is a tuned file's."""
+    """Read an ONNX model. With `until`, it ends at that value.
+
+    `libraries` hold its custom ops, `block` is a tuned file's, and `weights` are those that will replace the file's.
+    """
     stored = ModelFile(source)
     path = stored.path
     if is_tuned(stored.model) and not block:
         note = "run it with gc.open or graphc run; to compile or train, use its source or a portable file"
         raise GraphcError(f"{path} is already tuned for one device", notes=[note])
-    stored.detach()
     with _blamed(path):
-        file = _File(stored, libraries, block)
-        data = {str(found) for tensor in all_tensors(file.graph) if (found := external_file(tensor, path))}
-    files = () if path is IN_MEMORY else (os.fspath(path), *data)
+        file = _File(stored, libraries, block, {key: data.type.shape for key, data in (weights or {}).items()})
+    files = () if path is IN_MEMORY else (os.fspath(path), *map(str, file.data_files))
     name, function = as_text(file.graph.name), file.function(until)
     return Source(name, function, next(iter(files), None), True, files, header=_header(file.model))
 
@@ -95,8 +97,8 @@ def _dense(sparse: onnx.SparseTensorProto, path: PathLike) -> onnx.TensorProto:
 
 
 class _File:
-    def __init__(self, stored: ModelFile, libraries: tuple[str, ...], block: int) -> None:
-        self.block = block
+    def __init__(self, stored: ModelFile, libraries: tuple[str, ...], block: int, given: Mapping[str, Shape]) -> None:
+        self.block, self.given = block, given
         self._roles: Roles | None = None
         computing = sum(node.op_type not in (*ONLY_RENAMING, "Constant") for node in stored.model.graph.node)
         limits.check(computing, limits.NODES, "nodes in the file")
@@ -104,6 +106,7 @@ class _File:
         self.graph, self.stored, self.libraries = model.graph, stored, libraries
         self.path = path = stored.path
         check_nesting(self.graph.node)
+        self.data_files = stored.detach(self.graph)
         self.opsets = {"": OPSET} | opsets_of(model)
         newest = onnx.defs.onnx_opset_version()
         require(
@@ -173,7 +176,17 @@ class _File:
             fed = {value.name for value in self.graph.input if self.model.ir_version >= 4}
             self._roles = Roles(self.model, nodes, {k: x for k, x in initializers.items() if k not in fed}, fixed)
         scope = Scope(
-            b, self.path, self.opsets, initializers, fixed, self._roles, self.libraries, foreign, declared, self.block
+            b,
+            self.path,
+            self.opsets,
+            initializers,
+            fixed,
+            self._roles,
+            self.libraries,
+            foreign,
+            declared,
+            self.given,
+            self.block,
         )
         b.imports_onnx = True
         b.custom_ops += [library for library in self.libraries if library not in b.custom_ops]

@@ -34,6 +34,7 @@ class Use(NamedTuple):
     kind: Kind
     owner: object = None  # an exporter stores equal tensors once, and each owner gets a variable of its own
     doubt: str = ""  # why it is undecided
+    is_numbered: bool = True  # whether the owners' keys are `name`, `name#2` and so on; else each is `name#<owner>`
 
 
 class Roles:
@@ -86,19 +87,26 @@ class Roles:
             return Use(self._recorded[name], doubt=RECORDED)
         if name not in self._tensors:  # a copy inside a branch
             return Use("parameter") if is_weight else Use("undecided", doubt=NO_ROLE)
-        if node and (merged := self._merged_use(name, node, index)):
-            return merged
         if name not in self._judged:
             self._judged[name] = self._by_signature(name) or self._by_uses(name, is_weight)
         use = self._judged[name]
-        if node and (is_weight or self._is_own_parameter(name, node)) and self._is_merged_vector(name):
+        if node is None:
+            return use
+        is_numbered = (is_weight or self._is_own_parameter(name, node)) and self._is_merged_vector(name)
+        if merged := self._merged_use(name, node, index):
+            return merged._replace(is_numbered=is_numbered)
+        if is_numbered:
             may_stand_in = self._use_counts[name] > 1 and self._signature.has_dropped_parameter(module_of(node))
             return use._replace(kind="parameter" if may_stand_in else use.kind, owner=self._owner(node, index))
-        return use._replace(owner=name) if node and self._signature.targets else use
+        return use
 
     def statistic(self, name: str, node: onnx.NodeProto, index: int) -> Use:
         """Return the use of a tensor as the mean or the variance of a batch norm."""
         return Use("buffer", self._owner(node, index) if self._is_merged_vector(name) else None)
+
+    def is_folded(self, name: str) -> bool:
+        """Whether the dynamo exporter computed the tensor."""
+        return name in self._signature.folded_from
 
     def _owner(self, node: onnx.NodeProto, index: int) -> object:
         """Equal for two calls of one layer. TorchScript marks merged tensors with Identity, so any reuse is sharing."""
@@ -128,11 +136,11 @@ class Roles:
         elif dropped:
             meant = dropped[-1 if node.op_type == "Add" or index == 2 else 0]  # a bias comes after its weight
         elif origins and not given and signature.takes_nothing_stored(node) and self._is_merged_vector(name):
-            return Use("buffer", self._owner(node, index))  # a literal, such as the ones of a norm without a gain
+            return Use("buffer", f"{node.output[0]}.{index}")  # a literal, such as the ones of a norm without a gain
         else:
             return None
         if meant in origins:
-            return (self._judged.get(name) or self._by_signature(name) or Use("parameter"))._replace(owner=name)
+            return self._judged[name]._replace(owner=name)
         return Use("parameter" if meant in signature.parameters else "buffer", meant)
 
     def _by_signature(self, name: str) -> Use | None:

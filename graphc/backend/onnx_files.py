@@ -6,10 +6,7 @@ import copy
 import glob
 import io
 import math
-import os
 import secrets
-import shutil
-import tempfile
 import weakref
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -20,11 +17,14 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from graphc.backend.fragments import all_tensors
+from graphc.backend.onnx_types import DTYPES
 from graphc.backend.protobuf import GRAPH, INITIALIZER, RAW_DATA, Span, header, read_without_large_tensors
 from graphc.backend.writer import mark_external, tensor_header
 from graphc.errors import GraphcError, require
-from graphc.files import PathLike, kind_of, read_at, reading, replacing
-from graphc.ir import Array, DType, Lazy
+from graphc.files import PathLike, kind_of, reading, replacing
+from graphc.ir import DType, Lazy, u8
+from graphc.ir.private_file import PrivateFile
 
 INLINE_LIMIT = 2**31 - 2**26  # protobuf stops at 2 GiB, and the nodes need room too
 PAGE = 4096
@@ -87,11 +87,13 @@ def _remove_unused(data_files: list[Path]) -> None:
 
 
 class ModelFile:
-    """An ONNX file, without its external data. Large initializers stay on disk until they are wanted."""
+    """An ONNX file. The data of its large initializers stays on disk, and can be read after `detach`."""
 
     def __init__(self, source: PathLike | onnx.ModelProto) -> None:
         self.path = path = IN_MEMORY if isinstance(source, onnx.ModelProto) else source
-        self._spans: dict[str, Span] = {}
+        self._file: IO[bytes] = io.BytesIO()
+        self._spans: dict[str, Span] = {}  # where each of those lies in the file, and after `detach` in the copy
+        self._copy = PrivateFile(0)
         self._close: Callable[[], object] = lambda: None
         if isinstance(source, onnx.ModelProto):
             self.model = copy.copy(source)  # the caller may go on to change theirs
@@ -105,73 +107,81 @@ class ModelFile:
             note = "export the model with torch.onnx.export, or write it as a .dsl file and pass this as its weights"
             raise GraphcError(f"{path} is a pickle, which graphc never loads", notes=[note])
         with reading(path, "an ONNX model"):
-            self._file: IO[bytes] = open(path, "rb")  # noqa: SIM115
+            self._file = open(path, "rb")  # noqa: SIM115
             self._close = weakref.finalize(self, self._file.close)
             if not self._file.seekable():
                 self._file = io.BytesIO(self._file.read())
-            self._stamp = self._modified()
             self.model, self._spans = read_without_large_tensors(self._file)
 
-    def _modified(self) -> int:
-        return 0 if isinstance(self._file, io.BytesIO) else os.fstat(self._file.fileno()).st_mtime_ns
+    def detach(self, graph: onnx.GraphProto | None = None) -> set[Path]:
+        """Copy the model's data, so that its files may change, and return those that held external data.
 
-    def detach(self) -> None:
-        """Go on from a nameless copy, so that the file may change. With no room for one, a change is an error."""
-        if self._spans:
-            try:
-                spare = tempfile.TemporaryFile()  # noqa: SIM115
-                weakref.finalize(self, spare.close)
-                self._file.seek(0)
-                shutil.copyfileobj(self._file, spare)
-                spare.flush()
-            except OSError:
-                return
-            self._file = spare
-            self._stamp = self._modified()
+        `graph` is the model's graph, if that was rebuilt.
+        """
+        graph = graph or self.model.graph
+        external = {x.name: part for x in graph.initializer if (part := _external_part(x, self.path))}
+        files = {file for file, _ in external.values()}
+        inside = {name: span for name, span in self._spans.items() if name not in external}
+        self._copy = PrivateFile(sum(span.size for span in (*inside.values(), *(x for _, x in external.values()))))
+        with reading(self.path, "an ONNX model"):
+            self._spans = {name: self._copied(self._file, span) for name, span in inside.items()}
         self._close()
+        self._file = io.BytesIO()
+        for name, (file, span) in external.items():
+            with reading(file, "tensor data"), file.open("rb") as opened:
+                self._spans[name] = self._copied(opened, span)
+        for tensor in graph.initializer:
+            _mark_internal(tensor)
+        for tensor in all_tensors(graph):  # those of attributes and subgraphs
+            if part := _external_part(tensor, self.path):
+                files.add(part[0])
+                with reading(part[0], "tensor data"):
+                    tensor.raw_data = np.fromfile(part[0], np.uint8, part[1].size, offset=part[1].start).tobytes()
+                _mark_internal(tensor)  # onnxruntime must never see a location: it would look anywhere
+        return files
+
+    def _copied(self, file: IO[bytes], span: Span) -> Span:
+        start = self._copy.append_part(file, span.start, span.size)
+        return Span(start, start + span.size)
 
     def initializer(self, tensor: onnx.TensorProto) -> Lazy:
         span = self._spans.get(tensor.name)
-        if span is None or tensor.data_location == onnx.TensorProto.EXTERNAL:
+        if span is None:
             return tensor_data(tensor, self.path)
         with reading(self.path, "an ONNX model"):
             dtype, shape = helper.tensor_dtype_to_np_dtype(tensor.data_type), tuple(tensor.dims)
-            fits = min(shape, default=0) >= 0 and math.prod(shape) * dtype.itemsize == span.end - span.start
+            fits = min(shape, default=0) >= 0 and math.prod(shape) * dtype.itemsize == span.size
             require(fits, f"{self.path} is damaged: the data of '{tensor.name}' does not fit its shape {list(shape)}")
-
-        def read(start: int, stop: int) -> Array:
-            array = np.empty((stop - start, *shape[1:]), dtype)
-            self._read_into(array, span.start + start * array[:1].nbytes)
-            return array
-
-        return Lazy.by_rows(DType.of(np.empty(0, dtype))[shape], read)
-
-    def _read_into(self, array: Array, offset: int) -> None:
-        with reading(self.path, "an ONNX model"):
-            require(self._modified() == self._stamp, f"{self.path} has changed since it was loaded")
-            read_at(self._file, offset, array)
+        return self._copy.tensor(span.start, DType.of(np.empty(0, dtype))[shape])
 
     def whole_tensor(self, tensor: onnx.TensorProto) -> onnx.TensorProto:
         """An initializer with its data inside it."""
         whole = copy.copy(tensor)
         if span := self._spans.get(tensor.name):
-            data = np.empty(span.end - span.start, np.uint8)
-            self._read_into(data, span.start)
-            whole.raw_data = data.tobytes()
-        embed_data(whole, self.path)
+            whole.raw_data = self._copy.tensor(span.start, u8[span.size]).load().tobytes()
         return whole
 
 
-def embed_data(tensor: onnx.TensorProto, path: PathLike) -> None:
-    """Move the tensor's external data into it. onnxruntime must never see a location: it would look anywhere."""
-    if file := external_file(tensor, path):
-        where = {entry.key: entry.value for entry in tensor.external_data}
-        with reading(file, "tensor data"):
-            tensor.raw_data = np.fromfile(
-                file, np.uint8, int(where.get("length", -1)), offset=int(where.get("offset", 0))
-            ).tobytes()
-        tensor.ClearField("data_location")
-        tensor.ClearField("external_data")
+def _mark_internal(tensor: onnx.TensorProto) -> None:
+    tensor.ClearField("data_location")
+    tensor.ClearField("external_data")
+
+
+def _external_part(tensor: onnx.TensorProto, path: PathLike) -> tuple[Path, Span] | None:
+    """Return the file that holds the tensor's data and its place there, if the model at `path` does not hold it."""
+    if not (file := _external_file(tensor, path)):
+        return None
+    where = {entry.key: entry.value for entry in tensor.external_data}
+    with reading(path, "an ONNX model"):
+        require(min(tensor.dims, default=0) >= 0, f"{path}: '{tensor.name}' has a negative size")
+        start, file_size = int(where.get("offset", 0)), file.stat().st_size
+        if tensor.data_type in DTYPES:
+            size = math.prod(tensor.dims) * helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
+        else:  # several elements may share a byte
+            size = int(where.get("length", file_size - start))
+    fits = size >= 0 and 0 <= start <= file_size - size
+    require(fits, f"{path}: the data of '{tensor.name}' runs past the end of {file.name}")
+    return file, Span(start, start + size)
 
 
 def as_text(field: str | bytes) -> str:
@@ -183,7 +193,7 @@ def properties(model: onnx.ModelProto) -> dict[str, str]:
     return {as_text(entry.key): as_text(entry.value) for entry in model.metadata_props}
 
 
-def external_file(tensor: onnx.TensorProto, path: PathLike) -> Path | None:
+def _external_file(tensor: onnx.TensorProto, path: PathLike) -> Path | None:
     """The file that holds the tensor's data, if the model at `path` does not."""
     if tensor.data_location != onnx.TensorProto.EXTERNAL:
         return None
@@ -203,23 +213,9 @@ def external_file(tensor: onnx.TensorProto, path: PathLike) -> Path | None:
 
 
 def tensor_data(tensor: onnx.TensorProto, path: PathLike) -> Lazy:
-    """A tensor of the model at `path`. Its size is checked now, and its data is read when wanted."""
+    """Return a tensor that holds its own data. `path` is its model's, for errors."""
     with reading(path, "an ONNX model"):
-        dtype, shape = helper.tensor_dtype_to_np_dtype(tensor.data_type), tuple(tensor.dims)
-        require(min(shape, default=0) >= 0, f"{path}: '{tensor.name}' has a negative size")
-        file = external_file(tensor, path)
-        if file is None:
-            type = Lazy.of(numpy_helper.to_array(tensor)).type
-            return Lazy(type, lambda: Lazy.of(numpy_helper.to_array(tensor)).load())
-        offset = next((int(entry.value) for entry in tensor.external_data if entry.key == "offset"), 0)
-        count, stamp = math.prod(shape), file.stat()
-        fits = 0 <= offset <= stamp.st_size - count * dtype.itemsize
-        require(fits, f"{path}: the data of '{tensor.name}' runs past the end of {file.name}")
-
-    def read(start: int, stop: int) -> Array:
-        row = math.prod(shape[1:])
-        with reading(file, "tensor data"):
-            require(file.stat().st_mtime_ns == stamp.st_mtime_ns, f"{file} has changed since it was loaded")
-            return np.fromfile(file, dtype, (stop - start) * row, offset=offset + start * row * dtype.itemsize)
-
-    return Lazy.by_rows(DType.of(np.empty(0, dtype))[shape], read)
+        require(min(tensor.dims, default=0) >= 0, f"{path}: '{tensor.name}' has a negative size")
+        require(tensor.data_location != onnx.TensorProto.EXTERNAL, f"{path}: '{tensor.name}' lacks its data")
+        type = Lazy.of(numpy_helper.to_array(tensor)).type
+    return Lazy(type, lambda: Lazy.of(numpy_helper.to_array(tensor)).load())

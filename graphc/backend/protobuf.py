@@ -17,6 +17,10 @@ class Span(NamedTuple):
     start: int
     end: int
 
+    @property
+    def size(self) -> int:
+        return self.end - self.start
+
 
 def header(field: int, length: int) -> bytes:
     """What comes before the contents of a field of bytes or of a message."""

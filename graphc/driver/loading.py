@@ -22,6 +22,7 @@ from graphc.frontend.library.registry import bind_arguments
 from graphc.frontend.model import Model, Source
 from graphc.frontend.weight_files import Weights, read_weights, shards_of
 from graphc.frontend.weights import averaged
+from graphc.ir import Lazy
 from graphc.ir.attributes import coerce
 from graphc.ir.dims import dim_names
 from graphc.runtime.host import compiling
@@ -66,12 +67,12 @@ def load(
         require(size >= 1, f"the size of {name} must be at least 1, not {size}")
     require(coerce(seed, int, "the seed") >= 0, f"the seed cannot be negative: {seed}")
     trained_with = recorded(weights, "options") if isinstance(weights, str | os.PathLike) else {}
-    found, named = _read(source, options or {}, sizes, until, library_paths(custom_ops), trained_with)
+    require(weights is not None or not ema, "ema needs a checkpoint as the weights")
+    tensors = None if weights is None else read_weights(weights)
+    found, named = _read(source, options or {}, sizes, until, library_paths(custom_ops), trained_with, tensors)
     given = plain_options(found.options)
     if changes := [f"{k} was {x}, and is now {given[k]}" for k, x in trained_with.items() if given.get(k, x) != x]:
         warnings.warn(f"{weights} was trained with other options: {'; '.join(changes)}", stacklevel=2)
-    require(weights is not None or not ema, "ema needs a checkpoint as the weights")
-    tensors = None if weights is None else read_weights(weights)
     tensors = averaged(tensors, f"{weights!s:.200}") if tensors is not None and ema else tensors
     files: tuple[str, ...] = ()
     weights_file = None
@@ -102,6 +103,7 @@ def _read(
     until: str | None,
     libraries: tuple[str, ...],
     trained_with: Mapping[str, Any],
+    weights: Mapping[str, Lazy] | None,
 ) -> tuple[Source, dict[str, int]]:
     suffix = Path(source).suffix.lower() if isinstance(source, str | os.PathLike) else None
     require(until is None or not (callable(source) or suffix == ".dsl"), "only an ONNX model can be cut")
@@ -120,7 +122,7 @@ def _read(
     from graphc.frontend.onnx_import.reader import read_onnx
 
     try:
-        found = read_onnx(source, until, libraries)
+        found = read_onnx(source, until, libraries, weights=weights)
     except GraphcError as error:
         if suffix not in (".onnx", None):
             error.notes.append("a model in graphc's language needs a file name that ends in .dsl")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NoReturn, Self
@@ -287,7 +286,8 @@ class Value:
     def transpose(self, *axes: int | Sequence[int]) -> Value:
         perm = tuple(normalize_axis(a, self.rank) for a in _flatten(axes) or reversed(range(self.rank)))
         if len(axes) == 2 and perm == (0, 1) and self.emitter.in_user_code:
-            warnings.warn("transpose takes the new order of all axes, so this changes nothing", stacklevel=2)
+            note = "to swap two axes, write x.swap_axes(0, 1)"
+            raise GraphcError("transpose takes the new order of all axes, so this would change nothing", notes=[note])
         return self if perm == tuple(range(self.rank)) else self.emitter.call("transpose", self, perm=perm)
 
     def swap_axes(self, a: int, b: int) -> Value:

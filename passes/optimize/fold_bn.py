@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from graphc.ir import Graph, Node, Shape, Value, f32, f64, static
+from graphc.ir import Graph, Node, Shape, Value, Weight, f32, f64, static
 from graphc.ir.piecewise import evaluate_in_pieces
 from graphc.ops.convolution import Conv, ConvTranspose
 from graphc.ops.elementwise import Add, Div, Mul, Sub
@@ -19,11 +19,14 @@ from graphc.ops.normalization import BatchNorm
 from graphc.ops.shapes import Reshape
 from graphc.passes.registry import register_pass
 from graphc.passes.rewrite import PassLog, Rewriter, rewrite
+from graphc.units import format_bytes
 
 Linear = Conv | ConvTranspose | Gemm
 # `x - 1e6` may be exact, but once it is moved behind a product its two halves cancel in rounded numbers.
 LARGEST_MOVED_SHIFT = 256
 FOLDED = (f32, f64)  # in 16 bits, rounding the folded weights again would cost digits
+# Each fold reads its weights to check their range. A model past this size must get its plan, or its refusal, sooner.
+MOST_WEIGHT_BYTES = 4 << 30
 
 
 class Declined(Exception):
@@ -43,6 +46,9 @@ class Affine:
 @register_pass(optional=True)
 def fold_bn(graph: Graph, log: PassLog) -> Graph:
     """Fold backward into the layer before; else forward into the layer after; else shorten the chain."""
+    if (size := sum(node.type.nbytes for node in graph.nodes if isinstance(node.op, Weight))) > MOST_WEIGHT_BYTES:
+        log.declined.append(f"every fold: checking {format_bytes(size)} of weights would take too long")
+        return graph
     reasons: dict[Node, list[str]] = {}
 
     def fold(r: Rewriter, node: Node) -> Value | None:

@@ -181,8 +181,8 @@ def test_the_line_for_a_pickle_converts_it(folder):
     assert_same(gc.load("net.dsl", weights=words[-1]).state_dict(), expected)
 
 
-def test_quantized_weights_get_a_warning(folder):
+def test_integer_weights_are_refused(folder):
     weights = load_text(folder, NET).state_dict()
     save_file(weights | {"fc.bias": np.int8([127, -3, 0])}, "w.safetensors")
-    with pytest.warns(UserWarning, match=r"taken unscaled: fc\.bias"):
-        assert gc.load("net.dsl", weights="w.safetensors").state_dict()["fc.bias"].tolist() == [127, -3, 0]
+    with pytest.raises(gc.GraphcError, match=r"integers for float weights: fc\.bias"):
+        gc.load("net.dsl", weights="w.safetensors")

@@ -11,6 +11,7 @@ import pytest
 import graphc as gc
 from graphc import limits
 from graphc.frontend.language import work
+from graphc.ir import Lazy
 from tests.helpers import ROOT, environment, load_text
 
 HEAD = "model m[N](x: f32[N, 4, 4, 4]) -> y {\n"
@@ -135,3 +136,11 @@ def test_the_docs_state_each_limit():
     for number, unit, name in re.findall(r"\| ([\d,]+)( MiB)? \| `(\w+)` \|", (ROOT / "docs/limits.md").read_text()):
         stated[name] = int(number.replace(",", "")) << (20 if unit else 0)
     assert stated == {name: value for name, value in vars(limits).items() if name.isupper()}
+
+
+@pytest.mark.parametrize("body", ["batch_norm(linear(x, 2**29))", "linear(x * 3 + 1, 2**30) / 7"])
+def test_a_plan_that_is_too_large_is_refused_before_its_weights_are_read(body, tmp_path, monkeypatch):
+    (path := tmp_path / "net.dsl").write_text(f"model net(x: f32[2, 512]) -> y {{ return {body} }}")
+    monkeypatch.setattr(Lazy, "pieces", lambda *arguments: pytest.fail("a weight was read"))
+    with pytest.raises(gc.GraphcError, match="the plan needs"):
+        gc.compile(gc.load(path), "cpu")

@@ -43,8 +43,6 @@ def test_a_clamp_before_a_root(clamp, root, device):
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (lambda x: x.transpose(0, 1), "changes nothing"),
-        (lambda x: nn.batch_norm(x, 4), "4 is its eps"),
         (lambda x: nn.cross_entropy(x[:, :1], x[:, 1:2]), "over one class"),
     ],
 )
