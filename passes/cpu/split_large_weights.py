@@ -18,6 +18,7 @@ from graphc.passes.rewrite import PassLog, Rewriter, rewrite
 # pack at all. With more, that time hardly counts, and joining the parts would hold a large result twice.
 ROWS = range(2, 257)
 LEAST_SHARE = 0.25  # of all products' weights; for a smaller one, packing saves too little to hold the result twice
+MOST_PARTS = 512  # each is a kernel to compile, and a pass over the matrix to load
 COLUMN_STEP = 128  # the kernels work on panels of this many columns
 
 
@@ -40,7 +41,7 @@ def split_large_weights(graph: Graph, log: PassLog) -> Graph:
         axis = 0 if isinstance(node.op, Gemm) and node.op.trans_b else 1
         key, columns = w.node.op.key, int(w.shape[axis])
         width = PACKED_BYTES // w.type.with_dim(axis, COLUMN_STEP).nbytes * COLUMN_STEP
-        if not width:
+        if not width or columns > MOST_PARTS * width:
             return None
         log.applied["product"] += 1
         parts = []
