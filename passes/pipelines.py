@@ -109,6 +109,7 @@ class Pipeline:
 
     def before_training(self, graph: Graph) -> Graph:
         """The forward graph, with its frozen part optimized as in inference."""
+        graph = self.apply(graph, "keep-idle-parameters") if self.per_parameter else graph
         return self.apply(self.optimize(graph, keep=graph.trainable), "absorb-bias")
 
     def step(

@@ -41,7 +41,7 @@ def check_numbers(before, result, passes):
         expected = on_onnxruntime(before, feeds) if "lower-scans" not in passes else interpret(before, feeds)[0]
         assert_close(on_onnxruntime(after, feeds), expected)
         return
-    outputs, updates = interpret(before, feeds)
+    outputs, updates = interpret(before, feeds | ({"w": np.zeros(2)} if "read-averages" in passes else {}))
     if passes[0] in ("partition", "replicate"):
         check_ranks(before, passes[0], feeds, outputs)
         return
@@ -129,7 +129,7 @@ def test_golden(path, folder, request):
 
 
 # These turn any graph into another kind of graph, so there is none that they leave alone.
-ALWAYS_FIRE = {"accumulate-gradients", "apply-updates", "partition", "replicate", "scale-loss"}
+ALWAYS_FIRE = {"accumulate-gradients", "apply-updates", "draw-anew", "partition", "replicate", "scale-loss"}
 
 
 @pytest.mark.parametrize("name", PASSES)
@@ -144,7 +144,9 @@ def test_every_pass_runs_in_some_compilation(folder, monkeypatch):
     monkeypatch.setattr(Pipeline, "_run", lambda self, name, *a, **k: seen.add(name) or run(self, name, *a, **k))
     model, train = gc.load(EXAMPLES / "mlp.dsl", {"N": 4}), gc.Train()
     gc.export(model, "net.onnx")
-    gc.compile(model, "cpu", train=train, target="cuda").evaluate({"image": np.ones((4, 784))})
+    step, feeds = gc.compile(model, "cpu", train=gc.Train(ema=0.5), target="cuda"), {"image": np.ones((4, 784))}
+    step.run(feeds | {"label": np.arange(4)}), step.evaluate(feeds, ema=True)
+    compiler_for(model, "cpu", train=train).with_options(per_parameter=True)
     compiler_for(model, "cuda", train=gc.Train(accumulate=2), kernels="generated", precision="f16").plan()
     for mode in gc.DataParallel(), gc.Auto():
         rank_compiler(model, train, Options(target_named("cpu", 8)), mode, Rank(0, 2)).plan()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 import math
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -20,12 +19,15 @@ from graphc.frontend.library.registry import function
 from graphc.ir import Shape, TensorType, Value, f16, i64
 from graphc.ir.dims import dim_names
 from graphc.ir.types import normalize_axis
-from graphc.ops.activations import Clip, LogSoftmax, Softplus
+from graphc.ops.activations import Clip, LogSoftmax, Softmax, Softplus
 from graphc.ops.collectives import MeanOverRanks
+from graphc.ops.convolution import Conv, ConvTranspose
 from graphc.ops.elementwise import Log, Where
 from graphc.ops.gradient_marks import StopGradient
 from graphc.ops.indexing import Gather, GatherElements
 from graphc.ops.logarithms import stable_log
+from graphc.ops.matmul import Gemm, MatMul
+from graphc.ops.shapes import Reshape, Transpose
 
 Reduction = Literal["mean", "sum", "none"]
 LABEL = "label"
@@ -49,12 +51,12 @@ def cross_entropy(
     weight: Any = None,
 ) -> Value:
     """Classes lie along `axis`. An integer label names one, or is `ignore_index`; float labels weigh them all."""
+    if axis == -1:
+        _require_classes_last(x, label)
     axis = normalize_axis(axis, x.rank)
-    if x.shape[axis] == 1:
-        warnings.warn(
-            f"the cross-entropy of {x.type} is over one class, so it tells nothing apart: give two classes two outputs",
-            stacklevel=2,
-        )
+    if x.shape[axis] == 1 and 1 not in builder_of(x).sizes.values():  # as in a contrastive loss of a batch of one
+        note = "give two classes two outputs, or take the binary cross-entropy"
+        raise GraphcError(f"the cross-entropy of {x.type} is over one class, so it tells nothing apart", notes=[note])
     wide = x.dtype.accumulator
     scores = LogSoftmax(axis)(x.astype(wide)) if from_logits else _log_of_probabilities(x).astype(wide)
     require(0 <= label_smoothing <= 1, f"label_smoothing must be from 0 to 1, not {label_smoothing}")
@@ -91,6 +93,22 @@ def cross_entropy(
     if reduction != "mean" or counts is None:
         return _reduced(losses, reduction)
     return losses.mean() / Clip(min=LEAST_SHARE)(MeanOverRanks()(counts.mean()))
+
+
+def _require_classes_last(x: Value, label: Value) -> None:
+    """Refuse the default axis for scores whose classes may well be on axis 1, where the labels would fit either."""
+    if x.rank < 3 or not (label.dtype.is_float or len(set(x.shape[1:])) == 1):
+        return
+    maker = x.node
+    while maker.op.elementwise and maker.inputs:
+        maker = max(maker.inputs, key=lambda operand: operand.type == maker.type)
+    is_last = isinstance(maker.op, Gemm | MatMul | Reshape | Transpose | Softmax | LogSoftmax)
+    is_last &= getattr(maker.op, "axis", x.rank - 1) == x.rank - 1
+    if isinstance(maker.op, Conv | ConvTranspose) or (x.rank > 3 and not is_last):
+        raise GraphcError(
+            f"the labels do not tell on which axis of {x.type} the classes are",
+            notes=[f"pass axis=1 for channels or axis={x.rank - 1} for the last axis, to the loss or as --class-axis"],
+        )
 
 
 def _log_of_probabilities(p: Value) -> Value:
@@ -202,7 +220,7 @@ class CrossEntropy(BuiltInLoss):
     def emit(self, b: Builder, x: Value) -> Value:
         axis = normalize_axis(self.axis, x.rank)
         label = _label(b, x.type if self.dense else i64[x.shape[:axis] + x.shape[axis + 1 :]])
-        arguments = (self.reduction, self.from_logits, axis, self.ignore_index, self.label_smoothing, self.weight)
+        arguments = (self.reduction, self.from_logits, self.axis, self.ignore_index, self.label_smoothing, self.weight)
         return self._call(cross_entropy, x, label, *arguments)
 
 

@@ -68,6 +68,7 @@ class Segment:
     then: list[Node]  # the collectives, islands or pause that follow
     generated: list[Node]  # these have no ports: their addresses are in the table of calls
     on_cpu: bool  # whether they are the CPU's
+    opaque: list[str]  # the names of the kernels that graphc has no op for, which may fail on their data
 
 
 def call_entries(plan: Plan) -> dict[Node, range]:
@@ -170,7 +171,7 @@ class _SegmentWriter(Writer):
         )
 
     def segment(self, nodes: list[Node], entries: Mapping[Node, range], joins: bool) -> Segment:
-        outputs = []
+        outputs, opaque = [], []
         then = [node for node in nodes if isinstance(node.op, BETWEEN_SESSIONS)]
         previous = None
         for node in nodes[: len(nodes) - len(then)]:
@@ -180,6 +181,7 @@ class _SegmentWriter(Writer):
                 continue
             names = [self.fresh("out") for _ in node.types]
             shape = self.write(node, names, node.origin.scope or node.op.name)
+            opaque += [self.graph.node[-1].name] if isinstance(node.op, Opaque) else []
             ports = [Port(names[0], node, node.type.with_shape(shape))]
             ports += [Port(names[index], x, x.type) for index, x in self.source.results_of(node).items() if index]
             self.names |= {(port.node, port.type.shape): port.name for port in ports}
@@ -197,6 +199,5 @@ class _SegmentWriter(Writer):
             self.graph.output.append(self.graph.input[-1])  # a session must give something
         kernels = [(node.name, node.op_type) for node in self.graph.node]
         model = self.model("segment").SerializeToString()
-        return Segment(
-            model, self.inputs, outputs, self.open_sizes, self.packed.keys, kernels, then, generated, self.target.on_cpu
-        )
+        sizes, on_cpu = self.open_sizes, self.target.on_cpu
+        return Segment(model, self.inputs, outputs, sizes, self.packed.keys, kernels, then, generated, on_cpu, opaque)

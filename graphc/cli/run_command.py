@@ -9,7 +9,7 @@ from typing import Annotated
 from typer import Option
 
 from graphc.cli import flags, output
-from graphc.cli.output import say
+from graphc.cli.output import say, say_lines
 from graphc.files import check_output
 
 
@@ -41,15 +41,15 @@ def run(
 
     from graphc.arrays import adapt, file_and_key, read_array_or_strings, write_arrays
     from graphc.driver.api import compile
-    from graphc.driver.checkpoints import recorded
+    from graphc.driver.checkpoints import notes_of
     from graphc.driver.tuned_files import load_if_tuned
     from graphc.driver.tuned_program import open_tuned
-    from graphc.ir.attributes import coerce
     from graphc.runtime.sessions import quiet
+    from graphc.training.scales import Scales
 
     quiet()
     if out:
-        check_output(out, source, weights, *(file_and_key(path)[0] for path in files.values()))
+        check_output(out, source, weights, *(file_and_key(path)[0] for path in files.values()), contents="arrays")
     arrays = {name: read_array_or_strings(path, name) for name, path in files.items()}
     if tuned := load_if_tuned(source, threads):
         flags.refuse_for_tuned(
@@ -69,12 +69,12 @@ def run(
         output.note_seeded(model)
         model = flags.sized_by_data(model, arrays)
         program = compile(model, device, threads, tf32=tf32, kernels=kernels, precision=precision)
-    factors = flags.scales(scale, arrays)
-    for name, factor in recorded(weights, "scale").items() if weights else ():
-        if name in arrays.keys() - factors.keys() and arrays[name].dtype.kind in "iub":
-            factors[name] = coerce(factor, float, f"the scale in {weights}")
-            output.note(f"'{name}' is scaled by {factor:g}, as it was in training")
-    results = program.run({k: adapt(k, x, program.inputs.get(k), factors.get(k)) for k, x in arrays.items()})
+    given = flags.scales(scale, arrays)
+    scales = Scales(program.inputs, given, notes_of(weights) if weights else {})
+    feeds = {name: adapt(name, x, program.inputs.get(name), scales.factor(name, x)) for name, x in arrays.items()}
+    for name in scales.applied.keys() - given.keys():
+        output.note(f"'{name}' is scaled by {scales.applied[name]:g}, as it was in training")
+    results = program.run(feeds)
     if out:
         write_arrays(out, results)
     say(f"ran on {program.device}")
@@ -84,6 +84,6 @@ def run(
             continue
         say(f"{name}: {array.dtype}{list(array.shape)}")
         if not out:
-            say(np.array2string(array, precision=5, threshold=64, edgeitems=3, max_line_width=110))
+            say_lines(np.array2string(array, precision=5, threshold=64, edgeitems=3, max_line_width=110))
     if out:
         say(f"wrote {out}")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import json
+import signal
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -17,6 +18,7 @@ from graphc.cli.recorded_flags import checkpoint_path, with_recorded_flags
 from graphc.cli.training_flags import Schedule, TrainingFlags, with_training_flags
 from graphc.errors import GraphcError
 from graphc.files import check_output
+from graphc.signals import handled
 from graphc.training import DEFAULT_BATCH
 from graphc.units import format_bytes
 
@@ -96,15 +98,16 @@ def train(
 
     import graphc as gc
     from graphc.arrays import read_array
-    from graphc.driver.checkpoints import recorded
+    from graphc.driver.checkpoints import notes_of, recorded
     from graphc.driver.step import state_of
+    from graphc.driver.training_state import SCALE, SCALED_TYPES
     from graphc.ir.dims import ceil_div, dim_names
     from graphc.runtime.sessions import quiet
 
     quiet()
     checkpoint = checkpoint_path(source, checkpoint)
     if not output.muted:  # only the first rank writes it
-        check_output(checkpoint, source)
+        check_output(checkpoint, source, contents="a checkpoint")
     if resume:
         sets = [
             f"{name}={json.dumps(x)}"
@@ -123,9 +126,9 @@ def train(
     folder = read_folder(images) if images else None
 
     @functools.cache
-    def steps() -> int:
+    def updates() -> int:
         rows = len(folder) if folder else next(len(read_array(path, name)) for name, path in files.items())
-        return epochs * ceil_div(rows, batch_size)
+        return epochs * ceil_div(ceil_div(rows, batch_size), training.accumulate)
 
     callbacks = [
         gc.StepLog(step_log) if step_log else None,
@@ -138,7 +141,7 @@ def train(
         device,
         threads,
         memory_budget=memory_budget,
-        train=training.build(schedule, steps, model.outputs),
+        train=training.build(schedule, updates, model.outputs),
         parallel=mode if count > 1 else None,
         tf32=tf32,
         cuda_graph=cuda_graph,
@@ -147,28 +150,31 @@ def train(
         precision=precision,
     )
     state_of(step).notes["flags"] = context.meta["flags"]
+    if weights:
+        state_of(step).notes |= {name: x for name, x in notes_of(weights).items() if name in (SCALE, SCALED_TYPES)}
     planned = f"{format_bytes(step.report.total_bytes)} planned{' on each' if count > 1 else ''}"
     where = f"{count} ranks of {step.device}" if count > 1 else step.device
     with contextlib.suppress(GraphcError):  # the first epoch's line reports it, once there is a checkpoint
         say(f"training {model.name} on {where}: batches of {batch_size}, {planned}")
     try:
-        history = gc.fit(
-            step,
-            folder or files,
-            epochs,
-            batch_size,
-            evaluate=read_folder(eval_images) if eval_images else flags.pairs(held_out, "--eval") or None,
-            scale=flags.scales(scale, files),
-            shuffle=shuffle,
-            seed=seed,
-            max_steps=max_steps,
-            checkpoint=checkpoint,
-            checkpoint_every=checkpoint_every,
-            resume=resume,
-            metrics=metrics,
-            callbacks=[each for each in callbacks if each],
-            evaluate_ema=eval_ema,
-        )
+        with handled([signal.SIGINT, signal.SIGTERM], signal.default_int_handler):  # both end in the same note
+            history = gc.fit(
+                step,
+                folder or files,
+                epochs,
+                batch_size,
+                evaluate=read_folder(eval_images) if eval_images else flags.pairs(held_out, "--eval") or None,
+                scale=flags.scales(scale, files),
+                shuffle=shuffle,
+                seed=seed,
+                max_steps=max_steps,
+                checkpoint=checkpoint,
+                checkpoint_every=checkpoint_every,
+                resume=resume,
+                metrics=metrics,
+                callbacks=[each for each in callbacks if each],
+                evaluate_ema=eval_ema,
+            )
     except KeyboardInterrupt as interrupt:
         output.note(
             f"interrupted; {interrupt}; go on with --resume" if interrupt.args else "interrupted without saving"

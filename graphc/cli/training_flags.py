@@ -42,7 +42,7 @@ class TrainingFlags:
     freeze: Annotated[list[str] | None, Option(metavar="PATTERN", help="Keys that stay as they are.")] = None
     trainable: Annotated[list[str] | None, Option(metavar="PATTERN", help="Freeze all keys but these.")] = None
     group_lr: Annotated[list[str] | None, Option(metavar="PATTERN=RATE", help="Another rate for these keys.")] = None
-    accumulate: Annotated[int, Option(min=1, help="Batches to an update, which takes their mean gradient.")] = 1
+    accumulate: Annotated[int, Option(min=1, help="Batches to an update, which counts them as one batch.")] = 1
     ema: Annotated[float | None, Option(help="Keep a moving average of the parameters, with this decay.")] = None
     label_smoothing: Annotated[float, Option(help="The share of each label that goes to all classes.")] = 0.0
     class_weights: Annotated[str | None, Option(metavar="W,W,...", help="A weight for each class.")] = None
@@ -53,9 +53,9 @@ class TrainingFlags:
         return self.build(outputs=outputs) if train else None
 
     def build(
-        self, schedule: Schedule = "constant", steps: Callable[[], int] = lambda: 1, outputs: Collection[str] = ()
+        self, schedule: Schedule = "constant", updates: Callable[[], int] = lambda: 1, outputs: Collection[str] = ()
     ) -> Train:
-        """`steps` gives the length of the schedule, once the data is read. The loss may be one of `outputs`."""
+        """`updates` gives the length of the schedule, once the data is read. The loss may be one of `outputs`."""
         import graphc as gc
 
         peak = self.lr if self.lr is not None else 0.01 if self.optimizer == "sgd" else 0.001
@@ -91,9 +91,7 @@ class TrainingFlags:
             raise typer.BadParameter("--label-smoothing and --class-weights apply only to cross-entropy")
 
         def optimizer(rate: float) -> Any:
-            lr = (
-                rate if schedule == "constant" else _Rates(schedule, rate, lambda: math.ceil(steps() / self.accumulate))
-            )
+            lr = rate if schedule == "constant" else _Rates(schedule, rate, updates)
             return {"sgd": gc.SGD, "adam": gc.Adam, "adamw": gc.AdamW}[self.optimizer](lr, **common)
 
         groups = {key: optimizer(number(x, "--group-lr")) for key, x in pairs(self.group_lr, "--group-lr").items()}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import json
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,11 +13,12 @@ from graphc.errors import GraphcError, require
 from graphc.files import PathLike, check_format, reading, replacing
 from graphc.frontend.weight_files import read_safetensors
 from graphc.frontend.weights import match_weights, with_copies
-from graphc.ir import Lazy, TensorType, f32
-from graphc.ir.keys import RESERVED, SCALING
+from graphc.ir import Lazy, TensorType
+from graphc.ir.keys import RESERVED
 
 FORMAT = 1
 RECORD = "graphc.checkpoint"
+Adapt = Callable[[Mapping[str, Lazy]], Mapping[str, Lazy]]
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class Checkpoint:
     tensors: Mapping[str, Lazy]
     steps: int
     position: dict[str, Any] | None
+    notes: dict[str, Any]  # what the run that wrote it was given, and what it found
 
 
 def _progress_digest(steps: int, position: Mapping[str, Any] | None) -> str:
@@ -69,21 +71,19 @@ def write(
         file.write(header(total.hexdigest()))
 
 
-def read(path: PathLike, types: Mapping[str, TensorType], tables: Collection[str] = ()) -> Checkpoint:
-    """The whole checkpoint, which must hold exactly these tensors. Only the state of loss scaling may come and go.
-
-    The first release trained an exporter's constant `tables`, so an optimizer's state for them is dropped.
-    """
+def read(
+    path: PathLike, types: Mapping[str, TensorType], optional: Mapping[str, TensorType], adapt: Adapt
+) -> Checkpoint:
+    """Read a whole checkpoint. After `adapt`, it must hold tensors of just these `types`, but for `optional` ones."""
     stored, metadata = read_safetensors(path)
-    kept = {key: x for key, x in stored.items() if not key.startswith(RESERVED) or key.split(".", 2)[-1] not in tables}
-    tensors = with_copies(kept, types)
     if RECORD not in metadata:
         raise GraphcError(f"{path} is not a checkpoint", notes=["to start from its weights, pass it as the weights"])
     with reading(path, "a checkpoint"):
         record = json.loads(metadata[RECORD])
         check_format(path, record["format"], FORMAT)
-        types = {key: type for key, type in types.items() if key not in SCALING}
-        types |= {key: f32[()] for key in SCALING if key in tensors}
+        tensors = adapt(with_copies(stored, types))
+        types = {key: type for key, type in types.items() if key not in optional}
+        types |= {key: type for key, type in optional.items() if key in tensors}
         own = {key: type for key, type in types.items() if key.startswith(RESERVED)}
         name = f"{path}, a checkpoint of '{record['model']}',"
         match_weights(tensors, {key: type for key, type in types.items() if key not in own}, {}, name)
@@ -103,7 +103,7 @@ def read(path: PathLike, types: Mapping[str, TensorType], tables: Collection[str
             type(record["steps"]) is int and 0 <= record["steps"] < 2**63,
             f"{path} is damaged: its step count is invalid",
         )
-        return Checkpoint(tensors, record["steps"], record["position"])
+        return Checkpoint(tensors, record["steps"], record["position"], _notes(record))
 
 
 def plain_options(options: Mapping[str, Any]) -> dict[str, Any]:
@@ -115,8 +115,19 @@ def plain_options(options: Mapping[str, Any]) -> dict[str, Any]:
     return plain
 
 
-def recorded(path: PathLike, name: str) -> dict[str, Any]:
-    """The `options`, the `flags` or the `scale` of the run that wrote a checkpoint. Any other file has none."""
-    with contextlib.suppress(GraphcError, KeyError, TypeError, ValueError):  # whatever loads the file reports a fault
-        return dict(json.loads(read_safetensors(path)[1][RECORD])["notes"][name])
+def notes_of(path: PathLike) -> dict[str, dict[str, Any]]:
+    """Return the notes of the run that wrote a checkpoint, without reading its tensors. Any other file has none."""
+    with contextlib.suppress(
+        GraphcError, AttributeError, KeyError, TypeError, ValueError
+    ):  # loading it reports a fault
+        return _notes(json.loads(read_safetensors(path)[1][RECORD]))
     return {}
+
+
+def recorded(path: PathLike, name: str) -> dict[str, Any]:
+    """Return one of a checkpoint's notes, such as its `options`."""
+    return notes_of(path).get(name, {})
+
+
+def _notes(record: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    return {name: dict(note) for name, note in dict(record.get("notes", {})).items()}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 from graphc.driver.checkpoints import Checkpoint
 from graphc.driver.plans import Plans
@@ -36,6 +37,18 @@ class Communicator:
 
     def on_any_rank(self, flag: bool) -> bool:
         return flag
+
+    def least(self, number: int) -> int:
+        """Return the least of all ranks' numbers."""
+        return number
+
+    def first(self, own: Any) -> Any:
+        """Return rank 0's value, which must be plain JSON."""
+        return own
+
+    def all_have(self, error: BaseException) -> bool:
+        """Say whether every rank is known to have failed with this one, so that they can still act together."""
+        return True
 
     def begin_call(self, method: str, plans: Plans, feeds: Feeds, sharded: bool) -> tuple[Feeds, tuple[int, ...]]:
         """The feeds of the whole batch, and each rank's rows where these are not the usual ones."""

@@ -5,11 +5,10 @@ from __future__ import annotations
 import copy
 import functools
 import os
-import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple, cast
 from weakref import WeakKeyDictionary, WeakSet
 
@@ -22,16 +21,18 @@ from graphc.driver.feeds import check_types, check_values, sizes_of
 from graphc.driver.plans import Plans, Selection, StagedSelection
 from graphc.driver.stages import operand_names
 from graphc.errors import GraphcError, require
-from graphc.ir import Array, ForeignType, Input, Lazy, Node
+from graphc.ir import Array, ForeignType, Graph, Input, Lazy, Node
 from graphc.ir.keys import PRINT
+from graphc.ops.checks import WriteGate
 from graphc.plan.plan import Plan
+from graphc.runtime.checks import RefusedDataError
 from graphc.runtime.cuda.arrays import DeviceArray
 from graphc.runtime.host import compiling
 from graphc.runtime.islands import IslandSession
 from graphc.runtime.machine import Machine, Meanwhile
 from graphc.runtime.memory import Slot
 from graphc.runtime.settings import Device, Settings
-from graphc.signals import ctrl_c_would_interrupt, deferred
+from graphc.signals import held, released
 from graphc.targets.cuda.target import require_deterministic
 
 
@@ -62,6 +63,7 @@ class Executor:
         self.settings, self.communicator, self._half_updated = settings, communicator, half_updated
         self.lock = threading.RLock()
         self.is_whole = True
+        self.updates = 0  # how often it has written its variables
         self._defaults: Feeds = {}
         _executors.add(self)
         self.start(plans, variables)
@@ -69,25 +71,26 @@ class Executor:
     @compiling()
     def start(self, plans: Plans, variables: Mapping[str, Slot] | None = None) -> None:
         """Load the first plan on a new machine, with the present variables and these. A failure changes nothing."""
-        first, islands, held = None, {}, {**self._held, **(variables or {})}
+        first, islands, kept = None, {}, {**self._held, **(variables or {})}
         with self.communicator.together():
             if stages := plans.stages():
                 graph, machine = stages.graph, Machine(self.settings, len(stages.stages))
-                machine.variables |= held
+                machine.variables |= kept
                 machine.hold_variables(graph)
                 islands = {each.island: machine.island(each.island, graph) for each in stages.stages if each.island}
             else:
                 first, machine = plans.plan(), self._new_machine()
                 graph = first.graph
-                machine.variables |= held
+                machine.variables |= kept
                 _check_plan(machine, plans, first)
                 machine.load(first)
         if first:
             self.communicator.check_messages(first)
-        self.plans, self.graph, self.machine, self._first = plans, graph, machine, first
-        self._held, self.report = machine.variables, functools.cache(plans.report)
-        self._islands: WeakKeyDictionary[Node, IslandSession] = WeakKeyDictionary(islands)
-        self._last: tuple[object, Selection | StagedSelection] | None = None
+        with held():
+            self.plans, self.graph, self.machine, self._first = plans, graph, machine, first
+            self._held, self.report = machine.variables, functools.cache(plans.report)
+            self._islands: WeakKeyDictionary[Node, IslandSession] = WeakKeyDictionary(islands)
+            self._last: tuple[object, Selection | StagedSelection] | None = None
 
     def prepare(
         self, plans: Plans, feeds: Feeds, sharded: bool, adapt: Callable[[Feeds], Feeds] = lambda feeds: feeds
@@ -107,7 +110,8 @@ class Executor:
                 ],
             )
             if self._last is None or self._last[0] != types:
-                self._last = types, self._select(plans, adapt(feeds), rows)
+                with released():
+                    self._last = types, self._select(plans, adapt(feeds), rows)
             selection = self._last[1]
             if isinstance(selection, StagedSelection):
                 return self._run_early_stages(selection, feeds)
@@ -175,7 +179,10 @@ class Executor:
         return device if device.kind == "cuda" and self._first and self.communicator.ranks == 1 else None
 
     def run(self, call: Call, meanwhile: Meanwhile | None = None) -> dict[str, Array]:
-        results = self.machine.run(call.selection.plan, call.feeds, call.selection.sizes, meanwhile)
+        plan = call.selection.plan
+        # A late check may fail on one rank alone.
+        with self.communicator.together() if self.machine.checks_after_a_run(plan) else nullcontext():
+            results = self.machine.run(plan, call.feeds, call.selection.sizes, meanwhile)
         if call.outputs is None:
             return results
         values = call.earlier | results  # copied, so that no output shares its memory with a feed or another output
@@ -190,18 +197,26 @@ class Executor:
         return results
 
     @contextmanager
-    def updating(self) -> Iterator[None]:
-        """Variables are written in place. Ctrl-C waits for the end; after any other stop they are unusable."""
-        with deferred(*([signal.SIGINT] if ctrl_c_would_interrupt() else [])) as interrupts:
+    def updating(self, graph: Graph | None = None) -> Iterator[None]:
+        """Let the block write variables, as a run of `graph` does, while signal handlers wait.
+
+        After a failure the variables are unusable, unless the graph has kept its writes back.
+        """
+        with held():
             self.is_whole = False
             try:
                 yield
             except GraphcError as error:
-                error.notes.append(self._half_updated)
+                self.is_whole = isinstance(error, RefusedDataError) and bool(graph and graph.has(WriteGate))
+                error.notes += [] if self.is_whole else [self._half_updated]
                 raise
             self.is_whole = True
-        if interrupts:
-            raise KeyboardInterrupt
+            self.updates += 1
+
+    def running(self, call: Call) -> AbstractContextManager[None]:
+        """Return the context in which to run this call."""
+        graph = call.selection.plan.graph
+        return self.updating(graph) if graph.updates else nullcontext()
 
     def require_whole(self) -> None:
         require(self.is_whole, f"an earlier call was cut short, so {self._half_updated}")

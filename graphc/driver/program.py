@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from contextlib import nullcontext
 from typing import Any, NoReturn
 
 from graphc.driver.communicator import Communicator
@@ -64,7 +63,7 @@ class Program:
         executor = self._executor
         with executor.lock:
             call = executor.prepare(executor.plans, as_arrays(feeds, self.inputs, executor.feeding_gpu), sharded)
-            with executor.updating() if call.selection.plan.graph.updates else nullcontext():
+            with executor.running(call):
                 return executor.printing(executor.run(call))
 
     def state_dict(self) -> dict[str, Array]:
@@ -80,13 +79,14 @@ class Program:
         with self._executor.lock:
             return load_state(self._executor, mapping, strict)
 
-    def _weights(self) -> dict[str, Array]:
+    def _weights(self, given: Mapping[str, Array] | None = None) -> dict[str, Array]:
+        """Return a copy of each of the model's variables, but for those that are `given`."""
         executor = self._executor
         with executor.lock:
             executor.require_whole()
-            live = executor.variables()
+            live, given = executor.variables(), given or {}
             return {
-                key: live[key].load() if key in live else data.load().copy()
+                key: given[key] if key in given else live[key].load() if key in live else data.load().copy()
                 for key, data in executor.plans.weights().items()
             }
 

@@ -13,6 +13,7 @@ from graphc.frontend.weight_files import Weights, read_weights
 from graphc.frontend.weights import Skipped, fitting, match_weights, unwrapped, with_copies
 from graphc.ir import Lazy
 from graphc.ir.keys import RESERVED
+from graphc.signals import held
 
 
 def load_state(executor: Executor, source: Weights, strict: bool) -> Skipped:
@@ -38,13 +39,14 @@ def set_weights(executor: Executor, tensors: Mapping[str, Lazy]) -> None:
     frozen = {key: data for key, data in plans.weights().items() if key in tensors and key not in live}
     stored = ((key, tensors[key].load()) for key in frozen)
     changed = {key: Lazy.of(x) for key, x in stored if not np.array_equal(frozen[key].load(), x)}
-    if changed:
-        require(isinstance(plans, Compiler), f"this tuned file has {listing(list(changed))} compiled in")
-        assert isinstance(plans, Compiler)
-        executor.start(plans.with_weights(changed))
-    was_whole = executor.is_whole
-    with executor.updating():
-        for key, slot in sorted(executor.machine.variables.items()):
-            if key in tensors:
-                executor.communicator.write_variable(key, slot, tensors[key])
-    executor.is_whole = was_whole or tensors.keys() >= executor.machine.variables.keys()
+    with held():
+        if changed:
+            require(isinstance(plans, Compiler), f"this tuned file has {listing(list(changed))} compiled in")
+            assert isinstance(plans, Compiler)
+            executor.start(plans.with_weights(changed))
+        was_whole = executor.is_whole
+        with executor.updating():
+            for key, slot in sorted(executor.machine.variables.items()):
+                if key in tensors:
+                    executor.communicator.write_variable(key, slot, tensors[key])
+        executor.is_whole = was_whole or tensors.keys() >= executor.machine.variables.keys()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping
-from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -21,10 +20,13 @@ from graphc.files import PathLike
 from graphc.frontend.model import Model
 from graphc.ir import Array, Lazy
 from graphc.ir.keys import LOSS_SCALE, PENDING, SKIPPED_STEPS
+from graphc.passes.train.accumulate import ENDS_GROUP
+from graphc.passes.train.evaluation import EVALUATIONS
 from graphc.passes.train.optimizers import by_rate, checked_rate
 from graphc.runtime.machine import Meanwhile
 from graphc.runtime.memory import Slot
 from graphc.runtime.settings import Settings
+from graphc.signals import held
 
 
 class Step(Program):
@@ -57,57 +59,66 @@ class Step(Program):
     @property
     def skipped_steps(self) -> int:
         """Those of `steps` that overflowed in float16, and so changed nothing."""
-        return int(self._scalar(SKIPPED_STEPS, 0))
+        return int(self._state.scalar(SKIPPED_STEPS, 0))
 
     @property
     def loss_scale(self) -> float:
         """What the next step multiplies its gradients by, on their way through float16."""
-        return self._scalar(LOSS_SCALE, 1)
-
-    def _scalar(self, key: str, without: float) -> float:
-        with self._executor.lock:
-            slot = self._executor.machine.variables.get(key)
-            return float(slot.read()) if slot else without
+        return self._state.scalar(LOSS_SCALE, 1)
 
     def run(self, feeds: Mapping[str, Any], sharded: bool = False) -> dict[str, Array]:
         """Update once. The result holds `loss` and the model's outputs, both from before the update."""
         return self._update(feeds, sharded)
 
     def _update(self, feeds: Mapping[str, Any], sharded: bool, meanwhile: Meanwhile | None = None) -> dict[str, Array]:
-        executor, updates = self._executor, self.steps // self.train.accumulate
-        with executor.lock:
+        executor, state = self._executor, self._state
+        with executor.lock, held():
             arrays, rates = as_arrays(feeds, self.inputs, executor.feeding_gpu), {}
             for name, optimizer in self._optimizers.items():
-                rate = checked_rate(arrays[name]) if name in arrays else optimizer.rate(updates)
+                rate = (
+                    checked_rate(arrays[name])
+                    if name in arrays
+                    else optimizer.rate(state.updates(self.train.accumulate))
+                )
                 if name in executor.graph.inputs:
                     rates[name] = arrays[name] = np.array(rate, executor.graph.inputs[name].type.dtype.numpy)
-            call = self._prepare(self._state.compiler, arrays, sharded)
+            call = self._prepare(state.compiler, arrays, sharded)
+            if not state.fits(call.selection.plan.graph):
+                state.count_per_parameter()
+                call = self._prepare(state.compiler, arrays, sharded)
             if executor.communicator.defers_exchange:
-                executor.machine.skips_buckets = self._scalar(PENDING, 0) < self.train.accumulate - 1
-            with executor.updating() if call.selection.plan.graph.updates else nullcontext():
+                is_last = state.scalar(PENDING, 0) >= self.train.accumulate - 1 or call.feeds[ENDS_GROUP]
+                executor.machine.skips_buckets = not is_last
+            with executor.running(call):
                 results = executor.run(call, meanwhile)
-                self.steps, self._rates = self.steps + 1, rates
+            self.steps, self._rates = self.steps + 1, rates
             return executor.printing(results)
 
     def evaluate(self, feeds: Mapping[str, Any], sharded: bool = False, *, ema: bool = False) -> dict[str, Array]:
-        """Inference on the live weights, which changes nothing. Given all a step takes, it returns `loss` too.
+        """Run inference on the live weights, which changes nothing. Given all a step takes, it returns `loss` too.
 
         With `ema`, it reads the parameters' moving averages.
         """
-        with self._executor.lock, self._state.averaged(ema):
-            arrays, compiler = as_arrays(feeds, self.inputs, self._executor.feeding_gpu), self._state.compiler
+        executor, state = self._executor, self._state
+        with executor.lock, held():
+            arrays, compiler = as_arrays(feeds, self.inputs, executor.feeding_gpu), state.compiler
             complete = arrays.keys() >= self.inputs.keys() - compiler.traces.first.weights.keys()
             scored = complete and loss_exists_in_inference(self.train, compiler)
             if complete and not scored:
                 only_for_the_loss = self.inputs.keys() - compiler.model.inputs.keys()
                 arrays = {name: x for name, x in arrays.items() if name not in only_for_the_loss}
-            evaluator = self._state.evaluator(self.train if scored else None)
-            return self._executor.printing(self._executor.run(self._prepare(evaluator, arrays, sharded)))
+            arrays[EVALUATIONS] = np.array(state.evaluations, np.int64)
+            results = executor.run(self._prepare(state.evaluator(self.train if scored else None, ema), arrays, sharded))
+            state.evaluations += 1
+            return executor.printing(results)
 
     def state_dict(self, *, ema: bool = False) -> dict[str, Array]:
-        """Today's value of each of the model's variables. With `ema`, the parameters are their moving averages."""
-        with self._executor.lock, self._state.averaged(ema):
-            return super().state_dict()
+        """Return today's value of each of the model's variables. With `ema`, parameters are their moving averages."""
+        return self._state.source.as_state_dict(self._weights_or_averages(ema))
+
+    def _weights_or_averages(self, ema: bool) -> dict[str, Array]:
+        with self._executor.lock, held():
+            return self._weights(self._state.averages() if ema else {})
 
     def _prepare(self, compiler: Compiler, feeds: dict[str, Array], sharded: bool) -> Call:
         return self._executor.prepare(compiler, feeds, sharded, functools.partial(shape_labels, self.train, compiler))
@@ -118,8 +129,8 @@ class Step(Program):
 
     def model(self, *, ema: bool = False) -> Model:
         """The model with today's weights. Later steps do not change it. LoRA's adapters are merged into it."""
-        with self._executor.lock, self._state.averaged(ema):
-            model = self._state.compiler.model._with({key: Lazy.of(array) for key, array in self._weights().items()})
+        weights = self._weights_or_averages(ema)
+        model = self._state.compiler.model._with({key: Lazy.of(array) for key, array in weights.items()})
         return model.merged() if isinstance(model, AdaptedModel) else model
 
     def save_checkpoint(self, path: PathLike, position: Mapping[str, Any] | None = None) -> None:
@@ -139,9 +150,14 @@ def state_of(step: Step) -> TrainingState:
     return step._state
 
 
-def rates_of(step: Step) -> dict[str, float]:
-    """Those of the last run, by the name of their input."""
-    return {name: float(str(rate)) for name, rate in step._rates.items()}
+def rates_of(step: Step) -> dict[str, Array]:
+    """Return the learning rates of the last run, by the name of their input."""
+    return step._rates
+
+
+def updates_of_group(step: Step) -> int:
+    """Count how often the step, and the programs that share its variables, have written any."""
+    return sum(member.updates for member in step._group.members)
 
 
 def run_beside(step: Step, feeds: Mapping[str, Any], meanwhile: Meanwhile) -> dict[str, Array]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
@@ -11,14 +11,17 @@ from graphc.arrays import is_torch_module
 from graphc.driver.adapted import AdaptedModel
 from graphc.driver.compiler import Compiler, Options
 from graphc.driver.feeds import sizes_of
+from graphc.driver.undecided import refuse_undecided
 from graphc.errors import require, unknown
 from graphc.frontend.builder import Builder
 from graphc.frontend.library.losses import LABEL, BuiltInLoss, CrossEntropy, Loss, class_axis_hint, emit_loss
 from graphc.frontend.model import Model, Outputs, Traces
-from graphc.ir import Array, Graph, static
+from graphc.ir import Array, Graph, TensorType, static
 from graphc.ir.attributes import coerce
 from graphc.ir.keys import check_patterns, matches
 from graphc.passes.pipelines import Pipeline
+from graphc.passes.train.accumulate import DIVISOR
+from graphc.passes.train.divisors import SUM, divisor_of
 from graphc.passes.train.lora import LoRA
 from graphc.passes.train.optimizers import SGD, Optimizer, Optimizers, by_rate
 from graphc.runtime.host import compiling
@@ -33,7 +36,7 @@ class Train:
     `gradients` holds patterns of inputs and parameters whose gradients the step returns, as `<name>.grad`.
     With `trainable` or `lora`, all is frozen but the keys that match `trainable`, and the adapters.
     `outputs` names those of the model's outputs that a step returns beside the loss; by default, all.
-    `optimizer` may map patterns to optimizers. With `accumulate=k`, every k-th run updates, by the mean gradient.
+    `optimizer` may map patterns to optimizers. With `accumulate=k`, every k-th run updates, as if the k were one batch.
     `ema` is the decay of a moving average of the parameters.
     """
 
@@ -91,11 +94,16 @@ class Train:
             outputs.get(LOSS, loss) is loss,
             f"the model has an output '{LOSS}': train on it with loss='{LOSS}', or rename it",
         )
-        if self.outputs is None or not b.training:
+        if not b.training:
             return {LOSS: loss, **outputs}
-        for name in set(self.outputs) - {LOSS, *outputs}:
+        for name in set(self.outputs or ()) - {LOSS, *outputs}:
             raise unknown("output", name, outputs)
-        return {LOSS: loss} | {name: x for name, x in outputs.items() if name in self.outputs}
+        results = {LOSS: loss} | {
+            name: x for name, x in outputs.items() if self.outputs is None or name in self.outputs
+        }
+        if self.accumulate > 1 and (divisor := divisor_of(loss.node, [x.node for x in b.inputs.values()])) != SUM:
+            results[DIVISOR] = divisor.emit(b)
+        return results
 
 
 def model_for(model: Model, train: Train | None) -> Model:
@@ -116,6 +124,8 @@ def traces_for(model: Model, train: Train | None) -> Traces:
     check_patterns("trainable", train.trainable or (), keys)
     unfrozen = [key for key in keys if key in traces.first.trainable or not traces.builder.is_frozen(key)]
     check_patterns("gradients", train.gradients, [*floats, *unfrozen, *model._watched])
+    if train.optimizer and trainable is None:
+        refuse_undecided(traces, LOSS)
     for optimizer in by_rate(train.optimizer).values():
         check_patterns("no_decay", optimizer.no_decay, keys)
     if isinstance(train.optimizer, Mapping):
@@ -141,11 +151,18 @@ def training_compiler(model: Model, train: Train, options: Options) -> Compiler:
 
 
 def evaluation(
-    model: Model, train: Train | None, live: Collection[str]
+    model: Model, train: Train | None, live: Mapping[str, TensorType], ema: bool
 ) -> tuple[Traces, Callable[[Pipeline, Graph], Graph]]:
-    """Inference that reads the `live` variables and writes none. With `train`, it also gives the loss."""
-    traces = model._traces(False, (), train._add_loss) if train else model._inference
-    return traces, lambda pipeline, graph: pipeline.optimize(pipeline.apply(graph, "drop-writes"), live)
+    """Return the traces and the passes of an inference that reads the `live` variables and writes none.
+
+    With `train` it also gives the loss, and with `ema` it reads the parameters' moving averages.
+    """
+
+    def optimize(pipeline: Pipeline, graph: Graph) -> Graph:
+        graph = pipeline.apply(pipeline.apply(graph, "drop-writes"), "draw-anew")
+        return pipeline.optimize(pipeline.apply(graph, "read-averages", live=live) if ema else graph, live)
+
+    return model._traces(False, (), train._add_loss) if train else model._inference, optimize
 
 
 def loss_exists_in_inference(train: Train, compiler: Compiler) -> bool:
@@ -153,7 +170,7 @@ def loss_exists_in_inference(train: Train, compiler: Compiler) -> bool:
     outputs = compiler.model.outputs
     if isinstance(train.loss, str):
         return train.loss in outputs
-    return isinstance(train.loss, BuiltInLoss) or compiler.traces.first.outputs.keys() <= {LOSS, *outputs}
+    return isinstance(train.loss, BuiltInLoss) or compiler.traces.first.outputs.keys() <= {LOSS, DIVISOR, *outputs}
 
 
 def shape_labels(train: Train, compiler: Compiler, feeds: dict[str, Array]) -> dict[str, Array]:

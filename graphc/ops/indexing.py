@@ -210,6 +210,10 @@ class CheckIndices(Identity):
     def view(self, x: TensorType) -> int:
         return 0
 
+    def complaint(self, source: str, fault: str) -> str:
+        """Word the error. `source` says where the operand comes from, and `fault` which element is wrong."""
+        return f"an index{source} is {fault}"
+
     @classmethod
     def examples(cls, s: Samples) -> Examples:
         yield cls(-2, 5), s.integers(-2, 5, 4, 3)

@@ -14,6 +14,10 @@ from graphc.runtime.cuda.arrays import holds_a_bad_index
 from graphc.runtime.memory import Slot
 
 
+class RefusedDataError(GraphcError):
+    """A check or an opaque node has failed on a run's data. A graph with a `write_gate` has then written nothing."""
+
+
 class IndexChecks:
     def __init__(self, graph: Graph) -> None:
         checks = {name: node for name, node in graph.outputs.items() if name.startswith(CHECK)}
@@ -61,4 +65,4 @@ class IndexChecks:
             inputs = [f"'{x.op.key}'" for x in ancestors([node]) if isinstance(x.op, Input)]
             source = f" computed from the input {listing(inputs)}" if inputs else ""
             place = f" for {node.origin}" if str(node.origin) else ""
-            raise GraphcError(f"an index{source}{place} is {fault}")
+            raise RefusedDataError(op.complaint(source + place, fault))

@@ -23,7 +23,7 @@ from graphc.ops.pause import Pause
 from graphc.plan import Plan
 from graphc.runtime.bindings import Bindings
 from graphc.runtime.calls import Addresses, CallTable, CpuCallTable
-from graphc.runtime.checks import IndexChecks
+from graphc.runtime.checks import IndexChecks, RefusedDataError
 from graphc.runtime.cuda.calls import GpuCallTable, Handles, handles_for
 from graphc.runtime.host import compiling, release_free_memory
 from graphc.runtime.islands import IslandSession
@@ -33,6 +33,7 @@ from graphc.runtime.messages import Messages
 from graphc.runtime.sessions import open_segment
 from graphc.runtime.settings import Device, Settings
 from graphc.runtime.world import world
+from graphc.signals import held, released
 
 NO_SIZES: Sizes = {}  # for a plan that leaves none open
 ALL = slice(None)
@@ -76,25 +77,31 @@ class Machine:
 
     def load(self, plan: Plan, sizes: Sizes = NO_SIZES) -> _Loaded:
         """Make a verified plan ready to run, at sizes that it admits."""
-        loaded = self.loaded.pop(plan, None) or self._open(plan)
+        loaded = self.loaded.pop(plan, None)
+        if loaded is None:
+            with released():
+                loaded = self._open(plan)
         self.loaded[plan] = loaded
+        if not loaded.bindings or loaded.bindings.sizes != sizes:
+            with held():  # half of this would leave addresses in memory that is gone
+                self._bind(plan, loaded, sizes)
+        return loaded
+
+    def _bind(self, plan: Plan, loaded: _Loaded, sizes: Sizes) -> None:
         if len(self.loaded) > self._most_loaded:
             self.unload(next(iter(self.loaded)))
         if self.arena is None or self.arena.size < plan.arena_bytes:
             self._grow(plan)
-        if loaded.bindings is None or loaded.bindings.sizes != sizes:
-            needed = max(map(plan.generated_scratch_bytes, (sizes, plan.graph.bounds)))
-            self._make_scratch(max(needed, 1) if plan.generated else 0)  # its device is that of the kernels' constants
+        needed = max(map(plan.generated_scratch_bytes, (sizes, plan.graph.bounds)))
+        self._make_scratch(max(needed, 1) if plan.generated else 0)  # its device is that of the kernels' constants
         if loaded.bindings is None:
             addresses = self._addresses(plan)
             calls = loaded.make_calls(addresses, self._scratch) if loaded.make_calls else None
             loaded.bindings = Bindings(plan, loaded.segments, loaded.sessions, addresses, calls)
             if len(plan.graph.nodes) >= MANY_NODES or self.held_bytes() >= MANY_BYTES:
                 release_free_memory()  # it walks the whole process's heap
-        if loaded.bindings.sizes != sizes:
-            loaded.checks.bind(sizes)
-            loaded.bindings.resize(sizes)
-        return loaded
+        loaded.checks.bind(sizes)
+        loaded.bindings.resize(sizes)
 
     def _make_scratch(self, size: int) -> None:
         if self._scratch.size < size:
@@ -109,6 +116,10 @@ class Machine:
             self.weights = {key: slot for key, slot in self.weights.items() if key in read}
             if not self.loaded:  # its sessions' packed weights must be gone before the next plan loads its own
                 release_free_memory()
+
+    def checks_after_a_run(self, plan: Plan) -> bool:
+        """Say whether this loaded plan has a check that only its run can answer."""
+        return bool(self.loaded[plan].checks.after_run)
 
     def held_bytes(self) -> int:
         slots = (*self.variables.values(), *self.weights.values())
@@ -156,17 +167,13 @@ class Machine:
         except Exception as error:
             if self._messages:  # the other ranks are in the middle of this step
                 self._messages.world.fail(f"the model failed while running: {error}")
-            raise GraphcError(f"the model failed while running: {error}") from None
+            kind = RefusedDataError if isinstance(error, RefusedDataError) else GraphcError
+            raise kind(f"the model failed while running: {error}") from None
 
     def _check_indices(self, loaded: _Loaded, names: Iterable[str]) -> None:
         assert loaded.bindings
         for name in names:
-            try:
-                loaded.checks.check_slot(loaded.checks.after_run[name], loaded.bindings.outputs[name])
-            except GraphcError as error:
-                if self._messages:  # the other ranks may have seen nothing wrong
-                    self._messages.world.fail(str(error))
-                raise
+            loaded.checks.check_slot(loaded.checks.after_run[name], loaded.bindings.outputs[name])
 
     def _run_segments(self, loaded: _Loaded, bindings: Bindings, part: slice = ALL) -> None:
         if self._handles:
@@ -175,7 +182,7 @@ class Machine:
             loaded.segments[part], loaded.sessions[part], bindings.of_sessions[part], strict=True
         ):
             if session:
-                session.run_with_iobinding(binding)
+                _run_session(session, binding, segment)
             if self._messages:
                 self._messages.poll()
             for node in segment.then:
@@ -276,12 +283,23 @@ class Machine:
         return addresses
 
 
+def _run_session(session: Any, binding: Any, segment: Segment) -> None:
+    try:
+        session.run_with_iobinding(binding)
+    except Exception as error:  # onnxruntime stops at the kernel that fails, and names it
+        if any(f"Name:'{name}'" in str(error) for name in segment.opaque):
+            raise RefusedDataError(str(error)) from None
+        raise
+
+
 def _run_between(island: IslandSession, operands: list[Slot], results: Mapping[int, Slot]) -> None:
-    arrays = island.run([slot.view if isinstance(slot.view, np.ndarray) else slot.read() for slot in operands])
+    try:
+        arrays = island.run([slot.view if isinstance(slot.view, np.ndarray) else slot.read() for slot in operands])
+    except GraphcError as error:
+        raise RefusedDataError(error.message) from None
     for index, slot in results.items():
-        require(
-            arrays[index].shape == slot.type.shape, f"an island gave {TensorType.of(arrays[index])} for {slot.type}"
-        )
+        if arrays[index].shape != slot.type.shape:
+            raise RefusedDataError(f"an island gave {TensorType.of(arrays[index])} for {slot.type}")
         slot.write(arrays[index])
 
 

@@ -37,6 +37,8 @@ PORTABLE = Target(
         "simplify",
         "cse",
         "bound-indices",
+        "check-divisors",
+        "gate-writes",
         "return-checks",
         "fold-constants",
         "cse",

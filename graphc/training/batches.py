@@ -2,20 +2,30 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from graphc.arrays import adapt
 from graphc.driver.step import Step, state_of
-from graphc.errors import require, unknown
-from graphc.frontend.library.losses import LABEL
+from graphc.errors import require
 from graphc.ir import Array, Dim, Sym
-from graphc.ir.attributes import coerce
+from graphc.ir.keys import PENDING
+from graphc.passes.train.accumulate import ENDS_GROUP
 from graphc.training import DEFAULT_BATCH
+from graphc.training.scales import Scales
 
 Batch = dict[str, Array]
-PIXEL_SCALE = 1 / 255
+Positioned = tuple[Batch, int]  # with the position after it
+
+
+class Rest(NamedTuple):
+    """The batches of an epoch from the position `start` on."""
+
+    start: int
+    batches: Iterator[Positioned]
 
 
 class Batches:
@@ -25,41 +35,55 @@ class Batches:
     repeats = True  # whether `epoch` gives the same batches when it is called again
     augmentation: Sequence[int] | None = None  # the seed of random changes to the samples; None in evaluation
 
-    def __init__(self, step: Step, scale: Mapping[str, float]) -> None:
-        require(
-            isinstance(scale, Mapping), f"scale maps input names to factors, as in {{'image': 1 / 255}}, not {scale!r}"
-        )
-        for name in scale.keys() - step.inputs.keys():
-            raise unknown("input", name, step.inputs)
-        self.step = step
-        self.scale = {name: coerce(factor, float, f"the scale of '{name}'") for name, factor in scale.items()}
-        self.scaled_as_pixels: set[str] = set()
+    def __init__(self, step: Step, scales: Scales) -> None:
+        self.step, self.scales = step, scales
 
-    def epoch(self, start: int, order: np.random.Generator | None) -> Iterator[tuple[Batch, int]]:
+    def epoch(self, start: int, order: np.random.Generator | None) -> Iterator[Positioned]:
         """Each batch from `start` on, with the position after it."""
         raise NotImplementedError
 
-    def _adapted(self, batch: Mapping[str, Array]) -> Batch:
-        return {name: adapt(name, x, self.step.inputs.get(name), self._factor(name, x)) for name, x in batch.items()}
+    def rest_of_epoch(self, start: int, order: np.random.Generator | None, fingerprint: list[int]) -> Rest:
+        """Go on with an epoch whose batches before `start` had this fingerprint, or begin it again if they differ."""
+        return Rest(start, self.epoch(start, order))
 
-    def _factor(self, name: str, array: Array) -> float | None:
-        type = self.step.inputs.get(name)
-        if name in self.scale or not type or not type.dtype.is_float or array.dtype.kind not in "iub":
-            return self.scale.get(name)
-        if name == LABEL:
-            return 1
-        if array.dtype != np.uint8:
-            return None
-        self.scaled_as_pixels.add(name)
-        return PIXEL_SCALE
+    def fingerprint(self, earlier: list[int], batch: Batch) -> list[int]:
+        """Return the fingerprint of an epoch's batches with this one. Where the seed fixes their order, it is empty."""
+        return earlier
+
+    def ending_the_last_group(self, batches: Iterator[Positioned]) -> Iterator[Positioned]:
+        """Mark an epoch's last batch, so that it ends a group of accumulated runs that would else stay open.
+
+        Only the next batch shows which is the last. It is read early just where no update comes before it.
+        """
+        count, state = self.step.train.accumulate, state_of(self.step)
+        pending = int(state.scalar(PENDING, 0))
+        item = next(batches, None)
+        while item:
+            batch, offset = item
+            pending = (pending + 1) % count if pending < count else 0
+            if not pending:
+                yield item
+                item = next(batches, None)
+                continue
+            batch = batch if self.repeats else copy.deepcopy(batch)  # a loader may fill the same arrays again
+            try:
+                item = next(batches, None)
+            except Exception:  # the fault waits for its turn
+                yield batch, offset
+                raise
+            yield (batch if item else batch | {ENDS_GROUP: np.array(True)}), offset
+
+    def _adapted(self, batch: Mapping[str, Array]) -> Batch:
+        types = self.step.inputs
+        return {name: adapt(name, x, types.get(name), self.scales.factor(name, x)) for name, x in batch.items()}
 
 
 class ByRows(Batches):
     """Samples that can be read in any order."""
 
-    def __init__(self, step: Step, scale: Mapping[str, float], rows: int, leading: Dim, batch_size: int | None) -> None:
+    def __init__(self, step: Step, scales: Scales, rows: int, leading: Dim, batch_size: int | None) -> None:
         """`leading` is the model's batch dimension."""
-        super().__init__(step, scale)
+        super().__init__(step, scales)
         dims = state_of(step).compiler.model.dims
         self.rows = self.size = rows
         self.batch_size = batch_size or (

@@ -9,11 +9,15 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-from graphc.driver.step import Step
-from graphc.errors import GraphcError, require, unknown
-from graphc.files import PathLike, as_path, check_output, reading, write_text
+from graphc.driver.checkpoints import recorded
+from graphc.driver.step import Step, state_of
+from graphc.driver.training_state import BEST
+from graphc.errors import GraphcError, did_you_mean, require, unknown
+from graphc.files import Contents, PathLike, as_path, check_output, reading, write_text
 from graphc.ir.attributes import coerce
+from graphc.signals import held
 from graphc.training.metrics import Record
+from graphc.training.saving import copy_file, previous_path
 
 Mode = Literal["min", "max"]
 
@@ -53,12 +57,24 @@ def as_callbacks(given: Any) -> list[Callback]:
     return [each if isinstance(each, Callback) else _Function(each) for each in callbacks]
 
 
+def _mode_of(monitor: str | None) -> Mode:
+    """Say whether a figure's best is its least or its greatest, which only a loss's or an accuracy's name tells."""
+    is_accuracy = "accuracy" in (monitor or "").lower()
+    if monitor and is_accuracy == ("loss" in monitor.lower()):
+        raise GraphcError(
+            f"the name of the figure to monitor, '{monitor}', does not tell which way is better: "
+            "pass mode='max' or mode='min'",
+            notes=did_you_mean(monitor, ["loss", "accuracy", "eval_loss", "eval_accuracy"]),
+        )
+    return "max" if is_accuracy else "min"
+
+
 class _Monitor(Callback):
     """It follows one figure of the records: by default `eval_loss`, or without held-out data `loss`."""
 
     def __init__(self, monitor: str | None, mode: Mode | None, min_delta: float) -> None:
         self.monitor, self.min_delta = coerce(monitor, str | None, "monitor"), coerce(min_delta, float, "min_delta")
-        self.mode = coerce(mode, Mode | None, "mode") or ("max" if "accuracy" in (monitor or "") else "min")
+        self.mode = coerce(mode, Mode | None, "mode") or _mode_of(monitor)
         self.best: float | None = None
         self.epochs_since_best = 0
 
@@ -68,11 +84,14 @@ class _Monitor(Callback):
             self._improves(record)
         return None
 
-    def _improves(self, record: Record) -> bool:
+    def _figure(self, record: Record) -> str:
         name = self.monitor or ("eval_loss" if "eval_loss" in record else "loss")
         if name not in record:
             raise unknown("figure to monitor", name, record)
-        value, sign = record[name], 1 if self.mode == "min" else -1
+        return name
+
+    def _improves(self, record: Record) -> bool:
+        value, sign = record[self._figure(record)], 1 if self.mode == "min" else -1
         if (
             value is None
             or not math.isfinite(value)
@@ -103,26 +122,42 @@ class EarlyStopping(_Monitor):
 
 
 class KeepBest(_Monitor):
-    """Writes a checkpoint to `path` after each epoch that is the best so far."""
+    """Writes a checkpoint to `path` after each epoch that is the step's best so far, earlier calls of `fit` included.
+
+    A file that another run left there is kept as `<name>.previous.safetensors`.
+    """
+
+    contents: Contents = "a checkpoint"
 
     def __init__(self, path: PathLike, monitor: str | None = None, *, mode: Mode | None = None) -> None:
         super().__init__(monitor, mode, 0.0)
         self.path = as_path(path)
 
     def on_epoch(self, step: Step, record: Record) -> None:
+        state, key = state_of(step), f"{self.mode} {self._figure(record)} in {self.path.name}"
+        if key in state.notes.get(BEST, ()):  # this step has written the file, which knows its own figure
+            stored = state.communicator.first(recorded(self.path, BEST).get(key) if step.rank == 0 else None)
+            self.best = coerce(stored, float | None, f"the best figure in {self.path}")
+        is_ours = self.best is not None
         if self._improves(record):
-            step.save_checkpoint(self.path)
+            with held():
+                if not is_ours and step.rank == 0 and self.path.exists():
+                    copy_file(self.path, previous_path(self.path, state.source.files))
+                state.notes[BEST] = state.notes.get(BEST, {}) | {key: self.best}
+                step.save_checkpoint(self.path)
 
 
 class StepLog(Callback):
     """Writes a JSON line for each step. A run that goes on keeps the lines up to its first step."""
+
+    contents: Contents = "JSON lines"
 
     def __init__(self, path: PathLike) -> None:
         self.path = as_path(path)
 
     def on_start(self, step: Step, history: Sequence[Record]) -> None:
         if step.rank == 0:
-            check_output(self.path)
+            check_output(self.path, contents=self.contents)
             with reading(self.path, "a log of steps"):  # a killed run may have left half a line at the end
                 lines = self.path.read_text("utf-8").split("\n")[:-1] if self.path.exists() else []
                 kept = [line for line in lines if json.loads(line)["step"] <= step.steps]

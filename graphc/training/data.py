@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import os
+import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from typing import Any
 
@@ -16,18 +17,21 @@ from graphc.driver.train import shape_labels
 from graphc.errors import GraphcError, require, unknown
 from graphc.ir import Array, ForeignType, Input
 from graphc.ir.dims import named
-from graphc.training.batches import Batch, Batches, ByRows
+from graphc.passes.train.accumulate import ENDS_GROUP
+from graphc.training.batches import Batch, Batches, ByRows, Positioned, Rest
 from graphc.training.images import ImageBatches, ImageFolder
 from graphc.training.rows import Rows
+from graphc.training.scales import Scales
 
 Data = Mapping[str, Any] | ImageFolder | Iterable[Any]
 CHECKED_BYTES = 16 << 20  # of labels at a time, since there may be more than memory holds
+SAMPLED_ELEMENTS = 1 << 16  # of each array, evenly spread, for a batch's fingerprint
 
 
 class Arrays(ByRows):
     """Arrays, or files of them, with one row for each sample. Lengths and labels are checked at once."""
 
-    def __init__(self, step: Step, data: Mapping[str, Any], batch_size: int | None, scale: Mapping[str, float]) -> None:
+    def __init__(self, step: Step, data: Mapping[str, Any], batch_size: int | None, scales: Scales) -> None:
         files = {name: str(x) for name, x in data.items() if isinstance(x, str | os.PathLike)}
         self.arrays = as_arrays(
             {name: read_array(files[name], name) if name in files else x for name, x in data.items()}
@@ -44,7 +48,7 @@ class Arrays(ByRows):
         typed = [name for name in self.arrays if not isinstance(step.inputs[name], ForeignType)]
         leading = step.inputs[typed[0]].shape[0] if typed else named("N")
         compiler = state_of(step).compiler
-        super().__init__(step, scale, rows, leading, batch_size)
+        super().__init__(step, scales, rows, leading, batch_size)
         self.sources = {name: Rows(x, just_mapped=name in files) for name, x in self.arrays.items()}
         # A wrong class axis shows in the labels' shape, and must not be blamed on their values.
         batch = shape_labels(step.train, compiler, self._batch(np.arange(min(self.batch_size, self.rows))))
@@ -69,15 +73,15 @@ class Arrays(ByRows):
     def _batch(self, rows: Array) -> Batch:
         return self._adapted({name: source.take(rows) for name, source in self.sources.items()})
 
-    def epoch(self, start: int, order: np.random.Generator | None) -> Iterator[tuple[Batch, int]]:
+    def epoch(self, start: int, order: np.random.Generator | None) -> Iterator[Positioned]:
         return ((self._batch(rows), position) for rows, position in self._rows_by_batch(start, order))
 
 
 class Iterated(Batches):
     """Batches as mappings, or as tuples in the order of the step's inputs. Their order is the iterable's own."""
 
-    def __init__(self, step: Step, batches: Iterable[Any], epochs: int, scale: Mapping[str, float]) -> None:
-        super().__init__(step, scale)
+    def __init__(self, step: Step, batches: Iterable[Any], epochs: int, scales: Scales) -> None:
+        super().__init__(step, scales)
         valid = isinstance(batches, Iterable) and not isinstance(batches, str | np.ndarray)
         require(valid, f"data is a mapping of input names to arrays, or an iterable of batches, not {batches!r:.60}")
         require(
@@ -89,9 +93,42 @@ class Iterated(Batches):
         except TypeError:  # a loader over a stream
             self.size = None
 
-    def epoch(self, start: int, order: np.random.Generator | None) -> Iterator[tuple[Batch, int]]:
+    def epoch(self, start: int, order: np.random.Generator | None) -> Iterator[Positioned]:
+        return self._numbered(itertools.islice(self.batches, start, None), start)
+
+    def rest_of_epoch(self, start: int, order: np.random.Generator | None, fingerprint: list[int]) -> Rest:
+        """The batches before `start` are read and compared. A loader that shuffles differs at the first."""
+        batches = self._numbered(self.batches, 0)
+        if not start:
+            return Rest(0, batches)
+        if not fingerprint and self.repeats:  # an older checkpoint has none, and a list has no order of its own making
+            return Rest(start, self.epoch(start, order))
+        found: list[int] = []
+        for item in itertools.islice(batches, start):
+            found = self.fingerprint(found, item[0])
+            if item[1] == 1 and found[:1] != fingerprint[:1]:
+                return Rest(0, itertools.chain([item], batches))
+        if found == fingerprint:
+            return Rest(start, batches)
+        require(
+            not isinstance(self.batches, Iterator),
+            f"the first {start} batches are not those that the checkpoint was trained on, and an iterator cannot begin "
+            "its epoch again: pass a list or a loader",
+        )
+        return Rest(0, self.epoch(0, order))
+
+    def fingerprint(self, earlier: list[int], batch: Batch) -> list[int]:
+        """It is a checksum of the first batch, and one of all."""
+        total = earlier[-1] if earlier else 0
+        for name in sorted(batch.keys() - {ENDS_GROUP}):
+            flat = batch[name].reshape(-1)
+            sample = flat[:: flat.size // SAMPLED_ELEMENTS + 1]
+            total = zlib.crc32(repr(sample.tolist()).encode() if sample.dtype == object else sample.tobytes(), total)
+        return [*(earlier[:1] or [total]), total]
+
+    def _numbered(self, batches: Iterable[Any], start: int) -> Iterator[Positioned]:
         names = list(self.step.inputs)
-        for position, batch in enumerate(itertools.islice(self.batches, start, None), start + 1):
+        for position, batch in enumerate(batches, start + 1):
             if not isinstance(batch, Mapping):
                 valid = isinstance(batch, tuple | list) and len(batch) == len(names)
                 require(valid, f"a batch is a mapping, or a tuple of ({', '.join(names)}), not {type(batch).__name__}")
@@ -100,9 +137,9 @@ class Iterated(Batches):
 
 
 def batches_of(
-    step: Step, data: Data, batch_size: int | None, epochs: int, scale: Mapping[str, float], like: Data | None = None
+    step: Step, data: Data, batch_size: int | None, epochs: int, scales: Scales, like: Data | None = None
 ) -> Batches:
     """Held-out images are numbered `like` the training data, of whose classes they may lack some."""
     if isinstance(data, ImageFolder):
-        return ImageBatches(step, data, batch_size, scale, (like if isinstance(like, ImageFolder) else data).classes)
-    return Arrays(step, data, batch_size, scale) if isinstance(data, Mapping) else Iterated(step, data, epochs, scale)
+        return ImageBatches(step, data, batch_size, scales, (like if isinstance(like, ImageFolder) else data).classes)
+    return Arrays(step, data, batch_size, scales) if isinstance(data, Mapping) else Iterated(step, data, epochs, scales)

@@ -20,6 +20,7 @@ from graphc.ir import Array, Sym
 from graphc.ir.attributes import coerce
 from graphc.runtime.host import usable_cores
 from graphc.training.batches import Batch, ByRows
+from graphc.training.scales import Scales
 
 # Pillow reads more, but some of it by starting other programs.
 FORMATS = {
@@ -31,6 +32,14 @@ BATCHES_AHEAD = 2
 
 def _is_hidden(path: Path) -> bool:
     return any(part.startswith(".") or part == "__MACOSX" for part in path.parts)
+
+
+def _grey_levels(values: Array) -> Array:
+    """Return 16-bit integers, or floats from 0 to 1, as floats from 0 to 255."""
+    white = 1 if values.dtype.kind == "f" else 65535
+    if not 0 <= values.min() <= values.max() <= white:
+        raise ValueError(f"its values run from {values.min():g} to {values.max():g}, and not from 0 to {white}")
+    return values.astype(np.float32) * np.float32(255 / white)
 
 
 class ImageFolder:
@@ -75,11 +84,22 @@ class ImageFolder:
                 if inner.is_dir() and not _is_hidden(Path(inner.name))
             }
         self.classes = list(found if classes is None else coerce(classes, tuple[str, ...], "the classes"))
+        self._has_given_order = classes is not None
         self.samples = [(path, name) for name, paths in found.items() for path in paths]
         require(self.samples, f"{self.folder} has no images in folders by class, as in cat/1.jpg")
 
     def __len__(self) -> int:
         return len(self.samples)
+
+    def keep_numbers(self, trained: Sequence[str]) -> None:
+        """Let the classes keep the numbers under which they were `trained`, and put new ones after those."""
+        if set(trained).isdisjoint(self.classes) or self.classes[: len(trained)] == list(trained):
+            return
+        require(
+            not self._has_given_order,
+            f"the weights were trained on the classes {listing(trained)}, in that order: begin `classes` with those",
+        )
+        self.classes = [*trained, *(name for name in self.classes if name not in trained)]
 
     def read(self, row: int, shape: tuple[int, int, int], random: np.random.Generator | None = None) -> Array:
         """One image as `[channels, height, width]`. With `random`, it is augmented."""
@@ -90,11 +110,11 @@ class ImageFolder:
         try:
             with Image.open(path, formats=sorted(set(FORMATS.values()))) as stored:
                 image = ImageOps.exif_transpose(stored)
-                if image.mode.startswith("I"):  # converting would cut off all that is over 255
-                    image = Image.fromarray(np.rint(np.asarray(image).clip(0, 65535) / 257).astype(np.uint8))
-                image = image.convert("RGBA" if "transparency" in image.info else image.mode).convert(
-                    "RGB" if channels == 3 else "L"
-                )
+                if image.mode[0] in "IF":  # converting would cut the values to whole numbers up to 255
+                    image = Image.fromarray(_grey_levels(np.asarray(image)))
+                else:
+                    image = image.convert("RGBA" if "transparency" in image.info else image.mode)
+                    image = image.convert("RGB" if channels == 3 else "L")
         except Exception as error:  # Pillow's decoders raise many kinds
             note = "pass over such files with --skip-unreadable, or skip_unreadable=True"
             raise GraphcError(f"cannot read the image {path}: {error}", notes=[note]) from None
@@ -102,7 +122,7 @@ class ImageFolder:
         left, top = across * max(0, image.width - width * scale), down * max(0, image.height - height * scale)
         box = left, top, min(image.width, left + width * scale), min(image.height, top + height * scale)
         pixels = np.asarray(image.resize((width, height), Image.Resampling.BILINEAR, box), np.float32) / 255
-        pixels = pixels.reshape(height, width, channels).transpose(2, 0, 1)
+        pixels = np.broadcast_to(pixels.reshape(height, width, -1).transpose(2, 0, 1), shape)
         return np.asarray(((pixels[..., ::-1] if self.flip and coin < 0.5 else pixels) - self.mean) / self.std)
 
 
@@ -114,7 +134,7 @@ class ImageBatches(ByRows):
         step: Step,
         images: ImageFolder,
         batch_size: int | None,
-        scale: Mapping[str, float],
+        scales: Scales,
         classes: Sequence[str],
     ) -> None:
         compiler = state_of(step).compiler
@@ -122,7 +142,7 @@ class ImageBatches(ByRows):
         fits = len(fed) == 1 and step.inputs[fed[0]].rank == 4 and step.inputs[fed[0]].shape[1] in (1, 3)
         require(fits, f"images go to one input of [N, 1 or 3, H, W], but the model takes {step.inputs}")
         self.name, self.images, type = fed[0], images, step.inputs[fed[0]]
-        super().__init__(step, scale, len(images), type.shape[0], batch_size)
+        super().__init__(step, scales, len(images), type.shape[0], batch_size)
         sides = images.size or type.bind(compiler.model.dims).shape[2:]
         require(not any(isinstance(side, Sym) for side in sides), f"the model takes {type}: give the images a size")
         self.shape = int(type.shape[1]), int(sides[0]), int(sides[1])

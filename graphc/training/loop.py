@@ -4,26 +4,30 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-import sys
+import math
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 from graphc.arrays import file_and_key
 from graphc.driver.step import Step, state_of
+from graphc.driver.training_state import CLASSES
 from graphc.errors import require
 from graphc.files import PathLike, check_output, claiming
 from graphc.ir import ceil_div
 from graphc.ir.attributes import coerce
+from graphc.ir.keys import PENDING
 from graphc.passes.train.optimizers import by_rate
-from graphc.training.batches import PIXEL_SCALE, Batches, ByRows
+from graphc.training.batches import Batches, ByRows
 from graphc.training.callbacks import Callback, KeepBest, StepLog, as_callbacks
 from graphc.training.data import Data, batches_of
-from graphc.training.metrics import Measures, MetricsFile, Record
+from graphc.training.images import ImageFolder
+from graphc.training.metrics import Measures, MetricsFile, Record, Scorer
 from graphc.training.position import Position, next_epoch, resumed, settings_of
 from graphc.training.run import Run
 from graphc.training.saving import Saver
+from graphc.training.scales import Scales
 
 
 def fit(
@@ -74,23 +78,28 @@ def fit(
     with ExitStack() as claims:
         with state.communicator.together():
             if checkpoint and leads:  # it may replace the weights that the run started from, which are kept beside it
-                check_output(checkpoint, source.path, *files)
+                check_output(checkpoint, source.path, *files, contents="a checkpoint")
                 claims.enter_context(state.claiming(checkpoint))
             if metrics:
-                check_output(metrics, checkpoint, *source.files, *files)
+                check_output(metrics, checkpoint, *source.files, *files, contents="JSON lines")
                 claims.enter_context(claiming(metrics))
             for each in listeners:
                 if isinstance(each, KeepBest | StepLog) and leads:
-                    check_output(each.path, checkpoint, metrics, source.path, *files)
-        batches = batches_of(step, data, batch_size, epochs, scale or {})
-        held_out = None if evaluate is None else batches_of(step, evaluate, batch_size, epochs, scale or {}, data)
+                    check_output(each.path, checkpoint, metrics, source.path, *files, contents=each.contents)
+        stored = state.read(checkpoint) if resume and checkpoint else None
+        notes = stored.notes if stored else state.notes
+        scales = Scales(step.inputs, scale or {}, notes)
+        if isinstance(data, ImageFolder):
+            data.keep_numbers(list(notes.get(CLASSES, ())))
+        batches = batches_of(step, data, batch_size, epochs, scales)
+        held_out = None if evaluate is None else batches_of(step, evaluate, batch_size, epochs, scales, data)
         sizes = {"the data's length": batches.size, "the length of the held-out data": held_out and held_out.size}
         options = {"the seed": seed, "shuffle": shuffle, "resume": resume, "saving": bool(checkpoint)}
         state.communicator.agree(counts | sizes | options)
 
         position = Position(int(seed), bool(shuffle), batches.size, settings=settings_of(step, batches))
-        if resume and checkpoint:
-            position = resumed(step, checkpoint, position)
+        if stored and checkpoint:
+            position = resumed(step, checkpoint, stored, position)
         else:
             position.epoch = next_epoch(step)
             epochs += position.epoch
@@ -98,15 +107,12 @@ def fit(
             for batch, _ in itertools.islice(held_out.epoch(0, None), 1):
                 step.evaluate(batch)
         _check_rates(step, batches, position, epochs, max_steps)
-        if progress:
-            for name in batches.scaled_as_pixels:
-                with suppress(OSError):
-                    note = f"note: '{name}' holds uint8, so it is scaled by 1/255; the scale option changes that"
-                    print(note, file=sys.stderr)
         log = MetricsFile(metrics, position.epoch) if metrics else None
-        state.notes["scale"] = dict.fromkeys(batches.scaled_as_pixels, PIXEL_SCALE) | batches.scale
-        saver = Saver(step, checkpoint, resume)
-        run = Run(step, position, saver, max_steps, checkpoint_every, listeners, measures or {}, evaluate_ema)
+        state.notes |= scales.notes
+        if isinstance(data, ImageFolder):
+            state.notes[CLASSES] = {name: number for number, name in enumerate(data.classes)}
+        saver, scorer = Saver(step, checkpoint, resume), Scorer(step, measures or {}, evaluate_ema)
+        run = Run(step, position, saver, max_steps, checkpoint_every, listeners, scorer, evaluate_ema)
         try:
             return run.train(epochs, batches, held_out, log, progress)
         finally:
@@ -117,8 +123,14 @@ def _check_rates(step: Step, batches: Batches, position: Position, epochs: int, 
     """A list of rates that is too short should fail now, not hours in."""
     if batches.size and position.epoch < epochs:
         size = batches.batch_size if isinstance(batches, ByRows) else 1
-        this_epoch, later_epochs = batches.size - position.offset, epochs - position.epoch - 1
-        last = step.steps + ceil_div(this_epoch, size) + later_epochs * ceil_div(batches.size, size)
+        count, updates = step.train.accumulate, state_of(step).updates(step.train.accumulate)
+        pending, last = int(state_of(step).scalar(PENDING, 0)), max_steps or math.inf
+        now, each = ceil_div(batches.size - position.offset, size), ceil_div(batches.size, size)
+        runs = int(max(0, min(now + (epochs - position.epoch - 1) * each, last - step.steps)))
+        whole_epochs, rest = divmod(max(0, runs - now), each)  # each epoch ends its last group
+        updates += (
+            ceil_div(pending + min(now, runs), count) + whole_epochs * ceil_div(each, count) + ceil_div(rest, count)
+        )
         for optimizer in by_rate(step.train.optimizer).values():
             if not callable(optimizer.lr):
-                optimizer.rate(max(0, min(last, max_steps or last) - 1) // step.train.accumulate)
+                optimizer.rate(max(0, updates - 1))

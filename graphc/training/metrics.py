@@ -7,7 +7,7 @@ import math
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +17,11 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
 from graphc.driver.step import Step, state_of
 from graphc.driver.train import LOSS
-from graphc.errors import GraphcError
 from graphc.files import PathLike, reading, write_text
 from graphc.frontend.library.losses import LABEL, BinaryCrossEntropy, BuiltInLoss, CrossEntropy
 from graphc.ir import Array, DType
+from graphc.passes.train.accumulate import ENDS_GROUP
+from graphc.training.loss_weights import LossWeights
 
 Record = dict[str, Any]
 # From a batch and its results to a mean over its rows, or to a sum and a count.
@@ -29,49 +30,29 @@ Measures = Mapping[str, Callable[[Mapping[str, Array], Mapping[str, Array]], Any
 
 @dataclass
 class Tally:
-    """Sums over an epoch. A short batch counts by its rows."""
+    """The sums from which the figures of some batches follow, as if those were one batch."""
 
     samples: int = 0
-    loss: float = 0.0
-    scored: float = 0  # rows, of which each counts by its share of labels that are not ignored
+    loss: float = 0.0  # each batch's, times its divisor
+    scored: float = 0  # the divisors; 1 for a loss that is a sum, however many batches there are
     correct: int = 0
     judged: int = 0
     seconds: float = 0.0
     measured: dict[str, list[float]] = field(
         default_factory=dict
     )  # the sum and the count of each of the user's measures
+    is_sum: bool = False
 
-    def add(self, step: Step, batch: Mapping[str, Array], results: Mapping[str, Array], measures: Measures) -> None:
-        rows, loss = next((len(x) for x in batch.values() if x.ndim), 1), step.train.loss
-        self.samples += rows
-        weight: float = rows
-        for name, measure in measures.items():
-            found = measure(batch, results)
-            total, count = found if isinstance(found, tuple) else (np.mean(found) * rows, rows)
+    def add(self, other: Tally) -> None:
+        self.samples, self.loss, self.is_sum = self.samples + other.samples, self.loss + other.loss, other.is_sum
+        self.scored = other.scored if other.is_sum else self.scored + other.scored
+        self.correct, self.judged = self.correct + other.correct, self.judged + other.judged
+        for name, (total, count) in other.measured.items():
             earlier = self.measured.get(name, [0.0, 0.0])
-            self.measured[name] = [earlier[0] + float(total), earlier[1] + float(count)]
-        if (
-            isinstance(loss, BinaryCrossEntropy)
-            and LABEL in batch
-            and (scores := _scores(step, loss, results)) is not None
-        ):
-            self.correct += int(np.count_nonzero((scores.ravel() > 0) == (batch[LABEL].ravel() > 0.5)))
-            self.judged += scores.size
-        if isinstance(loss, CrossEntropy) and LABEL in batch:
-            scores = _scores(step, loss, results)
-            is_dense = DType.of(batch[LABEL]).is_float
-            truth = (batch[LABEL].argmax(loss.axis) if is_dense else batch[LABEL]).ravel()
-            counts = np.full(truth.shape, True) if is_dense else truth != loss.ignore_index
-            if scores is not None:
-                self.correct += int(np.count_nonzero((scores.argmax(loss.axis).ravel() == truth) & counts))
-                self.judged += int(counts.sum())
-            if loss.reduction == "mean":  # the epoch's loss is a mean over the labels that count, like a batch's
-                shares = 1 if loss.weight is None or is_dense else np.take(loss.weight, np.where(counts, truth, 0))
-                weight = rows * float(np.mean(counts * shares))
-        if LOSS in results:
-            summed = isinstance(loss, BuiltInLoss) and loss.reduction == "sum"
-            self.loss += float(results[LOSS].mean()) * (1 if summed else weight)
-            self.scored += weight
+            self.measured[name] = [earlier[0] + total, earlier[1] + count]
+
+    def copy(self) -> Tally:
+        return replace(self, measured=dict(self.measured))
 
     def means(self, prefix: str = "") -> Record:
         means: Record = {}
@@ -85,6 +66,45 @@ class Tally:
 
     def speed(self) -> Record:
         return {"samples_per_second": self.samples / max(self.seconds, 1e-9)}
+
+
+class Scorer:
+    """Turns a batch and a step's results for it into a tally."""
+
+    def __init__(self, step: Step, measures: Measures, evaluates_ema: bool) -> None:
+        self._step, self._measures, self._evaluates_ema = step, measures, evaluates_ema
+        self._weights: dict[bool, LossWeights] = {}  # by whether they are those of training
+
+    def tally(self, batch: Mapping[str, Array], results: Mapping[str, Array], trains: bool) -> Tally:
+        step, loss, batch = self._step, self._step.train.loss, {k: x for k, x in batch.items() if k != ENDS_GROUP}
+        tally = Tally(samples=(rows := next((len(x) for x in batch.values() if x.ndim), 1)))
+        for name, measure in self._measures.items():
+            found = measure(batch, results)
+            tally.measured[name] = list(
+                map(float, found if isinstance(found, tuple) else (np.mean(found) * rows, rows))
+            )
+        has_labels = isinstance(loss, BinaryCrossEntropy | CrossEntropy) and LABEL in batch
+        if has_labels and isinstance(loss, BuiltInLoss) and (scores := _scores(step, loss, results)) is not None:
+            tally.correct, tally.judged = _hits(loss, scores, batch[LABEL])
+        if LOSS in results:
+            if trains not in self._weights:
+                state = state_of(step)
+                compiler = state.compiler if trains else state.evaluator(step.train, self._evaluates_ema)
+                self._weights[trains] = LossWeights(step.train, compiler)
+            divisor = self._weights[trains].of(batch)
+            tally.is_sum, tally.scored = divisor is None, 1 if divisor is None else divisor
+            tally.loss = float(results[LOSS].mean()) * tally.scored if tally.scored else 0.0
+        return tally
+
+
+def _hits(loss: BuiltInLoss, scores: Array, label: Array) -> tuple[int, int]:
+    """Count the right predictions, and all that count."""
+    if not isinstance(loss, CrossEntropy):
+        return int(np.count_nonzero((scores.ravel() > 0) == (label.ravel() > 0.5))), scores.size
+    is_dense = DType.of(label).is_float
+    truth = (label.argmax(loss.axis) if is_dense else label).ravel()
+    counts = np.full(truth.shape, True) if is_dense else truth != loss.ignore_index
+    return int(np.count_nonzero((scores.argmax(loss.axis).ravel() == truth) & counts)), int(counts.sum())
 
 
 def _scores(step: Step, loss: BuiltInLoss, results: Mapping[str, Array]) -> Array | None:
@@ -127,8 +147,6 @@ class MetricsFile:
     def __init__(self, path: PathLike, epochs_done: int) -> None:
         self.path = path
         self.records: list[Record] = []
-        if Path(path).suffix.lower() in (".safetensors", ".onnx", ".npy", ".npz") and Path(path).exists():
-            raise GraphcError(f"writing the metrics would overwrite {path}", notes=["name a file such as run.jsonl"])
         if epochs_done and Path(path).exists():
             with reading(path, "a file of JSON lines"):
                 records = [json.loads(line) for line in Path(path).read_text("utf-8").splitlines() if line.strip()]

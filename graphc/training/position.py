@@ -5,10 +5,12 @@ from __future__ import annotations
 import math
 import numbers
 import warnings
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, get_origin
 
-from graphc.driver.checkpoints import plain_options
+import numpy as np
+
+from graphc.driver.checkpoints import Checkpoint, plain_options
 from graphc.driver.step import Step, state_of
 from graphc.errors import GraphcError
 from graphc.files import PathLike, reading
@@ -31,6 +33,18 @@ class Position:
     tally: Tally = field(default_factory=Tally)
     settings: dict[str, str] = field(default_factory=dict)  # kept only to tell a resumed run what it changes
     history: list[Record] = field(default_factory=list)  # of the epochs so far, if there are callbacks to tell
+    fingerprint: list[int] = field(default_factory=list)  # of an iterable's batches so far in this epoch
+
+    def copy(self) -> Position:
+        """Return a position that later steps in this epoch do not change."""
+        return replace(self, tally=self.tally.copy())
+
+    def begin_epoch(self, epoch: int) -> None:
+        self.epoch, self.offset, self.tally, self.fingerprint = epoch, 0, Tally(), []
+
+    def order(self, epoch: int | None = None) -> np.random.Generator | None:
+        """Return what shuffles the rows of an epoch, by default this one."""
+        return np.random.default_rng([self.seed, self.epoch if epoch is None else epoch]) if self.shuffle else None
 
     @staticmethod
     def from_json(saved: Any) -> Position:
@@ -48,7 +62,7 @@ class Position:
 def settings_of(step: Step, batches: Batches) -> dict[str, str]:
     train = step.train
     settings: dict[str, object] = {"the batch size": batches.batch_size} if isinstance(batches, ByRows) else {}
-    settings |= {"accumulate": train.accumulate, "ema": train.ema, "the scale": batches.scale}
+    settings |= {"accumulate": train.accumulate, "ema": train.ema, "the scale": batches.scales.given}
     settings["the model's options"] = sorted(plain_options(state_of(step).source.options).items())
     if isinstance(train.loss, BuiltInLoss | str):
         settings["the loss"] = f"{train.loss!r:.300}"
@@ -61,8 +75,8 @@ def settings_of(step: Step, batches: Batches) -> dict[str, str]:
     return {name: str(value) for name, value in settings.items()}
 
 
-def resumed(step: Step, path: PathLike, fresh: Position) -> Position:
-    checkpoint = state_of(step).read(path)
+def resumed(step: Step, path: PathLike, checkpoint: Checkpoint, fresh: Position) -> Position:
+    """Give the step the state of the checkpoint that was read from `path`, and return its position."""
     with reading(path, "a checkpoint of gc.fit or graphc train"):
         position = Position.from_json(checkpoint.position) if checkpoint.position else fresh
     if position.offset and position.size != fresh.size:

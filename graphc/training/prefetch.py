@@ -2,38 +2,38 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 from graphc.driver.step import Step, run_beside, state_of
-from graphc.frontend.library.losses import LABEL
 from graphc.ir import Array, TensorType, f16, f32, f64
 from graphc.runtime.cuda.arrays import DeviceArray
 from graphc.runtime.memory import Block, Slot
 from graphc.runtime.settings import Device
-from graphc.training.batches import Batch
-
-Positioned = tuple[Batch, int]  # with the position after it
+from graphc.training.batches import Batch, Batches, Positioned
 
 
-def run_all(step: Step, batches: Iterator[Positioned], reads_ahead: bool) -> Iterator[tuple[Batch, int, Batch]]:
-    """Each batch, the position after it and its results."""
+def runs_of(
+    step: Step, data: Batches, batches: Iterator[Positioned]
+) -> Iterator[tuple[Batch, int, Callable[[], Batch]]]:
+    """Yield each batch, the position after it, and a function that runs the step on it."""
     gpu = state_of(step).executor.feeding_gpu
-    if not gpu or not reads_ahead:
-        yield from ((batch, offset, step.run(batch)) for batch, offset in batches)
+    if not gpu or data.size is None:  # a generator has no length, and may make each batch from the latest weights
+        yield from ((batch, offset, partial(step.run, batch)) for batch, offset in batches)
         return
-    ahead = _Ahead(step, gpu, batches)
+    ahead = _Ahead(step, gpu, batches, may_be_refilled=not data.repeats)
     ahead.fetch()
     while taken := ahead.take():
         (batch, offset), feeds = taken
-        yield batch, offset, run_beside(step, feeds, ahead.fetch)
+        yield batch, offset, partial(run_beside, step, feeds, ahead.fetch)
 
 
 class _Ahead:
     """One batch. A step copies its feeds into the arena before its kernels start, so each input needs one place."""
 
-    def __init__(self, step: Step, gpu: Device, batches: Iterator[Positioned]) -> None:
-        self._inputs, self._gpu, self._batches = step.inputs, gpu, batches
+    def __init__(self, step: Step, gpu: Device, batches: Iterator[Positioned], may_be_refilled: bool) -> None:
+        self._inputs, self._gpu, self._batches, self._may_be_refilled = step.inputs, gpu, batches, may_be_refilled
         self._blocks: dict[str, Block] = {}
         self._next: tuple[Positioned, dict[str, Any]] | Exception | None = None
 
@@ -46,8 +46,8 @@ class _Ahead:
             self._next = error
 
     def _ready(self, batch: Batch, offset: int) -> tuple[Positioned, dict[str, Any]]:
-        """A loader may fill the same arrays again, and the labels are scored only after that."""
-        batch = {name: x.copy() if name == LABEL else x for name, x in batch.items()}
+        """A loader may fill the same arrays again, and the run looks at the batch only after that."""
+        batch = {name: x.copy() if self._may_be_refilled else x for name, x in batch.items()}
         return (batch, offset), {name: self._copied(name, x) for name, x in batch.items()}
 
     def take(self) -> tuple[Positioned, dict[str, Any]] | None:

@@ -1,6 +1,6 @@
-"""Goes back to just before a step whose loss was not finite, to see where that began.
+"""Takes a run back to the last good state after a loss or a weight that is not finite, and finds where that began.
 
-A step overwrites its weights, so a run keeps a recent copy of them in a temporary file.
+A step overwrites its weights. So a run keeps a recent copy of them in a temporary file, and runs the steps since again.
 """
 
 from __future__ import annotations
@@ -9,98 +9,187 @@ import contextlib
 import itertools
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
 from graphc.driver.feeds import sizes_of
 from graphc.driver.non_finite import Cause, first_non_finite
-from graphc.driver.step import Step, state_of
+from graphc.driver.per_parameter import with_own_counts
+from graphc.driver.step import Step, rates_of, state_of, updates_of_group
 from graphc.driver.train import LOSS, shape_labels
 from graphc.errors import GraphcError
-from graphc.ir import Array, Variable
+from graphc.ir import Array, Lazy, TensorType
 from graphc.ops.opaque import Opaque
-from graphc.passes.train.optimizers import by_rate
+from graphc.passes.train.accumulate import ENDS_GROUP
+from graphc.signals import held
 from graphc.training.batches import Batch
+from graphc.training.position import Position
 
 LEAST_SECONDS, TIMES_THE_COST = 30, 200  # between two copies in one epoch
+LOGGED_BYTES = 256 << 20  # of a loader's batches since the last copy; the steps on later ones cannot be run again
+Again = Callable[[int], Iterator[tuple[Batch, int]]]  # gives an epoch's batches from an offset on
 
 
-class Replay:
-    def __init__(self, step: Step) -> None:
-        self.step, self.state = step, state_of(step)
-        self.is_possible = step.ranks == 1 and not any(
-            isinstance(x.op, Opaque) for x in self.state.compiler.graph.nodes
-        )
-        self._files = contextlib.ExitStack()
-        self._due = 0.0
+class _Stored:
+    """Tensors in a nameless temporary file. Writing may raise OSError."""
+
+    def __init__(self) -> None:
+        self._file: IO[bytes] = tempfile.TemporaryFile()  # noqa: SIM115
+        self.size = 0
+
+    def add(self, type: TensorType, pieces: Iterable[Any]) -> Lazy:
+        """Write one tensor's bytes, and return the way to read it back."""
+        start, self.size = self.size, self.size + type.nbytes
+        self._file.writelines(pieces)
+        self._file.flush()
+
+        def load() -> Array:
+            self._file.seek(start)
+            return np.frombuffer(self._file.read(type.nbytes), type.dtype.numpy).reshape(list(map(int, type.shape)))
+
+        return Lazy(type, load)
 
     def close(self) -> None:
         with contextlib.suppress(OSError):  # it flushes what a full disk did not take
-            self._files.close()
+            self._file.close()
 
-    def mark(self, offset: int, if_due: bool = False) -> None:
-        """Copy the variables, as they are at this position in the epoch."""
-        if not self.is_possible or (if_due and time.perf_counter() < self._due):
-            return
+
+class _Done(NamedTuple):
+    """A step since the copy."""
+
+    batch: Mapping[str, Lazy] | None  # None if the data gives it again
+    options: Batch  # its rates, and whether it ended a group
+    position: Position  # after it
+
+
+class Outcome(NamedTuple):
+    """What a run has learned by going back."""
+
+    position: Position  # of the state that the step now has
+    cause: Cause | None
+
+
+class Replay:
+    """The last copy of a step's variables, and what it takes to run the steps since then again."""
+
+    def __init__(self, step: Step) -> None:
+        self.step, self.state = step, state_of(step)
+        self._file: _Stored | None = None  # None while there is no copy
+        self._done: list[_Done] = []
+        self._due = 0.0
+
+    def close(self) -> None:
+        if self._file:
+            self._file.close()
+        self._file = None
+
+    def is_due(self) -> bool:
+        """Say whether the copy is so old that a new one costs little beside the steps since."""
+        return self.state.communicator.on_any_rank(time.perf_counter() > self._due)
+
+    def mark(self, position: Position, again: Again | None) -> None:
+        """Copy the variables, which must be finite, as they are at this position."""
         start = time.perf_counter()
-        self.close()
-        try:
-            self._file = self._files.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-            for slot in self.state.executor.machine.variables.values():
-                self._file.writelines(slot.contents().byte_pieces())
-            self._file.flush()
-        except OSError:  # a full disk is no reason to stop training
-            self.is_possible = False
-        self._keys, self._offset, self._steps = list(self.state.executor.machine.variables), offset, self.step.steps
+        with held():
+            self.close()
+            self._position, self._steps, self._again, self._done = position.copy(), self.step.steps, again, []
+            self._updates, self._logged = updates_of_group(self.step), 0
+            try:
+                self._file = _Stored()
+                slots = self.state.executor.machine.variables
+                self._copy = {key: self._file.add(x.type, x.contents().byte_pieces()) for key, x in slots.items()}
+            except OSError:  # a full disk is no reason to stop training
+                self.close()
         self._due = start + max(LEAST_SECONDS, TIMES_THE_COST * (time.perf_counter() - start))
 
-    def _marked(self) -> Iterator[tuple[str, Array]]:
-        self._file.seek(0)
-        for key in self._keys:
-            type = self.state.executor.machine.variables[key].type
-            yield key, np.frombuffer(self._file.read(type.nbytes), type.dtype.numpy).reshape(list(map(int, type.shape)))
+    def note(self, batch: Batch, position: Position) -> None:
+        """Remember the step that has just run. After a gap, or a write that was no such step, none can be run again."""
+        count = len(self._done) + 1
+        follows = (self.step.steps, updates_of_group(self.step)) == (self._steps + count, self._updates + count)
+        if not self._file or not follows or self._logged > LOGGED_BYTES:
+            return
+        logged = None
+        if not self._again:
+            self._logged += sum(x.nbytes for x in batch.values())
+            try:
+                logged = {name: self._file.add(x.type, x.byte_pieces()) for name, x in _tensors(batch).items()}
+            except (OSError, GraphcError):  # the disk is full, or the batch holds strings
+                return
+        self._done.append(_Done(logged, self._options(batch), position.copy()))
 
-    def cause(self, batch: Batch, again: Callable[[int], Iterator[tuple[Batch, int]]] | None) -> Cause | None:
-        """Of the last step's loss. `again` gives the epoch's batches from a position, if they can be had again."""
-        if not self.is_possible:
+    def _options(self, batch: Batch) -> Batch:
+        ending = {ENDS_GROUP: batch[ENDS_GROUP]} if ENDS_GROUP in batch else {}
+        return ending | rates_of(self.step)
+
+    def go_back(self, bad: Batch | None) -> Outcome | None:
+        """Give the step its last good state. `bad` is the batch whose loss was not finite, if one was.
+
+        That is the state just before the step that went wrong, if this step goes wrong from the copy too. Otherwise the
+        weights were already running away, and it is the copy. Return None if there is no copy.
+        """
+        communicator = self.state.communicator
+        if communicator.on_any_rank(self._file is None):
             return None
-        if not again:  # older weights still show a fault of the batch
-            return self._in_step(batch, dict(self._marked()), None)
-        last = self.step.steps - 1
-        try:
-            cause = self._in_step(*self._go_to(last, again), None)
-            if cause and isinstance(cause.node.op, Variable) and last > self._steps:  # the update before broke it
-                cause = self._in_step(*self._go_to(last - 1, again), cause.node.op.key) or cause
-        finally:
-            self.step.steps = last + 1
-        return cause
+        del self._done[communicator.least(len(self._done)) :]
+        is_next = self._steps + len(self._done) + 1 == self.step.steps  # else the state before it cannot be had again
+        bad = bad | self._options(bad) if bad and is_next else None
+        count, broken = len(self._done), self._go_to(len(self._done))
+        if broken:
+            count, bad, broken = self._first_to_break()
+            self._go_to(count)
+        cause = self._cause(bad, broken) if bad else None
+        if bad and count:
+            self._go_to(0)
+            self._go_to(count if self._goes_wrong(bad) else (count := 0))
+        return Outcome(self._done[count - 1].position if count else self._position, cause)
 
-    def _go_to(self, steps: int, again: Callable[[int], Iterator[tuple[Batch, int]]]) -> tuple[Batch, dict[str, Array]]:
-        """The next batch, and the variables."""
-        slots, batches = self.state.executor.machine.variables, again(self._offset)
-        with self.state.executor.updating():
-            for key, array in self._marked():
-                slots[key].write(array)
-        self.step.steps = self._steps
-        for batch, _ in itertools.islice(batches, steps - self._steps):
-            self.step.run(batch)
-        return next(batches)[0], {key: slot.read() for key, slot in slots.items()}
+    def _feeds(self) -> Iterator[Batch]:
+        """Yield those of each step since the copy."""
+        fresh = self._again(self._position.offset) if self._again else iter(())
+        for done in self._done:
+            batch = next(fresh)[0] if done.batch is None else {name: x.load() for name, x in done.batch.items()}
+            yield batch | done.options
 
-    def _in_step(self, batch: Batch, variables: dict[str, Array], key: str | None) -> Cause | None:
-        """Of the loss, or of this variable's update."""
-        compiler, train = self.state.compiler, self.step.train
-        feeds = shape_labels(train, compiler, batch)
+    def _go_to(self, count: int) -> str | None:
+        """Take the state after this many steps since the copy. Return the key of a variable that is not finite then."""
+        executor, copy = self.state.executor, self._copy
+        with executor.lock, executor.updating():
+            if self.state.compiler.options.per_parameter:
+                copy = with_own_counts(copy, executor.graph)
+            for key in copy.keys() & executor.machine.variables.keys():
+                executor.machine.variables[key].fill(copy[key])
+            self.step.steps = self._steps
+        for feeds in itertools.islice(self._feeds(), count):
+            self.step.run(feeds)
+        return self.state.not_finite()
+
+    def _first_to_break(self) -> tuple[int, Batch | None, str | None]:
+        """Return how many steps since the copy left the variables finite, the next one's feeds, and a key it broke."""
+        if not self._go_to(0):
+            for count, feeds in enumerate(self._feeds()):
+                self.step.run(feeds)
+                if key := self.state.not_finite():
+                    return count, feeds, key
+        return 0, None, None
+
+    def _goes_wrong(self, feeds: Batch) -> bool:
+        return not np.isfinite(self.step.run(feeds)[LOSS]).all() or bool(self.state.not_finite())
+
+    def _cause(self, feeds: Batch, key: str | None) -> Cause | None:
+        """Run the next step in NumPy, to find the op that spoils its loss or the update of the variable `key`."""
+        compiler = self.state.compiler
+        if self.step.ranks > 1 or compiler.graph.has(Opaque):
+            return None
+        feeds = shape_labels(self.step.train, compiler, feeds)
         graph = compiler.graph_at(compiler.first_sizes | sizes_of(feeds, compiler.inputs))
-        rates = (
-            {
-                name: np.array(each.rate(self.step.steps // train.accumulate))
-                for name, each in by_rate(train.optimizer).items()
-            }
-            if key
-            else {}
-        )
+        variables = {name: slot.read() for name, slot in self.state.executor.machine.variables.items()}
         root = graph.outputs[LOSS] if key is None else graph.updates.get(key)
         with contextlib.suppress(GraphcError, MemoryError):  # the caller has an error to report already
-            return first_non_finite(graph, root, variables | rates | feeds) if root else None
+            return first_non_finite(graph, root, variables | feeds) if root else None
         return None
+
+
+def _tensors(batch: Batch) -> dict[str, Lazy]:
+    return {name: Lazy.of(x) for name, x in batch.items()}

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import signal
+import functools
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import dataclass, field
+from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass
 from operator import methodcaller
 
 import numpy as np
@@ -14,44 +14,109 @@ from rich.progress import Progress
 
 from graphc.driver.step import Step, rates_of, state_of
 from graphc.driver.train import LOSS
-from graphc.errors import GraphcError, require
+from graphc.driver.training_state import NotFiniteError
+from graphc.errors import GraphcError, printable, require
 from graphc.ir.keys import LOSS_SCALE
 from graphc.passes.train.loss_scaling import LEAST_SCALE
-from graphc.signals import deferred
-from graphc.training.batches import Batch, Batches
+from graphc.signals import held
+from graphc.training.batches import Batch, Batches, Positioned
 from graphc.training.callbacks import Callback
-from graphc.training.metrics import Measures, MetricsFile, Record, Tally, describe, progress_bar
+from graphc.training.metrics import MetricsFile, Record, Scorer, Tally, describe, progress_bar
 from graphc.training.position import Position
-from graphc.training.prefetch import run_all
+from graphc.training.prefetch import runs_of
 from graphc.training.replay import Replay
-from graphc.training.saving import ADVICE, Saver
+from graphc.training.saving import Saver
+from graphc.training.stopping import StopRequest
 
 MOST_LOST_STEPS = 10
-
-
-class _NotFiniteError(GraphcError):
-    """The weights are then not worth saving."""
+ADVICE = "check the data, lower the rate, or clip the gradients"
 
 
 @dataclass
 class Run:
+    """Trains a step from a position on. However the run ends, the steps that it has finished are kept."""
+
     step: Step
     position: Position
     saver: Saver
     max_steps: int | None
     save_every: int | None
     callbacks: Sequence[Callback]
-    measures: Measures
+    scorer: Scorer
     evaluates_ema: bool
     is_ended: bool = False  # by a callback
-    signals: list[int] = field(default_factory=list)
-    stopped: bool = False
+    is_stopped: bool = False  # by a signal
     lost_in_a_row: int = 0  # steps whose loss was not finite
+    bad_batch: Batch | None = None  # the one whose loss ends the run
 
-    def stops(self) -> bool:
+    def __post_init__(self) -> None:
+        self.state, self.first_steps = state_of(self.step), self.step.steps
+        self.stop, self.replay = StopRequest(may_leave_a_loader=self.step.ranks == 1), Replay(self.step)
+
+    def train(
+        self, epochs: int, batches: Batches, held_out: Batches | None, log: MetricsFile | None, progress: bool
+    ) -> list[Record]:
+        """Return a record for each epoch. After Ctrl-C or SIGTERM, raise KeyboardInterrupt."""
+        history = []
+        with self.stop.listening(), closing(self.replay), ExitStack() as ends:
+            for each in self.callbacks:
+                ends.callback(each.on_end, self.step)
+            try:
+                try:
+                    history = self._epochs(epochs, batches, held_out, log, progress)
+                except NotFiniteError as error:
+                    self._go_back(error)
+                    raise
+            except NotFiniteError:
+                raise
+            except BaseException as error:
+                try:
+                    self._save_finished_steps(error)
+                finally:  # a signal's handler may have raised just before, as each of a loader's dying workers makes it
+                    self._save_finished_steps(error)
+                # The signal has reached the loader's workers and the C compiler too, so their failure is no news.
+                self.is_stopped = isinstance(error, KeyboardInterrupt) or bool(
+                    self.stop.signal and isinstance(error, Exception)
+                )
+                if not self.is_stopped:
+                    if isinstance(error, GraphcError) and self.step.steps > self.first_steps:
+                        error.message += self.saver.whereabouts()
+                    raise
+        if self.is_stopped or self._stops():
+            self.stop.pass_on()
+            saved = self.saver.saved_at
+            raise KeyboardInterrupt(*([f"{self.saver.path} holds step {saved}"] if saved else []))
+        return history
+
+    def _save_finished_steps(self, error: BaseException) -> None:
+        """Saving takes all ranks, so it is left out if the others may not have failed."""
+        with held(), suppress(GraphcError):
+            if self._has_unsaved_steps() and self.state.executor.is_whole and self.state.communicator.all_have(error):
+                try:
+                    self.saver.save(self.position)
+                except NotFiniteError as hidden:
+                    self._go_back(hidden)
+
+    def _has_unsaved_steps(self) -> bool:
+        return self.step.steps > max(self.first_steps, self.saver.saved_at or 0)
+
+    def _go_back(self, error: NotFiniteError) -> None:
+        """Give the step and the checkpoint the last good state, and say so in the error."""
+        rescued, kept = None, ""
+        with held(), suppress(GraphcError):
+            if rescued := self.replay.go_back(self.bad_batch):
+                vars(self.position).update(vars(rescued.position))
+                if rescued.cause:
+                    error.location, error.notes = rescued.cause.node.origin.location, [str(rescued.cause)]
+                if self.saver.path and self._has_unsaved_steps():
+                    kept = self.saver.save_beside_the_last(self.position)
+        error.message += self.saver.whereabouts() + kept
+        error.notes += [ADVICE, *([f"the step is back at its state after step {self.step.steps}"] if rescued else [])]
+
+    def _stops(self) -> bool:
         """All ranks stop at the same step, whichever got the signal."""
-        self.stopped = state_of(self.step).communicator.on_any_rank(bool(self.signals))
-        return self.stopped
+        self.is_stopped = self.state.communicator.on_any_rank(bool(self.stop.signal))
+        return self.is_stopped
 
     def _has_steps_left(self) -> bool:
         return not self.is_ended and (self.max_steps is None or self.step.steps < self.max_steps)
@@ -59,147 +124,124 @@ class Run:
     def _tell(self, event: Callable[[Callback], bool | None]) -> None:
         """Every callback hears of it, even after one has asked for the end."""
         if self.callbacks:
-            with state_of(self.step).communicator.together():
+            with self.state.communicator.together():
                 answers = [event(each) for each in self.callbacks]
-            self.is_ended |= state_of(self.step).communicator.on_any_rank(any(answers))
+            self.is_ended |= self.state.communicator.on_any_rank(any(answers))
 
-    def train(
+    def _epochs(
         self, epochs: int, batches: Batches, held_out: Batches | None, log: MetricsFile | None, progress: bool
     ) -> list[Record]:
         step, position, history = self.step, self.position, []
-        with (
-            deferred(signal.SIGINT, signal.SIGTERM) as self.signals,
-            progress_bar(progress) as bar,
-            ExitStack() as ends,
-        ):
-            self.replay = ends.enter_context(closing(Replay(step)))
-            for each in self.callbacks:
-                ends.callback(each.on_end, step)
+        with progress_bar(progress) as bar:
             self._tell(lambda each: each.on_start(step, list(position.history)))
-            while position.epoch < epochs and self._has_steps_left() and not self.stops():
+            while position.epoch < epochs and self._has_steps_left() and not self._stops():
                 label = f"epoch {position.epoch + 1}/{epochs}"
-                whole = self.epoch(batches, bar, label)
+                whole = self._epoch(batches, bar, label)
                 record = {"epoch": position.epoch + 1, "step": step.steps}
                 record |= position.tally.means() | position.tally.speed()
                 if step.skipped_steps:
                     record["skipped_steps"] = step.skipped_steps
-                if whole:
-                    position.epoch, position.offset, position.tally = position.epoch + 1, 0, Tally()
-                self.saver.save(position)  # first, since evaluating and reporting can fail
-                if whole or not self.stopped:
+                with held():
+                    if whole:
+                        position.begin_epoch(position.epoch + 1)
+                    self.saver.save(position)  # first, since evaluating and reporting can fail
+                if whole or not self.is_stopped:
                     record |= self._evaluate(held_out) if held_out else {}
                     history.append(record)
                     if log:
                         log.add(record)
                     if progress:
-                        self._print(f"{label}  step {step.steps}  {describe(record)}")
+                        _print(f"{label}  step {step.steps}  {describe(record)}")
                 if whole and self.callbacks:
                     self._tell(methodcaller("on_epoch", step, dict(record)))
                     position.history.append(record)
                     self.saver.save(position)  # so that a resumed run's callbacks know of this epoch
-        if self.stops():
-            saved = self.saver.saved_at
-            raise KeyboardInterrupt(*([f"{self.saver.path} holds step {saved}"] if saved else []))
         return history
 
     def _evaluate(self, batches: Batches) -> Record:
-        tally, state = Tally(), state_of(self.step)
-        with state.executor.lock, state.averaged(self.evaluates_ema):
-            for batch, _ in batches.epoch(0, None):
-                tally.add(self.step, batch, self.step.evaluate(batch), self.measures)
+        tally, options = Tally(), {"ema": True} if self.evaluates_ema else {}
+        for batch, _ in self.stop.fetching(batches.epoch(0, None)):
+            tally.add(self.scorer.tally(batch, self.step.evaluate(batch, **options), trains=False))
         return tally.means("eval_")
 
-    def _print(self, line: str) -> None:
-        try:
-            print(line, flush=True)
-        except OSError as error:
-            raise GraphcError(f"cannot write to stdout: {error.strerror}{self.saver.whereabouts()}") from None
-
-    def epoch(self, batches: Batches, bar: Progress, label: str) -> bool:
+    def _epoch(self, batches: Batches, bar: Progress, label: str) -> bool:
         """Train on the rest of the epoch, and say whether its end was reached."""
-        step, position, tally = self.step, self.position, self.position.tally
+        step, position = self.step, self.position
+        rest = self._rest_of_epoch(batches)
+        again = functools.partial(self._batches_from, batches, position.epoch) if batches.repeats else None
+        self.replay.mark(position, again)
         task = bar.add_task(label, total=batches.size, completed=position.offset, status="")
-        clock = time.perf_counter()
-        batches.augmentation = position.seed, position.epoch
-        self.replay.mark(position.offset)
+        self._clock, self._skipped = time.perf_counter(), step.skipped_steps
         try:
-            skipped = step.skipped_steps
-            with self._saving_on_a_fault():
-                for batch, offset, results in self._steps(batches):
-                    skipped_before, skipped = skipped, step.skipped_steps
-                    is_finite = np.isfinite(results[LOSS]).all()
-                    if not is_finite:
-                        self._pass_over_overflow(batches, batch, was_skipped=skipped > skipped_before)
-                    position.offset, started, clock = offset, clock, time.perf_counter()
-                    tally.seconds += clock - started
-                    if is_finite:
-                        tally.add(step, batch, results, self.measures)
-                        self.lost_in_a_row = 0
-                    if self.callbacks:
-                        self._tell(methodcaller("on_step", step, self._record_of(batch, results)))
-                    if not bar.disable:
-                        bar.update(task, completed=offset, status=describe(tally.means() | tally.speed()))
-                    if self.stops() or not self._has_steps_left():
-                        return offset == batches.size
-                    if self.save_every and step.steps % self.save_every == 0:
-                        self.saver.save(position)
-                    self.replay.mark(offset, if_due=True)
+            for batch, offset, run in runs_of(step, batches, rest):
+                with held():  # the position must never be a step behind the weights
+                    figures = self._count(batches, batch, offset, run())
+                if self.callbacks:
+                    rates = {name: float(str(rate)) for name, rate in rates_of(step).items()}
+                    record = {"epoch": position.epoch + 1, "step": step.steps} | figures.means() | rates
+                    self._tell(methodcaller("on_step", step, record))
+                if not bar.disable:
+                    bar.update(task, completed=offset, status=describe(position.tally.means() | position.tally.speed()))
+                if self._stops() or not self._has_steps_left():
+                    return offset == batches.size
+                if self.save_every and step.steps % self.save_every == 0:
+                    self.saver.save(position)
+                if self.replay.is_due():
+                    self.saver.require_finite()
+                    self.replay.mark(position, again)
         finally:
             bar.remove_task(task)
-        if self.lost_in_a_row and not tally.samples:
+        if self.lost_in_a_row and not position.tally.samples:
             raise self._not_finite()
         if step.loss_scale <= LEAST_SCALE:
-            raise GraphcError(
-                f"the gradients are not finite at any loss scale, by step {step.steps}{self.saver.whereabouts()}",
-                notes=[ADVICE],
-            )
-        require(tally.samples, "the data has no batches")
+            raise GraphcError(f"the gradients are not finite at any loss scale, by step {step.steps}", notes=[ADVICE])
+        require(position.tally.samples, "the data has no batches")
         return True
 
-    def _record_of(self, batch: Batch, results: Batch) -> Record:
-        (tally := Tally()).add(self.step, batch, results, self.measures)
-        return {"epoch": self.position.epoch + 1, "step": self.step.steps} | tally.means() | rates_of(self.step)
+    def _rest_of_epoch(self, batches: Batches) -> Iterator[Positioned]:
+        """Return the batches that are left, which are all if the data cannot show that it has kept its order."""
+        position = self.position
+        batches.augmentation = position.seed, position.epoch
+        rest = batches.rest_of_epoch(position.offset, position.order(), position.fingerprint)
+        if self.state.communicator.on_any_rank(rest.start != position.offset):
+            position.begin_epoch(position.epoch)
+        return self.stop.fetching(batches.ending_the_last_group(rest.batches))
 
-    def _pass_over_overflow(self, batches: Batches, batch: Batch, was_skipped: bool) -> None:
+    def _batches_from(self, batches: Batches, epoch: int, offset: int) -> Iterator[Positioned]:
+        return batches.epoch(offset, self.position.order(epoch))
+
+    def _count(self, batches: Batches, batch: Batch, offset: int, results: Batch) -> Tally:
+        """Move the position past a step that has run, and return that step's own figures."""
+        position, was_skipped = self.position, self.step.skipped_steps > self._skipped
+        self._skipped += was_skipped
+        is_finite = np.isfinite(results[LOSS]).all()
+        if not is_finite:
+            self._pass_over_overflow(batch, was_skipped)
+        started, self._clock = self._clock, time.perf_counter()
+        position.offset, position.tally.seconds = offset, position.tally.seconds + self._clock - started
+        if self.saver.path:
+            position.fingerprint = batches.fingerprint(position.fingerprint, batch)
+        figures = self.scorer.tally(batch, results, trains=True)
+        if is_finite:
+            position.tally.add(figures)
+            self.lost_in_a_row = 0
+        self.replay.note(batch, position)
+        return figures
+
+    def _pass_over_overflow(self, batch: Batch, was_skipped: bool) -> None:
         """float16 skips a batch on which the model overflows, but no loss scale mends a model that always does."""
         self.lost_in_a_row += 1
-        will_be_skipped = (
-            self.step.train.accumulate > 1 and LOSS_SCALE in state_of(self.step).executor.machine.variables
-        )
+        will_be_skipped = self.step.train.accumulate > 1 and LOSS_SCALE in self.state.executor.machine.variables
         if not (was_skipped or will_be_skipped) or self.lost_in_a_row >= MOST_LOST_STEPS:
-            error = self._not_finite()
-            again = (lambda offset: batches.epoch(offset, self._order())) if batches.repeats else None
-            if cause := self.replay.cause(batch, again):
-                error.location, error.notes = cause.node.origin.location, [str(cause), *error.notes]
-            raise error
+            self.bad_batch = batch
+            raise self._not_finite()
 
-    def _not_finite(self) -> GraphcError:
-        return _NotFiniteError(
-            f"the loss is not finite at step {self.step.steps}{self.saver.whereabouts()}", notes=[ADVICE]
-        )
+    def _not_finite(self) -> NotFiniteError:
+        return NotFiniteError(f"the loss is not finite at step {self.step.steps}")
 
-    def _order(self) -> np.random.Generator | None:
-        return np.random.default_rng([self.position.seed, self.position.epoch]) if self.position.shuffle else None
 
-    def _steps(self, batches: Batches) -> Iterator[tuple[Batch, int, Batch]]:
-        """Each batch, the position after it and its results."""
-        epoch = batches.epoch(self.position.offset, self._order())
-        # A generator has no length, and may make each batch from the latest weights.
-        return run_all(self.step, epoch, reads_ahead=batches.size is not None)
-
-    @contextmanager
-    def _saving_on_a_fault(self) -> Iterator[None]:
-        """Where a batch or a callback is at fault, the steps before are saved."""
-        step, first = self.step, self.step.steps
-        try:
-            yield
-        except _NotFiniteError:
-            raise
-        except Exception as error:
-            # Saving takes all ranks, and the others may not have failed.
-            if self.saver.path and step.steps > first and state_of(step).executor.is_whole and step.ranks == 1:
-                with suppress(GraphcError):
-                    self.saver.save(self.position)
-            if isinstance(error, GraphcError) and step.steps > first and self.saver.whereabouts() not in error.message:
-                error.message += self.saver.whereabouts()
-            raise
+def _print(line: str) -> None:
+    try:
+        print(printable(line), flush=True)
+    except OSError as error:
+        raise GraphcError(f"cannot write to stdout: {error.strerror}") from None

@@ -9,10 +9,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from graphc.driver.step import Step, state_of
+from graphc.driver.training_state import NotFiniteError
 from graphc.files import PathLike, is_same_file, remove_leftovers, replacing
+from graphc.signals import held
 from graphc.training.position import Position
-
-ADVICE = "check the data, lower the rate, or clip the gradients"
 
 
 class Saver:
@@ -23,7 +23,7 @@ class Saver:
         self.saved_at = step.steps if resume else None  # the step that the file holds, if it is this run's
         self.previous: Path | None = None  # where another run's file goes: a forgotten `resume` must not cost a run
         if path and step.rank == 0:
-            kept = _previous(Path(path), self.state.source.files)
+            kept = previous_path(Path(path), self.state.source.files)
             remove_leftovers(kept)
             if not resume and os.path.exists(path) and not self._wrote_it():
                 self.previous = kept
@@ -33,19 +33,35 @@ class Saver:
         last, now = self.state.last_saved, os.stat(str(self.path))
         return last is not None and os.path.samestat(last, now) and last.st_mtime_ns == now.st_mtime_ns
 
+    def require_finite(self) -> None:
+        if key := self.state.not_finite():
+            raise NotFiniteError(f"'{key}' is not finite after step {self.step.steps}")
+
     def save(self, position: Position) -> None:
-        with self.state.communicator.together():
-            self.state.require_finite(f"{self.whereabouts()}; {ADVICE}")
+        self.require_finite()
         if not self.path:
             return
-        if self.previous and os.path.exists(self.path):
-            with replacing(self.previous) as temporary:
-                shutil.copyfile(self.path, temporary)
-        self.previous = None
-        self.step.save_checkpoint(self.path, dataclasses.asdict(position))
-        self.saved_at = self.step.steps
-        if self.step.rank == 0:
-            self.state.last_saved = os.stat(self.path)
+        with held(), self.state.communicator.together():
+            if self.previous and os.path.exists(self.path):
+                copy_file(self.path, self.previous)
+        with held():
+            self.previous = None
+            self.step.save_checkpoint(self.path, dataclasses.asdict(position))
+            self.saved_at = self.step.steps
+            if self.step.rank == 0:
+                self.state.last_saved = os.stat(self.path)
+
+    def save_beside_the_last(self, position: Position) -> str:
+        """Save, but keep this run's last checkpoint too, since weights can be ruined while they are still finite.
+
+        Return the end of an error's message, which names that file.
+        """
+        path, note = Path(self.path or ""), ""
+        if self.saved_at is not None:
+            kept = path.with_name(f"{path.stem}.step{self.saved_at}{path.suffix}")
+            self.previous, note = kept if self.step.rank == 0 else None, f", and {kept} step {self.saved_at}"
+        self.save(position)
+        return note
 
     def whereabouts(self) -> str:
         """The end of an error's message: what is left to go on from."""
@@ -54,7 +70,13 @@ class Saver:
         return "; this run saved no checkpoint" if self.path else ""
 
 
-def _previous(path: Path, inputs: Sequence[str]) -> Path:
-    """A run that starts from the kept file must not replace it."""
+def previous_path(path: Path, inputs: Sequence[str]) -> Path:
+    """Return where the file that a run replaces is kept. A run that starts from the kept file must not replace it."""
     names = (path.with_name(f"{path.stem}.previous{number}{path.suffix}") for number in ("", 2))
     return next(name for name in names if not any(is_same_file(name, each) for each in inputs))
+
+
+def copy_file(source: PathLike, target: PathLike) -> None:
+    """Copy a file, so that the target is either whole or as it was."""
+    with replacing(target) as temporary:
+        shutil.copyfile(source, temporary)

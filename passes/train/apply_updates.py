@@ -9,15 +9,16 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from graphc.errors import require
-from graphc.ir import DType, Emitter, Graph, Input, Lazy, Origin, Value, f32, f64
+from graphc.ir import DType, Emitter, Graph, Input, Lazy, Origin, Value, boolean, f32, f64
 from graphc.ir.keys import HAS_AVERAGES, matches
 from graphc.ops.activations import Clip
 from graphc.ops.collectives import AllReduce
 from graphc.ops.elementwise import Sqrt, Where
 from graphc.passes.registry import register_pass
 from graphc.passes.rewrite import PassLog
-from graphc.passes.train.accumulate import UPDATES, Gated, as_soon_as_possible
+from graphc.passes.train.accumulate import UPDATES, UPDATES_OF, Gated, as_soon_as_possible
 from graphc.passes.train.autodiff import GRAD
+from graphc.passes.train.idle_parameters import idle_keys
 from graphc.passes.train.optimizers import RATE, SGD, Optimizer, Optimizers, Parameters, assigned, zero_state
 
 SMALL = 2048  # elements
@@ -37,12 +38,13 @@ def apply_updates(
     """Each write follows the model's own writes to that parameter. The gradients that match `keep` stay outputs.
 
     `split` holds, for each parameter, the groups of ranks that have its other parts.
+    After `keep-idle-parameters`, each parameter has the optimizer's counts for itself, and an idle one is not updated.
     """
-    emitter = Gated.extending(graph)
+    emitter, idle = Gated.extending(graph), idle_keys(graph)
     emitter.gate = graph.outputs.get(UPDATES)
     keys = [name.removesuffix(GRAD) for name in graph.outputs if name.endswith(GRAD)]
     gradients = {key: Value(emitter, graph.outputs[key + GRAD]) for key in keys if key in graph.variables}
-    used_up = {UPDATES, *(key + GRAD for key in gradients)}
+    used_up = {UPDATES, *(name for key in gradients for name in (key + GRAD, UPDATES_OF + key))}
     outputs = {name: node for name, node in graph.outputs.items() if name not in used_up}
     outputs |= {key + GRAD: g.node for key, g in gradients.items() if matches(key, keep)}
     require(gradients, "the loss depends on no parameter that can be trained")
@@ -58,12 +60,18 @@ def apply_updates(
         emitter.origin, own = Origin(), {key: gradients[key] for key in own_keys}
         lr = _rate_input(emitter, name, each, dtype)
         factor = _factor(emitter, each, own, split or {}, dtype)
-        update = each.begin(lr, name.removeprefix(RATE))
-        for group, decay in _groups(own, each):
+        suffix = name.removeprefix(RATE)
+        shared_update = each.begin(lr, suffix) if idle is None else None
+        for group, decay in _groups(own, each, may_join=idle is None):
             emitter.origin = graph.variables[group[0]].origin if len(group) == 1 else Origin(scope="small parameters")
             parameters = Parameters({key: Value(emitter, emitter.latest[key]) for key in group}, dtype)
             w, g = parameters.join(parameters.weights.values()), parameters.join(own[key] for key in group)
+            if idle and group[0] in idle and not emitter.gate:
+                emitter.gate = emitter.constant(False, boolean).node
+            emitter.gate = graph.outputs.get(UPDATES_OF + group[0], emitter.gate)
+            update = shared_update or each.begin(lr, f"{suffix}.{group[0]}")
             new = parameters.write(parameters.weights.values(), update(parameters, w, g * factor, decay))
+            emitter.gate = graph.outputs.get(UPDATES)  # an average moves in every update
             if pace is not None:
                 parameters.advance("ema", functools.partial(_moved, new.astype(dtype), pace))
     log.applied["parameter"] += len(gradients)
@@ -108,13 +116,13 @@ def sum_of_squares(gradients: Mapping[str, Value], split: SharingRanks) -> Value
     return sum(totals[1:], totals[0])
 
 
-def _groups(gradients: Mapping[str, Value], optimizer: Optimizer) -> list[tuple[list[str], float]]:
+def _groups(gradients: Mapping[str, Value], optimizer: Optimizer, may_join: bool) -> list[tuple[list[str], float]]:
     """The keys to update together, with their weight decay. For a small tensor, starting a kernel is the whole cost."""
     small: defaultdict[float, list[str]] = defaultdict(list)
     alone = []
     for key, gradient in gradients.items():
         decay = 0.0 if matches(key, optimizer.no_decay) else optimizer.decay
-        if 0 < gradient.type.size <= SMALL:
+        if may_join and 0 < gradient.type.size <= SMALL:
             small[decay].append(key)
         else:
             alone.append(([key], decay))

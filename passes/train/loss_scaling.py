@@ -18,7 +18,7 @@ from graphc.ops.elementwise import Where
 from graphc.ops.gradient_marks import ScaleGradient
 from graphc.passes.registry import register_pass
 from graphc.passes.rewrite import PassLog, Rewriter, rewrite
-from graphc.passes.train.accumulate import UPDATES, Gated
+from graphc.passes.train.accumulate import DIVISORS, LACKING_RUNS, TRAINING_RUNS, UPDATES, Gated
 from graphc.passes.train.apply_updates import SharingRanks, sum_of_squares
 from graphc.passes.train.autodiff import GRAD, loss_output
 
@@ -31,7 +31,7 @@ SCOPE = Origin(scope="loss scale")
 
 def _is_never_skipped(key: str) -> bool:
     """After an overflow, the next step has other dropout masks, and the next group of runs starts from zeros."""
-    return key in (*SCALING, RANDOM, PENDING) or key.startswith(ACCUMULATED)
+    return key in (*SCALING, RANDOM, PENDING, DIVISORS, LACKING_RUNS) or key.startswith((ACCUMULATED, TRAINING_RUNS))
 
 
 def _if_it_updates(graph: Graph, gradient: Value) -> Value:

@@ -340,6 +340,33 @@ def a_bad_label_on_one_rank():
         assert_close(ours.state_dict(), alone.state_dict())
 
 
+def bad_batches_and_short_groups(folder):
+    """Only the last rank has the bad row, yet all keep their state, and all save it."""
+
+    def net(b):
+        x = b.input("x", gc.f32["N", 4])
+        return gc.nn.linear(x, 3) + gc.nn.embedding((abs(x[:, 0]) * 2).astype(gc.i64), 40, 3)
+
+    def batch(rows, bad=(1, 0.5)):
+        x = normal(rows, 4, seed=rows)
+        x[-1, bad[0]] = bad[1]
+        return {"x": x, "label": np.where(np.arange(rows) == 0, -100, np.arange(rows) % 3)}
+
+    model, train = gc.load(net, {"N": 4}), gc.Train(optimizer=gc.SGD(0.3, 0.9), accumulate=2, ema=0.5)
+    good, path = [batch(4), batch(3), batch(6)], Path(folder, "run.safetensors")
+    for mode in gc.DataParallel(), gc.Auto(1e15, 0):
+        ours, alone = (gc.compile(model, "cpu", train=train, parallel=each) for each in (mode, None))
+        expected = gc.fit(alone, good, progress=False)
+        assert gc.fit(ours, good, progress=False)[0]["loss"] == pytest.approx(expected[0]["loss"])
+        for bad, message in ((0, 99), "is 198 at"), ((2, np.nan), "not finite"):
+            with pytest.raises(gc.GraphcError, match=f"{message}.* holds step {alone.steps + 3}"):
+                gc.fit(ours, iter([*good, batch(4, bad)]), checkpoint=path, progress=False)
+            for each in good:
+                alone.run(each)
+            assert_close(ours.state_dict(), alone.state_dict())
+            assert_close(ours.evaluate(good[0], ema=True), alone.evaluate(good[0], ema=True))
+
+
 def forks():
     step = gc.compile(gc.load(EXAMPLES / "mlp.dsl"), "cpu", train=SGD, parallel=SYNC)
     if not (child := os.fork()):

@@ -23,8 +23,8 @@ def test_early_stopping_and_the_best_epoch_survive_a_resume():
 
     def run(**options):
         callbacks = [
-            gc.EarlyStopping("eval_own", patience=3),
-            gc.KeepBest("best.safetensors", "eval_own"),
+            gc.EarlyStopping("eval_own", patience=3, mode="min"),
+            gc.KeepBest("best.safetensors", "eval_own", mode="min"),
             gc.StepLog("steps.jsonl"),
         ]
         callbacks.append(lambda step, record: states.update({record["epoch"]: step.state_dict()}))
@@ -97,7 +97,7 @@ def test_the_commands_need_no_repeated_flags(capsys):
     Path("net.dsl").write_text(SOURCE)
     np.savez("data.npz", x=(DATA["x"] * 30 + 128).astype("u1"), label=DATA["label"])
     flags = """-i x=data.npz -i label=data.npz --set width=4 --set p=0.1 --batch-size 4 --epochs 3 --optimizer adamw --schedule cosine
-        --group-lr head=0.05 --accumulate 2 --ema 0.9 --label-smoothing 0.1 --class-weights 1,2,1 --patience 5""".split()
+        --group-lr head=0.05 --accumulate 2 --ema 0.9 --label-smoothing 0.1 --class-weights 1,2,1 --patience 5 --scale x=1/255""".split()
     assert cli(capsys, "train", "net.dsl", *flags, "--checkpoint", "whole.safetensors").status == 0
     assert (
         cli(
@@ -124,3 +124,28 @@ def test_the_commands_need_no_repeated_flags(capsys):
         np.load("y.npz")["logits"], gc.compile(whole, "cpu").run({"x": np.load("data.npz")["x"] / 255})["logits"]
     )
     assert cli(capsys, "compile", "net.dsl", "--weights", "whole.safetensors", "--use-ema").status == 0
+
+
+@pytest.mark.parametrize("later", ["the same step", "a resumed one"])
+def test_the_best_epoch_survives_later_calls_of_fit(later):
+    figures, step = iter([0.5, 0.7, 0.6, 0.65, 0.8]), step_for()
+
+    def run(step, epochs, **options):
+        keep = gc.KeepBest("best.safetensors", "iou", mode="max")
+        measures = {"iou": lambda *_: next(figures)}
+        gc.fit(step, [batch(0)], epochs, measures=measures, callbacks=[keep], checkpoint="run.safetensors", **options)
+        (kept := step_for()).load_checkpoint("best.safetensors")
+        return kept.steps
+
+    assert (run(step, 2), run(step, 1)) == (2, 2)
+    step = step if later == "the same step" else step_for()
+    assert [run(step, 1) if step.steps else run(step, 4, resume=True) for _ in range(2)] == [2, 5]
+    figures, best = iter([0.1]), Path("best.safetensors").read_bytes()
+    assert run(step_for(), 1) == 1 and Path("best.previous.safetensors").read_bytes() == best
+
+
+@pytest.mark.parametrize("name", ["eval_iou", "f1", "loss_of_accuracy"])
+def test_a_figure_whose_direction_is_not_known_needs_a_mode(name):
+    for callback in gc.EarlyStopping, lambda name: gc.KeepBest("best.safetensors", name):
+        with pytest.raises(gc.GraphcError, match="pass mode='max' or mode='min'"):
+            callback(name)

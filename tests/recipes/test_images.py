@@ -7,7 +7,6 @@ import pytest
 from PIL import Image
 
 import graphc as gc
-from graphc.training.data import batches_of
 from tests.helpers import assert_same, cli, run_stock
 
 SOURCE = "model net[N](image: f32[N, 3, 4, 6]) -> logits { return image |> flatten() |> linear(2) }"
@@ -25,6 +24,39 @@ def step(folder, quick_compiler):
     return gc.compile(gc.load("net.dsl"), "cpu", train=gc.Train())
 
 
+def only_batch(step, images, **options):
+    seen = []
+    gc.fit(step, images, shuffle=False, measures={"m": lambda batch, _: seen.append(batch) or 0}, **options)
+    (batch,) = seen
+    return batch
+
+
+def test_floats_and_16_bits_keep_their_precision(step):
+    grey = np.linspace(0, 1, 24, dtype=np.float32).reshape(4, 6) ** 4
+    save("data/a/0.tiff", grey), save("data/b/1.png", np.rint(grey * 65535).astype(np.uint16))
+    np.testing.assert_allclose(
+        only_batch(step, gc.ImageFolder("data"))["image"], np.tile(grey, (2, 3, 1, 1)), atol=1e-5
+    )
+    for wrong in grey * 3000, grey - 0.5, (grey * 1e6).astype(np.int32):
+        save("data/a/0.tiff", wrong)
+        with pytest.raises(gc.GraphcError, match=r"0\.tiff: its values run from"):
+            only_batch(step, gc.ImageFolder("data"))
+
+
+def test_a_new_folder_leaves_the_other_classes_their_numbers(folder, quick_compiler):
+    Path("net.dsl").write_text(SOURCE.replace("linear(2)", "linear(3)"))
+    first, second = (gc.compile(gc.load("net.dsl"), "cpu", train=gc.Train()) for _ in range(2))
+    save("data/cat/0.png", PIXELS), save("data/dog/0.png", PIXELS)
+    gc.fit(first, gc.ImageFolder("data"), checkpoint="ck", shuffle=False)
+    save("data/ant/0.png", PIXELS)
+    with pytest.raises(gc.GraphcError, match="trained on the classes cat, dog"):
+        gc.fit(second, gc.ImageFolder("data", classes=["ant", "cat", "dog"]), 2, checkpoint="ck", resume=True)
+    images = gc.ImageFolder("data")
+    assert only_batch(second, images, epochs=2, checkpoint="ck", resume=True)["label"].tolist() == [2, 0, 1]
+    assert images.classes == ["cat", "dog", "ant"]
+    assert only_batch(first, gc.ImageFolder("data"))["label"].tolist() == [2, 0, 1]
+
+
 def test_files_as_people_save_them(step):
     grey, turned = PIXELS[..., 0], Image.Exif()
     turned[0x0112] = 6  # to be shown a quarter turn clockwise
@@ -37,7 +69,7 @@ def test_files_as_people_save_them(step):
     save("data/.cache/6.png", PIXELS)
     for stray in "data/.DS_Store", "data/dog/._3.png", "data/dog/Thumbs.db", "data/notes.txt":
         Path(stray).write_text("no image")
-    ((batch, _),) = batches_of(step, gc.ImageFolder("data", mean=0.5, std=[1, 2, 1]), None, 1, {}).epoch(0, None)
+    batch = only_batch(step, gc.ImageFolder("data", mean=0.5, std=[1, 2, 1]))
     expected = np.stack([*[PIXELS] * 3, *[np.dstack([grey] * 3)] * 2, np.full_like(PIXELS, 100)]) / 255
     np.testing.assert_allclose(batch["image"].transpose(0, 2, 3, 1), (expected - 0.5) / [1, 2, 1], atol=1e-6)
     assert batch["label"].tolist() == [0, 0, 0, 1, 1, 1]

@@ -27,11 +27,12 @@ def in_pytorch(weights, features, runs):
             torch.optim.AdamW(twin.head.parameters(), 0.02),
         ]
     averaged = torch.optim.swa_utils.AveragedModel(twin, multi_avg_fn=torch.optim.swa_utils.get_ema_multi_avg_fn(0.7))
-    losses = []
+    class_weights = options["weight"].numpy() if options else np.ones(3)
+    losses, divisors = [], [class_weights[y[y >= 0]].sum() for y in (batch(run)["label"] for run in range(runs))]
     for run in range(runs):
         x, label = map(torch.from_numpy, batch(run).values())
         loss = nn.functional.cross_entropy(twin(x.double()), label, **options)
-        (loss / count).backward()
+        (loss * divisors[run] / sum(divisors[run - run % count :][:count])).backward()
         losses.append(loss.item())
         if (run + 1) % count == 0:
             if "optimizer" in features:

@@ -83,19 +83,15 @@ def test_a_label_that_the_weights_decide_is_checked_after_the_run(folder, device
         logits = nn.linear(b.input("x", gc.f32["N", 3]), 4)
         return {"loss": nn.cross_entropy(logits, nn.argmax(logits) * 0 + b.input("shift", gc.i64[()]))}
 
-    step = gc.compile(gc.load(net), device, train=gc.Train("loss"))
+    step, unbroken = (gc.compile(gc.load(net), device, train=gc.Train("loss", gc.Adam(0.1))) for _ in range(2))
     feeds = {"x": normal(2, 3), "shift": 3}
-    step.save_checkpoint("ck")
-    first = step.run(feeds)
+    step.run(feeds), unbroken.run(feeds)
     for wrong in -1, 4:
         with pytest.raises(gc.GraphcError, match=f"is {wrong} at .* range 0 to 3"):
             step.evaluate(feeds | {"shift": wrong})
         with pytest.raises(gc.GraphcError, match=f"is {wrong} at .* range 0 to 3"):
             step.run(feeds | {"shift": wrong})
-        with pytest.raises(gc.GraphcError, match="half updated"):
-            step.run(feeds)
-        step.load_checkpoint("ck")
-        assert_same(step.run(feeds), first)
+    assert_same(step.run(feeds), unbroken.run(feeds))
 
 
 def test_other_indices_are_checked_too(device):

@@ -17,7 +17,7 @@ NET = """model net[N](image: f32[N, 1, 6, 6]) -> logits {
   return image |> conv2d(4, 3) |> batch_norm() |> relu() |> flatten() |> dropout(0.2) |> linear(3)
 }"""
 TRAIN = "train net.dsl -i image=images.gz -i label=labels --batch-size 16 --optimizer adam --lr 0.01"
-TRAIN += " --device cpu --threads 1"
+TRAIN += " --device cpu --threads 1 --scale image=1/255"
 
 
 def idx(array):
@@ -33,7 +33,7 @@ def data(folder):
     (folder / "net.dsl").write_text(NET)
     (folder / "images.gz").write_bytes(gzip.compress(idx(image)))
     (folder / "labels").write_bytes(idx(label))
-    return {"image": image, "label": label}
+    return {"image": image / np.float32(255), "label": label}
 
 
 def new_step(optimizer=None):
@@ -47,11 +47,11 @@ def finish(process):
 
 
 def test_train_compile_deploy(capsys, folder, data):
-    np.savez("data.npz", **data)
+    np.savez("data.npz", image=read_array("images.gz"), label=data["label"])
     result = cli(
         capsys, *f"{TRAIN} --epochs 4 --eval image=data.npz --eval label=data.npz:label --metrics m.jsonl".split()
     )
-    assert result.status == 0 and "scaled by 1/255" in result.err and "samples/s" in result.out
+    assert result.status == 0 and "samples/s" in result.out
     records = [json.loads(line) for line in (folder / "m.jsonl").read_text().splitlines()]
     assert [(record["epoch"], record["step"]) for record in records] == [(1, 7), (2, 14), (3, 21), (4, 28)]
     assert records[-1]["loss"] < records[0]["loss"] and records[-1]["eval_accuracy"] > 0.9
@@ -123,17 +123,17 @@ def test_a_kill_while_saving_leaves_a_whole_checkpoint(folder):
     assert new_step().load_checkpoint("ck")["size"] == 100
 
 
-def test_a_loss_that_is_not_finite_stops_and_keeps_the_last_good_checkpoint(capsys, folder, data):
-    image = data["image"].astype(np.float32)
+def test_a_loss_that_is_not_finite_stops_and_keeps_the_last_good_state(capsys, folder, data):
+    image = data["image"] * 255
     image[50] = np.nan
     np.save("nan.npy", image)
     result = cli(
         capsys, *f"{TRAIN} --no-shuffle --checkpoint ck --checkpoint-every 2".replace("images.gz", "nan.npy").split()
     )
-    assert result.status == 1 and "not finite at step 4" in result.err
-    step = new_step()
-    step.load_checkpoint("ck")
-    assert step.steps == 2
+    assert result.status == 1 and "not finite at step 4; ck holds step 3, and ck.step2 step 2" in result.err
+    for path, steps in ("ck", 3), ("ck.step2", 2):
+        cli(capsys, *f"{TRAIN} --no-shuffle --checkpoint straight --max-steps {steps}".split())
+        assert_same(load_file(path), load_file("straight"))
 
 
 def test_a_new_run_keeps_the_checkpoint_it_replaces(capsys, folder):
@@ -174,6 +174,7 @@ def test_a_short_run_on_fashion_mnist(capsys, folder):
     flags = zip(["-i", "-i", "--eval", "--eval"], ["image", "label"] * 2, files, strict=True)
     words = [word for flag, name, file in flags for word in (flag, f"{name}={file}")]
     options = "--optimizer adamw --lr 0.002 --max-steps 600 --metrics m.jsonl --checkpoint w.safetensors"
+    options += " --scale image=1/255"
     assert cli(capsys, "train", EXAMPLES / "fashion.dsl", *words, *options.split()).status == 0
     accuracy = json.loads((folder / "m.jsonl").read_text())["eval_accuracy"]
     assert accuracy > 0.83
@@ -203,15 +204,32 @@ def test_an_evaluation_loss_is_reported_only_if_there_is_one(data):
     assert "eval_loss" not in record and record["step"] == 2  # batches of 64
 
 
-def test_only_the_uint8_batches_are_scaled(data):
-    def loss(*images):
-        batches = [{"image": image, "label": data["label"]} for image in images]
-        return gc.fit(new_step(gc.SGD(0)), batches, progress=False)[0]["loss"]
+@pytest.mark.parametrize("name", ["image", "label"])
+def test_integers_for_floats_are_never_scaled_by_a_guess(name):
+    model = gc.load(lambda b: b.input("image", gc.f32["N", 2]) * b.param("gain", gc.f32[2], 1.0))
+    step, pixels = gc.compile(model, "cpu", train=gc.Train(gc.MSE(), gc.SGD(0))), np.uint8([[0, 255], [51, 102]])
+    data, other = {"image": pixels, "label": pixels}, "label" if name == "image" else "image"
+    with pytest.raises(gc.GraphcError, match=f"'{name}' holds uint8(.|\n)*--scale {name}=1/255"):
+        gc.fit(step, data, scale={other: 1 / 255})
+    assert gc.fit(step, {"image": pixels / 255, "label": pixels // 255})[0]["loss"] == pytest.approx(0.05)
+    assert gc.fit(step, data, scale=dict.fromkeys(data, 1 / 255))[0]["loss"] == gc.fit(step, data)[0]["loss"] == 0
 
-    assert loss(data["image"], data["image"] / 255) == pytest.approx(loss(data["image"], data["image"]))
+
+@pytest.mark.parametrize(
+    ("trained_on", "run_on", "factor"), [("u1", "u1", 0.25), ("u1", "f4", 1), ("f4", "f8", 0.25), ("u1", "u2", None), ("f4", "u1", None)]
+)  # fmt: skip
+def test_a_recorded_scale_is_applied_to_data_of_the_same_kind(capsys, folder, trained_on, run_on, factor):
+    (folder / "net.dsl").write_text("model net[N](x: f32[N, 2]) -> y { param w: f32[2] = 1\n return x * w }")
+    x = np.array([[4, 8]])
+    np.savez("train.npz", x=x.astype(trained_on), label=[0])
+    np.save("run.npy", x.astype(run_on))
+    cli(capsys, *"train net.dsl -i x=train.npz -i label=train.npz --scale x=0.25 --lr 0 --checkpoint ck".split())
+    result = cli(capsys, *"run net.dsl --weights ck -i x=run.npy -o y.npy".split())
+    assert np.array_equal(np.load("y.npy"), x * factor) if factor else "say how to scale it" in result.err
 
 
-def test_a_checkpoint_of_any_name_serves_as_weights_and_metrics_never_replace_it(capsys):
-    cli(capsys, *f"{TRAIN} --checkpoint w.npz".split())
-    assert "would overwrite an input" in cli(capsys, *f"{TRAIN} --weights w.npz --metrics w.npz".split()).err
-    assert cli(capsys, "compile", "net.dsl", "--weights", "w.npz").status == 0
+def test_a_checkpoint_with_no_known_suffix_serves_as_weights_and_metrics_never_replace_it(capsys):
+    cli(capsys, *f"{TRAIN} --checkpoint w.ckpt".split())
+    assert "would overwrite an input" in cli(capsys, *f"{TRAIN} --weights w.ckpt --metrics w.ckpt".split()).err
+    assert "would overwrite a checkpoint" in cli(capsys, *f"{TRAIN} --metrics w.ckpt".split()).err
+    assert cli(capsys, "compile", "net.dsl", "--weights", "w.ckpt").status == 0

@@ -228,10 +228,10 @@ def test_the_temporary_file_of_a_live_writer_is_no_leftover(folder):
 def test_a_loss_that_is_not_finite_names_only_a_checkpoint_of_this_run():
     bad = DATA | {"x": np.where(np.arange(12)[:, None] == 5, np.nan, X)}
     for _ in range(2):  # the second time, the file is there, from another run
-        with pytest.raises(gc.GraphcError, match="not finite at step 2; this run saved no checkpoint"):
-            fit(new_step(), bad, shuffle=False, checkpoint="ck")
+        with pytest.raises(gc.GraphcError, match="not finite at step 1; this run saved no checkpoint"):
+            fit(new_step(), [(bad["x"], LABEL)], checkpoint="ck")
         fit(new_step(), checkpoint="ck")
-    with pytest.raises(gc.GraphcError, match="not finite at step 5; ck holds step 3"):
+    with pytest.raises(gc.GraphcError, match="not finite at step 5; ck holds step 4"):
         fit(new_step(), [(X, LABEL), (bad["x"], LABEL)], 2, checkpoint="ck", resume=True)
 
 
@@ -248,9 +248,10 @@ def interrupt_inside_the_step(monkeypatch, times):
     monkeypatch.setattr(Machine, "run", interrupted)
 
 
-def test_ctrl_c_waits_for_the_end_of_the_step(monkeypatch):
+@pytest.mark.parametrize("times", [1, 2])
+def test_ctrl_c_waits_for_the_end_of_the_step(monkeypatch, times):
     step, expected = new_step(), new_step()
-    interrupt_inside_the_step(monkeypatch, 1)
+    interrupt_inside_the_step(monkeypatch, times)
     with pytest.raises(KeyboardInterrupt):
         step.run(DATA)
     expected.run(DATA)
@@ -260,19 +261,17 @@ def test_ctrl_c_waits_for_the_end_of_the_step(monkeypatch):
     assert_same(load_file("a"), load_file("b"))
 
 
-@pytest.mark.parametrize("fault", ["second Ctrl-C", "kernel", "restoring"])
+@pytest.mark.parametrize("fault", ["kernel", "restoring"])
 def test_a_step_that_is_cut_short_refuses_everything_until_it_is_restored(fault, monkeypatch, folder):
     step = new_step()
     step.save_checkpoint("ck")
     first = step.run(DATA)
-    with monkeypatch.context() as patch, pytest.raises((KeyboardInterrupt, gc.GraphcError, ZeroDivisionError)):
+    with monkeypatch.context() as patch, pytest.raises((gc.GraphcError, ZeroDivisionError)):
         if fault == "restoring":
             patch.setattr("graphc.runtime.memory.Slot.fill", lambda slot, data: 1 / 0)
             step.load_checkpoint("ck")
-        elif fault == "kernel":
-            patch.setattr("onnxruntime.InferenceSession.run_with_iobinding", lambda *arguments: 1 / 0)
         else:
-            interrupt_inside_the_step(patch, 2)
+            patch.setattr("onnxruntime.InferenceSession.run_with_iobinding", lambda *arguments: 1 / 0)
         step.run(DATA)
     calls = [lambda: step.run(DATA), lambda: step.evaluate(DATA), step.state_dict, step.model, lambda: fit(step)]
     for call in *calls, lambda: step.save("out.onnx"), lambda: step.save_checkpoint("out"):

@@ -7,6 +7,7 @@ import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
+from weakref import WeakSet
 
 import numpy as np
 
@@ -22,8 +23,11 @@ from graphc.ops.collectives import AllGather, AllReduce, Collective, Shares
 from graphc.passes.parallel.shardings import shares
 from graphc.passes.train.optimizers import by_rate
 from graphc.plan import Plan
+from graphc.runtime.checks import RefusedDataError
 from graphc.runtime.memory import Slot
 from graphc.runtime.world import World
+
+_raised_together: WeakSet[BaseException] = WeakSet()
 
 
 @contextmanager
@@ -34,11 +38,15 @@ def together(world: World) -> Iterator[None]:
         yield
     except GraphcError as error:
         problem = error
-    if world.numbers(problem is not None).any():
+    problems, refusals = world.numbers(problem is not None, isinstance(problem, RefusedDataError)).T
+    if problems.any():
         texts = world.exchange(problem and str(problem))
         rank = next(rank for rank, text in enumerate(texts) if text)
         message, *notes = str(texts[rank]).split("\n")
-        raise problem or GraphcError(f"on rank {rank}: {message}", notes=[x.lstrip(" =") for x in notes])
+        kind = RefusedDataError if refusals[rank] else GraphcError
+        problem = problem or kind(f"on rank {rank}: {message}", notes=[x.lstrip(" =") for x in notes])
+        _raised_together.add(problem)
+        raise problem
 
 
 def _messages(plan: Plan) -> str:
@@ -72,6 +80,15 @@ class AmongRanks(Communicator):
 
     def together(self) -> AbstractContextManager[None]:
         return together(self._world)
+
+    def least(self, number: int) -> int:
+        return int(self._world.numbers(number).min())
+
+    def first(self, own: Any) -> Any:
+        return self._world.exchange(own if self.rank == 0 else None)[0]
+
+    def all_have(self, error: BaseException) -> bool:
+        return error in _raised_together
 
     def agree(self, settings: Mapping[str, object]) -> None:
         agree(self._world, settings)
@@ -200,11 +217,11 @@ class AmongRanks(Communicator):
         found = None
         with self.together():
             found = read() if self.rank == 0 else None
-        steps, position = self._world.exchange(found and (found.steps, found.position))[0]
+        steps, position, notes = self.first(found and (found.steps, found.position, found.notes))
 
         def load(key: str, type: TensorType) -> Array:
             array = np.array(found.tensors[key].load()) if found else np.empty(static(type.shape), type.dtype.numpy)
             return self._world.from_first(array)
 
         tensors = {key: Lazy(type, functools.partial(load, key, type)) for key, type in types.items()}
-        return Checkpoint(tensors, steps, position)
+        return Checkpoint(tensors, steps, position, notes)

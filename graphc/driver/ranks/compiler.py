@@ -125,8 +125,9 @@ class RankCompiler(Compiler):
 
     def _planned(self, graph: Graph, budget: int | None, pipeline: Pipeline) -> Plan:
         """The indices were bounded while the graph was whole: a rank's part does not know their ranges."""
-        ordered = pipeline.apply(graph, "order-collectives")
-        return program_cache.lowered_and_planned(pipeline, ordered, self.trains, budget, without=["bound-indices"])
+        gated = pipeline.apply(pipeline.apply(graph, "check-divisors"), "gate-writes", ranks=self.rank.count)
+        ordered, done = pipeline.apply(gated, "order-collectives"), ["bound-indices", "check-divisors", "gate-writes"]
+        return program_cache.lowered_and_planned(pipeline, ordered, self.trains, budget, without=done)
 
     def _loss_is_a_sum(self) -> bool:
         """A scalar loss of the user's own is taken to be what `grad_reduce` says."""

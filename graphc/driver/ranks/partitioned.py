@@ -9,6 +9,7 @@ from graphc.driver.ranks.compiler import RankCompiler, Shards, whole_inputs
 from graphc.driver.ranks.modes import Auto, SemiAuto
 from graphc.frontend.model import Traces
 from graphc.ir import Graph, Sizes, Value
+from graphc.ir.keys import AVERAGE
 from graphc.passes.parallel.costs import Network, StrategyCosts
 from graphc.passes.parallel.search import Search, options
 from graphc.passes.parallel.shardings import Sharding, convert
@@ -34,6 +35,8 @@ class PartitionedCompiler(RankCompiler):
     ) -> tuple[Graph, Shards]:
         whole = self._forward(sizes, pipeline)
         whole = pipeline.apply(whole, "expand-batch-norms", "cse")
+        averages = {AVERAGE + key: sharding for key, sharding in self.shardings.items()}  # an evaluation may read them
+        self.shardings |= {key: averages[key] for key in whole.variables if key in averages}
         chosen = self._choose(whole, self._batch(sizes), budget)
         graph = self._partitioned(whole, chosen, self.rank.index, pipeline)
         boxes = {name: chosen[node].result.box(node.type, self.rank.index) for name, node in whole.inputs.items()}

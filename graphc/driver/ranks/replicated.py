@@ -14,6 +14,7 @@ from graphc.ir import Graph, Sizes, Sym
 from graphc.passes.parallel.replicate import gather_rows
 from graphc.passes.parallel.shardings import shares
 from graphc.passes.pipelines import Pipeline
+from graphc.passes.train.accumulate import DIVISOR
 
 
 class ReplicatedCompiler(RankCompiler):
@@ -34,6 +35,7 @@ class ReplicatedCompiler(RankCompiler):
         own = self._forward({**sizes, name: max(rows[rank], 1)}, pipeline)
         axes = self._batch_axes(name)
         weights = {LOSS: bool(rows[rank]) if self._loss_is_a_sum() else rows[rank] / sum(rows)}
+        weights |= {DIVISOR: bool(rows[rank])} if DIVISOR in own.outputs else {}
         graph = pipeline.apply(
             own,
             "replicate",

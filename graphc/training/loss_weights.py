@@ -1,0 +1,81 @@
+"""Works out how much each batch's loss weighs in an epoch's, so that the epoch's is that of one large batch."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from graphc.driver.compiler import Compiler
+from graphc.driver.feeds import sizes_of
+from graphc.driver.train import LOSS, Train, shape_labels
+from graphc.ir import Array, Graph, Input, Node, SeveralResults, Variable, Weight, ancestors, static
+from graphc.ir.dims import bind_dim
+from graphc.passes.train.divisors import SUM, Divisor, Kind, batch_rows, divisor_of
+
+KEPT_SHAPES = 256
+
+
+@dataclass(frozen=True)
+class _Formula:
+    """A divisor at one size of the inputs: `count`, times the values of `factors`."""
+
+    count: int
+    factors: tuple[Node, ...] = ()
+    nodes: tuple[Node, ...] = ()  # all that the factors need, in order
+    constants: Mapping[Node, Array] = field(default_factory=dict)  # the weights and the defaults among those
+
+    def value(self, batch: Mapping[str, Array]) -> float:
+        values = dict(self.constants)
+        for node in self.nodes:
+            op = node.op
+            if isinstance(op, Input) and op.key in batch:
+                values[node] = np.asarray(batch[op.key], node.type.dtype.numpy).reshape(static(node.type.shape))
+            elif node not in values:
+                values[node] = np.asarray(op.evaluate(*(values[x] for x in node.inputs)), node.type.dtype.numpy)
+        return self.count * float(np.prod([values[x].item() for x in self.factors]))
+
+
+class LossWeights:
+    """The divisors of one compiler's loss. They are computed from the batch in NumPy, so a step costs no more."""
+
+    def __init__(self, train: Train, compiler: Compiler) -> None:
+        self._train, self.compiler = train, compiler
+        self._formulas: dict[object, _Formula | None] = {}
+
+    def of(self, batch: Mapping[str, Array]) -> float | None:
+        """Return the divisor of this batch's loss, or None if the loss is a sum."""
+        shapes = tuple((name, np.shape(x)) for name, x in batch.items() if name in self.compiler.inputs)
+        if shapes not in self._formulas:
+            if len(self._formulas) == KEPT_SHAPES:
+                self._formulas.clear()
+            feeds = shape_labels(self._train, self.compiler, dict(batch))
+            sizes = self.compiler.first_sizes | sizes_of(feeds, self.compiler.inputs)
+            self._formulas[shapes] = _formula(self.compiler.source_graph(sizes), sizes)
+        formula = self._formulas[shapes]
+        with np.errstate(all="ignore"):
+            return formula.value(batch) if formula else None
+
+
+def _formula(graph: Graph, sizes: Mapping[str, int]) -> _Formula | None:
+    """A divisor that needs the model's parameters, its random numbers or an opaque node gives way to the rows."""
+    loss, inputs = graph.outputs[LOSS], list(graph.inputs.values())
+    divisor, rows = divisor_of(loss, inputs), _Formula(int(bind_dim(batch_rows(inputs), sizes)))
+    if divisor == SUM and loss.type.rank:  # a loss for each element is shown as their mean
+        divisor = Divisor(Kind.MEAN, loss.type.size)
+    if divisor == SUM:
+        return None
+    bound: dict[Node, Node] = {}
+    constants = {}
+    for node in ancestors(divisor.factors):
+        op = node.op
+        if isinstance(op, SeveralResults) or (isinstance(op, Variable) and (op.trainable or op.key in graph.updates)):
+            return rows
+        bound[node] = Node(op.bind(sizes), tuple(bound[x] for x in node.inputs), node.type.bind(sizes))
+        if isinstance(op, Input | Variable | Weight) and op.key in graph.weights:
+            constants[bound[node]] = graph.weights[op.key].load()
+    count = bind_dim(divisor.count, sizes)
+    if not isinstance(count, int):  # only the run tells a size
+        return rows
+    return _Formula(count, tuple(bound[x] for x in divisor.factors), tuple(bound.values()), constants)

@@ -1,0 +1,63 @@
+"""The factors by which data is multiplied for a model's float inputs. None is ever guessed."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from graphc.driver.training_state import SCALE, SCALED_TYPES
+from graphc.errors import require, unknown
+from graphc.frontend.library.losses import LABEL
+from graphc.ir import Array, DType, TensorType
+from graphc.ir.attributes import coerce
+
+
+def _kind(array: Array) -> str:
+    """Floats of any width hold the same numbers, but integers of another width have another range."""
+    return "float" if DType.of(array).is_float else array.dtype.name
+
+
+class Scales:
+    """The factors that the user gives, and for other inputs those that a checkpoint recorded for data of that kind."""
+
+    def __init__(self, inputs: Mapping[str, TensorType], given: Mapping[str, float], notes: Mapping[str, Any]) -> None:
+        require(
+            isinstance(given, Mapping), f"scale maps input names to factors, as in {{'image': 1 / 255}}, not {given!r}"
+        )
+        for name in given.keys() - inputs.keys():
+            raise unknown("input", name, inputs)
+        self.given: dict[str, float] = {
+            name: coerce(factor, float, f"the scale of '{name}'") for name, factor in given.items()
+        }
+        self._inputs, self._recorded, self._recorded_kinds = inputs, notes.get(SCALE, {}), notes.get(SCALED_TYPES, {})
+        self.applied: dict[str, float] = {}
+        self._kinds: dict[str, str] = {}
+
+    @property
+    def notes(self) -> dict[str, Any]:
+        """What a checkpoint records. It follows the batches that are yet to come."""
+        return {SCALE: self.applied, SCALED_TYPES: self._kinds}
+
+    def factor(self, name: str, array: Array) -> float | None:
+        """Return what this array is multiplied by. None leaves it as it is, which integers for a float input refuse."""
+        factor = self.given[name] if name in self.given else self._recorded_for(name, array)
+        if factor is not None:
+            self.applied[name] = factor
+            self._kinds.setdefault(name, _kind(array))
+            return factor
+        type = self._inputs.get(name)
+        if name != LABEL or not type or not type.dtype.is_float or array.dtype.kind not in "iub":
+            return None
+        may_be_pixels = array.dtype == np.uint8 and array.max(initial=0) > 1
+        return None if may_be_pixels else 1
+
+    def _recorded_for(self, name: str, array: Array) -> float | None:
+        """A checkpoint that does not say for which kind of data its factor was, had it for integers."""
+        if name not in self._recorded:
+            return None
+        is_same = (
+            self._recorded_kinds[name] == _kind(array) if name in self._recorded_kinds else _kind(array) != "float"
+        )
+        return float(coerce(self._recorded[name], float, f"the recorded scale of '{name}'")) if is_same else None

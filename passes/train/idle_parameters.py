@@ -1,0 +1,38 @@
+"""Lets a step train a model whose weights depend on the size of its input, as one with a layer for long inputs does."""
+
+from __future__ import annotations
+
+import json
+
+from graphc.ir import Assign, Emitter, Graph, Node, Value, ancestors
+from graphc.ops.gradient_marks import ScaleGradient, StopGradient
+from graphc.passes.registry import register_pass
+from graphc.passes.rewrite import PassLog
+
+IDLE = "graphc.idle"  # in a graph's metadata: the parameters that its loss does not depend on, as a JSON list
+
+
+@register_pass()
+def keep_idle_parameters(graph: Graph, log: PassLog, loss: str = "loss") -> Graph:
+    """Give each parameter that the loss does not depend on a gradient of zeros, and list it as idle.
+
+    The steps for all sizes then hold the same state, and those that follow in a group can apply an earlier gradient.
+    """
+
+    def gradient_reaches(node: Node) -> list[Node]:
+        return [] if isinstance(node.op, Assign | StopGradient) else [x for x in node.reads if x.type.dtype.is_float]
+
+    trained = {graph.versions.get(node) for node in ancestors([graph.outputs[loss]], gradient_reaches)}
+    idle = [key for key in graph.trainable if key not in trained]
+    emitter = Emitter.extending(graph)
+    emitter.origin, total = graph.outputs[loss].origin, Value(emitter, graph.outputs[loss])
+    for key in idle:
+        first = ScaleGradient()(Value(emitter, graph.variables[key]).reshape(-1)[:1].sum(), 0)
+        total = total + (first - StopGradient()(first)).astype(total.dtype)
+        log.applied["parameter"] += 1
+    return emitter.finish(graph.name, {**graph.outputs, loss: total.node}, {**graph.metadata, IDLE: json.dumps(idle)})
+
+
+def idle_keys(graph: Graph) -> set[str] | None:
+    """Return the keys that `keep-idle-parameters` listed, or None if it has not run."""
+    return set(json.loads(graph.metadata[IDLE])) if IDLE in graph.metadata else None
