@@ -114,6 +114,8 @@ def train(
             for name, x in recorded(checkpoint, "options").items()
             if name not in {*flags.pairs(sets, "--set"), *sizes}
         ] + (sets or [])
+        if source.suffix.lower() == ".onnx" and checkpoint.exists():  # its keys tell which of the file's ties hold
+            weights = weights or checkpoint
     model = flags.load_model(source, weights, sizes, sets, seed, custom_ops, strict)
     model, batch_size = _planned_for_batch(model, batch_size)
     has_open_rows = [name for name in files if name in model.inputs and dim_names(model.inputs[name].shape[1:])]

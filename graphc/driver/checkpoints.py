@@ -5,13 +5,16 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import json
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import safetensors
+
 from graphc.errors import GraphcError, require
 from graphc.files import PathLike, check_format, reading, replacing
-from graphc.frontend.weight_files import read_safetensors
+from graphc.frontend.weight_files import read_metadata, read_safetensors
 from graphc.frontend.weights import match_weights, with_copies
 from graphc.ir import Lazy, TensorType
 from graphc.ir.keys import RESERVED
@@ -120,8 +123,15 @@ def notes_of(path: PathLike) -> dict[str, dict[str, Any]]:
     with contextlib.suppress(
         GraphcError, AttributeError, KeyError, TypeError, ValueError
     ):  # loading it reports a fault
-        return _notes(json.loads(read_safetensors(path)[1][RECORD]))
+        return _notes(json.loads(read_metadata(path)[RECORD]))
     return {}
+
+
+def stored_keys(path: PathLike) -> list[str]:
+    """Return the keys of a checkpoint's tensors, without reading those."""
+    with reading(path, "a checkpoint"):
+        file: Any = safetensors.safe_open(os.fspath(path), "numpy", backend="pread")
+        return list(file.keys())
 
 
 def recorded(path: PathLike, name: str) -> dict[str, Any]:

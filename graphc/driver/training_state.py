@@ -22,7 +22,6 @@ from graphc.driver.state_loading import set_weights
 from graphc.driver.train import Train, evaluation
 from graphc.errors import GraphcError, require
 from graphc.files import PathLike, check_output, claiming
-from graphc.frontend.weight_files import read_safetensors
 from graphc.ir import Array, Graph, Lazy, f32, i64
 from graphc.ir.keys import ACCUMULATED, AVERAGE, HAS_AVERAGES, LOSS_SCALE, RANDOM, RESERVED, SCALING
 from graphc.passes.train.accumulate import LACKING_RUNS
@@ -180,7 +179,7 @@ class TrainingState:
         if self.communicator.rank == 0:
             with suppress(GraphcError):  # reading it whole reports that
                 has_own_counts = bool(checkpoints.recorded(path, "counts").get("per_parameter"))
-                stored = {owner_in(key, self.compiler.traces.first) for key in read_safetensors(path)[0]}
+                stored = {owner_in(key, self.compiler.traces.first) for key in checkpoints.stored_keys(path)}
                 trains_more = bool(self._first_owners) and stored - {None} > self._first_owners
         if self.communicator.on_any_rank(has_own_counts or trains_more) and not self.compiler.options.per_parameter:
             self.count_per_parameter()

@@ -324,6 +324,22 @@ def ignored_labels():
         assert_close(ours.state_dict(), alone.state_dict())
 
 
+def own_losses():
+    """A masked mean joins by its count, and a sum is reported whole."""
+
+    def masked(b, y):
+        mask = b.input("mask", y.type)
+        return (y * y * mask).sum() / gc.nn.maximum(mask.sum(), 1)
+
+    model = gc.load(lambda b: gc.nn.linear(b.input("x", gc.f32["N", 5]), 4), {"N": 2 * RANKS})
+    x, mask = normal(2 * RANKS, 5), np.float32(np.arange(8 * RANKS).reshape(-1, 4) > 5)
+    for loss, feeds, rate in (masked, {"x": x, "mask": mask}, 0.1), (lambda y: (y * y).sum(), {"x": x}, 0.0):
+        train = gc.Train(loss, gc.SGD(rate))
+        ours, alone = (gc.compile(model, "cpu", train=train, parallel=each) for each in (gc.DataParallel(), None))
+        for _ in range(2):
+            assert_close(ours.run(feeds), alone.run(feeds))
+
+
 def a_bad_label_on_one_rank():
     def net(b):
         logits = gc.nn.linear(b.input("x", gc.f32["N", 3, 5]), 4)

@@ -32,7 +32,7 @@ def run_ranks(ranks, *scenarios, timeout=600):
     [
         (2, "mlp uneven_batches start_and_dropout disagreements checkpoints={}"),
         (2, "like_pytorch={} recurrent_and_opaque precisions transformer recipes={}"),
-        (2, f"ignored_labels a_bad_label_on_one_rank forks shares_the_cores={len(allowed_cpus())}"),
+        (2, f"ignored_labels own_losses a_bad_label_on_one_rank forks shares_the_cores={len(allowed_cpus())}"),
         (2, "resnet9"),
         (3, "mlp uneven_batches ignored_labels bad_batches_and_short_groups={}"),
         (4, "mlp random_splits"),

@@ -139,6 +139,11 @@ def convolved(b, channels):
         (lambda b: convolved(b, 4), gc.CrossEntropy(), "on which axis"),
         (lambda b: nn.conv1d(b.input("x", gc.f32["N", 2, 7]), 3, 1), gc.CrossEntropy(dense=True), "on which axis"),
         (lambda b: convolved(b, 1), gc.CrossEntropy(axis=1), "over one class"),
+        (
+            lambda b: b.input("x", gc.f32[4, 4]) * 2,
+            lambda x, y: nn.cross_entropy(y[:, :1], x[:, 1:2]),
+            "over one class",
+        ),
     ],
 )
 def test_classes_that_cannot_be_meant_are_refused(model, loss, message):

@@ -40,17 +40,6 @@ def test_a_clamp_before_a_root(clamp, root, device):
     assert_close(loss_and_gradient(lambda x: root(clamp(x)), f32(-1, 4), device)[1], f32(0, 0.25))
 
 
-@pytest.mark.parametrize(
-    ("function", "message"),
-    [
-        (lambda x: nn.cross_entropy(x[:, :1], x[:, 1:2]), "over one class"),
-    ],
-)
-def test_a_call_that_means_something_else_gets_a_warning(function, message):
-    with pytest.warns(UserWarning, match=message):
-        gc.load(lambda b: function(b.input("x", gc.f32[4, 4])))
-
-
 def test_labels_follow_a_size_that_the_model_computes_with(folder):
     model = load_text(folder, "model m[N, T](x: f32[N, 3, T]) -> y { return conv1d(x, 3, 3) }", dims={"N": 2, "T": 8})
     step, x, label = gc.compile(model, "cpu", train=gc.Train(gc.MSE())), normal(2, 3, 5), normal(2, 3, 3)

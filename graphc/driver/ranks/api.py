@@ -12,7 +12,7 @@ from graphc.driver.ranks.communicator import AmongRanks, together
 from graphc.driver.ranks.compiler import Rank, RankCompiler
 from graphc.driver.ranks.modes import DataParallel, Parallel
 from graphc.driver.ranks.partitioned import PartitionedCompiler
-from graphc.driver.ranks.replicated import ReplicatedCompiler
+from graphc.driver.ranks.replicated import ReplicatedCompiler, before_local_training
 from graphc.driver.step import Step
 from graphc.driver.train import Train, model_for, traces_for
 from graphc.frontend.model import Model, Traces
@@ -26,8 +26,8 @@ def rank_compiler(
     model: Model, train: Train | None, options: Options, mode: Parallel, rank: Rank, traces: Traces | None = None
 ) -> RankCompiler:
     model = model_for(model, train)
-    optimize = Pipeline.optimize if train is None else Pipeline.before_training
     is_local = train is not None and isinstance(mode, DataParallel) and not mode.sync_bn
+    optimize = before_local_training if is_local else Pipeline.before_training if train else Pipeline.optimize
     kind = ReplicatedCompiler if is_local else PartitionedCompiler
     return kind(model, traces or traces_for(model, train), optimize, options, train, mode, rank)
 

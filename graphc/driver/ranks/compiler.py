@@ -27,6 +27,7 @@ from graphc.passes.parallel.strategies import Batch, Strategies, propagate
 from graphc.passes.pipelines import Pipeline
 from graphc.passes.train.accumulate import only_sums_over_ranks
 from graphc.passes.train.autodiff import GRAD
+from graphc.passes.train.divisors import SUM, divisor_of
 from graphc.plan import Plan
 from graphc.runtime.host import compiling
 
@@ -130,11 +131,12 @@ class RankCompiler(Compiler):
         return program_cache.lowered_and_planned(pipeline, ordered, self.trains, budget, without=done)
 
     def _loss_is_a_sum(self) -> bool:
-        """A scalar loss of the user's own is taken to be what `grad_reduce` says."""
+        """Say whether the ranks' losses add up. One of the user's own does with `grad_reduce="sum"`, whatever it is."""
         assert self.train and isinstance(self.mode, DataParallel)
         if isinstance(self.train.loss, BuiltInLoss):
             return self.train.loss.reduction != "mean"
-        return self.mode.grad_reduce == "sum" or self.traces.first.outputs[LOSS].type.size != 1
+        loss, inputs = self.traces.first.outputs[LOSS], self.traces.first.inputs.values()
+        return self.mode.grad_reduce == "sum" or loss.type.size != 1 or divisor_of(loss, inputs) == SUM
 
     def _step(
         self,

@@ -10,11 +10,31 @@ from graphc.driver.ranks.partitioned import for_inference
 from graphc.driver.train import LOSS
 from graphc.errors import GraphcError, require
 from graphc.frontend.model import Traces
-from graphc.ir import Graph, Sizes, Sym
+from graphc.ir import Emitter, Graph, Sizes, Sym, Value, ancestors, f32
+from graphc.ops.collectives import MeanOverRanks
+from graphc.ops.elementwise import Where
 from graphc.passes.parallel.replicate import gather_rows
 from graphc.passes.parallel.shardings import shares
 from graphc.passes.pipelines import Pipeline
 from graphc.passes.train.accumulate import DIVISOR
+from graphc.passes.train.divisors import batch_rows, divisor_of
+
+
+def before_local_training(pipeline: Pipeline, graph: Graph) -> Graph:
+    """Optimize a forward graph whose loss the ranks will join by their rows.
+
+    A loss that is divided by a count, as of a mask, first gets the weight that makes them join by that count.
+    """
+    loss, inputs = graph.outputs[LOSS], graph.inputs.values()
+    divisor = divisor_of(loss, inputs)
+    if divisor.factors and not any(isinstance(node.op, MeanOverRanks) for node in ancestors(divisor.factors)):
+        emitter = Emitter.extending(graph)
+        emitter.origin = loss.origin
+        per_row = divisor.emit(emitter) / emitter.lift(batch_rows(inputs), f32)
+        everyones = MeanOverRanks()(per_row)
+        weighed = Value(emitter, loss) * Where()(everyones > 0, per_row / everyones, 1).astype(loss.type.dtype)
+        graph = emitter.finish(graph.name, {**graph.outputs, LOSS: weighed.node}, graph.metadata)
+    return pipeline.before_training(graph)
 
 
 class ReplicatedCompiler(RankCompiler):
