@@ -274,7 +274,7 @@ def gather(x: Value, indices: Any, axis: int = 0) -> Value:
 
 @function()
 def gather_elements(x: Value, indices: Value, axis: int = 0) -> Value:
-    """PyTorch's `gather`: the other axes of `indices` may be shorter than those of `x`."""
+    """PyTorch's `gather`, but an index may count from the end. The other axes of `indices` may be shorter."""
     axis = normalize_axis(axis, x.rank)
     for other in range(min(x.rank, indices.rank)):
         if other != axis and x.shape[other] != indices.shape[other]:

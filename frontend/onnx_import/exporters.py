@@ -28,9 +28,8 @@ class Signature:
         self.targets = kinds.keys()  # the keys of all of the module's tensors
         self.parameters = {target for target, kind in kinds.items() if kind == "PARAMETER"}
         # For each tensor that the exporter computed, the names of the tensors and of the steps that it came from.
-        self.folded_from = {
-            value.name: _quoted(names) for value in graph.value_info if (names := _property(value, FOLDED_FROM))
-        }
+        folded = ((value.name, _property(value, FOLDED_FROM)) for value in graph.value_info)
+        self.folded_from = {name: _quoted(names) for name, names in folded if names and entries}
         stored = {tensor.name for tensor in graph.initializer}
         self.dropped = self.targets - stored.union(*self.folded_from.values())  # each of these equals a stored one
         self.computed = {name for node in graph.node for name in node.output}

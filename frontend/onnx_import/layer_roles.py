@@ -21,6 +21,7 @@ WEIGHT_INPUTS = {
     **dict.fromkeys(["Gemm", "MatMul", "Einsum"], (0, 1, 2)),
 }
 PRODUCTS = ("MatMul", "Einsum", "Gemm", "Conv", "ConvTranspose")
+MOST_READ = 1 << 16  # elements of a weight without a name; reading all larger ones would slow every load
 LOOKUPS = ("Gather", "GatherND")
 # These only move the elements of their first input.
 MOVES = (
@@ -59,7 +60,10 @@ class LayerRoles:
         has_usual_name = bool(PARAMETER_NAME.fullmatch(re.split(r"[./]", name)[-1]))
         uses = list(self._uses(name))
         if any(self._is_in_a_layer(data, node, index) for node, index in uses):
-            is_suspect = is_key and not re.search("weight|bias", name.rpartition(".")[2]) and data.type.size != 1
+            if is_key:
+                is_suspect = data.type.size != 1 and not re.search("weight|bias", name.rpartition(".")[2])
+            else:  # the exporter may have computed it from a buffer
+                is_suspect = self._named_by_key and not _is_vector(data) and int(data.type.size) <= MOST_READ
             return not (is_suspect and _looks_computed(data.load()))
         if data.type.size == 1:
             return is_key and has_usual_name

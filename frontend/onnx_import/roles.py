@@ -16,7 +16,7 @@ from graphc.frontend.onnx_import.ties import Tie, is_uniform, repeated_copies, t
 from graphc.ir import Lazy
 
 # Why a tensor is undecided. Each follows a list of keys in the error.
-NO_ROLE = "no layer takes these as its weights, so they may be buffers or literals"
+NO_ROLE = "these are not like the weights of a layer, so they may be buffers or literals"
 COMPUTED = "the exporter computed these from parameters, so they would not train as those do"
 MAYBE_TIED = "these repeat another weight, to which they may be tied"
 RECORDED = "the model that this file was exported from did not have these as plain parameters"
@@ -26,6 +26,7 @@ ARITHMETIC = re.compile(
 )
 LOOKUP = re.compile(r"(embedding|index|index_select|gather)(_\d+)?")
 BROADCAST = re.compile(r"(expand|repeat)(_\d+)?")
+LIFTED_LITERAL = re.compile(r"/Constant(_\d+)?_output_0$")  # a simplifier has made an initializer of the node
 
 
 class Use(NamedTuple):
@@ -57,7 +58,7 @@ class Roles:
         self._judged: dict[str, Use] = {}
         self.ties: dict[str, Tie] = {}
         floats = {name: data for name, data in stored.items() if data.type.dtype.is_float and name not in fixed}
-        if self._signature.targets:
+        if self._signature.folded_from:
             self._tie_by_origin(floats)
         elif self.from_pytorch:
             self.ties, unsure = repeated_copies(nodes, copies, self._tensors)
@@ -148,7 +149,7 @@ class Roles:
         signature, is_number = self._signature, self._tensors[name].type.size == 1
         if name in signature.targets:
             return Use("parameter" if name in signature.parameters else "buffer")
-        if name not in signature.folded_from or not signature.targets:
+        if name not in signature.folded_from:
             return None
         if not signature.parameters_in(name):
             return Use("constant" if is_number else "buffer")
@@ -160,10 +161,13 @@ class Roles:
         return Use("repeated" if repeats else "parameter")
 
     def _by_uses(self, name: str, is_weight: bool) -> Use:
+        is_number = self._tensors[name].type.size == 1
+        if self._torchscript and LIFTED_LITERAL.search(name):
+            return Use("constant" if is_number else "buffer")
         is_unseen = is_weight and not self._use_counts[name]  # only a branch of an `If` takes it
         if is_unseen or self._layers.is_parameter(name):
             return Use("parameter")
-        if self._tensors[name].type.size == 1 and (not self._torchscript or has_made_up_name(name) or name[0] == "/"):
+        if is_number and (not self._torchscript or has_made_up_name(name) or name.startswith(("/", "onnx::"))):
             return Use("constant")
         # An exporter that records what it folds has named every parameter by now.
         return Use("buffer") if self._signature.folded_from else Use("undecided", doubt=NO_ROLE)

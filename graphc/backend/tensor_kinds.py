@@ -19,7 +19,7 @@ KINDS_PROPERTY = "pkg.graphc.kinds"  # of the graph: the model's own properties 
 
 def recorded_kinds(graph: onnx.GraphProto) -> dict[str, Kind]:
     """Return the kind of each initializer that the graph has a record of."""
-    names = next((json.loads(entry.value) for entry in graph.metadata_props if entry.key == KINDS_PROPERTY), {})
+    names = json.loads(next((entry.value for entry in graph.metadata_props if entry.key == KINDS_PROPERTY), "{}"))
     return {name: kind for kind in get_args(Kind) for name in names.get(kind, ())}
 
 
@@ -72,7 +72,7 @@ def _origins(key: str, data: Lazy, trace: Graph) -> set[str]:
     """Return the keys of the float tensors that a weight was computed from. "" stands for an array in the source."""
     if key in trace.variables or not data.made_by:
         return {key} if data.type.dtype.is_float else set()
-    found = set()
+    found: set[str] = set()
     for argument in data.made_by[1]:
         if isinstance(argument, Mapping):
             found.update(*(_origins(*item, trace) for item in argument.items()))

@@ -165,12 +165,13 @@ def test_buffers_stay_in_whatever_role(dynamo):
 
 
 @pytest.mark.peers
-def test_a_weight_that_the_exporter_multiplied_by_a_mask_needs_a_decision():
+@pytest.mark.parametrize("dynamo", [False, True], ids=["torchscript", "dynamo"])
+def test_a_weight_that_the_exporter_multiplied_by_a_mask_needs_a_decision(dynamo):
     import torch
 
     layers = {"tokens": torch.nn.Embedding(10, 4), "fc": torch.nn.Linear(4, 4)}
-    exported(layers, lambda m, x: x @ (m.fc.weight * m.mask), True, {"mask": torch.ones(4, 4).tril()})
-    with pytest.raises(gc.GraphcError, match="computed these from parameters"):
+    exported(layers, lambda m, x: x @ (m.fc.weight * m.mask), dynamo, {"mask": torch.ones(4, 4).tril(-1)})
+    with pytest.raises(gc.GraphcError, match="computed these from parameters" if dynamo else "may be buffers"):
         step_of()
 
 
