@@ -6,7 +6,7 @@ import dataclasses
 import enum
 import functools
 import math
-from collections.abc import Collection, Hashable
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from graphc.ir import Constant, Dim, Emitter, Input, Node, Sym, Value, Variable, ancestors, f32, product
@@ -81,7 +81,6 @@ class _Reader:
             if passes_on and (is_parameter or not self._of_weights.isdisjoint(node.inputs)):
                 self._of_weights.add(node)
         self.read = functools.cache(self._read)
-        self._formula = functools.cache(self._formula_of)
 
     def _batch_axes(self, node: Node) -> list[int]:
         shape = node.type.shape
@@ -127,21 +126,16 @@ class _Reader:
         return UNKNOWN
 
     def _added(self, a: Divisor, b: Divisor) -> Divisor:
-        """Two means make one only if their divisors keep one ratio from batch to batch."""
+        """Two means make one only if their divisors keep one ratio from batch to batch, or count the same inputs."""
         if Kind.FIXED in (a.kind, b.kind):
             return b if a.kind is Kind.FIXED else a
         if a.kind is b.kind is Kind.SUM:
             return a
-        is_in_ratio = divide(a.count * _number_in(b.count), b.count) == _number_in(a.count)
-        is_alike = is_in_ratio and list(map(self._formula, a.factors)) == list(map(self._formula, b.factors))
+        if a.factors or b.factors:  # label smoothing counts the same labels twice, each time in its own way
+            is_alike = bool(a.factors and b.factors) and _counted_inputs(a) == _counted_inputs(b)
+        else:
+            is_alike = divide(a.count * _number_in(b.count), b.count) == _number_in(a.count)
         return a if a.kind is b.kind and is_alike else UNKNOWN
-
-    def _formula_of(self, node: Node) -> Hashable:
-        """Return something that is equal for two nodes which compute the same from the same leaves."""
-        numbers: dict[Node, int] = {}
-        for each in ancestors([node]):
-            numbers[each] = len(numbers)
-        return tuple((each.op, *(numbers[x] for x in each.inputs)) for each in numbers)
 
     def _divided(self, top: Divisor, bottom: Node, depth: int) -> Divisor:
         count = self._without_floor(bottom)
@@ -172,6 +166,10 @@ class _Reader:
             return 0
         number = count.op.evaluate().item()
         return int(number) if 0 < number < 2**62 and number % self.rows == 0 else 0
+
+
+def _counted_inputs(divisor: Divisor) -> set[Node]:
+    return {node for node in ancestors(divisor.factors) if isinstance(node.op, Input)}
 
 
 def _number_in(count: Dim) -> int:

@@ -67,6 +67,23 @@ def test_batches_of_4_4_and_3_rows_count_as_one(name):
     assert record["eval_loss"] == pytest.approx(whole.evaluate(data)["loss"].mean(), rel=1e-5)
 
 
+@pytest.mark.peers
+def test_a_pytorch_modules_own_loss():
+    import torch
+
+    class Scoring(torch.nn.Linear):
+        def forward(self, x, labels):
+            scores = super().forward(x).transpose(1, 2)
+            return {"loss": torch.nn.functional.cross_entropy(scores, labels, label_smoothing=0.2)}
+
+    module, data = Scoring(5, 4), {"x": torch.tensor(normal(7, LENGTH, 5)), "labels": torch.tensor(CLASSES[4:])}
+    step = gc.compile(gc.from_torch(module, data), "cpu", train=gc.Train("loss", gc.SGD(0.1), accumulate=2))
+    (record,) = gc.fit(step, data, batch_size=4, shuffle=False, progress=False)
+    (loss := module(**data)["loss"]).backward()
+    assert record["loss"] == pytest.approx(loss.item(), rel=1e-5)
+    assert_close(step.state_dict()["weight"], (module.weight - 0.1 * module.weight.grad).detach().numpy())
+
+
 def test_the_update_is_that_of_float64():
     x, step = normal(ROWS, LENGTH, 5), step_for(gc.CrossEntropy(), accumulate=2)
     weight, bias = (w.astype(float) for w in step.state_dict().values())
