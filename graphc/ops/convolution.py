@@ -68,6 +68,7 @@ class Conv(Convolution):
 
     name, operands = "conv", ("x", "w", "bias?")
     groups: int = 1
+    is_gradient: bool = False  # then a kernel may let an outlier's rounding error reach its neighbours
 
     def infer(self, x: TensorType, w: TensorType, bias: TensorType | None = None) -> TensorType:
         sizes = self.spatial(x)
@@ -94,7 +95,7 @@ class Conv(Convolution):
 
     def gradient(self, y: Value, dy: Value, x: Value, w: Value, bias: Value | None = None) -> Gradients:
         kernel, window = static(w.shape[2:]), self.window
-        dx = ConvTranspose(*window, self.unread(x.shape[2:], kernel), self.groups)(dy, w)
+        dx = ConvTranspose(*window, self.unread(x.shape[2:], kernel), self.groups, is_gradient=True)(dy, w)
         return [dx, ConvWeightGrad(*window, kernel, self.groups)(x, dy), *_bias_gradient(dy, bias)]
 
     def splits(self, result: TensorType, *types: TensorType) -> Iterator[Split]:
@@ -127,6 +128,7 @@ class ConvTranspose(Convolution):
     name, operands = "conv_transpose", ("x", "w", "bias?")
     output_padding: Shape
     groups: int = 1
+    is_gradient: bool = False  # as for `Conv`
 
     def _uncropped(self, sizes: Shape, kernel: Shape) -> Shape:
         parts = zip(sizes, self.strides, self.spans(kernel), self.output_padding, strict=True)
@@ -166,7 +168,7 @@ class ConvTranspose(Convolution):
         image = pad_axes(dy, {axis: (0, minimum(pad, 0)) for axis, pad in enumerate(after, 2)})
         window = (self.strides, self.before + tuple(maximum(pad, 0) for pad in after), self.dilations)
         dw = ConvWeightGrad(*window, static(w.shape[2:]), self.groups)(image, x)
-        return [Conv(*window, self.groups)(image, w), dw, *_bias_gradient(dy, bias)]
+        return [Conv(*window, self.groups, is_gradient=True)(image, w), dw, *_bias_gradient(dy, bias)]
 
     def expand(self, x: Value, w: Value, *bias: Value) -> Value | None:
         """In ONNX, pads and output padding are numbers, and the output padding is less than the stride."""

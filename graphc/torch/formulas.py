@@ -118,7 +118,8 @@ def _acosh(x: Value) -> Value:
 
 def hypot(a: Value, b: Value) -> Value:
     """Scales its operands, so that no square overflows or vanishes. An infinity wins even over a NaN."""
-    scale = StopGradient()(Clip(1e-30, 1e30)(Maximum()(abs(a), abs(b))))
+    largest = 1e300 if a.dtype is f64 else 1e30
+    scale = StopGradient()(Clip(1 / largest, largest)(Maximum()(abs(a), abs(b))))
     is_infinite = (abs(a) == math.inf) | (abs(b) == math.inf)
     return Where()(is_infinite, math.inf, scale * Sqrt()(square(a / scale) + square(b / scale)))
 

@@ -111,7 +111,7 @@ class _Mover:
         if not isinstance(op, Conv | ConvTranspose):
             return None
         extra = (0, *op.output_padding)[-2:] if isinstance(op, ConvTranspose) else ()
-        y = ConvLast(*window, op.groups, extra)(self.image(x), second.reshape(*w.shape[:2], *window[3]))
+        y = ConvLast(*window, op.groups, extra, op.is_gradient)(self.image(x), second.reshape(*w.shape[:2], *window[3]))
         return y if bias is None else y + bias
 
     def _pooled(self, op: Pool, x: Value, dy: Value | None = None) -> Value | None:

@@ -71,6 +71,11 @@ def test_a_scalar_factor_is_not_rounded_to_16_bits(dtype):
     assert_as_eager(texts, torch.tensor([-1, 0.3, 1, 2, 6, 777, 41000], dtype=dtype), "stock", tolerance=0)
 
 
+def test_doubles_keep_their_range_and_their_nans():
+    x = torch.tensor([[1e250, -1e20, 3], [2, NAN, 1], [3e250, 1e-250, 4]], dtype=torch.float64)
+    assert_as_eager("x.log_softmax(1); a.hypot(b); F.gelu(a)", x, "stock", 1e-12)
+
+
 def test_results_that_a_plain_formula_would_lose():
     x = torch.tensor([89.2, -89.0, 1e-6, 0.9])
     actual = compiled(lambda x: (x.cosh(), x.sinh()), x, "stock").values()

@@ -14,7 +14,7 @@ from tests.kernels.cases import Draw
 from tests.kernels.harness import SEEDS, WIDTHS, graph_of, lowered, run_guarded
 
 
-def drawn_case(draw, kind):
+def drawn_case(draw, kind, **attributes):
     """Returns a graph of one convolution with a random window and random sizes."""
     kernel, strides = draw.choice([(3, 3), draw.pair(2, 5)]), draw.choice([(1, 1), draw.pair(1, 4)])
     window = strides, draw.pair(0, 3) + draw.pair(0, 3), (1, 1)
@@ -23,7 +23,7 @@ def drawn_case(draw, kind):
     y = Conv(*window).infer(f32[x], f32[w]).shape
     Conv(*window).infer(f32[x].bind(draw.sizes), f32[w])  # the window must fit
     if kind is ConvTranspose:
-        return graph_of(kind(*window, draw.pair(0, 2)), x=x, other=(w[1], w[0], *kernel))
+        return graph_of(kind(*window, draw.pair(0, 2), **attributes), x=x, other=(w[1], w[0], *kernel))
     return (
         graph_of(kind(*window, kernel), x=x, other=y)
         if kind is ConvWeightGrad
@@ -31,9 +31,9 @@ def drawn_case(draw, kind):
     )
 
 
-def in_winograds_form(draw, kind):
+def in_winograds_form(draw, kind, **attributes):
     """Returns a graph, the same graph in kernels with tiles drawn at random, and ordinary feeds for them."""
-    graph = draw.valid(lambda: drawn_case(draw, kind))
+    graph = draw.valid(lambda: drawn_case(draw, kind, **attributes))
     with mock.patch("graphc.passes.cpu.select_algorithms.winograd_cost", lambda _, tile: -draw.random() * sum(tile)):
         kernels = lowered(graph)
     assert "tile=[" in format_graph(kernels)
@@ -82,4 +82,13 @@ def test_a_value_that_is_not_finite_reaches_only_its_taps_of_the_filters_gradien
     x, dy = feeds.values()
     x[0, 0, 0, 0], x[-1, 1, -1, -1], x[0, 2, -1, 0] = np.inf, np.nan, -np.inf
     dy[tuple(map(draw.randrange, dy.shape))] = np.inf
+    assert_each_is_close(graph, kernels, feeds, draw, seed)
+
+
+@pytest.mark.parametrize("seed", SEEDS[:3])
+@pytest.mark.filterwarnings("ignore:invalid value")
+def test_a_value_that_is_not_finite_reaches_only_its_windows_of_the_images_gradient(seed):
+    draw = Draw(seed, "bad image gradient")
+    graph, kernels, feeds = in_winograds_form(draw, ConvTranspose, is_gradient=True)
+    spoil(draw, feeds["x"], [np.nan, np.inf, 0])
     assert_each_is_close(graph, kernels, feeds, draw, seed)

@@ -200,6 +200,7 @@ def describe_tiling(arguments: Arguments, op: Sliding, schemes: list[Scheme], im
         **image_sizes(image, result),
         channels=image[3],
         is_transposed=bool(extra),
+        is_gradient=not isinstance(op, PackedConv) or op.is_gradient,
         has_windows_of_padding=not windows_touch_the_image,
     )
 

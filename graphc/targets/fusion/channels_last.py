@@ -91,6 +91,7 @@ class Sliding(Anchor, Windowed):
 class Convolving(Sliding):
     groups: int = 1
     output_padding: Shape = ()  # a transposed convolution has it, and no other
+    is_gradient: bool = False
 
     @property
     def is_transposed(self) -> bool:

@@ -11,7 +11,7 @@ import numpy as np
 from graphc.ir import Op, Value, f64, i64, product, static
 from graphc.ir.target import Emitted, Lowerings
 from graphc.ir.types import Ints
-from graphc.ops.activations import Clip, Elu, Gelu, HardSigmoid, LeakyRelu, PRelu, Relu, Softplus
+from graphc.ops.activations import Clip, Elu, Gelu, HardSigmoid, LeakyRelu, LogSoftmax, PRelu, Relu, Softplus
 from graphc.ops.convolution import Conv, ConvTranspose, ConvWeightGrad
 from graphc.ops.elementwise import Ceil, Erf, Exp, Floor, Log, Where
 from graphc.ops.indexing import Gather
@@ -107,6 +107,12 @@ def _softplus(op: Softplus, x: Value) -> Value:
     return Relu()(x) + Log()(total) + (small - (total - 1)) / total
 
 
+def _log_softmax(op: LogSoftmax, x: Value) -> Value:
+    """onnxruntime has a kernel, but that gives finite numbers for a row with a NaN."""
+    shifted = x - x.reduce("reduce_max", op.axis, keepdims=True)
+    return shifted - Log()(Exp()(shifted).sum(op.axis, keepdims=True))
+
+
 FORMS: Mapping[type[Op], Callable[..., Emitted]] = {
     Elu: lambda op, x: Where()(x > 0, x, (Exp()(x) - 1) * op.alpha),
     HardSigmoid: lambda op, x: Clip(0.0, 1.0)(x * op.alpha + op.beta),
@@ -114,6 +120,7 @@ FORMS: Mapping[type[Op], Callable[..., Emitted]] = {
     PRelu: lambda op, x, slope: Where()(x > 0, x, x * slope),
     Gelu: Gelu.expand,
     Softplus: _softplus,
+    LogSoftmax: _log_softmax,
     Erf: _erf,
     AvgPool: _avg_pool,
     Conv: _conv,

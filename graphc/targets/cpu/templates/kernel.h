@@ -301,7 +301,7 @@ typedef struct {
 struct Tiling {
   Image image;
   Int channels;
-  int is_transposed, has_windows_of_padding;
+  int is_transposed, is_gradient, has_windows_of_padding;
   TileAxis y, x;
 };
 

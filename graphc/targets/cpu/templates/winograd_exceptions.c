@@ -2,6 +2,7 @@
 //
 // The transforms mix all pixels of a tile. So a NaN, an infinity, or the rounding error of an outlier would reach
 // results whose windows do not hold it, and a window of zeros would not give exactly 0.
+// A gradient may hold outliers: in a trained network many of its tiles do, and only its large elements matter.
 //
 // A magnitude is the bits of a float without its sign. As integers these have the floats' order, with NaN last.
 
@@ -22,28 +23,47 @@ INLINE int largest_magnitude(const float *pixel, Int channels) {
   return found;
 }
 
-// Compares the windows of one tile. Those of results outside the image are mixed in too, but their errors do no harm.
-static void inspect_windows(const Tiling *tiling, const int *magnitudes, Int row_step, Int rows, Int columns,
-                            TileFindings *found) {
-  int largest = 0, smallest_window = LARGEST_MAGNITUDE, smallest_pixel = LARGEST_MAGNITUDE;
-  EACH_ROW(y, tiling->y.results) {
-    found->empty[y] = 0;
-    EACH_ROW(x, tiling->x.results) {
+// The least magnitude among those windows of a tile that are not all zeros.
+static int smallest_window(const Tiling *tiling, const int *magnitudes, Int row_step, Int rows, Int columns) {
+  int smallest = LARGEST_MAGNITUDE;
+  EACH_ROW(y, rows)
+    EACH_ROW(x, columns) {
       const Range ys = tiling->y.windows[y], xs = tiling->x.windows[x];
       int magnitude = 0;
       EACH_ROW(i, ys.count)
-        EACH_ROW(j, xs.count) {
-          const int pixel = magnitudes[(ys.start + i) * row_step + xs.start + j];
-          magnitude = most(magnitude, pixel), smallest_pixel = least(smallest_pixel, pixel ? pixel : smallest_pixel);
-        }
-      largest = most(largest, magnitude);
-      if (y >= rows || x >= columns) continue;
-      if (magnitude) smallest_window = least(smallest_window, magnitude);
-      else found->empty[y] |= 1u << x, found->has_empty_windows = 1;
+        EACH_ROW(j, xs.count) magnitude = most(magnitude, magnitudes[(ys.start + i) * row_step + xs.start + j]);
+      if (magnitude) smallest = least(smallest, magnitude);
+    }
+  return smallest;
+}
+
+// Inspects one tile, of whose results these many rows and columns lie inside the image.
+static void inspect_tile(const Tiling *tiling, const int *magnitudes, Int row_step, Int rows, Int columns,
+                         TileFindings *found) {
+  unsigned largest = 0, below_smallest = -1, filled[MOST_TILE_PIXELS];  // for each row, a bit for each pixel
+  EACH_ROW(y, tiling->y.span) {
+    filled[y] = 0;
+    EACH_ROW(x, tiling->x.span) {
+      const unsigned magnitude = magnitudes[y * row_step + x];
+      largest = most(largest, magnitude), below_smallest = least(below_smallest, magnitude - 1);  // 0 wraps around
+      filled[y] |= (magnitude != 0) << x;
     }
   }
-  found->is_direct = largest > LARGEST_MAGNITUDE || largest - smallest_window > WINDOW_DISTANCE ||
-                     largest - smallest_pixel > PIXEL_DISTANCE;
+  if (!largest) return;
+  const int distance = tiling->is_gradient ? 0 : largest - below_smallest - 1;
+  found->is_direct = largest > LARGEST_MAGNITUDE || distance > PIXEL_DISTANCE;
+  if (!found->is_direct && distance > WINDOW_DISTANCE)
+    found->is_direct = (int)largest - smallest_window(tiling, magnitudes, row_step, rows, columns) > WINDOW_DISTANCE;
+  EACH_ROW(y, tiling->y.results) {
+    const Range ys = tiling->y.windows[y];
+    unsigned in_rows = 0, empty = 0;
+    EACH_ROW(i, ys.count) in_rows |= filled[ys.start + i];
+    EACH_ROW(x, y < rows ? columns : 0) {
+      const Range xs = tiling->x.windows[x];
+      empty |= !(in_rows >> xs.start & ((1u << xs.count) - 1)) << x;
+    }
+    found->empty[y] = empty, found->has_empty_windows |= empty != 0;
+  }
 }
 
 // `band` holds the pixels of the tiles, with zeros up to a whole vector of channels.
@@ -65,12 +85,14 @@ static void inspect_tiles(const Tiling *tiling, const float *band, Int band_row,
     }
   }
   // Where all pixels are alike, so are all windows that hold any.
-  const int are_alike = smallest && largest <= LARGEST_MAGNITUDE && largest - smallest <= WINDOW_DISTANCE;
+  const int are_alike =
+      smallest && largest <= LARGEST_MAGNITUDE && (tiling->is_gradient || largest - smallest <= WINDOW_DISTANCE);
+  const Int rows = clipped(tiles.y * ya->results, ya->results, ya->result_size).count;
   EACH_ROW(t, tiles.count) {
     found[t].is_direct = found[t].has_empty_windows = 0;
     if (largest && (!are_alike || tiling->has_windows_of_padding))
-      inspect_windows(tiling, magnitudes + t * xa->step, pixels, ya->result_size - tiles.y * ya->results,
-                      xa->result_size - (tiles.x + t) * xa->results, &found[t]);
+      inspect_tile(tiling, magnitudes + t * xa->step, pixels, rows,
+                   clipped((tiles.x + t) * xa->results, xa->results, xa->result_size).count, &found[t]);
   }
 }
 

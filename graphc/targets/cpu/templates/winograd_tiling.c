@@ -5,7 +5,7 @@ static const float KERNEL_y_to_taps[] = {$y_to_taps}, KERNEL_x_to_taps[] = {$x_t
 INLINE Tiling KERNEL_tiling(const Call *call) {
   return (Tiling){
     .image = {KERNEL_read0, $height, $width, 0}, .channels = $channels,
-    .is_transposed = $is_transposed, .has_windows_of_padding = $has_windows_of_padding,
+    .is_transposed = $is_transposed, .is_gradient = $is_gradient, .has_windows_of_padding = $has_windows_of_padding,
     .y = {$y_axis, .result_size = $result_height, .windows = KERNEL_y_windows, .to_taps = KERNEL_y_to_taps},
     .x = {$x_axis, .result_size = $result_width, .windows = KERNEL_x_windows, .to_taps = KERNEL_x_to_taps},
   };
