@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from graphc.frontend.library.functions import rounded, square
 from graphc.ir import Value, f64
@@ -19,7 +19,8 @@ from graphc.ops.gradient_marks import StopGradient, WithSlope
 LARGE = 1e8  # beside the square of such a number, 1 is lost even in float64
 
 
-class Formula(NamedTuple):
+@dataclass(frozen=True)
+class Formula:
     """A function of some tensors, and its partial derivative in each of them."""
 
     value: Callable[..., Value]

@@ -91,7 +91,7 @@ def _adaptive_mean(x: Value, axis: int, count: Dim) -> Value:
     places = starts[:, None] + np.arange(max(ends - starts))
     elements = Gather(x.rank - 1)(x.swap_axes(axis, -1), x.emitter.constant(np.minimum(places, length - 1)))
     inside = Where()(x.emitter.constant(places < ends[:, None]), elements.astype(x.dtype.accumulator), 0)
-    return (inside.sum(-1) / (ends - starts)).swap_axes(axis, -1)
+    return (inside.sum(-1) / x.emitter.constant(ends - starts, inside.dtype)).swap_axes(axis, -1)
 
 
 def _adaptive_max(x: Value, axis: int, count: Dim) -> Value:
@@ -206,7 +206,7 @@ def batch_norm(
     x, scale, shift = (each.astype(dtype) for each in (x, *_scale_and_shift(c, x.shape[1:2], scale, shift)))
     if mean is None or variance is None:
         return layers.normalize_by_batch(x, scale, shift, [shift, scale], eps, 0, False)[0]
-    if not by_batch or layers.has_frozen_statistics(c.b, scale, shift, mean):
+    if not by_batch or layers.has_frozen_statistics(c.b, scale, shift, mean, variance):
         return BatchNorm(eps)(x, scale, shift, mean, variance)
     y, c.writes[3], c.writes[4] = layers.normalize_by_batch(x, scale, shift, [mean, variance], eps, momentum, True)
     return y

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import ml_dtypes
+import torch
 
 from graphc.errors import require
 from graphc.frontend.library import functions, selecting
@@ -161,7 +161,7 @@ def fractions(c: Call) -> Value:
     """Numbers that 16 bits would round up to 1 become the largest float under it."""
     if c.dtype is c.dtype.accumulator:
         return uniform(c)
-    return Clip(max=1 - float(ml_dtypes.finfo(c.dtype.numpy).epsneg))(uniform(c))
+    return Clip(max=1 - torch.finfo(c.result.dtype).eps / 2)(uniform(c))
 
 
 @converts("randn randn_like")

@@ -5,6 +5,7 @@ import math
 import numpy as np
 import pytest
 import torch
+from torch.nn import functional as F  # noqa: F401  (the expressions use it)
 
 import graphc as gc
 from tests.bridge.eager import Function
