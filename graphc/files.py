@@ -207,7 +207,7 @@ def write_text(path: PathLike, text: str) -> None:
         temporary.write_text(text, "utf-8", "backslashreplace")
 
 
-def check_output(path: PathLike, *sources: PathLike | None, contents: Contents | None = None) -> None:
+def check_output(path: PathLike, *sources: PathLike | None, contents: Contents) -> None:
     """Refuse, before any work, an output that cannot be written, would replace a source, or is of another format."""
     target = as_path(path)
     if target.is_dir():
@@ -216,8 +216,7 @@ def check_output(path: PathLike, *sources: PathLike | None, contents: Contents |
         raise GraphcError(f"cannot write {path}: there is no folder {target.parent}")
     if any(source is not None and is_same_file(path, source) for source in sources):
         raise GraphcError(f"writing {path} would overwrite an input", notes=["choose another output file"])
-    if contents:
-        _check_contents(target, contents)
+    _check_contents(target, contents)
     with _writing(path), _temporary(_regular_file(path)):  # permissions do not tell: root, quotas, read-only mounts
         pass
 

@@ -35,6 +35,7 @@ PARAMETER_NAME = re.compile(
     r"|(cls|class|dist|distillation|mask|reg|register)_(tokens?|embedding)"
     r"|(absolute_)?pos(ition|itional)?_emb(ed|edding|eddings)?|relative_position_bias_table"
 )
+ROLE_IN_NAME = re.compile(r"pos|place|emb|token|cls|class|quer|latent|scale|gain|gamma|bias")
 
 
 class LayerRoles:
@@ -69,9 +70,10 @@ class LayerRoles:
             return is_key and has_usual_name
         if any(self._is_gain_or_shift(node, index) for node, index in uses) and _is_vector(data):
             return has_usual_name or not is_key or not _looks_computed(data.load())
-        # A buffer may well stand beside a layer, so there a key must be one that parameters have.
-        is_beside = has_usual_name or (not is_key and any(self._is_beside_a_layer(data, *use) for use in uses))
-        return is_beside and not _looks_computed(data.load())
+        # A buffer may well stand beside a layer, so there a key must also hint at that role.
+        may_be_beside = not is_key or ROLE_IN_NAME.search(name.rpartition(".")[2])
+        is_beside = may_be_beside and any(self._is_beside_a_layer(data, *use) for use in uses)
+        return bool(has_usual_name or is_beside) and not _looks_computed(data.load())
 
     def _uses(self, name: str) -> Iterator[tuple[onnx.NodeProto, int]]:
         """Yield each node that computes with the tensor, and the index of that input. Moves are looked through."""
@@ -130,7 +132,7 @@ class LayerRoles:
             return False
         other = _other(node, index)
         if node.op_type == "Add" and not _is_vector(data):
-            return bool(self._maker(other, CONVERTERS))  # anything but an input of the model
+            return self._named_by_key or bool(self._maker(other, CONVERTERS))  # else not on an input of the model
         if node.op_type == "Add":  # the shift of a scale layer
             scale = self._maker(other, ["Mul"])
             return bool(scale and any(self._maker(x, ["BatchNormalization"]) for x in scale.input))

@@ -25,6 +25,8 @@ NET = "model net(x: f32[2, 3]) -> y { return linear(x, 2) }"
         "plan --html plan.png",
         "profile --trace trace.onnx",
         "opt -o net.onnx",
+        "run -o pred.csv",
+        "train --input x=x.npy --checkpoint net.onnx",
     ],
 )
 def test_a_command_refuses_the_suffix_of_another_format(words, capsys):
@@ -47,6 +49,23 @@ def test_a_file_of_another_format_is_kept_whatever_its_name():
         for contents in files.SUFFIXES.keys() - {found}:
             with pytest.raises(gc.GraphcError, match=f"would overwrite {found}"):
                 files.check_output(name, contents=contents)
+
+
+def test_python_refuses_the_suffix_of_another_format():
+    model = gc.load(lambda b: gc.nn.linear(b.input("x", gc.f32[2, 3]), 2))
+    step = gc.compile(model, "cpu", kernels="stock", train=gc.Train())
+    data = {"x": np.ones((2, 3), np.float32), "label": np.zeros(2, int)}
+    for write in (
+        lambda: gc.export(model, "w.safetensors"),
+        lambda: step.save("w.npz"),
+        lambda: step.save_checkpoint("w.onnx"),
+        lambda: gc.fit(step, data, metrics="m.csv"),
+        lambda: gc.fit(step, data, callbacks=[gc.StepLog("log.safetensors")]),
+        lambda: gc.fit(step, data, callbacks=[gc.KeepBest("best.onnx", "loss")]),
+    ):
+        with pytest.raises(gc.GraphcError, match="choose a name that ends in"):
+            write()
+    assert step.steps == 0 and not os.listdir()
 
 
 def test_no_open_file_is_renamed(monkeypatch):
