@@ -44,7 +44,7 @@ def _global_draws(prefix: str, module: Any) -> dict[str, Any]:
 DRAWS = _global_draws("random", random) | _global_draws("np.random", np.random)
 DRAWS |= {f"np.random.{name}": getattr(np.random, name) for name in ("seed", "ranf", "sample")}
 CLOCKS = {f"time.{name}{unit}": getattr(time, name + unit) for name in _CLOCKS for unit in ("", "_ns")}
-ENTROPY = {"os.urandom": os.urandom}
+ENTROPY = {"os.urandom": os.urandom, "random.Random": random.Random.seed}
 
 
 class Generators:
@@ -93,12 +93,15 @@ def intercepting(
     stand_ins = {id(function): standing_in(name, function) for name, function in functions.items()}
     spaces = {id(space): space for space in (*map(vars, (random, np.random, time, os)), *namespaces)}
     replaced = [(space, key, x) for space in spaces.values() for key, x in list(space.items()) if id(x) in stand_ins]
+    seed = random.Random.seed
     try:
         for space, key, function in replaced:
             space[key] = stand_ins[id(function)]
+        setattr(random.Random, "seed", stand_ins.get(id(seed), seed))  # noqa: B010
         yield
     finally:
         thread = None  # a module that was imported meanwhile may keep a stand-in
+        setattr(random.Random, "seed", seed)  # noqa: B010
         for space, key, function in replaced:
             space[key] = function
 

@@ -100,9 +100,9 @@ class Snapshot:
 
 def _shallow_copy(x: Any) -> Any:
     """An object of plain Python classes is made without their methods, which may refuse pickling or drop members."""
-    constructor: object = type(x).__new__
-    if constructor is object.__new__ and next(holders_of(x), None):
-        return object.__new__(type(x))
+    if next(holders_of(x), None):
+        with contextlib.suppress(TypeError):  # it has a base class in C
+            return object.__new__(type(x))
     return copy.copy(x)
 
 

@@ -43,14 +43,16 @@ class Caller:
     ) -> None:  # fmt: skip
         self.module, self._example, self._inputs = module, arguments, inputs
         self._generators, self._assumed = generators, assumed
+        self._tags = {key: dict(vars(x)) for key, x in state_of(module).items()}  # attributes that users gave weights
+        self._builtin: set[str] = set()  # the attributes that PyTorch gives its stand-ins
 
     def call_once(self, tensors: Sequence[torch.Tensor]) -> Findings:
-        arguments, weights = self._arguments(tensors), list(state_of(self.module).values())
-        before = python_state(self.module, arguments)
+        arguments, weights = self._arguments(tensors), self._weights()
+        before = self._state(arguments)
         old = {path: (x, x._version) for path, x in _tensors_of(before).items()}
         watching = Watching(weights)
         outputs = self._call(arguments, tensors, before, watching)
-        after = python_state(self.module, arguments)
+        after = self._state(arguments)
         read = {path for path, (x, _) in old.items() if id(x) in watching.read}
         own = {id(x) for x in (*weights, *tensors)}
         self._refuse_held_tensors([path for path in old if path in read and id(old[path][0]) not in own], arguments)
@@ -64,14 +66,14 @@ class Caller:
 
     def call_twice(self, tensors: Sequence[torch.Tensor], training: bool) -> None:
         """Raise an error unless a second call computes as the first does, and changes no Python value."""
-        arguments, weights = self._arguments(tensors), list(state_of(self.module).values())
-        states, formulas = [python_state(self.module, arguments)], Formulas(weights)
+        arguments, weights = self._arguments(tensors), self._weights()
+        states, formulas = [self._state(arguments)], Formulas(weights)
         own = {id(x) for x in weights}
 
         def call(inputs: Sequence[torch.Tensor]) -> tuple[list[int], dict[str, int]]:
             formulas.begin_call(inputs, training)
             outputs = self._call(arguments, inputs, states[-1], formulas)
-            states.append(python_state(self.module, arguments))
+            states.append(self._state(arguments))
             kept = {path: formulas.of(x).number for path, x in _tensors_of(states[-1]).items() if id(x) not in own}
             return [formulas.of(x).number for x in (*outputs.values(), *weights)], kept
 
@@ -92,6 +94,19 @@ class Caller:
             paths = paths or self._not_assumed([k for k, x in first.items() if is_a(x, Iterator)])
         if paths:
             raise _state_error(paths)
+
+    def _weights(self) -> list[torch.Tensor]:
+        """Return the trace's stand-ins for the weights, after giving them the attributes that they lack."""
+        weights = state_of(self.module)
+        for key, x in weights.items():
+            self._builtin |= vars(x).keys() - self._tags[key].keys()
+            vars(x).update(self._tags[key] | vars(x))
+        return list(weights.values())
+
+    def _state(self, arguments: Mapping[str, Any]) -> PythonState:
+        attributes = ((key, name, each) for key, x in state_of(self.module).items() for name, each in vars(x).items())
+        tags = {f"{key}.{name}": x for key, name, x in attributes if name not in self._builtin and name[0] != "_"}
+        return python_state(self.module, arguments, tags)
 
     def _arguments(self, tensors: Sequence[torch.Tensor]) -> dict[str, Any]:
         given = dict(zip(self._inputs.types, tensors, strict=True))

@@ -112,8 +112,9 @@ def export(
 
     def once(caller: Caller, tensors: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
         requires_grad = {key for key, x in caller.module.named_parameters() if x.requires_grad}
-        found.append((caller.call_once(tensors), requires_grad))
-        return tuple(found[-1][0].outputs.values())
+        findings = caller.call_once(tensors)
+        found.append((findings, requires_grad | {k for k, x in caller.module.named_parameters() if x.requires_grad}))
+        return tuple(findings.outputs.values())
 
     def twice(caller: Caller, tensors: Sequence[torch.Tensor]) -> None:
         caller.call_twice(tensors, training)

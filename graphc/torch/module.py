@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Collection, Iterator, Sequence
+import gc
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -61,7 +62,7 @@ class _Traced:
         self.weights = {key: Lazy.of(array) for key, array in private.arrays.items()}
         self.saved = private.state_dict_keys()
         self._export = functools.partial(export, private, inputs, assumed)
-        self._later_export = functools.lru_cache(KEPT_EXPORTS)(functools.partial(_export_at, self._export))
+        self._later: dict[object, Exported] = {}
         self._first: dict[bool, Exported | GraphcError] = {False: self._export(False, inputs.sizes, ())}
         try:
             self._first[True] = self._first_for_training()
@@ -86,7 +87,12 @@ class _Traced:
             raise first
         if all(first.sizes.get(name, size) == size for name, size in fixed.items()):
             return first
-        return self._later_export(training, tuple({**first.sizes, **fixed}.items()), frozenset(fixed))
+        if (key := (training, frozenset(fixed.items()))) not in self._later:
+            if len(self._later) == KEPT_EXPORTS:
+                self._later.clear()
+                gc.collect()  # an export is full of cycles, which hold its tables until Python's rare full collection
+            self._later[key] = self._export(training, {**first.sizes, **fixed}, fixed)
+        return self._later[key]
 
     def build(self, b: Builder) -> dict[str, Value]:
         with TRACING_LOCK:  # decomposing an op traces it, and adds to the exported program
@@ -157,14 +163,6 @@ class _Traced:
         arrays = {key: x.view(StateArray) for key, x in weights.items()}
         own = {key: arrays[owner] if isinstance(owner, str) else owner[0] for key, owner in self.saved.items()}
         return own | {key: x for key, x in arrays.items() if key not in self.weights and not key.startswith(RESERVED)}
-
-
-def _export_at(
-    export_at: Callable[[bool, Sizes, Collection[str]], Exported], training: bool, sizes: tuple[tuple[str, int], ...],
-    fixed: frozenset[str],
-) -> Exported:  # fmt: skip
-    """It takes the sizes in a form that a cache can hash."""
-    return export_at(training, dict(sizes), fixed)
 
 
 def _constant(b: Builder, key: str, tensor: Any) -> Value:

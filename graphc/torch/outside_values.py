@@ -7,6 +7,7 @@ import copy
 import datetime
 import math
 import operator
+import re
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -92,20 +93,27 @@ class Unknown:
         return "<a number that differs in each call>"
 
 
-def _range_of(call: OutsideCall) -> tuple[float, float] | None:
-    """Return the lowest and the highest result of a call that gives the time, or one evenly distributed number."""
+def _range_of(call: OutsideCall) -> tuple[float, float, Any] | None:
+    """Return the lowest result, the highest, and the `size` of a call that gives the time or uniform numbers."""
     if call.name in CLOCKS:
-        return -math.inf, math.inf
-    if call.name in _BELOW_ONE and not call.args and not call.kwargs:
-        low, high = 0.0, 1.0
-    elif call.name.endswith(".uniform") and len(call.args) <= 2 and call.kwargs.keys() <= {"low", "high"}:
-        low, high = (*call.args, *(call.kwargs.get("low", 0.0), call.kwargs.get("high", 1.0))[len(call.args) :])
+        return -math.inf, math.inf, None
+    if call.name == "np.random.rand":
+        low, high, size = 0.0, 1.0, call.args or None
+    elif call.name in _BELOW_ONE:
+        low, high, size = 0.0, 1.0, next(iter((*call.args, *call.kwargs.values())), None)
+    elif call.name.endswith(".uniform"):
+        given = dict(zip(("low", "high", "size"), call.args, strict=False)) | call.kwargs
+        low, high, size = (
+            given.get("low", given.get("a", 0.0)),
+            given.get("high", given.get("b", 1.0)),
+            given.get("size"),
+        )
     else:
         return None
     if not all(isinstance(x, int | float) for x in (low, high)):
         return None
     low, high = sorted((low, high))
-    return math.nextafter(low, high), math.nextafter(high, low)  # the ends are as good as never drawn
+    return math.nextafter(low, high), math.nextafter(high, low), size  # the ends are as good as never drawn
 
 
 @contextlib.contextmanager
@@ -122,6 +130,8 @@ def refusing_outside_values(state: PythonState, generators: Generators, assumed:
             errors.append(_call_error(call.name, call.place))  # forward may catch it
             raise errors[-1]
 
+        if call.name == "random.Random" and any(x is not None for x in call.args[1:]):  # it has a seed
+            return call.run()
         module, _, function = call.name.rpartition(".")
         has_argument = any(x is not None for x in (*call.args, *call.kwargs.values()))
         if call.name in DRAWS and function in ("seed", "setstate", "set_state") and has_argument:
@@ -132,7 +142,13 @@ def refusing_outside_values(state: PythonState, generators: Generators, assumed:
         if bounds is None:
             refuse()
         unknowns.append(call)
-        return bounds[0] if bounds[0] == bounds[1] else Unknown(refuse, *bounds)
+        low, high, size = bounds
+        number = low if low == high else Unknown(refuse, low, high)
+        if size is None:
+            return number
+        numbers = np.empty(size, float if low == high else object)
+        numbers.fill(number)
+        return numbers
 
     _refuse_dates(state, assumed)
     classes = {type(x) for x in state.values.values() if is_a(x, torch.nn.Module)}
@@ -142,7 +158,9 @@ def refusing_outside_values(state: PythonState, generators: Generators, assumed:
         with intercepting(DRAWS | CLOCKS | ENTROPY | _SEEDING, handle, namespaces), _global_generators_watched():
             yield
     except Exception as error:
-        if not errors and unknowns and Unknown.__name__ in str(error):  # as from a function that wants a float
+        if (
+            not errors and unknowns and re.search(f"{Unknown.__name__}|object_", str(error))
+        ):  # as from a function that wants a float
             raise _call_error(unknowns[-1].name, unknowns[-1].place) from None
         if not errors:
             raise

@@ -23,7 +23,7 @@ from graphc.torch.nodes import NUMBERS
 from graphc.torch.tensors import DTYPES, as_tensor, shared_array
 
 # A module may refer to these, as through a trainer. They are large, and are neither copied nor looked into.
-_SURROUNDINGS = (torch.utils.data.Dataset, torch.utils.data.DataLoader, torch.optim.Optimizer)
+_SURROUNDINGS = (torch.utils.data.Dataset, torch.utils.data.DataLoader, torch.optim.Optimizer, torch.fx.Graph)
 _MODULE_NAMES = ("forward", "train", "training", "_modules", "_parameters", "_buffers")  # that PyTorch itself uses
 _FOR_ALL_MODULES = vars(torch.nn.modules.module)
 
@@ -33,9 +33,12 @@ def state_of(module: torch.nn.Module) -> Tensors:
     return dict(module.named_parameters(remove_duplicate=False)) | dict(module.named_buffers(remove_duplicate=False))
 
 
-def python_state(module: torch.nn.Module, arguments: Mapping[str, Any]) -> PythonState:
-    """Return what a call of the module can reach. An argument's path starts with its name."""
-    roots = {"": module, **{name + "()" * hasattr(module, name): x for name, x in arguments.items()}}
+def python_state(module: torch.nn.Module, arguments: Mapping[str, Any], more: Mapping[str, Any] = {}) -> PythonState:
+    """Return what a call of the module can reach, and `more`.
+
+    An argument's path starts with its name, with `()` added if the module has an attribute of that name.
+    """
+    roots = {"": module, **{name + "()" * hasattr(module, name): x for name, x in arguments.items()}, **more}
     return PythonState(roots, lambda x: is_a(x, (torch.Tensor, *NUMBERS, *_SURROUNDINGS)), _summary, _MODULE_NAMES)
 
 
@@ -102,7 +105,7 @@ class PrivateModule:
         weights = {id(x) for x in state_of(self.module).values()}
 
         def next_copy(x: torch.Tensor) -> torch.Tensor:
-            return x.detach() if id(x) in weights or x.nbytes > LARGE_BYTES else x.detach().clone()
+            return x.detach() if id(x) in weights or x.numel() * x.itemsize > LARGE_BYTES else x.detach().clone()
 
         module, arguments = self._master.value
         snapshot = _copied(module, arguments, python_state(module, arguments), next_copy)

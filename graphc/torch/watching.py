@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import traceback
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from graphc.errors import GraphcError, Location
 from graphc.ir import Origin
@@ -19,6 +19,7 @@ from graphc.torch.hooks import NO_PYTHON
 from graphc.torch.nodes import LIBRARIES, place
 
 RECURRENT = {torch.lstm: "lstm", torch.gru: "gru", torch.rnn_tanh: "rnn_tanh", torch.rnn_relu: "rnn_relu"}
+_SWITCHES = ("__get__", "__set__", "requires_grad_")
 _HOOKS = (torch.Tensor.register_hook, torch.Tensor.register_post_accumulate_grad_hook)
 
 
@@ -84,11 +85,12 @@ def _shared_data_error(line: Location | None) -> GraphcError:
 class Watching(TorchFunctionMode):  # type: ignore[misc]
     """`weights` are the stand-ins of the module's parameters and buffers."""
 
-    def __init__(self, weights: Iterable[torch.Tensor]) -> None:
+    def __init__(self, weights: Collection[torch.Tensor]) -> None:
         super().__init__()
         self.lost_gradients: list[Problem] = []
         self.read: dict[int, torch.Tensor] = {}  # the operands of all functions that gave a tensor or wrote one
         self._weights = {memory_of(x) for x in weights}
+        self._learning = {id(x): x for x in weights if x.requires_grad}
         self._differentiated: set[int] = set()  # the ids of operands that autograd may have saved
         self._uniform: dict[int, torch.Tensor] = {}  # the results of `torch.rand`
         self._never: dict[int, torch.Tensor] = {}  # those of `torch.rand([]) < 0`, as a LayerDrop of 0 asks
@@ -97,16 +99,26 @@ class Watching(TorchFunctionMode):  # type: ignore[misc]
     def _note(self, what: str, reason: str) -> None:
         self.lost_gradients.append(Problem(what, reason, Origin(users_line(traceback.extract_stack()))))
 
+    def _was_switched_off(self, x: object) -> bool:
+        """Whether forward has set `requires_grad` of this parameter to False."""
+        return id(x) in self._learning and not self._learning[id(x)].requires_grad
+
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         operands = tensors_in((args, kwargs))
-        # The module's own parameters have stand-ins by now.
-        if torch.is_grad_enabled() and any(type(x) is torch.nn.Parameter and x.requires_grad for x in operands):
-            self._note("a parameter", "it is not registered in the module, as by an nn.ModuleList")
         if function in _HOOKS:
             self._note(function.__name__, NO_PYTHON)
+        if (kwargs or {}).get("generator") is not None:
+            line, note = users_line(traceback.extract_stack()), "leave it out: the model draws from its own `seed`"
+            raise GraphcError("forward draws from a torch.Generator, which a trace cannot hold", line, [note])
+        if function.__name__ not in _SWITCHES and any(map(self._was_switched_off, operands)):
+            args, kwargs = tree_map_only(self._was_switched_off, torch.Tensor.detach, (args, kwargs))
         versions = [x._version for x in operands]
         result = self._call(function, args, kwargs or {})
         results = tensors_in(result)
+        # The module's own parameters have stand-ins by now.
+        is_loose = any(type(x) is torch.nn.Parameter and x.requires_grad for x in operands)
+        if is_loose and any(y.requires_grad for y in results):
+            self._note("a parameter", "it is not registered in the module, as by an nn.ModuleList")
         if results or versions != [x._version for x in operands] or function.__name__ != "__get__":
             self.note_use(operands)
         if any(y.grad_fn for y in results):

@@ -197,6 +197,8 @@ def seeded(_, x):
         lambda: module(lambda _, x: x + ramp(3)),
         lambda: module(timed),
         lambda: module(seeded),
+        lambda: module(lambda _, x: x * random.Random(1).random() * (np.random.uniform(size=2) >= 0).sum().item()),
+        lambda: torch.fx.symbolic_trace(module(lambda _, x: x * 2)),
         lambda: module(lambda _, x: -x if random.random() < 0.0 or drawn() > 1 or np.random.uniform(2, 3) < 1 else x),
         lambda: module(lambda _, x: -x if torch.rand([]) < 0.0 else x * random.uniform(1.5, 1.5)),
         lambda: module(lambda self, x: x * 2, lock=threading.Lock(), unused=iter([1]), rng=random.Random(0)),
@@ -229,6 +231,8 @@ def caught_draw(_, x):
         ("np.random.beta", lambda _, x: x * np.random.beta(1, 1)),
         ("np.random.permutation", lambda _, x: x[:, np.random.permutation(3)]),
         ("os.urandom", lambda _, x: x * np.random.default_rng().random()),
+        ("random.Random", lambda _, x: x * random.Random().random()),
+        ("np.random.rand", lambda _, x: x * torch.from_numpy(np.random.rand(3))),
         ("time.time", lambda _, x: x if time.time() > 1e9 else -x),
         ("datetime.now", lambda _, x: x * datetime.datetime.now().year),
         ("torch.manual_seed", lambda _, x: (torch.manual_seed(3), x + torch.randn_like(x))[1]),
@@ -349,7 +353,7 @@ def test_threads_trace_new_sizes_and_few_traces_are_kept():
     threads = [threading.Thread(target=run, args=[range(start, 10, 2)]) for start in (4, 5)]
     [each.start() for each in threads], [each.join() for each in threads]
     assert results == {length: sum(range(length)) for length in range(4, 10)}
-    assert model._source.function.__self__._later_export.cache_info().currsize < 6
+    assert len(model._source.function.__self__._later) < 6
 
 
 def test_a_train_method_that_changes_weights_is_refused():
@@ -435,3 +439,18 @@ def test_weights_that_share_memory_cannot_be_trained_apart():
     viewing = module(lambda self, x: self.fc(x) @ self.back, fc=(fc := nn.Linear(3, 3)), back=fc.weight.detach())
     with pytest.raises(gc.GraphcError, match=r"'fc.weight' and 'back' share memory"):
         for_training(viewing)
+
+
+def test_requires_grad_that_forward_switches_counts():
+    def forward(self, x):
+        self.critic.requires_grad_(False)
+        y = self.critic(self.fc(x))
+        self.critic.requires_grad_(True)
+        return y * self.fc.weight.gain
+
+    net = Function(forward, fc=nn.Linear(3, 3), critic=nn.Linear(3, 3))
+    net.fc.weight.gain = 3.0
+    step = gc.compile(gc.from_torch(net, X), "cpu", kernels="stock", train=gc.Train(gc.MSE(), gc.SGD(0.1)))
+    step.run({"x": X, "label": X})
+    nn.functional.mse_loss(net(X), X).backward(), torch.optim.SGD(net.parameters(), 0.1).step()
+    assert_close(step.state_dict(), {key: x.numpy() for key, x in net.state_dict().items()})
