@@ -100,9 +100,13 @@ class Traces:
                     return self.again(sizes)
                 except NotOneModelError:
                     raise
-                except GraphcError:
+                except GraphcError as cause:
                     sources = size_sources(self.builder.input_types)
-                    raise guard.error(sizes, {name: source.input for name, source in sources.items()}) from None
+                    error = guard.error(sizes, {name: source.input for name, source in sources.items()})
+                    if not str(guard.origin):  # no line of the model tells why it fails
+                        error.location = cause.location
+                        error.notes += [f"a new trace at these sizes fails: {cause.message}", *cause.notes]
+                    raise error from None
         return graph
 
     def again(self, sizes: Sizes) -> Graph:

@@ -24,6 +24,7 @@ import numpy as np
 GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
 LARGE_BYTES = 16 << 20  # an array above this size is likely a data set
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, range, enum.Enum, np.generic, np.dtype)
+_CONTAINERS = (OrderedDict, dict, list, deque, set)
 _SERVICES = (logging.Logger, weakref.ProxyType, weakref.CallableProxyType)
 _INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 
@@ -44,7 +45,12 @@ def is_a(x: object, kinds: Any) -> bool:
 
 def is_atom(x: object) -> bool:
     """Whether `x` is never looked into: a number or a text, a logger, or one of graphc's own values."""
-    return is_a(x, (*_PLAIN, *_SERVICES)) or str(type(x).__module__).startswith("graphc.")
+    return _is_atomic(type(x))
+
+
+@functools.lru_cache(1024)
+def _is_atomic(cls: type) -> bool:
+    return issubclass(cls, (*_PLAIN, *_SERVICES)) or str(cls.__module__).startswith("graphc.")
 
 
 def is_users(x: Any) -> bool:
@@ -122,6 +128,9 @@ def _fixed(contents: Contents) -> Holder:
 
 def holders_of(x: Any, wanted: Callable[[str], bool] = lambda name: True) -> Iterator[Holder]:
     """Yield the groups of members of `x`, with those of its attributes that are `wanted`."""
+    if type(x) in _CONTAINERS:
+        yield _container(x, type(x))
+        return
     if is_a(x, type):
         if is_users(x):
             own = vars(x)
@@ -151,7 +160,7 @@ def holders_of(x: Any, wanted: Callable[[str], bool] = lambda name: True) -> Ite
         yield _fixed({"function": x.fget})
     elif is_a(x, staticmethod | classmethod):
         yield _fixed({"function": x.__func__})
-    elif base := next((each for each in (OrderedDict, dict, list, deque, set) if is_a(x, each)), None):
+    elif base := next((each for each in _CONTAINERS if is_a(x, each)), None):
         yield _container(x, base)
     with contextlib.suppress(AttributeError):
         if is_a(attributes := object.__getattribute__(x, "__dict__"), dict):
@@ -176,6 +185,10 @@ def rewind(generator: Any, state: Any) -> None:
 
 def summary(x: Any) -> object:
     """Return something that is equal for equal values. An object's members have summaries of their own."""
+    if type(x) in _CONTAINERS:
+        return type(x).__name__
+    if type(x) in _PLAIN:
+        return repr(x)
     if is_a(x, np.ndarray):
         sample = x if x.nbytes <= LARGE_BYTES else x.flat[:: x.size // 4096]
         return x.shape, str(x.dtype), zlib.crc32(sample.tobytes())
@@ -260,7 +273,8 @@ class PythonState:
                 if (id(cls), False) not in seen:
                     seen.add((id(cls), False))
                     shared += [(cls.__qualname__, cls)] if is_users(cls) else []
-            for holder in holders_of(x, self._is_named) if is_shared else holders_of(x):
+            is_own = not is_shared or ((id(x), False) in seen and not is_a(x, type | types.ModuleType))
+            for holder in holders_of(x) if is_own else holders_of(x, self._is_named):
                 self._reached.append(Reached(path, holder, contents := holder.read(), is_shared))
                 (shared if is_shared else own).extend((_joined(path, key), each) for key, each in contents.items())
 
@@ -305,4 +319,5 @@ def _is_cached_function(x: object) -> bool:
 def _joined(path: str, key: object) -> str:
     """A module's own tables of layers and weights do not show in a path."""
     name = str(key).replace(".", "_") if is_a(key, _PLAIN) else type(key).__name__
-    return f"{re.sub(r'(^|[.])_(modules|parameters|buffers)$', '', path)}.{name}".lstrip(".")
+    owner, _, last = path.rpartition(".")
+    return f"{owner if last in ('_modules', '_parameters', '_buffers') else path}.{name}".lstrip(".")

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import io
+import itertools
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -18,10 +19,11 @@ from graphc.torch.aliases import Problem
 from graphc.torch.gradients import own_gradients
 from graphc.torch.hooks import hooked_gradients
 from graphc.torch.inputs import Inputs, Tensors, named_tensors, with_tensors
+from graphc.torch.modes import set_mode
 from graphc.torch.outside_values import not_held, refusing_outside_values
 from graphc.torch.private import python_state, state_of
 from graphc.torch.second_call import Formulas
-from graphc.torch.watching import Watching
+from graphc.torch.watching import Watching, version_of
 
 
 @dataclass
@@ -30,8 +32,17 @@ class Findings:
 
     outputs: Tensors
     lost_gradients: list[Problem]  # why it cannot be trained
+    requires_grad: set[str]  # the keys of parameters
     read: set[str]  # the paths of the weights and other tensors that it computed with
+    replaced: set[str]  # the paths of the tensors in whose place it put others
     may_keep_state: bool  # it changed Python's values, so only a second call can tell
+
+
+class _Call(NamedTuple):
+    results: list[int]  # the formulas of its outputs, and of the weights afterwards
+    kept: dict[str, int]  # those of the other tensors that it left, by path
+    before: PythonState
+    after: PythonState
 
 
 class Caller:
@@ -44,67 +55,81 @@ class Caller:
         self.module, self._example, self._inputs = module, arguments, inputs
         self._generators, self._assumed = generators, assumed
         self._tags = {key: dict(vars(x)) for key, x in state_of(module).items()}  # attributes that users gave weights
+        self._weights: Tensors = {}
         self._builtin: set[str] = set()  # the attributes that PyTorch gives its stand-ins
 
-    def call_once(self, tensors: Sequence[torch.Tensor]) -> Findings:
-        arguments, weights = self._arguments(tensors), self._weights()
-        before = self._state(arguments)
-        old = {path: (x, x._version) for path, x in _tensors_of(before).items()}
-        watching = Watching(weights)
+    def call_once(self, tensors: Sequence[torch.Tensor], training: bool) -> Findings:
+        arguments, weights = self._arguments(tensors), self._adopt_weights()
+        set_mode(self.module, training, Watching(weights.values()))
+        learning = {key for key, x in weights.items() if x.requires_grad}
+        before, watching = self._state(arguments), Watching(weights.values())
+        old = {path: (x, version_of(x)) for path, x in _tensors_of(before).items()}
         outputs = self._call(arguments, tensors, before, watching)
         after = self._state(arguments)
         read = {path for path, (x, _) in old.items() if id(x) in watching.read}
-        own = {id(x) for x in (*weights, *tensors)}
+        own = {id(x) for x in (*weights.values(), *tensors)}
         self._refuse_held_tensors([path for path in old if path in read and id(old[path][0]) not in own], arguments)
         # A tensor that is replaced before it is read is no state, as where a layer keeps its last attention weights.
-        replaced = [path for path in read if after.values.get(path) is not old[path][0]]
-        written = [path for path, (x, version) in old.items() if x._version != version and id(x) not in own]
-        iterators = [path for path, x in before.values.items() if is_a(x, Iterator) and not is_a(x, io.IOBase)]
-        changed = self._not_assumed([*before.changes(after), *replaced, *written, *iterators])
+        replaced = {path for path, (x, _) in old.items() if after.values.get(path) is not x}
+        written = [path for path, (x, version) in old.items() if version_of(x) != version and id(x) not in own]
+        changed = self._not_assumed([*before.changes(after), *(replaced & read), *written, *_iterators_of(before)])
+        learning |= {key for key, x in weights.items() if x.requires_grad}
         lost = [*watching.lost_gradients, *own_gradients(outputs.values()), *hooked_gradients(outputs.values())]
-        return Findings(outputs, lost, read, bool(changed))
+        return Findings(outputs, lost, learning, read, replaced, bool(changed))
 
     def call_twice(self, tensors: Sequence[torch.Tensor], training: bool) -> None:
-        """Raise an error unless a second call computes as the first does, and changes no Python value."""
-        arguments, weights = self._arguments(tensors), self._weights()
-        states, formulas = [self._state(arguments)], Formulas(weights)
-        own = {id(x) for x in weights}
+        """Raise an error unless a second call computes as the first does, and changes no Python value.
 
-        def call(inputs: Sequence[torch.Tensor]) -> tuple[list[int], dict[str, int]]:
+        After calls in training mode, inference too must compute what it would have without them.
+        """
+        arguments, weights = self._arguments(tensors), self._adopt_weights().values()
+        formulas, own = Formulas(weights), {id(x) for x in weights}
+        used = list(tensors)  # the inputs of all calls so far
+
+        def call(in_training: bool | None = None) -> _Call:
+            inputs = [x.clone() for x in tensors]
+            _refill(arguments, {id(old): new for old, new in zip(used, itertools.cycle(inputs))})
+            used.extend(inputs)
             formulas.begin_call(inputs, training)
-            outputs = self._call(arguments, inputs, states[-1], formulas)
-            states.append(self._state(arguments))
-            kept = {path: formulas.of(x).number for path, x in _tensors_of(states[-1]).items() if id(x) not in own}
-            return [formulas.of(x).number for x in (*outputs.values(), *weights)], kept
+            if in_training is not None:
+                set_mode(self.module, in_training, formulas)
+            before = self._state(arguments)
+            outputs = self._call(arguments, inputs, before, formulas)
+            after = self._state(arguments)
+            kept = {path: formulas.of(x).number for path, x in _tensors_of(after).items() if id(x) not in own}
+            before.restore(lambda path: not self._not_assumed([path]))
+            return _Call([formulas.of(x).number for x in (*outputs.values(), *weights)], kept, before, after)
 
-        again = [x.clone() for x in tensors]
-        results, kept = call(tensors)
-        states[0].restore(lambda path: matches(path, self._assumed))
-        arguments = _refilled(arguments, {id(old): new for old, new in zip(tensors, again, strict=True)})
+        start, first = self._state(arguments), call(training)
+        replaced = [path for path, x in _tensors_of(first.before).items() if first.after.values.get(path) is not x]
+        suspects = self._not_assumed(first.before.changes(first.after) or replaced or _iterators_of(start))
         try:
-            results_again, kept_again = call(again)
+            second = call()
         except GraphcError:
             raise
         except Exception as error:  # as where the first call took an item out of a list
-            raise _state_error(self._not_assumed(states[0].changes(states[1]))) from error
-        paths = self._not_assumed([*states[1].changes(states[2]), *(k for k in kept if kept[k] != kept_again.get(k))])
-        if not paths and results != results_again:
-            first, second = states[0].values, states[1].values
-            paths = self._not_assumed(states[0].changes(states[1]) or [k for k in kept if first[k] is not second[k]])
-            paths = paths or self._not_assumed([k for k, x in first.items() if is_a(x, Iterator)])
-        if paths:
+            raise _state_error(suspects) from error
+        moving = [path for path, number in first.kept.items() if number != second.kept.get(path)]
+        if paths := self._not_assumed([*second.before.changes(second.after), *moving]):
             raise _state_error(paths)
+        if suspects and first.results != second.results:
+            raise _state_error(suspects)
+        if suspects and training:
+            after_training = call(False)
+            start.restore(lambda path: True)
+            if call(False).results != after_training.results:
+                raise _state_error(suspects)
 
-    def _weights(self) -> list[torch.Tensor]:
+    def _adopt_weights(self) -> Tensors:
         """Return the trace's stand-ins for the weights, after giving them the attributes that they lack."""
-        weights = state_of(self.module)
-        for key, x in weights.items():
+        self._weights = state_of(self.module)
+        for key, x in self._weights.items():
             self._builtin |= vars(x).keys() - self._tags[key].keys()
             vars(x).update(self._tags[key] | vars(x))
-        return list(weights.values())
+        return self._weights
 
     def _state(self, arguments: Mapping[str, Any]) -> PythonState:
-        attributes = ((key, name, each) for key, x in state_of(self.module).items() for name, each in vars(x).items())
+        attributes = ((key, name, each) for key, x in self._weights.items() for name, each in vars(x).items())
         tags = {f"{key}.{name}": x for key, name, x in attributes if name not in self._builtin and name[0] != "_"}
         return python_state(self.module, arguments, tags)
 
@@ -119,7 +144,7 @@ class Caller:
         self, arguments: dict[str, Any], tensors: Sequence[torch.Tensor], state: PythonState, watching: Watching
     ) -> Tensors:
         buffers = [(each, k, x) for each in self.module.modules() for k, x in each.named_buffers(recurse=False)]
-        versions = [x._version for x in tensors]
+        versions = [version_of(x) for x in tensors]
         with refusing_outside_values(state, self._generators, self._assumed), watching:
             result = self._inputs.call(self.module, arguments)
         has_names = isinstance(result, Mapping) or hasattr(result, "_fields")
@@ -130,7 +155,7 @@ class Caller:
             outputs = _with_buffers_written(buffers, outputs)
         watching.finish()
         for name, x, version in zip(self._inputs.types, tensors, versions, strict=True):
-            if x._version != version and not matches(name, self._assumed):
+            if version_of(x) != version and not matches(name, self._assumed):
                 advice = "a run never changes its feeds: write to a clone of it, and return that if the caller needs it"
                 raise not_held(f"writes to its input '{name}'", name, advice)
         return outputs
@@ -148,6 +173,11 @@ def _tensors_of(state: PythonState) -> Tensors:
     return {path: x for path, x in state.values.items() if is_a(x, torch.Tensor)}
 
 
+def _iterators_of(state: PythonState) -> list[str]:
+    """Their progress does not show from outside."""
+    return [path for path, x in state.values.items() if is_a(x, Iterator) and not is_a(x, io.IOBase)]
+
+
 def _state_error(paths: Sequence[str]) -> GraphcError:
     """An item is named after the list that holds it."""
     names = list(dict.fromkeys(re.sub(r"\(\)|(\.\d+)+$", "", path) for path in paths))
@@ -155,13 +185,13 @@ def _state_error(paths: Sequence[str]) -> GraphcError:
     return not_held(f"keeps state from call to call in {listing(names, 5)}", "', '".join(names[:5]), advice)
 
 
-def _refilled(value: Any, inputs: Mapping[int, torch.Tensor]) -> Any:
-    """Return the arguments with the next call's tensors. Lists and mappings stay the same objects."""
+def _refill(value: Any, inputs: Mapping[int, torch.Tensor]) -> Any:
+    """Put the next call's tensors into the arguments, and return these. Lists and mappings stay the same objects."""
     if type(value) in (dict, list):
         for key in list(value) if isinstance(value, dict) else range(len(value)):
-            value[key] = _refilled(value[key], inputs)
+            value[key] = _refill(value[key], inputs)
     elif isinstance(value, tuple) and (type(value) is tuple or hasattr(value, "_fields")):
-        return tuple.__new__(type(value), [_refilled(x, inputs) for x in value])
+        return tuple.__new__(type(value), [_refill(x, inputs) for x in value])
     return inputs.get(id(value), value)
 
 

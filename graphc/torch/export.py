@@ -13,7 +13,6 @@ from unittest import mock
 
 import torch
 from torch.fx.experimental import _config as shape_config
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from graphc.errors import GraphcError
 from graphc.ir import Sizes
@@ -62,23 +61,6 @@ def _plain_transformers() -> Iterator[None]:
         yield
 
 
-def _average_in_the_graph(norm: _BatchNorm) -> None:
-    """With no momentum, a BN averages over all batches. It takes their count as a number, which no trace has."""
-    earlier: list[torch.Tensor] = []
-
-    def before(*_: Any) -> None:
-        earlier[:] = norm.running_mean.clone(), norm.running_var.clone()
-
-    def after(*_: Any) -> None:
-        for old, batch in zip(earlier, (norm.running_mean, norm.running_var), strict=True):
-            batch.copy_(old + (batch - old) / norm.num_batches_tracked)
-        earlier.clear()
-
-    norm.register_forward_pre_hook(before)
-    norm.register_forward_hook(after, prepend=True)
-    norm.momentum = 1.0
-
-
 @contextlib.contextmanager
 def _quietly() -> Iterator[None]:
     """On a failure, PyTorch prints the graph so far."""
@@ -102,19 +84,19 @@ def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
 
 
 def export(
-    private: PrivateModule, inputs: Inputs, assumed: Sequence[str], training: bool, sizes: Sizes, fixed: Collection[str]
-) -> Exported:
+    private: PrivateModule, inputs: Inputs, assumed: Sequence[str], training: bool, sizes: Sizes,
+    fixed: Collection[str] = (), read_in_inference: Collection[str] = (),
+) -> Exported:  # fmt: skip
     """Trace the module in one mode and at these sizes, all of which but the `fixed` ones stay open.
 
-    `assumed` holds the patterns of what the trace may freeze. The caller holds the tracing lock.
+    `assumed` holds the patterns of what the trace may freeze. Training must not replace the tensors whose paths are in
+    `read_in_inference`. The caller holds the tracing lock.
     """
-    found: list[tuple[Findings, set[str]]] = []
+    found: list[Findings] = []
 
     def once(caller: Caller, tensors: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
-        requires_grad = {key for key, x in caller.module.named_parameters() if x.requires_grad}
-        findings = caller.call_once(tensors)
-        found.append((findings, requires_grad | {k for k, x in caller.module.named_parameters() if x.requires_grad}))
-        return tuple(findings.outputs.values())
+        found.append(caller.call_once(tensors, training))
+        return tuple(found[-1].outputs.values())
 
     def twice(caller: Caller, tensors: Sequence[torch.Tensor]) -> None:
         caller.call_twice(tensors, training)
@@ -126,21 +108,21 @@ def export(
             torch.inference_mode(False),
             torch.autocast("cpu", enabled=False),
             _default_dtype(private.default_dtype),
-            private.copy_in_mode(training) as (module, arguments),
+            private.copy() as (module, arguments),
         ):
             caller = Caller(module, arguments, inputs, private.generators, assumed)
             return _exported_program(module, lambda x: call(caller, x), inputs.empty(sizes), inputs.open_axes(fixed))
 
     program = trace(once)
-    findings, requires_grad = found[-1]
-    if findings.may_keep_state:
+    findings = found[-1]
+    if findings.may_keep_state or not findings.replaced.isdisjoint(read_in_inference):
         with contextlib.suppress(_NoGraphWantedError):
             trace(twice)
     for key, x in program.constants.items():
         if isinstance(x, torch.Tensor) and not private.owns(x):  # it may be a global of the user's
             program.constants[key] = x.detach().clone()
     lost = [*private.hooks, *findings.lost_gradients]
-    return Exported(program, list(findings.outputs), lost, findings.read, requires_grad, sizes)
+    return Exported(program, list(findings.outputs), lost, findings.read, findings.requires_grad, sizes)
 
 
 def _exported_program(
@@ -160,9 +142,6 @@ def _exported_program(
             shape_config.patch(backed_size_oblivious=True),
         ):
             stack.enter_context(context)
-        for each in module.modules():
-            if isinstance(each, _BatchNorm) and each.training and each.track_running_stats and each.momentum is None:
-                _average_in_the_graph(each)
         try:
             return torch.export.export(_Wrapper(module, call), tuple(tensors), dynamic_shapes=(shapes,), strict=False)
         except (GraphcError, _NoGraphWantedError):

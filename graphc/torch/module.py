@@ -63,7 +63,9 @@ class _Traced:
         self.saved = private.state_dict_keys()
         self._export = functools.partial(export, private, inputs, assumed)
         self._later: dict[object, Exported] = {}
-        self._first: dict[bool, Exported | GraphcError] = {False: self._export(False, inputs.sizes, ())}
+        inference = self._export(False, inputs.sizes)
+        self._export = functools.partial(self._export, read_in_inference=inference.read)
+        self._first: dict[bool, Exported | GraphcError] = {False: inference}
         try:
             self._first[True] = self._first_for_training()
         except GraphcError as error:  # a model may be for inference alone
@@ -71,13 +73,13 @@ class _Traced:
             self._first[True] = error.with_traceback(None)
 
     def _first_for_training(self) -> Exported:
-        """A BN cannot train on an example of one row. The model then leaves that size to the compiler."""
+        """PyTorch cannot train a BN on an example of one row. The model then leaves that size to the compiler."""
         try:
-            return self._export(True, self.inputs.sizes, ())
+            return self._export(True, self.inputs.sizes)
         except GraphcError:
             if 1 not in self.inputs.sizes.values():
                 raise
-        exported = self._export(True, {name: max(2, size) for name, size in self.inputs.sizes.items()}, ())
+        exported = self._export(True, {name: max(2, size) for name, size in self.inputs.sizes.items()})
         self.dims = {name: size for name, size in self.dims.items() if size > 1}
         return exported
 

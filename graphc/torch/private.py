@@ -10,10 +10,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
-from graphc.errors import GraphcError, require
+from graphc.errors import require
 from graphc.frontend.outside_calls import Generators
 from graphc.frontend.python_state import LARGE_BYTES, PythonState, is_a, summary
 from graphc.frontend.snapshot import Snapshot, changed_error
@@ -39,14 +37,16 @@ def python_state(module: torch.nn.Module, arguments: Mapping[str, Any], more: Ma
     An argument's path starts with its name, with `()` added if the module has an attribute of that name.
     """
     roots = {"": module, **{name + "()" * hasattr(module, name): x for name, x in arguments.items()}, **more}
-    return PythonState(roots, lambda x: is_a(x, (torch.Tensor, *NUMBERS, *_SURROUNDINGS)), _summary, _MODULE_NAMES)
+    return PythonState(roots, lambda x: is_a(x, (torch.Tensor, *NUMBERS, *_SURROUNDINGS)), summarize, _MODULE_NAMES)
 
 
-def _summary(x: Any) -> object:
-    """It leaves out a tensor's values, which a trace does not have."""
+def summarize(x: Any) -> object:
+    """Return a value's summary inside a trace, which has no values of tensors. An open size counts as the example's."""
     if is_a(x, torch.Tensor):
         return "a tensor"
-    return id(x) if is_a(x, _SURROUNDINGS) else str(x) if is_a(x, NUMBERS) else summary(x)
+    if is_a(x, NUMBERS):
+        return repr(x.node.hint)
+    return id(x) if is_a(x, _SURROUNDINGS) else summary(x)
 
 
 class PrivateModule:
@@ -61,14 +61,17 @@ class PrivateModule:
         self.hooks = backward_hooks(module)
         self.generators = Generators()
         self.default_dtype = torch.get_default_dtype()
-        self.exempt: set[str] = set()  # the shared paths that forward itself sets
+        self._exempt: set[str] = set()  # the shared paths that forward itself sets
         self._memory: set[int] = set()  # the addresses of the copies
 
         def first_copy(x: torch.Tensor) -> torch.Tensor:
             if id(x) not in owners:
                 data = x.detach().clone()
-            else:  # a trace reads no weight, so on another device the user's memory can stand for it
-                data = as_tensor(self.arrays[owners[id(x)]]) if x.is_cpu else x.detach()
+            elif x.is_cpu:  # a trace reads no weight's values, but its strides decide which results are views
+                strides = torch.empty_like(x, device="meta").stride()
+                data = as_tensor(self.arrays[owners[id(x)]]).as_strided(x.shape, strides)
+            else:
+                data = x.detach()
             self._memory.add(_address(data))
             return data
 
@@ -76,7 +79,8 @@ class PrivateModule:
         others = {path: x for path, x in original.values.items() if is_a(x, torch.Tensor) and id(x) not in owners}
         self.overlaps = list(_overlaps({key: state[key] for key in self.arrays}, others))
         self._master = _copied(module, arguments, original, first_copy)
-        self._shared = _shared_summaries(python_state(*self._master.value))
+        self._state = python_state(*self._master.value)
+        self._shared = _shared_summaries(self._state)
 
     @property
     def module(self) -> torch.nn.Module:
@@ -89,7 +93,7 @@ class PrivateModule:
 
         A hook may rename entries, or add some.
         """
-        with self.copy_in_mode(None) as (module, _):
+        with self.copy() as (module, _):
             owners = {id(x): self.keys[key] for key, x in state_of(module).items()}
             found = module.state_dict(keep_vars=True)
         return {key: owners.get(id(x), [x]) for key, x in found.items()}
@@ -98,7 +102,7 @@ class PrivateModule:
         return _address(tensor) in self._memory
 
     @contextlib.contextmanager
-    def copy_in_mode(self, training: bool | None) -> Iterator[tuple[torch.nn.Module, dict[str, Any]]]:
+    def copy(self) -> Iterator[tuple[torch.nn.Module, dict[str, Any]]]:
         """Give a new copy of the module and its arguments. What it does to the user's globals is undone afterwards."""
         hooks = _FOR_ALL_MODULES["_global_forward_hooks"] or _FOR_ALL_MODULES["_global_forward_pre_hooks"]
         require(not hooks, "a forward hook for all modules is registered: remove it, or register it on the module")
@@ -108,21 +112,19 @@ class PrivateModule:
             return x.detach() if id(x) in weights or x.numel() * x.itemsize > LARGE_BYTES else x.detach().clone()
 
         module, arguments = self._master.value
-        snapshot = _copied(module, arguments, python_state(module, arguments), next_copy)
+        snapshot = _copied(module, arguments, self._state, next_copy)
         module, arguments = snapshot.value
         before = python_state(module, arguments)
         now = _shared_summaries(before)
-        if paths := [k for k in now | self._shared if now.get(k) != self._shared.get(k) and k not in self.exempt]:
+        if paths := [k for k in now | self._shared if now.get(k) != self._shared.get(k) and k not in self._exempt]:
             raise changed_error(paths)
         arrays = [shared_array(x) if is_a(x, torch.Tensor) else x for x in before.shared.values() if _is_small_table(x)]
         saved = [(x, x.copy()) for x in arrays]  # a trace makes some writes for real
         try:
-            if training is not None and not (training and module.training):  # else its frozen layers stay frozen
-                _set_mode(module, training)
             yield module, arguments
         finally:
-            after = python_state(module, arguments)
-            self.exempt.update(path for path in before.changes(after) if path in now or path in after.shared)
+            after = python_state(module, arguments) if now else before
+            self._exempt.update(path for path in before.changes(after) if path in now or path in after.shared)
             before.restore_shared()
             for x, old in saved:
                 if x.tobytes() != old.tobytes():
@@ -184,28 +186,3 @@ def _addresses(x: torch.Tensor) -> Any:
     strides = tuple(size * step for step in x.stride())
     interface = {"shape": tuple(x.shape), "strides": strides, "typestr": f"|V{size}", "data": (x.data_ptr(), True)}
     return np.asarray(type("Layout", (), {"__array_interface__": interface | {"version": 3}})())
-
-
-def _set_mode(module: torch.nn.Module, training: bool) -> None:
-    """Call the module's own `train`, which must leave the weights alone, since all modes share them."""
-    before = {key: _address(x) for key, x in state_of(module).items()}
-    keys = {address: key for key, address in before.items() if address}
-
-    def error(key: str) -> GraphcError:
-        note = "a model has the same weights in both modes: make that change once, and take it out of train()"
-        return GraphcError(f"{type(module).__name__}.train({training}) changes the weight '{key}'", notes=[note])
-
-    class RefusingWrites(TorchDispatchMode):  # type: ignore[misc]
-        def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-            given = dict(zip((each.name for each in op._schema.arguments), args, strict=False)) | (kwargs or {})
-            for x in tree_leaves([given.get(each.name) for each in op._schema.arguments if each.is_write]):
-                if isinstance(x, torch.Tensor) and _address(x) in keys:
-                    raise error(keys[_address(x)])
-            return op(*args, **(kwargs or {}))
-
-    with RefusingWrites():
-        module.train(training)
-    after = {key: _address(x) for key, x in state_of(module).items()}
-    for key in before | after:
-        if before.get(key) != after.get(key):
-            raise error(key)

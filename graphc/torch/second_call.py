@@ -11,9 +11,9 @@ from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing, get_
 from torch.utils._pytree import tree_leaves
 
 from graphc.frontend.python_state import summary
-from graphc.torch.nodes import NUMBERS
+from graphc.torch.private import summarize
 from graphc.torch.tensors import shared_array
-from graphc.torch.watching import Watching, memory_of, tensors_in
+from graphc.torch.watching import Watching, memory_of, tensors_in, version_of
 
 _PER_CALL = 1  # the bit of the inputs and of random numbers in `Formula.sources`
 _LIKE_THE_SECOND = ("to", "type_as", "expand_as", "view_as", "reshape_as")  # they read its type or shape alone
@@ -65,7 +65,7 @@ class Formulas(Watching):
         else:
             given = (args[:1] if name in _LIKE_THE_SECOND else args), kwargs
         parts = [self.of(x) if isinstance(x, torch.Tensor) else _plain(x) for x in tree_leaves(given)]
-        versions, graph = [x._version for x in operands], get_proxy_mode().tracer.graph
+        versions, graph = [version_of(x) for x in operands], get_proxy_mode().tracer.graph
         last = next(reversed(graph.nodes))
         result = super()._call(function, args, kwargs)
         sources = 0
@@ -76,7 +76,7 @@ class Formulas(Watching):
             sources |= part.sources if isinstance(part, Formula) else 0
         call = self._formula((function, *kwargs, *parts), sources)
         for x, version in zip(operands, versions, strict=True):
-            if x._version != version:
+            if version_of(x) != version:
                 self._writes[memory_of(x)] = call
         for index, y in enumerate(tensors_in(result)):
             if not any(y is x for x in operands):
@@ -85,7 +85,9 @@ class Formulas(Watching):
 
 
 def _plain(x: Any) -> object:
-    return str(x) if isinstance(x, NUMBERS) else summary(x)
+    if isinstance(x, slice):
+        return _plain(x.start), _plain(x.stop), _plain(x.step)
+    return summarize(x)
 
 
 def _values(x: torch.Tensor) -> object:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -47,9 +48,18 @@ def tensors_in(value: Any) -> list[torch.Tensor]:
     return [x for x in tree_leaves(value) if isinstance(x, torch.Tensor)]
 
 
+def version_of(tensor: torch.Tensor) -> int:
+    """Return a number that grows with each write to the tensor or to one of its views."""
+    return 0 if tensor.is_inference() else int(tensor._version)
+
+
 def memory_of(tensor: torch.Tensor) -> int:
     """Return a number that a tensor shares with its views, while one of them lives."""
     return int(tensor.untyped_storage()._cdata) if tensor.layout is torch.strided else id(tensor)
+
+
+def _is_one_per_channel(x: torch.Tensor) -> bool:
+    return all(isinstance(size, int) and size == 1 for size in (x.shape[0], *x.shape[2:]))
 
 
 @dataclass
@@ -69,9 +79,9 @@ class _Rebinding:
     def check_use(self, x: torch.Tensor) -> None:
         if memory_of(x) == memory_of(self.target):
             is_earlier_view = x is not self.target and id(x) not in self.later_views
-            if is_earlier_view or self.source._version != self.versions[1]:
+            if is_earlier_view or version_of(self.source) != self.versions[1]:
                 raise _shared_data_error(self.place)
-        elif memory_of(x) == memory_of(self.source) and self.target._version != self.versions[0]:
+        elif memory_of(x) == memory_of(self.source) and version_of(self.target) != self.versions[0]:
             raise _shared_data_error(self.place)
 
 
@@ -112,14 +122,14 @@ class Watching(TorchFunctionMode):  # type: ignore[misc]
             raise GraphcError("forward draws from a torch.Generator, which a trace cannot hold", line, [note])
         if function.__name__ not in _SWITCHES and any(map(self._was_switched_off, operands)):
             args, kwargs = tree_map_only(self._was_switched_off, torch.Tensor.detach, (args, kwargs))
-        versions = [x._version for x in operands]
+        versions = [version_of(x) for x in operands]
         result = self._call(function, args, kwargs or {})
         results = tensors_in(result)
         # The module's own parameters have stand-ins by now.
         is_loose = any(type(x) is torch.nn.Parameter and x.requires_grad for x in operands)
         if is_loose and any(y.requires_grad for y in results):
             self._note("a parameter", "it is not registered in the module, as by an nn.ModuleList")
-        if results or versions != [x._version for x in operands] or function.__name__ != "__get__":
+        if results or versions != [version_of(x) for x in operands] or function.__name__ != "__get__":
             self.note_use(operands)
         if any(y.grad_fn for y in results):
             self._differentiated.update(map(id, operands))
@@ -143,18 +153,23 @@ class Watching(TorchFunctionMode):  # type: ignore[misc]
             return args[0].detach()
         if function == torch.Tensor.data.__set__:
             return self._set_data(*args)
+        if function is F.batch_norm and kwargs["training"] and _is_one_per_channel(args[0]):
+            # PyTorch refuses such a batch. graphc's own BN takes it, and leaves the statistics alone.
+            return torch.batch_norm(
+                args[0], kwargs["weight"], kwargs["bias"], None, None, True, 0, kwargs["eps"], False
+            )
         if function in RECURRENT and isinstance(args[3], bool):  # else the sequences are packed
             x, states, *rest, batch_first = args
             y, *lasts = _recurrent(
                 RECURRENT[function], x.transpose(0, 1) if batch_first else x, tree_leaves(states), *rest
             )
             return y.transpose(0, 1) if batch_first else y, *lasts
-        if function == torch.Tensor.__bool__ and id(args[0]) in self._never and not args[0]._version:
+        if function == torch.Tensor.__bool__ and id(args[0]) in self._never and not version_of(args[0]):
             return False
         result = function(*args, **kwargs)
         if function is torch.rand:
             self._uniform[id(result)] = result
-        elif function.__name__ in ("lt", "__lt__") and id(args[0]) in self._uniform and not args[0]._version:
+        elif function.__name__ in ("lt", "__lt__") and id(args[0]) in self._uniform and not version_of(args[0]):
             self._never |= {id(result): result for x in args[1:] if isinstance(x, int | float) and x <= 0}
         return result
 
@@ -171,4 +186,4 @@ class Watching(TorchFunctionMode):  # type: ignore[misc]
             self._note("`.data =` after a use of that tensor", "PyTorch's backward pass would read the new value")
         self._rebindings = [each for each in self._rebindings if each.target is not target]
         target.detach().copy_(source)
-        self._rebindings.append(_Rebinding(target, source, line, (target._version, source._version)))
+        self._rebindings.append(_Rebinding(target, source, line, (version_of(target), version_of(source))))

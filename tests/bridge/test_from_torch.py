@@ -235,8 +235,6 @@ def test_an_example_of_one_row_serves_for_training_a_batch_norm():
     assert step.run({"input": x, "label": label})["loss"] == pytest.approx(
         F.cross_entropy(net(x), label).item(), rel=1e-5
     )
-    with pytest.raises(gc.GraphcError, match="N=1"):
-        step.run({"input": x[:1], "label": label[:1]})
 
 
 def test_a_live_step_takes_the_modules_state_dict():

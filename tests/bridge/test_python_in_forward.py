@@ -197,6 +197,7 @@ def seeded(_, x):
         lambda: module(lambda _, x: x + ramp(3)),
         lambda: module(timed),
         lambda: module(seeded),
+        lambda: module(lambda _, x: x + torch.inference_mode()(lambda: (x * 2).relu_())()),
         lambda: module(lambda _, x: x * random.Random(1).random() * (np.random.uniform(size=2) >= 0).sum().item()),
         lambda: torch.fx.symbolic_trace(module(lambda _, x: x * 2)),
         lambda: module(lambda _, x: -x if random.random() < 0.0 or drawn() > 1 or np.random.uniform(2, 3) < 1 else x),
@@ -454,3 +455,39 @@ def test_requires_grad_that_forward_switches_counts():
     step.run({"x": X, "label": X})
     nn.functional.mse_loss(net(X), X).backward(), torch.optim.SGD(net.parameters(), 0.1).step()
     assert_close(step.state_dict(), {key: x.numpy() for key, x in net.state_dict().items()})
+
+
+@pytest.mark.parametrize("start", [None, torch.zeros(())])
+def test_what_training_leaves_for_inference_is_state(start):
+    def forward(self, x):
+        if self.training:
+            self.level = x.mean()
+        return x if self.level is None else x - self.level
+
+    with pytest.raises(gc.GraphcError, match="keeps state from call to call in level"):
+        for_training(module(forward, level=start))
+
+
+def test_what_eval_computes_from_the_weights_follows_them():
+    class Fused(nn.Linear):
+        def train(self, mode=True):
+            self.doubled = None if mode else self.weight.detach() * 2
+            return super().train(mode)
+
+        def forward(self, x):
+            return x @ (self.weight * 2 if self.training else self.doubled)
+
+    model = gc.from_torch(Fused(3, 3, bias=False), X)
+    step = gc.compile(model, "cpu", kernels="stock", train=gc.Train(gc.MSE(), gc.SGD(0.1)))
+    step.run({"x": X, "label": X})
+    assert_close(computed(step.model(), X), X.numpy() @ step.state_dict()["weight"] * 2)
+
+
+def test_a_weights_strides_decide_what_is_a_view():
+    def forward(self, x):
+        flat = (y := self.weight * 1).flatten()
+        y.neg_()
+        return flat + x.sum()
+
+    net = module(forward, weight=nn.Parameter(torch.randn(3, 2).t()))
+    assert_close(computed(gc.from_torch(net, X), X), net(X).detach().numpy())

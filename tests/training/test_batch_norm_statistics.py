@@ -63,7 +63,7 @@ def test_it_stays_frozen_where_trainable_leaves_its_parameters_out():
     assert_close(statistics_after(from_builder(), [normal(5, 3)], trainable=["fc"]), START)
 
 
-@pytest.mark.parametrize("load", [from_builder, from_onnx])
+@pytest.mark.parametrize("load", FRONT_ENDS)
 def test_a_batch_of_one_row_leaves_the_statistics(load):
     x, row = normal(5, 3) + 2, normal(1, 3) + 7
     assert_close(statistics_after(load(), [row, x, row]), moved_by(x))

@@ -1,0 +1,45 @@
+"""Puts a module into training or inference mode, inside a trace."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from graphc.errors import GraphcError
+from graphc.torch.private import state_of
+from graphc.torch.watching import Watching, version_of
+
+
+def set_mode(module: torch.nn.Module, training: bool, watching: Watching) -> None:
+    """Call the module's own `train`. What that computes from the weights is part of the trace, and so follows them."""
+    weights = {key: (x, version_of(x)) for key, x in state_of(module).items()}
+    if not (training and module.training):  # else its frozen layers stay frozen
+        with watching:
+            module.train(training)
+    now = state_of(module)
+    for key, (x, version) in weights.items():
+        if now.get(key) is not x or version_of(x) != version:
+            note = "a model has the same weights in both modes: make that change once, and take it out of train()"
+            raise GraphcError(f"{type(module).__name__}.train({training}) changes the weight '{key}'", notes=[note])
+    for each in module.modules():
+        if isinstance(each, _BatchNorm) and each.training and each.track_running_stats and each.momentum is None:
+            _average_in_the_graph(each)
+
+
+def _average_in_the_graph(norm: _BatchNorm) -> None:
+    """With no momentum, a BN averages over all batches. It takes their count as a number, which no trace has."""
+    earlier: list[torch.Tensor] = []
+
+    def before(*_: Any) -> None:
+        earlier[:] = (norm.running_mean.clone(), norm.running_var.clone()) if norm.training else ()
+
+    def after(*_: Any) -> None:
+        for old, batch in zip(earlier, (norm.running_mean, norm.running_var), strict=False):
+            batch.copy_(old + (batch - old) / norm.num_batches_tracked)
+        earlier.clear()
+
+    norm.register_forward_pre_hook(before)
+    norm.register_forward_hook(after, prepend=True)
+    norm.momentum = 1.0
