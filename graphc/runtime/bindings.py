@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -20,6 +20,7 @@ from graphc.ops.shapes import Reshape
 from graphc.plan.plan import Plan
 from graphc.runtime.calls import Addresses, CallTable
 from graphc.runtime.memory import Block, Slot
+from graphc.signals import held
 
 LARGE_OUTPUT = 4 << 20  # bytes
 
@@ -91,13 +92,14 @@ class Bindings:
                 memory = None if targets is None else targets[name].reshape(-1).view(np.uint8)
                 apart.append((node, Slot(Block(slot.block.device, slot.type.nbytes, memory), 0, slot.type), slot))
                 arrays[name] = apart[-1][1].view
-        try:
-            for node, own, _ in apart:
-                self._write_to(node, own)
-            yield arrays
-        finally:
-            for node, _, in_arena in apart:
-                self._write_to(node, in_arena)
+        with held() if apart else nullcontext():  # an interrupt could leave a binding on memory that is then freed
+            try:
+                for node, own, _ in apart:
+                    self._write_to(node, own)
+                yield arrays
+            finally:
+                for node, _, in_arena in apart:
+                    self._write_to(node, in_arena)
 
     def _write_to(self, node: Node, slot: Slot) -> None:
         if self._calls and node in self._calls.result_slots:

@@ -40,7 +40,7 @@ class Returned:
         storages = [id(_fake(node).untyped_storage()) for node in self.owners]
         taken = {id(x.untyped_storage()) for x in trace.arguments if isinstance(x, torch.Tensor)}
         is_apart = len(set(storages) - taken) == len(storages)
-        require(is_apart, "it changes a view in place, and the caller also has what that is a view of")
+        require(is_apart, "it reshapes or writes a view that it returns, and that view's base is the caller's too")
         require(not any(fake_may_overlap_itself(_fake(node)) for node in self.owners), "a result overlaps itself")
 
     def outputs(self, arguments: Sequence[Any], results: Sequence[torch.Tensor], evaluate: Evaluate) -> tuple[Any, ...]:

@@ -190,7 +190,7 @@ def test_from_torch_keeps_an_assertion(check, folder):
     program = gc.compile(model, "cpu", kernels="stock")
     gc.export(model, "net.onnx")
     assert (program.run({"x": good})["output"] == 2).all() and (run_stock("net.onnx", {"x": good})["output"] == 2).all()
-    with pytest.raises(gc.GraphcError, match="test_aliasing"):
+    with pytest.raises(gc.GraphcError, match=r"an assertion failed at .*test_aliasing"):
         program.run({"x": good + 1})
     with pytest.raises(onnxruntime.capi.onnxruntime_pybind11_state.InvalidArgument):
         run_stock("net.onnx", {"x": good + 1})
