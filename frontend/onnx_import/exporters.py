@@ -5,7 +5,12 @@ from __future__ import annotations
 import itertools
 import re
 
+import numpy as np
 import onnx
+from onnx import helper, numpy_helper
+
+from graphc import limits
+from graphc.frontend.weights import ZERO
 
 # What PyTorch's dynamo exporter records.
 KIND = "pkg.torch.export.graph_signature.InputSpec.kind"
@@ -13,6 +18,7 @@ SCOPES = "pkg.torch.onnx.name_scopes"
 SIGNATURE = "pkg.torch.export.ExportedProgram.graph_signature"
 FOLDED_FROM = "pkg.onnxscript.optimizer.folded_from"
 RULE = "pkg.onnxscript.rewriter.rule_name"
+BIAS_REMOVED = "RemoveOptionalBiasFrom"  # the start of the rules that drop a bias of zeros
 FX_NODE = "pkg.torch.onnx.fx_node"
 
 
@@ -47,7 +53,8 @@ class Signature:
 
     def arguments_of(self, node: onnx.NodeProto) -> list[str] | None:
         """Return the module's tensors that the node's op took in PyTorch, or None if that is not known."""
-        if not self._by_argument or not _property(node, FX_NODE) or _property(node, RULE):
+        is_rewritten = _property(node, RULE) and not _property(node, RULE).startswith(BIAS_REMOVED)
+        if not self._by_argument or not _property(node, FX_NODE) or is_rewritten:
             return None
         return [self._by_argument[name] for name in _arguments(node) if name in self._by_argument]
 
@@ -55,6 +62,27 @@ class Signature:
         """Whether the node's op in PyTorch took no tensor that the exporter could have computed ahead of time."""
         arguments = _arguments(node)
         return self.computed.issuperset(arguments) or (node.op_type.endswith("Normalization") and len(arguments) == 1)
+
+
+def restore_biases(graph: onnx.GraphProto) -> None:
+    """Give back to each layer the bias that the dynamo exporter removed for being zeros, so that it can be trained."""
+    nodes = [node for node in graph.node if _property(node, RULE).startswith(BIAS_REMOVED) and len(node.input) == 2]
+    if not nodes:
+        return
+    signature, tensors = Signature(graph), {tensor.name: tensor for tensor in graph.initializer}
+    for node in nodes:
+        biases = [key for key in signature.arguments_of(node) or () if key in signature.parameters and "bias" in key]
+        weight = tensors.get(node.input[1])
+        if len(biases) != 1 or weight is None or len(weight.dims) < 2:
+            continue
+        numbers = {attribute.name: attribute.i for attribute in node.attribute}
+        is_by_rows = node.op_type == "Conv" or numbers.get("transB")
+        count = weight.dims[0] if is_by_rows else weight.dims[1] * numbers.get("group", 1)
+        node.input.append(name := biases[0] + ZERO)
+        if name not in tensors:
+            limits.check_table(count)
+            zeros = np.zeros(count, helper.tensor_dtype_to_np_dtype(weight.data_type))
+            graph.initializer.append(tensors.setdefault(name, numpy_helper.from_array(zeros, name)))
 
 
 def _arguments(node: onnx.NodeProto) -> list[str]:

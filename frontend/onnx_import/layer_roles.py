@@ -156,7 +156,7 @@ def _looks_computed(values: Array) -> bool:
 
     Training leaves no such numbers. It does start from zeros, and from vectors of equal values.
     """
-    values = values.astype(np.float32)
+    values = values.astype(np.float64)
     if not np.isfinite(values).all():
         return True
     if values.min() == values.max():

@@ -28,7 +28,7 @@ from graphc.frontend.library.registry import tracing
 from graphc.frontend.model import ModelFunction, Source
 from graphc.frontend.onnx_import.context import Scope
 from graphc.frontend.onnx_import.convert import ON_SHAPES, ONLY_RENAMING, convert_nodes
-from graphc.frontend.onnx_import.exporters import has_folded_batch_norms
+from graphc.frontend.onnx_import.exporters import has_folded_batch_norms, restore_biases
 from graphc.frontend.onnx_import.opaque import emit_opaque
 from graphc.frontend.onnx_import.registry import CONVERTERS
 from graphc.frontend.onnx_import.roles import Roles
@@ -106,6 +106,7 @@ class _File:
         self.graph, self.stored, self.libraries = model.graph, stored, libraries
         self.path = path = stored.path
         check_nesting(self.graph.node)
+        restore_biases(self.graph)
         self.data_files = stored.detach(self.graph)
         self.opsets = {"": OPSET} | opsets_of(model)
         newest = onnx.defs.onnx_opset_version()

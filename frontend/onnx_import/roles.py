@@ -13,6 +13,7 @@ from graphc.backend.tensor_kinds import Kind, recorded_kinds
 from graphc.frontend.onnx_import.exporters import Signature, has_made_up_name, layer_of, module_of
 from graphc.frontend.onnx_import.layer_roles import LayerRoles
 from graphc.frontend.onnx_import.ties import Tie, is_uniform, repeated_copies, tie_between, transposed_copies
+from graphc.frontend.weights import ZERO
 from graphc.ir import Lazy
 
 # Why a tensor is undecided. Each follows a list of keys in the error.
@@ -91,7 +92,7 @@ class Roles:
         if name not in self._judged:
             self._judged[name] = self._by_signature(name) or self._by_uses(name, is_weight)
         use = self._judged[name]
-        if node is None:
+        if node is None or name.endswith(ZERO):
             return use
         is_numbered = (is_weight or self._is_own_parameter(name, node)) and self._is_merged_vector(name)
         if merged := self._merged_use(name, node, index):
@@ -147,6 +148,8 @@ class Roles:
     def _by_signature(self, name: str) -> Use | None:
         """Return what the dynamo exporter recorded for the tensor, if anything."""
         signature, is_number = self._signature, self._tensors[name].type.size == 1
+        if name.endswith(ZERO):
+            return Use("parameter")
         if name in signature.targets:
             return Use("parameter" if name in signature.parameters else "buffer")
         if name not in signature.folded_from:

@@ -9,11 +9,14 @@ from typing import Literal, get_args
 
 import onnx
 
-from graphc.ir import Constant, Graph, Lazy, Node, Variable, ancestors
+from graphc.ir import Constant, Graph, Lazy, Node, Variable, Weight, ancestors
+from graphc.ops.elementwise import Add, Cast, Div, Mul, Neg, Sub
 from graphc.ops.normalization import BatchNorm
+from graphc.ops.reductions import ReduceSum
 
 # A "repeated" tensor holds rows of a parameter, some more than once: it was looked up or broadcast ahead of time.
 Kind = Literal["parameter", "repeated", "buffer", "constant", "undecided"]
+LINEAR = Add | Sub | Mul | Neg | Cast | ReduceSum  # what folding a scale or a shift into a layer takes
 KINDS_PROPERTY = "pkg.graphc.kinds"  # of the graph: the model's own properties must stay those of its source
 
 
@@ -69,14 +72,26 @@ def _kinds(weights: Mapping[str, Lazy], trace: Graph, undecided: Collection[str]
 
 
 def _origins(key: str, data: Lazy, trace: Graph) -> set[str]:
-    """Return the keys of the float tensors that a weight was computed from. "" stands for an array in the source."""
-    if key in trace.variables or not data.made_by:
-        return {key} if data.type.dtype.is_float else set()
-    found: set[str] = set()
-    for argument in data.made_by[1]:
-        if isinstance(argument, Mapping):
-            found.update(*(_origins(*item, trace) for item in argument.items()))
-        elif isinstance(argument, Node) and any(map(_is_literal_array, ancestors([argument]))):
+    """Return the keys of the float tensors that a weight was computed from.
+
+    The key "" stands for what else would make it train unlike those: a literal array, or a function that is not linear.
+    """
+    match data.made_by:
+        case (_, (Node() as result, Mapping() as weights)) if key not in trace.variables:  # constant folding made it
+            sources = {name: _origins(name, weight, trace) for name, weight in weights.items()}
+        case _:
+            return {key} if data.type.dtype.is_float else set()
+    found = set[str]().union(*sources.values())
+    trained: set[Node] = set()
+    for node in ancestors([result]):
+        if isinstance(node.op, Weight) and not trace.trainable.keys().isdisjoint(sources[node.op.key]):
+            trained.add(node)
+        elif not trained.isdisjoint(node.inputs):
+            trained.add(node)
+            is_numerator = isinstance(node.op, Div) and node.inputs[1] not in trained
+            if not (is_numerator or node.inputs[node.op.moves] or isinstance(node.op, LINEAR)):
+                found.add("")
+        elif _is_literal_array(node):
             found.add("")
     return found
 

@@ -56,6 +56,12 @@ def test_a_folded_batch_norm_trains_but_a_folded_mask_needs_a_decision(masked):
     assert len(before) == 2 and all((x != before[key]).any() for key, x in step.state_dict().items())
 
 
+def test_a_folded_function_of_a_parameter_needs_a_decision():
+    gc.export(gc.load(lambda b: b.input("x", gc.f32[2]) * nn.exp(b.param("log_gain", gc.f32[2], 1.0))), "net.onnx")
+    with pytest.raises(gc.GraphcError, match="whether log_gain@"):
+        step_of()
+
+
 def write(text, **tensors):
     model = onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["" : 18]> {text}')
     model.graph.initializer.extend(onnx.numpy_helper.from_array(x, name) for name, x in tensors.items())
@@ -181,4 +187,16 @@ def test_rows_that_the_exporter_looked_up_ahead_of_time_stay_one():
 
     layers = {"tokens": torch.nn.Embedding(10, 4), "segments": torch.nn.Embedding(2, 4)}
     train = exported(layers, lambda m, x: x + m.segments(m.ids), True, {"ids": torch.tensor([0, 0, 1, 0, 1])})
+    assert_trains_alike(step_of(), train, TOKENS)
+
+
+@pytest.mark.peers
+def test_a_new_encoder_has_cloned_layers_and_biases_of_zeros():
+    import torch
+
+    torch.manual_seed(0)
+    encoder = torch.nn.TransformerEncoder(torch.nn.TransformerEncoderLayer(4, 2, 8, 0.0, batch_first=True), 2)
+    layers = {"tokens": torch.nn.Embedding(10, 4), "encoder": encoder, "up": torch.nn.ConvTranspose1d(5, 3, 2)}
+    torch.nn.init.zeros_(layers["up"].bias)
+    train = exported(layers, lambda m, x: m.up(m.encoder(x)), True)
     assert_trains_alike(step_of(), train, TOKENS)

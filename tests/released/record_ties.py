@@ -9,7 +9,7 @@ import graphc as gc
 
 
 class Tied(nn.Module):
-    """It has a tied head, a cloned layer, rows that are looked up ahead of time, and equal vectors of all kinds."""
+    """It has a tied head, a cloned layer, rows that are looked up ahead of time, a bias of zeros and equal vectors."""
 
     def __init__(self):
         super().__init__()
@@ -17,13 +17,15 @@ class Tied(nn.Module):
         self.first, self.group, self.second = nn.LayerNorm(4), nn.GroupNorm(1, 3), nn.LayerNorm(4)
         self.a, self.b, self.gamma = nn.Linear(4, 4), nn.Linear(4, 4), nn.Parameter(torch.ones(4))
         self.b.load_state_dict(self.a.state_dict())
+        self.mix = nn.Conv1d(3, 3, 1)
+        nn.init.zeros_(self.mix.bias)
         self.head.weight = self.tokens.weight
         self.register_buffer("ids", torch.tensor([0, 1, 0]))
         self.register_buffer("ones", torch.ones(4))
 
     def forward(self, x):
         x = self.first(self.tokens(x) + self.segments(self.ids)).sin() * self.ones
-        return self.head(self.second(self.b(self.group(self.a(x)).tanh() * self.gamma)))
+        return self.head(self.second(self.b(self.group(self.mix(self.a(x))).tanh() * self.gamma)))
 
 
 if __name__ == "__main__":
