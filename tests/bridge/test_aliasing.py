@@ -46,7 +46,7 @@ def writes_to_what_has_no_gradient(x, w):
 def uses_inference_mode(x, w):
     with torch.inference_mode():
         target = (x * w).relu_()
-    return (x.sin() - target,)
+    return (x.sin() * w - target,)
 
 
 def writes_to_a_narrower_type(x, w):
@@ -58,6 +58,7 @@ VALUES = [
     writes_through_repeated_elements,
     writes_through_ops_that_return_their_operand,
     writes_to_what_has_no_gradient,
+    uses_inference_mode,
     writes_to_a_narrower_type,
 ]
 
@@ -114,7 +115,7 @@ def compiled(function):
 
 @pytest.mark.parametrize(
     "function",
-    [*VALUES, uses_inference_mode, returns_views, writes_arguments, overwrites_a_result, writes_across_a_graph_break],
+    [*VALUES, returns_views, writes_arguments, overwrites_a_result, writes_across_a_graph_break],
 )
 def test_the_backend_compiles_it_and_matches_eager(function):
     with nothing_left_to_pytorch():
