@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import itertools
 import linecache
@@ -10,7 +11,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from types import FrameType
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -100,6 +101,13 @@ class Builder(Emitter):
         self._reuses = False
         self._path: list[str] = []
         self._counts: Counter[str] = Counter()
+
+    def fork(self) -> Self:
+        """Return a builder that goes on from here on its own."""
+        other = copy.copy(self)
+        vars(other).update({name: x.copy() for name, x in vars(self).items() if isinstance(x, list | dict | set)})
+        other.inputs = {name: Value(other, x.node) for name, x in self.inputs.items()}
+        return other
 
     def current_origin(self) -> Origin:
         frame: FrameType | None = sys._getframe() if self.from_python and not self.location else None

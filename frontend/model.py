@@ -14,9 +14,9 @@ import numpy as np
 from graphc.commands import LoadArguments
 from graphc.errors import GraphcError, UnknownSizeError, listing, require, unknown
 from graphc.frontend.builder import Builder, NotOneModelError, builder_of, frame_location, is_user_frame, named_outputs
-from graphc.frontend.builder_function import BuilderFunction
 from graphc.frontend.library.losses import LABEL
 from graphc.frontend.library.registry import tracing
+from graphc.frontend.repeatable import Repeatable
 from graphc.frontend.watching import with_watches
 from graphc.frontend.weights import fitting, match_weights, model_keys, unwrapped, with_copies
 from graphc.frontend.widening import with_wider_variables
@@ -153,7 +153,8 @@ class Model:
         strict: bool = True,
     ) -> None:
         if source.is_users_python:
-            source = dataclasses.replace(source, function=BuilderFunction(source.name, source.function))
+            function = Repeatable(source.name, source.function, lambda function, b, _: named_outputs(b, function(b)))
+            source = dataclasses.replace(source, function=function)
         self._source, self._seed = source, seed
         self._watched: tuple[str, ...] = ()
         self._weights: dict[str, Lazy] = {}

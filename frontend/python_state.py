@@ -45,7 +45,8 @@ def is_a(x: object, kinds: Any) -> bool:
 
 def is_atom(x: object) -> bool:
     """Whether `x` is never looked into: a number or a text, a logger, or one of graphc's own values."""
-    return _is_atomic(type(x))
+    cls: Any = type(x)
+    return _is_atomic(cls)
 
 
 @functools.lru_cache(1024)

@@ -16,6 +16,7 @@ from graphc.files import reading
 from graphc.frontend.builder import Builder, builder_of
 from graphc.frontend.library.functions import as_indices, squeeze
 from graphc.frontend.library.registry import function
+from graphc.frontend.repeatable import Repeatable
 from graphc.ir import Shape, TensorType, Value, f16, i64
 from graphc.ir.dims import dim_names
 from graphc.ir.types import normalize_axis
@@ -269,10 +270,19 @@ def emit_loss(loss: Loss, b: Builder, outputs: Mapping[str, Value]) -> Value:
             raise unknown("output", loss, outputs)
         return outputs[loss]
     b.from_python = True
+    if isinstance(loss, Repeatable):
+        return loss(b, outputs)["loss"]
     with b.called_by(user_code=True):
         result = loss(**_arguments(loss, b, outputs))
     require(isinstance(result, Value), f"the loss function must return a tensor, not {result!r:.60}")
     return b.lift(result)
+
+
+def repeatable_loss(loss: Loss) -> Loss:
+    """Return a loss that is in each later trace what it was in the first, as for evaluation or another size."""
+    if isinstance(loss, BuiltInLoss | str | Repeatable):
+        return loss
+    return Repeatable("the loss function", loss, lambda function, b, outputs: {"loss": emit_loss(function, b, outputs)})
 
 
 def _arguments(loss: Callable[..., Any], b: Builder, outputs: Mapping[str, Value]) -> dict[str, Any]:

@@ -12,8 +12,8 @@ from graphc.driver.loading import Libraries, load
 from graphc.driver.program import Program
 from graphc.driver.ranks.api import compile_on_ranks
 from graphc.driver.ranks.modes import Parallel
+from graphc.driver.settled_training import settled
 from graphc.driver.step import Step
-from graphc.driver.tied_patterns import for_tied_weights
 from graphc.driver.train import Train, model_for, training_compiler
 from graphc.driver.tuned_files import load_if_tuned
 from graphc.driver.tuned_program import open_tuned
@@ -52,7 +52,7 @@ def compiler_for(
 
 
 def compiler_with(model: Model, train: Train | None, options: Options) -> Compiler:
-    train = for_tied_weights(train, model)
+    train = settled(train, model)
     return inference_compiler(model, options) if train is None else training_compiler(model, train, options)
 
 
@@ -121,7 +121,7 @@ def compile(
     require(target in (None, "cuda") or settings.device.kind == "cpu", f"the {target} target cannot run on CUDA")
     disabled = left_out([disable] if isinstance(disable, str) else disable or (), inplace, reuse)
     _require_model(model)
-    train = for_tied_weights(train, model)
+    train = settled(train, model)
     settings = dataclasses.replace(settings, custom_ops=tuple(model._inference.builder.custom_ops))
     records = cuda_graph and settings.device.kind == "cuda"
     lowering = target_for(target or settings.device.kind, kernels, threads)

@@ -87,9 +87,9 @@ OWN = np.random.default_rng(1)
 @pytest.mark.parametrize(
     ("net", "message"),
     [
-        (lambda b: rows(b) * np.random.default_rng().random(4), "another model than when it was loaded"),
-        (lambda b: rows(b) + np.arange(4.0) * (time.perf_counter_ns() % 2**20), "another model"),
-        (lambda b: rows(b) * b.input("gain", gc.f32[4], default=list(os.urandom(4))), "another model"),
+        (lambda b: rows(b) * np.random.default_rng().random(4), "another graph than in its first trace"),
+        (lambda b: rows(b) + np.arange(4.0) * (time.perf_counter_ns() % 2**20), "another graph"),
+        (lambda b: rows(b) * b.input("gain", gc.f32[4], default=list(os.urandom(4))), "another graph"),
         (lambda b: rows(b) * (b.training and random.random() < 0.5), "other numbers from random.random"),
         (lambda b: rows(b) * float(OWN.random(1 + b.training)[-1]), "other numbers from 'OWN'"),
     ],
@@ -149,3 +149,20 @@ def test_a_portable_file_fails_at_sizes_that_break_its_guards(folder):
     assert run_stock("net.onnx", {"x": np.ones((1, 1, 3, 7), "f4")})["output"].shape == (1, 1, 1, 2)
     with pytest.raises(ort.capi.onnxruntime_pybind11_state.Fail, match=r"size check \(3 <= H\)"):
         run_stock("net.onnx", {"x": np.ones((1, 1, 2, 7), "f4")})
+
+
+def test_a_loss_function_is_as_it_was_when_the_step_was_compiled():
+    model, weights = gc.load(lambda b: nn.linear(rows(b), 4)), np.ones(4, "f4")
+
+    def step(loss):
+        return gc.compile(model, "cpu", kernels="stock", train=gc.Train(loss, gc.SGD(0.0)))
+
+    def loss(output):
+        return ((output * weights - np.random.rand(4)) ** 2).mean()
+
+    first = step(loss)
+    weights *= 3
+    trained = first.run({"x": X})["loss"]
+    assert_close(first.evaluate({"x": X})["loss"], trained)
+    with pytest.raises(gc.GraphcError, match="the loss function now gives another graph"):
+        step(lambda output: (output * np.random.default_rng().random(4)).mean()).evaluate({"x": X})

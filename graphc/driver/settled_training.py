@@ -1,4 +1,4 @@
-"""Makes the patterns of a training match a tied weight under each of its names."""
+"""Settles what a `Train` means for one model, when that is compiled."""
 
 from __future__ import annotations
 
@@ -6,17 +6,23 @@ import dataclasses
 from collections.abc import Mapping
 
 from graphc.driver.train import Train
+from graphc.frontend.library.losses import repeatable_loss
 from graphc.frontend.model import Model
 from graphc.ir.keys import with_ties
 from graphc.passes.train.optimizers import Optimizer, Optimizers
 
 
-def for_tied_weights(train: Train | None, model: Model) -> Train | None:
-    """Return an equal `Train`, whose patterns also match the weights that the model knows by a second name."""
-    ties = model._inference.builder.ties
-    if not ties or not isinstance(train, Train):
+def settled(train: Train | None, model: Model) -> Train | None:
+    """Return a `Train` whose loss function no longer changes, and whose patterns match tied weights by each name."""
+    if not isinstance(train, Train):
         return train
+    if (loss := repeatable_loss(train.loss)) is not train.loss:
+        train = dataclasses.replace(train, loss=loss)
+    ties = model._inference.builder.ties
+    return _for_tied_weights(train, ties) if ties else train
 
+
+def _for_tied_weights(train: Train, ties: Mapping[str, str]) -> Train:
     def tied(optimizer: Optimizer) -> Optimizer:
         return dataclasses.replace(optimizer, no_decay=with_ties(optimizer.no_decay, ties))
 

@@ -1,18 +1,19 @@
-"""Makes a user's builder function give the same model each time that it is traced."""
+"""Makes a user's builder function or loss function emit the same graph each time that it is traced."""
 
 from __future__ import annotations
 
 import copy
 import itertools
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
 
 from graphc.errors import Location
-from graphc.frontend.builder import Builder, NotOneModelError, named_outputs
+from graphc.frontend.builder import Builder, NotOneModelError
 from graphc.frontend.library.registry import tracing
 from graphc.frontend.outside_calls import DRAWS, Generators, OutsideCall, intercepting
 from graphc.frontend.python_state import GENERATORS, LARGE_BYTES, PythonState, is_a, summary
@@ -21,67 +22,74 @@ from graphc.ir import Value
 from graphc.ir.printer import format_graph
 
 ADVICE = "compute such a value once, outside of the function, or draw it in the model: with gc.init or gc.nn"
-Draw = tuple[str, Location, list[object]]  # a call of `random` or `np.random`, its line and its arguments
+Values = Mapping[str, Value]
+Emit = Callable[[Any, Builder, Values], dict[str, Value]]  # calls a function with a builder and the tensors it may take
+Draw = tuple[str, Location, list[str]]  # a call of `random` or `np.random`, its line and its arguments
 
 
 @dataclass
 class _FirstTrace:
-    """What the function was before its first trace, and what that trace did."""
+    """What there was before a function's first trace, and what that trace did."""
 
     snapshot: Snapshot
     generators: Generators
+    builder: Builder
+    given: Values
     shared: dict[str, object]  # the summaries of what the snapshot could not copy
     changed: list[str]  # the paths that the function itself changes
     draws: list[Draw]
     generator_states: dict[str, object]  # of the function's own generators, afterwards
-    sizes: dict[str, int]
-    seed: int
-    given_dims: tuple[str, ...]
     lines: list[str]
 
 
-class BuilderFunction:
-    """A builder function as it was when the model was loaded.
+class Repeatable:
+    """A user's function as it was at its first trace.
 
-    The first trace calls the user's function. Each later one calls a copy, with the closure, the globals and the random
+    The first trace calls the function itself. Each later one calls a copy, with the closure, the globals and the random
     generators that the first one started from. What no copy can hold, such as a file or a clock, shows when the first
     trace is repeated: if it then gives another graph, that is an error.
     """
 
-    def __init__(self, name: str, function: Callable[[Builder], Any]) -> None:
-        self._name, self._function = name, function
+    def __init__(self, name: str, function: Callable[..., Any], emit: Emit) -> None:
+        self._name, self._function, self._emit = name, function, emit
         self._first: _FirstTrace | None = None
 
-    def __call__(self, b: Builder) -> dict[str, Value]:
+    def __call__(self, b: Builder, given: Values = MappingProxyType({})) -> dict[str, Value]:
         with TRACING_LOCK:
             if self._first is None:
-                return self._trace_first(b)
+                return self._trace_first(b, given)
             self._repeat_first(self._first)
-            return self._trace_copy(self._first, b)
+            return self._trace_copy(self._first, b, given)
 
-    def _state(self, function: Callable[[Builder], Any]) -> PythonState:
+    def _state(self, function: Callable[..., Any]) -> PythonState:
         return PythonState({self._name: function}, _is_from_pytorch)
 
-    def _trace_first(self, b: Builder) -> dict[str, Value]:
-        before, generators = self._state(self._function), Generators()
+    def _trace_first(self, b: Builder, given: Values) -> dict[str, Value]:
+        before, generators, start = self._state(self._function), Generators(), b.fork()
         snapshot = Snapshot(self._function, _shared, before.shared.values())
-        outputs, draws = _call(self._function, b, before, OutsideCall.run)
+        outputs, draws = self._trace(self._function, b, given, before, OutsideCall.run)
         after = self._state(self._function)
-        states = {path: after.summaries[path] for path, x in after.values.items() if is_a(x, GENERATORS)}
         self._first = _FirstTrace(
-            snapshot, generators, self._state(snapshot.value).shared_summaries(), before.changes(after), draws, states,
-            dict(b.sizes), b.seed, tuple(b.given_dims), _lines(b, outputs),
-        )  # fmt: skip
+            snapshot,
+            generators,
+            start,
+            given,
+            shared=self._state(snapshot.value).shared_summaries(),
+            changed=before.changes(after),
+            draws=draws,
+            generator_states={path: after.summaries[path] for path, x in after.values.items() if is_a(x, GENERATORS)},
+            lines=_lines(b, outputs),
+        )
         self._function = snapshot.value
         return outputs
 
-    def _trace_copy(self, first: _FirstTrace, b: Builder) -> dict[str, Value]:
+    def _trace_copy(self, first: _FirstTrace, b: Builder, given: Values) -> dict[str, Value]:
         snapshot = Snapshot(self._function, _shared, self._state(self._function).shared.values())
         before = self._state(snapshot.value)
         if paths := before.changed_since(first.shared, first.changed):
             raise changed_error(paths)
         try:
-            outputs, draws = _call(snapshot.value, b, before, copy.deepcopy(first.generators).run)
+            outputs, draws = self._trace(snapshot.value, b, given, before, copy.deepcopy(first.generators).run)
             for draw, expected in zip(draws, itertools.chain(first.draws, itertools.repeat(None)), strict=False):
                 if draw != expected:
                     raise self._other_draws(draw[0], draw[1])
@@ -92,17 +100,29 @@ class BuilderFunction:
             before.restore_shared()
         return outputs
 
+    def _trace(
+        self, function: Any, b: Builder, given: Values, state: PythonState, run: Callable[[OutsideCall], Any]
+    ) -> tuple[dict[str, Value], list[Draw]]:
+        """Trace the function, with `run` making its calls of `random` and `np.random`."""
+        draws: list[Draw] = []
+
+        def record(call: OutsideCall) -> Any:
+            arguments = [x if is_a(x, tuple) else summary(x) for x in (*call.args, *call.kwargs.values())]
+            draws.append((call.name, call.place, [repr(x) for x in arguments]))
+            return run(call)
+
+        with intercepting(DRAWS, record, (each.__globals__ for each in state.functions)):
+            return self._emit(function, b, given), draws
+
     def _other_draws(self, source: str, place: Location | None) -> NotOneModelError:
-        message = f"{self._name} draws other numbers from {source} in this mode or at this size than when it was loaded"
-        return NotOneModelError(
-            message, place, ["a trace runs Python once, and keeps what it drew for all runs", ADVICE]
-        )
+        message = f"{self._name} draws other numbers from {source} in this mode or at this size than in its first trace"
+        return NotOneModelError(message, place, ["a trace runs Python once, and keeps its draws for all runs", ADVICE])
 
     def _repeat_first(self, first: _FirstTrace) -> None:
-        b = Builder(sizes=first.sizes, seed=first.seed)
-        b.given_dims = first.given_dims
-        with tracing(b), b.called_by(user_code=True):
-            lines = _lines(b, self._trace_copy(first, b))
+        b = first.builder.fork()
+        given = {name: Value(b, x.node) for name, x in first.given.items()}
+        with tracing(b):
+            lines = _lines(b, self._trace_copy(first, b, given))
         if lines != first.lines:
             index = next(i for i, (x, y) in enumerate(itertools.zip_longest(lines, first.lines)) if x != y)
             index -= 1 + len(b.guards)  # the lines before the nodes
@@ -111,26 +131,11 @@ class BuilderFunction:
                 "it reads something that changes, such as a generator with no seed, a clock, a file or a large array"
             )
             raise NotOneModelError(
-                f"{self._name} now gives another model than when it was loaded", place, [cause, ADVICE]
+                f"{self._name} now gives another graph than in its first trace", place, [cause, ADVICE]
             )
 
 
-def _call(
-    function: Callable[[Builder], Any], b: Builder, state: PythonState, run: Callable[[OutsideCall], Any]
-) -> tuple[dict[str, Value], list[Draw]]:
-    """Trace the function, with `run` making its calls of `random` and `np.random`."""
-    draws: list[Draw] = []
-
-    def record(call: OutsideCall) -> Any:
-        arguments = [x if is_a(x, tuple) else summary(x) for x in (*call.args, *call.kwargs.values())]
-        draws.append((call.name, call.place, [repr(x) for x in arguments]))
-        return run(call)
-
-    with intercepting(DRAWS, record, (each.__globals__ for each in state.functions)):
-        return named_outputs(b, function(b)), draws
-
-
-def _lines(b: Builder, outputs: dict[str, Value]) -> list[str]:
+def _lines(b: Builder, outputs: Values) -> list[str]:
     """Return the trace as text. A large constant's key is its hash, and the model keeps the variables' first values."""
     graph = b.finish("", {name: x.node for name, x in outputs.items()})
     defaults = [[zlib.crc32(x) for x in b.weights[name].byte_pieces()] for name in b.inputs if name in b.weights]
@@ -138,7 +143,7 @@ def _lines(b: Builder, outputs: dict[str, Value]) -> list[str]:
 
 
 def _is_from_pytorch(x: object) -> bool:
-    return any(cls.__module__.startswith("torch.") or cls.__module__ == "torch" for cls in type(x).__mro__)
+    return any(cls.__module__.partition(".")[0] == "torch" for cls in type(x).__mro__)
 
 
 def _shared(x: Any) -> Any:
