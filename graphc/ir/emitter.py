@@ -191,13 +191,25 @@ class Value:
         return self.emitter.call("sub", other, self)
 
     def __mul__(self, other: Operand) -> Value:
+        if self._would_round(other):
+            return (self.astype(f32) * other).astype(self.dtype)
         return self.emitter.call("mul", self, other)
 
     def __rmul__(self, other: Operand) -> Value:
-        return self.emitter.call("mul", other, self)
+        return self * other if self._would_round(other) else self.emitter.call("mul", other, self)
+
+    def _would_round(self, number: object) -> bool:
+        """Tells whether this tensor's 16-bit floats may not hold a factor or a divisor, which then stays in f32."""
+        if not self.dtype.is_float or self.dtype.accumulator is self.dtype:
+            return False
+        with np.errstate(over="ignore"):
+            is_rounded = isinstance(number, int | float) and float(np.array(number).astype(self.dtype.numpy)) != number
+        return is_rounded or isinstance(number, Sym)
 
     def __truediv__(self, other: Operand) -> Value:
         """Integers are divided as floats: of the other operand's type, or else f32."""
+        if self._would_round(other):
+            return (self.astype(f32) / other).astype(self.dtype)
         tensors = [x for x in (self, other) if isinstance(x, Value)]
         dtype = next((x.dtype for x in tensors if x.dtype.is_float), f32)
         return self.emitter.call("div", self._as_floats(dtype), self.emitter.lift(other, dtype)._as_floats(dtype))

@@ -143,3 +143,12 @@ def test_a_model_may_use_a_new_types_name_for_its_own_values(folder):
 def test_mixed_float_types_need_a_cast():
     with pytest.raises(gc.GraphcError, match=r"add takes one element type, not f16\[2\] and f32\[2\]"):
         gc.load(lambda b: b.input("x", gc.f16[2]) + b.input("y", gc.f32[2]))
+
+
+def test_a_factor_is_not_rounded_to_16_bits():
+    def net(b):
+        x = b.input("x", gc.f16["N"])
+        return 2e-8 * x[0], x[0] / 1e5, x[0] / x.shape[0]
+
+    results = gc.compile(gc.load(net), "cpu", kernels="stock").run({"x": np.full(80000, 4e4, np.float16)})
+    np.testing.assert_allclose(list(results.values()), [8e-4, 0.4, 0.5], 1e-3)
