@@ -28,8 +28,8 @@ OUT_OF_LINE void KERNEL_results(const Call *call, Int part, const float *sums, f
       ROLLED for (Int j = 0; j < filters.count; j += WIDTH)
           KERNEL_to_pixels(sums + order->place[i] * $pixel_step + j, $point_step,
                            pixels + t * $x_results * $pixel_step + j, pixel_row, $pixel_step);
-    call->runtime->correct_tiles(call, &tiling, (const float *)call->arguments[$filter], s, found + i - s.count, filters,
-                                 pixels, pixel_row, $pixel_step);
+    call->runtime->correct_tiles(call, &tiling, (const float *)call->arguments[$filter], s, found + i - s.count,
+                                 filters, pixels, pixel_row, $pixel_step);
     const Range ys = clipped(s.y * $y_results, $y_results, $result_height);
     const Range xs = clipped(s.x * $x_results, s.count * $x_results, $result_width);
     for (Int y = 0; y < ys.count; y++) {
