@@ -63,7 +63,7 @@ def frame_location(frame: FrameType, instruction: int | None = None) -> Location
 
 
 class Builder(Emitter):
-    """What a model function receives. It is traced once for inference and once for training."""
+    """What a model function receives. Each trace, of one mode and some sizes, has its own."""
 
     def __init__(
         self,

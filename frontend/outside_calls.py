@@ -8,9 +8,9 @@ import functools
 import os
 import random
 import sys
-import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,9 +31,17 @@ class OutsideCall(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     place: Location
+    handlers: tuple[Handler, ...]  # one for each trace around the call that has yet to see it, the innermost last
 
     def run(self) -> Any:
+        """Pass the call on to the next handler, or else make it."""
+        if self.handlers:
+            return self.handlers[-1](self._replace(handlers=self.handlers[:-1]))
         return self.function(*self.args, **self.kwargs)
+
+
+Handler = Callable[[OutsideCall], Any]
+_INTERCEPTIONS: ContextVar[tuple[tuple[Collection[str], Handler], ...]] = ContextVar("interceptions", default=())
 
 
 def _global_draws(prefix: str, module: Any) -> dict[str, Any]:
@@ -70,37 +78,37 @@ class Generators:
         return list(moved)
 
 
+def _stand_in(name: str, function: Any) -> Any:
+    """Return a function that does what `function` does, unless this thread intercepts it."""
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        frame: Any = sys._getframe(1)
+        if name in ENTROPY:  # `secrets` and generators without a seed call it on the user's behalf
+            while frame.f_back and _package(frame) in ("random", "secrets", "uuid", "numpy"):
+                frame = frame.f_back
+        handlers = tuple(handler for names, handler in _INTERCEPTIONS.get() if name in names)
+        if not handlers or _package(frame) in _BYSTANDERS:
+            return function(*args, **kwargs)
+        return OutsideCall(name, function, args, kwargs, frame_location(frame), handlers).run()
+
+    return call
+
+
 @contextlib.contextmanager
-def intercepting(
-    functions: dict[str, Any], handler: Callable[[OutsideCall], Any], namespaces: Iterable[dict[str, Any]]
-) -> Iterator[None]:
+def intercepting(functions: dict[str, Any], handler: Handler, namespaces: Iterable[dict[str, Any]]) -> Iterator[None]:
     """Give `handler` this thread's calls of the functions, also by the names that the namespaces have for them."""
-    thread: int | None = threading.get_ident()
-
-    def standing_in(name: str, function: Any) -> Any:
-        @functools.wraps(function)
-        def call(*args: Any, **kwargs: Any) -> Any:
-            frame: Any = sys._getframe(1)
-            if name in ENTROPY:  # `secrets` and generators without a seed call it on the user's behalf
-                while frame.f_back and _package(frame) in ("random", "secrets", "uuid", "numpy"):
-                    frame = frame.f_back
-            if threading.get_ident() != thread or _package(frame) in _BYSTANDERS:
-                return function(*args, **kwargs)
-            return handler(OutsideCall(name, function, args, kwargs, frame_location(frame)))
-
-        return call
-
-    stand_ins = {id(function): standing_in(name, function) for name, function in functions.items()}
+    stand_ins = {id(function): _stand_in(name, function) for name, function in functions.items()}
     spaces = {id(space): space for space in (*map(vars, (random, np.random, time, os)), *namespaces)}
     replaced = [(space, key, x) for space in spaces.values() for key, x in list(space.items()) if id(x) in stand_ins]
-    seed = random.Random.seed
+    seed, token = random.Random.seed, _INTERCEPTIONS.set((*_INTERCEPTIONS.get(), (functions, handler)))
     try:
         for space, key, function in replaced:
             space[key] = stand_ins[id(function)]
         setattr(random.Random, "seed", stand_ins.get(id(seed), seed))  # noqa: B010
         yield
     finally:
-        thread = None  # a module that was imported meanwhile may keep a stand-in
+        _INTERCEPTIONS.reset(token)
         setattr(random.Random, "seed", seed)  # noqa: B010
         for space, key, function in replaced:
             space[key] = function

@@ -16,7 +16,7 @@ import numpy as np
 
 from graphc.errors import listing
 from graphc.frontend.builder import NotOneModelError
-from graphc.frontend.python_state import GENERATORS, holders_of, is_a, is_atom, is_global_generator, is_users
+from graphc.frontend.python_state import GENERATORS, holders_of, is_a, is_atom, is_global_generator, is_users, names_in
 
 # Tracing a user's Python replaces functions of the whole process, so one thread does it at a time.
 TRACING_LOCK = threading.RLock()
@@ -86,6 +86,8 @@ class Snapshot:
         if is_users(x):
             dunders = {name: each for name, each in space.items() if name.startswith("__")}
             space = self._globals.setdefault(id(space), dunders)
+            if names_in(x.__code__)[0] & {"eval", "exec", "globals"}:  # it may use any global
+                space.update(x.__globals__ | space)
         cells = tuple(self._copy(cell) for cell in x.__closure__ or ())
         function = types.FunctionType(x.__code__, space, x.__name__, None, cells)
         function.__qualname__, function.__annotations__ = x.__qualname__, x.__annotations__

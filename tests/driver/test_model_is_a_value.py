@@ -166,3 +166,9 @@ def test_a_loss_function_is_as_it_was_when_the_step_was_compiled():
     assert_close(first.evaluate({"x": X})["loss"], trained)
     with pytest.raises(gc.GraphcError, match="the loss function now gives another graph"):
         step(lambda output: (output * np.random.default_rng().random(4)).mean()).evaluate({"x": X})
+
+
+def test_a_model_inside_another_keeps_its_own_draws():
+    inner = gc.load(lambda b: rows(b) * np.random.rand(4))
+    outer = gc.load(lambda b: inner.apply(rows(b))["output"] + np.random.rand(4))
+    np.testing.assert_array_equal(computed(outer, training=True), computed(outer))
