@@ -9,6 +9,7 @@ import torch
 
 from graphc.ir import Origin
 from graphc.torch.aliases import Problem
+from graphc.torch.gradients import steps_before
 from graphc.torch.nodes import place
 
 NO_PYTHON = "graphc calls no Python in a step"
@@ -34,16 +35,11 @@ def backward_hooks(module: torch.nn.Module) -> list[Problem]:
 
 def hooked_gradients(results: Iterable[torch.Tensor]) -> list[Problem]:
     """Return a problem for each hook on a `grad_fn` on the way to these tensors."""
-    seen, problems = set(), []
-    waiting = [x.grad_fn for x in results]
-    while waiting:
-        step = waiting.pop()
-        if step is not None and step not in seen:
-            seen.add(step)
-            waiting += [earlier for earlier, _ in step.next_functions]
-            for code in (getattr(hook, "__code__", None) for hook in _hooks_on(step)):
-                origin = Origin(place(code.co_filename, code.co_firstlineno) if code else None, step.name())
-                problems.append(Problem("a hook on a grad_fn", NO_PYTHON, origin))
+    problems = []
+    for step in steps_before(results):
+        for code in (getattr(hook, "__code__", None) for hook in _hooks_on(step)):
+            origin = Origin(place(code.co_filename, code.co_firstlineno) if code else None, step.name())
+            problems.append(Problem("a hook on a grad_fn", NO_PYTHON, origin))
     return problems
 
 
