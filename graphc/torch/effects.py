@@ -155,7 +155,8 @@ class Caller:
             outputs = _with_buffers_written(buffers, outputs)
         watching.finish()
         for name, x, version in zip(self._inputs.types, tensors, versions, strict=True):
-            if version_of(x) != version and not matches(name, self._assumed):
+            # A first layer such as `nn.ReLU(inplace=True)` leaves nothing that a later call could tell.
+            if version_of(x) != watching.settled.get(id(x), version) and not matches(name, self._assumed):
                 advice = "a run never changes its feeds: write to a clone of it, and return that if the caller needs it"
                 raise not_held(f"writes to its input '{name}'", name, advice)
         return outputs

@@ -21,6 +21,8 @@ from graphc.torch.nodes import LIBRARIES, place
 
 RECURRENT = {torch.lstm: "lstm", torch.gru: "gru", torch.rnn_tanh: "rnn_tanh", torch.rnn_relu: "rnn_relu"}
 _SWITCHES = ("__get__", "__set__", "requires_grad_")
+# In place, these change nothing the second time.
+_IDEMPOTENT = ("relu", "relu6", "hardtanh", "clamp", "clamp_min", "clamp_max", "clip", "abs", "nan_to_num")
 _HOOKS = (torch.Tensor.register_hook, torch.Tensor.register_post_accumulate_grad_hook)
 
 
@@ -99,6 +101,7 @@ class Watching(TorchFunctionMode):  # type: ignore[misc]
         super().__init__()
         self.lost_gradients: list[Problem] = []
         self.read: dict[int, torch.Tensor] = {}  # the operands of all functions that gave a tensor or wrote one
+        self.settled: dict[int, int] = {}  # by id, the version of each tensor whose first use was an idempotent write
         self._weights = {memory_of(x) for x in weights}
         self._learning = {id(x): x for x in weights if x.requires_grad}
         self._differentiated: set[int] = set()  # the ids of operands that autograd may have saved
@@ -129,6 +132,8 @@ class Watching(TorchFunctionMode):  # type: ignore[misc]
         is_loose = any(type(x) is torch.nn.Parameter and x.requires_grad for x in operands)
         if is_loose and any(y.requires_grad for y in results):
             self._note("a parameter", "it is not registered in the module, as by an nn.ModuleList")
+        if function.__name__.rstrip("_") in _IDEMPOTENT and len(operands) == 1 and id(operands[0]) not in self.read:
+            self.settled[id(operands[0])] = version_of(operands[0])
         if results or versions != [version_of(x) for x in operands] or function.__name__ != "__get__":
             self.note_use(operands)
         if any(y.grad_fn for y in results):

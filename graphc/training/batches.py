@@ -8,9 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from graphc.arrays import adapt
+from graphc.arrays import adapt, with_declared_rows
+from graphc.driver.feeds import sizes_of
 from graphc.driver.step import Step, state_of
-from graphc.errors import require
+from graphc.errors import GraphcError, require
 from graphc.ir import Array, Dim, Sym
 from graphc.ir.keys import PENDING
 from graphc.passes.train.accumulate import ENDS_GROUP
@@ -75,7 +76,11 @@ class Batches:
 
     def _adapted(self, batch: Mapping[str, Array]) -> Batch:
         types = self.step.inputs
-        return {name: adapt(name, x, types.get(name), self.scales.factor(name, x)) for name, x in batch.items()}
+        try:
+            return {name: adapt(name, x, types.get(name), self.scales.factor(name, x)) for name, x in batch.items()}
+        except GraphcError:  # a wrong layout is named before a missing scale
+            sizes_of({name: with_declared_rows(x, types[name]) for name, x in batch.items() if name in types}, types)
+            raise
 
 
 class ByRows(Batches):

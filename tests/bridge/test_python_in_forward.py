@@ -491,3 +491,19 @@ def test_a_weights_strides_decide_what_is_a_view():
 
     net = module(forward, weight=nn.Parameter(torch.randn(3, 2).t()))
     assert_close(computed(gc.from_torch(net, X), X), net(X).detach().numpy())
+
+
+@pytest.mark.parametrize(
+    ("first", "is_taken"), [("ReLU", True), ("ReLU6", True), ("LeakyReLU", False), ("SiLU", False)]
+)
+def test_a_first_layer_in_place_is_taken_if_a_second_call_would_change_nothing(first, is_taken):
+    import torch
+
+    net, x = torch.nn.Sequential(getattr(torch.nn, first)(inplace=True), torch.nn.Linear(3, 2)), torch.randn(4, 3) * 9
+    if not is_taken:
+        with pytest.raises(gc.GraphcError, match="writes to its input"):
+            gc.from_torch(net, [x])
+        return
+    y = gc.compile(gc.from_torch(net, [x]), "cpu", kernels="stock").run({"input": x})["output"]
+    assert x.min() < 0
+    assert_close(y, net(x).detach().numpy())
