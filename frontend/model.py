@@ -18,7 +18,7 @@ from graphc.frontend.library.losses import LABEL
 from graphc.frontend.library.registry import tracing
 from graphc.frontend.repeatable import Repeatable
 from graphc.frontend.watching import with_watches
-from graphc.frontend.weights import fitting, match_weights, model_keys, unwrapped, with_copies
+from graphc.frontend.weights import fitting, match_weights, model_keys, unwrapped
 from graphc.frontend.widening import with_wider_variables
 from graphc.ir import Array, Dim, Graph, Lazy, Sizes, Sym, TensorType, Value
 from graphc.ir.attributes import coerce
@@ -151,7 +151,9 @@ class Model:
         weights: Mapping[str, Lazy] | None,
         origin: str,
         strict: bool = True,
+        complete: Callable[[Mapping[str, Lazy], Mapping[str, TensorType]], Mapping[str, Lazy]] = lambda given, _: given,
     ) -> None:
+        """`complete` may add to the `weights`, given the types of those that the model needs."""
         if source.is_users_python:
             function = Repeatable(source.name, source.function, lambda function, b, _: named_outputs(b, function(b)))
             source = dataclasses.replace(source, function=function)
@@ -170,7 +172,7 @@ class Model:
         if weights is not None:
             optional = {key: self._weights[key].type for key in _caches(graph)}
             needed = {key: data.type for key, data in self._weights.items() if key not in optional}
-            weights = with_copies(unwrapped(weights, needed, origin), needed)
+            weights = complete(unwrapped(weights, needed, origin), needed)
             if model_keys(weights).keys() - needed.keys():
                 optional |= self._training_keys()
             if not strict:

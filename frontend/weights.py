@@ -8,10 +8,8 @@ import warnings
 from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
-import numpy as np
-
 from graphc.errors import GraphcError, did_you_mean, listing, require
-from graphc.ir import Array, Lazy, TensorType, static
+from graphc.ir import Array, Lazy, TensorType
 from graphc.ir.keys import AVERAGE, HAS_AVERAGES, RESERVED
 from graphc.ir.types import convert
 
@@ -34,18 +32,6 @@ def unwrapped(given: Mapping[str, Lazy], needed: Collection[str], source: str) -
         return given
     warnings.warn(f"the keys in {source} start with '{prefix}', which was removed", stacklevel=4)
     return {key.removeprefix(prefix): data for key, data in given.items()}
-
-
-def with_copies(given: Mapping[str, Lazy], needed: Mapping[str, TensorType]) -> dict[str, Lazy]:
-    """Return the weights with first values for the variables that earlier releases did not have.
-
-    Those kept some equal parameters as one, so each copy, `key#2` and so on, starts as `key`. They also went without a
-    bias of zeros that an exporter had removed.
-    """
-    originals = {key: key.partition("#")[0] for key in needed if key not in given}
-    lacking = {key: needed[key] for key in originals if key.endswith(ZERO)}
-    zeros = {key: Lazy.of(np.zeros(static(type.shape), type.dtype.numpy)) for key, type in lacking.items()}
-    return {**given, **{key: given[original] for key, original in originals.items() if original in given}, **zeros}
 
 
 class Skipped(NamedTuple):

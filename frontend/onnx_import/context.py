@@ -14,6 +14,7 @@ from graphc.errors import require
 from graphc.files import PathLike
 from graphc.frontend.builder import Builder
 from graphc.frontend.library.functions import gather
+from graphc.frontend.onnx_import.registry import Converters
 from graphc.frontend.onnx_import.roles import Roles, Use
 from graphc.frontend.onnx_import.sizes import known_value
 from graphc.frontend.onnx_import.structure import opsets_for
@@ -38,7 +39,7 @@ class Scope:
     foreign: dict[str, onnx.TensorProto]  # the initializers of types that graphc lacks
     declared: Mapping[str, onnx.TypeProto]  # what the file says of its values
     given: Mapping[str, Shape]  # the weights that will replace the file's. A tie whose two keys they hold is undone
-    block: int = 0  # the channels in a block, for a tuned file of format 1
+    converters: Converters = field(default_factory=dict)  # for ops that only this file has
     varying: set[str] = field(default_factory=set)  # the values that depend on the contents of an input
     opaque: dict[object, tuple[Value, ...]] = field(default_factory=dict)  # the results of pure opaque nodes
     values: dict[str, Value] = field(default_factory=dict)

@@ -13,7 +13,6 @@ from graphc.backend.onnx_types import DTYPES
 from graphc.backend.opsets import OLDEST_OPSET
 from graphc.errors import GraphcError, NoNativeFormError, UnknownSizeError, require
 from graphc.frontend.builder import Builder
-from graphc.frontend.onnx_import.blocked_ops import BLOCKED_CONVERTERS, BLOCKED_DOMAIN
 from graphc.frontend.onnx_import.context import OnnxNode, Scope
 from graphc.frontend.onnx_import.exporters import has_made_up_name, module_of
 from graphc.frontend.onnx_import.opaque import QUANTIZING, emit_opaque
@@ -92,8 +91,8 @@ def _may_broadcast_unchecked(b: Builder, guard: Guard) -> bool:
 
 def _converter(scope: Scope, node: onnx.NodeProto) -> Converter:
     opset = OnnxNode(scope, node).opset
-    if scope.block and node.domain == BLOCKED_DOMAIN and node.op_type in BLOCKED_CONVERTERS:
-        return BLOCKED_CONVERTERS[node.op_type]
+    if (node.domain, node.op_type) in scope.converters:
+        return scope.converters[node.domain, node.op_type]
     if not domain_of(node) and (converter := converter_for_vectors(OnnxNode(scope, node))):
         return converter
     if domain_of(node) or node.op_type not in CONVERTERS or not OLDEST_OPSET <= opset <= onnx.defs.onnx_opset_version():

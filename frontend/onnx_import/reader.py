@@ -30,7 +30,7 @@ from graphc.frontend.onnx_import.context import Scope
 from graphc.frontend.onnx_import.convert import ON_SHAPES, ONLY_RENAMING, convert_nodes
 from graphc.frontend.onnx_import.exporters import has_folded_batch_norms, restore_biases
 from graphc.frontend.onnx_import.opaque import emit_opaque
-from graphc.frontend.onnx_import.registry import CONVERTERS
+from graphc.frontend.onnx_import.registry import CONVERTERS, Converters
 from graphc.frontend.onnx_import.roles import Roles
 from graphc.frontend.onnx_import.structure import check_nesting, ordered_nodes, without_functions
 from graphc.ir import Dim, ForeignType, Lazy, Shape, TensorType, Value
@@ -47,20 +47,23 @@ def read_onnx(
     source: PathLike | onnx.ModelProto,
     until: str | None = None,
     libraries: tuple[str, ...] = (),
-    block: int = 0,
+    converters: Converters | None = None,
     weights: Mapping[str, Lazy] | None = None,
 ) -> Source:
     """Read an ONNX model. With `until`, it ends at that value.
 
-    `libraries` hold its custom ops, `block` is a tuned file's, and `weights` are those that will replace the file's.
+    `libraries` hold its custom ops, and `weights` are those that will replace the file's. A tuned file is read only
+    with `converters` for its own ops.
     """
     stored = ModelFile(source)
     path = stored.path
-    if is_tuned(stored.model) and not block:
+    if is_tuned(stored.model) and not converters:
         note = "run it with gc.open or graphc run; to compile or train, use its source or a portable file"
         raise GraphcError(f"{path} is already tuned for one device", notes=[note])
     with _blamed(path):
-        file = _File(stored, libraries, block, {key: data.type.shape for key, data in (weights or {}).items()})
+        file = _File(
+            stored, libraries, converters or {}, {key: data.type.shape for key, data in (weights or {}).items()}
+        )
     files = () if path is IN_MEMORY else (os.fspath(path), *map(str, file.data_files))
     name, function = as_text(file.graph.name), file.function(until)
     return Source(name, function, next(iter(files), None), True, files, header=_header(file.model))
@@ -97,8 +100,10 @@ def _dense(sparse: onnx.SparseTensorProto, path: PathLike) -> onnx.TensorProto:
 
 
 class _File:
-    def __init__(self, stored: ModelFile, libraries: tuple[str, ...], block: int, given: Mapping[str, Shape]) -> None:
-        self.block, self.given = block, given
+    def __init__(
+        self, stored: ModelFile, libraries: tuple[str, ...], converters: Converters, given: Mapping[str, Shape]
+    ) -> None:
+        self.converters, self.given = converters, given
         self._roles: Roles | None = None
         computing = sum(node.op_type not in (*ONLY_RENAMING, "Constant") for node in stored.model.graph.node)
         limits.check(computing, limits.NODES, "nodes in the file")
@@ -187,7 +192,7 @@ class _File:
             foreign,
             declared,
             self.given,
-            self.block,
+            self.converters,
         )
         b.imports_onnx = True
         b.custom_ops += [library for library in self.libraries if library not in b.custom_ops]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeVar
@@ -51,6 +51,9 @@ class Converter:
         if self.outputs is not None and any(node.output[self.outputs :]):
             problems.append(f"{node.op_type} with more than {self.outputs} output(s)")
         return values, problems
+
+
+Converters = Mapping[tuple[str, str], Converter]  # by domain and op type
 
 
 def converts(

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import hashlib
 import json
-import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 import onnx
 
@@ -21,11 +22,10 @@ from graphc.ir.keys import CHECK
 from graphc.ir.parser import parse_graph
 from graphc.ir.printer import format_graph
 from graphc.plan import Plan
-from graphc.plan.plan import Buffer, end_of_arena
 from graphc.plan.verify import verify_plan
 from graphc.targets import target_named
 
-FORMAT = 2
+FORMAT, KIND = 2, "a file that graphc compiled"
 PLAN_PROPERTY, DIGEST_PROPERTY = "graphc.plan", "graphc.sha256"
 
 
@@ -35,14 +35,31 @@ class Tuned:
     rebuild: str  # the command that makes the file again
 
 
-@dataclasses.dataclass(frozen=True)
-class BlockedFile:
-    """A file of format 1 for onnxruntime's blocked kernels. graphc has no such ops, so it compiles the ONNX graph."""
+class StoredTuned(NamedTuple):
+    """What a tuned file holds, once its checksum has matched. Its plan has not been read yet."""
 
-    block: int  # the channels in a block, which differ by CPU
-    inputs: Graph  # with the ranges of those that hold indices
-    arena_bytes: int
-    rebuild: str
+    path: PathLike
+    document: dict[str, Any]
+    weights: Mapping[str, Lazy]
+
+    @contextlib.contextmanager
+    def blamed(self) -> Iterator[None]:
+        """Report whatever goes wrong in the block as damage to the file."""
+        with reading(self.path, KIND):
+            try:
+                yield
+            except GraphcError as error:
+                message = f"{self.path} is damaged or was edited: {error.message}"
+                raise GraphcError(message, notes=[f"rebuild it with: {self.document['rebuild']}"]) from None
+
+    def verified(self, threads: int) -> Tuned:
+        """Read the plan, and return it once the verifier has passed it."""
+        with self.blamed():
+            graph = parse_graph(self.document["graph"], "its graph", self.weights)
+            plan = Plan.from_json(graph, target_named(self.document["target"], threads), self.document["plan"])
+            verify_plan(plan)
+            plan.generated_scratch_bytes({})  # it refuses a body that fits no template
+            return Tuned(plan, self.document["rebuild"])
 
 
 def is_tuned(model: onnx.ModelProto) -> bool:
@@ -80,37 +97,21 @@ def write_tuned(tuned: Tuned, stock: Graph, state: Mapping[str, Lazy], path: Pat
     write_model(model, weights, path)
 
 
-def read_if_tuned(path: PathLike, threads: int = 1) -> Tuned | BlockedFile | None:
-    """The plan of a tuned file, once its checksum matches and the verifier has passed it; None for other files."""
+def read_if_tuned(path: PathLike) -> StoredTuned | None:
+    """Return what a tuned file holds, or None for any other file."""
     if as_path(path).suffix.lower() == ".dsl" or not is_tuned((file := ModelFile(path)).model):
         return None
     file.detach()
     model = file.model
     found = properties(model)
-    with reading(path, "a file that graphc compiled"):
+    with reading(path, KIND):
         document = json.loads(found[PLAN_PROPERTY])
         check_format(path, document["format"], FORMAT)
-        notes = [f"rebuild it with: {document['rebuild']}"]
         tensors = {tensor.name: file.initializer(tensor) for tensor in model.graph.initializer}
         if digest(model, tensors) != found.get(DIGEST_PROPERTY):
+            notes = [f"rebuild it with: {document['rebuild']}"]
             raise GraphcError(f"{path} is damaged or was edited: its checksum does not match", notes=notes)
-        try:
-            weights = {key: tensors[name] for key, name in document["initializers"].items()}
-            text = document["graph"].replace(", keeps_zeros=true", "")  # every convolution keeps them now
-            text = text.replace(', algorithm="plain"', "") if document["format"] == 1 else text
-            if document.get("block"):
-                inputs = [line for line in text.split("\n") if re.match(r"  %\d+ = input\(", line)]
-                lines = ['graph "" {', *inputs, "%none = constant(value=0.0) : f32[]", 'output "" = %none', "}"]
-                interface = parse_graph("\n".join(lines), "its graph", weights)
-                arena = end_of_arena(Buffer(*buffer) for buffer in document["plan"]["buffers"])
-                return BlockedFile(document["block"], interface, arena, document["rebuild"])
-            target = target_named(document["target"], threads)
-            plan = Plan.from_json(parse_graph(text, "its graph", weights), target, document["plan"])
-            verify_plan(plan)
-            plan.generated_scratch_bytes({})  # it refuses a body that fits no template
-        except GraphcError as error:
-            raise GraphcError(f"{path} is damaged or was edited: {error.message}", notes=notes) from None
-        return Tuned(plan, document["rebuild"])
+        return StoredTuned(path, document, {key: tensors[name] for key, name in document["initializers"].items()})
 
 
 def digest(model: onnx.ModelProto, tensors: Mapping[str, Lazy]) -> str:

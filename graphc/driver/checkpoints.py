@@ -15,7 +15,7 @@ import safetensors
 from graphc.errors import GraphcError, require
 from graphc.files import PathLike, check_format, reading, replacing
 from graphc.frontend.weight_files import read_metadata, read_safetensors
-from graphc.frontend.weights import match_weights, with_copies
+from graphc.frontend.weights import match_weights
 from graphc.ir import Lazy, TensorType
 from graphc.ir.keys import RESERVED
 
@@ -84,7 +84,7 @@ def read(
     with reading(path, "a checkpoint"):
         record = json.loads(metadata[RECORD])
         check_format(path, record["format"], FORMAT)
-        tensors = adapt(with_copies(stored, types))
+        tensors = adapt(stored)
         types = {key: type for key, type in types.items() if key not in optional}
         types |= {key: type for key, type in optional.items() if key in tensors}
         own = {key: type for key, type in types.items() if key.startswith(RESERVED)}

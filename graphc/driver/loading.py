@@ -25,6 +25,7 @@ from graphc.frontend.weights import averaged
 from graphc.ir import Lazy
 from graphc.ir.attributes import coerce
 from graphc.ir.dims import dim_names
+from graphc.migrations.checkpoints import migrated_weights
 from graphc.runtime.host import compiling
 
 Libraries = PathLike | Sequence[PathLike]
@@ -87,7 +88,7 @@ def load(
         found, has_weights=found.has_weights and weights is None, files=found.files + files, loaded_by=loaded_by
     )
     origin = "the mapping of weights" if isinstance(weights, Mapping) else str(weights)
-    model = Model(found, named, int(seed), tensors, origin, strict)
+    model = Model(found, named, int(seed), tensors, origin, strict, migrated_weights)
     known = dim_names(dim for type in model.inputs.values() for dim in type.shape)
     for name in named.keys() - set(known):
         error = unknown("dimension", name, known)

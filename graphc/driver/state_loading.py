@@ -10,9 +10,10 @@ from graphc.driver.compiler import Compiler
 from graphc.driver.executor import Executor
 from graphc.errors import listing, require
 from graphc.frontend.weight_files import Weights, read_weights
-from graphc.frontend.weights import Skipped, fitting, match_weights, unwrapped, with_copies
+from graphc.frontend.weights import Skipped, fitting, match_weights, unwrapped
 from graphc.ir import Lazy
 from graphc.ir.keys import RESERVED
+from graphc.migrations.checkpoints import migrated_weights
 from graphc.signals import held
 
 
@@ -22,7 +23,7 @@ def load_state(executor: Executor, source: Weights, strict: bool) -> Skipped:
     with executor.communicator.together():
         types = {key: data.type for key, data in plans.weights().items() if not key.startswith(RESERVED)}
         needed, aliases = plans.model._saved_keys(types) if isinstance(plans, Compiler) else (types, set())
-        given = with_copies(unwrapped(read_weights(source), needed, origin), needed)
+        given = migrated_weights(unwrapped(read_weights(source), needed, origin), needed)
         given = {key: data for key, data in given.items() if key not in aliases}
         skipped = Skipped([], [], [])
         if not strict:

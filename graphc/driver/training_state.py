@@ -16,7 +16,6 @@ from graphc.driver.checkpoints import Checkpoint
 from graphc.driver.communicator import Tensors
 from graphc.driver.compiler import Compiler
 from graphc.driver.executor import Executor
-from graphc.driver.old_checkpoints import migrated
 from graphc.driver.per_parameter import owner_in, owners, with_own_counts
 from graphc.driver.state_loading import set_weights
 from graphc.driver.train import Train, evaluation
@@ -24,6 +23,7 @@ from graphc.errors import GraphcError, require
 from graphc.files import PathLike, check_output, claiming
 from graphc.ir import Array, Graph, Lazy, f32, i64
 from graphc.ir.keys import ACCUMULATED, AVERAGE, HAS_AVERAGES, LOSS_SCALE, RANDOM, RESERVED, SCALING
+from graphc.migrations.checkpoints import migrated_state
 from graphc.passes.train.accumulate import LACKING_RUNS
 from graphc.runtime.memory import upload
 from graphc.signals import held, released
@@ -191,7 +191,7 @@ class TrainingState:
             optional[RANDOM] = i64[()]
 
         def adapt(stored: Mapping[str, Lazy]) -> Mapping[str, Lazy]:
-            tensors = migrated(stored, types, traces.builder.folded_tables)
+            tensors = migrated_state(stored, types, traces.builder.folded_tables)
             is_shared = self.compiler.options.per_parameter and not has_own_counts
             is_whole = self._first_owners <= {owner_in(key, graph) for key in tensors}
             return with_own_counts(tensors, graph) if is_shared and is_whole else tensors

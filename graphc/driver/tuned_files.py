@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from graphc.backend.tuned import BlockedFile, Tuned, read_if_tuned, write_tuned
+from graphc.backend.tuned import Tuned, read_if_tuned, write_tuned
 from graphc.files import PathLike
-from graphc.frontend.model import Model
-from graphc.frontend.onnx_import.reader import read_onnx
-from graphc.ir import Graph, Input, Lazy, Node, Value
+from graphc.ir import Graph, Lazy
+from graphc.ir.target import Target
+from graphc.migrations.tuned_files import graph_to_plan_again, with_present_attributes
 from graphc.passes.pipelines import Pipeline
-from graphc.passes.rewrite import Rewriter, rewrite
 from graphc.plan import Plan, Report
 from graphc.runtime.devices import target_for
 from graphc.runtime.host import usable_cores
@@ -25,24 +24,29 @@ def save_tuned(tuned: Tuned, state: Mapping[str, Lazy], path: PathLike, folder: 
 
 
 def load_if_tuned(path: PathLike, threads: int | None = None) -> Tuned | None:
-    """A plan that cannot run here as it is gets compiled again."""
-    stored = read_if_tuned(path, threads or usable_cores())
-    if stored is None or (isinstance(stored, Tuned) and not (stored.plan.generated and stored.plan.target.on_cpu)):
-        return stored
-    pipeline = Pipeline(target=target_for("cpu", "auto", threads))
-    if isinstance(stored, BlockedFile):
-        graph, arena = _imported(stored, path), stored.arena_bytes
-        graph = pipeline.optimize(graph, keep=graph.variables)
-    elif not pipeline.target.generators:  # no compiler works
-        graph, arena = stored.plan.graph, stored.plan.arena_bytes
-    else:
-        return stored
-    return Tuned(_plan_within(pipeline, pipeline.lower(graph), arena), stored.rebuild)
+    """Return a tuned file's plan, or None for any other file. A plan that cannot run here is compiled again."""
+    if (stored := read_if_tuned(path)) is None:
+        return None
+    if outdated := graph_to_plan_again(stored):
+        (graph, arena), pipeline = outdated, Pipeline(target=target_for("cpu", "auto", threads))
+        graph = pipeline.lower(pipeline.optimize(graph, keep=graph.variables))
+        return Tuned(_plan_within(pipeline, graph, arena), stored.document["rebuild"])
+    with stored.blamed():
+        stored = with_present_attributes(stored)
+    tuned = stored.verified(threads or usable_cores())
+    if not (tuned.plan.generated and tuned.plan.target.on_cpu):
+        return tuned
+    target = target_for("cpu", "auto", threads)
+    return tuned if target.generators else _planned_again(tuned, target)  # stock kernels, where no compiler works
 
 
 def with_stock_cuda_kernels(tuned: Tuned) -> Tuned:
     """These also run on the CPU provider."""
-    pipeline = Pipeline(target=target_named("cuda"))
+    return _planned_again(tuned, target_named("cuda"))
+
+
+def _planned_again(tuned: Tuned, target: Target) -> Tuned:
+    pipeline = Pipeline(target=target)
     return Tuned(_plan_within(pipeline, pipeline.lower(tuned.plan.graph), tuned.plan.arena_bytes), tuned.rebuild)
 
 
@@ -52,15 +56,3 @@ def _plan_within(pipeline: Pipeline, graph: Graph, arena_bytes: int) -> Plan:
     if plan.arena_bytes <= arena_bytes:
         return plan
     return pipeline.plan(graph, bool(graph.updates), Report.of(plan).total_bytes - plan.arena_bytes + arena_bytes)
-
-
-def _imported(stored: BlockedFile, path: PathLike) -> Graph:
-    model = Model(read_onnx(path, block=stored.block), {}, 0, None, "")
-
-    def with_ranges(r: Rewriter, node: Node) -> Value | None:
-        if not isinstance(node.op, Input):
-            return None
-        r.nodes.pop()  # inputs are never pruned, so the old one has to go here
-        return r.emit(stored.inputs.inputs[node.op.key].op)
-
-    return rewrite(model._weighted(model._inference.first), with_ranges)

@@ -83,5 +83,5 @@ def tuned_settings(
         )
     for dtype in {node.type.dtype for node in tuned.plan.kernels if isinstance(node.op, LibraryOp)}:
         check_precision(settings.device, dtype.name)
-    tuned.plan.check_limits()  # the first release wrote files without looking
+    tuned.plan.check_limits()  # a stored plan is trusted no further than a new one
     return settings

@@ -10,6 +10,7 @@ from safetensors.numpy import save_file
 
 import graphc as gc
 from graphc.backend import onnx_files, tuned
+from graphc.driver.tuned_files import load_if_tuned
 from tests.helpers import assert_close, assert_same, cli, load_text, normal, run_stock
 
 
@@ -207,9 +208,9 @@ def test_the_command_in_a_tuned_file_makes_that_file(folder, capsys):
     text = "model m[N, k = 2](x: f32[N, 4]) -> y { return x |> linear(k) |> batch_norm() }"
     model = load_text(folder, text, dims={"N": 3, "k": 5}, seed=1)
     gc.compile(model, "cpu", inplace=False, memory_budget="1MiB", disable=["fold-bn"]).save("first.onnx")
-    _, *words = shlex.split(tuned.read_if_tuned("first.onnx").rebuild)
+    _, *words = shlex.split(load_if_tuned("first.onnx").rebuild)
     assert cli(capsys, *words, "-o", "second.onnx").status == 0
-    first, second = (tuned.read_if_tuned(name).plan for name in ("first.onnx", "second.onnx"))
+    first, second = (load_if_tuned(name).plan for name in ("first.onnx", "second.onnx"))
     assert first.format() == second.format()
     assert_same(gc.open("second.onnx").state_dict(), gc.open("first.onnx").state_dict())
     trained = gc.compile(model, "cpu", train=gc.Train())
@@ -221,7 +222,7 @@ def test_the_command_in_a_tuned_file_makes_that_file(folder, capsys):
         ),
     ):
         other.save("other.onnx")
-        assert tuned.read_if_tuned("other.onnx").rebuild.startswith("gc.compile(")
+        assert load_if_tuned("other.onnx").rebuild.startswith("gc.compile(")
 
 
 def test_a_failed_write_leaves_the_old_file_whole(folder, monkeypatch):

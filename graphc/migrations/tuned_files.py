@@ -1,0 +1,44 @@
+"""Brings the tuned files of earlier releases up to date."""
+
+from __future__ import annotations
+
+import re
+
+from graphc.backend.tuned import StoredTuned
+from graphc.frontend.model import Model
+from graphc.frontend.onnx_import.reader import read_onnx
+from graphc.ir import Graph, Input, Node, Value
+from graphc.ir.parser import parse_graph
+from graphc.migrations.blocked_ops import blocked_converters
+from graphc.passes.rewrite import Rewriter, rewrite
+from graphc.plan.plan import Buffer, end_of_arena
+
+
+def with_present_attributes(stored: StoredTuned) -> StoredTuned:
+    """Take the attributes that today's ops no longer have out of the file's graph."""
+    text = stored.document["graph"].replace(", keeps_zeros=true", "")  # every convolution keeps them
+    text = text.replace(', algorithm="plain"', "") if stored.document["format"] == 1 else text
+    return stored._replace(document=stored.document | {"graph": text})
+
+
+def graph_to_plan_again(stored: StoredTuned) -> tuple[Graph, int] | None:
+    """Return the graph of a file whose plan holds ops that are gone, and its arena's bytes. Other files give None.
+
+    Those are the CPU's files of format 1, for onnxruntime's blocked kernels. Their ONNX graph is imported.
+    """
+    if not stored.document.get("block"):
+        return None
+    with stored.blamed():
+        lines = [line for line in stored.document["graph"].split("\n") if re.match(r"  %\d+ = input\(", line)]
+        lines = ['graph "" {', *lines, "%none = constant(value=0.0) : f32[]", 'output "" = %none', "}"]
+        inputs = parse_graph("\n".join(lines), "its graph", stored.weights).inputs  # with the ranges of their indices
+        arena = end_of_arena(Buffer(*buffer) for buffer in stored.document["plan"]["buffers"])
+    model = Model(read_onnx(stored.path, converters=blocked_converters(stored.document["block"])), {}, 0, None, "")
+
+    def with_ranges(r: Rewriter, node: Node) -> Value | None:
+        if not isinstance(node.op, Input):
+            return None
+        r.nodes.pop()  # inputs are never pruned, so the old one has to go here
+        return r.emit(inputs[node.op.key].op)
+
+    return rewrite(model._weighted(model._inference.first), with_ranges), arena
