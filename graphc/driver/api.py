@@ -7,8 +7,9 @@ from collections.abc import Collection, Mapping
 from typing import overload
 
 from graphc.driver.capacity import max_batch_of
-from graphc.driver.compiler import Compiler, Options, Precision, inference_compiler
+from graphc.driver.compiler import Compiler, inference_compiler
 from graphc.driver.loading import Libraries, load
+from graphc.driver.options import Options, Precision
 from graphc.driver.program import Program
 from graphc.driver.ranks.api import compile_on_ranks
 from graphc.driver.ranks.modes import Parallel

@@ -7,23 +7,26 @@ import dataclasses
 import functools
 import warnings
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
-from typing import Any, Literal, Self
+from typing import Any, Self
+
+from cachetools import LRUCache
 
 from graphc.backend.tuned import Tuned
 from graphc.commands import compile_command
 from graphc.driver import program_cache
-from graphc.driver.plans import Selection, StagedSelection, input_ops
+from graphc.driver.options import Options
+from graphc.driver.plan_cache import PlanCache
+from graphc.driver.plans import StagedSelection
 from graphc.driver.portable import write_portable
 from graphc.driver.ranges import RangePlans
+from graphc.driver.selection import Selection, input_ops
 from graphc.driver.size_checks import guards_to_check, with_size_checks
 from graphc.driver.stages import StagePlans, Stages
 from graphc.driver.tuned_files import save_tuned
-from graphc.errors import GraphcError, TooManyElementsError, UnknownSizeError
+from graphc.errors import GraphcError, TooManyElementsError
 from graphc.files import PathLike, check_output
 from graphc.frontend.model import Model, Traces, needs_dims
-from graphc.ir import DType, ForeignType, Graph, Input, Lazy, Sizes, TensorType, ceil_div
-from graphc.ir.attributes import coerce
+from graphc.ir import ForeignType, Graph, Input, Lazy, Sizes, TensorType, ceil_div
 from graphc.ir.target import Target
 from graphc.ops.opaque import Opaque
 from graphc.passes.lower.stages import Stage, needs_stages, require_one_stage
@@ -34,33 +37,9 @@ from graphc.runtime.host import available_bytes, compiling
 from graphc.targets.portable import PORTABLE
 from graphc.units import format_bytes, parse_bytes
 
-Precision = Literal["f32", "bf16", "f16"]
 WINOGRAD_PASS = "select-algorithms"
 KEPT_PLANS = 64  # for exact sizes
 KEPT_STAGED = 8  # graphs in stages, of a model that is traced again for each size
-
-
-@dataclass(frozen=True)
-class Options:
-    target: Target
-    disabled: Collection[str] = ()
-    memory_budget: int | str | None = None
-    exact_plans_only: bool = False  # a CUDA graph records its shapes
-    precision: Precision = "f32"
-    shared: frozenset[str] = frozenset()  # the keys whose storage other programs have too
-    per_parameter: bool = False  # each parameter counts its own updates, since not every size trains all of them
-
-    def __post_init__(self) -> None:
-        coerce(self.precision, Precision, "precision")
-
-    @property
-    def budget_bytes(self) -> int | None:
-        return None if self.memory_budget is None else parse_bytes(self.memory_budget)
-
-    def pipeline(self) -> Pipeline:
-        return Pipeline(
-            self.disabled, self.target, DType[self.precision], self.shared, per_parameter=self.per_parameter
-        )
 
 
 class Compiler:
@@ -81,9 +60,8 @@ class Compiler:
         self.first_sizes = traces.smallest_sizes(model.dims)
         self.optimize = optimize
         self._pipeline = options.pipeline()
-        self._plans: dict[object, Plan] = {}
-        self._ranges: RangePlans | None = None
-        self._stages: dict[tuple[int, ...] | None, Stages | None] = {}
+        self._plans = PlanCache(KEPT_PLANS)
+        self._stages: LRUCache[tuple[int, ...] | None, Stages | None] = LRUCache(KEPT_STAGED)
         self._written: frozenset[str] = frozenset()  # the keys that the graph of some size writes
         self._first_trace = traces.at(self.first_sizes)
         self.graph = self._optimized(self._first_trace, self._pipeline)
@@ -110,7 +88,8 @@ class Compiler:
 
     def _start_over(self) -> None:
         """Forget all plans, and optimize the first trace again."""
-        self._plans, self._ranges, self._stages, self._pipeline = {}, None, {}, self.options.pipeline()
+        self._plans, self._stages = PlanCache(KEPT_PLANS), LRUCache(KEPT_STAGED)
+        self._pipeline = self.options.pipeline()
         self.graph = self._optimized(self._first_trace, self._pipeline)
 
     def _graph_at(self, sizes: Sizes, pipeline: Pipeline) -> Graph:
@@ -135,8 +114,6 @@ class Compiler:
         key = None if is_first else tuple(sizes.values())
         if key not in self._stages:
             graph = self.graph if is_first else self._optimized(self.traces.at(sizes), self.options.pipeline())
-            if len(self._stages) == KEPT_STAGED:
-                del self._stages[next(other for other in self._stages if other is not None)]
             plans_of = functools.partial(_stage_plans, self.options, self.trains, self.first_sizes)
             self._stages[key] = Stages(graph, plans_of) if needs_stages(graph) else None
         return self._stages[key]
@@ -157,9 +134,10 @@ class Compiler:
         sizes = self.first_sizes | dict(sizes)
         if stages := self.stages(sizes):
             return StagedSelection(stages, {key: op.bind(sizes) for key, op in input_ops(stages.graph).items()}, sizes)
-        if self._may_share_a_plan(sizes) and (ranges := self._range_plans()):
+        if self._may_share_a_plan(sizes):
             open_sizes = {name: sizes[name] for name in self.graph.dim_names}
-            if selection := ranges.select(open_sizes):
+            lower = functools.partial(_range_plans, self.options, self.trains, self.graph)
+            if selection := self._plans.in_a_range(open_sizes, lower):
                 return selection
         return Selection.of(self.plan(sizes))
 
@@ -169,27 +147,15 @@ class Compiler:
             return False
         return self._has_first_trace(sizes)
 
-    @compiling()
-    def _range_plans(self) -> RangePlans | None:
-        if self._ranges is None:
-            try:
-                self._ranges = _range_plans(self.options, self.trains, self.graph)
-            except UnknownSizeError:  # the target's form of some op needs a size as a number
-                self.options = dataclasses.replace(self.options, exact_plans_only=True)
-        return self._ranges
-
     def plan(self, sizes: Sizes | None = None, rows: tuple[int, ...] = ()) -> Plan:
-        """The plan for exactly these sizes."""
+        """Return the plan for exactly these sizes."""
         sizes = self.first_sizes | dict(sizes or {})
         key = (tuple(sizes.values()), rows)
-        plan = self._plans.pop(key, None)
-        if plan is None:
-            plan = self.make_plan(sizes, self.options.budget_bytes, None if self._plans else self._pipeline, rows)
+        if key not in self._plans.exact:
+            plan = self.make_plan(sizes, self.options.budget_bytes, None if self._plans.exact else self._pipeline, rows)
             check_budget(plan, self.options.memory_budget, sizes)
-        self._plans[key] = plan
-        if len(self._plans) > KEPT_PLANS:
-            del self._plans[next(iter(self._plans))]
-        return plan
+            self._plans.exact[key] = plan
+        return self._plans.exact[key]
 
     @compiling()
     def make_plan(
@@ -201,7 +167,7 @@ class Compiler:
         first_log = len(pipeline.logs)
         plan = program_cache.lowered_and_planned(pipeline, graph, self.trains, budget)
         # The program's other plans would keep their filters, so only its first plan may give up Winograd's.
-        may_be_direct = not (self.trains or self._plans or self._ranges) and _has_winograd(pipeline.logs)
+        may_be_direct = not self.trains and self._plans.is_empty and _has_winograd(pipeline.logs)
         if budget is None or not may_be_direct or Report.of(plan).total_bytes <= budget:
             return plan
         options = dataclasses.replace(self.options, disabled=[*self.options.disabled, WINOGRAD_PASS])

@@ -18,7 +18,8 @@ from graphc.driver.capacity import check_available
 from graphc.driver.communicator import Communicator, Feeds
 from graphc.driver.compiler import Compiler
 from graphc.driver.feeds import check_types, check_values, sizes_of
-from graphc.driver.plans import Plans, Selection, StagedSelection
+from graphc.driver.plans import Plans, StagedSelection
+from graphc.driver.selection import Selection
 from graphc.driver.stages import operand_names
 from graphc.errors import GraphcError, require
 from graphc.ir import Array, ForeignType, Graph, Input, Lazy, Node

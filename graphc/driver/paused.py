@@ -13,8 +13,9 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any, cast
 
 from graphc.driver.communicator import Communicator
-from graphc.driver.compiler import Compiler, Options
+from graphc.driver.compiler import Compiler
 from graphc.driver.executor import Executor
+from graphc.driver.options import Options
 from graphc.driver.train import LOSS
 from graphc.frontend.model import Model
 from graphc.ir import Array, Emitter, Graph, Value

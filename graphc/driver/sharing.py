@@ -6,8 +6,9 @@ import dataclasses
 from collections.abc import Mapping
 from weakref import WeakSet
 
-from graphc.driver.compiler import Compiler, Options
+from graphc.driver.compiler import Compiler
 from graphc.driver.executor import Executor
+from graphc.driver.options import Options
 from graphc.errors import listing, require
 from graphc.frontend.model import Model
 from graphc.ir import Lazy

@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from graphc.driver.plans import Selection
+from graphc.driver.plan_cache import PlanCache
 from graphc.driver.ranges import RangePlans
-from graphc.errors import GraphcError, UnknownSizeError, require
+from graphc.driver.selection import Selection
+from graphc.errors import GraphcError, require
 from graphc.ir import ForeignType, Graph, Input, Node, Sizes, TensorType
 from graphc.ir.dims import named
 from graphc.passes.lower.stages import Stage, cut_into_stages
@@ -29,30 +30,23 @@ class StagePlans:
     ) -> None:
         self.graph, self.island, self.results = stage
         self._plan_exactly, self._plan_ranges, self._first_sizes = plan_exactly, plan_ranges, first_sizes
-        self._exact: dict[tuple[int, ...], Plan] = {}
-        self._ranges: dict[tuple[str, ...], RangePlans | None] = {}
+        self._plans = PlanCache(KEPT_PLANS)
 
     def select(self, sizes: Sizes, empty: Iterable[str] = ()) -> Selection:
         """`empty` holds the names that stand for a size of 0. No range holds that, so they are bound first."""
         sizes = {name: sizes[name] for name in self.graph.dim_names}
-        bound = tuple(name for name in empty if name in sizes)
+        bound = {name: 1 for name in empty if name in sizes}
         if len(bound) < len(sizes) and not sizes.items() <= self._first_sizes.items():
-            if bound not in self._ranges:
-                try:
-                    self._ranges[bound] = self._plan_ranges(self.graph.bind(dict.fromkeys(bound, 1)))
-                except UnknownSizeError:
-                    self._ranges[bound] = None
-            ranges, rest = self._ranges[bound], {name: size for name, size in sizes.items() if name not in bound}
-            if selection := ranges and ranges.select(rest):
-                return selection
+            rest = {name: size for name, size in sizes.items() if name not in bound}
+            if found := self._plans.in_a_range(rest, lambda: self._plan_ranges(self.graph.bind(bound)), tuple(bound)):
+                return found
         return Selection.of(self.plan(sizes))
 
     def plan(self, sizes: Sizes) -> Plan:
         key = tuple(sizes[name] for name in self.graph.dim_names)
-        self._exact[key] = self._exact.pop(key) if key in self._exact else self._plan_exactly(self.graph.bind(sizes))
-        if len(self._exact) > KEPT_PLANS:
-            del self._exact[next(iter(self._exact))]
-        return self._exact[key]
+        if key not in self._plans.exact:
+            self._plans.exact[key] = self._plan_exactly(self.graph.bind(sizes))
+        return self._plans.exact[key]
 
 
 class Stages:

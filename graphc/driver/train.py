@@ -9,8 +9,9 @@ from typing import Any
 
 from graphc.arrays import is_torch_module
 from graphc.driver.adapted import AdaptedModel
-from graphc.driver.compiler import Compiler, Options
+from graphc.driver.compiler import Compiler
 from graphc.driver.feeds import sizes_of
+from graphc.driver.options import Options
 from graphc.driver.undecided import refuse_undecided
 from graphc.errors import require, unknown
 from graphc.frontend.builder import Builder

@@ -8,8 +8,8 @@ from collections.abc import Mapping
 
 from graphc.backend.tuned import Tuned
 from graphc.driver.loading import Libraries, library_paths
-from graphc.driver.plans import Selection
 from graphc.driver.program import Program
+from graphc.driver.selection import Selection
 from graphc.driver.tuned_files import save_tuned, with_stock_cuda_kernels
 from graphc.errors import GraphcError
 from graphc.files import PathLike

@@ -11,6 +11,8 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
+import platformdirs
+
 from graphc.errors import GraphcError
 from graphc.files import replacing
 from graphc.units import parse_bytes
@@ -37,19 +39,22 @@ def limit_bytes() -> int:
 
 
 def root() -> Path:
-    given = os.environ.get("XDG_CACHE_HOME", "")
-    return Path(given if os.path.isabs(given) else os.path.expanduser("~/.cache"), "graphc")
+    """Return the cache's folder, which a user with no home does not have."""
+    try:
+        return platformdirs.user_cache_path("graphc", appauthor=False)
+    except RuntimeError as error:
+        raise GraphcError(f"there is no folder for the cache: {error}") from None
 
 
 def folder_for(kind: str) -> Path | None:
     """None if the cache is off, the user has no home, or others could put code in the folder."""
-    folder = root() / kind
-    if not limit_bytes() or not folder.is_absolute():
+    if not limit_bytes():
         return None
     try:
+        folder = root() / kind
         folder.mkdir(0o700, parents=True, exist_ok=True)
         status = folder.stat()
-    except OSError:
+    except (OSError, GraphcError):
         return None
     is_private = not hasattr(os, "getuid") or (status.st_uid in (0, os.getuid()) and not status.st_mode & 0o022)
     return folder if is_private else None

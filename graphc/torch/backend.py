@@ -12,7 +12,7 @@ import torch
 from torch.autograd import forward_ad
 from torch.fx import GraphModule
 
-from graphc.driver.compiler import Options
+from graphc.driver.options import Options
 from graphc.driver.paused import PausedRun, Runner
 from graphc.errors import GraphcError, require, unknown
 from graphc.ir import Array

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
+from cachetools import LRUCache
 
 from graphc.driver.compiler import Compiler
 from graphc.driver.feeds import sizes_of
@@ -42,14 +43,12 @@ class LossWeights:
 
     def __init__(self, train: Train, compiler: Compiler) -> None:
         self._train, self.compiler = train, compiler
-        self._formulas: dict[object, _Formula | None] = {}
+        self._formulas: LRUCache[object, _Formula | None] = LRUCache(KEPT_SHAPES)
 
     def of(self, batch: Mapping[str, Array]) -> float | None:
         """Return the divisor of this batch's loss, or None if the loss is a sum."""
         shapes = tuple((name, np.shape(x)) for name, x in batch.items() if name in self.compiler.inputs)
         if shapes not in self._formulas:
-            if len(self._formulas) == KEPT_SHAPES:
-                self._formulas.clear()
             feeds = shape_labels(self._train, self.compiler, dict(batch))
             sizes = self.compiler.first_sizes | sizes_of(feeds, self.compiler.inputs)
             self._formulas[shapes] = _formula(self.compiler.source_graph(sizes), sizes)

@@ -152,3 +152,9 @@ def test_a_long_compile_shows_progress(monkeypatch, is_terminal, writes_logs):
     gc.compile(gc.load(net), "cpu", kernels="stock")
     assert ("s so far: schedule" in stream.getvalue()) == (is_terminal or writes_logs)
     assert stream.getvalue().endswith(progress.ERASE_LINE) == is_terminal
+
+
+def test_a_user_with_no_home_has_no_cache(monkeypatch):
+    monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
+    monkeypatch.setattr("os.path.expanduser", str)
+    assert cache.folder_for("programs") is None

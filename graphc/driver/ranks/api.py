@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 
-from graphc.driver.compiler import Options
+from graphc.driver.options import Options
 from graphc.driver.program import Program
 from graphc.driver.ranks.agreement import agree, describe_training, with_first_weights
 from graphc.driver.ranks.communicator import AmongRanks, together

@@ -9,9 +9,10 @@ from typing import NamedTuple, cast
 from weakref import WeakKeyDictionary
 
 from graphc.driver import program_cache
-from graphc.driver.compiler import Compiler, Options
-from graphc.driver.plans import Selection, input_ops
+from graphc.driver.compiler import Compiler
+from graphc.driver.options import Options
 from graphc.driver.ranks.modes import DataParallel, Parallel
+from graphc.driver.selection import Selection, input_ops
 from graphc.driver.train import LOSS, Train
 from graphc.errors import GraphcError, require
 from graphc.files import PathLike

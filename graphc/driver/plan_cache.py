@@ -1,0 +1,38 @@
+"""Keeps the plans of one graph: the latest for exact sizes, and those for ranges of sizes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+
+from cachetools import LRUCache
+
+from graphc.driver.ranges import RangePlans
+from graphc.driver.selection import Selection
+from graphc.errors import UnknownSizeError
+from graphc.ir import Sizes
+from graphc.plan import Plan
+
+
+class PlanCache:
+    """The plans of a whole model in one mode, or of one of its stages."""
+
+    def __init__(self, most_exact: int) -> None:
+        self.exact: LRUCache[Hashable, Plan] = LRUCache(most_exact)
+        self._ranges: dict[Hashable, RangePlans | None] = {}
+
+    @property
+    def is_empty(self) -> bool:
+        return not self.exact and not any(self._ranges.values())
+
+    def in_a_range(self, sizes: Sizes, lower: Callable[[], RangePlans], key: Hashable = ()) -> Selection | None:
+        """Select the plan of a range that holds these sizes, or return None if they need an exact plan.
+
+        `lower` gives the ranges of the graph that `key` names, and is called once.
+        """
+        if key not in self._ranges:
+            try:
+                self._ranges[key] = lower()
+            except UnknownSizeError:  # the target's form of some op needs a size as a number
+                self._ranges[key] = None
+        ranges = self._ranges[key]
+        return ranges.select(sizes) if ranges else None
