@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from graphc.arrays import read_array
     from graphc.driver.api import compile, export, max_batch, open
+    from graphc.driver.compiling.train import Train
     from graphc.driver.loading import load
     from graphc.driver.program import Program
     from graphc.driver.ranks.modes import Auto, DataParallel, SemiAuto
     from graphc.driver.step import Step
-    from graphc.driver.train import Train
     from graphc.errors import GraphcError
     from graphc.frontend import init, nn
     from graphc.frontend.builder import Builder, depend
@@ -34,7 +34,7 @@ _HOMES = {
     "driver.ranks.modes": ("Auto", "DataParallel", "SemiAuto"),
     "driver.program": ("Program",),
     "driver.step": ("Step",),
-    "driver.train": ("Train",),
+    "driver.compiling.train": ("Train",),
     "frontend.library.losses": ("BinaryCrossEntropy", "CrossEntropy", "Huber", "L1", "MSE"),
     "passes.train.lora": ("LoRA",),
     "passes.train.optimizers": ("SGD", "Adam", "AdamW"),

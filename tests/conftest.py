@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 from hypothesis import HealthCheck, settings
 
-from graphc.driver import program_cache
+from graphc.driver.compiling import program_cache
 from graphc.passes.pipelines import Pipeline
 from graphc.runtime import c_compiler
 from tests.helpers import QUICK_FLAGS

@@ -10,7 +10,7 @@ import graphc as gc
 from graphc.backend.dataflow import to_onnx
 from graphc.backend.onnx_files import write_model
 from graphc.driver.api import compiler_for
-from graphc.driver.options import Options
+from graphc.driver.compiling.options import Options
 from graphc.driver.ranks.api import rank_compiler
 from graphc.driver.ranks.compiler import Rank
 from graphc.ir import Graph

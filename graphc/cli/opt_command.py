@@ -30,7 +30,7 @@ def opt(
 
     Example: graphc opt net.dsl --passes fold-bn,fold-constants
     """
-    from graphc.driver.inspection import read_graph
+    from graphc.driver.compiling.inspection import read_graph
     from graphc.ir import Graph
     from graphc.ir.parser import parse_graph
     from graphc.ir.printer import format_graph

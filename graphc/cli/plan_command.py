@@ -17,7 +17,7 @@ from graphc.training import DEFAULT_BATCH
 from graphc.units import format_bytes, parse_bytes
 
 if TYPE_CHECKING:
-    from graphc.driver.compiler import Compiler
+    from graphc.driver.compiling.compiler import Compiler
 
 
 SHOWN = 5
@@ -56,10 +56,10 @@ def plan(
 
     Example: graphc plan net.dsl --train --max-batch --memory-budget 8GiB
     """
-    from graphc.driver.compiler import check_budget
+    from graphc.driver.compiling.compiler import check_budget
     from graphc.driver.ranks.compiler import RankCompiler
     from graphc.driver.ranks.forecast import forecast
-    from graphc.driver.tuned_files import load_if_tuned
+    from graphc.driver.stored.tuned_files import load_if_tuned
     from graphc.passes.parallel.costs import Network
     from graphc.plan import Report
     from graphc.plan.page import page
@@ -157,7 +157,7 @@ def _print_forecast(found: dict[str, Any]) -> None:
 
 
 def _print_max_batch(compiler: Compiler, as_json: bool) -> None:
-    from graphc.driver.capacity import NoBatchFitsError, batch_name, max_batch_of, usable_bytes
+    from graphc.driver.compiling.capacity import NoBatchFitsError, batch_name, max_batch_of, usable_bytes
 
     budget, name, target = compiler.options.memory_budget or 0, batch_name(compiler), compiler.target.name
     usable = usable_bytes(budget, target)

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 from graphc.cli import output
 
 if TYPE_CHECKING:
-    from graphc.driver.compiler import Compiler
-    from graphc.driver.options import Precision
+    from graphc.driver.compiling.compiler import Compiler
+    from graphc.driver.compiling.options import Precision
+    from graphc.driver.compiling.train import Train
     from graphc.driver.ranks.modes import Parallel
-    from graphc.driver.train import Train
     from graphc.frontend.model import Model
 
 
@@ -31,7 +31,7 @@ def compiler_of(
     Without `probes`, it takes for granted that a C compiler works, and so never calls one.
     """
     from graphc.driver.api import compiler_with
-    from graphc.driver.options import Options
+    from graphc.driver.compiling.options import Options
     from graphc.driver.ranks.api import rank_compiler
     from graphc.driver.ranks.compiler import Rank
     from graphc.runtime.devices import choose_device, target_for

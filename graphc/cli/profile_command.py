@@ -153,9 +153,9 @@ def profile(
     Example: graphc profile net.dsl --dim N=32 --train --trace trace.json
     """
     from graphc.driver.api import compiler_for
-    from graphc.driver.capacity import check_available
+    from graphc.driver.compiling.capacity import check_available
     from graphc.driver.loading import library_paths
-    from graphc.driver.tuned_files import load_if_tuned
+    from graphc.driver.stored.tuned_files import load_if_tuned
     from graphc.driver.tuned_program import tuned_settings
     from graphc.driver.verification import random_feeds
     from graphc.plan.peak import layer_of, source_of

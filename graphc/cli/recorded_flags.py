@@ -40,7 +40,7 @@ def with_recorded_flags(command: Callable[..., None]) -> Callable[..., None]:
         }
         earlier = {}
         if given["resume"]:
-            from graphc.driver.checkpoints import recorded
+            from graphc.driver.stored.checkpoints import recorded
 
             found = recorded(checkpoint_path(given["source"], given["checkpoint"]), "flags")
             earlier = {k: x for k, x in found.items() if k in parameters and (k not in WRITTEN or _stays_here(x))}

@@ -41,8 +41,8 @@ def run(
 
     from graphc.arrays import adapt, file_and_key, read_array_or_strings, write_arrays
     from graphc.driver.api import compile
-    from graphc.driver.checkpoints import notes_of
-    from graphc.driver.tuned_files import load_if_tuned
+    from graphc.driver.stored.checkpoints import notes_of
+    from graphc.driver.stored.tuned_files import load_if_tuned
     from graphc.driver.tuned_program import open_tuned
     from graphc.runtime.sessions import quiet
     from graphc.training.scales import Scales

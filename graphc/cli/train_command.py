@@ -98,9 +98,9 @@ def train(
 
     import graphc as gc
     from graphc.arrays import read_array
-    from graphc.driver.checkpoints import notes_of, recorded
+    from graphc.driver.state.training_state import SCALE, SCALED_TYPES
     from graphc.driver.step import state_of
-    from graphc.driver.training_state import SCALE, SCALED_TYPES
+    from graphc.driver.stored.checkpoints import notes_of, recorded
     from graphc.ir.dims import ceil_div, dim_names
     from graphc.runtime.sessions import quiet
 

@@ -16,7 +16,7 @@ from typer import Option
 from graphc.cli.flags import number, numbers, pairs
 
 if TYPE_CHECKING:
-    from graphc.driver.train import Train
+    from graphc.driver.compiling.train import Train
 
 Schedule = Literal["constant", "cosine", "one-cycle"]
 

@@ -6,17 +6,17 @@ import dataclasses
 from collections.abc import Collection, Mapping
 from typing import overload
 
-from graphc.driver.capacity import max_batch_of
-from graphc.driver.compiler import Compiler, inference_compiler
+from graphc.driver.compiling.capacity import max_batch_of
+from graphc.driver.compiling.compiler import Compiler, inference_compiler
+from graphc.driver.compiling.options import Options, Precision
+from graphc.driver.compiling.settled_training import settled
+from graphc.driver.compiling.train import Train, model_for, training_compiler
 from graphc.driver.loading import Libraries, load
-from graphc.driver.options import Options, Precision
 from graphc.driver.program import Program
 from graphc.driver.ranks.api import compile_on_ranks
 from graphc.driver.ranks.modes import Parallel
-from graphc.driver.settled_training import settled
 from graphc.driver.step import Step
-from graphc.driver.train import Train, model_for, training_compiler
-from graphc.driver.tuned_files import load_if_tuned
+from graphc.driver.stored.tuned_files import load_if_tuned
 from graphc.driver.tuned_program import open_tuned
 from graphc.errors import require
 from graphc.files import PathLike

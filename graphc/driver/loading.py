@@ -15,7 +15,7 @@ import onnx
 
 from graphc.arrays import is_torch_module
 from graphc.commands import LoadArguments
-from graphc.driver.checkpoints import plain_options, recorded
+from graphc.driver.stored.checkpoints import plain_options, recorded
 from graphc.errors import GraphcError, require, unknown
 from graphc.files import PathLike, as_path, shareable_name
 from graphc.frontend.library.registry import bind_arguments

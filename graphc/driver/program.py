@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
-from graphc.driver.communicator import Communicator
-from graphc.driver.compiler import Compiler
-from graphc.driver.executor import Executor
+from graphc.driver.compiling.compiler import Compiler
+from graphc.driver.compiling.plans import Plans
 from graphc.driver.feeds import as_arrays
-from graphc.driver.plans import Plans
-from graphc.driver.sharing import Group
-from graphc.driver.state_loading import load_state
+from graphc.driver.running.communicator import Communicator
+from graphc.driver.running.executor import Executor
+from graphc.driver.running.sharing import Group
+from graphc.driver.running.state_loading import load_state
 from graphc.errors import GraphcError
 from graphc.files import PathLike
 from graphc.frontend.weight_files import Weights

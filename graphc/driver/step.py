@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from graphc.driver.adapted import AdaptedModel
-from graphc.driver.communicator import Communicator
-from graphc.driver.compiler import Compiler
-from graphc.driver.executor import Call
+from graphc.driver.compiling.adapted import AdaptedModel
+from graphc.driver.compiling.compiler import Compiler
+from graphc.driver.compiling.train import Train, loss_exists_in_inference, shape_labels
 from graphc.driver.feeds import as_arrays
 from graphc.driver.program import Program
-from graphc.driver.train import Train, loss_exists_in_inference, shape_labels
-from graphc.driver.training_state import TrainingState
+from graphc.driver.running.communicator import Communicator
+from graphc.driver.running.executor import Call
+from graphc.driver.state.training_state import TrainingState
 from graphc.files import PathLike
 from graphc.frontend.model import Model
 from graphc.ir import Array, Lazy

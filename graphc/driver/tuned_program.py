@@ -7,10 +7,10 @@ import os
 from collections.abc import Mapping
 
 from graphc.backend.tuned import Tuned
+from graphc.driver.compiling.selection import Selection
 from graphc.driver.loading import Libraries, library_paths
 from graphc.driver.program import Program
-from graphc.driver.selection import Selection
-from graphc.driver.tuned_files import save_tuned, with_stock_cuda_kernels
+from graphc.driver.stored.tuned_files import save_tuned, with_stock_cuda_kernels
 from graphc.errors import GraphcError
 from graphc.files import PathLike
 from graphc.ir import Lazy, Sizes, TensorType

@@ -13,7 +13,7 @@ import onnxruntime as ort
 from graphc.backend.dataflow import to_onnx
 from graphc.backend.inference import session_options
 from graphc.backend.onnx_files import write_model
-from graphc.driver.compiler import Compiler
+from graphc.driver.compiling.compiler import Compiler
 from graphc.driver.program import Program
 from graphc.errors import GraphcError, require
 from graphc.ir import Array, DType, ForeignType, Graph, Input, bf16, f16, static

@@ -12,8 +12,8 @@ import torch
 from torch.autograd import forward_ad
 from torch.fx import GraphModule
 
-from graphc.driver.options import Options
-from graphc.driver.paused import PausedRun, Runner
+from graphc.driver.compiling.options import Options
+from graphc.driver.running.paused import PausedRun, Runner
 from graphc.errors import GraphcError, require, unknown
 from graphc.ir import Array
 from graphc.runtime.devices import settings_for, target_for

@@ -9,9 +9,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-from graphc.driver.checkpoints import recorded
+from graphc.driver.state.training_state import BEST
 from graphc.driver.step import Step, state_of
-from graphc.driver.training_state import BEST
+from graphc.driver.stored.checkpoints import recorded
 from graphc.errors import GraphcError, did_you_mean, require, unknown
 from graphc.files import Contents, PathLike, as_path, check_output, reading, write_text
 from graphc.ir.attributes import coerce

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from graphc.arrays import read_array
+from graphc.driver.compiling.train import shape_labels
 from graphc.driver.feeds import as_arrays, check_values, sizes_of
 from graphc.driver.step import Step, state_of
-from graphc.driver.train import shape_labels
 from graphc.errors import GraphcError, require, unknown
 from graphc.ir import Array, ForeignType, Input
 from graphc.ir.dims import named

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from graphc.arrays import file_and_key
+from graphc.driver.state.training_state import CLASSES
 from graphc.driver.step import Step, state_of
-from graphc.driver.training_state import CLASSES
 from graphc.errors import require
 from graphc.files import PathLike, check_output, claiming
 from graphc.ir import ceil_div

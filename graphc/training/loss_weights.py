@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 import numpy as np
 from cachetools import LRUCache
 
-from graphc.driver.compiler import Compiler
+from graphc.driver.compiling.compiler import Compiler
+from graphc.driver.compiling.train import LOSS, Train, shape_labels
 from graphc.driver.feeds import sizes_of
-from graphc.driver.train import LOSS, Train, shape_labels
 from graphc.ir import Array, Graph, Input, Node, SeveralResults, Variable, Weight, ancestors, static
 from graphc.ir.dims import bind_dim
 from graphc.passes.train.divisors import SUM, Divisor, Kind, batch_rows, divisor_of

@@ -15,8 +15,8 @@ import numpy as np
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
+from graphc.driver.compiling.train import LOSS
 from graphc.driver.step import Step, state_of
-from graphc.driver.train import LOSS
 from graphc.files import PathLike, reading, write_text
 from graphc.frontend.library.losses import LABEL, BinaryCrossEntropy, BuiltInLoss, CrossEntropy
 from graphc.ir import Array, DType

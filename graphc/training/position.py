@@ -10,8 +10,8 @@ from typing import Any, get_origin
 
 import numpy as np
 
-from graphc.driver.checkpoints import Checkpoint, plain_options
 from graphc.driver.step import Step, state_of
+from graphc.driver.stored.checkpoints import Checkpoint, plain_options
 from graphc.errors import GraphcError
 from graphc.files import PathLike, reading
 from graphc.frontend.library.losses import BuiltInLoss

@@ -14,11 +14,11 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
+from graphc.driver.compiling.train import LOSS, shape_labels
 from graphc.driver.feeds import sizes_of
-from graphc.driver.non_finite import Cause, first_non_finite
-from graphc.driver.per_parameter import with_own_counts
+from graphc.driver.running.non_finite import Cause, first_non_finite
+from graphc.driver.state.per_parameter import with_own_counts
 from graphc.driver.step import Step, rates_of, state_of, updates_of_group
-from graphc.driver.train import LOSS, shape_labels
 from graphc.errors import GraphcError
 from graphc.ir import Array, Lazy, TensorType
 from graphc.ops.opaque import Opaque

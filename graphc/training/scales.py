@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from graphc.driver.training_state import SCALE, SCALED_TYPES
+from graphc.driver.state.training_state import SCALE, SCALED_TYPES
 from graphc.errors import require, unknown
 from graphc.frontend.library.losses import LABEL
 from graphc.ir import Array, DType, TensorType

@@ -10,7 +10,7 @@ from safetensors.numpy import save_file
 
 import graphc as gc
 from graphc.backend import onnx_files, tuned
-from graphc.driver.tuned_files import load_if_tuned
+from graphc.driver.stored.tuned_files import load_if_tuned
 from tests.helpers import assert_close, assert_same, cli, load_text, normal, run_stock
 
 

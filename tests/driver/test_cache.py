@@ -10,7 +10,7 @@ import pytest
 
 import graphc as gc
 from graphc import progress
-from graphc.driver import program_cache
+from graphc.driver.compiling import program_cache
 from graphc.ir.encoding import Encoder, decode
 from graphc.ir.parser import parse_graph
 from graphc.ir.printer import format_graph

@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import graphc as gc
-from graphc.driver import ranges
 from graphc.driver.api import compiler_for
+from graphc.driver.compiling import ranges
 from graphc.ir.interpreter import interpret
 from graphc.passes.pipelines import OPTIONAL, Pipeline
 from graphc.plan import Place

@@ -10,7 +10,7 @@ from safetensors.numpy import load_file, save_file
 import graphc as gc
 from graphc.backend import onnx_files, tuned
 from graphc.driver.api import compiler_for
-from graphc.driver.checkpoints import RECORD
+from graphc.driver.stored.checkpoints import RECORD
 from graphc.frontend.weight_files import read_safetensors
 from graphc.ir.interpreter import interpret
 from graphc.ir.parser import parse_graph

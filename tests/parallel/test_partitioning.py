@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import graphc as gc
 from graphc.driver.api import compiler_for
-from graphc.driver.options import Options
+from graphc.driver.compiling.options import Options
 from graphc.driver.ranks.api import rank_compiler
 from graphc.driver.ranks.compiler import Rank
 from graphc.ir.interpreter import interpret

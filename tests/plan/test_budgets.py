@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import graphc as gc
-from graphc.driver import capacity
 from graphc.driver.api import compiler_for
+from graphc.driver.compiling import capacity
 from graphc.plan import Report
 from graphc.runtime.host import available_bytes
 from tests.helpers import EXAMPLES, assert_same, f32, poison, random_feeds

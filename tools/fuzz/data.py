@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 import graphc as gc
-from graphc.driver.checkpoints import RECORD
+from graphc.driver.stored.checkpoints import RECORD
 from tools.fuzz.mutations import mutate_bytes, mutate_json, mutate_text
 
 DTYPES = ["F64", "F16", "BF16", "I64", "I32", "U32", "U64", "U8", "I8", "BOOL", "F8_E4M3", "F8_E8M0", "F4", "C64"]

@@ -12,7 +12,7 @@ from typing import IO
 
 import numpy as np
 
-from graphc.driver.train import Train
+from graphc.driver.compiling.train import Train
 from graphc.errors import GraphcError
 from graphc.frontend.model import Model
 from graphc.ir import Array, Lazy, static

@@ -5,7 +5,8 @@ from __future__ import annotations
 import copy
 import dataclasses
 
-from graphc.driver.options import Options
+from graphc.driver.compiling.options import Options
+from graphc.driver.compiling.train import Train, model_for, traces_for
 from graphc.driver.program import Program
 from graphc.driver.ranks.agreement import agree, describe_training, with_first_weights
 from graphc.driver.ranks.communicator import AmongRanks, together
@@ -14,7 +15,6 @@ from graphc.driver.ranks.modes import DataParallel, Parallel
 from graphc.driver.ranks.partitioned import PartitionedCompiler
 from graphc.driver.ranks.replicated import ReplicatedCompiler, before_local_training
 from graphc.driver.step import Step
-from graphc.driver.train import Train, model_for, traces_for
 from graphc.frontend.model import Model, Traces
 from graphc.ir.printer import format_graph
 from graphc.passes.pipelines import Pipeline

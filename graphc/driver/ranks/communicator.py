@@ -11,11 +11,11 @@ from weakref import WeakSet
 
 import numpy as np
 
-from graphc.driver.checkpoints import Checkpoint
-from graphc.driver.communicator import Communicator, Feeds, Tensors
-from graphc.driver.plans import Plans
+from graphc.driver.compiling.plans import Plans
 from graphc.driver.ranks.agreement import agree
 from graphc.driver.ranks.compiler import RankCompiler
+from graphc.driver.running.communicator import Communicator, Feeds, Tensors
+from graphc.driver.stored.checkpoints import Checkpoint
 from graphc.errors import GraphcError, require
 from graphc.ir import Array, Lazy, TensorType, bf16, static
 from graphc.ir.keys import ACCUMULATED

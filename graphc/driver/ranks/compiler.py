@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from typing import NamedTuple, cast
 from weakref import WeakKeyDictionary
 
-from graphc.driver import program_cache
-from graphc.driver.compiler import Compiler
-from graphc.driver.options import Options
+from graphc.driver.compiling import program_cache
+from graphc.driver.compiling.compiler import Compiler
+from graphc.driver.compiling.options import Options
+from graphc.driver.compiling.selection import Selection, input_ops
+from graphc.driver.compiling.train import LOSS, Train
 from graphc.driver.ranks.modes import DataParallel, Parallel
-from graphc.driver.selection import Selection, input_ops
-from graphc.driver.train import LOSS, Train
 from graphc.errors import GraphcError, require
 from graphc.files import PathLike
 from graphc.frontend.library.losses import BuiltInLoss

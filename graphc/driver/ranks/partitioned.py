@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 
-from graphc.driver.compiler import Compiler
+from graphc.driver.compiling.compiler import Compiler
 from graphc.driver.ranks.compiler import RankCompiler, Shards, whole_inputs
 from graphc.driver.ranks.modes import Auto, SemiAuto
 from graphc.frontend.model import Traces

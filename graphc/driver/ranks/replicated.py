@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from graphc.driver.compiler import Compiler
+from graphc.driver.compiling.compiler import Compiler
+from graphc.driver.compiling.train import LOSS
 from graphc.driver.ranks.compiler import RankCompiler, Shards, whole_inputs
 from graphc.driver.ranks.partitioned import for_inference
-from graphc.driver.train import LOSS
 from graphc.errors import GraphcError, require
 from graphc.frontend.model import Traces
 from graphc.ir import Emitter, Graph, Sizes, Sym, Value, ancestors, f32

@@ -11,14 +11,14 @@ from typing import Any, cast
 
 import numpy as np
 
-from graphc.driver import checkpoints
-from graphc.driver.checkpoints import Checkpoint
-from graphc.driver.communicator import Tensors
-from graphc.driver.compiler import Compiler
-from graphc.driver.executor import Executor
-from graphc.driver.per_parameter import owner_in, owners, with_own_counts
-from graphc.driver.state_loading import set_weights
-from graphc.driver.train import Train, evaluation
+from graphc.driver.compiling.compiler import Compiler
+from graphc.driver.compiling.train import Train, evaluation
+from graphc.driver.running.communicator import Tensors
+from graphc.driver.running.executor import Executor
+from graphc.driver.running.state_loading import set_weights
+from graphc.driver.state.per_parameter import owner_in, owners, with_own_counts
+from graphc.driver.stored import checkpoints
+from graphc.driver.stored.checkpoints import Checkpoint
 from graphc.errors import GraphcError, require
 from graphc.files import PathLike, check_output, claiming
 from graphc.ir import Array, Graph, Lazy, f32, i64

@@ -14,13 +14,13 @@ from weakref import WeakKeyDictionary, WeakSet
 
 import numpy as np
 
-from graphc.driver.capacity import check_available
-from graphc.driver.communicator import Communicator, Feeds
-from graphc.driver.compiler import Compiler
+from graphc.driver.compiling.capacity import check_available
+from graphc.driver.compiling.compiler import Compiler
+from graphc.driver.compiling.plans import Plans, StagedSelection
+from graphc.driver.compiling.selection import Selection
+from graphc.driver.compiling.stages import operand_names
 from graphc.driver.feeds import check_types, check_values, sizes_of
-from graphc.driver.plans import Plans, StagedSelection
-from graphc.driver.selection import Selection
-from graphc.driver.stages import operand_names
+from graphc.driver.running.communicator import Communicator, Feeds
 from graphc.errors import GraphcError, require
 from graphc.ir import Array, ForeignType, Graph, Input, Lazy, Node
 from graphc.ir.keys import PRINT

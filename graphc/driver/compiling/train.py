@@ -8,11 +8,11 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 from graphc.arrays import is_torch_module
-from graphc.driver.adapted import AdaptedModel
-from graphc.driver.compiler import Compiler
+from graphc.driver.compiling.adapted import AdaptedModel
+from graphc.driver.compiling.compiler import Compiler
+from graphc.driver.compiling.options import Options
+from graphc.driver.compiling.undecided import refuse_undecided
 from graphc.driver.feeds import sizes_of
-from graphc.driver.options import Options
-from graphc.driver.undecided import refuse_undecided
 from graphc.errors import require, unknown
 from graphc.frontend.builder import Builder
 from graphc.frontend.library.losses import LABEL, BuiltInLoss, CrossEntropy, Loss, class_axis_hint, emit_loss

@@ -38,7 +38,7 @@ Made = TypeVar("Made", Graph, Plan)
 
 def _digest_of_graphc() -> str:
     """A version number would not tell one commit from the next."""
-    digest, package = hashlib.sha256(), Path(__file__).parents[1]
+    digest, package = hashlib.sha256(), Path(__file__).parents[2]
     # In a checkout `passes` is a symbolic link, which a search does not enter.
     sources = {*package.rglob("*.py"), *(package / "passes").rglob("*.py"), *package.glob("targets/*/templates/*")}
     for path in sorted(sources):

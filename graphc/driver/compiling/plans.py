@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import NamedTuple, Protocol
 
-from graphc.driver.selection import Selection
-from graphc.driver.stages import Stages
+from graphc.driver.compiling.selection import Selection
+from graphc.driver.compiling.stages import Stages
 from graphc.files import PathLike
 from graphc.ir import Input, Lazy, Sizes, TensorType
 from graphc.plan import Plan, Report

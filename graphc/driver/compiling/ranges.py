@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Sequence
 
-from graphc.driver.selection import Selection
+from graphc.driver.compiling.selection import Selection
 from graphc.ir import Graph, Guard, Sizes
 from graphc.plan.plan import Plan
 from graphc.plan.verify import SizeRange

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Mapping
 
-from graphc.driver.train import Train
+from graphc.driver.compiling.train import Train
 from graphc.frontend.library.losses import repeatable_loss
 from graphc.frontend.model import Model
 from graphc.ir.keys import with_ties

@@ -6,9 +6,9 @@ import dataclasses
 from collections.abc import Mapping
 from weakref import WeakSet
 
-from graphc.driver.compiler import Compiler
-from graphc.driver.executor import Executor
-from graphc.driver.options import Options
+from graphc.driver.compiling.compiler import Compiler
+from graphc.driver.compiling.options import Options
+from graphc.driver.running.executor import Executor
 from graphc.errors import listing, require
 from graphc.frontend.model import Model
 from graphc.ir import Lazy

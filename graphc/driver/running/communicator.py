@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from graphc.driver.checkpoints import Checkpoint
-from graphc.driver.plans import Plans
+from graphc.driver.compiling.plans import Plans
+from graphc.driver.stored.checkpoints import Checkpoint
 from graphc.ir import Array, Lazy, TensorType
 from graphc.plan.plan import Plan
 from graphc.runtime.memory import Slot

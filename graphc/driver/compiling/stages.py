@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from graphc.driver.plan_cache import PlanCache
-from graphc.driver.ranges import RangePlans
-from graphc.driver.selection import Selection
+from graphc.driver.compiling.plan_cache import PlanCache
+from graphc.driver.compiling.ranges import RangePlans
+from graphc.driver.compiling.selection import Selection
 from graphc.errors import GraphcError, require
 from graphc.ir import ForeignType, Graph, Input, Node, Sizes, TensorType
 from graphc.ir.dims import named

@@ -13,16 +13,16 @@ from cachetools import LRUCache
 
 from graphc.backend.tuned import Tuned
 from graphc.commands import compile_command
-from graphc.driver import program_cache
-from graphc.driver.options import Options
-from graphc.driver.plan_cache import PlanCache
-from graphc.driver.plans import StagedSelection
-from graphc.driver.portable import write_portable
-from graphc.driver.ranges import RangePlans
-from graphc.driver.selection import Selection, input_ops
-from graphc.driver.size_checks import guards_to_check, with_size_checks
-from graphc.driver.stages import StagePlans, Stages
-from graphc.driver.tuned_files import save_tuned
+from graphc.driver.compiling import program_cache
+from graphc.driver.compiling.options import Options
+from graphc.driver.compiling.plan_cache import PlanCache
+from graphc.driver.compiling.plans import StagedSelection
+from graphc.driver.compiling.ranges import RangePlans
+from graphc.driver.compiling.selection import Selection, input_ops
+from graphc.driver.compiling.stages import StagePlans, Stages
+from graphc.driver.stored.portable import write_portable
+from graphc.driver.stored.size_checks import guards_to_check, with_size_checks
+from graphc.driver.stored.tuned_files import save_tuned
 from graphc.errors import GraphcError, TooManyElementsError
 from graphc.files import PathLike, check_output
 from graphc.frontend.model import Model, Traces, needs_dims

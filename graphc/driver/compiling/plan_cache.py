@@ -6,8 +6,8 @@ from collections.abc import Callable, Hashable
 
 from cachetools import LRUCache
 
-from graphc.driver.ranges import RangePlans
-from graphc.driver.selection import Selection
+from graphc.driver.compiling.ranges import RangePlans
+from graphc.driver.compiling.selection import Selection
 from graphc.errors import UnknownSizeError
 from graphc.ir import Sizes
 from graphc.plan import Plan

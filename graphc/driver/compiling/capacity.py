@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable
 from functools import cache
 
-from graphc.driver.compiler import Compiler
+from graphc.driver.compiling.compiler import Compiler
 from graphc.errors import GraphcError, TooManyElementsError
 from graphc.ir import Sym, Variable, Weight
 from graphc.plan import Plan, Report

@@ -12,11 +12,11 @@ import weakref
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, cast
 
-from graphc.driver.communicator import Communicator
-from graphc.driver.compiler import Compiler
-from graphc.driver.executor import Executor
-from graphc.driver.options import Options
-from graphc.driver.train import LOSS
+from graphc.driver.compiling.compiler import Compiler
+from graphc.driver.compiling.options import Options
+from graphc.driver.compiling.train import LOSS
+from graphc.driver.running.communicator import Communicator
+from graphc.driver.running.executor import Executor
 from graphc.frontend.model import Model
 from graphc.ir import Array, Emitter, Graph, Value
 from graphc.ops.gradient_marks import StopGradient

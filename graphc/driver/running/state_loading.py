@@ -6,8 +6,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from graphc.driver.compiler import Compiler
-from graphc.driver.executor import Executor
+from graphc.driver.compiling.compiler import Compiler
+from graphc.driver.running.executor import Executor
 from graphc.errors import listing, require
 from graphc.frontend.weight_files import Weights, read_weights
 from graphc.frontend.weights import Skipped, fitting, match_weights, unwrapped

@@ -1,0 +1,1 @@
+"""Turns a model into plans, for inference or for training, and allocates none of their memory."""

@@ -1,0 +1,1 @@
+"""Runs plans on the machine that holds a program's variables."""

@@ -1,0 +1,1 @@
+"""Holds what a training step changes, and evaluates, saves and restores it."""

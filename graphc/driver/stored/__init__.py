@@ -1,0 +1,1 @@
+"""Reads and writes the files that users keep: portable files, tuned files and checkpoints."""
