@@ -41,6 +41,7 @@ def run(
 
     from graphc.arrays import adapt, file_and_key, read_array_or_strings, write_arrays
     from graphc.driver.api import compile
+    from graphc.driver.state.training_state import SCALE
     from graphc.driver.stored.checkpoints import notes_of
     from graphc.driver.stored.tuned_files import load_if_tuned
     from graphc.driver.tuned_program import open_tuned
@@ -72,8 +73,8 @@ def run(
     given = flags.scales(scale, arrays)
     scales = Scales(program.inputs, given, notes_of(weights) if weights else {})
     feeds = {name: adapt(name, x, program.inputs.get(name), scales.factor(name, x)) for name, x in arrays.items()}
-    for name in scales.applied.keys() - given.keys():
-        output.note(f"'{name}' is scaled by {scales.applied[name]:g}, as it was in training")
+    for name in scales.applied - given.keys():
+        output.note(f"'{name}' is scaled by {scales.notes[SCALE][name]:g}, as it was in training")
     results = program.run(feeds)
     if out:
         write_arrays(out, results)

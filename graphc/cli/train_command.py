@@ -98,9 +98,8 @@ def train(
 
     import graphc as gc
     from graphc.arrays import read_array
-    from graphc.driver.state.training_state import SCALE, SCALED_TYPES
     from graphc.driver.step import state_of
-    from graphc.driver.stored.checkpoints import notes_of, recorded
+    from graphc.driver.stored.checkpoints import recorded
     from graphc.ir.dims import ceil_div, dim_names
     from graphc.runtime.sessions import quiet
 
@@ -152,8 +151,6 @@ def train(
         precision=precision,
     )
     state_of(step).notes["flags"] = context.meta["flags"]
-    if weights:
-        state_of(step).notes |= {name: x for name, x in notes_of(weights).items() if name in (SCALE, SCALED_TYPES)}
     planned = f"{format_bytes(step.report.total_bytes)} planned{' on each' if count > 1 else ''}"
     where = f"{count} ranks of {step.device}" if count > 1 else step.device
     with contextlib.suppress(GraphcError):  # the first epoch's line reports it, once there is a checkpoint

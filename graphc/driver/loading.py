@@ -15,7 +15,7 @@ import onnx
 
 from graphc.arrays import is_torch_module
 from graphc.commands import LoadArguments
-from graphc.driver.stored.checkpoints import plain_options, recorded
+from graphc.driver.stored.checkpoints import notes_of, plain_options
 from graphc.errors import GraphcError, require, unknown
 from graphc.files import PathLike, as_path, shareable_name
 from graphc.frontend.library.registry import bind_arguments
@@ -67,7 +67,8 @@ def load(
     for name, size in sizes.items():
         require(size >= 1, f"the size of {name} must be at least 1, not {size}")
     require(coerce(seed, int, "the seed") >= 0, f"the seed cannot be negative: {seed}")
-    trained_with = recorded(weights, "options") if isinstance(weights, str | os.PathLike) else {}
+    notes = notes_of(weights) if isinstance(weights, str | os.PathLike) else {}
+    trained_with = notes.get("options", {})
     require(weights is not None or not ema, "ema needs a checkpoint as the weights")
     tensors = None if weights is None else read_weights(weights)
     found, named = _read(source, options or {}, sizes, until, library_paths(custom_ops), trained_with, tensors)
@@ -87,6 +88,7 @@ def load(
     found = dataclasses.replace(
         found, has_weights=found.has_weights and weights is None, files=found.files + files, loaded_by=loaded_by
     )
+    found = dataclasses.replace(found, notes=notes if strict else {})  # with other layers, it has other classes
     origin = "the mapping of weights" if isinstance(weights, Mapping) else str(weights)
     model = Model(found, named, int(seed), tensors, origin, strict, migrated_weights)
     known = dim_names(dim for type in model.inputs.values() for dim in type.shape)

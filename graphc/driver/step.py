@@ -16,8 +16,11 @@ from graphc.driver.program import Program
 from graphc.driver.running.communicator import Communicator
 from graphc.driver.running.executor import Call
 from graphc.driver.state.training_state import TrainingState
+from graphc.driver.stored.checkpoints import notes_of
 from graphc.files import PathLike
 from graphc.frontend.model import Model
+from graphc.frontend.weight_files import Weights
+from graphc.frontend.weights import Skipped
 from graphc.ir import Array, Lazy
 from graphc.ir.keys import LOSS_SCALE, PENDING, SKIPPED_STEPS
 from graphc.passes.train.accumulate import ENDS_GROUP
@@ -119,6 +122,13 @@ class Step(Program):
     def _weights_or_averages(self, ema: bool) -> dict[str, Array]:
         with self._executor.lock, held():
             return self._weights(self._state.averages() if ema else {})
+
+    def load_state_dict(self, mapping: Weights, strict: bool = True) -> Skipped:
+        """Set the model's variables, all or none. From a checkpoint, the step also learns its scales and classes."""
+        skipped = super().load_state_dict(mapping, strict)
+        if not isinstance(mapping, Mapping) and not any(skipped):
+            self._state.take_notes(notes_of(mapping))
+        return skipped
 
     def _prepare(self, compiler: Compiler, feeds: dict[str, Array], sharded: bool) -> Call:
         return self._executor.prepare(compiler, feeds, sharded, functools.partial(shape_labels, self.train, compiler))

@@ -67,12 +67,13 @@ class Batches:
                 item = next(batches, None)
                 continue
             batch = batch if self.repeats else copy.deepcopy(batch)  # a loader may fill the same arrays again
+            ending = batch | {ENDS_GROUP: np.array(True)}
             try:
                 item = next(batches, None)
             except Exception:  # the fault waits for its turn
-                yield batch, offset
+                yield (ending if offset == self.size else batch), offset
                 raise
-            yield (batch if item else batch | {ENDS_GROUP: np.array(True)}), offset
+            yield (batch if item else ending), offset
 
     def _adapted(self, batch: Mapping[str, Array]) -> Batch:
         types = self.step.inputs

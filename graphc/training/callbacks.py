@@ -134,7 +134,7 @@ class KeepBest(_Monitor):
         self.path = as_path(path)
 
     def on_epoch(self, step: Step, record: Record) -> None:
-        state, key = state_of(step), f"{self.mode} {self._figure(record)} in {self.path.name}"
+        state, key = state_of(step), f"{self.mode} {self._figure(record)} in {self.path}"
         if key in state.notes.get(BEST, ()):  # this step has written the file, which knows its own figure
             stored = state.communicator.first(recorded(self.path, BEST).get(key) if step.rank == 0 else None)
             self.best = coerce(stored, float | None, f"the best figure in {self.path}")

@@ -91,15 +91,20 @@ class ImageFolder:
     def __len__(self) -> int:
         return len(self.samples)
 
-    def keep_numbers(self, trained: Sequence[str]) -> None:
-        """Let the classes keep the numbers under which they were `trained`, and put new ones after those."""
+    def keep_numbers(self, trained: Sequence[str], resumes: bool) -> None:
+        """Let the classes keep the numbers under which they were `trained`, and put new ones after those.
+
+        An order that the user gave stands, unless the run `resumes` one with another.
+        """
         if set(trained).isdisjoint(self.classes) or self.classes[: len(trained)] == list(trained):
             return
-        require(
-            not self._has_given_order,
-            f"the weights were trained on the classes {listing(trained)}, in that order: begin `classes` with those",
-        )
-        self.classes = [*trained, *(name for name in self.classes if name not in trained)]
+        if self._has_given_order:
+            message = (
+                f"the run was trained on the classes {listing(trained)}, in that order: begin `classes` with those"
+            )
+            require(not resumes, message)
+        else:
+            self.classes = [*trained, *(name for name in self.classes if name not in trained)]
 
     def read(self, row: int, shape: tuple[int, int, int], random: np.random.Generator | None = None) -> Array:
         """One image as `[channels, height, width]`. With `random`, it is augmented."""
@@ -156,9 +161,11 @@ class ImageBatches(ByRows):
         bounds = compiler.bounded_inputs({}).get(LABEL)
         if bounds and bounds.bounds:
             count = bounds.bounds[1]
-            require(
-                self.labels.max() < count, f"{images.folder} has {len(classes)} classes, but the model scores {count}"
-            )
+            if self.labels.max() >= count:
+                earlier = [name for name in classes if not (images.folder / name).exists()]
+                note = f"the weights were also trained on {listing(earlier)}: pass `classes` to number them anew"
+                message = f"{images.folder} has {len(classes)} classes, but the model scores {count}"
+                raise GraphcError(message, notes=[note] if earlier else [])
         self._skipped: set[int] = set()
 
     def epoch(self, start: int, order: np.random.Generator | None) -> Iterator[tuple[Batch, int]]:

@@ -90,7 +90,7 @@ def fit(
         notes = stored.notes if stored else state.notes
         scales = Scales(step.inputs, scale or {}, notes)
         if isinstance(data, ImageFolder):
-            data.keep_numbers(list(notes.get(CLASSES, ())))
+            data.keep_numbers(list(notes.get(CLASSES, ())), resumes=bool(stored))
         batches = batches_of(step, data, batch_size, epochs, scales)
         held_out = None if evaluate is None else batches_of(step, evaluate, batch_size, epochs, scales, data)
         sizes = {"the data's length": batches.size, "the length of the held-out data": held_out and held_out.size}

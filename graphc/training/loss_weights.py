@@ -13,7 +13,7 @@ from graphc.driver.compiling.train import LOSS, Train, shape_labels
 from graphc.driver.feeds import sizes_of
 from graphc.ir import Array, Graph, Input, Node, SeveralResults, Variable, Weight, ancestors, static
 from graphc.ir.dims import bind_dim
-from graphc.passes.train.divisors import SUM, Divisor, Kind, batch_rows, divisor_of
+from graphc.passes.train.divisors import Divisor, batch_rows, divisor_like, divisor_of
 
 KEPT_SHAPES = 256
 
@@ -43,6 +43,8 @@ class LossWeights:
 
     def __init__(self, train: Train, compiler: Compiler) -> None:
         self._train, self.compiler = train, compiler
+        first = compiler.traces.first
+        self._is_sum = divisor_of(first.outputs[LOSS], first.inputs.values()) is None
         self._formulas: LRUCache[object, _Formula | None] = LRUCache(KEPT_SHAPES)
 
     def of(self, batch: Mapping[str, Array]) -> float | None:
@@ -51,19 +53,19 @@ class LossWeights:
         if shapes not in self._formulas:
             feeds = shape_labels(self._train, self.compiler, dict(batch))
             sizes = self.compiler.first_sizes | sizes_of(feeds, self.compiler.inputs)
-            self._formulas[shapes] = _formula(self.compiler.source_graph(sizes), sizes)
+            self._formulas[shapes] = _formula(self.compiler.source_graph(sizes), sizes, self._is_sum)
         formula = self._formulas[shapes]
         with np.errstate(all="ignore"):
             return formula.value(batch) if formula else None
 
 
-def _formula(graph: Graph, sizes: Mapping[str, int]) -> _Formula | None:
+def _formula(graph: Graph, sizes: Mapping[str, int], is_sum: bool) -> _Formula | None:
     """A divisor that needs the model's parameters, its random numbers or an opaque node gives way to the rows."""
     loss, inputs = graph.outputs[LOSS], list(graph.inputs.values())
-    divisor, rows = divisor_of(loss, inputs), _Formula(int(bind_dim(batch_rows(inputs), sizes)))
-    if divisor == SUM and loss.type.rank:  # a loss for each element is shown as their mean
-        divisor = Divisor(Kind.MEAN, loss.type.size)
-    if divisor == SUM:
+    divisor, rows = divisor_like(is_sum, loss, inputs), _Formula(int(bind_dim(batch_rows(inputs), sizes)))
+    if divisor is None and loss.type.rank:  # a loss for each element is shown as their mean
+        divisor = Divisor(loss.type.size)
+    if divisor is None:
         return None
     bound: dict[Node, Node] = {}
     constants = {}

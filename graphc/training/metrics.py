@@ -47,7 +47,9 @@ class Tally:
         self.samples, self.loss, self.is_sum = self.samples + other.samples, self.loss + other.loss, other.is_sum
         self.scored = other.scored if other.is_sum else self.scored + other.scored
         self.correct, self.judged = self.correct + other.correct, self.judged + other.judged
-        for name, (total, count) in other.measured.items():
+
+    def add_measured(self, measured: Mapping[str, list[float]]) -> None:
+        for name, (total, count) in measured.items():
             earlier = self.measured.get(name, [0.0, 0.0])
             self.measured[name] = [earlier[0] + total, earlier[1] + count]
 
@@ -75,14 +77,17 @@ class Scorer:
         self._step, self._measures, self._evaluates_ema = step, measures, evaluates_ema
         self._weights: dict[bool, LossWeights] = {}  # by whether they are those of training
 
-    def tally(self, batch: Mapping[str, Array], results: Mapping[str, Array], trains: bool) -> Tally:
-        step, loss, batch = self._step, self._step.train.loss, {k: x for k, x in batch.items() if k != ENDS_GROUP}
-        tally = Tally(samples=(rows := next((len(x) for x in batch.values() if x.ndim), 1)))
+    def measured(self, batch: Mapping[str, Array], results: Mapping[str, Array]) -> dict[str, list[float]]:
+        """Return the sum and the count of each of the user's measures."""
+        feeds, rows, sums = {k: x for k, x in batch.items() if k != ENDS_GROUP}, _rows(batch), {}
         for name, measure in self._measures.items():
-            found = measure(batch, results)
-            tally.measured[name] = list(
-                map(float, found if isinstance(found, tuple) else (np.mean(found) * rows, rows))
-            )
+            found = measure(feeds, results)
+            sums[name] = list(map(float, found if isinstance(found, tuple) else (np.mean(found) * rows, rows)))
+        return sums
+
+    def tally(self, batch: Mapping[str, Array], results: Mapping[str, Array], trains: bool) -> Tally:
+        """Return the sums of graphc's own figures."""
+        step, loss, tally = self._step, self._step.train.loss, Tally(samples=_rows(batch))
         has_labels = isinstance(loss, BinaryCrossEntropy | CrossEntropy) and LABEL in batch
         if has_labels and isinstance(loss, BuiltInLoss) and (scores := _scores(step, loss, results)) is not None:
             tally.correct, tally.judged = _hits(loss, scores, batch[LABEL])
@@ -95,6 +100,10 @@ class Scorer:
             tally.is_sum, tally.scored = divisor is None, 1 if divisor is None else divisor
             tally.loss = float(results[LOSS].mean()) * tally.scored if tally.scored else 0.0
         return tally
+
+
+def _rows(batch: Mapping[str, Array]) -> int:
+    return next((len(x) for x in batch.values() if x.ndim), 1)
 
 
 def _hits(loss: BuiltInLoss, scores: Array, label: Array) -> tuple[int, int]:
@@ -152,6 +161,10 @@ class MetricsFile:
                 records = [json.loads(line) for line in Path(path).read_text("utf-8").splitlines() if line.strip()]
                 self.records = [record for record in records if record["epoch"] <= epochs_done]
 
+    def has(self, epoch: int) -> bool:
+        """Say whether the file's last line is of this epoch."""
+        return bool(self.records) and self.records[-1]["epoch"] == epoch
+
     def add(self, record: Record) -> None:
-        self.records.append(record)
+        self.records = [each for each in self.records if each.get("step") != record["step"]] + [record]
         write_text(self.path, "".join(json.dumps(each) + "\n" for each in self.records))

@@ -34,6 +34,7 @@ class Position:
     settings: dict[str, str] = field(default_factory=dict)  # kept only to tell a resumed run what it changes
     history: list[Record] = field(default_factory=list)  # of the epochs so far, if there are callbacks to tell
     fingerprint: list[int] = field(default_factory=list)  # of an iterable's batches so far in this epoch
+    unreported: Record = field(default_factory=dict)  # the last epoch's record, until the callbacks have had it
 
     def copy(self) -> Position:
         """Return a position that later steps in this epoch do not change."""

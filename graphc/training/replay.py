@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import math
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -28,7 +29,9 @@ from graphc.training.batches import Batch
 from graphc.training.position import Position
 
 LEAST_SECONDS, TIMES_THE_COST = 30, 200  # between two copies in one epoch
-LOGGED_BYTES = 256 << 20  # of a loader's batches since the last copy; the steps on later ones cannot be run again
+LOGGED_BYTES = 256 << 20  # of a loader's batches since the last copy; past that, a new copy is due
+FREE_SECONDS, SHARE_OF_TIME = 2, 0.02  # that a run may spend on such batches, and on copies before their time
+RUNAWAY = 10  # times a batch's earlier loss, and this much more, shows that the weights have run away
 Again = Callable[[int], Iterator[tuple[Batch, int]]]  # gives an epoch's batches from an offset on
 
 
@@ -61,6 +64,7 @@ class _Done(NamedTuple):
 
     batch: Mapping[str, Lazy] | None  # None if the data gives it again
     options: Batch  # its rates, and whether it ended a group
+    loss: float
     position: Position  # after it
 
 
@@ -78,7 +82,7 @@ class Replay:
         self.step, self.state = step, state_of(step)
         self._file: _Stored | None = None  # None while there is no copy
         self._done: list[_Done] = []
-        self._due = 0.0
+        self._began, self._spent, self._due = time.perf_counter(), 0.0, 0.0
 
     def close(self) -> None:
         if self._file:
@@ -86,8 +90,18 @@ class Replay:
         self._file = None
 
     def is_due(self) -> bool:
-        """Say whether the copy is so old that a new one costs little beside the steps since."""
-        return self.state.communicator.on_any_rank(time.perf_counter() > self._due)
+        """Say whether to copy now: when that costs little beside the steps since, or once those cannot be run again."""
+        now = time.perf_counter()
+        is_needed = self._file is not None and not self._follows(0) and self._can_afford(now)
+        return self.state.communicator.on_any_rank(now > self._due or is_needed)
+
+    def _follows(self, new: int) -> bool:
+        """Say whether all that has written the variables since the copy are the noted steps, and `new` more."""
+        count = len(self._done) + new
+        return (self.step.steps, updates_of_group(self.step)) == (self._steps + count, self._updates + count)
+
+    def _can_afford(self, now: float) -> bool:
+        return self._spent < FREE_SECONDS + SHARE_OF_TIME * (now - self._began)
 
     def mark(self, position: Position, again: Again | None) -> None:
         """Copy the variables, which must be finite, as they are at this position."""
@@ -102,22 +116,24 @@ class Replay:
                 self._copy = {key: self._file.add(x.type, x.contents().byte_pieces()) for key, x in slots.items()}
             except OSError:  # a full disk is no reason to stop training
                 self.close()
-        self._due = start + max(LEAST_SECONDS, TIMES_THE_COST * (time.perf_counter() - start))
+        cost = time.perf_counter() - start
+        self._spent, self._due = self._spent + cost, start + max(LEAST_SECONDS, TIMES_THE_COST * cost)
 
-    def note(self, batch: Batch, position: Position) -> None:
-        """Remember the step that has just run. After a gap, or a write that was no such step, none can be run again."""
-        count = len(self._done) + 1
-        follows = (self.step.steps, updates_of_group(self.step)) == (self._steps + count, self._updates + count)
-        if not self._file or not follows or self._logged > LOGGED_BYTES:
+    def note(self, batch: Batch, loss: Array, position: Position) -> None:
+        """Remember the step that has just run, unless an earlier one is missing or its batch would cost too much."""
+        if not self._file or not self._follows(1):
             return
-        logged = None
+        logged, start = None, time.perf_counter()
         if not self._again:
             self._logged += sum(x.nbytes for x in batch.values())
+            if self._logged > LOGGED_BYTES or not self._can_afford(start):
+                return
             try:
                 logged = {name: self._file.add(x.type, x.byte_pieces()) for name, x in _tensors(batch).items()}
             except (OSError, GraphcError):  # the disk is full, or the batch holds strings
                 return
-        self._done.append(_Done(logged, self._options(batch), position.copy()))
+            self._spent += time.perf_counter() - start
+        self._done.append(_Done(logged, self._options(batch), _size_of(loss), position.copy()))
 
     def _options(self, batch: Batch) -> Batch:
         ending = {ENDS_GROUP: batch[ENDS_GROUP]} if ENDS_GROUP in batch else {}
@@ -126,8 +142,8 @@ class Replay:
     def go_back(self, bad: Batch | None) -> Outcome | None:
         """Give the step its last good state. `bad` is the batch whose loss was not finite, if one was.
 
-        That is the state just before the step that went wrong, if this step goes wrong from the copy too. Otherwise the
-        weights were already running away, and it is the copy. Return None if there is no copy.
+        That is the state just before the step that went wrong, unless the weights had already run away by then: then it
+        is the copy. Return None if there is no copy.
         """
         communicator = self.state.communicator
         if communicator.on_any_rank(self._file is None):
@@ -140,9 +156,9 @@ class Replay:
             count, bad, broken = self._first_to_break()
             self._go_to(count)
         cause = self._cause(bad, broken) if bad else None
-        if bad and count:
-            self._go_to(0)
-            self._go_to(count if self._goes_wrong(bad) else (count := 0))
+        if count:
+            count = 0 if self._has_run_away() else count
+            self._go_to(count)
         return Outcome(self._done[count - 1].position if count else self._position, cause)
 
     def _feeds(self) -> Iterator[Batch]:
@@ -174,8 +190,10 @@ class Replay:
                     return count, feeds, key
         return 0, None, None
 
-    def _goes_wrong(self, feeds: Batch) -> bool:
-        return not np.isfinite(self.step.run(feeds)[LOSS]).all() or bool(self.state.not_finite())
+    def _has_run_away(self) -> bool:
+        """Say whether the first batch since the copy now has a far larger loss than it had. This runs the step."""
+        loss = _size_of(self.step.run(next(self._feeds()))[LOSS])
+        return math.isfinite(self._done[0].loss) and not loss <= RUNAWAY * (self._done[0].loss + 1)
 
     def _cause(self, feeds: Batch, key: str | None) -> Cause | None:
         """Run the next step in NumPy, to find the op that spoils its loss or the update of the variable `key`."""
@@ -189,6 +207,10 @@ class Replay:
         with contextlib.suppress(GraphcError, MemoryError):  # the caller has an error to report already
             return first_non_finite(graph, root, variables | feeds) if root else None
         return None
+
+
+def _size_of(loss: Array) -> float:
+    return abs(float(loss.mean()))
 
 
 def _tensors(batch: Batch) -> dict[str, Lazy]:

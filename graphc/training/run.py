@@ -134,9 +134,12 @@ class Run:
         step, position, history = self.step, self.position, []
         with progress_bar(progress) as bar:
             self._tell(lambda each: each.on_start(step, list(position.history)))
+            lacks_a_line = self.state.communicator.on_any_rank(log is not None and not log.has(position.epoch))
+            if position.unreported and (self.callbacks or lacks_a_line):
+                history.append(self._report(position.unreported, epochs, held_out, log, progress))
+            position.unreported, is_heard = {}, self.callbacks or self.state.communicator.on_any_rank(log is not None)
             while position.epoch < epochs and self._has_steps_left() and not self._stops():
-                label = f"epoch {position.epoch + 1}/{epochs}"
-                whole = self._epoch(batches, bar, label)
+                whole = self._epoch(batches, bar, f"epoch {position.epoch + 1}/{epochs}")
                 record = {"epoch": position.epoch + 1, "step": step.steps}
                 record |= position.tally.means() | position.tally.speed()
                 if step.skipped_steps:
@@ -144,24 +147,37 @@ class Run:
                 with held():
                     if whole:
                         position.begin_epoch(position.epoch + 1)
+                    position.unreported = record if whole and is_heard else {}
                     self.saver.save(position)  # first, since evaluating and reporting can fail
                 if whole or not self.is_stopped:
-                    record |= self._evaluate(held_out) if held_out else {}
-                    history.append(record)
-                    if log:
-                        log.add(record)
-                    if progress:
-                        _print(f"{label}  step {step.steps}  {describe(record)}")
-                if whole and self.callbacks:
-                    self._tell(methodcaller("on_epoch", step, dict(record)))
-                    position.history.append(record)
-                    self.saver.save(position)  # so that a resumed run's callbacks know of this epoch
+                    history.append(self._report(record, epochs, held_out, log, progress))
         return history
+
+    def _report(
+        self, record: Record, epochs: int, held_out: Batches | None, log: MetricsFile | None, progress: bool
+    ) -> Record:
+        """Add the held-out figures to an epoch's record, and pass it on. A resumed run makes up for one cut short."""
+        step, position = self.step, self.position
+        record = record | (self._evaluate(held_out) if held_out else {})
+        if log:
+            log.add(record)
+        if progress:
+            _print(f"epoch {record['epoch']}/{epochs}  step {step.steps}  {describe(record)}")
+        if position.unreported and self.callbacks:
+            self._tell(methodcaller("on_epoch", step, dict(record)))
+            with held():
+                position.history.append(record)
+                position.unreported = {}
+                self.saver.save(position)  # so that a resumed run's callbacks know of this epoch
+        position.unreported = {}
+        return record
 
     def _evaluate(self, batches: Batches) -> Record:
         tally, options = Tally(), {"ema": True} if self.evaluates_ema else {}
         for batch, _ in self.stop.fetching(batches.epoch(0, None)):
-            tally.add(self.scorer.tally(batch, self.step.evaluate(batch, **options), trains=False))
+            results = self.step.evaluate(batch, **options)
+            tally.add(self.scorer.tally(batch, results, trains=False))
+            tally.add_measured(self.scorer.measured(batch, results))
         return tally.means("eval_")
 
     def _epoch(self, batches: Batches, bar: Progress, label: str) -> bool:
@@ -175,7 +191,12 @@ class Run:
         try:
             for batch, offset, run in runs_of(step, batches, rest):
                 with held():  # the position must never be a step behind the weights
-                    figures = self._count(batches, batch, offset, run())
+                    results = run()
+                    figures = self._count(batches, batch, offset, results)
+                figures.measured = self.scorer.measured(batch, results)
+                if np.isfinite(results[LOSS]).all():
+                    position.tally.add_measured(figures.measured)
+                self.replay.note(batch, results[LOSS], position)
                 if self.callbacks:
                     rates = {name: float(str(rate)) for name, rate in rates_of(step).items()}
                     record = {"epoch": position.epoch + 1, "step": step.steps} | figures.means() | rates
@@ -225,7 +246,6 @@ class Run:
         if is_finite:
             position.tally.add(figures)
             self.lost_in_a_row = 0
-        self.replay.note(batch, position)
         return figures
 
     def _pass_over_overflow(self, batch: Batch, was_skipped: bool) -> None:

@@ -32,20 +32,17 @@ class Scales:
             name: coerce(factor, float, f"the scale of '{name}'") for name, factor in given.items()
         }
         self._inputs, self._recorded, self._recorded_kinds = inputs, notes.get(SCALE, {}), notes.get(SCALED_TYPES, {})
-        self.applied: dict[str, float] = {}
-        self._kinds: dict[str, str] = {}
-
-    @property
-    def notes(self) -> dict[str, Any]:
-        """What a checkpoint records. It follows the batches that are yet to come."""
-        return {SCALE: self.applied, SCALED_TYPES: self._kinds}
+        self.applied: set[str] = set()  # the inputs that have been scaled
+        # What a checkpoint records. It follows the batches that are yet to come.
+        self.notes = {SCALE: dict(self._recorded), SCALED_TYPES: dict(self._recorded_kinds)}
 
     def factor(self, name: str, array: Array) -> float | None:
         """Return what this array is multiplied by. None leaves it as it is, which integers for a float input refuse."""
         factor = self.given[name] if name in self.given else self._recorded_for(name, array)
         if factor is not None:
-            self.applied[name] = factor
-            self._kinds.setdefault(name, _kind(array))
+            if name not in self.applied:
+                self.applied.add(name)
+                self.notes[SCALE][name], self.notes[SCALED_TYPES][name] = factor, _kind(array)
             return factor
         type = self._inputs.get(name)
         if name != LABEL or not type or not type.dtype.is_float or array.dtype.kind not in "iub":

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from graphc.errors import require
-from graphc.ir import Array, Graph, Lazy, Node, TensorType, Value, Variable, product, static
+from graphc.ir import Array, Emitter, Graph, Lazy, Node, TensorType, Value, Variable, product, static
 from graphc.ir.attributes import coerce
 from graphc.ir.keys import check_patterns, matches
 from graphc.ops.elementwise import Cast
@@ -134,7 +135,16 @@ def with_adapters(graph: Graph, adapters: Mapping[str, Adapter], first_value: Ca
             )
         return None
 
-    return rewrite(graph, rule)
+    # A weight that this size does not use stays declared, with its adapter, since another size may.
+    adapted = rewrite(graph, rule)
+    emitter = Emitter.extending(adapted)
+    for key, node in graph.variables.items():
+        if key not in adapted.variables:
+            emitter.nodes.append(node)
+            emitter.weights[key] = graph.weights[key]
+            for each in adapters[key].keys if key in adapters else ():
+                emitter.variable(each, first_value(each), trainable=True)
+    return dataclasses.replace(adapted, nodes=tuple(emitter.nodes), weights=emitter.weights)
 
 
 def _plus(x: Value, change: Value) -> Value:

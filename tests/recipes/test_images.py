@@ -54,7 +54,10 @@ def test_a_new_folder_leaves_the_other_classes_their_numbers(folder, quick_compi
     images = gc.ImageFolder("data")
     assert only_batch(second, images, epochs=2, checkpoint="ck", resume=True)["label"].tolist() == [2, 0, 1]
     assert images.classes == ["cat", "dog", "ant"]
-    assert only_batch(first, gc.ImageFolder("data"))["label"].tolist() == [2, 0, 1]
+    started = gc.compile(gc.load("net.dsl", weights="ck"), "cpu", train=gc.Train())
+    (filled := gc.compile(gc.load("net.dsl"), "cpu", train=gc.Train())).load_state_dict("ck")
+    for step in first, started, filled:
+        assert only_batch(step, gc.ImageFolder("data"))["label"].tolist() == [2, 0, 1]
 
 
 def test_files_as_people_save_them(step):

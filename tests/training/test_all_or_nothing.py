@@ -1,6 +1,7 @@
 """A run changes all of its state or none, whatever refuses it or interrupts it."""
 
 import contextlib
+import json
 import multiprocessing
 import os
 import random
@@ -129,13 +130,45 @@ def test_a_batch_that_is_not_finite_costs_no_step(kind, fault):
     assert_same(whole_state(saved), whole_state(unbroken))
 
 
-def test_steps_past_the_log_of_batches_go_back_to_its_end(monkeypatch):
-    monkeypatch.setattr(replay, "LOGGED_BYTES", 200)
-    step = step_for()
-    with pytest.raises(gc.GraphcError, match="back at its state after step 2"):
+@pytest.mark.parametrize(("seconds", "kept"), [(1e9, 5), (-1e9, 0)])
+def test_a_full_log_of_batches_brings_a_new_copy_if_there_is_time(seconds, kept, monkeypatch):
+    monkeypatch.setattr(replay, "LOGGED_BYTES", 300)
+    monkeypatch.setattr(replay, "FREE_SECONDS", seconds)
+    step, unbroken = step_for(), step_for()
+    with pytest.raises(gc.GraphcError, match=f"back at its state after step {kept}"):
         fit(step, Loader(8, {5: "nan"}))
-    fit(unbroken := step_for(), Loader(2))
+    for seed in range(kept):
+        unbroken.run(batch(seed))
     assert_same(whole_state(step), whole_state(unbroken))
+
+
+def test_what_a_callback_wrote_is_part_of_the_last_good_state(monkeypatch):
+    class Clipping(gc.Callback):
+        def on_step(self, step, record):
+            step.load_state_dict({key: x.clip(-0.4, 0.4) for key, x in step.state_dict().items()})
+
+    monkeypatch.setattr(replay, "FREE_SECONDS", 1e9)
+    step, unbroken = step_for(), step_for()
+    with pytest.raises(gc.GraphcError, match="not finite"):
+        fit(step, Loader(8, {5: "nan"}), callbacks=[Clipping()])
+    fit(unbroken, Loader(5), callbacks=[Clipping()])
+    assert_same(whole_state(step), whole_state(unbroken))
+
+
+@pytest.mark.parametrize("listener", ["metrics", "callbacks"])
+def test_a_resumed_run_makes_up_for_an_evaluation_that_was_cut_short(listener, folder):
+    def held_out():
+        raise KeyboardInterrupt
+        yield
+
+    heard = []
+    options = {"checkpoint": "ck", listener: "m.jsonl" if listener == "metrics" else [lambda _, r: heard.append(r)]}
+    with pytest.raises(KeyboardInterrupt):
+        fit(step_for(), Loader(2), evaluate=held_out(), **options)
+    history = [r for _ in range(2) for r in fit(step_for(), Loader(2), 2, evaluate=[batch(9)], resume=True, **options)]
+    heard = heard or [json.loads(line) for line in (folder / "m.jsonl").read_text().splitlines()]
+    expected = fit(step_for(), Loader(2), 2, evaluate=[batch(9)])
+    assert [r["eval_loss"] for r in heard] == [r["eval_loss"] for r in history] == [r["eval_loss"] for r in expected]
 
 
 def test_weights_that_ran_away_never_replace_the_checkpoint():
@@ -185,10 +218,11 @@ def signal_at(line, number):
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_signals_and_bad_batches_at_random_points_end_in_the_state_of_an_unbroken_run(seed):
+def test_signals_and_bad_batches_at_random_points_end_in_the_state_of_an_unbroken_run(seed, monkeypatch):
     def interrupt(number, frame):
         raise Interrupted
 
+    monkeypatch.setattr(replay, "FREE_SECONDS", 1e9)
     rng, held_out, stops = random.Random(seed), [batch(20)], 0
     step, unbroken = step_for(**EVERYTHING), step_for(**EVERYTHING)
     options = {"evaluate": held_out, "evaluate_ema": True, "checkpoint": "ck"}

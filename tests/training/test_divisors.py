@@ -47,6 +47,11 @@ LOSSES = {
     "an own sum": (lambda b, y: errors(b, y).mean(1).sum() / 2, {"target": TARGET}),
     "a sum over the size": (lambda b, y: errors(b, y).sum() / y.shape[0], {"target": TARGET}),
     "a mean times the size": (lambda b, y: errors(b, y).mean(1).mean() * y.shape[0], {"target": TARGET}),
+    "terms over the size": (lambda b, y: (errors(b, y) / y.shape[0]).sum(), {"target": TARGET}),
+    "a mean over the rows, summed": (lambda b, y: errors(b, y).mean(0).sum(), {"target": TARGET}),
+    "shares of a mask": (masked(lambda e, m: (e * (m / (m.sum() + 1e-9))).sum()), {"target": TARGET, "mask": MASK}),
+    "a mask over its mean": (masked(lambda e, m: (e * m / (m.mean() + 1e-9)).mean()), {"target": TARGET, "mask": MASK}),
+    "a dot product": (masked(lambda e, m: e.reshape(-1) @ m.reshape(-1) / (m.sum() + 1e-9)), {"target": TARGET, "mask": MASK}),
     "a mask with a floor": (masked(lambda e, m: (e * m).sum() / nn.maximum(m.sum(), 1)), {"target": TARGET, "mask": MASK}),
     "a mask's reciprocal": (masked(lambda e, m: (e * m).mean() * (1 / (m.mean() + 1e-9))), {"target": TARGET, "mask": MASK}),
 }  # fmt: skip
@@ -95,12 +100,35 @@ def test_the_update_is_that_of_float64():
     assert_close(step.state_dict()["fc.weight"], weight - 0.1 * slopes.T @ x[counts] / counts.sum())
 
 
-def test_a_sum_over_a_fixed_size_is_a_mean():
+@pytest.mark.parametrize(
+    "loss", [lambda y: (y * y).sum() / y.shape[0], lambda y: (y * y).sum() * (1 / 4), lambda y: (y * y).sum(1).mean(0).sum()]
+)  # fmt: skip
+def test_a_sum_over_a_fixed_size_is_a_mean(loss):
     model, x = gc.load(net, {"T": LENGTH}, options={"rows": 4}), normal(8, LENGTH, 5)
-    step = gc.compile(model, "cpu", train=gc.Train(lambda y: (y * y).sum() / y.shape[0], gc.SGD(0.1), accumulate=2))
+    step = gc.compile(model, "cpu", train=gc.Train(loss, gc.SGD(0.1), accumulate=2))
     gc.fit(step, {"x": x}, progress=False)
     (whole := step_for(lambda y: (y * y).sum() / 8)).run({"x": x})
     assert_close(step.state_dict(), whole.state_dict())
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+@pytest.mark.parametrize("batch_name", ["N", "graphs"])
+def test_a_batch_axis_that_is_not_the_first(reduction, batch_name):
+    model = gc.load(lambda b: nn.linear(b.input("x", gc.f32["T", batch_name, 5]).mean(0), 4))
+    whole, parts = (gc.compile(model, "cpu", train=gc.Train(gc.CrossEntropy(reduction), accumulate=k)) for k in (1, 2))
+    x, label = normal(3, 7, 5) * np.arange(7)[:, None], np.arange(7) % 4
+    (record,) = gc.fit(parts, [{"x": x[:, rows], "label": label[rows]} for rows in (slice(6), slice(6, 7))])
+    assert record["loss"] == pytest.approx(whole.run({"x": x, "label": label})["loss"], rel=1e-5)
+    assert_close(parts.state_dict(), whole.state_dict(), 1e-6)
+
+
+def test_a_minor_term_counts_by_the_divisor_of_the_major_one():
+    def loss(b, y):
+        return nn.cross_entropy(y, classes(b, y)) + 1e-4 * (y * y).mean()
+
+    whole, parts, data = step_for(loss), step_for(loss, accumulate=3), {"x": normal(ROWS, LENGTH, 5), "label": CLASSES}
+    whole.run(data), gc.fit(parts, data, batch_size=4, shuffle=False)
+    assert_close(parts.state_dict(), whole.state_dict(), 1e-4)
 
 
 def test_a_loss_with_no_divisor_is_weighed_by_rows():

@@ -70,6 +70,13 @@ def test_counts_sums_averages_and_checkpoints(name, count):
         assert_same(load_file("resumed"), load_file(f"after{index}"))
 
 
+def test_adapters_of_a_layer_that_only_long_inputs_use():
+    step, resumed = (step_for(module(), gc.Adam(0.1), lora=gc.LoRA(["*"], rank=1)) for _ in range(2))
+    step.run(batch(0)), step.run(batch(3)), step.save_checkpoint("ck"), resumed.load_checkpoint("ck")
+    assert_same(resumed.run(batch(6)), step.run(batch(6)))
+    assert [bool(step.state_dict()[f"{name}.lora_B.weight"].any()) for name in ("long", "never")] == [True, False]
+
+
 def test_plain_sgd_needs_no_second_compilation():
     step = step_for(net := module(), gc.SGD(0.1))
     compiler = step._executor.plans

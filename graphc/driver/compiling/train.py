@@ -22,7 +22,7 @@ from graphc.ir.attributes import coerce
 from graphc.ir.keys import check_patterns, matches
 from graphc.passes.pipelines import Pipeline
 from graphc.passes.train.accumulate import DIVISOR
-from graphc.passes.train.divisors import SUM, divisor_of
+from graphc.passes.train.divisors import divisor_like, divisor_of
 from graphc.passes.train.lora import LoRA
 from graphc.passes.train.optimizers import SGD, Optimizer, Optimizers, by_rate
 from graphc.runtime.host import compiling
@@ -99,12 +99,23 @@ class Train:
             return {LOSS: loss, **outputs}
         for name in set(self.outputs or ()) - {LOSS, *outputs}:
             raise unknown("output", name, outputs)
-        results = {LOSS: loss} | {
-            name: x for name, x in outputs.items() if self.outputs is None or name in self.outputs
-        }
-        if self.accumulate > 1 and (divisor := divisor_of(loss.node, [x.node for x in b.inputs.values()])) != SUM:
-            results[DIVISOR] = divisor.emit(b)
-        return results
+        return {LOSS: loss} | {name: x for name, x in outputs.items() if self.outputs is None or name in self.outputs}
+
+
+class _WithDivisor:
+    """Finishes each trace of a step that accumulates: it adds the loss, and its divisor unless the loss is a sum."""
+
+    def __init__(self, train: Train) -> None:
+        self._train = train
+        self._is_sum: bool | None = None  # in the first trace
+
+    def __call__(self, b: Builder, outputs: Outputs) -> Outputs:
+        results = self._train._add_loss(b, outputs)
+        loss, inputs = results[LOSS].node, [x.node for x in b.inputs.values()]
+        if self._is_sum is None:
+            self._is_sum = divisor_of(loss, inputs) is None
+        divisor = divisor_like(self._is_sum, loss, inputs)
+        return results | {DIVISOR: divisor.emit(b)} if divisor else results
 
 
 def model_for(model: Model, train: Train | None) -> Model:
@@ -118,7 +129,8 @@ def traces_for(model: Model, train: Train | None) -> Traces:
     if train is None:
         return model._inference
     trainable = () if train.lora and train.trainable is None else train.trainable
-    traces = model._traces(True, train.freeze, train._add_loss, trainable=trainable)
+    finish = _WithDivisor(train) if train.accumulate > 1 else train._add_loss
+    traces = model._traces(True, train.freeze, finish, trainable=trainable)
     keys = list(traces.first.variables)
     floats = [name for name, node in traces.first.inputs.items() if node.type.dtype.is_float]
     check_patterns("freeze", train.freeze, keys)

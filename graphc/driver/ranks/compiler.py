@@ -28,7 +28,7 @@ from graphc.passes.parallel.strategies import Batch, Strategies, propagate
 from graphc.passes.pipelines import Pipeline
 from graphc.passes.train.accumulate import only_sums_over_ranks
 from graphc.passes.train.autodiff import GRAD
-from graphc.passes.train.divisors import SUM, divisor_of
+from graphc.passes.train.divisors import divisor_of
 from graphc.plan import Plan
 from graphc.runtime.host import compiling
 
@@ -137,7 +137,7 @@ class RankCompiler(Compiler):
         if isinstance(self.train.loss, BuiltInLoss):
             return self.train.loss.reduction != "mean"
         loss, inputs = self.traces.first.outputs[LOSS], self.traces.first.inputs.values()
-        return self.mode.grad_reduce == "sum" or loss.type.size != 1 or divisor_of(loss, inputs) == SUM
+        return self.mode.grad_reduce == "sum" or loss.type.size != 1 or divisor_of(loss, inputs) is None
 
     def _step(
         self,

@@ -27,7 +27,11 @@ def before_local_training(pipeline: Pipeline, graph: Graph) -> Graph:
     """
     loss, inputs = graph.outputs[LOSS], graph.inputs.values()
     divisor = divisor_of(loss, inputs)
-    if divisor.factors and not any(isinstance(node.op, MeanOverRanks) for node in ancestors(divisor.factors)):
+    if (
+        divisor
+        and divisor.factors
+        and not any(isinstance(node.op, MeanOverRanks) for node in ancestors(divisor.factors))
+    ):
         emitter = Emitter.extending(graph)
         emitter.origin = loss.origin
         per_row = divisor.emit(emitter) / emitter.lift(batch_rows(inputs), f32)

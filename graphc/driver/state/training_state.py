@@ -44,6 +44,7 @@ class TrainingState:
         self.executor, self.communicator = executor, executor.communicator
         self.source = self.compiler.model._source
         self.notes: dict[str, Any] = {}  # for each checkpoint, beside the model's options
+        self.take_notes(self.source.notes)
         self._steps = 0
         self.evaluations = 0  # since the step last ran
         self.position: Mapping[str, Any] | None = None  # from the last `fit`, or the last checkpoint loaded
@@ -202,7 +203,8 @@ class TrainingState:
             kept = {key: data for key, data in checkpoint.tensors.items() if key in types or key == RANDOM}
             return dataclasses.replace(checkpoint, tensors=tensors | kept)
 
-        return self.communicator.read_checkpoint(types, read_whole)
+        with held():  # the reader would report a handler's exception as damage to the file
+            return self.communicator.read_checkpoint(types, read_whole)
 
     def restore(self, checkpoint: Checkpoint) -> None:
         """Take the state of a checkpoint that `read` has returned."""
@@ -212,6 +214,8 @@ class TrainingState:
                 executor.machine.variables |= upload(executor.settings.device, {RANDOM: checkpoint.tensors[RANDOM]})
             set_weights(executor, checkpoint.tensors)
             self.steps, self.position = checkpoint.steps, copy.deepcopy(checkpoint.position)
-            self.notes |= {
-                name: x for name, x in checkpoint.notes.items() if name in (SCALE, SCALED_TYPES, CLASSES, BEST)
-            }
+            self.take_notes(checkpoint.notes, BEST)
+
+    def take_notes(self, notes: Mapping[str, Any], *others: str) -> None:
+        """Take over what a checkpoint knows of the data that its weights were trained on, and these other notes."""
+        self.notes |= {name: notes[name] for name in (SCALE, SCALED_TYPES, CLASSES, *others) if name in notes}
