@@ -29,7 +29,9 @@ def finetune(source, folder, output, samples=4000):
         return {name: gc.read_array(Path(folder, f"{part}-{kind}-ubyte.gz"))[:count] for name, kind in kinds.items()}
 
     step = gc.compile(gc.load(net, dims={"N": 32}), train=gc.Train(optimizer=gc.AdamW(1e-3), freeze=FROZEN))
-    history = gc.fit(step, data("train", samples), epochs=2, evaluate=data("t10k", samples // 4))
+    history = gc.fit(
+        step, data("train", samples), epochs=2, evaluate=data("t10k", samples // 4), scale={"image": 1 / 255}
+    )
     gc.export(step.model(), output)
     return step, history
 

@@ -8,7 +8,7 @@ import os
 import signal
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from types import FrameType
 from typing import Any
 
@@ -23,6 +23,21 @@ def _is_main_thread() -> bool:
     return threading.get_ident() == threading.main_thread().ident
 
 
+def _replace(numbers: Iterable[int], handler: Handler, previous: dict[int, Any]) -> None:
+    _replaced.append(previous)
+    for number in numbers:
+        if (earlier := _signal.getsignal(number)) is not None:  # Python cannot put back one that C code set
+            previous[number] = earlier
+            _signal.signal(number, handler)
+
+
+def _put_back(handler: Handler, previous: dict[int, Any]) -> None:
+    _replaced[:] = [each for each in _replaced if each is not previous]
+    for number, earlier in previous.items():
+        if _signal.getsignal(number) is handler:  # else the block has set one of its own
+            _signal.signal(number, earlier)
+
+
 @contextmanager
 def handled(numbers: Iterable[int], handler: Handler) -> Iterator[dict[int, Any]]:
     """Give these signals to `handler` during the block, and yield the handlers that it replaces.
@@ -33,18 +48,11 @@ def handled(numbers: Iterable[int], handler: Handler) -> Iterator[dict[int, Any]
     if not _is_main_thread():
         yield previous
         return
-    _replaced.append(previous)
     try:
-        for number in numbers:
-            if (earlier := _signal.getsignal(number)) is not None:  # Python cannot put back one that C code set
-                previous[number] = earlier
-                _signal.signal(number, handler)
+        _replace(numbers, handler, previous)
         yield previous
     finally:
-        _replaced[:] = [each for each in _replaced if each is not previous]
-        for number, earlier in previous.items():
-            if _signal.getsignal(number) is handler:  # else the block has set one of its own
-                _signal.signal(number, earlier)
+        _put_back(handler, previous)
 
 
 class _Hold:
@@ -53,16 +61,30 @@ class _Hold:
     current: _Hold | None = None
 
     def __init__(self) -> None:
-        numbers = itertools.compress(NUMBERS, map(callable, map(_signal.getsignal, NUMBERS)))
-        self.handlers: dict[int, Handler] = {number: _signal.getsignal(number) for number in numbers}
-        self.is_closed = False
+        self.is_closed, self._outer = False, _Hold.current
+        self._handlers: dict[int, Handler] = {}
         self._arrived: list[tuple[int, FrameType | None]] = []
+
+    def __enter__(self) -> None:
+        try:
+            _replace(itertools.compress(NUMBERS, map(callable, map(_signal.getsignal, NUMBERS))), self, self._handlers)
+            _Hold.current, self.is_closed = self, True
+        except BaseException:  # a handler has raised before all were replaced
+            self.__exit__()
+            raise
+
+    def __exit__(self, *error: object) -> None:
+        try:
+            _Hold.current = self._outer
+            _put_back(self, self._handlers)
+        finally:
+            self.open()
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
         if self.is_closed:
             self._arrived.append((number, frame))
         else:
-            self.handlers[number](number, frame)
+            self._handlers[number](number, frame)
 
     def open(self) -> None:
         """Run the handler of each signal that has arrived, even after one of them has raised."""
@@ -73,21 +95,10 @@ class _Hold:
                     calls.callback(self, *self._arrived.pop())
 
 
-@contextmanager
-def held() -> Iterator[None]:
+def held() -> AbstractContextManager[None]:
     """Make every Python signal handler wait for the end of the block, Ctrl-C's included."""
-    outer = _Hold.current
-    if not _is_main_thread() or (outer and outer.is_closed):
-        yield
-        return
-    hold = _Hold()
-    try:
-        with handled(hold.handlers, hold):
-            _Hold.current, hold.is_closed = hold, True
-            yield
-    finally:
-        _Hold.current = outer
-        hold.open()
+    is_held = _Hold.current is not None and _Hold.current.is_closed
+    return nullcontext() if is_held or not _is_main_thread() else _Hold()
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 from types import SimpleNamespace
 
 import pytest
@@ -14,6 +15,7 @@ Pipeline.verify_each = True
 # The idle threads of PyTorch and of NumPy would spin on the other workers' cores.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts a background job with Ctrl-C ignored
 settings.register_profile(
     "seeded",
     derandomize=True,

@@ -97,8 +97,8 @@ def cross_entropy(
 
 
 def _require_classes_last(x: Value, label: Value) -> None:
-    """Refuse the default axis for scores whose classes may well be on axis 1, where the labels would fit either."""
-    if x.rank < 3 or not (label.dtype.is_float or len(set(x.shape[1:])) == 1):
+    """Refuse the default axis for scores whose classes may well be on axis 1, since dense labels fit either."""
+    if x.rank < 3 or not label.dtype.is_float:
         return
     maker = x.node
     while maker.op.elementwise and maker.inputs:

@@ -87,7 +87,7 @@ class Iterated(Batches):
         require(
             epochs <= 1 or not isinstance(batches, Iterator), "an iterator gives one epoch: pass a list or a loader"
         )
-        self.batches, self.repeats = batches, isinstance(batches, list | tuple)
+        self.batches, self.repeats = batches, type(batches) in (list, tuple)
         try:
             self.size = len(batches) if isinstance(batches, Sized) else None
         except TypeError:  # a loader over a stream

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -25,7 +26,7 @@ class _Formula:
     count: int
     factors: tuple[Node, ...] = ()
     nodes: tuple[Node, ...] = ()  # all that the factors need, in order
-    constants: Mapping[Node, Array] = field(default_factory=dict)  # the weights and the defaults among those
+    constants: Mapping[Node, Array] = field(default_factory=dict)  # of those with no operands; an input's default
 
     def value(self, batch: Mapping[str, Array]) -> float:
         values = dict(self.constants)
@@ -35,7 +36,7 @@ class _Formula:
                 values[node] = np.asarray(batch[op.key], node.type.dtype.numpy).reshape(static(node.type.shape))
             elif node not in values:
                 values[node] = np.asarray(op.evaluate(*(values[x] for x in node.inputs)), node.type.dtype.numpy)
-        return self.count * float(np.prod([values[x].item() for x in self.factors]))
+        return self.count * math.prod(float(values[x].item()) for x in self.factors)
 
 
 class LossWeights:
@@ -49,7 +50,7 @@ class LossWeights:
 
     def of(self, batch: Mapping[str, Array]) -> float | None:
         """Return the divisor of this batch's loss, or None if the loss is a sum."""
-        shapes = tuple((name, np.shape(x)) for name, x in batch.items() if name in self.compiler.inputs)
+        shapes = tuple((name, x.shape) for name, x in batch.items() if name in self.compiler.inputs)
         if shapes not in self._formulas:
             feeds = shape_labels(self._train, self.compiler, dict(batch))
             sizes = self.compiler.first_sizes | sizes_of(feeds, self.compiler.inputs)
@@ -76,6 +77,8 @@ def _formula(graph: Graph, sizes: Mapping[str, int], is_sum: bool) -> _Formula |
         bound[node] = Node(op.bind(sizes), tuple(bound[x] for x in node.inputs), node.type.bind(sizes))
         if isinstance(op, Input | Variable | Weight) and op.key in graph.weights:
             constants[bound[node]] = graph.weights[op.key].load()
+        elif not node.inputs and not isinstance(op, Input):
+            constants[bound[node]] = np.asarray(bound[node].op.evaluate(), node.type.dtype.numpy)
     count = bind_dim(divisor.count, sizes)
     if not isinstance(count, int):  # only the run tells a size
         return rows

@@ -19,7 +19,7 @@ from graphc.driver.compiling.train import LOSS
 from graphc.driver.step import Step, state_of
 from graphc.files import PathLike, reading, write_text
 from graphc.frontend.library.losses import LABEL, BinaryCrossEntropy, BuiltInLoss, CrossEntropy
-from graphc.ir import Array, DType
+from graphc.ir import Array
 from graphc.passes.train.accumulate import ENDS_GROUP
 from graphc.training.loss_weights import LossWeights
 
@@ -98,7 +98,9 @@ class Scorer:
                 self._weights[trains] = LossWeights(step.train, compiler)
             divisor = self._weights[trains].of(batch)
             tally.is_sum, tally.scored = divisor is None, 1 if divisor is None else divisor
-            tally.loss = float(results[LOSS].mean()) * tally.scored if tally.scored else 0.0
+            tally.loss = (
+                float(value.mean() if (value := results[LOSS]).ndim else value) * tally.scored if tally.scored else 0.0
+            )
         return tally
 
 
@@ -110,7 +112,7 @@ def _hits(loss: BuiltInLoss, scores: Array, label: Array) -> tuple[int, int]:
     """Count the right predictions, and all that count."""
     if not isinstance(loss, CrossEntropy):
         return int(np.count_nonzero((scores.ravel() > 0) == (label.ravel() > 0.5))), scores.size
-    is_dense = DType.of(label).is_float
+    is_dense = label.dtype.kind not in "iub"
     truth = (label.argmax(loss.axis) if is_dense else label).ravel()
     counts = np.full(truth.shape, True) if is_dense else truth != loss.ignore_index
     return int(np.count_nonzero((scores.argmax(loss.axis).ravel() == truth) & counts)), int(counts.sum())

@@ -21,9 +21,10 @@ from graphc.driver.running.non_finite import Cause, first_non_finite
 from graphc.driver.state.per_parameter import with_own_counts
 from graphc.driver.step import Step, rates_of, state_of, updates_of_group
 from graphc.errors import GraphcError
-from graphc.ir import Array, Lazy, TensorType
+from graphc.ir import Array, Lazy, static
 from graphc.ops.opaque import Opaque
 from graphc.passes.train.accumulate import ENDS_GROUP
+from graphc.runtime.memory import Slot
 from graphc.signals import held
 from graphc.training.batches import Batch
 from graphc.training.position import Position
@@ -42,17 +43,22 @@ class _Stored:
         self._file: IO[bytes] = tempfile.TemporaryFile()  # noqa: SIM115
         self.size = 0
 
-    def add(self, type: TensorType, pieces: Iterable[Any]) -> Lazy:
-        """Write one tensor's bytes, and return the way to read it back."""
-        start, self.size = self.size, self.size + type.nbytes
+    def add(self, dtype: np.dtype, shape: tuple[int, ...], pieces: Iterable[Any]) -> Callable[[], Array]:
+        """Write one tensor's bytes, and return the function that reads it back."""
+        start, size = self.size, dtype.itemsize * math.prod(shape)
+        self.size += size
         self._file.writelines(pieces)
         self._file.flush()
 
         def load() -> Array:
             self._file.seek(start)
-            return np.frombuffer(self._file.read(type.nbytes), type.dtype.numpy).reshape(list(map(int, type.shape)))
+            return np.frombuffer(self._file.read(size), dtype).reshape(shape)
 
-        return Lazy(type, load)
+        return load
+
+    def add_variable(self, slot: Slot) -> Lazy:
+        type = slot.type
+        return Lazy(type, self.add(type.dtype.numpy, static(type.shape), slot.contents().byte_pieces()))
 
     def close(self) -> None:
         with contextlib.suppress(OSError):  # it flushes what a full disk did not take
@@ -62,7 +68,7 @@ class _Stored:
 class _Done(NamedTuple):
     """A step since the copy."""
 
-    batch: Mapping[str, Lazy] | None  # None if the data gives it again
+    batch: Mapping[str, Callable[[], Array]] | None  # None if the data gives it again
     options: Batch  # its rates, and whether it ended a group
     loss: float
     position: Position  # after it
@@ -113,7 +119,7 @@ class Replay:
             try:
                 self._file = _Stored()
                 slots = self.state.executor.machine.variables
-                self._copy = {key: self._file.add(x.type, x.contents().byte_pieces()) for key, x in slots.items()}
+                self._copy = {key: self._file.add_variable(x) for key, x in slots.items()}
             except OSError:  # a full disk is no reason to stop training
                 self.close()
         cost = time.perf_counter() - start
@@ -126,11 +132,12 @@ class Replay:
         logged, start = None, time.perf_counter()
         if not self._again:
             self._logged += sum(x.nbytes for x in batch.values())
-            if self._logged > LOGGED_BYTES or not self._can_afford(start):
+            has_objects = any(x.dtype.hasobject for x in batch.values())
+            if self._logged > LOGGED_BYTES or has_objects or not self._can_afford(start):
                 return
             try:
-                logged = {name: self._file.add(x.type, x.byte_pieces()) for name, x in _tensors(batch).items()}
-            except (OSError, GraphcError):  # the disk is full, or the batch holds strings
+                logged = {name: self._file.add(x.dtype, x.shape, [x.tobytes()]) for name, x in batch.items()}
+            except OSError:  # the disk is full
                 return
             self._spent += time.perf_counter() - start
         self._done.append(_Done(logged, self._options(batch), _size_of(loss), position.copy()))
@@ -165,7 +172,7 @@ class Replay:
         """Yield those of each step since the copy."""
         fresh = self._again(self._position.offset) if self._again else iter(())
         for done in self._done:
-            batch = next(fresh)[0] if done.batch is None else {name: x.load() for name, x in done.batch.items()}
+            batch = next(fresh)[0] if done.batch is None else {name: load() for name, load in done.batch.items()}
             yield batch | done.options
 
     def _go_to(self, count: int) -> str | None:
@@ -210,8 +217,4 @@ class Replay:
 
 
 def _size_of(loss: Array) -> float:
-    return abs(float(loss.mean()))
-
-
-def _tensors(batch: Batch) -> dict[str, Lazy]:
-    return {name: Lazy.of(x) for name, x in batch.items()}
+    return abs(float(loss.mean() if loss.ndim else loss))

@@ -194,7 +194,7 @@ class Run:
                     results = run()
                     figures = self._count(batches, batch, offset, results)
                 figures.measured = self.scorer.measured(batch, results)
-                if np.isfinite(results[LOSS]).all():
+                if not self.lost_in_a_row:
                     position.tally.add_measured(figures.measured)
                 self.replay.note(batch, results[LOSS], position)
                 if self.callbacks:

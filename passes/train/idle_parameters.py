@@ -8,6 +8,7 @@ from graphc.ir import Assign, Emitter, Graph, Node, Value, ancestors
 from graphc.ops.gradient_marks import ScaleGradient, StopGradient
 from graphc.passes.registry import register_pass
 from graphc.passes.rewrite import PassLog
+from graphc.passes.train.autodiff import loss_output
 
 IDLE = "graphc.idle"  # in a graph's metadata: the parameters that its loss does not depend on, as a JSON list
 
@@ -22,10 +23,11 @@ def keep_idle_parameters(graph: Graph, log: PassLog, loss: str = "loss") -> Grap
     def gradient_reaches(node: Node) -> list[Node]:
         return [] if isinstance(node.op, Assign | StopGradient) else [x for x in node.reads if x.type.dtype.is_float]
 
-    trained = {graph.versions.get(node) for node in ancestors([graph.outputs[loss]], gradient_reaches)}
+    result = loss_output(graph, loss)
+    trained = {graph.versions.get(node) for node in ancestors([result], gradient_reaches)}
     idle = [key for key in graph.trainable if key not in trained]
     emitter = Emitter.extending(graph)
-    emitter.origin, total = graph.outputs[loss].origin, Value(emitter, graph.outputs[loss])
+    emitter.origin, total = result.origin, Value(emitter, result)
     for key in idle:
         first = ScaleGradient()(Value(emitter, graph.variables[key]).reshape(-1)[:1].sum(), 0)
         total = total + (first - StopGradient()(first)).astype(total.dtype)

@@ -109,7 +109,7 @@ def test_a_checkpoint_whose_floats_are_called_integers(folder):
     step = gc.compile(load_text(folder, f"{HEAD} {{ return linear(x, 2) }}"), "cpu", train=gc.Train())
     step.save_checkpoint("ck")
     (folder / "ck2").write_bytes((folder / "ck").read_bytes().replace(b"F32", b"I32", 1))
-    with pytest.raises(gc.GraphcError, match="ck2 is damaged"):
+    with pytest.raises(gc.GraphcError, match=r"ck2, .* has integers for float weights: linear_0\.bias"):
         step.load_checkpoint("ck2")
 
 

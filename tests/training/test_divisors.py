@@ -181,7 +181,6 @@ def convolved(b, channels):
     ("model", "loss", "message"),
     [
         (lambda b: convolved(b, 3), gc.CrossEntropy(dense=True), "on which axis(.|\n)*axis=1"),
-        (lambda b: convolved(b, 4), gc.CrossEntropy(), "on which axis"),
         (lambda b: nn.conv1d(b.input("x", gc.f32["N", 2, 7]), 3, 1), gc.CrossEntropy(dense=True), "on which axis"),
         (lambda b: convolved(b, 1), gc.CrossEntropy(axis=1), "over one class"),
         (
