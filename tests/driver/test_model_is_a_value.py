@@ -172,3 +172,16 @@ def test_a_model_inside_another_keeps_its_own_draws():
     inner = gc.load(lambda b: rows(b) * np.random.rand(4))
     outer = gc.load(lambda b: inner.apply(rows(b))["output"] + np.random.rand(4))
     np.testing.assert_array_equal(computed(outer, training=True), computed(outer))
+
+
+def test_plans_with_large_tables_of_their_own_are_few(monkeypatch):
+    def net(b):
+        x = b.input("x", gc.f32["T"])
+        return x + gc.nn.tensor(np.arange(int(x.shape[0]) * 64.0).reshape(-1, 64)).sum(1)
+
+    monkeypatch.setattr("graphc.driver.compiling.plan_cache.BYTES_A_PLAN", 128)
+    program = gc.compile(gc.load(net, {"T": 1}), "cpu", kernels="stock")
+    for length in range(10, 16):
+        assert program.run({"x": np.zeros(length)})["output"][-1] == np.arange(64 * length)[-64:].sum()
+    plans = program._executor.plans._plans
+    assert [bool(plans.exact(((length,), ()))) for length in range(10, 16)] == [False] * 4 + [True] * 2

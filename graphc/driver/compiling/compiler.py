@@ -63,6 +63,7 @@ class Compiler:
         self._plans = PlanCache(KEPT_PLANS)
         self._stages: LRUCache[tuple[int, ...] | None, Stages | None] = LRUCache(KEPT_STAGED)
         self._written: frozenset[str] = frozenset()  # the keys that the graph of some size writes
+        self._own_bytes = 0  # of the constants that only the trace of the latest sizes has
         self._first_trace = traces.at(self.first_sizes)
         self.graph = self._optimized(self._first_trace, self._pipeline)
         self.fixed_sizes = {name: n for name, n in self.first_sizes.items() if name not in self.graph.dim_names}
@@ -94,6 +95,7 @@ class Compiler:
 
     def _graph_at(self, sizes: Sizes, pipeline: Pipeline) -> Graph:
         trace = self._first_trace if sizes == self.first_sizes else self.traces.at(sizes)
+        self._own_bytes = sum(x.type.nbytes for key, x in trace.weights.items() if key not in self._first_trace.weights)
         return (self.graph if trace is self._first_trace else self._optimized(trace, pipeline)).bind(sizes)
 
     def graph_at(self, sizes: Sizes) -> Graph:
@@ -151,11 +153,11 @@ class Compiler:
         """Return the plan for exactly these sizes."""
         sizes = self.first_sizes | dict(sizes or {})
         key = (tuple(sizes.values()), rows)
-        if key not in self._plans.exact:
-            plan = self.make_plan(sizes, self.options.budget_bytes, None if self._plans.exact else self._pipeline, rows)
-            check_budget(plan, self.options.memory_budget, sizes)
-            self._plans.exact[key] = plan
-        return self._plans.exact[key]
+        if plan := self._plans.exact(key):
+            return plan
+        plan = self.make_plan(sizes, self.options.budget_bytes, None if self._plans.has_exact else self._pipeline, rows)
+        check_budget(plan, self.options.memory_budget, sizes)
+        return self._plans.keep(key, plan, self._own_bytes)
 
     @compiling()
     def make_plan(

@@ -12,17 +12,32 @@ from graphc.errors import UnknownSizeError
 from graphc.ir import Sizes
 from graphc.plan import Plan
 
+BYTES_A_PLAN = 512 << 10
+
 
 class PlanCache:
     """The plans of a whole model in one mode, or of one of its stages."""
 
     def __init__(self, most_exact: int) -> None:
-        self.exact: LRUCache[Hashable, Plan] = LRUCache(most_exact)
+        self._exact: LRUCache[Hashable, tuple[Plan, int]] = LRUCache(most_exact, getsizeof=lambda entry: entry[1])
         self._ranges: dict[Hashable, RangePlans | None] = {}
 
     @property
     def is_empty(self) -> bool:
-        return not self.exact and not any(self._ranges.values())
+        return not self._exact and not any(self._ranges.values())
+
+    @property
+    def has_exact(self) -> bool:
+        return bool(self._exact)
+
+    def exact(self, key: Hashable) -> Plan | None:
+        """Return the exact plan that was kept under this key, if it still is."""
+        return self._exact[key][0] if key in self._exact else None
+
+    def keep(self, key: Hashable, plan: Plan, own_bytes: int = 0) -> Plan:
+        """Keep an exact plan, and return it. One that keeps large constants of its own alive counts as several."""
+        self._exact[key] = plan, min(1 + own_bytes // BYTES_A_PLAN, int(self._exact.maxsize) // 2)
+        return plan
 
     def in_a_range(self, sizes: Sizes, lower: Callable[[], RangePlans], key: Hashable = ()) -> Selection | None:
         """Select the plan of a range that holds these sizes, or return None if they need an exact plan.

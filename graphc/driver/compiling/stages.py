@@ -44,9 +44,7 @@ class StagePlans:
 
     def plan(self, sizes: Sizes) -> Plan:
         key = tuple(sizes[name] for name in self.graph.dim_names)
-        if key not in self._plans.exact:
-            self._plans.exact[key] = self._plan_exactly(self.graph.bind(sizes))
-        return self._plans.exact[key]
+        return self._plans.exact(key) or self._plans.keep(key, self._plan_exactly(self.graph.bind(sizes)))
 
 
 class Stages:
