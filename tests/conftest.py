@@ -28,14 +28,15 @@ settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--peers", action="store_true", help="also run the tests that need PyTorch, downloads or data")
+    parser.addoption("--peers", action="store_true", help="also run long sweeps, and what needs PyTorch or a download")
     parser.addoption("--update-golden", action="store_true", help="rewrite the expected part of the golden files")
 
 
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("--peers"):
-        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("peers")])
-        items[:] = [item for item in items if not item.get_closest_marker("peers")]
+        left_out = {item for item in items if item.get_closest_marker("peers") or item.get_closest_marker("sweep")}
+        config.hook.pytest_deselected(items=list(left_out))
+        items[:] = [item for item in items if item not in left_out]
 
 
 def pytest_collection_finish():

@@ -55,6 +55,7 @@ def test_text_form_round_trips(example):
     assert format_graph(parse_graph(text), origins=True) == text
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", [pytest.param(x, marks=pytest.mark.peers) if x == "resnet50" else x for x in NAMES])
 def test_a_training_step_moves_each_parameter_as_in_float64(name, device):
     """The reference is the step with no optional pass, in the interpreter. Its own float32 shows what rounding does."""

@@ -60,6 +60,7 @@ def feeds_of(batch, length):
     return {name: normal(batch, length, WIDTH, seed=seed) for seed, name in enumerate("xy")}
 
 
+@pytest.mark.sweep
 @given(program=programs, sizes=sizes_in_one_range, trains=st.booleans(), target=st.sampled_from([None, "cuda"]))
 def test_random_programs_at_random_sizes_in_one_range(program, sizes, trains, target, device):
     model, train = model_of(program), gc.Train("loss", gc.SGD(lr=1.0)) if trains else None

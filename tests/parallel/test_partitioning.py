@@ -57,6 +57,7 @@ def check_against_one_process(model, train, mode, ranks, batch):
     return plans[0]
 
 
+@pytest.mark.sweep
 @settings(max_examples=settings().max_examples // 2)
 @given(st.integers(0, 10**6), st.sampled_from([2, 3, 4, 6]), st.sampled_from([12, 12, 12, 7, 2]))
 def test_random_splits_give_the_unsplit_step(seed, ranks, batch):

@@ -77,6 +77,7 @@ def test_programs_mean_what_they_say(program, outputs, cut, device):
         segments.SEGMENT_KERNELS = before
 
 
+@pytest.mark.sweep
 @given(program=programs)
 def test_training_steps_match_the_unoptimized_step(program, device):
     from graphc.driver.api import compiler_for
@@ -134,6 +135,7 @@ BETWEEN = {
 }
 
 
+@pytest.mark.sweep
 @given(stack=st.lists(layers, min_size=1, max_size=2), channels=st.sampled_from([1, 3, 6, 12, 16, 32]))
 def test_folding_and_layouts_keep_convolutions_right(stack, channels, device):
     def net(b):

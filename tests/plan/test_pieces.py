@@ -85,6 +85,7 @@ def smallest_plan(name, batch, train=TRAIN, threads=2, disable=()):
     return compiler_for(model, "cpu", disable, train=train, threads=threads).make_plan({"N": batch}, budget=0)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("name", "batch", "mib"),
     [("bn_convnet", 16, 30), ("bn_convnet", 1000, 412), ("fashion", 1000, 114), ("resnet9", 16, 167)],

@@ -217,7 +217,7 @@ def signal_at(line, number):
         sys.settrace(None)
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.sweep) for seed in range(1, 8))])
 def test_signals_and_bad_batches_at_random_points_end_in_the_state_of_an_unbroken_run(seed, monkeypatch):
     def interrupt(number, frame):
         raise Interrupted
