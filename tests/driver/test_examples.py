@@ -28,6 +28,7 @@ def example(request):
     return model, feeds, interpret(model._weighted(model._inference.first).bind({"N": 2}), feeds)[0]
 
 
+@pytest.mark.sweep
 def test_tuned_path(example, device):
     model, feeds, expected = example
     assert_close(gc.compile(model, device=device).run(feeds), expected)

@@ -56,6 +56,7 @@ def model_of(name, shape=("N", 3, "H", "W"), dims=None):
     return gc.load(lambda b: FORMS[name](b.input("x", gc.f32[shape]) * b.param("w", gc.f32[()], 1.0)), dims)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("train", [None, TRAIN], ids=["inference", "training"])
 @pytest.mark.parametrize("name", FORMS)
 def test_one_program_and_one_file_serve_every_size(name, train, folder, device):

@@ -14,6 +14,7 @@ MUTATING = [name for name, module in TARGETS.items() if module in ("texts", "mod
 FEWER_SEEDS = {"onnx": {"official": False}, "compiled": {"count": 3}}
 
 
+@pytest.mark.sweep
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("name", MUTATING)
 def test_the_first_mutations(name, folder):

@@ -94,6 +94,7 @@ def test_the_smallest_budgets_of_the_first_release_are_met(name, batch, mib):
     assert Report.of(smallest_plan(name, batch, gc.Train(optimizer=gc.SGD()), threads=64)).total_bytes <= mib << 20
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("train", "disable"), [(None, ["select-algorithms"]), (TRAIN, [])], ids=["inference", "training"]
 )
