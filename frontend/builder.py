@@ -92,7 +92,7 @@ class Builder(Emitter):
         self.custom_ops: list[str] = []  # the libraries of the imported models
         self.layers_of_weights: dict[str, str] = {}  # for the keys that an exporter made up
         self.ties: dict[str, str] = {}  # the key of the variable that each further name of a tied weight stands for
-        self.folded_tables: set[str] = set()  # the keys of constants that an exporter computed
+        self.folded_tables: set[str] = set()  # the keys of an ONNX file's tensors that are not trained
         self.undecided: dict[str, str] = {}  # the keys that an ONNX file leaves open to be parameters or not, and why
         self.found_dims: list[str] = []  # the named dimensions that depend on the data
         self.stand_ins: dict[str, Value] | None = None  # the inputs of a model that is being included

@@ -17,11 +17,17 @@ import numpy as np
 
 from graphc.errors import Location
 from graphc.frontend.builder import frame_location
-from graphc.frontend.python_state import generator_state, is_global_generator, rewind, summary
+from graphc.frontend.python_state import (
+    NUMPYS_GENERATOR,
+    PYTHONS_GENERATOR,
+    generator_state,
+    is_global_generator,
+    rewind,
+    summary,
+)
 
 # Their own draws and timings never reach a model's result.
 _BYSTANDERS = {*sys.stdlib_module_names, "graphc", "torch", "sympy", "mpmath", "numpy"}
-_PYTHONS, _NUMPYS = vars(random)["_inst"], vars(np.random.mtrand)["_rand"]
 _CLOCKS = ("time", "monotonic", "perf_counter", "process_time", "thread_time")
 
 
@@ -59,8 +65,8 @@ class Generators:
     """Copies of the generators behind `random` and `np.random`, as they are now."""
 
     def __init__(self) -> None:
-        self._python = copy.deepcopy(_PYTHONS)
-        self._numpy = copy.deepcopy(_NUMPYS)
+        self._python = copy.deepcopy(PYTHONS_GENERATOR)
+        self._numpy = copy.deepcopy(NUMPYS_GENERATOR)
 
     def run(self, call: OutsideCall) -> Any:
         """Make one of the `DRAWS` from the copies."""
@@ -71,7 +77,7 @@ class Generators:
 
     def put_back(self) -> list[str]:
         """Set the global generators to the copies' states, and return the names of those that had moved."""
-        pairs = {"random": (_PYTHONS, self._python), "np.random": (_NUMPYS, self._numpy)}
+        pairs = {"random": (PYTHONS_GENERATOR, self._python), "np.random": (NUMPYS_GENERATOR, self._numpy)}
         moved = {name: pair for name, pair in pairs.items() if summary(pair[0]) != summary(pair[1])}
         for generator, saved in moved.values():
             rewind(generator, generator_state(saved))

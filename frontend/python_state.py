@@ -22,6 +22,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
+PYTHONS_GENERATOR, NUMPYS_GENERATOR = vars(random)["_inst"], vars(np.random.mtrand)["_rand"]
 LARGE_BYTES = 16 << 20  # an array above this size is likely a data set
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, range, enum.Enum, np.generic, np.dtype)
 _CONTAINERS = (OrderedDict, dict, list, deque, set)
@@ -206,7 +207,7 @@ def summary(x: Any) -> object:
 
 def is_global_generator(x: object) -> bool:
     """Whether `x` is behind the functions of `random` or `np.random`, which all threads draw from."""
-    return x is vars(random)["_inst"] or x is vars(np.random.mtrand)["_rand"]
+    return x is PYTHONS_GENERATOR or x is NUMPYS_GENERATOR
 
 
 class Reached(NamedTuple):
@@ -303,11 +304,6 @@ class PythonState:
         for function, misses in self._caches:
             if function.cache_info().misses != misses:
                 function.cache_clear()
-
-    def changed_since(self, first: Mapping[str, object], exempt: Collection[str]) -> list[str]:
-        """Return the shared paths whose summaries are no longer those in `first`."""
-        now = self.shared_summaries()
-        return [path for path in {**first, **now} if first.get(path) != now.get(path) and path not in exempt]
 
     def shared_summaries(self) -> dict[str, object]:
         return {path: self.summaries[path] for path in self.shared}

@@ -17,7 +17,7 @@ from graphc.frontend.builder import Builder, NotOneModelError
 from graphc.frontend.library.registry import tracing
 from graphc.frontend.outside_calls import DRAWS, Generators, OutsideCall, intercepting
 from graphc.frontend.python_state import GENERATORS, LARGE_BYTES, PythonState, is_a, summary
-from graphc.frontend.snapshot import TRACING_LOCK, Snapshot, changed_error
+from graphc.frontend.snapshot import TRACING_LOCK, Snapshot, refuse_changes
 from graphc.ir import Value
 from graphc.ir.printer import format_graph
 
@@ -86,8 +86,7 @@ class Repeatable:
     def _trace_copy(self, first: _FirstTrace, b: Builder, given: Values) -> dict[str, Value]:
         snapshot = Snapshot(self._function, _shared, self._state(self._function).shared.values())
         before = self._state(snapshot.value)
-        if paths := before.changed_since(first.shared, first.changed):
-            raise changed_error(paths)
+        refuse_changes(first.shared, before.shared_summaries(), first.changed)
         try:
             outputs, draws = self._trace(snapshot.value, b, given, before, copy.deepcopy(first.generators).run)
             for draw, expected in zip(draws, itertools.chain(first.draws, itertools.repeat(None)), strict=False):

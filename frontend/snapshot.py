@@ -9,7 +9,7 @@ import threading
 import types
 import warnings
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -108,8 +108,9 @@ def _shallow_copy(x: Any) -> Any:
     return copy.copy(x)
 
 
-def changed_error(paths: Sequence[str]) -> NotOneModelError:
-    """Return the error for a new trace of code that reads globals or class attributes which have changed."""
-    note = "keep the value in an attribute or an argument, of which the model has a copy; or make the model again"
-    message = f"this mode or size needs a new trace, but {listing(paths, 3)} changed after the model was made"
-    return NotOneModelError(message, notes=[note])
+def refuse_changes(first: Mapping[str, object], now: Mapping[str, object], exempt: Collection[str]) -> None:
+    """Refuse a new trace if the globals or class attributes that its code reads have other summaries than at first."""
+    if paths := [path for path in {**first, **now} if first.get(path) != now.get(path) and path not in exempt]:
+        note = "keep the value in an attribute or an argument, of which the model has a copy; or make the model again"
+        message = f"this mode or size needs a new trace, but {listing(paths, 3)} changed after the model was made"
+        raise NotOneModelError(message, notes=[note])

@@ -189,8 +189,8 @@ def as_text(field: str | bytes) -> str:
     return field.decode(errors="replace") if isinstance(field, bytes) else field
 
 
-def properties(model: onnx.ModelProto) -> dict[str, str]:
-    return {as_text(entry.key): as_text(entry.value) for entry in model.metadata_props}
+def properties(owner: onnx.ModelProto | onnx.GraphProto) -> dict[str, str]:
+    return {as_text(entry.key): as_text(entry.value) for entry in owner.metadata_props}
 
 
 def _external_file(tensor: onnx.TensorProto, path: PathLike) -> Path | None:

@@ -9,6 +9,7 @@ from typing import Literal, get_args
 
 import onnx
 
+from graphc.backend.onnx_files import properties
 from graphc.ir import Constant, Graph, Lazy, Node, Variable, Weight, ancestors
 from graphc.ops.elementwise import Add, Cast, Div, Mul, Neg, Sub
 from graphc.ops.normalization import BatchNorm
@@ -22,7 +23,7 @@ KINDS_PROPERTY = "pkg.graphc.kinds"  # of the graph: the model's own properties 
 
 def recorded_kinds(graph: onnx.GraphProto) -> dict[str, Kind]:
     """Return the kind of each initializer that the graph has a record of."""
-    names = json.loads(next((entry.value for entry in graph.metadata_props if entry.key == KINDS_PROPERTY), "{}"))
+    names = json.loads(properties(graph).get(KINDS_PROPERTY, "{}"))
     return {name: kind for kind in get_args(Kind) for name in names.get(kind, ())}
 
 

@@ -202,9 +202,7 @@ class Value:
         """Tells whether this tensor's 16-bit floats may not hold a factor or a divisor, which then stays in f32."""
         if not self.dtype.is_float or self.dtype.accumulator is self.dtype:
             return False
-        with np.errstate(over="ignore"):
-            is_rounded = isinstance(number, int | float) and float(np.array(number).astype(self.dtype.numpy)) != number
-        return is_rounded or isinstance(number, Sym)
+        return isinstance(number, int | float | Sym) and not self.dtype.holds(number)
 
     def __truediv__(self, other: Operand) -> Value:
         """Integers are divided as floats: of the other operand's type, or else f32."""

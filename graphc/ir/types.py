@@ -71,6 +71,11 @@ class DType(enum.Enum):
             return self
         return DType.f32 if self.is_float else DType.i32
 
+    def holds(self, number: object) -> builtins.bool:
+        """Say whether this is a Python number that this type of float holds exactly."""
+        with np.errstate(over="ignore"):
+            return isinstance(number, int | float) and float(np.array(float(number)).astype(self.numpy)) == number
+
     @staticmethod
     def of(array: Array) -> DType:
         """The array's own type."""

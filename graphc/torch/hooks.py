@@ -13,7 +13,7 @@ from graphc.torch.gradients import steps_before
 from graphc.torch.nodes import place
 
 NO_PYTHON = "graphc calls no Python in a step"
-_FOR_ALL_MODULES = vars(torch.nn.modules.module)
+FOR_ALL_MODULES = vars(torch.nn.modules.module)
 
 
 def backward_hooks(module: torch.nn.Module) -> list[Problem]:
@@ -21,7 +21,7 @@ def backward_hooks(module: torch.nn.Module) -> list[Problem]:
     places = [
         key or type(module).__name__ for key, x in module.named_modules() if x._backward_hooks or x._backward_pre_hooks
     ]
-    if _FOR_ALL_MODULES["_global_backward_hooks"] or _FOR_ALL_MODULES["_global_backward_pre_hooks"]:
+    if FOR_ALL_MODULES["_global_backward_hooks"] or FOR_ALL_MODULES["_global_backward_pre_hooks"]:
         places.append("all modules")
     problems = [Problem("a module's backward hook", NO_PYTHON, Origin(None, each)) for each in places]
     with torch.inference_mode(False), torch.enable_grad():

@@ -7,8 +7,6 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from graphc.errors import require
 from graphc.frontend.library import functions
 from graphc.ir import Value, boolean, i32, product
@@ -195,8 +193,7 @@ def _factors(c: Call, a: Any, b: Any) -> tuple[Value, Value]:
     def fits(x: Any) -> bool:
         if isinstance(x, Value):
             return x.rank > 0 or x.dtype is c.dtype
-        with np.errstate(over="ignore"):
-            return isinstance(x, int | float) and float(np.array(float(x)).astype(c.dtype.numpy)) == x
+        return c.dtype.holds(x)
 
     if not c.dtype.is_float or (fits(a) and fits(b)):
         return _number(c, a), _number(c, b)

@@ -14,8 +14,8 @@ import torch
 from graphc.errors import require
 from graphc.frontend.outside_calls import Generators
 from graphc.frontend.python_state import LARGE_BYTES, PythonState, is_a, summary
-from graphc.frontend.snapshot import Snapshot, changed_error
-from graphc.torch.hooks import backward_hooks
+from graphc.frontend.snapshot import Snapshot, refuse_changes
+from graphc.torch.hooks import FOR_ALL_MODULES, backward_hooks
 from graphc.torch.inputs import Tensors
 from graphc.torch.nodes import NUMBERS
 from graphc.torch.tensors import DTYPES, as_tensor, shared_array
@@ -23,7 +23,6 @@ from graphc.torch.tensors import DTYPES, as_tensor, shared_array
 # A module may refer to these, as through a trainer. They are large, and are neither copied nor looked into.
 _SURROUNDINGS = (torch.utils.data.Dataset, torch.utils.data.DataLoader, torch.optim.Optimizer, torch.fx.Graph)
 _MODULE_NAMES = ("forward", "train", "training", "_modules", "_parameters", "_buffers")  # that PyTorch itself uses
-_FOR_ALL_MODULES = vars(torch.nn.modules.module)
 
 
 def state_of(module: torch.nn.Module) -> Tensors:
@@ -104,7 +103,7 @@ class PrivateModule:
     @contextlib.contextmanager
     def copy(self) -> Iterator[tuple[torch.nn.Module, dict[str, Any]]]:
         """Give a new copy of the module and its arguments. What it does to the user's globals is undone afterwards."""
-        hooks = _FOR_ALL_MODULES["_global_forward_hooks"] or _FOR_ALL_MODULES["_global_forward_pre_hooks"]
+        hooks = FOR_ALL_MODULES["_global_forward_hooks"] or FOR_ALL_MODULES["_global_forward_pre_hooks"]
         require(not hooks, "a forward hook for all modules is registered: remove it, or register it on the module")
         weights = {id(x) for x in state_of(self.module).values()}
 
@@ -116,8 +115,7 @@ class PrivateModule:
         module, arguments = snapshot.value
         before = python_state(module, arguments)
         now = _shared_summaries(before)
-        if paths := [k for k in now | self._shared if now.get(k) != self._shared.get(k) and k not in self._exempt]:
-            raise changed_error(paths)
+        refuse_changes(self._shared, now, self._exempt)
         arrays = [shared_array(x) if is_a(x, torch.Tensor) else x for x in before.shared.values() if _is_small_table(x)]
         saved = [(x, x.copy()) for x in arrays]  # a trace makes some writes for real
         try:

@@ -88,9 +88,9 @@ class Scorer:
     def tally(self, batch: Mapping[str, Array], results: Mapping[str, Array], trains: bool) -> Tally:
         """Return the sums of graphc's own figures."""
         step, loss, tally = self._step, self._step.train.loss, Tally(samples=_rows(batch))
-        has_labels = isinstance(loss, BinaryCrossEntropy | CrossEntropy) and LABEL in batch
-        if has_labels and isinstance(loss, BuiltInLoss) and (scores := _scores(step, loss, results)) is not None:
-            tally.correct, tally.judged = _hits(loss, scores, batch[LABEL])
+        if isinstance(loss, BinaryCrossEntropy | CrossEntropy) and LABEL in batch:
+            scores = _scores(step, loss, results)
+            tally.correct, tally.judged = (0, 0) if scores is None else _hits(loss, scores, batch[LABEL])
         if LOSS in results:
             if trains not in self._weights:
                 state = state_of(step)
