@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, cast
@@ -25,12 +25,15 @@ from graphc.runtime.bindings import Bindings
 from graphc.runtime.calls import Addresses, CallTable, CpuCallTable
 from graphc.runtime.checks import IndexChecks, RefusedDataError
 from graphc.runtime.cuda.calls import GpuCallTable, Handles, handles_for
-from graphc.runtime.host import compiling, release_free_memory
+from graphc.runtime.cuda.gpu import gpu_at
+from graphc.runtime.cuda.stream import Stream
+from graphc.runtime.cuda.transfers import Transfers
+from graphc.runtime.host import compiling, release_free_memory, usable_cores
 from graphc.runtime.islands import IslandSession
 from graphc.runtime.libraries import libraries
 from graphc.runtime.memory import Block, Slot, map_table, upload
 from graphc.runtime.messages import Messages
-from graphc.runtime.sessions import open_segment
+from graphc.runtime.sessions import open_segment, without_waiting
 from graphc.runtime.settings import Device, Settings
 from graphc.runtime.world import world
 from graphc.signals import held, released
@@ -62,7 +65,9 @@ class Machine:
     def __init__(self, settings: Settings, stages: int = 1) -> None:
         self.settings = settings
         self._most_loaded = LOADED_PLANS + PLANS_OF_A_STAGE * (stages - 1)
-        self._messages = Messages(world()) if settings.among_ranks else None
+        self.stream = Stream(gpu_at(settings.device.index)) if settings.device.kind == "cuda" else None
+        self._transfers = self.stream and Transfers(self.stream, settings.threads or usable_cores())
+        self._messages = Messages(world(), self.stream) if settings.among_ranks else None
         self.skips_buckets = False  # in a run whose summed gradients nothing reads
         self.variables: dict[str, Slot] = {}
         self.weights: dict[str, Slot] = {}
@@ -149,21 +154,34 @@ class Machine:
     ) -> dict[str, Array]:
         bindings = loaded.bindings
         assert bindings
-        for name, slot in bindings.inputs.items():
-            slot.write(feeds[name])
+        send, receive = (self._transfers.send, self._transfers.receive) if self._transfers else (Slot.write, Slot.read)
         with self._running(), bindings.writing_outputs_apart() as apart:
+            for name, slot in bindings.inputs.items():
+                send(slot, feeds[name])
             if self._replays or meanwhile:
                 self._run_apart(loaded, bindings, meanwhile)
             else:
                 self._run_segments(loaded, bindings)
+            outputs = ((name, slot) for name, slot in bindings.outputs.items() if not name.startswith(CHECK))
+            results = {name: apart[name] if name in apart else receive(slot) for name, slot in outputs}
         self._check_indices(loaded, loaded.checks.after_run if checks else ())
-        outputs = ((name, slot) for name, slot in bindings.outputs.items() if not name.startswith(CHECK))
-        return {name: apart[name] if name in apart else slot.read() for name, slot in outputs}
+        return results
 
     @contextmanager
     def _running(self) -> Iterator[None]:
+        """Let the block run kernels, and word their failure. When it ends, the GPU has finished all of them."""
         try:
-            yield
+            if self.stream:
+                self.stream.gpu.make_current()
+            try:
+                yield
+            except BaseException:
+                if self._transfers:
+                    with suppress(GraphcError):  # the first failure says more
+                        self._transfers.finish()
+                raise
+            if self._transfers:
+                self._transfers.finish()
         except Exception as error:
             if self._messages:  # the other ranks are in the middle of this step
                 self._messages.world.fail(f"the model failed while running: {error}")
@@ -176,13 +194,13 @@ class Machine:
             loaded.checks.check_slot(loaded.checks.after_run[name], loaded.bindings.outputs[name])
 
     def _run_segments(self, loaded: _Loaded, bindings: Bindings, part: slice = ALL) -> None:
-        if self._handles:
-            self._handles.gpu.make_current()
+        if self.stream:  # this may be another thread
+            self.stream.gpu.make_current()
         for segment, session, binding in zip(
             loaded.segments[part], loaded.sessions[part], bindings.of_sessions[part], strict=True
         ):
             if session:
-                _run_session(session, binding, segment)
+                _run_session(session, binding, segment, self.stream and without_waiting())
             if self._messages:
                 self._messages.poll()
             for node in segment.then:
@@ -192,9 +210,13 @@ class Machine:
                     assert self._messages
                     self._messages.run(node.op, bindings.operands[node][0], bindings.results[node][0])
                 elif isinstance(node.op, Island):
+                    if self.stream:
+                        self.stream.synchronize()
                     _run_between(loaded.islands[node], bindings.operands[node], bindings.results[node])
 
     def _run_apart(self, loaded: _Loaded, bindings: Bindings, meanwhile: Meanwhile | None) -> None:
+        if self._transfers and meanwhile:  # which may write the next feeds where these lie
+            self._transfers.finish()
         running = self._runner.submit(self._run_segments, loaded, bindings)
         try:
             if meanwhile:
@@ -225,7 +247,9 @@ class Machine:
                 continue
             # On the CPU, plans share a session and so its packed weights. cuDNN plans for one shape.
             key = (segment.model, tuple(segment.packed.values())) if device.kind == "cpu" else object()
-            session = self._sessions.get(key) or open_segment(segment, graph.weights, self.settings, len(segments) > 1)
+            session = self._sessions.get(key) or open_segment(
+                segment, graph.weights, self.settings, len(segments) > 1, self.stream
+            )
             sessions.append(self._sessions.setdefault(key, session))
             if segment.packed:
                 release_free_memory()
@@ -283,9 +307,9 @@ class Machine:
         return addresses
 
 
-def _run_session(session: Any, binding: Any, segment: Segment) -> None:
+def _run_session(session: Any, binding: Any, segment: Segment, options: Any) -> None:
     try:
-        session.run_with_iobinding(binding)
+        session.run_with_iobinding(binding, options)
     except Exception as error:  # onnxruntime stops at the kernel that fails, and names it
         if any(f"Name:'{name}'" in str(error) for name in segment.opaque):
             raise RefusedDataError(str(error)) from None

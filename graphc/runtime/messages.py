@@ -9,6 +9,7 @@ import numpy as np
 
 from graphc.ir import Array, f32, static
 from graphc.ops.collectives import AllReduce, AllReduceStart, AllReduceWait, Collective
+from graphc.runtime.cuda.stream import Stream
 from graphc.runtime.memory import Slot
 from graphc.runtime.world import World
 
@@ -16,8 +17,8 @@ from graphc.runtime.world import World
 class Messages:
     """MPI reads and writes the arena itself. A GPU's memory goes through the host, unless MPI can sum it in place."""
 
-    def __init__(self, world: World) -> None:
-        self.world = world
+    def __init__(self, world: World, stream: Stream | None) -> None:
+        self.world, self._stream = world, stream
         self.flying: deque[tuple[Any, Slot, Array | None]] = deque()  # waits come in the order of their starts
 
     def poll(self) -> None:
@@ -26,6 +27,8 @@ class Messages:
             request.Test()
 
     def run(self, op: Collective, x: Slot, y: Slot) -> None:
+        if self._stream:
+            self._stream.synchronize()
         if isinstance(op, AllReduceWait):
             self._finish(*self.flying.popleft())
             if x.address != y.address:

@@ -21,6 +21,7 @@ from graphc.backend.segments import PACKED_FILE, Segment
 from graphc.backend.writer import Writer
 from graphc.errors import GraphcError, listing
 from graphc.ir import Array, Lazy
+from graphc.runtime.cuda.stream import Stream
 from graphc.runtime.libraries import libraries
 from graphc.runtime.settings import Device, Settings
 from graphc.targets.portable import PORTABLE
@@ -38,6 +39,14 @@ _open_sessions: WeakSet[Any] = WeakSet()
 def quiet() -> None:
     """Keep onnxruntime's process-wide warnings off stderr. Only a program that owns the process may call this."""
     ort.set_default_logger_severity(3)
+
+
+@cache
+def without_waiting() -> Any:
+    """Return the options of a run that only queues its kernels on the session's stream."""
+    options = ort.RunOptions()
+    options.add_run_config_entry("disable_synchronize_execution_providers", "1")
+    return options
 
 
 def _common_options(settings: Settings, custom_ops: Sequence[str] = ()) -> Any:
@@ -63,7 +72,7 @@ def _options(settings: Settings) -> Any:
     return options
 
 
-def _open(model: bytes, options: Any, settings: Settings) -> Any:
+def _open(model: bytes, options: Any, settings: Settings, stream: Stream | None = None) -> Any:
     provider: dict[str, object] = {}
     if settings.device.kind == "cuda":
         provider = {
@@ -76,6 +85,8 @@ def _open(model: bytes, options: Any, settings: Settings) -> Any:
             # An exhaustive search goes by the clock, and so may end otherwise in each run.
             "cudnn_conv_algo_search": "HEURISTIC" if settings.deterministic else "EXHAUSTIVE",
         }
+    if stream:
+        provider["user_compute_stream"] = str(stream.handle)
     session = ort.InferenceSession(model, options, [(settings.device.provider, provider)], enable_fallback=False)
     _open_sessions.add(session)
     return session
@@ -104,7 +115,9 @@ def _register_shared_scratch() -> None:
         ort.create_and_register_allocator(memory, ort.OrtArenaCfg({"arena_extend_strategy": 1}))
 
 
-def open_segment(segment: Segment, weights: Mapping[str, Lazy], settings: Settings, share_scratch: bool) -> Any:
+def open_segment(
+    segment: Segment, weights: Mapping[str, Lazy], settings: Settings, share_scratch: bool, stream: Stream | None = None
+) -> Any:
     """A session for the segment, or an error if onnxruntime would not run it node for node.
 
     It raises OSError if the temporary folder cannot take the weights that are to be packed.
@@ -114,7 +127,7 @@ def open_segment(segment: Segment, weights: Mapping[str, Lazy], settings: Settin
         options.register_custom_ops_library(libraries().shim(segment.on_cpu, settings.device.provider))
     if share_scratch:
         _share_scratch(options, settings)
-    session = _open_with_weights(segment.model, segment.packed, weights, options, settings)
+    session = _open_with_weights(segment.model, segment.packed, weights, options, settings, stream)
     assigned = {
         (node.name, node.op_type)
         for part in session.get_provider_graph_assignment_info()
@@ -144,7 +157,12 @@ def _share_scratch(options: Any, settings: Settings) -> None:
 
 
 def _open_with_weights(
-    model: bytes, packed: Mapping[int, str], weights: Mapping[str, Lazy], options: Any, settings: Settings
+    model: bytes,
+    packed: Mapping[int, str],
+    weights: Mapping[str, Lazy],
+    options: Any,
+    settings: Settings,
+    stream: Stream | None = None,
 ) -> Any:
     """`packed` holds the keys of the model's external initializers, by their offsets in PACKED_FILE."""
     with contextlib.ExitStack() as stack:
@@ -157,7 +175,7 @@ def _open_with_weights(
                     file.writelines(weights[key].byte_pieces())
             options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
         try:
-            return _open(model, options, settings)
+            return _open(model, options, settings, stream)
         except Exception as error:  # onnxruntime's exceptions share no base class
             raise GraphcError(f"onnxruntime cannot load this model on {settings.device}: {error}") from None
 

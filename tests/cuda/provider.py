@@ -49,23 +49,23 @@ class Gpu:
     def on_event(self, event, size):
         """For a test to replace."""
 
-    def _submit(self, name, stream, work):
-        self.events.append((name, stream, 0))
-        self.on_event(name, 0)
+    def _submit(self, name, stream, work, size=0):
+        self.events.append((name, stream, size))
+        self.on_event(name, size)
         if self.recording is not None:
             return self.recording.append(work)
-        return work() if self.computes else None
+        return work() if self.computes or size else None
 
     def _hear(self, event, stream, to, source, size):
         event = event.decode()
         self.events.append((event, stream, size))
         self.on_event(event, size)
         if event == "begin capture":
-            self.recording = self.graphs[stream] = []
+            self.recording = []
         elif event == "end capture":
-            self.recording = None
+            self.graphs[to], self.recording = self.recording, None
         elif event == "replay":
-            for work in self.graphs[stream] if self.computes else ():
+            for work in self.graphs[to] if self.computes else ():
                 work()
         elif size and self.recording is not None:
             self.recording.append(lambda: ctypes.memmove(to, source, size))

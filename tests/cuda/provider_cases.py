@@ -126,11 +126,11 @@ def test_feeds_on_the_gpu_stay_there(gpu):
     assert copied(events, "host to device") == 4 and copied(events, "device to host") == sum(
         x.nbytes for x in results.values()
     )
-    # The provider's stream does not wait for the default one, on which the feeds are copied.
-    before = [(event, stream) for event, stream, _ in events]
-    before = before[: next(i for i, (event, _) in enumerate(before) if event.startswith("kernel_"))]
-    copies = [i for i, (event, _) in enumerate(before) if event.endswith("to device")]
-    assert len(copies) == 3 and all(before[i + 1] == ("wait", None) for i in copies)
+    # DLPack orders each feed before the default stream, whose handle is 1. All else is on the program's own stream.
+    names = [event for event, _, _ in events]
+    assert [names[i - 1] for i, name in enumerate(names) if name == "device to device"][:2] == ["wait for 1"] * 2
+    assert {stream for _, stream, _ in events} == {step._executor.machine.stream.handle}
+    assert names.count("wait") == 1 and names[-1] == "wait"
     wide = {name: OnTheGpu(x.astype(float)) for name, x in batch().items()}
     assert_same(step.evaluate(wide), step.evaluate(batch()))
     with pytest.raises(gc.GraphcError, match=r"'x' has shape \[5, 6, 6\]"):

@@ -12,7 +12,8 @@ static int is_capturing;
 static size_t handles = 0x1000;
 #define MAKES_A_HANDLE(name) int name(void **handle) { *handle = (void *)(handles += 16); return 0; }
 MAKES_A_HANDLE(cudaStreamCreate) MAKES_A_HANDLE(cudaStreamCreateWithFlags) MAKES_A_HANDLE(cudaEventCreate)
-MAKES_A_HANDLE(cudaEventCreateWithFlags) MAKES_A_HANDLE(cudaGraphInstantiate)
+MAKES_A_HANDLE(cudaEventCreateWithFlags)
+int cudaGraphInstantiate(void **runnable, void *graph) { *runnable = graph; return 0; }
 
 int cudaMalloc(void **to, size_t size) {
   if (posix_memalign(to, 256, size)) return cudaErrorMemoryAllocation;
@@ -55,10 +56,10 @@ int __cudaLaunchKernel(void) { listener("stock kernel", 0, 0, 0, 0); return 0; }
 int cudaStreamSynchronize(void *stream) { listener("wait", stream, 0, 0, 0); return is_capturing ? cudaErrorStreamCaptureUnsupported : 0; }
 int cudaStreamIsCapturing(void *stream, int *status) { *status = is_capturing; return 0; }
 int cudaStreamBeginCapture(void *stream) { is_capturing = 1; listener("begin capture", stream, 0, 0, 0); return 0; }
-int cudaGraphLaunch(void *graph, void *stream) { listener("replay", stream, 0, 0, 0); return 0; }
+int cudaGraphLaunch(void *graph, void *stream) { listener("replay", stream, graph, 0, 0); return 0; }
 
 int cudaStreamEndCapture(void *stream, void **graph) {
   is_capturing = 0, *graph = (void *)(handles += 16);
-  listener("end capture", stream, 0, 0, 0);
+  listener("end capture", stream, *graph, 0, 0);
   return 0;
 }

@@ -84,7 +84,7 @@ class Driver(Library):
 
     def __init__(self, submit):
         super().__init__(submit)
-        self.modules, self.functions = [], []
+        self.modules, self.functions, self.handles, self.pinned = [], [], itertools.count(0x100000, 16), {}
 
     def cuInit(self, flags):
         pass
@@ -109,6 +109,40 @@ class Driver(Library):
 
     def cuMemGetInfo_v2(self, free, total):
         at(free).value = at(total).value = self.free
+
+    def cuStreamCreate(self, stream, flags):
+        at(stream).value = next(self.handles)
+
+    def cuEventCreate(self, event, flags):
+        at(event).value = next(self.handles)
+
+    def cuEventRecord(self, event, stream):
+        self.recorded = event, stream
+
+    def cuStreamWaitEvent(self, stream, event, flags):
+        assert event == self.recorded[0]
+        return self.submit(f"wait for {self.recorded[1]}", stream, lambda: None)
+
+    def cuStreamSynchronize(self, stream):
+        return self.submit("wait", stream, lambda: None)
+
+    def cuMemHostAlloc(self, address, size, flags):
+        memory = np.full(size, 255, np.uint8)
+        at(address).value = memory.ctypes.data
+        self.pinned[memory.ctypes.data] = memory
+
+    def cuMemFreeHost(self, address):
+        del self.pinned[address]
+
+    def cuMemcpyAsync(self, to, source, size, stream):
+        def place(address):
+            is_pinned = any(first <= address <= first + len(x) - size for first, x in self.pinned.items())
+            return "host" if is_pinned else "device"
+
+        def copy():
+            ctypes.memmove(to, source, size)
+
+        return self.submit(f"{place(source)} to {place(to)}", stream, copy, size)
 
     def cuModuleLoadData(self, module, image):
         at(module).value = len(self.modules)
@@ -282,7 +316,7 @@ class Cublas(Library):
         self.submit("cublas_product", self.stream, multiply)
 
 
-def install(patch, submit=lambda name, stream, work: work()):
+def install(patch, submit=lambda name, stream, work, size=0: work()):
     """`submit` gets each launch, to run it now or later."""
     driver, libraries = Driver(submit), {"cudnn": Cudnn(submit), "cublas": Cublas(submit)}
     patch.setattr(nvidia, "driver", lambda: driver)

@@ -48,6 +48,7 @@ class Gpu:
         )
         self.capability = 10 * major + minor
         self.functions: dict[str, list[int]] = {}  # by source, one for each launch
+        self.spare_streams: list[tuple[int, int]] = []  # each with its event
         self._loading = threading.Lock()
 
     @cached_property
