@@ -197,7 +197,6 @@ class Captured:
 
 
 def _require_plain(tensors: Sequence[torch.Tensor]) -> None:
-    require(not torch.is_autocast_enabled("cpu"), "it does not follow autocast: pass options={'precision': 'bf16'}")
     require(not torch._C._are_functorch_transforms_active(), "it does not follow torch.func")
     for x in tensors:
         require(x.device.type == "cpu", f"the backend runs on the CPU, and this part is on {x.device.type}")

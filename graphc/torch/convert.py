@@ -18,7 +18,7 @@ from graphc.errors import GraphcError, UnknownSizeError, listing, require
 from graphc.frontend.builder import Builder
 from graphc.ir import Value, Variable, boolean
 from graphc.ops.assertion import asserting
-from graphc.torch import layer_ops, math_ops, nodes, reduction_ops, tensor_ops  # noqa: F401  (four fill the table)
+from graphc.torch import autocast, layer_ops, math_ops, nodes, reduction_ops, tensor_ops  # noqa: F401  (four fill the table)
 from graphc.torch.aliases import Buffer, Missing, Problem, Tensor, Unrecorded, drops_nothing
 from graphc.torch.assertions import ASSERTIONS, ITEMS, SETTLED_ASSERTIONS, condition_of, items_in
 from graphc.torch.sizes import Symbols
@@ -236,11 +236,15 @@ class Conversion:
         results = tree_leaves(fake)
         fakes = nodes.in_order(node.target, *nodes.fake_arguments(node))
         call = Call(self.b, self.symbols, fakes, _as_computed(node.target, results[0], fakes), {})
+        is_autocast = autocast.casts_operands(node)
 
         def apply(values: list[Any]) -> list[Any]:
             if self._unrecorded.nodes and not is_detached:
                 values = tree_map_only(Value, self._unrecorded.for_autograd, values)
-            start, found = len(self.b.nodes), converter.function(call, *values)
+            start = len(self.b.nodes)
+            if is_autocast:
+                values = tree_map_only(Value, lambda x: call.cast(x) if x.dtype.is_float else x, values)
+            found = converter.function(call, *values)
             ys = list(found) if isinstance(found, list | tuple) else [found]
             new = self.b.nodes[start:]
             return [self._unrecorded.detached(y, new) if is_detached and y is not None else y for y in ys]

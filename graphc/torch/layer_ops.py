@@ -192,9 +192,14 @@ def grid_sample(c: Call, x: Value, grid: Value, mode: int, padding: int, corners
     return sampling.grid_sample(x, grid, names[0], names[1], corners)
 
 
-def _scale_and_shift(c: Call, shape: Shape, scale: Value | None, shift: Value | None) -> tuple[Value, Value]:
-    type = c.dtype[shape]
-    return c.b.full(type, 1) if scale is None else c.cast(scale), c.b.full(type, 0) if shift is None else c.cast(shift)
+def _norm_operands(
+    c: Call, x: Value, shape: Shape, scale: Value | None, shift: Value | None, mean: Value | None = None
+) -> tuple[Value, Value, Value]:
+    """Returns a norm's input, scale and shift in one type. Under autocast, the weights are wider than the input."""
+    dtype = max([c.dtype, *(each.dtype for each in _present(scale, shift, mean))], key=lambda each: each.numpy.itemsize)
+    scale = c.b.full(dtype[shape], 1) if scale is None else scale
+    shift = c.b.full(dtype[shape], 0) if shift is None else shift
+    return x.astype(dtype), scale.astype(dtype), shift.astype(dtype)
 
 
 @converts("batch_norm")
@@ -202,8 +207,7 @@ def batch_norm(
     c: Call, x: Value, scale: Value | None, shift: Value | None, mean: Value | None, variance: Value | None,
     by_batch: bool, momentum: float, eps: float,
 ) -> Value:  # fmt: skip
-    dtype = x.dtype if mean is None else mean.dtype  # the statistics may be wider than the batch
-    x, scale, shift = (each.astype(dtype) for each in (x, *_scale_and_shift(c, x.shape[1:2], scale, shift)))
+    x, scale, shift = _norm_operands(c, x, x.shape[1:2], scale, shift, mean)
     if mean is None or variance is None:
         return layers.normalize_by_batch(x, scale, shift, [shift, scale], eps, 0, False)[0]
     if not by_batch or layers.has_frozen_statistics(c.b, scale, shift, mean, variance):
@@ -217,7 +221,7 @@ def instance_norm(
     c: Call, x: Value, scale: Value | None, shift: Value | None, mean: Value | None, variance: Value | None,
     by_input: bool, momentum: float, eps: float,
 ) -> Value:  # fmt: skip
-    scale, shift = _scale_and_shift(c, x.shape[1:2], scale, shift)
+    x, scale, shift = _norm_operands(c, x, x.shape[1:2], scale, shift, mean)
     if mean is not None and variance is not None:
         if not by_input:
             return BatchNorm(eps)(x, scale, shift, mean, variance)
@@ -229,21 +233,22 @@ def instance_norm(
 
 @converts("group_norm")
 def group_norm(c: Call, x: Value, groups: int, scale: Value | None, shift: Value | None, eps: float) -> Value:
-    grouped = x.reshape(x.shape[0], groups, -1)
-    y = layers.normalize_instances(grouped, *_scale_and_shift(c, (groups,), None, None), eps).reshape(x.shape)
-    y = y if scale is None else y * c.cast(scale).along(1, x.rank)
-    return y if shift is None else y + c.cast(shift).along(1, x.rank)
+    grouped = c.wide(x).reshape(x.shape[0], groups, -1)
+    ones, zeros = (c.b.full(grouped.dtype[groups], number) for number in (1, 0))
+    y = layers.normalize_instances(grouped, ones, zeros, eps).reshape(x.shape)
+    y = y if scale is None else y * scale.astype(y.dtype).along(1, x.rank)
+    return y if shift is None else y + shift.astype(y.dtype).along(1, x.rank)
 
 
 @converts("layer_norm")
 def layer_norm(c: Call, x: Value, shape: Shape, scale: Value | None, shift: Value | None, eps: float) -> Value:
-    return LayerNorm(eps)(x, *_scale_and_shift(c, tuple(shape), scale, shift))
+    return LayerNorm(eps)(*_norm_operands(c, x, tuple(shape), scale, shift))
 
 
 @converts("rms_norm")
 def rms_norm(c: Call, x: Value, shape: Shape, scale: Value | None, eps: float | None) -> Value:
     eps = default_rms_eps(x) if eps is None else eps
-    return RmsNorm(eps)(x, _scale_and_shift(c, tuple(shape), scale, None)[0])
+    return RmsNorm(eps)(*_norm_operands(c, x, tuple(shape), scale, None)[:2])
 
 
 @converts("scaled_dot_product_attention")

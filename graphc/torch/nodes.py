@@ -19,6 +19,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from graphc.errors import Location
 from graphc.ir import Origin
+from graphc.torch import autocast
 
 LIBRARIES = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parent}/")
 WRAPPED = "wrapped"  # the attribute under which the user's module is exported
@@ -87,7 +88,10 @@ def _decompositions() -> dict[Any, Any]:
 
 
 def decomposition(node: Node) -> GraphModule | None:
-    """The op's functional form in simpler ops, which takes the tensors and sizes among its arguments."""
+    """The op's functional form in simpler ops, which takes the tensors and sizes among its arguments.
+
+    Autocast's casts are among those ops.
+    """
     if "decomposition" not in node.meta:
         node.meta["decomposition"] = _decomposed(node)
     return node.meta["decomposition"]
@@ -105,7 +109,12 @@ def _decomposed(node: Node) -> GraphModule | None:
 
     if op is None:
         return None
-    with detect_fake_mode([leaves, node.meta["val"]]), enable_python_dispatcher(), torch.no_grad():
+    with (
+        detect_fake_mode([leaves, node.meta["val"]]),
+        enable_python_dispatcher(),
+        torch.no_grad(),
+        autocast.as_for(node),
+    ):
         # One tensor that is passed twice must be two operands.
         operands = [leaves[i].detach() if isinstance(leaves[i], torch.Tensor) else leaves[i] for i in traced]
         try:

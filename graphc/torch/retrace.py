@@ -22,6 +22,7 @@ from torch.fx.experimental.symbolic_shapes import guard_float
 from torch.fx.traceback import preserve_node_meta
 
 from graphc.errors import GraphcError, require
+from graphc.torch import autocast
 from graphc.torch.aliases import Problem, drops_nothing
 from graphc.torch.gradients import own_gradients, steps_before
 from graphc.torch.tensors import share_memory
@@ -30,10 +31,8 @@ EXAMPLE = "example_value"  # the key under which Dynamo keeps a node's fake resu
 REFUSED_METHODS = ("requires_grad_", "retain_grad", "register_hook", "backward", "storage_offset")
 ARITHMETIC = (operator.add, operator.sub, operator.mul, operator.truediv, operator.neg)
 DROPOUTS = (torch.nn.functional.dropout, torch.dropout, torch.ops.aten.dropout, torch.ops.aten.dropout.default)
-# These switch settings that change no result, given that autocast is off throughout.
+# These switch settings that change no result.
 IDLE_SWITCHES = (
-    torch.amp._enter_autocast,
-    torch.amp._exit_autocast,
     torch.nn.attention._backend_from_string,
     torch.nn.attention._sdpa_kernel,
     torch._C._log_api_usage_once,
@@ -79,6 +78,17 @@ class _Replay(Interpreter):  # type: ignore[misc]
         super().__init__(module)
         self.extra_traceback = False
         self._held, self._read_as_data = held, read_as_data
+        self._regions: list[torch.autocast] = []  # that it has entered and not left
+
+    def run(self, *arguments: Any) -> Any:
+        """Run the graph, and leave autocast as it was, whatever happens."""
+        try:
+            results = super().run(*arguments)
+            require(not self._regions, "it leaves a region of autocast open")
+            return results
+        finally:
+            while self._regions:
+                self._regions.pop().__exit__(None, None, None)
 
     def run_node(self, node: Node) -> Any:
         example = node.meta.get(EXAMPLE)
@@ -109,7 +119,12 @@ class _Replay(Interpreter):  # type: ignore[misc]
             was_enabled = torch.is_grad_enabled()
             torch._C._set_grad_enabled(not args[0])
             return was_enabled
-        require(not (target is torch.amp._enter_autocast and args[2]), "it does not follow autocast")
+        if target is torch.amp._enter_autocast:
+            self._regions.append(torch.autocast(*args).__enter__())
+            return self._regions[-1]
+        if target is torch.amp._exit_autocast:
+            require(self._regions[-1:] == [args[0]], "it leaves a region of autocast out of turn")
+            return self._regions.pop().__exit__(None, None, None)
         if target in IDLE_SWITCHES:
             return None
         name = getattr(target, "__name__", target)
@@ -144,7 +159,8 @@ def _is_idle_dropout(input: torch.Tensor, p: float = 0.5, training: bool = True,
 def _switches_a_setting(target: Any) -> bool:
     """Whether it is one of the functions by which Dynamo spells out `torch.func`, dual numbers and the like."""
     module = getattr(target, "__module__", None) or ""
-    return module == "torch._C" or module.startswith(SWITCHING_MODULES)
+    is_autocasts = module == "torch" and "autocast" in target.__name__
+    return module == "torch._C" or module.startswith(SWITCHING_MODULES) or is_autocasts
 
 
 class _StandIn(torch.autograd.Function):  # type: ignore[misc]
@@ -205,4 +221,5 @@ def retrace(module: GraphModule, examples: Sequence[Any]) -> Trace:
         raise
     except Exception as error:  # PyTorch's tracers raise many kinds
         raise GraphcError(f"tracing it failed: {str(error).strip().partition(chr(10))[0]}") from error
+    autocast.move_regions_to_nodes(trace.graph.graph, autocast.current_state())
     return trace
