@@ -32,6 +32,7 @@ def compiler_of(
     """
     from graphc.driver.api import compiler_with
     from graphc.driver.compiling.options import Options
+    from graphc.driver.compiling.settled_training import settled
     from graphc.driver.ranks.api import rank_compiler
     from graphc.driver.ranks.compiler import Rank
     from graphc.runtime.devices import choose_device, target_for
@@ -41,7 +42,7 @@ def compiler_of(
     target = target or choose_device("auto").kind
     options = Options(target_for(target, kernels, probes=probes), disabled, budget, precision=precision)
     if mode:
-        return rank_compiler(model, train, options, mode, Rank(0, ranks))
+        return rank_compiler(model, settled(train, model), options, mode, Rank(0, ranks))
     return compiler_with(model, train, options)
 
 
