@@ -24,6 +24,7 @@ from graphc.passes.rewrite import PassLog
 from graphc.passes.train.apply_updates import SharingRanks
 from graphc.passes.train.autodiff import GRAD
 from graphc.passes.train.optimizers import Optimizers
+from graphc.passes.train.sharded_state import StateShard
 from graphc.plan import Plan
 from graphc.plan.verify import verify_plan
 from graphc.targets.portable import PORTABLE, portable_file
@@ -122,11 +123,13 @@ class Pipeline:
         accumulate: int = 1,
         ema: float | None = None,
         may_defer: Callable[[Graph], bool] = lambda step: False,
+        shard: StateShard | None = None,
     ) -> Graph:
         """A whole step, which returns the forward graph's outputs and the gradients asked for.
 
         On ranks, `split` says which ranks share each variable, and `loss` is an output only for this purpose.
         `may_defer` says whether they accumulate their own gradients, and exchange only the sums.
+        `shard` is this rank's part of the optimizer's state, if it does not keep all of it.
         """
         inputs = [name for name, x in forward.inputs.items() if x.type.dtype.is_float and matches(name, gradients)]
         scales_loss = optimizer is not None and self.precision is f16
@@ -139,7 +142,9 @@ class Pipeline:
             step = _returning(self.apply(step, "bucket-gradients"), lambda name: name != loss)
         if optimizer:
             step = self.apply(step, "unscale-gradients", split=split) if scales_loss else step
-            step = self.apply(step, "apply-updates", optimizer=optimizer, keep=gradients, split=split, ema=ema)
+            step = self.apply(
+                step, "apply-updates", optimizer=optimizer, keep=gradients, split=split, ema=ema, shard=shard
+            )
             step = self.apply(step, "sparse-gradients")
             return self.apply(step, "skip-overflows") if scales_loss else step
         return _returning(

@@ -11,7 +11,14 @@ from graphc.units import parse_bytes
 if TYPE_CHECKING:
     from graphc.driver.ranks.modes import Parallel
 
-Mode = Annotated[Literal["data", "semi-auto", "auto"] | None, Option(help="How to split the work. By default, data.")]
+Mode = Annotated[
+    Literal["data", "shard-optimizer", "semi-auto", "auto"] | None,
+    Option(
+        metavar="MODE",
+        help="How to split the work: data, the default; shard-optimizer, which is data with the optimizer's state "
+        "split too; semi-auto; or auto.",
+    ),
+]
 SyncBn = Annotated[bool, Option("--sync-bn", help="With data parallelism, take statistics over all ranks.")]
 GradReduce = Annotated[
     Literal["mean", "sum"], Option(help="With data parallelism, how the ranks' gradients are joined.")
@@ -26,8 +33,8 @@ def mode_of(
 ) -> Parallel:
     from graphc.driver.ranks.modes import Auto, DataParallel, SemiAuto
 
-    if name in (None, "data"):
-        return DataParallel(sync_bn, grad_reduce)
+    if name in (None, "data", "shard-optimizer"):
+        return DataParallel(sync_bn, grad_reduce, shard_optimizer=name == "shard-optimizer")
     if grad_reduce != "mean":
         raise BadParameter("it applies only to data parallelism", param_hint="--grad-reduce")
     return SemiAuto() if name == "semi-auto" else Auto(parse_bytes(bandwidth), latency * 1e-6)

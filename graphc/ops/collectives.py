@@ -165,6 +165,13 @@ class AllGather(Shares):
 
 
 @register
+class GatherUpdates(AllGather):
+    """Gathers the new weights of ranks that each updated a shard. Only a run that updates reads its result."""
+
+    name = "gather_updates"
+
+
+@register
 class ReduceScatter(Shares):
     """This member's rows of the sum."""
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -9,17 +10,19 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from graphc.errors import require
-from graphc.ir import DType, Emitter, Graph, Input, Lazy, Origin, Value, boolean, f32, f64
+from graphc.ir import DType, Emitter, Graph, Input, Lazy, Node, Origin, Value, boolean, f32, f64
 from graphc.ir.keys import HAS_AVERAGES, matches
 from graphc.ops.activations import Clip
 from graphc.ops.collectives import AllReduce
 from graphc.ops.elementwise import Sqrt, Where
+from graphc.ops.shapes import split_flat
 from graphc.passes.registry import register_pass
 from graphc.passes.rewrite import PassLog
 from graphc.passes.train.accumulate import UPDATES, UPDATES_OF, Gated, as_soon_as_possible
 from graphc.passes.train.autodiff import GRAD
 from graphc.passes.train.idle_parameters import idle_keys
 from graphc.passes.train.optimizers import RATE, SGD, Optimizer, Optimizers, Parameters, assigned, zero_state
+from graphc.passes.train.sharded_state import StateShard
 
 SMALL = 2048  # elements
 FEWEST = 4  # joining fewer would cost more kernels than it saves
@@ -34,10 +37,12 @@ def apply_updates(
     keep: Sequence[str] = (),
     split: SharingRanks | None = None,
     ema: float | None = None,
+    shard: StateShard | None = None,
 ) -> Graph:
     """Each write follows the model's own writes to that parameter. The gradients that match `keep` stay outputs.
 
     `split` holds, for each parameter, the groups of ranks that have its other parts.
+    With `shard`, the optimizer updates only that part of each parameter, and the step ends by gathering the others.
     After `keep-idle-parameters`, each parameter has the optimizer's counts for itself, and an idle one is not updated.
     """
     emitter, idle = Gated.extending(graph), idle_keys(graph)
@@ -52,6 +57,15 @@ def apply_updates(
     dtype = f64 if any(g.dtype is f64 for g in gradients.values()) else f32
     gradients = {key: g.astype(dtype) for key, g in gradients.items()}
     pace = None if ema is None else _pace_of_averages(emitter, ema, dtype)
+
+    def write(parameters: Parameters, new: Value) -> None:
+        new = parameters.write(parameters.weights.values(), new)
+        emitter.gate = graph.outputs.get(UPDATES)  # an average moves in every update
+        if pace is not None:
+            parameters.advance("ema", functools.partial(_moved, new.astype(dtype), pace))
+
+    shards: dict[str, Value] = {}  # of the new weights
+    gates: dict[str, Node | None] = {}
     for name, (each, own_keys) in assigned(optimizer or SGD(), gradients).items():
         require(
             name not in {*graph.inputs, *graph.variables, *outputs},
@@ -65,17 +79,30 @@ def apply_updates(
         for group, decay in _groups(own, each, may_join=idle is None):
             emitter.origin = graph.variables[group[0]].origin if len(group) == 1 else Origin(scope="small parameters")
             parameters = Parameters({key: Value(emitter, emitter.latest[key]) for key in group}, dtype)
-            w, g = parameters.join(parameters.weights.values()), parameters.join(own[key] for key in group)
+            parts = [own[key] for key in group]
+            if own_shard := shard if each.states and parts[0].type.size else None:
+                parameters = Parameters({key: own_shard.of(w) for key, w in parameters.weights.items()}, dtype)
+                parts = [own_shard.of(g) for g in parts]
+            w, g = parameters.join(parameters.weights.values()), parameters.join(parts)
             if idle and group[0] in idle and not emitter.gate:
                 emitter.gate = emitter.constant(False, boolean).node
             emitter.gate = graph.outputs.get(UPDATES_OF + group[0], emitter.gate)
             update = shared_update or each.begin(lr, f"{suffix}.{group[0]}")
-            new = parameters.write(parameters.weights.values(), update(parameters, w, g * factor, decay))
-            emitter.gate = graph.outputs.get(UPDATES)  # an average moves in every update
-            if pace is not None:
-                parameters.advance("ema", functools.partial(_moved, new.astype(dtype), pace))
+            new = update(parameters, w, g * factor, decay)
+            if own_shard:
+                shards |= zip(group, split_flat(new, (x.type for x in parts)), strict=True)
+                gates |= dict.fromkeys(group, emitter.gate)
+                emitter.gate = graph.outputs.get(UPDATES)
+            else:
+                write(parameters, new)
     log.applied["parameter"] += len(gradients)
-    return as_soon_as_possible(emitter.finish(graph.name, outputs, graph.metadata), len(graph.nodes))
+    early = as_soon_as_possible(emitter.finish(graph.name, outputs, graph.metadata), len(graph.nodes)).nodes
+    # The gathers go last: in the backward pass, each would make the ranks meet.
+    for key, flat in shard.gathered(shards, {key: int(gradients[key].type.size) for key in shards}) if shard else ():
+        emitter.origin, emitter.gate = graph.variables[key].origin, gates[key]
+        write(Parameters({key: Value(emitter, emitter.latest[key])}, dtype), flat.reshape(gradients[key].shape))
+    step = emitter.finish(graph.name, outputs, graph.metadata)
+    return dataclasses.replace(step, nodes=(*early, *step.nodes[len(early) :]))
 
 
 def _rate_input(emitter: Emitter, name: str, optimizer: Optimizer, dtype: DType) -> Value:

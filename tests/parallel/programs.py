@@ -65,6 +65,24 @@ def random_network(seed, ranks, batch):
     return net
 
 
+def odd_sizes(b):
+    """Its parameters have 35, 7, 2107, 301, 903, 3 and 1 elements, and one has none."""
+    x = nn.tanh(nn.linear(b.input("x", gc.f32["N", 5]), 7, name="first"))
+    y = nn.linear(nn.tanh(nn.linear(x, 301, name="wide")), 3, name="head")
+    return y * b.param("gain", gc.f32[()], 1.5) + b.param("empty", gc.f32[0], 0.0).sum()
+
+
+def relay_step(mode):
+    train = gc.Train(optimizer=gc.Adam(0.01, eps=1e-3), ema=0.5)
+    return gc.compile(gc.load(odd_sizes, {"N": 12}), "cpu", train=train, parallel=mode)
+
+
+def relay_fit(step, path, epochs):
+    """Train up to this many epochs, from the checkpoint if there is one."""
+    data = {"x": np.random.default_rng(0).standard_normal((24, 5), np.float32), "label": np.arange(24) % 3}
+    gc.fit(step, data, epochs, 12, checkpoint=path, resume=path.exists(), progress=False)
+
+
 def bn_prelu(examples, folder):
     """Workload C, with the batch split in two and the channels in four where the model says so."""
     text = (examples / "bn_prelu.dsl").read_text()

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+from safetensors.numpy import load_file
 
 import graphc as gc
 from graphc.runtime import c_compiler
@@ -21,6 +22,7 @@ from tests.transformers.llama import small_llama
 
 RANK, RANKS = world().rank, world().size
 SYNC = gc.DataParallel(sync_bn=True)
+SHARDED = gc.DataParallel(shard_optimizer=True)
 SGD = gc.Train(optimizer=gc.SGD(0.05, momentum=0.9))
 C_TRAIN = gc.Train(gc.CrossEntropy("sum"), gc.SGD(0.1, momentum=0.9, weight_decay=1e-4, loss_scale=8192))
 
@@ -381,6 +383,87 @@ def bad_batches_and_short_groups(folder):
                 alone.run(each)
             assert_close(ours.state_dict(), alone.state_dict())
             assert_close(ours.evaluate(good[0], ema=True), alone.evaluate(good[0], ema=True))
+
+
+def whole_state(step, folder):
+    """All that the step's checkpoint holds, on every rank."""
+    step.save_checkpoint(path := Path(folder, "whole.safetensors"))
+    world().numbers(0)  # rank 0 has written it
+    tensors = load_file(path)
+    world().numbers(0)  # all have read it
+    return dict(sorted(tensors.items()))
+
+
+def sharded_state(folder):
+    """Sharding changes no bit of any result, weight or state, and those are one process's."""
+    model = gc.load(programs.odd_sizes, {"N": 8})
+    several = {
+        "first": gc.SGD(0.1, momentum=0.9, dampening=0.1, clip_norm=0.1),
+        "wide": gc.AdamW(0.01, eps=1e-3, amsgrad=True, no_decay="*.bias"),
+        "*": gc.SGD(0.1),
+    }
+    for train, sync_bn, precision in [
+        (gc.Train(optimizer=gc.Adam(0.01, eps=1e-3, clip_norm=0.5), gradients=["head.*"]), True, "f32"),
+        (gc.Train(optimizer=several, accumulate=2, ema=0.7), False, "f32"),
+        (gc.Train(optimizer=gc.SGD(0.1, momentum=0.9, nesterov=True), ema=0.5), False, "f16"),
+    ]:
+        modes = gc.DataParallel(sync_bn, shard_optimizer=True), gc.DataParallel(sync_bn), None
+        ours, plain, alone = (gc.compile(model, "cpu", train=train, parallel=x, precision=precision) for x in modes)
+        for seed in range(5):
+            feeds = random_feeds(ours.inputs, 8, 3, seed)
+            feeds["x"][-1] *= 1e6 if precision == "f16" and seed == 3 else 1
+            assert_same(ours.run(feeds), plain.run(feeds))
+            alone.run(feeds)
+        assert ours.skipped_steps == plain.skipped_steps and 0 < ours.skipped_steps + (precision == "f32") < 4
+        assert_same(whole_state(ours, folder), whole_state(plain, folder))
+        assert_same(*(step.evaluate(feeds, ema=bool(train.ema)) for step in (ours, plain)))
+        identical_everywhere(ours.state_dict())
+        if precision == "f32":
+            assert_close(ours.state_dict(), alone.state_dict())
+
+
+def a_share_of_adams_state():
+    model, train = gc.load(EXAMPLES / "wide_mlp.dsl", {"N": 4}, options={"width": 64}), gc.Train(optimizer=gc.Adam())
+    steps = [gc.compile(model, "cpu", train=train, parallel=mode) for mode in (SHARDED, gc.DataParallel())]
+    ours, plain = (
+        sum(slot.type.nbytes for key, slot in step._executor.machine.variables.items() if "exp_avg" in key)
+        for step in steps
+    )
+    assert plain == 2 * sum(x.nbytes for x in model.state_dict().values())
+    assert 0 <= ours - plain / RANKS < 2 * 4  # the head's bias has 10 elements
+    assert steps[1].report.state_bytes - steps[0].report.state_bytes == plain - ours
+
+
+def sharded_idle_parameters(folder):
+    """A size that trains another layer brings new state, in a step and in one that loads its checkpoint."""
+
+    def net(b):
+        x = b.input("x", gc.f32["N", "T", 3])
+        short, long = (gc.nn.linear(x, 3, name=name) for name in ("short", "long"))
+        return (long if x.shape[1] > 2 else short).mean(1)
+
+    model, train = gc.load(net, {"N": 4, "T": 2}), gc.Train(optimizer=gc.Adam(0.1, eps=1e-3))
+    ours, resumed, alone = (gc.compile(model, "cpu", train=train, parallel=x) for x in (SHARDED, SHARDED, None))
+    batches = [{"x": normal(4, T, 3, seed=seed), "label": np.arange(4) % 3} for seed, T in enumerate([2, 3, 2, 3])]
+    for index, feeds in enumerate(batches):
+        assert_close(ours.run(feeds), alone.run(feeds))
+        ours.save_checkpoint(Path(folder, f"after{index}"))
+    assert_close(ours.state_dict(), alone.state_dict())
+    for last in 1, 0:
+        resumed.load_checkpoint(Path(folder, f"after{last}"))
+        for feeds in batches[last + 1 :]:
+            resumed.run(feeds)
+        assert_same(resumed.state_dict(), ours.state_dict())
+
+
+def relay(folder, mode, epochs):
+    """Go on with the run that another number of ranks has left in the folder. Loading it changes no bit."""
+    path, mode = Path(folder, "relay.safetensors"), SHARDED if mode == "sharded" else gc.DataParallel()
+    step = programs.relay_step(mode)
+    if resumes := int(epochs) > 1:
+        step.load_checkpoint(path)
+        assert_same(whole_state(step, folder), dict(sorted(load_file(path).items())))
+    programs.relay_fit(programs.relay_step(mode) if resumes else step, path, int(epochs))
 
 
 def forks():

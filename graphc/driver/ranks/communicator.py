@@ -72,7 +72,8 @@ class AmongRanks(Communicator):
 
     @property
     def has_split_variables(self) -> bool:
-        return self.defers_exchange or any(sharding.cuts for sharding in self._compiler.shardings.values())
+        has_cuts = any(sharding.cuts for sharding in self._compiler.shardings.values())
+        return self.defers_exchange or has_cuts or bool(self._compiler.sharded_states)
 
     @property
     def defers_exchange(self) -> bool:
@@ -162,6 +163,8 @@ class AmongRanks(Communicator):
         """Reading a variable that is split takes all ranks."""
         if self.defers_exchange and key.startswith(ACCUMULATED):
             return Lazy(slot.type, functools.partial(self._collected, key, slot))
+        if type := self._compiler.sharded_states.get(key):
+            return Lazy(type, functools.partial(self._from_shards, slot, type))
         sharding = self._compiler.sharding_of(key)
         if not sharding.cuts:
             return slot.contents()
@@ -179,6 +182,14 @@ class AmongRanks(Communicator):
 
         return Lazy(slot.type.with_shape(dim * count for dim, count in zip(slot.type.shape, counts, strict=True)), load)
 
+    def _from_shards(self, slot: Slot, type: TensorType) -> Array:
+        """Gather the whole of an optimizer's state, of which each rank's slot holds a shard."""
+        shard, own = self._compiler.state_shard, slot.read()
+        assert shard
+        everyones = np.empty(len(own) * self.ranks, own.dtype)
+        self._world.run(shard.gather(len(own)), own, everyones)
+        return shard.joined_array(everyones, int(type.size)).reshape(static(type.shape))
+
     def _collected(self, key: str, slot: Slot) -> Array:
         """The ranks' sums move to rank 0, as when a checkpoint is loaded. So resuming gives the same bits."""
         total = slot.read()
@@ -187,6 +198,9 @@ class AmongRanks(Communicator):
         return total
 
     def write_variable(self, key: str, slot: Slot, whole: Lazy) -> None:
+        if (shard := self._compiler.state_shard) and key in self._compiler.sharded_states:
+            slot.write(whole.load().reshape(-1)[shard.span(int(whole.type.size))])
+            return
         own = whole.load()[self._compiler.sharding_of(key).box(whole.type, self.rank)]
         is_elsewhere = self.defers_exchange and key.startswith(ACCUMULATED) and self.rank > 0
         slot.write(np.zeros_like(own) if is_elsewhere else own)

@@ -29,6 +29,7 @@ from graphc.passes.pipelines import Pipeline
 from graphc.passes.train.accumulate import only_sums_over_ranks
 from graphc.passes.train.autodiff import GRAD
 from graphc.passes.train.divisors import divisor_of
+from graphc.passes.train.sharded_state import StateShard
 from graphc.plan import Plan
 from graphc.runtime.host import compiling
 
@@ -78,6 +79,9 @@ class RankCompiler(Compiler):
         self.shardings = dict(shardings or {})  # of the variables; the first plan fixes them
         self.shards: WeakKeyDictionary[Plan, Shards] = WeakKeyDictionary()
         self._owners: dict[str, str] = {}  # the parameter of each state of the optimizer
+        is_sharded = isinstance(mode, DataParallel) and mode.shard_optimizer and rank.count > 1
+        self.state_shard = StateShard(*rank) if is_sharded else None
+        self.sharded_states: dict[str, TensorType] = {}  # the whole type of each of which the rank has only that shard
         dim = model._batch_dim(traces)
         if dim is None:
             raise GraphcError(f"{model.name} has no input with a batch axis to split")
@@ -114,6 +118,10 @@ class RankCompiler(Compiler):
         plan = self._planned(graph, budget, pipeline)
         self.shards[plan] = shards
         self._owners |= {key: cast(Variable, node.op).owner for key, node in graph.variables.items()}
+        for key, node in graph.variables.items() if self.state_shard else ():
+            owner = graph.variables.get(self._owners[key], node)
+            if node.type.shape != owner.type.shape:
+                self.sharded_states[key] = node.type.with_shape(owner.type.shape)
         return plan
 
     def stages(self, sizes: Sizes | None = None) -> None:
@@ -163,7 +171,9 @@ class RankCompiler(Compiler):
             loss = loss.inputs[0]
         outputs = {**graph.outputs, OBJECTIVE: (Value(emitter, loss) * factor).node}
         step = emitter.finish(graph.name, outputs, graph.metadata)
-        step = self.train._step(pipeline, step, OBJECTIVE, split=groups, may_defer=self._may_defer)
+        step = self.train._step(
+            pipeline, step, OBJECTIVE, split=groups, may_defer=self._may_defer, shard=self.state_shard
+        )
         emitter = Emitter.extending(step)
         gradients = {
             name: gather(name.removesuffix(GRAD), Value(emitter, node)).node

@@ -25,11 +25,13 @@ class DataParallel(Parallel):
     """Each rank holds the whole model and takes its share of the batch.
 
     With `sync_bn`, every reduction over the batch is global. Without it, the model's own stay local and its state
-    follows rank 0. `grad_reduce` joins the gradients of the ranks' own losses.
+    follows rank 0. `grad_reduce` joins the gradients of the ranks' own losses. With `shard_optimizer`, each rank
+    keeps only its share of the optimizer's state, and the results stay the same.
     """
 
     sync_bn: bool = False
     grad_reduce: Literal["mean", "sum"] = "mean"
+    shard_optimizer: bool = False
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from typing import cast
 
 import numpy as np
 
-from graphc.ir import Array, Graph, Lazy, TensorType, Variable
+from graphc.ir import Array, Graph, Lazy, TensorType, Variable, static
 from graphc.ir.keys import AVERAGE, PENDING, RESERVED
 from graphc.passes.train.accumulate import TRAINING_RUNS
 
@@ -29,8 +29,14 @@ def owner_in(key: str, graph: Graph) -> str | None:
     return next((each for each in endings if each in graph.trainable), None) if key.startswith(RESERVED) else None
 
 
-def with_own_counts(tensors: Mapping[str, Lazy], graph: Graph) -> dict[str, Lazy]:
-    """Complete the state of a step with shared counts, so that it fits `graph`, which has counts for each parameter."""
+def with_own_counts(
+    tensors: Mapping[str, Lazy], graph: Graph, types: Mapping[str, TensorType] | None = None
+) -> dict[str, Lazy]:
+    """Complete the state of a step with shared counts, so that it fits `graph`, which has counts for each parameter.
+
+    `types` has the types that the variables are to get. By default they are the graph's, which on a rank may be parts.
+    """
+    types = types or {key: node.type for key, node in graph.variables.items()}
     trained = {owner_in(key, graph) for key in tensors}
     found = dict(tensors)
     for key in graph.variables.keys() - tensors.keys():
@@ -39,11 +45,9 @@ def with_own_counts(tensors: Mapping[str, Lazy], graph: Graph) -> dict[str, Lazy
             continue
         shared = PENDING if key.startswith(TRAINING_RUNS) else key.removesuffix(f".{owner}")
         if key == AVERAGE + owner and owner in tensors:  # the average of a weight that has never moved
-            found[key] = Lazy(
-                graph.variables[key].type, functools.partial(_as, tensors[owner], graph.variables[key].type)
-            )
+            found[key] = Lazy(types[key], functools.partial(_as, tensors[owner], types[key]))
         elif owner not in trained:
-            found[key] = graph.weights[key]
+            found[key] = Lazy(types[key], functools.partial(np.zeros, static(types[key].shape), types[key].dtype.numpy))
         elif shared in tensors:
             found[key] = tensors[shared]
     return {key: data for key, data in found.items() if key in graph.variables or not key.startswith(RESERVED)}

@@ -124,7 +124,7 @@ class TrainingState:
                 if key not in executor.graph.variables:
                     shared[key] = Lazy.of(shared[key].load())
                     del executor.machine.variables[key]
-            own = with_own_counts(shared, executor.graph)
+            own = with_own_counts(shared, executor.graph, {key: x.type for key, x in executor.variables().items()})
             set_weights(executor, {key: data for key, data in own.items() if key not in shared})
 
     def _tensors(self) -> dict[str, Lazy]:
@@ -195,7 +195,7 @@ class TrainingState:
             tensors = migrated_state(stored, types, traces.builder.folded_tables)
             is_shared = self.compiler.options.per_parameter and not has_own_counts
             is_whole = self._first_owners <= {owner_in(key, graph) for key in tensors}
-            return with_own_counts(tensors, graph) if is_shared and is_whole else tensors
+            return with_own_counts(tensors, graph, types) if is_shared and is_whole else tensors
 
         def read_whole() -> Checkpoint:
             checkpoint = checkpoints.read(path, types, optional, adapt)
