@@ -2,42 +2,36 @@
 
 from __future__ import annotations
 
-import zlib
+import hashlib
 
 from graphc.errors import require
 from graphc.frontend.builder import MASK, Builder, builder_of
 from graphc.frontend.library.registry import function
-from graphc.ir import Shape, Value, product
+from graphc.ir import Shape, Value, f32, i32, i64, product
+from graphc.ops.random import MOST_BITS, RandomBits
 from graphc.ops.shapes import Iota
 
-# The hash uses only int64 Mul, Add and Mod, which CUDA has. The square of a residue fits an int64.
-PRIME = 2**31 - 1
-ROUNDS = 3
+PRIME = 1 << MOST_BITS  # the bound of `random_numbers`, by the name that graphc/torch/tensor_ops.py imports
+MASK_BITS = 24  # a float32 holds them exactly, and generated kernels compare floats
 
 
-def _scramble(x: Value, keys: list[Value] | list[int]) -> Value:
-    for key in keys:
-        x = (x * x + key) % PRIME
-    return x
-
-
-def random_numbers(b: Builder, shape: Shape, name: str) -> Value:
-    """Whole numbers below PRIME, which differ with each step."""
+def random_numbers(b: Builder, shape: Shape, name: str, bits: int = MOST_BITS) -> Value:
+    """Return uniform i32 numbers below `2 ** bits`, which differ with each step and with each call."""
     site = b.key(name)
     site = f"{site}#{b.next_name(MASK + site)}"  # two dropouts with one name still differ
-    counter = b.random_counter() % PRIME
-    start, *keys = (
-        _scramble(counter, [zlib.crc32(f"{site}/{i}/{j}".encode()) % PRIME for j in range(ROUNDS)])
-        for i in range(ROUNDS + 1)
-    )
-    # The start stays under 2^29, so that the first square fits for any index under 2^31.
-    return _scramble(b.emit(Iota(product(shape))) + start % 2**29, keys).reshape(shape)
+    number = int.from_bytes(hashlib.sha256(site.encode()).digest()[:7], "little")
+    terms = [
+        (b.emit(Iota(size)) * product(shape[axis + 1 :])).astype(i32).along(axis, len(shape))
+        for axis, size in enumerate(shape)
+    ]
+    return RandomBits(bits)(b.random_counter(), b.constant(number, i64), *terms or [b.constant(0, i32)])
 
 
 def keep_mask(x: Value, p: float, name: str | None = None) -> Value:
-    """Flags in the shape of `x`, each false with probability `p`."""
+    """Return flags in the shape of `x`, each false with probability `p`."""
     b = builder_of(x)
-    return random_numbers(b, x.shape, name or b.next_name("dropout")) >= round(p * PRIME)
+    draws = random_numbers(b, x.shape, name or b.next_name("dropout"), MASK_BITS).astype(f32)
+    return draws >= round(p * (1 << MASK_BITS))
 
 
 @function()
@@ -48,7 +42,7 @@ def dropout(x: Value, p: float = 0.5, name: str | None = None) -> Value:
 
 
 def dropped(x: Value, p: float, name: str | None = None) -> Value:
-    """Dropout in any mode."""
+    """Apply dropout in any mode."""
     if p == 0:
         return x
     return x * keep_mask(x, p, name).astype(x.dtype) * (1 / (1 - p) if p < 1 else 0.0)

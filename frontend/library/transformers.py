@@ -11,7 +11,7 @@ from graphc.frontend.builder import builder_of
 from graphc.frontend.library.dropout import random_numbers
 from graphc.frontend.library.functions import as_indices
 from graphc.frontend.library.registry import function
-from graphc.ir import Dim, Value, i32, i64, static
+from graphc.ir import Dim, Value, i64, static
 from graphc.ir.types import normalize_axis
 from graphc.ops.attention import Attention
 from graphc.ops.elementwise import Cos, Sin
@@ -50,7 +50,7 @@ def attend(
     if dropout in (0, 1):
         y = Attention(scale, causal)(q, k, v, *rest)
         return y * 0.0 if dropout else y
-    return Attention(scale, causal, dropout)(q, k, v, *rest, random_numbers(b, q.shape[:3], "attention").astype(i32))
+    return Attention(scale, causal, dropout)(q, k, v, *rest, random_numbers(b, q.shape[:3], "attention"))
 
 
 @function()

@@ -12,6 +12,7 @@ from graphc.ops.elementwise import Mul, Sub
 from graphc.ops.indexing import Gather, GatherElements, ScatterAdd
 from graphc.ops.normalization import BatchNorm, ChannelCentre, batch_axes
 from graphc.ops.pooling import AvgPool, MaxPool, MaxPoolGrad, Pool
+from graphc.ops.random import RandomBits
 from graphc.ops.reductions import ReduceMean, Reduction
 from graphc.ops.resizing import Resize, ResizeGrad
 from graphc.ops.shapes import Broadcast, Concat, Pad, Slice, Transpose
@@ -71,6 +72,8 @@ class _Mover:
             return x.reshape((1,) * rank) if x.rank else x
         if x.rank == rank and x.node in self.moved:
             return self.moved[x.node]
+        if x.rank == rank and _is_mask(x.node):  # it is drawn in the new order, so that no transpose stores it
+            return x.node.op(*(self.last(Value(x.emitter, each), rank) for each in x.node.inputs))
         x = x.reshape(*(1,) * (rank - x.rank), *x.shape)
         if isinstance(x.node.op, Broadcast):
             source = self.last(Value(x.emitter, x.node.inputs[0]), rank)
@@ -177,6 +180,16 @@ class _Mover:
             before, after = (tuple(counts[axis] for axis in order) for counts in (op.before, op.after))
             return self.back(Pad(before, after, op.value)(self.last(operands[0])))
         return None
+
+
+def _is_mask(node: Node) -> bool:
+    """Whether the node is random bits, or an elementwise function of them and of scalars."""
+    while not isinstance(node.op, RandomBits):
+        tensors = [x for x in node.inputs if x.type.size != 1]
+        if not node.op.elementwise or len(tensors) != 1 or tensors[0].type.shape != node.type.shape:
+            return False
+        node = tensors[0]
+    return True
 
 
 def _window(

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from graphc.ir import Graph, Node, Op, Value
 from graphc.ir.target import Target
 from graphc.ops.normalization import BatchNormTraining
+from graphc.ops.random import RandomBits
 from graphc.passes.registry import register_pass
 from graphc.passes.rewrite import PassLog, Rewriter, rewrite
 from graphc.targets.portable import PORTABLE
@@ -18,8 +19,8 @@ def expand(graph: Graph, log: PassLog, target: Target) -> Graph:
 
 @register_pass()
 def expand_early(graph: Graph, log: PassLog, target: Target) -> Graph:
-    """Expand all but the ops for which a later pass of the target may have a faster form."""
-    return _expanded(graph, log, target, lambda op: not isinstance(op, target.expanded_late))
+    """Expand all but random bits, and the ops for which a later pass of the target may have a faster form."""
+    return _expanded(graph, log, target, lambda op: not isinstance(op, (RandomBits, *target.expanded_late)))
 
 
 @register_pass()

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from graphc.ir import Constant, Dim, Node, Result
 from graphc.ir.dims import divide
+from graphc.ops.random import RandomBits
 from graphc.ops.shapes import Reshape
 from graphc.passes.lower.stored_values import StoredValues
 from graphc.targets.fusion.roles import Role, operand_columns, result_columns, role_of, takes_epilogue
@@ -46,6 +47,8 @@ class Group:
     def _take(self, node: Node, values: StoredValues) -> None:
         self.nodes.add(node)
         role = values.roles[node]
+        # A site that is an operand, and no literal, lets equal layers share a kernel.
+        reads_memory = role is Role.ANCHOR or isinstance(node.op, RandomBits)
         for x in node.inputs:
             view = view_of(x, values.stored)
             while x is not view.base:
@@ -54,9 +57,9 @@ class Group:
             if x not in values.stored:
                 if x not in self.nodes:
                     self._take(x, values)
-            elif isinstance(x.op, Constant) and x.type.size == 1 and role is not Role.ANCHOR:
+            elif isinstance(x.op, Constant) and x.type.size == 1 and not reads_memory:
                 self.nodes.add(x)
-            elif self.anchor or (role is Role.VIEW and not isinstance(node.op, Reshape)):
+            elif self.anchor or reads_memory or (role is Role.VIEW and not isinstance(node.op, Reshape)):
                 self.reads[x].append(None)
             else:
                 self.reads[x].append(view.broadcast_to(node.type.shape) if role is Role.ELEMENTWISE else view)

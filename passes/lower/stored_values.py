@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from graphc.ir import Graph, Leaf, Node
 from graphc.ops.matmul import Gemm
+from graphc.ops.random import RandomBits
 from graphc.ops.shapes import Concat, Reshape
 from graphc.targets.fusion.channels_last import Anchor
 from graphc.targets.fusion.roles import HALVES, Role, computed_operands, is_costly, is_widening, role_of, takes_epilogue
@@ -41,7 +42,8 @@ class StoredValues:
             for index, x in enumerate(node.inputs):
                 is_strided = role is Role.VIEW and not isinstance(node.op, Reshape)
                 is_broadcast = role is Role.ELEMENTWISE and x.type.size != node.type.size
-                if role is None or (role is Role.ANCHOR and index not in computed_operands(node)):
+                is_read_by_template = role is Role.ANCHOR and index not in computed_operands(node)
+                if role is None or is_read_by_template or isinstance(node.op, RandomBits):
                     self._store(x)
                 elif is_strided or is_broadcast:
                     self.stored.add(view_of(x, self.stored).base)

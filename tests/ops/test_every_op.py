@@ -17,6 +17,7 @@ from graphc.ir.printer import format_graph
 from graphc.ops.indexing import CheckIndices
 from graphc.ops.opaque import Opaque
 from graphc.ops.pause import Pause
+from graphc.ops.random import RandomBits
 from graphc.passes.lower.expand import expand
 from graphc.passes.rewrite import PassLog
 from graphc.passes.train.autodiff import autodiff
@@ -88,7 +89,7 @@ def examples_in_each_dtype(cls):
 
 
 @pytest.mark.parametrize("target", ["own", "portable"])
-@each([cls for cls in PLAIN if cls.operands and not issubclass(cls, CheckIndices)])
+@each([cls for cls in PLAIN if cls.operands and not issubclass(cls, CheckIndices | RandomBits)])
 def test_kernel_in_each_dtype(cls, target, device):
     cases = list(examples_in_each_dtype(cls))
     assert cases

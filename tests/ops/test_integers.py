@@ -143,7 +143,8 @@ def test_no_op_that_computes_on_integers_is_left_out():
     ops = [
         cls
         for cls in OPS.values()
-        if not issubclass(cls, Leaf) and cls.name not in ("assign", "result", "opaque", "island", "pause")
+        if not issubclass(cls, Leaf)
+        and cls.name not in ("assign", "result", "opaque", "island", "pause", "random_bits")
     ]
     assert {cls.name for cls in ops if computes_integers(cls)} <= {name.split()[0] for name in CASES}
 

@@ -55,6 +55,7 @@ def test_an_exported_step_runs_on_onnxruntime_alone():
     assert_close(run_stock(V1 / "wide-step.onnx", cases.batch(8, 24))["loss"], results("wide-step")["losses"][0])
 
 
+@pytest.mark.usefixtures("released_masks")
 def test_a_checkpoint_resumes():
     step = gc.compile(gc.load(V1 / "net.dsl"), "cpu", train=gc.Train(optimizer=gc.Adam(0.01, amsgrad=True)))
     step.load_checkpoint(V1 / "checkpoint.safetensors")
@@ -63,6 +64,7 @@ def test_a_checkpoint_resumes():
 
 
 @pytest.mark.parametrize("name", [*cases.OPTIMIZERS, "data-parallel-momentum", "auto-parallel-adam"])
+@pytest.mark.usefixtures("released_masks")
 def test_checkpoints_of_each_optimizer_and_of_ranks(name):
     step, expected = cases.net_step(name.rpartition("-")[2]), results(name)
     assert step.load_checkpoint(V1 / f"{name}.safetensors") == {"at": 3} and step.steps == 3
@@ -72,6 +74,7 @@ def test_checkpoints_of_each_optimizer_and_of_ranks(name):
     assert_close(cases.losses(step, cases.batch())["losses"], losses)
 
 
+@pytest.mark.usefixtures("released_masks")
 def test_a_run_resumes_inside_its_epoch(folder):
     assert_close(cases.resume_fit(shutil.copy(V1 / "fit.safetensors", folder)), results("fit"))
 

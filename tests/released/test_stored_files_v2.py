@@ -47,6 +47,7 @@ def test_an_exported_step_runs_on_onnxruntime_alone():
 
 
 @pytest.mark.parametrize("name", [*cases_v2.RECIPES, "data-parallel-accumulate", "auto-parallel-ema"])
+@pytest.mark.usefixtures("released_masks")
 def test_checkpoints_of_each_recipe_and_of_ranks(name):
     step, expected = cases_v2.step_of(name.rpartition("-")[2]), results(name)
     assert step.load_checkpoint(V2 / f"{name}.safetensors") == {"at": 3} and step.steps == cases_v2.RUNS
@@ -60,10 +61,12 @@ def test_a_checkpoint_of_an_onnx_file_whose_mask_was_trained():
     assert_close(cases_v2.going_on(step, cases_v2.ROWS), results("masked"))
 
 
+@pytest.mark.usefixtures("released_masks")
 def test_a_run_resumes_with_the_scale_of_its_pixels(folder):
     assert_close(cases_v2.resume_fit(shutil.copy(V2 / "fit.safetensors", folder)), results("fit"))
 
 
+@pytest.mark.usefixtures("released_masks")
 def test_a_command_resumes_by_its_own_flags(folder, capsys):
     for path in V1 / "net.dsl", V2 / "pixels.npz", V2 / "command.safetensors":
         shutil.copy(path, folder)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from graphc.errors import require
-from graphc.ir import Dim, DType, Graph, Node, bf16, boolean, f16, f32
+from graphc.ir import Dim, DType, Graph, Node, bf16, boolean, f16, f32, i32
 from graphc.ir.dims import divide
 from graphc.ir.types import Ints
 from graphc.ops.shapes import Concat, Transpose
@@ -15,7 +15,7 @@ from graphc.targets.fusion.roles import HALVES, is_costly
 from graphc.targets.fusion.views import Run, View, is_view
 
 WINDOW_COLUMNS = 640  # in a block of a filter's gradient, over all taps
-STORES = {f32: "store", boolean: "store_flags", f16: "store_f16", bf16: "store_bf16"}
+STORES = {f32: "store", boolean: "store_flags", f16: "store_f16", bf16: "store_bf16", i32: "store_words"}
 
 
 def _as_float(element: str, dtype: DType) -> str:
@@ -46,6 +46,8 @@ class Arguments(CallArguments):
 class Loop(Expressions):
     """The statements for row `r` of a matrix, and for its vector at `column + j`."""
 
+    word = "bits"
+
     def __init__(self, arguments: Arguments, size: Dim, columns: Dim, given: Given = lambda view: None) -> None:
         super().__init__(arguments, size, given)
         self.columns, self.cuts_at_panels = columns, arguments.cuts_at_panels
@@ -55,33 +57,56 @@ class Loop(Expressions):
         self.is_flat = True  # it walks all in order, so that a row may run on into the next
         self._stores: list[str] = []
 
-    def _load(self, view: View) -> str:
+    @property
+    def _shared_statements(self) -> list[str]:
+        return self.for_row
+
+    def _locate(self, view: View) -> tuple[str, Dim | None, str]:
+        """Return the address of the view's row, the distance of its elements, and the element of one lane.
+
+        The distance is None, and there is no address, if the elements of a row are not evenly spaced.
+        """
         size, dtype = self.arguments.size, view.base.type.dtype
         self.is_flat &= view.base.type.size == 1 or (view.is_in_order and view.base.type.size == self.size)
         *outer, inner = view.runs or [Run(1, 0)]
         rows_in_run, start = divide(inner.size, self.columns), self.arguments.operand(view.base)
         start += f" + {size(view.offset)}" if view.offset != 0 else ""
-        if rows_in_run is None:  # a row's elements are not evenly spaced
-            element = f"({start})[{self._offset(view.runs, f'(r * {size(self.columns)} + column + j + lane)')}]"
-        else:
-            row, runs = self.arguments.fresh("in"), [*outer, Run(rows_in_run, inner.stride * self.columns)]
-            self.for_row.append(f"const {C_TYPES[dtype]} *{row} = {start} + {self._offset(runs, 'r')};")
-            if inner.stride == 0 or self.columns == 1:
-                return self._define(self.for_row, f"number({_as_float(f'*{row}', dtype)})")
-            if inner.stride == 1 and dtype in HALVES:
-                return self._define(self.for_vector, f"load_{dtype}({row} + column + j, lanes)")
-            if inner.stride == 1 and dtype is boolean:
-                return self._define(self.for_vector, f"load_flags({row} + column + j, lanes)")
-            if inner.stride == 1 and dtype is f32:
-                self.streams += [start] if view.is_in_order else []
-                return self._define(self.for_vector, f"load({row} + column + j, lanes)")
-            element = f"{row}[(column + j + lane) * {size(inner.stride)}]"
+        if rows_in_run is None:
+            place = self._offset(view.runs, f"(r * {size(self.columns)} + column + j + lane)")
+            return "", None, f"({start})[{place}]"
+        row, runs = self.arguments.fresh("in"), [*outer, Run(rows_in_run, inner.stride * self.columns)]
+        self.for_row.append(f"const {C_TYPES[dtype]} *{row} = {start} + {self._offset(runs, 'r')};")
+        if inner.stride == 0 or self.columns == 1:
+            return row, 0, f"*{row}"
+        return row, inner.stride, f"{row}[(column + j + lane) * {size(inner.stride)}]"
+
+    def _load(self, view: View) -> str:
+        (row, stride, element), dtype = self._locate(view), view.base.type.dtype
+        if stride == 0:
+            return self._define(self.for_row, f"number({_as_float(element, dtype)})")
+        if stride == 1 and dtype in HALVES:
+            return self._define(self.for_vector, f"load_{dtype}({row} + column + j, lanes)")
+        if stride == 1 and dtype is boolean:
+            return self._define(self.for_vector, f"load_flags({row} + column + j, lanes)")
+        if stride == 1 and dtype is f32:
+            self.streams += [self.arguments.operand(view.base)] if view.is_in_order else []
+            return self._define(self.for_vector, f"load({row} + column + j, lanes)")
         return self._define(self.for_vector, f"EACH_LANE({_as_float(element, dtype)})")
+
+    def _load_words(self, view: View) -> str:
+        row, stride, element = self._locate(view)
+        if stride == 0:
+            return self._define(self.for_row, f"(bits){{0}} + (unsigned){element}", self.word)
+        words = f"load_words({row} + column + j, lanes)" if stride == 1 else f"EACH_LANE_OF(bits, {element})"
+        return self._define(self.for_vector, words, self.word)
+
+    def _from_words(self, words: str) -> str:
+        return self._define(self.for_vector, f"__builtin_convertvector((ints){words}, vec)")
 
     def store_result(self, index: int) -> None:
         node, row = self.arguments.results[index], self.arguments.fresh("out")
         require(node.type.dtype in STORES and node.type.size == self.size, "a result does not fit its kernel")
-        start, value = self.arguments.result(index), self.value(node)
+        start, value = self.arguments.result(index), self.words(node) if node.type.dtype is i32 else self.value(node)
         self.for_row.append(f"{C_TYPES[node.type.dtype]} *{row} = {start} + r * {self.arguments.size(self.columns)};")
         self.streams += [start] if node.type.dtype is f32 else []
         place = f"{row}, 1" if self.columns == 1 else f"{row} + column + j, lanes"

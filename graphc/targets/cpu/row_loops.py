@@ -5,6 +5,7 @@ from __future__ import annotations
 from graphc.ir import Dim, Graph, Node
 from graphc.ir.dims import divide
 from graphc.ops.elementwise import Exp
+from graphc.ops.random import RandomBits
 from graphc.ops.reductions import ReduceMean, Summing
 from graphc.targets.cpu.expressions import Arguments, Loop
 from graphc.targets.fusion.rendering import extreme_of, indented
@@ -70,7 +71,7 @@ class RowLoops:
                 after.append(f"FOLD({name}, {function})")
             self.row.names[node] = name
         for node, name in loop.names.items():
-            if isinstance(node.op, Exp):
+            if isinstance(node.op, Exp | RandomBits):
                 self.kept[node] = f"own + (Int){len(self.kept)} * {columns} + column + j"
                 loop.store(f"store({self.kept[node]}, lanes, {name});")
         run = [*before_run, *loop.vector_loop(f"least({RUN}, {columns} - column)"), *after_run]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from graphc.errors import require
-from graphc.ir import Dim, Graph, Node, Sym, boolean, f32
+from graphc.ir import Dim, Graph, Node, Sym, boolean, f32, i32
 from graphc.ir.dims import divide
 from graphc.targets.fusion.rendering import CallArguments, Expressions, Given, indented, read_template
 from graphc.targets.fusion.roles import HALVES
@@ -36,12 +36,14 @@ class Arguments(CallArguments):
 
     def stored_result(self, index: int, size: Dim) -> str:
         type = self.results[index].type
-        require(type.dtype in (f32, boolean, *HALVES) and type.size == size, "a result does not fit its kernel")
+        require(type.dtype in (f32, boolean, i32, *HALVES) and type.size == size, "a result does not fit its kernel")
         return self.result(index)
 
 
 class Scalars(Expressions):
     """The statements for the one element at `index`."""
+
+    word = "unsigned"
 
     def __init__(self, arguments: Arguments, size: Dim, index: str, given: Given = lambda view: None) -> None:
         super().__init__(arguments, size, given)
@@ -54,6 +56,13 @@ class Scalars(Expressions):
     def _load(self, view: View) -> str:
         return self._define(self.statements, f"to_float(*({self._address(view, self.index)}))")
 
+    def _load_words(self, view: View) -> str:
+        return self._define(self.statements, f"*({self._address(view, self.index)})", self.word)
+
+    def _from_words(self, words: str) -> str:
+        """A cast's formula converts them, and a store takes all of their bits."""
+        return self._define(self.statements, words, "int")
+
 
 class Lanes(Scalars):
     """The statements for the elements from `i` on. All loads come before all stores, so a result may be in place."""
@@ -64,21 +73,32 @@ class Lanes(Scalars):
         self._before: list[str] = []
         self._after: list[str] = []
 
+    @property
+    def _shared_statements(self) -> list[str]:
+        return self._before
+
     def _load(self, view: View) -> str:
+        return self._load_together(view, "float", "to_float") or super()._load(view)
+
+    def _load_words(self, view: View) -> str:
+        return self._load_together(view, self.word, "") or super()._load_words(view)
+
+    def _load_together(self, view: View, type: str, convert: str) -> str | None:
+        """Load all lanes with one instruction, or return None if each needs its own."""
         *outer, inner = view.runs or [Run(1, 0)]
         is_one_run = not view.runs or divide(inner.size, self.lanes) is not None
         if is_one_run and inner.stride == 0:
-            return self._define(self._before, f"to_float(*({self._address(view, 'i')}))")
+            return self._define(self._before, f"{convert}(*({self._address(view, 'i')}))", type)
         is_aligned = lanes_for(view.offset, *(run.stride for run in outer)) >= self.lanes
         if not is_one_run or inner.stride != 1 or not is_aligned:
-            return super()._load(view)
+            return None
         name = self.arguments.fresh("in")
-        self._before += [f"float {name}[LANES];", f"load({name}, {self._address(view, 'i')});"]
+        self._before += [f"{type} {name}[LANES];", f"load({name}, {self._address(view, 'i')});"]
         return f"{name}[lane]"
 
     def store(self, node: Node, address: str) -> None:
         name, value = self.arguments.fresh("out"), self.value(node)
-        self._before.append(f"float {name}[LANES];")
+        self._before.append(f"{'int' if node.type.dtype is i32 else 'float'} {name}[LANES];")
         self.statements.append(f"{name}[lane] = {value};")
         self._after.append(f"store({address} + i, {name});")
 

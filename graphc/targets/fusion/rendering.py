@@ -7,12 +7,14 @@ import string
 from collections.abc import Callable, Iterable
 from functools import cache
 from importlib import resources
+from typing import ClassVar
 
 import numpy as np
 
 from graphc.errors import require
 from graphc.ir import Constant, Dim, DType, Graph, Input, Node, Sym, bf16, boolean, f16, f32, f64, i32, i64
 from graphc.ir.graph import maker_of
+from graphc.ops.random import COUNTER_STEP, INDEX_STEP, ROUND_CONSTANTS, RandomBits
 from graphc.ops.reductions import ReduceMax, ReduceMean
 from graphc.targets.fusion.attention import AttendingLast, attention_sizes, draw_statements
 from graphc.targets.fusion.channels_last import ChannelMoments
@@ -85,16 +87,34 @@ class CallArguments:
 
 
 class Expressions:
-    """Renders elementwise ops and views of `size` elements as `statements`. A subclass says how operands are loaded."""
+    """Renders elementwise ops and views of `size` elements as `statements`. A subclass says how operands are loaded.
+
+    Values are floats. Only `random_bits` reads and gives words: the 32 bits of an i32, as an unsigned number.
+    """
+
+    word: ClassVar[str]  # the type of a word in each lane
 
     def __init__(self, arguments: CallArguments, size: Dim, given: Given) -> None:
         self.arguments, self.size, self._given = arguments, size, given
         self.statements: list[str] = []
         self.names: dict[Node, str] = {}
+        self._words: dict[Node, str] = {}
         self._loads: dict[object, str] = {}
 
     def _load(self, view: View) -> str:
         raise NotImplementedError
+
+    def _load_words(self, view: View) -> str:
+        raise NotImplementedError
+
+    def _from_words(self, words: str) -> str:
+        """Return the expression that formulas take for these words, each of which is under 2^31."""
+        raise NotImplementedError
+
+    @property
+    def _shared_statements(self) -> list[str]:
+        """The statements that run before those of the elements, for what several of them share."""
+        return self.statements
 
     def value(self, node: Node, user: Node | None = None) -> str:
         """The node's value, as `user` broadcasts it."""
@@ -120,14 +140,34 @@ class Expressions:
         if role is Role.VIEW:  # a reshape, which keeps the order
             return self.value(node.inputs[0])
         require(role is Role.ELEMENTWISE, f"no generated kernel has {node.op.name} in this place")
+        if isinstance(node.op, RandomBits):
+            return self._from_words(self.words(node))
         operands, formula = [self.value(x, node) for x in node.inputs], node.op.scalar_expression()
         fields = [name for _, name, _, _ in string.Formatter().parse(formula) if name and not name.isdigit()]
         attributes = {name: f"number({literal(getattr(node.op, name))})" for name in fields}
         return self._define(self.statements, formula.format(*operands, **attributes))
 
-    def _define(self, lines: list[str], expression: str) -> str:
+    def words(self, node: Node) -> str:
+        """Return the name of the words that a `random_bits` node gives."""
+        op, operands = node.op, self.arguments.operands
+        is_valid = node.type.size == self.size and all(x in operands for x in node.inputs)
+        require(isinstance(op, RandomBits) and is_valid, "a kernel's only integers are random bits of its operands")
+        assert isinstance(op, RandomBits)
+        if node not in self._words:
+            counter, site = (f"(unsigned long long)*{self.arguments.operand(x)}" for x in node.inputs[:2])
+            key = self._define(self._shared_statements, f"{counter} * {COUNTER_STEP}u + {site}", "unsigned long long")
+            index = " + ".join(self._load_words(view_of(x).broadcast_to(node.type.shape)) for x in node.inputs[2:])
+            x = self._words[node] = self.arguments.fresh("random")
+            self.statements.append(f"{self.word} {x} = ({index}) * {INDEX_STEP}u + (unsigned){key};")
+            for number, constant in enumerate(ROUND_CONSTANTS):
+                high = "" if number else f" + (unsigned)({key} >> 32)"
+                self.statements.append(f"{x} = ({x} << 16 | {x} >> 16){high}, {x} *= {x} + {x} + {constant}u;")
+            self.statements.append(f"{x} >>= {32 - op.bits};")
+        return self._words[node]
+
+    def _define(self, lines: list[str], expression: str, type: str = "vec") -> str:
         name = self.arguments.fresh("v")
-        lines.append(f"const vec {name} = {expression};")
+        lines.append(f"const {type} {name} = {expression};")
         return name
 
     def _offset(self, runs: list[Run], index: str) -> str:

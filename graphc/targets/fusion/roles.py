@@ -16,6 +16,7 @@ from graphc.ir import Dim, Graph, Node, bf16, boolean, f16, f32, i32, i64, produ
 from graphc.ir.graph import maker_of
 from graphc.ops.elementwise import Cast
 from graphc.ops.matmul import Gemm
+from graphc.ops.random import RandomBits
 from graphc.ops.reductions import Reduction, Summing
 from graphc.ops.shapes import Concat, Transpose
 from graphc.targets.fusion.attention import AttendingLast
@@ -49,6 +50,8 @@ def role_of(node: Node) -> Role | None:
     op, dtypes = node.op, {x.type.dtype for x in (node, *node.inputs)}
     if not node.inputs or node.has_empty_value:
         return None
+    if isinstance(op, RandomBits):
+        return Role.ELEMENTWISE
     if op.scalar_expression():
         readable = {f32, boolean, i32, i64, *HALVES} if isinstance(op, Cast) else {f32, boolean}
         return Role.ELEMENTWISE if dtypes <= readable else None
@@ -81,7 +84,7 @@ def is_widening(node: Node) -> bool:
 
 def is_costly(node: Node) -> bool:
     """Whether its formula takes much longer than an addition."""
-    return any(word in node.op.scalar_expression() for word in COSTLY_WORDS)
+    return isinstance(node.op, RandomBits) or any(word in node.op.scalar_expression() for word in COSTLY_WORDS)
 
 
 def _role_of_reduction(node: Node) -> Role | None:

@@ -44,9 +44,10 @@ typedef unsigned bits __attribute__((vector_size(4 * WIDTH), aligned(4)));
   }
 
 // A vector of elements that are loaded one at a time.
-#define EACH_LANE(element)                                                \
+#define EACH_LANE(element) EACH_LANE_OF(vec, element)
+#define EACH_LANE_OF(type, element)                                       \
   ({                                                                      \
-    vec gathered = {0};                                                   \
+    type gathered = {0};                                                  \
     for (int lane = 0; lane < lanes; lane++) gathered[lane] = (element);  \
     gathered;                                                             \
   })
@@ -89,6 +90,10 @@ INLINE void store(float *to, int lanes, vec x) {
   for (int lane = 0; lane < lanes; lane++) to[lane] = x[lane];
 #endif
 }
+
+// Words move as the floats that have their bits.
+INLINE bits load_words(const int *from, int lanes) { return (bits)load((const float *)from, lanes); }
+INLINE void store_words(int *to, int lanes, bits x) { store((float *)to, lanes, (vec)x); }
 
 // For whole vectors of a stream that goes on.
 #define AHEAD 48

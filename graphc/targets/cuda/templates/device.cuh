@@ -44,6 +44,7 @@ template <class T> INLINE float to_float(T x) { return x; }
 INLINE void from_float(BF16 *to, float x) { to->bits = __float_as_uint(x) >> 16; }
 INLINE void from_float(unsigned char *to, float x) { *to = x != 0; }
 INLINE void from_float(float *to, float x) { *to = x; }
+INLINE void from_float(int *to, int x) { *to = x; }  // random bits, which never pass through a float
 
 // A thread's elements move in one instruction. Every tensor starts at a multiple of 256 bytes.
 template <class T, int LANES> struct alignas(sizeof(T) * LANES) Packed { T lanes[LANES]; };
@@ -53,7 +54,12 @@ template <class T, int LANES> INLINE void load(float (&to)[LANES], const T *from
   EACH_LANE to[lane] = to_float(x.lanes[lane]);
 }
 
-template <class T, int LANES> INLINE void store(T *to, const float (&from)[LANES]) {
+template <int LANES> INLINE void load(unsigned (&to)[LANES], const int *from) {
+  const Packed<int, LANES> x = *(const Packed<int, LANES> *)from;
+  EACH_LANE to[lane] = x.lanes[lane];
+}
+
+template <class T, class From, int LANES> INLINE void store(T *to, const From (&from)[LANES]) {
   Packed<T, LANES> x;
   EACH_LANE from_float(&x.lanes[lane], from[lane]);
   *(Packed<T, LANES> *)to = x;
