@@ -66,7 +66,7 @@ class StateShard:
                 yield key, join_flat(flat.slice(0, run.start, run.stop) for run in self._without_overlap(sizes[key]))
 
     def _messages(self, shards: Mapping[str, Value]) -> list[list[str]]:
-        """Return the keys of each message. A large tensor goes alone, and so can arrive in its own storage."""
+        """Return the keys of each message. A large tensor goes alone, which saves joining and parting it."""
         large, small, room = [], list[list[str]](), 0
         for key, shard in shards.items():
             size = shard.type.nbytes * self.ranks

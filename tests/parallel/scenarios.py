@@ -4,7 +4,10 @@ import hashlib
 import os
 import signal
 import sys
+import threading
 import time
+import warnings
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -13,10 +16,13 @@ import pytest
 from safetensors.numpy import load_file
 
 import graphc as gc
-from graphc.runtime import c_compiler
+from graphc.runtime import c_compiler, machine
+from graphc.runtime.cuda import nccl_startup, nvidia
+from graphc.runtime.messages import Messages
 from graphc.runtime.world import world
+from tests.cuda import provider
 from tests.helpers import EXAMPLES, QUICK_FLAGS, assert_close, assert_same, normal, random_feeds
-from tests.parallel import programs
+from tests.parallel import nccl_stand_in, programs
 from tests.recipes import small
 from tests.transformers.llama import small_llama
 
@@ -464,6 +470,102 @@ def relay(folder, mode, epochs):
         step.load_checkpoint(path)
         assert_same(whole_state(step, folder), dict(sorted(load_file(path).items())))
     programs.relay_fit(programs.relay_step(mode) if resumes else step, path, int(epochs))
+
+
+@contextmanager
+def over_nccl(folder, kind=nccl_stand_in.Nccl, uuid=RANK):
+    """Meanwhile, programs on the CPU send their messages as those on GPUs do. It yields the stand-in and the warnings."""
+    with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings(record=True) as said:
+        warnings.simplefilter("always", UserWarning)
+        nccl = nccl_stand_in.install(patch, folder, uuid, kind)
+        patch.setattr(
+            machine, "Messages", lambda world, own: Messages(world, nccl_stand_in.stream_of_kernels(nccl, own))
+        )
+        nccl_startup._started_among.cache_clear()
+        yield nccl, said
+
+
+def nccl_matches_one_rank(folder):
+    wide = gc.load(EXAMPLES / "wide_mlp.dsl", {"N": 8}, options={"width": 768, "depth": 2})  # of several buckets
+    with over_nccl(folder) as (nccl, said):
+        matches_one_process(wide, SGD, SHARDED, [8, 8])
+        assert nccl.most_waiting > 1 and nccl.waiting == 0  # buckets travel while the kernels go on
+        matches_one_process(wide, SGD, gc.DataParallel(), [7], inplace=False)
+        matches_one_process(gc.load(small.net, {"N": 8}), SGD, SYNC, [8, 5], classes=3)
+        assert len(nccl.members) == 1 and not said, (len(nccl.members), said)
+        for seed in (5, 10) if RANKS == 4 else ():
+            model = gc.load(programs.random_network(seed, RANKS, 12), {"N": 12})
+            matches_one_process(model, gc.Train("loss", gc.SGD(0.01, momentum=0.9)), gc.SemiAuto(), [12], 4, 2e-5)
+        used = {"all_reduce", "all_gather", "broadcast"} | ({"reduce", "send", "recv"} if RANKS == 4 else set())
+        assert set(nccl.calls) == used and len(nccl.members) == {2: 1, 4: 3}[RANKS] and not said
+
+
+def on_the_cuda_provider(folder):
+    """On the real provider, the kernels too run only when something waits for them. By NCCL, and then by MPI.
+
+    The model needs no stock kernel but a copy, since those compute nothing here.
+    """
+    (libraries := Path(folder, str(RANK))).mkdir()
+    gpu = provider.Gpu(pytest.MonkeyPatch(), libraries)
+    model = gc.load(lambda b: gc.nn.linear(b.input("x", gc.f32["N", 32]), 32, bias=False), {"N": 4})
+    train = gc.Train(gc.MSE(), gc.SGD(0.1, momentum=0.9))
+    with over_nccl(folder) as (nccl, said):
+
+        def before_a_copy(event, size):
+            """One within the GPU is a kernel of the provider's, which runs at once."""
+            for stream in nccl.driver.of_kernels if event == "device to device" else ():
+                nccl.driver.cuStreamSynchronize(stream)
+
+        gpu.on_event = before_a_copy
+        for switch in "1", "0":
+            os.environ["GRAPHC_NCCL"] = switch
+            nccl.calls.clear()
+            matches_one_process(model, train, SHARDED, [4, 4], device="cuda", kernels="generated")
+            assert bool(nccl.calls) == (switch == "1") and not said
+
+
+def nccl_falls_back(folder):
+    """Whatever goes wrong on the last rank alone, all give the right result by MPI, and rank 0 says why once."""
+    working, last = nccl_stand_in.Nccl, RANKS - 1
+
+    class Refusing(working):
+        def ncclCommInitRank(self, result, count, id, index):
+            return 2
+
+    class Hanging(working):
+        def ncclAllGather(self, x, y, count, type, comm, stream):
+            self._add("all_gather", stream, threading.Event().wait)
+
+    class Wrong(working):
+        def ncclRecv(self, y, count, type, peer, comm, stream):
+            super().ncclRecv(y, count, type, peer, comm, stream)
+            self._add("recv", stream, lambda: nccl_stand_in.array(y, 4, type).fill(1))
+
+    def missing(name):
+        raise gc.GraphcError(f"{name} does not load")
+
+    model = gc.load(small.net, {"N": 4})
+    for fault, reason in [
+        ("missing", f"on rank {last}, nccl does not load"),
+        (Refusing, f"on rank {last}, ncclCommInitRank failed with the status 2"),
+        (Hanging, "NCCL has not finished its first messages after 2 seconds"),
+        (Wrong, f"on rank {last}, NCCL's all_to_all of f32[{RANKS}, 7] differs from MPI's"),
+        ("shared", f"ranks 0 and {last} share a GPU"),
+        ("off", None),
+    ]:
+        kind = fault if last == RANK and isinstance(fault, type) else working
+        with over_nccl(folder, kind, RANK % last if fault == "shared" else RANK) as (nccl, said):
+            with pytest.MonkeyPatch.context() as patch:
+                if fault is Hanging:
+                    patch.setattr(nccl_startup, "SECONDS", 2)
+                if last == RANK and fault == "missing":
+                    patch.setattr(nvidia, "library", missing)
+                if last == RANK and fault == "off":
+                    patch.setenv("GRAPHC_NCCL", "0")
+                for _ in range(2):
+                    matches_one_process(model, SGD, SYNC, [4], classes=3)
+            assert [reason in str(each.message) for each in said] == [True] * bool(reason and RANK == 0), said
+            assert not nccl.calls and (fault not in (Hanging, Wrong) or nccl.aborted.wait(10))
 
 
 def forks():
