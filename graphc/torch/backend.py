@@ -15,11 +15,12 @@ from torch.fx import GraphModule
 from graphc.driver.compiling.options import Options
 from graphc.driver.running.paused import PausedRun, Runner
 from graphc.errors import GraphcError, require, unknown
-from graphc.ir import Array
-from graphc.runtime.devices import settings_for, target_for
+from graphc.runtime.checks import RefusedDataError
+from graphc.runtime.devices import check_precision, target_for, unfit_passes
+from graphc.runtime.settings import Settings
 from graphc.torch.captured import SEED, Captured, key_of
+from graphc.torch.devices import CPU, Loan, current_settings, is_being_captured, keeping_current
 from graphc.torch.retrace import held_tensors
-from graphc.torch.tensors import shared_array
 
 DEFAULTS: dict[str, Any] = {"memory_budget": None, "kernels": "auto", "precision": "f32", "disable": ()}
 _compiled: WeakSet[_Compiled] = WeakSet()
@@ -36,7 +37,11 @@ def compile_graph(
     for earlier in _compiled:
         earlier.release_idle_memory()
     given = DEFAULTS | dict(options or {})
-    _options_for(given, torch.get_num_threads()).pipeline()  # a wrong option is an error, and no reason to fall back
+    given["disable"] = [given["disable"]] if isinstance(given["disable"], str) else given["disable"] or ()
+    is_on_gpu = any(isinstance(x, torch.Tensor) and x.is_cuda for x in examples)
+    # A wrong option is an error, and no reason to fall back.
+    target = target_for("cuda" if is_on_gpu else "cpu", given["kernels"], torch.get_num_threads())
+    Options(target, given["disable"], given["memory_budget"], precision=given["precision"]).pipeline()
     held = list(held_tensors(module).values())
     tensors = [x for x in (*examples, *held) if isinstance(x, torch.Tensor)]
     try:
@@ -49,9 +54,11 @@ def compile_graph(
     return module.forward  # type: ignore[no-any-return]
 
 
-def _options_for(given: Mapping[str, Any], threads: int) -> Options:
-    target = target_for("cpu", given["kernels"], threads)
-    return Options(target, given["disable"], given["memory_budget"], precision=given["precision"])
+def _options_for(given: Mapping[str, Any], settings: Settings) -> Options:
+    check_precision(settings.device, given["precision"])
+    target = target_for(settings.device.kind, given["kernels"], settings.threads)
+    disabled = [*given["disable"], *unfit_passes(target, settings)]
+    return Options(target, disabled, given["memory_budget"], precision=given["precision"])
 
 
 def _say_once(error: Exception) -> None:
@@ -61,46 +68,56 @@ def _say_once(error: Exception) -> None:
 
 
 class _Compiled:
-    """One graph. It is planned at its first call, for that call's sizes and PyTorch's number of threads."""
+    """One graph. It is planned at its first call, for that call's sizes and PyTorch's settings, such as its threads."""
 
     def __init__(
         self, module: GraphModule, held: Sequence[torch.Tensor], captured: Captured, options: Mapping[str, Any]
     ) -> None:
         """`held` are the tensors that the graph holds itself. They count as further arguments."""
         self._module, self._held, self._captured, self._options = module, held, captured, options
-        self._runners: dict[int, Runner] = {}
+        self._runners: dict[Settings, Runner] = {}
         self._has_failed = False  # in a call that PyTorch could run
-        self._runner()  # it fails now if an op has no gradient
+        with keeping_current(captured.device):
+            self._runner()  # it fails now if an op has no gradient
+        if captured.device != CPU:
+            torch.cuda.empty_cache()  # an arena cannot lie in the memory that PyTorch keeps for later
 
     def release_idle_memory(self) -> None:
-        for runner in self._runners.values():
-            runner.release_idle_memory()
+        with keeping_current(self._captured.device):
+            for runner in self._runners.values():
+                runner.release_idle_memory()
 
     def _runner(self) -> Runner:
-        threads, captured = torch.get_num_threads(), self._captured
-        if not (runner := self._runners.get(threads)):
-            options = _options_for(self._options, threads)
-            settings = settings_for("cpu", threads, tf32=False, cuda_graph=False, deterministic=False)
+        captured, settings = self._captured, current_settings(self._captured.device)
+        if not (runner := self._runners.get(settings)):
+            options = _options_for(self._options, settings)
             wanted = [index for index, result in enumerate(captured.results) if result.sources]
             runner = Runner(captured.model, wanted, [*map(key_of, captured.sources)], options, settings)
-            self._runners = {threads: runner}
+            self._runners = {settings: runner}
         return runner
 
     def __call__(self, *passed: Any) -> Any:
         captured, arguments = self._captured, (*passed, *self._held)
         sizes = captured.sizes(arguments)
-        if self._has_failed or _is_transformed() or not captured.takes(arguments, sizes):
+        is_pytorchs = self._has_failed or _is_transformed() or is_being_captured(captured.device)
+        if is_pytorchs or not captured.takes(arguments, sizes):
             return self._module(*passed)
-        feeds = {key_of(index): shared_array(arguments[index]) for index in captured.fed}
+        loan = Loan(captured.device)
+        feeds = {key_of(index): loan.to_read(arguments[index]) for index in captured.fed}
         feeds |= {name: np.empty(sizes[name], np.uint8) for name in captured.numbers}
-        feeds[SEED] = shared_array(torch.randint(2**30, (), device="cpu")) if captured.is_random else np.array(0)
+        seed = torch.randint(2**30, (), device=captured.device) if captured.is_random else None
+        feeds[SEED] = np.array(0) if seed is None else loan.to_read(seed)
         parameters = {key_of(index): arguments[index] for index in captured.borrowed}
         evaluate = captured.evaluator(sizes)
         results = [result.new(evaluate) for result in captured.results]
         try:
-            run = self._runner().start(feeds, _arrays(parameters), [*map(shared_array, results)])
+            variables, targets = {key: loan.to_read(x) for key, x in parameters.items()}, [*map(loan.to_write, results)]
+            loan.wait()
+            with keeping_current(captured.device):
+                run = self._runner().start(feeds, variables, targets)
         except GraphcError as error:
             return self._leave_to_pytorch(error, passed)
+        loan.settle()
         if captured.sources:
             with torch.enable_grad():  # the graph may switch it on by itself
                 sources = (arguments[index] for index in captured.sources)
@@ -109,7 +126,9 @@ class _Compiled:
 
     def _leave_to_pytorch(self, error: GraphcError, passed: Sequence[Any]) -> Any:
         """Run a call that graphc could not plan or run. The error stands if PyTorch fails too, or under a budget."""
-        if self._options["memory_budget"] is not None:
+        # On a GPU, PyTorch would answer a bad index later, with a fault that ends the CUDA context.
+        would_fault = self._captured.device != CPU and isinstance(error, RefusedDataError)
+        if would_fault or self._options["memory_budget"] is not None:
             raise error
         try:
             outputs = self._module(*passed)
@@ -125,10 +144,6 @@ def _is_transformed() -> bool:
     return bool(forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active())
 
 
-def _arrays(tensors: Mapping[str, torch.Tensor]) -> dict[str, Array]:
-    return {key: shared_array(x) for key, x in tensors.items()}
-
-
 class _Differentiable(torch.autograd.Function):  # type: ignore[misc]
     """Makes the results of a forward pass that has run depend on its sources, in autograd's graph."""
 
@@ -136,7 +151,7 @@ class _Differentiable(torch.autograd.Function):  # type: ignore[misc]
     def forward(
         ctx: Any, run: PausedRun, captured: Captured, results: list[Any], parameters: dict[str, Any], *sources: Any
     ) -> Any:
-        ctx.run, ctx.captured, ctx.types = run, captured, [(x.shape, x.dtype) for x in sources]
+        ctx.run, ctx.captured, ctx.types = run, captured, [(x.shape, x.dtype, x.device) for x in sources]
         # A detached tensor keeps its values if the parameter's `data` is replaced, and moves along with its storage.
         ctx.save_for_backward(*(parameters[key].detach() for key in run.still_read))
         ctx.set_materialize_grads(False)
@@ -155,14 +170,16 @@ class _Differentiable(torch.autograd.Function):  # type: ignore[misc]
         results = (each for dy, each in zip(dys, ctx.captured.results, strict=True) if dy is not None)
         reached = {index for each in results for index in each.sources}
         dxs = {
-            key_of(index): torch.empty(shape, dtype=dtype, device="cpu")
-            for index, (shape, dtype) in zip(ctx.captured.sources, ctx.types, strict=True)
+            key_of(index): torch.empty(shape, dtype=dtype, device=device)
+            for index, (shape, dtype, device) in zip(ctx.captured.sources, ctx.types, strict=True)
             if index in reached
         }
-        ctx.run.finish(
-            [None if dy is None else shared_array(dy.to_dense()) for dy in dys],
-            _arrays({key: x.contiguous() for key, x in parameters.items()}),
-            _arrays(dxs),
-            keeps=torch._C._autograd._get_current_graph_task_keep_graph(),
-        )
+        loan = Loan(ctx.captured.device)
+        given = [None if dy is None else loan.to_read(dy.to_dense()) for dy in dys]
+        variables = {key: loan.to_read(x.contiguous()) for key, x in parameters.items()}
+        targets = {key: loan.to_write(dx) for key, dx in dxs.items()}
+        loan.wait()
+        with keeping_current(ctx.captured.device):
+            ctx.run.finish(given, variables, targets, keeps=torch._C._autograd._get_current_graph_task_keep_graph())
+        loan.settle()
         return None, None, None, None, *(dxs.get(key_of(index)) for index in ctx.captured.sources)

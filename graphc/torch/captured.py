@@ -18,6 +18,7 @@ from graphc.ir.dims import named
 from graphc.torch import nodes
 from graphc.torch.aliases import Buffer, Tensor
 from graphc.torch.convert import Conversion, Number
+from graphc.torch.devices import CPU, can_be_read_in_place, device_for
 from graphc.torch.retrace import retrace
 from graphc.torch.returned import Evaluate, Returned
 from graphc.torch.sizes import Symbols
@@ -33,6 +34,7 @@ class Result(NamedTuple):
     """One output of the model."""
 
     dtype: torch.dtype
+    device: torch.device
     shape: Sequence[Any]  # of numbers and symbolic ones
     strides: Sequence[Any] | None = None  # eager's, if the caller gets it
     sources: frozenset[int] = frozenset()  # the arguments that its gradient reaches
@@ -41,8 +43,8 @@ class Result(NamedTuple):
         """An empty tensor for the plan to write it into."""
         shape = [*map(evaluate, self.shape)]
         if self.strides is None:
-            return torch.empty(shape, dtype=self.dtype, device="cpu")
-        return torch.empty_strided(shape, [*map(evaluate, self.strides)], dtype=self.dtype, device="cpu")
+            return torch.empty(shape, dtype=self.dtype, device=self.device)
+        return torch.empty_strided(shape, [*map(evaluate, self.strides)], dtype=self.dtype, device=self.device)
 
 
 def key_of(position: int) -> str:
@@ -69,7 +71,8 @@ class Captured:
         self._trace = trace = retrace(module, examples)
         self._fakes, self._returned = trace.arguments, Returned(trace)
         self.sources = sorted(trace.sources)
-        self.borrowed = [i for i, x in tensors.items() if i not in trace.written and _can_borrow(x, self._fakes[i])]
+        self.device = device_for(trace.graph.graph, examples)
+        self.borrowed = [index for index, x in tensors.items() if self._can_borrow(index, x)]
         self.fed = sorted(tensors.keys() - self.borrowed)
         self._at_offset_zero: set[int] = set()  # the arguments that `as_strided` reads from the start of their storage
         for node in trace.graph.graph.nodes:
@@ -84,10 +87,14 @@ class Captured:
         made = ((node.meta["val"], sources) for node, sources in self._returned.owners.items())
         written = ((self._fakes[index], trace.write_sources.get(index, frozenset())) for index in self._written)
         self.results = [
-            *(Result(x.dtype, x.shape, x.stride(), sources) for x, sources in made),
-            *(Result(x.dtype, x.shape, None, sources) for x, sources in written),
-            *(Result(torch.bool, ()) for _ in self._messages),
+            *(Result(x.dtype, x.device, x.shape, x.stride(), sources) for x, sources in made),
+            *(Result(x.dtype, x.device, x.shape, None, sources) for x, sources in written),
+            *(Result(torch.bool, CPU, ()) for _ in self._messages),  # a failure on a GPU would end its context
         ]
+
+    def _can_borrow(self, index: int, x: torch.Tensor) -> bool:
+        is_fixed = index not in self._trace.written and not free_symbols(self._fakes[index])
+        return isinstance(x, torch.nn.Parameter) and is_fixed and can_be_read_in_place(x, self.device)
 
     def _look_at(self, node: Node) -> None:
         """Refuse an op whose effect on the caller's tensors a plan cannot have, and note what else it assumes."""
@@ -169,7 +176,7 @@ class Captured:
             return False
         if any(arguments[index].storage_offset() for index in self._at_offset_zero):
             return False
-        if not all(arguments[index].is_contiguous() for index in self.borrowed):
+        if not all(can_be_read_in_place(arguments[index], self.device) for index in self.borrowed):
             return False
         if any(may_overlap_itself(arguments[index].shape, arguments[index].stride()) for index in self._written):
             return False
@@ -199,12 +206,7 @@ class Captured:
 def _require_plain(tensors: Sequence[torch.Tensor]) -> None:
     require(not torch._C._are_functorch_transforms_active(), "it does not follow torch.func")
     for x in tensors:
-        require(x.device.type == "cpu", f"the backend runs on the CPU, and this part is on {x.device.type}")
         require(type(x) in (torch.Tensor, torch.nn.Parameter) and x.layout is torch.strided, "a tensor is not plain")
-
-
-def _can_borrow(tensor: torch.Tensor, fake: torch.Tensor) -> bool:
-    return isinstance(tensor, torch.nn.Parameter) and tensor.is_contiguous() and not free_symbols(fake)
 
 
 def _are_apart(arguments: Sequence[Any], written: set[int]) -> bool:

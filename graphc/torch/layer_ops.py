@@ -176,6 +176,10 @@ def _resized(x: Value, size: Shape | None, scales: Sequence[float] | None, mode:
 def nearest(c: Call, x: Value, size: Shape | None, scales: Sequence[float] | None) -> Value:
     if scales is None:
         return resize(x, size)
+    if c.result.is_cuda:  # where the CPU's kernels ignore a scale, CUDA's may not
+        lengths = zip(x.shape[2:], c.shape[2:], scales, strict=True)
+        is_alike = all(scale in (1, 2) or new not in (old, 2 * old) for old, new, scale in lengths)
+        require(is_alike, "graphc resizes by this scale as PyTorch does on the CPU")
     is_channels_last = x.rank > 3 and c.fakes[0].movedim(1, -1).is_contiguous() and at_most(4, x.shape[1])
     return resize_nearest(x, [float(scale) for scale in scales], is_channels_last)
 

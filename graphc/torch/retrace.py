@@ -168,7 +168,7 @@ class _StandIn(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def forward(ctx: Any, anchor: torch.Tensor, like: list[torch.Tensor]) -> torch.Tensor:
-        return torch.empty_strided(like[0].shape, like[0].stride(), dtype=like[0].dtype)
+        return torch.empty_strided(like[0].shape, like[0].stride(), dtype=like[0].dtype, device=like[0].device)
 
 
 def _nothing(_: Any) -> None:

@@ -104,10 +104,10 @@ def _sharing_operand(node: Node, fake: torch.Tensor) -> Node | None:
 
 
 def _operand(base: Node, tensor: Any, evaluate: Evaluate, node: Node) -> Any:
-    """An argument of a view op. Of any tensor but its base, as in `view_as`, it reads only the shape and the type."""
+    """An argument of a view op. Of any tensor but its base, as in `view_as`, it reads only shape, type and device."""
     fake = _fake(node)
     if node is base:
         return tensor
     if isinstance(fake, torch.Tensor):
-        return torch.empty((), dtype=fake.dtype).expand([evaluate(size) for size in fake.shape])
+        return torch.empty((), dtype=fake.dtype, device=fake.device).expand([evaluate(size) for size in fake.shape])
     return evaluate(fake)

@@ -31,14 +31,23 @@ class _Exported:
         return torch._C._to_dlpack_versioned(self._tensor)
 
 
+def has_plain_memory(tensor: torch.Tensor) -> bool:
+    """Say whether its memory holds its values. PyTorch also has lazy negations, and zeros with no memory."""
+    return not (tensor.is_neg() or tensor._is_zerotensor())
+
+
+def require_memory(tensor: torch.Tensor) -> None:
+    require(tensor.data_ptr() or not tensor.numel(), "a tensor has no memory: its storage was freed")
+
+
 def shared_array(tensor: torch.Tensor) -> Array:
     """An array that shares the memory of a tensor on the CPU. It is valid until the tensor's storage moves.
 
     `Tensor.numpy` would forbid resizing that storage for ever.
     """
-    if not tensor.is_cpu or tensor.is_neg() or tensor._is_zerotensor():  # its memory does not hold its values
+    if not (tensor.is_cpu and has_plain_memory(tensor)):
         tensor = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
-    require(tensor.data_ptr() or not tensor.numel(), "a tensor has no memory: its storage was freed")
+    require_memory(tensor)
     if tensor.dtype is torch.bfloat16:
         return shared_array(tensor.detach().view(torch.int16)).view(bf16.numpy)
     return np.from_dlpack(_Exported(tensor))

@@ -10,8 +10,8 @@ from graphc.torch.backend import compile_graph
 from tests.bridge.eager import nothing_left_to_pytorch
 
 
-def compiled(function, **options):
-    return torch.compile(function, backend=compile_graph, options=options)
+def compiled(function, dynamic=None, **options):
+    return torch.compile(function, backend=compile_graph, dynamic=dynamic, options=options)
 
 
 class Convnet(nn.Module):
@@ -78,8 +78,8 @@ def check_training(net, dtype, device, **options):
     assert_within_rounding(*found, dtype)
 
 
-def check_regions(device, **options):
-    """Regions inside a function. Its numbers are such that each type gives another result, and gives it exactly."""
+def check_regions(device, outsides, **options):
+    """Compare regions inside a function, under each of the `outsides`. Each type gives its own result, exactly."""
 
     def regions(x, w):
         outer = x @ w
@@ -98,5 +98,5 @@ def check_regions(device, **options):
         return ys, torch.autograd.grad(ys[1].sum() + ys[2].sum(), w)
 
     call = compiled(regions, **options)
-    for outside in {"dtype": torch.bfloat16}, {"dtype": torch.float16}, {"enabled": False}:
+    for outside in outsides:
         torch.testing.assert_close(run(call, **outside), run(regions, **outside), rtol=0, atol=0)

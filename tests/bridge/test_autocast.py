@@ -17,7 +17,7 @@ def test_training_with_a_scaler(net, dtype, kernels):
 
 
 def test_regions_inside_the_function_and_another_type_outside():
-    check_regions("cpu", kernels="stock")
+    check_regions("cpu", [{"dtype": torch.bfloat16}, {"dtype": torch.float16}, {"enabled": False}], kernels="stock")
 
 
 def test_a_region_holds_across_a_graph_break():

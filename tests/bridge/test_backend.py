@@ -119,7 +119,7 @@ def test_channels_last_options_and_threads():
         torch.set_num_threads(3)
         with nothing_left_to_pytorch():
             check(net, loop, options={"memory_budget": "64MiB"})
-        assert any(3 in each._runners for each in backend._compiled)
+        assert any(settings.threads == 3 for each in backend._compiled for settings in each._runners)
     finally:
         torch.set_num_threads(threads)
 

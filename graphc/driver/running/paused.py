@@ -15,16 +15,16 @@ from typing import Any, cast
 from graphc.driver.compiling.compiler import Compiler
 from graphc.driver.compiling.options import Options
 from graphc.driver.compiling.train import LOSS
-from graphc.driver.running.communicator import Communicator
+from graphc.driver.running.communicator import Communicator, Feeds
 from graphc.driver.running.executor import Executor
 from graphc.frontend.model import Model
-from graphc.ir import Array, Emitter, Graph, Value
+from graphc.ir import DType, Emitter, Graph, Value
 from graphc.ops.gradient_marks import StopGradient
 from graphc.ops.pause import Pause
 from graphc.passes.pipelines import Pipeline
 from graphc.passes.train.autodiff import GRAD
 from graphc.passes.train.unused_outputs import UnusedOutputs
-from graphc.runtime.pausing import PausingMachine
+from graphc.runtime.pausing import Lent, PausingMachine
 from graphc.runtime.settings import Settings
 
 
@@ -63,6 +63,11 @@ class Runner:
         """
         self._settings, self._pauses = settings, bool(wanted)
         if wanted:
+            dtypes = {
+                **options.target.dtypes,
+                Pause: frozenset(DType),
+            }  # else `widen` would change what the caller gets
+            options = dataclasses.replace(options, target=dataclasses.replace(options.target, dtypes=dtypes))
             both_passes = functools.partial(_both_passes, tuple(wanted), sources)
             self._compiler = Compiler(model, model._traces(training=True), both_passes, options)
         else:
@@ -71,15 +76,18 @@ class Runner:
         self._idle: list[Executor] = []
         self._lock = threading.Lock()
 
-    def start(self, feeds: Mapping[str, Array], variables: Mapping[str, Array], results: Sequence[Array]) -> PausedRun:
-        """Run the forward pass, and write its outputs into `results`. It reads the variables where they lie."""
+    def start(self, feeds: Mapping[str, Lent], variables: Mapping[str, Lent], results: Sequence[Lent]) -> PausedRun:
+        """Run the forward pass, and write its outputs into `results`. It reads the variables where they lie.
+
+        No work on a GPU may still be waiting to touch what is lent, here or in `finish`. None is left afterwards.
+        """
         with self._lock:
             if not self._idle:
                 machine = functools.partial(PausingMachine, self._settings, self._sessions, variables)
                 self._idle.append(Executor(self._compiler, self._settings, Communicator(), "", machine))
             run = PausedRun(executor := self._idle.pop(), self._idle)
             run.machine.borrow(variables)
-            call = executor.prepare(self._compiler, dict(feeds), sharded=False)
+            call = executor.prepare(self._compiler, cast(Feeds, dict(feeds)), sharded=False)
         plan, sizes = call.selection.plan, call.selection.sizes
         if self._pauses:
             run.still_read = run.machine.run_to_pause(plan, call.feeds, sizes, results)
@@ -103,7 +111,7 @@ class PausedRun:
         self.release = weakref.finalize(self, idle.append, executor)
 
     def finish(
-        self, dys: Sequence[Array | None], variables: Mapping[str, Array], dxs: Mapping[str, Array], keeps: bool
+        self, dys: Sequence[Lent | None], variables: Mapping[str, Lent], dxs: Mapping[str, Lent], keeps: bool
     ) -> None:
         """Run the backward pass from the gradient of each output, and write the sources' gradients into `dxs`.
 

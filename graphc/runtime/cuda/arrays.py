@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -11,8 +11,8 @@ from onnx import helper
 
 from graphc.backend.onnx_types import DTYPES, element_type
 from graphc.backend.writer import Writer
-from graphc.ir import Array, DType, TensorType, f32, i64
-from graphc.runtime.sessions import open_plain
+from graphc.ir import Array, DType, TensorType, bf16, f32, i64, static, u16
+from graphc.runtime.sessions import one_node_session, open_plain
 from graphc.runtime.settings import Device, Settings
 from graphc.targets.portable import PORTABLE
 
@@ -25,9 +25,27 @@ class DeviceArray:
 
     def __init__(self, value: Any, device: Device, owner: object = None) -> None:
         """`value` is onnxruntime's. Either it or the `owner` keeps the memory alive."""
-        self.value, self.device, self._owner = value, device, owner
-        self.type = TensorType(DTYPES[value.element_type()], tuple(value.shape()))
-        self.shape, self.ndim, self.dtype = tuple(value.shape()), self.type.rank, self.type.dtype.numpy
+        self.value = value
+        self._describe(value.data_ptr(), TensorType(DTYPES[value.element_type()], tuple(value.shape())), device, owner)
+
+    def _describe(self, address: int, type: TensorType, device: Device, owner: object) -> None:
+        self.address, self.type, self.device, self._owner = address, type, device, owner
+        self.shape, self.ndim, self.dtype = static(type.shape), type.rank, type.dtype.numpy
+
+    @staticmethod
+    def at(address: int, type: TensorType, device: Device, owner: object) -> DeviceArray:
+        """Return the array at an address that `owner` keeps alive. It takes every element type, as DLPack does not."""
+        array = DeviceArray.__new__(DeviceArray)
+        array._describe(address, type, device, owner)
+        return array
+
+    @cached_property
+    def value(self) -> Any:
+        """The array as onnxruntime's value. That of bfloat16 holds the bits."""
+        dtype = u16 if self.type.dtype is bf16 else self.type.dtype
+        self._binding = binding_session(self.device).io_binding()
+        self._binding.bind_output("y", "cuda", self.device.index, dtype.numpy.type, self.shape, self.address)
+        return self._binding.get_outputs()[0]
 
     @staticmethod
     def of(feed: Any, device: Device) -> DeviceArray | None:
@@ -45,10 +63,16 @@ class DeviceArray:
         return DeviceArray(value, device) if value.element_type() in DTYPES and all(value.shape()) else None
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        return np.asarray(self.value.numpy(), dtype)
+        return np.asarray(self.value.numpy().view(self.dtype), dtype)
 
     def reshape(self, shape: tuple[int, ...]) -> Any:
         return self if tuple(shape) == self.shape else np.asarray(self).reshape(shape)
+
+
+@cache
+def binding_session(device: Device) -> Any:
+    """Return a session that never runs. Binding its output `y` is the one way to a value at a given address."""
+    return one_node_session(device, "Identity", 1)
 
 
 def holds_a_bad_index(value: Any, device: Device, low: int, high: int, ignored: int | None = None) -> bool:
