@@ -22,7 +22,9 @@ from graphc.locks import holding
 PathLike = str | os.PathLike[str]
 _SEEKING = threading.Lock()
 
-Contents = Literal["an ONNX model", "a checkpoint", "arrays", "JSON lines", "JSON", "a web page", "a graph's text"]
+Contents = Literal[
+    "an ONNX model", "a checkpoint", "arrays", "JSON lines", "JSON", "a web page", "a graph's text", "a report"
+]
 # The suffixes that suit each thing that graphc writes, the usual one first.
 SUFFIXES: dict[Contents, tuple[str, ...]] = {
     "an ONNX model": (".onnx", ".pb"),
@@ -32,6 +34,7 @@ SUFFIXES: dict[Contents, tuple[str, ...]] = {
     "JSON": (".json", ".txt"),
     "a web page": (".html", ".htm"),
     "a graph's text": (".gir", ".txt"),
+    "a report": (".txt", ".log"),
 }
 # A suffix that is not among these, such as .ckpt, names no format, and suits any file.
 KNOWN_SUFFIXES = frozenset[str]().union(

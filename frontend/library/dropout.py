@@ -11,7 +11,6 @@ from graphc.ir import Shape, Value, f32, i32, i64, product
 from graphc.ops.random import MOST_BITS, RandomBits
 from graphc.ops.shapes import Iota
 
-PRIME = 1 << MOST_BITS  # the bound of `random_numbers`, by the name that graphc/torch/tensor_ops.py imports
 MASK_BITS = 24  # a float32 holds them exactly, and generated kernels compare floats
 
 

@@ -66,9 +66,14 @@ class Segment:
     packed: dict[int, str]  # the keys of the weights that are initializers, by their offsets in PACKED_FILE
     kernels: list[tuple[str, str]]  # the name and op type of each node, in order
     then: list[Node]  # the collectives, islands or pause that follow
-    generated: list[Node]  # these have no ports: their addresses are in the table of calls
+    rows: list[list[Node]]  # the generated kernels that each node of the custom op calls
     on_cpu: bool  # whether they are the CPU's
     opaque: list[str]  # the names of the kernels that graphc has no op for, which may fail on their data
+
+    @property
+    def generated(self) -> list[Node]:
+        """The generated kernels. They have no ports: their addresses are in the table of calls."""
+        return [node for row in self.rows for node in row]
 
 
 def call_entries(plan: Plan) -> dict[Node, range]:
@@ -171,13 +176,15 @@ class _SegmentWriter(Writer):
         )
 
     def segment(self, nodes: list[Node], entries: Mapping[Node, range], joins: bool) -> Segment:
-        outputs, opaque = [], []
+        outputs, opaque, rows = [], [], list[list[Node]]()
         then = [node for node in nodes if isinstance(node.op, BETWEEN_SESSIONS)]
         previous = None
         for node in nodes[: len(nodes) - len(then)]:
             follows_a_call, previous = previous in entries, node
             if node in entries:
                 self._call(node, entries[node], joins=joins and follows_a_call)
+                rows += [] if joins and follows_a_call else [[]]
+                rows[-1].append(node)
                 continue
             names = [self.fresh("out") for _ in node.types]
             shape = self.write(node, names, node.origin.scope or node.op.name)
@@ -193,11 +200,10 @@ class _SegmentWriter(Writer):
                 )
                 for name, _, type in ports
             )
-        generated = [node for node in nodes if node in entries]
-        if generated:
+        if rows:
             self.graph.input.append(helper.make_tensor_value_info(CALLS, element_type(i64), None))
             self.graph.output.append(self.graph.input[-1])  # a session must give something
         kernels = [(node.name, node.op_type) for node in self.graph.node]
         model = self.model("segment").SerializeToString()
         sizes, on_cpu = self.open_sizes, self.target.on_cpu
-        return Segment(model, self.inputs, outputs, sizes, self.packed.keys, kernels, then, generated, on_cpu, opaque)
+        return Segment(model, self.inputs, outputs, sizes, self.packed.keys, kernels, then, rows, on_cpu, opaque)

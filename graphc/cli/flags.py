@@ -30,7 +30,7 @@ Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:<number>.")]
 Threads = Annotated[int | None, Option(min=1, help="CPU threads. By default, one for each core.")]
 Kernels = Annotated[
     Literal["auto", "generated", "stock"],
-    Option(help="auto generates the CPU's kernels, if a C compiler works. CUDA's must be asked for."),
+    Option(help="auto generates kernels if a C compiler works, and on CUDA takes those that pass a trial."),
 ]
 Precision = Annotated[
     Literal["f32", "bf16", "f16"], Option(help="Of products and convolutions. All else stays float32.")
@@ -45,7 +45,9 @@ CustomOps = Annotated[list[Path] | None, Option(metavar="LIBRARY", help="A libra
 Json = Annotated[bool, Option("--json", help="Print the report as JSON.")]
 Tf32 = Annotated[bool, Option("--tf32", help="On CUDA, allow TF32: faster, with about three digits in products.")]
 Deterministic = Annotated[bool, Option("--deterministic", help="On CUDA, give the same bits in every run.")]
-CudaGraph = Annotated[bool, Option("--cuda-graph", help="On CUDA, replay the kernels as a CUDA graph.")]
+CudaGraph = Annotated[
+    bool, Option("--cuda-graph", help="On CUDA, replay the whole run, stock kernels too, as a CUDA graph.")
+]
 
 
 def pairs(texts: list[str] | None, flag: str) -> dict[str, str]:

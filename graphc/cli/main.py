@@ -12,6 +12,7 @@ import graphc
 from graphc.cli import (
     cache_command,
     compile_command,
+    doctor_command,
     opt_command,
     plan_command,
     profile_command,
@@ -38,6 +39,7 @@ app.command("plan")(plan_command.plan)
 app.command("profile")(profile_command.profile)
 app.command("opt")(opt_command.opt)
 app.command("cache")(cache_command.cache)
+app.command("doctor")(doctor_command.doctor)
 
 
 def _print_version(wanted: bool) -> None:

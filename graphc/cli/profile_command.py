@@ -154,6 +154,7 @@ def profile(
     """
     from graphc.driver.api import compiler_for
     from graphc.driver.compiling.capacity import check_available
+    from graphc.driver.compiling.proving import proven
     from graphc.driver.loading import library_paths
     from graphc.driver.stored.tuned_files import load_if_tuned
     from graphc.driver.tuned_program import tuned_settings
@@ -180,7 +181,7 @@ def profile(
         plan, settings = tuned.plan, tuned_settings(tuned, source, device, threads)
     else:
         model = flags.load_model(source, weights, flags.sizes(dim), sets, 0, custom_ops)
-        settings = settings_for(device, threads)
+        settings = settings_for(device, threads, kernels=kernels)
         disabled = flags.disabled(disable, inplace=True, reuse=True)
         plan = compiler_for(
             model,
@@ -197,6 +198,7 @@ def profile(
         return
     settings = dataclasses.replace(settings, custom_ops=library_paths(custom_ops or ()))
     check_available(plan, settings.device)
+    plan = proven(plan, settings)
     defaults = {name: plan.graph.weights[name].load() for name in plan.graph.inputs.keys() & plan.graph.weights.keys()}
     timings = time_kernels(plan, settings, defaults | random_feeds(plan.graph), runs)
     layers = _totals(timings, lambda node: {"layer": layer_of(node), "source": source_of(node)})

@@ -29,6 +29,7 @@ from graphc.runtime.devices import (
     settings_for,
     share_of_host,
     target_for,
+    target_on,
     unfit_passes,
 )
 from graphc.runtime.memory import Slot
@@ -97,7 +98,8 @@ def compile(
     """Plan the model for a device and load it there. With `train`, each run is one training step.
 
     `target` is the lowering, by default the device's own. `disable` names passes to leave out.
-    `kernels` is "generated", "stock" for onnxruntime's own, or "auto": generated on the CPU, if a C compiler works.
+    `kernels` is "generated", "stock" for onnxruntime's own, or "auto": generated ones if a C compiler works, and on
+    CUDA only those that have agreed with the stock kernels in a trial on that GPU.
     `precision` is that of products and convolutions: with "bf16" or "f16", all else stays float32.
     `tf32`, `cuda_graph` and `deterministic` apply on CUDA only.
     With `parallel`, every rank of an MPI run must make this call.
@@ -117,6 +119,7 @@ def compile(
         tf32,
         cuda_graph,
         deterministic,
+        kernels,
     )
     check_precision(settings.device, precision)
     require(target in (None, "cuda") or settings.device.kind == "cpu", f"the {target} target cannot run on CUDA")
@@ -125,7 +128,7 @@ def compile(
     train = settled(train, model)
     settings = dataclasses.replace(settings, custom_ops=tuple(model._inference.builder.custom_ops))
     records = cuda_graph and settings.device.kind == "cuda"
-    lowering = target_for(target or settings.device.kind, kernels, threads)
+    lowering = target_on(settings.device, target or settings.device.kind, kernels, threads)
     disabled += unfit_passes(lowering, settings)
     options = Options(lowering, disabled, memory_budget, exact_plans_only=records, precision=precision)
     require(isinstance(share, Program | None), f"share takes a compiled program, not {share!r:.60}")

@@ -16,6 +16,7 @@ from graphc.ir import Array, ForeignType, Input, Sym, TensorType, bf16, static
 from graphc.ir.dims import may_equal
 from graphc.ir.types import convert, size_sources
 from graphc.ops.indexing import out_of_range
+from graphc.runtime.checks import RefusedDataError
 from graphc.runtime.cuda.arrays import DeviceArray, holds_a_bad_index
 from graphc.runtime.settings import Device
 
@@ -126,5 +127,5 @@ def check_values(name: str, array: Array, op: Input) -> Array:
             f"the input '{name}' is {array.dtype}, but the model takes {op.type}: {error.message}"
         ) from None
     if op.bounds and (fault := out_of_range(array, int(op.bounds[0]), int(op.bounds[1]), op.ignored)):
-        raise GraphcError(f"the input '{name}' holds {fault}")
+        raise RefusedDataError(f"the input '{name}' holds {fault}")
     return array

@@ -16,7 +16,7 @@ from graphc.files import PathLike
 from graphc.ir import Lazy, Sizes, TensorType
 from graphc.ir.keys import RESERVED
 from graphc.plan import Plan, Report
-from graphc.runtime.devices import check_precision, settings_for
+from graphc.runtime.devices import check_precision, settings_for, target_on
 from graphc.runtime.settings import Settings
 from graphc.targets.cuda.library_ops import LibraryOp
 
@@ -64,7 +64,7 @@ def open_tuned(
     deterministic: bool = False,
 ) -> Program:
     settings = tuned_settings(tuned, path, device, threads, tf32, cuda_graph)
-    if settings.device.kind == "cpu" and tuned.plan.generated and not tuned.plan.target.on_cpu:
+    if tuned.plan.generated and not tuned.plan.target.on_cpu and not target_on(settings.device, "cuda").generators:
         tuned = with_stock_cuda_kernels(tuned)
     settings = dataclasses.replace(settings, custom_ops=library_paths(custom_ops), deterministic=deterministic)
     return Program(_TunedPlans(tuned), settings)

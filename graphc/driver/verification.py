@@ -18,8 +18,9 @@ from graphc.driver.program import Program
 from graphc.errors import GraphcError, require
 from graphc.ir import Array, DType, ForeignType, Graph, Input, bf16, f16, static
 from graphc.passes.pipelines import OPTIONAL, Pipeline
-from graphc.runtime.devices import choose_device
+from graphc.runtime.devices import choose_device, has_gpu
 from graphc.runtime.settings import Settings
+from graphc.targets import target_named
 
 TOLERANCE = 1e-4
 TOLERANCES = {f16: 1e-2, bf16: 5e-2}  # for a model with 16-bit values, which two runtimes round at different places
@@ -45,10 +46,10 @@ def verify_compilation(compiler: Compiler, portable: bool, opset: int | None = N
             compiler.write_portable(Path(folder, "result.onnx"), opset)
             actual = _run_stock(Path(folder, "result.onnx"), feeds, libraries)
         else:
-            actual = Program(
-                compiler,
-                Settings(choose_device("cpu" if compiler.target.name == "cpu" else "auto"), custom_ops=libraries),
-            ).run(feeds)
+            device = choose_device("cpu" if compiler.target.name == "cpu" else "auto")
+            if compiler.target.name == "cuda" and not has_gpu(device):  # the CPU provider has its stock kernels too
+                compiler = compiler.with_options(target=target_named("cuda"))
+            actual = Program(compiler, Settings(device, tries_kernels=True, custom_ops=libraries)).run(feeds)
     errors = {name: relative_error(array, expected[name]) for name, array in actual.items()}
     worst = max(errors, key=errors.__getitem__)
     dtypes = {DType[compiler.options.precision], *(node.type.dtype for node in compiler.graph.nodes)}

@@ -67,7 +67,9 @@ def _parser() -> Lark:
     return Lark(GRAMMAR, parser="lalr")
 
 
-def parse_graph(text: str, file: str = "<ir>", weights: Mapping[str, Lazy] | None = None) -> Graph:
+def parse_graph(
+    text: str, file: str = "<ir>", weights: Mapping[str, Lazy] | None = None, ops: Mapping[str, type[Op]] = OPS
+) -> Graph:
     """A verified graph. The text holds no weights: without `weights` they are made up from their keys."""
     lines = text.split("\n")
 
@@ -78,7 +80,7 @@ def parse_graph(text: str, file: str = "<ir>", weights: Mapping[str, Lazy] | Non
         tree = _parser().parse(text)
     except UnexpectedInput as error:
         raise GraphcError("syntax error in IR text", place(max(error.line, 1), max(error.column, 0))) from None
-    graph = _GraphReader(place, weights).read(tree)
+    graph = _GraphReader(place, weights, ops).read(tree)
     try:
         require(graph.outputs, "the graph has no output")
         verify(graph)
@@ -90,8 +92,10 @@ def parse_graph(text: str, file: str = "<ir>", weights: Mapping[str, Lazy] | Non
 class _GraphReader:
     """Each kind of statement has a method of its name."""
 
-    def __init__(self, place: Callable[[int], Location], weights: Mapping[str, Lazy] | None) -> None:
-        self.place, self.given = place, weights
+    def __init__(
+        self, place: Callable[[int], Location], weights: Mapping[str, Lazy] | None, ops: Mapping[str, type[Op]]
+    ) -> None:
+        self.place, self.given, self.ops = place, weights, ops
         self.nodes: dict[str, Node] = {}
         self.outputs: dict[str, Node] = {}
         self.updates: dict[str, Node] = {}
@@ -124,14 +128,14 @@ class _GraphReader:
 
     def node(self, label: Token, name: Token, arguments: Any, annotation: Any, split: Token | None, where: Any) -> None:
         require(label not in self.nodes, f"{label} is defined twice")
-        if name not in OPS:
-            raise unknown("op", name, OPS)
+        if name not in self.ops:
+            raise unknown("op", name, self.ops)
         types = _types(annotation)
         attributes = {
             str(a.children[0]): self._attribute(a.children[1]) for a in arguments.children if isinstance(a, Tree)
         }
         inputs = [_lookup(a, self.nodes) for a in arguments.children if isinstance(a, Token)]
-        op = _op(OPS[name], attributes, types)
+        op = _op(self.ops[name], attributes, types)
         self.nodes[label] = Node(
             op, tuple(inputs), types[0], _origin(where), _lookup(split, self.splits) if split else None
         )
@@ -144,7 +148,7 @@ class _GraphReader:
 
     def _attribute(self, tree: Any) -> Any:
         is_graph = isinstance(tree, Tree) and tree.data == "graph"
-        return Body(_GraphReader(self.place, None).read(tree)) if is_graph else _value(tree)
+        return Body(_GraphReader(self.place, None, self.ops).read(tree)) if is_graph else _value(tree)
 
     def output(self, name: Token, label: Token) -> None:
         self.outputs[_value(name)] = _lookup(label, self.nodes)

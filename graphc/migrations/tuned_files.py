@@ -10,6 +10,7 @@ from graphc.frontend.onnx_import.reader import read_onnx
 from graphc.ir import Graph, Input, Node, Value
 from graphc.ir.parser import parse_graph
 from graphc.migrations.blocked_ops import blocked_converters
+from graphc.migrations.cudnn_attention import with_own_attention
 from graphc.passes.rewrite import Rewriter, rewrite
 from graphc.plan.plan import Buffer, end_of_arena
 
@@ -24,15 +25,28 @@ def with_present_attributes(stored: StoredTuned) -> StoredTuned:
 def graph_to_plan_again(stored: StoredTuned) -> tuple[Graph, int] | None:
     """Return the graph of a file whose plan holds ops that are gone, and its arena's bytes. Other files give None.
 
-    Those are the CPU's files of format 1, for onnxruntime's blocked kernels. Their ONNX graph is imported.
+    Those are the CPU's files of format 1, for onnxruntime's blocked kernels, and CUDA's with cuDNN's attention.
     """
-    if not stored.document.get("block"):
+    if stored.document.get("block"):
+        return _without_blocked_kernels(stored), _arena_bytes(stored)
+    if not re.search(r"(?m)^  %\d+ = cudnn_attention", stored.document["graph"]):
         return None
+    with stored.blamed():
+        graph = with_own_attention(stored.document["graph"], stored.weights)
+    return graph, _arena_bytes(stored)
+
+
+def _arena_bytes(stored: StoredTuned) -> int:
+    with stored.blamed():
+        return end_of_arena(Buffer(*buffer) for buffer in stored.document["plan"]["buffers"])
+
+
+def _without_blocked_kernels(stored: StoredTuned) -> Graph:
+    """Import the file's ONNX graph."""
     with stored.blamed():
         lines = [line for line in stored.document["graph"].split("\n") if re.match(r"  %\d+ = input\(", line)]
         lines = ['graph "" {', *lines, "%none = constant(value=0.0) : f32[]", 'output "" = %none', "}"]
         inputs = parse_graph("\n".join(lines), "its graph", stored.weights).inputs  # with the ranges of their indices
-        arena = end_of_arena(Buffer(*buffer) for buffer in stored.document["plan"]["buffers"])
     model = Model(read_onnx(stored.path, converters=blocked_converters(stored.document["block"])), {}, 0, None, "")
 
     def with_ranges(r: Rewriter, node: Node) -> Value | None:
@@ -41,4 +55,4 @@ def graph_to_plan_again(stored: StoredTuned) -> tuple[Graph, int] | None:
         r.nodes.pop()  # inputs are never pruned, so the old one has to go here
         return r.emit(inputs[node.op.key].op)
 
-    return rewrite(model._weighted(model._inference.first), with_ranges), arena
+    return rewrite(model._weighted(model._inference.first), with_ranges)

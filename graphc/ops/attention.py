@@ -12,6 +12,8 @@ import numpy as np
 from graphc.errors import require
 from graphc.ir import (
     Array,
+    Dim,
+    DType,
     Examples,
     Gradients,
     Op,
@@ -22,8 +24,8 @@ from graphc.ir import (
     Value,
     boolean,
     i32,
-    i64,
     register,
+    u32,
 )
 from graphc.ir.op import broadcast_axes
 from graphc.ir.types import Axes
@@ -34,18 +36,17 @@ from graphc.ops.shapes import Iota
 
 Item = TypeVar("Item")
 
-# Dropout hashes a row's seed and a key's position, in 32 bits. The factors are under 2^30, so that an i64 holds each
-# product.
+# Dropout hashes a row's seed and a key's position, in 32 bits.
 KEY_STEP = 0x9E3779B9
 HASH_FACTORS = 0x2C1B3C6D, 0x297A2D39, 0x21F0AAAD  # each is first raised by twice the value's upper half
 DRAW_BITS = 24
 
 
 def _draws(seeds: Any, positions: Any, divide: Any) -> Any:
-    """On i64 arrays or values."""
-    x = (seeds + positions * KEY_STEP) % 2**32
+    """Return the draw for each seed and position, which are arrays or values of u32."""
+    x = seeds + positions * KEY_STEP
     for factor in HASH_FACTORS:
-        x = x * (divide(x, 2**16) * 2 + factor) % 2**32
+        x = x * (divide(x, 2**16) * 2 + factor)
     return divide(x, 2 ** (32 - DRAW_BITS))
 
 
@@ -110,7 +111,7 @@ class Attending(Op):
         weights = powers / np.where(is_empty, 1, powers.sum(3, keepdims=True))
         if seeds is None:
             return weights, 1
-        draws = _draws(seeds[..., None].astype(np.int64), np.arange(k.shape[2]), np.floor_divide)
+        draws = _draws(seeds[..., None].astype(np.uint32), np.arange(k.shape[2], dtype=np.uint32), np.floor_divide)
         return weights, (draws >= self.least_kept_draw).astype(weights.dtype) / (1 - self.dropout)
 
     def scores(self, q: Value, k: Value, mask: Value | None = None) -> Value:
@@ -131,16 +132,30 @@ class Attending(Op):
         if self.guarded and mask is not None:
             is_empty = (scores != -math.inf).astype(scores.dtype).sum(3, keepdims=True) == 0
             weights = Where()(is_empty, 0, weights)
-        if seeds is None:
-            return weights, None
-        draws = _draws(seeds.astype(i64)[..., None], q.emitter.emit(Iota(k.shape[2])), Div())
-        return weights, (draws >= self.least_kept_draw).astype(q.dtype) * (1 / (1 - self.dropout))
+        return weights, None if seeds is None else self.kept(seeds, k.shape[2], q.dtype)
+
+    def kept(self, seeds: Value, keys: Dim, dtype: DType) -> Value:
+        """Return what dropout multiplies each weight by."""
+        positions = seeds.emitter.emit(Iota(keys)).astype(u32)
+        draws: Value = _draws(seeds.astype(u32)[..., None], positions, Div()).astype(i32)
+        return (draws >= self.least_kept_draw).astype(dtype) * (1 / (1 - self.dropout))
+
+    def slopes(self, dy: Value, v: Value) -> Value:
+        """Return the gradient of the weights after dropout."""
+        products: Value = TransposedMatMul(trans_b=True)(_grouped(dy, v.shape[1]), v)
+        return products.reshape(*dy.shape[:3], v.shape[2])
+
+    def gradients(self, q: Value, k: Value, dy: Value, weights: Value, dscores: Value) -> Sequence[Value]:
+        """Return the gradients of q, k and v, given the weights after dropout and the gradient of the scores."""
+        heads, turned = k.shape[1], TransposedMatMul(trans_a=True)
+        weights, dscores = _grouped(weights, heads), _grouped(dscores, heads)
+        dq, dk = (dscores @ k).reshape(q.shape) * self.scale, turned(dscores, _grouped(q * self.scale, heads))
+        return dq, dk, turned(weights, _grouped(dy, heads))
 
     def _backward(self, q: Value, k: Value, v: Value, dy: Value, *rest: Value) -> tuple[Value, Value]:
         """The weights after dropout, and the gradient of the scores."""
         (weights, kept), mask = self._weights(q, k, *rest), self.mask_and_seeds(rest)[0]
-        dweights = TransposedMatMul(trans_b=True)(_grouped(dy, k.shape[1]), v).reshape(weights.shape)
-        dweights = dweights if kept is None else dweights * kept
+        dweights = self.slopes(dy, v) if kept is None else self.slopes(dy, v) * kept
         dscores = weights * (dweights - (dweights * weights).sum(3, keepdims=True))
         if mask is not None and mask.dtype is boolean:
             dscores = Where()(mask, dscores, 0)
@@ -227,10 +242,7 @@ class AttentionGrad(SeveralResults, Attending):
         return (dscores @ k).reshape(q.shape), dscores.mT @ _grouped(q, heads), dv
 
     def expand_all(self, q: Value, k: Value, v: Value, dy: Value, *rest: Value) -> Sequence[Value]:
-        heads, turned = k.shape[1], TransposedMatMul(trans_a=True)
-        weights, dscores = (_grouped(x, heads) for x in self._backward(q, k, v, dy, *rest))
-        dq, dk = (dscores @ k).reshape(q.shape) * self.scale, turned(dscores, _grouped(q * self.scale, heads))
-        return dq, dk, turned(weights, _grouped(dy, heads))
+        return self.gradients(q, k, dy, *self._backward(q, k, v, dy, *rest))
 
     def products(
         self, result: TensorType, q: TensorType, k: TensorType, v: TensorType, dy: TensorType, *rest: TensorType

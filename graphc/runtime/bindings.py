@@ -71,6 +71,10 @@ class Bindings:
             for name, sizes in segment.sizes.items():
                 self._open_sizes[sizes].append(_Name(binding, name, is_output=False))
 
+    def before_run(self) -> None:
+        if self._calls:
+            self._calls.before_run()
+
     def _slot(self, node: Node, sizes: Sizes) -> Slot:
         return Slot(*self._addresses[node], node.type.bind(sizes))
 

@@ -18,7 +18,7 @@ from graphc.files import replacing
 from graphc.units import parse_bytes
 
 VARIABLE, USUAL_LIMIT = "GRAPHC_CACHE", "1GiB"
-KINDS = ("programs", "kernels", "cubins")  # a folder each
+KINDS = ("programs", "kernels", "cubins", "verdicts")  # a folder each
 SHARE_KEPT = 0.8  # of the limit, once it is passed; so the next entries fit without more removals
 CHECKSUM_BYTES = 32
 

@@ -46,6 +46,9 @@ class CallTable:
                 end = self.entries[node].stop
                 self.array[end - len(kernel.sizes) : end] = [bind_dim(dim, sizes) for dim in kernel.sizes]
 
+    def before_run(self) -> None:
+        """Do whatever the table needs before each run."""
+
 
 class CpuCallTable(CallTable):
     """An entry's head holds the function, its own length, the threads, and the two sizes of the scratch."""

@@ -16,7 +16,7 @@ from graphc.errors import GraphcError, require
 from graphc.ir.attributes import coerce
 from graphc.ir.target import Target
 from graphc.runtime.cuda import nvidia
-from graphc.runtime.cuda.cudnn import ATTENTION_FROM
+from graphc.runtime.cuda.cudnn import OLDEST_VERSION
 from graphc.runtime.cuda.gpu import driver_version, gpu_at, gpu_count
 from graphc.runtime.host import allowed_cpus, available_bytes, usable_cores
 from graphc.runtime.launchers import undo_default_binding
@@ -25,9 +25,10 @@ from graphc.runtime.sessions import run_one_node
 from graphc.runtime.settings import Device, Settings
 from graphc.runtime.world import World
 from graphc.targets import target_named
+from graphc.targets.cuda.tensor_cores import FIRST_CAPABILITY
 
 Kernels = Literal["auto", "generated", "stock"]
-BF16_FROM = 80  # the compute capability; cuDNN's attention needs it too
+BF16_FROM = 80  # the compute capability
 
 
 def choose_device(name: str) -> Device:
@@ -87,25 +88,54 @@ def cuda_problem(index: int = 0) -> str | None:
 
 
 def target_for(name: str, kernels: str = "auto", threads: int | None = None, probes: bool = True) -> Target:
-    """`auto` generates the CPU's kernels. Where no C compiler works, it says so once and takes stock ones."""
+    """Return a target by its name. `auto` generates kernels, but where no C compiler works it says so and does not."""
     kernels = coerce(kernels, Kernels, "kernels")
     require(kernels != "generated" or name != "portable", f"the {name} target has no generated kernels")
-    if name == "cuda" and kernels == "generated":  # not the default until `tools/gpu-report` has passed on a GPU
-        return target_named(name, 1)
-    if name != "cpu" or kernels == "stock":
+    if name not in ("cpu", "cuda") or kernels == "stock":
         return target_named(name)
     if probes and (problem := compiler_problem()):
         require(kernels == "auto", f"cannot generate kernels: {problem}")
         say_once(problem)
         return target_named(name)
-    return target_named(name, threads or usable_cores())
+    return target_named(name, 1 if name == "cuda" else threads or usable_cores())
+
+
+def target_on(device: Device, name: str, kernels: str = "auto", threads: int | None = None) -> Target:
+    """Return the target for a program that is to run on this device. `auto` takes no kernels that cannot run there."""
+    if name != "cuda" or kernels != "auto":
+        return target_for(name, kernels, threads)
+    if not has_gpu(device):  # onnxruntime's CPU provider has the stock kernels too
+        return target_named(name)
+    if problem := library_problem(device.index):
+        say_once(problem)
+        return target_named(name)
+    return target_for(name, kernels, threads)
+
+
+def has_gpu(device: Device) -> bool:
+    return device.kind == "cuda"
+
+
+def library_problem(index: int) -> str | None:
+    """Say what generated kernels lack on this GPU, or return None."""
+    try:
+        nvidia.require_architecture(gpu_at(index).capability)
+        version = int(nvidia.versions()["cuDNN"])
+    except GraphcError as error:
+        return error.message
+    return f"this is cuDNN {version}, and graphc needs 9 or later" if version < OLDEST_VERSION else None
 
 
 def settings_for(
-    device: str, threads: int | None, tf32: bool = False, cuda_graph: bool = False, deterministic: bool = False
+    device: str,
+    threads: int | None,
+    tf32: bool = False,
+    cuda_graph: bool = False,
+    deterministic: bool = False,
+    kernels: str = "auto",
 ) -> Settings:
     require(threads is None or 1 <= coerce(threads, int, "threads") <= 4096, f"cannot run on {threads} threads")
-    return Settings(choose_device(device), threads, tf32, cuda_graph, deterministic)
+    return Settings(choose_device(device), threads, tf32, cuda_graph, deterministic, kernels != "generated")
 
 
 def free_bytes(device: Device) -> int | None:
@@ -121,11 +151,5 @@ def check_precision(device: Device, precision: str) -> None:
 
 def unfit_passes(target: Target, settings: Settings) -> list[str]:
     """The optional passes whose results this device cannot run as asked."""
-    if "call-attention" not in target.passes:
-        return []
-    is_too_old = settings.device.kind == "cuda" and (
-        gpu_at(settings.device.index).capability < BF16_FROM
-        or nvidia.library("cudnn").cudnnGetVersion() < ATTENTION_FROM
-    )
-    # cuDNN's gradient adds with atomics, though its engines do not say so.
-    return ["call-attention"] if is_too_old or settings.deterministic else []
+    is_too_old = settings.device.kind == "cuda" and gpu_at(settings.device.index).capability < FIRST_CAPABILITY
+    return ["call-attention"] if is_too_old and "call-attention" in target.passes else []

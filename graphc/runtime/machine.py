@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, cast
 from weakref import WeakValueDictionary
@@ -13,10 +13,10 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from graphc.backend.segments import PACKED_BYTES, Segment, cut
-from graphc.errors import GraphcError, require
+from graphc.errors import GraphcError
 from graphc.ir import Array, Graph, Node, Sizes, TensorType, Weight
 from graphc.ir.keys import CHECK
-from graphc.ops.collectives import AllReduceStart, AllReduceWait, Collective
+from graphc.ops.collectives import AllReduceStart, AllReduceWait, Collective, GatherUpdates
 from graphc.ops.indexing import Gather
 from graphc.ops.opaque import Island
 from graphc.ops.pause import Pause
@@ -55,8 +55,9 @@ class _Loaded:
     islands: dict[Node, IslandSession]
     checks: IndexChecks
     make_calls: Callable[[Addresses, Block], CallTable] | None  # if it has generated kernels
+    replays: bool  # whether onnxruntime is to capture it
     bindings: Bindings | None = None
-    captured: bool = False  # as a CUDA graph
+    captured: bool = False  # by onnxruntime, as a CUDA graph
 
 
 class Machine:
@@ -76,7 +77,6 @@ class Machine:
         self.loaded: dict[Plan, _Loaded] = {}
         self._sessions: WeakValueDictionary[object, Any] = WeakValueDictionary()
         self._handles: Handles | None = None  # once a plan has generated CUDA kernels
-        self._replays = settings.cuda_graph and settings.device.kind == "cuda"
         # onnxruntime captures a CUDA graph for each calling thread, so one thread makes all such calls.
         self._runner = ThreadPoolExecutor(1)
 
@@ -138,7 +138,7 @@ class Machine:
         `meanwhile` is called on this thread, once the feeds have been read and while another runs the kernels.
         """
         loaded = self.load(plan, sizes)
-        if self._replays and not loaded.captured:
+        if loaded.replays and not loaded.captured:
             # The capturing call applies three updates and reads inputs that it has overwritten: undo it.
             before = {key: self.variables[key].read() for key in plan.graph.updates}
             try:
@@ -149,6 +149,14 @@ class Machine:
             loaded.captured = True
         return self._run(loaded, feeds, meanwhile)
 
+    def run_in_place(self, plan: Plan) -> dict[str, Slot]:
+        """Run a plan that has no inputs, and return where its outputs lie until the next run."""
+        loaded = self.load(plan)
+        assert loaded.bindings
+        with self._running():
+            self._run_segments(loaded, loaded.bindings)
+        return loaded.bindings.outputs
+
     def _run(
         self, loaded: _Loaded, feeds: Mapping[str, Array], meanwhile: Meanwhile | None = None, checks: bool = True
     ) -> dict[str, Array]:
@@ -158,7 +166,7 @@ class Machine:
         with self._running(), bindings.writing_outputs_apart() as apart:
             for name, slot in bindings.inputs.items():
                 send(slot, feeds[name])
-            if self._replays or meanwhile:
+            if loaded.replays or meanwhile:
                 self._run_apart(loaded, bindings, meanwhile)
             else:
                 self._run_segments(loaded, bindings)
@@ -196,6 +204,8 @@ class Machine:
     def _run_segments(self, loaded: _Loaded, bindings: Bindings, part: slice = ALL) -> None:
         if self.stream:  # this may be another thread
             self.stream.gpu.make_current()
+        if not part.start:
+            bindings.before_run()
         for segment, session, binding in zip(
             loaded.segments[part], loaded.sessions[part], bindings.of_sessions[part], strict=True
         ):
@@ -204,7 +214,7 @@ class Machine:
             if self._messages:
                 self._messages.poll()
             for node in segment.then:
-                if self.skips_buckets and isinstance(node.op, AllReduceStart | AllReduceWait):
+                if self.skips_buckets and isinstance(node.op, AllReduceStart | AllReduceWait | GatherUpdates):
                     continue
                 if isinstance(node.op, Collective):
                     assert self._messages
@@ -237,7 +247,10 @@ class Machine:
         segments = cut(
             plan, device.kind == "cpu", packs, whole=self.settings.session_threads > 1, joins=not self.settings.profile
         )
-        make_calls = self._compile(plan) if plan.generated else None
+        # The runs that capture go through wrong values, on which an island could fail.
+        replays = self.settings.cuda_graph and device.kind == "cuda" and not graph.has(Island)
+        settings = replace(self.settings, cuda_graph=replays)
+        make_calls = self._compile(plan, segments) if plan.generated else None
         sessions: list[Any] = []
         for segment in segments:
             if not self._messages and any(isinstance(node.op, Collective) for node in segment.then):
@@ -248,7 +261,7 @@ class Machine:
             # On the CPU, plans share a session and so its packed weights. cuDNN plans for one shape.
             key = (segment.model, tuple(segment.packed.values())) if device.kind == "cpu" else object()
             session = self._sessions.get(key) or open_segment(
-                segment, graph.weights, self.settings, len(segments) > 1, self.stream
+                segment, graph.weights, settings, len(segments) > 1, self.stream
             )
             sessions.append(self._sessions.setdefault(key, session))
             if segment.packed:
@@ -259,22 +272,20 @@ class Machine:
         self.weights.update(upload(device, bound))
         self.hold_variables(graph)
         islands = {node: self.island(node, graph) for node in plan.kernels if isinstance(node.op, Island)}
-        return _Loaded(segments, sessions, islands, IndexChecks(graph), make_calls)
+        return _Loaded(segments, sessions, islands, IndexChecks(graph), make_calls, replays)
 
-    def _compile(self, plan: Plan) -> Callable[[Addresses, Block], CallTable]:
+    def _compile(self, plan: Plan, segments: list[Segment]) -> Callable[[Addresses, Block], CallTable]:
         if plan.target.on_cpu:
             return partial(CpuCallTable, plan, libraries().addresses(each.source for each in plan.generated.values()))
-        self._handles = self._handles or handles_for(self.settings)
+        self._handles = self._handles or handles_for(self.settings, self.stream)
         self._handles.gpu.load(plan.generated.values())
-        return partial(GpuCallTable, plan, self._handles)
+        return partial(GpuCallTable, plan, self._handles, [row for segment in segments for row in segment.rows])
 
     def island(self, node: Node, graph: Graph) -> IslandSession:
         """Plans share one for as long as any holds it."""
-        require(
-            not self._replays, f"a CUDA graph cannot hold {cast(Island, node.op).label}, which graphc has no op for"
-        )
+        settings = replace(self.settings, cuda_graph=False)
         key = (cast(Island, node.op).fragment, *(x.op if x.is_constant else None for x in node.inputs))
-        session: IslandSession = self._sessions.get(key) or IslandSession(node, graph.weights, self.settings)
+        session: IslandSession = self._sessions.get(key) or IslandSession(node, graph.weights, settings)
         self._sessions[key] = session
         return session
 

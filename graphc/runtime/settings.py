@@ -26,6 +26,7 @@ class Settings:
     tf32: bool = False
     cuda_graph: bool = False
     deterministic: bool = False
+    tries_kernels: bool = False  # generated CUDA kernels and cuDNN's engines must have passed the trial
     among_ranks: bool = False
     custom_ops: tuple[str, ...] = ()  # the user's libraries, for islands
     profile: str | None = None  # the path prefix for onnxruntime's traces

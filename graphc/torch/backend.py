@@ -16,7 +16,7 @@ from graphc.driver.compiling.options import Options
 from graphc.driver.running.paused import PausedRun, Runner
 from graphc.errors import GraphcError, require, unknown
 from graphc.runtime.checks import RefusedDataError
-from graphc.runtime.devices import check_precision, target_for, unfit_passes
+from graphc.runtime.devices import check_precision, target_for, target_on, unfit_passes
 from graphc.runtime.settings import Settings
 from graphc.torch.captured import SEED, Captured, key_of
 from graphc.torch.devices import CPU, Loan, current_settings, is_being_captured, keeping_current
@@ -56,7 +56,7 @@ def compile_graph(
 
 def _options_for(given: Mapping[str, Any], settings: Settings) -> Options:
     check_precision(settings.device, given["precision"])
-    target = target_for(settings.device.kind, given["kernels"], settings.threads)
+    target = target_on(settings.device, settings.device.kind, given["kernels"], settings.threads)
     disabled = [*given["disable"], *unfit_passes(target, settings)]
     return Options(target, disabled, given["memory_budget"], precision=given["precision"])
 
@@ -88,7 +88,7 @@ class _Compiled:
                 runner.release_idle_memory()
 
     def _runner(self) -> Runner:
-        captured, settings = self._captured, current_settings(self._captured.device)
+        captured, settings = self._captured, current_settings(self._captured.device, self._options["kernels"])
         if not (runner := self._runners.get(settings)):
             options = _options_for(self._options, settings)
             wanted = [index for index, result in enumerate(captured.results) if result.sources]

@@ -35,14 +35,14 @@ def device_for(graph: Graph, arguments: Sequence[Any]) -> torch.device:
     return next(iter(others), CPU)
 
 
-def current_settings(device: torch.device) -> Settings:
+def current_settings(device: torch.device, kernels: str) -> Settings:
     """Return the settings that PyTorch's own switches ask for now."""
     if device == CPU:
         return settings_for("cpu", torch.get_num_threads(), tf32=False, cuda_graph=False, deterministic=False)
     backends = torch.backends
     tf32 = backends.cuda.matmul.fp32_precision == backends.cudnn.conv.fp32_precision == "tf32"  # graphc has one switch
     deterministic = torch.are_deterministic_algorithms_enabled() or backends.cudnn.deterministic
-    return settings_for(str(device), None, tf32=tf32, cuda_graph=False, deterministic=deterministic)
+    return settings_for(str(device), None, tf32=tf32, cuda_graph=False, deterministic=deterministic, kernels=kernels)
 
 
 def keeping_current(device: torch.device) -> contextlib.AbstractContextManager[None]:

@@ -10,9 +10,9 @@ import torch
 
 from graphc.errors import require
 from graphc.frontend.library import functions, selecting
-from graphc.frontend.library.dropout import PRIME, random_numbers
+from graphc.frontend.library.dropout import random_numbers
 from graphc.frontend.library.functions import arange, as_indices
-from graphc.ir import Dim, Guard, Shape, Sym, Value, boolean, f64, i64, product, u8
+from graphc.ir import Dim, Guard, Shape, Sym, Value, boolean, f32, f64, i64, product, u8
 from graphc.ir.dims import minimum
 from graphc.ir.types import normalize_axes, normalize_axis
 from graphc.ops.activations import Clip
@@ -145,7 +145,7 @@ converts("arange.start")(lambda c, start: steps(c, start, None, 1))
 def uniform(c: Call) -> Value:
     """Returns random numbers strictly between 0 and 1, in float32 or float64."""
     cells = 2**23
-    whole = random_numbers(c.b, c.shape, "random") % cells
+    whole = random_numbers(c.b, c.shape, "random", 23)
     return (whole.astype(c.dtype.accumulator if c.dtype.is_float else f64) + 0.5) / cells
 
 
@@ -172,7 +172,7 @@ def normal(c: Call) -> Value:
 
 @converts("bernoulli.p bernoulli.float bernoulli.Tensor")
 def bernoulli(c: Call, like: Value, p: Any) -> Value:
-    return random_numbers(c.b, c.shape, "random").astype(f64) < c.cast(p, f64) * PRIME
+    return random_numbers(c.b, c.shape, "random", 24).astype(f32) < c.cast(p, f32) * (1 << 24)
 
 
 converts("bernoulli")(lambda c, p: bernoulli(c, p, p))

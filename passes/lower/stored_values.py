@@ -7,7 +7,16 @@ from graphc.ops.matmul import Gemm
 from graphc.ops.random import RandomBits
 from graphc.ops.shapes import Concat, Reshape
 from graphc.targets.fusion.channels_last import Anchor
-from graphc.targets.fusion.roles import HALVES, Role, computed_operands, is_costly, is_widening, role_of, takes_epilogue
+from graphc.targets.fusion.roles import (
+    HALVES,
+    Role,
+    computed_operands,
+    is_costly,
+    is_widening,
+    role_of,
+    takes_epilogue,
+    viewed_operands,
+)
 from graphc.targets.fusion.views import view_of
 
 # In the time that reading a value from memory takes.
@@ -43,7 +52,9 @@ class StoredValues:
                 is_strided = role is Role.VIEW and not isinstance(node.op, Reshape)
                 is_broadcast = role is Role.ELEMENTWISE and x.type.size != node.type.size
                 is_read_by_template = role is Role.ANCHOR and index not in computed_operands(node)
-                if role is None or is_read_by_template or isinstance(node.op, RandomBits):
+                if index in viewed_operands(node) and (view := view_of(x, self.stored)).has_aligned_rows:
+                    self.stored.add(view.base)
+                elif role is None or is_read_by_template or isinstance(node.op, RandomBits):
                     self._store(x)
                 elif is_strided or is_broadcast:
                     self.stored.add(view_of(x, self.stored).base)

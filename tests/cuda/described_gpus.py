@@ -6,7 +6,7 @@ from graphc.runtime.cuda import nvidia
 from graphc.runtime.cuda.cudnn import Planner
 from graphc.runtime.cuda.cudnn_descriptors import Descriptor, Kind, Type
 
-DEVICE_PROPERTIES, AS_JSON, OF_HEURISTICS, OF_PLAN = 38, 2702, 204, 407  # of cudnn_graph.h
+DEVICE_PROPERTIES, AS_JSON, OF_HEURISTICS, OF_PLAN, OF_ENGINE = 38, 2702, 204, 407, 1307  # of cudnn_graph.h
 COMMON = {
     "maxGridSize": [2**31 - 1, 65535, 65535], "maxBlockSize": [1024, 1024, 64], "regsPerBlock": 65536, "warpSize": 32,
     "maxSharedMemoryPerBlock": 49152, "reservedSharedMemoryPerBlock": 1024, "maxRegistersPerSM": 65536,
@@ -23,4 +23,5 @@ GPUS = {
 def planner_for(capability, tf32=False, deterministic=False):
     library, text = nvidia.library("cudnn"), json.dumps(COMMON | GPUS[capability] | {"deviceVer": capability * 10})
     gpu = (Type.DESCRIPTOR, [Descriptor(library, DEVICE_PROPERTIES, {AS_JSON: (Type.CHAR, text.encode())})])
-    return Planner(library, {Kind.HEURISTICS: {OF_HEURISTICS: gpu}, Kind.PLAN: {OF_PLAN: gpu}}, tf32, deterministic)
+    on_gpu = {Kind.HEURISTICS: {OF_HEURISTICS: gpu}, Kind.PLAN: {OF_PLAN: gpu}, Kind.ENGINE: {OF_ENGINE: gpu}}
+    return Planner(library, on_gpu, tf32, deterministic)

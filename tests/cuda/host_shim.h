@@ -4,6 +4,7 @@
 #include <cmath>
 #include <cstring>
 #include <ucontext.h>
+#include <vector>
 
 #define __device__
 #define __global__
@@ -78,14 +79,67 @@ extern "C" int launch(void (*kernel)(void *), unsigned blocks, void *parameter) 
 
 static void __syncthreads() { host::yield(); }
 
-static float __shfl_xor_sync(unsigned mask, float x, int apart) {
-  static float offered[host::FIBRES];
+template <class T> static T __shfl_xor_sync(unsigned mask, T x, int apart) {
+  static T offered[host::FIBRES];
   offered[threadIdx.x] = x;
   host::yield();
   x = offered[threadIdx.x ^ apart];
   host::yield();
   return x;
 }
+
+#define power_of_two exp2f
+
+// What tensor_cores.cu has in PTX. A copy lands only when it is waited for, and until then its place holds NaNs.
+struct BF16;
+namespace host {
+struct Copy { void *to; const void *from; int bytes; };
+static std::vector<Copy> copies[FIBRES];
+
+static float element(F16 *, unsigned word, int half) { return ((_Float16 *)&word)[half]; }
+static float element(BF16 *, unsigned word, int half) { return __uint_as_float(half ? word & 0xffff0000 : word << 16); }
+static float element(float *, unsigned word, int half) { return half ? 0 : __uint_as_float(word & 0xffffe000); }
+
+static unsigned narrowed(F16 *, float x) { _Float16 y = x; return *(unsigned short *)&y; }
+static unsigned narrowed(void *, float x) {
+  const unsigned bits = __float_as_uint(x);
+  return x == x ? bits + 0x7fff + (bits >> 16 & 1) >> 16 : 0x7fff;
+}
+}
+
+template <int BYTES> static void start_copy(void *to, const void *from, bool exists) {
+  if ((size_t)to % BYTES || (size_t)from % BYTES) __builtin_trap();
+  memset(to, 255, BYTES);
+  host::copies[threadIdx.x].push_back({to, exists ? from : nullptr, BYTES});
+}
+
+static void finish_copies() {
+  for (host::Copy copy : host::copies[threadIdx.x]) copy.from ? memcpy(copy.to, copy.from, copy.bytes) : memset(copy.to, 0, copy.bytes);
+  host::copies[threadIdx.x].clear();
+}
+
+template <bool TURNED> static void load_squares(unsigned (&to)[4], const void *first, int row_bytes) {
+  const int row = threadIdx.x % 32 / 4, column = threadIdx.x % 4 * 2;
+  if ((size_t)first % 16 || row_bytes % 16) __builtin_trap();
+  for (int square = 0; square < 4; square++) {
+    const auto at = [&](int y, int x) { return ((unsigned short *)((char *)first + (square / 2 * 8 + y) * row_bytes))[square % 2 * 8 + x]; };
+    to[square] = TURNED ? at(column, row) | (unsigned)at(column + 1, row) << 16 : at(row, column) | (unsigned)at(row, column + 1) << 16;
+  }
+}
+
+template <class T> __attribute__((optimize("O2"))) static void multiply_once(T, float (&sums)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
+  static unsigned offered[2][host::FIBRES][6], turns[host::FIBRES];  // with two sets, one yield is enough
+  unsigned (*warp)[6] = offered[turns[threadIdx.x]++ % 2] + threadIdx.x / 32 * 32, lane = threadIdx.x % 32;
+  memcpy(warp[lane], a, 16), warp[lane][4] = b0, warp[lane][5] = b1;
+  host::yield();
+  for (int i = 0; i < 4; i++)
+    for (int word = 0; word < 8; word++)
+      for (int half = 0; half < 2; half++)
+        sums[i] += host::element((T *)0, warp[lane / 4 * 4 + word % 4][word / 4 * 2 + i / 2], half) *
+                   host::element((T *)0, warp[(lane % 4 * 2 + i % 2) * 4 + word % 4][4 + word / 4], half);
+}
+
+template <class T> static unsigned pack(T, float low, float high) { return host::narrowed((T *)0, low) | host::narrowed((T *)0, high) << 16; }
 
 // The program's own text comes here.
 #include PROGRAM

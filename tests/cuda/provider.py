@@ -1,6 +1,8 @@
 """Runs onnxruntime's real CUDA provider over stand-ins for NVIDIA's libraries. It needs a process of its own."""
 
 import ctypes
+import dataclasses
+import functools
 import re
 import subprocess
 from importlib import metadata
@@ -12,6 +14,7 @@ from graphc.runtime import devices
 from tests.cuda import stand_ins
 
 BODIES = Path(__file__).with_name("runtime_stand_in.c")
+CUDNN = Path(__file__).with_name("cudnn_stand_in.c")
 PROVIDER = Path(ort.__file__).parent / "capi/libonnxruntime_providers_cuda.so"
 LISTENER = ctypes.CFUNCTYPE(None, ctypes.c_char_p, *[ctypes.c_void_p] * 3, ctypes.c_size_t)
 
@@ -22,17 +25,26 @@ def load_libraries(folder):
     functions = {"libcurand.so.10": []}  # it is linked, and never called
     for name, library in re.findall(r" U (_*cu\w+)(?:@(\S+))?$", listing.stdout, re.MULTILINE):
         functions.setdefault(library or "libcuda.so.1", []).append(name)
+    # The provider looks these up at their first use.
+    functions["libcudnn.so.9"] = sorted(
+        {name.decode() for name in re.findall(rb"\0(cudnn[A-Z]\w+)(?=\0)", PROVIDER.read_bytes())}
+    )
     header = next(file for file in metadata.files("nvidia-cuda-runtime") if file.name == "driver_types.h")
     loaded = {}
     for library, names in functions.items():
         source, versions = folder / f"{library}.c", folder / f"{library}.map"
         source.write_text("".join(f"__attribute__((weak)) long {name}() {{ return 0; }}\n" for name in names))
         versions.write_text(f"{library} {{ global: *; }};")
-        bodies = [BODIES, f"-I{header.locate().parent}"] if "cudart" in library else []
+        bodies = [BODIES, f"-I{header.locate().parent}"] if "cudart" in library else [CUDNN] * ("cudnn" in library)
         flags = ["-shared", "-fPIC", "-w", f"-Wl,-soname,{library},--version-script,{versions}"]
         subprocess.run(["gcc", *flags, source, *bodies, "-o", folder / library], check=True)
         loaded[library.partition(".")[0]] = ctypes.CDLL(str(folder / library), ctypes.RTLD_GLOBAL)
     return loaded
+
+
+def without_a_trial(make, *arguments):
+    """It would find that nothing agrees with stock kernels that compute nothing."""
+    return dataclasses.replace(make(*arguments), tries_kernels=False)
 
 
 class Gpu:
@@ -44,6 +56,7 @@ class Gpu:
         runtime = load_libraries(folder)["libcudart"]
         ctypes.c_void_p.in_dll(runtime, "listener").value = ctypes.cast(self.listener, ctypes.c_void_p).value
         self.driver = stand_ins.install(patch, self._submit)
+        patch.setattr("graphc.runtime.devices.Settings", functools.partial(without_a_trial, devices.Settings))
         patch.setattr(devices, "cuda_problem", lambda index=0: None)  # its test convolution would compute nothing
 
     def on_event(self, event, size):

@@ -7,15 +7,20 @@ import numpy as np
 import pytest
 
 import graphc as gc
+from graphc.ir import Samples
+from graphc.ops.opaque import Island
 from graphc.runtime import devices
 from graphc.runtime.cuda import gpu as gpus
 from graphc.runtime.cuda import nvidia
 from graphc.runtime.cuda.gpu import kernel_name
+from graphc.runtime.machine import Machine
+from graphc.runtime.settings import Device, Settings
 from graphc.targets.cuda.library_ops import LibraryOp
 from tests.cuda import stand_ins
 from tests.cuda.networks import NAMES, feeds_for, network, precisions_for, training
 from tests.cuda.provider import Gpu
-from tests.helpers import EXAMPLES, assert_close, assert_same, cli, normal
+from tests.helpers import EXAMPLES, assert_close, assert_same, cli, graph_of, normal, plan_of
+from tests.ops.test_every_op import PLAIN
 
 TRAIN = gc.Train(gc.MSE(), gc.Adam(0.01))  # with class numbers, a step would have stock kernels
 CUDA_PROBLEM = devices.cuda_problem.__wrapped__
@@ -88,6 +93,25 @@ def test_every_node_is_on_cuda_and_is_captured_in_the_planned_order(gpu, name, t
         assert copied(events, "host to device") == sum(x.nbytes for x in feeds.values()) + 4 * trains  # the rate
         assert copied(events, "device to host") == sum(x.nbytes for x in results.values())
     gpus.gpu_at.cache_clear()
+
+
+@pytest.mark.parametrize("cuda_graph", [False, True])
+@pytest.mark.parametrize("generated", [False, True], ids=["stock", "generated"])
+def test_the_provider_loads_and_launches_the_examples_of_every_op(gpu, generated, cuda_graph, monkeypatch):
+    monkeypatch.setattr(gpu, "computes", False)
+    monkeypatch.setattr(nvidia, "cached_cubin", lambda source, capability: b"libc.so.6")
+    gpus.gpu_at.cache_clear()
+    failures = []
+    for op, *arrays in (example for cls in PLAIN for example in cls.examples(Samples())):
+        graph, feeds = graph_of(op, arrays)
+        plan = plan_of(graph, "cuda", ["simplify", "fold-constants"], generated)
+        try:
+            _, events = gpu.during(Machine(Settings(Device("cuda"), cuda_graph=cuda_graph)).run, plan, feeds)
+            assert bool(captures(events)) == (cuda_graph and bool(plan.kernels) and not plan.graph.has(Island))
+        except gc.GraphcError as error:
+            failures.append(f"{op.name}: {error}")
+    gpus.gpu_at.cache_clear()
+    assert not failures, "\n".join(failures)
 
 
 @pytest.mark.parametrize("cuda_graph", [False, True])
@@ -214,7 +238,7 @@ def test_tf32_is_an_explicit_choice(gpu):
 
 def test_a_failed_launch_names_its_call_and_layer(gpu, monkeypatch):
     step = step_on("cuda")
-    monkeypatch.setattr(gpu.driver, "submit", lambda *_: 719)
+    monkeypatch.setattr(gpu.driver, "submit", lambda name, *_: 719 * name.startswith("kernel_"))
     with pytest.raises(gc.GraphcError, match=r"cuLaunchKernel for .* gave the status 719"):
         step.run(batch())
 
@@ -236,6 +260,8 @@ def test_an_old_driver_or_cudnn_gets_one_line(gpu, monkeypatch):
     monkeypatch.setattr(nvidia.library("cudnn"), "cudnnGetVersion", lambda: 8907)
     with pytest.raises(gc.GraphcError, match=r"^this is cuDNN 8907, and graphc needs 9 or later; install [^\n]*$"):
         step_on("cuda")
+    with pytest.warns(UserWarning, match="stock kernels, which are slower: this is cuDNN 8907"):
+        assert not gc.compile(gc.load(net), "cuda")._executor.plans.plan().generated
     monkeypatch.setattr(gpu.driver, "version", 12040)
     monkeypatch.setattr(devices, "cuda_problem", CUDA_PROBLEM)
     with pytest.raises(gc.GraphcError, match=r"^cannot run on cuda: the NVIDIA driver runs CUDA 12[^\n]*newer driver$"):

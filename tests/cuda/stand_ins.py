@@ -4,8 +4,10 @@ They take the same C calls as the real ones, and know nothing of graphc's ops.
 """
 
 import ctypes
+import functools
 import hashlib
 import itertools
+import os
 import re
 import subprocess
 import tempfile
@@ -16,24 +18,26 @@ import ml_dtypes
 import numpy as np
 
 from graphc.runtime.cuda import calls, gpu, nvidia
+from graphc.runtime.cuda.stream import Stream
 
 SHIM = Path(__file__).with_name("host_shim.h")
 CHECKS = ["-fsanitize=alignment,signed-integer-overflow,bounds", "-fsanitize-undefined-trap-on-error"]
-BUILT = tempfile.TemporaryDirectory()
+TEMPORARY = tempfile.TemporaryDirectory()
+BUILT = os.environ.setdefault("GRAPHC_HOST_KERNELS", TEMPORARY.name)  # a trial's process shares them with its parent
 FAILED = 999
-CUDNN_ELEMENTS = {2: ctypes.c_bool, 4: ctypes.c_float} | dict.fromkeys(
-    [1, 7, 8, 14], ctypes.c_int
-)  # the others have 64 bits
+CUDNN_ELEMENTS = {4: ctypes.c_float} | dict.fromkeys([1, 7, 8, 9], ctypes.c_int)  # the others have 64 bits
 CUDNN_TYPES = {0: np.float32, 2: np.float16, 9: ml_dtypes.bfloat16}
 CUBLAS_TYPES = {0: np.float32, 2: np.float16, 14: ml_dtypes.bfloat16}
 
 
 def compile_for_host(source, capability=0):
     """In place of NVRTC. The path of the library stands for the machine code."""
-    path = Path(BUILT.name, hashlib.sha256(source.encode()).hexdigest())
+    path = Path(BUILT, hashlib.sha256(source.encode()).hexdigest())
+    if path.exists():
+        return bytes(path)
     entries = "".join(
         f'extern "C" void host_{name}(void *given) {{ host::pass({stem}_parts::{name}, given); }}\n'
-        for name, stem in re.findall(r"ENTRY ((kernel_[0-9a-f]+)\w*)\(", source)
+        for name, stem in re.findall(r"(?:ENTRY|void) ((kernel_[0-9a-f]+)\w*)\(", source)
     )
     path.with_suffix(".cu").write_text(source + entries)
     flags = [
@@ -72,8 +76,7 @@ class Library:
 
     def _call(self, method, arguments):
         try:
-            with np.errstate(all="ignore"):
-                return method(*(ctypes.c_int64(x or 0).value for x in arguments)) or 0
+            return method(*(ctypes.c_int64(x or 0).value for x in arguments)) or 0
         except Exception:
             traceback.print_exc()
             return FAILED
@@ -83,7 +86,8 @@ class Driver(Library):
     capability, version, free = 90, 13020, 1 << 40
 
     def __init__(self, submit):
-        super().__init__(submit)
+        super().__init__(functools.partial(self.record_or, submit))
+        self.recording, self.graphs, self.parameter = None, {}, 0
         self.modules, self.functions, self.handles, self.pinned = [], [], itertools.count(0x100000, 16), {}
 
     def cuInit(self, flags):
@@ -99,7 +103,13 @@ class Driver(Library):
         at(device, ctypes.c_int).value = index
 
     def cuDeviceGetAttribute(self, value, attribute, device):
-        at(value, ctypes.c_int).value = {75: self.capability // 10, 76: self.capability % 10}[attribute]
+        at(value, ctypes.c_int).value = {16: 2, 75: self.capability // 10, 76: self.capability % 10}[attribute]
+
+    def cuDeviceGetName(self, name, room, device):
+        ctypes.memmove(name, b"stand-in\0", 9)
+
+    def cuCtxSynchronize(self):
+        pass
 
     def cuDevicePrimaryCtxRetain(self, context, device):
         at(context).value = 1
@@ -125,6 +135,51 @@ class Driver(Library):
 
     def cuStreamSynchronize(self, stream):
         return self.submit("wait", stream, lambda: None)
+
+    def cuStreamBeginCapture_v2(self, stream, mode):
+        self.recording, self.last = [], []
+
+    def cuStreamUpdateCaptureDependencies_v2(self, stream, nodes, edges, count, flags):
+        assert flags == 1
+        self.last = list(at(nodes, ctypes.c_int64 * count)) if count else []
+
+    def cuStreamGetCaptureInfo_v3(self, stream, status, number, graph, nodes, edges, count):
+        self.answer = (ctypes.c_int64 * len(self.last))(*self.last)
+        at(nodes).value, at(count).value = ctypes.addressof(self.answer), len(self.last)
+
+    def cuStreamEndCapture(self, stream, graph):
+        at(graph).value = handle = next(self.handles)
+        self.graphs[handle], self.recording = self.recording, None
+
+    def cuGraphInstantiateWithFlags(self, runnable, graph, flags):
+        at(runnable).value = handle = next(self.handles)
+        self.graphs[handle] = self.graphs[graph]
+
+    def cuGraphDestroy(self, graph):
+        del self.graphs[graph]
+
+    def cuGraphExecDestroy(self, runnable):
+        del self.graphs[runnable]
+
+    def cuGraphLaunch(self, runnable, stream):
+        """Of the nodes that may run, the last runs first, so that a missing dependency shows."""
+        nodes, done = self.graphs[runnable], set()
+
+        def run(number):
+            if number not in done:
+                done.add(number)
+                for earlier in nodes[number][0][::-1]:
+                    run(earlier)
+                assert not nodes[number][1]()
+
+        return self.submit("cuGraphLaunch", stream, lambda: [run(n) for n in range(len(nodes))[::-1]] and 0)
+
+    def record_or(self, submit, name, stream, work, size=0):
+        if self.recording is None:
+            return submit(name, stream, work, size)
+        self.recording.append((self.last, work))
+        self.last = [len(self.recording) - 1]
+        return 0
 
     def cuMemHostAlloc(self, address, size, flags):
         memory = np.full(size, 255, np.uint8)
@@ -155,14 +210,15 @@ class Driver(Library):
     def cuLaunchKernel(self, function, blocks, y, z, threads, threads_y, threads_z, shared, stream, parameters, extra):
         assert (y, z, threads, threads_y, threads_z, shared, extra) == (1, 1, 256, 1, 1, 0, 0) and 0 < blocks < 2**31
         module, name = self.functions[function]
-        parameter = ctypes.c_void_p(at(parameters).value)
+        self.parameter = at(parameters).value
+        parameter = ctypes.c_void_p(self.parameter)
         return self.submit(name, stream, lambda: module.launch(module[f"host_{name}"], blocks, parameter))
 
 
 class Cudnn(Library):
     """The numbers of descriptors and attributes are those of cudnn_graph.h."""
 
-    WORKSPACE = 4096
+    WORKSPACE, ENGINES = 4096, (7, 3)
 
     def __init__(self, submit):
         super().__init__(submit)
@@ -192,67 +248,49 @@ class Cudnn(Library):
         self.descriptors[descriptor][name] = [self.descriptors[x] for x in values] if type == 15 else values
 
     def cudnnBackendFinalize(self, descriptor):
-        pass
+        return self.finalize(descriptor)
+
+    def finalize(self, descriptor):
+        """For a test to replace."""
 
     def cudnnBackendGetAttribute(self, descriptor, name, type, room, count, elements):
-        """There is one engine, with no notes."""
-        at(count).value = name != 1303
+        """Each mode's ranking lists all engines, which have no notes and no knobs."""
+        described = self.descriptors[descriptor]
+        at(count).value = {202: len(self.ENGINES), 302: 0, 1303: 0, 1305: 0}.get(name, 1)
         if name == 202 and room:
-            self.descriptors[at(elements).value]["graph"] = self.descriptors[descriptor][201][0]
-        elif name == 402:
-            at(elements).value = self.WORKSPACE
+            for config, number in zip(at(elements, ctypes.c_int64 * room), self.ENGINES, strict=True):
+                self.descriptors[config][300] = [{1301: [number]}]
+        elif name == 300:
+            self.descriptors[at(elements).value] |= described[300][0]
+        elif name in (402, 1301):
+            at(elements).value = self.WORKSPACE if name == 402 else described[1301][0]
 
     def cudnnBackendExecute(self, handle, plan, pointers):
         stream, self.stream = self.stream, None
-        (operation,), pointers = self.descriptors[plan][401][0]["graph"][801], self.descriptors[pointers]
+        engine, pointers = self.descriptors[plan][401][0][300][0], self.descriptors[pointers]
+        (operation,) = engine[1300][0][801]
         addresses = dict(zip(pointers[1000], pointers[1001], strict=True))
 
         def array(described):
-            assert addresses[described[906][0]] % (4 if described.get(908) else min(16, described[900][0])) == 0
+            assert addresses[described[906][0]] % min(16, described[900][0]) == 0
             return tensor(addresses[described[906][0]], CUDNN_TYPES[described[901][0]], described[902], described[903])
 
-        ctypes.memset(pointers[1003][0], 255, self.WORKSPACE)
-        if operation["kind"] in (41, 43):
-            return self.submit(attention_name(operation), stream, lambda: attend(operation, array))
         name, first = {10: ("cudnn_forward", 700), 12: ("cudnn_backward_data", 706), 11: ("cudnn_backward_filter", 712)}[operation["kind"]]  # fmt: skip
         alpha, beta, window, *described = (operation[first + i][0] for i in range(6))
         w, x, y = map(array, described)
         assert (alpha, beta, window[100], window[101]) == (1, 0, [0], [1]) and window[104] == window[105]
-        return self.submit(name, stream, lambda: convolve(name, x, w, y, window[103], window[105], window[102]))
+
+        def work():
+            ctypes.memset(pointers[1003][0], 255, self.WORKSPACE)
+            self.convolve(engine[1301][0], name, x, w, y, window[103], window[105], window[102])
+
+        return self.submit(name, stream, work)
+
+    def convolve(self, engine, *arguments):
+        convolve(*arguments)
 
 
-def attention_name(operation):
-    return "cudnn_attention" + ("_grad" if operation["kind"] == 43 else "_training" * (2804 in operation))
-
-
-def attend(operation, array):
-    """As flash attention does, the gradient trusts the result and the statistics that it is given."""
-    is_backward = operation["kind"] == 43
-    first, mask = (2851, 2867) if is_backward else (2800, 2811)
-    q, k, v, y, statistics, scale = (
-        array(operation[i][0]) if i in operation else None for i in range(first, first + 6)
-    )
-    group = q.shape[1] // k.shape[1]
-    q, k, v = q.astype("f"), k.astype("f").repeat(group, 1), v.astype("f").repeat(group, 1)
-    scores = q @ k.mT * scale
-    if mask in operation:
-        (band,) = operation[mask][0][801]
-        assert (band[3000][0][906], band[3006][0][906], band[3007]) == (operation[mask + 1], operation[mask + 2], [303])
-        scores = np.where(np.tri(*scores.shape[2:], dtype=bool), scores, array(band[3005][0]))
-    if not is_backward:
-        totals = np.logaddexp.reduce(scores, 3, keepdims=True)
-        y[...] = np.exp(scores - totals) @ v
-        if statistics is not None:
-            statistics[...] = totals
-        return
-    dq, dk, dv, dy = (array(operation[i][0]) for i in range(2859, 2863))
-    weights, dy = np.exp(scores - statistics), dy.astype("f")
-    dscores = weights * (dy @ v.mT - (dy * y.astype("f")).sum(3, keepdims=True)) * scale
-    dq[...] = dscores @ k
-    for result, by_query_head in (dk, dscores.mT @ q), (dv, weights.mT @ dy):
-        result[...] = by_query_head.reshape(len(q), -1, group, *result.shape[2:]).sum(2)
-
-
+@np.errstate(all="ignore")
 def convolve(name, x, w, y, strides, pads, dilations):
     """Writes the one of the three that the operation computes."""
     groups, kernel = x.shape[1] // w.shape[1], w.shape[2:]
@@ -305,20 +343,24 @@ class Cublas(Library):
             strides = (stride, leading, 1) if is_transposed else (stride, 1, leading)
             return tensor(address, CUBLAS_TYPES[type], (count, rows, columns), strides)
 
+        @np.errstate(all="ignore")
         def multiply():
+            ctypes.memset(end_of_workspace - 64, 255, 64)
             result[...] = left.astype("f") @ right.astype("f")
 
         assert (at(alpha, ctypes.c_float).value, at(beta, ctypes.c_float).value) == (1, 0)
         left = matrices(a, a_type, m, k, lda, a_stride, trans_a)
         right = matrices(b, b_type, k, n, ldb, b_stride, trans_b)
         result, self.compute_type = matrices(c, c_type, m, n, ldc, c_stride), compute_type
-        ctypes.memset(sum(self.workspace) - 64, 255, 64)
-        self.submit("cublas_product", self.stream, multiply)
+        end_of_workspace = sum(self.workspace)
+        return self.submit("cublas_product", self.stream, multiply)
 
 
 def install(patch, submit=lambda name, stream, work, size=0: work()):
     """`submit` gets each launch, to run it now or later."""
-    driver, libraries = Driver(submit), {"cudnn": Cudnn(submit), "cublas": Cublas(submit)}
+    driver = Driver(submit)
+    libraries = {"cudnn": Cudnn(driver.submit), "cublas": Cublas(driver.submit)}
+    patch.setattr(nvidia, "versions", lambda: {"cuDNN": str(libraries["cudnn"].cudnnGetVersion())})
     patch.setattr(nvidia, "driver", lambda: driver)
     patch.setattr(nvidia, "library", libraries.__getitem__)
     patch.setattr(nvidia, "cached_cubin", compile_for_host)
@@ -328,5 +370,8 @@ def install(patch, submit=lambda name, stream, work, size=0: work()):
 
 def on_the_cpu_provider(patch):
     """Plans with generated CUDA kernels then run on the device `cpu`, where their stock kernels compute too."""
-    patch.setattr("graphc.runtime.machine.handles_for", calls.Handles)
+    patch.setattr(
+        "graphc.runtime.machine.handles_for", lambda settings, _: calls.Handles(settings, Stream(gpu.gpu_at(0)))
+    )
+    patch.setattr("graphc.runtime.devices.has_gpu", lambda device: True)
     return install(patch)

@@ -1,47 +1,115 @@
-"""cuDNN's attention: its numbers over the stand-in or on a GPU, and its plans from the real library."""
+"""Attention on tensor cores, on the host shim or a GPU, against the interpreter in float64."""
 
-import ctypes
-import os
-import random
-import subprocess
-import sys
-from pathlib import Path
+import math
+import re
 
 import numpy as np
 import pytest
 
 import graphc as gc
 from graphc.driver.api import compiler_for
-from graphc.runtime.cuda.cudnn_operations import Problem
-from graphc.targets.cuda.attention_ops import CudnnAttending, CudnnAttention, CudnnAttentionGrad, CudnnAttentionTraining
-from tests.cuda.described_gpus import planner_for
-from tests.helpers import normal, poison
+from graphc.ir import Emitter, Input, TensorType
+from graphc.ir.interpreter import interpret
+from graphc.ops.attention import Attention, AttentionGrad
+from graphc.runtime.cuda import nvidia
+from graphc.runtime.cuda.gpu import program_text
+from tests.helpers import assert_close, assert_same, normal, plan_of, poison
+from tests.kernels.harness import lowered, run_guarded, run_on_gpu
+from tests.kernels.test_attention import LOWEST, padded
+
+TOLERANCES = {gc.f32: 5e-6, gc.f16: 3e-3, gc.bf16: 2e-2}
+# The type, the widths of keys and values, the lengths, the mask's type and rows, the wanted gradients and attributes.
+CASES = [
+    (gc.bf16, 64, 64, 130, 130, None, "qkv", {"causal": True}),
+    (gc.f16, 24, 40, 9, 150, (bool, 1), "qkv", {"dropout": 0.3}),
+    (gc.f32, 8, 16, 140, 70, (float, 140), "qk", {"causal": True, "dropout": 0.1}),
+    (gc.f32, 64, 64, 33, 33, (bool, 33), "qkv", {"fill": LOWEST, "guarded": False}),
+    (gc.bf16, 128, 72, 1, 40, None, "qkv", {}),
+    (gc.f16, 256, 8, 20, 1, None, "v", {}),
+    (gc.f32, 128, 128, 17, 17, None, "kv", {"causal": True}),
+]
 
 
-def attending(dtype=gc.f32, depth=16, mask=None, **arguments):
+def case_of(dtype, depth, value_depth, queries, keys, mask, wanted, attributes, heads=2):
+    """The keys and the values are parts of one tensor, and two heads of queries share each of their heads."""
+    feeds = {
+        "q": normal(2, heads, queries, depth, seed=1),
+        "kv": normal(2, keys, heads // 2, depth + value_depth, seed=2),
+        "dy": normal(2, heads, queries, value_depth, seed=3),
+    }
+    feeds = {name: x.astype(dtype.numpy) for name, x in feeds.items()}
+    rng = np.random.default_rng(0)
+    if mask:
+        counts = padded(rng, (2, 1, mask[1], keys))
+        feeds["mask"] = counts > 0 if mask[0] is bool else np.where(counts > 0, counts, -math.inf).astype(dtype.numpy)
+    if "dropout" in attributes:
+        feeds["seeds"] = rng.integers(0, 2**31, (2, heads, queries), np.int32)
+    emitter, attributes = Emitter(), attributes | {"scale": depth**-0.5}
+    q, kv, dy, *rest = (emitter.emit(Input(TensorType.of(x), name)) for name, x in feeds.items())
+    k, v = (x.transpose(0, 2, 1, 3) for x in (kv[..., :depth], kv[..., depth:]))
+    results = dict(zip("qkv", emitter.emit_all(AttentionGrad(**attributes), q, k, v, dy, *rest), strict=True))
+    results["y"] = Attention(**attributes)(q, k, v, *rest)
+    return emitter.finish("test", {name: results[name].node for name in wanted + "y"}), feeds
+
+
+def attentions_of(graph):
+    bodies = (node.op.body.graph for node in graph.nodes if node.op.name == "fused")
+    return [inner.op.name for body in bodies for inner in body.nodes if "attention" in inner.op.name]
+
+
+def check(case, device, **sizes):
+    graph, feeds = case_of(*case, **sizes)
+    fused = lowered(graph, "cuda")
+    assert attentions_of(fused) == ["flash_attention", "flash_attention_grad"]
+    results = run_on_gpu(fused, feeds, {}) if device == "cuda" else run_guarded(fused, feeds, 16, target="cuda")
+    assert_close(results, interpret(graph, feeds)[0], TOLERANCES[case[0]])
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: "-".join(map(str, case[:5])))
+def test_it_follows_float64(case, cuda_device):
+    check(case, cuda_device)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
+def test_long_rows_keep_the_precision_of_their_type(dtype):
+    check((dtype, 64, 64, 700, 2100, (bool, 1), "qkv", {"dropout": 0.1}), "cuda", heads=4)
+
+
+@pytest.mark.peers
+@pytest.mark.parametrize("capability", [80, 90])
+def test_the_usual_heads_compile_with_no_spills(capability):
+    cases = [
+        (gc.bf16, 64, 64, 512, 512, (bool, 1), "qkv", {"dropout": 0.1}),
+        (gc.f16, 128, 128, 512, 512, None, "qkv", {}),
+    ]
+    kernels = [x for case in cases for x in plan_of(case_of(*case)[0], "cuda", generated=True).generated.values()]
+    _, log = nvidia.compile_cubin(
+        program_text({x.source: x for x in kernels}.values()), capability, ["--ptxas-options=-v"]
+    )
+    assert set(re.findall(r"(\d+) bytes spill stores", log)) == {"0"}
+
+
+def attending(dtype=gc.f32, depth=16, **arguments):
     def model(b):
         q, k, v = (b.input(name, gc.f32["N", heads, "T", depth]) for name, heads in [("q", 4), ("k", 2), ("v", 2)])
-        y = gc.nn.attention(*(x.astype(dtype) for x in (q, k, v)), mask and mask(b), **arguments).astype(gc.f32)
+        y = gc.nn.attention(*(x.astype(dtype) for x in (q, k, v)), **arguments).astype(gc.f32)
         return {"y": y, "total": (y * y).sum()}
 
     return gc.load(model, {"N": 2, "T": 5})
-
-
-def called(plan):
-    return [node.op.name for node in plan.kernels if isinstance(node.op, CudnnAttending)]
 
 
 @pytest.mark.parametrize(
     ("dtype", "precision", "causal", "gradients"),
     [(gc.f32, "bf16", True, "qkv"), (gc.f32, "f16", False, "v"), (gc.f16, "f32", True, "qk")],
 )
-def test_it_follows_float64_at_any_size(dtype, precision, causal, gradients, cuda_device):
+def test_a_step_follows_float64_at_any_size(dtype, precision, causal, gradients, cuda_device):
     train = gc.Train("total", None, gradients=list(gradients))
-    options = {"target": "cuda", "kernels": "generated", "precision": precision}
+    options = {"target": "cuda", "kernels": "generated", "precision": precision, "deterministic": True}
     step = gc.compile(attending(dtype, causal=causal), cuda_device, train=train, **options)
     inference = gc.compile(attending(dtype, causal=causal), cuda_device, **options)
     exact = gc.compile(attending(gc.f64, causal=causal), "cpu", train=train, kernels="stock")
-    assert called(step._executor.plans.plan()) == ["cudnn_attention_training", "cudnn_attention_grad"]
+    assert attentions_of(step._executor.plans.plan().graph) == ["flash_attention", "flash_attention_grad"]
     poison(step._executor.machine)
     for batch, length in (2, 5), (3, 7), (1, 1):
         feeds = {
@@ -50,68 +118,13 @@ def test_it_follows_float64_at_any_size(dtype, precision, causal, gradients, cud
         expected, tolerance = exact.run(feeds), 3e-2 if precision == "bf16" else 4e-3
         for name, result in (*step.run(feeds).items(), *inference.run(feeds).items()):
             assert np.abs(result - expected[name]).max() <= tolerance * max(1, np.abs(expected[name]).max()), name
+        assert_same(step.run(feeds), step.run(feeds))
 
 
-@pytest.mark.parametrize(
-    ("arguments", "precision", "reason"),
-    [
-        ({"mask": lambda b: b.input("mask", gc.boolean["T", "T"])}, "bf16", "it has a mask"),
-        ({"dropout": 0.1}, "bf16", "its dropout"),
-        ({"depth": 12}, "f16", "its heads"),
-        ({"depth": 136}, "f16", "its heads"),
-        ({}, "f32", ""),
-    ],
-)
-def test_the_generated_kernel_takes_the_rest(arguments, precision, reason):
+@pytest.mark.parametrize(("depth", "precision"), [(12, "f16"), (264, "bf16"), (136, "f32")])
+def test_the_general_kernel_takes_other_heads(depth, precision):
     train = gc.Train("total", None, gradients=["q"])
-    compiler = compiler_for(attending(**arguments), "cuda", train=train, kernels="generated", precision=precision)
-    assert not called(compiler.plan())
+    compiler = compiler_for(attending(depth=depth), "cuda", train=train, precision=precision)
+    assert attentions_of(compiler.plan().graph) == ["attention_last", "attention_grad_last"]
     (declined,) = (log.declined for log in compiler.logs if log.name == "call-attention")
-    assert len(declined) == 2 * bool(reason) and all(reason in line for line in declined)
-
-
-def test_a_deterministic_step_does_without_it(cuda_device):
-    options = {"target": "cuda", "kernels": "generated", "precision": "bf16", "deterministic": True}
-    step = gc.compile(attending(), cuda_device, train=gc.Train("total", None, gradients=["q"]), **options)
-    assert not called(step._executor.plans.plan())
-
-
-def plan_with_the_real_cudnn(capability):
-    """Each plan compiles its kernels, which takes about a second."""
-    draw, planner = random.Random(capability), planner_for(capability)
-    sizes = [(8, 12, 12, 1024, 1024, 64, 64), (1, 9, 3, 1, 1, 8, 8), (64, 32, 4, 130, 2049, 128, 72)]
-    for _ in range(20 if os.environ.get("GRAPHC_ALL_MODELS") else 0):
-        heads, depths = draw.randint(1, 4), draw.choices(range(8, 129, 8), k=2)
-        sizes.append(
-            (draw.randint(1, 99), heads * draw.randint(1, 3), heads, *draw.choices([1, 2, 77, 4097], k=2), *depths)
-        )
-    for index, (batch, heads, key_heads, queries, keys, depth, value_depth) in enumerate(sizes):
-        dtype, causal = [gc.bf16, gc.f16][index % 2], index % 3 != 2
-        q, k, v = (
-            dtype[batch, queries, heads, depth],
-            dtype[batch, keys, key_heads, depth],
-            dtype[batch, keys, key_heads, value_depth],
-        )
-        y, statistics = CudnnAttentionTraining(0.5, causal).infer_all(q, k, v)
-        backward = CudnnAttentionGrad(0.5, causal)
-        for op, operands, results in (
-            (CudnnAttentionTraining(0.5, causal), (q, k, v), (y, statistics)) if index % 2 == 0 else (CudnnAttention(0.5, causal), (q, k, v), (y,)),
-            (backward, (q, k, v, y, statistics, y), (backward.infer(q, k, v, y, statistics, y),)),
-        ):  # fmt: skip
-            planner.plan(Problem(op, (*operands, *results), op.workspace_bytes(results[0], *operands)))
-    with pytest.raises(gc.GraphcError):
-        planner.plan(Problem(CudnnAttention(0.5), (q, k, v, y.with_dim(1, queries + 1)), 1 << 30))
-
-
-@pytest.mark.peers
-@pytest.mark.parametrize("capability", [80, 90])
-def test_the_real_cudnn_plans_it_within_its_workspace(capability, tmp_path):
-    driver = tmp_path / "libcuda.so.1"
-    source = Path(__file__).with_name("driver_stand_in.c")
-    subprocess.run(["gcc", "-shared", "-fPIC", f"-Wl,-soname,{driver.name}", source, "-o", driver], check=True)
-    subprocess.run([sys.executable, "-m", "tests.cuda.test_attention", driver, str(capability)], check=True)
-
-
-if __name__ == "__main__":  # a process of its own, so that no other test sees this driver
-    ctypes.CDLL(sys.argv[1])
-    plan_with_the_real_cudnn(int(sys.argv[2]))
+    assert len(declined) == 2 and all("its heads" in line for line in declined)

@@ -33,6 +33,10 @@ def problem_of(op, first, second, result):
     return Problem(op, (first, second, result), op.workspace_bytes(result, first, second))
 
 
+def first_plan(planner, problem):
+    return next(plan for engine in planner.engines(problem) if (plan := planner.plan(problem, engine)))
+
+
 def notes_of(plan):
     _, (config,) = plan._attributes[Attribute.PLAN_CONFIG]
     return config.descriptors(Attribute.ENGINE, Kind.ENGINE, 1)[0].numbers(Attribute.ENGINE_NOTES, Type.NOTE, 32)
@@ -59,7 +63,7 @@ def test_the_networks_kernels_compile_with_no_spills_and_cudnn_plans_their_convo
     for capability in CAPABILITIES:
         planner = planner_for(capability)
         for problem in problems:
-            plan = planner.plan(problem)
+            plan = first_plan(planner, problem)
             assert problem.types[0].dtype is not f32 or Note.TENSOR_CORE not in notes_of(plan)
             assert plan.numbers(Attribute.PLAN_WORKSPACE, Type.INT64)[0] <= problem.workspace_bytes
 
@@ -82,7 +86,14 @@ def test_cudnn_has_a_deterministic_engine_for_odd_convolutions(capability):
             problem_of(CudnnBackwardData(*window, forward.unread(sizes, kernel), groups=groups), y, w, x),
             problem_of(CudnnBackwardFilter(*window, kernel, groups=groups), x, y, w),
         ):
-            assert Note.NONDETERMINISTIC not in notes_of(planner.plan(problem))
+            assert Note.NONDETERMINISTIC not in notes_of(first_plan(planner, problem))
+
+
+@pytest.mark.peers
+def test_the_workspace_has_room_for_channels_that_cudnn_pads():
+    x, w = bf16[64, 128, 128, 21], bf16[21, 3, 3, 21]
+    problem = problem_of(CudnnForward((1, 1), (1, 1, 1, 1), (1, 1)), x, w, x)
+    assert Note.TENSOR_CORE in notes_of(first_plan(planner_for(90), problem))
 
 
 @pytest.mark.peers
@@ -90,9 +101,9 @@ def test_tensor_cores_take_float32_only_with_tf32_and_a_wrong_size_is_refused():
     op = CudnnForward((1, 1), (1, 1, 1, 1), (1, 1))
     x, w = f32[64, 56, 56, 64], f32[64, 3, 3, 64]
     for tf32 in False, True:
-        assert (Note.TENSOR_CORE in notes_of(planner_for(90, tf32).plan(problem_of(op, x, w, x)))) == tf32
-    with pytest.raises(gc.GraphcError, match=r"cudnnBackendFinalize failed|no engine"):
-        planner_for(90).plan(problem_of(op, x, w, f32[64, 56, 54, 64]))
+        assert (Note.TENSOR_CORE in notes_of(first_plan(planner_for(90, tf32), problem_of(op, x, w, x)))) == tf32
+    with pytest.raises(gc.GraphcError, match=r"cudnnBackendFinalize failed"):
+        first_plan(planner_for(90), problem_of(op, x, w, f32[64, 56, 54, 64]))
 
 
 def test_missing_libraries_get_one_line_that_says_what_to_install(monkeypatch):

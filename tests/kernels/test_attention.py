@@ -52,7 +52,10 @@ def test_attention_and_its_gradients(check, seed, masking):
     shapes = {"q": (n, heads, t, depth), "kv": (n, s, key_heads, depth + value_depth), "dy": (n, heads, t, value_depth)}
     feeds = {"mask": padded(rng, mask_sizes), "seeds": rng.integers(0, 2**30, sizes[:3]).astype(np.float32)}
     generated = check(graph_of(build, **shapes, mask=mask_shape, seeds=full[:3]), seed, draw.sizes, feeds)
-    assert {"attention_last", "attention_grad_last"} <= generated
+    assert {"attention_last", "attention_grad_last"} <= generated or {
+        "flash_attention",
+        "flash_attention_grad",
+    } <= generated
 
 
 @seeds

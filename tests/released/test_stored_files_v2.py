@@ -41,6 +41,18 @@ def test_files_with_a_cache_16_bits_or_a_late_check(ending):
     assert_close(cases.losses(opened(f"late-index-step.{ending}"), cases_v2.AGES), results("late-index-step"))
 
 
+@pytest.mark.parametrize("name", ["cudnn-attention", "cudnn-attention-step"])
+@pytest.mark.parametrize("generates", [False, pytest.param(True, marks=pytest.mark.peers)])
+def test_files_with_cudnns_attention(name, generates, request, monkeypatch):
+    if generates:
+        request.getfixturevalue("host_gpu")
+        monkeypatch.setattr("graphc.driver.compiling.proving.needs_proof", lambda plan, settings: False)
+    program, recorded = opened(f"{name}.onnx"), results("cudnn-attention")
+    assert ("flash_attention" in program._executor.plans.plan().format()) == generates
+    feeds = {key: recorded[key] for key in program.inputs if key in recorded}
+    assert_close(np.array([next(iter(program.run(feeds).values())) for _ in range(3)]), recorded[name], 2**-7)
+
+
 def test_an_exported_step_runs_on_onnxruntime_alone():
     loss = run_stock(V2 / "late-index-step.onnx", cases_v2.AGES)["loss"]
     assert_close(loss, results("late-index-step")["losses"][0])

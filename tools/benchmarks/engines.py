@@ -33,16 +33,27 @@ def graphc(case, feeds, device, threads, mode=None, returns_only_the_loss=False,
     from graphc.runtime.sessions import quiet
 
     quiet()
+    if "source" not in case:
+        import torch._dynamo  # torch.export imports it at its first use
+
+        from tools import transformer_models
+
+    def loaded():
+        if "source" in case:
+            return gc.load(case["source"], case["dims"], None if case["source"] == case["onnx"] else case["weights"])
+        examples = tuple(torch.from_numpy(x) for name, x in feeds.items() if name != "label")
+        return gc.from_torch(transformer_models.network(case["model"]), examples)
 
     def build():
-        model = gc.load(case["source"], case["dims"], None if case["source"] == case["onnx"] else case["weights"])
+        model = loaded()
         outputs = {"outputs": []} if returns_only_the_loss else {}
         train = training(case["optimizer"], -1 if case.get("is_transformer") else 1, **outputs)
         parallel = mode and getattr(gc, mode)()
         program = gc.compile(model, device, threads, train=train, parallel=parallel, **case["arithmetic"], **options)
+        named = feeds if "source" in case else dict(zip(program.inputs, feeds.values(), strict=True))
 
         def run():
-            return next(iter(program.run(feeds).values()))
+            return next(iter(program.run(named).values()))
 
         run.planned_bytes = program.report.total_bytes
         return run
@@ -154,7 +165,7 @@ def openvino(case, feeds, device, threads):
     return build
 
 
-def pytorch(case, feeds, device, threads, channels_last=False, backend=None, checkpointed=False, ddp=False):
+def pytorch(case, feeds, device, threads, channels_last=False, backend=None, mode=None, checkpointed=False, ddp=False):
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = case.get("inductor") or os.path.join(case["folder"], "inductor")  # or cold
     os.environ["TORCHINDUCTOR_FREEZING"] = str(int(not case["optimizer"]))
     import torch
@@ -202,7 +213,7 @@ def pytorch(case, feeds, device, threads, channels_last=False, backend=None, che
                     scores, label = scores.flatten(0, -2), label.flatten()
                 return torch.nn.functional.cross_entropy(scores, label)
 
-        forward = torch.compile(forward, dynamic=False, backend=backend) if backend else forward
+        forward = torch.compile(forward, dynamic=False, backend=backend, mode=mode) if backend else forward
 
         def inputs():
             first, *others = (torch.from_numpy(x).to(device) for x in feeds.values())
@@ -229,7 +240,8 @@ def pytorch(case, feeds, device, threads, channels_last=False, backend=None, che
             step()
             return torch.cuda.max_memory_allocated()
 
-        step.allocated_bytes = allocated_bytes
+        if not mode:  # a replayed CUDA graph allocates nothing, and its pool counts as the driver sees it
+            step.allocated_bytes = allocated_bytes
         return step
 
     return build
@@ -263,8 +275,7 @@ def jax(case, feeds, device, threads):
 
 ENGINES = {
     "graphc": graphc,
-    "graphc-replay": partial(graphc, cuda_graph=True),
-    "graphc-generated": partial(graphc, cuda_graph=True, kernels="generated"),
+    "graphc-stock": partial(graphc, kernels="stock"),
     "graphc-loss": partial(graphc, returns_only_the_loss=True),
     "graphc-text": graphc_generating,
     "transformers": transformers_generating,
@@ -276,6 +287,7 @@ ENGINES = {
     "pytorch": pytorch,
     "pytorch-channels-last": partial(pytorch, channels_last=True),
     "torch.compile": partial(pytorch, channels_last=True, backend="inductor"),
+    "torch.compile-graphs": partial(pytorch, channels_last=True, backend="inductor", mode="reduce-overhead"),
     "graphc-backend": partial(pytorch, backend="graphc"),
     "graphc-from-torch": from_torch,
     "pytorch-checkpointed": partial(pytorch, channels_last=True, checkpointed=True),

@@ -59,6 +59,7 @@ WORKLOADS = [
     Workload("general", "unet", PYTORCH, 4, "momentum", 256),
     Workload("general", "vgg", PYTORCH, 32, "momentum", 64),
     Workload("transformers", "gpt", ("graphc-loss", *EAGER_AND_COMPILED), 8, "adam"),
+    Workload("transformers", "bert", EAGER_AND_COMPILED, 4, "adam"),
     Workload("transformers", "small_vit", EAGER_AND_COMPILED, 16, "adam"),
     Workload("transformers", "distilbert", EAGER_AND_COMPILED, 8, "adam"),
     *(Workload("transformers", "small_vit", ("onnxruntime", "openvino"), batch) for batch in (1, 16)),
@@ -133,6 +134,11 @@ def _prepare_transformer(workload, folder):
     case |= {"model": workload.model, "optimizer": workload.optimizer, "operations": 0}
     if workload.group == "generation":
         np.savez(case["feeds"], prompt=PROMPT)
+        return case
+    if workload.model == "bert":  # graphc takes the module itself, with its dropout
+        from tools import transformer_models
+
+        np.savez(case["feeds"], **transformer_models.feeds_for(workload.model, workload.batch))
         return case
     if workload.model == "minilm":
         path, feeds = onnx_models.minilm(workload.batch, 128)

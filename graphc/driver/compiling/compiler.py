@@ -298,9 +298,7 @@ def _has_winograd(logs: list[PassLog]) -> bool:
 
 def _kernels_flag(target: Target) -> str:
     """What selects this target's kernels."""
-    if bool(target.generators) == (target.name == "cpu"):
-        return "auto"
-    return "generated" if target.generators else "stock"
+    return "auto" if target.generators or target.name == PORTABLE.name else "stock"
 
 
 def inference_compiler(model: Model, options: Options) -> Compiler:

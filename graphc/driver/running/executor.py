@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import functools
 import os
 import sys
@@ -15,8 +16,9 @@ from weakref import WeakKeyDictionary, WeakSet
 import numpy as np
 
 from graphc.driver.compiling.capacity import check_available
-from graphc.driver.compiling.compiler import Compiler
+from graphc.driver.compiling.compiler import Compiler, check_budget
 from graphc.driver.compiling.plans import Plans, StagedSelection
+from graphc.driver.compiling.proving import proven, try_convolutions_at
 from graphc.driver.compiling.selection import Selection
 from graphc.driver.compiling.stages import operand_names
 from graphc.driver.feeds import check_types, check_values, sizes_of
@@ -25,9 +27,10 @@ from graphc.errors import GraphcError, require
 from graphc.ir import Array, ForeignType, Graph, Input, Lazy, Node
 from graphc.ir.keys import PRINT
 from graphc.ops.checks import WriteGate
-from graphc.plan.plan import Plan
+from graphc.plan import Plan, Report
 from graphc.runtime.checks import RefusedDataError
 from graphc.runtime.cuda.arrays import DeviceArray
+from graphc.runtime.cuda.calls import UntriedSizeError
 from graphc.runtime.host import compiling
 from graphc.runtime.islands import IslandSession
 from graphc.runtime.machine import Machine, Meanwhile
@@ -66,6 +69,7 @@ class Executor:
         self.is_whole = True
         self.updates = 0  # how often it has written its variables
         self._defaults: Feeds = {}
+        self._replaced: WeakKeyDictionary[Plan, Plan] = WeakKeyDictionary()  # since kernels of theirs failed the trial
         _executors.add(self)
         self.start(plans, variables)
 
@@ -83,13 +87,14 @@ class Executor:
                 first, machine = plans.plan(), self._new_machine()
                 graph = first.graph
                 machine.variables |= kept
-                _check_plan(machine, plans, first)
-                machine.load(first)
+                machine.load(first := self._runnable(machine, plans, first))
         if first:
             self.communicator.check_messages(first)
         with held():
             self.plans, self.graph, self.machine, self._first = plans, graph, machine, first
-            self._held, self.report = machine.variables, functools.cache(plans.report)
+            self._held = machine.variables
+            replaced = first if first in list(self._replaced.values()) else None
+            self.report = functools.cache(functools.partial(Report.of, replaced) if replaced else plans.report)
             self._islands: WeakKeyDictionary[Node, IslandSession] = WeakKeyDictionary(islands)
             self._last: tuple[object, Selection | StagedSelection] | None = None
 
@@ -128,17 +133,36 @@ class Executor:
         if isinstance(selection, Selection):
             if selection.sizes and self._last is None and self._first:  # the first sizes were not the ones that run
                 self.machine.unload(self._first)
-            _check_plan(self.machine, plans, selection.plan)
+            return dataclasses.replace(selection, plan=self._runnable(self.machine, plans, selection.plan))
         return selection
+
+    def _runnable(self, machine: Machine, plans: Plans | None, plan: Plan) -> Plan:
+        """Return the plan, with stock kernels for any that fail the trial. Refuse one that cannot run here."""
+        if (known := self._replaced.get(plan, plan)) in machine.loaded:
+            return known
+        compiler = plans if isinstance(plans, Compiler) else None
+        _check_plan(machine, compiler, known)
+        pipeline, budget = (compiler.options.pipeline(), compiler.options.budget_bytes) if compiler else (None, None)
+        runnable = proven(known, self.settings, pipeline, budget)
+        if runnable is not known:
+            check_budget(runnable, budget, {})
+            _check_plan(machine, compiler, runnable)
+            self._replaced[plan] = runnable
+        return runnable
 
     def _loaded_call(self, selection: Selection, feeds: Feeds) -> Call:
         arrays = self._checked_values(selection.inputs, selection.defaults, feeds)
         for name, box in selection.boxes.items():  # this rank's part of each input
             if name in arrays and arrays[name].ndim:
                 arrays[name] = arrays[name][box]
-        self.machine.load(selection.plan, selection.sizes).checks.check_feeds(arrays, self.machine.variables)
+        try:
+            loaded = self.machine.load(selection.plan, selection.sizes)
+        except UntriedSizeError:
+            try_convolutions_at(selection.plan, selection.sizes, self.settings)
+            loaded = self.machine.load(selection.plan, selection.sizes)
+        loaded.checks.check_feeds(arrays, self.machine.variables)
         for replaced in selection.replaces:  # only now, so that the new plan could take over their sessions
-            self.machine.unload(replaced)
+            self.machine.unload(self._replaced.get(replaced, replaced))
         return Call(selection, arrays)
 
     def _checked_values(self, inputs: Mapping[str, Input], defaults: Mapping[str, Lazy], feeds: Feeds) -> Feeds:
@@ -160,7 +184,7 @@ class Executor:
         values = self._checked_values(selection.inputs, stages.graph.weights, feeds)
         for index, stage in enumerate(stages.stages):
             chosen = stage.select(sizes, [name for name in stages.graph.finders if sizes.get(name) == 1])
-            _check_plan(self.machine, None, chosen.plan)
+            chosen = dataclasses.replace(chosen, plan=self._runnable(self.machine, None, chosen.plan))
             call = self._loaded_call(chosen, values)
             if not stage.island:
                 break
@@ -228,12 +252,10 @@ class Executor:
         return {key: self.communicator.read_variable(key, slots[key]) for key in sorted(slots)}
 
 
-def _check_plan(machine: Machine, plans: Plans | None, plan: Plan) -> None:
-    if plan not in machine.loaded:
-        if machine.settings.deterministic and machine.settings.device.kind == "cuda":
-            require_deterministic(plan.kernels)
-        compiler = plans if isinstance(plans, Compiler) else None
-        check_available(plan, machine.settings.device, machine.held_bytes(), compiler)
+def _check_plan(machine: Machine, compiler: Compiler | None, plan: Plan) -> None:
+    if machine.settings.deterministic and machine.settings.device.kind == "cuda":
+        require_deterministic(plan.kernels)
+    check_available(plan, machine.settings.device, machine.held_bytes(), compiler)
 
 
 _executors: WeakSet[Executor] = WeakSet()

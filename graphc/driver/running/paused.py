@@ -18,7 +18,7 @@ from graphc.driver.compiling.train import LOSS
 from graphc.driver.running.communicator import Communicator, Feeds
 from graphc.driver.running.executor import Executor
 from graphc.frontend.model import Model
-from graphc.ir import DType, Emitter, Graph, Value
+from graphc.ir import Emitter, Graph, Value
 from graphc.ops.gradient_marks import StopGradient
 from graphc.ops.pause import Pause
 from graphc.passes.pipelines import Pipeline
@@ -63,11 +63,6 @@ class Runner:
         """
         self._settings, self._pauses = settings, bool(wanted)
         if wanted:
-            dtypes = {
-                **options.target.dtypes,
-                Pause: frozenset(DType),
-            }  # else `widen` would change what the caller gets
-            options = dataclasses.replace(options, target=dataclasses.replace(options.target, dtypes=dtypes))
             both_passes = functools.partial(_both_passes, tuple(wanted), sources)
             self._compiler = Compiler(model, model._traces(training=True), both_passes, options)
         else:

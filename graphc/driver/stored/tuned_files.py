@@ -28,7 +28,7 @@ def load_if_tuned(path: PathLike, threads: int | None = None) -> Tuned | None:
     if (stored := read_if_tuned(path)) is None:
         return None
     if outdated := graph_to_plan_again(stored):
-        (graph, arena), pipeline = outdated, Pipeline(target=target_for("cpu", "auto", threads))
+        (graph, arena), pipeline = outdated, Pipeline(target=target_for(stored.document["target"], "auto", threads))
         graph = pipeline.lower(pipeline.optimize(graph, keep=graph.variables))
         return Tuned(_plan_within(pipeline, graph, arena), stored.document["rebuild"])
     with stored.blamed():

@@ -2,45 +2,52 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
-from functools import cached_property
-from typing import cast
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from graphc.backend.segments import ENTRY_HEAD
 from graphc.errors import require
 from graphc.ir import Node, Sizes
-from graphc.ir.dims import bind_dim
 from graphc.plan import Plan
 from graphc.runtime.calls import Addresses, CallTable
 from graphc.runtime.cuda import nvidia
-from graphc.runtime.cuda.cublas import CublasHandle
-from graphc.runtime.cuda.cudnn import CudnnHandle
-from graphc.runtime.cuda.cudnn_operations import Problem
-from graphc.runtime.cuda.gpu import gpu_at
+from graphc.runtime.cuda.capture import CudaGraph, Work
+from graphc.runtime.cuda.cudnn import Engine
+from graphc.runtime.cuda.cudnn_operations import problem_of
+from graphc.runtime.cuda.engines import OWN_KERNEL, Engines, NoEngineError
+from graphc.runtime.cuda.stream import Stream
+from graphc.runtime.cuda.verdicts import CAPTURE, key_of, verdicts_on
+from graphc.runtime.host import compiling
 from graphc.runtime.memory import Block
 from graphc.runtime.settings import Settings
-from graphc.targets.cuda.attention_ops import CudnnAttending
-from graphc.targets.cuda.expressions import THREADS
-from graphc.targets.cuda.library_ops import CublasProduct, Cudnn, Workspace
+from graphc.targets.cuda.library_ops import LibraryOp
 
 MOST_ARGUMENTS = 24  # of a call, as in shim.c
+RUNS_BEFORE_CAPTURE = 2  # at the same sizes; a capture takes as long as several runs
+LEAST_CAPTURED = 3  # kernels in a row; fewer start as fast by themselves
+THE_LIBRARIES = 0, 1  # memory that no tensor has. Each library call "writes" it, since their handles have state
 
 
 class Handles:
-    """One program's way to its GPU. A library is loaded when a plan first needs it."""
+    """One program's way to its GPU."""
 
-    def __init__(self, settings: Settings) -> None:
-        self._settings, self.gpu = settings, gpu_at(settings.device.index)
+    def __init__(self, settings: Settings, stream: Stream) -> None:
+        self.settings, self.stream, self.gpu = settings, stream, stream.gpu
+        self.engines = Engines(settings, self.gpu)
+        self.verdicts = verdicts_on(self.gpu) if settings.tries_kernels else None
 
-    @cached_property
-    def cudnn(self) -> CudnnHandle:
-        return CudnnHandle(self._settings.tf32, self._settings.deterministic)
+    @property
+    def captures(self) -> bool:
+        """Whether graphc records its own CUDA graphs. With `cuda_graph`, onnxruntime records the whole run."""
+        is_proven = self.verdicts is not None and self.verdicts.has_passed(CAPTURE)
+        return is_proven and not self.settings.cuda_graph and not self.settings.profile
 
-    @cached_property
-    def cublas(self) -> CublasHandle:
-        return CublasHandle(self._settings.tf32)
+
+class UntriedSizeError(NoEngineError):
+    """The engines that passed the trial at a range's bounds do not take a library call at some sizes in it."""
 
 
 class GpuCallTable(CallTable):
@@ -49,53 +56,97 @@ class GpuCallTable(CallTable):
     That is the address of its one parameter, and then the parameter: the scratch's address and the arguments.
     """
 
-    def __init__(self, plan: Plan, handles: Handles, addresses: Addresses, scratch: Block) -> None:
+    def __init__(
+        self, plan: Plan, handles: Handles, rows: Sequence[Sequence[Node]], addresses: Addresses, scratch: Block
+    ) -> None:
+        """Each of the `rows` holds generated kernels that the custom op launches with nothing in between."""
         super().__init__(plan, addresses, scratch)
-        self._handles = handles
+        self._handles, self._rows, self._runs = handles, rows, 0
+        self.calls: dict[Node, list[nvidia.Call]] = {}
         self._held: list[object] = []  # all that the table points to
 
     def resize(self, sizes: Sizes) -> None:
         super().resize(sizes)
         self._handles.gpu.make_current()
-        self._held = []
+        self._held, self._sizes, self._runs = [], sizes, 0
+        proven = {node: self._proven_engines(node) for node in self.entries if isinstance(node.op, LibraryOp)}
+        own = (problem_of(node, {}, {}) for node, engines in proven.items() if engines and engines[0] == OWN_KERNEL)
+        self._handles.gpu.load(filter(None, map(self._handles.engines.own_kernel, own)))  # together, which is faster
         for node, entry in self.entries.items():
-            rows = np.array([self._row(call, node) for call in self._calls(node, sizes)], np.int64)
-            self._held.append(rows)
-            head = rows.ctypes.data, len(entry), len(rows), self._address(entry.start + 4), self.scratch.address
-            self.array[entry.start : entry.start + ENTRY_HEAD] = head
+            self.array[entry.start + 3 : entry.start + ENTRY_HEAD] = (
+                self._address(entry.start + 4),
+                self.scratch.address,
+            )
+            self.calls[node] = self._library_calls(node, proven[node]) if node in proven else self._launches(node)
+            self._enter(entry, self.calls[node], node.describe())
+
+    def before_run(self) -> None:
+        """Once the sizes have stayed for a few runs, have one CUDA graph stand for each row of kernels."""
+        self._runs += 1
+        if self._runs != RUNS_BEFORE_CAPTURE + 1 or not self._handles.captures:
+            return
+        for row in self._rows:
+            # A capture fails if another thread waits for the whole GPU meanwhile. The launches then stay.
+            with contextlib.suppress(nvidia.StatusError), compiling():
+                self._capture(row)
+
+    def _capture(self, row: Sequence[Node]) -> None:
+        if len(nodes := [node for node in row if self.calls[node]]) >= LEAST_CAPTURED:
+            graph = CudaGraph(self._handles.stream, [self._work(node) for node in nodes])
+            self._held.append(graph)
+            entries = range(self.entries[row[0]].start, self.entries[row[-1]].stop)
+            self._enter(entries, [graph.launch], f"{len(nodes)} kernels from {nodes[0].describe()} on")
+
+    def _enter(self, entry: range, calls: Iterable[nvidia.Call], purpose: str) -> None:
+        prepared = np.array([self._prepared(call, purpose) for call in calls], np.int64)
+        self._held.append(prepared)
+        self.array[entry.start : entry.start + 3] = prepared.ctypes.data, len(entry), len(prepared)
 
     def _address(self, slot: int) -> int:
         return int(self.array.ctypes.data) + slot * self.array.itemsize
 
-    def _calls(self, node: Node, sizes: Sizes) -> list[nvidia.Call]:
-        handles, kernel, start = self._handles, self.plan.generated[node], self.entries[node].start
-        if kernel.launches:
-            launches = zip(handles.gpu.functions[kernel.source], kernel.launches, strict=True)
-            parameters = self._address(start + 3)
-            return [
-                nvidia.Call(
-                    handles.gpu.driver,
-                    "cuLaunchKernel",
-                    [function, int(bind_dim(blocks, sizes)), 1, 1, THREADS, 1, 1, 0, None, parameters, 0],
-                )
-                for function, (_, blocks) in launches
-            ]
-        if isinstance(node.op, Workspace):
-            return []
-        *operands, workspace_type = (type.bind(sizes) for type in node.input_types)
-        types, room = (*operands, *(type.bind(sizes) for type in node.types)), workspace_type.nbytes
-        addresses = self.array[start + ENTRY_HEAD :][: len(types) + 1].tolist()
-        workspace = addresses.pop(len(operands))
-        if isinstance(node.op, CublasProduct):
-            return handles.cublas.calls(node.op, types, addresses, workspace, room)
-        problem = Problem(cast(Cudnn | CudnnAttending, node.op).bind(sizes), types, room)
-        calls, descriptors = handles.cudnn.calls(problem, addresses, workspace)
-        self._held.append(descriptors)
-        return calls
+    def _tensor_addresses(self, node: Node) -> list[int]:
+        """Of the operands and then the results."""
+        first = self.entries[node].start + ENTRY_HEAD
+        return list(self.array[first : first + len(node.inputs) + len(node.types)].tolist())
 
-    def _row(self, call: nvidia.Call, node: Node) -> list[int]:
-        """The function, its name for an error, where the stream goes, and the arguments."""
-        name = ctypes.create_string_buffer(f"{call.name} for {node.describe()}".encode("ascii", "replace")[:300])
+    def _work(self, node: Node) -> Work:
+        sizes = (type.bind(self._sizes).nbytes for type in (*node.input_types, *node.types))
+        spans = list(zip(self._tensor_addresses(node), sizes, strict=True))
+        reads, writes = spans[: len(node.inputs)], spans[len(node.inputs) :]
+        if isinstance(node.op, LibraryOp):
+            writes += [reads.pop(), THE_LIBRARIES]  # its last operand is its workspace
+        if self.plan.generated[node].shared_floats != 0:
+            writes.append((self.scratch.address, self.scratch.size))
+        return Work(self.calls[node], reads, writes)
+
+    def _launches(self, node: Node) -> list[nvidia.Call]:
+        kernel, parameters = self.plan.generated[node], self._address(self.entries[node].start + 3)
+        return self._handles.gpu.launches(kernel, self._sizes, parameters) if kernel.launches else []
+
+    def _library_calls(self, node: Node, proven: list[Engine] | None) -> list[nvidia.Call]:
+        first, second, workspace, result = self._tensor_addresses(node)
+        problem, engines = problem_of(node, self._sizes, self.plan.graph.bounds), self._handles.engines
+        allowed = engines.of_libraries(problem) if proven is None else proven
+        try:
+            prepared = engines.prepare_first(problem, allowed, (first, second, result), workspace)
+        except NoEngineError as error:
+            raise (error if proven is None else UntriedSizeError(error.message, notes=error.notes)) from None
+        self._held.append(prepared.held)
+        return prepared.calls
+
+    def _proven_engines(self, node: Node) -> list[Engine] | None:
+        """Return those of the range's bounds and then those of the present sizes, or None if any will do."""
+        if (verdicts := self._handles.verdicts) is None:
+            return None
+        keys = (
+            key_of(self.plan, node, sizes, self._handles.settings) for sizes in (self.plan.graph.bounds, self._sizes)
+        )
+        return [engine for key in dict.fromkeys(keys) if key in verdicts for engine in verdicts[key].engines]
+
+    def _prepared(self, call: nvidia.Call, purpose: str) -> list[int]:
+        """Return the function, its name for an error, where the stream goes, and the arguments."""
+        name = ctypes.create_string_buffer(f"{call.name} for {purpose}".encode("ascii", "replace")[:300])
         self._held.append(name)
         function = ctypes.cast(getattr(call.library, call.name), ctypes.c_void_p).value or 0
         stream_at = call.arguments.index(None) if None in call.arguments else -1
@@ -103,6 +154,7 @@ class GpuCallTable(CallTable):
         return [function, ctypes.addressof(name), stream_at, *arguments]
 
 
-def handles_for(settings: Settings) -> Handles:
-    require(settings.device.kind == "cuda", f"generated CUDA kernels do not run on {settings.device}")
-    return Handles(settings)
+def handles_for(settings: Settings, stream: Stream | None) -> Handles:
+    require(stream, f"generated CUDA kernels do not run on {settings.device}")
+    assert stream
+    return Handles(settings, stream)

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from graphc.ir import TensorType, bf16, f16, f32, static
 from graphc.runtime.cuda import nvidia
+from graphc.runtime.cuda.cudnn_operations import Problem
 from graphc.targets.cuda.library_ops import CublasProduct
 
 DATA_TYPES = {f32: 0, f16: 2, bf16: 14}
@@ -26,10 +27,10 @@ class CublasHandle:
         weakref.finalize(self, nvidia.status_of, self._library, "cublasDestroy_v2", self._handle).atexit = False
         nvidia.call(self._library, "cublasSetMathMode", self._handle, NO_NARROW_PARTIAL_SUMS)
 
-    def calls(
-        self, op: CublasProduct, types: Sequence[TensorType], addresses: Sequence[int], workspace: int, room: int
-    ) -> list[nvidia.Call]:
+    def calls(self, problem: Problem, addresses: Sequence[int], workspace: int) -> list[nvidia.Call]:
         """cuBLAS stores a matrix by columns, so it sees transposes. It is asked for `b a`, the transpose of `a b`."""
+        op, types, room = problem
+        assert isinstance(op, CublasProduct)
         a, b, y = (_matrices(type, address) for type, address in zip(types, addresses, strict=True))
         count, rows, columns = static(types[2].shape)
         depth = int(types[0].shape[1 if op.trans_a else 2])

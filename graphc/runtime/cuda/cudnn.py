@@ -1,66 +1,79 @@
-"""Has cuDNN plan an operation, and prepares the calls that run it."""
+"""Lists cuDNN's engines for a convolution, and prepares the calls that run one of them."""
 
 from __future__ import annotations
 
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from graphc.errors import GraphcError
 from graphc.ir import f32
 from graphc.runtime.cuda import nvidia
 from graphc.runtime.cuda.cudnn_descriptors import Attribute, Attributes, Descriptor, Kind, Note, Type
 from graphc.runtime.cuda.cudnn_operations import Problem, addresses_by_id, describe
-from graphc.targets.cuda.attention_ops import CudnnAttentionGrad
-from graphc.targets.cuda.library_ops import Cudnn, CudnnBackwardFilter
-from graphc.units import format_bytes
+from graphc.targets.cuda.library_ops import CudnnForward
 
 OLDEST_VERSION = 90000
-ATTENTION_FROM = 92900  # the oldest version with which attention and its gradient have been planned
 HEURISTIC_MODES = (3, 2)  # its usual ranking, and then the engines that take nearly anything
-MOST_NOTES = 32
+MOST_NOTES, MOST_KNOBS = 32, 64
+NOT_SUPPORTED = range(3000, 4000)  # the statuses with which an engine turns a problem down
+COMPILES_AT_RUN_TIME = 0  # a note on an engine's behaviour
 KEPT_PLANS = 2048
 
 
+class Engine(NamedTuple):
+    """One of cuDNN's ways to compute a convolution."""
+
+    number: int
+    knobs: tuple[tuple[int, int], ...] = ()  # the kind and the value of each of its settings, such as a tile's size
+
+
 class Planner:
-    """It takes the first engine in cuDNN's own ranking that fits. Nothing is timed, so every run takes that one."""
+    """Asks cuDNN for engines and their execution plans. It runs nothing."""
 
     def __init__(self, library: Any, on_gpu: Mapping[Kind, Attributes], tf32: bool, deterministic: bool) -> None:
         """`on_gpu` holds the attributes by which descriptors of each kind know the GPU."""
         self._library, self._on_gpu, self._tf32, self._deterministic = library, on_gpu, tf32, deterministic
+        self._graph = lru_cache(KEPT_PLANS)(lambda problem: describe(self._make, problem))
 
     def _make(self, kind: Kind, attributes: Attributes) -> Descriptor:
         return Descriptor(self._library, kind, {**self._on_gpu.get(kind, {}), **attributes})
 
-    def plan(self, problem: Problem) -> Descriptor:
-        graph, refused = describe(self._make, problem), self._refused_notes(problem)
-        for config in self._configs(graph):
-            (engine,) = config.descriptors(Attribute.ENGINE, Kind.ENGINE, 1)
-            if not refused.isdisjoint(engine.numbers(Attribute.ENGINE_NOTES, Type.NOTE, MOST_NOTES)):
+    def engines(self, problem: Problem) -> Iterator[Engine]:
+        """Yield the engines whose arithmetic the options allow, in cuDNN's own ranking.
+
+        Those that compile a kernel come last, since every process would spend that time again.
+        """
+        refused, seen, compiling = self._refused_notes(problem), set(), []
+        for config in self._ranked_configs(problem):
+            (described,) = config.descriptors(Attribute.ENGINE, Kind.ENGINE, 1)
+            knobs = sorted(
+                (*knob.numbers(Attribute.KNOB_KIND, Type.KNOB_KIND), *knob.numbers(Attribute.KNOB_VALUE, Type.INT64))
+                for knob in config.descriptors(Attribute.KNOBS, Kind.KNOB, MOST_KNOBS)
+            )
+            (number,) = described.numbers(Attribute.ENGINE_NUMBER, Type.INT64)
+            engine = Engine(number, tuple((kind, value) for kind, value in knobs))
+            if engine in seen or refused & {*described.numbers(Attribute.ENGINE_NOTES, Type.NOTE, MOST_NOTES)}:
                 continue
-            try:
-                plan = self._make(Kind.PLAN, {Attribute.PLAN_CONFIG: (Type.DESCRIPTOR, [config])})
-            except GraphcError:  # the ranking also lists engines that turn out not to take it
-                continue
-            if plan.numbers(Attribute.PLAN_WORKSPACE, Type.INT64)[0] <= problem.workspace_bytes:
-                return plan
-        raise GraphcError(
-            f"cuDNN has no {'deterministic ' if self._deterministic else ''}engine for {problem.op.name} of "
-            f"{problem.types[0]} and {problem.types[1]} within {format_bytes(problem.workspace_bytes)} of workspace",
-            notes=["use kernels='stock'" if isinstance(problem.op, Cudnn) else "disable the pass call-attention"],
-        )
+            seen.add(engine)
+            if COMPILES_AT_RUN_TIME in described.numbers(Attribute.ENGINE_BEHAVIOUR, Type.BEHAVIOUR, MOST_NOTES):
+                compiling.append(engine)
+            else:
+                yield engine
+        yield from compiling
 
     def _refused_notes(self, problem: Problem) -> set[int]:
         refused: set[int] = {Note.NARROWS_INPUTS, Note.NARROW_SUMS}
         if problem.types[0].dtype is f32 and not self._tf32:
             refused.add(Note.TENSOR_CORE)
         # An image may be recomputed, and must then equal the first.
-        if self._deterministic or not isinstance(problem.op, CudnnBackwardFilter | CudnnAttentionGrad):
+        if self._deterministic or isinstance(problem.op, CudnnForward):
             refused.add(Note.NONDETERMINISTIC)
         return refused
 
-    def _configs(self, graph: Descriptor) -> Iterator[Descriptor]:
+    def _ranked_configs(self, problem: Problem) -> Iterator[Descriptor]:
+        graph = self._graph(problem)
         for mode in HEURISTIC_MODES:
             attributes: Attributes = {
                 Attribute.HEURISTIC_GRAPH: (Type.DESCRIPTOR, [graph]),
@@ -73,8 +86,35 @@ class Planner:
                 continue
             yield from configs
 
+    def plan(self, problem: Problem, engine: Engine) -> Descriptor | None:
+        """Return the engine's execution plan, or None if it does not take the problem within its workspace."""
+        graph = self._graph(problem)
+        try:
+            described = self._make(
+                Kind.ENGINE,
+                {
+                    Attribute.ENGINE_GRAPH: (Type.DESCRIPTOR, [graph]),
+                    Attribute.ENGINE_NUMBER: (Type.INT64, [engine.number]),
+                },
+            )
+            config: dict[int, tuple[Type, Sequence[Any]]] = {Attribute.ENGINE: (Type.DESCRIPTOR, [described])}
+            if engine.knobs:
+                config[Attribute.KNOBS] = Type.DESCRIPTOR, [self._knob(*knob) for knob in engine.knobs]
+            configured = self._make(Kind.ENGINE_CONFIG, config)
+            plan = self._make(Kind.PLAN, {Attribute.PLAN_CONFIG: (Type.DESCRIPTOR, [configured])})
+        except nvidia.StatusError as error:
+            if error.status in NOT_SUPPORTED:  # the ranking also lists such engines
+                return None
+            raise
+        return plan if plan.numbers(Attribute.PLAN_WORKSPACE, Type.INT64)[0] <= problem.workspace_bytes else None
+
+    def _knob(self, kind: int, value: int) -> Descriptor:
+        return self._make(
+            Kind.KNOB, {Attribute.KNOB_KIND: (Type.KNOB_KIND, [kind]), Attribute.KNOB_VALUE: (Type.INT64, [value])}
+        )
+
     def pointers(self, problem: Problem, addresses: Sequence[int], workspace: int) -> Descriptor:
-        """Of the operands and the results."""
+        """Describe the addresses of the operands, the result and the workspace."""
         by_id = addresses_by_id(problem, addresses)
         return self._make(
             Kind.POINTERS,
@@ -87,7 +127,7 @@ class Planner:
 
 
 class CudnnHandle:
-    """One program's, on the GPU that is current. A handle serves one stream at a time."""
+    """One program's use of cuDNN, on the GPU that is current. A handle serves one stream at a time."""
 
     def __init__(self, tf32: bool, deterministic: bool) -> None:
         self._library = library = nvidia.library("cudnn")
@@ -100,12 +140,16 @@ class CudnnHandle:
             Kind.GRAPH: {Attribute.GRAPH_HANDLE: handle},
             Kind.PLAN: {Attribute.PLAN_HANDLE: handle},
         }
-        self._planner = Planner(library, on_gpu, tf32, deterministic)
-        self._plan = lru_cache(KEPT_PLANS)(self._planner.plan)
+        self.planner = Planner(library, on_gpu, tf32, deterministic)
+        self._plan = lru_cache(KEPT_PLANS)(self.planner.plan)
 
-    def calls(self, problem: Problem, addresses: Sequence[int], workspace: int) -> tuple[list[nvidia.Call], object]:
-        """With what must live as long as they are made."""
-        plan, pointers = self._plan(problem), self._planner.pointers(problem, addresses, workspace)
+    def calls(
+        self, problem: Problem, engine: Engine, addresses: Sequence[int], workspace: int
+    ) -> tuple[list[nvidia.Call], object] | None:
+        """Return the engine's calls and what must live as long as they are made, or None if it declines."""
+        if not (plan := self._plan(problem, engine)):
+            return None
+        pointers = self.planner.pointers(problem, addresses, workspace)
         calls = [
             nvidia.Call(self._library, "cudnnSetStream", [self._handle, None]),
             nvidia.Call(self._library, "cudnnBackendExecute", [self._handle, plan.address, pointers.address]),

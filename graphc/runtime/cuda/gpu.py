@@ -6,13 +6,20 @@ import ctypes
 import hashlib
 import threading
 from collections.abc import Iterable
-from functools import cache, cached_property
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, cached_property, partial
 
+from graphc import progress
+from graphc.ir import Sizes, ceil_div
+from graphc.ir.dims import bind_dim
 from graphc.ir.target import GeneratedKernel
 from graphc.runtime.cuda import nvidia
+from graphc.runtime.host import usable_cores
+from graphc.targets.cuda.expressions import THREADS
 from graphc.targets.cuda.generate import header
 
-CAPABILITY_MAJOR, CAPABILITY_MINOR = 75, 76  # attributes of a device
+PROCESSORS, CAPABILITY_MAJOR, CAPABILITY_MINOR = 16, 75, 76  # attributes of a device
+KERNELS_A_PROGRAM, MOST_PROGRAMS = 8, 8  # each start of NVRTC takes as long as a kernel
 
 
 def gpu_count() -> int:
@@ -42,12 +49,15 @@ class Gpu:
     def __init__(self, index: int) -> None:
         self.driver = nvidia.driver()
         self._device = nvidia.created(self.driver, "cuDeviceGet", index)
-        major, minor = (
+        self.processors, major, minor = (
             nvidia.created(self.driver, "cuDeviceGetAttribute", attribute, self._device)
-            for attribute in (CAPABILITY_MAJOR, CAPABILITY_MINOR)
+            for attribute in (PROCESSORS, CAPABILITY_MAJOR, CAPABILITY_MINOR)
         )
         self.capability = 10 * major + minor
-        self.functions: dict[str, list[int]] = {}  # by source, one for each launch
+        name = ctypes.create_string_buffer(256)
+        nvidia.call(self.driver, "cuDeviceGetName", name, len(name), self._device)
+        self.name = name.value.decode(errors="replace")
+        self._functions: dict[str, list[int]] = {}  # by source, one for each launch
         self.spare_streams: list[tuple[int, int]] = []  # each with its event
         self._loading = threading.Lock()
 
@@ -64,19 +74,33 @@ class Gpu:
         return nvidia.created(self.driver, "cuMemGetInfo_v2", ctypes.byref(ctypes.c_size_t()))
 
     def load(self, kernels: Iterable[GeneratedKernel]) -> None:
-        """Those that are new are compiled as one program, which is several times as fast as one by one."""
+        """Compile the kernels that are new, as a few programs side by side, and load them."""
         with self._loading:
-            new = {each.source: each for each in kernels if each.launches and each.source not in self.functions}
+            new = {each.source: each for each in kernels if each.launches and each.source not in self._functions}
             if not new:
                 return
-            cubin = nvidia.cached_cubin(program_text(new.values()), self.capability)
+            progress.step(f"{len(new)} kernels in CUDA")
+            count = min(ceil_div(len(new), KERNELS_A_PROGRAM), MOST_PROGRAMS)
+            programs = [list(new.values())[first::count] for first in range(count)]
+            compiled = partial(nvidia.cached_cubin, capability=self.capability)
+            with ThreadPoolExecutor(usable_cores()) as pool:
+                cubins = list(pool.map(compiled, map(program_text, programs)))
             self.make_current()
-            module = nvidia.created(self.driver, "cuModuleLoadData", cubin)
-            for source, kernel in new.items():
-                names = (f"{kernel_name(kernel)}{ending}".encode() for ending, _ in kernel.launches)
-                self.functions[source] = [
-                    nvidia.created(self.driver, "cuModuleGetFunction", module, name) for name in names
-                ]
+            for program, cubin in zip(programs, cubins, strict=True):
+                module = nvidia.created(self.driver, "cuModuleLoadData", cubin)
+                for kernel in program:
+                    names = (f"{kernel_name(kernel)}{ending}".encode() for ending, _ in kernel.launches)
+                    self._functions[kernel.source] = [
+                        nvidia.created(self.driver, "cuModuleGetFunction", module, name) for name in names
+                    ]
+
+    def launches(self, kernel: GeneratedKernel, sizes: Sizes, parameters: int) -> list[nvidia.Call]:
+        """Return the calls that run a loaded kernel. `parameters` is where the address of its one parameter lies."""
+        blocks = (int(bind_dim(count, sizes)) for _, count in kernel.launches)
+        return [
+            nvidia.Call(self.driver, "cuLaunchKernel", [function, count, 1, 1, THREADS, 1, 1, 0, None, parameters, 0])
+            for function, count in zip(self._functions[kernel.source], blocks, strict=True)
+        ]
 
 
 @cache

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 
 from graphc.errors import GraphcError, require
-from graphc.ir import Dim, Node, static
+from graphc.ir import Dim, Graph, Node, static
 from graphc.ops.reductions import ReduceMean, Reduction
 from graphc.ops.shapes import Concat, Transpose
 from graphc.targets.cuda.expressions import Arguments, Lanes, lanes_for
@@ -15,12 +15,12 @@ from graphc.targets.fusion.rendering import indented
 from graphc.targets.fusion.roles import computed_operands, reduced_axes, result_columns, role_of, swapped_axes
 
 
-def anchor_lanes(anchor: Node) -> int:
+def anchor_lanes(body: Graph, anchor: Node) -> int:
     """A thread's elements must come from adjacent elements of each operand."""
     if isinstance(anchor.op, Transpose):
         return 1
     joins = (x for x in (anchor, *anchor.inputs) if isinstance(x.op, Concat))
-    return lanes_for(result_columns(anchor), *(part.type.shape[-1] for x in joins for part in x.inputs))
+    return lanes_for(body, result_columns(anchor), *(part.type.shape[-1] for x in joins for part in x.inputs))
 
 
 def _function(name: str, lines: list[str]) -> str:

@@ -10,11 +10,17 @@ from graphc.targets.fusion.roles import HALVES
 from graphc.targets.fusion.views import Run, View
 
 THREADS = 256  # in a block, as in device.cuh
-LANES = 4  # where they divide the sizes, and else 1
+LANES = (8, 4, 1)  # the first that divides the sizes
+WIDEST_MOVE = 16  # bytes that one instruction loads or stores
+LEAST_WIDE = 1 << 18  # elements; a smaller kernel needs many threads more than wide moves
 
 
-def lanes_for(*sizes: Dim) -> int:
-    return LANES if all(divide(size, LANES) is not None for size in sizes) else 1
+def lanes_for(body: Graph, *sizes: Dim) -> int:
+    """Return how many elements a thread takes: eight only if the body's largest tensors all have 16 bits."""
+    stored = [x.type for x in (*body.inputs.values(), *body.roots)]
+    large = [x for x in stored if not isinstance(x.size, int) or x.size >= LEAST_WIDE]
+    most = WIDEST_MOVE // max(2, max((x.dtype.numpy.itemsize for x in large), default=4))
+    return next(n for n in LANES if n <= max(most, 4) and all(divide(size, n) is not None for size in sizes))
 
 
 def template_text(name: str) -> str:
@@ -89,7 +95,7 @@ class Lanes(Scalars):
         is_one_run = not view.runs or divide(inner.size, self.lanes) is not None
         if is_one_run and inner.stride == 0:
             return self._define(self._before, f"{convert}(*({self._address(view, 'i')}))", type)
-        is_aligned = lanes_for(view.offset, *(run.stride for run in outer)) >= self.lanes
+        is_aligned = all(divide(n, self.lanes) is not None for n in (view.offset, *(run.stride for run in outer)))
         if not is_one_run or inner.stride != 1 or not is_aligned:
             return None
         name = self.arguments.fresh("in")

@@ -12,6 +12,8 @@ from graphc.ir.target import GeneratedKernel
 from graphc.targets.cuda.anchors import anchor_lanes, anchor_source
 from graphc.targets.cuda.attention import attention
 from graphc.targets.cuda.expressions import THREADS, Arguments, Lanes, ceil_power_of_two, lanes_for, template_text
+from graphc.targets.cuda.flash import flash
+from graphc.targets.cuda.flash_ops import Flash
 from graphc.targets.cuda.row_loops import RowLoops
 from graphc.targets.fusion.attention import AttendingLast
 from graphc.targets.fusion.channels_last import ChannelMoments
@@ -21,7 +23,8 @@ from graphc.targets.fusion.views import View
 
 SUMMING_BLOCKS = 1024  # enough for the largest GPU. It is fixed, since the order of the additions follows from it
 LEAST_ROWS = 8  # for each thread that sums
-FINISHED_COLUMNS = 8  # in a block that adds up the parts, as in sums.cu
+ROWS_IN_FLIGHT = 4  # whose loads a thread starts together
+FINISHED_COLUMNS = 4  # in a block that adds up the parts, as in sums.cu
 
 
 def header() -> str:
@@ -38,16 +41,17 @@ def generate(body: Body) -> GeneratedKernel:
         return _kernel(loops.arguments, loops.source(), {"": loops.blocks})
     anchor = anchor_of(graph)
     if anchor and isinstance(anchor.op, AttendingLast):
-        arguments = Arguments(graph, lanes=1)
-        return _kernel(arguments, *attention(arguments, anchor, anchor.op))
+        arguments, op = Arguments(graph, lanes=1), anchor.op
+        launches = flash(arguments, anchor, op) if isinstance(op, Flash) else attention(arguments, anchor, op)
+        return _kernel(arguments, *launches)
     size, columns = _matrix_of(graph, anchor)
-    arguments = Arguments(graph, anchor_lanes(anchor) if anchor else lanes_for(columns))
+    arguments = Arguments(graph, anchor_lanes(graph, anchor) if anchor else lanes_for(graph, columns))
     sums, doubles = column_sums(arguments.results, size, columns)
     source = (anchor_source(arguments, anchor) + "\n" if anchor else "") + _epilogue(
         arguments, anchor, size, list(sums)
     )
     if sums:
-        return _with_sums(arguments, source, divide(size, columns) or 1, int(columns), sums, doubles)
+        return _with_sums(arguments, source, divide(size, columns) or 1, int(columns), sums, doubles, bool(anchor))
     blocks = ceil_div(size, THREADS * arguments.lanes)
     return _kernel(arguments, source + arguments.filled("map.cu", size=size), {"": blocks})
 
@@ -81,7 +85,7 @@ def _epilogue(arguments: Arguments, anchor: Node | None, size: Dim, sums: list[N
 
 
 def _with_sums(
-    arguments: Arguments, source: str, rows: Dim, columns: int, sums: dict[Node, int], doubles: int
+    arguments: Arguments, source: str, rows: Dim, columns: int, sums: dict[Node, int], doubles: int, anchored: bool
 ) -> GeneratedKernel:
     """Each block sums some columns over a part of the rows. A second launch adds up the parts."""
     needed = columns // arguments.lanes
@@ -101,6 +105,7 @@ def _with_sums(
         across=across,
         column_blocks=column_blocks,
         parts=parts,
+        rows_in_flight=1 if anchored else ROWS_IN_FLIGHT,
         sums=len(sums),
         moments=sum(isinstance(node.op, ChannelMoments) << number for number, node in enumerate(sums)),
         totals=doubles // columns,

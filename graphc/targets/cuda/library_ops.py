@@ -21,8 +21,10 @@ from graphc.ir import (
     TensorType,
     Value,
     bf16,
+    ceil_div,
     f16,
     f32,
+    product,
     register,
     u8,
 )
@@ -35,6 +37,7 @@ from graphc.targets.fusion.expansion import DefinedByExpansion
 
 LIBRARY_TYPES = frozenset([f32, f16, bf16])
 WORKSPACE = 32 << 20  # bytes; what cuBLAS wants on a large GPU, and what cuDNN gets at least
+CHANNEL_STEP = 8  # cuDNN pads the channels to a multiple of this
 WINDOW = (2, 1), (1, 0, 1, 0), (1, 2)  # of the examples
 
 
@@ -89,8 +92,22 @@ class Cudnn(LibraryOp, Windowed):
         return super().infer(*types)
 
     def workspace_bytes(self, result: TensorType, *types: TensorType) -> Dim:
-        """An engine may want all three tensors in another layout."""
-        return WORKSPACE + sum(x.size for x in (result, *types)) * result.dtype.numpy.itemsize
+        """An engine may want all three tensors in another layout, or with their channels padded for tensor cores.
+
+        Those for 16 bits take most convolutions as they lie.
+        """
+        needs_no_padding = all(x.shape[-1] == _padded(x.shape[-1]) for x in (result, *types))
+        if result.dtype is not f32 and self.groups == 1 and needs_no_padding:
+            return WORKSPACE
+        elements: Dim = 0
+        for name, x in zip(self.tensors, (*types[:2], result), strict=True):
+            first, *middle, channels = x.shape
+            elements += (_padded(first) if name == "filter" else first) * product(middle) * _padded(channels)
+        return WORKSPACE + elements * result.dtype.numpy.itemsize
+
+
+def _padded(channels: Dim) -> Dim:
+    return ceil_div(channels, CHANNEL_STEP) * CHANNEL_STEP
 
 
 @register

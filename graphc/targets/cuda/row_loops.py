@@ -17,7 +17,7 @@ STEPS = 4  # that a thread takes along a row, before the row gets more threads
 class RowLoops:
     def __init__(self, body: Graph) -> None:
         self.rounds, self.size, self.columns = row_reductions(body)
-        self.arguments = Arguments(body, lanes_for(self.columns))
+        self.arguments = Arguments(body, lanes_for(body, self.columns))
         self.rows: Dim = divide(self.size, self.columns) or 1
         self.row = Scalars(self.arguments, self.rows, "r")  # the values that a row has one of
         self.group = OPEN_ROW_THREADS

@@ -4,11 +4,11 @@ import dataclasses
 from collections.abc import Iterable, Sequence
 
 from graphc.errors import GraphcError, TooManyElementsError, require
-from graphc.ir import Node, Value, i64
+from graphc.ir import Node, Value, boolean, i32, i64
 from graphc.ir.target import GeneratedKernel, KernelCosts, Target
 from graphc.ops.activations import Sigmoid
 from graphc.ops.attention import Attending
-from graphc.ops.cells import GRU
+from graphc.ops.cells import GRU, RNN
 from graphc.ops.fused import Fused
 from graphc.ops.indexing import CheckIndices, ScatterAdd
 from graphc.ops.indexing_nd import GatherND, ScatterND
@@ -18,7 +18,7 @@ from graphc.ops.recurrent import Recurrent
 from graphc.ops.resizing import ResizeGrad
 from graphc.ops.rotary import Rotary
 from graphc.ops.shapes import Broadcast, Concat, split_axis
-from graphc.targets.cuda.attention_ops import CudnnAttentionGrad
+from graphc.targets.cuda.flash_ops import Flash
 from graphc.targets.cuda.generate import generate
 from graphc.targets.cuda.library_ops import LIBRARY_TYPES, LibraryOp, Workspace, has_workspace
 from graphc.targets.onnxruntime import cuda_provider, every_provider
@@ -49,8 +49,6 @@ def require_deterministic(kernels: Iterable[Node]) -> None:
     """A scatter's threads meet in any order wherever two indices are equal."""
     for node in kernels:
         op = node.op
-        if isinstance(op, CudnnAttentionGrad):  # only a tuned file can bring one here
-            raise GraphcError(f"{node.describe()} is not deterministic", notes=["compile it with deterministic=True"])
         if isinstance(op, ScatterND) or (isinstance(op, ScatterAdd) and node.inputs[1].type.shape[op.axis] != 1):
             raise GraphcError(
                 f"{node.describe()} has no deterministic kernel on CUDA",
@@ -59,9 +57,10 @@ def require_deterministic(kernels: Iterable[Node]) -> None:
 
 
 def _recurrent(op: Recurrent, *operands: Value) -> Sequence[Value] | None:
-    """cuDNN has no other GRU, and its kernels read lengths on the host."""
+    """cuDNN has no other GRU, its kernels read lengths on the host, and the provider takes no ReLU."""
     has_lengths = not operands[-1].dtype.is_float
-    return op.as_scans(*operands) if has_lengths or (isinstance(op, GRU) and not op.resets_after) else None
+    is_odd = (isinstance(op, GRU) and not op.resets_after) or (isinstance(op, RNN) and op.activation != "Tanh")
+    return op.as_scans(*operands) if has_lengths or is_odd else None
 
 
 def _with_checks(op: GatherND | ScatterND, x: Value, indices: Value, *updates: Value) -> Value | None:
@@ -163,8 +162,8 @@ GENERATING_CUDA = dataclasses.replace(
         "cse",
         "add-workspaces",
     ),
-    dtypes={**STOCK_CUDA.dtypes, LibraryOp: LIBRARY_TYPES},
-    accumulates_wide=(LibraryOp,),
+    dtypes={**STOCK_CUDA.dtypes, LibraryOp: LIBRARY_TYPES, Flash: LIBRARY_TYPES | {boolean, i32}},
+    accumulates_wide=(LibraryOp, Flash),
     expanded_late=(MaxPoolGrad, ResizeGrad, ChannelCentre, Sigmoid, Attending, Rotary),
     generators={
         Fused: lambda node: generate(node.op.body),

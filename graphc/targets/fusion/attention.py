@@ -24,6 +24,7 @@ class AttendingLast(SeveralResults, Attending):
     differentiable = False
     usual: ClassVar[type[Attention | AttentionGrad]]  # the op that it means
     swapped: ClassVar[int]  # how many of the operands have the other layout
+    viewed: ClassVar[int] = 0  # how many of those the template reads from memory by itself, through their strides
 
     def _usual_types(self, types: Sequence[TensorType]) -> list[TensorType]:
         return [*map(_swapped, types[: self.swapped]), *types[self.swapped :]]
@@ -50,6 +51,10 @@ class AttendingLast(SeveralResults, Attending):
 
     def products(self, result: TensorType, *types: TensorType) -> int:
         return self.usual(**vars(self)).products(_swapped(result), *self._usual_types(types))
+
+    def computed(self, count: int) -> tuple[int, ...]:
+        """Return which of so many operands a prologue may compute. It never computes the seeds."""
+        return tuple(range(self.swapped if self.viewed else 0, count - bool(self.dropout)))
 
     def in_place_of_usual(self, *values: Value) -> list[Value]:
         """From the operands of the usual op to its results."""

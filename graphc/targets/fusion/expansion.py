@@ -16,7 +16,10 @@ class DefinedByExpansion(Op):
     differentiable, accumulates = False, True
 
     def infer(self, *types: TensorType) -> TensorType:
-        return _expansion(self, *types).roots[0].type
+        return self.expanded_types(*types)[0]
+
+    def expanded_types(self, *types: TensorType) -> tuple[TensorType, ...]:
+        return tuple(y.type for y in _expansion(self, *types).roots)
 
     def guards(self, *types: TensorType) -> list[Guard]:
         return [guard for node in _expansion(self, *types).nodes for guard in node.guards]
@@ -25,7 +28,7 @@ class DefinedByExpansion(Op):
         return self.evaluate_expansion(*arrays)[0]
 
     def evaluate_expansion(self, *arrays: Array) -> list[Array]:
-        graph = _expansion(self, *(f32[x.shape] for x in arrays))
+        graph = _expansion(self, *(f32[x.shape] if x.dtype.kind not in "bi" else TensorType.of(x) for x in arrays))
         given = dict(zip(graph.inputs, arrays, strict=True))
         return evaluate(graph.roots, graph.weights, given, arrays[0].dtype.type)
 

@@ -128,8 +128,13 @@ def swapped_axes(node: Node) -> Axes | None:
 def computed_operands(anchor: Node) -> tuple[int, ...]:
     """Those that a prologue may compute. The others must be in memory as they are."""
     if isinstance(anchor.op, AttendingLast):
-        return tuple(range(len(anchor.inputs) - bool(anchor.op.dropout)))  # all but the seeds
+        return anchor.op.computed(len(anchor.inputs))
     return anchor.op.computed if isinstance(anchor.op, Anchor) else tuple(range(len(anchor.inputs)))
+
+
+def viewed_operands(anchor: Node) -> range:
+    """Those that the template reads through their strides, if their rows are aligned."""
+    return range(anchor.op.viewed if isinstance(anchor.op, AttendingLast) else 0)
 
 
 def takes_epilogue(anchor: Node) -> bool:

@@ -50,6 +50,13 @@ class View(NamedTuple):
         size = self.base.type.size
         return self.offset == 0 and self.runs == ([] if size == 1 else [Run(size, 1)])
 
+    @property
+    def has_aligned_rows(self) -> bool:
+        """Whether the last axis is in order, and always starts at a multiple of 16 bytes."""
+        unit = 16 // self.base.type.dtype.numpy.itemsize
+        starts = (self.offset, *self.strides[:-1])
+        return self.strides[-1] == 1 and all(divide(start, unit) is not None for start in starts)
+
     def repeats_rows(self, columns: Dim) -> bool:
         """Whether it is all of the base, with each element `columns` times."""
         rows = self.base.type.size

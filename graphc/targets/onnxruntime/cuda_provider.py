@@ -2,9 +2,10 @@
 
 import numpy as np
 
-from graphc.ir import Value, f32
+from graphc.ir import Constant, Value, f32
 from graphc.ir.target import Lowerings
 from graphc.ops.convolution import ConvTranspose
+from graphc.ops.elementwise import Div, Mod, Sign, Where
 from graphc.ops.matmul import MatMul
 from graphc.ops.normalization import BatchNorm
 from graphc.ops.reductions import ArgMax, ReduceMax
@@ -48,8 +49,17 @@ def _conv_transpose(op: ConvTranspose, x: Value, *parameters: Value) -> Value | 
     return None if op.before == op.after else op.with_even_pads(x, *parameters)
 
 
+def _mod(op: Mod, a: Value, b: Value) -> Value | None:
+    """The kernel looks for a zero among divisors that are no constants, and waits, which no CUDA graph can hold."""
+    if a.dtype.is_float or isinstance(b.node.op, Constant):
+        return op.expand(a, b)
+    rest = a - Div()(a, b) * b
+    return rest if a.dtype.numpy.kind == "u" else Where()(rest * Sign()(b) < 0, rest + b, rest)
+
+
 LOWERINGS: Lowerings = {
     **every_provider.LOWERINGS,
+    Mod: _mod,
     Pad: _pad,
     ArgMax: _argmax,
     MatMul: _matmul,

@@ -30,6 +30,7 @@ from graphc.ops.indexing import Gather, GatherElements, Scatter
 from graphc.ops.indexing_nd import GatherND
 from graphc.ops.matmul import TransposedMatMul
 from graphc.ops.opaque import Opaque
+from graphc.ops.pause import Pause
 from graphc.ops.pooling import AvgPool, MaxPoolIndices
 from graphc.ops.reductions import Reduction
 from graphc.ops.resizing import Resize, ResizeAxis
@@ -43,7 +44,7 @@ USUAL = frozenset([f32, f64, i32, i64, boolean])
 DTYPES: DTypes = {
     Op: USUAL,
     **dict.fromkeys([Abs, Sign, Add, Sub, Mul, Div, Mod, Fmod, Predicate], USUAL | {u64}),
-    **dict.fromkeys([Leaf, Assign, Result, Identity, Cast, Opaque], frozenset(DType)),
+    **dict.fromkeys([Leaf, Assign, Result, Identity, Cast, Opaque, Pause], frozenset(DType)),
     **dict.fromkeys(
         [Reshape, Transpose, Slice, Concat, Gather, GatherElements, GatherND, ResizeAxis], frozenset(DType)
     ),

@@ -108,15 +108,29 @@ template <int GROUP, float COMBINE(float, float)> INLINE float fold(float x) {
   return x;
 }
 
-// The sum over the threads that lie a multiple of ACROSS apart, for the first of them. The whole block calls it.
-template <int ACROSS> INLINE double sum_down(double x) {
-  __shared__ double sums[THREADS];
-  __syncthreads();
-  sums[threadIdx.x] = x;
+// Leaves in the first ACROSS threads the sums over those that lie a multiple of ACROSS apart. The whole block calls it.
+template <int ACROSS, int COUNT> INLINE void sum_down(double (&x)[COUNT]) {
+  __shared__ double of_warps[COUNT][THREADS / WARP][ACROSS];
+  UNROLLED for (int k = 0; k < COUNT; k++) {
+    UNROLLED for (int apart = ACROSS; apart < WARP; apart *= 2) x[k] += __shfl_xor_sync(0xffffffff, x[k], apart);
+    if (threadIdx.x % WARP < ACROSS) of_warps[k][threadIdx.x / WARP][threadIdx.x % WARP] = x[k];
+  }
   __syncthreads();
   if (threadIdx.x < ACROSS)
-    for (int other = threadIdx.x + ACROSS; other < THREADS; other += ACROSS) x += sums[other];
-  return x;
+    UNROLLED for (int k = 0; k < COUNT; k++)
+      UNROLLED for (int warp = 1; warp < THREADS / WARP; warp++) x[k] += of_warps[k][warp][threadIdx.x];
+}
+
+// Stores the first `count` of the same sums, where each thread has LANES adjacent columns. The whole block calls it.
+template <int ACROSS, int LANES> INLINE void store_sums(double *to, const double (&x)[LANES], int count) {
+  __shared__ double terms[LANES][THREADS + 1];
+  __syncthreads();  // all have read what an earlier call left here
+  EACH_LANE terms[lane][threadIdx.x] = x[lane];
+  __syncthreads();
+  if (threadIdx.x >= ACROSS * LANES || (int)threadIdx.x >= count) return;
+  double sum = 0;
+  _Pragma("unroll 8") for (int from = threadIdx.x / LANES; from < THREADS; from += ACROSS) sum += terms[threadIdx.x % LANES][from];
+  to[threadIdx.x] = sum;
 }
 
 // A place in an image [batch, height, width, channels].

@@ -10,7 +10,7 @@ ENTRY KERNEL(const Call given) {
   float centres[$sums][LANES] = {}, sums[$sums][LANES] = {}, squares[$sums][LANES] = {};
   int count = 0;
   if (column < $columns)
-    ROLLED for (unsigned row = part * DOWN + threadIdx.x / $across; row < $rows; row += $parts * DOWN, count++) {
+    _Pragma("unroll $rows_in_flight") for (unsigned row = part * DOWN + threadIdx.x / $across; row < $rows; row += $parts * DOWN, count++) {
       float terms[$sums][LANES];
       elements(call, row * $columns + column, terms);
       UNROLLED for (int s = 0; s < $sums; s++) EACH_LANE {
@@ -23,30 +23,30 @@ ENTRY KERNEL(const Call given) {
         sums[s][lane] += x;
       }
     }
-  const bool writes = threadIdx.x < $across && column < $columns;
-  Int at = (Int)part * $totals * $columns + column;
+  const int first = blockIdx.x % $column_blocks * $across * LANES;  // of the block's columns
+  double *to = call->scratch + (Int)part * $totals * $columns + first;
   UNROLLED for (int s = 0; s < $sums; s++) {
+    double own[LANES], of_squares[LANES];
     EACH_LANE {
-      const double centre = centres[s][lane], own = centre * count + sums[s][lane], total = sum_down<$across>(own);
-      if (writes) call->scratch[at + lane] = total;
-      if ($moments >> s & 1) {
-        const double of_squares = sum_down<$across>(squares[s][lane] + centre * (own + sums[s][lane]));
-        if (writes) call->scratch[at + $columns + lane] = of_squares;
-      }
+      const double centre = centres[s][lane];
+      own[lane] = centre * count + sums[s][lane];
+      of_squares[lane] = squares[s][lane] + centre * (own[lane] + sums[s][lane]);
     }
-    at += ($moments >> s & 1 ? 2 : 1) * $columns;
+    store_sums<$across>(to, own, $columns - first);
+    if ($moments >> s & 1) store_sums<$across>(to += $columns, of_squares, $columns - first);
+    to += $columns;
   }
 }
 
 ENTRY KERNEL_finish(const Call given) {
   const Call *call = &given;
-  enum { ACROSS = 8 };
+  enum { ACROSS = 4 };
   const int j = blockIdx.x * ACROSS + threadIdx.x % ACROSS;
   double totals[$totals] = {};
   if (j < $columns)
-    for (int part = threadIdx.x / ACROSS; part < $parts; part += THREADS / ACROSS)
+    _Pragma("unroll 8") for (int part = threadIdx.x / ACROSS; part < $parts; part += THREADS / ACROSS)
       UNROLLED for (int t = 0; t < $totals; t++) totals[t] += call->scratch[((Int)part * $totals + t) * $columns + j];
-  UNROLLED for (int t = 0; t < $totals; t++) totals[t] = sum_down<ACROSS>(totals[t]);
+  sum_down<ACROSS>(totals);
   if (threadIdx.x >= ACROSS || j >= $columns) return;
   const double count = $rows;
 $finished

@@ -1,0 +1,110 @@
+"""The ways to compute a product or a convolution: cuBLAS, each of cuDNN's engines, and graphc's own kernel."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+from graphc.errors import GraphcError
+from graphc.ir import product
+from graphc.ir.target import GeneratedKernel
+from graphc.runtime.cuda import nvidia
+from graphc.runtime.cuda.cublas import CublasHandle
+from graphc.runtime.cuda.cudnn import CudnnHandle, Engine
+from graphc.runtime.cuda.cudnn_operations import Problem
+from graphc.runtime.cuda.gpu import Gpu
+from graphc.runtime.settings import Settings
+from graphc.targets.cuda.gemm import gemm_kernel
+from graphc.targets.cuda.library_ops import CublasProduct, Cudnn, CudnnBackwardFilter, CudnnForward
+from graphc.targets.cuda.tensor_cores import FIRST_CAPABILITY
+from graphc.units import format_bytes
+
+CUBLAS, OWN_KERNEL = Engine(-1), Engine(-2)  # cuDNN numbers its engines from 0
+
+
+def name_of(engine: Engine) -> str:
+    return {CUBLAS: "cuBLAS", OWN_KERNEL: "graphc's own kernel"}.get(engine, f"cuDNN's engine {engine.number}")
+
+
+class NoEngineError(GraphcError):
+    """None of the engines that may be used takes a product or a convolution."""
+
+
+class Prepared(NamedTuple):
+    calls: list[nvidia.Call]
+    held: object = None  # what must live as long as they are made
+
+
+class Engines:
+    """One program's engines. A library is loaded when a plan first needs it."""
+
+    def __init__(self, settings: Settings, gpu: Gpu) -> None:
+        self._settings, self._gpu = settings, gpu
+
+    @cached_property
+    def _cudnn(self) -> CudnnHandle:
+        return CudnnHandle(self._settings.tf32, self._settings.deterministic)
+
+    @cached_property
+    def _cublas(self) -> CublasHandle:
+        return CublasHandle(self._settings.tf32)
+
+    def of_libraries(self, problem: Problem) -> Iterator[Engine]:
+        """Yield NVIDIA's engines that may take the problem, from the most promising on."""
+        if _as_product(problem):
+            yield CUBLAS
+        if isinstance(problem.op, Cudnn):
+            yield from self._cudnn.planner.engines(problem)
+
+    def own_kernel(self, problem: Problem) -> GeneratedKernel | None:
+        """Return graphc's kernel, if it takes the problem. With `tf32`, the libraries have the tensor cores too."""
+        if self._settings.tf32 or self._gpu.capability < FIRST_CAPABILITY:
+            return None
+        return gemm_kernel(*problem, self._gpu.processors)
+
+    def prepare(self, problem: Problem, engine: Engine, addresses: Sequence[int], workspace: int) -> Prepared | None:
+        """Return the engine's calls for the operands and the result at these addresses, or None if it declines."""
+        if engine == OWN_KERNEL:
+            kernel = self.own_kernel(problem)
+            return kernel and self._launches(kernel, [workspace, *addresses])
+        if engine == CUBLAS and (as_product := _as_product(problem)):
+            first, second, result = addresses
+            operands = (second, first) if isinstance(problem.op, CudnnBackwardFilter) else (first, second)
+            return Prepared(self._cublas.calls(as_product, (*operands, result), workspace))
+        found = self._cudnn.calls(problem, engine, addresses, workspace)
+        return found and Prepared(*found)
+
+    def prepare_first(
+        self, problem: Problem, engines: Iterable[Engine], addresses: Sequence[int], workspace: int
+    ) -> Prepared:
+        """Return the calls of the first of these engines that takes the problem."""
+        for engine in engines:
+            if prepared := self.prepare(problem, engine, addresses, workspace):
+                return prepared
+        raise NoEngineError(
+            f"there is no {'deterministic ' if self._settings.deterministic else ''}engine for {problem.op.name} of "
+            f"{problem.types[0]} and {problem.types[1]} within {format_bytes(problem.workspace_bytes)} of workspace",
+            notes=["use kernels='stock'"],
+        )
+
+    def _launches(self, kernel: GeneratedKernel, addresses: Sequence[int]) -> Prepared:
+        self._gpu.load([kernel])
+        parameter = (ctypes.c_int64 * len(addresses))(*addresses)
+        parameters = ctypes.c_int64(ctypes.addressof(parameter))
+        return Prepared(self._gpu.launches(kernel, {}, ctypes.addressof(parameters)), (parameter, parameters))
+
+
+def _as_product(problem: Problem) -> Problem | None:
+    """Return the problem as cuBLAS takes it, or None. A convolution of one tap and no stride is a plain product."""
+    op = problem.op
+    if not isinstance(op, Cudnn):
+        return problem
+    named = dict(zip(op.tensors, problem.types, strict=True))
+    if op.groups != 1 or any(op.pads) or product([*op.strides, *named["filter"].shape[1:-1]]) != 1:
+        return None
+    first, second, result = (x.with_shape((1, product(x.shape[:-1]), x.shape[-1])) for x in problem.types)
+    if isinstance(op, CudnnBackwardFilter):
+        return problem._replace(op=CublasProduct(trans_a=True), types=(second, first, result))
+    return problem._replace(op=CublasProduct(trans_b=isinstance(op, CudnnForward)), types=(first, second, result))

@@ -1,0 +1,69 @@
+"""Compares two tensors where they lie, so that only a few numbers cross to the host."""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+from onnx import helper
+
+from graphc.backend.onnx_types import element_type
+from graphc.backend.writer import Writer
+from graphc.ir import DType, f32
+from graphc.runtime.memory import Slot
+from graphc.runtime.sessions import open_plain
+from graphc.runtime.settings import Device, Settings
+from graphc.targets.portable import PORTABLE
+
+PIECE = 1 << 23  # elements that are compared at a time; a float32 counts this far exactly
+NOISE = 1e-6  # what rounding leaves of a result that is 0 in exact arithmetic, from operands near 1
+
+
+class Comparison(NamedTuple):
+    wrong: int  # the elements that differ
+    unknown: int  # those whose expected value is not finite, and which are not compared
+
+
+def compare(actual: Slot, expected: Slot, tolerance: float) -> Comparison:
+    """Count the elements that differ by more than this share of the largest expected value near them."""
+    dtype, size = actual.type.dtype, int(actual.type.size)
+    session, share = _session(actual.block.device, dtype), np.array(tolerance, np.float32)
+    totals = np.zeros(2, np.int64)
+    for start in range(0, size, PIECE):
+        binding = session.io_binding()
+        for name, slot in ("actual", actual), ("expected", expected):
+            piece = slot.block.binder(slot.offset + dtype[start].nbytes, dtype[min(PIECE, size - start)])
+            piece(binding, name, False)
+        binding.bind_cpu_input("share", share)
+        for name in Comparison._fields:
+            binding.bind_output(name)
+        session.run_with_iobinding(binding)
+        totals += [int(count) for count in binding.copy_outputs_to_cpu()]
+    return Comparison(*totals.tolist())
+
+
+@cache
+def _session(device: Device, dtype: DType) -> Any:
+    writer, as_float = Writer(PORTABLE), element_type(f32)
+    zero, noise, infinite = (writer.literal(np.array(x, np.float32), "number") for x in (0, NOISE, np.inf))
+    for name in "actual", "expected":
+        writer.add("Cast", [name], f"{name}_floats", to=as_float)
+        writer.graph.input.append(helper.make_tensor_value_info(name, element_type(dtype), [None]))
+    writer.graph.input.append(helper.make_tensor_value_info("share", as_float, []))
+    writer.add("Abs", ["expected_floats"], "sizes")
+    writer.add("Less", ["sizes", infinite], "is_known")
+    writer.add("Where", ["is_known", "sizes", zero], "known_sizes")
+    writer.add("ReduceMax", ["known_sizes"], "largest", keepdims=0)
+    writer.add("Mul", ["largest", "share"], "relative")
+    writer.add("Add", ["relative", noise], "allowed")
+    writer.add("Sub", ["actual_floats", "expected_floats"], "differences")
+    writer.add("Abs", ["differences"], "errors")
+    writer.add("LessOrEqual", ["errors", "allowed"], "is_right")  # which a NaN is not
+    writer.add("Xor", ["is_right", "is_known"], "is_wrong")
+    writer.add("Not", ["is_known"], "is_unknown")
+    for name in Comparison._fields:
+        writer.add("Cast", [f"is_{name}"], f"{name}_ones", to=as_float)
+        writer.add("ReduceSum", [f"{name}_ones"], name, keepdims=0)
+        writer.graph.output.append(helper.make_tensor_value_info(name, as_float, []))
+    return open_plain(writer.model("comparison").SerializeToString(), Settings(device, 1))

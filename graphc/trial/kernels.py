@@ -1,0 +1,77 @@
+"""Judges generated kernels and library calls one at a time, and ranks the engines of each call by their speed."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from functools import partial
+
+from graphc.driver.compiling.proving import Subjects
+from graphc.errors import GraphcError
+from graphc.ir import Graph
+from graphc.runtime.cuda.calls import Handles
+from graphc.runtime.cuda.cudnn import Engine
+from graphc.runtime.cuda.cudnn_operations import problem_of
+from graphc.runtime.cuda.engines import OWN_KERNEL, name_of
+from graphc.runtime.cuda.stream import Stream
+from graphc.runtime.cuda.verdicts import Verdict
+from graphc.runtime.settings import Settings
+from graphc.targets.cuda.library_ops import LibraryOp
+from graphc.targets.cuda.target import GENERATING_CUDA
+from graphc.trial.attempts import Attempts
+from graphc.trial.bench import Bench, node_of
+
+TIMED_ENGINES = 16  # the first in their ranking that pass
+KEPT_ENGINES = 4  # a size inside a range may need another than the fastest
+
+
+def judge_kernels(subjects: Subjects, settings: Settings, attempts: Attempts) -> None:
+    """Give each subject a verdict, if it has none."""
+    handles = Handles(settings, Stream(attempts.gpu))
+    generated = [GENERATING_CUDA.generated(node_of(subject)) for subject in subjects.values()]
+    untried = (subject for key, subject in subjects.items() if key not in attempts.verdicts)
+    own = [handles.engines.own_kernel(problem_of(node_of(x), {}, {})) for x in untried if _may_take_own(x, settings)]
+    for kernels in generated, own:  # the former in the groups that the parent will find in the cache
+        with contextlib.suppress(GraphcError):  # each is then compiled by itself, which shows the one to blame
+            attempts.gpu.load(filter(None, kernels))
+    for key, subject in subjects.items():
+        judge = partial(_judge_engines, key, attempts) if isinstance(node_of(subject).op, LibraryOp) else _judge
+        attempts.make(key, _name_of(subject), "stock kernels compute it", partial(judge, subject, handles))
+
+
+def _may_take_own(subject: Graph, settings: Settings) -> bool:
+    """graphc's own kernel is compiled for exact sizes, and only the clock tells whether it is the faster."""
+    return isinstance(node_of(subject).op, LibraryOp) and not subject.bounds and not settings.deterministic
+
+
+def _name_of(subject: Graph) -> str:
+    node = node_of(subject)
+    kind = node.op.name if isinstance(node.op, LibraryOp) else "the generated kernel"
+    return f"{kind} for {subject.at_bounds[node].type}" + (f" at {node.origin}" if str(node.origin) else "")
+
+
+def _judge(subject: Graph, handles: Handles) -> Verdict:
+    bench = Bench(subject, handles)
+    return Verdict(bench.fault(bench.generated_calls()))
+
+
+def _judge_engines(key: str, attempts: Attempts, subject: Graph, handles: Handles) -> Verdict:
+    """Under `deterministic` the first that passes is taken, since the clock may say otherwise the next time."""
+    bench, problem = Bench(subject, handles), problem_of(node_of(subject), subject.bounds, subject.bounds)
+
+    def judge(engine: Engine) -> Verdict:
+        if not (prepared := handles.engines.prepare(problem, engine, *bench.library_addresses())):
+            return Verdict()
+        return Verdict(bench.fault(prepared.calls), (engine,), bench.microseconds(prepared.calls))
+
+    own, passed = [OWN_KERNEL] if _may_take_own(subject, handles.settings) else [], list[Verdict]()
+    for engine in itertools.chain(own, handles.engines.of_libraries(problem)):
+        name = f"{name_of(engine)} as {_name_of(subject)}"
+        verdict = attempts.make(f"{key} {engine}", name, "it is left out", partial(judge, engine))
+        passed += [verdict] if verdict.engines and not verdict.fault else []
+        if len(passed) == (1 if handles.settings.deterministic else TIMED_ENGINES):
+            break
+    if not passed:
+        return Verdict("had no engine that passed")
+    passed.sort(key=lambda verdict: verdict.microseconds)
+    return Verdict("", tuple(verdict.engines[0] for verdict in passed[:KEPT_ENGINES]), passed[0].microseconds)

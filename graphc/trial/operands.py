@@ -1,0 +1,63 @@
+"""Makes up the operands on which a kernel is tried."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from graphc.ir import Array, Node, TensorType, boolean
+from graphc.ops.fused import Fused
+from graphc.runtime.cuda.stream import Stream
+from graphc.runtime.memory import Slot
+from graphc.targets.fusion.channels_last import ResampleLast
+from graphc.targets.fusion.views import view_of
+
+PERIOD = 100_003  # elements, after which a tensor repeats. It is prime, so no two rows or images are equal
+STEPS = 8  # from one whole number to the next
+
+
+def operand_patterns(node: Node, is_signed: bool) -> list[Array]:
+    """Return the first elements of each operand of a node whose sizes are bound.
+
+    Floats lie on a coarse grid. So every type holds them, sums seldom round, and two of them are often equal.
+    Only the largest operands have both signs, since the others are often variances and divisors.
+    """
+    rng, largest = np.random.default_rng(0), max(int(x.size) for x in node.input_types)
+    patterns = []
+    for type in node.input_types:
+        values: Array
+        count = min(int(type.size), PERIOD)
+        if type.dtype is boolean:
+            values = rng.random(count) < 0.75 if count > 1 else np.ones(1)
+        elif not type.dtype.is_float:
+            values = rng.integers(0, 4, count)
+        elif is_signed and 8 * int(type.size) > largest > 1:
+            values = rng.integers(-2 * STEPS, 2 * STEPS + 1, count) / STEPS
+        else:
+            values = rng.integers(STEPS // 2, 2 * STEPS + 1, count) / STEPS
+        patterns.append(np.asarray(values).astype(type.dtype.numpy))
+    for index, places in _rising_places(node).items():
+        patterns[index] = places
+    return patterns
+
+
+def _rising_places(node: Node) -> dict[int, Array]:
+    """Return, by the operand's index, the places at which a kernel interpolates. They must never fall."""
+    found = {}
+    body = node.op.body.graph if isinstance(node.op, Fused) else None
+    for inner in body.nodes if body else ():
+        if body and isinstance(inner.op, ResampleLast):
+            image, *axes = inner.inputs
+            for places, size in zip(axes, inner.op.sizes or image.type.shape[1:3], strict=True):
+                index = list(body.inputs.values()).index(view_of(places).base)
+                found[index] = np.linspace(0, int(size) - 1, int(places.type.size), dtype=np.float32)
+    return found
+
+
+def fill(slot: Slot, pattern: Array, stream: Stream) -> None:
+    """Repeat the pattern through a tensor. Only the pattern crosses to the GPU, which doubles it again and again."""
+    stream.synchronize()
+    Slot(slot.block, slot.offset, TensorType.of(pattern)).write(pattern)
+    filled = pattern.nbytes
+    while filled < slot.type.nbytes:
+        stream.copy(slot.address + filled, slot.address, min(filled, slot.type.nbytes - filled))
+        filled *= 2
