@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, settings
 from graphc.driver.compiling import program_cache
 from graphc.passes.pipelines import Pipeline
 from graphc.runtime import c_compiler
-from tests.helpers import QUICK_FLAGS
+from tests.helpers import QUICK_FLAGS, leave_out_the_trial
 
 Pipeline.verify_each = True
 # The idle threads of PyTorch and of NumPy would spin on the other workers' cores.
@@ -89,6 +89,13 @@ def cuda_device(request):
 def no_cache_of_programs(monkeypatch):
     """Tests change passes and their constants, which no key can know. Their subprocesses do use the cache."""
     monkeypatch.setattr(program_cache, "cache", SimpleNamespace(folder_for=lambda kind: None))
+
+
+@pytest.fixture(autouse=True)
+def no_trial_on_a_gpu(monkeypatch, request):
+    """The trial would hide a wrong kernel behind its stock form, and start a process for each small model."""
+    if request.node.get_closest_marker("gpu") and not request.node.get_closest_marker("trial"):
+        leave_out_the_trial(monkeypatch)
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -78,6 +79,11 @@ def trained_looking(source, **arguments):
             positive = key.endswith(("running_var", "weight"))
             weights[key] = rng.uniform(*((0.5, 1.5) if positive else (-0.3, 0.3)), array.shape).astype(np.float32)
     return gc.load(source, weights=weights, **arguments)
+
+
+def leave_out_the_trial(patch):
+    """Generated CUDA kernels then run unproven, whatever `kernels` says."""
+    patch.setattr("graphc.runtime.devices.Settings", lambda *fields: replace(Settings(*fields), tries_kernels=False))
 
 
 def poison(machine):

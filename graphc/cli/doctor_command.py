@@ -24,14 +24,14 @@ def doctor(
     Example: graphc doctor
     """
     from graphc.files import check_output, write_text
-    from graphc.runtime.devices import choose_device, has_gpu, target_on
+    from graphc.runtime.devices import choose_device, target_on
     from graphc.runtime.sessions import quiet
     from graphc.trial.checkup import machine_lines, trial_lines
 
     quiet()
     check_output(report, contents="a report")
     chosen, texts, faults = choose_device(device), [], 0
-    tries_gpu = has_gpu(chosen) and bool(target_on(chosen, "cuda").generators)
+    tries_gpu = bool(target_on(chosen, "cuda").generators)
     for line in itertools.chain(machine_lines(chosen), trial_lines(chosen, tries_gpu)):
         texts.append(f"{line.topic:28}{'FAILED: ' * line.is_fault}{line.text}")
         faults += line.is_fault

@@ -23,13 +23,17 @@ from graphc.runtime.memory import Block, Slot
 from graphc.runtime.settings import Settings
 from graphc.targets.cuda.library_ops import LibraryOp
 from graphc.targets.cuda.target import GENERATING_CUDA, STOCK_CUDA
+from graphc.targets.fusion.channels_last import ChannelMoments
 from graphc.targets.fusion.roles import is_costly
 from graphc.trial.comparison import compare
 from graphc.trial.operands import fill, operand_patterns
+from graphc.trial.room import PinnedBlock, room_for
 
 # As shares of the largest result. They leave room for Winograd's and Fourier's rounding, and for long sums.
 TOLERANCES = {f32: 2e-4, f16: 4e-3, bf16: 2e-2}
 WITH_TF32 = 4e-3
+# What rounding leaves of a result that is 0 in exact arithmetic, from operands near 1: in general, and of a long mean.
+NOISE, NOISE_OF_A_MEAN = 1e-6, 1e-4
 JUMPS = 1e-4  # the share of elements that may lie on the other side of a comparison with a rounded value
 ROUNDS, ROUND_SECONDS = 4, 2e-4
 NOT_A_NUMBER = np.full(4096, 255, np.uint8)  # in every type of float
@@ -47,7 +51,9 @@ class Bench:
         self._bound, device = subject.at_bounds[self.node], handles.settings.device
         plan = assign_buffers(subject, GENERATING_CUDA)
         handles.gpu.load(plan.generated.values())
-        block, scratch = Block(device, plan.arena_bytes), Block(device, plan.generated_scratch_bytes(self._sizes) or 1)
+        block = room_for(plan.arena_bytes, device, handles.stream)
+        scratch = Block(device, plan.generated_scratch_bytes(self._sizes) or 1)
+        self.can_time = not isinstance(block, PinnedBlock) and not handles.settings.deterministic
         slots = {x: Slot(block, plan.address(x)[1], subject.at_bounds[x].type) for x in subject.nodes}
         self._table = GpuCallTable(plan, handles, [], {x: (block, slot.offset) for x, slot in slots.items()}, scratch)
         self._operands = {key: slots[x] for key, x in subject.inputs.items()}
@@ -61,12 +67,13 @@ class Bench:
         pipeline, machine = Pipeline(target=STOCK_CUDA), Machine(_for_stock_kernels(self._handles))
         plan = pipeline.plan(_reading_variables(stock_form(subject)))
         machine.variables |= self._operands
+        machine.arena = room_for(plan.arena_bytes, machine.settings.device, self._handles.stream)
         for is_signed in True, False:
             for slot, pattern in zip(self._operands.values(), operand_patterns(self._bound, is_signed), strict=False):
                 fill(slot, pattern, self._handles.stream)
             self._handles.stream.synchronize()
             expected = list(machine.run_in_place(plan).values())
-            if not any(compare(y, y, 0).unknown for y in expected):
+            if not any(compare(y, y).unknown for y in expected):
                 break
         return expected
 
@@ -84,8 +91,8 @@ class Bench:
         for slot in self._results:
             fill(Slot(slot.block, slot.offset, u8[slot.type.nbytes]), NOT_A_NUMBER[: slot.type.nbytes], stream)
         self._run(calls)
-        for actual, expected in zip(self._results, self._expected, strict=True):
-            wrong, size = compare(actual, expected, self._tolerance()).wrong, int(actual.type.size)
+        for actual, expected, noise in zip(self._results, self._expected, _noises(self.node), strict=True):
+            wrong, size = compare(actual, expected, self._tolerance(), noise).wrong, int(actual.type.size)
             if wrong > (JUMPS * size if _compares_rounded_values(self.node) else 0):
                 return f"differed from the stock kernels in {wrong} of {size} numbers"
         return ""
@@ -126,6 +133,12 @@ def _reading_variables(graph: Graph) -> Graph:
         return r.emit(Variable(node.type, node.op.key))
 
     return rewrite(graph, rule)
+
+
+def _noises(node: Node) -> list[float]:
+    """Return the noise of each result. A batch norm's moments include what rounding has left of a mean."""
+    results = node.op.body.graph.roots if isinstance(node.op, Fused) else [node]
+    return [NOISE_OF_A_MEAN if isinstance(maker_of(y)[0].op, ChannelMoments) else NOISE for y in results]
 
 
 def _compares_rounded_values(node: Node) -> bool:

@@ -22,6 +22,7 @@ from graphc.errors import GraphcError
 from graphc.frontend.model import Model
 from graphc.runtime import cache
 from graphc.runtime.c_compiler import CCompiler, cpu_features
+from graphc.runtime.cuda import nvidia
 from graphc.runtime.cuda.gpu import gpu_at
 from graphc.runtime.cuda.verdicts import verdicts_on
 from graphc.runtime.devices import BF16_FROM, cuda_problem, library_problem, settings_for, unfit_passes
@@ -34,6 +35,7 @@ from graphc.units import format_bytes
 
 PACKAGES = ("numpy", "onnx", "onnxruntime", "onnxruntime-gpu", "ziglang", "cuda-bindings", "mpi4py", "torch")
 TOLERANCES: dict[Precision, float] = {"f32": 1e-3, "bf16": 5e-2, "f16": 1e-2}  # for the losses of a few steps
+EXAMPLES = (examples.convolutional_network, examples.transformer)
 STEPS = 4
 
 
@@ -65,7 +67,7 @@ def machine_lines(device: Device) -> Iterator[Line]:
     if problem := library_problem(device.index):
         yield Line("libraries", problem, True)
         return
-    yield from (Line(name, verdicts_on(gpu).setup[name]) for name in ("driver", "NVRTC", "cuDNN", "cuBLAS"))
+    yield from (Line(name, version) for name, version in nvidia.versions().items())
     yield from (Line("remembered", verdict.fault) for verdict in verdicts_on(gpu).values() if verdict.fault)
 
 
@@ -81,7 +83,7 @@ def trial_lines(device: Device, tries_gpu: bool) -> Iterator[Line]:
     precisions: list[Precision] = ["f32"]
     if tries_gpu:
         precisions.append("bf16" if gpu_at(device.index).capability >= BF16_FROM else "f16")
-    for network in examples.convolutional_network, examples.transformer:
+    for network in EXAMPLES:
         model = load(network)
         for precision in precisions:
             topic = f"{network.__name__.replace('_', ' ')}, {precision}"

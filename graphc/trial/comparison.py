@@ -17,7 +17,6 @@ from graphc.runtime.settings import Device, Settings
 from graphc.targets.portable import PORTABLE
 
 PIECE = 1 << 23  # elements that are compared at a time; a float32 counts this far exactly
-NOISE = 1e-6  # what rounding leaves of a result that is 0 in exact arithmetic, from operands near 1
 
 
 class Comparison(NamedTuple):
@@ -25,17 +24,18 @@ class Comparison(NamedTuple):
     unknown: int  # those whose expected value is not finite, and which are not compared
 
 
-def compare(actual: Slot, expected: Slot, tolerance: float) -> Comparison:
-    """Count the elements that differ by more than this share of the largest expected value near them."""
+def compare(actual: Slot, expected: Slot, tolerance: float = 0, noise: float = 0) -> Comparison:
+    """Count the elements that differ by more than the noise plus this share of the largest expected value near them."""
     dtype, size = actual.type.dtype, int(actual.type.size)
-    session, share = _session(actual.block.device, dtype), np.array(tolerance, np.float32)
-    totals = np.zeros(2, np.int64)
+    session, totals = _session(actual.block.device, dtype), np.zeros(2, np.int64)
+    bounds = {"share": np.array(tolerance, np.float32), "noise": np.array(noise, np.float32)}
     for start in range(0, size, PIECE):
         binding = session.io_binding()
         for name, slot in ("actual", actual), ("expected", expected):
             piece = slot.block.binder(slot.offset + dtype[start].nbytes, dtype[min(PIECE, size - start)])
             piece(binding, name, False)
-        binding.bind_cpu_input("share", share)
+        for name, bound in bounds.items():
+            binding.bind_cpu_input(name, bound)
         for name in Comparison._fields:
             binding.bind_output(name)
         session.run_with_iobinding(binding)
@@ -46,17 +46,17 @@ def compare(actual: Slot, expected: Slot, tolerance: float) -> Comparison:
 @cache
 def _session(device: Device, dtype: DType) -> Any:
     writer, as_float = Writer(PORTABLE), element_type(f32)
-    zero, noise, infinite = (writer.literal(np.array(x, np.float32), "number") for x in (0, NOISE, np.inf))
+    zero, infinite = (writer.literal(np.array(x, np.float32), "number") for x in (0, np.inf))
     for name in "actual", "expected":
         writer.add("Cast", [name], f"{name}_floats", to=as_float)
         writer.graph.input.append(helper.make_tensor_value_info(name, element_type(dtype), [None]))
-    writer.graph.input.append(helper.make_tensor_value_info("share", as_float, []))
+    writer.graph.input.extend(helper.make_tensor_value_info(name, as_float, []) for name in ("share", "noise"))
     writer.add("Abs", ["expected_floats"], "sizes")
     writer.add("Less", ["sizes", infinite], "is_known")
     writer.add("Where", ["is_known", "sizes", zero], "known_sizes")
     writer.add("ReduceMax", ["known_sizes"], "largest", keepdims=0)
     writer.add("Mul", ["largest", "share"], "relative")
-    writer.add("Add", ["relative", noise], "allowed")
+    writer.add("Add", ["relative", "noise"], "allowed")
     writer.add("Sub", ["actual_floats", "expected_floats"], "differences")
     writer.add("Abs", ["differences"], "errors")
     writer.add("LessOrEqual", ["errors", "allowed"], "is_right")  # which a NaN is not

@@ -56,20 +56,23 @@ def _judge(subject: Graph, handles: Handles) -> Verdict:
 
 
 def _judge_engines(key: str, attempts: Attempts, subject: Graph, handles: Handles) -> Verdict:
-    """Under `deterministic` the first that passes is taken, since the clock may say otherwise the next time."""
+    """Rank the engines that pass. The first is simply taken if the operands lie on the host, or under `deterministic`,
+    since the clock may say otherwise the next time.
+    """
     bench, problem = Bench(subject, handles), problem_of(node_of(subject), subject.bounds, subject.bounds)
 
     def judge(engine: Engine) -> Verdict:
         if not (prepared := handles.engines.prepare(problem, engine, *bench.library_addresses())):
             return Verdict()
-        return Verdict(bench.fault(prepared.calls), (engine,), bench.microseconds(prepared.calls))
+        fault = bench.fault(prepared.calls)
+        return Verdict(fault, (engine,), bench.microseconds(prepared.calls) if bench.can_time and not fault else 0)
 
-    own, passed = [OWN_KERNEL] if _may_take_own(subject, handles.settings) else [], list[Verdict]()
+    own, passed = [OWN_KERNEL] if bench.can_time and _may_take_own(subject, handles.settings) else [], list[Verdict]()
     for engine in itertools.chain(own, handles.engines.of_libraries(problem)):
         name = f"{name_of(engine)} as {_name_of(subject)}"
         verdict = attempts.make(f"{key} {engine}", name, "it is left out", partial(judge, engine))
         passed += [verdict] if verdict.engines and not verdict.fault else []
-        if len(passed) == (1 if handles.settings.deterministic else TIMED_ENGINES):
+        if len(passed) == (TIMED_ENGINES if bench.can_time else 1):
             break
     if not passed:
         return Verdict("had no engine that passed")

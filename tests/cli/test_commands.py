@@ -1,5 +1,6 @@
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -115,3 +116,12 @@ def test_a_training_flag_that_would_have_no_effect_is_refused(flags, message, fo
         capsys, "train", EXAMPLES / "mlp.dsl", "--input", "image=data.npz", "--input", "label=data.npz", *flags
     )
     assert result.status == 2 and message in " ".join(result.err.replace("│", "").split())
+
+
+@pytest.mark.peers
+def test_the_doctor_writes_what_it_shows(folder, capsys):
+    done = cli(capsys, "doctor", "--device", "cpu")
+    report = (folder / "graphc-doctor.txt").read_text()
+    assert done.status == 0 and done.out.startswith(report) and str(Path.home()) not in report
+    assert all(topic in report for topic in ("CPU", "C compiler", "onnx", "GPU", "transformer, f32"))
+    assert "would give the file a misleading name" in cli(capsys, "doctor", "-o", "net.onnx").err

@@ -15,7 +15,9 @@ int cudnnBackendGetAttribute(void *descriptor, int name, int type, long room, lo
   return 0;
 }
 
-int cudnnGetRNNWeightSpaceSize(void *handle, void *rnn, size_t *size) { *size = 1 << 20; return 0; }
+int cudnnDropoutGetStatesSize(void *handle, size_t *size) { *size = 256; return 0; }
+int cudnnGetReductionIndicesSize(void *handle, void *reduction, void *x, void *y, size_t *size) { *size = 256; return 0; }
+int cudnnGetReductionWorkspaceSize(void *handle, void *reduction, void *x, void *y, size_t *size) { *size = 256; return 0; }
 
 int cudnnGetRNNTempSpaceSizes(void *handle, void *rnn, int mode, void *x, size_t *work, size_t *reserve) {
   *work = *reserve = 256;
@@ -26,5 +28,10 @@ int cudnnGetRNNTempSpaceSizes(void *handle, void *rnn, int mode, void *x, size_t
 int cudnnGetTensorNdDescriptor(void *tensor, int room, int *type, int *rank, int *sizes, int *strides) {
   *type = 0, *rank = room;
   for (int axis = 0; axis < room; axis++) sizes[axis] = strides[axis] = 0;
+  return 0;
+}
+
+int cudnnGetRNNWeightParams(void *handle, void *rnn, int layer, size_t size, void *all, int part, void *a, void **matrix, void *b, void **bias) {
+  *matrix = *bias = all;
   return 0;
 }

@@ -26,6 +26,7 @@ def install(patch, victim, fault):
     """The victim is a kernel's name, `engine N`, `engines`, or `graphs`."""
     driver = stand_ins.on_the_cpu_provider(patch)
     patch.setattr(driver, "capability", 75 if victim == "engines" else 90)  # so that graphc's own is none of them
+    patch.setattr(driver, "free", 0 if fault == "full" else driver.free)
     cudnn, submit, compile_for_host = nvidia.library("cudnn"), driver.submit, nvidia.cached_cubin
     broken = cudnn.ENGINES if victim == "engines" else [int(victim[7:])] if victim.startswith("engine") else []
 

@@ -12,6 +12,7 @@ from tests.helpers import EXAMPLES, IMAGE_EXAMPLES, random_feeds
 from tests.transformers.llama import small_llama
 
 NAMES = [*IMAGE_EXAMPLES, "mobilenet_v2", "unet", "gpt", "llama"]
+EMBEDDING = ("gpt", "llama")  # their gradients have no deterministic kernel
 PRECISIONS = ["f32", "bf16", "f16"]
 ALL = bool(os.environ.get("GRAPHC_ALL_MODELS"))
 EXPORTS = tempfile.TemporaryDirectory()

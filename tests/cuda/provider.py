@@ -1,8 +1,6 @@
 """Runs onnxruntime's real CUDA provider over stand-ins for NVIDIA's libraries. It needs a process of its own."""
 
 import ctypes
-import dataclasses
-import functools
 import re
 import subprocess
 from importlib import metadata
@@ -12,6 +10,7 @@ import onnxruntime as ort
 
 from graphc.runtime import devices
 from tests.cuda import stand_ins
+from tests.helpers import leave_out_the_trial
 
 BODIES = Path(__file__).with_name("runtime_stand_in.c")
 CUDNN = Path(__file__).with_name("cudnn_stand_in.c")
@@ -42,11 +41,6 @@ def load_libraries(folder):
     return loaded
 
 
-def without_a_trial(make, *arguments):
-    """It would find that nothing agrees with stock kernels that compute nothing."""
-    return dataclasses.replace(make(*arguments), tries_kernels=False)
-
-
 class Gpu:
     """What the provider and graphc do on the GPU, as `(event, stream, bytes)`. A capture records, and a replay runs."""
 
@@ -56,7 +50,7 @@ class Gpu:
         runtime = load_libraries(folder)["libcudart"]
         ctypes.c_void_p.in_dll(runtime, "listener").value = ctypes.cast(self.listener, ctypes.c_void_p).value
         self.driver = stand_ins.install(patch, self._submit)
-        patch.setattr("graphc.runtime.devices.Settings", functools.partial(without_a_trial, devices.Settings))
+        leave_out_the_trial(patch)  # nothing agrees with stock kernels that compute nothing
         patch.setattr(devices, "cuda_problem", lambda index=0: None)  # its test convolution would compute nothing
 
     def on_event(self, event, size):

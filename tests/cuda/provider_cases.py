@@ -2,22 +2,28 @@
 
 import ctypes
 import threading
+import weakref
 
 import numpy as np
 import pytest
 
 import graphc as gc
+from graphc.driver.compiling.proving import keys_of
+from graphc.driver.compiling.stock_forms import graph_of_one
 from graphc.ir import Samples
 from graphc.ops.opaque import Island
 from graphc.runtime import devices
 from graphc.runtime.cuda import gpu as gpus
 from graphc.runtime.cuda import nvidia
+from graphc.runtime.cuda.calls import Handles
 from graphc.runtime.cuda.gpu import kernel_name
+from graphc.runtime.cuda.stream import Stream
 from graphc.runtime.machine import Machine
 from graphc.runtime.settings import Device, Settings
 from graphc.targets.cuda.library_ops import LibraryOp
+from graphc.trial.bench import Bench
 from tests.cuda import stand_ins
-from tests.cuda.networks import NAMES, feeds_for, network, precisions_for, training
+from tests.cuda.networks import ALL, NAMES, cuda_plan, feeds_for, network, precisions_for, training
 from tests.cuda.provider import Gpu
 from tests.helpers import EXAMPLES, assert_close, assert_same, cli, graph_of, normal, plan_of
 from tests.ops.test_every_op import PLAIN
@@ -112,6 +118,22 @@ def test_the_provider_loads_and_launches_the_examples_of_every_op(gpu, generated
             failures.append(f"{op.name}: {error}")
     gpus.gpu_at.cache_clear()
     assert not failures, "\n".join(failures)
+
+
+@pytest.mark.parametrize("name", NAMES if ALL else ["unet", "llama"])
+def test_the_trial_keeps_each_stock_form_and_comparison_on_cuda_and_frees_its_memory(gpu, name, monkeypatch):
+    monkeypatch.setattr(gpu, "computes", False)
+    monkeypatch.setattr(nvidia, "cached_cubin", lambda source, capability: b"libc.so.6")
+    gpus.gpu_at.cache_clear()
+    plan, settings = cuda_plan(name, "bf16", True), Settings(Device("cuda"))
+    handles = Handles(settings, Stream(gpus.gpu_at(0)))
+    for node in {key: node for node, key in keys_of(plan, {}, settings).items()}.values():
+        bench = Bench(graph_of_one(node, {}), handles)
+        bench.fault([])
+        blocks = [weakref.ref(slots[0].block) for slots in (bench._results, bench._expected)]
+        del bench
+        assert not any(block() for block in blocks)
+    gpus.gpu_at.cache_clear()
 
 
 @pytest.mark.parametrize("cuda_graph", [False, True])

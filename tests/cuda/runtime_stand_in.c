@@ -17,7 +17,7 @@ int cudaGraphInstantiate(void **runnable, void *graph) { *runnable = graph; retu
 
 int cudaMalloc(void **to, size_t size) {
   if (posix_memalign(to, 256, size)) return cudaErrorMemoryAllocation;
-  if (size <= 4 << 20) memset(*to, 0, size);  // so that a check of indices, which computes nothing, finds none
+  if (size <= 64 << 20) memset(*to, 0, size);  // so that what no kernel computes holds no bad index and no NaN
   return 0;
 }
 
@@ -50,6 +50,7 @@ int cudaGetDeviceProperties(struct cudaDeviceProp *gpu, int index) {
   return 0;
 }
 
+int cudaFuncGetAttributes(struct cudaFuncAttributes *kernel) { *kernel = (struct cudaFuncAttributes){.ptxVersion = 90}; return 0; }
 int __cudaPopCallConfiguration(void *grid, void *block, size_t *shared, void **stream) { *stream = 0; return 0; }
 int __cudaLaunchKernel(void) { listener("stock kernel", 0, 0, 0, 0); return 0; }
 

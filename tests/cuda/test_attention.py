@@ -8,12 +8,14 @@ import pytest
 
 import graphc as gc
 from graphc.driver.api import compiler_for
+from graphc.driver.compiling.stock_forms import with_stock_forms
 from graphc.ir import Emitter, Input, TensorType
 from graphc.ir.interpreter import interpret
 from graphc.ops.attention import Attention, AttentionGrad
+from graphc.passes.pipelines import Pipeline
 from graphc.runtime.cuda import nvidia
 from graphc.runtime.cuda.gpu import program_text
-from tests.helpers import assert_close, assert_same, normal, plan_of, poison
+from tests.helpers import assert_close, assert_same, normal, plan_of, poison, run_plan
 from tests.kernels.harness import lowered, run_guarded, run_on_gpu
 from tests.kernels.test_attention import LOWEST, padded
 
@@ -88,6 +90,16 @@ def test_the_usual_heads_compile_with_no_spills(capability):
         program_text({x.source: x for x in kernels}.values()), capability, ["--ptxas-options=-v"]
     )
     assert set(re.findall(r"(\d+) bytes spill stores", log)) == {"0"}
+
+
+def test_the_stock_form_takes_a_few_heads_at_a_time(monkeypatch):
+    graph, feeds = case_of(gc.f32, 8, 8, 200, 300, (bool, 1), "qkv", {"dropout": 0.2, "causal": True}, heads=6)
+    plan = plan_of(graph, "cuda", generated=True)
+    whole = with_stock_forms(plan, plan.generated, Pipeline(target=plan.target), None)
+    monkeypatch.setattr("graphc.driver.compiling.stock_forms.MOST_SCORES", 1)
+    in_parts = with_stock_forms(plan, plan.generated, Pipeline(target=plan.target), None)
+    assert not in_parts.generated and in_parts.arena_bytes < whole.arena_bytes / 3
+    assert_close(run_plan(in_parts, feeds)[0], interpret(graph, feeds)[0])
 
 
 def attending(dtype=gc.f32, depth=16, **arguments):

@@ -8,7 +8,7 @@ from graphc.driver.api import compiler_for
 from graphc.ir.interpreter import interpret
 from graphc.passes.pipelines import OPTIONAL
 from graphc.plan import Report
-from tests.cuda.networks import ALL, NAMES, cuda_plan, feeds_for, network, precisions_for, training
+from tests.cuda.networks import ALL, EMBEDDING, NAMES, cuda_plan, feeds_for, network, precisions_for, training
 from tests.helpers import assert_close, assert_same, poison
 
 pytestmark = pytest.mark.peers
@@ -20,7 +20,7 @@ cases = pytest.mark.parametrize(
 
 def compiled(name, device, **options):
     program = gc.compile(
-        network(name), device, target="cuda", kernels="generated", deterministic=name != "gpt", **options
+        network(name), device, target="cuda", kernels="generated", deterministic=name not in EMBEDDING, **options
     )
     poison(program._executor.machine)
     return program
@@ -67,6 +67,6 @@ def test_a_step_and_its_recomputing_twin(name, precision, cuda_device, monkeypat
         assert error <= max(1e-2 * moved, 4 * rounding), key
     least = Report.of(cuda_plan(name, precision, trains=True, recomputes=True)).total_bytes
     lean = compiled(name, cuda_device, train=train, precision=precision, memory_budget=least)
-    (assert_close if name == "gpt" and cuda_device == "cuda" else assert_same)(
+    (assert_close if name in EMBEDDING and cuda_device == "cuda" else assert_same)(
         lean.run(feeds) | lean.state_dict(), results | after
     )

@@ -1,5 +1,7 @@
 """The trial, over stand-ins in which one kernel or engine is broken, and on a real GPU."""
 
+import io
+import re
 import sys
 import warnings
 from types import SimpleNamespace
@@ -9,13 +11,19 @@ import pytest
 import graphc as gc
 from graphc.driver.api import compiler_for
 from graphc.driver.compiling import trial_process
+from graphc.driver.compiling.proving import keys_of
+from graphc.driver.compiling.stock_forms import graph_of_one
 from graphc.runtime.cuda import nvidia
 from graphc.runtime.cuda.engines import CUBLAS
 from graphc.runtime.cuda.gpu import gpu_at, kernel_name
-from graphc.runtime.cuda.verdicts import verdicts_on
+from graphc.runtime.cuda.verdicts import CAPTURE, Verdicts, verdicts_on
+from graphc.runtime.devices import settings_for
+from graphc.trial.attempts import Attempts
+from graphc.trial.examples import smooth_network
+from graphc.trial.kernels import judge_kernels
 from tests.cuda import faults
-from tests.cuda.networks import NAMES, feeds_for, network, precisions_for, training
-from tests.helpers import assert_close, assert_same, normal
+from tests.cuda.networks import EMBEDDING, NAMES, cuda_plan, feeds_for, network, precisions_for, training
+from tests.helpers import assert_close, assert_same, cli, normal
 
 pytestmark = pytest.mark.peers
 FAULTS = {"wrong": "differed from", "crash": "crashed with SIGSEGV", "hang": "did not end within", "plan": "failed ("}
@@ -49,7 +57,7 @@ def broken(monkeypatch, tmp_path):
 
     def start(victim="nothing", fault="none"):
         monkeypatch.setattr(trial_process, "COMMAND", (sys.executable, "-m", "tests.cuda.faults", victim, fault))
-        monkeypatch.setattr(trial_process, "ATTEMPT_SECONDS", 20 if fault == "hang" else 300)
+        monkeypatch.setattr(trial_process, "ATTEMPT_SECONDS", 10 if fault == "hang" else 300)
         driver = faults.install(monkeypatch, victim, fault)
         return SimpleNamespace(driver=driver, stored=stored, trials=lambda: log.read_text().count("started"))
 
@@ -140,6 +148,24 @@ def test_with_no_trial_nothing_generated_runs_and_nothing_is_remembered(broken, 
     assert "cudnn_forward" in kernels_of(trains_rightly()[0])
 
 
+def test_a_full_gpu_is_tried_in_the_hosts_memory(broken):
+    broken("engine 7", "full")
+    step, said = trains_rightly()
+    assert not said and {transposing_kernel(), "cudnn_forward"} <= set(kernels_of(step))
+    assert not any(verdict.microseconds for verdict in verdicts_on(gpu_at(0)).values())
+
+
+@pytest.mark.gpu
+def test_a_real_gpu_computes_in_the_hosts_memory(monkeypatch):
+    monkeypatch.setattr("graphc.trial.room.LEFT_FREE", 1 << 60)
+    plan, settings = cuda_plan("fashion", "bf16", True), settings_for("cuda", None)
+    verdicts = Verdicts(gpu_at(0))
+    verdicts.clear()
+    subjects = {key: graph_of_one(node, {}) for node, key in keys_of(plan, {}, settings).items()}
+    judge_kernels(subjects, settings, Attempts(verdicts, gpu_at(0), io.StringIO()))
+    assert {verdicts[key].fault for key in subjects} == {""}
+
+
 def test_another_version_of_a_library_is_tried_again(broken, monkeypatch):
     broken()
     trains_rightly([3])
@@ -158,12 +184,13 @@ def test_a_deterministic_program_takes_the_first_engine_of_the_ranking(broken):
 
 
 @pytest.mark.gpu
+@pytest.mark.trial
 @pytest.mark.parametrize("name", [name for name in NAMES if name not in ("resnet50", "mobilenet_v2")])
 def test_a_real_gpu_passes_and_its_cuda_graphs_change_no_bit(name):
     options = {
         "train": training(name),
         "precision": precisions_for(name)[0],
-        "deterministic": name not in ("gpt", "llama"),
+        "deterministic": name not in EMBEDDING,
     }
     with warnings.catch_warnings(action="error"):
         steps = [gc.compile(network(name), "cuda", kernels=kernels, **options) for kernels in ("auto", "generated")]
@@ -172,3 +199,16 @@ def test_a_real_gpu_passes_and_its_cuda_graphs_change_no_bit(name):
     for _ in range(5):
         actual, expected = (step.run(feeds) for step in steps)
         assert_same(actual, expected) if options["deterministic"] else assert_close(actual, expected, 2e-2)
+
+
+def test_the_doctor_tries_again_and_reports_what_fails(broken, monkeypatch, folder, capsys):
+    monkeypatch.setattr("graphc.trial.checkup.cuda_problem", lambda index: None)
+    monkeypatch.setattr("graphc.trial.checkup.EXAMPLES", [smooth_network])
+    broken("graphs", "wrong")
+    done = cli(capsys, "doctor", "--device", "cpu")
+    assert done.status == 1 and re.search(r"GPU +stand-in, sm_90", done.out)
+    assert "FAILED: in the trial on this GPU, a step as CUDA graphs" in (folder / "graphc-doctor.txt").read_text()
+    broken()
+    done = cli(capsys, "doctor", "--device", "cpu")
+    assert done.status == 0 and re.search(r"remembered +in the trial", done.out)
+    assert verdicts_on(gpu_at(0)).has_passed(CAPTURE)

@@ -6,14 +6,18 @@ import dataclasses
 from collections.abc import Container, Sequence
 
 from graphc.ir import Emitter, Graph, Input, Node, Sizes, Value
+from graphc.ops.fused import Fused
+from graphc.ops.shapes import Concat, split_axis
 from graphc.passes.pipelines import Pipeline
 from graphc.passes.rewrite import Rewriter, rewrite
 from graphc.plan import Plan, Report
 from graphc.plan.verify import verify_plan
 from graphc.targets.cuda.target import STOCK_CUDA
+from graphc.targets.fusion.attention import AttendingLast
 
 # The stock target's passes that choose forms. Its others add checks, which the graph around a node has already.
 FORMS = ("widen", "expand", "split-long-sums", "exact-integers", "keep-nans", "guard-extremes", "merge-axes")
+MOST_SCORES = 1 << 26
 
 
 def graph_of_one(node: Node, bounds: Sizes) -> Graph:
@@ -27,7 +31,32 @@ def graph_of_one(node: Node, bounds: Sizes) -> Graph:
 
 
 def stock_form(graph: Graph) -> Graph:
-    return Pipeline(target=STOCK_CUDA).apply(graph, *FORMS)
+    """Return the graph with stock kernels for all generated ones and library calls."""
+
+    def inlined(r: Rewriter, node: Node) -> Sequence[Value] | None:
+        return node.op.expand_all(*r.values(node)) if isinstance(node.op, Fused) else None
+
+    def in_parts(r: Rewriter, node: Node) -> Sequence[Value] | None:
+        return _attention_in_parts(node.op, r.values(node)) if isinstance(node.op, AttendingLast) else None
+
+    return Pipeline(target=STOCK_CUDA).apply(rewrite(rewrite(graph, inlined), in_parts), *FORMS)
+
+
+def _attention_in_parts(op: AttendingLast, operands: Sequence[Value]) -> Sequence[Value]:
+    """Stock kernels store the scores, so a long attention takes only some of its samples or heads at a time."""
+    (batch, queries, heads, _), (_, keys, key_heads, _) = operands[0].shape, operands[1].shape
+    scores = batch * heads * queries * keys
+    if not isinstance(scores, int) or scores <= MOST_SCORES or batch == key_heads == 1:
+        return operands[0].emitter.emit_all(op, *operands)
+    count, own_axis, axis_of_rest = (int(batch), 0, 0) if batch != 1 else (int(key_heads), 2, 1)
+
+    def halves(x: Value, axis: int) -> Sequence[Value]:
+        unit = int(x.shape[axis]) // count  # none, for a mask that all of them share
+        return split_axis(x, axis, [count // 2 * unit, (count - count // 2) * unit]) if unit else (x, x)
+
+    split = (halves(x, own_axis if index < op.swapped else axis_of_rest) for index, x in enumerate(operands))
+    parts = (_attention_in_parts(op, half) for half in zip(*split, strict=True))
+    return [Concat(own_axis)(*results) for results in zip(*parts, strict=True)]
 
 
 def with_stock_forms(plan: Plan, nodes: Container[Node], pipeline: Pipeline, budget: int | None) -> Plan:
