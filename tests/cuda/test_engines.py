@@ -86,6 +86,15 @@ def test_products_in_every_layout(cuda_device):
     check(cases, OWN_KERNEL, cuda_device)
 
 
+def test_infinities_and_the_largest_floats_give_what_plain_sums_give(cuda_device):
+    a, b = normal(1, 140, 24), np.clip(normal(1, 24, 70, seed=1), -0.9, 0.9)
+    a[0, 3, 5], a[0, 77, 20], a[0, 139, 0], b[0, 7, 69] = np.inf, np.finfo("f").min, np.nan, -np.inf
+    problem = problem_of(CublasProduct(), TensorType.of(a), TensorType.of(b))
+    with np.errstate(all="ignore"):
+        expected = a.astype(float) @ b
+    np.testing.assert_allclose(computed(problem, OWN_KERNEL, cuda_device, a, b), expected, 1e-5, 1e-5)
+
+
 def test_cublas_takes_convolutions_of_one_tap(cuda_device):
     check(convolutions((2, 5, 3, 6), 7, (1, 1), (1, 1), (0, 0), (1, 1)), CUBLAS, cuda_device)
 
@@ -97,7 +106,6 @@ def test_long_sums_are_as_exact_as_those_of_cublas(offset):
     a, b = normal(1, 2048, 8192) + offset, normal(1, 8192, 1024, seed=1) + offset
     problem, expected = problem_of(CublasProduct(), TensorType.of(a), TensorType.of(b)), a.astype(float) @ b
     own, theirs = (np.linalg.norm(computed(problem, x, "cuda", a, b) - expected) for x in (OWN_KERNEL, CUBLAS))
-    print(f"relative errors: {own / np.linalg.norm(expected):.2e} and cuBLAS {theirs / np.linalg.norm(expected):.2e}")
     assert own <= 1.5 * theirs
 
 
@@ -108,5 +116,4 @@ def test_large_convolutions_compile_with_no_spills(capability):
     cases += convolutions((128, 28, 28, 256), 256, (3, 3), (2, 2), (1, 1), (1, 1))
     kernels = [gemm_kernel(*problem_of(*case, 64 << 20), 132) for case in cases]
     _, log = nvidia.compile_cubin(program_text(kernels), capability, ["--ptxas-options=-v"])
-    print(log)
     assert set(re.findall(r"(\d+) bytes spill stores", log)) == {"0"}

@@ -1,6 +1,7 @@
-"""Test and measure the CUDA path on this machine's first GPU, in under eight minutes, and write one report."""
+"""Test and measure the CUDA path on this machine's first GPU, and write one report."""
 
 import argparse
+import dataclasses
 import json
 import os
 import signal
@@ -15,10 +16,16 @@ from types import SimpleNamespace
 
 from tools.benchmarks.workloads import Workload
 
-SECONDS, TEST_SECONDS = 470, 230  # in all; for the tests and for warming up, which share the start
+SECONDS, TEST_SECONDS = 1500, 480  # in all; for the tests and for warming up, which share the start
 LONG_TESTS = ["tests/onnx_import/test_node_cases.py", "tests/onnx_import/test_real_models.py"]
-OURS, PYTORCH = "graphc-generated", ("pytorch-channels-last", "torch.compile")
-STEPS = {"bn_convnet": (2048, "sgd"), "resnet9": (128, "momentum"), "resnet50": (128, "momentum")}
+OURS = "graphc-loss"  # like PyTorch's step, it hands only the loss to the host
+COMPILED = ("torch.compile", "torch.compile-graphs")
+STEPS = {
+    "bn_convnet": Workload("training", "bn_convnet", ("pytorch-channels-last", *COMPILED), 2048, "sgd"),
+    "resnet50": Workload("training", "resnet50", ("pytorch-channels-last", *COMPILED), 128, "momentum"),
+    "gpt": Workload("transformers", "gpt", COMPILED, 8, "adam"),
+    "bert": Workload("transformers", "bert", COMPILED, 32, "adam"),  # with dropout and a padding mask
+}
 # Each is the model, the precision, and the least speed as a multiple of the fastest peer's.
 CASES = [*((name, precision, least) for precision, least in (("f32", 1.2), ("bf16", 1.1)) for name in STEPS)]
 CASES.append(("resnet50-inference", "f32", 1.15))
@@ -27,23 +34,20 @@ WARMING_BYTES = 16 << 30  # that warming up one case may take
 
 
 def workload_of(name, options):
-    if name in STEPS:
-        batch, optimizer = STEPS[name]
-        return Workload("training", name, PYTORCH, options.batch or batch, optimizer)
-    return Workload("inference", "resnet50", ("onnxruntime",), options.batch or 64)
+    workload = STEPS.get(name, Workload("inference", "resnet50", ("onnxruntime",), 64))
+    return dataclasses.replace(workload, batch=options.batch or workload.batch)
 
 
 def measure_one(options):
-    """In a process of its own. Warming up only fills Inductor's cache."""
+    """In a process of its own. Warming up only fills Inductor's cache: graphc's trial needs the GPU to itself."""
     from tools.benchmarks.main import measure
 
     name, precision, _ = CASES[options.case]
     workload = workload_of(name, options)
-    settings = SimpleNamespace(**vars(options), precision=precision, baseline=None, threads=2, gemm_rate=1)
+    settings = SimpleNamespace(**vars(options), precision=precision, baseline=None, gemm_rate=1)
+    settings.threads = min(8, os.cpu_count())
     settings.rounds, settings.seconds = (1, 1e-9) if options.warms else (5, 0.25)
-    engines = ["torch.compile"] if options.warms else [OURS, *workload.peers]
-    if precision == "f32" and name in STEPS and not options.warms:  # with no tensor cores, NCHW may be the faster
-        engines.append("pytorch")
+    engines = list(COMPILED) if options.warms else [OURS, *workload.peers, *["pytorch"] * (name in STEPS)]
     reports = measure(workload, settings, engines, options.cache)
     if not options.warms:
         Path(options.cache, f"{options.case}.json").write_text(json.dumps(reports))
@@ -91,7 +95,9 @@ def describe_machine(device):
         sys.exit(f"cannot run on CUDA: {problem}")
     gpu = gpu_at(0)
     free = gpu.free_bytes()
-    text = f"sm_{gpu.capability}, {free / 2**30:.0f} GiB free, a driver for CUDA {driver_version() / 1000:.2f}"
+    text = (
+        f"{gpu.name}, sm_{gpu.capability}, {free / 2**30:.0f} GiB free, CUDA {driver_version() / 1000:.2f}"
+    )
     return text, max(1, min(free // WARMING_BYTES - 1, os.cpu_count() // 4))
 
 

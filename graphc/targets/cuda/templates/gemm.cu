@@ -26,6 +26,16 @@ template <int COUNT, bool ALONG_K> struct alignas(16) Panel {
   }
 };
 
+// An infinity has no two parts, and so gives a NaN. This adds up one element's terms as they are.
+INLINE float plain_sum(const Call &call, const Matrices &matrices, unsigned row, unsigned column, unsigned begin, unsigned end) {
+  float sum = 0;
+  ROLLED for (unsigned k = begin; k < end && sum == sum; k++) {
+    const int a = matrices.left(row, k), b = matrices.right(column, k);
+    sum = fmaf(a < 0 ? 0 : ((const float *)call.arguments[$left])[a], b < 0 ? 0 : ((const float *)call.arguments[$right])[b], sum);
+  }
+  return sum;
+}
+
 extern "C" __global__ __launch_bounds__(THREADS, $resident_blocks) void KERNEL(const Call given) {
   __shared__ Panel<ROWS, $left_along_k> left[2];
   __shared__ Panel<COLUMNS, $right_along_k> right[2];
@@ -62,16 +72,23 @@ extern "C" __global__ __launch_bounds__(THREADS, $resident_blocks) void KERNEL(c
   });
 
   float *to = $splits == 1 ? (float *)given.arguments[2] : (float *)given.scratch + (Int)split * $size;
-  UNROLLED for (int i = 0; i < PART_ROWS / 16; i++) UNROLLED for (int half = 0; half < 2; half++) {
-    const unsigned row = first_row + own_row + i * 16 + half * 8 + threadIdx.x % WARP / 4;
-    const int start = row < $rows ? matrices.result(row) : -1;
+  const unsigned top = first_row + own_row + threadIdx.x % WARP / 4, leftmost = first_column + own_column + threadIdx.x % 4 * 2;
+  bool has_nan = false;
+  UNROLLED for (int i = 0; i < PART_ROWS / 8; i++) {
+    const int start = top + i * 8 < $rows ? matrices.result(top + i * 8) : -1;
     UNROLLED for (int j = 0; j < PART_COLUMNS / 8; j++) {
-      const unsigned column = first_column + own_column + j * 8 + threadIdx.x % 4 * 2;
-      const float pair[2] = {sums[i][j][half * 2], sums[i][j][half * 2 + 1]};
+      const unsigned column = leftmost + j * 8;
+      const float pair[2] = {sums[i / 2][j][i % 2 * 2], sums[i / 2][j][i % 2 * 2 + 1]};
       if (start < 0 || column >= $columns) continue;
+      has_nan |= pair[0] != pair[0] || pair[1] != pair[1];
       if ($columns % 2 == 0) store(to + start + column, pair);
       else UNROLLED for (int w = 0; w < 2; w++) if (column + w < $columns) to[start + column + w] = pair[w];
     }
+  }
+  if (has_nan) ROLLED for (int element = 0; element < PART_ROWS; element++) {
+    const unsigned row = top + element / 8 * 8, column = leftmost + element % 8 / 2 * 8 + element % 2;
+    const int start = row < $rows && column < $columns ? matrices.result(row) : -1;
+    if (start >= 0 && to[start + column] != to[start + column]) to[start + column] = plain_sum(given, matrices, row, column, begin, end);
   }
 }
 
