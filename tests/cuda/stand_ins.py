@@ -360,7 +360,7 @@ def install(patch, submit=lambda name, stream, work, size=0: work()):
     """`submit` gets each launch, to run it now or later."""
     driver = Driver(submit)
     libraries = {"cudnn": Cudnn(driver.submit), "cublas": Cublas(driver.submit)}
-    patch.setattr(nvidia, "versions", lambda: {"cuDNN": str(libraries["cudnn"].cudnnGetVersion())})
+    patch.setattr(nvidia, "versions", lambda: {"cuDNN": str(libraries["cudnn"].cudnnGetVersion()), "cuBLAS": "13.6.0"})
     patch.setattr(nvidia, "driver", lambda: driver)
     patch.setattr(nvidia, "library", libraries.__getitem__)
     patch.setattr(nvidia, "cached_cubin", compile_for_host)

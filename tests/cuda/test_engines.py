@@ -95,6 +95,17 @@ def test_infinities_and_the_largest_floats_give_what_plain_sums_give(cuda_device
     np.testing.assert_allclose(computed(problem, OWN_KERNEL, cuda_device, a, b), expected, 1e-5, 1e-5)
 
 
+@pytest.mark.peers
+@pytest.mark.parametrize(
+    ("capability", "version", "left"), [(90, 92900, [58, 5, 63]), (120, 92900, [5]), (90, 92301, [58, 63])]
+)
+def test_engines_that_are_known_to_be_faulty_are_never_offered(capability, version, left, host_gpu, monkeypatch):
+    host_gpu.capability, cudnn = capability, nvidia.library("cudnn")
+    cudnn.ENGINES, cudnn.cudnnGetVersion = (58, 5, 63), lambda: version
+    problem = problem_of(*convolutions((1, 4, 4, 4), 4, (3, 3), (1, 1), (1, 1), (1, 1))[0])
+    assert [engine.number for engine in Engines(Settings(), gpu_at(0)).of_libraries(problem)] == left
+
+
 def test_cublas_takes_convolutions_of_one_tap(cuda_device):
     check(convolutions((2, 5, 3, 6), 7, (1, 1), (1, 1), (0, 0), (1, 1)), CUBLAS, cuda_device)
 

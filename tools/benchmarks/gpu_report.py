@@ -95,9 +95,7 @@ def describe_machine(device):
         sys.exit(f"cannot run on CUDA: {problem}")
     gpu = gpu_at(0)
     free = gpu.free_bytes()
-    text = (
-        f"{gpu.name}, sm_{gpu.capability}, {free / 2**30:.0f} GiB free, CUDA {driver_version() / 1000:.2f}"
-    )
+    text = f"{gpu.name}, sm_{gpu.capability}, {free / 2**30:.0f} GiB free, CUDA {driver_version() / 1000:.2f}"
     return text, max(1, min(free // WARMING_BYTES - 1, os.cpu_count() // 4))
 
 

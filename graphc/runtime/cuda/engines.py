@@ -56,7 +56,17 @@ class Engines:
         if _as_product(problem):
             yield CUBLAS
         if isinstance(problem.op, Cudnn):
-            yield from self._cudnn.planner.engines(problem)
+            faulty = self._known_to_be_faulty(problem)
+            yield from (engine for engine in self._cudnn.planner.engines(problem) if engine.number not in faulty)
+
+    def _known_to_be_faulty(self, problem: Problem) -> set[int]:
+        """Return the engines that PyTorch blocks too. One that strays from its memory could pass a trial by luck."""
+        versions, faulty = nvidia.versions(), set[int]()
+        if self._gpu.capability == 120 and [*map(int, versions["cuBLAS"].split("."))] < [13, 6, 1]:
+            faulty |= {58, 63}
+        if versions["cuDNN"] == "92301" and isinstance(problem.op, CudnnForward):
+            faulty.add(5)
+        return faulty
 
     def own_kernel(self, problem: Problem) -> GeneratedKernel | None:
         """Return graphc's kernel, if it takes the problem. With `tf32`, the libraries have the tensor cores too."""
