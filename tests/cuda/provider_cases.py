@@ -16,6 +16,8 @@ from graphc.runtime import devices
 from graphc.runtime.cuda import gpu as gpus
 from graphc.runtime.cuda import nvidia
 from graphc.runtime.cuda.calls import Handles
+from graphc.runtime.cuda.cudnn_operations import problem_of
+from graphc.runtime.cuda.engines import _as_product
 from graphc.runtime.cuda.gpu import kernel_name
 from graphc.runtime.cuda.stream import Stream
 from graphc.runtime.machine import Machine
@@ -38,6 +40,16 @@ def gpu(tmp_path_factory):
         yield Gpu(patch, tmp_path_factory.mktemp("libraries"))
 
 
+@pytest.fixture
+def only_launches(gpu, monkeypatch):
+    """No kernel is compiled, and none computes."""
+    monkeypatch.setattr(gpu, "computes", False)
+    monkeypatch.setattr(nvidia, "cached_cubin", lambda source, capability: b"libc.so.6")
+    gpus.gpu_at.cache_clear()
+    yield
+    gpus.gpu_at.cache_clear()
+
+
 def net(b):
     x = gc.nn.batch_norm(gc.nn.conv2d(b.input("x", gc.f32["N", 3, 6, 6]), 8, 3, pad=1))
     return gc.nn.linear(gc.nn.flatten(gc.nn.max_pool(gc.nn.relu(x), 2)), 4)
@@ -54,7 +66,9 @@ def step_on(device, **options):
 def launches_of(plan):
     names = []
     for node, kernel in plan.generated.items():
-        names += [node.op.name] * isinstance(node.op, LibraryOp)
+        if isinstance(node.op, LibraryOp):
+            problem = problem_of(node, {}, {})
+            names.append((_as_product(problem) or problem).op.name)
         names += [kernel_name(kernel) + ending for ending, _ in kernel.launches]
     return names
 
@@ -77,11 +91,8 @@ def copied(events, kind):
 
 @pytest.mark.parametrize("trains", [False, True], ids=["inference", "training"])
 @pytest.mark.parametrize("name", NAMES)
-def test_every_node_is_on_cuda_and_is_captured_in_the_planned_order(gpu, name, trains, monkeypatch):
+def test_every_node_is_on_cuda_and_is_captured_in_the_planned_order(gpu, name, trains, only_launches):
     """Opening a session refuses a node that is placed anywhere else."""
-    monkeypatch.setattr(gpu, "computes", False)
-    monkeypatch.setattr(nvidia, "compile_cubin", lambda source, capability: (b"libc.so.6", ""))
-    gpus.gpu_at.cache_clear()
     for precision in precisions_for(name):
         train = training(name) if trains else None
         program = gc.compile(
@@ -98,15 +109,11 @@ def test_every_node_is_on_cuda_and_is_captured_in_the_planned_order(gpu, name, t
         assert [event for event, _, _ in events if "host" not in event and event != "wait"] == ["replay"] * len(graphs)
         assert copied(events, "host to device") == sum(x.nbytes for x in feeds.values()) + 4 * trains  # the rate
         assert copied(events, "device to host") == sum(x.nbytes for x in results.values())
-    gpus.gpu_at.cache_clear()
 
 
 @pytest.mark.parametrize("cuda_graph", [False, True])
 @pytest.mark.parametrize("generated", [False, True], ids=["stock", "generated"])
-def test_the_provider_loads_and_launches_the_examples_of_every_op(gpu, generated, cuda_graph, monkeypatch):
-    monkeypatch.setattr(gpu, "computes", False)
-    monkeypatch.setattr(nvidia, "cached_cubin", lambda source, capability: b"libc.so.6")
-    gpus.gpu_at.cache_clear()
+def test_the_provider_loads_and_launches_the_examples_of_every_op(gpu, generated, cuda_graph, only_launches):
     failures = []
     for op, *arrays in (example for cls in PLAIN for example in cls.examples(Samples())):
         graph, feeds = graph_of(op, arrays)
@@ -116,15 +123,11 @@ def test_the_provider_loads_and_launches_the_examples_of_every_op(gpu, generated
             assert bool(captures(events)) == (cuda_graph and bool(plan.kernels) and not plan.graph.has(Island))
         except gc.GraphcError as error:
             failures.append(f"{op.name}: {error}")
-    gpus.gpu_at.cache_clear()
     assert not failures, "\n".join(failures)
 
 
 @pytest.mark.parametrize("name", NAMES if ALL else ["unet", "llama"])
-def test_the_trial_keeps_each_stock_form_and_comparison_on_cuda_and_frees_its_memory(gpu, name, monkeypatch):
-    monkeypatch.setattr(gpu, "computes", False)
-    monkeypatch.setattr(nvidia, "cached_cubin", lambda source, capability: b"libc.so.6")
-    gpus.gpu_at.cache_clear()
+def test_the_trial_keeps_each_stock_form_and_comparison_on_cuda_and_frees_its_memory(gpu, name, only_launches):
     plan, settings = cuda_plan(name, "bf16", True), Settings(Device("cuda"))
     handles = Handles(settings, Stream(gpus.gpu_at(0)))
     for node in {key: node for node, key in keys_of(plan, {}, settings).items()}.values():
@@ -133,7 +136,6 @@ def test_the_trial_keeps_each_stock_form_and_comparison_on_cuda_and_frees_its_me
         blocks = [weakref.ref(slots[0].block) for slots in (bench._results, bench._expected)]
         del bench
         assert not any(block() for block in blocks)
-    gpus.gpu_at.cache_clear()
 
 
 @pytest.mark.parametrize("cuda_graph", [False, True])
