@@ -63,6 +63,7 @@ class Target:
     packed: Mapping[type[Op], Container[int]] = field(default_factory=dict)  # the constants that a kernel may repack
     expanded_late: tuple[type[Op], ...] = ()  # a pass may have a faster form for these than their standard one
     generators: Mapping[type[Op], Callable[..., GeneratedKernel]] = field(default_factory=dict)  # each takes the node
+    fallback: Callable[[Node], GeneratedKernel | None] = lambda node: None  # for a node that has no generator
     threads: int = 1  # each has scratch of its own in a generated kernel
     on_cpu: bool = True  # then onnxruntime can be asked here which opaque nodes are kernels
     check: Callable[[Node], None] = lambda node: None  # refuses a node whose sizes its kernel cannot take

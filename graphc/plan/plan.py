@@ -77,7 +77,10 @@ class Plan:
 
     @cached_property
     def generated(self) -> dict[Node, GeneratedKernel]:
-        return {node: kernel for node in self.kernels if (kernel := self.target.generated(node))}
+        """The kernels that are graphc's own. A plan that fuses nothing keeps stock ones, and needs no compiler."""
+        fused = {node: kernel for node in self.kernels if (kernel := self.target.generated(node))}
+        kernels = ((node, fused.get(node) or self.target.fallback(node)) for node in self.kernels if fused)
+        return {node: kernel for node, kernel in kernels if kernel}
 
     def threads_for(self, shared_floats: int, own_floats: int) -> int:
         """Of a generated kernel with this scratch."""

@@ -33,7 +33,7 @@ class Libraries:
 
     def __init__(self, compiler: CCompiler) -> None:
         self.compiler = compiler
-        self._headers = "".join(map(template_text, ["vectors.h", "halves.h", "kernel.h", "tile.h"]))
+        self._headers = "".join(map(template_text, ["vectors.h", "halves.h", "kernel.h", "tile.h", "nests.h"]))
         self._headers += read_template(SHARED, "moments.h")
         self._stem = hashlib.sha256((compiler.identity + self._headers).encode())
         self._addresses: dict[str, int] = {}  # by source

@@ -7,6 +7,7 @@ import ctypes
 import functools
 import hashlib
 import itertools
+import mmap
 import os
 import re
 import subprocess
@@ -182,7 +183,8 @@ class Driver(Library):
         return 0
 
     def cuMemHostAlloc(self, address, size, flags):
-        memory = np.full(size, 255, np.uint8)
+        memory = np.frombuffer(mmap.mmap(-1, size), np.uint8)
+        memory[:] = 255
         at(address).value = memory.ctypes.data
         self.pinned[memory.ctypes.data] = memory
 

@@ -13,6 +13,7 @@ from graphc.ops.pooling import MaxPoolGrad
 from graphc.ops.resizing import ResizeGrad
 from graphc.ops.rotary import Rotary
 from graphc.targets.cpu.generate import generate
+from graphc.targets.cpu.loops import loop_kernel
 from graphc.targets.onnxruntime import cpu_provider, every_provider
 from graphc.targets.onnxruntime.cpu_doubles import with_doubles
 
@@ -107,5 +108,6 @@ def generating_cpu(threads: int) -> Target:
             Rotary,
         ),
         generators={Fused: lambda node: generate(node.op)},
+        fallback=loop_kernel,
         threads=threads,
     )

@@ -81,6 +81,7 @@ typedef struct {
                         const TileFindings *found, Range filters, float *results, Int result_row, Int result_pixel);
   void (*direct_filter_gradient)(const Call *call, const Tiling *tiling, Read *read_gradient, Range tiles,
                                  Range filters, Range channels, float *sums, Int sums_tap, Int sums_row);
+  void (*refuse_index)(const Call *call);  // the run fails once this kernel has ended
 } Runtime;
 
 struct Call {

@@ -8,7 +8,7 @@
 // tasks. The pool would take microseconds for each kernel, and tells no thread's number.
 struct Team {
   const Int *table, *first, *end;  // the entries to run
-  Int arrived;
+  Int arrived, has_bad_index;
   const Call *call;
   Task *task;
   Int threads, share_count;
@@ -57,13 +57,15 @@ static void run(const Call *call, Task *task, Int tasks) {
   for (Int moments = 0; ATOMIC(load_n, &team->helping);) wait_a_moment(&moments);
 }
 
-static const Runtime runtime = {run,    multiply,  transpose,     sum,           moments,               maxima,
-                                minima, add_parts, inspect_tiles, correct_tiles, direct_filter_gradient};
+static void refuse_index(const Call *call) { ATOMIC(store_n, &call->team->has_bad_index, 1); }
+
+static const Runtime runtime = {run,    multiply,  transpose,     sum,           moments,                maxima,
+                                minima, add_parts, inspect_tiles, correct_tiles, direct_filter_gradient, refuse_index};
 
 enum { FUNCTION, LENGTH, THREADS, SHARED_FLOATS, OWN_FLOATS, ARGUMENTS };  // of an entry
 
 static void lead(Team *team) {
-  for (const Int *entry = team->first; entry < team->end; entry += entry[LENGTH]) {
+  for (const Int *entry = team->first; entry < team->end && !team->has_bad_index; entry += entry[LENGTH]) {
     Call call = {
         &runtime,         team, entry[THREADS], (float *)team->table[0], entry[SHARED_FLOATS], entry[OWN_FLOATS],
         entry + ARGUMENTS};
@@ -91,10 +93,11 @@ static void join(Team *team, Size unused) {
 static Pointer run_entries(Pointer context, const void *table, Entry first, Entry end) {
   Team team;
   team.table = table, team.first = team.table + first, team.end = team.table + end;
-  team.arrived = team.round = team.helping = 0;
+  team.arrived = team.has_bad_index = team.round = team.helping = 0;
   Int threads = 1;
   for (const Int *entry = team.first; entry < team.end; entry += entry[LENGTH]) threads = most(threads, entry[THREADS]);
-  if (threads > 1) return API(PARALLEL_FOR, Pointer, Pointer, Size, Size, Pointer)(context, join, threads, 0, &team);
-  lead(&team);
-  return 0;
+  Pointer status = 0;
+  if (threads > 1) status = API(PARALLEL_FOR, Pointer, Pointer, Size, Size, Pointer)(context, join, threads, 0, &team);
+  else lead(&team);
+  return team.has_bad_index ? API(CREATE_STATUS, int, const char *)(FAILED, "an index is out of range") : status;
 }

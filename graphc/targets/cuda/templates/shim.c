@@ -15,7 +15,6 @@ typedef struct {
 } Prepared;
 
 enum { CALLS, LENGTH, CALL_COUNT };  // of an entry
-enum { FAILED = 1 };
 
 static Pointer run_entries(Pointer context, const void *table, Entry first, Entry end) {
   Entry stream = 0;

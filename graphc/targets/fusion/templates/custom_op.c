@@ -9,7 +9,7 @@ enum {
   CREATE_STATUS = 0, CREATE_DOMAIN = 26, ADD_TO_DOMAIN = 27, REGISTER_DOMAIN = 28, TENSOR_DATA = 51, INT_ATTRIBUTE = 86,
   GET_INPUT = 90, GPU_STREAM = 193, PARALLEL_FOR = 274,
 };
-enum { API_VERSION = 17, INT64_TYPE = 7, ON_THE_HOST = -2 };
+enum { API_VERSION = 17, INT64_TYPE = 7, ON_THE_HOST = -2, FAILED = 1 };
 
 static const Pointer *api;
 #define API(slot, ...) ((Pointer(*)(__VA_ARGS__))api[slot])

@@ -1,0 +1,208 @@
+"""Describes an op that no template takes as plain loops over its elements, in any element type.
+
+A nest's sizes and strides are arguments of its kernel, so one compiled kernel serves all tensors of the same types.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from graphc.ir import Assign, Dim, DType, ForeignType, Node, Op, Shape, TensorType, product
+from graphc.ir.structure import Identity
+from graphc.ops.indexing import Gather, GatherElements, ScatterAdd, Scattering
+from graphc.ops.indexing_nd import GatherND, ScatterND
+from graphc.ops.shapes import Broadcast, Concat, Iota, Pad, Reshape, Size, Slice, Transpose
+from graphc.targets.fusion.scalars import C_TYPES, bits_type, typed_formula
+
+
+class Access(NamedTuple):
+    """How a nest walks through one tensor. A statement names the element at which it stands."""
+
+    tensor: int  # the number of an operand, or that of the result, which comes after them
+    c_type: str
+    strides: Shape  # in elements, for each loop
+    offset: Dim = 0
+
+
+class Nest(NamedTuple):
+    """Loops around one statement. The access `y` is the result's.
+
+    Beside the accesses, the statement may name the `numbers`, `position` for the count of earlier elements, and `at`.
+    That is the offset which the `indices` choose, from the tensor of the access `i`.
+    """
+
+    sizes: Shape  # from the outermost loop on
+    accesses: Mapping[str, Access]
+    statement: str
+    numbers: Mapping[str, Dim] = {}
+    indices: tuple[tuple[Dim, Dim], ...] = ()  # the size and the stride of each axis that `i` indexes
+    is_ordered: bool = False  # two elements may be written to one place, so they are taken one by one
+    unless_in_place: bool = False  # it copies `x` to `y`, which may be the same memory
+
+
+def nests_of(node: Node) -> list[Nest] | None:
+    """Return the nests that compute the node, one after the other, or None if none are known for it."""
+    types = node.input_types
+    if node.has_empty_value or any(isinstance(type, ForeignType) for type in (node.type, *types)):
+        return None
+    if node.op.elementwise:
+        return _elementwise(node.op, node.type, *types)
+    describe = next((NESTS[cls] for cls in type(node.op).__mro__ if cls in NESTS), None)
+    return describe(node.op, node.type, *types) if describe else None
+
+
+def merged(nest: Nest) -> Nest:
+    """Return the nest with as few loops as walk the same elements, and at least one."""
+    sizes, strides = list[Dim](), list[list[Dim]]()
+    for axis, size in enumerate(nest.sizes):
+        steps = [access.strides[axis] for access in nest.accesses.values()]
+        if size != 1:
+            is_one_run = bool(sizes) and strides[-1] == [size * step for step in steps]
+            if is_one_run:
+                sizes[-1], strides[-1] = sizes[-1] * size, steps
+            else:
+                sizes.append(size)
+                strides.append(steps)
+    by_access = zip(*strides, strict=True) if sizes else [(1,)] * len(nest.accesses)
+    accesses = {
+        name: x._replace(strides=steps) for (name, x), steps in zip(nest.accesses.items(), by_access, strict=True)
+    }
+    return nest._replace(sizes=tuple(sizes) or (1,), accesses=accesses)
+
+
+def _strides(shape: Shape) -> Shape:
+    return tuple(product(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def _broadcast_strides(shape: Shape, rank: int) -> Shape:
+    own = (0 if size == 1 else stride for size, stride in zip(shape, _strides(shape), strict=True))
+    return (*(0,) * (rank - len(shape)), *own)
+
+
+def _elementwise(op: Op, y: TensorType, *xs: TensorType) -> list[Nest] | None:
+    if not (formula := typed_formula(op, [x.dtype for x in xs])):
+        return None
+    accesses = {f"x{i}": Access(i, C_TYPES[x.dtype], _broadcast_strides(x.shape, y.rank)) for i, x in enumerate(xs)}
+    statement = f"y = {formula.format(*accesses)};"
+    return [Nest(y.shape, accesses | {"y": Access(len(xs), C_TYPES[y.dtype], _strides(y.shape))}, statement)]
+
+
+def _copy(dtype: DType, sizes: Shape, source: tuple[int, Shape, Dim], target: tuple[int, Shape, Dim]) -> Nest:
+    """The source and the target are each a tensor's number, its strides and its offset."""
+    x, y = (Access(tensor, bits_type(dtype), strides, offset) for tensor, strides, offset in (source, target))
+    return Nest(sizes, {"x": x, "y": y}, "y = x;")
+
+
+def _whole_copy(op: Op, y: TensorType, *xs: TensorType) -> list[Nest]:
+    source = int(isinstance(op, Assign))
+    return [_copy(y.dtype, (y.size,), (source, (1,), 0), (len(xs), (1,), 0))._replace(unless_in_place=True)]
+
+
+def _view(op: Broadcast | Slice | Transpose, y: TensorType, x: TensorType) -> list[Nest]:
+    strides: list[Dim] = list(_strides(x.shape))
+    offset: Dim = 0
+    if isinstance(op, Broadcast):
+        strides = list(_broadcast_strides(x.shape, y.rank))
+    elif isinstance(op, Transpose):
+        strides = [strides[axis] for axis in op.perm]
+    else:
+        offset, strides[op.axis] = op.start * strides[op.axis], op.step * strides[op.axis]
+    return [_copy(y.dtype, y.shape, (0, tuple(strides), offset), (1, _strides(y.shape), 0))]
+
+
+def _concat(op: Concat, y: TensorType, *xs: TensorType) -> list[Nest]:
+    nests, strides = [], _strides(y.shape)
+    offset: Dim = 0
+    for number, x in enumerate(xs):
+        nests.append(_copy(y.dtype, x.shape, (number, _strides(x.shape), 0), (len(xs), strides, offset)))
+        offset += x.shape[op.axis] * strides[op.axis]
+    return nests
+
+
+def _pad(op: Pad, y: TensorType, x: TensorType) -> list[Nest]:
+    strides, bits = _strides(y.shape), np.array(op.value).astype(y.dtype.numpy).view(f"i{y.dtype.numpy.itemsize}")
+    offset = sum(count * stride for count, stride in zip(op.before, strides, strict=True))
+    filling = Nest(y.shape, {"y": Access(1, bits_type(y.dtype), strides)}, "y = bits;", {"bits": int(bits)})
+    return [filling, _copy(y.dtype, x.shape, (0, _strides(x.shape), 0), (1, strides, offset))]
+
+
+def _counting(op: Iota | Size, y: TensorType) -> list[Nest]:
+    first = {"first": op.dim if isinstance(op, Size) else 0}
+    return [Nest((y.size,), {"y": Access(0, C_TYPES[y.dtype], (1,))}, "y = first + position;", first)]
+
+
+def _picking(y: TensorType, indices: TensorType, sizes: Shape, of_x: Shape, of_indices: Shape) -> Nest:
+    """Return a nest in which `y` takes the element of `x` that the indices choose."""
+    accesses = {
+        "x": Access(0, bits_type(y.dtype), of_x),
+        "i": Access(1, C_TYPES[indices.dtype], of_indices),
+        "y": Access(2, bits_type(y.dtype), _strides(sizes)),
+    }
+    return Nest(sizes, accesses, "y = (&x)[at];")
+
+
+def _gather(op: Gather, y: TensorType, x: TensorType, indices: TensorType) -> list[Nest]:
+    outer, size, inner = product(x.shape[: op.axis]), x.shape[op.axis], product(x.shape[op.axis + 1 :])
+    nest = _picking(y, indices, (outer, indices.size, inner), (size * inner, 0, 1), (0, 1, 0))
+    return [nest._replace(indices=((size, inner),))]
+
+
+def _along(x: TensorType, axis: int) -> tuple[Shape, tuple[tuple[Dim, Dim], ...]]:
+    """Return the strides of the axes that are not indexed, and the size and the stride of the one that is."""
+    strides = _strides(x.shape)
+    return (*strides[:axis], 0, *strides[axis + 1 :]), ((x.shape[axis], strides[axis]),)
+
+
+def _gather_elements(op: GatherElements, y: TensorType, x: TensorType, indices: TensorType) -> list[Nest]:
+    others, indexed = _along(x, op.axis)
+    return [_picking(y, indices, y.shape, others, _strides(y.shape))._replace(indices=indexed)]
+
+
+def _leading(x: TensorType, first: int, indices: TensorType) -> tuple[Dim, tuple[tuple[Dim, Dim], ...]]:
+    """Return the elements that a row of indices chooses, and the size and the stride of each axis that it indexes."""
+    end = first + int(indices.shape[-1])
+    return product(x.shape[end:]), tuple(zip(x.shape[first:end], _strides(x.shape)[first:end], strict=True))
+
+
+def _gather_nd(op: GatherND, y: TensorType, x: TensorType, indices: TensorType) -> list[Nest]:
+    (inner, indexed), split = _leading(x, op.batch_axes, indices), op.batch_axes
+    sizes = product(x.shape[:split]), product(indices.shape[split:-1]), inner
+    of_x, of_indices = (product(x.shape[split:]), 0, 1), (product(indices.shape[split:]), len(indexed), 0)
+    return [_picking(y, indices, sizes, of_x, of_indices)._replace(indices=indexed)]
+
+
+def _scatter(op: Scattering | ScatterND, y: TensorType, *xs: TensorType) -> list[Nest] | None:
+    (_, indices, updates), adds = xs, isinstance(op, ScatterAdd)
+    if adds and y.dtype not in C_TYPES:
+        return None
+    if isinstance(op, ScatterND):
+        inner, indexed = _leading(y, 0, indices)
+        sizes: Shape = (product(indices.shape[:-1]), inner)
+        of_y: Shape = (0, 1)
+        of_indices: Shape = (len(indexed), 0)
+    else:
+        sizes, of_indices, (of_y, indexed) = updates.shape, _strides(updates.shape), _along(y, op.axis)
+    element = C_TYPES[y.dtype] if adds else bits_type(y.dtype)
+    accesses = {
+        "i": Access(1, C_TYPES[indices.dtype], of_indices),
+        "x": Access(2, element, _strides(sizes)),
+        "y": Access(3, element, of_y),
+    }
+    statement = f"(&y)[at] {'+=' if adds else '='} x;"
+    return [*_whole_copy(op, y, *xs), Nest(sizes, accesses, statement, indices=indexed, is_ordered=True)]
+
+
+NESTS: dict[type[Op], Callable[..., Any]] = {
+    **dict.fromkeys([Assign, Identity, Reshape], _whole_copy),
+    **dict.fromkeys([Broadcast, Slice, Transpose], _view),
+    **dict.fromkeys([Iota, Size], _counting),
+    **dict.fromkeys([Scattering, ScatterND], _scatter),
+    Concat: _concat,
+    Pad: _pad,
+    Gather: _gather,
+    GatherElements: _gather_elements,
+    GatherND: _gather_nd,
+}
