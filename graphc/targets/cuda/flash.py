@@ -33,12 +33,12 @@ def flash(arguments: Arguments, node: Node, op: Flash) -> Launches:
         values["read_mask"] = "read_no_mask"
     blocks = batch * heads * ceil_div(queries, OWNED)
     if isinstance(op, FlashAttention):
-        values["resident_blocks"], own = 2 if head_bytes <= 128 and not node.inputs[3:] else 1, "flash_forward.cu"
+        own = "flash_forward.cu"
     else:
         wanted = {maker_of(x)[1] for x in arguments.results}
         takes_both, own = {1, 2} <= wanted and width <= 64, "flash_backward.cu"
         values |= {f"wants_{name}": index in wanted for index, name in enumerate(("queries", "keys", "values"))}
-        values |= {"takes_both": takes_both, "resident_blocks": 1}
+        values["takes_both"] = takes_both
         for name, x in zip(op.operands[op.viewed : op.swapped], node.inputs[op.viewed :], strict=False):
             values[name] = f"(const float *)call->arguments[{arguments.operand_number(x)}]"
         key_blocks: Dim = batch * key_heads * ceil_div(keys, OWNED)

@@ -1,6 +1,6 @@
 // What attention on tensor cores and its gradient share. No more than one tile of the scores exists.
 
-#define FLASH_ENTRY extern "C" __global__ __launch_bounds__(THREADS, $resident_blocks) void
+#define FLASH_ENTRY extern "C" __global__ __launch_bounds__(THREADS, 1) void  // a thread may take all 255 registers
 
 struct Head { int n, number; };
 

@@ -1,4 +1,5 @@
 INLINE float larger(float a, float b) { return fmaxf(a, b); }  // a NaN among the scores reaches the total anyway
+INLINE float shift_for(float largest) { return largest == -INFINITE ? 0 : largest; }
 
 FLASH_ENTRY KERNEL(const Call given) {
   const Call *call = &given;
@@ -7,7 +8,7 @@ FLASH_ENTRY KERNEL(const Call given) {
   const Owned<$depth> queries(queries_of(call, block.head), block.first);
   Sums<$value_depth> y;
   // The softmax of the thread's two rows over the tiles so far. The totals are those of its own columns.
-  float largest[2] = {-INFINITE, -INFINITE}, shifts[2] = {}, totals[2] = {};
+  float largest[2] = {-INFINITE, -INFINITE}, totals[2] = {};
   unsigned seeds[2] = {};
   UNROLLED for (int r = 0; r < 2; r++)
     if ($drops && block.first + ROW(2 * r) < $queries) seeds[r] = *seed_of(call, block.head, block.first + ROW(2 * r));
@@ -21,11 +22,10 @@ FLASH_ENTRY KERNEL(const Call given) {
     }
     UNROLLED for (int r = 0; r < 2; r++) {
       largest[r] = fold<4, larger>(largest[r]);
-      shifts[r] = largest[r] == -INFINITE ? 0 : largest[r];
-      totals[r] *= rescale[r] = power_of_e(rescale[r] - shifts[r]);
+      totals[r] *= rescale[r] = power_of_e(rescale[r] - shift_for(largest[r]));
     }
     EACH_OF(TILE) {
-      totals[i / 2] += weights[j][i] = power_of_e(weights[j][i] - shifts[i / 2]);
+      totals[i / 2] += weights[j][i] = power_of_e(weights[j][i] - shift_for(largest[i / 2]));
       weights[j][i] *= kept(seeds[i / 2], at + COLUMN(j, i));
     }
     EACH_OF($value_depth) y.values[j][i] *= rescale[i / 2];
@@ -36,7 +36,7 @@ FLASH_ENTRY KERNEL(const Call given) {
     const float total = fold<4, add>(totals[r]);
     factors[r] = $guarded && total == 0 ? 0 : 1 / total;
     if (const int query = block.first + ROW(2 * r); QUAD == 0 && query < $queries) {
-      if ($result1) ($result1)[statistic_of(call, block.head, query)] = shifts[r];
+      if ($result1) ($result1)[statistic_of(call, block.head, query)] = shift_for(largest[r]);
       if ($result2) ($result2)[statistic_of(call, block.head, query)] = factors[r];
     }
   }
