@@ -13,8 +13,11 @@ from graphc.runtime.cuda import nvidia
 from graphc.runtime.cuda.gpu import Gpu
 from graphc.runtime.cuda.verdicts import Verdict, Verdicts
 
-# How graphc, onnxruntime and CUDA say that memory is short, which may be another program's doing.
-SHORT_OF_MEMORY = re.compile(r"cannot allocate|failed to allocate|out of memory|ALLOC_FAILED|status 2$", re.IGNORECASE)
+# How graphc, onnxruntime and NVIDIA's libraries say that memory is short, which may be another program's doing.
+SHORT_OF_MEMORY = re.compile(
+    r"cannot allocate|failed to allocate|out of memory|ALLOC_FAILED|Create\w* failed|status (2|3|4003|4004)$",
+    re.IGNORECASE,
+)
 
 
 class Attempts:

@@ -46,7 +46,8 @@ def node_of(subject: Graph) -> Node:
 class Bench:
     """The memory in which one subject is tried. All of its tensors have places of their own."""
 
-    def __init__(self, subject: Graph, handles: Handles) -> None:
+    def __init__(self, subject: Graph, handles: Handles, flag: bool = True) -> None:
+        """`flag` is the value of each operand that is a single bool."""
         self.node, self._sizes, self._handles = node_of(subject), subject.bounds, handles
         self._bound, device = subject.at_bounds[self.node], handles.settings.device
         plan = assign_buffers(subject, GENERATING_CUDA)
@@ -60,16 +61,17 @@ class Bench:
         if isinstance(self.node.op, LibraryOp):
             _, self._workspace = self._operands.popitem()
         self._results = [slots[y] for y in subject.roots]
-        self._expected = self._stock_results(subject.bind(self._sizes))
+        self._expected = self._stock_results(subject.bind(self._sizes), flag)
 
-    def _stock_results(self, subject: Graph) -> list[Slot]:
+    def _stock_results(self, subject: Graph, flag: bool) -> list[Slot]:
         """Fill the operands, and run the stock form. Where it takes a negative number's root, they are all positive."""
         pipeline, machine = Pipeline(target=STOCK_CUDA), Machine(_for_stock_kernels(self._handles))
         plan = pipeline.plan(_reading_variables(stock_form(subject)))
         machine.variables |= self._operands
         machine.arena = room_for(plan.arena_bytes, machine.settings.device, self._handles.stream)
         for is_signed in True, False:
-            for slot, pattern in zip(self._operands.values(), operand_patterns(self._bound, is_signed), strict=False):
+            patterns = operand_patterns(self._bound, is_signed, flag)
+            for slot, pattern in zip(self._operands.values(), patterns, strict=False):
                 fill(slot, pattern, self._handles.stream)
             self._handles.stream.synchronize()
             expected = list(machine.run_in_place(plan).values())

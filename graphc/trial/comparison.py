@@ -17,6 +17,7 @@ from graphc.runtime.settings import Device, Settings
 from graphc.targets.portable import PORTABLE
 
 PIECE = 1 << 23  # elements that are compared at a time; a float32 counts this far exactly
+HUGE = 9000  # under the 10,000 with which some models mask, also in 16 bits
 
 
 class Comparison(NamedTuple):
@@ -25,7 +26,10 @@ class Comparison(NamedTuple):
 
 
 def compare(actual: Slot, expected: Slot, tolerance: float = 0, noise: float = 0) -> Comparison:
-    """Count the elements that differ by more than the noise plus this share of the largest expected value near them."""
+    """Count the elements that differ by more than the noise plus this share of the largest expected value near them.
+
+    A huge value, such as a mask's, counts only for itself.
+    """
     dtype, size = actual.type.dtype, int(actual.type.size)
     session, totals = _session(actual.block.device, dtype), np.zeros(2, np.int64)
     bounds = {"share": np.array(tolerance, np.float32), "noise": np.array(noise, np.float32)}
@@ -46,21 +50,24 @@ def compare(actual: Slot, expected: Slot, tolerance: float = 0, noise: float = 0
 @cache
 def _session(device: Device, dtype: DType) -> Any:
     writer, as_float = Writer(PORTABLE), element_type(f32)
-    zero, infinite = (writer.literal(np.array(x, np.float32), "number") for x in (0, np.inf))
+    zero, huge, infinite = (writer.literal(np.array(x, np.float32), "number") for x in (0, HUGE, np.inf))
     for name in "actual", "expected":
         writer.add("Cast", [name], f"{name}_floats", to=as_float)
         writer.graph.input.append(helper.make_tensor_value_info(name, element_type(dtype), [None]))
     writer.graph.input.extend(helper.make_tensor_value_info(name, as_float, []) for name in ("share", "noise"))
     writer.add("Abs", ["expected_floats"], "sizes")
     writer.add("Less", ["sizes", infinite], "is_known")
-    writer.add("Where", ["is_known", "sizes", zero], "known_sizes")
-    writer.add("ReduceMax", ["known_sizes"], "largest", keepdims=0)
-    writer.add("Mul", ["largest", "share"], "relative")
+    writer.add("Less", ["sizes", huge], "is_usual")
+    writer.add("Where", ["is_usual", "sizes", zero], "usual_sizes")
+    writer.add("ReduceMax", ["usual_sizes"], "largest", keepdims=0)
+    writer.add("Where", ["is_usual", "largest", "sizes"], "scales")
+    writer.add("Mul", ["scales", "share"], "relative")
     writer.add("Add", ["relative", "noise"], "allowed")
     writer.add("Sub", ["actual_floats", "expected_floats"], "differences")
     writer.add("Abs", ["differences"], "errors")
     writer.add("LessOrEqual", ["errors", "allowed"], "is_right")  # which a NaN is not
-    writer.add("Xor", ["is_right", "is_known"], "is_wrong")
+    writer.add("Not", ["is_right"], "differs")
+    writer.add("And", ["differs", "is_known"], "is_wrong")
     writer.add("Not", ["is_known"], "is_unknown")
     for name in Comparison._fields:
         writer.add("Cast", [f"is_{name}"], f"{name}_ones", to=as_float)

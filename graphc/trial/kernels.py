@@ -8,7 +8,7 @@ from functools import partial
 
 from graphc.driver.compiling.proving import Subjects
 from graphc.errors import GraphcError
-from graphc.ir import Graph
+from graphc.ir import Graph, boolean
 from graphc.runtime.cuda.calls import Handles
 from graphc.runtime.cuda.cudnn import Engine
 from graphc.runtime.cuda.cudnn_operations import problem_of
@@ -51,8 +51,14 @@ def _name_of(subject: Graph) -> str:
 
 
 def _judge(subject: Graph, handles: Handles) -> Verdict:
-    bench = Bench(subject, handles)
-    return Verdict(bench.fault(bench.generated_calls()))
+    """A kernel that reads single flags, such as whether to write, is tried with all of them true and all false."""
+    has_flags = any(type.dtype is boolean and type.size == 1 for type in node_of(subject).input_types)
+
+    def fault_with(flag: bool) -> str:
+        bench = Bench(subject, handles, flag)
+        return bench.fault(bench.generated_calls())
+
+    return Verdict(fault_with(True) or (fault_with(False) if has_flags else ""))
 
 
 def _judge_engines(key: str, attempts: Attempts, subject: Graph, handles: Handles) -> Verdict:
@@ -68,13 +74,15 @@ def _judge_engines(key: str, attempts: Attempts, subject: Graph, handles: Handle
         return Verdict(fault, (engine,), bench.microseconds(prepared.calls) if bench.can_time and not fault else 0)
 
     own, passed = [OWN_KERNEL] if bench.can_time and _may_take_own(subject, handles.settings) else [], list[Verdict]()
+    judged: list[Verdict] = []
     for engine in itertools.chain(own, handles.engines.of_libraries(problem)):
         name = f"{name_of(engine)} as {_name_of(subject)}"
         verdict = attempts.make(f"{key} {engine}", name, "it is left out", partial(judge, engine))
+        judged.append(verdict)
         passed += [verdict] if verdict.engines and not verdict.fault else []
         if len(passed) == (TIMED_ENGINES if bench.can_time else 1):
             break
     if not passed:
-        return Verdict("had no engine that passed")
+        return Verdict("had no engine that passed", lasts=all(verdict.lasts for verdict in judged))
     passed.sort(key=lambda verdict: verdict.microseconds)
     return Verdict("", tuple(verdict.engines[0] for verdict in passed[:KEPT_ENGINES]), passed[0].microseconds)

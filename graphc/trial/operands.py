@@ -15,7 +15,7 @@ PERIOD = 100_003  # elements, after which a tensor repeats. It is prime, so no t
 STEPS = 8  # from one whole number to the next
 
 
-def operand_patterns(node: Node, is_signed: bool) -> list[Array]:
+def operand_patterns(node: Node, is_signed: bool, flag: bool) -> list[Array]:
     """Return the first elements of each operand of a node whose sizes are bound.
 
     Floats lie on a coarse grid. So every type holds them, sums seldom round, and two of them are often equal.
@@ -27,7 +27,7 @@ def operand_patterns(node: Node, is_signed: bool) -> list[Array]:
         values: Array
         count = min(int(type.size), PERIOD)
         if type.dtype is boolean:
-            values = rng.random(count) < 0.75 if count > 1 else np.ones(1)
+            values = rng.random(count) < 0.75 if count > 1 else np.full(1, flag)
         elif not type.dtype.is_float:
             values = rng.integers(0, 4, count)
         elif is_signed and 8 * int(type.size) > largest > 1:

@@ -43,6 +43,11 @@ def install(patch, victim, fault):
                 return 4000
         return 0
 
+    def refuse_five_images(descriptor):
+        described = cudnn.descriptors[descriptor]
+        (operation,) = described[401][0][300][0][1300][0][801] if described["kind"] == 5 else [{}]
+        return 3000 * (704 in operation and operation[704][0][902][:2] == [5, 3])
+
     def launch(name, stream, work, size=0):
         def spoilt():
             failure = work()
@@ -63,6 +68,10 @@ def install(patch, victim, fault):
 
     patch.setattr(cudnn, "convolve", convolve)
     patch.setattr(driver, "submit", launch)
+    if fault == "size":
+        patch.setattr(cudnn, "finalize", refuse_five_images)
+    if fault == "memory":
+        patch.setattr(cudnn, "finalize", lambda descriptor: 4004 * (cudnn.descriptors[descriptor]["kind"] == 5))
     if fault == "plan":
         patch.setattr(cudnn, "finalize", finalize)
         if victim.startswith("kernel_"):

@@ -98,7 +98,7 @@ def test_the_stock_form_takes_a_few_heads_at_a_time(monkeypatch):
     whole = with_stock_forms(plan, plan.generated, Pipeline(target=plan.target), None)
     monkeypatch.setattr("graphc.driver.compiling.stock_forms.MOST_SCORES", 1)
     in_parts = with_stock_forms(plan, plan.generated, Pipeline(target=plan.target), None)
-    assert not in_parts.generated and in_parts.arena_bytes < whole.arena_bytes / 3
+    assert not in_parts.generated and in_parts.arena_bytes < whole.arena_bytes / 5
     assert_close(run_plan(in_parts, feeds)[0], interpret(graph, feeds)[0])
 
 

@@ -6,6 +6,7 @@ import sys
 import warnings
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 import graphc as gc
@@ -13,16 +14,22 @@ from graphc.driver.api import compiler_for
 from graphc.driver.compiling import trial_process
 from graphc.driver.compiling.proving import keys_of
 from graphc.driver.compiling.stock_forms import graph_of_one
+from graphc.ir import Lazy
 from graphc.runtime.cuda import nvidia
+from graphc.runtime.cuda.cudnn_operations import problem_of
 from graphc.runtime.cuda.engines import CUBLAS
 from graphc.runtime.cuda.gpu import gpu_at, kernel_name
 from graphc.runtime.cuda.verdicts import CAPTURE, Verdicts, verdicts_on
 from graphc.runtime.devices import settings_for
+from graphc.runtime.memory import upload
+from graphc.runtime.settings import Device, Settings
 from graphc.trial.attempts import Attempts
+from graphc.trial.comparison import compare
 from graphc.trial.examples import smooth_network
 from graphc.trial.kernels import judge_kernels
 from tests.cuda import faults
 from tests.cuda.networks import EMBEDDING, NAMES, cuda_plan, feeds_for, network, precisions_for, training
+from tests.cuda.stand_ins import compile_for_host
 from tests.helpers import assert_close, assert_same, cli, normal
 
 pytestmark = pytest.mark.peers
@@ -146,6 +153,52 @@ def test_with_no_trial_nothing_generated_runs_and_nothing_is_remembered(broken, 
     assert "the GPU is taken" in line and not kernels_of(step)
     broken()
     assert "cudnn_forward" in kernels_of(trains_rightly()[0])
+
+
+def test_a_size_in_a_range_that_no_engine_takes_gets_stock_kernels(broken):
+    broken(fault="size")
+    _, (line,) = trains_rightly([6, 5, 6, 5])
+    assert "cudnn_forward for f32[5, 6, 6, 5]" in line and "stock kernels compute it" in line
+
+
+def test_a_lack_of_memory_is_not_remembered(broken):
+    broken("engines", "memory")
+    assert "cudnn_forward" not in kernels_of(trains_rightly([3])[0])
+    broken("engine 0")
+    step, said = trains_rightly([3])
+    assert "cudnn_forward" in kernels_of(step) and not said
+
+
+def test_a_graph_waits_for_all_of_a_workspace_that_an_engine_may_use(host_gpu):
+    step = step_on(target="cuda", kernels="generated")
+    step.run(batch(5))
+    ((plan, loaded),) = step._executor.machine.loaded.items()
+    node = next(node for node in plan.kernels if node.op.name == "cudnn_forward")
+    allowed = problem_of(node, {"N": 5}, plan.graph.bounds).workspace_bytes
+    assert allowed > node.inputs[-1].type.bind({"N": 5}).nbytes
+    assert allowed in [size for _, size in loaded.bindings._calls._work(node).writes]
+
+
+@pytest.mark.parametrize("fill", [-1e4, -1e9, -np.inf])
+def test_a_masks_fill_hides_no_error(fill):
+    expected = np.array([0.5, fill, 3, 0], "f")
+    slots = upload(
+        Device(), {"expected": Lazy.of(expected), "actual": Lazy.of(expected + np.array([0, 0, 1e-4, 0.01], "f"))}
+    )
+    assert compare(slots["actual"], slots["expected"], 2e-4).wrong == 1
+
+
+def test_a_kernel_is_tried_with_its_flag_true_and_false(host_gpu, monkeypatch):
+    model = gc.load(
+        lambda b: gc.nn.where(b.input("flag", gc.boolean[()]), 0.0, gc.nn.tanh(b.input("x", gc.f32[8])) * 2)
+    )
+    (node,) = compiler_for(model, "cuda").plan().generated
+    monkeypatch.setattr(
+        nvidia, "cached_cubin", lambda source, capability: compile_for_host(source.replace("tanhf", "sinf"))
+    )
+    verdicts = Verdicts(gpu_at(0))
+    judge_kernels({"key": graph_of_one(node, {})}, Settings(), Attempts(verdicts, gpu_at(0), io.StringIO()))
+    assert "differed" in verdicts["key"].fault
 
 
 def test_a_full_gpu_is_tried_in_the_hosts_memory(broken):

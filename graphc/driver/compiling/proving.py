@@ -57,15 +57,25 @@ def without_failures(
         try:
             plan = with_stock_forms(plan, failed, pipeline or Pipeline(target=plan.target), budget)
         except GraphcError as error:
-            error.notes.append("stock kernels were to replace some that failed the trial; `graphc doctor` says more")
+            error.notes.append("stock kernels were to replace some that did not pass the trial on this GPU")
+            error.notes.append("kernels='generated' runs those unproven")
             raise
 
 
 @compiling()
-def try_convolutions_at(plan: Plan, sizes: Sizes, settings: Settings) -> None:
-    """Find engines for one size of a plan for a range, which those that passed at its bounds do not all take."""
+def proven_at(plan: Plan, sizes: Sizes, settings: Settings, pipeline: Pipeline | None, budget: int | None) -> Plan:
+    """Find engines for one size of a plan for a range, which those that passed at its bounds do not all take.
+
+    Return the plan, or one with the stock forms of the convolutions for which there is none.
+    """
     keys = {node: key for node, key in keys_of(plan, sizes, settings).items() if isinstance(node.op, Cudnn)}
-    _try(_subjects(keys, sizes), settings, verdicts_on(gpu_at(settings.device.index)))
+    verdicts = verdicts_on(gpu_at(settings.device.index))
+    _try(_subjects(keys, sizes), settings, verdicts)
+    if failed := {node for node, key in keys.items() if verdicts[key].fault}:
+        return proven(
+            with_stock_forms(plan, failed, pipeline or Pipeline(target=plan.target), budget), settings, pipeline, budget
+        )
+    return plan
 
 
 @compiling()

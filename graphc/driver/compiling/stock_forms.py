@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Container, Sequence
 
-from graphc.ir import Emitter, Graph, Input, Node, Sizes, Value
+from graphc.ir import Emitter, Graph, Input, Node, Sizes, TensorType, Value
 from graphc.ops.fused import Fused
 from graphc.ops.shapes import Concat, split_axis
 from graphc.passes.pipelines import Pipeline
@@ -46,17 +46,25 @@ def _attention_in_parts(op: AttendingLast, operands: Sequence[Value]) -> Sequenc
     """Stock kernels store the scores, so a long attention takes only some of its samples or heads at a time."""
     (batch, queries, heads, _), (_, keys, key_heads, _) = operands[0].shape, operands[1].shape
     scores = batch * heads * queries * keys
-    if not isinstance(scores, int) or scores <= MOST_SCORES or batch == key_heads == 1:
+    if not isinstance(scores, int) or scores <= MOST_SCORES or batch == heads == 1:
         return operands[0].emitter.emit_all(op, *operands)
-    count, own_axis, axis_of_rest = (int(batch), 0, 0) if batch != 1 else (int(key_heads), 2, 1)
+    count, own_axis, axis_of_rest = (
+        (int(batch), 0, 0) if batch != 1 else (int(key_heads if key_heads != 1 else heads), 2, 1)
+    )
 
     def halves(x: Value, axis: int) -> Sequence[Value]:
-        unit = int(x.shape[axis]) // count  # none, for a mask that all of them share
+        unit = int(x.shape[axis]) // count  # none, for what all of them share
         return split_axis(x, axis, [count // 2 * unit, (count - count // 2) * unit]) if unit else (x, x)
+
+    def joined(first: Value, second: Value, whole: TensorType) -> Value:
+        """The gradients of a head of keys that several heads of queries share are added up."""
+        if whole.shape[own_axis] != 1:
+            return Concat(own_axis)(first, second)
+        return (first.astype(whole.dtype.accumulator) + second.astype(whole.dtype.accumulator)).astype(whole.dtype)
 
     split = (halves(x, own_axis if index < op.swapped else axis_of_rest) for index, x in enumerate(operands))
     parts = (_attention_in_parts(op, half) for half in zip(*split, strict=True))
-    return [Concat(own_axis)(*results) for results in zip(*parts, strict=True)]
+    return list(map(joined, *parts, op.infer_all(*(x.type for x in operands))))
 
 
 def with_stock_forms(plan: Plan, nodes: Container[Node], pipeline: Pipeline, budget: int | None) -> Plan:

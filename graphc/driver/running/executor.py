@@ -18,13 +18,13 @@ import numpy as np
 from graphc.driver.compiling.capacity import check_available
 from graphc.driver.compiling.compiler import Compiler, check_budget
 from graphc.driver.compiling.plans import Plans, StagedSelection
-from graphc.driver.compiling.proving import proven, try_convolutions_at
+from graphc.driver.compiling.proving import proven, proven_at
 from graphc.driver.compiling.selection import Selection
 from graphc.driver.compiling.stages import operand_names
 from graphc.driver.feeds import check_types, check_values, sizes_of
 from graphc.driver.running.communicator import Communicator, Feeds
 from graphc.errors import GraphcError, require
-from graphc.ir import Array, ForeignType, Graph, Input, Lazy, Node
+from graphc.ir import Array, ForeignType, Graph, Input, Lazy, Node, Sizes
 from graphc.ir.keys import PRINT
 from graphc.ops.checks import WriteGate
 from graphc.plan import Plan, Report
@@ -120,11 +120,11 @@ class Executor:
                     self._last = types, self._select(plans, adapt(feeds), rows)
             selection = self._last[1]
             if isinstance(selection, StagedSelection):
-                return self._run_early_stages(selection, feeds)
+                return self._run_early_stages(plans, selection, feeds)
             is_new = selection.plan not in self.machine.loaded
-            call = self._loaded_call(selection, feeds)
+            call = self._loaded_call(plans, selection, feeds)
         if communicator.on_any_rank(is_new):
-            communicator.check_messages(selection.plan)
+            communicator.check_messages(call.selection.plan)
         return call
 
     def _select(self, plans: Plans, feeds: Feeds, rows: tuple[int, ...]) -> Selection | StagedSelection:
@@ -136,21 +136,32 @@ class Executor:
             return dataclasses.replace(selection, plan=self._runnable(self.machine, plans, selection.plan))
         return selection
 
-    def _runnable(self, machine: Machine, plans: Plans | None, plan: Plan) -> Plan:
-        """Return the plan, with stock kernels for any that fail the trial. Refuse one that cannot run here."""
-        if (known := self._replaced.get(plan, plan)) in machine.loaded:
-            return known
+    def _runnable(self, machine: Machine, plans: Plans, plan: Plan, sizes: Sizes | None = None) -> Plan:
+        """Return the plan, with stock kernels for any that fail the trial. Refuse one that cannot run here.
+
+        With `sizes`, a plan for a range is tried again at those.
+        """
+        plan = self._successor(plan)
+        if plan in machine.loaded and not sizes:
+            return plan
         compiler = plans if isinstance(plans, Compiler) else None
-        _check_plan(machine, compiler, known)
         pipeline, budget = (compiler.options.pipeline(), compiler.options.budget_bytes) if compiler else (None, None)
-        runnable = proven(known, self.settings, pipeline, budget)
-        if runnable is not known:
+        for_advice = None if plans.stages() else compiler
+        with released():  # the trial may take minutes
+            _check_plan(machine, for_advice, plan)
+            given = self.settings, pipeline, budget
+            runnable = proven_at(plan, sizes, *given) if sizes else proven(plan, *given)
+        if runnable is not plan:
             check_budget(runnable, budget, {})
-            _check_plan(machine, compiler, runnable)
-            self._replaced[plan] = runnable
+            _check_plan(machine, for_advice, runnable)
+            machine.unload(plan)
+            self._replaced[plan], self._last = runnable, None
         return runnable
 
-    def _loaded_call(self, selection: Selection, feeds: Feeds) -> Call:
+    def _successor(self, plan: Plan) -> Plan:
+        return self._successor(self._replaced[plan]) if plan in self._replaced else plan
+
+    def _loaded_call(self, plans: Plans, selection: Selection, feeds: Feeds) -> Call:
         arrays = self._checked_values(selection.inputs, selection.defaults, feeds)
         for name, box in selection.boxes.items():  # this rank's part of each input
             if name in arrays and arrays[name].ndim:
@@ -158,11 +169,12 @@ class Executor:
         try:
             loaded = self.machine.load(selection.plan, selection.sizes)
         except UntriedSizeError:
-            try_convolutions_at(selection.plan, selection.sizes, self.settings)
+            plan = self._runnable(self.machine, plans, selection.plan, selection.sizes)
+            selection = dataclasses.replace(selection, plan=plan)
             loaded = self.machine.load(selection.plan, selection.sizes)
         loaded.checks.check_feeds(arrays, self.machine.variables)
         for replaced in selection.replaces:  # only now, so that the new plan could take over their sessions
-            self.machine.unload(self._replaced.get(replaced, replaced))
+            self.machine.unload(self._successor(replaced))
         return Call(selection, arrays)
 
     def _checked_values(self, inputs: Mapping[str, Input], defaults: Mapping[str, Lazy], feeds: Feeds) -> Feeds:
@@ -178,14 +190,14 @@ class Executor:
                 arrays[name] = self._defaults[name]
         return arrays
 
-    def _run_early_stages(self, selection: StagedSelection, feeds: Feeds) -> Call:
+    def _run_early_stages(self, plans: Plans, selection: StagedSelection, feeds: Feeds) -> Call:
         """They write no variable. The call that is left is that of the last stage."""
         stages, sizes = selection.stages, dict(selection.sizes)
         values = self._checked_values(selection.inputs, stages.graph.weights, feeds)
         for index, stage in enumerate(stages.stages):
             chosen = stage.select(sizes, [name for name in stages.graph.finders if sizes.get(name) == 1])
-            chosen = dataclasses.replace(chosen, plan=self._runnable(self.machine, None, chosen.plan))
-            call = self._loaded_call(chosen, values)
+            chosen = dataclasses.replace(chosen, plan=self._runnable(self.machine, plans, chosen.plan))
+            call = self._loaded_call(plans, chosen, values)
             if not stage.island:
                 break
             values |= self.run(call)

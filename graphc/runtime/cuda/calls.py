@@ -115,7 +115,8 @@ class GpuCallTable(CallTable):
         spans = list(zip(self._tensor_addresses(node), sizes, strict=True))
         reads, writes = spans[: len(node.inputs)], spans[len(node.inputs) :]
         if isinstance(node.op, LibraryOp):
-            writes += [reads.pop(), THE_LIBRARIES]  # its last operand is its workspace
+            workspace, _ = reads.pop()  # of which an engine may use all that the plan has at its bounds
+            writes += [(workspace, self.plan.graph.nbytes(node.inputs[-1])), THE_LIBRARIES]
         if self.plan.generated[node].shared_floats != 0:
             writes.append((self.scratch.address, self.scratch.size))
         return Work(self.calls[node], reads, writes)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
@@ -73,7 +74,10 @@ class Transfers:
             return at, min(PIECE_BYTES, len(to) - at)
 
         starts = range(0, len(to), PIECE_BYTES)
-        return self._copiers.map(copy_piece, starts) if len(starts) > 1 else map(copy_piece, starts)
+        if len(starts) > 1:
+            with contextlib.suppress(RuntimeError):  # once the main thread has ended, Python's pools take no work
+                return self._copiers.map(copy_piece, starts)
+        return map(copy_piece, starts)
 
 
 def _bytes_of(array: Array) -> Array:
