@@ -29,9 +29,9 @@ def graph_to_plan_again(stored: StoredTuned) -> tuple[Graph, int] | None:
     """
     if stored.document.get("block"):
         return _without_blocked_kernels(stored), _arena_bytes(stored)
-    if not re.search(r"(?m)^  %\d+ = cudnn_attention", stored.document["graph"]):
-        return None
     with stored.blamed():
+        if not re.search(r"(?m)^  %\d+ = cudnn_attention", stored.document["graph"]):
+            return None
         graph = with_own_attention(stored.document["graph"], stored.weights)
     return graph, _arena_bytes(stored)
 

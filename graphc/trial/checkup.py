@@ -11,7 +11,6 @@ from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple
 
-import graphc
 from graphc.driver.api import compile, compiler_for
 from graphc.driver.compiling.options import Precision
 from graphc.driver.compiling.proving import try_again
@@ -49,7 +48,9 @@ class Line(NamedTuple):
 
 def machine_lines(device: Device) -> Iterator[Line]:
     """Describe the system, the CPU, the compiler, the packages, and this GPU or why it cannot be used."""
-    yield Line("graphc", f"{graphc.__version__}, on Python {platform.python_version()} and {platform.platform()}")
+    yield Line(
+        "graphc", f"{metadata.version('graphc')}, on Python {platform.python_version()} and {platform.platform()}"
+    )
     memory = available_bytes()
     yield Line("CPU", f"{_cpu_name()}, {usable_cores()} cores" + (f", {format_bytes(memory)} free" if memory else ""))
     yield Line("instructions", " ".join(cpu_features()))

@@ -112,7 +112,7 @@ def cuda_problems(model):
 
 
 def lowered(model, target, train=None):
-    proto, weights = to_onnx(compiler_for(model, target, train=train).plan().graph)
+    proto, weights = to_onnx(compiler_for(model, target, train=train, kernels="stock").plan().graph)
     declared = {value.name for value in proto.graph.input}
     for name, data in weights.items():
         if name not in declared:

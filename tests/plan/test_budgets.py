@@ -61,14 +61,27 @@ def check(actual, expected, device):
         np.testing.assert_allclose(actual[name], expected[name], rtol=1e-3, atol=1e-4)
 
 
-@pytest.mark.parametrize("target", ["cpu", "cuda"])
-def test_a_lower_budget_never_gives_a_higher_peak(target):
-    compiler = compiler_for(gc.load(deep, {"N": 16}), target, train=TRAIN)
+def test_a_budget_with_no_room_for_the_workspaces_of_cuda_takes_stock_kernels():
+    model = gc.load(deep, {"N": 16})
+    assert compiler_for(model, "cuda", train=TRAIN, budget="64MiB").plan().generated
+    with pytest.warns(UserWarning, match="no room for the workspaces"):
+        plan = compiler_for(model, "cuda", train=TRAIN, budget="8MiB").plan()
+    assert not plan.generated and Report.of(plan).total_bytes <= 8 << 20
+    with pytest.raises(gc.GraphcError, match="over the budget"):
+        compiler_for(model, "cuda", train=TRAIN, budget="8KiB").plan()
+
+
+@pytest.mark.parametrize(
+    ("target", "kernels", "batch", "levels"),
+    [("cpu", "auto", 16, 3), ("cuda", "stock", 16, 3), ("cuda", "auto", 4096, 2)],
+)
+def test_a_lower_budget_never_gives_a_higher_peak(target, kernels, batch, levels):
+    compiler = compiler_for(gc.load(deep, {"N": batch}), target, train=TRAIN, kernels=kernels)
     most = Report.of(compiler.plan()).total_bytes
     totals = [
-        Report.of(compiler.make_plan({"N": 16}, int(most * share))).total_bytes for share in np.linspace(1, 0.3, 8)
+        Report.of(compiler.make_plan({"N": batch}, int(most * share))).total_bytes for share in np.linspace(1, 0.3, 8)
     ]
-    assert totals == sorted(totals, reverse=True) and len(set(totals)) >= 3
+    assert totals == sorted(totals, reverse=True) and len(set(totals)) >= levels
 
 
 def test_statistics_move_once_when_batch_norm_is_recomputed():

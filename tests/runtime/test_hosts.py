@@ -113,12 +113,16 @@ def test_a_rank_opens_only_its_own_gpu(gpus, local_rank, expected, asked, monkey
     assert opened == [expected]
 
 
-def test_the_largest_batch_on_cuda_has_no_tensor_past_int32():
+@pytest.mark.parametrize("kernels", ["auto", "stock"])
+def test_the_largest_batch_on_cuda_has_no_tensor_past_int32(kernels):
     model = gc.load(EXAMPLES / "fashion.dsl")
-    batch = gc.max_batch(model, "80GiB", target="cuda")
-    compiler = compiler_for(model, "cuda")
-    assert 2**31 * 0.999 < max(node.type.size for node in compiler.plan({"N": batch}).kernels) < 2**31
-    with pytest.raises(gc.GraphcError, match=r"conv at .* a CUDA kernel takes fewer than 2\^31 elements"):
+    batch = gc.max_batch(model, "80GiB", target="cuda", kernels=kernels)
+    compiler = compiler_for(model, "cuda", kernels=kernels)
+    tensors = [node.type for node in compiler.plan({"N": batch}).kernels if node.op.name != "workspace"]
+    assert 2**31 * 0.999 < max(type.size for type in tensors) < 2**31
+    with pytest.raises(
+        gc.GraphcError, match=r"(conv|cudnn_forward) at .* a CUDA kernel takes fewer than 2\^31 elements"
+    ):
         compiler.plan({"N": batch + 1})
 
 
@@ -147,7 +151,7 @@ def test_a_broadcast_on_cuda_has_at_most_8_axes(function, device):
     assert_close(program.run({"x": x, "y": y})["output"], expected)
 
 
-def test_a_broadcast_that_needs_9_axes_is_refused_on_cuda():
+def test_a_broadcast_that_needs_9_axes_is_refused_by_stock_cuda_kernels():
     model = gc.load(lambda b: b.input("x", gc.f32[(2, 1) * 4 + (2,)]) + b.input("y", gc.f32[(1, 2) * 4 + (1,)]))
     with pytest.raises(gc.GraphcError, match="CUDA takes at most 8 axes"):
-        compiler_for(model, "cuda").plan()
+        compiler_for(model, "cuda", kernels="stock").plan()

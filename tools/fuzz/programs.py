@@ -62,9 +62,10 @@ def fuzz_programs():
         oracle = Oracle(model, train, model.dims)
         gc.export(model, "net.onnx", train)
         agreements = [oracle.check(stock_runner("net.onnx")(oracle.feeds), "portable")]
-        for target in "cpu", "cuda":
+        for target, kernels in ("cpu", "auto"), ("cuda", "stock"):
             with mock.patch.object(rematerialize, "SMALL", rng.choice([TINY, SMALL])):
-                plan = compiler_for(model, target, train=train).make_plan(model.dims, rng.choice([None, None, None, 0]))
+                compiler = compiler_for(model, target, train=train, kernels=kernels)
+                plan = compiler.make_plan(model.dims, rng.choice([None, None, None, 0]))
             agreements.append(oracle.check(_run_plan(plan, oracle.feeds), target))
         return _outcome(agreements)
 

@@ -34,6 +34,8 @@ from graphc.passes.pipelines import Pipeline
 from graphc.passes.rewrite import PassLog
 from graphc.plan import Plan, Report
 from graphc.runtime.host import available_bytes, compiling
+from graphc.targets.cuda.library_ops import Workspace
+from graphc.targets.cuda.target import STOCK_CUDA
 from graphc.targets.portable import PORTABLE
 from graphc.units import format_bytes, parse_bytes
 
@@ -156,8 +158,21 @@ class Compiler:
         if plan := self._plans.exact(key):
             return plan
         plan = self.make_plan(sizes, self.options.budget_bytes, None if self._plans.has_exact else self._pipeline, rows)
+        plan = self._stock_plan_instead_of(plan, sizes) or plan
         check_budget(plan, self.options.memory_budget, sizes)
         return self._plans.keep(key, plan, self._own_bytes)
+
+    def _stock_plan_instead_of(self, plan: Plan, sizes: Sizes) -> Plan | None:
+        """Return a plan of stock CUDA kernels, if it meets a budget that has no room for the libraries' workspaces."""
+        budget = self.options.budget_bytes
+        if budget is None or Report.of(plan).total_bytes <= budget or not plan.graph.has(Workspace):
+            return None
+        stock = self.make_plan(sizes, budget, dataclasses.replace(self.options, target=STOCK_CUDA).pipeline())
+        if Report.of(stock).total_bytes > budget:
+            return None
+        reason = f"the budget of {format_bytes(budget)} has no room for the workspaces of cuDNN and cuBLAS"
+        warnings.warn(f"{reason}; stock kernels take longer, and their workspaces lie outside the plan", stacklevel=1)
+        return stock
 
     @compiling()
     def make_plan(

@@ -127,6 +127,9 @@ class RankCompiler(Compiler):
     def stages(self, sizes: Sizes | None = None) -> None:
         """Ranks share only a graph that one plan holds."""
 
+    def _stock_plan_instead_of(self, plan: Plan, sizes: Sizes) -> None:
+        """No rank changes its kernels alone, since the splits of the work depend on them."""
+
     def select(self, sizes: Sizes, rows: tuple[int, ...] = ()) -> Selection:
         """How the work is split depends on the sizes, so each has a plan of its own."""
         plan = self.plan(sizes, rows)
