@@ -15,12 +15,14 @@ import platformdirs
 
 from graphc.errors import GraphcError
 from graphc.files import replacing
+from graphc.ir import ceil_div
 from graphc.units import parse_bytes
 
 VARIABLE, USUAL_LIMIT = "GRAPHC_CACHE", "1GiB"
 KINDS = ("programs", "kernels", "cubins", "verdicts")  # a folder each
 SHARE_KEPT = 0.8  # of the limit, once it is passed; so the next entries fit without more removals
 CHECKSUM_BYTES = 32
+TALLY_UNIT = 1024
 
 
 class Entry(NamedTuple):
@@ -74,7 +76,7 @@ def write(kind: str, key: str, contents: bytes) -> None:
     if folder := folder_for(kind):
         with contextlib.suppress(GraphcError), replacing(folder / key) as temporary:
             temporary.write_bytes(_checksum(key, contents) + contents)
-        trim()
+        count_new(CHECKSUM_BYTES + len(contents))
 
 
 def _checksum(key: str, contents: bytes) -> bytes:
@@ -97,15 +99,31 @@ def entries(kind: str) -> list[Entry]:
     return found
 
 
-def trim() -> None:
-    """Past the limit, remove what was used longest ago."""
+def count_new(size: int) -> None:
+    """Count bytes that were added to the cache, and trim it if it may have passed its limit.
+
+    Listing a full cache takes longer than compiling a kernel. So a tally, a file that any number of processes can
+    append to, has a byte for each KiB of the cache.
+    """
+    if not (folder := folder_for("tally")):
+        _trim()
+        return
+    with contextlib.suppress(OSError), (folder / "kib").open("ab") as tally:
+        is_new = not tally.tell()
+        tally.write(bytes(ceil_div(size, TALLY_UNIT)))
+        if is_new or tally.tell() * TALLY_UNIT > limit_bytes():
+            tally.truncate(ceil_div(_trim(), TALLY_UNIT))
+
+
+def _trim() -> int:
+    """Remove what was used longest ago if the cache is past its limit, and return the bytes that are left."""
     all_entries = sorted(entry for kind in KINDS for entry in entries(kind))
     total = sum(entry.size for entry in all_entries)
-    if total <= limit_bytes():
-        return
-    for entry in all_entries:
-        if total > SHARE_KEPT * limit_bytes() and remove(entry):
-            total -= entry.size
+    if total > limit_bytes():
+        for entry in all_entries:
+            if total > SHARE_KEPT * limit_bytes() and remove(entry):
+                total -= entry.size
+    return total
 
 
 def remove(entry: Entry) -> bool:

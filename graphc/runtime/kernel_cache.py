@@ -55,9 +55,10 @@ def keep(folder: Path, library: Path, keys: Iterable[str]) -> Path | None:
         contents = library.read_bytes()
         kept = folder / _name_of(contents)
         with replacing(kept) as temporary:
-            temporary.write_bytes(contents)
+            size = temporary.write_bytes(contents)
         for key in keys:  # a reader checks what it finds here, so half a name does no harm
-            (folder / key).write_text(kept.name)
+            size += (folder / key).write_text(kept.name)
+        cache.count_new(size)
         return kept
     return None
 

@@ -18,7 +18,7 @@ from graphc.errors import GraphcError
 from graphc.ir import ceil_div
 from graphc.runtime import kernel_cache
 from graphc.runtime.c_compiler import CCompiler, MissingCompilerError
-from graphc.runtime.cache import folder_for, limit_bytes, trim
+from graphc.runtime.cache import folder_for, limit_bytes
 from graphc.runtime.host import usable_cores
 from graphc.targets.cpu.template import template_text
 from graphc.targets.fusion.rendering import read_template
@@ -75,8 +75,6 @@ class Libraries:
             with ThreadPoolExecutor(max(1, count)) as pool:
                 for job, library in zip(jobs, pool.map(self._build, jobs), strict=True):
                     found |= dict.fromkeys(job, library)
-        if folder_for("kernels"):
-            trim()
         return found
 
     def _key(self, source: str) -> str:

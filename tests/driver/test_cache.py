@@ -105,6 +105,16 @@ def test_a_damaged_entry_is_rebuilt(lowerings, damage):
     assert len(lowerings) == 8
 
 
+def test_the_cache_is_listed_only_when_it_may_be_full(lowerings, monkeypatch):
+    monkeypatch.setenv("GRAPHC_CACHE", "100KiB")
+    listed, list_entries = [], cache.entries
+    monkeypatch.setattr(cache, "entries", lambda kind: listed.append(kind) or list_entries(kind))
+    for key in range(100):
+        cache.write("programs", str(key), bytes(2000))
+        assert sum(path.stat().st_size for path in entries()) <= 100 << 10
+    assert 2 <= listed.count("programs") <= 8
+
+
 def test_the_limit_removes_what_was_used_longest_ago(lowerings, monkeypatch):
     monkeypatch.setenv("GRAPHC_CACHE", "4500")
     for age, key in enumerate("abcd"):
