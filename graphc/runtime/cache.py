@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import math
 import os
 from pathlib import Path
 from typing import NamedTuple
@@ -15,7 +16,6 @@ import platformdirs
 
 from graphc.errors import GraphcError
 from graphc.files import replacing
-from graphc.ir import ceil_div
 from graphc.units import parse_bytes
 
 VARIABLE, USUAL_LIMIT = "GRAPHC_CACHE", "1GiB"
@@ -110,9 +110,9 @@ def count_new(size: int) -> None:
         return
     with contextlib.suppress(OSError), (folder / "kib").open("ab") as tally:
         is_new = not tally.tell()
-        tally.write(bytes(ceil_div(size, TALLY_UNIT)))
+        tally.write(bytes(math.ceil(size / TALLY_UNIT)))
         if is_new or tally.tell() * TALLY_UNIT > limit_bytes():
-            tally.truncate(ceil_div(_trim(), TALLY_UNIT))
+            tally.truncate(math.ceil(_trim() / TALLY_UNIT))
 
 
 def _trim() -> int:
