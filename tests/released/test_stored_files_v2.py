@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import graphc as gc
-from tests.helpers import assert_close, assert_same, cli, run_stock
+from tests.helpers import assert_close, assert_same, cli, leave_out_the_trial, run_stock
 from tests.released import cases, cases_v2
 from tests.released.cases import V1
 from tests.released.cases_v2 import V2
@@ -46,7 +46,7 @@ def test_files_with_a_cache_16_bits_or_a_late_check(ending):
 def test_files_with_cudnns_attention(name, generates, request, monkeypatch):
     if generates:
         request.getfixturevalue("host_gpu")
-        monkeypatch.setattr("graphc.driver.compiling.proving.needs_proof", lambda plan, settings: False)
+        leave_out_the_trial(monkeypatch)
     program, recorded = opened(f"{name}.onnx"), results("cudnn-attention")
     assert ("flash_attention" in program._executor.plans.plan().format()) == generates
     feeds = {key: recorded[key] for key in program.inputs if key in recorded}
