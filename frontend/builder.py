@@ -16,7 +16,6 @@ from typing import Any, Self
 import numpy as np
 
 from graphc import limits
-from graphc.errors import GraphcError, Location, require
 from graphc.frontend.init import Init, first_value
 from graphc.ir import (
     Depend,
@@ -39,6 +38,7 @@ from graphc.ir.dims import as_dim, as_multiple, bind_dim, dim_names, for_user, m
 from graphc.ir.keys import CHECK, RANDOM, RESERVED, matches
 from graphc.ir.types import size_sources
 from graphc.ops.shapes import Broadcast, Reshape
+from graphc.support.errors import GraphcError, Location, require
 
 MASK = "mask of "  # what the draws of a dropout are counted under
 

@@ -10,11 +10,11 @@ from typing import Any, Literal
 
 import numpy as np
 
-from graphc.errors import GraphcError, require
 from graphc.frontend.library.registry import function
 from graphc.ir import Array, Lazy, TensorType, static
 from graphc.ir.lazy import row_spans
 from graphc.ir.types import Ints, convert
+from graphc.support.errors import GraphcError, require
 
 __all__ = [
     "Initializer", "constant", "kaiming_normal", "kaiming_uniform", "normal", "ones", "uniform", "xavier_normal",

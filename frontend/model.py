@@ -11,8 +11,6 @@ from typing import Any, NoReturn, Self
 
 import numpy as np
 
-from graphc.commands import LoadArguments
-from graphc.errors import GraphcError, UnknownSizeError, listing, require, unknown
 from graphc.frontend.builder import Builder, NotOneModelError, builder_of, frame_location, is_user_frame, named_outputs
 from graphc.frontend.library.losses import LABEL
 from graphc.frontend.library.registry import tracing
@@ -27,6 +25,8 @@ from graphc.ir.guards import smallest_sizes
 from graphc.ir.keys import PRINT, RESERVED
 from graphc.ir.types import size_sources
 from graphc.ops.update_slice import UpdateSlice
+from graphc.support.commands import LoadArguments
+from graphc.support.errors import GraphcError, UnknownSizeError, listing, require, unknown
 
 ModelFunction = Callable[[Builder], Any]
 Outputs = dict[str, Value]

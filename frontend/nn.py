@@ -2,8 +2,8 @@
 
 import typing
 
-from graphc import discovery, errors
 from graphc.frontend.library import registry
+from graphc.support import discovery, errors
 
 discovery.import_all("graphc.frontend.library")
 

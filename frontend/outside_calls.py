@@ -15,7 +15,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from graphc.errors import Location
 from graphc.frontend.builder import frame_location
 from graphc.frontend.python_state import (
     NUMPYS_GENERATOR,
@@ -25,6 +24,7 @@ from graphc.frontend.python_state import (
     rewind,
     summary,
 )
+from graphc.support.errors import Location
 
 # Their own draws and timings never reach a model's result.
 _BYSTANDERS = {*sys.stdlib_module_names, "graphc", "torch", "sympy", "mpmath", "numpy"}

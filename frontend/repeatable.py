@@ -12,7 +12,6 @@ from typing import Any
 
 import numpy as np
 
-from graphc.errors import Location
 from graphc.frontend.builder import Builder, NotOneModelError
 from graphc.frontend.library.registry import tracing
 from graphc.frontend.outside_calls import DRAWS, Generators, OutsideCall, intercepting
@@ -20,6 +19,7 @@ from graphc.frontend.python_state import GENERATORS, LARGE_BYTES, PythonState, i
 from graphc.frontend.snapshot import TRACING_LOCK, Snapshot, refuse_changes
 from graphc.ir import Value
 from graphc.ir.printer import format_graph
+from graphc.support.errors import Location
 
 ADVICE = "compute such a value once, outside of the function, or draw it in the model: with gc.init or gc.nn"
 Values = Mapping[str, Value]

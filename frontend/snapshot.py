@@ -14,9 +14,9 @@ from typing import Any
 
 import numpy as np
 
-from graphc.errors import listing
 from graphc.frontend.builder import NotOneModelError
 from graphc.frontend.python_state import GENERATORS, holders_of, is_a, is_atom, is_global_generator, is_users, names_in
+from graphc.support.errors import listing
 
 # Tracing a user's Python replaces functions of the whole process, so one thread does it at a time.
 TRACING_LOCK = threading.RLock()

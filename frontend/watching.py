@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 
-from graphc.errors import require, unknown
 from graphc.ir import Assign, Graph, Node, Result, ancestors
 from graphc.ir.graph import make_node
 from graphc.ir.keys import PRINT
 from graphc.ops.gradient_marks import Watch
+from graphc.support.errors import require, unknown
 
 
 def scopes_of(node: Node) -> list[str]:

@@ -13,11 +13,11 @@ import ml_dtypes
 import numpy as np
 import safetensors
 
-from graphc.arrays import as_array
-from graphc.errors import GraphcError, require
-from graphc.files import PathLike, kind_of, reading
+from graphc.backend.array_files import as_array
 from graphc.ir import DType, Lazy, TensorType, f32
 from graphc.ir.private_file import PrivateFile
+from graphc.support.errors import GraphcError, require
+from graphc.support.files import PathLike, kind_of, reading
 
 Weights = PathLike | Mapping[str, Any]
 SMALL_FLOATS = {

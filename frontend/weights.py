@@ -8,10 +8,10 @@ import warnings
 from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
-from graphc.errors import GraphcError, did_you_mean, listing, require
 from graphc.ir import Array, Lazy, TensorType
 from graphc.ir.keys import AVERAGE, HAS_AVERAGES, RESERVED
 from graphc.ir.types import convert
+from graphc.support.errors import GraphcError, did_you_mean, listing, require
 
 ZERO = "#zero"  # ends the key of a bias that an exporter removed, and that the importer put back
 _WRAPPERS = re.compile(r"((module|_orig_mod)\.)+")  # what PyTorch's data parallelism and torch.compile put before keys

@@ -4,14 +4,13 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from graphc.arrays import read_array
+    from graphc.backend.array_files import read_array
     from graphc.driver.api import compile, export, max_batch, open
     from graphc.driver.compiling.train import Train
     from graphc.driver.loading import load
     from graphc.driver.program import Program
     from graphc.driver.ranks.modes import Auto, DataParallel, SemiAuto
     from graphc.driver.step import Step
-    from graphc.errors import GraphcError
     from graphc.frontend import init, nn
     from graphc.frontend.builder import Builder, depend
     from graphc.frontend.library.losses import L1, MSE, BinaryCrossEntropy, CrossEntropy, Huber
@@ -20,6 +19,7 @@ if TYPE_CHECKING:
     from graphc.passes.train.lora import LoRA
     from graphc.passes.train.optimizers import SGD, Adam, AdamW
     from graphc.plan import Report
+    from graphc.support.errors import GraphcError
     from graphc.torch import from_torch
     from graphc.training.callbacks import Callback, EarlyStopping, KeepBest, StepLog, TensorBoard
     from graphc.training.images import ImageFolder

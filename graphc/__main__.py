@@ -40,8 +40,8 @@ def main() -> None:
     if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
         signal.signal(signal.SIGTERM, _terminate)
     try:
-        from graphc import progress
         from graphc.cli import main as cli
+        from graphc.support import progress
 
         progress.writes_logs = True
         cli.main()

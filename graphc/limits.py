@@ -3,7 +3,7 @@
 docs/limits.md states them. They lie far above what real models need.
 """
 
-from graphc.errors import LimitError
+from graphc.support.errors import LimitError
 
 SOURCE_BYTES = 4 << 20
 IR_BYTES = 256 << 20

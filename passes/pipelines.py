@@ -8,10 +8,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, cast
 
-from graphc import progress
 from graphc.backend.opsets import OPSET
-from graphc.discovery import import_all
-from graphc.errors import GraphcError, require, unknown
 from graphc.ir import DType, Graph, f16, f32
 from graphc.ir.keys import PRINT, matches
 from graphc.ir.target import Target
@@ -27,6 +24,9 @@ from graphc.passes.train.optimizers import Optimizers
 from graphc.passes.train.sharded_state import StateShard
 from graphc.plan import Plan
 from graphc.plan.verify import verify_plan
+from graphc.support import progress
+from graphc.support.discovery import import_all
+from graphc.support.errors import GraphcError, require, unknown
 from graphc.targets.portable import PORTABLE, portable_file
 
 import_all("graphc.passes")

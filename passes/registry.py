@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
-from graphc.discovery import enter_once
+from graphc.support.discovery import enter_once
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

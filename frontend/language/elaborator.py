@@ -16,7 +16,6 @@ from typing import Any
 from lark import Token
 
 from graphc import limits
-from graphc.errors import GraphcError, Location, did_you_mean, printable, require, unknown
 from graphc.frontend import nn
 from graphc.frontend.builder import Builder, depend
 from graphc.frontend.language import values
@@ -28,6 +27,7 @@ from graphc.frontend.library import registry
 from graphc.ir import DType, Sym, TensorType, Value
 from graphc.ir.dims import named
 from graphc.ir.keys import PRINT
+from graphc.support.errors import GraphcError, Location, did_you_mean, printable, require, unknown
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ from typing import Any
 
 from lark import Token
 
-from graphc.errors import GraphcError, Location
 from graphc.frontend.language.parser import SourceFile
+from graphc.support.errors import GraphcError, Location
 
 
 @dataclass(eq=False)

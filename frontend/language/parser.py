@@ -14,7 +14,7 @@ from lark import Lark, Token, UnexpectedCharacters, UnexpectedInput, UnexpectedT
 from lark.lark import PostLex
 
 from graphc import limits
-from graphc.errors import GraphcError, Location
+from graphc.support.errors import GraphcError, Location
 
 _WORDS = {"NAME": "a name", "NUMBER": "a number", "STRING": "a string", "SCOPE": "a name", "_NL": "the end of the line"}
 _WORDS |= {"$END": "the end of the file", "_PIPE": "'|>'"}

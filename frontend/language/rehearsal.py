@@ -9,13 +9,13 @@ from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from graphc.errors import GraphcError, LimitError, Location
 from graphc.frontend.builder import Builder
 from graphc.frontend.language.elaborator import Elaborator
 from graphc.frontend.language.modules import Definition
 from graphc.frontend.language.work import LEAST_SHARE, Counts
 from graphc.frontend.library.registry import tracing
 from graphc.ir import Value
+from graphc.support.errors import GraphcError, LimitError, Location
 
 
 class RehearsingElaborator(Elaborator):

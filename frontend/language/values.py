@@ -10,10 +10,10 @@ from collections.abc import Callable
 from typing import Any
 
 from graphc import limits
-from graphc.errors import GraphcError, require, unknown
 from graphc.frontend.library.transformers import update_slice
 from graphc.ir import Dim, DType, Sym, Value
 from graphc.ir.dims import decide_equal, dim_names, maximum, minimum
+from graphc.support.errors import GraphcError, require, unknown
 
 CONSTANTS: dict[str, Any] = {"true": True, "false": False, "none": None, "inf": math.inf, "pi": math.pi}
 CONSTANTS |= {"True": True, "False": False, "None": None, **DType.__members__}

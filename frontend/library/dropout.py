@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import hashlib
 
-from graphc.errors import require
 from graphc.frontend.builder import MASK, Builder, builder_of
 from graphc.frontend.library.registry import function
 from graphc.ir import Shape, Value, f32, i32, i64, product
 from graphc.ops.random import MOST_BITS, RandomBits
 from graphc.ops.shapes import Iota
+from graphc.support.errors import require
 
 MASK_BITS = 24  # a float32 holds them exactly, and generated kernels compare floats
 

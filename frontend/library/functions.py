@@ -8,7 +8,6 @@ from typing import Any, Literal
 import numpy as np
 
 from graphc import limits
-from graphc.errors import require
 from graphc.frontend.builder import builder_of
 from graphc.frontend.library.registry import current_emitter, function
 from graphc.ir import Constant, Dim, DType, Guard, Sym, Value, boolean, f32, i32, i64, product, static, u64
@@ -21,6 +20,7 @@ from graphc.ops.normalization import moments
 from graphc.ops.pooling import AvgPool
 from graphc.ops.reductions import ArgMax
 from graphc.ops.shapes import Concat, Iota, narrow, pad_axes, split_axis
+from graphc.support.errors import require
 
 Axes = int | Sequence[int] | None
 

@@ -9,8 +9,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from graphc.errors import GraphcError
 from graphc.ir import Value
+from graphc.support.errors import GraphcError
 
 MOST_USUAL_LAYERS = 4  # of one recurrent call
 

@@ -8,7 +8,6 @@ from typing import Literal
 
 import numpy as np
 
-from graphc.errors import require
 from graphc.frontend import init
 from graphc.frontend.builder import Builder, builder_of
 from graphc.frontend.init import Init
@@ -27,6 +26,7 @@ from graphc.ops.indexing import Gather
 from graphc.ops.matmul import Gemm
 from graphc.ops.normalization import BatchNorm, BatchNormTraining, LayerNorm, RmsNorm, batch_axes, moments
 from graphc.ops.windows import spans
+from graphc.support.errors import require
 
 
 def _channels(x: Value, layer: str) -> int:

@@ -10,9 +10,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from graphc.arrays import as_array
-from graphc.errors import GraphcError, require, unknown
-from graphc.files import reading
+from graphc.backend.array_files import as_array
 from graphc.frontend.builder import Builder, builder_of
 from graphc.frontend.library.functions import as_indices, squeeze
 from graphc.frontend.library.registry import function
@@ -29,6 +27,8 @@ from graphc.ops.indexing import Gather, GatherElements
 from graphc.ops.logarithms import stable_log
 from graphc.ops.matmul import Gemm, MatMul
 from graphc.ops.shapes import Reshape, Transpose
+from graphc.support.errors import GraphcError, require, unknown
+from graphc.support.files import reading
 
 Reduction = Literal["mean", "sum", "none"]
 LABEL = "label"

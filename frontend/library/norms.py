@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 
-from graphc.errors import require
 from graphc.frontend.library.functions import Axes, reduce_max, where
 from graphc.frontend.library.registry import function
 from graphc.ir import Value
 from graphc.ops.elementwise import Exp, Log, Sqrt
 from graphc.ops.gradient_marks import StopGradient
+from graphc.support.errors import require
 
 
 def _wide(x: Value, name: str) -> Value:

@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from typing import Literal
 
 from graphc import limits
-from graphc.errors import require
 from graphc.frontend import init
 from graphc.frontend.builder import builder_of
 from graphc.frontend.library.dropout import dropped
@@ -17,6 +16,7 @@ from graphc.ir import Dim, Value, i32, static
 from graphc.ops.cells import GRU, LSTM, RNN
 from graphc.ops.indexing import CheckIndices
 from graphc.ops.recurrent import Direction, Recurrent
+from graphc.support.errors import require
 
 FEWEST_NODES_A_LAYER = 20  # its four weights, their reordering, its state and its op
 GATE_ORDERS = {

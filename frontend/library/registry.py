@@ -12,12 +12,12 @@ from contextvars import ContextVar
 from typing import Any, TypeVar, cast
 
 import graphc.ops  # noqa: F401  (fills OPS)
-from graphc.discovery import enter_once
-from graphc.errors import GraphcError, unknown
 from graphc.frontend.library.habits import refuse_input_size
 from graphc.frontend.library.splitting import with_split
 from graphc.ir import OPS, Emitter
 from graphc.ir.attributes import annotations_of, coerce
+from graphc.support.discovery import enter_once
+from graphc.support.errors import GraphcError, unknown
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {}
 TRACING: ContextVar[Emitter] = ContextVar("the builder of the model that is being traced")

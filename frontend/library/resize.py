@@ -9,12 +9,12 @@ from typing import Any, Literal
 import numpy as np
 
 from graphc import limits
-from graphc.errors import require
 from graphc.frontend.library.functions import gather
 from graphc.frontend.library.registry import function
 from graphc.ir import Array, Dim, Shape, Sym, Value, product, static
 from graphc.ir.dims import at_most, divide
 from graphc.ops.resizing import Resize, ResizeAxis, cubic
+from graphc.support.errors import require
 
 SMALL_IMAGE = 128  # the height plus the width of a result
 

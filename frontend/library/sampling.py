@@ -7,7 +7,6 @@ import itertools
 import operator
 from typing import Literal
 
-from graphc.errors import require
 from graphc.frontend.builder import builder_of
 from graphc.frontend.library.functions import arange, rounded, where
 from graphc.frontend.library.registry import function
@@ -16,6 +15,7 @@ from graphc.ir.dims import maximum
 from graphc.ops.elementwise import Floor, Maximum, Minimum
 from graphc.ops.indexing import Gather
 from graphc.ops.resizing import Resize
+from graphc.support.errors import require
 
 Mode = Literal["nearest", "linear", "cubic"]
 Padding = Literal["zeros", "border", "reflection"]

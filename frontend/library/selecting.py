@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import Literal
 
-from graphc.errors import require
 from graphc.frontend.library.functions import arange, as_indices, where
 from graphc.frontend.library.registry import function
 from graphc.ir import Dim, DType, Value, f32, i64
 from graphc.ir.types import normalize_axis
 from graphc.ops.indexing_nd import GatherND, ScatterND
 from graphc.ops.ordering import CumSum, TopK
+from graphc.support.errors import require
 
 
 def _as_i64(indices: Value) -> Value:

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
-from graphc.errors import GraphcError, require
 from graphc.ir import Value, Variable
 from graphc.ir.attributes import coerce
 from graphc.ir.split_request import SplitRequest
+from graphc.support.errors import GraphcError, require
 
 if TYPE_CHECKING:
     from graphc.frontend.builder import Builder

@@ -6,7 +6,6 @@ import math
 
 import numpy as np
 
-from graphc.errors import require
 from graphc.frontend.builder import builder_of
 from graphc.frontend.library.dropout import random_numbers
 from graphc.frontend.library.functions import as_indices
@@ -18,6 +17,7 @@ from graphc.ops.elementwise import Cos, Sin
 from graphc.ops.rotary import Rotary
 from graphc.ops.shapes import Iota
 from graphc.ops.update_slice import UpdateSlice
+from graphc.support.errors import require
 
 
 @function()

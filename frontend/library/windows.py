@@ -6,7 +6,6 @@ import math
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from graphc.errors import require
 from graphc.frontend.library.registry import function
 from graphc.ir import Dim, Shape, Sym, Value, ceil_div
 from graphc.ir.dims import at_most, maximum, minimum
@@ -14,6 +13,7 @@ from graphc.ir.types import Ints
 from graphc.ops.pooling import AvgPool, MaxPool
 from graphc.ops.shapes import pad_axes
 from graphc.ops.windows import spans
+from graphc.support.errors import require
 
 PerAxis = int | Sequence[int]
 Padding = PerAxis | Literal["same", "same_lower", "valid"]

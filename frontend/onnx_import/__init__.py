@@ -1,5 +1,5 @@
 """ONNX import: a client of the builder, with one converter for each ONNX op."""
 
-from graphc.discovery import import_all
+from graphc.support.discovery import import_all
 
 import_all(__name__)

@@ -10,8 +10,6 @@ from typing import Any, Literal
 
 import onnx
 
-from graphc.errors import require
-from graphc.files import PathLike
 from graphc.frontend.builder import Builder
 from graphc.frontend.library.functions import gather
 from graphc.frontend.onnx_import.registry import Converters
@@ -21,6 +19,8 @@ from graphc.frontend.onnx_import.structure import opsets_for
 from graphc.frontend.onnx_import.ties import distinct_rows
 from graphc.ir import Array, Dim, Lazy, Node, Shape, Value, static
 from graphc.ir.emitter import INLINE_ELEMENTS
+from graphc.support.errors import require
+from graphc.support.files import PathLike
 
 Role = Literal["data", "weight", "statistic", "constant"]
 

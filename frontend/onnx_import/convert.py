@@ -11,7 +11,6 @@ from graphc.backend.fragments import domain_of, given_names, label_of, read_name
 from graphc.backend.onnx_files import tensor_data
 from graphc.backend.onnx_types import DTYPES
 from graphc.backend.opsets import OLDEST_OPSET
-from graphc.errors import GraphcError, NoNativeFormError, UnknownSizeError, require
 from graphc.frontend.builder import Builder
 from graphc.frontend.onnx_import.context import OnnxNode, Scope
 from graphc.frontend.onnx_import.exporters import has_made_up_name, module_of
@@ -21,6 +20,7 @@ from graphc.frontend.onnx_import.registry import CONVERTERS, Converter
 from graphc.frontend.onnx_import.structure import name_of, ordered_nodes
 from graphc.ir import ForeignType, Guard, Origin, Value, boolean, f32, i32, i64
 from graphc.ir.dims import as_multiple, dim_names
+from graphc.support.errors import GraphcError, NoNativeFormError, UnknownSizeError, require
 
 ON_SHAPES = ("Shape", "Size")
 ONLY_RENAMING = ("Identity", "Dropout", "CastLike", *ON_SHAPES)

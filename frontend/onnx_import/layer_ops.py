@@ -8,7 +8,6 @@ from typing import Any, Literal
 import numpy as np
 
 from graphc import limits
-from graphc.errors import NoNativeFormError, require
 from graphc.frontend.library import functions, layers, windows
 from graphc.frontend.library.dropout import keep_mask
 from graphc.frontend.onnx_import.context import OnnxNode
@@ -19,6 +18,7 @@ from graphc.ops.convolution import Conv
 from graphc.ops.elementwise import Sqrt
 from graphc.ops.normalization import BatchNorm, LayerNorm, moments
 from graphc.ops.pooling import MaxPool, MaxPoolIndices
+from graphc.support.errors import NoNativeFormError, require
 
 AutoPad = Literal["NOTSET", "SAME_UPPER", "SAME_LOWER", "VALID"]
 

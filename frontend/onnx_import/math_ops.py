@@ -9,7 +9,6 @@ from typing import Literal
 import numpy as np
 
 from graphc.backend.onnx_types import DTYPES
-from graphc.errors import GraphcError, NoNativeFormError, require
 from graphc.frontend.library import functions, norms
 from graphc.frontend.onnx_import.context import OnnxNode
 from graphc.frontend.onnx_import.exporters import is_activation
@@ -19,6 +18,7 @@ from graphc.ir.dims import dim_names
 from graphc.ir.types import normalize_axes, normalize_axis
 from graphc.ops import activations as act
 from graphc.ops import elementwise as ew
+from graphc.support.errors import GraphcError, NoNativeFormError, require
 
 _SAME: dict[str, type[Op]] = {
     cls.onnx: cls

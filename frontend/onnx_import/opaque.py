@@ -11,7 +11,6 @@ from onnx import numpy_helper
 from graphc.backend.fragments import domain_of, encoded, fragment_of, label_of, read_names, subgraphs
 from graphc.backend.inference import result_types
 from graphc.backend.onnx_types import DTYPES, from_onnx, ranked_value_info, value_info
-from graphc.errors import GraphcError, require
 from graphc.frontend.onnx_import.context import OnnxNode, Role, Scope
 from graphc.frontend.onnx_import.opaque_shapes import open_shape, without_unsure_sizes
 from graphc.frontend.onnx_import.sizes import known_value
@@ -20,6 +19,7 @@ from graphc.ir import Dim, ForeignType, Sym, TensorType, Value
 from graphc.ir.dims import dim_names, named
 from graphc.ir.emitter import INLINE_ELEMENTS
 from graphc.ops.opaque import QUANTIZED_OPS, Opaque
+from graphc.support.errors import GraphcError, require
 
 QUANTIZING = ("QuantizeLinear", "DequantizeLinear")
 RANDOM = re.compile("Random|Bernoulli|Multinomial|Dropout")

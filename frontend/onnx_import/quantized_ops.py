@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import numpy as np
 
-from graphc.errors import require
 from graphc.frontend.library.functions import rounded
 from graphc.frontend.onnx_import.context import OnnxNode
 from graphc.frontend.onnx_import.layer_ops import AutoPad, convolution_of
@@ -15,6 +14,7 @@ from graphc.frontend.onnx_import.registry import Converter
 from graphc.ir import ForeignType, Value, f32, f64, i32
 from graphc.ir.types import Ints
 from graphc.ops.activations import Clip
+from graphc.support.errors import require
 
 
 def _parameter(n: OnnxNode, index: int, axis_from_end: int = 1) -> Value:

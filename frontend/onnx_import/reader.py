@@ -21,8 +21,6 @@ from graphc.backend.onnx_files import IN_MEMORY, ModelFile, as_text, properties,
 from graphc.backend.onnx_types import DTYPES, from_onnx
 from graphc.backend.opsets import OPSET
 from graphc.backend.tuned import DIGEST_PROPERTY, PLAN_PROPERTY, is_tuned
-from graphc.errors import GraphcError, require, unknown
-from graphc.files import PathLike, check_format, reading
 from graphc.frontend.builder import Builder
 from graphc.frontend.library.registry import tracing
 from graphc.frontend.model import ModelFunction, Source
@@ -36,6 +34,8 @@ from graphc.frontend.onnx_import.structure import check_nesting, ordered_nodes, 
 from graphc.ir import Dim, ForeignType, Lazy, Shape, TensorType, Value
 from graphc.ir.dims import named
 from graphc.ir.keys import RESERVED
+from graphc.support.errors import GraphcError, require, unknown
+from graphc.support.files import PathLike, check_format, reading
 
 FOLDED = (
     "its exporter seems to have folded batch norms into the layers before them, so it will not train as the original "

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from graphc.errors import NoNativeFormError, require
 from graphc.frontend.onnx_import.context import OnnxNode
 from graphc.frontend.onnx_import.registry import converts
 from graphc.ir import Value
 from graphc.ops.cells import GRU, LSTM, RNN
 from graphc.ops.recurrent import Direction, Recurrent
+from graphc.support.errors import NoNativeFormError, require
 
 USUAL_ACTIVATIONS = {"LSTM": ("Sigmoid", "Tanh", "Tanh"), "GRU": ("Sigmoid", "Tanh"), "RNN": ("Tanh",)}
 

@@ -12,9 +12,9 @@ import onnx
 from onnx import helper
 
 from graphc.backend.onnx_files import as_text
-from graphc.discovery import enter_once
-from graphc.errors import GraphcError
 from graphc.ir.attributes import annotations_of, coerce
+from graphc.support.discovery import enter_once
+from graphc.support.errors import GraphcError
 
 CONVERTERS: dict[str, Converter] = {}
 

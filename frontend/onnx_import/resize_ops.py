@@ -8,13 +8,13 @@ from typing import Any, Literal, cast, get_args
 import numpy as np
 
 from graphc import limits
-from graphc.errors import require
 from graphc.frontend.library import functions, resize
 from graphc.frontend.onnx_import.context import OnnxNode
 from graphc.frontend.onnx_import.registry import converts
 from graphc.ir import Array, Dim, Sym, Value, static
 from graphc.ir.types import Ints, normalize_axis
 from graphc.ops.resizing import Resize, Rounding, Transform, nearest, source_places
+from graphc.support.errors import require
 
 Coordinates = Literal[
     "half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric", "tf_half_pixel_for_nn",

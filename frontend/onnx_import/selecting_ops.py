@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import Literal
 
-from graphc.errors import NoNativeFormError
 from graphc.frontend.library import functions, sampling, selecting
 from graphc.frontend.onnx_import.context import OnnxNode
 from graphc.frontend.onnx_import.registry import converts
 from graphc.ir import Value, i64
 from graphc.ir.types import normalize_axis
+from graphc.support.errors import NoNativeFormError
 
 
 @converts("GatherND")

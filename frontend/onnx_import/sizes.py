@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 
 from graphc import limits
-from graphc.errors import GraphcError, NoNativeFormError, UnknownSizeError
 from graphc.ir import (
     Array,
     Dim,
@@ -35,6 +34,7 @@ from graphc.ir.dims import at_most, decide_equal, dim_names, maximum, minimum
 from graphc.ops import elementwise as ew
 from graphc.ops.reductions import ReduceSum
 from graphc.ops.shapes import Size
+from graphc.support.errors import GraphcError, NoNativeFormError, UnknownSizeError
 
 FINEST = 256  # the denominator of a float that a size may meet: float32 then computes exactly
 

@@ -10,7 +10,7 @@ import onnx.inliner
 
 from graphc import limits
 from graphc.backend.fragments import all_nodes, domain_of, given_names, opsets_of, read_names, subgraphs
-from graphc.errors import GraphcError, listing, require
+from graphc.support.errors import GraphcError, listing, require
 
 OPSET_PROPERTY = "graphc.opset"  # on a node from a function that imports its domain at another version than the model
 

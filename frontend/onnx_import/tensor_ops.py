@@ -11,7 +11,6 @@ import onnx
 
 from graphc.backend.onnx_files import tensor_data
 from graphc.backend.onnx_types import DTYPES
-from graphc.errors import NoNativeFormError, require
 from graphc.frontend.library import functions
 from graphc.frontend.onnx_import.context import OnnxNode
 from graphc.frontend.onnx_import.registry import converts
@@ -20,6 +19,7 @@ from graphc.ir.dims import maximum, minimum
 from graphc.ir.types import Ints, broadcast_shapes, normalize_axis
 from graphc.ops.elementwise import Less, Where
 from graphc.ops.indexing import Gather, ScatterAdd
+from graphc.support.errors import NoNativeFormError, require
 
 HUGE = 2**31 - 1  # exporters write "to the end" as a number at least this large
 

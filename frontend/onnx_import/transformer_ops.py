@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from graphc.errors import NoNativeFormError, require
 from graphc.frontend.library import functions, transformers
 from graphc.frontend.onnx_import.context import OnnxNode
 from graphc.frontend.onnx_import.registry import converts
@@ -11,6 +10,7 @@ from graphc.ir.types import normalize_axis
 from graphc.ops.normalization import RmsNorm
 from graphc.ops.rotary import Rotary
 from graphc.ops.shapes import Concat
+from graphc.support.errors import NoNativeFormError, require
 
 
 def _with_heads(x: Value, heads: int) -> Value:

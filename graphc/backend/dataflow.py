@@ -12,7 +12,6 @@ import onnx
 from graphc.backend.onnx_types import ranked_value_info, value_info
 from graphc.backend.opsets import OPSET, OpsetError
 from graphc.backend.writer import Writer
-from graphc.errors import GraphcError
 from graphc.ir import (
     Assign,
     Constant,
@@ -36,6 +35,7 @@ from graphc.ir.target import Target
 from graphc.ir.types import size_sources
 from graphc.ops.elementwise import Mul
 from graphc.ops.opaque import Opaque
+from graphc.support.errors import GraphcError
 from graphc.targets.portable import PORTABLE
 
 STATE_PROPERTY = "graphc.state"  # lists the inputs that are variables, so that graphc can read them back as such

@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 import onnx
 from onnx import helper
 
-from graphc.errors import require
-from graphc.files import reading
 from graphc.ops.opaque import Opaque
+from graphc.support.errors import require
+from graphc.support.files import reading
 
 Opsets = Mapping[str, int]  # versions by domain; the standard one is ""
 

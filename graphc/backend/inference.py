@@ -14,7 +14,7 @@ from onnx import helper
 from graphc.backend.fragments import all_graphs, all_nodes, domain_of, model_of, opsets_of, subgraphs, with_opset
 from graphc.backend.onnx_types import parse_type
 from graphc.backend.opsets import NEWEST_RUNNABLE, OLDEST_OPSET, lowest_opset, schema_of
-from graphc.errors import GraphcError
+from graphc.support.errors import GraphcError
 
 FAILURES = (onnx.shape_inference.InferenceError, onnx.checker.ValidationError)
 

@@ -21,10 +21,10 @@ from graphc.backend.fragments import all_tensors
 from graphc.backend.onnx_types import DTYPES
 from graphc.backend.protobuf import GRAPH, INITIALIZER, RAW_DATA, Span, header, read_without_large_tensors
 from graphc.backend.writer import mark_external, tensor_header
-from graphc.errors import GraphcError, require
-from graphc.files import PathLike, kind_of, reading, replacing
 from graphc.ir import DType, Lazy, u8
 from graphc.ir.private_file import PrivateFile
+from graphc.support.errors import GraphcError, require
+from graphc.support.files import PathLike, kind_of, reading, replacing
 
 INLINE_LIMIT = 2**31 - 2**26  # protobuf stops at 2 GiB, and the nodes need room too
 PAGE = 4096

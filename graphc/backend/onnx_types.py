@@ -9,8 +9,8 @@ import onnx
 import onnx.parser
 from onnx import helper
 
-from graphc.errors import GraphcError
 from graphc.ir import Dim, DType, ForeignType, Sym, TensorType
+from graphc.support.errors import GraphcError
 
 DTYPES = {int(helper.np_dtype_to_tensor_dtype(dtype.numpy)): dtype for dtype in DType}
 

@@ -14,9 +14,9 @@ import onnx.version_converter
 
 from graphc.backend.fragments import all_nodes, domain_of, opsets_of, with_opset
 from graphc.backend.onnx_types import element_type
-from graphc.errors import GraphcError
 from graphc.ir import DType, Kernel, SizeInput
 from graphc.ir.dims import dim_names
+from graphc.support.errors import GraphcError
 
 Written = TypeVar("Written")
 

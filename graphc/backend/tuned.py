@@ -15,14 +15,14 @@ import onnx
 from graphc.backend.dataflow import to_onnx
 from graphc.backend.onnx_files import ModelFile, properties, tensor_data, write_model
 from graphc.backend.opsets import OLDEST_OPSET, OPSET, at_lowest_opset
-from graphc.errors import GraphcError
-from graphc.files import PathLike, as_path, check_format, reading, shareable_name
 from graphc.ir import Graph, Lazy
 from graphc.ir.keys import CHECK
 from graphc.ir.parser import parse_graph
 from graphc.ir.printer import format_graph
 from graphc.plan import Plan
 from graphc.plan.verify import verify_plan
+from graphc.support.errors import GraphcError
+from graphc.support.files import PathLike, as_path, check_format, reading, shareable_name
 from graphc.targets import target_named
 
 FORMAT, KIND = 2, "a file that graphc compiled"

@@ -13,10 +13,10 @@ from onnx import helper, numpy_helper
 from graphc.backend.fragments import decoded, model_of, opsets_of, rename
 from graphc.backend.onnx_types import element_type
 from graphc.backend.opsets import OPSET, fragment_at, kernel_at
-from graphc.errors import require
 from graphc.ir import RESULT, Array, DType, Kernel, Node, Shape, SizeInput, TensorType
 from graphc.ir.target import Target
 from graphc.ops.opaque import Opaque
+from graphc.support.errors import require
 
 
 def tensor_header(name: str, type: TensorType) -> onnx.TensorProto:

@@ -10,9 +10,9 @@ from typer import Argument
 
 from graphc.cli import flags, output
 from graphc.cli.output import say, say_lines
-from graphc.errors import require
 from graphc.runtime import cache as user_cache
-from graphc.units import format_bytes
+from graphc.support.errors import require
+from graphc.support.units import format_bytes
 
 
 def cache(

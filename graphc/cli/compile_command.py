@@ -12,7 +12,7 @@ from graphc.cli import flags, output
 from graphc.cli.output import say, say_lines
 from graphc.cli.planning import compiler_of, summary_of
 from graphc.cli.training_flags import TrainingFlags, with_training_flags
-from graphc.files import check_output
+from graphc.support.files import check_output
 
 
 @with_training_flags

@@ -23,9 +23,9 @@ def doctor(
 
     Example: graphc doctor
     """
-    from graphc.files import check_output, write_text
     from graphc.runtime.devices import choose_device, target_on
     from graphc.runtime.sessions import quiet
+    from graphc.support.files import check_output, write_text
     from graphc.trial.checkup import machine_lines, trial_lines
 
     quiet()

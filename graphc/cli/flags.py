@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 from typer import Argument, Option
 
-from graphc.errors import GraphcError, unknown
+from graphc.support.errors import GraphcError, unknown
 
 if TYPE_CHECKING:
     from graphc.frontend.model import Model
@@ -136,7 +136,7 @@ def refuse_for_tuned(source: Path, **given: object) -> None:
 
 def sized_by_data(model: Model, arrays: Mapping[str, Array]) -> Model:
     """The model with the data's sizes wherever --dim gave none, so that the first plan is the one that runs."""
-    from graphc.arrays import with_declared_rows
+    from graphc.backend.array_files import with_declared_rows
     from graphc.ir.types import size_sources
 
     for name, array in arrays.items():

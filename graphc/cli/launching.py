@@ -10,10 +10,10 @@ import time
 from pathlib import Path
 from typing import NoReturn
 
-from graphc import progress
 from graphc.cli import output
-from graphc.errors import GraphcError
 from graphc.runtime.launchers import check_alone, environment_for_local_ranks, launched_ranks
+from graphc.support import progress
+from graphc.support.errors import GraphcError
 
 
 def join_ranks(wanted: int | None, arguments: list[str]) -> int:

@@ -22,7 +22,7 @@ from graphc.cli import (
 )
 from graphc.cli.launching import fail
 from graphc.cli.output import note, say
-from graphc.errors import GraphcError
+from graphc.support.errors import GraphcError
 
 app = typer.Typer(
     add_completion=False,

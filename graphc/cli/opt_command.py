@@ -10,7 +10,7 @@ from typer import Argument, Option
 from graphc import limits
 from graphc.cli import flags, output
 from graphc.cli.output import say_lines
-from graphc.files import check_output, read_text, write_text
+from graphc.support.files import check_output, read_text, write_text
 
 
 def opt(

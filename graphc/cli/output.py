@@ -7,8 +7,8 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from graphc.errors import GraphcError, printable
-from graphc.units import format_bytes
+from graphc.support.errors import GraphcError, printable
+from graphc.support.units import format_bytes
 
 if TYPE_CHECKING:
     from graphc.frontend.model import Model

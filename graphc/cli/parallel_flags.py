@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import BadParameter, Option
 
-from graphc.units import parse_bytes
+from graphc.support.units import parse_bytes
 
 if TYPE_CHECKING:
     from graphc.driver.ranks.modes import Parallel

@@ -12,9 +12,9 @@ from graphc.cli import flags, output, parallel_flags
 from graphc.cli.output import say, say_lines
 from graphc.cli.planning import compiler_of, summary_of
 from graphc.cli.training_flags import TrainingFlags, with_training_flags
-from graphc.files import check_output, write_text
+from graphc.support.files import check_output, write_text
+from graphc.support.units import format_bytes, parse_bytes
 from graphc.training import DEFAULT_BATCH
-from graphc.units import format_bytes, parse_bytes
 
 if TYPE_CHECKING:
     from graphc.driver.compiling.compiler import Compiler

@@ -15,7 +15,7 @@ from typer import Option
 from graphc.cli import flags, output
 from graphc.cli.output import say, say_lines
 from graphc.cli.training_flags import TrainingFlags, with_training_flags
-from graphc.files import check_output, write_text
+from graphc.support.files import check_output, write_text
 
 if TYPE_CHECKING:
     from graphc.ir import Node
@@ -98,7 +98,7 @@ def _print_kernels(rows: list[dict[str, Any]], limits: Limits, top: int) -> None
 
 
 def _source(plan: Plan, number: int) -> str:
-    from graphc.errors import require
+    from graphc.support.errors import require
 
     require(number < len(plan.kernels), f"there is no kernel {number}: the plan has {len(plan.kernels)}")
     node = plan.kernels[number]

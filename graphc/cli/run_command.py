@@ -10,7 +10,7 @@ from typer import Option
 
 from graphc.cli import flags, output
 from graphc.cli.output import say, say_lines
-from graphc.files import check_output
+from graphc.support.files import check_output
 
 
 def run(
@@ -39,7 +39,7 @@ def run(
 
     import numpy as np
 
-    from graphc.arrays import adapt, file_and_key, read_array_or_strings, write_arrays
+    from graphc.backend.array_files import adapt, file_and_key, read_array_or_strings, write_arrays
     from graphc.driver.api import compile
     from graphc.driver.state.training_state import SCALE
     from graphc.driver.stored.checkpoints import notes_of

@@ -9,7 +9,7 @@ from typer import Option
 
 from graphc.cli import flags, output
 from graphc.cli.output import say, say_lines
-from graphc.units import format_bytes
+from graphc.support.units import format_bytes
 
 if TYPE_CHECKING:
     from graphc.ir import Graph, Node

@@ -16,11 +16,11 @@ from graphc.cli import flags, launching, output, parallel_flags
 from graphc.cli.output import say
 from graphc.cli.recorded_flags import checkpoint_path, with_recorded_flags
 from graphc.cli.training_flags import Schedule, TrainingFlags, with_training_flags
-from graphc.errors import GraphcError
-from graphc.files import check_output
-from graphc.signals import handled
+from graphc.support.errors import GraphcError
+from graphc.support.files import check_output
+from graphc.support.signals import handled
+from graphc.support.units import format_bytes
 from graphc.training import DEFAULT_BATCH
-from graphc.units import format_bytes
 
 if TYPE_CHECKING:
     from graphc.frontend.model import Model
@@ -97,7 +97,7 @@ def train(
     count = launching.join_ranks(ranks, context.obj)
 
     import graphc as gc
-    from graphc.arrays import read_array
+    from graphc.backend.array_files import read_array
     from graphc.driver.step import state_of
     from graphc.driver.stored.checkpoints import recorded
     from graphc.ir.dims import ceil_div, dim_names

@@ -18,8 +18,6 @@ from graphc.driver.ranks.modes import Parallel
 from graphc.driver.step import Step
 from graphc.driver.stored.tuned_files import load_if_tuned
 from graphc.driver.tuned_program import open_tuned
-from graphc.errors import require
-from graphc.files import PathLike
 from graphc.frontend.model import Model
 from graphc.passes.pipelines import left_out
 from graphc.runtime.devices import (
@@ -35,6 +33,8 @@ from graphc.runtime.devices import (
 from graphc.runtime.memory import Slot
 from graphc.runtime.settings import Settings
 from graphc.runtime.world import world
+from graphc.support.errors import require
+from graphc.support.files import PathLike
 
 
 def compiler_for(

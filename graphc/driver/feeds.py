@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 from onnx import helper
 
-from graphc.arrays import as_array
+from graphc.backend.array_files import as_array
 from graphc.backend.onnx_types import DTYPES, parse_type
-from graphc.errors import GraphcError, listing, require, unknown
 from graphc.ir import Array, ForeignType, Input, Sym, TensorType, bf16, static
 from graphc.ir.dims import may_equal
 from graphc.ir.types import convert, size_sources
@@ -19,6 +18,7 @@ from graphc.ops.indexing import out_of_range
 from graphc.runtime.checks import RefusedDataError
 from graphc.runtime.cuda.arrays import DeviceArray, holds_a_bad_index
 from graphc.runtime.settings import Device
+from graphc.support.errors import GraphcError, listing, require, unknown
 
 
 def as_arrays(

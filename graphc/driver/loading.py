@@ -13,11 +13,8 @@ from typing import Any
 
 import onnx
 
-from graphc.arrays import is_torch_module
-from graphc.commands import LoadArguments
+from graphc.backend.array_files import is_torch_module
 from graphc.driver.stored.checkpoints import notes_of, plain_options
-from graphc.errors import GraphcError, require, unknown
-from graphc.files import PathLike, as_path, shareable_name
 from graphc.frontend.library.registry import bind_arguments
 from graphc.frontend.model import Model, Source
 from graphc.frontend.weight_files import Weights, read_weights, shards_of
@@ -27,6 +24,9 @@ from graphc.ir.attributes import coerce
 from graphc.ir.dims import dim_names
 from graphc.migrations.checkpoints import migrated_weights
 from graphc.runtime.host import compiling
+from graphc.support.commands import LoadArguments
+from graphc.support.errors import GraphcError, require, unknown
+from graphc.support.files import PathLike, as_path, shareable_name
 
 Libraries = PathLike | Sequence[PathLike]
 

@@ -12,14 +12,14 @@ from graphc.driver.running.communicator import Communicator
 from graphc.driver.running.executor import Executor
 from graphc.driver.running.sharing import Group
 from graphc.driver.running.state_loading import load_state
-from graphc.errors import GraphcError
-from graphc.files import PathLike
 from graphc.frontend.weight_files import Weights
 from graphc.frontend.weights import Skipped
 from graphc.ir import Array, Lazy
 from graphc.plan import Report
 from graphc.runtime.memory import Slot
 from graphc.runtime.settings import Settings
+from graphc.support.errors import GraphcError
+from graphc.support.files import PathLike
 
 
 class Program:

@@ -17,7 +17,6 @@ from graphc.driver.running.communicator import Communicator
 from graphc.driver.running.executor import Call
 from graphc.driver.state.training_state import TrainingState
 from graphc.driver.stored.checkpoints import notes_of
-from graphc.files import PathLike
 from graphc.frontend.model import Model
 from graphc.frontend.weight_files import Weights
 from graphc.frontend.weights import Skipped
@@ -29,7 +28,8 @@ from graphc.passes.train.optimizers import by_rate, checked_rate
 from graphc.runtime.machine import Meanwhile
 from graphc.runtime.memory import Slot
 from graphc.runtime.settings import Settings
-from graphc.signals import held
+from graphc.support.files import PathLike
+from graphc.support.signals import held
 
 
 class Step(Program):

@@ -11,13 +11,13 @@ from graphc.driver.compiling.selection import Selection
 from graphc.driver.loading import Libraries, library_paths
 from graphc.driver.program import Program
 from graphc.driver.stored.tuned_files import save_tuned, with_stock_cuda_kernels
-from graphc.errors import GraphcError
-from graphc.files import PathLike
 from graphc.ir import Lazy, Sizes, TensorType
 from graphc.ir.keys import RESERVED
 from graphc.plan import Plan, Report
 from graphc.runtime.devices import check_precision, settings_for, target_on
 from graphc.runtime.settings import Settings
+from graphc.support.errors import GraphcError
+from graphc.support.files import PathLike
 from graphc.targets.cuda.library_ops import LibraryOp
 
 

@@ -15,11 +15,11 @@ from graphc.backend.inference import session_options
 from graphc.backend.onnx_files import write_model
 from graphc.driver.compiling.compiler import Compiler
 from graphc.driver.program import Program
-from graphc.errors import GraphcError, require
 from graphc.ir import Array, DType, ForeignType, Graph, Input, bf16, f16, static
 from graphc.passes.pipelines import OPTIONAL, Pipeline
 from graphc.runtime.devices import choose_device, has_gpu
 from graphc.runtime.settings import Settings
+from graphc.support.errors import GraphcError, require
 from graphc.targets import target_named
 
 TOLERANCE = 1e-4

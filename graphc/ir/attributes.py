@@ -10,8 +10,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from graphc.errors import GraphcError, UnknownSizeError, did_you_mean
 from graphc.ir.dims import Sym, as_expression
+from graphc.support.errors import GraphcError, UnknownSizeError, did_you_mean
 
 _WORDS: dict[object, str] = {int: "a whole number", float: "a number", bool: "true or false", str: "a string"}
 _CLASS_WORDS = {"Value": "a tensor", "Sym": "a dimension", "DType": "an element type", "NoneType": "none"}

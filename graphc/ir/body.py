@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from graphc.errors import GraphcError, require
 from graphc.ir.dims import Sizes
 from graphc.ir.emitter import Value
 from graphc.ir.graph import Graph
@@ -10,6 +9,7 @@ from graphc.ir.interpreter import evaluate
 from graphc.ir.printer import format_graph
 from graphc.ir.types import Array, TensorType
 from graphc.ir.verify import verify
+from graphc.support.errors import GraphcError, require
 
 
 class Body:

@@ -17,7 +17,7 @@ from typing import Any, Literal, NamedTuple, NoReturn, overload
 import numpy as np
 
 from graphc import limits
-from graphc.errors import GraphcError, UnknownSizeError
+from graphc.support.errors import GraphcError, UnknownSizeError
 
 
 class Factor(NamedTuple):

@@ -9,7 +9,6 @@ from typing import Any, NoReturn, Self
 
 import numpy as np
 
-from graphc.errors import GraphcError, require
 from graphc.ir.dims import Dim, Shape, Sym, as_dim, as_expression, at_most, for_user, may_equal, product, static
 from graphc.ir.graph import Graph, Node, make_node
 from graphc.ir.guards import Guard
@@ -20,6 +19,7 @@ from graphc.ir.slices import from_front, resolve_slice
 from graphc.ir.split_request import SplitRequest
 from graphc.ir.structure import Assign, Constant, Result, Variable, Weight
 from graphc.ir.types import Array, DType, TensorType, convert, f32, i32, normalize_axes, normalize_axis
+from graphc.support.errors import GraphcError, require
 
 INLINE_ELEMENTS = 32  # a larger constant goes to the weights, which keeps the text form readable
 

@@ -13,7 +13,6 @@ from typing import Any
 
 import numpy as np
 
-from graphc.errors import Location
 from graphc.ir.body import Body
 from graphc.ir.dims import Factor, Sym, static
 from graphc.ir.graph import Graph, Node, ancestors
@@ -23,6 +22,7 @@ from graphc.ir.op import OPS
 from graphc.ir.origin import Origin
 from graphc.ir.split_request import SplitRequest
 from graphc.ir.types import DType, ForeignType, TensorType
+from graphc.support.errors import Location
 
 RECORDS = (Graph, Node, TensorType, ForeignType, Guard, Origin, Location, SplitRequest)
 MOST_DATA_BYTES = 16 << 20  # of all the weights that are neither given nor made by a recipe

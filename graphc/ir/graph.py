@@ -10,7 +10,6 @@ from functools import cache, cached_property, lru_cache
 from typing import cast
 from weakref import WeakSet
 
-from graphc.errors import GraphcError, require
 from graphc.ir.dims import Sizes, dim_names
 from graphc.ir.guards import Guard
 from graphc.ir.lazy import Lazy
@@ -19,6 +18,7 @@ from graphc.ir.origin import NOWHERE, Origin
 from graphc.ir.split_request import SplitRequest
 from graphc.ir.structure import Assign, Constant, Depend, Input, Result, Variable, Weight
 from graphc.ir.types import ForeignType, TensorType
+from graphc.support.errors import GraphcError, require
 
 
 @dataclass(eq=False, repr=False, slots=True, weakref_slot=True)  # a frozen one takes four times as long to make

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from graphc.errors import GraphcError
 from graphc.ir.dims import Dim, Factor, Sizes, at_most, bind_dim, dim_names, may_equal, terms_of
 from graphc.ir.origin import NOWHERE, Origin
+from graphc.support.errors import GraphcError
 
 LARGEST_GUESS = 4096  # of a size that the user has not given
 

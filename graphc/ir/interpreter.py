@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from graphc.errors import GraphcError
 from graphc.ir.graph import Graph, Node, ancestors
 from graphc.ir.lazy import Lazy
 from graphc.ir.op import SeveralResults
 from graphc.ir.structure import Input, Result, Variable, Weight
 from graphc.ir.types import Array, size_sources
+from graphc.support.errors import GraphcError
 
 
 def evaluate(

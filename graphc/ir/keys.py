@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from difflib import SequenceMatcher
 from fnmatch import fnmatchcase
 
-from graphc.errors import GraphcError, did_you_mean, listing
+from graphc.support.errors import GraphcError, did_you_mean, listing
 
 RESERVED = "graphc."  # the prefix of graphc's own state, such as an optimizer's
 RANDOM = RESERVED + "random"  # the counter behind dropout masks

@@ -10,8 +10,8 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from graphc.discovery import enter_once
 from graphc.ir.types import Array, TensorType, convert
+from graphc.support.discovery import enter_once
 
 PIECE_BYTES = 1 << 20
 

@@ -10,11 +10,11 @@ from typing import Any, ClassVar, NamedTuple, Protocol, Self, TypeVar, cast, dat
 
 import numpy as np
 
-from graphc.discovery import enter_once
-from graphc.errors import GraphcError
 from graphc.ir.dims import Dim, Shape, Sizes, Sym, bind_dim
 from graphc.ir.guards import Guard
 from graphc.ir.types import Array, Axes, TensorType, meeting_axes
+from graphc.support.discovery import enter_once
+from graphc.support.errors import GraphcError
 
 OPS: dict[str, type[Op]] = {}
 RESULT = -1  # the key of a kernel's result in `Kernel.declared`

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from graphc.errors import Location
+from graphc.support.errors import Location
 
 
 @dataclass(frozen=True)

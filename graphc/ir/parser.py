@@ -13,7 +13,6 @@ from typing import Any, TypeVar
 import numpy as np
 from lark import Lark, Token, Tree, UnexpectedInput
 
-from graphc.errors import GraphcError, Location, require, unknown
 from graphc.ir.attributes import annotations_of, coerce
 from graphc.ir.body import Body
 from graphc.ir.dims import Dim, as_dim, maximum, minimum, static
@@ -26,6 +25,7 @@ from graphc.ir.split_request import SplitRequest
 from graphc.ir.structure import Constant, Input, Variable, Weight
 from graphc.ir.types import DType, ForeignType, TensorType
 from graphc.ir.verify import verify
+from graphc.support.errors import GraphcError, Location, require, unknown
 
 GRAMMAR = r"""
 ?start: graph

@@ -12,9 +12,9 @@ from typing import IO
 
 import numpy as np
 
-from graphc.errors import GraphcError
-from graphc.files import read_at
 from graphc.ir import Array, Lazy, TensorType
+from graphc.support.errors import GraphcError
+from graphc.support.files import read_at
 
 MOST_IN_MEMORY = 1 << 20  # bytes; so little is not worth an open file
 COPIED_AT_ONCE = 1 << 20

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from graphc.errors import require
 from graphc.ir.dims import Dim, Sym, as_expression, at_most, ceil_div, maximum, minimum, static
+from graphc.support.errors import require
 
 
 def from_front(index: Dim, size: Dim) -> Dim:

@@ -8,10 +8,10 @@ from typing import Any, NoReturn, Self
 
 import numpy as np
 
-from graphc.errors import GraphcError, require
 from graphc.ir.dims import Dim, static
 from graphc.ir.op import OPS, Examples, Kernel, Op, Samples, Split, register
 from graphc.ir.types import Array, TensorType
+from graphc.support.errors import GraphcError, require
 
 
 @dataclass(frozen=True)

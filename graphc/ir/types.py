@@ -15,8 +15,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from graphc import limits
-from graphc.errors import GraphcError, require
 from graphc.ir.dims import Dim, Shape, Sizes, as_dim, as_multiple, bind_dim, product, static, terms_of
+from graphc.support.errors import GraphcError, require
 
 Array = NDArray[Any]
 Ints = tuple[int, ...]

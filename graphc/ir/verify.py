@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from graphc.errors import GraphcError, require
 from graphc.ir.dims import dim_names
 from graphc.ir.graph import Graph, Node, result_type
 from graphc.ir.structure import Assign, Input, Leaf, Result, Variable, Weight
+from graphc.support.errors import GraphcError, require
 
 
 def verify(graph: Graph) -> None:

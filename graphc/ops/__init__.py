@@ -1,5 +1,5 @@
 """The ops. Importing this package fills the registry."""
 
-from graphc.discovery import import_all
+from graphc.support.discovery import import_all
 
 import_all(__name__)

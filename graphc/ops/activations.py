@@ -8,10 +8,10 @@ from typing import Any, Literal
 
 import numpy as np
 
-from graphc.errors import require
 from graphc.ir import Array, Examples, Gradients, Kernel, Op, Samples, Split, TensorType, Value, register
 from graphc.ir.types import broadcast_shapes
 from graphc.ops.elementwise import FLOATS, Binary, Erf, Exp, Minimum, Steps, Unary, check_dtype
+from graphc.support.errors import require
 
 
 def _sigmoid(x: Array) -> Any:

@@ -9,7 +9,6 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from graphc.errors import require
 from graphc.ir import (
     Array,
     Dim,
@@ -33,6 +32,7 @@ from graphc.ops.activations import Softmax
 from graphc.ops.elementwise import FLOATS, Div, Where, check_dtype
 from graphc.ops.matmul import TransposedMatMul
 from graphc.ops.shapes import Iota
+from graphc.support.errors import require
 
 Item = TypeVar("Item")
 

@@ -13,9 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from graphc.errors import require
 from graphc.ir import Array, Examples, Gradients, Op, Samples, TensorType, Value, register
 from graphc.ir.structure import Identity
+from graphc.support.errors import require
 
 
 @dataclass(frozen=True)

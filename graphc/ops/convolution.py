@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from graphc.errors import require
 from graphc.ir import (
     Array,
     Dim,
@@ -29,6 +28,7 @@ from graphc.ir.dims import at_most, maximum, minimum
 from graphc.ir.types import Ints
 from graphc.ops.shapes import narrow, pad_axes
 from graphc.ops.windows import Windowed
+from graphc.support.errors import require
 
 
 def _grouped(x: Array, axis: int, groups: int) -> Array:

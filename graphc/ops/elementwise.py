@@ -8,7 +8,6 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from graphc.errors import GraphcError, require
 from graphc.ir import (
     Array,
     DType,
@@ -30,6 +29,7 @@ from graphc.ir import (
     register,
 )
 from graphc.ir.types import broadcast_shapes
+from graphc.support.errors import GraphcError, require
 
 FLOATS = tuple(dtype for dtype in DType if dtype.is_float)
 NUMBERS = tuple(dtype for dtype in DType if dtype is not boolean)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 from functools import lru_cache
 
-from graphc.errors import require
 from graphc.ir import (
     Array,
     Emitter,
@@ -26,6 +25,7 @@ from graphc.ir.types import Ints
 from graphc.ops.activations import Tanh
 from graphc.ops.reductions import Reduction
 from graphc.ops.shapes import Reshape
+from graphc.support.errors import require
 
 MOST_PIECES = 8  # that a kernel adds up one by one
 

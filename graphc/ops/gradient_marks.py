@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import numpy as np
 
-from graphc.errors import require
 from graphc.ir import Array, Examples, Gradients, Op, Samples, TensorType, Value, register
 from graphc.ir.structure import Identity
 from graphc.ir.types import broadcast_shapes
 from graphc.ops.elementwise import FLOATS, check_dtype
+from graphc.support.errors import require
 
 
 @register

@@ -8,7 +8,6 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from graphc.errors import require
 from graphc.ir import (
     Array,
     Dim,
@@ -35,6 +34,7 @@ from graphc.ir.dims import minimum
 from graphc.ir.structure import Identity
 from graphc.ir.types import Axes
 from graphc.ops.elementwise import FLOATS, check_dtype
+from graphc.support.errors import require
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from graphc.errors import require
 from graphc.ir import Array, Examples, Gradients, Kernel, Op, Samples, TensorType, Value, i64, product, register
 from graphc.ir.types import Axes
 from graphc.ops.indexing import scatter_rows
 from graphc.ops.shapes import Iota
+from graphc.support.errors import require
 
 
 def _selected(x: TensorType, indices: TensorType, batch_axes: int = 0) -> TensorType:

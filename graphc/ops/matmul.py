@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from graphc.errors import require
 from graphc.ir import Array, Examples, Gradients, Kernel, Op, Samples, Split, TensorType, Value, product, register
 from graphc.ir.op import broadcast_axes
 from graphc.ir.types import Axes, broadcast_shapes, meeting_axes
 from graphc.ops.elementwise import FLOATS, NUMBERS, check_dtype
+from graphc.support.errors import require
 
 
 def _product_splits(result: TensorType, a: TensorType, b: TensorType, trans_a: bool, trans_b: bool) -> Iterator[Split]:

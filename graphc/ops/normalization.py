@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from graphc.errors import require
 from graphc.ir import (
     Array,
     Examples,
@@ -26,6 +25,7 @@ from graphc.ir import (
 from graphc.ops.activations import Relu
 from graphc.ops.elementwise import FLOATS, Sqrt, check_dtype
 from graphc.ops.shapes import narrow
+from graphc.support.errors import require
 
 
 def batch_axes(rank: int) -> tuple[int, ...]:

@@ -6,8 +6,8 @@ import re
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from graphc.errors import GraphcError
 from graphc.ir import OPS, ForeignType, SeveralResults, TensorType
+from graphc.support.errors import GraphcError
 
 QUANTIZED_OPS = re.compile("Quant|Dequant|QLinear|QGemm|QAttention|Integer|NBits")
 

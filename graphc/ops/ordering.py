@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from graphc.errors import require
 from graphc.ir import (
     Array,
     Dim,
@@ -30,6 +29,7 @@ from graphc.ir import (
 )
 from graphc.ops.elementwise import NUMBERS, check_dtype
 from graphc.ops.indexing import ScatterAdd
+from graphc.support.errors import require
 
 
 @register

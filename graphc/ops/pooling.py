@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from graphc.errors import require
 from graphc.ir import Array, Examples, Gradients, Guard, Kernel, Samples, Split, TensorType, Value, i64, register
 from graphc.ir.dims import at_most
 from graphc.ir.types import Ints
@@ -18,6 +17,7 @@ from graphc.ops.convolution import Conv, ConvTranspose
 from graphc.ops.indexing import scatter_rows
 from graphc.ops.shapes import narrow
 from graphc.ops.windows import Windowed
+from graphc.support.errors import require
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from graphc.errors import require
 from graphc.ir import Array, Examples, Op, Samples, TensorType, Value, i32, i64, register, u32, u64
 from graphc.ir.types import broadcast_shapes
 from graphc.ops.elementwise import Div
+from graphc.support.errors import require
 
 # All are odd, so each step of the generator is a permutation.
 COUNTER_STEP = 0x5851F42D4C957F2D

@@ -13,12 +13,12 @@ from typing import Any, ClassVar, Literal
 
 import numpy as np
 
-from graphc.errors import require
 from graphc.ir import Array, Examples, Gradients, Guard, Kernel, Samples, SeveralResults, TensorType, Value, i32
 from graphc.ir.types import Axes
 from graphc.ops.elementwise import FLOATS, check_dtype
 from graphc.ops.scan import scan
 from graphc.ops.shapes import Concat, Iota, narrow, split_axis
+from graphc.support.errors import require
 
 Direction = Literal["forward", "reverse", "bidirectional"]
 

@@ -8,7 +8,6 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from graphc.errors import require
 from graphc.ir import (
     Array,
     DType,
@@ -26,6 +25,7 @@ from graphc.ir import (
     register,
 )
 from graphc.ops.elementwise import FLOATS, NUMBERS, check_dtype
+from graphc.support.errors import require
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,6 @@ from typing import Any, Literal
 import numpy as np
 
 from graphc import limits
-from graphc.errors import require
 from graphc.ir import (
     Array,
     Dim,
@@ -34,6 +33,7 @@ from graphc.ops.activations import Relu
 from graphc.ops.elementwise import FLOATS, Floor, Minimum, check_dtype
 from graphc.ops.indexing import Gather, scatter_rows
 from graphc.ops.shapes import Iota
+from graphc.support.errors import require
 
 Transform = Literal["half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric"]
 Rounding = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]

@@ -7,12 +7,12 @@ from typing import Any, cast
 
 import numpy as np
 
-from graphc.errors import require
 from graphc.ir import Array, Examples, Gradients, Op, Samples, Split, TensorType, Value, register
 from graphc.ir.op import broadcast_axes
 from graphc.ir.types import Axes, broadcast_shapes, meeting_axes
 from graphc.ops.elementwise import FLOATS, check_dtype
 from graphc.ops.shapes import Concat, Slice
+from graphc.support.errors import require
 
 
 @register

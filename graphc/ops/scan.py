@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from graphc.errors import require
 from graphc.ir import Array, Emitter, Examples, Guard, Input, Samples, SeveralResults, TensorType, Value, f32, register
 from graphc.ir.body import Body
+from graphc.support.errors import require
 
 
 @register

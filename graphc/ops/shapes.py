@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from graphc.errors import require
 from graphc.ir import (
     Array,
     Dim,
@@ -36,6 +35,7 @@ from graphc.ir.op import broadcast_axes
 from graphc.ir.types import Axes, broadcast_shapes
 from graphc.ops.elementwise import check_dtype
 from graphc.ops.indexing import other_axes, scatter_rows
+from graphc.support.errors import require
 
 
 def _not_negative(dims: Iterable[Dim]) -> Iterator[Guard]:

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from graphc.errors import require
 from graphc.ir import (
     Array,
     DType,
@@ -26,6 +25,7 @@ from graphc.ir.types import Axes
 from graphc.ops.elementwise import check_dtype
 from graphc.ops.indexing import Gather, Scatter, other_axes
 from graphc.ops.shapes import Iota
+from graphc.support.errors import require
 
 
 @register

@@ -10,12 +10,12 @@ from typing import Any, Self
 
 import numpy as np
 
-from graphc.errors import require
 from graphc.ir import Array, Dim, Guard, Op, Shape, TensorType, Value, static
 from graphc.ir.dims import at_most, dim_names
 from graphc.ir.types import Ints
 from graphc.ops.elementwise import FLOATS, check_dtype
 from graphc.ops.shapes import add_padding
+from graphc.support.errors import require
 
 
 def spans(kernel: Sequence[Dim], dilations: Sequence[int]) -> Shape:

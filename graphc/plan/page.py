@@ -7,7 +7,7 @@ from html import escape
 from graphc.plan.peak import alive_at_peak, last_values, layer_of, peak_step, source_of
 from graphc.plan.plan import Plan
 from graphc.plan.report import Report
-from graphc.units import format_bytes
+from graphc.support.units import format_bytes
 
 WIDTH, HEIGHT, LEFT, BOTTOM = 1000, 400, 84, 40
 STYLE = """

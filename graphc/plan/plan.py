@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from graphc.errors import printable, require
 from graphc.ir import Assign, Graph, Leaf, Node, Result, Sizes
 from graphc.ir.dims import round_up
 from graphc.ir.printer import format_graph
 from graphc.ir.target import GeneratedKernel, Target
 from graphc.plan.liveness import lifetimes
+from graphc.support.errors import printable, require
 
 
 class Buffer(NamedTuple):

@@ -11,10 +11,10 @@ from __future__ import annotations
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
 
-from graphc.errors import GraphcError, require
 from graphc.ir import Graph, Input, Node, Result, Sizes, Variable
 from graphc.ir.verify import verify
 from graphc.plan.plan import Plan
+from graphc.support.errors import GraphcError, require
 
 
 class _Bytes:

@@ -20,7 +20,7 @@ from graphc.ops.shapes import Reshape
 from graphc.plan.plan import Plan
 from graphc.runtime.calls import Addresses, CallTable
 from graphc.runtime.memory import Block, Slot
-from graphc.signals import held
+from graphc.support.signals import held
 
 LARGE_OUTPUT = 4 << 20  # bytes
 

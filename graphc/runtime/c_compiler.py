@@ -14,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 
-from graphc.errors import GraphcError, require
+from graphc.support.errors import GraphcError, require
 
 WIDTH_VARIABLE = "GRAPHC_VECTOR_WIDTH"
 # No contraction and no fast math: a formula must round alike in every kernel that computes it.

@@ -14,9 +14,9 @@ from typing import NamedTuple
 
 import platformdirs
 
-from graphc.errors import GraphcError
-from graphc.files import replacing
-from graphc.units import parse_bytes
+from graphc.support.errors import GraphcError
+from graphc.support.files import replacing
+from graphc.support.units import parse_bytes
 
 VARIABLE, USUAL_LIMIT = "GRAPHC_CACHE", "1GiB"
 KINDS = ("programs", "kernels", "cubins", "verdicts")  # a folder each

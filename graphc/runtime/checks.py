@@ -6,12 +6,12 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from graphc.errors import GraphcError, listing
 from graphc.ir import Array, Graph, Input, Node, Op, Sizes, Variable, Weight, ancestors, static
 from graphc.ir.keys import CHECK
 from graphc.ops.indexing import CheckIndices, known_before_a_run, out_of_range
 from graphc.runtime.cuda.arrays import holds_a_bad_index
 from graphc.runtime.memory import Slot
+from graphc.support.errors import GraphcError, listing
 
 
 class RefusedDataError(GraphcError):

@@ -12,7 +12,6 @@ from typing import Literal
 import numpy as np
 import onnxruntime as ort
 
-from graphc.errors import GraphcError, require
 from graphc.ir.attributes import coerce
 from graphc.ir.target import Target
 from graphc.runtime.cuda import nvidia
@@ -24,6 +23,7 @@ from graphc.runtime.libraries import compiler_problem, say_once
 from graphc.runtime.sessions import run_one_node
 from graphc.runtime.settings import Device, Settings
 from graphc.runtime.world import World
+from graphc.support.errors import GraphcError, require
 from graphc.targets import target_named
 from graphc.targets.cuda.tensor_cores import FIRST_CAPABILITY
 

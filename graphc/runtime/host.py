@@ -12,7 +12,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from graphc import progress
+from graphc.support import progress
 
 # For each version of control groups: the files with the limit and the usage, and the statistic of reclaimable cache.
 _CGROUP_FILES = (

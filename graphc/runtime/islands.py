@@ -15,11 +15,11 @@ from onnx import helper, numpy_helper
 from graphc.backend.fragments import decoded
 from graphc.backend.inference import runnable
 from graphc.backend.segments import PAGE, PackedWeights
-from graphc.errors import GraphcError
 from graphc.ir import Array, Constant, Lazy, Node, Weight
 from graphc.ops.opaque import Island
 from graphc.runtime.sessions import open_island
 from graphc.runtime.settings import Settings
+from graphc.support.errors import GraphcError
 
 # NumPy has these types itself. The others come from ml_dtypes, and onnxruntime takes only their bytes.
 PLAIN_TYPES = (*range(onnx.TensorProto.FLOAT, onnx.TensorProto.BFLOAT16), onnx.TensorProto.UNDEFINED)

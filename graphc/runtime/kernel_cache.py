@@ -12,10 +12,10 @@ import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from graphc.errors import GraphcError
-from graphc.files import replacing
-from graphc.locks import holding
 from graphc.runtime import cache
+from graphc.support.errors import GraphcError
+from graphc.support.files import replacing
+from graphc.support.locks import holding
 
 LONGEST_WAIT = 60  # seconds, for another process that may have been stopped
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 
-from graphc.errors import GraphcError
+from graphc.support.errors import GraphcError
 
 # Open MPI 4 and 5 would bind each rank to one core, and refuse more ranks than cores.
 OPEN_MPI_SETTINGS = {

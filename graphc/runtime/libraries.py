@@ -12,14 +12,14 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
 
-from graphc import progress
 from graphc.backend.segments import GENERATED_DOMAIN
-from graphc.errors import GraphcError
 from graphc.ir import ceil_div
 from graphc.runtime import kernel_cache
 from graphc.runtime.c_compiler import CCompiler, MissingCompilerError
 from graphc.runtime.cache import folder_for, limit_bytes
 from graphc.runtime.host import usable_cores
+from graphc.support import progress
+from graphc.support.errors import GraphcError
 from graphc.targets.cpu.template import template_text
 from graphc.targets.fusion.rendering import read_template
 

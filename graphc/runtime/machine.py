@@ -13,7 +13,6 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from graphc.backend.segments import PACKED_BYTES, Segment, cut
-from graphc.errors import GraphcError
 from graphc.ir import Array, Graph, Node, Sizes, TensorType, Weight
 from graphc.ir.keys import CHECK
 from graphc.ops.collectives import AllReduceStart, AllReduceWait, Collective, GatherUpdates
@@ -36,7 +35,8 @@ from graphc.runtime.messages import Messages
 from graphc.runtime.sessions import open_segment, without_waiting
 from graphc.runtime.settings import Device, Settings
 from graphc.runtime.world import world
-from graphc.signals import held, released
+from graphc.support.errors import GraphcError
+from graphc.support.signals import held, released
 
 NO_SIZES: Sizes = {}  # for a plan that leaves none open
 ALL = slice(None)

@@ -11,13 +11,13 @@ import numpy as np
 import onnxruntime as ort
 
 from graphc.backend.onnx_types import element_type
-from graphc.errors import GraphcError
 from graphc.ir import Array, DType, Lazy, TensorType, bf16, static, u16
 from graphc.ir.dims import round_up
 from graphc.runtime.cuda.arrays import DeviceArray
 from graphc.runtime.sessions import one_node_session
 from graphc.runtime.settings import Device
-from graphc.units import format_bytes
+from graphc.support.errors import GraphcError
+from graphc.support.units import format_bytes
 
 ALIGNMENT = 256
 TABLE_WRITE = 16 << 10  # bytes

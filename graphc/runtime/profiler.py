@@ -14,12 +14,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from graphc.errors import require
 from graphc.ir import Array, Node
 from graphc.plan import Plan
 from graphc.runtime.machine import Machine
 from graphc.runtime.sessions import one_node_session
 from graphc.runtime.settings import Device, Settings
+from graphc.support.errors import require
 
 
 class Timing(NamedTuple):

@@ -19,11 +19,11 @@ from onnx import TensorProto, helper
 from graphc.backend.inference import session_options
 from graphc.backend.segments import PACKED_FILE, Segment
 from graphc.backend.writer import Writer
-from graphc.errors import GraphcError, listing
 from graphc.ir import Array, Lazy
 from graphc.runtime.cuda.stream import Stream
 from graphc.runtime.libraries import libraries
 from graphc.runtime.settings import Device, Settings
+from graphc.support.errors import GraphcError, listing
 from graphc.targets.portable import PORTABLE
 
 # By default onnxruntime optimizes a quantized graph into one that computes something else.

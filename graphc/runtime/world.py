@@ -12,10 +12,10 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from graphc.errors import GraphcError
 from graphc.ir import Array
 from graphc.ops.collectives import AllGather, AllReduce, AllToAll, Collective, FromFirst, ReduceScatter
 from graphc.runtime.launchers import check_alone
+from graphc.support.errors import GraphcError
 
 INSTALL = 'install the `mpi` extra: pip install ".[mpi]" in a clone of graphc, or pip install mpi4py mpich'
 # Set to 1, it says that the MPI library takes device addresses. The libraries' own variables are no proof of that:

@@ -1,7 +1,7 @@
 """The targets. Each holds its lowerings, capabilities and costs, with its private ops beside it."""
 
-from graphc.errors import unknown
 from graphc.ir.target import Target
+from graphc.support.errors import unknown
 from graphc.targets.cpu.target import STOCK_CPU, generating_cpu
 from graphc.targets.cuda.target import GENERATING_CUDA, STOCK_CUDA
 from graphc.targets.portable import PORTABLE

@@ -6,7 +6,7 @@ import importlib.util
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from graphc.errors import require
+from graphc.support.errors import require
 
 if TYPE_CHECKING:
     from graphc.frontend.model import Model

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from graphc.errors import require
 from graphc.frontend.library import functions
 from graphc.ir import Value, boolean, i64
 from graphc.ops.elementwise import Where
+from graphc.support.errors import require
 from graphc.torch.sizes import Symbols
 from graphc.torch.table import converts
 

@@ -14,10 +14,10 @@ from torch.fx import GraphModule
 
 from graphc.driver.compiling.options import Options
 from graphc.driver.running.paused import PausedRun, Runner
-from graphc.errors import GraphcError, require, unknown
 from graphc.runtime.checks import RefusedDataError
 from graphc.runtime.devices import check_precision, target_for, target_on, unfit_passes
 from graphc.runtime.settings import Settings
+from graphc.support.errors import GraphcError, require, unknown
 from graphc.torch.captured import SEED, Captured, key_of
 from graphc.torch.devices import CPU, Loan, current_settings, is_being_captured, keeping_current
 from graphc.torch.retrace import held_tensors

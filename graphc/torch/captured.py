@@ -10,11 +10,11 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import free_symbols
 
-from graphc.errors import require
 from graphc.frontend.builder import Builder
 from graphc.frontend.model import Model, Source
 from graphc.ir import Lazy, Sizes, TensorType, Value, i64, u8
 from graphc.ir.dims import named
+from graphc.support.errors import require
 from graphc.torch import nodes
 from graphc.torch.aliases import Buffer, Tensor
 from graphc.torch.convert import Conversion, Number

@@ -14,10 +14,10 @@ from torch.fx import GraphModule, map_arg
 from torch.fx.experimental.symbolic_shapes import free_symbols, statically_known_true
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from graphc.errors import GraphcError, UnknownSizeError, listing, require
 from graphc.frontend.builder import Builder
 from graphc.ir import Value, Variable, boolean
 from graphc.ops.assertion import asserting
+from graphc.support.errors import GraphcError, UnknownSizeError, listing, require
 from graphc.torch import autocast, layer_ops, math_ops, nodes, reduction_ops, tensor_ops  # noqa: F401  (four fill the table)
 from graphc.torch.aliases import Buffer, Missing, Problem, Tensor, Unrecorded, drops_nothing
 from graphc.torch.assertions import ASSERTIONS, ITEMS, SETTLED_ASSERTIONS, condition_of, items_in

@@ -11,13 +11,13 @@ import torch
 from torch.fx import Graph
 from torch.utils._pytree import tree_leaves
 
-from graphc.errors import require
 from graphc.ir import TensorType
 from graphc.runtime.cuda.arrays import DeviceArray
 from graphc.runtime.devices import settings_for
 from graphc.runtime.memory import ALIGNMENT
 from graphc.runtime.pausing import Lent
 from graphc.runtime.settings import Device, Settings
+from graphc.support.errors import require
 from graphc.torch.tensors import dtype_of, has_plain_memory, require_memory, shared_array
 
 CPU = torch.device("cpu")

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from graphc.errors import GraphcError, listing, require
 from graphc.frontend.outside_calls import Generators
 from graphc.frontend.python_state import PythonState, is_a
 from graphc.ir.keys import matches
+from graphc.support.errors import GraphcError, listing, require
 from graphc.torch.aliases import Problem
 from graphc.torch.gradients import own_gradients
 from graphc.torch.hooks import hooked_gradients

@@ -14,8 +14,8 @@ from unittest import mock
 import torch
 from torch.fx.experimental import _config as shape_config
 
-from graphc.errors import GraphcError
 from graphc.ir import Sizes
+from graphc.support.errors import GraphcError
 from graphc.torch.aliases import Problem
 from graphc.torch.effects import Caller, Findings
 from graphc.torch.inputs import Inputs

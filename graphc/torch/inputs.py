@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_map_only
 
-from graphc.errors import require, unknown
 from graphc.frontend.library.registry import bind_arguments
 from graphc.ir import Sizes
 from graphc.ir.attributes import coerce
 from graphc.ir.types import normalize_axis
+from graphc.support.errors import require, unknown
 from graphc.torch.tensors import as_tensor
 
 Dynamic = Mapping[str, Mapping[int, str]]

@@ -8,7 +8,6 @@ from typing import Any, Literal
 
 import numpy as np
 
-from graphc.errors import require
 from graphc.frontend.library import functions, layers, recurrent, sampling, selecting, windows
 from graphc.frontend.library.dropout import dropped
 from graphc.frontend.library.layers import default_rms_eps
@@ -25,6 +24,7 @@ from graphc.ops.indexing import Gather
 from graphc.ops.normalization import BatchNorm, LayerNorm, RmsNorm
 from graphc.ops.pooling import MaxPool, MaxPoolIndices
 from graphc.ops.recurrent import Direction, Recurrent
+from graphc.support.errors import require
 from graphc.torch.table import Call, converts
 
 IntList = Sequence[int]

@@ -7,7 +7,6 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from graphc.errors import require
 from graphc.frontend.library import functions
 from graphc.ir import Value, boolean, i32, product
 from graphc.ops.activations import (
@@ -42,6 +41,7 @@ from graphc.ops.elementwise import (
 )
 from graphc.ops.gradient_marks import StopGradient
 from graphc.ops.matmul import Gemm
+from graphc.support.errors import require
 from graphc.torch import formulas
 from graphc.torch.table import Call, converts
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from graphc.errors import GraphcError
+from graphc.support.errors import GraphcError
 from graphc.torch.private import state_of
 from graphc.torch.watching import Watching, version_of
 

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch.export.graph_signature import InputKind
 
-from graphc.errors import GraphcError, UnknownSizeError, require
 from graphc.frontend.builder import Builder
 from graphc.frontend.model import Model, Source
 from graphc.frontend.snapshot import TRACING_LOCK
@@ -18,6 +17,7 @@ from graphc.ir import Array, Assign, Dim, Guard, Lazy, Origin, Sizes, Value
 from graphc.ir.attributes import coerce
 from graphc.ir.dims import dim_names
 from graphc.ir.keys import RESERVED, matches
+from graphc.support.errors import GraphcError, UnknownSizeError, require
 from graphc.torch.aliases import Buffer, Problem, Tensor
 from graphc.torch.convert import Conversion, UnsupportedError
 from graphc.torch.export import Exported, export

@@ -17,8 +17,8 @@ from torch.fx import GraphModule, Node, map_arg
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from graphc.errors import Location
 from graphc.ir import Origin
+from graphc.support.errors import Location
 from graphc.torch import autocast
 
 LIBRARIES = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parent}/")

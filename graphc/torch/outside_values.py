@@ -16,10 +16,10 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 
-from graphc.errors import GraphcError, Location
 from graphc.frontend.outside_calls import CLOCKS, DRAWS, ENTROPY, Generators, OutsideCall, intercepting
 from graphc.frontend.python_state import PythonState, is_a, names_in
 from graphc.ir.keys import matches
+from graphc.support.errors import GraphcError, Location
 from graphc.torch.nodes import place
 
 _SEEDING = {"torch.manual_seed": torch.manual_seed, "torch.seed": torch.seed}

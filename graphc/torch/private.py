@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from graphc.errors import require
 from graphc.frontend.outside_calls import Generators
 from graphc.frontend.python_state import LARGE_BYTES, PythonState, is_a, summary
 from graphc.frontend.snapshot import Snapshot, refuse_changes
+from graphc.support.errors import require
 from graphc.torch.hooks import FOR_ALL_MODULES, backward_hooks
 from graphc.torch.inputs import Tensors
 from graphc.torch.nodes import NUMBERS

@@ -21,7 +21,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import guard_float
 from torch.fx.traceback import preserve_node_meta
 
-from graphc.errors import GraphcError, require
+from graphc.support.errors import GraphcError, require
 from graphc.torch import autocast
 from graphc.torch.aliases import Problem, drops_nothing
 from graphc.torch.gradients import own_gradients, steps_before

@@ -14,7 +14,7 @@ import torch
 from torch.fx import Node, map_arg
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
-from graphc.errors import require
+from graphc.support.errors import require
 from graphc.torch.retrace import Trace
 from graphc.torch.tensors import fake_may_overlap_itself, share_memory
 

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from graphc.errors import UnknownSizeError, require
 from graphc.ir import Dim, Guard, Shape
 from graphc.ir.dims import at_most, bind_dim, dim_names, maximum, minimum
+from graphc.support.errors import UnknownSizeError, require
 
 # By the name of the class in SymPy.
 ARITHMETIC: dict[str, Callable[[Any, Any], Dim]] = {

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import torch
 
-from graphc.discovery import enter_once
 from graphc.frontend.builder import Builder
 from graphc.ir import DType, Shape, Sym, Value, boolean, i32
+from graphc.support.discovery import enter_once
 from graphc.torch.sizes import Symbols
 from graphc.torch.tensors import dtype_of
 

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-from graphc.errors import require
 from graphc.frontend.library import functions, selecting
 from graphc.frontend.library.dropout import random_numbers
 from graphc.frontend.library.functions import arange, as_indices
@@ -19,6 +18,7 @@ from graphc.ops.activations import Clip
 from graphc.ops.elementwise import Cos, Log, Maximum, Sqrt, Where
 from graphc.ops.indexing import CheckIndices, Gather, GatherElements, ScatterAdd
 from graphc.ops.shapes import narrow
+from graphc.support.errors import require
 from graphc.torch.sizes import REASON
 from graphc.torch.table import Call, converts
 

@@ -10,8 +10,8 @@ import torch
 from torch.fx.experimental.symbolic_shapes import optimization_hint
 from torch.utils._pytree import tree_map_only
 
-from graphc.errors import require
 from graphc.ir import Array, DType, bf16
+from graphc.support.errors import require
 
 DTYPES = {getattr(torch, dtype.value): dtype for dtype in DType}
 

@@ -13,8 +13,8 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from graphc.errors import GraphcError, Location
 from graphc.ir import Origin
+from graphc.support.errors import GraphcError, Location
 from graphc.torch.aliases import Problem
 from graphc.torch.hooks import NO_PYTHON
 from graphc.torch.nodes import LIBRARIES, place

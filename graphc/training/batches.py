@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from graphc.arrays import adapt, with_declared_rows
+from graphc.backend.array_files import adapt, with_declared_rows
 from graphc.driver.feeds import sizes_of
 from graphc.driver.step import Step, state_of
-from graphc.errors import GraphcError, require
 from graphc.ir import Array, Dim, Sym
 from graphc.ir.keys import PENDING
 from graphc.passes.train.accumulate import ENDS_GROUP
+from graphc.support.errors import GraphcError, require
 from graphc.training import DEFAULT_BATCH
 from graphc.training.scales import Scales
 

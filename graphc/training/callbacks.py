@@ -12,10 +12,10 @@ from typing import Any, Literal
 from graphc.driver.state.training_state import BEST
 from graphc.driver.step import Step, state_of
 from graphc.driver.stored.checkpoints import recorded
-from graphc.errors import GraphcError, did_you_mean, require, unknown
-from graphc.files import Contents, PathLike, as_path, check_output, reading, write_text
 from graphc.ir.attributes import coerce
-from graphc.signals import held
+from graphc.support.errors import GraphcError, did_you_mean, require, unknown
+from graphc.support.files import Contents, PathLike, as_path, check_output, reading, write_text
+from graphc.support.signals import held
 from graphc.training.metrics import Record
 from graphc.training.saving import copy_file, previous_path
 

@@ -10,14 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from graphc.arrays import read_array
+from graphc.backend.array_files import read_array
 from graphc.driver.compiling.train import shape_labels
 from graphc.driver.feeds import as_arrays, check_values, sizes_of
 from graphc.driver.step import Step, state_of
-from graphc.errors import GraphcError, require, unknown
 from graphc.ir import Array, ForeignType, Input
 from graphc.ir.dims import named
 from graphc.passes.train.accumulate import ENDS_GROUP
+from graphc.support.errors import GraphcError, require, unknown
 from graphc.training.batches import Batch, Batches, ByRows, Positioned, Rest
 from graphc.training.images import ImageBatches, ImageFolder
 from graphc.training.rows import Rows

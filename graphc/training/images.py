@@ -13,12 +13,12 @@ from typing import Any
 import numpy as np
 
 from graphc.driver.step import Step, state_of
-from graphc.errors import GraphcError, listing, require
-from graphc.files import PathLike, as_path, reading
 from graphc.frontend.library.losses import LABEL
 from graphc.ir import Array, Sym
 from graphc.ir.attributes import coerce
 from graphc.runtime.host import usable_cores
+from graphc.support.errors import GraphcError, listing, require
+from graphc.support.files import PathLike, as_path, reading
 from graphc.training.batches import Batch, ByRows
 from graphc.training.scales import Scales
 

@@ -10,15 +10,15 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from graphc.arrays import file_and_key
+from graphc.backend.array_files import file_and_key
 from graphc.driver.state.training_state import CLASSES
 from graphc.driver.step import Step, state_of
-from graphc.errors import require
-from graphc.files import PathLike, check_output, claiming
 from graphc.ir import ceil_div
 from graphc.ir.attributes import coerce
 from graphc.ir.keys import PENDING
 from graphc.passes.train.optimizers import by_rate
+from graphc.support.errors import require
+from graphc.support.files import PathLike, check_output, claiming
 from graphc.training.batches import Batches, ByRows
 from graphc.training.callbacks import Callback, KeepBest, StepLog, as_callbacks
 from graphc.training.data import Data, batches_of

@@ -17,10 +17,10 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
 from graphc.driver.compiling.train import LOSS
 from graphc.driver.step import Step, state_of
-from graphc.files import PathLike, reading, write_text
 from graphc.frontend.library.losses import LABEL, BinaryCrossEntropy, BuiltInLoss, CrossEntropy
 from graphc.ir import Array
 from graphc.passes.train.accumulate import ENDS_GROUP
+from graphc.support.files import PathLike, reading, write_text
 from graphc.training.loss_weights import LossWeights
 
 Record = dict[str, Any]

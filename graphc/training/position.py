@@ -12,11 +12,11 @@ import numpy as np
 
 from graphc.driver.step import Step, state_of
 from graphc.driver.stored.checkpoints import Checkpoint, plain_options
-from graphc.errors import GraphcError
-from graphc.files import PathLike, reading
 from graphc.frontend.library.losses import BuiltInLoss
 from graphc.ir.attributes import annotations_of
 from graphc.passes.train.optimizers import RATE, by_rate
+from graphc.support.errors import GraphcError
+from graphc.support.files import PathLike, reading
 from graphc.training.batches import Batches, ByRows
 from graphc.training.metrics import Record, Tally
 

@@ -20,12 +20,12 @@ from graphc.driver.feeds import sizes_of
 from graphc.driver.running.non_finite import Cause, first_non_finite
 from graphc.driver.state.per_parameter import with_own_counts
 from graphc.driver.step import Step, rates_of, state_of, updates_of_group
-from graphc.errors import GraphcError
 from graphc.ir import Array, Lazy, static
 from graphc.ops.opaque import Opaque
 from graphc.passes.train.accumulate import ENDS_GROUP
 from graphc.runtime.memory import Slot
-from graphc.signals import held
+from graphc.support.errors import GraphcError
+from graphc.support.signals import held
 from graphc.training.batches import Batch
 from graphc.training.position import Position
 

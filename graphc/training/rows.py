@@ -7,9 +7,9 @@ import weakref
 
 import numpy as np
 
-from graphc.errors import require
-from graphc.files import read_at, reading
 from graphc.ir import Array
+from graphc.support.errors import require
+from graphc.support.files import read_at, reading
 
 
 class Rows:

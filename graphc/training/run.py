@@ -15,10 +15,10 @@ from rich.progress import Progress
 from graphc.driver.compiling.train import LOSS
 from graphc.driver.state.training_state import NotFiniteError
 from graphc.driver.step import Step, rates_of, state_of
-from graphc.errors import GraphcError, printable, require
 from graphc.ir.keys import LOSS_SCALE
 from graphc.passes.train.loss_scaling import LEAST_SCALE
-from graphc.signals import held
+from graphc.support.errors import GraphcError, printable, require
+from graphc.support.signals import held
 from graphc.training.batches import Batch, Batches, Positioned
 from graphc.training.callbacks import Callback
 from graphc.training.metrics import MetricsFile, Record, Scorer, Tally, describe, progress_bar

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from graphc.driver.state.training_state import NotFiniteError
 from graphc.driver.step import Step, state_of
-from graphc.files import PathLike, is_same_file, remove_leftovers, replacing
-from graphc.signals import held
+from graphc.support.files import PathLike, is_same_file, remove_leftovers, replacing
+from graphc.support.signals import held
 from graphc.training.position import Position
 
 

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from graphc.driver.state.training_state import SCALE, SCALED_TYPES
-from graphc.errors import require, unknown
 from graphc.frontend.library.losses import LABEL
 from graphc.ir import Array, DType, TensorType
 from graphc.ir.attributes import coerce
+from graphc.support.errors import require, unknown
 
 
 def _kind(array: Array) -> str:

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from types import FrameType
 from typing import Any, TypeVar
 
-from graphc.signals import handled
+from graphc.support.signals import handled
 
 Item = TypeVar("Item")
 PATIENCE = 2.0  # seconds that a run which is to stop waits for a batch; the signal may have ended the loader's workers

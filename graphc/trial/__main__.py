@@ -4,13 +4,13 @@ import json
 import os
 import sys
 
-from graphc.errors import require
 from graphc.ir.encoding import decode
 from graphc.runtime.cuda.gpu import gpu_at
 from graphc.runtime.cuda.verdicts import Verdict, verdicts_on
 from graphc.runtime.devices import settings_for
 from graphc.runtime.sessions import quiet
 from graphc.runtime.settings import Device
+from graphc.support.errors import require
 from graphc.trial.attempts import Attempts
 from graphc.trial.kernels import judge_kernels
 from graphc.trial.whole_step import judge_whole_step

@@ -8,10 +8,10 @@ import re
 from collections.abc import Callable
 from typing import NoReturn, TextIO
 
-from graphc.errors import GraphcError
 from graphc.runtime.cuda import nvidia
 from graphc.runtime.cuda.gpu import Gpu
 from graphc.runtime.cuda.verdicts import Verdict, Verdicts
+from graphc.support.errors import GraphcError
 
 # How graphc, onnxruntime and NVIDIA's libraries say that memory is short, which may be another program's doing.
 SHORT_OF_MEMORY = re.compile(

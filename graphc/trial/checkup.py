@@ -17,7 +17,6 @@ from graphc.driver.compiling.proving import try_again
 from graphc.driver.compiling.train import Train
 from graphc.driver.loading import load
 from graphc.driver.verification import random_feeds, relative_error
-from graphc.errors import GraphcError
 from graphc.frontend.model import Model
 from graphc.runtime import cache
 from graphc.runtime.c_compiler import CCompiler, cpu_features
@@ -28,9 +27,10 @@ from graphc.runtime.devices import BF16_FROM, cuda_problem, library_problem, set
 from graphc.runtime.host import available_bytes, usable_cores
 from graphc.runtime.libraries import compiler_problem
 from graphc.runtime.settings import Device
+from graphc.support.errors import GraphcError
+from graphc.support.units import format_bytes
 from graphc.targets import target_named
 from graphc.trial import examples
-from graphc.units import format_bytes
 
 PACKAGES = ("numpy", "onnx", "onnxruntime", "onnxruntime-gpu", "ziglang", "cuda-bindings", "mpi4py", "torch")
 TOLERANCES: dict[Precision, float] = {"f32": 1e-3, "bf16": 5e-2, "f16": 1e-2}  # for the losses of a few steps

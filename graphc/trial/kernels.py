@@ -7,7 +7,6 @@ import itertools
 from functools import partial
 
 from graphc.driver.compiling.proving import Subjects
-from graphc.errors import GraphcError
 from graphc.ir import Graph, boolean
 from graphc.runtime.cuda.calls import Handles
 from graphc.runtime.cuda.cudnn import Engine
@@ -16,6 +15,7 @@ from graphc.runtime.cuda.engines import OWN_KERNEL, name_of
 from graphc.runtime.cuda.stream import Stream
 from graphc.runtime.cuda.verdicts import Verdict
 from graphc.runtime.settings import Settings
+from graphc.support.errors import GraphcError
 from graphc.targets.cuda.library_ops import LibraryOp
 from graphc.targets.cuda.target import GENERATING_CUDA
 from graphc.trial.attempts import Attempts

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from graphc.errors import require
 from graphc.runtime.cuda.stream import Stream
 from graphc.runtime.host import available_bytes
 from graphc.runtime.memory import Block
 from graphc.runtime.settings import Device
-from graphc.units import format_bytes
+from graphc.support.errors import require
+from graphc.support.units import format_bytes
 
 LEFT_FREE = 512 << 20  # bytes of the GPU, for the comparison and the workspaces of stock kernels
 SHARE_OF_HOST = 0.8  # of its free memory

@@ -8,7 +8,6 @@ from __future__ import annotations
 import dataclasses
 from dataclasses import dataclass
 
-from graphc.errors import GraphcError
 from graphc.ir import Constant, Depend, Dim, Emitter, Graph, Input, Node, Value, i8, i16, i32, i64, u8, u16, u32
 from graphc.ir.dims import at_most, maximum, minimum
 from graphc.ir.interpreter import evaluate
@@ -21,6 +20,7 @@ from graphc.ops.shapes import Broadcast, Iota, Reshape, Transpose
 from graphc.ops.update_slice import UpdateSlice
 from graphc.passes.registry import register_pass
 from graphc.passes.rewrite import PassLog, Rewriter, is_splat, rewrite
+from graphc.support.errors import GraphcError
 
 
 @dataclass(frozen=True)

@@ -12,13 +12,13 @@ from graphc.backend.fragments import decoded, encoded, opsets_of, with_opset
 from graphc.backend.inference import is_one_kernel
 from graphc.backend.onnx_types import ranked_value_info
 from graphc.backend.opsets import NEWEST_RUNNABLE, OPSET, lowest_opset, means_the_same
-from graphc.errors import listing
 from graphc.ir import Emitter, Graph, Input, Node, Value
 from graphc.ir.graph import maker_of
 from graphc.ir.target import Target
 from graphc.ops.opaque import Island, Opaque
 from graphc.passes.registry import register_pass
 from graphc.passes.rewrite import PassLog, Rewriter, rewrite
+from graphc.support.errors import listing
 
 
 class Merged(NamedTuple):

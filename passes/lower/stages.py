@@ -6,7 +6,6 @@ import dataclasses
 from collections import defaultdict
 from typing import NamedTuple
 
-from graphc.errors import GraphcError, listing
 from graphc.ir import Assign, Depend, Graph, Input, Node, Value, ancestors
 from graphc.ir.graph import maker_of
 from graphc.ir.keys import RESERVED
@@ -14,6 +13,7 @@ from graphc.ir.types import ForeignType
 from graphc.ops.opaque import Opaque
 from graphc.passes.lower.islands import level_from, merge
 from graphc.passes.rewrite import Rewriter, rewrite
+from graphc.support.errors import GraphcError, listing
 
 
 class Stage(NamedTuple):

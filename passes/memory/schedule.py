@@ -7,7 +7,6 @@ import heapq
 from collections import defaultdict
 from collections.abc import Iterable
 
-from graphc.errors import require
 from graphc.ir import Assign, Graph, Leaf, Node, Result
 from graphc.ir.graph import maker_of
 from graphc.ir.target import Target
@@ -17,6 +16,7 @@ from graphc.passes.memory.timeline import Timeline
 from graphc.passes.registry import register_pass
 from graphc.passes.rewrite import PassLog
 from graphc.plan.liveness import Liveness, is_used_once, readers_before_writes
+from graphc.support.errors import require
 
 LONGEST_SEARCH = 64  # nodes
 Edges = dict[Node, list[Node]]

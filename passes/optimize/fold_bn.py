@@ -19,7 +19,7 @@ from graphc.ops.normalization import BatchNorm
 from graphc.ops.shapes import Reshape
 from graphc.passes.registry import register_pass
 from graphc.passes.rewrite import PassLog, Rewriter, rewrite
-from graphc.units import format_bytes
+from graphc.support.units import format_bytes
 
 Linear = Conv | ConvTranspose | Gemm
 # `x - 1e6` may be exact, but once it is moved behind a product its two halves cancel in rounded numbers.

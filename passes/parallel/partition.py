@@ -7,7 +7,6 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from graphc.errors import require
 from graphc.ir import Assign, Depend, Emitter, Graph, Input, Lazy, Node, Value, Variable
 from graphc.ops.activations import LogSoftmax, Softmax
 from graphc.ops.collectives import AllGather, AllReduce, Shared
@@ -24,6 +23,7 @@ from graphc.passes.parallel.shardings import Box, Cut, Sharding, emit_move, move
 from graphc.passes.parallel.strategies import Batch, Strategies, Strategy, propagate
 from graphc.passes.registry import register_pass
 from graphc.passes.rewrite import PassLog
+from graphc.support.errors import require
 
 
 @register_pass()

@@ -6,7 +6,6 @@ import math
 from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
-from graphc.errors import GraphcError
 from graphc.ir import Assign, Constant, Graph, Input, Leaf, Node, Split, Variable
 from graphc.ir.split_request import SplitRequest
 from graphc.ops.activations import LogSoftmax, Softmax
@@ -17,6 +16,7 @@ from graphc.ops.normalization import BatchNormTraining, ChannelCentre
 from graphc.ops.reductions import ReduceMean
 from graphc.ops.shapes import Iota
 from graphc.passes.parallel.shardings import Cut, Sharding
+from graphc.support.errors import GraphcError
 
 
 class Strategy(NamedTuple):

@@ -9,7 +9,6 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from graphc.errors import require
 from graphc.ir import DType, Emitter, Graph, Input, Lazy, Node, Origin, Value, boolean, f32, f64
 from graphc.ir.keys import HAS_AVERAGES, matches
 from graphc.ops.activations import Clip
@@ -23,6 +22,7 @@ from graphc.passes.train.autodiff import GRAD
 from graphc.passes.train.idle_parameters import idle_keys
 from graphc.passes.train.optimizers import RATE, SGD, Optimizer, Optimizers, Parameters, assigned, zero_state
 from graphc.passes.train.sharded_state import StateShard
+from graphc.support.errors import require
 
 SMALL = 2048  # elements
 FEWEST = 4  # joining fewer would cost more kernels than it saves

@@ -6,7 +6,6 @@ import dataclasses
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
 
-from graphc.errors import GraphcError, listing, require, unknown
 from graphc.ir import Assign, Emitter, ForeignType, Graph, Node, Result, SeveralResults, TensorType, Value, ancestors
 from graphc.ops.elementwise import Cast
 from graphc.ops.gradient_marks import StopGradient
@@ -14,6 +13,7 @@ from graphc.ops.opaque import QUANTIZED_OPS, Opaque
 from graphc.passes.registry import register_pass
 from graphc.passes.rewrite import PassLog
 from graphc.passes.train.safe_gradients import SafeGradients
+from graphc.support.errors import GraphcError, listing, require, unknown
 
 GRAD = ".grad"
 

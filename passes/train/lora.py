@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from graphc.errors import require
 from graphc.ir import Array, Emitter, Graph, Lazy, Node, TensorType, Value, Variable, product, static
 from graphc.ir.attributes import coerce
 from graphc.ir.keys import check_patterns, matches
@@ -19,6 +18,7 @@ from graphc.ops.indexing import Gather
 from graphc.ops.matmul import Gemm, MatMul
 from graphc.ops.shapes import Transpose
 from graphc.passes.rewrite import Rewriter, rewrite
+from graphc.support.errors import require
 
 
 @dataclass(frozen=True)

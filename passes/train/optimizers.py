@@ -13,12 +13,12 @@ from typing import Any
 
 import numpy as np
 
-from graphc.errors import GraphcError, listing, require
 from graphc.ir import DType, Emitter, Lazy, Shape, Value, static
 from graphc.ir.attributes import annotations_of, coerce
 from graphc.ir.keys import RESERVED, matches
 from graphc.ops.elementwise import Maximum, Sqrt
 from graphc.ops.shapes import join_flat, split_flat
+from graphc.support.errors import GraphcError, listing, require
 
 Rate = float | Iterable[float] | Callable[[int], float]
 RATE = "lr"  # an input, so that changing the rate compiles nothing

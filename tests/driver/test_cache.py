@@ -9,13 +9,13 @@ import numpy as np
 import pytest
 
 import graphc as gc
-from graphc import progress
 from graphc.driver.compiling import program_cache
 from graphc.ir.encoding import Encoder, decode
 from graphc.ir.parser import parse_graph
 from graphc.ir.printer import format_graph
 from graphc.passes.pipelines import Pipeline
 from graphc.runtime import cache
+from graphc.support import progress
 from tests.helpers import ROOT, assert_close, assert_same, cli, normal
 
 pytestmark = pytest.mark.usefixtures("quick_compiler")

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import graphc as gc
-from graphc import files
+from graphc.support import files
 from tests.helpers import cli, environment
 
 pytestmark = pytest.mark.usefixtures("folder", "quick_compiler")

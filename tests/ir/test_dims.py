@@ -6,12 +6,12 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from graphc.errors import UnknownSizeError
 from graphc.ir import Guard
 from graphc.ir.dims import at_most, bind_dim, divide, maximum, may_equal, minimum, named
 from graphc.ir.guards import smallest_sizes
 from graphc.ir.parser import parse_graph
 from graphc.ir.slices import resolve_slice
+from graphc.support.errors import UnknownSizeError
 
 H, W, T = named("H"), named("W"), named("T")
 PAIRS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "min": minimum, "max": maximum}

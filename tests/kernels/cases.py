@@ -5,8 +5,8 @@ import random
 
 import pytest
 
-from graphc.errors import GraphcError
 from graphc.ir.dims import named
+from graphc.support.errors import GraphcError
 from tests.kernels.harness import SEEDS
 
 CASES = [

@@ -9,7 +9,6 @@ import pytest
 
 import graphc.ops  # noqa: F401
 from graphc.driver.verification import relative_error
-from graphc.errors import GraphcError
 from graphc.ir import OPS, Assign, DType, Leaf, Op, Result, Samples, TensorType, bf16, f16, f32, f64, register
 from graphc.ir.interpreter import interpret
 from graphc.ir.parser import parse_graph
@@ -21,6 +20,7 @@ from graphc.ops.random import RandomBits
 from graphc.passes.lower.expand import expand
 from graphc.passes.rewrite import PassLog
 from graphc.passes.train.autodiff import autodiff
+from graphc.support.errors import GraphcError
 from graphc.targets.fusion.attention import AttendingLast
 from graphc.targets.fusion.channels_last import ChannelMoments, ChannelTotals
 from graphc.targets.fusion.expansion import DefinedByExpansion

@@ -14,7 +14,7 @@ from graphc.passes.registry import PASSES
 from graphc.plan import Buffer, Place, Plan, packer
 from graphc.plan.packer import Item, lower_bound, pack
 from graphc.plan.verify import verify_plan
-from graphc.units import parse_bytes
+from graphc.support.units import parse_bytes
 
 
 def net(b):

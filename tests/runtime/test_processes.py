@@ -8,7 +8,7 @@ import sys
 import pytest
 
 import graphc as gc
-from graphc.errors import UnknownSizeError
+from graphc.support.errors import UnknownSizeError
 from tests.helpers import EXAMPLES, assert_same, environment
 
 START = f"""

@@ -10,7 +10,7 @@ import pytest
 from safetensors.numpy import load_file
 
 import graphc as gc
-from graphc.arrays import read_array
+from graphc.backend.array_files import read_array
 from tests.helpers import EXAMPLES, FASHION, assert_same, cli, op_types, run_stock, start_cli
 
 NET = """model net[N](image: f32[N, 1, 6, 6]) -> logits {

@@ -12,8 +12,9 @@ import pytest
 from safetensors.numpy import load_file
 
 import graphc as gc
-from graphc import arrays, files
+from graphc.backend import array_files as arrays
 from graphc.runtime.machine import Machine
+from graphc.support import files
 from tests.helpers import assert_same, cli, environment, normal, start_cli
 
 TRAIN = "train net.dsl -i x=x.npy -i label=label.npy --batch-size 4 --device cpu --threads 1 --checkpoint ck".split()

@@ -140,7 +140,7 @@ def report(options):
 
 
 def main():
-    from graphc.files import write_text
+    from graphc.support.files import write_text
 
     parser = argparse.ArgumentParser(prog="tools/gpu-report", description=__doc__)
     parser.add_argument("--output", type=Path, default=Path("out/gpu-report.md"))

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import graphc as gc
 from graphc import limits
-from graphc.files import read_text
 from graphc.frontend.language.values import BUILTINS
 from graphc.ir.parser import parse_graph
 from graphc.ir.printer import format_graph
 from graphc.passes.pipelines import Pipeline
 from graphc.passes.registry import PASSES
+from graphc.support.files import read_text
 from tools.fuzz.exercise import ROOT, exercise
 from tools.fuzz.mutations import integer, mutate_bytes, mutate_text
 from tools.fuzz.random_programs import random_program

@@ -8,13 +8,13 @@ from collections.abc import Callable
 from functools import cache
 
 from graphc.driver.compiling.compiler import Compiler
-from graphc.errors import GraphcError, TooManyElementsError
 from graphc.ir import Sym, Variable, Weight
 from graphc.plan import Plan, Report
 from graphc.plan.peak import alive_at_peak
 from graphc.runtime.devices import free_bytes
 from graphc.runtime.settings import Device
-from graphc.units import format_bytes, parse_bytes
+from graphc.support.errors import GraphcError, TooManyElementsError
+from graphc.support.units import format_bytes, parse_bytes
 
 LARGEST = 1 << 30
 # On CUDA, the context, the libraries' code and stock kernels' workspaces lie outside the plan.

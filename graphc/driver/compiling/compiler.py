@@ -12,7 +12,6 @@ from typing import Any, Self
 from cachetools import LRUCache
 
 from graphc.backend.tuned import Tuned
-from graphc.commands import compile_command
 from graphc.driver.compiling import program_cache
 from graphc.driver.compiling.options import Options
 from graphc.driver.compiling.plan_cache import PlanCache
@@ -23,8 +22,6 @@ from graphc.driver.compiling.stages import StagePlans, Stages
 from graphc.driver.stored.portable import write_portable
 from graphc.driver.stored.size_checks import guards_to_check, with_size_checks
 from graphc.driver.stored.tuned_files import save_tuned
-from graphc.errors import GraphcError, TooManyElementsError
-from graphc.files import PathLike, check_output
 from graphc.frontend.model import Model, Traces, needs_dims
 from graphc.ir import ForeignType, Graph, Input, Lazy, Sizes, TensorType, ceil_div
 from graphc.ir.target import Target
@@ -34,10 +31,13 @@ from graphc.passes.pipelines import Pipeline
 from graphc.passes.rewrite import PassLog
 from graphc.plan import Plan, Report
 from graphc.runtime.host import available_bytes, compiling
+from graphc.support.commands import compile_command
+from graphc.support.errors import GraphcError, TooManyElementsError
+from graphc.support.files import PathLike, check_output
+from graphc.support.units import format_bytes, parse_bytes
 from graphc.targets.cuda.library_ops import Workspace
 from graphc.targets.cuda.target import STOCK_CUDA
 from graphc.targets.portable import PORTABLE
-from graphc.units import format_bytes, parse_bytes
 
 WINOGRAD_PASS = "select-algorithms"
 KEPT_PLANS = 64  # for exact sizes

@@ -10,7 +10,7 @@ from graphc.ir import DType
 from graphc.ir.attributes import coerce
 from graphc.ir.target import Target
 from graphc.passes.pipelines import Pipeline
-from graphc.units import parse_bytes
+from graphc.support.units import parse_bytes
 
 Precision = Literal["f32", "bf16", "f16"]
 

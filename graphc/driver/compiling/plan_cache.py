@@ -8,9 +8,9 @@ from cachetools import LRUCache
 
 from graphc.driver.compiling.ranges import RangePlans
 from graphc.driver.compiling.selection import Selection
-from graphc.errors import UnknownSizeError
 from graphc.ir import Sizes
 from graphc.plan import Plan
+from graphc.support.errors import UnknownSizeError
 
 BYTES_A_PLAN = 512 << 10
 

@@ -7,9 +7,9 @@ from typing import NamedTuple, Protocol
 
 from graphc.driver.compiling.selection import Selection
 from graphc.driver.compiling.stages import Stages
-from graphc.files import PathLike
 from graphc.ir import Input, Lazy, Sizes, TensorType
 from graphc.plan import Plan, Report
+from graphc.support.files import PathLike
 
 
 class StagedSelection(NamedTuple):

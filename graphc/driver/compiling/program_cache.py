@@ -22,7 +22,6 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 
-from graphc.errors import GraphcError
 from graphc.ir import Array, Graph, Lazy
 from graphc.ir.encoding import Encoder, NotEncodableError, decode
 from graphc.passes.pipelines import Pipeline
@@ -31,6 +30,7 @@ from graphc.plan import Plan
 from graphc.plan.verify import verify_plan
 from graphc.runtime import cache
 from graphc.runtime.c_compiler import cpu_features
+from graphc.support.errors import GraphcError
 
 KIND = "programs"
 Made = TypeVar("Made", Graph, Plan)

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Mapping
 
 from graphc.driver.compiling.stock_forms import graph_of_one, with_stock_forms
 from graphc.driver.compiling.trial_process import Finding, run_trial
-from graphc.errors import GraphcError
 from graphc.ir import Graph, Node, Sizes
 from graphc.passes.pipelines import Pipeline
 from graphc.plan import Plan
@@ -16,6 +15,7 @@ from graphc.runtime.cuda.verdicts import CAPTURE, STREAM, Verdicts, key_of, verd
 from graphc.runtime.host import compiling
 from graphc.runtime.kernel_cache import taking_turns
 from graphc.runtime.settings import Settings
+from graphc.support.errors import GraphcError
 from graphc.targets.cuda.library_ops import Cudnn, Workspace
 
 MOST_LINES = 5  # about the failures of one trial

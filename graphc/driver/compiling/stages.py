@@ -10,12 +10,12 @@ import numpy as np
 from graphc.driver.compiling.plan_cache import PlanCache
 from graphc.driver.compiling.ranges import RangePlans
 from graphc.driver.compiling.selection import Selection
-from graphc.errors import GraphcError, require
 from graphc.ir import ForeignType, Graph, Input, Node, Sizes, TensorType
 from graphc.ir.dims import named
 from graphc.passes.lower.stages import Stage, cut_into_stages
 from graphc.plan import Plan, Report
 from graphc.plan.report import state_bytes
+from graphc.support.errors import GraphcError, require
 
 KEPT_PLANS = 16  # of one stage, for exact sizes
 

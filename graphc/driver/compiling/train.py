@@ -7,13 +7,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
-from graphc.arrays import is_torch_module
+from graphc.backend.array_files import is_torch_module
 from graphc.driver.compiling.adapted import AdaptedModel
 from graphc.driver.compiling.compiler import Compiler
 from graphc.driver.compiling.options import Options
 from graphc.driver.compiling.undecided import refuse_undecided
 from graphc.driver.feeds import sizes_of
-from graphc.errors import require, unknown
 from graphc.frontend.builder import Builder
 from graphc.frontend.library.losses import LABEL, BuiltInLoss, CrossEntropy, Loss, class_axis_hint, emit_loss
 from graphc.frontend.model import Model, Outputs, Traces
@@ -26,6 +25,7 @@ from graphc.passes.train.divisors import divisor_like, divisor_of
 from graphc.passes.train.lora import LoRA
 from graphc.passes.train.optimizers import SGD, Optimizer, Optimizers, by_rate
 from graphc.runtime.host import compiling
+from graphc.support.errors import require, unknown
 
 LOSS = "loss"
 

@@ -18,11 +18,11 @@ import threading
 from collections.abc import Iterator, Mapping
 from typing import IO, Any, NamedTuple
 
-from graphc import progress
 from graphc.ir import Graph
 from graphc.ir.encoding import Encoder
 from graphc.runtime.cuda.verdicts import CAPTURE, STREAM, Verdict
 from graphc.runtime.settings import Settings
+from graphc.support import progress
 
 COMMAND = (sys.executable, "-m", "graphc.trial")
 ATTEMPT_SECONDS = 120  # after which an attempt is taken to hang

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections import defaultdict
 
-from graphc.errors import GraphcError, listing
 from graphc.frontend.model import Traces
 from graphc.passes.rewrite import PassLog
 from graphc.passes.train.autodiff import GRAD, autodiff
+from graphc.support.errors import GraphcError, listing
 
 
 def refuse_undecided(traces: Traces, loss: str) -> None:

@@ -13,11 +13,11 @@ from typing import IO
 import numpy as np
 
 from graphc.driver.compiling.train import Train
-from graphc.errors import GraphcError
 from graphc.frontend.model import Model
 from graphc.ir import Array, Lazy, static
 from graphc.passes.train.optimizers import by_rate
 from graphc.runtime.world import World
+from graphc.support.errors import GraphcError
 
 
 def _digest(pieces: Iterable[bytes | memoryview]) -> str:

@@ -16,7 +16,6 @@ from graphc.driver.ranks.agreement import agree
 from graphc.driver.ranks.compiler import RankCompiler
 from graphc.driver.running.communicator import Communicator, Feeds, Tensors
 from graphc.driver.stored.checkpoints import Checkpoint
-from graphc.errors import GraphcError, require
 from graphc.ir import Array, Lazy, TensorType, bf16, static
 from graphc.ir.keys import ACCUMULATED
 from graphc.ops.collectives import AllGather, AllReduce, Collective, Shares
@@ -26,6 +25,7 @@ from graphc.plan import Plan
 from graphc.runtime.checks import RefusedDataError
 from graphc.runtime.memory import Slot
 from graphc.runtime.world import World
+from graphc.support.errors import GraphcError, require
 
 _raised_together: WeakSet[BaseException] = WeakSet()
 

@@ -14,8 +14,6 @@ from graphc.driver.compiling.options import Options
 from graphc.driver.compiling.selection import Selection, input_ops
 from graphc.driver.compiling.train import LOSS, Train
 from graphc.driver.ranks.modes import DataParallel, Parallel
-from graphc.errors import GraphcError, require
-from graphc.files import PathLike
 from graphc.frontend.library.losses import BuiltInLoss
 from graphc.frontend.model import Model, Traces
 from graphc.ir import Emitter, Graph, Input, Lazy, Sizes, TensorType, Value, Variable
@@ -32,6 +30,8 @@ from graphc.passes.train.divisors import divisor_of
 from graphc.passes.train.sharded_state import StateShard
 from graphc.plan import Plan
 from graphc.runtime.host import compiling
+from graphc.support.errors import GraphcError, require
+from graphc.support.files import PathLike
 
 OBJECTIVE = RESERVED + "objective"
 

@@ -7,8 +7,8 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
-from graphc.errors import require
 from graphc.ir.attributes import annotations_of, coerce
+from graphc.support.errors import require
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,6 @@ from graphc.driver.compiling.compiler import Compiler
 from graphc.driver.compiling.train import LOSS
 from graphc.driver.ranks.compiler import RankCompiler, Shards, whole_inputs
 from graphc.driver.ranks.partitioned import for_inference
-from graphc.errors import GraphcError, require
 from graphc.frontend.model import Traces
 from graphc.ir import Emitter, Graph, Sizes, Sym, Value, ancestors, f32
 from graphc.ops.collectives import MeanOverRanks
@@ -18,6 +17,7 @@ from graphc.passes.parallel.shardings import shares
 from graphc.passes.pipelines import Pipeline
 from graphc.passes.train.accumulate import DIVISOR
 from graphc.passes.train.divisors import batch_rows, divisor_of
+from graphc.support.errors import GraphcError, require
 
 
 def before_local_training(pipeline: Pipeline, graph: Graph) -> Graph:

@@ -23,7 +23,6 @@ from graphc.driver.compiling.selection import Selection
 from graphc.driver.compiling.stages import operand_names
 from graphc.driver.feeds import check_types, check_values, sizes_of
 from graphc.driver.running.communicator import Communicator, Feeds
-from graphc.errors import GraphcError, require
 from graphc.ir import Array, ForeignType, Graph, Input, Lazy, Node, Sizes
 from graphc.ir.keys import PRINT
 from graphc.ops.checks import WriteGate
@@ -36,7 +35,8 @@ from graphc.runtime.islands import IslandSession
 from graphc.runtime.machine import Machine, Meanwhile
 from graphc.runtime.memory import Slot
 from graphc.runtime.settings import Device, Settings
-from graphc.signals import held, released
+from graphc.support.errors import GraphcError, require
+from graphc.support.signals import held, released
 from graphc.targets.cuda.target import require_deterministic
 
 

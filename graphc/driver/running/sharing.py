@@ -9,12 +9,12 @@ from weakref import WeakSet
 from graphc.driver.compiling.compiler import Compiler
 from graphc.driver.compiling.options import Options
 from graphc.driver.running.executor import Executor
-from graphc.errors import listing, require
 from graphc.frontend.model import Model
 from graphc.ir import Lazy
 from graphc.ir.keys import RESERVED
 from graphc.runtime.memory import Slot, upload
 from graphc.runtime.settings import Settings
+from graphc.support.errors import listing, require
 
 
 class Group:

@@ -8,13 +8,13 @@ import numpy as np
 
 from graphc.driver.compiling.compiler import Compiler
 from graphc.driver.running.executor import Executor
-from graphc.errors import listing, require
 from graphc.frontend.weight_files import Weights, read_weights
 from graphc.frontend.weights import Skipped, fitting, match_weights, unwrapped
 from graphc.ir import Lazy
 from graphc.ir.keys import RESERVED
 from graphc.migrations.checkpoints import migrated_weights
-from graphc.signals import held
+from graphc.support.errors import listing, require
+from graphc.support.signals import held
 
 
 def load_state(executor: Executor, source: Weights, strict: bool) -> Skipped:

@@ -19,14 +19,14 @@ from graphc.driver.running.state_loading import set_weights
 from graphc.driver.state.per_parameter import owner_in, owners, with_own_counts
 from graphc.driver.stored import checkpoints
 from graphc.driver.stored.checkpoints import Checkpoint
-from graphc.errors import GraphcError, require
-from graphc.files import PathLike, check_output, claiming
 from graphc.ir import Array, Graph, Lazy, f32, i64
 from graphc.ir.keys import ACCUMULATED, AVERAGE, HAS_AVERAGES, LOSS_SCALE, RANDOM, RESERVED, SCALING
 from graphc.migrations.checkpoints import migrated_state
 from graphc.passes.train.accumulate import LACKING_RUNS
 from graphc.runtime.memory import upload
-from graphc.signals import held, released
+from graphc.support.errors import GraphcError, require
+from graphc.support.files import PathLike, check_output, claiming
+from graphc.support.signals import held, released
 
 # The notes that belong to the weights, and so come back with them: what the data's integers were multiplied by, with
 # their element types, the numbers of the classes, and the best figures that were kept.

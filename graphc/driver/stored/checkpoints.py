@@ -12,12 +12,12 @@ from typing import Any
 
 import safetensors
 
-from graphc.errors import GraphcError, require
-from graphc.files import PathLike, check_format, reading, replacing
 from graphc.frontend.weight_files import read_metadata, read_safetensors
 from graphc.frontend.weights import match_weights
 from graphc.ir import Lazy, TensorType
 from graphc.ir.keys import RESERVED
+from graphc.support.errors import GraphcError, require
+from graphc.support.files import PathLike, check_format, reading, replacing
 
 FORMAT = 1
 RECORD = "graphc.checkpoint"

@@ -12,11 +12,11 @@ from graphc.backend.fragments import opsets_of
 from graphc.backend.onnx_files import write_model
 from graphc.backend.opsets import NEWEST_RUNNABLE, OLDEST_OPSET, OPSET, OpsetError, at_lowest_opset
 from graphc.backend.tensor_kinds import record_kinds
-from graphc.errors import require
-from graphc.files import PathLike
 from graphc.ir import Graph, Lazy
 from graphc.ir.attributes import coerce
 from graphc.passes.pipelines import Pipeline
+from graphc.support.errors import require
+from graphc.support.files import PathLike
 from graphc.targets.portable import portable_file
 
 

@@ -7,7 +7,6 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from graphc.errors import GraphcError
 from graphc.frontend.model import Traces
 from graphc.ir import Emitter, Graph, Guard, Node, Origin, Sizes, Value, boolean, i64
 from graphc.ir.dims import maximum, named
@@ -15,6 +14,7 @@ from graphc.ops.attention import Attention
 from graphc.ops.indexing import Gather
 from graphc.ops.shapes import Reshape
 from graphc.passes.pipelines import Pipeline
+from graphc.support.errors import GraphcError
 
 
 def guards_to_check(traces: Traces, sizes: Sizes) -> list[Guard]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from graphc.backend.tuned import Tuned, read_if_tuned, write_tuned
-from graphc.files import PathLike
 from graphc.ir import Graph, Lazy
 from graphc.ir.target import Target
 from graphc.migrations.tuned_files import graph_to_plan_again, with_present_attributes
@@ -13,6 +12,7 @@ from graphc.passes.pipelines import Pipeline
 from graphc.plan import Plan, Report
 from graphc.runtime.devices import target_for
 from graphc.runtime.host import usable_cores
+from graphc.support.files import PathLike
 from graphc.targets import target_named
 
 

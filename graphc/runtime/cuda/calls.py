@@ -9,7 +9,6 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from graphc.backend.segments import ENTRY_HEAD
-from graphc.errors import require
 from graphc.ir import Node, Sizes
 from graphc.plan import Plan
 from graphc.runtime.calls import Addresses, CallTable
@@ -23,6 +22,7 @@ from graphc.runtime.cuda.verdicts import CAPTURE, key_of, verdicts_on
 from graphc.runtime.host import compiling
 from graphc.runtime.memory import Block
 from graphc.runtime.settings import Settings
+from graphc.support.errors import require
 from graphc.targets.cuda.library_ops import LibraryOp
 
 MOST_ARGUMENTS = 24  # of a call, as in shim.c

@@ -7,11 +7,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from graphc.errors import GraphcError
 from graphc.ir import f32
 from graphc.runtime.cuda import nvidia
 from graphc.runtime.cuda.cudnn_descriptors import Attribute, Attributes, Descriptor, Kind, Note, Type
 from graphc.runtime.cuda.cudnn_operations import Problem, addresses_by_id, describe
+from graphc.support.errors import GraphcError
 from graphc.targets.cuda.library_ops import CudnnForward
 
 OLDEST_VERSION = 90000

@@ -7,7 +7,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
-from graphc.errors import GraphcError
 from graphc.ir import product
 from graphc.ir.target import GeneratedKernel
 from graphc.runtime.cuda import nvidia
@@ -16,10 +15,11 @@ from graphc.runtime.cuda.cudnn import CudnnHandle, Engine
 from graphc.runtime.cuda.cudnn_operations import Problem
 from graphc.runtime.cuda.gpu import Gpu
 from graphc.runtime.settings import Settings
+from graphc.support.errors import GraphcError
+from graphc.support.units import format_bytes
 from graphc.targets.cuda.gemm import gemm_kernel
 from graphc.targets.cuda.library_ops import CublasProduct, Cudnn, CudnnBackwardFilter, CudnnForward
 from graphc.targets.cuda.tensor_cores import FIRST_CAPABILITY
-from graphc.units import format_bytes
 
 CUBLAS, OWN_KERNEL = Engine(-1), Engine(-2)  # cuDNN numbers its engines from 0
 

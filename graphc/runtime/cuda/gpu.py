@@ -9,12 +9,12 @@ from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, cached_property, partial
 
-from graphc import progress
 from graphc.ir import Sizes, ceil_div
 from graphc.ir.dims import bind_dim
 from graphc.ir.target import GeneratedKernel
 from graphc.runtime.cuda import nvidia
 from graphc.runtime.host import usable_cores
+from graphc.support import progress
 from graphc.targets.cuda.expressions import THREADS
 from graphc.targets.cuda.generate import header
 

@@ -14,7 +14,6 @@ from typing import TypeVar
 
 import numpy as np
 
-from graphc.errors import GraphcError, require
 from graphc.ir import Array, Lazy, TensorType, static
 from graphc.ops.collectives import AllGather, AllReduce, AllToAll, Collective, FromFirst, ReduceScatter
 from graphc.runtime.cuda import nccl, nvidia
@@ -24,6 +23,7 @@ from graphc.runtime.cuda.stream import Stream
 from graphc.runtime.memory import upload
 from graphc.runtime.settings import Device
 from graphc.runtime.world import World
+from graphc.support.errors import GraphcError, require
 
 SWITCH = "GRAPHC_NCCL"  # set to 0, it leaves all messages to MPI
 SECONDS = 120.0  # for each step of the start

@@ -11,8 +11,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from graphc.errors import GraphcError
 from graphc.runtime import cache
+from graphc.support.errors import GraphcError
 
 INSTALL = "install graphc's `cuda` extra"
 # No contraction: a formula must round alike in every kernel that computes it.

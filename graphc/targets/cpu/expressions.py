@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from graphc.errors import require
 from graphc.ir import Dim, DType, Graph, Node, bf16, boolean, f16, f32, i32
 from graphc.ir.dims import divide
 from graphc.ir.types import Ints
 from graphc.ops.shapes import Concat, Transpose
+from graphc.support.errors import require
 from graphc.targets.cpu.filters import PANEL, PackedConv
 from graphc.targets.fusion.attention import AttendingLast
 from graphc.targets.fusion.channels_last import WeightGradLast

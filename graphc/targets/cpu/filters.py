@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from graphc.errors import require
 from graphc.ir import Array, Examples, Samples, TensorType, Value, ceil_div, f32, register, static
 from graphc.ir.types import Ints
 from graphc.ops.indexing import Gather
 from graphc.ops.shapes import pad_axes
+from graphc.support.errors import require
 from graphc.targets.cpu.axes import axes_of
 from graphc.targets.cpu.winograd import Scheme, scheme
 from graphc.targets.fusion.channels_last import SAME, Convolving, fits_a_template

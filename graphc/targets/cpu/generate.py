@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from functools import lru_cache
 
-from graphc.errors import GraphcError, require
 from graphc.ir import Dim, Graph, Node
 from graphc.ir.dims import divide, round_up
 from graphc.ir.target import GeneratedKernel
@@ -13,6 +12,7 @@ from graphc.ops.fused import Fused
 from graphc.ops.matmul import Gemm
 from graphc.ops.reductions import ReduceMean, Reduction, Summing
 from graphc.ops.shapes import Concat, Transpose
+from graphc.support.errors import GraphcError, require
 from graphc.targets.cpu import attention_templates, convolution_templates, product_templates, window_templates
 from graphc.targets.cpu.expressions import Arguments
 from graphc.targets.cpu.filters import PANEL, PackedConv, PackFilter

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from graphc.errors import require
 from graphc.ir import Dim, Node
 from graphc.ir.dims import divide
 from graphc.ir.graph import maker_of
 from graphc.ops.shapes import Concat
+from graphc.support.errors import require
 from graphc.targets.cpu.expressions import Arguments, Loop
 from graphc.targets.fusion.channels_last import ChannelTotals
 from graphc.targets.fusion.rendering import finished_sum, indented

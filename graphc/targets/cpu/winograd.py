@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from graphc.errors import require
 from graphc.ir import Array, Dim, ceil_div
+from graphc.support.errors import require
 from graphc.targets.cpu.axes import Axis
 
 # The finite points, by their number. Among multiples of 1/8, these amplify rounding least. With more, errors pass 1e-5.

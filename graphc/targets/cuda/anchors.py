@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import itertools
 
-from graphc.errors import GraphcError, require
 from graphc.ir import Dim, Graph, Node, static
 from graphc.ops.reductions import ReduceMean, Reduction
 from graphc.ops.shapes import Concat, Transpose
+from graphc.support.errors import GraphcError, require
 from graphc.targets.cuda.expressions import Arguments, Lanes, lanes_for
 from graphc.targets.cuda.row_loops import reducer
 from graphc.targets.fusion.channels_last import PoolLast, ResampleLast, UnpoolLast

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from graphc.errors import require
 from graphc.ir import Dim, Graph, Node, Sym, boolean, f32, i32
 from graphc.ir.dims import divide
+from graphc.support.errors import require
 from graphc.targets.fusion.rendering import CallArguments, Expressions, Given, indented, read_template
 from graphc.targets.fusion.roles import HALVES
 from graphc.targets.fusion.views import Run, View

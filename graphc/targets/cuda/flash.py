@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from graphc.errors import require
 from graphc.ir import Dim, Node, ceil_div
 from graphc.ir.dims import round_up
 from graphc.ir.graph import maker_of
+from graphc.support.errors import require
 from graphc.targets.cuda.anchors import prologues
 from graphc.targets.cuda.attention import Launches
 from graphc.targets.cuda.expressions import Arguments

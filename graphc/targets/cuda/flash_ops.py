@@ -6,12 +6,12 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from graphc.errors import require
 from graphc.ir import Array, Examples, Samples, TensorType, Value, boolean, register
 from graphc.ops.activations import Relu
 from graphc.ops.attention import Attention, AttentionGrad
 from graphc.ops.elementwise import Exp, Where
 from graphc.ops.reductions import ReduceMax
+from graphc.support.errors import require
 from graphc.targets.fusion.attention import SWAP, AttendingLast, AttentionLast
 from graphc.targets.fusion.expansion import DefinedByExpansion
 

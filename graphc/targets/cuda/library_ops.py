@@ -7,7 +7,6 @@ from typing import ClassVar
 
 import numpy as np
 
-from graphc.errors import require
 from graphc.ir import (
     Array,
     Dim,
@@ -32,6 +31,7 @@ from graphc.ir.types import Ints
 from graphc.ops.convolution import Conv, ConvTranspose, ConvWeightGrad
 from graphc.ops.matmul import TransposedMatMul
 from graphc.ops.windows import Windowed
+from graphc.support.errors import require
 from graphc.targets.fusion.channels_last import to_first, to_last
 from graphc.targets.fusion.expansion import DefinedByExpansion
 

@@ -3,7 +3,6 @@
 import dataclasses
 from collections.abc import Iterable, Sequence
 
-from graphc.errors import GraphcError, TooManyElementsError, require
 from graphc.ir import Node, Value, boolean, i32, i64
 from graphc.ir.target import GeneratedKernel, KernelCosts, Target
 from graphc.ops.activations import Sigmoid
@@ -18,6 +17,7 @@ from graphc.ops.recurrent import Recurrent
 from graphc.ops.resizing import ResizeGrad
 from graphc.ops.rotary import Rotary
 from graphc.ops.shapes import Broadcast, Concat, split_axis
+from graphc.support.errors import GraphcError, TooManyElementsError, require
 from graphc.targets.cuda.flash_ops import Flash
 from graphc.targets.cuda.generate import generate
 from graphc.targets.cuda.library_ops import LIBRARY_TYPES, LibraryOp, Workspace, has_workspace

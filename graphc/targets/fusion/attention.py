@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
-from graphc.errors import require
 from graphc.ir import Array, Dim, Examples, Node, Op, Samples, SeveralResults, TensorType, Value, f32, product, register
 from graphc.ops.attention import DRAW_BITS, HASH_FACTORS, KEY_STEP, Attending, Attention, AttentionGrad
 from graphc.ops.elementwise import Cast
 from graphc.ops.shapes import Reshape, Slice, Transpose
+from graphc.support.errors import require
 
 SWAP = (0, 2, 1, 3)  # between the two layouts
 

@@ -9,7 +9,6 @@ from typing import Any, ClassVar, Literal
 
 import numpy as np
 
-from graphc.errors import require
 from graphc.ir import (
     Array,
     Examples,
@@ -33,6 +32,7 @@ from graphc.ops.reductions import ArgMax
 from graphc.ops.resizing import ResizeGrad, linear_weights, multiply_along
 from graphc.ops.shapes import Concat, Slice
 from graphc.ops.windows import Windowed
+from graphc.support.errors import require
 from graphc.targets.fusion.expansion import DefinedByExpansion
 
 MOST_TAPS, LONGEST_STRIDE, LONGEST_SPAN = 2048, 64, 1024

@@ -11,11 +11,11 @@ from typing import ClassVar
 
 import numpy as np
 
-from graphc.errors import require
 from graphc.ir import Constant, Dim, DType, Graph, Input, Node, Sym, bf16, boolean, f16, f32, f64, i32, i64
 from graphc.ir.graph import maker_of
 from graphc.ops.random import COUNTER_STEP, INDEX_STEP, ROUND_CONSTANTS, RandomBits
 from graphc.ops.reductions import ReduceMax, ReduceMean
+from graphc.support.errors import require
 from graphc.targets.fusion.attention import AttendingLast, attention_sizes, draw_statements
 from graphc.targets.fusion.channels_last import ChannelMoments
 from graphc.targets.fusion.roles import Role, role_of

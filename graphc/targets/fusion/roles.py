@@ -11,7 +11,6 @@ import enum
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from graphc.errors import require
 from graphc.ir import Dim, Graph, Node, bf16, boolean, f16, f32, i32, i64, product
 from graphc.ir.graph import maker_of
 from graphc.ops.elementwise import Cast
@@ -19,6 +18,7 @@ from graphc.ops.matmul import Gemm
 from graphc.ops.random import RandomBits
 from graphc.ops.reductions import Reduction, Summing
 from graphc.ops.shapes import Concat, Transpose
+from graphc.support.errors import require
 from graphc.targets.fusion.attention import AttendingLast
 from graphc.targets.fusion.channels_last import Anchor, ChannelMoments, ChannelTotals, WeightGradLast
 from graphc.targets.fusion.views import is_view

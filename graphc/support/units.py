@@ -2,7 +2,7 @@
 
 import re
 
-from graphc.errors import GraphcError
+from graphc.support.errors import GraphcError
 
 
 def format_bytes(size: int) -> str:

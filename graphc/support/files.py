@@ -16,8 +16,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any, Literal, cast
 
-from graphc.errors import GraphcError, Location, require
-from graphc.locks import holding
+from graphc.support.errors import GraphcError, Location, require
+from graphc.support.locks import holding
 
 PathLike = str | os.PathLike[str]
 _SEEKING = threading.Lock()

@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from graphc.errors import GraphcError, listing, require
-from graphc.files import PathLike, kind_of, reading, replacing
 from graphc.ir import Array, DType, ForeignType, TensorType
+from graphc.support.errors import GraphcError, listing, require
+from graphc.support.files import PathLike, kind_of, reading, replacing
 
 LARGEST_READ = 64 << 20  # a larger .npy file is mapped, since it may not fit in memory
 _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
