@@ -113,6 +113,7 @@ class Op:
     # One float32 element of the result, for generated kernels. `{0}` is an operand and `{alpha}` an attribute.
     # It may use + - * /, `number(...)` and the functions of `vectors.h`; a bool is 0 or 1.
     formula: ClassVar[str] = ""
+    is_costly: ClassVar[bool] = False  # one element takes much longer than an addition, so fusion avoids repeating it
     clamps: ClassVar[bool] = False  # its gradient is a mask, and exactly 0 where it cuts off
 
     def infer(self, *types: Any, **_: Any) -> TensorType:

@@ -48,6 +48,7 @@ class Relu(Unary):
 class Tanh(Unary):
     name, onnx, function = "tanh", "Tanh", np.tanh
     formula = "hyperbolic_tangent({0})"
+    is_costly = True
 
     def backward(self, y: Value, dy: Value, x: Value) -> Value:
         return dy * (1 - y * y)
@@ -57,6 +58,7 @@ class Tanh(Unary):
 class Sigmoid(Unary):
     name, onnx, function = "sigmoid", "Sigmoid", _sigmoid
     formula = "sigmoid({0})"
+    is_costly = True
 
     def backward(self, y: Value, dy: Value, x: Value) -> Value:
         return dy * (y * (1 - y))
@@ -66,6 +68,7 @@ class Sigmoid(Unary):
 class Softplus(Unary):
     name, onnx = "softplus", "Softplus"
     formula = "softplus({0})"
+    is_costly = True
 
     def evaluate(self, x: Array) -> Any:
         return np.logaddexp(0, x)
@@ -104,6 +107,7 @@ class LeakyRelu(Unary):
 class Elu(Unary):
     name = "elu"
     formula = "where(less(number(0), {0}), {0}, exponential_less_one(at_most({0}, number(0))) * {alpha})"
+    is_costly = True
     alpha: float = 1.0
 
     def evaluate(self, x: Array) -> Array:
@@ -182,6 +186,7 @@ class NormalCdf(Unary):
     """The distribution function of the standard normal."""
 
     name, public, formula = "normal_cdf", False, "normal_cdf({0})"
+    is_costly = True
 
     def evaluate(self, x: Array) -> Any:
         return 0.5 * (1 + Erf().evaluate(x / math.sqrt(2)))
@@ -196,6 +201,7 @@ class NormalCdf(Unary):
 @register
 class Gelu(Unary):
     name, in_place = "gelu", ()
+    is_costly = True
     approximate: Literal["none", "tanh"] = "none"
 
     def evaluate(self, x: Array) -> Any:

@@ -149,6 +149,7 @@ class Ceil(Steps):
 class Exp(Unary):
     name, onnx, function = "exp", "Exp", np.exp
     formula = "exponential({0})"
+    is_costly = True
 
     def backward(self, y: Value, dy: Value, x: Value) -> Value:
         return dy * y
@@ -158,6 +159,7 @@ class Exp(Unary):
 class Log(Unary):
     name, onnx, function, positive = "log", "Log", np.log, True
     formula = "logarithm({0})"
+    is_costly = True
     has_pole = True
 
     def backward(self, y: Value, dy: Value, x: Value) -> Value:
@@ -168,6 +170,7 @@ class Log(Unary):
 class Sqrt(Unary):
     name, onnx, function, positive = "sqrt", "Sqrt", np.sqrt, True
     formula = "square_root({0})"
+    is_costly = True
     has_pole = True
 
     def backward(self, y: Value, dy: Value, x: Value) -> Value:
@@ -178,6 +181,7 @@ class Sqrt(Unary):
 class Reciprocal(Unary):
     name, onnx, function, positive = "reciprocal", "Reciprocal", np.reciprocal, True
     formula = "number(1) / {0}"
+    is_costly = True
     has_pole = True
 
     def backward(self, y: Value, dy: Value, x: Value) -> Value:
@@ -204,6 +208,7 @@ class Cos(Unary):
 class Erf(Unary):
     name, onnx, function = "erf", "Erf", np.vectorize(math.erf, otypes=[np.float64])
     formula = "error_function({0})"
+    is_costly = True
 
     def backward(self, y: Value, dy: Value, x: Value) -> Value:
         return dy * (Exp()(-(x * x)) * (2 / math.sqrt(math.pi)))
@@ -242,6 +247,7 @@ class Div(Binary):
 
     name, onnx, verb, positive = "div", "Div", "divide", True
     formula = "{0} / {1}"
+    is_costly = True
 
     def evaluate(self, a: Array, b: Array) -> Any:
         return a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b

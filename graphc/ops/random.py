@@ -38,6 +38,7 @@ class RandomBits(Op):
     """
 
     name, operands, elementwise, differentiable = "random_bits", ("counter", "site", "terms*"), True, False
+    is_costly = True
     bits: int = MOST_BITS
 
     def infer(self, counter: TensorType, site: TensorType, *terms: TensorType) -> TensorType:

@@ -24,7 +24,6 @@ from graphc.runtime.settings import Settings
 from graphc.targets.cuda.library_ops import LibraryOp
 from graphc.targets.cuda.target import GENERATING_CUDA, STOCK_CUDA
 from graphc.targets.fusion.channels_last import ChannelMoments
-from graphc.targets.fusion.roles import is_costly
 from graphc.trial.comparison import compare
 from graphc.trial.operands import fill, operand_patterns
 from graphc.trial.room import PinnedBlock, room_for
@@ -150,6 +149,6 @@ def _compares_rounded_values(node: Node) -> bool:
         follows = not rounded.isdisjoint(inner.inputs)
         if follows and (inner.op.stepwise or not inner.type.dtype.is_float):
             return True
-        if follows or inner.op.accumulates or is_costly(inner):
+        if follows or inner.op.accumulates or inner.op.is_costly:
             rounded.add(inner)
     return False

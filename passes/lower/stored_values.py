@@ -11,7 +11,6 @@ from graphc.targets.fusion.roles import (
     HALVES,
     Role,
     computed_operands,
-    is_costly,
     is_widening,
     role_of,
     takes_epilogue,
@@ -121,7 +120,7 @@ def _width(node: Node) -> float:
 
 
 def _cost(node: Node) -> float:
-    return COSTLY_OP if is_costly(node) else CHEAP_OP if node.op.elementwise else 0
+    return COSTLY_OP if node.op.is_costly else CHEAP_OP if node.op.elementwise else 0
 
 
 def _role(node: Node) -> Role | None:

@@ -11,7 +11,7 @@ from graphc.targets.cpu.filters import PANEL, PackedConv
 from graphc.targets.fusion.attention import AttendingLast
 from graphc.targets.fusion.channels_last import WeightGradLast
 from graphc.targets.fusion.rendering import C_TYPES, CallArguments, Expressions, Given, indented
-from graphc.targets.fusion.roles import HALVES, is_costly
+from graphc.targets.fusion.roles import HALVES
 from graphc.targets.fusion.views import Run, View, is_view
 
 WINDOW_COLUMNS = 640  # in a block of a filter's gradient, over all taps
@@ -118,7 +118,7 @@ class Loop(Expressions):
 
     @property
     def is_cheap(self) -> bool:
-        return not any(map(is_costly, self.names)) and not any("EACH_LANE" in line for line in self.for_vector)
+        return not any(x.op.is_costly for x in self.names) and not any("EACH_LANE" in line for line in self.for_vector)
 
     def vector_statements(self) -> list[str]:
         return [*self.for_vector, *self._stores]

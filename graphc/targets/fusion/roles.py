@@ -24,7 +24,6 @@ from graphc.targets.fusion.channels_last import Anchor, ChannelMoments, ChannelT
 from graphc.targets.fusion.views import is_view
 
 MOST_SUMMED_COLUMNS = 1 << 13  # each has partial sums for every part of the rows
-COSTLY_WORDS = ("exponential", "logarithm", "sigmoid", "softplus", "tangent", "error", "cdf", "root", "/")
 HALVES = (f16, bf16)  # a kernel loads and stores them, and computes in float32
 MOST_JOINED = 16  # operands of a concatenation
 
@@ -80,11 +79,6 @@ def anchor_of(body: Graph) -> Node | None:
 
 def is_widening(node: Node) -> bool:
     return node.op == Cast(f32) and node.inputs[0].type.dtype in HALVES
-
-
-def is_costly(node: Node) -> bool:
-    """Whether its formula takes much longer than an addition."""
-    return isinstance(node.op, RandomBits) or any(word in node.op.scalar_expression() for word in COSTLY_WORDS)
 
 
 def _role_of_reduction(node: Node) -> Role | None:
