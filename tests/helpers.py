@@ -17,7 +17,6 @@ from graphc.ir.dims import dim_names
 from graphc.passes.pipelines import Pipeline
 from graphc.runtime.devices import choose_device
 from graphc.runtime.machine import Machine
-from graphc.runtime.memory import Slot
 from graphc.runtime.profiler import kernel_events
 from graphc.runtime.settings import Settings
 from graphc.targets import target_named
@@ -89,7 +88,7 @@ def leave_out_the_trial(patch):
 def poison(machine):
     """Fill the arena with bytes that read as NaN, so that a read of anything unwritten shows."""
     type = gc.i32[machine.arena.size // 4]
-    Slot(machine.arena, 0, type).write(np.full(static(type.shape), -1, np.int32))
+    machine.arena.slot(0, type).write(np.full(static(type.shape), -1, np.int32))
 
 
 def run_plan(plan, feeds, device="cpu"):

@@ -16,7 +16,6 @@ from graphc.backend.dataflow import to_onnx
 from graphc.backend.onnx_files import ModelFile, properties, tensor_data, write_model
 from graphc.backend.opsets import OLDEST_OPSET, OPSET, at_lowest_opset
 from graphc.ir import Graph, Lazy
-from graphc.ir.keys import CHECK
 from graphc.ir.parser import parse_graph
 from graphc.ir.printer import format_graph
 from graphc.plan import Plan
@@ -72,7 +71,7 @@ def write_tuned(tuned: Tuned, stock: Graph, state: Mapping[str, Lazy], path: Pat
     Source files are named relative to the model's `folder`.
     """
     graph = dataclasses.replace(tuned.plan.graph, weights={**tuned.plan.graph.weights, **state})
-    results = {name: node for name, node in stock.outputs.items() if not name.startswith(CHECK)}
+    results = {name: node for name, node in stock.outputs.items() if name not in stock.checks}
     stock = dataclasses.replace(stock, outputs=results, weights={**stock.weights, **graph.weights})
     model, weights = at_lowest_opset(functools.partial(to_onnx, stock, tuned.plan.target), OPSET, OLDEST_OPSET)
     # The ONNX graph leaves out what only orders other nodes, and renames a weight that shares an output's name.

@@ -205,13 +205,13 @@ def profile(
     ops, total = _totals(timings, lambda node: {"op": _kind(node)}), sum(row["ms"] for row in layers)
     if trace:
         write_text(trace, json.dumps(_chrome_trace(timings)))
-    each, limits = _kernel_rows(timings), measure_limits(settings) if settings.device.kind == "cpu" else None
+    each, limits = _kernel_rows(timings), measure_limits(settings) if settings.device.is_host else None
     if as_json:
         found = {"device": str(settings.device), "ms": total, "layers": layers, "ops": ops, "kernels": each}
         say_lines(json.dumps(found | {"limits": limits and limits._asdict()}, indent=2))
         return
     say(f"{len(timings)} kernels on {settings.device}: {total:.3f} ms, with the profiler's few microseconds for each")
-    if settings.device.kind == "cuda":
+    if not settings.device.is_host:
         output.note("on CUDA these are the times to launch the kernels, which run behind")
     _print("layer", layers, top)
     _print("kind of kernel", ops, top)

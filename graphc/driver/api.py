@@ -20,17 +20,8 @@ from graphc.driver.stored.tuned_files import load_if_tuned
 from graphc.driver.tuned_program import open_tuned
 from graphc.frontend.model import Model
 from graphc.passes.pipelines import left_out
-from graphc.runtime.devices import (
-    Kernels,
-    check_precision,
-    choose_device,
-    settings_for,
-    share_of_host,
-    target_for,
-    target_on,
-    unfit_passes,
-)
-from graphc.runtime.memory import Slot
+from graphc.runtime.device import Slot
+from graphc.runtime.devices import Kernels, choose_device, settings_for, share_of_host, target_for, target_on
 from graphc.runtime.settings import Settings
 from graphc.runtime.world import world
 from graphc.support.errors import require
@@ -121,15 +112,15 @@ def compile(
         deterministic,
         kernels,
     )
-    check_precision(settings.device, precision)
-    require(target in (None, "cuda") or settings.device.kind == "cpu", f"the {target} target cannot run on CUDA")
+    settings.device.require_precision(precision)
+    require(target in (None, "cuda") or settings.device.is_host, f"the {target} target cannot run on CUDA")
     disabled = left_out([disable] if isinstance(disable, str) else disable or (), inplace, reuse)
     _require_model(model)
     train = settled(train, model)
     settings = dataclasses.replace(settings, custom_ops=tuple(model._inference.builder.custom_ops))
-    records = cuda_graph and settings.device.kind == "cuda"
+    records = cuda_graph and settings.device.records_runs
     lowering = target_on(settings.device, target or settings.device.kind, kernels, threads)
-    disabled += unfit_passes(lowering, settings)
+    disabled += [name for name in settings.device.unfit_passes() if name in lowering.passes]
     options = Options(lowering, disabled, memory_budget, exact_plans_only=records, precision=precision)
     require(isinstance(share, Program | None), f"share takes a compiled program, not {share!r:.60}")
     if parallel and ranks and ranks.size > 1:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from types import MappingProxyType
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from onnx import helper
@@ -17,21 +17,27 @@ from graphc.ir.types import convert, size_sources
 from graphc.ops.indexing import out_of_range
 from graphc.runtime.checks import RefusedDataError
 from graphc.runtime.cuda.arrays import DeviceArray, holds_a_bad_index
-from graphc.runtime.settings import Device
+from graphc.runtime.device import Device
 from graphc.support.errors import GraphcError, listing, require, unknown
+
+ARRAYS = np.ndarray, DeviceArray
+_MAPPINGS = dict, Mapping  # asking the abstract class takes ten times as long
 
 
 def as_arrays(
     feeds: Mapping[str, Any], inputs: Mapping[str, TensorType] = MappingProxyType({}), gpu: Device | None = None
 ) -> dict[str, Array]:
-    """A feed that lies on the `gpu`, with its input's element type, stays there as a `DeviceArray`."""
-    require(isinstance(feeds, Mapping), f"feeds are a mapping from input names to arrays, not {type(feeds).__name__}")
+    """Return the feeds as arrays. One that lies on the `gpu`, with its input's element type, stays there."""
+    if not isinstance(feeds, _MAPPINGS):
+        raise GraphcError(f"feeds are a mapping from input names to arrays, not {type(feeds).__name__}")
     arrays: dict[str, Any] = {}
     for name, feed in feeds.items():
         try:
             wanted = inputs.get(name)
             if isinstance(wanted, ForeignType):
                 arrays[name] = _foreign_feed(feed, wanted)
+            elif type(feed) is np.ndarray:
+                arrays[name] = feed
             elif gpu and wanted and (there := DeviceArray.of(feed, gpu)):
                 is_usable = there.type.dtype is wanted.dtype and wanted.dtype is not bf16  # which a slot holds as bits
                 arrays[name] = there if is_usable else as_array(feed if hasattr(feed, "detach") else there)
@@ -110,8 +116,31 @@ def check_types(feeds: Mapping[str, Array], inputs: Mapping[str, Input], note: s
     require(not missing, f"no value for the input {listing(missing)}")
 
 
+class FeedChecks:
+    """The work that feeds of certain shapes and element types need before each run. Most need none."""
+
+    def __init__(self, inputs: Mapping[str, Input], feeds: Mapping[str, Array], defaults: Mapping[str, Array]) -> None:
+        """`feeds` have passed `check_types`, and `defaults` hold a value for each input that they lack."""
+        self._defaults = defaults
+        self._checked = [(name, op) for name, op in inputs.items() if name in feeds and _needs_work(feeds[name], op)]
+
+    def apply(self, feeds: Mapping[str, Array]) -> dict[str, Array]:
+        """Return a value for each input, in its type and within its bounds."""
+        arrays = {**feeds, **self._defaults}
+        for name, op in self._checked:
+            arrays[name] = check_values(name, arrays[name].reshape(cast(Any, op.type.shape)), op)
+        return arrays
+
+
+def _needs_work(feed: Array, op: Input) -> bool:
+    if isinstance(op.type, ForeignType):
+        return False
+    is_ready = type(feed) in ARRAYS and feed.shape == op.type.shape and feed.dtype == op.type.dtype.numpy
+    return not is_ready or bool(op.bounds)
+
+
 def check_values(name: str, array: Array, op: Input) -> Array:
-    """The array in the input's element type, and within its bounds."""
+    """Return the array in the input's element type, and within its bounds."""
     if isinstance(array, DeviceArray):
         if not op.bounds or not holds_a_bad_index(array.value, array.device, *static(op.bounds), op.ignored):
             return array

@@ -16,7 +16,7 @@ from graphc.frontend.weight_files import Weights
 from graphc.frontend.weights import Skipped
 from graphc.ir import Array, Lazy
 from graphc.plan import Report
-from graphc.runtime.memory import Slot
+from graphc.runtime.device import Slot
 from graphc.runtime.settings import Settings
 from graphc.support.errors import GraphcError
 from graphc.support.files import PathLike
@@ -62,9 +62,8 @@ class Program:
         """
         executor = self._executor
         with executor.lock:
-            call = executor.prepare(executor.plans, as_arrays(feeds, self.inputs, executor.feeding_gpu), sharded)
-            with executor.running(call):
-                return executor.printing(executor.run(call))
+            arrays = as_arrays(feeds, self.inputs, executor.feeding_gpu)
+            return executor.printing(executor.run(executor.prepare(executor.plans, arrays, sharded)))
 
     def state_dict(self) -> dict[str, Array]:
         """Today's value of each of the model's variables, in the layout that the source declared."""

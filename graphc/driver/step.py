@@ -14,7 +14,6 @@ from graphc.driver.compiling.train import Train, loss_exists_in_inference, shape
 from graphc.driver.feeds import as_arrays
 from graphc.driver.program import Program
 from graphc.driver.running.communicator import Communicator
-from graphc.driver.running.executor import Call
 from graphc.driver.state.training_state import TrainingState
 from graphc.driver.stored.checkpoints import notes_of
 from graphc.frontend.model import Model
@@ -25,8 +24,8 @@ from graphc.ir.keys import LOSS_SCALE, PENDING, SKIPPED_STEPS
 from graphc.passes.train.accumulate import ENDS_GROUP
 from graphc.passes.train.evaluation import EVALUATIONS
 from graphc.passes.train.optimizers import by_rate, checked_rate
+from graphc.runtime.device import Slot
 from graphc.runtime.machine import Meanwhile
-from graphc.runtime.memory import Slot
 from graphc.runtime.settings import Settings
 from graphc.support.files import PathLike
 from graphc.support.signals import held
@@ -48,6 +47,7 @@ class Step(Program):
         super().__init__(compiler, settings, communicator, variables)
         self.train = train
         self._state = TrainingState(self._executor)
+        self._shape_labels = functools.partial(shape_labels, train)
         self._optimizers = by_rate(train.optimizer)
         self._rates: dict[str, Array] = {}  # of the last update
 
@@ -85,15 +85,14 @@ class Step(Program):
                 )
                 if name in executor.graph.inputs:
                     rates[name] = arrays[name] = np.array(rate, executor.graph.inputs[name].type.dtype.numpy)
-            call = self._prepare(state.compiler, arrays, sharded)
-            if not state.fits(call.selection.plan.graph):
+            checked = executor.prepare(state.compiler, arrays, sharded, self._shape_labels)
+            if not state.fits(checked.selection.plan.graph):
                 state.count_per_parameter()
-                call = self._prepare(state.compiler, arrays, sharded)
+                checked = executor.prepare(state.compiler, arrays, sharded, self._shape_labels)
             if executor.communicator.defers_exchange:
-                is_last = state.scalar(PENDING, 0) >= self.train.accumulate - 1 or call.feeds[ENDS_GROUP]
+                is_last = state.scalar(PENDING, 0) >= self.train.accumulate - 1 or checked.feeds[ENDS_GROUP]
                 executor.machine.skips_buckets = not is_last
-            with executor.running(call):
-                results = executor.run(call, meanwhile)
+            results = executor.run(checked, meanwhile)
             self.steps, self._rates = self.steps + 1, rates
             return executor.printing(results)
 
@@ -111,7 +110,8 @@ class Step(Program):
                 only_for_the_loss = self.inputs.keys() - compiler.model.inputs.keys()
                 arrays = {name: x for name, x in arrays.items() if name not in only_for_the_loss}
             arrays[EVALUATIONS] = np.array(state.evaluations, np.int64)
-            results = executor.run(self._prepare(state.evaluator(self.train if scored else None, ema), arrays, sharded))
+            evaluator = state.evaluator(self.train if scored else None, ema)
+            results = executor.run(executor.prepare(evaluator, arrays, sharded, self._shape_labels))
             state.evaluations += 1
             return executor.printing(results)
 
@@ -129,9 +129,6 @@ class Step(Program):
         if not isinstance(mapping, Mapping) and not any(skipped):
             self._state.take_notes(notes_of(mapping))
         return skipped
-
-    def _prepare(self, compiler: Compiler, feeds: dict[str, Array], sharded: bool) -> Call:
-        return self._executor.prepare(compiler, feeds, sharded, functools.partial(shape_labels, self.train, compiler))
 
     def _saved_state(self) -> dict[str, Lazy]:
         """A file has no schedule, so its default rate is the one that the last step used."""

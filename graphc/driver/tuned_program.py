@@ -14,7 +14,7 @@ from graphc.driver.stored.tuned_files import save_tuned, with_stock_cuda_kernels
 from graphc.ir import Lazy, Sizes, TensorType
 from graphc.ir.keys import RESERVED
 from graphc.plan import Plan, Report
-from graphc.runtime.devices import check_precision, settings_for, target_on
+from graphc.runtime.devices import settings_for, target_on
 from graphc.runtime.settings import Settings
 from graphc.support.errors import GraphcError
 from graphc.support.files import PathLike
@@ -76,12 +76,12 @@ def tuned_settings(
     """Refuses a device that the file is not tuned for."""
     for_cpu = tuned.plan.target.name == "cpu"
     settings = settings_for("cpu" if for_cpu and device == "auto" else device, threads, tf32, cuda_graph)
-    if for_cpu and settings.device.kind != "cpu":
+    if for_cpu and not settings.device.is_host:
         rebuild = tuned.rebuild.replace("--target cpu", "--target cuda")
         raise GraphcError(
             f"{path} is tuned for the CPU, not for {settings.device}", notes=[f"rebuild it with: {rebuild}"]
         )
     for dtype in {node.type.dtype for node in tuned.plan.kernels if isinstance(node.op, LibraryOp)}:
-        check_precision(settings.device, dtype.name)
+        settings.device.require_precision(dtype.name)
     tuned.plan.check_limits()  # a stored plan is trusted no further than a new one
     return settings

@@ -12,6 +12,7 @@ from weakref import WeakSet
 
 from graphc.ir.dims import Sizes, dim_names
 from graphc.ir.guards import Guard
+from graphc.ir.keys import CHECK
 from graphc.ir.lazy import Lazy
 from graphc.ir.op import Op, SeveralResults
 from graphc.ir.origin import NOWHERE, Origin
@@ -94,6 +95,11 @@ class Graph:
     guards: tuple[Guard, ...] = ()  # what the model needs of its named dimensions
     bounds: Sizes = field(default_factory=dict)  # the sizes that its memory is planned for, if any are still open
     given_dims: tuple[str, ...] = ()  # named dimensions that come from an earlier stage, and maybe from no input
+
+    @cached_property
+    def checks(self) -> dict[str, Node]:
+        """The outputs that hold indices for the runtime to check. No run returns them."""
+        return {name: node for name, node in self.outputs.items() if name.startswith(CHECK)}
 
     @cached_property
     def _op_classes(self) -> set[type[Op]]:

@@ -221,7 +221,8 @@ class CheckIndices(Identity):
 
 def out_of_range(indices: Array, low: int, high: int, ignored: int | None = None) -> str | None:
     """The first index that is neither in the range nor `ignored`, in words; None if there is none."""
-    if not indices.size or (indices.min() >= low and indices.max() < high):
+    # For a batch of labels, `min` and `max` take several times as long.
+    if not indices.size or (indices.item(indices.argmin()) >= low and indices.item(indices.argmax()) < high):
         return None
     wrong = (indices < low) | (indices >= high)
     if ignored is not None:

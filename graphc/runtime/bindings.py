@@ -13,13 +13,13 @@ import onnxruntime as ort
 
 from graphc.backend.segments import CALLS, Segment
 from graphc.ir import Array, Constant, Node, SizeInput, Sizes, TensorType
-from graphc.ir.keys import CHECK
 from graphc.ops.opaque import Island
 from graphc.ops.pause import Pause
 from graphc.ops.shapes import Reshape
 from graphc.plan.plan import Plan
 from graphc.runtime.calls import Addresses, CallTable
-from graphc.runtime.memory import Block, Slot
+from graphc.runtime.cpu import HostBlock
+from graphc.runtime.device import Block, Slot
 from graphc.support.signals import held
 
 LARGE_OUTPUT = 4 << 20  # bytes
@@ -29,6 +29,14 @@ class _Name(NamedTuple):
     binding: Any
     name: str
     is_output: bool
+
+
+class BoundSegment(NamedTuple):
+    """A segment with its session and that session's binding. Both are None if it has no kernels."""
+
+    segment: Segment
+    session: Any
+    binding: Any
 
 
 class Bindings:
@@ -43,10 +51,15 @@ class Bindings:
         calls: CallTable | None,
     ) -> None:
         self._graph, self._addresses, self._calls = plan.graph, addresses, calls
-        self.of_sessions = [session and session.io_binding() for session in sessions]
+        self.segments = [
+            BoundSegment(segment, session, session and session.io_binding())
+            for segment, session in zip(segments, sessions, strict=True)
+        ]
         self.sizes: Sizes | None = None  # None until `resize` has finished
         self.inputs: dict[str, Slot] = {}
-        self.outputs: dict[str, Slot] = {}
+        self.outputs: dict[str, Slot] = {}  # those that a run returns
+        self.checked: dict[str, Slot] = {}  # those that only hold indices to check
+        self.large_outputs: dict[str, Node] = {}  # the kernel of each that can be written outside the arena
         self._between = [node for segment in segments for node in segment.then]
         self.operands: dict[Node, list[Slot]] = {}  # of the nodes between sessions
         self.results: dict[Node, dict[int, Slot]] = {}
@@ -54,7 +67,7 @@ class Bindings:
         self._open_sizes: defaultdict[SizeInput, list[_Name]] = defaultdict(list)
         self._final = _final_kernels(plan)
         self._final_ports: dict[Node, tuple[_Name, TensorType]] = {}
-        for segment, binding in zip(segments, self.of_sessions, strict=True):
+        for segment, _, binding in self.segments:
             if calls and segment.generated:
                 table = ort.OrtValue.ortvalue_from_numpy(calls.array)
                 binding.bind_ortvalue_input(CALLS, table)
@@ -76,34 +89,35 @@ class Bindings:
             self._calls.before_run()
 
     def _slot(self, node: Node, sizes: Sizes) -> Slot:
-        return Slot(*self._addresses[node], node.type.bind(sizes))
+        block, offset = self._addresses[node]
+        return block.slot(offset, node.type.bind(sizes))
 
     @contextmanager
     def writing_outputs_apart(self, targets: Mapping[str, Array] | None = None) -> Iterator[dict[str, Array]]:
-        """Large outputs go straight into arrays for the caller. That spares a copy, and their room in the arena.
+        """Have the `large_outputs` written straight into arrays for the caller, and yield those by name.
 
-        The arrays are new, or else the contiguous ones among `targets`.
+        That spares a copy, and their room in the arena. The arrays are new, or the contiguous ones among `targets`.
         """
-        arrays, apart = {}, []
-        for node, name in self._final.items():
-            slot, is_generated = self.outputs[name], self._calls and node in self._calls.result_slots
-            if (
-                slot.type.nbytes >= LARGE_OUTPUT
-                and slot.block.device.kind == "cpu"
-                and (is_generated or node in self._final_ports)
-                and (targets is None or targets[name].flags.c_contiguous)
-            ):
-                memory = None if targets is None else targets[name].reshape(-1).view(np.uint8)
-                apart.append((node, Slot(Block(slot.block.device, slot.type.nbytes, memory), 0, slot.type), slot))
-                arrays[name] = apart[-1][1].view
+        apart = {}
+        for name in self.large_outputs:
+            slot = self.outputs[name]
+            if targets is None:
+                apart[name] = slot.block.device.allocate(slot.type.nbytes).slot(0, slot.type)
+            elif targets[name].flags.c_contiguous:
+                apart[name] = HostBlock(targets[name].reshape(-1).view(np.uint8), slot.type.nbytes).slot(0, slot.type)
         with held() if apart else nullcontext():  # an interrupt could leave a binding on memory that is then freed
             try:
-                for node, own, _ in apart:
-                    self._write_to(node, own)
-                yield arrays
+                for name, own in apart.items():
+                    self._write_to(self.large_outputs[name], own)
+                yield {name: own.view for name, own in apart.items()}
             finally:
-                for node, _, in_arena in apart:
-                    self._write_to(node, in_arena)
+                for name in apart:
+                    self._write_to(self.large_outputs[name], self.outputs[name])
+
+    def _can_move(self, node: Node, name: str) -> bool:
+        slot, is_generated = self.outputs[name], self._calls is not None and node in self._calls.result_slots
+        is_bound = is_generated or node in self._final_ports
+        return is_bound and slot.type.nbytes >= LARGE_OUTPUT and slot.block.device.is_host
 
     def _write_to(self, node: Node, slot: Slot) -> None:
         if self._calls and node in self._calls.result_slots:
@@ -127,6 +141,8 @@ class Bindings:
                 binding.bind_cpu_input(label, array)
         self.inputs = {key: self._slot(node, sizes) for key, node in self._graph.inputs.items()}
         self.outputs = {key: self._slot(node, sizes) for key, node in self._graph.outputs.items()}
+        self.checked = {key: self.outputs.pop(key) for key in self._graph.checks}
+        self.large_outputs = {name: node for node, name in self._final.items() if self._can_move(node, name)}
         for node in self._between:
             operands = (x for x in node.inputs if not _holds_itself(node, x))
             self.operands[node] = [self._slot(x, sizes) for x in operands]
@@ -149,6 +165,6 @@ def _final_kernels(plan: Plan) -> dict[Node, str]:
     for name, node in large.items():
         while graph.use_counts[node] == 1 and isinstance(node.op, Reshape) and not plan.runs_kernel(node):
             node = node.inputs[0]
-        if graph.use_counts[node] == 1 and node not in graph.versions and not name.startswith(CHECK):
+        if graph.use_counts[node] == 1 and node not in graph.versions and name not in graph.checks:
             found[node] = name
     return found

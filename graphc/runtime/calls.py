@@ -10,7 +10,8 @@ from graphc.backend.segments import ENTRY_HEAD, call_entries
 from graphc.ir import Constant, Lazy, Node, Sizes
 from graphc.ir.dims import bind_dim
 from graphc.plan import Plan
-from graphc.runtime.memory import Block, upload
+from graphc.runtime.device import Block
+from graphc.runtime.memory import upload
 
 LEAST_SHARED_NANOSECONDS = 2000  # a shorter kernel runs on one thread
 Addresses = Mapping[Node, tuple[Block, int]]  # a block and an offset in it

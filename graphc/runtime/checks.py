@@ -7,10 +7,9 @@ from collections.abc import Mapping
 import numpy as np
 
 from graphc.ir import Array, Graph, Input, Node, Op, Sizes, Variable, Weight, ancestors, static
-from graphc.ir.keys import CHECK
 from graphc.ops.indexing import CheckIndices, known_before_a_run, out_of_range
 from graphc.runtime.cuda.arrays import holds_a_bad_index
-from graphc.runtime.memory import Slot
+from graphc.runtime.device import Slot
 from graphc.support.errors import GraphcError, listing
 
 
@@ -20,7 +19,7 @@ class RefusedDataError(GraphcError):
 
 class IndexChecks:
     def __init__(self, graph: Graph) -> None:
-        checks = {name: node for name, node in graph.outputs.items() if name.startswith(CHECK)}
+        checks = graph.checks
         early = known_before_a_run(graph) if checks else set()
         self.after_run = {name: node for name, node in checks.items() if node not in early}
         self._before_run = ancestors(node for node in checks.values() if node in early)

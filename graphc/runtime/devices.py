@@ -14,21 +14,22 @@ import onnxruntime as ort
 
 from graphc.ir.attributes import coerce
 from graphc.ir.target import Target
+from graphc.runtime.cpu import Cpu
 from graphc.runtime.cuda import nvidia
 from graphc.runtime.cuda.cudnn import OLDEST_VERSION
+from graphc.runtime.cuda.device import Cuda
 from graphc.runtime.cuda.gpu import driver_version, gpu_at, gpu_count
-from graphc.runtime.host import allowed_cpus, available_bytes, usable_cores
+from graphc.runtime.device import Device
+from graphc.runtime.host import allowed_cpus, usable_cores
 from graphc.runtime.launchers import undo_default_binding
 from graphc.runtime.libraries import compiler_problem, say_once
 from graphc.runtime.sessions import run_one_node
-from graphc.runtime.settings import Device, Settings
+from graphc.runtime.settings import Settings
 from graphc.runtime.world import World
 from graphc.support.errors import GraphcError, require
 from graphc.targets import target_named
-from graphc.targets.cuda.tensor_cores import FIRST_CAPABILITY
 
 Kernels = Literal["auto", "generated", "stock"]
-BF16_FROM = 80  # the compute capability
 
 
 def choose_device(name: str) -> Device:
@@ -37,12 +38,12 @@ def choose_device(name: str) -> Device:
     if not match:
         raise GraphcError(f"unknown device '{name}'", notes=["expected auto, cpu, cuda or cuda:<number>"])
     if name == "cpu":
-        return Device()
-    device = Device("cuda", int(match[1] or 0))
+        return Cpu()
+    device = Cuda(int(match[1] or 0))
     problem = cuda_problem(device.index)
     if problem and name != "auto":
         raise GraphcError(f"cannot run on {device}: {problem}")
-    return Device() if problem else device
+    return Cpu() if problem else device
 
 
 def share_of_host(world: World, device: str, threads: int | None, cpu_only: bool) -> tuple[str, int]:
@@ -81,7 +82,7 @@ def cuda_problem(index: int = 0) -> str | None:
         with contextlib.redirect_stdout(io.StringIO()):
             ort.preload_dlls()
         ones = np.ones((1, 1, 3, 3), np.float32)
-        total = run_one_node(Device("cuda", index), "Conv", ones, ones).item()  # cuDNN loads at its first use
+        total = run_one_node(Cuda(index), "Conv", ones, ones).item()  # cuDNN loads at its first use
     except Exception as error:
         return f"CUDA or cuDNN does not load; {nvidia.INSTALL} ({nvidia.first_line(error)})"
     return None if total == ones.size else "a test convolution gave a wrong result"
@@ -113,7 +114,7 @@ def target_on(device: Device, name: str, kernels: str = "auto", threads: int | N
 
 
 def has_gpu(device: Device) -> bool:
-    return device.kind == "cuda"
+    return isinstance(device, Cuda)
 
 
 def library_problem(index: int) -> str | None:
@@ -136,20 +137,3 @@ def settings_for(
 ) -> Settings:
     require(threads is None or 1 <= coerce(threads, int, "threads") <= 4096, f"cannot run on {threads} threads")
     return Settings(choose_device(device), threads, tf32, cuda_graph, deterministic, kernels != "generated")
-
-
-def free_bytes(device: Device) -> int | None:
-    return gpu_at(device.index).free_bytes() if device.kind == "cuda" else available_bytes()
-
-
-def check_precision(device: Device, precision: str) -> None:
-    if device.kind == "cuda" and precision == "bf16" and (capability := gpu_at(device.index).capability) < BF16_FROM:
-        raise GraphcError(
-            f"{device} is an sm_{capability}, and bf16 needs sm_{BF16_FROM} or later", notes=["use the precision f16"]
-        )
-
-
-def unfit_passes(target: Target, settings: Settings) -> list[str]:
-    """The optional passes whose results this device cannot run as asked."""
-    is_too_old = settings.device.kind == "cuda" and gpu_at(settings.device.index).capability < FIRST_CAPABILITY
-    return ["call-attention"] if is_too_old and "call-attention" in target.passes else []

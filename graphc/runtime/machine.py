@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, cast
+from typing import Any, NoReturn, cast
 from weakref import WeakValueDictionary
 
 import numpy as np
 
 from graphc.backend.segments import PACKED_BYTES, Segment, cut
 from graphc.ir import Array, Graph, Node, Sizes, TensorType, Weight
-from graphc.ir.keys import CHECK
 from graphc.ops.collectives import AllReduceStart, AllReduceWait, Collective, GatherUpdates
 from graphc.ops.indexing import Gather
 from graphc.ops.opaque import Island
@@ -23,22 +22,23 @@ from graphc.plan import Plan
 from graphc.runtime.bindings import Bindings
 from graphc.runtime.calls import Addresses, CallTable, CpuCallTable
 from graphc.runtime.checks import IndexChecks, RefusedDataError
+from graphc.runtime.cpu import Cpu
 from graphc.runtime.cuda.calls import GpuCallTable, Handles, handles_for
-from graphc.runtime.cuda.gpu import gpu_at
-from graphc.runtime.cuda.stream import Stream
-from graphc.runtime.cuda.transfers import Transfers
-from graphc.runtime.host import compiling, release_free_memory, usable_cores
+from graphc.runtime.cuda.device import stream_of
+from graphc.runtime.device import Block, Queue, Slot
+from graphc.runtime.host import compiling, release_free_memory
 from graphc.runtime.islands import IslandSession
 from graphc.runtime.libraries import libraries
-from graphc.runtime.memory import Block, Slot, map_table, upload
+from graphc.runtime.memory import map_table, upload
 from graphc.runtime.messages import Messages
-from graphc.runtime.sessions import open_segment, without_waiting
-from graphc.runtime.settings import Device, Settings
+from graphc.runtime.sessions import open_segment
+from graphc.runtime.settings import Settings
 from graphc.runtime.world import world
 from graphc.support.errors import GraphcError
 from graphc.support.signals import held, released
 
 NO_SIZES: Sizes = {}  # for a plan that leaves none open
+NO_ARRAYS: Mapping[str, Array] = {}
 ALL = slice(None)
 Meanwhile = Callable[[], None]
 MANY_NODES, MANY_BYTES = 100, 1 << 20  # compiling a plan with fewer leaves little memory behind
@@ -60,21 +60,49 @@ class _Loaded:
     captured: bool = False  # by onnxruntime, as a CUDA graph
 
 
+class _Running:
+    """A context in which kernels run. It words their failure, and when it ends the device has finished all of them."""
+
+    def __init__(self, queue: Queue, messages: Messages | None) -> None:
+        self._queue, self._messages = queue, messages
+
+    def __enter__(self) -> None:
+        try:
+            self._queue.activate()
+        except Exception as error:
+            self._fail(error)
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        try:
+            self._queue.synchronize()
+        except Exception as later:
+            if error is None:  # else the first failure says more
+                self._fail(later)
+        if isinstance(error, Exception):
+            self._fail(error)
+
+    def _fail(self, error: Exception) -> NoReturn:
+        message = f"the model failed while running: {error}"
+        if self._messages:  # the other ranks are in the middle of this step
+            self._messages.world.fail(message)
+        raise (RefusedDataError if isinstance(error, RefusedDataError) else GraphcError)(message) from None
+
+
 class Machine:
     """The memory and the sessions of one program. One thread at a time may use it."""
 
     def __init__(self, settings: Settings, stages: int = 1) -> None:
         self.settings = settings
         self._most_loaded = LOADED_PLANS + PLANS_OF_A_STAGE * (stages - 1)
-        self.stream = Stream(gpu_at(settings.device.index)) if settings.device.kind == "cuda" else None
-        self._transfers = self.stream and Transfers(self.stream, settings.threads or usable_cores())
-        self._messages = Messages(world(), self.stream) if settings.among_ranks else None
+        self.queue = settings.device.new_queue(settings.threads)
+        self._messages = Messages(world(), stream_of(self.queue)) if settings.among_ranks else None
+        self._running = _Running(self.queue, self._messages)
         self.skips_buckets = False  # in a run whose summed gradients nothing reads
         self.variables: dict[str, Slot] = {}
         self.weights: dict[str, Slot] = {}
         self.arena: Block | None = None
-        self._scratch = Block(Device(), 0)  # of generated kernels
-        self.loaded: dict[Plan, _Loaded] = {}
+        self._scratch = Cpu().allocate(0)  # of generated kernels
+        self.loaded: OrderedDict[Plan, _Loaded] = OrderedDict()  # the last was used most recently
         self._sessions: WeakValueDictionary[object, Any] = WeakValueDictionary()
         self._handles: Handles | None = None  # once a plan has generated CUDA kernels
         # onnxruntime captures a CUDA graph for each calling thread, so one thread makes all such calls.
@@ -82,11 +110,11 @@ class Machine:
 
     def load(self, plan: Plan, sizes: Sizes = NO_SIZES) -> _Loaded:
         """Make a verified plan ready to run, at sizes that it admits."""
-        loaded = self.loaded.pop(plan, None)
+        loaded = self.loaded.get(plan)
         if loaded is None:
             with released():
-                loaded = self._open(plan)
-        self.loaded[plan] = loaded
+                loaded = self.loaded[plan] = self._open(plan)
+        self.loaded.move_to_end(plan)
         if not loaded.bindings or loaded.bindings.sizes != sizes:
             with held():  # half of this would leave addresses in memory that is gone
                 self._bind(plan, loaded, sizes)
@@ -111,8 +139,8 @@ class Machine:
     def _make_scratch(self, size: int) -> None:
         if self._scratch.size < size:
             self._unbind_all()
-            self._scratch = Block(Device(), 0)  # so that the old one and the new never both exist
-            self._scratch = Block(self.settings.device, size)
+            self._scratch = Cpu().allocate(0)  # so that the old one and the new never both exist
+            self._scratch = self.settings.device.allocate(size)
 
     def unload(self, plan: Plan) -> None:
         """Let go of its sessions, and of the weights that no other plan reads."""
@@ -133,101 +161,98 @@ class Machine:
     def run(
         self, plan: Plan, feeds: Mapping[str, Array], sizes: Sizes = NO_SIZES, meanwhile: Meanwhile | None = None
     ) -> dict[str, Array]:
-        """`feeds` must have the plan's input types, and have passed its checks.
+        """Run a plan and return its outputs. `feeds` must have the plan's input types, and have passed its checks.
 
         `meanwhile` is called on this thread, once the feeds have been read and while another runs the kernels.
         """
         loaded = self.load(plan, sizes)
+        assert loaded.bindings
         if loaded.replays and not loaded.captured:
-            # The capturing call applies three updates and reads inputs that it has overwritten: undo it.
-            before = {key: self.variables[key].read() for key in plan.graph.updates}
-            try:
-                self._run(loaded, feeds, checks=False)
-            finally:
-                for key, array in before.items():
-                    self.variables[key].write(array)
-            loaded.captured = True
-        return self._run(loaded, feeds, meanwhile)
+            self._capture(plan, loaded, feeds)
+        if loaded.bindings.large_outputs:
+            with loaded.bindings.writing_outputs_apart() as apart:
+                results = self._compute(loaded, feeds, meanwhile, apart)
+        else:
+            results = self._compute(loaded, feeds, meanwhile, NO_ARRAYS)
+        if loaded.checks.after_run:
+            self._check_indices(loaded, loaded.checks.after_run)
+        return results
 
     def run_in_place(self, plan: Plan) -> dict[str, Slot]:
         """Run a plan that has no inputs, and return where its outputs lie until the next run."""
         loaded = self.load(plan)
         assert loaded.bindings
-        with self._running():
+        with self._running:
             self._run_segments(loaded, loaded.bindings)
         return loaded.bindings.outputs
 
-    def _run(
-        self, loaded: _Loaded, feeds: Mapping[str, Array], meanwhile: Meanwhile | None = None, checks: bool = True
+    def _capture(self, plan: Plan, loaded: _Loaded, feeds: Mapping[str, Array]) -> None:
+        """Have onnxruntime record a run. It applies three updates and reads inputs that it has overwritten: undo it."""
+        before = {key: self.variables[key].read() for key in plan.graph.updates}
+        try:
+            self._compute(loaded, feeds, None, NO_ARRAYS)
+        finally:
+            for key, array in before.items():
+                self.variables[key].write(array)
+        loaded.captured = True
+
+    def _compute(
+        self, loaded: _Loaded, feeds: Mapping[str, Array], meanwhile: Meanwhile | None, apart: Mapping[str, Array]
     ) -> dict[str, Array]:
-        bindings = loaded.bindings
+        """Send the feeds, run the kernels, and return the outputs. The kernels themselves write those `apart`."""
+        bindings, queue, results = loaded.bindings, self.queue, {}
         assert bindings
-        send, receive = (self._transfers.send, self._transfers.receive) if self._transfers else (Slot.write, Slot.read)
-        with self._running(), bindings.writing_outputs_apart() as apart:
+        with self._running:
             for name, slot in bindings.inputs.items():
-                send(slot, feeds[name])
+                queue.send(slot, feeds[name])
             if loaded.replays or meanwhile:
-                self._run_apart(loaded, bindings, meanwhile)
+                self._run_on_another_thread(loaded, bindings, meanwhile)
             else:
                 self._run_segments(loaded, bindings)
-            outputs = ((name, slot) for name, slot in bindings.outputs.items() if not name.startswith(CHECK))
-            results = {name: apart[name] if name in apart else receive(slot) for name, slot in outputs}
-        self._check_indices(loaded, loaded.checks.after_run if checks else ())
+            for name, slot in bindings.outputs.items():
+                results[name] = apart[name] if name in apart else queue.receive(slot)
         return results
-
-    @contextmanager
-    def _running(self) -> Iterator[None]:
-        """Let the block run kernels, and word their failure. When it ends, the GPU has finished all of them."""
-        try:
-            if self.stream:
-                self.stream.gpu.make_current()
-            try:
-                yield
-            except BaseException:
-                if self._transfers:
-                    with suppress(GraphcError):  # the first failure says more
-                        self._transfers.finish()
-                raise
-            if self._transfers:
-                self._transfers.finish()
-        except Exception as error:
-            if self._messages:  # the other ranks are in the middle of this step
-                self._messages.world.fail(f"the model failed while running: {error}")
-            kind = RefusedDataError if isinstance(error, RefusedDataError) else GraphcError
-            raise kind(f"the model failed while running: {error}") from None
 
     def _check_indices(self, loaded: _Loaded, names: Iterable[str]) -> None:
         assert loaded.bindings
         for name in names:
-            loaded.checks.check_slot(loaded.checks.after_run[name], loaded.bindings.outputs[name])
+            loaded.checks.check_slot(loaded.checks.after_run[name], loaded.bindings.checked[name])
 
     def _run_segments(self, loaded: _Loaded, bindings: Bindings, part: slice = ALL) -> None:
-        if self.stream:  # this may be another thread
-            self.stream.gpu.make_current()
         if not part.start:
             bindings.before_run()
-        for segment, session, binding in zip(
-            loaded.segments[part], loaded.sessions[part], bindings.of_sessions[part], strict=True
-        ):
-            if session:
-                _run_session(session, binding, segment, self.stream and without_waiting())
+        for segment, session, binding in bindings.segments[part]:
+            try:
+                if session:
+                    self.queue.launch(session, binding)
+            except Exception as error:  # onnxruntime stops at the kernel that fails, and names it
+                if any(f"Name:'{name}'" in str(error) for name in segment.opaque):
+                    raise RefusedDataError(str(error)) from None
+                raise
             if self._messages:
                 self._messages.poll()
             for node in segment.then:
-                if self.skips_buckets and isinstance(node.op, AllReduceStart | AllReduceWait | GatherUpdates):
-                    continue
-                if isinstance(node.op, Collective):
-                    assert self._messages
-                    self._messages.run(node.op, bindings.operands[node][0], bindings.results[node][0])
-                elif isinstance(node.op, Island):
-                    if self.stream:
-                        self.stream.synchronize()
-                    _run_between(loaded.islands[node], bindings.operands[node], bindings.results[node])
+                self._run_between(loaded, node, bindings.operands[node], bindings.results[node])
 
-    def _run_apart(self, loaded: _Loaded, bindings: Bindings, meanwhile: Meanwhile | None) -> None:
-        if self._transfers and meanwhile:  # which may write the next feeds where these lie
-            self._transfers.finish()
-        running = self._runner.submit(self._run_segments, loaded, bindings)
+    def _run_between(self, loaded: _Loaded, node: Node, operands: list[Slot], results: Mapping[int, Slot]) -> None:
+        """Run a node that stands between two sessions."""
+        if self.skips_buckets and isinstance(node.op, AllReduceStart | AllReduceWait | GatherUpdates):
+            return
+        if isinstance(node.op, Collective):
+            assert self._messages
+            self._messages.run(node.op, operands[0], results[0])
+        elif isinstance(node.op, Island):
+            self.queue.synchronize()
+            _run_island(loaded.islands[node], operands, results)
+
+    def _run_on_another_thread(self, loaded: _Loaded, bindings: Bindings, meanwhile: Meanwhile | None) -> None:
+        def run_there() -> None:
+            self.queue.activate()
+            self._run_segments(loaded, bindings)
+
+        if meanwhile:  # which may write the next feeds where these lie
+            self.queue.synchronize()
+        running = self._runner.submit(run_there)
         try:
             if meanwhile:
                 meanwhile()
@@ -237,7 +262,7 @@ class Machine:
     @compiling()
     def _open(self, plan: Plan) -> _Loaded:
         try:
-            return self._open_segments(plan, packs=self.settings.device.kind == "cpu")
+            return self._open_segments(plan, packs=self.settings.device.packs_weights)
         except OSError:  # there is no room for a temporary file, and unpacked weights are only slower
             return self._open_segments(plan, packs=False)
 
@@ -245,10 +270,10 @@ class Machine:
         graph, device = plan.graph, self.settings.device
         # Each session has threads of its own, so with more than one the plan stays in one piece.
         segments = cut(
-            plan, device.kind == "cpu", packs, whole=self.settings.session_threads > 1, joins=not self.settings.profile
+            plan, device.is_host, packs, whole=self.settings.session_threads > 1, joins=not self.settings.profile
         )
         # The runs that capture go through wrong values, on which an island could fail.
-        replays = self.settings.cuda_graph and device.kind == "cuda" and not graph.has(Island)
+        replays = self.settings.cuda_graph and device.records_runs and not graph.has(Island)
         settings = replace(self.settings, cuda_graph=replays)
         make_calls = self._compile(plan, segments) if plan.generated else None
         sessions: list[Any] = []
@@ -258,10 +283,9 @@ class Machine:
             if not segment.kernels:
                 sessions.append(None)
                 continue
-            # On the CPU, plans share a session and so its packed weights. cuDNN plans for one shape.
-            key = (segment.model, tuple(segment.packed.values())) if device.kind == "cpu" else object()
+            key = (segment.model, tuple(segment.packed.values())) if device.shares_sessions else object()
             session = self._sessions.get(key) or open_segment(
-                segment, graph.weights, settings, len(segments) > 1, self.stream
+                segment, graph.weights, settings, len(segments) > 1, self.queue
             )
             sessions.append(self._sessions.setdefault(key, session))
             if segment.packed:
@@ -277,12 +301,12 @@ class Machine:
     def _compile(self, plan: Plan, segments: list[Segment]) -> Callable[[Addresses, Block], CallTable]:
         if plan.target.on_cpu:
             return partial(CpuCallTable, plan, libraries().addresses(each.source for each in plan.generated.values()))
-        self._handles = self._handles or handles_for(self.settings, self.stream)
+        self._handles = self._handles or handles_for(self.settings, stream_of(self.queue))
         self._handles.gpu.load(plan.generated.values())
         return partial(GpuCallTable, plan, self._handles, [row for segment in segments for row in segment.rows])
 
     def island(self, node: Node, graph: Graph) -> IslandSession:
-        """Plans share one for as long as any holds it."""
+        """Return the session for an island. Plans with equal islands share it, and it is freed with the last."""
         settings = replace(self.settings, cuda_graph=False)
         key = (cast(Island, node.op).fragment, *(x.op if x.is_constant else None for x in node.inputs))
         session: IslandSession = self._sessions.get(key) or IslandSession(node, graph.weights, settings)
@@ -297,7 +321,7 @@ class Machine:
         """Replace the arena with one that fits `plan`. The old one goes first, so that both never exist."""
         self.arena = None
         self._unbind_all()
-        self.arena = Block(self.settings.device, plan.arena_bytes)
+        self.arena = self.settings.device.allocate(plan.arena_bytes)
 
     def _unbind_all(self) -> None:
         for plan, loaded in list(self.loaded.items()):
@@ -318,16 +342,7 @@ class Machine:
         return addresses
 
 
-def _run_session(session: Any, binding: Any, segment: Segment, options: Any) -> None:
-    try:
-        session.run_with_iobinding(binding, options)
-    except Exception as error:  # onnxruntime stops at the kernel that fails, and names it
-        if any(f"Name:'{name}'" in str(error) for name in segment.opaque):
-            raise RefusedDataError(str(error)) from None
-        raise
-
-
-def _run_between(island: IslandSession, operands: list[Slot], results: Mapping[int, Slot]) -> None:
+def _run_island(island: IslandSession, operands: list[Slot], results: Mapping[int, Slot]) -> None:
     try:
         arrays = island.run([slot.view if isinstance(slot.view, np.ndarray) else slot.read() for slot in operands])
     except GraphcError as error:

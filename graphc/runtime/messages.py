@@ -12,7 +12,7 @@ from graphc.ops.collectives import AllReduce, AllReduceStart, AllReduceWait, Col
 from graphc.runtime.cuda.nccl import Nccl, can_run
 from graphc.runtime.cuda.nccl_startup import nccl_for
 from graphc.runtime.cuda.stream import Stream
-from graphc.runtime.memory import Slot
+from graphc.runtime.device import Slot
 from graphc.runtime.world import World
 
 
@@ -81,7 +81,7 @@ class Messages:
     def _start_by_mpi(self, op: Collective, x: Slot, y: Slot) -> _ByMpi:
         if self._stream:
             self._stream.synchronize()
-        if y.block.device.kind == "cpu":
+        if y.block.device.is_host:
             return _ByMpi(self.world.start(op, x.view, y.view), y)
         if self.world.cuda_aware and isinstance(op, AllReduce) and x.address == y.address and x.type.dtype is f32:
             return _ByMpi(self.world.sum_on_device(op, y.address, y.type.nbytes), y)

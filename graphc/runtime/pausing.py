@@ -9,16 +9,16 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from graphc.ir import Array, Constant, Node, Sizes, TensorType, ancestors
-from graphc.ir.keys import CHECK
+from graphc.ir import Array, Constant, Node, Sizes, ancestors, u8
 from graphc.ops.pause import Pause
 from graphc.plan import Plan
+from graphc.runtime import cpu
 from graphc.runtime.bindings import Bindings
-from graphc.runtime.cuda import nvidia
-from graphc.runtime.cuda.arrays import DeviceArray, binding_session
+from graphc.runtime.cuda import device as cuda
+from graphc.runtime.cuda.arrays import DeviceArray
+from graphc.runtime.device import Slot
 from graphc.runtime.machine import Machine, _Loaded
-from graphc.runtime.memory import Block, Slot
-from graphc.runtime.settings import Device, Settings
+from graphc.runtime.settings import Settings
 
 Lent = Array | DeviceArray  # a caller's array, on the host or on the machine's GPU
 
@@ -49,7 +49,7 @@ class PausingMachine(Machine):
         for key, array in arrays.items():
             address = array.address if isinstance(array, DeviceArray) else array.ctypes.data
             if key not in self.variables or self.variables[key].address != address:
-                self.variables[key] = _slot_of(array)
+                self.variables[key] = _slot_over(array)
                 self._unbind_all()
 
     def release_arena(self) -> None:
@@ -61,8 +61,8 @@ class PausingMachine(Machine):
         loaded = self.load(plan, sizes)
         bindings = loaded.bindings
         assert bindings
-        targets = dict(zip((name for name in bindings.outputs if not name.startswith(CHECK)), results, strict=True))
-        with self._running(), bindings.writing_outputs_apart(cast(Mapping[str, Array], targets)) as apart:
+        targets = dict(zip(bindings.outputs, results, strict=True))
+        with self._running, bindings.writing_outputs_apart(cast(Mapping[str, Array], targets)) as apart:
             self._feed(bindings, feeds)
             self._run_segments(loaded, bindings)
             self._hand_over((bindings.outputs[name], y) for name, y in targets.items() if name not in apart)
@@ -80,7 +80,7 @@ class PausingMachine(Machine):
         halves = self._halves[plan]
         slots = iter(bindings.operands[halves.pause])
         values = [x.op.evaluate() if isinstance(x.op, Constant) else next(slots) for x in halves.pause.inputs]
-        with self._running():
+        with self._running:
             self._feed(bindings, feeds)
             self._run_segments(loaded, bindings, slice(halves.end))
             self._hand_over(zip(values, results, strict=True))
@@ -99,7 +99,7 @@ class PausingMachine(Machine):
         given = [gradients[index] for index in pause.op.wanted]
         given.insert(0, np.array([dy is not None for dy in given], np.float32))
         with self._restoring_arena() if keeps else nullcontext():
-            with self._running():
+            with self._running:
                 for index, slot in bindings.results[pause].items():
                     self._write(slot, given[index])
                 self._run_segments(loaded, bindings, slice(halves.end, None))
@@ -108,70 +108,44 @@ class PausingMachine(Machine):
 
     @contextmanager
     def _restoring_arena(self) -> Iterator[None]:
-        arena = self.arena
-        assert arena
-        before = Block(arena.device, arena.size)
-        self._copy_block(before, arena)
+        assert self.arena
+        type = u8[self.arena.size]
+        arena, before = self.arena.slot(0, type), self.arena.device.allocate(self.arena.size).slot(0, type)
+        with self._running:
+            self.queue.copy(before, arena)
         try:
             yield
         finally:
-            self._copy_block(arena, before)
-
-    def _copy_block(self, to: Block, source: Block) -> None:
-        with self._running():
-            if self.stream:
-                self.stream.copy(to.address, source.address, source.size)
-            else:
-                to.owner[: source.size] = source.owner[: source.size]
+            with self._running:
+                self.queue.copy(arena, before)
 
     def _feed(self, bindings: Bindings, feeds: Mapping[str, Lent]) -> None:
         for name, slot in bindings.inputs.items():
             self._write(slot, feeds[name])
 
-    def _write(self, slot: Slot, array: Lent | None) -> None:
-        """Copy an array into a slot of this device, or zeros for None. On a GPU, the copy is only queued."""
-        if not (self.stream and self._transfers and slot.type.nbytes):
-            slot.view[...] = 0 if array is None else array
-        elif array is None:
-            arguments = slot.address, 0, slot.type.nbytes, None
-            self.stream.launch(nvidia.Call(self.stream.gpu.driver, "cuMemsetD8Async", arguments))
-        elif isinstance(array, DeviceArray):
-            assert array.type == slot.type, f"it has {array.type} for {slot.type}"
-            self.stream.copy(slot.address, array.address, slot.type.nbytes)
+    def _write(self, slot: Slot, value: Slot | Lent | None) -> None:
+        """Queue the copy of a value into a slot, or of zeros for None."""
+        if value is None:
+            self.queue.clear(slot)
+        elif isinstance(value, Slot | DeviceArray):
+            assert value.type == slot.type, f"it has {value.type} for {slot.type}"
+            self.queue.copy(slot, value if isinstance(value, Slot) else _slot_over(value))
         else:
-            self._transfers.send(slot, array)
+            self.queue.send(slot, value)
 
     def _hand_over(self, pairs: Iterable[tuple[Slot | Array | None, Lent]]) -> None:
-        """Copy each value, or zeros for None, into the caller's array."""
-        arriving = []
+        """Queue the copy of each value, or of zeros for None, into the caller's array."""
         for value, result in pairs:
-            if isinstance(result, DeviceArray) and isinstance(value, Slot):
-                assert self.stream and result.type == value.type, f"it has {value.type} for {result.type}"
-                self.stream.copy(result.address, value.address, value.type.nbytes)
-            elif isinstance(result, DeviceArray):
-                self._write(_slot_of(result), cast("Array | None", value))
+            if isinstance(result, DeviceArray):
+                self._write(_slot_over(result), value)
             elif isinstance(value, Slot):
-                arriving.append((result, self._transfers.receive(value) if self._transfers else value.view))
+                self.queue.receive_into(result, value)
             else:
                 result[...] = 0 if value is None else value
-        if self._transfers and arriving:
-            self._transfers.finish()
-        for result, array in arriving:
-            np.copyto(result, array)
 
 
-class _LentBlock(Block):
-    """Memory on a GPU that is the caller's."""
-
-    def __init__(self, array: DeviceArray) -> None:
-        self.device, self.size, self.address, self.owner = array.device, array.type.nbytes, array.address, array
-        self.session = binding_session(array.device)
-
-
-def _slot_of(array: Lent) -> Slot:
-    if isinstance(array, DeviceArray):
-        return Slot(_LentBlock(array), 0, array.type)
-    return Slot(Block(Device(), array.nbytes, array.reshape(-1).view(np.uint8)), 0, TensorType.of(array))
+def _slot_over(array: Lent) -> Slot:
+    return cuda.slot_over(array) if isinstance(array, DeviceArray) else cpu.slot_over(array)
 
 
 def _halves_of(plan: Plan, loaded: _Loaded) -> _Halves:
@@ -179,7 +153,7 @@ def _halves_of(plan: Plan, loaded: _Loaded) -> _Halves:
     pause = next(node for node in graph.nodes if isinstance(node.op, Pause))
     end = next(index for index, segment in enumerate(loaded.segments, 1) if pause in segment.then)
     earlier = ancestors([pause])
-    checks = {name for name, x in graph.outputs.items() if name.startswith(CHECK) and x.inputs[0] in earlier}
+    checks = {name for name, x in graph.checks.items() if x.inputs[0] in earlier}
     later = plan.kernels[plan.kernels.index(pause) + 1 :]
     reads = [*(x for node in later for x in node.inputs), *graph.outputs.values()]
     homes = (plan.address(x)[0] for x in reads if x in plan.places)

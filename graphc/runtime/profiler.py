@@ -16,9 +16,10 @@ import numpy as np
 
 from graphc.ir import Array, Node
 from graphc.plan import Plan
+from graphc.runtime.cpu import Cpu
 from graphc.runtime.machine import Machine
 from graphc.runtime.sessions import one_node_session
-from graphc.runtime.settings import Device, Settings
+from graphc.runtime.settings import Settings
 from graphc.support.errors import require
 
 
@@ -66,7 +67,7 @@ def measure_limits(settings: Settings) -> Limits:
     """By a stock matrix product that fits the cache, and a stock addition that does not."""
     rates = []
     for op_type, shape, work in ("MatMul", (768, 768), 2 * 768**3), ("Add", (1 << 23,), 3 * 4 * 2**23):
-        session = one_node_session(Device(), op_type, 2, threads=settings.session_threads)
+        session = one_node_session(Cpu(), op_type, 2, threads=settings.session_threads)
         binding, arrays = session.io_binding(), [np.ones(shape, np.float32) for _ in range(3)]
         for name, array in zip(("x0", "x1"), arrays, strict=False):
             binding.bind_cpu_input(name, array)

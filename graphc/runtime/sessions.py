@@ -20,9 +20,9 @@ from graphc.backend.inference import session_options
 from graphc.backend.segments import PACKED_FILE, Segment
 from graphc.backend.writer import Writer
 from graphc.ir import Array, Lazy
-from graphc.runtime.cuda.stream import Stream
+from graphc.runtime.device import Device, Queue
 from graphc.runtime.libraries import libraries
-from graphc.runtime.settings import Device, Settings
+from graphc.runtime.settings import Settings
 from graphc.support.errors import GraphcError, listing
 from graphc.targets.portable import PORTABLE
 
@@ -41,14 +41,6 @@ def quiet() -> None:
     ort.set_default_logger_severity(3)
 
 
-@cache
-def without_waiting() -> Any:
-    """Return the options of a run that only queues its kernels on the session's stream."""
-    options = ort.RunOptions()
-    options.add_run_config_entry("disable_synchronize_execution_providers", "1")
-    return options
-
-
 def _common_options(settings: Settings, custom_ops: Sequence[str] = ()) -> Any:
     options = session_options(custom_ops)
     options.enable_mem_pattern = False
@@ -65,28 +57,16 @@ def _options(settings: Settings) -> Any:
     # This is file order. The default order differs, and then gives wrong numbers without any error.
     options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
     options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
-    if settings.device.kind == "cuda":
+    if not settings.device.is_host:
         options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
     if settings.profile:
         options.enable_profiling, options.profile_file_prefix = True, settings.profile
     return options
 
 
-def _open(model: bytes, options: Any, settings: Settings, stream: Stream | None = None) -> Any:
-    provider: dict[str, object] = {}
-    if settings.device.kind == "cuda":
-        provider = {
-            "device_id": settings.device.index,
-            "use_tf32": int(settings.tf32),
-            "enable_cuda_graph": int(settings.cuda_graph),
-            "arena_extend_strategy": "kSameAsRequested",
-            "prefer_nhwc": 0,
-            "fuse_conv_bias": 0,
-            # An exhaustive search goes by the clock, and so may end otherwise in each run.
-            "cudnn_conv_algo_search": "HEURISTIC" if settings.deterministic else "EXHAUSTIVE",
-        }
-    if stream:
-        provider["user_compute_stream"] = str(stream.handle)
+def _open(model: bytes, options: Any, settings: Settings, queue: Queue | None = None) -> Any:
+    provider = settings.device.provider_options(settings.tf32, settings.cuda_graph, settings.deterministic)
+    provider |= queue.provider_options if queue else {}
     session = ort.InferenceSession(model, options, [(settings.device.provider, provider)], enable_fallback=False)
     _open_sessions.add(session)
     return session
@@ -116,7 +96,7 @@ def _register_shared_scratch() -> None:
 
 
 def open_segment(
-    segment: Segment, weights: Mapping[str, Lazy], settings: Settings, share_scratch: bool, stream: Stream | None = None
+    segment: Segment, weights: Mapping[str, Lazy], settings: Settings, share_scratch: bool, queue: Queue | None = None
 ) -> Any:
     """A session for the segment, or an error if onnxruntime would not run it node for node.
 
@@ -127,7 +107,7 @@ def open_segment(
         options.register_custom_ops_library(libraries().shim(segment.on_cpu, settings.device.provider))
     if share_scratch:
         _share_scratch(options, settings)
-    session = _open_with_weights(segment.model, segment.packed, weights, options, settings, stream)
+    session = _open_with_weights(segment.model, segment.packed, weights, options, settings, queue)
     assigned = {
         (node.name, node.op_type)
         for part in session.get_provider_graph_assignment_info()
@@ -151,7 +131,7 @@ def open_island(model: bytes, packed: Mapping[int, str], weights: Mapping[str, L
 
 
 def _share_scratch(options: Any, settings: Settings) -> None:
-    if settings.device.kind == "cpu" and not settings.profile:  # a profile wants its own counts
+    if settings.device.is_host and not settings.profile:  # a profile wants its own counts
         _register_shared_scratch()
         options.add_session_config_entry("session.use_env_allocators", "1")
 
@@ -162,7 +142,7 @@ def _open_with_weights(
     weights: Mapping[str, Lazy],
     options: Any,
     settings: Settings,
-    stream: Stream | None = None,
+    queue: Queue | None = None,
 ) -> Any:
     """`packed` holds the keys of the model's external initializers, by their offsets in PACKED_FILE."""
     with contextlib.ExitStack() as stack:
@@ -175,7 +155,7 @@ def _open_with_weights(
                     file.writelines(weights[key].byte_pieces())
             options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
         try:
-            return _open(model, options, settings, stream)
+            return _open(model, options, settings, queue)
         except Exception as error:  # onnxruntime's exceptions share no base class
             raise GraphcError(f"onnxruntime cannot load this model on {settings.device}: {error}") from None
 

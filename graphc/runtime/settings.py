@@ -1,27 +1,16 @@
 """Where and how a program runs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
+from graphc.runtime.cpu import Cpu
+from graphc.runtime.device import Device
 from graphc.runtime.host import usable_cores
 
 
 @dataclass(frozen=True)
-class Device:
-    kind: str = "cpu"
-    index: int = 0
-
-    def __str__(self) -> str:
-        return f"{self.kind}:{self.index}" if self.index else self.kind
-
-    @property
-    def provider(self) -> str:
-        return "CUDAExecutionProvider" if self.kind == "cuda" else "CPUExecutionProvider"
-
-
-@dataclass(frozen=True)
 class Settings:
-    device: Device = Device()
+    device: Device = field(default_factory=Cpu)
     threads: int | None = None
     tf32: bool = False
     cuda_graph: bool = False
@@ -33,4 +22,4 @@ class Settings:
 
     @cached_property
     def session_threads(self) -> int:
-        return 1 if self.device.kind == "cuda" else self.threads or usable_cores()
+        return self.threads or usable_cores() if self.device.is_host else 1

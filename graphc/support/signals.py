@@ -15,6 +15,7 @@ from typing import Any
 Handler = Callable[[int, FrameType | None], Any]
 NUMBERS = tuple(sorted(map(int, signal.valid_signals())))
 
+_NOTHING = nullcontext()
 _replaced: list[dict[int, Any]] = []  # the handlers that graphc's own have replaced for now, the outermost first
 
 
@@ -98,7 +99,7 @@ class _Hold:
 def held() -> AbstractContextManager[None]:
     """Make every Python signal handler wait for the end of the block, Ctrl-C's included."""
     is_held = _Hold.current is not None and _Hold.current.is_closed
-    return nullcontext() if is_held or not _is_main_thread() else _Hold()
+    return _NOTHING if is_held or not _is_main_thread() else _Hold()
 
 
 @contextmanager

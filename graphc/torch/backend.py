@@ -15,7 +15,7 @@ from torch.fx import GraphModule
 from graphc.driver.compiling.options import Options
 from graphc.driver.running.paused import PausedRun, Runner
 from graphc.runtime.checks import RefusedDataError
-from graphc.runtime.devices import check_precision, target_for, target_on, unfit_passes
+from graphc.runtime.devices import target_for, target_on
 from graphc.runtime.settings import Settings
 from graphc.support.errors import GraphcError, require, unknown
 from graphc.torch.captured import SEED, Captured, key_of
@@ -55,9 +55,9 @@ def compile_graph(
 
 
 def _options_for(given: Mapping[str, Any], settings: Settings) -> Options:
-    check_precision(settings.device, given["precision"])
+    settings.device.require_precision(given["precision"])
     target = target_on(settings.device, settings.device.kind, given["kernels"], settings.threads)
-    disabled = [*given["disable"], *unfit_passes(target, settings)]
+    disabled = [*given["disable"], *(name for name in settings.device.unfit_passes() if name in target.passes)]
     return Options(target, disabled, given["memory_budget"], precision=given["precision"])
 
 

@@ -13,10 +13,11 @@ from torch.utils._pytree import tree_leaves
 
 from graphc.ir import TensorType
 from graphc.runtime.cuda.arrays import DeviceArray
+from graphc.runtime.cuda.device import Cuda
+from graphc.runtime.device import ALIGNMENT
 from graphc.runtime.devices import settings_for
-from graphc.runtime.memory import ALIGNMENT
 from graphc.runtime.pausing import Lent
-from graphc.runtime.settings import Device, Settings
+from graphc.runtime.settings import Settings
 from graphc.support.errors import require
 from graphc.torch.tensors import dtype_of, has_plain_memory, require_memory, shared_array
 
@@ -102,7 +103,7 @@ class Loan:
         dtype, shape = dtype_of(x.dtype), tuple(x.shape)
         if not x.numel():
             return np.empty(shape, dtype.numpy)
-        return DeviceArray.at(x.data_ptr(), TensorType(dtype, shape), Device("cuda", self._device.index), x)
+        return DeviceArray.at(x.data_ptr(), TensorType(dtype, shape), Cuda(self._device.index), x)
 
 
 def _contiguous_like(x: torch.Tensor) -> torch.Tensor:

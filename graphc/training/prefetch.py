@@ -9,8 +9,7 @@ from typing import Any
 from graphc.driver.step import Step, run_beside, state_of
 from graphc.ir import Array, TensorType, f16, f32, f64
 from graphc.runtime.cuda.arrays import DeviceArray
-from graphc.runtime.memory import Block, Slot
-from graphc.runtime.settings import Device
+from graphc.runtime.device import Block, Device
 from graphc.training.batches import Batch, Batches, Positioned
 
 
@@ -61,7 +60,7 @@ class _Ahead:
         if not wanted or wanted.dtype not in (f16, f32, f64) or array.dtype != wanted.dtype.numpy or not array.size:
             return array
         if name not in self._blocks or self._blocks[name].size < array.nbytes:
-            self._blocks[name] = Block(self._gpu, array.nbytes)
-        slot = Slot(self._blocks[name], 0, TensorType.of(array))
+            self._blocks[name] = self._gpu.allocate(array.nbytes)
+        slot = self._blocks[name].slot(0, TensorType.of(array))
         slot.write(array)
         return DeviceArray(slot.view, self._gpu, slot)

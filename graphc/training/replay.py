@@ -23,7 +23,7 @@ from graphc.driver.step import Step, rates_of, state_of, updates_of_group
 from graphc.ir import Array, Lazy, static
 from graphc.ops.opaque import Opaque
 from graphc.passes.train.accumulate import ENDS_GROUP
-from graphc.runtime.memory import Slot
+from graphc.runtime.device import Slot
 from graphc.support.errors import GraphcError
 from graphc.support.signals import held
 from graphc.training.batches import Batch

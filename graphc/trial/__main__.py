@@ -9,7 +9,6 @@ from graphc.runtime.cuda.gpu import gpu_at
 from graphc.runtime.cuda.verdicts import Verdict, verdicts_on
 from graphc.runtime.devices import settings_for
 from graphc.runtime.sessions import quiet
-from graphc.runtime.settings import Device
 from graphc.support.errors import require
 from graphc.trial.attempts import Attempts
 from graphc.trial.kernels import judge_kernels
@@ -21,14 +20,14 @@ def main() -> None:
     os.dup2(2, 1)  # whatever a library prints is no answer
     quiet()
     request = json.load(sys.stdin)
-    kind, index, tf32, deterministic = request["settings"]
-    settings = settings_for(str(Device(kind, index)), 1, tf32, deterministic=deterministic)
-    verdicts = verdicts_on(gpu_at(index))
+    device, tf32, deterministic = request["settings"]
+    settings = settings_for(device, 1, tf32, deterministic=deterministic)
+    verdicts = verdicts_on(gpu_at(settings.device.index))
     require(verdicts.setup == request["setup"], f"it has loaded {verdicts.setup}, and its parent {request['setup']}")
     verdicts.clear()
     verdicts.update({key: Verdict.from_json(fields) for key, fields in request["verdicts"].items()})
     values = decode(request["rows"], {})
-    attempts = Attempts(verdicts, gpu_at(index), answers)
+    attempts = Attempts(verdicts, gpu_at(settings.device.index), answers)
     judge_kernels({key: values[row] for key, row in request["subjects"].items()}, settings, attempts)
     judge_whole_step(settings.device, attempts)
     attempts.leave()

@@ -18,8 +18,8 @@ from graphc.passes.pipelines import Pipeline
 from graphc.passes.rewrite import Rewriter, rewrite
 from graphc.runtime.cuda import nvidia
 from graphc.runtime.cuda.calls import GpuCallTable, Handles
+from graphc.runtime.device import Slot
 from graphc.runtime.machine import Machine
-from graphc.runtime.memory import Block, Slot
 from graphc.runtime.settings import Settings
 from graphc.targets.cuda.library_ops import LibraryOp
 from graphc.targets.cuda.target import GENERATING_CUDA, STOCK_CUDA
@@ -52,9 +52,9 @@ class Bench:
         plan = assign_buffers(subject, GENERATING_CUDA)
         handles.gpu.load(plan.generated.values())
         block = room_for(plan.arena_bytes, device, handles.stream)
-        scratch = Block(device, plan.generated_scratch_bytes(self._sizes) or 1)
+        scratch = device.allocate(plan.generated_scratch_bytes(self._sizes) or 1)
         self.can_time = not isinstance(block, PinnedBlock) and not handles.settings.deterministic
-        slots = {x: Slot(block, plan.address(x)[1], subject.at_bounds[x].type) for x in subject.nodes}
+        slots = {x: block.slot(plan.address(x)[1], subject.at_bounds[x].type) for x in subject.nodes}
         self._table = GpuCallTable(plan, handles, [], {x: (block, slot.offset) for x, slot in slots.items()}, scratch)
         self._operands = {key: slots[x] for key, x in subject.inputs.items()}
         if isinstance(self.node.op, LibraryOp):
@@ -90,7 +90,7 @@ class Bench:
         """Make the calls, and say how their results differ from the stock form's. If they agree, return no text."""
         stream = self._handles.stream
         for slot in self._results:
-            fill(Slot(slot.block, slot.offset, u8[slot.type.nbytes]), NOT_A_NUMBER[: slot.type.nbytes], stream)
+            fill(slot.block.slot(slot.offset, u8[slot.type.nbytes]), NOT_A_NUMBER[: slot.type.nbytes], stream)
         self._run(calls)
         for actual, expected, noise in zip(self._results, self._expected, _noises(self.node), strict=True):
             wrong, size = compare(actual, expected, self._tolerance(), noise).wrong, int(actual.type.size)

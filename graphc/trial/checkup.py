@@ -21,15 +21,15 @@ from graphc.frontend.model import Model
 from graphc.runtime import cache
 from graphc.runtime.c_compiler import CCompiler, cpu_features
 from graphc.runtime.cuda import nvidia
+from graphc.runtime.cuda.device import BF16_FROM
 from graphc.runtime.cuda.gpu import gpu_at
 from graphc.runtime.cuda.verdicts import verdicts_on
-from graphc.runtime.devices import BF16_FROM, cuda_problem, library_problem, settings_for, unfit_passes
+from graphc.runtime.device import Device
+from graphc.runtime.devices import cuda_problem, library_problem, settings_for
 from graphc.runtime.host import available_bytes, usable_cores
 from graphc.runtime.libraries import compiler_problem
-from graphc.runtime.settings import Device
 from graphc.support.errors import GraphcError
 from graphc.support.units import format_bytes
-from graphc.targets import target_named
 from graphc.trial import examples
 
 PACKAGES = ("numpy", "onnx", "onnxruntime", "onnxruntime-gpu", "ziglang", "cuda-bindings", "mpi4py", "torch")
@@ -98,7 +98,7 @@ def trial_lines(device: Device, tries_gpu: bool) -> Iterator[Line]:
 
 def _tried_again(topic: str, model: Model, device: Device, precision: Precision) -> Iterator[Line]:
     settings = settings_for(str(device), None)
-    disabled = unfit_passes(target_named("cuda", 1), settings)
+    disabled = settings.device.unfit_passes()
     plan = compiler_for(model, "cuda", disabled, train=Train(), precision=precision).plan()
     findings = try_again(plan, settings)
     faults = [str(each) for each in findings if each.verdict.fault and each.name]

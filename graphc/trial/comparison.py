@@ -11,9 +11,9 @@ from onnx import helper
 from graphc.backend.onnx_types import element_type
 from graphc.backend.writer import Writer
 from graphc.ir import DType, f32
-from graphc.runtime.memory import Slot
+from graphc.runtime.device import Device, Slot
 from graphc.runtime.sessions import open_plain
-from graphc.runtime.settings import Device, Settings
+from graphc.runtime.settings import Settings
 from graphc.targets.portable import PORTABLE
 
 PIECE = 1 << 23  # elements that are compared at a time; a float32 counts this far exactly

@@ -7,7 +7,7 @@ import numpy as np
 from graphc.ir import Array, Node, TensorType, boolean
 from graphc.ops.fused import Fused
 from graphc.runtime.cuda.stream import Stream
-from graphc.runtime.memory import Slot
+from graphc.runtime.device import Slot
 from graphc.targets.fusion.channels_last import ResampleLast
 from graphc.targets.fusion.views import view_of
 
@@ -56,7 +56,7 @@ def _rising_places(node: Node) -> dict[int, Array]:
 def fill(slot: Slot, pattern: Array, stream: Stream) -> None:
     """Repeat the pattern through a tensor. Only the pattern crosses to the GPU, which doubles it again and again."""
     stream.synchronize()
-    Slot(slot.block, slot.offset, TensorType.of(pattern)).write(pattern)
+    slot.block.slot(slot.offset, TensorType.of(pattern)).write(pattern)
     filled = pattern.nbytes
     while filled < slot.type.nbytes:
         stream.copy(slot.address + filled, slot.address, min(filled, slot.type.nbytes - filled))

@@ -13,8 +13,9 @@ from graphc.ir import Array
 from graphc.plan import Plan
 from graphc.runtime.cuda.calls import RUNS_BEFORE_CAPTURE
 from graphc.runtime.cuda.verdicts import CAPTURE, STREAM, Verdict
+from graphc.runtime.device import Device
 from graphc.runtime.machine import Machine
-from graphc.runtime.settings import Device, Settings
+from graphc.runtime.settings import Settings
 from graphc.trial.attempts import Attempts
 from graphc.trial.examples import smooth_network
 from graphc.trial.kernels import judge_kernels

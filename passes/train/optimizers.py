@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import itertools
 import math
@@ -26,9 +25,11 @@ LARGEST = float(np.finfo(np.float32).max)
 
 
 def checked_rate(value: Any) -> float:
-    with contextlib.suppress(TypeError, ValueError):
-        if not isinstance(value, str) and 0 <= float(value) <= LARGEST:
-            return float(value)
+    try:
+        if not isinstance(value, str) and 0 <= (rate := float(value)) <= LARGEST:
+            return rate
+    except (TypeError, ValueError):
+        pass
     raise GraphcError(f"the learning rate must be a finite number from 0, not {value!r:.60}")
 
 

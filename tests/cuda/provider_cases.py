@@ -17,11 +17,12 @@ from graphc.runtime.cuda import gpu as gpus
 from graphc.runtime.cuda import nvidia
 from graphc.runtime.cuda.calls import Handles
 from graphc.runtime.cuda.cudnn_operations import problem_of
+from graphc.runtime.cuda.device import Cuda
 from graphc.runtime.cuda.engines import _as_product
 from graphc.runtime.cuda.gpu import kernel_name
 from graphc.runtime.cuda.stream import Stream
 from graphc.runtime.machine import Machine
-from graphc.runtime.settings import Device, Settings
+from graphc.runtime.settings import Settings
 from graphc.targets.cuda.library_ops import LibraryOp
 from graphc.trial.bench import Bench
 from tests.cuda import stand_ins
@@ -119,7 +120,7 @@ def test_the_provider_loads_and_launches_the_examples_of_every_op(gpu, generated
         graph, feeds = graph_of(op, arrays)
         plan = plan_of(graph, "cuda", ["simplify", "fold-constants"], generated)
         try:
-            _, events = gpu.during(Machine(Settings(Device("cuda"), cuda_graph=cuda_graph)).run, plan, feeds)
+            _, events = gpu.during(Machine(Settings(Cuda(), cuda_graph=cuda_graph)).run, plan, feeds)
             assert bool(captures(events)) == (cuda_graph and bool(plan.kernels) and not plan.graph.has(Island))
         except gc.GraphcError as error:
             failures.append(f"{op.name}: {error}")
@@ -128,7 +129,7 @@ def test_the_provider_loads_and_launches_the_examples_of_every_op(gpu, generated
 
 @pytest.mark.parametrize("name", NAMES if ALL else ["unet", "llama"])
 def test_the_trial_keeps_each_stock_form_and_comparison_on_cuda_and_frees_its_memory(gpu, name, only_launches):
-    plan, settings = cuda_plan(name, "bf16", True), Settings(Device("cuda"))
+    plan, settings = cuda_plan(name, "bf16", True), Settings(Cuda())
     handles = Handles(settings, Stream(gpus.gpu_at(0)))
     for node in {key: node for node, key in keys_of(plan, {}, settings).items()}.values():
         bench = Bench(graph_of_one(node, {}), handles)
@@ -177,7 +178,7 @@ def test_feeds_on_the_gpu_stay_there(gpu):
     # DLPack orders each feed before the default stream, whose handle is 1. All else is on the program's own stream.
     names = [event for event, _, _ in events]
     assert [names[i - 1] for i, name in enumerate(names) if name == "device to device"][:2] == ["wait for 1"] * 2
-    assert {stream for _, stream, _ in events} == {step._executor.machine.stream.handle}
+    assert {stream for _, stream, _ in events} == {step._executor.machine.queue.stream.handle}
     assert names.count("wait") == 1 and names[-1] == "wait"
     wide = {name: OnTheGpu(x.astype(float)) for name, x in batch().items()}
     assert_same(step.evaluate(wide), step.evaluate(batch()))

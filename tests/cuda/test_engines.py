@@ -12,7 +12,6 @@ from graphc.runtime.cuda.engines import CUBLAS, OWN_KERNEL, Engines
 from graphc.runtime.cuda.gpu import gpu_at, program_text
 from graphc.runtime.cuda.stream import Stream
 from graphc.runtime.devices import choose_device
-from graphc.runtime.memory import Block, Slot
 from graphc.runtime.settings import Settings
 from graphc.targets.cuda.gemm import gemm_kernel
 from graphc.targets.cuda.library_ops import CublasProduct, CudnnBackwardData, CudnnBackwardFilter, CudnnForward
@@ -37,10 +36,10 @@ def computed(problem, engine, device, *operands):
     """Each tensor lies between NaNs, which must stay."""
     stream, device = Stream(gpu_at(0)), choose_device(device)
     types = [*problem.types, u8[problem.workspace_bytes]]
-    blocks = [Slot(Block(device, x.nbytes + 512), 0, f32[x.nbytes // 4 + 128]) for x in types]
+    blocks = [device.allocate(x.nbytes + 512).slot(0, f32[x.nbytes // 4 + 128]) for x in types]
     for block in blocks:
         block.write(np.full(block.type.shape, np.nan, "f"))
-    *slots, workspace = (Slot(block.block, 256, type) for block, type in zip(blocks, types, strict=True))
+    *slots, workspace = (block.block.slot(256, type) for block, type in zip(blocks, types, strict=True))
     for slot, array in zip(slots, operands, strict=False):
         slot.write(array)
     engines = Engines(Settings(device), stream.gpu)

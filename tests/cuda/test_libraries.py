@@ -15,7 +15,7 @@ from graphc.runtime.cuda.arrays import holds_a_bad_index
 from graphc.runtime.cuda.cudnn_descriptors import Attribute, Kind, Note, Type
 from graphc.runtime.cuda.cudnn_operations import Problem
 from graphc.runtime.cuda.gpu import program_text
-from graphc.runtime.settings import Device
+from graphc.runtime.devices import choose_device
 from graphc.targets.cuda.library_ops import Cudnn, CudnnBackwardData, CudnnBackwardFilter, CudnnForward
 from tests.cuda.described_gpus import planner_for
 from tests.cuda.networks import ALL, NAMES, PRECISIONS, cuda_plan, precisions_for
@@ -131,7 +131,7 @@ def test_generated_cuda_kernels_are_planned_with_no_gpu_and_never_run_on_the_cpu
 def test_the_check_of_indices_on_a_device(dtype, device):
     def is_bad(*indices, ignored=None):
         value = ort.OrtValue.ortvalue_from_numpy(np.array(indices, dtype), device)
-        return holds_a_bad_index(value, Device(device), 1, 5, ignored)
+        return holds_a_bad_index(value, choose_device(device), 1, 5, ignored)
 
     assert is_bad(1, 0) and is_bad(5, 4) and is_bad(100) and is_bad(100, 7, ignored=100)
     assert not is_bad(1, 4) and not is_bad(100, 2, ignored=100)

@@ -15,6 +15,7 @@ from graphc.driver.compiling import trial_process
 from graphc.driver.compiling.proving import keys_of
 from graphc.driver.compiling.stock_forms import graph_of_one
 from graphc.ir import Lazy
+from graphc.runtime.cpu import Cpu
 from graphc.runtime.cuda import nvidia
 from graphc.runtime.cuda.cudnn_operations import problem_of
 from graphc.runtime.cuda.engines import CUBLAS
@@ -22,7 +23,7 @@ from graphc.runtime.cuda.gpu import gpu_at, kernel_name
 from graphc.runtime.cuda.verdicts import CAPTURE, Verdicts, verdicts_on
 from graphc.runtime.devices import settings_for
 from graphc.runtime.memory import upload
-from graphc.runtime.settings import Device, Settings
+from graphc.runtime.settings import Settings
 from graphc.trial.attempts import Attempts
 from graphc.trial.comparison import compare
 from graphc.trial.examples import smooth_network
@@ -183,7 +184,7 @@ def test_a_graph_waits_for_all_of_a_workspace_that_an_engine_may_use(host_gpu):
 def test_a_masks_fill_hides_no_error(fill):
     expected = np.array([0.5, fill, 3, 0], "f")
     slots = upload(
-        Device(), {"expected": Lazy.of(expected), "actual": Lazy.of(expected + np.array([0, 0, 1e-4, 0.01], "f"))}
+        Cpu(), {"expected": Lazy.of(expected), "actual": Lazy.of(expected + np.array([0, 0, 1e-4, 0.01], "f"))}
     )
     assert compare(slots["actual"], slots["expected"], 2e-4).wrong == 1
 

@@ -15,11 +15,12 @@ from graphc.ops.collectives import (
     FromFirst,
     ReduceScatter,
 )
+from graphc.runtime.cpu import Cpu
+from graphc.runtime.cuda.device import Cuda
 from graphc.runtime.cuda.gpu import gpu_at
 from graphc.runtime.cuda.stream import Stream
-from graphc.runtime.memory import Slot, upload
+from graphc.runtime.memory import upload
 from graphc.runtime.messages import Messages
-from graphc.runtime.settings import Device
 from tests.parallel import nccl_stand_in
 from tests.parallel.test_ranks import needs_mpi, run_ranks
 
@@ -58,7 +59,7 @@ def check_one_rank(device, stream):
         for dtype in np.float32, np.float64, np.int32, np.int64:
             sent = np.arange(1, 19, dtype=dtype).reshape(6, 3)
             slots = upload(device, {"x": Lazy.of(sent), "y": Lazy.of(-sent)})
-            x, y = (Slot(slot.block, slot.offset, TensorType.of(sent[:5])) for slot in slots.values())
+            x, y = (slot.block.slot(slot.offset, TensorType.of(sent[:5])) for slot in slots.values())
             with warnings.catch_warnings():
                 warnings.simplefilter("error", UserWarning)  # it would say why NCCL has not started
                 messages.run(op, x, y)
@@ -71,7 +72,7 @@ def check_one_rank(device, stream):
 def test_one_rank_over_the_stand_in(monkeypatch, tmp_path):
     nccl = nccl_stand_in.install(monkeypatch, tmp_path, 0)
     try:
-        check_one_rank(Device(), nccl_stand_in.stream_of_kernels(nccl))
+        check_one_rank(Cpu(), nccl_stand_in.stream_of_kernels(nccl))
     finally:
         gpu_at.cache_clear()
     assert set(nccl.calls) == {"all_reduce", "all_gather", "broadcast", "reduce", "send", "recv"}
@@ -79,4 +80,4 @@ def test_one_rank_over_the_stand_in(monkeypatch, tmp_path):
 
 @pytest.mark.gpu
 def test_one_rank_over_the_real_nccl():
-    check_one_rank(Device("cuda"), Stream(gpu_at(0)))
+    check_one_rank(Cuda(), Stream(gpu_at(0)))

@@ -12,6 +12,7 @@ import graphc as gc
 from graphc.driver.api import compiler_for
 from graphc.driver.compiling import capacity
 from graphc.plan import Report
+from graphc.runtime.cpu import Cpu
 from graphc.runtime.host import available_bytes
 from tests.helpers import EXAMPLES, assert_same, f32, poison, random_feeds
 
@@ -154,13 +155,13 @@ def test_the_search_ends_at_the_edge(slope, fixed, stair, room):
     ],
 )
 def test_a_plan_that_is_too_large_says_what_takes_most_and_what_to_try(monkeypatch, source, batch, words):
-    monkeypatch.setattr(capacity, "free_bytes", lambda device: 1 << 20)
+    monkeypatch.setattr(Cpu, "free_bytes", lambda device: 1 << 20)
     with pytest.raises(gc.GraphcError, match=words):
         gc.compile(gc.load(EXAMPLES / f"{source}.dsl", {"N": batch}), "cpu", train=gc.Train(), kernels="stock")
 
 
 def test_a_plan_larger_than_the_machine_is_refused_with_a_batch_that_fits(monkeypatch):
-    monkeypatch.setattr(capacity, "free_bytes", lambda device: 20 << 20)
+    monkeypatch.setattr(Cpu, "free_bytes", lambda device: 20 << 20)
     with pytest.raises(gc.GraphcError, match=r"only 20.00 MiB is available") as caught:
         gc.compile(gc.load(EXAMPLES / "mlp.dsl", {"N": 10**9}), "cpu")
     batch = int(re.search(r"N=(\d+) would fit", str(caught.value))[1])

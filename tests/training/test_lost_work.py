@@ -269,7 +269,7 @@ def test_a_step_that_is_cut_short_refuses_everything_until_it_is_restored(fault,
     first = step.run(DATA)
     with monkeypatch.context() as patch, pytest.raises((gc.GraphcError, ZeroDivisionError)):
         if fault == "restoring":
-            patch.setattr("graphc.runtime.memory.Slot.fill", lambda slot, data: 1 / 0)
+            patch.setattr("graphc.runtime.device.Slot.fill", lambda slot, data: 1 / 0)
             step.load_checkpoint("ck")
         else:
             patch.setattr("onnxruntime.InferenceSession.run_with_iobinding", lambda *arguments: 1 / 0)

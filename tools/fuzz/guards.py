@@ -7,15 +7,15 @@ import numpy as np
 
 from graphc.ir import Weight
 from graphc.ir.dims import round_up
+from graphc.runtime.cpu import HostBlock
 from graphc.runtime.machine import Machine
-from graphc.runtime.memory import Block
-from graphc.runtime.settings import Device, Settings
+from graphc.runtime.settings import Settings
 
 LIBC = ctypes.CDLL(None)
 
 
-class Guarded:
-    """In place of a `Block`. It starts as NaNs, and one of its ends touches a forbidden page."""
+class Guarded(HostBlock):
+    """A block that starts as NaNs, and one of whose ends touches a forbidden page."""
 
     def __init__(self, size, at_end, alignment=1):
         size = round_up(size, alignment)
@@ -25,9 +25,7 @@ class Guarded:
         for start in 0, mmap.PAGESIZE + pages:
             assert not LIBC.mprotect(ctypes.c_void_p(whole.ctypes.data + start), mmap.PAGESIZE, 0)
         start = mmap.PAGESIZE + (pages - size if at_end else 0)
-        self.device, self.size, self.owner, self.address = Device(), size, whole[start:], whole.ctypes.data + start
-
-    binder = Block.binder
+        super().__init__(whole[start:], size)
 
 
 class GuardedMachine(Machine):

@@ -11,8 +11,7 @@ from graphc.driver.compiling.compiler import Compiler
 from graphc.ir import Sym, Variable, Weight
 from graphc.plan import Plan, Report
 from graphc.plan.peak import alive_at_peak
-from graphc.runtime.devices import free_bytes
-from graphc.runtime.settings import Device
+from graphc.runtime.device import Device
 from graphc.support.errors import GraphcError, TooManyElementsError
 from graphc.support.units import format_bytes, parse_bytes
 
@@ -39,7 +38,7 @@ def max_batch_of(compiler: Compiler, memory_budget: int | str, recompute: bool) 
 
 def check_available(plan: Plan, device: Device, held: int = 0, compiler: Compiler | None = None) -> None:
     """Refuse a plan that the system would kill the process for, or that the GPU has no room for."""
-    free, report = free_bytes(device), Report.of(plan)
+    free, report = device.free_bytes(), Report.of(plan)
     if free is None or report.total_bytes <= free + held:
         return
     notes = [_what_takes_most(plan, report)]
@@ -58,7 +57,7 @@ def check_available(plan: Plan, device: Device, held: int = 0, compiler: Compile
         notes.append("a memory budget can fit a larger batch, by recomputing; the precision bf16 stores less")
     elif len(notes) == 1:
         notes.append("try smaller inputs; `graphc plan` shows the memory of any size without allocating it")
-    needed, where = format_bytes(report.total_bytes), f" on {device}" if device.kind == "cuda" else ""
+    needed, where = format_bytes(report.total_bytes), "" if device.is_host else f" on {device}"
     raise GraphcError(f"the plan needs {needed}, and only {format_bytes(free + held)} is available{where}", notes=notes)
 
 

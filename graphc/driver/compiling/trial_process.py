@@ -63,7 +63,7 @@ def run_trial(
     request = {
         "subjects": {key: encoder.add(graph) for key, graph in subjects.items()},
         "rows": encoder.rows,
-        "settings": [settings.device.kind, settings.device.index, settings.tf32, settings.deterministic],
+        "settings": [str(settings.device), settings.tf32, settings.deterministic],
         "setup": setup,
     }
     known, wanted = dict(verdicts), {*subjects, STREAM, CAPTURE} - verdicts.keys()

@@ -23,7 +23,7 @@ from graphc.passes.parallel.shardings import shares
 from graphc.passes.train.optimizers import by_rate
 from graphc.plan import Plan
 from graphc.runtime.checks import RefusedDataError
-from graphc.runtime.memory import Slot
+from graphc.runtime.device import Slot
 from graphc.runtime.world import World
 from graphc.support.errors import GraphcError, require
 

@@ -10,10 +10,11 @@ from graphc.driver.compiling.plans import Plans
 from graphc.driver.stored.checkpoints import Checkpoint
 from graphc.ir import Array, Lazy, TensorType
 from graphc.plan.plan import Plan
-from graphc.runtime.memory import Slot
+from graphc.runtime.device import Slot
 
 Feeds = dict[str, Array]
 Tensors = Mapping[str, Lazy]
+_ALONE = nullcontext()  # the context of work whose errors no other rank has to hear of
 
 
 class Communicator:
@@ -30,7 +31,7 @@ class Communicator:
 
     def together(self) -> AbstractContextManager[None]:
         """An error inside is raised on all ranks."""
-        return nullcontext()
+        return _ALONE
 
     def agree(self, settings: Mapping[str, object]) -> None:
         """All ranks must have these settings."""

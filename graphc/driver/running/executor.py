@@ -9,8 +9,8 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any, NamedTuple, cast
+from contextlib import contextmanager
+from typing import NamedTuple
 from weakref import WeakKeyDictionary, WeakSet
 
 import numpy as np
@@ -21,36 +21,44 @@ from graphc.driver.compiling.plans import Plans, StagedSelection
 from graphc.driver.compiling.proving import proven, proven_at
 from graphc.driver.compiling.selection import Selection
 from graphc.driver.compiling.stages import operand_names
-from graphc.driver.feeds import check_types, check_values, sizes_of
+from graphc.driver.feeds import ARRAYS, FeedChecks, check_types, sizes_of
 from graphc.driver.running.communicator import Communicator, Feeds
-from graphc.ir import Array, ForeignType, Graph, Input, Lazy, Node, Sizes
+from graphc.ir import Array, Graph, Lazy, Node, Sizes
 from graphc.ir.keys import PRINT
 from graphc.ops.checks import WriteGate
 from graphc.plan import Plan, Report
 from graphc.runtime.checks import RefusedDataError
-from graphc.runtime.cuda.arrays import DeviceArray
 from graphc.runtime.cuda.calls import UntriedSizeError
+from graphc.runtime.device import Slot
 from graphc.runtime.host import compiling
 from graphc.runtime.islands import IslandSession
 from graphc.runtime.machine import Machine, Meanwhile
-from graphc.runtime.memory import Slot
-from graphc.runtime.settings import Device, Settings
-from graphc.support.errors import GraphcError, require
+from graphc.runtime.settings import Settings
+from graphc.support.errors import GraphcError
 from graphc.support.signals import held, released
 from graphc.targets.cuda.target import require_deterministic
 
 
-class Call(NamedTuple):
-    """All that could be refused without changing a variable has been checked."""
+@dataclasses.dataclass(slots=True)
+class CheckedRun:
+    """A plan and its feeds. All that could be refused without changing a variable has been checked."""
 
     selection: Selection
     feeds: Feeds
-    earlier: Feeds = {}  # noqa: RUF012  # the values of earlier stages
+    earlier: Feeds | None = None  # the values of earlier stages
     outputs: Mapping[str, str] | None = None  # after stages, the name of each output's value
 
 
+class _Choice(NamedTuple):
+    """What was chosen for feeds of some types, and serves all later feeds of the same types."""
+
+    types: object
+    selection: Selection | StagedSelection
+    checks: FeedChecks
+
+
 class Executor:
-    """Whoever uses it holds `lock`."""
+    """Runs a program's plans on one machine. Whoever uses it holds `lock`."""
 
     def __init__(
         self,
@@ -96,36 +104,37 @@ class Executor:
             replaced = first if first in list(self._replaced.values()) else None
             self.report = functools.cache(functools.partial(Report.of, replaced) if replaced else plans.report)
             self._islands: WeakKeyDictionary[Node, IslandSession] = WeakKeyDictionary(islands)
-            self._last: tuple[object, Selection | StagedSelection] | None = None
+            self._last: _Choice | None = None
+            # The GPU on which feeds may lie already. Ranks and stages cut theirs up or pass them on as NumPy's arrays.
+            takes_them = first and not self.settings.device.is_host and self.communicator.ranks == 1
+            self.feeding_gpu = self.settings.device if takes_them else None
 
     def prepare(
-        self, plans: Plans, feeds: Feeds, sharded: bool, adapt: Callable[[Feeds], Feeds] = lambda feeds: feeds
-    ) -> Call:
-        """`plans` may be another source, whose plans read the same variables. `adapt` may reshape the feeds."""
+        self, plans: Plans, feeds: Feeds, sharded: bool, adapt: Callable[[Plans, Feeds], Feeds] | None = None
+    ) -> CheckedRun:
+        """Check the feeds, and load the plan for their sizes.
+
+        `plans` may be another source, whose plans read the same variables. `adapt` may reshape the feeds.
+        """
         communicator = self.communicator
         feeds, rows = communicator.begin_call("run" if plans is self.plans else "evaluate", plans, feeds, sharded)
         with communicator.together():
             self.require_whole()
-            # Feeds of the same types as the last ones need only their values checked.
-            types = (
-                plans,
-                rows,
-                [
-                    (name, x.shape, x.dtype) if type(x) in (np.ndarray, DeviceArray) else name
-                    for name, x in feeds.items()
-                ],
-            )
-            if self._last is None or self._last[0] != types:
+            types: list[object] = [plans, rows]
+            for name, x in feeds.items():
+                types.append((name, x.shape, x.dtype) if type(x) in ARRAYS else name)
+            if self._last is None or self._last.types != types:
                 with released():
-                    self._last = types, self._select(plans, adapt(feeds), rows)
-            selection = self._last[1]
+                    selection = self._select(plans, adapt(plans, feeds) if adapt else feeds, rows)
+                    self._last = _Choice(types, selection, self._checks_for(selection, feeds))
+            _, selection, checks = self._last
             if isinstance(selection, StagedSelection):
-                return self._run_early_stages(plans, selection, feeds)
+                return self._run_early_stages(plans, selection, checks.apply(feeds))
             is_new = selection.plan not in self.machine.loaded
-            call = self._loaded_call(plans, selection, feeds)
+            checked = self._load(plans, selection, checks.apply(feeds))
         if communicator.on_any_rank(is_new):
-            communicator.check_messages(call.selection.plan)
-        return call
+            communicator.check_messages(checked.selection.plan)
+        return checked
 
     def _select(self, plans: Plans, feeds: Feeds, rows: tuple[int, ...]) -> Selection | StagedSelection:
         selection = plans.select(sizes_of(feeds, plans.inputs, plans.takes_empty_inputs), rows)
@@ -135,6 +144,12 @@ class Executor:
                 self.machine.unload(self._first)
             return dataclasses.replace(selection, plan=self._runnable(self.machine, plans, selection.plan))
         return selection
+
+    def _checks_for(self, selection: Selection | StagedSelection, feeds: Feeds) -> FeedChecks:
+        defaults = selection.defaults if isinstance(selection, Selection) else selection.stages.graph.weights
+        absent = [name for name in selection.inputs if name not in feeds]
+        self._defaults |= {name: defaults[name].load() for name in absent if name not in self._defaults}
+        return FeedChecks(selection.inputs, feeds, {name: self._defaults[name] for name in absent})
 
     def _runnable(self, machine: Machine, plans: Plans, plan: Plan, sizes: Sizes | None = None) -> Plan:
         """Return the plan, with stock kernels for any that fail the trial. Refuse one that cannot run here.
@@ -161,8 +176,8 @@ class Executor:
     def _successor(self, plan: Plan) -> Plan:
         return self._successor(self._replaced[plan]) if plan in self._replaced else plan
 
-    def _loaded_call(self, plans: Plans, selection: Selection, feeds: Feeds) -> Call:
-        arrays = self._checked_values(selection.inputs, selection.defaults, feeds)
+    def _load(self, plans: Plans, selection: Selection, arrays: Feeds) -> CheckedRun:
+        """Load the plan, and check the indices that follow from these arrays, which have the inputs' types."""
         for name, box in selection.boxes.items():  # this rank's part of each input
             if name in arrays and arrays[name].ndim:
                 arrays[name] = arrays[name][box]
@@ -175,62 +190,55 @@ class Executor:
         loaded.checks.check_feeds(arrays, self.machine.variables)
         for replaced in selection.replaces:  # only now, so that the new plan could take over their sessions
             self.machine.unload(self._successor(replaced))
-        return Call(selection, arrays)
+        return CheckedRun(selection, arrays)
 
-    def _checked_values(self, inputs: Mapping[str, Input], defaults: Mapping[str, Lazy], feeds: Feeds) -> Feeds:
-        arrays = {}
-        for name, op in inputs.items():
-            if isinstance(op.type, ForeignType):
-                arrays[name] = feeds[name]
-            elif name in feeds:
-                arrays[name] = check_values(name, feeds[name].reshape(cast(Any, op.type.shape)), op)
-            else:
-                if name not in self._defaults:
-                    self._defaults[name] = defaults[name].load()
-                arrays[name] = self._defaults[name]
-        return arrays
-
-    def _run_early_stages(self, plans: Plans, selection: StagedSelection, feeds: Feeds) -> Call:
-        """They write no variable. The call that is left is that of the last stage."""
+    def _run_early_stages(self, plans: Plans, selection: StagedSelection, values: Feeds) -> CheckedRun:
+        """Run all stages but the last, which write no variable, and return the run of the last."""
         stages, sizes = selection.stages, dict(selection.sizes)
-        values = self._checked_values(selection.inputs, stages.graph.weights, feeds)
         for index, stage in enumerate(stages.stages):
             chosen = stage.select(sizes, [name for name in stages.graph.finders if sizes.get(name) == 1])
             chosen = dataclasses.replace(chosen, plan=self._runnable(self.machine, plans, chosen.plan))
-            call = self._loaded_call(plans, chosen, values)
+            feeds = {name: values[name] for name in chosen.inputs if name in values}
+            checked = self._load(plans, chosen, self._checks_for(chosen, feeds).apply(feeds))
             if not stage.island:
                 break
-            values |= self.run(call)
+            values |= self.run(checked)
             if stage.island not in self._islands:
                 self._islands[stage.island] = self.machine.island(stage.island, stages.graph)
             results = self._islands[stage.island].run([values[name] for name in operand_names(stage.island)])
             stages.learn_sizes(stage.island, results, sizes)
             values |= zip(stage.results, results, strict=True)
             values = {name: value for name, value in values.items() if stages.last_reader.get(name, 0) > index}
-        return call._replace(earlier=values, outputs=stages.outputs)
+        return dataclasses.replace(checked, earlier=values, outputs=stages.outputs)
 
-    @property
-    def feeding_gpu(self) -> Device | None:
-        """Where feeds may lie already. Ranks and stages cut theirs up or pass them on as NumPy's arrays."""
-        device = self.settings.device
-        return device if device.kind == "cuda" and self._first and self.communicator.ranks == 1 else None
+    def run(self, checked: CheckedRun, meanwhile: Meanwhile | None = None) -> dict[str, Array]:
+        """Run the plan, and return its outputs. If it writes variables, it does so as `updating` says."""
+        graph = checked.selection.plan.graph
+        if not graph.updates:
+            return self._outputs(checked, meanwhile)
+        with self.updating(graph):
+            return self._outputs(checked, meanwhile)
 
-    def run(self, call: Call, meanwhile: Meanwhile | None = None) -> dict[str, Array]:
-        plan = call.selection.plan
-        # A late check may fail on one rank alone.
-        with self.communicator.together() if self.machine.checks_after_a_run(plan) else nullcontext():
-            results = self.machine.run(plan, call.feeds, call.selection.sizes, meanwhile)
-        if call.outputs is None:
+    def _outputs(self, checked: CheckedRun, meanwhile: Meanwhile | None) -> dict[str, Array]:
+        plan, sizes = checked.selection.plan, checked.selection.sizes
+        if self.machine.checks_after_a_run(plan):
+            with self.communicator.together():  # such a check may fail on one rank alone
+                results = self.machine.run(plan, checked.feeds, sizes, meanwhile)
+        else:
+            results = self.machine.run(plan, checked.feeds, sizes, meanwhile)
+        if checked.outputs is None:
             return results
-        values = call.earlier | results  # copied, so that no output shares its memory with a feed or another output
-        return {name: copy.deepcopy(values[value]) for name, value in call.outputs.items()}
+        values = (checked.earlier or {}) | results
+        # Each is copied, so that no output shares its memory with a feed or another output.
+        return {name: copy.deepcopy(values[value]) for name, value in checked.outputs.items()}
 
     def printing(self, results: dict[str, Array]) -> dict[str, Array]:
-        """The results without those that the model only prints."""
-        for name in [name for name in results if name.startswith(PRINT)]:
-            text = np.array2string(results.pop(name), precision=5, threshold=64)
-            if self.communicator.rank == 0:
-                print(f"{name.partition(' ')[2]} {text}", file=sys.stderr)
+        """Print the results that the model only prints, and return the others."""
+        for name in tuple(results):
+            if name.startswith(PRINT):
+                text = np.array2string(results.pop(name), precision=5, threshold=64)
+                if self.communicator.rank == 0:
+                    print(f"{name.partition(' ')[2]} {text}", file=sys.stderr)
         return results
 
     @contextmanager
@@ -250,22 +258,18 @@ class Executor:
             self.is_whole = True
             self.updates += 1
 
-    def running(self, call: Call) -> AbstractContextManager[None]:
-        """Return the context in which to run this call."""
-        graph = call.selection.plan.graph
-        return self.updating(graph) if graph.updates else nullcontext()
-
     def require_whole(self) -> None:
-        require(self.is_whole, f"an earlier call was cut short, so {self._half_updated}")
+        if not self.is_whole:
+            raise GraphcError(f"an earlier call was cut short, so {self._half_updated}")
 
     def variables(self) -> dict[str, Lazy]:
-        """Whatever each variable holds when it is read."""
+        """Return data for each variable, which reads whatever that holds when it is loaded."""
         slots = self.machine.variables
         return {key: self.communicator.read_variable(key, slots[key]) for key in sorted(slots)}
 
 
 def _check_plan(machine: Machine, compiler: Compiler | None, plan: Plan) -> None:
-    if machine.settings.deterministic and machine.settings.device.kind == "cuda":
+    if machine.settings.deterministic and not machine.settings.device.is_host:
         require_deterministic(plan.kernels)
     check_available(plan, machine.settings.device, machine.held_bytes(), compiler)
 

@@ -82,12 +82,12 @@ class Runner:
                 self._idle.append(Executor(self._compiler, self._settings, Communicator(), "", machine))
             run = PausedRun(executor := self._idle.pop(), self._idle)
             run.machine.borrow(variables)
-            call = executor.prepare(self._compiler, cast(Feeds, dict(feeds)), sharded=False)
-        plan, sizes = call.selection.plan, call.selection.sizes
+            checked = executor.prepare(self._compiler, cast(Feeds, dict(feeds)), sharded=False)
+        plan, sizes = checked.selection.plan, checked.selection.sizes
         if self._pauses:
-            run.still_read = run.machine.run_to_pause(plan, call.feeds, sizes, results)
+            run.still_read = run.machine.run_to_pause(plan, checked.feeds, sizes, results)
         else:
-            run.machine.run_into(plan, call.feeds, sizes, results)
+            run.machine.run_into(plan, checked.feeds, sizes, results)
             run.release()
         return run
 

@@ -12,7 +12,8 @@ from graphc.driver.running.executor import Executor
 from graphc.frontend.model import Model
 from graphc.ir import Lazy
 from graphc.ir.keys import RESERVED
-from graphc.runtime.memory import Slot, upload
+from graphc.runtime.device import Slot
+from graphc.runtime.memory import upload
 from graphc.runtime.settings import Settings
 from graphc.support.errors import listing, require
 

@@ -12,8 +12,9 @@ from onnx import helper
 from graphc.backend.onnx_types import DTYPES, element_type
 from graphc.backend.writer import Writer
 from graphc.ir import Array, DType, TensorType, bf16, f32, i64, static, u16
+from graphc.runtime.device import Device
 from graphc.runtime.sessions import one_node_session, open_plain
-from graphc.runtime.settings import Device, Settings
+from graphc.runtime.settings import Settings
 from graphc.targets.portable import PORTABLE
 
 DLPACK_CUDA = 2

@@ -19,8 +19,8 @@ from graphc.runtime.cuda.cudnn_operations import problem_of
 from graphc.runtime.cuda.engines import OWN_KERNEL, Engines, NoEngineError
 from graphc.runtime.cuda.stream import Stream
 from graphc.runtime.cuda.verdicts import CAPTURE, key_of, verdicts_on
+from graphc.runtime.device import Block
 from graphc.runtime.host import compiling
-from graphc.runtime.memory import Block
 from graphc.runtime.settings import Settings
 from graphc.support.errors import require
 from graphc.targets.cuda.library_ops import LibraryOp

@@ -11,7 +11,7 @@ from graphc.ir import DType, f32, f64, i32, i64
 from graphc.ops.collectives import AllGather, AllReduce, AllToAll, Collective, FromFirst, ReduceScatter, Shares
 from graphc.runtime.cuda import nvidia
 from graphc.runtime.cuda.stream import Stream
-from graphc.runtime.memory import Slot
+from graphc.runtime.device import Slot
 
 SUM = 0
 BYTES = 1  # ncclUint8, as which any tensor is moved

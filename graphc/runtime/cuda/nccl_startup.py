@@ -20,8 +20,8 @@ from graphc.runtime.cuda import nccl, nvidia
 from graphc.runtime.cuda.gpu import Gpu
 from graphc.runtime.cuda.nccl import Nccl
 from graphc.runtime.cuda.stream import Stream
+from graphc.runtime.device import Device
 from graphc.runtime.memory import upload
-from graphc.runtime.settings import Device
 from graphc.runtime.world import World
 from graphc.support.errors import GraphcError, require
 

@@ -11,7 +11,7 @@ import numpy as np
 from graphc.ir import Array, static
 from graphc.runtime.cuda.arrays import DeviceArray
 from graphc.runtime.cuda.stream import DEFAULT_STREAM, Stream
-from graphc.runtime.memory import Slot
+from graphc.runtime.device import Slot
 
 LEAST_PINNED_BYTES, MOST_PINNED_BYTES = 64 << 10, 128 << 20  # what does not fit takes several waits
 PIECE_BYTES = 2 << 20  # the GPU fetches one piece while the host copies the next ones
