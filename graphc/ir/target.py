@@ -27,6 +27,7 @@ class GeneratedKernel(NamedTuple):
     shared_floats: Dim  # of scratch, for all threads together
     own_floats: Dim = 0  # and for each
     launches: tuple[tuple[str, Dim], ...] = ()  # on CUDA: the ending of each function's name, and its blocks
+    skips_results: bool = False  # it takes the address 0 for a result that nothing reads
 
     def scratch_floats(self, sizes: Sizes) -> tuple[int, int]:
         """The shared ones and each thread's own, in whole cache lines."""

@@ -15,7 +15,8 @@ import numpy as np
 
 from graphc.ir import Array, Examples, Gradients, Guard, Kernel, Samples, SeveralResults, TensorType, Value, i32
 from graphc.ir.types import Axes
-from graphc.ops.elementwise import FLOATS, check_dtype
+from graphc.ops.elementwise import FLOATS, Where, check_dtype
+from graphc.ops.matmul import Gemm
 from graphc.ops.scan import scan
 from graphc.ops.shapes import Concat, Iota, narrow, split_axis
 from graphc.support.errors import require
@@ -43,7 +44,7 @@ class OneWay:
         return Concat(0)(narrow(states, 0, 1, count), first[None])
 
     def from_state(self, h: Value) -> Value:
-        return h @ self.r.transpose() + self.r_bias
+        return projected(h, self.r, self.r_bias)
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,12 @@ class Backward:
 
 def gates_of(x: Value, count: int) -> list[Value]:
     return split_axis(x, x.rank - 1, [x.shape[-1] // count] * count)
+
+
+def projected(x: Value, w: Value, bias: Value) -> Value:
+    """`x @ w.T + bias` as one product for all steps and samples."""
+    rows = x.reshape(x.shape[0] * x.shape[1], x.shape[2])
+    return Gemm(trans_b=True)(rows, w, bias).reshape(*x.shape[:2], w.shape[0])
 
 
 def summed_products(a: Value, b: Value) -> Value:
@@ -138,21 +145,26 @@ class Recurrent(SeveralResults):
         for way, reverse in enumerate(self.reversals):
             w_bias, r_bias = gates_of(bias[way], 2)
             firsts = [first[way] for first in rest[: self.states]]
-            yield OneWay(reverse, x @ w[way].transpose() + w_bias, r[way], r_bias, firsts, active)
+            yield OneWay(reverse, projected(x, w[way], w_bias), r[way], r_bias, firsts, active)
 
     def as_scans(self, *operands: Value) -> Sequence[Value]:
-        """For a target whose kernel lacks this form."""
+        """Emit the layer as one product for the inputs of all steps, and a scan for each direction."""
+        has_lengths = len(operands) > 4 + self.states
 
         def step(*values: Value) -> list[Value]:
-            *states, from_x, active, r, r_bias = values
+            states, (from_x, *active, r, r_bias) = values[: self.states], values[self.states :]
             new = self.step(from_x, r, r_bias, *states)
-            return [*(a * active + b * (1 - active) for a, b in zip(new, states, strict=True)), new[0] * active]
+            if not active:
+                return [*new, new[0]]
+            runs = active[0] > 0  # what lies past a sample's length may be anything, even a NaN
+            return [*(Where()(runs, a, b) for a, b in zip(new, states, strict=True)), Where()(runs, new[0], 0)]
 
         ys, lasts = [], []
         for way in self._ways(*operands):
-            *states, y = scan(step, way.firsts, [way.from_x, way.active], [way.r, way.r_bias], way.reverse)
+            sequences = [way.from_x, way.active] if has_lengths else [way.from_x]
+            *states, y = scan(step, way.firsts, sequences, [way.r, way.r_bias], way.reverse)
             ys.append(y[:, None])
-            lasts.append([(state * way.active[0])[None] for state in states])
+            lasts.append([(Where()(way.active[0] > 0, x, 0) if has_lengths else x)[None] for x in states])
         return Concat(1)(*ys), *(Concat(0)(*each) for each in zip(*lasts, strict=True))
 
     def gradient_of_all(self, dys: Gradients, *operands: Value) -> Gradients:

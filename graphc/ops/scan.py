@@ -50,16 +50,18 @@ class Scan(SeveralResults):
             rows.append(results[self.carried :])
         return [*states, *(np.stack(each)[::order] for each in zip(*rows, strict=True))]
 
-    def expand_all(self, *values: Value) -> None:
-        """It stays for `lower-scans`, which writes it as ONNX's Scan."""
+    def expand_all(self, *values: Value) -> Sequence[Value] | None:
+        """It stays for `pack-scans`, or else for `lower-scans`, which writes it as ONNX's Scan."""
+        return None
 
     @classmethod
     def examples(cls, s: Samples) -> Examples:
-        body = _traced(lambda total, x, scale: [total * scale + x, total], [f32[3], f32[3], f32[3]])
+        body = traced(lambda total, x, scale: [total * scale + x, total], [f32[3], f32[3], f32[3]])
         yield from ((cls(body, 1, 1, reverse), s.normal(3), s.normal(4, 3), s.normal(3)) for reverse in (False, True))
 
 
-def _traced(step: Callable[..., Sequence[Value]], types: Sequence[TensorType]) -> Body:
+def traced(step: Callable[..., Sequence[Value]], types: Sequence[TensorType]) -> Body:
+    """Return the body that `step` emits for operands of these types."""
     emitter = Emitter()
     results = step(*(emitter.emit(Input(type, f"x{index}")) for index, type in enumerate(types)))
     return Body(emitter.finish("step", {f"y{index}": y.node for index, y in enumerate(results)}))
@@ -73,5 +75,5 @@ def scan(
     reverse: bool = False,
 ) -> tuple[Value, ...]:
     rows = (x.type.with_shape(x.shape[1:]) for x in sequences)
-    body = _traced(step, [*(x.type for x in states), *rows, *(x.type for x in whole)])
+    body = traced(step, [*(x.type for x in states), *rows, *(x.type for x in whole)])
     return states[0].emitter.emit_all(Scan(body, len(states), len(sequences), reverse), *states, *sequences, *whole)

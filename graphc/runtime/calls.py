@@ -30,14 +30,16 @@ class CallTable:
         self._constants = dict(zip(constants, slots.values(), strict=True))
         self.result_slots: dict[Node, int] = {}
         for node, entry in self.entries.items():
-            further = [x for index, x in sorted(plan.graph.results_of(node).items()) if index]
-            assert len(further) + 1 == len(node.types), "a result of a generated kernel has no place"
-            for slot, x in enumerate((*node.inputs, node, *further), entry.start + ENTRY_HEAD):
+            results = {len(node.inputs) + index: x for index, x in plan.graph.results_of(node).items()}
+            has_places = len(results) == len(node.types) or plan.generated[node].skips_results
+            assert has_places, "a result of a generated kernel has no place"
+            for index, x in (*enumerate(node.inputs), *results.items()):
+                slot = entry.start + ENTRY_HEAD + index
                 if x in self._constants:
                     self.array[slot] = self._constants[x].address
                 else:
                     self.array[slot] = addresses[x][0].address + addresses[x][1]
-                if x is node or x in further:
+                if index in results:
                     self.result_slots[x] = slot
 
     def resize(self, sizes: Sizes) -> None:

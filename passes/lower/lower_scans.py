@@ -21,7 +21,7 @@ from graphc.targets.portable import PORTABLE
 @register_pass()
 def lower_scans(graph: Graph, log: PassLog) -> Graph:
     def rule(r: Rewriter, node: Node) -> Sequence[Value] | None:
-        if not isinstance(node.op, Scan):
+        if type(node.op) is not Scan:
             return None
         log.applied["scan"] += 1
         return r.emit_all(_as_onnx(node.op, node), *r.values(node))

@@ -19,7 +19,7 @@ from graphc.targets import target_named
 def save_tuned(tuned: Tuned, state: Mapping[str, Lazy], path: PathLike, folder: PathLike | None) -> None:
     graph = tuned.plan.graph
     pipeline = Pipeline(target=target_named(tuned.plan.target.name))
-    stock = pipeline.apply(graph, "widen", "expand") if tuned.plan.generated else graph
+    stock = pipeline.apply(graph, "widen", "expand", "lower-scans") if tuned.plan.generated else graph
     write_tuned(tuned, stock, state, path, folder)
 
 

@@ -14,6 +14,8 @@ from graphc.ops.resizing import ResizeGrad
 from graphc.ops.rotary import Rotary
 from graphc.targets.cpu.generate import generate
 from graphc.targets.cpu.loops import loop_kernel
+from graphc.targets.cpu.scan_templates import scan_kernel
+from graphc.targets.cpu.scans import PackedScan
 from graphc.targets.onnxruntime import cpu_provider, every_provider
 from graphc.targets.onnxruntime.cpu_doubles import with_doubles
 
@@ -42,6 +44,7 @@ STOCK_PASSES = (
 GENERATING_PASSES = (
     "fuse-quantized",
     "widen",
+    "pack-scans",
     "expand-early",
     "lower-scans",
     "form-islands",
@@ -107,7 +110,7 @@ def generating_cpu(threads: int) -> Target:
             Attending,
             Rotary,
         ),
-        generators={Fused: lambda node: generate(node.op)},
+        generators={Fused: lambda node: generate(node.op), PackedScan: scan_kernel},
         fallback=loop_kernel,
         threads=threads,
     )

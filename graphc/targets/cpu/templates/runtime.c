@@ -57,8 +57,9 @@ static void multiply(const Product *p) {
       const float *next = k + block < p->depth      ? tile.b + block * p->b_step
                           : j + strip < p->columns ? p->b + (j + strip) / PANEL * p->b_panel
                                                    : p->next_b;
-      for (Int i = 0, panel = 0; i < p->rows; i += TILE_ROWS, panel++) {
-        const Int rows = least(TILE_ROWS, p->rows - i);
+      for (Int i = 0, panel = 0, rows; i < p->rows; i += rows, panel++) {
+        // A last tile of one or two rows would have too few sums to keep the adders busy, so the last two share.
+        rows = p->rows - i <= TILE_ROWS ? p->rows - i : p->rows - i <= TILE_ROWS + 2 ? 4 : TILE_ROWS;
         const float *a = p->a + k * p->a_step;
         if (p->a_rows) {
           UNROLLED for (Int r = 0; r < TILE_ROWS; r++) tile.a[r] = a + p->a_rows[i + least(r, rows - 1)];

@@ -1,0 +1,170 @@
+"""Renders a packed scan: its step as stages of elementwise ops, with a product between each two."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from functools import lru_cache
+
+from graphc.ir import Constant, Dim, Input, Node, Op, static
+from graphc.ir.dims import round_up
+from graphc.ir.target import GeneratedKernel
+from graphc.ops.activations import Sigmoid, Tanh
+from graphc.ops.shapes import Concat, Slice
+from graphc.targets.cpu.filters import PANEL
+from graphc.targets.cpu.scans import GateProduct, PackedScan, columns_of
+from graphc.targets.cpu.template import padded_step, template_text
+from graphc.targets.fusion.rendering import CallArguments, indented, literal
+
+CACHED_FLOATS = 96 << 10  # of packed matrices that stay in the level 2 cache from step to step
+QUICKER_FORMULAS: dict[Op, str] = {Sigmoid(): "KERNEL_sigmoid({0})", Tanh(): "KERNEL_tanh({0})"}
+
+
+def scan_kernel(node: Node) -> GeneratedKernel:
+    assert isinstance(node.op, PackedScan)
+    return _kernel(node.op, node.inputs[node.op.carried].type.shape[0])
+
+
+@lru_cache(256)
+def _kernel(op: PackedScan, steps: Dim) -> GeneratedKernel:
+    step = _Step(op)
+    operands, stages, notes = [*(x.inputs[0] for x in step.products), None], [], dict[int, str]()
+    for number, operand in enumerate(operands):
+        stage = _Stage(step)
+        stages.append(stage.source(number, stage.results() if operand is None else stage.operand(number, operand)))
+        for argument, columns in stage.sequences.items():  # the first stage runs at the end of the step before
+            time = "t" if number else "following"
+            notes.setdefault(argument, f"KERNEL_note(call, &ahead, {argument}, {columns}, {time}, rows, columns);")
+    products = (
+        f"{{{step.inputs.index(x.inputs[1])}, {columns_of(x.inputs[0])}, {step.operand_starts[x]}, "
+        f"{step.sum_starts[x]}, {len(step.gates[x])}, (const int[]){{{', '.join(map(str, sorted(step.gates[x])))}}}}}"
+        for x in step.products
+    )
+    weights = sum(len(step.gates[x]) * step.hidden * int(columns_of(x.inputs[0])) for x in step.products)
+    source = step.arguments.fill_in(
+        template_text("scan.c"),
+        steps=steps,
+        rows=step.rows,
+        hidden=step.hidden,
+        reverse=op.reverse,
+        states=op.carried,
+        first_result=len(step.inputs),
+        row_floats=step.row_floats,
+        stages="\n".join(stages),
+        stage_names=", ".join(f"KERNEL_stage{number}" for number in range(len(stages))),
+        products=", ".join(products) or "{0}",
+        product_count=len(step.products),
+        notes="\n".join(indented(notes.values(), 2)),
+        weights=weights,
+        streams=weights > CACHED_FLOATS,
+    )
+    return GeneratedKernel(source, tuple(step.arguments.sizes), step.rows * step.row_floats, skips_results=True)
+
+
+class _Step:
+    """The layout of the scratch. It has a row for each sample, with its states and each product's operand and sums.
+
+    A row holds an operand twice. Steps take turns, since a task writes the next while others still read this one.
+    """
+
+    def __init__(self, op: PackedScan) -> None:
+        graph = op.body.graph.pruned()
+        self.op, self.arguments = op, CallArguments(graph)
+        self.inputs, self.outputs = list(graph.inputs.values()), list(graph.outputs.values())
+        self.arguments.results = self.outputs
+        self.rows, self.hidden = self.inputs[0].type.shape[0], int(self.inputs[0].type.shape[1])
+        self.gate_floats = round_up(self.hidden, PANEL)
+        self.products = [node for node in graph.nodes if isinstance(node.op, GateProduct)]
+        self.gates: defaultdict[Node, set[int]] = defaultdict(set)  # those of each product that a stage reads
+        self.operand_starts, self.sum_starts, end = dict[Node, int](), dict[Node, int](), op.carried * self.gate_floats
+        for node in self.products:
+            gates, _, depth, _ = static(node.inputs[1].type.shape)
+            self.operand_starts[node], self.sum_starts[node] = end, end + 2 * round_up(depth, PANEL)
+            end = self.sum_starts[node] + gates * self.gate_floats
+        self.row_floats = padded_step(end)
+
+
+class _Stage:
+    """The statements for the vector at `column` of each gate, in row `r` at time `t`. All loads precede all stores.
+
+    A stage computes what it needs from the step's operands and the sums of earlier products.
+    """
+
+    def __init__(self, step: _Step) -> None:
+        self.step, self.size = step, step.arguments.size
+        self.addresses: dict[int, str] = {}  # by the number of an argument, the declaration of its row
+        self.sequences: dict[int, Dim] = {}  # likewise, the columns of each sequence that is worth prefetching
+        self.statements: list[str] = []
+        self.names: dict[tuple[Node, int], str] = {}
+
+    def operand(self, number: int, node: Node) -> list[str]:
+        """Return the stores of a product's operand."""
+        start = f"{self.step.operand_starts[self.step.products[number]]}"
+        start += f" + (t & 1) * {round_up(int(columns_of(node)), PANEL)}"
+        return self._stores(f"row + {start}", node)
+
+    def results(self) -> list[str]:
+        """Return the stores of the next states, and of this step's rows of the sequences that something reads."""
+        step, stores = self.step, []
+        for index, node in enumerate(step.outputs):
+            if index < step.op.carried:
+                stores += self._stores(f"row + {index * step.gate_floats}", node)
+            else:
+                number = len(step.inputs) + index
+                row = self._row(number, node, is_sequence=True)
+                stores += [f"if (at{number}) {store}" for store in self._stores(row, node)]
+        return stores
+
+    def source(self, number: int, stores: list[str]) -> str:
+        loop = "EACH_VECTOR" if self.step.hidden % PANEL else "EACH_WHOLE_VECTOR"
+        vector = ["const Int column = columns.start + j;", *self.statements, *stores]
+        row = [f"float *row = scratch + r * {self.step.row_floats};", f"{loop}(columns.count,", *indented(vector), ")"]
+        lines = [
+            "float *const scratch = call->shared;",
+            *self.addresses.values(),
+            "ROLLED for (Int r = rows.start; r < rows.start + rows.count; r++) {",
+            *indented(row),
+            "}",
+        ]
+        head = f"static void KERNEL_stage{number}(const Call *call, Int t, Range rows, Range columns) {{"
+        return "\n".join([head, *indented(lines), "}", ""])
+
+    def _stores(self, row: str, node: Node) -> list[str]:
+        starts = range(0, int(columns_of(node)), self.step.hidden)
+        return [f"store({row} + {at} + column, lanes, {self._value(node, gate)});" for gate, at in enumerate(starts)]
+
+    def _row(self, number: int, node: Node, is_sequence: bool) -> str:
+        self.addresses[number] = (
+            f"float *const at{number} = (float *)call->arguments[{number}];\n"
+            f"  const Int start{number} = {f't * {self.size(node.type.size)}' if is_sequence else 0};"
+        )
+        has_rows = node.type.shape[:-1] not in ((), (1,))
+        if is_sequence and has_rows and columns_of(node) != 1:
+            self.sequences[number] = columns_of(node)
+        return f"at{number} + start{number}" + (f" + r * {columns_of(node)}" if has_rows else "")
+
+    def _value(self, node: Node, gate: int) -> str:
+        hidden, gate = self.step.hidden, 0 if columns_of(node) == 1 else gate
+        if isinstance(node.op, Slice):
+            return self._value(node.inputs[0], int(node.op.start) // hidden + gate)
+        if isinstance(node.op, Concat):
+            return self._value(*[(x, own) for x in node.inputs for own in range(int(columns_of(x)) // hidden)][gate])
+        if (node, gate) not in self.names:
+            expression = self._expression(node, gate)
+            self.names[node, gate] = self.step.arguments.fresh("v")
+            self.statements.append(f"const vec {self.names[node, gate]} = {expression};")
+        return self.names[node, gate]
+
+    def _expression(self, node: Node, gate: int) -> str:
+        step = self.step
+        if isinstance(node.op, Constant):
+            return f"number({literal(node.op.evaluate().item())})"
+        if isinstance(node.op, GateProduct):
+            step.gates[node].add(gate)
+            return f"load(row + {step.sum_starts[node] + gate * step.gate_floats} + column, lanes)"
+        if not isinstance(node.op, Input):
+            formula = QUICKER_FORMULAS.get(node.op) or node.op.scalar_expression()
+            return formula.format(*(self._value(x, gate) for x in node.inputs))
+        if (number := step.inputs.index(node)) < step.op.carried:
+            return f"load(row + {number * step.gate_floats} + column, lanes)"
+        row = self._row(number, node, is_sequence=number < step.op.carried + step.op.sliced)
+        return f"number(*({row}))" if columns_of(node) == 1 else f"load({row} + {gate * step.hidden} + column, lanes)"
