@@ -111,7 +111,7 @@ class Op:
     takes_foreign: ClassVar[bool] = False  # an operand may have a `ForeignType`
     has_pole: ClassVar[bool] = False  # the gradient of its first operand can be infinite where that is 0
     # One float32 element of the result, for generated kernels. `{0}` is an operand and `{alpha}` an attribute.
-    # It may use + - * /, `number(...)` and the functions of `vectors.h`; a bool is 0 or 1.
+    # It may use + - * /, `number(...)` and the functions of `vectors.h` and `functions.h`; a bool is 0 or 1.
     formula: ClassVar[str] = ""
     is_costly: ClassVar[bool] = False  # one element takes much longer than an addition, so fusion avoids repeating it
     clamps: ClassVar[bool] = False  # its gradient is a mask, and exactly 0 where it cuts off

@@ -138,11 +138,13 @@ class Sign(Steps):
 @register
 class Floor(Steps):
     name, onnx, function = "floor", "Floor", np.floor
+    formula = "floor_of({0})"
 
 
 @register
 class Ceil(Steps):
     name, onnx, function = "ceil", "Ceil", np.ceil
+    formula = "ceiling_of({0})"
 
 
 @register
@@ -191,6 +193,8 @@ class Reciprocal(Unary):
 @register
 class Sin(Unary):
     name, onnx, function = "sin", "Sin", np.sin
+    formula = "sine({0})"
+    is_costly = True
 
     def backward(self, y: Value, dy: Value, x: Value) -> Value:
         return dy * Cos()(x)
@@ -199,6 +203,8 @@ class Sin(Unary):
 @register
 class Cos(Unary):
     name, onnx, function = "cos", "Cos", np.cos
+    formula = "cosine({0})"
+    is_costly = True
 
     def backward(self, y: Value, dy: Value, x: Value) -> Value:
         return -(dy * Sin()(x))
@@ -288,6 +294,8 @@ class Mod(Binary):
 @register
 class Pow(Binary):
     name, onnx, function, dtypes, positive = "pow", "Pow", np.power, FLOATS, True
+    formula = "power({0}, {1})"
+    is_costly = True
     has_pole = True
 
     def backward(self, y: Value, dy: Value, a: Value, b: Value) -> tuple[Value, Value]:

@@ -25,6 +25,7 @@ from graphc.targets.fusion.rendering import read_template
 
 KERNELS_A_JOB = 4  # fewer are not worth a compiler of their own
 MOST_JOBS = 8
+HEADERS = ("vectors.h", "halves.h", "doubles.h", "functions.h", "kernel.h", "tile.h", "nests.h")
 SHARED = "graphc.targets.fusion"
 
 
@@ -33,7 +34,7 @@ class Libraries:
 
     def __init__(self, compiler: CCompiler) -> None:
         self.compiler = compiler
-        self._headers = "".join(map(template_text, ["vectors.h", "halves.h", "kernel.h", "tile.h", "nests.h"]))
+        self._headers = "".join(map(template_text, HEADERS))
         self._headers += read_template(SHARED, "moments.h")
         self._stem = hashlib.sha256((compiler.identity + self._headers).encode())
         self._addresses: dict[str, int] = {}  # by source

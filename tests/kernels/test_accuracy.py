@@ -8,6 +8,7 @@ from graphc.driver.api import compiler_for
 from graphc.ir import OPS, f32
 from graphc.ir.interpreter import interpret
 from tests.helpers import assert_close, assert_same, normal
+from tests.kernels.hard_numbers import assert_within_steps, hard_angles, hard_powers
 from tests.kernels.harness import WIDTHS, graph_of, lowered, run_guarded
 
 KERNELS = pytest.mark.parametrize("kernels", ["generated", "stock"])
@@ -92,6 +93,22 @@ def test_functions_are_within_a_few_float32_steps(width):
         with np.errstate(over="ignore"):
             errors = ulps(actual[output], exact[output])[is_normal & ((x > -2) | (name != "hard_sigmoid"))]
         assert errors.max() <= 4, name
+
+
+@pytest.mark.parametrize("width", WIDTHS)
+def test_sines_and_whole_numbers_over_the_whole_range(width):
+    x, names = hard_angles(np.float32), {"sin": 2, "cos": 2, "floor": 0, "ceil": 0}
+    graph = lowered(graph_of(lambda x: [OPS[name]()(x) for name in names], x=x.shape))
+    assert {node.op.name for node in graph.nodes} <= {"input", "fused", "result"}
+    for (name, steps), y in zip(names.items(), run_guarded(graph, {"x": x}, width).values(), strict=True):
+        assert_within_steps(y, getattr(np, name), [x], steps)
+
+
+@pytest.mark.parametrize("width", WIDTHS)
+def test_powers_over_the_whole_range(width):
+    a, b = hard_powers(np.float32)
+    (y,) = run_guarded(lowered(graph_of(pow, a=a.shape, b=b.shape)), {"a": a, "b": b}, width).values()
+    assert_within_steps(y, np.power, [a, b], 0.51)
 
 
 @KERNELS

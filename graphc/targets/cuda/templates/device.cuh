@@ -83,6 +83,11 @@ INLINE float exponential_less_one(float x) { return expm1f(x); }
 INLINE float logarithm(float x) { return logf(x); }
 INLINE float hyperbolic_tangent(float x) { return tanhf(x); }
 INLINE float error_function(float x) { return erff(x); }
+INLINE float floor_of(float x) { return floorf(x); }
+INLINE float ceiling_of(float x) { return ceilf(x); }
+INLINE float sine(float x) { return sinf(x); }
+INLINE float cosine(float x) { return cosf(x); }
+INLINE float power(float x, float y) { return powf(x, y); }
 INLINE float normal_cdf(float x) { return (erff(x * 0.707106781f) + 1) * 0.5f; }
 INLINE float softplus(float x) { return at_least(x, 0) + log1pf(expf(-fabsf(x))); }
 
