@@ -25,7 +25,7 @@ from graphc.targets.fusion.rendering import read_template
 
 KERNELS_A_JOB = 4  # fewer are not worth a compiler of their own
 MOST_JOBS = 8
-HEADERS = ("vectors.h", "halves.h", "doubles.h", "functions.h", "kernel.h", "tile.h", "nests.h")
+HEADERS = ("vectors.h", "halves.h", "doubles.h", "functions.h", "kernel.h", "tile.h", "nests.h", "lines.h")
 SHARED = "graphc.targets.fusion"
 
 

@@ -6,7 +6,7 @@ import itertools
 
 from graphc.ir import Dim, Graph, Node, Value, Weight, f32, product
 from graphc.ops.activations import LogSoftmax, Softmax
-from graphc.ops.elementwise import Exp, Log, Sqrt, Where
+from graphc.ops.elementwise import Exp, Log, Pow, Sqrt, Where
 from graphc.ops.indexing import GatherElements, ScatterAdd
 from graphc.ops.matmul import Gemm, MatMul
 from graphc.ops.normalization import BatchNorm, ChannelCentre, LayerNorm, moments
@@ -16,6 +16,7 @@ from graphc.ops.shapes import Broadcast, Concat, Iota, Slice
 from graphc.passes.optimize.fold_constants import FREE_BYTES
 from graphc.passes.registry import register_pass
 from graphc.passes.rewrite import PassLog, Rewriter, is_splat, operand_at, rewrite
+from graphc.targets.fusion.loop_nests import is_cube
 from graphc.targets.fusion.roles import is_widening, reduced_axes
 
 LONGEST_UPDATE = 40  # nodes
@@ -48,6 +49,8 @@ def _decomposed(r: Rewriter, node: Node, *operands: Value) -> Value | None:
         case (LayerNorm(eps), [x, scale, shift]):
             _, centred, variance = moments(x, tuple(range(x.rank - scale.rank, x.rank)))
             return centred * (1 / Sqrt()(variance + eps)) * scale + shift
+        case (Pow(), [x, _]) if is_cube(node):
+            return x * x * x
         case (Rotary() as op, [x, cos, sin]):
             return op.without_copies(x, cos, sin)
         case (BatchNorm() as op, [x, *vectors]):

@@ -69,6 +69,12 @@ TOLERANCES = {f16: 2e-3, bf16: 2e-2, f32: 1e-5, f64: 1e-12}
 FLOAT32_SETTINGS = ("batch_norm", "layer_norm", "resize")
 
 
+def tolerance_of(op, dtype):
+    if getattr(op, "mode", "") == "cubic":  # on each of two axes, four weights that are float32 polynomials
+        return max(TOLERANCES.get(dtype, 0), 8e-7)
+    return max(TOLERANCES.get(dtype, 0), 1e-7 * (op.name in FLOAT32_SETTINGS))
+
+
 def examples_in_each_dtype(cls):
     """Each example, with its data in every type of the same kind that the op admits."""
     for op, *arrays in cls.examples(Samples()):
@@ -99,10 +105,7 @@ def test_kernel_in_each_dtype(cls, target, device):
         actual, expected = run_plan(plan, feeds, device if target == "own" else "cpu")[0], interpret(graph, feeds)[0]
         for name, node in graph.outputs.items():
             assert actual[name].dtype == node.type.dtype.numpy
-            tolerance = max(TOLERANCES.get(node.type.dtype, 0), 1e-7 * (op.name in FLOAT32_SETTINGS))
-            if getattr(op, "mode", "") == "cubic":  # on each of two axes, four weights that are float32 polynomials
-                tolerance = max(tolerance, 8e-7)
-            assert relative_error(actual[name], expected[name]) <= tolerance, (op, dtype)
+            assert relative_error(actual[name], expected[name]) <= tolerance_of(op, node.type.dtype), (op, dtype)
 
 
 @each(COMPUTED)

@@ -114,7 +114,7 @@ def test_a_long_graph_runs_in_segments(device):
             x = gc.nn.sin(x) + 0.5
         return x
 
-    program, x = gc.compile(gc.load(chain), device, threads=1), normal(4)
+    program, x = gc.compile(gc.load(chain), device, threads=1, kernels="stock"), normal(4)
     (loaded,) = program._executor.machine.loaded.values()
     assert len(loaded.sessions) == 3
     reference = x.astype(float)

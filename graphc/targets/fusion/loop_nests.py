@@ -10,12 +10,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from graphc.ir import Assign, Dim, DType, ForeignType, Node, Op, Shape, TensorType, product
+from graphc.ir import Assign, Constant, Dim, DType, ForeignType, Node, Op, Shape, TensorType, f64, product
 from graphc.ir.structure import Identity
+from graphc.ops.elementwise import Pow
 from graphc.ops.indexing import Gather, GatherElements, ScatterAdd, Scattering
 from graphc.ops.indexing_nd import GatherND, ScatterND
+from graphc.ops.normalization import BatchNorm
 from graphc.ops.shapes import Broadcast, Concat, Iota, Pad, Reshape, Size, Slice, Transpose
-from graphc.targets.fusion.scalars import C_TYPES, bits_type, typed_formula
+from graphc.targets.fusion.scalars import C_TYPES, bits_type, stored_type, typed_formula, typed_literal
 
 
 class Access(NamedTuple):
@@ -40,18 +42,29 @@ class Nest(NamedTuple):
     numbers: Mapping[str, Dim] = {}
     indices: tuple[tuple[Dim, Dim], ...] = ()  # the size and the stride of each axis that `i` indexes
     is_ordered: bool = False  # two elements may be written to one place, so they are taken one by one
+    overwrites: bool = False  # it writes where the nest before it has, so it must wait for that
     unless_in_place: bool = False  # it copies `x` to `y`, which may be the same memory
 
 
 def nests_of(node: Node) -> list[Nest] | None:
     """Return the nests that compute the node, one after the other, or None if none are known for it."""
     types = node.input_types
-    if node.has_empty_value or any(isinstance(type, ForeignType) for type in (node.type, *types)):
+    if any(isinstance(type, ForeignType) for type in (node.type, *types)):
         return None
+    if is_cube(node) and node.type.dtype is f64:
+        return _mapping("{0} * {0} * {0}", node.type, *types)
     if node.op.elementwise:
         return _elementwise(node.op, node.type, *types)
     describe = next((NESTS[cls] for cls in type(node.op).__mro__ if cls in NESTS), None)
     return describe(node.op, node.type, *types) if describe else None
+
+
+def is_cube(node: Node) -> bool:
+    """Say whether the node is a third power, which two products give several times as fast."""
+    match node:
+        case Node(Pow(), (x, Node(Constant() as exponent))):
+            return x.type == node.type and bool((exponent.evaluate() == 3).all())
+    return False
 
 
 def merged(nest: Nest) -> Nest:
@@ -73,21 +86,35 @@ def merged(nest: Nest) -> Nest:
     return nest._replace(sizes=tuple(sizes) or (1,), accesses=accesses)
 
 
-def _strides(shape: Shape) -> Shape:
+def strides_of(shape: Shape) -> Shape:
+    """Return the distance in elements between neighbours on each axis."""
     return tuple(product(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
-def _broadcast_strides(shape: Shape, rank: int) -> Shape:
-    own = (0 if size == 1 else stride for size, stride in zip(shape, _strides(shape), strict=True))
+def broadcast_strides(shape: Shape, rank: int) -> Shape:
+    """Return the strides of a tensor that broadcasts to this rank."""
+    own = (0 if size == 1 else stride for size, stride in zip(shape, strides_of(shape), strict=True))
     return (*(0,) * (rank - len(shape)), *own)
 
 
 def _elementwise(op: Op, y: TensorType, *xs: TensorType) -> list[Nest] | None:
     if not (formula := typed_formula(op, [x.dtype for x in xs])):
         return None
-    accesses = {f"x{i}": Access(i, C_TYPES[x.dtype], _broadcast_strides(x.shape, y.rank)) for i, x in enumerate(xs)}
+    return _mapping(formula, y, *xs)
+
+
+def _mapping(formula: str, y: TensorType, *xs: TensorType) -> list[Nest]:
+    """Return the nest that gives each element of `y` by a formula of the operands, which broadcast."""
+    accesses = {f"x{i}": Access(i, stored_type(x.dtype), broadcast_strides(x.shape, y.rank)) for i, x in enumerate(xs)}
     statement = f"y = {formula.format(*accesses)};"
-    return [Nest(y.shape, accesses | {"y": Access(len(xs), C_TYPES[y.dtype], _strides(y.shape))}, statement)]
+    return [Nest(y.shape, accesses | {"y": Access(len(xs), stored_type(y.dtype), strides_of(y.shape))}, statement)]
+
+
+def _batch_norm(op: BatchNorm, y: TensorType, x: TensorType, *vectors: TensorType) -> list[Nest] | None:
+    if y.dtype is not f64:  # in float32 it is fused
+        return None
+    formula = "({0} - {3}) * ({1} / square_root_f64({4} + EPS)) + {2}".replace("EPS", typed_literal(op.eps, f64))
+    return _mapping(formula, y, x, *(each.with_shape(each.shape + (1,) * (x.rank - 2)) for each in vectors))
 
 
 def _copy(dtype: DType, sizes: Shape, source: tuple[int, Shape, Dim], target: tuple[int, Shape, Dim]) -> Nest:
@@ -102,31 +129,34 @@ def _whole_copy(op: Op, y: TensorType, *xs: TensorType) -> list[Nest]:
 
 
 def _view(op: Broadcast | Slice | Transpose, y: TensorType, x: TensorType) -> list[Nest]:
-    strides: list[Dim] = list(_strides(x.shape))
+    strides: list[Dim] = list(strides_of(x.shape))
     offset: Dim = 0
     if isinstance(op, Broadcast):
-        strides = list(_broadcast_strides(x.shape, y.rank))
+        strides = list(broadcast_strides(x.shape, y.rank))
     elif isinstance(op, Transpose):
         strides = [strides[axis] for axis in op.perm]
     else:
         offset, strides[op.axis] = op.start * strides[op.axis], op.step * strides[op.axis]
-    return [_copy(y.dtype, y.shape, (0, tuple(strides), offset), (1, _strides(y.shape), 0))]
+    return [_copy(y.dtype, y.shape, (0, tuple(strides), offset), (1, strides_of(y.shape), 0))]
 
 
 def _concat(op: Concat, y: TensorType, *xs: TensorType) -> list[Nest]:
-    nests, strides = [], _strides(y.shape)
+    nests, strides = [], strides_of(y.shape)
     offset: Dim = 0
     for number, x in enumerate(xs):
-        nests.append(_copy(y.dtype, x.shape, (number, _strides(x.shape), 0), (len(xs), strides, offset)))
+        nests.append(_copy(y.dtype, x.shape, (number, strides_of(x.shape), 0), (len(xs), strides, offset)))
         offset += x.shape[op.axis] * strides[op.axis]
     return nests
 
 
 def _pad(op: Pad, y: TensorType, x: TensorType) -> list[Nest]:
-    strides, bits = _strides(y.shape), np.array(op.value).astype(y.dtype.numpy).view(f"i{y.dtype.numpy.itemsize}")
+    strides, bits = strides_of(y.shape), np.array(op.value).astype(y.dtype.numpy).view(f"i{y.dtype.numpy.itemsize}")
     offset = sum(count * stride for count, stride in zip(op.before, strides, strict=True))
     filling = Nest(y.shape, {"y": Access(1, bits_type(y.dtype), strides)}, "y = bits;", {"bits": int(bits)})
-    return [filling, _copy(y.dtype, x.shape, (0, _strides(x.shape), 0), (1, strides, offset))]
+    return [
+        filling,
+        _copy(y.dtype, x.shape, (0, strides_of(x.shape), 0), (1, strides, offset))._replace(overwrites=True),
+    ]
 
 
 def _counting(op: Iota | Size, y: TensorType) -> list[Nest]:
@@ -139,7 +169,7 @@ def _picking(y: TensorType, indices: TensorType, sizes: Shape, of_x: Shape, of_i
     accesses = {
         "x": Access(0, bits_type(y.dtype), of_x),
         "i": Access(1, C_TYPES[indices.dtype], of_indices),
-        "y": Access(2, bits_type(y.dtype), _strides(sizes)),
+        "y": Access(2, bits_type(y.dtype), strides_of(sizes)),
     }
     return Nest(sizes, accesses, "y = (&x)[at];")
 
@@ -152,19 +182,19 @@ def _gather(op: Gather, y: TensorType, x: TensorType, indices: TensorType) -> li
 
 def _along(x: TensorType, axis: int) -> tuple[Shape, tuple[tuple[Dim, Dim], ...]]:
     """Return the strides of the axes that are not indexed, and the size and the stride of the one that is."""
-    strides = _strides(x.shape)
+    strides = strides_of(x.shape)
     return (*strides[:axis], 0, *strides[axis + 1 :]), ((x.shape[axis], strides[axis]),)
 
 
 def _gather_elements(op: GatherElements, y: TensorType, x: TensorType, indices: TensorType) -> list[Nest]:
     others, indexed = _along(x, op.axis)
-    return [_picking(y, indices, y.shape, others, _strides(y.shape))._replace(indices=indexed)]
+    return [_picking(y, indices, y.shape, others, strides_of(y.shape))._replace(indices=indexed)]
 
 
 def _leading(x: TensorType, first: int, indices: TensorType) -> tuple[Dim, tuple[tuple[Dim, Dim], ...]]:
     """Return the elements that a row of indices chooses, and the size and the stride of each axis that it indexes."""
     end = first + int(indices.shape[-1])
-    return product(x.shape[end:]), tuple(zip(x.shape[first:end], _strides(x.shape)[first:end], strict=True))
+    return product(x.shape[end:]), tuple(zip(x.shape[first:end], strides_of(x.shape)[first:end], strict=True))
 
 
 def _gather_nd(op: GatherND, y: TensorType, x: TensorType, indices: TensorType) -> list[Nest]:
@@ -184,15 +214,18 @@ def _scatter(op: Scattering | ScatterND, y: TensorType, *xs: TensorType) -> list
         of_y: Shape = (0, 1)
         of_indices: Shape = (len(indexed), 0)
     else:
-        sizes, of_indices, (of_y, indexed) = updates.shape, _strides(updates.shape), _along(y, op.axis)
+        sizes, of_indices, (of_y, indexed) = updates.shape, strides_of(updates.shape), _along(y, op.axis)
     element = C_TYPES[y.dtype] if adds else bits_type(y.dtype)
     accesses = {
         "i": Access(1, C_TYPES[indices.dtype], of_indices),
-        "x": Access(2, element, _strides(sizes)),
+        "x": Access(2, element, strides_of(sizes)),
         "y": Access(3, element, of_y),
     }
-    statement = f"(&y)[at] {'+=' if adds else '='} x;"
-    return [*_whole_copy(op, y, *xs), Nest(sizes, accesses, statement, indices=indexed, is_ordered=True)]
+    statement = "ACCUMULATE((&y)[at], x);" if adds else "(&y)[at] = x;"
+    return [
+        *_whole_copy(op, y, *xs),
+        Nest(sizes, accesses, statement, indices=indexed, is_ordered=True, overwrites=True),
+    ]
 
 
 NESTS: dict[type[Op], Callable[..., Any]] = {
@@ -200,6 +233,7 @@ NESTS: dict[type[Op], Callable[..., Any]] = {
     **dict.fromkeys([Broadcast, Slice, Transpose], _view),
     **dict.fromkeys([Iota, Size], _counting),
     **dict.fromkeys([Scattering, ScatterND], _scatter),
+    BatchNorm: _batch_norm,
     Concat: _concat,
     Pad: _pad,
     Gather: _gather,

@@ -1,15 +1,17 @@
-"""The C expression for one element of an elementwise op, in the op's own element type.
+"""The expression for one element of an elementwise op, in C or CUDA and in the op's own element type.
 
-Only ops that round exactly are here, so they give the bits of any other kernel.
+For float32, only ops that round exactly are here, so they give the bits of a fused kernel.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
-from graphc.ir import DType, Op, boolean, f32, f64, i8, i16, i32, i64, u8, u16, u32, u64
+from graphc.ir import DType, Op, bf16, boolean, f16, f32, f64, i8, i16, i32, i64, u8, u16, u32, u64
 from graphc.ops import elementwise as ops
-from graphc.ops.activations import IsPositive, Relu
+from graphc.ops.activations import Clip, IsPositive, Relu, Tanh
+from graphc.targets.fusion.rendering import literal
 
 _SIGNED = {i8: "char", i16: "short", i32: "int", i64: "long long"}
 _UNSIGNED = {boolean: "char", u8: "char", u16: "short", u32: "int", u64: "long long"}
@@ -19,6 +21,8 @@ C_TYPES: dict[DType, str] = {
     **{dtype: f"signed {name}" for dtype, name in _SIGNED.items()},
     **{dtype: f"unsigned {name}" for dtype, name in _UNSIGNED.items()},
 }
+# These have no C type. Their bits are converted to a float and back by the functions `from_f16`, `to_f16` and so on.
+AS_FLOATS = (f16, bf16)
 Formulas = dict[type[Op], str]
 
 OF_ANY_TYPE: Formulas = {
@@ -34,18 +38,30 @@ OF_ANY_TYPE: Formulas = {
     IsPositive: "{0} > 0",
     Relu: "{0} < 0 ? 0 : {0}",
 }
-# In these two, FLOAT is the ending of a function's name, and WORD an unsigned type, in which integers wrap around.
+# A float32 goes through these functions of doubles with no second rounding, and C compilers know that.
 OF_FLOATS: Formulas = {
     ops.Neg: "-{0}",
-    ops.Abs: "__builtin_fabsFLOAT({0})",
+    ops.Abs: "absolute_f64({0})",
     ops.Add: "{0} + {1}",
     ops.Sub: "{0} - {1}",
     ops.Mul: "{0} * {1}",
     ops.Div: "{0} / {1}",
-    ops.Sqrt: "__builtin_sqrtFLOAT({0})",
-    ops.Floor: "__builtin_floorFLOAT({0})",
-    ops.Ceil: "__builtin_ceilFLOAT({0})",
+    ops.Sqrt: "square_root_f64({0})",
+    ops.Floor: "floor_f64({0})",
+    ops.Ceil: "ceiling_f64({0})",
+    ops.Fmod: "remainder_f64({0}, {1})",
+    ops.Reciprocal: "1 / {0}",
+    ops.Sign: "{0} != {0} ? {0} : ({0} > 0) - ({0} < 0)",
 }
+OF_DOUBLES: Formulas = {
+    ops.Exp: "exponential_f64({0})",
+    ops.Log: "logarithm_f64({0})",
+    ops.Sin: "sine_f64({0})",
+    ops.Cos: "cosine_f64({0})",
+    ops.Pow: "power_f64({0}, {1})",
+    Tanh: "hyperbolic_tangent_f64({0})",
+}
+# WORD is an unsigned type, in which integers wrap around.
 OF_INTEGERS: Formulas = {
     ops.Neg: "-(WORD){0}",
     ops.Abs: "{0} < 0 ? -(WORD){0} : {0}",
@@ -64,20 +80,39 @@ def bits_type(dtype: DType) -> str:
     return C_TYPES[{1: u8, 2: u16, 4: u32, 8: u64}[dtype.numpy.itemsize]]
 
 
+def stored_type(dtype: DType) -> str:
+    """Return the C type in which a formula reads or gives an element."""
+    return C_TYPES.get(dtype) or bits_type(dtype)
+
+
+def typed_literal(value: float, dtype: DType) -> str:
+    """Return the C expression for the element of this type that is nearest to the number."""
+    if not dtype.is_float:
+        return f"({C_TYPES[dtype]}){int(value) % 2**64}ull"
+    exact = float(value).hex() if math.isfinite(value) else literal(value)
+    return f"({C_TYPES[dtype]}){exact}"
+
+
 def typed_formula(op: Op, operands: Sequence[DType]) -> str | None:
     """Return the expression in `{0}`, `{1}` and so on for operands of these types, or None if there is none."""
     dtype = operands[-1]
+    if isinstance(op, ops.Cast):
+        return _cast(dtype, op.dtype)
     if any(each not in C_TYPES for each in operands):
         return None
-    if isinstance(op, ops.Cast):
-        return _cast(dtype, op.dtype) if op.dtype in C_TYPES else None
-    formula = (OF_ANY_TYPE | (OF_FLOATS if dtype.is_float else OF_INTEGERS)).get(type(op))
-    word = C_TYPES[u64 if dtype.numpy.itemsize == 8 else u32]
-    return formula and formula.replace("FLOAT", "f" * (dtype is f32)).replace("WORD", word)
+    if isinstance(op, Clip):
+        low, high = typed_literal(op.min, dtype), typed_literal(op.max, dtype)
+        return f"({{0}} < {low} ? {low} : {{0}}) > {high} ? {high} : {{0}} < {low} ? {low} : {{0}}"
+    own = OF_FLOATS | OF_DOUBLES if dtype is f64 else OF_FLOATS if dtype.is_float else OF_INTEGERS
+    formula = (OF_ANY_TYPE | own).get(type(op))
+    return formula and formula.replace("WORD", C_TYPES[u64 if dtype.numpy.itemsize == 8 else u32])
 
 
 def _cast(source: DType, target: DType) -> str:
     """A float reaches a narrow integer through a wide one, so that it wraps around as in NumPy."""
+    x = f"from_{source}({{0}})" if source in AS_FLOATS else "{0}"
     if target is boolean:
-        return "{0} != 0"
-    return f"({C_TYPES[i64]}){{0}}" if source.is_float and target in (i8, i16, u8, u16, u32) else "{0}"
+        return f"{x} != 0"
+    if target in AS_FLOATS:
+        return f"to_{target}({x})"
+    return f"({C_TYPES[i64]}){x}" if source.is_float and target in (i8, i16, u8, u16, u32) else x
