@@ -16,7 +16,7 @@ from typing import Any, Self
 import numpy as np
 
 from graphc import limits
-from graphc.frontend.init import Init, first_value
+from graphc.frontend.first_values import Init, first_value
 from graphc.ir import (
     Depend,
     Dim,

@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 
 from graphc.frontend.builder import Builder, NotOneModelError
-from graphc.frontend.library.registry import tracing
 from graphc.frontend.outside_calls import DRAWS, Generators, OutsideCall, intercepting
 from graphc.frontend.python_state import GENERATORS, LARGE_BYTES, PythonState, is_a, summary
 from graphc.frontend.snapshot import TRACING_LOCK, Snapshot, refuse_changes
+from graphc.frontend.tracing import tracing
 from graphc.ir import Value
 from graphc.ir.printer import format_graph
 from graphc.support.errors import Location

@@ -11,8 +11,9 @@ if TYPE_CHECKING:
     from graphc.driver.program import Program
     from graphc.driver.ranks.modes import Auto, DataParallel, SemiAuto
     from graphc.driver.step import Step
-    from graphc.frontend import init, nn
+    from graphc.frontend import nn
     from graphc.frontend.builder import Builder, depend
+    from graphc.frontend.library import init
     from graphc.frontend.library.losses import L1, MSE, BinaryCrossEntropy, CrossEntropy, Huber
     from graphc.frontend.model import Model
     from graphc.ir import Value, bf16, boolean, f16, f32, f64, i8, i16, i32, i64, u8, u16, u32, u64
@@ -49,6 +50,7 @@ _HOMES = {
     "ir": ("Value", "bf16", "boolean", "f16", "f32", "f64", "i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64"),
     "plan": ("Report",),
 }
+_MODULES = {"init": "frontend.library.init", "nn": "frontend.nn"}
 __all__ = [
     "L1", "MSE", "SGD", "Adam", "AdamW", "Auto", "BinaryCrossEntropy", "Builder", "Callback", "CrossEntropy",
     "DataParallel", "EarlyStopping", "GraphcError", "Huber", "ImageFolder", "KeepBest", "LoRA", "Model", "Program",
@@ -59,8 +61,8 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("init", "nn"):
-        return importlib.import_module(f"graphc.frontend.{name}")
+    if name in _MODULES:
+        return importlib.import_module(f"graphc.{_MODULES[name]}")
     for module, names in _HOMES.items():
         if name in names:
             return getattr(importlib.import_module(f"graphc.{module}"), name)

@@ -178,6 +178,10 @@ class Pipeline:
         plan.check_limits()
         return plan
 
+    def with_new_logs(self) -> Pipeline:
+        """Return a pipeline with the same options, whose passes do not enter this one's logs."""
+        return dataclasses.replace(self, logs=[])
+
     def place(self, graph: Graph) -> Plan:
         return cast(Plan, self._run("in-place", assign_buffers(graph, self.target)))
 

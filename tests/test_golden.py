@@ -13,6 +13,7 @@ from graphc.driver.api import compiler_for
 from graphc.driver.compiling.options import Options
 from graphc.driver.ranks.api import rank_compiler
 from graphc.driver.ranks.compiler import Rank
+from graphc.frontend.model import definition_of
 from graphc.ir import Graph
 from graphc.ir.interpreter import interpret
 from graphc.ir.keys import ACCUMULATED, CHECK, PENDING, SCALING
@@ -149,7 +150,7 @@ def test_every_pass_runs_in_some_compilation(folder, monkeypatch):
     compiler_for(model, "cpu", train=train).with_options(per_parameter=True)
     compiler_for(model, "cuda", train=gc.Train(accumulate=2), kernels="generated", precision="f16").plan()
     for mode in gc.DataParallel(), gc.Auto():
-        rank_compiler(model, train, Options(target_named("cpu", 8)), mode, Rank(0, 2)).plan()
+        rank_compiler(definition_of(model), train, Options(target_named("cpu", 8)), mode, Rank(0, 2)).plan()
     compiler_for(model, "cpu", train=train).make_plan({"N": 4}, budget=0)
     assert seen == PASSES.keys()
 

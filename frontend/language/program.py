@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from graphc import limits
+from graphc.frontend.definition import Source
 from graphc.frontend.language.modules import Definition, Module
 from graphc.frontend.language.parser import SourceFile
 from graphc.frontend.language.rehearsal import RehearsingElaborator
-from graphc.frontend.model import Source
 from graphc.support.errors import GraphcError, unknown
 from graphc.support.files import PathLike, read_text, reading
 

@@ -13,7 +13,7 @@ from graphc.frontend.builder import Builder
 from graphc.frontend.language.elaborator import Elaborator
 from graphc.frontend.language.modules import Definition
 from graphc.frontend.language.work import LEAST_SHARE, Counts
-from graphc.frontend.library.registry import tracing
+from graphc.frontend.tracing import tracing
 from graphc.ir import Value
 from graphc.support.errors import GraphcError, LimitError, Location
 

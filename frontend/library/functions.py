@@ -9,7 +9,8 @@ import numpy as np
 
 from graphc import limits
 from graphc.frontend.builder import builder_of
-from graphc.frontend.library.registry import current_emitter, function
+from graphc.frontend.library.registry import function
+from graphc.frontend.tracing import current_emitter
 from graphc.ir import Constant, Dim, DType, Guard, Sym, Value, boolean, f32, i32, i64, product, static, u64
 from graphc.ir.dims import at_most, maximum, minimum
 from graphc.ir.types import normalize_axes, normalize_axis

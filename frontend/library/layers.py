@@ -8,9 +8,9 @@ from typing import Literal
 
 import numpy as np
 
-from graphc.frontend import init
 from graphc.frontend.builder import Builder, builder_of
-from graphc.frontend.init import Init
+from graphc.frontend.first_values import Init
+from graphc.frontend.library import init
 from graphc.frontend.library.functions import as_indices, bessel
 from graphc.frontend.library.registry import function
 from graphc.frontend.library.windows import Padding, PerAxis, explicit_padding, per_axis, split_padding, window

@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from typing import Literal
 
 from graphc import limits
-from graphc.frontend import init
 from graphc.frontend.builder import builder_of
+from graphc.frontend.library import init
 from graphc.frontend.library.dropout import dropped
 from graphc.frontend.library.functions import as_indices, concat, split
 from graphc.frontend.library.registry import function

@@ -6,30 +6,22 @@ import dataclasses
 import functools
 import inspect
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
-from contextvars import ContextVar
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any, TypeVar, cast
 
 import graphc.ops  # noqa: F401  (fills OPS)
 from graphc.frontend.library.habits import refuse_input_size
 from graphc.frontend.library.splitting import with_split
-from graphc.ir import OPS, Emitter
+from graphc.frontend.tracing import TRACING, current_emitter
+from graphc.ir import OPS
 from graphc.ir.attributes import annotations_of, coerce
 from graphc.support.discovery import enter_once
 from graphc.support.errors import GraphcError, unknown
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {}
-TRACING: ContextVar[Emitter] = ContextVar("the builder of the model that is being traced")
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-
-
-def current_emitter() -> Emitter:
-    emitter = TRACING.get(None)
-    if emitter is None:
-        raise GraphcError("layers and ops work only inside a builder function, called by gc.load")
-    return emitter
 
 
 def bind_arguments(
@@ -72,15 +64,6 @@ def function(name: str | None = None) -> Callable[[Function], Function]:
         return cast(Function, checked)
 
     return enter
-
-
-@contextmanager
-def tracing(emitter: Emitter) -> Iterator[None]:
-    token = TRACING.set(emitter)
-    try:
-        yield
-    finally:
-        TRACING.reset(token)
 
 
 @functools.cache

@@ -22,8 +22,7 @@ from graphc.backend.onnx_types import DTYPES, from_onnx
 from graphc.backend.opsets import OPSET
 from graphc.backend.tuned import DIGEST_PROPERTY, PLAN_PROPERTY, is_tuned
 from graphc.frontend.builder import Builder
-from graphc.frontend.library.registry import tracing
-from graphc.frontend.model import ModelFunction, Source
+from graphc.frontend.definition import ModelFunction, Source
 from graphc.frontend.onnx_import.context import Scope
 from graphc.frontend.onnx_import.convert import ON_SHAPES, ONLY_RENAMING, convert_nodes
 from graphc.frontend.onnx_import.exporters import has_folded_batch_norms, restore_biases
@@ -31,6 +30,7 @@ from graphc.frontend.onnx_import.opaque import emit_opaque
 from graphc.frontend.onnx_import.registry import CONVERTERS, Converters
 from graphc.frontend.onnx_import.roles import Roles
 from graphc.frontend.onnx_import.structure import check_nesting, ordered_nodes, without_functions
+from graphc.frontend.tracing import tracing
 from graphc.ir import Dim, ForeignType, Lazy, Shape, TensorType, Value
 from graphc.ir.dims import named
 from graphc.ir.keys import RESERVED

@@ -57,10 +57,10 @@ def compile_model(
     output.note_seeded(model)
     compiler = compiler_of(
         model,
-        None if target == "portable" else target,
-        flags.disabled(disable, inplace, reuse),
-        memory_budget,
-        training.if_wanted(train, model.outputs),
+        target=None if target == "portable" else target,
+        disable=flags.disabled(disable, inplace, reuse),
+        memory_budget=memory_budget,
+        train=training.if_wanted(train, model.outputs),
         kernels=kernels,
         precision=precision,
         probes=target != "portable",

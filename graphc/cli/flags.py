@@ -137,11 +137,13 @@ def refuse_for_tuned(source: Path, **given: object) -> None:
 def sized_by_data(model: Model, arrays: Mapping[str, Array]) -> Model:
     """The model with the data's sizes wherever --dim gave none, so that the first plan is the one that runs."""
     from graphc.backend.array_files import with_declared_rows
+    from graphc.frontend.model import with_dims
     from graphc.ir.types import size_sources
 
     for name, array in arrays.items():
         type = model.inputs.get(name)
         if type and array.size and len(shape := with_declared_rows(array, type).shape) == type.rank:
             sources = size_sources({name: type})
-            model = model._sized({size: shape[axis] // k or 1 for size, (_, axis, k) in sources.items()} | model.dims)
+            found = {size: shape[axis] // k or 1 for size, (_, axis, k) in sources.items()}
+            model = with_dims(model, found | model.dims)
     return model

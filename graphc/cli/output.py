@@ -39,8 +39,10 @@ def note(text: str) -> None:
 
 
 def note_seeded(model: Model) -> None:
-    if model._seeded:
-        note(f"no weights were given, so they are seeded (seed {model._seed}); pass --weights to load trained ones")
+    from graphc.frontend.model import definition_of
+
+    if (definition := definition_of(model)).is_seeded:
+        note(f"no weights were given, so they are seeded (seed {definition.seed}); pass --weights to load trained ones")
 
 
 def table(rows: Sequence[tuple[str, ...]]) -> None:

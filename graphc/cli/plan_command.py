@@ -60,6 +60,7 @@ def plan(
     from graphc.driver.ranks.compiler import RankCompiler
     from graphc.driver.ranks.forecast import forecast
     from graphc.driver.stored.tuned_files import load_if_tuned
+    from graphc.frontend.model import definition_of, with_dims
     from graphc.passes.parallel.costs import Network
     from graphc.plan import Report
     from graphc.plan.page import page
@@ -92,19 +93,20 @@ def plan(
         summary = {"model": found.graph.name, "planned_for": name} | output.memory_json(report, found)
     else:
         model = flags.load_model(source, weights, flags.sizes(dim), sets, 0, custom_ops)
-        first = model._batch_dim() or 1
+        first = definition_of(model).batch_dim() or 1
         if ranks > 1 and not isinstance(first, int) and first.names[0] not in model.dims:
-            model = model._sized({first.names[0]: max(DEFAULT_BATCH, ranks)})  # as `train` would, and enough to split
+            batch = max(DEFAULT_BATCH, ranks)  # as `train` would, and enough to split
+            model = with_dims(model, {first.names[0]: batch})
         compiler = compiler_of(
             model,
-            target,
-            flags.disabled(disable, inplace, reuse),
-            memory_budget,
-            training.if_wanted(train, model.outputs),
-            mode,
             ranks,
-            kernels,
-            precision,
+            target=target,
+            disable=flags.disabled(disable, inplace, reuse),
+            memory_budget=memory_budget,
+            train=training.if_wanted(train, model.outputs),
+            parallel=mode,
+            kernels=kernels,
+            precision=precision,
         )
         if max_batch:
             _print_max_batch(compiler, as_json)

@@ -152,7 +152,8 @@ def profile(
 
     Example: graphc profile net.dsl --dim N=32 --train --trace trace.json
     """
-    from graphc.driver.api import compiler_for
+    from graphc.driver.api import planner
+    from graphc.driver.arguments import CompileArguments
     from graphc.driver.compiling.capacity import check_available
     from graphc.driver.compiling.proving import proven
     from graphc.driver.loading import library_paths
@@ -160,7 +161,6 @@ def profile(
     from graphc.driver.tuned_program import tuned_settings
     from graphc.driver.verification import random_feeds
     from graphc.plan.peak import layer_of, source_of
-    from graphc.runtime.devices import settings_for
     from graphc.runtime.profiler import measure_limits, time_kernels
     from graphc.runtime.sessions import quiet
 
@@ -178,21 +178,20 @@ def profile(
             "precision": precision != "f32",
         }
         flags.refuse_for_tuned(source, **given, memory_budget=memory_budget)
-        plan, settings = tuned.plan, tuned_settings(tuned, source, device, threads)
+        plan, settings = tuned.plan, tuned_settings(tuned, source, CompileArguments(device=device, threads=threads))
     else:
         model = flags.load_model(source, weights, flags.sizes(dim), sets, 0, custom_ops)
-        settings = settings_for(device, threads, kernels=kernels)
-        disabled = flags.disabled(disable, inplace=True, reuse=True)
-        plan = compiler_for(
-            model,
-            settings.device.kind,
-            disabled,
-            memory_budget,
-            training.if_wanted(train, model.outputs),
+        arguments = CompileArguments(
+            device=device,
+            threads=threads,
+            memory_budget=memory_budget,
+            train=training.if_wanted(train, model.outputs),
+            disable=flags.disabled(disable, inplace=True, reuse=True),
             kernels=kernels,
             precision=precision,
-            threads=threads,
-        ).plan()
+        )
+        settings = arguments.settings()
+        plan = planner(model, arguments, arguments.options_on(settings.device)).plan()
     if show_kernel is not None:
         say_lines(_source(plan, show_kernel))
         return

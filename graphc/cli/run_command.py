@@ -41,6 +41,7 @@ def run(
 
     from graphc.backend.array_files import adapt, file_and_key, read_array_or_strings, write_arrays
     from graphc.driver.api import compile
+    from graphc.driver.arguments import CompileArguments
     from graphc.driver.state.training_state import SCALE
     from graphc.driver.stored.checkpoints import notes_of
     from graphc.driver.stored.tuned_files import load_if_tuned
@@ -63,7 +64,9 @@ def run(
             kernels=kernels != "auto",
             precision=precision != "f32",
         )
-        program = open_tuned(tuned, source, device, threads, tf32, custom_ops=custom_ops or ())
+        program = open_tuned(
+            tuned, source, CompileArguments(device=device, threads=threads, tf32=tf32), custom_ops or ()
+        )
     else:
         model = flags.load_model(source, weights, flags.sizes(dim), sets, seed, custom_ops, ema=use_ema)
         model = model.watching(*watch) if watch else model

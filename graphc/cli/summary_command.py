@@ -61,10 +61,11 @@ def summary(
 
     Example: graphc summary net.dsl --dim N=8
     """
+    from graphc.frontend.model import definition_of
 
-    model = flags.load_model(source, weights, flags.sizes(dim), sets, 0)
-    sizes = model._inference.smallest_sizes(model.dims)
-    graph = model._inference.at(sizes).bind(sizes)
+    model = definition_of(flags.load_model(source, weights, flags.sizes(dim), sets, 0))
+    sizes = model.inference.smallest_sizes(model.dims)
+    graph = model.inference.at(sizes).bind(sizes)
     layers, total = _layers(graph, depth), _figures(list(graph.nodes), graph)
     if as_json:
         say_lines(json.dumps({"model": model.name, "dims": sizes, "layers": layers, **total}, indent=1))

@@ -188,9 +188,11 @@ def train(
 
 def _planned_for_batch(model: Model, batch_size: int | None) -> tuple[Model, int]:
     """The model with its batch dimension at the batch size, so that the first plan is the one that runs."""
-    if (batch := model._batch_dim()) is None:
+    from graphc.frontend.model import definition_of, with_dims
+
+    if (batch := definition_of(model).batch_dim()) is None:
         raise GraphcError(f"{model.name} has no input with a batch axis")
     if isinstance(batch, int):
         return model, batch_size or batch
     size = batch_size or model.dims.get(batch.names[0], DEFAULT_BATCH)
-    return model._sized({batch.names[0]: size}), size
+    return with_dims(model, {batch.names[0]: size}), size

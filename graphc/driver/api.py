@@ -4,53 +4,48 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Collection, Mapping
-from typing import overload
+from typing import Any, overload
 
+from graphc.driver.arguments import CompileArguments
 from graphc.driver.compiling.capacity import max_batch_of
 from graphc.driver.compiling.compiler import Compiler, inference_compiler
 from graphc.driver.compiling.options import Options, Precision
 from graphc.driver.compiling.settled_training import settled
 from graphc.driver.compiling.train import Train, model_for, training_compiler
 from graphc.driver.loading import Libraries, load
-from graphc.driver.program import Program
-from graphc.driver.ranks.api import compile_on_ranks
+from graphc.driver.program import Program, group_of, joining
+from graphc.driver.ranks.api import compile_on_ranks, rank_compiler
+from graphc.driver.ranks.compiler import Rank
 from graphc.driver.ranks.modes import Parallel
 from graphc.driver.step import Step
 from graphc.driver.stored.tuned_files import load_if_tuned
 from graphc.driver.tuned_program import open_tuned
-from graphc.frontend.model import Model
-from graphc.passes.pipelines import left_out
+from graphc.frontend.definition import ModelDefinition
+from graphc.frontend.model import Model, definition_of
 from graphc.runtime.device import Slot
-from graphc.runtime.devices import Kernels, choose_device, settings_for, share_of_host, target_for, target_on
+from graphc.runtime.devices import Kernels, share_of_host
 from graphc.runtime.settings import Settings
 from graphc.runtime.world import world
 from graphc.support.errors import require
 from graphc.support.files import PathLike
 
 
-def compiler_for(
-    model: Model,
-    target: str,
-    disabled: Collection[str] = (),
-    budget: int | str | None = None,
-    train: Train | None = None,
-    kernels: str = "auto",
-    threads: int | None = None,
-    precision: Precision = "f32",
-) -> Compiler:
-    _require_model(model)
-    return compiler_with(
-        model, train, Options(target_for(target, kernels, threads), disabled, budget, precision=precision)
-    )
+def planner(model: Model, arguments: CompileArguments, options: Options | None = None, ranks: int = 1) -> Compiler:
+    """Return the compiler that `compile` would use, but load nothing. With `parallel`, it is that of rank 0."""
+    definition = definition_of(model)
+    train, options = settled(arguments.train, definition), options or arguments.options()
+    if arguments.parallel:
+        return rank_compiler(definition, train, options, arguments.parallel, Rank(0, ranks))
+    return _compiler(definition, train, options)
 
 
-def compiler_with(model: Model, train: Train | None, options: Options) -> Compiler:
-    train = settled(train, model)
+def compiler_for(model: Model, target: str, disable: Collection[str] = (), **arguments: Any) -> Compiler:
+    """Return the `planner` for a target, given other arguments of `compile`."""
+    return planner(model, CompileArguments(target=target, disable=disable, **arguments))
+
+
+def _compiler(model: ModelDefinition, train: Train | None, options: Options) -> Compiler:
     return inference_compiler(model, options) if train is None else training_compiler(model, train, options)
-
-
-def _require_model(model: Model) -> None:
-    require(isinstance(model, Model), f"expected a model from gc.load, not {model!r:.60}")
 
 
 @overload
@@ -96,52 +91,39 @@ def compile(
     With `parallel`, every rank of an MPI run must make this call.
     With `share`, the variables that have the same key in that program are one storage, and start from its values.
     """
-    require(
-        isinstance(parallel, Parallel | None),
-        f"expected gc.DataParallel(), gc.SemiAuto() or gc.Auto(), not {parallel!r:.60}",
-    )
-    ranks, device = world() if parallel else None, str(device)
-    if ranks and ranks.size > 1:
-        require(not cuda_graph, "a CUDA graph cannot hold the messages between ranks")
-        device, threads = share_of_host(ranks, device, threads, cpu_only=target in ("cpu", "portable"))
-    settings = settings_for(
-        "cpu" if target in ("cpu", "portable") and device == "auto" else device,
-        threads,
-        tf32,
-        cuda_graph,
-        deterministic,
-        kernels,
-    )
-    settings.device.require_precision(precision)
-    require(target in (None, "cuda") or settings.device.is_host, f"the {target} target cannot run on CUDA")
-    disabled = left_out([disable] if isinstance(disable, str) else disable or (), inplace, reuse)
-    _require_model(model)
-    train = settled(train, model)
-    settings = dataclasses.replace(settings, custom_ops=tuple(model._inference.builder.custom_ops))
-    records = cuda_graph and settings.device.records_runs
-    lowering = target_on(settings.device, target or settings.device.kind, kernels, threads)
-    disabled += [name for name in settings.device.unfit_passes() if name in lowering.passes]
-    options = Options(lowering, disabled, memory_budget, exact_plans_only=records, precision=precision)
-    require(isinstance(share, Program | None), f"share takes a compiled program, not {share!r:.60}")
-    if parallel and ranks and ranks.size > 1:
-        require(share is None, "a program on several ranks cannot share its variables")
-        return compile_on_ranks(model, train, options, parallel, settings)
-    if share is None:
-        return _program(compiler_with(model, train, options), train, settings, {})
-    with (group := share._group).lock:
+    arguments = CompileArguments(
+        device=device, threads=threads, inplace=inplace, reuse=reuse, memory_budget=memory_budget, train=train,
+        parallel=parallel, target=target, disable=disable, tf32=tf32, cuda_graph=cuda_graph, kernels=kernels,
+        precision=precision, deterministic=deterministic, share=share,
+    )  # fmt: skip
+    return _compile(definition_of(model), arguments)
+
+
+def _compile(model: ModelDefinition, arguments: CompileArguments) -> Program:
+    mode = arguments.parallel if arguments.parallel and world().size > 1 else None
+    if mode:
+        require(not arguments.cuda_graph, "a CUDA graph cannot hold the messages between ranks")
+        require(arguments.share is None, "a program on several ranks cannot share its variables")
+        device, threads = share_of_host(world(), arguments.device, arguments.threads, arguments.is_for_the_cpu)
+        arguments = dataclasses.replace(arguments, device=device, threads=threads)
+    settings = dataclasses.replace(arguments.settings(), custom_ops=tuple(model.inference.builder.custom_ops))
+    train, options = settled(arguments.train, model), arguments.options_on(settings.device)
+    if mode:
+        return compile_on_ranks(model, train, options, mode, settings)
+    if arguments.share is None:
+        return _program(model, train, options, settings, {})
+    with (group := group_of(arguments.share)).lock:
         options, variables = group.prepare(model := model_for(model, train), options, settings)
-        program = _program(compiler_with(model, train, options), train, settings, variables)
-        program._group = group
-        group.add(program._executor)
-        return program
+        return joining(group, _program(model, train, options, settings, variables))
 
 
-def _program(compiler: Compiler, train: Train | None, settings: Settings, variables: Mapping[str, Slot]) -> Program:
-    return (
-        Program(compiler, settings, None, variables)
-        if train is None
-        else Step(compiler, train, settings, None, variables)
-    )
+def _program(
+    model: ModelDefinition, train: Train | None, options: Options, settings: Settings, variables: Mapping[str, Slot]
+) -> Program:
+    compiler = _compiler(model, train, options)
+    if train is None:
+        return Program(compiler, settings, None, variables)
+    return Step(compiler, train, settings, None, variables)
 
 
 def export(
@@ -175,10 +157,8 @@ def max_batch(
     With `recompute`, it is the largest that `compile` fits under that `memory_budget`, to within 2%.
     `target` is by default this machine's device. For cuda, a margin is left for what lies outside the plan.
     """
-    compiler = compiler_for(
-        model, target or choose_device("auto").kind, train=train, kernels=kernels, precision=precision
-    )
-    return max_batch_of(compiler, memory_budget, recompute)
+    arguments = CompileArguments(train=train, target=target, kernels=kernels, precision=precision)
+    return max_batch_of(planner(model, arguments), memory_budget, recompute)
 
 
 def open(
@@ -192,7 +172,9 @@ def open(
     custom_ops: Libraries = (),
 ) -> Program:
     """Load a file that graphc wrote. A tuned file runs by the plan in it; any other ONNX file is compiled."""
+    arguments = CompileArguments(
+        device=device, threads=threads, tf32=tf32, cuda_graph=cuda_graph, deterministic=deterministic
+    )
     if tuned := load_if_tuned(path, threads):
-        return open_tuned(tuned, path, device, threads, tf32, cuda_graph, custom_ops, deterministic)
-    model = load(path, custom_ops=custom_ops)
-    return compile(model, device, threads, tf32=tf32, cuda_graph=cuda_graph, deterministic=deterministic)
+        return open_tuned(tuned, path, arguments, custom_ops)
+    return _compile(definition_of(load(path, custom_ops=custom_ops)), arguments)

@@ -15,8 +15,9 @@ import onnx
 
 from graphc.backend.array_files import is_torch_module
 from graphc.driver.stored.checkpoints import notes_of, plain_options
+from graphc.frontend.definition import Source
 from graphc.frontend.library.registry import bind_arguments
-from graphc.frontend.model import Model, Source
+from graphc.frontend.model import Model
 from graphc.frontend.weight_files import Weights, read_weights, shards_of
 from graphc.frontend.weights import averaged
 from graphc.ir import Lazy

@@ -68,7 +68,7 @@ class Program:
     def state_dict(self) -> dict[str, Array]:
         """Today's value of each of the model's variables, in the layout that the source declared."""
         plans = self._executor.plans
-        return plans.model._source.as_state_dict(self._weights()) if isinstance(plans, Compiler) else self._weights()
+        return plans.model.source.as_state_dict(self._weights()) if isinstance(plans, Compiler) else self._weights()
 
     def load_state_dict(self, mapping: Weights, strict: bool = True) -> Skipped:
         """Set the model's variables, all or none, from a mapping or a file. An optimizer's state stays.
@@ -98,3 +98,20 @@ class Program:
     def _saved_state(self) -> dict[str, Lazy]:
         live = self._executor.variables()
         return {key: live[key] for key in self._executor.graph.variables}
+
+
+def executor_of(program: Program) -> Executor:
+    """Return what runs a program's plans and holds its variables."""
+    return program._executor
+
+
+def group_of(program: Program) -> Group:
+    """Return the programs that share variables with this one, itself included."""
+    return program._group
+
+
+def joining(group: Group, program: Program) -> Program:
+    """Make a new program, whose variables `Group.prepare` has given, a member of the group, and return it."""
+    program._group = group
+    group.add(program._executor)
+    return program

@@ -12,11 +12,11 @@ from graphc.driver.compiling.adapted import AdaptedModel
 from graphc.driver.compiling.compiler import Compiler
 from graphc.driver.compiling.train import Train, loss_exists_in_inference, shape_labels
 from graphc.driver.feeds import as_arrays
-from graphc.driver.program import Program
+from graphc.driver.program import Program, group_of
 from graphc.driver.running.communicator import Communicator
 from graphc.driver.state.training_state import TrainingState
 from graphc.driver.stored.checkpoints import notes_of
-from graphc.frontend.model import Model
+from graphc.frontend.model import Model, model_with
 from graphc.frontend.weight_files import Weights
 from graphc.frontend.weights import Skipped
 from graphc.ir import Array, Lazy
@@ -137,8 +137,8 @@ class Step(Program):
     def model(self, *, ema: bool = False) -> Model:
         """The model with today's weights. Later steps do not change it. LoRA's adapters are merged into it."""
         weights = self._weights_or_averages(ema)
-        model = self._state.compiler.model._with({key: Lazy.of(array) for key, array in weights.items()})
-        return model.merged() if isinstance(model, AdaptedModel) else model
+        model = self._state.compiler.model.with_weights({key: Lazy.of(array) for key, array in weights.items()})
+        return model_with(model.merged() if isinstance(model, AdaptedModel) else model)
 
     def save_checkpoint(self, path: PathLike, position: Mapping[str, Any] | None = None) -> None:
         """Write all that a later process needs to go on, with a loop's `position` as any JSON object."""
@@ -164,7 +164,7 @@ def rates_of(step: Step) -> dict[str, Array]:
 
 def updates_of_group(step: Step) -> int:
     """Count how often the step, and the programs that share its variables, have written any."""
-    return sum(member.updates for member in step._group.members)
+    return sum(member.updates for member in group_of(step).members)
 
 
 def run_beside(step: Step, feeds: Mapping[str, Any], meanwhile: Meanwhile) -> dict[str, Array]:

@@ -7,6 +7,7 @@ import os
 from collections.abc import Mapping
 
 from graphc.backend.tuned import Tuned
+from graphc.driver.arguments import CompileArguments
 from graphc.driver.compiling.selection import Selection
 from graphc.driver.loading import Libraries, library_paths
 from graphc.driver.program import Program
@@ -14,7 +15,7 @@ from graphc.driver.stored.tuned_files import save_tuned, with_stock_cuda_kernels
 from graphc.ir import Lazy, Sizes, TensorType
 from graphc.ir.keys import RESERVED
 from graphc.plan import Plan, Report
-from graphc.runtime.devices import settings_for, target_on
+from graphc.runtime.devices import target_on
 from graphc.runtime.settings import Settings
 from graphc.support.errors import GraphcError
 from graphc.support.files import PathLike
@@ -53,29 +54,20 @@ class _TunedPlans:
         save_tuned(self.tuned, state or {}, path, os.curdir)  # its names are relative already
 
 
-def open_tuned(
-    tuned: Tuned,
-    path: PathLike,
-    device: str,
-    threads: int | None,
-    tf32: bool,
-    cuda_graph: bool = False,
-    custom_ops: Libraries = (),
-    deterministic: bool = False,
-) -> Program:
-    settings = tuned_settings(tuned, path, device, threads, tf32, cuda_graph)
+def open_tuned(tuned: Tuned, path: PathLike, arguments: CompileArguments, custom_ops: Libraries = ()) -> Program:
+    """Return the program for a tuned file. Of the arguments, only those that say where and how it runs count."""
+    settings = tuned_settings(tuned, path, arguments)
     if tuned.plan.generated and not tuned.plan.target.on_cpu and not target_on(settings.device, "cuda").generators:
         tuned = with_stock_cuda_kernels(tuned)
-    settings = dataclasses.replace(settings, custom_ops=library_paths(custom_ops), deterministic=deterministic)
-    return Program(_TunedPlans(tuned), settings)
+    return Program(_TunedPlans(tuned), dataclasses.replace(settings, custom_ops=library_paths(custom_ops)))
 
 
-def tuned_settings(
-    tuned: Tuned, path: PathLike, device: str, threads: int | None, tf32: bool = False, cuda_graph: bool = False
-) -> Settings:
-    """Refuses a device that the file is not tuned for."""
+def tuned_settings(tuned: Tuned, path: PathLike, arguments: CompileArguments) -> Settings:
+    """Return the settings with which a tuned file runs. A device that it is not tuned for is an error."""
     for_cpu = tuned.plan.target.name == "cpu"
-    settings = settings_for("cpu" if for_cpu and device == "auto" else device, threads, tf32, cuda_graph)
+    if for_cpu and arguments.device == "auto":
+        arguments = dataclasses.replace(arguments, device="cpu")
+    settings = arguments.settings()
     if for_cpu and not settings.device.is_host:
         rebuild = tuned.rebuild.replace("--target cpu", "--target cuda")
         raise GraphcError(

@@ -30,7 +30,7 @@ def verify_compilation(compiler: Compiler, portable: bool, opset: int | None = N
     """The largest error of any output, relative to that output's largest value. Over the tolerance it raises."""
     staged, libraries = compiler.stages(), tuple(compiler.traces.builder.custom_ops)
     feeds = random_feeds(staged.graph.bind(compiler.first_sizes) if staged else compiler.plan().graph)
-    source = compiler.model._source
+    source = compiler.model.source
     with tempfile.TemporaryDirectory() as folder:
         if source.has_weights and source.path and not compiler.trains:
             reference, expected = "the source file on onnxruntime", _run_stock(source.path, feeds, libraries)

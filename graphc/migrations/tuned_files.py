@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from graphc.backend.tuned import StoredTuned
-from graphc.frontend.model import Model
+from graphc.frontend.definition import ModelDefinition
 from graphc.frontend.onnx_import.reader import read_onnx
 from graphc.ir import Graph, Input, Node, Value
 from graphc.ir.parser import parse_graph
@@ -47,7 +47,8 @@ def _without_blocked_kernels(stored: StoredTuned) -> Graph:
         lines = [line for line in stored.document["graph"].split("\n") if re.match(r"  %\d+ = input\(", line)]
         lines = ['graph "" {', *lines, "%none = constant(value=0.0) : f32[]", 'output "" = %none', "}"]
         inputs = parse_graph("\n".join(lines), "its graph", stored.weights).inputs  # with the ranges of their indices
-    model = Model(read_onnx(stored.path, converters=blocked_converters(stored.document["block"])), {}, 0, None, "")
+    source = read_onnx(stored.path, converters=blocked_converters(stored.document["block"]))
+    model = ModelDefinition(source, {}, 0, None, "")
 
     def with_ranges(r: Rewriter, node: Node) -> Value | None:
         if not isinstance(node.op, Input):
@@ -55,4 +56,4 @@ def _without_blocked_kernels(stored: StoredTuned) -> Graph:
         r.nodes.pop()  # inputs are never pruned, so the old one has to go here
         return r.emit(inputs[node.op.key].op)
 
-    return rewrite(model._weighted(model._inference.first), with_ranges)
+    return rewrite(model.weighted(model.inference.first), with_ranges)

@@ -69,15 +69,15 @@ class Tensor:
     view: Callable[[Value], Value | Missing] = field(default=lambda x: x)  # from the base's value
     is_detached: bool = False  # no gradient passes to the base
     has_gradient: bool = True  # False if it is sure to have none, apart from what a view has from its base
-    _seen: Value | Missing | None = None  # the base's value that `value` comes from
+    seen: Value | Missing | None = None  # the base's value that `value` comes from
 
     def viewed(self, value: Value | Missing, view: Callable[[Value], Value | Missing], is_detached: bool) -> Tensor:
         return Tensor(value, self, view, is_detached, False, self.read())
 
     def read(self) -> Value | Missing:
-        if self.base and (current := self.base.read()) is not self._seen:
+        if self.base and (current := self.base.read()) is not self.seen:
             new = current if isinstance(current, Missing) else self.view(current)
-            self.value, self._seen = _with_gradient_of(self.value, new) if self.has_gradient else new, current
+            self.value, self.seen = _with_gradient_of(self.value, new) if self.has_gradient else new, current
         return self.value
 
     def write(self, new: Value | Missing, is_recorded: bool, unrecorded: Unrecorded) -> None:
@@ -86,7 +86,7 @@ class Tensor:
         A recorded write also changes the gradient's way, for all views up to the nearest `detach`. Any other leaves
         that as it was.
         """
-        *views, whole = self._bases()
+        *views, whole = self.bases()
         detached = next((x for x in views if x.is_detached), None) if is_recorded else None
         own = self._put_into(detached, new, unrecorded) if detached else None
         old, new = whole.read(), self._put_into(whole, new, unrecorded)
@@ -97,11 +97,11 @@ class Tensor:
         else:
             whole.value = unrecorded.detached(new, ())
         if detached and detached.base and own is not None:
-            detached.value, detached._seen, detached.has_gradient = own, detached.base.read(), True
+            detached.value, detached.seen, detached.has_gradient = own, detached.base.read(), True
 
-    def _bases(self) -> list[Tensor]:
+    def bases(self) -> list[Tensor]:
         """The tensor itself, its base, and so on up to the one that owns the memory."""
-        return [self, *self.base._bases()] if self.base else [self]
+        return [self, *self.base.bases()] if self.base else [self]
 
     def _put_into(self, base: Tensor, new: Value | Missing, unrecorded: Unrecorded) -> Value | Missing:
         """The value of one of its bases, with `new` in this view's place.
@@ -113,7 +113,7 @@ class Tensor:
         if isinstance(whole := base.read(), Missing):
             return whole
         places = numbers = numbered(whole)
-        for tensor in reversed(self._bases()[: self._bases().index(base)]):
+        for tensor in reversed(self.bases()[: self.bases().index(base)]):
             if isinstance(viewed := tensor.view(places), Missing):
                 return viewed
             places = viewed

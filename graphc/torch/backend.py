@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -12,17 +13,15 @@ import torch
 from torch.autograd import forward_ad
 from torch.fx import GraphModule
 
-from graphc.driver.compiling.options import Options
+from graphc.driver.arguments import CompileArguments
 from graphc.driver.running.paused import PausedRun, Runner
 from graphc.runtime.checks import RefusedDataError
-from graphc.runtime.devices import target_for, target_on
-from graphc.runtime.settings import Settings
 from graphc.support.errors import GraphcError, require, unknown
 from graphc.torch.captured import SEED, Captured, key_of
-from graphc.torch.devices import CPU, Loan, current_settings, is_being_captured, keeping_current
+from graphc.torch.devices import CPU, Loan, is_being_captured, keeping_current, with_current_switches
 from graphc.torch.retrace import held_tensors
 
-DEFAULTS: dict[str, Any] = {"memory_budget": None, "kernels": "auto", "precision": "f32", "disable": ()}
+OPTIONS = ("memory_budget", "kernels", "precision", "disable")  # the arguments of `gc.compile` that it takes
 _compiled: WeakSet[_Compiled] = WeakSet()
 _said: set[str] = set()
 
@@ -31,17 +30,15 @@ def compile_graph(
     module: GraphModule, examples: Sequence[Any], options: Mapping[str, Any] | None = None, mode: str | None = None
 ) -> Callable[..., Any]:
     """What Dynamo calls. `options` holds arguments of `gc.compile`; `mode` is Inductor's, and changes nothing."""
-    for name in (options or {}).keys() - DEFAULTS.keys():
-        raise unknown("option", name, DEFAULTS)
+    for name in (options or {}).keys() - OPTIONS:
+        raise unknown("option", name, OPTIONS)
     # A new graph often takes the place of an old one, as when Dynamo first meets a second batch size.
     for earlier in _compiled:
         earlier.release_idle_memory()
-    given = DEFAULTS | dict(options or {})
-    given["disable"] = [given["disable"]] if isinstance(given["disable"], str) else given["disable"] or ()
+    given = CompileArguments(**(options or {}))
     is_on_gpu = any(isinstance(x, torch.Tensor) and x.is_cuda for x in examples)
     # A wrong option is an error, and no reason to fall back.
-    target = target_for("cuda" if is_on_gpu else "cpu", given["kernels"], torch.get_num_threads())
-    Options(target, given["disable"], given["memory_budget"], precision=given["precision"]).pipeline()
+    dataclasses.replace(given, target="cuda" if is_on_gpu else "cpu").options().pipeline()
     held = list(held_tensors(module).values())
     tensors = [x for x in (*examples, *held) if isinstance(x, torch.Tensor)]
     try:
@@ -54,13 +51,6 @@ def compile_graph(
     return module.forward  # type: ignore[no-any-return]
 
 
-def _options_for(given: Mapping[str, Any], settings: Settings) -> Options:
-    settings.device.require_precision(given["precision"])
-    target = target_on(settings.device, settings.device.kind, given["kernels"], settings.threads)
-    disabled = [*given["disable"], *(name for name in settings.device.unfit_passes() if name in target.passes)]
-    return Options(target, disabled, given["memory_budget"], precision=given["precision"])
-
-
 def _say_once(error: Exception) -> None:
     if (text := str(error)) not in _said:
         _said.add(text)
@@ -71,11 +61,11 @@ class _Compiled:
     """One graph. It is planned at its first call, for that call's sizes and PyTorch's settings, such as its threads."""
 
     def __init__(
-        self, module: GraphModule, held: Sequence[torch.Tensor], captured: Captured, options: Mapping[str, Any]
+        self, module: GraphModule, held: Sequence[torch.Tensor], captured: Captured, given: CompileArguments
     ) -> None:
         """`held` are the tensors that the graph holds itself. They count as further arguments."""
-        self._module, self._held, self._captured, self._options = module, held, captured, options
-        self._runners: dict[Settings, Runner] = {}
+        self._module, self._held, self._captured, self._given = module, held, captured, given
+        self._runners: dict[CompileArguments, Runner] = {}
         self._has_failed = False  # in a call that PyTorch could run
         with keeping_current(captured.device):
             self._runner()  # it fails now if an op has no gradient
@@ -88,12 +78,13 @@ class _Compiled:
                 runner.release_idle_memory()
 
     def _runner(self) -> Runner:
-        captured, settings = self._captured, current_settings(self._captured.device, self._options["kernels"])
-        if not (runner := self._runners.get(settings)):
-            options = _options_for(self._options, settings)
+        captured, arguments = self._captured, with_current_switches(self._given, self._captured.device)
+        if not (runner := self._runners.get(arguments)):
+            settings = arguments.settings()
+            options = arguments.options_on(settings.device)
             wanted = [index for index, result in enumerate(captured.results) if result.sources]
             runner = Runner(captured.model, wanted, [*map(key_of, captured.sources)], options, settings)
-            self._runners = {settings: runner}
+            self._runners = {arguments: runner}
         return runner
 
     def __call__(self, *passed: Any) -> Any:
@@ -128,7 +119,7 @@ class _Compiled:
         """Run a call that graphc could not plan or run. The error stands if PyTorch fails too, or under a budget."""
         # On a GPU, PyTorch would answer a bad index later, with a fault that ends the CUDA context.
         would_fault = self._captured.device != CPU and isinstance(error, RefusedDataError)
-        if would_fault or self._options["memory_budget"] is not None:
+        if would_fault or self._given.memory_budget is not None:
             raise error
         try:
             outputs = self._module(*passed)

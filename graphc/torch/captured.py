@@ -11,7 +11,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import free_symbols
 
 from graphc.frontend.builder import Builder
-from graphc.frontend.model import Model, Source
+from graphc.frontend.definition import ModelDefinition, Source
 from graphc.ir import Lazy, Sizes, TensorType, Value, i64, u8
 from graphc.ir.dims import named
 from graphc.support.errors import require
@@ -83,7 +83,7 @@ class Captured:
         self._messages: list[str] = []  # of the assertions
         self._examples = {name: max(1, size) for name, size in self.sizes(examples).items()}
         self.is_random = False
-        self.model = Model(Source("captured", self._build, has_weights=True), self._examples, 0, None, "")
+        self.model = ModelDefinition(Source("captured", self._build, has_weights=True), self._examples, 0, None, "")
         made = ((node.meta["val"], sources) for node, sources in self._returned.owners.items())
         written = ((self._fakes[index], trace.write_sources.get(index, frozenset())) for index in self._written)
         self.results = [

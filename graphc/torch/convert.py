@@ -22,7 +22,7 @@ from graphc.torch import autocast, layer_ops, math_ops, nodes, reduction_ops, te
 from graphc.torch.aliases import Buffer, Missing, Problem, Tensor, Unrecorded, drops_nothing
 from graphc.torch.assertions import ASSERTIONS, ITEMS, SETTLED_ASSERTIONS, condition_of, items_in
 from graphc.torch.sizes import Symbols
-from graphc.torch.table import TABLE, Call
+from graphc.torch.table import TABLE, CallSite
 from graphc.torch.tensors import dtype_of, fake_may_overlap_itself, share_memory, shared_array
 
 HIGHER_ORDER = torch.ops.higher_order
@@ -235,7 +235,7 @@ class Conversion:
         is_detached = not self._is_recorded or (name == "detach" and self.b.training)
         results = tree_leaves(fake)
         fakes = nodes.in_order(node.target, *nodes.fake_arguments(node))
-        call = Call(self.b, self.symbols, fakes, _as_computed(node.target, results[0], fakes), {})
+        call = CallSite(self.b, self.symbols, fakes, _as_computed(node.target, results[0], fakes), {})
         is_autocast = autocast.casts_operands(node)
 
         def apply(values: list[Any]) -> list[Any]:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,13 +13,12 @@ import torch
 from torch.fx import Graph
 from torch.utils._pytree import tree_leaves
 
+from graphc.driver.arguments import CompileArguments
 from graphc.ir import TensorType
 from graphc.runtime.cuda.arrays import DeviceArray
 from graphc.runtime.cuda.device import Cuda
 from graphc.runtime.device import ALIGNMENT
-from graphc.runtime.devices import settings_for
 from graphc.runtime.pausing import Lent
-from graphc.runtime.settings import Settings
 from graphc.support.errors import require
 from graphc.torch.tensors import dtype_of, has_plain_memory, require_memory, shared_array
 
@@ -36,14 +37,19 @@ def device_for(graph: Graph, arguments: Sequence[Any]) -> torch.device:
     return next(iter(others), CPU)
 
 
-def current_settings(device: torch.device, kernels: str) -> Settings:
-    """Return the settings that PyTorch's own switches ask for now."""
+@functools.lru_cache  # each call of a compiled graph asks for it
+def _replaced(given: CompileArguments, **changes: Any) -> CompileArguments:
+    return dataclasses.replace(given, **changes)
+
+
+def with_current_switches(given: CompileArguments, device: torch.device) -> CompileArguments:
+    """Return the arguments for this device, with what PyTorch's own switches ask for now."""
     if device == CPU:
-        return settings_for("cpu", torch.get_num_threads(), tf32=False, cuda_graph=False, deterministic=False)
+        return _replaced(given, device="cpu", threads=torch.get_num_threads())
     backends = torch.backends
     tf32 = backends.cuda.matmul.fp32_precision == backends.cudnn.conv.fp32_precision == "tf32"  # graphc has one switch
     deterministic = torch.are_deterministic_algorithms_enabled() or backends.cudnn.deterministic
-    return settings_for(str(device), None, tf32=tf32, cuda_graph=False, deterministic=deterministic, kernels=kernels)
+    return _replaced(given, device=str(device), tf32=tf32, deterministic=deterministic)
 
 
 def keeping_current(device: torch.device) -> contextlib.AbstractContextManager[None]:

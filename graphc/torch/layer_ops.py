@@ -25,7 +25,7 @@ from graphc.ops.normalization import BatchNorm, LayerNorm, RmsNorm
 from graphc.ops.pooling import MaxPool, MaxPoolIndices
 from graphc.ops.recurrent import Direction, Recurrent
 from graphc.support.errors import require
-from graphc.torch.table import Call, converts
+from graphc.torch.table import CallSite, converts
 
 IntList = Sequence[int]
 
@@ -50,7 +50,14 @@ def _present(*values: Value | None) -> list[Value]:
 
 @converts("conv1d conv2d conv3d conv1d.padding conv2d.padding conv3d.padding")
 def conv(
-    c: Call, x: Value, w: Value, bias: Value | None, stride: IntList, pad: IntList | str, dilation: IntList, groups: int
+    c: CallSite,
+    x: Value,
+    w: Value,
+    bias: Value | None,
+    stride: IntList,
+    pad: IntList | str,
+    dilation: IntList,
+    groups: int,
 ) -> Value:
     images = _batched(x, w.rank - 2)
     window = windows.window(images, w.shape[2:], _each(stride), _each(pad), _each(dilation))
@@ -59,7 +66,7 @@ def conv(
 
 @converts("conv_transpose1d conv_transpose2d.input conv_transpose3d.input")
 def conv_transpose(
-    c: Call,
+    c: CallSite,
     x: Value,
     w: Value,
     bias: Value | None,
@@ -76,8 +83,8 @@ def conv_transpose(
 
 @converts("convolution")
 def convolution(
-    c: Call, x: Value, w: Value, bias: Value | None, stride: IntList, pad: IntList, dilation: IntList, transposed: bool,
-    extra: IntList, groups: int,
+    c: CallSite, x: Value, w: Value, bias: Value | None, stride: IntList, pad: IntList, dilation: IntList,
+    transposed: bool, extra: IntList, groups: int,
 ) -> Value:  # fmt: skip
     if transposed:
         return conv_transpose(c, x, w, bias, stride, pad, extra, groups, dilation)
@@ -108,14 +115,14 @@ def _first_max(x: Value, axis: int) -> Value:
 def _enter_pooling(axes: int) -> None:
     @converts(f"max_pool{axes}d")
     def max_pool(
-        c: Call, x: Value, kernel: IntList, stride: IntList, pad: IntList, dilation: IntList, ceil_mode: bool
+        c: CallSite, x: Value, kernel: IntList, stride: IntList, pad: IntList, dilation: IntList, ceil_mode: bool
     ) -> Value:
         arguments = (_each(each) for each in (kernel, stride or kernel, pad, dilation))
         return _like(windows.max_pool(_batched(x, axes), *arguments, ceil_mode=ceil_mode), x)  # type: ignore[misc]
 
     @converts(f"max_pool{axes}d_with_indices")
     def with_indices(
-        c: Call, x: Value, kernel: IntList, stride: IntList, pad: IntList, dilation: IntList, ceil_mode: bool
+        c: CallSite, x: Value, kernel: IntList, stride: IntList, pad: IntList, dilation: IntList, ceil_mode: bool
     ) -> Any:
         images = _batched(x, axes)
         y = max_pool(c, images, kernel, stride, pad, dilation, ceil_mode)
@@ -131,7 +138,7 @@ def _enter_pooling(axes: int) -> None:
         return _like(y, x), _like(places, x)
 
     def avg_pool(
-        c: Call, x: Value, kernel: IntList, stride: IntList, pad: IntList, ceil_mode: bool, counts_pads: bool
+        c: CallSite, x: Value, kernel: IntList, stride: IntList, pad: IntList, ceil_mode: bool, counts_pads: bool
     ) -> Value:
         require(c.fakes[6:] in ([], [None]), "graphc has no divisor_override")
         kernel, stride, pad = (_each(each) for each in (kernel, stride or kernel, pad))
@@ -140,7 +147,7 @@ def _enter_pooling(axes: int) -> None:
     converts(f"avg_pool{axes}d")(avg_pool)
 
     @converts(f"adaptive_avg_pool{axes}d _adaptive_avg_pool{axes}d")
-    def adaptive_avg_pool(c: Call, x: Value, sizes: Shape) -> Value:
+    def adaptive_avg_pool(c: CallSite, x: Value, sizes: Shape) -> Value:
         if set(sizes) == {1}:
             return x.mean(range(-axes, 0), keepdims=True)
         lengths = static(x.shape[-axes:], "adaptive pooling")
@@ -150,7 +157,7 @@ def _enter_pooling(axes: int) -> None:
         return functools.reduce(lambda y, axis: _adaptive_mean(y, axis, sizes[axis]), range(-axes, 0), x)
 
     @converts(f"adaptive_max_pool{axes}d")
-    def adaptive_max_pool(c: Call, x: Value, sizes: Shape) -> tuple[Value, None]:
+    def adaptive_max_pool(c: CallSite, x: Value, sizes: Shape) -> tuple[Value, None]:
         if set(sizes) == {1}:
             return _first_max(x.reshape(*x.shape[:-axes], -1), -1).reshape(c.shape), None
         for back in range(1, axes + 1):
@@ -173,7 +180,7 @@ def _resized(x: Value, size: Shape | None, scales: Sequence[float] | None, mode:
 
 
 @converts("upsample_nearest1d.vec upsample_nearest2d.vec upsample_nearest3d.vec")
-def nearest(c: Call, x: Value, size: Shape | None, scales: Sequence[float] | None) -> Value:
+def nearest(c: CallSite, x: Value, size: Shape | None, scales: Sequence[float] | None) -> Value:
     if scales is None:
         return resize(x, size)
     if c.result.is_cuda:  # where the CPU's kernels ignore a scale, CUDA's may not
@@ -191,13 +198,13 @@ converts("upsample_bicubic2d.vec")(lambda c, x, size, corners, scales: _resized(
 
 
 @converts("grid_sampler grid_sampler_2d")
-def grid_sample(c: Call, x: Value, grid: Value, mode: int, padding: int, corners: bool) -> Value:
+def grid_sample(c: CallSite, x: Value, grid: Value, mode: int, padding: int, corners: bool) -> Value:
     names: Any = ("linear", "nearest", "cubic")[mode], ("zeros", "border", "reflection")[padding]
     return sampling.grid_sample(x, grid, names[0], names[1], corners)
 
 
 def _norm_operands(
-    c: Call, x: Value, shape: Shape, scale: Value | None, shift: Value | None, mean: Value | None = None
+    c: CallSite, x: Value, shape: Shape, scale: Value | None, shift: Value | None, mean: Value | None = None
 ) -> tuple[Value, Value, Value]:
     """Returns a norm's input, scale and shift in one type. Under autocast, the weights are wider than the input."""
     dtype = max([c.dtype, *(each.dtype for each in _present(scale, shift, mean))], key=lambda each: each.numpy.itemsize)
@@ -208,7 +215,7 @@ def _norm_operands(
 
 @converts("batch_norm")
 def batch_norm(
-    c: Call, x: Value, scale: Value | None, shift: Value | None, mean: Value | None, variance: Value | None,
+    c: CallSite, x: Value, scale: Value | None, shift: Value | None, mean: Value | None, variance: Value | None,
     by_batch: bool, momentum: float, eps: float,
 ) -> Value:  # fmt: skip
     x, scale, shift = _norm_operands(c, x, x.shape[1:2], scale, shift, mean)
@@ -222,7 +229,7 @@ def batch_norm(
 
 @converts("instance_norm")
 def instance_norm(
-    c: Call, x: Value, scale: Value | None, shift: Value | None, mean: Value | None, variance: Value | None,
+    c: CallSite, x: Value, scale: Value | None, shift: Value | None, mean: Value | None, variance: Value | None,
     by_input: bool, momentum: float, eps: float,
 ) -> Value:  # fmt: skip
     x, scale, shift = _norm_operands(c, x, x.shape[1:2], scale, shift, mean)
@@ -236,7 +243,7 @@ def instance_norm(
 
 
 @converts("group_norm")
-def group_norm(c: Call, x: Value, groups: int, scale: Value | None, shift: Value | None, eps: float) -> Value:
+def group_norm(c: CallSite, x: Value, groups: int, scale: Value | None, shift: Value | None, eps: float) -> Value:
     grouped = c.wide(x).reshape(x.shape[0], groups, -1)
     ones, zeros = (c.b.full(grouped.dtype[groups], number) for number in (1, 0))
     y = layers.normalize_instances(grouped, ones, zeros, eps).reshape(x.shape)
@@ -245,19 +252,19 @@ def group_norm(c: Call, x: Value, groups: int, scale: Value | None, shift: Value
 
 
 @converts("layer_norm")
-def layer_norm(c: Call, x: Value, shape: Shape, scale: Value | None, shift: Value | None, eps: float) -> Value:
+def layer_norm(c: CallSite, x: Value, shape: Shape, scale: Value | None, shift: Value | None, eps: float) -> Value:
     return LayerNorm(eps)(*_norm_operands(c, x, tuple(shape), scale, shift))
 
 
 @converts("rms_norm")
-def rms_norm(c: Call, x: Value, shape: Shape, scale: Value | None, eps: float | None) -> Value:
+def rms_norm(c: CallSite, x: Value, shape: Shape, scale: Value | None, eps: float | None) -> Value:
     eps = default_rms_eps(x) if eps is None else eps
     return RmsNorm(eps)(*_norm_operands(c, x, tuple(shape), scale, None)[:2])
 
 
 @converts("scaled_dot_product_attention")
 def attention(
-    c: Call, q: Value, k: Value, v: Value, mask: Value | None, dropout: float, causal: bool, scale: float | None
+    c: CallSite, q: Value, k: Value, v: Value, mask: Value | None, dropout: float, causal: bool, scale: float | None
 ) -> Value:
     def with_four_axes(x: Value, heads: Dim | None = None) -> Value:
         x = x.reshape((1,) * (max(4, len(c.shape)) - x.rank) + x.shape)
@@ -271,17 +278,17 @@ def attention(
 
 
 @converts("dropout")
-def dropout(c: Call, x: Value, p: float, drops: bool) -> Value:
+def dropout(c: CallSite, x: Value, p: float, drops: bool) -> Value:
     return dropped(x, p) if drops else x
 
 
 @converts("feature_dropout")
-def channel_dropout(c: Call, x: Value, p: float, drops: bool) -> Value:
+def channel_dropout(c: CallSite, x: Value, p: float, drops: bool) -> Value:
     return x * dropped(c.b.full(x.dtype[x.shape[:2] + (1,) * (x.rank - 2)], 1), p) if drops else x
 
 
 @converts("embedding")
-def embedding(c: Call, table: Value, indices: Value, padding: int, by_frequency: bool) -> Value:
+def embedding(c: CallSite, table: Value, indices: Value, padding: int, by_frequency: bool) -> Value:
     require(not (c.b.training and by_frequency), "graphc has no scale_grad_by_freq")
     y = Gather(0, wraps=False)(table, functions.as_indices(indices))
     return Where()((indices == padding)[..., None], StopGradient()(y), y) if padding >= 0 and c.b.training else y
@@ -289,7 +296,7 @@ def embedding(c: Call, table: Value, indices: Value, padding: int, by_frequency:
 
 @converts("embedding_bag embedding_bag.padding_idx")
 def embedding_bag(
-    c: Call, table: Value, indices: Value, starts: Value, by_frequency: bool, mode: int, sparse: bool,
+    c: CallSite, table: Value, indices: Value, starts: Value, by_frequency: bool, mode: int, sparse: bool,
     weights: Value | None, has_end: bool,
 ) -> tuple[Value | None, ...]:  # fmt: skip
     """Mode 0 is the sum, and 1 the mean."""
@@ -310,7 +317,7 @@ def embedding_bag(
 
 @converts("graphc::recurrent")
 def recurrent_layers(
-    c: Call, kind: Literal["lstm", "gru", "rnn_tanh", "rnn_relu"], x: Value, states: Sequence[Value],
+    c: CallSite, kind: Literal["lstm", "gru", "rnn_tanh", "rnn_relu"], x: Value, states: Sequence[Value],
     weights: Sequence[Value], has_biases: bool, count: int, p: float, drops: bool, bidirectional: bool,
 ) -> tuple[Value, ...]:  # fmt: skip
     """On `[T, N, features]`. Each direction of each layer has two weights, and then maybe two biases."""

@@ -43,10 +43,10 @@ from graphc.ops.gradient_marks import StopGradient
 from graphc.ops.matmul import Gemm
 from graphc.support.errors import require
 from graphc.torch import formulas
-from graphc.torch.table import Call, converts
+from graphc.torch.table import CallSite, converts
 
 
-def _number(c: Call, x: Any) -> Value:
+def _number(c: CallSite, x: Any) -> Value:
     """In the result's type. PyTorch also adds and multiplies bools."""
     return c.cast(x, i32 if c.dtype is boolean else c.dtype)
 
@@ -140,7 +140,7 @@ def _enter_tables() -> None:
         return lambda c, a, b: function(c.cast(a, boolean), c.cast(b, boolean))
 
     def bitwise(function: Callable[[Value, Value], Value]) -> Callable[..., Value]:
-        def convert(c: Call, a: Any, b: Any) -> Value:
+        def convert(c: CallSite, a: Any, b: Any) -> Value:
             require(c.dtype is boolean, "graphc has it only for bools")
             return function(c.cast(a), c.cast(b))
 
@@ -173,21 +173,21 @@ def _scaled(x: Value, factor: Any) -> Value:
 
 
 @converts("add.Tensor add.Scalar")
-def add(c: Call, a: Any, b: Any, alpha: Any) -> Value:
+def add(c: CallSite, a: Any, b: Any, alpha: Any) -> Value:
     return _number(c, a) + _scaled(_number(c, b), alpha)
 
 
 @converts("sub.Tensor sub.Scalar")
-def sub(c: Call, a: Any, b: Any, alpha: Any) -> Value:
+def sub(c: CallSite, a: Any, b: Any, alpha: Any) -> Value:
     return c.cast(a) - _scaled(c.cast(b), alpha)
 
 
 @converts("rsub.Tensor rsub.Scalar")
-def rsub(c: Call, a: Any, b: Any, alpha: Any) -> Value:
+def rsub(c: CallSite, a: Any, b: Any, alpha: Any) -> Value:
     return sub(c, b, a, alpha)
 
 
-def _factors(c: Call, a: Any, b: Any) -> tuple[Value, Value]:
+def _factors(c: CallSite, a: Any, b: Any) -> tuple[Value, Value]:
     """Returns the operands of a product or a quotient. They stay in 16 bits where that rounds neither of them."""
 
     def fits(x: Any) -> bool:
@@ -205,7 +205,7 @@ converts("div.Tensor div.Scalar")(lambda c, a, b: Div()(*_factors(c, a, b)))
 
 
 @converts("div.Tensor_mode div.Scalar_mode")
-def rounded_div(c: Call, a: Any, b: Any, mode: str | None) -> Value:
+def rounded_div(c: CallSite, a: Any, b: Any, mode: str | None) -> Value:
     if mode == "floor":
         return formulas.floor_quotient(c.wide(a), c.wide(b))
     quotient = Div()(*_factors(c, a, b))
@@ -213,12 +213,12 @@ def rounded_div(c: Call, a: Any, b: Any, mode: str | None) -> Value:
 
 
 @converts("floor_divide floor_divide.Scalar floor_divide.Tensor")
-def floor_divide(c: Call, a: Any, b: Any) -> Value:
+def floor_divide(c: CallSite, a: Any, b: Any) -> Value:
     return rounded_div(c, a, b, "floor")
 
 
 @converts("pow.Tensor_Scalar")
-def power(c: Call, x: Value, exponent: Any) -> Value:
+def power(c: CallSite, x: Value, exponent: Any) -> Value:
     """As in PyTorch, a power of a half is a root. The two differ at -0.0 and -inf."""
     if isinstance(exponent, float) and abs(exponent) == 0.5:
         return Sqrt()(c.cast(x)) if exponent > 0 else functions.rsqrt(c.wide(x))
@@ -226,12 +226,12 @@ def power(c: Call, x: Value, exponent: Any) -> Value:
 
 
 @converts("logit")
-def logit(c: Call, x: Value, eps: float | None) -> Value:
+def logit(c: CallSite, x: Value, eps: float | None) -> Value:
     return formulas.logit(c.wide(x) if eps is None or eps < 0 else Clip(eps, 1 - eps)(c.wide(x)))
 
 
 @converts("binary_cross_entropy")
-def binary_cross_entropy(c: Call, p: Value, label: Value, weight: Value | None, reduction: int) -> Value:
+def binary_cross_entropy(c: CallSite, p: Value, label: Value, weight: Value | None, reduction: int) -> Value:
     """Reduction 0 is none, 1 the mean and 2 the sum."""
     losses = formulas.binary_cross_entropy(c.wide(p), c.wide(label))
     losses = losses if weight is None else losses * c.wide(weight)
@@ -239,32 +239,32 @@ def binary_cross_entropy(c: Call, p: Value, label: Value, weight: Value | None, 
 
 
 @converts("logical_not")
-def logical_not(c: Call, x: Value) -> Value:
+def logical_not(c: CallSite, x: Value) -> Value:
     return ~x.astype(boolean)
 
 
 @converts("bitwise_not")
-def bitwise_not(c: Call, x: Value) -> Value:
+def bitwise_not(c: CallSite, x: Value) -> Value:
     return ~x if x.dtype is boolean else c.cast(-1) - x
 
 
 @converts("isnan")
-def is_nan(c: Call, x: Value) -> Value:
+def is_nan(c: CallSite, x: Value) -> Value:
     return x != x
 
 
 @converts("isinf")
-def is_infinite(c: Call, x: Value) -> Value:
+def is_infinite(c: CallSite, x: Value) -> Value:
     return abs(x) == math.inf if x.dtype.is_float else x != x
 
 
 @converts("where.self where.ScalarSelf where.ScalarOther where.Scalar")
-def where(c: Call, condition: Value, a: Any, b: Any) -> Value:
+def where(c: CallSite, condition: Value, a: Any, b: Any) -> Value:
     return Where()(condition.astype(boolean), c.cast(a), c.cast(b))
 
 
 @converts("masked_fill.Scalar masked_fill.Tensor")
-def masked_fill(c: Call, x: Value, mask: Value, value: Any) -> Value:
+def masked_fill(c: CallSite, x: Value, mask: Value, value: Any) -> Value:
     return where(c, mask, value, x)
 
 
@@ -274,7 +274,7 @@ def _bounded(x: Value, bound: Value, is_within: Value, is_beyond: Value) -> Valu
 
 
 @converts("clamp clamp.Tensor clip clip.Tensor")
-def clamp(c: Call, x: Value, low: Any, high: Any) -> Value:
+def clamp(c: CallSite, x: Value, low: Any, high: Any) -> Value:
     x = c.cast(x)
     if c.dtype.is_float and all(isinstance(bound, int | float | None) for bound in (low, high)):
         bounds = -math.inf if low is None else float(low), math.inf if high is None else float(high)
@@ -295,34 +295,34 @@ converts("gelu")(lambda c, x, approximate: Gelu(approximate)(x))
 
 
 @converts("softplus")
-def softplus(c: Call, x: Value, beta: float, threshold: float) -> Value:
+def softplus(c: CallSite, x: Value, beta: float, threshold: float) -> Value:
     x = c.wide(x)
     return Where()(x * beta > threshold, x, Softplus()(_scaled(x, beta)) / beta)
 
 
 @converts("elu")
-def elu(c: Call, x: Value, alpha: float, scale: float, input_scale: float) -> Value:
+def elu(c: CallSite, x: Value, alpha: float, scale: float, input_scale: float) -> Value:
     inner = x if input_scale == 1 else Where()(x > 0, x, x * input_scale)
     return _scaled(Elu(float(alpha))(inner), scale)
 
 
 @converts("prelu")
-def prelu(c: Call, x: Value, slope: Value) -> Value:
+def prelu(c: CallSite, x: Value, slope: Value) -> Value:
     return PRelu()(x, slope.reshape(()) if slope.type.size == 1 else slope.along(1, x.rank))
 
 
 @converts("softmax.int _softmax")
-def softmax(c: Call, x: Value, axis: int) -> Value:
+def softmax(c: CallSite, x: Value, axis: int) -> Value:
     return functions.softmax(c.cast(x), axis)
 
 
 @converts("log_softmax.int _log_softmax")
-def log_softmax(c: Call, x: Value, axis: int) -> Value:
+def log_softmax(c: CallSite, x: Value, axis: int) -> Value:
     return functions.log_softmax(c.cast(x), axis)
 
 
 @converts("bilinear")
-def bilinear(c: Call, a: Value, b: Value, weight: Value, bias: Value | None) -> Value:
+def bilinear(c: CallSite, a: Value, b: Value, weight: Value, bias: Value | None) -> Value:
     halfway = linear(c, b, weight.reshape(-1, weight.shape[2]), None).reshape(*b.shape[:-1], *weight.shape[:2])
     y = (halfway * a[..., None, :]).sum(-1)
     return y if bias is None else y + bias
@@ -332,13 +332,13 @@ converts("matmul mm bmm mv dot")(lambda c, a, b: a @ b)
 
 
 @converts("addmm baddbmm")
-def add_product(c: Call, start: Value, a: Value, b: Value, beta: float, alpha: float) -> Value:
+def add_product(c: CallSite, start: Value, a: Value, b: Value, beta: float, alpha: float) -> Value:
     y = _scaled(a @ b, alpha)
     return y + _scaled(start, beta) if beta else y
 
 
 @converts("linear")
-def linear(c: Call, x: Value, weight: Value, bias: Value | None) -> Value:
+def linear(c: CallSite, x: Value, weight: Value, bias: Value | None) -> Value:
     if weight.rank != 2 or (bias is not None and bias.shape != weight.shape[:1]):
         return x @ weight.transpose() if bias is None else x @ weight.transpose() + bias
     rows = x.reshape(product(x.shape[:-1]), x.shape[-1])

@@ -11,7 +11,8 @@ import torch
 from torch.export.graph_signature import InputKind
 
 from graphc.frontend.builder import Builder
-from graphc.frontend.model import Model, Source
+from graphc.frontend.definition import Source
+from graphc.frontend.model import Model
 from graphc.frontend.snapshot import TRACING_LOCK
 from graphc.ir import Array, Assign, Dim, Guard, Lazy, Origin, Sizes, Value
 from graphc.ir.attributes import coerce

@@ -84,7 +84,7 @@ class Unknown:
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> NoReturn:
-        next(x for x in (*args, *(kwargs or {}).values()) if isinstance(x, cls))._refuse()
+        next(x for x in (*args, *(kwargs or {}).values()) if isinstance(x, cls))._refuse()  # noqa: SLF001
 
     def __format__(self, spec: str) -> str:
         return repr(self)

@@ -13,7 +13,7 @@ from graphc.ir.types import normalize_axes
 from graphc.ops.activations import Clip
 from graphc.ops.elementwise import Where
 from graphc.ops.gradient_marks import StopGradient
-from graphc.torch.table import Call, converts
+from graphc.torch.table import CallSite, converts
 
 
 def _axes(x: Value, axes: Axes) -> tuple[int, ...]:
@@ -43,7 +43,7 @@ _reduction("", "logsumexp", norms.log_sum_exp)
 
 
 @converts("var.correction")
-def variance(c: Call, x: Value, axes: Axes, correction: float | None) -> Value:
+def variance(c: CallSite, x: Value, axes: Axes, correction: float | None) -> Value:
     axes = _axes(x, axes)
     count = c.cast(product(x.shape[axis] for axis in axes), c.dtype.accumulator)
     factor = count / Clip(min=0.0)(count - (1 if correction is None else correction))
@@ -56,7 +56,7 @@ converts("var_mean.correction")(
 
 
 @converts("linalg_vector_norm")
-def vector_norm(c: Call, x: Value, order: float, axes: Axes) -> Value:
+def vector_norm(c: CallSite, x: Value, order: float, axes: Axes) -> Value:
     x, axes = c.cast(x), _axes(x, axes)
     if order in (1, 2):
         y = norms.norm(x, axes, p=int(order))
@@ -77,11 +77,11 @@ def _place_of_extreme(x: Value, axis: int, largest: bool) -> Value:
 
 def _enter_extremes(name: str, largest: bool) -> None:
     @converts(f"arg{name}")
-    def place(c: Call, x: Value, axis: int | None) -> Value:
+    def place(c: CallSite, x: Value, axis: int | None) -> Value:
         return _place_of_extreme(x.reshape(-1) if axis is None else x, axis or 0, largest).reshape(c.shape)
 
     @converts(f"{name}.dim")
-    def value_and_place(c: Call, x: Value, axis: int) -> tuple[Value, Value]:
+    def value_and_place(c: CallSite, x: Value, axis: int) -> tuple[Value, Value]:
         """Of equal extremes, the first gets all of the gradient."""
         places = _place_of_extreme(x, axis, largest)
         return functions.gather_elements(x, places, axis).reshape(c.shape), places.reshape(c.shape)
@@ -93,7 +93,7 @@ converts("cumsum")(lambda c, x, axis: selecting.cumsum(c.cast(x), axis))
 
 
 @converts("cumprod")
-def running_product(c: Call, x: Value, axis: int) -> Value:
+def running_product(c: CallSite, x: Value, axis: int) -> Value:
     """Each round doubles the number of factors. Floats are multiplied in doubles, as in PyTorch."""
     x, reach = c.cast(x).astype(f64 if c.dtype.is_float else c.dtype).swap_axes(axis, -1), 1
     while reach < x.shape[-1]:
@@ -102,7 +102,7 @@ def running_product(c: Call, x: Value, axis: int) -> Value:
 
 
 @converts("cdist")
-def distances(c: Call, a: Value, b: Value, order: float) -> Value:
+def distances(c: CallSite, a: Value, b: Value, order: float) -> Value:
     return vector_norm(c, a[..., None, :] - b[..., None, :, :], order, -1)
 
 

@@ -20,7 +20,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class Converter(NamedTuple):
-    """Its function takes a `Call`, and then as many of the op's arguments as it names, in the order of the schema."""
+    """Its function takes a `CallSite`, and then as many of the op's arguments as it names, in the schema's order."""
 
     function: Callable[..., Any]
     arguments: int
@@ -39,7 +39,7 @@ def converts(names: str) -> Callable[[Function], Function]:
 
 
 @dataclass
-class Call:
+class CallSite:
     """What a converter knows beside its arguments. Its results are cast to the types that PyTorch found."""
 
     b: Builder

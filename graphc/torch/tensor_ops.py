@@ -20,7 +20,7 @@ from graphc.ops.indexing import CheckIndices, Gather, GatherElements, ScatterAdd
 from graphc.ops.shapes import narrow
 from graphc.support.errors import require
 from graphc.torch.sizes import REASON
-from graphc.torch.table import Call, converts
+from graphc.torch.table import CallSite, converts
 
 ENDLESS = 2**62  # PyTorch's end of a slice that has none is past this
 
@@ -43,7 +43,7 @@ converts("copy")(
 
 
 @converts("squeeze.dim squeeze.dims")
-def squeeze(c: Call, x: Value, axes: int | Sequence[int] | None) -> Value:
+def squeeze(c: CallSite, x: Value, axes: int | Sequence[int] | None) -> Value:
     """An open axis stays, so a size of 1 needs a trace of its own."""
     for axis in normalize_axes(axes if x.rank else None, x.rank):
         if isinstance(x.shape[axis], Sym):
@@ -55,7 +55,7 @@ converts("squeeze")(lambda c, x: squeeze(c, x, None))
 
 
 @converts("slice.Tensor")
-def sliced(c: Call, x: Value, axis: int, start: Dim | None, stop: Dim | None, step: int) -> Value:
+def sliced(c: CallSite, x: Value, axis: int, start: Dim | None, stop: Dim | None, step: int) -> Value:
     return x.slice(
         normalize_axis(axis, x.rank), start, None if isinstance(stop, int) and stop > ENDLESS else stop, step
     )
@@ -65,25 +65,25 @@ converts("split_with_sizes")(lambda c, x, sizes, axis: functions.split(x, sizes,
 
 
 @converts("cat concat")
-def concat(c: Call, xs: Sequence[Value], axis: int) -> Value:
+def concat(c: CallSite, xs: Sequence[Value], axis: int) -> Value:
     """PyTorch passes over empty vectors, whatever the rank of the others."""
     return functions.concat([c.cast(x) for x in xs if x.type.size != 0] or [full(c, 0)], axis)
 
 
 @converts("stack")
-def stack(c: Call, xs: Sequence[Value], axis: int) -> Value:
+def stack(c: CallSite, xs: Sequence[Value], axis: int) -> Value:
     return functions.concat([functions.unsqueeze(c.cast(x), axis) for x in xs], axis)
 
 
 @converts("flip")
-def flip(c: Call, x: Value, axes: Sequence[int]) -> Value:
+def flip(c: CallSite, x: Value, axes: Sequence[int]) -> Value:
     for axis in normalize_axes(axes, x.rank):
         x = x.slice(axis, None, None, -1)
     return x
 
 
 @converts("pad")
-def pad(c: Call, x: Value, counts: Sequence[Dim], mode: str, value: float | None) -> Value:
+def pad(c: CallSite, x: Value, counts: Sequence[Dim], mode: str, value: float | None) -> Value:
     """PyTorch lists the last axis first."""
     ours: Any = {"replicate": "edge", "circular": "wrap"}.get(mode, mode)
     return functions.pad(x, counts[::2][::-1], counts[1::2][::-1], ours, value or 0)
@@ -95,7 +95,7 @@ converts("replication_pad1d replication_pad2d replication_pad3d")(lambda c, x, c
 
 
 @converts("diagonal")
-def diagonal(c: Call, x: Value, offset: int, rows: int, columns: int) -> Value:
+def diagonal(c: CallSite, x: Value, offset: int, rows: int, columns: int) -> Value:
     axes = [normalize_axis(axis, x.rank) for axis in (rows, columns)]
     x = x.transpose([*(axis for axis in range(x.rank) if axis not in axes), *axes])
     x = x[..., max(-offset, 0) :, max(offset, 0) :]
@@ -103,14 +103,14 @@ def diagonal(c: Call, x: Value, offset: int, rows: int, columns: int) -> Value:
 
 
 @converts("as_strided")
-def as_strided(c: Call, x: Value, shape: Shape, strides: Shape, offset: Dim | None) -> Value:
+def as_strided(c: CallSite, x: Value, shape: Shape, strides: Shape, offset: Dim | None) -> Value:
     require(c.fakes[0].is_contiguous() and c.fakes[0].storage_offset() == 0, "graphc has it for contiguous tensors")
     steps = ((arange(size) * strides[axis]).along(axis, len(shape)) for axis, size in enumerate(shape))
     return Gather(0)(x.reshape(-1), sum(steps, c.cast(offset or 0, i64)))
 
 
 @converts("unfold")
-def unfold(c: Call, x: Value, axis: int, size: Dim, step: Dim) -> Value:
+def unfold(c: CallSite, x: Value, axis: int, size: Dim, step: Dim) -> Value:
     axis = normalize_axis(axis, x.rank)
     windows = Gather(axis)(x, arange(c.shape[axis])[:, None] * step + arange(size))
     return windows.transpose([*(each for each in range(x.rank + 1) if each != axis + 1), axis + 1])
@@ -120,7 +120,7 @@ def unfold(c: Call, x: Value, axis: int, size: Dim, step: Dim) -> Value:
 
 
 @converts("scalar_tensor prims::scalar_tensor")
-def full(c: Call, value: Any) -> Value:
+def full(c: CallSite, value: Any) -> Value:
     return c.cast(value).broadcast_to(c.shape)
 
 
@@ -133,7 +133,7 @@ converts("new_full")(lambda c, like, shape, value: full(c, value))
 
 
 @converts("arange.start_step")
-def steps(c: Call, start: Any, end: Any, step: Any) -> Value:
+def steps(c: CallSite, start: Any, end: Any, step: Any) -> Value:
     numbers, wide = arange(c.shape[0]), f64 if isinstance(start, float) or isinstance(step, float) else i64
     return numbers if (start, step) == (0, 1) else numbers.astype(wide) * c.cast(step, wide) + c.cast(start, wide)
 
@@ -142,7 +142,7 @@ converts("arange")(lambda c: steps(c, 0, None, 1))
 converts("arange.start")(lambda c, start: steps(c, start, None, 1))
 
 
-def uniform(c: Call) -> Value:
+def uniform(c: CallSite) -> Value:
     """Returns random numbers strictly between 0 and 1, in float32 or float64."""
     cells = 2**23
     whole = random_numbers(c.b, c.shape, "random", 23)
@@ -150,14 +150,14 @@ def uniform(c: Call) -> Value:
 
 
 @converts("uniform")
-def uniform_between(c: Call, like: Value, low: Any, high: Any) -> Value:
+def uniform_between(c: CallSite, like: Value, low: Any, high: Any) -> Value:
     """Rounding to the result's type may reach `high`, which is not in the range. PyTorch then gives `low`."""
     y = c.cast(uniform(c) * (high - low) + low)
     return Where()(y >= c.cast(high), c.cast(low), y)
 
 
 @converts("rand rand_like")
-def fractions(c: Call) -> Value:
+def fractions(c: CallSite) -> Value:
     """Numbers that 16 bits would round up to 1 become the largest float under it."""
     if c.dtype is c.dtype.accumulator:
         return uniform(c)
@@ -165,13 +165,13 @@ def fractions(c: Call) -> Value:
 
 
 @converts("randn randn_like")
-def normal(c: Call) -> Value:
+def normal(c: CallSite) -> Value:
     """By the Box-Muller transform."""
     return Sqrt()(-2 * Log()(uniform(c))) * Cos()(2 * math.pi * uniform(c))
 
 
 @converts("bernoulli.p bernoulli.float bernoulli.Tensor")
-def bernoulli(c: Call, like: Value, p: Any) -> Value:
+def bernoulli(c: CallSite, like: Value, p: Any) -> Value:
     return random_numbers(c.b, c.shape, "random", 24).astype(f32) < c.cast(p, f32) * (1 << 24)
 
 
@@ -183,7 +183,7 @@ converts("normal normal_functional")(lambda c, like, mean, spread: normal(c) * s
 
 
 @converts("index_select")
-def index_select(c: Call, x: Value, axis: int, indices: Value) -> Value:
+def index_select(c: CallSite, x: Value, axis: int, indices: Value) -> Value:
     return Gather(normalize_axis(axis, x.rank), wraps=False)(x, as_indices(indices).reshape(-1))
 
 
@@ -194,7 +194,7 @@ def _trimmed(x: Value, shape: Shape, but: int | None = None) -> Value:
 
 
 @converts("gather")
-def gather(c: Call, x: Value, axis: int, indices: Value) -> Value:
+def gather(c: CallSite, x: Value, axis: int, indices: Value) -> Value:
     axis = normalize_axis(axis, x.rank)
     return GatherElements(axis, wraps=False)(_trimmed(x, indices.shape, axis), as_indices(indices))
 
@@ -216,7 +216,7 @@ def _indexed_first(x: Value, indices: Sequence[Value | None]) -> tuple[list[int]
 
 
 @converts("index.Tensor _unsafe_index.Tensor")
-def index(c: Call, x: Value, indices: Sequence[Value | None]) -> Value:
+def index(c: CallSite, x: Value, indices: Sequence[Value | None]) -> Value:
     order, given, at = _indexed_first(x, indices)
     places = _stacked(given)
     if len(given) == 1:
@@ -226,7 +226,7 @@ def index(c: Call, x: Value, indices: Sequence[Value | None]) -> Value:
 
 
 @converts("index_put _unsafe_index_put")
-def index_put(c: Call, x: Value, indices: Sequence[Value | None], new: Value, accumulates: bool) -> Value:
+def index_put(c: CallSite, x: Value, indices: Sequence[Value | None], new: Value, accumulates: bool) -> Value:
     (order, given, at), new = _indexed_first(x, indices), c.cast(new)
     if len(given) == 1 and given[0].dtype is boolean and new.type.size == 1:
         mask = given[0].reshape(given[0].shape + (1,) * (x.rank - at - given[0].rank))
@@ -247,13 +247,13 @@ def _places_along(x: Value, axis: int, indices: Value) -> Value:
 
 
 @converts("scatter.src scatter.value")
-def scatter(c: Call, x: Value, axis: int, indices: Value, new: Any) -> Value:
+def scatter(c: CallSite, x: Value, axis: int, indices: Value, new: Any) -> Value:
     new = _trimmed(new, indices.shape) if isinstance(new, Value) else c.cast(new).broadcast_to(indices.shape)
     return selecting.scatter_nd(x, _places_along(x, normalize_axis(axis, x.rank), indices), new)
 
 
 @converts("scatter_add")
-def scatter_add(c: Call, x: Value, axis: int, indices: Value, new: Value) -> Value:
+def scatter_add(c: CallSite, x: Value, axis: int, indices: Value, new: Value) -> Value:
     axis, new = normalize_axis(axis, x.rank), _trimmed(new, indices.shape)
     if x.dtype.is_float and _trimmed(x, indices.shape, axis) is x:
         return ScatterAdd(axis, wraps=False)(x, as_indices(indices), new)
@@ -261,7 +261,9 @@ def scatter_add(c: Call, x: Value, axis: int, indices: Value, new: Value) -> Val
 
 
 @converts("scatter_reduce.two")
-def scatter_reduce(c: Call, x: Value, axis: int, indices: Value, new: Value, reduction: str, includes_x: bool) -> Value:
+def scatter_reduce(
+    c: CallSite, x: Value, axis: int, indices: Value, new: Value, reduction: str, includes_x: bool
+) -> Value:
     require(reduction in ("sum", "mean"), f"graphc has no {reduction} of it")
     counts = scatter_add(c, c.b.full(x.type, 0), axis, indices, c.b.full(new.type, 1))
     total = scatter_add(c, x if includes_x else Where()(counts > 0, 0, x), axis, indices, new)
@@ -269,7 +271,7 @@ def scatter_reduce(c: Call, x: Value, axis: int, indices: Value, new: Value, red
     return total if reduction == "sum" else total / Maximum()(counts + int(includes_x), 1)
 
 
-def _put_along(c: Call, x: Value, axis: int, indices: Value, new: Value, accumulates: bool) -> Value:
+def _put_along(c: CallSite, x: Value, axis: int, indices: Value, new: Value, accumulates: bool) -> Value:
     """`index_put` on one axis, for the ops that refuse a negative index. PyTorch's decompositions let it through."""
     rows = x.reshape(x.shape or (1,))
     axis = normalize_axis(axis, rows.rank)
@@ -278,17 +280,17 @@ def _put_along(c: Call, x: Value, axis: int, indices: Value, new: Value, accumul
 
 
 @converts("index_add")
-def index_add(c: Call, x: Value, axis: int, indices: Value, new: Value, alpha: Any) -> Value:
+def index_add(c: CallSite, x: Value, axis: int, indices: Value, new: Value, alpha: Any) -> Value:
     return _put_along(c, x, axis, indices, new if alpha == 1 else new * c.cast(alpha), accumulates=True)
 
 
 @converts("index_copy")
-def index_copy(c: Call, x: Value, axis: int, indices: Value, new: Value) -> Value:
+def index_copy(c: CallSite, x: Value, axis: int, indices: Value, new: Value) -> Value:
     return _put_along(c, x, axis, indices, new, accumulates=False)
 
 
 @converts("max_unpool2d max_unpool3d")
-def max_unpool(c: Call, x: Value, indices: Value, sizes: Shape) -> Value:
+def max_unpool(c: CallSite, x: Value, indices: Value, sizes: Shape) -> Value:
     planes = product(x.shape[: -len(sizes)])
     flat = planes, product(x.shape[-len(sizes) :])
     zeros = c.b.full(x.dtype[planes, product(c.shape[-len(sizes) :])], 0)
@@ -306,23 +308,25 @@ def written(x: Value, places: Value, new: Value) -> Value:
 
 
 @converts("slice_scatter")
-def slice_scatter(c: Call, x: Value, new: Value, axis: int, start: Dim | None, stop: Dim | None, step: int) -> Value:
+def slice_scatter(
+    c: CallSite, x: Value, new: Value, axis: int, start: Dim | None, stop: Dim | None, step: int
+) -> Value:
     return written(x, sliced(c, numbered(x), axis, start, stop, step), c.cast(new))
 
 
 @converts("select_scatter")
-def select_scatter(c: Call, x: Value, new: Value, axis: int, at: Dim) -> Value:
+def select_scatter(c: CallSite, x: Value, new: Value, axis: int, at: Dim) -> Value:
     return written(x, numbered(x)[(slice(None),) * normalize_axis(axis, x.rank) + (at,)], c.cast(new))
 
 
 @converts("masked_scatter")
-def masked_scatter(c: Call, x: Value, mask: Value, source: Value) -> Value:
+def masked_scatter(c: CallSite, x: Value, mask: Value, source: Value) -> Value:
     mask = mask.broadcast_to(c.shape)
     places = selecting.cumsum(mask.reshape(-1), exclusive=True).reshape(c.shape)
     return Where()(mask, Gather(0)(source.reshape(-1), Where()(mask, places, 0)), x)
 
 
 @converts("one_hot")
-def one_hot(c: Call, x: Value, classes: Dim) -> Value:
+def one_hot(c: CallSite, x: Value, classes: Dim) -> Value:
     require(classes != -1, "without num_classes, its size depends on the data")
     return selecting.one_hot(CheckIndices(0, classes)(x), classes, c.dtype)

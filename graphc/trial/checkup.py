@@ -11,11 +11,13 @@ from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple
 
-from graphc.driver.api import compile, compiler_for
+from graphc.driver.api import compile, planner
+from graphc.driver.arguments import CompileArguments
 from graphc.driver.compiling.options import Precision
 from graphc.driver.compiling.proving import try_again
 from graphc.driver.compiling.train import Train
 from graphc.driver.loading import load
+from graphc.driver.program import executor_of
 from graphc.driver.verification import random_feeds, relative_error
 from graphc.frontend.model import Model
 from graphc.runtime import cache
@@ -25,7 +27,7 @@ from graphc.runtime.cuda.device import BF16_FROM
 from graphc.runtime.cuda.gpu import gpu_at
 from graphc.runtime.cuda.verdicts import verdicts_on
 from graphc.runtime.device import Device
-from graphc.runtime.devices import cuda_problem, library_problem, settings_for
+from graphc.runtime.devices import cuda_problem, library_problem
 from graphc.runtime.host import available_bytes, usable_cores
 from graphc.runtime.libraries import compiler_problem
 from graphc.support.errors import GraphcError
@@ -97,9 +99,8 @@ def trial_lines(device: Device, tries_gpu: bool) -> Iterator[Line]:
 
 
 def _tried_again(topic: str, model: Model, device: Device, precision: Precision) -> Iterator[Line]:
-    settings = settings_for(str(device), None)
-    disabled = settings.device.unfit_passes()
-    plan = compiler_for(model, "cuda", disabled, train=Train(), precision=precision).plan()
+    arguments = CompileArguments(device=str(device), train=Train(), precision=precision)
+    plan, settings = planner(model, arguments, arguments.options_on(device)).plan(), arguments.settings()
     findings = try_again(plan, settings)
     faults = [str(each) for each in findings if each.verdict.fault and each.name]
     yield Line(topic, f"{len(findings) - len(faults)} of {len(findings)} kernels and engines passed the trial")
@@ -110,7 +111,7 @@ def _trained(topic: str, model: Model, device: Device, precision: Precision) -> 
     with warnings.catch_warnings(action="ignore"):  # the report has lines of its own for what they say
         step = compile(model, str(device), train=Train(), precision=precision)
     stock = compile(model, "cpu", train=Train(), kernels="stock")
-    feeds = random_feeds(stock._executor.graph)
+    feeds = random_feeds(executor_of(stock).graph)
     actual, expected = ([each.run(feeds)["loss"].item() for _ in range(STEPS)] for each in (step, stock))
     error = relative_error(actual, expected)
     text = f"{STEPS} steps on {device} differ from those of the CPU's stock kernels by {error:.1e}"

@@ -73,16 +73,18 @@ def _judge_engines(key: str, attempts: Attempts, subject: Graph, handles: Handle
         fault = bench.fault(prepared.calls)
         return Verdict(fault, (engine,), bench.microseconds(prepared.calls) if bench.can_time and not fault else 0)
 
-    own, passed = [OWN_KERNEL] if bench.can_time and _may_take_own(subject, handles.settings) else [], list[Verdict]()
+    own = [OWN_KERNEL] if bench.can_time and _may_take_own(subject, handles.settings) else []
     judged: list[Verdict] = []
     for engine in itertools.chain(own, handles.engines.of_libraries(problem)):
         name = f"{name_of(engine)} as {_name_of(subject)}"
-        verdict = attempts.make(f"{key} {engine}", name, "it is left out", partial(judge, engine))
-        judged.append(verdict)
-        passed += [verdict] if verdict.engines and not verdict.fault else []
-        if len(passed) == (TIMED_ENGINES if bench.can_time else 1):
+        judged.append(attempts.make(f"{key} {engine}", name, "it is left out", partial(judge, engine)))
+        if sum(map(_has_passed, judged)) == (TIMED_ENGINES if bench.can_time else 1):
             break
-    if not passed:
+    if not (passed := sorted(filter(_has_passed, judged), key=lambda verdict: verdict.microseconds)):
         return Verdict("had no engine that passed", lasts=all(verdict.lasts for verdict in judged))
-    passed.sort(key=lambda verdict: verdict.microseconds)
     return Verdict("", tuple(verdict.engines[0] for verdict in passed[:KEPT_ENGINES]), passed[0].microseconds)
+
+
+def _has_passed(verdict: Verdict) -> bool:
+    """Say whether an engine has taken the problem, and computed it rightly."""
+    return bool(verdict.engines) and not verdict.fault

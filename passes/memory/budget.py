@@ -4,17 +4,30 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from graphc.ir import Graph
+from graphc.ir.target import Target
 from graphc.passes.memory.rematerialize import cheap_order, plain_order, smaller_orders
 from graphc.passes.memory.timeline import Order, Timeline
 from graphc.passes.rewrite import PassLog
 from graphc.plan import Plan, Report
 from graphc.plan.report import state_bytes
 
-if TYPE_CHECKING:
-    from graphc.passes.pipelines import Pipeline
+
+class Planner(Protocol):
+    """What the search uses of the `Pipeline` that calls it."""
+
+    target: Target
+    logs: list[PassLog]
+
+    def with_new_logs(self) -> Planner: ...
+
+    def apply(self, graph: Graph, *names: str, **options: Any) -> Graph: ...
+
+    def place(self, graph: Graph) -> Plan: ...
+
+    def pack(self, plan: Plan) -> Plan: ...
 
 
 class _Attempt(NamedTuple):
@@ -23,14 +36,14 @@ class _Attempt(NamedTuple):
     logs: list[PassLog]
 
 
-def fit_budget(graph: Graph, trains: bool, budget: int, outer: Pipeline) -> Plan:
+def fit_budget(graph: Graph, trains: bool, budget: int, outer: Planner) -> Plan:
     """The plan of the first order that fits, or else the smallest. Only that plan's passes enter the logs.
 
     No order depends on the budget, so a lower one never gets a larger plan. Those of the whole batch come first.
     """
     found = _fit(graph, trains, budget, outer)
     if found.total_bytes > budget:
-        pipeline = dataclasses.replace(outer, logs=[])
+        pipeline = outer.with_new_logs()
         if (split := pipeline.apply(graph, "split-batch")) is not graph:
             in_pieces = _fit(pipeline.apply(split, "schedule", keeps_order=True), trains, budget, outer)
             if in_pieces.total_bytes < found.total_bytes:
@@ -44,12 +57,12 @@ def _with_fewer_threads(plan: Plan, excess: int) -> Plan:
     return dataclasses.replace(plan, scratch_limit=max(0, plan.generated_scratch_bytes(plan.graph.bounds) - excess))
 
 
-def _fit(graph: Graph, trains: bool, budget: int, outer: Pipeline) -> _Attempt:
+def _fit(graph: Graph, trains: bool, budget: int, outer: Planner) -> _Attempt:
     timeline, state = Timeline(graph, outer.target), state_bytes(graph)
     first = cheap_order(timeline) if trains else plain_order(timeline)
 
     def attempt(order: Order, most: float) -> _Attempt | None:
-        pipeline = dataclasses.replace(outer, logs=[])
+        pipeline = outer.with_new_logs()
         plan = pipeline.place(pipeline.apply(graph, "rematerialize", order=(timeline, order)))
         if state + max(plan.live_bytes()) > most:  # no packing can help, so that work is spared
             return None

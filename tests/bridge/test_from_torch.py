@@ -13,6 +13,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import graphc as gc
+from graphc.frontend.model import definition_of
 from tests.bridge.eager import Function, check_both_routes
 from tests.helpers import assert_close, assert_same, run_stock
 
@@ -123,7 +124,10 @@ def test_a_choice_by_a_size_is_made_again_at_other_sizes():
 def test_recurrent_layers_keep_their_length_open(layer):
     net = Function(lambda self, x: self.layer(x), layer=layer())
     model, x = gc.from_torch(net, torch.ones(2, 5, 3), {"x": {0: "A", 1: "B"}}), torch.randn(3, 7, 3)
-    assert set(model.outputs["output0"].shape[:2]) == set(model.inputs["x"].shape[:2]) and not model._inference.bound
+    assert (
+        set(model.outputs["output0"].shape[:2]) == set(model.inputs["x"].shape[:2])
+        and not definition_of(model).inference.bound
+    )
     results = gc.compile(model, "cpu").run({"x": x})
     for ours, theirs in zip(results.values(), torch.utils._pytree.tree_leaves(net(x)), strict=True):
         assert_close(ours, theirs.detach().numpy())

@@ -20,6 +20,7 @@ import torch
 from torch import nn
 
 import graphc as gc
+from graphc.frontend.model import definition_of
 from graphc.ir.interpreter import interpret
 from tests.bridge.eager import Function
 from tests.helpers import assert_close
@@ -41,12 +42,14 @@ def module(forward, **attributes):
 
 def computed(model, x):
     """The model's output in NumPy, which takes no compilation."""
-    graph = model._weighted(model._inference.at(dict(zip(map(str, model.inputs["x"].shape), x.shape, strict=True))))
+    graph = definition_of(model).weighted(
+        definition_of(model).inference.at(dict(zip(map(str, model.inputs["x"].shape), x.shape, strict=True)))
+    )
     return interpret(graph, {"x": x.numpy()})[0]["output"]
 
 
 def for_training(net, *example, **options):
-    return gc.from_torch(net, *(example or [X]), **options)._traces(training=True)
+    return definition_of(gc.from_torch(net, *(example or [X]), **options)).traces(training=True)
 
 
 def warm_up(self, x):
@@ -211,7 +214,7 @@ def test_python_that_cannot_change_a_later_result_is_accepted(make):
     model = gc.from_torch(net, X)
     np.testing.assert_equal((random.getstate(), np.random.get_state()[1:3]), states[:2])
     assert torch.equal(torch.get_rng_state(), states[2]) and vars(net) == attributes
-    assert model._traces(training=True).first.outputs.keys() == {"output"}
+    assert definition_of(model).traces(training=True).first.outputs.keys() == {"output"}
     assert_close(computed(model, X + 1), net(X + 1).numpy())
 
 
@@ -354,7 +357,7 @@ def test_threads_trace_new_sizes_and_few_traces_are_kept():
     threads = [threading.Thread(target=run, args=[range(start, 10, 2)]) for start in (4, 5)]
     [each.start() for each in threads], [each.join() for each in threads]
     assert results == {length: sum(range(length)) for length in range(4, 10)}
-    assert len(model._source.function.__self__._later) < 6
+    assert len(definition_of(model).source.function.__self__._later) < 6
 
 
 def test_a_train_method_that_changes_weights_is_refused():

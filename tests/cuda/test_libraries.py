@@ -38,7 +38,7 @@ def first_plan(planner, problem):
 
 
 def notes_of(plan):
-    _, (config,) = plan._attributes[Attribute.PLAN_CONFIG]
+    _, (config,) = plan.attributes[Attribute.PLAN_CONFIG]
     return config.descriptors(Attribute.ENGINE, Kind.ENGINE, 1)[0].numbers(Attribute.ENGINE_NOTES, Type.NOTE, 32)
 
 

@@ -10,6 +10,7 @@ import pytest
 import graphc as gc
 from graphc.backend.dataflow import to_onnx
 from graphc.driver.api import compiler_for
+from graphc.frontend.model import definition_of
 from graphc.ir.interpreter import interpret
 from graphc.ir.parser import parse_graph
 from graphc.ir.printer import format_graph
@@ -25,7 +26,11 @@ def example(request):
     """A model, feeds, and the float64 interpreter's outputs."""
     model = trained_looking(EXAMPLES / f"{request.param}.dsl")
     feeds = random_feeds(model.inputs)
-    return model, feeds, interpret(model._weighted(model._inference.first).bind({"N": 2}), feeds)[0]
+    return (
+        model,
+        feeds,
+        interpret(definition_of(model).weighted(definition_of(model).inference.first).bind({"N": 2}), feeds)[0],
+    )
 
 
 @pytest.mark.sweep
@@ -52,7 +57,7 @@ def test_portable_file(example, folder):
 
 
 def test_text_form_round_trips(example):
-    text = format_graph(example[0]._traces(training=True).first, origins=True)
+    text = format_graph(definition_of(example[0]).traces(training=True).first, origins=True)
     assert format_graph(parse_graph(text), origins=True) == text
 
 
@@ -148,7 +153,7 @@ def test_the_cuda_check_can_fail():
 
 @pytest.mark.parametrize(("name", "count"), [("bn_convnet", 1_962_506), ("resnet50", 25_557_032)])
 def test_parameter_counts(name, count):
-    variables = gc.load(EXAMPLES / f"{name}.dsl")._inference.first.variables.values()
+    variables = definition_of(gc.load(EXAMPLES / f"{name}.dsl")).inference.first.variables.values()
     assert sum(node.type.size for node in variables if node.op.trainable) == count
 
 

@@ -8,7 +8,7 @@ import pytest
 from safetensors.numpy import save_file
 
 import graphc as gc
-from graphc.frontend.init import first_value
+from graphc.frontend.first_values import first_value
 from tests.helpers import assert_close, assert_same, normal, run_stock
 
 X = {"x": normal(2, 512)}

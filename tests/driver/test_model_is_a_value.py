@@ -11,6 +11,7 @@ import pytest
 
 import graphc as gc
 from graphc import nn
+from graphc.frontend.model import definition_of
 from graphc.ir.interpreter import interpret
 from tests.helpers import assert_close, run_stock
 
@@ -21,7 +22,9 @@ GAIN = 2.0
 
 def computed(model, training=False, x=X):
     sizes = dict(zip(map(str, model.inputs["x"].shape), x.shape, strict=True))
-    return interpret(model._weighted(model._traces(training).at(sizes)), {"x": x})[0]["output"]
+    return interpret(definition_of(model).weighted(definition_of(model).traces(training).at(sizes)), {"x": x})[0][
+        "output"
+    ]
 
 
 def rows(b):
@@ -111,7 +114,7 @@ def test_all_sizes_have_the_same_variables():
     with pytest.raises(gc.GraphcError, match=r"declares second\.weight, second\.bias at T=6, but not at T=4"):
         computed(gc.load(deeper_when_long, dims={"T": 4}), x=long)
     model = gc.load(deeper_when_long, dims={"T": 6})
-    assert model._inference.at({"N": 2, "T": 4}).variables.keys() == model.state_dict().keys()
+    assert definition_of(model).inference.at({"N": 2, "T": 4}).variables.keys() == model.state_dict().keys()
 
     def shifted(b):
         x = b.input("x", gc.f32["N", "T"])

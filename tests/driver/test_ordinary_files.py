@@ -11,6 +11,7 @@ import pytest
 from safetensors.numpy import save_file
 
 import graphc as gc
+from graphc.frontend.model import definition_of
 from graphc.ir.printer import format_graph
 from tests.helpers import EXAMPLES, assert_same, cli, load_text, normal
 
@@ -35,7 +36,9 @@ def test_a_source_gives_the_same_graph(folder, way):
     blocks, model = (EXAMPLES / "resnet50.dsl").read_text().split("\nmodel ")
     (place / "blöcks.dsl").write_bytes(SAVED[way](blocks))
     (place / "My Net.DSL").write_bytes(SAVED[way]('import "blöcks.dsl"\n\nmodel ' + model))
-    clean, saved = (gc.load(path)._inference.first for path in (EXAMPLES / "resnet50.dsl", place / "My Net.DSL"))
+    clean, saved = (
+        definition_of(gc.load(path)).inference.first for path in (EXAMPLES / "resnet50.dsl", place / "My Net.DSL")
+    )
     assert format_graph(saved) == format_graph(clean)
 
 

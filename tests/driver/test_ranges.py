@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 import graphc as gc
 from graphc.driver.api import compiler_for
 from graphc.driver.compiling import ranges
+from graphc.frontend.model import definition_of, with_dims
 from graphc.ir.interpreter import interpret
 from graphc.passes.pipelines import OPTIONAL, Pipeline
 from graphc.plan import Place
@@ -135,7 +136,7 @@ def test_a_size_that_empties_a_value_gives_what_numpy_gives():
 
 def test_a_range_never_takes_more_than_the_budget():
     model = model_of(ENCODER)
-    needed = gc.compile(model._sized({"N": 5, "T": 65}), "cpu").report.total_bytes
+    needed = gc.compile(with_dims(model, {"N": 5, "T": 65}), "cpu").report.total_bytes
     program = gc.compile(model, "cpu", memory_budget=needed)
     program.run(feeds_of(5, 65))
     assert program._executor.machine.held_bytes() <= needed
@@ -148,7 +149,7 @@ def test_the_verifier_refuses_work_in_place_that_fits_only_at_the_bounds():
         x, y = b.input("x", gc.f32["N", 1]), b.input("y", gc.f32["T"])
         return nn.sin(x) + y
 
-    graph = dataclasses.replace(gc.load(net)._inference.first, bounds={"N": 16, "T": 1})
+    graph = dataclasses.replace(definition_of(gc.load(net)).inference.first, bounds={"N": 16, "T": 1})
     plan = Pipeline().plan(graph)
     total = plan.graph.outputs["output"]
     wrong = dataclasses.replace(plan, places={**plan.places, total: Place(plan.places[total.inputs[0]].buffer)})

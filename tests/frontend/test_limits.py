@@ -11,6 +11,7 @@ import pytest
 import graphc as gc
 from graphc import limits
 from graphc.frontend.language import work
+from graphc.frontend.model import definition_of
 from graphc.ir import Lazy
 from tests.helpers import ROOT, environment, load_text
 
@@ -118,7 +119,7 @@ def test_a_rehearsal_changes_nothing_in_the_model(folder, monkeypatch, capsys):
     monkeypatch.setitem(work.LIMITS, "nodes in the unrolled model", 1000)
     text = "def deep(x, n) { if n == 0 { return x + 1 }; return deep(deep(x, n - 1), n - 1) }\n" + HEAD
     model = load_text(folder, text + "y = deep(x, 6); print('done'); return y }")
-    assert sum(node.op.name == "add" for node in model._inference.first.nodes) == 64
+    assert sum(node.op.name == "add" for node in definition_of(model).inference.first.nodes) == 64
     assert capsys.readouterr().err.count("done") == 1
     with pytest.raises(gc.GraphcError, match="too many nodes"):  # only the rehearsal knows this lower limit
         load_text(folder, text + "return deep(x, 10) }")

@@ -13,6 +13,7 @@ from onnx.backend.test.case.node import collect_testcases
 
 import graphc as gc
 from graphc.backend.inference import runnable
+from graphc.frontend.model import definition_of
 from graphc.frontend.onnx_import.registry import CONVERTERS
 from graphc.ops.opaque import Opaque
 
@@ -90,7 +91,7 @@ def check(case, model, feeds, device):
         return False, f"refused: {error}" if stock_passes else None
     if not agree(actual, expected, case.rtol):
         # An opaque node gives what onnxruntime gives, which may be random, or another reading of the standard.
-        is_opaque = any(isinstance(node.op, Opaque) for node in loaded._inference.first.nodes)
+        is_opaque = any(isinstance(node.op, Opaque) for node in definition_of(loaded).inference.first.nodes)
         is_random = is_opaque and not stock_passes and stock is not None and is_drawn(model)
         is_as_stock = stock is not None and agree(actual, stock, case.rtol)
         return False, None if is_as_stock or is_random else f"wrong: {actual} for {expected}"

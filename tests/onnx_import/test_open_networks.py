@@ -7,6 +7,7 @@ import onnx
 import pytest
 
 import graphc as gc
+from graphc.frontend.model import definition_of
 from graphc.ir.interpreter import interpret
 from tests.helpers import assert_close, normal, run_stock
 
@@ -74,7 +75,7 @@ def test_one_exported_step_at_odd_sizes(name, folder):
     net, model = twin(name)
     gc.export(model, "step.onnx", TRAIN)
     first = {key: x.clone() for key, x in net.state_dict().items()}
-    exported = gc.load("step.onnx")._inference.first
+    exported = definition_of(gc.load("step.onnx")).inference.first
     for size in SIZES:
         net.load_state_dict(first)
         batch = batch_of(model, *size)

@@ -16,6 +16,7 @@ import pytest
 from safetensors.numpy import load_file
 
 import graphc as gc
+from graphc.frontend.model import with_dims
 from graphc.runtime import c_compiler, machine
 from graphc.runtime.cuda import nccl_startup, nvidia
 from graphc.runtime.messages import Messages
@@ -254,7 +255,7 @@ def resnet9():
         gc.compile(model, "cpu", train=train, parallel=gc.DataParallel()),
         {"image": normal(2, 3, 224, 224), "label": np.eye(2, 10)},
     )
-    alone = gc.compile(model._sized({"N": 1}), "cpu", 1, train=train)
+    alone = gc.compile(with_dims(model, {"N": 1}), "cpu", 1, train=train)
     loss, own = step.run(feeds)["loss"], alone.run(own_rows(feeds, [1, 1]))["loss"]
     assert loss == pytest.approx(np.mean(world().exchange(own.item())), rel=1e-5)
     identical_everywhere(state := step.state_dict())

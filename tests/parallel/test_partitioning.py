@@ -14,6 +14,7 @@ from graphc.driver.api import compiler_for
 from graphc.driver.compiling.options import Options
 from graphc.driver.ranks.api import rank_compiler
 from graphc.driver.ranks.compiler import Rank
+from graphc.frontend.model import definition_of, with_dims
 from graphc.ir.interpreter import interpret
 from graphc.ops.collectives import AllReduceStart, AllReduceWait
 from graphc.passes.parallel import search
@@ -30,7 +31,7 @@ nn = gc.nn
 
 def compiler(model, train, mode, ranks, rank=0, budget=None, target="cuda"):
     return rank_compiler(
-        model,
+        definition_of(model),
         train,
         Options(target_named(target, 8 * (target == "cpu")), memory_budget=budget),
         mode,
@@ -47,7 +48,8 @@ def check_against_one_process(model, train, mode, ranks, batch):
         for each, plan in zip(compilers, plans, strict=True)
     ]
     outputs, updates = interpret(
-        compiler_for(model._sized({"N": batch}), "portable", train=train).graph.bind({"N": batch}), feeds
+        compiler_for(with_dims(model, {"N": batch}), "portable", train=train).graph.bind({"N": batch}),
+        feeds,
     )
     for rank, (own_outputs, own_updates) in enumerate(in_lockstep([plan.graph for plan in plans], parts)):
         assert own_outputs.keys() == outputs.keys() and own_updates.keys() == updates.keys()
@@ -165,7 +167,7 @@ def chain(widths, residual):
 )
 def test_the_search_equals_brute_force(widths, residual, batch, bandwidth, trains):
     model = gc.load(chain(widths, residual))
-    graph = Pipeline().before_training(model._inference.first.bind({"N": batch}))
+    graph = Pipeline().before_training(definition_of(model).inference.first.bind({"N": batch}))
     costs, choices = (
         StrategyCosts(graph, PORTABLE, 2, Network(bandwidth, 1e-6), trains),
         search.options(graph, Batch(batch, ["x"]), 2, {}),

@@ -69,7 +69,7 @@ def test_a_plan_for_ranks_knows_a_tied_weight_by_each_name():
         return gc.nn.linear(b.input("x", gc.f32["N", 3]), 3, name="body")
 
     train = gc.Train(freeze=["head.weight"])
-    graph = compiler_of(gc.load(net, {"N": 2}), "cuda", [], None, train, gc.DataParallel(), 2).plan().graph
+    graph = compiler_of(gc.load(net, {"N": 2}), 2, target="cuda", train=train, parallel=gc.DataParallel()).plan().graph
     assert list(graph.updates) == ["body.bias"]
 
 

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 import graphc as gc
 from graphc.backend import segments
+from graphc.frontend.model import definition_of
 from graphc.ir.interpreter import interpret
 from tests.helpers import SWITCHES, assert_close, assert_same, normal, poison, run_stock
 
@@ -72,7 +73,7 @@ def test_programs_mean_what_they_say(program, outputs, cut, device):
     model, before = gc.load(function_of(program, outputs)), segments.SEGMENT_KERNELS
     segments.SEGMENT_KERNELS = cut
     try:
-        check_all_switches(model, model._inference.first, device)
+        check_all_switches(model, definition_of(model).inference.first, device)
     finally:
         segments.SEGMENT_KERNELS = before
 
@@ -151,5 +152,5 @@ def test_folding_and_layouts_keep_convolutions_right(stack, channels, device):
         return x
 
     model, feeds = gc.load(net), {"x": normal(2, channels, 13, 13)}
-    expected, _ = interpret(model._inference.first.bind({"N": 2}), feeds)
+    expected, _ = interpret(definition_of(model).inference.first.bind({"N": 2}), feeds)
     assert_close(gc.compile(model, device).run(feeds), expected, 2e-5)

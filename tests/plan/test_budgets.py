@@ -64,12 +64,13 @@ def check(actual, expected, device):
 
 def test_a_budget_with_no_room_for_the_workspaces_of_cuda_takes_stock_kernels():
     model = gc.load(deep, {"N": 16})
-    assert compiler_for(model, "cuda", train=TRAIN, budget="64MiB").plan().generated
+    assert compiler_for(model, "cuda", train=TRAIN, memory_budget="64MiB").plan().generated
     with pytest.warns(UserWarning, match="no room for the workspaces"):
-        plan = compiler_for(model, "cuda", train=TRAIN, budget="8MiB").plan()
+        plan = compiler_for(model, "cuda", train=TRAIN, memory_budget="8MiB").plan()
     assert not plan.generated and Report.of(plan).total_bytes <= 8 << 20
-    with pytest.raises(gc.GraphcError, match="over the budget"):
-        compiler_for(model, "cuda", train=TRAIN, budget="8KiB").plan()
+    with pytest.raises(gc.GraphcError, match="over the budget") as refusal:
+        compiler_for(model, "cuda", train=TRAIN, memory_budget="8KiB").plan()
+    assert int(re.search(r"works is (\d+) bytes", str(refusal.value))[1]) <= Report.of(plan).total_bytes
 
 
 @pytest.mark.parametrize(
@@ -119,7 +120,7 @@ def test_recomputing_convolutions_keeps_the_results():
 def test_the_largest_batch_fits_and_the_next_does_not(train):
     def total(batch, budget=None):
         return Report.of(
-            compiler_for(gc.load(deep, {"N": batch}), "cpu", budget=budget, train=train).plan()
+            compiler_for(gc.load(deep, {"N": batch}), "cpu", memory_budget=budget, train=train).plan()
         ).total_bytes
 
     batch = gc.max_batch(gc.load(deep), "6MiB", train, target="cpu")

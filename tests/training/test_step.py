@@ -7,6 +7,7 @@ import pytest
 from safetensors.numpy import save_file
 
 import graphc as gc
+from graphc.frontend.model import definition_of
 from tests.helpers import assert_close, assert_same, normal, run_stock
 
 pytestmark = pytest.mark.usefixtures("quick_compiler")
@@ -259,7 +260,7 @@ def test_weights_that_overflowed_do_not_replace_a_checkpoint(folder):
     assert step.run({})["loss"] == 0
     with pytest.raises(gc.GraphcError, match="'w' is not finite after step 1"):
         step.save_checkpoint("ck")
-    assert gc.load(model._source.function, weights="ck").state_dict()["w"] == 0
+    assert gc.load(definition_of(model).source.function, weights="ck").state_dict()["w"] == 0
 
 
 def test_a_fed_rate_is_checked_and_a_saved_step_keeps_the_last_one(folder):

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import graphc as gc
+from graphc.frontend.model import definition_of
 from graphc.ir.interpreter import interpret
 from graphc.ops.indexing import Scatter
 from tests.helpers import assert_close, assert_same, load_text, run_stock
@@ -26,7 +27,10 @@ model m[T](x: f32[2, T]) -> y {
 
 def without_a_cache(text):
     model = small_llama(context=0)
-    return interpret(model._weighted(model._inference.first).bind({"N": 1, "T": text.shape[1]}), {"tokens": text})[0]
+    return interpret(
+        definition_of(model).weighted(definition_of(model).inference.first).bind({"N": 1, "T": text.shape[1]}),
+        {"tokens": text},
+    )[0]
 
 
 @pytest.mark.parametrize("kernels", ["auto", "stock"])

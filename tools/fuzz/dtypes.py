@@ -6,6 +6,7 @@ import numpy as np
 
 import graphc as gc
 from graphc.driver.verification import relative_error
+from graphc.frontend.model import definition_of
 from graphc.ir import DType
 from graphc.ir.interpreter import evaluate
 from tools.fuzz.oracle import never_refused, stock_runner
@@ -54,7 +55,7 @@ def _values(rng, dtype, shape):
 def _interpret(feeds):
     """The model in net.dsl, its results, and whether every machine must give exactly those."""
     model, values = gc.load("net.dsl", {"N": len(feeds["v0"])}), {}
-    graph = model._weighted(model._inference.at(model.dims)).bind(model.dims)
+    graph = definition_of(model).weighted(definition_of(model).inference.at(model.dims)).bind(model.dims)
     results = evaluate(graph.roots, graph.weights, feeds, observe=values.__setitem__)
     return model, dict(zip(graph.outputs, results, strict=True)), all(_is_exact(node, values) for node in values)
 

@@ -5,6 +5,7 @@ from pathlib import Path
 import graphc as gc
 from graphc.driver.api import compiler_for
 from graphc.driver.verification import random_feeds
+from graphc.frontend.model import definition_of
 from graphc.ops.opaque import Island
 
 ROOT = Path(__file__).parents[2]
@@ -22,7 +23,7 @@ def run_if_small(program):
 
 
 def exercise(rng, model):
-    graph = model._inference.first
+    graph = definition_of(model).inference.first
     if len(graph.nodes) > FEW_NODES:
         return
     train = gc.Train(lambda outputs: sum(y.astype(gc.f32).sum() for y in outputs.values()), gradients=["*"])

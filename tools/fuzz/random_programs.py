@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import graphc as gc
+from graphc.frontend.model import definition_of
 
 BATCHES = [1, 2, 3, 4, 8]
 MOST_ELEMENTS = 60_000
@@ -91,11 +92,11 @@ def write_program(head, lines, results):
 def _result_at_every_batch(dims):
     """None, or an error, if the program holds only for some batches or needs an image's size as a number."""
     model = gc.load("net.dsl", dims)
-    traces = model._inference
+    traces = definition_of(model).inference
     if set(traces.bound) - {"N"} or not traces.is_first_at(dims):
         return None
     for size in BATCHES:
-        model._weighted(traces.at(dims | {"N": size}))
+        definition_of(model).weighted(traces.at(dims | {"N": size}))
     return model.outputs["y0"]
 
 

@@ -74,7 +74,7 @@ def _what_takes_most(plan: Plan, report: Report) -> str:
 
 
 def batch_name(compiler: Compiler) -> str | None:
-    dim = compiler.model._batch_dim(compiler.traces)
+    dim = compiler.model.batch_dim(compiler.traces)
     return dim.names[0] if isinstance(dim, Sym) else None
 
 
@@ -89,7 +89,7 @@ def largest_batch(compiler: Compiler, budget: int, recompute: bool, tolerance: f
     @cache
     def total(size: int) -> int:
         try:
-            plan = compiler.make_plan(compiler.first_sizes | {name: size}, 0 if recompute else None)
+            plan = compiler.fit_plan(compiler.first_sizes | {name: size}, 0 if recompute else None)
         except GraphcError as error:
             if isinstance(error, TooManyElementsError) and size > unit:
                 return 2 * budget + 1  # it does not fit, whatever memory it would take

@@ -13,6 +13,7 @@ from cachetools import LRUCache
 
 from graphc.backend.tuned import Tuned
 from graphc.driver.compiling import program_cache
+from graphc.driver.compiling.fallbacks import Fallback, without_winograd, without_workspaces
 from graphc.driver.compiling.options import Options
 from graphc.driver.compiling.plan_cache import PlanCache
 from graphc.driver.compiling.plans import StagedSelection
@@ -22,7 +23,8 @@ from graphc.driver.compiling.stages import StagePlans, Stages
 from graphc.driver.stored.portable import write_portable
 from graphc.driver.stored.size_checks import guards_to_check, with_size_checks
 from graphc.driver.stored.tuned_files import save_tuned
-from graphc.frontend.model import Model, Traces, needs_dims
+from graphc.frontend.definition import ModelDefinition
+from graphc.frontend.traces import Traces, needs_dims
 from graphc.ir import ForeignType, Graph, Input, Lazy, Sizes, TensorType, ceil_div
 from graphc.ir.target import Target
 from graphc.ops.opaque import Opaque
@@ -35,11 +37,8 @@ from graphc.support.commands import compile_command
 from graphc.support.errors import GraphcError, TooManyElementsError
 from graphc.support.files import PathLike, check_output
 from graphc.support.units import format_bytes, parse_bytes
-from graphc.targets.cuda.library_ops import Workspace
-from graphc.targets.cuda.target import STOCK_CUDA
 from graphc.targets.portable import PORTABLE
 
-WINOGRAD_PASS = "select-algorithms"
 KEPT_PLANS = 64  # for exact sizes
 KEPT_STAGED = 8  # graphs in stages, of a model that is traced again for each size
 
@@ -51,7 +50,7 @@ class Compiler:
     """
 
     def __init__(
-        self, model: Model, traces: Traces, optimize: Callable[[Pipeline, Graph], Graph], options: Options
+        self, model: ModelDefinition, traces: Traces, optimize: Callable[[Pipeline, Graph], Graph], options: Options
     ) -> None:
         self.model, self.traces, self.options = model, traces, options
         self.target = options.target
@@ -76,20 +75,20 @@ class Compiler:
         return self._pipeline.logs
 
     def source_graph(self, sizes: Sizes) -> Graph:
-        return self.model._weighted(self.traces.at(sizes))
+        return self.model.weighted(self.traces.at(sizes))
 
     @compiling()
     def _optimized(self, trace: Graph, pipeline: Pipeline) -> Graph:
         """A variable that one size writes is no constant at any other, so earlier plans may have to be made again."""
         keeping = dataclasses.replace(pipeline, kept={*pipeline.kept, *self._written})
-        graph = self.optimize(keeping, self.model._weighted(trace))
+        graph = self.optimize(keeping, self.model.weighted(trace))
         is_news = any(key in trace.updates and key not in self._written for key in graph.updates)
         self._written |= graph.updates.keys() & trace.updates.keys()
         if is_news and trace is not self._first_trace:
-            self._start_over()
+            self.start_over()
         return graph
 
-    def _start_over(self) -> None:
+    def start_over(self) -> None:
         """Forget all plans, and optimize the first trace again."""
         self._plans, self._stages = PlanCache(KEPT_PLANS), LRUCache(KEPT_STAGED)
         self._pipeline = self.options.pipeline()
@@ -157,46 +156,42 @@ class Compiler:
         key = (tuple(sizes.values()), rows)
         if plan := self._plans.exact(key):
             return plan
-        plan = self.make_plan(sizes, self.options.budget_bytes, None if self._plans.has_exact else self._pipeline, rows)
-        plan = self._stock_plan_instead_of(plan, sizes) or plan
+        plan = self.fit_plan(sizes, self.options.budget_bytes, None if self._plans.has_exact else self._pipeline, rows)
         check_budget(plan, self.options.memory_budget, sizes)
         return self._plans.keep(key, plan, self._own_bytes)
 
-    def _stock_plan_instead_of(self, plan: Plan, sizes: Sizes) -> Plan | None:
-        """Return a plan of stock CUDA kernels, if it meets a budget that has no room for the libraries' workspaces."""
-        budget = self.options.budget_bytes
-        if budget is None or Report.of(plan).total_bytes <= budget or not plan.graph.has(Workspace):
-            return None
-        stock = self.make_plan(sizes, budget, dataclasses.replace(self.options, target=STOCK_CUDA).pipeline())
-        if Report.of(stock).total_bytes > budget:
-            return None
-        reason = f"the budget of {format_bytes(budget)} has no room for the workspaces of cuDNN and cuBLAS"
-        warnings.warn(f"{reason}; stock kernels take longer, and their workspaces lie outside the plan", stacklevel=1)
-        return stock
+    def fit_plan(
+        self, sizes: Sizes, budget: int | None, pipeline: Pipeline | None = None, rows: tuple[int, ...] = ()
+    ) -> Plan:
+        """Return what `make_plan` does. If that is over the budget, take slower kernels where they need less memory."""
+        pipeline = pipeline or self.options.pipeline()
+        first_log = len(pipeline.logs)
+        plan = self.make_plan(sizes, budget, pipeline, rows)
+        if budget is None or Report.of(plan).total_bytes <= budget or not (fallback := self._fallback_from(plan)):
+            return plan
+        leaner = self.make_plan(sizes, budget, other := fallback.options.pipeline(), rows)
+        if Report.of(leaner).total_bytes >= Report.of(plan).total_bytes:
+            return plan
+        if Report.of(leaner).total_bytes <= budget:
+            warnings.warn(f"the budget of {format_bytes(budget)} has no room for {fallback.reason}", stacklevel=1)
+            self.options = fallback.options if fallback.lasts else self.options
+        pipeline.logs[first_log:] = other.logs
+        return leaner
+
+    def _fallback_from(self, plan: Plan) -> Fallback | None:
+        # The program's other plans would keep their filters, so only its first plan may give up Winograd's.
+        is_first_inference = not self.trains and self._plans.is_empty
+        return without_workspaces(plan, self.options) or (
+            without_winograd(self.graph, self.options) if is_first_inference else None
+        )
 
     @compiling()
     def make_plan(
         self, sizes: Sizes, budget: int | None, pipeline: Pipeline | None = None, rows: tuple[int, ...] = ()
     ) -> Plan:
-        """A new exact plan: the fastest within the budget, or else the smallest."""
+        """Return a new exact plan with the pipeline's kernels: the fastest within the budget, or else the smallest."""
         pipeline = pipeline or self.options.pipeline()
-        graph = self._plannable_graph(sizes, pipeline)
-        first_log = len(pipeline.logs)
-        plan = program_cache.lowered_and_planned(pipeline, graph, self.trains, budget)
-        # The program's other plans would keep their filters, so only its first plan may give up Winograd's.
-        may_be_direct = not self.trains and self._plans.is_empty and _has_winograd(pipeline.logs)
-        if budget is None or not may_be_direct or Report.of(plan).total_bytes <= budget:
-            return plan
-        options = dataclasses.replace(self.options, disabled=[*self.options.disabled, WINOGRAD_PASS])
-        direct = program_cache.lowered_and_planned(other := options.pipeline(), graph, self.trains, budget)
-        if Report.of(direct).total_bytes >= Report.of(plan).total_bytes:
-            return plan
-        if Report.of(direct).total_bytes <= budget:
-            reason = f"the budget of {format_bytes(budget)} has no room for the filters of Winograd's convolutions"
-            warnings.warn(f"{reason}; direct ones take longer and round differently", stacklevel=1)
-            self.options = options
-        pipeline.logs[first_log:] = other.logs
-        return direct
+        return program_cache.lowered_and_planned(pipeline, self._plannable_graph(sizes, pipeline), self.trains, budget)
 
     def bounded_inputs(self, sizes: Sizes) -> dict[str, Input]:
         """The inputs at these sizes, with the ranges of those that hold indices."""
@@ -211,35 +206,35 @@ class Compiler:
         """`shared` adds to the keys that stay variables."""
         other = copy.copy(self)
         other.options = dataclasses.replace(self.options, shared=self.options.shared.union(shared))
-        other.model = self.model._with(weights)
-        other._start_over()
+        other.model = self.model.with_weights(weights)
+        other.start_over()
         return other
 
     def with_options(self, **changes: Any) -> Self:
         """Return a compiler for the same traces and weights, with these fields of `Options` changed."""
         other = copy.copy(self)
         other.options = dataclasses.replace(self.options, **changes)
-        other._start_over()
+        other.start_over()
         return other
 
     def weights(self) -> Mapping[str, Lazy]:
         """The first value of each of the model's variables."""
-        return self.model._first_values(self.traces)
+        return self.model.first_values(self.traces)
 
     def write_portable(self, path: PathLike, opset: int | None = None) -> None:
         """Standard ONNX, with the named dimensions that the model allows."""
-        check_output(path, *self.model._source.files, contents="an ONNX model")
+        check_output(path, *self.model.source.files, contents="an ONNX model")
         traces, graph = self.traces, self.graph
         if traces.builder.imports_onnx and not self.trains:
-            traces = self.model._traces(training=False, for_file=True)
+            traces = self.model.traces(training=False, for_file=True)
             trace = traces.at(self.first_sizes) if traces.bound else traces.first
-            graph = dataclasses.replace(self.options.pipeline(), target=PORTABLE).optimize(self.model._weighted(trace))
+            graph = dataclasses.replace(self.options.pipeline(), target=PORTABLE).optimize(self.model.weighted(trace))
         if unsized := [name for name in traces.bound if name not in self.model.dims and not self.trains]:
             raise needs_dims(
                 GraphcError(f"the model computes with {' and '.join(unsized)}, so a file holds one size"), unsized
             )
         self.fixed_sizes = {name: n for name, n in self.first_sizes.items() if name not in graph.dim_names}
-        header = self.model._source.header
+        header = self.model.source.header
         if header is None:  # the file that replaces an ONNX source takes the sizes that its nodes take, as that did
             graph = with_size_checks(graph, guards_to_check(traces, self.first_sizes))
         # Where a kept node has no form at the opset, graphc's own ops may have one.
@@ -252,13 +247,13 @@ class Compiler:
             header,
             is_open=not self.fixed_sizes,
             trains=self.trains,
-            trace=self.model._weighted(traces.first),
+            trace=self.model.weighted(traces.first),
             undecided=traces.builder.undecided,
         )
 
     def write_tuned(self, path: PathLike, state: Mapping[str, Lazy] | None = None) -> None:
-        check_output(path, *self.model._source.files, contents="an ONNX model")
-        source, options = self.model._source, self.options
+        check_output(path, *self.model.source.files, contents="an ONNX model")
+        source, options = self.model.source, self.options
         rebuild = f"gc.compile(model{', train=train' if self.trains else ''}).save(path)"
         if source.loaded_by and not self.trains:
             rebuild = compile_command(
@@ -307,17 +302,13 @@ def _stage_plans(options: Options, trains: bool, first_sizes: Sizes, stage: Stag
     )
 
 
-def _has_winograd(logs: list[PassLog]) -> bool:
-    return any(log.name == WINOGRAD_PASS and log.applied for log in logs)
-
-
 def _kernels_flag(target: Target) -> str:
     """What selects this target's kernels."""
     return "auto" if target.generators or target.name == PORTABLE.name else "stock"
 
 
-def inference_compiler(model: Model, options: Options) -> Compiler:
-    return Compiler(model, model._inference, Pipeline.optimize, options)
+def inference_compiler(model: ModelDefinition, options: Options) -> Compiler:
+    return Compiler(model, model.inference, Pipeline.optimize, options)
 
 
 def check_budget(plan: Plan, memory_budget: int | str | None, sizes: Sizes) -> None:

@@ -1,11 +1,12 @@
 """A model's graph before any optimization, for `graphc opt`."""
 
-from graphc.frontend.model import Model
+from graphc.frontend.model import Model, definition_of
 from graphc.ir import Graph
 from graphc.passes.pipelines import Pipeline
 
 
-def read_graph(model: Model, training: bool) -> Graph:
+def read_graph(given: Model, training: bool) -> Graph:
+    model = definition_of(given)
     if training:
-        return model._weighted(model._traces(training=True).first)
-    return Pipeline().apply(model._weighted(model._inference.first), "freeze")
+        return model.weighted(model.traces(training=True).first)
+    return Pipeline().apply(model.weighted(model.inference.first), "freeze")

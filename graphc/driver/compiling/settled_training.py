@@ -6,19 +6,19 @@ import dataclasses
 from collections.abc import Mapping
 
 from graphc.driver.compiling.train import Train
+from graphc.frontend.definition import ModelDefinition
 from graphc.frontend.library.losses import repeatable_loss
-from graphc.frontend.model import Model
 from graphc.ir.keys import with_ties
 from graphc.passes.train.optimizers import Optimizer, Optimizers
 
 
-def settled(train: Train | None, model: Model) -> Train | None:
+def settled(train: Train | None, model: ModelDefinition) -> Train | None:
     """Return a `Train` whose loss function no longer changes, and whose patterns match tied weights by each name."""
     if not isinstance(train, Train):
         return train
     if (loss := repeatable_loss(train.loss)) is not train.loss:
         train = dataclasses.replace(train, loss=loss)
-    ties = model._inference.builder.ties
+    ties = model.inference.builder.ties
     return _for_tied_weights(train, ties) if ties else train
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
+from functools import partial
 from typing import Any
 
 from graphc.backend.array_files import is_torch_module
@@ -14,8 +15,9 @@ from graphc.driver.compiling.options import Options
 from graphc.driver.compiling.undecided import refuse_undecided
 from graphc.driver.feeds import sizes_of
 from graphc.frontend.builder import Builder
+from graphc.frontend.definition import ModelDefinition, Outputs
 from graphc.frontend.library.losses import LABEL, BuiltInLoss, CrossEntropy, Loss, class_axis_hint, emit_loss
-from graphc.frontend.model import Model, Outputs, Traces
+from graphc.frontend.traces import Traces
 from graphc.ir import Array, Graph, TensorType, static
 from graphc.ir.attributes import coerce
 from graphc.ir.keys import check_patterns, matches
@@ -84,22 +86,26 @@ class Train:
                 continue
             object.__setattr__(self, name, coerce([given] if isinstance(given, str) else given, tuple[str, ...], name))
 
-    def _step(self, pipeline: Pipeline, forward: Graph, loss: str, **on_ranks: Any) -> Graph:
-        return pipeline.step(
-            forward, loss, self.optimizer, self.gradients, accumulate=self.accumulate, ema=self.ema, **on_ranks
-        )
 
-    def _add_loss(self, b: Builder, outputs: Outputs) -> Outputs:
-        loss = emit_loss(self.loss, b, outputs)
-        require(
-            outputs.get(LOSS, loss) is loss,
-            f"the model has an output '{LOSS}': train on it with loss='{LOSS}', or rename it",
-        )
-        if not b.training:
-            return {LOSS: loss, **outputs}
-        for name in set(self.outputs or ()) - {LOSS, *outputs}:
-            raise unknown("output", name, outputs)
-        return {LOSS: loss} | {name: x for name, x in outputs.items() if self.outputs is None or name in self.outputs}
+def step_graph(train: Train, pipeline: Pipeline, forward: Graph, loss: str, **on_ranks: Any) -> Graph:
+    """Return the graph of a whole step: the forward graph, the gradients of its output `loss`, and the updates."""
+    return pipeline.step(
+        forward, loss, train.optimizer, train.gradients, accumulate=train.accumulate, ema=train.ema, **on_ranks
+    )
+
+
+def with_loss(train: Train, b: Builder, outputs: Outputs) -> Outputs:
+    """Add the loss to a trace, and return it with those of the model's outputs that are wanted."""
+    loss = emit_loss(train.loss, b, outputs)
+    require(
+        outputs.get(LOSS, loss) is loss,
+        f"the model has an output '{LOSS}': train on it with loss='{LOSS}', or rename it",
+    )
+    if not b.training:
+        return {LOSS: loss, **outputs}
+    for name in set(train.outputs or ()) - {LOSS, *outputs}:
+        raise unknown("output", name, outputs)
+    return {LOSS: loss} | {name: x for name, x in outputs.items() if train.outputs is None or name in train.outputs}
 
 
 class _WithDivisor:
@@ -110,7 +116,7 @@ class _WithDivisor:
         self._is_sum: bool | None = None  # in the first trace
 
     def __call__(self, b: Builder, outputs: Outputs) -> Outputs:
-        results = self._train._add_loss(b, outputs)
+        results = with_loss(self._train, b, outputs)
         loss, inputs = results[LOSS].node, [x.node for x in b.inputs.values()]
         if self._is_sum is None:
             self._is_sum = divisor_of(loss, inputs) is None
@@ -118,25 +124,25 @@ class _WithDivisor:
         return results | {DIVISOR: divisor.emit(b)} if divisor else results
 
 
-def model_for(model: Model, train: Train | None) -> Model:
+def model_for(model: ModelDefinition, train: Train | None) -> ModelDefinition:
     """The model that is compiled."""
     require(isinstance(train, Train | None), f"train must be a gc.Train, not {train!r:.60}")
     return AdaptedModel(model, train.lora) if train and train.lora and not isinstance(model, AdaptedModel) else model
 
 
 @compiling()
-def traces_for(model: Model, train: Train | None) -> Traces:
+def traces_for(model: ModelDefinition, train: Train | None) -> Traces:
     if train is None:
-        return model._inference
+        return model.inference
     trainable = () if train.lora and train.trainable is None else train.trainable
-    finish = _WithDivisor(train) if train.accumulate > 1 else train._add_loss
-    traces = model._traces(True, train.freeze, finish, trainable=trainable)
+    finish = _WithDivisor(train) if train.accumulate > 1 else partial(with_loss, train)
+    traces = model.traces(True, train.freeze, finish, trainable=trainable)
     keys = list(traces.first.variables)
     floats = [name for name, node in traces.first.inputs.items() if node.type.dtype.is_float]
     check_patterns("freeze", train.freeze, keys)
     check_patterns("trainable", train.trainable or (), keys)
     unfrozen = [key for key in keys if key in traces.first.trainable or not traces.builder.is_frozen(key)]
-    check_patterns("gradients", train.gradients, [*floats, *unfrozen, *model._watched])
+    check_patterns("gradients", train.gradients, [*floats, *unfrozen, *model.watched])
     if train.optimizer and trainable is None:
         refuse_undecided(traces, LOSS)
     for optimizer in by_rate(train.optimizer).values():
@@ -155,16 +161,16 @@ def _check_optimizers(optimizers: Mapping[str, Optimizer], keys: list[str]) -> N
         keys = [key for key in keys if not matches(key, [pattern])]
 
 
-def training_compiler(model: Model, train: Train, options: Options) -> Compiler:
+def training_compiler(model: ModelDefinition, train: Train, options: Options) -> Compiler:
     def optimize(pipeline: Pipeline, graph: Graph) -> Graph:
-        return train._step(pipeline, pipeline.before_training(graph), LOSS)
+        return step_graph(train, pipeline, pipeline.before_training(graph), LOSS)
 
     model = model_for(model, train)
     return Compiler(model, traces_for(model, train), optimize, options)
 
 
 def evaluation(
-    model: Model, train: Train | None, live: Mapping[str, TensorType], ema: bool
+    model: ModelDefinition, train: Train | None, live: Mapping[str, TensorType], ema: bool
 ) -> tuple[Traces, Callable[[Pipeline, Graph], Graph]]:
     """Return the traces and the passes of an inference that reads the `live` variables and writes none.
 
@@ -175,7 +181,7 @@ def evaluation(
         graph = pipeline.apply(pipeline.apply(graph, "drop-writes"), "draw-anew")
         return pipeline.optimize(pipeline.apply(graph, "read-averages", live=live) if ema else graph, live)
 
-    return model._traces(False, (), train._add_loss) if train else model._inference, optimize
+    return model.traces(False, (), partial(with_loss, train)) if train else model.inference, optimize
 
 
 def loss_exists_in_inference(train: Train, compiler: Compiler) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 
-from graphc.frontend.model import Traces
+from graphc.frontend.traces import Traces
 from graphc.passes.rewrite import PassLog
 from graphc.passes.train.autodiff import GRAD, autodiff
 from graphc.support.errors import GraphcError, listing

@@ -13,7 +13,7 @@ from typing import IO
 import numpy as np
 
 from graphc.driver.compiling.train import Train
-from graphc.frontend.model import Model
+from graphc.frontend.definition import ModelDefinition
 from graphc.ir import Array, Lazy, static
 from graphc.passes.train.optimizers import by_rate
 from graphc.runtime.world import World
@@ -59,7 +59,7 @@ def describe_training(train: Train | None) -> dict[str, object]:
     }
 
 
-def with_first_weights(world: World, model: Model, declared: Mapping[str, Lazy]) -> Model:
+def with_first_weights(world: World, model: ModelDefinition, declared: Mapping[str, Lazy]) -> ModelDefinition:
     """Only tensors that differ travel, one at a time. They wait on disk, so that no rank holds the whole model."""
     digests = world.exchange({key: _digest(data.byte_pieces()) for key, data in declared.items()})
     changed: dict[str, Lazy] = {}
@@ -70,7 +70,7 @@ def with_first_weights(world: World, model: Model, declared: Mapping[str, Lazy])
             if digests[world.rank][key] != digests[0][key]:
                 store = store or _Store()
                 changed[key] = store.add(array)
-    return model._with(changed) if changed else model
+    return model.with_weights(changed) if changed else model
 
 
 class _Store:

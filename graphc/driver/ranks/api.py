@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import dataclasses
 
 from graphc.driver.compiling.options import Options
@@ -15,7 +14,8 @@ from graphc.driver.ranks.modes import DataParallel, Parallel
 from graphc.driver.ranks.partitioned import PartitionedCompiler
 from graphc.driver.ranks.replicated import ReplicatedCompiler, before_local_training
 from graphc.driver.step import Step
-from graphc.frontend.model import Model, Traces
+from graphc.frontend.definition import ModelDefinition
+from graphc.frontend.traces import Traces
 from graphc.ir.printer import format_graph
 from graphc.passes.pipelines import Pipeline
 from graphc.runtime.settings import Settings
@@ -23,7 +23,12 @@ from graphc.runtime.world import world
 
 
 def rank_compiler(
-    model: Model, train: Train | None, options: Options, mode: Parallel, rank: Rank, traces: Traces | None = None
+    model: ModelDefinition,
+    train: Train | None,
+    options: Options,
+    mode: Parallel,
+    rank: Rank,
+    traces: Traces | None = None,
 ) -> RankCompiler:
     model = model_for(model, train)
     is_local = train is not None and isinstance(mode, DataParallel) and not mode.sync_bn
@@ -33,18 +38,17 @@ def rank_compiler(
 
 
 def compile_on_ranks(
-    model: Model, train: Train | None, options: Options, mode: Parallel, settings: Settings
+    model: ModelDefinition, train: Train | None, options: Options, mode: Parallel, settings: Settings
 ) -> Program:
     ranks = world()
-    model = copy.copy(model)
-    model._seed = ranks.exchange(model._seed)[0]  # for dropout; the weights follow below
+    model = model.with_seed(ranks.exchange(model.seed)[0])  # for dropout; the weights follow below
     with together(ranks):
         model = model_for(model, train)
         traces = traces_for(model, train)
     run = {"the parallel mode": mode, "the sizes": sorted(model.dims.items())}
     run |= {"the memory budget": options.budget_bytes, "the disabled passes": sorted(options.disabled)}
     agree(ranks, run | describe_training(train) | {"the model": format_graph(traces.first)})
-    model = with_first_weights(ranks, model, model._first_values(traces))
+    model = with_first_weights(ranks, model, model.first_values(traces))
     with together(ranks):
         compiler = rank_compiler(model, train, options, mode, Rank(ranks.rank, ranks.size), traces)
     settings, communicator = dataclasses.replace(settings, among_ranks=True), AmongRanks(ranks, compiler)

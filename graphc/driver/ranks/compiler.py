@@ -12,10 +12,11 @@ from graphc.driver.compiling import program_cache
 from graphc.driver.compiling.compiler import Compiler
 from graphc.driver.compiling.options import Options
 from graphc.driver.compiling.selection import Selection, input_ops
-from graphc.driver.compiling.train import LOSS, Train
+from graphc.driver.compiling.train import LOSS, Train, step_graph
 from graphc.driver.ranks.modes import DataParallel, Parallel
+from graphc.frontend.definition import ModelDefinition
 from graphc.frontend.library.losses import BuiltInLoss
-from graphc.frontend.model import Model, Traces
+from graphc.frontend.traces import Traces
 from graphc.ir import Emitter, Graph, Input, Lazy, Sizes, TensorType, Value, Variable
 from graphc.ir.dims import bind_dim
 from graphc.ir.keys import RESERVED, matches
@@ -59,7 +60,7 @@ class RankCompiler(Compiler):
 
     def __init__(
         self,
-        model: Model,
+        model: ModelDefinition,
         traces: Traces,
         optimize: Callable[[Pipeline, Graph], Graph],
         options: Options,
@@ -71,7 +72,7 @@ class RankCompiler(Compiler):
         super().__init__(model, traces, optimize, options)
         require_one_stage(self.graph)
         require(
-            not (train and any(matches(name, train.gradients) for name in model._watched)),
+            not (train and any(matches(name, train.gradients) for name in model.watched)),
             "the gradient of a watched value is only for one rank",
         )
         self.takes_empty_inputs = False
@@ -82,7 +83,7 @@ class RankCompiler(Compiler):
         is_sharded = isinstance(mode, DataParallel) and mode.shard_optimizer and rank.count > 1
         self.state_shard = StateShard(*rank) if is_sharded else None
         self.sharded_states: dict[str, TensorType] = {}  # the whole type of each of which the rank has only that shard
-        dim = model._batch_dim(traces)
+        dim = model.batch_dim(traces)
         if dim is None:
             raise GraphcError(f"{model.name} has no input with a batch axis to split")
         self.batch_dim = dim
@@ -127,7 +128,7 @@ class RankCompiler(Compiler):
     def stages(self, sizes: Sizes | None = None) -> None:
         """Ranks share only a graph that one plan holds."""
 
-    def _stock_plan_instead_of(self, plan: Plan, sizes: Sizes) -> None:
+    def _fallback_from(self, plan: Plan) -> None:
         """No rank changes its kernels alone, since the splits of the work depend on them."""
 
     def select(self, sizes: Sizes, rows: tuple[int, ...] = ()) -> Selection:
@@ -174,8 +175,8 @@ class RankCompiler(Compiler):
             loss = loss.inputs[0]
         outputs = {**graph.outputs, OBJECTIVE: (Value(emitter, loss) * factor).node}
         step = emitter.finish(graph.name, outputs, graph.metadata)
-        step = self.train._step(
-            pipeline, step, OBJECTIVE, split=groups, may_defer=self._may_defer, shard=self.state_shard
+        step = step_graph(
+            self.train, pipeline, step, OBJECTIVE, split=groups, may_defer=self._may_defer, shard=self.state_shard
         )
         emitter = Emitter.extending(step)
         gradients = {

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from graphc.driver.compiling.compiler import Compiler
 from graphc.driver.ranks.compiler import RankCompiler, Shards, whole_inputs
 from graphc.driver.ranks.modes import Auto, SemiAuto
-from graphc.frontend.model import Traces
+from graphc.frontend.traces import Traces
 from graphc.ir import Graph, Sizes, Value
 from graphc.ir.keys import AVERAGE
 from graphc.passes.parallel.costs import Network, StrategyCosts

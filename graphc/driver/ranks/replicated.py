@@ -8,7 +8,7 @@ from graphc.driver.compiling.compiler import Compiler
 from graphc.driver.compiling.train import LOSS
 from graphc.driver.ranks.compiler import RankCompiler, Shards, whole_inputs
 from graphc.driver.ranks.partitioned import for_inference
-from graphc.frontend.model import Traces
+from graphc.frontend.traces import Traces
 from graphc.ir import Emitter, Graph, Sizes, Sym, Value, ancestors, f32
 from graphc.ops.collectives import MeanOverRanks
 from graphc.ops.elementwise import Where

@@ -17,7 +17,7 @@ from graphc.driver.compiling.options import Options
 from graphc.driver.compiling.train import LOSS
 from graphc.driver.running.communicator import Communicator, Feeds
 from graphc.driver.running.executor import Executor
-from graphc.frontend.model import Model
+from graphc.frontend.definition import ModelDefinition
 from graphc.ir import Emitter, Graph, Value
 from graphc.ops.gradient_marks import StopGradient
 from graphc.ops.pause import Pause
@@ -55,7 +55,12 @@ class Runner:
     """
 
     def __init__(
-        self, model: Model, wanted: Sequence[int], sources: Collection[str], options: Options, settings: Settings
+        self,
+        model: ModelDefinition,
+        wanted: Sequence[int],
+        sources: Collection[str],
+        options: Options,
+        settings: Settings,
     ) -> None:
         """`wanted` holds the outputs that the caller may give gradients for. With none, there is no backward pass.
 
@@ -64,9 +69,9 @@ class Runner:
         self._settings, self._pauses = settings, bool(wanted)
         if wanted:
             both_passes = functools.partial(_both_passes, tuple(wanted), sources)
-            self._compiler = Compiler(model, model._traces(training=True), both_passes, options)
+            self._compiler = Compiler(model, model.traces(training=True), both_passes, options)
         else:
-            self._compiler = Compiler(model, model._inference, _forward_only, options)
+            self._compiler = Compiler(model, model.inference, _forward_only, options)
         self._sessions: weakref.WeakValueDictionary[object, Any] = weakref.WeakValueDictionary()
         self._idle: list[Executor] = []
         self._lock = threading.Lock()

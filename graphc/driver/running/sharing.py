@@ -9,7 +9,7 @@ from weakref import WeakSet
 from graphc.driver.compiling.compiler import Compiler
 from graphc.driver.compiling.options import Options
 from graphc.driver.running.executor import Executor
-from graphc.frontend.model import Model
+from graphc.frontend.definition import ModelDefinition
 from graphc.ir import Lazy
 from graphc.ir.keys import RESERVED
 from graphc.runtime.device import Slot
@@ -24,7 +24,7 @@ class Group:
     def __init__(self, first: Executor) -> None:
         self.members, self.lock = WeakSet([first]), first.lock
 
-    def prepare(self, model: Model, options: Options, settings: Settings) -> tuple[Options, dict[str, Slot]]:
+    def prepare(self, model: ModelDefinition, options: Options, settings: Settings) -> tuple[Options, dict[str, Slot]]:
         """The options and the variables of a new member. One that had a shared key as a constant compiles again."""
         slots: dict[str, Slot] = {}
         common: dict[Executor, Mapping[str, Lazy]] = {}
@@ -34,10 +34,10 @@ class Group:
             require(member.settings.device == settings.device, f"the shared program is on {member.settings.device}")
             weights = member.plans.weights()
             common[member] = {
-                key: weights[key] for key in model._weights if key in weights and not key.startswith(RESERVED)
+                key: weights[key] for key in model.weights if key in weights and not key.startswith(RESERVED)
             }
             for key, data in common[member].items():
-                ours = model._weights[key].type
+                ours = model.weights[key].type
                 require(data.type == ours, f"'{key}' is {ours} here, but {data.type} in the program to share it with")
             slots |= {key: slot for key, slot in member.machine.variables.items() if key in common[member]}
             folded = [key for key in common[member] if key not in member.machine.variables]

@@ -22,7 +22,7 @@ def load_state(executor: Executor, source: Weights, strict: bool) -> Skipped:
     plans, origin = executor.plans, "the mapping of weights" if isinstance(source, Mapping) else str(source)
     with executor.communicator.together():
         types = {key: data.type for key, data in plans.weights().items() if not key.startswith(RESERVED)}
-        needed, aliases = plans.model._saved_keys(types) if isinstance(plans, Compiler) else (types, set())
+        needed, aliases = plans.model.saved_keys(types) if isinstance(plans, Compiler) else (types, set())
         given = migrated_weights(unwrapped(read_weights(source), needed, origin), needed)
         given = {key: data for key, data in given.items() if key not in aliases}
         skipped = Skipped([], [], [])

@@ -42,7 +42,7 @@ class TrainingState:
 
     def __init__(self, executor: Executor) -> None:
         self.executor, self.communicator = executor, executor.communicator
-        self.source = self.compiler.model._source
+        self.source = self.compiler.model.source
         self.notes: dict[str, Any] = {}  # for each checkpoint, beside the model's options
         self.take_notes(self.source.notes)
         self._steps = 0

@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from graphc.frontend.model import Traces
+from graphc.frontend.traces import Traces
 from graphc.ir import Emitter, Graph, Guard, Node, Origin, Sizes, Value, boolean, i64
 from graphc.ir.dims import maximum, named
 from graphc.ops.attention import Attention

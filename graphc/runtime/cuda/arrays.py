@@ -37,7 +37,7 @@ class DeviceArray:
     def at(address: int, type: TensorType, device: Device, owner: object) -> DeviceArray:
         """Return the array at an address that `owner` keeps alive. It takes every element type, as DLPack does not."""
         array = DeviceArray.__new__(DeviceArray)
-        array._describe(address, type, device, owner)
+        array._describe(address, type, device, owner)  # noqa: SLF001
         return array
 
     @cached_property

@@ -58,7 +58,7 @@ class Descriptor:
 
     def __init__(self, library: Any, kind: int, attributes: Attributes | None = None) -> None:
         """Given attributes, it is finalized, which is where cuDNN refuses what it cannot do."""
-        self._library, self._attributes, address = library, attributes, ctypes.c_int64()
+        self._library, self.attributes, address = library, attributes, ctypes.c_int64()
         nvidia.call(library, "cudnnBackendCreateDescriptor", kind, ctypes.byref(address))
         self.address = address.value
         weakref.finalize(self, nvidia.status_of, library, "cudnnBackendDestroyDescriptor", self.address).atexit = False
@@ -86,5 +86,5 @@ class Descriptor:
         made = [Descriptor(self._library, kind) for _ in range(count)]
         addresses = (ctypes.c_int64 * count)(*(each.address for each in made))
         for each in made:
-            each._attributes = {name: (Type.DESCRIPTOR, [self])}
+            each.attributes = {name: (Type.DESCRIPTOR, [self])}
         return made[: self._read(name, Type.DESCRIPTOR, count, addresses)] if made else []

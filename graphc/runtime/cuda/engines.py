@@ -51,6 +51,10 @@ class Engines:
     def _cublas(self) -> CublasHandle:
         return CublasHandle(self._settings.tf32)
 
+    @cached_property
+    def _versions(self) -> dict[str, str]:
+        return nvidia.versions()
+
     def of_libraries(self, problem: Problem) -> Iterator[Engine]:
         """Yield NVIDIA's engines that may take the problem, from the most promising on."""
         if _as_product(problem):
@@ -61,7 +65,7 @@ class Engines:
 
     def _known_to_be_faulty(self, problem: Problem) -> set[int]:
         """Return the engines that PyTorch blocks too. One that strays from its memory could pass a trial by luck."""
-        versions, faulty = nvidia.versions(), set[int]()
+        versions, faulty = self._versions, set[int]()
         if self._gpu.capability == 120 and [*map(int, versions["cuBLAS"].split("."))] < [13, 6, 1]:
             faulty |= {58, 63}
         if versions["cuDNN"] == "92301" and isinstance(problem.op, CudnnForward):

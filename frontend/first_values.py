@@ -1,26 +1,18 @@
-"""Initializers: how a variable gets its first value. A number or an array serves as one too."""
+"""Computes a variable's first value from an initializer, a number or an array."""
 
 from __future__ import annotations
 
 import hashlib
-import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
-from graphc.frontend.library.registry import function
 from graphc.ir import Array, Lazy, TensorType, static
 from graphc.ir.lazy import row_spans
 from graphc.ir.types import Ints, convert
 from graphc.support.errors import GraphcError, require
-
-__all__ = [
-    "Initializer", "constant", "kaiming_normal", "kaiming_uniform", "normal", "ones", "uniform", "xavier_normal",
-    "xavier_uniform", "zeros",
-]  # fmt: skip
-
 
 Draw = Callable[[np.random.Generator, Ints, Ints], Array]  # given the tensor's shape, and that of the piece to draw
 
@@ -41,7 +33,8 @@ class _Independent(Initializer):
     draw: Draw = field(kw_only=True)
 
 
-def _independent(draw: Draw, min_rank: int = 0) -> Initializer:
+def independent(draw: Draw, min_rank: int = 0) -> Initializer:
+    """Return an initializer that draws each element on its own."""
     return _Independent(lambda rng, shape: draw(rng, shape, shape), min_rank, draw=draw)
 
 
@@ -49,7 +42,7 @@ Init = Initializer | bool | int | float | np.ndarray[Any, Any] | Sequence[Any]
 
 
 def first_value(init: Init, key: str, type: TensorType, seed: int) -> Lazy:
-    """A random value depends on the seed and the key alone, so adding a layer leaves the others as they were."""
+    """Return a variable's first value. A random one depends on the seed and the key alone, not on other layers."""
     shape = static(type.shape, f"the shape of '{key}'")
     if isinstance(init, Initializer):
         require(type.dtype.is_float, f"a random initializer needs floats, but '{key}' is {type}")
@@ -82,64 +75,3 @@ def _drawn(init: Initializer, type: TensorType, entropy: list[int]) -> Lazy:
 
     # A user's own function may give other numbers in each call, so it is called once.
     return Lazy(type, load, stream) if isinstance(init, _Independent) else Lazy.of(load().copy())
-
-
-def _fans(shape: Ints) -> tuple[int, int]:
-    taps = math.prod(shape[2:])
-    return max(1, shape[1] * taps), max(1, shape[0] * taps)
-
-
-def _uniform(deviation: Callable[[Ints], float]) -> Initializer:
-    return _independent(
-        lambda rng, shape, piece: (2 * rng.random(piece, np.float32) - 1) * (math.sqrt(3) * deviation(shape)), 2
-    )
-
-
-def _normal(deviation: Callable[[Ints], float]) -> Initializer:
-    return _independent(lambda rng, shape, piece: rng.standard_normal(piece, np.float32) * deviation(shape), 2)
-
-
-@function()
-def zeros() -> Init:
-    return 0
-
-
-@function()
-def ones() -> Init:
-    return 1
-
-
-@function()
-def constant(value: Init) -> Init:
-    return value
-
-
-@function()
-def uniform(low: float = 0.0, high: float = 1.0) -> Initializer:
-    require(low <= high and math.isfinite(high - low), f"uniform needs finite bounds in order, not {low} and {high}")
-    return _independent(lambda rng, shape, piece: low + (high - low) * rng.random(piece, np.float32))
-
-
-@function()
-def normal(mean: float = 0.0, std: float = 1.0) -> Initializer:
-    return _independent(lambda rng, shape, piece: mean + std * rng.standard_normal(piece, np.float32))
-
-
-@function()
-def xavier_uniform(gain: float = 1.0) -> Initializer:
-    return _uniform(lambda shape: gain * math.sqrt(2 / sum(_fans(shape))))
-
-
-@function()
-def xavier_normal(gain: float = 1.0) -> Initializer:
-    return _normal(lambda shape: gain * math.sqrt(2 / sum(_fans(shape))))
-
-
-@function()
-def kaiming_uniform(a: float = 0.0, mode: Literal["fan_in", "fan_out"] = "fan_in") -> Initializer:
-    return _uniform(lambda shape: math.sqrt(2 / (1 + a * a) / _fans(shape)[0 if mode == "fan_in" else 1]))
-
-
-@function()
-def kaiming_normal(a: float = 0.0, mode: Literal["fan_in", "fan_out"] = "fan_in") -> Initializer:
-    return _normal(lambda shape: math.sqrt(2 / (1 + a * a) / _fans(shape)[0 if mode == "fan_in" else 1]))

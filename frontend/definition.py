@@ -1,0 +1,251 @@
+"""The interface through which the driver, the commands and the PyTorch bridge use a model."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from graphc.frontend.builder import Builder, frame_location, is_user_frame, named_outputs
+from graphc.frontend.library.losses import LABEL
+from graphc.frontend.repeatable import Repeatable
+from graphc.frontend.traces import Traces, check_numbering
+from graphc.frontend.tracing import tracing
+from graphc.frontend.watching import with_watches
+from graphc.frontend.weights import fitting, match_weights, model_keys, unwrapped
+from graphc.frontend.widening import with_wider_variables
+from graphc.ir import Array, Dim, Graph, Lazy, Sizes, Sym, TensorType, Value
+from graphc.ir.dims import dim_names
+from graphc.ir.keys import PRINT, RESERVED
+from graphc.ops.update_slice import UpdateSlice
+from graphc.support.commands import LoadArguments
+from graphc.support.errors import GraphcError, UnknownSizeError, require
+
+ModelFunction = Callable[[Builder], Any]
+Outputs = dict[str, Value]
+Completion = Callable[[Mapping[str, Lazy], Mapping[str, TensorType]], Mapping[str, Lazy]]
+
+
+def as_given(weights: Mapping[str, Lazy], needed: Mapping[str, TensorType]) -> Mapping[str, Lazy]:
+    """Return the weights as they are. This is the `Completion` that adds nothing."""
+    return weights
+
+
+@dataclasses.dataclass(frozen=True)
+class Source:
+    """Where a model comes from."""
+
+    name: str
+    function: ModelFunction
+    path: str | None = None
+    has_weights: bool = False  # its first values are real weights, and the model uses them
+    files: tuple[str, ...] = ()  # everything it reads
+    loaded_by: LoadArguments | None = None  # None if the command line could not load it the same way
+    header: Any = None  # an ONNX source without its nodes and weights
+    is_users_python: bool = False
+    options: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # that a `.dsl` file was given
+    notes: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # of the checkpoint that gave its weights
+    as_state_dict: Callable[[dict[str, Array]], dict[str, Array]] = dict  # from the variables to what users get
+
+    def call(self, b: Builder) -> Outputs:
+        with b.called_by(user_code=self.is_users_python):
+            return named_outputs(b, self.function(b))
+
+    @property
+    def folder(self) -> Path | None:
+        """That of the model's file. A builder function has none."""
+        return None if self.path is None else Path(self.path).parent
+
+
+class ModelDefinition:
+    """A model's source and weights, and the ways to trace it. `definition_of` returns that of a `Model`.
+
+    It never changes: each `with_...` method returns another. Only the front end uses what lies behind it.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        dims: Sizes,
+        seed: int,
+        weights: Mapping[str, Lazy] | None,
+        origin: str,
+        strict: bool = True,
+        complete: Completion = as_given,
+    ) -> None:
+        """`complete` may add to the `weights`, given the types of those that the model needs."""
+        if source.is_users_python:
+            function = Repeatable(source.name, source.function, lambda function, b, _: named_outputs(b, function(b)))
+            source = dataclasses.replace(source, function=function)
+        self.source, self.seed = source, seed
+        self.watched: tuple[str, ...] = ()  # the layers whose results are outputs too
+        self.weights: dict[str, Lazy] = {}  # the value of each variable, by key
+        self.widened: frozenset[str] = frozenset()  # 16-bit weights that are float32 since an adapter was merged in
+        self.name = source.name
+        self.dims = dict(dims)  # the first sizes of those named dimensions that were given one
+        self.inference = self.traces(training=False)
+        self.inputs: dict[str, TensorType] = dict(self.inference.builder.input_types)
+        self.outputs: dict[str, TensorType] = _output_types(self.inference.first)
+        graph = self.inference.first
+        self.weights = {key: graph.weights[key] for key in graph.variables}
+        # Whether the weights come from the initializers alone.
+        self.is_seeded = weights is None and not source.has_weights and bool(self.weights)
+        if weights is not None:
+            optional = {key: self.weights[key].type for key in _caches(graph)}
+            needed = {key: data.type for key, data in self.weights.items() if key not in optional}
+            weights = complete(unwrapped(weights, needed, origin), needed)
+            if model_keys(weights).keys() - needed.keys():
+                optional |= self._training_keys()
+            if not strict:
+                weights, skipped = fitting(weights, needed, optional | needed)
+                needed, optional = {}, optional | needed
+                if any(skipped):
+                    warnings.warn(f"some keys of {origin} were skipped; {skipped}", stacklevel=4)
+            self.weights |= match_weights(weights, needed, optional, origin)
+
+    def saved_keys(self, types: Mapping[str, TensorType]) -> tuple[dict[str, TensorType], set[str]]:
+        """Return those of these variables that a state dict must hold, and its keys that only repeat another."""
+        saved = self.source.as_state_dict(dict.fromkeys(types, np.empty(0))).keys()
+        needed = saved - _caches(self.inference.first)
+        return {key: type for key, type in types.items() if key in needed}, saved - types.keys()
+
+    def _training_keys(self) -> dict[str, TensorType]:
+        try:
+            graph = self.traces(training=True).first
+        except GraphcError:
+            return {}  # a model may be for inference alone
+        return {key: node.type for key, node in graph.variables.items()}
+
+    def with_weights(self, weights: Mapping[str, Lazy], widened: Iterable[str] = ()) -> Self:
+        """Return the model with other values for these weights. Those that are `widened` are float32 from now on."""
+        model = copy.copy(self)
+        model.weights, model.is_seeded = self.weights | dict(weights), False
+        model.widened = self.widened.union(widened)
+        model.source = dataclasses.replace(self.source, has_weights=False, loaded_by=None)
+        return model
+
+    def with_dims(self, dims: Sizes) -> Self:
+        """Return the model with these first sizes for its named dimensions."""
+        model = copy.copy(self)
+        model.dims = self.dims | dict(dims)
+        return model
+
+    def with_seed(self, seed: int) -> Self:
+        """Return the model with the same weights, and another seed for what its later traces draw."""
+        model = copy.copy(self)
+        model.seed = seed
+        return model
+
+    def with_watches(self, layers: Iterable[str]) -> Self:
+        """Return the model with the result of each of these layers as one more output."""
+        model = copy.copy(self)
+        model.watched = tuple(dict.fromkeys([*self.watched, *layers]))
+        model.source = dataclasses.replace(self.source, loaded_by=None)
+        model.inference = model.traces(training=False)
+        model.outputs = _output_types(model.inference.first)
+        return model
+
+    def call_inside(self, b: Builder, inputs: dict[str, Value]) -> Outputs:
+        """Trace the model, with its weights, as a part of another. These tensors stand for its inputs."""
+        outer, b.stand_ins = b.stand_ins, inputs
+        try:
+            outputs = self.source.call(b)
+        finally:
+            b.stand_ins = outer
+        b.weights |= _fitted(b.weights, {b.key(key): data for key, data in self.weights.items()})
+        return outputs
+
+    def batch_dim(self, traces: Traces | None = None) -> Dim | None:
+        """Return the inputs' first axis that the labels or the outputs have too. A named one comes before a number."""
+        traces = traces or self.inference
+        inputs = traces.builder.input_types
+        firsts = [type.shape[0] for name, type in inputs.items() if type.rank and name not in traces.first.weights]
+        results = [inputs.get(LABEL), *self.outputs.values()]
+        leading = [type.shape[0] for type in results if type and type.rank and type.shape[0] in firsts]
+        return min([*leading, *firsts], key=lambda dim: not isinstance(dim, Sym), default=None)
+
+    def first_values(self, traces: Traces) -> dict[str, Lazy]:
+        """Return the weights, with the first values of the variables that only this mode declares."""
+        graph = traces.first
+        return {key: graph.weights[key] for key in graph.variables if not key.startswith(RESERVED)} | self.weights
+
+    def weighted(self, graph: Graph) -> Graph:
+        """Return a trace with this model's weights in place of the initializers' values."""
+        ours = {key: data for key, data in self.weights.items() if key in graph.variables}
+        graph = with_wider_variables(graph, {key: data for key, data in ours.items() if key in self.widened})
+        return dataclasses.replace(graph, weights={**graph.weights, **_fitted(graph.weights, ours)})
+
+    def _finished(self, graph: Graph) -> Graph:
+        """Return a new trace, which a subclass may change."""
+        return graph
+
+    def traces(
+        self,
+        training: bool,
+        frozen: Sequence[str] = (),
+        finish: Callable[[Builder, Outputs], Outputs] | None = None,
+        for_file: bool = False,
+        trainable: Sequence[str] | None = None,
+    ) -> Traces:
+        """Trace the model anew in one mode. `finish` may change each trace's outputs, as by adding a loss.
+
+        `frozen` and `trainable` hold patterns of keys. `for_file` keeps an ONNX source's nodes where it can.
+        """
+
+        def trace(sizes: Sizes) -> tuple[Graph, Builder]:
+            b = Builder(training, sizes, self.seed, frozen, trainable)
+            b.from_python, b.given_dims, b.for_file = self.source.is_users_python, self.dims, for_file
+            try:
+                with tracing(b):
+                    outputs = self.source.call(b)
+                    outputs = finish(b, outputs) if finish else outputs
+                for name, value in outputs.items():
+                    clash = name in b.input_types and getattr(value.node.op, "key", None) != name
+                    require(not clash, f"the output '{name}' has the name of an input")
+            except GraphcError as error:
+                if isinstance(error, UnknownSizeError):
+                    error.batch = dim_names(type.shape[0] for type in b.input_types.values() if type.rank)
+                raise (_at_users_line(error) if b.from_python else error) from None
+            graph = b.finish(self.name, {name: x.node for name, x in (outputs | b.printed).items()}, b.metadata)
+            return self._finished(with_watches(graph, self.watched)), b
+
+        traces = Traces(trace, self.dims)
+        if training:
+            check_numbering(self.inference.builder, traces.builder, "in training", "in inference")
+        return traces
+
+
+def _output_types(graph: Graph) -> dict[str, TensorType]:
+    return {name: node.type for name, node in graph.outputs.items() if not name.startswith(PRINT)}
+
+
+def _caches(graph: Graph) -> list[str]:
+    """Return the states that inference fills as it goes, and their counters. No file of weights holds these."""
+    filled = [key for key, write in graph.updates.items() if isinstance(write.inputs[1].op, UpdateSlice)]
+    counters = [key for key, write in graph.updates.items() if write.type.size == 1 and write.type.dtype.is_integer]
+    return filled + counters if filled else []
+
+
+def _fitted(declared: Mapping[str, Lazy], weights: Mapping[str, Lazy]) -> dict[str, Lazy]:
+    """Return those of `weights` that a trace declared, which must be in the same types."""
+    found = {key: data for key, data in weights.items() if key in declared and not key.startswith(RESERVED)}
+    for key, data in found.items():
+        require(data.type == declared[key].type, f"'{key}' is {data.type}, but here it would be {declared[key].type}")
+    return found
+
+
+def _at_users_line(error: GraphcError) -> GraphcError:
+    """Point the error at the innermost expression of the user's own code, columns included."""
+    place, entry = None, error.__traceback__
+    while entry:
+        if is_user_frame(entry.tb_frame):
+            place = frame_location(entry.tb_frame, entry.tb_lasti)
+        entry = entry.tb_next
+    if place and not (error.location and error.location.column):
+        error.location = place
+    return error
