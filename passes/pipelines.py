@@ -168,7 +168,7 @@ class Pipeline:
     def plan(self, graph: Graph, trains: bool = False, budget: int | None = None) -> Plan:
         """The fastest plan within the budget, or else the smallest. Training always rebuilds what is cheap."""
         may_recompute = "rematerialize" not in self.disabled
-        graph = self.apply(graph, "insert-copies")
+        graph = self.apply(graph, "choose-schedules", "insert-copies")
         graph = self.apply(graph, "schedule", recomputes=trains and may_recompute)
         if budget is not None and may_recompute:
             plan = fit_budget(graph, trains, budget, self)

@@ -18,6 +18,7 @@ from graphc.backend.opsets import OPSET
 from graphc.backend.writer import Writer, mark_external, tensor_header
 from graphc.ir import RESULT, Constant, Graph, Kernel, Node, SeveralResults, Shape, SizeInput, TensorType, Weight, i64
 from graphc.ir.dims import dim_names, round_up
+from graphc.ir.hardware import Hardware
 from graphc.ir.target import Target
 from graphc.ops.collectives import AllReduceStart, AllReduceWait, Collective
 from graphc.ops.opaque import Island, Opaque
@@ -67,7 +68,7 @@ class Segment:
     kernels: list[tuple[str, str]]  # the name and op type of each node, in order
     then: list[Node]  # the collectives, islands or pause that follow
     rows: list[list[Node]]  # the generated kernels that each node of the custom op calls
-    on_cpu: bool  # whether they are the CPU's
+    cpu: Hardware | None  # what those were generated for, unless they are a GPU's
     opaque: list[str]  # the names of the kernels that graphc has no op for, which may fail on their data
 
     @property
@@ -205,5 +206,5 @@ class _SegmentWriter(Writer):
             self.graph.output.append(self.graph.input[-1])  # a session must give something
         kernels = [(node.name, node.op_type) for node in self.graph.node]
         model = self.model("segment").SerializeToString()
-        sizes, on_cpu = self.open_sizes, self.target.on_cpu
-        return Segment(model, self.inputs, outputs, sizes, self.packed.keys, kernels, then, rows, on_cpu, opaque)
+        sizes, cpu = self.open_sizes, self.target.hardware if self.target.on_cpu else None
+        return Segment(model, self.inputs, outputs, sizes, self.packed.keys, kernels, then, rows, cpu, opaque)

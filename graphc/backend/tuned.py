@@ -18,6 +18,7 @@ from graphc.backend.opsets import OLDEST_OPSET, OPSET, at_lowest_opset
 from graphc.ir import Graph, Lazy
 from graphc.ir.parser import parse_graph
 from graphc.ir.printer import format_graph
+from graphc.ops.fused import Fused
 from graphc.plan import Plan
 from graphc.plan.verify import verify_plan
 from graphc.support.errors import GraphcError
@@ -55,7 +56,8 @@ class StoredTuned(NamedTuple):
         """Read the plan, and return it once the verifier has passed it."""
         with self.blamed():
             graph = parse_graph(self.document["graph"], "its graph", self.weights)
-            plan = Plan.from_json(graph, target_named(self.document["target"], threads), self.document["plan"])
+            target = target_named(self.document["target"], threads)
+            plan = Plan.from_json(graph.with_ops(target.scheduled), target, self.document["plan"])
             verify_plan(plan)
             plan.generated_scratch_bytes({})  # it refuses a body that fits no template
             return Tuned(plan, self.document["rebuild"])
@@ -70,7 +72,9 @@ def write_tuned(tuned: Tuned, stock: Graph, state: Mapping[str, Lazy], path: Pat
 
     Source files are named relative to the model's `folder`.
     """
-    graph = dataclasses.replace(tuned.plan.graph, weights={**tuned.plan.graph.weights, **state})
+    # A schedule suits one CPU, so the machine that opens the file chooses its own.
+    graph = tuned.plan.graph.with_ops(lambda op: op.without_schedule() if isinstance(op, Fused) else op)
+    graph = dataclasses.replace(graph, weights={**tuned.plan.graph.weights, **state})
     results = {name: node for name, node in stock.outputs.items() if name not in stock.checks}
     stock = dataclasses.replace(stock, outputs=results, weights={**stock.weights, **graph.weights})
     model, weights = at_lowest_opset(functools.partial(to_onnx, stock, tuned.plan.target), OPSET, OLDEST_OPSET)

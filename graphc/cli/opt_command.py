@@ -21,6 +21,7 @@ def opt(
     dim: flags.Dims = None,
     sets: flags.Sets = None,
     target: Annotated[flags.TargetName, Option(help="Whose tables the passes go by.")] = "portable",
+    cpu: Annotated[str, Option(metavar="NAME", help="Schedule for this kind of CPU, such as zen4.")] = "",
     training: Annotated[bool, Option("--training", help="Trace the model in training mode.")] = False,
     print_after_all: Annotated[bool, Option("--print-after-all", help="Print the graph after each pass.")] = False,
     origins: Annotated[bool, Option("--origins", help="Print each node's scope and source line.")] = False,
@@ -44,7 +45,7 @@ def opt(
         graph = parse_graph(read_text(source, limits.IR_BYTES), str(source))
     else:
         graph = read_graph(flags.load_model(source, weights, sizes, sets, 0), training)
-    pipeline = Pipeline(target=target_named(target, generating_threads=1))
+    pipeline = Pipeline(target=target_named(target, generating_threads=1, cpu_name=cpu))
     graph = graph.bind(sizes)
     text = format_graph(graph, origins)
     for name, result in pipeline.by_name(graph, [name.strip() for name in passes.split(",") if name.strip()]):

@@ -238,6 +238,15 @@ class Graph:
             given_dims=tuple(name for name in self.given_dims if name not in sizes),
         )
 
+    def with_ops(self, successor: Callable[[Op], Op]) -> Graph:
+        """Return the graph with each op's successor, which has the same types, in the same place."""
+        new: dict[Node, Node] = {}
+        for node in self.nodes:
+            new[node] = node.with_inputs(new[x] for x in node.inputs)
+            if (op := successor(node.op)) is not node.op:
+                new[node] = dataclasses.replace(new[node], op=op)
+        return self if all(old.op is each.op for old, each in new.items()) else self.mapped(new.values(), new)
+
     def mapped(self, nodes: Iterable[Node], new: Mapping[Node, Node]) -> Graph:
         """A graph of `nodes`, in which `new` gives the successors of this graph's outputs and updates."""
         outputs = {name: new[node] for name, node in self.outputs.items()}

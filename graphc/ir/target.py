@@ -9,6 +9,7 @@ from typing import NamedTuple, TypeVar
 from graphc.ir.dims import Dim, Sizes, bind_dim
 from graphc.ir.emitter import Value
 from graphc.ir.graph import Node
+from graphc.ir.hardware import Hardware
 from graphc.ir.op import Kernel, Op, SeveralResults
 from graphc.ir.types import DType, TensorType
 
@@ -65,12 +66,17 @@ class Target:
     expanded_late: tuple[type[Op], ...] = ()  # a pass may have a faster form for these than their standard one
     generators: Mapping[type[Op], Callable[..., GeneratedKernel]] = field(default_factory=dict)  # each takes the node
     fallback: Callable[[Node], GeneratedKernel | None] = lambda node: None  # for a node that has no generator
-    threads: int = 1  # each has scratch of its own in a generated kernel
+    scheduled: Callable[[Op], Op] = lambda op: op  # gives the op of a generated kernel the schedule for the hardware
+    hardware: Hardware = Hardware()  # noqa: RUF009  # it is frozen
     on_cpu: bool = True  # then onnxruntime can be asked here which opaque nodes are kernels
     check: Callable[[Node], None] = lambda node: None  # refuses a node whose sizes its kernel cannot take
 
     def __repr__(self) -> str:
         return f"<target {self.name}>"
+
+    @property
+    def threads(self) -> int:
+        return self.hardware.threads
 
     def expand(self, op: Op, *operands: Value) -> Emitted:
         """Emit the op as simpler ones, or return None if it is one kernel here."""

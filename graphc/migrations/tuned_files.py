@@ -18,6 +18,7 @@ from graphc.plan.plan import Buffer, end_of_arena
 def with_present_attributes(stored: StoredTuned) -> StoredTuned:
     """Take the attributes that today's ops no longer have out of the file's graph."""
     text = stored.document["graph"].replace(", keeps_zeros=true", "")  # every convolution keeps them
+    text = re.sub(r"(?m)^  }, pieces=\[[\d, ]*], own_pieces=\[[\d, ]*]", "  }", text)  # they only ordered a sum
     text = text.replace(', algorithm="plain"', "") if stored.document["format"] == 1 else text
     return stored._replace(document=stored.document | {"graph": text})
 

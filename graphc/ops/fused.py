@@ -21,35 +21,23 @@ from graphc.ir import (
     register,
 )
 from graphc.ir.body import Body
-from graphc.ir.types import Ints
 from graphc.ops.activations import Tanh
 from graphc.ops.reductions import Reduction
 from graphc.ops.shapes import Reshape
-from graphc.support.errors import require
-
-MOST_PIECES = 8  # that a kernel adds up one by one
 
 
 @register
 class Fused(SeveralResults):
-    """The outputs of its body. Nodes are grouped after differentiation, so it has no gradient.
-
-    With `pieces`, its kernel adds up each piece of the batch by itself before it adds them together. So its
-    sums have the same bits whether one node takes all pieces, or each has its own.
-    """
+    """Computes the outputs of its body as one kernel. It is made after differentiation, so it has no gradient."""
 
     name, operands, differentiable = "fused", ("first", "rest*"), False
     body: Body
-    pieces: Ints = ()  # the samples in each piece of the batch
-    own_pieces: Ints = ()  # likewise, for those that this node takes
+    # Its schedule. That changes no meaning, and `choose-schedules` fills it in for one machine.
+    algorithm: str = ""  # the template
+    microkernel: str = ""
+    blocks: tuple[tuple[str, int], ...] = ()  # the size of each, by the template's name for it
 
     def infer_all(self, *types: TensorType) -> tuple[TensorType, ...]:
-        is_valid = self.own_pieces == self.pieces or (len(self.own_pieces) == 1 and self.own_pieces[0] in self.pieces)
-        is_even = all(count == self.pieces[0] for count in self.pieces[:-1]) and self.pieces[-1:] <= self.pieces[:1]
-        require(
-            is_valid and is_even and min(self.pieces, default=1) > 0 and len(self.pieces) <= MOST_PIECES,
-            f"{list(self.own_pieces)} of {list(self.pieces)} are not pieces of a batch",
-        )
         return self.body.result_types(*types)
 
     def guards(self, *types: TensorType) -> list[Guard]:
@@ -69,6 +57,9 @@ class Fused(SeveralResults):
 
     def overwrites(self, result: int) -> tuple[int, ...]:
         return _read_in_order(self.body)
+
+    def without_schedule(self) -> Fused:
+        return Fused(self.body) if self.algorithm or self.microkernel or self.blocks else self
 
     def first_result_alone(self) -> Fused:
         if len(self.body.graph.outputs) == 1:

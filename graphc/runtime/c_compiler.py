@@ -1,4 +1,4 @@
-"""Finds the C compiler and this CPU's vector width, and builds shared libraries."""
+"""Finds the C compiler, and builds shared libraries."""
 
 from __future__ import annotations
 
@@ -12,11 +12,9 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
+from graphc.ir.hardware import Hardware
+from graphc.support.errors import GraphcError
 
-from graphc.support.errors import GraphcError, require
-
-WIDTH_VARIABLE = "GRAPHC_VECTOR_WIDTH"
 # No contraction and no fast math: a formula must round alike in every kernel that computes it.
 FLAGS = ("-O2", "-g0", "-w", "-fPIC", "-shared", "-ffp-contract=off", "-fno-math-errno", "-fno-stack-protector")
 X86_FLAGS = {
@@ -31,31 +29,15 @@ class MissingCompilerError(GraphcError):
     """There is no command to try."""
 
 
-def _is_x86() -> bool:
-    return platform.machine().lower() in ("x86_64", "amd64")
-
-
-def cpu_features() -> list[str]:
-    found = np.show_config(mode="dicts")["SIMD Extensions"]
-    return [*found.get("baseline", ()), *found.get("found", ())]
-
-
-def widest_vector() -> int:
-    features = set(cpu_features())
-    return 16 if features & {"X86_V4", "AVX512_SKX"} else 8 if features & {"X86_V3", "AVX2"} else 4
-
-
 @dataclass(frozen=True)
 class CCompiler:
     command: tuple[str, ...]  # with all flags
 
     @staticmethod
-    def find() -> CCompiler:
-        """`CC`, or else the one that the ziglang package brings."""
-        asked = os.environ.get(WIDTH_VARIABLE, "16")
-        require(asked in ("16", "8", "4"), f"{WIDTH_VARIABLE} must be 16, 8 or 4, not {asked!r:.20}")
-        width = min(int(asked), widest_vector())
-        flags = [*FLAGS, f"-DWIDTH={width}", *(X86_FLAGS[width] if _is_x86() else ())]
+    def find(hardware: Hardware) -> CCompiler:
+        """Return `CC`, or else the compiler that the ziglang package brings, with the flags for this hardware."""
+        width = hardware.vector_floats
+        flags = [*FLAGS, f"-DWIDTH={width}", *(X86_FLAGS[width] if hardware.architecture == "x86_64" else ())]
         if sys.platform == "linux":  # zig would first build a C library
             flags.append("-nostdlib")
         return CCompiler((*_words(), *flags))
@@ -65,7 +47,7 @@ class CCompiler:
         """All that a library depends on, besides its source."""
         program = shutil.which(self.command[0])
         status = os.stat(program) if program else None
-        return repr([self.command, status and (status.st_size, status.st_mtime_ns), platform.machine(), cpu_features()])
+        return repr([self.command, status and (status.st_size, status.st_mtime_ns), platform.machine()])
 
     def build(self, source: str, folder: Path) -> Path:
         """The library is made in this empty folder."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import dataclasses
 import hashlib
 import tempfile
 import warnings
@@ -14,28 +15,27 @@ from pathlib import Path
 
 from graphc.backend.segments import GENERATED_DOMAIN
 from graphc.ir import ceil_div
+from graphc.ir.hardware import Hardware
 from graphc.runtime import kernel_cache
 from graphc.runtime.c_compiler import CCompiler, MissingCompilerError
 from graphc.runtime.cache import folder_for, limit_bytes
 from graphc.runtime.host import usable_cores
 from graphc.support import progress
-from graphc.support.errors import GraphcError
-from graphc.targets.cpu.template import template_text
+from graphc.support.errors import GraphcError, require
+from graphc.targets.cpu import sources
+from graphc.targets.cpu.cpus import installed_cpu, this_cpu
 from graphc.targets.fusion.rendering import read_template
 
 KERNELS_A_JOB = 4  # fewer are not worth a compiler of their own
 MOST_JOBS = 8
-HEADERS = ("vectors.h", "halves.h", "doubles.h", "functions.h", "kernel.h", "tile.h", "nests.h", "lines.h")
 SHARED = "graphc.targets.fusion"
 
 
 class Libraries:
-    """Those of one compiler. They stay loaded until the process ends."""
+    """Holds the shared libraries that one C compiler has built for one CPU. They stay loaded until the process ends."""
 
-    def __init__(self, compiler: CCompiler) -> None:
-        self.compiler = compiler
-        self._headers = "".join(map(template_text, HEADERS))
-        self._headers += read_template(SHARED, "moments.h")
+    def __init__(self, compiler: CCompiler, hardware: Hardware) -> None:
+        self.compiler, self._hardware, self._headers = compiler, hardware, sources.headers(hardware)
         self._stem = hashlib.sha256((compiler.identity + self._headers).encode())
         self._addresses: dict[str, int] = {}  # by source
         self._cached: dict[Path, ctypes.CDLL] = {}
@@ -46,7 +46,7 @@ class Libraries:
         if (on_cpu, provider) not in self._shims:
             source = f"// for {provider}\n" + read_template(SHARED, "custom_op.c")
             if on_cpu:
-                source += "".join(map(template_text, ["runtime.c", "winograd_exceptions.c", "shim.c"]))
+                source += sources.runtime(self._hardware)
             else:
                 source += read_template("graphc.targets.cuda", "shim.c")
             (library,) = self._libraries({self._key(source): source}).values()
@@ -55,9 +55,9 @@ class Libraries:
             self._shims[on_cpu, provider] = library._name
         return self._shims[on_cpu, provider]
 
-    def addresses(self, sources: Iterable[str]) -> Mapping[str, int]:
+    def addresses(self, kernels: Iterable[str]) -> Mapping[str, int]:
         """Of each source's function."""
-        wanted = {self._key(source): source for source in dict.fromkeys(sources) if source not in self._addresses}
+        wanted = {self._key(source): source for source in dict.fromkeys(kernels) if source not in self._addresses}
         for key, library in self._libraries(wanted).items():
             self._addresses[wanted[key]] = ctypes.cast(library[key], ctypes.c_void_p).value or 0
         return self._addresses
@@ -95,13 +95,13 @@ class Libraries:
         library = self._cached.get(folder / name)
         return library if library and hasattr(library, key) else None
 
-    def _build(self, sources: Mapping[str, str]) -> ctypes.CDLL:
-        text = self._headers + "".join(source.replace("KERNEL", key) for key, source in sources.items())
+    def _build(self, kernels: Mapping[str, str]) -> ctypes.CDLL:
+        text = self._headers + "".join(source.replace("KERNEL", key) for key, source in kernels.items())
         folder = folder_for("kernels")
         try:
             with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as temporary:
                 built = self.compiler.build(text, Path(temporary))
-                kept = folder and kernel_cache.keep(folder, built, sources)
+                kept = folder and kernel_cache.keep(folder, built, kernels)
                 with contextlib.suppress(OSError):  # either place may forbid running code
                     return ctypes.CDLL(str(kept or built))
                 return ctypes.CDLL(str(built))
@@ -110,31 +110,34 @@ class Libraries:
 
 
 @cache
-def _libraries_of(compiler: CCompiler) -> Libraries:
-    return Libraries(compiler)
+def _libraries_of(compiler: CCompiler, hardware: Hardware) -> Libraries:
+    return Libraries(compiler, hardware)
 
 
 @cache
-def _problem_of(compiler: CCompiler) -> str | None:
+def _problem_of(built: Libraries) -> str | None:
     try:
-        _libraries_of(compiler).shim(on_cpu=True, provider="CPUExecutionProvider")
+        built.shim(on_cpu=True, provider="CPUExecutionProvider")
     except GraphcError as error:
         return error.message
     return None
 
 
-def libraries() -> Libraries:
-    return _libraries_of(CCompiler.find())
+def libraries(hardware: Hardware | None = None) -> Libraries:
+    """Return the libraries for the CPU that a plan was made for, or else for this one."""
+    hardware = dataclasses.replace(hardware or this_cpu(), threads=1)
+    require(hardware.instructions <= installed_cpu().instructions, "this plan was made for another CPU")
+    return _libraries_of(CCompiler.find(hardware), hardware)
 
 
 def compiler_problem() -> str | None:
     """Why no kernel can be generated here, or None."""
     limit_bytes()  # a bad GRAPHC_CACHE is an error, and no fault of the compiler's
     try:
-        compiler = CCompiler.find()
+        built = libraries()
     except MissingCompilerError as error:
         return error.message
-    return _problem_of(compiler)
+    return _problem_of(built)
 
 
 @cache

@@ -300,7 +300,8 @@ class Machine:
 
     def _compile(self, plan: Plan, segments: list[Segment]) -> Callable[[Addresses, Block], CallTable]:
         if plan.target.on_cpu:
-            return partial(CpuCallTable, plan, libraries().addresses(each.source for each in plan.generated.values()))
+            sources = (kernel.source for kernel in plan.generated.values())
+            return partial(CpuCallTable, plan, libraries(plan.target.hardware).addresses(sources))
         self._handles = self._handles or handles_for(self.settings, stream_of(self.queue))
         self._handles.gpu.load(plan.generated.values())
         return partial(GpuCallTable, plan, self._handles, [row for segment in segments for row in segment.rows])

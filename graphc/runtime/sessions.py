@@ -104,7 +104,7 @@ def open_segment(
     """
     options = _options(settings)
     if segment.generated:
-        options.register_custom_ops_library(libraries().shim(segment.on_cpu, settings.device.provider))
+        options.register_custom_ops_library(libraries(segment.cpu).shim(bool(segment.cpu), settings.device.provider))
     if share_scratch:
         _share_scratch(options, settings)
     session = _open_with_weights(segment.model, segment.packed, weights, options, settings, queue)

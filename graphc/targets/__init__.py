@@ -2,14 +2,20 @@
 
 from graphc.ir.target import Target
 from graphc.support.errors import unknown
+from graphc.targets.cpu.cpus import cpu_named, this_cpu
 from graphc.targets.cpu.target import STOCK_CPU, generating_cpu
 from graphc.targets.cuda.target import GENERATING_CUDA, STOCK_CUDA
 from graphc.targets.portable import PORTABLE
 
 
-def target_named(name: str, generating_threads: int = 0) -> Target:
-    """A target has generated kernels if it is told how many of the host's threads will run or launch them."""
-    cpu = generating_cpu(generating_threads) if generating_threads else STOCK_CPU
+def target_named(name: str, generating_threads: int = 0, cpu_name: str = "") -> Target:
+    """Return a target. It has generated kernels if it is told how many of the host's threads will run or launch them.
+
+    The CPU's are for this machine, or for the kind of CPU that is named.
+    """
+    cpu = STOCK_CPU
+    if generating_threads and name == "cpu":
+        cpu = generating_cpu(cpu_named(cpu_name, generating_threads) if cpu_name else this_cpu(generating_threads))
     targets = {"portable": PORTABLE, "cpu": cpu, "cuda": GENERATING_CUDA if generating_threads else STOCK_CUDA}
     if name not in targets:
         raise unknown("target", name, targets)

@@ -21,7 +21,7 @@ from graphc.driver.program import executor_of
 from graphc.driver.verification import random_feeds, relative_error
 from graphc.frontend.model import Model
 from graphc.runtime import cache
-from graphc.runtime.c_compiler import CCompiler, cpu_features
+from graphc.runtime.c_compiler import CCompiler
 from graphc.runtime.cuda import nvidia
 from graphc.runtime.cuda.device import BF16_FROM
 from graphc.runtime.cuda.gpu import gpu_at
@@ -32,6 +32,7 @@ from graphc.runtime.host import available_bytes, usable_cores
 from graphc.runtime.libraries import compiler_problem
 from graphc.support.errors import GraphcError
 from graphc.support.units import format_bytes
+from graphc.targets.cpu.cpus import this_cpu
 from graphc.trial import examples
 
 PACKAGES = ("numpy", "onnx", "onnxruntime", "onnxruntime-gpu", "ziglang", "cuda-bindings", "mpi4py", "torch")
@@ -55,9 +56,9 @@ def machine_lines(device: Device) -> Iterator[Line]:
     )
     memory = available_bytes()
     yield Line("CPU", f"{_cpu_name()}, {usable_cores()} cores" + (f", {format_bytes(memory)} free" if memory else ""))
-    yield Line("instructions", " ".join(cpu_features()))
+    yield Line("instructions", " ".join(sorted(this_cpu().instructions)) or "no vectors that graphc knows")
     problem = compiler_problem()
-    yield Line("C compiler", problem or Path(CCompiler.find().command[0]).name, bool(problem))
+    yield Line("C compiler", problem or Path(CCompiler.find(this_cpu()).command[0]).name, bool(problem))
     yield Line("cache", f"up to {format_bytes(cache.limit_bytes())}" if cache.folder_for("kernels") else "not in use")
     for package in PACKAGES:
         with contextlib.suppress(metadata.PackageNotFoundError):

@@ -45,7 +45,8 @@ def fit_budget(graph: Graph, trains: bool, budget: int, outer: Planner) -> Plan:
     if found.total_bytes > budget:
         pipeline = outer.with_new_logs()
         if (split := pipeline.apply(graph, "split-batch")) is not graph:
-            in_pieces = _fit(pipeline.apply(split, "schedule", keeps_order=True), trains, budget, outer)
+            split = pipeline.apply(pipeline.apply(split, "choose-schedules"), "schedule", keeps_order=True)
+            in_pieces = _fit(split, trains, budget, outer)
             if in_pieces.total_bytes < found.total_bytes:
                 found = in_pieces._replace(logs=pipeline.logs + in_pieces.logs)
     outer.logs += found.logs

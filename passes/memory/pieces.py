@@ -1,4 +1,4 @@
-"""Whether a node can run on a few samples at a time with no change in any bit, and its form for those."""
+"""Says whether a node can run on a few samples of its batch at a time, and gives its form for those."""
 
 from __future__ import annotations
 
@@ -21,7 +21,6 @@ from graphc.targets.fusion.roles import Role, anchor_of, operand_columns, role_o
 
 # The stock kernels that give an element the same bits wherever it lies.
 EXACT_IN_STOCK = (*AS_GOOD_IN_STOCK, Broadcast, Concat, Reshape, Slice, Transpose)
-LARGEST_PARTIAL_SUMS = 8 << 20  # bytes, of a filter's gradient for all pieces, which a kernel keeps in its scratch
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,7 +76,7 @@ def _cut_operands(node: Node, pieces: Pieces) -> list[bool] | None:
 @lru_cache(4096)
 def kernel_in_pieces(body: Body, pieces: Pieces) -> KernelInPieces | None:
     kernel = KernelInPieces(body, pieces)
-    return kernel if kernel.is_exact() else None
+    return kernel if kernel.can_be_cut() else None
 
 
 class KernelInPieces:
@@ -94,7 +93,7 @@ class KernelInPieces:
         self.cut: set[Node] = set()  # what a piece has only its own samples of
         self.bodies: dict[int, Body] = {}  # by the samples of a piece
 
-    def is_exact(self) -> bool:
+    def can_be_cut(self) -> bool:
         if not self._sums_go_by_pieces() or not self._find_what_is_cut():
             return False
         for samples in set(self.pieces.samples):
@@ -109,7 +108,7 @@ class KernelInPieces:
     def _sums_go_by_pieces(self) -> bool:
         anchor = anchor_of(self.graph)
         if anchor and isinstance(anchor.op, WeightGradLast):
-            return self.sums == [anchor] and anchor.type.nbytes * self.pieces.count <= LARGEST_PARTIAL_SUMS
+            return self.sums == [anchor]
         has_template = anchor is None or isinstance(anchor.op, Anchor | Concat)
         ends_in_sums = all(maker_of(x)[0] in self.sums for x in self.after_sums)
         rows = (int(x.inputs[0].type.size) // int(operand_columns(x, 0)) for x in self.sums)
@@ -128,8 +127,8 @@ class KernelInPieces:
                     (self.cut if is_cut else whole).add(x)
             elif node not in self.sums:
                 whole.update(x for x in node.inputs if x not in self.after_sums)
-        can_be_cut = all(self.pieces.divide(x.type) and not isinstance(x.op, Constant) for x in self.cut)
-        return can_be_cut and self.cut.isdisjoint(whole)
+        are_divided = all(self.pieces.divide(x.type) and not isinstance(x.op, Constant) for x in self.cut)
+        return are_divided and self.cut.isdisjoint(whole)
 
     def _piece(self, emitter: Emitter, samples: int) -> dict[Node, Value]:
         values: dict[Node, Value] = {}
@@ -147,9 +146,7 @@ class KernelInPieces:
 
     def piece(self, samples: int, operands: Sequence[Value]) -> dict[Node, Value]:
         """For the nodes `by_sample` and the `sums`."""
-        body = self.bodies[samples]
-        op = Fused(body, self.pieces.samples, (samples,)) if self.sums else Fused(body)
-        results = _call(op, dict(zip(self.graph.inputs, operands, strict=True)))
+        results = _call(Fused(self.bodies[samples]), dict(zip(self.graph.inputs, operands, strict=True)))
         return dict(zip((*self.by_sample, *self.sums), results, strict=True))
 
     def finish(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
 from functools import lru_cache
 from typing import NamedTuple
@@ -10,7 +9,7 @@ from typing import NamedTuple
 from graphc.ir import Emitter, Graph, Node, Value, ceil_div
 from graphc.ir.body import Body
 from graphc.ir.graph import maker_of
-from graphc.ops.fused import MOST_PIECES, Fused
+from graphc.ops.fused import Fused
 from graphc.ops.shapes import Concat, Slice
 from graphc.passes.memory.pieces import KernelInPieces, Pieces, cut_operands, kernel_in_pieces
 from graphc.passes.registry import register_pass
@@ -26,30 +25,17 @@ class Fineness(NamedTuple):
     smallest_share: float  # of the largest image; layers with smaller ones stay whole
 
 
-# Sums go by pieces with no budget too, where small ones would cost time.
-WITH_SUMS, WITHOUT_SUMS = Fineness(MOST_PIECES, 1 / 4), Fineness(32, 1 / 16)
-
-
-@register_pass(part_of="split-batch")
-def sum_by_pieces(graph: Graph, log: PassLog) -> Graph:
-    """Has the kernels that `split-batch` would cut add in the order of their pieces, so that it changes no bit."""
-    pieces, chosen = _choose(graph, WITH_SUMS)
-    new: dict[Node, Node] = {}
-    for node in graph.nodes:
-        new[node] = node.with_inputs(new[x] for x in node.inputs)
-        if node in chosen and (op := _summing_by_pieces(node, pieces)):
-            log.applied[f"{pieces.count} pieces"] += 1
-            new[node] = dataclasses.replace(new[node], op=op)
-    return graph.mapped(new.values(), new) if log.applied else graph
+# Each piece of a sum over the batch needs a kernel that adds it to the others.
+WITH_SUMS, WITHOUT_SUMS = Fineness(8, 1 / 4), Fineness(32, 1 / 16)
 
 
 @register_pass(optional=True)
 def split_batch(graph: Graph, log: PassLog) -> Graph:
     """The result has its nodes in the order in which they should run."""
-    has_sums = any(isinstance(node.op, Fused) and node.op.pieces for node in graph.nodes)
-    pieces, chosen = _choose(graph, WITH_SUMS if has_sums else WITHOUT_SUMS)
-    # A kernel that adds in any other order must stay whole.
-    chosen = {node: cut for node, cut in chosen.items() if _summing_by_pieces(node, pieces) in (None, node.op)}
+    pieces, chosen = _choose(graph, WITH_SUMS)
+    if not any(_sums_over_the_batch(node, pieces) for node in chosen):
+        pieces, chosen = _choose(graph, WITHOUT_SUMS)
+        chosen = {node: cut for node, cut in chosen.items() if not _sums_over_the_batch(node, pieces)}
     if not chosen:
         return graph
     log.applied[f"{pieces.count} pieces"] += len(chosen)
@@ -62,11 +48,9 @@ def split_batch(graph: Graph, log: PassLog) -> Graph:
     return splitter.finish()
 
 
-def _summing_by_pieces(node: Node, pieces: Pieces) -> Fused | None:
-    """None if the node adds up nothing over the batch."""
-    if not isinstance(node.op, Fused) or not (kernel := kernel_in_pieces(node.op.body, pieces)) or not kernel.sums:
-        return None
-    return Fused(node.op.body, pieces.samples, pieces.samples)
+def _sums_over_the_batch(node: Node, pieces: Pieces) -> bool:
+    kernel = kernel_in_pieces(node.op.body, pieces) if isinstance(node.op, Fused) else None
+    return bool(kernel and kernel.sums)
 
 
 def _images(node: Node) -> list[Node]:

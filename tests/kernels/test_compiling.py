@@ -22,6 +22,7 @@ from graphc.ops.fused import Fused
 from graphc.runtime import c_compiler
 from graphc.runtime.c_compiler import CCompiler
 from graphc.runtime.libraries import Libraries
+from graphc.targets.cpu.cpus import this_cpu
 from graphc.targets.cpu.generate import generate
 from tests.helpers import EXAMPLES, assert_close, assert_same, cli, environment, normal, random_feeds, run_stock
 
@@ -52,7 +53,10 @@ def builds(monkeypatch, tmp_path):
 
 def calls_seven():
     """As a new process would."""
-    return ctypes.CFUNCTYPE(ctypes.c_int)(Libraries(CCompiler.find()).addresses([SOURCE])[SOURCE])() == 7
+    return (
+        ctypes.CFUNCTYPE(ctypes.c_int)(Libraries(CCompiler.find(this_cpu()), this_cpu()).addresses([SOURCE])[SOURCE])()
+        == 7
+    )
 
 
 def test_a_kernel_is_compiled_once(builds):
@@ -201,7 +205,10 @@ def test_a_file_cannot_name_the_custom_op(folder):
 )
 def test_a_body_that_fits_no_template_is_refused(nodes):
     with pytest.raises(gc.GraphcError, match="generated kernel"):
-        generate(Fused(Body(parse_graph(f'graph "" {{ %0 = input(key="0") : f32[4, 4]  {nodes}  output "0" = %2 }}'))))
+        generate(
+            Fused(Body(parse_graph(f'graph "" {{ %0 = input(key="0") : f32[4, 4]  {nodes}  output "0" = %2 }}'))),
+            this_cpu(),
+        )
 
 
 def test_the_profile_names_kernels_by_their_layers_and_shows_their_source(capsys):

@@ -54,3 +54,8 @@ def by_decade(b):
 def onnx_step(**options):
     """The file holds a mask and a literal in no layer's role, which that release trained."""
     return gc.compile(gc.load(V2 / "masked.onnx"), "cpu", train=gc.Train(gc.MSE(), gc.Adam(0.05), **options))
+
+
+def pooled_mean(b):
+    y = gc.nn.max_pool(b.input("x", gc.f32[3, 16, 128, 128]), 2)
+    return y - y.mean([0, 2, 3], keepdims=True)

@@ -63,6 +63,12 @@ def files():
     keep("late-index-step", cases.losses(gc.open("late-index-step.cpu.onnx"), cases_v2.AGES))
 
 
+def pieces():
+    """Its mean is added up in pieces of the batch, which the file's kernel says in attributes."""
+    write_files("pooled-mean", gc.load(cases_v2.pooled_mean), targets=["cpu"])
+    os.remove("pooled-mean.onnx")
+
+
 def checkpoint(name, step, fresh, feeds=None):
     """The results are those of one process that goes on from the file."""
     for _ in range(cases_v2.RUNS):
@@ -104,7 +110,7 @@ if __name__ == "__main__":
     os.chdir(cases_v2.V2)  # so that no file holds this folder's name
     V1 = Path("../v1")
     if world().size == 1:
-        names(), files(), checkpoints(), command()
+        names(), files(), pieces(), checkpoints(), command()
     else:
         for name, mode in ("data-parallel-accumulate", gc.DataParallel()), ("auto-parallel-ema", gc.Auto(1e15, 0)):
             recipe = name.rpartition("-")[2]

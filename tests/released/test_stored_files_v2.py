@@ -85,3 +85,11 @@ def test_a_command_resumes_by_its_own_flags(folder, capsys):
     done = cli(capsys, "train", "net.dsl", "--checkpoint=command.safetensors", "--resume", "--epochs=2")
     assert done.status == 0, done.err
     assert_close(gc.load("net.dsl", weights="command.safetensors").state_dict(), results("command"))
+
+
+def test_a_tuned_file_that_adds_up_its_batch_in_pieces():
+    path = cases_v2.V2 / "pooled-mean.cpu.onnx"
+    assert b"own_pieces" in path.read_bytes()
+    x = np.random.default_rng(0).standard_normal((3, 16, 128, 128), np.float32)
+    y = x.reshape(3, 16, 64, 2, 64, 2).max((3, 5)).astype(float)
+    assert_close(gc.open(path).run({"x": x})["output"], y - y.mean((0, 2, 3), keepdims=True))

@@ -29,7 +29,6 @@ from graphc.passes.rewrite import PassLog
 from graphc.plan import Plan
 from graphc.plan.verify import verify_plan
 from graphc.runtime import cache
-from graphc.runtime.c_compiler import cpu_features
 from graphc.support.errors import GraphcError
 
 KIND = "programs"
@@ -99,8 +98,8 @@ def _cached(pipeline: Pipeline, graph: Graph, arguments: list[Any], make: Callab
 def _key(pipeline: Pipeline, graph: Graph, arguments: list[Any]) -> str:
     encoder, target = Encoder({}), pipeline.target
     encoder.add(dataclasses.replace(graph, weights={}))  # their keys and types are in the nodes
-    options = [target.name, target.passes, target.threads, sorted(pipeline.disabled), pipeline.precision.name]
-    machine = [platform.machine(), cpu_features(), ort.get_available_providers()]
+    options = [target.name, target.passes, str(target.hardware), sorted(pipeline.disabled), pipeline.precision.name]
+    machine = [platform.machine(), ort.get_available_providers()]
     return hashlib.sha256(json.dumps([VERSIONS, machine, options, arguments, encoder.rows]).encode()).hexdigest()
 
 

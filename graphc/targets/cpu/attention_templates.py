@@ -15,7 +15,9 @@ BLOCK_ROWS = 66  # of the scores
 
 def attention(arguments: Arguments, node: Node, op: AttendingLast) -> Filled:
     sizes = attention_sizes(node, op)
+    arguments.schedule.microkernel()
     tokens = block_of(sizes["queries"], max(1, BLOCK_ROWS // usual(sizes["group"])))
+    tokens = arguments.schedule.block("tokens", tokens)
     rows, depth, value_depth = sizes["group"] * tokens, sizes["depth"], sizes["value_depth"]
     keys, depth_step, value_step = (round_up(n, PANEL) for n in (sizes["keys"], depth, value_depth))
     score_step = padded_step(keys) if isinstance(keys, int) else keys + PANEL

@@ -7,16 +7,7 @@ from graphc.ir.dims import at_most, round_up
 from graphc.targets.cpu.axes import axes_of
 from graphc.targets.cpu.expressions import Arguments
 from graphc.targets.cpu.filters import PANEL, PackedConv, PackFilter
-from graphc.targets.cpu.template import (
-    STRIP,
-    TILE_ROWS,
-    Filled,
-    block_of,
-    fill_in,
-    is_beyond_the_cache,
-    padded_step,
-    usual,
-)
+from graphc.targets.cpu.template import STRIP, Filled, block_of, fill_in, is_beyond_the_cache, padded_step, usual
 from graphc.targets.cpu.transforms import LOAD_POINT, STORE_POINT, transform
 from graphc.targets.cpu.winograd import Scheme
 from graphc.targets.fusion.channels_last import Sliding
@@ -24,7 +15,6 @@ from graphc.targets.fusion.rendering import literal
 
 WINDOW_FLOATS = 48 << 10  # in the windows of a block
 POINT_FLOATS = 120 << 10  # in the points of a block, before and after the products
-CACHED_FILTER_FLOATS = 128 << 10
 SHORT_WINDOW = 256  # multiply-adds for each result
 MOST_TILES = 96  # in a block, as in kernel.h
 MOST_BAND_TILES = 16  # as in kernel.h
@@ -35,9 +25,9 @@ def image_sizes(x: Shape, y: Shape) -> dict[str, Dim]:
     return {"batch": x[0], "height": x[1], "width": x[2], "result_height": y[1], "result_width": y[2]}
 
 
-def _streams(node: Node) -> bool:
-    """Whether the packed filter is too large to stay in the cache."""
-    return int(node.inputs[1].type.size) > CACHED_FILTER_FLOATS
+def _streams(arguments: Arguments, node: Node) -> bool:
+    """Say whether the packed filter is too large to stay in the cache."""
+    return node.inputs[1].type.nbytes > arguments.schedule.hardware.level2_bytes // 2
 
 
 def pack_filter(arguments: Arguments, node: Node, op: PackFilter) -> Filled:
@@ -91,14 +81,17 @@ def direct(arguments: Arguments, node: Node, op: PackedConv, has_light_epilogue:
         window *= longest
         if name == "x" and axis.dilation == 1:  # neighbouring windows of a row share their columns
             shares = max(1, longest / stride)
+    microkernel = arguments.schedule.microkernel()
     gap = PANEL if window % (8 * PANEL) == 0 else 0
-    rows = round_up(min(max(int(WINDOW_FLOATS * shares) // window, 48), 96), TILE_ROWS)
+    rows = round_up(min(max(int(WINDOW_FLOATS * shares) // window, 48), 96), microkernel.rows)
     if isinstance(positions, int):
-        rows = min(rows, round_up(positions, TILE_ROWS))
+        rows = min(rows, round_up(positions, microkernel.rows))
+    rows = arguments.schedule.block("rows", rows, microkernel.rows, 1024)
     filters = op.filters // op.groups
     strip = min(STRIP, round_up(filters, PANEL))
     if usual(positions) >= 2 * rows:
         strip = next((n for n in (STRIP, 48, 32) if filters % n == 0), strip)
+    strip = arguments.schedule.block("columns", strip, PANEL, STRIP)
     # After a short product, a trip through the cache to the epilogue takes a large share of the time.
     finishes = has_light_epilogue and filters % strip == 0 and not op.is_transposed and window <= SHORT_WINDOW
     values["write_vector"] = "KERNEL_write_vector(&call, row + i, column + j * WIDTH, sums[i][j])" if finishes else ""
@@ -117,7 +110,8 @@ def direct(arguments: Arguments, node: Node, op: PackedConv, has_light_epilogue:
         strip=strip,
         window_gap=gap,
         stored=stored,
-        streams=_streams(node),
+        microkernel=microkernel.name,
+        streams=_streams(arguments, node),
     )
     return Filled(source, rows * (strip + window + gap))
 
@@ -215,9 +209,11 @@ def winograd(arguments: Arguments, node: Node, op: PackedConv) -> Filled:
     widest = max(tile_step, pixel_step)
     # Filters that do not fit the cache come from memory for each block, which then needs more tiles to hide that.
     fewest = 24 if points * channels * op.filters <= POINT_FLOATS * 2 else 66
-    block = round_up(min(max(POINT_FLOATS // (points * widest), fewest), MOST_TILES), TILE_ROWS)
+    tile_rows = arguments.schedule.microkernel().rows
+    block = round_up(min(max(POINT_FLOATS // (points * widest), fewest), MOST_TILES), tile_rows)
     if isinstance(total := result[0] * product(counts), int):
-        block = min(block, round_up(total, TILE_ROWS))
+        block = min(block, round_up(total, tile_rows))
+    block = arguments.schedule.block("tiles", block, tile_rows, MOST_TILES)
     point_step = padded_step(block * widest)
     tiles, band_tiles = tiles_to_points(arguments, 0, image, [y, x], counts, channels, tile_step, point_step)
     to_pixels = transform(
@@ -241,13 +237,14 @@ def winograd(arguments: Arguments, node: Node, op: PackedConv) -> Filled:
         y_results=y.results,
         x_results=x.results,
         block_tiles=block,
+        tile_rows=tile_rows,
         band_tiles=band_tiles,
         strip=STRIP,
         tile_step=tile_step,
         point_step=point_step,
         pixel_step=pixel_step,
         prefetching_points=ceil_div(points, 3),
-        streams=_streams(node),
+        streams=_streams(arguments, node),
     )
     band = max(int(tiles.own_floats), y.results * band_tiles * x.results * pixel_step)
     return Filled(source, (points + 1) * point_step + band)

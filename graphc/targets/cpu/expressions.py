@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from graphc.ir import Dim, DType, Graph, Node, bf16, boolean, f16, f32, i32
 from graphc.ir.dims import divide
-from graphc.ir.types import Ints
 from graphc.ops.shapes import Concat, Transpose
 from graphc.support.errors import require
 from graphc.targets.cpu.filters import PANEL, PackedConv
+from graphc.targets.cpu.schedules import Schedule
 from graphc.targets.fusion.attention import AttendingLast
 from graphc.targets.fusion.channels_last import WeightGradLast
 from graphc.targets.fusion.rendering import C_TYPES, CallArguments, Expressions, Given, indented
@@ -37,9 +37,12 @@ def _cuts_at_panels(node: Node) -> bool:
 
 
 class Arguments(CallArguments):
-    def __init__(self, body: Graph, pieces: Ints, own_pieces: Ints) -> None:
+    """Holds what all parts of one kernel's source share."""
+
+    def __init__(self, body: Graph, schedule: Schedule) -> None:
         super().__init__(body)
-        self.pieces, self.own_pieces = pieces, own_pieces  # as in `Fused`
+        self.schedule = schedule
+        self.template = ""  # the name of the last that was filled in, which holds the others
         self.cuts_at_panels = all(map(_cuts_at_panels, body.nodes))
 
 

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from functools import lru_cache
+from typing import Any
 
 from graphc.ir import Dim, Graph, Node
 from graphc.ir.dims import divide, round_up
+from graphc.ir.hardware import Hardware
 from graphc.ir.target import GeneratedKernel
 from graphc.ops.fused import Fused
 from graphc.ops.matmul import Gemm
@@ -18,6 +21,7 @@ from graphc.targets.cpu.expressions import Arguments
 from graphc.targets.cpu.filters import PANEL, PackedConv, PackFilter
 from graphc.targets.cpu.prologues import Epilogue, prologue
 from graphc.targets.cpu.row_loops import RowLoops
+from graphc.targets.cpu.schedules import Schedule
 from graphc.targets.cpu.template import Filled, block_of, fill_in, usual
 from graphc.targets.fusion.attention import AttendingLast
 from graphc.targets.fusion.channels_last import PoolLast, ResampleLast, UnpoolLast, WeightGradLast
@@ -39,11 +43,20 @@ BLOCK_FLOATS = 4096  # a block that stays in the level 1 cache
 MOST_BLOCK_ROWS = 128
 
 
-@lru_cache(2048)
-def generate(op: Fused) -> GeneratedKernel:
-    """The source calls its function KERNEL. A body that fits no template is an error."""
+def generate(op: Fused, hardware: Hardware) -> GeneratedKernel:
+    """Render the kernel, whose function is called KERNEL. A body that fits no template is an error."""
+    return _rendered(op, hardware)[0]
+
+
+def scheduled(op: Fused, hardware: Hardware) -> Fused:
+    """Return the op with the schedule that its template chooses for this hardware, whichever it had."""
+    return dataclasses.replace(op, **_rendered(op.without_schedule(), hardware)[1])
+
+
+@lru_cache(4096)
+def _rendered(op: Fused, hardware: Hardware) -> tuple[GeneratedKernel, dict[str, Any]]:
     graph = op.body.graph.pruned()
-    arguments = Arguments(graph, op.pieces, op.own_pieces)
+    arguments = Arguments(graph, Schedule(op, hardware))
     if any(role_of(node) is Role.ROW_REDUCTION for node in graph.nodes):
         loops = RowLoops(arguments, graph)
         parts = [loops.source()]
@@ -59,15 +72,9 @@ def generate(op: Fused) -> GeneratedKernel:
         parts, rows = [epilogue.source()], divide(size, columns) or 1
         template = fill_in("map.c", arguments, rows=rows, columns=columns, task_elements=TASK_ELEMENTS)
         filled = Filled(template, 0, epilogue.shared_floats)
-    source = "\n".join([_pieces(op), *parts, filled.source])
-    return GeneratedKernel(source, tuple(arguments.sizes), filled.shared_floats, filled.own_floats)
-
-
-def _pieces(op: Fused) -> str:
-    fields = ".count = 1"
-    if own := op.own_pieces:
-        fields = f".count = {len(own)}, .in_batch = {len(op.pieces)}, .samples = {sum(own)}, .longest = {own[0]}"
-    return f"static const Pieces KERNEL_pieces = {{{fields}}};\n"
+    source = "\n".join([*parts, filled.source])
+    kernel = GeneratedKernel(source, tuple(arguments.sizes), filled.shared_floats, filled.own_floats)
+    return kernel, arguments.schedule.attributes() | {"algorithm": arguments.template}
 
 
 def _matrix_of(graph: Graph) -> tuple[Dim, Dim]:
@@ -136,15 +143,16 @@ def _template(arguments: Arguments, node: Node, partials: int, has_light_epilogu
     raise GraphcError(f"no template computes {node.op.name}")
 
 
-def _blocks(rows: Dim, columns: Dim) -> dict[str, int]:
-    width = block_of(columns, 256, PANEL)
-    return {"block_columns": width, "block_rows": block_of(rows, min(MOST_BLOCK_ROWS, BLOCK_FLOATS // width))}
+def _blocks(schedule: Schedule, rows: Dim, columns: Dim) -> dict[str, int]:
+    width = schedule.block("columns", block_of(columns, 256, PANEL), PANEL)
+    height = schedule.block("rows", block_of(rows, max(1, min(MOST_BLOCK_ROWS, BLOCK_FLOATS // width))))
+    return {"block_columns": width, "block_rows": height}
 
 
 def _copy(arguments: Arguments, node: Node) -> Filled:
     columns = result_columns(node)
     rows = divide(node.type.size, columns) or 1
-    blocks = _blocks(MOST_BLOCK_ROWS if arguments.pieces else rows, columns)  # a piece must have the batch's blocks
+    blocks = _blocks(arguments.schedule, rows, columns)
     return Filled(fill_in("copy.c", arguments, rows=rows, columns=columns, **blocks), math.prod(blocks.values()))
 
 
@@ -154,7 +162,8 @@ def _transpose(arguments: Arguments, node: Node) -> Filled:
     shorter = min(64, usual(axes.middle), usual(axes.inner))
     longer = BLOCK_FLOATS // round_up(shorter, PANEL)
     rows, columns = (shorter, longer) if usual(axes.middle) <= usual(axes.inner) else (longer, shorter)
-    rows, columns = block_of(axes.middle, rows, min(rows, PANEL)), block_of(axes.inner, columns, min(columns, PANEL))
+    rows = arguments.schedule.block("rows", block_of(axes.middle, rows, min(rows, PANEL)))
+    columns = arguments.schedule.block("columns", block_of(axes.inner, columns, min(columns, PANEL)))
     source = fill_in(
         "transpose.c",
         arguments,
@@ -170,7 +179,7 @@ def _transpose(arguments: Arguments, node: Node) -> Filled:
 def _reduce(arguments: Arguments, node: Node) -> Filled:
     axes = reduced_axes(node)
     assert axes
-    blocks = _blocks(axes.middle, axes.inner)
+    blocks = _blocks(arguments.schedule, axes.middle, axes.inner)
     reduce, start = "sum", "0"
     if not isinstance(node.op, Summing):
         reduce, start = extreme_of(node)

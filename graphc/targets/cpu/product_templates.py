@@ -8,14 +8,16 @@ from graphc.ir import Dim, Node, ceil_div, product
 from graphc.ir.dims import at_most
 from graphc.ops.matmul import Gemm
 from graphc.targets.cpu.axes import axes_of
-from graphc.targets.cpu.convolution_templates import describe_tiling, image_sizes, tiles_to_points, tiling
+from graphc.targets.cpu.convolution_templates import MOST_TILES, describe_tiling, image_sizes, tiles_to_points, tiling
 from graphc.targets.cpu.expressions import WINDOW_COLUMNS, Arguments
 from graphc.targets.cpu.filters import PANEL
+from graphc.targets.cpu.schedules import Schedule
 from graphc.targets.cpu.template import STRIP, Filled, block_of, fill_in, is_beyond_the_cache, padded_step, usual
 from graphc.targets.cpu.transforms import LOAD_POINT, transform
 from graphc.targets.cpu.winograd import scheme
 from graphc.targets.fusion.channels_last import WeightGradLast
 
+MOST_BLOCK = 512  # rows, columns or depth
 TASKS = 16  # that a large product is cut into at least
 SLICES = 4  # of each block, when its chunks are added up
 PARTIAL_FLOATS = 1 << 20  # in the sums of all chunks
@@ -55,25 +57,18 @@ class Blocks(NamedTuple):
         chunks = min(TASKS // self.number, room, usual(self.depth) // shortest)
         return max(1, chunks - chunks % 2)
 
+    def scheduled(self, schedule: Schedule) -> Blocks:
+        """Return the blocks that the schedule has in place of these."""
+        rows = schedule.block("rows", self.block_rows, PANEL, MOST_BLOCK)
+        columns = schedule.block("columns", self.block_columns, PANEL, MOST_BLOCK)
+        return self._replace(block_rows=rows, block_columns=columns)
+
     def narrowed(self) -> Blocks:
         """With too few tasks for the threads, narrower blocks give more."""
         blocks = self
         while blocks.number * blocks.chunks(SHORTEST_CHUNK) < 4 and blocks.block_columns > STRIP:
             blocks = blocks._replace(block_columns=block_of(blocks.block_columns, blocks.block_columns - 1, STRIP))
         return blocks
-
-
-def _block_depth(arguments: Arguments, depth: Dim, longest: int) -> int:
-    """It decides the order of the additions, which must be the same for a piece and for its batch."""
-    return longest if arguments.pieces else block_of(depth, longest)
-
-
-def _chunks_of_pieces(arguments: Arguments, blocks: Blocks, shortest: int) -> int:
-    """A piece gets the same chunks alone as in its batch."""
-    room = PARTIAL_FLOATS // int(blocks.groups * blocks.rows * blocks.columns * blocks.taps)
-    depth = int(blocks.depth) // sum(arguments.own_pieces) * arguments.pieces[0]
-    each = min(min(TASKS, room) // len(arguments.pieces), depth // shortest)
-    return max(1, each) * len(arguments.own_pieces)
 
 
 def _product(
@@ -84,7 +79,8 @@ def _product(
     shortest: int = SHORTEST_CHUNK,
     entry: str = "void KERNEL",
 ) -> Filled:
-    chunks = _chunks_of_pieces(arguments, blocks, shortest) if arguments.pieces else blocks.chunks(shortest)
+    chunks = arguments.schedule.block("chunks", blocks.chunks(shortest), most=TASKS)
+    arguments.schedule.microkernel()
     floats = blocks.block_rows * blocks.sums_step
     source = fill_in(
         "product.c",
@@ -131,7 +127,10 @@ def matrices(arguments: Arguments, node: Node, op: Gemm, partials: int) -> Fille
 def _in_blocks(arguments: Arguments, node: Node, op: Gemm, partials: int, entry: str) -> Filled:
     (rows, columns), depth = node.type.shape, node.inputs[0].type.shape[0 if op.trans_a else 1]
     blocks = Blocks(rows, columns, depth, block_of(rows, 256, PANEL), block_of(columns, 256, PANEL)).narrowed()
-    block_depth = block_of(depth, 128 if op.trans_a else 256, PANEL)
+    blocks = blocks.scheduled(arguments.schedule)
+    block_depth = arguments.schedule.block(
+        "depth", block_of(depth, 128 if op.trans_a else 256, PANEL), PANEL, MOST_BLOCK
+    )
     a_step, b_step = padded_step(blocks.block_rows if op.trans_a else block_depth), padded_step(blocks.block_columns)
     a_floats = a_step * (block_depth if op.trans_a else blocks.block_rows)
     source = fill_in(
@@ -157,9 +156,10 @@ def windows(arguments: Arguments, node: Node, op: WeightGradLast, partials: int)
     widest = (256 if op.tap_count == 1 else WINDOW_COLUMNS) // op.tap_count
     columns = min(channels, block_of(channels, widest // PANEL * PANEL, PANEL) if widest >= PANEL else max(1, widest))
     blocks = Blocks(filters, channels, positions, block_of(filters, 256, PANEL), columns, op.tap_count, op.groups)
-    blocks = blocks.narrowed()
-    block_depth, a_step = _block_depth(arguments, positions, 128), padded_step(blocks.block_rows)
-    by_runs = channels == columns < PANEL and op.kernel_shape[1] > 1 and op.dilations[1] == 1
+    blocks = blocks.narrowed().scheduled(arguments.schedule)
+    block_depth = arguments.schedule.block("depth", block_of(positions, 128), most=MOST_BLOCK)
+    a_step = padded_step(blocks.block_rows)
+    by_runs = channels == blocks.block_columns < PANEL and op.kernel_shape[1] > 1 and op.dilations[1] == 1
     row_floats = (block_depth * op.strides[1] + op.kernel_shape[1]) * channels + PANEL if by_runs else 0
     b_step = padded_step(op.tap_count * blocks.block_columns + PANEL * by_runs)
     geometry = {
@@ -188,12 +188,11 @@ def points(arguments: Arguments, node: Node, op: WeightGradLast, partials: int) 
     (image, dy), (filters, channels) = (each.type.shape for each in node.inputs), map(int, node.type.shape[:2])
     y, x = (scheme(axis, tile, False) for axis, tile in zip(axes_of(op), op.tile, strict=True))
     counts, count = (ceil_div(dy[1], y.results), ceil_div(dy[2], x.results)), y.points * x.points
-    rows, columns = (
-        block_of(filters, MOST_POINT_COLUMNS, PANEL),
-        block_of(channels, MOST_POINT_COLUMNS if count <= 49 else 64, PANEL),
-    )
+    schedule, widest = arguments.schedule, MOST_POINT_COLUMNS if count <= 49 else 64
+    rows = schedule.block("rows", block_of(filters, MOST_POINT_COLUMNS, PANEL), PANEL, MOST_POINT_COLUMNS)
+    columns = schedule.block("columns", block_of(channels, widest, PANEL), PANEL, MOST_POINT_COLUMNS)
     blocks = Blocks(filters, channels, dy[0] * product(counts), rows, columns, op.tap_count)
-    block_depth = _block_depth(arguments, blocks.depth, 72)
+    block_depth = schedule.block("depth", block_of(blocks.depth, 72), most=MOST_TILES)
     a_step, b_step = padded_step(rows), padded_step(columns)
     a_point, b_point, c_point = (padded_step(n) for n in (block_depth * a_step, block_depth * b_step, rows * columns))
     of_gradient = [each._replace(b=each.a.T, start=0, step=each.results) for each in (y, x)]

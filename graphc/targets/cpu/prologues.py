@@ -135,7 +135,7 @@ class Epilogue:
                 "double *totals = (double *)call->shared;",
                 f"fill(call->shared, 0, 1, row_parts * {2 * self.doubles}, 0);",
                 *lines,
-                f"add_totals(call, KERNEL_pieces, totals, row_parts, {self.doubles});",
+                f"call->runtime->add_parts(totals, row_parts, {self.doubles}, {self.doubles});",
                 f"const double count = {count};",
                 f"EACH_ROW(j, {self.columns}) {{",
                 *indented(

@@ -7,10 +7,12 @@ from functools import lru_cache
 
 from graphc.ir import Constant, Dim, Input, Node, Op, static
 from graphc.ir.dims import round_up
+from graphc.ir.hardware import Hardware
 from graphc.ir.target import GeneratedKernel
 from graphc.ops.activations import Sigmoid, Tanh
 from graphc.ops.shapes import Concat, Slice
 from graphc.targets.cpu.filters import PANEL
+from graphc.targets.cpu.microkernels import microkernel_for
 from graphc.targets.cpu.scans import GateProduct, PackedScan, columns_of
 from graphc.targets.cpu.template import padded_step, template_text
 from graphc.targets.fusion.rendering import CallArguments, indented, literal
@@ -19,13 +21,13 @@ CACHED_FLOATS = 96 << 10  # of packed matrices that stay in the level 2 cache fr
 QUICKER_FORMULAS: dict[Op, str] = {Sigmoid(): "KERNEL_sigmoid({0})", Tanh(): "KERNEL_tanh({0})"}
 
 
-def scan_kernel(node: Node) -> GeneratedKernel:
+def scan_kernel(node: Node, hardware: Hardware) -> GeneratedKernel:
     assert isinstance(node.op, PackedScan)
-    return _kernel(node.op, node.inputs[node.op.carried].type.shape[0])
+    return _kernel(node.op, node.inputs[node.op.carried].type.shape[0], microkernel_for(hardware).rows)
 
 
 @lru_cache(256)
-def _kernel(op: PackedScan, steps: Dim) -> GeneratedKernel:
+def _kernel(op: PackedScan, steps: Dim, tile_rows: int) -> GeneratedKernel:
     step = _Step(op)
     operands, stages, notes = [*(x.inputs[0] for x in step.products), None], [], dict[int, str]()
     for number, operand in enumerate(operands):
@@ -43,6 +45,7 @@ def _kernel(op: PackedScan, steps: Dim) -> GeneratedKernel:
     source = step.arguments.fill_in(
         template_text("scan.c"),
         steps=steps,
+        tile_rows=tile_rows,
         rows=step.rows,
         hidden=step.hidden,
         reverse=op.reverse,

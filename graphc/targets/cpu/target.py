@@ -3,6 +3,7 @@
 import dataclasses
 from functools import cache
 
+from graphc.ir.hardware import Hardware
 from graphc.ir.target import Target
 from graphc.ops.activations import NormalCdf, Sigmoid
 from graphc.ops.attention import Attending
@@ -12,7 +13,7 @@ from graphc.ops.normalization import ChannelCentre
 from graphc.ops.pooling import MaxPoolGrad
 from graphc.ops.resizing import ResizeGrad
 from graphc.ops.rotary import Rotary
-from graphc.targets.cpu.generate import generate
+from graphc.targets.cpu.generate import generate, scheduled
 from graphc.targets.cpu.loops import loop_kernel
 from graphc.targets.cpu.scan_templates import scan_kernel
 from graphc.targets.cpu.scans import PackedScan
@@ -77,7 +78,6 @@ GENERATING_PASSES = (
     "keep-nans",
     "fold-constants",
     "cse",
-    "sum-by-pieces",
 )
 
 STOCK_CPU = Target(
@@ -94,8 +94,8 @@ STOCK_CPU = Target(
 
 
 @cache
-def generating_cpu(threads: int) -> Target:
-    """Its plans are the same on any CPU and for any number of threads. Only the scratch grows with those."""
+def generating_cpu(hardware: Hardware) -> Target:
+    """Return the target whose kernels are generated for this hardware."""
     return dataclasses.replace(
         STOCK_CPU,
         passes=GENERATING_PASSES,
@@ -110,7 +110,11 @@ def generating_cpu(threads: int) -> Target:
             Attending,
             Rotary,
         ),
-        generators={Fused: lambda node: generate(node.op), PackedScan: scan_kernel},
+        generators={
+            Fused: lambda node: generate(node.op, hardware),
+            PackedScan: lambda node: scan_kernel(node, hardware),
+        },
         fallback=loop_kernel,
-        threads=threads,
+        scheduled=lambda op: scheduled(op, hardware) if isinstance(op, Fused) else op,
+        hardware=hardware,
     )

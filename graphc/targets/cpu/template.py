@@ -10,7 +10,6 @@ from graphc.targets.cpu.expressions import Arguments
 from graphc.targets.cpu.filters import PANEL
 from graphc.targets.fusion.rendering import read_template
 
-TILE_ROWS = 6  # as in kernel.h
 STRIP = 64  # columns of a product at a time
 CACHED_FLOATS = 1 << 20  # what the level 2 caches and the nearest part of level 3 hold
 USUAL_SIZE = 32  # what an open size is taken to be, where blocks and algorithms are chosen
@@ -29,6 +28,7 @@ def template_text(name: str) -> str:
 
 
 def fill_in(name: str, arguments: Arguments, **values: Dim | str) -> str:
+    arguments.template = name.removesuffix(".c")
     return arguments.fill_in(template_text(name), **values)
 
 

@@ -10,6 +10,7 @@ from graphc.targets.cpu.axes import axes_of
 from graphc.targets.cpu.convolution_templates import image_sizes
 from graphc.targets.cpu.expressions import Arguments
 from graphc.targets.cpu.filters import PANEL, PackedConv
+from graphc.targets.cpu.schedules import Schedule
 from graphc.targets.cpu.template import Filled, block_of, fill_in, is_beyond_the_cache, usual
 from graphc.targets.fusion.channels_last import PoolLast, ResampleLast, Sliding, UnpoolLast, WeightGradLast
 
@@ -31,7 +32,9 @@ COMBINING = {
 }
 
 
-def _geometry(op: Sliding, x: tuple[Dim, ...], y: tuple[Dim, ...], transposed: bool) -> dict[str, int]:
+def _geometry(
+    schedule: Schedule, op: Sliding, x: tuple[Dim, ...], y: tuple[Dim, ...], transposed: bool
+) -> dict[str, int]:
     """The window of each axis, and the blocks of channels and of columns."""
     values: dict[str, int] = {}
     for name, axis in zip("yx", axes_of(op), strict=True):
@@ -41,9 +44,10 @@ def _geometry(op: Sliding, x: tuple[Dim, ...], y: tuple[Dim, ...], transposed: b
         window = {"taps": axis.kernel, "stride": stride, "phases": phases, "first": first, "apart": apart}
         window |= {"lowest": lowest // phases, "highest": highest}
         values |= {f"{name}_{key}": value for key, value in window.items()}
-    channels, phases = block_of(x[3], 512, PANEL), values["x_phases"]
+    channels, phases = schedule.block("channels", block_of(x[3], 512, PANEL), PANEL), values["x_phases"]
     group = 7 if phases == 1 and usual(y[2]) % 7 == 0 else math.lcm(phases, 4) if phases <= 4 else phases
-    strip = block_of(y[2], max(2 * group, STRIP_FLOATS // channels), group)
+    group = schedule.block("group", group, phases, 16)
+    strip = schedule.block("strip", block_of(y[2], max(2 * group, STRIP_FLOATS // channels), group), group)
     pixels = ((strip - 1) * values["x_stride"] + values["x_highest"]) // phases - values["x_lowest"] + 1
     slots = (op.kernel_shape[0] - 1) * op.dilations[0] // values["y_phases"] + 1
     values |= {"block_channels": channels, "group": group, "strip": strip, "ring_pixels": pixels, "slots": slots}
@@ -54,7 +58,9 @@ def _geometry(op: Sliding, x: tuple[Dim, ...], y: tuple[Dim, ...], transposed: b
 def window(arguments: Arguments, node: Node, op: PackedConv | PoolLast | UnpoolLast) -> Filled:
     x, y = node.inputs[0].type.shape, node.type.shape
     kind = op.mode if isinstance(op, PoolLast) else "unpool" if isinstance(op, UnpoolLast) else "depthwise"
-    blocks = _geometry(op, x, y, transposed=not isinstance(op, PoolLast) and bool(op.output_padding))
+    blocks = _geometry(
+        arguments.schedule, op, x, y, transposed=not isinstance(op, PoolLast) and bool(op.output_padding)
+    )
     (start, combine), outside = COMBINING[kind], "-INFINITE" if kind in ("max", "winner") else "0"
     images = [f"{{KERNEL_read{i}, {arguments.size(x[1])}, {arguments.size(x[2])}, {outside}}}" for i in op.computed]
     weights = (
@@ -80,7 +86,7 @@ def window(arguments: Arguments, node: Node, op: PackedConv | PoolLast | UnpoolL
 
 def depthwise_gradient(arguments: Arguments, node: Node, op: WeightGradLast, partials: int) -> Filled:
     x, dy = (each.type.shape for each in node.inputs)
-    blocks = _geometry(op, x, dy, transposed=False)
+    blocks = _geometry(arguments.schedule, op, x, dy, transposed=False)
     source = fill_in(
         "window_filter.c",
         arguments,
@@ -96,7 +102,7 @@ def depthwise_gradient(arguments: Arguments, node: Node, op: WeightGradLast, par
 
 def resample(arguments: Arguments, node: Node, op: ResampleLast) -> Filled:
     x, y = node.inputs[0].type.shape, node.type.shape
-    channels = block_of(x[3], 64, PANEL)
+    channels = arguments.schedule.block("channels", block_of(x[3], 64, PANEL), PANEL)
     slots = min(8, 2 * ceil_div(usual(x[1]), usual(y[1]))) if op.sizes else 2
     y_places, x_places = (arguments.operand_number(places) for places in node.inputs[1:])
     source = fill_in(

@@ -1,11 +1,11 @@
 // The result is the operand, which joins several along the last axis.
 
 INLINE Int KERNEL_parts(const Call *call) {
-  return part_count(KERNEL_pieces, MOST_PARTS, block_count($rows, 8 * $block_rows));
+  return least(MOST_PARTS, block_count($rows, 8 * $block_rows));
 }
 
 static void KERNEL_task(const Call *call, Int task, float *block) {
-  const Range rows = rows_of_part(KERNEL_pieces, $rows, KERNEL_parts(call), task);
+  const Range rows = part_of($rows, 1, KERNEL_parts(call), task);
   for (Int i = 0; i < rows.count; i += $block_rows)
     for (Int j = 0; j < $columns; j += $block_columns) {
       const Int count = least($block_rows, rows.count - i), columns = least($block_columns, $columns - j);

@@ -9,7 +9,7 @@ INLINE Int KERNEL_positions(const Call *call) {
 }
 
 INLINE Int KERNEL_row_parts(const Call *call) {
-  return part_count(KERNEL_pieces, MOST_PARTS, block_count(KERNEL_positions(call), $block_rows));
+  return least(MOST_PARTS, block_count(KERNEL_positions(call), $block_rows));
 }
 
 INLINE Int KERNEL_column_parts(const Call *call) {
@@ -70,28 +70,27 @@ INLINE void KERNEL_scatter(const Call *call, Int part, const float *sums, Range 
 }
 
 static void KERNEL_finish(const Product *p, const Tile *tile) {
-  enum { VECTORS = $strip / WIDTH < TILE_VECTORS ? $strip / WIDTH : TILE_VECTORS };
-  vec sums[TILE_ROWS][TILE_VECTORS];
-  sum_tile(sums, p, tile, TILE_ROWS, VECTORS);
+  enum { VECTORS = $strip / WIDTH < ${microkernel}_VECTORS ? $strip / WIDTH : ${microkernel}_VECTORS };
+  vec sums[${microkernel}_ROWS][${microkernel}_VECTORS];
+  ${microkernel}_sum_tile(sums, p, tile, ${microkernel}_ROWS, VECTORS);
   const Call call = *p->call;
   const Int row = tile->row, column = tile->column;
-  UNROLLED for (int i = 0; i < TILE_ROWS; i++)
+  UNROLLED for (int i = 0; i < ${microkernel}_ROWS; i++)
     UNROLLED for (int j = 0; j < VECTORS; j++) $write_vector;
 }
 
 static void KERNEL_task(const Call *call, Int task, float *sums) {
   const Int across = KERNEL_column_parts(call), part = task / across, panels = ceil_div($filters, PANEL);
   const Int panel = (Int)$taps * $channels * PANEL;
-  const Piece piece = piece_with_part(KERNEL_pieces, KERNEL_positions(call), KERNEL_row_parts(call), part);
-  const Int piece_blocks = blocks_in_piece(KERNEL_pieces, piece.rows.count, $block_rows);
-  const Range blocks = part_of(piece_blocks, 1, piece.parts, piece.part);
+  const Int all_blocks = block_count(KERNEL_positions(call), $block_rows);
+  const Range blocks = part_of(all_blocks, 1, KERNEL_row_parts(call), part);
   const Int may_finish = $finishes && KERNEL_positions(call) >= 2 * $block_rows;
   const Range own = part_of($groups * panels, may_finish ? $strip / PANEL : 1, across, task % across);
   float *band = sums + $block_rows * $strip;
   Int starts[$block_rows];
   Prefetches ahead;
   for (Int number = blocks.start; number < blocks.start + blocks.count; number++) {
-    const Range block = part_in(piece.rows, TILE_ROWS, piece_blocks, number);
+    const Range block = part_of(KERNEL_positions(call), ${microkernel}_ROWS, all_blocks, number);
     const float *phase_filters = (const float *)call->arguments[$filter];
     for (Int y_phase = 0; y_phase < $y_phases; y_phase++)
       for (Int x_phase = 0; x_phase < $x_phases; x_phase++) {
@@ -104,13 +103,13 @@ static void KERNEL_task(const Call *call, Int task, float *sums) {
           start_prefetches(&ahead, block.count * filters.count * depth);
           if ($prefetches && $y_phases * $x_phases == 1)
             KERNEL_write_ahead(call, &ahead, block.start, 1, block.count, results.start, results.count);
-          if ($prefetches && !y_phase && !x_phase && next == end && number + 1 < piece_blocks)
-            KERNEL_note_windows(call, &ahead, part_in(piece.rows, TILE_ROWS, piece_blocks, number + 1));
+          if ($prefetches && !y_phase && !x_phase && next == end && number + 1 < all_blocks)
+            KERNEL_note_windows(call, &ahead, part_of(KERNEL_positions(call), ${microkernel}_ROWS, all_blocks, number + 1));
           const float *stored = $stored;  // an operand that is a matrix of windows as it is
           if (!stored && (first == own.start || !filters.start))
             KERNEL_gather(call, band, starts, block, ys, xs, group);
           const float *b = phase_filters + first * panel;
-          const int finishes = may_finish && block.count % TILE_ROWS == 0;
+          const int finishes = may_finish && block.count % ${microkernel}_ROWS == 0;
           call->runtime->multiply(&(Product){
             .rows = block.count, .columns = filters.count, .depth = depth, .a_step = 1, .ahead = &ahead,
             .a = stored ? stored + block.start * $channels : band, .a_rows = stored ? 0 : starts, .a_row = $channels,

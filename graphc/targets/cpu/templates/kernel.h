@@ -1,7 +1,6 @@
 // What every kernel shares: how it is called, the routines of runtime.c, and the cutting of work into tasks.
 
 #define PANEL 16       // a packed filter holds this many filters side by side, at every vector width
-#define TILE_ROWS 6    // of a product's accumulators
 #define MOST_PARTS 64  // that rows are cut into. Each part has partial sums of its own
 
 typedef struct Call Call;
@@ -32,7 +31,18 @@ typedef struct {
 // Notes the memory that the same call of a `Read` or a `Write` would touch.
 typedef void Ahead(const Call *call, Prefetches *ahead, Int row, Int row_step, Int rows, Int column, Int columns);
 
-typedef struct Tile Tile;
+// One tile of a product, which a microkernel computes.
+#define MOST_TILE_ROWS 8
+typedef struct {
+  Int row, column;
+  const float *a[MOST_TILE_ROWS], *b, *next_b;
+  float *c;
+  Int depth;
+  int adds;
+  const Int *lines;  // to prefetch: `lines_at_once` of them in each of the first `line_steps` steps
+  Int line_steps, lines_at_once;
+} Tile;
+
 typedef struct Product Product;
 
 // c = a b, or c += a b. It reads b and writes c up to the next whole vector.
@@ -106,52 +116,10 @@ INLINE Range part_in(Range range, Int unit, Int parts, Int part) {
   return (Range){range.start + inner.start, inner.count};
 }
 
-// A kernel may add up each piece of its batch as a kernel for that piece alone would.
-typedef struct {
-  Int count;     // that this kernel takes; 1 if it does not add by pieces
-  Int in_batch;  // 0 if it does not
-  Int samples;   // in all that it takes
-  Int longest;   // samples in each but the last
-} Pieces;
-
-// The rows of a piece, how many parts they are cut into, and the number of one of those.
-typedef struct {
-  Range rows;
-  Int parts, part;
-} Piece;
-
-INLINE Int part_count(Pieces pieces, Int most_parts, Int blocks) {
-  return pieces.in_batch ? most_parts / pieces.in_batch * pieces.count : least(most_parts, blocks);
-}
-
-INLINE Piece piece_with_part(Pieces pieces, Int rows, Int parts, Int part) {
-  if (pieces.count == 1) return (Piece){{0, rows}, parts, part};
-  const Int each = parts / pieces.count, sample_rows = rows / pieces.samples;
-  const Range samples = clipped(part / each * pieces.longest, pieces.longest, pieces.samples);
-  return (Piece){{samples.start * sample_rows, samples.count * sample_rows}, each, part % each};
-}
-
-INLINE Range rows_of_part(Pieces pieces, Int rows, Int parts, Int part) {
-  const Piece piece = piece_with_part(pieces, rows, parts, part);
-  return part_in(piece.rows, 1, piece.parts, piece.part);
-}
-
-// Adds up the parts of each piece, and then the pieces.
-INLINE void add_totals(const Call *call, Pieces pieces, double *totals, Int parts, Int count) {
-  const Int each = parts / pieces.count;
-  EACH_ROW(piece, pieces.count) call->runtime->add_parts(totals + piece * each * count, each, count, count);
-  call->runtime->add_parts(totals, pieces.count, each * count, count);
-}
-
 // How many blocks of at most `longest` rows to make, so that two or four threads get equally many.
 INLINE Int block_count(Int rows, Int longest) {
   Int count = ceil_div(rows, longest);
   return count <= 2 ? count : round_up(count, count <= 6 ? 2 : 4);
-}
-
-// Several pieces already give the threads equal shares.
-INLINE Int blocks_in_piece(Pieces pieces, Int rows, Int longest) {
-  return pieces.in_batch ? ceil_div(rows, longest) : block_count(rows, longest);
 }
 
 // Threads that the parts of the rows leave idle split the columns. That changes no result.

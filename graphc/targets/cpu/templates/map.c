@@ -1,7 +1,7 @@
 // No anchor: the epilogue alone, over [rows, columns].
 
 INLINE Int KERNEL_row_parts(const Call *call) {
-  return part_count(KERNEL_pieces, MOST_PARTS, block_count($rows, ceil_div($task_elements, $columns)));
+  return least(MOST_PARTS, block_count($rows, ceil_div($task_elements, $columns)));
 }
 
 INLINE Int KERNEL_column_parts(const Call *call) {
@@ -10,7 +10,7 @@ INLINE Int KERNEL_column_parts(const Call *call) {
 
 static void KERNEL_task(const Call *call, Int task, float *own) {
   const Int across = KERNEL_column_parts(call), part = task / across;
-  Range rows = rows_of_part(KERNEL_pieces, $rows, KERNEL_row_parts(call), part),
+  Range rows = part_of($rows, 1, KERNEL_row_parts(call), part),
         columns = part_of($columns, PANEL, across, task % across);
   KERNEL_write(call, part, 0, 0, rows.start, 1, rows.count, columns.start, columns.count);
 }

@@ -38,7 +38,7 @@ static void KERNEL_task(const Call *call, Int task, float *own) {
   const Int across = KERNEL_column_blocks(call), parts = KERNEL_row_parts(call);
   const Int part = task / across % parts, chunk = task / across / parts;
   const Range blocks = part_of(KERNEL_row_blocks(call), 1, parts, part);
-  const Range depth = rows_of_part(KERNEL_pieces, $depth, $chunks, chunk);
+  const Range depth = part_of($depth, 1, $chunks, chunk);
   const Range columns = part_of($columns, $block_columns % PANEL ? 1 : PANEL, across, task % across);
   float *spare = own + $block_rows * $sums_step;
   for (Int block = blocks.start; block < blocks.start + blocks.count; block++) {
@@ -50,7 +50,7 @@ static void KERNEL_task(const Call *call, Int task, float *own) {
   }
 }
 
-// Adds up the chunks of some rows of a block, in their order, and piece by piece.
+// Adds up the chunks of some rows of a block, in their order.
 static void KERNEL_join(const Call *call, Int task, float *own) {
   const Int across = KERNEL_column_blocks(call), part = task / across, block = part / $slices;
   const Range rows = KERNEL_block_rows(call, block), slice = part_of(rows.count, 1, $slices, part % $slices);
@@ -58,12 +58,8 @@ static void KERNEL_join(const Call *call, Int task, float *own) {
   for (Int i = slice.start; i < slice.start + slice.count; i++)
     for (Int j = 0; j < columns.count * $taps; j += WIDTH) {
       vec sum = number(0);
-      ROLLED for (Int first = 0, each = $chunks / KERNEL_pieces.count; first < $chunks; first += each) {
-        vec of_piece = number(0);
-        ROLLED for (Int chunk = first; chunk < first + each; chunk++)
-          of_piece += load(KERNEL_partial(call, chunk, block, task % across) + i * $sums_step + j, WIDTH);
-        sum += of_piece;
-      }
+      EACH_ROW(chunk, $chunks)
+        sum += load(KERNEL_partial(call, chunk, block, task % across) + i * $sums_step + j, WIDTH);
       store(own + (i - slice.start) * $sums_step + j, WIDTH, sum);
     }
   KERNEL_results(call, part, own, own + $block_rows * $sums_step, (Range){rows.start + slice.start, slice.count},

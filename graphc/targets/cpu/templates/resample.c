@@ -26,13 +26,13 @@ INLINE void KERNEL_add(float *to, const float *from, Int count, float weight, in
 }
 
 INLINE Int KERNEL_parts(const Call *call) {
-  return part_count(KERNEL_pieces, MOST_PARTS, block_count((Int)$batch * $result_height, 16));
+  return least(MOST_PARTS, block_count((Int)$batch * $result_height, 16));
 }
 
 static void KERNEL_task(const Call *call, Int task, float *blended) {
   const float *y_places = (const float *)call->arguments[$y_places],
               *x_places = (const float *)call->arguments[$x_places];
-  const Range lines = rows_of_part(KERNEL_pieces, (Int)$batch * $result_height, KERNEL_parts(call), task);
+  const Range lines = part_of((Int)$batch * $result_height, 1, KERNEL_parts(call), task);
   const Int row_floats = (Int)$width * $block_channels;
   const Image image = {KERNEL_read0, $height, $width, 0};
   float *kept = blended + row_floats, *results = kept + $slots * row_floats;

@@ -2,27 +2,6 @@
 
 #define DEPTH_BLOCK 256  // also the longest chain of additions
 
-INLINE void multiply_tile(const Product *p, const Tile *tile, const int rows, const int vectors) {
-  vec sums[TILE_ROWS][TILE_VECTORS];
-  sum_tile(sums, p, tile, rows, vectors);
-  float *c = tile->c;
-  const Int c_row = p->c_row;
-  UNROLLED for (int i = 0; i < rows; i++)
-    UNROLLED for (int j = 0; j < vectors; j++) store(c + i * c_row + j * WIDTH, WIDTH, sums[i][j]);
-}
-
-#define TILE(rows, vectors) \
-  static void tile_##rows##_##vectors(const Product *p, const Tile *tile) { multiply_tile(p, tile, rows, vectors); }
-#define TILE_NAME(rows, vectors) tile_##rows##_##vectors,
-#define EACH_HEIGHT(F, vectors) F(1, vectors) F(2, vectors) F(3, vectors) F(4, vectors) F(5, vectors) F(6, vectors)
-#if TILE_VECTORS == 4
-#define EACH_TILE(F) EACH_HEIGHT(F, 1) EACH_HEIGHT(F, 2) EACH_HEIGHT(F, 3) EACH_HEIGHT(F, 4)
-#else
-#define EACH_TILE(F) EACH_HEIGHT(F, 1) EACH_HEIGHT(F, 2)
-#endif
-EACH_TILE(TILE)
-static void (*const tiles[])(const Product *, const Tile *) = {EACH_TILE(TILE_NAME)};
-
 #define LINE (4 * PANEL)  // bytes
 typedef Int four_addresses __attribute__((vector_size(32), aligned(8)));
 
@@ -42,45 +21,6 @@ INLINE Int take_lines(Prefetches *ahead, Int work, Int room, Int *lines) {
   }
   ahead->work -= work;
   return taken;
-}
-
-static void multiply(const Product *p) {
-  Int lines[2 * DEPTH_BLOCK + 4];
-  const Int strip = TILE_VECTORS * WIDTH,
-            block = p->depth <= DEPTH_BLOCK ? p->depth : ceil_div(p->depth, ceil_div(p->depth, DEPTH_BLOCK));
-  if (!p->depth && !p->adds) fill(p->c, p->c_row, p->rows, p->columns, 0);
-  for (Int j = 0; j < p->columns; j += strip) {
-    const Int vectors = least(TILE_VECTORS, ceil_div(p->columns - j, WIDTH));
-    const float *b = p->b + j / PANEL * p->b_panel + j % PANEL;
-    for (Int k = 0; k < p->depth; k += block) {
-      Tile tile = {.b = b + k * p->b_step, .depth = least(block, p->depth - k), .adds = p->adds || k, .lines = lines};
-      const float *next = k + block < p->depth      ? tile.b + block * p->b_step
-                          : j + strip < p->columns ? p->b + (j + strip) / PANEL * p->b_panel
-                                                   : p->next_b;
-      for (Int i = 0, panel = 0, rows; i < p->rows; i += rows, panel++) {
-        // A last tile of one or two rows would have too few sums to keep the adders busy, so the last two share.
-        rows = p->rows - i <= TILE_ROWS ? p->rows - i : p->rows - i <= TILE_ROWS + 2 ? 4 : TILE_ROWS;
-        const float *a = p->a + k * p->a_step;
-        if (p->a_rows) {
-          UNROLLED for (Int r = 0; r < TILE_ROWS; r++) tile.a[r] = a + p->a_rows[i + least(r, rows - 1)];
-        } else {
-          UNROLLED for (Int r = 0; r < TILE_ROWS; r++) tile.a[r] = a + (i + r) * p->a_row;
-        }
-        // The first tiles each fetch one of the next panels from memory, a line at a time.
-        const int fetches_filters = p->next_b && panel * PANEL < strip;
-        tile.next_b = fetches_filters ? next + panel * p->b_panel : tile.b;
-        const Int work = rows * vectors * WIDTH * tile.depth, room = 2 * tile.depth;
-        Int count = take_lines(p->soon, work, room, lines);
-        count += take_lines(p->ahead, work, room - count, lines + count);
-        lines[count] = (Int)tile.b;
-        tile.lines_at_once = count > tile.depth ? 2 : 1;
-        tile.line_steps = count > tile.depth ? (count + 1) / 2 : count;
-        tile.c = p->c + i * p->c_row + j;
-        tile.row = p->row + i, tile.column = p->column + j;
-        (p->finish && k + block >= p->depth ? p->finish : tiles[(vectors - 1) * TILE_ROWS + rows - 1])(p, &tile);
-      }
-    }
-  }
 }
 
 // Interleaving the upper half of the rows with the lower, log2(WIDTH) times, transposes a square.

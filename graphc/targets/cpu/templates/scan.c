@@ -119,9 +119,9 @@ static void KERNEL_task(const Call *call, Int task, float *own) {
   const KERNEL_Round *round = (const KERNEL_Round *)call;
   const Range all = part_of($rows, 1, round->row_parts, task / round->column_parts);
   const Range columns = part_of($hidden, PANEL, round->column_parts, task % round->column_parts);
-  const Int blocks = ceil_div(all.count, 16 * TILE_ROWS);
+  const Int blocks = ceil_div(all.count, 16 * $tile_rows);
   EACH_ROW(block, blocks) {
-    const Range rows = part_in(all, TILE_ROWS, blocks, block);
+    const Range rows = part_in(all, $tile_rows, blocks, block);
     ROLLED for (Int turn = round->turns.start; turn < round->turns.start + round->turns.count; turn++) {
       if (turn >= 0) {
         KERNEL_turn(call, turn, rows, columns);
@@ -137,7 +137,7 @@ static void KERNEL_task(const Call *call, Int task, float *own) {
 // Threads with rows of their own never wait for each other, but each reads all of the matrices. Threads that share
 // rows meet after every turn, which pays only for a long one. Neither way changes a result.
 void KERNEL(const Call *call) {
-  const Int fewest_rows = $streams ? 8 * TILE_ROWS : 2, fewest_products = 1 << 15, turns = $steps * KERNEL_TURNS;
+  const Int fewest_rows = $streams ? 8 * $tile_rows : 2, fewest_products = 1 << 15, turns = $steps * KERNEL_TURNS;
   KERNEL_Round round = {*call, {-1, turns + 1}, least(call->threads, most(1, $rows / fewest_rows))};
   const Int affordable = (Int)$weights * $rows / round.row_parts / KERNEL_TURNS / fewest_products;
   round.column_parts = most(1, least(least(call->threads / round.row_parts, KERNEL_GATE / PANEL), affordable));

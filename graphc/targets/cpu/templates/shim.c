@@ -59,8 +59,9 @@ static void run(const Call *call, Task *task, Int tasks) {
 
 static void refuse_index(const Call *call) { ATOMIC(store_n, &call->team->has_bad_index, 1); }
 
-static const Runtime runtime = {run,    multiply,  transpose,     sum,           moments,                maxima,
-                                minima, add_parts, inspect_tiles, correct_tiles, direct_filter_gradient, refuse_index};
+static const Runtime runtime = {
+    run, MULTIPLY_f32, transpose, sum, moments, maxima, minima, add_parts, inspect_tiles, correct_tiles,
+    direct_filter_gradient, refuse_index};
 
 enum { FUNCTION, LENGTH, THREADS, SHARED_FLOATS, OWN_FLOATS, ARGUMENTS };  // of an entry
 

@@ -6,6 +6,13 @@ typedef float vec __attribute__((vector_size(4 * WIDTH), aligned(4)));
 typedef int ints __attribute__((vector_size(4 * WIDTH), aligned(4)));
 typedef unsigned bits __attribute__((vector_size(4 * WIDTH), aligned(4)));
 
+// Where x86 has a register for a whole vector. The compiler splits a wider vector by itself.
+#if WIDTH == 16 && defined(__AVX512F__)
+#define REGISTER_BITS 512
+#elif WIDTH == 8 && defined(__AVX2__)
+#define REGISTER_BITS 256
+#endif
+
 #define INLINE static inline __attribute__((always_inline))
 #define OUT_OF_LINE static __attribute__((noinline))
 #define UNROLLED _Pragma("GCC unroll 16")
@@ -64,9 +71,9 @@ INLINE vec blend(ints mask, vec a, vec b) { return (vec)((mask & (ints)a) | (~ma
 // The other lanes are 0, and their memory is not touched.
 INLINE vec load(const float *from, int lanes) {
   if (__builtin_constant_p(lanes) && lanes == WIDTH) return *(const vec *)from;
-#if WIDTH == 16
+#if REGISTER_BITS == 512
   return __builtin_ia32_loadups512_mask(from, (vec){0}, (1u << lanes) - 1);
-#elif WIDTH == 8
+#elif REGISTER_BITS == 256
   return __builtin_ia32_maskloadps256((const void *)from, first_lanes(lanes));
 #else
   vec x = {0};
@@ -84,7 +91,7 @@ INLINE void store(float *to, int lanes, vec x) {
     __builtin_memcpy(to, &x, 4 * lanes);
     return;
   }
-#if WIDTH == 16
+#if REGISTER_BITS == 512
   __builtin_ia32_storeups512_mask(to, x, (1u << lanes) - 1);
 #else  // AVX2's masked store is slower than this on many CPUs
   for (int lane = 0; lane < lanes; lane++) to[lane] = x[lane];
@@ -124,9 +131,9 @@ INLINE void store_flags(unsigned char *to, int lanes, vec x) {
 INLINE vec multiply_add(vec a, vec b, vec c) {
 #if defined(__clang__) && __has_builtin(__builtin_elementwise_fma) && (WIDTH > 4 || defined(__aarch64__))
   return __builtin_elementwise_fma(a, b, c);
-#elif WIDTH == 16
+#elif REGISTER_BITS == 512
   return __builtin_ia32_vfmaddps512_mask(a, b, c, -1, 4);
-#elif WIDTH == 8
+#elif REGISTER_BITS == 256
   return __builtin_ia32_vfmaddps256(a, b, c);
 #else
   return a * b + c;

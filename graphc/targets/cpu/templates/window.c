@@ -4,7 +4,7 @@
 // The rows of results, each cut into strips.
 INLINE Int KERNEL_lines(const Call *call) { return (Int)$batch * ceil_div($result_width, $strip) * $result_height; }
 INLINE Int KERNEL_row_parts(const Call *call) {
-  return part_count(KERNEL_pieces, MOST_PARTS, block_count(KERNEL_lines(call), $task_lines));
+  return least(MOST_PARTS, block_count(KERNEL_lines(call), $task_lines));
 }
 INLINE Int KERNEL_column_parts(const Call *call) {
   return column_parts(call, KERNEL_row_parts(call), ceil_div($channels, PANEL));
@@ -30,7 +30,7 @@ INLINE void KERNEL_windows(const float *const *rows, Int at, const float *filter
 
 static void KERNEL_task(const Call *call, Int task, float *results) {
   const Int across = KERNEL_column_parts(call), part = task / across, strips = ceil_div($result_width, $strip);
-  const Range lines = rows_of_part(KERNEL_pieces, KERNEL_lines(call), KERNEL_row_parts(call), part);
+  const Range lines = part_of(KERNEL_lines(call), 1, KERNEL_row_parts(call), part);
   const Range own = part_of($channels, PANEL, across, task % across);
   const Image images[] = {$images};
   Int *held = (Int *)(results + $strip * $block_channels + $operands * $ring_floats);

@@ -2,7 +2,7 @@
 
 INLINE Int KERNEL_lines(const Call *call) { return (Int)$batch * ceil_div($result_width, $strip) * $result_height; }
 INLINE Int KERNEL_row_parts(const Call *call) {
-  return part_count(KERNEL_pieces, $most_parts, block_count(KERNEL_lines(call), $task_lines));
+  return least($most_parts, block_count(KERNEL_lines(call), $task_lines));
 }
 INLINE Int KERNEL_column_parts(const Call *call) {
   return column_parts(call, KERNEL_row_parts(call), ceil_div($channels, PANEL));
@@ -22,7 +22,7 @@ INLINE void KERNEL_pixels(vec *sums, const float *row, const float *gradients, c
 
 static void KERNEL_task(const Call *call, Int task, float *gradients) {
   const Int across = KERNEL_column_parts(call), part = task / across, strips = ceil_div($result_width, $strip);
-  const Range lines = rows_of_part(KERNEL_pieces, KERNEL_lines(call), KERNEL_row_parts(call), part);
+  const Range lines = part_of(KERNEL_lines(call), 1, KERNEL_row_parts(call), part);
   const Range own = part_of($channels, PANEL, across, task % across);
   const Image image = {KERNEL_read0, $height, $width, 0};
   float *kept = gradients + $strip * $block_channels;
@@ -79,13 +79,10 @@ OUT_OF_LINE void KERNEL_add_part(const Call *call, Int to, Int from, Int first) 
 }
 
 static void KERNEL_join(const Call *call, Int task, float *filters) {
-  const Int taps = $y_taps * $x_taps, each = KERNEL_row_parts(call) / KERNEL_pieces.count;
+  const Int taps = $y_taps * $x_taps;
   for (Int first = 0; first < $channels; first += PANEL) {
     const Int count = least(PANEL, $channels - first);
-    for (Int piece = 0; piece < KERNEL_pieces.count; piece++) {
-      for (Int part = 1; part < each; part++) KERNEL_add_part(call, piece * each, piece * each + part, first);
-      if (piece) KERNEL_add_part(call, 0, piece * each, first);
-    }
+    for (Int part = 1; part < KERNEL_row_parts(call); part++) KERNEL_add_part(call, 0, part, first);
     call->runtime->transpose(filters, taps, KERNEL_sums(call, 0, 0) + first, round_up($channels, PANEL), taps, count);
     KERNEL_write(call, 0, filters, taps, first, 1, count, 0, taps);
   }

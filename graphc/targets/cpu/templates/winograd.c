@@ -10,7 +10,7 @@ $to_pixels
 
 INLINE Int KERNEL_tiles(const Call *call) { return (Int)$batch * $y_tiles * $x_tiles; }
 INLINE Int KERNEL_row_parts(const Call *call) {
-  return part_count(KERNEL_pieces, MOST_PARTS, block_count(KERNEL_tiles(call), $block_tiles));
+  return least(MOST_PARTS, block_count(KERNEL_tiles(call), $block_tiles));
 }
 
 INLINE Int KERNEL_column_parts(const Call *call) {
@@ -51,15 +51,14 @@ OUT_OF_LINE void KERNEL_note_results(const Call *call, Prefetches *ahead, Range 
 // Each point's sums take the place of the point before, which is in the cache and no longer needed.
 static void KERNEL_task(const Call *call, Int task, float *sums) {
   const Int across = KERNEL_column_parts(call), part = task / across, panel = (Int)$points * $channels * PANEL;
-  const Piece piece = piece_with_part(KERNEL_pieces, KERNEL_tiles(call), KERNEL_row_parts(call), part);
-  const Int piece_blocks = blocks_in_piece(KERNEL_pieces, piece.rows.count, $block_tiles);
-  const Range blocks = part_of(piece_blocks, 1, piece.parts, piece.part);
+  const Int all_blocks = block_count(KERNEL_tiles(call), $block_tiles);
+  const Range blocks = part_of(all_blocks, 1, KERNEL_row_parts(call), part);
   const Range filters = part_of($filters, $strip, across, task % across);
   const float *packed = (const float *)call->arguments[$filter] + filters.start / PANEL * panel;
   float *points = sums + $point_step, *band = points + $points * $point_step;
   Prefetches ahead, soon;
   for (Int number = blocks.start; number < blocks.start + blocks.count; number++) {
-    const Range tiles = part_in(piece.rows, TILE_ROWS, piece_blocks, number);
+    const Range tiles = part_of(KERNEL_tiles(call), $tile_rows, all_blocks, number);
     const Int work = tiles.count * filters.count * $channels;
     TileOrder order;
     TileFindings found[MOST_TILES];
@@ -67,8 +66,9 @@ static void KERNEL_task(const Call *call, Int task, float *sums) {
     KERNEL_points0(call, points, band, tiles, &order, (Range){0, $channels}, found);
     start_prefetches(&ahead, work * $prefetching_points / 2);
     KERNEL_note_results(call, &ahead, tiles, filters);
-    if (number + 1 < piece_blocks)
-      KERNEL_note_tiles0(call, &ahead, part_in(piece.rows, TILE_ROWS, piece_blocks, number + 1), (Range){0, $channels});
+    if (number + 1 < all_blocks)
+      KERNEL_note_tiles0(call, &ahead, part_of(KERNEL_tiles(call), $tile_rows, all_blocks, number + 1),
+                         (Range){0, $channels});
     for (Int point = 0; point < $points; point++) {
       const Range needed = order.needed[$y_spare >> point / $x_points & 1][$x_spare >> point % $x_points & 1];
       start_prefetches(&soon, needed.count * filters.count * $channels);

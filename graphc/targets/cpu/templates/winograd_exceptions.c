@@ -158,7 +158,7 @@ static void convolve_tiles(const Call *call, const Tiling *tiling, const float *
                   xs.pixel + x * xs.pixel_step, xs.pixel_step, count, channels);
             float *first = results + (ys.result + y * ys.result_step) * result_row +
                            (xs.result + x * xs.result_step) * result_pixel;
-            multiply(&(Product){
+            call->runtime->multiply(&(Product){
               .rows = count, .columns = strip.count, .depth = channels.count, .a = pixels, .a_row = BLOCK, .a_step = 1,
               .b = tap, .b_panel = PANEL, .b_step = BLOCK, .c = first + j, .c_row = xs.result_step * result_pixel,
               .adds = 1,
@@ -202,7 +202,7 @@ static void direct_filter_gradient(const Call *call, const Tiling *tiling, Read 
       EACH_ROW(tap, ya->kernel * xa->kernel) {
         fetch(call, tiling->image, pixels, MOST_POINT_COLUMNS, s.n, y * ya->stride + tap / xa->kernel - ya->pad,
               xs.start * xa->stride + tap % xa->kernel - xa->pad, xa->stride, xs.count, channels);
-        multiply(&(Product){
+        call->runtime->multiply(&(Product){
           .rows = filters.count, .columns = channels.count, .depth = xs.count,
           .a = gradients, .a_row = 1, .a_step = MOST_POINT_COLUMNS, .b = pixels, .b_panel = PANEL,
           .b_step = MOST_POINT_COLUMNS, .c = sums + tap * sums_tap, .c_row = sums_row, .adds = 1,

@@ -1,0 +1,70 @@
+"""Describes this machine's CPU, or another one by its name."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+from collections.abc import Set
+from functools import cache
+from pathlib import Path
+
+import archspec.cpu
+from archspec.cpu.detect import detected_info
+
+from graphc.ir.hardware import Hardware, Instructions
+from graphc.support.errors import require, unknown
+
+WIDTH_VARIABLE = "GRAPHC_VECTOR_WIDTH"
+LEVEL2_SIZE = Path("/sys/devices/system/cpu/cpu0/cache/index2/size")
+_HASWELL = {"avx2", "fma", "bmi1", "bmi2", "f16c", "movbe"}
+_SKYLAKE = _HASWELL | {"avx512f", "avx512dq", "avx512vl", "avx512bw"}
+# What each set of instructions needs of a CPU, in Linux's names.
+FEATURES: dict[Instructions, set[str]] = {
+    "avx2": _HASWELL,
+    "avx_vnni": _HASWELL | {"avx_vnni"},
+    "avx512": _SKYLAKE,
+    "avx512_vnni": _SKYLAKE | {"avx512_vnni"},
+    "avx512_bf16": _SKYLAKE | {"avx512_bf16"},
+    "amx_int8": _SKYLAKE | {"amx_tile", "amx_int8"},
+    "amx_bf16": _SKYLAKE | {"amx_tile", "amx_bf16"},
+    "neon": {"asimd"},
+    "dotprod": {"asimd", "asimddp"},
+    "bf16": {"asimd", "bf16"},
+}
+# The sets that each narrower value of WIDTH_VARIABLE leaves.
+LEFT_AT_WIDTH: dict[str, set[Instructions]] = {
+    "8": {"avx2", "neon", "dotprod", "bf16"},
+    "4": {"neon", "dotprod", "bf16"},
+}
+
+
+def this_cpu(threads: int = 1) -> Hardware:
+    """Describe the CPU that this process runs on, with no wider vectors than the environment allows."""
+    width, found = os.environ.get(WIDTH_VARIABLE, "16"), installed_cpu()
+    require(width in ("16", "8", "4"), f"{WIDTH_VARIABLE} must be 16, 8 or 4, not {width!r:.20}")
+    instructions = found.instructions & LEFT_AT_WIDTH.get(width, found.instructions)
+    return dataclasses.replace(found, instructions=instructions, threads=threads)
+
+
+def cpu_named(name: str, threads: int = 1) -> Hardware:
+    """Describe a kind of CPU by the name that compilers give it, such as `zen4`, `x86_64_v3` or `neoverse_n1`."""
+    if name not in archspec.cpu.TARGETS:
+        raise unknown("CPU", name, archspec.cpu.TARGETS)
+    kind = archspec.cpu.TARGETS[name]
+    baseline = {"asimd"} if kind.family.name == "aarch64" else set()
+    return Hardware(kind.family.name, _instructions(kind.features | baseline), threads=threads)
+
+
+@cache
+def installed_cpu() -> Hardware:
+    """Describe all that this machine's CPU has."""
+    kind = archspec.cpu.host()  # the nearest known kind, which a virtual machine's CPU may exceed
+    found = Hardware(kind.family.name, cpu_named(kind.name).instructions | _instructions(detected_info().features))
+    with contextlib.suppress(OSError, ValueError):
+        return dataclasses.replace(found, level2_bytes=int(LEVEL2_SIZE.read_text().strip().removesuffix("K")) << 10)
+    return found
+
+
+def _instructions(features: Set[str]) -> frozenset[Instructions]:
+    return frozenset(name for name, needed in FEATURES.items() if needed <= features)
