@@ -16,6 +16,7 @@ from graphc.backend.inference import runnable
 from graphc.frontend.model import definition_of
 from graphc.frontend.onnx_import.registry import CONVERTERS
 from graphc.ops.opaque import Opaque
+from graphc.support.errors import require
 
 PASSING = Path(__file__).with_name("passing_node_cases.txt")  # --update-golden rewrites it
 pytestmark = [pytest.mark.peers, pytest.mark.usefixtures("quick_compiler")]  # two thousand cases take minutes
@@ -116,6 +117,8 @@ def test_node_cases(cases, folder, device, request):
         if results[-1][0]:
             passed.append(case.name)
             covered |= {node.op_type for node in case.model.graph.node}
+    refused = [fault for fault in faults if ": refused: " in fault]
+    require(not refused, "\n".join(refused))  # no assertion, so that it also fails a rehearsal for the GPU
     assert not faults, "\n".join(faults)
     if request.config.getoption("--update-golden"):
         PASSING.write_text("".join(f"{name}\n" for name in sorted(passed)))
