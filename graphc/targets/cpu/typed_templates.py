@@ -21,12 +21,13 @@ from graphc.ops.normalization import LayerNorm
 from graphc.ops.ordering import CumSum, TopK
 from graphc.ops.reductions import ArgMax, ReduceMax, ReduceMean, Reduction, Summing
 from graphc.ops.resizing import Resize
-from graphc.targets.cpu.template import TILE_ROWS, template_text
+from graphc.targets.cpu.template import template_text
 from graphc.targets.fusion.loop_nests import broadcast_strides, strides_of
 from graphc.targets.fusion.scalars import C_TYPES, typed_formula, typed_literal
 
 BLOCK_LINES = 128  # that lie side by side and are taken together
 SORT_WORK = 16  # for an element of a top-k, in the time of a copy
+TILE_ROWS = 6  # of a product in doubles or integers, which has a tile of its own
 BLOCK_ROWS, BLOCK_COLUMNS, BLOCK_DEPTH = 16 * TILE_ROWS, 256, 256  # of a product
 WIDEST_VECTOR = 16  # floats
 PRODUCT_TYPES = {f64: f64, i32: u32, i64: u64}  # unsigned integers wrap around
@@ -198,6 +199,7 @@ def _product(
         trans_b=trans_b,
         has_bias=bool(bias),
         block_rows=BLOCK_ROWS,
+        tile_rows=TILE_ROWS,
         block_columns=BLOCK_COLUMNS,
         block_depth=BLOCK_DEPTH,
     )

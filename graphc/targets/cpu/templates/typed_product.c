@@ -8,14 +8,14 @@ enum { KERNEL_lanes = 4 * WIDTH / sizeof($type), KERNEL_panel = 2 * KERNEL_lanes
 // Adds to `rows` rows of `y`, or with `start` gives them anew. The tile has `height` rows, of which those are the first.
 INLINE void KERNEL_tile(KERNEL_number *y, Int y_row, int height, Int rows, Int columns, const KERNEL_number *start,
                         const KERNEL_number *a, const KERNEL_vec *b, Int depth) {
-  KERNEL_vec sums[TILE_ROWS][2] = {0}, edge[TILE_ROWS][2];
+  KERNEL_vec sums[$tile_rows][2] = {0}, edge[$tile_rows][2];
   const int is_whole = rows == height && columns == KERNEL_panel;
   const KERNEL_number *earlier = start ? start : y;
   const Int earlier_row = start ? 0 : y_row;
   ROLLED for (Int k = 0; k < depth; k++)
     UNROLLED for (int i = 0; i < height; i++)
       UNROLLED for (int v = 0; v < 2; v++)
-        sums[i][v] = $multiply_add(a[k * TILE_ROWS + i] - (KERNEL_vec){0}, b[2 * k + v], sums[i][v]);
+        sums[i][v] = $multiply_add(a[k * $tile_rows + i] - (KERNEL_vec){0}, b[2 * k + v], sums[i][v]);
   UNROLLED for (int i = 0; i < height; i++)
     UNROLLED for (int v = 0; v < 2; v++)
       if (is_whole) ((KERNEL_vec *)(y + i * y_row))[v] = ((const KERNEL_vec *)(earlier + i * earlier_row))[v] + sums[i][v];
@@ -55,8 +55,8 @@ INLINE void KERNEL_block(const Call *call, KERNEL_number *own, Int stack, Range 
   ROLLED for (Int k = 0; !k || k < depth; k += $block_depth) {
     const Int terms = least($block_depth, depth - k);
     KERNEL_number *panel = own, *packed = own + terms * KERNEL_panel;
-    ROLLED for (Int i = 0; i < rows.count; i += TILE_ROWS)
-      KERNEL_pack(packed + i * terms, TILE_ROWS, a + i * a_row + k * a_step, a_row, least(TILE_ROWS, rows.count - i),
+    ROLLED for (Int i = 0; i < rows.count; i += $tile_rows)
+      KERNEL_pack(packed + i * terms, $tile_rows, a + i * a_row + k * a_step, a_row, least($tile_rows, rows.count - i),
                   a_step, terms);
     ROLLED for (Int j = columns.start; j < columns.start + columns.count; j += KERNEL_panel) {
       const Int count = least(KERNEL_panel, width - j);
@@ -64,8 +64,8 @@ INLINE void KERNEL_block(const Call *call, KERNEL_number *own, Int stack, Range 
       KERNEL_pack(panel, KERNEL_panel, b + j * b_column + k * b_step, b_column, count, b_step, terms);
       if (rows.count == 1) KERNEL_tile(y + j, width, 1, 1, count, start, packed, (KERNEL_vec *)panel, terms);
       else
-        ROLLED for (Int i = 0; i < rows.count; i += TILE_ROWS)
-          KERNEL_tile(y + i * width + j, width, TILE_ROWS, least(TILE_ROWS, rows.count - i), count, start,
+        ROLLED for (Int i = 0; i < rows.count; i += $tile_rows)
+          KERNEL_tile(y + i * width + j, width, $tile_rows, least($tile_rows, rows.count - i), count, start,
                       packed + i * terms, (KERNEL_vec *)panel, terms);
     }
   }
@@ -75,7 +75,7 @@ static void KERNEL_task(const Call *call, Int task, float *own) {
   const Int down = ceil_div($rows, $block_rows), across = ceil_div($columns, $block_columns);
   const Range blocks = part_of($stacks * down * across, 1, ((const Loops *)call)->tasks, task);
   ROLLED for (Int block = blocks.start; block < blocks.start + blocks.count; block++)
-    KERNEL_block(call, (KERNEL_number *)own, block / across / down, part_of($rows, TILE_ROWS, down, block / across % down),
+    KERNEL_block(call, (KERNEL_number *)own, block / across / down, part_of($rows, $tile_rows, down, block / across % down),
                  part_of($columns, KERNEL_panel, across, block % across));
 }
 
