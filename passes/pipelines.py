@@ -132,6 +132,8 @@ class Pipeline:
         `shard` is this rank's part of the optimizer's state, if it does not keep all of it.
         """
         inputs = [name for name, x in forward.inputs.items() if x.type.dtype.is_float and matches(name, gradients)]
+        for key in forward.variables if optimizer else ():  # the optimizer would update it by that output
+            require(key + GRAD not in forward.outputs, f"the output '{key}{GRAD}' has the name of a gradient")
         scales_loss = optimizer is not None and self.precision is f16
         step = self.apply(forward, "scale-loss", loss=loss) if scales_loss else forward
         watched = [name for name, x in forward.outputs.items() if isinstance(x.op, Watch) and matches(name, gradients)]
@@ -141,7 +143,8 @@ class Pipeline:
         if split is not None:
             step = _returning(self.apply(step, "bucket-gradients"), lambda name: name != loss)
         if optimizer:
-            step = self.apply(step, "unscale-gradients", split=split) if scales_loss else step
+            if scales_loss:
+                step = self.apply(step, "unscale-gradients", split=split, forward_outputs=forward.outputs)
             step = self.apply(
                 step, "apply-updates", optimizer=optimizer, keep=gradients, split=split, ema=ema, shard=shard
             )

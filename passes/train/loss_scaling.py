@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from collections.abc import Collection
 
 import numpy as np
 
@@ -55,15 +56,20 @@ def scale_loss(graph: Graph, log: PassLog, loss: str = "loss") -> Graph:
 
 
 @register_pass()
-def unscale_gradients(graph: Graph, log: PassLog, split: SharingRanks | None = None) -> Graph:
-    """Divide the gradients by the scale, find out whether the step is finite, and move the scale."""
+def unscale_gradients(
+    graph: Graph, log: PassLog, split: SharingRanks | None = None, forward_outputs: Collection[str] = ()
+) -> Graph:
+    """Divide the gradients by the scale, find out whether the step is finite, and move the scale.
+
+    `forward_outputs` names the model's own outputs, which are no gradients whatever they are called.
+    """
     if LOSS_SCALE not in graph.variables:
         return graph
     emitter = Gated.extending(graph)
     emitter.origin, scale = SCOPE, Value(emitter, graph.variables[LOSS_SCALE])
     inverse, outputs, checked = 1 / scale, dict(graph.outputs), {}
     for name, node in graph.outputs.items():
-        if name.endswith(GRAD):
+        if name.endswith(GRAD) and name not in forward_outputs:
             emitter.origin, wide = node.origin, node.type.dtype.accumulator
             gradient = Value(emitter, node).astype(wide) * inverse.astype(wide)
             outputs[name] = gradient.astype(node.type.dtype).node

@@ -322,3 +322,22 @@ def test_the_command_line(folder, capsys):
         gc.open("mlp.cpu.onnx").run({"image": normal(3, 784)})
     with pytest.raises(gc.GraphcError, match=r"precision.*bf16"):
         gc.compile(gc.load(source), "cpu", precision="fp16")
+
+
+def with_an_output(name):
+    def build(b):
+        y = gc.nn.batch_norm(gc.nn.linear(b.input("x", gc.f32["N", 4]), 3), name="bn") + 1
+        return {"y": y, name: y.mean(0) * 2, "loss": (y * y).mean()}
+
+    return gc.load(build)
+
+
+def test_an_output_that_is_named_like_a_gradient_is_not_unscaled():
+    step = gc.compile(with_an_output("y.grad"), "cpu", train=gc.Train("loss"), precision="f16", kernels="stock")
+    results = step.run({"x": normal(2, 4)})
+    assert_close(results["y.grad"], results["y"].mean(0) * 2)
+
+
+def test_an_output_that_is_named_like_the_gradient_of_a_state_is_refused():
+    with pytest.raises(gc.GraphcError, match=r"'bn\.running_mean\.grad' has the name of a gradient"):
+        gc.compile(with_an_output("bn.running_mean.grad"), "cpu", train=gc.Train("loss"), kernels="stock")
