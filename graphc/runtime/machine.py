@@ -47,7 +47,7 @@ PLANS_OF_A_STAGE = 6  # more, for each further stage of a program
 
 
 @dataclass
-class _Loaded:
+class LoadedPlan:
     """A plan's sessions, and their bindings to one arena."""
 
     segments: list[Segment]
@@ -102,13 +102,13 @@ class Machine:
         self.weights: dict[str, Slot] = {}
         self.arena: Block | None = None
         self._scratch = Cpu().allocate(0)  # of generated kernels
-        self.loaded: OrderedDict[Plan, _Loaded] = OrderedDict()  # the last was used most recently
+        self.loaded: OrderedDict[Plan, LoadedPlan] = OrderedDict()  # the last was used most recently
         self._sessions: WeakValueDictionary[object, Any] = WeakValueDictionary()
         self._handles: Handles | None = None  # once a plan has generated CUDA kernels
         # onnxruntime captures a CUDA graph for each calling thread, so one thread makes all such calls.
         self._runner = ThreadPoolExecutor(1)
 
-    def load(self, plan: Plan, sizes: Sizes = NO_SIZES) -> _Loaded:
+    def load(self, plan: Plan, sizes: Sizes = NO_SIZES) -> LoadedPlan:
         """Make a verified plan ready to run, at sizes that it admits."""
         loaded = self.loaded.get(plan)
         if loaded is None:
@@ -120,7 +120,7 @@ class Machine:
                 self._bind(plan, loaded, sizes)
         return loaded
 
-    def _bind(self, plan: Plan, loaded: _Loaded, sizes: Sizes) -> None:
+    def _bind(self, plan: Plan, loaded: LoadedPlan, sizes: Sizes) -> None:
         if len(self.loaded) > self._most_loaded:
             self.unload(next(iter(self.loaded)))
         if self.arena is None or self.arena.size < plan.arena_bytes:
@@ -186,7 +186,7 @@ class Machine:
             self._run_segments(loaded, loaded.bindings)
         return loaded.bindings.outputs
 
-    def _capture(self, plan: Plan, loaded: _Loaded, feeds: Mapping[str, Array]) -> None:
+    def _capture(self, plan: Plan, loaded: LoadedPlan, feeds: Mapping[str, Array]) -> None:
         """Have onnxruntime record a run. It applies three updates and reads inputs that it has overwritten: undo it."""
         before = {key: self.variables[key].read() for key in plan.graph.updates}
         try:
@@ -197,7 +197,7 @@ class Machine:
         loaded.captured = True
 
     def _compute(
-        self, loaded: _Loaded, feeds: Mapping[str, Array], meanwhile: Meanwhile | None, apart: Mapping[str, Array]
+        self, loaded: LoadedPlan, feeds: Mapping[str, Array], meanwhile: Meanwhile | None, apart: Mapping[str, Array]
     ) -> dict[str, Array]:
         """Send the feeds, run the kernels, and return the outputs. The kernels themselves write those `apart`."""
         bindings, queue, results = loaded.bindings, self.queue, {}
@@ -213,12 +213,12 @@ class Machine:
                 results[name] = apart[name] if name in apart else queue.receive(slot)
         return results
 
-    def _check_indices(self, loaded: _Loaded, names: Iterable[str]) -> None:
+    def _check_indices(self, loaded: LoadedPlan, names: Iterable[str]) -> None:
         assert loaded.bindings
         for name in names:
             loaded.checks.check_slot(loaded.checks.after_run[name], loaded.bindings.checked[name])
 
-    def _run_segments(self, loaded: _Loaded, bindings: Bindings, part: slice = ALL) -> None:
+    def _run_segments(self, loaded: LoadedPlan, bindings: Bindings, part: slice = ALL) -> None:
         if not part.start:
             bindings.before_run()
         for segment, session, binding in bindings.segments[part]:
@@ -234,7 +234,7 @@ class Machine:
             for node in segment.then:
                 self._run_between(loaded, node, bindings.operands[node], bindings.results[node])
 
-    def _run_between(self, loaded: _Loaded, node: Node, operands: list[Slot], results: Mapping[int, Slot]) -> None:
+    def _run_between(self, loaded: LoadedPlan, node: Node, operands: list[Slot], results: Mapping[int, Slot]) -> None:
         """Run a node that stands between two sessions."""
         if self.skips_buckets and isinstance(node.op, AllReduceStart | AllReduceWait | GatherUpdates):
             return
@@ -245,7 +245,7 @@ class Machine:
             self.queue.synchronize()
             _run_island(loaded.islands[node], operands, results)
 
-    def _run_on_another_thread(self, loaded: _Loaded, bindings: Bindings, meanwhile: Meanwhile | None) -> None:
+    def _run_on_another_thread(self, loaded: LoadedPlan, bindings: Bindings, meanwhile: Meanwhile | None) -> None:
         def run_there() -> None:
             self.queue.activate()
             self._run_segments(loaded, bindings)
@@ -260,13 +260,13 @@ class Machine:
             running.result()
 
     @compiling()
-    def _open(self, plan: Plan) -> _Loaded:
+    def _open(self, plan: Plan) -> LoadedPlan:
         try:
             return self._open_segments(plan, packs=self.settings.device.packs_weights)
         except OSError:  # there is no room for a temporary file, and unpacked weights are only slower
             return self._open_segments(plan, packs=False)
 
-    def _open_segments(self, plan: Plan, packs: bool) -> _Loaded:
+    def _open_segments(self, plan: Plan, packs: bool) -> LoadedPlan:
         graph, device = plan.graph, self.settings.device
         # Each session has threads of its own, so with more than one the plan stays in one piece.
         segments = cut(
@@ -296,7 +296,7 @@ class Machine:
         self.weights.update(upload(device, bound))
         self.hold_variables(graph)
         islands = {node: self.island(node, graph) for node in plan.kernels if isinstance(node.op, Island)}
-        return _Loaded(segments, sessions, islands, IndexChecks(graph), make_calls, replays)
+        return LoadedPlan(segments, sessions, islands, IndexChecks(graph), make_calls, replays)
 
     def _compile(self, plan: Plan, segments: list[Segment]) -> Callable[[Addresses, Block], CallTable]:
         if plan.target.on_cpu:

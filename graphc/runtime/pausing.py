@@ -17,7 +17,7 @@ from graphc.runtime.bindings import Bindings
 from graphc.runtime.cuda import device as cuda
 from graphc.runtime.cuda.arrays import DeviceArray
 from graphc.runtime.device import Slot
-from graphc.runtime.machine import Machine, _Loaded
+from graphc.runtime.machine import LoadedPlan, Machine
 from graphc.runtime.settings import Settings
 
 Lent = Array | DeviceArray  # a caller's array, on the host or on the machine's GPU
@@ -148,7 +148,7 @@ def _slot_over(array: Lent) -> Slot:
     return cuda.slot_over(array) if isinstance(array, DeviceArray) else cpu.slot_over(array)
 
 
-def _halves_of(plan: Plan, loaded: _Loaded) -> _Halves:
+def _halves_of(plan: Plan, loaded: LoadedPlan) -> _Halves:
     graph = plan.graph
     pause = next(node for node in graph.nodes if isinstance(node.op, Pause))
     end = next(index for index, segment in enumerate(loaded.segments, 1) if pause in segment.then)
