@@ -17,7 +17,7 @@ from graphc.passes.optimize.fold_constants import FREE_BYTES
 from graphc.passes.registry import register_pass
 from graphc.passes.rewrite import PassLog, Rewriter, is_splat, operand_at, rewrite
 from graphc.targets.fusion.loop_nests import is_cube
-from graphc.targets.fusion.roles import is_widening, reduced_axes
+from graphc.targets.fusion.roles import reduced_axes
 
 LONGEST_UPDATE = 40  # nodes
 EXACT_WHOLE_NUMBERS = 1 << 24  # in float32
@@ -65,9 +65,9 @@ def _decomposed(r: Rewriter, node: Node, *operands: Value) -> Value | None:
             mean = op.expand(x)
             in_runs = _decomposed(r, mean.node, Value(x.emitter, mean.node.inputs[0]))
             return mean if in_runs is None else in_runs
-        case (Gemm() as op, [a, b, bias]) if not _is_packed(r, b.node):
+        case (Gemm() as op, [a, b, bias]):
             return op(a, b) + bias
-        case (MatMul(), [a, b]) if b.rank == 2 and not _is_packed(r, b.node):
+        case (MatMul(), [a, b]) if b.rank == 2:
             return Gemm()(a.reshape(product(a.shape[:-1]), a.shape[-1]), b).reshape(node.type.shape)
         case (GatherElements(axis), [x, indices]) if _picks_one_a_row(x, indices, axis):
             return Where()(_is_picked(x, indices), x, -0.0).sum(axis, keepdims=True)
@@ -76,11 +76,6 @@ def _decomposed(r: Rewriter, node: Node, *operands: Value) -> Value | None:
         case (Slice(0, start, count, 1), [x]) if x.rank == 1 and x.node.op.elementwise:
             return _part(r, x.node, start, count, {})
     return None
-
-
-def _is_packed(r: Rewriter, weight: Node) -> bool:
-    """A stock kernel packs a constant once. One in 16 bits is better read as it is."""
-    return weight in r.constants and not is_widening(weight)
 
 
 def _is_zeros(r: Rewriter, node: Node) -> bool:

@@ -13,7 +13,6 @@ from graphc.ir.target import Target
 from graphc.ops.activations import IsPositive, Relu
 from graphc.ops.elementwise import Abs, Add, Cast, Div, Mul, Neg, Predicate, Sqrt, Sub
 from graphc.ops.fused import Fused
-from graphc.ops.matmul import Gemm
 from graphc.ops.shapes import Reshape
 from graphc.passes.lower.kernel_groups import Group
 from graphc.passes.lower.stored_values import StoredValues
@@ -24,7 +23,7 @@ from graphc.targets.fusion.channels_last import Anchor, ChannelMoments
 from graphc.targets.fusion.roles import Role, is_widening, role_of
 
 # By itself, such an op's stock kernel on the CPU is as fast, gives the same bits, and needs no compiling.
-AS_GOOD_IN_STOCK = (Add, Sub, Mul, Div, Neg, Abs, Sqrt, Relu, IsPositive, Cast, Predicate, Gemm)
+AS_GOOD_IN_STOCK = (Add, Sub, Mul, Div, Neg, Abs, Sqrt, Relu, IsPositive, Cast, Predicate)
 WITHOUT_STOCK_KERNEL = (Anchor, AttendingLast, ChannelMoments)
 
 

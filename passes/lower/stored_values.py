@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from graphc.ir import Graph, Leaf, Node
-from graphc.ops.matmul import Gemm
 from graphc.ops.random import RandomBits
 from graphc.ops.shapes import Concat, Reshape
 from graphc.targets.fusion.channels_last import Anchor
@@ -27,7 +26,7 @@ MOST_NODES, MOST_READS = 24, 4  # in the expression of a value that is not store
 class StoredValues:
     def __init__(self, graph: Graph) -> None:
         self.graph, self.users = graph, graph.users()
-        self.roles = {node: _role(node) for node in graph.nodes}
+        self.roles = {node: role_of(node) for node in graph.nodes}
         self.stored = {node for node, role in self.roles.items() if role not in (Role.ELEMENTWISE, Role.VIEW)}
         for node in graph.roots:
             self._store(node)
@@ -121,9 +120,3 @@ def _width(node: Node) -> float:
 
 def _cost(node: Node) -> float:
     return COSTLY_OP if node.op.is_costly else CHEAP_OP if node.op.elementwise else 0
-
-
-def _role(node: Node) -> Role | None:
-    if isinstance(node.op, Gemm) and node.inputs[1].is_constant:  # the stock kernel packs it once
-        return None
-    return role_of(node)

@@ -15,6 +15,7 @@ from graphc.ops.matmul import Gemm
 from graphc.ops.reductions import ReduceMean
 from graphc.ops.shapes import Broadcast, Concat, Reshape, Slice, Transpose
 from graphc.passes.lower.fuse import AS_GOOD_IN_STOCK
+from graphc.targets.cpu.stacked_products import StackedProduct
 from graphc.targets.fusion.attention import AttendingLast
 from graphc.targets.fusion.channels_last import Anchor, ChannelMoments, ChannelTotals, WeightGradLast
 from graphc.targets.fusion.roles import Role, anchor_of, operand_columns, role_of, sums_squares
@@ -63,7 +64,9 @@ def _is_sum(node: Node) -> bool:
 
 
 def _cut_operands(node: Node, pieces: Pieces) -> list[bool] | None:
-    if isinstance(node.op, Gemm | AttendingLast):  # the number of rows can change the order of their additions
+    if isinstance(
+        node.op, Gemm | StackedProduct | AttendingLast
+    ):  # the number of rows can change the order of their additions
         return None
     for split in node.op.splits(node.type, *node.input_types):
         cut = [axis is not None for axis in split.operands]

@@ -14,6 +14,7 @@ from graphc.ops.shapes import Concat, Slice
 from graphc.passes.memory.pieces import KernelInPieces, Pieces, cut_operands, kernel_in_pieces
 from graphc.passes.registry import register_pass
 from graphc.passes.rewrite import PassLog
+from graphc.targets.cpu.stacked_products import StackedProduct
 from graphc.targets.fusion.channels_last import Anchor, WeightGradLast
 from graphc.targets.fusion.roles import anchor_of
 
@@ -61,7 +62,12 @@ def _images(node: Node) -> list[Node]:
 @lru_cache(4096)  # equal layers share a body
 def _images_in(body: Body) -> list[Node]:
     anchor = anchor_of(body.graph)
-    if not anchor or not isinstance(anchor.op, Anchor) or not anchor.op.computed:
+    if (
+        not anchor
+        or not isinstance(anchor.op, Anchor)
+        or not anchor.op.computed
+        or isinstance(anchor.op, StackedProduct)
+    ):
         return []
     operands = [anchor.inputs[index] for index in anchor.op.computed]
     return operands if isinstance(anchor.op, WeightGradLast) else [*operands, anchor]

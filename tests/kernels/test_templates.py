@@ -19,6 +19,7 @@ from tests.helpers import normal
 from tests.kernels import harness
 from tests.kernels.cases import Draw, seeds
 from tests.kernels.harness import SEEDS, graph_of, lowered
+from tests.kernels.harness import check as check_on_the_cpu
 
 
 def around(op):
@@ -126,6 +127,38 @@ def test_product(trans_a, trans_b, seed, check):
     a, b = (depth, rows) if trans_a else (rows, depth), (columns, depth) if trans_b else (depth, columns)
     graph = graph_of(around(lambda a, b, bias: Gemm(trans_a, trans_b)(a, b * 2, bias)), a=a, b=b, bias=(columns,))
     assert {"gemm", "cublas_product"} & check(graph, seed, draw.sizes)
+
+
+def test_a_product_whose_depth_is_cut_between_panels():
+    check_on_the_cpu(graph_of(lambda a, b: Gemm()(a, b), a=(3, 2064), b=(2064, 16)), 0)
+
+
+@seeds
+@pytest.mark.parametrize("trans_a", [False, True])
+@pytest.mark.parametrize("trans_b", [False, True])
+def test_stacked_product(trans_a, trans_b, seed, check):
+    draw = Draw(seed, ("stacks", trans_a, trans_b))
+    rows, depth, columns = (draw.dim(name, draw.choice([1, draw.channels(), 2 * draw.channels()])) for name in "MKC")
+    stacks = [draw.dim(f"S{axis}", draw.randint(2, 3)) for axis in range(draw.randint(1, 2))]
+    of_a = [draw.choice([size, size, 1]) for size in stacks][draw.randint(0, 1) :]
+    of_b = [size if seed % 2 or number == 0 else 1 for number, size in enumerate(stacks)]
+    a, b = (depth, rows) if trans_a else (rows, depth), (columns, depth) if trans_b else (depth, columns)
+
+    def build(a, b):
+        return (a.swap_axes(-1, -2) if trans_a else a) @ (b.swap_axes(-1, -2) if trans_b else b * 2)
+
+    graph = graph_of(around(build), a=(*of_a, *a), b=(*of_b, *b))
+    assert {"stacked_product", "cublas_product"} & check(graph, seed, draw.sizes)
+
+
+@pytest.mark.parametrize("rows", [1, 2, 3])
+@pytest.mark.parametrize("trans_b", [False, True])
+def test_few_rows_times_a_constant_that_is_packed_in_several_passes(rows, trans_b, monkeypatch):
+    monkeypatch.setattr("graphc.passes.cpu.pack_matrices.PACKED_BYTES", 1 << 15)
+    monkeypatch.setattr("graphc.ir.lazy.PIECE_BYTES", 1 << 14)
+    w = normal(*((221, 300) if trans_b else (300, 221)))
+    graph = graph_of(lambda x: Gemm(trans_b=trans_b)(x, w), x=(rows, 300))
+    assert "packed_conv" in check_on_the_cpu(graph, rows)
 
 
 def any_shape(draw):

@@ -75,10 +75,10 @@ class Loop(Expressions):
         rows_in_run, start = divide(inner.size, self.columns), self.arguments.operand(view.base)
         start += f" + {size(view.offset)}" if view.offset != 0 else ""
         if rows_in_run is None:
-            place = self._offset(view.runs, f"(r * {size(self.columns)} + column + j + lane)")
+            place = self.arguments.offset(view.runs, f"(r * {size(self.columns)} + column + j + lane)")
             return "", None, f"({start})[{place}]"
         row, runs = self.arguments.fresh("in"), [*outer, Run(rows_in_run, inner.stride * self.columns)]
-        self.for_row.append(f"const {C_TYPES[dtype]} *{row} = {start} + {self._offset(runs, 'r')};")
+        self.for_row.append(f"const {C_TYPES[dtype]} *{row} = {start} + {self.arguments.offset(runs, 'r')};")
         if inner.stride == 0 or self.columns == 1:
             return row, 0, f"*{row}"
         return row, inner.stride, f"{row}[(column + j + lane) * {size(inner.stride)}]"

@@ -22,6 +22,7 @@ from graphc.targets.cpu.filters import PANEL, PackedConv, PackFilter
 from graphc.targets.cpu.prologues import Epilogue, prologue
 from graphc.targets.cpu.row_loops import RowLoops
 from graphc.targets.cpu.schedules import Schedule
+from graphc.targets.cpu.stacked_products import StackedProduct
 from graphc.targets.cpu.template import Filled, block_of, fill_in, usual
 from graphc.targets.fusion.attention import AttendingLast
 from graphc.targets.fusion.channels_last import PoolLast, ResampleLast, UnpoolLast, WeightGradLast
@@ -130,7 +131,7 @@ def _template(arguments: Arguments, node: Node, partials: int, has_light_epilogu
             return window_templates.depthwise_gradient(arguments, node, op, partials)
         case WeightGradLast() as op:
             return product_templates.windows(arguments, node, op, partials)
-        case Gemm() as op:
+        case Gemm() | StackedProduct() as op:
             return product_templates.matrices(arguments, node, op, partials)
         case ResampleLast() as op:
             return window_templates.resample(arguments, node, op)

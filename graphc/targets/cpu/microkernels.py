@@ -12,6 +12,8 @@ from graphc.ir import DType, f32
 from graphc.ir.hardware import Hardware, Instructions
 from graphc.targets.fusion.rendering import read_template
 
+WIDEST = 8  # vectors, in a tile of one row
+
 
 @dataclass(frozen=True)
 class Microkernel:
@@ -35,13 +37,15 @@ class Microkernel:
     def source(self, template: str) -> str:
         """Fill in a template of the tile with this row."""
         rows, vectors = self.tile
-        shapes = [(height, width) for width in range(1, vectors + 1) for height in range(1, rows + 1)]
+        shapes = {(height, width) for width in range(1, vectors + 1) for height in range(1, rows + 1)}
+        shapes |= {(1, WIDEST), (2, WIDEST // 2)}
         return string.Template(read_template(__package__, template)).substitute(
             microkernel=self.name,
             rows=rows,
             vectors=vectors,
+            widest=WIDEST,
             step=self.step,
-            each_shape=" ".join(f"F({height}, {width})" for height, width in shapes),
+            each_shape=" ".join(f"F({height}, {width})" for height, width in sorted(shapes)),
         )
 
 

@@ -12,10 +12,12 @@ from graphc.targets.cpu.convolution_templates import MOST_TILES, describe_tiling
 from graphc.targets.cpu.expressions import WINDOW_COLUMNS, Arguments
 from graphc.targets.cpu.filters import PANEL
 from graphc.targets.cpu.schedules import Schedule
+from graphc.targets.cpu.stacked_products import StackedProduct
 from graphc.targets.cpu.template import STRIP, Filled, block_of, fill_in, is_beyond_the_cache, padded_step, usual
 from graphc.targets.cpu.transforms import LOAD_POINT, transform
 from graphc.targets.cpu.winograd import scheme
 from graphc.targets.fusion.channels_last import WeightGradLast
+from graphc.targets.fusion.views import View
 
 MOST_BLOCK = 512  # rows, columns or depth
 TASKS = 16  # that a large product is cut into at least
@@ -35,7 +37,7 @@ class Blocks(NamedTuple):
     block_rows: int
     block_columns: int
     taps: int = 1
-    groups: int = 1
+    groups: Dim = 1
 
     @property
     def sums_step(self) -> int:
@@ -44,14 +46,14 @@ class Blocks(NamedTuple):
     @property
     def number(self) -> int:
         return (
-            self.groups
+            usual(self.groups)
             * ceil_div(usual(self.rows), self.block_rows)
             * ceil_div(usual(self.columns), self.block_columns)
         )
 
     def chunks(self, shortest: int) -> int:
         """It depends on the sizes alone, as the order of the additions does."""
-        if not isinstance(self.rows * self.columns, int):
+        if not isinstance(self.groups * self.rows * self.columns, int):
             return 1
         room = PARTIAL_FLOATS // (self.number * self.block_rows * self.sums_step)
         chunks = min(TASKS // self.number, room, usual(self.depth) // shortest)
@@ -97,9 +99,9 @@ def _product(
     return Filled(source, own, chunks * blocks.number * floats if chunks > 1 else 0)
 
 
-def matrices(arguments: Arguments, node: Node, op: Gemm, partials: int) -> Filled:
+def matrices(arguments: Arguments, node: Node, op: Gemm | StackedProduct, partials: int) -> Filled:
     """Where the number of rows is open, the kernel holds both forms."""
-    (rows, columns), depth = node.type.shape, node.inputs[0].type.shape[1]
+    (*_, rows, columns), depth = node.type.shape, node.inputs[0].type.shape[-1]
     may_be_few = not at_most(FEW_ROWS + 1, rows) and isinstance(depth, int) and depth <= LONGEST_DOT
     if op != Gemm(trans_b=True) or not may_be_few:
         return _in_blocks(arguments, node, op, partials, "void KERNEL")
@@ -124,10 +126,14 @@ def matrices(arguments: Arguments, node: Node, op: Gemm, partials: int) -> Fille
     return Filled(f"{many.source}\n{source}", own, many.shared_floats)
 
 
-def _in_blocks(arguments: Arguments, node: Node, op: Gemm, partials: int, entry: str) -> Filled:
-    (rows, columns), depth = node.type.shape, node.inputs[0].type.shape[0 if op.trans_a else 1]
-    blocks = Blocks(rows, columns, depth, block_of(rows, 256, PANEL), block_of(columns, 256, PANEL)).narrowed()
-    blocks = blocks.scheduled(arguments.schedule)
+def _in_blocks(arguments: Arguments, node: Node, op: Gemm | StackedProduct, partials: int, entry: str) -> Filled:
+    (*stacks, rows, columns), depth = node.type.shape, node.inputs[0].type.shape[-1 - op.trans_a]
+    blocks = Blocks(rows, columns, depth, block_of(rows, 256, PANEL), block_of(columns, 256, PANEL), 1, product(stacks))
+    a_stack, b_stack = (
+        arguments.offset(View.whole(x, x.type.shape[:-2]).broadcast_to(tuple(stacks)).runs, "stack")
+        for x in node.inputs
+    )
+    blocks = blocks.narrowed().scheduled(arguments.schedule)
     block_depth = arguments.schedule.block(
         "depth", block_of(depth, 128 if op.trans_a else 256, PANEL), PANEL, MOST_BLOCK
     )
@@ -136,6 +142,12 @@ def _in_blocks(arguments: Arguments, node: Node, op: Gemm, partials: int, entry:
     source = fill_in(
         "product_matrices.c",
         arguments,
+        rows=rows,
+        columns=columns,
+        depth=depth,
+        stacks=blocks.groups,
+        a_stack=a_stack,
+        b_stack=b_stack,
         a_transposed=op.trans_a,
         b_transposed=op.trans_b,
         block_depth=block_depth,

@@ -57,7 +57,7 @@ class Scalars(Expressions):
 
     def _address(self, view: View, index: str) -> str:
         start = f" + {self.arguments.size(view.offset)}" if view.offset != 0 else ""
-        return f"{self.arguments.operand(view.base)} + ({self._offset(view.runs, index)}{start})"
+        return f"{self.arguments.operand(view.base)} + ({self.arguments.offset(view.runs, index)}{start})"
 
     def _load(self, view: View) -> str:
         return self._define(self.statements, f"to_float(*({self._address(view, self.index)}))")

@@ -74,6 +74,18 @@ class CallArguments:
         dtype = self.results[index].type.dtype  # only totals are doubles, and no kernel reads them
         return f"({'double' if dtype is f64 else C_TYPES[dtype]} *)call->arguments[{len(self.operands) + index}]"
 
+    def offset(self, runs: list[Run], index: str) -> str:
+        """Return where the element with this number lies, in loops of these sizes and strides."""
+        size, terms = self.size, []
+        inside: Dim = 1
+        for number, run in reversed(list(enumerate(runs))):
+            if run.size != 1 and run.stride != 0:
+                term = index if inside == 1 else f"{index} / {size(inside)}"
+                term += f" % {size(run.size)}" if number else ""
+                terms.append(term if run.stride == 1 else f"{term} * {size(run.stride)}")
+            inside *= run.size
+        return " + ".join(terms) or "0"
+
     def fresh(self, stem: str) -> str:
         self.count += 1
         return f"{stem}{self.count}"
@@ -169,17 +181,6 @@ class Expressions:
         name = self.arguments.fresh("v")
         lines.append(f"const {type} {name} = {expression};")
         return name
-
-    def _offset(self, runs: list[Run], index: str) -> str:
-        size, terms = self.arguments.size, []
-        inside: Dim = 1
-        for number, run in reversed(list(enumerate(runs))):
-            if run.size != 1 and run.stride != 0:
-                term = index if inside == 1 else f"{index} / {size(inside)}"
-                term += f" % {size(run.size)}" if number else ""
-                terms.append(term if run.stride == 1 else f"{term} * {size(run.stride)}")
-            inside *= run.size
-        return " + ".join(terms) or "0"
 
 
 def finished_sum(arguments: CallArguments, index: int, total: str, squares: str) -> str:

@@ -71,7 +71,7 @@ INLINE void KERNEL_scatter(const Call *call, Int part, const float *sums, Range 
 
 static void KERNEL_finish(const Product *p, const Tile *tile) {
   enum { VECTORS = $strip / WIDTH < ${microkernel}_VECTORS ? $strip / WIDTH : ${microkernel}_VECTORS };
-  vec sums[${microkernel}_ROWS][${microkernel}_VECTORS];
+  vec sums[${microkernel}_ROWS][${microkernel}_WIDEST];
   ${microkernel}_sum_tile(sums, p, tile, ${microkernel}_ROWS, VECTORS);
   const Call call = *p->call;
   const Int row = tile->row, column = tile->column;

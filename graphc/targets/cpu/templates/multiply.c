@@ -1,7 +1,7 @@
 // A whole product, tile by tile, with one microkernel.
 
 INLINE void ${microkernel}_tile(const Product *p, const Tile *tile, const int rows, const int vectors) {
-  vec sums[$rows][$vectors];
+  vec sums[$rows][$widest];
   ${microkernel}_sum_tile(sums, p, tile, rows, vectors);
   float *c = tile->c;
   const Int c_row = p->c_row;
@@ -16,17 +16,19 @@ INLINE void ${microkernel}_tile(const Product *p, const Tile *tile, const int ro
   }
 $each_shape
 #undef F
-#define F(rows, vectors) ${microkernel}_tile_##rows##_##vectors,
-static void (*const ${microkernel}_tiles[])(const Product *, const Tile *) = {$each_shape};
+#define F(rows, vectors) [rows - 1][vectors - 1] = ${microkernel}_tile_##rows##_##vectors,
+static void (*const ${microkernel}_tiles[$rows][$widest])(const Product *, const Tile *) = {$each_shape};
 #undef F
 
 static void ${microkernel}_multiply(const Product *p) {
   Int lines[2 * DEPTH_BLOCK + 4];
-  const Int strip = $vectors * WIDTH,
-            block = p->depth <= DEPTH_BLOCK ? p->depth : ceil_div(p->depth, ceil_div(p->depth, DEPTH_BLOCK));
+  const Int block = p->depth <= DEPTH_BLOCK ? p->depth : ceil_div(p->depth, ceil_div(p->depth, DEPTH_BLOCK));
   if (!p->depth && !p->adds) fill(p->c, p->c_row, p->rows, p->columns, 0);
-  for (Int j = 0; j < p->columns; j += strip) {
-    const Int vectors = least($vectors, ceil_div(p->columns - j, WIDTH));
+  // One or two rows take a wider strip, which gives the adders enough sums.
+  const Int wide = most($vectors, p->rows == 1 ? $widest : p->rows == 2 ? $widest / 2 : 0);
+  for (Int j = 0, strip; j < p->columns; j += strip) {
+    const Int left = ceil_div(p->columns - j, WIDTH), vectors = left >= wide ? wide : least($vectors, left);
+    strip = most(vectors, $vectors) * WIDTH;
     const float *b = p->b + j / PANEL * p->b_panel + j % PANEL;
     for (Int k = 0; k < p->depth; k += block) {
       Tile tile = {.b = b + k * p->b_step, .depth = least(block, p->depth - k), .adds = p->adds || k, .lines = lines};
@@ -54,7 +56,7 @@ static void ${microkernel}_multiply(const Product *p) {
         tile.c = p->c + i * p->c_row + j;
         tile.row = p->row + i, tile.column = p->column + j;
         if (p->finish && k + block >= p->depth) p->finish(p, &tile);
-        else ${microkernel}_tiles[(vectors - 1) * $rows + rows - 1](p, &tile);
+        else ${microkernel}_tiles[rows - 1][vectors - 1](p, &tile);
       }
     }
   }

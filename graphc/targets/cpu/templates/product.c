@@ -38,7 +38,7 @@ static void KERNEL_task(const Call *call, Int task, float *own) {
   const Int across = KERNEL_column_blocks(call), parts = KERNEL_row_parts(call);
   const Int part = task / across % parts, chunk = task / across / parts;
   const Range blocks = part_of(KERNEL_row_blocks(call), 1, parts, part);
-  const Range depth = part_of($depth, 1, $chunks, chunk);
+  const Range depth = part_of($depth, PANEL, $chunks, chunk);
   const Range columns = part_of($columns, $block_columns % PANEL ? 1 : PANEL, across, task % across);
   float *spare = own + $block_rows * $sums_step;
   for (Int block = blocks.start; block < blocks.start + blocks.count; block++) {

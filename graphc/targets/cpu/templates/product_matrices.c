@@ -1,16 +1,19 @@
-// Of two matrices, either of them transposed.
+// Of two stacks of matrices, either of them transposed. The rows of each operand are counted through all its matrices.
 INLINE void KERNEL_accumulate(const Call *call, float *sums, float *a, Range rows, Range columns, Range depth) {
   float *b = a + $a_floats, *unturned = b + $block_depth * $b_step;
+  const Int stack = $stacks == 1 ? 0 : rows.start / $rows, own_row = rows.start - stack * $rows;
+  const Int a_first = ($a_stack) * ($a_transposed ? $depth : $rows);
+  const Int b_first = ($b_stack) * ($b_transposed ? $columns : $depth);
   if (columns.count % WIDTH) fill(b + columns.count / WIDTH * WIDTH, $b_step, $block_depth, WIDTH, 0);
   for (Int done = 0; done < depth.count; done += $block_depth) {
     const Range k = clipped(depth.start + done, $block_depth, depth.start + depth.count);
-    if ($a_transposed) KERNEL_read0(call, a, $a_step, k.start, 1, k.count, rows.start, rows.count);
-    else KERNEL_read0(call, a, $a_step, rows.start, 1, rows.count, k.start, k.count);
-    if (!$b_transposed) KERNEL_read1(call, b, $b_step, k.start, 1, k.count, columns.start, columns.count);
+    if ($a_transposed) KERNEL_read0(call, a, $a_step, a_first + k.start, 1, k.count, own_row, rows.count);
+    else KERNEL_read0(call, a, $a_step, a_first + own_row, 1, rows.count, k.start, k.count);
+    if (!$b_transposed) KERNEL_read1(call, b, $b_step, b_first + k.start, 1, k.count, columns.start, columns.count);
     else
       for (Int j = 0; j < columns.count; j += PANEL) {
         const Int count = least(PANEL, columns.count - j);
-        KERNEL_read1(call, unturned, $block_depth, columns.start + j, 1, count, k.start, k.count);
+        KERNEL_read1(call, unturned, $block_depth, b_first + columns.start + j, 1, count, k.start, k.count);
         call->runtime->transpose(b + j, $b_step, unturned, $block_depth, count, k.count);
       }
     const Range next = clipped(k.start + k.count, $block_depth, depth.start + depth.count);
@@ -18,10 +21,11 @@ INLINE void KERNEL_accumulate(const Call *call, float *sums, float *a, Range row
     start_prefetches(&ahead, rows.count * columns.count * k.count);
     if (!next.count) KERNEL_note_results(call, &ahead, rows, columns);
     else if ($prefetches) {
-      if ($a_transposed) KERNEL_read0_ahead(call, &ahead, next.start, 1, next.count, rows.start, rows.count);
-      else KERNEL_read0_ahead(call, &ahead, rows.start, 1, rows.count, next.start, next.count);
-      if ($b_transposed) KERNEL_read1_ahead(call, &ahead, columns.start, 1, columns.count, next.start, next.count);
-      else KERNEL_read1_ahead(call, &ahead, next.start, 1, next.count, columns.start, columns.count);
+      if ($a_transposed) KERNEL_read0_ahead(call, &ahead, a_first + next.start, 1, next.count, own_row, rows.count);
+      else KERNEL_read0_ahead(call, &ahead, a_first + own_row, 1, rows.count, next.start, next.count);
+      if ($b_transposed)
+        KERNEL_read1_ahead(call, &ahead, b_first + columns.start, 1, columns.count, next.start, next.count);
+      else KERNEL_read1_ahead(call, &ahead, b_first + next.start, 1, next.count, columns.start, columns.count);
     }
     call->runtime->multiply(&(Product){
       .rows = rows.count, .columns = columns.count, .depth = k.count,

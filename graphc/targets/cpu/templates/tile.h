@@ -2,10 +2,11 @@
 
 #define ${microkernel}_ROWS $rows
 #define ${microkernel}_VECTORS $vectors
+#define ${microkernel}_WIDEST $widest  // vectors, in a tile of one row
 
-INLINE void ${microkernel}_step(vec sums[][$vectors], const Tile *tile, Int k, const float *b, Int b_panel,
+INLINE void ${microkernel}_step(vec sums[][$widest], const Tile *tile, Int k, const float *b, Int b_panel,
                                 const int rows, const int vectors) {
-  vec row[$vectors];
+  vec row[$widest];
   UNROLLED for (int j = 0; j < vectors; j++) row[j] = load(b + j * WIDTH / PANEL * b_panel + j * WIDTH % PANEL, WIDTH);
   UNROLLED for (int i = 0; i < rows; i++) {
     const vec a = number(tile->a[i][k]);
@@ -18,7 +19,7 @@ INLINE void ${microkernel}_step(vec sums[][$vectors], const Tile *tile, Int k, c
   }
 }
 
-INLINE void ${microkernel}_sum_tile(vec sums[][$vectors], const Product *p, const Tile *tile,
+INLINE void ${microkernel}_sum_tile(vec sums[][$widest], const Product *p, const Tile *tile,
                                     const int rows, const int vectors) {
   UNROLLED for (int i = 0; i < rows; i++) UNROLLED for (int j = 0; j < vectors; j++) sums[i][j] = number(0);
   const Int a_step = p->a_step, b_step = p->b_step, b_panel = p->b_panel, to_next = tile->next_b - tile->b;

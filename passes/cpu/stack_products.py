@@ -1,0 +1,32 @@
+"""Gives products of stacks of matrices the op that a template computes, so that their neighbours fuse with them."""
+
+from __future__ import annotations
+
+from graphc.ir import Graph, Node, Value, f32
+from graphc.ops.matmul import MatMul, TransposedMatMul
+from graphc.ops.shapes import Transpose
+from graphc.passes.registry import register_pass
+from graphc.passes.rewrite import PassLog, Rewriter, rewrite
+from graphc.targets.cpu.stacked_products import StackedProduct
+
+
+@register_pass(part_of="fuse")
+def stack_products(graph: Graph, log: PassLog) -> Graph:
+    def rule(r: Rewriter, node: Node) -> Value | None:
+        op = node.op
+        if not isinstance(op, MatMul | TransposedMatMul) or node.type.dtype is not f32 or node.has_empty_value:
+            return None
+        log.applied["product"] += 1
+        flags = (op.trans_a, op.trans_b) if isinstance(op, TransposedMatMul) else (False, False)
+        (a, trans_a), (b, trans_b) = map(_with_its_last_axis, r.values(node), flags)
+        return StackedProduct(trans_a, trans_b)(a, b)
+
+    return rewrite(graph, rule) if graph.has(MatMul, TransposedMatMul) else graph
+
+
+def _with_its_last_axis(x: Value, is_transposed: bool) -> tuple[Value, bool]:
+    """Undo a transpose that makes rows of its operand's columns, since the template turns each block by itself."""
+    op = x.node.op
+    if not isinstance(op, Transpose) or op.perm[-2] != x.rank - 1:
+        return x, is_transposed
+    return Value(x.emitter, x.node.inputs[0]).transpose(*op.perm[:-2], op.perm[-1], op.perm[-2]), not is_transposed
