@@ -120,18 +120,16 @@ class Resize(Op):
         return along(identity)[0].transpose().astype(x.dtype)
 
     def gradient(self, y: Value, dy: Value, x: Value) -> Gradients:
-        if x.rank == 4 and self.mode != "cubic":
-            return [ResizeGrad(x.shape[2:])(dy, self.places(x, 2), self.places(x, 3))]
+        if x.rank > 3 and self.mode != "cubic":
+            return [ResizeGrad(x.shape[2:])(dy, *(self.places(x, axis) for axis in range(2, x.rank)))]
         for axis in range(2, x.rank):
             length, count = x.shape[axis], self.sizes[axis - 2]
             if length == count and self.scales[axis - 2 : axis - 1] in ((), (1,)):
                 continue
             if self.mode == "cubic":
                 dy = multiply_along(dy, axis, self.weights(x, axis))
-            elif x.rank == 3:
-                dy = _scatter_back(dy, self.places(x, axis), length)
             else:
-                dy = multiply_along(dy, axis, linear_weights(self.places(x, axis), length))
+                dy = _scatter_back(dy, self.places(x, axis), length)
         return [dy]
 
     def splits(self, result: TensorType, x: TensorType) -> Iterator[Split]:
@@ -162,22 +160,22 @@ class Resize(Op):
 
 @register
 class ResizeGrad(Op):
-    """The transpose of interpolating an image of these sizes at the places of its rows and of its columns."""
+    """The transpose of interpolating an image or a volume of these sizes at the places of each of its axes."""
 
-    name, operands, differentiable = "resize_grad", ("dy", "rows", "columns"), False
+    name, operands, differentiable = "resize_grad", ("dy", "places*"), False
     accumulates = True
     sizes: Shape
 
-    def infer(self, dy: TensorType, rows: TensorType, columns: TensorType) -> TensorType:
-        check_dtype(self.name, FLOATS, dy, rows, columns)
-        fits = rows.rank == columns.rank == 1 and dy.shape[2:] == rows.shape + columns.shape and len(self.sizes) == 2
-        require(fits, f"{rows} and {columns} are not the places of {dy}")
+    def infer(self, dy: TensorType, *places: TensorType) -> TensorType:
+        check_dtype(self.name, FLOATS, dy, *places)
+        fits = [at.shape for at in places] == [(size,) for size in dy.shape[2:]]
+        require(fits and 2 <= len(self.sizes) == len(places) <= 3, f"{list(places)} are not the places of {dy}")
         return dy.with_shape(dy.shape[:2] + self.sizes)
 
     def evaluate(self, dy: Array, *places: Array) -> Any:
-        pairs = zip(places, static(self.sizes), strict=True)
-        rows, columns = (np.maximum(0, 1 - abs(at[:, None] - np.arange(size))) for at, size in pairs)
-        return rows.T @ dy @ columns
+        for at, size in zip(places, static(self.sizes), strict=True):
+            dy = np.moveaxis(dy, 2, -1) @ np.maximum(0, 1 - abs(at[:, None] - np.arange(size)))
+        return dy
 
     def expand(self, dy: Value, *places: Value) -> Value:
         """For the short axes of an image, a product with all weights is far quicker than scattering."""

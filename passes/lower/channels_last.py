@@ -6,6 +6,7 @@ import dataclasses
 from collections.abc import Sequence
 
 from graphc.ir import Graph, Node, Value, f32, static
+from graphc.ir.target import Target
 from graphc.ops.activations import LogSoftmax, Softmax
 from graphc.ops.convolution import Conv, ConvTranspose, ConvWeightGrad
 from graphc.ops.elementwise import Mul, Sub
@@ -17,6 +18,7 @@ from graphc.ops.reductions import ReduceMean, Reduction
 from graphc.ops.resizing import Resize, ResizeGrad
 from graphc.ops.shapes import Broadcast, Concat, Pad, Slice, Transpose
 from graphc.ops.windows import Windowed
+from graphc.passes.lower import volumes
 from graphc.passes.lower.decompose import normalized
 from graphc.passes.registry import register_pass
 from graphc.passes.rewrite import PassLog, Rewriter, rewrite
@@ -36,9 +38,9 @@ from graphc.targets.fusion.roles import MOST_SUMMED_COLUMNS
 
 
 @register_pass(optional=True)
-def channels_last(graph: Graph, log: PassLog) -> Graph:
+def channels_last(graph: Graph, log: PassLog, target: Target) -> Graph:
     """Each moved node ends in a transpose back, which the next one looks through. The unused ones die."""
-    mover = _Mover()
+    mover = _Mover(target.on_cpu)
 
     def rule(r: Rewriter, node: Node) -> Value | None:
         if node in r.constants or not node.inputs or node.has_empty_value:
@@ -54,11 +56,24 @@ def channels_last(graph: Graph, log: PassLog) -> Graph:
             y = mover.between(node, operands) if y is None else y
         return y
 
-    return rewrite(graph, rule)
+    return rewrite(rewrite(graph, _without_open_pads) if target.on_cpu and graph.dim_names else graph, rule)
+
+
+def _without_open_pads(r: Rewriter, node: Node) -> Value | None:
+    """A template's pads are numbers, so an open one becomes a pad or a slice beside the op."""
+    op = node.op
+    if not isinstance(op, Windowed) or not op.has_open_pads:
+        return None
+    if isinstance(op, ConvWeightGrad):
+        (x, dy) = r.values(node)
+        unpadded, padded = op.pad_apart(x)
+        return unpadded(padded, dy)
+    return op.expand(*r.values(node)) if isinstance(op, ConvTranspose | MaxPoolGrad) else None
 
 
 class _Mover:
-    def __init__(self) -> None:
+    def __init__(self, on_cpu: bool) -> None:
+        self.on_cpu = on_cpu  # where volumes move too
         self.moved: dict[Node, Value] = {}  # for each transpose back, the value with its channels last
         self.moments: dict[Node, Sequence[Value]] = {}  # by the node that stands for their centre
         self.images: dict[Node, Node] = {}  # the image of each such centre
@@ -92,23 +107,34 @@ class _Mover:
 
     def anchored(self, node: Node, operands: list[Value]) -> Value | None:
         op, x = node.op, operands[0]
-        if x.rank not in (3, 4) or not isinstance(x.shape[1], int):
+        if x.rank not in (3, 4, 5) or not isinstance(x.shape[1], int) or (x.rank == 5 and not self.on_cpu):
             return None
-        if isinstance(op, Resize) and x.rank == 4 and op.mode != "cubic":
-            return self.back(ResampleLast()(self.last(x), op.places(x, 2), op.places(x, 3)))
-        if isinstance(op, ResizeGrad):
-            return self.back(ResampleLast(op.sizes)(self.last(x), *operands[1:]))
+        if isinstance(op, Resize | ResizeGrad):
+            is_taken = x.rank == 4 or (x.rank == 5 and x.shape[1] >= volumes.FEWEST_RESAMPLED_CHANNELS)
+            return self._resized(op, *operands) if is_taken else None
         if not isinstance(op, Windowed) or op.has_open_pads:
             return None
         y = self._pooled(op, *operands) if isinstance(op, Pool) else self._convolved(node, op, *operands)
         if y is None or isinstance(op, ConvWeightGrad):
             return y
-        return self.back(y if x.rank == 4 else y.reshape(y.shape[0], *y.shape[2:]))
+        batch, channels, *sizes = node.type.shape
+        return self.back(y if y.rank == x.rank else y.reshape(batch, *sizes, channels))
+
+    def _resized(self, op: Resize | ResizeGrad, x: Value, *places: Value) -> Value | None:
+        if isinstance(op, Resize):
+            if op.mode == "cubic":
+                return None
+            places = tuple(op.places(x, axis) for axis in range(2, x.rank))
+        sizes, last = op.sizes if isinstance(op, ResizeGrad) else (), self.last(x)
+        return self.back(ResampleLast(sizes)(last, *places) if x.rank == 4 else volumes.resampled(last, places, sizes))
 
     def _convolved(self, node: Node, op: Windowed, x: Value, second: Value, bias: Value | None = None) -> Value | None:
         w = node.type if isinstance(op, ConvWeightGrad) else second.type
-        if not w.is_static or not (window := _window(op, static(w.shape[2:]))):
+        if not w.is_static:
             return None
+        if not (window := _window(op, static(w.shape[2:]))):
+            y = self._convolved_volume(node, op, x, second) if self.on_cpu else None
+            return y if y is None or bias is None else y + bias
         if isinstance(op, ConvWeightGrad):
             return WeightGradLast(*window, op.groups)(self.image(x), self.image(second)).reshape(w.shape)
         if not isinstance(op, Conv | ConvTranspose):
@@ -117,15 +143,30 @@ class _Mover:
         y = ConvLast(*window, op.groups, extra, op.is_gradient)(self.image(x), second.reshape(*w.shape[:2], *window[3]))
         return y if bias is None else y + bias
 
+    def _convolved_volume(self, node: Node, op: Windowed, x: Value, second: Value) -> Value | None:
+        volume, (batch, channels, depth, *plane) = volumes.as_volume(self.last(x)), node.type.shape
+        if isinstance(op, ConvWeightGrad):
+            return volumes.filter_gradient(op, volume, volumes.as_volume(self.last(second)))
+        if isinstance(op, ConvTranspose):
+            return volumes.transposed(op, volume, second, (batch, depth, *(1, 1, *plane)[-2:], channels))
+        return volumes.convolved(op, volume, second, depth) if isinstance(op, Conv) else None
+
     def _pooled(self, op: Pool, x: Value, dy: Value | None = None) -> Value | None:
+        if x.rank == 5:
+            y = volumes.pooled(op, self.last(x), None if dy is None else self.last(dy))
+        else:
+            y = self._pooled_image(op, x, dy)
+        if y is None or not isinstance(op, AvgPool):
+            return y
+        divisors = op.divisors(x)
+        return y / (divisors if isinstance(divisors, int) else divisors.reshape(*y.shape[1:-1], 1))
+
+    def _pooled_image(self, op: Pool, x: Value, dy: Value | None) -> Value | None:
+        """Return each window's maximum or its sum, or the gradient of the maximum."""
         if not (window := _window(op, op.kernel_shape)):
             return None
-        if isinstance(op, MaxPool):
-            return PoolLast(*window)(self.image(x))
-        if isinstance(op, AvgPool):
-            divisors = op.divisors(x)
-            sums = PoolLast(*window, "sum")(self.image(x))
-            return sums / (divisors if isinstance(divisors, int) else divisors.reshape(*sums.shape[1:3], 1))
+        if isinstance(op, MaxPool | AvgPool):
+            return PoolLast(*window, "max" if isinstance(op, MaxPool) else "sum")(self.image(x))
         if not isinstance(op, MaxPoolGrad) or dy is None:
             return None
         unread = (0, *op.unread(x.shape[2:], op.kernel_shape))[-2:]
@@ -196,7 +237,7 @@ def _window(
     op: Windowed, kernel: tuple[int, ...]
 ) -> tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...], tuple[int, ...]] | None:
     """The strides, pads, dilations and kernel in two dimensions. None if they are beyond the templates."""
-    if not fits_a_template(op, kernel):
+    if len(kernel) > 2 or not fits_a_template(op, kernel):
         return None
     pads = static((*(0, *op.before)[-2:], *(0, *op.after)[-2:]))
     return (1, *op.strides)[-2:], pads, (1, *op.dilations)[-2:], (1, *kernel)[-2:]

@@ -6,6 +6,7 @@ from graphc.ir import Graph, Leaf, Node
 from graphc.ops.random import RandomBits
 from graphc.ops.shapes import Concat, Reshape
 from graphc.targets.fusion.channels_last import Anchor
+from graphc.targets.fusion.planes import StackPlanes
 from graphc.targets.fusion.roles import (
     HALVES,
     Role,
@@ -58,7 +59,7 @@ class StoredValues:
                     self.stored.add(view_of(x, self.stored).base)
 
     def _joins_in_a_prologue(self, node: Node) -> bool:
-        if not isinstance(node.op, Concat) or not self.roles[node] or node in self.graph.roots:
+        if not isinstance(node.op, Concat | StackPlanes) or not self.roles[node] or node in self.graph.roots:
             return False
         return all(
             self.roles[user] and isinstance(user.op, Anchor) and index in user.op.computed

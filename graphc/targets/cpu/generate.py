@@ -26,6 +26,7 @@ from graphc.targets.cpu.stacked_products import StackedProduct
 from graphc.targets.cpu.template import Filled, block_of, fill_in, usual
 from graphc.targets.fusion.attention import AttendingLast
 from graphc.targets.fusion.channels_last import PoolLast, ResampleLast, UnpoolLast, WeightGradLast
+from graphc.targets.fusion.planes import StackPlanes
 from graphc.targets.fusion.rendering import extreme_of
 from graphc.targets.fusion.roles import (
     Role,
@@ -99,7 +100,7 @@ def _anchored(arguments: Arguments, anchor: Node) -> tuple[list[str], Filled]:
     if isinstance(anchor.op, PackFilter):
         require(arguments.results == [anchor], "a packed filter has no epilogue")
         return [], convolution_templates.pack_filter(arguments, anchor, anchor.op)
-    if isinstance(anchor.op, Concat):
+    if isinstance(anchor.op, Concat | StackPlanes):
         parts = [prologue(arguments, "KERNEL_read0", anchor, result_columns(anchor))]
     else:
         parts = [
@@ -135,7 +136,7 @@ def _template(arguments: Arguments, node: Node, partials: int, has_light_epilogu
             return product_templates.matrices(arguments, node, op, partials)
         case ResampleLast() as op:
             return window_templates.resample(arguments, node, op)
-        case Concat():
+        case Concat() | StackPlanes():
             return _copy(arguments, node)
         case Transpose():
             return _transpose(arguments, node)

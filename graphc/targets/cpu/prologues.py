@@ -8,7 +8,9 @@ from graphc.ir.graph import maker_of
 from graphc.ops.shapes import Concat
 from graphc.support.errors import require
 from graphc.targets.cpu.expressions import Arguments, Loop
+from graphc.targets.cpu.template import fill_in
 from graphc.targets.fusion.channels_last import ChannelTotals
+from graphc.targets.fusion.planes import StackPlanes
 from graphc.targets.fusion.rendering import finished_sum, indented
 from graphc.targets.fusion.roles import column_sums, role_of, sums_squares
 from graphc.targets.fusion.views import View
@@ -49,6 +51,8 @@ def _columns(arguments: Arguments, start: Dim, count: Dim) -> str:
 
 def prologue(arguments: Arguments, name: str, node: Node, columns: Dim) -> str:
     """A function that computes a block of the node. A concatenation has one more for each of its operands."""
+    if isinstance(node.op, StackPlanes):
+        return _stacked_planes(arguments, name, node.op, node.inputs[0])
     parameters, is_joined = f"float *to, Int to_step, {BLOCK}", isinstance(node.op, Concat)
     require(not is_joined or (role_of(node) and columns == node.type.shape[-1]), "a kernel joins only columns")
     parts = (
@@ -68,6 +72,12 @@ def prologue(arguments: Arguments, name: str, node: Node, columns: Dim) -> str:
     if is_joined:
         functions.append(_function(name, parameters, calls))
     return "\n".join([*functions, _ahead(name, streams)])
+
+
+def _stacked_planes(arguments: Arguments, name: str, op: StackPlanes, volumes: Node) -> str:
+    (_, depth, height, width, channels), read = volumes.type.shape, f"{name}_pixels"
+    values = vars(op) | {"stack": name, "read": read, "depth": depth, "pixels": height * width, "channels": channels}
+    return "\n".join([prologue(arguments, read, volumes, channels), fill_in("planes.c", arguments, **values)])
 
 
 class Epilogue:
