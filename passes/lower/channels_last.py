@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 
-from graphc.ir import Graph, Node, Value, f32, static
+from graphc.ir import Graph, Node, Value, f32, product, static
 from graphc.ir.target import Target
 from graphc.ops.activations import LogSoftmax, Softmax
 from graphc.ops.convolution import Conv, ConvTranspose, ConvWeightGrad
@@ -16,7 +16,7 @@ from graphc.ops.pooling import AvgPool, MaxPool, MaxPoolGrad, Pool
 from graphc.ops.random import RandomBits
 from graphc.ops.reductions import ReduceMean, Reduction
 from graphc.ops.resizing import Resize, ResizeGrad
-from graphc.ops.shapes import Broadcast, Concat, Pad, Slice, Transpose
+from graphc.ops.shapes import Broadcast, Concat, Pad, Reshape, Slice, Transpose
 from graphc.ops.windows import Windowed
 from graphc.passes.lower import volumes
 from graphc.passes.lower.decompose import normalized
@@ -51,6 +51,8 @@ def channels_last(graph: Graph, log: PassLog, target: Target) -> Graph:
         y = mover.anchored(node, operands) if node.type.dtype is f32 else None
         if y is not None:
             log.applied[node.op.name] += 1
+        elif isinstance(node.op, Reshape) and (y := mover.shuffled(node)) is not None:
+            log.applied["shuffle"] += 1
         elif any(x in mover.moved for x in node.inputs):
             y = mover.statistic(node) if node.type.dtype is f32 else None
             y = mover.between(node, operands) if y is None else y
@@ -171,6 +173,17 @@ class _Mover:
             return None
         unread = (0, *op.unread(x.shape[2:], op.kernel_shape))[-2:]
         return UnpoolLast(*window, unread)(self.image(dy), PoolLast(*window, "winner")(self.image(x)))
+
+    def shuffled(self, node: Node) -> Value | None:
+        """Return a shuffle of a moved image's channels, which splits them into two axes, swaps those and joins them."""
+        match node:
+            case Node(Reshape(), (Node(Transpose(perm), (Node(Reshape(), (x,)) as split,)),)) if x in self.moved:
+                (batch, _, *pixels), parts = x.type.shape, split.type.shape[1:3]
+                swaps_the_parts = perm == (0, 2, 1, *range(3, len(perm))) and split.type.shape[0] == batch
+                if swaps_the_parts and node.type == x.type and product(parts) == x.type.shape[1]:
+                    last = self.moved[x]
+                    return self.back(last.reshape(batch, *pixels, *parts).swap_axes(-1, -2).reshape(last.shape))
+        return None
 
     def statistic(self, node: Node) -> Value | None:
         """Batch norm takes a centre, and the means of the centred image and of its square. One pass gives all three."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from graphc.ir import Graph, Leaf, Node
+from graphc.ir import Graph, Leaf, Node, ancestors, f32
 from graphc.ops.random import RandomBits
 from graphc.ops.shapes import Concat, Reshape
 from graphc.targets.fusion.channels_last import Anchor
@@ -37,6 +37,8 @@ class StoredValues:
             if self.roles[node] is Role.ANCHOR and node in self.stored and takes_epilogue(node):
                 self._store(self._end_of_epilogue(node))
         self._store_what_is_costly()
+        for node in graph.nodes:
+            self.stored -= self._anchor_in_prologue(node)
 
     def _store(self, node: Node) -> None:
         """A reshape takes no kernel and no memory of its own."""
@@ -67,6 +69,30 @@ class StoredValues:
             for index, x in enumerate(user.inputs)
             if x is node
         )
+
+    def _anchor_in_prologue(self, node: Node) -> set[Node]:
+        """Return an anchor and its epilogue, if this node can compute them a tile at a time, and that is faster.
+
+        Their result then never leaves the cache, though the edges of each task's tiles are computed twice.
+        """
+        if not isinstance(node.op, Anchor) or not self.roles[node] or not node.op.gains_from_tiles(node):
+            return set()
+        end = node.inputs[0]
+        size = end.type.size
+        behind = ancestors(
+            [end], lambda x: () if x in self.stored and (x is not end or self.roles[x] is Role.ANCHOR) else x.inputs
+        )
+        anchors = [x for x in behind if self.roles[x] is Role.ANCHOR and x.type.size == size]
+        if len(anchors) != 1 or not node.op.computes_in_prologue(node, anchor := anchors[0]):
+            return set()
+        inside = {anchor}
+        for x in behind:
+            inside |= {x} if not inside.isdisjoint(x.inputs) else set()
+        is_private = all(self.users[x] and set(self.users[x]) <= {*inside, node} for x in inside)
+        is_elementwise = all(self.roles[x] is Role.ELEMENTWISE and x.type.size == size for x in inside - {anchor})
+        reads_memory = all(x in self.stored for x in anchor.inputs) and anchor.inputs[0].type.dtype is f32
+        fits = end in inside and is_private and is_elementwise and reads_memory and inside.isdisjoint(self.graph.roots)
+        return inside if fits else set()
 
     def _end_of_epilogue(self, anchor: Node) -> Node:
         """The last of the smallest values that can be stored for the anchor's result.

@@ -7,7 +7,7 @@ import pytest
 
 from graphc.ir import f32
 from graphc.ir.printer import format_graph
-from graphc.ops.activations import LogSoftmax, Relu, Softmax, Tanh
+from graphc.ops.activations import LogSoftmax, Relu, Sigmoid, Softmax, Tanh
 from graphc.ops.convolution import Conv, ConvTranspose, ConvWeightGrad
 from graphc.ops.elementwise import Where
 from graphc.ops.matmul import Gemm
@@ -159,6 +159,42 @@ def test_few_rows_times_a_constant_that_is_packed_in_several_passes(rows, trans_
     w = normal(*((221, 300) if trans_b else (300, 221)))
     graph = graph_of(lambda x: Gemm(trans_b=trans_b)(x, w), x=(rows, 300))
     assert "packed_conv" in check_on_the_cpu(graph, rows)
+
+
+@seeds
+def test_a_depthwise_convolution_computes_the_1x1_convolution_before_it(seed, check, monkeypatch):
+    monkeypatch.setattr("graphc.targets.cpu.filters.LARGE_IMAGE", 0)
+    draw = Draw(seed, "inverted")
+    thin, wide, kernel, stride = draw.randint(1, 32), draw.randint(2, 70), draw.choice([3, 5]), draw.randint(1, 2)
+    x = draw.dim("N", 2), thin, draw.dim("H", draw.randint(3, 60)), draw.dim("W", draw.randint(24, 40))
+    gate = draw.choice([lambda y: y, lambda y: Relu()(y + 1), lambda y: y * Sigmoid()(y)])
+
+    def build(x, w, v):
+        y = gate(Conv((1, 1), (0,) * 4, (1, 1))(Conv((1, 1), (1,) * 4, (1, 1), thin)(x, normal(thin, 1, 3, 3)), w))
+        y = Conv((stride, stride), (kernel // 2,) * 4, (1, 1), wide)(y, v)
+        return [y + 1, y.mean([0, 2, 3])][: 1 + seed % 2]
+
+    graph = graph_of(build, x=x, w=(wide, thin, 1, 1), v=(wide, 1, kernel, kernel))
+    check(graph, seed, draw.sizes)
+    bodies = [node.op.body.graph.nodes for node in lowered(graph).nodes if node.op.name == "fused"]
+    assert max(sum(x.op.name == "packed_conv" for x in body) for body in bodies) == 2
+
+
+@seeds
+def test_a_shuffle_of_channels_keeps_them_last(seed, check):
+    draw = Draw(seed, "shuffle")
+    parts = draw.sample([draw.randint(2, 8), draw.randint(2, 40)], 2)
+    x = draw.dim("N", 2), parts[0] * parts[1], draw.dim("H", draw.randint(2, 30)), draw.randint(2, 9)
+
+    def build(x):
+        y = MaxPool((1, 1), (1,) * 4, (1, 1), (3, 3))(x)
+        y = y.reshape(x.shape[0], *parts, *x.shape[2:]).swap_axes(1, 2).reshape(x.shape)
+        return MaxPool((1, 1), (1,) * 4, (1, 1), (3, 3))(y * 2 if seed % 2 else y)
+
+    graph = graph_of(build, x=x)
+    check(graph, seed, draw.sizes)
+    bodies = [node.op.body.graph.nodes for node in lowered(graph).nodes if node.op.name == "fused"]
+    assert sum(x.op.name == "transpose" for body in bodies for x in body) == 3  # in, the shuffle, and out
 
 
 def any_shape(draw):

@@ -16,6 +16,7 @@ from graphc.targets.fusion.rendering import literal
 WINDOW_FLOATS = 48 << 10  # in the windows of a block
 POINT_FLOATS = 120 << 10  # in the points of a block, before and after the products
 SHORT_WINDOW = 256  # multiply-adds for each result
+HELD_COLUMNS = 256  # of the sums of several groups, which go to the epilogue together
 MOST_TILES = 96  # in a block, as in kernel.h
 MOST_BAND_TILES = 16  # as in kernel.h
 BAND_FLOATS = 12 << 10  # in the pixels that are on their way to or from the points
@@ -69,8 +70,7 @@ def direct(arguments: Arguments, node: Node, op: PackedConv, has_light_epilogue:
     stored = "0"
     if op.is_pointwise(x, y):
         x = y = (1, 1, positions)  # one long row
-        if op.groups == 1 and node.inputs[0] in arguments.operands:
-            stored = arguments.operand(node.inputs[0])
+        stored = arguments.stored(node.inputs[0])
     values: dict[str, Dim | str] = dict(image_sizes(x, y))
     window, shares = channels, 1.0
     for name, axis in zip("yx", axes_of(op), strict=True):
@@ -94,7 +94,12 @@ def direct(arguments: Arguments, node: Node, op: PackedConv, has_light_epilogue:
     strip = arguments.schedule.block("columns", strip, PANEL, STRIP)
     # After a short product, a trip through the cache to the epilogue takes a large share of the time.
     finishes = has_light_epilogue and filters % strip == 0 and not op.is_transposed and window <= SHORT_WINDOW
-    values["write_vector"] = "KERNEL_write_vector(&call, row + i, column + j * WIDTH, sums[i][j])" if finishes else ""
+    # A strip takes in what little would be left after it.
+    widest = strip + PANEL if filters > strip and 0 < filters % strip <= PANEL else strip
+    sums_step = round_up(min(op.filters, HELD_COLUMNS), PANEL) + widest if op.groups > 1 and filters % PANEL else widest
+    values["write_vector"] = (
+        "KERNEL_write_vector(&call, row + i, column + j * WIDTH, WIDTH, sums[i][j])" if finishes else ""
+    )
     source = fill_in(
         "direct.c",
         arguments,
@@ -108,12 +113,14 @@ def direct(arguments: Arguments, node: Node, op: PackedConv, has_light_epilogue:
         taps=op.tap_count,
         block_rows=rows,
         strip=strip,
+        widest_strip=widest,
+        sums_step=sums_step,
         window_gap=gap,
         stored=stored,
         microkernel=microkernel.name,
         streams=_streams(arguments, node),
     )
-    return Filled(source, rows * (strip + window + gap))
+    return Filled(source, rows * (sums_step + window + gap))
 
 
 def tiles_to_points(

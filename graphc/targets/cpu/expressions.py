@@ -12,7 +12,7 @@ from graphc.targets.fusion.attention import AttendingLast
 from graphc.targets.fusion.channels_last import WeightGradLast
 from graphc.targets.fusion.rendering import C_TYPES, CallArguments, Expressions, Given, indented
 from graphc.targets.fusion.roles import HALVES
-from graphc.targets.fusion.views import Run, View, is_view
+from graphc.targets.fusion.views import Run, View, is_view, view_of
 
 WINDOW_COLUMNS = 640  # in a block of a filter's gradient, over all taps
 STORES = {f32: "store", boolean: "store_flags", f16: "store_f16", bf16: "store_bf16", i32: "store_words"}
@@ -44,6 +44,15 @@ class Arguments(CallArguments):
         self.schedule = schedule
         self.template = ""  # the name of the last that was filled in, which holds the others
         self.cuts_at_panels = all(map(_cuts_at_panels, body.nodes))
+
+    def stored(self, node: Node) -> str:
+        """Return the address of a float32 value that needs no prologue, since it lies in memory as it is; or else 0."""
+        view = view_of(node)
+        return (
+            self.operand(view.base)
+            if view.base in self.operands and view.is_in_order and view.base.type.dtype is f32
+            else "0"
+        )
 
 
 class Loop(Expressions):

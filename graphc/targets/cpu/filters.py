@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from graphc.ir import Array, Examples, Samples, TensorType, Value, ceil_div, f32, register, static
+from graphc.ir import Array, Examples, Node, Samples, TensorType, Value, ceil_div, f32, register, static
 from graphc.ir.types import Ints
 from graphc.ops.indexing import Gather
 from graphc.ops.shapes import pad_axes
@@ -18,6 +18,7 @@ from graphc.targets.cpu.winograd import Scheme, scheme
 from graphc.targets.fusion.channels_last import SAME, Convolving, fits_a_template
 
 PANEL = 16  # filters side by side
+LONG_ROW, THIN_LAYER, LARGE_IMAGE = 24, 32, 1 << 18  # pixels; channels; elements, which no level 2 cache keeps
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,6 +96,19 @@ class PackedConv(Packing):
         require(packed == wanted, f"the packed filter must be {wanted}, not {packed}")
         return super().infer(*types)
 
+    def gains_from_tiles(self, node: Node) -> bool:
+        return self.is_depthwise(int(node.inputs[1].type.shape[2])) and not self.is_transposed
+
+    def computes_in_prologue(self, node: Node, other: Node) -> bool:
+        """A row of the image is one product, so it must be long, as in early layers, which have few channels."""
+        if not is_plain_product(other) or other.type != node.inputs[0].type:
+            return False
+        _, height, width, channels = other.type.shape
+        if not isinstance(height, int) or not isinstance(width, int):
+            return int(other.inputs[0].type.shape[3]) <= THIN_LAYER
+        batch = other.type.shape[0] if isinstance(other.type.shape[0], int) else 1
+        return width >= LONG_ROW and batch * height * width * int(channels) >= LARGE_IMAGE
+
     def expand(self, x: Value, packed: Value) -> Value:
         _, points, channels, _ = static(packed.shape)
         groups = self.packed_groups(channels)
@@ -111,3 +125,11 @@ class PackedConv(Packing):
     def examples(cls, s: Samples) -> Examples:
         yield cls(*SAME, (3, 3), filters=18), s.normal(1, 4, 5, 2), s.normal(2, 9, 2, PANEL)
         yield cls(*SAME, (3, 3), 3, filters=3), s.normal(1, 4, 5, 3), s.normal(1, 9, 1, PANEL)
+
+
+def is_plain_product(node: Node) -> bool:
+    """Say whether the node is a 1x1 convolution that multiplies each pixel by one matrix."""
+    op = node.op
+    if not isinstance(op, PackedConv) or op.groups > 1 or op.tile or op.is_transposed or op.filters == 1:
+        return False
+    return op.is_pointwise(node.inputs[0].type.shape, node.type.shape)

@@ -7,7 +7,7 @@ import math
 from functools import lru_cache
 from typing import Any
 
-from graphc.ir import Dim, Graph, Node
+from graphc.ir import Dim, Graph, Node, ancestors, f32
 from graphc.ir.dims import divide, round_up
 from graphc.ir.hardware import Hardware
 from graphc.ir.target import GeneratedKernel
@@ -29,6 +29,7 @@ from graphc.targets.fusion.channels_last import PoolLast, ResampleLast, UnpoolLa
 from graphc.targets.fusion.planes import StackPlanes
 from graphc.targets.fusion.rendering import extreme_of
 from graphc.targets.fusion.roles import (
+    Axes,
     Role,
     anchor_of,
     computed_operands,
@@ -43,6 +44,7 @@ from graphc.targets.fusion.views import view_of
 TASK_ELEMENTS = 1 << 15  # a few microseconds of a memory-bound kernel
 BLOCK_FLOATS = 4096  # a block that stays in the level 1 cache
 MOST_BLOCK_ROWS = 128
+MOST_INTERLEAVED = 8  # rows or columns of a small matrix that is transposed
 
 
 def generate(op: Fused, hardware: Hardware) -> GeneratedKernel:
@@ -100,6 +102,9 @@ def _anchored(arguments: Arguments, anchor: Node) -> tuple[list[str], Filled]:
     if isinstance(anchor.op, PackFilter):
         require(arguments.results == [anchor], "a packed filter has no epilogue")
         return [], convolution_templates.pack_filter(arguments, anchor, anchor.op)
+    if any(isinstance(x.op, PackedConv) for x in ancestors(anchor.inputs)):
+        takes_it = isinstance(anchor.op, PackedConv) and anchor.op.gains_from_tiles(anchor) and not anchor.op.tile
+        require(takes_it, "only a depthwise convolution has room for another in its prologue")
     if isinstance(anchor.op, Concat | StackPlanes):
         parts = [prologue(arguments, "KERNEL_read0", anchor, result_columns(anchor))]
     else:
@@ -124,7 +129,7 @@ def _template(arguments: Arguments, node: Node, partials: int, has_light_epilogu
         case PackedConv() as op if not op.is_depthwise(int(node.inputs[1].type.shape[2])):
             return convolution_templates.direct(arguments, node, op, has_light_epilogue)
         case PackedConv() | PoolLast() | UnpoolLast() as op:
-            return window_templates.window(arguments, node, op)
+            return window_templates.window(arguments, node, op, has_light_epilogue)
         case WeightGradLast() as op if op.tile:
             require(op.groups == 1, "Winograd's convolution takes one group")
             return product_templates.points(arguments, node, op, partials)
@@ -161,6 +166,9 @@ def _copy(arguments: Arguments, node: Node) -> Filled:
 def _transpose(arguments: Arguments, node: Node) -> Filled:
     axes = swapped_axes(node)
     assert axes
+    is_small = isinstance(floats := axes.middle * axes.inner, int) and floats <= BLOCK_FLOATS // 2
+    if is_small and axes.outer != 1 and min(int(axes.middle), int(axes.inner)) <= MOST_INTERLEAVED:
+        return _interleave(arguments, node, axes)
     shorter = min(64, usual(axes.middle), usual(axes.inner))
     longer = BLOCK_FLOATS // round_up(shorter, PANEL)
     rows, columns = (shorter, longer) if usual(axes.middle) <= usual(axes.inner) else (longer, shorter)
@@ -176,6 +184,24 @@ def _transpose(arguments: Arguments, node: Node) -> Filled:
         block_columns=columns,
     )
     return Filled(source, 2 * rows * columns)
+
+
+def _interleave(arguments: Arguments, node: Node, axes: Axes) -> Filled:
+    floats = int(axes.middle * axes.inner)
+    matrices = arguments.schedule.block("matrices", BLOCK_FLOATS // 2 // floats)
+    (result, *others), is_float32 = map(view_of, arguments.results), arguments.results[0].type.dtype is f32
+    is_whole_result = is_float32 and not others and result.base is node and result.is_in_order
+    source = fill_in(
+        "interleave.c",
+        arguments,
+        outer=axes.outer,
+        rows=axes.middle,
+        columns=axes.inner,
+        block_matrices=matrices,
+        stored=arguments.stored(node.inputs[0]),
+        result=arguments.result(0) if is_whole_result else "0",
+    )
+    return Filled(source, 2 * matrices * floats)
 
 
 def _reduce(arguments: Arguments, node: Node) -> Filled:

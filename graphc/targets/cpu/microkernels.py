@@ -38,7 +38,7 @@ class Microkernel:
         """Fill in a template of the tile with this row."""
         rows, vectors = self.tile
         shapes = {(height, width) for width in range(1, vectors + 1) for height in range(1, rows + 1)}
-        shapes |= {(1, WIDEST), (2, WIDEST // 2)}
+        shapes |= {(1, WIDEST), (2, WIDEST // 2), *((height, vectors + 1) for height in range(1, rows - 1))}
         return string.Template(read_template(__package__, template)).substitute(
             microkernel=self.name,
             rows=rows,

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from graphc.ir import Dim, Node
+from graphc.ir import Dim, Node, ancestors
 from graphc.ir.dims import divide
 from graphc.ir.graph import maker_of
 from graphc.ops.shapes import Concat
 from graphc.support.errors import require
 from graphc.targets.cpu.expressions import Arguments, Loop
+from graphc.targets.cpu.filters import PackedConv, is_plain_product
 from graphc.targets.cpu.template import fill_in
 from graphc.targets.fusion.channels_last import ChannelTotals
 from graphc.targets.fusion.planes import StackPlanes
@@ -60,6 +61,8 @@ def prologue(arguments: Arguments, name: str, node: Node, columns: Dim) -> str:
         if is_joined
         else {name: (node, columns)}
     )
+    if convolution := _convolution_under(node):
+        return _after_a_convolution(arguments, name, node, convolution)
     functions, calls, streams = [], [], []
     start: Dim = 0
     for part, (x, count) in parts.items():
@@ -78,6 +81,26 @@ def _stacked_planes(arguments: Arguments, name: str, op: StackPlanes, volumes: N
     (_, depth, height, width, channels), read = volumes.type.shape, f"{name}_pixels"
     values = vars(op) | {"stack": name, "read": read, "depth": depth, "pixels": height * width, "channels": channels}
     return "\n".join([prologue(arguments, read, volumes, channels), fill_in("planes.c", arguments, **values)])
+
+
+def _convolution_under(node: Node) -> Node | None:
+    return next((x for x in ancestors([node]) if isinstance(x.op, PackedConv)), None)
+
+
+def _after_a_convolution(arguments: Arguments, name: str, node: Node, convolution: Node) -> str:
+    """Render a prologue that computes a 1x1 convolution, and then elementwise ops of its result."""
+    (x, packed), columns = convolution.inputs, node.type.shape[-1]
+    fits = is_plain_product(convolution) and convolution.type == node.type and arguments.stored(x) != "0"
+    require(fits, "a prologue computes only a 1x1 convolution of a stored image")
+    loop = Loop(
+        arguments, node.type.size, columns, lambda v: "sums" if v.base is convolution and v.is_in_order else None
+    )
+    loop.for_vector.append("const vec sums = load(to + i * to_step + j, lanes);")
+    loop.store(f"store(to + i * to_step + j, lanes, {loop.value(node)});")
+    weights = f"(const float *)call->arguments[{arguments.operand_number(packed)}]"
+    values = {"read": name, "stored": arguments.stored(x), "filter": weights, "channels": x.type.shape[3]}
+    finish = _function(f"{name}_finish", f"float *to, Int to_step, {BLOCK}", _each_row(loop))
+    return "\n".join([finish, fill_in("pointwise_prologue.c", arguments, **values), _ahead(name, [])])
 
 
 class Epilogue:
@@ -116,8 +139,8 @@ class Epilogue:
                 bool(self.anchor) and self.columns != 1 and loop.is_cheap and len(loop.for_vector) <= LIGHT_STATEMENTS
             )
             if self.is_light:
-                lines = ["const Int j = 0, lanes = WIDTH;", *loop.for_row, *loop.vector_statements()[1:]]
-                head = "INLINE void KERNEL_write_vector(const Call *call, Int r, Int column, vec anchored) {"
+                lines = ["const Int j = 0;", *loop.for_row, *loop.vector_statements()[1:]]
+                head = "INLINE void KERNEL_write_vector(const Call *call, Int r, Int column, int lanes, vec anchored) {"
                 rest.append("\n".join([head, *indented(lines), "}", ""]))
             return "\n".join([_function("KERNEL_write", parameters, _each_row(loop, "from_step")), *rest])
         width = min(SUMMED_COLUMNS, int(self.columns))

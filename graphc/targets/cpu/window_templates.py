@@ -4,31 +4,32 @@ from __future__ import annotations
 
 import math
 
-from graphc.ir import Dim, Node, ceil_div
+from graphc.ir import Dim, Node, ancestors, ceil_div
 from graphc.ir.dims import round_up
 from graphc.targets.cpu.axes import axes_of
 from graphc.targets.cpu.convolution_templates import image_sizes
 from graphc.targets.cpu.expressions import Arguments
-from graphc.targets.cpu.filters import PANEL, PackedConv
+from graphc.targets.cpu.filters import PANEL, PackedConv, is_plain_product
 from graphc.targets.cpu.schedules import Schedule
 from graphc.targets.cpu.template import Filled, block_of, fill_in, is_beyond_the_cache, usual
 from graphc.targets.fusion.channels_last import PoolLast, ResampleLast, Sliding, UnpoolLast, WeightGradLast
 
 STRIP_FLOATS = 8192  # in a row of a strip
 TASK_FLOATS = 1 << 15
+LINES_AFTER_A_PRODUCT = 28  # in a task
 RESAMPLED_STRIP = 32  # pixels of a result that go to the epilogue together
 FILTER_PARTS = 16
-# How each kind of window starts, and how it takes in the pixel `x` at a tap.
+# How each kind of window starts, and how it takes in a pixel's `value` at a tap.
 COMBINING = {
-    "depthwise": ("0", "result[i] = multiply_add(x, load(filter + tap * PANEL, WIDTH), result[i]);"),
-    "sum": ("0", "result[i] += x;"),
-    "max": ("-INFINITE", "result[i] = maximum(result[i], x);"),
+    "depthwise": ("0", "result[i] = multiply_add(value, load(filter + tap * PANEL, WIDTH), result[i]);"),
+    "sum": ("0", "result[i] += value;"),
+    "max": ("-INFINITE", "result[i] = maximum(result[i], value);"),
     "winner": (
         "0",
-        "const ints wins = ~(x <= best[i]) & (best[i] == best[i]);\n"
-        "        result[i] = blend(wins, number(tap), result[i]), best[i] = blend(wins, x, best[i]);",
+        "const ints wins = ~(value <= best[i]) & (best[i] == best[i]);\n"
+        "        result[i] = blend(wins, number(tap), result[i]), best[i] = blend(wins, value, best[i]);",
     ),
-    "unpool": ("0", "result[i] += blend(load(pixel + RING_FLOATS, WIDTH) == (float)tap, x, number(0));"),
+    "unpool": ("0", "result[i] += blend(load(place + RING_FLOATS, WIDTH) == (float)tap, value, number(0));"),
 }
 
 
@@ -55,7 +56,9 @@ def _geometry(
     return values | {"ring_floats": slots * pixels * channels, "task_lines": max(8, TASK_FLOATS // (strip * channels))}
 
 
-def window(arguments: Arguments, node: Node, op: PackedConv | PoolLast | UnpoolLast) -> Filled:
+def window(
+    arguments: Arguments, node: Node, op: PackedConv | PoolLast | UnpoolLast, has_light_epilogue: bool
+) -> Filled:
     x, y = node.inputs[0].type.shape, node.type.shape
     kind = op.mode if isinstance(op, PoolLast) else "unpool" if isinstance(op, UnpoolLast) else "depthwise"
     blocks = _geometry(
@@ -68,6 +71,10 @@ def window(arguments: Arguments, node: Node, op: PackedConv | PoolLast | UnpoolL
         if kind == "depthwise"
         else "results"
     )
+    is_forward = isinstance(op, PoolLast) or not op.output_padding
+    stored = arguments.stored(node.inputs[0]) if is_forward else "0"
+    if any(map(is_plain_product, ancestors(node.inputs))):  # each task computes the rows at its edges again
+        blocks["task_lines"] = max(blocks["task_lines"], LINES_AFTER_A_PRODUCT)
     source = fill_in(
         "window.c",
         arguments,
@@ -79,6 +86,12 @@ def window(arguments: Arguments, node: Node, op: PackedConv | PoolLast | UnpoolL
         images=", ".join(images),
         operands=len(images),
         filter=weights,
+        outside=outside,
+        stored=stored,
+        is_stored=stored != "0",
+        pixel_step=blocks["block_channels"] if stored == "0" else x[3],
+        finishes=has_light_epilogue,
+        write_vector="KERNEL_write_vector(call, pixel + i, column, lanes, result[i])" if has_light_epilogue else "",
     )
     rings = len(images) * (blocks["ring_floats"] + 2 * blocks["slots"])
     return Filled(source, blocks["strip"] * blocks["block_channels"] + rings + 2 * op.kernel_shape[0])

@@ -12,6 +12,7 @@ import numpy as np
 from graphc.ir import (
     Array,
     Examples,
+    Node,
     Op,
     Samples,
     SeveralResults,
@@ -62,6 +63,14 @@ class Anchor(DefinedByExpansion):
         require(all(x.dtype is f32 for x in types), f"{self.name} takes f32")
         require(all(types[index].rank == 4 for index in self.computed), f"{self.name} takes images [N, H, W, C]")
         return super().infer(*types)
+
+    def gains_from_tiles(self, node: Node) -> bool:
+        """Say whether this node's template may be faster if it computes its first operand too, a tile at a time."""
+        return False
+
+    def computes_in_prologue(self, node: Node, other: Node) -> bool:
+        """Say whether it should compute this other anchor on the way there."""
+        return False
 
     def splits(self, result: TensorType, *types: TensorType) -> Iterator[Split]:
         if self.computed:

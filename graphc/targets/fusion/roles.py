@@ -73,7 +73,7 @@ def role_of(node: Node) -> Role | None:
 
 
 def anchor_of(body: Graph) -> Node | None:
-    """Any earlier one is a concatenation in its prologue."""
+    """Return the anchor whose template the kernel takes. Any earlier one is in its prologue."""
     return next((node for node in reversed(body.nodes) if role_of(node) is Role.ANCHOR), None)
 
 

@@ -54,7 +54,7 @@ INLINE void KERNEL_note_windows(const Call *call, Prefetches *ahead, Range block
 INLINE void KERNEL_scatter(const Call *call, Int part, const float *sums, Range block, Int y_phase, Int x_phase,
                            Range filters) {
   if ($y_phases * $x_phases == 1) {
-    KERNEL_write(call, part, sums, $strip, block.start, 1, block.count, filters.start, filters.count);
+    KERNEL_write(call, part, sums, $sums_step, block.start, 1, block.count, filters.start, filters.count);
     return;
   }
   for (Int i = 0; i < block.count;) {
@@ -64,7 +64,7 @@ INLINE void KERNEL_scatter(const Call *call, Int part, const float *sums, Range 
     const Int pixel = (s.n * $result_height + y) * $result_width + x,
               count = least(s.count, ceil_div($result_width - x, $x_phases));
     if (y < $result_height && count > 0)
-      KERNEL_write(call, part, sums + i * $strip, $strip, pixel, $x_phases, count, filters.start, filters.count);
+      KERNEL_write(call, part, sums + i * $sums_step, $sums_step, pixel, $x_phases, count, filters.start, filters.count);
     i += s.count;
   }
 }
@@ -86,7 +86,7 @@ static void KERNEL_task(const Call *call, Int task, float *sums) {
   const Range blocks = part_of(all_blocks, 1, KERNEL_row_parts(call), part);
   const Int may_finish = $finishes && KERNEL_positions(call) >= 2 * $block_rows;
   const Range own = part_of($groups * panels, may_finish ? $strip / PANEL : 1, across, task % across);
-  float *band = sums + $block_rows * $strip;
+  float *band = sums + $block_rows * $sums_step;
   Int starts[$block_rows];
   Prefetches ahead;
   for (Int number = blocks.start; number < blocks.start + blocks.count; number++) {
@@ -95,9 +95,11 @@ static void KERNEL_task(const Call *call, Int task, float *sums) {
     for (Int y_phase = 0; y_phase < $y_phases; y_phase++)
       for (Int x_phase = 0; x_phase < $x_phases; x_phase++) {
         const Int *ys = KERNEL_y_phases[y_phase], *xs = KERNEL_x_phases[x_phase], depth = ys[0] * xs[0] * $channels;
+        Int held = 0;  // columns of sums that wait for the epilogue, so that it takes narrow groups together
         for (Int first = own.start, end = own.start + own.count, next; first < end; first = next) {
           const Int group = first / panels;
-          const Range filters = clipped(first % panels * PANEL, least($strip, (end - first) * PANEL), $filters);
+          Range filters = clipped(first % panels * PANEL, (end - first) * PANEL, $filters);
+          if (filters.count > $widest_strip) filters.count = $strip;
           next = first + ceil_div(filters.count, PANEL);
           const Range results = {group * $filters + filters.start, filters.count};
           start_prefetches(&ahead, block.count * filters.count * depth);
@@ -112,12 +114,17 @@ static void KERNEL_task(const Call *call, Int task, float *sums) {
           const int finishes = may_finish && block.count % ${microkernel}_ROWS == 0;
           call->runtime->multiply(&(Product){
             .rows = block.count, .columns = filters.count, .depth = depth, .a_step = 1, .ahead = &ahead,
-            .a = stored ? stored + block.start * $channels : band, .a_rows = stored ? 0 : starts, .a_row = $channels,
+            .a = stored ? stored + (block.start * $groups + group) * $channels : band,
+            .a_rows = stored ? 0 : starts, .a_row = $groups * $channels,
             .b = b, .b_panel = panel, .b_step = PANEL, .next_b = $streams ? b + $strip / PANEL * panel : 0,
-            .c = sums, .c_row = $strip,
+            .c = sums + held, .c_row = $sums_step,
             .finish = finishes ? KERNEL_finish : 0, .call = call, .row = block.start, .column = results.start,
           });
-          if (!finishes) KERNEL_scatter(call, part, sums, block, y_phase, x_phase, results);
+          held += finishes ? 0 : results.count;
+          if (held && (next == end || held + $widest_strip > $sums_step)) {
+            KERNEL_scatter(call, part, sums, block, y_phase, x_phase, (Range){results.start + results.count - held, held});
+            held = 0;
+          }
         }
         phase_filters += depth * PANEL;
       }

@@ -24,10 +24,14 @@ static void ${microkernel}_multiply(const Product *p) {
   Int lines[2 * DEPTH_BLOCK + 4];
   const Int block = p->depth <= DEPTH_BLOCK ? p->depth : ceil_div(p->depth, ceil_div(p->depth, DEPTH_BLOCK));
   if (!p->depth && !p->adds) fill(p->c, p->c_row, p->rows, p->columns, 0);
+  const int prefetches = (p->soon && p->soon->lines) || (p->ahead && p->ahead->lines);
   // One or two rows take a wider strip, which gives the adders enough sums.
   const Int wide = most($vectors, p->rows == 1 ? $widest : p->rows == 2 ? $widest / 2 : 0);
   for (Int j = 0, strip; j < p->columns; j += strip) {
-    const Int left = ceil_div(p->columns - j, WIDTH), vectors = left >= wide ? wide : least($vectors, left);
+    // A last strip of one vector would have too few as well, so the strip before takes it, in lower tiles.
+    const Int left = ceil_div(p->columns - j, WIDTH), takes_last = left == $vectors + 1 && j % PANEL == 0;
+    const Int vectors = takes_last ? left : left >= wide ? wide : least($vectors, left);
+    const Int height = takes_last ? $rows - 2 : $rows;
     strip = most(vectors, $vectors) * WIDTH;
     const float *b = p->b + j / PANEL * p->b_panel + j % PANEL;
     for (Int k = 0; k < p->depth; k += block) {
@@ -37,7 +41,7 @@ static void ${microkernel}_multiply(const Product *p) {
                                                    : p->next_b;
       for (Int i = 0, panel = 0, rows; i < p->rows; i += rows, panel++) {
         // A last tile of one or two rows would have too few sums to keep the adders busy, so the last two share.
-        rows = p->rows - i <= $rows ? p->rows - i : p->rows - i <= $rows + 2 ? $rows - 2 : $rows;
+        rows = p->rows - i <= height ? p->rows - i : p->rows - i <= $rows + 2 ? $rows - 2 : height;
         const float *a = p->a + k * p->a_step;
         if (p->a_rows) {
           UNROLLED for (Int r = 0; r < $rows; r++) tile.a[r] = a + p->a_rows[i + least(r, rows - 1)];
@@ -47,12 +51,14 @@ static void ${microkernel}_multiply(const Product *p) {
         // The first tiles each fetch one of the next panels from memory, a line at a time.
         const int fetches_filters = p->next_b && panel * PANEL < strip;
         tile.next_b = fetches_filters ? next + panel * p->b_panel : tile.b;
-        const Int work = rows * vectors * WIDTH * tile.depth, room = 2 * tile.depth;
-        Int count = take_lines(p->soon, work, room, lines);
-        count += take_lines(p->ahead, work, room - count, lines + count);
-        lines[count] = (Int)tile.b;
-        tile.lines_at_once = count > tile.depth ? 2 : 1;
-        tile.line_steps = count > tile.depth ? (count + 1) / 2 : count;
+        if (prefetches) {
+          const Int work = rows * vectors * WIDTH * tile.depth, room = 2 * tile.depth;
+          Int count = take_lines(p->soon, work, room, lines);
+          count += take_lines(p->ahead, work, room - count, lines + count);
+          lines[count] = (Int)tile.b;
+          tile.lines_at_once = count > tile.depth ? 2 : 1;
+          tile.line_steps = count > tile.depth ? (count + 1) / 2 : count;
+        }
         tile.c = p->c + i * p->c_row + j;
         tile.row = p->row + i, tile.column = p->column + j;
         if (p->finish && k + block >= p->depth) p->finish(p, &tile);

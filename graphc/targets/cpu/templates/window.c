@@ -10,8 +10,13 @@ INLINE Int KERNEL_column_parts(const Call *call) {
   return column_parts(call, KERNEL_row_parts(call), ceil_div($channels, PANEL));
 }
 
-// `$group` results side by side, so that they share the pixels that they load.
-INLINE void KERNEL_windows(const float *const *rows, Int at, const float *filter, float *to) {
+static const float KERNEL_outside[PANEL] = {[0 ... PANEL - 1] = $outside};
+
+// The `$group` results from `x` on, side by side so that they share the pixels that they load. The first `count` are
+// kept. A row of a ring has its padding; one of a stored operand has none, so a pixel outside it is read elsewhere.
+INLINE void KERNEL_windows(const Call *call, const float *const *rows, Int at, Int x, const float *filter, float *to,
+                           Int pixel, Int column, Int count, int lanes) {
+  const Int last_x = (ceil_div($result_width, $group) - 1) * $group;
   vec result[$group], best[$group];
   UNROLLED for (int i = 0; i < $group; i++) result[i] = number($start), best[i] = number(-INFINITE);
   for (Int y_tap = 0; y_tap < $y_taps; y_tap++) {
@@ -20,12 +25,17 @@ INLINE void KERNEL_windows(const float *const *rows, Int at, const float *filter
       UNROLLED for (int i = 0; i < $group; i++) {
         const Int reach = i * $x_stride + $x_first + x_tap * $x_apart, tap = y_tap * $x_taps + x_tap;
         if (reach % $x_phases) continue;
-        const float *pixel = rows[y_tap] + at + (reach / $x_phases - $x_lowest) * $block_channels;
-        const vec x = load(pixel, WIDTH);
+        const float *place = rows[y_tap] + at + (reach / $x_phases - $x_lowest) * $pixel_step;
+        if ($is_stored && (reach < 0 || last_x * $x_stride + reach >= $width))
+          place = (unsigned long long)(x * $x_stride + reach) < $width ? place : KERNEL_outside;
+        const vec value = load(place, $is_stored ? lanes : WIDTH);
         $combine
       }
   }
-  UNROLLED for (int i = 0; i < $group; i++) store(to + i * $block_channels, WIDTH, result[i]);
+  UNROLLED for (int i = 0; i < $group; i++) {
+    if (!$finishes) store(to + i * $block_channels, WIDTH, result[i]);
+    else if ($result_width % $group == 0 || i < count) $write_vector;
+  }
 }
 
 static void KERNEL_task(const Call *call, Int task, float *results) {
@@ -39,17 +49,22 @@ static void KERNEL_task(const Call *call, Int task, float *results) {
   for (int i = 0; i < $operands; i++)
     rings[i] = (Ring){results + $strip * $block_channels + i * $ring_floats, held + i * $slots, $slots, $ring_pixels,
                       $block_channels};
-  if ($channels % WIDTH) fill(rings[0].rows, 0, 1, $operands * $ring_floats, 0);
+  const float *stored = $stored;
+  const Call own_call = *call;  // which no store can change
+  if (!$is_stored && $channels % WIDTH) fill(rings[0].rows, 0, 1, $operands * $ring_floats, 0);
   for (Int first = own.start; first < own.start + own.count; first += $block_channels) {
     const Range channels = clipped(first, $block_channels, own.start + own.count);
     for (Int line = lines.start; line < lines.start + lines.count; line++) {
       const Int y = line % $result_height, n = line / $result_height / strips;
       const Range xs = clipped(line / $result_height % strips * $strip, $strip, $result_width);
       UNROLLED for (int i = $operands - 1; i >= 0; i--) {
-        if (line == lines.start || !y) empty_ring(rings[i]);
+        if (!$is_stored && (line == lines.start || !y)) empty_ring(rings[i]);
         ROLLED for (Int tap = 0; tap < $y_taps; tap++) {
           const Int reach = y * $y_stride + $y_first + tap * $y_apart, x = xs.start * $x_stride / $x_phases + $x_lowest;
-          rows[tap] = reach % $y_phases ? 0 : ring_row(call, images[i], rings[i], n, reach / $y_phases, x, channels);
+          if (!$is_stored)
+            rows[tap] = reach % $y_phases ? 0 : ring_row(call, images[i], rings[i], n, reach / $y_phases, x, channels);
+          else if (reach < 0 || reach >= $height) rows[tap] = 0;
+          else rows[tap] = stored + ((n * $height + reach) * $width + x) * $channels + first;
         }
       }
       const Int pixel = (n * $result_height + y) * $result_width + xs.start;
@@ -66,10 +81,14 @@ static void KERNEL_task(const Call *call, Int task, float *results) {
         ROLLED for (Int j = 0; j < channels.count; j += WIDTH) {
           if ($prefetches) prefetch(&ahead, lines_at_once);
           const float *filter = $filter + (first + j) / PANEL * $y_taps * $x_taps * PANEL + j % PANEL;
-          KERNEL_windows(rows, x * $x_stride / $x_phases * $block_channels + j, filter,
-                         results + x * $block_channels + j);
+#define KERNEL_VECTOR(lanes)                                                                               \
+  KERNEL_windows(&own_call, rows, x * $x_stride / $x_phases * $pixel_step + j, xs.start + x, filter,       \
+                 results + x * $block_channels + j, pixel + x, first + j, xs.count - x, lanes)
+          if (!($is_stored || $finishes) || $channels % WIDTH == 0 || j + WIDTH <= channels.count) KERNEL_VECTOR(WIDTH);
+          else KERNEL_VECTOR($channels % WIDTH);
         }
-      KERNEL_write(call, part, results, $block_channels, pixel, 1, xs.count, channels.start, channels.count);
+      if (!$finishes)
+        KERNEL_write(call, part, results, $block_channels, pixel, 1, xs.count, channels.start, channels.count);
     }
   }
 }
