@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from graphc.ir import Constant, Emitter, Graph, Input, Node, Value, f32
+from graphc.ir import Constant, Emitter, Graph, Input, Node, Value
 from graphc.ir.body import Body
 from graphc.ops.matmul import MatMul
 from graphc.ops.recurrent import Recurrent
@@ -19,7 +19,7 @@ def pack_scans(graph: Graph, log: PassLog) -> Graph:
     """A layer becomes one product for the inputs of all steps, and a scan whose matrices are packed before it."""
 
     def as_scans(r: Rewriter, node: Node) -> Sequence[Value] | None:
-        if not isinstance(node.op, Recurrent) or node.type.dtype is not f32 or node.has_empty_value:
+        if not isinstance(node.op, Recurrent) or node.has_empty_value:
             return None
         return node.op.as_scans(*r.values(node))
 
@@ -71,4 +71,4 @@ def _packed(op: Scan, operands: list[Value]) -> Sequence[Value] | None:
 
 def _has_gates(matrix: Node, hidden: int) -> bool:
     type = matrix.type
-    return type.dtype is f32 and type.rank == 2 and type.is_static and type.size != 0 and type.shape[1] % hidden == 0
+    return type.rank == 2 and type.is_static and type.size != 0 and type.shape[1] % hidden == 0

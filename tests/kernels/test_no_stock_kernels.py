@@ -24,7 +24,6 @@ from tools.fuzz.guards import GuardedMachine
 
 # These still have forms that only a stock kernel computes.
 WAITING = {"gemm", "matmul", "transposed_matmul"}
-WAITING |= {"conv", "conv_transpose", "avg_pool", "max_pool", "max_pool_indices", "lstm", "gru", "rnn", "island"}
 # One of each kind of network that examples/ lacks, or with GRAPHC_ALL_MODELS every one that has a file.
 KINDS = ("mobilenet_v2", "unet", "gpt", "light_shufflenet")
 BENCHMARKED = {
@@ -48,7 +47,7 @@ def examples_of(cls):
 
 @pytest.mark.sweep
 def test_the_examples_of_every_op_in_every_element_type(quick_compiler):
-    """A scan is an island, whose body onnxruntime runs. All cases are compiled together, which is much faster."""
+    """A scan of no recurrent layer stays onnxruntime's. All cases are compiled together, which is much faster."""
     lowering = Pipeline(["simplify", "fold-constants"], target_named("cpu", 1))
     planning, cases = Pipeline(["reuse"], all_generated("cpu", 1)), {}
     for op, *arrays in (example for cls in PLAIN if cls not in (Scan, Workspace) for example in examples_of(cls)):

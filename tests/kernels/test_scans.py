@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import graphc as gc
-from graphc.ir import i32
+from graphc.ir import f32, f64, i32
 from graphc.ir.dims import named
 from graphc.ir.interpreter import interpret
 from graphc.ops.activations import Sigmoid, Tanh
@@ -26,7 +26,7 @@ CELLS = {
 }
 
 
-def layer(op, steps, batch, hidden, lengths=None, dims=None, width=5):
+def layer(op, steps, batch, hidden, lengths=None, dims=None, width=5, dtype=f32):
     """Return the graph of one layer, which gives its results and a loss, and feeds for it."""
     ways, rows = len(op.reversals), op.gates * hidden
 
@@ -36,6 +36,7 @@ def layer(op, steps, batch, hidden, lengths=None, dims=None, width=5):
         return {"x": (steps, batch, width)} | weights | states | ({} if lengths is None else {"lengths": (batch,)})
 
     def build(*operands):
+        operands = [x.astype(dtype) for x in operands]
         operands = operands if lengths is None else (*operands[:-1], operands[-1].astype(i32))
         results = operands[0].emitter.emit_all(op, *operands)
         return [sum((y * (y + 1)).sum() for y in results), *results]
@@ -87,6 +88,16 @@ def test_a_layer_and_its_gradients(cell, direction, batch, hidden, has_lengths, 
 )
 def test_threads_that_share_rows_give_the_same_bits(cell, batch, hidden):
     check_scans(*layer(CELLS[cell], 3, batch, hidden))
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(
+    ("cell", "batch", "hidden", "width"), [("lstm", 8, 19, 8), ("gru resetting before", 5, 130, 4)]
+)
+def test_a_layer_in_float64(cell, batch, hidden, width):
+    graph, feeds = layer(CELLS[cell], 4, batch, hidden, np.arange(batch) % 5, dtype=f64)
+    assert_close(check_scans(graph, feeds, width), interpret(graph, feeds)[0], 1e-12)
+    check_scans(autodiff(graph, PassLog(), inputs=["x", "r"]), feeds, width)
 
 
 @pytest.mark.sweep

@@ -6,10 +6,10 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from graphc.ir import f32
-from graphc.ops.activations import Relu
+from graphc.ir import f32, f64
+from graphc.ops.activations import Relu, Tanh
 from graphc.ops.convolution import Conv, ConvTranspose, ConvWeightGrad
-from graphc.ops.pooling import AvgPool, MaxPool, MaxPoolGrad
+from graphc.ops.pooling import AvgPool, MaxPool, MaxPoolGrad, MaxPoolIndices
 from graphc.ops.resizing import Resize, ResizeGrad
 from graphc.ops.shapes import Concat
 from graphc.ops.windows import Windowed
@@ -134,3 +134,33 @@ def test_resizing_of_volumes(seed):
         return [op(Relu()(x)) + 1, ResizeGrad(x.shape[2:])(dy, *(op.places(x, axis) for axis in (2, 3, 4)))]
 
     assert "resample_last" in check(graph_of(build, x=x, dy=x[:2] + sizes), seed, draw)
+
+
+@sweep
+@pytest.mark.parametrize("dtype", [f32, f64], ids=str)
+def test_pooling_that_no_template_takes(dtype):
+    """The channels are open. The values have ties, NaNs and windows of nothing but -inf."""
+    draw = Draw(1, "plain pooling")
+    x, window = (2, draw.dim("C", 3), 4, 7, 9), ((1, 2, 3), (0, 0, 0, 1, 1, 2), (2, 1, 1), (2, 2, 3))
+    feed = normal(2, 3, 4, 7, 9).round()
+    feed[0, 0, 2, 3, 4], feed[0, 0, 2, 3, 5], feed[1, 1] = np.nan, np.nan, -np.inf
+    means = [AvgPool((2, 1, 2), (1, 0, 2) * 2, (1, 1, 1), (2, 3, 3), counts) for counts in (False, True)]
+    ops = [MaxPool(*window), MaxPoolIndices(*window), *means]
+    check(graph_of(lambda x: [Tanh()(x * 2), *(op(x.astype(dtype)) for op in ops)], x=x), 1, draw, {"x": feed})
+
+
+@sweep
+@pytest.mark.parametrize("strides", [(1, 1, 1), (2, 1, 3)], ids=str)
+def test_convolution_with_a_filter_of_open_size(strides):
+    draw = Draw(1, "open filter")
+    window, kernel = (strides, (1, 0, 2, 0, 1, 1), (1, 2, 2)), (2, 3, draw.dim("K", 4))
+
+    def build(x, w, bias):
+        y = Conv(*window, 2)(Tanh()(x * 2), w, bias)
+        return [
+            y,
+            ConvTranspose(*window, (strides[0] - 1, 0, 0), 2)(y, w),
+            ConvTranspose(*window, (0, 0, 0), 2)(y, w, bias[:4]),
+        ]
+
+    check(graph_of(build, x=(2, 4, 3, 6, 37), w=(6, 2, *kernel), bias=(6,)), 1, draw)

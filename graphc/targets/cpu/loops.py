@@ -7,6 +7,7 @@ from functools import lru_cache
 
 from graphc.ir import Node
 from graphc.ir.target import GeneratedKernel
+from graphc.targets.cpu.plain_windows import window_kernel
 from graphc.targets.cpu.typed_templates import typed_kernel
 from graphc.targets.fusion.loop_nests import merged, nests_of
 from graphc.targets.fusion.nest_rendering import Form, Language, arguments_of, rendered
@@ -18,7 +19,7 @@ C = Language(__package__, "nest.c", "Int", fixes_tensors=False)
 def loop_kernel(node: Node) -> GeneratedKernel | None:
     """Return the kernel of the node's nests, or else that of a typed template, or None if it has neither."""
     if (described := nests_of(node)) is None:
-        return typed_kernel(node)
+        return typed_kernel(node) or window_kernel(node)
     # A concatenation may have thousands of operands, whose nests differ only in their numbers.
     groups = itertools.groupby(map(merged, described), lambda nest: Form.of(nest, C))
     runs = [(form, list(group)) for form, group in groups]

@@ -4,21 +4,37 @@ from __future__ import annotations
 
 from collections import defaultdict
 from functools import lru_cache
+from typing import NamedTuple
 
-from graphc.ir import Constant, Dim, Input, Node, Op, static
+from graphc.ir import Constant, Dim, Input, Node, f32, f64, static
 from graphc.ir.dims import round_up
 from graphc.ir.hardware import Hardware
 from graphc.ir.target import GeneratedKernel
-from graphc.ops.activations import Sigmoid, Tanh
 from graphc.ops.shapes import Concat, Slice
 from graphc.targets.cpu.filters import PANEL
 from graphc.targets.cpu.microkernels import microkernel_for
-from graphc.targets.cpu.scans import GateProduct, PackedScan, columns_of
+from graphc.targets.cpu.scans import GateProduct, PackedScan, columns_of, formula_of
 from graphc.targets.cpu.template import padded_step, template_text
-from graphc.targets.fusion.rendering import CallArguments, indented, literal
+from graphc.targets.fusion.rendering import CallArguments, indented
+from graphc.targets.fusion.scalars import C_TYPES, typed_literal
 
 CACHED_FLOATS = 96 << 10  # of packed matrices that stay in the level 2 cache from step to step
-QUICKER_FORMULAS: dict[Op, str] = {Sigmoid(): "KERNEL_sigmoid({0})", Tanh(): "KERNEL_tanh({0})"}
+
+
+class _Notation(NamedTuple):
+    """How a stage computes in one element type: float32 in vectors, and float64 an element at a time."""
+
+    arithmetic: str  # the template with its product and its activations
+    value: str
+    load: str
+    store: str
+    spread: str  # one number for all lanes
+
+
+NOTATIONS = {
+    f32: _Notation("scan_floats.c", "vec", "load({}, lanes)", "store({}, lanes, {});", "number({})"),
+    f64: _Notation("scan_doubles.c", "double", "*({})", "*({}) = {};", "{}"),
+}
 
 
 def scan_kernel(node: Node, hardware: Hardware) -> GeneratedKernel:
@@ -43,7 +59,8 @@ def _kernel(op: PackedScan, steps: Dim, tile_rows: int) -> GeneratedKernel:
     )
     weights = sum(len(step.gates[x]) * step.hidden * int(columns_of(x.inputs[0])) for x in step.products)
     source = step.arguments.fill_in(
-        template_text("scan.c"),
+        template_text("scan.c").replace("$arithmetic\n", template_text(step.notation.arithmetic)),
+        type=C_TYPES[step.dtype],
         steps=steps,
         tile_rows=tile_rows,
         rows=step.rows,
@@ -51,7 +68,7 @@ def _kernel(op: PackedScan, steps: Dim, tile_rows: int) -> GeneratedKernel:
         reverse=op.reverse,
         states=op.carried,
         first_result=len(step.inputs),
-        row_floats=step.row_floats,
+        row_length=step.row_length,
         stages="\n".join(stages),
         stage_names=", ".join(f"KERNEL_stage{number}" for number in range(len(stages))),
         products=", ".join(products) or "{0}",
@@ -60,7 +77,8 @@ def _kernel(op: PackedScan, steps: Dim, tile_rows: int) -> GeneratedKernel:
         weights=weights,
         streams=weights > CACHED_FLOATS,
     )
-    return GeneratedKernel(source, tuple(step.arguments.sizes), step.rows * step.row_floats, skips_results=True)
+    floats = step.rows * step.row_length * (step.dtype.numpy.itemsize // 4)
+    return GeneratedKernel(source, tuple(step.arguments.sizes), floats, skips_results=True)
 
 
 class _Step:
@@ -75,15 +93,17 @@ class _Step:
         self.inputs, self.outputs = list(graph.inputs.values()), list(graph.outputs.values())
         self.arguments.results = self.outputs
         self.rows, self.hidden = self.inputs[0].type.shape[0], int(self.inputs[0].type.shape[1])
-        self.gate_floats = round_up(self.hidden, PANEL)
+        self.dtype = self.inputs[0].type.dtype
+        self.notation = NOTATIONS[self.dtype]
+        self.gate_length = round_up(self.hidden, PANEL)
         self.products = [node for node in graph.nodes if isinstance(node.op, GateProduct)]
         self.gates: defaultdict[Node, set[int]] = defaultdict(set)  # those of each product that a stage reads
-        self.operand_starts, self.sum_starts, end = dict[Node, int](), dict[Node, int](), op.carried * self.gate_floats
+        self.operand_starts, self.sum_starts, end = dict[Node, int](), dict[Node, int](), op.carried * self.gate_length
         for node in self.products:
             gates, _, depth, _ = static(node.inputs[1].type.shape)
             self.operand_starts[node], self.sum_starts[node] = end, end + 2 * round_up(depth, PANEL)
-            end = self.sum_starts[node] + gates * self.gate_floats
-        self.row_floats = padded_step(end)
+            end = self.sum_starts[node] + gates * self.gate_length
+        self.row_length = padded_step(end)
 
 
 class _Stage:
@@ -110,7 +130,7 @@ class _Stage:
         step, stores = self.step, []
         for index, node in enumerate(step.outputs):
             if index < step.op.carried:
-                stores += self._stores(f"row + {index * step.gate_floats}", node)
+                stores += self._stores(f"row + {index * step.gate_length}", node)
             else:
                 number = len(step.inputs) + index
                 row = self._row(number, node, is_sequence=True)
@@ -119,10 +139,17 @@ class _Stage:
 
     def source(self, number: int, stores: list[str]) -> str:
         loop = "EACH_VECTOR" if self.step.hidden % PANEL else "EACH_WHOLE_VECTOR"
+        if self.step.dtype is f64:
+            loop = "EACH_ELEMENT"
         vector = ["const Int column = columns.start + j;", *self.statements, *stores]
-        row = [f"float *row = scratch + r * {self.step.row_floats};", f"{loop}(columns.count,", *indented(vector), ")"]
+        row = [
+            f"KERNEL_Number *row = scratch + r * {self.step.row_length};",
+            f"{loop}(columns.count,",
+            *indented(vector),
+            ")",
+        ]
         lines = [
-            "float *const scratch = call->shared;",
+            "KERNEL_Number *const scratch = (KERNEL_Number *)call->shared;",
             *self.addresses.values(),
             "ROLLED for (Int r = rows.start; r < rows.start + rows.count; r++) {",
             *indented(row),
@@ -132,12 +159,12 @@ class _Stage:
         return "\n".join([head, *indented(lines), "}", ""])
 
     def _stores(self, row: str, node: Node) -> list[str]:
-        starts = range(0, int(columns_of(node)), self.step.hidden)
-        return [f"store({row} + {at} + column, lanes, {self._value(node, gate)});" for gate, at in enumerate(starts)]
+        starts, store = range(0, int(columns_of(node)), self.step.hidden), self.step.notation.store.format
+        return [store(f"{row} + {at} + column", self._value(node, gate)) for gate, at in enumerate(starts)]
 
     def _row(self, number: int, node: Node, is_sequence: bool) -> str:
         self.addresses[number] = (
-            f"float *const at{number} = (float *)call->arguments[{number}];\n"
+            f"KERNEL_Number *const at{number} = (KERNEL_Number *)call->arguments[{number}];\n"
             f"  const Int start{number} = {f't * {self.size(node.type.size)}' if is_sequence else 0};"
         )
         has_rows = node.type.shape[:-1] not in ((), (1,))
@@ -154,20 +181,19 @@ class _Stage:
         if (node, gate) not in self.names:
             expression = self._expression(node, gate)
             self.names[node, gate] = self.step.arguments.fresh("v")
-            self.statements.append(f"const vec {self.names[node, gate]} = {expression};")
+            self.statements.append(f"const {self.step.notation.value} {self.names[node, gate]} = {expression};")
         return self.names[node, gate]
 
     def _expression(self, node: Node, gate: int) -> str:
-        step = self.step
+        step, load, spread = self.step, self.step.notation.load.format, self.step.notation.spread.format
         if isinstance(node.op, Constant):
-            return f"number({literal(node.op.evaluate().item())})"
+            return spread(typed_literal(node.op.evaluate().item(), step.dtype))
         if isinstance(node.op, GateProduct):
             step.gates[node].add(gate)
-            return f"load(row + {step.sum_starts[node] + gate * step.gate_floats} + column, lanes)"
+            return load(f"row + {step.sum_starts[node] + gate * step.gate_length} + column")
         if not isinstance(node.op, Input):
-            formula = QUICKER_FORMULAS.get(node.op) or node.op.scalar_expression()
-            return formula.format(*(self._value(x, gate) for x in node.inputs))
+            return str(formula_of(node, step.dtype)).format(*(self._value(x, gate) for x in node.inputs))
         if (number := step.inputs.index(node)) < step.op.carried:
-            return f"load(row + {number * step.gate_floats} + column, lanes)"
+            return load(f"row + {number * step.gate_length} + column")
         row = self._row(number, node, is_sequence=number < step.op.carried + step.op.sliced)
-        return f"number(*({row}))" if columns_of(node) == 1 else f"load({row} + {gate * step.hidden} + column, lanes)"
+        return spread(f"*({row})") if columns_of(node) == 1 else load(f"{row} + {gate * step.hidden} + column")

@@ -8,14 +8,31 @@ from __future__ import annotations
 
 import dataclasses
 
-from graphc.ir import Constant, Dim, Examples, Input, Node, Samples, TensorType, Value, boolean, ceil_div, f32, register
+from graphc.ir import (
+    Constant,
+    Dim,
+    DType,
+    Examples,
+    Input,
+    Node,
+    Samples,
+    TensorType,
+    Value,
+    boolean,
+    ceil_div,
+    f32,
+    f64,
+    register,
+)
 from graphc.ir.dims import round_up
-from graphc.ops.activations import Tanh
+from graphc.ops.activations import Sigmoid, Tanh
+from graphc.ops.elementwise import And, Or
 from graphc.ops.scan import Scan, traced
 from graphc.ops.shapes import Concat, Slice, Transpose, pad_axes
 from graphc.support.errors import require
 from graphc.targets.cpu.filters import PANEL
 from graphc.targets.fusion.expansion import DefinedByExpansion
+from graphc.targets.fusion.scalars import typed_formula
 
 
 def packed_gates(matrix: Value, hidden: int) -> Value:
@@ -79,6 +96,18 @@ def columns_of(node: Node) -> Dim:
     return node.type.shape[-1] if node.type.rank else 1
 
 
+def formula_of(node: Node, dtype: DType) -> str | None:
+    """Return the C for an elementwise node in a scan of this type, where a bool is a number that is 0 or 1."""
+    op = node.op
+    if not op.elementwise or vars(op) or node.type.dtype not in (dtype, boolean):
+        return None
+    if isinstance(op, Sigmoid):
+        return "KERNEL_sigmoid({0})"
+    if dtype is f32:
+        return "KERNEL_tanh({0})" if isinstance(op, Tanh) else op.scalar_expression()
+    return None if isinstance(op, And | Or) else typed_formula(op, [dtype] * len(node.inputs))
+
+
 def fits_the_template(op: Scan) -> bool:
     """Whether the step is made of gates, as the top of this file describes."""
     graph = op.body.graph
@@ -86,7 +115,7 @@ def fits_the_template(op: Scan) -> bool:
     state = inputs[0].type
     if not op.carried or state.rank != 2 or not isinstance(state.shape[1], int) or state.size == 0:
         return False
-    rows, hidden = state.shape[0], state.shape[1]
+    rows, hidden, dtype = state.shape[0], state.shape[1], state.dtype
 
     def is_whole(columns: Dim) -> bool:
         return isinstance(columns, int) and columns % hidden == 0
@@ -96,26 +125,25 @@ def fits_the_template(op: Scan) -> bool:
         return has_rows and (columns_of(node) == 1 or is_whole(columns_of(node)))
 
     def is_full(node: Node) -> bool:
-        return node.type.dtype is f32 and node.type.shape[:-1] == (rows,) and is_whole(columns_of(node))
+        return node.type.dtype is dtype and node.type.shape[:-1] == (rows,) and is_whole(columns_of(node))
 
     def fits(node: Node) -> bool:
         match node.op:
             case Input():
-                return node.type.dtype is f32
+                return node.type.dtype is dtype
             case GateProduct(units):
                 is_shared = node.inputs[1] in inputs[op.carried + op.sliced :]
                 return units == hidden and is_shared and is_full(node.inputs[0]) and has_gates(node.inputs[0])
             case Constant():
-                return node.type.size == 1 and node.type.dtype is f32
+                return node.type.size == 1 and node.type.dtype is dtype
             case Slice(axis, start, count, 1):
                 is_aligned = axis == node.type.rank - 1 and is_whole(start) and is_whole(count)
                 return is_aligned and has_gates(node.inputs[0])
             case Concat(axis):
                 return axis == node.type.rank - 1 and all(is_whole(columns_of(x)) and has_gates(x) for x in node.inputs)
-        is_plain = bool(node.op.scalar_expression()) and not vars(node.op)
-        return is_plain and node.type.dtype in (f32, boolean) and all(map(has_gates, (node, *node.inputs)))
+        return bool(formula_of(node, dtype)) and all(map(has_gates, (node, *node.inputs)))
 
-    are_alike = all(x.type == state for x in inputs[: op.carried])
+    are_alike = dtype in (f32, f64) and all(x.type == state for x in inputs[: op.carried])
     return (
         are_alike and all(map(fits, graph.nodes)) and all(is_full(y) and has_gates(y) for y in graph.outputs.values())
     )
