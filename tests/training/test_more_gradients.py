@@ -201,3 +201,32 @@ def test_distilbert_trains_as_in_pytorch_by_either_recipe(dynamo, torch, device)
     for feeds in batch(3, 7), batch(2, 12):
         expected = gradients_in_pytorch(torch, lambda **tensors: net(**tensors).logits, feeds, parameters)
         assert_same_gradients(step.run(feeds), expected)
+
+
+def test_a_network_of_volumes(torch, device):
+    """At two sizes and from a tuned file. Its activation is smooth, so no rounding moves a mask."""
+    layers = torch.nn
+
+    class UNet(layers.Module):
+        def __init__(self):
+            super().__init__()
+            self.first = layers.Sequential(layers.Conv3d(2, 8, 3, padding=1), layers.Tanh())
+            self.down = layers.Sequential(layers.Conv3d(8, 8, 3, 2, 1, groups=8), layers.AvgPool3d(3, 1, 1))
+            self.up, self.last = layers.ConvTranspose3d(8, 5, 2, 2), layers.Conv3d(21, 3, (3, 1, 1))
+
+        def forward(self, x):
+            x = self.first(x)
+            smooth = layers.functional.interpolate(layers.functional.max_pool3d(x, 2), scale_factor=2, mode="trilinear")
+            return self.last(torch.cat([x, smooth, self.up(self.down(x))], 1))
+
+    module = UNet()
+    model = gc.from_torch(module, (torch.zeros(2, 2, 8, 6, 10),), dynamic={"x": {0: "N"}})
+    step, twin = gc.compile(model, device, train=TRAIN), module.double()
+    for batch in 3, 2:  # a tuned file is for the first sizes
+        feeds = {"x": normal(batch, 2, 8, 6, 10)}
+        expected = gradients_in_pytorch(torch, twin, feeds, twin.named_parameters())
+        assert_same_gradients(step.run(feeds), expected)
+    if device == "cpu":
+        step.save("step.onnx")
+        assert_same_gradients(run_stock("step.onnx", feeds), expected)
+        assert_same_gradients(gc.open("step.onnx").run(feeds), expected)
