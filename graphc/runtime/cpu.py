@@ -22,6 +22,9 @@ class Cpu(Device):
         whole = np.empty(size + ALIGNMENT, np.uint8)
         return HostBlock(whole[-whole.ctypes.data % ALIGNMENT :], size)
 
+    def block_over(self, memory: Array, size: int) -> Block:
+        return HostBlock(memory, size)
+
     def free_bytes(self) -> int | None:
         return available_bytes()
 

@@ -50,6 +50,10 @@ class Device(ABC):
     def _allocate(self, size: int) -> Block: ...
 
     @abstractmethod
+    def block_over(self, memory: Array, size: int) -> Block:
+        """Return a block that lies in a contiguous array of at least so many bytes. For a GPU, that must be pinned."""
+
+    @abstractmethod
     def free_bytes(self) -> int | None:
         """Return how many bytes can still be allocated, or None if the system does not say."""
 

@@ -26,7 +26,7 @@ from graphc.targets.cuda.target import GENERATING_CUDA, STOCK_CUDA
 from graphc.targets.fusion.channels_last import ChannelMoments
 from graphc.trial.comparison import compare
 from graphc.trial.operands import fill, operand_patterns
-from graphc.trial.room import PinnedBlock, room_for
+from graphc.trial.room import room_for
 
 # As shares of the largest result. They leave room for Winograd's and Fourier's rounding, and for long sums.
 TOLERANCES = {f32: 2e-4, f16: 4e-3, bf16: 2e-2}
@@ -51,9 +51,9 @@ class Bench:
         self._bound, device = subject.at_bounds[self.node], handles.settings.device
         plan = assign_buffers(subject, GENERATING_CUDA)
         handles.gpu.load(plan.generated.values())
-        block = room_for(plan.arena_bytes, device, handles.stream)
+        block, is_pinned = room_for(plan.arena_bytes, device, handles.stream)
         scratch = device.allocate(plan.generated_scratch_bytes(self._sizes) or 1)
-        self.can_time = not isinstance(block, PinnedBlock) and not handles.settings.deterministic
+        self.can_time = not is_pinned and not handles.settings.deterministic
         slots = {x: block.slot(plan.address(x)[1], subject.at_bounds[x].type) for x in subject.nodes}
         self._table = GpuCallTable(plan, handles, [], {x: (block, slot.offset) for x, slot in slots.items()}, scratch)
         self._operands = {key: slots[x] for key, x in subject.inputs.items()}
@@ -67,7 +67,7 @@ class Bench:
         pipeline, machine = Pipeline(target=STOCK_CUDA), Machine(_for_stock_kernels(self._handles))
         plan = pipeline.plan(_reading_variables(stock_form(subject)))
         machine.variables |= self._operands
-        machine.arena = room_for(plan.arena_bytes, machine.settings.device, self._handles.stream)
+        machine.arena = room_for(plan.arena_bytes, machine.settings.device, self._handles.stream).block
         for is_signed in True, False:
             patterns = operand_patterns(self._bound, is_signed, flag)
             for slot, pattern in zip(self._operands.values(), patterns, strict=False):

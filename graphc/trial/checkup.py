@@ -100,7 +100,7 @@ def trial_lines(device: Device, tries_gpu: bool) -> Iterator[Line]:
 
 
 def _tried_again(topic: str, model: Model, device: Device, precision: Precision) -> Iterator[Line]:
-    arguments = CompileArguments(device=str(device), train=Train(), precision=precision)
+    arguments = CompileArguments(device=str(device), target="cuda", train=Train(), precision=precision)
     plan, settings = planner(model, arguments, arguments.options_on(device)).plan(), arguments.settings()
     findings = try_again(plan, settings)
     faults = [str(each) for each in findings if each.verdict.fault and each.name]

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from graphc.runtime.cuda.device import CudaBlock
+from typing import NamedTuple
+
 from graphc.runtime.cuda.stream import Stream
 from graphc.runtime.device import Block, Device
 from graphc.runtime.host import available_bytes
@@ -13,16 +14,15 @@ LEFT_FREE = 512 << 20  # bytes of the GPU, for the comparison and the workspaces
 SHARE_OF_HOST = 0.8  # of its free memory
 
 
-class PinnedBlock(CudaBlock):
-    """Memory of the host that a GPU's kernels read and write as their own, across the bus."""
-
-    def __init__(self, device: Device, size: int, stream: Stream) -> None:
-        free = available_bytes()
-        require(free is None or size <= SHARE_OF_HOST * free, f"cannot allocate {format_bytes(size)} for it anywhere")
-        memory = stream.pinned_bytes(size or 1)
-        super().__init__(device, size, memory.ctypes.data, memory)
+class Room(NamedTuple):
+    block: Block
+    is_pinned: bool  # it is memory of the host, which the GPU's kernels read and write across the bus
 
 
-def room_for(size: int, device: Device, stream: Stream) -> Block:
+def room_for(size: int, device: Device, stream: Stream) -> Room:
     """Return a block on the GPU if that has room, and else on the host."""
-    return device.allocate(size) if size + LEFT_FREE <= stream.gpu.free_bytes() else PinnedBlock(device, size, stream)
+    if size + LEFT_FREE <= stream.gpu.free_bytes():
+        return Room(device.allocate(size), is_pinned=False)
+    free = available_bytes()
+    require(free is None or size <= SHARE_OF_HOST * free, f"cannot allocate {format_bytes(size)} for it anywhere")
+    return Room(device.block_over(stream.pinned_bytes(size or 1), size), is_pinned=True)

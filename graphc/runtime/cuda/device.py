@@ -35,6 +35,9 @@ class Cuda(Device):
         owner = session.create_ortvalue_from_shape_and_type([size or 1], np.uint8, "cuda", self.index)
         return CudaBlock(self, size, owner.data_ptr(), owner, session)
 
+    def block_over(self, memory: Array, size: int) -> Block:
+        return CudaBlock(self, size, memory.ctypes.data, memory)
+
     def free_bytes(self) -> int:
         return gpu_at(self.index).free_bytes()
 
