@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Container, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeVar
 
 from graphc.ir.dims import Dim, Sizes, bind_dim
@@ -64,7 +64,7 @@ class Target:
     accumulates_wide: tuple[type[Op], ...] = ()  # their kernels add up narrow types in the accumulator by themselves
     packed: Mapping[type[Op], Container[int]] = field(default_factory=dict)  # the constants that a kernel may repack
     expanded_late: tuple[type[Op], ...] = ()  # a pass may have a faster form for these than their standard one
-    generators: Mapping[type[Op], Callable[..., GeneratedKernel]] = field(default_factory=dict)  # each takes the node
+    generators: Mapping[type[Op], Callable[..., GeneratedKernel | None]] = field(default_factory=dict)  # of a node
     fallback: Callable[[Node], GeneratedKernel | None] = lambda node: None  # for a node that has no generator
     scheduled: Callable[[Op], Op] = lambda op: op  # gives the op of a generated kernel the schedule for the hardware
     hardware: Hardware = Hardware()  # noqa: RUF009  # it is frozen
@@ -101,6 +101,10 @@ class Target:
     def generated(self, node: Node) -> GeneratedKernel | None:
         generator = _entry(self.generators, node.op)
         return generator(node) if generator else None
+
+    def with_eager_fallback(self) -> Target:
+        """Return a target for planning a lowered graph, whose fallback also serves a plan that fuses nothing."""
+        return replace(self, generators={**self.generators, Op: self.fallback})
 
     def scratch_bytes(self, node: Node) -> int:
         """Of a stock kernel."""

@@ -28,6 +28,7 @@ from graphc.trial.comparison import compare
 from graphc.trial.operands import fill, operand_patterns
 from graphc.trial.room import room_for
 
+TRIED = GENERATING_CUDA.with_eager_fallback()  # a subject may be a single op that is not fused
 # As shares of the largest result. They leave room for Winograd's and Fourier's rounding, and for long sums.
 TOLERANCES = {f32: 2e-4, f16: 4e-3, bf16: 2e-2}
 WITH_TF32 = 4e-3
@@ -49,7 +50,7 @@ class Bench:
         """`flag` is the value of each operand that is a single bool."""
         self.node, self._sizes, self._handles = node_of(subject), subject.bounds, handles
         self._bound, device = subject.at_bounds[self.node], handles.settings.device
-        plan = assign_buffers(subject, GENERATING_CUDA)
+        plan = assign_buffers(subject, TRIED)
         handles.gpu.load(plan.generated.values())
         block, is_pinned = room_for(plan.arena_bytes, device, handles.stream)
         scratch = device.allocate(plan.generated_scratch_bytes(self._sizes) or 1)

@@ -17,9 +17,8 @@ from graphc.runtime.cuda.verdicts import Verdict
 from graphc.runtime.settings import Settings
 from graphc.support.errors import GraphcError
 from graphc.targets.cuda.library_ops import LibraryOp
-from graphc.targets.cuda.target import GENERATING_CUDA
 from graphc.trial.attempts import Attempts
-from graphc.trial.bench import Bench, node_of
+from graphc.trial.bench import TRIED, Bench, node_of
 
 TIMED_ENGINES = 16  # the first in their ranking that pass
 KEPT_ENGINES = 4  # a size inside a range may need another than the fastest
@@ -28,7 +27,7 @@ KEPT_ENGINES = 4  # a size inside a range may need another than the fastest
 def judge_kernels(subjects: Subjects, settings: Settings, attempts: Attempts) -> None:
     """Give each subject a verdict, if it has none."""
     handles = Handles(settings, Stream(attempts.gpu))
-    generated = [GENERATING_CUDA.generated(node_of(subject)) for subject in subjects.values()]
+    generated = [TRIED.generated(node_of(subject)) for subject in subjects.values()]
     untried = (subject for key, subject in subjects.items() if key not in attempts.verdicts)
     own = [handles.engines.own_kernel(problem_of(node_of(x), {}, {})) for x in untried if _may_take_own(x, settings)]
     for kernels in generated, own:  # the former in the groups that the parent will find in the cache

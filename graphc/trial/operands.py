@@ -5,10 +5,14 @@ from __future__ import annotations
 import numpy as np
 
 from graphc.ir import Array, Node, TensorType, boolean
+from graphc.ops.elementwise import Div, Mod
 from graphc.ops.fused import Fused
+from graphc.ops.indexing import Scatter
+from graphc.ops.indexing_nd import ScatterND
 from graphc.runtime.cuda.stream import Stream
 from graphc.runtime.device import Slot
 from graphc.targets.fusion.channels_last import ResampleLast
+from graphc.targets.fusion.loop_nests import nests_of
 from graphc.targets.fusion.views import view_of
 
 PERIOD = 100_003  # elements, after which a tensor repeats. It is prime, so no two rows or images are equal
@@ -21,7 +25,8 @@ def operand_patterns(node: Node, is_signed: bool, flag: bool) -> list[Array]:
     Floats lie on a coarse grid. So every type holds them, sums seldom round, and two of them are often equal.
     Only the largest operands have both signs, since the others are often variances and divisors.
     """
-    rng, largest = np.random.default_rng(0), max(int(x.size) for x in node.input_types)
+    rng, largest = np.random.default_rng(0), max((int(x.size) for x in node.input_types), default=0)
+    is_signed &= node.type.dtype.numpy.kind != "u"  # devices differ on a negative float as an unsigned integer
     patterns = []
     for type in node.input_types:
         values: Array
@@ -35,9 +40,21 @@ def operand_patterns(node: Node, is_signed: bool, flag: bool) -> list[Array]:
         else:
             values = rng.integers(STEPS // 2, 2 * STEPS + 1, count) / STEPS
         patterns.append(np.asarray(values).astype(type.dtype.numpy))
-    for index, places in _rising_places(node).items():
+    for index, places in (_rising_places(node) | _valid_operands(node, patterns, rng)).items():
         patterns[index] = places
     return patterns
+
+
+def _valid_operands(node: Node, patterns: list[Array], rng: np.random.Generator) -> dict[int, Array]:
+    """Return, by the operand's index, the patterns without which an op that is not fused has no one right result.
+
+    Indices are in range and integer divisors are not 0. Updates are equal, since any of those for one place may stay.
+    """
+    if isinstance(node.op, Div | Mod) and node.type.dtype.is_integer:
+        return {1: patterns[1] + 1}
+    sizes = [int(size) for nest in nests_of(node) or () for size, _ in nest.indices]
+    found = {1: rng.integers(0, min(sizes), len(patterns[1]), patterns[1].dtype)} if sizes else {}
+    return found | ({2: np.full_like(patterns[2], 5)} if isinstance(node.op, Scatter | ScatterND) else {})
 
 
 def _rising_places(node: Node) -> dict[int, Array]:

@@ -12,7 +12,7 @@
 #define __launch_bounds__(threads, blocks)
 #define __shared__ static
 
-static struct { unsigned x; } threadIdx, blockIdx;
+static struct { unsigned x; } threadIdx, blockIdx, gridDim;
 
 static float __uint_as_float(unsigned x) { float y; memcpy(&y, &x, 4); return y; }
 static unsigned __float_as_uint(float x) { unsigned y; memcpy(&y, &x, 4); return y; }
@@ -62,7 +62,7 @@ template <class Call> void pass(void (*function)(Call), void *given) { function(
 // It fails if some threads of a block end while others wait at a barrier.
 extern "C" int launch(void (*kernel)(void *), unsigned blocks, void *parameter) {
   if (!host::kernel) host::start_fibres();
-  host::kernel = kernel, host::parameter = parameter;
+  host::kernel = kernel, host::parameter = parameter, gridDim.x = blocks;
   for (blockIdx.x = blocks; blockIdx.x--;) {
     memset(host::has_ended, 0, sizeof host::has_ended);
     for (int ended = 0; ended < host::FIBRES;) {
@@ -87,6 +87,8 @@ template <class T> static T __shfl_xor_sync(unsigned mask, T x, int apart) {
   host::yield();
   return x;
 }
+
+template <class T> static void atomicAdd(T *total, T term) { *total += term; }
 
 #define power_of_two exp2f
 

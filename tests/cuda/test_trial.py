@@ -121,6 +121,15 @@ def test_what_fails_is_replaced_and_remembered(broken, victim, fault):
     assert not trains_rightly()[1] and machine.trials() == trials
 
 
+def test_a_failed_kernel_of_an_op_that_is_not_fused_is_replaced(broken):
+    plan = compiler_for(gc.load(net, {"N": 3}), "cuda", train=gc.Train(gc.MSE(), gc.SGD(0.1))).plan()
+    victim = next(kernel_name(each) for node, each in plan.generated.items() if node.op.name == "assign")
+    broken(victim, "crash")
+    step, (line,) = trains_rightly()
+    assert "stock kernels compute it" in line and victim not in kernels_of(step)
+    assert transposing_kernel() in kernels_of(step)
+
+
 def test_the_injected_faults_do_give_wrong_numbers_without_the_trial(broken):
     for victim in transposing_kernel(), "engine 7":
         machine = broken(victim, "wrong")

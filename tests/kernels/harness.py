@@ -6,7 +6,7 @@ from unittest import mock
 
 from hypothesis import settings
 
-from graphc.ir import Emitter, Input, Op, f32
+from graphc.ir import Emitter, Input, f32
 from graphc.ir.dims import bind_dim
 from graphc.ir.interpreter import interpret
 from graphc.passes.pipelines import Pipeline
@@ -30,12 +30,6 @@ def graph_of(build, **shapes):
 
 def lowered(graph, target="cpu"):
     return Pipeline((), target_named(target, 1)).lower(graph)
-
-
-def all_generated(name, threads):
-    """The target, but with generated kernels also in a plan that fuses nothing."""
-    target = target_named(name, threads)
-    return dataclasses.replace(target, generators={**target.generators, Op: target.fallback})
 
 
 def run_guarded(graph, feeds, width, sizes=None, target="cpu"):

@@ -20,17 +20,18 @@ from graphc.ops.resizing import Resize, Rounding, Transform
 from graphc.ops.shapes import Broadcast, Concat, Iota, Pad, Slice, Transpose
 from graphc.passes.pipelines import Pipeline
 from graphc.runtime.libraries import libraries
+from graphc.targets import target_named
 from graphc.targets.fusion.loop_nests import nests_of
 from tests.helpers import EXAMPLES, assert_close, assert_same, graph_of, normal
 from tests.kernels.hard_numbers import assert_within_steps, hard_angles, hard_powers
-from tests.kernels.harness import WIDTHS, all_generated
+from tests.kernels.harness import WIDTHS
 from tests.ops.test_every_op import PLAIN
 from tools.fuzz.guards import GuardedMachine
 
 
 def plan_of(graph):
     """The graph's nodes as they are, each with its generated kernel."""
-    return Pipeline(["reuse", "in-place"], all_generated("cpu", 3)).plan(graph)
+    return Pipeline(["reuse", "in-place"], target_named("cpu", 3).with_eager_fallback()).plan(graph)
 
 
 def results_of(cases, monkeypatch):
@@ -63,7 +64,7 @@ def test_the_examples_of_ops(monkeypatch):
     check(cases, monkeypatch)
 
 
-def test_tasks_that_start_and_end_inside_rows(monkeypatch):
+def large_cases():
     rng, x = np.random.default_rng(0), normal(7, 131, 113)
     indices = rng.integers(-131, 131, (7, 150, 113))
     cases = [
@@ -80,7 +81,11 @@ def test_tasks_that_start_and_end_inside_rows(monkeypatch):
         (GatherND(1), x, indices[..., :1]),
         (Iota(100_003),),
     ]
-    check([(op, *map(np.ascontiguousarray, arrays)) for op, *arrays in cases], monkeypatch)
+    return [(op, *map(np.ascontiguousarray, arrays)) for op, *arrays in cases]
+
+
+def test_tasks_that_start_and_end_inside_rows(monkeypatch):
+    check(large_cases(), monkeypatch)
 
 
 @pytest.mark.parametrize("dtype", [np.int32, np.int64])

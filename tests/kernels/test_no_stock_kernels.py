@@ -17,7 +17,6 @@ from graphc.runtime.libraries import libraries
 from graphc.targets import target_named
 from graphc.targets.cuda.library_ops import Workspace
 from tests.helpers import EXAMPLES, graph_of
-from tests.kernels.harness import all_generated
 from tests.ops.test_every_op import PLAIN, examples_in_each_dtype, tolerance_of
 from tools.benchmarks import engines, workloads
 from tools.fuzz.guards import GuardedMachine
@@ -49,7 +48,7 @@ def examples_of(cls):
 def test_the_examples_of_every_op_in_every_element_type(quick_compiler):
     """A scan of no recurrent layer stays onnxruntime's. All cases are compiled together, which is much faster."""
     lowering = Pipeline(["simplify", "fold-constants"], target_named("cpu", 1))
-    planning, cases = Pipeline(["reuse"], all_generated("cpu", 1)), {}
+    planning, cases = Pipeline(["reuse"], lowering.target.with_eager_fallback()), {}
     for op, *arrays in (example for cls in PLAIN if cls not in (Scan, Workspace) for example in examples_of(cls)):
         graph, feeds = graph_of(op, arrays)
         if (key := (op, *(x.type for x in graph.inputs.values()))) not in cases:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Container, Sequence
 
-from graphc.ir import Emitter, Graph, Input, Node, Sizes, TensorType, Value
+from graphc.ir import Assign, Emitter, Graph, Input, Node, Sizes, TensorType, Value
+from graphc.ir.structure import Copy
 from graphc.ops.fused import Fused
 from graphc.ops.shapes import Concat, split_axis
 from graphc.passes.pipelines import Pipeline
@@ -34,6 +35,8 @@ def stock_form(graph: Graph) -> Graph:
     """Return the graph with stock kernels for all generated ones and library calls."""
 
     def inlined(r: Rewriter, node: Node) -> Sequence[Value] | None:
+        if isinstance(node.op, Assign):  # by itself it has no variable to write
+            return [Copy()(r.value(node.inputs[1]))]
         return node.op.expand_all(*r.values(node)) if isinstance(node.op, Fused) else None
 
     def in_parts(r: Rewriter, node: Node) -> Sequence[Value] | None:
@@ -68,10 +71,14 @@ def _attention_in_parts(op: AttendingLast, operands: Sequence[Value]) -> Sequenc
 
 
 def with_stock_forms(plan: Plan, nodes: Container[Node], pipeline: Pipeline, budget: int | None) -> Plan:
-    """Plan again, with stock kernels in the place of these nodes. The order stays unless the budget needs another."""
+    """Plan again, with stock kernels in the place of these nodes. The order stays unless the budget needs another.
+
+    All ops that are not fused then keep their stock kernels too, so nothing is left to try.
+    """
+    pipeline = dataclasses.replace(pipeline, target=dataclasses.replace(pipeline.target, fallback=STOCK_CUDA.fallback))
 
     def rule(r: Rewriter, node: Node) -> Sequence[Value] | None:
-        if r.original not in nodes:
+        if r.original not in nodes or not plan.target.generated(r.original):
             return None
         stock = stock_form(graph_of_one(node, plan.graph.bounds))
         r.weights.update(stock.weights)

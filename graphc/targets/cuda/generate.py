@@ -29,7 +29,9 @@ FINISHED_COLUMNS = 4  # in a block that adds up the parts, as in sums.cu
 
 def header() -> str:
     """What a program holds once, before its kernels."""
-    return template_text("device.cuh") + read_template("graphc.targets.fusion", "moments.h")
+    return (
+        template_text("device.cuh") + template_text("nests.cuh") + read_template("graphc.targets.fusion", "moments.h")
+    )
 
 
 @lru_cache(2048)

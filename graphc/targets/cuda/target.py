@@ -21,6 +21,7 @@ from graphc.support.errors import GraphcError, TooManyElementsError, require
 from graphc.targets.cuda.flash_ops import Flash
 from graphc.targets.cuda.generate import generate
 from graphc.targets.cuda.library_ops import LIBRARY_TYPES, LibraryOp, Workspace, has_workspace
+from graphc.targets.cuda.loops import loop_kernel
 from graphc.targets.onnxruntime import cuda_provider, every_provider
 
 MOST_ELEMENTS = 2**31 - 1  # the kernels index with int32
@@ -170,4 +171,5 @@ GENERATING_CUDA = dataclasses.replace(
         LibraryOp: _library_call,
         Workspace: lambda node: NO_SOURCE,
     },
+    fallback=loop_kernel,
 )
