@@ -126,6 +126,16 @@ def plan_of(graph, device="cpu", disabled=(), generated=False):
     return pipeline.plan(pipeline.lower(graph))
 
 
+def stock_kernels(plan):
+    return [node for node in plan.kernels if node not in plan.generated]
+
+
+def assert_all_generated(program):
+    """On the CPU, no plan that the program has run has a stock kernel."""
+    for plan in program._executor.machine.loaded:
+        assert not (plan.target.on_cpu and stock_kernels(plan))
+
+
 def in_lockstep(graphs, given):
     """The outputs and the updates of each rank's graph, in float64, with the collectives in node order."""
 

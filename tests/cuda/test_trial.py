@@ -122,12 +122,13 @@ def test_what_fails_is_replaced_and_remembered(broken, victim, fault):
 
 
 def test_a_failed_kernel_of_an_op_that_is_not_fused_is_replaced(broken):
-    plan = compiler_for(gc.load(net, {"N": 3}), "cuda", train=gc.Train(gc.MSE(), gc.SGD(0.1))).plan()
-    victim = next(kernel_name(each) for node, each in plan.generated.items() if node.op.name == "assign")
-    broken(victim, "crash")
-    step, (line,) = trains_rightly()
-    assert "stock kernels compute it" in line and victim not in kernels_of(step)
-    assert transposing_kernel() in kernels_of(step)
+    model = gc.load(lambda b: gc.nn.tanh(gc.nn.pad(b.input("x", gc.f32[3]), [1], [2])))
+    kernels = {node.op.name: kernel_name(x) for node, x in compiler_for(model, "cuda").plan().generated.items()}
+    broken(kernels["pad"] + "_1", "wrong")  # its second launch
+    with pytest.warns(UserWarning, match="differed from the stock kernels"):
+        program = gc.compile(model, "cpu", target="cuda")
+        assert_close(program.run({"x": normal(3)})["output"], np.tanh(np.pad(normal(3), (1, 2))))
+    assert kernels_of(program) == [kernels["fused"]]
 
 
 def test_the_injected_faults_do_give_wrong_numbers_without_the_trial(broken):

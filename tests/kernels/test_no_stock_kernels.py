@@ -16,26 +16,20 @@ from graphc.passes.pipelines import Pipeline
 from graphc.runtime.libraries import libraries
 from graphc.targets import target_named
 from graphc.targets.cuda.library_ops import Workspace
-from tests.helpers import EXAMPLES, graph_of
+from tests.helpers import EXAMPLES, graph_of, stock_kernels
 from tests.ops.test_every_op import PLAIN, examples_in_each_dtype, tolerance_of
 from tools.benchmarks import engines, workloads
 from tools.fuzz.guards import GuardedMachine
 
-# These still have forms that only a stock kernel computes.
-WAITING = {"gemm", "matmul", "transposed_matmul"}
-# One of each kind of network that examples/ lacks, or with GRAPHC_ALL_MODELS every one that has a file.
-KINDS = ("mobilenet_v2", "unet", "gpt", "light_shufflenet")
+# The tests of ONNX import check the imported ones. Here is one of each other kind that examples/ lacks,
+# or with GRAPHC_ALL_MODELS every one that has a file.
+KINDS = ("mobilenet_v2", "unet", "gpt")
 BENCHMARKED = {
     each.model: each
     for each in sorted(workloads.WORKLOADS, key=lambda each: bool(each.optimizer))
     if each.group not in ("generation", "bridge") and each.model not in ("bert", "piper", "minilm-int8")
     if each.model in KINDS or os.environ.get("GRAPHC_ALL_MODELS")
 }
-
-
-def stock_kernels(plan):
-    kernels = (node for node in plan.kernels if not (plan.target.generated(node) or plan.target.fallback(node)))
-    return [node for node in kernels if node.op.name not in WAITING]
 
 
 def examples_of(cls):

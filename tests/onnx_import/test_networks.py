@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 import graphc as gc
-from tests.helpers import FASHION, assert_close, normal, run_stock
+from tests.helpers import FASHION, assert_all_generated, assert_close, normal, run_stock
 from tools import onnx_models
 
 pytestmark = [pytest.mark.peers, pytest.mark.filterwarnings("ignore")]
@@ -13,7 +13,8 @@ pytestmark = [pytest.mark.peers, pytest.mark.filterwarnings("ignore")]
 
 def check_file(path, feeds, folder, device, **arguments):
     model, expected = gc.load(path, **arguments), run_stock(path, feeds)
-    assert_close(gc.compile(model, device).run(feeds), expected, 1e-4)
+    assert_close((program := gc.compile(model, device)).run(feeds), expected, 1e-4)
+    assert_all_generated(program)
     gc.export(model, "portable.onnx")
     assert_close(run_stock("portable.onnx", feeds), expected, 1e-4)
     assert (folder / "portable.onnx").stat().st_size <= 1.01 * path.stat().st_size

@@ -10,7 +10,7 @@ import pytest
 
 import graphc as gc
 from graphc.driver.verification import relative_error
-from tests.helpers import ROOT, normal, run_stock
+from tests.helpers import ROOT, assert_all_generated, normal, run_stock
 from tools import real_models
 
 pytestmark = pytest.mark.peers
@@ -49,6 +49,8 @@ def test_a_pretrained_model_at_two_sizes(name, folder, device):
         expected, ported = (dict(zip(model.outputs, each.run(None, feeds), strict=True)) for each in sessions)
         for actual in program.run(feeds), ported:
             assert_agrees(actual, expected, QUANTIZED if name == "minilm-int8" else 1e-3)
+    if name not in ("minilm-int8", "piper"):  # these have opaque nodes
+        assert_all_generated(program)
 
 
 def seeded_feeds(session):
