@@ -33,7 +33,7 @@ static void (*const KERNEL_stages[])(const Call *, Int t, Range rows, Range colu
 // Odd steps take the blocks from the last, whose part of the matrix the step before has left in the cache.
 INLINE void KERNEL_turn(const Call *call, Int turn, Range rows, Range columns) {
   const Int step = turn / KERNEL_TURNS, product = turn % KERNEL_TURNS, t = KERNEL_time(call, step);
-  const Int width = $rows > 1 ? 16 * PANEL : 2 * PANEL, blocks = ceil_div(columns.count, width);
+  const Int width = ($rows == 1 ? 2 : $rows <= 8 ? 4 : 16) * PANEL, blocks = ceil_div(columns.count, width);
   EACH_ROW(i, blocks) {
     const Int number = step & 1 ? blocks - 1 - i : i, next = i + 1 == blocks ? number : number + (step & 1 ? -1 : 1);
     const Range block = clipped(columns.start + number * width, width, columns.start + columns.count);

@@ -38,7 +38,7 @@ INLINE void KERNEL_multiply(const Call *call, const KERNEL_Product *p, Int step,
   const Int t = KERNEL_time(call, step), following = KERNEL_time(call, least(step + 1, $steps - 1));
   Prefetches ahead;
   start_prefetches(&ahead, p->gate_count * rows.count * columns.count * p->depth);
-  if ($rows > 1 && p == KERNEL_products) {
+  if ($rows > 8 && p == KERNEL_products) {  // the processor follows a few rows by itself
 $notes
   }
   float *row = call->shared + rows.start * $row_length;
