@@ -22,7 +22,7 @@ from graphc.passes.pipelines import Pipeline
 from graphc.runtime.libraries import libraries
 from graphc.targets import target_named
 from graphc.targets.fusion.loop_nests import nests_of
-from tests.helpers import EXAMPLES, assert_close, assert_same, graph_of, normal
+from tests.helpers import EXAMPLES, assert_all_generated, assert_close, assert_same, graph_of, normal
 from tests.kernels.hard_numbers import assert_within_steps, hard_angles, hard_powers
 from tests.kernels.harness import WIDTHS
 from tests.ops.test_every_op import PLAIN
@@ -178,6 +178,22 @@ def test_the_softmax_and_the_layer_norm_of_doubles(monkeypatch):
     x = normal(40, 9, 133).astype(float) + 1000
     x[0, 0, 0], x[1, 1, 1] = -np.inf, np.nan
     check([(Softmax(1), x), (Softmax(2), x), (LayerNorm(), x[2:], x[2] - 1000, x[3] - 1000)], monkeypatch, 1e-11)
+
+
+@pytest.mark.sweep
+def test_a_program_with_open_sizes_that_become_one(quick_compiler):
+    def net(b):
+        x, image = b.input("x", gc.f64["N", "T", "C"]), b.input("image", gc.f32["N", 2, "T", "C"])
+        values, indices = x.emitter.emit_all(TopK(1, x.shape[1] // 2 + 1), x)
+        resized = Resize((2 * x.shape[1], x.shape[2] + 1), "cubic")(gc.nn.tanh(image))
+        products = x @ x.transpose(0, 2, 1)
+        return values, indices, resized, products, x.mean((0, 2)), CumSum(1)(x), ArgMax(1)(x), Softmax(1)(x)
+
+    generated, stock = (gc.compile(gc.load(net), "cpu", kernels=kernels) for kernels in ("generated", "stock"))
+    for n, t, c in (3, 6, 4), (3, 5, 4), (2, 190, 150), (2, 129, 131), (1, 1, 1), (2, 7, 1):
+        feeds = {"x": normal(n, t, c).astype(float), "image": normal(n, 2, t, c)}
+        assert_close(generated.run(feeds), stock.run(feeds))
+    assert_all_generated(generated)
 
 
 def test_one_kernel_serves_all_sizes():

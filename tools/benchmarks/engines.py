@@ -122,6 +122,7 @@ def from_torch(case, feeds, device, threads):
 
 
 def baseline(case, feeds, device, threads):
+    sys.modules["tools"].__path__ = list(sys.modules["tools"].__path__)  # the networks stay this checkout's
     sys.path.insert(0, case["baseline"])
     import graphc as gc
 

@@ -46,7 +46,8 @@ class Workload:
 
 WORKLOADS = [
     *(Workload("inference", "resnet50", ("onnxruntime", "openvino", *PYTORCH), batch) for batch in (1, 16)),
-    *(Workload("imported", f"light_{name}", ("onnxruntime",)) for name in onnx_models.LIGHT),
+    *(Workload("imported", f"light_{name}", ("onnxruntime", "openvino")) for name in onnx_models.LIGHT),
+    *(Workload("small", name, ("onnxruntime", "openvino")) for name in ("mlp", "lenet", "fashion")),
     Workload("training", "bn_convnet", (*PYTORCH, "jax"), 32, "sgd"),
     Workload("training", "bn_convnet", (*PYTORCH, "jax"), 256, "sgd"),
     Workload("training", "resnet9", (*PYTORCH, "jax"), 16, "momentum"),
