@@ -28,6 +28,7 @@ from graphc.support.errors import GraphcError, UnknownSizeError, require
 
 ModelFunction = Callable[[Builder], Any]
 Outputs = dict[str, Value]
+Rewrite = Callable[[Graph, bool], Graph]  # of a trace, given whether it is one for training
 Completion = Callable[[Mapping[str, Lazy], Mapping[str, TensorType]], Mapping[str, Lazy]]
 
 
@@ -84,6 +85,7 @@ class ModelDefinition:
             source = dataclasses.replace(source, function=function)
         self.source, self.seed = source, seed
         self.watched: tuple[str, ...] = ()  # the layers whose results are outputs too
+        self.rewrites: tuple[Rewrite, ...] = ()  # what quantizing does to each trace
         self.weights: dict[str, Lazy] = {}  # the value of each variable, by key
         self.widened: frozenset[str] = frozenset()  # 16-bit weights that are float32 since an adapter was merged in
         self.name = source.name
@@ -150,8 +152,16 @@ class ModelDefinition:
         model.outputs = _output_types(model.inference.first)
         return model
 
+    def with_rewrite(self, rewrite: Rewrite, weights: Mapping[str, Lazy] | None = None) -> Self:
+        """Return the model with each of its traces rewritten. `weights` holds the variables that this declares."""
+        model = self.with_weights(weights or {})
+        model.rewrites, model.widened = (*self.rewrites, rewrite), self.widened.difference(weights or ())
+        model.inference = model.traces(training=False)
+        return model
+
     def call_inside(self, b: Builder, inputs: dict[str, Value]) -> Outputs:
         """Trace the model, with its weights, as a part of another. These tensors stand for its inputs."""
+        require(not self.rewrites, f"a quantized {self.name} cannot be a part of another model: quantize the whole")
         outer, b.stand_ins = b.stand_ins, inputs
         try:
             outputs = self.source.call(b)
@@ -180,7 +190,7 @@ class ModelDefinition:
         graph = with_wider_variables(graph, {key: data for key, data in ours.items() if key in self.widened})
         return dataclasses.replace(graph, weights={**graph.weights, **_fitted(graph.weights, ours)})
 
-    def _finished(self, graph: Graph) -> Graph:
+    def _finished(self, graph: Graph, training: bool) -> Graph:
         """Return a new trace, which a subclass may change."""
         return graph
 
@@ -200,6 +210,7 @@ class ModelDefinition:
         def trace(sizes: Sizes) -> tuple[Graph, Builder]:
             b = Builder(training, sizes, self.seed, frozen, trainable)
             b.from_python, b.given_dims, b.for_file = self.source.is_users_python, self.dims, for_file
+            b.for_file &= not self.rewrites  # which must find graphc's own ops
             try:
                 with tracing(b):
                     outputs = self.source.call(b)
@@ -212,7 +223,10 @@ class ModelDefinition:
                     error.batch = dim_names(type.shape[0] for type in b.input_types.values() if type.rank)
                 raise (_at_users_line(error) if b.from_python else error) from None
             graph = b.finish(self.name, {name: x.node for name, x in (outputs | b.printed).items()}, b.metadata)
-            return self._finished(with_watches(graph, self.watched)), b
+            for rewrite in self.rewrites:
+                graph = rewrite(graph, training)
+                b.input_types |= {key: x.type for key, x in graph.inputs.items() if key not in b.input_types}
+            return self._finished(with_watches(graph, self.watched), training), b
 
         traces = Traces(trace, self.dims)
         if training:

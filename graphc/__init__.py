@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from graphc.passes.train.lora import LoRA
     from graphc.passes.train.optimizers import SGD, Adam, AdamW
     from graphc.plan import Report
+    from graphc.quantization.api import quantize
     from graphc.support.errors import GraphcError
     from graphc.torch import from_torch
     from graphc.training.callbacks import Callback, EarlyStopping, KeepBest, StepLog, TensorBoard
@@ -39,6 +40,7 @@ _HOMES = {
     "frontend.library.losses": ("BinaryCrossEntropy", "CrossEntropy", "Huber", "L1", "MSE"),
     "passes.train.lora": ("LoRA",),
     "passes.train.optimizers": ("SGD", "Adam", "AdamW"),
+    "quantization.api": ("quantize",),
     "torch": ("from_torch",),
     "training.callbacks": ("Callback", "EarlyStopping", "KeepBest", "StepLog", "TensorBoard"),
     "training.images": ("ImageFolder",),
@@ -56,7 +58,7 @@ __all__ = [
     "DataParallel", "EarlyStopping", "GraphcError", "Huber", "ImageFolder", "KeepBest", "LoRA", "Model", "Program",
     "Report", "SemiAuto", "Step", "StepLog", "TensorBoard", "Train", "Value", "bf16", "boolean", "compile", "depend",
     "export", "f16", "f32", "f64", "fit", "from_torch", "i8", "i16", "i32", "i64", "init", "load", "max_batch", "nn",
-    "open", "read_array", "u8", "u16", "u32", "u64",
+    "open", "quantize", "read_array", "u8", "u16", "u32", "u64",
 ]  # fmt: skip
 
 

@@ -33,7 +33,7 @@ import_all("graphc.passes")
 
 OPTIONAL = tuple(name for name, each in PASSES.items() if each.switch == name)
 # The rewrites that help on any target. Each target lists the passes that lower for it.
-OPTIMIZING = ("simplify", "stabilize", "cse", "fuse-patterns", "fold-bn", "fold-constants")
+OPTIMIZING = ("simplify", "stabilize", "cse", "fuse-patterns", "fold-bn", "dequantize-late", "fold-constants")
 
 
 def left_out(names: Iterable[str], inplace: bool, reuse: bool) -> list[str]:

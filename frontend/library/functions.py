@@ -15,7 +15,7 @@ from graphc.ir import Constant, Dim, DType, Guard, Sym, Value, boolean, f32, i32
 from graphc.ir.dims import at_most, maximum, minimum
 from graphc.ir.types import normalize_axes, normalize_axis
 from graphc.ops.activations import Clip, HardSigmoid, HardTanh, LogSoftmax, Sigmoid, Softmax
-from graphc.ops.elementwise import Floor, Maximum, Minimum, Sqrt, Where
+from graphc.ops.elementwise import Maximum, Minimum, Sqrt, Where
 from graphc.ops.indexing import Gather, GatherElements
 from graphc.ops.normalization import moments
 from graphc.ops.pooling import AvgPool
@@ -296,13 +296,6 @@ def lrn(x: Value, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float =
         root = Sqrt()(base)
         return x / (root * Sqrt()(root))
     return x / base**beta
-
-
-def rounded(x: Value) -> Value:
-    """A half goes to the even neighbour."""
-    below = Floor()(x)
-    is_up = (x - below > 0.5) | ((x - below == 0.5) & (Floor()(below / 2) * 2 != below))
-    return below + is_up.astype(x.dtype)
 
 
 def product_along(x: Value, axis: int) -> Value:

@@ -8,12 +8,13 @@ import operator
 from typing import Literal
 
 from graphc.frontend.builder import builder_of
-from graphc.frontend.library.functions import arange, rounded, where
+from graphc.frontend.library.functions import arange, where
 from graphc.frontend.library.registry import function
 from graphc.ir import Dim, Value, i64, product
 from graphc.ir.dims import maximum
 from graphc.ops.elementwise import Floor, Maximum, Minimum
 from graphc.ops.indexing import Gather
+from graphc.ops.quantization import rounded
 from graphc.ops.resizing import Resize
 from graphc.support.errors import require
 

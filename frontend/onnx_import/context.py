@@ -43,6 +43,7 @@ class Scope:
     varying: set[str] = field(default_factory=set)  # the values that depend on the contents of an input
     opaque: dict[object, tuple[Value, ...]] = field(default_factory=dict)  # the results of pure opaque nodes
     values: dict[str, Value] = field(default_factory=dict)
+    as_floats: dict[Node, Value] = field(default_factory=dict)  # the quicker form of an integer product that is cast
     known: dict[Node, Array] = field(default_factory=dict)
     keys: dict[str, dict[object, str]] = field(default_factory=dict)  # by initializer, then by its owner
     numbered: Counter[str] = field(default_factory=Counter)  # how many of each initializer's keys have a number

@@ -15,7 +15,7 @@ from graphc.frontend.builder import Builder
 from graphc.frontend.onnx_import.context import OnnxNode, Scope
 from graphc.frontend.onnx_import.exporters import has_made_up_name, module_of
 from graphc.frontend.onnx_import.opaque import QUANTIZING, emit_opaque
-from graphc.frontend.onnx_import.quantized_ops import converter_for_vectors
+from graphc.frontend.onnx_import.quantized_ops import quantized_converter
 from graphc.frontend.onnx_import.registry import CONVERTERS, Converter
 from graphc.frontend.onnx_import.structure import name_of, ordered_nodes
 from graphc.ir import ForeignType, Guard, Origin, Value, boolean, f32, i32, i64
@@ -60,7 +60,7 @@ def _convert(scope: Scope, node: onnx.NodeProto, results: Collection[str], is_be
     if kind == "If" and scope.varying.isdisjoint(node.input) and _take_branch(scope, node):
         return
     varies = kind not in ON_SHAPES and not scope.varying.isdisjoint(read_names(node))
-    is_quantized = node.op_type in QUANTIZING or (is_beside_quantizing and not b.training)
+    is_quantized = node.op_type in QUANTIZING or (is_beside_quantizing and b.for_file)
     if kind in ("MatMul", "Gemm") and (module := module_of(node)):
         for name in filter(has_made_up_name, scope.initializers.keys() & node.input[:2]):
             b.layers_of_weights.setdefault(b.key(name), b.key(module))
@@ -73,7 +73,7 @@ def _convert(scope: Scope, node: onnx.NodeProto, results: Collection[str], is_be
         del b.guards[guard_count:]
         values, varies = _opaque_in_place_of(scope, node, error, is_quantized), True
     else:
-        if varies and kind in CONVERTERS and (is_quantized or (b.for_file and _stays_whole(n, values))):
+        if varies and kind in CONVERTERS and b.for_file and (is_quantized or _stays_whole(n, values)):
             values = emit_opaque(scope, n.with_inputs_as_read(), [value.type for value in values], is_quantized)
     names = [name for name in node.output if name]
     scope.values.update(zip(names, values, strict=True))
@@ -93,7 +93,7 @@ def _converter(scope: Scope, node: onnx.NodeProto) -> Converter:
     opset = OnnxNode(scope, node).opset
     if (node.domain, node.op_type) in scope.converters:
         return scope.converters[node.domain, node.op_type]
-    if not domain_of(node) and (converter := converter_for_vectors(OnnxNode(scope, node))):
+    if converter := quantized_converter(OnnxNode(scope, node)):
         return converter
     if domain_of(node) or node.op_type not in CONVERTERS or not OLDEST_OPSET <= opset <= onnx.defs.onnx_opset_version():
         raise NoNativeFormError("")

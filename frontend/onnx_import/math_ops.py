@@ -13,7 +13,7 @@ from graphc.frontend.library import functions, norms
 from graphc.frontend.onnx_import.context import OnnxNode
 from graphc.frontend.onnx_import.exporters import is_activation
 from graphc.frontend.onnx_import.registry import converts
-from graphc.ir import Dim, Op, Value, boolean, i64, product
+from graphc.ir import Dim, Op, Value, boolean, f32, i64, product
 from graphc.ir.dims import dim_names
 from graphc.ir.types import normalize_axes, normalize_axis
 from graphc.ops import activations as act
@@ -73,7 +73,8 @@ def power(n: OnnxNode) -> Value:
 def cast(n: OnnxNode, *, to: int, saturate: int = 1, round_mode: str = "up") -> Value:
     if to not in DTYPES:
         raise NoNativeFormError("graphc has no such element type")
-    return n.input().astype(DTYPES[to])
+    floats = n.scope.as_floats.get(n.input().node) if DTYPES[to] is f32 else None
+    return n.input().astype(DTYPES[to]) if floats is None else floats
 
 
 @converts("CastLike")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import json
 from collections.abc import Mapping
 from functools import reduce
@@ -9,9 +10,9 @@ from functools import reduce
 import numpy as np
 import onnx
 
-from graphc.backend.onnx_types import ranked_value_info, value_info
-from graphc.backend.opsets import OPSET, OpsetError
-from graphc.backend.writer import Writer
+from graphc.backend.onnx_types import element_type, ranked_value_info, value_info
+from graphc.backend.opsets import OPSET, OpsetError, kernel_at
+from graphc.backend.writer import NibbleType, Writer
 from graphc.ir import (
     Assign,
     Constant,
@@ -29,12 +30,14 @@ from graphc.ir import (
     Sym,
     Weight,
     f32,
+    static,
 )
 from graphc.ir.dims import Factor, at_most, named
 from graphc.ir.target import Target
 from graphc.ir.types import size_sources
 from graphc.ops.elementwise import Mul
 from graphc.ops.opaque import Opaque
+from graphc.ops.quantization import Dequantize, Scaling, UnpackNibbles
 from graphc.support.errors import GraphcError
 from graphc.targets.portable import PORTABLE
 
@@ -98,6 +101,11 @@ class _DataflowWriter(Writer):
         if isinstance(node.op, Result):
             self.names[node] = {node.type.shape: self.results[node.inputs[0]][node.op.index]}
             return
+        if isinstance(node.op, UnpackNibbles):
+            self._write_nibbles(node)
+            return
+        if isinstance(node.op, Scaling):
+            self._declare_parameters(node)
         by_index = self.source.results_of(node)
         names = [wanted.get(by_index[index], "") if index in by_index else "" for index in range(len(node.types))]
         names = self.results[node] = [name or self.fresh(node.op.name) for name in names]
@@ -105,6 +113,26 @@ class _DataflowWriter(Writer):
         if isinstance(node.op, Opaque) and "." in node.op.label:  # a reader may not know the op
             declared = (ranked_value_info(*pair) for pair in zip(names, node.types, strict=True))
             self.graph.value_info.extend(x for x in declared if x.HasField("type") and x.name not in self.interface)
+
+    def _write_nibbles(self, node: Node) -> None:
+        """Store the packed weight in ONNX's type of 4 bits, which a `DequantizeLinear` reads as it is."""
+        (packed,), kernel = node.inputs, kernel_at(self.kernel(node), [], self.opsets[""])
+        assert isinstance(packed.op, Weight)
+        name, data = self.fresh(packed.op.key), self.source.weights[packed.op.key]
+        self.weights[name] = dataclasses.replace(data, type=NibbleType(data.type.dtype, data.type.shape))
+        readers = [x for x in self.source.nodes if node in x.inputs]
+        if node in self.source.roots or any(not isinstance(x.op, Dequantize) or x.inputs[2:] for x in readers):
+            name = self.add(kernel.op_type, [name], to=element_type(node.type.dtype))
+        self.names[node] = {node.type.shape: name}
+
+    def _declare_parameters(self, node: Node) -> None:
+        """Store a scale and a zero point in the shape that ONNX's node takes, since runtimes fuse only those."""
+        shape = self.kernel(node).declared[1]
+        for x in node.inputs[1:]:
+            if isinstance(x.op, Weight) and x not in self.names and shape != x.type.shape:
+                name = self.fresh(x.op.key) if x.op.key in self.interface else x.op.key
+                self.weights[name] = Lazy.of(self.source.weights[x.op.key].load().reshape(static(shape)))
+                self.names[x] = {shape: name}
 
     def kernel(self, node: Node) -> Kernel:
         """onnxruntime's fusions of norms look for a square as a power."""

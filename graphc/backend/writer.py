@@ -13,14 +13,22 @@ from onnx import helper, numpy_helper
 from graphc.backend.fragments import decoded, model_of, opsets_of, rename
 from graphc.backend.onnx_types import element_type
 from graphc.backend.opsets import OPSET, fragment_at, kernel_at
-from graphc.ir import RESULT, Array, DType, Kernel, Node, Shape, SizeInput, TensorType
+from graphc.ir import RESULT, Array, DType, Kernel, Node, Shape, SizeInput, TensorType, i8
 from graphc.ir.target import Target
 from graphc.ops.opaque import Opaque
+from graphc.ops.quantization import UnpackNibbles
 from graphc.support.errors import require
 
 
+class NibbleType(TensorType):
+    """The type of bytes that a file declares as twice as many 4-bit integers."""
+
+
 def tensor_header(name: str, type: TensorType) -> onnx.TensorProto:
-    """An initializer that still lacks its data."""
+    """Return an initializer that still lacks its data."""
+    if isinstance(type, NibbleType):
+        nibbles = onnx.TensorProto.INT4 if type.dtype is i8 else onnx.TensorProto.UINT4
+        return onnx.TensorProto(name=name, data_type=nibbles, dims=map(int, UnpackNibbles().infer(type).shape))
     return onnx.TensorProto(name=name, data_type=element_type(type.dtype), dims=map(int, type.shape))
 
 

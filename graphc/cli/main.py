@@ -16,6 +16,7 @@ from graphc.cli import (
     opt_command,
     plan_command,
     profile_command,
+    quantize_command,
     run_command,
     summary_command,
     train_command,
@@ -34,6 +35,7 @@ app = typer.Typer(
 app.command("compile")(compile_command.compile_model)
 app.command("run")(run_command.run)
 app.command("train")(train_command.train)
+app.command("quantize")(quantize_command.quantize)
 app.command("summary")(summary_command.summary)
 app.command("plan")(plan_command.plan)
 app.command("profile")(profile_command.profile)

@@ -50,6 +50,7 @@ class Kernel:
     domain: str = ""
     # Shapes to tell onnxruntime where they differ from the physical ones, by operand number or RESULT.
     declared: Mapping[int, Shape] = field(default_factory=dict)
+    since: int = 0  # the first opset that has this form, where its schema does not tell
     result: int = 0  # which of the node's outputs is the op's first result
 
 
@@ -105,6 +106,7 @@ class Op:
     commutative: ClassVar[bool] = False
     in_place: ClassVar[tuple[int, ...]] = ()  # operands that the kernel may overwrite, on every device
     has_effects: ClassVar[bool] = False  # never folded or merged
+    decompresses: ClassVar[bool] = False  # it reads a weight that is stored small on purpose, so it is not folded
     communicates: ClassVar[bool] = False  # other ranks wait for it, even if it is empty here
     stepwise: ClassVar[bool] = False  # jumps at exact values, so extra precision can change the result
     differentiable: ClassVar[bool] = True

@@ -36,8 +36,7 @@ class CCompiler:
     @staticmethod
     def find(hardware: Hardware) -> CCompiler:
         """Return `CC`, or else the compiler that the ziglang package brings, with the flags for this hardware."""
-        width = hardware.vector_floats
-        flags = [*FLAGS, f"-DWIDTH={width}", *(X86_FLAGS[width] if hardware.architecture == "x86_64" else ())]
+        flags = [*FLAGS, f"-DWIDTH={hardware.vector_floats}", *instruction_flags(hardware)]
         if sys.platform == "linux":  # zig would first build a C library
             flags.append("-nostdlib")
         return CCompiler((*_words(), *flags))
@@ -69,6 +68,13 @@ class CCompiler:
             reason = next((line for line in done.stderr.splitlines() if "error" in line), f"status {done.returncode}")
             raise GraphcError(f"the C compiler '{self.command[0]}' failed: {reason:.300}")
         return folder / "kernels.so"
+
+
+def instruction_flags(hardware: Hardware) -> list[str]:
+    """Return the flags that let the compiler use this CPU's vectors. The microkernels name their own instructions."""
+    if hardware.architecture != "x86_64":
+        return []
+    return [*X86_FLAGS[hardware.vector_floats], *(["-mavx512bf16"] if "avx512_bf16" in hardware.instructions else [])]
 
 
 def _words() -> list[str]:

@@ -16,6 +16,7 @@ writes_logs = False  # the command line does. A library should not fill its call
 
 class _Compile(threading.local):
     start: float | None = None
+    activity = ""
     logged_at = 0.0
     has_open_line = False
 
@@ -24,12 +25,13 @@ _current = _Compile()
 
 
 @contextlib.contextmanager
-def shown() -> Iterator[None]:
-    """On a terminal, it leaves no trace."""
+def shown(activity: str = "compiling") -> Iterator[None]:
+    """Show the steps of what runs inside, once that takes long. On a terminal, it leaves no trace."""
     if _current.start is not None:
         yield
         return
     _current.start = _current.logged_at = time.monotonic()
+    _current.activity = activity
     try:
         yield
     finally:
@@ -42,7 +44,7 @@ def step(what: str) -> None:
     now = time.monotonic()
     if _current.start is None or now - _current.start < QUIET_SECONDS:
         return
-    line = f"compiling, {now - _current.start:.0f} s so far: {what}"
+    line = f"{_current.activity}, {now - _current.start:.0f} s so far: {what}"
     if sys.stderr and sys.stderr.isatty():
         _current.has_open_line = True
         _write(ERASE_LINE + line)

@@ -4,10 +4,11 @@ import dataclasses
 import functools
 import itertools
 import math
+from typing import Any
 
 import numpy as np
 
-from graphc.ir import Kernel, Shape, SizeInput, Sym, TensorType, Value, f16, f64, u64
+from graphc.ir import Kernel, Shape, SizeInput, Sym, TensorType, Value, Weight, f16, f64, i8, u64
 from graphc.ir.dims import dim_names, may_equal
 from graphc.ir.target import Kernels, Target
 from graphc.ops.activations import Clip, Gelu, LogSoftmax, Relu, Sigmoid, Softmax, Tanh
@@ -16,6 +17,7 @@ from graphc.ops.elementwise import Add, Div, Erf, Mul, Sqrt, Sub
 from graphc.ops.matmul import Gemm, MatMul
 from graphc.ops.normalization import LayerNorm, moments
 from graphc.ops.pooling import MaxPool
+from graphc.ops.quantization import BLOCK_OPSET, Quantize, Scaling, UnpackNibbles
 from graphc.ops.shapes import Reshape
 from graphc.targets.onnxruntime import cpu_provider, cuda_provider, every_provider
 from graphc.targets.onnxruntime.cpu_doubles import with_doubles
@@ -106,18 +108,45 @@ def _softmax(op: Softmax | LogSoftmax, x: TensorType) -> Kernel:
     return dataclasses.replace(op.kernel(x), attributes={"axis": -1 if op.axis == x.rank - 1 else op.axis})
 
 
+def _scaling_without_a_node(op: Scaling, x: Value, scale: Value, *zero_point: Value) -> Value | None:
+    return None if op.standard_form(x.type, scale.type) else op.expand(x, scale, *zero_point)
+
+
+def _scaling(op: Scaling, x: TensorType, scale: TensorType, *zero_point: TensorType) -> Kernel:
+    form = op.standard_form(x, scale)
+    assert form
+    attributes: dict[str, Any]
+    attributes, shape, since = form
+    if isinstance(op, Quantize) and op.dtype is i8 and not zero_point:
+        attributes, since = attributes | {"output_dtype": i8}, BLOCK_OPSET
+    op_type = "QuantizeLinear" if isinstance(op, Quantize) else "DequantizeLinear"
+    return Kernel(op_type, attributes, declared={1: shape, 2: shape}, since=since)
+
+
+def _nibbles_without_a_type(op: UnpackNibbles, packed: Value) -> Value | None:
+    """A file stores a packed weight in ONNX's own type of 4 bits."""
+    return None if isinstance(packed.node.op, Weight) else op.expand(packed)
+
+
 @functools.cache
 def portable_file(opset: int) -> Target:
     """A file cannot check its indices as a plan does.
 
     It may keep float16, which a GPU computes faster and for which onnxruntime adds casts by itself on the CPU.
     """
-    lowerings = {**PORTABLE.lowerings, Gelu: _gelu}
+    lowerings = {
+        **PORTABLE.lowerings,
+        Gelu: _gelu,
+        Scaling: _scaling_without_a_node,
+        UnpackNibbles: _nibbles_without_a_type,
+    }
     if opset < 17:
         lowerings[LayerNorm] = _layer_norm
     kernels: Kernels = {
         Reshape: functools.partial(_reshape, opset),
         Gemm: _gemm,
+        Scaling: _scaling,
+        UnpackNibbles: lambda op, packed: Kernel("Cast", {"to": packed.dtype}, since=BLOCK_OPSET),
         Softmax: _softmax,
         LogSoftmax: _softmax,
     }

@@ -10,11 +10,12 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from graphc.frontend.library.functions import rounded, square
+from graphc.frontend.library.functions import square
 from graphc.ir import Value, f64
 from graphc.ops.activations import Clip, Tanh
 from graphc.ops.elementwise import Ceil, Cos, Div, Erf, Exp, Floor, Fmod, Log, Maximum, Sin, Sqrt, Where
 from graphc.ops.gradient_marks import StopGradient, WithSlope
+from graphc.ops.quantization import rounded
 
 LARGE = 1e8  # beside the square of such a number, 1 is lost even in float64
 

@@ -41,6 +41,7 @@ from graphc.ops.elementwise import (
 )
 from graphc.ops.gradient_marks import StopGradient
 from graphc.ops.matmul import Gemm
+from graphc.ops.quantization import rounded
 from graphc.support.errors import require
 from graphc.torch import formulas
 from graphc.torch.table import CallSite, converts
@@ -102,7 +103,7 @@ FORMULAS_OF_TWO: dict[str, Callable[[Value, Value], Value]] = {
 ROUNDINGS: dict[str, Callable[[Value], Value]] = {
     "ceil": Ceil(),
     "floor": Floor(),
-    "round": functions.rounded,
+    "round": rounded,
     "trunc": formulas.truncated,
 }
 OF_TWO: dict[str, Callable[[Value, Value], Value]] = {

@@ -14,7 +14,7 @@ import numpy as np
 
 from graphc.driver.step import Step, state_of
 from graphc.frontend.library.losses import LABEL
-from graphc.ir import Array, Sym
+from graphc.ir import Array, Sizes, Sym, TensorType
 from graphc.ir.attributes import coerce
 from graphc.runtime.host import usable_cores
 from graphc.support.errors import GraphcError, listing, require
@@ -106,6 +106,17 @@ class ImageFolder:
         else:
             self.classes = [*trained, *(name for name in self.classes if name not in trained)]
 
+    def input_among(self, inputs: Mapping[str, TensorType], dims: Sizes) -> tuple[str, tuple[int, int, int]]:
+        """Return the name of the model's input that takes the images, and the shape of one image there."""
+        fed = [name for name in inputs if name != LABEL]
+        fits = len(fed) == 1 and inputs[fed[0]].rank == 4 and inputs[fed[0]].shape[1] in (1, 3)
+        require(fits, f"images go to one input of [N, 1 or 3, H, W], but the model takes {dict(inputs)}")
+        type = inputs[fed[0]]
+        channels, sides = int(type.shape[1]), self.size or type.bind(dims).shape[2:]
+        require(not any(isinstance(side, Sym) for side in sides), f"the model takes {type}: give the images a size")
+        require({len(self.mean), len(self.std)} <= {1, channels}, f"mean and std do not fit the channels of {type}")
+        return fed[0], (channels, int(sides[0]), int(sides[1]))
+
     def read(self, row: int, shape: tuple[int, int, int], random: np.random.Generator | None = None) -> Array:
         """One image as `[channels, height, width]`. With `random`, it is augmented."""
         from PIL import Image, ImageOps
@@ -143,17 +154,9 @@ class ImageBatches(ByRows):
         classes: Sequence[str],
     ) -> None:
         compiler = state_of(step).compiler
-        fed = [name for name in step.inputs if name != LABEL and name not in compiler.traces.first.weights]
-        fits = len(fed) == 1 and step.inputs[fed[0]].rank == 4 and step.inputs[fed[0]].shape[1] in (1, 3)
-        require(fits, f"images go to one input of [N, 1 or 3, H, W], but the model takes {step.inputs}")
-        self.name, self.images, type = fed[0], images, step.inputs[fed[0]]
-        super().__init__(step, scales, len(images), type.shape[0], batch_size)
-        sides = images.size or type.bind(compiler.model.dims).shape[2:]
-        require(not any(isinstance(side, Sym) for side in sides), f"the model takes {type}: give the images a size")
-        self.shape = int(type.shape[1]), int(sides[0]), int(sides[1])
-        require(
-            {len(images.mean), len(images.std)} <= {1, self.shape[0]}, f"mean and std do not fit the channels of {type}"
-        )
+        fed = {name: x for name, x in step.inputs.items() if name not in compiler.traces.first.weights}
+        self.images, (self.name, self.shape) = images, images.input_among(fed, compiler.model.dims)
+        super().__init__(step, scales, len(images), fed[self.name].shape[0], batch_size)
         others = sorted({name for _, name in images.samples} - set(classes))
         require(not others, f"{images.folder} has classes that the training data lacks: {listing(others)}")
         numbers = {name: number for number, name in enumerate(classes)}

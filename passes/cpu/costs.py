@@ -44,9 +44,13 @@ class Problem(NamedTuple):
         return points * self.filter_vectors * (rows + FILTER_VECTOR * self.filter_passes)
 
 
-def direct_cost(p: Problem) -> float:
+def direct_cost(p: Problem, speedup: int = 1) -> float:
+    """`speedup` is that of a microkernel for narrower operands, which Winograd's form cannot take."""
     rows, (y, x) = p.batch * math.prod(p.positions), p.axes
-    return p.products(y.kernel * x.kernel, rows) + rows * y.kernel * min(x.stride, x.kernel) * p.vectors[0] * PIXEL
+    return (
+        p.products(y.kernel * x.kernel, rows) / speedup
+        + rows * y.kernel * min(x.stride, x.kernel) * p.vectors[0] * PIXEL
+    )
 
 
 def winograd_cost(p: Problem, tile: Ints) -> float:

@@ -9,14 +9,17 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from graphc.ir import Array, Graph, Lazy, Node, TensorType, Value, Weight, ceil_div, static
+from graphc.ir import Array, Graph, Lazy, Node, TensorType, Value, Weight, ancestors, ceil_div, f32, static
 from graphc.ir.lazy import piece_rows, recipe
+from graphc.ir.target import Target
 from graphc.ir.types import Ints
+from graphc.passes.cpu.bfloat16 import as_stored, holds_bfloat16, speedup_in_bfloat16
 from graphc.passes.cpu.costs import Problem, direct_cost, winograd_cost
+from graphc.passes.optimize.fold_constants import key_of, value_of
 from graphc.passes.registry import register_pass
 from graphc.passes.rewrite import PassLog, Rewriter, rewrite
 from graphc.targets.cpu.axes import axes_of
-from graphc.targets.cpu.filters import PANEL, PackedConv, PackFilter
+from graphc.targets.cpu.filters import PANEL, PackFilter
 from graphc.targets.cpu.template import usual
 from graphc.targets.cpu.winograd import tile_sizes
 from graphc.targets.fusion.channels_last import ConvLast, WeightGradLast
@@ -26,7 +29,7 @@ PACKED_AND_READ = 3  # passes over a filter that is packed on each run
 
 
 @register_pass(optional=True)
-def select_algorithms(graph: Graph, log: PassLog) -> Graph:
+def select_algorithms(graph: Graph, log: PassLog, target: Target) -> Graph:
     """Gives Winograd's form to each convolution and gradient for which it is cheaper."""
 
     def rule(r: Rewriter, node: Node) -> Value | None:
@@ -34,7 +37,7 @@ def select_algorithms(graph: Graph, log: PassLog) -> Graph:
         if not isinstance(op, ConvLast | WeightGradLast) or op.groups > 1 or op.tap_count == 1:
             return None
         problem = _problem(op, node)
-        costs: dict[Ints, float] = {(): direct_cost(problem)}
+        costs: dict[Ints, float] = {(): direct_cost(problem, speedup_in_bfloat16(node, target))}
         for tile in itertools.product(*map(tile_sizes, problem.axes)):
             if isinstance(op, WeightGradLast):
                 costs[tile] = winograd_cost(problem, tile)
@@ -49,20 +52,22 @@ def select_algorithms(graph: Graph, log: PassLog) -> Graph:
         log.applied[f"{op.name}, Winograd {tile[0]}x{tile[1]}"] += 1
         if isinstance(op, WeightGradLast):
             return dataclasses.replace(op, tile=tile)(*r.values(node))
-        return _packed(r, op, node, tile)
+        return _packed(r, op, node, tile, target)
 
     return rewrite(graph, rule)
 
 
 @register_pass()
-def pack_filters(graph: Graph, log: PassLog) -> Graph:
-    """Gives the direct form to the other convolutions."""
+def pack_filters(graph: Graph, log: PassLog, target: Target) -> Graph:
+    """Give the direct form to the other convolutions, in bfloat16 where their operands hold such numbers."""
 
     def rule(r: Rewriter, node: Node) -> Value | None:
+        if isinstance(node.op, WeightGradLast) and not node.op.tile and speedup_in_bfloat16(node, target) > 1:
+            return dataclasses.replace(node.op, in_bfloat16=True)(*r.values(node))
         if not isinstance(node.op, ConvLast):
             return None
         log.applied["filter"] += 1
-        return _packed(r, node.op, node, ())
+        return _packed(r, node.op, node, (), target)
 
     return rewrite(graph, rule)
 
@@ -71,11 +76,16 @@ def _problem(op: ConvLast | WeightGradLast, node: Node) -> Problem:
     first, second, result = ([usual(dim) for dim in x.type.shape] for x in (*node.inputs, node))
     if isinstance(op, WeightGradLast):
         return Problem(axes_of(op), first[0], tuple(second[1:3]), first[3], second[3], filter_passes=2)
-    passes = 1 if node.inputs[1].is_constant else PACKED_AND_READ
+    is_constant = all(x.is_constant for x in ancestors([node.inputs[1]], _widened) if not _widened(x))
+    passes = 1 if is_constant else PACKED_AND_READ
     if op.is_transposed:
         positions = tuple(map(ceil_div, result[1:3], op.strides))
         return Problem(axes_of(op), first[0], positions, result[3], first[3], True, passes)
     return Problem(axes_of(op), first[0], tuple(result[1:3]), first[3], result[3], False, passes)
+
+
+def _widened(node: Node) -> tuple[Node, ...]:
+    return node.inputs if holds_bfloat16(node) else ()
 
 
 def _packing(op: ConvLast, node: Node, tile: Ints) -> PackFilter:
@@ -88,15 +98,23 @@ def _is_stored(pack: PackFilter, w: TensorType) -> bool:
     return w.nbytes // pack.tap_count * points <= MOST_STORED_BYTES
 
 
-def _packed(r: Rewriter, op: ConvLast, node: Node, tile: Ints) -> Value:
-    x, w = r.values(node)
-    pack = _packing(op, node, tile)
-    packed = pack(w)
-    if isinstance(w.node.op, Weight) and op.groups == 1 and not op.is_transposed and _is_stored(pack, w.type):
+def _packed(r: Rewriter, op: ConvLast, node: Node, tile: Ints, target: Target) -> Value:
+    """A filter of bfloat16 is packed in pairs if the CPU multiplies those, or if that halves a stored one."""
+    (x, given), in_bfloat16 = r.values(node), speedup_in_bfloat16(node, target) > 1
+    w, is_rounded = as_stored(given), holds_bfloat16(given.node)
+    is_constant = w.node in r.constants and (is_rounded or isinstance(w.node.op, Weight))
+    may_pair = is_rounded and not tile and int(x.shape[3]) // op.groups % 2 == 0
+    pack = dataclasses.replace(_packing(op, node, tile), has_pairs=may_pair and (in_bfloat16 or is_constant))
+    packed = dataclasses.replace(pack, rounds=is_rounded and w.dtype is f32 and not pack.has_pairs)(w.astype(f32))
+    if is_constant and op.groups == 1 and not op.is_transposed and _is_stored(pack, given.type):
         # `fold-constants` would hold all of it in float64, and finds Winograd's form too large to store.
         form = "x".join(map(str, tile + op.strides if tile else ())) or "direct"
-        packed = r.weight(f"{w.node.op.key}@{form}", _packed_filter(pack, r.weights[w.node.op.key], packed.type))
-    return PackedConv(**vars(pack))(x, packed)
+        source = w.node if isinstance(w.node.op, Weight) and not (is_rounded and w.dtype is f32) else given.node
+        key = source.op.key if isinstance(source.op, Weight) else key_of(source)
+        packed = r.weight(f"{key}@{form}", _packed_filter(pack, value_of(source, r.weights), packed.type))
+    elif is_constant and is_rounded and not tile:  # `fold-constants` widens no weight
+        packed = r.weight(key_of(packed.node), value_of(packed.node, r.weights))
+    return dataclasses.replace(pack.convolution, in_bfloat16=in_bfloat16 and pack.has_pairs)(x, packed)
 
 
 @recipe

@@ -3,25 +3,32 @@
 from __future__ import annotations
 
 from graphc.ir import Graph, Node, Value, f32
-from graphc.ops.matmul import MatMul, TransposedMatMul
+from graphc.ir.target import Target
+from graphc.ops.matmul import Gemm, MatMul, TransposedMatMul
 from graphc.ops.shapes import Transpose
+from graphc.passes.cpu.bfloat16 import speedup_in_bfloat16
 from graphc.passes.registry import register_pass
 from graphc.passes.rewrite import PassLog, Rewriter, rewrite
 from graphc.targets.cpu.stacked_products import StackedProduct
 
 
 @register_pass(part_of="fuse")
-def stack_products(graph: Graph, log: PassLog) -> Graph:
+def stack_products(graph: Graph, log: PassLog, target: Target) -> Graph:
+    """A product of two matrices becomes one too if the CPU multiplies its operands faster as bfloat16."""
+
     def rule(r: Rewriter, node: Node) -> Value | None:
         op = node.op
-        if not isinstance(op, MatMul | TransposedMatMul) or node.type.dtype is not f32 or node.has_empty_value:
+        if not isinstance(op, Gemm | MatMul | TransposedMatMul) or node.type.dtype is not f32 or node.has_empty_value:
+            return None
+        in_bfloat16 = speedup_in_bfloat16(node, target) > 1
+        if isinstance(op, Gemm) and (not in_bfloat16 or len(node.inputs) > 2):
             return None
         log.applied["product"] += 1
-        flags = (op.trans_a, op.trans_b) if isinstance(op, TransposedMatMul) else (False, False)
+        flags = (False, False) if isinstance(op, MatMul) else (op.trans_a, op.trans_b)
         (a, trans_a), (b, trans_b) = map(_with_its_last_axis, r.values(node), flags)
-        return StackedProduct(trans_a, trans_b)(a, b)
+        return StackedProduct(trans_a, trans_b, in_bfloat16)(a, b)
 
-    return rewrite(graph, rule) if graph.has(MatMul, TransposedMatMul) else graph
+    return rewrite(graph, rule) if graph.has(Gemm, MatMul, TransposedMatMul) else graph
 
 
 def _with_its_last_axis(x: Value, is_transposed: bool) -> tuple[Value, bool]:

@@ -22,8 +22,10 @@ from graphc.passes.lower import volumes
 from graphc.passes.lower.decompose import normalized
 from graphc.passes.registry import register_pass
 from graphc.passes.rewrite import PassLog, Rewriter, rewrite
+from graphc.targets.cpu.integer_products import IntegerConv
 from graphc.targets.cuda.library_ops import CudnnBackwardData, CudnnForward
 from graphc.targets.fusion.channels_last import (
+    Anchor,
     ChannelMoments,
     ConvLast,
     PoolLast,
@@ -43,10 +45,10 @@ def channels_last(graph: Graph, log: PassLog, target: Target) -> Graph:
     mover = _Mover(target.on_cpu)
 
     def rule(r: Rewriter, node: Node) -> Value | None:
-        if node in r.constants or not node.inputs or node.has_empty_value:
+        if node in r.constants or not node.inputs or node.has_empty_value or isinstance(node.op, Anchor):
             return None
         operands = r.values(node)
-        if isinstance(node.op, Transpose) and isinstance(node.inputs[0].op, CudnnForward | CudnnBackwardData):
+        if isinstance(node.op, Transpose) and _is_made_last(node.inputs[0]):
             return mover.back(operands[0]) if node.op == to_first(operands[0]).node.op else None
         y = mover.anchored(node, operands) if node.type.dtype is f32 else None
         if y is not None:
@@ -59,6 +61,13 @@ def channels_last(graph: Graph, log: PassLog, target: Target) -> Graph:
         return y
 
     return rewrite(rewrite(graph, _without_open_pads) if target.on_cpu and graph.dim_names else graph, rule)
+
+
+def _is_made_last(node: Node) -> bool:
+    """Say whether an earlier pass has given this result its channels last."""
+    maker = node.inputs[0] if isinstance(node.op, Reshape) else node
+    is_image = isinstance(maker.op, IntegerConv) and node.type.shape[0] == maker.type.shape[0] and node.type.rank > 2
+    return is_image or isinstance(node.op, CudnnForward | CudnnBackwardData)
 
 
 def _without_open_pads(r: Rewriter, node: Node) -> Value | None:
@@ -134,7 +143,7 @@ class _Mover:
         w = node.type if isinstance(op, ConvWeightGrad) else second.type
         if not w.is_static:
             return None
-        if not (window := _window(op, static(w.shape[2:]))):
+        if not (window := window_of(op, static(w.shape[2:]))):
             y = self._convolved_volume(node, op, x, second) if self.on_cpu else None
             return y if y is None or bias is None else y + bias
         if isinstance(op, ConvWeightGrad):
@@ -165,7 +174,7 @@ class _Mover:
 
     def _pooled_image(self, op: Pool, x: Value, dy: Value | None) -> Value | None:
         """Return each window's maximum or its sum, or the gradient of the maximum."""
-        if not (window := _window(op, op.kernel_shape)):
+        if not (window := window_of(op, op.kernel_shape)):
             return None
         if isinstance(op, MaxPool | AvgPool):
             return PoolLast(*window, "max" if isinstance(op, MaxPool) else "sum")(self.image(x))
@@ -246,10 +255,10 @@ def _is_mask(node: Node) -> bool:
     return True
 
 
-def _window(
+def window_of(
     op: Windowed, kernel: tuple[int, ...]
 ) -> tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...], tuple[int, ...]] | None:
-    """The strides, pads, dilations and kernel in two dimensions. None if they are beyond the templates."""
+    """Return the strides, pads, dilations and kernel in two dimensions. None if they are beyond the templates."""
     if len(kernel) > 2 or not fits_a_template(op, kernel):
         return None
     pads = static((*(0, *op.before)[-2:], *(0, *op.after)[-2:]))

@@ -5,9 +5,10 @@ from collections.abc import Callable, Sequence
 from graphc.ir import Graph, Node, Op, Value
 from graphc.ir.target import Target
 from graphc.ops.normalization import BatchNormTraining
-from graphc.ops.random import RandomBits
+from graphc.ops.quantization import RoundToByte
 from graphc.passes.registry import register_pass
 from graphc.passes.rewrite import PassLog, Rewriter, rewrite
+from graphc.targets.fusion.roles import READING_MEMORY
 from graphc.targets.portable import PORTABLE
 
 
@@ -19,8 +20,10 @@ def expand(graph: Graph, log: PassLog, target: Target) -> Graph:
 
 @register_pass()
 def expand_early(graph: Graph, log: PassLog, target: Target) -> Graph:
-    """Expand all but random bits, and the ops for which a later pass of the target may have a faster form."""
-    return _expanded(graph, log, target, lambda op: not isinstance(op, (RandomBits, *target.expanded_late)))
+    """Expand all but the ops that only fuse whole, and those for which a later pass may have a faster form."""
+    return _expanded(
+        graph, log, target, lambda op: not isinstance(op, (*READING_MEMORY, RoundToByte, *target.expanded_late))
+    )
 
 
 @register_pass()

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from graphc.ir import Graph, Node, Value, f32
+from graphc.ir import DType, Graph, Node, Value, bf16, f32
+from graphc.ir.target import Target
 from graphc.ops.attention import Attention, AttentionGrad
+from graphc.passes.cpu.bfloat16 import holds_bfloat16
 from graphc.passes.registry import register_pass
 from graphc.passes.rewrite import PassLog, Rewriter, rewrite
+from graphc.targets.cpu.microkernels import PAIRS, microkernels_for
 from graphc.targets.fusion.attention import AttentionGradLast, AttentionLast
 
 
 @register_pass(optional=True)
-def heads_last(graph: Graph, log: PassLog) -> Graph:
+def heads_last(graph: Graph, log: PassLog, target: Target, precision: DType = f32) -> Graph:
     """`simplify` then cancels the transposes against those that split and join the heads."""
 
     def rule(r: Rewriter, node: Node) -> Sequence[Value] | None:
@@ -23,7 +26,9 @@ def heads_last(graph: Graph, log: PassLog) -> Graph:
             log.declined.append(f"{node.describe()}: no template takes {node.type}")
             return op.expand_all(*operands) if isinstance(op, AttentionGrad) else [op.expand(*operands)]
         log.applied[op.name] += 1
-        last = (AttentionLast if isinstance(op, Attention) else AttentionGradLast)(**vars(op))
+        may_round = precision is bf16 or all(map(holds_bfloat16, node.inputs[:3]))
+        in_bfloat16 = may_round and target.on_cpu and bool(microkernels_for(target.hardware, PAIRS))
+        last = (AttentionLast if isinstance(op, Attention) else AttentionGradLast)(**vars(op), in_bfloat16=in_bfloat16)
         return last.in_place_of_usual(*operands)
 
     return rewrite(graph, rule) if graph.has(Attention, AttentionGrad) else graph

@@ -7,10 +7,9 @@ from dataclasses import dataclass, field
 
 from graphc.ir import Constant, Dim, Node, Result
 from graphc.ir.dims import divide
-from graphc.ops.random import RandomBits
 from graphc.ops.shapes import Reshape
 from graphc.passes.lower.stored_values import StoredValues
-from graphc.targets.fusion.roles import Role, operand_columns, result_columns, role_of, takes_epilogue
+from graphc.targets.fusion.roles import READING_MEMORY, Role, operand_columns, result_columns, role_of, takes_epilogue
 from graphc.targets.fusion.views import View, view_of
 
 MOST_NODES, MOST_SUMS = 96, 4
@@ -48,7 +47,7 @@ class Group:
         self.nodes.add(node)
         role = values.roles[node]
         # A site that is an operand, and no literal, lets equal layers share a kernel.
-        reads_memory = role is Role.ANCHOR or isinstance(node.op, RandomBits)
+        reads_memory = role is Role.ANCHOR or isinstance(node.op, READING_MEMORY)
         for x in node.inputs:
             view = view_of(x, values.stored)
             while x is not view.base:

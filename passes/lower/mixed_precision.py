@@ -1,4 +1,4 @@
-"""Gives products and convolutions 16-bit operands and results. All else stays float32."""
+"""Gives products, convolutions and large constant tables 16 bits. All else stays float32."""
 
 from __future__ import annotations
 
@@ -7,12 +7,15 @@ from graphc.ir.target import Target
 from graphc.ops.activations import IsPositive, Relu
 from graphc.ops.convolution import Convolution
 from graphc.ops.elementwise import Add, Cast
+from graphc.ops.indexing import Gather
 from graphc.ops.matmul import Gemm, MatMul, TransposedMatMul
 from graphc.ops.pooling import AvgPool, MaxPool, MaxPoolGrad
+from graphc.ops.quantization import Dequantize
 from graphc.ops.shapes import Concat, Reshape, Transpose
 from graphc.passes.registry import register_pass
 from graphc.passes.rewrite import PassLog, Rewriter, rewrite
 
+LEAST_TABLE_BYTES = 4 << 20
 READ_ROUNDED = (Add, IsPositive, MaxPool, MaxPoolGrad, AvgPool)
 
 
@@ -39,9 +42,18 @@ def mixed_precision(graph: Graph, log: PassLog, target: Target, dtype: DType = b
         if r.original in products:
             log.applied[node.op.name] += 1
             return node.op(*(narrowed(r, x) for x in node.inputs)).astype(f32)
+        if isinstance(node.op, Gather) and node.inputs[0].is_constant and _is_table(node.inputs[0]):
+            log.applied["table"] += 1
+            table, indices = r.values(node)
+            return node.op(table.astype(dtype), indices).astype(f32)
         return narrowed(r, node).astype(f32) if r.original in rounded else None
 
     return rewrite(graph, rule)
+
+
+def _is_table(node: Node) -> bool:
+    """A smaller one may hold angles or positions, which need their digits, and would save little."""
+    return node.type.dtype is f32 and node.type.rank == 2 and node.type.nbytes >= LEAST_TABLE_BYTES
 
 
 def _is_widened(node: Node, dtype: DType) -> bool:
@@ -52,6 +64,8 @@ def _is_float32_product(node: Node) -> bool:
     """An outer product adds nothing up, and often holds positions, which 16 bits cannot count."""
     op = node.op
     if node.type.dtype is not f32 or not isinstance(op, Convolution | Gemm | MatMul | TransposedMatMul):
+        return False
+    if all(isinstance(x.op, Dequantize) for x in node.inputs[:2]):  # integers are faster still
         return False
     is_transposed = isinstance(op, Gemm | TransposedMatMul) and op.trans_a
     return isinstance(op, Convolution) or node.inputs[0].type.shape[-2 if is_transposed else -1] != 1

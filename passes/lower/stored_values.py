@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from graphc.ir import Graph, Leaf, Node, ancestors, f32
-from graphc.ops.random import RandomBits
+from graphc.ops.quantization import RoundToByte
 from graphc.ops.shapes import Concat, Reshape
 from graphc.targets.fusion.channels_last import Anchor
 from graphc.targets.fusion.planes import StackPlanes
 from graphc.targets.fusion.roles import (
-    HALVES,
+    NARROW,
+    READING_MEMORY,
     Role,
     computed_operands,
     is_widening,
@@ -29,7 +30,7 @@ class StoredValues:
         self.graph, self.users = graph, graph.users()
         self.roles = {node: role_of(node) for node in graph.nodes}
         self.stored = {node for node, role in self.roles.items() if role not in (Role.ELEMENTWISE, Role.VIEW)}
-        for node in graph.roots:
+        for node in (*graph.roots, *(x for x in graph.nodes if isinstance(x.op, RoundToByte) and self._is_shared(x))):
             self._store(node)
         self._store_what_is_read_from_memory()
         self.stored -= {node for node in graph.nodes if self._joins_in_a_prologue(node)}
@@ -39,6 +40,9 @@ class StoredValues:
         self._store_what_is_costly()
         for node in graph.nodes:
             self.stored -= self._anchor_in_prologue(node)
+
+    def _is_shared(self, node: Node) -> bool:
+        return self._uses(node) > 1
 
     def _store(self, node: Node) -> None:
         """A reshape takes no kernel and no memory of its own."""
@@ -55,7 +59,7 @@ class StoredValues:
                 is_read_by_template = role is Role.ANCHOR and index not in computed_operands(node)
                 if index in viewed_operands(node) and (view := view_of(x, self.stored)).has_aligned_rows:
                     self.stored.add(view.base)
-                elif role is None or is_read_by_template or isinstance(node.op, RandomBits):
+                elif role is None or is_read_by_template or isinstance(node.op, READING_MEMORY):
                     self._store(x)
                 elif is_strided or is_broadcast:
                     self.stored.add(view_of(x, self.stored).base)
@@ -104,7 +108,8 @@ class StoredValues:
             ready = [x for x in waiting if not any(y in waiting for y in x.inputs)]
             node = ready[0]
             keeps_order = self.roles[node] is Role.ELEMENTWISE or isinstance(node.op, Reshape)
-            if not keeps_order or node.type.size != anchor.type.size or not node.type.dtype.is_float:
+            is_number = node.type.dtype.is_float or node.type.dtype in NARROW
+            if not keeps_order or node.type.size != anchor.type.size or not is_number:
                 break
             inside.add(node)
             waiting = [x for x in waiting if x is not node]
@@ -142,7 +147,7 @@ class StoredValues:
 
 def _width(node: Node) -> float:
     """Of an element in memory, as a share of a float32."""
-    return 0.5 if node.type.dtype in HALVES else 1
+    return node.type.dtype.numpy.itemsize / 4 if node.type.dtype in NARROW else 1
 
 
 def _cost(node: Node) -> float:

@@ -2,16 +2,19 @@
 
 from collections.abc import Sequence
 
-from graphc.ir import DType, Graph, Node, Value, i64, u32, u64
+from graphc.ir import DType, Graph, Node, Value, bf16, i64, u32, u64
 from graphc.ir.body import Body
 from graphc.ir.target import Target
+from graphc.ops.convolution import Convolution
 from graphc.ops.elementwise import Extreme
 from graphc.ops.fused import Fused
+from graphc.ops.matmul import Gemm, MatMul, TransposedMatMul
 from graphc.ops.ordering import TopK
 from graphc.ops.reductions import ArgMax, ReduceExtreme
 from graphc.passes.registry import register_pass
 from graphc.passes.rewrite import PassLog, Rewriter, rewrite
 
+PRODUCTS = (Convolution, Gemm, MatMul, TransposedMatMul)
 SIGN_BIT = -(2**63)
 
 
@@ -19,7 +22,8 @@ SIGN_BIT = -(2**63)
 def widen(graph: Graph, log: PassLog, target: Target) -> Graph:
     """Each op's result is rounded or wrapped to its own type again. It runs before ops expand, so that is done once.
 
-    A widened op reads another's floats before that rounding, as in onnxruntime, unless it jumps at exact values.
+    A widened op reads another's floats before that rounding, as in onnxruntime, unless it jumps at exact values
+    or is a product that the CPU may compute in bfloat16.
     """
     unrounded: dict[Node, Value] = {}
 
@@ -35,7 +39,8 @@ def widen(graph: Graph, log: PassLog, target: Target) -> Graph:
             return _in_order(r, node)
 
         def widened(x: Value) -> Value:
-            return unrounded[x.node] if x.node in unrounded and not node.op.stepwise else x.astype(_wider(x.dtype))
+            is_exact = node.op.stepwise or (x.dtype is bf16 and isinstance(node.op, PRODUCTS))
+            return unrounded[x.node] if x.node in unrounded and not is_exact else x.astype(_wider(x.dtype))
 
         wide = r.emit_all(node.op, *(widened(x) if x.dtype in narrow else x for x in r.values(node)))
         results = [y.astype(type.dtype) for y, type in zip(wide, node.types, strict=True)]

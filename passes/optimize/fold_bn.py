@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from graphc.ir import Graph, Node, Shape, Value, Weight, f32, f64, static
+from graphc.ir import Graph, Node, Shape, Value, Weight, ancestors, f32, f64, static
 from graphc.ir.piecewise import evaluate_in_pieces
 from graphc.ops.convolution import Conv, ConvTranspose
 from graphc.ops.elementwise import Add, Div, Mul, Sub
@@ -161,6 +161,8 @@ def _fold_forward(r: Rewriter, step: Affine, layer: Node) -> Value:
     op = layer.op
     if not r.used_once(step.node):
         raise Declined("its result has more than one use")
+    if any(node.op.decompresses for node in ancestors([w.node])):
+        raise Declined("the next layer's weights are quantized")
     if isinstance(op, Gemm):
         if op.trans_a:
             raise Declined("the next product transposes it")

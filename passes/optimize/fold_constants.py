@@ -32,7 +32,7 @@ def fold_constants(graph: Graph, log: PassLog) -> Graph:
             sources[node] = frozenset([node])
         elif node in known.constants and all(x in sources for x in node.inputs):
             leaves = frozenset[Node]().union(*(sources[x] for x in node.inputs))
-            if _widens_weights(node, leaves):
+            if node.op.decompresses or _widens_weights(node, leaves):
                 log.declined.append(f"{node.describe()}: {node.type} would widen a stored weight")
             elif node.type.nbytes <= max(FREE_BYTES, GROWTH * sum(leaf.type.nbytes for leaf in leaves)):
                 sources[node] = leaves
@@ -44,16 +44,24 @@ def fold_constants(graph: Graph, log: PassLog) -> Graph:
         node = r.original  # its operands are not yet rounded
         if node.is_constant or node not in sources or node not in wanted:
             return None
-        keys = (x.op.key for x in ancestors([node]) if isinstance(x.op, Weight))
-        weights = {key: graph.weights[key] for key in keys}
+        weights = _weights_under(node, graph.weights)
         data = _folded(node, weights)
         # What comes from a float weight stays a weight, so that a portable file can say which parameter it stands for.
         is_literal = not node.type.dtype.is_float or not any(weight.type.dtype.is_float for weight in weights.values())
         if is_literal and node.type.size <= INLINE_ELEMENTS:
             return r.constant(data.load(), node.type.dtype)
-        return r.weight(_key(node), data)
+        return r.weight(key_of(node), data)
 
     return rewrite(graph, rule)
+
+
+def value_of(node: Node, weights: Mapping[str, Lazy]) -> Lazy:
+    """Return the value of an expression over constants, which is computed when it is wanted."""
+    return weights[node.op.key] if isinstance(node.op, Weight) else _folded(node, _weights_under(node, weights))
+
+
+def _weights_under(node: Node, weights: Mapping[str, Lazy]) -> dict[str, Lazy]:
+    return {x.op.key: weights[x.op.key] for x in ancestors([node]) if isinstance(x.op, Weight)}
 
 
 def _widens_weights(node: Node, leaves: Collection[Node]) -> bool:
@@ -79,8 +87,8 @@ def _folded(node: Node, weights: Mapping[str, Lazy]) -> Lazy:
     return exact.map(rounded, node.type)
 
 
-def _key(node: Node) -> str:
-    """A key that the same expression gets in every plan, so that they share its data."""
+def key_of(node: Node) -> str:
+    """Return a key that the same expression gets in every plan, so that they share its data."""
     numbers = {x: number for number, x in enumerate(ancestors([node]))}
     digest = hashlib.sha256(repr([(x.op, [numbers[y] for y in x.inputs]) for x in numbers]).encode())
     stem = next((x.op.key.partition("@")[0] for x in numbers if isinstance(x.op, Weight)), "constant")

@@ -12,6 +12,7 @@ from graphc.ops.elementwise import Add, Cast, Div, Mul, Neg, Pow, Sub
 from graphc.ops.indexing import ScatterAdd
 from graphc.ops.matmul import Gemm, MatMul
 from graphc.ops.pooling import AvgPool
+from graphc.ops.quantization import Dequantize
 from graphc.ops.reductions import ReduceSum, Reduction
 from graphc.ops.shapes import Broadcast, Concat, Pad, Reshape, Slice, Transpose
 from graphc.passes.registry import register_pass
@@ -89,7 +90,7 @@ def _layers(r: Rewriter, node: Node) -> Value | None:
             return Gemm()(*r.values(node))
         # Transposing would copy a table that an embedding shares, or a parameter on each step.
         case Node(MatMul(), (a, Node(Transpose((1, 0)), (b,)))) if a.type.dtype.is_float and (
-            isinstance(b.op, Variable) or (b.is_constant and not r.used_once(b))
+            isinstance(b.op, Variable | Dequantize) or (b.is_constant and not r.used_once(b))
         ):
             rows = r.value(a).reshape(product(a.type.shape[:-1]), a.type.shape[-1])
             return Gemm(trans_b=True)(rows, r.value(b)).reshape(node.type.shape)

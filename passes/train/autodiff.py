@@ -10,6 +10,7 @@ from graphc.ir import Assign, Emitter, ForeignType, Graph, Node, Result, Several
 from graphc.ops.elementwise import Cast
 from graphc.ops.gradient_marks import StopGradient
 from graphc.ops.opaque import QUANTIZED_OPS, Opaque
+from graphc.ops.quantization import Quantize
 from graphc.passes.registry import register_pass
 from graphc.passes.rewrite import PassLog
 from graphc.passes.train.safe_gradients import SafeGradients
@@ -122,7 +123,11 @@ def _stands_for_floats(node: Node, type: TensorType) -> bool:
     """Quantized integers do. If they ended the path, all layers before them would silently stay as they are."""
     if isinstance(type, ForeignType):
         return not type.text or "float" in type.text or "double" in type.text
-    return type.dtype.is_float or (isinstance(node.op, Opaque) and bool(QUANTIZED_OPS.search(node.op.label)))
+    source = node
+    while source.inputs[source.op.moves] and not type.dtype.is_float:
+        source = source.inputs[0]
+    is_opaquely_quantized = isinstance(source.op, Opaque) and bool(QUANTIZED_OPS.search(source.op.label))
+    return type.dtype.is_float or is_opaquely_quantized or isinstance(source.op, Quantize)
 
 
 def _check_gradients(path: Collection[Node], sources: Mapping[Node, str]) -> None:

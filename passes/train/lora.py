@@ -10,12 +10,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from graphc.ir import Array, Emitter, Graph, Lazy, Node, TensorType, Value, Variable, product, static
+from graphc.ir import Array, Emitter, Graph, Lazy, Node, TensorType, Value, f32, product, static
 from graphc.ir.attributes import coerce
 from graphc.ir.keys import check_patterns, matches
 from graphc.ops.elementwise import Cast
+from graphc.ops.gradient_marks import StopGradient, WithSlope
 from graphc.ops.indexing import Gather
 from graphc.ops.matmul import Gemm, MatMul
+from graphc.ops.quantization import Dequantize, Quantize, limits_of, quantized_weights
 from graphc.ops.shapes import Transpose
 from graphc.passes.rewrite import Rewriter, rewrite
 from graphc.support.errors import require
@@ -75,7 +77,7 @@ class Adapter(NamedTuple):
 
 def adapters_for(lora: LoRA, graph: Graph, layers: Mapping[str, str]) -> dict[str, Adapter]:
     """By the key of the weight. `layers` names the layer of each weight whose key an exporter made up."""
-    weights = {key: node for key, node in graph.trainable.items() if node.type.rank >= 2}
+    weights = {key: node for key, node in graph.trainable.items() if node.type.rank >= 2} | quantized_weights(graph)
     names = {key: key if key not in layers else f"{layers[key]}.weight" for key in weights}
     check_patterns("LoRA", lora.patterns, [*names.values(), *(key for key in weights if key in layers)])
     users, adapters = graph.users(), dict[str, Adapter]()
@@ -85,6 +87,7 @@ def adapters_for(lora: LoRA, graph: Graph, layers: Mapping[str, str]) -> dict[st
             layer = names[key].removesuffix(".weight")
             layer = key if any(layer == other.layer for other in adapters.values()) else layer
             adapters[key] = Adapter(layer, node.type, _has_inputs_first(node, users), lora.rank, lora.scale)
+            require(adapters[key].keys[0] not in graph.variables, f"'{key}' has an adapter already")
     return adapters
 
 
@@ -98,15 +101,18 @@ def _has_inputs_first(weight: Node, users: Mapping[Node, list[Node]]) -> bool:
     return is_looked_up or ((user.op == MatMul() or user.op == Gemm()) and user.inputs[1] is weight)
 
 
-def with_adapters(graph: Graph, adapters: Mapping[str, Adapter], first_value: Callable[[str], Lazy]) -> Graph:
+def with_adapters(
+    graph: Graph, adapters: Mapping[str, Adapter], first_value: Callable[[str], Lazy], trainable: bool = True
+) -> Graph:
     """A product or a lookup gets a thin branch beside it, so that neither the sum nor its gradient is ever made."""
     changes: dict[Node, tuple[Value, Value]] = {}  # what is to be added to a value, as the product of two matrices
+    weights = graph.variables | quantized_weights(graph)
+    adapted_nodes = {weights[key]: adapter for key, adapter in adapters.items() if key in weights}
 
     def rule(r: Rewriter, node: Node) -> Value | None:
         op = node.op
-        if isinstance(op, Variable) and op.key in adapters:
-            adapter = adapters[op.key]
-            a, b = (r.variable(key, first_value(key), trainable=True) for key in adapter.keys)
+        if adapter := adapted_nodes.get(r.original):
+            a, b = (r.variable(key, first_value(key), trainable) for key in adapter.keys)
             changes[node] = (
                 (a.transpose() * adapter.scale, b.transpose()) if adapter.inputs_first else (b, a * adapter.scale)
             )
@@ -143,9 +149,24 @@ def with_adapters(graph: Graph, adapters: Mapping[str, Adapter], first_value: Ca
             emitter.nodes.append(node)
             emitter.weights[key] = graph.weights[key]
             for each in adapters[key].keys if key in adapters else ():
-                emitter.variable(each, first_value(each), trainable=True)
+                emitter.variable(each, first_value(each), trainable)
     return dataclasses.replace(adapted, nodes=tuple(emitter.nodes), weights=emitter.weights)
 
 
 def _plus(x: Value, change: Value) -> Value:
     return (x.astype(change.dtype) + change.reshape(x.shape)).astype(x.dtype)
+
+
+def with_gradients_through_rounding(graph: Graph) -> Graph:
+    """Let a gradient pass each activation that is quantized and dequantized, as if only its range had been clamped."""
+
+    def rule(r: Rewriter, node: Node) -> Value | None:
+        if not isinstance(node.op, Dequantize) or not isinstance((rounding := node.inputs[0]).op, Quantize):
+            return None
+        x, *parameters = (StopGradient()(y) if y.dtype.is_float else y for y in r.values(rounding))
+        low, high = (node.op(r.full(rounding.type, end), *parameters) for end in limits_of(rounding.type.dtype))
+        rounded = StopGradient()(r.value(node))
+        is_clamped = ((rounded <= low) & (x <= low)) | ((rounded >= high) & (x > high))
+        return WithSlope()(r.value(rounding.inputs[0]), (~is_clamped).astype(f32), rounded)
+
+    return rewrite(graph, rule) if graph.has(Quantize) else graph

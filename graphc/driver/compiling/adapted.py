@@ -8,7 +8,8 @@ from graphc.frontend.definition import ModelDefinition
 from graphc.frontend.first_values import Init, first_value
 from graphc.frontend.library import init
 from graphc.ir import Graph
-from graphc.passes.train.lora import LoRA, adapters_for, with_adapters
+from graphc.ops.quantization import quantized_weights
+from graphc.passes.train.lora import LoRA, adapters_for, with_adapters, with_gradients_through_rounding
 
 
 class AdaptedModel(ModelDefinition):
@@ -26,13 +27,18 @@ class AdaptedModel(ModelDefinition):
                 self.weights[key] = first_value(start, key, type, self.seed)
         self.inference = self.traces(training=False)
 
-    def _finished(self, graph: Graph) -> Graph:
+    def _finished(self, graph: Graph, training: bool) -> Graph:
+        graph = with_gradients_through_rounding(graph) if training else graph
         return with_adapters(graph, self._adapters, self.weights.__getitem__)
 
     def merged(self) -> ModelDefinition:
-        """Return the base model, with each adapter added to its weight."""
-        weights = dict(self.weights)
-        for key, adapter in self._adapters.items():
+        """Return the base model, with each adapter added to its weight. Those of quantized weights stay beside them."""
+        weights, quantized = dict(self.weights), quantized_weights(self._base.inference.first)
+        apart = {key: adapter for key, adapter in self._adapters.items() if key in quantized}
+        merged = {key: adapter for key, adapter in self._adapters.items() if key not in quantized}
+        for key, adapter in merged.items():
             weights[key] = adapter.merged(weights[key], *(weights.pop(each).load() for each in adapter.keys))
-        widened = [key for key, each in self._adapters.items() if weights[key].type != each.weight]
-        return self._base.with_weights(weights, widened)
+        model = self._base.with_weights(weights, [key for key, x in merged.items() if weights[key].type != x.weight])
+        if not apart:
+            return model
+        return model.with_rewrite(lambda graph, _: with_adapters(graph, apart, weights.__getitem__, trainable=False))

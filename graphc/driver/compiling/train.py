@@ -21,13 +21,14 @@ from graphc.frontend.traces import Traces
 from graphc.ir import Array, Graph, TensorType, static
 from graphc.ir.attributes import coerce
 from graphc.ir.keys import check_patterns, matches
+from graphc.ops.quantization import quantized_weights
 from graphc.passes.pipelines import Pipeline
 from graphc.passes.train.accumulate import DIVISOR
 from graphc.passes.train.divisors import divisor_like, divisor_of
 from graphc.passes.train.lora import LoRA
 from graphc.passes.train.optimizers import SGD, Optimizer, Optimizers, by_rate
 from graphc.runtime.host import compiling
-from graphc.support.errors import require, unknown
+from graphc.support.errors import GraphcError, listing, require, unknown
 
 LOSS = "loss"
 
@@ -137,10 +138,14 @@ def traces_for(model: ModelDefinition, train: Train | None) -> Traces:
     trainable = () if train.lora and train.trainable is None else train.trainable
     finish = _WithDivisor(train) if train.accumulate > 1 else partial(with_loss, train)
     traces = model.traces(True, train.freeze, finish, trainable=trainable)
-    keys = list(traces.first.variables)
+    quantized = list(quantized_weights(traces.first))
+    keys = list(dict.fromkeys([*traces.first.variables, *quantized]))
     floats = [name for name, node in traces.first.inputs.items() if node.type.dtype.is_float]
     check_patterns("freeze", train.freeze, keys)
     check_patterns("trainable", train.trainable or (), keys)
+    if train.optimizer and (trained := [key for key in quantized if not traces.builder.is_frozen(key)]):
+        note = "train adapters beside them with lora=gc.LoRA(...), freeze them, or train before quantizing"
+        raise GraphcError(f"quantized weights cannot be trained: {listing(trained)}", notes=[note])
     unfrozen = [key for key in keys if key in traces.first.trainable or not traces.builder.is_frozen(key)]
     check_patterns("gradients", train.gradients, [*floats, *unfrozen, *model.watched])
     if train.optimizer and trainable is None:

@@ -6,6 +6,7 @@ from graphc.ir import Node
 from graphc.ir.dims import round_up
 from graphc.targets.cpu.expressions import Arguments
 from graphc.targets.cpu.filters import PANEL
+from graphc.targets.cpu.microkernels import FLOATS, PAIRS, microkernels_for
 from graphc.targets.cpu.template import Filled, block_of, fill_in, padded_step, usual
 from graphc.targets.fusion.attention import AttendingLast, AttentionLast, attention_sizes
 from graphc.targets.fusion.rendering import attention_values
@@ -15,7 +16,8 @@ BLOCK_ROWS = 66  # of the scores
 
 def attention(arguments: Arguments, node: Node, op: AttendingLast) -> Filled:
     sizes = attention_sizes(node, op)
-    arguments.schedule.microkernel()
+    has_pairs = op.in_bfloat16 and bool(microkernels_for(arguments.schedule.hardware, PAIRS))
+    arguments.schedule.microkernel(PAIRS if has_pairs else FLOATS)
     tokens = block_of(sizes["queries"], max(1, BLOCK_ROWS // usual(sizes["group"])))
     tokens = arguments.schedule.block("tokens", tokens)
     rows, depth, value_depth = sizes["group"] * tokens, sizes["depth"], sizes["value_depth"]
@@ -29,6 +31,7 @@ def attention(arguments: Arguments, node: Node, op: AttendingLast) -> Filled:
         "value_step": value_step,
         "score_step": score_step,
         "mask_rows": mask_rows,
+        "has_pairs": has_pairs,
     }
     floats = rows * (depth_step + value_step + score_step) + mask_rows * score_step
     if isinstance(op, AttentionLast):
@@ -37,4 +40,5 @@ def attention(arguments: Arguments, node: Node, op: AttendingLast) -> Filled:
     else:
         name = "attention_backward.c"
         floats += keys * (depth + value_depth + 2 * depth_step + value_step) + PANEL * value_step + rows * score_step
+        floats += has_pairs * (rows * (score_step + depth_step + value_step) + PANEL * depth_step)  # room for pairs
     return Filled("\n".join(fill_in(part, arguments, **values) for part in ("attention.c", name)), floats)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from graphc.ir import Dim, Node, Shape, ceil_div, product, static
+from graphc.ir import Dim, Node, Shape, bf16, ceil_div, f32, product, static
 from graphc.ir.dims import at_most, round_up
 from graphc.targets.cpu.axes import axes_of
 from graphc.targets.cpu.expressions import Arguments
 from graphc.targets.cpu.filters import PANEL, PackedConv, PackFilter
+from graphc.targets.cpu.microkernels import FLOATS, FLOATS_BY_PAIRS, PAIRS, microkernel_for, microkernels_for
 from graphc.targets.cpu.template import STRIP, Filled, block_of, fill_in, is_beyond_the_cache, padded_step, usual
 from graphc.targets.cpu.transforms import LOAD_POINT, STORE_POINT, transform
 from graphc.targets.cpu.winograd import Scheme
@@ -26,6 +27,15 @@ def image_sizes(x: Shape, y: Shape) -> dict[str, Dim]:
     return {"batch": x[0], "height": x[1], "width": x[2], "result_height": y[1], "result_width": y[2]}
 
 
+def window_sizes(op: Sliding) -> dict[str, int]:
+    """Return the taps, the stride, the padding and the dilation of each axis, by the templates' names for them."""
+    return {
+        f"{name}_{field}": value
+        for name, axis in zip("yx", axes_of(op), strict=True)
+        for field, value in zip(("taps", "stride", "pad", "dilation"), axis, strict=True)
+    }
+
+
 def _streams(arguments: Arguments, node: Node) -> bool:
     """Say whether the packed filter is too large to stay in the cache."""
     return node.inputs[1].type.nbytes > arguments.schedule.hardware.level2_bytes // 2
@@ -35,7 +45,7 @@ def pack_filter(arguments: Arguments, node: Node, op: PackFilter) -> Filled:
     _, points, channels, _ = static(node.type.shape)
     groups = op.packed_groups(channels)
     by_channel = op.is_transposed and not op.is_depthwise(channels)
-    block = min(channels, PANEL if by_channel else max(1, 256 // op.tap_count))
+    block = min(channels, PANEL if by_channel else round_up(max(1, 256 // op.tap_count), 2))
     if op.tile:
         y, x = op.schemes()
         source, target = (
@@ -53,6 +63,8 @@ def pack_filter(arguments: Arguments, node: Node, op: PackFilter) -> Filled:
         packed=len(arguments.operands),
         transform=to_points,
         transposed=by_channel,
+        has_pairs=op.has_pairs,
+        rounds=op.rounds,
         groups=groups,
         filters=op.filters // groups,
         channels=channels,
@@ -67,10 +79,11 @@ def pack_filter(arguments: Arguments, node: Node, op: PackFilter) -> Filled:
 def direct(arguments: Arguments, node: Node, op: PackedConv, has_light_epilogue: bool) -> Filled:
     x, y = node.inputs[0].type.shape, node.type.shape
     channels, positions = int(x[3]) // op.groups, product(y[:3])
+    in_pairs = op.in_bfloat16 and bool(microkernels_for(arguments.schedule.hardware, PAIRS))
     stored = "0"
     if op.is_pointwise(x, y):
         x = y = (1, 1, positions)  # one long row
-        stored = arguments.stored(node.inputs[0])
+        stored = arguments.stored(node.inputs[0], bf16 if in_pairs else f32)
     values: dict[str, Dim | str] = dict(image_sizes(x, y))
     window, shares = channels, 1.0
     for name, axis in zip("yx", axes_of(op), strict=True):
@@ -81,7 +94,8 @@ def direct(arguments: Arguments, node: Node, op: PackedConv, has_light_epilogue:
         window *= longest
         if name == "x" and axis.dilation == 1:  # neighbouring windows of a row share their columns
             shares = max(1, longest / stride)
-    microkernel = arguments.schedule.microkernel()
+    operands = PAIRS if in_pairs else FLOATS_BY_PAIRS if op.has_pairs else FLOATS
+    microkernel = arguments.schedule.microkernel(operands)
     gap = PANEL if window % (8 * PANEL) == 0 else 0
     rows = round_up(min(max(int(WINDOW_FLOATS * shares) // window, 48), 96), microkernel.rows)
     if isinstance(positions, int):
@@ -93,12 +107,13 @@ def direct(arguments: Arguments, node: Node, op: PackedConv, has_light_epilogue:
         strip = next((n for n in (STRIP, 48, 32) if filters % n == 0), strip)
     strip = arguments.schedule.block("columns", strip, PANEL, STRIP)
     # After a short product, a trip through the cache to the epilogue takes a large share of the time.
-    finishes = has_light_epilogue and filters % strip == 0 and not op.is_transposed and window <= SHORT_WINDOW
+    finishes = has_light_epilogue and filters % strip == 0 and not op.is_transposed
+    finishes &= window <= SHORT_WINDOW * microkernel.speedup and not microkernel.is_matrix_unit
     # A strip takes in what little would be left after it.
     widest = strip + PANEL if filters > strip and 0 < filters % strip <= PANEL else strip
     sums_step = round_up(min(op.filters, HELD_COLUMNS), PANEL) + widest if op.groups > 1 and filters % PANEL else widest
     values["write_vector"] = (
-        "KERNEL_write_vector(&call, row + i, column + j * WIDTH, WIDTH, sums[i][j])" if finishes else ""
+        "KERNEL_write_vector(call, row + i, column + j * WIDTH, WIDTH, sums[i][j])" if finishes else ""
     )
     source = fill_in(
         "direct.c",
@@ -117,7 +132,13 @@ def direct(arguments: Arguments, node: Node, op: PackedConv, has_light_epilogue:
         sums_step=sums_step,
         window_gap=gap,
         stored=stored,
-        microkernel=microkernel.name,
+        # A matrix unit has no tile that could finish in registers, but the template has the code for one.
+        microkernel=(microkernel_for(arguments.schedule.hardware) if microkernel.is_matrix_unit else microkernel).name,
+        tile_rows=microkernel.rows,
+        multiply={FLOATS: "multiply", PAIRS: "multiply_pairs", FLOATS_BY_PAIRS: "multiply_by_pairs"}[operands],
+        has_pairs=op.has_pairs,
+        in_pairs=in_pairs,
+        argument_count=arguments.count_so_far,
         streams=_streams(arguments, node),
     )
     return Filled(source, rows * (sums_step + window + gap))

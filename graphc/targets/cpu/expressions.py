@@ -2,20 +2,33 @@
 
 from __future__ import annotations
 
-from graphc.ir import Dim, DType, Graph, Node, bf16, boolean, f16, f32, i32
+from typing import NamedTuple
+
+from graphc.ir import Dim, DType, Graph, Node, bf16, boolean, f16, f32, i8, i32
 from graphc.ir.dims import divide
+from graphc.ops.elementwise import Cast
+from graphc.ops.quantization import BYTES
 from graphc.ops.shapes import Concat, Transpose
 from graphc.support.errors import require
 from graphc.targets.cpu.filters import PANEL, PackedConv
+from graphc.targets.cpu.integer_products import IntegerAnchor
 from graphc.targets.cpu.schedules import Schedule
 from graphc.targets.fusion.attention import AttendingLast
 from graphc.targets.fusion.channels_last import WeightGradLast
 from graphc.targets.fusion.rendering import C_TYPES, CallArguments, Expressions, Given, indented
-from graphc.targets.fusion.roles import HALVES
+from graphc.targets.fusion.roles import HALVES, NARROW
 from graphc.targets.fusion.views import Run, View, is_view, view_of
 
 WINDOW_COLUMNS = 640  # in a block of a filter's gradient, over all taps
 STORES = {f32: "store", boolean: "store_flags", f16: "store_f16", bf16: "store_bf16", i32: "store_words"}
+STORES |= dict.fromkeys(BYTES, "store_bytes")
+
+
+class Stream(NamedTuple):
+    """An operand or a result that a loop walks in order."""
+
+    address: str
+    dtype: DType
 
 
 def _as_float(element: str, dtype: DType) -> str:
@@ -30,6 +43,8 @@ def _cuts_at_panels(node: Node) -> bool:
         return not node.op.causal  # which reads a mask up to any key
     if isinstance(node.op, PackedConv):
         return node.op.packed_groups(int(node.inputs[1].type.shape[2])) == 1
+    if isinstance(node.op, IntegerAnchor):  # whose strips may be half a panel, but are whole vectors
+        return node.op.groups == 1
     if isinstance(node.op, WeightGradLast):
         has_few_taps = node.op.tap_count <= WINDOW_COLUMNS // PANEL
         return (node.op.groups == 1 and has_few_taps) or node.op.is_depthwise(node.type)
@@ -45,14 +60,18 @@ class Arguments(CallArguments):
         self.template = ""  # the name of the last that was filled in, which holds the others
         self.cuts_at_panels = all(map(_cuts_at_panels, body.nodes))
 
-    def stored(self, node: Node) -> str:
-        """Return the address of a float32 value that needs no prologue, since it lies in memory as it is; or else 0."""
+    @property
+    def count_so_far(self) -> int:
+        """The number of the call's arguments that what has been rendered may read."""
+        return len(self.operands) + len(self.results) + len(self.sizes)
+
+    def stored(self, node: Node, dtype: DType = f32) -> str:
+        """Return the address of a value that needs no prologue, since it lies in memory in this type; or else 0."""
         view = view_of(node)
-        return (
-            self.operand(view.base)
-            if view.base in self.operands and view.is_in_order and view.base.type.dtype is f32
-            else "0"
-        )
+        if dtype is not f32 and view.is_in_order and view.base.op == Cast(f32):
+            view = view_of(view.base.inputs[0])
+        is_stored = view.base in self.operands and view.is_in_order and view.base.type.dtype is dtype
+        return self.operand(view.base) if is_stored else "0"
 
 
 class Loop(Expressions):
@@ -65,7 +84,7 @@ class Loop(Expressions):
         self.columns, self.cuts_at_panels = columns, arguments.cuts_at_panels
         self.for_vector = self.statements
         self.for_row: list[str] = self.for_vector if columns == 1 else []
-        self.streams: list[str] = []  # the operands and results that it walks in order
+        self.streams: list[Stream] = []
         self.is_flat = True  # it walks all in order, so that a row may run on into the next
         self._stores: list[str] = []
 
@@ -76,7 +95,8 @@ class Loop(Expressions):
     def _locate(self, view: View) -> tuple[str, Dim | None, str]:
         """Return the address of the view's row, the distance of its elements, and the element of one lane.
 
-        The distance is None, and there is no address, if the elements of a row are not evenly spaced.
+        There is no address if the elements of a row are not evenly spaced. The distance is then None, or 0 if those
+        of each vector are one.
         """
         size, dtype = self.arguments.size, view.base.type.dtype
         self.is_flat &= view.base.type.size == 1 or (view.is_in_order and view.base.type.size == self.size)
@@ -84,6 +104,11 @@ class Loop(Expressions):
         rows_in_run, start = divide(inner.size, self.columns), self.arguments.operand(view.base)
         start += f" + {size(view.offset)}" if view.offset != 0 else ""
         if rows_in_run is None:
+            if inner.stride == 0 and self._has_whole_vectors and divide(inner.size, PANEL) is not None:
+                row = self.arguments.fresh("in")  # such as the scale of a block, which all lanes share
+                place = self.arguments.offset(view.runs, f"(unsigned long long)(r * {size(self.columns)} + column + j)")
+                self.for_vector.append(f"const {C_TYPES[dtype]} *{row} = {start} + {place};")
+                return "", 0, f"*{row}"
             place = self.arguments.offset(view.runs, f"(r * {size(self.columns)} + column + j + lane)")
             return "", None, f"({start})[{place}]"
         row, runs = self.arguments.fresh("in"), [*outer, Run(rows_in_run, inner.stride * self.columns)]
@@ -95,22 +120,35 @@ class Loop(Expressions):
     def _load(self, view: View) -> str:
         (row, stride, element), dtype = self._locate(view), view.base.type.dtype
         if stride == 0:
-            return self._define(self.for_row, f"number({_as_float(element, dtype)})")
-        if stride == 1 and dtype in HALVES:
-            return self._define(self.for_vector, f"load_{dtype}({row} + column + j, lanes)")
+            return self._define(self.for_row if row else self.for_vector, f"number({_as_float(element, dtype)})")
         if stride == 1 and dtype is boolean:
             return self._define(self.for_vector, f"load_flags({row} + column + j, lanes)")
-        if stride == 1 and dtype is f32:
-            self.streams += [self.arguments.operand(view.base)] if view.is_in_order else []
-            return self._define(self.for_vector, f"load({row} + column + j, lanes)")
+        if stride == 1 and dtype in (f32, *NARROW):
+            self.streams += [Stream(self.arguments.operand(view.base), dtype)] if view.is_in_order else []
+            load = "load" if dtype is f32 else f"load_{dtype}"
+            return self._define(self.for_vector, f"{load}({row} + column + j, lanes)")
         return self._define(self.for_vector, f"EACH_LANE({_as_float(element, dtype)})")
 
     def _load_words(self, view: View) -> str:
         row, stride, element = self._locate(view)
         if stride == 0:
-            return self._define(self.for_row, f"(bits){{0}} + (unsigned){element}", self.word)
+            return self._define(
+                self.for_row if row else self.for_vector, f"(bits){{0}} + (unsigned){element}", self.word
+            )
         words = f"load_words({row} + column + j, lanes)" if stride == 1 else f"EACH_LANE_OF(bits, {element})"
         return self._define(self.for_vector, words, self.word)
+
+    def _load_nibbles(self, packed: Node) -> str:
+        first = f"r * {self.arguments.size(self.columns)}" + (" + column + j" if self.columns != 1 else "")
+        self.is_flat, flags = False, f"{int(self._has_whole_vectors)}, {int(packed.type.dtype is i8)}"
+        lanes = "lanes" if self.columns != 1 else "1"
+        return self._define(
+            self.for_vector, f"load_nibbles({self.arguments.operand(packed)}, {first}, {lanes}, {flags})"
+        )
+
+    @property
+    def _has_whole_vectors(self) -> bool:
+        return self.cuts_at_panels and isinstance(self.columns, int) and self.columns % PANEL == 0
 
     def _from_words(self, words: str) -> str:
         return self._define(self.for_vector, f"__builtin_convertvector((ints){words}, vec)")
@@ -120,7 +158,7 @@ class Loop(Expressions):
         require(node.type.dtype in STORES and node.type.size == self.size, "a result does not fit its kernel")
         start, value = self.arguments.result(index), self.words(node) if node.type.dtype is i32 else self.value(node)
         self.for_row.append(f"{C_TYPES[node.type.dtype]} *{row} = {start} + r * {self.arguments.size(self.columns)};")
-        self.streams += [start] if node.type.dtype is f32 else []
+        self.streams += [Stream(start, node.type.dtype)] if node.type.dtype in (f32, *NARROW) else []
         place = f"{row}, 1" if self.columns == 1 else f"{row} + column + j, lanes"
         self.store(f"{STORES[node.type.dtype]}({place}, {value});")
 
@@ -138,9 +176,8 @@ class Loop(Expressions):
     def vector_loop(self, count: str) -> list[str]:
         if self.columns == 1:
             return ["{", "  const Int j = 0, lanes = 1;", *indented(self._stores), "}"]
-        is_whole = self.cuts_at_panels and isinstance(self.columns, int) and self.columns % PANEL == 0
         return [
-            f"{'EACH_WHOLE_VECTOR' if is_whole else 'EACH_VECTOR'}({count},",
+            f"{'EACH_WHOLE_VECTOR' if self._has_whole_vectors else 'EACH_VECTOR'}({count},",
             *indented(self.vector_statements()),
             ")",
         ]

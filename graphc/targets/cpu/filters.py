@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from graphc.ir import Array, Examples, Node, Samples, TensorType, Value, ceil_div, f32, register, static
+from graphc.ir import Array, Examples, Node, Samples, TensorType, Value, bf16, ceil_div, f32, register, static
 from graphc.ir.types import Ints
 from graphc.ops.indexing import Gather
 from graphc.ops.shapes import pad_axes
@@ -21,15 +21,22 @@ PANEL = 16  # filters side by side
 LONG_ROW, THIN_LAYER, LARGE_IMAGE = 24, 32, 1 << 18  # pixels; channels; elements, which no level 2 cache keeps
 
 
+def packed_rows_key(key: str) -> str:
+    """Return the key of a matrix that is packed as `[panels, words, PANEL, word]`, with its rows as the filters."""
+    return f"{key}@rows"
+
+
 @dataclass(frozen=True, kw_only=True)
 class Packing(Convolving):
     """A packed filter is `[groups * panels, points, channels, PANEL]`, with the channels of one group.
 
     The points are Winograd's, or else the taps by phase, column and row. A depthwise filter is packed as one group.
+    A filter that `has_pairs` is bfloat16, and its last two axes hold `[channels / 2, PANEL, 2]`.
     """
 
     filters: int  # the channels of the result
     tile: Ints = ()  # the positions in one of Winograd's tiles, if that is the algorithm
+    has_pairs: bool = False
 
     def is_depthwise(self, channels: int) -> bool:
         """Given those of one group."""
@@ -49,6 +56,14 @@ class Packing(Convolving):
         phases = itertools.product(*(axis.phases(self.is_transposed) for axis in axes_of(self)))
         return [y * self.kernel_shape[1] + x for rows, columns in phases for x in columns.taps for y in rows.taps]
 
+    def packed_type(self, channels: int) -> TensorType:
+        """Return the type of the packed filter, given the channels of one group."""
+        groups, points = self.packed_groups(channels), len(self.to_points()) if self.tile else self.tap_count
+        require(not self.has_pairs or (channels % 2 == 0 and not self.tile), "this filter cannot be packed in pairs")
+        return (bf16 if self.has_pairs else f32)[
+            groups * ceil_div(self.filters // groups, PANEL), points, channels, PANEL
+        ]
+
     def to_points(self) -> Array:
         y, x = self.schemes()
         return np.kron(y.g, x.g)
@@ -57,44 +72,61 @@ class Packing(Convolving):
 @register
 class PackFilter(Packing):
     name, computed = "pack_filter", ()
+    rounds: bool = False  # the filter, to bfloat16, as pairs always do
 
     def expand(self, w: Value) -> Value:
         first, second, *kernel = static(w.shape)
         count = second * self.groups if self.is_transposed else first
         require((count, *kernel) == (self.filters, *self.kernel_shape), f"{w.type} is not this filter")
+        w = w.astype(bf16).astype(f32) if self.rounds else w
         w = w.reshape(self.groups, first // self.groups, second, self.tap_count)
         w = w.swap_axes(1, 2) if self.is_transposed else w
         channels = int(w.shape[2])
         w = w @ self.to_points().T if self.tile else Gather(3)(w, w.emitter.constant(self.tap_order(channels)))
         points, w = w.shape[3], w.reshape(self.packed_groups(channels), -1, *w.shape[2:])
         w = pad_axes(w, {1: (0, -int(w.shape[1]) % PANEL)})
+        if self.has_pairs:
+            pairs = w.reshape(-1, PANEL, channels // 2, 2, points).transpose(0, 4, 2, 1, 3)
+            return pairs.reshape(-1, points, channels, PANEL).astype(bf16)
         return w.reshape(-1, PANEL, channels, points).transpose(0, 3, 2, 1)
+
+    @property
+    def convolution(self) -> PackedConv:
+        """The op that reads what this one packs."""
+        return PackedConv(**{name: value for name, value in vars(self).items() if name != "rounds"})
 
     def pack(self, w: Array) -> Any:
         """Whole panels of filters `[filters, channels, *kernel]` of one group, as a constant's pieces come."""
-        taps = np.pad(w.reshape(*w.shape[:2], -1), [(0, -len(w) % PANEL), (0, 0), (0, 0)])
+        taps = np.pad(
+            w.astype(np.float32, copy=False).reshape(*w.shape[:2], -1), [(0, -len(w) % PANEL), (0, 0), (0, 0)]
+        )
         points = taps @ self.to_points().T if self.tile else taps[..., self.tap_order(w.shape[1])]
-        return points.reshape(-1, PANEL, *points.shape[1:]).transpose(0, 3, 2, 1).astype(np.float32, order="C")
+        packed = points.reshape(-1, PANEL, *points.shape[1:]).transpose(0, 3, 2, 1)
+        if self.has_pairs:
+            pairs = packed.reshape(*packed.shape[:2], -1, 2, PANEL).swapaxes(3, 4)
+            return pairs.astype(bf16.numpy, order="C").reshape(packed.shape)
+        return packed.astype(np.float32, order="C")
 
     @classmethod
     def examples(cls, s: Samples) -> Examples:
         yield cls(*SAME, (3, 3), filters=18), s.normal(18, 2, 3, 3)
         yield cls(*SAME, (3, 3), 1, (0, 0), filters=3, tile=(2, 4)), s.normal(2, 3, 3, 3)
+        yield cls(*SAME, (3, 3), filters=18, has_pairs=True), s.normal(18, 4, 3, 3)
 
 
 @register
 class PackedConv(Packing):
     name, operands = "packed_conv", ("x", "packed")
+    in_bfloat16: bool = False  # x holds only numbers of that type, as the filter's pairs do
 
-    def infer(self, *types: TensorType) -> TensorType:
+    def check(self, *types: TensorType) -> None:
         x, packed = types
         require(fits_a_template(self, self.kernel_shape), "no template takes this packed convolution")
-        require(x.rank == 4 and self.groups >= 1 and self.filters % self.groups == 0, "invalid packed convolution")
-        channels = int(x.shape[3]) // self.groups
-        groups, points = self.packed_groups(channels), len(self.to_points()) if self.tile else self.tap_count
-        wanted = f32[groups * ceil_div(self.filters // groups, PANEL), points, channels, PANEL]
+        require(x.dtype is f32 and x.rank == 4, f"{self.name} takes f32 images [N, H, W, C]")
+        has_groups = self.groups >= 1 and self.filters % self.groups == 0
+        require(has_groups and self.has_pairs >= self.in_bfloat16, "invalid packed convolution")
+        wanted = self.packed_type(int(x.shape[3]) // self.groups)
         require(packed == wanted, f"the packed filter must be {wanted}, not {packed}")
-        return super().infer(*types)
 
     def gains_from_tiles(self, node: Node) -> bool:
         return self.is_depthwise(int(node.inputs[1].type.shape[2])) and not self.is_transposed
@@ -112,6 +144,8 @@ class PackedConv(Packing):
     def expand(self, x: Value, packed: Value) -> Value:
         _, points, channels, _ = static(packed.shape)
         groups = self.packed_groups(channels)
+        if self.has_pairs:
+            packed = packed.astype(f32).reshape(-1, PANEL, 2).swap_axes(1, 2).reshape(packed.shape)
         w = packed.transpose(0, 3, 2, 1).reshape(groups, -1, channels, points)[:, : self.filters // groups]
         if self.tile:
             w = w @ np.linalg.pinv(self.to_points()).T
@@ -130,6 +164,13 @@ class PackedConv(Packing):
 def is_plain_product(node: Node) -> bool:
     """Say whether the node is a 1x1 convolution that multiplies each pixel by one matrix."""
     op = node.op
-    if not isinstance(op, PackedConv) or op.groups > 1 or op.tile or op.is_transposed or op.filters == 1:
+    if (
+        not isinstance(op, PackedConv)
+        or op.groups > 1
+        or op.tile
+        or op.is_transposed
+        or op.filters == 1
+        or op.has_pairs
+    ):
         return False
     return op.is_pointwise(node.inputs[0].type.shape, node.type.shape)

@@ -19,6 +19,8 @@ from graphc.support.errors import GraphcError, require
 from graphc.targets.cpu import attention_templates, convolution_templates, product_templates, window_templates
 from graphc.targets.cpu.expressions import Arguments
 from graphc.targets.cpu.filters import PANEL, PackedConv, PackFilter
+from graphc.targets.cpu.integer_products import IntegerAnchor
+from graphc.targets.cpu.integer_templates import integer_product
 from graphc.targets.cpu.prologues import Epilogue, prologue
 from graphc.targets.cpu.row_loops import RowLoops
 from graphc.targets.cpu.schedules import Schedule
@@ -124,6 +126,8 @@ def _anchored(arguments: Arguments, anchor: Node) -> tuple[list[str], Filled]:
 def _template(arguments: Arguments, node: Node, partials: int, has_light_epilogue: bool) -> Filled:
     """A template's own shared scratch starts at `partials`."""
     match node.op:
+        case IntegerAnchor() as op:
+            return integer_product(arguments, node, op, has_light_epilogue)
         case PackedConv() as op if op.tile:
             return convolution_templates.winograd(arguments, node, op)
         case PackedConv() as op if not op.is_depthwise(int(node.inputs[1].type.shape[2])):

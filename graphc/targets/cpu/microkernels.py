@@ -1,6 +1,7 @@
 """The table of microkernels. A microkernel is the innermost loop of a product: a tile of sums that stay in registers.
 
-One step of it takes a word of 32 bits from each of the tile's rows of `a`, and a word for each of its columns from `b`.
+One step of it takes a word of 32 bits for each of the tile's columns from `b`: one float32, two bfloat16 or four bytes
+that follow each other in the depth. For each of the tile's rows it takes the same steps of the depth from `a`.
 """
 
 from __future__ import annotations
@@ -8,34 +9,60 @@ from __future__ import annotations
 import string
 from dataclasses import dataclass
 
-from graphc.ir import DType, f32
+from graphc.ir import DType, bf16, f32, i8, u8
 from graphc.ir.hardware import Hardware, Instructions
 from graphc.targets.fusion.rendering import read_template
 
 WIDEST = 8  # vectors, in a tile of one row
+MATRIX_UNIT_SPEEDUP = 4  # over vectors of the same type: half of its nominal rate, and not measured
+Operands = tuple[DType, DType]
+FLOATS: Operands = (f32, f32)
+PAIRS: Operands = (bf16, bf16)
+FLOATS_BY_PAIRS: Operands = (f32, bf16)
+INTEGERS: Operands = (u8, i8)
 
 
 @dataclass(frozen=True)
 class Microkernel:
-    """Describes how one set of instructions multiplies one type of operand."""
+    """Describes how one set of instructions multiplies one kind of operands."""
 
     name: str
     needs: Instructions | None
     lanes: int  # the sums in a vector
     tile: tuple[int, int]  # its rows, and the vectors in each
-    step: str  # the C statement that adds the products of the vectors `a` and `b` to the vector `sum`
-    operands: DType = f32
-    accumulator: DType = f32
+    step: str = ""  # the C statement that adds the products of the vectors `a` and `b` to the vector `sum`
+    operands: Operands = FLOATS
+    # With no instruction for a whole word of `b`, a step takes it in these parts, each with a word of a widened `a`.
+    parts: tuple[str, ...] = ("b",)
+    shifts_operand: bool = False  # the step takes 128 from each byte of `a`
 
     @property
     def rows(self) -> int:
         return self.tile[0]
 
+    @property
+    def speedup(self) -> int:
+        """How many times as many products it computes in a second as float32's row does."""
+        in_a_word = 4 // self.operands[1].numpy.itemsize
+        return in_a_word // len(self.parts) * (MATRIX_UNIT_SPEEDUP if self.is_matrix_unit else 1)
+
+    @property
+    def is_matrix_unit(self) -> bool:
+        """Such a row has templates of its own, since one instruction takes many steps for a whole square of sums."""
+        return not self.step
+
     def runs_on(self, hardware: Hardware) -> bool:
         return self.lanes == hardware.vector_floats and self.needs in (None, *hardware.instructions)
 
-    def source(self, template: str) -> str:
-        """Fill in a template of the tile with this row."""
+    def header(self) -> str:
+        """Return the C of its tile, which each library of kernels holds."""
+        return "" if self.is_matrix_unit else self._source("integer_tile.h" if self.operands == INTEGERS else "tile.h")
+
+    def routine(self) -> str:
+        """Return the C of the function `<name>_multiply`, which computes a whole product of floats."""
+        return self._source("multiply_squares.c" if self.is_matrix_unit else "multiply.c")
+
+    def _source(self, template: str) -> str:
         rows, vectors = self.tile
         shapes = {(height, width) for width in range(1, vectors + 1) for height in range(1, rows + 1)}
         shapes |= {(1, WIDEST), (2, WIDEST // 2), *((height, vectors + 1) for height in range(1, rows - 1))}
@@ -45,22 +72,59 @@ class Microkernel:
             vectors=vectors,
             widest=WIDEST,
             step=self.step,
+            part=" : ".join([*(f"part == {n} ? {part}" for n, part in enumerate(self.parts[:-1])), self.parts[-1]]),
+            part_count=len(self.parts),
+            first_type="U8" if len(self.parts) == 1 else "short",
             each_shape=" ".join(f"F({height}, {width})" for height, width in sorted(shapes)),
         )
 
 
-# For each type of operand, the first row that runs on a CPU is the fastest there.
+def _x86(instruction: str, registers: str = "v") -> str:
+    return f'__asm__("{instruction} %2, %1, %0" : "+{registers}"(sum) : "{registers}"(a), "{registers}"(b));'
+
+
+def _arm(extension: str, instruction: str, lanes: str, a: str = "a") -> str:
+    text = f".arch_extension {extension}\\n{instruction} %0.4s, %1.{lanes}, %2.{lanes}"
+    return f'__asm__("{text}" : "+w"(sum) : "w"({a}), "w"(b));'
+
+
+_FUSED = "sum = multiply_add(a, b, sum);"
+_BY_HALVES = ("(vec)((bits)b << 16)", "(vec)((bits)b & 0xffff0000)")
+_BY_PAIRS = "sum = add_pair_products(sum, a, b);"
+_WIDENED = ("WIDENED_BYTES(b, FIRST_TWO)", "WIDENED_BYTES(b, LAST_TWO)")
+_SIGNED_DOT = _arm("dotprod", "sdot", "16b", "a ^ (int)0x80808080")
+
+# For each kind of operands, the first row that runs on a CPU is the fastest there.
 MICROKERNELS = {
     row.name: row
     for row in (
-        Microkernel("avx512_f32", "avx512", 16, (6, 4), "sum = multiply_add(a, b, sum);"),
-        Microkernel("avx2_f32", "avx2", 8, (6, 2), "sum = multiply_add(a, b, sum);"),
-        Microkernel("neon_f32", "neon", 4, (6, 4), "sum = multiply_add(a, b, sum);"),
+        Microkernel("avx512_f32", "avx512", 16, (6, 4), _FUSED),
+        Microkernel("avx2_f32", "avx2", 8, (6, 2), _FUSED),
+        Microkernel("neon_f32", "neon", 4, (6, 4), _FUSED),
         Microkernel("plain_f32", None, 4, (6, 2), "sum += a * b;"),
+        Microkernel("amx_bf16", "amx_bf16", 16, (32, 2), operands=PAIRS),
+        Microkernel("avx512_bf16", "avx512_bf16", 16, (6, 4), _x86("vdpbf16ps"), PAIRS),
+        Microkernel("neon_bf16", "bf16", 4, (6, 4), _arm("bf16", "bfdot", "8h"), PAIRS),
+        Microkernel("avx512_f32_bf16", "avx512", 16, (6, 4), _FUSED, FLOATS_BY_PAIRS, _BY_HALVES),
+        Microkernel("avx2_f32_bf16", "avx2", 8, (6, 2), _FUSED, FLOATS_BY_PAIRS, _BY_HALVES),
+        Microkernel("neon_f32_bf16", "neon", 4, (6, 4), _FUSED, FLOATS_BY_PAIRS, _BY_HALVES),
+        Microkernel("plain_f32_bf16", None, 4, (6, 2), "sum += a * b;", FLOATS_BY_PAIRS, _BY_HALVES),
+        Microkernel("amx_int8", "amx_int8", 16, (32, 2), operands=INTEGERS),
+        Microkernel("avx512_vnni", "avx512_vnni", 16, (6, 4), _x86("vpdpbusd"), INTEGERS),
+        Microkernel("avx512_i16", "avx512", 16, (6, 4), _BY_PAIRS, INTEGERS, _WIDENED),
+        Microkernel("avx_vnni", "avx_vnni", 8, (6, 2), _x86("%{vex%} vpdpbusd", "x"), INTEGERS),
+        Microkernel("avx2_i16", "avx2", 8, (6, 2), _BY_PAIRS, INTEGERS, _WIDENED),
+        Microkernel("neon_dot", "dotprod", 4, (6, 4), _SIGNED_DOT, INTEGERS, shifts_operand=True),
+        Microkernel("plain_i16", None, 4, (6, 2), _BY_PAIRS, INTEGERS, _WIDENED),
     )
 }
 
 
-def microkernel_for(hardware: Hardware, operands: DType = f32) -> Microkernel:
-    """Return the fastest row for this type of operand."""
-    return next(row for row in MICROKERNELS.values() if row.operands is operands and row.runs_on(hardware))
+def microkernels_for(hardware: Hardware, operands: Operands) -> list[Microkernel]:
+    """Return the rows that multiply these operands on this CPU, the fastest first. Only `PAIRS` may have none."""
+    return [row for row in MICROKERNELS.values() if row.operands == operands and row.runs_on(hardware)]
+
+
+def microkernel_for(hardware: Hardware, operands: Operands = FLOATS, in_vectors: bool = False) -> Microkernel:
+    """Return the fastest row for these operands. With `in_vectors`, it is not a matrix unit's."""
+    return next(row for row in microkernels_for(hardware, operands) if not (in_vectors and row.is_matrix_unit))

@@ -4,13 +4,21 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from graphc.ir import Dim, Node, ceil_div, product
+from graphc.ir import Dim, Node, bf16, ceil_div, product
 from graphc.ir.dims import at_most
 from graphc.ops.matmul import Gemm
 from graphc.targets.cpu.axes import axes_of
-from graphc.targets.cpu.convolution_templates import MOST_TILES, describe_tiling, image_sizes, tiles_to_points, tiling
+from graphc.targets.cpu.convolution_templates import (
+    MOST_TILES,
+    describe_tiling,
+    image_sizes,
+    tiles_to_points,
+    tiling,
+    window_sizes,
+)
 from graphc.targets.cpu.expressions import WINDOW_COLUMNS, Arguments
 from graphc.targets.cpu.filters import PANEL
+from graphc.targets.cpu.microkernels import FLOATS, PAIRS, microkernels_for
 from graphc.targets.cpu.schedules import Schedule
 from graphc.targets.cpu.stacked_products import StackedProduct
 from graphc.targets.cpu.template import STRIP, Filled, block_of, fill_in, is_beyond_the_cache, padded_step, usual
@@ -25,6 +33,7 @@ SLICES = 4  # of each block, when its chunks are added up
 PARTIAL_FLOATS = 1 << 20  # in the sums of all chunks
 SHORTEST_CHUNK = 512  # of the depth
 MOST_POINT_COLUMNS = 128  # as in kernel.h
+PAIRED_ROWS = 8  # as in pairs.h
 FEW_ROWS, LONGEST_DOT = 4, 1 << 15  # up to these, a product with a transposed matrix is one of dot products
 
 
@@ -82,7 +91,6 @@ def _product(
     entry: str = "void KERNEL",
 ) -> Filled:
     chunks = arguments.schedule.block("chunks", blocks.chunks(shortest), most=TASKS)
-    arguments.schedule.microkernel()
     floats = blocks.block_rows * blocks.sums_step
     source = fill_in(
         "product.c",
@@ -103,7 +111,7 @@ def matrices(arguments: Arguments, node: Node, op: Gemm | StackedProduct, partia
     """Where the number of rows is open, the kernel holds both forms."""
     (*_, rows, columns), depth = node.type.shape, node.inputs[0].type.shape[-1]
     may_be_few = not at_most(FEW_ROWS + 1, rows) and isinstance(depth, int) and depth <= LONGEST_DOT
-    if op != Gemm(trans_b=True) or not may_be_few:
+    if op.trans_a or not op.trans_b or node.type.rank > 2 or not may_be_few:
         return _in_blocks(arguments, node, op, partials, "void KERNEL")
     many = (
         Filled("")
@@ -134,30 +142,45 @@ def _in_blocks(arguments: Arguments, node: Node, op: Gemm | StackedProduct, part
         for x in node.inputs
     )
     blocks = blocks.narrowed().scheduled(arguments.schedule)
-    block_depth = arguments.schedule.block(
-        "depth", block_of(depth, 128 if op.trans_a else 256, PANEL), PANEL, MOST_BLOCK
-    )
-    a_step, b_step = padded_step(blocks.block_rows if op.trans_a else block_depth), padded_step(blocks.block_columns)
-    a_floats = a_step * (block_depth if op.trans_a else blocks.block_rows)
-    source = fill_in(
-        "product_matrices.c",
-        arguments,
-        rows=rows,
-        columns=columns,
-        depth=depth,
-        stacks=blocks.groups,
-        a_stack=a_stack,
-        b_stack=b_stack,
-        a_transposed=op.trans_a,
-        b_transposed=op.trans_b,
-        block_depth=block_depth,
-        a_step=a_step,
-        a_floats=a_floats,
-        prefetches=is_beyond_the_cache(*(x.type.shape for x in (node, *node.inputs))),
-        b_step=b_step,
-        sums_step=blocks.sums_step,
-    )
-    return _product(arguments, blocks, Filled(source, a_floats + block_depth * (b_step + PANEL)), partials, entry=entry)
+    has_pairs = _takes_pairs(arguments, op)
+    in_word = 1 + has_pairs
+    longest = block_of(depth, (128 if op.trans_a else 256) * in_word, PANEL * in_word)
+    block_depth = arguments.schedule.block("depth", longest, PANEL * in_word, MOST_BLOCK)
+    words = block_depth // in_word
+    a_step, b_step = padded_step(blocks.block_rows if op.trans_a else words), padded_step(blocks.block_columns)
+    a_floats = a_step * (words if op.trans_a else blocks.block_rows)
+    floats_step = max(block_depth, blocks.block_rows, blocks.block_columns)
+    values: dict[str, Dim | str] = {
+        "rows": rows,
+        "columns": columns,
+        "depth": depth,
+        "stacks": blocks.groups,
+        "a_stack": a_stack,
+        "b_stack": b_stack,
+        "a_transposed": op.trans_a,
+        "b_transposed": op.trans_b,
+        "block_depth": block_depth,
+        "a_step": a_step,
+        "a_floats": a_floats,
+        "prefetches": is_beyond_the_cache(*(x.type.shape for x in (node, *node.inputs))),
+        "b_step": b_step,
+        "sums_step": blocks.sums_step,
+        "floats_step": floats_step,
+        "stored_a": arguments.stored(node.inputs[0], bf16),
+        "stored_b": arguments.stored(node.inputs[1], bf16),
+    }
+    names = "product_ahead.c", "product_pairs.c" if has_pairs else "product_matrices.c"
+    source = "\n".join(fill_in(name, arguments, **values) for name in names)
+    own = a_floats + words * (b_step + PANEL) + has_pairs * PAIRED_ROWS * floats_step
+    return _product(arguments, blocks, Filled(source, own), partials, entry=entry)
+
+
+def _takes_pairs(arguments: Arguments, op: Gemm | StackedProduct | WeightGradLast) -> bool:
+    """Choose the microkernel, and say whether that multiplies pairs of bfloat16."""
+    is_wanted = not isinstance(op, Gemm) and op.in_bfloat16
+    has_pairs = is_wanted and bool(microkernels_for(arguments.schedule.hardware, PAIRS))
+    arguments.schedule.microkernel(PAIRS if has_pairs else FLOATS)
+    return has_pairs
 
 
 def windows(arguments: Arguments, node: Node, op: WeightGradLast, partials: int) -> Filled:
@@ -169,37 +192,41 @@ def windows(arguments: Arguments, node: Node, op: WeightGradLast, partials: int)
     columns = min(channels, block_of(channels, widest // PANEL * PANEL, PANEL) if widest >= PANEL else max(1, widest))
     blocks = Blocks(filters, channels, positions, block_of(filters, 256, PANEL), columns, op.tap_count, op.groups)
     blocks = blocks.narrowed().scheduled(arguments.schedule)
-    block_depth = arguments.schedule.block("depth", block_of(positions, 128), most=MOST_BLOCK)
+    has_pairs = _takes_pairs(arguments, op)
+    block_depth = arguments.schedule.block(
+        "depth", block_of(positions, 128 << has_pairs, 1 + has_pairs), 1 + has_pairs, MOST_BLOCK
+    )
+    read_depth = min(block_depth, 4 * PAIRED_ROWS) if has_pairs else block_depth
+    held_depth = (block_depth + read_depth) // 2  # the floats that were read last lie after the pairs
     a_step = padded_step(blocks.block_rows)
     by_runs = channels == blocks.block_columns < PANEL and op.kernel_shape[1] > 1 and op.dilations[1] == 1
     row_floats = (block_depth * op.strides[1] + op.kernel_shape[1]) * channels + PANEL if by_runs else 0
     b_step = padded_step(op.tap_count * blocks.block_columns + PANEL * by_runs)
-    geometry = {
-        f"{name}_{field}": value
-        for name, axis in zip("yx", axes_of(op), strict=True)
-        for field, value in zip(("taps", "stride", "pad", "dilation"), axis, strict=True)
-    }
     source = fill_in(
         "product_windows.c",
         arguments,
         **image_sizes(x, dy),
-        **geometry,
+        **window_sizes(op),
         rows=filters,
         columns=channels,
         block_depth=block_depth,
         a_step=a_step,
         b_step=b_step,
+        has_pairs=has_pairs,
+        read_depth=read_depth,
+        held_depth=held_depth,
         by_runs=by_runs,
         row_floats=row_floats,
         sums_step=blocks.sums_step,
     )
-    return _product(arguments, blocks, Filled(source, block_depth * (a_step + b_step) + row_floats), partials)
+    return _product(arguments, blocks, Filled(source, held_depth * (a_step + b_step) + row_floats), partials)
 
 
 def points(arguments: Arguments, node: Node, op: WeightGradLast, partials: int) -> Filled:
     (image, dy), (filters, channels) = (each.type.shape for each in node.inputs), map(int, node.type.shape[:2])
     y, x = (scheme(axis, tile, False) for axis, tile in zip(axes_of(op), op.tile, strict=True))
     counts, count = (ceil_div(dy[1], y.results), ceil_div(dy[2], x.results)), y.points * x.points
+    arguments.schedule.microkernel()
     schedule, widest = arguments.schedule, MOST_POINT_COLUMNS if count <= 49 else 64
     rows = schedule.block("rows", block_of(filters, MOST_POINT_COLUMNS, PANEL), PANEL, MOST_POINT_COLUMNS)
     columns = schedule.block("columns", block_of(channels, widest, PANEL), PANEL, MOST_POINT_COLUMNS)

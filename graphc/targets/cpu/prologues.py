@@ -5,9 +5,10 @@ from __future__ import annotations
 from graphc.ir import Dim, Node, ancestors
 from graphc.ir.dims import divide
 from graphc.ir.graph import maker_of
+from graphc.ops.quantization import BYTES
 from graphc.ops.shapes import Concat
 from graphc.support.errors import require
-from graphc.targets.cpu.expressions import Arguments, Loop
+from graphc.targets.cpu.expressions import Arguments, Loop, Stream
 from graphc.targets.cpu.filters import PackedConv, is_plain_product
 from graphc.targets.cpu.template import fill_in
 from graphc.targets.fusion.channels_last import ChannelTotals
@@ -18,7 +19,7 @@ from graphc.targets.fusion.views import View
 
 BLOCK = "Int row, Int row_step, Int rows, Int column, Int columns"
 SUMMED_COLUMNS, SUMMED_FLOATS = 256, 2048  # of a block of terms, which is on the stack and in the level 1 cache
-LIGHT_STATEMENTS = 8
+LIGHT_STATEMENTS, LIGHT_AFTER_INTEGERS = 10, 28  # the faster a product, the more a trip through the cache counts
 NARROW = (2, 3, 4, 8, 24, 40)  # with this many columns, a store that is known to be short beats a masked one
 MOST_PARTS = 64  # as in kernel.h
 
@@ -40,9 +41,12 @@ def _each_row(loop: Loop, step: str = "") -> list[str]:
     return rows
 
 
-def _ahead(name: str, streams: list[tuple[str, str]]) -> str:
+def _ahead(name: str, streams: list[tuple[Stream, str]]) -> str:
     """The function that notes what to prefetch. Each stream is a matrix, with the columns that it holds."""
-    notes = [f"note(ahead, {matrix}, {own}, row, row_step, rows, column, columns);" for matrix, own in streams]
+    notes = [
+        f"note(ahead, {matrix}, {dtype.numpy.itemsize}, {own}, row, row_step, rows, column, columns);"
+        for (matrix, dtype), own in streams
+    ]
     return _function(f"{name}_ahead", f"Prefetches *ahead, {BLOCK}", notes)
 
 
@@ -135,9 +139,9 @@ class Epilogue:
             loop.value(node.inputs[0])
         rest = [_ahead("KERNEL_write", [(matrix, own) for matrix in loop.streams]), self._run()]
         if not self.totals:
-            self.is_light = (
-                bool(self.anchor) and self.columns != 1 and loop.is_cheap and len(loop.for_vector) <= LIGHT_STATEMENTS
-            )
+            has_bytes = any(x.type.dtype in BYTES for x in (*self.arguments.operands, *self.arguments.results))
+            is_short = len(loop.for_vector) <= (LIGHT_AFTER_INTEGERS if has_bytes else LIGHT_STATEMENTS)
+            self.is_light = bool(self.anchor) and self.columns != 1 and loop.is_cheap and is_short
             if self.is_light:
                 lines = ["const Int j = 0;", *loop.for_row, *loop.vector_statements()[1:]]
                 head = "INLINE void KERNEL_write_vector(const Call *call, Int r, Int column, int lanes, vec anchored) {"

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from graphc.ir import DType, f32
 from graphc.ir.hardware import Hardware
 from graphc.ops.fused import Fused
 from graphc.support.errors import require
-from graphc.targets.cpu.microkernels import MICROKERNELS, Microkernel, microkernel_for
+from graphc.targets.cpu.microkernels import FLOATS, MICROKERNELS, Microkernel, Operands, microkernel_for
 
 
 class Schedule:
@@ -25,9 +24,9 @@ class Schedule:
         require(is_valid, f"the block '{name}' must be a multiple of {unit} up to {most}, not {size}")
         return size
 
-    def microkernel(self, operands: DType = f32) -> Microkernel:
+    def microkernel(self, operands: Operands = FLOATS, in_vectors: bool = False) -> Microkernel:
         """Return the row of the table that computes this kernel's products."""
-        best = microkernel_for(self.hardware, operands)
+        best = microkernel_for(self.hardware, operands, in_vectors)
         is_usable = MICROKERNELS.get(self._op.microkernel, best) is best
         require(is_usable, f"this CPU's microkernel is {best.name}, not {self._op.microkernel}")
         self._microkernel = best.name

@@ -3,21 +3,29 @@
 from __future__ import annotations
 
 from graphc.ir.hardware import Hardware
-from graphc.targets.cpu.microkernels import microkernel_for
+from graphc.targets.cpu.microkernels import FLOATS, FLOATS_BY_PAIRS, INTEGERS, PAIRS, microkernel_for, microkernels_for
 from graphc.targets.cpu.template import template_text
 from graphc.targets.fusion.rendering import read_template
 
-HEADERS = ("vectors.h", "halves.h", "doubles.h", "functions.h", "kernel.h", "nests.h", "lines.h")
+HEADERS = ("vectors.h", "halves.h", "bytes.h", "doubles.h", "functions.h", "kernel.h", "pairs.h", "nests.h", "lines.h")
 
 
 def headers(hardware: Hardware) -> str:
     """Return what comes before the kernels in each library."""
+    rows = [
+        *(microkernel_for(hardware, operands, in_vectors=True) for operands in (FLOATS, FLOATS_BY_PAIRS, INTEGERS)),
+        *microkernels_for(hardware, PAIRS)[:1],
+    ]
+    has_matrix_unit = not hardware.instructions.isdisjoint({"amx_int8", "amx_bf16"})
+    files = (*HEADERS, "matrix_unit.h") if has_matrix_unit else HEADERS
     shared = read_template("graphc.targets.fusion", "moments.h")
-    return "".join([*map(template_text, HEADERS), microkernel_for(hardware).source("tile.h"), shared])
+    return "".join([*map(template_text, files), *(row.header() for row in rows), shared])
 
 
 def runtime(hardware: Hardware) -> str:
     """Return the routines that kernels call, and the code that runs kernels on several threads."""
-    row = microkernel_for(hardware)
-    products = f"{row.source('multiply.c')}#define MULTIPLY_{row.operands} {row.name}_multiply\n"
+    products = ""
+    for a, b in FLOATS, PAIRS, FLOATS_BY_PAIRS:
+        row = next(iter(microkernels_for(hardware, (a, b))), None)
+        products += f"{row.routine()}#define MULTIPLY_{a}_{b} {row.name}_multiply\n" if row else ""
     return "".join([template_text("runtime.c"), products, *map(template_text, ["winograd_exceptions.c", "shim.c"])])

@@ -17,6 +17,7 @@ class StackedProduct(Anchor):
     name, operands, computed = "stacked_product", ("a", "b"), (0, 1)
     trans_a: bool = False
     trans_b: bool = False
+    in_bfloat16: bool = False  # both operands hold only numbers of that type
 
     def infer(self, *types: TensorType) -> TensorType:
         require(all(x.dtype is f32 for x in types), f"{self.name} takes f32")

@@ -3,6 +3,7 @@
 import dataclasses
 from functools import cache
 
+from graphc.ir import DType
 from graphc.ir.hardware import Hardware
 from graphc.ir.target import Target
 from graphc.ops.activations import NormalCdf, Sigmoid
@@ -14,6 +15,7 @@ from graphc.ops.pooling import MaxPoolGrad
 from graphc.ops.resizing import ResizeGrad
 from graphc.ops.rotary import Rotary
 from graphc.targets.cpu.generate import generate, scheduled
+from graphc.targets.cpu.integer_products import IntegerAnchor
 from graphc.targets.cpu.loops import loop_kernel
 from graphc.targets.cpu.scan_templates import scan_kernel
 from graphc.targets.cpu.scans import PackedScan
@@ -21,7 +23,6 @@ from graphc.targets.onnxruntime import cpu_provider, every_provider
 from graphc.targets.onnxruntime.cpu_doubles import with_doubles
 
 STOCK_PASSES = (
-    "fuse-quantized",
     "widen",
     "expand",
     "lower-scans",
@@ -43,7 +44,8 @@ STOCK_PASSES = (
     "cse",
 )
 GENERATING_PASSES = (
-    "fuse-quantized",
+    "multiply-integers",
+    "requantize",
     "widen",
     "pack-scans",
     "expand-early",
@@ -67,6 +69,7 @@ GENERATING_PASSES = (
     "select-algorithms",
     "pack-filters",
     "pack-matrices",
+    "share-tables",
     "decompose",
     "stack-products",
     "cse",
@@ -99,6 +102,8 @@ def generating_cpu(hardware: Hardware) -> Target:
     return dataclasses.replace(
         STOCK_CPU,
         passes=GENERATING_PASSES,
+        dtypes={**STOCK_CPU.dtypes, IntegerAnchor: frozenset(DType)},
+        accumulates_wide=(IntegerAnchor,),
         expanded_late=(
             ConvTranspose,
             ConvWeightGrad,
@@ -109,6 +114,7 @@ def generating_cpu(hardware: Hardware) -> Target:
             NormalCdf,
             Attending,
             Rotary,
+            IntegerAnchor,
         ),
         generators={
             Fused: lambda node: generate(node.op, hardware),

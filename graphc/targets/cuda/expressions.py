@@ -6,7 +6,7 @@ from graphc.ir import Dim, Graph, Node, Sym, boolean, f32, i32
 from graphc.ir.dims import divide
 from graphc.support.errors import require
 from graphc.targets.fusion.rendering import CallArguments, Expressions, Given, indented, read_template
-from graphc.targets.fusion.roles import HALVES
+from graphc.targets.fusion.roles import NARROW
 from graphc.targets.fusion.views import Run, View
 
 THREADS = 256  # in a block, as in device.cuh
@@ -42,7 +42,7 @@ class Arguments(CallArguments):
 
     def stored_result(self, index: int, size: Dim) -> str:
         type = self.results[index].type
-        require(type.dtype in (f32, boolean, i32, *HALVES) and type.size == size, "a result does not fit its kernel")
+        require(type.dtype in (f32, boolean, i32, *NARROW) and type.size == size, "a result does not fit its kernel")
         return self.result(index)
 
 
@@ -64,6 +64,9 @@ class Scalars(Expressions):
 
     def _load_words(self, view: View) -> str:
         return self._define(self.statements, f"*({self._address(view, self.index)})", self.word)
+
+    def _load_nibbles(self, packed: Node) -> str:
+        return self._define(self.statements, f"nibble({self.arguments.operand(packed)}, {self.index})")
 
     def _from_words(self, words: str) -> str:
         """A cast's formula converts them, and a store takes all of their bits."""

@@ -31,7 +31,7 @@ class Flash(AttendingLast, DefinedByExpansion):
 
     def products(self, result: TensorType, *types: TensorType) -> int:
         usual = (type.with_shape([type.shape[axis] for axis in SWAP]) for type in (result, *types[: self.viewed]))
-        return self.usual(**vars(self)).products(*usual)
+        return self.usual_op.products(*usual)
 
 
 def _usual(*tensors: Value) -> list[Value]:
@@ -46,7 +46,7 @@ class FlashAttention(Flash):
 
     def expand_all(self, *values: Value) -> Sequence[Value]:
         (q, k, v), rest = _usual(*values[:3]), values[3:]
-        y = Attention(**vars(self))(q, k, v, *rest)
+        y = self.usual_op(q, k, v, *rest)
         scores = self.scores(q, k, self.mask_and_seeds(rest)[0])
         largest = ReduceMax((3,), keepdims=True)(scores)
         shifts = Where()(largest == -math.inf, 0, largest)
@@ -70,7 +70,7 @@ class FlashAttentionGrad(Flash):
 
     def expand_all(self, *values: Value) -> Sequence[Value]:
         (q, k, v, dy), (mask, seeds) = _usual(*values[:4]), self.mask_and_seeds(values[7:])
-        AttentionGrad(**vars(self)).infer_all(*(x.type for x in (q, k, v, dy, *values[7:])))
+        AttentionGrad(**vars(self.usual_op)).infer_all(*(x.type for x in (q, k, v, dy, *values[7:])))
         require(all(x.type == q.dtype[values[0].shape[:3]] for x in values[4:7]), "each query has its statistics")
         shifts, factors, mean_slopes = (x.transpose(BY_HEAD)[..., None] for x in values[4:7])
         weights = Exp()(-Relu()(shifts - self.scores(q, k, mask))) * factors  # no score lies above its shift

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from graphc.ir import Array, Dim, Examples, Node, Op, Samples, SeveralResults, TensorType, Value, f32, product, register
@@ -18,6 +19,7 @@ def _swapped(type: TensorType) -> TensorType:
     return Transpose(SWAP).infer(type)
 
 
+@dataclass(frozen=True)
 class AttendingLast(SeveralResults, Attending):
     """An anchor whose template stores the results by itself. The mask and the seeds keep their layout."""
 
@@ -25,6 +27,11 @@ class AttendingLast(SeveralResults, Attending):
     usual: ClassVar[type[Attention | AttentionGrad]]  # the op that it means
     swapped: ClassVar[int]  # how many of the operands have the other layout
     viewed: ClassVar[int] = 0  # how many of those the template reads from memory by itself, through their strides
+    in_bfloat16: bool = field(default=False, kw_only=True)  # its products may round their operands to that type
+
+    @property
+    def usual_op(self) -> Attention | AttentionGrad:
+        return self.usual(**{name: value for name, value in vars(self).items() if name != "in_bfloat16"})
 
     def _usual_types(self, types: Sequence[TensorType]) -> list[TensorType]:
         return [*map(_swapped, types[: self.swapped]), *types[self.swapped :]]
@@ -34,7 +41,7 @@ class AttendingLast(SeveralResults, Attending):
         return [*(x.transpose(SWAP) for x in operands[: self.swapped]), *operands[self.swapped :]]
 
     def infer_all(self, *types: TensorType) -> tuple[TensorType, ...]:
-        op, usual = self.usual(**vars(self)), self._usual_types(types)
+        op, usual = self.usual_op, self._usual_types(types)
         results = op.infer_all(*usual) if isinstance(op, SeveralResults) else [op.infer(*usual)]
         mask = self.mask_and_seeds(types[self.swapped :])[0]
         require(types[0].dtype is f32, f"{self.name} takes f32")
@@ -42,15 +49,15 @@ class AttendingLast(SeveralResults, Attending):
         return tuple(map(_swapped, results))
 
     def evaluate_all(self, *arrays: Array) -> Sequence[Any]:
-        op, usual = self.usual(**vars(self)), self._swap(arrays)
+        op, usual = self.usual_op, self._swap(arrays)
         results = op.evaluate_all(*usual) if isinstance(op, SeveralResults) else [op.evaluate(*usual)]
         return [y.transpose(SWAP) for y in results]
 
     def expand_all(self, *values: Value) -> Sequence[Value]:
-        return [y.transpose(SWAP) for y in values[0].emitter.emit_all(self.usual(**vars(self)), *self._swap(values))]
+        return [y.transpose(SWAP) for y in values[0].emitter.emit_all(self.usual_op, *self._swap(values))]
 
     def products(self, result: TensorType, *types: TensorType) -> int:
-        return self.usual(**vars(self)).products(_swapped(result), *self._usual_types(types))
+        return self.usual_op.products(_swapped(result), *self._usual_types(types))
 
     def computed(self, count: int) -> tuple[int, ...]:
         """Return which of so many operands a prologue may compute. It never computes the seeds."""

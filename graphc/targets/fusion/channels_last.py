@@ -59,9 +59,18 @@ class Anchor(DefinedByExpansion):
 
     computed: ClassVar[tuple[int, ...]] = (0,)  # the operands that a prologue may compute
 
-    def infer(self, *types: TensorType) -> TensorType:
+    @property
+    def has_epilogue(self) -> bool:
+        """If not, its template stores its results by itself."""
+        return bool(self.computed)
+
+    def check(self, *types: TensorType) -> None:
+        """Refuse operands that the template does not take."""
         require(all(x.dtype is f32 for x in types), f"{self.name} takes f32")
         require(all(types[index].rank == 4 for index in self.computed), f"{self.name} takes images [N, H, W, C]")
+
+    def infer(self, *types: TensorType) -> TensorType:
+        self.check(*types)
         return super().infer(*types)
 
     def gains_from_tiles(self, node: Node) -> bool:
@@ -135,6 +144,7 @@ class WeightGradLast(Sliding):
     name, operands, computed = "weight_grad_last", ("x", "dy"), (0, 1)
     groups: int = 1
     tile: Ints = ()  # the positions in one of Winograd's tiles, if that is the algorithm
+    in_bfloat16: bool = False  # both operands hold only numbers of that type
 
     def is_depthwise(self, result: TensorType) -> bool:
         return self.groups > 1 and result.shape[:2] == (self.groups, 1)

@@ -5,6 +5,8 @@ from __future__ import annotations
 from functools import lru_cache
 from typing import Any
 
+import numpy as np
+
 from graphc.ir import Array, Emitter, Graph, Guard, Input, Op, SeveralResults, TensorType, f32
 from graphc.ir.interpreter import evaluate
 from graphc.ops.windows import Windowed
@@ -28,9 +30,11 @@ class DefinedByExpansion(Op):
         return self.evaluate_expansion(*arrays)[0]
 
     def evaluate_expansion(self, *arrays: Array) -> list[Array]:
-        graph = _expansion(self, *(f32[x.shape] if x.dtype.kind not in "bi" else TensorType.of(x) for x in arrays))
+        graph = _expansion(self, *(f32[x.shape] if x.dtype.kind not in "biu" else TensorType.of(x) for x in arrays))
         given = dict(zip(graph.inputs, arrays, strict=True))
-        return evaluate(graph.roots, graph.weights, given, arrays[0].dtype.type)
+        return evaluate(
+            graph.roots, graph.weights, given, next((x.dtype.type for x in arrays if x.dtype.kind == "f"), np.float64)
+        )
 
     def products(self, result: TensorType, *types: TensorType) -> int:
         nodes = _expansion(self, *types).nodes

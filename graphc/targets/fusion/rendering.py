@@ -11,8 +11,9 @@ from typing import ClassVar
 
 import numpy as np
 
-from graphc.ir import Constant, Dim, DType, Graph, Input, Node, Sym, bf16, boolean, f16, f32, f64, i32, i64
+from graphc.ir import Constant, Dim, DType, Graph, Input, Node, Sym, bf16, boolean, f16, f32, f64, i8, i32, i64, u8
 from graphc.ir.graph import maker_of
+from graphc.ops.quantization import UnpackNibbles
 from graphc.ops.random import COUNTER_STEP, INDEX_STEP, ROUND_CONSTANTS, RandomBits
 from graphc.ops.reductions import ReduceMax, ReduceMean
 from graphc.support.errors import require
@@ -22,6 +23,7 @@ from graphc.targets.fusion.roles import Role, role_of
 from graphc.targets.fusion.views import Run, View, view_of
 
 C_TYPES: dict[DType, str] = {f32: "float", boolean: "unsigned char", i32: "int", i64: "Int", f16: "F16", bf16: "BF16"}
+C_TYPES |= {u8: "U8", i8: "I8"}
 Given = Callable[[View], str | None]  # names the values that come from elsewhere, and returns None for all others
 
 
@@ -119,6 +121,10 @@ class Expressions:
     def _load_words(self, view: View) -> str:
         raise NotImplementedError
 
+    def _load_nibbles(self, packed: Node) -> str:
+        """Return the name of the 4-bit integers that an operand holds in order."""
+        raise NotImplementedError
+
     def _from_words(self, words: str) -> str:
         """Return the expression that formulas take for these words, each of which is under 2^31."""
         raise NotImplementedError
@@ -154,6 +160,8 @@ class Expressions:
         require(role is Role.ELEMENTWISE, f"no generated kernel has {node.op.name} in this place")
         if isinstance(node.op, RandomBits):
             return self._from_words(self.words(node))
+        if isinstance(node.op, UnpackNibbles):
+            return self._load_nibbles(self.arguments.operands[self.arguments.operand_number(node.inputs[0])])
         operands, formula = [self.value(x, node) for x in node.inputs], node.op.scalar_expression()
         fields = [name for _, name, _, _ in string.Formatter().parse(formula) if name and not name.isdigit()]
         attributes = {name: f"number({literal(getattr(node.op, name))})" for name in fields}

@@ -15,6 +15,7 @@ from graphc.ir import Dim, Graph, Node, bf16, boolean, f16, f32, i32, i64, produ
 from graphc.ir.graph import maker_of
 from graphc.ops.elementwise import Cast
 from graphc.ops.matmul import Gemm
+from graphc.ops.quantization import BYTES, RoundToByte, UnpackNibbles
 from graphc.ops.random import RandomBits
 from graphc.ops.reductions import Reduction, Summing
 from graphc.ops.shapes import Concat, Transpose
@@ -24,7 +25,9 @@ from graphc.targets.fusion.channels_last import Anchor, ChannelMoments, ChannelT
 from graphc.targets.fusion.views import is_view
 
 MOST_SUMMED_COLUMNS = 1 << 13  # each has partial sums for every part of the rows
-HALVES = (f16, bf16)  # a kernel loads and stores them, and computes in float32
+HALVES = (f16, bf16)
+NARROW = (*HALVES, *BYTES)  # a kernel loads and stores them, and computes in float32
+READING_MEMORY = (RandomBits, UnpackNibbles)  # no kernel computes the operands of these on the way
 MOST_JOINED = 16  # operands of a concatenation
 
 
@@ -49,16 +52,16 @@ def role_of(node: Node) -> Role | None:
     op, dtypes = node.op, {x.type.dtype for x in (node, *node.inputs)}
     if not node.inputs or node.has_empty_value:
         return None
-    if isinstance(op, RandomBits):
+    if isinstance(op, (*READING_MEMORY, RoundToByte)):
         return Role.ELEMENTWISE
     if op.scalar_expression():
-        readable = {f32, boolean, i32, i64, *HALVES} if isinstance(op, Cast) else {f32, boolean}
+        readable = {f32, boolean, i32, i64, *NARROW} if isinstance(op, Cast) else {f32, boolean}
         return Role.ELEMENTWISE if dtypes <= readable else None
     if is_view(node):
-        return Role.VIEW if dtypes <= {f32, boolean, *HALVES} else None
-    if dtypes <= {f32, *HALVES} and (_joins_columns(node) or swapped_axes(node)):
+        return Role.VIEW if dtypes <= {f32, boolean, *NARROW} else None
+    if dtypes <= {f32, *NARROW} and (_joins_columns(node) or swapped_axes(node)):
         return Role.ANCHOR
-    if isinstance(op, AttendingLast):
+    if isinstance(op, Anchor | AttendingLast):
         return Role.ANCHOR
     if isinstance(op, ChannelTotals):
         return Role.COLUMN_SUM
@@ -68,8 +71,7 @@ def role_of(node: Node) -> Role | None:
         return _role_of_reduction(node)
     if isinstance(op, ChannelMoments):
         return Role.COLUMN_SUM
-    is_anchor = isinstance(op, Anchor) or (isinstance(op, Gemm) and len(node.inputs) == 2)
-    return Role.ANCHOR if is_anchor else None
+    return Role.ANCHOR if isinstance(op, Gemm) and len(node.inputs) == 2 else None
 
 
 def anchor_of(body: Graph) -> Node | None:
@@ -78,7 +80,7 @@ def anchor_of(body: Graph) -> Node | None:
 
 
 def is_widening(node: Node) -> bool:
-    return node.op == Cast(f32) and node.inputs[0].type.dtype in HALVES
+    return node.op == Cast(f32) and node.inputs[0].type.dtype in NARROW
 
 
 def _role_of_reduction(node: Node) -> Role | None:
@@ -133,7 +135,7 @@ def viewed_operands(anchor: Node) -> range:
 
 def takes_epilogue(anchor: Node) -> bool:
     """If not, its template stores its results by itself."""
-    return bool(computed_operands(anchor)) and not isinstance(anchor.op, AttendingLast)
+    return anchor.op.has_epilogue if isinstance(anchor.op, Anchor) else not isinstance(anchor.op, AttendingLast)
 
 
 def operand_columns(node: Node, index: int) -> Dim:

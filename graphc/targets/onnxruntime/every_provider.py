@@ -32,6 +32,7 @@ from graphc.ops.matmul import TransposedMatMul
 from graphc.ops.opaque import Opaque
 from graphc.ops.pause import Pause
 from graphc.ops.pooling import AvgPool, MaxPoolIndices
+from graphc.ops.quantization import RoundToByte, Scaling, UnpackNibbles
 from graphc.ops.reductions import Reduction
 from graphc.ops.resizing import Resize, ResizeAxis
 from graphc.ops.shapes import Broadcast, Concat, Pad, Reshape, Slice, Transpose
@@ -48,6 +49,7 @@ DTYPES: DTypes = {
     **dict.fromkeys(
         [Reshape, Transpose, Slice, Concat, Gather, GatherElements, GatherND, ResizeAxis], frozenset(DType)
     ),
+    **dict.fromkeys([Scaling, RoundToByte, UnpackNibbles], frozenset(DType)),
     **dict.fromkeys([UpdateSlice, Scatter], USUAL | {f16, bf16}),
     Broadcast: frozenset(DType) - {bf16},
 }

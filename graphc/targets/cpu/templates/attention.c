@@ -72,22 +72,33 @@ INLINE Int KERNEL_read_masks(const Call *call, float *masks, KERNEL_Block block)
   return end;
 }
 
-// The products of a block's rows with the keys or the values, which are turned into panels.
-INLINE void KERNEL_against(const Call *call, float *to, const float *a, Int step, Int rows, const float *panels,
-                           Int depth, Int end) {
-  call->runtime->multiply(&(Product){
-    .rows = rows, .columns = end, .depth = depth, .a = a, .a_row = step, .a_step = 1,
-    .b = panels, .b_panel = depth * PANEL, .b_step = PANEL, .c = to, .c_row = $score_step,
-  });
+// Turns the keys or the values of one panel, so that the block's rows can be multiplied by them.
+INLINE void KERNEL_turn_panel(const Call *call, float *to, const float *from, Int step, Int depth, float *room) {
+  if ($has_pairs) pair_columns(room, step, from, step, PANEL, depth);
+  call->runtime->transpose(to, PANEL, $has_pairs ? room : from, step, PANEL, $has_pairs ? ceil_div(depth, 2) : depth);
 }
 
-// For each row of weights, the weighted sum of the keys or the values.
-INLINE void KERNEL_mix(const Call *call, float *to, const float *weights, Int rows, const float *b, Int step,
-                       Int columns, Int end) {
-  call->runtime->multiply(&(Product){
+// The products of a block's rows with the keys or the values, which are turned into panels.
+// Here and below, pairs of the first operand go to `room`, which may be that operand.
+INLINE void KERNEL_against(const Call *call, float *to, const float *a, Int step, Int rows, const float *panels,
+                           Int depth, Int end, float *room) {
+  Product p = {
+    .rows = rows, .columns = end, .depth = depth, .a = a, .a_row = step, .a_step = 1,
+    .b = panels, .b_panel = depth * PANEL, .b_step = PANEL, .c = to, .c_row = $score_step,
+  };
+  if ($has_pairs) pair_a(&p, room);
+  multiply(call, &p, $has_pairs);
+}
+
+// For each row of weights, the weighted sum of the keys or the values. Their rows are paired already.
+INLINE void KERNEL_mix(const Call *call, float *to, float *weights, Int rows, const float *b, Int step, Int columns,
+                       Int end) {
+  Product p = {
     .rows = rows, .columns = columns, .depth = end, .a = weights, .a_row = $score_step, .a_step = 1,
     .b = b, .b_panel = PANEL, .b_step = step, .c = to, .c_row = step,
-  });
+  };
+  if ($has_pairs) pair_a(&p, weights);
+  multiply(call, &p, $has_pairs);
 }
 
 INLINE vec KERNEL_larger(vec a, vec b) { return blend(a > b, a, b); }  // a NaN shows in the total anyway

@@ -11,11 +11,13 @@ static void KERNEL_task(const Call *call, Int task, float *key_panels) {
     const Int rows = $group * block.tokens.count, end = KERNEL_read_masks(call, masks, block);
     for (; ready < end; ready += PANEL) {  // the rest of a cache is never read
       KERNEL_read_panel(call, KERNEL_read1, panel, $depth_step, block, ready, $depth);
-      call->runtime->transpose(key_panels + ready * $depth, PANEL, panel, $depth_step, PANEL, $depth);
-      KERNEL_read_panel(call, KERNEL_read2, values + ready * $value_step, $value_step, block, ready, $value_depth);
+      KERNEL_turn_panel(call, key_panels + ready * $depth, panel, $depth_step, $depth, panel);
+      float *value = values + (ready >> $has_pairs) * $value_step;
+      KERNEL_read_panel(call, KERNEL_read2, value, $value_step, block, ready, $value_depth);
+      if ($has_pairs) pair_rows(value, $value_step, value, $value_step, PANEL, $value_depth);
     }
     KERNEL_read_block(call, KERNEL_read0, q, $depth_step, block, $depth);
-    KERNEL_against(call, scores, q, $depth_step, rows, key_panels, $depth, end);
+    KERNEL_against(call, scores, q, $depth_step, rows, key_panels, $depth, end, q);
     EACH_ROW(member, $group) EACH_ROW(t, block.tokens.count) {
       const Int i = member * block.tokens.count + t;
       const unsigned seed = KERNEL_seed(call, block, member, t);

@@ -1,5 +1,6 @@
 // A convolution as a product of windows and packed filters. A transposed one is a convolution for each phase: the
 // results whose coordinates leave the same remainders. Channels and filters are counted in one group.
+// The filter may hold pairs of bfloat16, and the windows may be paired for it too.
 
 // For each phase: how many taps it has, where the first one reads, and how far apart they read.
 static const Int KERNEL_y_phases[$y_phases][3] = {$y_taps}, KERNEL_x_phases[$x_phases][3] = {$x_taps};
@@ -32,8 +33,10 @@ INLINE void KERNEL_gather(const Call *call, float *band, Int *starts, Range bloc
         fetch(call, image, band + used + tx * column + ty * $channels, shares ? column : window_step, s.n,
               s.y * $y_stride + ys[1] + ty * ys[2], x + tx * xs[2], shares ? 1 : $x_stride,
               shares ? shared_columns : s.count, channels);
-    for (Int j = 0; j < s.count; j++) starts[i++] = used + j * window_step;
-    used += shares ? shared_columns * column : s.count * window_step;
+    for (Int j = 0; j < s.count; j++) starts[i++] = used + (j * window_step >> $in_pairs);
+    const Int floats = shares ? shared_columns * column : s.count * window_step;
+    if ($in_pairs) pair_columns(band + used, 0, band + used, 0, 1, floats);
+    used += floats >> $in_pairs;
   }
 }
 
@@ -73,7 +76,7 @@ static void KERNEL_finish(const Product *p, const Tile *tile) {
   enum { VECTORS = $strip / WIDTH < ${microkernel}_VECTORS ? $strip / WIDTH : ${microkernel}_VECTORS };
   vec sums[${microkernel}_ROWS][${microkernel}_WIDEST];
   ${microkernel}_sum_tile(sums, p, tile, ${microkernel}_ROWS, VECTORS);
-  const Call call = *p->call;
+  WITH_OWN_ARGUMENTS(call, p->call, $argument_count)
   const Int row = tile->row, column = tile->column;
   UNROLLED for (int i = 0; i < ${microkernel}_ROWS; i++)
     UNROLLED for (int j = 0; j < VECTORS; j++) $write_vector;
@@ -81,7 +84,7 @@ static void KERNEL_finish(const Product *p, const Tile *tile) {
 
 static void KERNEL_task(const Call *call, Int task, float *sums) {
   const Int across = KERNEL_column_parts(call), part = task / across, panels = ceil_div($filters, PANEL);
-  const Int panel = (Int)$taps * $channels * PANEL;
+  const Int panel = (Int)$taps * ($channels >> $has_pairs) * PANEL;
   const Int all_blocks = block_count(KERNEL_positions(call), $block_rows);
   const Range blocks = part_of(all_blocks, 1, KERNEL_row_parts(call), part);
   const Int may_finish = $finishes && KERNEL_positions(call) >= 2 * $block_rows;
@@ -90,11 +93,12 @@ static void KERNEL_task(const Call *call, Int task, float *sums) {
   Int starts[$block_rows];
   Prefetches ahead;
   for (Int number = blocks.start; number < blocks.start + blocks.count; number++) {
-    const Range block = part_of(KERNEL_positions(call), ${microkernel}_ROWS, all_blocks, number);
+    const Range block = part_of(KERNEL_positions(call), $tile_rows, all_blocks, number);
     const float *phase_filters = (const float *)call->arguments[$filter];
     for (Int y_phase = 0; y_phase < $y_phases; y_phase++)
       for (Int x_phase = 0; x_phase < $x_phases; x_phase++) {
-        const Int *ys = KERNEL_y_phases[y_phase], *xs = KERNEL_x_phases[x_phase], depth = ys[0] * xs[0] * $channels;
+        const Int *ys = KERNEL_y_phases[y_phase], *xs = KERNEL_x_phases[x_phase];
+        const Int depth = ys[0] * xs[0] * ($channels >> $has_pairs), a_words = $channels >> $in_pairs;
         Int held = 0;  // columns of sums that wait for the epilogue, so that it takes narrow groups together
         for (Int first = own.start, end = own.start + own.count, next; first < end; first = next) {
           const Int group = first / panels;
@@ -106,16 +110,17 @@ static void KERNEL_task(const Call *call, Int task, float *sums) {
           if ($prefetches && $y_phases * $x_phases == 1)
             KERNEL_write_ahead(call, &ahead, block.start, 1, block.count, results.start, results.count);
           if ($prefetches && !y_phase && !x_phase && next == end && number + 1 < all_blocks)
-            KERNEL_note_windows(call, &ahead, part_of(KERNEL_positions(call), ${microkernel}_ROWS, all_blocks, number + 1));
-          const float *stored = $stored;  // an operand that is a matrix of windows as it is
+            KERNEL_note_windows(call, &ahead, part_of(KERNEL_positions(call), $tile_rows, all_blocks, number + 1));
+          const float *stored = (const float *)$stored;  // an operand that is a matrix of windows as it is
           if (!stored && (first == own.start || !filters.start))
             KERNEL_gather(call, band, starts, block, ys, xs, group);
           const float *b = phase_filters + first * panel;
           const int finishes = may_finish && block.count % ${microkernel}_ROWS == 0;
-          call->runtime->multiply(&(Product){
-            .rows = block.count, .columns = filters.count, .depth = depth, .a_step = 1, .ahead = &ahead,
-            .a = stored ? stored + (block.start * $groups + group) * $channels : band,
-            .a_rows = stored ? 0 : starts, .a_row = $groups * $channels,
+          call->runtime->$multiply(&(Product){
+            .rows = block.count, .columns = filters.count, .depth = depth, .a_step = 1 + $has_pairs - $in_pairs,
+            .ahead = &ahead,
+            .a = stored ? stored + (block.start * $groups + group) * a_words : band,
+            .a_rows = stored ? 0 : starts, .a_row = $groups * a_words,
             .b = b, .b_panel = panel, .b_step = PANEL, .next_b = $streams ? b + $strip / PANEL * panel : 0,
             .c = sums + held, .c_row = $sums_step,
             .finish = finishes ? KERNEL_finish : 0, .call = call, .row = block.start, .column = results.start,

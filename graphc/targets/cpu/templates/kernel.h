@@ -1,6 +1,7 @@
 // What every kernel shares: how it is called, the routines of runtime.c, and the cutting of work into tasks.
 
 #define PANEL 16       // a packed filter holds this many filters side by side, at every vector width
+#define LINE 64        // bytes in a line of the cache, and in one step of a panel
 #define MOST_PARTS 64  // that rows are cut into. Each part has partial sums of its own
 
 typedef struct Call Call;
@@ -20,7 +21,7 @@ typedef void Write(const Call *call, Int part, const float *from, Int from_step,
 #define MOST_PREFETCHES 160
 typedef struct {
   struct {
-    const float *row;
+    const char *row;
     Int row_step;
     int rows, lines;  // in a row
   } blocks[MOST_PREFETCHES];
@@ -46,6 +47,7 @@ typedef struct {
 typedef struct Product Product;
 
 // c = a b, or c += a b. It reads b and writes c up to the next whole vector.
+// A float here is any word, and the depth counts those of b. Floats that multiply pairs have an `a_step` of 2.
 struct Product {
   Int rows, columns, depth;
   const float *a;  // a[i, k] is at a[i * a_row + k * a_step], or with `a_rows` at a[a_rows[i] + k * a_step]
@@ -81,7 +83,8 @@ typedef struct TileFindings TileFindings;
 
 typedef struct {
   void (*run)(const Call *call, Task *task, Int tasks);
-  void (*multiply)(const Product *product);
+  // Of floats; of bfloat16 pairs, where the CPU has instructions for those; and of floats by such pairs.
+  void (*multiply)(const Product *), (*multiply_pairs)(const Product *), (*multiply_by_pairs)(const Product *);
   void (*transpose)(float *to, Int to_step, const float *from, Int from_step, Int rows, Int columns);
   Reduce *sum, *moments, *maximum, *minimum;
   void (*add_parts)(double *totals, Int parts, Int apart, Int count);  // to the first part
@@ -102,6 +105,12 @@ struct Call {
   Int shared_floats, own_floats;
   const Int *arguments;  // the addresses of the operands and the results, and then the open sizes
 };
+
+// Declares a copy of a call's addresses. The compiler keeps those in registers, since no store can change them.
+#define WITH_OWN_ARGUMENTS(call, shared_call, count)                                       \
+  Int own_arguments[count];                                                                \
+  __builtin_memcpy(own_arguments, (shared_call)->arguments, sizeof own_arguments);         \
+  const Call *call = &(const Call){.arguments = own_arguments};
 
 INLINE Range clipped(Int start, Int count, Int total) { return (Range){start, least(count, total - start)}; }
 
@@ -146,18 +155,18 @@ INLINE void advance(Prefetches *ahead, Int lines) {
   }
 }
 
-// Of a matrix that holds the columns `own`.
-OUT_OF_LINE void note(Prefetches *ahead, const float *matrix, Range own, Int row, Int row_step, Int rows, Int column,
-                      Int columns) {
+// Notes a block of a matrix that holds the columns `own`, in elements of `size` bytes.
+OUT_OF_LINE void note(Prefetches *ahead, const void *matrix, Int size, Range own, Int row, Int row_step, Int rows,
+                      Int column, Int columns) {
   const Int first = most(column, own.start), count = least(column + columns, own.start + own.count) - first;
-  const float *start = matrix + row * own.count + first - own.start;
+  const char *start = (const char *)matrix + (row * own.count + first - own.start) * size;
   if (count <= 0 || ahead->count == MOST_PREFETCHES) return;
   for (Int i = most(0, ahead->count - 8); i < ahead->count; i++)
     if (ahead->blocks[i].row == start) return;  // a result in an operand's place
   const int is_contiguous = count == own.count && row_step == 1;
-  const Int lines = least(ceil_div(is_contiguous ? rows * count : count, PANEL), 1 << 20);
+  const Int lines = least(ceil_div((is_contiguous ? rows * count : count) * size, LINE), 1 << 20);
   ahead->blocks[ahead->count++] =
-      (__typeof__(ahead->blocks[0])){start, row_step * own.count, is_contiguous ? 1 : rows, lines};
+      (__typeof__(ahead->blocks[0])){start, row_step * own.count * size, is_contiguous ? 1 : rows, lines};
   ahead->lines += is_contiguous ? lines : rows * lines;
 }
 
@@ -166,14 +175,14 @@ OUT_OF_LINE void prefetch(Prefetches *ahead, Int count) {
   while (count > 0 && ahead->first < ahead->count) {
     __typeof__(ahead->blocks[0]) *block = &ahead->blocks[ahead->first];
     const Int run = least(count, block->lines - ahead->line);
-    EACH_ROW(i, run) __builtin_prefetch(block->row + (ahead->line + i) * PANEL, 0, 2);
+    EACH_ROW(i, run) __builtin_prefetch(block->row + (ahead->line + i) * LINE, 0, 2);
     count -= run;
     advance(ahead, run);
   }
 }
 
 INLINE void note_floats(Prefetches *ahead, const float *start, Int count) {
-  note(ahead, start, (Range){0, count}, 0, 1, 1, 0, count);
+  note(ahead, start, 4, (Range){0, count}, 0, 1, 1, 0, count);
 }
 
 // Of a concatenation: the operand that holds the columns `own`.

@@ -30,8 +30,11 @@ static void KERNEL_task(const Call *call, Int task, float *block) {
           if (taps == 1) EACH_VECTOR(filters.count, store(filter + j, lanes, load(from + j, lanes));)
           else call->runtime->transpose(filter, PANEL, from, taps, filters.count, taps);
         }
-        float *to = (float *)call->arguments[$packed] + (panel * $points * channels + first + c) * PANEL;
-        for (Int j = 0; j < PANEL; j += WIDTH) KERNEL_transform(filter + j, to + j, channels * PANEL);
+        if ($has_pairs && c % 2 == 0) continue;
+        if ($has_pairs) pair_rows(filter, 0, filter - taps * PANEL, taps * PANEL, 2, taps * PANEL);
+        else if ($rounds) EACH_WHOLE_VECTOR(taps * PANEL, store(filter + j, WIDTH, round_to_bf16(load(filter + j, WIDTH)));)
+        float *to = (float *)call->arguments[$packed] + ((panel * $points * channels + first + c) >> $has_pairs) * PANEL;
+        for (Int j = 0; j < PANEL; j += WIDTH) KERNEL_transform(filter + j, to + j, (channels >> $has_pairs) * PANEL);
       }
     }
   }

@@ -16,17 +16,10 @@ INLINE void KERNEL_accumulate(const Call *call, float *sums, float *a, Range row
         KERNEL_read1(call, unturned, $block_depth, b_first + columns.start + j, 1, count, k.start, k.count);
         call->runtime->transpose(b + j, $b_step, unturned, $block_depth, count, k.count);
       }
-    const Range next = clipped(k.start + k.count, $block_depth, depth.start + depth.count);
     Prefetches ahead;
     start_prefetches(&ahead, rows.count * columns.count * k.count);
-    if (!next.count) KERNEL_note_results(call, &ahead, rows, columns);
-    else if ($prefetches) {
-      if ($a_transposed) KERNEL_read0_ahead(call, &ahead, a_first + next.start, 1, next.count, own_row, rows.count);
-      else KERNEL_read0_ahead(call, &ahead, a_first + own_row, 1, rows.count, next.start, next.count);
-      if ($b_transposed)
-        KERNEL_read1_ahead(call, &ahead, b_first + columns.start, 1, columns.count, next.start, next.count);
-      else KERNEL_read1_ahead(call, &ahead, b_first + next.start, 1, next.count, columns.start, columns.count);
-    }
+    KERNEL_note_next(call, &ahead, rows, columns, a_first, own_row, b_first,
+                     clipped(k.start + k.count, $block_depth, depth.start + depth.count));
     call->runtime->multiply(&(Product){
       .rows = rows.count, .columns = columns.count, .depth = k.count,
       .a = a, .a_row = $a_transposed ? 1 : $a_step, .a_step = $a_transposed ? $a_step : 1,

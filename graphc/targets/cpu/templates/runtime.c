@@ -2,7 +2,6 @@
 
 #define DEPTH_BLOCK 256  // also the longest chain of additions
 
-#define LINE (4 * PANEL)  // bytes
 typedef Int four_addresses __attribute__((vector_size(32), aligned(8)));
 
 // Lists a tile's share of the lines to prefetch, and returns how many those are.
@@ -14,7 +13,7 @@ INLINE Int take_lines(Prefetches *ahead, Int work, Int room, Int *lines) {
   while (taken < count && ahead->first < ahead->count) {
     __typeof__(ahead->blocks[0]) *block = &ahead->blocks[ahead->first];
     const Int run = least(count - taken, block->lines - ahead->line);
-    four_addresses next = (Int)(block->row + ahead->line * PANEL) + (four_addresses){0, 1, 2, 3} * LINE;
+    four_addresses next = (Int)(block->row + ahead->line * LINE) + (four_addresses){0, 1, 2, 3} * LINE;
     ROLLED for (Int i = 0; i < run; i += 4, next += 4 * LINE) *(four_addresses *)(lines + taken + i) = next;
     taken += run;
     advance(ahead, run);

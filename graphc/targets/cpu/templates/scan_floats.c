@@ -30,7 +30,7 @@ INLINE void KERNEL_note(const Call *call, Prefetches *ahead, Int argument, Int w
   const float *sequence = (const float *)call->arguments[argument];
   const Int is_whole = columns.count == $hidden, count = is_whole ? width : columns.count;
   for (Int first = columns.start; sequence && first < width; first += is_whole ? width : $hidden)
-    note(ahead, sequence, (Range){0, width}, t * $rows + rows.start, 1, rows.count, first, count);
+    note(ahead, sequence, 4, (Range){0, width}, t * $rows + rows.start, 1, rows.count, first, count);
 }
 
 // `next` is the first column of the block that follows.

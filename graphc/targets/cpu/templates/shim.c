@@ -59,9 +59,12 @@ static void run(const Call *call, Task *task, Int tasks) {
 
 static void refuse_index(const Call *call) { ATOMIC(store_n, &call->team->has_bad_index, 1); }
 
+#ifndef MULTIPLY_bf16_bf16
+#define MULTIPLY_bf16_bf16 0
+#endif
 static const Runtime runtime = {
-    run, MULTIPLY_f32, transpose, sum, moments, maxima, minima, add_parts, inspect_tiles, correct_tiles,
-    direct_filter_gradient, refuse_index};
+    run, MULTIPLY_f32_f32, MULTIPLY_bf16_bf16, MULTIPLY_f32_bf16, transpose, sum, moments, maxima, minima, add_parts,
+    inspect_tiles, correct_tiles, direct_filter_gradient, refuse_index};
 
 enum { FUNCTION, LENGTH, THREADS, SHARED_FLOATS, OWN_FLOATS, ARGUMENTS };  // of an entry
 

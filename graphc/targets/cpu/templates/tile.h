@@ -4,17 +4,24 @@
 #define ${microkernel}_VECTORS $vectors
 #define ${microkernel}_WIDEST $widest  // vectors, in a tile of one row
 
-INLINE void ${microkernel}_step(vec sums[][$widest], const Tile *tile, Int k, const float *b, Int b_panel,
+INLINE void ${microkernel}_step(vec sums[][$widest], const Tile *tile, Int k, const float *b_words, Int b_panel,
                                 const int rows, const int vectors) {
-  vec row[$widest];
-  UNROLLED for (int j = 0; j < vectors; j++) row[j] = load(b + j * WIDTH / PANEL * b_panel + j * WIDTH % PANEL, WIDTH);
-  UNROLLED for (int i = 0; i < rows; i++) {
-    const vec a = number(tile->a[i][k]);
+  UNROLLED for (int part = 0; part < $part_count; part++) {
+    vec row[$widest];
     UNROLLED for (int j = 0; j < vectors; j++) {
-      const vec b = row[j];
-      vec sum = sums[i][j];
-      $step
-      sums[i][j] = sum;
+      const vec b = load(b_words + j * WIDTH / PANEL * b_panel + j * WIDTH % PANEL, WIDTH);
+      row[j] = $part;
+    }
+    UNROLLED for (int i = 0; i < rows; i++) {
+      int word;
+      __builtin_memcpy(&word, tile->a[i] + k + part, 4);
+      const vec a = (vec)((ints){0} + word);
+      UNROLLED for (int j = 0; j < vectors; j++) {
+        const vec b = row[j];
+        vec sum = sums[i][j];
+        $step
+        sums[i][j] = sum;
+      }
     }
   }
 }

@@ -16,6 +16,8 @@ enum { THREADS = 256, WARP = 32 };
 
 struct F16 { unsigned short bits; };
 struct BF16 { unsigned short bits; };
+struct U8 { unsigned char value; };  // a plain one is a bool
+typedef signed char I8;
 
 #ifdef __CUDA_ARCH__  // the tests run these kernels on the host too, and bring their own
 INLINE float to_float(F16 x) {
@@ -40,9 +42,12 @@ INLINE float round_to_bf16(float x) {
 }
 
 INLINE float to_float(BF16 x) { return __uint_as_float((unsigned)x.bits << 16); }
+INLINE float to_float(U8 x) { return x.value; }
 template <class T> INLINE float to_float(T x) { return x; }
 INLINE void from_float(BF16 *to, float x) { to->bits = __float_as_uint(x) >> 16; }
 INLINE void from_float(unsigned char *to, float x) { *to = x != 0; }
+INLINE void from_float(U8 *to, float x) { to->value = (int)x; }
+INLINE void from_float(I8 *to, float x) { *to = (int)x; }
 INLINE void from_float(float *to, float x) { *to = x; }
 INLINE void from_float(int *to, int x) { *to = x; }  // random bits, which never pass through a float
 
@@ -90,6 +95,14 @@ INLINE float cosine(float x) { return cosf(x); }
 INLINE float power(float x, float y) { return powf(x, y); }
 INLINE float normal_cdf(float x) { return (erff(x * 0.707106781f) + 1) * 0.5f; }
 INLINE float softplus(float x) { return at_least(x, 0) + log1pf(expf(-fabsf(x))); }
+
+INLINE float round_to_byte(float x, float zero_point, float least, float greatest) {
+  return fminf(fmaxf(rintf(x) + zero_point, least), greatest);
+}
+
+// Returns the 4-bit integer with this number. A byte holds two, the low one first.
+INLINE float nibble(const U8 *from, int i) { return from[i >> 1].value >> (i & 1) * 4 & 15; }
+INLINE float nibble(const I8 *from, int i) { return ((from[i >> 1] >> (i & 1) * 4 & 15) ^ 8) - 8; }
 
 INLINE float sigmoid(float x) {
   const float small = expf(-fabsf(x));

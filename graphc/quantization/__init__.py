@@ -1,0 +1,1 @@
+"""Makes a quantized model of a float one, and measures what that costs."""

@@ -1,0 +1,115 @@
+"""Gathers what a layer's inputs are like in calibration, and chooses their scales from that."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from graphc.ir import Array
+from graphc.quantization.layers import BLOCK, Activations, FixedScale, Layer
+
+SAMPLED_ROWS = 512  # that are kept of a layer's inputs
+MOST_ERROR = 0.015  # that a quicker kind of scale may add to a matrix's result
+CLIPPING_WEIGHT = 8  # clipping errs in one direction, and unseen inputs reach further than the calibration's
+SHARES_OF_RANGE = np.linspace(1, 0.2, 33)
+FEWEST_PRODUCTS = 64  # for each element of an input; with fewer, finding its scale at run time takes more than it saves
+with np.errstate(invalid="ignore"):
+    # The middle of each bin of a histogram whose bins are the values of bfloat16.
+    BIN_VALUES = (np.arange(1 << 16, dtype=np.uint32) << 16 | 1 << 15).view(np.float32).astype(np.float64)
+
+
+class Observed:
+    """Holds the range of a layer's inputs, their histogram, and a sample of their rows."""
+
+    def __init__(self, layer: Layer) -> None:
+        self.layer, self.low, self.high = layer, 0.0, 0.0
+        self.counts = np.zeros(len(BIN_VALUES), np.int64)
+        self.rows: Array | None = None  # each holds the channels of a pixel, or one row of a matrix
+        self._ranks = np.empty(0)  # the sample is the rows that have drawn the lowest
+        self._rng = np.random.default_rng(0)
+
+    def add(self, x: Array) -> None:
+        if not x.size:
+            return
+        x = np.ascontiguousarray(x, np.float32)
+        self.low, self.high = np.minimum(self.low, x.min()), np.maximum(self.high, x.max())
+        self.counts += np.bincount((x.view(np.uint32) >> 16).ravel(), minlength=len(BIN_VALUES))
+        rows = x if self.layer.kind == "matrix" else np.moveaxis(x, 1, -1)
+        ranks = self._rng.random(x.size // rows.shape[-1])
+        taken = np.argsort(ranks)[:SAMPLED_ROWS]
+        new = rows.reshape(1, *rows.shape)[np.unravel_index(taken, (1, *rows.shape[:-1]))]
+        if self.rows is not None and self.rows.shape[1] == new.shape[1]:
+            new, ranks = np.concatenate([self.rows, new]), np.concatenate([self._ranks, ranks[taken]])
+        else:
+            ranks = ranks[taken]
+        kept = np.argsort(ranks)[:SAMPLED_ROWS]
+        self.rows, self._ranks = new[kept], ranks[kept]
+
+    @property
+    def is_usable(self) -> bool:
+        return self.rows is not None and bool(np.isfinite([self.low, self.high]).all()) and self.high > self.low
+
+    def importance(self) -> Array | None:
+        """Return how much an error counts at each step of a matrix's depth."""
+        if self.rows is None or not self.is_usable or self.rows.shape[1] != self.layer.depth:
+            return None
+        squares = np.square(self.rows / max(self.high, -self.low)).mean(0)
+        importance: Array = squares + np.median(squares) + 1e-12  # so that what calibration missed still counts
+        return importance.astype(np.float32)
+
+    def fixed_scale(self) -> FixedScale:
+        """Return the scale with the least squared error. It may clip a few far values, to round the rest finer."""
+        is_seen = (self.counts > 0) & (np.abs(BIN_VALUES) > np.finfo(np.float32).tiny)
+        values, counts = np.clip(BIN_VALUES[is_seen], self.low, self.high), self.counts[is_seen]
+        lows, highs = self.low * SHARES_OF_RANGE[:, None], self.high * SHARES_OF_RANGE[:, None]
+        below, above = (np.square(np.maximum(beyond, 0)) @ counts for beyond in (lows - values, values - highs))
+        errors = CLIPPING_WEIGHT * (below[:, None] + above) + counts.sum() * np.square((highs.T - lows) / 255) / 12
+        i, j = np.unravel_index(errors.argmin(), errors.shape)
+        low, high = float(lows[i, 0]), float(highs[j, 0])
+        # Zero is one of the integers, and both ends lie within them.
+        zero_point = int(np.clip(round(255 * -low / (high - low)), low < 0, 255 - (high > 0)))
+        scale = max(-low / max(zero_point, 1), high / max(255 - zero_point, 1), float(np.finfo(np.float32).tiny))
+        return FixedScale(float(np.float32(scale)), zero_point)
+
+    def error_of(self, form: Activations, weight: Array) -> float:
+        """Estimate the error that rounding the inputs in this way adds to the layer's result, relative to that."""
+        assert self.rows is not None
+        rows, layer = self.rows.astype(np.float64), self.layer
+        by_filter = np.moveaxis(weight, layer.filter_axis, 0).astype(np.float32)
+        squares = np.square(by_filter.reshape(layer.groups, -1, *by_filter.shape[1:]), dtype=np.float64)
+        gains = squares.sum((1, *range(3, squares.ndim))).ravel()
+        gains = gains if len(gains) == rows.shape[1] else np.ones(rows.shape[1])
+        noise = np.square(_rounded_rows(rows, form) - rows) @ gains
+        signal = np.square(rows - rows.mean(0)) @ gains + np.square(rows) @ gains / 100
+        if layer.kind != "matrix":
+            return float(np.sqrt(noise.sum() / signal.sum())) if signal.any() else 0.0
+        # Each row counts alike, or a few tokens with outliers would hide what their scale does to all others.
+        return float(np.sqrt((noise[signal > 0] / signal[signal > 0]).mean())) if signal.any() else 0.0
+
+
+def _rounded_rows(rows: Array, form: Activations) -> Array:
+    if isinstance(form, FixedScale):
+        return np.asarray(np.clip(np.rint(rows / form.scale), -form.zero_point, 255 - form.zero_point) * form.scale)
+    runs = rows.reshape(len(rows), -1, BLOCK if form == "blocks" and rows.shape[1] % BLOCK == 0 else rows.shape[1])
+    scales = np.maximum(np.abs(runs).max(-1, keepdims=True) / 127, 1e-300)
+    return np.reshape(np.rint(runs / scales) * scales, rows.shape)
+
+
+def run_time_form(layer: Layer) -> Activations:
+    """Return the most exact form of a layer's inputs that needs no calibration and is still faster than floats."""
+    if layer.kind == "matrix":
+        return "blocks" if layer.depth % BLOCK == 0 else "rows"
+    products = int(layer.type.size) // int(layer.type.shape[1]) // layer.groups
+    return "samples" if layer.kind == "convolution" and layer.groups == 1 and products >= FEWEST_PRODUCTS else "floats"
+
+
+def calibrated_form(observed: Observed, weight: Array, bits: int) -> tuple[Activations, float | None]:
+    """Return the quickest form that serves a layer's inputs, with its error. Weights of 4 bits need blocks anyway."""
+    layer, last = observed.layer, run_time_form(observed.layer)
+    if not observed.is_usable or layer.kind not in ("matrix", "convolution"):
+        return last, None
+    fixed = observed.fixed_scale()
+    if layer.kind == "convolution":
+        return fixed, observed.error_of(fixed, weight)
+    forms: list[Activations] = [last] if bits == 4 and last == "blocks" else [fixed, "rows", last]
+    errors = [observed.error_of(form, weight) for form in forms]
+    return next((pair for pair in zip(forms, errors, strict=True) if pair[1] <= MOST_ERROR), (last, errors[-1]))

@@ -1,0 +1,131 @@
+"""`gc.quantize`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Literal
+
+import numpy as np
+
+from graphc.frontend.definition import ModelDefinition
+from graphc.frontend.model import Model, definition_of, model_with
+from graphc.ir.attributes import coerce
+from graphc.ir.keys import check_patterns, matches, with_ties
+from graphc.ops.quantization import Dequantize
+from graphc.quantization.activations import calibrated_form, run_time_form
+from graphc.quantization.batches import calibration_batches
+from graphc.quantization.calibration import Calibration
+from graphc.quantization.layers import BLOCK, Layer, Scheme, layers_of
+from graphc.quantization.report import sizes_line, table_of
+from graphc.quantization.rewriting import SCALE, quantized_trace
+from graphc.quantization.rounding import rounded_weight
+from graphc.support import progress
+from graphc.support.errors import listing, require
+from graphc.training.data import Data
+
+BITS = {"int8": 8, "int4": 4}
+MOST_ERROR = {8: 0.05, 4: 0.2}  # in the outputs, by default
+
+
+def quantize(
+    model: Model,
+    calibration: Data | None = None,
+    weights: Literal["int8", "int4"] = "int8",
+    keep: Sequence[str] = (),
+    *,
+    max_error: float | None = None,
+    scale: Mapping[str, float] | None = None,
+) -> Model:
+    """Return the model with integer weights and products, and print the size and each layer's error.
+
+    `calibration` holds typical inputs, as `gc.fit` takes them, and `scale` a factor for each input that is bytes.
+    With it, activations get fixed scales where those serve, and the layers that do most harm stay in floats, until the
+    outputs' relative error is at most `max_error`: by default 0.05, or 0.2 for "int4". Without it, each run finds the
+    scales, and nothing is measured. `keep` holds patterns of layers that stay as they are.
+
+        small = gc.quantize(gc.load("net.onnx"), calibration={"image": images})
+        gc.export(small, "net.int8.onnx")
+    """
+    source = definition_of(model)
+    require(isinstance(weights, str) and weights in BITS, f"weights must be 'int8' or 'int4', not {weights!r:.40}")
+    allowed = MOST_ERROR[BITS[weights]] if max_error is None else coerce(max_error, float, "max_error")
+    require(allowed >= 0, f"max_error must be 0 or more, not {max_error}")
+    require(max_error is None or calibration is not None, "max_error needs calibration data to measure it on")
+    patterns = with_ties(
+        coerce([keep] if isinstance(keep, str) else keep, tuple[str, ...], "keep"), source.inference.builder.ties
+    )
+    if source.inference.first.has(Dequantize):
+        print(f"{source.name} is quantized already, and stays as it is")
+        return model
+    layers = layers_of(source.inference.first, source.inference.builder.layers_of_weights)
+    require(layers, f"{source.name} has no matrix, filter or table of floats to quantize")
+    check_patterns("keep", patterns, [*layers, *(layer.name for layer in layers.values())])
+    reasons = {key: "kept" for key, x in layers.items() if matches(key, patterns) or matches(x.name, patterns)}
+    with progress.shown("quantizing"):
+        wanted = {key: layer for key, layer in layers.items() if key not in reasons}
+        seen = (
+            None
+            if calibration is None
+            else Calibration(source, wanted, calibration_batches(source, calibration, scale or {}))
+        )
+        schemes: dict[str, Scheme] = {}
+        for key, layer in wanted.items():
+            progress.step(f"rounding layer {len(schemes) + 1} of {len(wanted)}")
+            if scheme := _scheme_of(source, layer, BITS[weights], seen):
+                schemes[key] = scheme
+            else:
+                reasons[key] = "not finite"
+        verdict = "outputs: not measured, since there is no calibration data"
+        if seen:
+            error, harmful = _spare_harmful_layers(source, schemes, seen, allowed)
+            reasons |= dict.fromkeys(harmful.keys() - schemes.keys(), "harmful")
+            verdict = (
+                f"outputs: relative error {error:.2%} on {seen.measured_rows} samples, where {allowed:.2%} is allowed"
+            )
+            for form in dict.fromkeys(harmful.values()):
+                names = [layers[key].name for key in harmful if harmful[key] == form]
+                verdict += f"\nthese did most harm, and stay in {form}: {listing(names, len(names))}"
+    result = _quantized(source, schemes)
+    sizes = (sum(data.type.nbytes for data in each.weights.values()) for each in (source, result))
+    print(table_of(layers, schemes, reasons), sizes_line(*sizes), verdict, sep="\n")
+    return model_with(result)
+
+
+def _scheme_of(model: ModelDefinition, layer: Layer, bits: int, seen: Calibration | None) -> Scheme | None:
+    """Return how to quantize a layer, or None if its weight is not finite. Tables and filters always get 8 bits."""
+    weight = model.weights[layer.key].load()
+    if not np.isfinite(weight).all():
+        return None
+    takes_nibbles = run_time_form(layer) == "blocks" and not layer.is_looked_up and weight.shape[-1] % 2 == 0
+    bits, observed = bits if takes_nibbles else 8, seen.observed[layer.key] if seen else None
+    form, error = calibrated_form(observed, weight, bits) if observed else (run_time_form(layer), None)
+    block = BLOCK if form == "blocks" else 0
+    rounded = rounded_weight(layer, weight, bits, block, observed.importance() if observed and block else None)
+    return Scheme(layer, bits, block, rounded.integers, rounded.scales, form, rounded.error, error)
+
+
+def _spare_harmful_layers(
+    model: ModelDefinition, schemes: dict[str, Scheme], seen: Calibration, allowed: float
+) -> tuple[float, dict[str, str]]:
+    """Change the schemes until the error is as allowed: 4 bits become 8, and 8 become floats.
+
+    Return the error that is left, and the form of each layer that was changed.
+    """
+    harmful: dict[str, str] = {}
+    while (error := seen.error_of(_quantized(model, schemes)) if schemes else 0.0) > allowed:
+        for key in seen.most_harmful(schemes, 0.95 * allowed):
+            finer = _scheme_of(model, schemes[key].layer, 8, seen) if schemes[key].bits == 4 else None
+            harmful[key] = "8 bits" if finer else "floats"
+            if finer:
+                schemes[key] = finer
+            else:
+                del schemes[key]
+    return error, harmful
+
+
+def _quantized(model: ModelDefinition, schemes: Mapping[str, Scheme]) -> ModelDefinition:
+    for key in schemes:
+        require(key + SCALE not in model.weights, f"the scales of '{key}' need the key '{key}{SCALE}', which is taken")
+    weights = {key: x.integers for key, x in schemes.items()} | {key + SCALE: x.scales for key, x in schemes.items()}
+    return model.with_rewrite(functools.partial(quantized_trace, schemes=dict(schemes)), weights) if schemes else model

@@ -1,0 +1,134 @@
+"""Runs a model on calibration data: to see its layers' inputs, and to measure a quantized form against it."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from graphc.driver.api import compile
+from graphc.driver.feeds import sizes_of
+from graphc.driver.program import Program
+from graphc.frontend.definition import ModelDefinition
+from graphc.frontend.model import model_with
+from graphc.ir import Array, Graph
+from graphc.ir.keys import PRINT, RESERVED
+from graphc.ops.indexing import Gather
+from graphc.passes.pipelines import Pipeline
+from graphc.quantization.activations import Observed
+from graphc.quantization.layers import Layer, Scheme, weight_of
+from graphc.quantization.rewriting import SWITCHES, quantized_trace
+from graphc.support import progress
+from graphc.support.errors import GraphcError, require
+
+Batch = Mapping[str, Array]
+INPUT_OF = RESERVED + "input_of."  # the prefix of the outputs that are layers' inputs
+MEASURED_ROWS, MOST_MEASURED_BATCHES = 32, 16  # errors are measured on the first batches, up to either count
+
+
+@contextlib.contextmanager
+def blaming(number: int) -> Iterator[None]:
+    """Name the batch in an error. The first has the number 1."""
+    try:
+        yield
+    except GraphcError as error:
+        error.message = f"calibration batch {number}: {error.message}"
+        raise
+
+
+class Calibration:
+    """It reads all batches once, and keeps the first few with the float model's outputs."""
+
+    def __init__(self, model: ModelDefinition, layers: Mapping[str, Layer], batches: Iterable[Batch]) -> None:
+        self.observed = {key: Observed(layer) for key, layer in layers.items()}
+        self.batch_count = self.measured_rows = 0
+        self._model = model
+        self._measured: list[tuple[Batch, dict[str, Any]]] = []
+        program = None
+        for self.batch_count, batch in enumerate(batches, 1):
+            progress.step(f"calibration batch {self.batch_count}")
+            with blaming(self.batch_count):
+                if program is None:
+                    self._model = model.with_dims(sizes_of(batch, model.inputs))
+                    program = _compiled(self._model.with_rewrite(functools.partial(_with_inputs_of, layers)))
+                results = program.run(batch)
+            for name in [name for name in results if name.startswith(INPUT_OF)]:
+                self.observed[name.removeprefix(INPUT_OF).partition(".")[2]].add(results.pop(name))
+            if self.measured_rows < MEASURED_ROWS and len(self._measured) < MOST_MEASURED_BATCHES:
+                self._measured.append(({name: x.copy() for name, x in batch.items()}, results))
+                self.measured_rows += next((len(x) for x in batch.values() if x.ndim), 1)
+        require(self.batch_count, "the calibration data has no batch")
+
+    def error_of(self, model: ModelDefinition) -> float:
+        """Return the relative error of another form of the model, in its worst output."""
+        return self._error(_compiled(model.with_dims(self._model.dims)), {}, len(self._measured))
+
+    def most_harmful(self, schemes: Mapping[str, Scheme], allowed: float) -> list[str]:
+        """Return the fewest of the most harmful layers without which the error is as allowed, and at least one."""
+        rewrite = functools.partial(quantized_trace, schemes=schemes, has_switches=True)
+        program, keys = _compiled(self._model.with_rewrite(rewrite)), list(schemes)
+        harms: dict[str, float] = {}
+        for key in keys:
+            progress.step(f"measuring layer {len(harms) + 1} of {len(keys)}")
+            harms[key] = self._error(program, {SWITCHES: np.array(keys) == key}, math.ceil(len(self._measured) / 4))
+        ranked = sorted(keys, key=harms.__getitem__, reverse=True)
+        fewest, most = 1, len(keys)
+        while fewest < most:
+            count = (fewest + most) // 2
+            error = self._error(program, {SWITCHES: np.isin(keys, ranked[count:])}, len(self._measured))
+            fewest, most = (fewest, count) if error <= allowed else (count + 1, most)
+        return ranked[:most]
+
+    def _error(self, program: Program, switches: Batch, batch_count: int) -> float:
+        batches, expected = zip(*self._measured[:batch_count], strict=True)
+        actual = [program.run({**batch, **switches}) for batch in batches]
+        names = [name for name, x in expected[0].items() if isinstance(x, np.ndarray)]
+        errors = (_relative_error([y[name] for y in actual], [y[name] for y in expected]) for name in names)
+        return max(errors, default=0.0)
+
+
+def _compiled(model: ModelDefinition) -> Program:
+    """Each run starts from the model's first state, and prints nothing."""
+
+    def rewrite(graph: Graph, training: bool) -> Graph:
+        outputs = {name: node for name, node in graph.outputs.items() if not name.startswith(PRINT)}
+        quiet = dataclasses.replace(graph, outputs=outputs)
+        return Pipeline().apply(quiet, "drop-writes") if graph.updates else quiet
+
+    return compile(model_with(model.with_rewrite(rewrite)), "cpu")
+
+
+def _with_inputs_of(layers: Mapping[str, Layer], graph: Graph, training: bool) -> Graph:
+    outputs = dict(graph.outputs)
+    for node in graph.pruned().nodes:
+        found = weight_of(node)
+        if found and found[0] in layers and not isinstance(node.op, Gather):
+            outputs[f"{INPUT_OF}{len(outputs)}.{found[0]}"] = node.inputs[0]
+    return dataclasses.replace(graph, outputs=outputs)
+
+
+def _relative_error(actual: Sequence[Array], expected: Sequence[Array]) -> float:
+    """Return the norm of the difference over that of the expected values less their mean.
+
+    For an output that holds no floats, it is the share of elements that differ. One whose shape differs, such as a list
+    of detections, is all wrong in that batch.
+    """
+    pairs = [(a, b) for a, b in zip(actual, expected, strict=True) if a.shape == b.shape and a.size]
+    misshapen = sum(a.shape != b.shape for a, b in zip(actual, expected, strict=True)) / len(actual)
+    if not pairs:
+        return misshapen
+    got, wanted = (np.concatenate([x.ravel() for x in arrays]) for arrays in zip(*pairs, strict=True))
+    if wanted.dtype.kind in "biuOSU":
+        return max(misshapen, float((got != wanted).mean()))
+    counts = np.abs(wanted) < 1e30  # which leaves out what a mask has filled in
+    got, wanted = got[counts].astype(np.float64), wanted[counts].astype(np.float64)
+    difference = np.linalg.norm(got - wanted)
+    if not difference:
+        return misshapen
+    size = np.linalg.norm(wanted - wanted.mean()) or np.linalg.norm(wanted)
+    return max(misshapen, float(difference / size)) if size and np.isfinite(difference) else math.inf

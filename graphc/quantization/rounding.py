@@ -1,0 +1,69 @@
+"""Rounds a layer's weight to integers, with the scales that leave the least error."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from graphc.ir import Array, Lazy, bf16
+from graphc.ops.quantization import pack_nibbles
+from graphc.quantization.layers import Layer
+
+ROUNDED_AT_ONCE = 1 << 16  # elements, which stay in the cache through all candidates
+# The integers that a block's largest weight may stand at. It goes to the negative end, which has one integer more.
+CANDIDATES = {4: (-8, -8.4, -7.6, -7.2, -8.9, -6.8), 8: (-128, -127, -126)}
+
+
+class Rounded(NamedTuple):
+    integers: Lazy  # two to a byte, if they have 4 bits
+    scales: Lazy
+    error: float  # relative to the weight
+
+
+def rounded_weight(layer: Layer, weight: Array, bits: int, block: int, importance: Array | None = None) -> Rounded:
+    """Round a weight with a scale for each filter, or for each `block` of its depth.
+
+    `importance` holds the mean square of the activation that meets each step of a matrix's depth.
+    """
+    by_filter = np.moveaxis(weight, layer.filter_axis, 0)
+    rows = by_filter.reshape(layer.filters, layer.depth // (block or layer.depth), -1)
+    integers, scales = np.empty(rows.shape, np.int8), np.empty(rows.shape[:2], bf16.numpy if block else np.float32)
+    noise = signal = 0.0
+    count = max(1, ROUNDED_AT_ONCE // layer.depth)
+    for first in range(0, len(rows), count):
+        part, where = rows[first : first + count].astype(np.float32), slice(first, first + count)
+        scale = _best_block_scales(part, bits, importance) if block else _usable(np.abs(part).max(-1) / 127)
+        integers[where], scales[where] = _nearest(part, scale, bits), scale
+        noise += float(np.square(part - integers[where] * scale[..., None], dtype=np.float64).sum())
+        signal += float(np.square(part, dtype=np.float64).sum())
+    laid_out = np.ascontiguousarray(np.moveaxis(integers.reshape(*by_filter.shape), 0, layer.filter_axis))
+    shaped = np.moveaxis(scales.reshape(layer.filters, -1, *(1,) * (weight.ndim - 2)), 0, layer.filter_axis)
+    error = math.sqrt(noise / signal) if signal else 0.0
+    return Rounded(Lazy.of(pack_nibbles(laid_out) if bits == 4 else laid_out), Lazy.of(shaped.copy()), error)
+
+
+def _usable(scales: Array) -> Array:
+    """A filter of zeros takes any scale, and a subnormal scale would be slow and inexact."""
+    least = np.finfo(np.float32).tiny
+    return np.where(scales == 0, 1, np.where(np.abs(scales) < least, least, scales)).astype(np.float32)
+
+
+def _nearest(blocks: Array, scales: Array, bits: int) -> Array:
+    whole: Array = np.rint(blocks / scales[..., None])
+    return np.clip(whole, -(1 << bits - 1), (1 << bits - 1) - 1, out=whole)
+
+
+def _best_block_scales(blocks: Array, bits: int, importance: Array | None) -> Array:
+    """Return scales that bfloat16 holds exactly."""
+    largest = np.take_along_axis(blocks, np.abs(blocks).argmax(-1)[..., None], -1)[..., 0]
+    shares = np.ones(blocks.shape[1:], np.float32) if importance is None else importance.reshape(blocks.shape[1:])
+    candidates, errors = [], []
+    for end in CANDIDATES[bits]:
+        candidates.append(_usable(largest / end).astype(bf16.numpy).astype(np.float32))
+        misses = _nearest(blocks, candidates[-1], bits) * (candidates[-1] / _usable(largest))[..., None]
+        misses -= blocks / _usable(largest)[..., None]
+        errors.append(np.einsum("fbk,fbk,bk->fb", misses, misses, shares))
+    best: Array = np.take_along_axis(np.stack(candidates), np.argmin(errors, 0)[None], 0)[0]
+    return best
