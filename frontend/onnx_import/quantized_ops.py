@@ -232,7 +232,7 @@ def _matmul_of_few_bits(
         return (UnpackNibbles()(rows) if bits == 4 else rows)[:, :count]
 
     x, scale = n.input(), _input(n, 2).reshape(N, -1).astype(f32)
-    zero_point = integers(3, scale.shape[1]) if n.has(3) else n.b.full(u8[scale.shape], 1 << bits - 1)
+    zero_point = integers(3, scale.shape[1]) if n.has(3) else n.b.constant(1 << bits - 1, u8)
     w = Dequantize(axis=1, block=block_size)(integers(1, K), scale, zero_point)
     y = Gemm(trans_b=True)(x.astype(f32).reshape(product(x.shape[:-1]), K), w).reshape(*x.shape[:-1], N)
     return (y + n.input(5, "weight").astype(f32) if n.has(5) else y).astype(x.dtype)

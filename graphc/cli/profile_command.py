@@ -62,6 +62,15 @@ def _kind(node: Node) -> str:
     return "fused reduction" if any(x.op.accumulates for x in body.nodes) else "fused elementwise"
 
 
+def _arithmetic(node: Node) -> dict[str, Any]:
+    """Return the type that a kernel multiplies in, and how many times float32's rate its instructions allow."""
+    from graphc.targets.cpu.microkernels import MICROKERNELS
+
+    row = MICROKERNELS.get(getattr(node.op, "microkernel", ""))
+    name = {"u8": "int8"}.get(str(row.operands[0]), str(row.operands[0])) if row else str(node.type.dtype)
+    return {"type": name, "speedup": row.speedup if row else 1}
+
+
 def _kernel_rows(timings: list[Timing]) -> list[dict[str, Any]]:
     from graphc.plan.peak import layers_of
 
@@ -69,6 +78,7 @@ def _kernel_rows(timings: list[Timing]) -> list[dict[str, Any]]:
         {"number": number, "kind": _kind(node), "layers": layers_of(node), "ms": microseconds / 1000}
         | {"operations": 2 * node.op.products(node.type, *node.input_types)}
         | {"bytes": sum(type.nbytes for type in (*node.types, *(x.type for x in node.reads)))}
+        | _arithmetic(node)
         for number, (node, microseconds) in enumerate(timings)
     ]
     return sorted(rows, key=lambda row: -cast(float, row["ms"]))
@@ -76,11 +86,12 @@ def _kernel_rows(timings: list[Timing]) -> list[dict[str, Any]]:
 
 def _print_kernels(rows: list[dict[str, Any]], limits: Limits, top: int) -> None:
     """Each is held against the limit that it is nearer to."""
-    lines = [("ms".rjust(9), "number", "rate".rjust(12), "limit", "kind", "layers")]
+    lines = [("ms".rjust(9), "number", "rate".rjust(12), "limit", "type", "kind", "layers")]
     for row in rows[:top]:
-        is_computing = row["operations"] / limits.operations > row["bytes"] / limits.bytes
+        operations = limits.operations * row["speedup"]
+        is_computing = row["operations"] / operations > row["bytes"] / limits.bytes
         amount, limit, unit = (
-            (row["operations"], limits.operations, "GFLOP/s") if is_computing else (row["bytes"], limits.bytes, "GB/s")
+            (row["operations"], operations, "GFLOP/s") if is_computing else (row["bytes"], limits.bytes, "GB/s")
         )
         rate = f"{amount / max(row['ms'], 1e-3) / 1e6:4.0f} {unit:7}"
         lines.append(
@@ -89,6 +100,7 @@ def _print_kernels(rows: list[dict[str, Any]], limits: Limits, top: int) -> None
                 f"{row['number']:6}",
                 rate,
                 f"{limit / 1e9:5.0f}",
+                row["type"],
                 row["kind"],
                 " + ".join(row["layers"]),
             )

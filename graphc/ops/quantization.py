@@ -45,7 +45,8 @@ def limits_of(dtype: DType) -> tuple[int, int]:
 
 @dataclass(frozen=True, kw_only=True)
 class Scaling(Op):
-    """The scale is one number, or has the operand's rank and broadcasts to it. The zero point has the scale's shape.
+    """The scale is one number, or has the operand's rank and broadcasts to it. The zero point is one number,
+    or has the scale's shape.
 
     With `block`, each run of that many elements along `axis` shares one scale. The last run may be shorter.
     """
@@ -57,7 +58,7 @@ class Scaling(Op):
     def check(self, x: TensorType, integers: DType, scale: TensorType, zero_point: TensorType | None) -> None:
         require(scale.dtype is f32, f"a scale must be f32, not {scale}")
         wanted = integers[scale.shape]
-        require(zero_point in (None, wanted), f"the zero point must be {wanted}, not {zero_point}")
+        require(zero_point in (None, integers[()], wanted), f"the zero point must be {wanted}, not {zero_point}")
         has_axis = self.block >= 0 and 0 <= self.axis < max(1, x.rank) and (scale.rank or not self.block)
         require(has_axis and scale.rank in (0, x.rank), f"the scale {scale} does not fit {x}")
         counts = x.with_dim(self.axis, ceil_div(x.shape[self.axis], self.block)).shape if self.block else x.shape
@@ -65,7 +66,7 @@ class Scaling(Op):
         require(fits, f"the scale {scale} does not fit {x}")
 
     def _for_each_element(self, parameter: Array, x: Array) -> Array:
-        if not self.block or parameter.shape[self.axis] == 1:
+        if not self.block or not parameter.ndim or parameter.shape[self.axis] == 1:
             return parameter
         return parameter.take(np.arange(x.shape[self.axis]) // self.block, self.axis)
 
@@ -79,14 +80,17 @@ class Scaling(Op):
             return (*y.shape[:axis], *sizes, *y.shape[axis + 1 :])
 
         size, count = x.shape[axis], parameters[0].shape[axis]
-        by_block = [y.reshape(with_axis_as(y, count, 1)) for y in parameters]
-        if count * self.block == size:
-            return [x.reshape(with_axis_as(x, count, self.block)), *by_block]
-        spread = (
-            repeated.broadcast_to(with_axis_as(y, count, self.block)).reshape(with_axis_as(y, count * self.block))
-            for y, repeated in zip(parameters, by_block, strict=True)
-        )
-        return [x, *(y.slice(axis, 0, size) for y in spread)]
+        has_whole_blocks = count * self.block == size
+
+        def spread(y: Value) -> Value:
+            by_block = y.reshape(with_axis_as(y, count, 1))
+            if has_whole_blocks:
+                return by_block
+            repeated = by_block.broadcast_to(with_axis_as(y, count, self.block))
+            return repeated.reshape(with_axis_as(y, count * self.block)).slice(axis, 0, size)
+
+        in_blocks = x.reshape(with_axis_as(x, count, self.block)) if has_whole_blocks else x
+        return [in_blocks, *(spread(y) if y.rank else y for y in parameters)]
 
     def standard_form(self, x: TensorType, scale: TensorType) -> tuple[dict[str, int], Shape, int] | None:
         """Return the attributes of ONNX's node, the shape of its scale, and the first opset that has such a node."""

@@ -79,7 +79,7 @@ class Observed:
         gains = squares.sum((1, *range(3, squares.ndim))).ravel()
         gains = gains if len(gains) == rows.shape[1] else np.ones(rows.shape[1])
         noise = np.square(_rounded_rows(rows, form) - rows) @ gains
-        signal = np.square(rows - rows.mean(0)) @ gains + np.square(rows) @ gains / 100
+        signal = np.square(rows - np.median(rows, 0)) @ gains + np.square(rows) @ gains / 100
         if layer.kind != "matrix":
             return float(np.sqrt(noise.sum() / signal.sum())) if signal.any() else 0.0
         # Each row counts alike, or a few tokens with outliers would hide what their scale does to all others.

@@ -22,12 +22,14 @@ from graphc.runtime.cache import folder_for, limit_bytes
 from graphc.runtime.host import usable_cores
 from graphc.support import progress
 from graphc.support.errors import GraphcError, require
-from graphc.targets.cpu import sources
+from graphc.targets.cpu import cpus, sources
 from graphc.targets.cpu.cpus import installed_cpu, this_cpu
+from graphc.targets.cpu.microkernels import MICROKERNELS, Microkernel
 from graphc.targets.fusion.rendering import read_template
 
 KERNELS_A_JOB = 4  # fewer are not worth a compiler of their own
 MOST_JOBS = 8
+CHECKED_PRODUCTS = 16
 SHARED = "graphc.targets.fusion"
 
 
@@ -130,10 +132,28 @@ def libraries(hardware: Hardware | None = None) -> Libraries:
     return _libraries_of(CCompiler.find(hardware), hardware)
 
 
+def check_new_instructions() -> None:
+    """Pass over each unproven set of this CPU's instructions whose microkernel fails to build, or gives a wrong sum."""
+    for row in MICROKERNELS.values():
+        if row.needs in cpus.UNPROVEN and row.runs_on(this_cpu()) and not _is_right(libraries(), row):
+            cpus.passed_over.add(row.needs)
+            warnings.warn(f"graphc's microkernel {row.name} fails on this CPU, so it takes a slower one", stacklevel=2)
+
+
+@cache
+def _is_right(built: Libraries, row: Microkernel) -> bool:
+    source = sources.check(row)
+    try:
+        return not ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int)(built.addresses([source])[source])(CHECKED_PRODUCTS)
+    except GraphcError:
+        return False
+
+
 def compiler_problem() -> str | None:
     """Why no kernel can be generated here, or None."""
     limit_bytes()  # a bad GRAPHC_CACHE is an error, and no fault of the compiler's
     try:
+        check_new_instructions()
         built = libraries()
     except MissingCompilerError as error:
         return error.message

@@ -109,7 +109,8 @@ def _softmax(op: Softmax | LogSoftmax, x: TensorType) -> Kernel:
 
 
 def _scaling_without_a_node(op: Scaling, x: Value, scale: Value, *zero_point: Value) -> Value | None:
-    return None if op.standard_form(x.type, scale.type) else op.expand(x, scale, *zero_point)
+    has_a_node = op.standard_form(x.type, scale.type) and all(y.shape == scale.shape for y in zero_point)
+    return None if has_a_node else op.expand(x, scale, *zero_point)
 
 
 def _scaling(op: Scaling, x: TensorType, scale: TensorType, *zero_point: TensorType) -> Kernel:

@@ -103,29 +103,39 @@ def multiply_integers(graph: Graph, log: PassLog, target: Target) -> Graph:
             return node.op(first, r.weight(key_of(weight.node), value_of(weight.node, r.weights)), *bias)
         return None
 
-    return rewrite(rewrite(graph, _with_unsigned_activations), rule) if graph.has(Dequantize) else graph
+    return rewrite(_with_unsigned_activations(graph), rule) if graph.has(Dequantize) else graph
 
 
-def _with_unsigned_activations(r: Rewriter, node: Node) -> Value | None:
-    """The products take unsigned bytes, so all readers of an activation get it with 128 added."""
-    if not isinstance(node.op, Dequantize) or node in r.constants or node.inputs[0].type.dtype is not i8:
-        return None
+def _with_unsigned_activations(graph: Graph) -> Graph:
+    """The products take unsigned bytes, so all readers of their signed operands get those with 128 added."""
 
-    def raised(x: Value) -> Value:
-        op, operands = x.node.op, r.values(x.node)
-        if isinstance(op, Quantize):
-            return dataclasses.replace(op, dtype=u8)(operands[0], *with_raised_zero_point(*operands[1:]))
-        if isinstance(op, Reshape | Slice | Transpose):
-            return op(raised(operands[0]))
-        return RoundToByte(u8)(x.astype(f32), 128)
+    def source_of(q: Node) -> Node:
+        return source_of(q.inputs[0]) if isinstance(q.op, Dequantize | Reshape | Slice | Transpose) else q
 
-    def with_raised_zero_point(scale: Value, zero_point: Value | None = None) -> tuple[Value, Value]:
-        return scale, r.full(u8[scale.shape], 128) if zero_point is None else RoundToByte(u8)(
-            zero_point.astype(f32), 128
-        )
+    products = (node for node in graph.nodes if isinstance(node.op, Conv | Gemm | MatMul))
+    signed = {source_of(node.inputs[0]) for node in products if isinstance(node.inputs[0].op, Dequantize)}
 
-    q, *parameters = r.values(node)
-    return node.op(raised(q), *with_raised_zero_point(*parameters))
+    def rule(r: Rewriter, node: Node) -> Value | None:
+        is_signed = isinstance(node.op, Dequantize) and node.inputs[0].type.dtype is i8
+        if not is_signed or node in r.constants or source_of(r.original) not in signed:
+            return None
+        q, *parameters = r.values(node)
+        return node.op(_raised(r, q), *_with_raised_zero_point(r, *parameters))
+
+    return rewrite(graph, rule)
+
+
+def _raised(r: Rewriter, q: Value) -> Value:
+    op, operands = q.node.op, r.values(q.node)
+    if isinstance(op, Quantize):
+        return dataclasses.replace(op, dtype=u8)(operands[0], *_with_raised_zero_point(r, *operands[1:]))
+    if isinstance(op, Reshape | Slice | Transpose):
+        return op(_raised(r, operands[0]))
+    return RoundToByte(u8)(q.astype(f32), 128)
+
+
+def _with_raised_zero_point(r: Rewriter, scale: Value, zero_point: Value | None = None) -> tuple[Value, Value]:
+    return scale, r.constant(128, u8) if zero_point is None else _raised(r, zero_point)
 
 
 def _one_zero_point(r: Rewriter, x: Quantized) -> Value | None:

@@ -13,6 +13,7 @@ from graphc.ops.ordering import TopK
 from graphc.ops.reductions import ArgMax, ReduceExtreme
 from graphc.passes.registry import register_pass
 from graphc.passes.rewrite import PassLog, Rewriter, rewrite
+from graphc.targets.fusion.channels_last import Anchor
 
 PRODUCTS = (Convolution, Gemm, MatMul, TransposedMatMul)
 SIGN_BIT = -(2**63)
@@ -29,7 +30,7 @@ def widen(graph: Graph, log: PassLog, target: Target) -> Graph:
 
     def rule(r: Rewriter, node: Node) -> Value | Sequence[Value] | None:
         narrow = {x.type.dtype for x in node.reads if not target.computes(node.op, x.type.dtype)}
-        if not narrow:
+        if not narrow or isinstance(node.op, Anchor):  # which takes its own types, and expands to ops on floats
             return None
         log.applied[node.op.name] += 1
         if isinstance(node.op, Fused):

@@ -72,8 +72,8 @@ def _reshaped(node: Node, op: Dequantize, q: Value, *parameters: Value) -> Value
     if not op.block and product(scales) == 1:
         return Dequantize()(q.reshape(shape), *(x.reshape(()) for x in parameters))
     if not op.block and product(scales) == scales[0] == shape[0]:  # a scale for each filter, or each sample
-        return Dequantize()(q.reshape(shape), *(x.along(0, len(shape)) for x in parameters))
+        return Dequantize()(q.reshape(shape), *(x.along(0, len(shape)) if x.rank else x for x in parameters))
     if scales[:-1] == q.shape[:-1] and shape[-1] == q.shape[-1] and (not op.block or op.axis == q.rank - 1):
         by_row = dataclasses.replace(op, axis=len(shape) - 1) if op.block else Dequantize()
-        return by_row(q.reshape(shape), *(x.reshape(*shape[:-1], scales[-1]) for x in parameters))
+        return by_row(q.reshape(shape), *(x.reshape(*shape[:-1], scales[-1]) if x.rank else x for x in parameters))
     return None

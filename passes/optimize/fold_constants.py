@@ -10,6 +10,7 @@ from graphc.ir.emitter import INLINE_ELEMENTS
 from graphc.ir.interpreter import evaluate
 from graphc.ir.lazy import recipe
 from graphc.ir.piecewise import evaluate_in_pieces
+from graphc.ops.shapes import Reshape
 from graphc.passes.registry import register_pass
 from graphc.passes.rewrite import PassLog, Rewriter, rewrite
 
@@ -43,6 +44,9 @@ def fold_constants(graph: Graph, log: PassLog) -> Graph:
     def rule(r: Rewriter, rebuilt: Node) -> Value | None:
         node = r.original  # its operands are not yet rounded
         if node.is_constant or node not in sources or node not in wanted:
+            return None
+        is_large_view = isinstance(node.op, Reshape) and node.type.nbytes > FREE_BYTES and node.inputs[0].is_constant
+        if is_large_view and node.inputs[0] in wanted:  # its data would be stored twice
             return None
         weights = _weights_under(node, graph.weights)
         data = _folded(node, weights)

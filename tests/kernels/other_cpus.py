@@ -36,7 +36,7 @@ def flags_for(cpu):
     """Vectors that this CPU lacks are left to the compiler, which splits them into narrower ones."""
     here = installed_cpu()
     shared = dataclasses.replace(cpu, instructions=cpu.instructions & here.instructions)
-    needs_stand_in = "amx_int8" in cpu.instructions - here.instructions
+    needs_stand_in = {"amx_int8", "amx_bf16"} & cpu.instructions - here.instructions
     return [*c_compiler.instruction_flags(shared), *(["-include", str(STAND_IN)] if needs_stand_in else [])]
 
 

@@ -184,8 +184,9 @@ def test_the_softmax_and_the_layer_norm_of_doubles(monkeypatch):
 def test_a_program_with_open_sizes_that_become_one(quick_compiler):
     def net(b):
         x, image = b.input("x", gc.f64["N", "T", "C"]), b.input("image", gc.f32["N", 2, "T", "C"])
-        values, indices = x.emitter.emit_all(TopK(1, x.shape[1] // 2 + 1), x)
-        resized = Resize((2 * x.shape[1], x.shape[2] + 1), "cubic")(gc.nn.tanh(image))
+        _, length, channels = x.node.type.shape
+        values, indices = x.emitter.emit_all(TopK(1, length // 2 + 1), x)
+        resized = Resize((2 * length, channels + 1), "cubic")(gc.nn.tanh(image))
         products = x @ x.transpose(0, 2, 1)
         return values, indices, resized, products, x.mean((0, 2)), CumSum(1)(x), ArgMax(1)(x), Softmax(1)(x)
 

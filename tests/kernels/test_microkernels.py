@@ -1,63 +1,72 @@
-"""Each row of the table of microkernels, against exact arithmetic, as a program of its own."""
+"""Each row of the table of microkernels against exact arithmetic, as a program of its own."""
 
+import dataclasses
 import subprocess
 import sys
 from pathlib import Path
 
-import numpy as np
 import pytest
 
-from graphc.runtime.c_compiler import X86_FLAGS
-from graphc.targets.cpu import sources
-from graphc.targets.cpu.cpus import cpu_named, installed_cpu
-from graphc.targets.cpu.filters import PANEL
-from graphc.targets.cpu.microkernels import MICROKERNELS, microkernel_for
-from graphc.targets.cpu.template import template_text
+from graphc.ir.hardware import Hardware
+from graphc.runtime import libraries
+from graphc.runtime.c_compiler import CCompiler
+from graphc.targets.cpu import cpus, sources
+from graphc.targets.cpu.microkernels import INTEGERS, MICROKERNELS, microkernel_for
+from tests.kernels.other_cpus import flags_for, runnable_here
 
-# For each row, a CPU on which it is the best.
-CPUS = {"avx512_f32": "skylake_avx512", "avx2_f32": "haswell", "neon_f32": "cortex_a72", "plain_f32": "nehalem"}
-pytestmark = pytest.mark.peers
+WIDTH_INSTRUCTIONS = {16: {"avx2", "avx512"}, 8: {"avx2"}, 4: set()}
 
 
-def command_for(row, folder):
-    """Build the program. Vectors that this CPU lacks are left to the compiler, which splits them into narrower ones."""
-    cpu, here = cpu_named(CPUS[row.name]), installed_cpu()
-    assert microkernel_for(cpu, row.operands) is row
-    text = sources.headers(cpu) + template_text("runtime.c") + row.source("multiply.c")
-    text += f"#define MULTIPLY {row.name}_multiply\n" + Path(__file__).with_name("product_main.c").read_text()
-    flags = list(X86_FLAGS[row.lanes]) if cpu.architecture == "x86_64" else []
-    if cpu.architecture == here.architecture and not cpu.instructions <= here.instructions:
-        flags = list(X86_FLAGS[here.vector_floats])
-    (folder / "main.c").write_text(text)
-    build = [sys.executable, "-m", "ziglang", "cc", "-O2", "-w", "-ffp-contract=off", f"-DWIDTH={row.lanes}", *flags]
-    if cpu.architecture == here.architecture:
-        subprocess.run(["gcc", *build[4:], "main.c", "-o", "main", "-lm"], cwd=folder, check=True)
-        return [folder / "main"]
-    target = [
-        "-target",
-        f"{cpu.architecture}-linux-none",
-        "-mcpu=neoverse_v1",
-        "-nostdlib",
-        "-static",
-        "-fno-stack-protector",
-    ]
-    subprocess.run([*build, *target, "main.c", "-o", "main"], cwd=folder, check=True)
-    return [f"qemu-{cpu.architecture}", folder / "main"]
+def status_of(row, folder):
+    """Build and run the check. ARM's rows run under qemu, and the others are built by gcc, as `CC` may ask."""
+    is_arm = row.name.startswith("neon")
+    instructions = frozenset(({"neon"} if is_arm else WIDTH_INSTRUCTIONS[row.lanes]) | {row.needs} - {None})
+    cpu = Hardware("aarch64" if is_arm else "x86_64", instructions)
+    assert microkernel_for(cpu, row.operands) == row
+    main = Path(__file__).with_name("product_main.c").read_text()
+    (folder / "main.c").write_text(sources.headers(cpu) + sources.check(row) + main)
+    flags = ["-O2", "-w", "-ffp-contract=off", f"-DWIDTH={row.lanes}", "main.c", "-o", "main"]
+    if not is_arm:
+        subprocess.run(["gcc", *flags, *flags_for(cpu), "-lm"], cwd=folder, check=True)
+        return subprocess.run([folder / "main"]).returncode
+    target = ["-target", "aarch64-linux-none", "-nostdlib", "-static", "-fno-stack-protector"]
+    subprocess.run([sys.executable, "-m", "ziglang", "cc", *flags, *target], cwd=folder, check=True)
+    return subprocess.run(["qemu-aarch64", "-cpu", "max", folder / "main"]).returncode
 
 
+@pytest.mark.peers
 @pytest.mark.parametrize("name", MICROKERNELS)
-def test_products_of_odd_sizes_are_exact(name, tmp_path):
-    row, rng, data, expected = MICROKERNELS[name], np.random.default_rng(0), b"", []
-    for number in range(60):
-        rows, columns, depth = rng.integers(1, 15), rng.integers(1, 90), rng.choice([0, 1, 2, 7, 64, 257, 600])
-        padded, adds = columns + -columns % PANEL, number % 2
-        a, b, c = (rng.integers(-128, 128, shape) for shape in ((rows, depth), (depth, padded), (rows, padded)))
-        packed = b.reshape(depth, padded // PANEL, PANEL).swapaxes(0, 1)
-        data += np.array([rows, columns, depth, adds]).tobytes()
-        data += b"".join(x.astype(np.float32).tobytes() for x in (a, packed, c))
-        expected.append(((a @ b + c * adds), columns))
-    done = subprocess.run(command_for(row, tmp_path), input=data, capture_output=True, check=True)
-    results = np.frombuffer(done.stdout, row.accumulator.numpy)
-    for sums, columns in expected:
-        result, results = results[: sums.size].reshape(sums.shape), results[sums.size :]
-        np.testing.assert_array_equal(result[:, :columns], sums[:, :columns])
+def test_products_of_extreme_operands_and_odd_sizes_are_exact(name, tmp_path, monkeypatch):
+    monkeypatch.setitem(MICROKERNELS, name, row := runnable_here(MICROKERNELS[name]))
+    assert status_of(row, tmp_path) == 0
+
+
+@pytest.mark.peers
+@pytest.mark.parametrize(
+    ("name", "step"), [("plain_f32_bf16", "sum += a * b * 0.99f;"), ("plain_i16", "sum += a * b;")]
+)
+def test_the_check_finds_a_wrong_step(name, step, tmp_path, monkeypatch):
+    monkeypatch.setitem(MICROKERNELS, name, row := dataclasses.replace(MICROKERNELS[name], step=step))
+    assert status_of(row, tmp_path) == 1
+
+
+@pytest.mark.parametrize("step", ["sum += a * b;", "this is no C"])
+def test_instructions_whose_row_fails_on_this_cpu_are_passed_over(step, monkeypatch):
+    cpu = dataclasses.replace(cpus.installed_cpu(), instructions=frozenset({"dotprod"}))
+    monkeypatch.setitem(MICROKERNELS, "neon_dot", dataclasses.replace(MICROKERNELS["neon_dot"], step=step))
+    for module in cpus, libraries:
+        monkeypatch.setattr(module, "installed_cpu", lambda: cpu)
+    monkeypatch.setattr(cpus, "passed_over", set())
+    monkeypatch.setattr(libraries, "_libraries_of", libraries._libraries_of.__wrapped__)
+    with pytest.warns(UserWarning, match="neon_dot"):
+        libraries.check_new_instructions()
+    assert microkernel_for(cpus.this_cpu(), INTEGERS).name == "plain_i16"
+
+
+@pytest.mark.peers
+@pytest.mark.parametrize("name", ["amx_int8", "amx_bf16"])
+def test_the_matrix_units_own_instructions_assemble(name, tmp_path):
+    cpu = cpus.cpu_named("sapphirerapids")
+    library = CCompiler.find(cpu).build(sources.headers(cpu) + sources.check(MICROKERNELS[name]), tmp_path)
+    listing = subprocess.run(["objdump", "-d", "-Mintel", library], capture_output=True, text=True, check=True).stdout
+    assert f"{'tdpbusd' if name == 'amx_int8' else 'tdpbf16ps'} tmm1,tmm4,tmm7" in listing  # sums, rows, panel

@@ -152,14 +152,15 @@ def onnxruntime(case, feeds, device, threads, file=None):
     return build
 
 
-def openvino(case, feeds, device, threads):
+def openvino(case, feeds, device, threads, precision=None):
     import openvino as ov
 
     def build():
         core = ov.Core()
         model = core.read_model(case["onnx"])
         model.reshape({name: x.shape for name, x in feeds.items()})
-        settings = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY"}
+        hint = precision or case["arithmetic"].get("precision", "f32")
+        settings = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": hint, "PERFORMANCE_HINT": "LATENCY"}
         request = core.compile_model(model, "CPU", settings).create_infer_request()
         return lambda: request.infer(feeds)[0]
 
@@ -274,8 +275,25 @@ def jax(case, feeds, device, threads):
     return build
 
 
+def on_quantized(engine, file, case, *arguments, **options):
+    path = case["quantized"][file]
+    return engine(case | {"source": path, "onnx": path}, *arguments, **options)
+
+
+def in_precision(precision, engine, case, *arguments):
+    return engine(case | {"arithmetic": {"precision": precision}}, *arguments)
+
+
 ENGINES = {
     "graphc": graphc,
+    "graphc-f32": partial(in_precision, "f32", graphc),
+    "graphc-int8": partial(on_quantized, graphc, "graphc"),
+    "graphc-int8-bf16": partial(in_precision, "bf16", partial(on_quantized, graphc, "graphc")),
+    "graphc-static": partial(on_quantized, graphc, "static"),
+    "onnxruntime-static": partial(on_quantized, onnxruntime, "static"),
+    "onnxruntime-dynamic": partial(on_quantized, onnxruntime, "dynamic"),
+    "openvino-static": partial(on_quantized, openvino, "static"),
+    "openvino-static-bf16": partial(on_quantized, openvino, "static", precision="bf16"),
     "graphc-stock": partial(graphc, kernels="stock"),
     "graphc-loss": partial(graphc, returns_only_the_loss=True),
     "graphc-text": graphc_generating,

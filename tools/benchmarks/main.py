@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tools.benchmarks import ranks, serving
+from tools.benchmarks import quantized, ranks, serving
 from tools.benchmarks.commands import compile_times
 from tools.benchmarks.worker import gemm_rate, serve
 from tools.benchmarks.workloads import WORKLOADS, describe_file, prepare
@@ -20,7 +20,7 @@ from tools.benchmarks.workloads import WORKLOADS, describe_file, prepare
 SETTLE_SECONDS = 0.1  # lets the last engine's threads stop spinning
 
 
-def check_equal(workload, reports, is_rounded):
+def check_equal(workload, reports, is_rounded, is_quantized):
     """A step's second loss shows its first update. Rounding grows from step to step, so it gets more room."""
     # With local statistics, data-parallel engines agree with each other and not with one process.
     local = [engine for engine in reports if engine.startswith(("graphc-data", "pytorch-ddp"))]
@@ -38,6 +38,8 @@ def check_equal(workload, reports, is_rounded):
                 tolerance = 5e-2
             if workload.model == "bert":  # and draws its own masks
                 tolerance = 0.5
+            if is_quantized:  # only graphc's quantizer promises anything. tools/quantized_accuracy.py measures all
+                tolerance = 0.2 if engine.startswith("graphc-int8") else np.inf
             if not error <= tolerance:
                 sys.exit(f"{workload.name}: graphc and {engine} differ by {error:.1e}")
 
@@ -50,14 +52,21 @@ def engines_for(workload, options):
         engines = [engine for engine in engines if engine != "openvino"]
         if not workload.on_ranks:
             engines += ["graphc-stock"]
-    if options.precision != "f32":
-        engines = [engine for engine in engines if engine.startswith(("graphc", "pytorch", "torch"))]
+    if options.precision == "int8":
+        ours = ["graphc-f32", "graphc-int8", "graphc-static"]
+        is_transformer = workload.group == "transformers"
+        engines = (
+            [*ours, "graphc-int8-bf16", *quantized.TRANSFORMER_PEERS] if is_transformer else [*ours, *quantized.PEERS]
+        )
+    elif options.precision != "f32":
+        engines = [engine for engine in engines if engine.startswith(("graphc", "pytorch", "torch", "openvino"))]
+        engines += ["graphc-f32"] if options.device == "cpu" else []
     return [engine for engine in engines if engine not in options.without]
 
 
 def arithmetic_of(options):
     """Only what differs from the default, since a baseline may not know the argument."""
-    return ({"precision": options.precision} if options.precision != "f32" else {}) | (
+    return ({"precision": options.precision} if options.precision == "bf16" else {}) | (
         {"tf32": True} if options.tf32 else {}
     )
 
@@ -67,6 +76,7 @@ def measure(workload, options, engines, inductor_cache=None):
     with tempfile.TemporaryDirectory() as folder:
         case = prepare(workload, Path(folder)) | {"baseline": options.baseline, "inductor": inductor_cache}
         case["arithmetic"] = arithmetic_of(options)
+        case = quantized.with_int8_files(case) if options.precision == "int8" else case
         files = {engine: path for engine, path in case.get("files", {}).items() if os.path.exists(path)}
         engines = [engine for engine in engines if ":" not in engine or engine in files]  # onnxslim may fail
         for engine in engines:
@@ -80,7 +90,7 @@ def measure(workload, options, engines, inductor_cache=None):
                 ends.append(process.join)
                 theirs.close()
             reports[engine] = pipes[engine].recv() | (describe_file(files[engine]) if engine in files else {})
-        check_equal(workload, reports, is_rounded=bool(case["arithmetic"]))
+        check_equal(workload, reports, is_rounded=bool(case["arithmetic"]), is_quantized="quantized" in case)
         times = {engine: [] for engine in engines}
         for round_ in range(options.rounds):
             for engine in engines[:: -1 if round_ % 2 else 1]:
@@ -112,7 +122,7 @@ def main():
     names = [*dict.fromkeys(w.group for w in WORKLOADS), *(w.name for w in WORKLOADS), "minilm-serving"]
     parser.add_argument("workloads", nargs="*", default=["inference", "training"], help=f"any of: {', '.join(names)}")
     parser.add_argument("--device", default="auto", choices=["auto", "cpu", "cuda"])
-    parser.add_argument("--precision", default="f32", choices=["f32", "bf16"], help="of graphc and PyTorch's autocast")
+    parser.add_argument("--precision", default="f32", choices=["f32", "bf16", "int8"], help="of every engine")
     parser.add_argument("--tf32", action="store_true", help="allow it in every engine, on CUDA")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=7)

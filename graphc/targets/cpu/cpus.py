@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import dataclasses
 import os
+import sys
 from collections.abc import Set
 from functools import cache
 from pathlib import Path
@@ -37,13 +39,17 @@ LEFT_AT_WIDTH: dict[str, set[Instructions]] = {
     "8": {"avx2", "neon", "dotprod", "bf16"},
     "4": {"neon", "dotprod", "bf16"},
 }
+# No microkernel for these has run on real hardware, so each is checked on the user's CPU before it is used.
+UNPROVEN: frozenset[Instructions] = frozenset({"amx_int8", "amx_bf16", "dotprod", "bf16"})
+passed_over: set[Instructions] = set()  # those that have failed there
+ARCH_PRCTL, REQUEST_PERMISSION, MATRIX_REGISTERS = 158, 0x1023, 18  # Linux's numbers
 
 
 def this_cpu(threads: int = 1) -> Hardware:
     """Describe the CPU that this process runs on, with no wider vectors than the environment allows."""
     width, found = os.environ.get(WIDTH_VARIABLE, "16"), installed_cpu()
     require(width in ("16", "8", "4"), f"{WIDTH_VARIABLE} must be 16, 8 or 4, not {width!r:.20}")
-    instructions = found.instructions & LEFT_AT_WIDTH.get(width, found.instructions)
+    instructions = found.instructions & LEFT_AT_WIDTH.get(width, found.instructions) - passed_over
     return dataclasses.replace(found, instructions=instructions, threads=threads)
 
 
@@ -60,10 +66,19 @@ def cpu_named(name: str, threads: int = 1) -> Hardware:
 def installed_cpu() -> Hardware:
     """Describe all that this machine's CPU has."""
     kind = archspec.cpu.host()  # the nearest known kind, which a virtual machine's CPU may exceed
-    found = Hardware(kind.family.name, cpu_named(kind.name).instructions | _instructions(detected_info().features))
+    instructions = cpu_named(kind.name).instructions | _instructions(detected_info().features)
+    if instructions & {"amx_int8", "amx_bf16"} and not _may_use_matrix_unit():
+        instructions -= {"amx_int8", "amx_bf16"}
+    found = Hardware(kind.family.name, instructions)
     with contextlib.suppress(OSError, ValueError):
         return dataclasses.replace(found, level2_bytes=int(LEVEL2_SIZE.read_text().strip().removesuffix("K")) << 10)
     return found
+
+
+def _may_use_matrix_unit() -> bool:
+    """Ask Linux for AMX's registers, which it gives a process only on request."""
+    request = map(ctypes.c_long, (ARCH_PRCTL, REQUEST_PERMISSION, MATRIX_REGISTERS))
+    return sys.platform == "linux" and not ctypes.CDLL(None).syscall(*request)
 
 
 def _instructions(features: Set[str]) -> frozenset[Instructions]:

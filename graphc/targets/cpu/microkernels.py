@@ -62,6 +62,10 @@ class Microkernel:
         """Return the C of the function `<name>_multiply`, which computes a whole product of floats."""
         return self._source("multiply_squares.c" if self.is_matrix_unit else "multiply.c")
 
+    def check(self) -> str:
+        """Return the C of a function that computes some products with this row, and counts the wrong sums."""
+        return self._source("check_microkernel.c")
+
     def _source(self, template: str) -> str:
         rows, vectors = self.tile
         shapes = {(height, width) for width in range(1, vectors + 1) for height in range(1, rows + 1)}
@@ -72,6 +76,11 @@ class Microkernel:
             vectors=vectors,
             widest=WIDEST,
             step=self.step,
+            is_integer=int(self.operands == INTEGERS),
+            is_matrix_unit=int(self.is_matrix_unit),
+            shifts_operand=int(self.shifts_operand),
+            a_has_pairs=int(self.operands[0] is bf16),
+            b_has_pairs=int(self.operands[1] is bf16),
             part=" : ".join([*(f"part == {n} ? {part}" for n, part in enumerate(self.parts[:-1])), self.parts[-1]]),
             part_count=len(self.parts),
             first_type="U8" if len(self.parts) == 1 else "short",

@@ -3,7 +3,15 @@
 from __future__ import annotations
 
 from graphc.ir.hardware import Hardware
-from graphc.targets.cpu.microkernels import FLOATS, FLOATS_BY_PAIRS, INTEGERS, PAIRS, microkernel_for, microkernels_for
+from graphc.targets.cpu.microkernels import (
+    FLOATS,
+    FLOATS_BY_PAIRS,
+    INTEGERS,
+    PAIRS,
+    Microkernel,
+    microkernel_for,
+    microkernels_for,
+)
 from graphc.targets.cpu.template import template_text
 from graphc.targets.fusion.rendering import read_template
 
@@ -29,3 +37,8 @@ def runtime(hardware: Hardware) -> str:
         row = next(iter(microkernels_for(hardware, (a, b))), None)
         products += f"{row.routine()}#define MULTIPLY_{a}_{b} {row.name}_multiply\n" if row else ""
     return "".join([template_text("runtime.c"), products, *map(template_text, ["winograd_exceptions.c", "shim.c"])])
+
+
+def check(row: Microkernel) -> str:
+    """Return the C of `int KERNEL(int products)`, which counts a microkernel's mistakes, less the headers."""
+    return row.check() if row.operands == INTEGERS else template_text("runtime.c") + row.routine() + row.check()

@@ -3,7 +3,6 @@
 import dataclasses
 from functools import cache
 
-from graphc.ir import DType
 from graphc.ir.hardware import Hardware
 from graphc.ir.target import Target
 from graphc.ops.activations import NormalCdf, Sigmoid
@@ -102,8 +101,6 @@ def generating_cpu(hardware: Hardware) -> Target:
     return dataclasses.replace(
         STOCK_CPU,
         passes=GENERATING_PASSES,
-        dtypes={**STOCK_CPU.dtypes, IntegerAnchor: frozenset(DType)},
-        accumulates_wide=(IntegerAnchor,),
         expanded_late=(
             ConvTranspose,
             ConvWeightGrad,
