@@ -14,13 +14,16 @@ REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CONTEXT = 1024
 
 
-def load_program(threads: int | None = None) -> gc.Program:
+def load_model(context: int = CONTEXT, last: bool = True) -> gc.Model:
     """It is planned for one token, and takes a prompt of any length too."""
     from huggingface_hub import hf_hub_download
 
-    weights, options = hf_hub_download(REPOSITORY, "model.safetensors"), {"context": CONTEXT, "last": True}
-    model = gc.load(Path(__file__).with_name("llama.dsl"), {"N": 1, "T": 1}, weights, options=options)
-    return gc.compile(model, threads=threads)
+    weights, options = hf_hub_download(REPOSITORY, "model.safetensors"), {"context": context, "last": last}
+    return gc.load(Path(__file__).with_name("llama.dsl"), {"N": 1, "T": 1}, weights, options=options)
+
+
+def load_program(threads: int | None = None) -> gc.Program:
+    return gc.compile(load_model(), threads=threads)
 
 
 def greedy_tokens(program: gc.Program, prompt: Sequence[int]) -> Iterator[int]:

@@ -5,10 +5,11 @@ from __future__ import annotations
 import numpy as np
 
 from graphc.ir import Array
+from graphc.quantization.compensation import Correlations
 from graphc.quantization.layers import BLOCK, Activations, FixedScale, Layer
 
 SAMPLED_ROWS = 512  # that are kept of a layer's inputs
-MOST_ERROR = 0.015  # that a quicker kind of scale may add to a matrix's result
+MOST_ERROR = 0.025  # that a quicker kind of scale may add to a matrix's result
 CLIPPING_WEIGHT = 8  # clipping errs in one direction, and unseen inputs reach further than the calibration's
 SHARES_OF_RANGE = np.linspace(1, 0.2, 33)
 FEWEST_PRODUCTS = 64  # for each element of an input; with fewer, finding its scale at run time takes more than it saves
@@ -18,12 +19,13 @@ with np.errstate(invalid="ignore"):
 
 
 class Observed:
-    """Holds the range of a layer's inputs, their histogram, and a sample of their rows."""
+    """Holds the range of a layer's inputs, their histogram, a sample of their rows, and their correlations."""
 
     def __init__(self, layer: Layer) -> None:
         self.layer, self.low, self.high = layer, 0.0, 0.0
         self.counts = np.zeros(len(BIN_VALUES), np.int64)
         self.rows: Array | None = None  # each holds the channels of a pixel, or one row of a matrix
+        self.correlations = Correlations(layer)
         self._ranks = np.empty(0)  # the sample is the rows that have drawn the lowest
         self._rng = np.random.default_rng(0)
 
@@ -33,6 +35,7 @@ class Observed:
         x = np.ascontiguousarray(x, np.float32)
         self.low, self.high = np.minimum(self.low, x.min()), np.maximum(self.high, x.max())
         self.counts += np.bincount((x.view(np.uint32) >> 16).ravel(), minlength=len(BIN_VALUES))
+        self.correlations.add(x, self._rng)
         rows = x if self.layer.kind == "matrix" else np.moveaxis(x, 1, -1)
         ranks = self._rng.random(x.size // rows.shape[-1])
         taken = np.argsort(ranks)[:SAMPLED_ROWS]
@@ -47,14 +50,6 @@ class Observed:
     @property
     def is_usable(self) -> bool:
         return self.rows is not None and bool(np.isfinite([self.low, self.high]).all()) and self.high > self.low
-
-    def importance(self) -> Array | None:
-        """Return how much an error counts at each step of a matrix's depth."""
-        if self.rows is None or not self.is_usable or self.rows.shape[1] != self.layer.depth:
-            return None
-        squares = np.square(self.rows / max(self.high, -self.low)).mean(0)
-        importance: Array = squares + np.median(squares) + 1e-12  # so that what calibration missed still counts
-        return importance.astype(np.float32)
 
     def fixed_scale(self) -> FixedScale:
         """Return the scale with the least squared error. It may clip a few far values, to round the rest finer."""
@@ -102,14 +97,14 @@ def run_time_form(layer: Layer) -> Activations:
     return "samples" if layer.kind == "convolution" and layer.groups == 1 and products >= FEWEST_PRODUCTS else "floats"
 
 
-def calibrated_form(observed: Observed, weight: Array, bits: int) -> tuple[Activations, float | None]:
-    """Return the quickest form that serves a layer's inputs, with its error. Weights of 4 bits need blocks anyway."""
+def calibrated_form(observed: Observed, weight: Array, needs_blocks: bool) -> tuple[Activations, float | None]:
+    """Return the quickest form that serves a layer's inputs, with its error."""
     layer, last = observed.layer, run_time_form(observed.layer)
     if not observed.is_usable or layer.kind not in ("matrix", "convolution"):
         return last, None
     fixed = observed.fixed_scale()
     if layer.kind == "convolution":
         return fixed, observed.error_of(fixed, weight)
-    forms: list[Activations] = [last] if bits == 4 and last == "blocks" else [fixed, "rows", last]
+    forms: list[Activations] = [last] if needs_blocks else [fixed, "rows", last]
     errors = [observed.error_of(form, weight) for form in forms]
     return next((pair for pair in zip(forms, errors, strict=True) if pair[1] <= MOST_ERROR), (last, errors[-1]))

@@ -85,38 +85,46 @@ def quantize(
             )
             for form in dict.fromkeys(harmful.values()):
                 names = [layers[key].name for key in harmful if harmful[key] == form]
-                verdict += f"\nthese did most harm, and stay in {form}: {listing(names, len(names))}"
+                verdict += f"\nthese did most harm, and are kept in {form}: {listing(names, len(names))}"
     result = _quantized(source, schemes)
     sizes = (sum(data.type.nbytes for data in each.weights.values()) for each in (source, result))
     print(table_of(layers, schemes, reasons), sizes_line(*sizes), verdict, sep="\n")
     return model_with(result)
 
 
-def _scheme_of(model: ModelDefinition, layer: Layer, bits: int, seen: Calibration | None) -> Scheme | None:
+def _scheme_of(
+    model: ModelDefinition, layer: Layer, bits: int, seen: Calibration | None, in_blocks: bool = False
+) -> Scheme | None:
     """Return how to quantize a layer, or None if its weight is not finite. Tables and filters always get 8 bits."""
     weight = model.weights[layer.key].load()
     if not np.isfinite(weight).all():
         return None
     takes_nibbles = run_time_form(layer) == "blocks" and not layer.is_looked_up and weight.shape[-1] % 2 == 0
     bits, observed = bits if takes_nibbles else 8, seen.observed[layer.key] if seen else None
-    form, error = calibrated_form(observed, weight, bits) if observed else (run_time_form(layer), None)
+    form, error = (
+        calibrated_form(observed, weight, in_blocks or bits == 4) if observed else (run_time_form(layer), None)
+    )
     block = BLOCK if form == "blocks" else 0
-    rounded = rounded_weight(layer, weight, bits, block, observed.importance() if observed and block else None)
+    rounded = rounded_weight(
+        layer, weight, bits, block, observed.correlations if observed and observed.correlations.are_usable else None
+    )
     return Scheme(layer, bits, block, rounded.integers, rounded.scales, form, rounded.error, error)
 
 
 def _spare_harmful_layers(
     model: ModelDefinition, schemes: dict[str, Scheme], seen: Calibration, allowed: float
 ) -> tuple[float, dict[str, str]]:
-    """Change the schemes until the error is as allowed: 4 bits become 8, and 8 become floats.
+    """Change the schemes until the error is as allowed: a matrix gets 8 bits in blocks, and then floats.
 
     Return the error that is left, and the form of each layer that was changed.
     """
     harmful: dict[str, str] = {}
     while (error := seen.error_of(_quantized(model, schemes)) if schemes else 0.0) > allowed:
         for key in seen.most_harmful(schemes, 0.95 * allowed):
-            finer = _scheme_of(model, schemes[key].layer, 8, seen) if schemes[key].bits == 4 else None
-            harmful[key] = "8 bits" if finer else "floats"
+            scheme = schemes[key]
+            has_finer = run_time_form(scheme.layer) == "blocks" and (scheme.bits, scheme.block) != (8, BLOCK)
+            finer = _scheme_of(model, scheme.layer, 8, seen, in_blocks=True) if has_finer else None
+            harmful[key] = "8 bits by block" if finer else "floats"
             if finer:
                 schemes[key] = finer
             else:

@@ -28,6 +28,7 @@ from graphc.support.errors import GraphcError, require
 
 Batch = Mapping[str, Array]
 INPUT_OF = RESERVED + "input_of."  # the prefix of the outputs that are layers' inputs
+MOST_OFFSET = 3  # times the spread of an output: no more of its norm than that counts
 MEASURED_ROWS, MOST_MEASURED_BATCHES = 32, 16  # errors are measured on the first batches, up to either count
 
 
@@ -113,7 +114,7 @@ def _with_inputs_of(layers: Mapping[str, Layer], graph: Graph, training: bool) -
 
 
 def _relative_error(actual: Sequence[Array], expected: Sequence[Array]) -> float:
-    """Return the norm of the difference over that of the expected values less their mean.
+    """Return the norm of the difference over that of the expected values. A large common offset counts only in part.
 
     For an output that holds no floats, it is the share of elements that differ. One whose shape differs, such as a list
     of detections, is all wrong in that batch.
@@ -130,5 +131,5 @@ def _relative_error(actual: Sequence[Array], expected: Sequence[Array]) -> float
     difference = np.linalg.norm(got - wanted)
     if not difference:
         return misshapen
-    size = np.linalg.norm(wanted - wanted.mean()) or np.linalg.norm(wanted)
+    size = min(np.linalg.norm(wanted), MOST_OFFSET * np.linalg.norm(wanted - wanted.mean()) or math.inf)
     return max(misshapen, float(difference / size)) if size and np.isfinite(difference) else math.inf

@@ -27,6 +27,7 @@ class Layer:
     kind: Literal["matrix", "convolution", "transposed convolution", "table"]
     filter_axis: int  # each of its indices gives one channel of the result, or one row of a table
     groups: int = 1
+    dilations: tuple[int, ...] = ()
     is_looked_up: bool = False
 
     @property
@@ -97,7 +98,7 @@ def layers_of(graph: Graph, names: Mapping[str, str]) -> dict[str, Layer]:
         (key, is_transposed), op = found, node.op
         layer = Layer(key, names.get(key, key.removesuffix(".weight")), graph.variables[key].type, "matrix", 0)
         if isinstance(op, Conv):
-            layer = dataclasses.replace(layer, kind="convolution", groups=op.groups)
+            layer = dataclasses.replace(layer, kind="convolution", groups=op.groups, dilations=op.dilations)
         elif isinstance(op, ConvTranspose):
             layer = dataclasses.replace(layer, kind="transposed convolution", filter_axis=1)
         elif isinstance(op, Gather):

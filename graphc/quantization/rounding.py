@@ -9,6 +9,7 @@ import numpy as np
 
 from graphc.ir import Array, Lazy, bf16
 from graphc.ops.quantization import pack_nibbles
+from graphc.quantization.compensation import Correlations
 from graphc.quantization.layers import Layer
 
 ROUNDED_AT_ONCE = 1 << 16  # elements, which stay in the cache through all candidates
@@ -22,22 +23,28 @@ class Rounded(NamedTuple):
     error: float  # relative to the weight
 
 
-def rounded_weight(layer: Layer, weight: Array, bits: int, block: int, importance: Array | None = None) -> Rounded:
+def rounded_weight(layer: Layer, weight: Array, bits: int, block: int, seen: Correlations | None = None) -> Rounded:
     """Round a weight with a scale for each filter, or for each `block` of its depth.
 
-    `importance` holds the mean square of the activation that meets each step of a matrix's depth.
+    Where calibration has `seen` the layer's inputs, later weights of a filter make up for the errors of earlier ones.
     """
     by_filter = np.moveaxis(weight, layer.filter_axis, 0)
     rows = by_filter.reshape(layer.filters, layer.depth // (block or layer.depth), -1)
     integers, scales = np.empty(rows.shape, np.int8), np.empty(rows.shape[:2], bf16.numpy if block else np.float32)
-    noise = signal = 0.0
     count = max(1, ROUNDED_AT_ONCE // layer.depth)
+    importance = seen.mean_squares() if seen and block else None
     for first in range(0, len(rows), count):
         part, where = rows[first : first + count].astype(np.float32), slice(first, first + count)
         scale = _best_block_scales(part, bits, importance) if block else _usable(np.abs(part).max(-1) / 127)
         integers[where], scales[where] = _nearest(part, scale, bits), scale
-        noise += float(np.square(part - integers[where] * scale[..., None], dtype=np.float64).sum())
-        signal += float(np.square(part, dtype=np.float64).sum())
+    if seen:
+        each_scale = np.broadcast_to(scales.astype(np.float32)[..., None], rows.shape)
+        integers[:] = seen.compensated(rows, each_scale, 1 << bits - 1).reshape(rows.shape)
+    noise = signal = 0.0
+    for first in range(0, len(rows), count):
+        part, where = rows[first : first + count].astype(np.float32), slice(first, first + count)
+        noise += float(np.square(part - integers[where] * scales[where, :, None].astype(np.float32), dtype=float).sum())
+        signal += float(np.square(part, dtype=float).sum())
     laid_out = np.ascontiguousarray(np.moveaxis(integers.reshape(*by_filter.shape), 0, layer.filter_axis))
     shaped = np.moveaxis(scales.reshape(layer.filters, -1, *(1,) * (weight.ndim - 2)), 0, layer.filter_axis)
     error = math.sqrt(noise / signal) if signal else 0.0

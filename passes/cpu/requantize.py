@@ -13,7 +13,7 @@ from graphc.ops.shapes import Reshape, Transpose
 from graphc.passes.optimize.fold_constants import value_of
 from graphc.passes.registry import register_pass
 from graphc.passes.rewrite import PassLog, Rewriter, rewrite
-from graphc.targets.cpu.integer_products import IntegerAnchor
+from graphc.targets.cpu.integer_products import IntegerAnchor, MultiplyAdd
 
 SCALABLE = (Add, Mul, Relu, Clip, Reshape, Transpose)
 USUAL_SCALES = 1e-12, 1e12  # whose reciprocals make no factor overflow
@@ -52,14 +52,23 @@ def _divided(r: Rewriter, node: Node, scale: float) -> Value:
     if node in r.constants:
         return r.value(node) / scale
     if isinstance(op, Dequantize) and isinstance(node.inputs[1].op, Constant):
-        return op(operands[0], operands[1] / scale, *operands[2:])
+        return op.expand(operands[0], operands[1] / scale, *operands[2:])
     if r.used_once(node):
         if isinstance(op, Mul) and node.inputs[1] in r.constants:
             return operands[0] * (operands[1] / scale)
-        if isinstance(op, Add | Relu | Reshape | Transpose):
+        if isinstance(op, Add):
+            return _sum(r, *(_divided(r, x, scale) for x in node.inputs))
+        if isinstance(op, Relu | Reshape | Transpose):
             return op(*(_divided(r, x, scale) for x in node.inputs))
         if isinstance(op, Clip):
             return Clip(op.min / scale, op.max / scale)(_divided(r, node.inputs[0], scale))
         if isinstance(op, Conv) and r.constants.issuperset(node.inputs[1:]):
             return op(operands[0], *(x / scale for x in operands[1:]))
     return r.value(node) * (1 / scale)
+
+
+def _sum(r: Rewriter, a: Value, b: Value) -> Value:
+    for product, other in (a, b), (b, a):
+        if isinstance(product.node.op, Mul) and product.node not in r.constants:
+            return MultiplyAdd()(*r.values(product.node), other)
+    return a + b

@@ -116,7 +116,7 @@ def test_the_layer_that_does_most_harm_stays_in_floats(capsys):
     assert error_of(gc.quantize(source), source, {"x": x}) > 0.3
     assert "not measured" in capsys.readouterr().out
     model = gc.quantize(source, [{"x": x}])
-    assert capsys.readouterr().out.endswith("stay in floats: first\n")
+    assert capsys.readouterr().out.endswith("are kept in floats: first\n")
     assert error_of(model, source, {"x": x}) < 0.05
     assert {key: w.dtype.name for key, w in model.state_dict().items() if key.endswith("weight")} == {
         "first.weight": "float32",
@@ -127,7 +127,7 @@ def test_the_layer_that_does_most_harm_stays_in_floats(capsys):
 def test_weights_of_4_bits_that_do_harm_get_8(capsys):
     source, feeds = two_layers(), {"x": normal(32, 64)}
     assert error_of(gc.quantize(source, feeds, "int4", max_error=0.03), source, feeds) < 0.03
-    assert "stay in 8 bits" in capsys.readouterr().out
+    assert "are kept in 8 bits" in capsys.readouterr().out
 
 
 def test_kept_layers_and_quantizing_twice(capsys):

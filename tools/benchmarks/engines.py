@@ -284,7 +284,15 @@ def in_precision(precision, engine, case, *arguments):
     return engine(case | {"arithmetic": {"precision": precision}}, *arguments)
 
 
+def of_language_model(name, *arguments):
+    from tools.benchmarks import language_model
+
+    return getattr(language_model, name)(*arguments)
+
+
 ENGINES = {
+    "graphc-llama": partial(of_language_model, "graphc_engine"),
+    "llama.cpp": partial(of_language_model, "llama_cpp_engine"),
     "graphc": graphc,
     "graphc-f32": partial(in_precision, "f32", graphc),
     "graphc-int8": partial(on_quantized, graphc, "graphc"),

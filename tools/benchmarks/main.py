@@ -36,7 +36,7 @@ def check_equal(workload, reports, is_rounded, is_quantized):
                 tolerance = 1e-4
             if is_rounded:  # each engine rounds to 8 or 11 bits at places of its own
                 tolerance = 5e-2
-            if workload.model == "bert":  # and draws its own masks
+            if workload.model == "bert" or workload.group == "llama.cpp":  # and draws its own masks, or has 4 bits
                 tolerance = 0.5
             if is_quantized:  # only graphc's quantizer promises anything. tools/quantized_accuracy.py measures all
                 tolerance = 0.2 if engine.startswith("graphc-int8") else np.inf
@@ -47,6 +47,8 @@ def check_equal(workload, reports, is_rounded, is_quantized):
 def engines_for(workload, options):
     if workload.group == "generation":
         return ["graphc-text", *workload.peers]
+    if workload.group == "llama.cpp":
+        return ["graphc-llama", *workload.peers]
     engines = ["graphc", "baseline"] if options.baseline else ["graphc", *workload.peers]
     if options.device == "cuda":
         engines = [engine for engine in engines if engine != "openvino"]

@@ -14,11 +14,16 @@ TRANSFORMER_PEERS = (*PEERS, "onnxruntime-dynamic")
 
 def quantize_with_onnxruntime(source, folder, batches, is_transformer):
     """Return the paths of the static QDQ file and of the dynamically quantized one."""
+    import onnx
     from onnxruntime import quantization
 
     logging.disable(logging.WARNING)
     prepared, static, dynamic = (str(Path(folder) / f"{name}.onnx") for name in ("prepared", "static", "dynamic"))
-    quantization.quant_pre_process(source, prepared, skip_symbolic_shape=True)
+    model = onnx.load(source)
+    if model.opset_import[0].version < 13:  # which has a scale for each channel
+        model = onnx.version_converter.convert_version(model, 13)
+    onnx.save(model, static)  # in one file, since the next step loses external data
+    quantization.quant_pre_process(static, prepared, skip_symbolic_shape=True)
     rest = iter(batches)
     reader = type("Reader", (), {"get_next": lambda self: next(rest, None)})()
     quantization.quantize_static(
@@ -29,7 +34,7 @@ def quantize_with_onnxruntime(source, folder, batches, is_transformer):
         activation_type=quantization.QuantType.QUInt8,
         op_types_to_quantize=["Conv", "Gemm", "MatMul"] if is_transformer else None,  # all else would lose time
     )
-    quantization.quantize_dynamic(prepared, dynamic, op_types_to_quantize=["MatMul", "Gather"], per_channel=True)
+    quantization.quantize_dynamic(prepared, dynamic, per_channel=is_transformer)
     return {"static": static, "dynamic": dynamic}
 
 

@@ -72,6 +72,11 @@ WORKLOADS = [
     Workload("bridge", "bn_convnet", BRIDGES, 256, "sgd"),
     Workload("bridge", "mlp", (*BRIDGES, "pytorch"), 32, "adam"),
     Workload("generation", "smollm2", ("transformers",)),
+    *(
+        Workload("llama.cpp", f"smollm2-{weights}-{kind}", ("llama.cpp",))
+        for weights in ("bf16", "int8", "int4")
+        for kind in ("tokens", "prompt")
+    ),
     *(Workload("portable", name, PORTABLE) for name in real_models.MODELS),
     Workload("compile", "resnet50", PYTORCH, 16, "momentum"),
     Workload("budget", "resnet50", (*BUDGETS, "pytorch-channels-last", "pytorch-checkpointed"), 16, "momentum"),
@@ -175,6 +180,10 @@ def prepare(workload, folder):
 
     if workload.group == "portable":
         return _prepare_portable(workload, folder)
+    if workload.group == "llama.cpp":
+        from tools.benchmarks import language_model
+
+        return language_model.prepare(workload, folder)
     if workload.group in ("transformers", "generation"):
         return _prepare_transformer(workload, folder)
     rng, case = np.random.default_rng(0), {"dims": {}, "weights": None}

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from graphc.ir import Dim, DType, Graph, Node, bf16, boolean, f16, f32, i8, i32
+from graphc.ir import Dim, DType, Graph, Node, bf16, boolean, f16, f32, i8, i32, u8
 from graphc.ir.dims import divide
 from graphc.ops.elementwise import Cast
-from graphc.ops.quantization import BYTES
+from graphc.ops.quantization import BYTES, RoundToByte
 from graphc.ops.shapes import Concat, Transpose
 from graphc.support.errors import require
 from graphc.targets.cpu.filters import PANEL, PackedConv
@@ -160,6 +160,14 @@ class Loop(Expressions):
         self.for_row.append(f"{C_TYPES[node.type.dtype]} *{row} = {start} + r * {self.arguments.size(self.columns)};")
         self.streams += [Stream(start, node.type.dtype)] if node.type.dtype in (f32, *NARROW) else []
         place = f"{row}, 1" if self.columns == 1 else f"{row} + column + j, lanes"
+        if (
+            (rounding := view_of(node).base).op == RoundToByte(u8)
+            and view_of(node).is_in_order
+            and rounding in self.names
+        ):
+            value = ", ".join(self.value(x, rounding) for x in rounding.inputs)
+            self.store(f"store_rounded_u8({place}, {value});")
+            return
         self.store(f"{STORES[node.type.dtype]}({place}, {value});")
 
     def store(self, statement: str) -> None:

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from graphc.ir import Array, Examples, Samples, Split, TensorType, Value, bf16, ceil_div, f32, i8, i32, register, u8
+from graphc.ir import Array, Examples, Op, Samples, Split, TensorType, Value, bf16, ceil_div, f32, i8, i32, register, u8
+from graphc.ir.types import broadcast_shapes
 from graphc.ops.quantization import UnpackNibbles, pack_nibbles
 from graphc.support.errors import require
 from graphc.targets.cpu.filters import PANEL
@@ -136,3 +138,25 @@ class BlockProduct(IntegerAnchor):
             op, x = cls(*POINTWISE, filters=18, has_nibbles=has_nibbles), s.integers(0, 256, 1, 1, 3, 16).astype("u1")
             packed = op.pack(s.integers(-8, 8, 18, 16).astype("i1"))
             yield op, x, packed, np.array(128, "u1"), s.positive(3, 2), s.positive(2, 2, PANEL)
+
+
+@register
+class MultiplyAdd(Op):
+    """Gives `a * b + c`, with one rounding where the CPU has the instruction. Requantizing is made of these."""
+
+    name, operands, elementwise, differentiable = "multiply_add", ("a", "b", "c"), True, False
+    formula = "multiply_add({0}, {1}, {2})"
+
+    def infer(self, *types: TensorType) -> TensorType:
+        require(all(x.dtype is f32 for x in types), f"{self.name} takes f32")
+        return f32[broadcast_shapes("combine", *types)]
+
+    def evaluate(self, a: Array, b: Array, c: Array) -> Any:
+        return a * b + c
+
+    def expand(self, a: Value, b: Value, c: Value) -> Value:
+        return a * b + c
+
+    @classmethod
+    def examples(cls, s: Samples) -> Examples:
+        yield cls(), s.normal(2, 3), s.normal(3), s.normal(2, 1)

@@ -66,6 +66,7 @@ def integer_product(arguments: Arguments, node: Node, op: IntegerAnchor, has_lig
 
     # A large filter comes from memory for each block, which then needs more rows to hide that.
     rows = min(max(max(BLOCK_BYTES, packed.type.nbytes) // depth, 96), MOST_BLOCK_ROWS)
+    rows = min(rows, max(48, schedule.hardware.level2_bytes // 2 // (depth * element_bytes)))
     if isinstance(positions, int):
         is_cut = positions * depth > packed.type.nbytes or filters <= strip  # then threads share the rows
         rows = min(rows, ceil_div(positions, 1 + is_cut))
@@ -81,7 +82,8 @@ def integer_product(arguments: Arguments, node: Node, op: IntegerAnchor, has_lig
     reads_in_place = is_pointwise and line == channels and element_bytes == 1 and not row.is_matrix_unit
     runs = int(node.inputs[3].type.shape[1]) if has_blocks else op.kernel_shape[0] if shares else 1
     results_step, zero_point_count = round_up(strip, PANEL), round_up(depth // runs, LINE)
-    offsets_at = 0 if has_light_epilogue else rows * results_step
+    scaled_at = 0 if has_light_epilogue else rows * results_step
+    offsets_at = scaled_at + has_blocks * tile_rows * results_step
     zero_points_at = offsets_at + results_step * (runs if has_blocks else 1)
     band_at = zero_points_at + zero_point_count * element_bytes // WORD
     values: dict[str, Dim | str] = {
@@ -114,6 +116,7 @@ def integer_product(arguments: Arguments, node: Node, op: IntegerAnchor, has_lig
         "panel_bytes": words * LINE,
         "results_step": results_step,
         "zero_point_count": zero_point_count,
+        "scaled_at": scaled_at,
         "offsets_at": offsets_at,
         "zero_points_at": zero_points_at,
         "band_at": band_at,

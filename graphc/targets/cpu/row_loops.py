@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 from graphc.ir import Dim, Graph, Node
 from graphc.ir.dims import divide
 from graphc.ops.elementwise import Exp
@@ -13,19 +15,27 @@ from graphc.targets.fusion.roles import row_reductions
 from graphc.targets.fusion.views import View
 
 RUN = "128 * WIDTH"  # terms that are added in floats, as many in a lane at every width; such runs are added in doubles
+SHORT_ROW, MOST_LANES = 64, 16
 
 
 class RowLoops:
+    """Combining a short row's lanes would take longer than reading it, so such rows go through each round in groups.
+
+    A group has a row for each lane, and one tree combines the lanes of all, in the order that it would for one.
+    """
+
     def __init__(self, arguments: Arguments, body: Graph) -> None:
         self.arguments = arguments
         self.rounds, self.size, self.columns = row_reductions(body)
         self.rows: Dim = divide(self.size, self.columns) or 1
         self.row = Loop(arguments, self.rows, 1)  # the values that a row has one of
         self.kept: dict[Node, str] = {}  # where in the scratch a costly value waits for a later loop
+        self.is_in_groups = isinstance(self.columns, int) and self.columns <= SHORT_ROW
+        self.for_group: list[str] = []  # the rounds that come before the last loop over its rows
 
     @property
     def own_floats(self) -> Dim:
-        return len(self.kept) * self.columns
+        return len(self.kept) * self.columns * (MOST_LANES if self.is_in_groups else 1)
 
     def source(self) -> str:
         lines = self.row.for_row
@@ -36,10 +46,12 @@ class RowLoops:
             (loop if node.type.size == self.size else self.row).store_result(index)
         lines += [*loop.for_row, "const Int column = 0;", *loop.vector_loop(self.arguments.size(self.columns))]
         lines += self.row.vector_loop("1")
+        body = _each_row(lines)
+        if self.is_in_groups:
+            group = ["const Int rows = least(WIDTH, end - row);", *self.for_group, *body]
+            body = ["ROLLED for (const Int end = row + rows; row < end; row += WIDTH) {", *indented(group), "}"]
         head = "INLINE void KERNEL_rows(const Call *call, float *own, Int row, Int rows) {"
-        return "\n".join(
-            [head, "  EACH_ROW(i, rows) {", *indented(["const Int r = row + i;", *lines], 2), "  }", "}", ""]
-        )
+        return "\n".join([head, *indented(body), "}", ""])
 
     def _loop(self) -> Loop:
         kept = dict(self.kept)
@@ -54,26 +66,69 @@ class RowLoops:
 
     def _reduce(self, reductions: list[Node]) -> None:
         loop, columns = self._loop(), self.arguments.size(self.columns)
-        before, before_run, after_run, after = [], [], [], []
-        for node in reductions:
-            value, name = loop.value(node.inputs[0]), self.arguments.fresh("reduced")
+        values = [loop.value(node.inputs[0]) for node in reductions]
+        names = [self.arguments.fresh("reduced") for _ in reductions]
+        for node, name in loop.names.items():
+            if isinstance(node.op, Exp | RandomBits):
+                place = f"(Int){len(self.kept)}" if not self.is_in_groups else f"({len(self.kept)} * WIDTH + i)"
+                self.kept[node] = f"own + {place} * {columns} + column + j"
+                loop.store(f"store({self.kept[node]}, lanes, {name});")
+        (self._reduce_groups if self.is_in_groups else self._reduce_runs)(
+            loop, zip(reductions, values, names, strict=True)
+        )
+        self.row.names |= dict(zip(reductions, names, strict=True))
+
+    def _reduce_runs(self, loop: Loop, reductions: Iterable[tuple[Node, str, str]]) -> None:
+        columns, before, before_run, after_run, after = self.arguments.size(self.columns), [], [], [], []
+        for node, value, name in reductions:
             if isinstance(node.op, Summing):
                 before.append(f"double {name}_total = 0;")
                 before_run.append(f"vec {name}_run = number(0);")
-                loop.store(f"{name}_run += blend(first_lanes(lanes), {value}, number(0));")
+                loop.store(_taking_in(node, f"{name}_run", value))
                 after_run += [f"FOLD({name}_run, add)", f"{name}_total += {name}_run[0];"]
-                divisor = f" / {columns}" if isinstance(node.op, ReduceMean) else ""
-                after.append(f"const vec {name} = number({name}_total{divisor});")
+                after.append(f"const vec {name} = number({name}_total{self._divisor(node)});")
             else:
                 function, start = extreme_of(node)
                 before.append(f"vec {name} = number({start});")
-                loop.store(f"{name} = {function}({name}, blend(first_lanes(lanes), {value}, {name}));")
+                loop.store(_taking_in(node, name, value))
                 after.append(f"FOLD({name}, {function})")
-            self.row.names[node] = name
-        for node, name in loop.names.items():
-            if isinstance(node.op, Exp | RandomBits):
-                self.kept[node] = f"own + (Int){len(self.kept)} * {columns} + column + j"
-                loop.store(f"store({self.kept[node]}, lanes, {name});")
         run = [*before_run, *loop.vector_loop(f"least({RUN}, {columns} - column)"), *after_run]
         head = f"for (Int column = 0; column < {columns}; column += {RUN}) {{"
         self.row.for_row += [*loop.for_row, *before, head, *indented(run), "}", *after]
+
+    def _reduce_groups(self, loop: Loop, reductions: Iterable[tuple[Node, str, str]]) -> None:
+        before, after, folds, results = ["const Int column = 0;"], [], [], []
+        for node, value, name in reductions:
+            function, start = ("add", "0") if isinstance(node.op, Summing) else extreme_of(node)
+            self.for_group += [
+                f"vec {name}_rows[WIDTH];",
+                f"for (Int i = rows; i < WIDTH; i++) {name}_rows[i] = number(0);",
+            ]
+            before.append(f"vec {name} = number({start});")
+            loop.store(_taking_in(node, name, value))
+            after.append(f"{name}_rows[i] = {name};")
+            folds.append(f"FOLD_ROWS({name}_rows, {function})")
+            results.append(f"const vec {name} = number((double)((const float *){name}_rows)[i]{self._divisor(node)});")
+        lines = [
+            *self.row.for_row,
+            *loop.for_row,
+            *before,
+            *loop.vector_loop(self.arguments.size(self.columns)),
+            *after,
+        ]
+        self.for_group += [*_each_row(lines), *folds]
+        self.row.for_row += results
+
+    def _divisor(self, reduction: Node) -> str:
+        return f" / {self.arguments.size(self.columns)}" if isinstance(reduction.op, ReduceMean) else ""
+
+
+def _taking_in(reduction: Node, name: str, value: str) -> str:
+    """Return the statement that combines a vector of a row with what each lane holds so far."""
+    if isinstance(reduction.op, Summing):
+        return f"{name} += blend(first_lanes(lanes), {value}, number(0));"
+    return f"{name} = {extreme_of(reduction)[0]}({name}, blend(first_lanes(lanes), {value}, {name}));"
+
+
+def _each_row(lines: list[str]) -> list[str]:
+    return ["EACH_ROW(i, rows) {", *indented(["const Int r = row + i;", *lines]), "}"]

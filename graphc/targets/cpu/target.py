@@ -14,7 +14,7 @@ from graphc.ops.pooling import MaxPoolGrad
 from graphc.ops.resizing import ResizeGrad
 from graphc.ops.rotary import Rotary
 from graphc.targets.cpu.generate import generate, scheduled
-from graphc.targets.cpu.integer_products import IntegerAnchor
+from graphc.targets.cpu.integer_products import IntegerAnchor, MultiplyAdd
 from graphc.targets.cpu.loops import loop_kernel
 from graphc.targets.cpu.scan_templates import scan_kernel
 from graphc.targets.cpu.scans import PackedScan
@@ -112,6 +112,7 @@ def generating_cpu(hardware: Hardware) -> Target:
             Attending,
             Rotary,
             IntegerAnchor,
+            MultiplyAdd,
         ),
         generators={
             Fused: lambda node: generate(node.op, hardware),

@@ -29,7 +29,25 @@ INLINE void store_bytes(void *to, int lanes, vec whole) {
 INLINE vec round_to_byte(vec x, vec zero_point, vec least, vec greatest) {
   const vec rounder = number(0x1.8p23f), low = least - zero_point, high = greatest - zero_point;
   x = blend(x > low, x, low);
-  return blend(x < high, x, high) + rounder - (rounder - zero_point);
+#ifdef REGISTER_BITS  // or the compiler would select after the additions
+  __asm__("vminps %1, %0, %0" : "+v"(x) : "v"(high));
+#else
+  x = blend(x < high, x, high);
+#endif
+  return x + rounder - (rounder - zero_point);
+}
+
+// Stores what `round_to_byte` gives for u8. AVX-512 rounds in its conversion, and clamps from above in its store.
+INLINE void store_rounded_u8(U8 *to, int lanes, vec x, vec zero_point) {
+#if REGISTER_BITS == 512
+  const ints shift = __builtin_convertvector(zero_point, ints);
+  ints whole;
+  __asm__("vmaxps %2, %1, %0\n vcvtps2dq %0, %0" : "=v"(whole) : "v"(x), "v"(-zero_point));
+  if (lanes == WIDTH) __asm__("vpmovusdb %1, %0" : "=m"(*(unsigned_bytes *)to) : "v"((bits)whole + (bits)shift));
+  else __builtin_ia32_pmovusdb512mem_mask((void *)to, (ints)((bits)whole + (bits)shift), (1u << lanes) - 1);
+#else
+  store_bytes(to, lanes, round_to_byte(x, zero_point, number(0), number(255)));
+#endif
 }
 
 // Returns the 4-bit integers from number `first` on. A byte holds two, the low one first.

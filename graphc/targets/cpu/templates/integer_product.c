@@ -10,7 +10,7 @@ typedef struct {
   const int *totals;  // of each position's integers, less their zero points
   const I8 *filters;
   int *offsets;  // what the zero point adds to each sum
-  float *results;
+  float *results, *scaled;  // of a block of positions; of a tile, over the blocks of the depth so far
   Int first_row, column;
 } KERNEL_Strip;
 
@@ -88,7 +88,7 @@ static void KERNEL_task(const Call *call, Int task, float *own) {
   KERNEL_Operand *zero_points = (KERNEL_Operand *)(own + $zero_points_at), *band = (KERNEL_Operand *)(own + $band_at);
   Int starts[$block_rows];
   int totals[$block_rows];
-  KERNEL_Strip strip = {band, starts, totals, .offsets = (int *)(own + $offsets_at), .results = own};
+  KERNEL_Strip strip = {band, starts, totals, .offsets = (int *)(own + $offsets_at), .results = own, .scaled = own + $scaled_at};
   Prefetches ahead;
   const KERNEL_Operand zero_point = KERNEL_zero_point(call);
   for (Int c = 0; c < $zero_point_count; c++) zero_points[c] = zero_point;

@@ -30,10 +30,10 @@ INLINE void KERNEL_tile(const Call *call, const KERNEL_Strip *strip, const KERNE
   const int vectors = (columns + WIDTH - 1) / WIDTH, is_alone = rows == 1;
   const KERNEL_Operand *a[$tile_rows + 1];
   ints sums[$tile_rows + 1][$widest];
-  vec scaled[$tile_rows][$widest];
+  vec (*scaled)[$strip / WIDTH] = (void *)strip->scaled;  // in memory, since the integers fill the registers
   UNROLLED for (int i = 0; i < rows; i++) {
     a[i] = strip->windows + strip->starts[first + least(i, count - 1)];
-    UNROLLED for (int j = 0; j < vectors; j++) scaled[i][j] = number(0);
+    if ($has_blocks) UNROLLED for (int j = 0; j < vectors; j++) scaled[i][j] = number(0);
   }
 #define KERNEL_START(run)                                                                                 \
   UNROLLED for (int i = 0; i < rows + is_alone; i++) UNROLLED for (int j = 0; j < vectors; j++)           \

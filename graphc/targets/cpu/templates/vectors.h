@@ -180,6 +180,10 @@ INLINE vec square_root(vec x) {
 #define FOLD(x, combine)                                      \
   UNROLLED for (int round = 1; round < WIDTH; round *= 2) x = \
       combine(SHUFFLE(x, x, LOW_HALVES), SHUFFLE(x, x, HIGH_HALVES));
+// Does the same to WIDTH vectors, and leaves their results in the lanes of the first.
+#define FOLD_ROWS(x, combine)                                                                  \
+  UNROLLED for (int half = WIDTH / 2; half; half /= 2) UNROLLED for (int n = 0; n < half; n++) \
+    x[n] = combine(SHUFFLE(x[n], x[n + half], LOW_HALVES), SHUFFLE(x[n], x[n + half], HIGH_HALVES));
 INLINE vec add(vec a, vec b) { return a + b; }
 
 // The coefficients start with the constant term.
