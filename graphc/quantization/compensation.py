@@ -6,6 +6,8 @@ correlated, so errors that plain rounding would add up mostly cancel.
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
@@ -34,8 +36,8 @@ class Correlations:
             kernel, axes = static(layer.type.shape[2:]), tuple(range(2, x.ndim))
             spans = [(taps - 1) * step + 1 for taps, step in zip(kernel, layer.dilations, strict=True)]
             x = np.pad(x, [(0, 0), (0, 0), *((span // 2, span // 2) for span in spans)])
-            taps = (slice(None, None, step) for step in layer.dilations)
-            windows = np.moveaxis(sliding_window_view(x, spans, axes)[(..., *taps)], 1, x.ndim - 1)  # type: ignore[call-overload]
+            spanned: Any = sliding_window_view(x, spans, axes)
+            windows = np.moveaxis(spanned[..., *(slice(None, None, step) for step in layer.dilations)], 1, x.ndim - 1)
             places = windows.shape[: x.ndim - 1]
         else:
             windows, places = x[None], (1, *x.shape[:-1])
@@ -67,7 +69,7 @@ class Correlations:
 
     def mean_squares(self) -> Array:
         """Return how much an error counts at each step of a matrix's depth, beside the others of its run."""
-        return np.einsum("grii->gri", self._damped()).reshape(-1)[: self.layer.depth].astype(np.float32)
+        return self._damped().diagonal(0, 2, 3).reshape(-1)[: self.layer.depth].astype(np.float32)
 
     def compensated(self, weight: Array, scales: Array, limit: int) -> Array:
         """Return the integers, from `-limit` and under `limit`, for filters whose every weight has its scale."""

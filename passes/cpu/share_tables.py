@@ -2,37 +2,67 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Mapping
+
 import numpy as np
 
-from graphc.ir import Graph, Node, Value, Weight, i64, static
+from graphc.ir import Array, Graph, Lazy, Node, Value, Weight, i64, static
+from graphc.ir.lazy import recipe
 from graphc.ops.elementwise import Div
 from graphc.ops.indexing import Gather
+from graphc.passes.optimize.fold_constants import FREE_BYTES
 from graphc.passes.registry import register_pass
 from graphc.passes.rewrite import PassLog, Rewriter, rewrite
 from graphc.targets.cpu.filters import PANEL, packed_rows_key
+from graphc.targets.cpu.integer_products import WORD
 
 
 @register_pass(optional=True)
 def share_tables(graph: Graph, log: PassLog) -> Graph:
     """A language model's last layer often multiplies by its table of embeddings. The indices are checked by now."""
-    weights = {node.op.key: node for node in graph.pruned().nodes if isinstance(node.op, Weight)}
+    graph = graph.pruned()
+    weights = {node.op.key: node for node in graph.nodes if isinstance(node.op, Weight)}
+    lookups = {node: packed for node in graph.nodes if (packed := _packed_table(node, weights))}
+
+    def words_of(r: Rewriter, packed: Node) -> Value:
+        """The matrix is stored as a list of words, which a product's kernel views in its own shape."""
+        assert isinstance(packed.op, Weight)
+        return r.weight(f"{packed.op.key}@words", _as_words(graph.weights[packed.op.key]))
 
     def rule(r: Rewriter, node: Node) -> Value | None:
-        table = node.inputs[0] if isinstance(node.op, Gather) and node.op.axis == 0 else node
-        if table is node or not isinstance(table.op, Weight) or table.type.rank != 2:
-            return None
-        (rows, depth), packed = static(table.type.shape), weights.get(packed_rows_key(table.op.key))
-        in_word = 4 // table.type.dtype.numpy.itemsize
-        if not packed or packed.type.dtype is not table.type.dtype or depth % in_word:
+        if r.original in lookups.values():
+            return words_of(r, node).reshape(node.type.shape)
+        if r.original not in lookups:
             return None
         log.applied["lookup"] += 1
-        indices, count = r.value(node.inputs[1]).astype(i64) % rows, depth // in_word
-        first_words = Div()(indices, PANEL) * (count * PANEL) + indices % PANEL
-        words = r.weight(packed_rows_key(table.op.key), graph.weights[packed_rows_key(table.op.key)]).reshape(
-            -1, in_word
-        )
-        return Gather(0)(words, first_words.reshape(*indices.shape, 1) + np.arange(count) * PANEL).reshape(
-            node.type.shape
-        )
+        words, (rows, depth) = words_of(r, lookups[r.original]), static(node.inputs[0].type.shape)
+        indices, count = r.value(node.inputs[1]).astype(i64) % rows, depth // int(words.shape[1])
+        first = Div()(indices, PANEL) * (count * PANEL) + indices % PANEL
+        return Gather(0)(words, first.reshape(*indices.shape, 1) + np.arange(count) * PANEL).reshape(node.type.shape)
 
-    return rewrite(graph, rule)
+    return rewrite(graph, rule) if lookups else graph
+
+
+def _packed_table(node: Node, weights: Mapping[str, Node]) -> Node | None:
+    """Return the packed form of the table in which the node looks rows up, if the graph has one."""
+    if not isinstance(node.op, Gather) or node.op.axis or not isinstance((table := node.inputs[0]).op, Weight):
+        return None
+    packed = weights.get(packed_rows_key(table.op.key))
+    has_whole_words = table.type.rank == 2 and table.type.with_dim(0, 1).nbytes % WORD == 0
+    return packed if has_whole_words and table.type.nbytes > FREE_BYTES else None
+
+
+@recipe
+def _as_words(packed: Lazy) -> Lazy:
+    in_word = WORD // packed.type.dtype.numpy.itemsize
+
+    def stream(rows: int) -> Iterator[Array]:
+        rest = np.empty((0, in_word), packed.type.dtype.numpy)
+        for piece in packed.pieces():
+            rest = np.concatenate([rest, piece.reshape(-1, in_word)])
+            *whole, rest = np.split(rest, range(rows, len(rest) + 1, rows))
+            yield from whole
+        yield from [rest] if len(rest) else []
+
+    type = packed.type.dtype[packed.type.nbytes // WORD, in_word]
+    return Lazy(type, lambda: packed.load().reshape(-1, in_word), stream)

@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
-from graphc.ir import DType, Graph, Node, Value, bf16, f32
+from collections.abc import Sequence
+
+from graphc.ir import DType, Graph, Node, Op, Value, bf16, f32
 from graphc.ir.target import Target
 from graphc.ops.activations import IsPositive, Relu
+from graphc.ops.attention import Attention, AttentionGrad
 from graphc.ops.convolution import Convolution
 from graphc.ops.elementwise import Add, Cast
 from graphc.ops.indexing import Gather
 from graphc.ops.matmul import Gemm, MatMul, TransposedMatMul
 from graphc.ops.pooling import AvgPool, MaxPool, MaxPoolGrad
 from graphc.ops.quantization import Dequantize
-from graphc.ops.shapes import Concat, Reshape, Transpose
+from graphc.ops.shapes import Concat, Reshape, Slice, Transpose
 from graphc.passes.registry import register_pass
 from graphc.passes.rewrite import PassLog, Rewriter, rewrite
+from graphc.targets.cpu.microkernels import PAIRS, microkernels_for
 
 LEAST_TABLE_BYTES = 4 << 20
 READ_ROUNDED = (Add, IsPositive, MaxPool, MaxPoolGrad, AvgPool)
@@ -25,8 +29,9 @@ def mixed_precision(graph: Graph, log: PassLog, target: Target, dtype: DType = b
     graph = graph.pruned()
     products = {node for node in graph.nodes if _is_float32_product(node)}
     rounded = _rounded_for_all(graph, products)
+    has_pairs = dtype is bf16 and bool(microkernels_for(target.hardware, PAIRS))
 
-    def narrowed(r: Rewriter, node: Node) -> Value:
+    def narrowed(r: Rewriter, node: Node, through: tuple[type[Op], ...] = (Reshape, Transpose)) -> Value:
         """Where the target can, an op that gives the same bits in 16 is computed in 16."""
         op, x = node.op, r.value(node)
         if _is_widened(node, dtype):
@@ -34,14 +39,18 @@ def mixed_precision(graph: Graph, log: PassLog, target: Target, dtype: DType = b
         commutes = isinstance(op, Relu | MaxPool) or (
             isinstance(op, Add) and all(_is_widened(each, dtype) for each in node.inputs)
         )
-        if isinstance(op, Reshape | Transpose) or (commutes and r.used_once(node) and target.computes(op, dtype)):
-            return op(*(narrowed(r, each) for each in node.inputs))
+        if isinstance(op, through) or (commutes and r.used_once(node) and target.computes(op, dtype)):
+            return op(*(narrowed(r, each, through) for each in node.inputs))
         return x.astype(dtype)
 
-    def rule(r: Rewriter, node: Node) -> Value | None:
+    def rule(r: Rewriter, node: Node) -> Value | Sequence[Value] | None:
         if r.original in products:
             log.applied[node.op.name] += 1
             return node.op(*(narrowed(r, x) for x in node.inputs)).astype(f32)
+        if isinstance(node.op, Attention | AttentionGrad) and node.type.dtype is f32 and has_pairs:
+            count = 3 if isinstance(node.op, Attention) else 4  # its kernel rounds these anyway
+            heads = (narrowed(r, x, through=(Reshape, Transpose, Slice)).astype(f32) for x in node.inputs[:count])
+            return r.emit_all(node.op, *heads, *r.values(node)[count:])
         if isinstance(node.op, Gather) and node.inputs[0].is_constant and _is_table(node.inputs[0]):
             log.applied["table"] += 1
             table, indices = r.values(node)

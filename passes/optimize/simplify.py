@@ -54,6 +54,11 @@ def _arithmetic(r: Rewriter, node: Node) -> Value | None:
             return r.value(x)
         case Node(Cast(), (x,)) if x.type == node.type:
             return r.value(x)
+        # Rounding keeps the order of numbers, so it need not be done on both sides of a ReLU.
+        case Node(Cast(dtype), (Node(Relu(), (Node(Cast(), (Node(Cast(same), (x,)) as rounded,)) as wide,)) as y,)) if (
+            dtype is same and dtype.is_float and x.type == wide.type and all(map(r.used_once, (rounded, wide, y)))
+        ):
+            return Relu()(r.value(x)).astype(dtype)
         case Node(Add(), (Node(Gemm() as op, (_, _)) as y, bias)) if (
             r.used_once(y) and bias.type.shape == y.type.shape[1:]
         ):
@@ -75,6 +80,10 @@ def _shapes(r: Rewriter, node: Node) -> Value | None:
             return r.value(x).reshape(shape)
         case Node(Transpose(outer), (Node(Transpose(inner), (x,)),)):
             return r.value(x).transpose([inner[axis] for axis in outer])
+        case Node(Transpose(outer), (Node(Cast() as cast, (Node(Transpose(inner), (x,)),)),)) if all(
+            inner[source] == axis for axis, source in enumerate(outer)
+        ):
+            return cast(r.value(x))
         case Node(Transpose(perm), (x,)):
             moved = [axis for axis in perm if x.type.shape[axis] != 1]
             return r.value(x).reshape(shape) if moved == sorted(moved) else None

@@ -42,7 +42,8 @@ def _write_gguf(path):
     settings = {
         "context_length": "max_position_embeddings", "embedding_length": "hidden_size", "vocab_size": "vocab_size",
         "block_count": "num_hidden_layers", "feed_forward_length": "intermediate_size", "rope_freq_base": "rope_theta",
-        "head_count": "num_attention_heads", "head_count_kv": "num_key_value_heads", "layer_norm_rms_eps": "rms_norm_eps",
+        "head_count": "num_attention_heads", "head_count_kv": "num_key_value_heads",
+        "layer_norm_rms_eps": "rms_norm_eps",
     }  # fmt: skip
     for theirs, ours in settings.items():
         getattr(writer, f"add_{theirs}")(config[ours])
