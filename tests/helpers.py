@@ -130,6 +130,12 @@ def stock_kernels(plan):
     return [node for node in plan.kernels if node not in plan.generated]
 
 
+def kernels_of(program):
+    """The names of the ops inside its first plan's fused kernels."""
+    bodies = (node.op.body.graph for node in program._executor.plans.plan().graph.nodes if node.op.name == "fused")
+    return [node.op.name for body in bodies for node in body.nodes]
+
+
 def assert_all_generated(program):
     """On the CPU, no plan that the program has run has a stock kernel."""
     for plan in program._executor.machine.loaded:

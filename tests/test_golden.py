@@ -152,6 +152,7 @@ def test_every_pass_runs_in_some_compilation(folder, monkeypatch):
     for mode in gc.DataParallel(), gc.Auto():
         rank_compiler(definition_of(model), train, Options(target_named("cpu", 8)), mode, Rank(0, 2)).plan()
     compiler_for(model, "cpu", train=train).make_plan({"N": 4}, budget=0)
+    compiler_for(model, "cpu", kernels="stock").plan()
     assert seen == PASSES.keys()
 
 

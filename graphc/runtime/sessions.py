@@ -33,6 +33,10 @@ EXACT_QUANTIZATION = {
     "optimization.disable_specified_optimizers": "WeightBiasQuantization",  # it would quantize weights that are floats
 }
 
+# How long an idle thread waits for the next run before it sleeps. Waking it takes longer than a small network's run,
+# and while it waits it takes a core from any other session.
+SPIN_MICROSECONDS = 60
+
 _open_sessions: WeakSet[Any] = WeakSet()
 
 
@@ -46,7 +50,7 @@ def _common_options(settings: Settings, custom_ops: Sequence[str] = ()) -> Any:
     options.enable_mem_pattern = False
     options.use_deterministic_compute = settings.deterministic
     options.intra_op_num_threads = settings.session_threads  # left at 0, it pins them to cores that may be forbidden
-    options.add_session_config_entry("session.force_spinning_stop", "1")  # idle threads would slow the next session
+    options.add_session_config_entry("session.intra_op.spin_duration_us", str(SPIN_MICROSECONDS))
     return options
 
 

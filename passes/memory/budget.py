@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 
 from graphc.ir import Graph
 from graphc.ir.target import Target
-from graphc.passes.memory.rematerialize import cheap_order, plain_order, smaller_orders
+from graphc.passes.memory.rematerialize import cheap_order, plain_order, smaller_orders, usual_order
 from graphc.passes.memory.timeline import Order, Timeline
 from graphc.passes.rewrite import PassLog
 from graphc.plan import Plan, Report
@@ -60,7 +60,7 @@ def _with_fewer_threads(plan: Plan, excess: int) -> Plan:
 
 def _fit(graph: Graph, trains: bool, budget: int, outer: Planner) -> _Attempt:
     timeline, state = Timeline(graph, outer.target), state_bytes(graph)
-    first = cheap_order(timeline) if trains else plain_order(timeline)
+    start, first = (cheap_order(timeline), usual_order(timeline)) if trains else (plain_order(timeline),) * 2
 
     def attempt(order: Order, most: float) -> _Attempt | None:
         pipeline = outer.with_new_logs()
@@ -74,7 +74,7 @@ def _fit(graph: Graph, trains: bool, budget: int, outer: Planner) -> _Attempt:
     orders = [first]
     found = attempt(first, budget) if budget > state else None
     if not found:
-        orders += smaller_orders(timeline, first.peak)
+        orders += [order for order in smaller_orders(timeline, start.peak) if order.peak < first.peak]
     if not found and budget > state:
         found = next(filter(None, (attempt(order, budget) for order in orders[1:])), None)
     if not found:

@@ -25,6 +25,9 @@ SMALL = 1 << 15  # bytes; such a value is kept, however long
 CHEAP_TRAFFIC = 8.8  # a rebuild is cheap up to the time of moving the value this often: about four elementwise kernels
 NEXT_LIMIT = 0.94  # each limit on live bytes that is tried, as a share of the one before
 MOST_EXTRA = 1.0  # recomputing may at most double the time
+# With no budget, a step of at least LARGE_PEAK bytes may spend USUAL_EXTRA of its time on recomputing, if each
+# hundredth of its time frees WORTH_OF_TIME hundredths of its memory.
+LARGE_PEAK, USUAL_EXTRA, WORTH_OF_TIME = 256 << 20, 0.065, 3
 LONGEST_RECIPE = 300  # kernels
 
 
@@ -218,13 +221,25 @@ def _find_cheap_order(timeline: Timeline) -> Order:
     return order if order and order.peak < whole.peak else whole
 
 
-def smaller_orders(timeline: Timeline, peak: int) -> list[Order]:
-    """Orders under this peak, each smaller and slower than the one before."""
+def usual_order(timeline: Timeline) -> Order:
+    """Return the order of a step with no budget. It rebuilds what is cheap, or frees far more than it costs."""
+    cheap = cheap_order(timeline)
+    total = cheap.peak + sum(x.type.nbytes for x in timeline.graph.variables.values())
+    if cheap.peak < LARGE_PEAK:
+        return cheap
+    orders = [cheap, *smaller_orders(timeline, cheap.peak, USUAL_EXTRA)]
+    return min(orders, key=lambda order: order.peak / total + WORTH_OF_TIME * order.extra)
+
+
+def smaller_orders(timeline: Timeline, peak: int, most_extra: float = MOST_EXTRA) -> list[Order]:
+    """Return orders under this peak, each smaller and slower than the one before, up to this share of extra time."""
     orders: list[Order] = []
     limit, misses = float(peak), 0
     while misses < 3:
         limit *= NEXT_LIMIT
         order = _Walk(timeline, limit, False).run()
+        if order and order.extra > most_extra:
+            break
         misses = 0 if order and order.peak <= limit else misses + 1
         if order and order.peak < (orders[-1].peak if orders else peak):
             orders = [*(other for other in orders if other.extra < order.extra), order]
@@ -235,7 +250,7 @@ def smaller_orders(timeline: Timeline, peak: int) -> list[Order]:
 def rematerialize(graph: Graph, log: PassLog, target: Target, order: tuple[Timeline, Order] | None = None) -> Graph:
     """Rebuild what is cheap, or else follow the given order. It expects a scheduled graph."""
     timeline = order[0] if order else Timeline(graph, target)
-    chosen = order[1] if order else cheap_order(timeline)
+    chosen = order[1] if order else usual_order(timeline)
     repeats = Counter(chosen.steps) - Counter(range(len(timeline.nodes)))
     for step, count in repeats.items():
         log.applied[timeline.nodes[step].op.name] += count

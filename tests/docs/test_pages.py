@@ -55,6 +55,7 @@ def users_files(folder):
     gc.export(model, "model.onnx")
     gc.compile(model, "cpu", train=gc.Train()).save_checkpoint("model.safetensors")
     np.save("x.npy", normal(64, 1, 8, 8))
+    np.save("calibration.npy", normal(8, 1, 8, 8))
     np.save("y.npy", np.arange(64) % 10)
     for name in "out", "bin", "fashion-mnist":
         (folder / name).mkdir()

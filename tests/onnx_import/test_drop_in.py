@@ -118,7 +118,7 @@ def test_what_onnxruntime_fuses_or_has_a_kernel_for_is_not_left_in_pieces(name):
 def test_a_tied_table_is_stored_once():
     text = "g (int64[N, T] x) => (float[N, T, 500] y) { e = Gather(w, x)  t = Transpose(w)  y = MatMul(e, t) }"
     program = agrees_with_onnxruntime(write(text, w=normal(500, 64)), {"x": np.array([[1, 499]])})
-    assert program.report.state_bytes == 500 * 64 * 4
+    assert program.report.state_bytes <= 512 * 64 * 4 + 64 * 8  # in whole panels, with where a row's words lie
     assert sum(len(tensor.raw_data) for tensor in onnx.load("out.onnx").graph.initializer) < 1.01 * 500 * 64 * 4
 
 

@@ -49,7 +49,7 @@ def test_a_pretrained_model_at_two_sizes(name, folder, device):
         expected, ported = (dict(zip(model.outputs, each.run(None, feeds), strict=True)) for each in sessions)
         for actual in program.run(feeds), ported:
             assert_agrees(actual, expected, QUANTIZED if name == "minilm-int8" else 1e-3)
-    if name not in ("minilm-int8", "piper"):  # these have opaque nodes
+    if name != "piper":  # it has opaque nodes
         assert_all_generated(program)
 
 

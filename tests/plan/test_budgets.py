@@ -219,3 +219,15 @@ def test_a_model_that_takes_only_even_batches_gets_an_even_answer():
     model = gc.load(lambda b: nn.linear(b.input("x", gc.f32["N", 64]).reshape(-1, 128), 4), {"N": 2})
     batch = gc.max_batch(model, 1_000_100, target="cpu", kernels="stock")  # which take no scratch
     assert batch % 2 == 0 and batch == pytest.approx(1_000_100 / (4 * 64 + 4 * 2), rel=0.01)
+
+
+@pytest.mark.sweep
+def test_a_large_step_with_no_budget_recomputes_what_frees_far_more_than_it_costs(monkeypatch):
+    def arenas():
+        model = gc.load(EXAMPLES / "resnet9.dsl", {"N": 2})
+        return [compiler_for(model, "cpu", train=gc.Train()).plan({"N": n}).arena_bytes for n in (2, 16)]
+
+    small, large = arenas()
+    monkeypatch.setattr("graphc.passes.memory.rematerialize.USUAL_EXTRA", 0)
+    small_without, large_without = arenas()
+    assert small == small_without and large < 0.85 * large_without

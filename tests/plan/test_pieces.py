@@ -9,6 +9,7 @@ import pytest
 
 import graphc as gc
 from graphc.driver.api import compiler_for
+from graphc.driver.verification import relative_error
 from graphc.ir import f32
 from graphc.ir.interpreter import interpret
 from graphc.ops.activations import Relu
@@ -109,8 +110,12 @@ def test_a_budget_below_the_whole_batch_is_kept_and_changes_only_how_sums_round(
     poison(lean._executor.machine)
     compare = functools.partial(assert_close, tolerance=1e-5) if train else assert_same
     compare(lean.run(feeds), plain.run(feeds))
-    compare(lean.state_dict(), plain.state_dict())
-    if not train:
+    if train:  # a bias's gradient cancels to a hundredth of its terms, so float32 itself is further from the truth
+        exact = interpret(compiler_for(model, "cpu", train=train).graph, feeds)[1]
+        for key, ours in lean.state_dict().items():
+            whole = plain.state_dict()[key]
+            assert_close(ours, whole, max(1e-5, relative_error(whole, exact[key])))
+    else:
         lean.save(tmp_path / "tuned.onnx")
         again = gc.open(tmp_path / "tuned.onnx", threads=8)
         assert again.report.total_bytes <= least

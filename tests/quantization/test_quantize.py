@@ -8,7 +8,17 @@ import pytest
 
 import graphc as gc
 from graphc import nn
-from tests.helpers import ROOT, assert_all_generated, assert_close, assert_same, cli, normal, op_types, run_stock
+from tests.helpers import (
+    ROOT,
+    assert_all_generated,
+    assert_close,
+    assert_same,
+    cli,
+    kernels_of,
+    normal,
+    op_types,
+    run_stock,
+)
 
 pytestmark = pytest.mark.usefixtures("quick_compiler")
 IMAGES = {"image": normal(20, 3, 12, 12)}
@@ -41,11 +51,6 @@ def two_layers(width=64, **weights):
 def error_of(model, source, feeds):
     (actual,), (expected,) = (gc.compile(each, "cpu").run(feeds).values() for each in (model, source))
     return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
-
-
-def kernels_of(program):
-    bodies = (node.op.body.graph for node in program._executor.plans.plan().graph.nodes if node.op.name == "fused")
-    return [node.op.name for body in bodies for node in body.nodes]
 
 
 @pytest.mark.parametrize(

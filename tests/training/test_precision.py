@@ -155,7 +155,8 @@ def test_positions_and_compared_values_stay_exact():
 
 @pytest.mark.peers
 @pytest.mark.optimized
-def test_bf16_follows_float32_on_resnet9_in_less_memory():
+def test_bf16_follows_float32_on_resnet9_in_less_memory(monkeypatch):
+    monkeypatch.setattr("graphc.passes.memory.rematerialize.USUAL_EXTRA", 0)  # so that both recompute the same
     model, train = gc.load(EXAMPLES / "resnet9.dsl", {"N": 4}), gc.Train(optimizer=gc.SGD(0.001, momentum=0.9))
     steps = [gc.compile(model, "cpu", train=train, precision=precision) for precision in ("f32", "bf16")]
     for seed in range(4):
