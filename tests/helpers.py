@@ -139,7 +139,7 @@ def kernels_of(program):
 def assert_all_generated(program):
     """On the CPU, no plan that the program has run has a stock kernel."""
     for plan in program._executor.machine.loaded:
-        assert not (plan.target.on_cpu and stock_kernels(plan))
+        assert not (plan.target.on_cpu and stock_kernels(plan)), stock_kernels(plan)
 
 
 def in_lockstep(graphs, given):

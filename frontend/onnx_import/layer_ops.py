@@ -18,6 +18,7 @@ from graphc.ops.convolution import Conv
 from graphc.ops.elementwise import Sqrt
 from graphc.ops.normalization import BatchNorm, LayerNorm, moments
 from graphc.ops.pooling import MaxPool, MaxPoolIndices
+from graphc.ops.quantization import BYTES, RoundToByte
 from graphc.support.errors import NoNativeFormError, require
 
 AutoPad = Literal["NOTSET", "SAME_UPPER", "SAME_LOWER", "VALID"]
@@ -98,6 +99,8 @@ def pool(
     strides: Ints = (),
 ) -> Value | list[Value]:
     arguments = (n.input(), kernel_shape, strides or 1, _padding(auto_pad, pads), dilations or 1, bool(ceil_mode))
+    if n.op_type == "MaxPool" and n.input().dtype in BYTES and not any(n.proto.output[1:]):
+        return RoundToByte(n.input().dtype)(windows.max_pool(n.input().astype(f32), *arguments[1:]), 0)
     if n.op_type == "MaxPool":
         y = windows.max_pool(*arguments)
         return [y, _winners(n.input(), y, storage_order)] if any(n.proto.output[1:]) else y

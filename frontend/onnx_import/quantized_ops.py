@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 import onnx
 from onnx import numpy_helper
 
 from graphc.backend.fragments import label_of
+from graphc.backend.onnx_types import DTYPES
 from graphc.frontend.onnx_import.context import OnnxNode
 from graphc.frontend.onnx_import.layer_ops import AutoPad, convolution_of
 from graphc.frontend.onnx_import.registry import Converter
@@ -110,10 +111,10 @@ def _quantize_linear(
     block_size: int = 0,
     output_dtype: int = 0,
     saturate: int = 1,
-    precision: Literal[0, 1] = 0,
+    precision: int = 0,
 ) -> Value:
     x = n.input()
-    _supported(x.dtype is _input(n, 1).dtype is f32, "float32")
+    _supported(x.dtype is _input(n, 1).dtype is f32 and precision in (0, onnx.TensorProto.FLOAT), "float32")
     parameters = _parameters(n, 1, x, axis)
     dtype = parameters[1].dtype if parameters[1:] else RESULT_TYPES.get(output_dtype, f32)
     _supported(dtype in BYTES, "8-bit integers")
@@ -121,8 +122,9 @@ def _quantize_linear(
 
 
 @_converts("DequantizeLinear", "com.microsoft.DequantizeLinear")
-def _dequantize_linear(n: OnnxNode, *, axis: int = 1, block_size: int = 0, output_dtype: Literal[0, 1] = 0) -> Value:
-    q, dtype = _input(n, 0), f32 if output_dtype else _input(n, 1).dtype
+def _dequantize_linear(n: OnnxNode, *, axis: int = 1, block_size: int = 0, output_dtype: int = 0) -> Value:
+    _supported(not output_dtype or output_dtype in DTYPES, "the usual floats")
+    q, dtype = _input(n, 0), DTYPES[output_dtype] if output_dtype else _input(n, 1).dtype
     scale, *zero_point = parameters = _parameters(n, 1, q, axis)
     if q.dtype in BYTES:
         return Dequantize(**_blocks(q, scale, axis, block_size))(q, *parameters).astype(dtype)
@@ -209,9 +211,9 @@ def _qlinear_activation(n: OnnxNode, *, alpha: float = 0.01) -> Value:
 
 
 @_converts("com.microsoft.QLinearGlobalAveragePool")
-def _qlinear_mean(n: OnnxNode, *, channels_last: Literal[0] = 0) -> Value:
+def _qlinear_mean(n: OnnxNode, *, channels_last: int = 0) -> Value:
     x = _floats(n, 0)
-    return _integers(n, x.mean(range(2, x.rank), keepdims=True), 3)
+    return _integers(n, x.mean(range(1, x.rank - 1) if channels_last else range(2, x.rank), keepdims=True), 3)
 
 
 @_converts("com.microsoft.QLinearConcat")
@@ -222,9 +224,10 @@ def _qlinear_concat(n: OnnxNode, *, axis: int) -> Value:
 
 @_converts("com.microsoft.MatMulNBits")
 def _matmul_of_few_bits(
-    n: OnnxNode, *, K: int, N: int, block_size: int, bits: Literal[4, 8] = 4, accuracy_level: int = 0
+    n: OnnxNode, *, K: int, N: int, block_size: int, bits: int = 4, accuracy_level: int = 0
 ) -> Value:
     """The accuracy level only permits a coarser `x`, so floats serve at every level."""
+    _supported(bits in (4, 8), "4 or 8 bits")
     _supported(not n.has(4) and (not n.has(3) or _input(n, 3).dtype is u8), "integer zero points and no `g_idx`")
 
     def integers(index: int, count: Any) -> Value:

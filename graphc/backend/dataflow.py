@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 
 from graphc.backend.onnx_types import element_type, ranked_value_info, value_info
-from graphc.backend.opsets import OPSET, OpsetError, kernel_at
+from graphc.backend.opsets import OPSET, OpsetError
 from graphc.backend.writer import NibbleType, Writer
 from graphc.ir import (
     Assign,
@@ -116,13 +116,13 @@ class _DataflowWriter(Writer):
 
     def _write_nibbles(self, node: Node) -> None:
         """Store the packed weight in ONNX's type of 4 bits, which a `DequantizeLinear` reads as it is."""
-        (packed,), kernel = node.inputs, kernel_at(self.kernel(node), [], self.opsets[""])
+        (packed,) = node.inputs
         assert isinstance(packed.op, Weight)
         name, data = self.fresh(packed.op.key), self.source.weights[packed.op.key]
         self.weights[name] = dataclasses.replace(data, type=NibbleType(data.type.dtype, data.type.shape))
         readers = [x for x in self.source.nodes if node in x.inputs]
         if node in self.source.roots or any(not isinstance(x.op, Dequantize) or x.inputs[2:] for x in readers):
-            name = self.add(kernel.op_type, [name], to=element_type(node.type.dtype))
+            name = self.add("Cast", [name], to=element_type(node.type.dtype))
         self.names[node] = {node.type.shape: name}
 
     def _declare_parameters(self, node: Node) -> None:

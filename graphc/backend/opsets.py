@@ -57,8 +57,6 @@ def schema_of(op_type: str, opset: int, domain: str = "") -> onnx.defs.OpSchema 
 
 def kernel_at(kernel: Kernel, operands: Sequence[DType], opset: int) -> Kernel:
     """A kernel of opset 18 as that version has it."""
-    if opset < kernel.since:
-        raise OpsetError(f"this {kernel.op_type}", opset)
     if opset == OPSET or kernel.domain:
         return kernel
     inputs = list(range(len(operands)) if kernel.inputs is None else kernel.inputs)

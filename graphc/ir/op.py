@@ -50,7 +50,6 @@ class Kernel:
     domain: str = ""
     # Shapes to tell onnxruntime where they differ from the physical ones, by operand number or RESULT.
     declared: Mapping[int, Shape] = field(default_factory=dict)
-    since: int = 0  # the first opset that has this form, where its schema does not tell
     result: int = 0  # which of the node's outputs is the op's first result
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -34,7 +34,15 @@ from graphc.ops.shapes import Concat, Reshape, Slice
 from graphc.support.errors import require
 
 BYTES = (i8, u8)
-BLOCK_OPSET, AXIS_OPSET = 21, 13  # since which ONNX has a scale for each block, and for each index of an axis
+TENSOR_OPSET, AXIS_OPSET, BLOCK_OPSET = 10, 13, 21  # since which ONNX has a scale for each of these
+
+
+class StandardForm(NamedTuple):
+    """Describes ONNX's `QuantizeLinear` or `DequantizeLinear` for one op."""
+
+    attributes: dict[str, Any]
+    shape: Shape  # of the scale and the zero point
+    since: int  # the first opset that has it
 
 
 def limits_of(dtype: DType) -> tuple[int, int]:
@@ -92,18 +100,20 @@ class Scaling(Op):
         in_blocks = x.reshape(with_axis_as(x, count, self.block)) if has_whole_blocks else x
         return [in_blocks, *(spread(y) if y.rank else y for y in parameters)]
 
-    def standard_form(self, x: TensorType, scale: TensorType) -> tuple[dict[str, int], Shape, int] | None:
-        """Return the attributes of ONNX's node, the shape of its scale, and the first opset that has such a node."""
+    def standard_form(self, x: TensorType, scale: TensorType, *zero_point: TensorType) -> StandardForm | None:
+        """Return how ONNX's node says the same, or None if it cannot."""
         varying = [axis for axis, size in enumerate(scale.shape) if size != 1]
-        if not varying:
-            return {}, (), 10
-        if len(varying) == 1 and not (self.block and self.axis in varying):
-            return {"axis": varying[0]}, (scale.size,), AXIS_OPSET
         shared = [axis for axis, size in enumerate(scale.shape) if size != x.shape[axis]]
+        if any(y.shape != scale.shape for y in zero_point):
+            return None
+        if not varying:
+            return StandardForm({}, (), TENSOR_OPSET)
+        if len(varying) == 1 and not (self.block and self.axis in varying):
+            return StandardForm({"axis": varying[0]}, (scale.size,), AXIS_OPSET)
         if len(shared) != 1 or not isinstance(size := x.shape[shared[0]], int):
             return None
         block = self.block if self.block and self.axis in shared else size
-        return {"axis": shared[0], "block_size": block}, scale.shape, BLOCK_OPSET
+        return StandardForm({"axis": shared[0], "block_size": block}, scale.shape, BLOCK_OPSET)
 
 
 @register
@@ -122,6 +132,12 @@ class Quantize(Scaling):
         quotient = x.astype(np.float32) / self._for_each_element(scale, x).astype(np.float32)
         zero = np.zeros(()) if zero_point is None else self._for_each_element(zero_point, x)
         return RoundToByte(self.dtype).evaluate(quotient, zero)
+
+    def standard_form(self, x: TensorType, scale: TensorType, *zero_point: TensorType) -> StandardForm | None:
+        form = super().standard_form(x, scale, *zero_point)
+        if form is None or zero_point or self.dtype is u8:
+            return form
+        return StandardForm(form.attributes | {"output_dtype": self.dtype}, form.shape, BLOCK_OPSET)
 
     def expand(self, x: Value, *parameters: Value) -> Value:
         y, scale, *zero_point = self._broadcasting(x, *parameters)

@@ -4,13 +4,13 @@ import dataclasses
 import functools
 import itertools
 import math
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 
-from graphc.ir import Kernel, Shape, SizeInput, Sym, TensorType, Value, Weight, f16, f64, i8, u64
+from graphc.ir import Graph, Kernel, Op, Shape, SizeInput, Sym, TensorType, Value, Weight, f16, f64, u64
 from graphc.ir.dims import dim_names, may_equal
-from graphc.ir.target import Kernels, Target
+from graphc.ir.target import Emitted, Kernels, Target
 from graphc.ops.activations import Clip, Gelu, LogSoftmax, Relu, Sigmoid, Softmax, Tanh
 from graphc.ops.convolution import Conv
 from graphc.ops.elementwise import Add, Div, Erf, Mul, Sqrt, Sub
@@ -21,6 +21,8 @@ from graphc.ops.quantization import BLOCK_OPSET, Quantize, Scaling, UnpackNibble
 from graphc.ops.shapes import Reshape
 from graphc.targets.onnxruntime import cpu_provider, cuda_provider, every_provider
 from graphc.targets.onnxruntime.cpu_doubles import with_doubles
+
+NEWEST_QUANTIZING_OPSET = 27  # for which onnxruntime 1.32 has those nodes
 
 PORTABLE = Target(
     name="portable",
@@ -108,25 +110,27 @@ def _softmax(op: Softmax | LogSoftmax, x: TensorType) -> Kernel:
     return dataclasses.replace(op.kernel(x), attributes={"axis": -1 if op.axis == x.rank - 1 else op.axis})
 
 
-def _scaling_without_a_node(op: Scaling, x: Value, scale: Value, *zero_point: Value) -> Value | None:
-    has_a_node = op.standard_form(x.type, scale.type) and all(y.shape == scale.shape for y in zero_point)
-    return None if has_a_node else op.expand(x, scale, *zero_point)
+def quantized_opset(graph: Graph) -> int:
+    """Return the lowest opset that has a node for each quantized tensor of the graph, or 0 if it has none."""
+    forms = (node.op.standard_form(*node.input_types) for node in graph.nodes if isinstance(node.op, Scaling))
+    return max((form.since for form in forms if form), default=0) if not graph.has(UnpackNibbles) else BLOCK_OPSET
 
 
-def _scaling(op: Scaling, x: TensorType, scale: TensorType, *zero_point: TensorType) -> Kernel:
-    form = op.standard_form(x, scale)
+def _scaling_without_a_node(opset: int, op: Scaling, *operands: Value) -> Value | None:
+    form = op.standard_form(*(x.type for x in operands))
+    return None if form and form.since <= opset <= NEWEST_QUANTIZING_OPSET else op.expand(*operands)
+
+
+def _scaling(op: Scaling, *types: TensorType) -> Kernel:
+    form = op.standard_form(*types)
     assert form
-    attributes: dict[str, Any]
-    attributes, shape, since = form
-    if isinstance(op, Quantize) and op.dtype is i8 and not zero_point:
-        attributes, since = attributes | {"output_dtype": i8}, BLOCK_OPSET
     op_type = "QuantizeLinear" if isinstance(op, Quantize) else "DequantizeLinear"
-    return Kernel(op_type, attributes, declared={1: shape, 2: shape}, since=since)
+    return Kernel(op_type, form.attributes, declared={1: form.shape, 2: form.shape})
 
 
-def _nibbles_without_a_type(op: UnpackNibbles, packed: Value) -> Value | None:
+def _nibbles_without_a_type(opset: int, op: UnpackNibbles, packed: Value) -> Value | None:
     """A file stores a packed weight in ONNX's own type of 4 bits."""
-    return None if isinstance(packed.node.op, Weight) else op.expand(packed)
+    return None if isinstance(packed.node.op, Weight) and opset >= BLOCK_OPSET else op.expand(packed)
 
 
 @functools.cache
@@ -135,11 +139,11 @@ def portable_file(opset: int) -> Target:
 
     It may keep float16, which a GPU computes faster and for which onnxruntime adds casts by itself on the CPU.
     """
-    lowerings = {
+    lowerings: dict[type[Op], Callable[..., Emitted]] = {
         **PORTABLE.lowerings,
         Gelu: _gelu,
-        Scaling: _scaling_without_a_node,
-        UnpackNibbles: _nibbles_without_a_type,
+        Scaling: functools.partial(_scaling_without_a_node, opset),
+        UnpackNibbles: functools.partial(_nibbles_without_a_type, opset),
     }
     if opset < 17:
         lowerings[LayerNorm] = _layer_norm
@@ -147,7 +151,7 @@ def portable_file(opset: int) -> Target:
         Reshape: functools.partial(_reshape, opset),
         Gemm: _gemm,
         Scaling: _scaling,
-        UnpackNibbles: lambda op, packed: Kernel("Cast", {"to": packed.dtype}, since=BLOCK_OPSET),
+        UnpackNibbles: lambda op, packed: Kernel("Cast", {"to": packed.dtype}),
         Softmax: _softmax,
         LogSoftmax: _softmax,
     }

@@ -61,7 +61,7 @@ class Case:
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_convolution_is_exact(cpu, seed, monkeypatch):
-    monkeypatch.setattr("graphc.passes.cpu.multiply_integers.MOST_WINOGRAD_WEIGHTS", 0)
+    monkeypatch.setattr("graphc.passes.cpu.fuse_quantized.MOST_WINOGRAD_WEIGHTS", 0)
     case = Case(seed + 100 * list(CPUS).index(cpu))
     groups, channels, filters = case.choice(1, 1, 3), case.choice(1, 3, 8, 21, 64), case.choice(4, 17, 48, 80, 130)
     kernel, strides, dilations = (

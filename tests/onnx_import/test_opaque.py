@@ -186,7 +186,7 @@ def test_training_lists_every_node_without_a_gradient_and_works_once_they_are_fr
     with pytest.raises(gc.GraphcError) as caught:
         gc.compile(model, "cpu", train=gc.Train())
     assert caught.value.notes == [
-        "Atan (2): first, second", "Mish (1): third", "QuantizeLinear (1): fourth", "DequantizeLinear (1): fifth",
+        "Atan (2): first, second", "Mish (1): third", "quantize (1): quantize at fourth", "dequantize (1): dequantize at fifth",
         "freeze what comes before them, or use stop_gradient: body",
     ]  # fmt: skip
     step = gc.compile(model, "cpu", train=gc.Train(optimizer=gc.SGD(0.5), freeze=["body"]), memory_budget="1MiB")

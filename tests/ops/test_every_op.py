@@ -16,6 +16,7 @@ from graphc.ir.printer import format_graph
 from graphc.ops.indexing import CheckIndices
 from graphc.ops.opaque import Opaque
 from graphc.ops.pause import Pause
+from graphc.ops.quantization import Scaling
 from graphc.ops.random import RandomBits
 from graphc.passes.lower.expand import expand
 from graphc.passes.rewrite import PassLog
@@ -82,6 +83,7 @@ def examples_in_each_dtype(cls):
             i
             for i, x in enumerate(arrays)
             if cls.operands[min(i, len(cls.operands) - 1)] not in ("indices", "condition")
+            and not (issubclass(cls, Scaling) and i == 1)  # a scale is always f32
         ]
         for dtype in DType if data else ():
             converted = list(arrays)

@@ -12,7 +12,9 @@ import graphc as gc
 import graphc.ops
 from graphc.ir import OPS, DType, Leaf, Samples
 from graphc.ops.attention import Attending
+from graphc.ops.quantization import Scaling, UnpackNibbles
 from graphc.ops.recurrent import Recurrent
+from graphc.targets.cpu.integer_products import IntegerAnchor
 from tests.helpers import assert_same, run_stock
 
 pytestmark = pytest.mark.usefixtures("quick_compiler")
@@ -143,7 +145,7 @@ def test_no_op_that_computes_on_integers_is_left_out():
     ops = [
         cls
         for cls in OPS.values()
-        if not issubclass(cls, Leaf)
+        if not issubclass(cls, Leaf | Scaling | UnpackNibbles | IntegerAnchor)  # tests/kernels has their extremes
         and cls.name not in ("assign", "result", "opaque", "island", "pause", "random_bits")
     ]
     assert {cls.name for cls in ops if computes_integers(cls)} <= {name.split()[0] for name in CASES}

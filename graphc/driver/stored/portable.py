@@ -17,7 +17,7 @@ from graphc.ir.attributes import coerce
 from graphc.passes.pipelines import Pipeline
 from graphc.support.errors import require
 from graphc.support.files import PathLike
-from graphc.targets.portable import portable_file
+from graphc.targets.portable import portable_file, quantized_opset
 
 
 def write_portable(
@@ -44,6 +44,7 @@ def write_portable(
         return to_onnx(pipeline.export(graphs[-1], version), portable_file(version), version)
 
     of_source = min(opsets_of(header).get("", OPSET), NEWEST_RUNNABLE) if header else OPSET
+    of_source = max(of_source, quantized_opset(graphs[0]))  # a lower one would spell those nodes out
     is_drop_in = header is not None and not trains
     if opset is None and is_drop_in:
         model, weights = at_lowest_opset(at, of_source)

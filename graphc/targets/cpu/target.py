@@ -43,7 +43,7 @@ STOCK_PASSES = (
     "cse",
 )
 GENERATING_PASSES = (
-    "multiply-integers",
+    "fuse-quantized",
     "requantize",
     "widen",
     "pack-scans",

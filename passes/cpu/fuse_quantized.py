@@ -79,7 +79,7 @@ class Quantized(NamedTuple):
 
 
 @register_pass(optional=True)
-def multiply_integers(graph: Graph, log: PassLog, target: Target) -> Graph:
+def fuse_quantized(graph: Graph, log: PassLog, target: Target) -> Graph:
     """Any other product stays one of floats, and reads a large quantized matrix through its prologue."""
 
     def rule(r: Rewriter, node: Node) -> Value | None:
