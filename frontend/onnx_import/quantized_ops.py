@@ -19,7 +19,7 @@ from graphc.ops.activations import LeakyRelu, Sigmoid
 from graphc.ops.elementwise import Maximum, Minimum, Where
 from graphc.ops.matmul import Gemm
 from graphc.ops.quantization import BYTES, Dequantize, Quantize, RoundToByte, UnpackNibbles, pack_nibbles
-from graphc.ops.shapes import Concat
+from graphc.ops.shapes import Concat, pad_axes
 from graphc.support.errors import NoNativeFormError, require
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -235,7 +235,9 @@ def _matmul_of_few_bits(
         return (UnpackNibbles()(rows) if bits == 4 else rows)[:, :count]
 
     x, scale = n.input(), _input(n, 2).reshape(N, -1).astype(f32)
+    depth = scale.shape[1] * block_size
     zero_point = integers(3, scale.shape[1]) if n.has(3) else n.b.constant(1 << bits - 1, u8)
-    w = Dequantize(axis=1, block=block_size)(integers(1, K), scale, zero_point)
-    y = Gemm(trans_b=True)(x.astype(f32).reshape(product(x.shape[:-1]), K), w).reshape(*x.shape[:-1], N)
+    w = Dequantize(axis=1, block=block_size)(integers(1, depth), scale, zero_point)
+    rows = pad_axes(x.astype(f32).reshape(product(x.shape[:-1]), K), {1: (0, depth - K)})  # to whole blocks
+    y = Gemm(trans_b=True)(rows, w).reshape(*x.shape[:-1], N)
     return (y + n.input(5, "weight").astype(f32) if n.has(5) else y).astype(x.dtype)

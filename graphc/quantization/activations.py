@@ -94,13 +94,13 @@ def run_time_form(layer: Layer) -> Activations:
     if layer.kind == "matrix":
         return "blocks" if layer.depth % BLOCK == 0 else "rows"
     products = int(layer.type.size) // int(layer.type.shape[1]) // layer.groups
-    return "samples" if layer.kind == "convolution" and layer.groups == 1 and products >= FEWEST_PRODUCTS else "floats"
+    return "samples" if layer.convolves_images and layer.groups == 1 and products >= FEWEST_PRODUCTS else "floats"
 
 
 def calibrated_form(observed: Observed, weight: Array, needs_blocks: bool) -> tuple[Activations, float | None]:
     """Return the quickest form that serves a layer's inputs, with its error."""
     layer, last = observed.layer, run_time_form(observed.layer)
-    if not observed.is_usable or layer.kind not in ("matrix", "convolution"):
+    if not observed.is_usable or not (layer.kind == "matrix" or layer.convolves_images):
         return last, None
     fixed = observed.fixed_scale()
     if layer.kind == "convolution":

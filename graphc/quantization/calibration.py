@@ -126,7 +126,7 @@ def _relative_error(actual: Sequence[Array], expected: Sequence[Array]) -> float
     got, wanted = (np.concatenate([x.ravel() for x in arrays]) for arrays in zip(*pairs, strict=True))
     if wanted.dtype.kind in "biuOSU":
         return max(misshapen, float((got != wanted).mean()))
-    counts = np.abs(wanted) < 1e30  # which leaves out what a mask has filled in
+    counts = np.abs(wanted.astype(np.float64)) < 1e30  # which leaves out what a mask has filled in
     got, wanted = got[counts].astype(np.float64), wanted[counts].astype(np.float64)
     difference = np.linalg.norm(got - wanted)
     if not difference:

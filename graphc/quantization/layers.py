@@ -31,6 +31,11 @@ class Layer:
     is_looked_up: bool = False
 
     @property
+    def convolves_images(self) -> bool:
+        """Whether it is a convolution of one or two axes. No kernel for integers takes any other."""
+        return self.kind == "convolution" and self.type.rank <= 4
+
+    @property
     def filters(self) -> int:
         return static(self.type.shape)[self.filter_axis]
 

@@ -86,10 +86,14 @@ def check(case, model, feeds, device):
     stock_passes = stock is not None and agree(stock, expected, case.rtol)
     try:
         loaded = gc.load(model)
-        actual = list(gc.compile(loaded, device, threads=1).run(feeds).values())
+        program = gc.compile(loaded, device, threads=1)
         gc.export(loaded, "portable.onnx")
     except gc.GraphcError as error:
         return False, f"refused: {error}" if stock_passes else None
+    try:
+        actual = list(program.run(feeds).values())
+    except gc.GraphcError as error:  # this may follow from wrong numbers, as an index out of range does
+        return False, f"failed: {error}" if stock_passes else None
     if not agree(actual, expected, case.rtol):
         # An opaque node gives what onnxruntime gives, which may be random, or another reading of the standard.
         is_opaque = any(isinstance(node.op, Opaque) for node in definition_of(loaded).inference.first.nodes)
