@@ -14,7 +14,7 @@ from graphc.ir.target import Target
 from graphc.ops.elementwise import Cast
 from graphc.ops.indexing import Gather
 from graphc.ops.matmul import Gemm, MatMul
-from graphc.passes.cpu.bfloat16 import holds_bfloat16, speedup_in_bfloat16
+from graphc.passes.lower.bfloat16 import holds_bfloat16, speedup_in_bfloat16
 from graphc.passes.registry import register_pass
 from graphc.passes.rewrite import PassLog, Rewriter, rewrite
 from graphc.targets.cpu.filters import PANEL, PackFilter, packed_rows_key

@@ -13,8 +13,8 @@ from graphc.ir import Array, Graph, Lazy, Node, TensorType, Value, Weight, ances
 from graphc.ir.lazy import piece_rows, recipe
 from graphc.ir.target import Target
 from graphc.ir.types import Ints
-from graphc.passes.cpu.bfloat16 import as_stored, holds_bfloat16, speedup_in_bfloat16
 from graphc.passes.cpu.costs import Problem, direct_cost, winograd_cost
+from graphc.passes.lower.bfloat16 import as_stored, holds_bfloat16, speedup_in_bfloat16
 from graphc.passes.optimize.fold_constants import key_of, value_of
 from graphc.passes.registry import register_pass
 from graphc.passes.rewrite import PassLog, Rewriter, rewrite

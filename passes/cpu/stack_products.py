@@ -6,7 +6,7 @@ from graphc.ir import Graph, Node, Value, f32
 from graphc.ir.target import Target
 from graphc.ops.matmul import Gemm, MatMul, TransposedMatMul
 from graphc.ops.shapes import Transpose
-from graphc.passes.cpu.bfloat16 import speedup_in_bfloat16
+from graphc.passes.lower.bfloat16 import speedup_in_bfloat16
 from graphc.passes.registry import register_pass
 from graphc.passes.rewrite import PassLog, Rewriter, rewrite
 from graphc.targets.cpu.stacked_products import StackedProduct

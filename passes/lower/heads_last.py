@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from graphc.ir import DType, Graph, Node, Value, bf16, f32
 from graphc.ir.target import Target
 from graphc.ops.attention import Attention, AttentionGrad
-from graphc.passes.cpu.bfloat16 import holds_bfloat16
+from graphc.passes.lower.bfloat16 import holds_bfloat16
 from graphc.passes.registry import register_pass
 from graphc.passes.rewrite import PassLog, Rewriter, rewrite
 from graphc.targets.cpu.microkernels import PAIRS, microkernels_for

@@ -12,6 +12,7 @@ from graphc.ops.convolution import Convolution
 from graphc.ops.elementwise import Add, Cast
 from graphc.ops.indexing import Gather
 from graphc.ops.matmul import Gemm, MatMul, TransposedMatMul
+from graphc.ops.pause import Pause
 from graphc.ops.pooling import AvgPool, MaxPool, MaxPoolGrad
 from graphc.ops.quantization import Dequantize
 from graphc.ops.shapes import Concat, Reshape, Slice, Transpose
@@ -28,8 +29,11 @@ def mixed_precision(graph: Graph, log: PassLog, target: Target, dtype: DType = b
     """It runs after differentiation, so a gradient's products are rounded like any others."""
     graph = graph.pruned()
     products = {node for node in graph.nodes if _is_float32_product(node)}
-    rounded = _rounded_for_all(graph, products)
     has_pairs = dtype is bf16 and bool(microkernels_for(target.hardware, PAIRS))
+    # With no instructions for bfloat16, rounding an activation only takes time, unless a backward pass is to store it.
+    is_inference = not graph.trainable and not graph.has(Pause)
+    rounds_only_weights = dtype is bf16 and target.on_cpu and bool(target.generators) and not has_pairs and is_inference
+    rounded = set() if rounds_only_weights else _rounded_for_all(graph, products)
 
     def narrowed(r: Rewriter, node: Node, through: tuple[type[Op], ...] = (Reshape, Transpose)) -> Value:
         """Where the target can, an op that gives the same bits in 16 is computed in 16."""
@@ -46,6 +50,9 @@ def mixed_precision(graph: Graph, log: PassLog, target: Target, dtype: DType = b
     def rule(r: Rewriter, node: Node) -> Value | Sequence[Value] | None:
         if r.original in products:
             log.applied[node.op.name] += 1
+            if rounds_only_weights:
+                x, w, *bias = r.values(node)
+                return node.op(x, narrowed(r, w.node).astype(f32), *bias) if w.node in r.constants else None
             return node.op(*(narrowed(r, x) for x in node.inputs)).astype(f32)
         if isinstance(node.op, Attention | AttentionGrad) and node.type.dtype is f32 and has_pairs:
             count = 3 if isinstance(node.op, Attention) else 4  # its kernel rounds these anyway
