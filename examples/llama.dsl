@@ -1,5 +1,5 @@
 # A Llama-style language model. With these sizes it loads the model.safetensors of HuggingFaceTB/SmolLM2-135M-Instruct.
-# The weights stay in bfloat16, and all arithmetic is in float32. examples/generate.py writes text with it.
+# The weights stay in bfloat16, and all arithmetic is in float32.
 
 def dense(x, features) {
   param weight: bf16[features, x.shape[-1]] = normal(std=0.02)

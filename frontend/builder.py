@@ -186,6 +186,13 @@ class Builder(Emitter):
         finally:
             self._reuses = outer
 
+    @contextmanager
+    def drawing_again(self) -> Iterator[None]:
+        """Let the code after the block draw the same random numbers as the block did."""
+        counts = self._counts.copy()
+        yield
+        self._counts = counts
+
     def next_name(self, kind: str) -> str:
         """`kind_0`, `kind_1`, ...: counted in each scope."""
         self._counts[self.key(kind)] += 1

@@ -12,7 +12,7 @@ from typing import Any, Self
 import numpy as np
 
 from graphc.frontend.builder import Builder, frame_location, is_user_frame, named_outputs
-from graphc.frontend.library.losses import LABEL
+from graphc.frontend.library.losses import LABEL, LABELS, LOSS
 from graphc.frontend.repeatable import Repeatable
 from graphc.frontend.traces import Traces, check_numbering
 from graphc.frontend.tracing import tracing
@@ -22,6 +22,7 @@ from graphc.frontend.widening import with_wider_variables
 from graphc.ir import Array, Dim, Graph, Lazy, Sizes, Sym, TensorType, Value
 from graphc.ir.dims import dim_names
 from graphc.ir.keys import PRINT, RESERVED
+from graphc.ir.types import size_sources
 from graphc.ops.update_slice import UpdateSlice
 from graphc.support.commands import LoadArguments
 from graphc.support.errors import GraphcError, UnknownSizeError, require
@@ -52,6 +53,7 @@ class Source:
     options: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # that a `.dsl` file was given
     notes: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # of the checkpoint that gave its weights
     as_state_dict: Callable[[dict[str, Array]], dict[str, Array]] = dict  # from the variables to what users get
+    size_note: str | None = None  # what to do about a feed of another shape
 
     def call(self, b: Builder) -> Outputs:
         with b.called_by(user_code=self.is_users_python):
@@ -88,6 +90,7 @@ class ModelDefinition:
         self.rewrites: tuple[Rewrite, ...] = ()  # what quantizing does to each trace
         self.weights: dict[str, Lazy] = {}  # the value of each variable, by key
         self.widened: frozenset[str] = frozenset()  # 16-bit weights that are float32 since an adapter was merged in
+        self.takes_labels = True  # in inference, if it computes a loss of its own from them
         self.name = source.name
         self.dims = dict(dims)  # the first sizes of those named dimensions that were given one
         self.inference = self.traces(training=False)
@@ -150,6 +153,21 @@ class ModelDefinition:
         model.source = dataclasses.replace(self.source, loaded_by=None)
         model.inference = model.traces(training=False)
         model.outputs = _output_types(model.inference.first)
+        return model
+
+    @property
+    def has_own_loss(self) -> bool:
+        """Whether it takes `labels` and returns `loss`, as a `transformers` model does."""
+        return not self.takes_labels or (LABELS in self.inputs and LOSS in self.outputs)
+
+    def taking_labels(self, takes: bool) -> Self:
+        """Return the model whose inference has its own loss, or has neither that nor the labels that only it reads."""
+        if takes == self.takes_labels or not self.has_own_loss or (not takes and len(self.outputs) == 1):
+            return self
+        model = copy.copy(self)
+        model.takes_labels, model.source = takes, dataclasses.replace(self.source, loaded_by=None)
+        model.inference = model.traces(training=False)
+        model.inputs, model.outputs = dict(model.inference.builder.input_types), _output_types(model.inference.first)
         return model
 
     def with_rewrite(self, rewrite: Rewrite, weights: Mapping[str, Lazy] | None = None) -> Self:
@@ -223,6 +241,8 @@ class ModelDefinition:
                     error.batch = dim_names(type.shape[0] for type in b.input_types.values() if type.rank)
                 raise (_at_users_line(error) if b.from_python else error) from None
             graph = b.finish(self.name, {name: x.node for name, x in (outputs | b.printed).items()}, b.metadata)
+            if not (self.takes_labels or training or finish):
+                graph = _without_loss(graph, b)
             for rewrite in self.rewrites:
                 graph = rewrite(graph, training)
                 b.input_types |= {key: x.type for key, x in graph.inputs.items() if key not in b.input_types}
@@ -232,6 +252,24 @@ class ModelDefinition:
         if training:
             check_numbering(self.inference.builder, traces.builder, "in training", "in inference")
         return traces
+
+
+def _without_loss(graph: Graph, b: Builder) -> Graph:
+    """Return a trace without its output `loss`, and without the input `labels` unless something else needs that."""
+    graph = dataclasses.replace(graph, outputs={name: y for name, y in graph.outputs.items() if name != LOSS})
+    labelled = {graph.inputs[LABELS]}
+    for node in graph.nodes:
+        labelled.update([] if labelled.isdisjoint(graph.needs(node)) else [node])
+    others = {name: type for name, type in b.input_types.items() if name != LABELS}
+    if not labelled.isdisjoint(graph.roots):
+        return graph
+    b.input_types, known = others, size_sources(others).keys()
+    nodes = tuple(node for node in graph.nodes if node not in labelled)
+    kept = {*known, *(name for node in nodes for name in node.op.found_dims())}
+    nodes = tuple(node for node in nodes if kept.issuperset(node.dim_names))
+    return dataclasses.replace(
+        graph, nodes=nodes, guards=tuple(each for each in graph.guards if kept.issuperset(each.names))
+    )
 
 
 def _output_types(graph: Graph) -> dict[str, TensorType]:

@@ -52,7 +52,8 @@ def is_atom(x: object) -> bool:
 
 @functools.lru_cache(1024)
 def _is_atomic(cls: type) -> bool:
-    return issubclass(cls, (*_PLAIN, *_SERVICES)) or str(cls.__module__).startswith("graphc.")
+    is_graphcs = str(cls.__module__).startswith("graphc.") and not hasattr(cls, "forward")  # a wrapper of a module
+    return issubclass(cls, (*_PLAIN, *_SERVICES)) or is_graphcs
 
 
 def is_users(x: Any) -> bool:
@@ -296,6 +297,12 @@ class PythonState:
         for path, state in self._generators.items():
             if is_chosen(path) and summary(self.values[path]) != self.summaries[path]:
                 rewind(self.values[path], state)
+
+    def replace(self, others: Mapping[int, Any]) -> None:
+        """Put other objects in place of those with these ids, wherever a root's own member can be set."""
+        for _, holder, contents, is_shared in self._reached:
+            if not is_shared and any(id(x) in others for x in contents.values()):
+                holder.write({key: others.get(id(x), x) for key, x in contents.items()})
 
     def restore_shared(self) -> None:
         """Undo what a trace did to the user's globals and classes. A cache that it filled is emptied."""

@@ -14,7 +14,7 @@ import numpy as np
 import safetensors
 
 from graphc.backend.array_files import as_array
-from graphc.ir import DType, Lazy, TensorType, f32
+from graphc.ir import Array, DType, Lazy, TensorType, f32
 from graphc.ir.private_file import PrivateFile
 from graphc.support.errors import GraphcError, require
 from graphc.support.files import PathLike, kind_of, reading
@@ -41,7 +41,7 @@ def read_weights(source: Weights) -> dict[str, Lazy]:
                 raise GraphcError(f"the weights hold a mapping under '{key}'", notes=["pass the one with the arrays"])
         with reading("the weights", "a mapping of keys to arrays"):
             private = PrivateFile(sum(getattr(value, "nbytes", 0) for value in source.values()))
-            return {str(key): private.keep(as_array(value)) for key, value in source.items()}
+            return {str(key): private.keep(_as_pairs(as_array(value))) for key, value in source.items()}
     require(isinstance(source, str | os.PathLike), "weights must be a path, or a mapping of keys to arrays")
     path = Path(source)
     kind = kind_of(path)  # by content, since a checkpoint can have any name
@@ -112,3 +112,8 @@ def _types(path: PathLike, key: str, header: Mapping[str, Any]) -> tuple[TensorT
         note = "multiply each such weight by its scale, and pass the results as the weights"
         raise GraphcError(f"{path} holds '{key}' quantized, with its scale in '{scale}'", notes=[note])
     return f32[shape], np.dtype(SMALL_FLOATS[name])
+
+
+def _as_pairs(array: Array) -> Array:
+    """A model holds a complex weight as a last axis of two floats."""
+    return np.stack([array.real, array.imag], -1) if array.dtype.kind == "c" else array

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from graphc.plan import Report
     from graphc.quantization.api import quantize
     from graphc.support.errors import GraphcError
-    from graphc.torch import from_torch
+    from graphc.torch import from_torch, generator
     from graphc.training.callbacks import Callback, EarlyStopping, KeepBest, StepLog, TensorBoard
     from graphc.training.images import ImageFolder
     from graphc.training.loop import fit
@@ -41,7 +41,7 @@ _HOMES = {
     "passes.train.lora": ("LoRA",),
     "passes.train.optimizers": ("SGD", "Adam", "AdamW"),
     "quantization.api": ("quantize",),
-    "torch": ("from_torch",),
+    "torch": ("from_torch", "generator"),
     "training.callbacks": ("Callback", "EarlyStopping", "KeepBest", "StepLog", "TensorBoard"),
     "training.images": ("ImageFolder",),
     "training.loop": ("fit",),
@@ -57,8 +57,8 @@ __all__ = [
     "L1", "MSE", "SGD", "Adam", "AdamW", "Auto", "BinaryCrossEntropy", "Builder", "Callback", "CrossEntropy",
     "DataParallel", "EarlyStopping", "GraphcError", "Huber", "ImageFolder", "KeepBest", "LoRA", "Model", "Program",
     "Report", "SemiAuto", "Step", "StepLog", "TensorBoard", "Train", "Value", "bf16", "boolean", "compile", "depend",
-    "export", "f16", "f32", "f64", "fit", "from_torch", "i8", "i16", "i32", "i64", "init", "load", "max_batch", "nn",
-    "open", "quantize", "read_array", "u8", "u16", "u32", "u64",
+    "export", "f16", "f32", "f64", "fit", "from_torch", "generator", "i8", "i16", "i32", "i64", "init", "load",
+    "max_batch", "nn", "open", "quantize", "read_array", "u8", "u16", "u32", "u64",
 ]  # fmt: skip
 
 

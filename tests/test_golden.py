@@ -99,7 +99,8 @@ def check_gradients(forward, results, feeds, h=1e-6):
 def output_of_passes(path, text):
     passes = [name.strip() for name in text.partition("\n")[0].removeprefix("# run:").split(",")]
     target = re.search(r"^# target: (\w+)", text, re.MULTILINE)
-    pipeline = Pipeline(target=target_named(target[1] if target else "cpu", generating_threads=2, cpu_name="haswell"))
+    cpu = (re.findall(r"^# cpu: (\w+)", text, re.MULTILINE) or ["haswell"])[0]
+    pipeline = Pipeline(target=target_named(target[1] if target else "cpu", generating_threads=2, cpu_name=cpu))
     try:
         graph = parse_graph(text, path.name)
         *_, (_, result) = pipeline.by_name(graph, passes)

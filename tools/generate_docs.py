@@ -1,5 +1,6 @@
 """Write docs/ops.md from the registries: python -m tools.generate_docs"""
 
+import importlib.util
 import inspect
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from graphc.frontend.language.values import show
 from graphc.frontend.onnx_import.registry import CONVERTERS
 
 PAGE = Path(__file__).parent.parent / "docs/ops.md"
+PYTORCH = "\n## PyTorch ops\n"
 
 
 def function_row(name):
@@ -23,10 +25,34 @@ def onnx_row(name, converter):
     return f"| {name} | {attributes} | {', '.join(map(str, converter.fixed))} |"
 
 
-def page():
+def pytorch_section():
+    """Without PyTorch, the section stays as it is."""
+    if not importlib.util.find_spec("torch"):
+        return "".join(PAGE.read_text("utf-8").partition(PYTORCH)[1:])
+    from graphc.torch.ops.complex_numbers import BY_PARTS, COMPLEX_TABLE
+    from graphc.torch.table import TABLE
+
+    def listed(names):
+        short = sorted({name.partition(".")[0] for name in names if "::" not in name})
+        return ", ".join(f"`{name}`" for name in short) + "\n"
+
     return "\n".join(
         [
-            "# Functions and ONNX ops\n",
+            PYTORCH,
+            "The [bridge](pytorch.md#how-ops-are-mapped) converts these ATen ops, their forms in place, and each op "
+            "that PyTorch decomposes into them.\n",
+            listed(TABLE),
+            "These take or give complex numbers:\n",
+            listed([*COMPLEX_TABLE, *" ".join(BY_PARTS.values()).split()]),
+        ]
+    )
+
+
+def page():
+    """Return the page up to its section on PyTorch."""
+    return "\n".join(
+        [
+            "# Functions and ops\n",
             "`python -m tools.generate_docs` writes this page from the registries.\n",
             "## Functions\n",
             "Each is callable by this name in the language, and as `gc.nn.<name>` in Python.\n",
@@ -43,4 +69,4 @@ def page():
 
 
 if __name__ == "__main__":
-    PAGE.write_text(page(), "utf-8")
+    PAGE.write_text(page() + pytorch_section(), "utf-8")

@@ -15,10 +15,10 @@ import numpy as np
 import onnxruntime as ort
 
 import graphc as gc
-from examples.generate import REPOSITORY, load_model
 from tools import real_models
 from tools.benchmarks.quantized import quantize_with_onnxruntime
 from tools.benchmarks.workloads import describe_file
+from tools.smollm2 import REPOSITORY, load_model
 
 PHOTOGRAPHS = (
     "astronaut",

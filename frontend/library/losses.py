@@ -32,6 +32,8 @@ from graphc.support.files import reading
 
 Reduction = Literal["mean", "sum", "none"]
 LABEL = "label"
+LABELS = "labels"  # what the collators and models of `transformers` call them
+LOSS = "loss"
 IGNORE_INDEX = -100  # as in PyTorch
 LEAST_SHARE = 1e-30  # stands for no rows at all, so that their mean is 0
 
@@ -198,7 +200,7 @@ class BuiltInLoss:
         return loss(*arguments, split=self.split)
 
 
-def _label(b: Builder, type: TensorType) -> Value:
+def label_input(b: Builder, type: TensorType) -> Value:
     if LABEL in b.inputs:
         return b.inputs[LABEL]
     # A size that only the run tells gets a name of its own here. The loss then needs the two equal.
@@ -220,7 +222,7 @@ class CrossEntropy(BuiltInLoss):
 
     def emit(self, b: Builder, x: Value) -> Value:
         axis = normalize_axis(self.axis, x.rank)
-        label = _label(b, x.type if self.dense else i64[x.shape[:axis] + x.shape[axis + 1 :]])
+        label = label_input(b, x.type if self.dense else i64[x.shape[:axis] + x.shape[axis + 1 :]])
         arguments = (self.reduction, self.from_logits, self.axis, self.ignore_index, self.label_smoothing, self.weight)
         return self._call(cross_entropy, x, label, *arguments)
 
@@ -228,13 +230,13 @@ class CrossEntropy(BuiltInLoss):
 @dataclass(frozen=True)
 class MSE(BuiltInLoss):
     def emit(self, b: Builder, x: Value) -> Value:
-        return self._call(mse, x, _label(b, x.type), self.reduction)
+        return self._call(mse, x, label_input(b, x.type), self.reduction)
 
 
 @dataclass(frozen=True)
 class L1(BuiltInLoss):
     def emit(self, b: Builder, x: Value) -> Value:
-        return self._call(l1, x, _label(b, x.type), self.reduction)
+        return self._call(l1, x, label_input(b, x.type), self.reduction)
 
 
 @dataclass(frozen=True)
@@ -242,7 +244,7 @@ class Huber(BuiltInLoss):
     delta: float = 1.0
 
     def emit(self, b: Builder, x: Value) -> Value:
-        return self._call(huber, x, _label(b, x.type), self.reduction, self.delta)
+        return self._call(huber, x, label_input(b, x.type), self.reduction, self.delta)
 
 
 @dataclass(frozen=True)
@@ -255,8 +257,20 @@ class BinaryCrossEntropy(BuiltInLoss):
         object.__setattr__(self, "pos_weight", _numbers(self.pos_weight, "pos_weight"))
 
     def emit(self, b: Builder, x: Value) -> Value:
-        arguments = (_label(b, x.type), self.reduction, self.pos_weight)
+        arguments = (label_input(b, x.type), self.reduction, self.pos_weight)
         return self._call(binary_cross_entropy, x, *arguments)
+
+
+@dataclass(frozen=True)
+class ForeignLoss:
+    """A loss that was written for another library. `emit` gets the builder and the model's first output."""
+
+    name: str
+    emit: Callable[[Builder, Value], Value] = field(repr=False, compare=False)
+    class_axis: Callable[[], int | None] = field(repr=False, compare=False)  # if its labels name classes
+
+    def __call__(self, b: Builder, outputs: Mapping[str, Value]) -> Value:
+        return self.emit(b, next(iter(outputs.values())))
 
 
 Loss = BuiltInLoss | str | Callable[..., Any]
@@ -269,6 +283,8 @@ def emit_loss(loss: Loss, b: Builder, outputs: Mapping[str, Value]) -> Value:
         if loss not in outputs:
             raise unknown("output", loss, outputs)
         return outputs[loss]
+    if isinstance(loss, ForeignLoss):
+        return loss(b, outputs)
     b.from_python = True
     if isinstance(loss, Repeatable):
         return loss(b, outputs)["loss"]
@@ -280,16 +296,21 @@ def emit_loss(loss: Loss, b: Builder, outputs: Mapping[str, Value]) -> Value:
 
 def repeatable_loss(loss: Loss) -> Loss:
     """Return a loss that is in each later trace what it was in the first, as for evaluation or another size."""
-    if isinstance(loss, BuiltInLoss | str | Repeatable):
+    if isinstance(loss, BuiltInLoss | str | Repeatable | ForeignLoss):
         return loss
     return Repeatable("the loss function", loss, lambda function, b, outputs: {"loss": emit_loss(function, b, outputs)})
+
+
+def required_names(function: Callable[..., Any]) -> list[str]:
+    """Return the names of the parameters that have no default."""
+    parameters = inspect.signature(function).parameters.values()
+    return [p.name for p in parameters if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
 
 
 def _arguments(loss: Callable[..., Any], b: Builder, outputs: Mapping[str, Value]) -> dict[str, Any]:
     """A loss function names what it wants; one parameter of any other name gets the first output."""
     known: dict[str, Any] = {"b": b, "builder": b, "outputs": dict(outputs), **b.inputs, **outputs}
-    parameters = inspect.signature(loss).parameters.values()
-    names = [p.name for p in parameters if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    names = required_names(loss)
     others = [name for name in names if name not in known]
     if len(others) > 1 or (others and (others[0] == LABEL or {*outputs, "outputs"}.intersection(names))):
         notes = [

@@ -138,7 +138,7 @@ def _dynamic_quantize_linear(n: OnnxNode) -> list[Value]:
     rows = x.reshape(1) if not x.rank else x  # threads share the rows, and then one takes what each row gave
     low, high = (rows.reduce(name, -1, False).reduce(name, None, False) for name in ("reduce_min", "reduce_max"))
     low, high = Minimum()(low, 0), Maximum()(high, 0)
-    scale = Where()(high == low, 1, high - low) / 255
+    scale = Where()(high == low, 1, (high - low) / 255)
     zero_point = RoundToByte(u8)(-low / scale, 0)
     return [Quantize(u8)(x, scale, zero_point), scale, zero_point]
 

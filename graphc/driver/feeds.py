@@ -64,7 +64,7 @@ def _foreign_feed(feed: Any, type: ForeignType) -> Any:
 
 
 def sizes_of(
-    feeds: Mapping[str, Array], inputs: Mapping[str, TensorType], may_be_empty: bool = False
+    feeds: Mapping[str, Array], inputs: Mapping[str, TensorType], may_be_empty: bool = False, note: str | None = None
 ) -> dict[str, int]:
     """The sizes that the feeds give to named dimensions. The first input with a name decides its size.
 
@@ -72,7 +72,7 @@ def sizes_of(
     """
     sizes: dict[str, int] = {}
     for name, (key, axis, multiple) in size_sources({key: inputs[key] for key in inputs if key in feeds}).items():
-        _check_shape(key, feeds[key], inputs[key])
+        _check_shape(key, feeds[key], inputs[key], note)
         require(feeds[key].shape[axis] or may_be_empty, f"the input '{key}' is empty: {name} must be at least 1")
         sizes[name] = feeds[key].shape[axis] // multiple
     return sizes

@@ -10,8 +10,9 @@ import numpy as np
 
 from graphc.driver.compiling.adapted import AdaptedModel
 from graphc.driver.compiling.compiler import Compiler
-from graphc.driver.compiling.train import Train, loss_exists_in_inference, shape_labels
+from graphc.driver.compiling.train import Train, loss_exists_in_inference, shape_labels, with_label
 from graphc.driver.feeds import as_arrays
+from graphc.driver.peft_folders import write_adapters
 from graphc.driver.program import Program, group_of
 from graphc.driver.running.communicator import Communicator
 from graphc.driver.state.training_state import TrainingState
@@ -27,6 +28,7 @@ from graphc.passes.train.optimizers import by_rate, checked_rate
 from graphc.runtime.device import Slot
 from graphc.runtime.machine import Meanwhile
 from graphc.runtime.settings import Settings
+from graphc.support.errors import require
 from graphc.support.files import PathLike
 from graphc.support.signals import held
 
@@ -76,7 +78,7 @@ class Step(Program):
     def _update(self, feeds: Mapping[str, Any], sharded: bool, meanwhile: Meanwhile | None = None) -> dict[str, Array]:
         executor, state = self._executor, self._state
         with executor.lock, held():
-            arrays, rates = as_arrays(feeds, self.inputs, executor.feeding_gpu), {}
+            arrays, rates = with_label(as_arrays(feeds, self.inputs, executor.feeding_gpu), self.inputs), {}
             for name, optimizer in self._optimizers.items():
                 rate = (
                     checked_rate(arrays[name])
@@ -103,7 +105,8 @@ class Step(Program):
         """
         executor, state = self._executor, self._state
         with executor.lock, held():
-            arrays, compiler = as_arrays(feeds, self.inputs, executor.feeding_gpu), state.compiler
+            arrays = with_label(as_arrays(feeds, self.inputs, executor.feeding_gpu), self.inputs)
+            compiler = state.compiler
             complete = arrays.keys() >= self.inputs.keys() - compiler.traces.first.weights.keys()
             scored = complete and loss_exists_in_inference(self.train, compiler)
             if complete and not scored:
@@ -135,10 +138,25 @@ class Step(Program):
         return super()._saved_state() | {name: Lazy.of(rate) for name, rate in self._rates.items()}
 
     def model(self, *, ema: bool = False) -> Model:
-        """The model with today's weights. Later steps do not change it. LoRA's adapters are merged into it."""
+        """The model with today's weights. Later steps do not change it. LoRA's adapters are merged into it.
+
+        A model that computes its own loss from `labels` comes without either.
+        """
         weights = self._weights_or_averages(ema)
         model = self._state.compiler.model.with_weights({key: Lazy.of(array) for key, array in weights.items()})
-        return model_with(model.merged() if isinstance(model, AdaptedModel) else model)
+        return model_with((model.merged() if isinstance(model, AdaptedModel) else model).taking_labels(False))
+
+    def save_adapters(self, folder: PathLike, *, ema: bool = False) -> None:
+        """Write LoRA's adapters, and any layers that train beside them, as a folder that the PEFT library loads.
+
+        step.save_adapters("adapters")
+        tuned = peft.PeftModel.from_pretrained(base, "adapters")
+        """
+        compiler = self._state.compiler
+        require(self.train.lora and isinstance(compiler.model, AdaptedModel), "this step has no LoRA adapters")
+        assert self.train.lora and isinstance(compiler.model, AdaptedModel)
+        changed = compiler.graph.updates.keys() & compiler.model.weights.keys()
+        write_adapters(folder, compiler.model, changed, self._weights_or_averages(ema))
 
     def save_checkpoint(self, path: PathLike, position: Mapping[str, Any] | None = None) -> None:
         """Write all that a later process needs to go on, with a loop's `position` as any JSON object."""

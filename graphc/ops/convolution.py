@@ -211,7 +211,7 @@ class ConvTranspose(Convolution):
 class ConvWeightGrad(Convolution):
     """The gradient of a `Conv`'s filter. It is an op so that lowering can choose how to compute it."""
 
-    name, operands, differentiable = "conv_weight_grad", ("x", "dy"), False
+    name, operands = "conv_weight_grad", ("x", "dy")
     kernel_shape: Ints
     groups: int = 1
 
@@ -230,6 +230,10 @@ class ConvWeightGrad(Convolution):
             met = image[at].reshape(*image.shape[:3], rows.shape[3])
             dw[tap] = np.einsum("ngop,ngcp->goc", rows, met, optimize=True).reshape(dw.shape[:2])
         return dw
+
+    def gradient(self, dw: Value, ddw: Value, x: Value, dy: Value) -> Gradients:
+        back = ConvTranspose(*self.window, self.unread(x.shape[2:], self.kernel_shape), self.groups, is_gradient=True)
+        return back(dy, ddw), Conv(*self.window, self.groups, is_gradient=True)(x, ddw)
 
     def products(self, result: TensorType, x: TensorType, dy: TensorType) -> int:
         return int(dy.size) * math.prod(static(result.shape[1:]))

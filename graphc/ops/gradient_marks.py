@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 
-from graphc.ir import Array, Examples, Gradients, Op, Samples, TensorType, Value, register
+from graphc.ir import Array, Examples, Gradients, Op, Samples, SeveralResults, TensorType, Value, f32, register
+from graphc.ir.body import Body
 from graphc.ir.structure import Identity
 from graphc.ir.types import broadcast_shapes
 from graphc.ops.elementwise import FLOATS, check_dtype
+from graphc.ops.scan import traced
 from graphc.support.errors import require
 
 
@@ -84,3 +88,40 @@ class WithSlope(Op):
     @classmethod
     def examples(cls, s: Samples) -> Examples:
         yield cls(), s.normal(3), np.zeros((2, 1), np.float32), s.normal(2, 3)
+
+
+@register
+class WithGradient(SeveralResults):
+    """The first `count` operands, whose gradient is what `body` computes, as with PyTorch's `autograd.Function`.
+
+    The body takes the results' gradients and then all operands. It gives the gradients of the operands that follow
+    the first `count`, for as many as it has results.
+    """
+
+    name, operands = "with_gradient", ("first", "rest*")
+    count: int
+    body: Body
+
+    def infer_all(self, *types: TensorType) -> tuple[TensorType, ...]:
+        results = types[: self.count]
+        gradients = self.body.result_types(*results, *types)
+        require(gradients == types[self.count :][: len(gradients)], "a gradient must have the type of its tensor")
+        return results
+
+    def evaluate_all(self, *arrays: Array) -> Sequence[Array]:
+        return arrays[: self.count]
+
+    def gradient_of_all(self, dys: Gradients, *operands: Value) -> Gradients:
+        types = [node.type for node in self.body.graph.inputs.values()]
+        operands = tuple(x.astype(type.dtype) for x, type in zip(operands, types[self.count :], strict=True))
+        ys = operands[0].emitter.emit_all(self, *operands)  # a body that reads these can be differentiated again
+        given = [y.emitter.full(y.type, 0) if dy is None else dy.astype(y.dtype) for y, dy in zip(ys, dys, strict=True)]
+        dxs = self.body.inline(*given, *ys, *operands[self.count :])
+        return [*[None] * self.count, *dxs, *[None] * (len(operands) - self.count - len(dxs))]
+
+    def expand_all(self, *values: Value) -> Sequence[Value]:
+        return values[: self.count]
+
+    @classmethod
+    def examples(cls, s: Samples) -> Examples:
+        yield cls(1, traced(lambda dy, y, x: [dy * y], [f32[3]] * 3)), s.normal(3), s.normal(3)

@@ -177,12 +177,15 @@ class ScatterAdd(Scattering):
 class Scatter(Scattering):
     """NumPy's `put_along_axis`. Of several updates with one index, any may stay."""
 
-    name, dtypes, differentiable = "scatter", tuple(DType), False
+    name, dtypes = "scatter", tuple(DType)
 
     def evaluate(self, x: Array, indices: Array, updates: Array) -> Array:
         result = x.copy()
         result[self.places(indices)] = updates
         return result
+
+    def gradient(self, y: Value, dy: Value, x: Value, indices: Value, updates: Value) -> Gradients:
+        return self(dy, indices, dy.emitter.full(updates.type, 0)), None, GatherElements(self.axis)(dy, indices)
 
     def kernel(self, *types: TensorType) -> Kernel:
         return Kernel("ScatterElements", {"axis": self.axis})

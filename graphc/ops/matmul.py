@@ -71,7 +71,7 @@ class MatMul(Op):
 class TransposedMatMul(Op):
     """`MatMul` with the last two axes of either operand swapped."""
 
-    name, operands, differentiable = "transposed_matmul", ("a", "b"), False
+    name, operands = "transposed_matmul", ("a", "b")
     accumulates = True
     trans_a: bool = False
     trans_b: bool = False
@@ -86,6 +86,12 @@ class TransposedMatMul(Op):
 
     def evaluate(self, a: Array, b: Array) -> Any:
         return (a.mT if self.trans_a else a) @ (b.mT if self.trans_b else b)
+
+    def gradient(self, y: Value, dy: Value, a: Value, b: Value) -> Gradients:
+        turned = TransposedMatMul
+        da = turned(self.trans_b, True)(b, dy) if self.trans_a else turned(False, not self.trans_b)(dy, b)
+        db = turned(True, self.trans_a)(dy, a) if self.trans_b else turned(not self.trans_a, False)(a, dy)
+        return da.sum_to(a.shape), db.sum_to(b.shape)
 
     def expand(self, a: Value, b: Value) -> Value:
         return (a.swap_axes(-1, -2) if self.trans_a else a) @ (b.swap_axes(-1, -2) if self.trans_b else b)

@@ -14,7 +14,7 @@ from graphc.ir import Array, Examples, Gradients, Guard, Kernel, Samples, Split,
 from graphc.ir.dims import at_most
 from graphc.ir.types import Ints
 from graphc.ops.convolution import Conv, ConvTranspose
-from graphc.ops.indexing import scatter_rows
+from graphc.ops.indexing import Gather, scatter_rows
 from graphc.ops.shapes import narrow
 from graphc.ops.windows import Windowed
 from graphc.support.errors import require
@@ -98,7 +98,7 @@ class MaxPoolIndices(Pool):
 class MaxPoolGrad(Pool):
     """Each element of `dy`, added at its window's first maximum. It is an op so that lowering can choose its form."""
 
-    name, operands, stepwise, differentiable = "max_pool_grad", ("x", "dy"), True, False
+    name, operands, stepwise = "max_pool_grad", ("x", "dy"), True
     accumulates = True
 
     def _winners(self) -> MaxPoolIndices:
@@ -110,6 +110,12 @@ class MaxPoolGrad(Pool):
 
     def evaluate(self, x: Array, dy: Array) -> Any:
         return np.bincount(self._winners().evaluate(x).ravel(), dy.ravel(), x.size).reshape(x.shape)
+
+    def gradient(self, dx: Value, ddx: Value, x: Value, dy: Value) -> Gradients:
+        if self.has_open_pads:
+            (op, x), (_, ddx) = self.pad_apart(x, -math.inf), self.pad_apart(ddx, 0)
+            return op.gradient(dx, ddx, x, dy)
+        return None, Gather(0)(ddx.reshape(-1), self._winners()(x))
 
     def expand(self, x: Value, dy: Value) -> Value:
         if self.has_open_pads:

@@ -162,7 +162,7 @@ class Resize(Op):
 class ResizeGrad(Op):
     """The transpose of interpolating an image or a volume of these sizes at the places of each of its axes."""
 
-    name, operands, differentiable = "resize_grad", ("dy", "places*"), False
+    name, operands = "resize_grad", ("dy", "places*")
     accumulates = True
     sizes: Shape
 
@@ -176,6 +176,12 @@ class ResizeGrad(Op):
         for at, size in zip(places, static(self.sizes), strict=True):
             dy = np.moveaxis(dy, 2, -1) @ np.maximum(0, 1 - abs(at[:, None] - np.arange(size)))
         return dy
+
+    def gradient(self, dx: Value, ddx: Value, dy: Value, *places: Value) -> Gradients:
+        """The places follow from sizes alone, so they get none."""
+        for axis, (at, size) in enumerate(zip(places, self.sizes, strict=True), 2):
+            ddx = multiply_along(ddx, axis, linear_weights(at, size).transpose())
+        return [ddx, *(None for _ in places)]
 
     def expand(self, dy: Value, *places: Value) -> Value:
         """For the short axes of an image, a product with all weights is far quicker than scattering."""

@@ -16,7 +16,8 @@ from graphc.support.errors import require
 class Scan(SeveralResults):
     """Its operands are `carried` states, `sliced` sequences, and then values that every step reads whole.
 
-    The body gives the next states and then its rows of the other results. Only gradients and lowerings emit it.
+    The body gives the next states and then its rows of the other results. Its gradient needs that of the body, so
+    it is not a rule here, but a part of `autodiff`.
     """
 
     name, operands, differentiable = "scan", ("first", "rest*"), False
@@ -76,4 +77,4 @@ def scan(
 ) -> tuple[Value, ...]:
     rows = (x.type.with_shape(x.shape[1:]) for x in sequences)
     body = traced(step, [*(x.type for x in states), *rows, *(x.type for x in whole)])
-    return states[0].emitter.emit_all(Scan(body, len(states), len(sequences), reverse), *states, *sequences, *whole)
+    return sequences[0].emitter.emit_all(Scan(body, len(states), len(sequences), reverse), *states, *sequences, *whole)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
 from typing import Literal
@@ -12,6 +13,7 @@ from graphc.frontend.definition import ModelDefinition
 from graphc.frontend.model import Model, definition_of, model_with
 from graphc.ir.attributes import coerce
 from graphc.ir.keys import check_patterns, matches, with_ties
+from graphc.ir.private_file import PrivateFile
 from graphc.ops.quantization import Dequantize
 from graphc.quantization.activations import calibrated_form, run_time_form
 from graphc.quantization.batches import calibration_batches
@@ -48,8 +50,8 @@ def quantize(
         gc.export(small, "net.int8.onnx")
     """
     source = definition_of(model)
-    require(isinstance(weights, str) and weights in BITS, f"weights must be 'int8' or 'int4', not {weights!r:.40}")
-    allowed = MOST_ERROR[BITS[weights]] if max_error is None else coerce(max_error, float, "max_error")
+    bits = _bits_of(weights)
+    allowed = MOST_ERROR[bits] if max_error is None else coerce(max_error, float, "max_error")
     require(allowed >= 0, f"max_error must be 0 or more, not {max_error}")
     require(max_error is None or calibration is not None, "max_error needs calibration data to measure it on")
     patterns = with_ties(
@@ -72,7 +74,7 @@ def quantize(
         schemes: dict[str, Scheme] = {}
         for key, layer in wanted.items():
             progress.step(f"rounding layer {len(schemes) + 1} of {len(wanted)}")
-            if scheme := _scheme_of(source, layer, BITS[weights], seen):
+            if scheme := _scheme_of(source, layer, bits, seen):
                 schemes[key] = scheme
             else:
                 reasons[key] = "not finite"
@@ -90,6 +92,34 @@ def quantize(
     sizes = (sum(data.type.nbytes for data in each.weights.values()) for each in (source, result))
     print(table_of(layers, schemes, reasons), sizes_line(*sizes), verdict, sep="\n")
     return model_with(result)
+
+
+def _bits_of(weights: object) -> int:
+    require(isinstance(weights, str) and weights in BITS, f"weights must be 'int8' or 'int4', not {weights!r:.40}")
+    return BITS[str(weights)]
+
+
+class WeightRounding:
+    """Quantizes models that have weights in common, as `quantize` does without calibration data.
+
+    It prints nothing, rounds each layer once, and keeps the integers on disk.
+    """
+
+    def __init__(self, weights: str) -> None:
+        self._bits = _bits_of(weights)
+        self._schemes: dict[Layer, Scheme | None] = {}
+
+    def applied_to(self, model: Model) -> Model:
+        source = definition_of(model)
+        layers = layers_of(source.inference.first, source.inference.builder.layers_of_weights)
+        new = [layer for layer in layers.values() if layer not in self._schemes]
+        file = PrivateFile(sum(int(layer.type.size) for layer in new))
+        for layer in new:
+            scheme = _scheme_of(source, layer, self._bits, None)
+            self._schemes[layer] = scheme and dataclasses.replace(
+                scheme, integers=file.keep(scheme.integers.load()), scales=file.keep(scheme.scales.load())
+            )
+        return model_with(_quantized(source, {key: x for key, layer in layers.items() if (x := self._schemes[layer])}))
 
 
 def _scheme_of(

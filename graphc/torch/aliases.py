@@ -11,13 +11,26 @@ from graphc.ir import Node, Origin, Value
 from graphc.ops.elementwise import Where
 from graphc.ops.gradient_marks import StopGradient
 from graphc.ops.shapes import Reshape
-from graphc.torch.tensor_ops import numbered, written
+from graphc.support.errors import GraphcError, listing
+from graphc.torch.ops.tensors import numbered, written
 
 
 class Problem(NamedTuple):
     op: str
     reason: str
     origin: Origin
+
+
+class UnsupportedError(GraphcError):
+    """Lists the ops that a result needs and graphc lacks, each with its places."""
+
+    def __init__(self, problems: Sequence[Problem]) -> None:
+        places: dict[str, list[str]] = {}
+        for op, reason, origin in problems:
+            places.setdefault(f"{op} ({reason})" if reason else op, []).append(str(origin))
+        notes = [f"{op}: {listing(each, 32)}" if any(each) else op for op, each in places.items()]
+        super().__init__("graphc does not support these ops", problems[0].origin.location, notes)
+        self.problems = problems
 
 
 @dataclass(frozen=True)
@@ -46,12 +59,13 @@ class Unrecorded:
 
     def __init__(self) -> None:
         self.nodes: set[Node] = set()
+        self.marks = True  # otherwise each gets its `stop_gradient` at once
 
     def detached(self, y: Value, new: Sequence[Node]) -> Value:
         """The value without a gradient. `new` holds the nodes that nothing else reads yet."""
         if not y.dtype.is_float:
             return y
-        if y.node in new:
+        if self.marks and y.node in new:
             self.nodes.add(y.node)
         return y if y.node in self.nodes else StopGradient()(y)
 

@@ -16,12 +16,13 @@ from graphc.ir import Lazy, Sizes, TensorType, Value, i64, u8
 from graphc.ir.dims import named
 from graphc.support.errors import require
 from graphc.torch import nodes
-from graphc.torch.aliases import Buffer, Tensor
+from graphc.torch.aliases import Buffer, Tensor, UnsupportedError
 from graphc.torch.convert import Conversion, Number
 from graphc.torch.devices import CPU, can_be_read_in_place, device_for
-from graphc.torch.retrace import retrace
+from graphc.torch.retrace import SOURCE, retrace
 from graphc.torch.returned import Evaluate, Returned
 from graphc.torch.sizes import Symbols
+from graphc.torch.splitting import NodesRefusedError
 from graphc.torch.tensors import dtype_of, may_overlap_itself, share_memory
 
 SEED = "seed"
@@ -79,13 +80,13 @@ class Captured:
             self._look_at(node)
         self._find_sizes()
         self._value = functools.lru_cache(KEPT_NUMBERS)(self._substituted)
-        self._written: list[int] = []
+        self.written: list[int] = []  # the arguments that it writes
         self._messages: list[str] = []  # of the assertions
         self._examples = {name: max(1, size) for name, size in self.sizes(examples).items()}
         self.is_random = False
         self.model = ModelDefinition(Source("captured", self._build, has_weights=True), self._examples, 0, None, "")
         made = ((node.meta["val"], sources) for node, sources in self._returned.owners.items())
-        written = ((self._fakes[index], trace.write_sources.get(index, frozenset())) for index in self._written)
+        written = ((self._fakes[index], trace.write_sources.get(index, frozenset())) for index in self.written)
         self.results = [
             *(Result(x.dtype, x.device, x.shape, x.stride(), sources) for x, sources in made),
             *(Result(x.dtype, x.device, x.shape, None, sources) for x, sources in written),
@@ -144,11 +145,19 @@ class Captured:
         arguments = [Number(x) if isinstance(x, torch.SymInt) else held.get(i, x) for i, x in enumerate(self._fakes)]
         values = conversion.values(self._trace.graph, arguments)
         self.is_random = any(b.given_counter.node in node.inputs for node in b.nodes)
-        self._written = sorted(i for i, x in firsts.items() if i in self._trace.written or held[i].read() is not x)
+        self.written = sorted(i for i, x in firsts.items() if i in self._trace.written or held[i].read() is not x)
         assertions, conversion.assertions = conversion.assertions, []  # PyTorch checks them, and raises its own error
         self._messages = [message for _, message in assertions]
-        results = conversion.results([*(values[x] for x in self._returned.owners), *(held[i] for i in self._written)])
-        require(set(self._written).isdisjoint(self.borrowed), "a batch norm's statistics are parameters")
+        try:
+            results = conversion.results(
+                [*(values[x] for x in self._returned.owners), *(held[i] for i in self.written)]
+            )
+        except UnsupportedError as error:
+            blamed = (node for problem in error.problems for node in conversion.blamed.get(problem, ()))
+            raise NodesRefusedError(
+                error, {node.meta.get("custom", {}).get(SOURCE) for node in blamed} - {None}
+            ) from None
+        require(set(self.written).isdisjoint(self.borrowed), "a batch norm's statistics are parameters")
         returned = [x.meta.get("val") for x in self._trace.graph.graph.output_node().all_input_nodes]
         require(symbols.knows(free_symbols([x for x in returned if x is not None])), "a size depends on the data")
         results += [condition for condition, _ in assertions]
@@ -178,16 +187,16 @@ class Captured:
             return False
         if not all(can_be_read_in_place(arguments[index], self.device) for index in self.borrowed):
             return False
-        if any(may_overlap_itself(arguments[index].shape, arguments[index].stride()) for index in self._written):
+        if any(may_overlap_itself(arguments[index].shape, arguments[index].stride()) for index in self.written):
             return False
-        return not self._written or _are_apart(arguments, set(self._written))
+        return not self.written or _are_apart(arguments, set(self.written))
 
     def finish(self, arguments: Sequence[Any], results: Sequence[torch.Tensor], evaluate: Evaluate) -> tuple[Any, ...]:
         """Do what the graph does beside computing: check its assertions and write its arguments. Return its outputs."""
-        made, written = len(self._returned.owners), len(self._written)
+        made, written = len(self._returned.owners), len(self.written)
         for condition, message in zip(results[made + written :], self._messages, strict=True):
             torch._assert_async(condition, message)
-        for index, new in zip(self._written, results[made:], strict=False):
+        for index, new in zip(self.written, results[made:], strict=False):
             self._write(index, arguments[index], new)
         outputs = self._returned.outputs(arguments, results[:made], evaluate)
         torch.set_grad_enabled(self._trace.grad_enabled_after)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,14 +15,19 @@ from torch.fx.experimental.symbolic_shapes import free_symbols, statically_known
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from graphc.frontend.builder import Builder
-from graphc.ir import Value, Variable, boolean
+from graphc.ir import Value, Variable, boolean, i64
 from graphc.ops.assertion import asserting
-from graphc.support.errors import GraphcError, UnknownSizeError, listing, require
-from graphc.torch import autocast, layer_ops, math_ops, nodes, reduction_ops, tensor_ops  # noqa: F401  (four fill the table)
-from graphc.torch.aliases import Buffer, Missing, Problem, Tensor, Unrecorded, drops_nothing
-from graphc.torch.assertions import ASSERTIONS, ITEMS, SETTLED_ASSERTIONS, condition_of, items_in
+from graphc.ops.gradient_marks import StopGradient
+from graphc.passes.train.autodiff import distinct
+from graphc.support.errors import GraphcError, UnknownSizeError, require
+from graphc.torch import autocast, nodes
+from graphc.torch.aliases import Buffer, Missing, Problem, Tensor, Unrecorded, UnsupportedError, drops_nothing
+from graphc.torch.branches import ENTER, LEAVE, MARK, Taken
+from graphc.torch.data_numbers import ASSERTIONS, ITEMS, SETTLED_ASSERTIONS, as_number, computed
+from graphc.torch.derivatives import GRAD, TRACK, WITH_GRADIENT, emit_grad, emit_with_gradient
+from graphc.torch.ops.complex_numbers import complex_converter
 from graphc.torch.sizes import Symbols
-from graphc.torch.table import TABLE, CallSite
+from graphc.torch.table import TABLE, CallSite, Converter
 from graphc.torch.tensors import dtype_of, fake_may_overlap_itself, share_memory, shared_array
 
 HIGHER_ORDER = torch.ops.higher_order
@@ -32,35 +37,44 @@ DROPOUTS = ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropou
 FILLS = ("fill_", "zero_", "masked_fill_")  # they write the same to an address each time that they meet it
 
 
-class UnsupportedError(GraphcError):
-    def __init__(self, problems: Sequence[Problem]) -> None:
-        places: dict[str, list[str]] = {}
-        for op, reason, origin in problems:
-            places.setdefault(f"{op} ({reason})" if reason else op, []).append(str(origin))
-        notes = [f"{op}: {listing(each, 32)}" if any(each) else op for op, each in places.items()]
-        super().__init__("graphc does not support these ops", problems[0].origin.location, notes)
-
-
 @dataclass(frozen=True)
 class Number:
-    """A size, or a number that was computed from sizes. Most are never used, so they are translated late."""
+    """A size, or a number that was computed from sizes or taken out of a tensor.
+
+    Most are never used, so they are translated late.
+    """
 
     fake: Any
+    tensor: Value | Missing | None = None  # if it depends on the data
 
-    def value(self, symbols: Symbols) -> Any:
+    def value(self, symbols: Symbols, is_a_size: bool = False) -> Any:
+        if isinstance(self.tensor, Missing) or (self.tensor is not None and not is_a_size):
+            return self.tensor
         if isinstance(self.fake, torch.SymInt):
-            return symbols.dim(self.fake)
+            if self.tensor is None or symbols.can_tell(free_symbols(self.fake)):
+                return symbols.dim(self.fake)
+            return symbols.found(self.tensor)
         return (float if isinstance(self.fake, torch.SymFloat) else bool)(symbols.number(self.fake.node.expr))
 
 
 class Conversion:
-    def __init__(self, b: Builder, symbols: Symbols, problems: Sequence[Problem] = ()) -> None:
-        self.b, self.symbols = b, symbols
+    """Emits the graphs of one trace."""
+
+    def __init__(
+        self, b: Builder, symbols: Symbols, problems: Sequence[Problem] = (), failures: Mapping[int, str] = {}
+    ) -> None:
+        """`failures` holds the error of each branch whose other side only raises one."""
+        self.b, self.symbols, self._failures = b, symbols, failures
         self.grad_enabled = True
         self.assertions: list[tuple[Value, str]] = []  # each one's condition and message
+        self.taken = Taken(b)
+        self.blamed: dict[Problem, list[Any]] = {}  # the outermost nodes at which each problem arose
+        self._sides: list[Taken] = []  # how it was before each side of a `torch.cond` that has begun
+        self._node: Any = None
         self._problems = list(problems)  # these matter even if no result needs them
         self._unrecorded = Unrecorded()
-        self._items: dict[Any, Value | Missing] = {}  # the tensor of each node that takes a number out of one
+        self._numbers: dict[Any, Value | Missing] = {}  # for each node whose number depends on the data
+        self._differentiates_itself = False  # as through `torch.autograd.grad`, also in inference
 
     def results(self, tensors: Sequence[Tensor]) -> list[Value]:
         """Their final values, or one error with all the unsupported ops that they need.
@@ -83,15 +97,18 @@ class Conversion:
         """Emit a graph, and return what each of its nodes stands for."""
         values: dict[Any, Any] = {}
         given = iter(arguments)
+        if module.graph.find_nodes(op="call_function", target=GRAD):
+            self._differentiates_itself, self._unrecorded.marks = True, False
         for node in module.graph.nodes:
             args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
             if node.op == "placeholder":
-                values[node] = next(given)
+                values[node] = x = next(given)
+                self._numbers |= {node: x.tensor} if isinstance(x, Number) and x.tensor is not None else {}
             elif node.op == "get_attr":
                 values[node] = self._attribute(operator.attrgetter(node.target)(module))
             elif node.op != "output":
                 if has_origins:
-                    self.b.origin = nodes.origin_of(node)
+                    self.b.origin, self._node = nodes.origin_of(node), node
                     self.b.location = self.b.origin.location
                 with self._recording(False) if _is_in_inference_mode(node) else contextlib.nullcontext():
                     values[node] = self._evaluate(node, args, kwargs)
@@ -110,31 +127,70 @@ class Conversion:
             return found
         if type(found) is not torch.Tensor:
             return self._missing("a tensor", "PyTorch's trace lost track of it")
-        return Tensor(self.b.constant(shared_array(found), dtype_of(found.dtype)))
+        return Tensor(self.b.constant(shared_array(found), dtype_of(found.dtype.to_real())))
+
+    def _problem(self, op: object, reason: str = "") -> Problem:
+        self.blamed.setdefault(problem := Problem(str(op), reason, self.b.origin), []).append(self._node)
+        return problem
 
     def _missing(self, op: object, reason: str = "", operands: Any = ()) -> Tensor:
-        problem = Problem(str(op), reason, self.b.origin)
-        return Tensor(Missing((*(self._missing_among(operands) or Missing(())).problems, problem)))
+        return Tensor(Missing((*(self._missing_among(operands) or Missing(())).problems, self._problem(op, reason))))
 
     def _missing_among(self, operands: Any) -> Missing | None:
-        return Missing.among([x.read() if isinstance(x, Tensor) else x for x in tree_leaves(operands)])
+        leaves = tree_leaves(operands)
+        return Missing.among([x.read() if isinstance(x, Tensor) else getattr(x, "tensor", x) for x in leaves])
+
+    def _note_number(self, node: Any, args: Sequence[Any]) -> None:
+        """Compute a number that depends on the data as a tensor.
+
+        The trace's own value of it will not do, since the trace takes each assertion to be true.
+        """
+        fake, op = node.meta.get("val"), node.target
+        symbols = free_symbols(fake) if isinstance(fake, nodes.NUMBERS) else ()
+        if op in ITEMS:
+            x = args[0].read()
+            self._numbers[node] = x = x if isinstance(x, Missing) else StopGradient()(as_number(x))
+            if isinstance(x, Value):
+                self.symbols.offer(fake, x)
+        elif isinstance(op, torch._ops.OpOverload):  # it asks for a size
+            if not self.symbols.are_known_before_a_run(symbols):
+                missing = self._missing_among(args)
+                self._numbers[node] = self._or_missing(op, lambda: missing or self.b.lift(self.symbols.dim(fake), i64))
+        elif any(x in self._numbers for x in node.all_input_nodes):
+
+            def compute() -> Value | Missing:
+                pairs = zip(node.args, args, strict=True)
+                xs = [self._numbers.get(x, arg) for x, arg in pairs]
+                xs = [x.value(self.symbols) if isinstance(x, Number) else x for x in xs]
+                return Missing.among(xs) or computed(self.b, op, xs)
+
+            self._numbers[node] = self._or_missing(getattr(op, "__name__", op), compute)
+
+    def _or_missing(self, op: object, compute: Callable[[], Value | Missing]) -> Value | Missing:
+        try:
+            return compute()
+        except UnknownSizeError:
+            raise
+        except GraphcError as error:
+            return Missing((self._problem(op, error.message),))
 
     def _evaluate(self, node: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         op, fake = node.target, node.meta.get("val")
-        if op in ITEMS:
-            self._items[node] = args[0].read()
-        if isinstance(fake, int | float):
-            return fake
-        if isinstance(fake, nodes.NUMBERS) and self.symbols.knows(free_symbols(fake)):
-            return Number(fake)
-        if isinstance(fake, nodes.NUMBERS):
-            earlier = self._missing_among(args)
-            return Tensor(earlier) if earlier else self._missing(op, "it takes a number out of a tensor")
+        if isinstance(fake, (int, float, *nodes.NUMBERS)) and op is not operator.getitem:
+            if op is torch.ops.aten.equal.default or op is torch.ops.aten.allclose.default:
+                return Number(fake, self._missing(op, "", args).value)
+            self._note_number(node, args)
+            if isinstance(fake, int | float):
+                return fake
+            is_a_size = op not in ITEMS and self.symbols.knows(free_symbols(fake)) and isinstance(fake, torch.SymInt)
+            return Number(fake, None if is_a_size else self._numbers.get(node))
         if op is operator.getitem:
             return args[0] if isinstance(args[0], Tensor) else args[0][args[1]]  # all of an op's results may be missing
         if not isinstance(op, torch._ops.OpOverload):
             return self._control(op, args)
         ordered = nodes.in_order(op, args, kwargs)
+        if op in (GRAD, TRACK, WITH_GRADIENT):
+            return self._derivative(op, ordered)
         if fake is None and not op._schema.is_mutable:
             return self._effect(node, ordered)
         if _returns_its_operand(node, ordered):
@@ -149,6 +205,8 @@ class Conversion:
         if isinstance(result, Tensor) and isinstance(result.value, Missing):
             return self._spread(node, ordered, result.value)
         if (index := nodes.functional_form(op).target) is not None:
+            if self._sides and self.taken.is_earlier(ordered[index].bases()[-1].read()):
+                self._problems.append(self._problem(op, "a side of torch.cond writes a tensor that it did not make"))
             ordered[index].write(result.read(), self._is_recorded, self._unrecorded)
             return ordered[index]
         return result
@@ -175,24 +233,54 @@ class Conversion:
         """Note an op that returns nothing and writes nothing. It is there for an effect that no result shows."""
         op, origin = node.target, self.b.origin
         if op._opname not in ASSERTIONS:
-            self._problems += [] if op._opname in SETTLED_ASSERTIONS else [Problem(str(op), "", origin)]
+            self._problems += [] if op._opname in SETTLED_ASSERTIONS else [self._problem(op)]
             return
-        asserted = node.args[0]
-        if op._opname == "_assert_async":
-            items: dict[Any, Any] = {asserted: args[0].read()}
-        else:
-            items = {item: self._items[item] for item in items_in(asserted)}
-        if missing := Missing.among(list(items.values())):
-            self._problems += missing.problems
-        elif items:  # else it is about sizes, and one of the trace's guards
-            try:
-                condition = condition_of(asserted, items, self.symbols).astype(boolean)
-            except UnknownSizeError:
-                raise
-            except GraphcError as error:
-                self._problems.append(Problem(str(op), error.message, origin))
+        asserted = args[0].read() if isinstance(args[0], Tensor) else self._numbers.get(node.args[0])
+        if isinstance(asserted, Missing):
+            self._problems += asserted.problems
+        elif asserted is not None:  # else it is about sizes, and one of the trace's guards
+            condition, message = asserted.reshape(()).astype(boolean), "".join(args[1:2])
+            if message == ENTER:
+                self._sides.append(self.taken)
+                self.taken = self.taken.within(condition)
+            elif message == LEAVE:
+                self.taken = self._sides.pop()
+            elif not message.startswith(MARK):
+                self._assert(condition, ": ".join([f"an assertion failed at {origin}", *args[1:2]]))
+            elif failure := self._failures.get(int(message.removeprefix(MARK))):
+                self._assert(condition, failure)
+            elif self._sides:
+                self._problems.append(self._problem("an `if` on a tensor", "it lies inside a torch.cond"))
             else:
-                self.assertions.append((condition, ": ".join([f"an assertion failed at {origin}", *args[1:2]])))
+                self.taken = self.taken.within(condition)
+
+    def _assert(self, condition: Value, message: str) -> None:
+        self.assertions.append((self.taken.holding(condition), message))
+
+    def _derivative(self, op: Any, args: Sequence[Any]) -> Any:
+        """Emit one of the ops that stand for `torch.autograd.grad` and `autograd.Function`."""
+        if op is TRACK:
+            if self._differentiates_itself and isinstance(x := args[0].read(), Value):
+                args[0].value = distinct(x)
+            return None
+        values = tree_map_only(Tensor, Tensor.read, list(args))
+        if missing := Missing.among(tree_leaves(values)):
+            return Tensor(missing)
+        if op is WITH_GRADIENT:
+            values[2] = [self._as_operand(x) for x in values[2]]
+        try:
+            results = (emit_grad if op is GRAD else emit_with_gradient)(*values)
+        except UnknownSizeError:
+            raise
+        except GraphcError as error:
+            what = "torch.autograd.grad" if op is GRAD else "an autograd.Function"
+            return self._missing(what, "; ".join([error.message, *error.notes]))
+        return [Tensor(y if self._is_recorded else StopGradient()(y)) for y in results]
+
+    def _as_operand(self, x: Value) -> Value:
+        """Return a value as an op that autograd records must read it."""
+        x = self._unrecorded.for_autograd(x)
+        return self.taken.read(x) if self._differentiates else x
 
     def _control(self, op: Any, args: Sequence[Any]) -> Any:
         """The nodes that switch autograd or autocast."""
@@ -206,46 +294,68 @@ class Conversion:
             return self.run(args[4], args[5:])
         if op is torch.amp._exit_autocast or (op is torch.amp._enter_autocast and not args[2]):
             return None
-        self._problems.append(Problem(getattr(op, "__name__", str(op)), "", self.b.origin))
+        self._problems.append(self._problem(getattr(op, "__name__", op)))
         return Tensor(Missing((self._problems[-1],)))
+
+    @property
+    def _differentiates(self) -> bool:
+        return self.b.training or self._differentiates_itself
 
     @property
     def _is_recorded(self) -> bool:
         """Where nothing is differentiated, every op may count as recorded."""
-        return self.grad_enabled or not self.b.training
+        return self.grad_enabled or not self._differentiates
 
     def _call(self, node: Any, ordered: list[Any], as_given: Any) -> Any:
         name, fake = nodes.functional_form(node.target).name, node.meta.get("val")
-        if not self.symbols.knows(free_symbols([x for x in tree_leaves(fake) if isinstance(x, torch.Tensor)])):
-            earlier = self._missing_among(ordered)
-            return Tensor(earlier) if earlier else self._missing(node.target, "its size depends on the data")
-        if name in TABLE:
-            return self._convert(node, name, ordered)
-        if module := nodes.decomposition(node):
+        leaves = tree_leaves([fake, nodes.fake_arguments(node)])
+        is_complex = any(isinstance(x, complex) or (isinstance(x, torch.Tensor) and x.is_complex()) for x in leaves)
+        if converter := complex_converter(name) if is_complex else TABLE.get(name):
+            result = self._convert(node, name, converter, ordered)
+        elif module := nodes.decomposition(node):
             operands = [x for x in tree_leaves(as_given) if isinstance(x, Tensor | Number)]
-            return self.run(module, operands, has_origins=False)
-        return self._missing(node.target, "", ordered)
+            result = self.run(module, operands, has_origins=False)
+        else:
+            return self._missing(node.target, "graphc has it only for real numbers" * (name in TABLE), ordered)
+        for y, each in zip(tree_leaves(result), tree_leaves(fake), strict=False):
+            if isinstance(y, Tensor) and isinstance(y.value, Value):
+                self.symbols.learn(each, y.value.shape)
+        return result
 
-    def _convert(self, node: Any, name: str, args: list[Any]) -> Any:
-        converter, fake = TABLE[name], node.meta["val"]
-        values = tree_map_only(Number, lambda x: x.value(self.symbols), args[: converter.arguments])
-        values = tree_map_only(Tensor, Tensor.read, values)
-        if missing := Missing.among(tree_leaves(values)):
+    def _convert(self, node: Any, name: str, converter: Converter, args: list[Any]) -> Any:
+        fake = node.meta["val"]
+        if missing := self._missing_among(args[: converter.arguments]):
             return Tensor(missing)
-        is_detached = not self._is_recorded or (name == "detach" and self.b.training)
+        values = [
+            tree_map_only(
+                Number,
+                functools.partial(Number.value, symbols=self.symbols, is_a_size="int" in str(each.type).lower()),
+                x,
+            )
+            for x, each in zip(args[: converter.arguments], node.target._schema.arguments, strict=False)
+        ]
+        takes_data = any(isinstance(x, Number) and x.tensor is not None for x in tree_leaves(args))
+        values = tree_map_only(Tensor, Tensor.read, values)
+        is_detached = not self._is_recorded or (name == "detach" and self._differentiates)
         results = tree_leaves(fake)
         fakes = nodes.in_order(node.target, *nodes.fake_arguments(node))
-        call = CallSite(self.b, self.symbols, fakes, _as_computed(node.target, results[0], fakes), {})
+        call = CallSite(self.b, self.symbols, fakes, _as_computed(node.target, results[0], fakes), {}, [])
         is_autocast = autocast.casts_operands(node)
 
         def apply(values: list[Any]) -> list[Any]:
-            if self._unrecorded.nodes and not is_detached:
-                values = tree_map_only(Value, self._unrecorded.for_autograd, values)
+            if not is_detached:
+                values = tree_map_only(Value, self._as_operand, values)
             start = len(self.b.nodes)
             if is_autocast:
                 values = tree_map_only(Value, lambda x: call.cast(x) if x.dtype.is_float else x, values)
-            found = converter.function(call, *values)
+            try:
+                found = converter.function(call, *values)
+            except TypeError:
+                require(not takes_data, "graphc needs that number at compile time, and it is taken out of a tensor")
+                raise
             ys = list(found) if isinstance(found, list | tuple) else [found]
+            if self._differentiates_itself:  # a copy has a gradient of its own
+                ys = [y if y is None else distinct(y) for y in ys]
             new = self.b.nodes[start:]
             return [self._unrecorded.detached(y, new) if is_detached and y is not None else y for y in ys]
 
@@ -262,12 +372,15 @@ class Conversion:
             elif is_view and share_memory(result, fakes[0]):
                 tensors.append(args[0].viewed(y, functools.partial(view, index), is_detached))
             else:
-                cast = y.astype(dtype_of(result.dtype))
+                cast = y.astype(dtype_of(result.dtype.to_real()))
                 is_new = is_detached and cast is not y
                 tensors.append(Tensor(self._unrecorded.detached(cast, [cast.node]) if is_new else cast))
+        for condition, message in call.checks:
+            self._assert(condition, f"{node.target} at {self.b.origin}: {message}")
         # A batch with no elements leaves a norm's statistics as they are.
         for index, new in () if statically_known_true(results[0].numel() == 0) else call.writes.items():
-            args[index].write(new, not self.b.training, self._unrecorded)
+            require(not self._sides, "it writes its statistics inside a torch.cond")
+            args[index].write(new, not self._differentiates, self._unrecorded)
         return tensors if isinstance(fake, list | tuple) else tensors[0]
 
 
@@ -308,4 +421,4 @@ def _require_a_plain_write(node: Any, args: Sequence[Any]) -> None:
 def _has_shape(y: Value, fake: torch.Tensor) -> bool:
     """As far as both know it in numbers."""
     numbers = ((a, b) for a, b in zip(y.shape, fake.shape, strict=False) if isinstance(a, int) and isinstance(b, int))
-    return y.rank == fake.ndim and all(a == b for a, b in numbers)
+    return y.rank == fake.ndim + fake.is_complex() and all(a == b for a, b in numbers)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 import itertools
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -15,7 +16,9 @@ from graphc.frontend.outside_calls import Generators
 from graphc.frontend.python_state import PythonState, is_a
 from graphc.ir.keys import matches
 from graphc.support.errors import GraphcError, listing, require
-from graphc.torch.aliases import Problem
+from graphc.torch.aliases import Problem, UnsupportedError
+from graphc.torch.branches import Choices
+from graphc.torch.derivatives import tracing_backwards
 from graphc.torch.gradients import own_gradients
 from graphc.torch.hooks import hooked_gradients
 from graphc.torch.inputs import Inputs, Tensors, named_tensors, with_tensors
@@ -50,11 +53,12 @@ class Caller:
 
     def __init__(
         self, module: torch.nn.Module, arguments: Mapping[str, Any], inputs: Inputs, generators: Generators,
-        assumed: Sequence[str],
+        assumed: Sequence[str], choices: Choices,
     ) -> None:  # fmt: skip
         self.module, self._example, self._inputs = module, arguments, inputs
-        self._generators, self._assumed = generators, assumed
+        self._generators, self._assumed, self._choices = generators, assumed, choices
         self._tags = {key: dict(vars(x)) for key, x in state_of(module).items()}  # attributes that users gave weights
+        self._originals = state_of(module)
         self._weights: Tensors = {}
         self._builtin: set[str] = set()  # the attributes that PyTorch gives its stand-ins
 
@@ -64,7 +68,7 @@ class Caller:
         learning = {key for key, x in weights.items() if x.requires_grad}
         before, watching = self._state(arguments), Watching(weights.values())
         old = {path: (x, version_of(x)) for path, x in _tensors_of(before).items()}
-        outputs = self._call(arguments, tensors, before, watching)
+        outputs = self._call(arguments, tensors, before, watching, training)
         after = self._state(arguments)
         read = {path for path, (x, _) in old.items() if id(x) in watching.read}
         own = {id(x) for x in (*weights.values(), *tensors)}
@@ -94,7 +98,7 @@ class Caller:
             if in_training is not None:
                 set_mode(self.module, in_training, formulas)
             before = self._state(arguments)
-            outputs = self._call(arguments, inputs, before, formulas)
+            outputs = self._call(arguments, inputs, before, formulas, training)
             after = self._state(arguments)
             kept = {path: formulas.of(x).number for path, x in _tensors_of(after).items() if id(x) not in own}
             before.restore(lambda path: not self._not_assumed([path]))
@@ -126,6 +130,9 @@ class Caller:
         for key, x in self._weights.items():
             self._builtin |= vars(x).keys() - self._tags[key].keys()
             vars(x).update(self._tags[key] | vars(x))
+        # A weight may also be held elsewhere, as a cache holds tensors that are buffers too.
+        stand_ins = {id(x): self._weights[key] for key, x in self._originals.items()}
+        python_state(self.module, {}).replace(stand_ins)
         return self._weights
 
     def _state(self, arguments: Mapping[str, Any]) -> PythonState:
@@ -141,11 +148,22 @@ class Caller:
         return [path for path in dict.fromkeys(paths) if not matches(path.replace("()", ""), self._assumed)]
 
     def _call(
-        self, arguments: dict[str, Any], tensors: Sequence[torch.Tensor], state: PythonState, watching: Watching
-    ) -> Tensors:
+        self, arguments: dict[str, Any], tensors: Sequence[torch.Tensor], state: PythonState, watching: Watching,
+        training: bool,
+    ) -> Tensors:  # fmt: skip
         buffers = [(each, k, x) for each in self.module.modules() for k, x in each.named_buffers(recurse=False)]
         versions = [version_of(x) for x in tensors]
-        with refusing_outside_values(state, self._generators, self._assumed), watching:
+
+        def has_effects(call: Callable[[], Any]) -> bool:
+            branches = len(self._choices.taken)
+            return watching.writes_earlier_tensors(call) or len(self._choices.taken) > branches
+
+        with (
+            refusing_outside_values(state, self._generators, self._assumed),
+            self._choices.deciding(),
+            tracing_backwards(has_effects, watching.lost_gradients) if training else contextlib.nullcontext(),
+            watching,
+        ):
             result = self._inputs.call(self.module, arguments)
         has_names = isinstance(result, Mapping) or hasattr(result, "_fields")
         outputs = named_tensors("" if has_names else "output", result)
@@ -154,6 +172,8 @@ class Caller:
             watching.note_use(outputs.values())
             outputs = _with_buffers_written(buffers, outputs)
         watching.finish()
+        if watching.lost_in_inference:
+            raise UnsupportedError(watching.lost_in_inference)
         for name, x, version in zip(self._inputs.types, tensors, versions, strict=True):
             # A first layer such as `nn.ReLU(inplace=True)` leaves nothing that a later call could tell.
             if version_of(x) != watching.settled.get(id(x), version) and not matches(name, self._assumed):

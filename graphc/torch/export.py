@@ -12,20 +12,25 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
+from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
 from torch.fx.experimental import _config as shape_config
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from graphc.ir import Sizes
-from graphc.support.errors import GraphcError
+from graphc.support.errors import GraphcError, require
 from graphc.torch.aliases import Problem
+from graphc.torch.branches import LAYERS, Choices, RaisedError, Way, explored
 from graphc.torch.effects import Caller, Findings
 from graphc.torch.inputs import Inputs
-from graphc.torch.nodes import WRAPPED
+from graphc.torch.nodes import LIBRARIES, WRAPPED, users_line
 from graphc.torch.private import PrivateModule
-from graphc.torch.watching import users_line
+
+NEEDS_VALUES = (GuardOnDataDependentSymNode, DataDependentOutputException, DynamicOutputShapeException)
+NEEDS_VALUES_TEXTS = (".numpy() is not supported", "Cannot access data pointer", "SymInt", "SymFloat")
 
 
 class Exported(NamedTuple):
-    program: Any
+    ways: list[Way[Any]]  # a program for each way through the branches on tensors' values
     outputs: list[str]
     lost_gradients: list[Problem]  # why it cannot be trained
     read: set[str]  # the paths of the weights and other tensors that it computes with
@@ -92,17 +97,8 @@ def export(
     `assumed` holds the patterns of what the trace may freeze. Training must not replace the tensors whose paths are in
     `read_in_inference`. The caller holds the tracing lock.
     """
-    found: list[Findings] = []
 
-    def once(caller: Caller, tensors: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
-        found.append(caller.call_once(tensors, training))
-        return tuple(found[-1].outputs.values())
-
-    def twice(caller: Caller, tensors: Sequence[torch.Tensor]) -> None:
-        caller.call_twice(tensors, training)
-        raise _NoGraphWantedError
-
-    def trace(call: Callable[[Caller, Sequence[torch.Tensor]], Any]) -> Any:
+    def trace(choices: Choices, call: Callable[[Caller, Sequence[torch.Tensor]], Any]) -> Any:
         # The thread that meets a new size may be in any of PyTorch's modes.
         with (
             torch.inference_mode(False),
@@ -110,19 +106,46 @@ def export(
             _default_dtype(private.default_dtype),
             private.copy() as (module, arguments),
         ):
-            caller = Caller(module, arguments, inputs, private.generators, assumed)
+            caller = Caller(module, arguments, inputs, private.generators, assumed, choices)
             return _exported_program(module, lambda x: call(caller, x), inputs.empty(sizes), inputs.open_axes(fixed))
 
-    program = trace(once)
-    findings = found[-1]
-    if findings.may_keep_state or not findings.replaced.isdisjoint(read_in_inference):
-        with contextlib.suppress(_NoGraphWantedError):
-            trace(twice)
-    for key, x in program.constants.items():
-        if isinstance(x, torch.Tensor) and not private.owns(x):  # it may be a global of the user's
-            program.constants[key] = x.detach().clone()
-    lost = [*private.hooks, *findings.lost_gradients]
-    return Exported(program, list(findings.outputs), lost, findings.read, findings.requires_grad, sizes)
+    def twice(caller: Caller, tensors: Sequence[torch.Tensor]) -> None:
+        caller.call_twice(tensors, training)
+        raise _NoGraphWantedError
+
+    def one_way(choices: Choices) -> tuple[Any, Findings]:
+        found: list[Findings] = []
+
+        def once(caller: Caller, tensors: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
+            found.append(caller.call_once(tensors, training))
+            return tuple(found[-1].outputs.values())
+
+        program, findings = trace(choices, once), found[-1]
+        if findings.may_keep_state or not findings.replaced.isdisjoint(read_in_inference):
+            try:
+                trace(Choices(choices.taken), twice)
+            except _NoGraphWantedError:
+                pass
+            except RaisedError as error:  # which no branch led to
+                raise GraphcError(error.message, error.location, error.notes) from error
+        for key, x in program.constants.items():
+            if isinstance(x, torch.Tensor) and not private.owns(x):  # it may be a global of the user's
+                program.constants[key] = x.detach().clone()
+        return program, findings
+
+    ways = explored(one_way)
+    findings = [way.result[1] for way in ways]
+    outputs = list(findings[0].outputs)
+    is_alike = all(list(each.outputs) == outputs for each in findings)
+    require(is_alike, "which tensors forward returns depends on a branch on a tensor's value")
+    return Exported(
+        [Way(way.result[0], way.choices, way.failures) for way in ways],
+        outputs,
+        [*private.hooks, *(problem for each in findings for problem in each.lost_gradients)],
+        {path for each in findings for path in each.read},
+        {key for each in findings for key in each.requires_grad},
+        sizes,
+    )
 
 
 def _exported_program(
@@ -147,7 +170,25 @@ def _exported_program(
         except (GraphcError, _NoGraphWantedError):
             raise
         except Exception as error:  # it may come from the user's code, or from anywhere in PyTorch
-            cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
-            line = users_line(traceback.extract_tb(error.__traceback__))
-            note = 'torch.compile(module, backend="graphc") leaves to PyTorch what cannot be traced'
-            raise GraphcError(f"torch.export cannot trace {type(module).__name__}: {cause}", line, [note]) from error
+            raise _refusal(module._get_name(), error) from error
+
+
+def _refusal(name: str, error: Exception) -> GraphcError:
+    """Word an error that tracing met. It tells apart what a trace cannot hold from what the module itself raised."""
+    frames = traceback.extract_tb(error.__traceback__)
+    line, text = users_line(frames), str(error).strip().partition("\n")[0]
+    if isinstance(error, NEEDS_VALUES) or any(words in text for words in NEEDS_VALUES_TEXTS):
+        notes = [
+            "keep the value in a tensor. A trace also holds `.item()` in arithmetic, as a size, or in an `if`",
+            'torch.compile(module, backend="graphc") leaves such a line to PyTorch',
+        ]
+        return GraphcError(f"{name} needs a tensor's value in Python here, which only a run has", line, notes)
+    cause = f"{type(error).__name__}: {text}".removesuffix(": ")
+    note = 'if the module runs on the example, torch.compile(module, backend="graphc") leaves this line to PyTorch'
+    is_raised_there = not frames[-1].filename.startswith(LIBRARIES) or frames[-1].filename.startswith(LAYERS)
+    refusal = (RaisedError if is_raised_there else GraphcError)(
+        f"torch.export cannot trace {name}: {cause}", line, [note]
+    )
+    if isinstance(refusal, RaisedError):
+        refusal.cause = cause
+    return refusal

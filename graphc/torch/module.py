@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import gc
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,25 +15,31 @@ from graphc.frontend.builder import Builder
 from graphc.frontend.definition import Source
 from graphc.frontend.model import Model
 from graphc.frontend.snapshot import TRACING_LOCK
-from graphc.ir import Array, Assign, Dim, Guard, Lazy, Origin, Sizes, Value
+from graphc.ir import Array, Assign, Dim, Guard, Lazy, Origin, Sizes, TensorType, Value
 from graphc.ir.attributes import coerce
 from graphc.ir.dims import dim_names
 from graphc.ir.keys import RESERVED, matches
 from graphc.support.errors import GraphcError, UnknownSizeError, require
-from graphc.torch.aliases import Buffer, Problem, Tensor
-from graphc.torch.convert import Conversion, UnsupportedError
+from graphc.torch.aliases import Buffer, Problem, Tensor, UnsupportedError
+from graphc.torch.branches import Way, chosen
+from graphc.torch.convert import Conversion
 from graphc.torch.export import Exported, export
+from graphc.torch.exported_programs import unpacked
 from graphc.torch.inputs import Dynamic, Inputs, named_arguments
 from graphc.torch.nodes import WRAPPED
 from graphc.torch.private import PrivateModule, state_of
 from graphc.torch.sizes import REASON, Symbols
-from graphc.torch.tensors import StateArray, dtype_of, shared_array
+from graphc.torch.tensors import StateArray, as_complex, dtype_of, shared_array
 
+SIZE_NOTE = "to leave an axis open, name it in gc.from_torch, as in dynamic={'input_ids': {0: 'N', 1: 'T'}}"
 KEPT_EXPORTS = 4  # beside those at the example's sizes. A program keeps its own plans, so these serve the next program
 
 
 def model_of(module: Any, example_inputs: Any, dynamic: Dynamic | None, seed: int, assumed: Sequence[str]) -> Model:
+    if isinstance(module, torch.export.ExportedProgram):
+        module, example_inputs, dynamic = unpacked(module, example_inputs, dynamic)
     require(isinstance(module, torch.nn.Module), f"expected a torch.nn.Module, not {module!r:.60}")
+    require(example_inputs is not None, "from_torch needs an example of the module's inputs")
     require(not isinstance(module, torch.jit.ScriptModule), "a TorchScript module cannot be traced: pass its original")
     require(coerce(seed, int, "the seed") >= 0, f"the seed cannot be negative: {seed}")
     assumed = coerce([assumed] if isinstance(assumed, str) else assumed, tuple[str, ...], "assume_constant")
@@ -47,49 +54,77 @@ def model_of(module: Any, example_inputs: Any, dynamic: Dynamic | None, seed: in
     arguments, positional = named_arguments(module, example_inputs)
     with TRACING_LOCK:
         traced = _Traced(module, arguments, Inputs(arguments, positional, dynamic), assumed)
-    source = Source(type(module).__name__, traced.build, has_weights=True, as_state_dict=traced.as_state_dict)
+    source = Source(
+        module._get_name(), traced.build, has_weights=True, as_state_dict=traced.as_state_dict, size_note=SIZE_NOTE
+    )
     return Model(source, traced.dims, seed, None, "")
+
+
+def inference_model_of(
+    module: torch.nn.Module, example: Mapping[str, Any], dynamic: Dynamic, weights: Mapping[str, Lazy]
+) -> Model:
+    """Return a model that cannot train, with these weights in place of the module's. They may have fewer bits."""
+    with TRACING_LOCK:
+        traced = _Traced(module, dict(example), Inputs(example, 0, dynamic), (), weights)
+    return Model(Source(module._get_name(), traced.build, has_weights=True), traced.dims, 0, None, "")
 
 
 class _Traced:
     """A module's traces. Both modes are exported at once, and again at a size for which those do not hold."""
 
     def __init__(
-        self, module: torch.nn.Module, arguments: dict[str, Any], inputs: Inputs, assumed: Sequence[str]
-    ) -> None:
+        self, module: torch.nn.Module, arguments: dict[str, Any], inputs: Inputs, assumed: Sequence[str],
+        weights: Mapping[str, Lazy] | None = None,
+    ) -> None:  # fmt: skip
+        """With `weights`, which stand for the module's own, it is for inference alone."""
         self.inputs, self.dims, self._assumed = inputs, inputs.sizes, assumed
-        self._private = private = PrivateModule(module, arguments)
+        self._private = private = PrivateModule(module, arguments, weights or ())
         self.keys, self.parameters = private.keys, private.parameters
-        self.weights = {key: Lazy.of(array) for key, array in private.arrays.items()}
-        self.saved = private.state_dict_keys()
+        self.weights = {key: Lazy.of(array) for key, array in private.arrays.items()} | dict(weights or {})
+        self._dtypes = {key: TensorType.of(array).dtype for key, array in private.arrays.items()}
+        self.saved = {} if weights else private.state_dict_keys()
         self._export = functools.partial(export, private, inputs, assumed)
+        self._at_example: dict[bool, Exported] = {}  # by mode, where the first export is at larger sizes
         self._later: dict[object, Exported] = {}
-        inference = self._export(False, inputs.sizes)
+        inference = self._first_export(training=False)
         self._export = functools.partial(self._export, read_in_inference=inference.read)
         self._first: dict[bool, Exported | GraphcError] = {False: inference}
         try:
-            self._first[True] = self._first_for_training()
+            require(not weights, "this model is for inference alone")
+            self._first[True] = self._first_export(training=True)
         except GraphcError as error:  # a model may be for inference alone
             error.__cause__ = error.__context__ = None  # their frames would keep the user's module alive
             self._first[True] = error.with_traceback(None)
 
-    def _first_for_training(self) -> Exported:
-        """PyTorch cannot train a BN on an example of one row. The model then leaves that size to the compiler."""
+    def _first_export(self, training: bool) -> Exported:
+        """Export at the example's sizes. If a size of 1 fails or closes its axis, try 2 in its place."""
+        sizes = self.inputs.sizes
+        larger = {name: max(2, size) for name, size in sizes.items()}
+        if larger == sizes:
+            return self._export(training, sizes)
         try:
-            return self._export(True, self.inputs.sizes)
-        except GraphcError:
-            if 1 not in self.inputs.sizes.values():
-                raise
-        exported = self._export(True, {name: max(2, size) for name, size in self.inputs.sizes.items()})
-        self.dims = {name: size for name, size in self.dims.items() if size > 1}
+            exported = self._export(training, sizes)
+        except GraphcError as error:
+            try:
+                exported = self._export(training, larger)
+            except GraphcError:
+                raise error from error.__cause__
+            # As a BN cannot train on one row. The model then leaves that size to the compiler.
+            if training and (self._at_example.get(False) or self._exported(False, {})).sizes == sizes:
+                self.dims = {name: size for name, size in self.dims.items() if size > 1}
+            return exported
+        if not _holds_at(exported, [self.inputs.shape(name, larger) for name in self.inputs.types]):
+            with contextlib.suppress(GraphcError):  # as where the module takes only one row
+                exported, self._at_example[training] = self._export(training, larger), exported
         return exported
 
     def _exported(self, training: bool, fixed: Sizes) -> Exported:
         first = self._first[training]
         if isinstance(first, GraphcError):
             raise first
-        if all(first.sizes.get(name, size) == size for name, size in fixed.items()):
-            return first
+        for known in first, self._at_example.get(training, first):
+            if all(known.sizes.get(name, size) == size for name, size in fixed.items()):
+                return known
         if (key := (training, frozenset(fixed.items()))) not in self._later:
             if len(self._later) == KEPT_EXPORTS:
                 self._later.clear()
@@ -102,15 +137,35 @@ class _Traced:
             return self._build(b)
 
     def _build(self, b: Builder) -> dict[str, Value]:
-        exported = self._exported(b.training, b.sizes)
-        program, names = exported.program, {dim: dim for dim in self.inputs.sizes}
-        given = {
-            name: b.input(name, dtype_of(x.dtype)[self.inputs.shape(name, names)])
-            for name, x in self.inputs.types.items()
-        }
+        exported, names = self._exported(b.training, b.sizes), {dim: dim for dim in self.inputs.sizes}
+        given = [
+            b.input(name, dtype_of(x.dtype)[self.inputs.shape(name, names)]) for name, x in self.inputs.types.items()
+        ]
         variables = {key: self._declare(b, key, exported) for key in self.weights}
+        ways: dict[Value | None, list[Value]] = {}
+        for way in exported.ways:
+            with contextlib.nullcontext() if way is exported.ways[-1] else b.drawing_again():
+                condition, values = self._emit(b, exported, way, given, variables)
+            ways[condition] = values
+        b.origin, b.location = Origin(), None
+        results = [
+            chosen(f"'{name}'", {condition: values[index] for condition, values in ways.items()})
+            for index, name in enumerate([*exported.outputs, *variables])
+        ]
+        for variable, new in zip(variables.values(), results[len(exported.outputs) :], strict=True):
+            if new is not variable:
+                b.assign(variable, new)
+        b.ties |= {b.key(key): b.key(owner) for key, owner in self.keys.items() if key != owner}
+        self._refuse_shared_memory(b, exported)
+        return dict(zip(exported.outputs, results, strict=False))
+
+    def _emit(
+        self, b: Builder, exported: Exported, way: Way[Any], given: Sequence[Value], variables: Mapping[str, Value]
+    ) -> tuple[Value | None, list[Value]]:
+        """Emit one way. Return when it is taken, and its outputs followed by the variables' last values."""
+        program = way.result
         held = {key: (Tensor if key in self.parameters else Buffer)(x) for key, x in variables.items()}
-        arguments, constants, waiting = [], dict[str, tuple[Tensor, Value]](), iter(given.values())
+        arguments, constants, waiting = [], dict[str, tuple[Tensor, Value]](), iter(given)
         for spec in program.graph_signature.input_specs:
             key = str(spec.target).removeprefix(f"{WRAPPED}.")
             if spec.kind is InputKind.USER_INPUT:
@@ -121,21 +176,20 @@ class _Traced:
                 constant = _constant(b, key, program.constants.get(spec.target))
                 arguments.append(constants.setdefault(key, (Buffer(constant), constant))[0])
         fakes = [node.meta["val"] for node in program.graph.nodes if node.op == "placeholder"][-len(given) :]
-        symbols = _symbols(fakes, list(given.values()), {**exported.sizes, **b.sizes})
-        conversion = Conversion(b, symbols, exported.lost_gradients if b.training else ())
+        symbols = _symbols(fakes, given, {**exported.sizes, **b.sizes})
+        symbols.builder = b
+        conversion = Conversion(b, symbols, exported.lost_gradients if b.training else (), way.failures)
         outputs = conversion.run(program.graph_module, arguments)
         for key, (tensor, first) in constants.items():
             if tensor.read() is not first and not matches(key, self._assumed):
                 raise UnsupportedError([Problem("a write to a tensor", "make it a buffer", Origin(None, key))])
+        for name, y in zip(exported.outputs, program.graph.output_node().args[0], strict=True):
+            is_complex = y.meta["val"].is_complex()
+            require(not is_complex, f"the output '{name}' holds complex numbers: return torch.view_as_real of it")
         results = conversion.results([*outputs, *held.values()])
-        for variable, new in zip(variables.values(), results[len(outputs) :], strict=True):
-            if new is not variable:
-                b.assign(variable, new)
         b.origin, b.location = Origin(), None
-        b.ties |= {b.key(key): b.key(owner) for key, owner in self.keys.items() if key != owner}
-        self._refuse_shared_memory(b, exported)
-        _add_guards(b, symbols, fakes, list(given.values()))
-        return dict(zip(exported.outputs, results, strict=False))
+        _add_guards(b, symbols, fakes, given)
+        return conversion.taken.condition, results
 
     def _refuse_shared_memory(self, b: Builder, exported: Exported) -> None:
         """In the model each tensor has memory of its own, so a change to one would not reach the other."""
@@ -159,10 +213,11 @@ class _Traced:
         data = self.weights[key]
         learns = key in exported.requires_grad or not b.training or b.trainable is not None
         is_param = key in self.parameters and data.type.dtype.is_float and learns
-        return (b.param if is_param else b.state)(key, data.type, data)
+        return (b.param if is_param else b.state)(key, data.type, data).astype(self._dtypes[key])
 
     def as_state_dict(self, weights: dict[str, Array]) -> dict[str, Array]:
         """With the module's own keys, as arrays that its `load_state_dict` takes. Adapters stay as they are."""
+        weights = weights | {key: as_complex(weights[key]) for key in self._private.complex_keys if key in weights}
         arrays = {key: x.view(StateArray) for key, x in weights.items()}
         own = {key: arrays[owner] if isinstance(owner, str) else owner[0] for key, owner in self.saved.items()}
         return own | {key: x for key, x in arrays.items() if key not in self.weights and not key.startswith(RESERVED)}
@@ -170,7 +225,20 @@ class _Traced:
 
 def _constant(b: Builder, key: str, tensor: Any) -> Value:
     require(isinstance(tensor, torch.Tensor), f"'{key}' is no tensor")
-    return b.constant(shared_array(tensor), dtype_of(tensor.dtype))
+    return b.constant(shared_array(tensor), dtype_of(tensor.dtype.to_real()))
+
+
+def _holds_at(exported: Exported, shapes: Sequence[Sequence[int]]) -> bool:
+    """Say whether all that a trace assumed is true of inputs with these shapes."""
+    program = exported.ways[0].result
+    fakes = [node.meta["val"] for node in program.graph.find_nodes(op="placeholder")][-len(shapes) :]
+    pairs = [pair for fake, shape in zip(fakes, shapes, strict=True) for pair in zip(fake.shape, shape, strict=True)]
+    if any(isinstance(size, int) and size != n for size, n in pairs):
+        return False
+    symbolic = [(size.node.expr, n) for size, n in pairs if isinstance(size, torch.SymInt)]
+    values = {size: n for size, n in symbolic if size.is_Symbol}
+    conditions = [guard.expr.xreplace(values) for guard in fakes[0].fake_mode.shape_env.guards]
+    return all(size.xreplace(values) == n for size, n in symbolic) and False not in conditions
 
 
 def _open_sizes(fakes: Sequence[torch.Tensor], values: Sequence[Value]) -> Iterator[tuple[Any, Dim]]:
@@ -193,7 +261,11 @@ def _add_guards(b: Builder, symbols: Symbols, fakes: Sequence[torch.Tensor], val
     """Last, since decomposing an op may assume more. PyTorch records every choice that it makes by a size."""
     environment = fakes[0].fake_mode.shape_env
     assertions = [each for group in environment.deferred_runtime_asserts.values() for each in group]
-    conditions = [each.expr for each in (*environment.guards, *assertions) if symbols.knows(each.expr.free_symbols)]
+    conditions = [
+        each.expr
+        for each in (*environment.guards, *assertions)
+        if symbols.are_known_before_a_run(each.expr.free_symbols)
+    ]
     guards = [guard for condition in conditions for guard in symbols.guards(condition)]
     guards += [Guard.equal(symbols.dim(size), dim, REASON) for size, dim in _open_sizes(fakes, values)]
     for guard in guards:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import linecache
 import re
+import traceback
 from collections.abc import Mapping, Sequence
 from functools import cache
 from pathlib import Path
@@ -25,7 +27,7 @@ LIBRARIES = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parent}/")
 WRAPPED = "wrapped"  # the attribute under which the user's module is exported
 NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 # Core ops that the table lacks, and that PyTorch can also decompose.
-FURTHER_DECOMPOSED = ("im2col", "col2im", "pixel_shuffle", "pixel_unshuffle")
+FURTHER_DECOMPOSED = ("im2col", "col2im", "pixel_shuffle", "pixel_unshuffle", "unbind_copy")
 
 
 def fake_arguments(node: Node) -> Any:
@@ -77,6 +79,12 @@ def origin_of(node: Node) -> Origin:
     return Origin(place(frames[-1][0], int(frames[-1][1])) if frames else None, scope)
 
 
+def users_line(frames: Sequence[traceback.FrameSummary]) -> Location | None:
+    """Return the innermost of these lines that is neither PyTorch's nor graphc's."""
+    own = [frame for frame in frames if not frame.filename.startswith((*LIBRARIES, "<", contextlib.__file__))]
+    return place(own[-1].filename, own[-1].lineno or 0) if own else None
+
+
 def place(file: str, line: int) -> Location:
     return Location(file, line, text=linecache.getline(file, line))
 
@@ -110,7 +118,8 @@ def _decomposed(node: Node) -> GraphModule | None:
     if op is None:
         return None
     with (
-        detect_fake_mode([leaves, node.meta["val"]]),
+        (mode := detect_fake_mode([leaves, node.meta["val"]])),
+        mode.shape_env.ignore_fresh_unbacked_symbols() if mode.shape_env else contextlib.nullcontext(),
         enable_python_dispatcher(),
         torch.no_grad(),
         autocast.as_for(node),

@@ -5,10 +5,11 @@ from __future__ import annotations
 import contextlib
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
+import sympy
 import torch
 
 from graphc.frontend.outside_calls import Generators
@@ -21,7 +22,13 @@ from graphc.torch.nodes import NUMBERS
 from graphc.torch.tensors import DTYPES, as_tensor, shared_array
 
 # A module may refer to these, as through a trainer. They are large, and are neither copied nor looked into.
-_SURROUNDINGS = (torch.utils.data.Dataset, torch.utils.data.DataLoader, torch.optim.Optimizer, torch.fx.Graph)
+_SURROUNDINGS = (
+    torch.utils.data.Dataset,
+    torch.utils.data.DataLoader,
+    torch.optim.Optimizer,
+    torch.fx.Graph,
+    sympy.Basic,
+)
 _MODULE_NAMES = ("forward", "train", "training", "_modules", "_parameters", "_buffers")  # that PyTorch itself uses
 
 
@@ -51,12 +58,17 @@ def summarize(x: Any) -> object:
 class PrivateModule:
     """The module as it was in `gc.from_torch`. Its weights lie in the arrays that the model holds, and nowhere else."""
 
-    def __init__(self, module: torch.nn.Module, arguments: Mapping[str, Any]) -> None:
+    def __init__(self, module: torch.nn.Module, arguments: Mapping[str, Any], absent: Collection[str] = ()) -> None:
+        """The weights with the `absent` keys have no values, so there is nothing to copy of them."""
         state = state_of(module)
         owners: dict[int, str] = {}
         self.keys = {key: owners.setdefault(id(x), key) for key, x in state.items()}  # tied weights have one
-        self.arrays = {key: shared_array(state[key]).copy() for key in owners.values()}
+        self.arrays = {
+            key: np.array(shared_array(state[key]), order="C", copy=None if key in absent else True)
+            for key in owners.values()
+        }
         self.parameters = {key for key in self.arrays if isinstance(state[key], torch.nn.Parameter)}
+        self.complex_keys = [key for key in self.arrays if state[key].is_complex()]
         self.hooks = backward_hooks(module)
         self.generators = Generators()
         self.default_dtype = torch.get_default_dtype()
@@ -64,7 +76,7 @@ class PrivateModule:
         self._memory: set[int] = set()  # the addresses of the copies
 
         def first_copy(x: torch.Tensor) -> torch.Tensor:
-            if id(x) not in owners:
+            if id(x) not in owners or x.is_complex():
                 data = x.detach().clone()
             elif x.is_cpu:  # a trace reads no weight's values, but its strides decide which results are views
                 strides = torch.empty_like(x, device="meta").stride()

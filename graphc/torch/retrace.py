@@ -25,9 +25,11 @@ from graphc.support.errors import GraphcError, require
 from graphc.torch import autocast
 from graphc.torch.aliases import Problem, drops_nothing
 from graphc.torch.gradients import own_gradients, steps_before
+from graphc.torch.splitting import NodesRefusedError
 from graphc.torch.tensors import share_memory
 
 EXAMPLE = "example_value"  # the key under which Dynamo keeps a node's fake result
+SOURCE = "graphc_source"  # the key under which an ATen op has the name of its node in Dynamo's graph
 REFUSED_METHODS = ("requires_grad_", "retain_grad", "register_hook", "backward", "storage_offset")
 ARITHMETIC = (operator.add, operator.sub, operator.mul, operator.truediv, operator.neg)
 DROPOUTS = (torch.nn.functional.dropout, torch.dropout, torch.ops.aten.dropout, torch.ops.aten.dropout.default)
@@ -73,10 +75,15 @@ def held_tensors(module: GraphModule) -> dict[str, torch.Tensor]:
 class _Replay(Interpreter):  # type: ignore[misc]
     """Runs a graph of Dynamo's, and refuses each call whose effect a trace of ATen ops would lose."""
 
-    def __init__(self, module: GraphModule, held: Mapping[str, torch.Tensor], read_as_data: list[torch.Tensor]) -> None:
-        """`held` stands in for the module's own tensors. Each tensor whose `.data` is taken joins `read_as_data`."""
+    def __init__(
+        self, module: GraphModule, held: Mapping[str, torch.Tensor], read_as_data: list[torch.Tensor], source: str = ""
+    ) -> None:
+        """`held` stands in for the module's own tensors. Each tensor whose `.data` is taken joins `read_as_data`.
+
+        `source` names the node that holds this graph, if it lies inside another.
+        """
         super().__init__(module)
-        self.extra_traceback = False
+        self.extra_traceback, self._source = False, source
         self._held, self._read_as_data = held, read_as_data
         self._regions: list[torch.autocast] = []  # that it has entered and not left
 
@@ -98,7 +105,15 @@ class _Replay(Interpreter):  # type: ignore[misc]
                 return self.env[node.args[0]]
             return guard_float(example)  # Dynamo compiles again for another value
         require(node.op != "call_module", "it calls a module that Dynamo did not look into")
-        return super().run_node(node)
+        self._running = self._source or node.name
+        node.meta["custom"] = {SOURCE: self._running}  # which the trace copies to the node's ATen ops
+        try:
+            return super().run_node(node)
+        except GraphcError as error:
+            # These only compute. Any other refusal is about a setting, which the rest of the graph depends on.
+            if isinstance(node.target, torch._ops.HigherOrderOperator):
+                raise NodesRefusedError(error, [node.name]) from None
+            raise
 
     def get_attr(self, target: str, args: Any, kwargs: Any) -> Any:
         found = self._held.get(target, super().get_attr(target, args, kwargs))
@@ -110,7 +125,7 @@ class _Replay(Interpreter):  # type: ignore[misc]
             self._read_as_data.append(args[0])
             return args[0].detach()
         if target is torch.ops.higher_order.tag_activation_checkpoint:  # the plan decides what is computed again
-            return _Replay(args[0], {}, self._read_as_data).run(*args[1:])
+            return _Replay(args[0], {}, self._read_as_data, self._running).run(*args[1:])
         if target in DROPOUTS and _is_idle_dropout(*args, **kwargs):
             return args[0] if args else kwargs["input"]
         if target in (torch._C._set_grad_enabled, grad_mode._exit_inference_mode):

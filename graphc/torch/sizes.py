@@ -9,9 +9,12 @@ from typing import Any
 
 import torch
 
-from graphc.ir import Dim, Guard, Shape
+from graphc.frontend.builder import Builder
+from graphc.ir import Dim, Guard, Shape, Value
 from graphc.ir.dims import at_most, bind_dim, dim_names, maximum, minimum
+from graphc.ops.assertion import asserting
 from graphc.support.errors import UnknownSizeError, require
+from graphc.torch.found_sizes import found_size
 
 # By the name of the class in SymPy.
 ARITHMETIC: dict[str, Callable[[Any, Any], Dim]] = {
@@ -30,13 +33,40 @@ REASON = "PyTorch's trace does not hold"
 class Symbols:
     def __init__(self, dims: Mapping[Any, Dim], examples: Mapping[str, int]) -> None:
         """`dims` holds what each of SymPy's symbols stands for, and `examples` each name's size in the trace."""
-        self._dims, self._examples = dims, examples
+        self._dims: dict[Any, Dim] = dict(dims)
+        self._examples = examples
+        self.builder: Builder | None = None  # if sizes may depend on the data
+        self._counts: dict[Any, Value] = {}  # the integers that were taken out of tensors, and may yet be sizes
+
+    def offer(self, size: Any, count: Value) -> None:
+        """Note the tensor that a number was taken out of. It ends a stage only if it is used as a size."""
+        if self.builder and isinstance(size, torch.SymInt) and size.node.expr.is_Symbol:
+            self._counts[size.node.expr] = count
+
+    def found(self, count: Value) -> Dim:
+        """Return a new dimension that equals this scalar."""
+        require(self.builder, "its size depends on the data")
+        assert self.builder
+        return found_size(self.builder, count)
+
+    def learn(self, fake: torch.Tensor, shape: Shape) -> None:
+        """Take the sizes of a result as the values of its fake's symbols that have none yet."""
+        for size, dim in zip(fake.shape, shape, strict=False):
+            if isinstance(size, torch.SymInt) and size.node.expr.is_Symbol and not self.can_tell([size.node.expr]):
+                self._dims[size.node.expr] = dim
+
+    def can_tell(self, symbols: Iterable[Any]) -> bool:
+        """Say whether `dim` can give each of them, if only by ending a stage."""
+        return all(symbol in self._dims or symbol in self._counts for symbol in symbols)
 
     def dim(self, size: Any) -> Dim:
         """Of an int, a SymInt or an expression. One that has no such form has to be a number."""
         expression = size.node.expr if isinstance(size, torch.SymInt) else size
         if isinstance(expression, int) or expression.is_Integer:
             return int(expression)
+        if expression in self._counts and expression not in self._dims:
+            count = self._counts[expression]
+            self._dims[expression] = self.found(asserting(count, count >= 0, "a size is negative"))
         if expression in self._dims:
             return self._dims[expression]
         if combine := ARITHMETIC.get(type(expression).__name__):
@@ -53,6 +83,8 @@ class Symbols:
         """Its value, which needs the sizes in it to be numbers."""
         require(self.knows(expression.free_symbols), "a size depends on the data")
         dims = {symbol: self._dims[symbol] for symbol in expression.free_symbols}
+        found = self.builder.found_dims if self.builder else ()
+        require(set(found).isdisjoint(dim_names(dims.values())), "it needs a size that depends on the data as a number")
         if names := dim_names(dims.values()):
             raise UnknownSizeError(f"PyTorch's expression {expression}", names)
         return expression.subs(dims)
@@ -60,6 +92,10 @@ class Symbols:
     def knows(self, symbols: Iterable[Any]) -> bool:
         """False for a size that only the data tells."""
         return all(symbol in self._dims for symbol in symbols)
+
+    def are_known_before_a_run(self, symbols: Iterable[Any]) -> bool:
+        found = set(self.builder.found_dims if self.builder else ())
+        return all(symbol in self._dims and found.isdisjoint(dim_names([self._dims[symbol]])) for symbol in symbols)
 
     def guards(self, condition: Any) -> Iterator[Guard]:
         """They imply the condition, which held in the trace. Of alternatives, they keep the one that held there."""

@@ -9,9 +9,10 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
+from torch.fx.experimental.symbolic_shapes import free_symbols
 
 from graphc.frontend.builder import Builder
-from graphc.ir import DType, Shape, Sym, Value, boolean, i32
+from graphc.ir import Dim, DType, Shape, Sym, Value, boolean, i32, i64
 from graphc.support.discovery import enter_once
 from graphc.torch.sizes import Symbols
 from graphc.torch.tensors import dtype_of
@@ -47,14 +48,29 @@ class CallSite:
     fakes: list[Any]  # the arguments in PyTorch's trace
     result: Any  # the first result there
     writes: dict[int, Value]  # for the converter to fill: the new value of each argument that the op changes
+    checks: list[tuple[Value, str]]  # that `check` has noted
 
     @property
     def dtype(self) -> DType:
-        return dtype_of(self.result.dtype)
+        """That of the result, or of each part of a complex one."""
+        return dtype_of(self.result.dtype.to_real())
 
     @property
     def shape(self) -> Shape:
         return self.symbols.shape(self.result)
+
+    def found_size(self, axis: int, count: Value) -> Dim:
+        """Return the size of an axis of the result, which equals `count`. The trace may know it already."""
+        size = self.result.shape[axis]
+        if not self.symbols.can_tell(free_symbols(size)):
+            return self.symbols.found(count)
+        dim = self.symbols.dim(size)
+        self.check(count.astype(i64) == self.b.lift(dim, i64), "this data gives it another size than its use needs")
+        return dim
+
+    def check(self, condition: Value, message: str) -> None:
+        """Have each run fail unless this boolean scalar holds."""
+        self.checks.append((condition, message))
 
     def cast(self, x: Any, dtype: DType | None = None) -> Value:
         """A tensor or a number, by default in the result's element type."""

@@ -17,7 +17,8 @@ DTYPES = {getattr(torch, dtype.value): dtype for dtype in DType}
 
 
 def dtype_of(dtype: torch.dtype) -> DType:
-    require(dtype in DTYPES, f"graphc has no element type for {dtype}")
+    advice = ": pass torch.view_as_real of it, and take torch.view_as_complex in forward" if dtype.is_complex else ""
+    require(dtype in DTYPES, f"graphc has no element type for {dtype}{advice}")
     return DTYPES[dtype]
 
 
@@ -43,8 +44,10 @@ def require_memory(tensor: torch.Tensor) -> None:
 def shared_array(tensor: torch.Tensor) -> Array:
     """An array that shares the memory of a tensor on the CPU. It is valid until the tensor's storage moves.
 
-    `Tensor.numpy` would forbid resizing that storage for ever.
+    `Tensor.numpy` would forbid resizing that storage for ever. Complex numbers become a last axis of two floats.
     """
+    if tensor.is_complex():
+        return shared_array(torch.view_as_real(tensor.detach().resolve_conj()))
     if not (tensor.is_cpu and has_plain_memory(tensor)):
         tensor = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
     require_memory(tensor)
@@ -58,6 +61,11 @@ def as_tensor(array: Array) -> torch.Tensor:
     if array.dtype == bf16.numpy:
         return torch.from_numpy(np.asarray(array).view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(np.asarray(array))
+
+
+def as_complex(pairs: Array) -> Array:
+    """Return the complex numbers that the last axis holds. An empty stand-in for an array stays as it is."""
+    return pairs[..., 0] + 1j * pairs[..., 1] if pairs.shape[-1:] == (2,) else pairs
 
 
 def share_memory(a: object, b: object) -> bool:

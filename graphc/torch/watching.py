@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
+import functools
 import traceback
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,34 +16,42 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from graphc.ir import Origin
 from graphc.support.errors import GraphcError, Location
 from graphc.torch.aliases import Problem
+from graphc.torch.branches import traced_cond
+from graphc.torch.derivatives import TRACK, traced_grad
+from graphc.torch.gradients import own_gradients
 from graphc.torch.hooks import NO_PYTHON
-from graphc.torch.nodes import LIBRARIES, place
+from graphc.torch.nodes import users_line
+from graphc.torch.ops.ctc import traced_ctc_loss
+from graphc.torch.packed import PackedBatches
 
 RECURRENT = {torch.lstm: "lstm", torch.gru: "gru", torch.rnn_tanh: "rnn_tanh", torch.rnn_relu: "rnn_relu"}
 _SWITCHES = ("__get__", "__set__", "requires_grad_")
 # In place, these change nothing the second time.
 _IDEMPOTENT = ("relu", "relu6", "hardtanh", "clamp", "clamp_min", "clamp_max", "clip", "abs", "nan_to_num")
+_TRACKING = (torch.Tensor.requires_grad_, torch.Tensor.requires_grad.__set__)
+# These give one of Python's bools, which is then a branch like any other.
+_COMPARISONS: dict[Any, Callable[..., Any]] = {
+    **dict.fromkeys((torch.equal, torch.Tensor.equal), lambda a, b: a.shape == b.shape and (a == b).all()),
+    **dict.fromkeys((torch.allclose, torch.Tensor.allclose), lambda *xs, **named: torch.isclose(*xs, **named).all()),
+    **dict.fromkeys((torch.is_nonzero, torch.Tensor.is_nonzero), lambda x: x),
+}
 _HOOKS = (torch.Tensor.register_hook, torch.Tensor.register_post_accumulate_grad_hook)
 
 
 @torch.library.custom_op("graphc::recurrent", mutates_args=())  # type: ignore[untyped-decorator]
 def _recurrent(
     kind: str, x: torch.Tensor, states: list[torch.Tensor], weights: list[torch.Tensor], has_biases: bool,
-    layers: int, p: float, drops: bool, bidirectional: bool,
+    layers: int, p: float, drops: bool, bidirectional: bool, lengths: torch.Tensor | None = None,
 ) -> list[torch.Tensor]:  # fmt: skip
     """PyTorch would trace its own op a step at a time, and so for one length."""
+    assert lengths is None  # which only a trace passes
     first = states if kind == "lstm" else states[0]
     return list(getattr(torch, kind)(x, first, weights, has_biases, layers, p, drops, bidirectional, False))
 
 
 @_recurrent.register_fake  # type: ignore[untyped-decorator]
 def _(kind: str, x: torch.Tensor, states: list[torch.Tensor], *rest: Any) -> list[torch.Tensor]:
-    return [x.new_empty(*x.shape[:2], states[0].shape[2] * (1 + rest[-1])), *map(torch.empty_like, states)]
-
-
-def users_line(frames: Sequence[traceback.FrameSummary]) -> Location | None:
-    own = [frame for frame in frames if not frame.filename.startswith((*LIBRARIES, "<", contextlib.__file__))]
-    return place(own[-1].filename, own[-1].lineno or 0) if own else None
+    return [x.new_empty(*x.shape[:2], states[0].shape[2] * (1 + rest[5])), *map(torch.empty_like, states)]
 
 
 def tensors_in(value: Any) -> list[torch.Tensor]:
@@ -100,8 +108,11 @@ class Watching(TorchFunctionMode):  # type: ignore[misc]
     def __init__(self, weights: Collection[torch.Tensor]) -> None:
         super().__init__()
         self.lost_gradients: list[Problem] = []
+        self.lost_in_inference: list[Problem] = []  # those that forward itself asks for
+        self._packed = PackedBatches()
         self.read: dict[int, torch.Tensor] = {}  # the operands of all functions that gave a tensor or wrote one
         self.settled: dict[int, int] = {}  # by id, the version of each tensor whose first use was an idempotent write
+        self._held = list(weights)
         self._weights = {memory_of(x) for x in weights}
         self._learning = {id(x): x for x in weights if x.requires_grad}
         self._differentiated: set[int] = set()  # the ids of operands that autograd may have saved
@@ -142,6 +153,12 @@ class Watching(TorchFunctionMode):  # type: ignore[misc]
             each.later_views |= {id(y): y for y in results}
         return result
 
+    def writes_earlier_tensors(self, call: Callable[[], Any]) -> bool:
+        """Make the call, and say whether it wrote a tensor that was in use before, or a weight."""
+        earlier = [(x, version_of(x)) for x in (*self.read.values(), *self._held)]
+        call()
+        return any(version_of(x) != version for x, version in earlier)
+
     def note_use(self, tensors: Iterable[torch.Tensor]) -> None:
         for x in tensors:
             self.read[id(x)] = x
@@ -163,7 +180,31 @@ class Watching(TorchFunctionMode):  # type: ignore[misc]
             return torch.batch_norm(
                 args[0], kwargs["weight"], kwargs["bias"], None, None, True, 0, kwargs["eps"], False
             )
-        if function in RECURRENT and isinstance(args[3], bool):  # else the sequences are packed
+        if function is torch.autograd.grad:
+            self.lost_in_inference += own_gradients(tensors_in(args[0]))
+            return traced_grad(*args, **kwargs)
+        if function in _TRACKING and not args[0].requires_grad and memory_of(args[0]) not in self._weights:
+            TRACK(args[0])
+        if function in _COMPARISONS:
+            return bool(_COMPARISONS[function](*args, **kwargs))
+        if function is torch.ops.higher_order.cond:
+            with self:
+                return traced_cond(*args)
+        if function is F.ctc_loss:
+            return traced_ctc_loss(*args, **kwargs)
+        if function in (torch.masked_select, torch.Tensor.masked_select) and not kwargs:
+            args = torch.broadcast_tensors(*args)  # else the trace bounds the result by the smaller one
+        if function is torch._pack_padded_sequence:
+            return self._packed.pack(*args)
+        if function is torch._pad_packed_sequence:
+            return self._packed.unpack(*args)
+        if function == torch.Tensor.__getitem__ and (rows := self._packed.rows_of(args[0])) is not None:
+            return rows if isinstance(args[1], int) and args[1] == 0 else function(*args)
+        if function in RECURRENT and not isinstance(args[3], bool):
+            data, batch_sizes, states, *rest = args
+            layers = functools.partial(_recurrent, RECURRENT[function])
+            return self._packed.run(lambda x, ends: layers(x, tree_leaves(states), *rest, ends), data, batch_sizes)
+        if function in RECURRENT:
             x, states, *rest, batch_first = args
             y, *lasts = _recurrent(
                 RECURRENT[function], x.transpose(0, 1) if batch_first else x, tree_leaves(states), *rest

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from graphc.backend.array_files import read_array
-from graphc.driver.compiling.train import shape_labels
+from graphc.driver.compiling.train import shape_labels, with_label
 from graphc.driver.feeds import as_arrays, check_values, sizes_of
 from graphc.driver.step import Step, state_of
 from graphc.ir import Array, ForeignType, Input
@@ -36,6 +36,7 @@ class Arrays(ByRows):
         self.arrays = as_arrays(
             {name: read_array(files[name], name) if name in files else x for name, x in data.items()}
         )
+        self.arrays = with_label(self.arrays, step.inputs)
         for name in self.arrays.keys() - step.inputs.keys():
             raise unknown("input", name, step.inputs)
         lengths = {name: len(x) if x.ndim else 0 for name, x in self.arrays.items()}
@@ -133,7 +134,7 @@ class Iterated(Batches):
                 valid = isinstance(batch, tuple | list) and len(batch) == len(names)
                 require(valid, f"a batch is a mapping, or a tuple of ({', '.join(names)}), not {type(batch).__name__}")
                 batch = dict(zip(names, batch, strict=True))
-            yield self._adapted(as_arrays(batch)), position
+            yield self._adapted(with_label(as_arrays(batch), names)), position
 
 
 def batches_of(

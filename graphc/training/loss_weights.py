@@ -10,8 +10,9 @@ import numpy as np
 from cachetools import LRUCache
 
 from graphc.driver.compiling.compiler import Compiler
-from graphc.driver.compiling.train import LOSS, Train, shape_labels
+from graphc.driver.compiling.train import Train, shape_labels
 from graphc.driver.feeds import sizes_of
+from graphc.frontend.library.losses import LOSS
 from graphc.ir import Array, Graph, Input, Node, SeveralResults, Variable, Weight, ancestors, static
 from graphc.ir.dims import bind_dim
 from graphc.passes.train.divisors import Divisor, batch_rows, divisor_like, divisor_of

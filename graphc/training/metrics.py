@@ -15,9 +15,17 @@ import numpy as np
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
-from graphc.driver.compiling.train import LOSS
+from graphc.driver.compiling.train import repeats_the_tokens
 from graphc.driver.step import Step, state_of
-from graphc.frontend.library.losses import LABEL, BinaryCrossEntropy, BuiltInLoss, CrossEntropy
+from graphc.frontend.library.losses import (
+    LABEL,
+    LABELS,
+    LOSS,
+    BinaryCrossEntropy,
+    BuiltInLoss,
+    CrossEntropy,
+    ForeignLoss,
+)
 from graphc.ir import Array
 from graphc.passes.train.accumulate import ENDS_GROUP
 from graphc.support.files import PathLike, reading, write_text
@@ -87,10 +95,8 @@ class Scorer:
 
     def tally(self, batch: Mapping[str, Array], results: Mapping[str, Array], trains: bool) -> Tally:
         """Return the sums of graphc's own figures."""
-        step, loss, tally = self._step, self._step.train.loss, Tally(samples=_rows(batch))
-        if isinstance(loss, BinaryCrossEntropy | CrossEntropy) and LABEL in batch:
-            scores = _scores(step, loss, results)
-            tally.correct, tally.judged = (0, 0) if scores is None else _hits(loss, scores, batch[LABEL])
+        step, tally = self._step, Tally(samples=_rows(batch))
+        tally.correct, tally.judged = _accuracy(step, batch, results)
         if LOSS in results:
             if trains not in self._weights:
                 state = state_of(step)
@@ -106,6 +112,28 @@ class Scorer:
 
 def _rows(batch: Mapping[str, Array]) -> int:
     return next((len(x) for x in batch.values() if x.ndim), 1)
+
+
+def _accuracy(step: Step, batch: Mapping[str, Array], results: Mapping[str, Array]) -> tuple[int, int]:
+    """Count the right predictions and all that count, which are none unless the labels name classes."""
+    loss = step.train.loss
+    if isinstance(loss, ForeignLoss) and (axis := loss.class_axis()) is not None:
+        loss = CrossEntropy(axis=axis)
+    if isinstance(loss, BinaryCrossEntropy | CrossEntropy) and LABEL in batch:
+        scores = _scores(step, loss, results)
+        return (0, 0) if scores is None else _hits(loss, scores, batch[LABEL])
+    scores, labels = results.get("logits"), batch.get(LABELS)
+    if (
+        loss != LOSS
+        or scores is None
+        or labels is None
+        or labels.dtype.kind != "i"
+        or scores.shape[:-1] != labels.shape
+    ):
+        return 0, 0
+    if repeats_the_tokens(batch):  # each position predicts the next
+        scores, labels = scores[:, :-1], labels[:, 1:]
+    return _hits(CrossEntropy(), scores, labels) if scores.shape[-1] > 1 else (0, 0)
 
 
 def _hits(loss: BuiltInLoss, scores: Array, label: Array) -> tuple[int, int]:

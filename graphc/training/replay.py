@@ -15,11 +15,12 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from graphc.driver.compiling.train import LOSS, shape_labels
+from graphc.driver.compiling.train import shape_labels
 from graphc.driver.feeds import sizes_of
 from graphc.driver.running.non_finite import Cause, first_non_finite
 from graphc.driver.state.per_parameter import with_own_counts
 from graphc.driver.step import Step, rates_of, state_of, updates_of_group
+from graphc.frontend.library.losses import LOSS
 from graphc.ir import Array, Lazy, static
 from graphc.ops.opaque import Opaque
 from graphc.passes.train.accumulate import ENDS_GROUP

@@ -12,9 +12,9 @@ from operator import methodcaller
 import numpy as np
 from rich.progress import Progress
 
-from graphc.driver.compiling.train import LOSS
 from graphc.driver.state.training_state import NotFiniteError
 from graphc.driver.step import Step, rates_of, state_of
+from graphc.frontend.library.losses import LOSS
 from graphc.ir.keys import LOSS_SCALE
 from graphc.passes.train.loss_scaling import LEAST_SCALE
 from graphc.support.errors import GraphcError, printable, require

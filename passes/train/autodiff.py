@@ -4,16 +4,32 @@ from __future__ import annotations
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 
-from graphc.ir import Assign, Emitter, ForeignType, Graph, Node, Result, SeveralResults, TensorType, Value, ancestors
+from graphc.ir import (
+    Assign,
+    Emitter,
+    ForeignType,
+    Gradients,
+    Graph,
+    Node,
+    Result,
+    SeveralResults,
+    TensorType,
+    Value,
+    ancestors,
+)
+from graphc.ops.attention import AttentionGrad
 from graphc.ops.elementwise import Cast
 from graphc.ops.gradient_marks import StopGradient
 from graphc.ops.opaque import QUANTIZED_OPS, Opaque
 from graphc.ops.quantization import Quantize
+from graphc.ops.scan import Scan
+from graphc.ops.shapes import Reshape
 from graphc.passes.registry import register_pass
 from graphc.passes.rewrite import PassLog
 from graphc.passes.train.safe_gradients import SafeGradients
+from graphc.passes.train.scan_gradient import scan_gradient
 from graphc.support.errors import GraphcError, listing, require, unknown
 
 GRAD = ".grad"
@@ -47,28 +63,71 @@ def autodiff(
     sources = {node: key for node, key in graph.versions.items() if key in trainable}
     sources |= {graph.inputs[name]: name for name in inputs}
     wanted = {name: graph.outputs[name] for name in watched if graph.outputs[name].type.dtype.is_float}
-    path = _path(graph, sources, result, set(wanted.values()))
-    _check_gradients(path, sources)
-
     emitter = Emitter.extending(graph)
     emitter.origin = result.origin
-    gradients = {result: emitter.full(result.type, 1)} if result in path else {}
+    path = _path(graph, sources, [result], set(wanted.values()))
+    _check_gradients(path, sources)
+    seeds = {result: emitter.full(result.type, 1)} if result in path else {}
     totals: dict[str, Value] = {}
-    safe = SafeGradients(graph, path)
+    for node, dy in _backward(path, seeds, sources, SafeGradients(graph, path), mask):
+        totals |= {name: dy for name, x in wanted.items() if x is node}
+        if node in sources:
+            totals[sources[node]] = totals[sources[node]] + dy if sources[node] in totals else dy
+    wanted |= {name: graph.inputs[name] for name in inputs}
+    totals |= {name: emitter.full(x.type, 0) for name, x in wanted.items() if name not in totals}
+    log.applied["gradient"] += len(totals)
+    outputs = dict(graph.outputs)
+    for key, total in totals.items():
+        require(key + GRAD not in outputs, f"the output '{key}{GRAD}' has the name of a gradient")
+        outputs[key + GRAD] = total.node
+    return dataclasses.replace(graph, nodes=tuple(emitter.nodes), outputs=outputs, weights=emitter.weights).pruned()
+
+
+def pulled_back(ys: Sequence[Value], dys: Gradients, xs: Sequence[Value]) -> list[Value | None]:
+    """Emit the gradient of each of `xs`, given those of `ys`. This is the vector-Jacobian product.
+
+    The result is ordinary graph code, so it can be differentiated again. It is None where no gradient arrives.
+    """
+    emitter, wanted = ys[0].emitter, {x.node for x in xs if x.dtype.is_float}
+    graph, origin = emitter.finish("forward", {f"y{index}": y.node for index, y in enumerate(ys)}), emitter.origin
+    given = [(y.node, dy.astype(y.dtype)) for y, dy in zip(ys, dys, strict=True) if dy is not None]
+    path = _path(graph, (), [y for y, _ in given], wanted)
+    _check_gradients([node for node in path if not path.keys().isdisjoint(_float_reads(node))], {})
+    seeds: dict[Node, Value] = {}
+    for y, dy in given:
+        seeds[y] = seeds[y] + dy if y in seeds else dy
+    firsts = [node for node in wanted if path.keys().isdisjoint(_float_reads(node))]
+    found = dict(_backward(path, seeds, firsts, SafeGradients(graph, path, is_differentiated_again=True)))
+    emitter.origin = origin
+    return [found.get(x.node) if x.node in wanted else None for x in xs]
+
+
+def distinct(x: Value) -> Value:
+    """Return an equal value in a node of its own, so that its gradient is told apart from that of other uses."""
+    return Reshape(x.node.type.shape)(x)
+
+
+def _backward(
+    path: dict[Node, None], seeds: Mapping[Node, Value], ends: Collection[Node], safe: SafeGradients,
+    mask: Callable[[Node, Node, Value], Value] | None = None,
+) -> Iterator[tuple[Node, Value]]:  # fmt: skip
+    """Emit the backward pass from the `seeds` to the `ends`, and yield each node with its whole gradient."""
+    if not seeds:
+        return
+    gradients, emitter = dict(seeds), next(iter(seeds.values())).emitter
     further: defaultdict[Node, dict[int, Value]] = defaultdict(dict)  # the gradients of results after the first
     for node in reversed(path):
         op, dy = node.op, gradients.pop(node, None)
         emitter.origin = node.origin
-        totals |= {name: dy for name, x in wanted.items() if x is node and dy is not None}
+        if dy is not None:
+            yield node, dy
+        if node in ends:
+            continue
         if isinstance(op, SeveralResults) and (dy is not None or node in further):
             safe.pass_on(node)
             dys = [dy, *(further[node].get(index) for index in range(1, len(node.types)))]
-            operands = (_wide(Value(emitter, x)) for x in node.inputs)
-            dxs = op.gradient_of_all([None if dy is None else _wide(dy) for dy in dys], *operands)
+            dxs = _gradient_of_all(op, dys, [Value(emitter, x) for x in node.inputs])
         elif dy is None:
-            continue
-        elif node in sources:
-            totals[sources[node]] = totals[sources[node]] + dy if sources[node] in totals else dy
             continue
         elif isinstance(op, Result):
             found = further[node.inputs[0]]
@@ -84,14 +143,16 @@ def autodiff(
                 dx = (mask(node, x, dx) if mask else dx).astype(x.type.dtype)
                 assert dx.type == x.type, f"the gradient of {node.op.name} is {dx.type} for {x.type}"
                 gradients[x] = gradients[x] + dx if x in gradients else dx
-    wanted |= {name: graph.inputs[name] for name in inputs}
-    totals |= {name: emitter.full(x.type, 0) for name, x in wanted.items() if name not in totals}
-    log.applied["gradient"] += len(totals)
-    outputs = dict(graph.outputs)
-    for key, total in totals.items():
-        require(key + GRAD not in outputs, f"the output '{key}{GRAD}' has the name of a gradient")
-        outputs[key + GRAD] = total.node
-    return dataclasses.replace(graph, nodes=tuple(emitter.nodes), outputs=outputs, weights=emitter.weights).pruned()
+
+
+def _gradient_of_all(op: SeveralResults, dys: Gradients, operands: list[Value]) -> Gradients:
+    """The gradient of a loop, or of attention's gradient, is that of the ops inside it."""
+    if isinstance(op, Scan):
+        return scan_gradient(op, dys, operands, pulled_back)
+    if isinstance(op, AttentionGrad):
+        xs = [distinct(_wide(x)) for x in operands]
+        return pulled_back(op.expand_all(*xs), dys, xs)
+    return op.gradient_of_all([None if dy is None else _wide(dy) for dy in dys], *map(_wide, operands))
 
 
 def _wide(x: Value) -> Value:
@@ -99,14 +160,16 @@ def _wide(x: Value) -> Value:
     return x.astype(x.dtype.accumulator) if x.dtype.is_float else x
 
 
-def _path(graph: Graph, sources: Collection[Node], result: Node, watched: Collection[Node] = ()) -> dict[Node, None]:
-    """The float nodes that lie between a source and the result, in order. No other needs a gradient."""
+def _path(
+    graph: Graph, sources: Collection[Node], results: Iterable[Node], watched: Collection[Node]
+) -> dict[Node, None]:
+    """The float nodes that lie between a source and a result, in order. No other needs a gradient."""
     varying: dict[Node, None] = {}
     for node in graph.nodes:
         passes_on = any(_stands_for_floats(node, type) for type in node.types)
         if node in sources or node in watched or (passes_on and any(x in varying for x in _float_reads(node))):
             varying[node] = None
-    wanted = {result}
+    wanted = set(results)
     for node in reversed(varying):
         if node in wanted and node not in sources:
             wanted.update(_float_reads(node))
@@ -131,7 +194,7 @@ def _stands_for_floats(node: Node, type: TensorType) -> bool:
 
 
 def _check_gradients(path: Collection[Node], sources: Mapping[Node, str]) -> None:
-    lacking = [node for node in path if not node.op.differentiable]
+    lacking = [node for node in path if not (node.op.differentiable or isinstance(node.op, Scan | AttentionGrad))]
     if not lacking:
         return
     by_kind: defaultdict[str, list[Node]] = defaultdict(list)
@@ -144,7 +207,5 @@ def _check_gradients(path: Collection[Node], sources: Mapping[Node, str]) -> Non
         notes.append("; ".join([f"{kind} ({len(nodes)}): {listing(places, 32)}", *reasons]))
     upstream = ancestors(lacking, lambda node: [x for x in node.reads if x in path])
     keys = list(dict.fromkeys(sources[node] for node in upstream if node in sources))
-    raise GraphcError(
-        "the loss depends on ops that have no gradient",
-        notes=[*notes, f"freeze what comes before them, or use stop_gradient: {listing(keys, 32)}"],
-    )
+    notes += [f"freeze what comes before them, or use stop_gradient: {listing(keys, 32)}"] if keys else []
+    raise GraphcError("the loss depends on ops that have no gradient", notes=notes)

@@ -52,6 +52,7 @@ class Adapter(NamedTuple):
     inputs_first: bool  # the weight is `[inputs, outputs]`, and not as in PyTorch's `Linear`
     rank: int
     scale: float
+    is_looked_up: bool = False
 
     @property
     def keys(self) -> tuple[str, str]:
@@ -86,19 +87,30 @@ def adapters_for(lora: LoRA, graph: Graph, layers: Mapping[str, str]) -> dict[st
             require(key not in graph.updates, f"LoRA cannot adapt '{key}', which the model writes")
             layer = names[key].removesuffix(".weight")
             layer = key if any(layer == other.layer for other in adapters.values()) else layer
-            adapters[key] = Adapter(layer, node.type, _has_inputs_first(node, users), lora.rank, lora.scale)
+            reader, is_transposed = _first_reader(node, users)
+            is_looked_up = isinstance(reader.op, Gather) and reader.op.axis == 0
+            inputs_first = node.type.rank == 2 and is_transposed != (is_looked_up or _has_inputs_first(reader, node))
+            adapters[key] = Adapter(layer, node.type, inputs_first, lora.rank, lora.scale, is_looked_up)
             require(adapters[key].keys[0] not in graph.variables, f"'{key}' has an adapter already")
     return adapters
 
 
-def _has_inputs_first(weight: Node, users: Mapping[Node, list[Node]]) -> bool:
+def _first_reader(weight: Node, users: Mapping[Node, list[Node]]) -> tuple[Node, bool]:
+    """Return the first node that computes with a weight, and whether it gets it transposed."""
     user = next(iter(users[weight]), weight)
-    if weight.type.rank != 2:
+    if user is weight or not isinstance(user.op, Cast | Transpose):
+        return user, False
+    reader, is_transposed = _first_reader(user, users)
+    return reader, is_transposed != isinstance(user.op, Transpose)
+
+
+def _has_inputs_first(reader: Node, weight: Node) -> bool:
+    if reader.op not in (MatMul(), Gemm()):
         return False
-    if isinstance(user.op, Cast | Transpose):
-        return _has_inputs_first(user, users) != isinstance(user.op, Transpose)
-    is_looked_up = isinstance(user.op, Gather) and user.op.axis == 0
-    return is_looked_up or ((user.op == MatMul() or user.op == Gemm()) and user.inputs[1] is weight)
+    second = reader.inputs[1]
+    while second is not weight and isinstance(second.op, Cast | Transpose):
+        second = second.inputs[0]
+    return second is weight
 
 
 def with_adapters(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection
 
 from graphc.ir import Gradients, Graph, Node, Value
@@ -15,7 +16,9 @@ from graphc.passes.train.norms import norms
 class SafeGradients:
     """Gives the gradients of the nodes on a path, which must be asked for from the last to the first."""
 
-    def __init__(self, graph: Graph, path: Collection[Node]) -> None:
+    def __init__(self, graph: Graph, path: Collection[Node], is_differentiated_again: bool = False) -> None:
+        """A mask has no slope. So for a gradient that is differentiated again, it covers only what is not finite."""
+        self._masks_finite_values = not is_differentiated_again
         self.norms = norms(graph, path)
         self.unbounded: set[Node] = set()  # their gradients may be infinite, since a pole follows them
         # Whether every use so far leads to a `where`, which may discard a NaN or an infinity in the node.
@@ -43,7 +46,7 @@ class SafeGradients:
                 gradients.append(None)
                 continue
             for condition in conditions:
-                dx = Where()(condition, 0, dx)
+                dx = Where()(condition if self._masks_finite_values else condition & ~(abs(dx) < math.inf), 0, dx)
             gradients.append(dx.sum_to(x.shape))
         return gradients
 

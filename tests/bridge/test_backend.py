@@ -119,7 +119,7 @@ def test_channels_last_options_and_threads():
         torch.set_num_threads(3)
         with nothing_left_to_pytorch():
             check(net, loop, options={"memory_budget": "64MiB"})
-        assert any(settings.threads == 3 for each in backend._compiled for settings in each._runners)
+        assert any(settings.threads == 3 for each in backend._compiled for settings in each._passes._runners)
     finally:
         torch.set_num_threads(threads)
 
@@ -136,11 +136,11 @@ def test_dropout_follows_pytorchs_seed_and_keeps_its_mask_for_the_gradient():
 @pytest.mark.parametrize(
     ("forward", "cause"),
     [
-        (lambda self, x: self.fc(x).lgamma(), "lgamma"),
-        (lambda self, x: Reversed.apply(self.fc(x)), "autograd_function"),
+        (lambda self, x: self.fc(torch.special.bessel_j0(self.fc(x).detach()) + x.sin()), "bessel_j0"),
+        (lambda self, x: self.fc(Reversed.apply(self.fc(x))), "autograd_function"),
     ],
 )
-def test_what_cannot_be_compiled_is_left_to_pytorch_with_one_warning(forward, cause):
+def test_only_what_cannot_be_compiled_is_left_to_pytorch_with_one_warning(forward, cause):
     def loop(call, _):
         for count in 2, 3, 3:
             call(torch.randn(count, 3)).sum().backward()
@@ -149,6 +149,12 @@ def test_what_cannot_be_compiled_is_left_to_pytorch_with_one_warning(forward, ca
     with warnings.catch_warnings(record=True, action="always") as caught:
         check(Function(forward, fc=nn.Linear(3, 3)), loop)
     assert [cause in str(each.message) for each in caught if "graphc" in str(each.message)] == [True]
+    compiled = torch.compile(Function(forward, fc=nn.Linear(3, 3)), backend="graphc")
+    with warnings.catch_warnings(action="ignore"):
+        compiled(torch.randn(2, 3))
+    with torch.profiler.profile() as profile:
+        compiled(torch.randn(2, 3)).sum().backward()
+    assert not {"aten::addmm", "aten::mm", "aten::sin"} & {event.name for event in profile.events()}
 
 
 def test_what_would_be_wrong_is_an_error():
@@ -157,8 +163,6 @@ def test_what_would_be_wrong_is_an_error():
     for bad in 5, -1:
         with pytest.raises(gc.GraphcError, match="out of the range"):
             compiled(torch.tensor([1, bad]))
-    with pytest.raises(gc.GraphcError, match="create_graph"):
-        torch.autograd.grad(compiled(tokens).sum(), net[0].weight, create_graph=True)
     loss = compiled(tokens).sum()
     nn.init.zeros_(net[1].weight)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):

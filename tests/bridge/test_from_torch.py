@@ -135,19 +135,22 @@ def test_recurrent_layers_keep_their_length_open(layer):
 
 class Odd(nn.Module):
     def forward(self, x):
-        return x.lgamma()
+        return torch.special.airy_ai(x)
 
 
 def test_all_unsupported_ops_are_listed_with_their_modules_and_lines():
     def forward(self, x):
-        x.digamma()  # nothing needs it
-        return self.blocks(x).cummax(1)[0] + x[x > 0].sum() + (x.long() & 3)
+        x.matrix_exp()  # nothing needs it
+        return self.blocks(x).nextafter(x) + torch.complex(x, x).sin().real
 
     with pytest.raises(gc.GraphcError) as caught:
-        gc.from_torch(Function(forward, blocks=nn.Sequential(nn.ReLU(), Odd(), Odd())), torch.ones(2, 3))
+        gc.from_torch(Function(forward, blocks=nn.Sequential(nn.ReLU(), Odd(), Odd())), torch.ones(3, 3), {})
     text, line = str(caught.value), inspect.getsourcelines(Odd.forward)[1] + 1
-    assert f"aten.lgamma.default: blocks.1 ({__file__}:{line}), blocks.2 (" in text and "return x.lgamma()" in text
-    assert "cummax" in text and "depends on the data" in text and "only for bools" in text and "digamma" not in text
+    assert (
+        f"aten.special_airy_ai.default: blocks.1 ({__file__}:{line}), blocks.2 (" in text
+        and "return torch.special.airy_ai(x)" in text
+    )
+    assert "nextafter" in text and "only for real numbers" in text and "matrix_exp" not in text
 
 
 class Reversed(torch.autograd.Function):
@@ -160,6 +163,12 @@ class Reversed(torch.autograd.Function):
         return -dy
 
 
+class ThroughNumPy(Reversed):
+    @staticmethod
+    def backward(ctx, dy):
+        return torch.from_numpy(-dy.numpy())
+
+
 def hooked(self, x):
     (y := self.fc(x)).register_hook(lambda dy: -dy)
     return y
@@ -168,7 +177,7 @@ def hooked(self, x):
 @pytest.mark.parametrize(
     ("forward", "message"),
     [
-        (lambda self, x: Reversed.apply(self.fc(x)), "Reversed .it has a backward of its own.: .*test_from_torch.py"),
+        (lambda self, x: ThroughNumPy.apply(self.fc(x)), "ThroughNumPy .its backward raises.*test_from_torch.py"),
         (hooked, "register_hook .*test_from_torch.py"),
         (lambda self, x: self.loose[0](self.fc(x)), "not registered in the module"),
     ],
@@ -190,7 +199,7 @@ def test_a_gradient_that_would_be_lost_stops_training_but_not_inference(forward,
         ((nn.Linear(3, 3), torch.ones(2, 3), {"input": [0]}), "dynamic names axes by input"),
         ((nn.Linear(3, 3), torch.ones(2, 4)), "cannot trace Linear"),
         ((nn.LazyLinear(3), torch.ones(2, 4)), "call the module once"),
-        ((Function(lambda _, x: x if x.sum() > 0 else -x), torch.ones(2)), "data-dependent(.|\n)*x.sum.. > 0"),
+        ((Function(lambda _, x: x * len(str(int(x.sum())))), torch.ones(2)), "tensor's value(.|\n)*x.sum"),
     ],
 )
 def test_bad_input(arguments, message, capfd):

@@ -32,7 +32,7 @@ def blocks(page, language=r"\w*"):
 def pages_with(language):
     pages = [page for page in PAGES if page != GUIDE and blocks(page, language)]
     marks = dict.fromkeys(
-        ["parallel.md", "onnx.md", "pytorch.md", "README.md"], pytest.mark.peers
+        ["parallel.md", "onnx.md", "pytorch.md", "huggingface.md", "README.md"], pytest.mark.peers
     )  # they need MPI, and PyTorch
     return pytest.mark.parametrize("page", [pytest.param(p, id=p.name, marks=marks.get(p.name, ())) for p in pages])
 
@@ -143,4 +143,6 @@ def test_links_lead_somewhere():
 
 
 def test_the_op_table_is_current():
-    assert generate_docs.PAGE.read_text("utf-8") == generate_docs.page(), "run: python -m tools.generate_docs"
+    assert generate_docs.PAGE.read_text("utf-8").startswith(generate_docs.page() + generate_docs.PYTORCH), (
+        "run: python -m tools.generate_docs"
+    )

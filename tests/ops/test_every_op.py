@@ -9,7 +9,23 @@ import pytest
 
 import graphc.ops  # noqa: F401
 from graphc.driver.verification import relative_error
-from graphc.ir import OPS, Assign, DType, Leaf, Op, Result, Samples, TensorType, bf16, f16, f32, f64, register
+from graphc.ir import (
+    OPS,
+    Assign,
+    DType,
+    Emitter,
+    Leaf,
+    Op,
+    Result,
+    Samples,
+    TensorType,
+    Value,
+    bf16,
+    f16,
+    f32,
+    f64,
+    register,
+)
 from graphc.ir.interpreter import interpret
 from graphc.ir.parser import parse_graph
 from graphc.ir.printer import format_graph
@@ -20,7 +36,7 @@ from graphc.ops.quantization import Scaling
 from graphc.ops.random import RandomBits
 from graphc.passes.lower.expand import expand
 from graphc.passes.rewrite import PassLog
-from graphc.passes.train.autodiff import autodiff
+from graphc.passes.train.autodiff import autodiff, pulled_back
 from graphc.support.errors import GraphcError
 from graphc.targets.fusion.attention import AttendingLast
 from graphc.targets.fusion.channels_last import ChannelMoments, ChannelTotals
@@ -137,12 +153,19 @@ def test_every_split_gives_the_whole(cls):
 def gradient_cases(cls):
     for op, *arrays in cls.examples(Samples()):
         floats = [f"x{i}" for i, array in enumerate(arrays) if array.dtype.kind == "f"]
+        floats = floats[:1] if cls.name == "resize_grad" else floats  # its places follow from sizes
         if floats and op.infer(*map(TensorType.of, arrays)).dtype is f32:
             forward, feeds = graph_of(op, arrays, weigh=True)
             yield forward, autodiff(forward, PassLog(), inputs=floats), feeds, floats
 
 
-DIFFERENTIABLE = [cls for cls in LOCAL if cls.differentiable and cls.name not in ("stop_gradient", "channel_centre")]
+# The first three state a gradient that is not their value's, and autodiff itself has the rules of the last two.
+OTHER_GRADIENTS = ("stop_gradient", "channel_centre", "with_gradient")
+DIFFERENTIABLE = [
+    cls
+    for cls in LOCAL
+    if (cls.differentiable and cls.name not in OTHER_GRADIENTS) or cls.name in ("scan", "attention_grad")
+]
 
 
 @each(DIFFERENTIABLE)
@@ -159,6 +182,23 @@ def test_gradient_matches_finite_differences(cls):
                 assert slope == pytest.approx((up - down) / (2 * h), rel=1e-5, abs=1e-6), (forward.nodes, name)
 
 
+@each([cls for cls in DIFFERENTIABLE if cls in PLAIN and cls.name not in ("scale_gradient", "with_slope")])
+def test_second_derivatives_match_finite_differences(cls):
+    rng, h = np.random.default_rng(0), 1e-6
+    for forward, _, feeds, floats in gradient_cases(cls):
+        emitter = Emitter.extending(forward)
+        loss, xs = Value(emitter, forward.outputs["loss"]), [Value(emitter, forward.inputs[name]) for name in floats]
+        dxs = [dx for dx in pulled_back([loss * loss], [emitter.full(loss.type, 1)], xs) if dx is not None]
+        total = sum(((dx * rng.standard_normal(dx.shape)).sum() for dx in dxs), emitter.full(loss.type, 0))
+        first = emitter.finish("first", {"loss": total.node})
+        gradients, _ = interpret(autodiff(first, PassLog(), inputs=floats), feeds)
+        for name in floats:
+            direction = rng.standard_normal(feeds[name].shape)
+            up, down = (interpret(first, feeds | {name: feeds[name] + s * direction})[0]["loss"] for s in (h, -h))
+            slope = (gradients[f"{name}.grad"] * direction).sum()
+            assert slope == pytest.approx((up - down) / (2 * h), rel=1e-5, abs=1e-6), (forward.nodes, name)
+
+
 @each(DIFFERENTIABLE)
 def test_gradient_kernels(cls, device):
     for _, backward, feeds, _ in gradient_cases(cls):
@@ -170,7 +210,7 @@ def test_gradient_kernels(cls, device):
 
 
 @pytest.mark.parametrize("dtype", [f16, bf16, f64], ids=str)
-@each([cls for cls in DIFFERENTIABLE if cls.name != "cast"])
+@each([cls for cls in DIFFERENTIABLE if cls.name not in ("cast", "scan")])  # those state their types
 def test_gradient_kernels_in_each_float_type(cls, dtype, device):
     for op, *arrays in cls.examples(Samples()):
         floats = [f"x{i}" for i, array in enumerate(arrays) if array.dtype.kind == "f"]

@@ -9,7 +9,6 @@ import pytest
 
 import graphc as gc
 from graphc.driver.api import compiler_for
-from graphc.driver.verification import relative_error
 from graphc.ir import f32
 from graphc.ir.interpreter import interpret
 from graphc.ops.activations import Relu
@@ -110,11 +109,10 @@ def test_a_budget_below_the_whole_batch_is_kept_and_changes_only_how_sums_round(
     poison(lean._executor.machine)
     compare = functools.partial(assert_close, tolerance=1e-5) if train else assert_same
     compare(lean.run(feeds), plain.run(feeds))
-    if train:  # a bias's gradient cancels to a hundredth of its terms, so float32 itself is further from the truth
+    if train:
         exact = interpret(compiler_for(model, "cpu", train=train).graph, feeds)[1]
-        for key, ours in lean.state_dict().items():
-            whole = plain.state_dict()[key]
-            assert_close(ours, whole, max(1e-5, relative_error(whole, exact[key])))
+        for step in lean, plain:
+            assert_close(weights := step.state_dict(), {key: exact[key] for key in weights}, 1e-5)
     else:
         lean.save(tmp_path / "tuned.onnx")
         again = gc.open(tmp_path / "tuned.onnx", threads=8)

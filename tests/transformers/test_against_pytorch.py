@@ -102,13 +102,13 @@ def smollm2():
     import torch
     from transformers import AutoTokenizer, LlamaForCausalLM
 
-    from examples.generate import REPOSITORY
+    from tools.smollm2 import REPOSITORY
 
     return LlamaForCausalLM.from_pretrained(REPOSITORY, dtype=torch.float32), AutoTokenizer.from_pretrained(REPOSITORY)
 
 
 def test_smollm2_writes_pytorchs_tokens(smollm2):
-    from examples.generate import greedy_tokens, load_program
+    from tools.smollm2 import greedy_tokens, load_program
 
     net, tokenizer = smollm2
     prompt = tokenizer("The history of the printing press begins", return_tensors="pt")

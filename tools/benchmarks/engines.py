@@ -9,8 +9,9 @@ from functools import partial
 
 import numpy as np
 
+from tools.benchmarks import generation
+
 RATES = {"sgd": 0.01, "momentum": 0.01, "adam": 1e-3}
-NEW_TOKENS = 64
 
 
 def training(optimizer, class_axis=1, **options):
@@ -57,42 +58,6 @@ def graphc(case, feeds, device, threads, mode=None, returns_only_the_loss=False,
 
         run.planned_bytes = program.report.total_bytes
         return run
-
-    return build
-
-
-def graphc_generating(case, feeds, device, threads):
-    import huggingface_hub.file_download  # noqa: F401
-
-    import graphc.driver.api
-    import graphc.frontend.language.program  # noqa: F401
-    from examples.generate import greedy_tokens, load_program
-
-    def build():
-        program = load_program(threads)
-
-        def run():
-            return np.fromiter(greedy_tokens(program, feeds["prompt"].tolist()), int, NEW_TOKENS)
-
-        run.planned_bytes = program.report.total_bytes
-        return run
-
-    return build
-
-
-def transformers_generating(case, feeds, device, threads):
-    import torch
-    from transformers import LlamaForCausalLM, logging
-
-    from examples.generate import REPOSITORY
-
-    def build():
-        torch.set_num_threads(threads)
-        logging.disable_progress_bar()
-        net = LlamaForCausalLM.from_pretrained(REPOSITORY, dtype=torch.float32).to(device)
-        prompt = torch.from_numpy(feeds["prompt"][None]).to(device)
-        options = {"attention_mask": torch.ones_like(prompt), "max_new_tokens": NEW_TOKENS, "do_sample": False}
-        return lambda: net.generate(prompt, **options)[0, prompt.shape[1] :].cpu().numpy()
 
     return build
 
@@ -292,6 +257,7 @@ def of_language_model(name, *arguments):
 
 ENGINES = {
     "graphc-llama": partial(of_language_model, "graphc_engine"),
+    "graphc-generator": partial(of_language_model, "generator_engine"),
     "llama.cpp": partial(of_language_model, "llama_cpp_engine"),
     "graphc": graphc,
     "graphc-f32": partial(in_precision, "f32", graphc),
@@ -304,8 +270,8 @@ ENGINES = {
     "openvino-static-bf16": partial(on_quantized, openvino, "static", precision="bf16"),
     "graphc-stock": partial(graphc, kernels="stock"),
     "graphc-loss": partial(graphc, returns_only_the_loss=True),
-    "graphc-text": graphc_generating,
-    "transformers": transformers_generating,
+    "graphc-text": partial(generation.generating, True),
+    "transformers": partial(generation.generating, False),
     "baseline": baseline,
     "onnxruntime": onnxruntime,
     "onnxruntime:portable": partial(onnxruntime, file="onnxruntime:portable"),

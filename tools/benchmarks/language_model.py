@@ -1,6 +1,6 @@
 """SmolLM2 in graphc and in llama.cpp, with weights of 16, 8 or 4 bits: a prompt of 128 tokens, or 64 tokens one by one.
 
-It needs `pip install gguf llama-cpp-python`, which builds llama.cpp for this CPU. Both engines read the same tokens.
+It needs `pip install gguf llama-cpp-python`, which builds llama.cpp for this CPU. All engines read the same tokens.
 """
 
 import contextlib
@@ -11,7 +11,8 @@ from pathlib import Path
 
 import numpy as np
 
-from examples.generate import REPOSITORY, load_model
+from tools.benchmarks import generation
+from tools.smollm2 import REPOSITORY, load_model
 
 FORMATS = {"bf16": "BF16", "int8": "Q8_0", "int4": "Q4_0"}  # with llama.cpp's names
 TOKENS = {"prompt": (1, 128), "tokens": (64, 1)}  # the runs, and the tokens of each
@@ -85,6 +86,34 @@ def graphc_engine(case, feeds, device, threads):
             return logits.ravel()
 
         run.planned_bytes = program.report.total_bytes
+        return run
+
+    return build
+
+
+def generator_engine(case, feeds, device, threads):
+    """It runs all of `generate`, which is made to choose the tokens that the other engines read."""
+    import torch
+
+    import graphc as gc
+
+    load, runs = generation.loader("smollm2", threads), torch.from_numpy(feeds["tokens"])
+    is_rounded, last = case["format"] == "bf16", []
+
+    def choose(tokens, scores):
+        last[:] = [scores[0].numpy().copy()] if tokens.shape[1] == runs.numel() else []
+        scores[0, runs.flatten()[tokens.shape[1] % runs.numel()]] = torch.inf
+        return scores
+
+    def build():
+        weights, precision = (None, "bf16") if is_rounded else (case["format"], "f32")
+        lm = gc.generator(load(), CONTEXT, weights, threads, device=device, precision=precision)
+
+        def run():
+            lm.generate(runs[:1], max_new_tokens=len(runs), logits_processor=[choose])
+            return last[0]
+
+        run.planned_bytes = lm.report().total_bytes
         return run
 
     return build

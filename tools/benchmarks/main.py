@@ -48,7 +48,7 @@ def engines_for(workload, options):
     if workload.group == "generation":
         return ["graphc-text", *workload.peers]
     if workload.group == "llama.cpp":
-        return ["graphc-llama", *workload.peers]
+        return ["graphc-llama", "graphc-generator", *workload.peers]
     engines = ["graphc", "baseline"] if options.baseline else ["graphc", *workload.peers]
     if options.device == "cuda":
         engines = [engine for engine in engines if engine != "openvino"]

@@ -14,8 +14,6 @@ from tools.benchmarks.engines import training
 EXAMPLES = Path(__file__).parents[2] / "examples"
 PYTORCH = ("pytorch", "pytorch-channels-last", "torch.compile")
 EAGER_AND_COMPILED = ("pytorch", "torch.compile")
-# "Why is the sky blue?" in SmolLM2's chat format. Its answer is longer than 64 tokens.
-PROMPT = [1, 4093, 198, 4898, 314, 260, 6376, 4461, 47, 2, 198, 1, 520, 9531, 198]
 PORTABLE = ("onnxruntime", "onnxruntime:portable", "onnxruntime:onnxslim")
 BRIDGES = ("graphc-from-torch", "graphc-backend")
 BUDGETS = tuple(f"graphc@{size}MiB" for size in (1024, 768, 640, 512))
@@ -71,7 +69,7 @@ WORKLOADS = [
     Workload("bridge", "mobilenet_v2", (*BRIDGES, *PYTORCH), 32, "momentum", 224),
     Workload("bridge", "bn_convnet", BRIDGES, 256, "sgd"),
     Workload("bridge", "mlp", (*BRIDGES, "pytorch"), 32, "adam"),
-    Workload("generation", "smollm2", ("transformers",)),
+    *(Workload("generation", name, ("transformers",)) for name in ("smollm2", "t5", "whisper")),
     *(
         Workload("llama.cpp", f"smollm2-{weights}-{kind}", ("llama.cpp",))
         for weights in ("bf16", "int8", "int4")
@@ -138,9 +136,6 @@ def _prepare_transformer(workload, folder):
         "is_transformer": True,
     }
     case |= {"model": workload.model, "optimizer": workload.optimizer, "operations": 0}
-    if workload.group == "generation":
-        np.savez(case["feeds"], prompt=PROMPT)
-        return case
     if workload.model == "bert":  # graphc takes the module itself, with its dropout
         from tools import transformer_models
 
@@ -184,7 +179,11 @@ def prepare(workload, folder):
         from tools.benchmarks import language_model
 
         return language_model.prepare(workload, folder)
-    if workload.group in ("transformers", "generation"):
+    if workload.group == "generation":
+        from tools.benchmarks import generation
+
+        return generation.prepare(workload, folder)
+    if workload.group == "transformers":
         return _prepare_transformer(workload, folder)
     rng, case = np.random.default_rng(0), {"dims": {}, "weights": None}
     if workload.group == "imported":

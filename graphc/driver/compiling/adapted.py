@@ -18,9 +18,9 @@ class AdaptedModel(ModelDefinition):
     def __init__(self, base: ModelDefinition, lora: LoRA) -> None:
         vars(self).update(vars(base))
         self._base = base
-        self._adapters = adapters_for(lora, base.inference.first, base.inference.builder.layers_of_weights)
+        self.adapters = adapters_for(lora, base.inference.first, base.inference.builder.layers_of_weights)
         self.weights = dict(base.weights)
-        for adapter in self._adapters.values():
+        for adapter in self.adapters.values():
             bound = 1 / math.sqrt(int(adapter.types[0].shape[1]))
             starts: list[Init] = [init.uniform(-bound, bound), 0]
             for key, type, start in zip(adapter.keys, adapter.types, starts, strict=True):
@@ -29,13 +29,13 @@ class AdaptedModel(ModelDefinition):
 
     def _finished(self, graph: Graph, training: bool) -> Graph:
         graph = with_gradients_through_rounding(graph) if training else graph
-        return with_adapters(graph, self._adapters, self.weights.__getitem__)
+        return with_adapters(graph, self.adapters, self.weights.__getitem__)
 
     def merged(self) -> ModelDefinition:
         """Return the base model, with each adapter added to its weight. Those of quantized weights stay beside them."""
         weights, quantized = dict(self.weights), quantized_weights(self._base.inference.first)
-        apart = {key: adapter for key, adapter in self._adapters.items() if key in quantized}
-        merged = {key: adapter for key, adapter in self._adapters.items() if key not in quantized}
+        apart = {key: adapter for key, adapter in self.adapters.items() if key in quantized}
+        merged = {key: adapter for key, adapter in self.adapters.items() if key not in quantized}
         for key, adapter in merged.items():
             weights[key] = adapter.merged(weights[key], *(weights.pop(each).load() for each in adapter.keys))
         model = self._base.with_weights(weights, [key for key, x in merged.items() if weights[key].type != x.weight])

@@ -55,7 +55,7 @@ class Compiler:
         self.model, self.traces, self.options = model, traces, options
         self.target = options.target
         self.trains = traces.builder.training
-        self.size_note: str | None = None
+        self.size_note = model.source.size_note
         self.takes_empty_inputs = traces.builder.imports_onnx and not self.trains  # as a cache before its first token
         self.inputs: Mapping[str, TensorType] = traces.builder.input_types
         self.first_sizes = traces.smallest_sizes(model.dims)
@@ -65,6 +65,7 @@ class Compiler:
         self._stages: LRUCache[tuple[int, ...] | None, Stages | None] = LRUCache(KEPT_STAGED)
         self._written: frozenset[str] = frozenset()  # the keys that the graph of some size writes
         self._own_bytes = 0  # of the constants that only the trace of the latest sizes has
+        self._open: Graph | None = None
         self._first_trace = traces.at(self.first_sizes)
         self.graph = self._optimized(self._first_trace, self._pipeline)
         self.fixed_sizes = {name: n for name, n in self.first_sizes.items() if name not in self.graph.dim_names}
@@ -91,7 +92,7 @@ class Compiler:
     def start_over(self) -> None:
         """Forget all plans, and optimize the first trace again."""
         self._plans, self._stages = PlanCache(KEPT_PLANS), LRUCache(KEPT_STAGED)
-        self._pipeline = self.options.pipeline()
+        self._pipeline, self._open = self.options.pipeline(), None
         self.graph = self._optimized(self._first_trace, self._pipeline)
 
     def _graph_at(self, sizes: Sizes, pipeline: Pipeline) -> Graph:
@@ -138,8 +139,9 @@ class Compiler:
         if stages := self.stages(sizes):
             return StagedSelection(stages, {key: op.bind(sizes) for key, op in input_ops(stages.graph).items()}, sizes)
         if self._may_share_a_plan(sizes):
-            open_sizes = {name: sizes[name] for name in self.graph.dim_names}
-            lower = functools.partial(_range_plans, self.options, self.trains, self.graph)
+            graph = self._open_graph()
+            open_sizes = {name: sizes[name] for name in graph.dim_names}
+            lower = functools.partial(_range_plans, self.options, self.trains, graph)
             if selection := self._plans.in_a_range(open_sizes, lower):
                 return selection
         return Selection.of(self.plan(sizes))
@@ -148,7 +150,14 @@ class Compiler:
         """It depends on the sizes alone, so that no result depends on earlier calls."""
         if sizes == self.first_sizes or self.options.exact_plans_only:
             return False
-        return self._has_first_trace(sizes)
+        return self.traces.is_first_at(sizes)
+
+    def _open_graph(self) -> Graph:
+        """Return the optimized graph with the most open sizes. The first sizes may have needed a trace of their own."""
+        if self._first_trace is self.traces.first:
+            return self.graph
+        self._open = self._open or self._optimized(self.traces.first, self.options.pipeline())
+        return self._open
 
     def plan(self, sizes: Sizes | None = None, rows: tuple[int, ...] = ()) -> Plan:
         """Return the plan for exactly these sizes."""

@@ -3,11 +3,26 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import importlib
+import inspect
+import sys
 from collections.abc import Mapping
 
-from graphc.driver.compiling.train import Train
+from graphc.backend.array_files import is_torch_module
+from graphc.driver.compiling.train import DEFAULT_LOSS, Train
 from graphc.frontend.definition import ModelDefinition
-from graphc.frontend.library.losses import repeatable_loss
+from graphc.frontend.library.losses import (
+    LABEL,
+    LABELS,
+    LOSS,
+    BuiltInLoss,
+    ForeignLoss,
+    Loss,
+    repeatable_loss,
+    required_names,
+)
+from graphc.frontend.repeatable import Repeatable
 from graphc.ir.keys import with_ties
 from graphc.passes.train.optimizers import Optimizer, Optimizers
 
@@ -16,10 +31,40 @@ def settled(train: Train | None, model: ModelDefinition) -> Train | None:
     """Return a `Train` whose loss function no longer changes, and whose patterns match tied weights by each name."""
     if not isinstance(train, Train):
         return train
-    if (loss := repeatable_loss(train.loss)) is not train.loss:
+    if (loss := _settled_loss(train.loss, model)) is not train.loss:
         train = dataclasses.replace(train, loss=loss)
     ties = model.inference.builder.ties
     return _for_tied_weights(train, ties) if ties else train
+
+
+def _settled_loss(loss: Loss, model: ModelDefinition) -> Loss:
+    if loss is DEFAULT_LOSS and model.has_own_loss:
+        return LOSS
+    if _is_written_for_pytorch(loss, model):
+        # The bridge lies above the driver, and imports PyTorch, which only a program with such a loss has.
+        traced: Loss = importlib.import_module("graphc.torch.losses").traced_loss(loss)
+        return traced
+    return repeatable_loss(loss)
+
+
+def _is_written_for_pytorch(loss: Loss, model: ModelDefinition) -> bool:
+    """Say whether a loss is PyTorch's own, or a function of an output and of a target that the model does not have."""
+    if isinstance(loss, BuiltInLoss | str | Repeatable | ForeignLoss) or "torch" not in sys.modules:
+        return False
+    if _is_pytorchs(loss.func if isinstance(loss, functools.partial) else loss):
+        return True
+    names = required_names(loss)
+    is_pair = len(names) == 2 and {"b", "builder", "outputs"}.isdisjoint(names)
+    if not is_pair or names[1] in model.outputs:
+        return False
+    used = inspect.getclosurevars(loss) if inspect.isfunction(loss) else None
+    uses_pytorch = used and any(map(_is_pytorchs, [*used.globals.values(), *used.nonlocals.values()]))
+    return names[1] not in model.inputs or bool(uses_pytorch and names[1] in (LABEL, LABELS))
+
+
+def _is_pytorchs(x: object) -> bool:
+    home = x.__name__ if inspect.ismodule(x) else str(getattr(x, "__module__", ""))
+    return is_torch_module(x) or home.partition(".")[0] == "torch"
 
 
 def _for_tied_weights(train: Train, ties: Mapping[str, str]) -> Train:

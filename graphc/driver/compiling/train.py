@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from functools import partial
 from typing import Any
 
-from graphc.backend.array_files import is_torch_module
+import numpy as np
+
 from graphc.driver.compiling.adapted import AdaptedModel
 from graphc.driver.compiling.compiler import Compiler
 from graphc.driver.compiling.options import Options
@@ -16,7 +17,17 @@ from graphc.driver.compiling.undecided import refuse_undecided
 from graphc.driver.feeds import sizes_of
 from graphc.frontend.builder import Builder
 from graphc.frontend.definition import ModelDefinition, Outputs
-from graphc.frontend.library.losses import LABEL, BuiltInLoss, CrossEntropy, Loss, class_axis_hint, emit_loss
+from graphc.frontend.library.losses import (
+    IGNORE_INDEX,
+    LABEL,
+    LABELS,
+    LOSS,
+    BuiltInLoss,
+    CrossEntropy,
+    Loss,
+    class_axis_hint,
+    emit_loss,
+)
 from graphc.frontend.traces import Traces
 from graphc.ir import Array, Graph, TensorType, static
 from graphc.ir.attributes import coerce
@@ -30,7 +41,7 @@ from graphc.passes.train.optimizers import SGD, Optimizer, Optimizers, by_rate
 from graphc.runtime.host import compiling
 from graphc.support.errors import GraphcError, listing, require, unknown
 
-LOSS = "loss"
+DEFAULT_LOSS = CrossEntropy()  # it gives way to a model's own loss
 
 
 @dataclass(frozen=True)
@@ -44,7 +55,7 @@ class Train:
     `ema` is the decay of a moving average of the parameters.
     """
 
-    loss: Loss = field(default_factory=CrossEntropy)
+    loss: Loss = DEFAULT_LOSS
     optimizer: Optimizers | None = field(default_factory=SGD)  # None computes gradients and updates no parameter
     freeze: Sequence[str] = ()
     gradients: Sequence[str] = ()
@@ -59,7 +70,7 @@ class Train:
         for name in ("loss", "optimizer"):
             if isinstance(cls := getattr(self, name), type) and issubclass(cls, BuiltInLoss | Optimizer):
                 object.__setattr__(self, name, cls())
-        valid = isinstance(self.loss, BuiltInLoss | str) or (callable(self.loss) and not is_torch_module(self.loss))
+        valid = isinstance(self.loss, BuiltInLoss | str) or callable(self.loss)
         require(
             valid,
             f"the loss must be gc.CrossEntropy(), gc.MSE(), an output's name or a function, not {self.loss!r:.60}",
@@ -128,6 +139,7 @@ class _WithDivisor:
 def model_for(model: ModelDefinition, train: Train | None) -> ModelDefinition:
     """The model that is compiled."""
     require(isinstance(train, Train | None), f"train must be a gc.Train, not {train!r:.60}")
+    model = model.taking_labels(True) if train else model
     return AdaptedModel(model, train.lora) if train and train.lora and not isinstance(model, AdaptedModel) else model
 
 
@@ -186,7 +198,9 @@ def evaluation(
         graph = pipeline.apply(pipeline.apply(graph, "drop-writes"), "draw-anew")
         return pipeline.optimize(pipeline.apply(graph, "read-averages", live=live) if ema else graph, live)
 
-    return model.traces(False, (), partial(with_loss, train)) if train else model.inference, optimize
+    return model.traces(False, (), partial(with_loss, train)) if train else model.taking_labels(
+        False
+    ).inference, optimize
 
 
 def loss_exists_in_inference(train: Train, compiler: Compiler) -> bool:
@@ -195,6 +209,27 @@ def loss_exists_in_inference(train: Train, compiler: Compiler) -> bool:
     if isinstance(train.loss, str):
         return train.loss in outputs
     return isinstance(train.loss, BuiltInLoss) or compiler.traces.first.outputs.keys() <= {LOSS, DIVISOR, *outputs}
+
+
+def with_label(feeds: Mapping[str, Array], inputs: Collection[str]) -> dict[str, Array]:
+    """Return the feeds with a collator's `labels` under the name `label`, if that is what the step takes."""
+    if LABELS not in feeds or LABELS in inputs or LABEL not in inputs or LABEL in feeds:
+        return dict(feeds)
+    if repeats_the_tokens(feeds):
+        note = "for the model's own loss, put `labels` in the example of gc.from_torch; or shift them, as `label`"
+        raise GraphcError(
+            "these `labels` are the input's own tokens, so the loss would teach the model to copy", notes=[note]
+        )
+    return {LABEL if name == LABELS else name: x for name, x in feeds.items()}
+
+
+def repeats_the_tokens(feeds: Mapping[str, Array]) -> bool:
+    """Say whether `labels` are those of a causal language model: the input itself, which the model's loss shifts."""
+    labels = np.asarray(feeds[LABELS])
+    if labels.ndim != 2 or labels.dtype.kind != "i" or len(np.unique(labels[counts := labels != IGNORE_INDEX])) < 2:
+        return False
+    others = (np.asarray(x) for name, x in feeds.items() if name != LABELS and x.shape == labels.shape)
+    return any(np.array_equal(x[counts], labels[counts]) for x in others)
 
 
 def shape_labels(train: Train, compiler: Compiler, feeds: dict[str, Array]) -> dict[str, Array]:

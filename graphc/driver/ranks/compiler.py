@@ -12,10 +12,10 @@ from graphc.driver.compiling import program_cache
 from graphc.driver.compiling.compiler import Compiler
 from graphc.driver.compiling.options import Options
 from graphc.driver.compiling.selection import Selection, input_ops
-from graphc.driver.compiling.train import LOSS, Train, step_graph
+from graphc.driver.compiling.train import Train, step_graph
 from graphc.driver.ranks.modes import DataParallel, Parallel
 from graphc.frontend.definition import ModelDefinition
-from graphc.frontend.library.losses import BuiltInLoss
+from graphc.frontend.library.losses import LOSS, BuiltInLoss
 from graphc.frontend.traces import Traces
 from graphc.ir import Emitter, Graph, Input, Lazy, Sizes, TensorType, Value, Variable
 from graphc.ir.dims import bind_dim

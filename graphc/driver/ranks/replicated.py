@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from graphc.driver.compiling.compiler import Compiler
-from graphc.driver.compiling.train import LOSS
 from graphc.driver.ranks.compiler import RankCompiler, Shards, whole_inputs
 from graphc.driver.ranks.partitioned import for_inference
+from graphc.frontend.library.losses import LOSS
 from graphc.frontend.traces import Traces
 from graphc.ir import Emitter, Graph, Sizes, Sym, Value, ancestors, f32
 from graphc.ops.collectives import MeanOverRanks

@@ -137,7 +137,7 @@ class Executor:
         return checked
 
     def _select(self, plans: Plans, feeds: Feeds, rows: tuple[int, ...]) -> Selection | StagedSelection:
-        selection = plans.select(sizes_of(feeds, plans.inputs, plans.takes_empty_inputs), rows)
+        selection = plans.select(sizes_of(feeds, plans.inputs, plans.takes_empty_inputs, plans.size_note), rows)
         check_types(feeds, selection.inputs, plans.size_note)
         if isinstance(selection, Selection):
             if selection.sizes and self._last is None and self._first:  # the first sizes were not the ones that run

@@ -14,10 +14,10 @@ from typing import Any, cast
 
 from graphc.driver.compiling.compiler import Compiler
 from graphc.driver.compiling.options import Options
-from graphc.driver.compiling.train import LOSS
 from graphc.driver.running.communicator import Communicator, Feeds
 from graphc.driver.running.executor import Executor
 from graphc.frontend.definition import ModelDefinition
+from graphc.frontend.library.losses import LOSS
 from graphc.ir import Emitter, Graph, Value
 from graphc.ops.gradient_marks import StopGradient
 from graphc.ops.pause import Pause

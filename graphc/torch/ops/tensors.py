@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -15,10 +16,11 @@ from graphc.ir import Dim, Guard, Shape, Sym, Value, boolean, f32, f64, i64, pro
 from graphc.ir.dims import minimum
 from graphc.ir.types import normalize_axes, normalize_axis
 from graphc.ops.activations import Clip
-from graphc.ops.elementwise import Cos, Log, Maximum, Sqrt, Where
+from graphc.ops.elementwise import Cos, Log, Sqrt, Where
 from graphc.ops.indexing import CheckIndices, Gather, GatherElements, ScatterAdd
 from graphc.ops.shapes import narrow
 from graphc.support.errors import require
+from graphc.torch.ops.selections import coordinates_of, counted
 from graphc.torch.sizes import REASON
 from graphc.torch.table import CallSite, converts
 
@@ -26,11 +28,11 @@ ENDLESS = 2**62  # PyTorch's end of a slice that has none is past this
 
 converts("alias clone contiguous detach lift_fresh lift_fresh_copy resolve_conj resolve_neg")(lambda c, x: x)
 converts("_to_copy to.dtype to.dtype_layout to.device to.other type_as prims::convert_element_type")(lambda c, x: x)
-converts("view view_as _unsafe_view reshape reshape_as flatten.using_ints unflatten.int unsqueeze")(
+converts("view view_copy view_as _unsafe_view reshape reshape_as flatten.using_ints unflatten.int unsqueeze")(
     lambda c, x: x.reshape(c.shape)
 )
 converts("expand expand_as broadcast_to")(lambda c, x: x.broadcast_to(c.shape))
-converts("permute")(lambda c, x, axes: x.transpose(axes))
+converts("permute permute_copy")(lambda c, x, axes: x.transpose(axes))
 converts("transpose.int transpose")(lambda c, x, a, b: x.swap_axes(a, b) if x.rank else x)
 converts("t numpy_T")(lambda c, x: x.transpose())
 converts("select.int")(lambda c, x, axis, index: x[(slice(None),) * normalize_axis(axis, x.rank) + (index,)])
@@ -102,7 +104,7 @@ def diagonal(c: CallSite, x: Value, offset: int, rows: int, columns: int) -> Val
     return Gather(x.rank - 2)(x.reshape(*x.shape[:-2], -1), arange(minimum(*x.shape[-2:])) * (x.shape[-1] + 1))
 
 
-@converts("as_strided")
+@converts("as_strided as_strided_copy")
 def as_strided(c: CallSite, x: Value, shape: Shape, strides: Shape, offset: Dim | None) -> Value:
     require(c.fakes[0].is_contiguous() and c.fakes[0].storage_offset() == 0, "graphc has it for contiguous tensors")
     steps = ((arange(size) * strides[axis]).along(axis, len(shape)) for axis, size in enumerate(shape))
@@ -135,7 +137,9 @@ converts("new_full")(lambda c, like, shape, value: full(c, value))
 @converts("arange.start_step")
 def steps(c: CallSite, start: Any, end: Any, step: Any) -> Value:
     numbers, wide = arange(c.shape[0]), f64 if isinstance(start, float) or isinstance(step, float) else i64
-    return numbers if (start, step) == (0, 1) else numbers.astype(wide) * c.cast(step, wide) + c.cast(start, wide)
+    wide = f64 if c.dtype.is_float else wide
+    is_plain = all(isinstance(x, int) for x in (start, step)) and (start, step) == (0, 1)
+    return numbers if is_plain else numbers.astype(wide) * c.cast(step, wide) + c.cast(start, wide)
 
 
 converts("arange")(lambda c: steps(c, 0, None, 1))
@@ -187,7 +191,8 @@ def index_select(c: CallSite, x: Value, axis: int, indices: Value) -> Value:
     return Gather(normalize_axis(axis, x.rank), wraps=False)(x, as_indices(indices).reshape(-1))
 
 
-def _trimmed(x: Value, shape: Shape, but: int | None = None) -> Value:
+def trimmed(x: Value, shape: Shape, but: int | None = None) -> Value:
+    """Return the start of each axis, as long as `shape` says, and all of the axis `but`."""
     for axis, size in enumerate(shape):
         x = x if axis == but or x.shape[axis] == size else narrow(x, axis, 0, size)
     return x
@@ -195,13 +200,13 @@ def _trimmed(x: Value, shape: Shape, but: int | None = None) -> Value:
 
 @converts("gather")
 def gather(c: CallSite, x: Value, axis: int, indices: Value) -> Value:
+    x, places = (each.reshape(each.shape or (1,)) for each in (x, indices))
     axis = normalize_axis(axis, x.rank)
-    return GatherElements(axis, wraps=False)(_trimmed(x, indices.shape, axis), as_indices(indices))
+    return GatherElements(axis, wraps=False)(trimmed(x, places.shape, axis), as_indices(places)).reshape(indices.shape)
 
 
 def _stacked(indices: Sequence[Value]) -> Value:
     """Broadcast against each other, and joined along a new last axis."""
-    require(all(x.dtype not in (boolean, u8) for x in indices), "the size of a mask's selection depends on the data")
     indices = [x.astype(i64) for x in indices]
     shape = sum(indices[1:], indices[0]).shape
     return functions.concat([x.broadcast_to(shape)[..., None] for x in indices], -1)
@@ -215,9 +220,26 @@ def _indexed_first(x: Value, indices: Sequence[Value | None]) -> tuple[list[int]
     return order, list(chosen.values()), min(chosen) if are_adjacent else 0
 
 
+def _is_mask(x: Value | None) -> bool:
+    return x is not None and x.dtype in (boolean, u8)
+
+
+def _without_masks(indices: Sequence[Value | None], size_of: Callable[[Value], Dim]) -> list[Value | None]:
+    """Return the indices with the places of each mask's true elements for it. `size_of` makes a size of their count."""
+    plain: list[Value | None] = []
+    for x in indices:
+        mask = x.astype(boolean) if x is not None and _is_mask(x) else None
+        require(mask is None or mask.rank, "graphc cannot index with a single bool")
+        plain += [x] if mask is None else coordinates_of(mask, size_of(mask.sum()))
+    return plain
+
+
 @converts("index.Tensor _unsafe_index.Tensor")
 def index(c: CallSite, x: Value, indices: Sequence[Value | None]) -> Value:
-    order, given, at = _indexed_first(x, indices)
+    if sum(x is not None for x in indices) == 1:
+        axis = next(axis for axis, x in enumerate(indices) if x is not None)
+        indices = _without_masks(indices, functools.partial(c.found_size, axis))
+    order, given, at = _indexed_first(x, _without_masks(indices, c.symbols.found))
     places = _stacked(given)
     if len(given) == 1:
         return Gather(at)(x, given[0].astype(i64))
@@ -231,6 +253,16 @@ def index_put(c: CallSite, x: Value, indices: Sequence[Value | None], new: Value
     if len(given) == 1 and given[0].dtype is boolean and new.type.size == 1:
         mask = given[0].reshape(given[0].shape + (1,) * (x.rank - at - given[0].rank))
         return Where()(mask, x + new.reshape(()) if accumulates else new.reshape(()), x)
+
+    def size_of(count: Value) -> Dim:
+        """A lone mask has as many true elements as the new values have rows, unless those are broadcast."""
+        back = x.rank - at - given[0].rank + 1
+        if len(given) > 1 or new.rank < back or new.shape[-back] == 1:
+            return c.symbols.found(count)
+        c.check(count == c.b.lift(new.shape[-back], i64), "the mask selects another number of elements than is given")
+        return new.shape[-back]
+
+    order, given, at = _indexed_first(x, _without_masks(indices, size_of))
     places, turned = _stacked(given), x.transpose(order)
     count, rest = places.rank - 1, turned.shape[len(given) :]
     shape = (*rest[:at], *places.shape[:-1], *rest[at:])
@@ -248,27 +280,16 @@ def _places_along(x: Value, axis: int, indices: Value) -> Value:
 
 @converts("scatter.src scatter.value")
 def scatter(c: CallSite, x: Value, axis: int, indices: Value, new: Any) -> Value:
-    new = _trimmed(new, indices.shape) if isinstance(new, Value) else c.cast(new).broadcast_to(indices.shape)
+    new = trimmed(new, indices.shape) if isinstance(new, Value) else c.cast(new).broadcast_to(indices.shape)
     return selecting.scatter_nd(x, _places_along(x, normalize_axis(axis, x.rank), indices), new)
 
 
 @converts("scatter_add")
 def scatter_add(c: CallSite, x: Value, axis: int, indices: Value, new: Value) -> Value:
-    axis, new = normalize_axis(axis, x.rank), _trimmed(new, indices.shape)
-    if x.dtype.is_float and _trimmed(x, indices.shape, axis) is x:
+    axis, new = normalize_axis(axis, x.rank), trimmed(new, indices.shape)
+    if x.dtype.is_float and trimmed(x, indices.shape, axis) is x:
         return ScatterAdd(axis, wraps=False)(x, as_indices(indices), new)
     return selecting.scatter_nd(x, _places_along(x, axis, indices), new, "add")
-
-
-@converts("scatter_reduce.two")
-def scatter_reduce(
-    c: CallSite, x: Value, axis: int, indices: Value, new: Value, reduction: str, includes_x: bool
-) -> Value:
-    require(reduction in ("sum", "mean"), f"graphc has no {reduction} of it")
-    counts = scatter_add(c, c.b.full(x.type, 0), axis, indices, c.b.full(new.type, 1))
-    total = scatter_add(c, x if includes_x else Where()(counts > 0, 0, x), axis, indices, new)
-    require(reduction == "sum" or x.dtype.is_float, "graphc has its mean only for floats")
-    return total if reduction == "sum" else total / Maximum()(counts + int(includes_x), 1)
 
 
 def _put_along(c: CallSite, x: Value, axis: int, indices: Value, new: Value, accumulates: bool) -> Value:
@@ -287,6 +308,14 @@ def index_add(c: CallSite, x: Value, axis: int, indices: Value, new: Value, alph
 @converts("index_copy")
 def index_copy(c: CallSite, x: Value, axis: int, indices: Value, new: Value) -> Value:
     return _put_along(c, x, axis, indices, new, accumulates=False)
+
+
+@converts("index_fill.int_Scalar index_fill.int_Tensor")
+def index_fill(c: CallSite, x: Value, axis: int, indices: Value, value: Any) -> Value:
+    rank = max(1, x.rank)
+    size = (x.shape or (1,))[axis := normalize_axis(axis, rank)]
+    is_filled = counted(CheckIndices(-size, size)(as_indices(indices)), size) > 0
+    return Where()(is_filled.along(axis, rank), c.cast(value), x).reshape(x.shape)
 
 
 @converts("max_unpool2d max_unpool3d")
@@ -319,6 +348,19 @@ def select_scatter(c: CallSite, x: Value, new: Value, axis: int, at: Dim) -> Val
     return written(x, numbered(x)[(slice(None),) * normalize_axis(axis, x.rank) + (at,)], c.cast(new))
 
 
+converts("diagonal_scatter")(
+    lambda c, x, new, offset, rows, columns: written(x, diagonal(c, numbered(x), offset, rows, columns), c.cast(new))
+)
+converts("narrow_copy")(
+    lambda c, x, axis, start, length: sliced(c, x, axis, start, None, 1).slice(normalize_axis(axis, x.rank), 0, length)
+)
+
+
+@converts("put")
+def put(c: CallSite, x: Value, indices: Value, new: Value, accumulates: bool) -> Value:
+    return index_put(c, x.reshape(-1), [indices.reshape(-1)], new.reshape(-1), accumulates).reshape(x.shape)
+
+
 @converts("masked_scatter")
 def masked_scatter(c: CallSite, x: Value, mask: Value, source: Value) -> Value:
     mask = mask.broadcast_to(c.shape)
@@ -328,5 +370,5 @@ def masked_scatter(c: CallSite, x: Value, mask: Value, source: Value) -> Value:
 
 @converts("one_hot")
 def one_hot(c: CallSite, x: Value, classes: Dim) -> Value:
-    require(classes != -1, "without num_classes, its size depends on the data")
+    classes = c.found_size(-1, functions.reduce_max(x) + 1) if classes == -1 else classes
     return selecting.one_hot(CheckIndices(0, classes)(x), classes, c.dtype)

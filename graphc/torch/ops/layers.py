@@ -8,23 +8,22 @@ from typing import Any, Literal
 
 import numpy as np
 
-from graphc.frontend.library import functions, layers, recurrent, sampling, selecting, windows
+from graphc.frontend.library import functions, layers, recurrent, sampling, windows
 from graphc.frontend.library.dropout import dropped
 from graphc.frontend.library.layers import default_rms_eps
 from graphc.frontend.library.resize import resize, resize_nearest
 from graphc.frontend.library.transformers import attend
 from graphc.ir import Dim, Shape, Value, ceil_div, f64, i64, product, static
 from graphc.ir.dims import at_most
-from graphc.ops.activations import Clip
 from graphc.ops.cells import GRU, LSTM, RNN
 from graphc.ops.convolution import Conv
 from graphc.ops.elementwise import Where
-from graphc.ops.gradient_marks import StopGradient
 from graphc.ops.indexing import Gather
 from graphc.ops.normalization import BatchNorm, LayerNorm, RmsNorm
 from graphc.ops.pooling import MaxPool, MaxPoolIndices
 from graphc.ops.recurrent import Direction, Recurrent
 from graphc.support.errors import require
+from graphc.torch.ops.tensors import trimmed
 from graphc.torch.table import CallSite, converts
 
 IntList = Sequence[int]
@@ -101,15 +100,16 @@ def _adaptive_mean(x: Value, axis: int, count: Dim) -> Value:
     return (inside.sum(-1) / x.emitter.constant(ends - starts, inside.dtype)).swap_axes(axis, -1)
 
 
-def _adaptive_max(x: Value, axis: int, count: Dim) -> Value:
-    length, count = static([x.shape[axis], count], "adaptive pooling")
-    spans = ((out * length // count, ceil_div((out + 1) * length, count)) for out in range(count))
-    return functions.concat([_first_max(x.slice(axis, *span), axis) for span in spans], axis)
-
-
-def _first_max(x: Value, axis: int) -> Value:
-    """Of equal maxima, the first gets all of the gradient."""
-    return functions.gather_elements(x, functions.argmax(x, axis, keepdims=True), axis)
+def _adaptive_max(x: Value, places: Value, axis: int, count: Dim) -> tuple[Value, Value]:
+    """Return each window's maximum, and the element of `places` beside it. Of equal maxima, the first counts."""
+    spans: list[tuple[Dim, Dim]] = [(0, x.shape[axis])]
+    if count != 1:
+        length, count = static([x.shape[axis], count], "adaptive pooling")
+        spans = [(out * length // count, ceil_div((out + 1) * length, count)) for out in range(count)]
+    winners = functions.concat(
+        [functions.argmax(x.slice(axis, *span), axis, keepdims=True) + span[0] for span in spans], axis
+    )
+    return functions.gather_elements(x, winners, axis), functions.gather_elements(places, winners, axis)
 
 
 def _enter_pooling(axes: int) -> None:
@@ -140,9 +140,16 @@ def _enter_pooling(axes: int) -> None:
     def avg_pool(
         c: CallSite, x: Value, kernel: IntList, stride: IntList, pad: IntList, ceil_mode: bool, counts_pads: bool
     ) -> Value:
-        require(c.fakes[6:] in ([], [None]), "graphc has no divisor_override")
-        kernel, stride, pad = (_each(each) for each in (kernel, stride or kernel, pad))
-        return _like(windows.avg_pool(_batched(x, axes), kernel, stride, pad, 1, ceil_mode, counts_pads), x)
+        divisor = c.fakes[6] if len(c.fakes) > 6 else None
+        window = [_each(each) for each in (kernel, stride or kernel, pad)]
+        if divisor is None:
+            return _like(windows.avg_pool(_batched(x, axes), *window, 1, ceil_mode, counts_pads), x)  # type: ignore[call-arg]
+        spare = (
+            np.broadcast_to(stride or kernel, axes) * ceil_mode
+        ).tolist()  # so that every window has the same number of elements
+        padded = functions.pad(_batched(x, axes), [0] * axes, spare)
+        sums = _like(windows.avg_pool(padded, *window, 1, False, True), x) * float(np.broadcast_to(kernel, axes).prod())  # type: ignore[call-arg]
+        return trimmed(sums, c.shape) / float(divisor)
 
     converts(f"avg_pool{axes}d")(avg_pool)
 
@@ -157,12 +164,11 @@ def _enter_pooling(axes: int) -> None:
         return functools.reduce(lambda y, axis: _adaptive_mean(y, axis, sizes[axis]), range(-axes, 0), x)
 
     @converts(f"adaptive_max_pool{axes}d")
-    def adaptive_max_pool(c: CallSite, x: Value, sizes: Shape) -> tuple[Value, None]:
-        if set(sizes) == {1}:
-            return _first_max(x.reshape(*x.shape[:-axes], -1), -1).reshape(c.shape), None
+    def adaptive_max_pool(c: CallSite, x: Value, sizes: Shape) -> tuple[Value, Value]:
+        places = functions.arange(product(x.shape[-axes:])).reshape(x.shape[-axes:]).broadcast_to(x.shape)
         for back in range(1, axes + 1):
-            x = _adaptive_max(x, x.rank - back, sizes[-back])
-        return x, None
+            x, places = _adaptive_max(x, places, x.rank - back, sizes[-back])
+        return x, places
 
 
 for _axes in 1, 2, 3:
@@ -197,7 +203,7 @@ converts("upsample_linear1d.vec upsample_bilinear2d.vec upsample_trilinear3d.vec
 converts("upsample_bicubic2d.vec")(lambda c, x, size, corners, scales: _resized(x, size, scales, "cubic", corners))
 
 
-@converts("grid_sampler grid_sampler_2d")
+@converts("grid_sampler grid_sampler_2d grid_sampler_3d")
 def grid_sample(c: CallSite, x: Value, grid: Value, mode: int, padding: int, corners: bool) -> Value:
     names: Any = ("linear", "nearest", "cubic")[mode], ("zeros", "border", "reflection")[padding]
     return sampling.grid_sample(x, grid, names[0], names[1], corners)
@@ -287,38 +293,11 @@ def channel_dropout(c: CallSite, x: Value, p: float, drops: bool) -> Value:
     return x * dropped(c.b.full(x.dtype[x.shape[:2] + (1,) * (x.rank - 2)], 1), p) if drops else x
 
 
-@converts("embedding")
-def embedding(c: CallSite, table: Value, indices: Value, padding: int, by_frequency: bool) -> Value:
-    require(not (c.b.training and by_frequency), "graphc has no scale_grad_by_freq")
-    y = Gather(0, wraps=False)(table, functions.as_indices(indices))
-    return Where()((indices == padding)[..., None], StopGradient()(y), y) if padding >= 0 and c.b.training else y
-
-
-@converts("embedding_bag embedding_bag.padding_idx")
-def embedding_bag(
-    c: CallSite, table: Value, indices: Value, starts: Value, by_frequency: bool, mode: int, sparse: bool,
-    weights: Value | None, has_end: bool,
-) -> tuple[Value | None, ...]:  # fmt: skip
-    """Mode 0 is the sum, and 1 the mean."""
-    require(mode in (0, 1) and indices.rank == 1, "graphc has only its sum and its mean")
-    padding, count = (*c.fakes, None)[8], indices.shape[0]
-    is_counted = (indices != (-1 if padding is None else padding))[:, None]
-    counted, rows = is_counted.astype(table.dtype), embedding(c, table, indices, -1, by_frequency)
-    rows = Where()(is_counted, rows if weights is None else rows * weights[:, None], 0)
-    # A row's bag is the number of starts up to it, less one. One spare bag takes what follows the end.
-    marks = selecting.scatter_nd(c.b.full(f64[count + 1], 0), starts[:, None], c.b.full(f64[starts.shape], 1), "add")
-    bags = selecting.cumsum(marks.astype(i64))[:-1, None] - 1
-
-    def totals(x: Value) -> Value:
-        return selecting.scatter_nd(c.b.full(x.dtype[starts.shape[0], x.shape[1]], 0), bags, x, "add")[: c.shape[0]]
-
-    return totals(rows) / Clip(min=1.0)(totals(counted)) if mode else totals(rows), None, None, None
-
-
 @converts("graphc::recurrent")
 def recurrent_layers(
     c: CallSite, kind: Literal["lstm", "gru", "rnn_tanh", "rnn_relu"], x: Value, states: Sequence[Value],
     weights: Sequence[Value], has_biases: bool, count: int, p: float, drops: bool, bidirectional: bool,
+    lengths: Value | None,
 ) -> tuple[Value, ...]:  # fmt: skip
     """On `[T, N, features]`. Each direction of each layer has two weights, and then maybe two biases."""
     direction: Direction = "bidirectional" if bidirectional else "forward"
@@ -337,4 +316,5 @@ def recurrent_layers(
         w, r, *biases = (recurrent.in_onnx_order(op, own[each::kinds]) for each in range(kinds))
         return [w, r, functions.concat(biases, 1) if biases else c.b.full(x.dtype[ways, 2 * r.shape[1]], 0)]
 
-    return recurrent.stacked(op, x, count, parameters, states, [], p if drops else 0)
+    ends = [] if lengths is None else [recurrent.checked_lengths(lengths, x.shape[0])]
+    return recurrent.stacked(op, x, count, parameters, states, ends, p if drops else 0)

@@ -48,9 +48,13 @@ def floor_quotient(a: Value, b: Value) -> Value:
     return StopGradient()(Where()(b == 0, a / b, rounded((a - rest) / b) - is_rounded_up.astype(a.dtype)))
 
 
-def _is_negative(x: Value) -> Value:
+def is_negative(x: Value) -> Value:
     """Tells whether the sign bit is set, as it is for -0.0."""
     return (x < 0) | (1 / x < 0)
+
+
+def copysign(size: Value, sign: Value) -> Value:
+    return Where()(is_negative(sign), -abs(size), abs(size))
 
 
 def log1p(x: Value) -> Value:
@@ -98,8 +102,8 @@ def _atan2(y: Value, x: Value) -> Value:
     ratio = Where()(is_steep, abs(x) / abs(y), abs(y) / abs(x))
     angle = _atan(Where()(abs(y) == abs(x), (y != 0).astype(y.dtype), ratio))  # as for two zeros or two infinities
     angle = Where()(is_steep, math.pi / 2 - angle, angle)
-    angle = Where()(_is_negative(x), math.pi - angle, angle)
-    return Where()(_is_negative(y), -angle, angle)
+    angle = Where()(is_negative(x), math.pi - angle, angle)
+    return Where()(is_negative(y), -angle, angle)
 
 
 def _atan2_slopes(y: Value, x: Value) -> Sequence[Value]:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from graphc.frontend.library import functions, norms, selecting
 from graphc.frontend.library.functions import Axes
-from graphc.ir import Value, boolean, f64, i32, product
+from graphc.ir import Dim, Value, boolean, f64, i32, product
 from graphc.ir.types import normalize_axes
 from graphc.ops.activations import Clip
 from graphc.ops.elementwise import Where
@@ -36,8 +36,8 @@ _reduction("sum", "sum.dim_IntList", Value.sum)
 _reduction("mean", "mean.dim", Value.mean)
 _reduction("max", "amax", functions.reduce_max)
 _reduction("min", "amin", functions.reduce_min)
-_reduction("any", "any.dim any.dims", lambda x, axes: functions.reduce_max(x.astype(boolean), axes))
-_reduction("all", "all.dim all.dims", lambda x, axes: functions.reduce_min(x.astype(boolean), axes))
+_reduction("any _is_any_true", "any.dim any.dims", lambda x, axes: functions.reduce_max(x.astype(boolean), axes))
+_reduction("all _is_all_true", "all.dim all.dims", lambda x, axes: functions.reduce_min(x.astype(boolean), axes))
 _reduction("prod", "prod.dim_int", _product)
 _reduction("", "logsumexp", norms.log_sum_exp)
 
@@ -78,23 +78,27 @@ def _place_of_extreme(x: Value, axis: int, largest: bool) -> Value:
 def _enter_extremes(name: str, largest: bool) -> None:
     @converts(f"arg{name}")
     def place(c: CallSite, x: Value, axis: int | None) -> Value:
-        return _place_of_extreme(x.reshape(-1) if axis is None else x, axis or 0, largest).reshape(c.shape)
+        return _place_of_extreme(x.reshape(-1) if axis is None or not x.rank else x, axis or 0, largest).reshape(
+            c.shape
+        )
 
     @converts(f"{name}.dim")
     def value_and_place(c: CallSite, x: Value, axis: int) -> tuple[Value, Value]:
         """Of equal extremes, the first gets all of the gradient."""
-        places = _place_of_extreme(x, axis, largest)
+        places = _place_of_extreme(x := x.reshape(x.shape or (1,)), axis, largest)
         return functions.gather_elements(x, places, axis).reshape(c.shape), places.reshape(c.shape)
 
 
 _enter_extremes("max", largest=True)
 _enter_extremes("min", largest=False)
-converts("cumsum")(lambda c, x, axis: selecting.cumsum(c.cast(x), axis))
+converts("cumsum")(lambda c, x, axis: selecting.cumsum(c.cast(x), axis) if x.rank else x)
 
 
 @converts("cumprod")
 def running_product(c: CallSite, x: Value, axis: int) -> Value:
     """Each round doubles the number of factors. Floats are multiplied in doubles, as in PyTorch."""
+    if not x.rank:
+        return x
     x, reach = c.cast(x).astype(f64 if c.dtype.is_float else c.dtype).swap_axes(axis, -1), 1
     while reach < x.shape[-1]:
         x, reach = x * functions.pad(x, [reach], [-reach], value=1), 2 * reach
@@ -106,6 +110,15 @@ def distances(c: CallSite, a: Value, b: Value, order: float) -> Value:
     return vector_norm(c, a[..., None, :] - b[..., None, :, :], order, -1)
 
 
-converts("topk")(lambda c, x, k, axis, largest: selecting.top_k(x, k, axis, largest))
-converts("sort")(lambda c, x, axis, descending: selecting.top_k(x, x.shape[axis], axis, descending))
-converts("sort.stable")(lambda c, x, stable, axis, descending: selecting.top_k(x, x.shape[axis], axis, descending))
+converts("dist")(lambda c, a, b, order: vector_norm(c, c.cast(a) - c.cast(b), order, None))
+
+
+@converts("topk")
+def top_k(c: CallSite, x: Value, k: Dim | None, axis: int, largest: bool) -> Sequence[Value]:
+    """With no `k`, it sorts all."""
+    rows = x.reshape(x.shape or (1,)).astype(i32 if x.dtype is boolean else x.dtype)
+    return [y.reshape(c.shape) for y in selecting.top_k(rows, rows.shape[axis] if k is None else k, axis, largest)]
+
+
+converts("sort")(lambda c, x, axis, descending: top_k(c, x, None, axis, descending))
+converts("sort.stable")(lambda c, x, stable, axis, descending: top_k(c, x, None, axis, descending))

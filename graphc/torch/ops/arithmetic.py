@@ -7,8 +7,10 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from graphc.frontend.library import functions
-from graphc.ir import Value, boolean, i32, product
+from graphc.ir import Value, boolean, i32, i64, product
 from graphc.ops.activations import (
     Clip,
     Elu,
@@ -40,10 +42,10 @@ from graphc.ops.elementwise import (
     Where,
 )
 from graphc.ops.gradient_marks import StopGradient
+from graphc.ops.indexing import Gather
 from graphc.ops.matmul import Gemm
 from graphc.ops.quantization import rounded
-from graphc.support.errors import require
-from graphc.torch import formulas
+from graphc.torch.ops import formulas
 from graphc.torch.table import CallSite, converts
 
 
@@ -75,6 +77,7 @@ OF_ONE: dict[str, Callable[[Value], Value]] = {
 FORMULAS_OF_ONE: dict[str, Callable[[Value], Value]] = {
     "acos": formulas.acos,
     "acosh": formulas.acosh,
+    "angle": lambda x: Where()(x < 0, math.pi, Where()(x == x, 0, StopGradient()(x))),
     "asin": formulas.asin,
     "asinh": formulas.asinh,
     "atan": formulas.atan,
@@ -96,6 +99,7 @@ FORMULAS_OF_ONE: dict[str, Callable[[Value], Value]] = {
 }
 FORMULAS_OF_TWO: dict[str, Callable[[Value, Value], Value]] = {
     "atan2": formulas.atan2,
+    "copysign.Tensor copysign.Scalar": formulas.copysign,
     "hypot": formulas.hypot,
     "special_xlog1py special_xlog1py.self_scalar special_xlog1py.other_scalar": formulas.xlog1py,
     "xlogy.Tensor xlogy.Scalar_Self xlogy.Scalar_Other": formulas.xlogy,
@@ -116,6 +120,12 @@ OF_TWO: dict[str, Callable[[Value, Value], Value]] = {
     "remainder.Tensor remainder.Scalar remainder.Scalar_Tensor": operator.mod,
 }
 LOGIC: dict[str, Callable[[Value, Value], Value]] = {"and": operator.and_, "or": operator.or_, "xor": operator.ne}
+
+
+def _bits(x: Value, worth: Value) -> Value:
+    """Return an integer's bits along a new last axis. `worth` holds each one's value, which is negative for a sign."""
+    low = formulas.floor_quotient(x[..., None], worth[:-1]) % 2 == 1
+    return functions.concat([low, (x < 0 if x.dtype.numpy.kind == "i" else x >= worth[-1])[..., None]], -1)
 
 
 def _enter_tables() -> None:
@@ -142,8 +152,11 @@ def _enter_tables() -> None:
 
     def bitwise(function: Callable[[Value, Value], Value]) -> Callable[..., Value]:
         def convert(c: CallSite, a: Any, b: Any) -> Value:
-            require(c.dtype is boolean, "graphc has it only for bools")
-            return function(c.cast(a), c.cast(b))
+            a, b = c.cast(a), c.cast(b)
+            if c.dtype is boolean:
+                return function(a, b)
+            worth = c.b.constant(np.left_shift(1, np.arange(8 * c.dtype.numpy.itemsize)).astype(c.dtype.numpy), c.dtype)
+            return Where()(function(_bits(a, worth), _bits(b, worth)), worth, 0).sum(-1)
 
         return convert
 
@@ -249,6 +262,24 @@ def bitwise_not(c: CallSite, x: Value) -> Value:
     return ~x if x.dtype is boolean else c.cast(-1) - x
 
 
+def _enter_shift(names: str, is_left: bool) -> None:
+    @converts(names)
+    def shifted(c: CallSite, x: Any, count: Any) -> Value:
+        """A count that is negative, or all of the bits or more, shifts everything out."""
+        wide, places, bits = c.cast(x).astype(i64), c.cast(count).astype(i64), 8 * c.dtype.numpy.itemsize
+        is_inside = (places >= 0) & (places < (bits if is_left else min(bits, 63)))
+        factor = Gather(0)(c.b.constant(np.left_shift(1, np.arange(64)), i64), Where()(is_inside, places, 0))
+        if is_left:
+            return Where()(is_inside, wide * factor, 0)
+        return Where()(is_inside, formulas.floor_quotient(wide, factor), -(wide < 0).astype(i64))
+
+
+for _side, _short in ("left", "l"), ("right", "r"):
+    _overloads = (f"bitwise_{_side}_shift.{each}" for each in ("Tensor", "Tensor_Scalar", "Scalar_Tensor"))
+    _enter_shift(f"{' '.join(_overloads)} __{_short}shift__.Tensor __{_short}shift__.Scalar", _side == "left")
+converts("signbit")(lambda c, x: formulas.is_negative(x) if x.dtype.is_float else x.astype(i64) < 0)
+
+
 @converts("isnan")
 def is_nan(c: CallSite, x: Value) -> Value:
     return x != x
@@ -314,12 +345,12 @@ def prelu(c: CallSite, x: Value, slope: Value) -> Value:
 
 @converts("softmax.int _softmax")
 def softmax(c: CallSite, x: Value, axis: int) -> Value:
-    return functions.softmax(c.cast(x), axis)
+    return functions.softmax(c.cast(x).reshape(x.shape or (1,)), axis).reshape(x.shape)
 
 
 @converts("log_softmax.int _log_softmax")
 def log_softmax(c: CallSite, x: Value, axis: int) -> Value:
-    return functions.log_softmax(c.cast(x), axis)
+    return functions.log_softmax(c.cast(x).reshape(x.shape or (1,)), axis).reshape(x.shape)
 
 
 @converts("bilinear")
@@ -332,9 +363,9 @@ def bilinear(c: CallSite, a: Value, b: Value, weight: Value, bias: Value | None)
 converts("matmul mm bmm mv dot")(lambda c, a, b: a @ b)
 
 
-@converts("addmm baddbmm")
+@converts("addmm addmv baddbmm addbmm")
 def add_product(c: CallSite, start: Value, a: Value, b: Value, beta: float, alpha: float) -> Value:
-    y = _scaled(a @ b, alpha)
+    y = _scaled(a @ b if a.rank <= len(c.shape) + (b.rank == 1) else (a @ b).sum(0), alpha)
     return y + _scaled(start, beta) if beta else y
 
 

@@ -1,0 +1,174 @@
+"""A model's forward and backward passes as a node of PyTorch's autograd. Its backward pass is such a model too."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from graphc.driver.arguments import CompileArguments
+from graphc.driver.running.paused import PausedRun, Runner
+from graphc.frontend.builder import Builder
+from graphc.frontend.definition import ModelDefinition, Source
+from graphc.ir import Array, Value
+from graphc.support.errors import require
+from graphc.torch.derivatives import emit_grad
+from graphc.torch.devices import Loan, keeping_current, with_current_switches
+from graphc.torch.watching import version_of
+
+
+class Operands(NamedTuple):
+    """What one call gives a model, by the keys of its inputs and variables."""
+
+    fed: Mapping[str, torch.Tensor]
+    borrowed: Mapping[str, torch.Tensor]  # the plan reads these where they lie
+    arrays: Mapping[str, Array]
+
+    def tensor(self, key: str) -> torch.Tensor:
+        return self.fed[key] if key in self.fed else self.borrowed[key]
+
+
+class Passes:
+    """Runs a model on tensors. It is planned at its first call, for PyTorch's settings then, such as its threads."""
+
+    def __init__(
+        self, model: ModelDefinition, reached: Sequence[Sequence[str]], device: torch.device, given: CompileArguments
+    ) -> None:
+        """`reached` holds, for each output, the keys of the operands that its gradient reaches."""
+        self.model, self.reached, self.device, self._given = model, reached, device, given
+        self.sources = sorted({key for keys in reached for key in keys})
+        self._runners: dict[CompileArguments, Runner] = {}
+        self._derivatives: dict[tuple[int, ...], Passes] = {}
+
+    def runner(self) -> Runner:
+        arguments = with_current_switches(self._given, self.device)
+        if not (runner := self._runners.get(arguments)):
+            settings = arguments.settings()
+            wanted = [index for index, keys in enumerate(self.reached) if keys]
+            runner = Runner(self.model, wanted, self.sources, arguments.options_on(settings.device), settings)
+            self._runners = {arguments: runner}
+        return runner
+
+    def release_idle_memory(self) -> None:
+        with keeping_current(self.device):
+            for runner in self._runners.values():
+                runner.release_idle_memory()
+        for derivative in self._derivatives.values():
+            derivative.release_idle_memory()
+
+    def run(self, operands: Operands, results: list[torch.Tensor], written: Sequence[str] = ()) -> Sequence[Any]:
+        """Fill the results, and return them in autograd's graph. The caller goes on to write the `written` operands."""
+        loan = Loan(self.device)
+        feeds = {**operands.arrays, **{key: loan.to_read(x) for key, x in operands.fed.items()}}
+        variables = {key: loan.to_read(x) for key, x in operands.borrowed.items()}
+        targets = [*map(loan.to_write, results)]
+        loan.wait()
+        with keeping_current(self.device):
+            run = self.runner().start(feeds, variables, targets)
+        loan.settle()
+        if not self.sources:
+            return results
+        with torch.enable_grad():  # the graph may switch it on by itself
+            kept = operands._replace(fed={key: _kept(x, key in written) for key, x in operands.fed.items()})
+            return list(_Differentiable.apply(self, run, kept, results, *map(operands.tensor, self.sources)))
+
+    def differentiable_gradients(self, operands: Operands, dys: Mapping[int, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """Return the sources' gradients, given those of some outputs, so that they can be differentiated again.
+
+        A second model computes them. It repeats the forward pass, with the same random numbers.
+        """
+        names = {index: f"d{len(self.model.inputs)}_{index}" for index in dys}
+        keys = sorted({key for index in dys for key in self.reached[index]})
+        if tuple(dys) not in self._derivatives:
+            source = Source("gradients", functools.partial(self._emit_gradients, names, keys), has_weights=True)
+            model = ModelDefinition(source, self.model.dims, 0, None, "")
+            self._derivatives[tuple(dys)] = Passes(
+                model, [[*keys, *names.values()]] * len(keys), self.device, self._given
+            )
+        fed = {**operands.fed, **{names[index]: dy for index, dy in dys.items()}}
+        results = [torch.empty_like(operands.tensor(key), memory_format=torch.contiguous_format) for key in keys]
+        return dict(zip(keys, self._derivatives[tuple(dys)].run(operands._replace(fed=fed), results), strict=True))
+
+    def _emit_gradients(self, names: Mapping[int, str], keys: Sequence[str], b: Builder) -> dict[str, Value]:
+        outputs = list(self.model.source.function(b).values())
+        dys = [b.input(name, outputs[index].type) for index, name in names.items()]
+        xs = [b.inputs[key] if key in b.inputs else Value(b, b.latest[key]) for key in keys]
+        return {f"y{index}": dx for index, dx in enumerate(emit_grad([outputs[index] for index in names], dys, xs))}
+
+
+class _Alias(torch.autograd.Function):  # type: ignore[misc]
+    """The same memory and the same gradient, in a tensor that holds no reference to the first."""
+
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor) -> torch.Tensor:
+        return x.detach()
+
+    @staticmethod
+    def backward(ctx: Any, dy: torch.Tensor) -> torch.Tensor:
+        return dy
+
+
+def _kept(x: torch.Tensor, is_written: bool) -> torch.Tensor:
+    """Return an operand as a later pass may read it. A write to `x` itself could make a cycle that is never freed."""
+    if is_written:
+        return x.clone()
+    return _Alias.apply(x) if x.grad_fn else x if x.requires_grad else x.detach()
+
+
+class _Differentiable(torch.autograd.Function):  # type: ignore[misc]
+    """Makes the results of a forward pass that has run depend on its sources, in autograd's graph."""
+
+    @staticmethod
+    def forward(ctx: Any, passes: Passes, run: PausedRun, operands: Operands, results: list[Any], *sources: Any) -> Any:
+        ctx.passes, ctx.run, ctx.types = passes, run, [(x.shape, x.dtype, x.device) for x in sources]
+        ctx.operands, ctx.versions = operands, _versions(operands)
+        # A detached tensor keeps its values if the parameter's `data` is replaced, and moves along with its storage.
+        ctx.save_for_backward(*(operands.borrowed[key].detach() for key in run.still_read))
+        ctx.set_materialize_grads(False)
+        ctx.mark_non_differentiable(*(y for y, keys in zip(results, passes.reached, strict=True) if not keys))
+        return tuple(results)
+
+    @staticmethod
+    @torch.compiler.disable  # type: ignore[untyped-decorator]  # `backward()` may be called by a compiled function
+    def backward(ctx: Any, *dys: Any) -> Any:
+        # PyTorch refuses a second backward pass here, and parameters that have changed since the forward pass.
+        parameters = dict(zip(ctx.run.still_read, ctx.saved_tensors, strict=True))
+        keeps = torch._C._autograd._get_current_graph_task_keep_graph()
+        given = {index: dy.to_dense() for index, dy in enumerate(dys) if dy is not None}
+        if torch.is_grad_enabled() and given:
+            is_unchanged = _versions(ctx.operands) == ctx.versions
+            require(is_unchanged, "create_graph=True reads the forward pass's tensors again, and one has been written")
+            dxs = ctx.passes.differentiable_gradients(ctx.operands, given)
+        else:
+            dxs = _finish(ctx, parameters, [given.get(index) for index in range(len(dys))], keeps)
+        if not keeps:
+            ctx.operands = None
+            ctx.run.release()
+        return None, None, None, None, *map(dxs.get, ctx.passes.sources)
+
+
+def _versions(operands: Operands) -> list[int]:
+    return [*map(version_of, operands.fed.values()), *map(version_of, operands.borrowed.values())]
+
+
+def _finish(ctx: Any, parameters: Mapping[str, Any], dys: Sequence[Any], keeps: bool) -> dict[str, torch.Tensor]:
+    """Run the backward pass that waits, and return the gradients by key."""
+    passes: Passes = ctx.passes
+    # As in PyTorch, what only an unused output depends on gets no gradient, and so no weight decay.
+    reached = {key for dy, keys in zip(dys, passes.reached, strict=True) if dy is not None for key in keys}
+    dxs = {
+        key: torch.empty(shape, dtype=dtype, device=device)
+        for key, (shape, dtype, device) in zip(passes.sources, ctx.types, strict=True)
+        if key in reached
+    }
+    loan = Loan(passes.device)
+    given = [None if dy is None else loan.to_read(dy) for dy in dys]
+    variables = {key: loan.to_read(x.contiguous()) for key, x in parameters.items()}
+    targets = {key: loan.to_write(dx) for key, dx in dxs.items()}
+    loan.wait()
+    with keeping_current(passes.device):
+        ctx.run.finish(given, variables, targets, keeps=keeps)
+    loan.settle()
+    return dxs
