@@ -27,6 +27,7 @@ RANDOM_OR_UNDEFINED = re.compile(
     "empty|rand|normal$|bernoulli|multinomial|uniform|cauchy|exponential|geometric|dropout|rrelu|fractional|lowrank"
     "|resize|multi_head_attention|scaled_dot_product"
 )
+LEAVING_TIES_OPEN = ("kthvalue", "median", "nanmedian", "topk")  # which of equal elements they name
 
 
 class Outcome(NamedTuple):
@@ -134,6 +135,8 @@ def difference(name, actual, own, wide, tolerance):
     for expected in (x.double().numpy() for x in (own, wide) if x.shape == own.shape):
         scale = np.median(sizes) if len(sizes := np.abs(expected[np.isfinite(expected)])) else 0
         is_near |= np.isclose(actual.astype(float), expected, tolerance, tolerance * max(scale, 0.1), equal_nan=True)
+    if name.endswith(".grad"):  # where PyTorch multiplies 0 by infinity, graphc keeps the 0
+        is_near |= own.isnan().numpy()
     return None if is_near.all() else f"{name}: {actual[~is_near][:4]} for {own.double().numpy()[~is_near][:4]}"
 
 
@@ -141,6 +144,8 @@ def check(op, sample, dtype, kernels):
     """Return the verdict on a sample and its reason, or None if PyTorch itself cannot run it."""
     leaves = tree_leaves((sample.input, sample.args, sample.kwargs))
     inputs = [as_floats(x.detach()).contiguous() for x in leaves if isinstance(x, torch.Tensor)] or [torch.zeros(1)]
+    if op.name in LEAVING_TIES_OPEN and inputs[0].numel() <= 256:  # so few ranks fit every type
+        inputs[0] = inputs[0].flatten().argsort().argsort().to(dtype).view(inputs[0].shape)
     module = Call(op, sample)
     try:
         own = reference(op, module, inputs, widens=False)

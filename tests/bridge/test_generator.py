@@ -92,6 +92,7 @@ def test_any_length_runs_with_no_new_plan(pair, monkeypatch):
     [
         {"do_sample": True, "top_k": 20, "temperature": 0.7},
         {"use_cache": False},
+        {"suppress_tokens": [*range(3, 70), 200]},
         {"prefill_chunk_size": 3, "repetition_penalty": 1.3},
         {"eos_token_id": list(range(3, 30))},
     ],

@@ -21,6 +21,7 @@ from graphc.torch.tensors import shared_array
 
 INNER = "inner"  # the attribute under which a part holds the model
 SIXTEEN_BITS = (torch.bfloat16, torch.float16)
+COMPARED_ROWS = 256  # at a time, so that a matrix which needs all its bits shows that soon
 
 
 class Part(torch.nn.Module):  # type: ignore[misc]
@@ -71,7 +72,7 @@ def _stored(x: torch.Tensor) -> Array:
     """Return a parameter's values, those of a matrix in 16 bits wherever that changes none of them."""
     if x.ndim != 2:
         return shared_array(x.detach().to(_computed_in(x)))
-    array = shared_array(x)
-    if x.dtype is torch.float32 and not any((rows.view(np.uint32) & 0xFFFF).any() for rows in Lazy.of(array).pieces()):
-        return array.astype(bf16.numpy)
-    return array
+    for dtype in SIXTEEN_BITS if x.dtype is torch.float32 else ():
+        if all(torch.equal(rows.to(dtype).float(), rows) for rows in x.detach().split(COMPARED_ROWS)):
+            return shared_array(x.detach().to(dtype))
+    return shared_array(x)

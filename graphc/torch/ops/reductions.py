@@ -58,8 +58,10 @@ converts("var_mean.correction")(
 @converts("linalg_vector_norm")
 def vector_norm(c: CallSite, x: Value, order: float, axes: Axes) -> Value:
     x, axes = c.cast(x), _axes(x, axes)
-    if order in (1, 2):
-        y = norms.norm(x, axes, p=int(order))
+    if order == 1:  # PyTorch gives a NaN no gradient
+        y = abs(Where()(x == x, x, StopGradient()(x))).astype(x.dtype.accumulator).sum(axes)
+    elif order == 2:
+        y = norms.norm(x, axes, p=2)
     elif math.isinf(order):
         y = (functions.reduce_max if order > 0 else functions.reduce_min)(abs(x), axes)
     elif order:
