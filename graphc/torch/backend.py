@@ -77,7 +77,7 @@ class _Compiled:
         self._passes = Passes(captured.model, reached, captured.device, given)
         self._has_failed = False  # in a call that PyTorch could run
         with keeping_current(captured.device):
-            self._passes.runner()  # it fails now if an op has no gradient
+            self._passes.runner(captured.model.dims)  # it fails now if an op has no gradient
         if captured.device != CPU:
             torch.cuda.empty_cache()  # an arena cannot lie in the memory that PyTorch keeps for later
 
@@ -96,7 +96,7 @@ class _Compiled:
             fed[SEED] = torch.randint(2**30, (), device=captured.device)
         else:
             arrays[SEED] = np.array(0)
-        operands = Operands(fed, {key_of(index): arguments[index] for index in captured.borrowed}, arrays)
+        operands = Operands(fed, {key_of(index): arguments[index] for index in captured.borrowed}, arrays, sizes)
         evaluate = captured.evaluator(sizes)
         empty = [result.new(evaluate) for result in captured.results]
         try:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -12,11 +13,17 @@ from graphc.driver.arguments import CompileArguments
 from graphc.driver.running.paused import PausedRun, Runner
 from graphc.frontend.builder import Builder
 from graphc.frontend.definition import ModelDefinition, Source
-from graphc.ir import Array, Value
+from graphc.ir import Array, Sizes, Value
 from graphc.support.errors import require
 from graphc.torch.derivatives import emit_grad
-from graphc.torch.devices import Loan, keeping_current, with_current_switches
+from graphc.torch.devices import CPU, Loan, keeping_current, with_current_switches
 from graphc.torch.watching import version_of
+
+# PyTorch's idle threads spin on the cores for a while after each of its ops. A forward pass of fewer multiply-adds than
+# this is done sooner on one thread than on several that compete with those.
+LEAST_SHARED_WORK = 20_000_000
+WORK_OF_AN_ELEMENT = 10  # that an op computes in any other way, in multiply-adds
+KEPT_SIZES = 1024
 
 
 class Operands(NamedTuple):
@@ -25,6 +32,7 @@ class Operands(NamedTuple):
     fed: Mapping[str, torch.Tensor]
     borrowed: Mapping[str, torch.Tensor]  # the plan reads these where they lie
     arrays: Mapping[str, Array]
+    sizes: Sizes
 
     def tensor(self, key: str) -> torch.Tensor:
         return self.fed[key] if key in self.fed else self.borrowed[key]
@@ -39,16 +47,20 @@ class Passes:
         """`reached` holds, for each output, the keys of the operands that its gradient reaches."""
         self.model, self.reached, self.device, self._given = model, reached, device, given
         self.sources = sorted({key for keys in reached for key in keys})
-        self._runners: dict[CompileArguments, Runner] = {}
+        self._runners: dict[tuple[CompileArguments, bool], Runner] = {}
+        self._work = functools.lru_cache(KEPT_SIZES)(functools.partial(_work_of, model))
         self._derivatives: dict[tuple[int, ...], Passes] = {}
 
-    def runner(self) -> Runner:
+    def runner(self, sizes: Sizes) -> Runner:
+        """Return what runs the model at these sizes, under PyTorch's present settings."""
         arguments = with_current_switches(self._given, self.device)
-        if not (runner := self._runners.get(arguments)):
-            settings = arguments.settings()
+        is_small = self.device == CPU and self._work(tuple(sizes.items())) < LEAST_SHARED_WORK
+        if not (runner := self._runners.get((arguments, is_small))):
+            settings = (chosen := dataclasses.replace(arguments, threads=1) if is_small else arguments).settings()
             wanted = [index for index, keys in enumerate(self.reached) if keys]
-            runner = Runner(self.model, wanted, self.sources, arguments.options_on(settings.device), settings)
-            self._runners = {arguments: runner}
+            runner = Runner(self.model, wanted, self.sources, chosen.options_on(settings.device), settings)
+            self._runners = {key: each for key, each in self._runners.items() if key[0] == arguments}
+            self._runners[arguments, is_small] = runner
         return runner
 
     def release_idle_memory(self) -> None:
@@ -66,7 +78,7 @@ class Passes:
         targets = [*map(loan.to_write, results)]
         loan.wait()
         with keeping_current(self.device):
-            run = self.runner().start(feeds, variables, targets)
+            run = self.runner(operands.sizes).start(feeds, variables, targets)
         loan.settle()
         if not self.sources:
             return results
@@ -96,6 +108,13 @@ class Passes:
         dys = [b.input(name, outputs[index].type) for index, name in names.items()]
         xs = [b.inputs[key] if key in b.inputs else Value(b, b.latest[key]) for key in keys]
         return {f"y{index}": dx for index, dx in enumerate(emit_grad([outputs[index] for index in names], dys, xs))}
+
+
+def _work_of(model: ModelDefinition, sizes: tuple[tuple[str, int], ...]) -> int:
+    """Return about how many multiply-adds a forward pass takes as long as."""
+    nodes = [node for node in model.inference.at(dict(sizes)).bind(dict(sizes)).nodes if node.inputs]
+    products = sum(node.op.products(node.type, *node.input_types) for node in nodes)
+    return products + WORK_OF_AN_ELEMENT * sum(int(node.type.size) for node in nodes if not node.inputs[node.op.moves])
 
 
 class _Alias(torch.autograd.Function):  # type: ignore[misc]

@@ -108,7 +108,11 @@ def test_graph_breaks_with_views_and_writes_across_them():
         check(Function(forward, a=nn.Linear(3, 4), b=nn.Linear(4, 2)), loop)
 
 
-def test_channels_last_options_and_threads():
+@pytest.mark.parametrize(("least_work", "wanted"), [(100, 3), (10**9, 1)], ids=["large", "small"])
+def test_channels_last_options_and_threads(least_work, wanted, monkeypatch):
+    monkeypatch.setattr("graphc.torch.passes.LEAST_SHARED_WORK", least_work)
+    earlier = set(backend._compiled)
+
     def loop(call, _):
         y = call(images(3).contiguous(memory_format=torch.channels_last))
         y.square().sum().backward()
@@ -119,7 +123,8 @@ def test_channels_last_options_and_threads():
         torch.set_num_threads(3)
         with nothing_left_to_pytorch():
             check(net, loop, options={"memory_budget": "64MiB"})
-        assert any(settings.threads == 3 for each in backend._compiled for settings in each._passes._runners)
+        runners = (runner for each in set(backend._compiled) - earlier for runner in each._passes._runners.values())
+        assert {runner._settings.threads for runner in runners} == {wanted}
     finally:
         torch.set_num_threads(threads)
 

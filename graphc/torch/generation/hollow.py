@@ -7,11 +7,10 @@ import itertools
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 import torch
 
 from graphc.frontend.model import Model, with_dims
-from graphc.ir import Array, Lazy, bf16
+from graphc.ir import Array, Lazy
 from graphc.ir.private_file import PrivateFile
 from graphc.support.errors import require
 from graphc.torch.generation.attention import use_own_attention
