@@ -17,7 +17,8 @@ from graphc.ir.dims import named
 from graphc.support.errors import require
 from graphc.torch import nodes
 from graphc.torch.aliases import Buffer, Tensor, UnsupportedError
-from graphc.torch.convert import Conversion, Number
+from graphc.torch.convert import Conversion
+from graphc.torch.data_numbers import Number
 from graphc.torch.devices import CPU, can_be_read_in_place, device_for
 from graphc.torch.retrace import SOURCE, retrace
 from graphc.torch.returned import Evaluate, Returned

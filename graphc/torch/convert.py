@@ -5,17 +5,16 @@ from __future__ import annotations
 import contextlib
 import functools
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.fx import GraphModule, map_arg
-from torch.fx.experimental.symbolic_shapes import free_symbols, statically_known_true
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from graphc.frontend.builder import Builder
-from graphc.ir import Value, Variable, boolean, i64
+from graphc.ir import Value, Variable, boolean
 from graphc.ops.assertion import asserting
 from graphc.ops.gradient_marks import StopGradient
 from graphc.passes.train.autodiff import distinct
@@ -23,7 +22,7 @@ from graphc.support.errors import GraphcError, UnknownSizeError, require
 from graphc.torch import autocast, nodes
 from graphc.torch.aliases import Buffer, Missing, Problem, Tensor, Unrecorded, UnsupportedError, drops_nothing
 from graphc.torch.branches import ENTER, LEAVE, MARK, Taken
-from graphc.torch.data_numbers import ASSERTIONS, ITEMS, SETTLED_ASSERTIONS, as_number, computed
+from graphc.torch.data_numbers import ASSERTIONS, SETTLED_ASSERTIONS, DataNumbers, Number, missing_among
 from graphc.torch.derivatives import GRAD, TRACK, WITH_GRADIENT, emit_grad, emit_with_gradient
 from graphc.torch.ops.complex_numbers import complex_converter
 from graphc.torch.sizes import Symbols
@@ -35,26 +34,6 @@ HIGHER_ORDER = torch.ops.higher_order
 IDLE_OPS = ("to", "type_as", "contiguous", "flatten", "resolve_conj", "resolve_neg")
 DROPOUTS = ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
 FILLS = ("fill_", "zero_", "masked_fill_")  # they write the same to an address each time that they meet it
-
-
-@dataclass(frozen=True)
-class Number:
-    """A size, or a number that was computed from sizes or taken out of a tensor.
-
-    Most are never used, so they are translated late.
-    """
-
-    fake: Any
-    tensor: Value | Missing | None = None  # if it depends on the data
-
-    def value(self, symbols: Symbols, is_a_size: bool = False) -> Any:
-        if isinstance(self.tensor, Missing) or (self.tensor is not None and not is_a_size):
-            return self.tensor
-        if isinstance(self.fake, torch.SymInt):
-            if self.tensor is None or symbols.can_tell(free_symbols(self.fake)):
-                return symbols.dim(self.fake)
-            return symbols.found(self.tensor)
-        return (float if isinstance(self.fake, torch.SymFloat) else bool)(symbols.number(self.fake.node.expr))
 
 
 class Conversion:
@@ -73,7 +52,7 @@ class Conversion:
         self._node: Any = None
         self._problems = list(problems)  # these matter even if no result needs them
         self._unrecorded = Unrecorded()
-        self._numbers: dict[Any, Value | Missing] = {}  # for each node whose number depends on the data
+        self._numbers = DataNumbers(b, symbols, self._problem)
         self._differentiates_itself = False  # as through `torch.autograd.grad`, also in inference
 
     def results(self, tensors: Sequence[Tensor]) -> list[Value]:
@@ -103,7 +82,7 @@ class Conversion:
             args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
             if node.op == "placeholder":
                 values[node] = x = next(given)
-                self._numbers |= {node: x.tensor} if isinstance(x, Number) and x.tensor is not None else {}
+                self._numbers.tensors |= {node: x.tensor} if isinstance(x, Number) and x.tensor is not None else {}
             elif node.op == "get_attr":
                 values[node] = self._attribute(operator.attrgetter(node.target)(module))
             elif node.op != "output":
@@ -134,56 +113,12 @@ class Conversion:
         return problem
 
     def _missing(self, op: object, reason: str = "", operands: Any = ()) -> Tensor:
-        return Tensor(Missing((*(self._missing_among(operands) or Missing(())).problems, self._problem(op, reason))))
-
-    def _missing_among(self, operands: Any) -> Missing | None:
-        leaves = tree_leaves(operands)
-        return Missing.among([x.read() if isinstance(x, Tensor) else getattr(x, "tensor", x) for x in leaves])
-
-    def _note_number(self, node: Any, args: Sequence[Any]) -> None:
-        """Compute a number that depends on the data as a tensor.
-
-        The trace's own value of it will not do, since the trace takes each assertion to be true.
-        """
-        fake, op = node.meta.get("val"), node.target
-        symbols = free_symbols(fake) if isinstance(fake, nodes.NUMBERS) else ()
-        if op in ITEMS:
-            x = args[0].read()
-            self._numbers[node] = x = x if isinstance(x, Missing) else StopGradient()(as_number(x))
-            if isinstance(x, Value):
-                self.symbols.offer(fake, x)
-        elif isinstance(op, torch._ops.OpOverload):  # it asks for a size
-            if not self.symbols.are_known_before_a_run(symbols):
-                missing = self._missing_among(args)
-                self._numbers[node] = self._or_missing(op, lambda: missing or self.b.lift(self.symbols.dim(fake), i64))
-        elif any(x in self._numbers for x in node.all_input_nodes):
-
-            def compute() -> Value | Missing:
-                pairs = zip(node.args, args, strict=True)
-                xs = [self._numbers.get(x, arg) for x, arg in pairs]
-                xs = [x.value(self.symbols) if isinstance(x, Number) else x for x in xs]
-                return Missing.among(xs) or computed(self.b, op, xs)
-
-            self._numbers[node] = self._or_missing(getattr(op, "__name__", op), compute)
-
-    def _or_missing(self, op: object, compute: Callable[[], Value | Missing]) -> Value | Missing:
-        try:
-            return compute()
-        except UnknownSizeError:
-            raise
-        except GraphcError as error:
-            return Missing((self._problem(op, error.message),))
+        return Tensor(Missing((*(missing_among(operands) or Missing(())).problems, self._problem(op, reason))))
 
     def _evaluate(self, node: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         op, fake = node.target, node.meta.get("val")
         if isinstance(fake, (int, float, *nodes.NUMBERS)) and op is not operator.getitem:
-            if op is torch.ops.aten.equal.default or op is torch.ops.aten.allclose.default:
-                return Number(fake, self._missing(op, "", args).value)
-            self._note_number(node, args)
-            if isinstance(fake, int | float):
-                return fake
-            is_a_size = op not in ITEMS and self.symbols.knows(free_symbols(fake)) and isinstance(fake, torch.SymInt)
-            return Number(fake, None if is_a_size else self._numbers.get(node))
+            return self._numbers.of(node, args)
         if op is operator.getitem:
             return args[0] if isinstance(args[0], Tensor) else args[0][args[1]]  # all of an op's results may be missing
         if not isinstance(op, torch._ops.OpOverload):
@@ -235,7 +170,7 @@ class Conversion:
         if op._opname not in ASSERTIONS:
             self._problems += [] if op._opname in SETTLED_ASSERTIONS else [self._problem(op)]
             return
-        asserted = args[0].read() if isinstance(args[0], Tensor) else self._numbers.get(node.args[0])
+        asserted = args[0].read() if isinstance(args[0], Tensor) else self._numbers.asserted(node.args[0])
         if isinstance(asserted, Missing):
             self._problems += asserted.problems
         elif asserted is not None:  # else it is about sizes, and one of the trace's guards
@@ -324,7 +259,7 @@ class Conversion:
 
     def _convert(self, node: Any, name: str, converter: Converter, args: list[Any]) -> Any:
         fake = node.meta["val"]
-        if missing := self._missing_among(args[: converter.arguments]):
+        if missing := missing_among(args[: converter.arguments]):
             return Tensor(missing)
         values = [
             tree_map_only(

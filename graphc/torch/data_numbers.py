@@ -5,15 +5,22 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import free_symbols
+from torch.utils._pytree import tree_leaves
 
 from graphc.frontend.builder import Builder
 from graphc.ir import Value, boolean, f64, i64
 from graphc.ops.elementwise import Ceil, Floor, Maximum, Minimum, Sqrt, Where
-from graphc.support.errors import require
+from graphc.ops.gradient_marks import StopGradient
+from graphc.support.errors import GraphcError, UnknownSizeError, require
+from graphc.torch.aliases import Missing, Problem, Tensor
 from graphc.torch.ops.formulas import floor_quotient
+from graphc.torch.sizes import Symbols
 
 ASSERTIONS = ("_assert_async", "_assert_scalar")
 # What these assert was settled by the trace, or is about a size.
@@ -38,12 +45,100 @@ ARITHMETIC: dict[Any, Callable[..., Value]] = {
 }
 
 
-def as_number(x: Value) -> Value:
+@dataclass(frozen=True)
+class Number:
+    """A size, or a number that was computed from sizes or taken out of a tensor.
+
+    Most are never used, so they are translated late.
+    """
+
+    fake: Any
+    tensor: Value | Missing | None = None  # if it depends on the data
+
+    def value(self, symbols: Symbols, is_a_size: bool = False) -> Any:
+        if isinstance(self.tensor, Missing) or (self.tensor is not None and not is_a_size):
+            return self.tensor
+        if isinstance(self.fake, torch.SymInt):
+            if self.tensor is None or symbols.can_tell(free_symbols(self.fake)):
+                return symbols.dim(self.fake)
+            return symbols.found(self.tensor)
+        return (float if isinstance(self.fake, torch.SymFloat) else bool)(symbols.number(self.fake.node.expr))
+
+
+def missing_among(operands: Any) -> Missing | None:
+    """Return the problems behind these tensors and numbers, if they have any."""
+    leaves = tree_leaves(operands)
+    return Missing.among(
+        [x.read() if isinstance(x, Tensor) else x.tensor if isinstance(x, Number) else x for x in leaves]
+    )
+
+
+class DataNumbers:
+    """Follows the nodes of a trace that give numbers, and computes those that depend on the data as tensors.
+
+    The trace's own value of such a number will not do, since the trace takes each assertion to be true.
+    """
+
+    def __init__(self, b: Builder, symbols: Symbols, problem: Callable[[object, str], Problem]) -> None:
+        """`problem` notes an op that cannot be converted, and why."""
+        self._b, self._symbols, self._problem = b, symbols, problem
+        self.tensors: dict[Any, Value | Missing] = {}  # by node
+
+    def of(self, node: Any, args: Sequence[Any]) -> Number | float:
+        """Return what a node that gives a number stands for."""
+        op, fake = node.target, node.meta["val"]
+        try:
+            if (tensor := self._tensor_of(node, args)) is not None:
+                self.tensors[node] = tensor
+        except UnknownSizeError:
+            raise
+        except GraphcError as error:
+            self.tensors[node] = Missing((self._problem(getattr(op, "__name__", op), error.message),))
+        if isinstance(fake, int | float):
+            return fake
+        is_a_size = op not in ITEMS and isinstance(fake, torch.SymInt) and self._symbols.knows(free_symbols(fake))
+        return Number(fake, None if is_a_size else self.tensors.get(node))
+
+    def asserted(self, node: Any) -> Value | Missing | None:
+        """Return the condition that an assertion of this node must check in a run, if any.
+
+        The trace asserts the range of each size that depends on the data. That holds by itself, and a check of it would
+        end a stage even where no result needs that size.
+        """
+        is_equation = getattr(node, "target", None) is operator.eq and isinstance(self.tensors.get(node), Value)
+        return self.tensors.get(node) if is_equation or _reads_an_item(node) else None
+
+    def _tensor_of(self, node: Any, args: Sequence[Any]) -> Value | Missing | None:
+        op, fake = node.target, node.meta["val"]
+        if op in ITEMS:
+            if isinstance(x := args[0].read(), Missing):
+                return x
+            self._symbols.offer(fake, number := StopGradient()(_as_number(x)))
+            return number
+        if isinstance(op, torch._ops.OpOverload):
+            if isinstance(fake, int | float) or self._symbols.are_known_before_a_run(free_symbols(fake)):
+                return None
+            require(isinstance(fake, torch.SymInt), "it takes a number out of a tensor")
+            return missing_among(args) or self._b.lift(self._symbols.dim(fake), i64)
+        if not any(x in self.tensors for x in node.all_input_nodes):
+            return None
+        xs = [self.tensors.get(x, given) for x, given in zip(node.args, args, strict=True)]
+        xs = [x.value(self._symbols) if isinstance(x, Number) else x for x in xs]
+        return Missing.among(xs) or _computed(self._b, op, xs)
+
+
+def _reads_an_item(node: Any) -> bool:
+    if not isinstance(node, Node) or isinstance(node.meta.get("val"), torch.Tensor):
+        return False
+    return node.target in ITEMS or node.op == "placeholder" or any(map(_reads_an_item, node.all_input_nodes))
+
+
+def _as_number(x: Value) -> Value:
     """Return a tensor's one element in the type that Python would hold it in."""
     return x.reshape(()).astype(f64 if x.dtype.is_float else boolean if x.dtype is boolean else i64)
 
 
-def computed(b: Builder, op: Any, operands: Sequence[Any]) -> Value:
+def _computed(b: Builder, op: Any, operands: Sequence[Any]) -> Value:
     """Apply one of Python's operators to numbers, some of which are tensors."""
     require(op in ARITHMETIC, "graphc cannot apply it to a number that was taken out of a tensor")
     is_float = any(x.dtype.is_float if isinstance(x, Value) else isinstance(x, float) for x in operands)

@@ -186,10 +186,12 @@ class _Traced:
         for name, y in zip(exported.outputs, program.graph.output_node().args[0], strict=True):
             is_complex = y.meta["val"].is_complex()
             require(not is_complex, f"the output '{name}' holds complex numbers: return torch.view_as_real of it")
-        results = conversion.results([*outputs, *held.values()])
+        written = {key: x for key, x in held.items() if x.read() is not variables[key]}
+        results = conversion.results([*outputs, *written.values()])
+        lasts = {**variables, **dict(zip(written, results[len(outputs) :], strict=True))}
         b.origin, b.location = Origin(), None
         _add_guards(b, symbols, fakes, given)
-        return conversion.taken.condition, results
+        return conversion.taken.condition, [*results[: len(outputs)], *lasts.values()]
 
     def _refuse_shared_memory(self, b: Builder, exported: Exported) -> None:
         """In the model each tensor has memory of its own, so a change to one would not reach the other."""

@@ -142,6 +142,18 @@ def test_sizes_that_depend_on_the_data():
     check_steps(Function(forward, net=mlp(4, 2)), *rows((6, 4), (6, 4), (9, 4)), {"x": -torch.rand(2, 4)})
 
 
+def test_a_size_that_no_result_needs_makes_no_stage():
+    model = gc.from_torch(Function(lambda _, x: [x[x > 0].mean(), x.unique(), x + 1][-1]), torch.ones(2, 3))
+    assert not gc.compile(model, "cpu").report.outside
+
+
+def test_selections_that_must_fit_together_are_checked():
+    program = gc.compile(gc.from_torch(Function(lambda _, x: x[x > 0] - x[x < 0]), torch.ones(4)), "cpu")
+    assert program.run({"x": [1.0, -2, 3, -4]})["output"].tolist() == [3, 7]
+    with pytest.raises(gc.GraphcError):
+        program.run({"x": [1.0, 2, 3, -4, -5]})
+
+
 def penalty(self, x):
     x = x.detach().requires_grad_()
     (slopes,) = torch.autograd.grad(self.net(x).sum(), x, create_graph=True)

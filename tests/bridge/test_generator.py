@@ -26,17 +26,11 @@ BOTH = {
 }
 FAMILIES = {
     "mistral": LAYERS | {"num_key_value_heads": 2, "sliding_window": 4},
-    "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 4, "initializer_range": 0.3},
+    "mixtral": LAYERS | {"num_key_value_heads": 2, "num_local_experts": 4},
+    "gpt_neox": LAYERS,
+    "bloom": {"hidden_size": 32, "n_layer": 2, "n_head": 4, "initializer_range": 0.3},
+    "gemma2": LAYERS | {"num_key_value_heads": 2, "head_dim": 8, "sliding_window": 4},
     "bart": BOTH | {"d_model": 32, "init_std": 0.3, "decoder_start_token_id": 1, "forced_eos_token_id": None},
-    "t5": {
-        "d_model": 32,
-        "d_kv": 8,
-        "d_ff": 64,
-        "num_layers": 2,
-        "num_heads": 4,
-        "decoder_start_token_id": 0,
-        "initializer_factor": 3.0,
-    },
 }
 
 
@@ -64,7 +58,7 @@ def assert_same_generation(lm, net, batch, **options):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_family_greedy_and_with_beams(family, quick_compiler):
-    net = tiny(family)
+    net = tiny(family).bfloat16().float()  # so that its matrices are stored in 16 bits
     lm, pads_left = gc.generator(net, max_length=40, device="cpu"), not net.config.is_encoder_decoder
     assert_same_generation(lm, net, prompts(4, 7, pads_left))
     assert_same_generation(lm, net, prompts(2, 12, pads_left), num_beams=2)

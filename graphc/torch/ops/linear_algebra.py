@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 from graphc.frontend.library import functions, selecting
 from graphc.frontend.library.functions import arange
 from graphc.ir import Value, f64, i32
 from graphc.ops.elementwise import Log, Sign, Sqrt, Where
-from graphc.ops.gradient_marks import StopGradient, WithSlope
-from graphc.ops.scan import scan
+from graphc.ops.gradient_marks import StopGradient, WithGradient, WithSlope
+from graphc.ops.scan import scan, traced
 from graphc.torch.table import CallSite, converts
 
 
@@ -44,32 +45,26 @@ class _Elimination(NamedTuple):
 
 
 def _inverted(a: Value) -> _Elimination:
-    """The results have no gradient. The callers state theirs, which takes far less memory than the loop's would."""
-    a, numbers, identity = StopGradient()(a.astype(f64)), arange(a.shape[-1]), _identity(a)
+    a, numbers, identity = a.astype(f64), arange(a.shape[-1]), _identity(a)
     if a.type.size == 0:
         return _Elimination(a, a.emitter.full(f64[1, *a.shape[:-2]], 1))
-    states = [a, identity.astype(f64).broadcast_to(a.shape)]
+    states = [StopGradient()(a), identity.astype(f64).broadcast_to(a.shape)]
     _, inverse, pivots = scan(_eliminate, states, [identity, numbers[:, None] <= numbers], [numbers[:, None]])
-    return _Elimination(inverse, pivots)
+    return _Elimination(
+        _with_gradient(inverse, a, lambda dy, y, a: [-y.swap_axes(-1, -2) @ dy @ y.swap_axes(-1, -2)]), pivots
+    )
 
 
-def _change(a: Value) -> Value:
-    """Return zeros with the gradient of `a`."""
-    a = a.astype(f64)
-    return WithSlope()(a, a.emitter.full(f64[()], 1), a.emitter.full(f64[()], 0))
-
-
-def _inverse_of(a: Value, found: _Elimination) -> Value:
-    """Return the inverse, with the first two terms of its Taylor series, which give it its derivatives."""
-    relative = found.inverse @ _change(a)
-    first = relative @ found.inverse
-    return found.inverse - first + relative @ first
+def _with_gradient(y: Value, a: Value, gradient: Callable[..., list[Value]], *others: Value) -> Value:
+    """Return `y` with a gradient that is stated, since that of the loop would keep the matrix of every step."""
+    operands = [y, a, *others]
+    return WithGradient(1, traced(gradient, [y.type, *(x.type for x in operands)]))(*operands)
 
 
 def _inverse(c: CallSite, a: Value) -> Value:
     found = _inverted(a)
     c.check((found.pivots == 0).sum() == 0, "the matrix is singular")
-    return _inverse_of(a, found)
+    return found.inverse
 
 
 converts("linalg_inv inverse")(lambda c, a: _inverse(c, a))
@@ -96,17 +91,14 @@ def solve_triangular(c: CallSite, a: Value, b: Value, is_upper: bool, is_left: b
     return _times(_inverse(c, _triangle(a, is_upper, is_unit)), b, is_left)
 
 
-def _log_size(a: Value, found: _Elimination) -> Value:
-    """Return zeros with the first two derivatives of the determinant's logarithm."""
-    relative = found.inverse @ _change(a)
-    return Where()(_identity(a), relative - relative @ relative / 2, 0).sum((-2, -1))
-
-
 @converts("linalg_slogdet slogdet")
 def signed_log_determinant(c: CallSite, a: Value) -> tuple[Value, Value]:
     found = _inverted(a)
     sign = functions.product_along(Sign()(found.pivots), 0).reshape(a.shape[:-2])
-    return sign, Log()(abs(found.pivots)).sum(0) + _log_size(a, found)
+    size = Log()(abs(found.pivots)).sum(0)
+    return sign, _with_gradient(
+        size, a.astype(f64), lambda dy, y, a, inverse: [dy[..., None, None] * inverse.swap_axes(-1, -2)], found.inverse
+    )
 
 
 @converts("logdet")
@@ -117,8 +109,21 @@ def log_determinant(c: CallSite, a: Value) -> Value:
 
 @converts("linalg_det det")
 def determinant(c: CallSite, a: Value) -> Value:
-    change = _log_size(a, found := _inverted(a))
-    return functions.product_along(found.pivots, 0).reshape(a.shape[:-2]) * (1 + change + change * change / 2)
+    """As in PyTorch, a singular matrix gets a gradient of zero."""
+    found = _inverted(a)
+    y = functions.product_along(found.pivots, 0).reshape(a.shape[:-2])
+    return _with_gradient(
+        y,
+        a.astype(f64),
+        lambda dy, y, a, inverse: [(dy * y)[..., None, None] * inverse.swap_axes(-1, -2)],
+        found.inverse,
+    )
+
+
+def _change(a: Value) -> Value:
+    """Return zeros with the gradient of `a`."""
+    a = a.astype(f64)
+    return WithSlope()(a, a.emitter.full(f64[()], 1), a.emitter.full(f64[()], 0))
 
 
 def _factor(rest: Value, is_column: Value, is_left: Value) -> list[Value]:
