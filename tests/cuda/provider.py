@@ -46,6 +46,7 @@ class Gpu:
 
     def __init__(self, patch, folder):
         self.events, self.recording, self.graphs, self.computes = [], None, {}, True
+        self.reads_counts = False  # as NonZero does. No kernel has computed one, so it could ask for any size
         self.listener = LISTENER(self._hear)
         runtime = load_libraries(folder)["libcudart"]
         ctypes.c_void_p.in_dll(runtime, "listener").value = ctypes.cast(self.listener, ctypes.c_void_p).value
@@ -67,6 +68,8 @@ class Gpu:
         event = event.decode()
         self.events.append((event, stream, size))
         self.on_event(event, size)
+        if self.reads_counts and (event, size) == ("device to host", 4):
+            ctypes.memset(source, 0, size)
         if event == "begin capture":
             self.recording = []
         elif event == "end capture":

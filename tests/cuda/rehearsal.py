@@ -33,6 +33,7 @@ def pytest_configure():
 
 
 def pytest_runtest_setup(item):
+    pytest_configure.gpu.reads_counts = item.path.name == "test_opaque.py"
     if reason := NEED_A_GPU.get(item.name, NEED_A_GPU.get(item.originalname)):
         pytest.skip(reason)
 
