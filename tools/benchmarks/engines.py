@@ -9,8 +9,6 @@ from functools import partial
 
 import numpy as np
 
-from tools.benchmarks import generation
-
 RATES = {"sgd": 0.01, "momentum": 0.01, "adam": 1e-3}
 
 
@@ -60,6 +58,12 @@ def graphc(case, feeds, device, threads, mode=None, returns_only_the_loss=False,
         return run
 
     return build
+
+
+def generating(*arguments):
+    from tools.benchmarks import generation
+
+    return generation.generating(*arguments)
 
 
 def from_torch(case, feeds, device, threads):
@@ -270,8 +274,8 @@ ENGINES = {
     "openvino-static-bf16": partial(on_quantized, openvino, "static", precision="bf16"),
     "graphc-stock": partial(graphc, kernels="stock"),
     "graphc-loss": partial(graphc, returns_only_the_loss=True),
-    "graphc-text": partial(generation.generating, True),
-    "transformers": partial(generation.generating, False),
+    "graphc-text": partial(generating, True),
+    "transformers": partial(generating, False),
     "baseline": baseline,
     "onnxruntime": onnxruntime,
     "onnxruntime:portable": partial(onnxruntime, file="onnxruntime:portable"),
