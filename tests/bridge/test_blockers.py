@@ -79,7 +79,9 @@ def test_a_check_on_values_holds_in_each_run():
     assert_close(step.state_dict(), before, 0)
 
 
-def test_distributions_check_their_arguments():
+def test_distributions_check_their_arguments(monkeypatch):
+    monkeypatch.setattr(distributions.Distribution, "_validate_args", True)  # any use of Dynamo turns it off for good
+
     def forward(self, x):
         mean, spread = self.net(x).chunk(2, 1)
         posterior, policy = distributions.Normal(mean, spread.exp()), distributions.Categorical(logits=mean)

@@ -99,6 +99,13 @@ def test_a_loss_that_is_written_for_pytorch(loss, shape, has_classes):
     assert_moved_alike(net.state_dict(), reference.state_dict(), before)
 
 
+def test_a_loss_of_an_input_and_the_output_takes_no_label():
+    net, x, weights = nn.Linear(3, 3), torch.randn(4, 3), torch.tensor([1.0, 2, 3])
+    train = gc.Train(lambda input, y: ((y - input) ** 2 * weights.numpy()).mean())
+    loss = gc.compile(gc.from_torch(net, x), "cpu", train=train).run({"input": x})["loss"]
+    assert loss == pytest.approx(((net(x) - x) ** 2 * weights).mean().item(), rel=1e-5)
+
+
 def test_a_loss_that_no_step_can_hold_is_refused():
     model = gc.from_torch(nn.Linear(4, 3), torch.ones(2, 4))
     for loss, cause in (nn.Bilinear(3, 3, 1), "parameters of its own"), (nn.TripletMarginLoss(), "no usual target"):

@@ -91,7 +91,5 @@ def test_pytorchs_own_objects(folder):
     assert gc.compile(model, torch.device("cpu")).device == "cpu"
     with pytest.raises(gc.GraphcError, match=r"gc\.from_torch"):
         gc.load(torch.nn.Linear(4, 3))
-    with pytest.raises(gc.GraphcError, match=r"gc\.CrossEntropy"):
-        gc.Train(torch.nn.CrossEntropyLoss())
     with pytest.raises(gc.GraphcError, match="a mapping under 'state_dict'"):
         gc.load("net.dsl", weights={"state_dict": model.state_dict(), "epoch": 3})

@@ -57,9 +57,18 @@ def _is_written_for_pytorch(loss: Loss, model: ModelDefinition) -> bool:
     is_pair = len(names) == 2 and {"b", "builder", "outputs"}.isdisjoint(names)
     if not is_pair or names[1] in model.outputs:
         return False
-    used = inspect.getclosurevars(loss) if inspect.isfunction(loss) else None
-    uses_pytorch = used and any(map(_is_pytorchs, [*used.globals.values(), *used.nonlocals.values()]))
-    return names[1] not in model.inputs or bool(uses_pytorch and names[1] in (LABEL, LABELS))
+    if names[1] in model.inputs:
+        return names[1] in (LABEL, LABELS) and _calls_pytorch(loss)
+    # A loss on graphc's tensors may name an input, and take the first output by any other name.
+    return names[0] not in model.inputs or names[1] == LABEL or _calls_pytorch(loss)
+
+
+def _calls_pytorch(loss: Loss) -> bool:
+    if not inspect.isfunction(loss):
+        return False
+    used = inspect.getclosurevars(loss)
+    found = [*used.globals.values(), *used.nonlocals.values()]
+    return any(_is_pytorchs(x) for x in found if callable(x) or inspect.ismodule(x))
 
 
 def _is_pytorchs(x: object) -> bool:
