@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from graphc.backend.array_files import read_array
+    from graphc.building.api import build
     from graphc.driver.api import compile, export, max_batch, open
     from graphc.driver.compiling.train import Train
     from graphc.driver.loading import load
@@ -31,6 +32,7 @@ __version__ = "0.1.0"
 
 # Each name is imported at its first use, so that `graphc --help` loads neither onnx nor onnxruntime.
 _HOMES = {
+    "building.api": ("build",),
     "driver.api": ("compile", "export", "max_batch", "open"),
     "driver.loading": ("load",),
     "driver.ranks.modes": ("Auto", "DataParallel", "SemiAuto"),
@@ -56,9 +58,9 @@ _MODULES = {"init": "frontend.library.init", "nn": "frontend.nn"}
 __all__ = [
     "L1", "MSE", "SGD", "Adam", "AdamW", "Auto", "BinaryCrossEntropy", "Builder", "Callback", "CrossEntropy",
     "DataParallel", "EarlyStopping", "GraphcError", "Huber", "ImageFolder", "KeepBest", "LoRA", "Model", "Program",
-    "Report", "SemiAuto", "Step", "StepLog", "TensorBoard", "Train", "Value", "bf16", "boolean", "compile", "depend",
-    "export", "f16", "f32", "f64", "fit", "from_torch", "generator", "i8", "i16", "i32", "i64", "init", "load",
-    "max_batch", "nn", "open", "quantize", "read_array", "u8", "u16", "u32", "u64",
+    "Report", "SemiAuto", "Step", "StepLog", "TensorBoard", "Train", "Value", "bf16", "boolean", "build", "compile",
+    "depend", "export", "f16", "f32", "f64", "fit", "from_torch", "generator", "i8", "i16", "i32", "i64", "init",
+    "load", "max_batch", "nn", "open", "quantize", "read_array", "u8", "u16", "u32", "u64",
 ]  # fmt: skip
 
 

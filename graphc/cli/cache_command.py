@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import shutil
 from typing import Annotated, Literal
 
 from typer import Argument
@@ -29,6 +30,7 @@ def cache(
     if action == "clear":
         for entry in (entry for kind in user_cache.KINDS for entry in user_cache.entries(kind)):
             require(user_cache.remove(entry) or not os.path.exists(entry.path), f"cannot remove {entry.path}")
+        shutil.rmtree(folder / user_cache.ZIG, ignore_errors=True)
     sizes = {kind: sum(entry.size for entry in user_cache.entries(kind)) for kind in user_cache.KINDS}
     if as_json:
         held = {f"{kind}_bytes": size for kind, size in sizes.items()}

@@ -73,11 +73,11 @@ def numbers(text: str | None, flag: str) -> list[float] | None:
     return None if text is None else [number(each, flag) for each in text.split(",")]
 
 
-def sizes(texts: list[str] | None) -> dict[str, int]:
-    found = pairs(texts, "--dim")
+def sizes(texts: list[str] | None, flag: str = "--dim") -> dict[str, int]:
+    found = pairs(texts, flag)
     for name, value in found.items():
         if not value.isdecimal() or len(value) > 18:
-            raise typer.BadParameter(f"the size of {name} must be a whole number, not '{value}'", param_hint="--dim")
+            raise typer.BadParameter(f"the size of {name} must be a whole number, not '{value}'", param_hint=flag)
     return {name: int(value) for name, value in found.items()}
 
 

@@ -10,6 +10,7 @@ import typer
 
 import graphc
 from graphc.cli import (
+    build_command,
     cache_command,
     compile_command,
     doctor_command,
@@ -36,6 +37,7 @@ app.command("compile")(compile_command.compile_model)
 app.command("run")(run_command.run)
 app.command("train")(train_command.train)
 app.command("quantize")(quantize_command.quantize)
+app.command("build")(build_command.build)
 app.command("summary")(summary_command.summary)
 app.command("plan")(plan_command.plan)
 app.command("profile")(profile_command.profile)

@@ -11,7 +11,7 @@ from __future__ import annotations
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
 
-from graphc.ir import Graph, Input, Node, Result, Sizes, Variable
+from graphc.ir import Graph, Guard, Input, Node, Result, Sizes, Variable
 from graphc.ir.verify import verify
 from graphc.plan.plan import Plan
 from graphc.support.errors import GraphcError, require
@@ -164,3 +164,11 @@ class SizeRange:
             and all(guard.holds(sizes) for guard in self._guards)
             and all(0 < type.bind(sizes).nbytes <= room for type, room in self._room.items())
         )
+
+    def rules(self) -> list[Guard]:
+        """Return what `admits` asks of sizes within the bounds, for code that checks them outside Python."""
+        rules = sorted(self._guards, key=str)
+        for type, room in self._room.items():
+            rules.append(Guard(1, "<=", type.size, f"a value of {type} is empty"))
+            rules.append(Guard(type.size, "<=", room // type.dtype.numpy.itemsize, f"a value of {type} has no room"))
+        return rules

@@ -9,10 +9,14 @@ import shlex
 import shutil
 import subprocess
 import sys
+import tempfile
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 from graphc.ir.hardware import Hardware
+from graphc.runtime.cache import ZIG, folder_for
 from graphc.support.errors import GraphcError
 
 # No contraction and no fast math: a formula must round alike in every kernel that computes it.
@@ -51,23 +55,36 @@ class CCompiler:
     def build(self, source: str, folder: Path) -> Path:
         """The library is made in this empty folder."""
         (folder / "kernels.c").write_text(source, "utf-8")
-        own_caches = {"ZIG_LOCAL_CACHE_DIR": str(folder), "ZIG_GLOBAL_CACHE_DIR": str(folder)}  # zig's would only grow
-        try:
-            done = subprocess.run(
-                [*self.command, str(folder / "kernels.c"), "-o", str(folder / "kernels.so")],
-                stdin=subprocess.DEVNULL,
-                capture_output=True,
-                text=True,
-                errors="replace",
-                env=os.environ | own_caches,
-                timeout=SECONDS,
-            )
-        except (OSError, subprocess.TimeoutExpired) as error:
-            raise GraphcError(f"the C compiler '{self.command[0]}' did not run: {error}") from None
-        if done.returncode:
-            reason = next((line for line in done.stderr.splitlines() if "error" in line), f"status {done.returncode}")
-            raise GraphcError(f"the C compiler '{self.command[0]}' failed: {reason:.300}")
+        run_tool([*self.command, str(folder / "kernels.c"), "-o", str(folder / "kernels.so")], folder)
         return folder / "kernels.so"
+
+
+def run_tool(command: Sequence[str], folder: Path, inside: Path | None = None) -> None:
+    """Run a compiler or an archiver, in the folder `inside`. What zig keeps of this one call goes into `folder`."""
+    # zig's global cache holds the runtime that it builds for each platform, which takes from seconds to minutes.
+    caches = {"ZIG_LOCAL_CACHE_DIR": str(folder), "ZIG_GLOBAL_CACHE_DIR": str(folder_for(ZIG) or _own_cache().name)}
+    try:
+        done = subprocess.run(
+            command,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            cwd=inside,
+            env=os.environ | caches,
+            timeout=SECONDS,
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise GraphcError(f"the C compiler '{command[0]}' did not run: {error}") from None
+    if done.returncode:
+        reason = next((line for line in done.stderr.splitlines() if "error" in line), f"status {done.returncode}")
+        raise GraphcError(f"the C compiler '{command[0]}' failed: {reason:.300}")
+
+
+@cache
+def _own_cache() -> tempfile.TemporaryDirectory[str]:
+    """Return the folder that stands in for the user's cache until this process ends."""
+    return tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
 
 
 def instruction_flags(hardware: Hardware) -> list[str]:
@@ -83,7 +100,12 @@ def _words() -> list[str]:
             return words
     except ValueError as error:
         raise MissingCompilerError(f"CC is no command: {error}") from None
+    return [zig("the ziglang package is missing, and CC is not set"), "cc"]
+
+
+def zig(complaint: str) -> str:
+    """Return the path of the program that the ziglang package brings, or else raise the complaint."""
     package = importlib.util.find_spec("ziglang")
     if not package or not package.origin:
-        raise MissingCompilerError("the ziglang package is missing, and CC is not set")
-    return [str(Path(package.origin).with_name("zig")), "cc"]
+        raise MissingCompilerError(complaint)
+    return str(Path(package.origin).with_name("zig"))

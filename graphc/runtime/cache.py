@@ -20,6 +20,7 @@ from graphc.support.units import parse_bytes
 
 VARIABLE, USUAL_LIMIT = "GRAPHC_CACHE", "1GiB"
 KINDS = ("programs", "kernels", "cubins", "verdicts")  # a folder each
+ZIG = "zig"  # the folder of the runtimes that zig builds, once for each platform. No limit trims it
 SHARE_KEPT = 0.8  # of the limit, once it is passed; so the next entries fit without more removals
 CHECKSUM_BYTES = 32
 TALLY_UNIT = 1024

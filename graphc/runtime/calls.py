@@ -13,8 +13,21 @@ from graphc.plan import Plan
 from graphc.runtime.device import Block
 from graphc.runtime.memory import upload
 
-LEAST_SHARED_NANOSECONDS = 2000  # a shorter kernel runs on one thread
+LEAST_SHARED_NANOSECONDS = 2000
 Addresses = Mapping[Node, tuple[Block, int]]  # a block and an offset in it
+
+
+def tensors_of(plan: Plan, node: Node) -> dict[int, Node]:
+    """Return a generated kernel's operands and results, by their places among its arguments. A gap stays 0."""
+    results = {len(node.inputs) + index: x for index, x in plan.graph.results_of(node).items()}
+    has_places = len(results) == len(node.types) or plan.generated[node].skips_results
+    assert has_places, "a result of a generated kernel has no place"
+    return dict(enumerate(node.inputs)) | results
+
+
+def is_short(plan: Plan, node: Node) -> bool:
+    """Say whether a kernel ends so soon that it runs on one thread."""
+    return plan.target.nanoseconds(plan.graph.at_bounds[node]) < LEAST_SHARED_NANOSECONDS
 
 
 class CallTable:
@@ -30,16 +43,13 @@ class CallTable:
         self._constants = dict(zip(constants, slots.values(), strict=True))
         self.result_slots: dict[Node, int] = {}
         for node, entry in self.entries.items():
-            results = {len(node.inputs) + index: x for index, x in plan.graph.results_of(node).items()}
-            has_places = len(results) == len(node.types) or plan.generated[node].skips_results
-            assert has_places, "a result of a generated kernel has no place"
-            for index, x in (*enumerate(node.inputs), *results.items()):
+            for index, x in tensors_of(plan, node).items():
                 slot = entry.start + ENTRY_HEAD + index
                 if x in self._constants:
                     self.array[slot] = self._constants[x].address
                 else:
                     self.array[slot] = addresses[x][0].address + addresses[x][1]
-                if index in results:
+                if index >= len(node.inputs):
                     self.result_slots[x] = slot
 
     def resize(self, sizes: Sizes) -> None:
@@ -60,8 +70,7 @@ class CpuCallTable(CallTable):
         super().__init__(plan, addresses, scratch)
         for node, entry in self.entries.items():
             self.array[entry.start : entry.start + 2] = functions[plan.generated[node].source], len(entry)
-        at_bounds = plan.graph.at_bounds
-        self._short = {x for x in self.entries if plan.target.nanoseconds(at_bounds[x]) < LEAST_SHARED_NANOSECONDS}
+        self._short = {x for x in self.entries if is_short(plan, x)}
 
     def resize(self, sizes: Sizes) -> None:
         super().resize(sizes)

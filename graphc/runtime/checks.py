@@ -61,7 +61,13 @@ class IndexChecks:
         op = self._ops[node]
         assert isinstance(op, CheckIndices)
         if fault := out_of_range(indices, *static([op.low, op.high])):
-            inputs = [f"'{x.op.key}'" for x in ancestors([node]) if isinstance(x.op, Input)]
-            source = f" computed from the input {listing(inputs)}" if inputs else ""
-            place = f" for {node.origin}" if str(node.origin) else ""
-            raise RefusedDataError(op.complaint(source + place, fault))
+            raise RefusedDataError(complaint_about(node, fault))
+
+
+def complaint_about(check: Node, fault: str, with_file: bool = True) -> str:
+    """Word the error of a check that has failed. Without `with_file`, it names the layer but no file."""
+    assert isinstance(check.op, CheckIndices)
+    inputs = [f"'{x.op.key}'" for x in ancestors([check]) if isinstance(x.op, Input)]
+    source = f" computed from the input {listing(inputs)}" if inputs else ""
+    place = str(check.origin) if with_file else check.origin.scope
+    return check.op.complaint(source + (f" for {place}" if place else ""), fault)

@@ -48,7 +48,7 @@ class Libraries:
         if (on_cpu, provider) not in self._shims:
             source = f"// for {provider}\n" + read_template(SHARED, "custom_op.c")
             if on_cpu:
-                source += sources.runtime(self._hardware)
+                source += sources.runtime(self._hardware) + read_template("graphc.targets.cpu", "shim.c")
             else:
                 source += read_template("graphc.targets.cuda", "shim.c")
             (library,) = self._libraries({self._key(source): source}).values()

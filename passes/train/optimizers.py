@@ -93,12 +93,17 @@ class Optimizer:
             require(not isinstance(value, float) or 0 <= value < math.inf, f"{what} must be 0 or more, not {value}")
             object.__setattr__(self, each.name, (value,) if isinstance(value, str) else value)
         require(self.loss_scale and self.clip_norm != 0, f"the loss scale and the clip norm of {name} must be above 0")
-        if not callable(self.lr) and not self._listed:
+        if not self.has_schedule:
             self.rate(0)
 
     @property
     def decay(self) -> float:
         return float(getattr(self, "weight_decay", 0.0))
+
+    @property
+    def has_schedule(self) -> bool:
+        """Say whether the rate may differ from step to step."""
+        return callable(self.lr) or self._listed
 
     @cached_property
     def _listed(self) -> bool:

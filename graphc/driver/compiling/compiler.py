@@ -202,6 +202,13 @@ class Compiler:
         pipeline = pipeline or self.options.pipeline()
         return program_cache.lowered_and_planned(pipeline, self._plannable_graph(sizes, pipeline), self.trains, budget)
 
+    @compiling()
+    def make_range_plan(self, budget: int | None) -> Plan:
+        """Return a new plan for all sizes up to the first ones, with the kernels that every range has."""
+        graph = program_cache.lowered(self.options.pipeline(), self._open_graph())
+        graph = dataclasses.replace(graph, bounds={name: self.first_sizes[name] for name in graph.dim_names})
+        return program_cache.planned(self.options.pipeline(), graph, self.trains, budget)
+
     def bounded_inputs(self, sizes: Sizes) -> dict[str, Input]:
         """The inputs at these sizes, with the ranges of those that hold indices."""
         pipeline = self.options.pipeline()

@@ -37,6 +37,11 @@ def _progress_digest(steps: int, position: Mapping[str, Any] | None) -> str:
     return hashlib.sha256(json.dumps(as_read).encode()).hexdigest()
 
 
+def entry_of(type: TensorType, offsets: list[int]) -> dict[str, Any]:
+    """Return what the file's header says of a tensor."""
+    return {"dtype": type.dtype.name.upper(), "shape": type.shape, "data_offsets": offsets}
+
+
 def write(
     path: PathLike,
     tensors: Mapping[str, Lazy],
@@ -45,11 +50,13 @@ def write(
     position: Mapping[str, Any] | None,
     notes: Mapping[str, Any],
 ) -> None:
-    """Loads the tensors one at a time, in the order of their keys. The library's writer would need all at once."""
+    """Write a checkpoint a tensor at a time, in the order of the keys. safetensors' writer would need all at once.
+
+    A built library reads just this text and order, in `checkpoints.c`.
+    """
     entries, end = {}, 0
     for key, data in sorted(tensors.items()):
-        span = [end, end := end + data.type.nbytes]
-        entries[key] = {"dtype": data.type.dtype.name.upper(), "shape": data.type.shape, "data_offsets": span}
+        entries[key] = entry_of(data.type, [end, end := end + data.type.nbytes])
 
     def header(digest: str) -> bytes:
         record = {"format": FORMAT, "model": model, "steps": steps, "position": position, "sha256": digest}

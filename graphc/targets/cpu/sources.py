@@ -36,7 +36,8 @@ def runtime(hardware: Hardware) -> str:
     for a, b in FLOATS, PAIRS, FLOATS_BY_PAIRS:
         row = next(iter(microkernels_for(hardware, (a, b))), None)
         products += f"{row.routine()}#define MULTIPLY_{a}_{b} {row.name}_multiply\n" if row else ""
-    return "".join([template_text("runtime.c"), products, *map(template_text, ["winograd_exceptions.c", "shim.c"])])
+    later = map(template_text, ["winograd_exceptions.c", "team.h", "team.c"])
+    return "".join([template_text("runtime.c"), products, *later])
 
 
 def check(row: Microkernel) -> str:

@@ -1,107 +1,23 @@
 // What the custom op does on the CPU: it runs kernels on the threads of onnxruntime's pool.
 
-#define MOST_SHARES 32
-#define ATOMIC(operation, ...) __atomic_##operation(__VA_ARGS__, __ATOMIC_SEQ_CST)
-#define OWN_LINE __attribute__((aligned(64)))
+typedef struct {
+  Pointer context, status;
+} Pool;
 
-// The threads that run some kernels in a row. The first to arrive leads: it calls the kernels and hands out their
-// tasks. The pool would take microseconds for each kernel, and tells no thread's number.
-struct Team {
-  const Int *table, *first, *end;  // the entries to run
-  Int arrived, has_bad_index;
-  const Call *call;
-  Task *task;
-  Int threads, share_count;
-  // Each thread starts on a share of its own, whose data the kernel before has left in its cache, and then helps out.
-  struct {
-    Int next, end;
-  } OWN_LINE shares[MOST_SHARES];
-  Int round OWN_LINE;  // odd while tasks may be taken, and -1 at the end
-  Int helping OWN_LINE;
-};
+static void spread_over_pool(void *context, Member *member, Size count, void *team) {
+  Pool *pool = context;
+  pool->status = API(PARALLEL_FOR, Pointer, Pointer, Size, Size, Pointer)(pool->context, member, count, 0, team);
+}
 
-// A thread that waits for long lets others have its core.
-static void wait_a_moment(Int *moments) {
-#ifdef __x86_64__
-  __builtin_ia32_pause();
-#endif
+static void yield_core(void) {
 #ifndef _WIN32
   extern int sched_yield(void);
-  if (++*moments % 256 == 0) sched_yield();
+  sched_yield();
 #endif
-}
-
-static void take_tasks(Team *team, Int thread) {
-  const Call *call = team->call;
-  float *own = call->shared + call->shared_floats + thread * call->own_floats;
-  for (Int i = 0; i < team->share_count; i++) {
-    __typeof__(team->shares[0]) *share = &team->shares[(thread + i) % team->share_count];
-    for (Int task; (task = ATOMIC(fetch_add, &share->next, 1)) < share->end;) team->task(call, task, own);
-  }
-}
-
-// It waits only for helpers that have begun, so it ends even if the pool sends none.
-static void run(const Call *call, Task *task, Int tasks) {
-  Team *team = call->team;
-  if (call->threads == 1 || tasks == 1) {
-    for (Int i = 0; i < tasks; i++) task(call, i, call->shared + call->shared_floats);
-    return;
-  }
-  team->call = call, team->task = task, team->threads = least(call->threads, tasks);
-  const Int count = team->share_count = least(team->threads, MOST_SHARES);
-  for (Int i = 0; i < count; i++)
-    team->shares[i].next = tasks * i / count, team->shares[i].end = tasks * (i + 1) / count;
-  ATOMIC(fetch_add, &team->round, 1);
-  take_tasks(team, 0);
-  ATOMIC(fetch_add, &team->round, 1);
-  for (Int moments = 0; ATOMIC(load_n, &team->helping);) wait_a_moment(&moments);
-}
-
-static void refuse_index(const Call *call) { ATOMIC(store_n, &call->team->has_bad_index, 1); }
-
-#ifndef MULTIPLY_bf16_bf16
-#define MULTIPLY_bf16_bf16 0
-#endif
-static const Runtime runtime = {
-    run, MULTIPLY_f32_f32, MULTIPLY_bf16_bf16, MULTIPLY_f32_bf16, transpose, sum, moments, maxima, minima, add_parts,
-    inspect_tiles, correct_tiles, direct_filter_gradient, refuse_index};
-
-enum { FUNCTION, LENGTH, THREADS, SHARED_FLOATS, OWN_FLOATS, ARGUMENTS };  // of an entry
-
-static void lead(Team *team) {
-  for (const Int *entry = team->first; entry < team->end && !team->has_bad_index; entry += entry[LENGTH]) {
-    Call call = {
-        &runtime,         team, entry[THREADS], (float *)team->table[0], entry[SHARED_FLOATS], entry[OWN_FLOATS],
-        entry + ARGUMENTS};
-    ((void (*)(const Call *))entry[FUNCTION])(&call);
-  }
-  ATOMIC(store_n, &team->round, -1);
-}
-
-static void help(Team *team, Int thread) {
-  for (Int round, done = 0, moments = 0; (round = ATOMIC(load_n, &team->round)) >= 0; wait_a_moment(&moments)) {
-    if (round % 2 == 0 || round == done) continue;
-    ATOMIC(fetch_add, &team->helping, 1);
-    if (ATOMIC(load_n, &team->round) == round && thread < team->threads) take_tasks(team, thread);
-    ATOMIC(fetch_sub, &team->helping, 1);
-    done = round, moments = 0;
-  }
-}
-
-static void join(Team *team, Size unused) {
-  const Int thread = ATOMIC(fetch_add, &team->arrived, 1);
-  if (thread) help(team, thread);
-  else lead(team);
 }
 
 static Pointer run_entries(Pointer context, const void *table, Entry first, Entry end) {
-  Team team;
-  team.table = table, team.first = team.table + first, team.end = team.table + end;
-  team.arrived = team.has_bad_index = team.round = team.helping = 0;
-  Int threads = 1;
-  for (const Int *entry = team.first; entry < team.end; entry += entry[LENGTH]) threads = most(threads, entry[THREADS]);
-  Pointer status = 0;
-  if (threads > 1) status = API(PARALLEL_FOR, Pointer, Pointer, Size, Size, Pointer)(context, join, threads, 0, &team);
-  else lead(&team);
-  return team.has_bad_index ? API(CREATE_STATUS, int, const char *)(FAILED, "an index is out of range") : status;
+  Pool pool = {context, 0};
+  const int has_bad_index = run_team(&(Threads){spread_over_pool, yield_core, &pool}, table, first, end);
+  return has_bad_index ? API(CREATE_STATUS, int, const char *)(FAILED, "an index is out of range") : pool.status;
 }

@@ -1,0 +1,1 @@
+"""Builds a model, or its training step, as a C library that needs neither Python nor onnxruntime."""

@@ -1,0 +1,86 @@
+"""`gc.build`."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from pathlib import Path
+
+from graphc.building.c_text import check_library_name
+from graphc.building.library import Library
+from graphc.building.output_folder import OutputFolder
+from graphc.building.planning import LibraryPlanner
+from graphc.building.platforms import Platform
+from graphc.building.toolchain import compile_and_link, libraries_of
+from graphc.driver.arguments import CompileArguments
+from graphc.driver.compiling.options import Precision
+from graphc.driver.compiling.train import Train
+from graphc.driver.ranks.modes import Parallel
+from graphc.frontend.model import Model
+from graphc.ir import ceil_div
+from graphc.runtime.host import compiling
+from graphc.support.errors import GraphcError, require
+from graphc.support.files import PathLike, as_path
+from graphc.support.signals import held
+from graphc.support.units import format_bytes, parse_bytes
+
+BUDGET_ATTEMPTS = 3
+
+
+def build(
+    model: Model,
+    folder: PathLike,
+    name: str = "net",
+    train: Train | None = None,
+    platform: str = "native",
+    *,
+    bounds: Mapping[str, int] | None = None,
+    precision: Precision = "f32",
+    memory_budget: int | str | None = None,
+    threads: int | None = None,
+    link_weights: bool = False,
+    disable: Collection[str] = (),
+    parallel: Parallel | None = None,
+) -> None:
+    """Write a model, or with `train` its training step, as a C library that needs only libc and threads.
+
+    The folder gets `<name>.h`, `lib<name>.a`, a shared library, `<name>.weights` and the C sources.
+
+    `platform` is "native" for this machine, or zig's triple, such as "aarch64-linux-gnu".
+    `bounds` holds the largest size of each dimension that is to stay open. The others keep the model's sizes.
+    `memory_budget` limits the header's `TOTAL_BYTES`, and leaves room for `threads`, by default this machine's.
+    `link_weights` puts the weights into the libraries too, so that a program needs no file.
+    `precision` and `disable` are as in `gc.compile`. A library runs in one process, so `parallel` is refused.
+
+        gc.build(gc.load("net.onnx"), "out", bounds={"batch": 8}, platform="aarch64-linux-gnu")
+    """
+    check_library_name(name)
+    require(isinstance(bounds, Mapping | None), f"bounds maps names of dimensions to sizes, not {bounds!r:.60}")
+    arguments = CompileArguments(train=train, precision=precision, threads=threads, disable=disable, parallel=parallel)
+    system, budget = Platform.named(platform), None if memory_budget is None else parse_bytes(memory_budget)
+    libraries = libraries_of(name, system)
+    output = OutputFolder(as_path(folder), name, libraries)
+    with compiling():
+        planner = LibraryPlanner(model, arguments, system, bounds or {})
+        with output.staging() as staged:
+            texts = _fitting_library(name, planner, staged, budget).texts(link_weights)
+            for file, text in texts.items():
+                (staged / file).write_text(text, "utf-8")
+            compile_and_link(name, system, staged, (file for file in texts if file.endswith(".c")))
+            with held():
+                output.take(staged, [*texts, f"{name}.weights", *libraries])
+
+
+def _fitting_library(name: str, planner: LibraryPlanner, folder: Path, budget: int | None) -> Library:
+    """Plan the library and write its weights. Its tables count against the budget, but are known only from a plan."""
+    if budget is None:
+        return Library(name, planner, planner.plans(None), folder, has_budget=False)
+    for_plans = budget
+    for _ in range(BUDGET_ATTEMPTS):
+        library = Library(name, planner, planner.plans(for_plans), folder, has_budget=True)
+        if (needed := library.total_bytes) <= budget:
+            return library
+        for_plans = max(0, min(for_plans, library.planned_bytes) - (needed - budget))
+    raise GraphcError(
+        f"the library needs {format_bytes(needed)} ({needed} bytes), over the budget of {format_bytes(budget)}",
+        notes=[f"{ceil_div(needed, 2**20)}MiB will do"],
+    )
