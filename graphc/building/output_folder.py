@@ -20,7 +20,7 @@ class OutputFolder:
     def staging(self) -> Iterator[Path]:
         """Check the folder, and yield an empty one inside it in which to build."""
         try:
-            self._refuse_foreign([f"{self._name}.{ending}" for ending in ("h", "c", "weights")] + [*self._libraries])
+            self._refuse_foreign([*(f"{self._name}.{x}" for x in ("h", "c", "system.c", "weights")), *self._libraries])
             self._path.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(prefix=".graphc-", dir=self._path, ignore_cleanup_errors=True) as staged:
                 yield Path(staged).resolve()

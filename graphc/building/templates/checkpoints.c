@@ -229,7 +229,9 @@ static int go_through(Library *library, const char *path, Reader header, const c
     taken += tensor->bytes;
   }
   if (!takes(&header, "}")) return FAIL(library, BAD_FILE, "%s does not fit this training: it has further tensors", path);
-  return taken == end - data ? OK : FAIL(library, BAD_FILE, "%s is damaged: it goes on after its last tensor", path);
+  while (takes(&header, " ")) {}
+  const int is_at_end = header.at == header.end && taken == end - data;
+  return is_at_end ? OK : FAIL(library, BAD_FILE, "%s is damaged: it goes on after its last tensor", path);
 }
 
 static int take_checkpoint(Library *library, const char *path, const char *start, Int bytes) {

@@ -58,7 +58,8 @@ static void inspect_tile(const Tiling *tiling, const int *magnitudes, Int row_st
     const Range ys = tiling->y.windows[y];
     unsigned in_rows = 0, empty = 0;
     EACH_ROW(i, ys.count) in_rows |= filled[ys.start + i];
-    EACH_ROW(x, y < rows ? columns : 0) {
+    const Int in_row = y < rows ? columns : 0;
+    EACH_ROW(x, in_row) {
       const Range xs = tiling->x.windows[x];
       empty |= !(in_rows >> xs.start & ((1u << xs.count) - 1)) << x;
     }
