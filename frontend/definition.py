@@ -50,6 +50,7 @@ class Source:
     loaded_by: LoadArguments | None = None  # None if the command line could not load it the same way
     header: Any = None  # an ONNX source without its nodes and weights
     is_users_python: bool = False
+    is_pytorchs: bool = False
     options: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # that a `.dsl` file was given
     notes: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # of the checkpoint that gave its weights
     as_state_dict: Callable[[dict[str, Array]], dict[str, Array]] = dict  # from the variables to what users get

@@ -55,7 +55,12 @@ def model_of(module: Any, example_inputs: Any, dynamic: Dynamic | None, seed: in
     with TRACING_LOCK:
         traced = _Traced(module, arguments, Inputs(arguments, positional, dynamic), assumed)
     source = Source(
-        module._get_name(), traced.build, has_weights=True, as_state_dict=traced.as_state_dict, size_note=SIZE_NOTE
+        module._get_name(),
+        traced.build,
+        has_weights=True,
+        is_pytorchs=True,
+        as_state_dict=traced.as_state_dict,
+        size_note=SIZE_NOTE,
     )
     return Model(source, traced.dims, seed, None, "")
 

@@ -21,6 +21,7 @@ from tools import generate_docs
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 GUIDE = ROOT / "docs/contributing.md"  # its blocks change the project, so they run in a copy
+DEPLOYING = ROOT / "docs/deploying.md"  # its blocks build on each other, across languages
 SMALL = "model net[N](image: f32[N, 1, 8, 8]) -> y { return image |> flatten() |> linear(16) |> relu() |> linear(10) }"
 
 
@@ -30,7 +31,7 @@ def blocks(page, language=r"\w*"):
 
 
 def pages_with(language):
-    pages = [page for page in PAGES if page != GUIDE and blocks(page, language)]
+    pages = [page for page in PAGES if page not in (GUIDE, DEPLOYING) and blocks(page, language)]
     marks = dict.fromkeys(
         ["parallel.md", "onnx.md", "pytorch.md", "huggingface.md", "README.md"], pytest.mark.peers
     )  # they need MPI, and PyTorch
@@ -73,7 +74,8 @@ def users_files(folder):
 
 def test_each_block_is_of_a_kind_that_runs():
     for page in PAGES:
-        assert blocks(page) == blocks(page, "python|gir|sh" if page == GUIDE else "dsl|python|gir|sh|console"), page
+        kinds = {GUIDE: "python|gir|sh", DEPLOYING: "python|c|sh"}.get(page, "dsl|python|gir|sh|console")
+        assert blocks(page) == blocks(page, kinds), page
 
 
 @pages_with("dsl|python|gir")
@@ -114,6 +116,22 @@ def test_the_example_in_the_help(command, users_files, capsys):
     example = re.search(r"Example: graphc (.*?)\n\n", cli(capsys, command, "--help").out, re.DOTALL)[1].split()
     result = cli(capsys, *example)
     assert example[0] == command and result.status == 0, result.err
+
+
+@pytest.mark.peers
+def test_from_a_module_to_c_programs(users_files):
+    names = {}
+    for text in blocks(DEPLOYING, "c"):
+        Path(text.split()[1]).write_text(text)
+    exec("".join(blocks(DEPLOYING, "python")), names)
+    printed = re.search(r"the first score is (\S+)", shell("".join(blocks(DEPLOYING, "sh"))))[1]
+    assert float(printed) == pytest.approx(names["module"](names["torch"].zeros(1, 3, 8, 8))[0, 0].item(), abs=1e-6)
+    assert (
+        gc.compile(gc.load("net.dsl", weights="trained.safetensors"))
+        .run({"image": np.zeros((1, 1, 8, 8))})["y"]
+        .argmax()
+        == 0
+    )
 
 
 def test_the_guide_adds_an_op_and_a_pass(folder):

@@ -60,7 +60,8 @@ def _is_written_for_pytorch(loss: Loss, model: ModelDefinition) -> bool:
     if names[1] in model.inputs:
         return names[1] in (LABEL, LABELS) and _calls_pytorch(loss)
     # A loss on graphc's tensors may name an input, and take the first output by any other name.
-    return names[0] not in model.inputs or names[1] == LABEL or _calls_pytorch(loss)
+    fits_graphc = names[0] in model.inputs and names[1] != LABEL
+    return _calls_pytorch(loss) or (model.source.is_pytorchs and not fits_graphc)
 
 
 def _calls_pytorch(loss: Loss) -> bool:
