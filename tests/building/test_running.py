@@ -9,8 +9,9 @@ import pytest
 
 import graphc as gc
 from graphc import nn
-from tests.building.harness import ERROR, WARNINGS, Loaded, header_bytes, like, run
+from tests.building.harness import WARNINGS, header_bytes, run
 from tests.helpers import EXAMPLES, assert_same, load_text, normal
+from tools.fuzz.loaded_library import ERROR, Loaded, like
 
 pytestmark = pytest.mark.usefixtures("quick_compiler")
 TINY_LLAMA = {"context": 12, "vocabulary": 50, "width": 36, "hidden": 32, "layers": 1}

@@ -8,8 +8,8 @@ import pytest
 
 import graphc as gc
 from graphc.driver.stored import checkpoints
-from tests.building.harness import Loaded
 from tests.helpers import assert_same, load_text, normal
+from tools.fuzz.loaded_library import Loaded
 
 pytestmark = pytest.mark.usefixtures("quick_compiler")
 NET = """model net[N](x: f32[N, 6]) -> y {

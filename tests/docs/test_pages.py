@@ -126,12 +126,9 @@ def test_from_a_module_to_c_programs(users_files):
     exec("".join(blocks(DEPLOYING, "python")), names)
     printed = re.search(r"the first score is (\S+)", shell("".join(blocks(DEPLOYING, "sh"))))[1]
     assert float(printed) == pytest.approx(names["module"](names["torch"].zeros(1, 3, 8, 8))[0, 0].item(), abs=1e-6)
-    assert (
-        gc.compile(gc.load("net.dsl", weights="trained.safetensors"))
-        .run({"image": np.zeros((1, 1, 8, 8))})["y"]
-        .argmax()
-        == 0
-    )
+    models = (gc.load("net.dsl", weights=weights) for weights in (None, "trained.safetensors"))
+    before, after = (gc.compile(model).run({"image": np.zeros((1, 1, 8, 8))})["y"][0] for model in models)
+    assert (after - before).argmax() == 0  # the class of all of its labels
 
 
 def test_the_guide_adds_an_op_and_a_pass(folder):

@@ -1,5 +1,7 @@
 """Random valid programs in inference and in training, against the float64 interpreter."""
 
+import contextlib
+import io
 import os
 import re
 from pathlib import Path
@@ -180,3 +182,33 @@ def fuzz_pieces():
         return _outcome([oracle.check(_run_plan(plan, oracle.feeds), "pieces") for plan in plans])
 
     return never_refused(case)
+
+
+def fuzz_quantized():
+    """A quantized model gives its own graph's values, from generated kernels and as a file on stock ones."""
+
+    def case(rng):
+        model = None
+        while model is None:
+            model = quantized(rng, _draw(rng, most=5))
+        oracle, width = Oracle(model, None, model.dims), rng.choice(["4", "8", "16"])
+        gc.export(model, "net.onnx")
+        with mock.patch.dict(os.environ, GRAPHC_VECTOR_WIDTH=width):
+            plan = compiler_for(model, "cpu", ["reuse"], kernels="generated", threads=1).plan()
+            results = _run_plan(plan, oracle.feeds, GuardedMachine(1, at_end=rng.random() < 0.7))
+        on_stock = stock_runner("net.onnx")(oracle.feeds)
+        return _outcome([oracle.check(results, f"width {width}"), oracle.check(on_stock, "portable")])
+
+    return never_refused(case)
+
+
+def quantized(rng, model):
+    """Return the model in int8 or int4, with or without calibration, or None if it has no layer for that."""
+    feeds = rng.choice([None, [Oracle(model, None, model.dims).feeds]])
+    options = {"weights": rng.choice(["int8", "int8", "int4"])} | ({"max_error": 100} if feeds else {})
+    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+        try:
+            return gc.quantize(model, feeds, **options)
+        except gc.GraphcError as error:
+            assert "no matrix, filter or table" in error.message, error
+    return None
