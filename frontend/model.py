@@ -70,7 +70,7 @@ class Model:
 def definition_of(model: Model) -> ModelDefinition:
     """Return what the rest of graphc may use of a model. Anything that is no model is an error."""
     if not isinstance(model, Model):
-        raise GraphcError(f"expected a model from gc.load, not {model!r:.60}")
+        raise GraphcError(f"expected a model from gc.load or gc.from_torch, not {model!r:.60}")
     return model._definition
 
 

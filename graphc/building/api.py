@@ -62,7 +62,7 @@ def build(
     with compiling():
         planner = LibraryPlanner(model, arguments, system, bounds or {})
         with output.staging() as staged:
-            texts = _fitting_library(name, planner, staged, budget).texts(link_weights)
+            texts = _fitting_library(name, planner, staged, budget, link_weights).texts()
             for file, text in texts.items():
                 (staged / file).write_text(text, "utf-8")
             compile_and_link(name, system, staged, (file for file in texts if file.endswith(".c")))
@@ -70,13 +70,15 @@ def build(
                 output.take(staged, [*texts, f"{name}.weights", *libraries])
 
 
-def _fitting_library(name: str, planner: LibraryPlanner, folder: Path, budget: int | None) -> Library:
+def _fitting_library(
+    name: str, planner: LibraryPlanner, folder: Path, budget: int | None, links_weights: bool
+) -> Library:
     """Plan the library and write its weights. Its tables count against the budget, but are known only from a plan."""
     if budget is None:
-        return Library(name, planner, planner.plans(None), folder, has_budget=False)
+        return Library(name, planner, folder, None, links_weights)
     for_plans = budget
     for _ in range(BUDGET_ATTEMPTS):
-        library = Library(name, planner, planner.plans(for_plans), folder, has_budget=True)
+        library = Library(name, planner, folder, for_plans, links_weights)
         if (needed := library.total_bytes) <= budget:
             return library
         for_plans = max(0, min(for_plans, library.planned_bytes) - (needed - budget))

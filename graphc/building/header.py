@@ -5,13 +5,15 @@ from __future__ import annotations
 from graphc.building.c_text import expression, from_template
 from graphc.building.interface import ERRORS, Interface, Setting, Tensor
 from graphc.building.memory import MemoryBytes
-from graphc.building.weights_file import WeightsFile
 from graphc.ir import bf16, boolean, f16
 
 ELEMENT_NOTES = {f16: ", the bits of float16", bf16: ", the bits of bfloat16", boolean: ", each 0 or 1"}
 
 
-def header_text(interface: Interface, memory: MemoryBytes, weights: WeightsFile, links_weights: bool) -> str:
+def header_text(
+    interface: Interface, memory: MemoryBytes, weights_bytes: int, resident_bytes: int, links_weights: bool
+) -> str:
+    """Return the header. `resident_bytes` are those of the weights that stay in a process's memory."""
     name, prefix, sizes = interface.name, interface.name.upper(), interface.sizes
     counts = {f"{word}_bound": sizes.bounds[size] for size, word in interface.size_identifiers.items()}
     tensors = [*interface.inputs, *(each.tensor for each in interface.settings), *interface.outputs]
@@ -27,8 +29,8 @@ def header_text(interface: Interface, memory: MemoryBytes, weights: WeightsFile,
         "public.h",
         name=name,
         NAME=prefix,
-        weights_bytes=weights.size,
-        constant_bytes=weights.constant_bytes,
+        weights_bytes=weights_bytes,
+        resident_bytes=resident_bytes,
         memory_bytes=memory.fixed,
         thread_bytes=memory.for_each_thread,
         counts="".join(f"#define {prefix}_{word.upper()} {count}\n" for word, count in counts.items()),

@@ -79,6 +79,7 @@ class KernelSet:
             architecture=hardware.architecture,
             width=hardware.vector_floats,
             features=X86_FEATURES[hardware.vector_floats] + ",avx512bf16" * ("avx512_bf16" in hardware.instructions),
+            has_extensions=int(len(self._instructions) > 1),
             macros="".join(f"#define {macro} 1\n" for macro in macros),
         )
         return target + sources.headers(hardware) + body + END_OF_TARGET

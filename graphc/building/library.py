@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from pathlib import Path
 
 from graphc.building.c_text import from_template, initializer
@@ -13,7 +12,7 @@ from graphc.building.kernel_sources import INSTRUCTIONS, KernelSet, shared_decla
 from graphc.building.planning import MOST_THREADS, LibraryPlanner
 from graphc.building.tables import Tables
 from graphc.building.weights_file import WeightsFile
-from graphc.plan import Plan, Report
+from graphc.plan import Report
 
 FIRST_LINE = "// Written by graphc build, which replaces this file when it builds again.\n"
 
@@ -22,8 +21,10 @@ class Library:
     """A library whose weights lie in a folder, and whose sources can be written beside them."""
 
     def __init__(
-        self, name: str, planner: LibraryPlanner, plans: Sequence[Plan], folder: Path, has_budget: bool
+        self, name: str, planner: LibraryPlanner, folder: Path, budget: int | None, links_weights: bool
     ) -> None:
+        """Plan the library within the budget, which does not yet count its tables, and write its weights."""
+        plans, self._links_weights = planner.plans(budget), links_weights
         self._name, self._compiler, graph = name, planner.compiler, plans[0].graph
         self._interface = interface = Interface.of(name, planner, graph)
         self._kernel_sets = [KernelSet(name, plan) for plan in plans]
@@ -33,25 +34,28 @@ class Library:
         settings = {each.tensor.key: each.first_value for each in interface.settings}
         self._weights = WeightsFile.write(folder / f"{name}.weights", plans, self._variables, settings, self._frozen)
         guards = self._compiler.traces.first.input_guards if interface.sizes.bounds else []
-        self._tables = Tables(interface, self._kernel_sets, self._weights, guards, has_budget)
+        self._tables = Tables(interface, self._kernel_sets, self._weights, guards, has_budget=budget is not None)
+        # Weights that are linked in stay in memory whole.
+        self._resident_bytes = self._weights.size if links_weights else self._weights.constant_bytes
 
     @property
     def total_bytes(self) -> int:
         """Return the header's `TOTAL_BYTES` for one thread."""
-        return sum(self._tables.memory_bytes) + self._weights.constant_bytes
+        return sum(self._tables.memory_bytes) + self._resident_bytes
 
     @property
     def planned_bytes(self) -> int:
         """Return what the largest of the plans counts of that."""
         return max(Report.of(each.plan).total_bytes for each in self._kernel_sets)
 
-    def texts(self, links_weights: bool) -> dict[str, str]:
+    def texts(self) -> dict[str, str]:
         """Return the header and the C files, by their names."""
-        name = self._name
+        name, links_weights = self._name, self._links_weights
+        weights = self._weights.size, self._resident_bytes
         texts = {
-            f"{name}.h": header_text(self._interface, self._tables.memory_bytes, self._weights, links_weights),
+            f"{name}.h": header_text(self._interface, self._tables.memory_bytes, *weights, links_weights),
             f"{name}.c": self._core(),
-            f"{name}.system.c": self._system(links_weights),
+            f"{name}.system.c": self._system(),
         }
         texts |= {f"{name}.weights.c": from_template("linked_weights.c", name=name)} if links_weights else {}
         texts |= {file: text for each in self._kernel_sets for file, text in each.files().items()}
@@ -98,7 +102,7 @@ class Library:
             )
         return setters
 
-    def _system(self, links_weights: bool) -> str:
+    def _system(self) -> str:
         name, memory = self._name, self._tables.memory_bytes
         parts = [
             f"#ifdef _WIN32\n{from_template('windows.c')}#else\n{from_template('posix.c')}#endif\n",
@@ -110,7 +114,7 @@ class Library:
                 weights_bytes=self._weights.size,
                 memory_bytes=memory.fixed,
                 thread_bytes=memory.for_each_thread,
-                has_linked_weights=int(links_weights),
+                has_linked_weights=int(self._links_weights),
             ),
         ]
         if self._interface.trains:

@@ -15,8 +15,8 @@ extern "C" {
 #define ${NAME}_WEIGHTS_BYTES INT64_C($weights_bytes)
 // The memory that an open library writes: its state, its tensors and its threads' scratch.
 #define ${NAME}_MEMORY_BYTES(threads) (INT64_C($memory_bytes) + INT64_C($thread_bytes) * (threads))
-// That memory and the part of the weights that runs read: all that the library adds to a process, beside its code.
-#define ${NAME}_TOTAL_BYTES(threads) (${NAME}_MEMORY_BYTES(threads) + INT64_C($constant_bytes))
+// That memory and the weights that stay loaded: all that the library adds to a process, beside its code.
+#define ${NAME}_TOTAL_BYTES(threads) (${NAME}_MEMORY_BYTES(threads) + INT64_C($resident_bytes))
 
 // The largest value of each open size, and how many elements each tensor has at those.
 $counts

@@ -19,5 +19,7 @@ $macros#endif
 #pragma GCC optimize("fp-contract=off")
 #ifdef __x86_64__
 #pragma GCC target("$features")
+#elif $has_extensions  // which its assembler takes only from this version on
+#pragma GCC target("arch=armv8.2-a")
 #endif
 #endif
