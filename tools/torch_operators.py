@@ -27,7 +27,7 @@ RANDOM_OR_UNDEFINED = re.compile(
     "empty|rand|normal$|bernoulli|multinomial|uniform|cauchy|exponential|geometric|dropout|rrelu|fractional|lowrank"
     "|resize|multi_head_attention|scaled_dot_product"
 )
-LEAVING_TIES_OPEN = ("kthvalue", "median", "nanmedian", "topk")  # which of equal elements they name
+LEAVING_TIES_OPEN = ("kthvalue", "median", "msort", "nanmedian", "topk")  # which of equal elements they name
 
 
 class Outcome(NamedTuple):

@@ -21,6 +21,7 @@ from graphc.frontend.python_state import PythonState, is_a, names_in
 from graphc.ir.keys import matches
 from graphc.support.errors import GraphcError, Location
 from graphc.torch.nodes import place
+from graphc.torch.span_masks import drawing_functions, span_mask
 
 _SEEDING = {"torch.manual_seed": torch.manual_seed, "torch.seed": torch.seed}
 _BELOW_ONE = ("random.random", *(f"np.random.{name}" for name in ("rand", "random", "random_sample", "ranf", "sample")))
@@ -130,6 +131,8 @@ def refusing_outside_values(state: PythonState, generators: Generators, assumed:
             errors.append(_call_error(call.name, call.place))  # forward may catch it
             raise errors[-1]
 
+        if call.name in span_functions:
+            return span_mask(*call.args, **call.kwargs)
         if call.name == "random.Random" and any(x is not None for x in call.args[1:]):  # it has a seed
             return call.run()
         module, _, function = call.name.rpartition(".")
@@ -154,8 +157,12 @@ def refusing_outside_values(state: PythonState, generators: Generators, assumed:
     classes = {type(x) for x in state.values.values() if is_a(x, torch.nn.Module)}
     modules = [sys.modules.get(base.__module__) for cls in classes for base in cls.__mro__]
     namespaces = [*(vars(each) for each in (torch, *modules) if each), *(f.__globals__ for f in state.functions)]
+    span_functions = drawing_functions(namespaces)
     try:
-        with intercepting(DRAWS | CLOCKS | ENTROPY | _SEEDING, handle, namespaces), _global_generators_watched():
+        with (
+            intercepting(DRAWS | CLOCKS | ENTROPY | _SEEDING | span_functions, handle, namespaces),
+            _global_generators_watched(),
+        ):
             yield
     except Exception as error:
         if (

@@ -104,7 +104,7 @@ class Symbols:
             for part in condition.args:
                 yield from self.guards(part)
         elif kind == "Or":
-            examples = {symbol: bind_dim(dim, self._examples) for symbol, dim in self._dims.items()}
+            examples = {symbol: bind_dim(self._dims[symbol], self._examples) for symbol in condition.free_symbols}
             yield from self.guards(next(part for part in condition.args if part.subs(examples)))
         elif condition.is_Relational and condition.lhs.is_integer and condition.rhs.is_integer:
             yield self._comparison(self.dim(condition.lhs), condition.rel_op, self.dim(condition.rhs))

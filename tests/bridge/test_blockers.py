@@ -9,8 +9,10 @@ import transformers
 from torch import distributions, nn
 from torch.nn import functional as F
 from torch.nn.utils import rnn
+from transformers.models.wav2vec2.modeling_wav2vec2 import _compute_mask_indices
 
 import graphc as gc
+from graphc.torch.span_masks import span_mask
 from tests.bridge.eager import Function, assert_moved_alike, nothing_left_to_pytorch, wide
 from tests.helpers import assert_close
 
@@ -373,6 +375,26 @@ def speech(**changes):
 @pytest.mark.parametrize("layerdrop", [0.0, 1.0])
 def test_wav2vec2_with_ctc(layerdrop):
     check_steps(*speech(layerdrop=layerdrop))
+
+
+def test_wav2vec2_with_masked_spans():
+    """A span as long as a row leaves nothing to chance."""
+    check_steps(*speech(mask_time_prob=0.5, mask_time_length=12))
+    net, batch = speech(mask_time_prob=0.05, mask_time_length=2, mask_feature_prob=0.1, layerdrop=0.1)
+    batch["attention_mask"] = (torch.arange(96) < torch.tensor([[96], [70]])).long()
+    axes = {0: "N", 1: "T"}
+    model = gc.from_torch(net, batch, {"input_values": axes, "attention_mask": axes, "labels": {0: "N"}})
+    step = gc.compile(model, "cpu", train=gc.Train(optimizer=gc.SGD(0)))
+    assert len({step.run(batch)["loss"].item() for _ in range(4)}) == 4
+
+
+@pytest.mark.parametrize(("probability", "least"), [(0.5, 0), (0.1, 0), (0.05, 2), (2, 0)])
+def test_masked_spans_have_the_librarys_distribution(probability, least):
+    arguments = (4, 13), probability, 3, torch.arange(13) < torch.tensor([[13], [8], [3], [2]]), least
+    np.random.seed(0)
+    theirs, ours = (np.array([f(*arguments) for _ in range(2500)]) for f in (_compute_mask_indices, span_mask))
+    assert ours.mean(0) == pytest.approx(theirs.mean(0), abs=0.06)
+    assert ours.sum(2).std(0) == pytest.approx(theirs.sum(2).std(0), abs=0.12)
 
 
 def test_layer_drop_skips_a_layer_as_often_as_it_says():

@@ -1,6 +1,7 @@
 """A seeded part of PyTorch's own operator samples. `python -m tools.torch_operators` runs all of them."""
 
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -32,6 +33,18 @@ def test_no_sample_is_wrong(part, quick_compiler):
 def test_an_op_with_an_algorithm_of_its_own(name):
     dtype = "float64" if torch_operators.OPS[name].supports_dtype(torch.float64, "cpu") else "int64"
     assert {(each.verdict, each.detail) for each in torch_operators.outcomes_of(name, dtype, 2)} == {("right", "")}
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "options"),
+    [
+        ("unique", [torch.arange(24).reshape(2, 3, 4) * 7 % 11 % 2.0], {"dim": 2, "return_inverse": True}),
+        ("nn.functional.embedding_bag", [torch.eye(3), torch.tensor([[2, 1], [0, 2]])], {"padding_idx": -1}),
+    ],
+)
+def test_a_sample_that_the_seed_passes_by(name, arguments, options):
+    sample = SimpleNamespace(input=arguments[0], args=arguments[1:], kwargs=options)
+    assert torch_operators.check(torch_operators.OPS[name], sample, torch.float32, "stock") == ("right", "")
 
 
 def test_a_wrong_gradient_is_noticed(monkeypatch):

@@ -42,7 +42,7 @@ def embedding_bag(
 ) -> tuple[Value | None, ...]:  # fmt: skip
     require(indices.rank == 1 and not (by_frequency and c.b.training), "graphc has no scale_grad_by_freq for bags")
     padding, count = (*c.fakes, None)[8], indices.shape[0]
-    is_counted = (indices != (-1 if padding is None else padding))[:, None]
+    is_counted = (indices != (-1 if padding is None else padding % table.shape[0]))[:, None]
     rows = embedding(c, table, indices, -1, False)
     # One spare bag takes what is not counted, and one what follows the end.
     bags = Where()(is_counted, runs_of(CheckIndices(0, count + 1)(starts), count)[:, None] - 1, starts.shape[0])

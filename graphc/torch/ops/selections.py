@@ -76,7 +76,9 @@ def _distinct_rows(c: CallSite, x: Value, axis: int | None, sorts: bool, inverse
 
     With no axis, the slices are the elements.
     """
-    turned = x.reshape(-1) if axis is None else x.swap_axes(axis, 0)
+    along = 0 if axis is None else normalize_axis(axis, x.rank)
+    axes = [along, *(other for other in range(x.rank) if other != along)]
+    turned = x.reshape(-1) if axis is None else x.transpose(axes)
     rows = turned.reshape(turned.shape[0], product(turned.shape[1:])).astype(i64 if x.dtype is boolean else x.dtype)
     order = places = arange(rows.shape[0])
     columns = static(rows.shape[1:], "unique")[0] if sorts else 0
@@ -85,12 +87,11 @@ def _distinct_rows(c: CallSite, x: Value, axis: int | None, sorts: bool, inverse
     for column in reversed(range(columns)):  # each sort is stable
         order = take(order, selecting.top_k(take(rows[:, column], order), rows.shape[0], 0, largest=False)[1])
     is_first = ((take(rows, order) != take(rows, take(order, Maximum()(places - 1, 0)))).sum(1) > 0) | (places == 0)
-    along = 0 if axis is None else normalize_axis(axis, x.rank)
     size, numbers = c.found_size(along, is_first.sum()), selecting.cumsum(is_first) - 1
     places = selecting.scatter_nd(numbers, order[:, None], numbers)
     nothing = c.b.full(i64[0], 0)
     return (
-        take(turned, take(order, places_of(is_first, size))).swap_axes(along, 0),
+        Gather(along)(turned if axis is None else x, take(order, places_of(is_first, size))),
         (places.reshape(x.shape) if axis is None else places) if inverse or axis is not None else nothing,
         counted(numbers, size).astype(i64) if counts or axis is not None else nothing,
     )
