@@ -87,6 +87,8 @@ def test_any_length_runs_with_no_new_plan(pair, monkeypatch):
         {"do_sample": True, "top_k": 20, "temperature": 0.7},
         {"use_cache": False},
         {"suppress_tokens": [*range(3, 70), 200]},
+        {"begin_suppress_tokens": [*range(3, 70)], "eos_token_id": [*range(3, 60)], "min_new_tokens": 3},
+        {"eos_token_id": [*range(3, 60)], "min_length": 9},
         {"prefill_chunk_size": 3, "repetition_penalty": 1.3},
         {"eos_token_id": list(range(3, 30))},
     ],

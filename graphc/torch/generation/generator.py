@@ -11,7 +11,6 @@ from typing import Any, NoReturn
 
 import numpy as np
 import torch
-from transformers import SuppressTokensLogitsProcessor
 from transformers.cache_utils import DynamicCache, EncoderDecoderCache
 from transformers.modeling_outputs import BaseModelOutput, CausalLMOutputWithPast
 
@@ -27,6 +26,7 @@ from graphc.torch.generation.parts import ArgumentNames
 from graphc.torch.generation.programs import CacheShape, Decoder, Encoder, PartCompiler, as_array
 from graphc.torch.generation.requests import refuse_model, refuse_options, refuse_unused
 from graphc.torch.generation.sequences import Sequences
+from graphc.torch.generation.suppression import with_quick_suppression
 
 COMPILE_OPTIONS = (
     "device", "inplace", "reuse", "memory_budget", "target", "disable", "tf32", "cuda_graph", "kernels", "precision",
@@ -101,7 +101,7 @@ class Generator:
         if self._encoder:
             front.get_encoder().forward = _in_place_of(front.get_encoder().forward, self._encode)
         front._validate_generated_length = functools.partial(self._check_length, front._validate_generated_length)
-        front._get_logits_processor = functools.partial(_with_quick_suppression, front._get_logits_processor)
+        front._get_logits_processor = functools.partial(with_quick_suppression, front._get_logits_processor)
         return front
 
     def _refuse_long_prompt(self, tokens: Any) -> None:
@@ -197,19 +197,6 @@ def _in_place_of(forward: Callable[..., Any], replacement: Callable[..., Any]) -
         return replacement(**dict(zip(signature.parameters, positional, strict=False)), **named)
 
     return call
-
-
-def _with_quick_suppression(make: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-    """Return the library's logits processors. Its own way to suppress tokens takes as long as a small model's step."""
-    processors = make(*arguments, **options)
-    for index, each in enumerate(processors):
-        if type(each) is SuppressTokensLogitsProcessor:
-            processors[index] = functools.partial(_suppressed, each.suppress_tokens)
-    return processors
-
-
-def _suppressed(banned: torch.Tensor, tokens: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-    return scores.index_fill(1, banned[(banned >= 0) & (banned < scores.shape[1])].long(), -torch.inf)
 
 
 def _refuse_layer(name: str, /, **_: Any) -> NoReturn:

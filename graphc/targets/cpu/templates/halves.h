@@ -30,6 +30,13 @@ INLINE vec round_to_bf16(vec x) {
 #define LARGEST_F16 65504.f
 
 INLINE vec load_f16(const Half *from, int lanes) {
+#ifdef REGISTER_BITS  // each of those CPUs has F16C
+  if (__builtin_constant_p(lanes) && lanes == WIDTH) {
+    vec y;
+    __asm__("vcvtph2ps %1, %0" : "=v"(y) : "m"(*(const halves *)from));
+    return y;
+  }
+#endif
   const bits x = load_bits(from, lanes), size = x & 0x7fff, normal = (size << 13) + (112 << 23);
   const vec subnormal = (vec)(normal + (1 << 23)) - LEAST_NORMAL_F16, not_finite = (vec)(normal + (112 << 23));
   const vec y = blend((ints)size < 0x400, subnormal, blend((ints)size < 0x7c00, (vec)normal, not_finite));
