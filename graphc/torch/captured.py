@@ -209,6 +209,9 @@ class Captured:
         is_recorded = index in trace.write_sources
         if not is_recorded and (index not in trace.written or index in trace.written_as_data):
             target = target.data
+        if not (target.requires_grad or new.requires_grad or target.is_inference()):  # as for a running mean
+            target.copy_(new)
+            return
         with torch.inference_mode(target.is_inference()), torch.set_grad_enabled(is_recorded):
             target.copy_(new)
 
@@ -224,11 +227,18 @@ def _are_apart(arguments: Sequence[Any], written: set[int]) -> bool:
     spans = []
     for index, x in enumerate(arguments):
         if isinstance(x, torch.Tensor) and x.numel():
-            last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
-            spans.append((x.data_ptr(), x.data_ptr() + (last + 1) * x.element_size(), index in written))
+            spans.append(
+                (start := x.data_ptr(), start + (x.nbytes if x.is_contiguous() else _extent(x)), index in written)
+            )
     end_of_any = end_of_written = 0
     for start, end, is_written in sorted(spans):
         if start < (end_of_any if is_written else end_of_written):
             return False
         end_of_any, end_of_written = max(end_of_any, end), max(end_of_written, end * is_written)
     return True
+
+
+def _extent(x: torch.Tensor) -> int:
+    """Return the bytes from the start of a tensor's first element to the end of its last."""
+    last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+    return int((last + 1) * x.element_size())

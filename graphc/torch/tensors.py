@@ -46,6 +46,8 @@ def shared_array(tensor: torch.Tensor) -> Array:
 
     `Tensor.numpy` would forbid resizing that storage for ever. Complex numbers become a last axis of two floats.
     """
+    if tensor.dtype is torch.float32 and tensor.is_cpu and tensor.data_ptr() and not tensor.is_neg():  # the usual case
+        return np.from_dlpack(_Exported(tensor))
     if tensor.is_complex():
         return shared_array(torch.view_as_real(tensor.detach().resolve_conj()))
     if not (tensor.is_cpu and has_plain_memory(tensor)):

@@ -63,7 +63,9 @@ def vector_norm(c: CallSite, x: Value, order: float, axes: Axes) -> Value:
     elif order == 2:
         y = norms.norm(x, axes, p=2)
     elif math.isinf(order):
-        y = (functions.reduce_max if order > 0 else functions.reduce_min)(abs(x), axes)
+        extreme = functions.reduce_max if order > 0 else functions.reduce_min
+        whole = StopGradient()(extreme(abs(x), axes))  # where this is NaN, PyTorch gives no element a gradient
+        y = Where()(whole == whole, extreme(abs(Where()(x == x, x, 0)), axes), whole)
     elif order:
         sizes = abs(x.astype(x.dtype.accumulator))
         y = (Where()(sizes == 0, StopGradient()(sizes), sizes) ** order).sum(axes) ** (1 / order)

@@ -200,6 +200,8 @@ def trimmed(x: Value, shape: Shape, but: int | None = None) -> Value:
 
 @converts("gather")
 def gather(c: CallSite, x: Value, axis: int, indices: Value) -> Value:
+    if indices.type.size == 0:  # PyTorch then takes any rank
+        return c.b.full(x.dtype[indices.shape], 0)
     x, places = (each.reshape(each.shape or (1,)) for each in (x, indices))
     axis = normalize_axis(axis, x.rank)
     return GatherElements(axis, wraps=False)(trimmed(x, places.shape, axis), as_indices(places)).reshape(indices.shape)
