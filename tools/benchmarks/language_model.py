@@ -94,23 +94,27 @@ def graphc_engine(case, feeds, device, threads):
 def generator_engine(case, feeds, device, threads):
     """It runs all of `generate`, which is made to choose the tokens that the other engines read."""
     import torch
+    import transformers
 
     import graphc as gc
 
     load, runs = generation.loader("smollm2", threads), torch.from_numpy(feeds["tokens"])
     is_rounded, last = case["format"] == "bf16", []
 
-    def choose(tokens, scores):
-        last[:] = [scores[0].numpy().copy()] if tokens.shape[1] == runs.numel() else []
-        scores[0, runs.flatten()[tokens.shape[1] % runs.numel()]] = torch.inf
-        return scores
+    class Choice(transformers.LogitsProcessor):
+        """For a plain function, the library would parse a built-in signature at each token."""
+
+        def __call__(self, tokens, scores):
+            last[:] = [scores[0].numpy().copy()] if tokens.shape[1] == runs.numel() else []
+            scores[0, runs.flatten()[tokens.shape[1] % runs.numel()]] = torch.inf
+            return scores
 
     def build():
         weights, precision = (None, "bf16") if is_rounded else (case["format"], "f32")
         lm = gc.generator(load(), CONTEXT, weights, threads, device=device, precision=precision)
 
         def run():
-            lm.generate(runs[:1], max_new_tokens=len(runs), logits_processor=[choose])
+            lm.generate(runs[:1], max_new_tokens=len(runs), logits_processor=[Choice()])
             return last[0]
 
         run.planned_bytes = lm.report().total_bytes
