@@ -277,6 +277,7 @@ class Pad(Op):
     def examples(cls, s: Samples) -> Examples:
         yield cls((0, 2, 1), (1, 0, 3), -1.5), s.normal(2, 3, 2)
         yield cls((1, 0), (2, 1), 7.0), s.integers(0, 5, 2, 3)
+        yield cls((0, 1), (0, 2), 0.0), s.normal(2, 3)
 
 
 def narrow(x: Value, axis: int, start: Dim, count: Dim) -> Value:

@@ -131,6 +131,7 @@ def test_from_a_module_to_c_programs(users_files):
     assert (after - before).argmax() == 0  # the class of all of its labels
 
 
+@pytest.mark.sweep
 def test_the_guide_adds_an_op_and_a_pass(folder):
     for name in "graphc", "frontend", "passes", "tests", "tools", "docs":
         shutil.copytree(ROOT / name, name, symlinks=True, ignore=shutil.ignore_patterns("__pycache__"))

@@ -39,11 +39,13 @@ def test_tuned_path(example, device):
     assert_close(gc.compile(model, device=device).run(feeds), expected)
 
 
+@pytest.mark.sweep
 def test_cuda_lowering_on_the_cpu_provider(example):
     model, feeds, expected = example
     assert_close(gc.compile(model, device="cpu", target="cuda").run(feeds), expected)
 
 
+@pytest.mark.sweep
 def test_portable_file(example, folder):
     model, feeds, expected = example
     gc.export(model, "net.onnx")

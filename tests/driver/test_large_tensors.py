@@ -63,6 +63,7 @@ def wide(b):
     return gc.nn.batch_norm(gc.nn.linear(b.input("x", gc.f32["N", 2048]), 4096))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("source", ["seed", "safetensors", "float16", "onnx", "tuned"])
 def test_a_large_weight_reaches_its_place_in_pieces(folder, source):
     """NumPy's allocations are traced, so the peak holds the weight's own place."""

@@ -23,6 +23,7 @@ NET = """model net[N, H, W](image: {0}[N, 2, H, W]) -> logits {{
 FEEDS = {"image": normal(6, 2, 9, 8), "label": np.arange(6) % 4}
 
 
+@pytest.mark.sweep
 @FLOATS
 def test_a_network_runs_trains_and_is_stored_in_its_own_type(dtype, folder, device):
     model = load_text(folder, NET.format(dtype))

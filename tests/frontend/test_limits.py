@@ -60,6 +60,7 @@ print(json.dumps(errors))
 """
 
 
+@pytest.mark.sweep
 def test_past_a_limit(folder):
     sources = {name: f"{HEAD}{text} }}; {TWICE}" for name, (text, _) in PAST.items()} | {
         "endless": 'import "/dev/zero"'

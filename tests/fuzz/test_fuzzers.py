@@ -27,6 +27,7 @@ def test_the_first_mutations(name, folder):
     assert outcomes["accepted"] and outcomes["refused"]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.peers] if name in ("bridge", "libraries") else []) for name in TARGETS if name not in MUTATING])  # fmt: skip
 def test_the_first_valid_programs(name, folder):
     case = target(name)

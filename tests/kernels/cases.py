@@ -7,10 +7,10 @@ import pytest
 
 from graphc.ir.dims import named
 from graphc.support.errors import GraphcError
-from tests.kernels.harness import SEEDS
+from tests.kernels.harness import SEEDS, WIDTHS
 
 CASES = [
-    *(("cpu", seed) for seed in SEEDS),
+    *(pytest.param("cpu", seed, marks=[pytest.mark.sweep] * (seed >= len(WIDTHS))) for seed in SEEDS),
     *(pytest.param("shim", seed, marks=pytest.mark.peers) for seed in SEEDS[: len(SEEDS) // 3]),
     *(pytest.param("cuda", seed, marks=pytest.mark.gpu) for seed in SEEDS[: len(SEEDS) // 3]),
 ]

@@ -1,5 +1,6 @@
 """Runs generated kernels with every buffer against a page that may not be touched."""
 
+import contextlib
 import dataclasses
 import os
 from unittest import mock
@@ -10,15 +11,17 @@ from graphc.ir import Emitter, Input, f32
 from graphc.ir.dims import bind_dim
 from graphc.ir.interpreter import interpret
 from graphc.passes.pipelines import Pipeline
+from graphc.runtime import c_compiler, libraries
 from graphc.runtime.devices import choose_device
 from graphc.runtime.machine import Machine
 from graphc.runtime.settings import Settings
 from graphc.targets import target_named
+from graphc.targets.cpu import cpus
 from graphc.targets.cuda.library_ops import LibraryOp
 from tests.helpers import assert_close, assert_same, normal
 from tools.fuzz.guards import GuardedMachine
 
-WIDTHS = [16, 8, 4]  # a CPU without the first takes the next
+WIDTHS = [16, 8, 4]
 SEEDS = range(settings().max_examples // 40 * 6)
 
 
@@ -32,11 +35,28 @@ def lowered(graph, target="cpu"):
     return Pipeline((), target_named(target, 1)).lower(graph)
 
 
+@contextlib.contextmanager
+def at_width(width, has_avx512=None):
+    """Generate kernels for vectors of this width. With only AVX2, the compiler splits those of 16 floats in two."""
+    real = cpus.installed_cpu()
+    has_avx512 = "avx512" in real.instructions if has_avx512 is None else has_avx512
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.dict(os.environ, GRAPHC_VECTOR_WIDTH=str(width)))
+        is_itself = libraries.installed_cpu is cpus.installed_cpu  # unless a test pretends to have another CPU
+        if int(width) == 16 and not has_avx512 and "avx2" in real.instructions and is_itself:
+            wider = dataclasses.replace(real, instructions=frozenset({"avx2", "avx512"}))
+            for module in cpus, libraries:
+                stack.enter_context(mock.patch.object(module, "installed_cpu", lambda: wider))
+            stack.enter_context(mock.patch.dict(c_compiler.X86_FLAGS, {16: c_compiler.X86_FLAGS[8]}))
+        assert cpus.this_cpu().vector_floats == int(width) or "avx2" not in real.instructions or not is_itself
+        yield
+
+
 def run_guarded(graph, feeds, width, sizes=None, target="cpu"):
     """One thread with a guard after each buffer must give the bits of three with a guard before each."""
     results, graph = [], dataclasses.replace(graph, bounds=sizes or {})
     with (
-        mock.patch.dict(os.environ, GRAPHC_VECTOR_WIDTH=str(width)),
+        at_width(width),
         mock.patch("graphc.runtime.calls.LEAST_SHARED_NANOSECONDS", 0),
     ):
         for threads, disabled in (1, ["reuse", "in-place"]), (3, ["reuse"]):

@@ -9,7 +9,7 @@ from graphc.ir import OPS, f32
 from graphc.ir.interpreter import interpret
 from tests.helpers import assert_close, assert_same, normal
 from tests.kernels.hard_numbers import assert_within_steps, hard_angles, hard_powers
-from tests.kernels.harness import WIDTHS, graph_of, lowered, run_guarded
+from tests.kernels.harness import WIDTHS, at_width, graph_of, lowered, run_guarded
 
 KERNELS = pytest.mark.parametrize("kernels", ["generated", "stock"])
 
@@ -67,11 +67,10 @@ def run(build, kernels="generated", **feeds):
 
 @pytest.mark.parametrize("width", ["16", "4"])
 @pytest.mark.parametrize("axes", [(2, 3), (0, 2, 3), (0, 1, 2), (0, 1, 2, 3), (1, 2)])
-def test_the_mean_of_a_large_flat_image_keeps_its_digits(axes, width, monkeypatch):
-    monkeypatch.setenv("GRAPHC_VECTOR_WIDTH", width)
-    assert_close(
-        y := run(lambda x: x.mean(axes), x=np.full((2, 300, 512, 3), 0.7, np.float32)), np.full(y.shape, 0.7), 2e-6
-    )
+def test_the_mean_of_a_large_flat_image_keeps_its_digits(axes, width):
+    with at_width(width):
+        y = run(lambda x: x.mean(axes), x=np.full((2, 300, 512, 3), 0.7, np.float32))
+    assert_close(y, np.full(y.shape, 0.7), 2e-6)
 
 
 def ulps(actual, exact):

@@ -173,6 +173,7 @@ def test_a_tuned_file_runs_at_another_width_with_no_compiler_and_on_onnxruntime(
     )
 
 
+@pytest.mark.sweep
 def test_a_tuned_file_that_is_compiled_again_recomputes_to_fit_its_arena(folder, monkeypatch):
     model, train = gc.load(EXAMPLES / "deep_resnet.dsl", {"N": 8}, options={"blocks": 1}), gc.Train()
     step = gc.compile(model, "cpu", train=train)

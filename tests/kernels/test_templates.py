@@ -1,5 +1,6 @@
 """Each template against the interpreter, over odd sizes, at each vector width, with sizes fixed and open."""
 
+import functools
 from unittest import mock
 
 import numpy as np
@@ -283,3 +284,9 @@ def test_a_concatenation_is_read_in_place(seed, check):
         return conv(Concat(1)(Relu()(pooled), b * 2), w)
 
     assert "concat" in check(graph_of(build, a=a, b=b, w=(9, a[1] + b[1], 3, 3)), seed, draw.sizes)
+
+
+def test_a_cpu_with_only_avx2_checks_vectors_of_16_floats(monkeypatch):
+    monkeypatch.setattr(harness, "at_width", functools.partial(harness.at_width, has_avx512=False))
+    graph = graph_of(around(lambda x, w: Softmax(1)(x @ w)), x=(7, 45), w=(45, 37))
+    assert "gemm" in check_on_the_cpu(graph, harness.WIDTHS.index(16))

@@ -31,6 +31,7 @@ def fused_op_types(path):
     return sorted(op_types("fused.onnx"))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("opset", [OLDEST_OPSET, 9, 10, 11, 12, 13, 16, 21, NEWEST_RUNNABLE])
 def test_each_op_is_right_at_an_opset_or_refused(opset):
     written = 0

@@ -1,6 +1,7 @@
 """ONNX's own node tests. graphc passes each that onnxruntime passes, and none gives a wrong answer or a traceback."""
 
 import re
+import tempfile
 import warnings
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 import pytest
+from filelock import FileLock
 from onnx import numpy_helper
 from onnx.backend.test.case.node import collect_testcases
 
@@ -19,6 +21,7 @@ from graphc.ops.opaque import Opaque
 from graphc.support.errors import require
 
 PASSING = Path(__file__).with_name("passing_node_cases.txt")  # --update-golden rewrites it
+PARTS = 16
 pytestmark = [pytest.mark.peers, pytest.mark.usefixtures("quick_compiler")]  # two thousand cases take minutes
 
 
@@ -110,23 +113,34 @@ def is_drawn(model):
     return any(word in node.op_type for node in model.graph.node for word in ("Random", "Bernoulli", "Dropout"))
 
 
-def test_node_cases(cases, folder, device, request):
-    passed, faults, covered = [], [], set()
-    for case in cases:
+@pytest.mark.parametrize("part", range(PARTS))
+def test_node_cases(part, cases, folder, device, request):
+    passed, faults, own = set(), [], {case.name for case in cases[part::PARTS]}
+    for case in cases[part::PARTS]:
         forms = [(case.model, feeds_of(case))]
         if (constant := with_constant_shapes(case))[1].keys() != forms[0][1].keys():
             forms.append(constant)
         results = [check(case, *form, device) for form in forms]
         faults += [f"{case.name}: {fault[:400]}" for _, fault in results if fault]
         if results[-1][0]:
-            passed.append(case.name)
-            covered |= {node.op_type for node in case.model.graph.node}
+            passed.add(case.name)
     refused = [fault for fault in faults if ": refused: " in fault]
     require(not refused, "\n".join(refused))  # no assertion, so that it also fails a rehearsal for the GPU
     assert not faults, "\n".join(faults)
     if request.config.getoption("--update-golden"):
-        PASSING.write_text("".join(f"{name}\n" for name in sorted(passed)))
-    # A later onnx package may add cases or drop some.
-    expected = set(PASSING.read_text().split()) & {case.name for case in cases}
-    assert len(expected) > 1500 and expected - set(passed) == set()
+        with FileLock(Path(tempfile.gettempdir(), f"{PASSING.name}.lock")):  # the parts may run side by side
+            PASSING.write_text("".join(f"{name}\n" for name in sorted(passing() - own | passed)))
+    assert passing() & own <= passed
+
+
+def passing():
+    return set(PASSING.read_text().split())
+
+
+def test_the_passing_cases_cover_every_converter(cases):
+    """A later onnx package may add cases or drop some."""
+    listed = passing()
+    known = [case for case in cases if case.name in listed]
+    covered = {node.op_type for case in known for node in case.model.graph.node}
+    assert len(known) > 1500
     assert covered >= set(CONVERTERS)

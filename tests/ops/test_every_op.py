@@ -126,8 +126,12 @@ def test_kernel_in_each_dtype(cls, target, device):
             assert relative_error(actual[name], expected[name]) <= tolerance_of(op, node.type.dtype), (op, dtype)
 
 
+NEVER_SPLIT = ("write_gate", "max_pool_indices", "pack_filter", "block_product")  # though they inherit a rule
+
+
 @each(COMPUTED)
 def test_every_split_gives_the_whole(cls):
+    stated = checked = 0
     for op, *arrays in cls.examples(Samples()):
         whole = np.asarray(op.evaluate(*arrays))
         result = op.infer(*map(TensorType.of, arrays))
@@ -136,7 +140,9 @@ def test_every_split_gives_the_whole(cls):
             count = math.gcd(
                 *(x.shape[axis] for x, axis in zip((*arrays, whole), axes, strict=True) if axis is not None)
             )
+            stated += 1
             if whole.size and count > 1:
+                checked += 1
                 part = (
                     op
                     if split.result is None
@@ -148,6 +154,8 @@ def test_every_split_gives_the_whole(cls):
                 ]
                 parts = [part.evaluate(*each) for each in zip(*pieces, strict=True)]
                 assert_close(sum(parts) if split.result is None else np.concatenate(parts, split.result), whole)
+    assert checked or not stated, "no example has a size that a split can divide"
+    assert stated or cls.splits is Op.splits or cls.name in NEVER_SPLIT, "no example has a split"
 
 
 def gradient_cases(cls):

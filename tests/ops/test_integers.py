@@ -121,6 +121,7 @@ def runner(model, target, device, folder):
     return gc.compile(model, device if target == "cuda" else "cpu", target=target).run
 
 
+@pytest.mark.sweep
 @DTYPES
 def test_every_op_is_exact(dtype, target, device, tmp_path):
     run, limits = runner(model_of(dtype), target, device, tmp_path), np.iinfo(dtype.numpy)

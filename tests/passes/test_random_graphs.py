@@ -68,6 +68,7 @@ def check_all_switches(model, expected_graph, device, **options):
             assert_same(other, results[0])
 
 
+@pytest.mark.sweep
 @given(program=programs, outputs=st.lists(picks, max_size=3), cut=st.sampled_from([3, 1000]))
 def test_programs_mean_what_they_say(program, outputs, cut, device):
     model, before = gc.load(function_of(program, outputs)), segments.SEGMENT_KERNELS
@@ -88,6 +89,7 @@ def test_training_steps_match_the_unoptimized_step(program, device):
     check_all_switches(model, compiler_for(model, "portable", OPTIONAL, train=train).graph, device, train=train)
 
 
+@pytest.mark.sweep
 @given(program=programs, outputs=st.lists(picks, max_size=3))
 def test_files_mean_what_their_programs_do(program, outputs, tmp_path_factory):
     model, folder = gc.load(function_of(program, outputs)), tmp_path_factory.mktemp("files")

@@ -73,6 +73,7 @@ def test_a_budget_with_no_room_for_the_workspaces_of_cuda_takes_stock_kernels():
     assert int(re.search(r"works is (\d+) bytes", str(refusal.value))[1]) <= Report.of(plan).total_bytes
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("target", "kernels", "batch", "levels"),
     [("cpu", "auto", 16, 3), ("cuda", "stock", 16, 3), ("cuda", "auto", 4096, 2)],
@@ -106,6 +107,7 @@ def test_statistics_move_once_when_batch_norm_is_recomputed():
     assert (state["bn.running_mean"].item(), state["bn.running_var"].item()) == pytest.approx((0.2, 1.0), rel=1e-4)
 
 
+@pytest.mark.sweep
 def test_recomputing_convolutions_keeps_the_results():
     model = gc.load(EXAMPLES / "bn_convnet.dsl", {"N": 40})
     plain = gc.compile(model, "cpu", train=TRAIN)
@@ -116,6 +118,7 @@ def test_recomputing_convolutions_keeps_the_results():
     assert_same(lean.state_dict(), plain.state_dict())
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("train", [None, TRAIN])
 def test_the_largest_batch_fits_and_the_next_does_not(train):
     def total(batch, budget=None):
@@ -205,6 +208,7 @@ def test_available_memory_heeds_limits(tmp_path, files, expected):
     assert available_bytes(tmp_path) == expected
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("train", [None, TRAIN], ids=["inference", "training"])
 @pytest.mark.parametrize(
     ("name", "batch"),

@@ -128,12 +128,14 @@ def test_the_example_of_transfer(folder):
     assert run_stock("transfer.onnx", {"image": image[None]})["logits"].argmax() == 1
 
 
+@pytest.mark.sweep
 def test_the_example_of_segmentation():
     from examples import segment
 
     assert segment.main()[-1]["eval_iou"] > 0.8
 
 
+@pytest.mark.sweep
 @pytest.mark.usefixtures("quick_compiler")
 def test_the_example_of_a_gan():
     from examples import gan

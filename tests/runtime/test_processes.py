@@ -128,5 +128,6 @@ print([cpus for task, cpus in threads().items() if task not in before])
 """
 
 
+@pytest.mark.sweep
 def test_threads_stay_on_the_allowed_cores_and_do_not_grow_with_the_model():
     assert python(START + THREADS).split() == ["7", "[]"]

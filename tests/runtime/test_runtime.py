@@ -43,6 +43,7 @@ def test_resnet50_arena(batch, limit):
     assert plan.arena_bytes <= limit * MIB
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("name", "train"), [("resnet50", None), ("resnet9", gc.Train())])
 def test_kernels_run_in_planned_order_with_no_activation_outside_the_arena(name, train):
     plan = compiler_for(gc.load(EXAMPLES / f"{name}.dsl", dims={"N": 2}), "cpu", train=train).plan()

@@ -1,5 +1,6 @@
 """What people who come from PyTorch write, and what they forget."""
 
+import re
 import shutil
 
 import numpy as np
@@ -53,10 +54,11 @@ def test_labels_follow_a_size_that_the_model_computes_with(folder):
 def test_resuming_says_which_options_changed(data, capsys):
     flags = ["--optimizer", "adam", "--lr", "0.5", "--batch-size", "8", "--schedule", "cosine"]
     assert cli(capsys, *TRAIN, *flags).status == 0
-    assert "other options" not in cli(capsys, *TRAIN, *flags, "--resume", "--epochs", "2").err
+    same = cli(capsys, *TRAIN, *flags, "--resume", "--epochs", "2")
+    assert same.status == 0 and re.findall(r"epoch (\d)", same.out) == ["2"] and "other options" not in same.err
     others = ["--optimizer", "adamw", "--batch-size", "64", "--schedule", "constant", "--seed", "9"]
     result = cli(capsys, *TRAIN, *others, "--resume", "--epochs", "3")
-    assert result.status == 0
+    assert result.status == 0 and "with other options" in result.err
     for part in "size was 8, and is now 64", "lr was cosine with a peak of 0.5", "was Adam, and is now AdamW", "seed 0":
         assert part in result.err
 

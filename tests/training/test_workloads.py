@@ -143,6 +143,7 @@ def test_small_program_zero_variance(device):
     assert losses[0] == pytest.approx(2.772589, rel=1e-6) and losses[1] < losses[0]
 
 
+@pytest.mark.sweep
 def test_all_zero_dense_labels_give_no_loss_and_no_gradient(device):
     model = gc.load(EXAMPLES / "resnet9.dsl", options={"blocks": 2})
     step = gc.compile(model, device, train=gc.Train(gc.CrossEntropy(dense=True), gc.SGD(0.1, momentum=0.9)))

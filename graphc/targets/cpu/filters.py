@@ -157,7 +157,7 @@ class PackedConv(Packing):
 
     @classmethod
     def examples(cls, s: Samples) -> Examples:
-        yield cls(*SAME, (3, 3), filters=18), s.normal(1, 4, 5, 2), s.normal(2, 9, 2, PANEL)
+        yield cls(*SAME, (3, 3), filters=18), s.normal(2, 4, 5, 2), s.normal(2, 9, 2, PANEL)
         yield cls(*SAME, (3, 3), 3, filters=3), s.normal(1, 4, 5, 3), s.normal(1, 9, 1, PANEL)
 
 
