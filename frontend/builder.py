@@ -63,7 +63,17 @@ def frame_location(frame: FrameType, instruction: int | None = None) -> Location
 
 
 class Builder(Emitter):
-    """What a model function receives. Each trace, of one mode and some sizes, has its own."""
+    """What a builder function gets, to declare inputs and variables. Each trace of the function has its own.
+
+    Example:
+        ```python
+        def net(b: gc.Builder):
+            x = b.input("x", gc.f32["N", 4])
+            return gc.nn.linear(x * b.param("gain", gc.f32[4], init=1.0), 2)
+
+        model = gc.load(net)
+        ```
+    """
 
     def __init__(
         self,
@@ -208,7 +218,7 @@ class Builder(Emitter):
             yield
 
     def dim(self, name: str) -> Dim:
-        """A named dimension, or its size where this trace is for one size."""
+        """Return a named dimension, or its size where this trace is for one size."""
         dim = bind_dim(as_dim(name), self.sizes)
         return for_user(dim) if self.in_user_code else dim
 
@@ -225,7 +235,7 @@ class Builder(Emitter):
         return type.bind(self.sizes)
 
     def input(self, name: str, type: TensorType, default: Init | Lazy | None = None) -> Value:
-        """An input of the model. One with a `default` may be left out of the feeds."""
+        """Declare an input of the model. One with a `default` may be left out of the feeds."""
         if self.stand_ins is not None:
             if name in self.stand_ins:
                 return self.stand_ins.pop(name)
@@ -241,12 +251,12 @@ class Builder(Emitter):
         return self.inputs[name]
 
     def param(self, name: str, type: TensorType, init: Init | Lazy = 0.0) -> Value:
-        """A variable that training updates."""
+        """Declare a variable that training updates."""
         require(getattr(type, "dtype", f32).is_float, f"a param must hold floats, but '{name}' is {type}")
         return self._variable(self.key(name), type, init, trainable=True)
 
     def state(self, name: str, type: TensorType, init: Init | Lazy = 0.0) -> Value:
-        """A variable that only `assign` changes."""
+        """Declare a variable that only `assign` changes."""
         return self._variable(self.key(name), type, init, trainable=False)
 
     def _variable(self, key: str, type: TensorType, init: Init | Lazy, trainable: bool) -> Value:
@@ -299,7 +309,7 @@ def builder_of(x: Value) -> Builder:
 
 
 def depend(x: Value, *after: Any) -> Value:
-    """`x`, with its users ordered after whatever computes `after`."""
+    """Return `x`, in a form whose users run only after whatever computes the values `after`."""
     for value in (x, *after):
         require(isinstance(value, Value), f"only tensors can be ordered, not {value!r}")
     return Depend()(x, *after)

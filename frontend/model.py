@@ -13,7 +13,10 @@ from graphc.support.errors import GraphcError, require, unknown
 
 
 class Model:
-    """What `gc.load` returns. It never changes: compiling and training work on copies."""
+    """A network with its weights, as `gc.load` returns it. It never changes: compiling and training work on copies.
+
+    `inputs` and `outputs` map names to types.
+    """
 
     def __init__(
         self,

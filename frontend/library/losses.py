@@ -210,6 +210,24 @@ def label_input(b: Builder, type: TensorType) -> Value:
 
 @dataclass(frozen=True)
 class CrossEntropy(BuiltInLoss):
+    """The loss of a classifier. It adds the input `label`, with a class's number for each row.
+
+    Args:
+        reduction: How the rows' losses are joined: "mean", "sum" or "none".
+        output: The name of the output that holds the scores, by default the first.
+        dense: The label holds a float for each class.
+        from_logits: If false, the scores are probabilities.
+        axis: The scores' axis of classes. For `[N, C, H, W]` it is 1.
+        ignore_index: The label of rows that do not count.
+        label_smoothing: The share of each label that goes to all classes.
+        weight: A weight for each class.
+
+    Example:
+        ```python
+        train = gc.Train(gc.CrossEntropy(label_smoothing=0.1))
+        ```
+    """
+
     dense: bool = False  # labels are float weights for all classes, not one class number
     from_logits: bool = True  # otherwise the output holds probabilities
     axis: int = -1
@@ -229,18 +247,42 @@ class CrossEntropy(BuiltInLoss):
 
 @dataclass(frozen=True)
 class MSE(BuiltInLoss):
+    """The loss of squared errors. It adds the input `label`, in the shape of the `output`, by default the first.
+
+    Example:
+        ```python
+        train = gc.Train(gc.MSE(reduction="sum"))
+        ```
+    """
+
     def emit(self, b: Builder, x: Value) -> Value:
         return self._call(mse, x, label_input(b, x.type), self.reduction)
 
 
 @dataclass(frozen=True)
 class L1(BuiltInLoss):
+    """The loss of absolute errors. It adds the input `label`, in the shape of the `output`, by default the first.
+
+    Example:
+        ```python
+        train = gc.Train(gc.L1())
+        ```
+    """
+
     def emit(self, b: Builder, x: Value) -> Value:
         return self._call(l1, x, label_input(b, x.type), self.reduction)
 
 
 @dataclass(frozen=True)
 class Huber(BuiltInLoss):
+    """A loss that squares the errors up to `delta`, and grows linearly beyond. It adds `label` as `gc.MSE` does.
+
+    Example:
+        ```python
+        train = gc.Train(gc.Huber(delta=0.5))
+        ```
+    """
+
     delta: float = 1.0
 
     def emit(self, b: Builder, x: Value) -> Value:
@@ -249,7 +291,15 @@ class Huber(BuiltInLoss):
 
 @dataclass(frozen=True)
 class BinaryCrossEntropy(BuiltInLoss):
-    """The output holds logits."""
+    """The loss of independent yes-or-no outputs, which are logits. It adds the input `label`, in their shape.
+
+    `pos_weight` weighs the terms whose label is 1.
+
+    Example:
+        ```python
+        train = gc.Train(gc.BinaryCrossEntropy(pos_weight=3))
+        ```
+    """
 
     pos_weight: Any = None
 

@@ -44,7 +44,20 @@ def file_and_key(path: PathLike) -> tuple[str, str]:
 
 
 def read_array(path: PathLike, name: str | None = None) -> Array:
-    """The array in a file, known by its content. Of an `.npz` it is the only one, `name`, or `file.npz:key`."""
+    """Read an array from a `.npy`, `.npz` or IDX file, gzipped or not. The format is known by the file's content.
+
+    Args:
+        path: The file. `file.npz:key` names one array of an `.npz`.
+        name: The array to take from an `.npz` that holds several.
+
+    Returns:
+        The array, as it is stored.
+
+    Example:
+        ```python
+        images = gc.read_array("x.npy")
+        ```
+    """
     array = read_array_or_strings(path, name)
     require(array.dtype.kind != "U", f"{file_and_key(path)[0]} holds {array.dtype}, not numbers")
     return array

@@ -41,17 +41,26 @@ def build(
     disable: Collection[str] = (),
     parallel: Parallel | None = None,
 ) -> None:
-    """Write a model, or with `train` its training step, as a C library that needs only libc and threads.
+    """Write a model, or its training step, as a C library that needs only libc and threads.
 
-    The folder gets `<name>.h`, `lib<name>.a`, a shared library, `<name>.weights` and the C sources.
+    Args:
+        model: A model with no opaque nodes.
+        folder: It gets `<name>.h`, `lib<name>.a`, a shared library, `<name>.weights` and the C sources.
+        name: The start of the name of each file and function. It must be a C identifier.
+        train: Makes each run one training step.
+        platform: "native" for this machine, or zig's triple, such as "aarch64-linux-gnu".
+        bounds: The largest size of each dimension that is to stay open. The others keep the model's sizes.
+        precision: As in `gc.compile`.
+        memory_budget: The limit for the header's `TOTAL_BYTES`.
+        threads: The threads that a budget leaves room for, by default this machine's.
+        link_weights: Put the weights into the libraries too, so that a program needs no file.
+        disable: As in `gc.compile`.
+        parallel: It is refused, since a library runs in one process.
 
-    `platform` is "native" for this machine, or zig's triple, such as "aarch64-linux-gnu".
-    `bounds` holds the largest size of each dimension that is to stay open. The others keep the model's sizes.
-    `memory_budget` limits the header's `TOTAL_BYTES`, and leaves room for `threads`, by default this machine's.
-    `link_weights` puts the weights into the libraries too, so that a program needs no file.
-    `precision` and `disable` are as in `gc.compile`. A library runs in one process, so `parallel` is refused.
-
-        gc.build(gc.load("net.onnx"), "out", bounds={"batch": 8}, platform="aarch64-linux-gnu")
+    Example:
+        ```python
+        gc.build(model, "out", bounds={"N": 8})
+        ```
     """
     check_library_name(name)
     require(isinstance(bounds, Mapping | None), f"bounds maps names of dimensions to sizes, not {bounds!r:.60}")

@@ -47,8 +47,9 @@ class KernelSet:
 
     def complaint(self) -> str:
         """Return the error for a CPU on which these kernels cannot run."""
-        needed = " and ".join(each.upper() for each in self._instructions) or "SSE 4.2"
-        return f"this CPU lacks {needed}, which the library needs" + ", or fails their check" * bool(self.proofs)
+        needed = ", ".join(each.upper() for each in self._instructions) or "SSE 4.2"
+        other_cause = ", or fails their check" * bool(self.proofs)
+        return f"this CPU lacks instructions that the library needs{other_cause}: {needed}"
 
     def declarations(self) -> str:
         proofs = "".join(f"HIDDEN CountMistakes {symbol};\n" for symbol in self.proofs)

@@ -81,15 +81,35 @@ def compile(
     deterministic: bool = False,
     share: Program | None = None,
 ) -> Program:
-    """Plan the model for a device and load it there. With `train`, each run is one training step.
+    """Plan a model's kernels and memory for a device, and load it there.
 
-    `target` is the lowering, by default the device's own. `disable` names passes to leave out.
-    `kernels` is "generated", "stock" for onnxruntime's own, or "auto": generated ones if a C compiler works, and on
-    CUDA only those that have agreed with the stock kernels in a trial on that GPU.
-    `precision` is that of products and convolutions: with "bf16" or "f16", all else stays float32.
-    `tf32`, `cuda_graph` and `deterministic` apply on CUDA only.
-    With `parallel`, every rank of an MPI run must make this call.
-    With `share`, the variables that have the same key in that program are one storage, and start from its values.
+    Args:
+        model: What `gc.load`, `gc.from_torch` or `gc.quantize` has returned.
+        device: "auto" takes CUDA where that works. "cpu", "cuda" and "cuda:1" never fall back.
+        threads: The CPU's threads, by default one for each physical core that the process may use.
+        inplace: Let kernels overwrite operands that are no longer needed.
+        reuse: Let values that are never alive together share memory.
+        memory_budget: Bytes, or a text such as "512MiB". Values are recomputed until the plan fits.
+        train: Makes each run one training step.
+        parallel: How to share the work between the ranks of an MPI run, each of which must make this call.
+        target: What to lower for, by default the device's own target.
+        disable: The names of optional passes to leave out.
+        tf32: On CUDA, allow TF32 in products, which is faster and keeps about three digits.
+        cuda_graph: On CUDA, replay the whole run, stock kernels too, as a CUDA graph.
+        kernels: "generated" for graphc's own, or "stock" for onnxruntime's. "auto" generates them if a C compiler
+            works, and on CUDA takes those that agree with the stock ones in a trial on that GPU.
+        precision: The type of products and convolutions. With "bf16" or "f16", all else stays float32.
+        deterministic: On CUDA, give the same bits in every run.
+        share: A program whose variables this one uses too, wherever their keys are equal.
+
+    Returns:
+        A `Program`, or with `train` a `Step`.
+
+    Example:
+        ```python
+        program = gc.compile(model, threads=2)
+        scores = program.run({"image": images})["y"]
+        ```
     """
     arguments = CompileArguments(
         device=device, threads=threads, inplace=inplace, reuse=reuse, memory_budget=memory_budget, train=train,
@@ -135,9 +155,20 @@ def export(
     opset: int | None = None,
     precision: Precision = "f32",
 ) -> None:
-    """Write standard ONNX, for any runtime. Named dimensions stay open.
+    """Write a model as standard ONNX, which any runtime can read. Its named dimensions stay open.
 
-    `opset` is by default that of an ONNX source and else 18, or the lowest above it that has all of the ops.
+    Args:
+        model: The model to write.
+        path: The file, which is replaced only once it is whole.
+        train: Write a whole training step. Each variable is then an input, with an output `<key>.next`.
+        disable: The names of optional passes to leave out.
+        opset: By default that of an ONNX source and else 18, or the lowest above it that has all of the ops.
+        precision: The type of products and convolutions.
+
+    Example:
+        ```python
+        gc.export(model, "net.onnx")
+        ```
     """
     compiler_for(model, "portable", disable, train=train, precision=precision).write_portable(path, opset)
 
@@ -152,10 +183,24 @@ def max_batch(
     kernels: Kernels = "auto",
     precision: Precision = "f32",
 ) -> int:
-    """The largest batch whose plan fits the budget, found without allocating it.
+    """Find the largest batch whose plan fits a budget, without allocating any.
 
-    With `recompute`, it is the largest that `compile` fits under that `memory_budget`, to within 2%.
-    `target` is by default this machine's device. For cuda, a margin is left for what lies outside the plan.
+    Args:
+        model: A model whose batch is a named dimension.
+        memory_budget: Bytes, or a text such as "8GiB".
+        train: Count a training step, and not inference.
+        recompute: Find the largest batch that `gc.compile` fits under that `memory_budget`, to within 2%.
+        target: "cpu" or "cuda", by default this machine's device. On CUDA, a margin is left beside the plan.
+        kernels: As in `gc.compile`.
+        precision: As in `gc.compile`.
+
+    Returns:
+        The number of rows.
+
+    Example:
+        ```python
+        rows = gc.max_batch(model, "4MiB", gc.Train(), target="cpu")
+        ```
     """
     arguments = CompileArguments(train=train, target=target, kernels=kernels, precision=precision)
     return max_batch_of(planner(model, arguments), memory_budget, recompute)
@@ -171,7 +216,22 @@ def open(
     deterministic: bool = False,
     custom_ops: Libraries = (),
 ) -> Program:
-    """Load a file that graphc wrote. A tuned file runs by the plan in it; any other ONNX file is compiled."""
+    """Load an ONNX file as a program. A file from `Program.save` runs by the plan in it, and any other is compiled.
+
+    The other arguments are those of `gc.compile` and `gc.load`.
+
+    Args:
+        path: The file.
+
+    Returns:
+        A program that is ready to run.
+
+    Example:
+        ```python
+        gc.compile(model).save("net.tuned.onnx")
+        scores = gc.open("net.tuned.onnx").run({"image": images[:1]})["y"]
+        ```
+    """
     arguments = CompileArguments(
         device=device, threads=threads, tf32=tf32, cuda_graph=cuda_graph, deterministic=deterministic
     )

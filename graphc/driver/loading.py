@@ -53,13 +53,28 @@ def load(
     strict: bool = True,
     ema: bool = False,
 ) -> Model:
-    """A model from a `.dsl` file, an `.onnx` file, an `onnx.ModelProto` or a builder function.
+    """Read a model from a file or a builder function.
 
-    `dims` gives the first sizes to plan for, and `options` the model's compile-time parameters.
-    Without `weights`, the initializers give the first values, from `seed`.
-    `until` cuts an ONNX model at the value of that name, which becomes its one output.
-    `custom_ops` names the libraries that hold an ONNX model's custom ops. Loading one runs its code.
-    Without `strict`, weights that do not fit are skipped, with a warning. `ema` takes a checkpoint's moving averages.
+    Args:
+        source: A `.dsl` file, an `.onnx` file, an `onnx.ModelProto` or a builder function.
+        dims: The first size to plan for, of each named dimension. A program also runs at other sizes.
+        weights: A `.safetensors` or `.npz` file, a checkpoint, or a mapping of keys to arrays. Without it, an ONNX
+            model has its own, and any other gets its initializers' values.
+        options: The model's compile-time parameters.
+        seed: The seed of the initializers and of dropout.
+        until: The value at which to cut an ONNX model. It becomes the one output.
+        custom_ops: The libraries that hold an ONNX model's custom ops. Loading one runs its code.
+        strict: If false, weights that do not fit are skipped with a warning.
+        ema: Take the moving averages from the checkpoint in `weights`.
+
+    Returns:
+        A model, which keeps its own copy of the weights and never changes.
+
+    Example:
+        ```python
+        model = gc.load("net.dsl", dims={"N": 8}, weights="model.safetensors")
+        print(model.inputs, model.outputs)
+        ```
     """
     require(
         isinstance(dims or {}, Mapping) and isinstance(options or {}, Mapping), "dims and options map names to values"

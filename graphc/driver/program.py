@@ -23,7 +23,7 @@ from graphc.support.files import PathLike
 
 
 class Program:
-    """A model planned for a device. Threads may share it: calls take turns."""
+    """A model that is planned and loaded for a device, as `gc.compile` returns it. Threads that share it take turns."""
 
     rank, ranks = 0, 1
     _HALF_UPDATED = "this program's state may be half updated: compile or open it again"
@@ -44,6 +44,7 @@ class Program:
 
     @property
     def report(self) -> Report:
+        """The memory that the plan for the first sizes takes."""
         return self._executor.report()
 
     def __repr__(self) -> str:
@@ -56,9 +57,14 @@ class Program:
         )
 
     def run(self, feeds: Mapping[str, Any], sharded: bool = False) -> dict[str, Array]:
-        """The outputs by name, as arrays that the caller owns. The feeds decide the named dimensions.
+        """Run the model once. The shapes of the feeds decide the named dimensions.
 
-        On several ranks, each passes the whole batch, or with `sharded` its own rows.
+        Args:
+            feeds: An array for each input that has no default.
+            sharded: On several ranks, each passes only its own rows, and not the whole batch.
+
+        Returns:
+            The outputs by name, as arrays that the caller owns.
         """
         executor = self._executor
         with executor.lock:
@@ -66,7 +72,7 @@ class Program:
             return executor.printing(executor.run(executor.prepare(executor.plans, arrays, sharded)))
 
     def state_dict(self) -> dict[str, Array]:
-        """Today's value of each of the model's variables, in the layout that the source declared."""
+        """Return a copy of each of the model's variables as it is now, in the layout that the source declared."""
         plans = self._executor.plans
         return plans.model.source.as_state_dict(self._weights()) if isinstance(plans, Compiler) else self._weights()
 

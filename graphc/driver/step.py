@@ -55,6 +55,7 @@ class Step(Program):
 
     @property
     def steps(self) -> int:
+        """How often the step has run, with the runs before a checkpoint that it loaded."""
         return self._state.steps
 
     @steps.setter
@@ -72,7 +73,7 @@ class Step(Program):
         return self._state.scalar(LOSS_SCALE, 1)
 
     def run(self, feeds: Mapping[str, Any], sharded: bool = False) -> dict[str, Array]:
-        """Update once. The result holds `loss` and the model's outputs, both from before the update."""
+        """Update the weights once, and return `loss` and the model's outputs, both from before the update."""
         return self._update(feeds, sharded)
 
     def _update(self, feeds: Mapping[str, Any], sharded: bool, meanwhile: Meanwhile | None = None) -> dict[str, Array]:
@@ -138,9 +139,9 @@ class Step(Program):
         return super()._saved_state() | {name: Lazy.of(rate) for name, rate in self._rates.items()}
 
     def model(self, *, ema: bool = False) -> Model:
-        """The model with today's weights. Later steps do not change it. LoRA's adapters are merged into it.
+        """Return the model with the present weights, or with `ema` their moving averages. Later steps do not change it.
 
-        A model that computes its own loss from `labels` comes without either.
+        LoRA's adapters are merged into it. A model that computes its own loss from `labels` comes without either.
         """
         weights = self._weights_or_averages(ema)
         model = self._state.compiler.model.with_weights({key: Lazy.of(array) for key, array in weights.items()})
@@ -149,8 +150,7 @@ class Step(Program):
     def save_adapters(self, folder: PathLike, *, ema: bool = False) -> None:
         """Write LoRA's adapters, and any layers that train beside them, as a folder that the PEFT library loads.
 
-        step.save_adapters("adapters")
-        tuned = peft.PeftModel.from_pretrained(base, "adapters")
+        `peft.PeftModel.from_pretrained(base, folder)` then gives the tuned model.
         """
         compiler = self._state.compiler
         require(self.train.lora and isinstance(compiler.model, AdaptedModel), "this step has no LoRA adapters")

@@ -11,7 +11,7 @@ from graphc.plan.plan import Plan
 
 @dataclass(frozen=True)
 class Report:
-    """Sizes in bytes, for one size of the inputs."""
+    """The memory of a plan in bytes, for one size of the inputs."""
 
     arena_bytes: int  # the one block that holds inputs, activations and outputs
     live_peak_bytes: int  # the most that is alive at once: no arena for this order can be smaller
@@ -22,9 +22,11 @@ class Report:
 
     @property
     def total_bytes(self) -> int:
+        """The arena, the state and the scratch together, which is what a budget limits."""
         return self.arena_bytes + self.state_bytes + self.scratch_bytes
 
     def as_dict(self) -> dict[str, int]:
+        """Return each size by its name, the total too."""
         sizes = {name: size for name, size in asdict(self).items() if name.endswith("_bytes")}
         return sizes | {"total_bytes": self.total_bytes}
 

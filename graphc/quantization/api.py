@@ -39,15 +39,26 @@ def quantize(
     max_error: float | None = None,
     scale: Mapping[str, float] | None = None,
 ) -> Model:
-    """Return the model with integer weights and products, and print the size and each layer's error.
+    """Make a model with integer weights and products, and print its size and each layer's error.
 
-    `calibration` holds typical inputs, as `gc.fit` takes them, and `scale` a factor for each input that is bytes.
-    With it, activations get fixed scales where those serve, and the layers that do most harm stay in floats, until the
-    outputs' relative error is at most `max_error`: by default 0.05, or 0.2 for "int4". Without it, each run finds the
-    scales, and nothing is measured. `keep` holds patterns of layers that stay as they are.
+    Args:
+        model: A model with float weights. One that is quantized already is returned as it is.
+        calibration: Typical inputs, as `gc.fit` takes them. With them, activations get fixed scales where those
+            serve, and the layers that do most harm stay in floats. Without them, each run finds the scales, and
+            nothing is measured.
+        weights: The type of the weights.
+        keep: Patterns of the layers that stay as they are.
+        max_error: The relative error that the outputs may have: by default 0.05, or 0.2 for "int4".
+        scale: A factor for each input whose calibration data is integers.
 
-        small = gc.quantize(gc.load("net.onnx"), calibration={"image": images})
+    Returns:
+        A model like any other, which can be compiled, exported or built.
+
+    Example:
+        ```python
+        small = gc.quantize(model, calibration={"image": images})
         gc.export(small, "net.int8.onnx")
+        ```
     """
     source = definition_of(model)
     bits = _bits_of(weights)

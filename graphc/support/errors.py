@@ -39,7 +39,7 @@ class Location:
 
 
 class GraphcError(Exception):
-    """A fault in a model, a file, a feed or an option."""
+    """The error for any fault in a model, a file, a feed or an option."""
 
     def __init__(self, message: str, location: Location | None = None, notes: Iterable[str] = ()) -> None:
         super().__init__(message)

@@ -21,13 +21,27 @@ def from_torch(
     seed: int = 0,
     assume_constant: Sequence[str] = (),
 ) -> Model:
-    """Make a model for inference and training from a copy of a `torch.nn.Module`, which stays as it is.
+    """Make a model for inference and training from a copy of a PyTorch module, which stays as it is.
 
-    `example_inputs` maps the names of `forward`'s arguments to values, or lists them in order.
-    `dynamic` names the open axes of each input; by default, axis 0 is `N`. `seed` is that of dropout.
-    A `torch.export.ExportedProgram` may take the module's place, and brings its own example and open axes.
-    It refuses a forward pass that keeps state in Python, writes to an input, or uses `random` or the time.
-    `assume_constant` names those attributes, inputs and calls for which every run may be like the first call.
+    A forward pass that keeps state in Python, writes to an input, or uses `random` or the time is refused.
+
+    Args:
+        module: A `torch.nn.Module`, or a `torch.export.ExportedProgram`, which brings its own example and axes.
+        example_inputs: The arguments of `forward`, by name or in order.
+        dynamic: For each input, a name for each of its open axes. By default, axis 0 is `N`.
+        seed: The seed of dropout.
+        assume_constant: The attributes, inputs and calls for which every run may be like the first call.
+
+    Returns:
+        A model whose keys are those of the module's `state_dict`.
+
+    Example:
+        ```python
+        import torch
+
+        linear = gc.from_torch(torch.nn.Linear(4, 2), torch.ones(3, 4))
+        result = gc.compile(linear).run({"input": torch.ones(5, 4)})["output"]
+        ```
     """
     require(importlib.util.find_spec("torch"), "from_torch needs PyTorch: install graphc with its `torch` extra")
     from graphc.torch.module import model_of
@@ -38,13 +52,26 @@ def from_torch(
 def generator(
     module: Any, max_length: int = 1024, weights: str | None = None, threads: int | None = None, **options: Any
 ) -> Generator:
-    """Return an object whose `generate` is that of a `transformers` model, run by compiled programs.
+    """Compile a `transformers` model for generating. The module may be freed afterwards.
 
-    `max_length` is the most tokens that a sequence may have, its prompt included. `weights` is "int8" or "int4" to
-    quantize them. `threads` and the other options are those of `gc.compile`. The module may be freed afterwards.
+    Args:
+        module: A decoder, an encoder-decoder or Whisper.
+        max_length: The most tokens that a sequence may have, its prompt included.
+        weights: "int8" or "int4", to quantize them.
+        threads: As in `gc.compile`.
+        **options: The other options of `gc.compile`, such as `device` and `precision`.
 
-        lm = gc.generator(AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2"))
-        tokens = lm.generate(**tokenizer("Once upon a time", return_tensors="pt"), max_new_tokens=20)
+    Returns:
+        An object whose `generate` takes the arguments of the module's own, and gives the same results.
+
+    Example:
+        ```python
+        import torch
+        from transformers import GPT2Config, GPT2LMHeadModel
+
+        lm = gc.generator(GPT2LMHeadModel(GPT2Config(n_layer=1, n_embd=48)), max_length=32)
+        tokens = lm.generate(torch.tensor([[464, 6766]]), max_new_tokens=8)
+        ```
     """
     for package in "torch", "transformers":
         require(importlib.util.find_spec(package), f"generator needs the package {package}: pip install {package}")

@@ -23,21 +23,34 @@ Mode = Literal["min", "max"]
 
 
 class Callback:
-    """Override what you need. `on_step` and `on_epoch` return True to end the run. Every rank calls them."""
+    """Code of your own that `gc.fit` calls. Override what you need, and return True from a method to end the run.
+
+    On several ranks, each calls it.
+
+    Example:
+        ```python
+        class StopWhenGood(gc.Callback):
+            def on_step(self, step, record):
+                return record["loss"] < 0.1
+
+        gc.fit(step, {"image": images, "label": labels}, callbacks=[StopWhenGood()])
+        ```
+    """
 
     def on_start(self, step: Step, history: Sequence[Record]) -> bool | None:
-        """`history` holds the records of the epochs before a resumed checkpoint."""
+        """Act before the first step. `history` holds the records of the epochs before a resumed checkpoint."""
         return None
 
     def on_step(self, step: Step, record: Record) -> bool | None:
+        """Act after each step, whose figures the record holds."""
         return None
 
     def on_epoch(self, step: Step, record: Record) -> bool | None:
-        """It comes after the epoch's checkpoint and its evaluation."""
+        """Act after each epoch, once its checkpoint is written and its evaluation is done."""
         return None
 
     def on_end(self, step: Step) -> None:
-        """It comes after an error too."""
+        """Act when the run ends, also after an error."""
 
 
 class _Function(Callback):
@@ -104,7 +117,19 @@ class _Monitor(Callback):
 
 
 class EarlyStopping(_Monitor):
-    """Ends the run after `patience` epochs in a row that bettered the best by no more than `min_delta`."""
+    """A callback that ends the run once a figure has stopped getting better.
+
+    Args:
+        monitor: The figure's name: by default `eval_loss`, or with no held-out data `loss`.
+        patience: How many epochs in a row may pass with no new best.
+        min_delta: By how much more than this a new best must be better.
+        mode: "min" or "max", for a figure whose name holds neither `loss` nor `accuracy`.
+
+    Example:
+        ```python
+        gc.fit(step, {"image": images, "label": labels}, 3, callbacks=[gc.EarlyStopping(patience=1)])
+        ```
+    """
 
     def __init__(
         self, monitor: str | None = None, patience: int = 3, *, min_delta: float = 0.0, mode: Mode | None = None
@@ -122,9 +147,15 @@ class EarlyStopping(_Monitor):
 
 
 class KeepBest(_Monitor):
-    """Writes a checkpoint to `path` after each epoch that is the step's best so far, earlier calls of `fit` included.
+    """A callback that writes a checkpoint after each epoch that is the step's best, earlier calls of `fit` included.
 
-    A file that another run left there is kept as `<name>.previous.safetensors`.
+    A file that another run left at `path` is kept as `<name>.previous.safetensors`. `monitor` and `mode` are as in
+    `gc.EarlyStopping`.
+
+    Example:
+        ```python
+        gc.fit(step, {"image": images, "label": labels}, callbacks=[gc.KeepBest("best.safetensors")])
+        ```
     """
 
     contents: Contents = "a checkpoint"
@@ -148,7 +179,13 @@ class KeepBest(_Monitor):
 
 
 class StepLog(Callback):
-    """Writes a JSON line for each step. A run that goes on keeps the lines up to its first step."""
+    """A callback that writes a line of JSON for each step. A run that goes on keeps the lines before its first step.
+
+    Example:
+        ```python
+        gc.fit(step, {"image": images, "label": labels}, callbacks=[gc.StepLog("steps.jsonl")])
+        ```
+    """
 
     contents: Contents = "JSON lines"
 
@@ -170,7 +207,13 @@ class StepLog(Callback):
 
 
 class TensorBoard(Callback):
-    """Writes each step's figures under `step/`, and each epoch's under its own name."""
+    """A callback that writes events for TensorBoard: each step's figures under `step/`, and each epoch's by name.
+
+    Example:
+        ```python
+        gc.fit(step, {"image": images, "label": labels}, callbacks=[gc.TensorBoard("events")])
+        ```
+    """
 
     def __init__(self, folder: PathLike) -> None:
         require(importlib.util.find_spec("tensorboardX"), "TensorBoard needs graphc's `tensorboard` extra")

@@ -43,11 +43,17 @@ def _grey_levels(values: Array) -> Array:
 
 
 class ImageFolder:
-    """Data for `gc.fit`. The classes are the folders' names, in sorted order unless `classes` gives one.
+    """Images for `gc.fit`, from a folder that holds a folder for each class. Their values run from 0 to 1.
 
-    The largest part of each image that has the proportions of `size` is taken, and of that `crop` of each side: in
-    training at a random place and with `flip` mirrored half of the time, and otherwise from the middle.
-    The values run from 0 to 1, before `mean` and `std`.
+    Args:
+        folder: The outer folder.
+        size: The height and width, by default the input's. The largest part with those proportions is taken.
+        crop: The share of each side to take of that: in training at a random place, and else from the middle.
+        flip: Mirror half of the images in training.
+        mean: What to subtract, from all channels or from each.
+        std: What to divide by after that.
+        skip_unreadable: Warn of an image that cannot be read, and go on.
+        classes: The order of the classes, by default that of their sorted names.
     """
 
     def __init__(

@@ -50,11 +50,37 @@ def fit(
     measures: Measures | None = None,
     evaluate_ema: bool = False,
 ) -> list[Record]:
-    """Train for `epochs` epochs, or until `max_steps` steps are done in all, and return a record for each epoch.
+    """Train a step on data for some epochs. A later call goes on with the next epoch.
 
-    A later call goes on with the next epoch. With `resume`, `epochs` counts those before the checkpoint too.
-    `measures` adds figures to the records. With `evaluate_ema`, the held-out data meets the moving averages.
-    Ctrl-C and SIGTERM finish the step, save the checkpoint and raise KeyboardInterrupt.
+    Ctrl-C and SIGTERM finish the step, save the checkpoint and raise `KeyboardInterrupt`.
+
+    Args:
+        step: What `gc.compile` has returned for a `train`.
+        data: A mapping of input names to arrays or files, a `gc.ImageFolder`, or any iterable of batches.
+        epochs: How often to go through the data. With `resume`, it counts those before the checkpoint too.
+        batch_size: The rows of a batch, by default the size in the model's `dims`, or else 64.
+        evaluate: Held-out data, which is evaluated after each epoch.
+        scale: A factor for each input whose data is integers, such as `{"image": 1 / 255}`.
+        shuffle: Take the rows in a new order in each epoch.
+        seed: The seed of that order, and of augmentation.
+        max_steps: Stop once the step has run this often in all.
+        checkpoint: A file that is written after each epoch, and when the run ends early.
+        checkpoint_every: Also write it after each so many steps.
+        resume: Go on from that checkpoint.
+        metrics: A file that gets a line of JSON for each epoch.
+        progress: Show how far the run is.
+        callbacks: Objects of `gc.Callback`, or functions of the step and an epoch's record.
+        measures: Functions of a batch and its results, by the name of the figure that each adds to the records.
+        evaluate_ema: Evaluate the parameters' moving averages.
+
+    Returns:
+        A record for each epoch, with its `loss` and the other figures.
+
+    Example:
+        ```python
+        history = gc.fit(step, {"image": images, "label": labels}, epochs=2, checkpoint="run.safetensors")
+        print(history[-1]["loss"])
+        ```
     """
     require(isinstance(step, Step), "fit takes a program that was compiled with train=...")
     counts = {"epochs": epochs, "batch_size": batch_size, "max_steps": max_steps, "checkpoint_every": checkpoint_every}

@@ -25,7 +25,18 @@ from graphc.support.errors import require
 
 @dataclass(frozen=True)
 class LoRA:
-    """Each matrix or filter that a pattern matches acts as `W + B A * alpha / rank`. `alpha` defaults to `rank`."""
+    """Low-rank adapters: each matrix, table or filter that a pattern matches acts as `W + B A * alpha / rank`.
+
+    Args:
+        patterns: The layers to adapt.
+        rank: The inner size of `B A`.
+        alpha: By default the rank.
+
+    Example:
+        ```python
+        step = gc.compile(model, train=gc.Train(lora=gc.LoRA(["linear_0"], rank=4)))
+        ```
+    """
 
     patterns: Sequence[str]
     rank: int = 8

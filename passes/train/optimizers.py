@@ -143,6 +143,20 @@ class Optimizer:
 
 @dataclass(frozen=True)
 class SGD(Optimizer):
+    """Stochastic gradient descent, with the arguments and the formulas of `torch.optim.SGD`.
+
+    Args:
+        lr: The learning rate: a number, one number for each step, or a function of the step, counted from 0.
+        no_decay: Patterns of the keys that weight decay leaves alone.
+        loss_scale: What the gradients are divided by.
+        clip_norm: The largest global norm that the gradients may have after that.
+
+    Example:
+        ```python
+        optimizer = gc.SGD(lambda step: 0.1 * 0.99**step, momentum=0.9, clip_norm=1)
+        ```
+    """
+
     momentum: float = 0.0
     dampening: float = 0.0
     weight_decay: float = 0.0
@@ -175,6 +189,14 @@ class SGD(Optimizer):
 
 @dataclass(frozen=True)
 class Adam(Optimizer):
+    """Adam, with the arguments and the formulas of `torch.optim.Adam`, and the further arguments of `gc.SGD`.
+
+    Example:
+        ```python
+        optimizer = gc.Adam(1e-3, betas=(0.9, 0.99))
+        ```
+    """
+
     betas: tuple[float, float] = (0.9, 0.999)
     eps: float = 1e-8
     weight_decay: float = 0.0
@@ -212,6 +234,14 @@ class Adam(Optimizer):
 
 @dataclass(frozen=True)
 class AdamW(Adam):
+    """Adam with decoupled weight decay, as `torch.optim.AdamW`, and with the further arguments of `gc.SGD`.
+
+    Example:
+        ```python
+        optimizer = gc.AdamW(1e-3, weight_decay=0.1, no_decay="*.bias")
+        ```
+    """
+
     weight_decay: float = 1e-2
 
     def _decayed(self, w: Value, g: Value, lr: Value, decay: float) -> tuple[Value, Value]:

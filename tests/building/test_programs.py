@@ -103,7 +103,7 @@ def test_a_library_for_any_x86_chooses_its_kernels_at_start(folder, monkeypatch)
     on_haswell = calls.results("qemu-x86_64", "-cpu", "Haswell,check=off", "main")
     assert_same(on_haswell[0], gc.compile(model, "cpu").run(case[2][0][1]))
     old = subprocess.run(["qemu-x86_64", "-cpu", "Nehalem", "main", "1"], cwd="out", capture_output=True, text=True)
-    assert old.returncode == 1 and old.stderr == "this CPU lacks AVX2, which the library needs\n"
+    assert old.returncode == 1 and old.stderr == "this CPU lacks instructions that the library needs: AVX2\n"
 
 
 @pytest.mark.usefixtures("quick_compiler")

@@ -2,11 +2,13 @@
 
 import doctest
 import gzip
+import inspect
 import os
 import re
 import shutil
 import subprocess
 import sys
+import textwrap
 from pathlib import Path
 
 import numpy as np
@@ -21,7 +23,7 @@ from tools import generate_docs
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 GUIDE = ROOT / "docs/contributing.md"  # its blocks change the project, so they run in a copy
-DEPLOYING = ROOT / "docs/deploying.md"  # its blocks build on each other, across languages
+TUTORIAL, DEPLOYING = ROOT / "docs/tutorial.md", ROOT / "docs/deploying.md"  # their blocks build on each other
 SMALL = "model net[N](image: f32[N, 1, 8, 8]) -> y { return image |> flatten() |> linear(16) |> relu() |> linear(10) }"
 
 
@@ -31,7 +33,7 @@ def blocks(page, language=r"\w*"):
 
 
 def pages_with(language):
-    pages = [page for page in PAGES if page not in (GUIDE, DEPLOYING) and blocks(page, language)]
+    pages = [page for page in PAGES if page not in (GUIDE, TUTORIAL, DEPLOYING) and blocks(page, language)]
     marks = dict.fromkeys(
         ["parallel.md", "onnx.md", "pytorch.md", "huggingface.md", "README.md"], pytest.mark.peers
     )  # they need MPI, and PyTorch
@@ -74,7 +76,9 @@ def users_files(folder):
 
 def test_each_block_is_of_a_kind_that_runs():
     for page in PAGES:
-        kinds = {GUIDE: "python|gir|sh", DEPLOYING: "python|c|sh"}.get(page, "dsl|python|gir|sh|console")
+        kinds = {GUIDE: "python|gir|sh", TUTORIAL: "dsl|python|c|sh", DEPLOYING: "python|c|sh"}.get(
+            page, "dsl|python|gir|sh|console"
+        )
         assert blocks(page) == blocks(page, kinds), page
 
 
@@ -116,6 +120,27 @@ def test_the_example_in_the_help(command, users_files, capsys):
     example = re.search(r"Example: graphc (.*?)\n\n", cli(capsys, command, "--help").out, re.DOTALL)[1].split()
     result = cli(capsys, *example)
     assert example[0] == command and result.status == 0, result.err
+
+
+@pytest.mark.peers
+def test_the_tutorial(users_files):
+    for text in blocks(TUTORIAL, "dsl|c"):
+        Path(text.split()[1]).write_text(text)
+    printed, names = shell("".join(blocks(TUTORIAL, "sh")).replace("/usr/share/datasets/", "")), {}
+    exec("".join(blocks(TUTORIAL, "python")).replace("/usr/share/datasets/", ""), names)
+    assert [*map(int, re.findall(r"^class (\d)$", printed, re.MULTILINE))] == names["classes"][:5].tolist()
+
+
+@pytest.mark.peers
+def test_the_reference_has_each_public_name_and_its_examples_run(users_files, quick_compiler):
+    public = [name for name in gc.__all__ if inspect.isclass(x := getattr(gc, name)) or inspect.isfunction(x)]
+    assert sorted(re.findall(r"::: graphc\.(\w+)", (ROOT / "docs/reference.md").read_text())) == sorted(public)
+    examples = [x for name in public for x in re.findall(r"```python\n(.*?)```", getattr(gc, name).__doc__, re.DOTALL)]
+    assert len(examples) > 25
+    for text in examples:
+        model = gc.load("net.dsl")
+        given = {"model": model, "step": gc.compile(model, train=gc.Train()), "images": np.load("x.npy")}
+        exec(textwrap.dedent(text), given | {"gc": gc, "labels": np.load("y.npy")})
 
 
 @pytest.mark.peers

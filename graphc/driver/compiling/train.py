@@ -46,13 +46,25 @@ DEFAULT_LOSS = CrossEntropy()  # it gives way to a model's own loss
 
 @dataclass(frozen=True)
 class Train:
-    """`freeze` holds patterns of keys that stay as they are.
+    """Says what a training step learns, and how. A pattern is a key, a scope such as `layer1`, or one like `*.bias`.
 
-    `gradients` holds patterns of inputs and parameters whose gradients the step returns, as `<name>.grad`.
-    With `trainable` or `lora`, all is frozen but the keys that match `trainable`, and the adapters.
-    `outputs` names those of the model's outputs that a step returns beside the loss; by default, all.
-    `optimizer` may map patterns to optimizers. With `accumulate=k`, every k-th run updates, as if the k were one batch.
-    `ema` is the decay of a moving average of the parameters.
+    Args:
+        loss: A built-in loss, the name of an output, or a function. By default it is the model's own loss if that
+            has one, and else the cross-entropy of its first output.
+        optimizer: An optimizer, or a mapping of patterns to optimizers. With None, no parameter is updated.
+        freeze: Patterns of the keys that stay as they are.
+        gradients: Patterns of the inputs and parameters whose gradients the step returns, as `<name>.grad`.
+        trainable: Patterns of the only keys that are trained.
+        lora: Adapters to train. All else is then frozen, but for what `trainable` names.
+        outputs: The model's outputs that a step returns beside the loss. By default it returns all.
+        accumulate: With k, every k-th run updates, as if those k batches were one.
+        ema: The decay of a moving average of the parameters.
+
+    Example:
+        ```python
+        train = gc.Train(gc.CrossEntropy(), gc.AdamW(1e-3), freeze=["linear_0"])
+        loss = gc.compile(model, train=train).run({"image": images, "label": labels})["loss"]
+        ```
     """
 
     loss: Loss = DEFAULT_LOSS

@@ -22,11 +22,18 @@ class Parallel:
 
 @dataclass(frozen=True)
 class DataParallel(Parallel):
-    """Each rank holds the whole model and takes its share of the batch.
+    """A mode for `parallel`, in which each rank holds the whole model and takes its share of the batch.
 
-    With `sync_bn`, every reduction over the batch is global. Without it, the model's own stay local and its state
-    follows rank 0. `grad_reduce` joins the gradients of the ranks' own losses. With `shard_optimizer`, each rank
-    keeps only its share of the optimizer's state, and the results stay the same.
+    Args:
+        sync_bn: Make every reduction over the batch global. Without it, the model's own reductions stay local, and
+            its state follows rank 0.
+        grad_reduce: How the gradients of the ranks' own losses are joined.
+        shard_optimizer: Each rank keeps only its share of the optimizer's state. The results stay the same.
+
+    Example:
+        ```python
+        step = gc.compile(model, train=gc.Train(), parallel=gc.DataParallel(sync_bn=True))
+        ```
     """
 
     sync_bn: bool = False
@@ -36,14 +43,21 @@ class DataParallel(Parallel):
 
 @dataclass(frozen=True)
 class SemiAuto(Parallel):
-    """Ops with a `split` are split so, and the rest by batch. The results are those of one process."""
+    """A mode for `parallel` that splits ops as their `split` says, and the others by batch.
+
+    The results are those of one process.
+    """
 
 
 @dataclass(frozen=True)
 class Auto(Parallel):
-    """Searches for the splits that take the least time within the memory budget. The results are those of one process.
+    """A mode for `parallel` that searches for the fastest splits within the memory budget.
 
-    `bandwidth` is what one rank can send, in bytes a second, and `latency` is in seconds.
+    The results are those of one process.
+
+    Args:
+        bandwidth: The bytes that one rank can send in a second.
+        latency: The seconds that a message takes at least.
     """
 
     bandwidth: float = 2e9
