@@ -40,6 +40,7 @@ def test_an_op_with_an_algorithm_of_its_own(name):
     [
         ("unique", [torch.arange(24).reshape(2, 3, 4) * 7 % 11 % 2.0], {"dim": 2, "return_inverse": True}),
         ("nn.functional.embedding_bag", [torch.eye(3), torch.tensor([[2, 1], [0, 2]])], {"padding_idx": -1}),
+        ("linspace", [4.3, -3.7, 12], {"dtype": torch.int64}),
         ("gather", [torch.ones(5), 0, torch.zeros(2, 0, dtype=int)], {}),
         ("linalg.vector_norm", [torch.tensor([[torch.nan, 1], [2, -3]]), torch.inf], {"dim": 1}),
     ],

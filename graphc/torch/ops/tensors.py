@@ -13,10 +13,11 @@ from graphc.frontend.library import functions, selecting
 from graphc.frontend.library.dropout import random_numbers
 from graphc.frontend.library.functions import arange, as_indices
 from graphc.ir import Dim, Guard, Shape, Sym, Value, boolean, f32, f64, i64, product, u8
-from graphc.ir.dims import minimum
+from graphc.ir.dims import maximum, minimum
 from graphc.ir.types import normalize_axes, normalize_axis
 from graphc.ops.activations import Clip
 from graphc.ops.elementwise import Cos, Log, Sqrt, Where
+from graphc.ops.gradient_marks import StopGradient
 from graphc.ops.indexing import CheckIndices, Gather, GatherElements, ScatterAdd
 from graphc.ops.shapes import narrow
 from graphc.support.errors import require
@@ -144,6 +145,16 @@ def steps(c: CallSite, start: Any, end: Any, step: Any) -> Value:
 
 converts("arange")(lambda c: steps(c, 0, None, 1))
 converts("arange.start")(lambda c, start: steps(c, start, None, 1))
+
+
+@converts("linspace linspace.Tensor_Tensor linspace.Tensor_Scalar linspace.Scalar_Tensor")
+def linspace(c: CallSite, start: Any, end: Any, count: Dim) -> Value:
+    """Space numbers evenly. For integers, PyTorch first cuts off the ends' fractions, which its decomposition omits."""
+    require(not c.result.is_complex(), "graphc has it for real numbers")
+    first, last = (c.cast(c.cast(x, f64 if c.dtype.is_float else i64), f64) for x in (start, end))
+    places, gaps = arange(count).astype(f64), c.cast(count - 1, f64)
+    step, is_early = (last - first) / c.cast(maximum(count - 1, 1), f64), places < c.cast(maximum(count // 2, 1), f64)
+    return StopGradient()(Where()(is_early, first + step * places, last - step * (gaps - places)))
 
 
 def uniform(c: CallSite) -> Value:
