@@ -17,6 +17,7 @@ from pathlib import Path
 
 import ml_dtypes
 import numpy as np
+from filelock import FileLock
 
 from graphc.runtime.cuda import calls, gpu, nvidia
 from graphc.runtime.cuda.stream import Stream
@@ -34,8 +35,13 @@ CUBLAS_TYPES = {0: np.float32, 2: np.float16, 14: ml_dtypes.bfloat16}
 def compile_for_host(source, capability=0):
     """In place of NVRTC. The path of the library stands for the machine code."""
     path = Path(BUILT, hashlib.sha256(source.encode()).hexdigest())
-    if path.exists():
-        return bytes(path)
+    with FileLock(f"{path}.lock"):  # ranks share the folder, and one would load what another has half written
+        if not path.exists():
+            _build_for_host(source, path)
+    return bytes(path)
+
+
+def _build_for_host(source, path):
     entries = "".join(
         f'extern "C" void host_{name}(void *given) {{ host::pass({stem}_parts::{name}, given); }}\n'
         for name, stem in re.findall(r"(?:ENTRY|void) ((kernel_[0-9a-f]+)\w*)\(", source)
@@ -52,7 +58,6 @@ def compile_for_host(source, capability=0):
         *CHECKS,
     ]
     subprocess.run(["g++", "-x", "c++", *flags, f'-DPROGRAM="{path}.cu"', SHIM, "-o", path], check=True)
-    return bytes(path)
 
 
 def at(address, type=ctypes.c_int64):
