@@ -25,8 +25,12 @@ END_OF_TARGET = "\n#if defined(__clang__) && defined(__x86_64__)\n#pragma clang 
 
 
 def shared_declarations(name: str) -> str:
-    """Return what each of a library's files declares alike."""
-    return template_text("team.h") + from_template("library.h", name=name, error_numbers=", ".join(ERRORS))
+    """Return what each of a library's files declares alike. The kernels get `team.h` with their runtime instead."""
+    return template_text("team.h") + _library_declarations(name)
+
+
+def _library_declarations(name: str) -> str:
+    return from_template("library.h", name=name, error_numbers=", ".join(ERRORS))
 
 
 class KernelSet:
@@ -63,7 +67,7 @@ class KernelSet:
             "".join(f"static void kernel{number}(const Call *call);\n" for number in self.numbers.values()),
             sources.runtime(self.hardware),
             kernels,
-            shared_declarations(self._name).removeprefix(template_text("team.h")),
+            _library_declarations(self._name),
             from_template("kernels.c", key_step=f"{KEY_STEP:#x}", functions=functions, symbol=self.symbol),
         ]
         files = {f"{self._name}.{self.label}.c": self._for_the_cpu("".join(body))}

@@ -7,11 +7,10 @@ from typing import NamedTuple
 
 from graphc.backend.segments import call_entries
 from graphc.building.sizes import LibrarySizes
-from graphc.ir import Dim, Node, TensorType, ancestors
+from graphc.ir import Node, TensorType, ancestors
 from graphc.ir.dims import round_up
-from graphc.ir.target import GeneratedKernel
-from graphc.ops.indexing import known_before_a_run
 from graphc.plan import Plan
+from graphc.runtime.checks import early_checks
 
 ALIGNMENT = 64
 OWN_BYTES = 8192  # at the start, for the `Library` and the pool of library.h
@@ -64,7 +63,7 @@ class Layout:
     def bytes_with(self, formulas: int, has_budget: bool) -> MemoryBytes:
         """Return the memory's size. Under a budget it has room for the plan's threads, however many there are."""
         highest = self._sizes.highest
-        counts = {(plan, scratch_floats(kernel)) for plan in self._plans for kernel in plan.generated.values()}
+        counts = {(plan, kernel.scratch_dims({})) for plan in self._plans for kernel in plan.generated.values()}
         needs = [(plan, highest(shared), highest(own)) for plan, (shared, own) in counts]
         start = self.scratch(formulas) + ALIGNMENT  # a caller's memory may start anywhere
         if has_budget:
@@ -75,19 +74,7 @@ class Layout:
         return MemoryBytes(start + FLOAT_BYTES * (alone - further), FLOAT_BYTES * further)
 
 
-def scratch_floats(kernel: GeneratedKernel) -> tuple[Dim, Dim]:
-    """Return the floats that all of a kernel's threads share and those of each, in whole cache lines."""
-    line = ALIGNMENT // FLOAT_BYTES
-    return round_up(kernel.shared_floats, line), round_up(kernel.own_floats, line)
-
-
-def early_checks(plan: Plan) -> list[Node]:
-    """Return the checks that must pass before a run starts, since the plan's writes do not wait for them."""
-    known = known_before_a_run(plan.graph) if plan.graph.checks else set()
-    return [node for node in plan.graph.checks.values() if node in known]
-
-
 def early_kernels(plan: Plan) -> list[Node]:
     """Return the kernels that compute what the early checks look at, in the plan's order."""
-    needed = ancestors(early_checks(plan))
+    needed = ancestors(early_checks(plan.graph))
     return [node for node in plan.kernels if node in needed]

@@ -17,7 +17,6 @@ from graphc.ir.attributes import coerce
 from graphc.ir.hardware import Hardware
 from graphc.ir.target import Target
 from graphc.ops.opaque import Opaque
-from graphc.passes.pipelines import left_out
 from graphc.plan import Plan
 from graphc.runtime.host import usable_cores
 from graphc.support.errors import GraphcError, listing, require, unknown
@@ -36,8 +35,7 @@ class LibraryPlanner:
         for name, bound in bounds.items():
             require(coerce(bound, int, f"the bound of {name}") >= 1, f"the bound of {name} must be at least 1")
         model = with_dims(model, {**definition_of(model).dims, **bounds}) if bounds else model
-        disabled = left_out(arguments.disable, arguments.inplace, arguments.reuse)
-        options = Options(self._target(platform.cpus[0]), disabled, precision=arguments.precision)
+        options = Options(self._target(platform.cpus[0]), arguments.disable, precision=arguments.precision)
         self.compiler = planner(model, dataclasses.replace(arguments, parallel=None), options)
         _refuse_what_needs_a_runtime(self.compiler, has_ranks=arguments.parallel is not None)
         self.sizes = _sizes_of(self.compiler, bounds)

@@ -9,13 +9,13 @@ from graphc.backend.segments import call_entries
 from graphc.building.c_text import Code, Listed, expression, initializer
 from graphc.building.interface import Interface
 from graphc.building.kernel_sources import KernelSet
-from graphc.building.memory import Layout, early_checks, early_kernels, scratch_floats
+from graphc.building.memory import Layout, early_kernels
 from graphc.building.weights_file import WeightsFile
 from graphc.ir import Dim, Guard, Input, Node, boolean
 from graphc.ops.indexing import CheckIndices
 from graphc.plan import Plan
 from graphc.runtime.calls import is_short, tensors_of
-from graphc.runtime.checks import complaint_about
+from graphc.runtime.checks import complaint_about, early_checks
 from graphc.support.errors import printable
 
 NUMBER, FORMULA, KERNEL, IN_MEMORY, IN_WEIGHTS = map(Code, ("NUMBER", "FORMULA", "KERNEL", "IN_MEMORY", "IN_WEIGHTS"))
@@ -80,7 +80,7 @@ class Tables:
 
     def _plan(self, kernels: KernelSet, constants: Mapping[Node, int]) -> dict[str, object]:
         plan, interface = kernels.plan, self._interface
-        graph, entries, early = plan.graph, call_entries(plan), early_checks(plan)
+        graph, entries, early = plan.graph, call_entries(plan), early_checks(plan.graph)
         inputs = [self._port(plan, x.key, graph.inputs[x.key]) for x in interface.inputs]
         inputs += [self._port(plan, key, graph.inputs[key], span.offset) for key, span in self.layout.settings.items()]
         return {
@@ -115,7 +115,7 @@ class Tables:
         for index, x in tensors_of(plan, node).items():
             tensors[index] = Word(constants[x], IN_WEIGHTS) if x.is_constant else self._place(plan, x)
         head = [Word(kernels.numbers[kernel.source], KERNEL), Word(length), Word(int(is_short(plan, node)))]
-        return [*head, *map(self._number, scratch_floats(kernel)), *tensors, *map(self._number, kernel.sizes)]
+        return [*head, *map(self._number, kernel.scratch_dims({})), *tensors, *map(self._number, kernel.sizes)]
 
     def _rule(self, rule: Guard) -> tuple[object, ...]:
         text = printable(f"at these sizes, {rule.reason}: {rule.origin.scope or 'the model'} needs {rule}")

@@ -27,7 +27,7 @@ class WeightsFile:
 
     constants: list[dict[Node, int]]  # the offsets, for each plan
     first_values: dict[str, int]  # by key. A variable of zeros has the offset 0, and no bytes
-    settings: dict[str, int]  # the same, for the inputs that have a default
+    settings: dict[str, int]  # the offsets of the inputs' defaults, by key
     constant_bytes: int  # with the head
     size: int
     head: str

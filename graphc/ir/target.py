@@ -6,7 +6,7 @@ from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeVar
 
-from graphc.ir.dims import Dim, Sizes, bind_dim
+from graphc.ir.dims import Dim, Sizes, bind_dim, round_up
 from graphc.ir.emitter import Value
 from graphc.ir.graph import Node
 from graphc.ir.hardware import Hardware
@@ -30,10 +30,14 @@ class GeneratedKernel(NamedTuple):
     launches: tuple[tuple[str, Dim], ...] = ()  # on CUDA: the ending of each function's name, and its blocks
     skips_results: bool = False  # it takes the address 0 for a result that nothing reads
 
+    def scratch_dims(self, sizes: Sizes) -> tuple[Dim, Dim]:
+        """Return the shared floats and each thread's own, in whole cache lines. Sizes that are not given stay open."""
+        return round_up(bind_dim(self.shared_floats, sizes), 16), round_up(bind_dim(self.own_floats, sizes), 16)
+
     def scratch_floats(self, sizes: Sizes) -> tuple[int, int]:
-        """The shared ones and each thread's own, in whole cache lines."""
-        shared, own = (int(bind_dim(count, sizes)) for count in (self.shared_floats, self.own_floats))
-        return shared + -shared % 16, own + -own % 16
+        """Return the same as numbers, given all of the kernel's sizes."""
+        shared, own = self.scratch_dims(sizes)
+        return int(shared), int(own)
 
 
 @dataclass(frozen=True)

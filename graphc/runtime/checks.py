@@ -17,12 +17,17 @@ class RefusedDataError(GraphcError):
     """A check or an opaque node has failed on a run's data. A graph with a `write_gate` has then written nothing."""
 
 
+def early_checks(graph: Graph) -> list[Node]:
+    """Return the checks that must pass before a run starts, since the graph's writes do not wait for them."""
+    known = known_before_a_run(graph) if graph.checks else set()
+    return [node for node in graph.checks.values() if node in known]
+
+
 class IndexChecks:
     def __init__(self, graph: Graph) -> None:
-        checks = graph.checks
-        early = known_before_a_run(graph) if checks else set()
-        self.after_run = {name: node for name, node in checks.items() if node not in early}
-        self._before_run = ancestors(node for node in checks.values() if node in early)
+        early = early_checks(graph)
+        self.after_run = {name: node for name, node in graph.checks.items() if node not in early}
+        self._before_run = ancestors(early)
         self._ops: dict[Node, Op] = {}
         self._weights = {
             node: graph.weights[node.op.key].load() for node in self._before_run if isinstance(node.op, Weight)
