@@ -1,4 +1,4 @@
-"""Ties the inputs and outputs of a plan's sessions to their addresses."""
+"""This module binds the inputs and outputs of a plan's sessions to their planned addresses."""
 
 from __future__ import annotations
 
@@ -26,13 +26,15 @@ LARGE_OUTPUT = 4 << 20  # bytes
 
 
 class _Name(NamedTuple):
+    """Names one input or output of a session's binding. Its fields are the arguments of a `Binder`."""
+
     binding: Any
     name: str
     is_output: bool
 
 
 class BoundSegment(NamedTuple):
-    """A segment with its session and that session's binding. Both are None if it has no kernels."""
+    """Holds a segment with its session and that session's binding. Both are None if the segment has no kernels."""
 
     segment: Segment
     session: Any
@@ -40,7 +42,11 @@ class BoundSegment(NamedTuple):
 
 
 class Bindings:
-    """Addresses are fixed by the plan. A new size changes only the shapes that depend on it."""
+    """Binds every tensor of a plan's sessions to its address, and holds the slots of the plan's inputs and outputs.
+
+    The plan fixes the addresses. Tensors with static shapes are bound once, and `resize` binds only those whose shapes
+    depend on the open sizes. It must be called before the first run.
+    """
 
     def __init__(
         self,
@@ -57,9 +63,9 @@ class Bindings:
         ]
         self.sizes: Sizes | None = None  # None until `resize` has finished
         self.inputs: dict[str, Slot] = {}
-        self.outputs: dict[str, Slot] = {}  # those that a run returns
-        self.checked: dict[str, Slot] = {}  # those that only hold indices to check
-        self.large_outputs: dict[str, Node] = {}  # the kernel of each that can be written outside the arena
+        self.outputs: dict[str, Slot] = {}  # the outputs that a run returns
+        self.checked: dict[str, Slot] = {}  # the outputs that only hold indices to check
+        self.large_outputs: dict[str, Node] = {}  # the kernel of each output that can be written outside the arena
         self._between = [node for segment in segments for node in segment.then]
         self.operands: dict[Node, list[Slot]] = {}  # of the nodes between sessions
         self.results: dict[Node, dict[int, Slot]] = {}
@@ -94,9 +100,11 @@ class Bindings:
 
     @contextmanager
     def writing_outputs_apart(self, targets: Mapping[str, Array] | None = None) -> Iterator[dict[str, Array]]:
-        """Have the `large_outputs` written straight into arrays for the caller, and yield those by name.
+        """Have the kernels write the `large_outputs` straight into arrays for the caller, and yield those arrays by
+        name.
 
-        That spares a copy, and their room in the arena. The arrays are new, or the contiguous ones among `targets`.
+        That spares a copy, and leaves the outputs' room in the arena untouched. The arrays are new, or the contiguous
+        arrays among `targets`.
         """
         apart = {}
         for name in self.large_outputs:
@@ -115,11 +123,15 @@ class Bindings:
                     self._write_to(self.large_outputs[name], self.outputs[name])
 
     def _can_move(self, node: Node, name: str) -> bool:
+        """Say whether this kernel can write the output `name` outside the arena, and the output is large enough for
+        that.
+        """
         slot, is_generated = self.outputs[name], self._calls is not None and node in self._calls.result_slots
         is_bound = is_generated or node in self._final_ports
         return is_bound and slot.type.nbytes >= LARGE_OUTPUT and slot.block.device.is_host
 
     def _write_to(self, node: Node, slot: Slot) -> None:
+        """Make a kernel write its result into this slot from now on."""
         if self._calls and node in self._calls.result_slots:
             self._calls.array[self._calls.result_slots[node]] = slot.address
         else:
@@ -127,6 +139,7 @@ class Bindings:
             slot.block.binder(slot.offset, type.bind(self.sizes or {}))(*name)
 
     def resize(self, sizes: Sizes) -> None:
+        """Bind the open shapes and sizes for these sizes, and make the slots that a run reads and writes."""
         self.sizes = None
         if self._calls:
             self._calls.resize(sizes)
@@ -152,14 +165,16 @@ class Bindings:
 
 
 def _holds_itself(node: Node, operand: Node) -> bool:
-    """Whether a node between sessions needs no address for this operand."""
+    """Say whether a node between sessions has a constant operand built in, and so needs no slot for it."""
     if isinstance(node.op, Pause):
         return isinstance(operand.op, Constant)
     return isinstance(node.op, Island) and operand.is_constant
 
 
 def _final_kernels(plan: Plan) -> dict[Node, str]:
-    """The kernels whose result is a large output and nothing else, maybe reshaped; with that output's name."""
+    """Find the kernels whose result is used only as a large output, maybe reshaped. Return each with that output's
+    name.
+    """
     graph, found = plan.graph, {}
     large = {name: node for name, node in graph.outputs.items() if graph.nbytes(node) >= LARGE_OUTPUT}
     for name, node in large.items():

@@ -1,4 +1,4 @@
-"""Finds the C compiler, and builds shared libraries."""
+"""This module finds the C compiler, and builds shared libraries with it."""
 
 from __future__ import annotations
 
@@ -30,11 +30,13 @@ SECONDS = 600  # for one library
 
 
 class MissingCompilerError(GraphcError):
-    """There is no command to try."""
+    """There is no C compiler to try: the ziglang package is missing, or `CC` cannot be parsed."""
 
 
 @dataclass(frozen=True)
 class CCompiler:
+    """A C compiler is a command with all of its flags, which builds shared libraries for one kind of CPU."""
+
     command: tuple[str, ...]  # with all flags
 
     @staticmethod
@@ -47,20 +49,23 @@ class CCompiler:
 
     @property
     def identity(self) -> str:
-        """All that a library depends on, besides its source."""
+        """A text that holds all that a library depends on besides its source, for the keys of the cache."""
         program = shutil.which(self.command[0])
         status = os.stat(program) if program else None
         return repr([self.command, status and (status.st_size, status.st_mtime_ns), platform.machine()])
 
     def build(self, source: str, folder: Path) -> Path:
-        """The library is made in this empty folder."""
+        """Compile C source into a shared library in an empty folder, and return the library's path."""
         (folder / "kernels.c").write_text(source, "utf-8")
         run_tool([*self.command, str(folder / "kernels.c"), "-o", str(folder / "kernels.so")], folder)
         return folder / "kernels.so"
 
 
 def run_tool(command: Sequence[str], folder: Path, inside: Path | None = None) -> None:
-    """Run a compiler or an archiver, in the folder `inside`. What zig keeps of this one call goes into `folder`."""
+    """Run a compiler or an archiver with `inside` as its working folder, and raise a one-line error if it fails.
+
+    zig's local cache for this one call goes into `folder`.
+    """
     # zig's global cache holds the runtime that it builds for each platform, which takes from seconds to minutes.
     caches = {"ZIG_LOCAL_CACHE_DIR": str(folder), "ZIG_GLOBAL_CACHE_DIR": str(folder_for(ZIG) or _own_cache().name)}
     try:
@@ -95,6 +100,7 @@ def instruction_flags(hardware: Hardware) -> list[str]:
 
 
 def _words() -> list[str]:
+    """Return the compiler's command before graphc's flags: the words of `CC`, or else `zig cc`."""
     try:
         if words := shlex.split(os.environ.get("CC", "")):
             return words
@@ -104,7 +110,7 @@ def _words() -> list[str]:
 
 
 def zig(complaint: str) -> str:
-    """Return the path of the program that the ziglang package brings, or else raise the complaint."""
+    """Return the path of the ziglang package's program. Without that package, raise an error that says `complaint`."""
     package = importlib.util.find_spec("ziglang")
     if not package or not package.origin:
         raise MissingCompilerError(complaint)

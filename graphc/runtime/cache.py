@@ -1,6 +1,7 @@
-"""The user's cache folder: its limit, its switch, and entries that carry a checksum.
+"""This module manages the user's cache folder, whose entries carry a checksum and whose size has a limit.
 
-Nothing that goes wrong here is an error. Whatever cannot be read or kept is made again.
+`GRAPHC_CACHE` sets the limit, or turns the cache off. A bad value there is an error, but a failure to read or keep an
+entry is not: the entry is made again.
 """
 
 from __future__ import annotations
@@ -27,13 +28,15 @@ TALLY_UNIT = 1024
 
 
 class Entry(NamedTuple):
+    """Describes one file in the cache. Entries sort from the least recently used on."""
+
     last_use: float
     size: int
     path: str
 
 
 def limit_bytes() -> int:
-    """0 if the cache is off."""
+    """Return the cache's limit in bytes, or 0 if the cache is off."""
     text = os.environ.get(VARIABLE) or USUAL_LIMIT
     try:
         return 0 if text.lower() == "off" else parse_bytes(text)
@@ -42,7 +45,7 @@ def limit_bytes() -> int:
 
 
 def root() -> Path:
-    """Return the cache's folder, which a user with no home does not have."""
+    """Return the cache's folder. Raise an error if the user has no home."""
     try:
         return platformdirs.user_cache_path("graphc", appauthor=False)
     except RuntimeError as error:
@@ -50,7 +53,10 @@ def root() -> Path:
 
 
 def folder_for(kind: str) -> Path | None:
-    """None if the cache is off, the user has no home, or others could put code in the folder."""
+    """Return the cache's folder for one kind of entry, creating it if needed.
+
+    Return None if the cache is off, the folder cannot be made, or other users could put code in it.
+    """
     if not limit_bytes():
         return None
     try:
@@ -64,6 +70,7 @@ def folder_for(kind: str) -> Path | None:
 
 
 def read(kind: str, key: str) -> bytes | None:
+    """Return an entry's contents and mark it as used, or return None if it is missing or damaged."""
     with contextlib.suppress(OSError):
         if folder := folder_for(kind):
             stored = (folder / key).read_bytes()
@@ -74,6 +81,7 @@ def read(kind: str, key: str) -> bytes | None:
 
 
 def write(kind: str, key: str, contents: bytes) -> None:
+    """Store an entry with its checksum, atomically. Do nothing if the cache cannot take it."""
     if folder := folder_for(kind):
         with contextlib.suppress(GraphcError), replacing(folder / key) as temporary:
             temporary.write_bytes(_checksum(key, contents) + contents)
@@ -81,11 +89,12 @@ def write(kind: str, key: str, contents: bytes) -> None:
 
 
 def _checksum(key: str, contents: bytes) -> bytes:
-    """With the key, so that an entry under another's name is damaged too."""
+    """Return an entry's checksum. It covers the key, so that a file under another entry's name counts as damaged."""
     return hashlib.sha256(key.encode() + contents).digest()
 
 
 def mark_used(path: Path) -> None:
+    """Set a file's modification time to now, which makes it the last to be trimmed."""
     with contextlib.suppress(OSError):
         os.utime(path)
 
@@ -117,7 +126,7 @@ def count_new(size: int) -> None:
 
 
 def _trim() -> int:
-    """Remove what was used longest ago if the cache is past its limit, and return the bytes that are left."""
+    """Remove the least recently used entries if the cache is past its limit, and return the bytes that are left."""
     all_entries = sorted(entry for kind in KINDS for entry in entries(kind))
     total = sum(entry.size for entry in all_entries)
     if total > limit_bytes():
@@ -128,7 +137,7 @@ def _trim() -> int:
 
 
 def remove(entry: Entry) -> bool:
-    """A process that has loaded a library keeps it."""
+    """Delete an entry, and say whether that worked. A process that has loaded a deleted library can still use it."""
     with contextlib.suppress(OSError):
         os.unlink(entry.path)
         return True

@@ -1,4 +1,7 @@
-"""The table from which the custom op learns what to call, and with which addresses and sizes."""
+"""This module fills the table that tells the custom op which generated kernels to call, and with which arguments.
+
+The table is an input of the op's ONNX node, so no model holds an address, and new sizes change only the table.
+"""
 
 from __future__ import annotations
 
@@ -13,12 +16,15 @@ from graphc.plan import Plan
 from graphc.runtime.device import Block
 from graphc.runtime.memory import upload
 
-LEAST_SHARED_NANOSECONDS = 2000
+LEAST_SHARED_NANOSECONDS = 2000  # a kernel that is estimated to take less runs on one thread
 Addresses = Mapping[Node, tuple[Block, int]]  # a block and an offset in it
 
 
 def tensors_of(plan: Plan, node: Node) -> dict[int, Node]:
-    """Return a generated kernel's operands and results, by their places among its arguments. A gap stays 0."""
+    """Return a generated kernel's operands and results, by their places among its arguments.
+
+    A result that the kernel skips is left out, and its address in the table stays 0.
+    """
     results = {len(node.inputs) + index: x for index, x in plan.graph.results_of(node).items()}
     has_places = len(results) == len(node.types) or plan.generated[node].skips_results
     assert has_places, "a result of a generated kernel has no place"
@@ -31,13 +37,17 @@ def is_short(plan: Plan, node: Node) -> bool:
 
 
 class CallTable:
-    """An entry has a head, which each device fills in its own way, and then a kernel's addresses and open sizes."""
+    """Holds the table of calls of one plan as an array of int64: the scratch's address, then an entry for each kernel.
+
+    An entry has a head of `ENTRY_HEAD` numbers, which each device fills in its own way. Then come the addresses of the
+    kernel's operands and results, and its open sizes.
+    """
 
     def __init__(self, plan: Plan, addresses: Addresses, scratch: Block) -> None:
         self.plan, self.scratch, self.entries = plan, scratch, call_entries(plan)
         self.array = np.zeros(1 + sum(map(len, self.entries.values())), np.int64)
         self.array[0] = scratch.address
-        # These have no place in the plan.
+        # Inline constants have no place in the plan, so they get a block of their own.
         constants = {x: x.op for node in plan.generated for x in node.inputs if isinstance(x.op, Constant)}
         slots = upload(scratch.device, {str(i): Lazy.of(op.evaluate()) for i, op in enumerate(constants.values())})
         self._constants = dict(zip(constants, slots.values(), strict=True))
@@ -53,6 +63,7 @@ class CallTable:
                     self.result_slots[x] = slot
 
     def resize(self, sizes: Sizes) -> None:
+        """Write into the table all that depends on the open sizes. This must be called before the first run."""
         assert self.plan.generated_scratch_bytes(sizes) <= self.scratch.size, "the scratch is too small"
         for node, kernel in self.plan.generated.items():
             if kernel.sizes:
@@ -64,7 +75,11 @@ class CallTable:
 
 
 class CpuCallTable(CallTable):
-    """An entry's head holds the function, its own length, the threads, and the two sizes of the scratch."""
+    """Holds the table of calls to kernels in C.
+
+    An entry's head holds the function's address, the entry's length, the number of threads, and the floats of scratch
+    that the threads share and that each has for itself.
+    """
 
     def __init__(self, plan: Plan, functions: Mapping[str, int], addresses: Addresses, scratch: Block) -> None:
         super().__init__(plan, addresses, scratch)

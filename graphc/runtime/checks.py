@@ -1,4 +1,7 @@
-"""Checks the indices that a plan computes: before the run where the feeds decide them, and else after it."""
+"""This module checks that the indices which a plan computes are in range.
+
+Indices that NumPy can compute from the feeds are checked before the run. The others are checked after it.
+"""
 
 from __future__ import annotations
 
@@ -24,6 +27,11 @@ def early_checks(graph: Graph) -> list[Node]:
 
 
 class IndexChecks:
+    """Makes the index checks of one graph, before and after each run. A bad index raises `RefusedDataError`.
+
+    `after_run` holds the checks that only a run can answer, by the name of the output that holds their indices.
+    """
+
     def __init__(self, graph: Graph) -> None:
         early = early_checks(graph)
         self.after_run = {name: node for name, node in graph.checks.items() if node not in early}
@@ -34,11 +42,12 @@ class IndexChecks:
         }
 
     def bind(self, sizes: Sizes) -> None:
-        """Check for these sizes from now on."""
+        """Use these sizes in all checks from now on."""
         nodes = (*self._before_run, *self.after_run.values())
         self._ops = {node: node.op.bind(sizes) if node.op.is_open else node.op for node in nodes}
 
     def check_feeds(self, feeds: Mapping[str, Array], variables: Mapping[str, Slot]) -> None:
+        """Compute in NumPy the indices that follow from the feeds and the variables, and check them before the run."""
         if not self._before_run:
             return
         values = dict(self._weights)
@@ -55,7 +64,7 @@ class IndexChecks:
                         self.check(node, values[node])
 
     def check_slot(self, node: Node, slot: Slot) -> None:
-        """A GPU's indices come to the host only for the error's wording."""
+        """Check the indices that a run has left in a slot. A GPU's indices come to the host only to word an error."""
         op = self._ops[node]
         assert isinstance(op, CheckIndices)
         is_on_host = isinstance(slot.view, np.ndarray)
@@ -63,6 +72,7 @@ class IndexChecks:
             self.check(node, slot.read())
 
     def check(self, node: Node, indices: Array) -> None:
+        """Raise `RefusedDataError` if any of these indices is outside the range of the check `node`."""
         op = self._ops[node]
         assert isinstance(op, CheckIndices)
         if fault := out_of_range(indices, *static([op.low, op.high])):
@@ -70,7 +80,7 @@ class IndexChecks:
 
 
 def complaint_about(check: Node, fault: str, with_file: bool = True) -> str:
-    """Word the error of a check that has failed. Without `with_file`, it names the layer but no file."""
+    """Return the error message for a check that has failed. Without `with_file`, it names the layer but no file."""
     assert isinstance(check.op, CheckIndices)
     inputs = [f"'{x.op.key}'" for x in ancestors([check]) if isinstance(x.op, Input)]
     source = f" computed from the input {listing(inputs)}" if inputs else ""

@@ -1,4 +1,4 @@
-"""The CPU as a device. Its memory is NumPy's, and its queue does all work at once."""
+"""This module implements the CPU as a device. Its memory is NumPy's, and its queue does all work at once."""
 
 from __future__ import annotations
 
@@ -35,13 +35,15 @@ class Cpu(Device):
         return {}
 
     def require_precision(self, precision: str) -> None:
-        """The CPU has kernels for each."""
+        """Accept every precision, since the CPU has kernels for each."""
 
     def unfit_passes(self) -> list[str]:
         return []
 
 
 class HostBlock(Block):
+    """A host block lies in the memory of a NumPy array."""
+
     def __init__(self, memory: Array, size: int) -> None:
         """`memory` is a contiguous array of at least `size` bytes."""
         super().__init__(Cpu(), size, memory.ctypes.data, memory)
@@ -50,7 +52,9 @@ class HostBlock(Block):
         return HostSlot(self, offset, type)
 
     def binder(self, offset: int, type: TensorType) -> Binder:
-        """It binds a value, since binding by address searches all of the model's names each time."""
+        """Return a binder that binds an `OrtValue`, since binding by address searches all of the model's names each
+        time.
+        """
         array = np.ndarray(static(type.shape), stored_as(type.dtype), self.owner, offset)
         value = ort.OrtValue.ortvalue_from_numpy_with_onnx_type(array, element_type(type.dtype))
         return lambda binding, name, is_output: (

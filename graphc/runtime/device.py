@@ -1,4 +1,8 @@
-"""What a device must do: allocate memory, and queue copies and kernels. `cpu.py` and `cuda/device.py` implement it."""
+"""This module is the interface to a device, which allocates memory and queues copies and kernels.
+
+A `Device` allocates a `Block` of bytes, a `Slot` is a tensor in a block, and a `Queue` takes the work. `cpu.py` and
+`cuda/device.py` implement all four.
+"""
 
 from __future__ import annotations
 
@@ -19,13 +23,13 @@ Feed = Any  # a NumPy array, or a `DeviceArray` that lies on the device already
 
 
 def stored_as(dtype: DType) -> np.dtype[Any]:
-    """Return the element type in which onnxruntime takes such an array. Of bfloat16 it takes only the bits."""
+    """Return the NumPy type in which onnxruntime takes an array of `dtype`. Of bfloat16 it takes only the bits."""
     return u16.numpy if dtype is bf16 else dtype.numpy
 
 
 @dataclass(frozen=True)
 class Device(ABC):
-    """A processor and its memory. Two objects for the same one are equal."""
+    """A device is a processor with its memory: the CPU, or one GPU. Two objects for the same device are equal."""
 
     index: int = 0
 
@@ -40,7 +44,7 @@ class Device(ABC):
         return f"{self.kind}:{self.index}" if self.index else self.kind
 
     def allocate(self, size: int) -> Block:
-        """Return a new block of so many bytes, whose contents are undefined."""
+        """Return a new block of `size` bytes, whose contents are undefined."""
         try:
             return self._allocate(size)
         except Exception as error:
@@ -51,7 +55,7 @@ class Device(ABC):
 
     @abstractmethod
     def block_over(self, memory: Array, size: int) -> Block:
-        """Return a block that lies in a contiguous array of at least so many bytes. For a GPU, that must be pinned."""
+        """Return a block of `size` bytes whose memory is that of a contiguous array. For a GPU, it must be pinned."""
 
     @abstractmethod
     def free_bytes(self) -> int | None:
@@ -59,11 +63,16 @@ class Device(ABC):
 
     @abstractmethod
     def new_queue(self, threads: int | None) -> Queue:
-        """Return a queue of work. Its copies may use so many threads of the host, by default one for each core."""
+        """Return a new queue of work. Its copies may use `threads` threads of the host, or for None one for
+        each core.
+        """
 
     @abstractmethod
     def provider_options(self, tf32: bool, records: bool, deterministic: bool) -> dict[str, object]:
-        """Return the options with which a session opens this device's provider."""
+        """Return the options with which a session opens this device's execution provider.
+
+        With `records`, onnxruntime captures the session's run as a CUDA graph.
+        """
 
     @abstractmethod
     def require_precision(self, precision: str) -> None:
@@ -75,7 +84,9 @@ class Device(ABC):
 
 
 class Block(ABC):
-    """A run of bytes on a device. They stay allocated as long as this object, which holds their `owner`."""
+    """A block is a run of bytes on a device. It holds their `owner`, so they stay allocated as long as the
+    block lives.
+    """
 
     def __init__(self, device: Device, size: int, address: int, owner: Any) -> None:
         self.device, self.size, self.address, self.owner = device, size, address, owner
@@ -90,7 +101,7 @@ class Block(ABC):
 
 
 class Slot(ABC):
-    """A tensor inside a block. Its methods take effect at once, without waiting for any queue."""
+    """A slot is a tensor inside a block. Its methods take effect at once, without waiting for any queue."""
 
     def __init__(self, block: Block, offset: int, type: TensorType) -> None:
         assert 0 <= offset <= block.size - type.nbytes
@@ -101,13 +112,14 @@ class Slot(ABC):
 
     @abstractmethod
     def write(self, array: Feed) -> None:
-        """Copy an array of the slot's shape into it."""
+        """Copy an array of the slot's shape into the slot."""
 
     @abstractmethod
     def read(self) -> Array:
-        """Return a copy that the caller owns."""
+        """Return a copy of the tensor as a NumPy array, which the caller owns."""
 
     def _rows(self, start: int, stop: int) -> Slot:
+        """Return the slot of the rows from `start` to `stop` along the first axis."""
         if not self.type.rank or stop - start == self.type.shape[0]:
             return self
         skipped = self.type.with_dim(0, start).nbytes
@@ -122,12 +134,15 @@ class Slot(ABC):
             start = stop
 
     def contents(self) -> Lazy:
-        """Return data that reads whatever the slot holds when it is loaded."""
+        """Return a lazy tensor, whose loading reads whatever the slot holds at that time."""
         return Lazy.by_rows(self.type, lambda start, stop: self._rows(start, stop).read())
 
 
 class Queue(ABC):
-    """The work of one machine on a device. It is done in order, and at the latest when `synchronize` returns."""
+    """A queue takes the copies and kernels of one machine, and has its device do them in order.
+
+    The CPU's queue does each at once, and CUDA's is a stream. All work is done when `synchronize` returns.
+    """
 
     provider_options: Mapping[str, object]  # these make a session put its kernels on the queue
 
@@ -141,7 +156,7 @@ class Queue(ABC):
 
     @abstractmethod
     def receive(self, slot: Slot) -> Array:
-        """Copy a slot into a new array, and return that."""
+        """Copy a slot into a new array, and return that array. Its contents are valid only after `synchronize`."""
 
     @abstractmethod
     def receive_into(self, array: Array, slot: Slot) -> None:

@@ -1,4 +1,4 @@
-"""Finds out what this machine can really run."""
+"""This module finds out what this computer can really run, and chooses a program's device and target by that."""
 
 from __future__ import annotations
 
@@ -33,7 +33,11 @@ Kernels = Literal["auto", "generated", "stock"]
 
 
 def choose_device(name: str) -> Device:
-    """`auto` is CUDA where a convolution runs on it. Asking for CUDA never gives the CPU."""
+    """Return the device for a name: `auto`, `cpu`, `cuda` or `cuda:<number>`.
+
+    `auto` is CUDA if a test convolution runs there, and otherwise the CPU. Asking for CUDA never gives the CPU: it
+    raises an error that says what is missing.
+    """
     match = re.fullmatch(r"auto|cpu|cuda(?::(\d{1,4}))?", name := str(name))  # so a torch.device works
     if not match:
         raise GraphcError(f"unknown device '{name}'", notes=["expected auto, cpu, cuda or cuda:<number>"])
@@ -47,7 +51,11 @@ def choose_device(name: str) -> Device:
 
 
 def share_of_host(world: World, device: str, threads: int | None, cpu_only: bool) -> tuple[str, int]:
-    """A rank's device and threads: the ranks of a host take its GPUs in turn, and share its cores."""
+    """Return the name of this rank's device, and its number of threads. Every rank must make this call.
+
+    The ranks of a host take its GPUs in turn, and share its cores unless `threads` is given. `auto` becomes the CPU
+    only if no rank can use CUDA, and with `cpu_only` it is left as it is.
+    """
     if device == "cuda" or (device == "auto" and not cpu_only):
         own_gpu = world.local_rank % max(1, gpu_count())
         problems = world.exchange(cuda_problem(own_gpu))
@@ -67,7 +75,10 @@ def share_of_host(world: World, device: str, threads: int | None, cpu_only: bool
 
 @cache
 def cuda_problem(index: int = 0) -> str | None:
-    """What is missing for CUDA, or None. The GPU wheel lists the provider even where there is no GPU."""
+    """Return the reason why onnxruntime cannot run on this GPU, or None if it can.
+
+    The last test is a real convolution, since the GPU wheel lists its CUDA provider even where there is no GPU.
+    """
     if "CUDAExecutionProvider" not in ort.get_available_providers():
         return "this onnxruntime has no CUDA provider; install onnxruntime-gpu in its place"
     count = gpu_count()
@@ -89,7 +100,11 @@ def cuda_problem(index: int = 0) -> str | None:
 
 
 def target_for(name: str, kernels: str = "auto", threads: int | None = None, probes: bool = True) -> Target:
-    """Return a target by its name. `auto` generates kernels, but where no C compiler works it says so and does not."""
+    """Return the target of this name, with generated or stock kernels as `kernels` asks.
+
+    Where no C compiler works, `auto` warns once and takes stock kernels, and `generated` raises an error. Without
+    `probes`, the compiler is not tested.
+    """
     kernels = coerce(kernels, Kernels, "kernels")
     require(kernels != "generated" or name != "portable", f"the {name} target has no generated kernels")
     if name not in ("cpu", "cuda") or kernels == "stock":
@@ -102,7 +117,11 @@ def target_for(name: str, kernels: str = "auto", threads: int | None = None, pro
 
 
 def target_on(device: Device, name: str, kernels: str = "auto", threads: int | None = None) -> Target:
-    """Return the target for a program that is to run on this device. `auto` takes no kernels that cannot run there."""
+    """Return the target for a program that is to run on this device.
+
+    Unlike `target_for`, `auto` also takes CUDA's stock kernels if the device is no GPU, or if NVRTC, cuDNN 9 or cuBLAS
+    is missing there. A missing library is one warning.
+    """
     if name != "cuda" or kernels != "auto":
         return target_for(name, kernels, threads)
     if not has_gpu(device):  # onnxruntime's CPU provider has the stock kernels too
@@ -118,7 +137,7 @@ def has_gpu(device: Device) -> bool:
 
 
 def library_problem(index: int) -> str | None:
-    """Say what generated kernels lack on this GPU, or return None."""
+    """Return the reason why NVIDIA's libraries cannot serve generated kernels on this GPU, or None if they can."""
     try:
         nvidia.require_architecture(gpu_at(index).capability)
         version = int(nvidia.versions()["cuDNN"])
@@ -135,5 +154,6 @@ def settings_for(
     deterministic: bool = False,
     kernels: str = "auto",
 ) -> Settings:
+    """Return the `Settings` for a user's options, after checking the threads and choosing the device by its name."""
     require(threads is None or 1 <= coerce(threads, int, "threads") <= 4096, f"cannot run on {threads} threads")
     return Settings(choose_device(device), threads, tf32, cuda_graph, deterministic, kernels != "generated")

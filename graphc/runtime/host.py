@@ -1,4 +1,4 @@
-"""What this process may use of its machine, and how it gives back memory that it no longer needs."""
+"""This module finds how much memory and how many cores the process may use, and gives freed memory back."""
 
 from __future__ import annotations
 
@@ -22,7 +22,10 @@ _CGROUP_FILES = (
 
 
 def available_bytes(root: Path = Path("/")) -> int | None:
-    """Free memory and swap, or less under a container's or a process's limit. None where the system does not say."""
+    """Return the free memory and swap, or less under a limit of the container or the process.
+
+    None means that the system does not say.
+    """
     return min(_rooms(root), default=None)
 
 
@@ -34,10 +37,14 @@ def _text(path: Path) -> str:
 
 
 def _sum(name: str, path: Path) -> int:
+    """Return the sum of the numbers on the file's lines that start with the pattern `name`, or 0 if there are none."""
     return sum(map(int, re.findall(rf"^{name}:?\s+(\d+)", _text(path), re.MULTILINE)))
 
 
 def _rooms(root: Path) -> Iterator[int]:
+    """Yield the bytes that are left under each limit: the system's memory, the process's limits and its
+    control groups.
+    """
     if free := _sum("(?:MemAvailable|SwapFree)", root / "proc/meminfo"):
         yield free * 1024
     for name, usage in ("Max address space", "VmSize"), ("Max data size", "VmData"):
@@ -50,7 +57,7 @@ def _rooms(root: Path) -> Iterator[int]:
 
 
 def _cgroups(root: Path, controller: str) -> list[Path]:
-    """The folders of this process's control group and of those around it. Version 2 has no controller's name."""
+    """Return the folders of this process's control group and of its ancestors. For version 2, `controller` is empty."""
     names = rf"(?:\w+,)*{controller}(?:,\w+)*"
     own = re.search(rf"^\d+:{names}:/(.*)", _text(root / "proc/self/cgroup"), re.MULTILINE)
     group = Path(own[1] if own else "")
@@ -58,11 +65,14 @@ def _cgroups(root: Path, controller: str) -> list[Path]:
 
 
 def allowed_cpus() -> list[int]:
+    """Return the numbers of the logical CPUs on which this process may run."""
     return sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else list(range(os.cpu_count() or 1))
 
 
 def usable_cores(root: Path = Path("/")) -> int:
-    """The physical cores that this process may run on, or fewer under a container's limit on CPU time."""
+    """Return the number of physical cores that this process may run on, or fewer under a container's limit on
+    CPU time.
+    """
     topology = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
     cores = {_text(root / topology.format(cpu)) or cpu for cpu in allowed_cpus()}
     quotas = [_text(folder / "cpu.max") for folder in _cgroups(root, "")]
@@ -72,12 +82,15 @@ def usable_cores(root: Path = Path("/")) -> int:
 
 
 def _number(path: Path) -> int:
-    """0 for "max", or for no file."""
+    """Return the number that a file holds, or 0 if the file is missing or says "max"."""
     return int(text) if (text := _text(path).strip()).isdecimal() else 0
 
 
 def release_free_memory() -> None:
-    """glibc keeps the pages that compiling has freed, which would count on top of the arena."""
+    """Give the heap's free pages back to the system.
+
+    glibc would keep the pages that compiling has freed, and they would count on top of the arena.
+    """
     if sys.platform == "linux":
         with contextlib.suppress(AttributeError, OSError):
             ctypes.CDLL(None).malloc_trim(0)
@@ -85,7 +98,10 @@ def release_free_memory() -> None:
 
 @contextlib.contextmanager
 def compiling() -> Iterator[None]:
-    """Shows progress, and pauses Python's collector, which would walk all nodes again and again as more are made."""
+    """Show progress and pause Python's garbage collector for a block that compiles.
+
+    The collector would walk all nodes again and again as more are made.
+    """
     if was_on := gc.isenabled():  # if it is off, another thread may be about to turn it on for good
         gc.disable()
     try:

@@ -1,4 +1,8 @@
-"""Islands: sessions with onnxruntime's own optimization and allocation, whose values pass through the host."""
+"""This module runs islands, the groups of opaque nodes that get an onnxruntime session of their own.
+
+Unlike a segment's session, an island's optimizes its graph and allocates for itself. Its operands and results pass
+through the host.
+"""
 
 from __future__ import annotations
 
@@ -26,7 +30,10 @@ PLAIN_TYPES = (*range(onnx.TensorProto.FLOAT, onnx.TensorProto.BFLOAT16), onnx.T
 
 
 class IslandSession:
-    """The node's constant operands are initializers in it, so that they can be packed and fused."""
+    """Runs one island in an onnxruntime session.
+
+    The island's constant operands are initializers of the session, so that onnxruntime can pack and fuse them.
+    """
 
     def __init__(self, node: Node, weights: Mapping[str, Lazy], settings: Settings) -> None:
         op = cast(Island, node.op)
@@ -44,6 +51,11 @@ class IslandSession:
             raise
 
     def _open(self, node: Node, weights: Mapping[str, Lazy], settings: Settings, through_a_file: bool) -> None:
+        """Turn the island's constant operands into initializers, and open the session.
+
+        With `through_a_file`, weights larger than a page reach onnxruntime through a temporary file, which saves copies
+        of them but may raise OSError.
+        """
         model, packed = runnable(decoded(cast(Island, node.op))), PackedWeights()
         graph, fed = model.graph, []
         for value, x in zip(graph.input, node.inputs, strict=True):
@@ -66,7 +78,7 @@ class IslandSession:
             self._session = open_island(model.SerializeToString(), packed.keys, weights, settings)
 
     def run(self, operands: Sequence[Any]) -> list[Any]:
-        """`operands` are those that are not constant."""
+        """Run the island on those of its operands that are not constant, and return its results."""
         start = time.perf_counter()
         try:
             feeds = {name: self._feed(x) for name, x in zip(self._names, operands, strict=True)}
@@ -81,6 +93,7 @@ class IslandSession:
         return results
 
     def _feed(self, x: Any) -> Any:
+        """Return an operand in the form in which the session takes it. Types from ml_dtypes go as their bytes."""
         if not isinstance(x, np.ndarray) or x.dtype.kind in "OSU":
             return x
         x, element = np.require(x, requirements="C"), helper.np_dtype_to_tensor_dtype(x.dtype)
@@ -91,6 +104,7 @@ class IslandSession:
 
 
 def _as_array(value: Any) -> Array:
+    """Copy an onnxruntime value of any element type into a new NumPy array."""
     if value.element_type() in PLAIN_TYPES:
         return np.array(value.numpy())
     data = ctypes.string_at(value.data_ptr(), value.tensor_size_in_bytes())

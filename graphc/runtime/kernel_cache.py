@@ -1,6 +1,7 @@
-"""The user's cache of compiled kernels. Whatever is wrong with it, the kernels are compiled again.
+"""This module keeps compiled kernels in the user's cache. If anything is wrong there, they are compiled again.
 
-A library is named by the hash of its bytes. For each kernel in it, a small file with the kernel's key holds that name.
+A library is named by the hash of its bytes. For each kernel in it, a small file named by the kernel's key holds the
+library's name.
 """
 
 from __future__ import annotations
@@ -22,7 +23,10 @@ LONGEST_WAIT = 60  # seconds, for another process that may have been stopped
 
 @contextlib.contextmanager
 def taking_turns(key: str) -> Iterator[None]:
-    """Ranks want the same kernels at the same time. One compiles them, and the others then find them in the cache."""
+    """Hold a lock on `key` among processes during the block. After `LONGEST_WAIT`, or with no cache, go on without it.
+
+    Ranks want the same kernels at the same time. One rank compiles them, and the others then find them in the cache.
+    """
     folder, deadline = cache.folder_for("kernels"), time.monotonic() + LONGEST_WAIT
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):
@@ -34,6 +38,7 @@ def taking_turns(key: str) -> Iterator[None]:
 
 
 def library_name(folder: Path, key: str) -> str | None:
+    """Return the name of the cached library that holds a kernel and mark both as used, or None for an unknown key."""
     with contextlib.suppress(OSError):
         if re.fullmatch(rb"[0-9a-f]{32}\.so", name := (folder / key).read_bytes()):
             cache.mark_used(folder / key)
@@ -43,14 +48,17 @@ def library_name(folder: Path, key: str) -> str | None:
 
 
 def is_whole(library: Path) -> bool:
-    """Loading a damaged library could crash the process."""
+    """Say whether a library's bytes match the hash in its name. Loading a damaged library could crash the process."""
     with contextlib.suppress(OSError):
         return _name_of(library.read_bytes()) == library.name
     return False
 
 
 def keep(folder: Path, library: Path, keys: Iterable[str]) -> Path | None:
-    """Where the library is now, or None if the cache cannot take it. Any number of processes may do this at once."""
+    """Copy a library into the cache under the keys of its kernels, and return its path there.
+
+    Return None if the cache cannot take it. Any number of processes may do this at once.
+    """
     with contextlib.suppress(GraphcError, OSError):
         contents = library.read_bytes()
         kept = folder / _name_of(contents)

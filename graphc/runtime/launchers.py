@@ -1,4 +1,4 @@
-"""What the environment says about how this process was started: by mpiexec, by srun or by hand."""
+"""This module reads from the environment how the process was started: by mpiexec, by srun or by hand."""
 
 from __future__ import annotations
 
@@ -22,12 +22,16 @@ def _number(name: str, default: int = 1) -> int:
 
 
 def _by_mpiexec() -> int:
-    """srun can set PMI_SIZE too, but not what MPICH's own launcher adds."""
+    """Return the number of ranks that mpiexec has started, or 1 if mpiexec did not start this process.
+
+    srun can set `PMI_SIZE` too, so under Slurm it counts only beside a variable that MPICH's own launcher adds.
+    """
     is_mpichs = "MPI_LOCALNRANKS" in os.environ or "SLURM_STEP_NUM_TASKS" not in os.environ
     return max(_number("OMPI_COMM_WORLD_SIZE"), _number("PMI_SIZE") if is_mpichs else 1)
 
 
 def _may_be_slurms_shell() -> bool:
+    """Say whether the environment is that of the shell of `srun --pty`, or was inherited from that shell."""
     return _number("SLURM_PROCID", 0) == 0 and "SLURM_PTY_PORT" in os.environ
 
 
@@ -38,9 +42,10 @@ def _has_terminal() -> bool:
 
 
 def launched_ranks() -> int:
-    """How many ranks the launcher of this process has started; 1 without a launcher.
+    """Return how many ranks the launcher of this process has started, or 1 if there is no launcher.
 
-    The shell of `srun --pty` has a task's variables, and passes them on to later steps. Only it has a terminal.
+    The shell of `srun --pty` has a task's variables, and passes them on to later steps. It is told from those steps by
+    its terminal, and counts as no rank.
     """
     if _by_mpiexec() > 1 or (_may_be_slurms_shell() and _has_terminal()):
         return _by_mpiexec()
@@ -48,9 +53,10 @@ def launched_ranks() -> int:
 
 
 def check_alone(wanted: int | None = None) -> None:
-    """Refuse to be one of several ranks that MPI has not connected: each would train alone, on the same files.
+    """Raise an error if this is one of several ranks that MPI has not connected.
 
-    `wanted` is what `--ranks` asks for. Under Slurm, 1 means a run for each task, and the first task may start more.
+    Each such rank would train alone, on the same files. `wanted` is what `--ranks` asks for. Under Slurm, 1 means a run
+    for each task, and the first task may start more ranks.
     """
     if _by_mpiexec() > 1:
         cure = "start it with the mpiexec of the MPI library that mpi4py loads"
@@ -63,13 +69,19 @@ def check_alone(wanted: int | None = None) -> None:
 
 
 def environment_for_local_ranks() -> dict[str, str]:
-    """With Slurm's variables, mpiexec would start the ranks through srun, and they would take themselves for tasks."""
+    """Return the environment for an mpiexec that starts ranks on this host, without an outer launcher's variables.
+
+    With Slurm's variables, mpiexec would start the ranks through srun, and they would take themselves for tasks.
+    """
     outer = ("SLURM_", "PMI_", "PMIX_")
     return OPEN_MPI_SETTINGS | {name: value for name, value in os.environ.items() if not name.startswith(outer)}
 
 
 def undo_default_binding() -> None:
-    """Take the launcher's cores where Open MPI 4 has bound this rank unasked. The ranks then share them out."""
+    """Let this rank run on all of its launcher's cores, if Open MPI 4 has bound it to fewer without being asked.
+
+    The ranks then share those cores out among themselves.
+    """
     asked = (
         "OMPI_MCA_hwloc_base_",
         "OMPI_MCA_rmaps_base_mapping",

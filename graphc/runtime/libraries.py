@@ -1,4 +1,8 @@
-"""Compiles generated kernels and the custom op that calls them, and keeps them loaded."""
+"""This module compiles the CPU's generated kernels, and the custom op of either device, and keeps them loaded.
+
+A kernel is known by the hash of its source, the headers and the compiler, so equal layers share one function. Libraries
+are kept in the user's cache; see `kernel_cache.py`.
+"""
 
 from __future__ import annotations
 
@@ -44,7 +48,12 @@ class Libraries:
         self._shims: dict[tuple[bool, str], str] = {}
 
     def shim(self, on_cpu: bool, provider: str) -> str:
-        """The path of the custom op's library. It is loaded already, so onnxruntime finds it with the file gone."""
+        """Build and load the custom op's library for the CPU's kernels or for CUDA's, and return its path.
+
+        The CPU's library also holds the routines that all kernels share. The op's domain, which is random in each
+        process, is written into the library after loading, so one build serves every process. Since the library is
+        loaded already, onnxruntime finds it even if the file is gone.
+        """
         if (on_cpu, provider) not in self._shims:
             source = f"// for {provider}\n" + read_template(SHARED, "custom_op.c")
             if on_cpu:
@@ -58,14 +67,19 @@ class Libraries:
         return self._shims[on_cpu, provider]
 
     def addresses(self, kernels: Iterable[str]) -> Mapping[str, int]:
-        """Of each source's function."""
+        """Compile those of these C sources that are new, and return the address of each loaded function by
+        its source.
+        """
         wanted = {self._key(source): source for source in dict.fromkeys(kernels) if source not in self._addresses}
         for key, library in self._libraries(wanted).items():
             self._addresses[wanted[key]] = ctypes.cast(library[key], ctypes.c_void_p).value or 0
         return self._addresses
 
     def _libraries(self, wanted: Mapping[str, str]) -> dict[str, ctypes.CDLL]:
-        """By key. The sources that the cache lacks are compiled, a share on each core."""
+        """Given sources by their keys, return the loaded library that holds each, by the same keys.
+
+        The sources that the cache lacks are compiled, a share on each core, by at most `MOST_JOBS` compilers.
+        """
         found = {key: library for key in wanted if (library := self._from_cache(key))}
         if len(found) == len(wanted):
             return found
@@ -81,12 +95,13 @@ class Libraries:
         return found
 
     def _key(self, source: str) -> str:
-        """It is also the name of the kernel's function."""
+        """Return the key of a source in the cache, which is also the name of the kernel's function."""
         digest = self._stem.copy()
         digest.update(source.encode())
         return f"kernel_{digest.hexdigest()[:32]}"
 
     def _from_cache(self, key: str) -> ctypes.CDLL | None:
+        """Load the cached library that holds this kernel. Return None if there is none, or if it is damaged."""
         folder = folder_for("kernels")
         name = folder and kernel_cache.library_name(folder, key)
         if not folder or not name:
@@ -98,6 +113,7 @@ class Libraries:
         return library if library and hasattr(library, key) else None
 
     def _build(self, kernels: Mapping[str, str]) -> ctypes.CDLL:
+        """Compile these sources, given by key, into one library, keep it in the cache if possible, and load it."""
         text = self._headers + "".join(source.replace("KERNEL", key) for key, source in kernels.items())
         folder = folder_for("kernels")
         try:
@@ -118,6 +134,7 @@ def _libraries_of(compiler: CCompiler, hardware: Hardware) -> Libraries:
 
 @cache
 def _problem_of(built: Libraries) -> str | None:
+    """Build the custom op to test the compiler. Return the error's message, or None if that works."""
     try:
         built.shim(on_cpu=True, provider="CPUExecutionProvider")
     except GraphcError as error:
@@ -126,14 +143,21 @@ def _problem_of(built: Libraries) -> str | None:
 
 
 def libraries(hardware: Hardware | None = None) -> Libraries:
-    """Return the libraries for the CPU that a plan was made for, or else for this one."""
+    """Return the libraries for the CPU that a plan was made for, or for this CPU if `hardware` is None.
+
+    It raises an error if this CPU lacks any of the plan's instructions.
+    """
     hardware = dataclasses.replace(hardware or this_cpu(), threads=1)
     require(hardware.instructions <= installed_cpu().instructions, "this plan was made for another CPU")
     return _libraries_of(CCompiler.find(hardware), hardware)
 
 
 def check_new_instructions() -> None:
-    """Pass over each unproven set of this CPU's instructions whose microkernel fails to build, or gives a wrong sum."""
+    """Test this CPU's microkernels whose instructions are unproven on real hardware, and pass over those that fail.
+
+    A microkernel fails if it does not build, or if its sums differ from plain arithmetic. Its set of instructions is
+    then left unused in this process, with a warning.
+    """
     for row in MICROKERNELS.values():
         if row.needs in cpus.UNPROVEN and row.runs_on(this_cpu()) and not _is_right(libraries(), row):
             cpus.passed_over.add(row.needs)
@@ -142,6 +166,7 @@ def check_new_instructions() -> None:
 
 @cache
 def _is_right(built: Libraries, row: Microkernel) -> bool:
+    """Say whether a microkernel builds, and gives the same sums as plain arithmetic."""
     source = sources.check(row)
     try:
         return not ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int)(built.addresses([source])[source])(CHECKED_PRODUCTS)
@@ -150,7 +175,7 @@ def _is_right(built: Libraries, row: Microkernel) -> bool:
 
 
 def compiler_problem() -> str | None:
-    """Why no kernel can be generated here, or None."""
+    """Return the reason why no kernel can be generated on this machine, or None if the C compiler works."""
     limit_bytes()  # a bad GRAPHC_CACHE is an error, and no fault of the compiler's
     try:
         check_new_instructions()
@@ -162,4 +187,5 @@ def compiler_problem() -> str | None:
 
 @cache
 def say_once(problem: str) -> None:
+    """Warn that graphc takes stock kernels because of this problem, once in a process."""
     warnings.warn(f"graphc uses onnxruntime's stock kernels, which are slower: {problem}", stacklevel=2)

@@ -1,4 +1,4 @@
-"""Puts weights and variables into a device's memory."""
+"""This module puts weights and variables into a device's memory, a piece at a time."""
 
 from __future__ import annotations
 
@@ -17,7 +17,10 @@ TABLE_WRITE = 16 << 10  # bytes
 
 
 def map_table(data: Lazy) -> Slot:
-    """Map a constant from a nameless file, so that only the rows that are read take memory. It may raise OSError."""
+    """Write a constant to a nameless temporary file, and return a slot that maps the file.
+
+    Only the rows that are read then take memory. It raises OSError if the file cannot be written.
+    """
     with tempfile.TemporaryFile() as file:
         for piece in data.byte_pieces():  # Linux caches, and later maps, as much at a time as was written at once
             file.writelines(piece[at : at + TABLE_WRITE] for at in range(0, len(piece), TABLE_WRITE))
@@ -27,7 +30,7 @@ def map_table(data: Lazy) -> Slot:
 
 
 def upload(device: Device, tensors: Mapping[str, Lazy]) -> dict[str, Slot]:
-    """Put the tensors in one new block, loading one at a time.
+    """Copy the tensors into one new block on the device, one at a time, and return their slots by key.
 
     The largest go first: their temporaries then exist while most of the block is still untouched.
     """

@@ -1,4 +1,4 @@
-"""Runs a plan's collectives on its own memory."""
+"""This module runs a plan's collectives on the plan's own memory, between its segments."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from graphc.runtime.world import World
 
 
 class _ByMpi(NamedTuple):
-    """A message that MPI has started."""
+    """Holds a message that MPI has started, and the slot for its result."""
 
     request: Any
     result: Slot
@@ -31,19 +31,23 @@ class Messages:
     """
 
     def __init__(self, world: World, stream: Stream | None) -> None:
-        """`stream` is the one on which the machine's kernels run, if they run on a GPU."""
+        """`stream` is the stream on which the machine's kernels run, or None if they do not run on a GPU."""
         self.world, self._stream = world, stream
         self._flying: deque[_ByMpi | Stream] = deque()  # waits come in the order of their starts
         self._groups: dict[tuple[int, int], Nccl | None] = {}
-        self._latest = stream  # the one that has NCCL's latest message
+        self._latest = stream  # the stream that has NCCL's latest message
 
     def poll(self) -> None:
-        """MPI moves a message on only while it is being asked about."""
+        """Advance the MPI messages that are in flight. MPI moves a message on only while it is being polled."""
         for message in self._flying:
             if isinstance(message, _ByMpi):
                 message.request.Test()
 
     def run(self, op: Collective, x: Slot, y: Slot) -> None:
+        """Run a collective from the slot `x` into the slot `y`, so that the kernels that follow see its result.
+
+        An `AllReduceStart` only starts its message, and an `AllReduceWait` finishes the oldest message in flight.
+        """
         if isinstance(op, AllReduceWait):
             self._finish(self._flying.popleft())
             self._copy(x, y)
@@ -56,7 +60,10 @@ class Messages:
             self._finish(message)
 
     def _nccl(self, op: Collective, y: Slot) -> Nccl | None:
-        """NCCL starts at a group's first message, where all ranks are known to be."""
+        """Return NCCL's communicator for the op's group, or None if the group uses MPI.
+
+        NCCL is started at a group's first message, since all ranks are known to reach that point.
+        """
         if (group := (op.stride, op.count)) not in self._groups:
             if self._latest:
                 self._latest.synchronize()
@@ -65,7 +72,11 @@ class Messages:
         return self._groups[group]
 
     def _start_by_nccl(self, nccl: Nccl, op: Collective, x: Slot, y: Slot) -> Stream:
-        """A bucket gets a stream of its own, so that the kernels go on and can wait for it without its successor."""
+        """Queue a collective through NCCL, and return the stream that it is on.
+
+        A bucket gets a stream of its own. The kernels then go on meanwhile, and can later wait for this bucket without
+        waiting for the next.
+        """
         assert self._stream and self._latest
         stream = self._stream
         if isinstance(op, AllReduceStart):
@@ -79,6 +90,7 @@ class Messages:
         return stream
 
     def _start_by_mpi(self, op: Collective, x: Slot, y: Slot) -> _ByMpi:
+        """Start a collective through MPI, after waiting for any kernels that are queued on the GPU."""
         if self._stream:
             self._stream.synchronize()
         if y.block.device.is_host:
@@ -90,7 +102,7 @@ class Messages:
         return _ByMpi(self.world.start(op, sent, received), y, received)
 
     def _finish(self, message: _ByMpi | Stream) -> None:
-        """Make the result ready for the kernels that follow."""
+        """Make a started message's result ready for the kernels that follow."""
         if isinstance(message, _ByMpi):
             self.world.wait(message.request)
             if message.staged is not None:  # no queued kernel touches it: the stream was empty at the start

@@ -1,4 +1,8 @@
-"""A machine that reads its caller's arrays as variables, and stops in the middle of a plan."""
+"""This module holds the machine of the `torch.compile` backend, which can stop in the middle of a plan.
+
+A `pause` node between the forward and the backward pass ends a segment, and the run waits there until the caller has
+the gradients of the outputs. The machine reads the caller's arrays in place as its variables.
+"""
 
 from __future__ import annotations
 
@@ -24,28 +28,36 @@ Lent = Array | DeviceArray  # a caller's array, on the host or on the machine's 
 
 
 class _Halves(NamedTuple):
-    """How a pause divides a plan."""
+    """Says how a pause divides a plan into the part before it and the part after it."""
 
     pause: Node
     end: int  # the number of segments before it
-    checks: set[str]  # of the indices that it waits for
-    variables: list[str]  # the keys of those that are read after it
+    checks: set[str]  # the names of the checks whose indices are computed before it
+    variables: list[str]  # the keys of the variables that are read after it
 
 
 class PausingMachine(Machine):
-    """Between `run_to_pause` and `resume`, its arena holds all that the rest of the plan needs."""
+    """Runs a plan up to its pause and the rest later, with the caller's arrays as its variables.
+
+    Between `run_to_pause` and `resume`, the arena holds all that the rest of the plan needs.
+    """
 
     def __init__(
         self, settings: Settings, sessions: WeakValueDictionary[object, Any], arrays: Mapping[str, Lent]
     ) -> None:
-        """Machines that share their `sessions` share their threads."""
+        """`arrays` are borrowed as variables. Machines that are given the same `sessions` share sessions and
+        threads.
+        """
         super().__init__(settings)
         self._sessions = sessions
         self._halves: dict[Plan, _Halves] = {}
         self.borrow(arrays)
 
     def borrow(self, arrays: Mapping[str, Lent]) -> None:
-        """Read these arrays as variables from now on. They are contiguous, on this device, and no plan writes them."""
+        """Read these arrays in place as variables from now on.
+
+        They must be contiguous and on the machine's device, and no plan may write them.
+        """
         for key, array in arrays.items():
             address = array.address if isinstance(array, DeviceArray) else array.ctypes.data
             if key not in self.variables or self.variables[key].address != address:
@@ -53,11 +65,12 @@ class PausingMachine(Machine):
                 self._unbind_all()
 
     def release_arena(self) -> None:
+        """Free the arena until the next run. A paused run cannot be resumed afterwards."""
         self.arena = None
         self._unbind_all()
 
     def run_into(self, plan: Plan, feeds: Mapping[str, Lent], sizes: Sizes, results: Sequence[Lent]) -> None:
-        """Run a plan that has no pause, and write its outputs into these arrays."""
+        """Run a plan that has no pause, and write its outputs into `results`, in their order."""
         loaded = self.load(plan, sizes)
         bindings = loaded.bindings
         assert bindings
@@ -71,7 +84,10 @@ class PausingMachine(Machine):
     def run_to_pause(
         self, plan: Plan, feeds: Mapping[str, Lent], sizes: Sizes, results: Sequence[Lent]
     ) -> Sequence[str]:
-        """Write the pause's operands into these arrays. Return the keys of the variables that the rest reads."""
+        """Run a plan up to its pause, and write the pause's operands into `results`.
+
+        Return the keys of the variables that the rest of the plan reads.
+        """
         loaded = self.load(plan, sizes)
         bindings = loaded.bindings
         assert bindings
@@ -89,9 +105,10 @@ class PausingMachine(Machine):
         return halves.variables
 
     def resume(self, gradients: Sequence[Lent | None], results: Mapping[str, Lent], keeps: bool) -> None:
-        """Run the rest, given a gradient or None for each operand of the pause. With `keeps`, it can be resumed again.
+        """Run the rest of the paused plan, given a gradient or None for each operand of the pause.
 
-        Each array of `results` gets the output of its name, or zeros if the plan has none.
+        Each array of `results` gets the output of its name, or zeros if the plan has no such output. With `keeps`, the
+        arena is restored afterwards, so that the run can be resumed again.
         """
         loaded, halves = self.load(*self._paused), self._halves[self._paused[0]]  # a variable may have moved
         bindings, pause = loaded.bindings, halves.pause
@@ -108,6 +125,7 @@ class PausingMachine(Machine):
 
     @contextmanager
     def _restoring_arena(self) -> Iterator[None]:
+        """Copy the whole arena aside, and put its contents back when the block ends."""
         assert self.arena
         type = u8[self.arena.size]
         arena, before = self.arena.slot(0, type), self.arena.device.allocate(self.arena.size).slot(0, type)
@@ -149,6 +167,7 @@ def _slot_over(array: Lent) -> Slot:
 
 
 def _halves_of(plan: Plan, loaded: LoadedPlan) -> _Halves:
+    """Find a plan's pause, the checks that can be made there, and the variables that are read after it."""
     graph = plan.graph
     pause = next(node for node in graph.nodes if isinstance(node.op, Pause))
     end = next(index for index, segment in enumerate(loaded.segments, 1) if pause in segment.then)

@@ -1,4 +1,4 @@
-"""Times each kernel of a plan with onnxruntime's profiler."""
+"""This module times each kernel of a plan with onnxruntime's profiler, and measures the CPU's peak rates."""
 
 from __future__ import annotations
 
@@ -29,7 +29,10 @@ class Timing(NamedTuple):
 
 
 def kernel_events(plan: Plan, settings: Settings, feeds: Mapping[str, Array], runs: int) -> list[list[dict[str, Any]]]:
-    """For each of the plan's kernels, the profiler's event in each run."""
+    """Run a plan `runs` times, and return for each of its kernels the profiler's event in each run.
+
+    An island's events hold only `dur`, the microseconds.
+    """
     with tempfile.TemporaryDirectory() as folder:
         machine = Machine(dataclasses.replace(settings, profile=f"{folder}/", cuda_graph=False))
         for _ in range(runs):
@@ -48,7 +51,9 @@ def kernel_events(plan: Plan, settings: Settings, feeds: Mapping[str, Array], ru
 
 
 def time_kernels(plan: Plan, settings: Settings, feeds: Mapping[str, Array], runs: int) -> list[Timing]:
-    """A first run, which touches the memory, does not count."""
+    """Return the median time of each kernel over `runs` runs, after one more that touches the memory and does not
+    count.
+    """
     events = kernel_events(plan, settings, feeds, runs + 1)
     return [
         Timing(node, statistics.median(e["dur"] for e in each[1:]))
@@ -57,14 +62,16 @@ def time_kernels(plan: Plan, settings: Settings, feeds: Mapping[str, Array], run
 
 
 class Limits(NamedTuple):
-    """What this machine reaches at best, in a second."""
+    """Holds the most floating-point operations that this CPU does in a second, and the most bytes that it moves."""
 
     operations: float
     bytes: float
 
 
 def measure_limits(settings: Settings) -> Limits:
-    """By a stock matrix product that fits the cache, and a stock addition that does not."""
+    """Measure the CPU's peak rates, with a stock matrix product that fits the cache and a stock addition that
+    does not.
+    """
     rates = []
     for op_type, shape, work in ("MatMul", (768, 768), 2 * 768**3), ("Add", (1 << 23,), 3 * 4 * 2**23):
         session = one_node_session(Cpu(), op_type, 2, threads=settings.session_threads)

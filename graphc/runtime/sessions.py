@@ -1,4 +1,8 @@
-"""onnxruntime sessions that run a model's nodes exactly as they are written."""
+"""This module opens onnxruntime sessions, above all those that run a segment's nodes exactly as they are written.
+
+The memory plan holds only if each node runs as one kernel, in the planned order. So a segment's session has
+optimization off and takes the nodes in file order. Only an island's session may optimize.
+"""
 
 from __future__ import annotations
 
@@ -46,6 +50,7 @@ def quiet() -> None:
 
 
 def _common_options(settings: Settings, custom_ops: Sequence[str] = ()) -> Any:
+    """Return the session options that segments and islands share: the threads, their spinning, and determinism."""
     options = session_options(custom_ops)
     options.enable_mem_pattern = False
     options.use_deterministic_compute = settings.deterministic
@@ -55,6 +60,7 @@ def _common_options(settings: Settings, custom_ops: Sequence[str] = ()) -> Any:
 
 
 def _options(settings: Settings) -> Any:
+    """Return the options of a session that runs its nodes as written: unoptimized, in file order, on one device."""
     options = _common_options(settings)
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.execution_mode = ort.ExecutionMode.ORT_SEQUENTIAL
@@ -69,6 +75,9 @@ def _options(settings: Settings) -> Any:
 
 
 def _open(model: bytes, options: Any, settings: Settings, queue: Queue | None = None) -> Any:
+    """Open a session on the device, with no fallback to another provider. Its kernels go on `queue`, if there
+    is one.
+    """
     provider = settings.device.provider_options(settings.tf32, settings.cuda_graph, settings.deterministic)
     provider |= queue.provider_options if queue else {}
     session = ort.InferenceSession(model, options, [(settings.device.provider, provider)], enable_fallback=False)
@@ -77,10 +86,10 @@ def _open(model: bytes, options: Any, settings: Settings, queue: Queue | None = 
 
 
 def _let_forked_child_end() -> None:
-    """A forked child has none of onnxruntime's threads, so nothing in it may wait for one.
+    """Keep a forked child from hanging at its exit, where it would wait for onnxruntime's threads, which it lacks.
 
-    Closing a session would, so they stay open. So would the library's C exit handler, for its telemetry thread:
-    the child leaves once Python has shut down, before the handlers that it inherited.
+    Closing a session would wait, so all sessions stay open. So would onnxruntime's C exit handler, for its telemetry
+    thread: the child therefore leaves once Python has shut down, before the handlers that it inherited.
     """
     for session in _open_sessions:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(session))
@@ -94,6 +103,7 @@ if hasattr(os, "register_at_fork"):
 
 @cache
 def _register_shared_scratch() -> None:
+    """Register one allocator for the whole process, from which sessions on the CPU can take their scratch."""
     memory = ort.OrtMemoryInfo("Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.DEFAULT)
     with contextlib.suppress(RuntimeError):  # the host program has registered one, which serves as well
         ort.create_and_register_allocator(memory, ort.OrtArenaCfg({"arena_extend_strategy": 1}))
@@ -102,9 +112,11 @@ def _register_shared_scratch() -> None:
 def open_segment(
     segment: Segment, weights: Mapping[str, Lazy], settings: Settings, share_scratch: bool, queue: Queue | None = None
 ) -> Any:
-    """A session for the segment, or an error if onnxruntime would not run it node for node.
+    """Return a session for a segment, or raise an error if onnxruntime would not run it node for node.
 
-    It raises OSError if the temporary folder cannot take the weights that are to be packed.
+    The nodes that onnxruntime assigned to the device are compared with those written, since any difference breaks the
+    memory plan. With `share_scratch`, the session takes its scratch from an allocator that sessions share. It raises
+    OSError if the temporary folder cannot take the weights that are to be packed.
     """
     options = _options(settings)
     if segment.generated:
@@ -126,7 +138,10 @@ def open_segment(
 
 
 def open_island(model: bytes, packed: Mapping[int, str], weights: Mapping[str, Lazy], settings: Settings) -> Any:
-    """On CUDA, its nodes without a kernel there run on the CPU. It raises OSError as `open_segment` does."""
+    """Return a session for an island's model, which onnxruntime may optimize.
+
+    On CUDA, nodes that have no kernel there run on the CPU. It raises OSError as `open_segment` does.
+    """
     options = _common_options(settings, settings.custom_ops)
     for key, value in EXACT_QUANTIZATION.items():
         options.add_session_config_entry(key, value)
@@ -135,6 +150,7 @@ def open_island(model: bytes, packed: Mapping[int, str], weights: Mapping[str, L
 
 
 def _share_scratch(options: Any, settings: Settings) -> None:
+    """Make a session on the CPU take its scratch from the process's shared allocator, unless it is profiled."""
     if settings.device.is_host and not settings.profile:  # a profile wants its own counts
         _register_shared_scratch()
         options.add_session_config_entry("session.use_env_allocators", "1")
@@ -148,7 +164,10 @@ def _open_with_weights(
     settings: Settings,
     queue: Queue | None = None,
 ) -> Any:
-    """`packed` holds the keys of the model's external initializers, by their offsets in PACKED_FILE."""
+    """Open a session, after writing the model's external initializers to a temporary file from which it reads them.
+
+    `packed` holds the keys of those weights, by their offsets in `PACKED_FILE`.
+    """
     with contextlib.ExitStack() as stack:
         if packed:
             # onnxruntime maps each weight, packs it and lets it go. Given arrays, it would hold three copies of all.
@@ -165,11 +184,12 @@ def _open_with_weights(
 
 
 def open_plain(model: bytes, settings: Settings) -> Any:
+    """Return a session that runs a model with no external weights as it is written."""
     return _open(model, _options(settings), settings)
 
 
 def one_node_session(device: Device, op_type: str, operands: int, threads: int = 1) -> Any:
-    """A session of one float32 op with the inputs `x0`, `x1`, ... and the output `y`."""
+    """Return a session of one float32 op, with the inputs `x0`, `x1`, ... and the output `y`."""
     writer, names = Writer(PORTABLE), [f"x{i}" for i in range(operands)]
     writer.add(op_type, names, "y")
     writer.graph.input.extend(helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in names)
@@ -178,5 +198,6 @@ def one_node_session(device: Device, op_type: str, operands: int, threads: int =
 
 
 def run_one_node(device: Device, op_type: str, *operands: Array) -> Array:
+    """Run one float32 ONNX op on a device, and return its result."""
     session = one_node_session(device, op_type, len(operands))
     return np.asarray(session.run(None, {f"x{i}": np.ascontiguousarray(x) for i, x in enumerate(operands)})[0])

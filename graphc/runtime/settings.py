@@ -1,4 +1,4 @@
-"""Where and how a program runs."""
+"""This module holds the settings that say where and how a program runs."""
 
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -10,6 +10,10 @@ from graphc.runtime.host import usable_cores
 
 @dataclass(frozen=True)
 class Settings:
+    """Says where and how a program runs: on which device, on how many threads, and with which options of the
+    runtime.
+    """
+
     device: Device = field(default_factory=Cpu)
     threads: int | None = None
     tf32: bool = False
@@ -22,4 +26,5 @@ class Settings:
 
     @cached_property
     def session_threads(self) -> int:
+        """The number of threads in each session: on the CPU `threads`, or else all usable cores, and on a GPU 1."""
         return self.threads or usable_cores() if self.device.is_host else 1

@@ -1,1 +1,1 @@
-"""The driver, NVRTC, cuDNN and cuBLAS, as generated CUDA kernels need them."""
+"""This package implements an NVIDIA GPU as a device, and calls the driver, NVRTC, cuDNN, cuBLAS and NCCL."""

@@ -1,4 +1,4 @@
-"""Feeds that are on the GPU already, and the check of indices that lie there."""
+"""This module wraps feeds that are on the GPU already, and checks indices that lie there."""
 
 from __future__ import annotations
 
@@ -18,14 +18,14 @@ from graphc.runtime.settings import Settings
 from graphc.targets.portable import PORTABLE
 
 DLPACK_CUDA = 2
-LEGACY_STREAM = 1  # the copy goes on it, so the array's owner has it wait for the array
+LEGACY_STREAM = 1  # DLPack's producer makes this stream wait for the array, and graphc's copy waits for the stream
 
 
 class DeviceArray:
-    """A contiguous array in a GPU's memory. Whatever needs its values in NumPy copies them."""
+    """Wraps a contiguous array in a GPU's memory. Converting it to NumPy copies it to the host."""
 
     def __init__(self, value: Any, device: Device, owner: object = None) -> None:
-        """`value` is onnxruntime's. Either it or the `owner` keeps the memory alive."""
+        """`value` is an `OrtValue` on the GPU. Either it or `owner` keeps the memory alive."""
         self.value = value
         self._describe(value.data_ptr(), TensorType(DTYPES[value.element_type()], tuple(value.shape())), device, owner)
 
@@ -35,14 +35,14 @@ class DeviceArray:
 
     @staticmethod
     def at(address: int, type: TensorType, device: Device, owner: object) -> DeviceArray:
-        """Return the array at an address that `owner` keeps alive. It takes every element type, as DLPack does not."""
+        """Wrap the memory at an address, which `owner` keeps alive. Unlike DLPack, this takes every element type."""
         array = DeviceArray.__new__(DeviceArray)
         array._describe(address, type, device, owner)  # noqa: SLF001
         return array
 
     @cached_property
     def value(self) -> Any:
-        """The array as onnxruntime's value. That of bfloat16 holds the bits."""
+        """The array as an `OrtValue`. For bfloat16, that holds the bits as uint16."""
         dtype = u16 if self.type.dtype is bf16 else self.type.dtype
         self._binding = binding_session(self.device).io_binding()
         self._binding.bind_output("y", "cuda", self.device.index, dtype.numpy.type, self.shape, self.address)
@@ -50,7 +50,10 @@ class DeviceArray:
 
     @staticmethod
     def of(feed: Any, device: Device) -> DeviceArray | None:
-        """None unless DLPack gives the feed as it is on this GPU."""
+        """Wrap a feed that lies on this GPU, through DLPack.
+
+        Return None if the feed lies elsewhere, is empty, has an element type that graphc lacks, or cannot be exported.
+        """
         if isinstance(feed, DeviceArray):
             return feed
         if not hasattr(feed, "__dlpack_device__") or tuple(feed.__dlpack_device__()) != (DLPACK_CUDA, device.index):
@@ -67,17 +70,23 @@ class DeviceArray:
         return np.asarray(self.value.numpy().view(self.dtype), dtype)
 
     def reshape(self, shape: tuple[int, ...]) -> Any:
+        """Return this array if it has the shape already, and otherwise a reshaped copy on the host."""
         return self if tuple(shape) == self.shape else np.asarray(self).reshape(shape)
 
 
 @cache
 def binding_session(device: Device) -> Any:
-    """Return a session that never runs. Binding its output `y` is the one way to a value at a given address."""
+    """Return a session that never runs. Binding its output `y` is the only way to get an `OrtValue` at a
+    given address.
+    """
     return one_node_session(device, "Identity", 1)
 
 
 def holds_a_bad_index(value: Any, device: Device, low: int, high: int, ignored: int | None = None) -> bool:
-    """Only the answer crosses to the host. The indices may be from `low` up to `high`, or `ignored`."""
+    """Say whether an `OrtValue` on the device holds an index that is outside `range(low, high)` and is not `ignored`.
+
+    The check runs on the device, and only the answer crosses to the host.
+    """
     session = _counter(device, DTYPES[value.element_type()])
     binding = session.io_binding()
     binding.bind_ortvalue_input("x", value)
@@ -92,6 +101,7 @@ def holds_a_bad_index(value: Any, device: Device, low: int, high: int, ignored: 
 
 @cache
 def _counter(device: Device, dtype: DType) -> Any:
+    """Return a session that counts the bad indices in a tensor of this element type."""
     writer = Writer(PORTABLE)
     writer.add("Cast", ["x"], "index", to=element_type(i64))
     writer.add("GreaterOrEqual", ["index", "low"], "from_low")

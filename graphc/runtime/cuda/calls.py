@@ -1,4 +1,8 @@
-"""The table from which the custom op learns what to launch on CUDA."""
+"""This module fills the table that tells the custom op what to launch on CUDA.
+
+Each kernel or library call is prepared as a list of C calls, which the custom op makes on the program's stream with no
+Python in between. Once the sizes have stayed for a few runs, a CUDA graph replaces each row of kernels.
+"""
 
 from __future__ import annotations
 
@@ -27,12 +31,15 @@ from graphc.targets.cuda.library_ops import LibraryOp
 
 MOST_ARGUMENTS = 24  # of a call, as in shim.c
 RUNS_BEFORE_CAPTURE = 2  # at the same sizes; a capture takes as long as several runs
-LEAST_CAPTURED = 3  # kernels in a row; fewer start as fast by themselves
+LEAST_CAPTURED = 3  # kernels in a row; fewer launch as fast without a CUDA graph
 THE_LIBRARIES = 0, 1  # memory that no tensor has. Each library call "writes" it, since their handles have state
 
 
 class Handles:
-    """One program's way to its GPU."""
+    """Holds what one program's generated kernels need of its GPU: the stream, the engines and the trial's verdicts.
+
+    `verdicts` is None if the program runs its kernels without a trial.
+    """
 
     def __init__(self, settings: Settings, stream: Stream) -> None:
         self.settings, self.stream, self.gpu = settings, stream, stream.gpu
@@ -41,7 +48,10 @@ class Handles:
 
     @property
     def captures(self) -> bool:
-        """Whether graphc records its own CUDA graphs. With `cuda_graph`, onnxruntime records the whole run."""
+        """Whether graphc records CUDA graphs of its own, which must have passed the trial.
+
+        It does not in a profile, or with `cuda_graph`, where onnxruntime records the whole run.
+        """
         is_proven = self.verdicts is not None and self.verdicts.has_passed(CAPTURE)
         return is_proven and not self.settings.cuda_graph and not self.settings.profile
 
@@ -51,9 +61,11 @@ class UntriedSizeError(NoEngineError):
 
 
 class GpuCallTable(CallTable):
-    """An entry holds the address of its calls, its own length, their number, and what a launch is given.
+    """Holds the table of calls to CUDA kernels and to NVIDIA's libraries.
 
-    That is the address of its one parameter, and then the parameter: the scratch's address and the arguments.
+    An entry starts with the address of its prepared calls, the entry's length, and the number of those calls. The rest
+    is what a launch is given: the address of the kernel's one parameter, and then that parameter, which is the
+    scratch's address followed by the kernel's arguments.
     """
 
     def __init__(
@@ -81,7 +93,7 @@ class GpuCallTable(CallTable):
             self._enter(entry, self.calls[node], node.describe())
 
     def before_run(self) -> None:
-        """Once the sizes have stayed for a few runs, have one CUDA graph stand for each row of kernels."""
+        """Count a run. Once the sizes have stayed for a few runs, replace each row of kernels with one CUDA graph."""
         self._runs += 1
         if self._runs != RUNS_BEFORE_CAPTURE + 1 or not self._handles.captures:
             return
@@ -91,6 +103,9 @@ class GpuCallTable(CallTable):
                 self._capture(row)
 
     def _capture(self, row: Sequence[Node]) -> None:
+        """Record a row that has enough kernels as a CUDA graph, and make its first entry launch that and span
+        the row.
+        """
         if len(nodes := [node for node in row if self.calls[node]]) >= LEAST_CAPTURED:
             graph = CudaGraph(self._handles.stream, [self._work(node) for node in nodes])
             self._held.append(graph)
@@ -98,6 +113,7 @@ class GpuCallTable(CallTable):
             self._enter(entries, [graph.launch], f"{len(nodes)} kernels from {nodes[0].describe()} on")
 
     def _enter(self, entry: range, calls: Iterable[nvidia.Call], purpose: str) -> None:
+        """Write the start of an entry, so that the custom op makes these calls. `purpose` names them in an error."""
         prepared = np.array([self._prepared(call, purpose) for call in calls], np.int64)
         self._held.append(prepared)
         self.array[entry.start : entry.start + 3] = prepared.ctypes.data, len(entry), len(prepared)
@@ -106,16 +122,17 @@ class GpuCallTable(CallTable):
         return int(self.array.ctypes.data) + slot * self.array.itemsize
 
     def _tensor_addresses(self, node: Node) -> list[int]:
-        """Of the operands and then the results."""
+        """Return the addresses of a kernel's operands, and then those of its results."""
         first = self.entries[node].start + ENTRY_HEAD
         return list(self.array[first : first + len(node.inputs) + len(node.types)].tolist())
 
     def _work(self, node: Node) -> Work:
+        """Return a kernel's calls with the memory that they read and write, from which a CUDA graph takes its order."""
         sizes = (type.bind(self._sizes).nbytes for type in (*node.input_types, *node.types))
         spans = list(zip(self._tensor_addresses(node), sizes, strict=True))
         reads, writes = spans[: len(node.inputs)], spans[len(node.inputs) :]
         if isinstance(node.op, LibraryOp):
-            workspace, _ = reads.pop()  # of which an engine may use all that the plan has at its bounds
+            workspace, _ = reads.pop()  # an engine may write all the workspace that the plan has at its bounds
             writes += [(workspace, self.plan.graph.nbytes(node.inputs[-1])), THE_LIBRARIES]
         if self.plan.generated[node].shared_floats != 0:
             writes.append((self.scratch.address, self.scratch.size))
@@ -126,6 +143,11 @@ class GpuCallTable(CallTable):
         return self._handles.gpu.launches(kernel, self._sizes, parameters) if kernel.launches else []
 
     def _library_calls(self, node: Node, proven: list[Engine] | None) -> list[nvidia.Call]:
+        """Return the calls of the first engine that takes a library's node at the present sizes.
+
+        The engines are those in `proven`, or for None all of NVIDIA's. If no proven engine takes these sizes, it raises
+        `UntriedSizeError`.
+        """
         first, second, workspace, result = self._tensor_addresses(node)
         problem, engines = problem_of(node, self._sizes, self.plan.graph.bounds), self._handles.engines
         allowed = engines.of_libraries(problem) if proven is None else proven
@@ -137,7 +159,10 @@ class GpuCallTable(CallTable):
         return prepared.calls
 
     def _proven_engines(self, node: Node) -> list[Engine] | None:
-        """Return those of the range's bounds and then those of the present sizes, or None if any will do."""
+        """Return the engines that passed the trial for a node: those for the plan's bounds, then those for these sizes.
+
+        Return None if the program runs without a trial, so that any engine will do.
+        """
         if (verdicts := self._handles.verdicts) is None:
             return None
         keys = (
@@ -146,7 +171,11 @@ class GpuCallTable(CallTable):
         return [engine for key in dict.fromkeys(keys) if key in verdicts for engine in verdicts[key].engines]
 
     def _prepared(self, call: nvidia.Call, purpose: str) -> list[int]:
-        """Return the function, its name for an error, where the stream goes, and the arguments."""
+        """Return a call as the numbers of shim.c's `Prepared`.
+
+        Those are the function's address, the address of its name for an error, the index of the argument that is the
+        stream or else -1, and the arguments.
+        """
         name = ctypes.create_string_buffer(f"{call.name} for {purpose}".encode("ascii", "replace")[:300])
         self._held.append(name)
         function = ctypes.cast(getattr(call.library, call.name), ctypes.c_void_p).value or 0
@@ -156,6 +185,7 @@ class GpuCallTable(CallTable):
 
 
 def handles_for(settings: Settings, stream: Stream | None) -> Handles:
+    """Return new `Handles` on this stream. Raise an error if there is no stream, since the device is then no GPU."""
     require(stream, f"generated CUDA kernels do not run on {settings.device}")
     assert stream
     return Handles(settings, stream)

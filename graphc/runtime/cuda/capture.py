@@ -1,4 +1,7 @@
-"""Records prepared calls as a CUDA graph, in which kernels that share no memory may run side by side."""
+"""This module records prepared calls as a CUDA graph, in which independent kernels may run side by side.
+
+A kernel waits only for earlier kernels with which it shares memory that either of them writes, so no result changes.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +21,7 @@ Span = tuple[int, int]  # an address and a number of bytes
 
 
 class Work(NamedTuple):
-    """The calls of one kernel, and the memory that they touch."""
+    """Holds the calls of one kernel, and the memory that they read and write."""
 
     calls: Sequence[nvidia.Call]
     reads: Sequence[Span]
@@ -26,7 +29,10 @@ class Work(NamedTuple):
 
 
 def dependencies(works: Sequence[Work]) -> Iterator[list[int]]:
-    """For each kernel, yield the earlier ones that it must wait for, without those that these wait for anyway."""
+    """For each kernel, yield the indices of the earlier kernels that it must wait for.
+
+    A kernel is left out if another of those kernels waits for it anyway.
+    """
     touched = [
         (address, address + size, number, is_write)
         for number, work in enumerate(works)
@@ -49,7 +55,7 @@ def dependencies(works: Sequence[Work]) -> Iterator[list[int]]:
 
 
 class CudaGraph:
-    """A recording of some kernels. Making it runs nothing, and `launch` is the one call that replays it."""
+    """Records some kernels as a CUDA graph. Recording runs nothing, and `launch` is the one call that replays them."""
 
     def __init__(self, stream: Stream, works: Sequence[Work]) -> None:
         driver, graph = stream.gpu.driver, ctypes.c_uint64()
@@ -67,6 +73,7 @@ class CudaGraph:
 
 
 def _record(stream: Stream, works: Sequence[Work]) -> None:
+    """Launch each kernel on a capturing stream, with only its real dependencies in place of the stream's order."""
     driver = stream.gpu.driver
     ends: list[list[int]] = []  # the last nodes of each kernel
     for work, earlier in zip(works, dependencies(works), strict=True):

@@ -1,4 +1,4 @@
-"""Matrix products by cuBLAS."""
+"""This module prepares the calls that compute matrix products with cuBLAS."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ ONE, ZERO = ctypes.c_float(1), ctypes.c_float(0)
 
 
 class CublasHandle:
-    """One program's, on the GPU that is current."""
+    """Holds one program's cuBLAS handle, on the current GPU."""
 
     def __init__(self, tf32: bool) -> None:
         self._library, self._tf32 = nvidia.library("cublas"), tf32
@@ -28,7 +28,10 @@ class CublasHandle:
         nvidia.call(self._library, "cublasSetMathMode", self._handle, NO_NARROW_PARTIAL_SUMS)
 
     def calls(self, problem: Problem, addresses: Sequence[int], workspace: int) -> list[nvidia.Call]:
-        """cuBLAS stores a matrix by columns, so it sees transposes. It is asked for `b a`, the transpose of `a b`."""
+        """Return the calls that compute a batched product, given the addresses of its two operands and its result.
+
+        cuBLAS stores a matrix by columns, so it sees transposes. It is asked for `b a`, the transpose of `a b`.
+        """
         op, types, room = problem
         assert isinstance(op, CublasProduct)
         a, b, y = (_matrices(type, address) for type, address in zip(types, addresses, strict=True))
@@ -46,6 +49,9 @@ class CublasHandle:
 
 
 def _matrices(type: TensorType, address: int) -> list[int]:
-    """The address, the element type, and the elements from row to row and from matrix to matrix."""
+    """Return cuBLAS's arguments for a stack of matrices: the address, the element type and two strides in elements.
+
+    The strides go from row to row and from matrix to matrix. The second is 0 for a single matrix, which is broadcast.
+    """
     count, rows, columns = static(type.shape)
     return [address, DATA_TYPES[type.dtype], columns, rows * columns if count > 1 else 0]

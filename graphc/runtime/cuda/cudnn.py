@@ -1,4 +1,4 @@
-"""Lists cuDNN's engines for a convolution, and prepares the calls that run one of them."""
+"""This module lists cuDNN's engines for a convolution, and prepares the calls that run one of them."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ KEPT_PLANS = 2048
 
 
 class Engine(NamedTuple):
-    """One of cuDNN's ways to compute a convolution."""
+    """An engine is one of cuDNN's ways to compute a convolution. `engines.py` gives negative numbers to other ways."""
 
     number: int
     knobs: tuple[tuple[int, int], ...] = ()  # the kind and the value of each of its settings, such as a tile's size
@@ -33,7 +33,9 @@ class Planner:
     """Asks cuDNN for engines and their execution plans. It runs nothing."""
 
     def __init__(self, library: Any, on_gpu: Mapping[Kind, Attributes], tf32: bool, deterministic: bool) -> None:
-        """`on_gpu` holds the attributes by which descriptors of each kind know the GPU."""
+        """`on_gpu` holds, for each kind of descriptor that needs them, the attributes that tell cuDNN which GPU is
+        meant.
+        """
         self._library, self._on_gpu, self._tf32, self._deterministic = library, on_gpu, tf32, deterministic
         self._graph = lru_cache(KEPT_PLANS)(lambda problem: describe(self._make, problem))
 
@@ -43,7 +45,7 @@ class Planner:
     def engines(self, problem: Problem) -> Iterator[Engine]:
         """Yield the engines whose arithmetic the options allow, in cuDNN's own ranking.
 
-        Those that compile a kernel come last, since every process would spend that time again.
+        Engines that compile a kernel at run time come last, since every process would spend that time again.
         """
         refused, seen, compiling = self._refused_notes(problem), set(), []
         for config in self._ranked_configs(problem):
@@ -64,15 +66,22 @@ class Planner:
         yield from compiling
 
     def _refused_notes(self, problem: Problem) -> set[int]:
+        """Return cuDNN's notes on arithmetic that rule an engine out for this problem.
+
+        No engine may narrow its inputs or its sums. float32 may use tensor cores only with `tf32`.
+        """
         refused: set[int] = {Note.NARROWS_INPUTS, Note.NARROW_SUMS}
         if problem.types[0].dtype is f32 and not self._tf32:
             refused.add(Note.TENSOR_CORE)
-        # An image may be recomputed, and must then equal the first.
+        # A forward convolution may be recomputed, and must then give the same bits.
         if self._deterministic or isinstance(problem.op, CudnnForward):
             refused.add(Note.NONDETERMINISTIC)
         return refused
 
     def _ranked_configs(self, problem: Problem) -> Iterator[Descriptor]:
+        """Yield the engine configurations that each of cuDNN's heuristics proposes, from the best on. Some
+        may repeat.
+        """
         graph = self._graph(problem)
         for mode in HEURISTIC_MODES:
             attributes: Attributes = {
@@ -114,7 +123,7 @@ class Planner:
         )
 
     def pointers(self, problem: Problem, addresses: Sequence[int], workspace: int) -> Descriptor:
-        """Describe the addresses of the operands, the result and the workspace."""
+        """Return the descriptor that gives cuDNN the addresses of the operands, the result and the workspace."""
         by_id = addresses_by_id(problem, addresses)
         return self._make(
             Kind.POINTERS,
@@ -127,7 +136,9 @@ class Planner:
 
 
 class CudnnHandle:
-    """One program's use of cuDNN, on the GPU that is current. A handle serves one stream at a time."""
+    """Holds one program's cuDNN handle and execution plans, on the current GPU. A handle serves one stream at
+    a time.
+    """
 
     def __init__(self, tf32: bool, deterministic: bool) -> None:
         self._library = library = nvidia.library("cudnn")
@@ -146,7 +157,10 @@ class CudnnHandle:
     def calls(
         self, problem: Problem, engine: Engine, addresses: Sequence[int], workspace: int
     ) -> tuple[list[nvidia.Call], object] | None:
-        """Return the engine's calls and what must live as long as they are made, or None if it declines."""
+        """Return the calls that run an engine at these addresses, and the descriptors that must outlive those calls.
+
+        Return None if the engine does not take the problem.
+        """
         if not (plan := self._plan(problem, engine)):
             return None
         pointers = self.planner.pointers(problem, addresses, workspace)

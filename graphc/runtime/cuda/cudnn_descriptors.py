@@ -1,4 +1,4 @@
-"""cuDNN's graph interface, in which everything is a descriptor with numbered attributes."""
+"""This module wraps cuDNN's graph interface, in which everything is a descriptor with numbered attributes."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from graphc.runtime.cuda import nvidia
 
 
 class Kind(enum.IntEnum):
-    """Of a descriptor."""
+    """Lists the kinds of descriptor, by cuDNN's numbers."""
 
     CONVOLUTION, ENGINE, ENGINE_CONFIG, HEURISTICS, PLAN, KNOB = 1, 2, 3, 4, 5, 7
     FORWARD, BACKWARD_FILTER, BACKWARD_DATA = 10, 11, 12
@@ -20,19 +20,21 @@ class Kind(enum.IntEnum):
 
 
 class Type(enum.IntEnum):
-    """Of an attribute's elements."""
+    """Lists the types that an attribute's elements can have, by cuDNN's numbers."""
 
     HANDLE, DATA_TYPE, INT64, FLOAT, ADDRESS, CONVOLUTION_MODE, HEURISTIC_MODE = 0, 1, 3, 4, 6, 7, 8
     KNOB_KIND, NOTE, DESCRIPTOR, BEHAVIOUR, CHAR = 9, 11, 15, 19, 24
 
 
 class Note(enum.IntEnum):
-    """On an engine's arithmetic."""
+    """Lists the notes that cuDNN makes on an engine's arithmetic."""
 
     TENSOR_CORE, NARROWS_INPUTS, NARROW_SUMS, NONDETERMINISTIC = 0, 1, 2, 4
 
 
 class Attribute(enum.IntEnum):
+    """Lists the attributes of descriptors that graphc sets or reads, by cuDNN's numbers."""
+
     COMPUTE_TYPE, MODE, DILATIONS, STRIDES, PADS_AFTER, PADS_BEFORE, SPATIAL_RANK = range(100, 107)
     HEURISTIC_MODE, HEURISTIC_GRAPH, HEURISTIC_RESULTS = range(200, 203)
     ENGINE, KNOBS = 300, 302
@@ -54,10 +56,10 @@ Attributes = Mapping[int, tuple[Type, Sequence[Any]]]
 
 
 class Descriptor:
-    """It keeps alive those that it refers to."""
+    """Owns one cuDNN descriptor, and keeps alive the descriptors that it refers to."""
 
     def __init__(self, library: Any, kind: int, attributes: Attributes | None = None) -> None:
-        """Given attributes, it is finalized, which is where cuDNN refuses what it cannot do."""
+        """Create a descriptor. Given attributes, also finalize it, which is where cuDNN refuses what it cannot do."""
         self._library, self.attributes, address = library, attributes, ctypes.c_int64()
         nvidia.call(library, "cudnnBackendCreateDescriptor", kind, ctypes.byref(address))
         self.address = address.value
@@ -70,6 +72,7 @@ class Descriptor:
             nvidia.call(library, "cudnnBackendFinalize", self.address)
 
     def _read(self, name: int, type: Type, room: int, array: Any) -> int:
+        """Read up to `room` elements of an attribute into `array`, and return the count that cuDNN reports."""
         count = ctypes.c_int64()
         nvidia.call(
             self._library, "cudnnBackendGetAttribute", self.address, name, type, room, ctypes.byref(count), array
@@ -77,11 +80,15 @@ class Descriptor:
         return count.value
 
     def numbers(self, name: int, type: Type, most: int = 1) -> list[int]:
+        """Return the numbers that an attribute holds, up to `most` of them."""
         array = (C_TYPES[type] * most)()
         return list(array[: self._read(name, type, most, array)])
 
     def descriptors(self, name: int, kind: Kind, count: int | None = None) -> list[Descriptor]:
-        """cuDNN fills in ones that the caller has made."""
+        """Return the descriptors that an attribute holds: up to `count` of them, or all for None.
+
+        cuDNN only fills in descriptors that the caller has made, so their kind must be given.
+        """
         count = self._read(name, Type.DESCRIPTOR, 0, None) if count is None else count
         made = [Descriptor(self._library, kind) for _ in range(count)]
         addresses = (ctypes.c_int64 * count)(*(each.address for each in made))

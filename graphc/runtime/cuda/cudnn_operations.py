@@ -1,4 +1,8 @@
-"""Describes convolutions to cuDNN."""
+"""This module states a library call as a `Problem`, and describes convolutions to cuDNN.
+
+Images are channels-last. cuDNN's engines for that layout include its channels-first engines, which transpose inside
+their workspace, so the trial times both layouts.
+"""
 
 from __future__ import annotations
 
@@ -26,7 +30,7 @@ Make = Callable[[Kind, Attributes], Descriptor]
 
 
 class Problem(NamedTuple):
-    """What a library is asked to compute."""
+    """A problem is one product or convolution at fixed sizes, which a library is asked to compute."""
 
     op: LibraryOp
     types: tuple[TensorType, ...]  # of its two operands and its result
@@ -34,7 +38,10 @@ class Problem(NamedTuple):
 
 
 def problem_of(node: Node, sizes: Sizes, bounds: Sizes) -> Problem:
-    """Return what a library is asked at these sizes. It may use all the workspace that the plan has at its bounds."""
+    """Return the problem that a library's node poses at these sizes.
+
+    It may use all the workspace that the plan has at its `bounds`.
+    """
     assert isinstance(node.op, LibraryOp)
     first, second, workspace = node.input_types
     types = tuple(type.bind(sizes) for type in (first, second, node.type))
@@ -42,18 +49,21 @@ def problem_of(node: Node, sizes: Sizes, bounds: Sizes) -> Problem:
 
 
 def describe(make: Make, problem: Problem) -> Descriptor:
-    """Return cuDNN's graph of the one convolution."""
+    """Return cuDNN's operation graph that holds just the problem's convolution."""
     operation = _convolution(make, cast(Cudnn, problem.op), problem.types)
     return make(Kind.GRAPH, {Attribute.GRAPH_OPS: (Type.DESCRIPTOR, [operation])})
 
 
 def addresses_by_id(problem: Problem, addresses: Sequence[int]) -> dict[int, int]:
-    """Given the address of each of the problem's types, return them by the ids that cuDNN knows."""
+    """Return the addresses of the problem's two operands and its result, by the ids under which cuDNN knows them."""
     return {TENSOR_IDS[name]: at for name, at in zip(cast(Cudnn, problem.op).tensors, addresses, strict=True)}
 
 
 def _tensor(make: Make, name: str, type: TensorType) -> tuple[Type, list[Descriptor]]:
-    """cuDNN lists the channels second, whatever the layout."""
+    """Describe a channels-last tensor to cuDNN, and return the descriptor as the value of an attribute.
+
+    cuDNN lists the channels second whatever the layout, and learns the layout from the strides.
+    """
     shape, order = static(type.shape), [0, type.rank - 1, *range(1, type.rank - 1)]
     attributes: Attributes = {
         Attribute.DATA_TYPE: (Type.DATA_TYPE, [DATA_TYPES[type.dtype]]),
@@ -66,7 +76,7 @@ def _tensor(make: Make, name: str, type: TensorType) -> tuple[Type, list[Descrip
 
 
 def _convolution(make: Make, op: Cudnn, types: Sequence[TensorType]) -> Descriptor:
-    """cuDNN finds the groups from the channels of the filter."""
+    """Describe a convolution or one of its gradients to cuDNN, which infers the groups from the filter's channels."""
     unit = (1,) * (len(op.strides) == 1)  # a signal is an image of one row
     pads = [0] * len(unit) + list(static(op.before))
     window = make(

@@ -1,4 +1,4 @@
-"""An NVIDIA GPU as a device. Its memory is onnxruntime's, and its queue is a CUDA stream."""
+"""This module implements an NVIDIA GPU as a device. Its memory is onnxruntime's, and its queue is a CUDA stream."""
 
 from __future__ import annotations
 
@@ -30,7 +30,9 @@ class Cuda(Device):
     is_host, packs_weights, shares_sessions, records_runs = False, False, False, True
 
     def _allocate(self, size: int) -> Block:
-        """A session of its own reserves the exact size, and returns it to the driver when it goes."""
+        """Allocate a block through a session of its own, which reserves the exact size and frees it when the block
+        goes.
+        """
         session = one_node_session(self, "Identity", 1)
         owner = session.create_ortvalue_from_shape_and_type([size or 1], np.uint8, "cuda", self.index)
         return CudaBlock(self, size, owner.data_ptr(), owner, session)
@@ -67,7 +69,7 @@ class Cuda(Device):
 
 class CudaBlock(Block):
     def __init__(self, device: Device, size: int, address: int, owner: Any, session: Any = None) -> None:
-        """`session` is the one that allocated the memory, unless that is someone else's."""
+        """`session` is the session that allocated the memory, or None if the memory belongs to someone else."""
         super().__init__(device, size, address, owner)
         self.session = session or binding_session(device)
 
@@ -112,7 +114,10 @@ def slot_over(array: DeviceArray) -> Slot:
 
 
 class CudaQueue(Queue):
-    """Copies to and from the host go through pinned memory, so that the host waits only in `synchronize`."""
+    """Puts all copies and kernels on one CUDA stream.
+
+    Copies to and from the host go through pinned memory, so that the host normally waits only in `synchronize`.
+    """
 
     def __init__(self, stream: Stream, threads: int) -> None:
         self.stream, self._transfers = stream, Transfers(stream, threads)
@@ -153,5 +158,5 @@ class CudaQueue(Queue):
 
 
 def stream_of(queue: Queue) -> Stream | None:
-    """Return the stream behind a queue, for NVIDIA's libraries. A queue of another device has none."""
+    """Return the CUDA stream behind a queue, for NVIDIA's libraries, or None for a queue of another device."""
     return queue.stream if isinstance(queue, CudaQueue) else None

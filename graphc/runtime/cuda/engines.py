@@ -1,4 +1,8 @@
-"""The ways to compute a product or a convolution: cuBLAS, each of cuDNN's engines, and graphc's own kernel."""
+"""This module prepares a product or a convolution for any engine: cuBLAS, one of cuDNN's, or graphc's own kernel.
+
+cuBLAS takes products, and convolutions that are plain products. cuDNN takes convolutions and both their gradients.
+graphc's own kernel, `gemm.cu`, takes float32 problems from sm_80 on. The trial ranks the engines for each problem.
+"""
 
 from __future__ import annotations
 
@@ -33,12 +37,14 @@ class NoEngineError(GraphcError):
 
 
 class Prepared(NamedTuple):
+    """Holds the calls with which an engine computes one problem at fixed addresses."""
+
     calls: list[nvidia.Call]
-    held: object = None  # what must live as long as they are made
+    held: object = None  # objects that the calls point to, which must outlive them
 
 
 class Engines:
-    """One program's engines. A library is loaded when a plan first needs it."""
+    """Lists and prepares the engines for one program's problems. A library is loaded when a plan first needs it."""
 
     def __init__(self, settings: Settings, gpu: Gpu) -> None:
         self._settings, self._gpu = settings, gpu
@@ -64,7 +70,10 @@ class Engines:
             yield from (engine for engine in self._cudnn.planner.engines(problem) if engine.number not in faulty)
 
     def _known_to_be_faulty(self, problem: Problem) -> set[int]:
-        """Return the engines that PyTorch blocks too. One that strays from its memory could pass a trial by luck."""
+        """Return the numbers of cuDNN's engines that are known to be faulty here, which PyTorch blocks too.
+
+        They are left out untried, since an engine that strays from its memory could pass the trial by luck.
+        """
         versions, faulty = self._versions, set[int]()
         if self._gpu.capability == 120 and [*map(int, versions["cuBLAS"].split("."))] < [13, 6, 1]:
             faulty |= {58, 63}
@@ -73,7 +82,10 @@ class Engines:
         return faulty
 
     def own_kernel(self, problem: Problem) -> GeneratedKernel | None:
-        """Return graphc's kernel, if it takes the problem. With `tf32`, the libraries have the tensor cores too."""
+        """Return graphc's own kernel for the problem, or None if it does not take the problem or the GPU is too old.
+
+        With `tf32` the answer is None too, since the libraries then use the tensor cores themselves.
+        """
         if self._settings.tf32 or self._gpu.capability < FIRST_CAPABILITY:
             return None
         return gemm_kernel(*problem, self._gpu.processors)
@@ -93,7 +105,7 @@ class Engines:
     def prepare_first(
         self, problem: Problem, engines: Iterable[Engine], addresses: Sequence[int], workspace: int
     ) -> Prepared:
-        """Return the calls of the first of these engines that takes the problem."""
+        """Return the calls of the first of these engines that takes the problem, or raise `NoEngineError`."""
         for engine in engines:
             if prepared := self.prepare(problem, engine, addresses, workspace):
                 return prepared
@@ -104,6 +116,7 @@ class Engines:
         )
 
     def _launches(self, kernel: GeneratedKernel, addresses: Sequence[int]) -> Prepared:
+        """Load graphc's own kernel, and prepare its launches with these addresses as its parameter."""
         self._gpu.load([kernel])
         parameter = (ctypes.c_int64 * len(addresses))(*addresses)
         parameters = ctypes.c_int64(ctypes.addressof(parameter))
@@ -111,7 +124,10 @@ class Engines:
 
 
 def _as_product(problem: Problem) -> Problem | None:
-    """Return the problem as cuBLAS takes it, or None. A convolution of one tap and no stride is a plain product."""
+    """Return the problem as a product for cuBLAS, or None if it is a convolution that is no plain product.
+
+    A convolution is a plain product if it has one tap, one group, no stride and no padding.
+    """
     op = problem.op
     if not isinstance(op, Cudnn):
         return problem

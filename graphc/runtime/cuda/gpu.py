@@ -1,4 +1,4 @@
-"""One GPU, as the driver shows it, and the generated kernels that are loaded on it."""
+"""This module asks the driver about a GPU, and compiles and loads generated kernels on it."""
 
 from __future__ import annotations
 
@@ -23,7 +23,9 @@ KERNELS_A_PROGRAM, MOST_PROGRAMS = 8, 8  # each start of NVRTC takes as long as 
 
 
 def gpu_count() -> int:
-    """Asking the driver takes no memory on any GPU, as opening one would."""
+    """Return the number of GPUs, or 0 if no driver works. Unlike opening a GPU, asking takes no memory on any
+    of them.
+    """
     driver, count = nvidia.driver(), ctypes.c_int()
     if driver is None or nvidia.status_of(driver, "cuInit", 0):
         return 0
@@ -31,7 +33,7 @@ def gpu_count() -> int:
 
 
 def driver_version() -> int:
-    """The newest CUDA that it runs, such as 13020 for 13.2."""
+    """Return the newest version of CUDA that the driver runs, such as 13020 for 13.2."""
     return nvidia.created(nvidia.driver(), "cuDriverGetVersion")
 
 
@@ -40,11 +42,12 @@ def kernel_name(kernel: GeneratedKernel) -> str:
 
 
 def program_text(kernels: Iterable[GeneratedKernel]) -> str:
+    """Return the CUDA source of one NVRTC program: the shared header, and then each kernel under its own name."""
     return header() + "".join(kernel.source.replace("KERNEL", kernel_name(kernel)) for kernel in kernels)
 
 
 class Gpu:
-    """Its kernels stay loaded until the process ends."""
+    """Holds one GPU's properties, its context and the kernels loaded on it, which stay until the process ends."""
 
     def __init__(self, index: int) -> None:
         self.driver = nvidia.driver()
@@ -66,7 +69,7 @@ class Gpu:
         return nvidia.created(self.driver, "cuDevicePrimaryCtxRetain", self._device)
 
     def make_current(self) -> None:
-        """For this thread. It is the context that onnxruntime works in."""
+        """Make the GPU's primary context current on this thread. That is the context in which onnxruntime works too."""
         nvidia.call(self.driver, "cuCtxSetCurrent", self._context)
 
     def free_bytes(self) -> int:
@@ -74,7 +77,7 @@ class Gpu:
         return nvidia.created(self.driver, "cuMemGetInfo_v2", ctypes.byref(ctypes.c_size_t()))
 
     def load(self, kernels: Iterable[GeneratedKernel]) -> None:
-        """Compile the kernels that are new, as a few programs side by side, and load them."""
+        """Compile the kernels that are new, as up to `MOST_PROGRAMS` NVRTC programs side by side, and load them."""
         with self._loading:
             new = {each.source: each for each in kernels if each.launches and each.source not in self._functions}
             if not new:

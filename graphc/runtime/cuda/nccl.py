@@ -1,4 +1,4 @@
-"""Queues a plan's collectives on a CUDA stream, through NCCL's C interface. The numbers are those of nccl.h."""
+"""This module queues collectives on a CUDA stream, through NCCL's C interface. Its constants are those of nccl.h."""
 
 from __future__ import annotations
 
@@ -31,14 +31,17 @@ def new_id() -> bytes:
 
 
 def can_run(op: Collective, dtype: DType) -> bool:
+    """Say whether NCCL takes this collective. It moves tensors of any type, but graphc has it sum only those in
+    `SUMMED`.
+    """
     return dtype in SUMMED or not isinstance(op, AllReduce | ReduceScatter)
 
 
 class Nccl:
-    """One member's end of an NCCL communicator, on the thread's current GPU. It lasts until the process ends."""
+    """Holds one member's end of an NCCL communicator, on the thread's current GPU. It lasts until the process ends."""
 
     def __init__(self, name: bytes, count: int, index: int) -> None:
-        """Return once all `count` members have joined."""
+        """Join the communicator `name` as its member `index`, and return once all `count` members have joined."""
         self._library = nvidia.library("nccl")
         self._handle = nvidia.created(self._library, "ncclCommInitRank", count, UniqueId.from_buffer_copy(name), index)
 
@@ -56,7 +59,10 @@ class Nccl:
 
 
 def _calls(op: Collective, x: Slot, y: Slot) -> Iterable[tuple[Any, ...]]:
-    """Yield the name and the first arguments of each call. NCCL has no single one for shares that are uneven."""
+    """Yield the name and the first arguments of each NCCL call that makes up a collective.
+
+    NCCL has no single call for uneven shares, so those take a call for each member.
+    """
     match op:
         case AllReduce():
             yield "ncclAllReduce", x.address, y.address, int(x.type.size), SUMMED[x.type.dtype], SUM
@@ -80,7 +86,7 @@ def _calls(op: Collective, x: Slot, y: Slot) -> Iterable[tuple[Any, ...]]:
 
 
 def _shares(op: Shares, whole: Slot) -> Iterable[tuple[int, int, int]]:
-    """Yield each member that has rows of the whole tensor, with their address and their bytes."""
+    """Yield each member that has rows of the whole tensor, with the address of those rows and their size in bytes."""
     row = whole.type.with_dim(0, 1).nbytes
     for member, (rows, end) in enumerate(zip(op.rows, itertools.accumulate(op.rows), strict=True)):
         if rows:

@@ -1,4 +1,6 @@
-"""Starts NCCL through MPI, and checks it against MPI's results. Either all ranks then use it, or none does."""
+"""This module starts NCCL through MPI, and checks it against MPI's results. Either all ranks then use it, or
+none does.
+"""
 
 from __future__ import annotations
 
@@ -33,7 +35,7 @@ Result = TypeVar("Result")
 
 @dataclass
 class _Started:
-    """The communicators among one set of GPUs, by their groups' stride and count."""
+    """Holds the NCCL communicators among one set of GPUs, by the stride and the count of their groups."""
 
     groups: dict[tuple[int, int], Nccl] = field(default_factory=dict)
     has_failed: bool = False  # then no further one is tried
@@ -45,7 +47,11 @@ def _started_among(world: World, gpus: tuple[str, ...]) -> _Started:
 
 
 def nccl_for(world: World, gpu: Gpu | None, device: Device, op: Collective) -> Nccl | None:
-    """Return the proven communicator for this op's group, or None if MPI must do. Every rank must make this call."""
+    """Return the checked NCCL communicator for this op's group, or None if the group must use MPI.
+
+    Every rank must make this call. The answer is None if a rank has no GPU or has turned NCCL off, and, with a warning,
+    if two ranks share a GPU or NCCL fails to start.
+    """
     gpus = tuple(world.exchange(_identity(gpu) if gpu and os.environ.get(SWITCH) != "0" else None))
     if not gpu or not all(gpus):
         return None
@@ -63,7 +69,7 @@ def nccl_for(world: World, gpu: Gpu | None, device: Device, op: Collective) -> N
 
 
 def _identity(gpu: Gpu) -> str:
-    """Return the GPU's UUID. Its number differs from process to process."""
+    """Return the GPU's UUID, which unlike its index is the same in every process."""
     gpu.make_current()
     uuid = ctypes.create_string_buffer(16)
     nvidia.call(gpu.driver, "cuDeviceGetUuid_v2", uuid, nvidia.created(gpu.driver, "cuCtxGetDevice"))
@@ -71,6 +77,7 @@ def _identity(gpu: Gpu) -> str:
 
 
 def _start(world: World, gpu: Gpu, device: Device, op: Collective) -> Nccl:
+    """Connect the op's group through NCCL, check sample messages against MPI's results, and return the communicator."""
     index, made = op.index(world.rank), list[Nccl]()
 
     def new_id() -> str:
@@ -90,7 +97,10 @@ def _start(world: World, gpu: Gpu, device: Device, op: Collective) -> Nccl:
 
 
 def _on_all(world: World, gpu: Gpu, what: str, work: Callable[[], Result]) -> Result:
-    """Do the work on a thread that can be left behind. If it fails or hangs on any rank, all raise the same error."""
+    """Call `work` on every rank, and return this rank's result once all ranks have theirs.
+
+    The work runs on a thread that can be left behind. If it fails or hangs on any rank, all raise the same error.
+    """
     results: list[Result] = []
     problems: list[str] = []
 
@@ -139,7 +149,10 @@ def _by_mpi(world: World, op: Collective, x: Array) -> Array:
 
 
 def _check(communicator: Nccl, stream: Stream, device: Device, cases: list[tuple[Collective, Array, Array]]) -> None:
-    """All messages are sent before any is judged, so that no other rank is left waiting."""
+    """Run each case of an op, its operand and MPI's result through NCCL, and raise an error if a result differs.
+
+    All messages are sent before any is judged, so that no other rank is left waiting.
+    """
     operands = upload(device, {str(i): Lazy.of(x) for i, (_, x, _) in enumerate(cases)})
     results = upload(device, {str(i): Lazy.of(expected + 1) for i, (_, _, expected) in enumerate(cases)})
     for (op, _, _), x, y in zip(cases, operands.values(), results.values(), strict=True):

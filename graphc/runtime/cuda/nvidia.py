@@ -1,4 +1,7 @@
-"""Finds NVIDIA's libraries, and calls their C interfaces. Nothing else loads one."""
+"""This module finds NVIDIA's libraries, calls their C interfaces, and compiles CUDA with NVRTC.
+
+No other module of graphc loads one of these libraries itself.
+"""
 
 from __future__ import annotations
 
@@ -20,11 +23,11 @@ NVRTC_FLAGS = ("--std=c++17", "--fmad=false", "--disable-warnings")
 
 
 class Call(NamedTuple):
-    """One that the custom op makes in each run."""
+    """A prepared call names a C function of NVIDIA's and its arguments. The custom op makes such calls in each run."""
 
     library: Any
     name: str
-    arguments: Sequence[int | None]  # None stands for onnxruntime's stream
+    arguments: Sequence[int | None]  # None stands for the stream on which the call is made
 
 
 class StatusError(GraphcError):
@@ -36,17 +39,21 @@ class StatusError(GraphcError):
 
 
 def status_of(library: Any, name: str, *arguments: Any) -> int:
-    """A number is passed in 64 bits, which serves an `int`, a size and an address alike."""
+    """Call a C function of a library, and return its status.
+
+    Each integer is passed in 64 bits, which serves an `int`, a size and an address alike.
+    """
     return int(getattr(library, name)(*(ctypes.c_void_p(x) if isinstance(x, int) else x for x in arguments)))
 
 
 def call(library: Any, name: str, *arguments: Any) -> None:
+    """Call a C function of a library, and raise `StatusError` if it fails."""
     if status := status_of(library, name, *arguments):
         raise StatusError(name, status)
 
 
 def created(library: Any, name: str, *arguments: Any) -> int:
-    """What a function writes through its first argument."""
+    """Call a C function whose first argument is an output, and return the handle or number that it writes there."""
     result = ctypes.c_uint64()
     call(library, name, ctypes.byref(result), *arguments)
     return result.value
@@ -54,7 +61,7 @@ def created(library: Any, name: str, *arguments: Any) -> int:
 
 @functools.cache
 def driver() -> Any:
-    """None if there is none."""
+    """Return the CUDA driver's library, or None if no driver is installed."""
     with contextlib.suppress(OSError):
         return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
     return None
@@ -62,7 +69,7 @@ def driver() -> Any:
 
 @functools.cache
 def library(name: str) -> Any:
-    """Return `cudnn`, `cublas` or `nccl`: the one that this process has loaded, or else pip's, or else the system's."""
+    """Load `cudnn`, `cublas` or `nccl`: the copy that this process has already, or else pip's, or else the system's."""
     try:
         from cuda.pathfinder import load_nvidia_dynamic_lib
 
@@ -110,7 +117,7 @@ def require_architecture(capability: int) -> None:
 
 
 def compile_cubin(source: str, capability: int, options: Sequence[str] = ()) -> tuple[bytes, str]:
-    """Return the machine code for a compute capability, and NVRTC's log."""
+    """Compile CUDA source for a compute capability, and return the machine code and NVRTC's log."""
     require_architecture(capability)
     nvrtc = _nvrtc()
     flags = [f"--gpu-architecture=sm_{capability}", *NVRTC_FLAGS, *options]
@@ -127,6 +134,7 @@ def compile_cubin(source: str, capability: int, options: Sequence[str] = ()) -> 
 
 
 def cached_cubin(source: str, capability: int) -> bytes:
+    """Return the machine code of CUDA source from the user's cache, or else compile it and keep it there."""
     key = hashlib.sha256(repr([source, capability, NVRTC_FLAGS, _nvrtc().nvrtcVersion()]).encode()).hexdigest()
     if (cubin := cache.read("cubins", key)) is None:
         cache.write("cubins", key, cubin := compile_cubin(source, capability)[0])

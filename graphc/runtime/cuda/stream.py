@@ -1,4 +1,4 @@
-"""The queue of work that one program has on its GPU."""
+"""This module wraps a CUDA stream, the queue of work that one program has on its GPU."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ DEFAULT_STREAM = 1  # the handle of CUDA's legacy default stream
 
 
 class Stream:
-    """A CUDA stream. The GPU does its work in order, while the host goes on."""
+    """Wraps a CUDA stream, whose work the GPU does in order while the host goes on."""
 
     def __init__(self, gpu: Gpu) -> None:
         self.gpu, self._driver = gpu, gpu.driver

@@ -1,4 +1,8 @@
-"""Moves a run's feeds and results through pinned memory, so that the host waits for the GPU only once."""
+"""This module moves a run's feeds and results through pinned memory, so that the host waits for the GPU only once.
+
+Several threads fill the pinned memory in pieces, while the GPU fetches the pieces that are ready. A run that moves more
+than the pinned memory holds waits several times.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +23,7 @@ MOST_THREADS = 8  # one thread copies at a fifth of the bus's speed
 
 
 class Transfers:
-    """The copies of one machine between NumPy's arrays and its GPU."""
+    """Copies arrays between NumPy and the GPU for one machine, through pinned memory that grows as needed."""
 
     def __init__(self, stream: Stream, threads: int) -> None:
         self._stream, self._copiers = stream, ThreadPoolExecutor(min(threads, MOST_THREADS))
@@ -54,7 +58,11 @@ class Transfers:
             list(self._copy(result, pinned))
 
     def _rooms(self, size: int) -> Iterator[tuple[int, int, Array]]:
-        """For each part of so many bytes, yield where it starts, and the address and the array of its pinned memory."""
+        """Reserve pinned memory for `size` bytes, in parts. Yield each part's offset, and its memory's address and
+        array.
+
+        If the pinned memory is full, the queued copies are finished first, and the memory grows up to its limit.
+        """
         for start in range(0, size, MOST_PINNED_BYTES):
             part = min(size - start, MOST_PINNED_BYTES)
             if (wanted := self._used + part) > len(self._pinned):

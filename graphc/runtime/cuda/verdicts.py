@@ -1,4 +1,7 @@
-"""Remembers what the trial has found out about each kernel, engine and library call on a GPU."""
+"""This module remembers what the trial has found out about each kernel, engine and library call on a GPU.
+
+The verdicts are kept in the user's cache, so a second process runs no trial until the driver or a library changes.
+"""
 
 from __future__ import annotations
 
@@ -29,10 +32,10 @@ STREAM, CAPTURE = "stream", "capture"  # the keys of the verdicts on a whole ste
 
 
 class Verdict(NamedTuple):
-    """How something fared in the trial. It has passed if it has no fault."""
+    """Says how a kernel, an engine, a library call or the whole step fared in the trial. An empty `fault` is a pass."""
 
     fault: str = ""
-    engines: tuple[Engine, ...] = ()  # for a library call, those that passed, from the fastest on
+    engines: tuple[Engine, ...] = ()  # for a library call, the engines that passed, from the fastest on
     microseconds: float = 0
     lasts: bool = True  # if not, as when the GPU was short of memory, only this process remembers it
 
@@ -43,7 +46,10 @@ class Verdict(NamedTuple):
 
 
 def key_of(plan: Plan, node: Node, sizes: Sizes, settings: Settings) -> str:
-    """Return the key of a node's verdict. A generated kernel has one for all sizes, and a library's call for each."""
+    """Return the key of a node's verdict.
+
+    A generated kernel has one key for all sizes, the hash of its source. A library call has a key for each size.
+    """
     if (kernel := plan.generated[node]).launches:
         return _key_of_generated(kernel)
     problem, is_open = problem_of(node, sizes, sizes), bool(plan.graph.bounds)
@@ -61,7 +67,7 @@ def _digest(text: str) -> str:
 
 
 class Verdicts(dict[str, Verdict]):
-    """The verdicts for one kind of GPU, with one version of its driver and of each library."""
+    """Holds the verdicts by key, for one kind of GPU with one version of its driver and of each library."""
 
     def __init__(self, gpu: Gpu) -> None:
         super().__init__()
@@ -73,12 +79,14 @@ class Verdicts(dict[str, Verdict]):
         return key in self and not self[key].fault
 
     def reload(self) -> None:
-        """Add those that other processes have stored. Those of this process stay, since its programs rest on them."""
+        """Add the verdicts that other processes have stored. This process's own stay, since its programs rest
+        on them.
+        """
         for key, fields in self._stored().items():
             self.setdefault(key, Verdict.from_json(fields))
 
     def keep(self, new: Mapping[str, Verdict]) -> None:
-        """Add these verdicts, and store those that last."""
+        """Add these verdicts, and store those that last in the user's cache."""
         self.update(new)
         with taking_turns(self._entry):
             stored = self._stored() | {key: verdict for key, verdict in new.items() if verdict.lasts}
