@@ -1,4 +1,7 @@
-"""Reads the request of `driver/compiling/trial_process.py`, and answers it."""
+"""This module is the trial's child process, which `driver/compiling/trial_process.py` starts.
+
+The child needs a CUDA context of its own, so it cannot run on a GPU in exclusive mode.
+"""
 
 import json
 import os
@@ -16,6 +19,11 @@ from graphc.trial.whole_step import judge_whole_step
 
 
 def main() -> None:
+    """Read a request from stdin, judge its subjects and the whole step, and write each verdict to stdout.
+
+    The request is JSON. It holds the subjects, the settings, the verdicts so far, and the parent's versions of the
+    libraries, which this process must have loaded too.
+    """
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # whatever a library prints is no answer
     quiet()

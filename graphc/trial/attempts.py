@@ -1,4 +1,6 @@
-"""Tells the parent process what is being tried, so that it knows what to blame if this process dies."""
+"""This module tells the parent process what is being tried, so that the parent knows what to blame if the
+child dies.
+"""
 
 from __future__ import annotations
 
@@ -21,13 +23,20 @@ SHORT_OF_MEMORY = re.compile(
 
 
 class Attempts:
-    """Makes each attempt at most once, over all the processes of a trial."""
+    """Makes each attempt at most once over all the processes of a trial, and reports it to the parent.
+
+    It writes one line of JSON when an attempt begins, and another with the verdict.
+    """
 
     def __init__(self, verdicts: Verdicts, gpu: Gpu, answers: TextIO) -> None:
         self.verdicts, self.gpu, self._answers = verdicts, gpu, answers
 
     def make(self, key: str, name: str, instead: str, attempt: Callable[[], Verdict]) -> Verdict:
-        """Return the verdict of this key. If there is none yet, `attempt` gives it, or fails by raising."""
+        """Return the verdict for `key`. If there is none yet, call `attempt`, which returns it or fails by raising.
+
+        `name` says what is tried and `instead` what graphc does if that fails, both for the user's warning. A failure
+        for lack of memory does not last. If a failure has spoilt the CUDA context, the process ends here.
+        """
         if key in self.verdicts:
             return self.verdicts[key]
         self._say("begin", key, name, instead)

@@ -1,4 +1,4 @@
-"""Holds one kernel or library call in memory of its own, beside the results of its stock form."""
+"""This module runs one kernel or library call in memory of its own, and compares its results with its stock form's."""
 
 from __future__ import annotations
 
@@ -36,15 +36,20 @@ WITH_TF32 = 4e-3
 NOISE, NOISE_OF_A_MEAN = 1e-6, 1e-4
 JUMPS = 1e-4  # the share of elements that may lie on the other side of a comparison with a rounded value
 ROUNDS, ROUND_SECONDS = 4, 2e-4
-NOT_A_NUMBER = np.full(4096, 255, np.uint8)  # in every type of float
+NOT_A_NUMBER = np.full(4096, 255, np.uint8)  # these bytes are a NaN in every type of float
 
 
 def node_of(subject: Graph) -> Node:
+    """Return the one kernel or library call that a subject holds."""
     return maker_of(subject.roots[0])[0]
 
 
 class Bench:
-    """The memory in which one subject is tried. All of its tensors have places of their own."""
+    """Holds one subject's made-up operands, room for its results, and the results that its stock form gives.
+
+    Each tensor has a place of its own, and a subject with open sizes is tried at its bounds. `can_time` is false under
+    `deterministic`, and where the GPU has no room, so that the tensors lie on the host.
+    """
 
     def __init__(self, subject: Graph, handles: Handles, flag: bool = True) -> None:
         """`flag` is the value of each operand that is a single bool."""
@@ -64,7 +69,10 @@ class Bench:
         self._expected = self._stock_results(subject.bind(self._sizes), flag)
 
     def _stock_results(self, subject: Graph, flag: bool) -> list[Slot]:
-        """Fill the operands, and run the stock form. Where it takes a negative number's root, they are all positive."""
+        """Fill the operands, run the subject's stock form, and return the slots of its results.
+
+        If a result is not finite, as the root of a negative number is not, this is repeated with positive operands.
+        """
         pipeline, machine = Pipeline(target=STOCK_CUDA), Machine(_for_stock_kernels(self._handles))
         plan = pipeline.plan(_reading_variables(stock_form(subject)))
         machine.variables |= self._operands
@@ -80,15 +88,22 @@ class Bench:
         return expected
 
     def generated_calls(self) -> list[nvidia.Call]:
+        """Return the calls that launch the subject's generated kernel on the bench's tensors."""
         self._table.resize(self._sizes)
         return self._table.calls[self.node]
 
     def library_addresses(self) -> tuple[list[int], int]:
-        """Return the addresses of a library call's operands and its result, and that of its workspace."""
+        """Return a list of the addresses of a library call's operands and its result, and the address of its
+        workspace.
+        """
         return [slot.address for slot in (*self._operands.values(), *self._results)], self._workspace.address
 
     def fault(self, calls: list[nvidia.Call]) -> str:
-        """Make the calls, and say how their results differ from the stock form's. If they agree, return no text."""
+        """Make the calls, and say how their results differ from the stock form's. Return an empty string if they agree.
+
+        The results are first filled with NaNs, so that an element which is never written shows. Where the kernel
+        compares rounded values, a share of `JUMPS` of the elements may differ.
+        """
         stream = self._handles.stream
         for slot in self._results:
             fill(slot.block.slot(slot.offset, u8[slot.type.nbytes]), NOT_A_NUMBER[: slot.type.nbytes], stream)
@@ -100,11 +115,14 @@ class Bench:
         return ""
 
     def microseconds(self, calls: list[nvidia.Call]) -> float:
-        """Time the calls. The fastest of several short rounds counts, since other programs may share the GPU."""
+        """Return the time that the calls take in the fastest of several short rounds, since others may share
+        the GPU.
+        """
         runs = math.ceil(ROUND_SECONDS / self._run(calls))
         return min(self._run(calls * runs) for _ in range(ROUNDS)) / runs * 1e6
 
     def _run(self, calls: list[nvidia.Call]) -> float:
+        """Make the calls, wait for the GPU, and return the seconds that this took."""
         stream, start = self._handles.stream, time.perf_counter()
         for call in calls:
             stream.launch(call)
@@ -112,7 +130,7 @@ class Bench:
         return time.perf_counter() - start
 
     def _tolerance(self) -> float:
-        """Return that of the narrowest floats that the subject works with."""
+        """Return the tolerance of the least precise floats that the subject works with, TF32 included."""
         inside = self.node.op.body.graph.nodes if isinstance(self.node.op, Fused) else ()
         tolerance = max(TOLERANCES.get(x.type.dtype, 0) for x in (self.node, *inside))
         takes_tf32 = self._handles.settings.tf32 and isinstance(self.node.op, LibraryOp)
@@ -120,7 +138,10 @@ class Bench:
 
 
 def _for_stock_kernels(handles: Handles) -> Settings:
-    """With `deterministic`, onnxruntime does not search for the fastest convolution, which would take long."""
+    """Return the settings for the stock form: the program's own, but with no TF32 and with `deterministic`.
+
+    With `deterministic`, onnxruntime does not search for the fastest convolution, which would take long.
+    """
     return dataclasses.replace(handles.settings, tf32=False, deterministic=True)
 
 
@@ -138,7 +159,10 @@ def _reading_variables(graph: Graph) -> Graph:
 
 
 def _noises(node: Node) -> list[float]:
-    """Return the noise of each result. A batch norm's moments include what rounding has left of a mean."""
+    """Return the absolute error that each result may have on top of its tolerance.
+
+    A batch norm's moments get more, since they include what rounding has left of a mean.
+    """
     results = node.op.body.graph.roots if isinstance(node.op, Fused) else [node]
     return [NOISE_OF_A_MEAN if isinstance(maker_of(y)[0].op, ChannelMoments) else NOISE for y in results]
 

@@ -1,4 +1,4 @@
-"""Finds out what graphc has to work with on this machine, and whether its kernels are right here."""
+"""This module makes the report of `graphc doctor`: what this machine offers, and whether kernels are right on it."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ STEPS = 4
 
 
 class Line(NamedTuple):
-    """One line of the report."""
+    """Holds one line of the report, and says whether that line reports a fault."""
 
     topic: str
     text: str
@@ -50,7 +50,10 @@ class Line(NamedTuple):
 
 
 def machine_lines(device: Device) -> Iterator[Line]:
-    """Describe the system, the CPU, the compiler, the packages, and this GPU or why it cannot be used."""
+    """Yield the lines that describe the system, the CPU, the compiler, the packages, and the GPU or why it is unusable.
+
+    The failures that the cache remembers from trials on this GPU come last.
+    """
     yield Line(
         "graphc", f"{metadata.version('graphc')}, on Python {platform.python_version()} and {platform.platform()}"
     )
@@ -83,7 +86,10 @@ def _cpu_name() -> str:
 
 
 def trial_lines(device: Device, tries_gpu: bool) -> Iterator[Line]:
-    """Train each example for a few steps, beside the CPU's stock kernels. On a GPU its trial is first run again."""
+    """Train each example network for a few steps, and yield lines that compare it with the CPU's stock kernels.
+
+    With `tries_gpu`, each network also runs in 16 bits, and its trial is first run again.
+    """
     precisions: list[Precision] = ["f32"]
     if tries_gpu:
         precisions.append("bf16" if gpu_at(device.index).capability >= BF16_FROM else "f16")
@@ -100,6 +106,9 @@ def trial_lines(device: Device, tries_gpu: bool) -> Iterator[Line]:
 
 
 def _tried_again(topic: str, model: Model, device: Device, precision: Precision) -> Iterator[Line]:
+    """Run the trial of a model's training step afresh. Yield a line that counts the passes, and a line for
+    each fault.
+    """
     arguments = CompileArguments(device=str(device), target="cuda", train=Train(), precision=precision)
     plan, settings = planner(model, arguments, arguments.options_on(device)).plan(), arguments.settings()
     findings = try_again(plan, settings)
@@ -109,6 +118,9 @@ def _tried_again(topic: str, model: Model, device: Device, precision: Precision)
 
 
 def _trained(topic: str, model: Model, device: Device, precision: Precision) -> Line:
+    """Train a model for a few steps, and return a line on how far its losses are from those of the CPU's
+    stock kernels.
+    """
     with warnings.catch_warnings(action="ignore"):  # the report has lines of its own for what they say
         step = compile(model, str(device), train=Train(), precision=precision)
     stock = compile(model, "cpu", train=Train(), kernels="stock")

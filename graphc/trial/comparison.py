@@ -1,4 +1,4 @@
-"""Compares two tensors where they lie, so that only a few numbers cross to the host."""
+"""This module compares two tensors on their device, so that only a few numbers cross to the host."""
 
 from __future__ import annotations
 
@@ -26,9 +26,11 @@ class Comparison(NamedTuple):
 
 
 def compare(actual: Slot, expected: Slot, tolerance: float = 0, noise: float = 0) -> Comparison:
-    """Count the elements that differ by more than the noise plus this share of the largest expected value near them.
+    """Count the elements of `actual` that differ from `expected`, and those that cannot be compared.
 
-    A huge value, such as a mask's, counts only for itself.
+    An element may be off by `noise` plus `tolerance` times the largest expected magnitude among the `PIECE` elements
+    that are compared with it. A huge value, such as a mask's fill, sets the scale only for itself. Every element type
+    is compared as float32.
     """
     dtype, size = actual.type.dtype, int(actual.type.size)
     session, totals = _session(actual.block.device, dtype), np.zeros(2, np.int64)
@@ -49,6 +51,7 @@ def compare(actual: Slot, expected: Slot, tolerance: float = 0, noise: float = 0
 
 @cache
 def _session(device: Device, dtype: DType) -> Any:
+    """Return a session that computes the two counts of a `Comparison` for vectors of this element type."""
     writer, as_float = Writer(PORTABLE), element_type(f32)
     zero, huge, infinite = (writer.literal(np.array(x, np.float32), "number") for x in (0, HUGE, np.inf))
     for name in "actual", "expected":

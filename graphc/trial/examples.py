@@ -1,4 +1,6 @@
-"""Small networks on which a machine is tried, with or without a model of the user's."""
+"""This module defines the small networks that the trial and `graphc doctor` train, so that they need no
+user's model.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Judges generated kernels and library calls one at a time, and ranks the engines of each call by their speed."""
+"""This module judges generated kernels and library calls one at a time, and ranks each call's engines by speed."""
 
 from __future__ import annotations
 
@@ -20,17 +20,17 @@ from graphc.targets.cuda.library_ops import LibraryOp
 from graphc.trial.attempts import Attempts
 from graphc.trial.bench import TRIED, Bench, node_of
 
-TIMED_ENGINES = 16  # the first in their ranking that pass
-KEPT_ENGINES = 4  # a size inside a range may need another than the fastest
+TIMED_ENGINES = 16  # so many engines that pass are timed, in the order of their ranking
+KEPT_ENGINES = 4  # in a verdict, since the fastest may not take every size inside a range
 
 
 def judge_kernels(subjects: Subjects, settings: Settings, attempts: Attempts) -> None:
-    """Give each subject a verdict, if it has none."""
+    """Try each subject that has no verdict yet, after compiling the kernels of all subjects together."""
     handles = Handles(settings, Stream(attempts.gpu))
     generated = [TRIED.generated(node_of(subject)) for subject in subjects.values()]
     untried = (subject for key, subject in subjects.items() if key not in attempts.verdicts)
     own = [handles.engines.own_kernel(problem_of(node_of(x), {}, {})) for x in untried if _may_take_own(x, settings)]
-    for kernels in generated, own:  # the former in the groups that the parent will find in the cache
+    for kernels in generated, own:  # `generated` is compiled as the parent will group it, to fill the cache
         with contextlib.suppress(GraphcError):  # each is then compiled by itself, which shows the one to blame
             attempts.gpu.load(filter(None, kernels))
     for key, subject in subjects.items():
@@ -39,18 +39,26 @@ def judge_kernels(subjects: Subjects, settings: Settings, attempts: Attempts) ->
 
 
 def _may_take_own(subject: Graph, settings: Settings) -> bool:
-    """graphc's own kernel is compiled for exact sizes, and only the clock tells whether it is the faster."""
+    """Say whether graphc's own kernel may be an engine for this subject.
+
+    That takes a library call with exact sizes, for which the kernel is compiled. It also rules out `deterministic`,
+    since only timing tells whether the kernel is faster than the libraries.
+    """
     return isinstance(node_of(subject).op, LibraryOp) and not subject.bounds and not settings.deterministic
 
 
 def _name_of(subject: Graph) -> str:
+    """Return the words that name a subject in a warning: its kind, its result's type and its source line."""
     node = node_of(subject)
     kind = node.op.name if isinstance(node.op, LibraryOp) else "the generated kernel"
     return f"{kind} for {subject.at_bounds[node].type}" + (f" at {node.origin}" if str(node.origin) else "")
 
 
 def _judge(subject: Graph, handles: Handles) -> Verdict:
-    """A kernel that reads single flags, such as whether to write, is tried with all of them true and all false."""
+    """Compare a generated kernel with its stock form, and return the verdict.
+
+    A kernel that reads single flags, such as whether to write, is tried with all of them true and with all false.
+    """
     has_flags = any(type.dtype is boolean and type.size == 1 for type in node_of(subject).input_types)
 
     def fault_with(flag: bool) -> str:
@@ -61,12 +69,18 @@ def _judge(subject: Graph, handles: Handles) -> Verdict:
 
 
 def _judge_engines(key: str, attempts: Attempts, subject: Graph, handles: Handles) -> Verdict:
-    """Rank the engines that pass. The first is simply taken if the operands lie on the host, or under `deterministic`,
-    since the clock may say otherwise the next time.
+    """Try the engines of a library call, and return a verdict that lists the fastest of those that pass.
+
+    The first `TIMED_ENGINES` that pass are timed, so two machines may choose differently, and round differently.
+    Nothing is timed, and the first engine that passes is taken, if the operands lie on the host, or under
+    `deterministic`, since the clock may say otherwise the next time.
     """
     bench, problem = Bench(subject, handles), problem_of(node_of(subject), subject.bounds, subject.bounds)
 
     def judge(engine: Engine) -> Verdict:
+        """Check and time one engine. An engine that declines the problem gets a verdict with no fault and no
+        engines.
+        """
         if not (prepared := handles.engines.prepare(problem, engine, *bench.library_addresses())):
             return Verdict()
         fault = bench.fault(prepared.calls)

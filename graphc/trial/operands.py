@@ -1,4 +1,4 @@
-"""Makes up the operands on which a kernel is tried."""
+"""This module makes up the operands on which a kernel is tried."""
 
 from __future__ import annotations
 
@@ -20,10 +20,11 @@ STEPS = 8  # from one whole number to the next
 
 
 def operand_patterns(node: Node, is_signed: bool, flag: bool) -> list[Array]:
-    """Return the first elements of each operand of a node whose sizes are bound.
+    """Return a pattern for each operand of a node whose sizes are bound: its first elements, which `fill` repeats.
 
-    Floats lie on a coarse grid. So every type holds them, sums seldom round, and two of them are often equal.
-    Only the largest operands have both signs, since the others are often variances and divisors.
+    Floats lie on a coarse grid, so every type holds them, sums seldom round, and two of them are often equal. With
+    `is_signed`, the largest operands have both signs. The others stay positive, since they are often variances and
+    divisors. `flag` is the value of each operand that is a single bool.
     """
     rng, largest = np.random.default_rng(0), max((int(x.size) for x in node.input_types), default=0)
     is_signed &= node.type.dtype.numpy.kind != "u"  # devices differ on a negative float as an unsigned integer
@@ -46,9 +47,10 @@ def operand_patterns(node: Node, is_signed: bool, flag: bool) -> list[Array]:
 
 
 def _valid_operands(node: Node, patterns: list[Array], rng: np.random.Generator) -> dict[int, Array]:
-    """Return, by the operand's index, the patterns without which an op that is not fused has no one right result.
+    """Return, by the operand's index, the special patterns that an unfused op needs to have just one right result.
 
-    Indices are in range and integer divisors are not 0. Updates are equal, since any of those for one place may stay.
+    Indices are in range, and integer divisors are not 0. A scatter's updates are all equal, since any of the updates
+    for one place may stay.
     """
     if isinstance(node.op, Div | Mod) and node.type.dtype.is_integer:
         return {1: patterns[1] + 1}
@@ -58,7 +60,7 @@ def _valid_operands(node: Node, patterns: list[Array], rng: np.random.Generator)
 
 
 def _rising_places(node: Node) -> dict[int, Array]:
-    """Return, by the operand's index, the places at which a kernel interpolates. They must never fall."""
+    """Return, by the operand's index, the coordinates at which a resizing kernel interpolates. They must never fall."""
     found = {}
     body = node.op.body.graph if isinstance(node.op, Fused) else None
     for inner in body.nodes if body else ():
@@ -71,7 +73,9 @@ def _rising_places(node: Node) -> dict[int, Array]:
 
 
 def fill(slot: Slot, pattern: Array, stream: Stream) -> None:
-    """Repeat the pattern through a tensor. Only the pattern crosses to the GPU, which doubles it again and again."""
+    """Fill a tensor with repeats of a pattern. Only the pattern crosses to the GPU, which doubles it again
+    and again.
+    """
     stream.synchronize()
     slot.block.slot(slot.offset, TensorType.of(pattern)).write(pattern)
     filled = pattern.nbytes

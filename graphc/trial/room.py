@@ -1,4 +1,4 @@
-"""Finds memory for a trial, which needs more than a plan that only just fits its GPU."""
+"""This module finds memory for the trial, which may need more than a plan that only just fits its GPU."""
 
 from __future__ import annotations
 
@@ -15,12 +15,16 @@ SHARE_OF_HOST = 0.8  # of its free memory
 
 
 class Room(NamedTuple):
+    """Holds a block for the trial's tensors, and says whether it lies on the host."""
+
     block: Block
     is_pinned: bool  # it is memory of the host, which the GPU's kernels read and write across the bus
 
 
 def room_for(size: int, device: Device, stream: Stream) -> Room:
-    """Return a block on the GPU if that has room, and else on the host."""
+    """Return a block of `size` bytes on the GPU if that has room to spare, and otherwise in the host's pinned
+    memory.
+    """
     if size + LEFT_FREE <= stream.gpu.free_bytes():
         return Room(device.allocate(size), is_pinned=False)
     free = available_bytes()

@@ -1,4 +1,6 @@
-"""Judges a small training step, in which stock kernels, generated kernels and libraries share one stream."""
+"""This module judges a small training step, in which stock kernels, generated kernels and libraries share one
+stream.
+"""
 
 from __future__ import annotations
 
@@ -25,7 +27,11 @@ TOLERANCE = 1e-3
 
 
 def judge_whole_step(device: Device, attempts: Attempts) -> None:
-    """Its launches must agree with the stock kernels, and its CUDA graphs must give the launches' bits."""
+    """Train a small network, and record the verdicts `STREAM` and `CAPTURE`, unless both exist.
+
+    For `STREAM`, the step with its kernels launched one by one must agree with the stock kernels. For `CAPTURE`, the
+    step as CUDA graphs must give the same bits as those launches.
+    """
     verdicts, settings = attempts.verdicts, Settings(device, 1, deterministic=True, tries_kernels=True)
     if STREAM in verdicts and CAPTURE in verdicts:
         return
@@ -40,7 +46,7 @@ def judge_whole_step(device: Device, attempts: Attempts) -> None:
 
     def judge_graphs() -> Verdict:
         expected = _results(plan, settings)
-        verdicts[CAPTURE] = Verdict()  # which has the table of calls record them
+        verdicts[CAPTURE] = Verdict()  # a pass for now, so that the table of calls records CUDA graphs
         actual = _results(plan, settings)
         is_same = all(np.array_equal(actual[name], expected[name]) for name in expected)
         return Verdict("" if is_same else "differed from its launches")
@@ -50,7 +56,10 @@ def judge_whole_step(device: Device, attempts: Attempts) -> None:
 
 
 def _results(plan: Plan, settings: Settings) -> dict[str, Array]:
-    """Return the last step's outputs and the trained variables. Each step has other feeds, so stale ones show."""
+    """Run a few steps on a new machine, and return the last step's outputs and the trained variables.
+
+    Each step has other feeds, so that a kernel which reads stale feeds shows.
+    """
     machine, graph = Machine(settings), plan.graph
     defaults = {name: graph.weights[name].load() for name in graph.inputs if name in graph.weights}
     for step in range(STEPS):
