@@ -1,1 +1,1 @@
-"""The ways to state a model: the language, the Python builder and ONNX import."""
+"""The front end turns a model into a graph, from the `.dsl` language, a Python builder function or an ONNX file."""

@@ -1,4 +1,4 @@
-"""The builder: an emitter with inputs, keyed variables and name scopes."""
+"""Defines the builder, an emitter that also declares inputs, variables with keys, and nested name scopes."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ from graphc.ir.types import size_sources
 from graphc.ops.shapes import Broadcast, Reshape
 from graphc.support.errors import GraphcError, Location, require
 
-MASK = "mask of "  # what the draws of a dropout are counted under
+MASK = "mask of "  # the prefix of the names under which a builder counts random draws
 
 
 class NotOneModelError(GraphcError):
@@ -48,11 +48,14 @@ class NotOneModelError(GraphcError):
 
 
 def is_user_frame(frame: FrameType) -> bool:
+    """Say whether a stack frame runs the user's code, and not that of graphc, NumPy or `contextlib`."""
     return str(frame.f_globals.get("__name__")).partition(".")[0] not in ("graphc", "contextlib", "numpy")
 
 
 def frame_location(frame: FrameType, instruction: int | None = None) -> Location:
-    """The frame's line; with `instruction`, the columns of that expression too."""
+    """Return the source line that a stack frame is at. With a bytecode offset in `instruction`, include the columns of
+    that expression.
+    """
     file, line, columns = frame.f_code.co_filename, frame.f_lineno, (0, 0)
     if instruction is not None:
         first, last, start, end = next(itertools.islice(frame.f_code.co_positions(), instruction // 2, None))
@@ -63,7 +66,7 @@ def frame_location(frame: FrameType, instruction: int | None = None) -> Location
 
 
 class Builder(Emitter):
-    """What a builder function gets, to declare inputs and variables. Each trace of the function has its own.
+    """A builder function gets a builder, to declare its inputs and variables. Each trace has a new builder.
 
     Example:
         ```python
@@ -96,11 +99,11 @@ class Builder(Emitter):
         self.numbered: dict[str, Location | None] = {}  # the scopes that got a number for lack of a name
         self.location: Location | None = None  # set by front ends that are not Python
         self.from_python = True
-        self.given_dims: Collection[str] = ()  # the user gave their sizes, so a trace for one size is welcome
+        self.given_dims: Collection[str] = ()  # the dimensions that the user sized, so a trace may bind them
         self.for_file = False  # the trace is for a portable file, where onnxruntime's own kernels and fusions count
         self.imports_onnx = False
-        self.custom_ops: list[str] = []  # the libraries of the imported models
-        self.layers_of_weights: dict[str, str] = {}  # for the keys that an exporter made up
+        self.custom_ops: list[str] = []  # the custom-op libraries of the imported models
+        self.layers_of_weights: dict[str, str] = {}  # the layer of each weight whose key an exporter made up
         self.ties: dict[str, str] = {}  # the key of the variable that each further name of a tied weight stands for
         self.folded_tables: set[str] = set()  # the keys of an ONNX file's tensors that are not trained
         self.undecided: dict[str, str] = {}  # the keys that an ONNX file leaves open to be parameters or not, and why
@@ -113,7 +116,7 @@ class Builder(Emitter):
         self._counts: Counter[str] = Counter()
 
     def fork(self) -> Self:
-        """Return a builder that goes on from here on its own."""
+        """Return a copy of the builder, to which nodes can be added without changing the original."""
         other = copy.copy(self)
         vars(other).update({name: x.copy() for name, x in vars(self).items() if isinstance(x, list | dict | set)})
         other.inputs = {name: Value(other, x.node) for name, x in self.inputs.items()}
@@ -139,13 +142,18 @@ class Builder(Emitter):
         return node
 
     def guard(self, guard: Guard) -> None:
-        """Have the sizes of every run keep this rule."""
+        """Record a rule about sizes that each run's feeds must keep. An equality that `can_be_guarded` rejects is an
+        error.
+        """
         require(guard.relation != "==" or can_be_guarded(guard.left, guard.right), guard.reason)
         if guard not in self.guards and not guard.always_holds:
             self.guards.append(dataclasses.replace(guard, origin=self.current_origin()))
 
     def _with_equal_axes(self, op: Op, inputs: Sequence[Node]) -> list[Node]:
-        """Axes that must be equal all take the simplest of their sizes, as where a U-Net joins its skip."""
+        """Return the operands, reshaped so that axes which the op needs equal all have the simplest of their sizes.
+
+        Guards check that the sizes do agree, as where a U-Net joins an upsampled image to its skip connection.
+        """
         types = [x.type for x in inputs]
         shapes = [list(type.shape) for type in types]
         for group in op.equal_axes(*types):
@@ -160,7 +168,11 @@ class Builder(Emitter):
         ]
 
     def conformed(self, x: Value, shape: Shape, reason: str = "") -> Value:
-        """`x` with the sizes of `shape` on its last axes, where guards can make them so. Others stay, to be refused."""
+        """Return `x` with the sizes of `shape` on its last axes, and add guards that the old and new sizes are equal.
+
+        An axis keeps its size if either size is 1, or if no guard can make the two equal: the caller must refuse such a
+        mismatch. `reason` is the message of a guard that fails.
+        """
         dims = list(x.node.type.shape)
         for back in range(1, min(len(dims), len(shape)) + 1):
             have, want = dims[-back], shape[-back]
@@ -170,7 +182,7 @@ class Builder(Emitter):
         return x if tuple(dims) == x.node.type.shape else Value(self, super().add_node(Reshape(tuple(dims)), [x.node]))
 
     def key(self, name: str) -> str:
-        """The full key of `name` in the current scope."""
+        """Return the full key of `name`, which is the names of the enclosing scopes and `name`, joined by dots."""
         require(isinstance(name, str) and name, f"a name must be a string that is not empty, not {name!r}")
         return ".".join([*self._path, name])
 
@@ -187,7 +199,11 @@ class Builder(Emitter):
 
     @contextmanager
     def reusing(self, name: str) -> Iterator[None]:
-        """The layers under `name` are numbered from the start again. Dropout goes on counting, for new masks."""
+        """Let the variables that the block declares again share their earlier weights.
+
+        The layers under the scope `name` are numbered from 0 again, so that they get the same keys. Dropout goes on
+        counting, so that it draws new masks.
+        """
         prefix = self.key(name) + "."
         self._counts = Counter({k: n for k, n in self._counts.items() if not k.startswith(prefix) or MASK in k})
         outer, self._reuses = self._reuses, True
@@ -204,13 +220,15 @@ class Builder(Emitter):
         self._counts = counts
 
     def next_name(self, kind: str) -> str:
-        """`kind_0`, `kind_1`, ...: counted in each scope."""
+        """Return the next numbered name for a layer of this kind: `kind_0`, `kind_1` and so on. Each scope counts on
+        its own.
+        """
         self._counts[self.key(kind)] += 1
         return f"{kind}_{self._counts[self.key(kind)] - 1}"
 
     @contextmanager
     def layer(self, name: str | None, kind: str) -> Iterator[None]:
-        """The scope of a layer, which is numbered if it has no name."""
+        """Open the scope of a layer. A layer without a `name` is named by its kind and a number, such as `linear_0`."""
         if name is None:
             name = self.next_name(kind)
             self.numbered[self.key(name)] = self.current_origin().location
@@ -223,6 +241,7 @@ class Builder(Emitter):
         return for_user(dim) if self.in_user_code else dim
 
     def _declare(self, key: str, type: object) -> TensorType:
+        """Claim a key for an input or a variable, and return its type with this trace's sizes bound."""
         if not isinstance(type, TensorType):
             raise GraphcError(f"the type of '{key}' must be a tensor type such as f32[4], not {type!r}")
         require(not key.startswith(RESERVED), f"keys that start with '{RESERVED}' are reserved")
@@ -260,6 +279,9 @@ class Builder(Emitter):
         return self._variable(self.key(name), type, init, trainable=False)
 
     def _variable(self, key: str, type: TensorType, init: Init | Lazy, trainable: bool) -> Value:
+        """Declare a variable with its first value. In a scope that reuses weights, return the existing variable of that
+        key.
+        """
         if self._reuses and key in self.latest:
             first_use = self.latest[key].type
             require(type.bind(self.sizes) == first_use, f"'{key}' is {first_use}, but here it would be {type}")
@@ -270,10 +292,11 @@ class Builder(Emitter):
         return self.variable(key, first, trainable and not self.is_frozen(key))
 
     def is_frozen(self, key: str) -> bool:
+        """Say whether training leaves this variable alone, because `frozen` matches its key or `trainable` omits it."""
         return matches(key, self.frozen) or (self.trainable is not None and not matches(key, self.trainable))
 
     def random_counter(self) -> Value:
-        """The number that all of a step's random draws derive from. It goes up by one each step."""
+        """Return the counter from which all of a step's random numbers derive. It goes up by one each step."""
         if self.given_counter is not None:
             return self.given_counter
         if RANDOM not in self.latest:
@@ -284,7 +307,11 @@ class Builder(Emitter):
 
 
 def can_be_guarded(a: Dim, b: Dim) -> bool:
-    """Whether a model may need these sizes equal. That `N` must be 3 is a mistake, unless the user gave that size."""
+    """Say whether a guard may require that these two sizes are equal.
+
+    Sizes that can never be equal do not qualify. Nor does a rule such as `N == 3`, which is a mistake in the model
+    unless the user gave that size.
+    """
     pins_a_name = any(as_multiple(one) and isinstance(other, int) for one, other in ((a, b), (b, a)))
     return may_equal(a, b) and not pins_a_name
 
@@ -304,6 +331,7 @@ def named_outputs(b: Builder, result: Any) -> dict[str, Value]:
 
 
 def builder_of(x: Value) -> Builder:
+    """Return the builder of the trace that `x` belongs to."""
     assert isinstance(x.emitter, Builder)
     return x.emitter
 

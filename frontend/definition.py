@@ -1,4 +1,4 @@
-"""The interface through which the driver, the commands and the PyTorch bridge use a model."""
+"""Defines the interface through which the driver, the commands and the PyTorch bridge use a model."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ from graphc.support.errors import GraphcError, UnknownSizeError, require
 
 ModelFunction = Callable[[Builder], Any]
 Outputs = dict[str, Value]
-Rewrite = Callable[[Graph, bool], Graph]  # of a trace, given whether it is one for training
+Rewrite = Callable[[Graph, bool], Graph]  # it takes a trace, and whether that trace is for training
 Completion = Callable[[Mapping[str, Lazy], Mapping[str, TensorType]], Mapping[str, Lazy]]
 
 
@@ -40,36 +40,39 @@ def as_given(weights: Mapping[str, Lazy], needed: Mapping[str, TensorType]) -> M
 
 @dataclasses.dataclass(frozen=True)
 class Source:
-    """Where a model comes from."""
+    """A source holds the function that emits a model's graph, and facts about where that function came from."""
 
     name: str
     function: ModelFunction
     path: str | None = None
     has_weights: bool = False  # its first values are real weights, and the model uses them
-    files: tuple[str, ...] = ()  # everything it reads
+    files: tuple[str, ...] = ()  # every file that the model is read from
     loaded_by: LoadArguments | None = None  # None if the command line could not load it the same way
     header: Any = None  # an ONNX source without its nodes and weights
     is_users_python: bool = False
     is_pytorchs: bool = False
-    options: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # that a `.dsl` file was given
-    notes: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # of the checkpoint that gave its weights
+    options: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # the options that a `.dsl` file was given
+    notes: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # from the checkpoint that gave its weights
     as_state_dict: Callable[[dict[str, Array]], dict[str, Array]] = dict  # from the variables to what users get
     size_note: str | None = None  # what to do about a feed of another shape
 
     def call(self, b: Builder) -> Outputs:
+        """Run the model's function on a builder, and return its outputs by name."""
         with b.called_by(user_code=self.is_users_python):
             return named_outputs(b, self.function(b))
 
     @property
     def folder(self) -> Path | None:
-        """That of the model's file. A builder function has none."""
+        """The folder that holds the model's file, or None if the model has no file, as with a builder function."""
         return None if self.path is None else Path(self.path).parent
 
 
 class ModelDefinition:
-    """A model's source and weights, and the ways to trace it. `definition_of` returns that of a `Model`.
+    """A definition holds a model's source and weights, and traces the model. `definition_of` returns a `Model`'s
+    definition.
 
-    It never changes: each `with_...` method returns another. Only the front end uses what lies behind it.
+    A definition never changes: each `with_...` method returns a new one. Only the front end uses what lies behind this
+    interface.
     """
 
     def __init__(
@@ -82,7 +85,12 @@ class ModelDefinition:
         strict: bool = True,
         complete: Completion = as_given,
     ) -> None:
-        """`complete` may add to the `weights`, given the types of those that the model needs."""
+        """Trace the model for inference, and match the given `weights` to its variables.
+
+        With None for `weights`, the variables keep their first values. `origin` names the weights in messages. Without
+        `strict`, keys that do not fit are skipped with a warning. `complete` may add to the weights, given the types of
+        the weights that the model needs.
+        """
         if source.is_users_python:
             function = Repeatable(source.name, source.function, lambda function, b, _: named_outputs(b, function(b)))
             source = dataclasses.replace(source, function=function)
@@ -91,7 +99,7 @@ class ModelDefinition:
         self.rewrites: tuple[Rewrite, ...] = ()  # what quantizing does to each trace
         self.weights: dict[str, Lazy] = {}  # the value of each variable, by key
         self.widened: frozenset[str] = frozenset()  # 16-bit weights that are float32 since an adapter was merged in
-        self.takes_labels = True  # in inference, if it computes a loss of its own from them
+        self.takes_labels = True  # false once inference has dropped the model's own loss
         self.name = source.name
         self.dims = dict(dims)  # the first sizes of those named dimensions that were given one
         self.inference = self.traces(training=False)
@@ -115,12 +123,16 @@ class ModelDefinition:
             self.weights |= match_weights(weights, needed, optional, origin)
 
     def saved_keys(self, types: Mapping[str, TensorType]) -> tuple[dict[str, TensorType], set[str]]:
-        """Return those of these variables that a state dict must hold, and its keys that only repeat another."""
+        """Return the types of the variables among `types` that a state dict must hold, and the set of its alias keys.
+
+        An alias key only repeats another weight, as the second name of a tied weight does.
+        """
         saved = self.source.as_state_dict(dict.fromkeys(types, np.empty(0))).keys()
         needed = saved - _caches(self.inference.first)
         return {key: type for key, type in types.items() if key in needed}, saved - types.keys()
 
     def _training_keys(self) -> dict[str, TensorType]:
+        """Return the type of each variable that the model declares in training, by key."""
         try:
             graph = self.traces(training=True).first
         except GraphcError:
@@ -128,7 +140,7 @@ class ModelDefinition:
         return {key: node.type for key, node in graph.variables.items()}
 
     def with_weights(self, weights: Mapping[str, Lazy], widened: Iterable[str] = ()) -> Self:
-        """Return the model with other values for these weights. Those that are `widened` are float32 from now on."""
+        """Return the model with new values for these weights. The keys in `widened` are float32 from now on."""
         model = copy.copy(self)
         model.weights, model.is_seeded = self.weights | dict(weights), False
         model.widened = self.widened.union(widened)
@@ -142,7 +154,7 @@ class ModelDefinition:
         return model
 
     def with_seed(self, seed: int) -> Self:
-        """Return the model with the same weights, and another seed for what its later traces draw."""
+        """Return the model with the same weights, and another seed for the random numbers of its later traces."""
         model = copy.copy(self)
         model.seed = seed
         return model
@@ -158,11 +170,15 @@ class ModelDefinition:
 
     @property
     def has_own_loss(self) -> bool:
-        """Whether it takes `labels` and returns `loss`, as a `transformers` model does."""
+        """Whether the model takes an input `labels` and returns an output `loss`, as a `transformers` model does."""
         return not self.takes_labels or (LABELS in self.inputs and LOSS in self.outputs)
 
     def taking_labels(self, takes: bool) -> Self:
-        """Return the model whose inference has its own loss, or has neither that nor the labels that only it reads."""
+        """Return the model with or without its own loss in inference.
+
+        If `takes` is false, inference drops the output `loss`, and also the input `labels` unless something else reads
+        it. A model that has no loss of its own, or no other output, is returned as it is.
+        """
         if takes == self.takes_labels or not self.has_own_loss or (not takes and len(self.outputs) == 1):
             return self
         model = copy.copy(self)
@@ -172,14 +188,18 @@ class ModelDefinition:
         return model
 
     def with_rewrite(self, rewrite: Rewrite, weights: Mapping[str, Lazy] | None = None) -> Self:
-        """Return the model with each of its traces rewritten. `weights` holds the variables that this declares."""
+        """Return the model with `rewrite` applied to each trace. `weights` holds the variables that the rewrite
+        declares.
+        """
         model = self.with_weights(weights or {})
         model.rewrites, model.widened = (*self.rewrites, rewrite), self.widened.difference(weights or ())
         model.inference = model.traces(training=False)
         return model
 
     def call_inside(self, b: Builder, inputs: dict[str, Value]) -> Outputs:
-        """Trace the model, with its weights, as a part of another. These tensors stand for its inputs."""
+        """Trace the model, with its weights, as a part of another model. The tensors in `inputs` stand for
+        its inputs.
+        """
         require(not self.rewrites, f"a quantized {self.name} cannot be a part of another model: quantize the whole")
         outer, b.stand_ins = b.stand_ins, inputs
         try:
@@ -190,7 +210,11 @@ class ModelDefinition:
         return outputs
 
     def batch_dim(self, traces: Traces | None = None) -> Dim | None:
-        """Return the inputs' first axis that the labels or the outputs have too. A named one comes before a number."""
+        """Return the model's batch dimension, which is the first axis of an input, or None if no input has an axis.
+
+        A named dimension is preferred to a number, and then a dimension that also leads the labels or an output. Inputs
+        with defaults do not count.
+        """
         traces = traces or self.inference
         inputs = traces.builder.input_types
         firsts = [type.shape[0] for name, type in inputs.items() if type.rank and name not in traces.first.weights]
@@ -199,7 +223,9 @@ class ModelDefinition:
         return min([*leading, *firsts], key=lambda dim: not isinstance(dim, Sym), default=None)
 
     def first_values(self, traces: Traces) -> dict[str, Lazy]:
-        """Return the weights, with the first values of the variables that only this mode declares."""
+        """Return the model's weights, plus the first values of the variables that only the mode of `traces`
+        declares.
+        """
         graph = traces.first
         return {key: graph.weights[key] for key in graph.variables if not key.startswith(RESERVED)} | self.weights
 
@@ -210,7 +236,7 @@ class ModelDefinition:
         return dataclasses.replace(graph, weights={**graph.weights, **_fitted(graph.weights, ours)})
 
     def _finished(self, graph: Graph, training: bool) -> Graph:
-        """Return a new trace, which a subclass may change."""
+        """Return the final form of a graph that was just traced. A subclass overrides this to change each trace."""
         return graph
 
     def traces(
@@ -229,7 +255,7 @@ class ModelDefinition:
         def trace(sizes: Sizes) -> tuple[Graph, Builder]:
             b = Builder(training, sizes, self.seed, frozen, trainable)
             b.from_python, b.given_dims, b.for_file = self.source.is_users_python, self.dims, for_file
-            b.for_file &= not self.rewrites  # which must find graphc's own ops
+            b.for_file &= not self.rewrites  # a rewrite must find graphc's own ops
             try:
                 with tracing(b):
                     outputs = self.source.call(b)
@@ -278,14 +304,17 @@ def _output_types(graph: Graph) -> dict[str, TensorType]:
 
 
 def _caches(graph: Graph) -> list[str]:
-    """Return the states that inference fills as it goes, and their counters. No file of weights holds these."""
+    """Return the keys of the states that inference fills as it goes, such as a key-value cache, and of their counters.
+
+    No file of weights holds these states.
+    """
     filled = [key for key, write in graph.updates.items() if isinstance(write.inputs[1].op, UpdateSlice)]
     counters = [key for key, write in graph.updates.items() if write.type.size == 1 and write.type.dtype.is_integer]
     return filled + counters if filled else []
 
 
 def _fitted(declared: Mapping[str, Lazy], weights: Mapping[str, Lazy]) -> dict[str, Lazy]:
-    """Return those of `weights` that a trace declared, which must be in the same types."""
+    """Return the entries of `weights` that a trace declared. A weight of another type than declared is an error."""
     found = {key: data for key, data in weights.items() if key in declared and not key.startswith(RESERVED)}
     for key, data in found.items():
         require(data.type == declared[key].type, f"'{key}' is {data.type}, but here it would be {declared[key].type}")

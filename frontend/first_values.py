@@ -19,6 +19,8 @@ Draw = Callable[[np.random.Generator, Ints, Ints], Array]  # given the tensor's 
 
 @dataclass(frozen=True, repr=False)
 class Initializer:
+    """An initializer draws a variable's first value at random, for a shape of at least `min_rank` axes."""
+
     sample: Callable[[np.random.Generator, Ints], Array]
     min_rank: int = 0
 
@@ -28,7 +30,7 @@ class Initializer:
 
 @dataclass(frozen=True, repr=False)
 class _Independent(Initializer):
-    """It draws each element on its own, so a tensor drawn in pieces equals one drawn whole."""
+    """This initializer draws each element on its own, so a tensor drawn a few rows at a time equals one drawn whole."""
 
     draw: Draw = field(kw_only=True)
 
@@ -62,6 +64,7 @@ def first_value(init: Init, key: str, type: TensorType, seed: int) -> Lazy:
 
 
 def _drawn(init: Initializer, type: TensorType, entropy: list[int]) -> Lazy:
+    """Return the tensor that an initializer draws from a generator seeded with `entropy`."""
     shape = static(type.shape)
 
     def load() -> Array:

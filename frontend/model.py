@@ -1,4 +1,4 @@
-"""The model that users hold."""
+"""Defines `Model`, the public face of a `ModelDefinition`."""
 
 from __future__ import annotations
 
@@ -71,14 +71,14 @@ class Model:
 
 
 def definition_of(model: Model) -> ModelDefinition:
-    """Return what the rest of graphc may use of a model. Anything that is no model is an error."""
+    """Return a model's definition, through which the rest of graphc uses it. Anything but a `Model` is an error."""
     if not isinstance(model, Model):
         raise GraphcError(f"expected a model from gc.load or gc.from_torch, not {model!r:.60}")
     return model._definition
 
 
 def model_with(definition: ModelDefinition) -> Model:
-    """Return the model that users get for a definition."""
+    """Wrap a definition in the `Model` that users get."""
     model = object.__new__(Model)
     model._define(definition)
     return model

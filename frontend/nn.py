@@ -1,4 +1,4 @@
-"""Layers and ops for builder functions: the same ones, by the same names, as in the language."""
+"""`gc.nn` offers builder functions the same layers and ops as the language has, by the same names."""
 
 import typing
 
@@ -9,7 +9,11 @@ discovery.import_all("graphc.frontend.library")
 
 
 class UnknownLayerError(errors.GraphcError, AttributeError):
-    """Both, so that `hasattr` works and a typo reads like any other error in a model."""
+    """`gc.nn` has no layer or op of the name that was asked for.
+
+    It is an `AttributeError` so that `hasattr` works, and a `GraphcError` so that a typo reads like any other error in
+    a model.
+    """
 
 
 def __getattr__(name: str) -> typing.Callable[..., typing.Any]:

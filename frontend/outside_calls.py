@@ -26,12 +26,14 @@ from graphc.frontend.python_state import (
 )
 from graphc.support.errors import Location
 
-# Their own draws and timings never reach a model's result.
+# Calls from these packages are not intercepted, since their own draws and timings never reach a model's result.
 _BYSTANDERS = {*sys.stdlib_module_names, "graphc", "torch", "sympy", "mpmath", "numpy"}
 _CLOCKS = ("time", "monotonic", "perf_counter", "process_time", "thread_time")
 
 
 class OutsideCall(NamedTuple):
+    """This records one intercepted call of a random or clock function, which a handler may run or answer itself."""
+
     name: str  # such as "np.random.rand"
     function: Callable[..., Any]
     args: tuple[Any, ...]
@@ -40,7 +42,7 @@ class OutsideCall(NamedTuple):
     handlers: tuple[Handler, ...]  # one for each trace around the call that has yet to see it, the innermost last
 
     def run(self) -> Any:
-        """Pass the call on to the next handler, or else make it."""
+        """Pass the call on to the next handler, or call the real function if no handler is left."""
         if self.handlers:
             return self.handlers[-1](self._replace(handlers=self.handlers[:-1]))
         return self.function(*self.args, **self.kwargs)
@@ -51,6 +53,7 @@ _INTERCEPTIONS: ContextVar[tuple[tuple[Collection[str], Handler], ...]] = Contex
 
 
 def _global_draws(prefix: str, module: Any) -> dict[str, Any]:
+    """Return the functions of a module that draw from a global generator, by names such as `random.randint`."""
     found = {name: x for name, x in vars(module).items() if is_global_generator(getattr(x, "__self__", None))}
     return {f"{prefix}.{name}": x for name, x in found.items()}
 
@@ -62,21 +65,21 @@ ENTROPY = {"os.urandom": os.urandom, "random.Random": random.Random.seed}
 
 
 class Generators:
-    """Copies of the generators behind `random` and `np.random`, as they are now."""
+    """This holds copies of the global generators behind `random` and `np.random`, as they were when it was made."""
 
     def __init__(self) -> None:
         self._python = copy.deepcopy(PYTHONS_GENERATOR)
         self._numpy = copy.deepcopy(NUMPYS_GENERATOR)
 
     def run(self, call: OutsideCall) -> Any:
-        """Make one of the `DRAWS` from the copies."""
+        """Answer a call of one of the `DRAWS` from the copied generators, and leave the global generators alone."""
         module, _, name = call.name.rpartition(".")
         generator = self._python if module == "random" else self._numpy
         method = getattr(generator, "random_sample" if name in ("ranf", "sample") else name)
         return method(*call.args, **call.kwargs)
 
     def put_back(self) -> list[str]:
-        """Set the global generators to the copies' states, and return the names of those that had moved."""
+        """Reset the global generators to the copies' states, and return the names of the generators that had moved."""
         pairs = {"random": (PYTHONS_GENERATOR, self._python), "np.random": (NUMPYS_GENERATOR, self._numpy)}
         moved = {name: pair for name, pair in pairs.items() if summary(pair[0]) != summary(pair[1])}
         for generator, saved in moved.values():
@@ -103,7 +106,10 @@ def _stand_in(name: str, function: Any) -> Any:
 
 @contextlib.contextmanager
 def intercepting(functions: dict[str, Any], handler: Handler, namespaces: Iterable[dict[str, Any]]) -> Iterator[None]:
-    """Give `handler` this thread's calls of the functions, also by the names that the namespaces have for them."""
+    """Send this thread's calls of `functions` to `handler` while the block runs.
+
+    The functions are replaced in their own modules, and in each of `namespaces` that has imported them by name.
+    """
     stand_ins = {id(function): _stand_in(name, function) for name, function in functions.items()}
     spaces = {id(space): space for space in (*map(vars, (random, np.random, time, os)), *namespaces)}
     replaced = [(space, key, x) for space in spaces.values() for key, x in list(space.items()) if id(x) in stand_ins]

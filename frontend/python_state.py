@@ -33,19 +33,19 @@ Contents = dict[Any, Any]
 
 
 class Holder(NamedTuple):
-    """Access to one group of an object's members: its items, its attributes, its closure or its globals."""
+    """A holder reads and writes one group of an object's members: its items, attributes, closure or globals."""
 
     read: Callable[[], Contents]
     write: Callable[[Contents], None]
 
 
 def is_a(x: object, kinds: Any) -> bool:
-    """Like `isinstance`, but it runs no code of a proxy or a lazy module."""
+    """Say whether `x` is an instance of `kinds`. Unlike `isinstance`, this runs no code of a proxy or a lazy module."""
     return issubclass(type(x), kinds)
 
 
 def is_atom(x: object) -> bool:
-    """Whether `x` is never looked into: a number or a text, a logger, or one of graphc's own values."""
+    """Say whether `x` is a value whose members are never inspected: a number, a string, a logger or a graphc object."""
     cls: Any = type(x)
     return _is_atomic(cls)
 
@@ -57,7 +57,7 @@ def _is_atomic(cls: type) -> bool:
 
 
 def is_users(x: Any) -> bool:
-    """Whether a function, a class or a module is the user's own code, and not that of an installed library."""
+    """Say whether a function, a class or a module is the user's own code, and not that of an installed library."""
     if is_a(x, types.FunctionType):
         namespace = x.__globals__
     else:
@@ -83,6 +83,8 @@ def names_in(code: types.CodeType) -> tuple[frozenset[str], frozenset[str]]:
 def _by_name(
     read: Callable[[], Contents], assign: Callable[[str, Any], object], delete: Callable[[str], object]
 ) -> Holder:
+    """Return a holder for named members, which writes by assigning and deleting only the members that differ."""
+
     def write(contents: Contents) -> None:
         now = read()
         for name in now.keys() - contents.keys():
@@ -95,11 +97,14 @@ def _by_name(
 
 
 def _namespace(space: Contents, wanted: Callable[[str], bool]) -> Holder:
+    """Return a holder for the `wanted` names of a dict, such as an object's `__dict__` or a function's globals."""
     return _by_name(lambda: {k: x for k, x in list(space.items()) if wanted(k)}, space.__setitem__, space.__delitem__)
 
 
 def _descriptors(x: object, found: Mapping[str, Any]) -> Holder:
-    """Slots and a closure's cells, either of which may be empty."""
+    """Return a holder for the slots of `x`, or for a closure's cells if `x` is None. Empty slots and cells
+    are skipped.
+    """
 
     def read() -> Contents:
         contents = {}
@@ -114,6 +119,8 @@ def _descriptors(x: object, found: Mapping[str, Any]) -> Holder:
 
 
 def _container(x: Any, base: Any) -> Holder:
+    """Return a holder for the items of a container. It uses the methods of the built-in `base`, not a subclass's."""
+
     def write(contents: Contents) -> None:
         base.clear(x)
         if issubclass(base, dict):
@@ -126,11 +133,12 @@ def _container(x: Any, base: Any) -> Holder:
 
 
 def _fixed(contents: Contents) -> Holder:
+    """Return a holder for members that cannot be set. Writing to it does nothing."""
     return Holder(lambda: contents, lambda _: None)
 
 
 def holders_of(x: Any, wanted: Callable[[str], bool] = lambda name: True) -> Iterator[Holder]:
-    """Yield the groups of members of `x`, with those of its attributes that are `wanted`."""
+    """Yield a holder for each group of members of `x`. Attributes are included only if their names are `wanted`."""
     if type(x) in _CONTAINERS:
         yield _container(x, type(x))
         return
@@ -174,12 +182,14 @@ def holders_of(x: Any, wanted: Callable[[str], bool] = lambda name: True) -> Ite
 
 
 def generator_state(generator: Any) -> Any:
+    """Return the state of a Python or NumPy random generator, or None for a `SystemRandom`, which has no state."""
     if is_a(generator, random.Random):
         return None if is_a(generator, random.SystemRandom) else generator.getstate()
     return generator.get_state(legacy=False) if hasattr(generator, "get_state") else generator.bit_generator.state
 
 
 def rewind(generator: Any, state: Any) -> None:
+    """Set a Python or NumPy random generator back to a state that `generator_state` returned."""
     if is_a(generator, np.random.Generator):
         generator.bit_generator.state = state
     else:
@@ -187,7 +197,10 @@ def rewind(generator: Any, state: Any) -> None:
 
 
 def summary(x: Any) -> object:
-    """Return something that is equal for equal values. An object's members have summaries of their own."""
+    """Return a fingerprint of `x` that is equal for equal values.
+
+    It leaves out an object's members, which have fingerprints of their own, and it only samples a large array.
+    """
     if type(x) in _CONTAINERS:
         return type(x).__name__
     if type(x) in _PLAIN:
@@ -207,11 +220,13 @@ def summary(x: Any) -> object:
 
 
 def is_global_generator(x: object) -> bool:
-    """Whether `x` is behind the functions of `random` or `np.random`, which all threads draw from."""
+    """Say whether `x` is the generator behind the functions of `random` or `np.random`, which all threads draw from."""
     return x is PYTHONS_GENERATOR or x is NUMPYS_GENERATOR
 
 
 class Reached(NamedTuple):
+    """This records one group of an object's members as the walk found it, so that the group can be restored."""
+
     path: str
     holder: Holder
     contents: Contents
@@ -219,11 +234,11 @@ class Reached(NamedTuple):
 
 
 class PythonState:
-    """What the `roots` hold at this moment, by paths such as `encoder.calls`.
+    """This records every value that the `roots` lead to at this moment, by paths such as `encoder.calls`.
 
-    Classes and Python modules cannot be copied. What only they lead to is `shared` with the user: class attributes, and
-    the globals of methods. Of those it lists only what the code names. `names` adds to those.
-    `is_leaf` says what not to look into.
+    Classes and Python modules cannot be copied, so a value that only they lead to is `shared` with the user: a class
+    attribute, or a global of a method. A shared value is recorded only if the code, or `names`, mentions its name.
+    `is_leaf` says which objects not to look into.
     """
 
     def __init__(
@@ -247,6 +262,9 @@ class PythonState:
         return name in self._names or (str(name).startswith("__") and name != "__init__")
 
     def _walk(self, roots: Mapping[str, Any]) -> None:
+        """Record the values that the roots lead to, breadth first. The roots' own values come before the
+        shared ones.
+        """
         self.values: dict[str, Any] = {}
         self.shared: dict[str, Any] = {}
         self.functions: list[Any] = []
@@ -282,7 +300,7 @@ class PythonState:
                 (shared if is_shared else own).extend((_joined(path, key), each) for key, each in contents.items())
 
     def changes(self, later: PythonState) -> list[str]:
-        """Return the paths whose values differ in `later`, or that only one of the two has."""
+        """Return the paths whose values differ in `later`, or that only one of the two states has."""
         paths = dict.fromkeys([*self.summaries, *later.summaries])
         return [path for path in paths if self.summaries.get(path, self) != later.summaries.get(path, self)]
 
@@ -299,13 +317,15 @@ class PythonState:
                 rewind(self.values[path], state)
 
     def replace(self, others: Mapping[int, Any]) -> None:
-        """Put other objects in place of those with these ids, wherever a root's own member can be set."""
+        """Replace each object whose id is a key of `others`, in every member that can be set and is not shared."""
         for _, holder, contents, is_shared in self._reached:
             if not is_shared and any(id(x) in others for x in contents.values()):
                 holder.write({key: others.get(id(x), x) for key, x in contents.items()})
 
     def restore_shared(self) -> None:
-        """Undo what a trace did to the user's globals and classes. A cache that it filled is emptied."""
+        """Undo what a trace did to the user's globals and classes, and clear each `lru_cache` that the trace
+        added to.
+        """
         holders = {each.path for each in self._reached if each.is_shared}
         self.restore(lambda path: path in self.shared or path.rpartition(".")[0] in holders)
         for function, misses in self._caches:
@@ -321,7 +341,10 @@ def _is_cached_function(x: object) -> bool:
 
 
 def _joined(path: str, key: object) -> str:
-    """A module's own tables of layers and weights do not show in a path."""
+    """Return the path of the member `key` of the object at `path`.
+
+    A PyTorch module's own tables of layers and weights, such as `_modules`, do not show in a path.
+    """
     name = str(key).replace(".", "_") if is_a(key, _PLAIN) else type(key).__name__
     owner, _, last = path.rpartition(".")
     return f"{owner if last in ('_modules', '_parameters', '_buffers') else path}.{name}".lstrip(".")

@@ -29,7 +29,7 @@ Draw = tuple[str, Location, list[str]]  # a call of `random` or `np.random`, its
 
 @dataclass
 class _FirstTrace:
-    """What there was before a function's first trace, and what that trace did."""
+    """This records the state before a function's first trace, and what that trace did."""
 
     snapshot: Snapshot
     generators: Generators
@@ -43,11 +43,11 @@ class _FirstTrace:
 
 
 class Repeatable:
-    """A user's function as it was at its first trace.
+    """This wraps a user's function so that every trace sees the function as it was at its first trace.
 
-    The first trace calls the function itself. Each later one calls a copy, with the closure, the globals and the random
-    generators that the first one started from. What no copy can hold, such as a file or a clock, shows when the first
-    trace is repeated: if it then gives another graph, that is an error.
+    The first trace calls the function itself. Each later trace calls a copy, with the closure, the globals and the
+    random generators that the first trace started from. No copy can hold a file or a clock, so the first trace is also
+    repeated: if it then gives another graph, that is an error.
     """
 
     def __init__(self, name: str, function: Callable[..., Any], emit: Emit) -> None:
@@ -65,6 +65,7 @@ class Repeatable:
         return PythonState({self._name: function}, _is_from_pytorch)
 
     def _trace_first(self, b: Builder, given: Values) -> dict[str, Value]:
+        """Take a snapshot of the function, trace the function itself, and record what later traces must match."""
         before, generators, start = self._state(self._function), Generators(), b.fork()
         snapshot = Snapshot(self._function, _shared, before.shared.values())
         outputs, draws = self._trace(self._function, b, given, before, OutsideCall.run)
@@ -84,6 +85,9 @@ class Repeatable:
         return outputs
 
     def _trace_copy(self, first: _FirstTrace, b: Builder, given: Values) -> dict[str, Value]:
+        """Trace a fresh copy of the snapshot. It is an error if the copy draws other random numbers than the first
+        trace.
+        """
         snapshot = Snapshot(self._function, _shared, self._state(self._function).shared.values())
         before = self._state(snapshot.value)
         refuse_changes(first.shared, before.shared_summaries(), first.changed)
@@ -102,7 +106,10 @@ class Repeatable:
     def _trace(
         self, function: Any, b: Builder, given: Values, state: PythonState, run: Callable[[OutsideCall], Any]
     ) -> tuple[dict[str, Value], list[Draw]]:
-        """Trace the function, with `run` making its calls of `random` and `np.random`."""
+        """Trace the function, and return its outputs and the list of its calls of `random` and `np.random`.
+
+        `run` answers each of those calls.
+        """
         draws: list[Draw] = []
 
         def record(call: OutsideCall) -> Any:
@@ -118,6 +125,7 @@ class Repeatable:
         return NotOneModelError(message, place, ["a trace runs Python once, and keeps its draws for all runs", ADVICE])
 
     def _repeat_first(self, first: _FirstTrace) -> None:
+        """Trace again in the first trace's mode and sizes, and raise `NotOneModelError` if the graph differs."""
         b = first.builder.fork()
         given = {name: Value(b, x.node) for name, x in first.given.items()}
         with tracing(b):
@@ -135,7 +143,11 @@ class Repeatable:
 
 
 def _lines(b: Builder, outputs: Values) -> list[str]:
-    """Return the trace as text. A large constant's key is its hash, and the model keeps the variables' first values."""
+    """Return a trace as lines of text, by which two traces can be compared.
+
+    The text covers a large constant, whose key is its hash, and the inputs' defaults. It need not cover the variables'
+    first values, which the model keeps.
+    """
     graph = b.finish("", {name: x.node for name, x in outputs.items()})
     defaults = [[zlib.crc32(x) for x in b.weights[name].byte_pieces()] for name in b.inputs if name in b.weights]
     return [*format_graph(graph).splitlines(), str(defaults)]
@@ -146,5 +158,9 @@ def _is_from_pytorch(x: object) -> bool:
 
 
 def _shared(x: Any) -> Any:
-    """Data sets and PyTorch's objects are too large to copy. If one changes the model, the repeated trace shows it."""
+    """Return `x` itself if a snapshot should share it with the user, or None if the snapshot should copy it.
+
+    Data sets and PyTorch's objects are too large to copy. If a change to one of them changes the model, the repeated
+    trace shows that.
+    """
     return x if _is_from_pytorch(x) or (is_a(x, np.ndarray) and x.nbytes > LARGE_BYTES) else None

@@ -1,4 +1,4 @@
-"""Private copies of a user's functions and objects, which later changes to the originals do not reach."""
+"""Makes private copies of a user's functions and objects, which later changes to the originals do not reach."""
 
 from __future__ import annotations
 
@@ -23,11 +23,11 @@ TRACING_LOCK = threading.RLock()
 
 
 class Snapshot:
-    """A deep copy of `original`, in `value`.
+    """A snapshot makes a deep copy of `original`, and holds it in `value`.
 
     Unlike `copy.deepcopy`, it also copies a function with its closure and the globals that it uses, and it shares what
-    cannot be copied, such as an open file. `special` may give an object's copy, and else returns None.
-    The objects in `kept` stay shared, so that code which reaches them through a class finds the same ones.
+    cannot be copied, such as an open file. `special` returns an object's copy, or None to have it copied as usual. The
+    objects in `kept` stay shared, so that code which reaches them through a class finds the same objects.
     """
 
     def __init__(self, original: Any, special: Callable[[Any], Any], kept: Iterable[Any] = ()) -> None:
@@ -43,6 +43,7 @@ class Snapshot:
         self._originals.clear()
 
     def _copy(self, x: Any) -> Any:
+        """Return the one copy of `x`, whose members may not be filled in yet, or `x` itself if it is shared."""
         if is_atom(x) or is_a(x, type | types.ModuleType) or is_global_generator(x):
             return x
         if id(x) not in self._copies:
@@ -56,7 +57,10 @@ class Snapshot:
         return self._copies[id(x)]
 
     def _shell(self, x: Any) -> Any:
-        """Return a new object whose members are filled in later, or one that is whole if it is immutable."""
+        """Return a new object like `x`, whose members `_fill` copies later.
+
+        An immutable object is copied whole at once, and an object that cannot be copied is returned as it is.
+        """
         if is_a(x, types.FunctionType):
             return self._function(x) if x.__closure__ or is_users(x) else x
         if is_a(x, types.MethodType):
@@ -81,7 +85,10 @@ class Snapshot:
         return x
 
     def _function(self, x: Any) -> Any:
-        """Functions that share globals or a cell share the copies too."""
+        """Return a function with the code of `x` and new closure cells and globals, which `_fill` fills later.
+
+        Functions that share globals or a cell share the copies too. A library's function keeps its own globals.
+        """
         space = x.__globals__
         if is_users(x):
             dunders = {name: each for name, each in space.items() if name.startswith("__")}
@@ -94,6 +101,7 @@ class Snapshot:
         return function
 
     def _fill(self, x: Any, y: Any) -> None:
+        """Set each member of the copy `y` to a copy of that member of `x`."""
         if is_a(x, types.FunctionType):
             y.__defaults__, y.__kwdefaults__ = self._copy(x.__defaults__), self._copy(x.__kwdefaults__)
         for old, new in zip(holders_of(x), holders_of(y), strict=False):
@@ -101,7 +109,10 @@ class Snapshot:
 
 
 def _shallow_copy(x: Any) -> Any:
-    """An object of plain Python classes is made without their methods, which may refuse pickling or drop members."""
+    """Return an empty instance of the class of `x` where that is possible, and otherwise `copy.copy(x)`.
+
+    This avoids the methods of a plain Python class, which may refuse pickling or drop members.
+    """
     if next(holders_of(x), None):
         with contextlib.suppress(TypeError):  # it has a base class in C
             return object.__new__(type(x))

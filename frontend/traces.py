@@ -14,9 +14,11 @@ from graphc.support.errors import GraphcError, UnknownSizeError, listing
 
 
 class Traces:
-    """One mode of a model, traced with as few dimensions bound as it allows.
+    """This holds the traces of a model in one mode, training or inference, with as few dimensions bound as possible.
 
-    Most models are traced once. One that needs a size as a number is traced again for each such size.
+    Most models are traced once. A model that needs a size as a number is traced again for each value of that size.
+    `first` is the first graph that could be traced, `builder` is its builder, and `bound` holds the sizes that it
+    needed.
     """
 
     def __init__(self, trace: Callable[[Sizes], tuple[Graph, Builder]], dims: Sizes) -> None:
@@ -45,7 +47,7 @@ class Traces:
         return same_numbers and all(sizes.values()) and all(guard.holds(sizes) for guard in self.first.input_guards)
 
     def at(self, sizes: Sizes) -> Graph:
-        """Return the graph for these sizes: `first` itself wherever that serves."""
+        """Return the graph for these sizes. It is `first` where that graph fits them, and otherwise a new trace."""
         if not all(sizes.values()):  # a trace takes each named dimension to be at least 1
             return self.again(sizes)
         bound = {name: sizes.get(name, size) for name, size in self.bound.items()}
@@ -66,7 +68,10 @@ class Traces:
         return graph
 
     def again(self, sizes: Sizes) -> Graph:
-        """Trace at these sizes. The graph has the model's variables of the first trace, since all sizes share them."""
+        """Trace the model anew at these sizes.
+
+        All sizes share their variables, so the graph gets every variable of the first trace, and may declare no other.
+        """
         graph, builder = self._trace(sizes)
         here, there = (", ".join(f"{k}={n}" for k, n in each.items()) for each in (sizes, self.bound))
         check_numbering(self.builder, builder, f"at {here}", f"at {there or 'other sizes'}")
@@ -90,6 +95,7 @@ class Traces:
 
 
 def needs_dims(error: GraphcError, names: Sequence[str]) -> GraphcError:
+    """Add to an error a note on how to give sizes for these named dimensions, and return the error."""
     if names:
         flags, entries = " ".join(f"--dim {n}=<size>" for n in names), ", ".join(f"'{n}': <size>" for n in names)
         error.notes.append(f"pass {flags}, or dims={{{entries}}} in Python")
@@ -97,7 +103,11 @@ def needs_dims(error: GraphcError, names: Sequence[str]) -> GraphcError:
 
 
 def check_numbering(first: Builder, later: Builder, here: str, there: str) -> None:
-    """Refuse a layer that only one mode or size has. It would shift the others' numbers, and swap their weights."""
+    """Refuse an unnamed layer that only one mode or size has, since it would shift other layers' numbers and swap their
+    weights.
+
+    `here` and `there` describe the `later` and the `first` trace in the message.
+    """
     for scope, place in later.numbered.items():
         other = first.numbered.get(scope, place)
         if other != place and any(key.startswith(scope + ".") for key in later.declared):

@@ -1,4 +1,4 @@
-"""Says which builder the layers and ops that a model calls add their nodes to."""
+"""Keeps track of the current builder, to which the layers and ops that a model calls add their nodes."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ TRACING: ContextVar[Emitter] = ContextVar("the builder of the model that is bein
 
 
 def current_emitter() -> Emitter:
+    """Return the builder of the model that is being traced. Outside a trace, this is an error."""
     emitter = TRACING.get(None)
     if emitter is None:
         raise GraphcError("layers and ops work only inside a builder function, called by gc.load")
@@ -21,6 +22,7 @@ def current_emitter() -> Emitter:
 
 @contextmanager
 def tracing(emitter: Emitter) -> Iterator[None]:
+    """Make `emitter` the current builder while the block runs."""
     token = TRACING.set(emitter)
     try:
         yield

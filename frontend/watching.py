@@ -1,4 +1,4 @@
-"""The result of a named layer as an output."""
+"""Adds the results of named layers to a graph's outputs."""
 
 from __future__ import annotations
 
@@ -12,19 +12,23 @@ from graphc.support.errors import require, unknown
 
 
 def scopes_of(node: Node) -> list[str]:
-    """Its own, and those around that."""
+    """Return the full names of the scopes that enclose a node, from the outermost to the node's own."""
     parts = node.origin.scope.split(".") if node.origin.scope else []
     return [".".join(parts[:count]) for count in range(1, len(parts) + 1)]
 
 
 def layer_results(graph: Graph) -> dict[str, Node]:
-    """For each scope, its last value on the way to the outputs. Of a layer that runs twice, that is the second."""
+    """Return each scope's result, which is its last node that the outputs need.
+
+    If a layer runs twice, its result comes from the second call.
+    """
     needed = ancestors(node for name, node in graph.outputs.items() if not name.startswith(PRINT))
     computed = (node for node in graph.nodes if node in needed and node.inputs and not isinstance(node.op, Assign))
     return {scope: node for node in computed for scope in scopes_of(node)}
 
 
 def with_watches(graph: Graph, layers: tuple[str, ...]) -> Graph:
+    """Return the graph with the result of each of these layers marked by a `Watch` and added as an output."""
     if not layers:
         return graph
     results = layer_results(graph)
@@ -44,5 +48,8 @@ def with_watches(graph: Graph, layers: tuple[str, ...]) -> Graph:
 
 
 def _operand(node: Node, x: Node, new: dict[Node, Node]) -> Node:
-    """An op's further results come from the op itself."""
+    """Return the node that replaces the operand `x` of `node`.
+
+    A `Result` must read the op that has several results, so it skips a `Watch` on that op.
+    """
     return new[x].inputs[0] if isinstance(node.op, Result) and isinstance(new[x].op, Watch) else new[x]

@@ -34,7 +34,7 @@ _CONVERT = (
 
 
 def read_weights(source: Weights) -> dict[str, Lazy]:
-    """Return the tensors by key. They read a private copy, so the source may then change or go away."""
+    """Return the tensors of a file or a mapping, by key. They read a private copy, so the source may then change."""
     if isinstance(source, Mapping):
         for key, value in source.items():
             if isinstance(value, Mapping):
@@ -58,7 +58,9 @@ def read_weights(source: Weights) -> dict[str, Lazy]:
 
 
 def shards_of(path: PathLike) -> dict[str, Path]:
-    """The file that holds each key, if `path` is an index such as model.safetensors.index.json."""
+    """Return the shard file of each key, if `path` is an index such as model.safetensors.index.json, and
+    otherwise {}.
+    """
     if Path(path).suffix.lower() != ".json" or kind_of(path):
         return {}
     with reading(path, "an index of safetensors shards"):
@@ -89,7 +91,9 @@ def read_metadata(path: PathLike) -> dict[str, str]:
 
 
 def read_safetensors(path: PathLike) -> tuple[dict[str, Lazy], dict[str, str]]:
-    """Return the tensors, which read a private copy of the file, and the metadata."""
+    """Return the tensors of a safetensors file by key, and its metadata. The tensors read a private copy of
+    the file.
+    """
     read_metadata(path)
     # The library reads only files with a name, and no 8-bit floats. The header says where each tensor lies.
     with reading(path, "a safetensors file"), open(path, "rb") as file:
@@ -102,7 +106,10 @@ def read_safetensors(path: PathLike) -> tuple[dict[str, Lazy], dict[str, str]]:
 
 
 def _types(path: PathLike, key: str, header: Mapping[str, Any]) -> tuple[TensorType, np.dtype | None]:
-    """Return the type of an entry of a safetensors header, and the type of its bytes if graphc widens them."""
+    """Return the tensor type of an entry of a safetensors header, and the NumPy type of its stored bytes.
+
+    The second is None unless the entry holds 8-bit floats, which graphc widens to float32.
+    """
     name, shape = header[key]["dtype"], header[key]["shape"]
     if name not in SMALL_FLOATS:
         require(name.lower() in DType.__members__, f"{path} holds '{key}' as {name}, which graphc cannot read")
@@ -115,5 +122,5 @@ def _types(path: PathLike, key: str, header: Mapping[str, Any]) -> tuple[TensorT
 
 
 def _as_pairs(array: Array) -> Array:
-    """A model holds a complex weight as a last axis of two floats."""
+    """Return a complex array as floats with a last axis of two, as a model holds it. Other arrays stay as they are."""
     return np.stack([array.real, array.imag], -1) if array.dtype.kind == "c" else array

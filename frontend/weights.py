@@ -18,14 +18,14 @@ _WRAPPERS = re.compile(r"((module|_orig_mod)\.)+")  # what PyTorch's data parall
 
 
 def model_keys(given: Mapping[str, Lazy]) -> dict[str, Lazy]:
-    """Without PyTorch's batch counters and a checkpoint's own entries."""
+    """Return the weights without PyTorch's batch counters and without a checkpoint's own reserved entries."""
     return {
         k: v for k, v in given.items() if not k.startswith(RESERVED) and k.rpartition(".")[2] != "num_batches_tracked"
     }
 
 
 def unwrapped(given: Mapping[str, Lazy], needed: Collection[str], source: str) -> Mapping[str, Lazy]:
-    """The weights without a wrapper's prefix on all keys, unless the model's own keys have it."""
+    """Remove a wrapper's prefix, such as `module.`, from the keys if all have it and the model's own keys do not."""
     keys = list(model_keys(given))
     prefix = min((found[0] if (found := _WRAPPERS.match(key)) else "" for key in keys), key=len, default="")
     if not prefix or any(key in needed or not key.startswith(prefix) for key in keys):
@@ -35,7 +35,7 @@ def unwrapped(given: Mapping[str, Lazy], needed: Collection[str], source: str) -
 
 
 class Skipped(NamedTuple):
-    """The keys that a load with `strict=False` passed over."""
+    """This lists the keys that a load with `strict=False` passed over."""
 
     missing_keys: list[str]
     unexpected_keys: list[str]
@@ -49,13 +49,16 @@ class Skipped(NamedTuple):
 def fitting(
     given: Mapping[str, Lazy], needed: Collection[str], known: Mapping[str, TensorType]
 ) -> tuple[dict[str, Lazy], Skipped]:
+    """Return the given weights that fit a `known` variable in key and shape, and a list of the keys that were
+    skipped.
+    """
     kept = {key: data for key, data in given.items() if key in known and data.type.shape == known[key].shape}
     missing, unexpected = [key for key in needed if key not in given], [k for k in model_keys(given) if k not in known]
     return kept, Skipped(missing, unexpected, [key for key in given if key in known and key not in kept])
 
 
 def averaged(given: Mapping[str, Lazy], source: str) -> dict[str, Lazy]:
-    """A checkpoint's weights, with the moving averages in place of the parameters."""
+    """Return a checkpoint's weights with the moving averages in place of the parameters, once averaging has begun."""
     require(HAS_AVERAGES in given, f"{source} holds no moving averages: train with ema")
     averages = {key.removeprefix(AVERAGE): data for key, data in given.items() if key.startswith(AVERAGE)}
     return {**given, **averages} if given[HAS_AVERAGES].load() else dict(given)
@@ -64,7 +67,10 @@ def averaged(given: Mapping[str, Lazy], source: str) -> dict[str, Lazy]:
 def match_weights(
     given: Mapping[str, Lazy], needed: Mapping[str, TensorType], optional: Mapping[str, TensorType], source: str
 ) -> dict[str, Lazy]:
-    """The given weights in the model's types, or one error that lists every key that does not fit."""
+    """Return the given weights converted to the model's types, or raise one error that lists the keys that do not fit.
+
+    Each `needed` key must be given, and an `optional` key may be. `source` names the weights in the error.
+    """
     known = {**optional, **needed}
     missing = [key for key in needed if key not in given]
     unexpected = [key for key in model_keys(given) if key not in known]
@@ -93,6 +99,8 @@ def match_weights(
 
 
 def _as_type(data: Lazy, type: TensorType, what: str) -> Lazy:
+    """Return a weight that is converted to this type as it is read. `what` names the weight if that fails."""
+
     @contextlib.contextmanager
     def blamed() -> Iterator[None]:
         try:

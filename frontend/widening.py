@@ -11,7 +11,10 @@ from graphc.ops.elementwise import Cast
 
 
 def with_wider_variables(graph: Graph, weights: Mapping[str, Lazy]) -> Graph:
-    """A cast reads such a variable as it is. Any other op reads it rounded to the declared type."""
+    """Return the graph with these variables holding `weights` in the weights' own, wider types.
+
+    A cast reads such a variable as it is. Any other op reads it rounded to the type that the trace declared.
+    """
     if not weights:
         return graph
     nodes: list[Node] = []

@@ -1,1 +1,1 @@
-"""The `.dsl` language."""
+"""This package parses and runs the `.dsl` language."""

@@ -1,4 +1,4 @@
-"""Runs a parsed model at compile time. What it does to tensors becomes nodes in the builder."""
+"""Runs a parsed model at compile time. Each operation on tensors becomes nodes in the builder."""
 
 from __future__ import annotations
 
@@ -32,21 +32,27 @@ from graphc.support.errors import GraphcError, Location, did_you_mean, printable
 
 @dataclass(frozen=True)
 class _Written:
-    """What the name of a param or a state is bound to: reading it gives the latest version."""
+    """This is what the name of a param or a state is bound to, so that reading the name gives its latest value."""
 
     key: str
 
 
 class _Return(Exception):
+    """A `return` statement raises this to carry its value out of the enclosing blocks."""
+
     def __init__(self, value: Any, place: Location) -> None:
         self.value, self.place = value, place
 
 
 class Elaborator:
-    """Each grammar rule has a method of its name."""
+    """The elaborator interprets a model's syntax tree. Each grammar rule has a method of its name, after an
+    underscore.
+    """
 
     def __init__(self, b: Builder, said: set[str]) -> None:
-        """`said` holds the lines that earlier traces of the model have printed."""
+        """Prepare to emit into `b`. `said` holds the lines that earlier traces have printed, so that none
+        prints twice.
+        """
         self.b, self.said = b, said
         self.globals: dict[Module, dict[str, Any]] = {}
         self.module: Module
@@ -57,6 +63,7 @@ class Elaborator:
         self._known_facts: dict[int, Facts] = {}
 
     def model(self, model: Definition, settings: Mapping[str, Any]) -> dict[str, Value]:
+        """Run a model's body with these `settings` for its parameters, and return its outputs by name."""
         _, _, inputs, outputs, body = model.tree.children
         try:
             self._enter(model.module)
@@ -88,6 +95,7 @@ class Elaborator:
         return self.b.input(name, type, self.run(default) if default else None)
 
     def _outputs(self, declared: list[Any], returned: _Return) -> dict[str, Value]:
+        """Check the returned values against the model's declared outputs, and return them by name."""
         results = returned.value if isinstance(returned.value, tuple) else (returned.value,)
         if len(results) != len(declared):
             raise GraphcError(
@@ -106,7 +114,7 @@ class Elaborator:
         return outputs
 
     def _enter(self, module: Module) -> None:
-        """Switch to a fresh local scope in `module`, whose top level runs once."""
+        """Switch to a fresh local scope in `module`. The first time, run the module's top-level statements."""
         if module not in self.globals:
             own = self.globals[module] = {}
             for item in module.setup:
@@ -124,7 +132,7 @@ class Elaborator:
 
     @contextmanager
     def _at(self, first: Any, last: Any = None) -> Iterator[Location]:
-        """Nodes made and errors raised inside belong to this place."""
+        """Attribute the block's nodes and errors to the source text from `first` to `last`, and yield that location."""
         place = self.module.file.span(first, last)
         outer, self.b.location = self.b.location, place
         try:
@@ -137,9 +145,13 @@ class Elaborator:
             self.b.location = outer
 
     def run(self, tree: Any) -> Any:
+        """Run a statement or evaluate an expression, and return its value."""
         return self._counted(getattr(self, "_" + tree.data.rstrip("_"))(tree, *tree.children))
 
     def _counted(self, result: Any) -> Any:
+        """Count the work of computing `result`, which grows with the length of a list or a string, and return
+        `result`.
+        """
         items = len(result) if isinstance(result, str) else 0
         if isinstance(result, tuple):
             items = values.count_items(result)
@@ -153,6 +165,7 @@ class Elaborator:
 
     @contextmanager
     def _changing(self, tree: Any) -> Iterator[None]:
+        """Mark the names that `tree` sets as differing between loop turns, while the block runs."""
         outer, self.changing = self.changing, self.changing | self._facts(tree).sets
         try:
             yield
@@ -193,6 +206,7 @@ class Elaborator:
         self._set(name, values.binary(symbol[0], self._name(name, name), self.run(value)))
 
     def _write(self, tree: Any, target: Any, value: Any) -> None:
+        """Run `target := value`, which writes a param or a state, or a slice of one."""
         whole, *subscripts = target.children if target.data == "index" else [target]
         with self._at(target):
             require(whole.data == "name", "':=' writes a param or a state, or a slice of one")
@@ -249,6 +263,7 @@ class Elaborator:
         raise _Return(self.run(value), self.module.file.span(tree))
 
     def _effect(self, tree: Any, value: Any) -> None:
+        """Run an expression that stands as a statement. Dropping a value is an error, except that of `print`."""
         last = value.children[-1].children[0] if value.data == "flow" else value
         prints = last.data == "call" and last.children[0] == "print"
         if self.run(value) is not None and not prints:
@@ -283,6 +298,7 @@ class Elaborator:
             return self.run(then if self._condition(condition) else otherwise)
 
     def _logic(self, operands: tuple[Any, ...], decides: bool) -> Any:
+        """Evaluate a chain of `or` if `decides` is true, or else of `and`. Tensors are joined element by element."""
         result = self.run(operands[0])
         for operand in operands[1:]:
             with self._at(operands[0], operand), self.work.unsure():
@@ -332,6 +348,7 @@ class Elaborator:
         return slice(*(part and self.run(part) for part in parts))
 
     def _flow(self, tree: Any, first: Any, *stages: Any) -> Any:
+        """Evaluate a chain of `|>` stages, which pipe a value into a call, and `after` stages, which only order it."""
         result = self.run(first)
         for stage in stages:
             (operand,) = stage.children
@@ -347,6 +364,9 @@ class Elaborator:
         return self._apply(tree, [])
 
     def _apply(self, tree: Any, piped: list[Any]) -> Any:
+        """Evaluate a call of `print`, a `def`, a built-in or a library function, with `piped` as its first
+        arguments.
+        """
         name, arguments, scope = tree.children
         args, kwargs = self._arguments(arguments, piped)
         label = self._label(scope) if scope else None
@@ -369,7 +389,10 @@ class Elaborator:
                 return function(*args, **kwargs)
 
     def _print(self, args: list[Any], place: Location) -> Any:
-        """It prints now what is known now, and each tensor's values in every run. It gives its first tensor."""
+        """Print the arguments at compile time, tensors by their types, and have every run print the tensors' values.
+
+        Return the first tensor, or the first argument if none is a tensor.
+        """
         words = [str(x.type) if isinstance(x, Value) else x if isinstance(x, str) else show(x) for x in args]
         head = f"{Path(place.file).name}:{place.line}:{' ' + scope if (scope := self.b.current_origin().scope) else ''}"
         if (line := printable(" ".join([head, *words]))) not in self.said:
@@ -384,6 +407,7 @@ class Elaborator:
         return self.b.scope(label) if label else nullcontext()
 
     def _arguments(self, arguments: Any, args: list[Any]) -> tuple[list[Any], dict[str, Any]]:
+        """Evaluate a call's arguments, and return the positional ones, appended to `args`, and the keyword ones."""
         kwargs: dict[str, Any] = {}
         for argument in arguments.children:
             with self._at(argument):
@@ -397,7 +421,7 @@ class Elaborator:
         return args, kwargs
 
     def _label(self, scope: Token) -> str:
-        """The name after `as`, with each `{expression}` filled in."""
+        """Return the scope name that follows `as`, with each `{expression}` filled in."""
 
         def fill(match: re.Match[str]) -> str:
             value = self.run(_parsed_expression(match[1]))
@@ -415,6 +439,9 @@ class Elaborator:
     def _call_definition(
         self, definition: Definition, args: list[Any], kwargs: dict[str, Any], label: str | None, place: Location
     ) -> Any:
+        """Run the body of a `def` with these arguments, and return its result. `label` names the scope of its
+        variables.
+        """
         given = registry.bind_arguments(definition.name, definition.signature, args, kwargs)
         limits.check(self.depth + 1, limits.CALL_DEPTH, "calls inside one another")
         caller = self.module, self.names

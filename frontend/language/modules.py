@@ -1,4 +1,4 @@
-"""A parsed file and its definitions."""
+"""Defines the records for a parsed `.dsl` file and for the definitions in it."""
 
 from __future__ import annotations
 
@@ -15,6 +15,8 @@ from graphc.support.errors import GraphcError, Location
 
 @dataclass(eq=False)
 class Module:
+    """A module is one parsed `.dsl` file, with its own definitions and the imported ones."""
+
     file: SourceFile
     definitions: dict[str, Definition] = field(default_factory=dict)
     models: list[Definition] = field(default_factory=list)
@@ -23,7 +25,7 @@ class Module:
 
 @dataclass(eq=False)
 class Definition:
-    """A `def` or a `model`."""
+    """A definition is the syntax tree of one `def` or `model`, with the module that it stands in."""
 
     module: Module
     tree: Any
@@ -38,12 +40,13 @@ class Definition:
 
     @property
     def parameters(self) -> list[tuple[Token, Any]]:
+        """Each parameter's name, and the expression of its default or None."""
         listed = self.tree.children[1]
         return [tuple(parameter.children) for parameter in listed.children] if listed else []
 
     @cached_property
     def signature(self) -> inspect.Signature:
-        """Each default is its unevaluated expression."""
+        """The Python signature that calls are bound against. Each default in it is an unevaluated expression."""
         kind, empty = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.empty
         try:
             return inspect.Signature([inspect.Parameter(str(n), kind, default=d or empty) for n, d in self.parameters])
@@ -52,5 +55,5 @@ class Definition:
 
     @cached_property
     def is_layer(self) -> bool:
-        """Whether it declares variables itself, and so needs a scope even without `as`."""
+        """Whether the definition itself declares variables, and so needs a scope even without `as`."""
         return any(self.tree.find_data("declare"))

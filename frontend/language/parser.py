@@ -43,7 +43,7 @@ _HABITS = {
 
 
 class _TooDeepError(Exception):
-    """Its argument is the bracket that is one too many."""
+    """Brackets are nested beyond the limit. The exception's argument is the bracket that is one too many."""
 
 
 class _JoinBrackets(PostLex):
@@ -80,12 +80,13 @@ class SourceFile:
         return self.text.split("\n")
 
     def span(self, first: Any, last: Any = None) -> Location:
-        """The place from one tree or token to the end of another."""
+        """Return the location from the start of one tree or token to the end of another, by default the same one."""
         start, end = (getattr(x, "meta", x) for x in (first, first if last is None else last))
         end_column = end.end_column if end.end_line == start.line else 0
         return Location(self.path, start.line, start.column, end_column, self.lines[start.line - 1])
 
     def parse(self, start: str = "start") -> Any:
+        """Return the syntax tree of the text, from the grammar rule `start`. A syntax error is a `GraphcError`."""
         try:
             return _parser().parse(self.text, start)
         except UnexpectedInput as error:
@@ -98,6 +99,7 @@ class SourceFile:
             raise GraphcError(message, self.span(*error.args)) from None
 
     def _explain(self, error: UnexpectedInput) -> GraphcError:
+        """Turn Lark's syntax error into a `GraphcError` that says what was found, and what was expected."""
         line, column = max(error.line, 1), max(error.column, 1)
         if isinstance(error, UnexpectedCharacters):
             char = error.char

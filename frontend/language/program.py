@@ -19,6 +19,8 @@ from graphc.support.files import PathLike, read_text, reading
 
 @dataclass
 class _Reader:
+    """The reader parses a file and its imports, each once, and refuses a cycle of imports."""
+
     modules: dict[Path, Module] = field(default_factory=dict)
     open_files: dict[Path, str] = field(default_factory=dict)
 
@@ -35,6 +37,7 @@ class _Reader:
         return self.modules[real]
 
     def _parse(self, file: SourceFile) -> Module:
+        """Parse a file into a module, and read the files that it imports."""
         module = Module(file)
         for item in file.parse().children:
             try:
@@ -65,9 +68,10 @@ def _define(module: Module, definition: Definition) -> None:
 def read_dsl(
     path: PathLike, options: Mapping[str, Any], dims: Mapping[str, int], trained_with: Mapping[str, Any]
 ) -> tuple[Source, dict[str, int]]:
-    """The file's model, and those of `dims` that are dimensions. The others set parameters that have defaults.
+    """Read a `.dsl` file, and return the source of its model and the entries of `dims` that are named dimensions.
 
-    `trained_with` holds a checkpoint's options, which count where none is given.
+    The other entries of `dims` set model parameters that have defaults, as `options` do. `trained_with` holds a
+    checkpoint's options, which apply where neither gives a value.
     """
     reader = _Reader()
     module = reader.read(os.fspath(path))

@@ -1,6 +1,7 @@
-"""Finds early that calls will pass a limit, as where a function calls itself twice.
+"""Finds out early that a model's calls will exceed a limit on work, as where a function calls itself twice.
 
-Once a model has taken some work, it is run again on the side, where a call like an earlier one is only counted.
+Once a model has used a small share of a limit, it is rehearsed: run again on the side, where a call that is like an
+earlier call is counted but not run.
 """
 
 from __future__ import annotations
@@ -19,6 +20,8 @@ from graphc.support.errors import GraphcError, LimitError, Location
 
 
 class RehearsingElaborator(Elaborator):
+    """This elaborator rehearses the model once, at the first call of a `def` after `LEAST_SHARE` of a limit is used."""
+
     def model(self, model: Definition, settings: Mapping[str, Any]) -> dict[str, Value]:
         self._unrehearsed: tuple[Definition, Mapping[str, Any]] | None = model, settings
         return super().model(model, settings)
@@ -34,7 +37,10 @@ class RehearsingElaborator(Elaborator):
 
 
 class _Rehearsal(Elaborator):
-    """Its graph means nothing. A call's work goes by its arguments' values and its tensors' types alone."""
+    """This elaborator only counts a model's work, and its graph is thrown away.
+
+    It takes two calls to cost the same if their arguments' values and their tensors' types are equal.
+    """
 
     def __init__(self, real: Elaborator) -> None:
         super().__init__(Builder(real.b.training, real.b.sizes), real.said)
@@ -42,6 +48,7 @@ class _Rehearsal(Elaborator):
         self._calls: dict[object, tuple[Any, Counts]] = {}
 
     def try_model(self, model: Definition, settings: Mapping[str, Any]) -> None:
+        """Run the model, and raise `LimitError` if it exceeds a limit. Other errors in the model are ignored."""
         try:
             with tracing(self.b):
                 self.model(model, settings)

@@ -1,4 +1,4 @@
-"""Compile-time values: their operators and built-in functions."""
+"""Implements the operators and built-in functions of the language's compile-time values."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ def _range(*bounds: int) -> tuple[int, ...]:
 
 
 def _sum(items: Any, start: Any = 0) -> Any:
-    """Python's would take quadratic time to join lists."""
+    """Add numbers, or join lists if `start` is a list. Python's `sum` would take quadratic time to join lists."""
     if isinstance(start, tuple):
         return start + tuple(item for each in items for item in tuple.__iter__(each))
     return sum(items, start)
@@ -43,10 +43,11 @@ def _prod(items: Any) -> Any:
 
 
 def _round(number: Any, *digits: Any) -> Any:
-    return round(number, *(max(count, -400) for count in digits))  # Python computes 10 ** -digits
+    return round(number, *(max(count, -400) for count in digits))  # Python would compute a huge 10 ** -digits
 
 
 def _extreme(of_numbers: Callable[..., Any], of_sizes: Callable[[Dim, Dim], Dim], *args: Any) -> Any:
+    """Return a minimum or a maximum, by `of_sizes` if the items hold named dimensions and otherwise by `of_numbers`."""
     items = args[0] if len(args) == 1 else args
     are_sizes = dim_names(items) and all(isinstance(item, int | Sym) for item in items)
     return functools.reduce(of_sizes, items) if are_sizes else of_numbers(*args)
@@ -66,7 +67,7 @@ BUILTINS: dict[str, Callable[..., Any]] = {
 
 
 def show(value: Any) -> str:
-    """A value as the language writes it."""
+    """Return a value as the language writes it, shortened for a message."""
     if isinstance(value, tuple):
         return f"[{', '.join(map(show, value[:8]))}{', ...' if len(value) > 8 else ''}]"
     return str(value).lower() if value is None or isinstance(value, bool) else f"{value!r:.60}"
@@ -77,7 +78,10 @@ def has_tensor(value: Any) -> bool:
 
 
 def count_items(value: tuple[Any, ...]) -> int:
-    """Those of inner lists too. They count each time they occur, since `a = [a, a]` doubles all later work on `a`."""
+    """Count the items of a list and of its inner lists, and check the limits on length and nesting.
+
+    An inner list counts each time it occurs, since `a = [a, a]` doubles all later work on `a`.
+    """
     count, level = 0, [value]
     for depth in itertools.count(1):
         limits.check(depth, limits.NESTING, "lists inside one another")
@@ -88,6 +92,7 @@ def count_items(value: tuple[Any, ...]) -> int:
 
 
 def _bounded(result: Any) -> Any:
+    """Return a computed value, after checking that it is not complex and is within the limits on size."""
     require(not isinstance(result, complex), "the result is not a real number")
     if isinstance(result, int):
         limits.check(result.bit_length(), limits.NUMBER_BITS, "bits in a whole number")
@@ -100,7 +105,7 @@ def _bounded(result: Any) -> Any:
 
 
 def _check_comparable(a: Any, b: Any) -> None:
-    """A named size may or may not equal a number, so such a comparison needs the size."""
+    """Raise `UnknownSizeError` if the answer to `a == b` depends on the size of a named dimension."""
     if isinstance(a, tuple) and isinstance(b, tuple) and len(a) == len(b):
         pairs = list(zip(a, b, strict=True))
         if not any(isinstance(x, int) and isinstance(y, int) and x != y for x, y in pairs):
@@ -111,6 +116,7 @@ def _check_comparable(a: Any, b: Any) -> None:
 
 
 def binary(symbol: str, a: Any, b: Any) -> Any:
+    """Apply the binary operator `symbol` to two values or tensors, within the limits on the size of the result."""
     try:
         if not isinstance(a, Value) and not isinstance(b, Value):
             if symbol in ("==", "!="):
@@ -156,11 +162,12 @@ def index(value: Any, subscripts: list[Any]) -> Any:
 
 
 def truth(value: Any) -> bool:
+    """Say whether a value counts as true in a condition. A size does if it is not 0."""
     return not decide_equal(value, 0) if isinstance(value, Sym) else bool(value)
 
 
 def with_slice(x: Value, subscripts: list[Any], new: Any) -> Value:
-    """What `x[:, start:] := new` writes."""
+    """Return the whole new value of `x` after a write such as `x[:, start:] := new`."""
     starts = [(axis, each) for axis, each in enumerate(subscripts) if getattr(each, "start", each) is not None]
     is_open_ended = all(isinstance(each, slice) and each.stop is None and each.step is None for each in subscripts)
     require(is_open_ended and len(starts) <= 1, "a write takes `start:` on one axis, and `:` on those before it")

@@ -1,6 +1,7 @@
-"""Counts the work of elaborating a model, and foresees when a loop will pass a limit.
+"""Counts the work of elaborating a model, and foresees when a loop will exceed a limit.
 
-Only sure work is foreseen: what a turn does outside any branch, and outside inner loops whose length may change.
+The forecast counts only sure work: what a loop turn does outside any branch, and outside inner loops whose length may
+change.
 """
 
 from __future__ import annotations
@@ -23,6 +24,8 @@ Counts = tuple[int, ...]  # in the order of LIMITS
 
 
 class Work:
+    """This counts the statements, operations and nodes of one trace, and raises `LimitError` when they are too many."""
+
     def __init__(self, count_nodes: Callable[[], int]) -> None:
         self._count_nodes = count_nodes
         self._steps = self._operations = self._skipped_nodes = 0
@@ -30,10 +33,12 @@ class Work:
         self._repeats = 1  # how often the code that runs now is sure to run, this time included
 
     def step(self) -> None:
+        """Count one statement or loop turn."""
         self._steps += 1
         limits.check(self._steps, limits.STEPS, STEPS)
 
     def operate(self, count: int) -> None:
+        """Count this many compile-time operations."""
         self._operations += count
         limits.check(self._operations, limits.OPERATIONS, OPERATIONS)
 
@@ -44,7 +49,7 @@ class Work:
         return _less(self.total(), before)
 
     def share_used(self) -> float:
-        """Of the nearest limit."""
+        """Return the share that has been used of the limit that is nearest to being reached."""
         return max(count / most for count, most in zip(self.total(), LIMITS.values(), strict=True))
 
     def skip(self, counts: Counts) -> None:
@@ -58,7 +63,7 @@ class Work:
 
     @contextmanager
     def unsure(self) -> Iterator[None]:
-        """Another turn of the loops around may not do this."""
+        """Leave the block's work out of the forecast, since another turn of the enclosing loops may not do it."""
         sure, repeats, self._repeats = self.since(self._unsure), self._repeats, 1
         try:
             yield
@@ -66,6 +71,9 @@ class Work:
             self._unsure, self._repeats = self.since(sure), repeats
 
     def turns(self, items: Sequence[Any], may_end_early: bool) -> Iterator[Any]:
+        """Yield a loop's items, and raise `LimitError` early if its turns cost the same and the rest would exceed a
+        limit.
+        """
         outer, before, equal_turns = self._repeats, self.since(self._unsure), 0
         last_turn: Counts = ()
         for index, item in enumerate(items):
@@ -81,6 +89,10 @@ class Work:
         self._repeats = outer
 
     def _foresee(self, turn: Counts, done: int, left: int) -> None:
+        """Raise `LimitError` if `left` more turns that each cost `turn` would exceed a limit.
+
+        Nothing is foreseen until the `done` equal turns have used `LEAST_SHARE` of a limit.
+        """
         shares = [count / most for count, most in zip(turn, LIMITS.values(), strict=True)]
         if done * max(shares) >= LEAST_SHARE:
             rows = sorted(zip(shares, turn, self.total(), LIMITS.items(), strict=True), reverse=True)
@@ -93,7 +105,9 @@ def _less(a: Counts, b: Counts) -> Counts:
 
 
 class Facts:
-    """What the text of a statement tells before it runs."""
+    """This holds what a statement's text tells before it runs: whether it may return, and the names it reads
+    and sets.
+    """
 
     def __init__(self, tree: Any) -> None:
         parts = list(tree.iter_subtrees())

@@ -1,1 +1,1 @@
-"""The layers and functions that the language and `gc.nn` share."""
+"""This package holds the layers and functions that the language and `gc.nn` share."""

@@ -1,4 +1,7 @@
-"""Dropout. A mask is a function of seed, step, site and index, so no schedule or recomputation changes it."""
+"""Implements dropout.
+
+A mask depends only on the seed, the step, the call site and the index, so no schedule or recomputation changes it.
+"""
 
 from __future__ import annotations
 
@@ -41,7 +44,7 @@ def dropout(x: Value, p: float = 0.5, name: str | None = None) -> Value:
 
 
 def dropped(x: Value, p: float, name: str | None = None) -> Value:
-    """Apply dropout in any mode."""
+    """Apply dropout with probability `p`, whether or not the trace is for training."""
     if p == 0:
         return x
     return x * keep_mask(x, p, name).astype(x.dtype) * (1 / (1 - p) if p < 1 else 0.0)

@@ -1,4 +1,4 @@
-"""Library functions without weights."""
+"""Defines the library functions that have no weights."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ Axes = int | Sequence[int] | None
 
 @function()
 def tensor(data: Any, dtype: DType | None = None) -> Value:
-    """A constant from a number, nested lists or an array."""
+    """Make a constant from a number, nested lists or an array."""
     return current_emitter().lift(data, dtype)
 
 
@@ -39,7 +39,7 @@ def full(shape: Sequence[Dim], value: bool | int | float, dtype: DType = f32) ->
 
 @function()
 def arange(count: Dim) -> Value:
-    """The i64 numbers from 0 up to `count`."""
+    """Return the i64 numbers from 0 to `count - 1`."""
     return current_emitter().emit(Iota(count))
 
 
@@ -109,12 +109,16 @@ def variance(x: Value, axes: Axes = None, keepdims: bool = False, unbiased: bool
 
 
 def bessel(x: Value, axes: Sequence[int]) -> Value:
-    """n / (n - 1) over these axes; 1 for a single element, whose variance is then 0 and not NaN."""
+    """Return Bessel's correction n / (n - 1) for a variance over these axes.
+
+    It is 1 for a single element, whose variance is then 0 and not NaN.
+    """
     count = x.emitter.lift(product(x.shape[axis] for axis in axes), x.dtype.accumulator)
     return (count / Clip(min=1.0)(count - 1)).astype(x.dtype)
 
 
 def _extreme(name: str, x: Value, axes: Axes, keepdims: bool) -> Value:
+    """Reduce `x` with the op `name`, which is "reduce_max" or "reduce_min". Bools are reduced as floats."""
     if x.dtype is boolean:
         return x.astype(f32).reduce(name, axes, keepdims) > 0
     return x.reduce(name, axes, keepdims)
@@ -153,7 +157,7 @@ def reshape(x: Value, shape: Sequence[Dim]) -> Value:
 
 @function()
 def flatten(x: Value, start: int = 1) -> Value:
-    """Join the axes from `start` on."""
+    """Join the axes from `start` on into one axis."""
     start = start if start == x.rank else normalize_axis(start, x.rank)
     return x.reshape(*x.shape[:start], product(x.shape[start:]))
 
@@ -203,7 +207,7 @@ def concat(xs: Sequence[Value], axis: int = 0) -> Value:
 
 @function()
 def split(x: Value, parts: int | Sequence[Dim], axis: int = 0) -> tuple[Value, ...]:
-    """Pieces of the given sizes, or that many equal pieces."""
+    """Split `x` along an axis into parts of the given sizes, or into that many equal parts."""
     axis = normalize_axis(axis, x.rank)
     size, refusal = x.shape[axis], f"cannot split axis {axis} of {x.type} into {parts}"
     if isinstance(parts, int):
@@ -242,7 +246,7 @@ def pad(
 
 
 def _repeated(places: Value, size: Dim, mode: Literal["reflect", "edge", "wrap"]) -> Value:
-    """The index inside an axis that stands for each place around it."""
+    """Map each position of a padded axis to the index, in the original axis of this `size`, that it copies."""
     if mode == "edge":
         return Minimum()(Maximum()(places, 0), size - 1)
     if mode == "wrap":
@@ -251,7 +255,7 @@ def _repeated(places: Value, size: Dim, mode: Literal["reflect", "edge", "wrap"]
 
 
 def as_indices(x: Value) -> Value:
-    """Integers of any type, as one that the indexing ops take."""
+    """Cast integers of any type to one that the indexing ops take: i32 stays, and the others become i64."""
     if x.dtype is u64:  # past 2^63 it would turn negative, and count from the end
         x = Minimum()(x, 2**63 - 1)
     return x.astype(i64) if x.dtype.is_integer and x.dtype is not i32 else x
@@ -259,7 +263,7 @@ def as_indices(x: Value) -> Value:
 
 @function()
 def gather(x: Value, indices: Any, axis: int = 0) -> Value:
-    """NumPy's `take`."""
+    """Pick the slices of `x` at `indices` along an axis, as NumPy's `take` does."""
     axis = normalize_axis(axis, x.rank)
     lifted = as_indices(x.emitter.lift(indices, i64))
     size = x.shape[axis]
@@ -275,7 +279,9 @@ def gather(x: Value, indices: Any, axis: int = 0) -> Value:
 
 @function()
 def gather_elements(x: Value, indices: Value, axis: int = 0) -> Value:
-    """PyTorch's `gather`, but an index may count from the end. The other axes of `indices` may be shorter."""
+    """Pick elements along an axis as PyTorch's `gather` does, but an index may count from the end. The other axes of
+    `indices` may be shorter than those of `x`.
+    """
     axis = normalize_axis(axis, x.rank)
     for other in range(min(x.rank, indices.rank)):
         if other != axis and x.shape[other] != indices.shape[other]:
@@ -285,7 +291,7 @@ def gather_elements(x: Value, indices: Value, axis: int = 0) -> Value:
 
 @function()
 def lrn(x: Value, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0) -> Value:
-    """Local response normalization across channels, as ONNX defines it."""
+    """Apply local response normalization across channels, as ONNX defines it."""
     require(x.rank >= 3 and size >= 1, f"cannot normalize {x.type} over {size} channels")
     if x.dtype.is_float and x.dtype.accumulator is not x.dtype:  # the squares would overflow
         return lrn(x.astype(x.dtype.accumulator), size, alpha, beta, k).astype(x.dtype)
@@ -299,7 +305,10 @@ def lrn(x: Value, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float =
 
 
 def product_along(x: Value, axis: int) -> Value:
-    """By halving, so that a zero has its gradient. The axis stays, with size 1."""
+    """Multiply the elements along an axis, which stays with size 1.
+
+    It multiplies one half by the other until one element is left, so that a zero gets the right gradient.
+    """
     while (length := int(x.shape[axis])) > 1:
         half = length // 2
         pairs = x.slice(axis, 0, half) * x.slice(axis, half, 2 * half)

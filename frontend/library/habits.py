@@ -26,7 +26,9 @@ def refuse_input_size(function: str, unnamed: Mapping[str, Any]) -> None:
 
 
 def _misread(function: str, x: Value, unnamed: Mapping[str, Any]) -> str | None:
-    """Return the parameter that got a value which was meant for another, if any."""
+    """Return the name of the parameter that seems to hold a value meant for another, or None if the call
+    looks right.
+    """
     shape = x.node.type.shape
     match function, unnamed:
         case "batch_norm" | "instance_norm", {"eps": eps} if eps >= 1:

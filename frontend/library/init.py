@@ -1,4 +1,4 @@
-"""Initializers: how a variable gets its first value. A number or an array serves as one too."""
+"""Defines the initializers, which give a variable its first value. A number or an array can serve as one too."""
 
 from __future__ import annotations
 
@@ -20,17 +20,20 @@ __all__ = [
 
 
 def _fans(shape: Ints) -> tuple[int, int]:
+    """Return the fan-in and the fan-out of a weight of shape `[outputs, inputs, *kernel]`."""
     taps = math.prod(shape[2:])
     return max(1, shape[1] * taps), max(1, shape[0] * taps)
 
 
 def _uniform(deviation: Callable[[Ints], float]) -> Initializer:
+    """Return an initializer that draws uniformly around 0, with the standard deviation `deviation(shape)`."""
     return independent(
         lambda rng, shape, piece: (2 * rng.random(piece, np.float32) - 1) * (math.sqrt(3) * deviation(shape)), 2
     )
 
 
 def _normal(deviation: Callable[[Ints], float]) -> Initializer:
+    """Return an initializer that draws normally around 0, with the standard deviation `deviation(shape)`."""
     return independent(lambda rng, shape, piece: rng.standard_normal(piece, np.float32) * deviation(shape), 2)
 
 

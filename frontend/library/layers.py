@@ -1,4 +1,4 @@
-"""Layers with weights. Their keys, layouts and default initializers are PyTorch's."""
+"""Defines the layers that have weights. Their keys, layouts and default initializers are PyTorch's."""
 
 from __future__ import annotations
 
@@ -35,11 +35,12 @@ def _channels(x: Value, layer: str) -> int:
 
 
 def _like(x: Value, shape: Ints) -> TensorType:
-    """A layer's variables have the element type of its input."""
-    return (x.dtype if x.dtype.is_float else f32)[shape]  # else the op says what it takes
+    """Return the type of a layer's variable of this shape, which has the element type of the layer's input `x`."""
+    return (x.dtype if x.dtype.is_float else f32)[shape]  # the op itself refuses an input that is not floats
 
 
 def _weight(b: Builder, type: TensorType, shared: Value | None, initializer: Init) -> Value:
+    """Declare the layer's param `weight`, or return the `shared` tensor if the caller gave one."""
     if shared is None:
         return b.param("weight", type, initializer)
     require(shared.type == type, f"this layer needs a weight of {type}, not {shared.type}")
@@ -55,6 +56,7 @@ def _weight_and_bias(
     weight_init: Init | None,
     bias_init: Init | None,
 ) -> list[Value]:
+    """Return a layer's weight, and then its bias if it has one. Each is declared unless the caller gave a tensor."""
     require(outputs >= 1, f"a layer needs at least one output channel, not {outputs}")
     bound = 1 / math.sqrt(max(1, math.prod(static(type.shape[1:]))))
     default = init.uniform(-bound, bound)
@@ -67,6 +69,7 @@ def _weight_and_bias(
 def _scale_and_shift(
     b: Builder, type: TensorType, affine: bool, weight_init: Init, bias_init: Init
 ) -> tuple[Value, Value]:
+    """Declare a norm's scale and shift. Without `affine`, return constant ones and zeros instead."""
     if affine:
         return b.param("weight", type, weight_init), b.param("bias", type, bias_init)
     return b.full(type, 1), b.full(type, 0)
@@ -82,7 +85,7 @@ def linear(
     bias_init: Init | None = None,
     name: str | None = None,
 ) -> Value:
-    """A linear map of the last axis. Pass a tensor as `weight` or `bias` to share it."""
+    """Apply a linear map to the last axis. Pass a tensor as `weight` or `bias` to share it."""
     require(x.rank >= 1, f"linear takes a tensor with at least one axis, not {x.type}")
     b, (width,) = builder_of(x), static(x.shape[-1:], "linear")
     with b.layer(name, "linear"):
@@ -92,6 +95,9 @@ def linear(
 
 
 def _grouped_channels(x: Value, kind: str, rank: int, channels: int, groups: int) -> int:
+    """Return the number of a convolution's input channels, after checking its rank and that `groups` divides its
+    channels.
+    """
     require(x.rank == rank + 2, f"{kind} takes [N, C] and {rank} more {'axis' if rank == 1 else 'axes'}, not {x.type}")
     inputs = _channels(x, kind)
     divides = groups >= 1 and inputs % groups == channels % groups == 0
@@ -100,6 +106,8 @@ def _grouped_channels(x: Value, kind: str, rank: int, channels: int, groups: int
 
 
 def _define_convolutions(rank: int) -> None:
+    """Add to the library the convolution and the transposed convolution over `rank` spatial axes."""
+
     @function(f"conv{rank}d")
     def conv(
         x: Value,
@@ -158,7 +166,10 @@ def transposed(
     groups: int,
     sizes: Shape | None = None,
 ) -> ConvTranspose:
-    """The op for these arguments. "same" padding gives `sizes`, by default the input's times the stride."""
+    """Return the `ConvTranspose` op for these arguments.
+
+    With "same" padding the result has the spatial `sizes`, by default the input's sizes times the stride.
+    """
     count = len(kernel)
     strides, dilations = per_axis(stride, count, "stride"), per_axis(dilation, count, "dilation")
     extra = per_axis(output_padding, count, "output_padding", least=0)
@@ -186,7 +197,9 @@ def batch_norm(
     bias_init: Init = 0.0,
     name: str | None = None,
 ) -> Value:
-    """Normalize axis 1. `unbiased` says which variance is stored; `momentum_weighs="old"` is ONNX's reading."""
+    """Normalize each channel of axis 1 over the batch. `unbiased` says which variance is stored, and
+    `momentum_weighs="old"` reads `momentum` as ONNX does.
+    """
     require(eps >= 0 and 0 <= momentum <= 1, "batch_norm needs eps >= 0 and a momentum from 0 to 1")
     b, shape = builder_of(x), (_channels(x, "batch_norm"),)
     with b.layer(name, "batch_norm"):
@@ -202,14 +215,15 @@ def batch_norm(
 
 
 def learns_statistics(b: Builder, scale: Value, shift: Value, *stored: Value) -> bool:
-    """Whether a batch norm uses the batch's statistics, and moves its `stored` ones toward them."""
+    """Say whether a batch norm uses the batch's statistics, and moves its `stored` statistics toward them."""
     return b.training and not has_frozen_statistics(b, scale, shift, *stored)
 
 
 def has_frozen_statistics(b: Builder, scale: Value, shift: Value, *stored: Value) -> bool:
-    """Whether all parameters of a batch norm are frozen, or `freeze` names its statistics.
+    """Say whether a batch norm keeps its statistics in training, because `freeze` names them or all its parameters are
+    frozen.
 
-    That `trainable` leaves the statistics out means nothing, since they are no parameters.
+    The statistics are not parameters, so leaving them out of `trainable` does not freeze them.
     """
     if any(matches(key, b.frozen) for key in _keys_of(b, stored)):
         return True
@@ -219,7 +233,7 @@ def has_frozen_statistics(b: Builder, scale: Value, shift: Value, *stored: Value
 
 
 def _keys_of(b: Builder, values: Sequence[Value]) -> list[str]:
-    """Return the keys of those values that are variables, maybe in another element type."""
+    """Return the keys of the variables among `values`, looking through casts and `StopGradient`."""
     keys = []
     for value in values:
         node = value.node
@@ -235,7 +249,8 @@ def normalize_by_batch(
 ) -> list[Value]:
     """Return the normalized batch, and then the stored mean and variance, moved by `rate` toward the batch's.
 
-    One value a channel has no variance to learn from, so in training such a batch leaves both as they are.
+    A batch with one value for each channel has no variance to learn from, so in training it leaves the stored
+    statistics as they are.
     """
     b, axes = builder_of(x), batch_axes(x.rank)
     y, mean, variance = b.emit_all(BatchNormTraining(eps), x, scale, shift)
@@ -297,6 +312,7 @@ def instance_norm(x: Value, eps: float = 1e-5, affine: bool = False, name: str |
 
 
 def normalize_instances(x: Value, scale: Value, shift: Value, eps: float) -> Value:
+    """Normalize each channel of each sample over its spatial axes, and then apply the channel's scale and shift."""
     require(x.rank >= 3, f"instance norm takes [N, C] and more axes, not {x.type}")
     wide, scale, shift = (each.astype(each.dtype.accumulator) for each in (x, scale, shift))
     _, centred, variance = moments(wide, tuple(range(2, x.rank)))
@@ -307,7 +323,7 @@ def normalize_instances(x: Value, scale: Value, shift: Value, eps: float) -> Val
 def prelu(
     x: Value, per_channel: bool = False, weight: Value | None = None, weight_init: Init = 0.25, name: str | None = None
 ) -> Value:
-    """ReLU with a learned slope below zero: one in all, or one for each channel of axis 1."""
+    """Apply a ReLU with a learned slope below zero: one slope in all, or one for each channel of axis 1."""
     b = builder_of(x)
     many = per_channel or (weight is not None and weight.type.size != 1)
     with b.layer(name, "prelu"):
@@ -325,7 +341,7 @@ def embedding(
     name: str | None = None,
     dtype: DType = f32,
 ) -> Value:
-    """The rows of a `[count, features]` table that the integers `x` name. A negative one is an error."""
+    """Look up the integers `x` as rows of a `[count, features]` table. A negative index is an error."""
     b = builder_of(x)
     with b.layer(name, "embedding"):
         type = (dtype if weight is None else weight.dtype)[count, features]

@@ -1,4 +1,4 @@
-"""Losses: as library functions, and as the built-ins that `gc.Train` takes."""
+"""Defines the losses, both as library functions and as the built-in objects that `gc.Train` takes."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ LABEL = "label"
 LABELS = "labels"  # what the collators and models of `transformers` call them
 LOSS = "loss"
 IGNORE_INDEX = -100  # as in PyTorch
-LEAST_SHARE = 1e-30  # stands for no rows at all, so that their mean is 0
+LEAST_SHARE = 1e-30  # the least divisor of a mean, so that the mean is 0 when no row counts
 
 
 def _reduced(losses: Value, reduction: Reduction) -> Value:
@@ -53,11 +53,13 @@ def cross_entropy(
     label_smoothing: float = 0.0,
     weight: Any = None,
 ) -> Value:
-    """Classes lie along `axis`. An integer label names one, or is `ignore_index`; float labels weigh them all."""
+    """Compute the cross-entropy of scores whose classes lie along `axis`. An integer label names a class or is
+    `ignore_index`; float labels weigh all classes.
+    """
     if axis == -1:
         _require_classes_last(x, label)
     axis = normalize_axis(axis, x.rank)
-    if x.shape[axis] == 1 and 1 not in builder_of(x).sizes.values():  # as in a contrastive loss of a batch of one
+    if x.shape[axis] == 1 and 1 not in builder_of(x).sizes.values():  # a batch of 1 excuses a contrastive loss
         note = "give two classes two outputs, or take the binary cross-entropy"
         raise GraphcError(f"the cross-entropy of {x.type} is over one class, so it tells nothing apart", notes=[note])
     wide = x.dtype.accumulator
@@ -115,6 +117,10 @@ def _require_classes_last(x: Value, label: Value) -> None:
 
 
 def _log_of_probabilities(p: Value) -> Value:
+    """Return `log(p)`, in a numerically stable form if `stable_log` finds one, and otherwise with `p` clipped
+    above 0.
+    """
+
     def clipped_log(x: Value) -> Value:
         return Log()(Clip(min=float(np.finfo(np.float16 if x.dtype is f16 else np.float32).tiny))(x))
 
@@ -123,7 +129,9 @@ def _log_of_probabilities(p: Value) -> Value:
 
 
 def class_axis_hint(scores: Shape, labels: Shape) -> str:
-    """The end of an error's message, if labels of this shape would fit classes on some axis."""
+    """Return a hint to end an error's message with, if these labels would fit classes on some axis, and
+    otherwise "".
+    """
     for axis in range(1, len(scores)):
         if labels in (scores[:axis] + scores[axis + 1 :], (*scores[:axis], 1, *scores[axis + 1 :])):
             return f"; if the classes are on axis {axis}, pass axis={axis} to the loss, or --class-axis {axis}"
@@ -131,7 +139,7 @@ def class_axis_hint(scores: Shape, labels: Shape) -> str:
 
 
 def _beside(x: Value, label: Value) -> tuple[Value, Value]:
-    """Both in 32 bits at least."""
+    """Check that the labels have the shape of `x`, and return `x` and the labels in a type of at least 32 bits."""
     label = builder_of(x).conformed(label, x.shape)
     # Broadcasting [N, 1] against [N] would give a plausible loss over the wrong pairs.
     require(label.shape == x.shape, f"the labels {label.type} must have the shape of {x.type}")
@@ -153,17 +161,17 @@ def l1(x: Value, label: Value, reduction: Reduction = "mean") -> Value:
 
 @function()
 def huber(x: Value, label: Value, reduction: Reduction = "mean", delta: float = 1.0) -> Value:
-    """Half the squared error up to `delta`, and linear from there."""
+    """Compute the Huber loss, which is half the squared error up to `delta`, and linear from there."""
     require(0 < delta < math.inf, f"the delta of huber must be above 0, not {delta}")
     x, label = _beside(x, label)
     error = x - label
-    near = StopGradient()(Clip(-delta, delta)(error))  # it is the slope
+    near = StopGradient()(Clip(-delta, delta)(error))  # the clipped error is the loss's slope
     return _reduced(near * (error - near * 0.5), reduction)
 
 
 @function()
 def binary_cross_entropy(x: Value, label: Value, reduction: Reduction = "mean", pos_weight: Any = None) -> Value:
-    """On logits, with labels from 0 to 1. `pos_weight` weighs the positive ones."""
+    """Compute the binary cross-entropy of logits, with labels from 0 to 1. `pos_weight` weighs the positive labels."""
     x, label = _beside(x, label)
     positive = label if pos_weight is None else label * x.emitter.lift(pos_weight, x.dtype).astype(x.dtype)
     require(positive.shape == x.shape, f"pos_weight does not fit {x.type}")
@@ -171,7 +179,7 @@ def binary_cross_entropy(x: Value, label: Value, reduction: Reduction = "mean", 
 
 
 def _numbers(given: Any, what: str) -> Any:
-    """Nested tuples from an array or a tensor, so that a loss can be compared and printed."""
+    """Convert an array or a tensor of weights to nested tuples, so that a loss can be compared and printed."""
     if given is None:
         return None
     with reading(what, "an array of numbers"):
@@ -182,18 +190,20 @@ def _numbers(given: Any, what: str) -> Any:
 
 @dataclass(frozen=True)
 class BuiltInLoss:
-    """It adds the input `label`, and scores the output named `output`, by default the first."""
+    """A built-in loss adds the input `label` to a model, and scores the output named `output`, by default the first."""
 
     reduction: Reduction = "mean"
     output: str | None = None
     split: Sequence[Sequence[int]] | None = field(default=None, kw_only=True)
 
     def scored(self, outputs: Mapping[str, Any]) -> str:
+        """Return the name of the output that the loss scores."""
         if self.output is not None and self.output not in outputs:
             raise unknown("output", self.output, outputs)
         return self.output or next(iter(outputs))
 
     def emit(self, b: Builder, x: Value) -> Value:
+        """Declare the input `label`, and return the loss of the model's output `x`."""
         raise NotImplementedError
 
     def _call(self, loss: Callable[..., Value], *arguments: Any) -> Value:
@@ -201,6 +211,7 @@ class BuiltInLoss:
 
 
 def label_input(b: Builder, type: TensorType) -> Value:
+    """Return the input `label`, and declare it with this type if the model does not have it yet."""
     if LABEL in b.inputs:
         return b.inputs[LABEL]
     # A size that only the run tells gets a name of its own here. The loss then needs the two equal.
@@ -313,11 +324,11 @@ class BinaryCrossEntropy(BuiltInLoss):
 
 @dataclass(frozen=True)
 class ForeignLoss:
-    """A loss that was written for another library. `emit` gets the builder and the model's first output."""
+    """This wraps a loss that was written for another library. `emit` gets the builder and the model's first output."""
 
     name: str
     emit: Callable[[Builder, Value], Value] = field(repr=False, compare=False)
-    class_axis: Callable[[], int | None] = field(repr=False, compare=False)  # if its labels name classes
+    class_axis: Callable[[], int | None] = field(repr=False, compare=False)  # None unless labels name classes
 
     def __call__(self, b: Builder, outputs: Mapping[str, Value]) -> Value:
         return self.emit(b, next(iter(outputs.values())))
@@ -327,6 +338,7 @@ Loss = BuiltInLoss | str | Callable[..., Any]
 
 
 def emit_loss(loss: Loss, b: Builder, outputs: Mapping[str, Value]) -> Value:
+    """Add a loss to a trace, and return its value. The loss is a built-in, the name of an output, or a function."""
     if isinstance(loss, BuiltInLoss):
         return loss.emit(b, outputs[loss.scored(outputs)])
     if isinstance(loss, str):
@@ -345,7 +357,9 @@ def emit_loss(loss: Loss, b: Builder, outputs: Mapping[str, Value]) -> Value:
 
 
 def repeatable_loss(loss: Loss) -> Loss:
-    """Return a loss that is in each later trace what it was in the first, as for evaluation or another size."""
+    """Wrap a user's loss function so that later traces, for evaluation or another size, see it as the first
+    trace did.
+    """
     if isinstance(loss, BuiltInLoss | str | Repeatable | ForeignLoss):
         return loss
     return Repeatable("the loss function", loss, lambda function, b, outputs: {"loss": emit_loss(function, b, outputs)})
@@ -358,7 +372,11 @@ def required_names(function: Callable[..., Any]) -> list[str]:
 
 
 def _arguments(loss: Callable[..., Any], b: Builder, outputs: Mapping[str, Value]) -> dict[str, Any]:
-    """A loss function names what it wants; one parameter of any other name gets the first output."""
+    """Return the keyword arguments for a user's loss function, chosen by the names of its required parameters.
+
+    A parameter may name an input, an output, `outputs`, or the builder as `b` or `builder`. One parameter of any other
+    name gets the first output.
+    """
     known: dict[str, Any] = {"b": b, "builder": b, "outputs": dict(outputs), **b.inputs, **outputs}
     names = required_names(loss)
     others = [name for name in names if name not in known]

@@ -1,4 +1,4 @@
-"""Reductions of magnitudes."""
+"""Defines the reductions that measure magnitude: the L1 and L2 norms, and log-sum-exp."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ def _wide(x: Value, name: str) -> Value:
 
 @function()
 def norm(x: Value, axes: Axes = None, keepdims: bool = False, p: int = 2) -> Value:
-    """The L1 or the L2 norm."""
+    """Compute the L1 or the L2 norm over these axes."""
     require(p in (1, 2), f"the p of a norm is 1 or 2, not {p}")
     wide = _wide(x, "norm")
     return (abs(wide).sum(axes, keepdims) if p == 1 else Sqrt()((wide * wide).sum(axes, keepdims))).astype(x.dtype)

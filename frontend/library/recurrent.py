@@ -1,4 +1,4 @@
-"""Recurrent layers. Their keys, layouts and initializers are PyTorch's, with the batch first."""
+"""Defines the recurrent layers. Their keys, layouts and initializers are PyTorch's, with the batch first."""
 
 from __future__ import annotations
 
@@ -36,7 +36,9 @@ def lstm(
     lengths: Value | None = None,
     name: str | None = None,
 ) -> tuple[Value, ...]:
-    """From `[N, T, features]` to `y, h, c`. `state` is the first `h` and `c`: `[layers * ways, N, hidden]`."""
+    """Run an LSTM over `[N, T, features]`, and return its outputs `y` and last states `h` and `c`. `state` holds the
+    first `h` and `c`, each `[layers * directions, N, hidden]`.
+    """
     return _layers(LSTM(_direction(bidirectional)), x, hidden, layers, state, lengths, name)
 
 
@@ -50,7 +52,9 @@ def gru(
     lengths: Value | None = None,
     name: str | None = None,
 ) -> tuple[Value, ...]:
-    """From `[N, T, features]` to `y, h`. Past its entry of `lengths`, a sample keeps its state and gives zeros."""
+    """Run a GRU over `[N, T, features]`, and return its outputs `y` and last state `h`. Past its entry of `lengths`, a
+    sample keeps its state and gives zeros.
+    """
     return _layers(GRU(_direction(bidirectional)), x, hidden, layers, None if state is None else [state], lengths, name)
 
 
@@ -65,7 +69,7 @@ def rnn(
     activation: Literal["tanh", "relu"] = "tanh",
     name: str | None = None,
 ) -> tuple[Value, ...]:
-    """From `[N, T, features]` to `y, h`."""
+    """Run a plain RNN over `[N, T, features]`, and return its outputs `y` and last state `h`."""
     op = RNN(_direction(bidirectional), "Tanh" if activation == "tanh" else "Relu")
     return _layers(op, x, hidden, layers, None if state is None else [state], lengths, name)
 
@@ -83,6 +87,9 @@ def _layers(
     lengths: Value | None,
     name: str | None,
 ) -> tuple[Value, ...]:
+    """Declare the weights of a stack of recurrent layers, and return its outputs, batch first, and then its last
+    states.
+    """
     require(x.rank == 3 and x.dtype.is_float, f"{op.name} takes floats of [N, T, features], not {x.type}")
     require(hidden >= 1 and layers >= 1, f"{op.name} needs at least one layer and one hidden unit")
     limits.check(layers * FEWEST_NODES_A_LAYER, limits.NODES, f"nodes in {layers:,} layers of {op.name}")
@@ -109,7 +116,12 @@ def stacked(
     ends: Sequence[Value],
     dropout: float = 0,
 ) -> tuple[Value, ...]:
-    """From `[T, N, features]` to `y` and the last states. Dropout acts between the layers."""
+    """Run a stack of recurrent layers over `[T, N, features]`, and return the top layer's outputs, then the last
+    states.
+
+    `parameters` gives a layer's weights by its index, and `ends` holds the sequence lengths or is empty. Dropout acts
+    between the layers.
+    """
     ways, lasts = len(op.reversals), []
     for layer in range(layers):
         firsts = (each[layer * ways : (layer + 1) * ways] for each in states)
@@ -120,17 +132,19 @@ def stacked(
 
 
 def in_onnx_order(op: Recurrent, weights: Sequence[Value]) -> Value:
-    """From one of PyTorch's weights or biases for each direction."""
+    """Stack one PyTorch weight or bias for each direction into one tensor, with the gates in ONNX's order."""
     gates = (split(weight, op.gates) for weight in weights)
     return concat([concat([each[index] for index in GATE_ORDERS[op.name]])[None] for each in gates])
 
 
 def checked_lengths(lengths: Value, steps: Dim) -> Value:
+    """Return sequence lengths as i32, with a check in each run that they lie from 0 to `steps`."""
     require(lengths.dtype.is_integer, f"lengths must be integers, not {lengths.type}")
     return CheckIndices(0, steps + 1)(as_indices(lengths)).astype(i32)
 
 
 def _parameters(op: Recurrent, x: Value, width: int, hidden: int, layer: int) -> list[Value]:
+    """Declare one layer's params under PyTorch's keys, and return them as ONNX's operands W, R and B."""
     b, rows = builder_of(x), op.gates * hidden
     first = init.uniform(-1 / math.sqrt(hidden), 1 / math.sqrt(hidden))
 

@@ -1,4 +1,4 @@
-"""The functions that the language and `gc.nn` share, and the checking of their arguments."""
+"""Keeps the table of the functions that the language and `gc.nn` share, and checks the arguments of their calls."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 def bind_arguments(
     name: str, signature: inspect.Signature, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """The given arguments by parameter name."""
+    """Return a call's arguments by parameter name, without defaults. A call that does not fit is a `GraphcError`."""
     for keyword in kwargs:
         if keyword not in signature.parameters:
             error = unknown("argument", keyword, signature.parameters)
@@ -41,13 +41,16 @@ def bind_arguments(
 
 
 def _call(name: str, split: Any, arguments: Iterable[Any], call: Callable[[], Any]) -> Any:
+    """Run a library function's body as graphc's own code, under the `split` strategy if the caller gave one."""
     emitter = TRACING.get(None)  # initializers are made outside of traces too
     with emitter.called_by(user_code=False) if emitter else nullcontext():
         return call() if split is None else with_split(cast(Any, current_emitter()), name, split, arguments, call)
 
 
 def function(name: str | None = None) -> Callable[[Function], Function]:
-    """Enter a function in the library. Its arguments are checked against its annotations."""
+    """Return a decorator that adds a function to the library, and checks each call's arguments against its
+    annotations.
+    """
 
     def enter(body: Function) -> Function:
         public = name or body.__name__
@@ -68,7 +71,7 @@ def function(name: str | None = None) -> Callable[[Function], Function]:
 
 @functools.cache
 def _from_op(op_name: str) -> Callable[..., Any]:
-    """A function that takes the op's operands, then its attributes."""
+    """Return a library function that emits this op. It takes the op's operands, and then its attributes."""
     cls = OPS[op_name]
     kind, fields = inspect.Parameter.POSITIONAL_OR_KEYWORD, dataclasses.fields(cls)
     defaults = {f.name: inspect.Parameter.empty if f.default is dataclasses.MISSING else f.default for f in fields}
@@ -88,6 +91,7 @@ def _from_op(op_name: str) -> Callable[..., Any]:
 
 
 def lookup(name: str) -> Callable[..., Any] | None:
+    """Return the library function or public op of this name, or None if there is neither."""
     if name in FUNCTIONS:
         return FUNCTIONS[name]
     return _from_op(name) if name in OPS and OPS[name].public else None

@@ -1,4 +1,7 @@
-"""Nearest, linear and cubic resizing. Forms that the resize op lacks are gathers, with tables made at compile time."""
+"""Implements nearest, linear and cubic resizing.
+
+The forms that the resize op lacks become gathers, with tables that are made at compile time.
+"""
 
 from __future__ import annotations
 
@@ -51,10 +54,10 @@ def resize(
 
 
 def resize_nearest(x: Value, scales: Sequence[float], is_channels_last: bool = False) -> Value:
-    """Resizes each axis after `[N, C]` by its scale, as PyTorch does on the CPU.
+    """Resize each axis after `[N, C]` by its scale, to the nearest element, as PyTorch does on the CPU.
 
-    Small images, and those that it holds with their channels last, take another of its kernels. That one ignores the
-    scale of an axis whose length stays or doubles.
+    PyTorch has a second kernel for small images, and for images that it holds with their channels last. That kernel
+    ignores the scale of an axis whose length stays or doubles.
     """
     old = x.shape[2:]
     new = [scaled(length, scale) for length, scale in zip(old, scales, strict=True)]
@@ -67,7 +70,7 @@ def resize_nearest(x: Value, scales: Sequence[float], is_channels_last: bool = F
 
 
 def _nearest(x: Value, sizes: Sequence[Dim], scales: Sequence[float]) -> Value:
-    """A scale of 0 stands for the ratio of the sizes."""
+    """Resize the axes after `[N, C]` to `sizes` by nearest elements. A scale of 0 stands for the ratio of the sizes."""
     for axis, (count, scale) in enumerate(zip(sizes, scales, strict=True), 2):
         repeats = divide(count, x.shape[axis])
         if isinstance(repeats, int) and repeats.bit_count() == 1 and scale in (0, repeats):
@@ -78,7 +81,10 @@ def _nearest(x: Value, sizes: Sequence[Dim], scales: Sequence[float]) -> Value:
 
 
 def scaled(length: Dim, scale: float) -> Dim:
-    """`floor(length * scale)`. An open length needs a scale that float32 multiplies exactly, such as 2, 1.5 or 0.25."""
+    """Return `floor(length * scale)`.
+
+    An open length needs a scale that float32 multiplies exactly, such as 2, 1.5 or 0.25.
+    """
     numerator, denominator = scale.as_integer_ratio()
     if isinstance(length, Sym) and denominator <= 256 and not 1 < scale < 1.5:
         return length * numerator // denominator
@@ -86,7 +92,10 @@ def scaled(length: Dim, scale: float) -> Dim:
 
 
 def agrees_on_sizes(old: Shape, new: Shape, scales: Sequence[float]) -> bool:
-    """Whether ONNX's Resize with these scales would give `new`. onnxruntime skips one that keeps the size."""
+    """Say whether ONNX's Resize with these scales would resize the shape `old` to `new`.
+
+    It would not if a scale other than 1 keeps the size, since onnxruntime skips such a resize.
+    """
     for length, count, scale in zip(old, new, scales, strict=False):
         if isinstance(length, int) and scale != 1 and count == length:
             return False
@@ -96,13 +105,14 @@ def agrees_on_sizes(old: Shape, new: Shape, scales: Sequence[float]) -> bool:
 
 
 def repeat(x: Value, axis: int, count: int) -> Value:
+    """Repeat each element `count` times along an axis, as NumPy's `repeat` does."""
     outer, inner = product(x.shape[: axis + 1]), product(x.shape[axis + 1 :])
     repeated = x.reshape(outer, 1, inner).broadcast_to([outer, count, inner])
     return repeated.reshape(x.type.with_dim(axis, x.shape[axis] * count).shape)
 
 
 def pick(x: Value, axis: int, places: Array) -> Value:
-    """The elements at these whole places along an axis; places outside it take the edge."""
+    """Return the elements at these whole positions along an axis. A position outside the axis takes the edge."""
     length = int(x.shape[axis])
     indices, repeats = np.clip(places, 0, length - 1).astype(np.int64), len(places) // length
     if not np.array_equal(indices, np.repeat(np.arange(length), repeats)):
@@ -113,7 +123,11 @@ def pick(x: Value, axis: int, places: Array) -> Value:
 def interpolate(
     x: Value, axis: int, places: Array, width: float = 1.0, inside_only: bool = False, cubic_slope: float | None = None
 ) -> Value:
-    """Values at fractional places along an axis, under a triangle or a cubic that is stretched by `width`."""
+    """Interpolate `x` at fractional positions along an axis.
+
+    The filter is a triangle, or a cubic if `cubic_slope` is given, and is stretched by `width`. With `inside_only`,
+    taps outside the axis get no weight; otherwise they repeat the edge.
+    """
     reach = math.ceil(width if cubic_slope is None else 2 * width)
     limits.check_table(2 * reach * len(places))
     taps = np.floor(places)[None] + np.arange(1 - reach, reach + 1)[:, None]

@@ -1,4 +1,4 @@
-"""Sampling an image at places that are computed in the run."""
+"""Implements `grid_sample`, which samples an image at positions that are computed at run time."""
 
 from __future__ import annotations
 
@@ -27,7 +27,9 @@ Tap = tuple[Value, Value, Value]  # an index on one axis, its weight, and whethe
 def grid_sample(
     x: Value, grid: Value, mode: Mode = "linear", padding: Padding = "zeros", align_corners: bool = False
 ) -> Value:
-    """PyTorch's: `x` is `[N, C, H, W]`, and `grid` is `[N, ..., 2]` with places from -1 to 1, across and then down."""
+    """Sample `x` of `[N, C, H, W]` at the positions in `grid`, as PyTorch does. `grid` is `[N, ..., 2]`, with positions
+    from -1 to 1, across and then down.
+    """
     count = x.rank - 2
     grid = builder_of(x).conformed(grid, (x.shape[0], *grid.shape[1:])) if x.rank and grid.rank else grid
     fits = count >= 1 and grid.rank == x.rank and grid.shape[0] == x.shape[0] and grid.shape[-1] == count
@@ -48,6 +50,9 @@ def grid_sample(
 
 
 def _taps(place: Value, size: Dim, mode: Mode, padding: Padding, align_corners: bool) -> list[Tap]:
+    """Return the taps along one axis that interpolate a position from -1 to 1: one for nearest, two for linear, four
+    for cubic.
+    """
     place = (place + 1) / 2 * (size - 1) if align_corners else ((place + 1) * size - 1) / 2
     if mode != "cubic":
         place = _inside(place, size, padding, align_corners)
@@ -69,6 +74,9 @@ def _taps(place: Value, size: Dim, mode: Mode, padding: Padding, align_corners: 
 
 
 def _inside(place: Value, size: Dim, padding: Padding, align_corners: bool) -> Value:
+    """Bring a position in pixels into the image, by clamping or reflecting it. With "zeros" padding it stays
+    as it is.
+    """
     if padding == "zeros":
         return place
     if padding == "reflection":

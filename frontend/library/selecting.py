@@ -1,4 +1,4 @@
-"""Library functions that pick, place and order elements."""
+"""Defines the library functions that pick, place and order elements."""
 
 from __future__ import annotations
 
@@ -20,13 +20,15 @@ def _as_i64(indices: Value) -> Value:
 
 @function()
 def gather_nd(x: Value, indices: Value, batch_axes: int = 0) -> Value:
-    """The last axis of `indices` holds an index for each of the leading axes of `x` after its `batch_axes`."""
+    """Pick slices of `x` by index tuples. The last axis of `indices` holds an index for each leading axis of `x` after
+    its `batch_axes`.
+    """
     return GatherND(batch_axes)(x, _as_i64(indices))
 
 
 @function()
 def scatter_nd(x: Value, indices: Value, updates: Value, reduction: Literal["none", "add"] = "none") -> Value:
-    """`x` with `updates` written or added where `gather_nd` would read. Only added ones may share a place."""
+    """Return `x` with `updates` written or added where `gather_nd` would read. Indices may repeat only when adding."""
     written = ScatterND()(x, _as_i64(indices), updates)
     if reduction == "none":
         return written
@@ -36,35 +38,36 @@ def scatter_nd(x: Value, indices: Value, updates: Value, reduction: Literal["non
 
 @function()
 def cumsum(x: Value, axis: int = -1, exclusive: bool = False, reverse: bool = False) -> Value:
-    """Running sums. Bools and integers of under 32 bits are summed as i64."""
+    """Compute running sums along an axis. Bools and integers of under 32 bits are summed as i64."""
     is_small = not x.dtype.is_float and x.dtype.numpy.itemsize < 4
     return CumSum(normalize_axis(axis, x.rank), exclusive, reverse)(x.astype(i64) if is_small else x)
 
 
 @function()
 def top_k(x: Value, k: Dim, axis: int = -1, largest: bool = True) -> tuple[Value, ...]:
-    """The `k` largest elements in order, and their indices."""
+    """Return the `k` largest elements along an axis in order, or else the smallest, and their indices."""
     return x.emitter.emit_all(TopK(normalize_axis(axis, x.rank), k, largest), x)
 
 
 def _diagonals(x: Value) -> Value:
+    """Return the number of the diagonal, column minus row, for each element of the last two axes."""
     require(x.rank >= 2, f"{x.type} has no diagonal")
     return arange(x.shape[-1]) - arange(x.shape[-2])[:, None]
 
 
 @function()
 def tril(x: Value, diagonal: Dim | Value = 0) -> Value:
-    """Zeros above this diagonal of the last two axes."""
+    """Zero the elements above this diagonal of the last two axes."""
     return where(_diagonals(x) <= diagonal, x, x.emitter.full(x.dtype[()], 0))
 
 
 @function()
 def triu(x: Value, diagonal: Dim | Value = 0) -> Value:
-    """Zeros below this diagonal of the last two axes."""
+    """Zero the elements below this diagonal of the last two axes."""
     return where(_diagonals(x) >= diagonal, x, x.emitter.full(x.dtype[()], 0))
 
 
 @function()
 def one_hot(x: Value, classes: Dim, dtype: DType = f32) -> Value:
-    """With a new last axis. An integer that names no class gives zeros."""
+    """Encode integers as one-hot vectors along a new last axis. An integer that names no class gives zeros."""
     return (_as_i64(x)[..., None] == arange(classes)).astype(dtype)

@@ -1,4 +1,7 @@
-"""The `split` argument that every function takes: one list for each operand, and one count of parts for each axis."""
+"""Handles the `split` argument that every library function takes, which says how ranks divide its operands.
+
+A split holds one list for each operand, with one count of parts for each axis.
+"""
 
 from __future__ import annotations
 
@@ -17,6 +20,7 @@ Counts = tuple[tuple[int, ...], ...]
 
 
 def checked_counts(split: Any) -> Counts:
+    """Return a user's `split` argument as tuples of counts, or raise an error that shows how to write one."""
     try:
         counts: Counts = coerce(split, Counts, "split")
     except GraphcError:
@@ -30,7 +34,11 @@ def checked_counts(split: Any) -> Counts:
 
 
 def with_split(b: Builder, name: str, split: Any, arguments: Iterable[Any], call: Callable[[], Any]) -> Any:
-    """The operands are the tensor arguments, then the variables that the call declares; the last may be left out."""
+    """Run `call` so that the nodes it emits carry this split request, check the split, and return the call's result.
+
+    The split's entries stand for the tensor arguments, and then for the variables that the call declares. Entries may
+    be left off the end.
+    """
     request, first, outer = SplitRequest(checked_counts(split)), len(b.nodes), b.request
     b.request = request
     try:

@@ -1,4 +1,4 @@
-"""Attention, and what goes with it in a transformer."""
+"""Defines attention, rotary embeddings, and the slice update that fills a transformer's key-value cache."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def attention(
     scale: float | None = None,
     dropout: float = 0.0,
 ) -> Value:
-    """PyTorch's scaled dot-product attention on `[N, heads, T, D]`. `k` and `v` may have fewer heads."""
+    """Compute PyTorch's scaled dot-product attention on `[N, heads, T, D]`. `k` and `v` may have fewer heads."""
     require(q.rank == k.rank == v.rank == 4, f"attention takes [N, heads, T, D], not {q.type}, {k.type} and {v.type}")
     require(0 <= dropout <= 1, f"the probability of dropout must be from 0 to 1, not {dropout}")
     return attend(q, k, v, mask, causal, scale, dropout if builder_of(q).training else 0)
@@ -39,7 +39,7 @@ def attention(
 def attend(
     q: Value, k: Value, v: Value, mask: Value | None, causal: bool, scale: float | None, dropout: float
 ) -> Value:
-    """With its dropout in any mode."""
+    """Compute attention, and apply its `dropout` whether or not the trace is for training."""
     b, rest = builder_of(q), []
     if scale is None:
         scale = 1 / math.sqrt(max(1, *static(q.shape[3:], "attention's default scale")))
@@ -55,7 +55,9 @@ def attend(
 
 @function()
 def rotary(x: Value, positions: Value | Dim = 0, base: float = 10000.0, interleaved: bool = False) -> Value:
-    """Rotary embedding of `[N, ..., T, D]`. `positions` is the first token's, or all of them as `[T]` or `[N, T]`."""
+    """Apply a rotary embedding to `[N, ..., T, D]`. `positions` is the first token's position, or every token's as
+    `[T]` or `[N, T]`.
+    """
     require(x.rank >= 2 and x.dtype.is_float, f"rotary takes floats [..., T, D], not {x.type}")
     b, (width,) = builder_of(x), static(x.shape[-1:], "rotary")
     require(width % 2 == 0, f"rotary takes pairs, so the last axis of {x.type} must be even")
@@ -74,7 +76,9 @@ def rotary(x: Value, positions: Value | Dim = 0, base: float = 10000.0, interlea
 
 @function()
 def update_slice(x: Value, new: Value, start: Value | Dim, axis: int) -> Value:
-    """`x` with `new` in it from `start` on. It is in place if nothing reads `x` afterwards."""
+    """Return `x` with `new` written along `axis` from `start` on. The write is in place if nothing reads `x`
+    afterwards.
+    """
     first = as_indices(start) if isinstance(start, Value) else x.emitter.lift(start, i64)
     require(first.type.size == 1, f"the start of a slice must be one number, not {first.type}")
     return UpdateSlice(normalize_axis(axis, x.rank))(x, new, first.reshape(()))

@@ -1,4 +1,4 @@
-"""Window arguments as people write them, and the pooling functions."""
+"""Reads the stride, padding and dilation arguments of convolutions and pools, and defines the pooling functions."""
 
 from __future__ import annotations
 
@@ -26,6 +26,9 @@ class Window(NamedTuple):
 
 
 def per_axis(value: PerAxis, count: int, what: str, least: int = 1) -> Ints:
+    """Return one number for each of `count` axes, from a single number or a list. `what` names the argument
+    in errors.
+    """
     values = (value,) * count if isinstance(value, int) else tuple(value)
     require(len(values) == count, f"{what} takes one number or {count}, not {list(values)}")
     require(min(values) >= least, f"{what} must be at least {least}, not {min(values)}")
@@ -33,12 +36,16 @@ def per_axis(value: PerAxis, count: int, what: str, least: int = 1) -> Ints:
 
 
 def split_padding(totals: Sequence[Dim], lower: bool) -> Shape:
-    """Starts, then ends. The odd element goes at the end, or with `lower` at the start."""
+    """Divide each axis's total padding between its two ends, and return all the starts and then all the ends.
+
+    The odd element goes at the end, or with `lower` at the start.
+    """
     before = [(total + 1) // 2 if lower else total // 2 for total in totals]
     return (*before, *(total - first for total, first in zip(totals, before, strict=True)))
 
 
 def explicit_padding(pad: PerAxis | Literal["valid"], count: int) -> Ints:
+    """Return the padding at the starts of `count` axes and then at their ends. "valid" means no padding."""
     if isinstance(pad, str):
         return (0,) * 2 * count
     if not isinstance(pad, int) and len(pad) == 2 * count:
@@ -47,6 +54,7 @@ def explicit_padding(pad: PerAxis | Literal["valid"], count: int) -> Ints:
 
 
 def window(x: Value, kernel: Shape, stride: PerAxis, pad: Padding, dilation: PerAxis) -> Window:
+    """Return the strides, pads and dilations of a window over `x`, with "same" padding worked out from its sizes."""
     count = len(kernel)
     require(x.rank == count + 2, f"a {count}-D window needs [N, C] and {count} more axes, not {x.type}")
     strides, dilations = per_axis(stride, count, "stride"), per_axis(dilation, count, "dilation")
@@ -66,7 +74,10 @@ def _pool_window(
 
 
 def _ceil_padding(x: Value, kernel: Ints, w: Window) -> Shape:
-    """What ceil mode adds at each end. A last window that would start in the padding is dropped, as in PyTorch."""
+    """Return the padding that ceil mode adds at the end of each axis.
+
+    A last window that would start in the padding is dropped, as in PyTorch.
+    """
     extra: list[Dim] = []
     for i, (size, span) in enumerate(zip(x.shape[2:], spans(kernel, w.dilations), strict=True)):
         before, after, stride = w.pads[i], w.pads[i + len(kernel)], w.strides[i]
@@ -82,6 +93,7 @@ def _ceil_padding(x: Value, kernel: Ints, w: Window) -> Shape:
 
 
 def _extended(pads: Shape, extra: Shape) -> Shape:
+    """Return the pads with `extra` added at the end of each axis."""
     return tuple(pad + more for pad, more in zip(pads, (0,) * len(extra) + extra, strict=True))
 
 
@@ -91,6 +103,7 @@ def _padded(x: Value, pads: Shape, value: float = 0.0) -> Value:
 
 
 def _kernel_takes(pads: Shape, kernel: Ints) -> bool:
+    """Say whether the pooling op can do this padding itself, which needs each pad to be smaller than the window."""
     return all(at_most(0, pad) and at_most(pad, size - 1) for pad, size in zip(pads, kernel * 2, strict=True))
 
 

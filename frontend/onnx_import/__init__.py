@@ -1,4 +1,4 @@
-"""ONNX import: a client of the builder, with one converter for each ONNX op."""
+"""This package imports an ONNX file by calling the builder, with one converter for each ONNX op."""
 
 from graphc.support.discovery import import_all
 

@@ -1,4 +1,4 @@
-"""What a converter sees: one node, and the values around it."""
+"""Defines what a converter works with: the ONNX node that it converts, and the scope of values around that node."""
 
 from __future__ import annotations
 
@@ -27,7 +27,10 @@ Role = Literal["data", "weight", "statistic", "constant"]
 
 @dataclass
 class Scope:
-    """The values of one trace. An initializer becomes a value at its first use, which decides what it is."""
+    """A scope holds the values of one trace of an ONNX file, by their names in the file.
+
+    An initializer becomes a value at its first use, which decides whether it is a param, a state or a constant.
+    """
 
     b: Builder
     path: PathLike
@@ -49,7 +52,9 @@ class Scope:
     numbered: Counter[str] = field(default_factory=Counter)  # how many of each initializer's keys have a number
 
     def get(self, name: str, role: Role = "data", node: onnx.NodeProto | None = None, index: int = 0) -> Value:
-        """Return the value of this name, as input `index` of the node."""
+        """Return the value of this name. For an initializer, `role` and the reading `node` and input `index` decide its
+        kind.
+        """
         if name not in self.initializers:
             return self.values[name]
         if (tie := self.roles.ties.get(name)) and name not in self.given:
@@ -63,7 +68,11 @@ class Scope:
         return self.values[key]
 
     def _key_of_owner(self, name: str, use: Use) -> str:
-        """Return the key of the owner's variable. The first numbered owner, or the tensor's own, has the bare name."""
+        """Return the key of the variable that the use's owner gets for an initializer which several layers take.
+
+        The first numbered owner, or the owner that is the tensor itself, gets the bare name. The others get a suffix
+        after `#`.
+        """
         keys = self.keys.setdefault(name, {})
         if use.owner not in keys:
             self.numbered[name] += use.is_numbered
@@ -73,6 +82,7 @@ class Scope:
         return keys[use.owner]
 
     def _use(self, name: str, role: Role, node: onnx.NodeProto | None, index: int) -> Use:
+        """Decide what an initializer is to the node that takes it in this role, such as a parameter or a constant."""
         type = self.initializers[name].type
         if role == "statistic" and node:
             return self.roles.statistic(name, node, index)
@@ -83,6 +93,9 @@ class Scope:
         return self.roles.use(name, node, index, role == "weight")
 
     def _declare(self, key: str, data: Lazy, use: Use) -> Value:
+        """Declare an initializer in the builder as a constant, a state or a param, as `use` says, and return
+        its value.
+        """
         b, use = self.b, self._as_given(key, data, use)
         if use.kind == "constant":
             is_small = data.type.size <= INLINE_ELEMENTS
@@ -97,7 +110,9 @@ class Scope:
         return (b.state if use.kind == "buffer" else b.param)(key, data.type, data)
 
     def _as_given(self, key: str, data: Lazy, use: Use) -> Use:
-        """Return the use that fits the given weights, which an earlier release may have saved with other variables."""
+        """Adjust a use to the weights that will replace the file's, which an earlier release may have saved with other
+        variables.
+        """
         if key in self.given and use.kind == "constant":
             return Use("buffer")
         if self.given.get(key) == data.type.shape and use.kind == "repeated":
@@ -108,6 +123,8 @@ class Scope:
 
 @dataclass(frozen=True)
 class OnnxNode:
+    """This gives a converter the inputs of one ONNX node, as tensors or as numbers that are known at compile time."""
+
     scope: Scope
     proto: onnx.NodeProto
     read: dict[int, Value] = field(default_factory=dict)  # the inputs that the converter has asked for
@@ -125,6 +142,7 @@ class OnnxNode:
         return str(self.proto.op_type)
 
     def has(self, index: int) -> bool:
+        """Say whether the node has input `index`. ONNX gives an omitted input an empty name."""
         return index < len(self.proto.input) and bool(self.proto.input[index])
 
     def input(self, index: int = 0, role: Role = "data") -> Value:
@@ -133,7 +151,10 @@ class OnnxNode:
         return self.read[index]
 
     def with_inputs_as_read(self) -> onnx.NodeProto:
-        """The node, naming the layer's own copy of an initializer where it has one, which training may change."""
+        """Return a copy of the node whose inputs name the layer's own copy of an initializer, where the layer has one.
+
+        Training may change that copy apart from the others.
+        """
         node = copy.copy(self.proto)
         for index, value in self.read.items():
             keys = self.scope.keys.get(node.input[index], {}).values()
@@ -144,16 +165,25 @@ class OnnxNode:
         return [self.input(index) for index in range(max(1, len(self.proto.input)))]
 
     def array(self, index: int) -> Array:
-        """An input that is known at compile time."""
+        """Return the value of an input, which must be known at compile time."""
         return known_value(self.input(index), self.scope.known, f"input {index} of {self.op_type}")
 
     def dims(self, index: int) -> list[Dim]:
+        """Return an integer input that is known at compile time as a flat list of sizes, which may hold named
+        dimensions.
+        """
         require(not self.input(index).dtype.is_float, f"its input {index} must hold integers")
         return list(self.array(index).ravel().tolist())
 
     def ints(self, index: int, attribute: Any = None) -> Any:
-        """Numbers that newer opsets take as an input and older ones as an attribute; None if absent."""
+        """Return the integers of input `index`, or `attribute` if the node lacks that input.
+
+        Newer opsets take as an input many lists that older opsets take as an attribute.
+        """
         return static(self.dims(index), self.op_type) if self.has(index) else attribute
 
     def number(self, index: int, default: float) -> Any:
+        """Return the one number of an input that is known at compile time, or `default` if the node lacks
+        that input.
+        """
         return self.array(index).item() if self.has(index) else default

@@ -1,4 +1,4 @@
-"""Turns each node into graphc's ops where they can say it, and else keeps it opaque."""
+"""Converts each ONNX node to graphc's own ops where they can express it, and otherwise keeps it as an opaque node."""
 
 from __future__ import annotations
 
@@ -24,18 +24,19 @@ from graphc.support.errors import GraphcError, NoNativeFormError, UnknownSizeErr
 
 ON_SHAPES = ("Shape", "Size")
 ONLY_RENAMING = ("Identity", "Dropout", "CastLike", *ON_SHAPES)
-# Where two sizes meet in these, one may be 1.
+# These ops broadcast, so of two sizes that meet in them, one may be 1.
 BROADCASTING = (
     "Add", "Sub", "Mul", "Div", "Pow", "Mod", "Sum", "Max", "Min", "Where", "Expand", "MatMul", "PRelu", "And", "Or",
     "Xor", "Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual",
 )  # fmt: skip
-# For integers, graphc writes these as several ops. A file that had one goes on doing what it did.
+# For integers, graphc writes each of these as several ops, so a portable file keeps the original node.
 INTEGER_FORMS = ("ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "Div", "Pow", "Sign", "MatMul", "Pad", "Where")
-# Their converters take every valid node of fixed sizes, and catch faults that ONNX's inference lets through.
+# These ops' converters take every valid node of fixed sizes, and catch faults that ONNX's inference lets through.
 EXACTLY_CHECKED = ("Reshape", "Conv", "Gemm", "Gather", "Expand", "Range", "ConstantOfShape")
 
 
 def convert_nodes(scope: Scope, nodes: Sequence[onnx.NodeProto], results: Collection[str]) -> None:
+    """Convert the nodes in order, and store their outputs in the scope. `results` names the graph's outputs."""
     outer = scope.b.origin
     dequantized = {node.output[0] for node in nodes if node.op_type == "DequantizeLinear"}
     quantized = {name for node in nodes if node.op_type == "QuantizeLinear" for name in node.input[:1]}
@@ -52,6 +53,7 @@ def convert_nodes(scope: Scope, nodes: Sequence[onnx.NodeProto], results: Collec
 
 
 def _convert(scope: Scope, node: onnx.NodeProto, results: Collection[str], is_beside_quantizing: bool) -> None:
+    """Convert one node to graphc's own ops or to an opaque node, and store its outputs in the scope."""
     kind, b = label_of(node), scope.b
     if kind == "Identity" and node.input[0] in scope.initializers and node.output[0] not in results:
         # How PyTorch's exporter stores a tensor that equals another. It becomes a variable of its own again.
@@ -82,7 +84,10 @@ def _convert(scope: Scope, node: onnx.NodeProto, results: Collection[str], is_be
 
 
 def _may_broadcast_unchecked(b: Builder, guard: Guard) -> bool:
-    """Where sizes that were taken for equal differ, a program is traced again. A stage cannot be, nor can a file."""
+    """Say whether a new guard takes two sizes for equal where one might be 1, and no new trace could then broadcast it.
+
+    A program is traced again when such sizes differ, but a stage or a portable file cannot be.
+    """
     if b.training or guard.relation != "==":
         return False
     are_two_names = bool(as_multiple(guard.left) and as_multiple(guard.right))
@@ -90,6 +95,7 @@ def _may_broadcast_unchecked(b: Builder, guard: Guard) -> bool:
 
 
 def _converter(scope: Scope, node: onnx.NodeProto) -> Converter:
+    """Return the converter for a node, or raise `NoNativeFormError` if graphc has none for its op, opset or types."""
     opset = OnnxNode(scope, node).opset
     if (node.domain, node.op_type) in scope.converters:
         return scope.converters[node.domain, node.op_type]
@@ -104,7 +110,7 @@ def _converter(scope: Scope, node: onnx.NodeProto) -> Converter:
 
 
 def _native(n: OnnxNode) -> Sequence[Value]:
-    """One value for each output that has a name."""
+    """Convert a node to graphc's own ops, and return one value for each output that has a name."""
     converter = _converter(n.scope, n.proto)
     attributes, problems = converter.attributes(n.proto)
     if problems:
@@ -119,7 +125,10 @@ def _native(n: OnnxNode) -> Sequence[Value]:
 
 
 def _opaque_in_place_of(scope: Scope, node: onnx.NodeProto, error: GraphcError, is_quantized: bool) -> Sequence[Value]:
-    """The converter's error stands where a trace for one size would mend it, or where the node is not valid."""
+    """Emit a node as opaque after its converter failed with `error`, and return its outputs.
+
+    The error is raised instead if a trace for one size would mend it, or if the node is not valid.
+    """
     b, reason = scope.b, error.message
     if isinstance(error, NoNativeFormError):
         return emit_opaque(scope, node, (), is_quantized, reason)
@@ -143,7 +152,9 @@ def _opaque_in_place_of(scope: Scope, node: onnx.NodeProto, error: GraphcError, 
 
 
 def _stays_whole(n: OnnxNode, results: Sequence[Value]) -> bool:
-    """Whether a portable file keeps the node, as graphc's own form would leave a runtime's kernel in pieces."""
+    """Say whether a portable file keeps the node as it is, since graphc's form would split a runtime's kernel into
+    several.
+    """
     converter = CONVERTERS[n.op_type]
     attributes, (first, *_) = converter.attributes(n.proto)[0], results
     if converter.whole or (n.op_type in INTEGER_FORMS and not first.dtype.is_float):
@@ -152,13 +163,17 @@ def _stays_whole(n: OnnxNode, results: Sequence[Value]) -> bool:
         return True
     if attributes.get("auto_pad", "").startswith("SAME") and dim_names(first.shape[2:]):
         return True
-    # It would compute another element type through casts.
+    # graphc's own form would compute any other element type through casts.
     has_other_type = any(x.dtype not in (f32, i32, i64, boolean) for x in (*results, *n.read.values()))
     return has_other_type and n.op_type not in ONLY_RENAMING
 
 
 def _take_branch(scope: Scope, node: onnx.NodeProto) -> bool:
-    """Convert the one branch that runs, if the condition is known at compile time. Exporters guard a squeeze so."""
+    """Convert only the branch of an `If` that runs, if its condition is known at compile time, and say whether that
+    worked.
+
+    Exporters put such an `If` around a squeeze.
+    """
     try:
         taken = "then_branch" if OnnxNode(scope, node).array(0).item() else "else_branch"
         (graph,) = (copy.copy(attribute.g) for attribute in node.attribute if attribute.name == taken)

@@ -23,7 +23,10 @@ FX_NODE = "pkg.torch.onnx.fx_node"
 
 
 class Signature:
-    """The parameters and buffers of the module that the dynamo exporter wrote. For any other file it is empty."""
+    """This lists the parameters and buffers of the module that PyTorch's dynamo exporter wrote.
+
+    For a file from any other exporter, it is empty.
+    """
 
     def __init__(self, graph: onnx.GraphProto) -> None:
         text = _property(graph, SIGNATURE)
@@ -46,9 +49,11 @@ class Signature:
         return [each for each in (name, *self.folded_from.get(name, ())) if each in self.targets]
 
     def parameters_in(self, name: str) -> list[str]:
+        """Return the module's parameters that a stored tensor is, or was computed from."""
         return [each for each in self.origins_of(name) if each in self.parameters]
 
     def has_dropped_parameter(self, module: str) -> bool:
+        """Say whether the exporter dropped this submodule's weight or bias for being equal to another stored tensor."""
         return any(f"{module}.{name}" in self.dropped for name in ("weight", "bias"))
 
     def arguments_of(self, node: onnx.NodeProto) -> list[str] | None:
@@ -59,7 +64,7 @@ class Signature:
         return [self._by_argument[name] for name in _arguments(node) if name in self._by_argument]
 
     def takes_nothing_stored(self, node: onnx.NodeProto) -> bool:
-        """Whether the node's op in PyTorch took no tensor that the exporter could have computed ahead of time."""
+        """Say whether the node's op in PyTorch took no tensor that the exporter could have computed ahead of time."""
         arguments = _arguments(node)
         return self.computed.issuperset(arguments) or (node.op_type.endswith("Normalization") and len(arguments) == 1)
 
@@ -86,23 +91,28 @@ def restore_biases(graph: onnx.GraphProto) -> None:
 
 
 def _arguments(node: onnx.NodeProto) -> list[str]:
+    """Return the names of the FX values that the node's op took in PyTorch, as the dynamo exporter recorded them."""
     op, _, arguments = _property(node, FX_NODE).partition("(args")
     is_part_of_group_norm = node.op_type == "InstanceNormalization" and "group_norm" in op  # it takes only literals
     return [] if is_part_of_group_norm else re.findall(r"%(\w+)", arguments)
 
 
 def layer_of(node: onnx.NodeProto) -> str:
-    """Return a text that is equal for two calls of one layer, where the file tells that."""
+    """Return a string that identifies the node's layer. It is equal for two calls of one layer, if the file records
+    that.
+    """
     return str(_property(node, SCOPES).rpartition(",")[0] or node.output[0])
 
 
 def _quoted(text: str) -> list[str]:
-    """The names in a list as Python prints it."""
+    """Return the names in a list of strings as Python prints it."""
     return re.findall(r"'([^']*)'", text)
 
 
 def module_of(node: onnx.NodeProto) -> str:
-    """The path of the PyTorch module that the node comes from, such as `layers.0.q_proj`; empty if it is not known."""
+    """Return the path of the PyTorch module that the node comes from, such as `layers.0.q_proj`, or "" if it is not
+    known.
+    """
     if scopes := _property(node, SCOPES):
         return str(["", "", *_quoted(scopes)][-2])
     names = str(node.name).split("/")[1:-1]  # TorchScript writes /layers/layers.0/q_proj/MatMul
@@ -114,7 +124,11 @@ def module_of(node: onnx.NodeProto) -> str:
 
 
 def has_folded_batch_norms(nodes: list[onnx.NodeProto]) -> bool:
-    """The dynamo exporter names the rule that it applied. TorchScript's gives a folded filter and bias new names."""
+    """Say whether the exporter seems to have folded a batch norm into the layer before it.
+
+    The dynamo exporter names the rule that it applied. The TorchScript exporter gives a folded filter and bias new
+    names.
+    """
     return any(
         any(p.key == RULE and "FuseBatchNorm" in p.value for p in node.metadata_props)
         or (node.op_type == "Conv" and sum(name.startswith("onnx::Conv_") for name in node.input[1:]) == 2)
@@ -123,7 +137,7 @@ def has_folded_batch_norms(nodes: list[onnx.NodeProto]) -> bool:
 
 
 def is_activation(clip: onnx.NodeProto, bounds: tuple[float, float]) -> bool:
-    """Whether a Clip was a ReLU6 or a hard tanh, and not a clamp: their gradients differ at the bounds."""
+    """Say whether a Clip was a ReLU6 or a hard tanh, and not a clamp. Their gradients differ at the bounds."""
     source = _property(clip, FX_NODE)
     if "aten.clamp" in source:
         return False
@@ -131,7 +145,7 @@ def is_activation(clip: onnx.NodeProto, bounds: tuple[float, float]) -> bool:
 
 
 def has_made_up_name(name: str) -> bool:
-    """An exporter that transposes a weight ahead of time drops its name."""
+    """Say whether an exporter made up this tensor name, as it does for a weight that it transposes ahead of time."""
     return bool(re.fullmatch(r"(onnx::\w+|val|permute|t|transpose)_\d+|permute|t|\d+", name))
 
 

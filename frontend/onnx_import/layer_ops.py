@@ -1,4 +1,4 @@
-"""Converters for convolution, pooling, normalization and dropout."""
+"""Converts ONNX's convolution, pooling, normalization and dropout nodes."""
 
 from __future__ import annotations
 
@@ -29,6 +29,7 @@ def _padding(auto_pad: AutoPad, pads: Ints) -> Any:
 
 
 def _filter(n: OnnxNode, kernel_shape: Ints) -> tuple[Shape, list[Value]]:
+    """Return a convolution's kernel shape, and a list of its filter and then its bias if it has one."""
     parameters = [n.input(1, "weight"), *([n.input(2, "weight")] if n.has(2) else [])]
     kernel = parameters[0].shape[2:]
     require(kernel and kernel_shape in ((), kernel), f"its filter {parameters[0].type} is not of the kernel shape")
@@ -60,6 +61,7 @@ def convolution_of(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Conv:
+    """Return the `Conv` op that ONNX's convolution attributes describe for the input `x`."""
     return Conv(*windows.window(x, kernel, strides or 1, _padding(auto_pad, pads), dilations or 1), group)
 
 
@@ -113,6 +115,7 @@ def pool(
 
 
 def _winners(x: Value, y: Value, storage_order: int) -> Value:
+    """Return the index in `x` of each maximum in the max pool's result `y`, column-major if `storage_order` is set."""
     op = y.node.op
     require(y.node.inputs == (x.node,), "indices are not supported with padding as large as the kernel")
     assert isinstance(op, MaxPool)
@@ -135,6 +138,11 @@ def global_pool(n: OnnxNode) -> Value:
 def batch_norm(
     n: OnnxNode, *, epsilon: float = 1e-5, momentum: float = 0.9, spatial: int = 1, training_mode: int = 0
 ) -> list[Value]:
+    """Convert a batch norm, and return its result and its running mean and variance.
+
+    When graphc trains, it updates statistics that are variables and not frozen, whichever mode the file was exported
+    in.
+    """
     if not spatial or n.input().rank == 1:
         raise NoNativeFormError("graphc's own op takes one statistic for each channel of [N, C, ...]")
     x, scale, shift = n.input(), n.input(1, "weight"), n.input(2, "weight")
@@ -186,7 +194,10 @@ def lrn(n: OnnxNode, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias
 
 @converts("Dropout", fixed=(2,), outputs=2)
 def dropout(n: OnnxNode, *, ratio: float = 0.5, seed: int = 0) -> list[Value]:
-    """It drops when graphc trains, whichever mode the file was exported in."""
+    """Convert a dropout, and return its result and its mask.
+
+    It drops elements when graphc trains, whichever mode the file was exported in.
+    """
     x = n.input()
     p = n.number(1, ratio) if n.b.training or n.number(2, False) else 0
     require(0 <= p < 1, f"its ratio is {p}")

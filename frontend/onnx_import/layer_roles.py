@@ -39,14 +39,17 @@ ROLE_IN_NAME = re.compile(r"pos|place|emb|token|cls|class|quer|latent|scale|gain
 
 
 class LayerRoles:
-    """Judges a stored float tensor by the nodes that take it, by its name and by its values."""
+    """This judges whether a stored float tensor is a parameter, by the nodes that take it, its name and its values."""
 
     def __init__(self, nodes: Sequence[onnx.NodeProto], tensors: Mapping[str, Lazy], named_by_key: bool) -> None:
-        """`named_by_key` says that a name is the tensor's key in a PyTorch module, unless it is made up."""
+        """Index the nodes by their inputs and outputs.
+
+        `named_by_key` says that a tensor's name is its key in a PyTorch module, unless the exporter made the name up.
+        """
         self._tensors, self._named_by_key = tensors, named_by_key
         self._makers = {name: node for node in nodes for name in node.output}
         self._takers: defaultdict[str, list[tuple[onnx.NodeProto, int]]] = defaultdict(list)
-        self._stored = set(tensors)  # and what is computed from no input's contents
+        self._stored = set(tensors)  # it also gets each value that depends on no input's contents
         for node in nodes:
             if node.op_type == "Identity" and node.output[0] in tensors:
                 continue  # a copy is a tensor of its own
@@ -56,6 +59,7 @@ class LayerRoles:
                 self._stored.update(node.output)
 
     def is_parameter(self, name: str) -> bool:
+        """Say whether a stored tensor looks like a parameter that training should update."""
         data = self._tensors[name]
         is_key = self._named_by_key and not has_made_up_name(name)
         has_usual_name = bool(PARAMETER_NAME.fullmatch(re.split(r"[./]", name)[-1]))
@@ -76,7 +80,9 @@ class LayerRoles:
         return bool(has_usual_name or is_beside) and not _looks_computed(data.load())
 
     def _uses(self, name: str) -> Iterator[tuple[onnx.NodeProto, int]]:
-        """Yield each node that computes with the tensor, and the index of that input. Moves are looked through."""
+        """Yield each node that computes with the tensor, and the index of that input. It looks through the ops in
+        `MOVES`.
+        """
         names, seen = [name], {name}
         while names:
             for node, index in self._takers[names.pop()]:
@@ -88,13 +94,17 @@ class LayerRoles:
                     yield node, index
 
     def _maker(self, name: str, kinds: Collection[str]) -> onnx.NodeProto | None:
-        """The node that computes the value, if it is of one of these kinds. Moves are looked through."""
+        """Return the node that computes a value if its op is one of `kinds`, or else None. It looks through the ops in
+        `MOVES`.
+        """
         while (node := self._makers.get(name)) and node.op_type in MOVES and node.input:
             name = node.input[0]
         return node if node and node.op_type in kinds else None
 
     def _is_in_a_layer(self, data: Lazy, node: onnx.NodeProto, index: int) -> bool:
-        """Whether the input is a layer's weight, an embedding's table or the bias of a product that has none."""
+        """Say whether the input is a layer's weight, an embedding's table, or a bias added to a product that
+        has none.
+        """
         if index in WEIGHT_INPUTS.get(node.op_type, ()):
             return True
         if node.op_type in LOOKUPS:
@@ -106,7 +116,7 @@ class LayerRoles:
         return node.op_type not in CONVERTERS and data.type.size != 1
 
     def _is_gain_or_shift(self, node: onnx.NodeProto, index: int) -> bool:
-        """Whether the input is the gain or the shift of a norm that is written out in several nodes."""
+        """Say whether the input is the gain or the shift of a norm that is written out in several nodes."""
         if node.op_type == "Mul":
             return self._is_normalized(_other(node, index))
         gain = self._maker(_other(node, index), ["Mul"]) if node.op_type == "Add" else None
@@ -115,7 +125,9 @@ class LayerRoles:
         )
 
     def _is_normalized(self, name: str) -> bool:
-        """Whether the value comes from a division by a root, or from the norm that exporters write for a group norm."""
+        """Say whether the value comes from a division by a square root, or from the norm that exporters write for a
+        group norm.
+        """
         if self._maker(name, ["InstanceNormalization"]):
             return self._makers[name].op_type == "Reshape"
         if not (node := self._maker(name, ["Div", "Mul"])):
@@ -125,7 +137,7 @@ class LayerRoles:
         return any(x not in self._stored and self._maker(x, ["Sqrt"]) for x in divisors)
 
     def _is_beside_a_layer(self, data: Lazy, node: onnx.NodeProto, index: int) -> bool:
-        """Whether the input is a class token, a table of positions or of attention biases, or a layer scale."""
+        """Say whether the input is a class token, a table of positions or of attention biases, or a layer scale."""
         if node.op_type == "Concat":
             return data.type.rank >= 2 and _is_vector(data)
         if node.op_type not in ("Add", "Mul"):
@@ -143,7 +155,7 @@ class LayerRoles:
 
 
 def _other(node: onnx.NodeProto, index: int) -> str:
-    """The other operand of a node that has two."""
+    """Return the name of the node's other operand than `index`, or "" unless the node has exactly two."""
     return str(node.input[1 - index]) if len(node.input) == 2 else ""
 
 
@@ -152,9 +164,9 @@ def _is_vector(data: Lazy) -> bool:
 
 
 def _looks_computed(values: Array) -> bool:
-    """Whether the values are like those of a mask, a fixed filter or a table of sines.
+    """Say whether the values look like those of a mask, a fixed filter or a table of sines.
 
-    Training leaves no such numbers. It does start from zeros, and from vectors of equal values.
+    Training leaves no such numbers. Zeros and vectors of equal values do not count, since training starts from them.
     """
     values = values.astype(np.float64)
     if not np.isfinite(values).all():

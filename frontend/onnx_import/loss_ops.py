@@ -1,4 +1,4 @@
-"""The converter for ONNX's losses."""
+"""Converts ONNX's cross-entropy and negative log-likelihood losses."""
 
 from __future__ import annotations
 

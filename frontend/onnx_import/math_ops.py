@@ -1,4 +1,4 @@
-"""Converters for arithmetic, activations and reductions."""
+"""Converts ONNX's arithmetic, activation and reduction nodes."""
 
 from __future__ import annotations
 
@@ -32,6 +32,7 @@ _SAME: dict[str, type[Op]] = {
 
 @converts(*_SAME)
 def same(n: OnnxNode) -> Value:
+    """Convert a node that has no attributes to the graphc op that means the same."""
     return _SAME[n.op_type]()(*n.inputs())
 
 
@@ -60,7 +61,8 @@ def power(n: OnnxNode) -> Value:
         exact = n.array(1)
         if np.any(exact != np.floor(exact)):
             raise NoNativeFormError("graphc's own op takes no integer to a fractional power")
-    # By squaring, since a float cannot hold the result. Past 64 only 0, 1 and -1 have one, which parity decides.
+    # Square repeatedly, since a float cannot hold the result. Past an exponent of 64 only the powers of 0, 1 and -1
+    # fit, and the exponent's parity decides them.
     exponent = exponent.astype(base.dtype)
     bits = ew.Minimum()(abs(exponent), 64 + exponent % 2)
     result = n.b.constant(1, base.dtype)
@@ -180,7 +182,10 @@ def magnitude(n: OnnxNode, *, axes: tuple[int, ...] = (), keepdims: int = 1, noo
 
 
 def _integer_mean(x: Value, axes: tuple[int, ...], keepdims: bool, count: Dim) -> Value:
-    """Rounded toward zero. Quotients and remainders are added apart, since the plain sum could overflow."""
+    """Return the mean of integers over these axes, rounded toward zero.
+
+    Quotients and remainders are summed apart, since the plain sum could overflow.
+    """
     wide = x.astype(i64)
     rest = ew.Fmod()(wide, count).sum(axes, keepdims)
     floor = ew.Div()(wide, count).sum(axes, keepdims) + ew.Div()(rest - rest % count, count)
@@ -188,7 +193,9 @@ def _integer_mean(x: Value, axes: tuple[int, ...], keepdims: bool, count: Dim) -
 
 
 def _product(x: Value, axes: tuple[int, ...], keepdims: bool) -> Value:
-    """Exporters use it on shapes, which may be empty."""
+    """Multiply the elements over these axes. An empty axis gives 1, since exporters use this on shapes, which may be
+    empty.
+    """
     for axis in axes:
         x = functions.product_along(functions.concat([x, x.emitter.full(x.type.with_dim(axis, 1), 1)], axis), axis)
     return x if keepdims else functions.squeeze(x, axes)

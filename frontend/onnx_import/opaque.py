@@ -1,4 +1,4 @@
-"""Keeps an ONNX node as it is, typed by inference."""
+"""Keeps an ONNX node as it is, as an opaque node whose result types come from shape inference."""
 
 from __future__ import annotations
 
@@ -28,7 +28,11 @@ RANDOM = re.compile("Random|Bernoulli|Multinomial|Dropout")
 def emit_opaque(
     scope: Scope, node: onnx.NodeProto, types: Sequence[TensorType] = (), quantized: bool = False, reason: str = ""
 ) -> tuple[Value, ...]:
-    """One value for each output that has a name. `types` are theirs, where a converter has worked them out."""
+    """Emit an ONNX node as an opaque node, and return one value for each output that has a name.
+
+    `types` are the outputs' types if a converter has worked them out; otherwise they are inferred. `reason` says why
+    graphc's own ops could not serve.
+    """
     opsets = opsets_for(node, scope.opsets)
     require(domain_of(node) in opsets, f"the model does not import its domain '{node.domain}'")
     role: Role = "constant" if QUANTIZED_OPS.search(node.op_type) else "data"  # scales are not trained
@@ -48,7 +52,10 @@ def emit_opaque(
 
 
 def _identity(node: onnx.NodeProto, operands: dict[str, Value]) -> object:
-    """Equal for two nodes that are sure to give the same results. Their unknown sizes are then the same too."""
+    """Return a key that is equal for two nodes that are sure to give the same results.
+
+    Such nodes are emitted once, so they also share their unknown sizes.
+    """
     if domain_of(node) or RANDOM.search(node.op_type) or node.op_type in QUANTIZING or any(subgraphs(node)):
         return object()
     inputs = tuple(operands[name].node if name in operands else name for name in node.input)
@@ -57,6 +64,9 @@ def _identity(node: onnx.NodeProto, operands: dict[str, Value]) -> object:
 
 
 def _inferred_types(scope: Scope, fragment: onnx.ModelProto, operands: dict[str, Value]) -> list[TensorType]:
+    """Infer the result types of the one node in `fragment`. Each size that inference cannot tell gets a new named
+    dimension.
+    """
     model, dims = onnx.ModelProto(), dict[str, Dim]()
     model.CopyFrom(fragment)
     (node,) = model.graph.node
@@ -89,7 +99,9 @@ def _has_rank(proto: onnx.TypeProto) -> bool:
 
 
 def _known_tensor(scope: Scope, name: str, x: Value) -> onnx.TensorProto | None:
-    """A small constant, from which inference may read a shape or an axis."""
+    """Return `x` as an ONNX tensor if it is a small constant, from which inference may read a shape or an axis, or else
+    None.
+    """
     if (
         name in scope.varying
         or isinstance(x.type, ForeignType)
@@ -105,6 +117,7 @@ def _known_tensor(scope: Scope, name: str, x: Value) -> onnx.TensorProto | None:
 
 
 def _new_dim(scope: Scope, node: onnx.NodeProto) -> Dim:
+    """Return a new size that only a run can tell. It is a named dimension less 1, since the size may be 0."""
     b = scope.b
     name = f"{re.sub(r'[^A-Za-z]', '', node.op_type)}_{len(b.found_dims)}"
     while name in dim_names(dim for type in b.input_types.values() for dim in type.shape):

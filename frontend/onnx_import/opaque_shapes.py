@@ -1,4 +1,4 @@
-"""Corrections to the inferred shapes of opaque nodes."""
+"""Corrects the shapes that ONNX's inference gives for opaque nodes."""
 
 from __future__ import annotations
 
@@ -18,7 +18,8 @@ GEOMETRY = ("auto_pad", "dilations", "group", "pads", "strides")
 
 
 def open_shape(n: OnnxNode) -> Shape | None:
-    """That of the node's first result, if there is a rule for it here and its input has open sizes.
+    """Return the shape of the node's first result, or None unless its input has open sizes and this module has a rule
+    for its op.
 
     ONNX's inference loses an open size as soon as it has to compute with it.
     """
@@ -29,7 +30,7 @@ def open_shape(n: OnnxNode) -> Shape | None:
     if x.type.is_static:
         return None
     attributes: dict[str, Any] = {each.name: as_text(helper.get_attribute_value(each)) for each in n.proto.attribute}
-    if kind in CONVOLUTIONS:  # a float twin, which nothing reads, gives the guards too
+    if kind in CONVOLUTIONS:  # emit a float convolution that nothing reads, for its shape and its guards
         w = n.input(CONVOLUTIONS[kind], "constant")
         op = convolution_of(x, w.shape[2:], **{name: attributes[name] for name in GEOMETRY if name in attributes})
         return op(x.astype(f32), w.astype(f32)).shape
@@ -40,7 +41,9 @@ def open_shape(n: OnnxNode) -> Shape | None:
 
 
 def without_unsure_sizes(node: onnx.NodeProto, index: int, proto: onnx.TypeProto) -> onnx.TypeProto:
-    """The type of one result, less the sizes on which inference and onnxruntime's kernel can disagree."""
+    """Return the type of the node's result `index`, without the sizes on which inference and onnxruntime can
+    disagree.
+    """
     tensor = proto.tensor_type
     if node.op_type == "STFT" and tensor.elem_type:  # for a signal of open length, inference lacks even the rank
         return helper.make_tensor_type_proto(tensor.elem_type, [None] * 4)

@@ -1,4 +1,4 @@
-"""Converters for quantized nodes. Each becomes an op on floats, between graphc's `dequantize` and `quantize`."""
+"""Converts quantized ONNX nodes. Each becomes an op on floats, between graphc's `dequantize` and `quantize`."""
 
 from __future__ import annotations
 
@@ -31,7 +31,10 @@ _CONVERTERS: dict[str, Converter] = {}
 
 
 def quantized_converter(n: OnnxNode) -> Converter | None:
-    """Return the converter of a quantized node. A portable file keeps the node instead, if onnxruntime can run it."""
+    """Return the converter of a quantized node, or None if the node is not quantized or should stay opaque.
+
+    A portable file keeps the node as it is, if onnxruntime can run it.
+    """
     label, scope = label_of(n.proto), n.scope
     foreign = [scope.foreign[name].data_type for name in n.proto.input if name in scope.foreign]
     values = [scope.values[name] for name in n.proto.input if name in scope.values]
@@ -51,6 +54,7 @@ def _converts(*labels: str, outputs: int = 1) -> Callable[[Function], Function]:
 
 
 def _supported(condition: object, what: str) -> None:
+    """Raise `NoNativeFormError` unless the condition holds. `what` says what graphc's own op takes."""
     if not condition:
         raise NoNativeFormError(f"graphc's own op takes only {what}")
 
@@ -67,7 +71,9 @@ def _input(n: OnnxNode, index: int) -> Value:
 
 
 def _parameters(n: OnnxNode, index: int, x: Value, axis: int) -> list[Value]:
-    """Return the scale at this input, and the zero point after it if there is one. A vector runs along the axis."""
+    """Return the scale at input `index`, and the zero point after it if there is one, shaped to run along `axis` of
+    `x`.
+    """
     scale = _shaped(_input(n, index).astype(f32), x, axis)
     if not n.has(index + 1):
         return [scale]
@@ -77,6 +83,7 @@ def _parameters(n: OnnxNode, index: int, x: Value, axis: int) -> list[Value]:
 
 
 def _shaped(parameter: Value, x: Value, axis: int) -> Value:
+    """Reshape a scale or a zero point to a scalar, or to the rank of `x`, where a vector runs along `axis`."""
     if parameter.type.size == 1:
         return parameter.reshape(())
     if parameter.rank == 1:
@@ -85,18 +92,19 @@ def _shaped(parameter: Value, x: Value, axis: int) -> Value:
 
 
 def _blocks(x: Value, scale: Value, axis: int, block_size: int) -> dict[str, int]:
+    """Return the attributes that make `Quantize` or `Dequantize` work by blocks, or {} if the node has no blocks."""
     return {"axis": normalize_axis(axis, x.rank), "block": block_size} if block_size and scale.rank else {}
 
 
 def _floats(n: OnnxNode, index: int, axis: int = 1) -> Value:
-    """Return the floats that an input stands for, with the scale and the zero point that follow it."""
+    """Dequantize input `index` with the scale and the zero point that follow it."""
     q = _input(n, index)
     _supported(q.dtype in BYTES, "8-bit integers")
     return Dequantize()(q, *_parameters(n, index + 1, q, axis))
 
 
 def _integers(n: OnnxNode, y: Value, index: int, axis: int = 1, dtype: DType | None = None) -> Value:
-    """Return a result as integers, with the scale at this input and the zero point after it."""
+    """Quantize the result `y` with the scale at input `index` and the zero point after it."""
     parameters = _parameters(n, index, y, axis)
     dtype = parameters[1].dtype if parameters[1:] else dtype or _input(n, 0).dtype
     _supported(dtype in BYTES, "8-bit integers")
@@ -144,7 +152,7 @@ def _dynamic_quantize_linear(n: OnnxNode) -> list[Value]:
 
 
 def _centred(n: OnnxNode, index: int, axis: int) -> tuple[Value, Value]:
-    """Return an operand of an integer product less its zero point, as i32 and as floats."""
+    """Return an operand of an integer product minus its zero point, first as i32 and then as floats."""
     q = _input(n, index)
     require(q.dtype in BYTES, f"it takes 8-bit integers, not {q.type}")
     zero_point = _shaped(_input(n, index + 2), q, axis) if n.has(index + 2) else n.b.constant(0, q.dtype)
@@ -183,7 +191,7 @@ def _convolution(
 
 
 def _bias(n: OnnxNode, index: int) -> Value:
-    """Return the floats of a bias, whose scale is that of the two operands together."""
+    """Dequantize the bias at input `index`, whose scale is the product of the two operands' scales."""
     return _input(n, index).astype(f32) * (_input(n, 1).reshape(()) * _input(n, 4).reshape(-1))
 
 
@@ -226,7 +234,10 @@ def _qlinear_concat(n: OnnxNode, *, axis: int) -> Value:
 def _matmul_of_few_bits(
     n: OnnxNode, *, K: int, N: int, block_size: int, bits: int = 4, accuracy_level: int = 0
 ) -> Value:
-    """The accuracy level only permits a coarser `x`, so floats serve at every level."""
+    """Convert a product with weights of 4 or 8 bits that are quantized by blocks.
+
+    `accuracy_level` only permits a coarser first operand, so floats serve at every level.
+    """
     _supported(bits in (4, 8), "4 or 8 bits")
     _supported(not n.has(4) and (not n.has(3) or _input(n, 3).dtype is u8), "integer zero points and no `g_idx`")
 

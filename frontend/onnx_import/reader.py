@@ -50,10 +50,10 @@ def read_onnx(
     converters: Converters | None = None,
     weights: Mapping[str, Lazy] | None = None,
 ) -> Source:
-    """Read an ONNX model. With `until`, it ends at that value.
+    """Read an ONNX model, and return its source. With `until`, the model ends at the value of that name.
 
-    `libraries` hold its custom ops, and `weights` are those that will replace the file's. A tuned file is read only
-    with `converters` for its own ops.
+    `libraries` hold its custom ops, and `weights` are the weights that will replace the file's. A tuned file is read
+    only with `converters` for its own ops.
     """
     stored = ModelFile(source)
     path = stored.path
@@ -71,6 +71,7 @@ def read_onnx(
 
 @contextmanager
 def _blamed(path: PathLike) -> Iterator[None]:
+    """Report any error in the block as a fault of the ONNX file, with its path at the start of the message."""
     with reading(path, "a valid ONNX model"):
         try:
             yield
@@ -81,6 +82,7 @@ def _blamed(path: PathLike) -> Iterator[None]:
 
 
 def _header(model: onnx.ModelProto) -> onnx.ModelProto:
+    """Return a model without nodes or weights that keeps this model's opsets, inputs, outputs and descriptions."""
     header = onnx.ModelProto(opset_import=model.opset_import)
     for field in "domain", "model_version", "doc_string":
         if model.HasField(field):
@@ -100,6 +102,8 @@ def _dense(sparse: onnx.SparseTensorProto, path: PathLike) -> onnx.TensorProto:
 
 
 class _File:
+    """This holds an ONNX file that has been checked and had its functions inlined, and traces it into a builder."""
+
     def __init__(
         self, stored: ModelFile, libraries: tuple[str, ...], converters: Converters, given: Mapping[str, Shape]
     ) -> None:
@@ -128,7 +132,7 @@ class _File:
         self.tensors |= {sparse.values.name: _dense(sparse, path) for sparse in self.graph.sparse_initializer}
 
     def function(self, until: str | None) -> ModelFunction:
-        """The builder function for the file's outputs, or for the one value `until`."""
+        """Return the builder function for the file's outputs, or for the one value `until`."""
         results = [value.name for value in self.graph.output]
         if until is not None:
             known = [name for node in self.graph.node for name in node.output]
@@ -141,7 +145,11 @@ class _File:
 
         @functools.cache
         def unnamed_batches() -> dict[str, str]:
-            """Of several first axes without a name, those that the model needs equal to another share the name N."""
+            """Return a dimension name of its own for each further input whose unnamed first axis need not equal
+            another.
+
+            The first such input, and any whose first axis the model needs equal to another, share the name N.
+            """
             _, *others = [value.name for value in self.graph.input if _has_unnamed_batch(value)] or [""]
             names = {name: str(_dim("", name, 0, "")) for name in others if name not in self.tensors}
             if not names:
@@ -171,7 +179,10 @@ class _File:
     def _build(
         self, b: Builder, nodes: list[onnx.NodeProto], results: list[str], batches: Mapping[str, str]
     ) -> dict[str, Value]:
-        """`batches` holds the name for each unnamed first axis that is not N."""
+        """Declare the file's inputs and states in `b`, convert its nodes, and return the `results` by name.
+
+        `batches` holds, by input, the dimension name of each unnamed first axis that is not N.
+        """
         used = {name for node in nodes for name in read_names(node)}.union(results, (x.name for x in self.graph.input))
         tensors = {name: tensor for name, tensor in self.tensors.items() if name in used}
         initializers = {name: self.stored.initializer(x) for name, x in tensors.items() if x.data_type in DTYPES}
@@ -228,7 +239,10 @@ class _File:
 
 
 def _fixed_names(nodes: list[onnx.NodeProto], fed: set[str]) -> frozenset[str]:
-    """The values from which shapes, axes and the like are computed at compile time. `fed` holds the inputs."""
+    """Return the names of the values that shapes, axes and the like are computed from at compile time.
+
+    `fed` holds the names of the model's inputs.
+    """
     varying, fixed = set(fed), set[str]()
     converted = [not domain_of(node) and node.op_type in CONVERTERS for node in nodes]
     for node, has_converter in zip(nodes, converted, strict=True):
@@ -243,6 +257,7 @@ def _fixed_names(nodes: list[onnx.NodeProto], fed: set[str]) -> frozenset[str]:
 
 
 def _contents_read(node: onnx.NodeProto) -> list[str]:
+    """Return the inputs whose elements the node reads. `CastLike` reads only the type of its second input."""
     return list(node.input[:1] if node.op_type == "CastLike" else node.input)
 
 
@@ -257,6 +272,10 @@ def _input_type(value: onnx.ValueInfoProto, batch: str) -> TensorType:
 
 
 def _dim(declared: str, owner: str, axis: int, batch: str) -> Dim:
+    """Return the named dimension for an open axis of the input `owner`, which the file calls `declared`.
+
+    An unnamed first axis is called `batch` if that is given, and any other unnamed axis `<owner>_<axis>`.
+    """
     if multiple := re.fullmatch(r"([1-9]\d*)\*([^\W\d]\w*)", declared):
         return int(multiple[1]) * named(multiple[2])
     given = declared if re.search(r"\w", declared) and declared != "None" else ""

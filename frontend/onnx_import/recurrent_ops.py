@@ -1,4 +1,4 @@
-"""The converter for LSTM, GRU and RNN."""
+"""Converts ONNX's LSTM, GRU and RNN nodes."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The table of converters. A converter's keyword parameters are the attributes that it supports."""
+"""Keeps the table of converters. A converter's keyword parameters are the ONNX attributes that it supports."""
 
 from __future__ import annotations
 
@@ -23,6 +23,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 @dataclass(frozen=True)
 class Converter:
+    """A converter is a function that turns one kind of ONNX node into graphc's ops, with facts about what it needs."""
+
     function: Callable[..., Any]
     fixed: tuple[int, ...]  # the inputs that must be known at compile time
     outputs: int | None  # how many outputs it gives, or None for any number
@@ -33,7 +35,9 @@ class Converter:
         return {n: p for n, p in inspect.signature(self.function).parameters.items() if p.kind is p.KEYWORD_ONLY}
 
     def attributes(self, node: onnx.NodeProto) -> tuple[dict[str, Any], list[str]]:
-        """The node's attributes as arguments, and what is unsupported about it."""
+        """Return the node's attributes as keyword arguments, and a list of what the converter does not support in the
+        node.
+        """
         values, problems = {}, []
         for attribute in node.attribute:
             name, value = attribute.name, helper.get_attribute_value(attribute)
@@ -59,6 +63,10 @@ Converters = Mapping[tuple[str, str], Converter]  # by domain and op type
 def converts(
     *op_types: str, fixed: tuple[int, ...] = (), outputs: int | None = 1, whole: bool = False
 ) -> Callable[[Function], Function]:
+    """Return a decorator that registers a function as the converter of these ONNX ops. `Converter` explains the
+    options.
+    """
+
     def enter(function: Function) -> Function:
         converter = Converter(function, fixed, outputs, whole)
         for op_type in op_types:

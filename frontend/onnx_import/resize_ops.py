@@ -1,4 +1,4 @@
-"""The converter for Resize and Upsample."""
+"""Converts ONNX's Resize and Upsample nodes."""
 
 from __future__ import annotations
 
@@ -38,6 +38,7 @@ def resize_(
     nearest_mode: Rounding = "round_prefer_floor",
     scales: tuple[float, ...] = (),
 ) -> Value:
+    """Convert a resize to one `Resize` op where that op can express it, and otherwise to gathers along each axis."""
     x, old = n.input(), n.opset < 11
     chosen = [normalize_axis(axis, x.rank) for axis in axes or range(x.rank)]
     port = 1 if old else 2
@@ -100,7 +101,11 @@ def _as_one_op(
     rounding: Rounding,
     cubic_slope: float,
 ) -> Value | None:
-    """The usual forms: floats, and the axes after [N, C]."""
+    """Resize `x` with one `Resize` op, or return None if that op cannot express the node.
+
+    The op takes the usual forms, which resize floats along the axes after `[N, C]`. `counts` and `factors` hold the new
+    sizes and the scales by axis.
+    """
     shape = tuple(counts.get(axis, dim) for axis, dim in enumerate(x.shape))
     scales = tuple(factors.get(axis, 1.0) for axis in range(x.rank))
     keeps_channels = shape[:2] == x.shape[:2] and scales[:2] == (1, 1)
@@ -113,6 +118,7 @@ def _as_one_op(
 
 
 def _source_places(transform: Coordinates, length: int, count: int, scale: float, region: list[float]) -> Array:
+    """Return the fractional position in the input of each of the `count` elements of a resized axis."""
     out, (start, end) = np.arange(count, dtype=np.float32), region
     match transform:
         case "tf_half_pixel_for_nn":

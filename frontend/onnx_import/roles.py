@@ -31,7 +31,7 @@ LIFTED_LITERAL = re.compile(r"/Constant(_\d+)?_output_0$")  # a simplifier has m
 
 
 class Use(NamedTuple):
-    """What a stored tensor is to one node that takes it."""
+    """A use says what a stored tensor is to one node that takes it, such as a parameter or a buffer."""
 
     kind: Kind
     owner: object = None  # an exporter stores equal tensors once, and each owner gets a variable of its own
@@ -40,12 +40,20 @@ class Use(NamedTuple):
 
 
 class Roles:
-    """A file of graphc or of PyTorch's dynamo exporter says what its tensors are. In others their uses must tell."""
+    """This decides whether each stored tensor of a file is a parameter, a buffer or a constant, and which tensors are
+    tied.
+
+    A file from graphc or from PyTorch's dynamo exporter records the answers. In other files they are inferred from how
+    each tensor is used.
+    """
 
     def __init__(
         self, model: onnx.ModelProto, nodes: list[onnx.NodeProto], stored: Mapping[str, Lazy], fixed: Collection[str]
     ) -> None:
-        """`stored` holds the initializers, and `fixed` the values that shapes and the like are computed from."""
+        """Read what the file records, and find its tied weights.
+
+        `stored` holds the initializers, and `fixed` names the values that shapes and the like are computed from.
+        """
         self.from_pytorch = model.producer_name == "pytorch"
         self._torchscript = self.from_pytorch and not any(node.metadata_props for node in model.graph.node)
         self._recorded, self._signature = recorded_kinds(model.graph), Signature(model.graph)
@@ -84,7 +92,9 @@ class Roles:
                 distinct.append(name)
 
     def use(self, name: str, node: onnx.NodeProto | None, index: int, is_weight: bool) -> Use:
-        """Return what the tensor is as input `index` of the node. `is_weight` says that a layer takes it as such."""
+        """Return what the tensor is as input `index` of the node. `is_weight` says that a layer takes it as a
+        weight.
+        """
         if name in self._recorded:
             return Use(self._recorded[name], doubt=RECORDED)
         if name not in self._tensors:  # a copy inside a branch
@@ -107,24 +117,34 @@ class Roles:
         return Use("buffer", self._owner(node, index) if self._is_merged_vector(name) else None)
 
     def is_folded(self, name: str) -> bool:
-        """Whether the dynamo exporter computed the tensor."""
+        """Say whether the dynamo exporter computed the tensor ahead of time."""
         return name in self._signature.folded_from
 
     def _owner(self, node: onnx.NodeProto, index: int) -> object:
-        """Equal for two calls of one layer. TorchScript marks merged tensors with Identity, so any reuse is sharing."""
+        """Return a key for the layer and input that take a tensor, which is equal for two calls of one layer.
+
+        TorchScript marks the tensors that it merged with `Identity`, so in its files any other reuse is real sharing.
+        """
         return "" if self._torchscript else layer_of(node), index
 
     def _is_merged_vector(self, name: str) -> bool:
-        """Whether it may stand for several tensors: that two layers take the same ones or zeros is no sign of a tie."""
+        """Say whether a tensor is a vector of equal values, and so may stand for several that the exporter merged.
+
+        Two layers that take the same ones or zeros need not be tied.
+        """
         return name in self._tensors and self._tensors[name].type.rank <= 1 and is_uniform(self._tensors[name])
 
     def _is_own_parameter(self, name: str, node: onnx.NodeProto) -> bool:
-        """Whether it is a parameter of the node's module, or stands for an equal one that the exporter dropped."""
+        """Say whether a tensor is a parameter of the node's module, or stands for an equal one that the exporter
+        dropped.
+        """
         own = f"{module_of(node)}.{name.rpartition('.')[2]}" if name in self._signature.parameters else ""
         return own in self._signature.parameters and (own == name or own in self._signature.dropped)
 
     def _merged_use(self, name: str, node: onnx.NodeProto, index: int) -> Use | None:
-        """Return the use of a tensor that several nodes take, if the dynamo exporter recorded what this node meant."""
+        """Return the use of a tensor that several nodes take, or None unless the dynamo exporter recorded what this
+        node meant.
+        """
         signature = self._signature
         if self._use_counts[name] < 2 or (given := signature.arguments_of(node)) is None:
             return None
@@ -146,7 +166,9 @@ class Roles:
         return Use("parameter" if meant in signature.parameters else "buffer", meant)
 
     def _by_signature(self, name: str) -> Use | None:
-        """Return what the dynamo exporter recorded for the tensor, if anything."""
+        """Return the use that follows from what the dynamo exporter recorded for the tensor, or None if it recorded
+        nothing.
+        """
         signature, is_number = self._signature, self._tensors[name].type.size == 1
         if name.endswith(ZERO):
             return Use("parameter")
@@ -164,6 +186,7 @@ class Roles:
         return Use("repeated" if repeats else "parameter")
 
     def _by_uses(self, name: str, is_weight: bool) -> Use:
+        """Infer the use of a tensor for which nothing is recorded, from its name and from the nodes that take it."""
         is_number = self._tensors[name].type.size == 1
         if self._torchscript and LIFTED_LITERAL.search(name):
             return Use("constant" if is_number else "buffer")

@@ -1,4 +1,4 @@
-"""Converters for the ops that pick, place and order elements."""
+"""Converts the ONNX nodes that pick, place and order elements."""
 
 from __future__ import annotations
 

@@ -36,12 +36,12 @@ from graphc.ops.reductions import ReduceSum
 from graphc.ops.shapes import Size
 from graphc.support.errors import GraphcError, NoNativeFormError, UnknownSizeError
 
-FINEST = 256  # the denominator of a float that a size may meet: float32 then computes exactly
+FINEST = 256  # the largest denominator of a float that a size may meet, so that float32 computes exactly
 
 
 @dataclass(frozen=True)
 class Ratio:
-    """A float that holds a size, as in `floor(H * 0.5)`."""
+    """A ratio stands for a float that is computed from a size, such as `H * 0.5` in `floor(H * 0.5)`."""
 
     numerator: Dim
     denominator: int
@@ -49,7 +49,10 @@ class Ratio:
 
 
 def known_value(x: Value, cache: dict[Node, Array], what: str) -> Array:
-    """The value of `x`; an array of objects if it holds named dimensions."""
+    """Compute the value of `x` at compile time. The array holds objects if the value has named dimensions in it.
+
+    `cache` keeps the values of nodes between calls, and `what` names the value in the error if it cannot be computed.
+    """
 
     def operands(node: Node) -> tuple[Node, ...]:
         return () if node in cache else _as_extreme(node).inputs
@@ -74,7 +77,10 @@ def known_value(x: Value, cache: dict[Node, Array], what: str) -> Array:
 
 
 def _as_extreme(node: Node) -> Node:
-    """A comparison of open sizes has no answer, but `where(a < b, a, b)` has one."""
+    """Return `where(a < b, a, b)` as a minimum or its reverse as a maximum, and any other node as it is.
+
+    A comparison of open sizes has no answer, but their minimum has one.
+    """
     match node:
         case Node(ew.Where(), (Node(ew.Less() | ew.LessEqual(), (a, b)), first, second)) if {a, b} == {first, second}:
             return Node(ew.Minimum() if first is a else ew.Maximum(), (a, b), node.type)
@@ -82,12 +88,13 @@ def _as_extreme(node: Node) -> Node:
 
 
 def _names(arrays: list[Array]) -> tuple[str, ...]:
+    """Return the named dimensions that occur in the elements of these arrays."""
     items = (item for array in arrays if array.dtype == object for item in array.flat)
     return dim_names(item.numerator if isinstance(item, Ratio) else item for item in items)
 
 
 def _settled(result: Any, node: Node) -> Array:
-    """An array of the node's own type, once no name is left in it."""
+    """Return a result as an array of the node's element type, or of objects while it still holds named dimensions."""
     array = np.asarray(result)
     if array.dtype != object or _names([array]):
         return array if array.dtype == object else array.astype(node.type.dtype.numpy)
@@ -96,6 +103,9 @@ def _settled(result: Any, node: Node) -> Array:
 
 
 def _evaluate(node: Node, operands: list[Array], x: Value, what: str) -> Any:
+    """Compute one node from its operands' values, or raise `UnknownSizeError` if that needs an open size as a
+    number.
+    """
     op, names = node.op, _names(operands)
     if isinstance(op, Size):
         return np.array(op.dim)
@@ -115,14 +125,17 @@ def _evaluate(node: Node, operands: list[Array], x: Value, what: str) -> Any:
 
 
 def _toward_zero(a: Dim, b: Dim) -> Dim:
-    """ONNX's integer division."""
+    """Divide two sizes and round toward zero, as ONNX's integer division does."""
     if at_most(b, -1):
         return -_toward_zero(a, -b)
     return maximum(a, 0) // b - maximum(-a, 0) // b
 
 
 def _is_equal(a: Dim, b: Dim) -> bool:
-    """Exporters compare sizes with -1, which a size never is, though its expression may not show that."""
+    """Say whether two sizes are equal.
+
+    Exporters compare sizes with -1, which a size never is, though its expression may not show that.
+    """
     return a == b if -1 in (a, b) else decide_equal(a, b)
 
 
@@ -136,7 +149,9 @@ def _as_ratio(item: Any) -> Ratio:
 
 
 def _on_floats(op: Op, *items: Any) -> Ratio | Dim:
-    """It raises ValueError where float32's rounding could matter."""
+    """Apply an op to floats that hold sizes, as exact ratios. Raise `ValueError` where float32's rounding
+    could matter.
+    """
     ratios = [_as_ratio(item) for item in items]
     a, b = ratios[0], ratios[-1]
     match op:

@@ -20,11 +20,15 @@ def name_of(node: onnx.NodeProto) -> str:
 
 
 def opsets_for(node: onnx.NodeProto, of_model: dict[str, int]) -> dict[str, int]:
+    """Return the opset version of each domain for a node: the model's, unless the node was inlined from a function with
+    others.
+    """
     tagged = ((inner, entry) for inner in all_nodes([node]) for entry in inner.metadata_props)
     return of_model | {domain_of(inner): int(entry.value) for inner, entry in tagged if entry.key == OPSET_PROPERTY}
 
 
 def check_nesting(nodes: Iterable[onnx.NodeProto], depth: int = 1) -> None:
+    """Refuse subgraphs that are nested more deeply than the limit."""
     for node in nodes:
         for graph in subgraphs(node):
             if depth > limits.SUBGRAPH_DEPTH:
@@ -34,6 +38,7 @@ def check_nesting(nodes: Iterable[onnx.NodeProto], depth: int = 1) -> None:
 
 
 def without_functions(model: onnx.ModelProto) -> onnx.ModelProto:
+    """Return the model with its local functions inlined. A node records its function's opset if the model's differs."""
     if not model.functions:
         return model
     import onnx_ir  # it takes 40 MiB and half a second, which other models are spared
@@ -58,6 +63,8 @@ def without_functions(model: onnx.ModelProto) -> onnx.ModelProto:
 
 
 def _check_inlined_size(model: onnx.ModelProto) -> None:
+    """Refuse a model whose functions are recursive, or would give too many nodes once they are inlined."""
+
     def calls(nodes: Iterable[onnx.NodeProto]) -> list[str]:
         return [f"{node.domain}.{node.op_type}:{node.overload}" for node in all_nodes(nodes)]
 
@@ -73,9 +80,9 @@ def _check_inlined_size(model: onnx.ModelProto) -> None:
 
 
 def ordered_nodes(graph: onnx.GraphProto, results: list[str], outer: Collection[str] = ()) -> list[onnx.NodeProto]:
-    """The nodes that `results` need, each after its inputs, and in the file's order where that is valid.
+    """Return the nodes that `results` need, each after its inputs, and in the file's order if that order is valid.
 
-    A subgraph may read the `outer` values.
+    `outer` names the values of enclosing graphs that a subgraph may read.
     """
     given = given_names(graph)
     nodes, makers = list(graph.node), dict[str, int]()

@@ -1,4 +1,4 @@
-"""Converters for constants, shapes and the ops that move elements."""
+"""Converts ONNX's constants, its shape ops and the ops that move elements."""
 
 from __future__ import annotations
 
@@ -152,6 +152,7 @@ def slice_(n: OnnxNode, *, starts: Ints = (), ends: Ints = (), axes: Ints | None
 
 
 def _slice_axis(x: Value, axis: int, start: Dim, stop: Dim, step: int) -> Value:
+    """Slice one axis by ONNX's rules. On an open axis, a bound of at least `HUGE` means the end of the axis."""
     length = x.shape[axis]
     first = start if step > 0 else maximum(start, -length)  # unlike Python, ONNX clamps a backward start to 0
     if isinstance(length, int):

@@ -1,4 +1,4 @@
-"""Finds the weights that are one in the model, and that an exporter of PyTorch stored more than once."""
+"""Finds tied weights, which are one tensor in the model but which a PyTorch exporter stored more than once."""
 
 from __future__ import annotations
 
@@ -15,22 +15,22 @@ from graphc.ir import Array, Lazy
 
 
 class Tie(NamedTuple):
-    """A tensor is `source`, either transposed or else in another shape."""
+    """A tie says that a tensor is the tensor `source`, either transposed or reshaped."""
 
     source: str
     transposed: bool = False
 
 
 def is_uniform(data: Lazy) -> bool:
-    """Whether all elements are equal, as are the ones and zeros that many layers start from."""
+    """Say whether all elements are equal, as are the ones and zeros that many layers start from."""
     first = next(data.pieces(1)).ravel()[:1]
     return all((piece == first).all() for piece in data.pieces())
 
 
 def distinct_rows(data: Lazy) -> tuple[Lazy, Array] | None:
-    """Return the different rows of a tensor and the indices that put it together again, or None if none repeats.
+    """Return the distinct rows of a tensor and the indices that put it together again, or None if no row repeats.
 
-    A tensor of equal values does not tell which of its rows are one.
+    A tensor of equal values gives None too, since it does not tell which of its rows were the same row.
     """
     if data.type.rank < 2 or is_uniform(data):
         return None
@@ -51,7 +51,9 @@ def tie_between(copy: Lazy, source: Lazy, name: str) -> Tie | None:
 
 
 def transposed_copies(tensors: Mapping[str, Lazy]) -> dict[str, Tie]:
-    """Find the matrices with made-up names that are another one transposed, as a head that is tied to an embedding."""
+    """Return a tie for each matrix with a made-up name that is another matrix transposed, such as a head tied to an
+    embedding.
+    """
     alike = defaultdict(list)
     for name, data in tensors.items():
         if data.type.rank == 2 and data.type.size:
@@ -70,10 +72,10 @@ def transposed_copies(tensors: Mapping[str, Lazy]) -> dict[str, Tie]:
 def repeated_copies(
     nodes: Sequence[onnx.NodeProto], copies: Mapping[str, str], tensors: Mapping[str, Lazy]
 ) -> tuple[dict[str, Tie], set[str]]:
-    """Return the ties among the `copies` of a TorchScript export, and those copies that may or may not be tied.
+    """Return the ties among the `copies` of a TorchScript export, and the set of copies that may or may not be tied.
 
-    `copies` maps each result of an `Identity` to the stored tensor. The exporter writes one for a cloned layer,
-    but also for each further use of a weight that it transposed or folded ahead of time.
+    `copies` maps each result of an `Identity` to the stored tensor. The exporter writes an `Identity` for a cloned
+    layer, but also for each further use of a weight that it transposed or folded ahead of time.
     """
     takers = {name: node for node in nodes if node.op_type != "Identity" for name in node.input}
     has_clones = any(not has_made_up_name(name) and not is_uniform(tensors[name]) for name in copies)
@@ -109,7 +111,7 @@ def _in_order_of_use(nodes: Sequence[onnx.NodeProto], names: Iterable[str]) -> l
 
 
 def _is_called_again(a: str, b: str, keys: Collection[str]) -> bool:
-    """Whether two modules' paths are those of one module. TorchScript names the second call of `fc` as `fc_1`."""
+    """Say whether two module paths name the same module. TorchScript names the second call of `fc` as `fc_1`."""
 
     def first_call(path: str) -> str:
         is_real = any(key.startswith(f"{path}.") for key in keys)

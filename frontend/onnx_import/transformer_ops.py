@@ -1,4 +1,4 @@
-"""Converters for attention, RMS norm and rotary embeddings, which exporters write from opset 23 on."""
+"""Converts the attention, RMS norm and rotary embedding nodes, which exporters write from opset 23 on."""
 
 from __future__ import annotations
 
@@ -14,12 +14,13 @@ from graphc.support.errors import NoNativeFormError, require
 
 
 def _with_heads(x: Value, heads: int) -> Value:
-    """`[N, heads, T, D]`, also from `[N, T, heads * D]`."""
+    """Return `x` as `[N, heads, T, D]`, splitting the heads if it is `[N, T, heads * D]`."""
     require(x.rank == 4 or (x.rank == 3 and heads > 0), f"it takes four axes, or three and its heads, not {x.type}")
     return x if x.rank == 4 else x.reshape(*x.shape[:2], heads, x.shape[2] // heads).transpose(0, 2, 1, 3)
 
 
 def _in_rank(y: Value, rank: int) -> Value:
+    """Return `y` of `[N, heads, T, D]` as it is for a `rank` of 4, and otherwise as `[N, T, heads * D]`."""
     return y if rank == 4 else y.transpose(0, 2, 1, 3).reshape(y.shape[0], y.shape[2], y.shape[1] * y.shape[3])
 
 
