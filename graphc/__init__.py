@@ -1,4 +1,4 @@
-"""graphc: a static graph compiler for neural networks. docs/api.md describes these names."""
+"""graphc is a static graph compiler for neural networks. docs/api.md describes the names in this package."""
 
 import importlib
 from typing import TYPE_CHECKING, Any

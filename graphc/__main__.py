@@ -1,4 +1,4 @@
-"""The entry point. It imports nothing heavy before it has taken care of Ctrl-C and SIGTERM."""
+"""Starts the `graphc` command. It imports nothing heavy before it has set the handlers of Ctrl-C and SIGTERM."""
 
 import os
 import signal
@@ -9,7 +9,7 @@ INTERRUPTED = 130
 
 
 class Terminated(BaseException):
-    """SIGTERM arrived. On its way out, this exception removes the command's temporary files."""
+    """This is raised when SIGTERM arrives, so that the command removes its temporary files as the stack unwinds."""
 
 
 def _terminate(number: int, frame: FrameType | None) -> None:
@@ -26,7 +26,10 @@ def _interrupt(number: int, frame: FrameType | None) -> None:
 
 
 def _is_importing(frame: FrameType | None) -> bool:
-    """An extension module that is interrupted while it loads reports a broken install, so leave at once there."""
+    """Say whether the frame runs inside an import.
+
+    An extension module that is interrupted while it loads reports a broken install, so the handlers exit at once there.
+    """
     while frame:
         if frame.f_code.co_filename.startswith("<frozen importlib"):
             return True
@@ -35,6 +38,9 @@ def _is_importing(frame: FrameType | None) -> bool:
 
 
 def main() -> None:
+    """Run the command line. Ctrl-C ends it with the status 130, and SIGTERM ends it by that signal after
+    cleaning up.
+    """
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, _interrupt)
     if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:

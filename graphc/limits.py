@@ -1,6 +1,6 @@
-"""Bounds on what a model may ask for, so that a mistake is refused before it takes the machine.
+"""Sets bounds on what a model may ask for, so that a mistake is refused before it exhausts the machine.
 
-docs/limits.md states them. They lie far above what real models need.
+docs/limits.md states the bounds. They lie far above what real models need.
 """
 
 from graphc.support.errors import LimitError
@@ -23,9 +23,11 @@ TABLE_ELEMENTS = 1 << 26  # of indices and factors that are worked out at compil
 
 
 def check(count: int, most: int, what: str) -> None:
+    """Raise `LimitError` if `count` is above `most`. `what` is a plural noun for the things that are counted."""
     if count > most:
         raise LimitError(f"too many {what}: the limit is {most:,}")
 
 
 def check_table(entries: int) -> None:
+    """Raise `LimitError` if a table of indices or factors is too large to work out at compile time."""
     check(entries, TABLE_ELEMENTS, "indices or factors to work out at compile time")

@@ -1,4 +1,4 @@
-"""`graphc build`."""
+"""`graphc build` compiles a model to a C library."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""`graphc cache`."""
+"""`graphc cache` shows or clears the cache of compiled programs and kernels."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""`graphc compile`."""
+"""`graphc compile` writes a model as a portable or a tuned ONNX file."""
 
 from __future__ import annotations
 

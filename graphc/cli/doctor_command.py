@@ -1,4 +1,4 @@
-"""`graphc doctor`."""
+"""`graphc doctor` checks this machine's setup, and writes a report."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Flags that several commands share, and how their texts are read."""
+"""Declares the flags that several commands share, and parses their values."""
 
 from __future__ import annotations
 
@@ -51,6 +51,7 @@ CudaGraph = Annotated[
 
 
 def pairs(texts: list[str] | None, flag: str) -> dict[str, str]:
+    """Parse the `NAME=VALUE` arguments of a repeated flag into a dict. `flag` names the flag in errors."""
     found: dict[str, str] = {}
     for text in texts or []:
         name, _, value = (part.strip() for part in text.partition("="))
@@ -70,10 +71,12 @@ def number(text: str, flag: str) -> float:
 
 
 def numbers(text: str | None, flag: str) -> list[float] | None:
+    """Parse a list of numbers with commas between them, or return None if the flag was not given."""
     return None if text is None else [number(each, flag) for each in text.split(",")]
 
 
 def sizes(texts: list[str] | None, flag: str = "--dim") -> dict[str, int]:
+    """Parse `NAME=SIZE` arguments into whole numbers by name."""
     found = pairs(texts, flag)
     for name, value in found.items():
         if not value.isdecimal() or len(value) > 18:
@@ -82,7 +85,7 @@ def sizes(texts: list[str] | None, flag: str = "--dim") -> dict[str, int]:
 
 
 def _setting(text: str) -> Any:
-    """A number, a flag or a list as JSON writes it; anything else is a string."""
+    """Parse the value of a `--set` flag as JSON, such as a number, a bool or a list. Any other text stays a string."""
     try:
         return json.loads(text.lower() if text.lower() in ("true", "false") else text)
     except ValueError:
@@ -102,6 +105,7 @@ def load_model(
     strict: bool = True,
     ema: bool = False,
 ) -> Model:
+    """Load the model that a command's flags describe. `sets` holds the `NAME=VALUE` arguments of `--set`."""
     from graphc.driver.loading import load
 
     options = {name: _setting(text) for name, text in pairs(sets, "--set").items()}
@@ -109,6 +113,7 @@ def load_model(
 
 
 def scales(texts: list[str] | None, inputs: Collection[str]) -> dict[str, float]:
+    """Parse the `--scale` arguments into a factor for each named input. A factor may be a fraction such as 1/255."""
     found = {}
     for name, text in pairs(texts, "--scale").items():
         if name not in inputs:
@@ -122,12 +127,14 @@ def scales(texts: list[str] | None, inputs: Collection[str]) -> dict[str, float]
 
 
 def disabled(names: list[str] | None, inplace: bool, reuse: bool) -> list[str]:
+    """Return the names of the passes that `--disable`, `--no-inplace` and `--no-reuse` leave out."""
     from graphc.passes.pipelines import left_out
 
     return left_out((name.strip() for text in names or [] for name in text.split(",")), inplace, reuse)
 
 
 def refuse_for_tuned(source: Path, **given: object) -> None:
+    """Raise an error if any of these flags has a true value, since they cannot apply to a tuned file."""
     if names := [f"--{name.replace('_', '-')}" for name, value in given.items() if value]:
         raise GraphcError(
             f"{source} is already compiled, so {' and '.join(names)} cannot apply", notes=["compile its source again"]
@@ -135,7 +142,9 @@ def refuse_for_tuned(source: Path, **given: object) -> None:
 
 
 def sized_by_data(model: Model, arrays: Mapping[str, Array]) -> Model:
-    """The model with the data's sizes wherever --dim gave none, so that the first plan is the one that runs."""
+    """Return the model with the data's sizes wherever `--dim` gave none, so that the first plan is the one
+    that runs.
+    """
     from graphc.backend.array_files import with_declared_rows
     from graphc.frontend.model import with_dims
     from graphc.ir.types import size_sources

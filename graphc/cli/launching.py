@@ -1,4 +1,4 @@
-"""Starting a command on several ranks, and behaving as one of them."""
+"""Starts a command on several MPI ranks, and makes a process behave as one of those ranks."""
 
 from __future__ import annotations
 
@@ -17,7 +17,11 @@ from graphc.support.errors import GraphcError
 
 
 def join_ranks(wanted: int | None, arguments: list[str]) -> int:
-    """The number of ranks, once this process is one of them. If none have been started, it becomes their launcher."""
+    """Join the MPI ranks that this process was started among, and return their number, or 1 if it runs alone.
+
+    If several ranks are `wanted` and none have been started, this never returns: the process becomes their launcher,
+    and each rank runs graphc with these `arguments`.
+    """
     from graphc.runtime.world import INSTALL, load_mpi, world
 
     has_mpi = importlib.util.find_spec("mpi4py") is not None
@@ -38,6 +42,7 @@ def join_ranks(wanted: int | None, arguments: list[str]) -> int:
 
 
 def _launch(ranks: int, arguments: list[str]) -> NoReturn:
+    """Replace this process by `mpiexec`, which runs graphc with these arguments on this many ranks."""
     from graphc.runtime.world import INSTALL
 
     # The mpich wheel puts its launcher beside Python, and a launcher must match the library.
@@ -53,7 +58,10 @@ def _launch(ranks: int, arguments: list[str]) -> NoReturn:
 
 
 def fail(message: str) -> NoReturn:
-    """End the run. An error that all ranks meet is printed once, since rank 0 ends the others before they print."""
+    """Print an error, and end this process and any other ranks with the status 1.
+
+    An error that all ranks meet is printed once, since the other ranks wait and rank 0 ends them before they print.
+    """
     module = sys.modules.get("graphc.runtime.world")
     ranks = module.world() if module and module.world.cache_info().currsize else None
     if ranks and ranks.rank:

@@ -1,4 +1,4 @@
-"""The `graphc` command."""
+"""Assembles the `graphc` command from its subcommands."""
 
 from __future__ import annotations
 
@@ -62,6 +62,9 @@ def options(
 
 
 def main(arguments: list[str] | None = None) -> None:
+    """Run the command line, by default on `sys.argv`. Warnings print as notes, and a `GraphcError` without a
+    traceback.
+    """
     arguments = sys.argv[1:] if arguments is None else arguments
     try:
         with warnings.catch_warnings():

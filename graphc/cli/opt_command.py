@@ -1,4 +1,4 @@
-"""`graphc opt`."""
+"""`graphc opt` runs single passes on a model or on IR text, and prints the result."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What the commands print. Names come from users' files, so nothing here is read as markup."""
+"""Prints the commands' messages and tables. Names come from users' files, so nothing here is read as markup."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ muted = False  # on every rank but the first
 
 
 def say(line: str = "", error: bool = False) -> None:
-    """Print one line. A line end in it, as in a name from a file, is spelled out."""
+    """Print one line, to stderr if `error` is set. A line end in it, as in a name from a file, is escaped."""
     say_lines(printable(line), error)
 
 
@@ -39,6 +39,7 @@ def note(text: str) -> None:
 
 
 def note_seeded(model: Model) -> None:
+    """Tell the user if the model's weights come only from its initializers, because none were given."""
     from graphc.frontend.model import definition_of
 
     if (definition := definition_of(model)).is_seeded:
@@ -46,6 +47,7 @@ def note_seeded(model: Model) -> None:
 
 
 def table(rows: Sequence[tuple[str, ...]]) -> None:
+    """Print rows of cells in columns that are aligned to the left."""
     rows = [tuple(map(printable, row)) for row in rows]
     widths = [max(len(row[column]) for row in rows) for column in range(len(rows[0]))] if rows else []
     for row in rows:
@@ -57,7 +59,9 @@ def passes_json(logs: list[PassLog]) -> list[dict[str, Any]]:
 
 
 def print_passes(logs: list[PassLog], explain: bool) -> None:
-    """One row for each pass that did something, over all its runs."""
+    """Print one row for each pass that changed something, summed over its runs. With `explain`, say why rules
+    declined.
+    """
     changes: dict[str, int] = {}
     applied: dict[str, Counter[str]] = {}
     for log in logs:
@@ -79,7 +83,7 @@ def print_passes(logs: list[PassLog], explain: bool) -> None:
 
 
 def print_timings(logs: list[PassLog]) -> None:
-    """One row for each pass, over all its runs, the slowest first."""
+    """Print the time of each pass, summed over its runs, with the slowest first."""
     seconds: defaultdict[str, float] = defaultdict(float)
     for log in logs:
         seconds[log.name] += log.seconds
@@ -93,6 +97,7 @@ def memory_json(report: Report, plan: Plan) -> dict[str, Any]:
 
 
 def print_memory(report: Report, plan: Plan, target: str, sizes: dict[str, int]) -> None:
+    """Print a table of the memory that a plan takes, and then list what lies outside the plan."""
 
     say(
         f"memory on {target}"

@@ -1,4 +1,4 @@
-"""The flags that choose how ranks share the work."""
+"""Declares the flags that choose how ranks share the work."""
 
 from __future__ import annotations
 
@@ -31,6 +31,7 @@ BANDWIDTH, LATENCY = "2GB", 20.0
 def mode_of(
     name: str | None, sync_bn: bool, grad_reduce: Literal["mean", "sum"], bandwidth: str, latency: float
 ) -> Parallel:
+    """Return the parallel mode that `--parallel` names, by default data parallelism. `latency` is in microseconds."""
     from graphc.driver.ranks.modes import Auto, DataParallel, SemiAuto
 
     if name in (None, "data", "shard-optimizer"):

@@ -1,4 +1,4 @@
-"""`graphc plan`."""
+"""`graphc plan` reports the memory that a model needs, without running it."""
 
 from __future__ import annotations
 
@@ -140,6 +140,7 @@ def plan(
 
 
 def _print_forecast(found: dict[str, Any]) -> None:
+    """Print each layer's split and the bytes that it sends, and the predicted time of a step on several ranks."""
 
     network = f"{found['bandwidth'] / 1e9:g} GB/s with a latency of {found['latency'] * 1e6:g} us"
     say(f"{found['ranks']} ranks, each sending {network}")
@@ -159,6 +160,7 @@ def _print_forecast(found: dict[str, Any]) -> None:
 
 
 def _print_max_batch(compiler: Compiler, as_json: bool) -> None:
+    """Find and print the largest batch that fits the memory budget, without recomputation and with it."""
     from graphc.driver.compiling.capacity import NoBatchFitsError, batch_name, max_batch_of, usable_bytes
 
     budget, name, target = compiler.options.memory_budget or 0, batch_name(compiler), compiler.target.name

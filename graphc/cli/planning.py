@@ -1,4 +1,4 @@
-"""What `compile` and `plan` share: a compiler for the flags, and the summary of its plan."""
+"""Makes a compiler from the flags and summarizes its plan, for both `graphc compile` and `graphc plan`."""
 
 from __future__ import annotations
 
@@ -26,6 +26,7 @@ def compiler_of(model: Model, ranks: int = 1, probes: bool = True, **given: Any)
 
 
 def summary_of(compiler: Compiler) -> dict[str, Any]:
+    """Return the report that `--json` prints: the model, the target, the sizes, the memory and the passes."""
     memory = output.memory_json(compiler.report(), compiler.largest_plan())
     described = {"model": compiler.model.name, "planned_for": compiler.target.name, "dims": compiler.first_sizes}
     return described | memory | {"passes": output.passes_json(compiler.logs)}

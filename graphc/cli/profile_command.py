@@ -1,4 +1,4 @@
-"""`graphc profile`."""
+"""`graphc profile` times each layer and each kernel of a model."""
 
 from __future__ import annotations
 
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 
 def _totals(timings: list[Timing], key: Callable[[Node], dict[str, str]]) -> list[dict[str, Any]]:
+    """Group the kernels by `key`, and return a row with each group's total time and operations, the slowest first."""
     groups: defaultdict[tuple[tuple[str, str], ...], list[Timing]] = defaultdict(list)
     for timing in timings:
         groups[tuple(key(timing.node).items())].append(timing)
@@ -37,6 +38,7 @@ def _totals(timings: list[Timing], key: Callable[[Node], dict[str, str]]) -> lis
 
 
 def _print(title: str, rows: list[dict[str, Any]], top: int) -> None:
+    """Print the `top` first rows from `_totals` as a table, and then the total time of the rest."""
     total = sum(row["ms"] for row in rows) or 1
     lines = [("ms".rjust(9), "share", "kernels", "GFLOP/s", title, "")]
     for row in rows[:top]:
@@ -50,7 +52,7 @@ def _print(title: str, rows: list[dict[str, Any]], top: int) -> None:
 
 
 def _kind(node: Node) -> str:
-    """A generated kernel goes by its template."""
+    """Return the name that the tables give a kernel's kind: its op, or for a generated kernel its template."""
     from graphc.ops.fused import Fused
     from graphc.targets.fusion.roles import anchor_of
 
@@ -63,7 +65,7 @@ def _kind(node: Node) -> str:
 
 
 def _arithmetic(node: Node) -> dict[str, Any]:
-    """Return the type that a kernel multiplies in, and how many times float32's rate its instructions allow."""
+    """Return the `type` that a kernel multiplies in, and the `speedup` over float32 that its instructions allow."""
     from graphc.targets.cpu.microkernels import MICROKERNELS
 
     row = MICROKERNELS.get(getattr(node.op, "microkernel", ""))
@@ -72,6 +74,7 @@ def _arithmetic(node: Node) -> dict[str, Any]:
 
 
 def _kernel_rows(timings: list[Timing]) -> list[dict[str, Any]]:
+    """Return a row for each kernel with its time, operations and bytes moved, the slowest first."""
     from graphc.plan.peak import layers_of
 
     rows = [
@@ -85,7 +88,10 @@ def _kernel_rows(timings: list[Timing]) -> list[dict[str, Any]]:
 
 
 def _print_kernels(rows: list[dict[str, Any]], limits: Limits, top: int) -> None:
-    """Each is held against the limit that it is nearer to."""
+    """Print the `top` slowest kernels, each with its rate beside the machine's limit.
+
+    A kernel is compared with the limit that it is nearer to: arithmetic in GFLOP/s, or memory bandwidth in GB/s.
+    """
     lines = [("ms".rjust(9), "number", "rate".rjust(12), "limit", "type", "kind", "layers")]
     for row in rows[:top]:
         operations = limits.operations * row["speedup"]
@@ -110,6 +116,9 @@ def _print_kernels(rows: list[dict[str, Any]], limits: Limits, top: int) -> None
 
 
 def _source(plan: Plan, number: int) -> str:
+    """Return the source code of the plan's kernel of this number. It is an error unless graphc generated that
+    kernel.
+    """
     from graphc.support.errors import require
 
     require(number < len(plan.kernels), f"there is no kernel {number}: the plan has {len(plan.kernels)}")
@@ -124,7 +133,7 @@ def _source(plan: Plan, number: int) -> str:
 
 
 def _chrome_trace(timings: list[Timing]) -> dict[str, Any]:
-    """The kernels end to end, each inside a span for its layer."""
+    """Return the timings in Chrome's trace format, with the kernels end to end, each inside a span for its layer."""
     from graphc.plan.peak import layer_of, source_of
 
     events, now = [], 0.0

@@ -1,4 +1,4 @@
-"""`graphc quantize`."""
+"""`graphc quantize` writes a model with integer weights as standard ONNX."""
 
 from __future__ import annotations
 

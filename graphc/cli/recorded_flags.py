@@ -9,14 +9,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-# These describe one call or its machine. No file may name a library to load.
+# These flags describe one call or its machine, so they are not recorded. Nor may a checkpoint name a library to load.
 NOT_RECORDED = {
     "source", "checkpoint", "resume", "max_steps", "weights", "strict", "sets", "custom_ops", "device", "threads",
     "ranks", "parallel", "sync_bn", "grad_reduce", "bandwidth", "latency", "kernels", "memory_budget", "cuda_graph",
 }  # fmt: skip
-# `fit` itself names a change of the model, the loss or the optimizer.
+# A change of these flags on resuming gives a warning. `fit` itself reports another model, loss or optimizer.
 COMPARED = {"inputs", "images", "crop", "flip", "mean", "std", "precision", "freeze", "trainable"}
-WRITTEN = {"metrics", "step_log", "keep_best", "tensorboard"}
+WRITTEN = {"metrics", "step_log", "keep_best", "tensorboard"}  # the flags that name a place to write
 
 
 def checkpoint_path(source: Path, checkpoint: Path | None) -> Path:
@@ -24,12 +24,17 @@ def checkpoint_path(source: Path, checkpoint: Path | None) -> Path:
 
 
 def _stays_here(path: object) -> bool:
-    """No file may choose a place to write outside the working folder."""
+    """Say whether a recorded path lies inside the working folder. A checkpoint may not choose a place to write outside
+    it.
+    """
     return isinstance(path, str) and not Path(path).is_absolute() and ".." not in Path(path).parts
 
 
 def with_recorded_flags(command: Callable[..., None]) -> Callable[..., None]:
-    """It leaves the flags to record in `context.meta`. A flag that is given wins over the checkpoint's."""
+    """Wrap a command so that `--resume` takes the flags that were not given from the checkpoint.
+
+    The wrapper leaves the flags that the next checkpoint should record in `context.meta["flags"]`.
+    """
 
     @functools.wraps(command)
     def run(**given: Any) -> None:

@@ -1,4 +1,4 @@
-"""`graphc run`."""
+"""`graphc run` runs a model or a compiled file on arrays from files."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""`graphc summary`."""
+"""`graphc summary` lists a model's layers with their results, parameters and operations."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 
 def _figures(nodes: list[Node], graph: Graph) -> dict[str, int]:
+    """Return the trainable parameters, the operations in products, and the variables' bytes of these nodes."""
     from graphc.ir import Variable
 
     variables = [node for node in nodes if isinstance(node.op, Variable)]
@@ -28,7 +29,10 @@ def _figures(nodes: list[Node], graph: Graph) -> dict[str, int]:
 
 
 def _layers(graph: Graph, depth: int | None) -> list[dict[str, Any]]:
-    """A variable counts for the first layer that reads it."""
+    """Return a row of figures for each layer, with scopes cut off at `depth` levels.
+
+    A variable counts for the first layer that reads it.
+    """
     from graphc.frontend.watching import layer_results, scopes_of
 
     layer_of: dict[Node, str] = {}

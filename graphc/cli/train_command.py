@@ -1,4 +1,4 @@
-"""`graphc train`."""
+"""`graphc train` trains a model on arrays or images from files, and writes checkpoints."""
 
 from __future__ import annotations
 
@@ -187,7 +187,10 @@ def train(
 
 
 def _planned_for_batch(model: Model, batch_size: int | None) -> tuple[Model, int]:
-    """The model with its batch dimension at the batch size, so that the first plan is the one that runs."""
+    """Return the model with its batch dimension set to the batch size, and that size.
+
+    The first plan is then the one that runs. If `batch_size` is None, the size is the model's own or `DEFAULT_BATCH`.
+    """
     from graphc.frontend.model import definition_of, with_dims
 
     if (batch := definition_of(model).batch_dim()) is None:

@@ -1,4 +1,4 @@
-"""The flags that say what to train, shared by `train`, `compile --train` and `plan --train`."""
+"""Declares the loss and optimizer flags, which `graphc train` shares with the commands that take `--train`."""
 
 from __future__ import annotations
 
@@ -23,6 +23,8 @@ Schedule = Literal["constant", "cosine", "one-cycle"]
 
 @dataclasses.dataclass(frozen=True)
 class TrainingFlags:
+    """This holds the values of the loss and optimizer flags, with one field for each flag."""
+
     loss: Annotated[str, Option(help="cross-entropy, binary-cross-entropy, mse, l1, huber, or an output.")] = (
         "cross-entropy"
     )
@@ -48,6 +50,9 @@ class TrainingFlags:
     class_weights: Annotated[str | None, Option(metavar="W,W,...", help="A weight for each class.")] = None
 
     def if_wanted(self, train: bool, outputs: Collection[str]) -> Train | None:
+        """Return the `gc.Train` for these flags if `--train` was given, or else None. Without it, the flags are an
+        error.
+        """
         if not train and self != TrainingFlags():
             raise typer.BadParameter("the loss and optimizer flags apply only with --train")
         return self.build(outputs=outputs) if train else None
@@ -55,7 +60,11 @@ class TrainingFlags:
     def build(
         self, schedule: Schedule = "constant", updates: Callable[[], int] = lambda: 1, outputs: Collection[str] = ()
     ) -> Train:
-        """`updates` gives the length of the schedule, once the data is read. The loss may be one of `outputs`."""
+        """Return the `gc.Train` that these flags describe.
+
+        `updates` returns the length of the schedule, and is called once the data is read. The loss may name one of the
+        model's `outputs`.
+        """
         import graphc as gc
 
         peak = self.lr if self.lr is not None else 0.01 if self.optimizer == "sgd" else 0.001
@@ -107,7 +116,11 @@ class TrainingFlags:
 
 @dataclasses.dataclass(frozen=True)
 class _Rates:
-    """One-cycle rises in a line for a fifth of the steps; both schedules then fall along a cosine."""
+    """This schedule gives the learning rate for a step.
+
+    One-cycle rises linearly to `peak` over a fifth of the steps, and cosine starts there. Both then fall along a
+    cosine.
+    """
 
     schedule: Schedule
     peak: float
