@@ -1,4 +1,4 @@
-"""`gc.build`."""
+"""Defines `gc.build`, which plans a library, writes its sources and weights, and compiles them."""
 
 from __future__ import annotations
 
@@ -82,7 +82,11 @@ def build(
 def _fitting_library(
     name: str, planner: LibraryPlanner, folder: Path, budget: int | None, links_weights: bool
 ) -> Library:
-    """Plan the library and write its weights. Its tables count against the budget, but are known only from a plan."""
+    """Plan the library within the memory budget, and write its weights into the folder.
+
+    The library's tables count against the budget, but their size is known only from a plan. So if the total is over,
+    the plans are made again with that much less, a few times at most.
+    """
     if budget is None:
         return Library(name, planner, folder, None, links_weights)
     for_plans = budget

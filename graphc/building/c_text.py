@@ -28,18 +28,21 @@ FUNCTIONS = {"//": "floor_divide", "min": "least", "max": "most"}  # of tables.h
 
 
 class Code(str):
-    """Text that is C already."""
+    """A `Code` is text that is C already, so `initializer` does not quote it."""
 
 
 class Listed(NamedTuple):
-    """The value of a `LIST` of the templates. Items that are in a list of their own stand on one line."""
+    """Holds the items of a field that the C templates declare with `LIST`.
+
+    An item that is itself a Python list stands for several items, which are written on one line.
+    """
 
     item_type: str
     items: Sequence[object]
 
 
 def check_library_name(name: object) -> None:
-    """Refuse a name that cannot be that of a type in C and C++, and the start of its functions' names."""
+    """Refuse a library name that cannot name a type in C and C++, or start the names of the library's functions."""
     if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]*", name) or len(name) > LONGEST_NAME:
         note = f"use up to {LONGEST_NAME} ASCII letters, digits and underscores, and start with a letter"
         raise GraphcError(f"the library's name must be a C identifier, not {name!r:.60}", notes=[note])
@@ -52,7 +55,7 @@ def _is_taken(word: str) -> bool:
 
 
 def new_identifier(text: str, used: Collection[str]) -> str:
-    """Return a name in lower case that resembles the text, and that neither C nor `used` has."""
+    """Return a lower-case C identifier that resembles the text, is not reserved in C or C++, and is not in `used`."""
     stem = "_".join(re.findall(r"[a-z0-9]+", text.lower()))[:LONGEST_NAME].rstrip("_")
     stem = stem if stem[:1].isalpha() else f"tensor_{stem}".rstrip("_")
     word, number = stem, 1
@@ -62,7 +65,7 @@ def new_identifier(text: str, used: Collection[str]) -> str:
 
 
 def element_type(dtype: DType) -> str:
-    """Return the C type in which a caller holds such elements. Floats of 16 bits are their bits, and bools bytes."""
+    """Return the C type in which a caller holds such elements. A 16-bit float is a `uint16_t`, and a bool a byte."""
     if dtype.is_integer:
         return f"{dtype.value}_t"
     return {1: "uint8_t", 2: "uint16_t", 4: "float", 8: "double"}[dtype.numpy.itemsize]
@@ -94,7 +97,11 @@ def expression(dim: Dim, names: Mapping[str, str]) -> str:
 
 
 def initializer(value: object) -> Code:
-    """Return a constant as C: a tuple is a struct by its fields' order, and a mapping one by their names."""
+    """Return the C initializer for a Python value.
+
+    A tuple becomes a struct with its fields in order, a mapping a struct with named fields, a `Listed` an array with
+    its length, and None becomes 0.
+    """
     match value:
         case Code():
             return value

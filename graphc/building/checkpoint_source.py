@@ -24,9 +24,10 @@ PRIMES = [n for n in range(2, 312) if all(n % divisor for divisor in range(2, ma
 def checkpoint_source(
     name: str, compiler: Compiler, tensors: Mapping[str, Lazy], variables: Mapping[str, Span], stored: Mapping[str, int]
 ) -> str:
-    """Return the C for a checkpoint of these tensors.
+    """Return the C that saves these tensors as a checkpoint and restores them, in the format that Python uses.
 
-    `variables` says where those that a run changes lie in the memory, and `stored` where all start in the weights.
+    `variables` says where the tensors that a run changes lie in the library's memory. `stored` gives each tensor's
+    offset in the weights file, which holds its first value.
     """
     foreign = dict.fromkeys(SCALING, f32[()]) | {RANDOM: i64[()]}
     rows = {key: (*_row(key, type), Code("FOREIGN"), True) for key, type in foreign.items()}
@@ -51,12 +52,21 @@ def checkpoint_source(
 
 
 def _row(key: str, type: TensorType) -> tuple[object, ...]:
+    """Return the first fields of a `Tensor` of checkpoints.c.
+
+    They are the key, its length in bytes, the tensor's entry in the checkpoint's JSON header up to its offsets, and the
+    tensor's bytes.
+    """
     entry = json.dumps({key: checkpoints.entry_of(type, [])})
     return key, len(utf8(key)), ", " + entry.removeprefix("{").removesuffix("]}}"), type.nbytes
 
 
 def _infinity_of(data: Lazy) -> tuple[int, Code | int]:
-    """Return the bytes of a float and the bits of its infinity, unless the tensor starts with one, as a mask does."""
+    """Return the bytes of one element and the bits of its infinity, by which the C code checks that a tensor is finite.
+
+    `(0, 0)` turns the check off: for a tensor that holds no floats, and for one whose first value is not finite, such
+    as a mask.
+    """
     dtype = data.type.dtype
     if not dtype.is_float or not all(np.isfinite(piece).all() for piece in data.pieces()):
         return 0, 0
@@ -70,7 +80,7 @@ def _in_the_record(value: object) -> Code:
 
 
 def _sha256_source() -> str:
-    """The standard's constants are the first 32 bits of the fractions of the roots of the first primes."""
+    """Return the C of SHA-256 with its constants: the first 32 fraction bits of the roots of the first primes."""
 
     def words(degree: int, count: int) -> str:
         return ", ".join(f"{int(Decimal(n) ** (Decimal(1) / degree) % 1 * 2**32):#010x}" for n in PRIMES[:count])

@@ -13,7 +13,7 @@ ELEMENT_NOTES = {f16: ", the bits of float16", bf16: ", the bits of bfloat16", b
 def header_text(
     interface: Interface, memory: MemoryBytes, weights_bytes: int, resident_bytes: int, links_weights: bool
 ) -> str:
-    """Return the header. `resident_bytes` are those of the weights that stay in a process's memory."""
+    """Return the text of `<name>.h`. `resident_bytes` counts the weights that stay in a process's memory."""
     name, prefix, sizes = interface.name, interface.name.upper(), interface.sizes
     counts = {f"{word}_bound": sizes.bounds[size] for size, word in interface.size_identifiers.items()}
     tensors = [*interface.inputs, *(each.tensor for each in interface.settings), *interface.outputs]
@@ -55,6 +55,7 @@ def _described(interface: Interface, x: Tensor, direction: str) -> str:
 
 
 def _setter(interface: Interface, setting: Setting) -> str:
+    """Return the header's comment and declaration for the function that sets an input with a default."""
     x = setting.tensor
     what = "a learning rate" if setting.is_rate else "an input that has a default"
     first = "It must be set before the first." if setting.must_be_set else f"It has {_shape(interface, x)}."

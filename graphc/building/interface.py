@@ -1,4 +1,4 @@
-"""What the caller of a library passes and gets, with a name in C for each."""
+"""Describes what the caller of a library passes and gets, and gives each of those things a name in C."""
 
 from __future__ import annotations
 
@@ -30,6 +30,8 @@ ERRORS = {
 
 
 class Tensor(NamedTuple):
+    """Describes an input or an output of a library, with its names in the model and in C."""
+
     key: str  # as the model names it
     identifier: str
     type: TensorType  # with only open sizes left
@@ -40,27 +42,29 @@ class Tensor(NamedTuple):
 
 
 class Setting(NamedTuple):
-    """An input that has a default. It is no argument of a run, and has a function that sets it."""
+    """Describes an input that has a default. The caller sets it with a function of its own, not in each run."""
 
     tensor: Tensor
     first_value: Lazy
     is_rate: bool
-    must_be_set: bool  # a schedule of rates stays behind in Python
+    must_be_set: bool  # it is a rate with a schedule, which a library does not hold
 
 
 @dataclass(frozen=True)
 class Interface:
+    """Lists a library's open sizes, inputs, settings and outputs, each with its C identifier."""
+
     name: str
     trains: bool
     sizes: LibrarySizes
-    size_identifiers: dict[str, str]  # of the open ones
+    size_identifiers: dict[str, str]  # the C name of each open size
     inputs: list[Tensor]
     settings: list[Setting]
     outputs: list[Tensor]
 
     @staticmethod
     def of(name: str, planner: LibraryPlanner, graph: Graph) -> Interface:
-        """Return the interface of the library with this name. `graph` is that of one of its plans."""
+        """Return the interface of the library with this name. `graph` is the graph of any of the library's plans."""
         sizes, used = planner.sizes, {name, name.lower()}
 
         def identifier(text: str) -> str:
@@ -88,7 +92,7 @@ class Interface:
         return f"{self.name}_set_{setting.tensor.identifier}"
 
     def parameters(self) -> list[tuple[str, str]]:
-        """Return the type and the name of each of a run's arguments after the library."""
+        """Return the C type and the name of each parameter of `<name>_run`, except the first, which is the library."""
         return [
             *(("int64_t ", identifier) for identifier in self.size_identifiers.values()),
             *((f"const {x.c_type} *", x.identifier) for x in self.inputs),

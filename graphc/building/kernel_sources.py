@@ -25,7 +25,10 @@ END_OF_TARGET = "\n#if defined(__clang__) && defined(__x86_64__)\n#pragma clang 
 
 
 def shared_declarations(name: str) -> str:
-    """Return what each of a library's files declares alike. The kernels get `team.h` with their runtime instead."""
+    """Return the declarations that the core's and the system's C files share.
+
+    A file of kernels does not use these, since it gets `team.h` with its runtime.
+    """
     return template_text("team.h") + _library_declarations(name)
 
 
@@ -34,7 +37,11 @@ def _library_declarations(name: str) -> str:
 
 
 class KernelSet:
-    """The distinct kernels of one plan, which a library takes if the CPU has their instructions."""
+    """Holds the distinct kernels of one plan. An opening library takes the first set that its CPU can run.
+
+    A microkernel that has run on no real hardware comes with a *proof*: a function that checks it against plain
+    arithmetic when the library opens. If that check fails, the library goes on to the next set.
+    """
 
     def __init__(self, name: str, plan: Plan) -> None:
         self.plan, self.hardware, self._name = plan, plan.target.hardware, name
@@ -77,6 +84,10 @@ class KernelSet:
         return files
 
     def _for_the_cpu(self, body: str) -> str:
+        """Put the kernels' headers before C code, and the pragmas that select this set's instructions around both.
+
+        So the sources compile with no flags for the CPU.
+        """
         hardware = self.hardware
         macros = (MACROS[each] for each in self._instructions if each in MACROS)
         target = from_template(

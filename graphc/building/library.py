@@ -18,7 +18,7 @@ FIRST_LINE = "// Written by graphc build, which replaces this file when it build
 
 
 class Library:
-    """A library whose weights lie in a folder, and whose sources can be written beside them."""
+    """Holds a planned library: it writes the weights file into a folder, and gives the text of the sources."""
 
     def __init__(
         self, name: str, planner: LibraryPlanner, folder: Path, budget: int | None, links_weights: bool
@@ -45,7 +45,7 @@ class Library:
 
     @property
     def planned_bytes(self) -> int:
-        """Return what the largest of the plans counts of that."""
+        """Return the largest `total_bytes` among the plans, which leaves out the library's own tables."""
         return max(Report.of(each.plan).total_bytes for each in self._kernel_sets)
 
     def texts(self) -> dict[str, str]:
@@ -62,6 +62,7 @@ class Library:
         return {file: FIRST_LINE + text for file, text in texts.items()}
 
     def _core(self) -> str:
+        """Return `<name>.c`: the plans' tables and the code that runs them. It needs no threads, files or `malloc`."""
         name, bits = self._name, (f"{each.upper()} = {1 << bit}" for bit, each in enumerate(INSTRUCTIONS))
         parts = [
             shared_declarations(name),
@@ -75,7 +76,10 @@ class Library:
         return "\n".join(parts)
 
     def _run_function(self) -> str:
-        """Its parameters are numbered, since the header's names for them may be those of the core's own things."""
+        """Return the C of `<name>_run`.
+
+        Its parameters are numbered, since the header's names for them could clash with names in the core.
+        """
         interface = self._interface
         parameters = [f"{type}argument{number}" for number, (type, _) in enumerate(interface.parameters())]
         arguments = (f"argument{number}, " for number in range(len(parameters)))
@@ -90,6 +94,7 @@ class Library:
         )
 
     def _setters(self) -> list[str]:
+        """Return the C of the `<name>_set_...` function for each input that has a default."""
         setters = []
         for setting in self._interface.settings:
             x, span = setting.tensor, initializer(self._tables.layout.settings[setting.tensor.key])
@@ -103,6 +108,10 @@ class Library:
         return setters
 
     def _system(self) -> str:
+        """Return `<name>.system.c`, which holds all that needs the system: threads, files, memory and checkpoints.
+
+        A program that opens the library only with `<name>_open_in` does not link this file.
+        """
         name, memory = self._name, self._tables.memory_bytes
         parts = [
             f"#ifdef _WIN32\n{from_template('windows.c')}#else\n{from_template('posix.c')}#endif\n",

@@ -18,6 +18,8 @@ WORD_BYTES, FLOAT_BYTES = 8, 4
 
 
 class Span(NamedTuple):
+    """Names a run of bytes in the library's memory."""
+
     offset: int
     bytes: int
 
@@ -30,7 +32,12 @@ class MemoryBytes(NamedTuple):
 
 
 class Layout:
-    """Holds the offset of each part. Only one of the plans runs, so they share the arena and the table."""
+    """Holds the offset of each part of the library's memory.
+
+    In order, the parts are the library's own state, the variables, the settings, the arena, the table of calls, a
+    backup of the variables that `early_writes` lists, the values of the size formulas, and the scratch. Only one of the
+    plans runs, so they all share the arena and the table.
+    """
 
     def __init__(self, plans: Sequence[Plan], settings: Mapping[str, TensorType], sizes: LibrarySizes) -> None:
         self._plans, self._sizes, self._end = plans, sizes, OWN_BYTES
@@ -52,7 +59,10 @@ class Layout:
         return offset + (self.arena if variable is None else self.variables[variable].offset)
 
     def early_writes(self, plan: Plan) -> list[Span]:
-        """Return the variables that the kernels of the early checks write."""
+        """Return the spans of the variables that the early checks' kernels write.
+
+        A run backs them up before those checks and restores them afterwards, since the kernels then run again.
+        """
         written = dict.fromkeys(plan.address(node)[0] for node in early_kernels(plan))
         return [self.variables[key] for key in written if key is not None]
 
@@ -61,7 +71,11 @@ class Layout:
         return self.formulas + round_up(WORD_BYTES * formulas, ALIGNMENT)
 
     def bytes_with(self, formulas: int, has_budget: bool) -> MemoryBytes:
-        """Return the memory's size. Under a budget it has room for the plan's threads, however many there are."""
+        """Return the size of the library's memory, with room for the values of this many formulas.
+
+        Under a budget the size is fixed: it holds the scratch of as many threads as the plan allows, however many the
+        caller starts.
+        """
         highest = self._sizes.highest
         counts = {(plan, kernel.scratch_dims({})) for plan in self._plans for kernel in plan.generated.values()}
         needs = [(plan, highest(shared), highest(own)) for plan, (shared, own) in counts]

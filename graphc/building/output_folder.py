@@ -1,4 +1,4 @@
-"""Puts a build's files into the user's folder once all are made, and replaces none that the user wrote."""
+"""Moves a build's files into the user's folder once all are made, and never replaces a file of the user's."""
 
 from __future__ import annotations
 
@@ -13,12 +13,14 @@ from graphc.support.errors import GraphcError
 
 
 class OutputFolder:
+    """Guards the folder that a build writes to. It knows graphc's own files by their first bytes."""
+
     def __init__(self, path: Path, name: str, libraries: Collection[str]) -> None:
         self._path, self._name, self._libraries = path, name, libraries
 
     @contextmanager
     def staging(self) -> Iterator[Path]:
-        """Check the folder, and yield an empty one inside it in which to build."""
+        """Check that the build would overwrite no foreign file, and yield an empty subfolder in which to build."""
         try:
             self._refuse_foreign([*(f"{self._name}.{x}" for x in ("h", "c", "system.c", "weights")), *self._libraries])
             self._path.mkdir(parents=True, exist_ok=True)
@@ -30,7 +32,7 @@ class OutputFolder:
             raise GraphcError(f"cannot build in {self._path}: {error.strerror or error}") from None
 
     def take(self, staged: Path, files: Collection[str]) -> None:
-        """Move the files in, and remove the sources that only an earlier build of this name had."""
+        """Move the staged files into the folder, and remove the C files that only an earlier build of this name had."""
         self._refuse_foreign(files)
         for file in files:  # a program that has the old weights mapped keeps them
             (staged / file).replace(self._path / file)

@@ -27,7 +27,7 @@ MOST_THREADS = 256
 
 
 class LibraryPlanner:
-    """Holds a compiler for each of a library's CPUs. They differ only in their targets."""
+    """Plans a model once for each CPU that a library supports, with compilers that differ only in their targets."""
 
     def __init__(self, model: Model, arguments: CompileArguments, platform: Platform, bounds: Sizes) -> None:
         self.train, self._threads = arguments.train, arguments.threads or min(usable_cores(), MOST_THREADS)
@@ -49,7 +49,10 @@ class LibraryPlanner:
         return generating_cpu(dataclasses.replace(cpu, threads=self._threads))
 
     def plans(self, budget: int | None) -> list[Plan]:
-        """Return a plan for each CPU, with only generated kernels: the fastest within the budget, else the smallest."""
+        """Return a plan for each CPU: the fastest within the budget, or the smallest if none fits.
+
+        A node for which graphc generates no kernel is an error.
+        """
         return [self._plan(compiler, budget) for compiler in self._compilers]
 
     def _plan(self, compiler: Compiler, budget: int | None) -> Plan:
@@ -65,6 +68,7 @@ class LibraryPlanner:
 
 
 def _refuse_what_needs_a_runtime(compiler: Compiler, has_ranks: bool) -> None:
+    """Raise an error that lists all that only onnxruntime or MPI could run: ranks, opaque nodes and foreign inputs."""
     causes = ["it runs in one process, so `parallel` cannot apply"] * has_ranks
     if messages := [node for node in compiler.graph.nodes if node.op.communicates]:
         causes.append(f"these nodes need several ranks: {_described(messages)}")
@@ -84,7 +88,10 @@ def _described(nodes: Sequence[Node]) -> str:
 
 
 def _sizes_of(compiler: Compiler, bounds: Sizes) -> LibrarySizes:
-    """Return the sizes of a compiler whose first sizes are the bounds, and refuse those that cannot stay open."""
+    """Split the compiler's first sizes, which include the bounds, into a library's fixed and open sizes.
+
+    Refuse a bound on a dimension that is unknown or cannot stay open, and bounds that break a guard of the model.
+    """
     sizes, traces = compiler.first_sizes, compiler.traces
     for name in bounds.keys() - sizes.keys():
         raise unknown("dimension", name, sizes)

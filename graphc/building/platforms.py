@@ -36,13 +36,19 @@ SHARED_LIBRARIES = {"linux": "lib{}.so", "macos": "lib{}.dylib", "windows": "{}.
 
 @dataclass(frozen=True)
 class Platform:
+    """Names the system that a library is built for, and the CPUs for which it holds kernels."""
+
     triple: str  # as zig takes it
     system: str
     cpus: tuple[Hardware, ...]  # the fastest first
 
     @staticmethod
     def named(text: str) -> Platform:
-        """Read "native", or a triple such as "aarch64-linux-gnu", after which ":neoverse_n1" may name one CPU."""
+        """Return the platform for "native", or for a triple such as "aarch64-linux-gnu".
+
+        "native" has just this machine's CPU, and a triple has all the `USUAL_CPUS` of its architecture. A suffix such
+        as ":neoverse_n1" names one CPU instead.
+        """
         if text == "native":
             compiler_problem()  # which passes over the microkernels that fail on this CPU, as for a program in Python
             return dataclasses.replace(Platform.named(_own_triple()), cpus=(this_cpu(),))
@@ -61,7 +67,10 @@ class Platform:
         return Platform(f"{triple}-gnu" if triple.endswith("linux") else triple, system, tuple(cpus))
 
     def cpus_for(self, graph: Graph, precision: str) -> list[Hardware]:
-        """Return the CPUs less the instructions for types that this graph lacks. Those that are then alike are one."""
+        """Return the CPUs without their instructions for bytes or bfloat16, if the graph has no use for those.
+
+        CPUs that then have the same instructions are listed once.
+        """
         dtypes, useless = {node.type.dtype for node in graph.nodes}, frozenset[Instructions]()
         if dtypes.isdisjoint({i8, u8}):
             useless |= FOR_BYTES

@@ -1,4 +1,4 @@
-"""The sizes that a library takes: some are fixed, and the caller gives the others, each up to a bound."""
+"""Describes the sizes that a library takes: some are fixed, and the caller gives the others, each up to a bound."""
 
 from __future__ import annotations
 
@@ -17,6 +17,8 @@ Interval = tuple[int, int]  # with both ends
 
 @dataclass(frozen=True)
 class LibrarySizes:
+    """Holds a library's fixed sizes and the bounds of its open ones. An open size may be from 1 to its bound."""
+
     fixed: Sizes
     bounds: Mapping[str, int]  # in the order in which the model's inputs have them
 
@@ -28,17 +30,21 @@ class LibrarySizes:
         return int(bind_dim(dim, {**self.fixed, **self.bounds}))
 
     def highest(self, dim: Dim) -> int:
-        """Return a number that the dimension exceeds at no size. That need not be its value at the bounds."""
+        """Return an upper bound of the dimension over all open sizes. It may exceed the value at the bounds."""
         return self._interval(self.bind(dim))[1]
 
     def rules_of(self, plan: Plan, guards: Iterable[Guard]) -> list[Guard]:
-        """Return what a run must check of its sizes, beside their bounds: the model's guards, and the plan's range."""
+        """Return the rules that a run must check its sizes against: the model's guards and those of the plan's range.
+
+        A rule that holds at all sizes within the bounds is left out.
+        """
         rules = [guard.bind(self.fixed) for guard in (*guards, *SizeRange(plan.graph).rules())]
         if smallest := smallest_sizes([rule for rule in rules if rule.origin.location], {}, self.bounds):
             self._refuse_shrinking_values(plan, {**self.fixed, **smallest})
         return [rule for rule in dict.fromkeys(rules) if not self._always_holds(rule)]
 
     def _refuse_shrinking_values(self, plan: Plan, smallest: Sizes) -> None:
+        """Refuse a plan with a value that is larger at the smallest sizes than the room that the plan gives it."""
         for node in plan.graph.nodes:
             if not node.type.is_static and node.type.bind(smallest).nbytes > plan.graph.nbytes(node):
                 names = listing([name for name in node.dim_names if name in self.bounds])
@@ -50,6 +56,7 @@ class LibrarySizes:
         return low >= 0 and (rule.relation == "<=" or high == 0)
 
     def _interval(self, dim: Dim) -> Interval:
+        """Return a lower and an upper bound of the dimension over all open sizes, by interval arithmetic."""
         low = high = 0
         for term, coefficient in terms_of(dim).items():
             ends = [coefficient]

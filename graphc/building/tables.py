@@ -23,12 +23,16 @@ FAULT = "\0"  # stands in an error's text for the element that is wrong
 
 
 class Word(NamedTuple):
+    """This is one number of a table. `kind` says how the core resolves it, for example as an offset into the
+    weights.
+    """
+
     value: int
     kind: Code = NUMBER
 
 
 class Tables:
-    """Holds the C of `model`, the one constant that the library's core reads, and the memory that it asks for."""
+    """Renders the C constant `model`, which tells the library's core all about the plans, and lays out the memory."""
 
     def __init__(
         self, interface: Interface, kernel_sets: Sequence[KernelSet], weights: WeightsFile, guards: Sequence[Guard],
@@ -44,6 +48,7 @@ class Tables:
         self._kernel_sets = kernel_sets
 
     def source(self) -> str:
+        """Return the C of `model`, and of `compute_formulas`, which works out the dimensions that hold open sizes."""
         names = {name: f"values[{index}]" for index, name in enumerate(self._sizes.bounds)}
         formulas = "".join(f"  values[{index}] = {expression(dim, names)};\n" for dim, index in self._formulas.items())
         return (
@@ -53,6 +58,7 @@ class Tables:
         )
 
     def _model(self) -> dict[str, object]:
+        """Return the fields of `Model` in tables.h."""
         layout, weights, interface = self.layout, self._weights, self._interface
         advice = "must be a finite number from 0: call"
         rates = [
@@ -79,6 +85,7 @@ class Tables:
         }
 
     def _plan(self, kernels: KernelSet, constants: Mapping[Node, int]) -> dict[str, object]:
+        """Return the fields of `Plan` in tables.h. `constants` gives each constant's offset in the weights file."""
         plan, interface = kernels.plan, self._interface
         graph, entries, early = plan.graph, call_entries(plan), early_checks(plan.graph)
         inputs = [self._port(plan, x.key, graph.inputs[x.key]) for x in interface.inputs]
@@ -101,6 +108,7 @@ class Tables:
         }
 
     def _number(self, dim: Dim) -> Word:
+        """Return the word for a dimension: the number itself, or the index of a formula that a run computes."""
         if isinstance(dim := self._sizes.bind(dim), int):
             return Word(dim)
         return Word(self._formulas.setdefault(dim, len(self._sizes.bounds) + len(self._formulas)), FORMULA)
@@ -109,7 +117,7 @@ class Tables:
         return Word(self.layout.offset_of(plan, node), IN_MEMORY)
 
     def _entry(self, kernels: KernelSet, constants: Mapping[Node, int], node: Node, length: int) -> list[Word]:
-        """Return the words of one call, as `CpuCallTable` has them in Python."""
+        """Return the words of one kernel's entry in the table of calls, laid out as `CpuCallTable` does in Python."""
         plan, kernel = kernels.plan, kernels.plan.generated[node]
         tensors = [Word(0)] * (len(node.inputs) + len(node.types))
         for index, x in tensors_of(plan, node).items():
@@ -122,6 +130,9 @@ class Tables:
         return self._number(rule.left), self._number(rule.right), rule.relation == "==", text
 
     def _port(self, plan: Plan, key: str, node: Node, setting: int = 0) -> tuple[object, ...]:
+        """Return a `Port` of tables.h, which places an input or an output. `setting` is a setting's offset,
+        or else 0.
+        """
         size = self._number(node.type.size * node.type.dtype.numpy.itemsize)
         return printable(key), self._place(plan, node), size, setting
 
@@ -138,6 +149,11 @@ class Tables:
     def _check(
         self, plan: Plan, node: Node, bounds: tuple[Dim, Dim], complaint: str, ignored: int | None = None
     ) -> tuple[object, ...]:
+        """Return a `Check` of tables.h: each of the node's elements must lie in the half-open `bounds` or equal
+        `ignored`.
+
+        Where `complaint` holds `FAULT`, the error shows the element that is wrong.
+        """
         text, names_fault, ending = complaint.rpartition(FAULT)
         texts = (printable(text), printable(ending)) if names_fault else (printable(complaint), None)
         words = self._place(plan, node), *map(self._number, (node.type.size, *bounds))

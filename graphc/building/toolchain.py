@@ -13,12 +13,15 @@ from graphc.support import progress
 
 
 def libraries_of(name: str, platform: Platform) -> list[str]:
-    """Return the names of the static library, the shared one and, on Windows, that one's import library."""
+    """Return the file names of the static library, the shared library and, on Windows, the DLL's import library."""
     return [f"lib{name}.a", platform.shared_library(name), *[f"lib{name}.dll.a"] * (platform.system == "windows")]
 
 
 def compile_and_link(name: str, platform: Platform, folder: Path, sources: Iterable[str]) -> None:
-    """Make the libraries from these files of the folder. The sources name their instructions themselves."""
+    """Compile these C files of the folder in parallel, and link them there as a static and a shared library.
+
+    No flag names a CPU, since each source selects its own instructions with pragmas.
+    """
     zig, (static, shared, *imports) = c_compiler.zig("the ziglang package is missing"), libraries_of(name, platform)
     compiler = [zig, "cc", "-target", platform.triple, *(flag for flag in c_compiler.FLAGS if flag != "-shared")]
     largest_first = sorted(sources, key=lambda file: -(folder / file).stat().st_size)

@@ -23,7 +23,7 @@ Tensors = Mapping[str, Lazy]
 
 @dataclass(frozen=True)
 class WeightsFile:
-    """Says where each tensor lies in a file that has been written, and how a library knows that file."""
+    """Records where each tensor lies in a weights file, and the head and checksum by which a library knows the file."""
 
     constants: list[dict[Node, int]]  # the offsets, for each plan
     first_values: dict[str, int]  # by key. A variable of zeros has the offset 0, and no bytes
@@ -52,12 +52,16 @@ class WeightsFile:
 
 
 class _Writer:
-    """Appends tensors a piece at a time. Equal ones, such as the filters that two CPUs pack alike, lie in one place."""
+    """Appends tensors to a file, a part at a time.
+
+    Tensors with equal bytes, such as a filter that two CPUs pack alike, are stored once.
+    """
 
     def __init__(self, file: BinaryIO) -> None:
         self._file, self.offsets = file, dict[bytes, int]()  # by the hash of the contents
 
     def add(self, data: Lazy) -> int:
+        """Append the tensor unless the file has its bytes already, and return their offset."""
         start, digest = self._file.tell(), hashlib.sha256()
         for piece in data.byte_pieces():
             digest.update(piece)
@@ -85,7 +89,10 @@ def _is_zero(data: Lazy) -> bool:
 
 
 def _checksum(file: BinaryIO) -> int:
-    """Return the sum that `kernels.c` computes. No change within half a word of 8 bytes leaves it as it was."""
+    """Return the checksum of the file after its head, as `kernels.c` computes it.
+
+    Any change that stays within one half of an 8-byte word changes the checksum.
+    """
     total, place = 0, file.seek(ALIGNMENT) // 8
     while piece := file.read(PIECE_BYTES):
         words = np.frombuffer(piece, "<u8")
