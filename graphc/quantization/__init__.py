@@ -1,1 +1,1 @@
-"""Makes a quantized model of a float one, and measures what that costs."""
+"""Turns a float model into a quantized one, and measures the error that this adds."""

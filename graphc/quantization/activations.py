@@ -1,4 +1,7 @@
-"""Gathers what a layer's inputs are like in calibration, and chooses their scales from that."""
+"""Gathers statistics of a layer's inputs during calibration, and chooses from them how the inputs are rounded.
+
+The *form* of a layer's inputs is one of `layers.Activations`: floats, or 8 bits with one kind of scale.
+"""
 
 from __future__ import annotations
 
@@ -30,6 +33,7 @@ class Observed:
         self._rng = np.random.default_rng(0)
 
     def add(self, x: Array) -> None:
+        """Add one batch of the layer's inputs to the statistics."""
         if not x.size:
             return
         x = np.ascontiguousarray(x, np.float32)
@@ -49,10 +53,14 @@ class Observed:
 
     @property
     def is_usable(self) -> bool:
+        """Whether some inputs were seen, all of them finite and not all zero."""
         return self.rows is not None and bool(np.isfinite([self.low, self.high]).all()) and self.high > self.low
 
     def fixed_scale(self) -> FixedScale:
-        """Return the scale with the least squared error. It may clip a few far values, to round the rest finer."""
+        """Return the scale and zero point with the least estimated squared error over the histogram.
+
+        The range may clip a few far values, so that the rest are rounded more finely.
+        """
         is_seen = (self.counts > 0) & (np.abs(BIN_VALUES) > np.finfo(np.float32).tiny)
         values, counts = np.clip(BIN_VALUES[is_seen], self.low, self.high), self.counts[is_seen]
         lows, highs = self.low * SHARES_OF_RANGE[:, None], self.high * SHARES_OF_RANGE[:, None]
@@ -66,7 +74,7 @@ class Observed:
         return FixedScale(float(np.float32(scale)), zero_point)
 
     def error_of(self, form: Activations, weight: Array) -> float:
-        """Estimate the error that rounding the inputs in this way adds to the layer's result, relative to that."""
+        """Estimate the relative error that rounding the inputs to this form adds to the layer's result."""
         assert self.rows is not None
         rows, layer = self.rows.astype(np.float64), self.layer
         by_filter = np.moveaxis(weight, layer.filter_axis, 0).astype(np.float32)
@@ -82,6 +90,7 @@ class Observed:
 
 
 def _rounded_rows(rows: Array, form: Activations) -> Array:
+    """Return the rows as they are after rounding to 8 bits in this form, in floats."""
     if isinstance(form, FixedScale):
         return np.asarray(np.clip(np.rint(rows / form.scale), -form.zero_point, 255 - form.zero_point) * form.scale)
     runs = rows.reshape(len(rows), -1, BLOCK if form == "blocks" and rows.shape[1] % BLOCK == 0 else rows.shape[1])
@@ -90,7 +99,12 @@ def _rounded_rows(rows: Array, form: Activations) -> Array:
 
 
 def run_time_form(layer: Layer) -> Activations:
-    """Return the most exact form of a layer's inputs that needs no calibration and is still faster than floats."""
+    """Return the most exact form of a layer's inputs that needs no calibration and is still faster than floats.
+
+    A matrix gets a scale for each block of a row if its depth allows: transformers have outliers in a few channels,
+    which then do not coarsen the rest of the row. A convolution gets a scale for each sample, unless it has groups or
+    is very thin. No such scale depends on the other samples of a batch.
+    """
     if layer.kind == "matrix":
         return "blocks" if layer.depth % BLOCK == 0 else "rows"
     products = int(layer.type.size) // int(layer.type.shape[1]) // layer.groups
@@ -98,7 +112,12 @@ def run_time_form(layer: Layer) -> Activations:
 
 
 def calibrated_form(observed: Observed, weight: Array, needs_blocks: bool) -> tuple[Activations, float | None]:
-    """Return the quickest form that serves a layer's inputs, with its error."""
+    """Return the fastest form that is exact enough for a layer's inputs, and the error that it adds.
+
+    A convolution gets a fixed scale. A matrix gets the first of a fixed scale, one for each row and its `run_time_form`
+    that adds at most `MOST_ERROR`; it gets the last if none does, or with `needs_blocks`. Any other layer, or one with
+    no usable statistics, gets its `run_time_form`, and None for the error.
+    """
     layer, last = observed.layer, run_time_form(observed.layer)
     if not observed.is_usable or not (layer.kind == "matrix" or layer.convolves_images):
         return last, None

@@ -1,4 +1,4 @@
-"""`gc.quantize`."""
+"""Defines `gc.quantize`, which chooses a scheme for each layer, measures the result and spares harmful layers."""
 
 from __future__ import annotations
 
@@ -121,6 +121,7 @@ class WeightRounding:
         self._schemes: dict[Layer, Scheme | None] = {}
 
     def applied_to(self, model: Model) -> Model:
+        """Return the quantized model. Only the layers that no earlier model had are rounded anew."""
         source = definition_of(model)
         layers = layers_of(source.inference.first, source.inference.builder.layers_of_weights)
         new = [layer for layer in layers.values() if layer not in self._schemes]
@@ -136,7 +137,11 @@ class WeightRounding:
 def _scheme_of(
     model: ModelDefinition, layer: Layer, bits: int, seen: Calibration | None, in_blocks: bool = False
 ) -> Scheme | None:
-    """Return how to quantize a layer, or None if its weight is not finite. Tables and filters always get 8 bits."""
+    """Choose how to quantize a layer and round its weight, or return None if the weight is not finite.
+
+    Only a matrix that can have blocks gets 4 bits: tables, filters and other matrices always get 8. `in_blocks` demands
+    a scale for each block even where calibration finds that a faster form would do.
+    """
     weight = model.weights[layer.key].load()
     if not np.isfinite(weight).all():
         return None
@@ -155,9 +160,10 @@ def _scheme_of(
 def _spare_harmful_layers(
     model: ModelDefinition, schemes: dict[str, Scheme], seen: Calibration, allowed: float
 ) -> tuple[float, dict[str, str]]:
-    """Change the schemes until the error is as allowed: a matrix gets 8 bits in blocks, and then floats.
+    """Make the most harmful layers more exact, in `schemes` itself, until the outputs' error is at most `allowed`.
 
-    Return the error that is left, and the form of each layer that was changed.
+    A matrix first gets 8 bits with a scale for each block, and then floats. Any other layer goes straight to floats.
+    Return the error that is left, and by key the words for what each changed layer has become.
     """
     harmful: dict[str, str] = {}
     while (error := seen.error_of(_quantized(model, schemes)) if schemes else 0.0) > allowed:
@@ -174,6 +180,7 @@ def _spare_harmful_layers(
 
 
 def _quantized(model: ModelDefinition, schemes: Mapping[str, Scheme]) -> ModelDefinition:
+    """Return the model with these layers quantized. A weight's key holds its integers, and `<key>_scale` its scales."""
     for key in schemes:
         require(key + SCALE not in model.weights, f"the scales of '{key}' need the key '{key}{SCALE}', which is taken")
     weights = {key: x.integers for key, x in schemes.items()} | {key + SCALE: x.scales for key, x in schemes.items()}

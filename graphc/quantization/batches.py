@@ -23,7 +23,10 @@ BATCH_ROWS = 8  # a run returns the inputs of all layers, so a batch is small
 
 
 def calibration_batches(model: ModelDefinition, data: Data, factors: Mapping[str, float]) -> Iterator[Batch]:
-    """Yield the model's inputs for each batch. Labels are passed over, so that training data serves as it is."""
+    """Yield the model's inputs for each batch of the data. Labels are dropped, so that training data serves as it is.
+
+    A batch that is empty or not finite is an error that gives the batch's number.
+    """
     is_valid = isinstance(data, Iterable | ImageFolder) and not isinstance(data, str | np.ndarray)
     require(
         is_valid, f"calibration data is a mapping of input names to arrays, or an iterable of batches, not {data!r:.60}"
@@ -55,7 +58,7 @@ def calibration_batches(model: ModelDefinition, data: Data, factors: Mapping[str
 
 
 def _images(model: ModelDefinition, images: ImageFolder, rows: int) -> Iterator[Batch]:
-    """Yield whole batches in a seeded order, so that the first ones hold all classes."""
+    """Yield full batches of a folder's images, shuffled with a fixed seed so that the first batches mix the classes."""
     fed = {name: type for name, type in model.inputs.items() if name not in model.inference.first.weights}
     (name, shape), pixels = images.input_among(fed, model.dims), []
     for row in np.random.default_rng(0).permutation(len(images)):
@@ -70,6 +73,7 @@ def _images(model: ModelDefinition, images: ImageFolder, rows: int) -> Iterator[
 
 
 def _by_name(batch: Any, names: list[str]) -> Mapping[str, Any]:
+    """Return a batch as a mapping from input names. A tuple may end in one more item, a label, which is dropped."""
     if isinstance(batch, Mapping):
         return batch
     items = batch if isinstance(batch, tuple | list) else [batch]
@@ -79,7 +83,7 @@ def _by_name(batch: Any, names: list[str]) -> Mapping[str, Any]:
 
 
 def _cut(data: Mapping[str, Any], rows: int, is_fixed: bool) -> Iterator[Batch]:
-    """Cut whole arrays into batches. A model whose batch is fixed gets no shorter last one."""
+    """Cut whole arrays into batches of `rows`. With `is_fixed`, the rows after the last full batch are dropped."""
     arrays = as_arrays({k: read_array(str(x), k) if isinstance(x, str | os.PathLike) else x for k, x in data.items()})
     lengths = {name: len(x) for name, x in arrays.items() if x.ndim}
     described = ", ".join(f"'{name}' has {length}" for name, length in lengths.items())

@@ -1,4 +1,4 @@
-"""Runs a model on calibration data: to see its layers' inputs, and to measure a quantized form against it."""
+"""Runs a model on calibration data, to observe its layers' inputs and to measure quantized models against it."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ MEASURED_ROWS, MOST_MEASURED_BATCHES = 32, 16  # errors are measured on the firs
 
 @contextlib.contextmanager
 def blaming(number: int) -> Iterator[None]:
-    """Name the batch in an error. The first has the number 1."""
+    """Add the batch's number, counted from 1, to the message of an error that the block raises."""
     try:
         yield
     except GraphcError as error:
@@ -43,7 +43,10 @@ def blaming(number: int) -> Iterator[None]:
 
 
 class Calibration:
-    """It reads all batches once, and keeps the first few with the float model's outputs."""
+    """Runs the float model once on every batch, and gathers each layer's inputs in `observed`.
+
+    It keeps the first few batches with the float model's outputs, and measures quantized models on them.
+    """
 
     def __init__(self, model: ModelDefinition, layers: Mapping[str, Layer], batches: Iterable[Batch]) -> None:
         self.observed = {key: Observed(layer) for key, layer in layers.items()}
@@ -66,11 +69,16 @@ class Calibration:
         require(self.batch_count, "the calibration data has no batch")
 
     def error_of(self, model: ModelDefinition) -> float:
-        """Return the relative error of another form of the model, in its worst output."""
+        """Return the relative error of a quantized model against the float model, in its worst output."""
         return self._error(_compiled(model.with_dims(self._model.dims)), {}, len(self._measured))
 
     def most_harmful(self, schemes: Mapping[str, Scheme], allowed: float) -> list[str]:
-        """Return the fewest of the most harmful layers without which the error is as allowed, and at least one."""
+        """Return the keys of the fewest layers, most harmful first, that must stay floats for the error to be
+        `allowed`.
+
+        A layer's harm is the error with only that layer quantized. The list has at least one key. All measurements
+        share one program, in which an input switches each layer's quantization on or off.
+        """
         rewrite = functools.partial(quantized_trace, schemes=schemes, has_switches=True)
         program, keys = _compiled(self._model.with_rewrite(rewrite)), list(schemes)
         harms: dict[str, float] = {}
@@ -86,6 +94,7 @@ class Calibration:
         return ranked[:most]
 
     def _error(self, program: Program, switches: Batch, batch_count: int) -> float:
+        """Return the program's relative error in its worst output, over the first `batch_count` of the kept batches."""
         batches, expected = zip(*self._measured[:batch_count], strict=True)
         actual = [program.run({**batch, **switches}) for batch in batches]
         names = [name for name, x in expected[0].items() if isinstance(x, np.ndarray)]
@@ -94,7 +103,7 @@ class Calibration:
 
 
 def _compiled(model: ModelDefinition) -> Program:
-    """Each run starts from the model's first state, and prints nothing."""
+    """Compile the model for the CPU, so that each run starts from the model's first state and prints nothing."""
 
     def rewrite(graph: Graph, training: bool) -> Graph:
         outputs = {name: node for name, node in graph.outputs.items() if not name.startswith(PRINT)}
@@ -105,6 +114,7 @@ def _compiled(model: ModelDefinition) -> Program:
 
 
 def _with_inputs_of(layers: Mapping[str, Layer], graph: Graph, training: bool) -> Graph:
+    """Return the trace with a further output for each activation that one of these layers multiplies."""
     outputs = dict(graph.outputs)
     for node in graph.pruned().nodes:
         found = weight_of(node)
@@ -114,10 +124,11 @@ def _with_inputs_of(layers: Mapping[str, Layer], graph: Graph, training: bool) -
 
 
 def _relative_error(actual: Sequence[Array], expected: Sequence[Array]) -> float:
-    """Return the norm of the difference over that of the expected values. A large common offset counts only in part.
+    """Return the norm of the difference over the norm of the expected values, given one output of several batches.
 
-    For an output that holds no floats, it is the share of elements that differ. One whose shape differs, such as a list
-    of detections, is all wrong in that batch.
+    The divisor is at most `MOST_OFFSET` times the norm about the mean, so that a large common offset hides no error.
+    For an output that holds no floats, the error is the share of elements that differ. An output whose shape differs,
+    such as a list of detections, counts as all wrong in that batch.
     """
     pairs = [(a, b) for a, b in zip(actual, expected, strict=True) if a.shape == b.shape and a.size]
     misshapen = sum(a.shape != b.shape for a, b in zip(actual, expected, strict=True)) / len(actual)

@@ -21,7 +21,10 @@ STEP = 16  # weights whose errors reach the rest of the run in one product
 
 
 class Correlations:
-    """Holds the summed products of a layer's inputs with each other: `[groups, runs, run, run]`."""
+    """Holds the summed products of a layer's inputs with each other, as `[groups, runs, run, run]`.
+
+    The depth is cut into `runs` runs of `run` weights, and only weights of one run make up for each other.
+    """
 
     def __init__(self, layer: Layer) -> None:
         self.layer, self.runs = layer, ceil_div(layer.depth, LONGEST_RUN)
@@ -51,6 +54,7 @@ class Correlations:
         self.count += len(taken)
 
     def _in_runs(self, x: Array, fill: float = 0) -> Array:
+        """Pad the last axis, the depth, with `fill`, and split it into `[runs, run]`."""
         padding = [*((0, 0) for _ in x.shape[1:]), (0, self.runs * self.run - self.layer.depth)]
         return np.pad(x, padding, constant_values=fill).reshape(*x.shape[:-1], self.runs, self.run)
 
@@ -59,7 +63,10 @@ class Correlations:
         return self.sums is not None and bool(np.isfinite(self.sums).all() and self.sums.any())
 
     def _damped(self) -> Array:
-        """Return the sums, scaled to a mean square of 1. The fewer the samples, the less their correlations count."""
+        """Return the sums, scaled to a mean square of 1 and with a larger diagonal.
+
+        The fewer the samples, the larger the diagonal, and so the less their correlations count.
+        """
         assert self.sums is not None
         sums, identity = self.sums.astype(np.float64), np.eye(self.run)
         sums /= np.maximum(np.einsum("grii->gr", sums) / self.run, 1e-300)[..., None, None]
@@ -68,11 +75,18 @@ class Correlations:
         return damped
 
     def mean_squares(self) -> Array:
-        """Return how much an error counts at each step of a matrix's depth, beside the others of its run."""
+        """Return the inputs' mean square at each index of a matrix's depth, relative to the others of its run.
+
+        That is how much a weight's rounding error counts there.
+        """
         return self._damped().diagonal(0, 2, 3).reshape(-1)[: self.layer.depth].astype(np.float32)
 
     def compensated(self, weight: Array, scales: Array, limit: int) -> Array:
-        """Return the integers, from `-limit` and under `limit`, for filters whose every weight has its scale."""
+        """Round each filter's weights in turn, and move each error onto the later weights of its run.
+
+        `scales` holds a scale for every weight. The result is `[filters, depth]`, with integers from `-limit` to `limit
+        - 1`.
+        """
         shape = self.layer.groups, -1, self.layer.depth
         rest, steps = (
             np.ascontiguousarray(self._in_runs(x.astype(np.float32).reshape(shape), fill).transpose(0, 2, 3, 1))

@@ -1,4 +1,4 @@
-"""Finds the layers of a trace that can be quantized, and says how each one is to be."""
+"""Finds the layers of a trace that can be quantized, and defines the record of how each one is quantized."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ BLOCK = 32  # elements along the depth that share a scale
 
 @dataclass(frozen=True)
 class Layer:
-    """A weight that a product, a convolution or a lookup reads."""
+    """Describes a weight that a matrix product, a convolution or a table lookup reads."""
 
     key: str
     name: str
@@ -46,7 +46,7 @@ class Layer:
 
 
 class FixedScale(NamedTuple):
-    """The scale and the zero point of an activation in u8."""
+    """Holds the calibrated scale and zero point of an activation in u8: `q` stands for `(q - zero_point) * scale`."""
 
     scale: float
     zero_point: int
@@ -62,12 +62,12 @@ class Scheme:
 
     layer: Layer
     bits: int
-    block: int  # 0 for a scale for each filter
+    block: int  # the weights that share a scale, or 0 if each filter has one
     integers: Lazy
     scales: Lazy
     activations: Activations
     weight_error: float  # relative to the weight
-    activation_error: float | None = None  # in the layer's result, where calibration data told
+    activation_error: float | None = None  # in the layer's result; None if calibration did not measure it
 
     @property
     def nbytes(self) -> int:
@@ -75,13 +75,19 @@ class Scheme:
 
 
 def is_move_of_a_weight(node: Node) -> bool:
-    """Say whether a layer may still read the result of this node as integers."""
+    """Say whether the node is a plain slice, a matrix transpose or a cast to a float type.
+
+    A layer can read a weight through such nodes, and the weight can still be stored as integers.
+    """
     is_rows = isinstance(node.op, Slice) and node.op.step == 1
     return is_rows or node.op == Transpose((1, 0)) or (isinstance(node.op, Cast) and node.op.dtype in (f32, f16, bf16))
 
 
 def weight_of(reader: Node) -> tuple[str, bool] | None:
-    """Return the key of the variable that a product or a lookup reads as its weight, and whether it is transposed."""
+    """Return the key of the weight that a product, convolution or lookup reads, and whether it is read transposed.
+
+    Return None for any other node, and if the operand is no float variable.
+    """
     op = reader.op
     if not isinstance(op, Conv | ConvTranspose | MatMul | Gemm) and not (isinstance(op, Gather) and op.axis == 0):
         return None
@@ -95,7 +101,10 @@ def weight_of(reader: Node) -> tuple[str, bool] | None:
 
 
 def layers_of(graph: Graph, names: Mapping[str, str]) -> dict[str, Layer]:
-    """Return the layers by their weights' keys. `names` holds the layer of each weight whose key is made up."""
+    """Return the layers that can be quantized, by their weights' keys. A weight that the model writes is left out.
+
+    `names` gives the layer's name for each weight whose key is made up.
+    """
     layers: dict[str, Layer] = {}
     for node in graph.pruned().nodes:
         if not (found := weight_of(node)) or found[0] in graph.updates:

@@ -1,4 +1,4 @@
-"""Prints what quantizing did to each layer and to the model."""
+"""Formats the report of what quantizing did to each layer and to the model's size."""
 
 from __future__ import annotations
 

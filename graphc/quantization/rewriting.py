@@ -17,7 +17,7 @@ from graphc.ops.quantization import Dequantize, Quantize, UnpackNibbles
 from graphc.ops.shapes import Concat
 from graphc.quantization.layers import BLOCK, Activations, FixedScale, Scheme, is_move_of_a_weight, weight_of
 
-SCALE = "_scale"  # after a weight's key, that of its scales
+SCALE = "_scale"  # appended to a weight's key, it gives the key of its scales
 SWITCHES = "graphc.quantized_layers"  # the input of a model whose layers can be switched
 LEAST_SCALE = float(np.finfo(np.float32).tiny)
 # An image that has a fixed scale is read as integers by these too, so that it is never stored in floats.
@@ -33,7 +33,10 @@ def quantized_trace(graph: Graph, training: bool, schemes: Mapping[str, Scheme],
 
 
 class _Rewriting:
-    """Unlike a pass, it keeps the nodes that nothing needs, since a trace declares its variables with those."""
+    """Copies a trace node by node, with dequantized weights and rounded activations for the quantized layers.
+
+    Unlike a pass, it keeps the nodes that nothing needs, since a trace declares its variables with such nodes.
+    """
 
     def __init__(self, graph: Graph, schemes: Mapping[str, Scheme], has_activations: bool, has_switches: bool) -> None:
         self.graph, self.schemes, self.has_activations = graph, schemes, has_activations
@@ -41,7 +44,7 @@ class _Rewriting:
         self.emitter.weights = dict(graph.weights)
         self.switches = self.emitter.emit(Input(boolean[len(schemes)], SWITCHES)) if has_switches else None
         self.new: dict[Node, Value] = {}
-        self.weights: dict[Node, Value] = {}  # each quantized weight and what is moved of it, in float32
+        self.weights: dict[Node, Value] = {}  # each quantized weight, its slices and transposes, in float32
         self.rounded: dict[tuple[Node, Activations], Value] = {}
         self.shared: dict[Node, list[Scheme]] = {}  # the layers for whose sake an image has a fixed scale
         users = graph.users()
@@ -64,6 +67,7 @@ class _Rewriting:
         return dataclasses.replace(mapped, weights=self.emitter.weights)
 
     def _rewritten(self, node: Node) -> Value:
+        """Emit the new form of one node, and return its value."""
         op, scheme = node.op, self._scheme_of(node)
         if isinstance(op, Variable) and op.key in self.schemes:
             self.weights[node] = self._weight(self.schemes[op.key], node)
@@ -88,7 +92,7 @@ class _Rewriting:
         return Value(self.emitter, self.emitter.nodes[-1])
 
     def _switched(self, schemes: list[Scheme], quantized: Value, floats: Value) -> Value:
-        """Return what is quantized if any of these layers is."""
+        """Return `quantized`. With switches, select it only in runs that turn one of these layers on, else `floats`."""
         if self.switches is None:
             return quantized
         is_on, *others = (self.switches[list(self.schemes).index(scheme.layer.key)] for scheme in schemes)
@@ -97,6 +101,7 @@ class _Rewriting:
         return Where()(is_on, quantized, floats)
 
     def _weight(self, scheme: Scheme, variable: Node) -> Value:
+        """Emit the variables for a weight's integers and scales, and return the float32 weight that they stand for."""
         key, emitter = scheme.layer.key, self.emitter
         if self.switches is not None:  # the floats keep their key
             emitter.nodes.append(variable)
@@ -109,6 +114,7 @@ class _Rewriting:
         )
 
     def _activation(self, node: Node, schemes: list[Scheme]) -> Value:
+        """Return an activation in float32, rounded as the first of these layers' schemes says."""
         x, form = self.new[node].astype(f32), schemes[0].activations
         if form == "floats" or not self.has_activations or node.has_empty_value:
             return x
@@ -118,7 +124,11 @@ class _Rewriting:
 
 
 def _rounded(x: Value, form: Activations, is_never_negative: bool) -> Value:
-    """Return the floats that the activation's integers stand for."""
+    """Quantize an activation to 8 bits in this form, and return it dequantized again.
+
+    A scale that is found at run time has no zero point. It uses u8 if the activation is never negative, and otherwise
+    i8.
+    """
     if isinstance(form, FixedScale):
         parameters = x.emitter.constant(form.scale, f32), x.emitter.constant(form.zero_point, u8)
         return Dequantize()(Quantize(u8)(x, *parameters), *parameters)

@@ -18,6 +18,8 @@ CANDIDATES = {4: (-8, -8.4, -7.6, -7.2, -8.9, -6.8), 8: (-128, -127, -126)}
 
 
 class Rounded(NamedTuple):
+    """Holds a weight's integers and scales, and the error of rounding to them."""
+
     integers: Lazy  # two to a byte, if they have 4 bits
     scales: Lazy
     error: float  # relative to the weight
@@ -52,7 +54,10 @@ def rounded_weight(layer: Layer, weight: Array, bits: int, block: int, seen: Cor
 
 
 def _usable(scales: Array) -> Array:
-    """A filter of zeros takes any scale, and a subnormal scale would be slow and inexact."""
+    """Replace each scale of 0 by 1, and each subnormal scale by the least normal float.
+
+    A filter of zeros takes any scale, and a subnormal scale would be slow and inexact.
+    """
     least = np.finfo(np.float32).tiny
     return np.where(scales == 0, 1, np.where(np.abs(scales) < least, least, scales)).astype(np.float32)
 
@@ -63,7 +68,10 @@ def _nearest(blocks: Array, scales: Array, bits: int) -> Array:
 
 
 def _best_block_scales(blocks: Array, bits: int, importance: Array | None) -> Array:
-    """Return scales that bfloat16 holds exactly."""
+    """Return the scale for each block, among the `CANDIDATES`, that leaves the least squared error.
+
+    `importance` weights the error at each index of the depth. bfloat16 holds the scales exactly.
+    """
     largest = np.take_along_axis(blocks, np.abs(blocks).argmax(-1)[..., None], -1)[..., 0]
     shares = np.ones(blocks.shape[1:], np.float32) if importance is None else importance.reshape(blocks.shape[1:])
     candidates, errors = [], []
