@@ -1,4 +1,4 @@
-"""The targets. Each holds its lowerings, capabilities and costs, with its private ops beside it."""
+"""Defines the targets that a graph is lowered for. Each has its lowerings, element types, costs and private ops."""
 
 from graphc.ir.target import Target
 from graphc.support.errors import unknown
@@ -9,9 +9,10 @@ from graphc.targets.portable import PORTABLE
 
 
 def target_named(name: str, generating_threads: int = 0, cpu_name: str = "") -> Target:
-    """Return a target. It has generated kernels if it is told how many of the host's threads will run or launch them.
+    """Return the target called `portable`, `cpu` or `cuda`.
 
-    The CPU's are for this machine, or for the kind of CPU that is named.
+    `generating_threads` is how many of the host's threads will run or launch generated kernels; 0 asks for stock
+    kernels. The CPU's generated kernels are for the kind of CPU that `cpu_name` names, or else for this machine.
     """
     cpu = STOCK_CPU
     if generating_threads and name == "cpu":

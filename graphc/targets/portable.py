@@ -1,4 +1,7 @@
-"""Standard ONNX that stock onnxruntime runs on either provider. Its plans run on the CPU."""
+"""Defines the portable target: standard ONNX that stock onnxruntime runs on the CPU and on CUDA.
+
+Its plans run on the CPU.
+"""
 
 import dataclasses
 import functools
@@ -56,13 +59,13 @@ PORTABLE = Target(
 
 
 def _layer_norm(op: LayerNorm, x: Value, scale: Value, shift: Value) -> Value:
-    """In the form that onnxruntime fuses again."""
+    """Expand a layer norm, for opsets that lack the node, into the pattern that onnxruntime fuses again."""
     _, centred, variance = moments(x, tuple(range(x.rank - scale.rank, x.rank)))
     return centred / Sqrt()(variance + op.eps) * scale + shift
 
 
 def _gelu(op: Gelu, x: Value) -> Value:
-    """In the forms that onnxruntime fuses again."""
+    """Expand a GELU into the pattern that onnxruntime fuses again. Float64 takes the op's own expansion."""
     if x.dtype is f64:
         return op.expand(x)
     if op.approximate == "tanh":
@@ -71,7 +74,7 @@ def _gelu(op: Gelu, x: Value) -> Value:
 
 
 def _reshape(opset: int, op: Reshape, x: TensorType) -> Kernel:
-    """The forms that need no size computed at run time come first."""
+    """Return the ONNX node for a reshape, and prefer the forms that need no size to be computed at run time."""
     if not dim_names(op.shape):
         return op.kernel(x)
     for op_type, short, long in ("Unsqueeze", x.shape, op.shape), ("Squeeze", op.shape, x.shape):
@@ -88,7 +91,7 @@ def _reshape(opset: int, op: Reshape, x: TensorType) -> Kernel:
 
 
 def _added_axes(short: Shape, long: Shape) -> list[int]:
-    """The axes of size 1 that make the one shape of the other; empty if no such axes do."""
+    """Return the axes of size 1 whose insertion turns `short` into `long`, or an empty list if there are none such."""
     rest, axes = list(short), []
     for axis, dim in enumerate(long):
         if rest[:1] == [dim]:
@@ -101,22 +104,23 @@ def _added_axes(short: Shape, long: Shape) -> list[int]:
 
 
 def _gemm(op: Gemm, *types: TensorType) -> Kernel:
-    """onnxruntime has more fusions for MatMul."""
+    """Write a Gemm with no bias and no transposes as MatMul, for which onnxruntime has more fusions."""
     return Kernel("MatMul") if len(types) == 2 and op == Gemm() else op.kernel(*types)
 
 
 def _softmax(op: Softmax | LogSoftmax, x: TensorType) -> Kernel:
-    """Over the last axis it means the same at every opset."""
+    """Return the ONNX node for a softmax, with the last axis written as -1, which means the same at every opset."""
     return dataclasses.replace(op.kernel(x), attributes={"axis": -1 if op.axis == x.rank - 1 else op.axis})
 
 
 def quantized_opset(graph: Graph) -> int:
-    """Return the lowest opset that has a node for each quantized tensor of the graph, or 0 if it has none."""
+    """Return the lowest opset with standard nodes for the graph's quantized tensors, or 0 if the graph needs none."""
     forms = (node.op.standard_form(*node.input_types) for node in graph.nodes if isinstance(node.op, Scaling))
     return max((form.since for form in forms if form), default=0) if not graph.has(UnpackNibbles) else BLOCK_OPSET
 
 
 def _scaling_without_a_node(opset: int, op: Scaling, *operands: Value) -> Value | None:
+    """Expand a quantize or dequantize for which the opset has no node. Return None, to keep the op, if it has one."""
     form = op.standard_form(*(x.type for x in operands))
     return None if form and form.since <= opset <= NEWEST_QUANTIZING_OPSET else op.expand(*operands)
 
@@ -129,15 +133,19 @@ def _scaling(op: Scaling, *types: TensorType) -> Kernel:
 
 
 def _nibbles_without_a_type(opset: int, op: UnpackNibbles, packed: Value) -> Value | None:
-    """A file stores a packed weight in ONNX's own type of 4 bits."""
+    """Expand the unpacking of 4-bit integers, or return None if the file can store them in ONNX's own 4-bit type.
+
+    That takes a packed weight and an opset that has the type.
+    """
     return None if isinstance(packed.node.op, Weight) and opset >= BLOCK_OPSET else op.expand(packed)
 
 
 @functools.cache
 def portable_file(opset: int) -> Target:
-    """A file cannot check its indices as a plan does.
+    """Return the target for exporting a portable file at this opset.
 
-    It may keep float16, which a GPU computes faster and for which onnxruntime adds casts by itself on the CPU.
+    It has no passes that check indices, since a file cannot check them as a plan does. It may keep float16, which a GPU
+    computes faster and for which onnxruntime adds casts by itself on the CPU.
     """
     lowerings: dict[type[Op], Callable[..., Emitted]] = {
         **PORTABLE.lowerings,

@@ -15,6 +15,7 @@ BLOCK_ROWS = 66  # of the scores
 
 
 def attention(arguments: Arguments, node: Node, op: AttendingLast) -> Filled:
+    """Fill in the templates of attention or its gradient. A task takes one head of keys, and its queries in blocks."""
     sizes = attention_sizes(node, op)
     has_pairs = op.in_bfloat16 and bool(microkernels_for(arguments.schedule.hardware, PAIRS))
     arguments.schedule.microkernel(PAIRS if has_pairs else FLOATS)

@@ -1,4 +1,4 @@
-"""One axis of a sliding window, and of its transpose."""
+"""Describes one axis of a sliding window, and of the window's transpose."""
 
 from __future__ import annotations
 
@@ -8,7 +8,10 @@ from graphc.targets.fusion.channels_last import Sliding
 
 
 class Phase(NamedTuple):
-    """The taps that reach every stride-th result of a transposed convolution. Tap i reads at `first + i * apart`."""
+    """Lists the taps that reach every stride-th result of a transposed convolution.
+
+    The i-th of these taps reads the input at the offset `first + i * apart`.
+    """
 
     taps: tuple[int, ...]
     first: int
@@ -16,7 +19,9 @@ class Phase(NamedTuple):
 
 
 class Axis(NamedTuple):
-    """`y[o]` is the sum over the taps j of `w[j] * x[o * stride + j * dilation - pad]`."""
+    """Describes one axis of a window: `y[o]` is the sum over the taps j of `w[j] * x[o * stride + j *
+    dilation - pad]`.
+    """
 
     kernel: int
     stride: int
@@ -24,7 +29,10 @@ class Axis(NamedTuple):
     dilation: int
 
     def phases(self, transposed: bool) -> list[Phase]:
-        """A convolution has one. Its transpose has one for each remainder of a result's index by the stride."""
+        """Return the axis's phases.
+
+        A convolution has a single phase. Its transpose has one for each remainder of a result's index by the stride.
+        """
         if not transposed:
             return [Phase(tuple(range(self.kernel)), -self.pad, self.dilation)]
         phases = []

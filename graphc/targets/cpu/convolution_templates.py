@@ -42,6 +42,7 @@ def _streams(arguments: Arguments, node: Node) -> bool:
 
 
 def pack_filter(arguments: Arguments, node: Node, op: PackFilter) -> Filled:
+    """Fill in pack_filter.c, which packs a filter at run time, into Winograd's points if the op has a tile."""
     _, points, channels, _ = static(node.type.shape)
     groups = op.packed_groups(channels)
     by_channel = op.is_transposed and not op.is_depthwise(channels)
@@ -77,6 +78,10 @@ def pack_filter(arguments: Arguments, node: Node, op: PackFilter) -> Filled:
 
 
 def direct(arguments: Arguments, node: Node, op: PackedConv, has_light_epilogue: bool) -> Filled:
+    """Fill in direct.c, which computes a convolution or its transpose as a product of windows and packed filters.
+
+    With a light epilogue and a short window, each tile goes to the epilogue straight from the registers.
+    """
     x, y = node.inputs[0].type.shape, node.type.shape
     channels, positions = int(x[3]) // op.groups, product(y[:3])
     in_pairs = op.in_bfloat16 and bool(microkernels_for(arguments.schedule.hardware, PAIRS))
@@ -154,7 +159,11 @@ def tiles_to_points(
     tile_step: int,
     point_step: int,
 ) -> tuple[Filled, int]:
-    """The function that transforms an operand, its band, and how many tiles that holds."""
+    """Fill in winograd_tiles.c, the function that transforms the tiles of an operand to Winograd's points.
+
+    Return that function, whose scratch is a *band* of pixels for a few tiles of a row, and the number of tiles in a
+    band.
+    """
     y, x = schemes
     band_channels = round_up(channels, PANEL)
     tiles = block_of(counts[1], min(MOST_BAND_TILES, max(4, BAND_FLOATS // (y.span * x.step * band_channels))))
@@ -191,7 +200,10 @@ def tiles_to_points(
 
 
 def tiling(y: Scheme, x: Scheme, result: Shape) -> dict[str, Dim]:
-    """The tiles on each axis, and the spare points of the last as bits."""
+    """Return the templates' values for the points of a tile and for the number of tiles on each axis.
+
+    `y_spare` and `x_spare` have a bit for each point of the axis's last tile that reaches no result.
+    """
     values: dict[str, Dim] = {"x_points": x.points, "points": y.points * x.points}
     for name, scheme, size in ("y", y, result[1]), ("x", x, result[2]):
         values[f"{name}_tiles"] = ceil_div(size, scheme.results)
@@ -200,7 +212,7 @@ def tiling(y: Scheme, x: Scheme, result: Shape) -> dict[str, Dim]:
 
 
 def describe_tiling(arguments: Arguments, op: Sliding, schemes: list[Scheme], image: Shape, result: Shape) -> str:
-    """Renders `KERNEL_tiling`, which tells the shared routines how to compute a tile directly."""
+    """Render `KERNEL_tiling`, which tells the routines of winograd_exceptions.c how to compute a tile directly."""
     extra = op.output_padding if isinstance(op, PackedConv) else ()
     if extra:
         windows_touch_the_image = all(map(at_most, extra, op.after))
@@ -228,6 +240,7 @@ def describe_tiling(arguments: Arguments, op: Sliding, schemes: list[Scheme], im
 
 
 def winograd(arguments: Arguments, node: Node, op: PackedConv) -> Filled:
+    """Fill in winograd.c, which computes a convolution or its transpose by Winograd's algorithm."""
     image, result = node.inputs[0].type.shape, node.type.shape
     (y, x), channels = op.schemes(), int(image[3])
     counts, points = (ceil_div(result[1], y.results), ceil_div(result[2], x.results)), y.points * x.points

@@ -41,12 +41,15 @@ LEFT_AT_WIDTH: dict[str, set[Instructions]] = {
 }
 # No microkernel for these has run on real hardware, so each is checked on the user's CPU before it is used.
 UNPROVEN: frozenset[Instructions] = frozenset({"amx_int8", "amx_bf16", "dotprod", "bf16"})
-passed_over: set[Instructions] = set()  # those that have failed there
+passed_over: set[Instructions] = set()  # the instructions whose microkernels have failed that check
 ARCH_PRCTL, REQUEST_PERMISSION, MATRIX_REGISTERS = 158, 0x1023, 18  # Linux's numbers
 
 
 def this_cpu(threads: int = 1) -> Hardware:
-    """Describe the CPU that this process runs on, with no wider vectors than the environment allows."""
+    """Describe the CPU that this process runs on, with no wider vectors than `GRAPHC_VECTOR_WIDTH` allows.
+
+    Instructions whose microkernels have failed their check here are left out.
+    """
     width, found = os.environ.get(WIDTH_VARIABLE, "16"), installed_cpu()
     require(width in ("16", "8", "4"), f"{WIDTH_VARIABLE} must be 16, 8 or 4, not {width!r:.20}")
     instructions = found.instructions & LEFT_AT_WIDTH.get(width, found.instructions) - passed_over
@@ -64,7 +67,7 @@ def cpu_named(name: str, threads: int = 1) -> Hardware:
 
 @cache
 def installed_cpu() -> Hardware:
-    """Describe all that this machine's CPU has."""
+    """Describe this machine's CPU with all its instructions, whatever the environment or a failed check rules out."""
     kind = archspec.cpu.host()  # the nearest known kind, which a virtual machine's CPU may exceed
     instructions = cpu_named(kind.name).instructions | _instructions(detected_info().features)
     if instructions & {"amx_int8", "amx_bf16"} and not _may_use_matrix_unit():
@@ -76,7 +79,7 @@ def installed_cpu() -> Hardware:
 
 
 def _may_use_matrix_unit() -> bool:
-    """Ask Linux for AMX's registers, which it gives a process only on request."""
+    """Ask Linux for AMX's registers, which it gives a process only on request, and say whether it agreed."""
     request = map(ctypes.c_long, (ARCH_PRCTL, REQUEST_PERMISSION, MATRIX_REGISTERS))
     return sys.platform == "linux" and not ctypes.CDLL(None).syscall(*request)
 

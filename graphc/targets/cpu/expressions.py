@@ -25,7 +25,7 @@ STORES |= dict.fromkeys(BYTES, "store_bytes")
 
 
 class Stream(NamedTuple):
-    """An operand or a result that a loop walks in order."""
+    """Names an operand or a result that a loop walks in order, and that is therefore worth prefetching."""
 
     address: str
     dtype: DType
@@ -36,7 +36,10 @@ def _as_float(element: str, dtype: DType) -> str:
 
 
 def _cuts_at_panels(node: Node) -> bool:
-    """Whether its template cuts rows only between panels. Rows of whole panels then need no code for a part of one."""
+    """Say whether the node's template splits rows only at multiples of `PANEL` columns.
+
+    Rows of whole panels then need no code for a partial vector.
+    """
     if isinstance(node.op, Concat):
         return all(isinstance(x.type.shape[-1], int) and x.type.shape[-1] % PANEL == 0 for x in node.inputs)
     if isinstance(node.op, AttendingLast):
@@ -52,21 +55,21 @@ def _cuts_at_panels(node: Node) -> bool:
 
 
 class Arguments(CallArguments):
-    """Holds what all parts of one kernel's source share."""
+    """Holds what all parts of one CPU kernel's source share: its arguments and its schedule."""
 
     def __init__(self, body: Graph, schedule: Schedule) -> None:
         super().__init__(body)
         self.schedule = schedule
-        self.template = ""  # the name of the last that was filled in, which holds the others
+        self.template = ""  # the name of the last template that was filled in, which is the outermost
         self.cuts_at_panels = all(map(_cuts_at_panels, body.nodes))
 
     @property
     def count_so_far(self) -> int:
-        """The number of the call's arguments that what has been rendered may read."""
+        """The number of arguments that the source rendered so far may read."""
         return len(self.operands) + len(self.results) + len(self.sizes)
 
     def stored(self, node: Node, dtype: DType = f32) -> str:
-        """Return the address of a value that needs no prologue, since it lies in memory in this type; or else 0."""
+        """Return the C address of a value that lies in memory in this type, and so needs no prologue; or else "0"."""
         view = view_of(node)
         if dtype is not f32 and view.is_in_order and view.base.op == Cast(f32):
             view = view_of(view.base.inputs[0])
@@ -75,7 +78,10 @@ class Arguments(CallArguments):
 
 
 class Loop(Expressions):
-    """The statements for row `r` of a matrix, and for its vector at `column + j`."""
+    """Renders the statements for one vector of a matrix: that at `column + j` in row `r`.
+
+    The statements in `for_row` run once for the row, and those in `for_vector` for each of its vectors.
+    """
 
     word = "bits"
 
@@ -93,10 +99,10 @@ class Loop(Expressions):
         return self.for_row
 
     def _locate(self, view: View) -> tuple[str, Dim | None, str]:
-        """Return the address of the view's row, the distance of its elements, and the element of one lane.
+        """Return C for the address of the view's row, the stride of the row's elements, and C for one lane's element.
 
-        There is no address if the elements of a row are not evenly spaced. The distance is then None, or 0 if those
-        of each vector are one.
+        The address is empty if the elements of a row are not evenly spaced. The stride is then None, or 0 if all lanes
+        of a vector read the same element.
         """
         size, dtype = self.arguments.size, view.base.type.dtype
         self.is_flat &= view.base.type.size == 1 or (view.is_in_order and view.base.type.size == self.size)
@@ -154,6 +160,7 @@ class Loop(Expressions):
         return self._define(self.for_vector, f"__builtin_convertvector((ints){words}, vec)")
 
     def store_result(self, index: int) -> None:
+        """Add the statements that compute and store the kernel's result with this index."""
         node, row = self.arguments.results[index], self.arguments.fresh("out")
         require(node.type.dtype in STORES and node.type.size == self.size, "a result does not fit its kernel")
         start, value = self.arguments.result(index), self.words(node) if node.type.dtype is i32 else self.value(node)
@@ -171,17 +178,19 @@ class Loop(Expressions):
         self.store(f"{STORES[node.type.dtype]}({place}, {value});")
 
     def store(self, statement: str) -> None:
-        """Stores follow all loads, so that a result may take an operand's place."""
+        """Add a statement that stores. Stores follow all loads, so that a result may overwrite an operand."""
         self._stores.append(statement)
 
     @property
     def is_cheap(self) -> bool:
+        """Whether the loop has no costly op, and loads nothing a lane at a time."""
         return not any(x.op.is_costly for x in self.names) and not any("EACH_LANE" in line for line in self.for_vector)
 
     def vector_statements(self) -> list[str]:
         return [*self.for_vector, *self._stores]
 
     def vector_loop(self, count: str) -> list[str]:
+        """Return the lines of the loop over `count` columns of a row."""
         if self.columns == 1:
             return ["{", "  const Int j = 0, lanes = 1;", *indented(self._stores), "}"]
         return [

@@ -1,4 +1,8 @@
-"""Filters in the order in which the CPU's convolutions read them. That order is the same at every vector width."""
+"""Defines packed filters, which lie in the order that the CPU's convolutions read, and the ops that use them.
+
+That order is the same at every vector width. A constant filter is packed at compile time. A variable keeps its declared
+layout, and a kernel packs it in each step.
+"""
 
 from __future__ import annotations
 
@@ -28,10 +32,11 @@ def packed_rows_key(key: str) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class Packing(Convolving):
-    """A packed filter is `[groups * panels, points, channels, PANEL]`, with the channels of one group.
+    """This is the base of the ops that write or read a packed filter: `[groups * panels, points, channels, PANEL]`.
 
-    The points are Winograd's, or else the taps by phase, column and row. A depthwise filter is packed as one group.
-    A filter that `has_pairs` is bfloat16, and its last two axes hold `[channels / 2, PANEL, 2]`.
+    `channels` counts those of one group. The points are Winograd's, or else the taps by phase, column and row. A
+    depthwise filter is packed as one group. A filter that `has_pairs` is bfloat16, and its last two axes hold
+    `[channels / 2, PANEL, 2]`.
     """
 
     filters: int  # the channels of the result
@@ -39,18 +44,20 @@ class Packing(Convolving):
     has_pairs: bool = False
 
     def is_depthwise(self, channels: int) -> bool:
-        """Given those of one group."""
+        """Say whether the convolution is depthwise, given the number of channels in one group."""
         return self.groups == self.filters > 1 and channels == 1
 
     def packed_groups(self, channels: int) -> int:
         return 1 if self.is_depthwise(channels) else self.groups
 
     def schemes(self) -> tuple[Scheme, Scheme]:
+        """Return Winograd's schemes for the vertical and the horizontal axis."""
         require(len(self.tile) == 2 and self.groups == 1, "Winograd's convolution takes two axes and one group")
         y, x = (scheme(axis, tile, self.is_transposed) for axis, tile in zip(axes_of(self), self.tile, strict=True))
         return y, x
 
     def tap_order(self, channels: int) -> list[int]:
+        """Return the row-major index of each tap, in the order in which the packed filter holds the taps."""
         if self.is_depthwise(channels):
             return list(range(self.tap_count))
         phases = itertools.product(*(axis.phases(self.is_transposed) for axis in axes_of(self)))
@@ -65,14 +72,17 @@ class Packing(Convolving):
         ]
 
     def to_points(self) -> Array:
+        """Return the matrix `[points, taps]` that transforms a filter's taps to Winograd's points."""
         y, x = self.schemes()
         return np.kron(y.g, x.g)
 
 
 @register
 class PackFilter(Packing):
+    """Packs a filter from PyTorch's layout into the one that `PackedConv` reads."""
+
     name, computed = "pack_filter", ()
-    rounds: bool = False  # the filter, to bfloat16, as pairs always do
+    rounds: bool = False  # it rounds the filter to bfloat16, as packing in pairs always does
 
     def expand(self, w: Value) -> Value:
         first, second, *kernel = static(w.shape)
@@ -96,7 +106,10 @@ class PackFilter(Packing):
         return PackedConv(**{name: value for name, value in vars(self).items() if name != "rounds"})
 
     def pack(self, w: Array) -> Any:
-        """Whole panels of filters `[filters, channels, *kernel]` of one group, as a constant's pieces come."""
+        """Pack an array of filters `[filters, channels, *kernel]` of one group, padded to whole panels.
+
+        A large constant can thus be packed a few panels at a time.
+        """
         taps = np.pad(
             w.astype(np.float32, copy=False).reshape(*w.shape[:2], -1), [(0, -len(w) % PANEL), (0, 0), (0, 0)]
         )
@@ -116,6 +129,8 @@ class PackFilter(Packing):
 
 @register
 class PackedConv(Packing):
+    """Convolves a channels-last image with a filter that `PackFilter` has packed."""
+
     name, operands = "packed_conv", ("x", "packed")
     in_bfloat16: bool = False  # x holds only numbers of that type, as the filter's pairs do
 
@@ -132,7 +147,11 @@ class PackedConv(Packing):
         return self.is_depthwise(int(node.inputs[1].type.shape[2])) and not self.is_transposed
 
     def computes_in_prologue(self, node: Node, other: Node) -> bool:
-        """A row of the image is one product, so it must be long, as in early layers, which have few channels."""
+        """Say whether the prologue should compute `other`, a 1x1 convolution, so that its image is never stored.
+
+        The image must be too large for the cache. Each of its rows is one product, so the rows must also be long. At
+        open sizes, few input channels are taken as the sign of an early layer, which has such an image.
+        """
         if not is_plain_product(other) or other.type != node.inputs[0].type:
             return False
         _, height, width, channels = other.type.shape

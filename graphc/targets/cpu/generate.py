@@ -1,4 +1,8 @@
-"""From the body of a `fused` node to the C source of its kernel."""
+"""Turns the body of a `fused` node into the C source of its kernel.
+
+A body with row reductions gets rows.c, one with an anchor gets the template that `_template` chooses, and any other
+gets map.c.
+"""
 
 from __future__ import annotations
 
@@ -55,12 +59,13 @@ def generate(op: Fused, hardware: Hardware) -> GeneratedKernel:
 
 
 def scheduled(op: Fused, hardware: Hardware) -> Fused:
-    """Return the op with the schedule that its template chooses for this hardware, whichever it had."""
+    """Return the op with the schedule that its template chooses for this hardware, in place of any that it had."""
     return dataclasses.replace(op, **_rendered(op.without_schedule(), hardware)[1])
 
 
 @lru_cache(4096)
 def _rendered(op: Fused, hardware: Hardware) -> tuple[GeneratedKernel, dict[str, Any]]:
+    """Return the op's kernel, and the schedule that was used, as attributes for a `fused` node."""
     graph = op.body.graph.pruned()
     arguments = Arguments(graph, Schedule(op, hardware))
     if any(role_of(node) is Role.ROW_REDUCTION for node in graph.nodes):
@@ -84,7 +89,11 @@ def _rendered(op: Fused, hardware: Hardware) -> tuple[GeneratedKernel, dict[str,
 
 
 def _matrix_of(graph: Graph) -> tuple[Dim, Dim]:
-    """The elements and the columns of a kernel with no anchor. In a row, each operand is evenly spaced."""
+    """Return the numbers of elements and of columns of the matrix that a kernel with no anchor works on.
+
+    Unless a column sum decides them, the columns are chosen so that each operand is evenly spaced along a row, where
+    that is possible.
+    """
     for node in graph.nodes:
         if role_of(node) is Role.COLUMN_SUM:
             return node.inputs[0].type.size, operand_columns(node, 0)
@@ -101,6 +110,7 @@ def _matrix_of(graph: Graph) -> tuple[Dim, Dim]:
 
 
 def _anchored(arguments: Arguments, anchor: Node) -> tuple[list[str], Filled]:
+    """Return the C functions for an anchor's prologues and epilogue, and the filled template that calls them."""
     if isinstance(anchor.op, PackFilter):
         require(arguments.results == [anchor], "a packed filter has no epilogue")
         return [], convolution_templates.pack_filter(arguments, anchor, anchor.op)
@@ -124,7 +134,10 @@ def _anchored(arguments: Arguments, anchor: Node) -> tuple[list[str], Filled]:
 
 
 def _template(arguments: Arguments, node: Node, partials: int, has_light_epilogue: bool) -> Filled:
-    """A template's own shared scratch starts at `partials`."""
+    """Choose the anchor's template and fill it in.
+
+    The template's part of the shared scratch starts at float number `partials`, after the epilogue's sums.
+    """
     match node.op:
         case IntegerAnchor() as op:
             return integer_product(arguments, node, op, has_light_epilogue)
@@ -168,6 +181,9 @@ def _copy(arguments: Arguments, node: Node) -> Filled:
 
 
 def _transpose(arguments: Arguments, node: Node) -> Filled:
+    """Fill in the template that transposes in blocks, or for many small and narrow matrices the one that
+    interleaves.
+    """
     axes = swapped_axes(node)
     assert axes
     is_small = isinstance(floats := axes.middle * axes.inner, int) and floats <= BLOCK_FLOATS // 2
@@ -191,6 +207,7 @@ def _transpose(arguments: Arguments, node: Node) -> Filled:
 
 
 def _interleave(arguments: Arguments, node: Node, axes: Axes) -> Filled:
+    """Fill in interleave.c, which transposes many small matrices, as in a shuffle of channels."""
     floats = int(axes.middle * axes.inner)
     matrices = arguments.schedule.block("matrices", BLOCK_FLOATS // 2 // floats)
     (result, *others), is_float32 = map(view_of, arguments.results), arguments.results[0].type.dtype is f32
@@ -209,6 +226,7 @@ def _interleave(arguments: Arguments, node: Node, axes: Axes) -> Filled:
 
 
 def _reduce(arguments: Arguments, node: Node) -> Filled:
+    """Fill in reduce.c, for a reduction over middle axes that is neither a row reduction nor a column sum."""
     axes = reduced_axes(node)
     assert axes
     blocks = _blocks(arguments.schedule, axes.middle, axes.inner)

@@ -1,4 +1,9 @@
-"""Convolutions and matrix products of bytes, as ops that a template of the CPU computes exactly."""
+"""Defines convolutions and matrix products of bytes, as ops that a template of the CPU computes exactly.
+
+Their sums are exact in 32 bits on every microkernel, so nothing saturates and all CPUs give the same sums. The sums
+become floats, and the scales, bias, activation and next rounding are the epilogue. The operands are read from memory,
+with no prologue.
+"""
 
 from __future__ import annotations
 
@@ -41,7 +46,7 @@ class IntegerAnchor(Convolving):
         return WORD * (1 + self.has_nibbles)
 
     def line_words(self, channels: int) -> int:
-        """Return the words of one row of taps, given the channels of one group."""
+        """Return the number of words in one row of taps, given the channels of one group."""
         return ceil_div(self.kernel_shape[1] * channels, self.word_integers)
 
     def packed_type(self, channels: int) -> TensorType:

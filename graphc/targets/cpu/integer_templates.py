@@ -36,7 +36,10 @@ def _tile_of(row: Microkernel, positions: Dim, filters: int) -> tuple[int, int]:
 
 
 def _scales(arguments: Arguments, node: Node) -> dict[str, str]:
-    """Return how the template reads the operands after the zero point. It has code even for those that are absent."""
+    """Return the C by which the template reads the optional operands: the filters' zero points and the scales.
+
+    The template has code for all of them, so one that is absent gets a null pointer.
+    """
 
     def address(index: int) -> str:
         x = node.inputs[index]
@@ -52,6 +55,7 @@ def _scales(arguments: Arguments, node: Node) -> dict[str, str]:
 
 
 def integer_product(arguments: Arguments, node: Node, op: IntegerAnchor, has_light_epilogue: bool) -> Filled:
+    """Choose the tile and the blocks of a product of bytes, lay out its scratch, and fill in integer_product.c."""
     image, packed = node.inputs[:2]
     x, y, schedule = image.type.shape, node.type.shape, arguments.schedule
     channels, filters, positions = int(x[3]) // op.groups, op.filters // op.groups, product(y[:3])

@@ -1,4 +1,8 @@
-"""Makes the CPU's kernel for an op that is not fused, such as a gather or a sum of integers."""
+"""Makes the CPU's kernel for an op that is not fused, such as a gather or a sum of integers.
+
+With these kernels, a plan that has no opaque node is one table of calls. Their sizes and strides are arguments, so each
+is compiled once for all tensors of its types.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +21,7 @@ C = Language(__package__, "nest.c", "Int", fixes_tensors=False)
 
 
 def loop_kernel(node: Node) -> GeneratedKernel | None:
-    """Return the kernel of the node's nests, or else that of a typed template, or None if it has neither."""
+    """Return the kernel of the node's loop nests, of a typed template or of a plain window; None if none takes it."""
     if (described := nests_of(node)) is None:
         return typed_kernel(node) or window_kernel(node)
     # A concatenation may have thousands of operands, whose nests differ only in their numbers.
@@ -29,6 +33,7 @@ def loop_kernel(node: Node) -> GeneratedKernel | None:
 
 @lru_cache(1024)
 def _source(forms: tuple[Form, ...], tensors: int) -> str:
+    """Return the C of a kernel that runs nests of these forms in turn, and takes the addresses of `tensors` tensors."""
     lines = [f"const Int *next = call->arguments + {tensors};"]
     for number, form in enumerate(forms):
         shape = f"{form.rank}, {form.argument_count}, {form.is_ordered:d}"

@@ -1,7 +1,13 @@
-"""The table of microkernels. A microkernel is the innermost loop of a product: a tile of sums that stay in registers.
+"""Lists the microkernels. A microkernel is the innermost loop of a product: a tile of sums that stay in registers.
 
 One step of it takes a word of 32 bits for each of the tile's columns from `b`: one float32, two bfloat16 or four bytes
 that follow each other in the depth. For each of the tile's rows it takes the same steps of the depth from `a`.
+
+Products of bytes give the same sums on every CPU. The instructions for bfloat16 add in an order of their own and take
+subnormal numbers for 0, so their sums differ between CPUs.
+
+The microkernels for the instructions in `cpus.UNPROVEN` are checked against plain arithmetic on the user's CPU before
+they are used.
 """
 
 from __future__ import annotations
@@ -42,13 +48,16 @@ class Microkernel:
 
     @property
     def speedup(self) -> int:
-        """How many times as many products it computes in a second as float32's row does."""
+        """How many times as many products it computes in a second as the float32 microkernel does."""
         in_a_word = 4 // self.operands[1].numpy.itemsize
         return in_a_word // len(self.parts) * (MATRIX_UNIT_SPEEDUP if self.is_matrix_unit else 1)
 
     @property
     def is_matrix_unit(self) -> bool:
-        """Such a row has templates of its own, since one instruction takes many steps for a whole square of sums."""
+        """Whether it runs on a matrix unit, such as AMX.
+
+        Such a microkernel has templates of its own, since one instruction takes many steps for a whole square of sums.
+        """
         return not self.step
 
     def runs_on(self, hardware: Hardware) -> bool:
@@ -63,10 +72,11 @@ class Microkernel:
         return self._source("multiply_squares.c" if self.is_matrix_unit else "multiply.c")
 
     def check(self) -> str:
-        """Return the C of a function that computes some products with this row, and counts the wrong sums."""
+        """Return the C of a function that computes some products with this microkernel, and counts the wrong sums."""
         return self._source("check_microkernel.c")
 
     def _source(self, template: str) -> str:
+        """Return the named template, filled in for this microkernel and for each shape that its tile may take."""
         rows, vectors = self.tile
         shapes = {(height, width) for width in range(1, vectors + 1) for height in range(1, rows + 1)}
         shapes |= {(1, WIDEST), (2, WIDEST // 2), *((height, vectors + 1) for height in range(1, rows - 1))}
@@ -103,7 +113,7 @@ _BY_PAIRS = "sum = add_pair_products(sum, a, b);"
 _WIDENED = ("WIDENED_BYTES(b, FIRST_TWO)", "WIDENED_BYTES(b, LAST_TWO)")
 _SIGNED_DOT = _arm("dotprod", "sdot", "16b", "a ^ (int)0x80808080")
 
-# For each kind of operands, the first row that runs on a CPU is the fastest there.
+# For each kind of operands, the first microkernel that runs on a CPU is the fastest there.
 MICROKERNELS = {
     row.name: row
     for row in (
@@ -130,10 +140,10 @@ MICROKERNELS = {
 
 
 def microkernels_for(hardware: Hardware, operands: Operands) -> list[Microkernel]:
-    """Return the rows that multiply these operands on this CPU, the fastest first. Only `PAIRS` may have none."""
+    """Return the microkernels for these operands on this CPU, the fastest first. Only `PAIRS` may have none."""
     return [row for row in MICROKERNELS.values() if row.operands == operands and row.runs_on(hardware)]
 
 
 def microkernel_for(hardware: Hardware, operands: Operands = FLOATS, in_vectors: bool = False) -> Microkernel:
-    """Return the fastest row for these operands. With `in_vectors`, it is not a matrix unit's."""
+    """Return the fastest microkernel for these operands on this CPU. `in_vectors` rules out a matrix unit."""
     return next(row for row in microkernels_for(hardware, operands) if not (in_vectors and row.is_matrix_unit))

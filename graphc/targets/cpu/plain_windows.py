@@ -1,4 +1,7 @@
-"""Fills in the plain loops for the poolings and convolutions that `channels-last` does not take."""
+"""Fills in the plain loops for the poolings and convolutions that `channels-last` does not take.
+
+These kernels keep the channels first. A convolution with many filters is several times slower here than in onnxruntime.
+"""
 
 from __future__ import annotations
 
@@ -15,10 +18,11 @@ from graphc.targets.fusion.scalars import C_TYPES
 
 
 def window_kernel(node: Node) -> GeneratedKernel | None:
-    """Return the node's kernel, or None if it is no such window.
+    """Return the plain kernel for a pooling or a convolution, or None for a node that should not get one.
 
-    A single filter of one channel counts the divisors of a pooling. Any other ordinary convolution is only here if
-    `channels-last` was left out, and its stock kernel is much the faster.
+    A convolution gets one if its filter has an open size, is too long for the templates for images, or is a single
+    filter of one channel, as that which counts a pooling's divisors. Any other convolution reaches this function only
+    if `channels-last` was left out, and its stock kernel is much the faster.
     """
     op = node.op
     if isinstance(op, MaxPool | MaxPoolIndices | AvgPool) and node.input_types[0].dtype in C_TYPES:
@@ -31,17 +35,25 @@ def window_kernel(node: Node) -> GeneratedKernel | None:
 
 
 class _Windows:
-    """The frame of such a kernel. All sizes are arguments but for strides of 1, which let its loops vectorize."""
+    """Fills in plain_windows.c for one node, and collects the kernel's size arguments.
+
+    All sizes are arguments except strides of 1, which as constants let the loops vectorize.
+    """
 
     def __init__(self, node: Node, op: Windowed) -> None:
         self.node, self.op, self._sizes = node, op, list[Dim]()
 
     def size(self, dim: Dim) -> str:
+        """Make the size an argument of the kernel, and return its C expression."""
         self._sizes.append(dim)
         return f"call->arguments[{len(self.node.inputs) + len(self._sizes)}]"
 
     def kernel(self, row: str, taps: Shape, work: Dim, **values: object) -> GeneratedKernel:
-        """`work` is that for one element of the result. A signal or an image is a volume with first axes of 1."""
+        """Return the kernel in which the template named `row` computes each row of the result.
+
+        `work` is the work for one element of the result. A signal or an image is treated as a volume whose first axes
+        have size 1.
+        """
         op, x, y = self.op, self.node.input_types[0], self.node.type
         fields = zip(x.shape[2:], y.shape[2:], taps, op.strides, op.before, op.dilations, strict=True)
         axes = [", ".join("1" if at == 3 and n == 1 else self.size(n) for at, n in enumerate(axis)) for axis in fields]

@@ -38,7 +38,7 @@ FEW_ROWS, LONGEST_DOT = 4, 1 << 15  # up to these, a product with a transposed m
 
 
 class Blocks(NamedTuple):
-    """The result is `[groups * rows, columns, taps]`."""
+    """Says how a product is cut into blocks. Its result is `[groups * rows, columns, taps]`, summed over `depth`."""
 
     rows: Dim
     columns: Dim
@@ -54,6 +54,7 @@ class Blocks(NamedTuple):
 
     @property
     def number(self) -> int:
+        """The number of blocks in the result, with any open size at its usual value."""
         return (
             usual(self.groups)
             * ceil_div(usual(self.rows), self.block_rows)
@@ -61,7 +62,10 @@ class Blocks(NamedTuple):
         )
 
     def chunks(self, shortest: int) -> int:
-        """It depends on the sizes alone, as the order of the additions does."""
+        """Return into how many chunks, of at least `shortest` terms, the depth is cut so that there are more tasks.
+
+        The number decides the order of the additions, so it depends on the sizes alone and never on the threads.
+        """
         if not isinstance(self.groups * self.rows * self.columns, int):
             return 1
         room = PARTIAL_FLOATS // (self.number * self.block_rows * self.sums_step)
@@ -69,13 +73,13 @@ class Blocks(NamedTuple):
         return max(1, chunks - chunks % 2)
 
     def scheduled(self, schedule: Schedule) -> Blocks:
-        """Return the blocks that the schedule has in place of these."""
+        """Return these blocks with the sizes that the schedule gives, where it gives any."""
         rows = schedule.block("rows", self.block_rows, PANEL, MOST_BLOCK)
         columns = schedule.block("columns", self.block_columns, PANEL, MOST_BLOCK)
         return self._replace(block_rows=rows, block_columns=columns)
 
     def narrowed(self) -> Blocks:
-        """With too few tasks for the threads, narrower blocks give more."""
+        """Return these blocks, made narrower while there are too few tasks for the threads."""
         blocks = self
         while blocks.number * blocks.chunks(SHORTEST_CHUNK) < 4 and blocks.block_columns > STRIP:
             blocks = blocks._replace(block_columns=block_of(blocks.block_columns, blocks.block_columns - 1, STRIP))
@@ -90,6 +94,11 @@ def _product(
     shortest: int = SHORTEST_CHUNK,
     entry: str = "void KERNEL",
 ) -> Filled:
+    """Fill in product.c around `accumulate`, the function that sums one block over one chunk of the depth.
+
+    The chunks' sums start at float number `partials` of the shared scratch. `entry` starts the C declaration of the
+    function that runs the product.
+    """
     chunks = arguments.schedule.block("chunks", blocks.chunks(shortest), most=TASKS)
     floats = blocks.block_rows * blocks.sums_step
     source = fill_in(
@@ -108,7 +117,11 @@ def _product(
 
 
 def matrices(arguments: Arguments, node: Node, op: Gemm | StackedProduct, partials: int) -> Filled:
-    """Where the number of rows is open, the kernel holds both forms."""
+    """Fill in the template of a matrix product.
+
+    A few rows times a transposed matrix get product_few_rows.c, and any other product is computed in blocks. Where the
+    number of rows is open, the kernel holds both forms.
+    """
     (*_, rows, columns), depth = node.type.shape, node.inputs[0].type.shape[-1]
     may_be_few = not at_most(FEW_ROWS + 1, rows) and isinstance(depth, int) and depth <= LONGEST_DOT
     if op.trans_a or not op.trans_b or node.type.rank > 2 or not may_be_few:
@@ -135,6 +148,7 @@ def matrices(arguments: Arguments, node: Node, op: Gemm | StackedProduct, partia
 
 
 def _in_blocks(arguments: Arguments, node: Node, op: Gemm | StackedProduct, partials: int, entry: str) -> Filled:
+    """Fill in the templates that multiply stacks of matrices block by block, in float32 or in pairs of bfloat16."""
     (*stacks, rows, columns), depth = node.type.shape, node.inputs[0].type.shape[-1 - op.trans_a]
     blocks = Blocks(rows, columns, depth, block_of(rows, 256, PANEL), block_of(columns, 256, PANEL), 1, product(stacks))
     a_stack, b_stack = (
@@ -184,6 +198,7 @@ def _takes_pairs(arguments: Arguments, op: Gemm | StackedProduct | WeightGradLas
 
 
 def windows(arguments: Arguments, node: Node, op: WeightGradLast, partials: int) -> Filled:
+    """Fill in the templates for a filter's gradient, as a product of the result's gradient and the image's windows."""
     (x, dy), (filters, channels) = (each.type.shape for each in node.inputs), map(int, node.type.shape[:2])
     positions, filters = product(dy[:3]), filters // op.groups
     if op.is_pointwise(x, dy):
@@ -223,6 +238,7 @@ def windows(arguments: Arguments, node: Node, op: WeightGradLast, partials: int)
 
 
 def points(arguments: Arguments, node: Node, op: WeightGradLast, partials: int) -> Filled:
+    """Fill in the templates for a filter's gradient by Winograd's algorithm, with one product for each point."""
     (image, dy), (filters, channels) = (each.type.shape for each in node.inputs), map(int, node.type.shape[:2])
     y, x = (scheme(axis, tile, False) for axis, tile in zip(axes_of(op), op.tile, strict=True))
     counts, count = (ceil_div(dy[1], y.results), ceil_div(dy[2], x.results)), y.points * x.points

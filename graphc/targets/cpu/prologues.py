@@ -1,4 +1,8 @@
-"""Renders what a template calls: `KERNEL_read<i>` for each operand, `KERNEL_write` and `KERNEL_run`."""
+"""Renders the prologues and the epilogue, which a template calls: `KERNEL_read<i>`, `KERNEL_write` and `KERNEL_run`.
+
+Each prologue and the epilogue also get a function `..._ahead`, which notes the memory that they will touch next. A
+microkernel prefetches that memory while it multiplies.
+"""
 
 from __future__ import annotations
 
@@ -29,7 +33,11 @@ def _function(name: str, parameters: str, lines: list[str]) -> str:
 
 
 def _each_row(loop: Loop, step: str = "") -> list[str]:
-    """`step` names the distance of the block's rows."""
+    """Return the lines that run the loop over each row of a block.
+
+    `step` is the C variable that holds the distance between the block's rows. With it, short rows that follow each
+    other in memory are walked as one.
+    """
     lines = ["const Int r = row + i * row_step;", *loop.for_row, *loop.vector_loop("columns")]
     rows, columns = ["EACH_ROW(i, rows) {", *indented(lines), "}"], loop.columns
     if columns in NARROW:
@@ -42,7 +50,10 @@ def _each_row(loop: Loop, step: str = "") -> list[str]:
 
 
 def _ahead(name: str, streams: list[tuple[Stream, str]]) -> str:
-    """The function that notes what to prefetch. Each stream is a matrix, with the columns that it holds."""
+    """Return the C function `<name>_ahead`, which notes what to prefetch for a block.
+
+    Each stream is a matrix in memory, paired with the C range of the columns that it holds.
+    """
     notes = [
         f"note(ahead, {matrix}, {dtype.numpy.itemsize}, {own}, row, row_step, rows, column, columns);"
         for (matrix, dtype), own in streams
@@ -55,7 +66,10 @@ def _columns(arguments: Arguments, start: Dim, count: Dim) -> str:
 
 
 def prologue(arguments: Arguments, name: str, node: Node, columns: Dim) -> str:
-    """A function that computes a block of the node. A concatenation has one more for each of its operands."""
+    """Return the C function `name`, which computes a block of the node as a matrix with this many columns.
+
+    A concatenation gets one more function for each of its operands.
+    """
     if isinstance(node.op, StackPlanes):
         return _stacked_planes(arguments, name, node.op, node.inputs[0])
     parameters, is_joined = f"float *to, Int to_step, {BLOCK}", isinstance(node.op, Concat)
@@ -108,9 +122,10 @@ def _after_a_convolution(arguments: Arguments, name: str, node: Node, convolutio
 
 
 class Epilogue:
-    """Takes a block of the anchor's result, stores the kernel's results there, and adds to its sums.
+    """Renders the code that takes a block of the anchor's result, stores the kernel's results and adds to its sums.
 
-    Each part of the rows has a double for each sum and column, at the start of the shared scratch.
+    With no anchor, the epilogue is the whole kernel. Each part of the rows has a double for each sum and column, at the
+    start of the shared scratch. The parts are added in a fixed order, so no sum depends on the number of threads.
     """
 
     def __init__(self, arguments: Arguments, anchor: Node | None, size: Dim, columns: Dim) -> None:
@@ -126,6 +141,11 @@ class Epilogue:
         return "anchored" if view.base is self.anchor and view.is_in_order else None
 
     def source(self) -> str:
+        """Return the C of `KERNEL_write` and its helpers, and set `is_light`.
+
+        A *light* epilogue is short and cheap. It also gets `KERNEL_write_vector`, which a template can call on a vector
+        that is still in a register.
+        """
         loop = Loop(self.arguments, self.size, self.columns, self._anchors_value)
         if self.anchor:
             anchored = "number(from[i * from_step])" if self.columns == 1 else "load(from + i * from_step + j, lanes)"
@@ -165,6 +185,7 @@ class Epilogue:
         return "\n".join([block, write, *rest])
 
     def _run(self) -> str:
+        """Return the C of `KERNEL_run`, which runs the template's tasks and then finishes the column sums."""
         lines = ["call->runtime->run(call, task, row_parts * column_parts);"]
         if self.totals:
             count = self.arguments.size(divide(self.size, self.columns) or 1)
@@ -185,6 +206,7 @@ class Epilogue:
         return _function("KERNEL_run", "Task *task, Int row_parts, Int column_parts", lines)
 
     def _finished(self, index: int) -> str:
+        """Return the statement that stores column `j` of the summed result with this index."""
         node = maker_of(self.arguments.results[index])[0]
         start = self.totals[node]
         if isinstance(node.op, ChannelTotals):

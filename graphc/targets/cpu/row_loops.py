@@ -19,16 +19,18 @@ SHORT_ROW, MOST_LANES = 64, 16
 
 
 class RowLoops:
-    """Combining a short row's lanes would take longer than reading it, so such rows go through each round in groups.
+    """Renders `KERNEL_rows`, the C function for a body with row reductions.
 
-    A group has a row for each lane, and one tree combines the lanes of all, in the order that it would for one.
+    Combining the lanes of a short row would take longer than reading the row, so short rows go through each round in
+    groups. A group has a row for each lane, and one tree combines the lanes of all its rows, in the same order as it
+    would for a single row.
     """
 
     def __init__(self, arguments: Arguments, body: Graph) -> None:
         self.arguments = arguments
         self.rounds, self.size, self.columns = row_reductions(body)
         self.rows: Dim = divide(self.size, self.columns) or 1
-        self.row = Loop(arguments, self.rows, 1)  # the values that a row has one of
+        self.row = Loop(arguments, self.rows, 1)  # for the values of which each row has just one
         self.kept: dict[Node, str] = {}  # where in the scratch a costly value waits for a later loop
         self.is_in_groups = isinstance(self.columns, int) and self.columns <= SHORT_ROW
         self.for_group: list[str] = []  # the rounds that come before the last loop over its rows
@@ -54,6 +56,7 @@ class RowLoops:
         return "\n".join([head, *indented(body), "}", ""])
 
     def _loop(self) -> Loop:
+        """Return a new loop along a row, which reuses the row's own values and those that earlier loops have kept."""
         kept = dict(self.kept)
 
         def given(view: View) -> str | None:
@@ -65,6 +68,7 @@ class RowLoops:
         return Loop(self.arguments, self.size, self.columns, given)
 
     def _reduce(self, reductions: list[Node]) -> None:
+        """Add the loop for one round of reductions. It keeps its exponentials and random numbers for later loops."""
         loop, columns = self._loop(), self.arguments.size(self.columns)
         values = [loop.value(node.inputs[0]) for node in reductions]
         names = [self.arguments.fresh("reduced") for _ in reductions]
@@ -79,6 +83,10 @@ class RowLoops:
         self.row.names |= dict(zip(reductions, names, strict=True))
 
     def _reduce_runs(self, loop: Loop, reductions: Iterable[tuple[Node, str, str]]) -> None:
+        """Add a round for long rows. A sum adds each run of terms in floats, and the runs in doubles.
+
+        Each reduction comes with the C for its term and the name for its result.
+        """
         columns, before, before_run, after_run, after = self.arguments.size(self.columns), [], [], [], []
         for node, value, name in reductions:
             if isinstance(node.op, Summing):
@@ -97,6 +105,10 @@ class RowLoops:
         self.row.for_row += [*loop.for_row, *before, head, *indented(run), "}", *after]
 
     def _reduce_groups(self, loop: Loop, reductions: Iterable[tuple[Node, str, str]]) -> None:
+        """Add a round for short rows, whose lanes are combined for a whole group of rows at once.
+
+        Each reduction comes with the C for its term and the name for its result.
+        """
         before, after, folds, results = ["const Int column = 0;"], [], [], []
         for node, value, name in reductions:
             function, start = ("add", "0") if isinstance(node.op, Summing) else extreme_of(node)

@@ -1,4 +1,4 @@
-"""Renders a packed scan: its step as stages of elementwise ops, with a product between each two."""
+"""Renders a packed scan: its step becomes stages of elementwise ops, with a matrix product between each two."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ CACHED_FLOATS = 96 << 10  # of packed matrices that stay in the level 2 cache fr
 
 
 class _Notation(NamedTuple):
-    """How a stage computes in one element type: float32 in vectors, and float64 an element at a time."""
+    """Holds the C in which a stage computes one element type: float32 in vectors, and float64 an element at a time."""
 
     arithmetic: str  # the template with its product and its activations
     value: str
@@ -38,12 +38,14 @@ NOTATIONS = {
 
 
 def scan_kernel(node: Node, hardware: Hardware) -> GeneratedKernel:
+    """Return the kernel that runs a `packed_scan` node's whole loop over time. It has no prologue or epilogue."""
     assert isinstance(node.op, PackedScan)
     return _kernel(node.op, node.inputs[node.op.carried].type.shape[0], microkernel_for(hardware).rows)
 
 
 @lru_cache(256)
 def _kernel(op: PackedScan, steps: Dim, tile_rows: int) -> GeneratedKernel:
+    """Render the stages of the op's step, and fill in scan.c with them and with the table of its products."""
     step = _Step(op)
     operands, stages, notes = [*(x.inputs[0] for x in step.products), None], [], dict[int, str]()
     for number, operand in enumerate(operands):
@@ -82,9 +84,11 @@ def _kernel(op: PackedScan, steps: Dim, tile_rows: int) -> GeneratedKernel:
 
 
 class _Step:
-    """The layout of the scratch. It has a row for each sample, with its states and each product's operand and sums.
+    """Holds the graph of a scan's step, and lays out its scratch.
 
-    A row holds an operand twice. Steps take turns, since a task writes the next while others still read this one.
+    The scratch has a row for each sample, with the states and each product's operand and sums. A row has two places for
+    each operand, which steps use in turn, since one task writes the next step's operand while others still read this
+    step's.
     """
 
     def __init__(self, op: PackedScan) -> None:
@@ -107,9 +111,10 @@ class _Step:
 
 
 class _Stage:
-    """The statements for the vector at `column` of each gate, in row `r` at time `t`. All loads precede all stores.
+    """Renders one stage of a step: the statements for the vector at `column` of each gate, in row `r` at time `t`.
 
-    A stage computes what it needs from the step's operands and the sums of earlier products.
+    A stage computes what it needs from the step's operands and the sums of earlier products. All loads precede all
+    stores.
     """
 
     def __init__(self, step: _Step) -> None:
@@ -120,13 +125,15 @@ class _Stage:
         self.names: dict[tuple[Node, int], str] = {}
 
     def operand(self, number: int, node: Node) -> list[str]:
-        """Return the stores of a product's operand."""
+        """Return the statements that store the node as the operand of the product with this number."""
         start = f"{self.step.operand_starts[self.step.products[number]]}"
         start += f" + (t & 1) * {round_up(int(columns_of(node)), PANEL)}"
         return self._stores(f"row + {start}", node)
 
     def results(self) -> list[str]:
-        """Return the stores of the next states, and of this step's rows of the sequences that something reads."""
+        """Return the statements that store the next states, and this step's rows of the sequences that
+        something reads.
+        """
         step, stores = self.step, []
         for index, node in enumerate(step.outputs):
             if index < step.op.carried:
@@ -138,6 +145,7 @@ class _Stage:
         return stores
 
     def source(self, number: int, stores: list[str]) -> str:
+        """Return the C function `KERNEL_stage<number>`, which runs the statements so far and then these stores."""
         loop = "EACH_VECTOR" if self.step.hidden % PANEL else "EACH_WHOLE_VECTOR"
         if self.step.dtype is f64:
             loop = "EACH_ELEMENT"
@@ -163,6 +171,7 @@ class _Stage:
         return [store(f"{row} + {at} + column", self._value(node, gate)) for gate, at in enumerate(starts)]
 
     def _row(self, number: int, node: Node, is_sequence: bool) -> str:
+        """Return the C address of row `r` in the argument with this number, at time `t` if it is a sequence."""
         self.addresses[number] = (
             f"KERNEL_Number *const at{number} = (KERNEL_Number *)call->arguments[{number}];\n"
             f"  const Int start{number} = {f't * {self.size(node.type.size)}' if is_sequence else 0};"
@@ -173,6 +182,7 @@ class _Stage:
         return f"at{number} + start{number}" + (f" + r * {columns_of(node)}" if has_rows else "")
 
     def _value(self, node: Node, gate: int) -> str:
+        """Return the C variable that holds one gate of the node. Slices and joins of gates need no statement."""
         hidden, gate = self.step.hidden, 0 if columns_of(node) == 1 else gate
         if isinstance(node.op, Slice):
             return self._value(node.inputs[0], int(node.op.start) // hidden + gate)

@@ -1,4 +1,4 @@
-"""The scans that the CPU runs as one generated kernel: those of recurrent cells and of their gradients.
+"""Defines the scans that the CPU runs as one generated kernel: those of recurrent cells and of their gradients.
 
 With N samples and H hidden units, a state is `[N, H]`. Any other value of a step is some *gates* of H columns side by
 side, or broadcasts against those. A step has elementwise ops, slices and joins of whole gates, and packed products.
@@ -47,7 +47,7 @@ def packed_gates(matrix: Value, hidden: int) -> Value:
 
 @register
 class GateProduct(DefinedByExpansion):
-    """The product of `x` with a matrix that `packed_gates` has packed."""
+    """Multiplies `x` by a matrix that `packed_gates` has packed."""
 
     name, operands = "gate_product", ("x", "packed")
     hidden: int
@@ -68,7 +68,7 @@ class GateProduct(DefinedByExpansion):
 
 @register
 class PackedScan(Scan):
-    """A scan whose step fits the template."""
+    """This is a scan whose step `fits_the_template`, so that one generated kernel runs the whole loop."""
 
     name = "packed_scan"
 
@@ -97,7 +97,10 @@ def columns_of(node: Node) -> Dim:
 
 
 def formula_of(node: Node, dtype: DType) -> str | None:
-    """Return the C for an elementwise node in a scan of this type, where a bool is a number that is 0 or 1."""
+    """Return the C formula for an elementwise node in a scan of this type, or None if a scan's kernel has none.
+
+    A bool is a number that is 0 or 1. In float32, `tanh` and `sigmoid` are the fitted quotients of scan_floats.c.
+    """
     op = node.op
     if not op.elementwise or vars(op) or node.type.dtype not in (dtype, boolean):
         return None
@@ -109,7 +112,7 @@ def formula_of(node: Node, dtype: DType) -> str | None:
 
 
 def fits_the_template(op: Scan) -> bool:
-    """Whether the step is made of gates, as the top of this file describes."""
+    """Say whether scan.c can run this scan: its step must be made of gates, as this module's docstring describes."""
     graph = op.body.graph
     inputs = list(graph.inputs.values())
     state = inputs[0].type

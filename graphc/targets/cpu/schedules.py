@@ -1,4 +1,8 @@
-"""The schedule of a kernel: its template, its microkernel and the sizes of its blocks."""
+"""Holds a kernel's *schedule*: its template, its microkernel and the sizes of its blocks.
+
+A template chooses these from the shapes and from a description of the CPU, and times nothing. `choose-schedules` writes
+them on the `fused` node, where the template then reads them.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +15,10 @@ from graphc.targets.cpu.microkernels import FLOATS, MICROKERNELS, Microkernel, O
 
 
 class Schedule:
-    """Answers a template's questions from a `fused` node's attributes. What those leave open, it chooses and keeps."""
+    """Gives a template the microkernel and the block sizes for one `fused` node.
+
+    A size that the node's attributes lack is the template's own choice. Every answer is recorded for `attributes`.
+    """
 
     def __init__(self, op: Fused, hardware: Hardware) -> None:
         self.hardware, self._op = hardware, op
@@ -25,7 +32,7 @@ class Schedule:
         return size
 
     def microkernel(self, operands: Operands = FLOATS, in_vectors: bool = False) -> Microkernel:
-        """Return the row of the table that computes this kernel's products."""
+        """Return this CPU's fastest microkernel for these operands. A node that names a different one is an error."""
         best = microkernel_for(self.hardware, operands, in_vectors)
         is_usable = MICROKERNELS.get(self._op.microkernel, best) is best
         require(is_usable, f"this CPU's microkernel is {best.name}, not {self._op.microkernel}")

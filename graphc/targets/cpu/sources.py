@@ -19,7 +19,9 @@ HEADERS = ("vectors.h", "halves.h", "bytes.h", "doubles.h", "functions.h", "kern
 
 
 def headers(hardware: Hardware) -> str:
-    """Return what comes before the kernels in each library."""
+    """Return the C that comes before the kernels in each library: the headers, and the tiles of this CPU's
+    microkernels.
+    """
     rows = [
         *(microkernel_for(hardware, operands, in_vectors=True) for operands in (FLOATS, FLOATS_BY_PAIRS, INTEGERS)),
         *microkernels_for(hardware, PAIRS)[:1],
@@ -31,7 +33,10 @@ def headers(hardware: Hardware) -> str:
 
 
 def runtime(hardware: Hardware) -> str:
-    """Return the routines that kernels call, and the code that runs kernels on several threads."""
+    """Return the C of the routines that kernels call, and of the code that runs kernels on several threads.
+
+    It depends only on the CPU, so it is compiled once for a machine.
+    """
     products = ""
     for a, b in FLOATS, PAIRS, FLOATS_BY_PAIRS:
         row = next(iter(microkernels_for(hardware, (a, b))), None)
@@ -41,5 +46,5 @@ def runtime(hardware: Hardware) -> str:
 
 
 def check(row: Microkernel) -> str:
-    """Return the C of `int KERNEL(int products)`, which counts a microkernel's mistakes, less the headers."""
+    """Return the C of `int KERNEL(int products)`, which counts a microkernel's wrong sums. It needs `headers` first."""
     return row.check() if row.operands == INTEGERS else template_text("runtime.c") + row.routine() + row.check()

@@ -1,4 +1,4 @@
-"""Products of stacks of matrices, as an op that a template of the CPU computes."""
+"""Defines the product of stacks of matrices as an anchor for the CPU's templates."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The CPU: generated kernels where they help, and onnxruntime's for the rest."""
+"""Defines the CPU's targets: one with onnxruntime's stock kernels, and one with generated kernels where they help."""
 
 import dataclasses
 from functools import cache

@@ -1,4 +1,4 @@
-"""Renders Winograd's transforms as straight C."""
+"""Renders Winograd's transforms as C with every sum written out."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ Terms = dict[str, float]  # the coefficient of each C variable
 
 
 def _sum(terms: Terms) -> str:
+    """Return the C expression for a weighted sum of vectors, with no multiplication for a coefficient of 1 or -1."""
     (name, coefficient), *rest = sorted(terms.items(), key=lambda term: term[1] != 1) or [("number(0)", 1)]
     total = name if coefficient == 1 else f"{name} * {literal(coefficient)}"
     for name, coefficient in rest:
@@ -26,7 +27,11 @@ def _sum(terms: Terms) -> str:
 
 
 def _product(matrix: Array) -> tuple[list[str], list[str]]:
-    """Statements, and each row times `x0`, `x1`, ... Points of opposite sign share their even and their odd terms."""
+    """Render the product of a matrix with the C vectors `x0`, `x1` and so on.
+
+    Return the statements for shared terms, and the expression for each row. Points of opposite sign share their even
+    and their odd terms.
+    """
     matrix = np.where(abs(matrix) < 1e-12, 0, matrix).astype(np.float32)
     rows: list[Terms] = [{f"x{j}": float(m) for j, m in enumerate(row) if m} for row in matrix]
     lines = []
@@ -57,7 +62,10 @@ def transform(
     load: str = "load({}, WIDTH)",
     store: str = "store({}, WIDTH, {})",
 ) -> str:
-    """`y_matrix @ tile @ x_matrix.T`. `source` and `target` are the addresses of element {y}, {x}."""
+    """Return the C that computes `y_matrix @ tile @ x_matrix.T` for a tile of vectors.
+
+    `source` and `target` are format strings for the address of element `{y}`, `{x}` in the tile and in the result.
+    """
     height, width = y_matrix.shape[1], len(x_matrix)
     shared, results = _product(x_matrix)
     along_x = [f"const vec x{x} = {load.format(source.format(y='y', x=x))};" for x in range(x_matrix.shape[1])]

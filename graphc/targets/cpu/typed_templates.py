@@ -55,7 +55,7 @@ def typed_kernel(node: Node) -> GeneratedKernel | None:
 
 
 class _Sizes:
-    """The sizes that a kernel is called with, after the addresses of its tensors."""
+    """Collects the sizes that a kernel is called with, which follow the addresses of its tensors."""
 
     def __init__(self, tensors: int) -> None:
         self._first, self._dims = tensors, list[Dim]()
@@ -66,7 +66,7 @@ class _Sizes:
         return f"call->arguments[{self._first + len(self._dims) - 1}]"
 
     def offset(self, index: str, loops: Sequence[tuple[Dim, Dim]]) -> str:
-        """Return the offset of the element with this number, in loops of these sizes and strides."""
+        """Return the C expression for the offset of element number `index`, in loops of these sizes and strides."""
         terms = []
         for depth, (size, stride) in reversed(list(enumerate(loops))):
             count = self(size) if depth else ""
@@ -81,7 +81,10 @@ class _Sizes:
 
 
 def _lines(sizes: _Sizes, name: str, dtype: DType, shape: Shape, work: Dim, **values: Any) -> GeneratedKernel:
-    """Put the named template inside lines.c, for a tensor whose shape is `[outer, length, inner]`."""
+    """Return the kernel that runs the named template inside lines.c, on a tensor seen as `[outer, length, inner]`.
+
+    `work` estimates the whole op's time, in copies of one element.
+    """
     outer, length, inner = shape
     template = template_text("lines.c").replace("$block", textwrap.indent(template_text(name), "  "))
     frame: dict[str, Any] = {"outer": sizes(outer), "length": sizes(length), "inner": 1 if inner == 1 else sizes(inner)}
@@ -94,18 +97,22 @@ def _along(x: TensorType, axis: int) -> Shape:
 
 
 def _totals(combine: Op, dtype: DType) -> dict[str, object]:
-    """Return the type of a running total and the formula that adds to it. Floats are summed in doubles."""
+    """Return the templates' values for a running total: its C type, and the formula that combines two totals.
+
+    Floats are summed in doubles.
+    """
     total = f64 if dtype.is_float and isinstance(combine, Add) else dtype
     return {"total": C_TYPES[total], "formula": str(typed_formula(combine, [total, total])).format("a", "b")}
 
 
 def _runs(x: TensorType, axes: Iterable[int]) -> list[tuple[Dim, Dim]]:
-    """Return the size and the stride of each run of adjacent ones among these axes."""
+    """Merge adjacent axes among the given ones, and return the size and the stride of each merged run."""
     runs = ([axis for _, axis in run] for _, run in itertools.groupby(enumerate(axes), lambda pair: pair[1] - pair[0]))
     return [(product(x.shape[axis] for axis in run), strides_of(x.shape)[run[-1]]) for run in runs]
 
 
 def _reduce(sizes: _Sizes, op: Reduction, x: TensorType) -> GeneratedKernel:
+    """Return the kernel for a sum, a mean, a maximum or a minimum over any axes."""
     *reduced, (length, inner) = _runs(x, op.axes)
     kept = _runs(x, (axis for axis in range(op.axes[-1]) if axis not in op.axes))
     combine = Add() if isinstance(op, Summing) else Maximum() if isinstance(op, ReduceMax) else Minimum()
@@ -134,7 +141,11 @@ def _cumsum(sizes: _Sizes, op: CumSum, x: TensorType) -> GeneratedKernel:
 
 
 def _top_k(sizes: _Sizes, op: TopK, x: TensorType) -> GeneratedKernel:
-    """Its scratch holds two arrays of candidates, of four floats each. A single line needs them only once."""
+    """Return the kernel for a top-k or a sort. A NaN ranks above every number, and of equal elements the first wins.
+
+    The scratch holds two arrays of candidates, and a candidate takes four floats. Each thread has its own, unless the
+    tensor is a single line.
+    """
     outer, length, inner = lines = _along(x, op.axis)
     room, is_single = minimum(length, 2 * op.count), outer == inner == 1
     kernel = _lines(
@@ -171,6 +182,7 @@ def _layer_norm(
 def _product(
     sizes: _Sizes, op: MatMul | TransposedMatMul | Gemm, a: TensorType, b: TensorType, *bias: TensorType
 ) -> GeneratedKernel | None:
+    """Return the kernel for a matrix product of doubles or of 32-bit or 64-bit integers, or None for any other type."""
     if a.dtype not in PRODUCT_TYPES:
         return None
     trans_a, trans_b = (False, False) if isinstance(op, MatMul) else (op.trans_a, op.trans_b)
@@ -206,7 +218,11 @@ def _product(
 
 
 def _resize(sizes: _Sizes, op: Resize, x: TensorType) -> GeneratedKernel | None:
-    """A signal or an image is a volume whose first axes have one element, and one tap. A tap takes four floats."""
+    """Return the kernel that resizes float32 in any mode, or None for any other type.
+
+    A signal or an image is treated as a volume whose first axes have one element and one tap. Each tap takes four
+    floats of the shared scratch.
+    """
     if x.dtype is not f32:
         return None
     missing, values = 3 - len(op.sizes), dict[str, object]()

@@ -36,7 +36,10 @@ COMBINING = {
 def _geometry(
     schedule: Schedule, op: Sliding, x: tuple[Dim, ...], y: tuple[Dim, ...], transposed: bool
 ) -> dict[str, int]:
-    """The window of each axis, and the blocks of channels and of columns."""
+    """Return the templates' values for the window on each axis, and for the blocks of channels and of columns.
+
+    The values also size the *ring*, the scratch that holds the rows of the operand which a window spans.
+    """
     values: dict[str, int] = {}
     for name, axis in zip("yx", axes_of(op), strict=True):
         stride, phases = (1, axis.stride) if transposed else (axis.stride, 1)
@@ -59,6 +62,7 @@ def _geometry(
 def window(
     arguments: Arguments, node: Node, op: PackedConv | PoolLast | UnpoolLast, has_light_epilogue: bool
 ) -> Filled:
+    """Fill in window.c, for a depthwise convolution or its transpose, a pooling, or max pooling's gradient."""
     x, y = node.inputs[0].type.shape, node.type.shape
     kind = op.mode if isinstance(op, PoolLast) else "unpool" if isinstance(op, UnpoolLast) else "depthwise"
     blocks = _geometry(
@@ -98,6 +102,7 @@ def window(
 
 
 def depthwise_gradient(arguments: Arguments, node: Node, op: WeightGradLast, partials: int) -> Filled:
+    """Fill in window_filter.c, which computes the gradient of a depthwise filter."""
     x, dy = (each.type.shape for each in node.inputs)
     blocks = _geometry(arguments.schedule, op, x, dy, transposed=False)
     source = fill_in(
@@ -114,6 +119,7 @@ def depthwise_gradient(arguments: Arguments, node: Node, op: WeightGradLast, par
 
 
 def resample(arguments: Arguments, node: Node, op: ResampleLast) -> Filled:
+    """Fill in resample.c, which interpolates an image at given places, or computes the transpose of that."""
     x, y = node.inputs[0].type.shape, node.type.shape
     channels = arguments.schedule.block("channels", block_of(x[3], 64, PANEL), PANEL)
     slots = min(8, 2 * ceil_div(usual(x[1]), usual(y[1]))) if op.sizes else 2

@@ -1,7 +1,10 @@
-"""Winograd's convolution, for any kernel and stride: `y = A ((G w) * (B x))` on each tile and axis.
+"""Derives the matrices of Winograd's convolution, for any kernel and stride: `y = A ((G w) * (B x))` on each axis.
 
 A stride splits a convolution into phases of stride 1, whose points are laid side by side. The filter's gradient is the
 same scheme transposed: `dw = G' ((A' dy) * (B x))`.
+
+The error is up to about 1e-5 of a tile's largest result, where a direct convolution's is about 1e-6.
+winograd_exceptions.c computes the tiles that hold a NaN, an infinity or an outlier directly.
 """
 
 from __future__ import annotations
@@ -31,7 +34,10 @@ MOST_POINTS = 12  # on one axis, over all phases: the transforms are written out
 
 
 class Scheme(NamedTuple):
-    """One axis. Tile t reads `span` pixels from `start + t * step`, and gives the next `results`."""
+    """Holds Winograd's matrices A, G and B for one axis.
+
+    Tile t reads `span` pixels from `start + t * step`, and gives the next `results` results.
+    """
 
     a: Array
     g: Array
@@ -54,14 +60,17 @@ class Scheme(NamedTuple):
         return len(self.a)
 
     def spare_points(self, size: Dim) -> list[int]:
-        """Those of the last tile that reach no result, on an axis of this many."""
+        """Return the points of the last tile that reach no result, on an axis with `size` results."""
         inside = size % self.results if isinstance(size, int) else 0
         return [point for point in range(self.points) if inside and not self.a[:inside, point].any()]
 
 
 @cache
 def _toom_cook(outputs: int, taps: int) -> tuple[Array, Array, Array]:
-    """A, G and B for `y[i] = sum(w[j] * x[i + j])`. G takes the divisions, so that A and B are exact in float32."""
+    """Return the matrices A, G and B for `y[i] = sum(w[j] * x[i + j])`.
+
+    G takes the divisions, so that A and B are exact in float32.
+    """
     if taps == 1:
         return np.eye(outputs), np.ones((outputs, 1)), np.eye(outputs)
     points = np.array(POINTS[outputs + taps - 2], float)
@@ -77,7 +86,7 @@ def _toom_cook(outputs: int, taps: int) -> tuple[Array, Array, Array]:
 
 @cache
 def _to_taps(outputs: int, taps: int) -> Array:
-    """Returns a left inverse of G. Each tap is taken from those few points whose rounding errors disturb it least."""
+    """Return a left inverse of G. Each tap is taken from the few points whose rounding errors disturb it least."""
     g, candidates = _toom_cook(outputs, taps)[1], []
     for points in map(list, itertools.combinations(range(len(g)), taps)):
         candidates.append(np.linalg.inv(g[points]) @ np.eye(len(g))[points])
@@ -87,7 +96,10 @@ def _to_taps(outputs: int, taps: int) -> Array:
 
 
 def tile_sizes(axis: Axis) -> range:
-    """The positions that a tile can have. Each phase takes that many points, and one more for each further tap."""
+    """Return the numbers of positions that a tile can have on this axis; none if Winograd's form does not apply.
+
+    Each phase takes a point for each position, and one more for each tap after its first.
+    """
     if axis.dilation > 1 or axis.stride > LONGEST_STRIDE:
         return range(0)
     phases, longest = min(axis.stride, axis.kernel), ceil_div(axis.kernel, axis.stride)
@@ -96,7 +108,10 @@ def tile_sizes(axis: Axis) -> range:
 
 @cache
 def scheme(axis: Axis, tile: int, transposed: bool) -> Scheme:
-    """`tile` counts the positions of the forward convolution."""
+    """Return Winograd's scheme for one axis of a convolution or of its transpose.
+
+    `tile` counts the positions of the forward convolution in a tile, also for the transpose.
+    """
     require(tile in tile_sizes(axis), f"Winograd's tiles of {tile} do not fit this window")
     s = axis.stride
     parts: list[tuple[Sequence[int], range, range]] = []  # each phase's taps, inputs and outputs

@@ -16,7 +16,10 @@ from graphc.targets.fusion.roles import computed_operands, reduced_axes, result_
 
 
 def anchor_lanes(body: Graph, anchor: Node) -> int:
-    """A thread's elements must come from adjacent elements of each operand."""
+    """Return how many adjacent elements each thread takes in a kernel with this anchor.
+
+    A thread's elements must come from adjacent elements of each operand, so a transpose gets one.
+    """
     if isinstance(anchor.op, Transpose):
         return 1
     joins = (x for x in (anchor, *anchor.inputs) if isinstance(x.op, Concat))
@@ -28,7 +31,10 @@ def _function(name: str, lines: list[str]) -> str:
 
 
 def _prologue(arguments: Arguments, name: str, node: Node) -> str:
-    """A function that computes the node. A concatenation has one more for each of its operands."""
+    """Return the CUDA function `name`, which computes the node's elements from `i` on.
+
+    A concatenation gets one more function for each of its operands.
+    """
     if not isinstance(node.op, Concat):
         loop = Lanes(arguments, node.type.size)
         value = loop.value(node)
@@ -46,10 +52,12 @@ def _prologue(arguments: Arguments, name: str, node: Node) -> str:
 
 
 def prologues(arguments: Arguments, node: Node) -> list[str]:
+    """Return the CUDA function `read<index>` for each operand of the anchor that a prologue computes."""
     return [_prologue(arguments, f"read{index}", node.inputs[index]) for index in computed_operands(node)]
 
 
 def anchor_source(arguments: Arguments, node: Node) -> str:
+    """Return the CUDA function `anchor` for this node, after the prologues that it calls."""
     if isinstance(node.op, Concat):
         return _prologue(arguments, "anchor", node)
     return "\n".join([*prologues(arguments, node), _template(arguments, node)])
@@ -61,6 +69,7 @@ def _images(node: Node) -> dict[str, Dim]:
 
 
 def _template(arguments: Arguments, node: Node) -> str:
+    """Fill in the template of a pooling, a resampling, a transpose or a reduction. Any other anchor is an error."""
     op = node.op
     if isinstance(op, PoolLast | UnpoolLast):
         fields = {"taps": op.kernel_shape, "stride": op.strides, "pad": static(op.before), "dilation": op.dilations}

@@ -15,12 +15,15 @@ STATISTICS = 3  # floats for each query
 
 
 class Launches(NamedTuple):
+    """Holds a kernel's source, the number of blocks for each of its launches, and its scratch."""
+
     source: str
     blocks: dict[str, Dim]  # by the ending of each function's name
     scratch_floats: Dim = 0
 
 
 def attention(arguments: Arguments, node: Node, op: AttendingLast) -> Launches:
+    """Return the source and the launches of attention or its gradient, without tensor cores."""
     sizes, values = attention_sizes(node, op), attention_values(arguments, node, op)
     tiles = {name: ceil_div(sizes[name], TILE) for name in ("queries", "keys", "depth", "value_depth")}
     query_tiles = sizes["batch"] * sizes["heads"] * tiles["queries"]

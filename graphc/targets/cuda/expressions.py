@@ -16,7 +16,10 @@ LEAST_WIDE = 1 << 18  # elements; a smaller kernel needs many threads more than 
 
 
 def lanes_for(body: Graph, *sizes: Dim) -> int:
-    """Return how many elements a thread takes: eight only if the body's largest tensors all have 16 bits."""
+    """Return how many adjacent elements a thread takes: the largest of `LANES` that divides all the sizes.
+
+    Eight are allowed only if the body has large tensors, and none of those has elements of more than 16 bits.
+    """
     stored = [x.type for x in (*body.inputs.values(), *body.roots)]
     large = [x for x in stored if not isinstance(x.size, int) or x.size >= LEAST_WIDE]
     most = WIDEST_MOVE // max(2, max((x.dtype.numpy.itemsize for x in large), default=4))
@@ -28,7 +31,10 @@ def template_text(name: str) -> str:
 
 
 class Arguments(CallArguments):
-    """No tensor has 2^31 elements, so sizes and offsets are `int`s, which a GPU divides much faster."""
+    """Numbers the arguments of a CUDA kernel, and holds how many lanes its threads take.
+
+    No tensor has 2^31 elements, so sizes and offsets are `int`s, which a GPU divides much faster.
+    """
 
     def __init__(self, body: Graph, lanes: int) -> None:
         super().__init__(body)
@@ -41,13 +47,14 @@ class Arguments(CallArguments):
         return self.fill_in(template_text(name), **values)
 
     def stored_result(self, index: int, size: Dim) -> str:
+        """Return the address of a result, which must have `size` elements and a type that a kernel can store."""
         type = self.results[index].type
         require(type.dtype in (f32, boolean, i32, *NARROW) and type.size == size, "a result does not fit its kernel")
         return self.result(index)
 
 
 class Scalars(Expressions):
-    """The statements for the one element at `index`."""
+    """Renders the statements that compute the single element at `index`."""
 
     word = "unsigned"
 
@@ -69,12 +76,15 @@ class Scalars(Expressions):
         return self._define(self.statements, f"nibble({self.arguments.operand(packed)}, {self.index})")
 
     def _from_words(self, words: str) -> str:
-        """A cast's formula converts them, and a store takes all of their bits."""
+        """Return the words as an `int`, since a cast's formula converts them and a store takes all of their bits."""
         return self._define(self.statements, words, "int")
 
 
 class Lanes(Scalars):
-    """The statements for the elements from `i` on. All loads come before all stores, so a result may be in place."""
+    """Renders the statements that compute a thread's lanes: the adjacent elements from `i` on.
+
+    All loads come before all stores, so a result may overwrite an operand.
+    """
 
     def __init__(self, arguments: Arguments, size: Dim, given: Given = lambda view: None) -> None:
         super().__init__(arguments, size, "(i + lane)", given)
@@ -93,7 +103,9 @@ class Lanes(Scalars):
         return self._load_together(view, self.word, "") or super()._load_words(view)
 
     def _load_together(self, view: View, type: str, convert: str) -> str | None:
-        """Load all lanes with one instruction, or return None if each needs its own."""
+        """Load all lanes with one instruction and return the expression for a lane, or None if each needs its
+        own load.
+        """
         *outer, inner = view.runs or [Run(1, 0)]
         is_one_run = not view.runs or divide(inner.size, self.lanes) is not None
         if is_one_run and inner.stride == 0:

@@ -21,6 +21,7 @@ MACROS = ("QUAD", "ROW", "COLUMN", "EACH_OF", "PADDED", "FLASH_ENTRY")
 
 
 def flash(arguments: Arguments, node: Node, op: Flash) -> Launches:
+    """Return the source and the launch of attention or its gradient on tensor cores."""
     values, dtype = attention_values(arguments, node, op), node.type.dtype
     (batch, queries, heads, depth), (_, keys, key_heads, value_depth) = (node.inputs[i].type.shape for i in (0, 2))
     width = round_up(max(int(depth), int(value_depth)), 16)

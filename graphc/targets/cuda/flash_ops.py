@@ -1,4 +1,4 @@
-"""Attention as tensor cores compute it: on `[N, T, heads, D]`, with statistics that its gradient reads back."""
+"""Defines attention as tensor cores compute it: on `[N, T, heads, D]`, with statistics that its gradient reads."""
 
 from __future__ import annotations
 
@@ -19,7 +19,10 @@ BY_HEAD = (0, 2, 1)  # between a statistic's `[N, T, heads]` and the order of th
 
 
 class Flash(AttendingLast, DefinedByExpansion):
-    """Its tensors have 16 or 32 bits. Its statistics and a float mask have those of the accumulator."""
+    """This is the base of attention and its gradient on tensor cores.
+
+    The tensors may have 16 or 32 bits. The statistics, and a mask of floats, have the accumulator's type.
+    """
 
     def infer_all(self, *types: TensorType) -> tuple[TensorType, ...]:
         mask = self.mask_and_seeds(types[self.swapped :])[0]
@@ -40,7 +43,10 @@ def _usual(*tensors: Value) -> list[Value]:
 
 @register
 class FlashAttention(Flash):
-    """It also gives, for each query, what its scores are shifted by and what their powers are then multiplied by."""
+    """Computes attention, and also two statistics of each query's softmax for the gradient.
+
+    They are the shift that is subtracted from the scores, and the factor that then multiplies their exponentials.
+    """
 
     name, operands, usual, swapped, viewed = "flash_attention", Attention.operands, Attention, 3, 3
 
@@ -63,7 +69,10 @@ class FlashAttention(Flash):
 
 @register
 class FlashAttentionGrad(Flash):
-    """The gradients of q, k and v. A query's mean slope is the product of its result and that result's gradient."""
+    """Computes the gradients of q, k and v, given the statistics of `FlashAttention`.
+
+    A query's *mean slope* is the dot product of its result with that result's gradient.
+    """
 
     name, usual, swapped, viewed = "flash_attention_grad", AttentionGrad, 7, 4
     operands = ("q", "k", "v", "dy", "shifts", "factors", "mean_slopes", "rest*")

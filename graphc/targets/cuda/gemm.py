@@ -1,4 +1,4 @@
-"""graphc's own kernel for float32 products and convolutions, which gets their full precision from tensor cores."""
+"""Renders graphc's own kernel for float32 products and convolutions, which gets full precision from tensor cores."""
 
 from __future__ import annotations
 
@@ -24,24 +24,25 @@ MOST_SPLITS = 256
 
 
 class Matrices(NamedTuple):
-    """An op as a stack of products, each of `rows` by `depth` and `depth` by `columns`."""
+    """Describes an op as a stack of matrix products, each of `rows` by `depth` times `depth` by `columns`."""
 
-    template: str  # which says where their elements lie
+    template: str  # the file that says where the operands' elements lie
     products: int
     rows: int
     columns: int
     depth: int
     along_k: tuple[bool, bool]  # for each operand, whether its terms lie side by side, or else its rows or columns
-    adjacent: tuple[int, int]  # for each, how many elements do
+    adjacent: tuple[int, int]  # for each operand, how many of its elements lie side by side
     values: dict[str, int]
     is_swapped: bool = False  # the left matrix comes from the second operand
 
 
 @lru_cache(2048)
 def gemm_kernel(op: LibraryOp, types: tuple[TensorType, ...], room: int, processors: int) -> GeneratedKernel | None:
-    """Return the kernel for these operands and this result, or None if the template does not take them.
+    """Return the kernel for a library op, or None if the template does not take it.
 
-    Its arguments are their addresses, and its scratch is the op's workspace, of `room` bytes.
+    `types` are those of the two operands and the result, whose addresses are the kernel's arguments. Its scratch is the
+    op's workspace, of `room` bytes. `processors` counts the GPU's multiprocessors.
     """
     shapes = [static(type.shape) for type in types]
     matrices = _of_product(op, shapes) if isinstance(op, CublasProduct) else _of_convolution(op, shapes)
@@ -76,12 +77,15 @@ def _tiles(matrices: Matrices, tile: tuple[int, int]) -> int:
 
 
 def _run(matrices: Matrices, splits: int) -> int:
-    """Return the terms that each split of a sum takes."""
+    """Return how many terms of a sum each of its splits takes."""
     return math.ceil(matrices.depth / splits / DEPTH) * DEPTH
 
 
 def _fastest_tiling(matrices: Matrices, size: int, most_splits: int, processors: int) -> tuple[tuple[int, int], int]:
-    """Choose a tile, and into how many runs to split each sum, so that the last round of blocks is nearly full."""
+    """Return the tile, and the number of splits of each sum, with the least estimated time.
+
+    The estimate favours a choice whose last round of blocks nearly fills the GPU.
+    """
 
     def time(choice: tuple[tuple[int, int], int]) -> float:
         tile, splits = choice
@@ -100,7 +104,11 @@ def _of_product(op: CublasProduct, shapes: Sequence[Sequence[int]]) -> Matrices:
 
 
 def _of_convolution(op: LibraryOp, shapes: Sequence[Sequence[int]]) -> Matrices | None:
-    """It takes one or two axes, and one group."""
+    """Describe a convolution or one of its gradients as matrix products, or return None if the template lacks it.
+
+    The template takes one or two axes and one group. The image's gradient may not have both a stride and a dilation on
+    one axis.
+    """
     if not isinstance(op, Cudnn) or op.groups != 1 or len(op.strides) > 2:
         return None
     unit = (1,) * (len(op.strides) == 1)  # a signal is an image of one row

@@ -1,4 +1,4 @@
-"""From the body of a `fused` node to the CUDA source of its kernel."""
+"""Turns the body of a `fused` node into the CUDA source of its kernel. The templates choose their own tiles."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ FINISHED_COLUMNS = 4  # in a block that adds up the parts, as in sums.cu
 
 
 def header() -> str:
-    """What a program holds once, before its kernels."""
+    """Return the CUDA source that a program holds once, before its kernels."""
     return (
         template_text("device.cuh") + template_text("nests.cuh") + read_template("graphc.targets.fusion", "moments.h")
     )
@@ -36,7 +36,10 @@ def header() -> str:
 
 @lru_cache(2048)
 def generate(body: Body) -> GeneratedKernel:
-    """The names of its functions start with KERNEL. A body that fits no template is an error."""
+    """Render the kernel for a fused body. The names of its functions start with KERNEL.
+
+    A body that fits no template is an error.
+    """
     graph = body.graph.pruned()
     if any(role_of(node) is Role.ROW_REDUCTION for node in graph.nodes):
         loops = RowLoops(graph)
@@ -59,7 +62,9 @@ def generate(body: Body) -> GeneratedKernel:
 
 
 def _matrix_of(graph: Graph, anchor: Node | None) -> tuple[Dim, Dim]:
-    """The elements and the columns. With no anchor and no sum, all is one row."""
+    """Return the numbers of elements and of columns of the kernel's matrix. With no anchor and no sum, it is
+    one row.
+    """
     if anchor:
         return anchor.type.size, result_columns(anchor)
     for node in graph.nodes:
@@ -69,7 +74,7 @@ def _matrix_of(graph: Graph, anchor: Node | None) -> tuple[Dim, Dim]:
 
 
 def _epilogue(arguments: Arguments, anchor: Node | None, size: Dim, sums: list[Node]) -> str:
-    """The function that stores the results from element `i` on, and gives the terms of the sums there."""
+    """Return the CUDA function `elements`, which stores the results from element `i` on and gives the sums' terms."""
 
     def given(view: View) -> str | None:
         return "anchored[lane]" if view.base is anchor and view.is_in_order else None
@@ -89,7 +94,10 @@ def _epilogue(arguments: Arguments, anchor: Node | None, size: Dim, sums: list[N
 def _with_sums(
     arguments: Arguments, source: str, rows: Dim, columns: int, sums: dict[Node, int], doubles: int, anchored: bool
 ) -> GeneratedKernel:
-    """Each block sums some columns over a part of the rows. A second launch adds up the parts."""
+    """Return a kernel that ends in column sums.
+
+    Each block sums some columns over a part of the rows, and a second launch adds up the parts.
+    """
     needed = columns // arguments.lanes
     across = min(32, ceil_power_of_two(needed))  # threads
     column_blocks = ceil_div(needed, across)

@@ -1,4 +1,7 @@
-"""The ops that cuDNN and cuBLAS compute. Images are `[N, *spatial, C]`, and filters `[out, *kernel, in / groups]`."""
+"""Defines the ops that cuDNN and cuBLAS compute.
+
+Images are `[N, *spatial, C]`, and filters `[out, *kernel, in / groups]`.
+"""
 
 from __future__ import annotations
 
@@ -43,7 +46,7 @@ WINDOW = (2, 1), (1, 0, 1, 0), (1, 2)  # of the examples
 
 @register
 class Workspace(Op):
-    """Bytes for one library call to work in. As a value, it is planned like any other. Nothing fills it."""
+    """Reserves bytes for one library call to work in. They are planned like any other value, and nothing fills them."""
 
     name, operands, differentiable = "workspace", (), False
     size: Dim
@@ -68,20 +71,27 @@ def has_workspace(node: Node) -> bool:
 
 
 class LibraryOp(DefinedByExpansion):
-    """The last pass of the lowering gives it a workspace, as its last operand."""
+    """This is the base of the ops that cuDNN or cuBLAS computes. `add-workspaces` appends a workspace to their
+    operands.
+    """
 
     def infer(self, *types: TensorType) -> TensorType:
         require(types[0].dtype in LIBRARY_TYPES, f"{self.name} does not take {types[0]}")
         return super().infer(*types)
 
     def workspace_bytes(self, result: TensorType, *types: TensorType) -> Dim:
-        """It follows from the types alone, so that a plan is made with no GPU. The library must make do with it."""
+        """Return the size of the op's workspace, with which the library must make do.
+
+        It follows from the types alone, so that a plan can be made with no GPU.
+        """
         return WORKSPACE
 
 
 @dataclass(frozen=True, kw_only=True)
 class Cudnn(LibraryOp, Windowed):
-    """Both ends of an axis have the same padding, as most of cuDNN's engines want."""
+    """This is the base of cuDNN's convolutions. Both ends of an axis have the same padding, as most of its engines
+    want.
+    """
 
     tensors: ClassVar[tuple[str, str, str]]  # which of the image, the filter and the output its operands and result are
     groups: int = 1
@@ -92,9 +102,10 @@ class Cudnn(LibraryOp, Windowed):
         return super().infer(*types)
 
     def workspace_bytes(self, result: TensorType, *types: TensorType) -> Dim:
-        """An engine may want all three tensors in another layout, or with their channels padded for tensor cores.
+        """Return the usual workspace, plus room for a copy of all three tensors where an engine may need one.
 
-        Those for 16 bits take most convolutions as they lie.
+        An engine may want them in another layout, or with their channels padded for tensor cores. The engines for 16
+        bits take most convolutions as they lie.
         """
         needs_no_padding = all(x.shape[-1] == _padded(x.shape[-1]) for x in (result, *types))
         if result.dtype is not f32 and self.groups == 1 and needs_no_padding:
@@ -150,7 +161,7 @@ class CudnnBackwardFilter(Cudnn):
 
 @register
 class CublasProduct(LibraryOp):
-    """Of two stacks of matrices, either of which may hold one matrix for all."""
+    """Multiplies two stacks of matrices. Either stack may hold a single matrix, which then serves all products."""
 
     name, operands = "cublas_product", ("a", "b", "workspace?")
     trans_a: bool = False

@@ -20,9 +20,10 @@ MOST_BLOCKS = 8192
 
 
 def loop_kernel(node: Node) -> GeneratedKernel | None:
-    """Return the kernel of the node's nests, or None where the stock kernel stays.
+    """Return the kernel of the node's loop nests, or None where the stock kernel stays.
 
-    The trial takes a node by itself, and would then see no kernel for a view, and another for a cube.
+    Views and cubes keep their stock kernels. The trial compiles each node by itself, and would then see no kernel for a
+    view, and a different one for a cube.
     """
     is_view = node.op.view(*node.input_types) is not None
     if is_view or is_cube(node) or node.has_empty_value or len(node.inputs) > MOST_JOINED:
@@ -41,7 +42,10 @@ def loop_kernel(node: Node) -> GeneratedKernel | None:
 
 @lru_cache(1024)
 def _source(nests: tuple[tuple[Form, bool], ...], tensors: int) -> str:
-    """Each nest comes with whether it overwrites, and so starts a new launch."""
+    """Return the CUDA source for these nests, in a kernel that takes the addresses of `tensors` tensors.
+
+    Each form comes with whether its nest overwrites the one before, and so must start a new launch.
+    """
     parts, launches, count = list[str](), list[list[str]](), tensors
     for number, (form, overwrites) in enumerate(nests):
         if overwrites or not launches:

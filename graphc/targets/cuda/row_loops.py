@@ -15,11 +15,13 @@ STEPS = 4  # that a thread takes along a row, before the row gets more threads
 
 
 class RowLoops:
+    """Renders the CUDA kernel for a body with row reductions. `group` threads share each row."""
+
     def __init__(self, body: Graph) -> None:
         self.rounds, self.size, self.columns = row_reductions(body)
         self.arguments = Arguments(body, lanes_for(body, self.columns))
         self.rows: Dim = divide(self.size, self.columns) or 1
-        self.row = Scalars(self.arguments, self.rows, "r")  # the values that a row has one of
+        self.row = Scalars(self.arguments, self.rows, "r")  # for the values of which each row has just one
         self.group = OPEN_ROW_THREADS
         if isinstance(self.columns, int):
             wanted = ceil_div(self.columns, self.arguments.lanes * STEPS)
@@ -49,6 +51,8 @@ class RowLoops:
         )
 
     def _loop(self) -> Lanes:
+        """Return a new loop along a row, which takes the values that a row has only one of from `self.row`."""
+
         def given(view: View) -> str | None:
             is_of_row = view.base.type.size == self.rows and view.repeats_rows(self.columns)
             return self.row.value(view.base) if is_of_row else None
@@ -59,6 +63,7 @@ class RowLoops:
         return ["ALONG_ROW {", *indented(loop.lines()), "}"]
 
     def _reduce(self, reductions: list[Node]) -> None:
+        """Add the statements for one round: each thread reduces its share of the row, and the group combines them."""
         loop, before, after = self._loop(), [], []
         for node in reductions:
             value, name = loop.value(node.inputs[0]), self.arguments.fresh("reduced")
@@ -73,7 +78,7 @@ class RowLoops:
 
 
 def reducer(node: Node) -> tuple[str, str]:
-    """The function that combines two terms, and what it starts from."""
+    """Return the CUDA function with which a reduction combines two terms, and the value that it starts from."""
     if isinstance(node.op, Summing):
         return "add", "-0.0f"
     return extreme_of(node)

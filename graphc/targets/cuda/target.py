@@ -1,4 +1,4 @@
-"""onnxruntime's CUDA provider, with its own kernels or with generated ones."""
+"""Defines the two targets for onnxruntime's CUDA provider: one with its stock kernels, one with generated ones."""
 
 import dataclasses
 from collections.abc import Iterable, Sequence
@@ -34,6 +34,7 @@ def has_too_many_axes(node: Node) -> bool:
 
 
 def _check_limits(node: Node) -> None:
+    """Refuse a node that has more elements or more axes than CUDA's kernels take."""
     inside = node.op.body.graph.nodes if isinstance(node.op, Fused) else ()
     tensors = (x.type for x in (node, *node.reads, *inside) if not isinstance(x.op, Workspace))
     largest = max(tensors, key=lambda type: int(type.size), default=i64[()])
@@ -47,7 +48,7 @@ def _check_limits(node: Node) -> None:
 
 
 def require_deterministic(kernels: Iterable[Node]) -> None:
-    """A scatter's threads meet in any order wherever two indices are equal."""
+    """Refuse the scatters among these kernels whose threads, where two indices are equal, could write in any order."""
     for node in kernels:
         op = node.op
         if isinstance(op, ScatterND) or (isinstance(op, ScatterAdd) and node.inputs[1].type.shape[op.axis] != 1):
@@ -58,14 +59,21 @@ def require_deterministic(kernels: Iterable[Node]) -> None:
 
 
 def _recurrent(op: Recurrent, *operands: Value) -> Sequence[Value] | None:
-    """cuDNN has no other GRU, its kernels read lengths on the host, and the provider takes no ReLU."""
+    """Lower a recurrent layer to scans if the CUDA provider cannot run it, and otherwise return None.
+
+    cuDNN has only the GRU that resets after its product, its kernels read the sequences' lengths on the host, and the
+    provider takes no RNN with a ReLU.
+    """
     has_lengths = not operands[-1].dtype.is_float
     is_odd = (isinstance(op, GRU) and not op.resets_after) or (isinstance(op, RNN) and op.activation != "Tanh")
     return op.as_scans(*operands) if has_lengths or is_odd else None
 
 
 def _with_checks(op: GatherND | ScatterND, x: Value, indices: Value, *updates: Value) -> Value | None:
-    """Unlike the CPU's, these kernels do not fail on an index that is out of range."""
+    """Add checks to the indices of a GatherND or a ScatterND, or return None if they have them already.
+
+    Unlike the CPU's, these kernels do not fail on an index that is out of range.
+    """
     if isinstance(indices.node.op, Concat) and isinstance(indices.node.inputs[0].op, CheckIndices):
         return None
     if isinstance(op, GatherND) and x.dtype.is_integer and x.dtype is not i64:  # there is no kernel for these

@@ -1,4 +1,4 @@
-"""The instructions by which tensor cores multiply each element type."""
+"""Lists the instructions by which tensor cores multiply each element type."""
 
 from graphc.ir import DType, bf16, f16, f32
 from graphc.targets.fusion.rendering import C_TYPES
@@ -13,5 +13,5 @@ INSTRUCTIONS = {
 
 
 def instructions_for(dtype: DType) -> dict[str, str]:
-    """Return what tensor_cores.cu is filled in with."""
+    """Return the values with which tensor_cores.cu is filled in for this element type."""
     return {"element": C_TYPES[dtype], "instruction": INSTRUCTIONS[dtype][0], "pair": INSTRUCTIONS[dtype][1]}

@@ -1,1 +1,1 @@
-"""What generated kernels have in common on any device: channels-last ops, and the parts of a fused body."""
+"""Holds what generated kernels share on any device: channels-last ops, and the parts of a fused body."""

@@ -1,4 +1,4 @@
-"""Attention on `[N, T, heads, D]`, which is how the products around it hold their heads."""
+"""Defines attention on `[N, T, heads, D]`, the layout in which the products around it hold their heads."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from graphc.ops.elementwise import Cast
 from graphc.ops.shapes import Reshape, Slice, Transpose
 from graphc.support.errors import require
 
-SWAP = (0, 2, 1, 3)  # between the two layouts
+SWAP = (0, 2, 1, 3)  # the transpose between `[N, heads, T, D]` and `[N, T, heads, D]`
 
 
 def _swapped(type: TensorType) -> TensorType:
@@ -21,11 +21,15 @@ def _swapped(type: TensorType) -> TensorType:
 
 @dataclass(frozen=True)
 class AttendingLast(SeveralResults, Attending):
-    """An anchor whose template stores the results by itself. The mask and the seeds keep their layout."""
+    """This is the base of attention and its gradient on `[N, T, heads, D]`. The usual ops take `[N, heads, T, D]`.
+
+    Such an op is an anchor with no epilogue: its template stores the results. The mask and the seeds keep their usual
+    layout.
+    """
 
     differentiable = False
     usual: ClassVar[type[Attention | AttentionGrad]]  # the op that it means
-    swapped: ClassVar[int]  # how many of the operands have the other layout
+    swapped: ClassVar[int]  # how many of the first operands have their head and time axes exchanged
     viewed: ClassVar[int] = 0  # how many of those the template reads from memory by itself, through their strides
     in_bfloat16: bool = field(default=False, kw_only=True)  # its products may round their operands to that type
 
@@ -37,7 +41,7 @@ class AttendingLast(SeveralResults, Attending):
         return [*map(_swapped, types[: self.swapped]), *types[self.swapped :]]
 
     def _swap(self, operands: Sequence[Any]) -> list[Any]:
-        """Of arrays or values."""
+        """Exchange the head and time axes of the first `swapped` operands, which may be arrays or values."""
         return [*(x.transpose(SWAP) for x in operands[: self.swapped]), *operands[self.swapped :]]
 
     def infer_all(self, *types: TensorType) -> tuple[TensorType, ...]:
@@ -60,11 +64,11 @@ class AttendingLast(SeveralResults, Attending):
         return self.usual_op.products(_swapped(result), *self._usual_types(types))
 
     def computed(self, count: int) -> tuple[int, ...]:
-        """Return which of so many operands a prologue may compute. It never computes the seeds."""
+        """Return the indices of the operands, of `count` in all, that a prologue may compute. The seeds never are."""
         return tuple(range(self.swapped if self.viewed else 0, count - bool(self.dropout)))
 
     def in_place_of_usual(self, *values: Value) -> list[Value]:
-        """From the operands of the usual op to its results."""
+        """Emit this op between transposes, so that it takes the usual op's operands and returns that op's results."""
         operands, mask = self._swap(values), self.mask_and_seeds(values[self.swapped :])[0]
         # A kernel takes views only of what is stored, and that should stay in 16 bits.
         operands[: self.swapped] = (before_widening(x).astype(f32) for x in operands[: self.swapped])
@@ -80,7 +84,7 @@ class AttendingLast(SeveralResults, Attending):
 
 
 def before_widening(x: Value) -> Value:
-    """If `x` views a float that was cast to float32, the same view of that float. Otherwise `x`."""
+    """Return the same view of the original float, if `x` is a view of a float that was cast to float32; else `x`."""
     views, node = list[Op](), x.node
     while isinstance(node.op, Reshape | Slice | Transpose):
         views.insert(0, node.op)
@@ -95,16 +99,23 @@ def before_widening(x: Value) -> Value:
 
 @register
 class AttentionLast(AttendingLast):
+    """Computes attention on `[N, T, heads, D]`."""
+
     name, operands, usual, swapped = "attention_last", Attention.operands, Attention, 3
 
 
 @register
 class AttentionGradLast(AttendingLast):
+    """Computes the gradients of attention's queries, keys and values on `[N, T, heads, D]`."""
+
     name, operands, usual, swapped = "attention_grad_last", AttentionGrad.operands, AttentionGrad, 4
 
 
 def attention_sizes(node: Node, op: AttendingLast) -> dict[str, Dim]:
-    """What the templates of both languages are filled in with. A mask's steps are in its rows."""
+    """Return the sizes and flags with which the C and CUDA templates of attention are filled in.
+
+    The mask's steps count its rows, and are 0 on an axis that it broadcasts.
+    """
     (batch, queries, heads, depth), (_, keys, key_heads, value_depth) = (node.inputs[i].type.shape for i in (0, 2))
     mask = op.mask_and_seeds(node.inputs[op.swapped :])[0]
     shape = mask.type.shape[:3] if mask else (1, 1, 1)
@@ -129,6 +140,6 @@ def attention_sizes(node: Node, op: AttendingLast) -> dict[str, Dim]:
 
 
 def draw_statements() -> str:
-    """In C and in CUDA, they turn the unsigned `x`, a key's position, into its draw for `seed`."""
+    """Return the statements, in C and CUDA alike, that turn a key's position `x` into its dropout draw for `seed`."""
     rounds = " ".join(f"x *= (x >> 16) * 2 + {factor}u;" for factor in HASH_FACTORS)
     return f"x = seed + x * {KEY_STEP}u; {rounds} x >>= {32 - DRAW_BITS};"

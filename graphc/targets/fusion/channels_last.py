@@ -1,4 +1,4 @@
-"""Convolution, pooling and resizing of images `[N, H, W, C]`. Each op means what it expands to."""
+"""Defines convolution, pooling and resizing of images `[N, H, W, C]`. Each op means what it expands to."""
 
 from __future__ import annotations
 
@@ -41,7 +41,10 @@ SAME = ((1, 1), (1, 1, 1, 1), (1, 1))  # the window of the examples
 
 
 def fits_a_template(op: Windowed, kernel: Ints) -> bool:
-    """One has a table or a line of code for each tap and each phase, and scratch for all that a window spans."""
+    """Say whether the templates for images take this window's taps, strides and spans.
+
+    A template has a table entry or a line of code for each tap and each phase, and scratch for all that a window spans.
+    """
     spans = static(op.spans(kernel))
     return math.prod(kernel) <= MOST_TAPS and max(op.strides) <= LONGEST_STRIDE and max(spans) <= LONGEST_SPAN
 
@@ -55,13 +58,13 @@ def to_first(x: Value) -> Value:
 
 
 class Anchor(DefinedByExpansion):
-    """An op that a kernel's template computes."""
+    """This is the base of the ops that a template computes, and around which a kernel fuses elementwise ops."""
 
     computed: ClassVar[tuple[int, ...]] = (0,)  # the operands that a prologue may compute
 
     @property
     def has_epilogue(self) -> bool:
-        """If not, its template stores its results by itself."""
+        """Whether the template hands its result to an epilogue. If not, the template stores the result by itself."""
         return bool(self.computed)
 
     def check(self, *types: TensorType) -> None:
@@ -74,11 +77,11 @@ class Anchor(DefinedByExpansion):
         return super().infer(*types)
 
     def gains_from_tiles(self, node: Node) -> bool:
-        """Say whether this node's template may be faster if it computes its first operand too, a tile at a time."""
+        """Say whether the template may be faster if it also computes its first operand, a tile at a time."""
         return False
 
     def computes_in_prologue(self, node: Node, other: Node) -> bool:
-        """Say whether it should compute this other anchor on the way there."""
+        """Say whether the node's prologue should compute the anchor `other`, so that its result is never stored."""
         return False
 
     def splits(self, result: TensorType, *types: TensorType) -> Iterator[Split]:
@@ -88,6 +91,8 @@ class Anchor(DefinedByExpansion):
 
 @dataclass(frozen=True)
 class Sliding(Anchor, Windowed):
+    """This is the base of the anchors that slide a window over the two axes of an image."""
+
     kernel_shape: Ints
 
     def infer(self, *types: TensorType) -> TensorType:
@@ -107,6 +112,8 @@ class Sliding(Anchor, Windowed):
 
 @dataclass(frozen=True)
 class Convolving(Sliding):
+    """This is the base of the anchors that compute a convolution or a transposed one."""
+
     groups: int = 1
     output_padding: Shape = ()  # a transposed convolution has it, and no other
     is_gradient: bool = False
@@ -116,6 +123,9 @@ class Convolving(Sliding):
         return bool(self.output_padding)
 
     def convolve(self, x: Value, w: Value) -> Value:
+        """Emit the ordinary convolution that this op means, for a channels-last image and a filter in
+        PyTorch's layout.
+        """
         require(w.shape[2:] == self.kernel_shape, f"{w.type} is no filter of {list(self.kernel_shape)}")
         if self.is_transposed:
             return to_last(ConvTranspose(*self.window, self.output_padding, self.groups)(to_first(x), w))
@@ -124,7 +134,7 @@ class Convolving(Sliding):
 
 @register
 class ConvLast(Convolving):
-    """The filter keeps PyTorch's layout."""
+    """Convolves a channels-last image with a filter that is still in PyTorch's layout."""
 
     name, operands = "conv_last", ("x", "w")
 
@@ -139,7 +149,7 @@ class ConvLast(Convolving):
 
 @register
 class WeightGradLast(Sliding):
-    """The result has PyTorch's layout."""
+    """Computes a filter's gradient, in PyTorch's layout, from a channels-last image and its result's gradient."""
 
     name, operands, computed = "weight_grad_last", ("x", "dy"), (0, 1)
     groups: int = 1
@@ -162,7 +172,7 @@ class WeightGradLast(Sliding):
 
 @register
 class PoolLast(Sliding):
-    """Each window's maximum, its sum, or its winner: the number of its first tap that holds the maximum."""
+    """Gives each window's maximum, its sum, or its *winner*: the number of the first tap that holds the maximum."""
 
     name = "pool_last"
     mode: Literal["max", "sum", "winner"] = "max"
@@ -189,7 +199,7 @@ class PoolLast(Sliding):
 
 @register
 class UnpoolLast(Sliding):
-    """Each element of `dy`, added at its window's winner."""
+    """Computes the gradient of max pooling: it adds each element of `dy` to the pixel that won its window."""
 
     name, operands, computed = "unpool_last", ("dy", "winners"), (0, 1)
     output_padding: Shape
@@ -215,7 +225,10 @@ class UnpoolLast(Sliding):
 
 @register
 class ResampleLast(Anchor):
-    """Linear interpolation at places that never fall along an axis. With `sizes`, its transpose for such an image."""
+    """Interpolates an image linearly at the given places of its rows and columns, which must never decrease.
+
+    With `sizes`, it is the transpose of that, which gives the gradient for an image of those sizes.
+    """
 
     name, operands = "resample_last", ("x", "rows", "columns")
     sizes: Shape = ()
@@ -237,9 +250,10 @@ class ResampleLast(Anchor):
 
 @register
 class ChannelMoments(SeveralResults):
-    """For each index of the last axis: a centre, and the means of the differences from it and of their squares.
+    """Gives three statistics for each channel: a centre, the mean difference from it, and the mean squared difference.
 
-    The centre is the mean as its type holds it, so the first of those means is what rounding left.
+    The channels are the last axis. The centre is the mean as float32 holds it, so the mean difference is what that
+    rounding left. A generated kernel sums in doubles, so that a large mean does not spoil the variance.
     """
 
     name, differentiable, accumulates = "channel_moments", False, True
@@ -260,7 +274,7 @@ class ChannelMoments(SeveralResults):
 
     @staticmethod
     def of_totals(totals: Value, count: int) -> Sequence[Value]:
-        """From those of `channel_totals`. It rounds exactly as moments.h does."""
+        """Return the op's three results from those of `channel_totals` over `count` rows, rounded as in moments.h."""
         means = totals / count
         mean, square = means[0], means[1]
         variance, offset = square - mean * mean, mean - mean.astype(f32).astype(f64)
@@ -273,7 +287,7 @@ class ChannelMoments(SeveralResults):
 
 @register
 class ChannelTotals(Op):
-    """For each index of the last axis: the sum, and below it that of the squares, in a kernel's doubles."""
+    """Sums each channel, the last axis, in doubles. With `squares`, a second row holds the sums of the squares."""
 
     name, differentiable = "channel_totals", False
     squares: bool = False

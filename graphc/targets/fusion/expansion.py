@@ -1,4 +1,4 @@
-"""The base of a target's private ops, each of which stands for a few ordinary ones."""
+"""Defines the base of a target's private ops, each of which stands for a few ordinary ops."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from graphc.ops.windows import Windowed
 
 
 class DefinedByExpansion(Op):
-    """Its type, guards and value are those of what it expands to."""
+    """This is the base of ops that take their type, guards and value from the ordinary ops that they expand to."""
 
     differentiable, accumulates = False, True
 
@@ -43,6 +43,7 @@ class DefinedByExpansion(Op):
 
 @lru_cache(1024)
 def _expansion(op: DefinedByExpansion, *types: TensorType) -> Graph:
+    """Return the graph that the op expands to for operands of these types."""
     emitter = Emitter()
     operands = [emitter.emit(Input(type, str(index))) for index, type in enumerate(types)]
     results = op.expand_all(*operands) if isinstance(op, SeveralResults) else [op.expand(*operands)]

@@ -21,7 +21,7 @@ from graphc.targets.fusion.scalars import C_TYPES, bits_type, stored_type, typed
 
 
 class Access(NamedTuple):
-    """How a nest walks through one tensor. A statement names the element at which it stands."""
+    """Says how a nest walks through one tensor. In the statement, the access's name means the current element."""
 
     tensor: int  # the number of an operand, or that of the result, which comes after them
     c_type: str
@@ -30,10 +30,11 @@ class Access(NamedTuple):
 
 
 class Nest(NamedTuple):
-    """Loops around one statement. The access `y` is the result's.
+    """Describes nested loops around one C statement. The access named `y` is the result's.
 
-    Beside the accesses, the statement may name the `numbers`, `position` for the count of earlier elements, and `at`.
-    That is the offset which the `indices` choose, from the tensor of the access `i`.
+    Beside the accesses, the statement may name the `numbers`, `position` and `at`. `position` counts the earlier
+    elements. `at` is the offset that the index values of the access `i` select on the axes in `indices`; an index out
+    of range fails the run.
     """
 
     sizes: Shape  # from the outermost loop on
@@ -60,7 +61,7 @@ def nests_of(node: Node) -> list[Nest] | None:
 
 
 def is_cube(node: Node) -> bool:
-    """Say whether the node is a third power, which two products give several times as fast."""
+    """Say whether the node is `x ** 3`, which two multiplications compute several times as fast as `pow`."""
     match node:
         case Node(Pow(), (x, Node(Constant() as exponent))):
             return x.type == node.type and bool((exponent.evaluate() == 3).all())
@@ -68,7 +69,7 @@ def is_cube(node: Node) -> bool:
 
 
 def merged(nest: Nest) -> Nest:
-    """Return the nest with as few loops as walk the same elements, and at least one."""
+    """Return the nest with as few loops as can walk the same elements. At least one loop is left."""
     sizes, strides = list[Dim](), list[list[Dim]]()
     for axis, size in enumerate(nest.sizes):
         steps = [access.strides[axis] for access in nest.accesses.values()]
@@ -118,12 +119,13 @@ def _batch_norm(op: BatchNorm, y: TensorType, x: TensorType, *vectors: TensorTyp
 
 
 def _copy(dtype: DType, sizes: Shape, source: tuple[int, Shape, Dim], target: tuple[int, Shape, Dim]) -> Nest:
-    """The source and the target are each a tensor's number, its strides and its offset."""
+    """Return a nest that copies elements. `source` and `target` each hold a tensor's number, strides and offset."""
     x, y = (Access(tensor, bits_type(dtype), strides, offset) for tensor, strides, offset in (source, target))
     return Nest(sizes, {"x": x, "y": y}, "y = x;")
 
 
 def _whole_copy(op: Op, y: TensorType, *xs: TensorType) -> list[Nest]:
+    """Return the nest that copies a whole operand to the result, unless both are the same memory."""
     source = int(isinstance(op, Assign))
     return [_copy(y.dtype, (y.size,), (source, (1,), 0), (len(xs), (1,), 0))._replace(unless_in_place=True)]
 
@@ -150,6 +152,7 @@ def _concat(op: Concat, y: TensorType, *xs: TensorType) -> list[Nest]:
 
 
 def _pad(op: Pad, y: TensorType, x: TensorType) -> list[Nest]:
+    """Return two nests: one fills the result with the pad value, and the next copies the operand into it."""
     strides, bits = strides_of(y.shape), np.array(op.value).astype(y.dtype.numpy).view(f"i{y.dtype.numpy.itemsize}")
     offset = sum(count * stride for count, stride in zip(op.before, strides, strict=True))
     filling = Nest(y.shape, {"y": Access(1, bits_type(y.dtype), strides)}, "y = bits;", {"bits": int(bits)})
@@ -181,7 +184,7 @@ def _gather(op: Gather, y: TensorType, x: TensorType, indices: TensorType) -> li
 
 
 def _along(x: TensorType, axis: int) -> tuple[Shape, tuple[tuple[Dim, Dim], ...]]:
-    """Return the strides of the axes that are not indexed, and the size and the stride of the one that is."""
+    """Return the strides of `x` with 0 for the indexed axis, and `Nest.indices` for that axis."""
     strides = strides_of(x.shape)
     return (*strides[:axis], 0, *strides[axis + 1 :]), ((x.shape[axis], strides[axis]),)
 
@@ -192,7 +195,9 @@ def _gather_elements(op: GatherElements, y: TensorType, x: TensorType, indices: 
 
 
 def _leading(x: TensorType, first: int, indices: TensorType) -> tuple[Dim, tuple[tuple[Dim, Dim], ...]]:
-    """Return the elements that a row of indices chooses, and the size and the stride of each axis that it indexes."""
+    """Return how many elements one row of indices selects, and `Nest.indices` for the axes from `first` that it
+    indexes.
+    """
     end = first + int(indices.shape[-1])
     return product(x.shape[end:]), tuple(zip(x.shape[first:end], strides_of(x.shape)[first:end], strict=True))
 
@@ -205,6 +210,10 @@ def _gather_nd(op: GatherND, y: TensorType, x: TensorType, indices: TensorType) 
 
 
 def _scatter(op: Scattering | ScatterND, y: TensorType, *xs: TensorType) -> list[Nest] | None:
+    """Return two nests: one copies the operand, and the next writes or adds the updates in order.
+
+    Return None for a sum in an element type that C lacks.
+    """
     (_, indices, updates), adds = xs, isinstance(op, ScatterAdd)
     if adds and y.dtype not in C_TYPES:
         return None

@@ -13,7 +13,7 @@ from graphc.targets.fusion.rendering import indented, read_template
 
 
 class Language(NamedTuple):
-    """What the rendering of a nest depends on."""
+    """Holds all that differs between the C and the CUDA rendering of a nest."""
 
     package: str
     template: str  # it defines `numbers`, the `place` of a row in each loop, and `done` and `k` for an element
@@ -29,7 +29,7 @@ class _AccessForm(NamedTuple):
 
 
 class Form(NamedTuple):
-    """All of a nest that its source depends on."""
+    """Holds the parts of a nest that its source depends on. Nests of equal form share their compiled code."""
 
     rank: int
     accesses: tuple[_AccessForm, ...]
@@ -59,7 +59,11 @@ class Form(NamedTuple):
 
 
 def arguments_of(nest: Nest) -> list[Dim]:
-    """Return a nest's arguments: its sizes, each access's tensor, offset and strides, its numbers and its indices'."""
+    """Return the numbers that a nest's function is called with.
+
+    They are the loops' sizes; each access's tensor, offset and strides; the nest's `numbers`; and the size and stride
+    of each indexed axis.
+    """
     of_accesses = (n for x in nest.accesses.values() for n in (x.tensor, x.offset, *x.strides))
     return [*nest.sizes, *of_accesses, *nest.numbers.values(), *itertools.chain(*nest.indices)]
 

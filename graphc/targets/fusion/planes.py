@@ -1,4 +1,4 @@
-"""Lets the templates for images take a window of one more axis, by stacking its planes as channels."""
+"""Lets the templates for images take windows of three axes, by stacking the planes of a volume as channels."""
 
 from __future__ import annotations
 
@@ -11,9 +11,9 @@ from graphc.targets.fusion.channels_last import Anchor
 
 @register
 class StackPlanes(Anchor):
-    """From volumes `[N, D, H, W, C]` to images `[N * count, H, W, taps * C]`, which a prologue reads in place.
+    """Turns volumes `[N, D, H, W, C]` into images `[N * count, H, W, taps * C]`. A prologue reads them with no copy.
 
-    Tap t of a volume's image i is its plane `first + i * stride + t * apart`, or zeros if it has none such.
+    Tap t of a volume's image i is its plane `first + i * stride + t * apart`, or zeros if that lies outside the volume.
     """
 
     name = "stack_planes"

@@ -1,4 +1,8 @@
-"""What the renderers of C and of CUDA share. Operands and results are known by their numbers, never by name."""
+"""Holds what the renderers of C and of CUDA share.
+
+The source knows operands and results by their numbers, never by name. So equal layers share one kernel, and no text
+from a model's file becomes code.
+"""
 
 from __future__ import annotations
 
@@ -28,7 +32,7 @@ Given = Callable[[View], str | None]  # names the values that come from elsewher
 
 
 def literal(value: float) -> str:
-    """The nearest float32, exactly."""
+    """Return the C expression for the float32 that is nearest to the number, with enough digits to be exact."""
     with np.errstate(over="ignore"):
         value = float(np.float32(value))
     if math.isnan(value):
@@ -48,7 +52,7 @@ def read_template(package: str, name: str) -> str:
 
 
 class CallArguments:
-    """What a kernel is called with: its operands, its results and its open sizes."""
+    """Numbers a kernel's arguments: its operands, then its results, then the open sizes that its source uses."""
 
     def __init__(self, body: Graph) -> None:
         self.operands, self.results = list(body.inputs.values()), body.roots
@@ -56,6 +60,7 @@ class CallArguments:
         self.count = 0  # of the C variables so far
 
     def size(self, dim: Dim) -> str:
+        """Return the C expression for a dimension. An open dimension becomes an argument of the kernel."""
         if isinstance(dim, int):
             return str(dim) if dim >= 0 else f"({dim})"
         if dim not in self.sizes:
@@ -63,21 +68,26 @@ class CallArguments:
         return f"call->arguments[{len(self.operands) + len(self.results) + self.sizes.index(dim)}]"
 
     def operand_number(self, node: Node) -> int:
-        """For an operand that a template reads by itself."""
+        """Return the argument number of an operand that a template reads straight from memory, with no prologue.
+
+        The node must be a whole operand of the kernel, with its elements in order.
+        """
         view = view_of(node)
         require(view.base in self.operands and view.is_in_order, "a template reads this operand as it is stored")
         return self.operands.index(view.base)
 
     def operand(self, node: Node) -> str:
+        """Return the C expression for an operand's address, as a pointer to its element type."""
         require(node.type.dtype in C_TYPES, f"a generated kernel cannot read {node.type}")
         return f"(const {C_TYPES[node.type.dtype]} *)call->arguments[{self.operands.index(node)}]"
 
     def result(self, index: int) -> str:
+        """Return the C expression for a result's address, as a pointer to its element type."""
         dtype = self.results[index].type.dtype  # only totals are doubles, and no kernel reads them
         return f"({'double' if dtype is f64 else C_TYPES[dtype]} *)call->arguments[{len(self.operands) + index}]"
 
     def offset(self, runs: list[Run], index: str) -> str:
-        """Return where the element with this number lies, in loops of these sizes and strides."""
+        """Return the C expression for the offset of element number `index`, in loops of these sizes and strides."""
         size, terms = self.size, []
         inside: Dim = 1
         for number, run in reversed(list(enumerate(runs))):
@@ -89,10 +99,12 @@ class CallArguments:
         return " + ".join(terms) or "0"
 
     def fresh(self, stem: str) -> str:
+        """Return a name for a C variable that the kernel has not used yet."""
         self.count += 1
         return f"{stem}{self.count}"
 
     def fill_in(self, template: str, **values: Dim | str) -> str:
+        """Return the template with the values in place of their `$` names. Open sizes among them become arguments."""
         texts = {
             key: self.size(int(value) if isinstance(value, bool) else value) if isinstance(value, int | Sym) else value
             for key, value in values.items()
@@ -135,7 +147,10 @@ class Expressions:
         return self.statements
 
     def value(self, node: Node, user: Node | None = None) -> str:
-        """The node's value, as `user` broadcasts it."""
+        """Return the C expression for the node's value, broadcast to the shape of `user` if that is given.
+
+        The statements that compute the value are added when it is first asked for.
+        """
         view = view_of(node) if user is None else view_of(node).broadcast_to(user.type.shape)
         base = view.base
         if isinstance(base.op, Constant):
@@ -154,6 +169,7 @@ class Expressions:
         return self.names[base]
 
     def _compute(self, node: Node) -> str:
+        """Add the statement that computes an elementwise node, and return the name of its variable."""
         role = role_of(node)
         if role is Role.VIEW:  # a reshape, which keeps the order
             return self.value(node.inputs[0])
@@ -168,7 +184,10 @@ class Expressions:
         return self._define(self.statements, formula.format(*operands, **attributes))
 
     def words(self, node: Node) -> str:
-        """Return the name of the words that a `random_bits` node gives."""
+        """Add the statements of a `random_bits` node's hash, and return the name of the words that it gives.
+
+        The hash needs only a key and an element's index, so any kernel can draw the numbers where it uses them.
+        """
         op, operands = node.op, self.arguments.operands
         is_valid = node.type.size == self.size and all(x in operands for x in node.inputs)
         require(isinstance(op, RandomBits) and is_valid, "a kernel's only integers are random bits of its operands")
@@ -186,13 +205,14 @@ class Expressions:
         return self._words[node]
 
     def _define(self, lines: list[str], expression: str, type: str = "vec") -> str:
+        """Append the definition of a new constant to `lines`, and return its name."""
         name = self.arguments.fresh("v")
         lines.append(f"const {type} {name} = {expression};")
         return name
 
 
 def finished_sum(arguments: CallArguments, index: int, total: str, squares: str) -> str:
-    """The statement that stores column `j` of a result, from its totals over `count` rows."""
+    """Return the statement that stores column `j` of a summed result, given its totals over `count` rows."""
     node, which = maker_of(arguments.results[index])
     if isinstance(node.op, ChannelMoments):
         total = f"moments_{('centre', 'offset', 'mean_square')[which]}({total} / count, {squares} / count)"
@@ -202,7 +222,10 @@ def finished_sum(arguments: CallArguments, index: int, total: str, squares: str)
 
 
 def attention_values(arguments: CallArguments, node: Node, op: AttendingLast) -> dict[str, Dim | str]:
-    """With the sizes, the constants and the addresses. That of a result which nothing needs is 0."""
+    """Return all values for attention's templates: `attention_sizes`, the op's constants and the results' addresses.
+
+    A result that nothing needs has the address 0.
+    """
     mask, seeds = op.mask_and_seeds(node.inputs[op.swapped :])
     require(all(maker_of(x)[0] is node for x in arguments.results), "attention has no epilogue")
     results = {maker_of(x)[1]: arguments.result(index) for index, x in enumerate(arguments.results)}
@@ -219,5 +242,5 @@ def attention_values(arguments: CallArguments, node: Node, op: AttendingLast) ->
 
 
 def extreme_of(node: Node) -> tuple[str, str]:
-    """The function of a maximum or a minimum, and what it starts from."""
+    """Return the C function that a maximum or a minimum reduces with, and the value that it starts from."""
     return ("maximum", "-INFINITE") if isinstance(node.op, ReduceMax) else ("minimum", "INFINITE")

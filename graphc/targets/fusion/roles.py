@@ -1,8 +1,11 @@
-"""What each node can be in a generated kernel.
+"""Says which part each node can play in a generated kernel.
 
-A kernel works on a matrix of rows and columns. It has at most one anchor, which a template computes. Elementwise ops
-and views form the anchor's prologues and its epilogue, and the epilogue may end in sums over the rows. A kernel with no
-anchor may reduce each row instead.
+A kernel works on a matrix of rows and columns; in an image `[N, H, W, C]`, a row is a pixel. It has one of three forms:
+
+- Elementwise ops and views, which may end in sums over the rows.
+- Reductions of each row, with elementwise ops before, between and after them, as in softmax or layer norm.
+- An anchor, which a template computes. A prologue computes each of its operands a block at a time, and an epilogue
+  takes each block of its result. The epilogue may store several results, and may end in sums over the rows.
 """
 
 from __future__ import annotations
@@ -32,6 +35,8 @@ MOST_JOINED = 16  # operands of a concatenation
 
 
 class Role(enum.Enum):
+    """Names the part that a node plays in a fused kernel."""
+
     ELEMENTWISE = enum.auto()
     VIEW = enum.auto()
     ANCHOR = enum.auto()
@@ -40,7 +45,7 @@ class Role(enum.Enum):
 
 
 class Axes(NamedTuple):
-    """A tensor as `[outer, middle, inner]`."""
+    """Holds the sizes of a tensor that is seen as `[outer, middle, inner]`."""
 
     outer: Dim
     middle: Dim
@@ -48,7 +53,7 @@ class Axes(NamedTuple):
 
 
 def role_of(node: Node) -> Role | None:
-    """None for a node that only a stock kernel computes."""
+    """Return the node's role in a fused kernel, or None if it can join none."""
     op, dtypes = node.op, {x.type.dtype for x in (node, *node.inputs)}
     if not node.inputs or node.has_empty_value:
         return None
@@ -75,7 +80,7 @@ def role_of(node: Node) -> Role | None:
 
 
 def anchor_of(body: Graph) -> Node | None:
-    """Return the anchor whose template the kernel takes. Any earlier one is in its prologue."""
+    """Return the anchor whose template the kernel uses, or None. Any earlier anchor belongs to its prologue."""
     return next((node for node in reversed(body.nodes) if role_of(node) is Role.ANCHOR), None)
 
 
@@ -94,14 +99,17 @@ def _role_of_reduction(node: Node) -> Role | None:
 
 
 def _joins_columns(node: Node) -> bool:
-    """A single row is joined in place, with no kernel."""
+    """Say whether the node is a concatenation along the last axis that a kernel takes as its anchor.
+
+    A single row does not count, since it is joined in place, with no kernel.
+    """
     if not isinstance(node.op, Concat) or node.op.axis != node.type.rank - 1:
         return False
     return len(node.inputs) <= MOST_JOINED and product(node.type.shape[:-1]) != 1
 
 
 def reduced_axes(node: Node) -> Axes | None:
-    """The middle is what the node reduces. None if its axes are not adjacent."""
+    """Return a reduction's operand as `Axes` whose middle is reduced, or None if the reduced axes are not adjacent."""
     assert isinstance(node.op, Reduction)
     shape, first, end = node.inputs[0].type.shape, node.op.axes[0], node.op.axes[-1] + 1
     if end - first != len(node.op.axes):
@@ -110,7 +118,7 @@ def reduced_axes(node: Node) -> Axes | None:
 
 
 def swapped_axes(node: Node) -> Axes | None:
-    """For a transpose that exchanges the middle and the inner axes of its operand."""
+    """Return a transpose's operand as `Axes` whose middle and inner it exchanges, or None for any other node."""
     if not isinstance(node.op, Transpose) or is_view(node) or node.type.rank < 2:
         return None
     perm, shape = node.op.perm, node.inputs[0].type.shape
@@ -122,24 +130,24 @@ def swapped_axes(node: Node) -> Axes | None:
 
 
 def computed_operands(anchor: Node) -> tuple[int, ...]:
-    """Those that a prologue may compute. The others must be in memory as they are."""
+    """Return the indices of the anchor's operands that a prologue may compute. The others must lie in memory."""
     if isinstance(anchor.op, AttendingLast):
         return anchor.op.computed(len(anchor.inputs))
     return anchor.op.computed if isinstance(anchor.op, Anchor) else tuple(range(len(anchor.inputs)))
 
 
 def viewed_operands(anchor: Node) -> range:
-    """Those that the template reads through their strides, if their rows are aligned."""
+    """Return the indices of the operands that the template reads through their strides, if their rows are aligned."""
     return range(anchor.op.viewed if isinstance(anchor.op, AttendingLast) else 0)
 
 
 def takes_epilogue(anchor: Node) -> bool:
-    """If not, its template stores its results by itself."""
+    """Say whether the anchor's template hands its result to an epilogue, rather than storing it by itself."""
     return anchor.op.has_epilogue if isinstance(anchor.op, Anchor) else not isinstance(anchor.op, AttendingLast)
 
 
 def operand_columns(node: Node, index: int) -> Dim:
-    """Of the matrix as which an anchor or a reduction reads this operand."""
+    """Return the number of columns of the matrix as which an anchor or a reduction reads this operand."""
     axes = reduced_axes(node) if isinstance(node.op, Reduction) else swapped_axes(node)
     if axes is None:
         return node.inputs[index].type.shape[-1]
@@ -147,6 +155,7 @@ def operand_columns(node: Node, index: int) -> Dim:
 
 
 def result_columns(anchor: Node) -> Dim:
+    """Return the number of columns of the matrix as which an anchor's template hands its result to the epilogue."""
     if isinstance(anchor.op, Reduction):
         return operand_columns(anchor, 0)
     if axes := swapped_axes(anchor):
@@ -155,7 +164,10 @@ def result_columns(anchor: Node) -> Dim:
 
 
 def row_reductions(body: Graph) -> tuple[list[list[Node]], Dim, Dim]:
-    """By round, with the elements and the columns of their matrix. A reduction's round follows those that it needs."""
+    """Return a kernel's row reductions by round, and the numbers of elements and of columns of their matrix.
+
+    A round is one loop over the row. A reduction's round comes after those of all reductions that it depends on.
+    """
     rounds: dict[int, list[Node]] = {}
     round_of: dict[Node, int] = {}
     for node in body.nodes:
@@ -173,7 +185,10 @@ def sums_squares(node: Node) -> bool:
 
 
 def column_sums(results: Iterable[Node], size: Dim, columns: Dim) -> tuple[dict[Node, int], int]:
-    """Where the totals of each sum start, and how many there are in all. Moments have two for each column."""
+    """Return where each column sum's totals start in one array of doubles, and the length of that array.
+
+    A sum has one total for each column, or two if it also sums the squares.
+    """
     starts: dict[Node, int] = {}
     count = 0
     for node, _ in map(maker_of, results):

@@ -1,6 +1,6 @@
-"""The expression for one element of an elementwise op, in C or CUDA and in the op's own element type.
+"""Gives the C or CUDA expression for one element of an elementwise op, in the op's own element type.
 
-For float32, only ops that round exactly are here, so they give the bits of a fused kernel.
+For float32, only ops that round exactly are here, so they give the same bits as a fused kernel.
 """
 
 from __future__ import annotations
@@ -76,7 +76,7 @@ OF_INTEGERS: Formulas = {
 
 
 def bits_type(dtype: DType) -> str:
-    """Return the C type in which elements are moved: any of their size serves."""
+    """Return the unsigned C type of the element's size, in which a kernel moves elements without computing on them."""
     return C_TYPES[{1: u8, 2: u16, 4: u32, 8: u64}[dtype.numpy.itemsize]]
 
 
@@ -109,7 +109,10 @@ def typed_formula(op: Op, operands: Sequence[DType]) -> str | None:
 
 
 def _cast(source: DType, target: DType) -> str:
-    """A float reaches a narrow integer through a wide one, so that it wraps around as in NumPy."""
+    """Return the formula for a cast, whose last conversion is left to the assignment.
+
+    A float reaches a narrow integer through a wide one, so that it wraps around as in NumPy.
+    """
     x = f"from_{source}({{0}})" if source in AS_FLOATS else "{0}"
     if target is boolean:
         return f"{x} != 0"

@@ -1,4 +1,4 @@
-"""Reshapes, broadcasts, slices and transposes as strides, so that a kernel reads through them."""
+"""Expresses reshapes, broadcasts, slices and transposes as strides, so that a kernel reads through them."""
 
 from __future__ import annotations
 
@@ -11,14 +11,16 @@ from graphc.ops.shapes import Broadcast, Reshape, Slice, Transpose
 
 
 class Run(NamedTuple):
-    """Axes that are walked as one."""
+    """Stands for adjacent axes that one loop walks with a single stride."""
 
     size: Dim
     stride: Dim
 
 
 class View(NamedTuple):
-    """Element `i` is the element of `base` at `offset + sum(i * strides)`."""
+    """Describes a tensor as strides into another: element `i` is the element of `base` at `offset + sum(i *
+    strides)`.
+    """
 
     base: Node
     shape: Shape
@@ -36,7 +38,7 @@ class View(NamedTuple):
 
     @property
     def runs(self) -> list[Run]:
-        """From the outermost to the innermost."""
+        """The view's axes, merged into as few runs as its strides allow, from the outermost to the innermost."""
         runs: list[Run] = []
         for size, stride in zip(self.shape, self.strides, strict=True):
             if size != 1:
@@ -46,7 +48,7 @@ class View(NamedTuple):
 
     @property
     def is_in_order(self) -> bool:
-        """Whether it is all of the base, element by element."""
+        """Whether the view reads every element of its base once, in order."""
         size = self.base.type.size
         return self.offset == 0 and self.runs == ([] if size == 1 else [Run(size, 1)])
 
@@ -58,13 +60,16 @@ class View(NamedTuple):
         return self.strides[-1] == 1 and all(divide(start, unit) is not None for start in starts)
 
     def repeats_rows(self, columns: Dim) -> bool:
-        """Whether it is all of the base, with each element `columns` times."""
+        """Say whether the view reads all of its base in order, with each element repeated `columns` times."""
         rows = self.base.type.size
         return self.offset == 0 and self.runs == [*([] if rows == 1 else [Run(rows, 1)]), Run(columns, 0)]
 
 
 def is_view(node: Node) -> bool:
-    """A view that moved the last axis would be read an element at a time."""
+    """Say whether a kernel can read through this node with strides.
+
+    A transpose that moves the last axis does not count, since it would be read an element at a time.
+    """
     if isinstance(node.op, Transpose):
         return node.op.perm[-1:] == (node.type.rank - 1,)
     if isinstance(node.op, Reshape):  # a kernel cannot tell that 2 * (H // 2) elements are H, as a guard may say
@@ -73,7 +78,11 @@ def is_view(node: Node) -> bool:
 
 
 def view_of(node: Node, stored: Container[Node] = ()) -> View:
-    """Its base is the nearest node that is `stored`, is no view, or is a reshape that strides cannot express."""
+    """Return the node as a view of its base.
+
+    The base is the nearest node, from this one back, that is in `stored`, is no view, or is a reshape that strides
+    cannot express.
+    """
     chain = []
     while is_view(node) and node not in stored:
         chain.append(node)
@@ -85,6 +94,7 @@ def view_of(node: Node, stored: Container[Node] = ()) -> View:
 
 
 def _through(view: View, node: Node) -> View | None:
+    """Return the view after one more view node, or None if strides cannot express it."""
     shape, strides = node.type.shape, list(view.strides)
     match node.op:
         case Broadcast():
@@ -101,7 +111,7 @@ def _through(view: View, node: Node) -> View | None:
 
 
 def _reshaped(view: View, shape: Shape) -> View | None:
-    """None if a new axis would span two runs."""
+    """Return the view in a new shape, or None if an axis of that shape would span two runs."""
     runs, strides = view.runs, list[Dim]()
     for size in reversed(shape):
         if size == 1:

@@ -1,1 +1,1 @@
-"""Facts about onnxruntime's stock kernels, from which the targets make their tables."""
+"""Collects the facts about onnxruntime's stock kernels from which the targets make their tables."""

@@ -1,4 +1,4 @@
-"""The ops for which onnxruntime has no float64 kernel on the CPU, written with those for which it has one."""
+"""Rewrites the ops that have no float64 kernel in onnxruntime's CPU provider with ops that have one."""
 
 import functools
 import itertools
@@ -26,7 +26,10 @@ ERF_DEGREE = 40
 
 
 def _erf(op: Erf, x: Value) -> Value:
-    """erf(x) / x is a smooth function of x * x. Clenshaw's recurrence sums its Chebyshev series."""
+    """Compute erf in float64 from a Chebyshev series, which Clenshaw's recurrence sums.
+
+    The series is that of erf(x) / x, which is a smooth function of x * x.
+    """
     quotient = np.vectorize(lambda u: math.erf(root := ERF_REACH * math.sqrt((u + 1) / 2)) / root)
     first, *coefficients = map(float, np.polynomial.chebyshev.chebinterpolate(quotient, ERF_DEGREE))
     x = Clip(-ERF_REACH, ERF_REACH)(x)
@@ -38,7 +41,7 @@ def _erf(op: Erf, x: Value) -> Value:
 
 
 def _window_elements(op: Windowed, x: Value, kernel: Ints) -> Iterator[Value]:
-    """For each element of the kernel, what it meets in every window."""
+    """Yield, for each tap of the window, the slice of the padded input that this tap reads at all positions."""
     positions, padded = op.positions(x.shape[2:], kernel), op.pad_apart(x)[1]
     for tap in itertools.product(*map(range, kernel)):
         met = padded
@@ -52,7 +55,7 @@ def _avg_pool(op: AvgPool, x: Value) -> Value:
 
 
 def _conv(op: Conv, x: Value, w: Value, *bias: Value) -> Value:
-    """One matrix product for each element of the kernel."""
+    """Compute a convolution as a sum of matrix products, one for each tap of the filter."""
     result, kernel = op.infer(x.type, w.type).shape, static(w.shape[2:])
     filters = w.reshape(op.groups, w.shape[0] // op.groups, w.shape[1], math.prod(kernel))
     terms = (
@@ -64,7 +67,10 @@ def _conv(op: Conv, x: Value, w: Value, *bias: Value) -> Value:
 
 
 def _conv_weight_grad(op: ConvWeightGrad, x: Value, dy: Value) -> Value:
-    """The standard form has `dy` as its filter, and so would take a product for each pixel."""
+    """Compute a filter's gradient with one matrix product for each tap.
+
+    The op's standard form is a convolution with `dy` as its filter, which would take a product for each pixel.
+    """
     batch, positions = x.shape[0], product(dy.shape[2:])
     rows = dy.reshape(batch, op.groups, dy.shape[1] // op.groups, positions)
     first, *rest = (
@@ -75,7 +81,7 @@ def _conv_weight_grad(op: ConvWeightGrad, x: Value, dy: Value) -> Value:
 
 
 def _conv_transpose(op: ConvTranspose, x: Value, w: Value, *bias: Value) -> Value:
-    """A convolution with the mirrored filter, over the input with zeros between its elements."""
+    """Compute a transposed convolution by putting zeros between the input's elements and mirroring the filter."""
     channels, inner, *kernel = w.shape
     w = w.reshape(op.groups, channels // op.groups, inner, *kernel).swap_axes(1, 2)
     w = w.reshape(op.groups * inner, channels // op.groups, *kernel)
@@ -89,6 +95,7 @@ def _conv_transpose(op: ConvTranspose, x: Value, w: Value, *bias: Value) -> Valu
 
 
 def _resize(op: Resize, x: Value) -> Value:
+    """Resize one axis at a time: with gathers, or in cubic mode with a product by the matrix of weights."""
     for axis in range(2, x.rank):
         if op.mode == "cubic":
             x = multiply_along(x, axis, op.weights(x, axis).transpose())
@@ -101,14 +108,17 @@ def _resize(op: Resize, x: Value) -> Value:
 
 
 def _softplus(op: Softplus, x: Value) -> Value:
-    """log(1 + small) is corrected for the rounding of that sum, which would lose all digits of a tiny result."""
+    """Compute softplus as `relu(x) + log(1 + exp(-|x|))`.
+
+    A last term corrects for the rounding of `1 + exp(-|x|)`, which would lose all digits of a tiny result.
+    """
     small = Exp()(-abs(x))
     total = small + 1
     return Relu()(x) + Log()(total) + (small - (total - 1)) / total
 
 
 def _log_softmax(op: LogSoftmax, x: Value) -> Value:
-    """onnxruntime has a kernel, but that gives finite numbers for a row with a NaN."""
+    """Expand a log-softmax, since onnxruntime's float64 kernel gives finite numbers for a row with a NaN."""
     shifted = x - x.reduce("reduce_max", op.axis, keepdims=True)
     return shifted - Log()(Exp()(shifted).sum(op.axis, keepdims=True))
 
@@ -132,7 +142,7 @@ FORMS: Mapping[type[Op], Callable[..., Emitted]] = {
 
 
 def with_doubles(lowerings: Lowerings) -> Lowerings:
-    """The table, with these forms for float64."""
+    """Return the lowerings, extended so that an op in `FORMS` takes that form when its first operand is float64."""
 
     def lower(kind: type[Op], op: Op, *operands: Value) -> Emitted:
         if operands[0].dtype is f64:

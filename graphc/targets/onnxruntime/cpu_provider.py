@@ -1,4 +1,4 @@
-"""What holds for onnxruntime's CPU kernels."""
+"""Describes onnxruntime's CPU kernels: their costs, the constants that they repack, and their scratch."""
 
 import math
 from collections.abc import Container
@@ -21,6 +21,7 @@ UNFOLDED_BYTES = 2 * (64 << 10)  # a convolution's two threads each unfold this 
 
 
 def _conv(op: Conv, result: TensorType, x: TensorType, w: TensorType, *bias: TensorType) -> int:
+    """Return the scratch bytes in which a convolution unfolds its image. A plain 1x1 convolution needs none."""
     if math.prod(static(w.shape[2:])) == 1 and set(op.strides) == {1} and not any(op.pads):
         return 0
     positions = math.prod(static(result.shape[2:]))
@@ -29,22 +30,25 @@ def _conv(op: Conv, result: TensorType, x: TensorType, w: TensorType, *bias: Ten
 
 
 def _conv_transpose(op: ConvTranspose, result: TensorType, x: TensorType, w: TensorType, *bias: TensorType) -> int:
-    """One group of one image, unfolded."""
+    """Return the scratch bytes of a transposed convolution, which unfolds one group of one image at a time."""
     return x.with_shape(w.shape[1:] + x.shape[2:]).nbytes
 
 
 def _where(op: Where, result: TensorType, condition: TensorType, *choices: TensorType) -> int:
-    """Each choice, masked."""
+    """Return the scratch bytes of a `Where`, which holds a masked copy of each of its two choices."""
     return sum(x.with_shape(broadcast_shapes(op.verb, condition, x)).nbytes for x in choices)
 
 
 def _scatter_add(op: ScatterAdd, result: TensorType, x: TensorType, indices: TensorType, updates: TensorType) -> int:
-    """Its own copy of the indices."""
+    """Return the scratch bytes of a scatter, which makes its own copy of the indices."""
     return i64[indices.shape].nbytes
 
 
 def _recurrent(op: Recurrent, result: TensorType, x: TensorType, *rest: TensorType) -> int:
-    """The gates of all steps, a few states, and for the reverse direction its input and output in that order."""
+    """Return the scratch bytes of an LSTM or a GRU.
+
+    They hold the gates of all steps, a few states, and for a reverse direction reversed copies of its input and output.
+    """
     reversed_copies = x.nbytes + result.nbytes // len(op.reversals) if any(op.reversals) else 0
     return op.gates * result.nbytes + 4 * result.with_dim(0, 1).nbytes + reversed_copies
 

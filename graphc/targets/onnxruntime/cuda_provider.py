@@ -1,4 +1,4 @@
-"""The forms of ops that onnxruntime's CUDA kernels lack."""
+"""Rewrites the forms of ops that onnxruntime's CUDA kernels lack. A lowering that returns None keeps its op."""
 
 import numpy as np
 
@@ -17,7 +17,7 @@ CUDNN_MOST_AXES = 5
 
 
 def _pad(op: Pad, x: Value) -> Value | None:
-    """There is no kernel for integers."""
+    """Pad integers by concatenating constants, since CUDA has no Pad kernel for them."""
     if x.dtype.is_float or x.type.size == 0:
         return every_provider.pad_of_nothing(op, x)
     for axis, counts in enumerate(zip(op.before, op.after, strict=True)):
@@ -28,16 +28,20 @@ def _pad(op: Pad, x: Value) -> Value | None:
 
 
 def _argmax(op: ArgMax, x: Value) -> Value | None:
-    """There is no kernel for integers, and large ones do not fit a float."""
+    """Take the argmax of integers on a float mask of their maxima.
+
+    CUDA has no kernel for integers, and large ones do not fit a float.
+    """
     return None if x.dtype.is_float else op((x == ReduceMax((op.axis,), keepdims=True)(x)).astype(f32))
 
 
 def _matmul(op: MatMul, a: Value, b: Value) -> Value | None:
-    """There is no kernel for integers."""
+    """Multiply integer matrices as a broadcast product and a sum, since CUDA has no kernel for them."""
     return None if a.dtype.is_float else (a[..., None] * b[..., None, :, :]).sum(-2)
 
 
 def _batch_norm(op: BatchNorm, x: Value, *vectors: Value) -> Value | None:
+    """Expand a batch norm that has more axes, or a smaller epsilon, than cuDNN takes."""
     if x.rank <= CUDNN_MOST_AXES and op.eps >= CUDNN_LEAST_EPS:
         return None
     factor, offset = op.affine(*vectors)
@@ -45,12 +49,15 @@ def _batch_norm(op: BatchNorm, x: Value, *vectors: Value) -> Value | None:
 
 
 def _conv_transpose(op: ConvTranspose, x: Value, *parameters: Value) -> Value | None:
-    """cuDNN pads both ends of an axis alike."""
+    """Rewrite a transposed convolution with uneven padding, since cuDNN pads both ends of an axis alike."""
     return None if op.before == op.after else op.with_even_pads(x, *parameters)
 
 
 def _mod(op: Mod, a: Value, b: Value) -> Value | None:
-    """The kernel looks for a zero among divisors that are no constants, and waits, which no CUDA graph can hold."""
+    """Compute the remainder by integers that are no constants from a division. Other forms take the op's expansion.
+
+    The stock kernel looks for a zero among such divisors and waits for the answer, which no CUDA graph can hold.
+    """
     if a.dtype.is_float or isinstance(b.node.op, Constant):
         return op.expand(a, b)
     rest = a - Div()(a, b) * b

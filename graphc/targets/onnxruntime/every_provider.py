@@ -1,4 +1,7 @@
-"""What holds for onnxruntime's kernels on any device."""
+"""Describes onnxruntime's kernels on any device: their element types, their gaps and their scratch.
+
+A lowering here rewrites a form that a kernel lacks or gets wrong, and returns None to keep the op.
+"""
 
 import dataclasses
 
@@ -56,31 +59,35 @@ DTYPES: DTypes = {
 
 
 def _fmod(op: Fmod, a: Value, b: Value) -> Value | None:
-    """The kernel takes integers through doubles, which loses the low bits of large numbers."""
+    """Compute the `fmod` of integers from a division.
+
+    The stock kernel takes integers through doubles, which loses the low bits of large numbers.
+    """
     return None if a.dtype.is_float else a - Div()(a, b) * b
 
 
 def _where(op: Where, condition: Value, a: Value, b: Value) -> Value | None:
-    """There is no kernel for bools."""
+    """Select between bools with logical ops, since onnxruntime has no Where kernel for them."""
     return (condition & a) | (~condition & b) if a.dtype is boolean else None
 
 
 def _reduction(op: Reduction, x: Value) -> Value | None:
-    """The kernels disagree on the result over no elements."""
+    """Replace a reduction of an empty tensor by its identity, since the kernels disagree on that result."""
     return x.emitter.full(op.infer(x.type), op.identity(x.dtype)) if x.type.size == 0 else None
 
 
 def pad_of_nothing(op: Pad, x: Value) -> Value | None:
+    """Replace the padding of an empty tensor by a tensor full of the pad value. Return None for any other tensor."""
     return x.emitter.full(op.infer(x.type), op.value) if x.type.size == 0 else None
 
 
 def _avg_pool(op: AvgPool, x: Value) -> Value | None:
-    """Releases have had wrong results for uneven padding."""
+    """Move an average pool's uneven padding into a Pad, since releases of onnxruntime have got that case wrong."""
     return op.after_a_pad(x) if op.before != op.after and max(op.dilations) == 1 else None
 
 
 def _resize(op: Resize, x: Value) -> Value | None:
-    """The kernels resize images, and not all of them a single axis."""
+    """Resize a signal as an image of one row, since not all of the kernels take a single axis."""
     if x.rank != 3:
         return None
     image = dataclasses.replace(op, sizes=(1, *op.sizes), scales=(1.0, *op.scales) if op.scales else ())
@@ -88,12 +95,12 @@ def _resize(op: Resize, x: Value) -> Value | None:
 
 
 def exact_sigmoid(op: Sigmoid, x: Value) -> Value:
-    """The kernels are right to 1e-7 in absolute terms, and so give 0 below -16."""
+    """Compute a sigmoid from `exp`. The stock kernels are right only to an absolute 1e-7, and give 0 below -16."""
     return 1 / (Exp()(-x) + 1)
 
 
 def _is_positive(op: IsPositive, x: Value) -> Value | None:
-    """The ramp below is steep enough for f32 alone."""
+    """Expand `is_positive` for any type but float32, the only one for which `_ramp` is steep enough."""
     return None if x.dtype is f32 else op.expand(x)
 
 
@@ -109,7 +116,10 @@ LOWERINGS: Lowerings = {
 
 
 def _ramp(op: IsPositive, x: TensorType) -> Kernel:
-    """One kernel in place of two. It gives less than 1 for the subnormal numbers under 3e-39."""
+    """Return a steep HardSigmoid that computes `is_positive` in one kernel instead of two.
+
+    It gives less than 1 for the subnormal numbers under 3e-39.
+    """
     return Kernel("HardSigmoid", {"alpha": STEEP, "beta": 0.0})
 
 
@@ -126,11 +136,12 @@ CONTRIBUTED_KERNELS: Kernels = {Gelu: _gelu, TransposedMatMul: _transposed_matmu
 
 
 def _softmax_scratch(op: Softmax | LogSoftmax, result: TensorType, x: TensorType) -> int:
-    """The kernel transposes the axis to the end and back."""
+    """Return the scratch bytes of a softmax, whose kernel transposes any other axis to the end and back."""
     return 0 if op.axis == x.rank - 1 else 2 * x.nbytes
 
 
 def _unread_maxima(op: MaxPoolIndices, result: TensorType, x: TensorType) -> int:
+    """Return the scratch bytes for the maxima that MaxPool computes beside its indices, and that nothing reads."""
     return x.with_shape(result.shape).nbytes
 
 
