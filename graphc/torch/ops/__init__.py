@@ -1,4 +1,4 @@
-"""The converters of ATen ops. Each module enters its own in the table."""
+"""This package holds the converters of ATen ops. Each module enters its converters in the table when it is imported."""
 
 from graphc.support.discovery import import_all
 

@@ -1,4 +1,4 @@
-"""Converters for arithmetic, activations and products."""
+"""Converts arithmetic, comparisons, activations and matrix products."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ from graphc.torch.table import CallSite, converts
 
 
 def _number(c: CallSite, x: Any) -> Value:
-    """In the result's type. PyTorch also adds and multiplies bools."""
+    """Return an operand in the result's type, or in int32 if that is bool, since PyTorch adds and multiplies bools."""
     return c.cast(x, i32 if c.dtype is boolean else c.dtype)
 
 
@@ -129,6 +129,8 @@ def _bits(x: Value, worth: Value) -> Value:
 
 
 def _enter_tables() -> None:
+    """Enter a converter for each function in the tables above, and for the comparisons."""
+
     def of_one(function: Callable[[Value], Value]) -> Callable[..., Value]:
         return lambda c, x: function(_number(c, x))
 
@@ -181,7 +183,7 @@ _enter_tables()
 
 
 def _scaled(x: Value, factor: Any) -> Value:
-    """Multiplies by a number, which is not rounded to 16 bits first."""
+    """Return `x` times a number, which is not rounded to 16 bits first."""
     wide = x.dtype.accumulator if x.dtype.is_float else x.dtype
     return x if factor == 1 else (x.astype(wide) * factor).astype(x.dtype)
 
@@ -202,7 +204,7 @@ def rsub(c: CallSite, a: Any, b: Any, alpha: Any) -> Value:
 
 
 def _factors(c: CallSite, a: Any, b: Any) -> tuple[Value, Value]:
-    """Returns the operands of a product or a quotient. They stay in 16 bits where that rounds neither of them."""
+    """Return the operands of a product or a quotient in one type. They stay in 16 bits if that rounds neither."""
 
     def fits(x: Any) -> bool:
         if isinstance(x, Value):
@@ -220,6 +222,7 @@ converts("div.Tensor div.Scalar")(lambda c, a, b: Div()(*_factors(c, a, b)))
 
 @converts("div.Tensor_mode div.Scalar_mode")
 def rounded_div(c: CallSite, a: Any, b: Any, mode: str | None) -> Value:
+    """Divide, and round the quotient as `mode` says: "floor", "trunc", or None for no rounding."""
     if mode == "floor":
         return formulas.floor_quotient(c.wide(a), c.wide(b))
     quotient = Div()(*_factors(c, a, b))
@@ -233,7 +236,7 @@ def floor_divide(c: CallSite, a: Any, b: Any) -> Value:
 
 @converts("pow.Tensor_Scalar")
 def power(c: CallSite, x: Value, exponent: Any) -> Value:
-    """As in PyTorch, a power of a half is a root. The two differ at -0.0 and -inf."""
+    """Raise `x` to a number. As in PyTorch, a power of 0.5 or -0.5 is a square root, which differs at -0.0 and -inf."""
     if isinstance(exponent, float) and abs(exponent) == 0.5:
         return Sqrt()(c.cast(x)) if exponent > 0 else functions.rsqrt(c.wide(x))
     return _number(c, x) ** _number(c, exponent)
@@ -246,7 +249,7 @@ def logit(c: CallSite, x: Value, eps: float | None) -> Value:
 
 @converts("binary_cross_entropy")
 def binary_cross_entropy(c: CallSite, p: Value, label: Value, weight: Value | None, reduction: int) -> Value:
-    """Reduction 0 is none, 1 the mean and 2 the sum."""
+    """Return the binary cross-entropy of probabilities. `reduction` is 0 for none, 1 for the mean and 2 for the sum."""
     losses = formulas.binary_cross_entropy(c.wide(p), c.wide(label))
     losses = losses if weight is None else losses * c.wide(weight)
     return losses.mean() if reduction == 1 else losses.sum() if reduction == 2 else losses
@@ -263,9 +266,11 @@ def bitwise_not(c: CallSite, x: Value) -> Value:
 
 
 def _enter_shift(names: str, is_left: bool) -> None:
+    """Enter the converter of a bitwise shift to the left or to the right, for the ops with these names."""
+
     @converts(names)
     def shifted(c: CallSite, x: Any, count: Any) -> Value:
-        """A count that is negative, or all of the bits or more, shifts everything out."""
+        """Shift the bits of `x`. A count that is negative, or at least the type's width, shifts all bits out."""
         wide, places, bits = c.cast(x).astype(i64), c.cast(count).astype(i64), 8 * c.dtype.numpy.itemsize
         is_inside = (places >= 0) & (places < (bits if is_left else min(bits, 63)))
         factor = Gather(0)(c.b.constant(np.left_shift(1, np.arange(64)), i64), Where()(is_inside, places, 0))
@@ -301,7 +306,10 @@ def masked_fill(c: CallSite, x: Value, mask: Value, value: Any) -> Value:
 
 
 def _bounded(x: Value, bound: Value, is_within: Value, is_beyond: Value) -> Value:
-    """Where neither comparison holds, one of the two is a NaN. That is then the result, and passes no gradient."""
+    """Return `x` where `is_within`, and `bound` where `is_beyond`.
+
+    Where neither holds, `x` or the bound is NaN. The result is then NaN, and passes no gradient.
+    """
     return Where()(is_within, x, Where()(is_beyond, bound, StopGradient()(x + bound)) if x.dtype.is_float else bound)
 
 
@@ -365,6 +373,10 @@ converts("matmul mm bmm mv dot")(lambda c, a, b: a @ b)
 
 @converts("addmm addmv baddbmm addbmm")
 def add_product(c: CallSite, start: Value, a: Value, b: Value, beta: float, alpha: float) -> Value:
+    """Return `beta * start + alpha * (a @ b)`, with the products summed over the batch for `addbmm`.
+
+    If `beta` is 0, `start` is not read.
+    """
     y = _scaled(a @ b if a.rank <= len(c.shape) + (b.rank == 1) else (a @ b).sum(0), alpha)
     return y + _scaled(start, beta) if beta else y
 

@@ -1,4 +1,4 @@
-"""Converters for ops on complex numbers. The model holds such a tensor as floats, with a last axis of two."""
+"""Converts ops on complex numbers. The model holds a complex tensor as floats, with a last axis of two."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ BY_PARTS = {
 
 @dataclass(frozen=True)
 class Complex:
-    """The two parts of a tensor of complex numbers."""
+    """Holds a complex tensor as its real and its imaginary part."""
 
     real: Value
     imag: Value
@@ -47,6 +47,7 @@ class Complex:
         return Complex(self.real + other.real, self.imag + other.imag)
 
     def product(self, other: Complex, times: Callable[[Value, Value], Value] = Value.__mul__) -> Complex:
+        """Return the complex product, in which `times` multiplies two parts: elementwise, or as matrices."""
         real = times(self.real, other.real) - times(self.imag, other.imag)
         return Complex(real, times(self.real, other.imag) + times(self.imag, other.real))
 
@@ -58,12 +59,13 @@ class Complex:
         return Complex(self.real, -self.imag)
 
     def pairs(self) -> Value:
+        """Return the tensor as the model holds it, with the two parts along a last axis."""
         shape = (self.real + self.imag).shape
         return functions.concat([x.broadcast_to(shape)[..., None] for x in (self.real, self.imag)], -1)
 
 
 def parts_of(c: CallSite, x: Any) -> Complex:
-    """Return any tensor or number as complex ones, in the result's precision."""
+    """Return any real or complex tensor or number as a `Complex`, in the result's precision."""
     dtype = c.dtype if c.dtype.is_float else None
     if isinstance(x, Complex):
         return x.map(lambda part: part.astype(dtype or part.dtype))
@@ -74,7 +76,7 @@ def parts_of(c: CallSite, x: Any) -> Complex:
 
 
 def converts_complex(names: str) -> Callable[[Function], Function]:
-    """Enter a converter that takes and returns a `Complex` for each tensor of complex numbers."""
+    """Return a decorator that enters a converter of these ops, which takes and returns complex tensors as `Complex`."""
 
     def enter(function: Function) -> Function:
         converter = _on_pairs(function, len(inspect.signature(function).parameters) - 1)
@@ -85,7 +87,7 @@ def converts_complex(names: str) -> Callable[[Function], Function]:
 
 
 def complex_converter(name: str) -> Converter | None:
-    """Return the converter for a call of this op that takes or gives complex numbers."""
+    """Return the converter for a call of this op that takes or gives complex numbers, or None if there is none."""
     data = next((positions for positions, names in BY_PARTS.items() if name in names.split()), None)
     if data is None:
         return COMPLEX_TABLE.get(name)
@@ -93,6 +95,10 @@ def complex_converter(name: str) -> Converter | None:
 
 
 def _on_pairs(function: Callable[..., Any], arguments: int) -> Converter:
+    """Wrap a function of `Complex` operands as a converter, whose complex tensors are floats with a last axis
+    of two.
+    """
+
     def split(x: Any, fake: Any) -> Any:
         return Complex(x[..., 0], x[..., 1]) if isinstance(fake, torch.Tensor) and fake.is_complex() else x
 
@@ -105,6 +111,7 @@ def _on_pairs(function: Callable[..., Any], arguments: int) -> Converter:
 
 
 def _by_parts(function: Callable[..., Any], data: tuple[int, ...], c: CallSite, *values: Any) -> Any:
+    """Apply a real converter to the real parts and then to the imaginary parts of the arguments at positions `data`."""
     factors = (x for index, x in enumerate(values) if index not in data)
     require(not any(isinstance(x, complex) for x in factors), "graphc takes only a real factor here")
 

@@ -1,4 +1,4 @@
-"""The converter of the loss for connectionist temporal classification."""
+"""Converts the loss of connectionist temporal classification (CTC)."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ def traced_ctc_loss(
     log_probs: Any, targets: Any, input_lengths: Any, target_lengths: Any, blank: int = 0, reduction: str = "mean",
     zero_infinity: bool = False,
 ) -> Any:  # fmt: skip
-    """Stand in for PyTorch's function, which needs the lengths' values while it is traced."""
+    """Stand in for `F.ctc_loss`, which needs the lengths' values while it is traced."""
     lengths = (
         x if torch.is_tensor(x) else torch.stack([torch.full((), n) for n in tree_leaves(x)])
         for x in (input_lengths, target_lengths)
@@ -63,7 +63,11 @@ def ctc_loss(
     c: CallSite, log_probs: Value, targets: Value, frames: Value | Sequence[Dim], sizes: Value | Sequence[Dim],
     blank: int, reduction: int, zero_infinity: bool,
 ) -> Value:  # fmt: skip
-    """Reduction 0 is none, 1 the mean and 2 the sum. The states are the labels, with blanks around each."""
+    """Return the CTC loss, by the forward algorithm in float64. The states are the labels, with blanks around each.
+
+    `frames` and `sizes` are the lengths of the inputs and of the targets. `reduction` is 0 for none, 1 for the mean and
+    2 for the sum.
+    """
     x = (log_probs if log_probs.rank == 3 else log_probs[:, None]).astype(f64)
     (steps, batch, _), counts = x.shape, _lengths(c, sizes)
     running = arange(steps)[:, None] < CheckIndices(0, steps + 1)(_lengths(c, frames))

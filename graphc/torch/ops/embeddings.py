@@ -1,4 +1,4 @@
-"""Converters for looking up rows of a table."""
+"""Converts the ops that look up rows of an embedding table."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def embedding(c: CallSite, table: Value, indices: Value, padding: int, by_freque
 
 @converts("embedding_renorm")
 def renormalized(c: CallSite, table: Value, indices: Value, most: float, order: float) -> Value:
-    """Shortens each row that is looked up and whose norm is above `most`."""
+    """Return the table with each row that is looked up scaled down to a norm of `most`, if its norm is larger."""
     sizes = (abs(table.astype(f64)) ** order).sum(1) ** (1 / order)
     is_long = (counted(indices, table.shape[0]) > 0) & (sizes > most)
     return table * Where()(is_long, most / (sizes + 1e-7), 1).astype(table.dtype)[:, None]
@@ -40,6 +40,10 @@ def embedding_bag(
     c: CallSite, table: Value, indices: Value, starts: Value, by_frequency: bool, mode: int, sparse: bool,
     weights: Value | None, has_end: bool,
 ) -> tuple[Value | None, ...]:  # fmt: skip
+    """Return the sum, mean or maximum of each bag's rows, and None for the op's three other results.
+
+    `starts` holds the position in `indices` at which each bag starts.
+    """
     require(indices.rank == 1 and not (by_frequency and c.b.training), "graphc has no scale_grad_by_freq for bags")
     padding, count = (*c.fakes, None)[8], indices.shape[0]
     is_counted = (indices != (-1 if padding is None else padding % table.shape[0]))[:, None]

@@ -1,4 +1,4 @@
-"""Converters for the ops of a mixture of experts."""
+"""Converts the ops of a mixture of experts."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from graphc.torch.table import CallSite, converts
 
 @converts("histc")
 def histogram(c: CallSite, x: Value, bins: int, low: float, high: float) -> Value:
-    """With equal bounds, the range is that of the data."""
+    """Count the elements in each of `bins` equal bins. If `low` equals `high`, the range is that of the data."""
     x = x.reshape(-1).astype(x.dtype.accumulator if x.dtype.is_float else f64)
     first, last = c.cast(low, x.dtype), c.cast(high, x.dtype)
     if low == high and x.type.size != 0:
@@ -30,10 +30,10 @@ def histogram(c: CallSite, x: Value, bins: int, low: float, high: float) -> Valu
 
 @converts("_grouped_mm transformers::grouped_mm_fallback")
 def grouped_product(c: CallSite, x: Value, weights: Value, ends: Value | None) -> Value:
-    """Multiplies each run of rows by its own expert's matrix. `ends` says where each run ends.
+    """Multiply each run of rows by its own expert's matrix. `ends` says where each run ends.
 
-    The runs are cut into blocks of equal height, each of one expert. Whatever the runs are, fewer than twice the rows
-    fill those blocks, and an expert with no row has none.
+    The runs are cut into blocks of equal height, each for one expert, whose matrix is gathered first. An expert with no
+    row has no block. Whatever the runs are, the blocks hold fewer than `2 * (rows + experts)` rows.
     """
     require(x.rank == 2 and weights.rank == 3 and ends is not None, "graphc has it for rows and a stack of matrices")
     require(c.fakes[3:4] in ([], [None]), "graphc has it without a bias")

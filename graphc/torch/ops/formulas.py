@@ -1,7 +1,7 @@
-"""Formulas for the functions of PyTorch that are not ops of graphc. They take float32 or float64.
+"""Builds the functions of PyTorch that are not ops of graphc from those that are. The formulas take float32 or float64.
 
 A formula that is accurate everywhere has branches, and differentiating those gives 0 times infinity at singular points.
-So most come with their slopes, which follow PyTorch's own derivatives.
+So most formulas come with their slopes, which follow PyTorch's own derivatives.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ LARGE = 1e8  # beside the square of such a number, 1 is lost even in float64
 
 @dataclass(frozen=True)
 class Formula:
-    """A function of some tensors, and its partial derivative in each of them."""
+    """Computes a function of some tensors with a stated gradient: `slopes` gives the partial derivative in each."""
 
     value: Callable[..., Value]
     slopes: Callable[..., Sequence[Value]]
@@ -39,7 +39,7 @@ def truncated(x: Value) -> Value:
 
 
 def floor_quotient(a: Value, b: Value) -> Value:
-    """Returns Python's `a // b`. A float that is divided by 0 gives what `/` gives."""
+    """Return Python's `a // b`. A float that is divided by 0 gives what `/` gives."""
     if not a.dtype.is_float:
         whole = Div()(a, b)
         return whole - ((whole * b != a) & ((a < 0) != (b < 0))).astype(a.dtype)
@@ -49,7 +49,7 @@ def floor_quotient(a: Value, b: Value) -> Value:
 
 
 def is_negative(x: Value) -> Value:
-    """Tells whether the sign bit is set, as it is for -0.0."""
+    """Return a mask of the elements that are negative or -0.0."""
     return (x < 0) | (1 / x < 0)
 
 
@@ -58,14 +58,14 @@ def copysign(size: Value, sign: Value) -> Value:
 
 
 def log1p(x: Value) -> Value:
-    """Near 0, 1 + x has lost the digits that the series keeps."""
+    """Return `log(1 + x)`. Near 0 it uses a series, since `1 + x` would lose the digits of `x`."""
     is_small = abs(x) < (1e-4 if x.dtype is f64 else 0.03)
     small = Where()(is_small, x, 0)
     return Where()(is_small, small * (1 - small * (1 / 2 - small * (1 / 3 - small / 4))), Log()(1 + x))
 
 
 def logarithm(x: Value, base: float) -> Value:
-    """Divides in float64, so that a power of the base has a whole logarithm in float32."""
+    """Return the logarithm to this base. It is computed in float64, so a power of the base gives a whole float32."""
     return (Log()(x.astype(f64)) / math.log(base)).astype(x.dtype)
 
 
@@ -74,7 +74,7 @@ def _expm1(x: Value) -> Value:
 
 
 def _half_exponential(x: Value) -> Value:
-    """Returns exp(x) / 2, also where exp(x) itself would overflow."""
+    """Return `exp(x) / 2`, also where `exp(x)` itself would overflow."""
     root = Exp()(x / 2)
     return root * (root / 2)
 
@@ -88,7 +88,7 @@ def _sinh(x: Value) -> Value:
 
 
 def _atan(x: Value) -> Value:
-    """Starts from a rough angle, which Newton's method makes exact."""
+    """Return the arctangent, by refining a rough angle with Newton's method."""
     x = Clip(-1e18, 1e18)(x)
     angle = x / (abs(x) + 1) * (math.pi / 2)
     for _ in range(3):
@@ -97,7 +97,9 @@ def _atan(x: Value) -> Value:
 
 
 def _atan2(y: Value, x: Value) -> Value:
-    """Takes the angle of the smaller over the larger, and then turns it into its quadrant."""
+    """Return the angle of the point `(x, y)`: the arctangent of the smaller over the larger, turned into its
+    quadrant.
+    """
     is_steep = abs(y) > abs(x)
     ratio = Where()(is_steep, abs(x) / abs(y), abs(y) / abs(x))
     angle = _atan(Where()(abs(y) == abs(x), (y != 0).astype(y.dtype), ratio))  # as for two zeros or two infinities
@@ -123,7 +125,9 @@ def _acosh(x: Value) -> Value:
 
 
 def hypot(a: Value, b: Value) -> Value:
-    """Scales its operands, so that no square overflows or vanishes. An infinity wins even over a NaN."""
+    """Return `sqrt(a * a + b * b)`, scaled so that no square overflows or vanishes. An infinity wins even
+    over a NaN.
+    """
     largest = 1e300 if a.dtype is f64 else 1e30
     scale = StopGradient()(Clip(1 / largest, largest)(Maximum()(abs(a), abs(b))))
     is_infinite = (abs(a) == math.inf) | (abs(b) == math.inf)
@@ -131,7 +135,7 @@ def hypot(a: Value, b: Value) -> Value:
 
 
 def _erfc(x: Value) -> Value:
-    """In the tail 1 - erf(x) has lost its digits, and a continued fraction converges quickly."""
+    """Return `1 - erf(x)`. In the tail, where that difference loses its digits, it uses a continued fraction."""
     start = 3.5 if x.dtype is f64 else 1.5
     fraction = tail = Clip(min=start)(x)
     for term in range(20, 0, -1):
@@ -140,7 +144,7 @@ def _erfc(x: Value) -> Value:
 
 
 def _times_logarithm(log: Callable[[Value], Value], pole: float) -> Formula:
-    """Returns `x * log(y)`, which is 0 where `x` is. The logarithm is -inf at `y == pole`."""
+    """Return the formula of `x * log(y)`, which is 0 where `x` is. The logarithm is -inf at `y == pole`."""
     return Formula(
         lambda x, y: Where()((x == 0) & (y == y), 0, x * log(y)),
         lambda x, y: [Where()((x == 0) & (y <= pole), 0, log(y)), x / (y - pole)],

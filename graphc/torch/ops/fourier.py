@@ -1,4 +1,4 @@
-"""Converters for Fourier transforms. They are products with small matrices, into which a long transform is factored."""
+"""Converts Fourier transforms into products with small matrices. A long transform is factored into short ones."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def _turns(like: Value, rows: int, columns: int, length: int, sign: int) -> Comp
 
 
 def _transformed(z: Complex | Value, sign: int) -> Complex:
-    """Return the transform along the last axis, with no factor."""
+    """Return the unnormalized Fourier transform along the last axis. `sign` is -1 forward, and 1 for the inverse."""
     like = z.real if isinstance(z, Complex) else z
     (length,), outer = static(like.shape[-1:], "a Fourier transform"), like.shape[:-1]
     rows = max(n for n in range(1, math.isqrt(length) + 1) if length % n == 0)
@@ -45,6 +45,8 @@ def _transformed(z: Complex | Value, sign: int) -> Complex:
 
 
 def _along(z: Complex | Value, axis: int, sign: int) -> Complex:
+    """Return the unnormalized Fourier transform along this axis."""
+
     def turned(x: Value) -> Value:
         return x.swap_axes(axis, -1)
 
@@ -52,7 +54,7 @@ def _along(z: Complex | Value, axis: int, sign: int) -> Complex:
 
 
 def _normalized(z: Complex, lengths: Sequence[Dim], mode: int) -> Complex:
-    """Mode 0 leaves the sums as they are, 1 divides by the root of their length, and 2 by that length."""
+    """Normalize a transform of these lengths: mode 0 does nothing, 1 divides by the root of their product, 2 by it."""
     factor = math.prod(static(lengths, "a Fourier transform")) ** (-mode / 2)
     return z.map(lambda x: x * factor) if mode else z
 
@@ -73,7 +75,10 @@ def real_to_complex(c: CallSite, x: Value, axes: Sequence[int], mode: int) -> Co
 
 @converts_complex("_fft_c2r")
 def complex_to_real(c: CallSite, z: Complex, axes: Sequence[int], mode: int) -> Value:
-    """The last axis holds half of a spectrum. Each term that has a mirror image counts twice."""
+    """Return the real signal of a spectrum, of which the last of `axes` holds only half.
+
+    Each term whose mirror image is left out counts twice.
+    """
     last, rank = normalize_axis(axes[-1], z.real.rank), z.real.rank
     (length,) = static(c.shape[last : last + 1], "a Fourier transform")
     terms = np.arange(length // 2 + 1)

@@ -1,4 +1,4 @@
-"""Converters for convolution, pooling, normalization, attention and the other layers, which all stay whole."""
+"""Converts convolution, pooling, normalization, attention and the other layers, without decomposing them."""
 
 from __future__ import annotations
 
@@ -30,16 +30,17 @@ IntList = Sequence[int]
 
 
 def _each(numbers: IntList | str) -> Any:
-    """PyTorch gives one number for all axes as a list."""
+    """Unwrap a list of one number, which is how PyTorch gives one number for all axes. Leave any other as it is."""
     return numbers[0] if len(numbers) == 1 else numbers
 
 
 def _batched(x: Value, axes: int) -> Value:
-    """A layer over this many axes also takes one sample."""
+    """Add a batch axis if `x` is a single sample for a layer over this many spatial axes."""
     return x[None] if x.rank == axes + 1 else x
 
 
 def _like(y: Value, x: Value) -> Value:
+    """Undo `_batched`: drop the batch axis of the result `y` if the input `x` had none."""
     return y.reshape(y.shape[y.rank - x.rank :])
 
 
@@ -91,7 +92,10 @@ def convolution(
 
 
 def _adaptive_mean(x: Value, axis: int, count: Dim) -> Value:
-    """Averages windows that differ in length. A product with their weights would spread a NaN over all of them."""
+    """Average an axis down to `count` elements, over windows that may differ in length.
+
+    The windows are gathered, since a product with a matrix of their weights would spread a NaN over all of them.
+    """
     length, count = static([x.shape[axis], count], "adaptive pooling")
     starts, ends = np.arange(count) * length // count, ceil_div(np.arange(1, count + 1) * length, count)
     places = starts[:, None] + np.arange(max(ends - starts))
@@ -101,7 +105,10 @@ def _adaptive_mean(x: Value, axis: int, count: Dim) -> Value:
 
 
 def _adaptive_max(x: Value, places: Value, axis: int, count: Dim) -> tuple[Value, Value]:
-    """Return each window's maximum, and the element of `places` beside it. Of equal maxima, the first counts."""
+    """Return the maxima of `count` windows along an axis, and the element of `places` at each maximum.
+
+    Of equal maxima, the first counts.
+    """
     spans: list[tuple[Dim, Dim]] = [(0, x.shape[axis])]
     if count != 1:
         length, count = static([x.shape[axis], count], "adaptive pooling")
@@ -113,6 +120,8 @@ def _adaptive_max(x: Value, places: Value, axis: int, count: Dim) -> tuple[Value
 
 
 def _enter_pooling(axes: int) -> None:
+    """Enter the converters of max, average and adaptive pooling over this many axes."""
+
     @converts(f"max_pool{axes}d")
     def max_pool(
         c: CallSite, x: Value, kernel: IntList, stride: IntList, pad: IntList, dilation: IntList, ceil_mode: bool
@@ -176,6 +185,7 @@ for _axes in 1, 2, 3:
 
 
 def _resized(x: Value, size: Shape | None, scales: Sequence[float] | None, mode: Any, corners: bool = False) -> Value:
+    """Resize the spatial axes to `size` or by `scales`. Scales that differ are applied one axis at a time."""
     if scales is None or len(set(scales)) == 1:
         return resize(x, size, float(scales[0]) if scales else None, mode, corners)
     for axis, scale in enumerate(scales, 2):  # one at a time, as the last axis of a signal
@@ -212,7 +222,10 @@ def grid_sample(c: CallSite, x: Value, grid: Value, mode: int, padding: int, cor
 def _norm_operands(
     c: CallSite, x: Value, shape: Shape, scale: Value | None, shift: Value | None, mean: Value | None = None
 ) -> tuple[Value, Value, Value]:
-    """Returns a norm's input, scale and shift in one type. Under autocast, the weights are wider than the input."""
+    """Return a norm's input, scale and shift in one type, with ones and zeros for absent weights.
+
+    The type is the widest among them, since under autocast the weights are wider than the input.
+    """
     dtype = max([c.dtype, *(each.dtype for each in _present(scale, shift, mean))], key=lambda each: each.numpy.itemsize)
     scale = c.b.full(dtype[shape], 1) if scale is None else scale
     shift = c.b.full(dtype[shape], 0) if shift is None else shift
@@ -299,7 +312,10 @@ def recurrent_layers(
     weights: Sequence[Value], has_biases: bool, count: int, p: float, drops: bool, bidirectional: bool,
     lengths: Value | None,
 ) -> tuple[Value, ...]:  # fmt: skip
-    """On `[T, N, features]`. Each direction of each layer has two weights, and then maybe two biases."""
+    """Run `count` recurrent layers on `[T, N, features]`, and return the output followed by the last states.
+
+    In `weights`, each direction of each layer has two matrices, and then two biases if `has_biases`.
+    """
     direction: Direction = "bidirectional" if bidirectional else "forward"
     ops = {
         "lstm": LSTM(direction),

@@ -1,4 +1,7 @@
-"""Converters for solving, inverting and factoring small matrices. Each is a loop over the columns, in float64."""
+"""Converts solves, inverses, determinants and Cholesky's factor.
+
+Each is a loop over the columns in float64, and is meant for small matrices.
+"""
 
 from __future__ import annotations
 
@@ -28,7 +31,10 @@ def _row(a: Value, is_chosen: Value) -> Value:
 
 
 def _eliminate(a: Value, b: Value, is_column: Value, is_left: Value, numbers: Value) -> list[Value]:
-    """Clear one column by Gauss and Jordan's method, with its largest remaining element as the pivot."""
+    """Clear one column of `a` by Gauss-Jordan elimination, with its largest remaining element as the pivot.
+
+    Return `a` and `b` after the same row operations, and the pivot, negated if two rows were swapped.
+    """
     is_row = is_column[:, None]
     sizes = Where()(is_left[:, None], abs(_column(a, is_column)), -1)
     is_pivot = functions.argmax(sizes, -2, keepdims=True) == numbers
@@ -40,11 +46,14 @@ def _eliminate(a: Value, b: Value, is_column: Value, is_left: Value, numbers: Va
 
 
 class _Elimination(NamedTuple):
+    """Holds a matrix's inverse, and the pivots whose product is its determinant."""
+
     inverse: Value
     pivots: Value  # along the first axis, each negated where it swapped two rows
 
 
 def _inverted(a: Value) -> _Elimination:
+    """Invert each matrix in float64, without checking it. A singular matrix shows as a pivot of 0."""
     a, numbers, identity = a.astype(f64), arange(a.shape[-1]), _identity(a)
     if a.type.size == 0:
         return _Elimination(a, a.emitter.full(f64[1, *a.shape[:-2]], 1))
@@ -56,12 +65,16 @@ def _inverted(a: Value) -> _Elimination:
 
 
 def _with_gradient(y: Value, a: Value, gradient: Callable[..., list[Value]], *others: Value) -> Value:
-    """Return `y` with a gradient that is stated, since that of the loop would keep the matrix of every step."""
+    """Return `y`, with `gradient(dy, y, a, *others)` as the gradient of `a`.
+
+    Differentiating the loop instead would keep the matrix of every step.
+    """
     operands = [y, a, *others]
     return WithGradient(1, traced(gradient, [y.type, *(x.type for x in operands)]))(*operands)
 
 
 def _inverse(c: CallSite, a: Value) -> Value:
+    """Return each matrix's inverse in float64, and have a run fail if a matrix is singular."""
     found = _inverted(a)
     c.check((found.pivots == 0).sum() == 0, "the matrix is singular")
     return found.inverse
@@ -109,7 +122,7 @@ def log_determinant(c: CallSite, a: Value) -> Value:
 
 @converts("linalg_det det")
 def determinant(c: CallSite, a: Value) -> Value:
-    """As in PyTorch, a singular matrix gets a gradient of zero."""
+    """Return the determinant. As in PyTorch, a singular matrix gets a gradient of zero."""
     found = _inverted(a)
     y = functions.product_along(found.pivots, 0).reshape(a.shape[:-2])
     return _with_gradient(
@@ -121,13 +134,13 @@ def determinant(c: CallSite, a: Value) -> Value:
 
 
 def _change(a: Value) -> Value:
-    """Return zeros with the gradient of `a`."""
+    """Return float64 zeros that pass their gradient on to `a`."""
     a = a.astype(f64)
     return WithSlope()(a, a.emitter.full(f64[()], 1), a.emitter.full(f64[()], 0))
 
 
 def _factor(rest: Value, is_column: Value, is_left: Value) -> list[Value]:
-    """Take one column of Cholesky's factor out of a symmetric matrix."""
+    """Take one column of Cholesky's factor out of a symmetric matrix. Return the remaining matrix and that column."""
     column = Where()(is_left[:, None], _column(rest, is_column), 0)
     column = column / Sqrt()(_row(column, is_column[:, None]))
     return [rest - column * column.swap_axes(-1, -2), column[..., 0]]
@@ -135,7 +148,7 @@ def _factor(rest: Value, is_column: Value, is_left: Value) -> list[Value]:
 
 @converts("linalg_cholesky_ex")
 def cholesky(c: CallSite, a: Value, is_upper: bool, checks: bool) -> tuple[Value, Value]:
-    """Returns the factor, and 0 or the number of the first column that has none.
+    """Return Cholesky's factor, and 0 or the number, counted from 1, of the first column at which factoring fails.
 
     As in PyTorch, it reads one triangle, and its gradient is symmetric.
     """
@@ -158,7 +171,7 @@ converts("linalg_cholesky cholesky")(lambda c, a, is_upper: cholesky(c, a, is_up
 
 @converts("cholesky_solve")
 def cholesky_solve(c: CallSite, b: Value, factor: Value, is_upper: bool) -> Value:
-    """As in PyTorch, the gradient reaches the other triangle too."""
+    """Solve `a @ x = b`, given Cholesky's factor of `a`. As in PyTorch, the gradient reaches both of its triangles."""
     whole = StopGradient()(_triangle(factor, is_upper).astype(f64)) + _change(factor)
     inverse = _inverse(c, whole.swap_axes(-1, -2) if is_upper else whole)
     return inverse.swap_axes(-1, -2) @ (inverse @ b.astype(f64))

@@ -1,4 +1,4 @@
-"""Converters for order statistics, running extremes and searches."""
+"""Converts order statistics, running extremes and searches."""
 
 from __future__ import annotations
 
@@ -47,6 +47,8 @@ converts("kthvalue")(lambda c, x, k, axis: _ranked(c, _rows(x, axis), c.cast(k -
 
 
 def _enter_median(name: str, skips_nans: bool) -> None:
+    """Enter the converters of a median, along an axis and of all elements. Unless it `skips_nans`, a NaN wins."""
+
     @converts(f"{name}.dim")
     def along(c: CallSite, x: Value, axis: int) -> tuple[Value, Value]:
         rows = _rows(x, axis)
@@ -56,7 +58,7 @@ def _enter_median(name: str, skips_nans: bool) -> None:
 
     @converts(name)
     def of_all(c: CallSite, x: Value) -> Value:
-        """All elements that equal the median share its gradient."""
+        """Return the median of all elements. The elements that equal it share its gradient."""
         y = StopGradient()(along(c, x.reshape(-1), 0)[0])
         if not x.dtype.is_float:
             return y
@@ -69,13 +71,15 @@ _enter_median("nanmedian", skips_nans=True)
 
 
 def carrying(x: Value, slope: Value) -> Value:
-    """Return zeros that have this slope in `x`."""
+    """Return zeros whose derivative in `x` is `slope`. Adding them to a value gives it that gradient."""
     return WithSlope()(x, StopGradient()(slope), x.emitter.full(x.dtype[()], 0))
 
 
 @converts("mode")
 def most_frequent(c: CallSite, x: Value, axis: int) -> tuple[Value, Value]:
-    """Of equally frequent values it gives the smallest, and of that the last index."""
+    """Return the most frequent value along an axis, and its last index. Of equally frequent values, the
+    smallest wins.
+    """
     rows = _rows(x, axis)
     ordered = functions.gather_elements(rows, rising_order(rows), -1)
     counts = arange(rows.shape[-1]) - searched(ordered, ordered, is_right=False)
@@ -83,7 +87,7 @@ def most_frequent(c: CallSite, x: Value, axis: int) -> tuple[Value, Value]:
 
 
 def running(rows: Value, combine: Callable[[Value, Value, int], Value]) -> Value:
-    """Combine each element with all before it. Each round doubles the distance that it reaches back.
+    """Combine each element of the last axis with all before it. Each round doubles the distance that it reaches back.
 
     `combine` gets the earlier partial results, the later ones, and that distance.
     """
@@ -97,7 +101,9 @@ def running(rows: Value, combine: Callable[[Value, Value, int], Value]) -> Value
 def _enter_running_extreme(name: str, wins: Callable[[Value, Value], Value]) -> None:
     @converts(name)
     def extremes(c: CallSite, x: Value, axis: int) -> tuple[Value, Value]:
-        """Of equal extremes the last one counts, and a NaN beats any number."""
+        """Return the running extremes and their indices. Of equal extremes the last counts, and a NaN beats
+        any number.
+        """
         rows = _rows(x.astype(i32) if x.dtype is boolean else x, axis)
 
         def better(earlier: Value, later: Value, _: int) -> Value:
@@ -156,6 +162,8 @@ def is_in(c: CallSite, x: Any, members: Any, _: bool, inverts: bool) -> Value:
 
 
 def _enter_triangle(name: str, holds: Callable[[Value, Dim], Value]) -> None:
+    """Enter the converter of `tril_indices` or `triu_indices`. `holds(column - row, offset)` marks the triangle."""
+
     @converts(name)
     def indices(c: CallSite, rows: Dim, columns: Dim, offset: Dim) -> Value:
         mask = holds(arange(columns) - arange(rows)[:, None], offset)

@@ -1,4 +1,4 @@
-"""Converters for reductions, running sums and products, and sorting."""
+"""Converts reductions, running sums and products, and sorting."""
 
 from __future__ import annotations
 
@@ -17,12 +17,15 @@ from graphc.torch.table import CallSite, converts
 
 
 def _axes(x: Value, axes: Axes) -> tuple[int, ...]:
-    """For PyTorch an empty list means all, and a scalar has an axis 0."""
+    """Return the axes to reduce, normalized. For PyTorch an empty list means all, and a scalar has an axis 0."""
     return normalize_axes(None if axes == [] or not x.rank else axes, x.rank)
 
 
 def _reduction(whole: str, along: str, reduce: Callable[[Value, tuple[int, ...]], Value]) -> None:
-    """`reduce` may keep the axes or not."""
+    """Enter the converters of a reduction: the ops `whole` reduce all elements, and the ops `along` some axes.
+
+    `reduce` may keep the reduced axes or drop them.
+    """
     converts(whole)(lambda c, x: reduce(c.cast(x), _axes(x, None)).reshape(c.shape))
     converts(along)(lambda c, x, axes: reduce(c.cast(x), _axes(x, axes)).reshape(c.shape))
 
@@ -80,6 +83,8 @@ def _place_of_extreme(x: Value, axis: int, largest: bool) -> Value:
 
 
 def _enter_extremes(name: str, largest: bool) -> None:
+    """Enter the converters of `argmax` and `max.dim`, or of `argmin` and `min.dim`."""
+
     @converts(f"arg{name}")
     def place(c: CallSite, x: Value, axis: int | None) -> Value:
         return _place_of_extreme(x.reshape(-1) if axis is None or not x.rank else x, axis or 0, largest).reshape(
@@ -88,7 +93,7 @@ def _enter_extremes(name: str, largest: bool) -> None:
 
     @converts(f"{name}.dim")
     def value_and_place(c: CallSite, x: Value, axis: int) -> tuple[Value, Value]:
-        """Of equal extremes, the first gets all of the gradient."""
+        """Return the extremes along an axis and their indices. Of equal extremes, the first gets all the gradient."""
         places = _place_of_extreme(x := x.reshape(x.shape or (1,)), axis, largest)
         return functions.gather_elements(x, places, axis).reshape(c.shape), places.reshape(c.shape)
 
@@ -100,7 +105,10 @@ converts("cumsum")(lambda c, x, axis: selecting.cumsum(c.cast(x), axis) if x.ran
 
 @converts("cumprod")
 def running_product(c: CallSite, x: Value, axis: int) -> Value:
-    """Each round doubles the number of factors. Floats are multiplied in doubles, as in PyTorch."""
+    """Return the cumulative product along an axis. Each round doubles the number of factors.
+
+    Floats are multiplied in float64, as in PyTorch.
+    """
     if not x.rank:
         return x
     x, reach = c.cast(x).astype(f64 if c.dtype.is_float else c.dtype).swap_axes(axis, -1), 1
@@ -119,7 +127,7 @@ converts("dist")(lambda c, a, b, order: vector_norm(c, c.cast(a) - c.cast(b), or
 
 @converts("topk")
 def top_k(c: CallSite, x: Value, k: Dim | None, axis: int, largest: bool) -> Sequence[Value]:
-    """With no `k`, it sorts all."""
+    """Return the `k` largest or smallest elements along an axis, and their indices. If `k` is None, sort the axis."""
     rows = x.reshape(x.shape or (1,)).astype(i32 if x.dtype is boolean else x.dtype)
     return [y.reshape(c.shape) for y in selecting.top_k(rows, rows.shape[axis] if k is None else k, axis, largest)]
 

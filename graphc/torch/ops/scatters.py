@@ -1,4 +1,4 @@
-"""Converters for the scatters that reduce all updates of one place, and for the ops that are built on them."""
+"""Converts the scatters that reduce all updates of one place, and the ops that are built on them."""
 
 from __future__ import annotations
 
@@ -20,11 +20,12 @@ from graphc.torch.table import CallSite, converts
 
 
 def _last_of_each(x: Value, counts: Value) -> Value:
-    """Return the last element of each run of a vector. For an empty run it is arbitrary."""
+    """Return the last element of each run of a vector, given the runs' lengths. For an empty run it is arbitrary."""
     return Gather(0)(functions.pad(x, [1], [0]), selecting.cumsum(counts.astype(i64)))
 
 
 def _products(places: Value, new: Value, counts: Value) -> Value:
+    """Return the product of the updates `new` at each place. `counts` holds each place's number of updates."""
     order = rising_order(places)
     owners, wide = Gather(0)(places, order), new.astype(f64 if new.dtype.is_float else i64)
 
@@ -35,7 +36,11 @@ def _products(places: Value, new: Value, counts: Value) -> Value:
 
 
 def _extremes(old: Value, places: Value, new: Value, counts: Value, is_largest: bool, includes_old: bool) -> Value:
-    """The updates are sorted by value and then by place. As in PyTorch, equal extremes share the gradient."""
+    """Return the vector `old` with the largest or smallest of the updates `new` at each place that has any.
+
+    `counts` holds each place's number of updates, and with `includes_old` the old value competes too. The updates are
+    sorted by value and then by place. As in PyTorch, equal extremes share the gradient.
+    """
     take, numbers = Gather(0), StopGradient()(Where()(new == new, new, 0))
     by_value = selecting.top_k(numbers, new.shape[0], 0, largest=not is_largest)[1]
     best = _last_of_each(take(numbers, take(by_value, rising_order(take(places, by_value)))), counts)

@@ -1,4 +1,4 @@
-"""Converters for the ops whose results have a size that depends on the data."""
+"""Converts the ops whose results have a size that depends on the data."""
 
 from __future__ import annotations
 
@@ -13,11 +13,11 @@ from graphc.ops.indexing import CheckIndices, Gather, scatter_rows
 from graphc.support.errors import require
 from graphc.torch.table import CallSite, converts
 
-MOST_COLUMNS = 256  # that `unique` sorts by, one after another
+MOST_COLUMNS = 256  # the limit on a slice's elements in `unique`, which sorts once for each
 
 
 def counted(indices: Value, size: Dim, weights: Value | None = None) -> Value:
-    """Return how often each number below `size` is among the indices, or the sum of its weights."""
+    """Return how often each number below `size` occurs among the indices, or the sum of its weights, in float64."""
     terms = indices.emitter.full(f64[indices.shape], 1) if weights is None else weights.astype(f64)
     return scatter_rows(f64[(size,)], 0, indices.reshape(-1), terms.reshape(-1))
 
@@ -72,9 +72,10 @@ def bincount(c: CallSite, x: Value, weights: Value | None, least: Dim) -> Value:
 
 
 def _distinct_rows(c: CallSite, x: Value, axis: int | None, sorts: bool, inverse: bool, counts: bool) -> Any:
-    """Return the slices along the axis that differ from the one before, the place of each among those, and the counts.
+    """Return the distinct slices along an axis, each input slice's index among them, and the count of each.
 
-    With no axis, the slices are the elements.
+    Unless it `sorts`, only equal neighbours are merged. With no axis the slices are the elements, and the indices and
+    the counts are empty unless `inverse` and `counts` ask for them.
     """
     along = 0 if axis is None else normalize_axis(axis, x.rank)
     axes = [along, *(other for other in range(x.rank) if other != along)]

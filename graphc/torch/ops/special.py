@@ -1,4 +1,4 @@
-"""Converters for special functions. They are computed in float64."""
+"""Converts special functions, such as `lgamma`, `erfinv` and Bessel functions. They are computed in float64."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ ROOT_OF_PI, ROOT_OF_2 = math.sqrt(math.pi), math.sqrt(2)
 
 
 def _polynomial(x: Value, coefficients: list[float]) -> Value:
-    """Evaluate it by Horner's rule. The constant term comes first."""
+    """Evaluate a polynomial at `x` by Horner's rule. The constant term is the first coefficient."""
     y = x.emitter.full(x.type, coefficients[-1])
     for coefficient in coefficients[-2::-1]:
         y = y * x + coefficient
@@ -35,7 +35,7 @@ def _offset_from_whole(x: Value) -> Value:
 
 
 def _log_gamma(x: Value) -> Value:
-    """Stirling's series, with Euler's reflection for a negative argument."""
+    """Return `log(abs(gamma(x)))` by Stirling's series, with Euler's reflection for a negative argument."""
     z = Where()(x < 0, 1 - x, x)
     shifted, small = z + SHIFT, Clip(max=1e20)(z)
     series = _polynomial(1 / (shifted * shifted), [b / (2 * k * (2 * k - 1)) for k, b in enumerate(BERNOULLI, 1)])
@@ -73,7 +73,10 @@ def _scaled_erfc(x: Value) -> Value:
 
 
 def _inverse_erfc(q: Value) -> Value:
-    """For `q` from 0 to 1. Newton's method on the logarithm, which is concave, converges from any start."""
+    """Return the inverse of `erfc`, for `q` from 0 to 1.
+
+    It uses Newton's method on the logarithm of `erfc`, which is concave, so the method converges from any start.
+    """
     target = Log()(q)
     x = Sqrt()(-target)
     for _ in range(6):
@@ -97,7 +100,10 @@ def _log_normal_cdf(x: Value) -> Value:
 
 
 def _scaled_bessel(order: int, x: Value) -> Value:
-    """Return the modified Bessel function of order 0 or 1, times `exp(-abs(x))`: a power series, or Hankel's."""
+    """Return the modified Bessel function of order 0 or 1, times `exp(-abs(x))`.
+
+    It uses the power series up to 20, and Hankel's expansion beyond.
+    """
     near, far = Clip(-20.0, 20.0)(x), Clip(min=20.0)(abs(x))
     powers = [1 / (math.factorial(k) * math.factorial(k + order)) for k in range(40)]
     series = _polynomial(near * near / 4, powers) * Exp()(-abs(near)) * (near / 2 if order else 1)
@@ -107,16 +113,21 @@ def _scaled_bessel(order: int, x: Value) -> Value:
 
 
 def _scaled_slope_of_i1(x: Value) -> Value:
+    """Return the derivative of the modified Bessel function of order 1, times `exp(-abs(x))`."""
     return _scaled_bessel(0, x) - Where()(x == 0, 0.5, _scaled_bessel(1, x) / Where()(x == 0, 1, x))
 
 
 def _with_slope(value: Callable[[Value], Value], slope: Callable[[Value, Value], Value]) -> Formula:
-    """`slope` gets the argument and the value, which has that slope too."""
+    """Return the formula of a function whose derivative is `slope(x, y)`, where `y` is its value.
+
+    `y` has that derivative too, so the formula can be differentiated twice.
+    """
     once = Formula(value, lambda x: [slope(x, value(x))])
     return Formula(value, lambda x: [slope(x, once(x))])
 
 
 def polygamma(order: int) -> Formula:
+    """Return the formula of the polygamma function of this order, which can be differentiated twice."""
     following = Formula(lambda x: _polygamma(order + 1, x), lambda x: [_polygamma(order + 2, x)])
     return Formula(lambda x: _polygamma(order, x), lambda x: [following(x)])
 

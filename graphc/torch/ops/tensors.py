@@ -1,4 +1,4 @@
-"""Converters for the ops that make tensors, move their elements and index them."""
+"""Converts the ops that make tensors, move their elements and index them."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ converts("copy")(
 
 @converts("squeeze.dim squeeze.dims")
 def squeeze(c: CallSite, x: Value, axes: int | Sequence[int] | None) -> Value:
-    """An open axis stays, so a size of 1 needs a trace of its own."""
+    """Drop those of these axes whose size is 1. An open axis stays, with a guard that makes a size of 1 trace again."""
     for axis in normalize_axes(axes if x.rank else None, x.rank):
         if isinstance(x.shape[axis], Sym):
             c.b.guard(Guard(2, "<=", x.shape[axis], REASON))
@@ -69,7 +69,7 @@ converts("split_with_sizes")(lambda c, x, sizes, axis: functions.split(x, sizes,
 
 @converts("cat concat")
 def concat(c: CallSite, xs: Sequence[Value], axis: int) -> Value:
-    """PyTorch passes over empty vectors, whatever the rank of the others."""
+    """Join tensors along an axis. Empty ones are left out, since PyTorch takes an empty vector beside any rank."""
     return functions.concat([c.cast(x) for x in xs if x.type.size != 0] or [full(c, 0)], axis)
 
 
@@ -87,7 +87,7 @@ def flip(c: CallSite, x: Value, axes: Sequence[int]) -> Value:
 
 @converts("pad")
 def pad(c: CallSite, x: Value, counts: Sequence[Dim], mode: str, value: float | None) -> Value:
-    """PyTorch lists the last axis first."""
+    """Pad a tensor. `counts` holds a pair of counts, before and after, for each padded axis from the last backwards."""
     ours: Any = {"replicate": "edge", "circular": "wrap"}.get(mode, mode)
     return functions.pad(x, counts[::2][::-1], counts[1::2][::-1], ours, value or 0)
 
@@ -149,7 +149,7 @@ converts("arange.start")(lambda c, start: steps(c, start, None, 1))
 
 @converts("linspace linspace.Tensor_Tensor linspace.Tensor_Scalar linspace.Scalar_Tensor")
 def linspace(c: CallSite, start: Any, end: Any, count: Dim) -> Value:
-    """Space numbers evenly. For integers, PyTorch first cuts off the ends' fractions, which its decomposition omits."""
+    """Return evenly spaced numbers. For integers, PyTorch first truncates the ends, which its decomposition omits."""
     require(not c.result.is_complex(), "graphc has it for real numbers")
     first, last = (c.cast(c.cast(x, f64 if c.dtype.is_float else i64), f64) for x in (start, end))
     places, gaps = arange(count).astype(f64), c.cast(count - 1, f64)
@@ -158,7 +158,7 @@ def linspace(c: CallSite, start: Any, end: Any, count: Dim) -> Value:
 
 
 def uniform(c: CallSite) -> Value:
-    """Returns random numbers strictly between 0 and 1, in float32 or float64."""
+    """Return random numbers strictly between 0 and 1 in the result's shape, in float32 or float64."""
     cells = 2**23
     whole = random_numbers(c.b, c.shape, "random", 23)
     return (whole.astype(c.dtype.accumulator if c.dtype.is_float else f64) + 0.5) / cells
@@ -166,14 +166,14 @@ def uniform(c: CallSite) -> Value:
 
 @converts("uniform")
 def uniform_between(c: CallSite, like: Value, low: Any, high: Any) -> Value:
-    """Rounding to the result's type may reach `high`, which is not in the range. PyTorch then gives `low`."""
+    """Return uniform random numbers from `low` up to `high`. As in PyTorch, one that rounds to `high` becomes `low`."""
     y = c.cast(uniform(c) * (high - low) + low)
     return Where()(y >= c.cast(high), c.cast(low), y)
 
 
 @converts("rand rand_like")
 def fractions(c: CallSite) -> Value:
-    """Numbers that 16 bits would round up to 1 become the largest float under it."""
+    """Return uniform random numbers below 1. One that 16 bits would round up to 1 becomes the largest float under 1."""
     if c.dtype is c.dtype.accumulator:
         return uniform(c)
     return Clip(max=1 - torch.finfo(c.result.dtype).eps / 2)(uniform(c))
@@ -181,7 +181,7 @@ def fractions(c: CallSite) -> Value:
 
 @converts("randn randn_like")
 def normal(c: CallSite) -> Value:
-    """By the Box-Muller transform."""
+    """Return standard normal random numbers, by the Box-Muller transform."""
     return Sqrt()(-2 * Log()(uniform(c))) * Cos()(2 * math.pi * uniform(c))
 
 
@@ -203,7 +203,7 @@ def index_select(c: CallSite, x: Value, axis: int, indices: Value) -> Value:
 
 
 def trimmed(x: Value, shape: Shape, but: int | None = None) -> Value:
-    """Return the start of each axis, as long as `shape` says, and all of the axis `but`."""
+    """Return `x` cut down to `shape`, keeping the start of each axis. The axis `but` stays whole."""
     for axis, size in enumerate(shape):
         x = x if axis == but or x.shape[axis] == size else narrow(x, axis, 0, size)
     return x
@@ -219,14 +219,18 @@ def gather(c: CallSite, x: Value, axis: int, indices: Value) -> Value:
 
 
 def _stacked(indices: Sequence[Value]) -> Value:
-    """Broadcast against each other, and joined along a new last axis."""
+    """Broadcast the indices against each other, and stack them along a new last axis."""
     indices = [x.astype(i64) for x in indices]
     shape = sum(indices[1:], indices[0]).shape
     return functions.concat([x.broadcast_to(shape)[..., None] for x in indices], -1)
 
 
 def _indexed_first(x: Value, indices: Sequence[Value | None]) -> tuple[list[int], list[Value], int]:
-    """An order of the axes that starts with the indexed ones; their indices; and the axis at which NumPy puts those."""
+    """Prepare advanced indexing, in which an axis whose index is None is taken whole.
+
+    Return an order of the axes that starts with the indexed ones, the indices of those axes, and the axis of the result
+    at which NumPy puts the indices' shape.
+    """
     chosen = {axis: index for axis, index in enumerate(indices) if index is not None}
     are_adjacent = max(chosen) - min(chosen) + 1 == len(chosen)
     order = [*chosen, *(axis for axis in range(x.rank) if axis not in chosen)]
@@ -238,7 +242,10 @@ def _is_mask(x: Value | None) -> bool:
 
 
 def _without_masks(indices: Sequence[Value | None], size_of: Callable[[Value], Dim]) -> list[Value | None]:
-    """Return the indices with the places of each mask's true elements for it. `size_of` makes a size of their count."""
+    """Return the indices with each mask replaced by the coordinates of its true elements.
+
+    `size_of` turns the count of those elements into a dimension.
+    """
     plain: list[Value | None] = []
     for x in indices:
         mask = x.astype(boolean) if x is not None and _is_mask(x) else None
@@ -268,7 +275,10 @@ def index_put(c: CallSite, x: Value, indices: Sequence[Value | None], new: Value
         return Where()(mask, x + new.reshape(()) if accumulates else new.reshape(()), x)
 
     def size_of(count: Value) -> Dim:
-        """A lone mask has as many true elements as the new values have rows, unless those are broadcast."""
+        """Return the number of a mask's true elements as a dimension.
+
+        For a lone mask it is the number of rows of the new values, unless those are broadcast.
+        """
         back = x.rank - at - given[0].rank + 1
         if len(given) > 1 or new.rank < back or new.shape[-back] == 1:
             return c.symbols.found(count)
@@ -286,6 +296,7 @@ def index_put(c: CallSite, x: Value, indices: Sequence[Value | None], new: Value
 
 
 def _places_along(x: Value, axis: int, indices: Value) -> Value:
+    """Return the full coordinates of each element that a scatter along this axis writes, after checking the indices."""
     checked = CheckIndices(0, x.shape[axis])(as_indices(indices))
     others = (arange(size).along(each, x.rank) for each, size in enumerate(indices.shape))
     return _stacked([checked if each == axis else other for each, other in enumerate(others)])
@@ -306,7 +317,7 @@ def scatter_add(c: CallSite, x: Value, axis: int, indices: Value, new: Value) ->
 
 
 def _put_along(c: CallSite, x: Value, axis: int, indices: Value, new: Value, accumulates: bool) -> Value:
-    """`index_put` on one axis, for the ops that refuse a negative index. PyTorch's decompositions let it through."""
+    """Do `index_put` on one axis, but refuse a negative index, which PyTorch's decompositions would let through."""
     rows = x.reshape(x.shape or (1,))
     axis = normalize_axis(axis, rows.rank)
     checked = CheckIndices(0, rows.shape[axis])(as_indices(indices).reshape(-1))
@@ -340,12 +351,12 @@ def max_unpool(c: CallSite, x: Value, indices: Value, sizes: Shape) -> Value:
 
 
 def numbered(x: Value) -> Value:
-    """The place of each element, in the tensor's shape."""
+    """Return each element's flat index, in the shape of `x`."""
     return arange(product(x.shape)).reshape(x.shape)
 
 
 def written(x: Value, places: Value, new: Value) -> Value:
-    """`x` with `new` at these places, which `numbered` gave."""
+    """Return `x` with `new` at these flat indices, such as a view of `numbered(x)` holds."""
     return selecting.scatter_nd(x.reshape(-1), places.reshape(-1, 1), new.reshape(-1)).reshape(x.shape)
 
 
