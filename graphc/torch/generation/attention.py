@@ -1,4 +1,4 @@
-"""The attention function that a `transformers` model calls while it is traced."""
+"""Registers the attention function that a `transformers` model calls while it is traced."""
 
 from __future__ import annotations
 
@@ -17,7 +17,11 @@ def _attention(
     module: Any, query: Any, key: Any, value: Any, attention_mask: Any, dropout: float = 0.0,
     scaling: float | None = None, position_bias: Any = None, **rest: Any,
 ) -> Any:  # fmt: skip
-    """Compute what the library's "sdpa" does, but with no copy of shared heads and no branch on the length."""
+    """Compute what the "sdpa" of `transformers` does, but with no copy of shared heads and no branch on the length.
+
+    Return the output, and None for the attention weights. Causal attention with no mask, and attention with a
+    `softcap`, are left to the library's function.
+    """
     is_causal = getattr(module, "is_causal", True) if rest.get("is_causal") is None else rest["is_causal"]
     if (attention_mask is None and is_causal) or rest.get("softcap") is not None:
         rest |= {"dropout": dropout, "scaling": scaling, "position_bias": position_bias}
@@ -36,7 +40,7 @@ AttentionMaskInterface.register(NAME, sdpa_mask)
 
 
 def use_own_attention(model: Any) -> None:
-    """Switch each part of the model that can take another attention function, unless it spells attention out."""
+    """Switch each part of the model to graphc's attention function, if it can switch and is not set to "eager"."""
     for module in model.modules():
         config: Any = getattr(module, "config", None)
         can_switch = isinstance(config, PreTrainedConfig) and hasattr(module, "_can_set_attn_implementation")

@@ -1,4 +1,4 @@
-"""The object that `gc.generator` returns."""
+"""Defines `Generator`, the object that `gc.generator` returns."""
 
 from __future__ import annotations
 
@@ -35,7 +35,9 @@ COMPILE_OPTIONS = (
 
 
 class Generator:
-    """A `transformers` model that generates with compiled programs. Threads may share it: calls take turns."""
+    """Generates tokens as a `transformers` model does, with compiled programs. Threads may share it: calls
+    take turns.
+    """
 
     def __init__(self, module: Any, max_length: int, weights: str | None, options: Mapping[str, Any]) -> None:
         refuse_model(module)
@@ -78,7 +80,7 @@ class Generator:
     def report(self, rows: int = 1) -> Report:
         """Compile for `rows` sequences, the batch times the beams, and return the memory that the decoder takes.
 
-        An encoder-decoder's depends on its input, so its report is that of the last call of `generate`.
+        An encoder-decoder's memory depends on its input, so its report is that of the last call of `generate`.
         """
         with self._lock:
             if not self._encoder:
@@ -90,7 +92,10 @@ class Generator:
             return max(reports, key=lambda report: report.total_bytes)
 
     def _new_front(self) -> Any:
-        """Return the copy of the model whose `generate` runs. No layer of it may be called, since it has no weights."""
+        """Return the copy of the model whose `generate` runs, with programs in place of `forward` and of the encoder.
+
+        A call of any other layer raises an error, since the copy has no weights.
+        """
         front = self._compiler.model.twin()
         front.generation_config.cache_implementation = None  # some models ask for a kind of cache by default
         for name, module in front.named_modules():
@@ -114,11 +119,13 @@ class Generator:
             raise GraphcError(f"{what}, and the generator's max_length is {self.max_length}", notes=[note])
 
     def _check_length(self, check: Callable[..., None], config: Any, prompt_length: int, *rest: Any) -> None:
+        """Run the library's own `check` of the lengths, and refuse a request that could pass `max_length`."""
         check(config, prompt_length, *rest)
         asked = f"{prompt_length} tokens and up to {config.max_length - prompt_length} new ones are asked for"
         self._require_room(config.max_length, asked, "pass a smaller max_new_tokens")
 
     def _encode(self, **arguments: Any) -> BaseModelOutput:
+        """Stand in for the encoder's `forward`."""
         assert self._encoder
         names = (self._front.main_input_name, "attention_mask")
         inputs = {name: as_array(x) for name in names if (x := arguments.pop(name, None)) is not None}
@@ -154,6 +161,7 @@ class Generator:
 
     @property
     def _source_names(self) -> tuple[str, ...]:
+        """Return the arguments of `forward` that hold the encoder's input or result. A lone decoder has none."""
         return (self._front.main_input_name, "attention_mask", "encoder_outputs") if self._encoder else ()
 
     def _begin(self, rows: int, source: dict[str, Any]) -> None:
@@ -175,6 +183,7 @@ class Generator:
         self._sequences = Sequences(decoder, encoded)
 
     def _decoder_for(self, shape: CacheShape) -> Decoder:
+        """Return the decoder for this shape of the cache. One decoder is kept, so another shape compiles again."""
         if not self._decoder or self._decoder.shape != shape:
             self._decoder = self._sequences = None  # first, so that the weights are never held twice
             self._decoder = Decoder(self._compiler, shape)
@@ -189,7 +198,10 @@ def _require_an_empty(cache: Any) -> None:
 
 
 def _in_place_of(forward: Callable[..., Any], replacement: Callable[..., Any]) -> Callable[..., Any]:
-    """Return a function with the signature of `forward`, which `generate` reads, that calls `replacement` by names."""
+    """Return a function that calls `replacement` with all arguments by name.
+
+    It has the signature of `forward`, which `generate` inspects.
+    """
     signature = inspect.signature(forward)
 
     @functools.wraps(forward)
@@ -205,7 +217,7 @@ def _refuse_layer(name: str, /, **_: Any) -> NoReturn:
 
 @contextlib.contextmanager
 def _one_torch_thread() -> Iterator[None]:
-    """Keep PyTorch to this thread. After each small op its others would spin on the cores that the program needs."""
+    """Hold PyTorch to one thread. After each small op, its idle threads would spin on the program's cores."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:

@@ -20,11 +20,11 @@ from graphc.torch.tensors import shared_array
 
 INNER = "inner"  # the attribute under which a part holds the model
 SIXTEEN_BITS = (torch.bfloat16, torch.float16)
-COMPARED_ROWS = 256  # at a time, so that a matrix which needs all its bits shows that soon
+COMPARED_ROWS = 256  # rows compared at a time, so that a matrix that needs all its bits is found early
 
 
 class Part(torch.nn.Module):  # type: ignore[misc]
-    """A module whose `forward` calls the model in one way, on tensors alone. Each part becomes one program."""
+    """A part is a module whose `forward` calls the model in one way, on tensors alone. Each becomes one program."""
 
     def __init__(self, model: torch.nn.Module) -> None:
         super().__init__()
@@ -36,7 +36,11 @@ class Part(torch.nn.Module):  # type: ignore[misc]
 
 
 class HollowModel:
-    """A model as it was when it was given. Its `module` computes in float32, and has parameters with no values."""
+    """Holds a snapshot of a model: its weights in a private file, and a `module` whose parameters have no values.
+
+    The weights stay on disk until a program loads them, so the user's module can be freed. `module` computes in float32
+    where the original has 16 bits.
+    """
 
     def __init__(self, module: Any) -> None:
         parameters = dict(module.named_parameters())
@@ -68,7 +72,10 @@ def _computed_in(x: torch.Tensor) -> torch.dtype:
 
 
 def _stored(x: torch.Tensor) -> Array:
-    """Return a parameter's values, those of a matrix in 16 bits wherever that changes none of them."""
+    """Return a parameter's values as they are stored: a matrix in 16 bits if that changes no value.
+
+    Any other parameter of 16 bits is widened to float32.
+    """
     if x.ndim != 2:
         return shared_array(x.detach().to(_computed_in(x)))
     for dtype in SIXTEEN_BITS if x.dtype is torch.float32 else ():

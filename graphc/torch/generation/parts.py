@@ -1,4 +1,4 @@
-"""The three ways in which generation calls a model, each as a module that can be traced."""
+"""Defines the three ways in which generation calls a model, each as a module that can be traced."""
 
 from __future__ import annotations
 
@@ -17,7 +17,9 @@ HIDDEN = "hidden"  # the encoder's result
 
 
 class ArgumentNames(NamedTuple):
-    """What a model's `forward` calls the arguments of its decoder."""
+    """Holds the names that a model's `forward` has for its decoder's arguments. `positions` is None if it
+    takes none.
+    """
 
     tokens: str
     mask: str
@@ -46,7 +48,7 @@ class Encoding(Part):
 class Projecting(Part):
     """Makes the keys and values of each layer's cross-attention from the encoder's result.
 
-    It calls the whole decoder, of which the program keeps only what those depend on.
+    It calls the whole decoder, of which the program keeps only what those keys and values depend on.
     """
 
     def forward(self, hidden: torch.Tensor) -> dict[str, torch.Tensor]:
@@ -63,7 +65,7 @@ class Decoding(Part):
     """Takes the next tokens, adds them to the cache, and returns the logits after the last one."""
 
     def __init__(self, model: Any, encoded: Mapping[str, tuple[int, ...]]) -> None:
-        """`encoded` holds the shapes of the encoder's result and of `Projecting`'s. A lone decoder has none."""
+        """Wrap the model. `encoded` holds the shapes of the results of `Encoding` and `Projecting`, if it has those."""
         super().__init__(model)
         self.encoded = dict(encoded)
 
@@ -71,6 +73,7 @@ class Decoding(Part):
         self, tokens: torch.Tensor, start: torch.Tensor, mask: torch.Tensor, positions: torch.Tensor | None = None,
         source_mask: torch.Tensor | None = None,
     ) -> dict[str, torch.Tensor]:  # fmt: skip
+        """Append `tokens` at position `start` of the cache. `mask` covers the cache's whole capacity."""
         model, names = self.inner, ArgumentNames.of(self.inner)
         layers = len(self.encoded) // 2 or model.config.get_text_config(decoder=True).num_hidden_layers
         cache = past_cache(layers, start, mask.shape[1])

@@ -29,7 +29,7 @@ EXAMPLE_SIZE = 3  # of each open axis in a trace
 
 @dataclasses.dataclass(frozen=True)
 class PartCompiler:
-    """Makes a program of any part of one model."""
+    """Compiles any part of one model into a program, with the same options and the same rounding of weights."""
 
     model: HollowModel
     arguments: CompileArguments
@@ -61,10 +61,13 @@ class Encoder:
         return self._run(Encoding, inputs)[HIDDEN]
 
     def project(self, hidden: Array) -> dict[str, Array]:
-        """Return all that the decoder may read of this result of the encoder, by name."""
+        """Return the encoder's result and each layer's cross-attention keys and values, by name."""
         return {HIDDEN: hidden} | self._run(Projecting, {HIDDEN: hidden})
 
     def _run(self, part: type[Part], inputs: Mapping[str, Array]) -> dict[str, Array]:
+        """Run a part's program, compiling it first if the inputs' types are new. The batch and a text's length are
+        open.
+        """
         axes = {0: "N", 1: "S"} if self.reads_text else {0: "N"}
         types = {name: ((EXAMPLE_SIZE,) * len(axes) + x.shape[len(axes) :], x.dtype) for name, x in inputs.items()}
         if part not in self._programs or self._programs[part][0] != types:
@@ -76,7 +79,7 @@ class Encoder:
 
 
 class CacheShape(NamedTuple):
-    """All that decides the shapes of a decoder's state and inputs, beside the number of new tokens."""
+    """Holds all that decides the shapes of a decoder's state and inputs, beside the number of new tokens."""
 
     rows: int  # sequences that grow side by side: the batch times the beams
     capacity: int  # positions in each
@@ -85,7 +88,7 @@ class CacheShape(NamedTuple):
 
 
 class Decoder:
-    """The decoder's program for one shape of the cache. It holds one batch of sequences at a time."""
+    """Runs the decoder's program for one shape of the cache. It holds one batch of sequences at a time."""
 
     def __init__(self, compiler: PartCompiler, shape: CacheShape) -> None:
         module = compiler.model.module
@@ -119,7 +122,7 @@ class Decoder:
             self._source = {"source_mask": _widened(source_mask, self._source["source_mask"].shape[1])}
 
     def extend(self, tokens: Array, mask: Array | None, positions: Array | None) -> Array:
-        """Append tokens to each sequence, and return the logits after the last. `mask` covers the earlier ones too."""
+        """Append tokens to each sequence, and return the last token's logits. `mask` also covers earlier tokens."""
         for first in range(0, tokens.shape[1], self._longest_run):
             run = slice(first, first + self._longest_run)
             feeds = self._feeds(tokens[:, run], mask, None if positions is None else positions[:, run])
@@ -134,13 +137,14 @@ class Decoder:
             past[moved] = past[sources[moved]]
 
     def past(self) -> list[Array]:
-        """Return a copy of each layer's keys and values so far, in that order."""
+        """Return a copy of the cache so far: the first layer's keys, its values, the second layer's keys, and so on."""
         keys = sorted(
             (key for key in self._states if key.startswith(PAST)), key=lambda key: (int(key.split(".")[-2]), key)
         )
         return [self._states[key].read()[..., : self.length, :] for key in keys]
 
     def _feeds(self, tokens: Array, mask: Array | None, positions: Array | None) -> dict[str, Array]:
+        """Return the feeds that append these tokens. By default the mask hides nothing, and the positions count on."""
         end = self.length + tokens.shape[1]
         seen = np.ones((self.shape.rows, end), np.int64) if mask is None else mask[:, :end]
         feeds = {"tokens": tokens, "start": np.array(self.length), "mask": _widened(seen, self.shape.capacity)}
@@ -158,6 +162,7 @@ class Decoder:
 
     @contextlib.contextmanager
     def _editing(self, key: str) -> Iterator[Array]:
+        """Yield a state as an array for the caller to change, and write it back if the array is a copy."""
         slot = self._states[key]
         array = slot.view if isinstance(slot.view, np.ndarray) else slot.read()
         yield array
@@ -166,7 +171,7 @@ class Decoder:
 
 
 def _widened(mask: Array, width: int) -> Array:
-    """Return the mask with zeros after it."""
+    """Return the mask padded on the right with zeros, to this width."""
     wide = np.zeros((len(mask), width), np.int64)
     wide[:, : mask.shape[1]] = mask
     return wide

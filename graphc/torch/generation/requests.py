@@ -23,7 +23,7 @@ SETTLED_ARGUMENTS = ("use_cache", "return_dict", "debug_io")  # they change noth
 
 
 def refuse_model(module: Any) -> None:
-    """Raise an error unless this is a model whose state between tokens is keys and values."""
+    """Raise an error unless this is a generating model whose only state between tokens is keys and values."""
     name = type(module).__name__
     can_generate = isinstance(module, GenerationMixin) and hasattr(module, "config")
     require(can_generate, f"expected a transformers model that generates, as AutoModelForCausalLM loads, not a {name}")

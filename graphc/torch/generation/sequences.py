@@ -1,4 +1,4 @@
-"""What `generate` holds in place of a cache."""
+"""Defines the object that `generate` holds in place of a cache."""
 
 from __future__ import annotations
 
@@ -14,7 +14,9 @@ from graphc.torch.generation.programs import Decoder, as_array
 
 
 class Sequences(Cache):  # type: ignore[misc]
-    """The sequences that a decoder holds. Their keys and values are its state, and are copied only on request."""
+    """Presents a decoder's sequences as a `Cache`. The keys and values stay in the program, and are copied on
+    request.
+    """
 
     def __init__(self, decoder: Decoder, encoded: Mapping[str, Array]) -> None:
         super().__init__(layers=[])
@@ -40,12 +42,12 @@ class Sequences(Cache):  # type: ignore[misc]
         return _cache_of(self._across)
 
     def copied(self) -> Cache:
-        """Return one of the library's own caches with the same contents."""
+        """Return a cache of one of the classes of `transformers`, with a copy of the contents."""
         own = self.self_attention_cache
         return EncoderDecoderCache(own, self.cross_attention_cache) if self._across else own
 
 
 def _cache_of(arrays: Sequence[Array]) -> DynamicCache:
-    """`arrays` holds the first layer's keys, its values, the second layer's keys, and so on."""
+    """Return a cache of these arrays: the first layer's keys, its values, the second layer's keys, and so on."""
     tensors = [*map(torch.from_numpy, arrays)]
     return DynamicCache(list(zip(tensors[::2], tensors[1::2], strict=True)))

@@ -1,7 +1,7 @@
-"""Quick stand-ins for the logits processors that only forbid some tokens.
+"""Replaces the logits processors that only forbid some tokens with quicker ones.
 
-The library's own compare each number of the vocabulary with those tokens at each step, which takes as long as a small
-model's whole step.
+Those of `transformers` compare each token of the vocabulary with the forbidden tokens at each step, which takes as long
+as a small model's whole step.
 """
 
 from __future__ import annotations
@@ -30,6 +30,8 @@ KINDS: dict[type, tuple[str, Callable[[Any, int], bool]]] = {
 
 
 class _Suppression:
+    """Stands in for the processor `own`, and sets the scores of its forbidden tokens to -inf by index."""
+
     def __init__(self, own: Any) -> None:
         attribute, self._applies = KINDS[type(own)]
         self._own, self._tokens = own, getattr(own, attribute).flatten().long()
@@ -41,6 +43,8 @@ class _Suppression:
 
 
 def with_quick_suppression(make: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-    """Return the logits processors that `make` does, with a stand-in for each that has one."""
+    """Call `make` for its logits processors, and return them with a quick stand-in for each whose kind is in
+    `KINDS`.
+    """
     made = make(*arguments, **options)
     return type(made)(_Suppression(each) if type(each) in KINDS else each for each in made)

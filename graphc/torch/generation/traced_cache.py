@@ -1,4 +1,4 @@
-"""The cache of keys and values that a model sees while it is traced. Its tensors become the program's state."""
+"""Defines the cache of keys and values that a model sees while it is traced. Its tensors become the program's state."""
 
 from __future__ import annotations
 
@@ -26,6 +26,7 @@ torch.library.register_fake("graphc::held", lambda key, like, shape, dtype: like
 
 @converts("graphc::appended")
 def _appended(c: CallSite, key: str, new: Value, start: Value) -> Value:
+    """Write new keys or values into the state `key` from position `start`, and return the whole state."""
     state = c.b.state(key, c.dtype[c.shape])
     return c.b.assign(state, update_slice(state, new, start, POSITION_AXIS))
 
@@ -34,12 +35,15 @@ converts("graphc::held")(lambda c, key: c.b.state(key, c.dtype[c.shape]))
 
 
 def held(name: str, like: torch.Tensor, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-    """Return a state that the program only reads. `like` is any tensor of the trace."""
+    """Return a tensor for a state that holds a result of the encoder, and that the program only reads.
+
+    `like` is any tensor of the trace.
+    """
     return torch.ops.graphc.held(ENCODED + name, like, shape, dtype)
 
 
 class _Layer(CacheLayerMixin):  # type: ignore[misc]
-    """One layer's keys and values. There is room for `capacity` positions, of which `length` are filled."""
+    """Caches one layer's keys and values. There is room for `capacity` positions, of which `length` are filled."""
 
     is_sliding = False  # a window is left to the mask
 
