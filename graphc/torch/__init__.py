@@ -1,4 +1,13 @@
-"""The bridge to PyTorch. Its modules import torch, so they are loaded only when it is used."""
+"""This package is the bridge to PyTorch, and the only part of graphc that imports it.
+
+Its modules are loaded only on use, so `import graphc` does not import torch. There are three ways in:
+
+- `gc.from_torch` (`module.py`) traces a module with `torch.export`, and returns a model.
+- `torch.compile(module, backend="graphc")` (`backend.py`) runs Dynamo's graphs under PyTorch's autograd.
+- `gc.generator` (`generation/`) runs a `transformers` model's `generate` on compiled programs.
+
+Each gets a trace of ATen ops, which `convert.py` turns into graphc's IR with the converters in `ops/`.
+"""
 
 from __future__ import annotations
 

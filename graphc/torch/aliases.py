@@ -1,4 +1,8 @@
-"""PyTorch's tensors can be written in place, and views share their memory. Here each write makes a new value."""
+"""Models PyTorch's mutable tensors and views with graphc's immutable values.
+
+A write in place gives the tensor a new value, from which each view of that tensor is computed again. A tensor that
+depends on an unsupported op holds a `Missing` in place of a value.
+"""
 
 from __future__ import annotations
 
@@ -16,6 +20,8 @@ from graphc.torch.ops.tensors import numbered, written
 
 
 class Problem(NamedTuple):
+    """A problem names an op or construct that graphc cannot convert, the reason if there is one, and its place."""
+
     op: str
     reason: str
     origin: Origin
@@ -35,34 +41,38 @@ class UnsupportedError(GraphcError):
 
 @dataclass(frozen=True)
 class Missing:
-    """Stands for a value that follows from unsupported ops. They matter only if a result needs it."""
+    """Stands for a value that depends on unsupported ops. Those ops are an error only if a result needs the value."""
 
     problems: tuple[Problem, ...]
 
     @staticmethod
     def among(values: list[object], *more: Problem) -> Missing | None:
+        """Return a `Missing` with the problems of these values and `more`, or None if there are no problems."""
         problems = [problem for x in values if isinstance(x, Missing) for problem in x.problems]
         return Missing(tuple(dict.fromkeys([*problems, *more]))) if problems or more else None
 
 
 def drops_nothing(p: Any, is_training: bool) -> bool:
-    """Whether a dropout returns its operand itself. It does in eager PyTorch, though a trace shows a copy."""
+    """Say whether a dropout is idle. Eager PyTorch then returns the operand itself, though a trace shows a copy."""
     return not is_training or p == 0
 
 
 class Unrecorded:
-    """The nodes that were computed under `no_grad`.
+    """Tracks the nodes that were computed under `no_grad`, which autograd does not record.
 
-    They are only marked, and get a `stop_gradient` where a recorded op reads them. So the passes still find the
-    patterns of a frozen network.
+    Such a node is only marked, and gets a `stop_gradient` where a recorded op reads it. So the passes still find their
+    patterns in a frozen network.
     """
 
     def __init__(self) -> None:
         self.nodes: set[Node] = set()
-        self.marks = True  # otherwise each gets its `stop_gradient` at once
+        self.marks = True  # if False, each value gets its `stop_gradient` at once
 
     def detached(self, y: Value, new: Sequence[Node]) -> Value:
-        """The value without a gradient. `new` holds the nodes that nothing else reads yet."""
+        """Return `y` without a gradient.
+
+        `new` holds the nodes that nothing else reads yet. If the node of `y` is among them, a mark is enough.
+        """
         if not y.dtype.is_float:
             return y
         if self.marks and y.node in new:
@@ -70,35 +80,37 @@ class Unrecorded:
         return y if y.node in self.nodes else StopGradient()(y)
 
     def for_autograd(self, x: Value) -> Value:
-        """The value as a recorded op must read it."""
+        """Return `x` as a recorded op must read it: behind a `stop_gradient` if it was computed under `no_grad`."""
         return StopGradient()(x) if x.node in self.nodes else x
 
 
 @dataclass(eq=False)
 class Tensor:
-    """A tensor of PyTorch's trace. A view is computed again from its base whenever that has been written."""
+    """Holds the current value of a tensor in PyTorch's trace. A view is computed again after a write to its base."""
 
     value: Value | Missing
     base: Tensor | None = None
-    view: Callable[[Value], Value | Missing] = field(default=lambda x: x)  # from the base's value
+    view: Callable[[Value], Value | Missing] = field(default=lambda x: x)  # computes the view from its base
     is_detached: bool = False  # no gradient passes to the base
     has_gradient: bool = True  # False if it is sure to have none, apart from what a view has from its base
     seen: Value | Missing | None = None  # the base's value that `value` comes from
 
     def viewed(self, value: Value | Missing, view: Callable[[Value], Value | Missing], is_detached: bool) -> Tensor:
+        """Return a view of this tensor that holds `value` now. `view` computes it again from a later value."""
         return Tensor(value, self, view, is_detached, False, self.read())
 
     def read(self) -> Value | Missing:
+        """Return the tensor's current value. A view whose base has been written is computed again first."""
         if self.base and (current := self.base.read()) is not self.seen:
             new = current if isinstance(current, Missing) else self.view(current)
             self.value, self.seen = _with_gradient_of(self.value, new) if self.has_gradient else new, current
         return self.value
 
     def write(self, new: Value | Missing, is_recorded: bool, unrecorded: Unrecorded) -> None:
-        """Give the tensor a new value, and with it all that share its memory.
+        """Give the tensor a new value, and update every tensor that shares its memory.
 
-        A recorded write also changes the gradient's way, for all views up to the nearest `detach`. Any other leaves
-        that as it was.
+        A write that autograd records also sends the gradient to the new value, for all views up to the nearest
+        `detach`. After any other write, the gradient still goes to the old value.
         """
         *views, whole = self.bases()
         detached = next((x for x in views if x.is_detached), None) if is_recorded else None
@@ -114,13 +126,14 @@ class Tensor:
             detached.value, detached.seen, detached.has_gradient = own, detached.base.read(), True
 
     def bases(self) -> list[Tensor]:
-        """The tensor itself, its base, and so on up to the one that owns the memory."""
+        """Return this tensor, its base, that one's base, and so on up to the tensor that owns the memory."""
         return [self, *self.base.bases()] if self.base else [self]
 
     def _put_into(self, base: Tensor, new: Value | Missing, unrecorded: Unrecorded) -> Value | Missing:
-        """The value of one of its bases, with `new` in this view's place.
+        """Return the value of `base`, one of this view's bases, with `new` written in the view's place.
 
-        All views on the way count as one, since those in between may repeat an element, as `expand` does.
+        The views in between are composed into one mapping of places, since they may repeat an element, as `expand`
+        does.
         """
         if base is self or isinstance(new, Missing):
             return new
@@ -141,13 +154,13 @@ class Tensor:
 
 @dataclass(eq=False)
 class Buffer(Tensor):
-    """A tensor that comes without a gradient."""
+    """A buffer is a tensor that starts without a gradient, such as a module's buffer or a constant."""
 
     has_gradient: bool = False
 
 
 def _with_gradient_of(old: Value | Missing, new: Value | Missing) -> Value | Missing:
-    """The value `new`, whose gradient goes to `old`."""
+    """Return a value that equals `new`, but whose gradient goes to `old`."""
     if isinstance(new, Missing) or not new.dtype.is_float:
         return new
     if isinstance(old, Missing):

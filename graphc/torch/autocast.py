@@ -1,4 +1,7 @@
-"""Follows `torch.autocast`, whose casts a trace does not show: it holds only their effect on the results' types."""
+"""Follows `torch.autocast`. A trace does not show autocast's casts, only their effect on the results' types.
+
+Results get eager's types. Their values may differ by 16-bit rounding, since a plan may keep float32 between two ops.
+"""
 
 from __future__ import annotations
 
@@ -18,12 +21,15 @@ STATE = "autocast"  # the key of a node's state in its `meta`
 
 
 def current_state() -> State:
-    """Return this thread's state."""
+    """Return this thread's autocast state: the 16-bit type of each kind of device that has autocast enabled."""
     return {kind: torch.get_autocast_dtype(kind) for kind in DISPATCH_KEYS if torch.is_autocast_enabled(kind)}
 
 
 def move_regions_to_nodes(graph: Graph, outside: State) -> None:
-    """Note in each node of a trace the state in which it ran, and erase the nodes that enter and leave regions."""
+    """Store each node's autocast state in its `meta`, and erase the nodes that enter and leave autocast regions.
+
+    `outside` is the state in which the whole graph runs.
+    """
     states = [outside]
     for node in list(graph.nodes):
         if node.target is torch.amp._enter_autocast:
@@ -40,7 +46,7 @@ def move_regions_to_nodes(graph: Graph, outside: State) -> None:
 
 
 def casts_operands(node: Node) -> bool:
-    """Say whether autocast has cast the floats that this op reads. Each of its rules makes them the result's type."""
+    """Say whether autocast has cast this op's float operands. Each of its rules casts them to the result's type."""
     op, state = node.target, node.meta.get(STATE)
     if not state or op._schema.is_mutable or not (result := tree_leaves(node.meta["val"])[0]).is_floating_point():
         return False
@@ -51,7 +57,7 @@ def casts_operands(node: Node) -> bool:
 
 @contextlib.contextmanager
 def as_for(node: Any) -> Iterator[None]:
-    """Put this thread in the state in which the node ran. Autocast leaves an op that writes in place alone."""
+    """Put this thread in the autocast state in which the node ran. Autocast is off for an op that writes in place."""
     state = {} if node.target._schema.is_mutable else node.meta.get(STATE, {})
     with contextlib.ExitStack() as stack:
         for kind in DISPATCH_KEYS:

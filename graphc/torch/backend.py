@@ -1,4 +1,8 @@
-"""`torch.compile(module, backend="graphc")`: Dynamo's graphs run in graphc's plans, under PyTorch's autograd."""
+"""Implements `torch.compile(module, backend="graphc")`, which runs Dynamo's graphs as plans under PyTorch's autograd.
+
+`retrace.py` traces a graph into ATen ops, `captured.py` makes a model of that trace, and `passes.py` runs the model.
+What graphc cannot compile runs in eager PyTorch, with one warning for each cause.
+"""
 
 from __future__ import annotations
 
@@ -33,7 +37,11 @@ _said: set[str] = set()
 def compile_graph(
     module: GraphModule, examples: Sequence[Any], options: Mapping[str, Any] | None = None, mode: str | None = None
 ) -> Callable[..., Any]:
-    """What Dynamo calls. `options` holds arguments of `gc.compile`; `mode` is Inductor's, and changes nothing."""
+    """Compile one of Dynamo's graphs, and return the function that runs in its place.
+
+    If only some nodes are unsupported, they run in eager PyTorch between plans for the rest. After any other failure
+    the whole graph does. `options` holds arguments of `gc.compile`; `mode` is Inductor's, and changes nothing.
+    """
     for name in (options or {}).keys() - OPTIONS:
         raise unknown("option", name, OPTIONS)
     # A new graph often takes the place of an old one, as when Dynamo first meets a second batch size.
@@ -60,18 +68,19 @@ def compile_graph(
 
 
 def _say_once(error: Exception) -> None:
+    """Warn that a part of the model runs in eager PyTorch, once for each text of an error."""
     if (text := str(error)) not in _said:
         _said.add(text)
         warnings.warn(f"graphc leaves a part of the model to PyTorch: {text}", stacklevel=2)
 
 
 class _Compiled:
-    """One of Dynamo's graphs, as the function that takes its place."""
+    """Runs in place of one of Dynamo's graphs. A call that the plan cannot take runs in eager PyTorch."""
 
     def __init__(
         self, module: GraphModule, held: Sequence[torch.Tensor], captured: Captured, given: CompileArguments
     ) -> None:
-        """`held` are the tensors that the graph holds itself. They count as further arguments."""
+        """Prepare the graph's passes. `held` are the tensors that the graph holds, which count as further arguments."""
         self._module, self._held, self._captured, self._given = module, held, captured, given
         reached = [[*map(key_of, result.sources)] for result in captured.results]
         self._passes = Passes(captured.model, reached, captured.device, given)
@@ -85,6 +94,7 @@ class _Compiled:
         self._passes.release_idle_memory()
 
     def __call__(self, *passed: Any) -> Any:
+        """Run the graph on Dynamo's arguments. A random graph draws its seed from the generator of PyTorch's device."""
         captured, arguments = self._captured, (*passed, *self._held)
         sizes = captured.sizes(arguments)
         is_pytorchs = self._has_failed or _is_transformed() or is_being_captured(captured.device)
@@ -106,7 +116,10 @@ class _Compiled:
         return captured.finish(arguments, results, evaluate)
 
     def _leave_to_pytorch(self, error: GraphcError, passed: Sequence[Any]) -> Any:
-        """Run a call that graphc could not plan or run. The error stands if PyTorch fails too, or under a budget."""
+        """Run a call that graphc could not plan or run in eager PyTorch, which then gets all later calls too.
+
+        graphc's error is raised instead if PyTorch fails as well, under a memory budget, or for bad data on a GPU.
+        """
         # On a GPU, PyTorch would answer a bad index later, with a fault that ends the CUDA context.
         would_fault = self._captured.device != CPU and isinstance(error, RefusedDataError)
         if would_fault or self._given.memory_budget is not None:
@@ -122,5 +135,5 @@ class _Compiled:
 
 
 def _is_transformed() -> bool:
-    """Whether a tensor may carry more than its values: a tangent of forward-mode autograd, or a batch of `vmap`."""
+    """Say whether forward-mode autograd or `torch.func` is active, so a tensor may carry a tangent or a batch."""
     return bool(forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active())

@@ -1,6 +1,9 @@
-"""Python's branches on a tensor's value. Each way through them is traced, and the run chooses among the results.
+"""Traces Python's branches on a tensor's value.
 
-Where one side of a branch only raises an error, the branch becomes a check in the run.
+Each way through the branches is traced on its own. A run computes all the ways, and chooses among their results. So the
+sides must give results of the same types, and an index must be in range even on a side that is not taken. Such a side
+passes a gradient of zero, where PyTorch gives none. Where one side only raises an error, the branch becomes a check in
+the run.
 """
 
 from __future__ import annotations
@@ -27,9 +30,9 @@ from graphc.support.errors import GraphcError, Location, require
 from graphc.torch.nodes import LIBRARIES, users_line
 
 MARK = "graphc.branch "  # the message of the assertion that stands for a branch in a trace, before its number
-ENTER, LEAVE = "graphc.enter", "graphc.leave"  # those of the two assertions around a side of a `torch.cond`
-MOST_WAYS = 8  # that give a result. A run computes all of them
-MOST_BRANCHES = 64  # on one way
+ENTER, LEAVE = "graphc.enter", "graphc.leave"  # the messages of the assertions around a side of a `torch.cond`
+MOST_WAYS = 8  # the limit on ways that give a result, since a run computes all of them
+MOST_BRANCHES = 64  # the limit on branches along one way
 BACKEND = 'torch.compile(module, backend="graphc") leaves such a branch to Python'
 LAYERS = tuple(f"{LIBRARIES[0]}{name}/" for name in ("nn", "distributions"))  # PyTorch's code that is like a user's
 
@@ -37,13 +40,13 @@ Result = TypeVar("Result")
 
 
 class RaisedError(GraphcError):
-    """The module's own code raised an error while it was traced."""
+    """The module's own code raised an error while it was traced. `cause` holds that error's type and text."""
 
     cause = ""
 
 
 class Choices:
-    """Decides the branches of one call: as `given` for the first ones, and then for True."""
+    """Decides the branches of one traced call: the first ones as `given` says, and all later ones as True."""
 
     def __init__(self, given: Sequence[bool]) -> None:
         self._given = given
@@ -51,7 +54,7 @@ class Choices:
         self.places: list[Location | None] = []
 
     def decide(self, condition: torch.Tensor) -> bool:
-        """Choose a side, and leave a mark in the trace that says what the condition must be for it."""
+        """Return the side that the next branch takes, and mark the trace with an assertion of that side's condition."""
         number, place = len(self.taken), users_line(traceback.extract_stack())
         if number == MOST_BRANCHES:
             raise GraphcError(f"forward branches on a tensor's value over {number} times", place, [BACKEND])
@@ -63,7 +66,10 @@ class Choices:
 
     @contextlib.contextmanager
     def deciding(self) -> Iterator[None]:
-        """Decide each branch in the block whose condition the trace does not know. Each block starts anew."""
+        """Within the block, call `decide` for each branch whose condition the trace does not know.
+
+        Each block starts again at the first branch. It also lets `torch.cond` run without Dynamo.
+        """
         self.taken, self.places = [], []
         thread = threading.get_ident()
 
@@ -112,7 +118,7 @@ def traced_cond(flag: Any, if_true: Callable[..., Any], if_false: Callable[..., 
 
 
 class Way(NamedTuple, Generic[Result]):
-    """One way through the branches that ends in a result."""
+    """A way is one path through the branches that ends in a result, with the side that it takes at each branch."""
 
     result: Result
     choices: tuple[bool, ...]
@@ -120,7 +126,10 @@ class Way(NamedTuple, Generic[Result]):
 
 
 def explored(trace: Callable[[Choices], Result]) -> list[Way[Result]]:
-    """Call `trace` once for each way through the branches, and return the ways that raise no error."""
+    """Call `trace` once for each way through the branches, and return the ways that raise no error.
+
+    If every way raises an error, the error of the way with the most branches is raised.
+    """
     results: dict[tuple[bool, ...], Result] = {}
     errors: dict[tuple[bool, ...], RaisedError] = {}
     waiting: list[tuple[bool, ...]] = [()]
@@ -152,7 +161,7 @@ def explored(trace: Callable[[Choices], Result]) -> list[Way[Result]]:
 
 
 class Taken:
-    """Says when the nodes that are being emitted count: when the run takes all branches so far as their trace did."""
+    """Holds the condition under which a run takes the side that is being emitted. It is None before any branch."""
 
     def __init__(self, b: Builder) -> None:
         self._b = b
@@ -160,7 +169,7 @@ class Taken:
         self._earlier: dict[Node, Value | None] = {}  # the nodes before the last branch, as they are read after it
 
     def within(self, condition: Value) -> Taken:
-        """Return the state after one more branch."""
+        """Return the state inside one more branch, whose side is taken when `condition` holds."""
         inner = Taken(self._b)
         inner.condition = condition if self.condition is None else self.condition & condition
         inner._earlier = dict.fromkeys(self._b.nodes)
@@ -171,7 +180,10 @@ class Taken:
         return isinstance(x, Value) and x.node in self._earlier
 
     def read(self, x: Value) -> Value:
-        """Return `x` so that it gets no gradient from a side that is not taken, where that may well be NaN."""
+        """Return `x`, gated so that it gets no gradient from this side in a run that does not take the side.
+
+        The gradient of such a side may well be NaN.
+        """
         op = x.node.op
         is_fixed = x.node.is_constant or (isinstance(op, Variable) and not op.trainable)
         if self.condition is None or x.node not in self._earlier or not x.dtype.is_float or is_fixed:
@@ -181,12 +193,15 @@ class Taken:
         return gated
 
     def holding(self, assertion: Value) -> Value:
-        """Return a condition that also holds if this side is not taken."""
+        """Return a condition that is true if the assertion holds, or if the run does not take this side."""
         return assertion if self.condition is None else assertion | ~self.condition
 
 
 def chosen(what: str, options: Mapping[Value | None, Value]) -> Value:
-    """Return the value whose condition holds. Exactly one does."""
+    """Return a value that selects, in each run, the option whose condition holds.
+
+    `options` maps each way's condition to its value, and exactly one condition holds. `what` names the value in errors.
+    """
     *others, (_, y) = options.items()
     for condition, x in others:
         assert condition is not None

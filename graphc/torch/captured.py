@@ -1,4 +1,4 @@
-"""A graph that Dynamo captured, as a model: which arguments it reads and writes, and what its results are."""
+"""Makes a model of a graph that Dynamo captured, and finds which arguments it reads and writes and what it returns."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ SPARSE_FLAGS = ("sparse", "sparse_grad")  # the arguments by which an op asks fo
 
 
 class Result(NamedTuple):
-    """One output of the model."""
+    """Describes one output of the model as the tensor that PyTorch must allocate for it."""
 
     dtype: torch.dtype
     device: torch.device
@@ -42,7 +42,7 @@ class Result(NamedTuple):
     sources: frozenset[int] = frozenset()  # the arguments that its gradient reaches
 
     def new(self, evaluate: Evaluate) -> torch.Tensor:
-        """An empty tensor for the plan to write it into."""
+        """Return an uninitialized tensor for the plan to write this result into."""
         shape = [*map(evaluate, self.shape)]
         if self.strides is None:
             return torch.empty(shape, dtype=self.dtype, device=self.device)
@@ -50,7 +50,7 @@ class Result(NamedTuple):
 
 
 def key_of(position: int) -> str:
-    """The name of the input or variable that stands for this argument."""
+    """Return the name of the input or variable that stands for the argument at this position."""
     return f"x{position}"
 
 
@@ -59,15 +59,15 @@ def _never_loaded() -> NoReturn:
 
 
 class Captured:
-    """A graph as a model whose inputs and variables are the graph's arguments, which are known by their positions.
+    """Holds one of Dynamo's graphs as a model whose inputs and variables are the graph's arguments, known by position.
 
-    Parameters are borrowed: the plan reads them where they lie. Other tensors are fed as copies, since they may change
-    before the backward pass. The model's results are the tensors that the graph makes and returns, then the new value
-    of each argument that it writes, and then the condition of each assertion.
+    Parameters are borrowed if possible: the plan reads them where they lie. Other tensors are fed as copies, since they
+    may change before the backward pass. The model's results are the tensors that the graph makes and returns, then the
+    new value of each argument that it writes, and then the condition of each assertion.
     """
 
     def __init__(self, module: GraphModule, examples: Sequence[Any]) -> None:
-        """`examples` holds the arguments of the first call, and then the tensors that the graph holds itself."""
+        """Trace and convert the graph. `examples` holds the first call's arguments, then the graph's held tensors."""
         tensors = {index: x for index, x in enumerate(examples) if isinstance(x, torch.Tensor)}
         _require_plain(list(tensors.values()))
         self._trace = trace = retrace(module, examples)
@@ -95,11 +95,15 @@ class Captured:
         ]
 
     def _can_borrow(self, index: int, x: torch.Tensor) -> bool:
+        """Say whether this argument is a parameter of a fixed shape that is never written and can be read in place."""
         is_fixed = index not in self._trace.written and not free_symbols(self._fakes[index])
         return isinstance(x, torch.nn.Parameter) and is_fixed and can_be_read_in_place(x, self.device)
 
     def _look_at(self, node: Node) -> None:
-        """Refuse an op whose effect on the caller's tensors a plan cannot have, and note what else it assumes."""
+        """Refuse an op that changes an argument's shape or strides in place, or that asks for a sparse gradient.
+
+        Also note the arguments that `as_strided` reads, which must lie at the start of their storage.
+        """
         op = node.target
         if not isinstance(op, torch._ops.OpOverload):
             return
@@ -112,7 +116,7 @@ class Captured:
         require(not (is_sparse and self.sources), f"it gives {op._opname} no sparse gradient")
 
     def _find_sizes(self) -> None:
-        """Each symbol is the length of some tensor's axis, or else an integer argument."""
+        """Find where a call tells each symbolic size: as the length of a tensor's axis, or as an integer argument."""
         self._places: dict[Any, tuple[int, int | None]] = {}
         for index in self.fed:
             for axis, size in enumerate(self._fakes[index].shape):
@@ -126,6 +130,7 @@ class Captured:
         self.numbers = [str(symbol) for symbol in self._places if symbol not in axes]
 
     def _build(self, b: Builder) -> dict[str, Value]:
+        """Emit the trace as the model's graph, and note whether it is random, what it writes and what it asserts."""
         symbols = Symbols({symbol: b.dim(str(symbol)) for symbol in self._places}, self._examples | b.sizes)
         declared = Symbols({symbol: named(str(symbol)) for symbol in self._places}, self._examples)
         b.given_counter = b.input(SEED, i64[()])
@@ -165,7 +170,7 @@ class Captured:
         return {f"y{index}": y for index, y in enumerate(results)} or {"y": b.given_counter + 0}
 
     def sizes(self, arguments: Sequence[Any]) -> dict[str, int]:
-        """The value of each symbol in a call."""
+        """Return the value of each symbolic size in a call with these arguments, by name."""
         found = {
             str(name): arguments[i] if axis is None else arguments[i].shape[axis]
             for name, (i, axis) in self._places.items()
@@ -176,12 +181,16 @@ class Captured:
         return expression.xreplace(dict(zip(self._places, sizes, strict=True)))
 
     def evaluator(self, sizes: Sizes) -> Evaluate:
-        """A function that gives a symbolic number its value at these sizes, and returns anything else as it is."""
+        """Return a function that evaluates a symbolic number at these sizes, and returns anything else as it is."""
         kinds, key = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}, tuple(sizes.values())
         return lambda x: kinds[type(x)](self._value(x.node.expr, key)) if type(x) in kinds else x
 
     def takes(self, arguments: Sequence[Any], sizes: Sizes) -> bool:
-        """Whether the model is right for this call. Dynamo's own guards leave all of this open."""
+        """Say whether the model is right for this call, in the respects that Dynamo's own guards leave open.
+
+        It is not right for a size of 0, an integer argument out of range, a tensor that is not laid out as the model
+        assumes, or a written argument that overlaps itself or another argument.
+        """
         if not all(sizes.values()) or not all(0 < sizes[name] <= LARGEST_NUMBER for name in self.numbers):
             return False
         if any(arguments[index].storage_offset() for index in self._at_offset_zero):
@@ -193,7 +202,10 @@ class Captured:
         return not self.written or _are_apart(arguments, set(self.written))
 
     def finish(self, arguments: Sequence[Any], results: Sequence[torch.Tensor], evaluate: Evaluate) -> tuple[Any, ...]:
-        """Do what the graph does beside computing: check its assertions and write its arguments. Return its outputs."""
+        """Check the graph's assertions, write its arguments, and return its outputs, given the plan's results.
+
+        It also leaves PyTorch's grad mode as the graph does.
+        """
         made, written = len(self._returned.owners), len(self.written)
         for condition, message in zip(results[made + written :], self._messages, strict=True):
             torch._assert_async(condition, message)
@@ -204,7 +216,7 @@ class Captured:
         return outputs
 
     def _write(self, index: int, target: torch.Tensor, new: torch.Tensor) -> None:
-        """Autograd learns as much of the write as it would in eager PyTorch."""
+        """Copy an argument's new value into it, so that autograd learns as much of the write as in eager PyTorch."""
         trace = self._trace
         is_recorded = index in trace.write_sources
         if not is_recorded and (index not in trace.written or index in trace.written_as_data):
@@ -217,13 +229,14 @@ class Captured:
 
 
 def _require_plain(tensors: Sequence[torch.Tensor]) -> None:
+    """Raise an error under `torch.func`, or for a tensor that is of a subclass or is not strided."""
     require(not torch._C._are_functorch_transforms_active(), "it does not follow torch.func")
     for x in tensors:
         require(type(x) in (torch.Tensor, torch.nn.Parameter) and x.layout is torch.strided, "a tensor is not plain")
 
 
 def _are_apart(arguments: Sequence[Any], written: set[int]) -> bool:
-    """Whether each written argument lies in a range of addresses that no other argument reaches into."""
+    """Say whether each written argument lies in a range of addresses that no other argument reaches into."""
     spans = []
     for index, x in enumerate(arguments):
         if isinstance(x, torch.Tensor) and x.numel():

@@ -1,4 +1,9 @@
-"""Emits a graph of ATen ops, as PyTorch traces them before autograd and before any decomposition."""
+"""Converts a trace of ATen ops into graphc's IR.
+
+PyTorch makes the trace before autograd and before any decomposition, so convolutions, norms, attention and recurrent
+layers stay whole. An op that has no converter in the table is decomposed by PyTorch. One error lists all the
+unsupported ops that a result needs.
+"""
 
 from __future__ import annotations
 
@@ -30,25 +35,28 @@ from graphc.torch.table import TABLE, CallSite, Converter
 from graphc.torch.tensors import dtype_of, fake_may_overlap_itself, share_memory, shared_array
 
 HIGHER_ORDER = torch.ops.higher_order
-# Where their result is no copy, it is the operand itself, and not a view of it. So `no_grad` does not detach it.
+# When these ops need no copy, they return the operand itself and not a view of it, so `no_grad` does not detach it.
 IDLE_OPS = ("to", "type_as", "contiguous", "flatten", "resolve_conj", "resolve_neg")
 DROPOUTS = ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
-FILLS = ("fill_", "zero_", "masked_fill_")  # they write the same to an address each time that they meet it
+FILLS = ("fill_", "zero_", "masked_fill_")  # they write one value, so their target may overlap itself
 
 
 class Conversion:
-    """Emits the graphs of one trace."""
+    """Emits the nodes of one PyTorch trace into a builder, and tracks its grad mode, branches and assertions."""
 
     def __init__(
         self, b: Builder, symbols: Symbols, problems: Sequence[Problem] = (), failures: Mapping[int, str] = {}
     ) -> None:
-        """`failures` holds the error of each branch whose other side only raises one."""
+        """Start a conversion. `problems` are errors whether or not a result needs them.
+
+        `failures` holds, by number, the error of each branch whose other side only raises that error.
+        """
         self.b, self.symbols, self._failures = b, symbols, failures
         self.grad_enabled = True
         self.assertions: list[tuple[Value, str]] = []  # each one's condition and message
         self.taken = Taken(b)
         self.blamed: dict[Problem, list[Any]] = {}  # the outermost nodes at which each problem arose
-        self._sides: list[Taken] = []  # how it was before each side of a `torch.cond` that has begun
+        self._sides: list[Taken] = []  # the value of `taken` before each open side of a `torch.cond`
         self._node: Any = None
         self._problems = list(problems)  # these matter even if no result needs them
         self._unrecorded = Unrecorded()
@@ -56,9 +64,9 @@ class Conversion:
         self._differentiates_itself = False  # as through `torch.autograd.grad`, also in inference
 
     def results(self, tensors: Sequence[Tensor]) -> list[Value]:
-        """Their final values, or one error with all the unsupported ops that they need.
+        """Return the final values of these tensors, or raise one error with all the unsupported ops that they need.
 
-        A run that computes any of them checks all of `assertions`.
+        A run that computes any of the values checks all of `assertions`.
         """
         values: list[Any] = [x.read() for x in tensors]
         if missing := Missing.among(values, *self._problems):
@@ -69,11 +77,15 @@ class Conversion:
         return values
 
     def run(self, module: GraphModule, arguments: Sequence[Any], has_origins: bool = True) -> Any:
-        """Emit a graph, and return its outputs."""
+        """Emit a graph on these arguments, and return its outputs. `has_origins` is as in `values`."""
         return map_arg(module.graph.output_node().args[0], self.values(module, arguments, has_origins).__getitem__)
 
     def values(self, module: GraphModule, arguments: Sequence[Any], has_origins: bool = True) -> dict[Any, Any]:
-        """Emit a graph, and return what each of its nodes stands for."""
+        """Emit a graph on these arguments, and return the `Tensor`, `Number` or constant for each of its nodes.
+
+        Without `has_origins`, as for a decomposition, the new nodes keep the source line of the op that is being
+        converted.
+        """
         values: dict[Any, Any] = {}
         given = iter(arguments)
         if module.graph.find_nodes(op="call_function", target=GRAD):
@@ -102,6 +114,7 @@ class Conversion:
             self.grad_enabled = outer
 
     def _attribute(self, found: Any) -> Any:
+        """Return what a `get_attr` node stands for: a constant for a tensor, and any other attribute as it is."""
         if not isinstance(found, torch.Tensor):
             return found
         if type(found) is not torch.Tensor:
@@ -109,13 +122,16 @@ class Conversion:
         return Tensor(self.b.constant(shared_array(found), dtype_of(found.dtype.to_real())))
 
     def _problem(self, op: object, reason: str = "") -> Problem:
+        """Return a problem with this op at the current source line, and blame the current node for it."""
         self.blamed.setdefault(problem := Problem(str(op), reason, self.b.origin), []).append(self._node)
         return problem
 
     def _missing(self, op: object, reason: str = "", operands: Any = ()) -> Tensor:
+        """Return the missing result of an unsupported op. It also carries the problems of the operands."""
         return Tensor(Missing((*(missing_among(operands) or Missing(())).problems, self._problem(op, reason))))
 
     def _evaluate(self, node: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Emit one call of the trace, write its result in place if the op does so, and return what it gives."""
         op, fake = node.target, node.meta.get("val")
         if isinstance(fake, (int, float, *nodes.NUMBERS)) and op is not operator.getitem:
             return self._numbers.of(node, args)
@@ -147,7 +163,10 @@ class Conversion:
         return result
 
     def _spread(self, node: Any, args: list[Any], missing: Missing) -> Any:
-        """The result of an op that cannot be converted. All that is written by it, or through it, is missing too."""
+        """Return the result of an op that cannot be converted, and mark each tensor that the op writes as missing.
+
+        A result that is a view stays a view, so a later write through it makes its base missing too.
+        """
         schema = node.target._schema.arguments
         targets = [x for x in tree_leaves([x for x, each in zip(args, schema, strict=True) if each.is_write]) if x]
         for x in targets:
@@ -165,7 +184,11 @@ class Conversion:
         return [result(each) for each in fake] if isinstance(fake, list | tuple) else result(fake)
 
     def _effect(self, node: Any, args: Sequence[Any]) -> None:
-        """Note an op that returns nothing and writes nothing. It is there for an effect that no result shows."""
+        """Handle an op that returns nothing and writes nothing.
+
+        An assertion becomes a check in the run, unless it is the mark of a branch or of a side of `torch.cond`. Any
+        other such op is unsupported, unless the trace has already settled what it asserts.
+        """
         op, origin = node.target, self.b.origin
         if op._opname not in ASSERTIONS:
             self._problems += [] if op._opname in SETTLED_ASSERTIONS else [self._problem(op)]
@@ -213,12 +236,12 @@ class Conversion:
         return [Tensor(y if self._is_recorded else StopGradient()(y)) for y in results]
 
     def _as_operand(self, x: Value) -> Value:
-        """Return a value as an op that autograd records must read it."""
+        """Return `x` as a recorded op must read it: with no gradient past `no_grad`, or from a side not taken."""
         x = self._unrecorded.for_autograd(x)
         return self.taken.read(x) if self._differentiates else x
 
     def _control(self, op: Any, args: Sequence[Any]) -> Any:
-        """The nodes that switch autograd or autocast."""
+        """Handle a call that is no ATen op. Only those that switch the grad mode or turn autocast off are supported."""
         if op is torch._C._set_grad_enabled:
             self.grad_enabled = args[0]
             return None
@@ -238,10 +261,14 @@ class Conversion:
 
     @property
     def _is_recorded(self) -> bool:
-        """Where nothing is differentiated, every op may count as recorded."""
+        """Say whether autograd records the current op. Where nothing is differentiated, every op counts as recorded."""
         return self.grad_enabled or not self._differentiates
 
     def _call(self, node: Any, ordered: list[Any], as_given: Any) -> Any:
+        """Emit an op's functional form with its converter, or else through PyTorch's decomposition of it.
+
+        `ordered` holds the arguments in the schema's order, and `as_given` the `(args, kwargs)` of the call.
+        """
         name, fake = nodes.functional_form(node.target).name, node.meta.get("val")
         leaves = tree_leaves([fake, nodes.fake_arguments(node)])
         is_complex = any(isinstance(x, complex) or (isinstance(x, torch.Tensor) and x.is_complex()) for x in leaves)
@@ -258,6 +285,11 @@ class Conversion:
         return result
 
     def _convert(self, node: Any, name: str, converter: Converter, args: list[Any]) -> Any:
+        """Call an op's converter, and return its result as a tensor, or as a list of them where PyTorch has several.
+
+        This applies autocast and `no_grad`, and the converter's checks and writes. A result that shares the first
+        operand's memory becomes a view of it, and any other is cast to the type that PyTorch found.
+        """
         fake = node.meta["val"]
         if missing := missing_among(args[: converter.arguments]):
             return Tensor(missing)
@@ -278,6 +310,7 @@ class Conversion:
         is_autocast = autocast.casts_operands(node)
 
         def apply(values: list[Any]) -> list[Any]:
+            """Run the converter on these operands, and return its results. A view calls this again after a write."""
             if not is_detached:
                 values = tree_map_only(Value, self._as_operand, values)
             start = len(self.b.nodes)
@@ -320,11 +353,12 @@ class Conversion:
 
 
 def _is_in_inference_mode(node: Any) -> bool:
-    """A trace has no node for `torch.inference_mode`, but the tensors that were made there say so."""
+    """Say whether a node ran under `torch.inference_mode`. A trace has no node for that, but its tensors show it."""
     return any(isinstance(x, torch.Tensor) and x.is_inference() for x in tree_leaves(node.meta.get("val")))
 
 
 def _returns_its_operand(node: Any, args: Sequence[Any]) -> bool:
+    """Say whether eager PyTorch returns this call's first operand itself, as an idle `to` or dropout does."""
     name = node.target._opname
     if name.removesuffix("_") in DROPOUTS:
         return drops_nothing(*args[1:3])
@@ -335,7 +369,11 @@ def _returns_its_operand(node: Any, args: Sequence[Any]) -> bool:
 
 
 def _as_computed(op: Any, result: Any, fakes: Sequence[Any]) -> Any:
-    """The fake result in the type that the op computes in. `half.add_(single)` is rounded only when it is written."""
+    """Return the fake result in the type that the op computes in.
+
+    That differs for a pointwise op in place: `half.add_(single)` is computed in float32, and rounded only when it is
+    written.
+    """
     if not (op._schema.is_mutable and torch.Tag.pointwise in op.tags and result.is_floating_point()):
         return result
     dtypes = (x.dtype for x in fakes if isinstance(x, torch.Tensor) and x.ndim)
@@ -343,7 +381,7 @@ def _as_computed(op: Any, result: Any, fakes: Sequence[Any]) -> Any:
 
 
 def _require_a_plain_write(node: Any, args: Sequence[Any]) -> None:
-    """An op in place must be one that is its functional form, and then a copy of that result."""
+    """Raise an error for an op in place that does more than compute its functional form and copy the result."""
     op, fake = node.target, node.meta.get("val")
     require(op._opname not in ("set_", "resize_", "resize_as_"), "it gives a tensor other memory")
     if torch.Tag.inplace_view in op.tags and op._opname != "detach_":
@@ -354,6 +392,6 @@ def _require_a_plain_write(node: Any, args: Sequence[Any]) -> None:
 
 
 def _has_shape(y: Value, fake: torch.Tensor) -> bool:
-    """As far as both know it in numbers."""
+    """Say whether `y` has the fake's rank, and its size on each axis where both sizes are numbers."""
     numbers = ((a, b) for a, b in zip(y.shape, fake.shape, strict=False) if isinstance(a, int) and isinstance(b, int))
     return y.rank == fake.ndim + fake.is_complex() and all(a == b for a, b in numbers)

@@ -1,4 +1,4 @@
-"""The numbers of a trace that depend on the data, as `.item()` gives them. In the model they stay tensors."""
+"""Converts the Python numbers of a trace. Those that depend on the data, as `.item()` does, stay tensors."""
 
 from __future__ import annotations
 
@@ -47,15 +47,19 @@ ARITHMETIC: dict[Any, Callable[..., Value]] = {
 
 @dataclass(frozen=True)
 class Number:
-    """A size, or a number that was computed from sizes or taken out of a tensor.
+    """Stands for a size, or for a number that was computed from sizes or taken out of a tensor.
 
-    Most are never used, so they are translated late.
+    Most such numbers are never used, so each is translated only when a converter needs it.
     """
 
     fake: Any
     tensor: Value | Missing | None = None  # if it depends on the data
 
     def value(self, symbols: Symbols, is_a_size: bool = False) -> Any:
+        """Return the number as a converter takes it: a dimension, a float or a bool, or a scalar tensor.
+
+        It is a tensor if it depends on the data, unless `is_a_size`. Then it becomes a dimension that the run finds.
+        """
         if isinstance(self.tensor, Missing) or (self.tensor is not None and not is_a_size):
             return self.tensor
         if isinstance(self.fake, torch.SymInt):
@@ -66,7 +70,7 @@ class Number:
 
 
 def missing_among(operands: Any) -> Missing | None:
-    """Return the problems behind these tensors and numbers, if they have any."""
+    """Return a `Missing` with the problems behind these tensors and numbers, or None if they have none."""
     leaves = tree_leaves(operands)
     return Missing.among(
         [x.read() if isinstance(x, Tensor) else x.tensor if isinstance(x, Number) else x for x in leaves]
@@ -80,12 +84,12 @@ class DataNumbers:
     """
 
     def __init__(self, b: Builder, symbols: Symbols, problem: Callable[[object, str], Problem]) -> None:
-        """`problem` notes an op that cannot be converted, and why."""
+        """Start with no numbers. `problem` is called with each op that cannot be converted, and the reason."""
         self._b, self._symbols, self._problem = b, symbols, problem
         self.tensors: dict[Any, Value | Missing] = {}  # by node
 
     def of(self, node: Any, args: Sequence[Any]) -> Number | float:
-        """Return what a node that gives a number stands for."""
+        """Convert a node that gives a number. Return a `Number`, or the plain number if the trace knows it."""
         op, fake = node.target, node.meta["val"]
         try:
             if (tensor := self._tensor_of(node, args)) is not None:
@@ -100,7 +104,7 @@ class DataNumbers:
         return Number(fake, None if is_a_size else self.tensors.get(node))
 
     def asserted(self, node: Any) -> Value | Missing | None:
-        """Return the condition that an assertion of this node must check in a run, if any.
+        """Return the condition that an assertion of this node must check in a run, or None if it needs no check.
 
         The trace asserts the range of each size that depends on the data. That holds by itself, and a check of it would
         end a stage even where no result needs that size.
@@ -109,6 +113,7 @@ class DataNumbers:
         return self.tensors.get(node) if is_equation or _reads_an_item(node) else None
 
     def _tensor_of(self, node: Any, args: Sequence[Any]) -> Value | Missing | None:
+        """Return a node's number as a scalar tensor, or None if the number does not depend on the data."""
         op, fake = node.target, node.meta["val"]
         if op in ITEMS:
             if isinstance(x := args[0].read(), Missing):
@@ -128,6 +133,7 @@ class DataNumbers:
 
 
 def _reads_an_item(node: Any) -> bool:
+    """Say whether a node's number is computed from an `.item()` or from a number that the graph is given."""
     if not isinstance(node, Node) or isinstance(node.meta.get("val"), torch.Tensor):
         return False
     return node.target in ITEMS or node.op == "placeholder" or any(map(_reads_an_item, node.all_input_nodes))

@@ -1,4 +1,4 @@
-"""`torch.autograd.grad` and `autograd.Function` inside a forward pass, as ops of the trace."""
+"""Traces `torch.autograd.grad` and `autograd.Function` inside a forward pass as custom ops, and converts those ops."""
 
 from __future__ import annotations
 
@@ -25,6 +25,7 @@ from graphc.torch.table import converts
 
 
 def _defined(name: str, schema: str, fake: Callable[..., Any]) -> Any:
+    """Define the PyTorch op `graphc::<name>`, which exists only for traces, and return it."""
     torch.library.define(f"graphc::{name}", schema)
     torch.library.register_fake(f"graphc::{name}", fake)
     return getattr(torch.ops.graphc, name).default
@@ -33,11 +34,11 @@ def _defined(name: str, schema: str, fake: Callable[..., Any]) -> Any:
 GRAD = _defined(
     "grad", "(Tensor[] ys, Tensor[] dys, Tensor[] xs) -> Tensor[]", lambda ys, dys, xs: [*map(torch.empty_like, xs)]
 )
-# From here on, autograd follows this tensor.
+# Marks the point from which autograd follows a tensor, as `requires_grad_` does.
 TRACK = torch.fx.node.has_side_effect(_defined("track", "(Tensor x) -> ()", lambda x: None))
-# The gradient that a result will get.
+# Stands for the gradient that a result will get in the backward pass.
 INCOMING = _defined("incoming", "(Tensor y) -> Tensor", torch.empty_like)
-# The results `ys`. Given their gradients `dys`, those of `xs` are `dxs`.
+# Returns `ys` with a custom gradient. Given their gradients `dys`, those of `xs` are `dxs`.
 WITH_GRADIENT = _defined(
     "with_gradient",
     "(Tensor[] ys, Tensor[] dys, Tensor[] xs, Tensor[] dxs) -> Tensor[]",
@@ -52,7 +53,7 @@ def traced_grad(
     only_inputs: bool = True, allow_unused: bool | None = None, is_grads_batched: bool = False,
     materialize_grads: bool = False,
 ) -> tuple[torch.Tensor | None, ...]:  # fmt: skip
-    """Stand in for `torch.autograd.grad`."""
+    """Stand in for `torch.autograd.grad`, and record the call in the trace as one `GRAD` op."""
     require(not is_grads_batched, "torch.autograd.grad with is_grads_batched cannot be traced: loop over the batch")
     ys, xs = ([x] if isinstance(x, torch.Tensor) else list(x) for x in (outputs, inputs))
     given = [grad_outputs] if isinstance(grad_outputs, torch.Tensor) else grad_outputs or [None] * len(ys)
@@ -67,16 +68,21 @@ def traced_grad(
 
 
 def _steps_before(ys: Sequence[torch.Tensor]) -> list[Any]:
+    """Return the autograd nodes that the gradients of `ys` reach, including those of any leaves among `ys`."""
     return [*steps_before(ys), *(torch.autograd.graph.get_gradient_edge(y).node for y in ys if y.requires_grad)]
 
 
 def emit_grad(ys: Sequence[Value], dys: Sequence[Value], xs: Sequence[Value]) -> list[Value]:
+    """Emit the gradients of `xs`, given the gradients `dys` of `ys`. An `x` that no gradient reaches gets zeros."""
     dxs = pulled_back(ys, [dy.broadcast_to(y.shape) for y, dy in zip(ys, dys, strict=True)], xs)
     return [distinct(x.emitter.full(x.type, 0) if dx is None else dx) for x, dx in zip(xs, dxs, strict=True)]
 
 
 class _Context(FunctionCtx):  # type: ignore[misc]
-    """What `forward` and `backward` get. Any float may need a gradient, since `trainable=` decides later."""
+    """Stands in for the `ctx` that an `autograd.Function` gets in `forward` and `backward`.
+
+    It says that every float argument needs a gradient, since `trainable=` decides that later.
+    """
 
     to_save: Sequence[Any] = ()
     dirty_tensors: Sequence[Any] = ()
@@ -96,13 +102,15 @@ def _is_float(x: object) -> bool:
 
 @contextlib.contextmanager
 def tracing_backwards(has_effects: Callable[[Callable[[], Any]], bool], lost: list[Problem]) -> Iterator[None]:
-    """Trace each `autograd.Function` with its `backward`. One whose `backward` a trace cannot hold joins `lost`.
+    """Within the block, trace each of the user's `autograd.Function`s together with its `backward`.
 
-    `has_effects` calls its argument, and says whether that branched on a tensor or wrote an earlier one.
+    A `backward` that a trace cannot hold adds a problem to `lost`. `has_effects` calls its argument, and says whether
+    that call branched on a tensor or wrote an earlier tensor.
     """
     thread = threading.get_ident()
 
     def apply(cls: Any, *arguments: Any, **named: Any) -> Any:
+        """Stand in for `autograd.Function.apply`."""
         is_users = not cls.__module__.startswith("torch.") and threading.get_ident() == thread
         if not is_users or named or not torch.is_grad_enabled():
             return super(_SingleLevelFunction, cls).apply(*arguments, **named)
@@ -132,7 +140,7 @@ def _with_backward(
     results: list[Any],
     has_effects: Callable[[Callable[[], Any]], bool],
 ) -> list[Any]:
-    """Return the results, of which the floats now have the function's own gradient."""
+    """Trace the `backward` of the function `cls`, and return its results with that gradient attached to the floats."""
     ours = [i for i, y in enumerate(results) if _is_float(y) and not any(y is x for x in ctx.non_differentiable)]
     if not ours:
         return results
@@ -159,7 +167,10 @@ def _with_backward(
 def emit_with_gradient(
     ys: Sequence[Value], dys: Sequence[Value], xs: Sequence[Value], dxs: Sequence[Value]
 ) -> Sequence[Value]:
-    """Move all that lies between `dys` and `dxs` into the body of an op, for differentiation to emit."""
+    """Return `ys` with a custom gradient: given their gradients `dys`, those of `xs` are `dxs`.
+
+    The nodes between `dys` and `dxs` become the body of a `WithGradient` op, which differentiation emits later.
+    """
     b, needed = ys[0].emitter, ancestors([dx.node for dx in dxs], lambda node: node.inputs)
     inside: dict[Node, None] = dict.fromkeys(dy.node for dy in dys)
     for node in b.nodes[b.nodes.index(dys[0].node) :]:

@@ -26,7 +26,7 @@ CPU = torch.device("cpu")
 
 
 def device_for(graph: Graph, arguments: Sequence[Any]) -> torch.device:
-    """Return the one GPU that a trace uses, or else the CPU. What it has on the CPU is computed on that GPU too."""
+    """Return the one GPU that a trace uses, or else the CPU. On a GPU, the trace's CPU ops run there too."""
     fakes = tree_leaves([node.meta.get("val") for node in graph.nodes])
     others = {x.device for x in fakes if isinstance(x, torch.Tensor)} - {CPU}
     names = " and ".join(sorted(map(str, others)))
@@ -43,7 +43,7 @@ def _replaced(given: CompileArguments, **changes: Any) -> CompileArguments:
 
 
 def with_current_switches(given: CompileArguments, device: torch.device) -> CompileArguments:
-    """Return the arguments for this device, with what PyTorch's own switches ask for now."""
+    """Return the compile arguments for this device, with PyTorch's current threads, or its TF32 and determinism."""
     if device == CPU:
         return _replaced(given, device="cpu", threads=torch.get_num_threads())
     backends = torch.backends
@@ -53,12 +53,12 @@ def with_current_switches(given: CompileArguments, device: torch.device) -> Comp
 
 
 def keeping_current(device: torch.device) -> contextlib.AbstractContextManager[None]:
-    """Return a context that selects this GPU, and afterwards the caller's again. A plan's run selects it for good."""
+    """Return a context that selects this GPU and then restores the caller's, which a plan's run would not do."""
     return contextlib.nullcontext() if device == CPU else torch.cuda.device(device)
 
 
 def is_being_captured(device: torch.device) -> bool:
-    """Say whether the caller records a CUDA graph, which cannot hold a plan's waits."""
+    """Say whether the caller is capturing a CUDA graph, which cannot hold a plan's waits for the GPU."""
     return bool(device != CPU and torch.cuda.is_current_stream_capturing())
 
 
@@ -70,9 +70,9 @@ def can_be_read_in_place(x: torch.Tensor, device: torch.device) -> bool:
 
 
 class Loan:
-    """The tensors that one pass of a plan reads and writes. A GPU's stay there, and get contiguous copies if need be.
+    """Lends PyTorch's tensors to one pass of a plan. GPU tensors stay on the GPU, with contiguous copies if need be.
 
-    The plan has a stream of its own, and returns only when that is idle. So once `wait` has returned, PyTorch's
+    The plan has a stream of its own, and returns only when that stream is idle. So once `wait` has returned, PyTorch's
     streams and its allocator need to know nothing of the plan.
     """
 
@@ -81,13 +81,14 @@ class Loan:
         self._copies: list[tuple[torch.Tensor, torch.Tensor]] = []  # each strided result, and what stands in for it
 
     def to_read(self, x: torch.Tensor) -> Lent:
+        """Lend a tensor for the plan to read."""
         if x.is_cpu:
             return shared_array(x)
         is_ready = x.is_contiguous() and has_plain_memory(x)
         return self._on_gpu(x if is_ready else _contiguous_like(x).copy_(x.detach()))
 
     def to_write(self, x: torch.Tensor) -> Lent:
-        """Lend a new tensor, which has its values after `settle`."""
+        """Lend a new tensor for the plan to write. The tensor has its values after `settle`."""
         if x.is_cpu:
             return shared_array(x)
         if not x.is_contiguous():
@@ -101,6 +102,7 @@ class Loan:
             torch.cuda.current_stream(self._device).synchronize()
 
     def settle(self) -> None:
+        """Copy each result that the plan wrote to a contiguous stand-in into its strided tensor."""
         for x, written in self._copies:
             x.copy_(written)
 

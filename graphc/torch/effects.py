@@ -1,4 +1,8 @@
-"""Calls a module inside a trace, and refuses the effects of that call which would reach the next one."""
+"""Calls a module inside a trace, and refuses any effect of that call that would reach the next call.
+
+A trace runs `forward`'s Python once and keeps only its tensor ops, so it cannot hold state in Python. If the call
+changes a Python value, a second call is traced, and `second_call.py` compares the formulas of the two.
+"""
 
 from __future__ import annotations
 
@@ -31,7 +35,7 @@ from graphc.torch.watching import Watching, version_of
 
 @dataclass
 class Findings:
-    """What a call of the module showed beside its graph."""
+    """Holds what one traced call of the module showed beside its graph."""
 
     outputs: Tensors
     lost_gradients: list[Problem]  # why it cannot be trained
@@ -42,14 +46,16 @@ class Findings:
 
 
 class _Call(NamedTuple):
+    """Records one of the calls that `call_twice` compares, with Python's state before and after it."""
+
     results: list[int]  # the formulas of its outputs, and of the weights afterwards
-    kept: dict[str, int]  # those of the other tensors that it left, by path
+    kept: dict[str, int]  # the formulas of the other tensors that it left, by path
     before: PythonState
     after: PythonState
 
 
 class Caller:
-    """Calls one private copy of the module. `assumed` holds the patterns of what the user lets a trace freeze."""
+    """Calls one private copy of the module inside a trace. `assumed` holds the patterns of `assume_constant`."""
 
     def __init__(
         self, module: torch.nn.Module, arguments: Mapping[str, Any], inputs: Inputs, generators: Generators,
@@ -63,6 +69,7 @@ class Caller:
         self._builtin: set[str] = set()  # the attributes that PyTorch gives its stand-ins
 
     def call_once(self, tensors: Sequence[torch.Tensor], training: bool) -> Findings:
+        """Call the module on these inputs in this mode, and return its outputs and what else the call showed."""
         arguments, weights = self._arguments(tensors), self._adopt_weights()
         set_mode(self.module, training, Watching(weights.values()))
         learning = {key for key, x in weights.items() if x.requires_grad}
@@ -125,7 +132,10 @@ class Caller:
                 raise _state_error(suspects)
 
     def _adopt_weights(self) -> Tensors:
-        """Return the trace's stand-ins for the weights, after giving them the attributes that they lack."""
+        """Return the trace's stand-ins for the weights, after giving them the attributes that users gave the weights.
+
+        The stand-ins also replace the weights wherever else the module refers to them.
+        """
         self._weights = state_of(self.module)
         for key, x in self._weights.items():
             self._builtin |= vars(x).keys() - self._tags[key].keys()
@@ -136,11 +146,13 @@ class Caller:
         return self._weights
 
     def _state(self, arguments: Mapping[str, Any]) -> PythonState:
+        """Return the Python values that a call can reach, including the attributes that users gave the weights."""
         attributes = ((key, name, each) for key, x in self._weights.items() for name, each in vars(x).items())
         tags = {f"{key}.{name}": x for key, name, x in attributes if name not in self._builtin and name[0] != "_"}
         return python_state(self.module, arguments, tags)
 
     def _arguments(self, tensors: Sequence[torch.Tensor]) -> dict[str, Any]:
+        """Return the example's arguments, with these tensors as their inputs."""
         given = dict(zip(self._inputs.types, tensors, strict=True))
         return dict(with_tensors("", self._example, lambda name, _: given[name]))
 
@@ -151,6 +163,10 @@ class Caller:
         self, arguments: dict[str, Any], tensors: Sequence[torch.Tensor], state: PythonState, watching: Watching,
         training: bool,
     ) -> Tensors:  # fmt: skip
+        """Run `forward` under `watching`, and return its output tensors by name.
+
+        It refuses a call that uses Python's random numbers or the time, or that writes to an input.
+        """
         buffers = [(each, k, x) for each in self.module.modules() for k, x in each.named_buffers(recurse=False)]
         versions = [version_of(x) for x in tensors]
 
@@ -182,7 +198,10 @@ class Caller:
         return outputs
 
     def _refuse_held_tensors(self, paths: Sequence[str], arguments: Mapping[str, Any]) -> None:
-        """A tensor inside an argument that is no list or mapping is no input, so it would never change."""
+        """Raise an error if one of these tensors lies inside an argument that is no list or mapping.
+
+        Such a tensor does not become an input, so it would never change.
+        """
         for path in self._not_assumed(paths):
             root = path.partition(".")[0]
             if (name := root.removesuffix("()")) in arguments and (root != name or not hasattr(self.module, name)):
@@ -195,12 +214,12 @@ def _tensors_of(state: PythonState) -> Tensors:
 
 
 def _iterators_of(state: PythonState) -> list[str]:
-    """Their progress does not show from outside."""
+    """Return the paths of the iterators in a state, except files. An iterator's progress does not show from outside."""
     return [path for path, x in state.values.items() if is_a(x, Iterator) and not is_a(x, io.IOBase)]
 
 
 def _state_error(paths: Sequence[str]) -> GraphcError:
-    """An item is named after the list that holds it."""
+    """Return the error for state that is kept at these paths. An item of a list is named after the list."""
     names = list(dict.fromkeys(re.sub(r"\(\)|(\.\d+)+$", "", path) for path in paths))
     advice = "keep state in a buffer, with register_buffer, or take it as an input and return its next value"
     return not_held(f"keeps state from call to call in {listing(names, 5)}", "', '".join(names[:5]), advice)
@@ -217,7 +236,11 @@ def _refill(value: Any, inputs: Mapping[int, torch.Tensor]) -> Any:
 
 
 def _with_buffers_written(buffers: Sequence[tuple[Any, str, torch.Tensor]], outputs: Tensors) -> Tensors:
-    """`torch.export` would drop `self.buffer = new`. All that may be a view of an old value is copied first."""
+    """Turn each `self.buffer = new`, which `torch.export` would drop, into a write in place, and return the outputs.
+
+    `buffers` holds each buffer's module, name and tensor from before the call. The outputs and the new values are
+    copied before the writes, since they may be views of an old value.
+    """
     writes = []
     for module, name, old in buffers:
         if (new := getattr(module, name)) is not old:

@@ -30,6 +30,8 @@ NEEDS_VALUES_TEXTS = (".numpy() is not supported", "Cannot access data pointer",
 
 
 class Exported(NamedTuple):
+    """Holds the result of exporting a module in one mode and at one set of sizes."""
+
     ways: list[Way[Any]]  # a program for each way through the branches on tensors' values
     outputs: list[str]
     lost_gradients: list[Problem]  # why it cannot be trained
@@ -39,7 +41,10 @@ class Exported(NamedTuple):
 
 
 class _Wrapper(torch.nn.Module):  # type: ignore[misc]
-    """It takes and returns only tensors, since `torch.export` refuses such results as a language model's cache."""
+    """Wraps the module so that it takes and returns only tensors.
+
+    `torch.export` refuses other results, such as a language model's cache.
+    """
 
     def __init__(self, module: torch.nn.Module, call: Callable[[Sequence[torch.Tensor]], Any]) -> None:
         super().__init__()
@@ -51,12 +56,12 @@ class _Wrapper(torch.nn.Module):  # type: ignore[misc]
 
 
 class _NoGraphWantedError(Exception):
-    """It ends a trace that was made only to watch the module."""
+    """Ends a trace that was made only to watch the module, before PyTorch builds a graph."""
 
 
 @contextlib.contextmanager
 def _plain_transformers() -> Iterator[None]:
-    """PyTorch's own layers look at a mask's values to choose a faster kernel, which no trace can."""
+    """Turn off the shortcuts of PyTorch's transformer layers, which look at a mask's values as no trace can."""
     with (
         mock.patch.object(torch.backends.mha, "_is_fastpath_enabled", False),
         mock.patch.object(
@@ -68,7 +73,7 @@ def _plain_transformers() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _quietly() -> Iterator[None]:
-    """On a failure, PyTorch prints the graph so far."""
+    """Silence warnings, the log of symbolic shapes, and stderr, where PyTorch prints the graph so far on a failure."""
     logger = logging.getLogger("torch.fx.experimental.symbolic_shapes")
     was_disabled, logger.disabled = logger.disabled, True
     try:
@@ -92,10 +97,11 @@ def export(
     private: PrivateModule, inputs: Inputs, assumed: Sequence[str], training: bool, sizes: Sizes,
     fixed: Collection[str] = (), read_in_inference: Collection[str] = (),
 ) -> Exported:  # fmt: skip
-    """Trace the module in one mode and at these sizes, all of which but the `fixed` ones stay open.
+    """Trace the module in one mode and at these sizes, once for each way through its branches.
 
-    `assumed` holds the patterns of what the trace may freeze. Training must not replace the tensors whose paths are in
-    `read_in_inference`. The caller holds the tracing lock.
+    All sizes but the `fixed` ones stay open. `assumed` holds the patterns of what the trace may freeze. If the call
+    replaces a tensor whose path is in `read_in_inference`, a second call checks it for state. The caller must hold the
+    tracing lock.
     """
 
     def trace(choices: Choices, call: Callable[[Caller, Sequence[torch.Tensor]], Any]) -> Any:
@@ -114,6 +120,7 @@ def export(
         raise _NoGraphWantedError
 
     def one_way(choices: Choices) -> tuple[Any, Findings]:
+        """Export the way that `choices` takes, and check a second call if the first may have kept state."""
         found: list[Findings] = []
 
         def once(caller: Caller, tensors: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
@@ -154,7 +161,10 @@ def _exported_program(
     tensors: Sequence[torch.Tensor],
     open_axes: Sequence[Sequence[int]],
 ) -> Any:
-    """`call` calls the module with stand-ins for the tensors."""
+    """Run `torch.export` on `call`, which calls the module with stand-ins for the tensors, and return the program.
+
+    `open_axes` lists, for each tensor, the axes whose sizes may vary.
+    """
     shapes = tuple(dict.fromkeys(axes, torch.export.Dim.AUTO) for axes in open_axes)
     with contextlib.ExitStack() as stack:
         # By default PyTorch takes every open size to be over 1, and does not say where that matters.
@@ -174,7 +184,7 @@ def _exported_program(
 
 
 def _refusal(name: str, error: Exception) -> GraphcError:
-    """Word an error that tracing met. It tells apart what a trace cannot hold from what the module itself raised."""
+    """Return graphc's error for an exception that tracing met: a `RaisedError` if the module itself raised it."""
     frames = traceback.extract_tb(error.__traceback__)
     line, text = users_line(frames), str(error).strip().partition("\n")[0]
     if isinstance(error, NEEDS_VALUES) or any(words in text for words in NEEDS_VALUES_TEXTS):

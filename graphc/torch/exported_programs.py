@@ -14,7 +14,7 @@ from graphc.torch.inputs import Dynamic, named_tensors, with_tensors
 
 
 def unpacked(program: Any, example: Any, dynamic: Dynamic | None) -> tuple[torch.nn.Module, Any, Dynamic]:
-    """Return the program's module, and its own example and open axes where none are given."""
+    """Return the program's module, an example and the open axes. The last two are the program's own unless given."""
     module = program.module()
     module.train = module.eval = _as_exported  # it has one mode, and would refuse to be put into any
     specs, fakes = program.graph_signature.input_specs, program.graph.find_nodes(op="placeholder")

@@ -1,4 +1,4 @@
-"""Makes a dimension of a count that only the run tells. A program is cut into stages there."""
+"""Turns a count that only a run can tell into a dimension. The program is cut into stages at that point."""
 
 from __future__ import annotations
 
@@ -16,7 +16,10 @@ OPSET = 18
 
 
 def found_size(b: Builder, count: Value) -> Dim:
-    """Return a dimension that equals this integer scalar, or 0 if that is negative."""
+    """Return a new dimension that equals this integer scalar in each run, or 0 if the scalar is negative.
+
+    It is the length of an opaque `Range` node's result.
+    """
     name = f"found_{len(b.found_dims)}"
     while name in dim_names(dim for type in b.input_types.values() for dim in type.shape):
         name += "_"

@@ -1,4 +1,4 @@
-"""Finds the gradients that a trace of the forward pass would lose."""
+"""Walks autograd's graph to find the custom gradients that a trace of the forward pass would lose."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from graphc.torch.nodes import place
 
 
 def steps_before(results: Iterable[torch.Tensor]) -> list[Any]:
-    """The nodes of autograd's graph that the gradients of these tensors would pass through."""
+    """Return the nodes of autograd's graph that the gradients of these tensors would pass through."""
     seen: dict[Any, None] = {}
     waiting = [x.grad_fn for x in results]
     while waiting:
@@ -27,7 +27,11 @@ def steps_before(results: Iterable[torch.Tensor]) -> list[Any]:
 
 
 def own_gradients(results: Iterable[torch.Tensor]) -> list[Problem]:
-    """The `autograd.Function`s on the way to these tensors. Those of custom ops are left to the table."""
+    """Return a problem for each `autograd.Function` that the gradients of these tensors would pass through.
+
+    The functions that PyTorch generates for custom ops are left out, since the table of converters decides on those
+    ops.
+    """
     steps = (step for step in steps_before(results) if isinstance(step, BackwardCFunction))
     classes = [step._forward_cls for step in steps if not step.name().startswith("GeneratedBackwardFor_")]
     codes = {cls.__name__: inspect.unwrap(cls.backward).__code__ for cls in classes}

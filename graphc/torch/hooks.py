@@ -17,7 +17,7 @@ FOR_ALL_MODULES = vars(torch.nn.modules.module)
 
 
 def backward_hooks(module: torch.nn.Module) -> list[Problem]:
-    """Return a problem for each hook on the module's layers and parameters."""
+    """Return a problem for each backward hook on the module's layers, on its parameters or on all modules."""
     places = [
         key or type(module).__name__ for key, x in module.named_modules() if x._backward_hooks or x._backward_pre_hooks
     ]
@@ -44,7 +44,10 @@ def hooked_gradients(results: Iterable[torch.Tensor]) -> list[Problem]:
 
 
 def _hooks_on(node: Any) -> list[Any]:
-    """A node does not show its hooks, but the handle of a new one leads to the table that holds them all."""
+    """Return the hooks and pre-hooks of an autograd node.
+
+    A node does not show its hooks, but the handle of a new hook leads to the table that holds them all.
+    """
     found = []
     for register in node.register_hook, node.register_prehook:
         with register(print) as handle:

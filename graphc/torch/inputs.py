@@ -1,4 +1,4 @@
-"""The example arguments of `gc.from_torch`: which of them are inputs, and which axes of those are open."""
+"""Finds which example arguments of `gc.from_torch` become inputs, and which axes of those inputs are open."""
 
 from __future__ import annotations
 
@@ -28,7 +28,10 @@ class InputType(NamedTuple):
 
 
 def with_tensors(name: str, value: Any, change: Callable[[str, torch.Tensor], Any]) -> Any:
-    """The value, with each tensor changed. A list's are named `name0`, `name1`, and a mapping's `name.key`."""
+    """Return a copy of a nested value in which each tensor is replaced by `change(its name, tensor)`.
+
+    The tensors in a list are named `name0`, `name1`, and those in a mapping `name.key`.
+    """
     if isinstance(value, torch.Tensor):
         return change(name, value)
     if isinstance(value, Mapping):
@@ -42,6 +45,7 @@ def with_tensors(name: str, value: Any, change: Callable[[str, torch.Tensor], An
 
 
 def named_tensors(name: str, value: Any) -> Tensors:
+    """Return the tensors in a nested value, by the names that `with_tensors` gives them."""
     found: Tensors = {}
     with_tensors(name, value, found.setdefault)
     return found
@@ -63,9 +67,10 @@ def named_arguments(module: torch.nn.Module, example: Any) -> tuple[dict[str, An
 
 
 class Inputs:
-    """The types of the example's tensors by name, with the names and the sizes of their open axes."""
+    """Holds the types of the example's tensors by name, with the names and the sizes of their open axes."""
 
     def __init__(self, arguments: Mapping[str, Any], positional: int, dynamic: Dynamic | None) -> None:
+        """Describe the example's `arguments`, of which the first `positional` are passed by position."""
         self._positional = positional
         self.types = {name: InputType(x.shape, x.dtype, x.device) for name, x in named_tensors("", arguments).items()}
         require(self.types, "the example inputs hold no tensor")
@@ -79,11 +84,12 @@ class Inputs:
                 require(size, f"axis {axis} of the example '{name}' is empty")
 
     def _default_axes(self) -> dict[str, dict[int, str]]:
-        """An input that does not start with the batch, such as a mask, keeps its shape."""
+        """Name axis 0 `N` in each input that is as long there as the first. Any other, such as a mask, stays fixed."""
         batch = next((x.shape[:1] for x in self.types.values() if x.shape), None)
         return {name: {0: "N"} if x.shape[:1] == batch else {} for name, x in self.types.items()}
 
     def _given_axes(self, dynamic: Dynamic) -> dict[str, dict[int, str]]:
+        """Check `dynamic`, and return the names of each input's open axes by their non-negative positions."""
         is_valid = isinstance(dynamic, Mapping) and all(isinstance(each, Mapping) for each in dynamic.values())
         require(is_valid, f"dynamic names axes by input, as in {{'x': {{0: 'N'}}}}, not {dynamic!r:.60}")
         found: dict[str, dict[int, str]] = {name: {} for name in self.types}
@@ -96,22 +102,28 @@ class Inputs:
         return found
 
     def shape(self, name: str, sizes: Mapping[str, Any]) -> list[Any]:
+        """Return an input's shape, with the entry of `sizes` for each open axis."""
         return [sizes[self.axes[name][i]] if i in self.axes[name] else n for i, n in enumerate(self.types[name].shape)]
 
     def empty(self, sizes: Sizes) -> list[torch.Tensor]:
-        """Return a tensor for each input at these sizes."""
+        """Return an uninitialized tensor for each input at these sizes."""
         return [torch.empty(self.shape(name, sizes), dtype=x.dtype, device=x.device) for name, x in self.types.items()]
 
     def open_axes(self, fixed: Collection[str]) -> list[list[int]]:
+        """Return each input's open axes, without those whose dimension is in `fixed`."""
         return [[axis for axis, dim in each.items() if dim not in fixed] for each in self.axes.values()]
 
     def call(self, module: torch.nn.Module, arguments: Mapping[str, Any]) -> Any:
+        """Call the module with these arguments, passing the leading ones by position as the example does."""
         keywords = dict(arguments)
         return module(*[keywords.pop(name) for name in list(keywords)[: self._positional]], **keywords)
 
 
 def _starts_with_a_required(signature: inspect.Signature, arguments: Mapping[str, Any]) -> bool:
-    """Such an argument is passed by position, where a module's hooks expect it."""
+    """Say whether the first of these arguments is the signature's first parameter, and has no default.
+
+    Such an argument is passed by position, where a module's hooks expect it.
+    """
     first = next(iter(signature.parameters.values()), None)
     is_required = first is not None and first.default is first.empty and first.kind <= first.POSITIONAL_OR_KEYWORD
     return is_required and first is not None and first.name == next(iter(arguments), None)

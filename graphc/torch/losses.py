@@ -1,4 +1,4 @@
-"""A PyTorch function or module of an output and a target, as the loss of a step."""
+"""Turns a PyTorch function or module of an output and a target into the loss of a step."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ TAKING_CLASSES = ("cross_entropy", "nll_loss", "multi_margin_loss", "one_hot")
 
 
 class _Scoring(torch.nn.Module):  # type: ignore[misc]
-    """Calls the loss. That is no layer of it, so its tensors, such as class weights, become constants."""
+    """Wraps the loss in a module. The loss is no submodule, so its tensors, such as class weights, become constants."""
 
     def __init__(self, loss: Callable[..., Any], name: str) -> None:
         super().__init__()
@@ -36,6 +36,8 @@ class _Scoring(torch.nn.Module):  # type: ignore[misc]
 
 
 class _Calls(TorchFunctionMode):  # type: ignore[misc]
+    """Records the names of the PyTorch functions that are called while it is active."""
+
     def __init__(self) -> None:
         super().__init__()
         self.names: set[str] = set()
@@ -46,7 +48,7 @@ class _Calls(TorchFunctionMode):  # type: ignore[misc]
 
 
 def traced_loss(loss: Callable[..., Any]) -> ForeignLoss:
-    """Return a loss that traces a private copy of this one, and adds the input `label` for its target."""
+    """Return a graphc loss that traces a private copy of this PyTorch loss, with the input `label` as its target."""
     name = getattr(loss, "__name__", type(loss).__name__)
     learns = isinstance(loss, torch.nn.Module) and any(x.requires_grad for x in loss.parameters())
     require(not learns, f"the loss {name} has parameters of its own: make it a part of the module, and return the loss")
@@ -69,6 +71,7 @@ def traced_loss(loss: Callable[..., Any]) -> ForeignLoss:
 
 
 def _copied(loss: Callable[..., Any]) -> Any:
+    """Return a private copy of the loss, with clones of its tensors that require no gradient."""
     return Snapshot(
         loss, lambda x: x.detach().clone() if isinstance(x, torch.Tensor) and not x.requires_grad else None
     ).value
@@ -84,9 +87,10 @@ def _example(type: TensorType, sizes: dict[Dim, int]) -> torch.Tensor:
 
 
 def _target_type(scoring: _Scoring, output: TensorType, sizes: dict[Dim, int]) -> tuple[TensorType, int | None]:
-    """Return the type of the target that the loss takes, and the output's axis of classes if it names those.
+    """Return the type of the target that the loss takes, and the output's axis of classes.
 
-    It calls the loss with each usual kind of target, and takes the first that works.
+    The axis is None unless the target holds class numbers. This calls the loss with each usual kind of target, and
+    takes the first that works.
     """
     errors = []
     for type, axis in _usual_targets(output):
@@ -104,6 +108,10 @@ def _target_type(scoring: _Scoring, output: TensorType, sizes: dict[Dim, int]) -
 
 
 def _usual_targets(output: TensorType) -> Iterator[tuple[TensorType, int | None]]:
+    """Yield the types that a target may have, each with the output's axis of classes or None.
+
+    The output's own type comes first, and then class numbers for axis 1 and for the last axis.
+    """
     yield output, None
     for axis in dict.fromkeys([1, output.rank - 1] if output.rank > 1 else []):
         without: Shape = output.shape[:axis] + output.shape[axis + 1 :]

@@ -13,7 +13,11 @@ from graphc.torch.watching import Watching, version_of
 
 
 def set_mode(module: torch.nn.Module, training: bool, watching: Watching) -> None:
-    """Call the module's own `train`. What that computes from the weights is part of the trace, and so follows them."""
+    """Put the module into training or inference mode with its own `train`, which must not change a weight.
+
+    `train` runs inside the trace, so what it computes from the weights follows them. For training, a module that is in
+    training mode already stays as it is.
+    """
     weights = {key: (x, version_of(x)) for key, x in state_of(module).items()}
     if not (training and module.training):  # else its frozen layers stay frozen
         with watching:
@@ -29,7 +33,10 @@ def set_mode(module: torch.nn.Module, training: bool, watching: Watching) -> Non
 
 
 def _average_in_the_graph(norm: _BatchNorm) -> None:
-    """With no momentum, a BN averages over all batches. It takes their count as a number, which no trace has."""
+    """Make a batch norm with `momentum=None` average its statistics over all batches with tensor ops.
+
+    PyTorch's own code takes the count of batches as a Python number, which a trace does not have.
+    """
     earlier: list[torch.Tensor] = []
 
     def before(*_: Any) -> None:

@@ -1,4 +1,8 @@
-"""`gc.from_torch`: a model whose builder function emits a module's exported graph."""
+"""Implements `gc.from_torch`: it makes a model whose builder function emits a module's exported graph.
+
+What a trace assumed of the sizes becomes the graph's guards. At sizes that break a guard, the model's private copy of
+the module is exported again.
+"""
 
 from __future__ import annotations
 
@@ -36,6 +40,7 @@ KEPT_EXPORTS = 4  # beside those at the example's sizes. A program keeps its own
 
 
 def model_of(module: Any, example_inputs: Any, dynamic: Dynamic | None, seed: int, assumed: Sequence[str]) -> Model:
+    """Check the arguments of `gc.from_torch`, export the module in both modes, and return its model."""
     if isinstance(module, torch.export.ExportedProgram):
         module, example_inputs, dynamic = unpacked(module, example_inputs, dynamic)
     require(isinstance(module, torch.nn.Module), f"expected a torch.nn.Module, not {module!r:.60}")
@@ -68,20 +73,27 @@ def model_of(module: Any, example_inputs: Any, dynamic: Dynamic | None, seed: in
 def inference_model_of(
     module: torch.nn.Module, example: Mapping[str, Any], dynamic: Dynamic, weights: Mapping[str, Lazy]
 ) -> Model:
-    """Return a model that cannot train, with these weights in place of the module's. They may have fewer bits."""
+    """Return a model that cannot train, with these weights in place of the module's.
+
+    The weights may be stored in fewer bits than the module computes in.
+    """
     with TRACING_LOCK:
         traced = _Traced(module, dict(example), Inputs(example, 0, dynamic), (), weights)
     return Model(Source(module._get_name(), traced.build, has_weights=True), traced.dims, 0, None, "")
 
 
 class _Traced:
-    """A module's traces. Both modes are exported at once, and again at a size for which those do not hold."""
+    """Holds a module's exports, and emits them as a model's graph.
+
+    Both modes are exported at once, and again at any size for which those exports do not hold. An error in exporting
+    for training is kept, and raised only when the training graph is wanted.
+    """
 
     def __init__(
         self, module: torch.nn.Module, arguments: dict[str, Any], inputs: Inputs, assumed: Sequence[str],
         weights: Mapping[str, Lazy] | None = None,
     ) -> None:  # fmt: skip
-        """With `weights`, which stand for the module's own, it is for inference alone."""
+        """Copy and export the module. If `weights` stand in for the module's own, the model is for inference alone."""
         self.inputs, self.dims, self._assumed = inputs, inputs.sizes, assumed
         self._private = private = PrivateModule(module, arguments, weights or ())
         self.keys, self.parameters = private.keys, private.parameters
@@ -102,7 +114,7 @@ class _Traced:
             self._first[True] = error.with_traceback(None)
 
     def _first_export(self, training: bool) -> Exported:
-        """Export at the example's sizes. If a size of 1 fails or closes its axis, try 2 in its place."""
+        """Export at the example's sizes, or with 2 for each size of 1 if that fails or does not hold at 2."""
         sizes = self.inputs.sizes
         larger = {name: max(2, size) for name, size in sizes.items()}
         if larger == sizes:
@@ -124,6 +136,7 @@ class _Traced:
         return exported
 
     def _exported(self, training: bool, fixed: Sizes) -> Exported:
+        """Return an export in this mode that was made at the `fixed` sizes, exporting again if none is kept."""
         first = self._first[training]
         if isinstance(first, GraphcError):
             raise first
@@ -138,10 +151,12 @@ class _Traced:
         return self._later[key]
 
     def build(self, b: Builder) -> dict[str, Value]:
+        """Emit the module's graph for the builder's mode and sizes, and return its outputs by name."""
         with TRACING_LOCK:  # decomposing an op traces it, and adds to the exported program
             return self._build(b)
 
     def _build(self, b: Builder) -> dict[str, Value]:
+        """Emit every way through the module's branches, and choose among their outputs and their writes."""
         exported, names = self._exported(b.training, b.sizes), {dim: dim for dim in self.inputs.sizes}
         given = [
             b.input(name, dtype_of(x.dtype)[self.inputs.shape(name, names)]) for name, x in self.inputs.types.items()
@@ -167,7 +182,11 @@ class _Traced:
     def _emit(
         self, b: Builder, exported: Exported, way: Way[Any], given: Sequence[Value], variables: Mapping[str, Value]
     ) -> tuple[Value | None, list[Value]]:
-        """Emit one way. Return when it is taken, and its outputs followed by the variables' last values."""
+        """Emit one way through the module's branches.
+
+        Return the condition under which a run takes it, which is None if the way needs no choice, and a list of its
+        outputs followed by the variables' last values.
+        """
         program = way.result
         held = {key: (Tensor if key in self.parameters else Buffer)(x) for key, x in variables.items()}
         arguments, constants, waiting = [], dict[str, tuple[Tensor, Value]](), iter(given)
@@ -199,7 +218,10 @@ class _Traced:
         return conversion.taken.condition, [*results[: len(outputs)], *lasts.values()]
 
     def _refuse_shared_memory(self, b: Builder, exported: Exported) -> None:
-        """In the model each tensor has memory of its own, so a change to one would not reach the other."""
+        """Raise an error if two of the module's tensors share memory, and the model trains or writes one of them.
+
+        In the model each tensor has memory of its own, so a change to one would not reach the other.
+        """
 
         def changes(key: str) -> bool:
             op = b.latest[b.key(key)].op if key in self.weights else None
@@ -216,14 +238,21 @@ class _Traced:
                 )
 
     def _declare(self, b: Builder, key: str, exported: Exported) -> Value:
-        """`trainable=` decides by itself, whatever `requires_grad` says."""
+        """Declare a weight as a param or a state, and return it in the type that the module computes with.
+
+        In training, a float parameter is a param if it has `requires_grad`. If `trainable=` is given, every float
+        parameter is a param, since `trainable=` then decides alone.
+        """
         data = self.weights[key]
         learns = key in exported.requires_grad or not b.training or b.trainable is not None
         is_param = key in self.parameters and data.type.dtype.is_float and learns
         return (b.param if is_param else b.state)(key, data.type, data).astype(self._dtypes[key])
 
     def as_state_dict(self, weights: dict[str, Array]) -> dict[str, Array]:
-        """With the module's own keys, as arrays that its `load_state_dict` takes. Adapters stay as they are."""
+        """Return the weights under the module's own keys, as arrays that its `load_state_dict` takes.
+
+        Adapters keep their keys.
+        """
         weights = weights | {key: as_complex(weights[key]) for key in self._private.complex_keys if key in weights}
         arrays = {key: x.view(StateArray) for key, x in weights.items()}
         own = {key: arrays[owner] if isinstance(owner, str) else owner[0] for key, owner in self.saved.items()}
@@ -249,12 +278,17 @@ def _holds_at(exported: Exported, shapes: Sequence[Sequence[int]]) -> bool:
 
 
 def _open_sizes(fakes: Sequence[torch.Tensor], values: Sequence[Value]) -> Iterator[tuple[Any, Dim]]:
+    """Yield the size of each input's axis in PyTorch's trace, paired with that axis's dimension in the graph."""
     for fake, x in zip(fakes, values, strict=True):
         yield from zip(fake.shape, x.shape, strict=True)
 
 
 def _symbols(fakes: Sequence[torch.Tensor], values: Sequence[Value], examples: Sizes) -> Symbols:
-    """A name has to be a number if PyTorch's trace fixed its size."""
+    """Return the mapping from the trace's symbols to the dimensions of the graph's inputs.
+
+    If the trace fixed a size that the graph has open, this raises `UnknownSizeError`, so that the model is traced again
+    with a number there.
+    """
     dims: dict[Any, Dim] = {}
     for size, dim in _open_sizes(fakes, values):
         if isinstance(size, torch.SymInt) and size.node.expr.free_symbols:
@@ -265,7 +299,10 @@ def _symbols(fakes: Sequence[torch.Tensor], values: Sequence[Value], examples: S
 
 
 def _add_guards(b: Builder, symbols: Symbols, fakes: Sequence[torch.Tensor], values: Sequence[Value]) -> None:
-    """Last, since decomposing an op may assume more. PyTorch records every choice that it makes by a size."""
+    """Add what the trace assumed of the sizes as guards. PyTorch records every choice that it makes by a size.
+
+    Call this after the conversion, since decomposing an op may assume more.
+    """
     environment = fakes[0].fake_mode.shape_env
     assertions = [each for group in environment.deferred_runtime_asserts.values() for each in group]
     conditions = [

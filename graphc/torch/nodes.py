@@ -1,4 +1,4 @@
-"""What a node of PyTorch's trace says: its op, its arguments, its source line, and its decomposition."""
+"""Reads a node of PyTorch's trace: its op, its arguments, its source line and its decomposition."""
 
 from __future__ import annotations
 
@@ -31,6 +31,7 @@ FURTHER_DECOMPOSED = ("im2col", "col2im", "pixel_shuffle", "pixel_unshuffle", "u
 
 
 def fake_arguments(node: Node) -> Any:
+    """Return a node's `(args, kwargs)`, with the trace's fake value in place of each node among them."""
     return map_arg((node.args, node.kwargs), lambda x: x.meta.get("val"))
 
 
@@ -39,21 +40,24 @@ def without_out(kwargs: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def in_order(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
-    """All arguments of the op's schema, with their defaults."""
+    """Return all of the op's arguments in its schema's order, with defaults for those that were left out."""
     return [*args, *(kwargs.get(each.name, each.default_value) for each in op._schema.arguments[len(args) :])]
 
 
 class Form(NamedTuple):
-    """An op as one that writes nothing, and the argument that gets its result."""
+    """Describes an op as a functional op, which writes nothing, and the argument that then gets its result."""
 
     name: str  # in the table
     op: Any  # None if PyTorch has no such op
-    target: int | None
+    target: int | None  # the position of the argument that is written, or None if the op writes no values
 
 
 @cache
 def functional_form(op: Any) -> Form:
-    """`add` for `add_` and for `add` with `out=`, and `__or__` for `__ior__`. `unsqueeze_` only makes a view."""
+    """Return the op's functional form: `add` for `add_` and for `add` with `out=`, and `__or__` for `__ior__`.
+
+    An op such as `unsqueeze_` only makes a view, so its form has no target.
+    """
     written = str(op._opname)
     name = re.sub(r"^__i", "__", written) if written.startswith("__") else written.removesuffix("_")
     packet: Any = getattr(getattr(torch.ops, op.namespace), name, None)
@@ -71,7 +75,7 @@ def _signature(op: Any) -> list[tuple[str, str]]:
 
 
 def origin_of(node: Node) -> Origin:
-    """The innermost module, and the innermost line outside of PyTorch if there is one."""
+    """Return a node's origin: its innermost module, and its innermost line outside of PyTorch if there is one."""
     frames = re.findall(r'File "(.*)", line (\d+)', node.meta.get("stack_trace") or "")
     frames = [frame for frame in frames if not frame[0].startswith(LIBRARIES)]
     paths = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values() if path.startswith(f"{WRAPPED}.")]
@@ -80,7 +84,7 @@ def origin_of(node: Node) -> Origin:
 
 
 def users_line(frames: Sequence[traceback.FrameSummary]) -> Location | None:
-    """Return the innermost of these lines that is neither PyTorch's nor graphc's."""
+    """Return the innermost of these lines that is neither PyTorch's nor the bridge's, or None if there is none."""
     own = [frame for frame in frames if not frame.filename.startswith((*LIBRARIES, "<", contextlib.__file__))]
     return place(own[-1].filename, own[-1].lineno or 0) if own else None
 
@@ -96,9 +100,10 @@ def _decompositions() -> dict[Any, Any]:
 
 
 def decomposition(node: Node) -> GraphModule | None:
-    """The op's functional form in simpler ops, which takes the tensors and sizes among its arguments.
+    """Return the op's functional form as a graph of simpler ops, or None if PyTorch cannot decompose it.
 
-    Autocast's casts are among those ops.
+    The graph takes the tensors and symbolic numbers among the node's arguments, and includes autocast's casts. It is
+    cached in the node.
     """
     if "decomposition" not in node.meta:
         node.meta["decomposition"] = _decomposed(node)
@@ -106,6 +111,7 @@ def decomposition(node: Node) -> GraphModule | None:
 
 
 def _decomposed(node: Node) -> GraphModule | None:
+    """Trace the node's op under PyTorch's decompositions. Return None if that fails or leaves the op in the graph."""
     op, (args, kwargs) = functional_form(node.target).op, fake_arguments(node)
     leaves, structure = tree_flatten((args, without_out(kwargs)))
     traced = [index for index, x in enumerate(leaves) if isinstance(x, (torch.Tensor, *NUMBERS))]

@@ -28,7 +28,10 @@ _BELOW_ONE = ("random.random", *(f"np.random.{name}" for name in ("rand", "rando
 
 
 def not_held(what: str, name: str, advice: str, location: Location | None = None) -> GraphcError:
-    """Return the error for something that forward does, and that a trace would freeze."""
+    """Return the error for something that `forward` does and a trace would freeze.
+
+    `name` is what the user would pass in `assume_constant` to allow it.
+    """
     return GraphcError(
         f"forward {what}, which a trace cannot hold",
         location,
@@ -95,7 +98,10 @@ class Unknown:
 
 
 def _range_of(call: OutsideCall) -> tuple[float, float, Any] | None:
-    """Return the lowest result, the highest, and the `size` of a call that gives the time or uniform numbers."""
+    """Return the lowest result, the highest, and the `size` argument of a call for the time or for uniform numbers.
+
+    Return None for any other call, or if the bounds are not plain numbers.
+    """
     if call.name in CLOCKS:
         return -math.inf, math.inf, None
     if call.name == "np.random.rand":
@@ -127,6 +133,8 @@ def refusing_outside_values(state: PythonState, generators: Generators, assumed:
     unknowns: list[OutsideCall] = []
 
     def handle(call: OutsideCall) -> Any:
+        """Answer an intercepted call: run it if it is allowed, or else return an `Unknown` or refuse it."""
+
         def refuse() -> NoReturn:
             errors.append(_call_error(call.name, call.place))  # forward may catch it
             raise errors[-1]
@@ -177,7 +185,10 @@ def refusing_outside_values(state: PythonState, generators: Generators, assumed:
 
 @contextlib.contextmanager
 def _global_generators_watched() -> Iterator[None]:
-    """Notice draws that no interception sees, such as SciPy's. With other threads, these could be theirs."""
+    """Raise an error if the block moves a global random generator by a draw that is not intercepted, as SciPy's are.
+
+    Nothing is checked while other threads exist, since the draws could be theirs.
+    """
     before = Generators()
     try:
         yield
@@ -189,7 +200,10 @@ def _global_generators_watched() -> Iterator[None]:
 
 
 def _refuse_dates(state: PythonState, assumed: Sequence[str]) -> None:
-    """The methods of `datetime` cannot be intercepted, so this goes by the names in the code."""
+    """Raise an error if a function that the module can reach uses `datetime`'s `now`, `today` or `utcnow`.
+
+    Those methods cannot be intercepted, so this goes by the names in the code.
+    """
     for function in state.functions:
         used, names = names_in(code := function.__code__)
         if any(

@@ -1,4 +1,4 @@
-"""Packed sequences inside a trace. A mask of each batch's steps takes the place of its `batch_sizes`."""
+"""Traces packed sequences. A mask of each batch's valid steps takes the place of its `batch_sizes`."""
 
 from __future__ import annotations
 
@@ -11,12 +11,13 @@ from graphc.support.errors import require
 
 
 class PackedBatches:
-    """Stands in for the functions that pack, unpack and run such sequences, and remembers each batch."""
+    """Stands in for the functions that pack, unpack and run packed sequences, and remembers each batch's mask."""
 
     def __init__(self) -> None:
         self._masks: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # by the id of `batch_sizes`, which it keeps
 
     def pack(self, x: torch.Tensor, lengths: torch.Tensor, batch_first: bool) -> tuple[torch.Tensor, torch.Tensor]:
+        """Stand in for `torch._pack_padded_sequence`: return the packed data and its `batch_sizes`."""
         x = x.transpose(0, 1) if batch_first else x
         torch._assert_async(((lengths > 0) & (lengths <= x.shape[0])).all(), "a length is 0, or past the padding")
         torch._assert_async((lengths <= lengths.cummin(0).values).all(), "the lengths must be sorted, longest first")
@@ -32,6 +33,7 @@ class PackedBatches:
     def unpack(
         self, data: torch.Tensor, batch_sizes: torch.Tensor, batch_first: bool, padding: float, total_length: Any
     ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Stand in for `torch._pad_packed_sequence`: return the padded sequences and their lengths."""
         mask = self._mask(batch_sizes)
         x = self._padded(data, mask, padding)
         if total_length is not mask.shape[0]:
@@ -40,7 +42,10 @@ class PackedBatches:
         return x.transpose(0, 1) if batch_first else x, mask.sum(0).cpu()
 
     def run(self, layers: Callable[..., Any], data: torch.Tensor, batch_sizes: torch.Tensor) -> Any:
-        """Run recurrent layers, which take padded sequences and their lengths."""
+        """Run recurrent layers on packed data, and return the packed output followed by the last states.
+
+        `layers` takes padded sequences and their lengths.
+        """
         mask = self._mask(batch_sizes)
         y, *lasts = layers(self._padded(data, mask, 0), mask.sum(0))
         packed = y[mask]

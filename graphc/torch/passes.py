@@ -1,4 +1,13 @@
-"""A model's forward and backward passes as a node of PyTorch's autograd. Its backward pass is such a model too."""
+"""Runs a model's forward and backward passes as one node of PyTorch's autograd.
+
+Both passes are one plan. A `pause` node between them ends a segment, and the run waits there for the gradients of the
+outputs while PyTorch computes the loss. The pause also says which outputs have a gradient, and masks keep the others
+out of the sums. A graph keeps an arena between calls, and one more for each forward call that still waits for its
+backward. `retain_graph=True` copies the arena meanwhile.
+
+Under `create_graph=True` the backward pass is a second model, which runs in the same way. For that, a call holds its
+operands until its backward pass.
+"""
 
 from __future__ import annotations
 
@@ -22,12 +31,12 @@ from graphc.torch.watching import version_of
 # PyTorch's idle threads spin on the cores for a while after each of its ops. A forward pass of fewer multiply-adds than
 # this is done sooner on one thread than on several that compete with those.
 LEAST_SHARED_WORK = 20_000_000
-WORK_OF_AN_ELEMENT = 10  # that an op computes in any other way, in multiply-adds
+WORK_OF_AN_ELEMENT = 10  # the cost of each element that an op computes, in multiply-adds, beside its products
 KEPT_SIZES = 1024
 
 
 class Operands(NamedTuple):
-    """What one call gives a model, by the keys of its inputs and variables."""
+    """Holds what one call gives a model, by the keys of the model's inputs and variables."""
 
     fed: Mapping[str, torch.Tensor]
     borrowed: Mapping[str, torch.Tensor]  # the plan reads these where they lie
@@ -39,12 +48,14 @@ class Operands(NamedTuple):
 
 
 class Passes:
-    """Runs a model on tensors. It is planned at its first call, for PyTorch's settings then, such as its threads."""
+    """Runs a model's two passes on PyTorch's tensors. It plans again when PyTorch's settings, such as
+    threads, change.
+    """
 
     def __init__(
         self, model: ModelDefinition, reached: Sequence[Sequence[str]], device: torch.device, given: CompileArguments
     ) -> None:
-        """`reached` holds, for each output, the keys of the operands that its gradient reaches."""
+        """Keep the model. `reached` holds, for each output, the keys of the operands that its gradient reaches."""
         self.model, self.reached, self.device, self._given = model, reached, device, given
         self.sources = sorted({key for keys in reached for key in keys})
         self._runners: dict[tuple[CompileArguments, bool], Runner] = {}
@@ -52,7 +63,7 @@ class Passes:
         self._derivatives: dict[tuple[int, ...], Passes] = {}
 
     def runner(self, sizes: Sizes) -> Runner:
-        """Return what runs the model at these sizes, under PyTorch's present settings."""
+        """Return the runner for these sizes under PyTorch's present settings. A small graph gets one CPU thread."""
         arguments = with_current_switches(self._given, self.device)
         is_small = self.device == CPU and self._work(tuple(sizes.items())) < LEAST_SHARED_WORK
         if not (runner := self._runners.get((arguments, is_small))):
@@ -71,7 +82,10 @@ class Passes:
             derivative.release_idle_memory()
 
     def run(self, operands: Operands, results: list[torch.Tensor], written: Sequence[str] = ()) -> Sequence[Any]:
-        """Fill the results, and return them in autograd's graph. The caller goes on to write the `written` operands."""
+        """Run the forward pass into the empty `results`, and return them attached to autograd's graph.
+
+        `written` holds the keys of the operands that the caller goes on to write.
+        """
         loan = Loan(self.device)
         feeds = {**operands.arrays, **{key: loan.to_read(x) for key, x in operands.fed.items()}}
         variables = {key: loan.to_read(x) for key, x in operands.borrowed.items()}
@@ -104,6 +118,10 @@ class Passes:
         return dict(zip(keys, self._derivatives[tuple(dys)].run(operands._replace(fed=fed), results), strict=True))
 
     def _emit_gradients(self, names: Mapping[int, str], keys: Sequence[str], b: Builder) -> dict[str, Value]:
+        """Emit the forward pass and then the gradients of the operands with these `keys`.
+
+        `names` holds, by an output's position, the name of the new input that takes that output's gradient.
+        """
         outputs = list(self.model.source.function(b).values())
         dys = [b.input(name, outputs[index].type) for index, name in names.items()]
         xs = [b.inputs[key] if key in b.inputs else Value(b, b.latest[key]) for key in keys]
@@ -111,14 +129,14 @@ class Passes:
 
 
 def _work_of(model: ModelDefinition, sizes: tuple[tuple[str, int], ...]) -> int:
-    """Return about how many multiply-adds a forward pass takes as long as."""
+    """Estimate the time of a forward pass at these sizes, as a number of multiply-adds."""
     nodes = [node for node in model.inference.at(dict(sizes)).bind(dict(sizes)).nodes if node.inputs]
     products = sum(node.op.products(node.type, *node.input_types) for node in nodes)
     return products + WORK_OF_AN_ELEMENT * sum(int(node.type.size) for node in nodes if not node.inputs[node.op.moves])
 
 
 class _Alias(torch.autograd.Function):  # type: ignore[misc]
-    """The same memory and the same gradient, in a tensor that holds no reference to the first."""
+    """Makes a tensor with another's memory and gradient that holds no reference to that other tensor."""
 
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor) -> torch.Tensor:
@@ -130,7 +148,10 @@ class _Alias(torch.autograd.Function):  # type: ignore[misc]
 
 
 def _kept(x: torch.Tensor, is_written: bool) -> torch.Tensor:
-    """Return an operand as a later pass may read it. A write to `x` itself could make a cycle that is never freed."""
+    """Return a tensor that keeps an operand for a later pass: a copy if the caller will write it, or else an alias.
+
+    If `x` itself were kept, a write to it could make a reference cycle that is never freed.
+    """
     if is_written:
         return x.clone()
     return _Alias.apply(x) if x.grad_fn else x if x.requires_grad else x.detach()
@@ -173,7 +194,10 @@ def _versions(operands: Operands) -> list[int]:
 
 
 def _finish(ctx: Any, parameters: Mapping[str, Any], dys: Sequence[Any], keeps: bool) -> dict[str, torch.Tensor]:
-    """Run the backward pass that waits, and return the gradients by key."""
+    """Resume the paused run for its backward pass, and return the gradients by key.
+
+    `dys` has None for an output with no gradient. With `keeps`, the run can be resumed again, as `retain_graph` asks.
+    """
     passes: Passes = ctx.passes
     # As in PyTorch, what only an unused output depends on gets no gradient, and so no weight decay.
     reached = {key for dy, keys in zip(dys, passes.reached, strict=True) if dy is not None for key in keys}

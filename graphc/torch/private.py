@@ -1,4 +1,8 @@
-"""A private copy of a module and its example arguments, which each trace copies again and may then change."""
+"""Keeps a private copy of a module and its example arguments. Each trace copies that again, and may change its copy.
+
+So tracing leaves the user's module as it is, and later changes to that module do not reach the model. Globals and class
+attributes cannot be copied: a later trace is refused if one that `forward` reads has changed.
+"""
 
 from __future__ import annotations
 
@@ -38,7 +42,7 @@ def state_of(module: torch.nn.Module) -> Tensors:
 
 
 def python_state(module: torch.nn.Module, arguments: Mapping[str, Any], more: Mapping[str, Any] = {}) -> PythonState:
-    """Return what a call of the module can reach, and `more`.
+    """Return the Python values that a call of the module can reach, and those in `more`, by path.
 
     An argument's path starts with its name, with `()` added if the module has an attribute of that name.
     """
@@ -47,7 +51,10 @@ def python_state(module: torch.nn.Module, arguments: Mapping[str, Any], more: Ma
 
 
 def summarize(x: Any) -> object:
-    """Return a value's summary inside a trace, which has no values of tensors. An open size counts as the example's."""
+    """Return a summary by which to tell whether a value has changed inside a trace.
+
+    All tensors have the same summary, since a trace lacks their values. An open size counts as the example's.
+    """
     if is_a(x, torch.Tensor):
         return "a tensor"
     if is_a(x, NUMBERS):
@@ -56,13 +63,13 @@ def summarize(x: Any) -> object:
 
 
 class PrivateModule:
-    """The module as it was in `gc.from_torch`. Its weights lie in the arrays that the model holds, and nowhere else."""
+    """Holds the module as it was in `gc.from_torch`. Its weights lie in the model's arrays, with no second copy."""
 
     def __init__(self, module: torch.nn.Module, arguments: Mapping[str, Any], absent: Collection[str] = ()) -> None:
-        """The weights with the `absent` keys have no values, so there is nothing to copy of them."""
+        """Copy the module and its arguments. The weights with the `absent` keys have no values, so are not copied."""
         state = state_of(module)
         owners: dict[int, str] = {}
-        self.keys = {key: owners.setdefault(id(x), key) for key, x in state.items()}  # tied weights have one
+        self.keys = {key: owners.setdefault(id(x), key) for key, x in state.items()}  # tied weights share the first
         self.arrays = {
             key: np.array(shared_array(state[key]), order="C", copy=None if key in absent else True)
             for key in owners.values()
@@ -95,12 +102,12 @@ class PrivateModule:
 
     @property
     def module(self) -> torch.nn.Module:
-        """The copy that never changes."""
+        """Return the master copy, which never changes."""
         module: torch.nn.Module = self._master.value[0]
         return module
 
     def state_dict_keys(self) -> dict[str, Any]:
-        """Return the weight's key for each key of the module's `state_dict`, or the value if it is no weight.
+        """Map each key of the module's `state_dict` to its weight's key, or to `[value]` if the entry is no weight.
 
         A hook may rename entries, or add some.
         """
@@ -110,11 +117,15 @@ class PrivateModule:
         return {key: owners.get(id(x), [x]) for key, x in found.items()}
 
     def owns(self, tensor: torch.Tensor) -> bool:
+        """Say whether a tensor lies in the memory of the master copy."""
         return _address(tensor) in self._memory
 
     @contextlib.contextmanager
     def copy(self) -> Iterator[tuple[torch.nn.Module, dict[str, Any]]]:
-        """Give a new copy of the module and its arguments. What it does to the user's globals is undone afterwards."""
+        """Yield a new copy of the module and its arguments. What the block does to the user's globals is undone.
+
+        It raises an error if a global that the module can reach has changed since the master copy was made.
+        """
         hooks = FOR_ALL_MODULES["_global_forward_hooks"] or FOR_ALL_MODULES["_global_forward_pre_hooks"]
         require(not hooks, "a forward hook for all modules is registered: remove it, or register it on the module")
         weights = {id(x) for x in state_of(self.module).values()}
@@ -142,7 +153,9 @@ class PrivateModule:
 
 
 def _shared_summaries(state: PythonState) -> dict[str, object]:
-    """Unlike the state's own summaries, these hold the values of tensors."""
+    """Return summaries of the values that copies share, such as globals. Unlike the state's, they cover
+    tensors' data.
+    """
     tensors = {path: summary(shared_array(x)) for path, x in state.shared.items() if _has_array(x)}
     return state.shared_summaries() | tensors
 
@@ -157,7 +170,7 @@ def _is_small_table(x: Any) -> bool:
 
 
 def _copied(module: torch.nn.Module, arguments: Mapping[str, Any], state: PythonState, data_of: Any) -> Snapshot:
-    """`data_of` gives the memory of a tensor's copy."""
+    """Return a snapshot of the module and its arguments. `data_of` gives the memory of each tensor's copy."""
     own = {id(each) for each in module.modules()}
 
     def special(x: Any) -> Any:
@@ -179,7 +192,7 @@ def _address(tensor: torch.Tensor) -> int:
 
 
 def _overlaps(weights: Tensors, others: Tensors) -> Iterator[tuple[str, str]]:
-    """Yield the pairs of a weight and another tensor that have memory in common."""
+    """Yield a weight's key and another weight's key or tensor's path, for each pair that has memory in common."""
     by_storage = defaultdict(list)
     for key, x in (others | weights).items():
         if x.numel():

@@ -44,7 +44,7 @@ SWITCHING_MODULES = ("torch._C._autograd", "torch._C._functorch", "torch._functo
 
 @dataclass
 class Trace:
-    """A graph of ATen ops, with what it does to its arguments. An argument is known by its position."""
+    """Holds a graph of ATen ops, and what the graph does to its arguments. An argument is known by its position."""
 
     graph: GraphModule = field(init=False)
     grad_enabled_before: bool
@@ -57,17 +57,17 @@ class Trace:
 
     @property
     def arguments(self) -> list[Any]:
-        """The fake arguments, as they are before the call."""
+        """Return the fake arguments, as they are before the call."""
         return [node.meta.get("val") for node in self.graph.graph.find_nodes(op="placeholder")]
 
     @property
     def sources(self) -> frozenset[int]:
-        """The arguments that may get a gradient."""
+        """Return the positions of the arguments that may get a gradient."""
         return frozenset[int]().union(*self.output_sources, *self.write_sources.values())
 
 
 def held_tensors(module: GraphModule) -> dict[str, torch.Tensor]:
-    """The tensors that Dynamo put into the graph and does not pass, such as an optimizer's state."""
+    """Return the tensors that Dynamo put into the graph and does not pass, such as an optimizer's state, by name."""
     found = {node.target: operator.attrgetter(node.target)(module) for node in module.graph.find_nodes(op="get_attr")}
     return {name: x for name, x in found.items() if isinstance(x, torch.Tensor)}
 
@@ -78,9 +78,10 @@ class _Replay(Interpreter):  # type: ignore[misc]
     def __init__(
         self, module: GraphModule, held: Mapping[str, torch.Tensor], read_as_data: list[torch.Tensor], source: str = ""
     ) -> None:
-        """`held` stands in for the module's own tensors. Each tensor whose `.data` is taken joins `read_as_data`.
+        """Prepare to run the graph, with the tensors in `held` standing in for the module's own.
 
-        `source` names the node that holds this graph, if it lies inside another.
+        Each tensor whose `.data` is taken is added to `read_as_data`. `source` names the node that holds this graph, if
+        it lies inside another.
         """
         super().__init__(module)
         self.extra_traceback, self._source = False, source
@@ -98,6 +99,11 @@ class _Replay(Interpreter):  # type: ignore[misc]
                 self._regions.pop().__exit__(None, None, None)
 
     def run_node(self, node: Node) -> Any:
+        """Run one node, and tag the ATen ops that it makes with its name.
+
+        A Python float that Dynamo passes as a tensor stays a tensor if it is used only in arithmetic with tensors,
+        except under `dynamic=True`. Otherwise it becomes a constant, and Dynamo compiles again for each new value.
+        """
         example = node.meta.get(EXAMPLE)
         if node.target == "item" and isinstance(example, torch.SymFloat) and example.node.has_hint():
             # A Python float, which Dynamo passes as a tensor once it has changed, or at once with `dynamic=True`.
@@ -153,7 +159,7 @@ class _Replay(Interpreter):  # type: ignore[misc]
 
 
 def _may_stay_a_tensor(number: Node) -> bool:
-    """Whether this float is used only in arithmetic that gives the same for a tensor with no axes."""
+    """Say whether this float is used only in arithmetic that gives the same result for a tensor with no axes."""
     for user in number.users:
         if user.target not in ARITHMETIC:
             return False
@@ -172,14 +178,14 @@ def _is_idle_dropout(input: torch.Tensor, p: float = 0.5, training: bool = True,
 
 
 def _switches_a_setting(target: Any) -> bool:
-    """Whether it is one of the functions by which Dynamo spells out `torch.func`, dual numbers and the like."""
+    """Say whether this is one of the functions by which Dynamo spells out `torch.func`, dual numbers and the like."""
     module = getattr(target, "__module__", None) or ""
     is_autocasts = module == "torch" and "autocast" in target.__name__
     return module == "torch._C" or module.startswith(SWITCHING_MODULES) or is_autocasts
 
 
 class _StandIn(torch.autograd.Function):  # type: ignore[misc]
-    """Makes a tensor like a fake one. If the anchor requires a gradient, so does it, and it can still be written."""
+    """Makes a tensor like a fake one. It requires a gradient if the anchor does, but is no leaf, so can be written."""
 
     @staticmethod
     def forward(ctx: Any, anchor: torch.Tensor, like: list[torch.Tensor]) -> torch.Tensor:
@@ -191,9 +197,10 @@ def _nothing(_: Any) -> None:
 
 
 def retrace(module: GraphModule, examples: Sequence[Any]) -> Trace:
-    """`examples` holds the graph's arguments and then its held tensors, all of which become arguments of the trace.
+    """Trace one of Dynamo's graphs into ATen ops, and note what it writes and where its gradients go.
 
-    It uses Dynamo's own symbols, so Dynamo checks whatever it assumes of the sizes.
+    `examples` holds the graph's arguments and then its held tensors, all of which become arguments of the trace. The
+    trace uses Dynamo's own symbols, so Dynamo checks whatever it assumes of the sizes.
     """
     fakes = [node.meta[EXAMPLE] for node in module.graph.find_nodes(op="placeholder")]
     held, passed = list(held_tensors(module)), len(fakes)

@@ -22,7 +22,10 @@ Evaluate = Callable[[Any], Any]  # gives a symbolic number its value in this cal
 
 
 class Returned:
-    """The outputs of a trace, each as a chain of views that starts at an argument or at one of `owners`."""
+    """Describes each output of a trace as a chain of views that starts at an argument or at one of `owners`.
+
+    The `owners` are the nodes whose tensors the plan computes.
+    """
 
     def __init__(self, trace: Trace) -> None:
         graph = trace.graph.graph
@@ -44,7 +47,7 @@ class Returned:
         require(not any(fake_may_overlap_itself(_fake(node)) for node in self.owners), "a result overlaps itself")
 
     def outputs(self, arguments: Sequence[Any], results: Sequence[torch.Tensor], evaluate: Evaluate) -> tuple[Any, ...]:
-        """What the graph returns, given one result for each of `owners`."""
+        """Return the graph's outputs, given the call's arguments and one result for each of `owners`."""
         made: dict[tuple[Node, Node], Any] = {}
         owned = dict(zip(self.owners, results, strict=True))
 
@@ -67,7 +70,7 @@ def _fake(x: Any) -> Any:
 
 
 def _grad_modes(trace: Trace) -> dict[Node, bool]:
-    """Whether autograd records at each node."""
+    """Return whether autograd records at each node of the trace."""
     modes, is_enabled = {}, trace.grad_enabled_before
     for node in trace.graph.graph.nodes:
         modes[node] = is_enabled = node.args[0] if node.target is torch._C._set_grad_enabled else is_enabled
@@ -75,14 +78,17 @@ def _grad_modes(trace: Trace) -> dict[Node, bool]:
 
 
 class _Chain(NamedTuple):
-    """How an output follows from the node that made its memory."""
+    """Says how an output follows, through views, from the node that made its memory."""
 
     owner: Node
     views: list[tuple[Node, Node]]  # each view op, with the operand that it is a view of
 
 
 def _chain(output: Node, has_gradient: bool) -> _Chain:
-    """A view whose shape was changed in place counts as an owner. So does a `detach` that has a gradient again."""
+    """Follow an output back through its views to the node that owns its memory.
+
+    A view whose shape was changed in place counts as an owner. So does a `detach` that has a gradient again.
+    """
     fake, node, views = _fake(output), output, list[tuple[Node, Node]]()
     while operand := _sharing_operand(node.args[0] if node.target is operator.getitem else node, fake):
         op = node.target
@@ -104,7 +110,10 @@ def _sharing_operand(node: Node, fake: torch.Tensor) -> Node | None:
 
 
 def _operand(base: Node, tensor: Any, evaluate: Evaluate, node: Node) -> Any:
-    """An argument of a view op. Of any tensor but its base, as in `view_as`, it reads only shape, type and device."""
+    """Return the real argument that a view op gets for `node`: `tensor` if the node is the view's base.
+
+    Any other tensor, as in `view_as`, gets an empty stand-in, since the op reads only its shape, type and device.
+    """
     fake = _fake(node)
     if node is base:
         return tensor

@@ -20,14 +20,17 @@ _LIKE_THE_SECOND = ("to", "type_as", "expand_as", "view_as", "reshape_as")  # th
 
 
 class Formula(NamedTuple):
-    """How a tensor was computed."""
+    """Identifies how a tensor was computed."""
 
     number: int  # the same for equal formulas
     sources: int  # a bit for each weight that it depends on
 
 
 class Formulas(Watching):
-    """Follows two calls. Each has inputs and weights of its own, but what the first left in attributes stays."""
+    """Gives each tensor of successive calls a formula, so that the calls can be compared.
+
+    Each call has inputs and weights of its own, but what the first left in attributes stays.
+    """
 
     def __init__(self, weights: Collection[torch.Tensor]) -> None:
         super().__init__(weights)
@@ -37,7 +40,11 @@ class Formulas(Watching):
         self._writes: dict[int, Formula] = {}  # the last write to each tensor's memory
 
     def begin_call(self, inputs: Iterable[torch.Tensor], training: bool) -> None:
-        """Start a call. What the last computed from its inputs, or from weights that change, now matches nothing."""
+        """Start a call on these inputs.
+
+        A tensor that an earlier call computed from its inputs, from random numbers or from weights that change now gets
+        a formula that matches no other.
+        """
         changed = (bit for x, bit in self._bits if memory_of(x) in self._writes or (training and x.requires_grad))
         passing = _PER_CALL + sum(changed)
         for x in [x for x, _ in self._made.values() if self.of(x).sources & passing]:
@@ -85,11 +92,13 @@ class Formulas(Watching):
 
 
 def _plain(x: Any) -> object:
+    """Return a hashable summary of an argument that is no tensor."""
     if isinstance(x, slice):
         return _plain(x.start), _plain(x.stop), _plain(x.step)
     return summarize(x)
 
 
 def _values(x: torch.Tensor) -> object:
+    """Return a summary of a real tensor's values, which are read outside of the trace."""
     with unset_fake_temporarily(), disable_proxy_modes_tracing(), torch._C.DisableTorchFunction():
         return summary(shared_array(x))

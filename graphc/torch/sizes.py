@@ -1,4 +1,4 @@
-"""PyTorch's symbolic sizes as graphc's dimensions, and what a trace assumed about them as guards."""
+"""Translates PyTorch's symbolic sizes into graphc's dimensions, and what a trace assumed about them into guards."""
 
 from __future__ import annotations
 
@@ -31,36 +31,43 @@ REASON = "PyTorch's trace does not hold"
 
 
 class Symbols:
+    """Maps the SymPy symbols of one trace to graphc's dimensions, including the sizes that only a run can tell."""
+
     def __init__(self, dims: Mapping[Any, Dim], examples: Mapping[str, int]) -> None:
-        """`dims` holds what each of SymPy's symbols stands for, and `examples` each name's size in the trace."""
+        """Start from `dims`, each symbol's dimension. `examples` holds each named dimension's size in the trace."""
         self._dims: dict[Any, Dim] = dict(dims)
         self._examples = examples
         self.builder: Builder | None = None  # if sizes may depend on the data
         self._counts: dict[Any, Value] = {}  # the integers that were taken out of tensors, and may yet be sizes
 
     def offer(self, size: Any, count: Value) -> None:
-        """Note the tensor that a number was taken out of. It ends a stage only if it is used as a size."""
+        """Note that the symbol `size` was taken out of the tensor `count`. A stage ends only if it is used as
+        a size.
+        """
         if self.builder and isinstance(size, torch.SymInt) and size.node.expr.is_Symbol:
             self._counts[size.node.expr] = count
 
     def found(self, count: Value) -> Dim:
-        """Return a new dimension that equals this scalar."""
+        """Return a new dimension that equals this scalar in each run, which ends a stage."""
         require(self.builder, "its size depends on the data")
         assert self.builder
         return found_size(self.builder, count)
 
     def learn(self, fake: torch.Tensor, shape: Shape) -> None:
-        """Take the sizes of a result as the values of its fake's symbols that have none yet."""
+        """Bind each unknown symbol in a fake result's shape to the matching dimension of the emitted `shape`."""
         for size, dim in zip(fake.shape, shape, strict=False):
             if isinstance(size, torch.SymInt) and size.node.expr.is_Symbol and not self.can_tell([size.node.expr]):
                 self._dims[size.node.expr] = dim
 
     def can_tell(self, symbols: Iterable[Any]) -> bool:
-        """Say whether `dim` can give each of them, if only by ending a stage."""
+        """Say whether `dim` can translate each of these symbols, if only by ending a stage."""
         return all(symbol in self._dims or symbol in self._counts for symbol in symbols)
 
     def dim(self, size: Any) -> Dim:
-        """Of an int, a SymInt or an expression. One that has no such form has to be a number."""
+        """Return the dimension for an int, a SymInt or a SymPy expression.
+
+        An expression that no dimension can express is evaluated by `number`.
+        """
         expression = size.node.expr if isinstance(size, torch.SymInt) else size
         if isinstance(expression, int) or expression.is_Integer:
             return int(expression)
@@ -80,7 +87,7 @@ class Symbols:
         return tuple(map(self.dim, tensor.shape))
 
     def number(self, expression: Any) -> Any:
-        """Its value, which needs the sizes in it to be numbers."""
+        """Return an expression's value. If a size in it is open, raise `UnknownSizeError` to ask for that size."""
         require(self.knows(expression.free_symbols), "a size depends on the data")
         dims = {symbol: self._dims[symbol] for symbol in expression.free_symbols}
         found = self.builder.found_dims if self.builder else ()
@@ -90,15 +97,18 @@ class Symbols:
         return expression.subs(dims)
 
     def knows(self, symbols: Iterable[Any]) -> bool:
-        """False for a size that only the data tells."""
+        """Say whether each of these symbols has a dimension. A size that only the data tells has none at first."""
         return all(symbol in self._dims for symbol in symbols)
 
     def are_known_before_a_run(self, symbols: Iterable[Any]) -> bool:
+        """Say whether each of these symbols has a dimension that does not depend on the data."""
         found = set(self.builder.found_dims if self.builder else ())
         return all(symbol in self._dims and found.isdisjoint(dim_names([self._dims[symbol]])) for symbol in symbols)
 
     def guards(self, condition: Any) -> Iterator[Guard]:
-        """They imply the condition, which held in the trace. Of alternatives, they keep the one that held there."""
+        """Yield guards that imply a condition that held in the trace. Of alternatives, they keep one that
+        held there.
+        """
         kind = type(condition).__name__
         if kind == "And":
             for part in condition.args:
@@ -112,6 +122,7 @@ class Symbols:
             self.number(condition)
 
     def _comparison(self, a: Dim, relation: str, b: Dim) -> Guard:
+        """Return a guard that implies `a <relation> b`."""
         if relation == "==":
             return Guard.equal(a, b, REASON)
         if relation == "!=" and not (at_most(a, b) or at_most(b, a)):

@@ -13,7 +13,9 @@ NAME = "_compute_mask_indices"  # each of those models' modules has its own copy
 
 
 def drawing_functions(namespaces: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
-    """Return the library's functions that `span_mask` stands in for, by their whole names."""
+    """Return the functions of `transformers` in these namespaces that `span_mask` stands in for, by their
+    full names.
+    """
     own = (each for each in namespaces if NAME in each and str(each.get("__name__")).startswith("transformers."))
     return {f"{each['__name__']}.{NAME}": each[NAME] for each in own}
 
@@ -21,7 +23,7 @@ def drawing_functions(namespaces: Iterable[Mapping[str, Any]]) -> dict[str, Any]
 def span_mask(
     shape: tuple[int, int], mask_prob: float, mask_length: int, attention_mask: Any = None, min_masks: int = 0
 ) -> torch.Tensor:
-    """Return a mask of random spans in each row, with the arguments and the distribution of the library's function."""
+    """Return a mask of random spans in each row, with the arguments and distribution of `_compute_mask_indices`."""
     rows, length = shape
     require(1 <= mask_length <= length, f"a span of {mask_length} cannot be masked in a length of {length}")
     rounding, places = torch.rand(()), torch.arange(length)

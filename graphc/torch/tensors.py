@@ -1,4 +1,4 @@
-"""Between PyTorch's tensors and NumPy's arrays."""
+"""Converts between PyTorch's tensors and NumPy's arrays, and answers questions about a tensor's memory."""
 
 from __future__ import annotations
 
@@ -23,7 +23,10 @@ def dtype_of(dtype: torch.dtype) -> DType:
 
 
 class _Exported:
-    """A tensor for `np.from_dlpack`. The checks of a tensor's own `__dlpack__` cost more than a small model's run."""
+    """Hands a tensor to `np.from_dlpack`.
+
+    The checks of a tensor's own `__dlpack__` cost more than a small model's run.
+    """
 
     def __init__(self, tensor: torch.Tensor) -> None:
         self._tensor = tensor
@@ -33,7 +36,7 @@ class _Exported:
 
 
 def has_plain_memory(tensor: torch.Tensor) -> bool:
-    """Say whether its memory holds its values. PyTorch also has lazy negations, and zeros with no memory."""
+    """Say whether a tensor's memory holds its values. PyTorch also has lazy negations, and zeros with no memory."""
     return not (tensor.is_neg() or tensor._is_zerotensor())
 
 
@@ -42,9 +45,10 @@ def require_memory(tensor: torch.Tensor) -> None:
 
 
 def shared_array(tensor: torch.Tensor) -> Array:
-    """An array that shares the memory of a tensor on the CPU. It is valid until the tensor's storage moves.
+    """Return an array that shares the memory of a tensor on the CPU. It is valid until the tensor's storage moves.
 
-    `Tensor.numpy` would forbid resizing that storage for ever. Complex numbers become a last axis of two floats.
+    `Tensor.numpy` would forbid resizing that storage for ever. A tensor on another device, or without plain memory, is
+    copied. Complex numbers become a last axis of two floats.
     """
     if tensor.dtype is torch.float32 and tensor.is_cpu and tensor.data_ptr() and not tensor.is_neg():  # the usual case
         return np.from_dlpack(_Exported(tensor))
@@ -59,7 +63,7 @@ def shared_array(tensor: torch.Tensor) -> Array:
 
 
 def as_tensor(array: Array) -> torch.Tensor:
-    """It shares the array's memory."""
+    """Return a tensor that shares the array's memory."""
     if array.dtype == bf16.numpy:
         return torch.from_numpy(np.asarray(array).view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(np.asarray(array))
@@ -71,14 +75,14 @@ def as_complex(pairs: Array) -> Array:
 
 
 def share_memory(a: object, b: object) -> bool:
-    """Whether both are tensors with one storage. It also holds for the fake tensors of a trace."""
+    """Say whether `a` and `b` are tensors with the same storage. This also works for the fake tensors of a trace."""
     if not (isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor)):
         return False
     return all(map(torch._C._has_storage, (a, b))) and a.untyped_storage() is b.untyped_storage()
 
 
 def may_overlap_itself(shape: Sequence[int], strides: Sequence[int]) -> bool:
-    """Whether two elements of such a tensor may lie at one address, as after `expand` or `unfold`."""
+    """Say whether two elements of a tensor with this layout may lie at one address, as after `expand` or `unfold`."""
     extent = 1
     for stride, size in sorted((stride, size) for stride, size in zip(strides, shape, strict=True) if size > 1):
         if stride < extent:
@@ -88,13 +92,13 @@ def may_overlap_itself(shape: Sequence[int], strides: Sequence[int]) -> bool:
 
 
 def fake_may_overlap_itself(fake: torch.Tensor) -> bool:
-    """The same for a fake tensor, at the sizes of the trace's example."""
+    """Say whether two elements of a fake tensor may lie at one address, at the sizes of the trace's example."""
     shape, strides = ([optimization_hint(n, fallback=2) for n in each] for each in (fake.shape, fake.stride()))
     return may_overlap_itself(shape, strides)
 
 
 class StateArray(np.ndarray[Any, Any]):
-    """An array that PyTorch's functions take for a tensor, so that `load_state_dict` does."""
+    """Makes an array pass for a tensor in PyTorch's functions, so that `load_state_dict` accepts it."""
 
     @classmethod
     def __torch_function__(cls, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -102,5 +106,5 @@ class StateArray(np.ndarray[Any, Any]):
         return function(*args, **kwargs)
 
     def __array_wrap__(self, array: Array, context: Any = None, return_scalar: bool = False) -> Any:
-        """What is computed from it is a plain array."""
+        """Return the result of a NumPy function as a plain array or scalar."""
         return np.asarray(array)[()] if return_scalar else np.asarray(array)

@@ -43,7 +43,10 @@ def _recurrent(
     kind: str, x: torch.Tensor, states: list[torch.Tensor], weights: list[torch.Tensor], has_biases: bool,
     layers: int, p: float, drops: bool, bidirectional: bool, lengths: torch.Tensor | None = None,
 ) -> list[torch.Tensor]:  # fmt: skip
-    """PyTorch would trace its own op a step at a time, and so for one length."""
+    """Run a stack of recurrent layers as one op, and return the output followed by the last states.
+
+    PyTorch would trace its own recurrent ops a step at a time, and so for one length only.
+    """
     assert lengths is None  # which only a trace passes
     first = states if kind == "lstm" else states[0]
     return list(getattr(torch, kind)(x, first, weights, has_biases, layers, p, drops, bidirectional, False))
@@ -69,12 +72,13 @@ def memory_of(tensor: torch.Tensor) -> int:
 
 
 def _is_one_per_channel(x: torch.Tensor) -> bool:
+    """Say whether a batch is sure to hold only one element for each channel."""
     return all(isinstance(size, int) and size == 1 for size in (x.shape[0], *x.shape[2:]))
 
 
 @dataclass
 class _Rebinding:
-    """One `target.data = source`, which the trace holds as a copy into the target.
+    """Records one `target.data = source`, which the trace holds as a copy into the target.
 
     PyTorch leaves the old memory to the earlier views, and shares the new memory with the source. A copy differs from
     that if an earlier view is used afterwards, or if one side is written and the other is then used.
@@ -87,6 +91,7 @@ class _Rebinding:
     later_views: dict[int, torch.Tensor] = field(default_factory=dict)
 
     def check_use(self, x: torch.Tensor) -> None:
+        """Raise an error if this use of `x` would see another value in the trace than in eager PyTorch."""
         if memory_of(x) == memory_of(self.target):
             is_earlier_view = x is not self.target and id(x) not in self.later_views
             if is_earlier_view or version_of(self.source) != self.versions[1]:
@@ -103,12 +108,16 @@ def _shared_data_error(line: Location | None) -> GraphcError:
 
 
 class Watching(TorchFunctionMode):  # type: ignore[misc]
-    """`weights` are the stand-ins of the module's parameters and buffers."""
+    """Intercepts each PyTorch function of a traced call, notes the tensors it reads and the gradients it would lose.
+
+    It also replaces the functions that `torch.export` cannot trace rightly. `weights` are the trace's stand-ins for the
+    module's parameters and buffers.
+    """
 
     def __init__(self, weights: Collection[torch.Tensor]) -> None:
         super().__init__()
         self.lost_gradients: list[Problem] = []
-        self.lost_in_inference: list[Problem] = []  # those that forward itself asks for
+        self.lost_in_inference: list[Problem] = []  # the lost gradients that forward itself asks for
         self._packed = PackedBatches()
         self.read: dict[int, torch.Tensor] = {}  # the operands of all functions that gave a tensor or wrote one
         self.settled: dict[int, int] = {}  # by id, the version of each tensor whose first use was an idempotent write
@@ -121,10 +130,11 @@ class Watching(TorchFunctionMode):  # type: ignore[misc]
         self._rebindings: list[_Rebinding] = []
 
     def _note(self, what: str, reason: str) -> None:
+        """Record that training would lose a gradient at the user's current line."""
         self.lost_gradients.append(Problem(what, reason, Origin(users_line(traceback.extract_stack()))))
 
     def _was_switched_off(self, x: object) -> bool:
-        """Whether forward has set `requires_grad` of this parameter to False."""
+        """Say whether `x` is a parameter whose `requires_grad` the forward pass has set to False."""
         return id(x) in self._learning and not self._learning[id(x)].requires_grad
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -160,17 +170,19 @@ class Watching(TorchFunctionMode):  # type: ignore[misc]
         return any(version_of(x) != version for x, version in earlier)
 
     def note_use(self, tensors: Iterable[torch.Tensor]) -> None:
+        """Record that these tensors are read, and check each against the assignments to `.data` so far."""
         for x in tensors:
             self.read[id(x)] = x
             for each in self._rebindings:
                 each.check_use(x)
 
     def finish(self) -> None:
-        """Check the tensors that the call rebound, whose values outlive it."""
+        """End the call, and check the tensors whose `.data` it assigned, since their values outlive it."""
         self.note_use(each.target for each in self._rebindings)
         self._rebindings.clear()
 
     def _call(self, function: Any, args: Any, kwargs: Any) -> Any:
+        """Call a PyTorch function, or the traceable stand-in that graphc has for it."""
         if function == torch.Tensor.data.__get__:
             return args[0].detach()
         if function == torch.Tensor.data.__set__:
@@ -220,6 +232,7 @@ class Watching(TorchFunctionMode):  # type: ignore[misc]
         return result
 
     def _set_data(self, target: torch.Tensor, source: torch.Tensor) -> None:
+        """Trace `target.data = source` as a copy into the target, or raise an error if a copy cannot stand for it."""
         self.note_use([source])
         line = users_line(traceback.extract_stack())
         if (target.shape, target.dtype) != (source.shape, source.dtype):
