@@ -1,4 +1,4 @@
-"""The typed intermediate representation."""
+"""Defines the typed intermediate representation (IR): graphs, nodes, ops, tensor types and named dimensions."""
 
 from graphc.ir.dims import Dim, Shape, Sizes, Sym, ceil_div, product, static
 from graphc.ir.emitter import Emitter, Gradients, Operand, Value

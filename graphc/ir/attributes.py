@@ -1,4 +1,4 @@
-"""Checking values against type annotations, for op attributes and the arguments of layers."""
+"""Checks values against type annotations, for the attributes of ops and the arguments of layers."""
 
 from __future__ import annotations
 
@@ -22,7 +22,10 @@ annotations_of: Callable[[Any], dict[str, Any]] = cache(typing.get_type_hints)
 
 
 def coerce(value: Any, annotation: Any, what: str) -> Any:
-    """`value` as `annotation` wants it (tuples for lists, plain numbers), or an error about `what`."""
+    """Return `value` in the form that `annotation` asks for, such as a tuple for a list, or an int for a NumPy integer.
+
+    A value that does not fit raises a GraphcError, whose message calls the value `what`.
+    """
     try:
         return _coerce(value, annotation)
     except TypeError:
@@ -33,6 +36,7 @@ def coerce(value: Any, annotation: Any, what: str) -> Any:
 
 
 def _coerce(value: Any, annotation: Any) -> Any:
+    """Convert `value` as `coerce` does, but raise a bare TypeError if it does not fit the annotation."""
     origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
     if isinstance(value, np.generic):
         value = value.item()
@@ -63,12 +67,14 @@ def _coerce(value: Any, annotation: Any) -> Any:
 
 
 def _literals(annotation: Any) -> list[str]:
+    """Return the strings of every `Literal` in the annotation."""
     if isinstance(annotation, str):
         return [annotation]
     return [word for argument in typing.get_args(annotation) for word in _literals(argument)]
 
 
 def _describe(annotation: Any) -> str:
+    """Return the annotation in plain words for an error message, such as "a whole number"."""
     origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
     if origin in (types.UnionType, typing.Union):
         return " or ".join(dict.fromkeys(_describe(choice) for choice in arguments if choice is not type(None)))

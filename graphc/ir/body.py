@@ -1,4 +1,4 @@
-"""Graphs as attributes of ops."""
+"""Wraps a graph so that it can be an attribute of an op, such as the body of a scan or of a fused node."""
 
 from __future__ import annotations
 
@@ -13,7 +13,10 @@ from graphc.support.errors import GraphcError, require
 
 
 class Body:
-    """A function from its graph's inputs to its outputs, each in order. Bodies with the same text are equal."""
+    """A body is a graph that an op calls as a function, from the graph's inputs to its outputs, each in order.
+
+    It holds no weights or variables. Two bodies are equal if their text forms are.
+    """
 
     def __init__(self, graph: Graph) -> None:
         verify(graph)
@@ -32,12 +35,14 @@ class Body:
 
     @property
     def is_open(self) -> bool:
+        """Say whether the body has any named dimension."""
         return bool(self.graph.dim_names)
 
     def bind(self, sizes: Sizes) -> Body:
         return Body(self.graph.bind(sizes)) if self.is_open else self
 
     def result_types(self, *operands: TensorType) -> tuple[TensorType, ...]:
+        """Return the types of the body's outputs, after checking that the operands have the types of its inputs."""
         wanted = tuple(node.type for node in self.graph.inputs.values())
         if operands != wanted:
             raise GraphcError(f"the body takes {list(wanted)}, not {list(operands)}")
@@ -47,7 +52,7 @@ class Body:
         return evaluate(self.graph.roots, {}, dict(zip(self.graph.inputs, operands, strict=True)))
 
     def inline(self, *operands: Value) -> list[Value]:
-        """Emit the body's nodes on these operands."""
+        """Emit a copy of the body's nodes into the operands' graph, and return the values of the body's outputs."""
         values = dict(zip(self.graph.inputs.values(), operands, strict=True))
         for node in self.graph.nodes:
             if node not in values:

@@ -1,8 +1,8 @@
-"""Dimensions: whole numbers, or canonical integer expressions of named dimensions, each of which is at least 1.
+"""Does arithmetic on dimensions, which are whole numbers or canonical integer expressions of named dimensions.
 
-An expression is a sum of terms. A term is a coefficient times a product of factors, and a factor is a name, a floor
-division, a minimum or a maximum. Expressions that are equal as written compare equal; others may still be equal at
-every size, and then only a guard can relate them.
+Each named dimension is at least 1. An expression is a sum of terms. A term is a coefficient times a product of factors,
+and a factor is a name, a floor division, a minimum or a maximum. Expressions that are equal as written compare equal;
+others may still be equal at every size, and then only a guard can relate them.
 """
 
 from __future__ import annotations
@@ -21,17 +21,23 @@ from graphc.support.errors import GraphcError, UnknownSizeError
 
 
 class Factor(NamedTuple):
+    """A factor of a term is a named dimension, or the floor division, minimum or maximum of two dimensions."""
+
     text: str  # canonical, so factors are sorted by it
     kind: Literal["name", "//", "min", "max"] = "name"
     operands: tuple[Dim, ...] = ()
 
 
 Term = tuple[Factor, ...]  # sorted; the empty one is the constant term
-Terms = dict[Term, int]  # the coefficient of each
+Terms = dict[Term, int]  # the coefficient of each term
 
 
 class Sym:
-    """A dimension that depends on named dimensions. Arithmetic gives a plain int wherever the names cancel."""
+    """A symbolic dimension is an integer expression of named dimensions, such as `2*N + 1`.
+
+    Arithmetic gives a plain int wherever the names cancel. `==` compares expressions as written, and `<` and its kin
+    raise an UnknownSizeError unless the answer is proven for every size.
+    """
 
     __slots__ = ("names", "terms", "text")
 
@@ -53,7 +59,7 @@ class Sym:
         return hash(self.text)
 
     def _result(self, dim: Dim) -> Dim:
-        """A subclass keeps its own class through arithmetic."""
+        """Return the result of arithmetic unchanged. A subclass overrides this to keep its own class."""
         return dim
 
     def __add__(self, other: Dim) -> Dim:
@@ -109,6 +115,7 @@ class Sym:
         return _decide_at_most(other + 1, self) if _is_dim(other) else self._needs_size(other)
 
     def _needs_size(self, other: object = None) -> Dim:
+        """Raise an UnknownSizeError for arithmetic that needs a number, unless `other` is a tensor that can do it."""
         if hasattr(other, "emitter"):  # a tensor can take the size at run time
             return NotImplemented  # type: ignore[no-any-return]
         raise UnknownSizeError("this arithmetic", dim_names([self, other]))
@@ -122,7 +129,10 @@ class Sym:
 
 
 class UserSize(Sym):
-    """What a user's Python gets for an open size. There, `N == 3` asks about the size in a run."""
+    """This is the form in which a user's Python code sees an open size.
+
+    Here `N == 3` asks about the size in a run, and so raises an UnknownSizeError if the answer depends on that size.
+    """
 
     __slots__ = ()
 
@@ -142,7 +152,7 @@ class UserSize(Sym):
 
 Dim = int | Sym
 Shape = tuple[Dim, ...]
-Sizes = Mapping[str, int]  # of named dimensions
+Sizes = Mapping[str, int]  # the size of each named dimension
 
 
 def named(name: str) -> Sym:
@@ -150,17 +160,19 @@ def named(name: str) -> Sym:
 
 
 def as_expression(dim: Any) -> Dim:
-    """A plain int for NumPy's, and a plain Sym for a user's."""
+    """Return the dimension in the compiler's own form: an int for a NumPy integer, and a plain Sym for a UserSize."""
     if isinstance(dim, Sym):
         return dim if type(dim) is Sym else Sym(dim.terms)
     return int(dim)
 
 
 def for_user(dim: Dim) -> Dim:
+    """Return the dimension as a user's code should see it: a UserSize if it is open, and else the number."""
     return UserSize(dim.terms) if isinstance(dim, Sym) else dim
 
 
 def as_dim(dim: object) -> Dim:
+    """Return the dimension for a name, a whole number from 0 or a Sym. Raise a GraphcError for anything else."""
     if isinstance(dim, str) and re.fullmatch(r"[^\W\d]\w*", dim):
         return named(dim)
     if isinstance(dim, Sym) or (isinstance(dim, int | np.integer) and not isinstance(dim, bool) and dim >= 0):
@@ -169,7 +181,10 @@ def as_dim(dim: object) -> Dim:
 
 
 def as_multiple(dim: Dim) -> tuple[str, int] | None:
-    """The name and the k of `k * name`. Only such a dimension of an input tells that name's size."""
+    """Return `(name, k)` if the dimension is `k * name` with a positive k, and else None.
+
+    Only an input's axis of this form tells the size of a named dimension.
+    """
     match list(terms_of(dim).items()):
         case [((Factor(name, "name"),), coefficient)] if coefficient > 0:
             return name, coefficient
@@ -177,15 +192,17 @@ def as_multiple(dim: Dim) -> tuple[str, int] | None:
 
 
 def terms_of(dim: Dim) -> Terms:
+    """Return the coefficient of each term of the dimension. A number has only the constant term, `()`."""
     return dim.terms if isinstance(dim, Sym) else {(): int(dim)}
 
 
 def dim_names(dims: Iterable[object]) -> tuple[str, ...]:
+    """Return the named dimensions that occur in `dims`, each once and in order. Items that are no Sym are skipped."""
     return tuple(dict.fromkeys(name for dim in dims if isinstance(dim, Sym) for name in dim.names))
 
 
 def static(shape: Iterable[Dim], what: str = "this operation") -> tuple[int, ...]:
-    """The shape as plain numbers; `what` is blamed if it holds a named dimension."""
+    """Return the shape as plain ints. If a dimension is open, raise an UnknownSizeError saying that `what` needs it."""
     dims = tuple(shape)
     if any(isinstance(dim, Sym) for dim in dims):
         raise UnknownSizeError(what, dim_names(dims))
@@ -204,7 +221,7 @@ def ceil_div(a: int, b: int) -> int: ...
 @overload
 def ceil_div(a: Any, b: Any) -> Any: ...
 def ceil_div(a: Any, b: Any) -> Any:
-    """For a positive `b`."""
+    """Return `a / b` rounded up, for a positive `b`."""
     return (a + b - 1) // b
 
 
@@ -225,18 +242,19 @@ def maximum(a: Dim, b: Dim) -> Dim:
 
 
 def at_most(a: Dim, b: Dim) -> bool:
-    """Whether `a <= b` is proven for every size."""
+    """Say whether `a <= b` is proven for every size. False does not mean that `a > b`."""
     return _lowest(as_expression(b - a)) >= 0
 
 
 def _decide_at_most(a: Dim, b: Dim) -> bool:
+    """Say whether `a <= b`. Raise an UnknownSizeError unless one answer is proven for every size."""
     if not at_most(a, b) and not at_most(b + 1, a):
         raise UnknownSizeError("this comparison", dim_names([a, b]))
     return at_most(a, b)
 
 
 def may_equal(a: Dim, b: Dim) -> bool:
-    """False if they are proven to differ at every size."""
+    """Say whether two dimensions may be equal. False means that they are proven to differ at every size."""
     difference = as_expression(a - b)
     if isinstance(difference, int):
         return difference == 0
@@ -245,7 +263,10 @@ def may_equal(a: Dim, b: Dim) -> bool:
 
 
 def decide_equal(a: Dim, b: Dim) -> bool:
-    """Whether two sizes are equal in a run, as a model means the question. `==` compares them as written."""
+    """Say whether two dimensions are equal in a run, and raise an UnknownSizeError if that may depend on the sizes.
+
+    This is what a model means by the question. A Sym's `==` only compares the expressions as written.
+    """
     a, b = as_expression(a), as_expression(b)
     if a != b and may_equal(a, b):
         raise UnknownSizeError("this comparison", dim_names([a, b]))
@@ -253,7 +274,10 @@ def decide_equal(a: Dim, b: Dim) -> bool:
 
 
 def bind_dim(dim: Dim, sizes: Mapping[str, Dim]) -> Dim:
-    """The dimension with these sizes put in. A division by 0 gives 0, and is left for a guard to refuse."""
+    """Return the dimension with these sizes put in for its names. Names that `sizes` lacks stay open.
+
+    A division by 0 gives 0, and is left for a guard to refuse.
+    """
     if isinstance(dim, int):
         return dim
     total: Dim = 0
@@ -272,7 +296,7 @@ def _bind_factor(factor: Factor, sizes: Mapping[str, Dim]) -> Dim:
 
 
 def divide(a: Dim, b: Dim) -> Dim | None:
-    """`a / b` where polynomial division leaves no remainder, else None."""
+    """Return `a / b` if polynomial division leaves no remainder, and else None."""
     if b == 0:
         return None
     divisor, scale = next(iter(terms_of(b).items()))
@@ -294,7 +318,10 @@ def _is_dim(value: object) -> bool:
 
 
 def _order(term: Term) -> tuple[int, list[str]]:
-    """The highest degree first. Multiplying two terms by a third keeps their order, as `divide` needs."""
+    """Return the key that sorts terms with the highest degree first.
+
+    Multiplying two terms by a third keeps their order, as `divide` needs.
+    """
     return -len(term), [factor.text for factor in term]
 
 
@@ -315,6 +342,7 @@ def _format(terms: Terms) -> str:
 
 
 def _dim(terms: Terms) -> Dim:
+    """Return the dimension with these terms: an int if no term with a name has a coefficient other than 0."""
     terms = {term: coefficient for term, coefficient in terms.items() if coefficient}
     return Sym(terms) if any(terms) else terms.get((), 0)
 
@@ -330,18 +358,21 @@ def _multiply(a: Dim, b: Dim) -> Dim:
 
 
 def _factor(factor: Factor) -> Dim:
+    """Return the factor as a dimension, which is a number if its lower and upper bounds meet."""
     dim = Sym({(factor,): 1})
     low = _lowest(dim)
     return int(low) if low == _highest(dim) else dim
 
 
 def _quotient(a: Dim, b: Dim) -> Dim:
+    """Return `a // b` as a single factor, without the simplifications of `_floor_divide`."""
     left, right = (text if re.fullmatch(r"\w+", text) else f"({text})" for text in (str(a), str(b)))
     return _factor(Factor(f"{left}//{right}", "//", (a, b)))
 
 
 @lru_cache(4096)
 def _floor_divide(a: Dim, b: Dim) -> Dim:
+    """Return `a // b` in canonical form, with as little as possible left inside the division."""
     if isinstance(b, Sym):
         exact = divide(a, b)
         return _quotient(a, b) if exact is None else exact
@@ -366,6 +397,7 @@ def _floor_divide(a: Dim, b: Dim) -> Dim:
 
 @lru_cache(4096)
 def _extreme(kind: Literal["min", "max"], a: Dim, b: Dim) -> Dim:
+    """Return the minimum or the maximum of two dimensions, which is just one of them if their order is proven."""
     for low, high in (a, b), (b, a):
         if at_most(low, high):
             return low if kind == "min" else high
@@ -379,12 +411,17 @@ MOST_CASES = 6  # minima and maxima in an expression; each doubles the work of b
 
 
 def _highest(dim: Dim) -> float:
+    """Return an upper bound of the dimension that holds at every size. It may be infinite."""
     return -_lowest(-dim)
 
 
 @lru_cache(16384)
 def _lowest(dim: Dim) -> float:
-    """Bounding each term on its own would miss that they cancel, as in `H - 2*(H//2)`. So one factor is opened up."""
+    """Return a lower bound of the dimension that holds at every size. It may be minus infinity.
+
+    Bounding each term on its own would miss that terms cancel, as in `H - 2*(H//2)`. So one division, minimum or
+    maximum is replaced by its operands, and the result is bounded in turn.
+    """
     if isinstance(dim, int):
         return dim
     apart = sum(min(coefficient * end for end in _term_range(term)) for term, coefficient in dim.terms.items())

@@ -1,4 +1,7 @@
-"""The emitter of nodes and its values with operators, shared by front ends, gradients and passes."""
+"""Builds graphs: an `Emitter` collects nodes, and a `Value` is a tensor whose operators emit them.
+
+Front ends, gradient rules and passes all build their nodes in this way.
+"""
 
 from __future__ import annotations
 
@@ -31,15 +34,15 @@ class Emitter:
         self.nodes: list[Node] = []
         self.weights: dict[str, Lazy] = {}
         self.origin = Origin()
-        self.request: SplitRequest | None = None  # for the nodes that it emits
-        self.keys: dict[Node, str] = {}  # for each version of a variable
+        self.request: SplitRequest | None = None  # the split that the next nodes ask for
+        self.keys: dict[Node, str] = {}  # the variable's key, for each version of a variable
         self.latest: dict[str, Node] = {}
         self.guards: list[Guard] = []
         self.in_user_code = False  # whether a user's Python is what calls the emitter and its values
 
     @classmethod
     def extending(cls, graph: Graph) -> Self:
-        """An emitter that goes on where `graph` ends."""
+        """Return an emitter that adds to `graph`: it starts with the graph's nodes, weights, variables and guards."""
         emitter = cls()
         emitter.nodes, emitter.weights = list(graph.nodes), dict(graph.weights)
         emitter.keys, emitter.latest = dict(graph.versions), {**graph.variables, **graph.updates}
@@ -48,6 +51,7 @@ class Emitter:
 
     @contextmanager
     def called_by(self, user_code: bool) -> Iterator[None]:
+        """Set `in_user_code` for the duration of the block."""
         outer, self.in_user_code = self.in_user_code, user_code
         try:
             yield
@@ -58,12 +62,15 @@ class Emitter:
         return self.origin
 
     def emit(self, op: Op, *operands: Operand) -> Value:
-        """Add a node. Numbers and arrays among the operands take the type of the last tensor."""
+        """Add a node that applies `op` to the operands, and return its first result.
+
+        Numbers and arrays among the operands take the element type of the last operand that is a tensor.
+        """
         dtypes = [x.dtype for x in operands if isinstance(x, Value)]
         return Value(self, self.add_node(op, [self.lift(x, dtypes[-1] if dtypes else None).node for x in operands]))
 
     def emit_all(self, op: Op, *operands: Operand) -> tuple[Value, ...]:
-        """Add a node, and give each of its results."""
+        """Add a node that applies `op` to the operands, and return all of its results."""
         first = self.emit(op, *operands)
         further = list(enumerate(first.node.types))[1:]
         return first, *(self.emit(Result(index, type), first) for index, type in further)
@@ -73,11 +80,14 @@ class Emitter:
         return self.nodes[-1]
 
     def call(self, name: str, *operands: Operand, **attributes: Any) -> Value:
-        """Emit an op by name: the classes live in a layer above this one."""
+        """Emit the op that is registered under `name`. This layer cannot import the op classes, which lie above it."""
         return self.emit(OPS[name](**attributes), *operands)
 
     def lift(self, x: Operand, dtype: DType | None = None) -> Value:
-        """`x` as a value of this graph. A tensor keeps its own type."""
+        """Return `x` as a value of this graph, emitting a node for a number, an array or an open size.
+
+        Such a node has the element type `dtype`, if that is given. A tensor keeps its own type.
+        """
         if isinstance(x, Value):
             require(x.emitter is self, "this tensor belongs to another trace of the model")
             return x
@@ -87,6 +97,10 @@ class Emitter:
         return self.constant(x, dtype)
 
     def constant(self, data: Any, dtype: DType | None = None) -> Value:
+        """Emit a number or an array as a constant, by default in the type that `DType.default_for` chooses.
+
+        A large constant becomes a weight, whose key is a hash of its data.
+        """
         try:
             array = np.array(data)
         except ValueError:
@@ -103,7 +117,10 @@ class Emitter:
         return self.weight(f"constant@{digest[:16]}", Lazy.of(array))
 
     def table(self, recipe: object, shape: Shape, make: Callable[[], Array]) -> Value:
-        """A constant of indices below 2^31 that is made only when it is loaded. Equal recipes mean equal tables."""
+        """Emit a constant table of i32 indices. Unless it is small, `make` is called only when its data is loaded.
+
+        The weight's key is a hash of `recipe` and the shape, so equal recipes must mean equal tables.
+        """
         if product(shape) <= INLINE_ELEMENTS:
             return self.constant(make().reshape(static(shape)), i32)
         key = f"table@{hashlib.sha256(repr((recipe, shape)).encode()).hexdigest()[:16]}"
@@ -114,9 +131,11 @@ class Emitter:
         return self.emit(Weight(data.type, key))
 
     def full(self, type: TensorType, fill: float) -> Value:
+        """Emit a tensor of this type whose elements all equal `fill`, as a broadcast scalar."""
         return self.constant(np.array(fill).astype(type.dtype.numpy), type.dtype).broadcast_to(type.shape)
 
     def variable(self, key: str, first: Lazy, trainable: bool = False, owner: str = "") -> Value:
+        """Declare a variable whose initial data is `first`, and return its value at the start of a run."""
         self.weights[key] = first
         return self._version(key, self.emit(Variable(first.type, key, trainable, owner)))
 
@@ -130,10 +149,12 @@ class Emitter:
         return self._version(key, self.emit(Assign(), Value(self, self.latest[key]), value))
 
     def _version(self, key: str, value: Value) -> Value:
+        """Record `value` as the latest version of the variable `key`, and return it."""
         self.keys[value.node], self.latest[key] = key, value.node
         return value
 
     def finish(self, name: str, outputs: Mapping[str, Node], metadata: Mapping[str, str] | None = None) -> Graph:
+        """Return the graph of all nodes emitted so far, with these outputs and an update for each written variable."""
         updates = {key: node for key, node in self.latest.items() if isinstance(node.op, Assign)}
         return Graph(
             name, tuple(self.nodes), dict(outputs), updates, dict(self.weights), metadata or {}, tuple(self.guards)
@@ -141,7 +162,7 @@ class Emitter:
 
 
 class Value:
-    """A tensor in a graph under construction. Operators and methods emit nodes."""
+    """A value is a tensor in a graph under construction. Its operators and methods emit nodes."""
 
     __slots__ = ("emitter", "node")
     __array_ufunc__ = None  # makes `array + value` come to `__radd__`
@@ -199,13 +220,16 @@ class Value:
         return self * other if self._would_round(other) else self.emitter.call("mul", other, self)
 
     def _would_round(self, number: object) -> bool:
-        """Tells whether this tensor's 16-bit floats may not hold a factor or a divisor, which then stays in f32."""
+        """Say whether this tensor has 16-bit floats that may not hold `number` exactly.
+
+        A product or a quotient with such a number is computed in f32.
+        """
         if not self.dtype.is_float or self.dtype.accumulator is self.dtype:
             return False
         return isinstance(number, int | float | Sym) and not self.dtype.holds(number)
 
     def __truediv__(self, other: Operand) -> Value:
-        """Integers are divided as floats: of the other operand's type, or else f32."""
+        """Emit a true division. Integers are first cast to the other operand's float type, or else to f32."""
         if self._would_round(other):
             return (self.astype(f32) / other).astype(self.dtype)
         tensors = [x for x in (self, other) if isinstance(x, Value)]
@@ -283,7 +307,7 @@ class Value:
         return self if dtype is self.dtype else self.emitter.call("cast", self, dtype=dtype)
 
     def reshape(self, *shape: Dim | Sequence[Dim]) -> Value:
-        """The same elements in another shape, in which one -1 stands for whatever is left."""
+        """Return the same elements in another shape. One size may be -1, which stands for whatever is left."""
         given = _flatten(shape)
         dims = [as_dim(dim) for dim in given if isinstance(dim, Sym) or dim != -1]
         if len(dims) < len(given):
@@ -294,6 +318,7 @@ class Value:
         return self if tuple(dims) == self.node.type.shape else self.emitter.call("reshape", self, shape=tuple(dims))
 
     def transpose(self, *axes: int | Sequence[int]) -> Value:
+        """Return the tensor with its axes in the given order, as in NumPy. With no axes, reverse their order."""
         perm = tuple(normalize_axis(a, self.rank) for a in _flatten(axes) or reversed(range(self.rank)))
         if len(axes) == 2 and perm == (0, 1) and self.emitter.in_user_code:
             note = "to swap two axes, write x.swap_axes(0, 1)"
@@ -311,11 +336,15 @@ class Value:
         return self if dims == self.node.type.shape else self.emitter.call("broadcast", self, shape=dims)
 
     def reduce(self, name: str, axes: int | Iterable[int] | None, keepdims: bool) -> Value:
+        """Emit the reduction op called `name` over these axes, or over all for None. Empty axes change nothing."""
         chosen = normalize_axes(axes, self.rank)
         return self.emitter.call(name, self, axes=chosen, keepdims=keepdims) if chosen else self
 
     def sum(self, axes: int | Iterable[int] | None = None, keepdims: bool = False) -> Value:
-        """Bools and integers of under 32 bits are summed as i64, as in NumPy and PyTorch."""
+        """Return the sum over these axes, or over all of them for None.
+
+        Bools and integers of under 32 bits are summed as i64, as in NumPy and PyTorch.
+        """
         is_small = not self.dtype.is_float and self.dtype.numpy.itemsize < 4
         return (self.astype(DType.i64) if is_small else self).reduce("reduce_sum", axes, keepdims)
 
@@ -323,17 +352,17 @@ class Value:
         return self._as_floats().reduce("reduce_mean", axes, keepdims)
 
     def sum_to(self, shape: Shape) -> Value:
-        """Undo a broadcast from `shape`, by summing."""
+        """Sum over the axes that a broadcast from `shape` would add or stretch, and return a tensor of that shape."""
         padded = (1,) * (self.rank - len(shape)) + tuple(map(as_dim, shape))
         axes = [axis for axis, dim in enumerate(padded) if dim != self.node.type.shape[axis]]
         return self.sum(axes, keepdims=True).reshape(shape)
 
     def along(self, axis: int, rank: int) -> Value:
-        """A vector, shaped to broadcast along one axis of a tensor of this rank."""
+        """Reshape the elements into a vector that broadcasts along `axis` of a tensor of this rank."""
         return self.reshape(self.type.size, *(1,) * (rank - 1 - axis))
 
     def slice(self, axis: int, start: Dim | None, stop: Dim | None, step: int | None = None) -> Value:
-        """Python's `start:stop:step` on one axis."""
+        """Return the slice `start:stop:step` of one axis, by Python's rules."""
         size = self.node.type.shape[axis]
         first, count, stride = resolve_slice(size, start, stop, step)
         if (first, count, stride) == (0, size, 1):
@@ -341,7 +370,7 @@ class Value:
         return self.emitter.call("slice", self, axis=axis, start=first, count=count, step=stride)
 
     def __getitem__(self, index: Any) -> Value:
-        """NumPy's basic indexing: numbers, slices, None and an ellipsis."""
+        """Index the tensor as NumPy's basic indexing does, with numbers, slices, None and an ellipsis."""
         items = list(index) if isinstance(index, tuple) else [index]
         spare = self.rank - sum(item is not None and item is not Ellipsis for item in items)
         require(spare >= 0, f"too many indices for {self.type}")
@@ -372,7 +401,7 @@ Operand = Value | Sym | float | Array
 
 
 def _flatten(arguments: tuple[Any, ...]) -> list[Any]:
-    """Both `f(1, 2)` and `f([1, 2])` as a list."""
+    """Return a call's arguments as a list, whether it was written as `f(1, 2)` or as `f([1, 2])`."""
     return list(arguments[0] if len(arguments) == 1 and isinstance(arguments[0], Sequence) else arguments)
 
 

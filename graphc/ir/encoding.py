@@ -1,6 +1,7 @@
-"""Graphs as flat tables for JSON, which only this version of graphc reads. The text form takes far longer.
+"""Encodes graphs as flat tables for JSON, and decodes them, in far less time than the text form takes.
 
-A row is a scalar, or a list of a tag and the numbers of earlier rows. Only the classes named here are ever made.
+Only the same version of graphc can read a table back. A row is a scalar, or a list of a tag and the numbers of earlier
+rows. Decoding makes only the classes named here and the registered ops.
 """
 
 from __future__ import annotations
@@ -33,10 +34,13 @@ class NotEncodableError(Exception):
 
 
 class Encoder:
-    """Equal values share a row, but for those that compare by identity."""
+    """Turns values, such as graphs, into the table `rows`.
+
+    Equal values share a row, except for nodes and split requests, which compare by identity.
+    """
 
     def __init__(self, given: Mapping[str, Lazy]) -> None:
-        """The decoder will have the `given` weights too, so they are written by key."""
+        """Start an empty table. The `given` weights are written by key alone, so `decode` must be given them too."""
         self.rows: list[Any] = []
         self._keys = {id(data): key for key, data in given.items()}
         self._by_row: dict[object, int] = {}
@@ -45,7 +49,7 @@ class Encoder:
         self._data_bytes = 0
 
     def add(self, value: Any) -> int:
-        """The number of its row."""
+        """Encode the value and all of its parts, and return the number of the value's row."""
         if (number := self._by_id.get(id(value))) is not None:
             return number
         if type(value) is Node and not all(id(x) in self._by_id for x in value.inputs):  # recursion would go too deep
@@ -65,6 +69,7 @@ class Encoder:
         return number
 
     def _parts(self, value: Any) -> tuple[str, Sequence[Any]]:
+        """Return the tag of a value that is no scalar, and the parts from which `decode` makes it again."""
         if fields := _fields().get(type(value)):
             return fields[0], [getattr(value, name) for name in fields[1]]
         match value:
@@ -94,13 +99,16 @@ class Encoder:
 
 @cache
 def _fields() -> dict[type, tuple[str, list[str]]]:
-    """The tag and the fields of each dataclass. The first call comes after all ops are registered."""
+    """Return the tag and the field names of each dataclass that can be encoded.
+
+    The result is cached, so the first call must come after all ops are registered.
+    """
     tags = {cls: cls.__name__ for cls in RECORDS} | {cls: f"op {name}" for name, cls in OPS.items()}
     return {cls: (tag, [field.name for field in dataclasses.fields(cls)]) for cls, tag in tags.items()}
 
 
 def decode(rows: Sequence[Any], given: Mapping[str, Lazy]) -> list[Any]:
-    """The value of each row."""
+    """Return the value of each row of an `Encoder`'s table. `given` holds the weights that were written by key."""
     makers: dict[str, Callable[..., Any]] = {tag: _by_name(cls, names) for cls, (tag, names) in _fields().items()}
     makers |= {
         "Node": Node,
@@ -122,4 +130,5 @@ def decode(rows: Sequence[Any], given: Mapping[str, Lazy]) -> list[Any]:
 
 
 def _by_name(cls: type, names: Sequence[str]) -> Callable[..., Any]:
+    """Return a function that makes a `cls` by passing its arguments as the keywords `names`."""
     return lambda *values: cls(**dict(zip(names, values, strict=True)))

@@ -1,4 +1,4 @@
-"""Nodes and graphs: immutable, flat, typed, in SSA form."""
+"""Defines nodes and graphs, which are immutable, flat, typed and in SSA form."""
 
 from __future__ import annotations
 
@@ -22,9 +22,9 @@ from graphc.ir.types import ForeignType, TensorType
 from graphc.support.errors import GraphcError, require
 
 
-@dataclass(eq=False, repr=False, slots=True, weakref_slot=True)  # a frozen one takes four times as long to make
+@dataclass(eq=False, repr=False, slots=True, weakref_slot=True)  # frozen, it would take four times as long to make
 class Node:
-    """One application of an op, and also its first result: any other is read by a `result` node.
+    """A node applies an op to operands, and also stands for its first result. A `result` node reads each other one.
 
     Nodes compare by identity, and never change.
     """
@@ -44,12 +44,12 @@ class Node:
 
     @property
     def types(self) -> tuple[TensorType, ...]:
-        """Of all its results."""
+        """Return the types of all the node's results."""
         return _result_types(self.op, *self.input_types) if isinstance(self.op, SeveralResults) else (self.type,)
 
     @property
     def reads(self) -> tuple[Node, ...]:
-        """The operands whose data the node uses; the others only order it."""
+        """Return the operands whose data the node reads. Any other operand only has to run before the node."""
         if isinstance(self.op, Depend):
             return self.inputs[:1]
         return self.inputs[1:] if isinstance(self.op, Assign) else self.inputs
@@ -60,23 +60,23 @@ class Node:
 
     @property
     def has_empty_value(self) -> bool:
-        """Whether its result or an operand has no elements."""
+        """Say whether the node's first result or any of its operands has no elements."""
         return any(x.type.size == 0 for x in (self, *self.inputs))
 
     @property
     def guards(self) -> list[Guard]:
-        """What its op needs of the sizes, unless its types prove that."""
+        """Return the guards that the node's op puts on the sizes, except for those that are proven to hold always."""
         found = self.op.guards(*self.input_types)
         return [dataclasses.replace(guard, origin=self.origin) for guard in found if not guard.always_holds]
 
     @property
     def dim_names(self) -> tuple[str, ...]:
-        """Those in its type and its attributes."""
+        """Return the named dimensions in the node's type and in its op's attributes."""
         attributes = (value if isinstance(value, tuple) else (value,) for value in vars(self.op).values())
         return dim_names(dim for dims in (self.type.shape, *attributes) for dim in dims)
 
     def with_inputs(self, inputs: Iterable[Node]) -> Node:
-        """They must have the types of the old ones."""
+        """Return a copy of the node with other operands. The caller must see that they have the same types."""
         return Node(self.op, tuple(inputs), self.type, self.origin, self.request)
 
     def describe(self) -> str:
@@ -85,6 +85,8 @@ class Node:
 
 @dataclass(frozen=True, eq=False)
 class Graph:
+    """A graph is a list of nodes in an order in which they can run, with its outputs, updates, weights and guards."""
+
     name: str
     nodes: tuple[Node, ...]  # every node follows its operands
     outputs: Mapping[str, Node]
@@ -98,7 +100,7 @@ class Graph:
 
     @cached_property
     def checks(self) -> dict[str, Node]:
-        """The outputs that hold indices for the runtime to check. No run returns them."""
+        """Return the outputs that hold indices for the runtime to check, by name. No run returns them to its caller."""
         return {name: node for name, node in self.outputs.items() if name.startswith(CHECK)}
 
     @cached_property
@@ -106,7 +108,7 @@ class Graph:
         return {type(node.op) for node in self.nodes}
 
     def has(self, *classes: type[Op]) -> bool:
-        """Whether any node's op is one of these."""
+        """Say whether any node's op is an instance of one of these classes."""
         return any(issubclass(cls, classes) for cls in self._op_classes)
 
     @cached_property
@@ -123,7 +125,7 @@ class Graph:
 
     @cached_property
     def versions(self) -> dict[Node, str]:
-        """The key of each node that is a version of a variable."""
+        """Map each version of a variable (its `variable` node, and each write to it) to the variable's key."""
         keys = {node: key for key, node in self.variables.items()}
         for node in self.nodes:
             if isinstance(node.op, Assign) and node.inputs[0] in keys:
@@ -132,17 +134,18 @@ class Graph:
 
     @property
     def roots(self) -> list[Node]:
+        """Return the nodes that a run must compute: the outputs, and then the updates of variables."""
         return [*self.outputs.values(), *self.updates.values()]
 
     @property
     def dim_names(self) -> tuple[str, ...]:
-        """Those that are known when a run starts."""
+        """Return the named dimensions whose sizes are known when a run starts: the inputs' own, and `given_dims`."""
         of_inputs = dim_names(dim for node in self.inputs.values() for dim in node.type.shape)
         return tuple(dict.fromkeys([*of_inputs, *self.given_dims]))
 
     @cached_property
     def finders(self) -> dict[str, Node]:
-        """For each named dimension that depends on the data, the result whose shape tells it."""
+        """Map each named dimension that depends on the data to its finder: the node whose shape tells its size."""
         found: dict[str, Node] = {}
         if all(cls.found_dims is Op.found_dims for cls in self._op_classes):
             return found
@@ -155,12 +158,12 @@ class Graph:
 
     @cached_property
     def input_guards(self) -> list[Guard]:
-        """Those that can be checked before a run."""
+        """Return the guards that can be checked before a run, as none of their dimensions depends on the data."""
         return [guard for guard in self.guards if self.finders.keys().isdisjoint(guard.names)]
 
     @cached_property
     def further_results(self) -> dict[Node, list[Node]]:
-        """The `result` nodes of each node that has any."""
+        """Map each node that has `result` nodes, which read its results after the first, to those nodes."""
         found: dict[Node, list[Node]] = {}
         for node in self.nodes:
             if isinstance(node.op, Result):
@@ -168,11 +171,11 @@ class Graph:
         return found
 
     def results_of(self, node: Node) -> dict[int, Node]:
-        """By index: the node itself, and its `result` nodes."""
+        """Return the node's results by index: the node itself at 0, and then its `result` nodes in this graph."""
         return {0: node} | {cast(Result, x.op).index: x for x in self.further_results.get(node, ())}
 
     def needs(self, node: Node) -> tuple[Node, ...]:
-        """What must run before the node: its operands, and the finders of its sizes."""
+        """Return the nodes that must run before this node: its operands, and the finders of its named dimensions."""
         if not self.finders:
             return node.inputs
         finders = (self.finders.get(name, node) for name in node.dim_names)
@@ -180,7 +183,10 @@ class Graph:
 
     @cached_property
     def at_bounds(self) -> dict[Node, Node]:
-        """Each node as it is at the graph's bounds, for counting its bytes and its time."""
+        """Map each node to a copy with the graph's bounds put in for its open sizes, for counting bytes and time.
+
+        In a graph without bounds, each node maps to itself.
+        """
         if not self.bounds:
             return {node: node for node in self.nodes}
         bind_type = cache(lambda type: type.bind(self.bounds))
@@ -191,7 +197,7 @@ class Graph:
         return bound
 
     def nbytes(self, node: Node) -> int:
-        """The room that a plan gives the node's value."""
+        """Return the bytes that a plan gives the node's value: its size at the graph's bounds."""
         return (self.at_bounds[node] if self.bounds else node).type.nbytes
 
     def users(self) -> dict[Node, list[Node]]:
@@ -203,10 +209,14 @@ class Graph:
 
     @cached_property
     def use_counts(self) -> Mapping[Node, int]:
+        """Return how often each node is used as an operand, an output or an update."""
         return Counter([operand for node in self.nodes for operand in node.inputs] + self.roots)
 
     def pruned(self) -> Graph:
-        """The graph without what no output or update needs. Inputs stay: they are the interface."""
+        """Return the graph without the nodes and weights that no output or update needs.
+
+        Inputs stay, since they are the interface. A guard goes only if the finder of one of its dimensions does.
+        """
         if self in _pruned:
             return self
         live = {*self.roots, *self.inputs.values()}
@@ -222,7 +232,7 @@ class Graph:
         return graph
 
     def bind(self, sizes: Sizes) -> Graph:
-        """The graph with numbers for these named dimensions."""
+        """Return the graph with numbers put in for these named dimensions. Sizes that break a guard are an error."""
         for guard in self.guards:
             if guard.bind(sizes).never_holds:
                 raise guard.error(sizes, {})
@@ -239,7 +249,7 @@ class Graph:
         )
 
     def with_ops(self, successor: Callable[[Op], Op]) -> Graph:
-        """Return the graph with each op's successor, which has the same types, in the same place."""
+        """Return the graph with each op replaced by `successor(op)`, which must have the same result types."""
         new: dict[Node, Node] = {}
         for node in self.nodes:
             new[node] = node.with_inputs(new[x] for x in node.inputs)
@@ -248,17 +258,21 @@ class Graph:
         return self if all(old.op is each.op for old, each in new.items()) else self.mapped(new.values(), new)
 
     def mapped(self, nodes: Iterable[Node], new: Mapping[Node, Node]) -> Graph:
-        """A graph of `nodes`, in which `new` gives the successors of this graph's outputs and updates."""
+        """Return a copy of the graph made of `nodes`. `new` maps each old output and update to its new node."""
         outputs = {name: new[node] for name, node in self.outputs.items()}
         updates = {key: new[node] for key, node in self.updates.items()}
         return dataclasses.replace(self, nodes=tuple(nodes), outputs=outputs, updates=updates)
 
 
-_pruned: WeakSet[Graph] = WeakSet()  # each rewrite prunes what it is given, and what it gives
+_pruned: WeakSet[Graph] = WeakSet()  # known to be pruned; each rewrite prunes both its input and its result
 
 
 @lru_cache(4096)  # repeated layers ask the same again and again
 def result_type(op: Op, *types: TensorType) -> TensorType:
+    """Return the type of the op's first result for operands of these types, or raise a GraphcError if it has none.
+
+    This also checks the number of operands, the op's guards and graphc's limits.
+    """
     op.check_arity(len(types))
     for operand in types:
         if isinstance(operand, ForeignType) and not op.takes_foreign:
@@ -280,7 +294,7 @@ def _result_types(op: SeveralResults, *types: TensorType) -> tuple[TensorType, .
 
 
 def make_node(op: Op, inputs: Iterable[Node], origin: Origin, request: SplitRequest | None = None) -> Node:
-    """A node with its type inferred; a type error points at its origin."""
+    """Return a new node with its type inferred. A type error points at the place of `origin` in the user's source."""
     operands = tuple(inputs)
     try:
         return Node(op, operands, result_type(op, *[node.type for node in operands]), origin, request)
@@ -289,14 +303,17 @@ def make_node(op: Op, inputs: Iterable[Node], origin: Origin, request: SplitRequ
 
 
 def maker_of(node: Node) -> tuple[Node, int]:
-    """The node whose kernel writes this value, and which of its results that is."""
+    """Return the node whose kernel writes this value, and the value's index among that node's results."""
     return (node.inputs[0], node.op.index) if isinstance(node.op, Result) else (node, 0)
 
 
 def ancestors(
     roots: Iterable[Node], operands: Callable[[Node], Iterable[Node]] = lambda node: node.inputs
 ) -> dict[Node, None]:
-    """The roots and all that they need, each after its operands. `operands` may follow only some."""
+    """Return the roots and all nodes that they depend on, as an ordered set in which each follows its operands.
+
+    `operands` gives the operands to follow from a node, so that a caller can leave some out.
+    """
     done: dict[Node, None] = {}
     stack = list(roots)[::-1]
     while stack:

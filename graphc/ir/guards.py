@@ -1,4 +1,4 @@
-"""Rules that the sizes of a run must keep, where an op cannot tell from its types alone."""
+"""Defines guards: rules that the sizes of a run must keep, where an op's types alone do not prove them."""
 
 from __future__ import annotations
 
@@ -11,11 +11,13 @@ from graphc.ir.dims import Dim, Factor, Sizes, at_most, bind_dim, dim_names, may
 from graphc.ir.origin import NOWHERE, Origin
 from graphc.support.errors import GraphcError
 
-LARGEST_GUESS = 4096  # of a size that the user has not given
+LARGEST_GUESS = 4096  # the largest size that is tried for a dimension that the user has not given
 
 
 @dataclass(frozen=True)
 class Guard:
+    """A guard states that one dimension must equal another, or be at most another, in every run."""
+
     left: Dim
     relation: Literal["==", "<="]
     right: Dim
@@ -27,6 +29,7 @@ class Guard:
 
     @staticmethod
     def equal(a: Dim, b: Dim, reason: str) -> Guard:
+        """Return the guard for `a == b`. A rule of the form `min(x, y) == x` is stated as `x <= y`."""
         for one, other in (a, b), (b, a):
             match list(terms_of(one).items()):  # a slice of a table gives min(T, 512) == T
                 case [((Factor(_, "min", (x, y)),), 1)] if other in (x, y):
@@ -53,7 +56,10 @@ class Guard:
         return left == right if self.relation == "==" else left <= right
 
     def error(self, sizes: Sizes, owners: Mapping[str, str]) -> GraphcError:
-        """`owners` holds the input that gives each named dimension its size."""
+        """Return the error for sizes that break this guard.
+
+        `owners` maps each named dimension to the input that gives it its size, so that the message can name that input.
+        """
         by_input: dict[str, list[str]] = {}
         for name in self.names:
             by_input.setdefault(owners.get(name, ""), []).append(f"{name}={sizes.get(name, name)}")
@@ -66,7 +72,10 @@ class Guard:
 
 
 def smallest_sizes(guards: Sequence[Guard], given: Sizes, names: Iterable[str]) -> dict[str, int] | None:
-    """`given`, and small sizes for the other names at which the guards hold; None if none are found."""
+    """Return the `given` sizes, with small sizes added for the other `names` at which the guards hold.
+
+    Return None if the search, which goes up to `LARGEST_GUESS`, finds no such sizes.
+    """
     unknown = [name for name in names if name not in given]
     guarded = [name for name in unknown if any(name in guard.names for guard in guards)]
     sizes = {**given, **{name: 1 for name in unknown if name not in guarded}}
@@ -84,6 +93,10 @@ def smallest_sizes(guards: Sequence[Guard], given: Sizes, names: Iterable[str]) 
 
 
 def _with_least_size(guards: Sequence[Guard], known: Sizes, names: Sequence[str]) -> dict[str, int] | None:
+    """Return `known` with all `names` set to the least common size that keeps their guards, or None if none does.
+
+    Guards that also involve a dimension of unknown size are left out.
+    """
     decided = [guard for guard in guards if set(guard.names) <= {*known, *names} and set(guard.names) & set(names)]
     for size in range(1, LARGEST_GUESS + 1):
         sizes = {**known, **dict.fromkeys(names, size)}

@@ -22,6 +22,7 @@ class Hardware:
 
     @property
     def vector_floats(self) -> int:
+        """Return the number of float32 values in one vector register."""
         return 16 if "avx512" in self.instructions else 8 if "avx2" in self.instructions else 4
 
     def __str__(self) -> str:

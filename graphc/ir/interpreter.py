@@ -1,4 +1,4 @@
-"""Evaluation in NumPy: the oracle of the tests and the arithmetic of constant folding."""
+"""Evaluates graphs in NumPy. The tests use this as their oracle, and constant folding as its arithmetic."""
 
 from __future__ import annotations
 
@@ -24,10 +24,11 @@ def evaluate(
     round_steps: bool = False,
     observe: Callable[[Node, Array], None] = lambda node, value: None,
 ) -> list[Array]:
-    """The values of `roots`, with floats held in `precision`.
+    """Compute the nodes `roots` in NumPy and return their values, with all floats held in `precision`.
 
-    With `round_steps`, floats are rounded to their own type around a comparison, floor or cast, so that
-    extra precision cannot move the result across a step.
+    Inputs, variables and weights are taken by key from `given`, or else from `weights`. `observe` is called with each
+    node and its value. With `round_steps`, floats are rounded to their own type around a comparison, floor or cast, so
+    that extra precision cannot move the result across a step.
     """
     given = given or {}
     nodes = ancestors(roots)
@@ -71,7 +72,10 @@ def _rounded(array: Array, node: Node, precision: type[np.floating[Any]]) -> Arr
 def interpret(
     graph: Graph, given: Mapping[str, Array], precision: type[np.floating[Any]] = np.float64, round_steps: bool = False
 ) -> tuple[dict[str, Array], dict[str, Array]]:
-    """The outputs and the updated variables of one run. `given` holds feeds and, if not the first, state."""
+    """Run the graph once in NumPy. Return its outputs by name, and the new values of its written variables by key.
+
+    `given` holds the feeds, and the values of any variables that should not start from their initial data.
+    """
     sources = size_sources({key: node.type for key, node in graph.inputs.items()})
     if sources:
         graph = graph.bind(

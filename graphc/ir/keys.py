@@ -1,4 +1,4 @@
-"""The keys of variables."""
+"""Names the keys that graphc reserves for its own variables and outputs, and matches keys against users' patterns."""
 
 import heapq
 from collections.abc import Iterable, Mapping
@@ -21,13 +21,16 @@ CHECK = RESERVED + "check."  # the prefix of the outputs that hold indices for t
 
 
 class TiedPattern(str):
-    """A pattern that also matches `tied`: the keys of the weights that it matches under another of their names."""
+    """This pattern also matches the keys in `tied`: the weights that its text matches under another of their names."""
 
     tied: frozenset[str] = frozenset()
 
 
 def with_ties(patterns: Iterable[str], ties: Mapping[str, str]) -> tuple[str, ...]:
-    """Return the patterns for a model in which each name in `ties` is a further name of the key that it maps to."""
+    """Return the patterns as `TiedPattern`s, so that a pattern for any name of a tied weight matches its key.
+
+    `ties` maps each further name of a weight to the weight's key.
+    """
     found = []
     for text in patterns:
         found.append(pattern := TiedPattern(text))
@@ -36,7 +39,7 @@ def with_ties(patterns: Iterable[str], ties: Mapping[str, str]) -> tuple[str, ..
 
 
 def matches(key: str, patterns: Iterable[str]) -> bool:
-    """Whether a pattern is the key, matches it as a shell pattern, or names a scope that holds it.
+    """Say whether any pattern equals the key, matches it as a shell pattern, or names a scope that holds it.
 
     An imported tensor's copies, `key#2` and so on, match whatever `key` matches.
     """
@@ -50,7 +53,10 @@ def _matches(name: str, pattern: str) -> bool:
 
 
 def check_patterns(what: str, patterns: Iterable[str], keys: list[str]) -> None:
-    """A pattern that matches nothing is a typo, and would silently have no effect."""
+    """Raise a GraphcError if a pattern matches no key, since such a typo would silently have no effect.
+
+    `what` says in the message which option the patterns belong to.
+    """
     for pattern in patterns:
         if not any(matches(key, [pattern]) for key in keys):
             notes = did_you_mean(pattern, keys) if "*" not in pattern else []
@@ -60,7 +66,7 @@ def check_patterns(what: str, patterns: Iterable[str], keys: list[str]) -> None:
 
 
 def _nearest(pattern: str, keys: list[str]) -> list[str]:
-    """Those with the part that is most like the pattern, which may have stood for any part."""
+    """Return the three keys that are most like the pattern, which is compared with every dotted part of each key."""
     text = pattern.strip("*.")
 
     def likeness(key: str) -> float:

@@ -1,4 +1,4 @@
-"""Tensors that are read or computed each time they are wanted, so that a graph holds no weights."""
+"""Defines lazy tensors, which are read or computed each time they are wanted, so that a graph holds no weight data."""
 
 from __future__ import annotations
 
@@ -18,7 +18,10 @@ PIECE_BYTES = 1 << 20
 
 @dataclass(frozen=True)
 class Lazy:
-    """A large one can also be had in pieces along its first axis, so that copying it takes little memory."""
+    """A lazy tensor has a type, and a function that reads or computes its data on each call.
+
+    A large tensor can also be read in pieces along its first axis, so that copying it takes little memory.
+    """
 
     type: TensorType
     load: Callable[[], Array]
@@ -26,7 +29,7 @@ class Lazy:
     made_by: tuple[str, tuple[Any, ...]] | None = None  # a recipe's name, and its arguments
 
     def pieces(self, rows: int | None = None) -> Iterator[Array]:
-        """Consecutive runs of `rows` rows, by default of about PIECE_BYTES. A scalar is one piece."""
+        """Yield the data in order, in pieces of `rows` rows or else of about PIECE_BYTES. A scalar is one piece."""
         rows = rows or piece_rows(self.type)
         if not self.type.rank or self.type.shape[0] <= rows:
             yield self.load()
@@ -37,12 +40,12 @@ class Lazy:
             yield from (whole[start:stop] for start, stop in row_spans(self.type, rows))
 
     def byte_pieces(self) -> Iterator[memoryview]:
-        """In row-major order, as files and checksums take it."""
+        """Yield the data's bytes piece by piece, in row-major order, as files and checksums take them."""
         for piece in self.pieces():
             yield np.ascontiguousarray(piece, self.type.dtype.numpy).reshape(-1).view(np.uint8).data
 
     def map(self, function: Callable[[Array], Array], type: TensorType) -> Lazy:
-        """`function` must work element by element."""
+        """Return a lazy tensor of this type that applies `function` to the data. `function` must be elementwise."""
         return Lazy(type, lambda: function(self.load()), lambda rows: map(function, self.pieces(rows)))
 
     @staticmethod
@@ -52,7 +55,10 @@ class Lazy:
 
     @staticmethod
     def by_rows(type: TensorType, read: Callable[[int, int], Array]) -> Lazy:
-        """`read` gives the rows from a start up to a stop, in any shape. A scalar counts as one row."""
+        """Return a lazy tensor whose rows from `start` up to `stop` come from `read(start, stop)`.
+
+        `read` may give those elements in any shape. A scalar counts as one row.
+        """
 
         def piece(start: int, stop: int) -> Array:
             shape = type.with_dim(0, stop - start).shape if type.rank else ()
@@ -70,7 +76,10 @@ Recipe = TypeVar("Recipe", bound=Callable[..., Lazy])
 
 
 def recipe(function: Recipe) -> Recipe:
-    """For a function that derives a weight from others. The cache of programs then stores the call, and no data."""
+    """Register a function that derives a weight from other weights, and record each call in the result's `made_by`.
+
+    The cache of programs then stores the call in place of the data.
+    """
 
     @functools.wraps(function)
     def recorded(*arguments: Any) -> Lazy:
@@ -81,9 +90,11 @@ def recipe(function: Recipe) -> Recipe:
 
 
 def piece_rows(type: TensorType) -> int:
+    """Return how many rows of a tensor of this type fit in PIECE_BYTES, but at least 1."""
     return max(1, PIECE_BYTES // max(1, type.with_shape(type.shape[1:]).nbytes))
 
 
 def row_spans(type: TensorType, rows: int) -> Iterator[tuple[int, int]]:
+    """Return the start and the stop of each piece, when the first axis is cut into pieces of `rows` rows."""
     count = int(type.shape[0])
     return ((start, min(start + rows, count)) for start in range(0, count, rows))

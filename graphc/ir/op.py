@@ -1,4 +1,4 @@
-"""The base class of ops, their traits and their registry."""
+"""Defines the base class of ops, with their traits and rules, and the registry of ops by name."""
 
 from __future__ import annotations
 
@@ -22,7 +22,10 @@ RESULT = -1  # the key of a kernel's result in `Kernel.declared`
 
 @dataclass(frozen=True)
 class SizeInput:
-    """An int64 kernel input that may hold named dimensions: a vector, or a scalar for a bare dimension."""
+    """A size input is an int64 input of a kernel that may hold named dimensions, such as the shape of a reshape.
+
+    It is a vector if `dims` is a tuple, and a scalar if `dims` is a bare dimension.
+    """
 
     dims: Shape | Dim
     may_infer: bool = False  # the kernel reads -1 as "whatever is left"
@@ -41,7 +44,7 @@ class SizeInput:
 
 @dataclass(frozen=True)
 class Kernel:
-    """The one ONNX node that computes an op."""
+    """Describes the one ONNX node that computes an op."""
 
     op_type: str
     attributes: Mapping[str, Any] = field(default_factory=dict)
@@ -54,14 +57,14 @@ class Kernel:
 
 
 class Split(NamedTuple):
-    """A way to run an op in parts: the axis along which each operand, and the result, is cut."""
+    """Describes one way to run an op in parts, by the axis along which each operand, and the result, is cut."""
 
     operands: tuple[int | None, ...]  # None for one that every part reads whole
     result: int | None  # None if the parts' results are to be added
 
 
 class Samples:
-    """Seeded arrays for an op's examples."""
+    """Draws random arrays from a seed, as operands for an op's examples."""
 
     def __init__(self, seed: int = 0) -> None:
         self.rng = np.random.default_rng(seed)
@@ -83,7 +86,10 @@ Examples = Iterable[tuple["Op", *tuple[Array, ...]]]
 
 
 class InGraph(Protocol):
-    """All that this layer knows of a `Value`: values are built on ops, and ops' rules only pass them on."""
+    """Stands for `Value` in this module, which cannot import it: values are built on ops.
+
+    The rules of ops only pass values on, so the emitter is all that they need to know of one.
+    """
 
     emitter: Any
 
@@ -93,7 +99,10 @@ AnyValue = TypeVar("AnyValue", bound=InGraph)
 
 @dataclass(frozen=True)
 class Op:
-    """An operation. Its dataclass fields are its attributes; its methods take one argument per operand."""
+    """An op is an operation together with its attributes, which are its dataclass fields.
+
+    Its rules, such as `infer`, `evaluate` and `gradient`, are methods that take one argument for each operand.
+    """
 
     name: ClassVar[str]
     operands: ClassVar[tuple[str, ...]] = ("x",)  # "b?" is optional and "xs*" is any number
@@ -118,23 +127,29 @@ class Op:
     clamps: ClassVar[bool] = False  # its gradient is a mask, and exactly 0 where it cuts off
 
     def infer(self, *types: Any, **_: Any) -> TensorType:
-        """The result type, or a GraphcError for operands that the op does not take."""
+        """Return the result's type for operands of these types. Raise a GraphcError if the op does not take them."""
         raise NotImplementedError
 
     def guards(self, *types: Any, **_: Any) -> Iterable[Guard]:
-        """What `infer` takes for granted about the sizes. One that cannot hold is an error."""
+        """Return the rules about sizes that `infer` takes for granted. A guard that can never hold is an error."""
         return ()
 
     def equal_axes(self, *types: Any, **_: Any) -> Iterable[Axes]:
-        """The groups of axes that `infer` wants equal as written. A builder makes them so, under a guard."""
+        """Return the groups of operand axes whose sizes `infer` needs to be equal as written.
+
+        Where their expressions differ, a front end's builder makes them equal, under a guard.
+        """
         return meeting_axes(*types) if self.elementwise else ()
 
     def evaluate(self, *arrays: Any, **_: Any) -> Any:
-        """The result in NumPy, at the precision of the operands."""
+        """Compute the result in NumPy, at the precision of the operands."""
         raise NotImplementedError
 
     def gradient(self, *y_dy_and_operands: Any, **_: Any) -> Sequence[Any]:
-        """Given the result `y` and its gradient `dy`, emit the gradient of each operand (or None)."""
+        """Emit and return the gradient of each operand, given the result `y`, its gradient `dy` and the operands.
+
+        None stands for an operand that gets no gradient.
+        """
         raise NotImplementedError
 
     def expand(self, *values: Any, **_: Any) -> Any:
@@ -142,72 +157,81 @@ class Op:
         return None
 
     def kernel(self, *types: Any, **_: Any) -> Kernel:
+        """Return the ONNX node that computes the op for operands of these types."""
         raise GraphcError(f"{self.name} has no kernel for {', '.join(map(str, types))}")
 
     @classmethod
     def examples(cls, s: Samples) -> Examples:
-        """Instances with operands, which the op test checks every rule on."""
+        """Yield examples of the op, each an instance and then its operands. The op test checks every rule on them."""
         raise NotImplementedError
 
     def scalar_expression(self) -> str:
+        """Return the op's formula for one element in a generated kernel, or "" if it has none. See `formula`."""
         return self.formula
 
     def overwrites(self, result: int) -> tuple[int, ...]:
-        """The operands that the kernel may write this result over."""
+        """Return the numbers of the operands that the kernel may overwrite with its result number `result`."""
         return () if result else self.in_place
 
     def view(self, *types: Any, **_: Any) -> int | None:
-        """If the result is a run of the first operand's bytes, the offset of that run."""
+        """Return the result's byte offset in the first operand if it is a contiguous run of those bytes, else None."""
         return None
 
     def joins(self, *types: Any, **_: Any) -> bool:
-        """Whether the result is the operands' bytes, end to end."""
+        """Say whether the result is just the operands' bytes, laid end to end."""
         return False
 
     def splits(self, result: TensorType, *types: Any, **_: Any) -> Iterator[Split]:
-        """The ways to run the op in parts."""
+        """Yield each way to run the op in parts, given the types of its result and its operands."""
         for axis in range(result.rank if self.elementwise else 0):
             yield Split(broadcast_axes(axis, result, *types), axis)
 
     def part(self, result: TensorType) -> Op:
-        """The op that computes a part of this type."""
+        """Return the op that computes one part of a split, where that part's type is `result`."""
         return self
 
     def products(self, *types: Any, **_: Any) -> int:
-        """The multiply-adds of a convolution or a matrix product; the result type comes first."""
+        """Return the number of multiply-adds in the op's convolutions and matrix products, or 0 if it has none.
+
+        The arguments are the type of the result, and then the types of the operands.
+        """
         return 0
 
     def found_dims(self) -> tuple[str, ...]:
-        """The named dimensions of its results that only running it tells."""
+        """Return the named dimensions of the op's results whose sizes are known only once it has run."""
         return ()
 
     def outside_the_plan(self) -> str:
-        """In words, the memory that it takes and that no plan can know; empty if there is none."""
+        """Describe in words any memory that the op takes and that no plan can know of. Return "" if there is none."""
         return ""
 
     def __call__(self, first: AnyValue, *rest: object) -> AnyValue:
+        """Emit the op on these operands, into the graph of the first, and return its first result."""
         return cast(AnyValue, first.emitter.emit(self, first, *rest))
 
     def attributes(self) -> dict[str, Any]:
-        """The attributes that the text form shows: those that differ from their defaults."""
+        """Return the attributes that the text form shows: those not at their defaults, except `type` and `types`."""
         values = ((f, getattr(self, f.name)) for f in dataclasses.fields(self))
         return {f.name: v for f, v in values if f.name not in ("type", "types") and repr(v) != repr(f.default)}
 
     @classmethod
     def from_attributes(cls, attributes: dict[str, Any], results: tuple[TensorType, ...]) -> Self:
-        """An attribute `type` or `types` is not shown apart, since it states the results."""
+        """Make the op from the attributes and the result types that the text form shows.
+
+        An attribute called `type` or `types` is taken from `results`, since the text does not show it a second time.
+        """
         stated, names = {"type": results[0], "types": results}, [f.name for f in dataclasses.fields(cls)]
         return cls(**attributes, **{name: value for name, value in stated.items() if name in names})
 
     def bind(self, sizes: Sizes) -> Self:
-        """The op with numbers for the named dimensions in its attributes."""
+        """Return the op with numbers put in for these named dimensions in its attributes."""
         old = {f.name: getattr(self, f.name) for f in dataclasses.fields(self)}
         new = {name: _bind(value, sizes) for name, value in old.items()}
         return self if new == old else dataclasses.replace(self, **new)
 
     @property
     def is_open(self) -> bool:
-        """Whether an attribute holds a named dimension."""
+        """Say whether any attribute holds a named dimension."""
         values = (value if isinstance(value, tuple) else (value,) for value in vars(self).values())
         return any(isinstance(item, Sym) or getattr(item, "is_open", False) for items in values for item in items)
 
@@ -219,7 +243,7 @@ class Op:
 
 
 class SeveralResults(Op):
-    """Its rules give one item for each result."""
+    """This is the base class of ops with several results. Its `_all` rules cover all the results at once."""
 
     def infer_all(self, *types: Any, **_: Any) -> tuple[TensorType, ...]:
         raise NotImplementedError
@@ -228,11 +252,17 @@ class SeveralResults(Op):
         raise NotImplementedError
 
     def expand_all(self, *values: Any, **_: Any) -> Sequence[Any] | None:
-        """None where `kernel` applies, whose outputs are then the results in order."""
+        """Emit the op as simpler ops and return all its results, or return None where `kernel` applies.
+
+        The outputs of that kernel are then the op's results, in order.
+        """
         return None
 
     def gradient_of_all(self, dys: Sequence[Any], *operands: Any, **_: Any) -> Sequence[Any]:
-        """`dys` holds the gradient of each result, or None where nothing depends on it."""
+        """Emit and return the gradient of each operand, or None for an operand that gets none.
+
+        `dys` holds the gradient of each result, or None where nothing depends on that result.
+        """
         raise NotImplementedError
 
     def infer(self, *types: Any, **_: Any) -> TensorType:
@@ -243,7 +273,7 @@ class SeveralResults(Op):
 
 
 def exactly(op: Op) -> Hashable:
-    """A key that only ops with the same meaning share. `==` does not tell 0.0 from -0.0, nor 1 from 1.0."""
+    """Return a key that two ops share only if they mean the same. `==` does not tell 0.0 from -0.0, nor 1 from 1.0."""
     return (op, repr(op)) if _holds_floats(cast(Any, type(op))) else op
 
 
@@ -253,7 +283,7 @@ def _holds_floats(cls: Any) -> bool:
 
 
 def broadcast_axes(axis: int, result: TensorType, *types: TensorType) -> tuple[int | None, ...]:
-    """Each operand's axis that becomes this one of the result; None where it is broadcast."""
+    """Return each operand's axis that becomes `axis` of the result, with None for an operand that is broadcast."""
     back = result.rank - axis
     return tuple(x.rank - back if back <= x.rank and x.shape[-back] == result.shape[axis] else None for x in types)
 

@@ -1,4 +1,4 @@
-"""Where a node comes from."""
+"""Records where in the user's model each node comes from."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from graphc.support.errors import Location
 
 @dataclass(frozen=True)
 class Origin:
-    """Where in the user's model a node comes from."""
+    """An origin holds the place in the user's source, and the scope of the layer, that a node comes from."""
 
     location: Location | None = None
     scope: str = ""

@@ -70,7 +70,10 @@ def _parser() -> Lark:
 def parse_graph(
     text: str, file: str = "<ir>", weights: Mapping[str, Lazy] | None = None, ops: Mapping[str, type[Op]] = OPS
 ) -> Graph:
-    """A verified graph. The text holds no weights: without `weights` they are made up from their keys."""
+    """Parse the text form of a graph, and return the graph after verifying it.
+
+    The text holds no weight data. That comes from `weights` by key, or is made up from each key if `weights` is None.
+    """
     lines = text.split("\n")
 
     def place(line: int, column: int = 0) -> Location:
@@ -90,7 +93,7 @@ def parse_graph(
 
 
 class _GraphReader:
-    """Each kind of statement has a method of its name."""
+    """Builds a graph from its parse tree. Each kind of statement is read by the method of the same name."""
 
     def __init__(
         self, place: Callable[[int], Location], weights: Mapping[str, Lazy] | None, ops: Mapping[str, type[Op]]
@@ -127,6 +130,7 @@ class _GraphReader:
         )
 
     def node(self, label: Token, name: Token, arguments: Any, annotation: Any, split: Token | None, where: Any) -> None:
+        """Add the node that one statement defines, and check that its stated types are the inferred ones."""
         require(label not in self.nodes, f"{label} is defined twice")
         if name not in self.ops:
             raise unknown("op", name, self.ops)
@@ -201,6 +205,7 @@ def _origin(where: Any) -> Origin:
 
 
 def _op(cls: type[Op], attributes: dict[str, Any], results: tuple[TensorType, ...]) -> Op:
+    """Make an op from parsed attributes, after checking each against the annotation of its field."""
     if cls is not Constant:
         fields = [field.name for field in dataclasses.fields(cls)]
         for name, value in attributes.items():
@@ -211,6 +216,7 @@ def _op(cls: type[Op], attributes: dict[str, Any], results: tuple[TensorType, ..
 
 
 def _value(tree: Any) -> Any:
+    """Return the Python value of a parsed literal, list or dimension expression."""
     if isinstance(tree, Token):
         return _literal(tree)
     if tree.data == "list":
@@ -237,7 +243,10 @@ def _literal(token: Token) -> Any:
 
 
 def _made_up(key: str, type: TensorType) -> Lazy:
-    """Positive values, so that any of them can stand for a variance."""
+    """Return stand-in data for a weight: random floats that are seeded by its key, or zeros for other types.
+
+    The floats are positive, so that any weight can stand for a variance.
+    """
     shape = static(type.shape, f"'{key}'")
     if not type.dtype.is_float:
         return Lazy(type, lambda: np.zeros(shape, type.dtype.numpy))

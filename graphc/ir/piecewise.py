@@ -13,7 +13,10 @@ from graphc.ir.types import Array
 
 
 def evaluate_in_pieces(root: Node, weights: Mapping[str, Lazy], rows: int | None = None) -> Iterator[Array]:
-    """The value of a constant expression in float64, as `Lazy.pieces` cuts it."""
+    """Compute a constant expression, with floats in float64, and yield its value in pieces as `Lazy.pieces` would.
+
+    Only the nodes that cannot be split by rows, and the operands that every piece needs, are computed whole.
+    """
 
     def whole(node: Node) -> Array:
         return evaluate([node], weights, round_steps=True)[0]
@@ -46,12 +49,16 @@ def evaluate_in_pieces(root: Node, weights: Mapping[str, Lazy], rows: int | None
 
 
 def _fed(given: dict[str, Array], op: Input, array: Array) -> Node:
+    """Return a node for the input `op`, and enter `array` in `given` as its feed."""
     given[op.key] = array
     return Node(op, (), op.type)
 
 
 def _operands(node: Node) -> list[tuple[Node, int | None]]:
-    """Each operand with 0 if it is cut into the same rows, or None if it is read whole. Empty if there is no way."""
+    """Return how the node's operands are cut when its result is cut into rows, or [] if its op has no such split.
+
+    Each operand is paired with 0 if it is cut into the same rows, or with None if it is read whole.
+    """
 
     def keeps_rows(split: Split) -> bool:
         pairs = zip(node.inputs, split.operands, strict=True)

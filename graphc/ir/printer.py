@@ -1,4 +1,4 @@
-"""The text form of a graph."""
+"""Writes the text form of a graph."""
 
 from __future__ import annotations
 
@@ -27,7 +27,11 @@ def format_graph(
     comment: Callable[[Node], str] | None = None,
     file_name: Callable[[str], str] = str,
 ) -> str:
-    """Text that `parse_graph` reads back. It shows the data of small constants, and weights by key."""
+    """Return the graph as text that `parse_graph` reads back. Small constants show their data, and weights their keys.
+
+    With `origins`, each line says where it comes from, with paths passed through `file_name`. `comment` gives a comment
+    for the end of each node's line.
+    """
     numbers = {node: f"%{index}" for index, node in enumerate(graph.nodes)}
     lines = [f"graph {format_value(graph.name)} {{"]
 

@@ -21,10 +21,10 @@ COPIED_AT_ONCE = 1 << 20
 
 
 class PrivateFile:
-    """A file with no name, which goes away with the last tensor that reads from it."""
+    """Holds copies of tensors in a file with no name, which goes away with the last tensor that reads from it."""
 
     def __init__(self, size: int) -> None:
-        """`size` is about the number of bytes that it will hold. With no room for them on disk, it is in memory."""
+        """Open a file for about `size` bytes. It is kept in memory if it is small or the disk has no room."""
         self._file: IO[bytes] = io.BytesIO()
         with suppress(OSError):
             if size > MOST_IN_MEMORY and shutil.disk_usage(folder := _folder()).free > size + (64 << 20):
@@ -68,7 +68,10 @@ class PrivateFile:
 
 
 def _folder() -> str:
-    """/tmp is in memory on many systems, and /var/tmp is not."""
+    """Return the folder for private files: the temporary folder that the user has set, or else /var/tmp if writable.
+
+    /tmp is in memory on many systems, and /var/tmp is not.
+    """
     is_chosen = any(os.environ.get(name) for name in ("TMPDIR", "TEMP", "TMP"))
     return "/var/tmp" if not is_chosen and os.access("/var/tmp", os.W_OK) else tempfile.gettempdir()
 

@@ -1,4 +1,4 @@
-"""Python's rules for indices and slices, on sizes that may be open."""
+"""Applies Python's rules for indices and slices to sizes that may be open."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from graphc.support.errors import require
 
 
 def from_front(index: Dim, size: Dim) -> Dim:
-    """A negative index counts from the end."""
+    """Return the index counted from the front of an axis of this size. A negative index counts from the end."""
     if at_most(0, index):
         return index
     is_negative = minimum(maximum(-index, 0), 1)
@@ -17,7 +17,7 @@ def from_front(index: Dim, size: Dim) -> Dim:
 
 
 def resolve_slice(size: Dim, start: Dim | None, stop: Dim | None, step: int | None) -> tuple[Dim, Dim, int]:
-    """The first element of `start:stop:step`, the number of elements and the step between them."""
+    """Return the first index, the number of elements and the step of `start:stop:step` on an axis of this size."""
     are_whole = all(isinstance(x, int | np.integer | Sym | None) for x in (start, stop, step))
     require(are_whole and step != 0, "a slice takes whole numbers, and a step other than 0")
     (step,) = static([1 if step is None else step], "the step of a slice")

@@ -1,4 +1,4 @@
-"""The ops that give a graph its structure: leaves, variable writes, ordering edges and copies."""
+"""Defines the ops that give a graph its structure: leaves, variable writes, ordering edges and copies."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from graphc.support.errors import GraphcError, require
 
 @dataclass(frozen=True)
 class Leaf(Op):
-    """A value that no kernel computes."""
+    """A leaf is a value that has no operands and that no kernel computes: an input, a variable or a constant."""
 
     operands = ()
     type: TensorType
@@ -30,6 +30,8 @@ class Leaf(Op):
 
 @dataclass(frozen=True)
 class Input(Leaf):
+    """An input is a tensor for which each run is given a feed, under the name `key`."""
+
     name = "input"
     key: str
     has_default: bool = False  # the default is in the graph's weights, under the same key
@@ -39,7 +41,7 @@ class Input(Leaf):
 
 @dataclass(frozen=True)
 class Variable(Leaf):
-    """A tensor that lives from one run to the next, as it is when the run starts."""
+    """A variable is a tensor that lives from one run to the next. This op gives its value at the start of a run."""
 
     name = "variable"
     key: str
@@ -49,7 +51,7 @@ class Variable(Leaf):
 
 @dataclass(frozen=True)
 class Weight(Leaf):
-    """A constant whose data is in the graph's weights."""
+    """A weight is a constant whose data is in the graph's `weights`, under `key`."""
 
     name = "weight"
     key: str
@@ -57,7 +59,7 @@ class Weight(Leaf):
 
 @dataclass(frozen=True)
 class Constant(Leaf):
-    """A small constant. It is held as bytes, so 0.0 and -0.0 differ and NaN equals itself."""
+    """Holds a small constant in the op itself. The data is bytes, so 0.0 and -0.0 differ and NaN equals itself."""
 
     name = "constant"
     data: bytes
@@ -86,7 +88,7 @@ class Constant(Leaf):
 
 
 class Identity(Op):
-    """Ops whose result equals their first operand."""
+    """This is the base class of ops whose result equals their first operand."""
 
     moves = slice(1)
 
@@ -112,7 +114,7 @@ class Identity(Op):
 
 @register
 class Copy(Identity):
-    """The operand in memory of its own."""
+    """Copies its operand into memory of its own."""
 
     name = "copy"
     has_effects = True
@@ -120,7 +122,7 @@ class Copy(Identity):
 
 @register
 class Depend(Identity):
-    """`x`, with its users ordered after the producers of the other operands, whose data is not read."""
+    """Gives `x` unchanged, and makes its users run after the other operands are computed. Their data is not read."""
 
     name = "depend"
     operands = ("x", "after*")
@@ -136,7 +138,10 @@ class Depend(Identity):
 
 @dataclass(frozen=True)
 class Assign(Op):
-    """The next version of the variable that `old` is a version of. No gradient passes through a write."""
+    """Writes `new` to the variable that `old` is a version of, and gives the variable's next version.
+
+    No gradient passes through a write.
+    """
 
     name = "assign"
     operands = ("old", "new")
@@ -158,7 +163,7 @@ class Assign(Op):
 
 @dataclass(frozen=True)
 class Result(Op):
-    """A result of its operand's node other than the first."""
+    """Selects result number `index` of a node with several results. The first result is that node itself."""
 
     name, takes_foreign = "result", True
     index: int

@@ -1,4 +1,4 @@
-"""Element types and tensor types."""
+"""Defines element types and tensor types, with helpers for axes and broadcasting."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ Ints = tuple[int, ...]
 
 
 class DType(enum.Enum):
-    """An element type. Index it to make a tensor type: `f32["N", 4]`, or `f32[()]` for a scalar."""
+    """A DType is an element type. Index it to make a tensor type: `f32["N", 4]`, or `f32[()]` for a scalar."""
 
     f16 = "float16"
     bf16 = "bfloat16"
@@ -66,19 +66,19 @@ class DType(enum.Enum):
 
     @cached_property
     def accumulator(self) -> DType:
-        """The type in which sums and products of this type are added up, before they are rounded or wrapped once."""
+        """Return the type in which sums and products of this type are added up, to be rounded or wrapped once."""
         if self is DType.bool or self.numpy.itemsize >= 4:
             return self
         return DType.f32 if self.is_float else DType.i32
 
     def holds(self, number: object) -> builtins.bool:
-        """Say whether this is a Python number that this type of float holds exactly."""
+        """Say whether `number` is a Python int or float that this float type holds exactly."""
         with np.errstate(over="ignore"):
             return isinstance(number, int | float) and float(np.array(float(number)).astype(self.numpy)) == number
 
     @staticmethod
     def of(array: Array) -> DType:
-        """The array's own type."""
+        """Return the array's own element type. Raise a GraphcError if the array does not hold real numbers or bools."""
         if array.dtype.name in _BY_NUMPY_NAME:
             return _BY_NUMPY_NAME[array.dtype.name]
         require(array.dtype.kind == "f", f"expected numbers, got an array of {array.dtype}")
@@ -86,7 +86,10 @@ class DType(enum.Enum):
 
     @staticmethod
     def default_for(array: Array) -> DType:
-        """What a model gets from an array where it names no type: f32 for any floats, and mostly i64 for integers."""
+        """Return the element type that a model gets for this array where it names no type.
+
+        That is f32 for any floats, and i64 for any integers but i32. Arrays of i32 and bool keep their type.
+        """
         own = DType.of(array)
         if own.is_float:
             return DType.f32
@@ -102,6 +105,8 @@ boolean = DType.bool
 
 @dataclass(frozen=True, repr=False)
 class TensorType:
+    """A tensor type is an element type and a shape, whose dimensions may be open."""
+
     dtype: DType
     shape: Shape
 
@@ -113,7 +118,7 @@ class TensorType:
 
     @cached_property
     def _text(self) -> str:
-        """Checks word their messages before they know whether they fail."""
+        """Return the type as text. It is cached, since even checks that pass format their messages."""
         return f"{self.dtype}[{', '.join(map(str, self.shape))}]"
 
     @property
@@ -142,6 +147,7 @@ class TensorType:
         return TensorType(self.dtype, tuple(bind_dim(dim, sizes) for dim in self.shape))
 
     def within_limits(self) -> TensorType:
+        """Return this type, or raise a GraphcError if it has more axes or elements than `graphc.limits` allows."""
         limits.check(self.rank, limits.RANK, "axes in a tensor")
         # An empty tensor can still have an axis that no library takes.
         coefficients = (max(1, *map(abs, terms_of(dim).values())) for dim in self.shape)
@@ -156,9 +162,9 @@ class TensorType:
 
 @dataclass(frozen=True, repr=False)
 class ForeignType(TensorType):
-    """An ONNX value that graphc has no type for: strings, a sequence, a map, 8-bit floats, or a tensor of unknown rank.
+    """Stands for an ONNX type that graphc lacks: strings, a sequence, a map, 8-bit floats, or a tensor of unknown rank.
 
-    Only opaque nodes read one. To everything else it is an empty tensor, which takes no room in a plan.
+    Only opaque nodes read such a value. To everything else it is an empty tensor, which takes no room in a plan.
     """
 
     dtype: DType = u8
@@ -173,7 +179,7 @@ class ForeignType(TensorType):
 
 
 class SizeSource(NamedTuple):
-    """An axis of an input, whose length is `multiple` times a named dimension."""
+    """Names an input's axis that tells a named dimension's size: the axis is `multiple` times that long."""
 
     input: str
     axis: int
@@ -181,7 +187,7 @@ class SizeSource(NamedTuple):
 
 
 def size_sources(inputs: Mapping[str, TensorType]) -> dict[str, SizeSource]:
-    """For each named dimension, the first axis that tells its size."""
+    """Map each named dimension to the first axis of an input that tells its size."""
     sources: dict[str, SizeSource] = {}
     for key, type in inputs.items():
         for axis, dim in enumerate(type.shape):
@@ -191,7 +197,10 @@ def size_sources(inputs: Mapping[str, TensorType]) -> dict[str, SizeSource]:
 
 
 def broadcast_shapes(verb: str, *types: TensorType) -> Shape:
-    """NumPy's broadcasting, with an error that names the axis."""
+    """Return the shape that the types broadcast to, by NumPy's rules.
+
+    If they do not broadcast, raise a GraphcError that starts with "cannot <verb>" and names the axis.
+    """
     rank = max(t.rank for t in types)
     result: list[Dim] = [1] * rank
     for t in types:
@@ -208,7 +217,10 @@ Axes = list[tuple[int, int]]  # operand numbers, each with one of that operand's
 
 
 def meeting_axes(*types: TensorType, skip: int = 0) -> list[Axes]:
-    """For each axis of a broadcast but the last `skip`, the operands' axes that are not stretched along it."""
+    """Return the groups of operand axes that line up in a broadcast, from the last axis to the first.
+
+    The last `skip` axes have no group, and an axis of size 1 is in none, since it is stretched.
+    """
     return [
         [(index, x.rank - back) for index, x in enumerate(types) if back <= x.rank and x.shape[-back] != 1]
         for back in range(skip + 1, max(x.rank for x in types) + 1)
@@ -222,7 +234,7 @@ def normalize_axis(axis: int, rank: int) -> int:
 
 
 def normalize_axes(axes: int | Iterable[int] | None, rank: int) -> tuple[int, ...]:
-    """Sorted axes counted from the front; None means all."""
+    """Return the axes sorted and counted from the front. None means all axes, and a repeated axis is an error."""
     given = range(rank) if axes is None else list(axes) if isinstance(axes, Iterable) else [axes]
     result = sorted(normalize_axis(axis, rank) for axis in given)
     if len(set(result)) != len(result):
@@ -231,7 +243,10 @@ def normalize_axes(axes: int | Iterable[int] | None, rank: int) -> tuple[int, ..
 
 
 def convert(array: Array, dtype: DType) -> Array:
-    """The array in `dtype`, refusing a conversion that would change values by more than rounding."""
+    """Return the array in `dtype`. Raise a GraphcError if that would change a value by more than rounding.
+
+    Floats are never converted to integers or bools, even if they are whole.
+    """
     if array.dtype == dtype.numpy:
         return array
     if DType.of(array).is_float and not dtype.is_float:

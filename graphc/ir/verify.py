@@ -1,4 +1,4 @@
-"""The graph verifier."""
+"""Checks that a graph is well formed."""
 
 from __future__ import annotations
 
