@@ -1,4 +1,4 @@
-"""The ops. Importing this package fills the registry."""
+"""Defines the ops. Importing this package enters them all in the registry `OPS`."""
 
 from graphc.support.discovery import import_all
 

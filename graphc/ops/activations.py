@@ -1,4 +1,4 @@
-"""Activation functions."""
+"""Defines the activation functions, softmax included."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ def _sigmoid(x: Array) -> Any:
 
 @register
 class IsPositive(Steps):
-    """1 where `x` is positive, else 0, in the type of `x`: the mask of a gradient."""
+    """Gives 1 where `x` is positive and 0 elsewhere, in the type of `x`. Gradient rules use it as a mask."""
 
     name, public = "step", False
     formula = "less(number(0), {0})"
@@ -78,7 +78,7 @@ class Softplus(Unary):
 
 
 def _slopes(x: Value, below: Value | float) -> Value:
-    """1 where `x` is positive and `below` elsewhere; arithmetic is faster than `where`."""
+    """Return 1 where `x` is positive and `below` elsewhere. It uses arithmetic, which is faster than `where`."""
     above = IsPositive()(x)
     return (1 - above) * below + above
 
@@ -170,7 +170,7 @@ class Clip(Unary):
 
 @register
 class HardTanh(Clip):
-    """A clip as an activation, such as ReLU6. As in PyTorch, no gradient passes at the bounds themselves."""
+    """Clips its operand as an activation, such as ReLU6. As in PyTorch, no gradient passes at the bounds themselves."""
 
     name, public = "hard_tanh", False
 
@@ -183,7 +183,7 @@ class HardTanh(Clip):
 
 @register
 class NormalCdf(Unary):
-    """The distribution function of the standard normal."""
+    """Computes the cumulative distribution function of the standard normal distribution."""
 
     name, public, formula = "normal_cdf", False, "normal_cdf({0})"
     is_costly = True
@@ -215,6 +215,7 @@ class Gelu(Unary):
         return "{0} * normal_cdf({0})"
 
     def _curve(self, x: Value) -> Value:
+        """Emit `erf(x / sqrt(2))`, or its approximation by tanh."""
         if self.approximate == "tanh":
             return Tanh()(x * (x * x * (0.044715 * math.sqrt(2 / math.pi)) + math.sqrt(2 / math.pi)))
         return Erf()(x * math.sqrt(0.5))

@@ -1,4 +1,4 @@
-"""A condition on tensors that a model asserts while it runs."""
+"""Lets a model assert a condition on tensors while it runs."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from graphc.ops.indexing import CheckIndices, Gather
 
 @register
 class Assert(CheckIndices):
-    """A check of indices that fails with a message of its own."""
+    """Checks a range of indices as `CheckIndices` does, but fails the run with its own `message`."""
 
     name = "assert"
     message: str

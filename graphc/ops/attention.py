@@ -1,4 +1,4 @@
-"""Scaled dot-product attention and its gradient."""
+"""Defines scaled dot-product attention and its gradient."""
 
 from __future__ import annotations
 
@@ -43,7 +43,10 @@ DRAW_BITS = 24
 
 
 def _draws(seeds: Any, positions: Any, divide: Any) -> Any:
-    """Return the draw for each seed and position, which are arrays or values of u32."""
+    """Return a pseudo-random number of `DRAW_BITS` bits for each seed and key position, for dropout.
+
+    The seeds and positions are arrays or values of u32, and `divide` is the integer division for their kind.
+    """
     x = seeds + positions * KEY_STEP
     for factor in HASH_FACTORS:
         x = x * (divide(x, 2**16) * 2 + factor)
@@ -51,16 +54,20 @@ def _draws(seeds: Any, positions: Any, divide: Any) -> Any:
 
 
 def _grouped(x: Any, heads: Any) -> Any:
-    """The query heads that share a key head become rows of one matrix. For an array or a value."""
+    """Reshape `[N, all heads, rows, columns]` to `heads` heads, for an array or a value.
+
+    The query heads that share a key head become the rows of one matrix.
+    """
     batch, all_heads, rows, columns = x.shape
     return x.reshape(batch, heads, (all_heads // heads if all_heads != heads else 1) * rows, columns)
 
 
 @dataclass(frozen=True)
 class Attending(Op):
-    """What attention and its gradient share. After their own operands come a mask, if any, and with dropout the seeds.
+    """This base class holds the attributes and the formulas that attention and its gradient share.
 
-    The scores are `[N, heads, T, S]`. A float mask is added to them, and a bool mask is true where they count.
+    After each op's own operands come a mask, if there is one, and the seeds, if there is dropout. The scores are `[N,
+    heads, T, S]`. A float mask is added to them, and a bool mask is true where they count.
     """
 
     accumulates = True
@@ -71,12 +78,13 @@ class Attending(Op):
     guarded: bool = True  # a row with no score above -inf gives zeros, and not NaN
 
     def mask_and_seeds(self, rest: Sequence[Item]) -> tuple[Item | None, Item | None]:
+        """Return the mask and the dropout seeds among the trailing operands `rest`. Each is None if it is absent."""
         masks, seeds = (rest[:-1], rest[-1:]) if self.dropout else (rest, ())
         require(len(masks) <= 1 and len(seeds) == bool(self.dropout), "attention takes a mask, and seeds for dropout")
         return next(iter(masks), None), next(iter(seeds), None)
 
     def check(self, q: TensorType, k: TensorType, v: TensorType, *rest: TensorType) -> TensorType:
-        """Returns the type of the attention's result."""
+        """Check the types of the operands, and return the type of the attention's result."""
         check_dtype("attention", FLOATS, q, k, v)
         require(q.rank == k.rank == v.rank == 4, f"attention takes [N, heads, T, D], not {q}, {k} and {v}")
         require(k.shape[:3] == v.shape[:3], f"the keys {k} and the values {v} must agree on their first three axes")
@@ -95,10 +103,11 @@ class Attending(Op):
 
     @property
     def least_kept_draw(self) -> int:
+        """Return the least result of `_draws` for which dropout keeps a weight."""
         return round(math.ldexp(self.dropout, DRAW_BITS))
 
     def _evaluate_weights(self, q: Array, k: Array, *rest: Array) -> tuple[Any, Any]:
-        """The softmax of the scores, and what dropout multiplies it by."""
+        """Compute in NumPy the softmax of the scores, and dropout's factors for it (1 without dropout)."""
         mask, seeds = self.mask_and_seeds(rest)
         scores = (_grouped(q, k.shape[1]) @ k.mT).reshape(*q.shape[:3], k.shape[2]) * self.scale
         if mask is not None:
@@ -115,6 +124,7 @@ class Attending(Op):
         return weights, (draws >= self.least_kept_draw).astype(weights.dtype) / (1 - self.dropout)
 
     def scores(self, q: Value, k: Value, mask: Value | None = None) -> Value:
+        """Emit the scaled products of queries and keys, `[N, heads, T, S]`, with the mask and causality applied."""
         scores: Value = TransposedMatMul(trans_b=True)(_grouped(q * self.scale, k.shape[1]), k)
         scores = scores.reshape(*q.shape[:3], k.shape[2])
         if mask is not None:
@@ -125,7 +135,7 @@ class Attending(Op):
         return scores
 
     def _weights(self, q: Value, k: Value, *rest: Value) -> tuple[Value, Value | None]:
-        """`_evaluate_weights` as graph code."""
+        """Emit the softmax of the scores, and dropout's factors for it (None without dropout)."""
         mask, seeds = self.mask_and_seeds(rest)
         scores = self.scores(q, k, mask)
         weights = Softmax(3)(scores)
@@ -153,7 +163,7 @@ class Attending(Op):
         return dq, dk, turned(weights, _grouped(dy, heads))
 
     def _backward(self, q: Value, k: Value, v: Value, dy: Value, *rest: Value) -> tuple[Value, Value]:
-        """The weights after dropout, and the gradient of the scores."""
+        """Emit and return the attention weights after dropout, and the gradient of the scores."""
         (weights, kept), mask = self._weights(q, k, *rest), self.mask_and_seeds(rest)[0]
         dweights = self.slopes(dy, v) if kept is None else self.slopes(dy, v) * kept
         dscores = weights * (dweights - (dweights * weights).sum(3, keepdims=True))
@@ -163,7 +173,7 @@ class Attending(Op):
 
     @classmethod
     def cases(cls, s: Samples) -> Iterator[tuple[dict[str, Any], list[Array]]]:
-        """For examples: the attributes and the operands of an attention."""
+        """Yield the attributes and the operands of each attention from which the subclasses make their examples."""
         plain = [s.normal(2, 2, 4, 3), s.normal(2, 2, 5, 3), s.normal(2, 2, 5, 2)]
         grouped = [s.normal(2, 4, 3, 2), s.normal(2, 2, 4, 2), s.normal(2, 2, 4, 2)]
         with_an_empty_row = s.flags(2, 1, 4, 5) & (np.arange(4) != 1)[:, None]
@@ -177,7 +187,10 @@ class Attending(Op):
 
 @register
 class Attention(Attending):
-    """`softmax(q k^T * scale) v` on `[N, heads, T, D]`. Runs of query heads may share a head of keys and values."""
+    """Computes `softmax(q k^T * scale) v` on `[N, heads, T, D]`.
+
+    Several consecutive query heads may share one head of keys and values.
+    """
 
     name, operands = "attention", ("q", "k", "v", "rest*")
 
@@ -199,7 +212,10 @@ class Attention(Attending):
         return y.reshape(*q.shape[:3], v.shape[3])
 
     def gradient(self, y: Value, dy: Value, q: Value, k: Value, v: Value, *rest: Value) -> Gradients:
-        """Only a mask that is trained makes the scores' gradient a tensor."""
+        """Emit one `attention_grad` node for the gradients of q, k and v.
+
+        A float mask also gets a gradient. Only if that is used does the scores' gradient become a tensor of its own.
+        """
         mask, others = self.mask_and_seeds(rest)[0], list[Value | None]([None] * len(rest))
         if mask is not None and mask.dtype.is_float:
             others[0] = self._backward(q, k, v, dy, *rest)[1].sum_to(mask.shape)
@@ -223,7 +239,7 @@ class Attention(Attending):
 
 @register
 class AttentionGrad(SeveralResults, Attending):
-    """The gradients of q, k and v. It computes the scores again, so that the forward pass need not keep them."""
+    """Gives the gradients of q, k and v. It computes the scores again, so that the forward pass need not keep them."""
 
     name, operands, differentiable = "attention_grad", ("q", "k", "v", "dy", "rest*"), False
 

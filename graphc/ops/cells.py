@@ -1,4 +1,8 @@
-"""The recurrent cells. Each gradient is a scan against the layer's direction, with one product a step."""
+"""Defines the recurrent cells RNN, LSTM and GRU.
+
+The gradient of each is a scan against the layer's direction. It takes one matrix product a step, or two for a GRU that
+resets before its product.
+"""
 
 from __future__ import annotations
 
@@ -16,6 +20,8 @@ from graphc.ops.shapes import Concat
 
 @register
 class RNN(Recurrent):
+    """Runs a plain (Elman) recurrent layer, with tanh or ReLU as its activation."""
+
     name, onnx, gates = "rnn", "RNN", 1
     activation: Literal["Tanh", "Relu"] = "Tanh"
 
@@ -46,7 +52,7 @@ class RNN(Recurrent):
 
 @register
 class LSTM(Recurrent):
-    """The gates are input, output, forget and cell. The states are `h` and `c`."""
+    """Runs an LSTM layer. The gates are in the order input, output, forget and cell. The states are `h` and `c`."""
 
     name, onnx, gates, states = "lstm", "LSTM", 4, 2
 
@@ -87,7 +93,10 @@ class LSTM(Recurrent):
 
 @register
 class GRU(Recurrent):
-    """The gates are update, reset and new. Reset acts after the state's product as in PyTorch, or before it."""
+    """Runs a GRU layer. The gates are in the order update, reset and new.
+
+    With `resets_after`, the reset gate acts after the state's matrix product, as in PyTorch, and else before it.
+    """
 
     name, onnx, gates = "gru", "GRU", 3
     resets_after: bool = True
@@ -100,7 +109,7 @@ class GRU(Recurrent):
         return [(1 - update) * np.tanh(x_new + recalled) + update * h]
 
     def _gates(self, from_x: Value, r: Value, r_bias: Value, h: Value) -> tuple[Value, Value, Value, Value]:
-        """The three gates, and what the reset gate multiplies."""
+        """Return the update, reset and new gates, and then the value that the reset gate multiplies."""
         x_update, x_reset, x_new = gates_of(from_x, 3)
         h_update, h_reset, h_new = gates_of(h @ r.transpose() + r_bias, 3)
         update, reset = Sigmoid()(x_update + h_update), Sigmoid()(x_reset + h_reset)
@@ -133,6 +142,8 @@ class GRU(Recurrent):
     def _backward_resetting_before(
         self, way: OneWay, before: Value, sequences: list[Value], dlasts: Sequence[Value]
     ) -> Backward:
+        """Finish `backward` for a GRU whose reset gate acts before the state's matrix product."""
+
         def step(*values: Value) -> list[Value]:
             dh, dy, kept, to_update, to_reset, to_new, reset, r_gates, r_new = values
             dh = dh + dy

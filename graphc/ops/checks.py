@@ -1,4 +1,4 @@
-"""The ops by which a run refuses a divisor of zero, and changes no variable when it refuses anything."""
+"""Defines the ops by which a run refuses a divisor of zero, and changes no variable when any check fails."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from graphc.ops.indexing import CheckIndices
 
 @register
 class CheckDivisors(CheckIndices):
-    """A check that fails where its operand, which flags the zeros among some integer divisors, is not 0."""
+    """Fails the run if an integer divisor is 0. Its operand flags the zero divisors, and so must be all 0."""
 
     name = "check_divisors"
 
@@ -25,7 +25,7 @@ class CheckDivisors(CheckIndices):
 
 @register
 class WriteGate(Identity):
-    """The flag that says that nothing in the run has failed. In a graph that has one, every write waits for it."""
+    """Marks the flag which says that no check of the run has failed. Every write in the graph waits for this node."""
 
     name, has_effects, differentiable = "write_gate", True, False
 

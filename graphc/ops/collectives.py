@@ -1,7 +1,7 @@
-"""Communication among ranks. The runtime runs these between segments, since ONNX has no such kernels.
+"""Defines the ops that communicate among ranks. The runtime runs them between segments, as ONNX has no such kernels.
 
-A step's objective is the sum of all ranks' own, so each gradient is the op's true transpose. The gradient of a value
-that several ranks hold is then a partial sum on each, until it reaches `shared`.
+A step's objective is the sum of all ranks' objectives, so each op's gradient is its true transpose. The gradient of a
+value that several ranks hold is then a partial sum on each, until it reaches a `shared` node.
 """
 
 from __future__ import annotations
@@ -20,17 +20,21 @@ from graphc.support.errors import require
 
 @dataclass(frozen=True)
 class Collective(Op):
-    """It acts among the `count` ranks that lie `stride` apart, and on the first axis."""
+    """A collective op communicates within a group of `count` ranks that lie `stride` apart.
+
+    A collective that cuts or joins tensors does so along their first axis.
+    """
 
     has_effects = communicates = True
     stride: int
     count: int
 
     def index(self, rank: int) -> int:
-        """The rank's place in its group."""
+        """Return the rank's place in its group, from 0."""
         return rank // self.stride % self.count
 
     def members(self, rank: int) -> range:
+        """Return the ranks of the group that this rank belongs to."""
         first = rank - self.index(rank) * self.stride
         return range(first, first + self.count * self.stride, self.stride)
 
@@ -39,15 +43,15 @@ class Collective(Op):
         return x
 
     def combine(self, parts: Sequence[Array], index: int) -> Any:
-        """The result of the member `index`, from the operands of all."""
+        """Compute in NumPy the result that member number `index` gets, given the operand of each member in `parts`."""
         raise NotImplementedError
 
     def evaluate(self, x: Array) -> Any:
-        """As if every member held the same."""
+        """Compute the result as if every member of the group held the same operand."""
         return self.combine([x] * self.count, 0)
 
     def sent_bytes(self, x: TensorType) -> int:
-        """What one member sends on a ring."""
+        """Return the bytes that one member sends for an operand of this type, if the group communicates in a ring."""
         return x.nbytes * (self.count - 1) // self.count
 
     def expand(self, x: Value) -> Value | None:
@@ -60,7 +64,10 @@ class Collective(Op):
 
 @register
 class AllReduce(Collective):
-    """The sum over the group. One that is `deferred` feeds only a parameter's update, so it may wait for a bucket."""
+    """Gives every member the sum of the group's operands.
+
+    A `deferred` sum feeds only a parameter's update, so it may wait to be sent in a bucket with other gradients.
+    """
 
     name, in_place = "all_reduce", (0,)
     deferred: bool = False
@@ -77,13 +84,15 @@ class AllReduce(Collective):
 
 @register
 class AllReduceStart(AllReduce):
-    """Its result is in flight, and only `all_reduce_wait` may read it."""
+    """Starts an all-reduce without waiting for it. Its result is in flight, and only `all_reduce_wait` may read it."""
 
     name = "all_reduce_start"
 
 
 @register
 class AllReduceWait(Collective):
+    """Waits until the `all_reduce_start` that is its operand has finished, and gives the sum."""
+
     name, in_place, differentiable = "all_reduce_wait", (0,), False
 
     def combine(self, parts: Sequence[Array], index: int) -> Any:
@@ -95,7 +104,7 @@ class AllReduceWait(Collective):
 
 @register
 class FromFirst(Collective):
-    """The operand of the group's first member."""
+    """Gives every member the operand of the group's first member, like MPI's broadcast."""
 
     name, in_place, differentiable = "from_first", (0,), False
 
@@ -105,7 +114,7 @@ class FromFirst(Collective):
 
 @register
 class AllToAll(Collective):
-    """Member i's j-th share of the first axis becomes member j's i-th."""
+    """Exchanges equal shares of the first axis: member i's j-th share becomes member j's i-th."""
 
     name = "all_to_all"
 
@@ -124,7 +133,10 @@ class AllToAll(Collective):
 
 @dataclass(frozen=True)
 class Shares(Collective):
-    """The members hold `rows` of the first axis, and this one is number `own`."""
+    """This is the base class of collectives in which each member holds a share of a tensor's first axis.
+
+    Member i holds `rows[i]` rows, and this rank is member number `own`.
+    """
 
     rows: tuple[int, ...]
     own: int
@@ -141,6 +153,8 @@ class Shares(Collective):
 
 @register
 class AllGather(Shares):
+    """Gives every member the rows of all members, joined along the first axis."""
+
     name = "all_gather"
 
     def infer(self, x: TensorType) -> TensorType:
@@ -173,7 +187,7 @@ class GatherUpdates(AllGather):
 
 @register
 class ReduceScatter(Shares):
-    """This member's rows of the sum."""
+    """Sums the group's operands, and gives each member its own rows of the sum."""
 
     name = "reduce_scatter"
 
@@ -194,7 +208,7 @@ class ReduceScatter(Shares):
 
 @register
 class MeanOverRanks(Identity):
-    """A mean over the batch that covers all ranks' rows, even where the model's other reductions stay local."""
+    """Marks a mean over the batch that must cover all ranks' rows, even where other reductions stay local."""
 
     name = "mean_over_ranks"
 
@@ -204,7 +218,7 @@ class MeanOverRanks(Identity):
 
 @register
 class Shared(Identity):
-    """A value that each rank of a group holds. Its gradient is the sum of theirs."""
+    """Marks a value that each rank of a group holds. Its gradient is the sum of those ranks' gradients."""
 
     name = "shared"
     stride: int

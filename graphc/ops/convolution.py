@@ -1,4 +1,4 @@
-"""Convolution in one to three dimensions, its transpose and its weight gradient. Layouts are PyTorch's."""
+"""Defines convolution in one to three dimensions, its transpose and its weight gradient, in PyTorch's layouts."""
 
 from __future__ import annotations
 
@@ -32,6 +32,7 @@ from graphc.support.errors import require
 
 
 def _grouped(x: Array, axis: int, groups: int) -> Array:
+    """Split one axis of the array into two: the groups, and the channels of each group."""
     return x.reshape(*x.shape[:axis], groups, x.shape[axis] // groups, *x.shape[axis + 1 :])
 
 
@@ -40,6 +41,7 @@ def _with_bias(y: Array, bias: Array | None) -> Any:
 
 
 def _filter_shape(x: TensorType, w: TensorType, groups: int) -> Shape:
+    """Return the shape of the filter `w`, after checking that it fits `x` and divides into `groups`."""
     require(w.dtype is x.dtype and w.rank == x.rank, f"the filter {w} does not fit the input {x}")
     require(groups >= 1 and w.shape[0] % groups == 0, f"{w.shape[0]} channels cannot be split into {groups} groups")
     return w.shape
@@ -50,21 +52,25 @@ def _bias_gradient(dy: Value, bias: Value | None) -> list[Value]:
 
 
 def _fixed_output_padding(wanted: Dim, stride: int) -> int:
-    """Open output padding takes its largest value. One that may reach the stride is left to a pad."""
+    """Return a number that ONNX's ConvTranspose can take as its output padding, in place of `wanted`.
+
+    An open padding gives its largest value, `stride - 1`. A padding that may reach the stride gives 0, and is left to a
+    pad afterwards.
+    """
     if not at_most(wanted, stride - 1):
         return 0
     return wanted if isinstance(wanted, int) else stride - 1
 
 
 class Convolution(Windowed):
-    """A convolution, its transpose or its weight gradient."""
+    """This is the base class of a convolution, its transpose and its weight gradient."""
 
     accumulates = True
 
 
 @register
 class Conv(Convolution):
-    """The filter is `[out, in / groups, *kernel]`."""
+    """Convolves `x` with the filter `w`, which is `[out, in / groups, *kernel]`, and adds the bias if there is one."""
 
     name, operands = "conv", ("x", "w", "bias?")
     groups: int = 1
@@ -123,7 +129,7 @@ class Conv(Convolution):
 
 @register
 class ConvTranspose(Convolution):
-    """The transpose of `Conv` in its input. The filter is `[in, out / groups, *kernel]`."""
+    """Computes the transpose of `Conv` with respect to its input. The filter is `[in, out / groups, *kernel]`."""
 
     name, operands = "conv_transpose", ("x", "w", "bias?")
     output_padding: Shape
@@ -131,6 +137,7 @@ class ConvTranspose(Convolution):
     is_gradient: bool = False  # as for `Conv`
 
     def _uncropped(self, sizes: Shape, kernel: Shape) -> Shape:
+        """Return the spatial sizes of the result before `pads` is cut off its ends."""
         parts = zip(sizes, self.strides, self.spans(kernel), self.output_padding, strict=True)
         return tuple((size - 1) * stride + span + extra for size, stride, span, extra in parts)
 
@@ -171,7 +178,10 @@ class ConvTranspose(Convolution):
         return [Conv(*window, self.groups, is_gradient=True)(image, w), dw, *_bias_gradient(dy, bias)]
 
     def expand(self, x: Value, w: Value, *bias: Value) -> Value | None:
-        """In ONNX, pads and output padding are numbers, and the output padding is less than the stride."""
+        """Emit the op through `with_even_pads` if ONNX's node cannot express it, and else return None.
+
+        In ONNX, pads and output padding are numbers, and the output padding is less than the stride.
+        """
         if not self.is_open and all(
             extra < stride for extra, stride in zip(self.output_padding, self.strides, strict=True)
         ):
@@ -179,7 +189,7 @@ class ConvTranspose(Convolution):
         return self.with_even_pads(x, w, *bias)
 
     def with_even_pads(self, x: Value, w: Value, *bias: Value) -> Value:
-        """The op with the same fixed pad at both ends of each axis, followed by a pad or a slice for the difference."""
+        """Emit the op with the same fixed pad at both ends of each axis, then a pad or a slice for the difference."""
         pairs = list(zip(self.output_padding, self.strides, strict=True))
         extra = tuple(_fixed_output_padding(wanted, stride) for wanted, stride in pairs)
         both: Shape = (0,) * len(pairs)
@@ -209,7 +219,7 @@ class ConvTranspose(Convolution):
 
 @register
 class ConvWeightGrad(Convolution):
-    """The gradient of a `Conv`'s filter. It is an op so that lowering can choose how to compute it."""
+    """Computes the gradient of a `Conv`'s filter. It is an op of its own so that lowering can choose how to do that."""
 
     name, operands = "conv_weight_grad", ("x", "dy")
     kernel_shape: Ints
@@ -239,7 +249,7 @@ class ConvWeightGrad(Convolution):
         return int(dy.size) * math.prod(static(result.shape[1:]))
 
     def expand(self, x: Value, dy: Value) -> Value:
-        """A convolution with batch and channels swapped, in which `dy` is the filter."""
+        """Emit the gradient as a convolution with batch and channels swapped, in which `dy` is the filter."""
         batch, channels, *sizes = x.shape
         inner = channels // self.groups
         image = x.reshape(batch, self.groups, inner, *sizes).swap_axes(0, 2).reshape(inner, self.groups * batch, *sizes)

@@ -1,4 +1,4 @@
-"""Arithmetic, comparisons and logic, element by element with broadcasting."""
+"""Defines arithmetic, comparisons and logic, which work element by element with broadcasting."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ FLAGS = (boolean,)
 
 
 def check_dtype(name: str, allowed: tuple[DType, ...], *types: TensorType) -> None:
-    """All operands must share one of the allowed element types."""
+    """Raise a GraphcError for the op `name` unless all operands share one of the allowed element types."""
     dtypes = list(dict.fromkeys(t.dtype for t in types))
     if len(dtypes) > 1 or dtypes[0] not in allowed:
         wanted = "one element type" if len(dtypes) > 1 else {FLOATS: "floats", NUMBERS: "numbers"}.get(allowed, "bool")
@@ -46,7 +46,7 @@ def check_dtype(name: str, allowed: tuple[DType, ...], *types: TensorType) -> No
 
 
 class Elementwise(Op):
-    """An op that is one NumPy function and one ONNX op."""
+    """This is the base class of elementwise ops, each of which is by default one NumPy `function` and one `onnx` op."""
 
     public = True
     elementwise = True
@@ -85,7 +85,10 @@ class Unary(Elementwise):
         return [self.backward(y, dy, x)]
 
     def backward(self, y: Value, dy: Value, x: Value) -> Value | None:
-        """The gradient of `x`. Prefer `y` to `x`, which lets the op run in place."""
+        """Emit the gradient of `x`, or return None if it has none.
+
+        A rule should read `y` in place of `x` where it can, since that lets the op run in place.
+        """
         raise NotImplementedError
 
 
@@ -98,7 +101,7 @@ class Binary(Elementwise):
         return da.sum_to(a.shape), db.sum_to(b.shape)
 
     def backward(self, y: Value, dy: Value, a: Value, b: Value) -> tuple[Value, Value]:
-        """The gradients of `a` and `b`, still in their broadcast shapes."""
+        """Emit the gradients of `a` and `b`. They may keep the broadcast shape, since `gradient` sums them down."""
         raise NotImplementedError
 
 
@@ -121,7 +124,7 @@ class Abs(Unary):
 
 
 class Steps(Unary):
-    """Functions that are flat between their jumps."""
+    """This is the base class of functions that are flat between their jumps, and so pass no gradient."""
 
     stepwise = True
 
@@ -305,6 +308,8 @@ class Pow(Binary):
 
 
 class Extreme(Binary):
+    """This is the base class of the elementwise maximum and minimum."""
+
     commutative = False  # with NaN or zeros of both signs, kernels differ in which operand wins
     clamps = True
 
@@ -328,6 +333,8 @@ class Minimum(Extreme):
 
 
 class Predicate(Elementwise):
+    """This is the base class of comparisons and logical ops, whose results are bool."""
+
     operands: ClassVar[tuple[str, ...]] = ("a", "b")
     dtypes: ClassVar[tuple[DType, ...]] = NUMBERS
     result, verb, stepwise, differentiable, in_place = boolean, "compare", True, False, ()

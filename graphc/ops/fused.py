@@ -1,4 +1,4 @@
-"""Several nodes as one."""
+"""Defines the op that computes several nodes as one kernel."""
 
 from __future__ import annotations
 
@@ -32,10 +32,10 @@ class Fused(SeveralResults):
 
     name, operands, differentiable = "fused", ("first", "rest*"), False
     body: Body
-    # Its schedule. That changes no meaning, and `choose-schedules` fills it in for one machine.
+    # The fields below are the schedule. It changes no meaning, and `choose-schedules` fills it in for one machine.
     algorithm: str = ""  # the template
     microkernel: str = ""
-    blocks: tuple[tuple[str, int], ...] = ()  # the size of each, by the template's name for it
+    blocks: tuple[tuple[str, int], ...] = ()  # the size of each block, by the template's name for it
 
     def infer_all(self, *types: TensorType) -> tuple[TensorType, ...]:
         return self.body.result_types(*types)
@@ -62,6 +62,7 @@ class Fused(SeveralResults):
         return Fused(self.body) if self.algorithm or self.microkernel or self.blocks else self
 
     def first_result_alone(self) -> Fused:
+        """Return the op with only its first result, and without the nodes of its body that only other results need."""
         if len(self.body.graph.outputs) == 1:
             return self
         return dataclasses.replace(self, body=_first_result_alone(self.body))
@@ -87,9 +88,10 @@ def _first_result_alone(body: Body) -> Body:
 
 @lru_cache(4096)
 def _read_in_order(body: Body) -> tuple[int, ...]:
-    """The operands of which each element reaches only the same element of the results, or a reduction.
+    """Return the numbers of the operands that a fused kernel reads in order, and so may overwrite with a result.
 
-    A kernel loads such an element before it stores that element of any result.
+    Each element of such an operand reaches only the same element of the results, or a reduction. A kernel loads the
+    element before it stores that element of any result.
     """
     graph = body.graph
     scattered: set[Node] = set()

@@ -1,4 +1,4 @@
-"""Ops that equal one of their operands, and only tell differentiation something."""
+"""Defines ops whose result equals one of their operands, and which only steer differentiation."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ class StopGradient(Identity):
 
 @register
 class Watch(Identity):
-    """The operand. No rewrite looks through it, so all of its gradient passes here."""
+    """Gives its operand unchanged. No rewrite looks through it, so the value's whole gradient passes here."""
 
     name, has_effects = "watch", True
 
@@ -40,7 +40,7 @@ class Watch(Identity):
 
 @register
 class ScaleGradient(Op):
-    """The first operand, whose gradient is multiplied by the second."""
+    """Gives `x` unchanged, and multiplies the gradient that flows back to `x` by the scalar `scale`."""
 
     name, operands, elementwise = "scale_gradient", ("x", "scale"), True
 
@@ -65,9 +65,9 @@ class ScaleGradient(Op):
 
 @register
 class WithSlope(Op):
-    """The value `y`, of which differentiation is told that it also depends on `x`, with this slope.
+    """Gives `y`, and tells differentiation that the result also depends on `x`, with the derivative `slope`.
 
-    With it, a function that is computed by a formula of many ops can state its own derivative.
+    With this op, a function that is computed by a formula of many ops can state its own derivative.
     """
 
     name, operands, elementwise, has_pole = "with_slope", ("x", "slope", "y"), True, True
@@ -92,10 +92,10 @@ class WithSlope(Op):
 
 @register
 class WithGradient(SeveralResults):
-    """The first `count` operands, whose gradient is what `body` computes, as with PyTorch's `autograd.Function`.
+    """Gives its first `count` operands with a custom gradient, as PyTorch's `autograd.Function` does.
 
-    The body takes the results' gradients and then all operands. It gives the gradients of the operands that follow
-    the first `count`, for as many as it has results.
+    `body` computes the gradient. It takes the results' gradients and then all operands. It gives the gradients of the
+    operands that follow the first `count`, for as many as it has results.
     """
 
     name, operands = "with_gradient", ("first", "rest*")

@@ -1,4 +1,7 @@
-"""Reading and accumulating by index. Negative indices count from the end, unless the op has `wraps=False`."""
+"""Defines the ops that read, write and add by index along one axis.
+
+Negative indices count from the end, unless the op has `wraps=False`.
+"""
 
 from __future__ import annotations
 
@@ -39,13 +42,14 @@ from graphc.support.errors import require
 
 @dataclass(frozen=True)
 class Indexed(Op):
-    """Ops whose second operand indexes `axis` of the first."""
+    """This is the base class of ops whose second operand holds indices into `axis` of the first."""
 
     operands: ClassVar[tuple[str, ...]] = ("x", "indices")
     axis: int
     wraps: bool = True  # if not, an index that is negative is a mistake, as a class number would be
 
     def check(self, x: TensorType, indices: TensorType, same_rank: bool) -> None:
+        """Check the indices' type and the axis. With `same_rank`, the indices must match `x` on every other axis."""
         require(indices.dtype in (i32, i64), f"indices must be i32 or i64, not {indices}")
         require(0 <= self.axis < x.rank, f"{x} has no axis {self.axis}")
         fits = indices.rank == x.rank and indices.with_dim(self.axis, 1).shape == x.with_dim(self.axis, 1).shape
@@ -56,20 +60,24 @@ class Indexed(Op):
             yield Guard(minimum(indices.size, 1), "<=", size, f"{x} has nothing to index on axis {self.axis}")
 
     def checked(self, indices: Array) -> Array:
-        """The indices for NumPy, which would count a negative one from the end even where this op must not."""
+        """Return the indices, but raise an IndexError for a negative index unless the op wraps.
+
+        NumPy would count such an index from the end even where this op must not.
+        """
         if not self.wraps and indices.size and indices.min() < 0:
             raise IndexError(f"index {indices.min()} is negative")
         return indices
 
 
 def other_axes(axis: int, *types: TensorType) -> Iterator[Axes]:
+    """Return the groups for `equal_axes` which say that the operands agree on every axis but `axis`."""
     others = (other for other in range(min(x.rank for x in types)) if other != axis)
     return ([(index, other) for index in range(len(types))] for other in others)
 
 
 @register
 class Gather(Indexed):
-    """NumPy's `take`."""
+    """Takes the slices of `x` at `indices` along an axis, like NumPy's `take`."""
 
     name, moves = "gather", slice(1)
 
@@ -100,7 +108,7 @@ class Gather(Indexed):
 
 @register
 class GatherElements(Indexed):
-    """NumPy's `take_along_axis`."""
+    """Takes one element of `x` for each index along an axis, like NumPy's `take_along_axis`."""
 
     name, moves = "gather_elements", slice(1)
 
@@ -130,7 +138,7 @@ class GatherElements(Indexed):
 
 
 class Scattering(Indexed):
-    """Ops that bring each update to its index along the axis."""
+    """This is the base class of ops that write or add each update to `x`, at its index along the axis."""
 
     operands, in_place = ("x", "indices", "updates"), (0,)
     dtypes: ClassVar[tuple[DType, ...]]
@@ -145,6 +153,7 @@ class Scattering(Indexed):
         return other_axes(self.axis, *types)
 
     def places(self, indices: Array) -> tuple[Any, ...]:
+        """Return the NumPy index that selects the element of `x` for each update."""
         places: list[Any] = list(np.indices(indices.shape, sparse=True))
         places[self.axis] = self.checked(indices)
         return tuple(places)
@@ -152,7 +161,7 @@ class Scattering(Indexed):
 
 @register
 class ScatterAdd(Scattering):
-    """`x` with each update added at its index along the axis."""
+    """Gives `x` with each update added at its index along the axis."""
 
     name, dtypes, accumulates = "scatter_add", FLOATS, True
 
@@ -175,7 +184,10 @@ class ScatterAdd(Scattering):
 
 @register
 class Scatter(Scattering):
-    """NumPy's `put_along_axis`. Of several updates with one index, any may stay."""
+    """Gives `x` with each update written at its index along the axis, like NumPy's `put_along_axis`.
+
+    If several updates have the same index, any of them may be the one that stays.
+    """
 
     name, dtypes = "scatter", tuple(DType)
 
@@ -196,7 +208,7 @@ class Scatter(Scattering):
 
 
 def scatter_rows(result: TensorType, axis: int, indices: Value, rows: Value) -> Value:
-    """The transpose of `Gather`: zeros, with each of `rows` added where it was taken from."""
+    """Emit the transpose of `Gather`: zeros of type `result`, with each row added at its index along `axis`."""
     shape = result.with_dim(axis, indices.type.size).shape
     places = indices.along(axis, result.rank).broadcast_to(shape)
     return ScatterAdd(axis)(rows.emitter.full(result, 0), places, rows.reshape(shape))
@@ -204,7 +216,10 @@ def scatter_rows(result: TensorType, axis: int, indices: Value, rows: Value) -> 
 
 @register
 class CheckIndices(Identity):
-    """The operand, which must lie from `low` up to `high`. It runs no kernel: the runtime looks at the value."""
+    """Gives its operand, and fails the run unless every element is at least `low` and below `high`.
+
+    It runs no kernel: the runtime looks at the value.
+    """
 
     name, has_effects, differentiable = "check_indices", True, False
     low: Dim
@@ -214,7 +229,7 @@ class CheckIndices(Identity):
         return 0
 
     def complaint(self, source: str, fault: str) -> str:
-        """Word the error. `source` says where the operand comes from, and `fault` which element is wrong."""
+        """Return the error message. `source` says where the operand comes from, and `fault` which element is wrong."""
         return f"an index{source} is {fault}"
 
     @classmethod
@@ -223,7 +238,7 @@ class CheckIndices(Identity):
 
 
 def out_of_range(indices: Array, low: int, high: int, ignored: int | None = None) -> str | None:
-    """The first index that is neither in the range nor `ignored`, in words; None if there is none."""
+    """Describe the first index that is neither in `[low, high)` nor `ignored`, or return None if there is none."""
     # For a batch of labels, `min` and `max` take several times as long.
     if not indices.size or (indices.item(indices.argmin()) >= low and indices.item(indices.argmax()) < high):
         return None
@@ -237,7 +252,7 @@ def out_of_range(indices: Array, low: int, high: int, ignored: int | None = None
 
 
 def known_before_a_run(graph: Graph) -> set[Node]:
-    """The nodes that NumPy can compute exactly before a run, with no float arithmetic.
+    """Return the nodes that NumPy can compute exactly before a run, with no float arithmetic.
 
     They come from feeds, constants and counters, such as the position in a cache.
     """

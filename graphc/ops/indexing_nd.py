@@ -1,4 +1,7 @@
-"""Reading and writing with an index for each of several leading axes. The last axis of `indices` holds those."""
+"""Defines the ops that read and write with an index for each of several leading axes.
+
+The last axis of `indices` holds the indices that together select one slice.
+"""
 
 from __future__ import annotations
 
@@ -14,6 +17,7 @@ from graphc.support.errors import require
 
 
 def _selected(x: TensorType, indices: TensorType, batch_axes: int = 0) -> TensorType:
+    """Return the type of what `indices` selects from `x`, or raise a GraphcError if they do not fit."""
     depth = indices.shape[-1] if indices.rank > batch_axes >= 0 else 0
     fits = isinstance(depth, int) and 1 <= depth <= x.rank - batch_axes
     fits = fits and indices.shape[:batch_axes] == x.shape[:batch_axes]
@@ -22,13 +26,17 @@ def _selected(x: TensorType, indices: TensorType, batch_axes: int = 0) -> Tensor
 
 
 def _places(indices: Array, batch_axes: int = 0) -> tuple[Array, ...]:
+    """Return the NumPy index that selects what `indices` does."""
     batch = np.indices(indices.shape[:-1], sparse=True)[:batch_axes]
     return *batch, *np.moveaxis(indices, -1, 0)
 
 
 @register
 class GatherND(Op):
-    """The first `batch_axes` axes of `x` and `indices` go together."""
+    """Takes the slice of `x` that each vector of indices selects, like ONNX's GatherND.
+
+    The first `batch_axes` axes of `x` and `indices` are a batch, in which each sample has its own indices.
+    """
 
     name, operands, moves = "gather_nd", ("x", "indices"), slice(1)
     batch_axes: int = 0
@@ -43,7 +51,10 @@ class GatherND(Op):
         return x[_places(indices, self.batch_axes)]
 
     def add_back(self, result: TensorType, indices: Value, rows: Value) -> Value:
-        """Its transpose. onnxruntime's ScatterND shares the rows among threads, which repeated indices would upset."""
+        """Emit the op's transpose: zeros of the type `result`, with each of `rows` added where it was taken from.
+
+        This avoids onnxruntime's ScatterND, which shares the rows among threads and so is unsafe for repeated indices.
+        """
         leading = result.shape[: self.batch_axes + int(indices.shape[-1])]
         count, width = product(leading), product(result.shape[len(leading) :])
         numbers = self(indices.emitter.emit(Iota(count)).reshape(leading), indices)
@@ -64,7 +75,7 @@ class GatherND(Op):
 
 @register
 class ScatterND(Op):
-    """`x` with the updates in place of what `gather_nd` would read. No two of them may go to one place."""
+    """Gives `x` with the updates in place of what `gather_nd` would read. No two updates may go to the same place."""
 
     name, operands = "scatter_nd", ("x", "indices", "updates")
 

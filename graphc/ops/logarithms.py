@@ -1,4 +1,4 @@
-"""The logarithm of a probability, taken from its logits: one that underflows to 0 has a logarithm all the same."""
+"""Takes the logarithm of a probability from its logits, which works even if the probability underflows to 0."""
 
 from __future__ import annotations
 
@@ -14,16 +14,17 @@ from graphc.ops.shapes import Pad
 
 
 class _Form(NamedTuple):
-    """Logarithms that come from logits. A concatenation or a pad can leave elements that have none."""
+    """Holds logarithms that were computed from logits. A concatenation or a pad can leave elements without one."""
 
     logs: Value
     known: Value | None  # 1 where `logs` holds one and 0 elsewhere; None if it does everywhere
 
 
 def stable_log(p: Value, plain_log: Callable[[Value], Value]) -> Value | None:
-    """`log(p)` where a softmax or a sigmoid reaches `p` through ops that only move data, or through `1 - x`.
+    """Emit `log(p)` from the logits of the softmax or the sigmoid that `p` comes from.
 
-    Elements of another origin get `plain_log`. The result is None if all are such.
+    On its way to `p`, a probability may pass through ops that only move data, and a sigmoid's also through `1 - x`.
+    Elements of another origin get `plain_log`. Return None if no element of `p` has logits.
     """
     # For each node, the forms of log(node) and of log(1 - node).
     forms: dict[Node, Sequence[_Form | None]] = {}
@@ -45,7 +46,7 @@ def stable_log(p: Value, plain_log: Callable[[Value], Value]) -> Value | None:
 
 
 def _sources(node: Node) -> Sequence[Node]:
-    """The operands whose elements, or whose complements, this node holds."""
+    """Return the operands whose elements this node holds, either unchanged or as `1 - x`."""
     if other := _complement(node):
         return [other]
     if isinstance(node.op, Cast) and node.inputs[0].type == node.type:
@@ -54,7 +55,7 @@ def _sources(node: Node) -> Sequence[Node]:
 
 
 def _complement(node: Node) -> Node | None:
-    """The `x` of `1 - x`."""
+    """Return `x` if the node computes `1 - x`, and else None."""
     match node:
         case Node(Sub(), (one, x)) | Node(Add(), (one, Node(Neg(), (x,))) | (Node(Neg(), (x,)), one)):
             return x if x.type == node.type and _is_one(one) else None
@@ -62,7 +63,7 @@ def _complement(node: Node) -> Node | None:
 
 
 def _is_one(node: Node) -> bool:
-    """Exporters cast and reshape their literals."""
+    """Say whether the node is a constant of all ones, even behind the casts and reshapes that exporters add."""
     source = node
     while len(source.inputs) == 1:
         source = source.inputs[0]
@@ -71,7 +72,10 @@ def _is_one(node: Node) -> bool:
 
 
 def _moved(node: Node, operands: list[Value], forms: dict[Node, _Form | None]) -> _Form | None:
-    """Move the logarithms as `node` moves the probabilities."""
+    """Apply the node's op to its operands' logarithms, to move them as it moves the probabilities.
+
+    Return None if no operand has logarithms from logits.
+    """
     if not any(forms.values()):
         return None
     op = dataclasses.replace(node.op, value=0.0) if isinstance(node.op, Pad) else node.op

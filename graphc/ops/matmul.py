@@ -1,4 +1,4 @@
-"""Matrix products."""
+"""Defines the matrix products."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from graphc.support.errors import require
 
 
 def _product_splits(result: TensorType, a: TensorType, b: TensorType, trans_a: bool, trans_b: bool) -> Iterator[Split]:
-    """By stack, by row, by column and along the inner axis."""
+    """Yield the ways to split a matrix product: along each leading axis, by row, by column and along the inner axis."""
     yield from (Split(broadcast_axes(axis, result, a, b), axis) for axis in range(result.rank - 2))
     yield Split((a.rank - 2 + trans_a, None), result.rank - 2)
     yield Split((None, b.rank - 1 - trans_b), result.rank - 1)
@@ -22,7 +22,7 @@ def _product_splits(result: TensorType, a: TensorType, b: TensorType, trans_a: b
 
 @register
 class MatMul(Op):
-    """The product over the last two axes; leading axes broadcast."""
+    """Multiplies the matrices in the last two axes of its operands. The leading axes broadcast."""
 
     name, operands = "matmul", ("a", "b")
     accumulates = True
@@ -69,7 +69,7 @@ class MatMul(Op):
 
 @register
 class TransposedMatMul(Op):
-    """`MatMul` with the last two axes of either operand swapped."""
+    """Multiplies as `MatMul` does, after swapping the last two axes of either operand or of both."""
 
     name, operands = "transposed_matmul", ("a", "b")
     accumulates = True
@@ -111,7 +111,7 @@ class TransposedMatMul(Op):
 
 @register
 class Gemm(Op):
-    """The product of two matrices, either of them transposed, plus a bias per column."""
+    """Multiplies two matrices, either of which may be transposed, and adds an optional bias for each column."""
 
     name, operands = "gemm", ("a", "b", "bias?")
     accumulates = True

@@ -1,4 +1,4 @@
-"""Batch, layer and RMS normalization."""
+"""Defines batch, layer and RMS normalization."""
 
 from __future__ import annotations
 
@@ -29,19 +29,22 @@ from graphc.support.errors import require
 
 
 def batch_axes(rank: int) -> tuple[int, ...]:
-    """All axes but the channels."""
+    """Return the axes that batch normalization reduces over: all but axis 1, the channels."""
     return (0, *range(2, rank))
 
 
 def moments(x: Value, axes: tuple[int, ...]) -> tuple[Value, Value, Value]:
-    """The mean, `x` less the mean, and the biased variance. Two passes over `x` keep a large mean harmless."""
+    """Emit and return the mean over `axes`, `x` minus that mean, and the biased variance. The axes are kept as 1.
+
+    The variance takes a second pass over `x`, so that a large mean costs it no precision.
+    """
     mean = x.mean(axes, keepdims=True)
     centred = x - mean
     return mean, centred, (centred * centred).mean(axes, keepdims=True)
 
 
 class Statistics(NamedTuple):
-    """A batch's statistics, one value a channel, shaped to broadcast against it."""
+    """Holds a batch's statistics for each channel, shaped to broadcast against the batch, and the centred batch."""
 
     centre: Value  # near the mean
     centred: Value  # the batch less `centre`
@@ -53,14 +56,15 @@ class Statistics(NamedTuple):
         return self.centre if self.offset is None else self.centre + self.offset
 
     def shifted(self, shift: Value, factor: Value) -> Value:
-        """The constant term of `(x - mean) * factor + shift`, written in terms of `centred`."""
+        """Return the `b` for which `centred * factor + b` equals `(x - mean) * factor + shift`."""
         return shift if self.offset is None else shift - self.offset * factor
 
 
 def _statistics(x: Value) -> Statistics:
-    """Images are centred on an estimate, so that centring need not wait for a sum over the whole batch.
+    """Emit the mean and the variance of each channel of the batch `x`.
 
-    The offset that is left also corrects the rounding of a large mean.
+    Images are centred on an estimate of the mean, so that centring need not wait for a sum over the whole batch. The
+    offset that is left also corrects the rounding of a large mean.
     """
     axes = batch_axes(x.rank)
     if x.rank == 2:
@@ -74,9 +78,10 @@ def _statistics(x: Value) -> Statistics:
 
 @register
 class ChannelCentre(Op):
-    """Each channel's mean over the first 1/32 of the batch. No gradient passes: any value near the mean would serve.
+    """Estimates each channel's mean from the first 1/32 of the batch.
 
-    It is within sqrt(32) standard deviations of the mean, whatever the data, which bounds the cancellation.
+    No gradient passes, since any value near the mean would serve. Whatever the data, the estimate is within sqrt(32)
+    standard deviations of the mean, which bounds the cancellation in the variance.
     """
 
     name, share = "channel_centre", 32
@@ -109,12 +114,13 @@ def _check_channels(name: str, x: TensorType, vectors: tuple[TensorType, ...]) -
 
 
 def _channels(x: Array, *vectors: Array) -> list[Array]:
+    """Return the vectors, which hold one value for each channel, shaped to broadcast along axis 1 of `x`."""
     return [vector.reshape(-1, *(1,) * (x.ndim - 2)) for vector in vectors]
 
 
 @register
 class BatchNorm(Op):
-    """Normalization of axis 1 by stored statistics."""
+    """Normalizes each channel (axis 1) by a stored mean and variance, and then scales and shifts it."""
 
     name, operands = "batch_norm", ("x", "scale", "shift", "mean", "variance")
     eps: float = 1e-5
@@ -131,7 +137,7 @@ class BatchNorm(Op):
         return (Split((axis, *[0 if axis == 1 else None] * 4), axis) for axis in range(result.rank))
 
     def affine(self, scale: Value, shift: Value, mean: Value, variance: Value) -> tuple[Value, Value]:
-        """The vectors `a` and `b` for which the result is `x * a + b`."""
+        """Emit and return the vectors `a` and `b` for which the op's result is `x * a + b` in each channel."""
         factor = scale / Sqrt()(variance + self.eps)
         return factor, shift - mean * factor
 
@@ -152,9 +158,10 @@ class BatchNorm(Op):
 
 @register
 class BatchNormTraining(SeveralResults):
-    """Normalization of axis 1 by the batch's own statistics. Its results are `y`, the mean and the biased variance.
+    """Normalizes each channel (axis 1) by the batch's own statistics, and gives `y`, the mean and the biased variance.
 
-    It always expands into reductions. As one op it has a gradient that reads the batch less often than theirs.
+    It always expands into reductions. It is one op so that its gradient can read the batch less often than the
+    gradients of those reductions would.
     """
 
     name, operands = "batch_norm_training", ("x", "scale", "shift")
@@ -179,7 +186,10 @@ class BatchNormTraining(SeveralResults):
         return y, batch.mean.reshape(scale.shape), batch.variance.reshape(scale.shape)
 
     def gradient_of_all(self, dys: Gradients, x: Value, scale: Value, shift: Value) -> Gradients:
-        """`dx` is `dy * factor + (x - mean) * slope + level`, with one factor, slope and level for each channel."""
+        """Emit the gradients of `x`, the scale and the shift.
+
+        `dx` is `dy * factor + (x - mean) * slope + level`, with one factor, slope and level for each channel.
+        """
         dy, dmean, dvariance = dys
         dy = x.emitter.full(x.type, 0) if dy is None else dy
         axes, batch = batch_axes(x.rank), _statistics(x)
@@ -205,7 +215,7 @@ class BatchNormTraining(SeveralResults):
 
 @register
 class LayerNorm(Op):
-    """Normalization over the trailing axes that `scale` spans."""
+    """Normalizes `x` over the trailing axes that `scale` spans, and then scales and shifts it."""
 
     name, operands = "layer_norm", ("x", "scale", "shift")
     accumulates = True
@@ -243,7 +253,7 @@ class LayerNorm(Op):
 
 @register
 class RmsNorm(Op):
-    """Division by the root of the mean square, over the trailing axes that `scale` spans."""
+    """Divides `x` by its root mean square over the trailing axes that `scale` spans, and then scales it."""
 
     name, operands = "rms_norm", ("x", "scale")
     accumulates = True

@@ -1,4 +1,4 @@
-"""ONNX nodes that graphc has no op for. They are kept as they are, and only onnxruntime can compute them."""
+"""Wraps the ONNX nodes that graphc has no op for. They are kept as they are, and only onnxruntime can compute them."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ QUANTIZED_OPS = re.compile("Quant|Dequant|QLinear|QGemm|QAttention|Integer|NBits
 
 @dataclass(frozen=True)
 class Opaque(SeveralResults):
-    """A fragment of an ONNX model, from this node's operands to its results. It is never folded or recomputed."""
+    """Computes its results from its operands by a fragment of an ONNX model. It is never folded or recomputed."""
 
     name, operands, differentiable = "opaque", ("operands*",), False
     has_effects = takes_foreign = True
@@ -42,13 +42,13 @@ class Opaque(SeveralResults):
         raise GraphcError(f"only onnxruntime can compute {self.label}")
 
     def has_known_sizes(self, *operands: TensorType) -> bool:
-        """Whether a plan can hold its operands and results."""
+        """Say whether a plan can hold the operands and results: no size depends on the data, and no type is foreign."""
         return not self.finds and not any(isinstance(type, ForeignType) for type in (*operands, *self.types))
 
 
 @dataclass(frozen=True)
 class Island(Opaque):
-    """Opaque nodes that run in a session of their own, which optimizes them and allocates for itself."""
+    """Runs opaque nodes in an onnxruntime session of their own, which optimizes them and allocates for itself."""
 
     name = "island"
 

@@ -1,4 +1,4 @@
-"""Ops that work along an axis in order: running sums, and the largest elements."""
+"""Defines the ops that work along an axis in order: running sums, and the largest or smallest elements."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ from graphc.support.errors import require
 
 @register
 class CumSum(Op):
-    """If `exclusive`, each sum leaves out its own element."""
+    """Computes running sums along an axis. If `exclusive`, each sum leaves out its own element."""
 
     name, accumulates = "cumsum", True
     axis: int
@@ -58,7 +58,7 @@ class CumSum(Op):
         return (Split((axis,), axis) for axis in range(x.rank) if axis != self.axis)
 
     def expand(self, x: Value) -> Value | None:
-        """Adds floats in doubles. In float32, ever more of each term would be lost as the sum grows."""
+        """Emit a sum of f32 as a sum of f64. In f32, ever more of each term would be lost as the sum grows."""
         return self(x.astype(f64)).astype(f32) if x.dtype is f32 else None
 
     def kernel(self, x: TensorType) -> Kernel:
@@ -75,7 +75,10 @@ class CumSum(Op):
 
 @register
 class TopK(SeveralResults):
-    """The `count` largest or smallest elements in order, and their indices. Of equal ones, the earlier comes first."""
+    """Gives the `count` largest or smallest elements along an axis, sorted, and their indices.
+
+    Of two equal elements, the earlier comes first.
+    """
 
     name, stepwise = "top_k", True
     axis: int

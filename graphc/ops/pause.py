@@ -1,4 +1,4 @@
-"""The place where a step waits for a caller that computes the loss by itself."""
+"""Defines the op at which a step waits for a caller that computes the loss by itself."""
 
 from __future__ import annotations
 
@@ -9,10 +9,10 @@ from graphc.ir import OPS, SeveralResults, TensorType, f32
 
 @dataclass(frozen=True)
 class Pause(SeveralResults):
-    """The caller reads its operands, and then writes its results.
+    """Pauses a step so that the caller can read the op's operands, and then write their gradients as its results.
 
-    The first result says which operands in `wanted` have a gradient: 1 for those, and 0 for the rest. Each further one
-    is the gradient of such an operand, or zeros.
+    The first result has a flag for each operand in `wanted`: 1 if it has a gradient, and else 0. Each further result is
+    the gradient of one of those operands, or zeros.
     """
 
     name, operands, has_effects = "pause", ("xs*",), True

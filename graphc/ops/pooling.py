@@ -1,4 +1,4 @@
-"""Max and average pooling. There is no ceil mode here: the layers turn it into padding."""
+"""Defines max and average pooling. There is no ceil mode here: the layers turn it into padding."""
 
 from __future__ import annotations
 
@@ -22,6 +22,8 @@ from graphc.support.errors import require
 
 @dataclass(frozen=True)
 class Pool(Windowed):
+    """This is the base class of ops that work on each window of `kernel_shape`, in each channel on its own."""
+
     kernel_shape: Ints
 
     def infer(self, x: TensorType) -> TensorType:
@@ -34,7 +36,7 @@ class Pool(Windowed):
         return self.window_guards(x.shape[2 : 2 + len(self.strides)], self.kernel_shape)
 
     def windows(self, x: Array, fill: float) -> Array:
-        """The elements of each window, along a new first axis."""
+        """Return the elements of each window, stacked along a new first axis. The padding holds `fill`."""
         image, positions = self.padded(x, fill), self.positions(x.shape[2:], self.kernel_shape)
         return np.stack([image[at] for _, at in self.taps(self.kernel_shape, positions)])
 
@@ -76,7 +78,7 @@ class MaxPool(Pool):
 
 @register
 class MaxPoolIndices(Pool):
-    """The flat index of each window's first maximum.
+    """Gives the index of each window's first maximum, counted through the whole flattened operand.
 
     It is apart from `MaxPool` because asking that kernel for indices makes it many times slower.
     """
@@ -96,7 +98,10 @@ class MaxPoolIndices(Pool):
 
 @register
 class MaxPoolGrad(Pool):
-    """Each element of `dy`, added at its window's first maximum. It is an op so that lowering can choose its form."""
+    """Computes the gradient of `MaxPool`, by adding each element of `dy` at its window's first maximum.
+
+    It is an op of its own so that lowering can choose how to compute it.
+    """
 
     name, operands, stepwise = "max_pool_grad", ("x", "dy"), True
     accumulates = True
@@ -134,7 +139,10 @@ class MaxPoolGrad(Pool):
 
 
 def _with_known_channels(x: Value) -> Value:
-    """A count of groups must be a number, so open channels go to the batch axis."""
+    """Return `x` with a fixed number of channels: an open number of them is merged into the batch axis.
+
+    A convolution with one group for each channel needs this, since its count of groups must be a number.
+    """
     return x if isinstance(x.shape[1], int) else x.reshape(x.shape[0] * x.shape[1], 1, *x.shape[2:])
 
 
@@ -145,7 +153,7 @@ class AvgPool(Pool):
     count_pad: bool = True  # whether padding counts in the divisor
 
     def divisors(self, x: Value) -> int | Value:
-        """How many elements each window averages."""
+        """Return how many elements each window averages: a number, or a tensor if padding is left out of the count."""
         taps = math.prod(self.kernel_shape)
         if self.count_pad or not any(self.pads):
             return taps
@@ -167,10 +175,14 @@ class AvgPool(Pool):
         return [spread(share, self._ones(share)).reshape(x.shape)]
 
     def _ones(self, x: Value) -> Value:
+        """Emit the filter of ones with which a depthwise convolution of `x` sums each window."""
         return x.emitter.full(x.type.with_shape([x.shape[1], 1, *self.kernel_shape]), 1)
 
     def expand(self, x: Value) -> Value | None:
-        """In opset 18, its ONNX node has no dilation."""
+        """Emit a dilated pooling as a convolution, and open padding as a pad of its own. Otherwise return None.
+
+        In opset 18, ONNX's AveragePool has no dilation.
+        """
         if max(self.dilations) > 1:
             planes = _with_known_channels(x)
             sums = Conv(*self.window, int(planes.shape[1]))(planes, self._ones(planes))
@@ -178,7 +190,7 @@ class AvgPool(Pool):
         return self.after_a_pad(x) if self.has_open_pads else None
 
     def after_a_pad(self, x: Value) -> Value:
-        """The op as a pad, and then a pooling without padding."""
+        """Emit the op as a pad, and then a pooling without padding."""
         op, padded = self.pad_apart(x)
         return op(padded) if self.count_pad else op(padded) * (math.prod(self.kernel_shape) / self.divisors(x))
 

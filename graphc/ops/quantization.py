@@ -1,4 +1,7 @@
-"""Ops between floats and quantized tensors. An integer `q` of such a tensor stands for `(q - zero_point) * scale`."""
+"""Defines the ops that convert between floats and quantized tensors.
+
+An integer `q` of a quantized tensor stands for `(q - zero_point) * scale`.
+"""
 
 from __future__ import annotations
 
@@ -34,7 +37,7 @@ from graphc.ops.shapes import Concat, Reshape, Slice
 from graphc.support.errors import require
 
 BYTES = (i8, u8)
-TENSOR_OPSET, AXIS_OPSET, BLOCK_OPSET = 10, 13, 21  # since which ONNX has a scale for each of these
+TENSOR_OPSET, AXIS_OPSET, BLOCK_OPSET = 10, 13, 21  # the first opsets with a scale per tensor, axis and block
 
 
 class StandardForm(NamedTuple):
@@ -53,10 +56,11 @@ def limits_of(dtype: DType) -> tuple[int, int]:
 
 @dataclass(frozen=True, kw_only=True)
 class Scaling(Op):
-    """The scale is one number, or has the operand's rank and broadcasts to it. The zero point is one number,
-    or has the scale's shape.
+    """This is the base class of `Quantize` and `Dequantize`, which take a tensor, a scale and maybe a zero point.
 
-    With `block`, each run of that many elements along `axis` shares one scale. The last run may be shorter.
+    The scale is one number, or has the tensor's rank and broadcasts to it. The zero point is one number, or has the
+    scale's shape. With `block`, each run of that many elements along `axis` shares one scale. The last run may be
+    shorter.
     """
 
     operands, differentiable = ("x", "scale", "zero_point?"), False
@@ -74,12 +78,13 @@ class Scaling(Op):
         require(fits, f"the scale {scale} does not fit {x}")
 
     def _for_each_element(self, parameter: Array, x: Array) -> Array:
+        """Return a scale or a zero point in a shape that broadcasts to `x`, by repeating each block's value."""
         if not self.block or not parameter.ndim or parameter.shape[self.axis] == 1:
             return parameter
         return parameter.take(np.arange(x.shape[self.axis]) // self.block, self.axis)
 
     def _broadcasting(self, x: Value, *parameters: Value) -> list[Value]:
-        """Return the operands in shapes that broadcast together. The first keeps the order of its elements."""
+        """Return `x`, the scale and any zero point in shapes that broadcast together. `x` keeps its elements' order."""
         axis = self.axis
         if not self.block or parameters[0].shape[axis] == 1:
             return [x, *parameters]
@@ -101,7 +106,7 @@ class Scaling(Op):
         return [in_blocks, *(spread(y) if y.rank else y for y in parameters)]
 
     def standard_form(self, x: TensorType, scale: TensorType, *zero_point: TensorType) -> StandardForm | None:
-        """Return how ONNX's node says the same, or None if it cannot."""
+        """Describe the one ONNX node that computes this op for these types, or return None if there is no such node."""
         varying = [axis for axis, size in enumerate(scale.shape) if size != 1]
         shared = [axis for axis, size in enumerate(scale.shape) if size != x.shape[axis]]
         if any(y.shape != scale.shape for y in zero_point):
@@ -153,7 +158,7 @@ class Quantize(Scaling):
 
 @register
 class Dequantize(Scaling):
-    """Gives the floats that integers stand for."""
+    """Gives the floats that quantized integers stand for: `(q - zero_point) * scale`."""
 
     name, decompresses = "dequantize", True
 
@@ -182,9 +187,9 @@ class Dequantize(Scaling):
 
 @register
 class RoundToByte(Op):
-    """Rounds to the nearest whole number, with a half to the even one, adds a whole number, and clamps to the type.
+    """Rounds `x` to whole numbers, adds the whole number `zero_point`, and clamps the sum to i8 or u8.
 
-    A NaN gives the least integer.
+    A half is rounded to the even neighbour, and a NaN gives the type's least integer.
     """
 
     name, operands, elementwise, stepwise, differentiable = "round_to_byte", ("x", "zero_point"), True, True, False
@@ -247,7 +252,7 @@ class UnpackNibbles(Op):
 
 
 def pack_nibbles(integers: Array) -> Array:
-    """Return the bytes that `unpack_nibbles` makes these integers of. The last axis must have an even length."""
+    """Pack 4-bit integers two to a byte, as `unpack_nibbles` reads them. The last axis must have an even length."""
     packed: Array = integers[..., ::2] & 15 | integers[..., 1::2] << 4
     return packed
 

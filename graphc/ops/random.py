@@ -1,4 +1,4 @@
-"""Random numbers from a counter-based generator, which gives the same bits on every device and in every plan."""
+"""Makes random numbers with a counter-based generator, which gives the same bits on every device and in every plan."""
 
 from __future__ import annotations
 
@@ -59,7 +59,10 @@ class RandomBits(Op):
         return (x >> (32 - self.bits)).astype(np.int32).reshape(shape)
 
     def expand(self, counter: Value, site: Value, *terms: Value) -> Value:
-        """Unsigned words wrap around by themselves, so there is no `Mod`, which a CUDA graph cannot hold."""
+        """Emit the hash as arithmetic on unsigned words.
+
+        They wrap around by themselves, so no `Mod` is needed, which a CUDA graph cannot hold.
+        """
         key = (counter * COUNTER_STEP + site).astype(u64)
         x = sum((term.astype(u32) * INDEX_STEP for term in terms), key.astype(u32))
         for number, constant in enumerate(ROUND_CONSTANTS):

@@ -1,8 +1,9 @@
-"""Recurrent layers, in ONNX's layout and order of gates.
+"""Defines what all recurrent layers share. They have ONNX's layout and order of gates.
 
 With T steps, a batch of N, D directions, G gates and H hidden units, the operands are `x` [T, N, I], `w` [D, G*H, I],
-`r` [D, G*H, H], `bias` [D, 2*G*H], each first state [D, N, H], and maybe `lengths` [N]. The results are
-`y` [T, D, N, H] and the last states. Past its length, a sample keeps its states and gives zeros.
+`r` [D, G*H, H], `bias` [D, 2*G*H], each first state [D, N, H], and maybe `lengths` [N]. The results are `y` [T, D, N,
+H] and the last states. Past its length, a sample keeps its states and gives zeros. A sample of
+length 0 has zeros as its last states.
 """
 
 from __future__ import annotations
@@ -26,7 +27,7 @@ Direction = Literal["forward", "reverse", "bidirectional"]
 
 @dataclass(frozen=True)
 class OneWay:
-    """One direction of a layer, with the steps' values all at once."""
+    """Holds the operands of one direction of a recurrent layer, with the values for all steps at once."""
 
     reverse: bool
     from_x: Value  # [T, N, G*H]: the input's share of each gate, with its bias
@@ -36,7 +37,7 @@ class OneWay:
     active: Value  # [T, N, 1] or [T, 1, 1]: 1 within a sample's length, and else 0
 
     def before_each(self, states: Value, first: Value) -> Value:
-        """Given the state after each step, the one before it."""
+        """Return the state before each step, given the state after each step and the `first` state."""
         count = states.shape[0] - 1
         if not self.reverse:
             return Concat(0)(first[None], narrow(states, 0, 0, count))
@@ -44,37 +45,41 @@ class OneWay:
         return Concat(0)(narrow(states, 0, 1, count), first[None])
 
     def from_state(self, h: Value) -> Value:
+        """Emit the state's share of each gate, `h @ r.T + r_bias`, for all steps at once."""
         return projected(h, self.r, self.r_bias)
 
 
 @dataclass(frozen=True)
 class Backward:
-    """The gradients of one direction."""
+    """Holds the gradients that a cell's `backward` computes for one direction of a layer."""
 
     from_x: Value
-    from_state: Value  # that of `state @ r.T + r_bias`
+    from_state: Value  # the gradient of `state @ r.T + r_bias`
     firsts: Sequence[Value]
-    r: Value | None = None  # where the product's operand is not always the state
+    r: Value | None = None  # given only by a cell that multiplies `r` by something other than the state
 
 
 def gates_of(x: Value, count: int) -> list[Value]:
+    """Split the last axis of `x` into `count` equal parts, one for each gate."""
     return split_axis(x, x.rank - 1, [x.shape[-1] // count] * count)
 
 
 def projected(x: Value, w: Value, bias: Value) -> Value:
-    """`x @ w.T + bias` as one product for all steps and samples."""
+    """Emit `x @ w.T + bias` as one matrix product for all steps and samples."""
     rows = x.reshape(x.shape[0] * x.shape[1], x.shape[2])
     return Gemm(trans_b=True)(rows, w, bias).reshape(*x.shape[:2], w.shape[0])
 
 
 def summed_products(a: Value, b: Value) -> Value:
-    """`a.T @ b` over all steps and samples."""
+    """Emit `a.T @ b` summed over all steps and samples, as the gradient of a weight needs."""
     rows = a.shape[0] * a.shape[1]
     return a.reshape(rows, a.shape[2]).transpose() @ b.reshape(rows, b.shape[2])
 
 
 @dataclass(frozen=True)
 class Recurrent(SeveralResults):
+    """This is the base class of recurrent layers. A subclass defines its cell: one step, and the backward scan."""
+
     operands = ("x", "w", "r", "bias", "states*")
     accumulates = True
     onnx: ClassVar[str]
@@ -83,14 +88,19 @@ class Recurrent(SeveralResults):
     direction: Direction = "forward"
 
     def numpy_step(self, from_x: Array, r: Array, r_bias: Array, *states: Array) -> Sequence[Array]:
-        """The next states; the first is the step's output."""
+        """Compute one step in NumPy, and return the next states. The first state is also the step's output."""
         raise NotImplementedError
 
     def step(self, from_x: Value, r: Value, r_bias: Value, *states: Value) -> Sequence[Value]:
+        """Emit one step, and return the next states. `from_x` is the input's share of each gate."""
         raise NotImplementedError
 
     def backward(self, way: OneWay, before: Value, y: Value, dy: Value, dlasts: Sequence[Value]) -> Backward:
-        """`before` holds the output of the step before each. The gates are computed again from it, all at once."""
+        """Emit the gradients of one direction, given those of its outputs (`dy`) and of its last states (`dlasts`).
+
+        `before` holds, for each step, the output of the step before it. The gates are computed again from that, for all
+        steps at once.
+        """
         raise NotImplementedError
 
     def attributes_of_kernel(self) -> dict[str, Any]:
@@ -98,6 +108,7 @@ class Recurrent(SeveralResults):
 
     @property
     def reversals(self) -> tuple[bool, ...]:
+        """Return, for each direction of the layer, whether it runs from the last step to the first."""
         return (False, True) if self.direction == "bidirectional" else (self.direction == "reverse",)
 
     def infer_all(
@@ -138,6 +149,7 @@ class Recurrent(SeveralResults):
         return y, *map(np.stack, zip(*lasts, strict=True))
 
     def _ways(self, x: Value, w: Value, r: Value, bias: Value, *rest: Value) -> Iterator[OneWay]:
+        """Yield the operands of each direction, emitting the product of its weights with the inputs of all steps."""
         if len(rest) > self.states:
             active = (x.emitter.emit(Iota(x.shape[0])).astype(i32)[:, None] < rest[-1]).astype(x.dtype)[..., None]
         else:

@@ -1,4 +1,4 @@
-"""Reductions over axes."""
+"""Defines the reductions over axes: sum, mean, maximum, minimum and argmax."""
 
 from __future__ import annotations
 
@@ -30,6 +30,8 @@ from graphc.support.errors import require
 
 @dataclass(frozen=True)
 class Reduction(Op):
+    """This is the base class of ops that reduce `axes`, which must be sorted and counted from the front."""
+
     onnx: ClassVar[str]
     function: ClassVar[Callable[..., Any]]
     dtypes: ClassVar[tuple[DType, ...]] = NUMBERS
@@ -44,11 +46,11 @@ class Reduction(Op):
         return kept if self.keepdims else x.with_shape(d for a, d in enumerate(x.shape) if a not in self.axes)
 
     def kept(self, x: TensorType) -> TensorType:
-        """The result type with the reduced axes kept."""
+        """Return the result's type as it would be with `keepdims`, where each reduced axis has size 1."""
         return x.with_shape(1 if axis in self.axes else dim for axis, dim in enumerate(x.shape))
 
     def identity(self, dtype: DType) -> float:
-        """The result over no elements."""
+        """Return the result of reducing no elements."""
         raise NotImplementedError
 
     def evaluate(self, x: Array) -> Any:
@@ -76,7 +78,7 @@ class Reduction(Op):
 
 
 class Summing(Reduction):
-    """A sum or a mean."""
+    """This is the base class of the reductions that add up their elements: the sum and the mean."""
 
     accumulates = True
 
@@ -130,7 +132,7 @@ class ReduceMin(ReduceExtreme):
 
 @register
 class ArgMax(Op):
-    """The index of the first largest element along an axis, which is kept with size 1."""
+    """Gives the index of the first largest element along an axis, which is kept with size 1."""
 
     name, stepwise, differentiable = "argmax", True, False
     axis: int

@@ -1,4 +1,4 @@
-"""Resizing of the axes after `[N, C]`."""
+"""Defines the ops that resize the spatial axes of `[N, C, *spatial]` by interpolation."""
 
 from __future__ import annotations
 
@@ -40,7 +40,10 @@ Rounding = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]
 
 
 def source_places(transform: Transform, length: int, count: int, scale: float) -> Array:
-    """Where each element of the result lies in the input. In float32, where onnxruntime's ties fall."""
+    """Return the input coordinate of each of the `count` results, for an axis of `length` elements.
+
+    The coordinates are computed in float32, so that ties fall where onnxruntime's do.
+    """
     out, factor = np.arange(count, dtype=np.float32), np.float32(scale)
     if transform == "asymmetric":
         return out / factor
@@ -50,12 +53,13 @@ def source_places(transform: Transform, length: int, count: int, scale: float) -
 
 
 def nearest(places: Array, rounding: Rounding) -> Array:
+    """Round the coordinates to whole numbers, by one of ONNX's nearest modes."""
     shift = {"round_prefer_floor": -0.5, "round_prefer_ceil": 0.5}.get(rounding, 0)
     return np.asarray((np.ceil if rounding in ("round_prefer_floor", "ceil") else np.floor)(places + shift))
 
 
 def cubic(distances: Array, slope: float) -> Array:
-    """Keys' cubic convolution kernel, which has this slope at a distance of 1."""
+    """Return Keys' cubic convolution kernel at these distances. `slope` is its slope at a distance of 1."""
     d = np.abs(distances)
     near, far = ((slope + 2) * d - (slope + 3)) * d * d + 1, slope * (((d - 5) * d + 8) * d - 4)
     return np.where(d <= 1, near, np.where(d < 2, far, 0))
@@ -63,7 +67,10 @@ def cubic(distances: Array, slope: float) -> Array:
 
 @register
 class Resize(Op):
-    """ONNX's Resize to `sizes`. With `scales`, coordinates follow those, and not the ratio of the sizes."""
+    """Resizes the spatial axes to `sizes`, as ONNX's Resize does.
+
+    If `scales` is given, the coordinates follow the scales, and not the ratio of the sizes.
+    """
 
     name = "resize"
     sizes: Shape
@@ -103,14 +110,17 @@ class Resize(Op):
         return x
 
     def places(self, x: Value, axis: int) -> Value:
-        """Where on an axis each result is taken from, ties and edges included: resizing 0, 1, 2, ... gives that."""
+        """Emit the input coordinate that each result on this axis is taken from.
+
+        It is computed by resizing 0, 1, 2, ..., so that ties and edges are treated as the op itself treats them.
+        """
         length, count = x.shape[axis], self.sizes[axis - 2]
         steps = x.emitter.emit(Iota(length)).astype(f32).reshape(1, 1, length)
         along = dataclasses.replace(self, sizes=(count,), scales=self.scales[axis - 2 : axis - 1])
         return along(steps).reshape(count).astype(x.dtype)
 
     def weights(self, x: Value, axis: int) -> Value:
-        """`[results, inputs]` along an axis: resizing the identity matrix gives that."""
+        """Emit the interpolation weights `[results, inputs]` of one axis, by resizing the identity matrix."""
         length = x.shape[axis]
         steps = x.emitter.emit(Iota(length))
         identity = (steps[:, None] == steps).astype(f32).reshape(1, length, length)
@@ -160,7 +170,10 @@ class Resize(Op):
 
 @register
 class ResizeGrad(Op):
-    """The transpose of interpolating an image or a volume of these sizes at the places of each of its axes."""
+    """Computes the transpose of linear interpolation, which is the gradient of a resized image or volume of `sizes`.
+
+    `places` holds a vector for each spatial axis: the input coordinate that each element of `dy` was taken from.
+    """
 
     name, operands = "resize_grad", ("dy", "places*")
     accumulates = True
@@ -178,13 +191,13 @@ class ResizeGrad(Op):
         return dy
 
     def gradient(self, dx: Value, ddx: Value, dy: Value, *places: Value) -> Gradients:
-        """The places follow from sizes alone, so they get none."""
+        """Emit the gradient of `dy`. The places follow from sizes alone, so they get no gradient."""
         for axis, (at, size) in enumerate(zip(places, self.sizes, strict=True), 2):
             ddx = multiply_along(ddx, axis, linear_weights(at, size).transpose())
         return [ddx, *(None for _ in places)]
 
     def expand(self, dy: Value, *places: Value) -> Value:
-        """For the short axes of an image, a product with all weights is far quicker than scattering."""
+        """Emit a matrix product for each axis, which on an image's short axes is far quicker than scattering."""
         for axis, (at, size) in enumerate(zip(places, self.sizes, strict=True), 2):
             dy = multiply_along(dy, axis, linear_weights(at, size))
         return dy
@@ -195,12 +208,12 @@ class ResizeGrad(Op):
 
 
 def linear_weights(places: Value, length: Dim) -> Value:
-    """`[places, length]`: how much each element of an axis weighs at each place."""
+    """Emit the matrix `[places, length]` of each element's weight in a linear interpolation at each place."""
     return Relu()(1 - abs(places.reshape(*places.shape, 1) - places.emitter.emit(Iota(length)).astype(places.dtype)))
 
 
 def multiply_along(x: Value, axis: int, matrix: Value) -> Value:
-    """Each vector along the axis, times the matrix."""
+    """Emit the product of each vector of `x` along `axis` with the matrix, which is `[old size, new size]`."""
     if axis == x.rank - 1:
         return x @ matrix
     rows = x.reshape(*x.shape[: axis + 1], product(x.shape[axis + 1 :]))
@@ -208,7 +221,10 @@ def multiply_along(x: Value, axis: int, matrix: Value) -> Value:
 
 
 def _scatter_back(dy: Value, places: Value, length: Dim) -> Value:
-    """A signal can be so long that a matrix of weights would not fit."""
+    """Emit the gradient of a 1-D linear interpolation, by adding each `dy` to the two neighbours of its place.
+
+    A signal can be so long that a matrix of weights would not fit in memory.
+    """
     below, result = Floor()(places), dy.type.with_dim(2, length)
     share, first = places - below, below.astype(i64)
     second = Minimum()(first + 1, length - 1)
@@ -217,7 +233,10 @@ def _scatter_back(dy: Value, places: Value, length: Dim) -> Value:
 
 @register
 class ResizeAxis(Op):
-    """PyTorch's nearest resizing of one axis. It multiplies where ONNX divides, so in float32 their ties differ."""
+    """Resizes one axis to `count` elements by PyTorch's rule for the nearest neighbour.
+
+    PyTorch multiplies where ONNX divides, so in float32 their ties differ.
+    """
 
     name, moves = "resize_axis", slice(1)
     axis: int
@@ -233,11 +252,13 @@ class ResizeAxis(Op):
             yield Guard(1, "<=", size, f"cannot resize axis {self.axis} of {x} to {self.count}")
 
     def _table(self, length: int) -> Any:
+        """Compute in NumPy the input index of each result, for an axis of `length` elements."""
         limits.check_table(int(self.count))
         step = np.float32(1 / self.scale if self.scale else length / int(self.count))
         return np.minimum((np.arange(int(self.count), dtype=np.float32) * step).astype(np.int64), length - 1)
 
     def _indices(self, x: Value) -> Value:
+        """Emit the input index of each result: a constant table, or arithmetic if a size is open."""
         length, emitter = x.shape[self.axis], x.emitter
         if isinstance(length, int) and isinstance(self.count, int):
             return emitter.constant(self._table(length))

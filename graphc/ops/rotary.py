@@ -1,4 +1,4 @@
-"""Rotary position embeddings."""
+"""Defines the op for rotary position embeddings."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from graphc.support.errors import require
 
 @register
 class Rotary(Op):
-    """`x * cos + turned(x) * sin`, where turning makes `(-b, a)` of each pair `(a, b)` on the last axis."""
+    """Computes `x * cos + turned(x) * sin`, where turning makes `(-b, a)` of each pair `(a, b)` on the last axis."""
 
     name, operands = "rotary", ("x", "cos", "sin")
     accumulates = True
@@ -34,7 +34,7 @@ class Rotary(Op):
         return list(meeting_axes(*types))
 
     def _pairs(self, x: Any) -> tuple[Any, int]:
-        """An array or a value with an axis of 2 for its pairs, and that axis."""
+        """Reshape an array or a value so that each pair lies on an axis of size 2. Return it and that axis's number."""
         *outer, width = x.shape
         inner = (width // 2, 2) if self.interleaved else (2, width // 2)
         return x.reshape(*outer, *inner), len(outer) + self.interleaved
@@ -50,7 +50,7 @@ class Rotary(Op):
         return Concat(axis)(-Slice(axis, half, half)(pairs), Slice(axis, 0, half)(pairs)).reshape(x.shape)
 
     def _swapped(self, x: Value) -> Value:
-        """As pairs, with `(b, a)` for each."""
+        """Return `x` in the shape that `_pairs` gives, with `(b, a)` in place of each pair `(a, b)`."""
         pairs, axis = self._pairs(x)
         return cast(Value, Slice(axis, 1, 2, -1)(pairs))
 
@@ -58,7 +58,10 @@ class Rotary(Op):
         return x * cos + self._turned(x) * sin
 
     def without_copies(self, x: Value, cos: Value, sin: Value) -> Value:
-        """In a generated kernel, swapping is only a way to read."""
+        """Emit the op with a reversing slice in place of the concatenation that `expand` has.
+
+        A generated kernel makes no copy for that slice: it only reads each pair in the other order.
+        """
         signs = x.emitter.constant([-1, 1] if self.interleaved else [[-1], [1]], x.dtype)
         y: Value = self._pairs(x)[0] * self._pairs(cos)[0] + self._swapped(x) * (self._pairs(sin)[0] * signs)
         return y.reshape(x.shape)

@@ -1,4 +1,4 @@
-"""A loop over the first axis, of any length."""
+"""Defines the scan: a loop over the first axis of sequences, which may have any length."""
 
 from __future__ import annotations
 
@@ -14,10 +14,11 @@ from graphc.support.errors import require
 
 @register
 class Scan(SeveralResults):
-    """Its operands are `carried` states, `sliced` sequences, and then values that every step reads whole.
+    """Runs `body` once for each row of its sequences, carrying states from one step to the next.
 
-    The body gives the next states and then its rows of the other results. Its gradient needs that of the body, so
-    it is not a rule here, but a part of `autodiff`.
+    The operands are `carried` states, `sliced` sequences, and then values that every step reads whole. The body gives
+    the next states and then one row of each other result. The op gives the last states and then those stacked rows. Its
+    gradient needs that of the body, so it is not a rule here, but a part of `autodiff`.
     """
 
     name, operands, differentiable = "scan", ("first", "rest*"), False
@@ -27,6 +28,7 @@ class Scan(SeveralResults):
     reverse: bool = False
 
     def _parts(self, operands: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any], Sequence[Any]]:
+        """Split the operands into the states, the sequences, and the values that every step reads whole."""
         end = self.carried + self.sliced
         return operands[: self.carried], operands[self.carried : end], operands[end:]
 
@@ -52,7 +54,7 @@ class Scan(SeveralResults):
         return [*states, *(np.stack(each)[::order] for each in zip(*rows, strict=True))]
 
     def expand_all(self, *values: Value) -> Sequence[Value] | None:
-        """It stays for `pack-scans`, or else for `lower-scans`, which writes it as ONNX's Scan."""
+        """Return None, to keep the op for `pack-scans`, or else for `lower-scans`, which writes ONNX's Scan."""
         return None
 
     @classmethod
@@ -75,6 +77,11 @@ def scan(
     whole: Sequence[Value] = (),
     reverse: bool = False,
 ) -> tuple[Value, ...]:
+    """Emit a `Scan` of the function `step`, and return the last states and then the stacked results of the steps.
+
+    `step` takes the states, one row of each sequence, and the values in `whole`. It returns the next states and then
+    its own results.
+    """
     rows = (x.type.with_shape(x.shape[1:]) for x in sequences)
     body = traced(step, [*(x.type for x in states), *rows, *(x.type for x in whole)])
     return sequences[0].emitter.emit_all(Scan(body, len(states), len(sequences), reverse), *states, *sequences, *whole)

@@ -1,4 +1,4 @@
-"""Ops that move elements without computing on them."""
+"""Defines the ops that move elements without computing on them, and the ops that make tensors from sizes."""
 
 from __future__ import annotations
 
@@ -64,7 +64,10 @@ class Reshape(Op):
         return 0
 
     def splits(self, result: TensorType, x: TensorType) -> Iterator[Split]:
-        """Axes correspond if as many elements lie before them. A cut must fall on whole elements of both."""
+        """Yield a split for each axis of `x` that has as many elements before it as an axis of the result has.
+
+        The caller must cut where both axes have a whole number of elements.
+        """
         old, new = ({product(t.shape[:axis]): axis for axis in range(t.rank)} for t in (x, result))
         return (Split((axis,), new[outer]) for outer, axis in old.items() if outer in new)
 
@@ -146,7 +149,7 @@ class Broadcast(Op):
 
 @register
 class Slice(Op):
-    """`count` elements of one axis, from `start` and `step` apart."""
+    """Takes `count` elements of one axis, beginning at `start` and `step` apart."""
 
     name, moves = "slice", slice(1)
     axis: int
@@ -238,7 +241,7 @@ class Concat(Op):
 
 @register
 class Pad(Op):
-    """`before` and `after` more elements of `value` on each axis."""
+    """Pads each axis with `value`, by the counts in `before` at its start and those in `after` at its end."""
 
     name, moves = "pad", slice(1)
     before: Shape
@@ -281,7 +284,10 @@ class Pad(Op):
 
 
 def narrow(x: Value, axis: int, start: Dim, count: Dim) -> Value:
-    """A run that is known to lie inside the axis. `Value.slice` would clamp it, and so give another expression."""
+    """Return `count` elements of an axis from `start` on, which the caller knows to lie inside the axis.
+
+    `Value.slice` would clamp the range, and so give another expression for an open size.
+    """
     return x if (start, count) == (0, x.shape[axis]) else Slice(axis, start, count)(x)
 
 
@@ -291,13 +297,13 @@ def split_axis(x: Value, axis: int, counts: Sequence[Dim]) -> list[Value]:
 
 
 def add_padding(x: Value, counts: Mapping[int, tuple[Dim, Dim]], value: float = 0.0) -> Value:
-    """Pad the given axes by counts that are known not to be negative."""
+    """Pad `x` with `value`. `counts` maps an axis to its counts before and after, which must not be negative."""
     before, after = (tuple(counts.get(axis, (0, 0))[side] for axis in range(x.rank)) for side in (0, 1))
     return Pad(before, after, value)(x) if any(before + after) else x
 
 
 def pad_axes(x: Value, counts: Mapping[int, tuple[Dim, Dim]], value: float = 0.0) -> Value:
-    """Pad the given axes; a negative count cuts elements off."""
+    """Pad `x` with `value`. `counts` maps an axis to its counts before and after; a negative count crops."""
     y = add_padding(x, {axis: (maximum(a, 0), maximum(b, 0)) for axis, (a, b) in counts.items()}, value)
     for axis, (before, after) in counts.items():
         size = x.shape[axis] + before + after
@@ -307,7 +313,7 @@ def pad_axes(x: Value, counts: Mapping[int, tuple[Dim, Dim]], value: float = 0.0
 
 @register
 class Iota(Op):
-    """0, 1, ... up to `count`."""
+    """Gives the i64 vector 0, 1, ..., `count - 1`."""
 
     name, operands, differentiable = "iota", (), False
     count: Dim
@@ -331,7 +337,7 @@ class Iota(Op):
 
 @register
 class Size(Op):
-    """A dimension as a scalar, for arithmetic on a size that is not yet bound."""
+    """Gives a dimension as an i64 scalar, so that tensors can compute with a size that is still open."""
 
     name, operands, differentiable = "size", (), False
     dim: Dim
@@ -351,13 +357,13 @@ class Size(Op):
 
 
 def join_flat(parts: Iterable[Value]) -> Value:
-    """The tensors end to end, as one vector."""
+    """Flatten the tensors, and join them end to end into one vector."""
     first, *rest = (x.reshape(-1) for x in parts)
     return Concat(0)(first, *rest) if rest else first
 
 
 def split_flat(whole: Value, types: Iterable[TensorType]) -> Iterator[Value]:
-    """What `join_flat` joined."""
+    """Cut a vector that `join_flat` made back into tensors of these shapes."""
     end = 0
     for type in types:
         start, end = end, end + int(type.size)

@@ -1,4 +1,4 @@
-"""Writing a run of an axis, at a place that only the run tells."""
+"""Defines the op that overwrites a slice of a tensor, at a position that is known only at run time."""
 
 from __future__ import annotations
 
@@ -30,7 +30,10 @@ from graphc.support.errors import require
 
 @register
 class UpdateSlice(Op):
-    """`x` with `new` in it from `start` on. All of `new` must fit: no start is clamped or counted from the end."""
+    """Gives `x` with `new` written over it along `axis`, from the index `start` on.
+
+    All of `new` must fit: the start is never clamped, nor counted from the end.
+    """
 
     name, operands = "update_slice", ("x", "new", "indices")
     axis: int
