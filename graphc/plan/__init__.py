@@ -1,4 +1,4 @@
-"""Memory plans: where each value of a scheduled graph lives."""
+"""Defines memory plans, which say where each value of a scheduled graph lives."""
 
 from graphc.plan.plan import Buffer, Place, Plan
 from graphc.plan.report import Report

@@ -1,4 +1,4 @@
-"""The one analysis of aliases and live bytes, which the scheduler, the rematerializer and the planner share."""
+"""Finds which values share bytes, and which bytes are live. The scheduler, rematerializer and planner all use it."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ Storage = TypeVar("Storage")
 
 
 def storage_roots(graph: Graph) -> dict[Node, Node]:
-    """For each node, the node whose bytes it may be a view of; itself if there is none."""
+    """Map each node to the node whose bytes it may be a view of, through any chain of views, or else to itself."""
     roots: dict[Node, Node] = {}
     for node in graph.nodes:
         is_view = node.op.view(*node.input_types) is not None and not node.inputs[0].is_constant
@@ -22,7 +22,7 @@ def storage_roots(graph: Graph) -> dict[Node, Node]:
 
 
 def readers_before_writes(graph: Graph) -> dict[Node, list[Node]]:
-    """For each write, the other nodes that read the version it replaces, directly or through a view."""
+    """Map each write of a variable to the other nodes that read the version it replaces, directly or through a view."""
     roots = storage_roots(graph)
     readers: defaultdict[Node, list[Node]] = defaultdict(list)
     for node in graph.nodes:
@@ -33,19 +33,22 @@ def readers_before_writes(graph: Graph) -> dict[Node, list[Node]]:
 
 
 def is_used_once(graph: Graph, node: Node) -> bool:
-    """Those that read its further results use other values."""
+    """Say whether the node's value has exactly one use. Its `result` nodes do not count, as they are other values."""
     return graph.use_counts[node] - len(graph.further_results.get(node, ())) == 1
 
 
 def overwritable(node: Node) -> list[Node]:
-    """The operands of its kernel that this result may be written over, at every size."""
+    """Return the operands that the kernel which computes this value may overwrite with it, at every size."""
     kernel, result = maker_of(node)
     operands = (kernel.inputs[index] for index in kernel.op.overwrites(result) if index < len(kernel.inputs))
     return [x for x in operands if x.type.dtype is node.type.dtype and x.type.size == node.type.size]
 
 
 def lifetimes(graph: Graph, storage: Mapping[Node, Storage]) -> dict[Storage, tuple[int, int]]:
-    """The first and the last step that uses each storage. Feeds arrive before the first node, and outputs stay."""
+    """Return the first and the last step that uses each storage, given the storage of each node that has any.
+
+    A step is a node's position in the graph. Feeds are live from step 0, and outputs until after the last node.
+    """
     first: dict[Storage, int] = {}
     last: dict[Storage, int] = {}
     for step, node in enumerate(graph.nodes):
@@ -60,7 +63,7 @@ def lifetimes(graph: Graph, storage: Mapping[Node, Storage]) -> dict[Storage, tu
 
 
 class Liveness:
-    """What each node takes from the arena and reads there, in any order of the nodes.
+    """Records the bytes that each node takes from the arena and the storage that it reads, for any order of the nodes.
 
     Storage is named by the node that fills it: a read of a view is a read of what it views.
     """
@@ -76,11 +79,15 @@ class Liveness:
             in_arena = roots[node] is node and not node.is_constant and node not in graph.versions
             self.size[node] = graph.nbytes(node) if in_arena else 0
             self.sources[node] = list(dict.fromkeys(roots[x] for x in node.reads))
-            operands = [] if isinstance(node.op, Result) else overwritable(node)  # they have died before this node
+            # By the step of a `result` node, the operands of its kernel have died already.
+            operands = [] if isinstance(node.op, Result) else overwritable(node)
             self.overwrites[node] = [roots[x] for x in operands if self.size[roots[x]] == self.size[node] > 0]
 
     def readers(self) -> defaultdict[Node, set[Node]]:
-        """Of each storage in the arena. A walk through an order removes each node as it runs."""
+        """Return a new map from each storage in the arena to the nodes that read it.
+
+        A caller that walks through an order of the nodes removes each node from these sets as it runs.
+        """
         readers: defaultdict[Node, set[Node]] = defaultdict(set)
         for node, sources in self.sources.items():
             for source in sources:
@@ -89,11 +96,11 @@ class Liveness:
         return readers
 
     def dying(self, node: Node, readers: Mapping[Node, set[Node]]) -> list[Node]:
-        """The storage that `node` is the last to read."""
+        """Return the storage that `node` is the last to read, given the `readers` yet to run. Outputs never die."""
         return [x for x in self.sources[node] if len(readers[x]) == 1 and x not in self.returned]
 
     def peak(self, order: Iterable[Node]) -> int:
-        """The most bytes that are alive at once."""
+        """Return the most bytes of the arena that are live at once, if the nodes run in this order."""
         readers = self.readers()
         peak = live = sum(self.size[node] for node in self.inputs)
         for node in order:

@@ -1,4 +1,4 @@
-"""Packs buffers into one block. It sees intervals and sizes, nothing else."""
+"""Packs buffers into one block of memory, knowing only their sizes and the intervals in which they are live."""
 
 from __future__ import annotations
 
@@ -10,14 +10,14 @@ import numpy as np
 
 from graphc.ir import Array
 
-CLOSE = 1.015  # this near the lower bound, packing stops
+CLOSE = 1.015  # packing stops once it is within this factor of the lower bound
 WORK = 1_500_000_000  # array elements that a search may visit: a few seconds
 CELLS = 20_000  # items times trials that are packed at once
 MOST_SEARCHED = 4000  # items; the search takes memory quadratic in them
 
 
 class Item(NamedTuple):
-    """A buffer that is alive over the steps `[start, end)`."""
+    """An item is a buffer of `size` bytes that is live over the steps `[start, end)`."""
 
     start: int
     end: int
@@ -25,12 +25,16 @@ class Item(NamedTuple):
 
 
 def lower_bound(items: Sequence[Item]) -> int:
+    """Return the most bytes that are live at once. No packing of the items can be smaller."""
     events = sorted([(item.start, item.size) for item in items] + [(item.end, -item.size) for item in items])
     return max(itertools.accumulate(size for _, size in events), default=0)
 
 
 def pack(items: Sequence[Item]) -> list[int]:
-    """Offsets at which items that are alive together do not overlap. The same items give the same offsets."""
+    """Return an offset for each item, such that items that are live together do not overlap and the block is small.
+
+    The same items always give the same offsets.
+    """
     if not items:
         return []
     start, end, size = np.array(items, np.int64).T
@@ -52,7 +56,11 @@ def pack(items: Sequence[Item]) -> list[int]:
 
 
 def _search(start: Array, end: Array, size: Array, offsets: Array, goal: float) -> Array:
-    """Evolve priorities for `_bottom_up`. The effort is counted in work, never in time, and the draws are seeded."""
+    """Search for a packing that is lower than `offsets`, and return the best offsets found. Stop at the height `goal`.
+
+    The search evolves the items' priorities for `_bottom_up`. Its effort is counted in work, never in time, and its
+    draws are seeded, so the result is reproducible.
+    """
     count, height = len(size), (offsets + size).max()
     if height <= goal or count > MOST_SEARCHED:
         return offsets
@@ -70,7 +78,7 @@ def _search(start: Array, end: Array, size: Array, offsets: Array, goal: float) 
         ranks = np.argsort(np.argsort(ranks, 1, kind="stable"), 1, kind="stable")
         tried = _bottom_up(meets, size, ranks)
         tops = tried + size
-        scores = tops.max(1) + (np.maximum(tops - goal, 0) @ (life / life.sum()))  # less that sticks out breaks ties
+        scores = tops.max(1) + (np.maximum(tops - goal, 0) @ (life / life.sum()))  # overshoot breaks ties
         if scores.min() <= lowest:
             best, lowest = ranks[scores.argmin()] / count, scores.min()
         if tops.max(1).min() < height:
@@ -83,7 +91,11 @@ def _search(start: Array, end: Array, size: Array, offsets: Array, goal: float) 
 
 
 def _bottom_up(meets: Array, size: Array, ranks: Array) -> Array:
-    """For each row of ranks: again and again, place the item that can lie lowest, on top of those that it meets."""
+    """Pack the items once for each row of `ranks`, and return a row of offsets for each.
+
+    Each round places the item that can lie lowest, on top of the placed items that are live with it (`meets`). The
+    lower rank breaks a tie.
+    """
     trials, count = ranks.shape
     rows, shift = np.arange(trials), count.bit_length()
     unit = np.gcd.reduce(size) or 1
@@ -102,7 +114,7 @@ def _bottom_up(meets: Array, size: Array, ranks: Array) -> Array:
 
 
 def _first_fit(start: Array, end: Array, size: Array, order: Array) -> Array:
-    """Put each item in turn at the lowest free offset."""
+    """Put each item, in this order, at the lowest offset where it fits, and return the offsets by item."""
     start, end, size = start[order], end[order], size[order]
     offsets = np.zeros(len(size), np.int64)
     for i in range(1, len(size)):

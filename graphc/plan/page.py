@@ -1,4 +1,4 @@
-"""A plan as one HTML page, with no scripts and no other files."""
+"""Draws a plan as one HTML page, with no scripts and no other files."""
 
 from __future__ import annotations
 
@@ -23,6 +23,7 @@ i { display: inline-block; height: 10px }
 
 
 def _drawing(plan: Plan, colours: dict[str, str]) -> str:
+    """Return an SVG of the arena: a box for each buffer over its steps and addresses, and the curve of live bytes."""
     live, nodes = plan.live_bytes(), last_values(plan, len(plan.graph.nodes))
     across, up = WIDTH / len(live), HEIGHT / max(plan.arena_bytes, 1)
     parts = []
@@ -51,6 +52,7 @@ def _drawing(plan: Plan, colours: dict[str, str]) -> str:
 
 
 def page(plan: Plan, title: str) -> str:
+    """Return an HTML page with the plan's sizes, a drawing of its arena, and a table of what is live at the peak."""
     report, layers = Report.of(plan), dict.fromkeys(map(layer_of, plan.graph.nodes))
     colours = {layer: f"hsl({(210 + index * 47) % 360} 55% 68%)" for index, layer in enumerate(layers)}
     sizes = {

@@ -1,4 +1,4 @@
-"""What is alive when a plan needs the most memory."""
+"""Finds what is live at the step where a plan needs the most memory."""
 
 from __future__ import annotations
 
@@ -11,6 +11,8 @@ from graphc.plan.plan import Plan
 
 
 class Holder(NamedTuple):
+    """Counts the buffers and the bytes that one layer and source line hold at the peak."""
+
     layer: str
     source: str  # the file and line
     buffers: int
@@ -18,7 +20,7 @@ class Holder(NamedTuple):
 
 
 def last_values(plan: Plan, step: int) -> dict[int, Node]:
-    """For each buffer, the latest value that was computed in it up to this step."""
+    """Map each buffer's number to the latest value that was fed to it or computed in it, up to and including `step`."""
     inputs = list(plan.graph.inputs.values())
     kernels = filter(plan.runs_kernel, plan.graph.nodes[: step + 1])
     made = (node for kernel in kernels for node in (kernel, *plan.graph.further_results.get(kernel, ())))
@@ -30,11 +32,12 @@ def layer_of(node: Node) -> str:
 
 
 def layers_of(node: Node) -> list[str]:
-    """Those whose work a kernel does, in order."""
+    """Return the names of the layers whose work the node's kernel does, in order. A fused node may have several."""
     return list(node.origin.layers) or [layer_of(node)]
 
 
 def source_of(node: Node) -> str:
+    """Return the `file:line` of the model that the node comes from, or "" if that is unknown."""
     return f"{place.file}:{place.line}" if (place := node.origin.location) else ""
 
 
@@ -44,7 +47,7 @@ def peak_step(plan: Plan) -> int:
 
 
 def alive_at_peak(plan: Plan) -> list[Holder]:
-    """By layer and source line, the largest first."""
+    """Return the memory that is live at the plan's peak, summed by layer and source line, largest first."""
     step = peak_step(plan)
     nodes = last_values(plan, step)
     sizes, counts = Counter[tuple[str, str]](), Counter[tuple[str, str]]()

@@ -1,4 +1,4 @@
-"""The plan itself."""
+"""Defines the plan, with the buffers and places that give each value its address."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from graphc.support.errors import printable, require
 
 
 class Buffer(NamedTuple):
-    """A run of the arena, or the storage of a variable."""
+    """A buffer is a run of bytes in the arena, or, if `variable` holds a key, the storage of that variable."""
 
     size: int
     offset: int = 0
@@ -25,6 +25,8 @@ class Buffer(NamedTuple):
 
 
 class Place(NamedTuple):
+    """A place says where a value lies: the number of its buffer, and its offset in bytes within that buffer."""
+
     buffer: int
     offset: int = 0
 
@@ -35,6 +37,8 @@ def end_of_arena(buffers: Iterable[Buffer]) -> int:
 
 @dataclass(frozen=True, eq=False)
 class Plan:
+    """A plan is a lowered graph in execution order, with a place in a buffer for each value that is no constant."""
+
     graph: Graph  # its nodes are in execution order
     target: Target
     buffers: tuple[Buffer, ...]
@@ -50,13 +54,17 @@ class Plan:
         return round_up(end_of_arena(self.buffers), self.alignment)
 
     def address(self, node: Node) -> tuple[str | None, int]:
-        """The variable whose storage holds the node (None for the arena), and the offset there."""
+        """Return the key of the variable whose storage holds the node (None for the arena), and the offset there."""
         place = self.places[node]
         buffer = self.buffers[place.buffer]
         return buffer.variable, buffer.offset + place.offset
 
     def runs_kernel(self, node: Node) -> bool:
-        """Leaves and empty tensors need no kernel, nor does a view, a join or a write whose data is in place."""
+        """Say whether a kernel runs for this node.
+
+        None runs for a leaf, a `result` node or an empty tensor, nor for a view, a join or a write whose data already
+        lies in its place.
+        """
         if isinstance(node.op, Leaf | Result):
             return False
         if node.type.size == 0 and not node.op.communicates and all(type.size == 0 for type in node.types):
@@ -77,19 +85,26 @@ class Plan:
 
     @cached_property
     def generated(self) -> dict[Node, GeneratedKernel]:
-        """The kernels that are graphc's own. A plan that fuses nothing keeps stock ones, and needs no compiler."""
+        """Map each node that runs a kernel of graphc's own to that kernel.
+
+        The target's fallback applies only if some node has a generator. So a plan that fuses nothing keeps its stock
+        kernels, and needs no compiler.
+        """
         fused = {node: kernel for node in self.kernels if (kernel := self.target.generated(node))}
         kernels = ((node, fused.get(node) or self.target.fallback(node)) for node in self.kernels if fused)
         return {node: kernel for node, kernel in kernels if kernel}
 
     def threads_for(self, shared_floats: int, own_floats: int) -> int:
-        """Of a generated kernel with this scratch."""
+        """Return how many threads a generated kernel may use, given its shared floats of scratch and each thread's own.
+
+        That is as many of the target's threads as have room within `scratch_limit`, but at least 1.
+        """
         if self.scratch_limit is None or not own_floats:
             return self.target.threads
         return max(1, min(self.target.threads, (self.scratch_limit // 4 - shared_floats) // own_floats))
 
     def generated_scratch_bytes(self, sizes: Sizes) -> int:
-        """The block in which the generated kernels work, one after the other."""
+        """Return the bytes of the one scratch block that the generated kernels use in turn, at these sizes."""
         counts = {kernel.scratch_floats(sizes) for kernel in self.generated.values()}
         return 4 * max((shared + self.threads_for(shared, own) * own for shared, own in counts), default=0)
 
@@ -99,12 +114,12 @@ class Plan:
             self.target.check(self.graph.at_bounds[node])
 
     def lifetimes(self) -> dict[int, tuple[int, int]]:
-        """The first and the last step at which each buffer of the arena is in use."""
+        """Map the number of each buffer in the arena to the first and the last step at which it is in use."""
         in_arena = {node: at.buffer for node, at in self.places.items() if self.buffers[at.buffer].variable is None}
         return lifetimes(self.graph, in_arena)
 
     def live_bytes(self) -> list[int]:
-        """At each step, and after the last."""
+        """Return the arena's live bytes at each step. One further item gives them after the last step."""
         changes = [0] * (len(self.graph.nodes) + 2)
         for buffer, (first, last) in self.lifetimes().items():
             size = round_up(self.buffers[buffer].size, self.alignment)
@@ -113,7 +128,7 @@ class Plan:
         return list(itertools.accumulate(changes[:-1]))
 
     def end_to_end(self) -> Plan:
-        """The plan with each used buffer at an address of its own."""
+        """Return the plan with unused buffers dropped, and those of the arena laid end to end so that none overlap."""
         numbers: dict[int, int] = {}
         buffers: list[Buffer] = []
         end = 0
@@ -129,7 +144,7 @@ class Plan:
         return Plan(self.graph, self.target, tuple(buffers), places)
 
     def format(self) -> str:
-        """The graph's text form, with each value's address in a comment."""
+        """Return the graph's text form, with each value's address in a comment."""
 
         def comment(node: Node) -> str:
             if node not in self.places:
@@ -151,7 +166,7 @@ class Plan:
 
     @staticmethod
     def from_json(graph: Graph, target: Target, data: Mapping[str, Any]) -> Plan:
-        """A plan that is well formed, but not yet verified."""
+        """Rebuild a plan from what `to_json` returned. It is checked to be well formed, but is not yet verified."""
         buffers = tuple(Buffer(*buffer) for buffer in data["buffers"])
         places = {node: Place(*place) for node, place in zip(graph.nodes, data["places"], strict=True) if place}
         require(data["alignment"] == target.alignment, "the plan has another target's alignment")

@@ -1,4 +1,4 @@
-"""What a plan costs in memory."""
+"""Reports what a plan costs in memory."""
 
 from __future__ import annotations
 
@@ -11,18 +11,18 @@ from graphc.plan.plan import Plan
 
 @dataclass(frozen=True)
 class Report:
-    """The memory of a plan in bytes, for one size of the inputs."""
+    """A report gives the memory of a plan in bytes, for one size of the inputs."""
 
     arena_bytes: int  # the one block that holds inputs, activations and outputs
     live_peak_bytes: int  # the most that is alive at once: no arena for this order can be smaller
     no_reuse_bytes: int  # the arena without in-place planning and reuse
     state_bytes: int  # weights, variables and optimizer state
-    scratch_bytes: int  # the most that a generated kernel takes for itself, and a stock one
+    scratch_bytes: int  # the largest scratch of a generated kernel, plus the largest of a stock kernel
     outside: tuple[str, ...] = ()  # in words, what takes memory that none of these sizes counts
 
     @property
     def total_bytes(self) -> int:
-        """The arena, the state and the scratch together, which is what a budget limits."""
+        """Return the sum of the arena, the state and the scratch, which is what a budget limits."""
         return self.arena_bytes + self.state_bytes + self.scratch_bytes
 
     def as_dict(self) -> dict[str, int]:
@@ -48,6 +48,7 @@ class Report:
 
 
 def state_bytes(graph: Graph) -> int:
+    """Return the bytes of the graph's weights and variables, counting each key once."""
     return sum(
         {node.op.key: node.type.nbytes for node in graph.nodes if isinstance(node.op, Variable | Weight)}.values()
     )

@@ -1,4 +1,4 @@
-"""The plan verifier. It replays the plan on a map of who last wrote each byte.
+"""Verifies a plan, by replaying it on a map of which node last wrote each byte.
 
 It shares no liveness analysis with the planner, so that one mistake cannot hide in both.
 
@@ -18,7 +18,7 @@ from graphc.support.errors import GraphcError, require
 
 
 class _Bytes:
-    """Sorted, disjoint byte ranges, each with its writer."""
+    """Records which node last wrote each byte of one memory, as sorted, disjoint ranges."""
 
     def __init__(self) -> None:
         self.runs: list[tuple[int, int, Node]] = []
@@ -36,11 +36,14 @@ class _Bytes:
         self.runs[span] = [*left, (start, end, writer), *right]
 
     def holds(self, start: int, end: int, writer: Node) -> bool:
+        """Say whether all bytes from `start` up to `end` still hold what `writer` wrote there."""
         runs = self.runs[self._touching(start, end)]
         return len(runs) == 1 and runs[0][0] <= start and end <= runs[0][1] and runs[0][2] is writer
 
 
 class _Replay:
+    """Steps through a plan without computing anything, and checks that each value is still intact when it is read."""
+
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self.nbytes = plan.graph.nbytes
@@ -49,16 +52,19 @@ class _Replay:
         self.joined: dict[Node, Node] = {}  # writers whose bytes have become part of a larger value
 
     def writer(self, node: Node) -> Node:
+        """Return the node that the memory map should show as this value's writer, through views and joins."""
         writer = self.writers[node]
         while writer in self.joined:
             writer = self.joined[writer]
         return writer
 
     def extent(self, node: Node) -> tuple[str | None, int, int]:
+        """Return the key of the variable that holds the value (None for the arena), and its start and end in bytes."""
         space, start = self.plan.address(node)
         return space, start, start + self.nbytes(node)
 
     def check_place(self, node: Node) -> None:
+        """Check that the node's place is aligned, inside its buffer, and in its variable's storage if it has one."""
         plan = self.plan
         require((node in plan.places) != node.is_constant, "constants, and only constants, have no place")
         if node.is_constant:
@@ -89,6 +95,7 @@ class _Replay:
             require(self.memory[space].holds(start, end, self.writer(node)), f"its {node.describe()} was overwritten")
 
     def step(self, node: Node) -> None:
+        """Replay one node: check that the operands that it reads are intact, and record the bytes of its results."""
         if isinstance(node.op, Result):  # its operand's kernel wrote it
             return
         for operand in node.reads:
@@ -113,6 +120,7 @@ class _Replay:
             self.read(result)
 
     def write_result(self, node: Node, result: Node) -> None:
+        """Record that the node's kernel writes `result`, which may overlap only an operand that it can overwrite."""
         space, start, end = self.extent(result)
         for index, operand in enumerate(node.inputs):
             if operand in node.reads and not operand.is_constant and self.nbytes(operand):
@@ -150,7 +158,7 @@ def verify_plan(plan: Plan) -> None:
 
 
 class SizeRange:
-    """The sizes at which a verified plan may run."""
+    """Tells at which sizes of the named dimensions a verified plan may run."""
 
     def __init__(self, graph: Graph) -> None:
         self.bounds = graph.bounds
@@ -158,7 +166,10 @@ class SizeRange:
         self._guards = {*graph.guards, *(guard for node in graph.nodes for guard in node.guards)}
 
     def admits(self, sizes: Sizes) -> bool:
-        """An empty value is left to a plan of its own, since kernels treat it in ways of their own."""
+        """Say whether the plan may run at these sizes: they keep its bounds and guards, and every value fits its room.
+
+        Sizes that make a value empty are left to a plan of their own, since kernels treat empty values specially.
+        """
         return (
             all(sizes[name] <= bound for name, bound in self.bounds.items())
             and all(guard.holds(sizes) for guard in self._guards)
@@ -166,7 +177,7 @@ class SizeRange:
         )
 
     def rules(self) -> list[Guard]:
-        """Return what `admits` asks of sizes within the bounds, for code that checks them outside Python."""
+        """Return as guards what `admits` asks of sizes within the bounds, for code that checks them outside Python."""
         rules = sorted(self._guards, key=str)
         for type, room in self._room.items():
             rules.append(Guard(1, "<=", type.size, f"a value of {type} is empty"))
