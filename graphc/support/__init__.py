@@ -1,1 +1,1 @@
-"""What every layer needs and none owns: errors, files, locks, progress, signals and units."""
+"""Holds what every layer needs and none owns: errors, files, locks, progress, signals and units."""

@@ -1,4 +1,4 @@
-"""Words the `graphc compile` command that makes a tuned file again."""
+"""Writes out the `graphc compile` command that would make a tuned file again."""
 
 import json
 import shlex
@@ -9,7 +9,7 @@ from typing import Any
 
 @dataclass(frozen=True)
 class LoadArguments:
-    """How a model was loaded, where flags can say that. Files are named relative to the model's folder."""
+    """Records how a model was loaded, as far as flags can say that. Files are named relative to the model's folder."""
 
     source: str
     weights: str | None
@@ -27,6 +27,7 @@ def compile_command(
     kernels: str,
     precision: str,
 ) -> str:
+    """Return the shell command that compiles the model with these settings. `disabled` names the passes to turn off."""
     words = ["graphc", "compile", loaded_by.source, "--target", target]
     for name, size in {**sizes, **loaded_by.sized_options}.items():
         words += ["--dim", f"{name}={size}"]

@@ -1,4 +1,4 @@
-"""The errors that a user can cause, and how they print."""
+"""Defines the errors that a user can cause, and how they print."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Location:
-    """A place in a source file. Columns count from 1; 0 means the whole line."""
+    """A location is a place in a source file. Columns count from 1, and 0 means the whole line."""
 
     file: str
     line: int
@@ -22,7 +22,7 @@ class Location:
         return f"{self.file}:{self.line}" + (f":{self.column}" if self.column else "")
 
     def excerpt(self) -> list[str]:
-        """The source line with carets under the place."""
+        """Return the lines that show this place in an error: its file and line, and the source with carets under it."""
         gutter = " " * (len(str(self.line)) + 1)
         lines = [printable(f"{gutter}--> {self}")]
         text = self.text.rstrip()
@@ -39,7 +39,7 @@ class Location:
 
 
 class GraphcError(Exception):
-    """The error for any fault in a model, a file, a feed or an option."""
+    """graphc raises this error for any fault in a model, a file, a feed or an option."""
 
     def __init__(self, message: str, location: Location | None = None, notes: Iterable[str] = ()) -> None:
         super().__init__(message)
@@ -48,11 +48,11 @@ class GraphcError(Exception):
         self.notes = list(notes)
 
     def __reduce__(self) -> tuple[object, ...]:
-        """A pool of workers would hang on a subclass that it cannot rebuild from its message."""
+        """Pickle the error as a plain GraphcError. A worker pool would hang on a subclass that it cannot rebuild."""
         return GraphcError, (self.message, self.location, self.notes)
 
     def at(self, location: Location | None) -> GraphcError:
-        """Give the error a place, unless it already has a more exact one."""
+        """Give the error this location, unless it already has one, which is more exact. Return the error."""
         self.location = self.location or location
         return self
 
@@ -85,19 +85,20 @@ class NoNativeFormError(GraphcError):
 
 
 def require(condition: object, message: str) -> None:
+    """Raise a GraphcError with this message unless the condition holds."""
     if not condition:
         raise GraphcError(message)
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> list[str]:
-    """A note that names the closest choice, or no note."""
+    """Return a list with one note that suggests the choice closest to `word`, or an empty list if none is close."""
     by_lower = {choice.lower(): choice for choice in choices}
     closest = difflib.get_close_matches(word.lower(), by_lower, n=1)
     return [f"did you mean '{printable(by_lower[name])}'?" for name in closest]
 
 
 def unknown(kind: str, word: object, choices: Iterable[str]) -> GraphcError:
-    """The error for a name that is not one of `choices`."""
+    """Return the error for a name that is not among `choices`, with the closest choice or a short list of them."""
     known = list(choices)
     notes = did_you_mean(str(word), known)
     if not notes and 0 < len(known) <= 20:
@@ -106,7 +107,7 @@ def unknown(kind: str, word: object, choices: Iterable[str]) -> GraphcError:
 
 
 def listing(items: Sequence[str], most: int = 8) -> str:
-    """A comma-separated list that stays short."""
+    """Join the first `most` items with commas, and say how many more there are."""
     more = f" and {len(items) - most} more" if len(items) > most else ""
     return printable(", ".join(items[:most])) + more
 

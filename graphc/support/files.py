@@ -1,4 +1,4 @@
-"""Reading and writing files, with errors that name them."""
+"""Reads and writes files, with errors that name them."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ Contents = Literal[
 # The suffixes that suit each thing that graphc writes, the usual one first.
 SUFFIXES: dict[Contents, tuple[str, ...]] = {
     "an ONNX model": (".onnx", ".pb"),
-    "a checkpoint": (".safetensors", ".pt", ".pth"),  # by habit, and weights are known by their content
+    "a checkpoint": (".safetensors", ".pt", ".pth"),  # .pt by habit; readers go by the content
     "arrays": (".npz", ".npy", ".zip"),
     "JSON lines": (".jsonl", ".ndjson", ".json", ".txt", ".log"),
     "JSON": (".json", ".txt"),
@@ -55,7 +55,7 @@ def as_path(path: PathLike) -> Path:
 
 @contextmanager
 def reading(path: PathLike, kind: str) -> Iterator[None]:
-    """Report whatever a file reader raises as a fault of the file.
+    """Turn any exception in the block into a GraphcError which says that the file is unreadable, or is not `kind`.
 
     Readers of binary formats have no fixed set of exceptions for damaged input.
     """
@@ -70,10 +70,13 @@ def reading(path: PathLike, kind: str) -> Iterator[None]:
 
 
 def kind_of(path: PathLike) -> Literal["safetensors", "pickle", "zip"] | None:
-    """What a file is, by how it starts. PyTorch's files are a bare pickle, or a zip archive around one."""
+    """Return the file's format, judged by its contents, or None if it is none of these three.
+
+    PyTorch's files count as "pickle": they are a bare pickle, or a zip archive around one.
+    """
     with reading(path, "a readable file"), open(path, "rb") as file:
         start = file.read(9)
-        # It starts with the length of its header, whose low bytes can look like anything.
+        # A safetensors file starts with the length of its header, whose low bytes can look like anything.
         if start[4:] == b"\0\0\0\0{":
             return "safetensors"
         if start.startswith(b"PK") and zipfile.is_zipfile(file):
@@ -82,7 +85,10 @@ def kind_of(path: PathLike) -> Literal["safetensors", "pickle", "zip"] | None:
 
 
 def read_at(file: IO[bytes], offset: int, array: Any) -> None:
-    """Fill a contiguous array. It does not use the file's position, which threads and forked processes share."""
+    """Fill a contiguous array with the file's bytes from `offset` on. Raise an EOFError if the file ends too soon.
+
+    This does not rely on the file's position, which threads and forked processes share.
+    """
     rest = memoryview(array.reshape(-1).view("u1"))
     while rest:
         if isinstance(file, io.BytesIO) or not hasattr(os, "preadv"):
@@ -97,7 +103,10 @@ def read_at(file: IO[bytes], offset: int, array: Any) -> None:
 
 
 def shareable_name(path: PathLike, folder: PathLike | None) -> str:
-    """A name that tells nothing of this machine: relative to `folder` if the file is inside, and else its last part."""
+    """Return a name for the file that tells nothing of this machine.
+
+    That is its path relative to `folder` if it lies inside, and else the last part of its path.
+    """
     whole = Path(os.path.abspath(path))
     if folder is not None and whole.is_relative_to(os.path.abspath(folder)):
         return whole.relative_to(os.path.abspath(folder)).as_posix()
@@ -105,12 +114,16 @@ def shareable_name(path: PathLike, folder: PathLike | None) -> str:
 
 
 def check_format(path: PathLike, found: object, known: int) -> None:
+    """Raise a GraphcError unless the file's format version `found` is from 1 to the newest one, `known`."""
     if found not in range(1, known + 1):
         raise GraphcError(f"{path} has format version {found}, and this graphc reads up to {known}: upgrade it")
 
 
 def read_text(path: PathLike, most_bytes: int) -> str:
-    """The text of a UTF-8 file, or of a UTF-16 file that starts with a byte order mark."""
+    """Return the text of a UTF-8 file, or of a UTF-16 file that starts with a byte order mark.
+
+    All line ends become newlines. A file of more than `most_bytes` is refused.
+    """
     with reading(path, "a text file"), open(path, "rb") as file:
         data = file.read(most_bytes + 1)
     if len(data) > most_bytes:
@@ -125,7 +138,7 @@ def read_text(path: PathLike, most_bytes: int) -> str:
 
 @contextmanager
 def replacing(path: PathLike) -> Iterator[Path]:
-    """Yield a temporary path that replaces `path` only once it is whole and on disk."""
+    """Yield a temporary path to write to. If the block succeeds, sync that file to disk and rename it to `path`."""
     target = _regular_file(path)
     with _writing(path), _temporary(target) as temporary:
         yield temporary
@@ -137,6 +150,7 @@ def replacing(path: PathLike) -> Iterator[Path]:
 
 
 def _regular_file(path: PathLike) -> Path:
+    """Return the path with its links resolved. Raise a GraphcError if something other than a regular file is there."""
     target = Path(os.path.realpath(path))
     require(target.is_file() or not target.exists(), f"cannot write {path}: it is not a regular file")
     return target
@@ -144,6 +158,7 @@ def _regular_file(path: PathLike) -> Path:
 
 @contextmanager
 def _writing(path: PathLike) -> Iterator[None]:
+    """Turn an OSError in the block into a GraphcError which says that `path` cannot be written."""
     try:
         yield
     except OSError as error:
@@ -151,6 +166,7 @@ def _writing(path: PathLike) -> Iterator[None]:
 
 
 def _hidden(target: Path, ending: str) -> Path:
+    """Return the path of a hidden file beside `target`, which is named after it and has this ending."""
     return target.with_name(f".{target.name[:100]}.{ending}")
 
 
@@ -183,7 +199,7 @@ def _owning(temporary: Path) -> Iterator[bool]:
 
 
 def remove_leftovers(path: PathLike) -> None:
-    """Remove the temporary files of writers of `path` that were killed."""
+    """Remove the temporary files that killed processes left behind while they were writing `path`."""
     target = Path(os.path.realpath(path))
     pattern = glob.escape(_hidden(target, "").name) + "[0-9a-f]" * 8 + ".tmp"
     for leftover in [*target.parent.glob(pattern + "*")]:
@@ -194,7 +210,10 @@ def remove_leftovers(path: PathLike) -> None:
 
 @contextmanager
 def claiming(path: PathLike) -> Iterator[None]:
-    """Keep other runs from a file that this one will replace again and again."""
+    """Lock `path` for the block, so that no other run claims a file that this run will replace again and again.
+
+    Raise a GraphcError if another run holds the lock.
+    """
     target = Path(os.path.realpath(path))
     # Long names that differ only at their ends must not share a lock.
     ending = "lock" if len(target.name) <= 100 else f"{zlib.crc32(os.fsencode(target.name)):08x}.lock"
@@ -225,7 +244,7 @@ def check_output(path: PathLike, *sources: PathLike | None, contents: Contents) 
 
 
 def _check_contents(path: Path, contents: Contents) -> None:
-    """Refuse a name whose suffix says another format, and an existing file that holds a model or data of another."""
+    """Refuse to write `contents` under the suffix of another format, or over a model or data in another format."""
     suffix, usual = path.suffix.lower(), SUFFIXES[contents][0]
     if suffix in KNOWN_SUFFIXES and suffix not in SUFFIXES[contents]:
         loss = "would overwrite a file of another format" if path.exists() else "would give the file a misleading name"
@@ -237,7 +256,7 @@ def _check_contents(path: Path, contents: Contents) -> None:
 
 
 def _contents_of(path: Path) -> str | None:
-    """What an existing file holds, if it is one of the binary formats that models and data come in."""
+    """Say in words what the file holds, or return None if it is in none of the binary formats of models and data."""
     with suppress(OSError, GraphcError), path.open("rb") as file:
         if kind := kind_of(path):
             return {"safetensors": "a checkpoint", "zip": "arrays", "pickle": "a pickle"}[kind]

@@ -1,4 +1,4 @@
-"""Locks on files, which the system releases when their process ends in any way."""
+"""Takes locks on files, which the system releases when their process ends in any way."""
 
 from __future__ import annotations
 

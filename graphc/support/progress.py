@@ -11,10 +11,12 @@ from collections.abc import Iterator
 QUIET_SECONDS = 2  # a shorter compile shows nothing
 LOG_SECONDS = 10  # between two lines, where stderr is no terminal
 ERASE_LINE = "\r\x1b[K"
-writes_logs = False  # the command line does. A library should not fill its caller's log
+writes_logs = False  # the command line sets this; a library should not fill its caller's log
 
 
 class _Compile(threading.local):
+    """Holds the progress of the compile that is running on this thread. `start` is None while there is none."""
+
     start: float | None = None
     activity = ""
     logged_at = 0.0
@@ -26,7 +28,10 @@ _current = _Compile()
 
 @contextlib.contextmanager
 def shown(activity: str = "compiling") -> Iterator[None]:
-    """Show the steps of what runs inside, once that takes long. On a terminal, it leaves no trace."""
+    """Show on stderr the steps that the block reports through `step`, once it has run for QUIET_SECONDS.
+
+    On a terminal, the line is erased at the end. A nested block changes nothing.
+    """
     if _current.start is not None:
         yield
         return
@@ -41,6 +46,7 @@ def shown(activity: str = "compiling") -> Iterator[None]:
 
 
 def step(what: str) -> None:
+    """Report that the compile is now doing `what`. This shows only inside a `shown` block that has run long enough."""
     now = time.monotonic()
     if _current.start is None or now - _current.start < QUIET_SECONDS:
         return

@@ -20,11 +20,12 @@ _replaced: list[dict[int, Any]] = []  # the handlers that graphc's own have repl
 
 
 def _is_main_thread() -> bool:
-    """Python runs handlers, and lets them be set, on no other thread."""
+    """Say whether this is the main thread, the only one on which Python runs signal handlers or lets them be set."""
     return threading.get_ident() == threading.main_thread().ident
 
 
 def _replace(numbers: Iterable[int], handler: Handler, previous: dict[int, Any]) -> None:
+    """Set `handler` for these signals, and record the handlers that it replaces in `previous`."""
     _replaced.append(previous)
     for number in numbers:
         if (earlier := _signal.getsignal(number)) is not None:  # Python cannot put back one that C code set
@@ -33,6 +34,7 @@ def _replace(numbers: Iterable[int], handler: Handler, previous: dict[int, Any])
 
 
 def _put_back(handler: Handler, previous: dict[int, Any]) -> None:
+    """Restore the `previous` handler of each signal that `handler` still handles."""
     _replaced[:] = [each for each in _replaced if each is not previous]
     for number, earlier in previous.items():
         if _signal.getsignal(number) is handler:  # else the block has set one of its own
@@ -41,9 +43,10 @@ def _put_back(handler: Handler, previous: dict[int, Any]) -> None:
 
 @contextmanager
 def handled(numbers: Iterable[int], handler: Handler) -> Iterator[dict[int, Any]]:
-    """Give these signals to `handler` during the block, and yield the handlers that it replaces.
+    """Give these signals to `handler` during the block, and yield the handlers that it replaces, by signal number.
 
-    A process that is forked meanwhile starts with those, and not with `handler`.
+    A process that is forked meanwhile starts with the replaced handlers, and not with `handler`. On any thread but the
+    main one, nothing is replaced.
     """
     previous: dict[int, Any] = {}
     if not _is_main_thread():
@@ -120,7 +123,10 @@ _forking = threading.local()
 
 
 def _block_signals() -> None:
-    """Python forgets a signal that reaches a new child before its handlers are back, so such a signal has to wait."""
+    """Before a fork, block the signals whose handlers graphc has replaced.
+
+    Python forgets a signal that reaches a new child before its handlers are back, so such a signal has to wait.
+    """
     _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, {number for each in _replaced for number in each})
 
 
@@ -129,6 +135,7 @@ def _unblock_signals() -> None:
 
 
 def _restore_handlers() -> None:
+    """In a forked child, put back every handler that graphc has replaced, and then unblock the signals."""
     _Hold.current = None
     while _replaced:
         for number, handler in _replaced.pop().items():

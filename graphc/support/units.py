@@ -1,4 +1,4 @@
-"""Sizes in bytes, as people read and write them."""
+"""Formats and parses sizes in bytes, as people read and write them."""
 
 import re
 
@@ -13,7 +13,9 @@ def format_bytes(size: int) -> str:
 
 
 def parse_bytes(size: int | str) -> int:
-    """Bytes from a number or a text. `GB` is decimal; `GiB` and a bare `g` are binary."""
+    """Return the bytes that a number or a text such as "512MiB" means. `GB` is decimal; `GiB` and a bare `g` are
+    binary.
+    """
     match = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?b?)|b?)\s*", str(size).lower())
     if not match:
         raise GraphcError(f"cannot read '{size}' as a size", notes=["write it like 512MiB, 8 GB or 1.5g"])
