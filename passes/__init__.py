@@ -1,1 +1,1 @@
-"""The passes, in a folder for each stage, and the pipelines that order them."""
+"""This package holds the passes, in a folder for each stage, and the pipelines that order them."""

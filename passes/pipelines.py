@@ -1,4 +1,9 @@
-"""The orders in which the passes run."""
+"""Orders and runs the passes that serve every target.
+
+Each target in `graphc.targets` lists the passes that lower for it, and `graphc.driver.ranks` adds the passes for
+several ranks. The optimizing and training passes run once, with sizes open. Lowering runs for each exact plan, and once
+for all ranges of sizes. The memory passes run for each plan.
+"""
 
 from __future__ import annotations
 
@@ -37,7 +42,7 @@ OPTIMIZING = ("simplify", "stabilize", "cse", "fuse-patterns", "fold-bn", "dequa
 
 
 def left_out(names: Iterable[str], inplace: bool, reuse: bool) -> list[str]:
-    """The passes to disable: those named, and those whose switch is off."""
+    """Return the passes to disable: `names`, plus `in-place` and `reuse` where their flags are false."""
     disabled = list(names)
     if not inplace:
         disabled.append("in-place")
@@ -53,12 +58,13 @@ def _is_unchanged(subject: Any, result: Any) -> bool:
 
 
 def _returning(graph: Graph, wanted: Callable[[str], bool]) -> Graph:
+    """Return the graph with only the outputs whose names `wanted` accepts."""
     return dataclasses.replace(graph, outputs={name: node for name, node in graph.outputs.items() if wanted(name)})
 
 
 @dataclass
 class Pipeline:
-    """Runs passes and keeps their logs."""
+    """A pipeline runs passes for one target and precision, skips the disabled passes, and logs what the others did."""
 
     verify_each: ClassVar[bool] = False  # the tests turn this on
     disabled: Collection[str] = ()
@@ -74,6 +80,7 @@ class Pipeline:
                 raise unknown("optional pass", name, OPTIONAL)
 
     def _run(self, name: str, subject: Any, **options: Any) -> Any:
+        """Run one pass on a graph or a plan, log it, and return its result. A disabled pass returns `subject`."""
         if PASSES[name].switch in self.disabled:
             return subject
         options = {key: getattr(self, key) for key in PASSES[name].parameters & {"target", "precision"}} | options
@@ -96,12 +103,16 @@ class Pipeline:
         return result
 
     def apply(self, graph: Graph, *names: str, **options: Any) -> Graph:
+        """Run the named passes in order, each with these options, and return the resulting graph."""
         for name in names:
             graph = self._run(name, graph, **options)
         return graph
 
     def optimize(self, graph: Graph, keep: Collection[str] = ()) -> Graph:
-        """Variables in `keep` stay variables."""
+        """Run the rewrites that help on any target, and return the optimized graph.
+
+        Variables that nothing writes become constants, except those in `keep` or `self.kept`.
+        """
         graph = self.apply(graph, "dce")
         graph = self.apply(graph, "freeze", keep={*keep, *self.kept})
         graph = self.apply(graph, *OPTIMIZING)
@@ -109,7 +120,7 @@ class Pipeline:
         return self.apply(graph, "fuse-attention") if self.target.generators else graph
 
     def before_training(self, graph: Graph) -> Graph:
-        """The forward graph, with its frozen part optimized as in inference."""
+        """Return the forward graph ready for differentiation, with its frozen part optimized as in inference."""
         graph = self.apply(graph, "keep-idle-parameters") if self.per_parameter else graph
         return self.apply(self.optimize(graph, keep=graph.trainable), "absorb-bias")
 
@@ -125,10 +136,14 @@ class Pipeline:
         may_defer: Callable[[Graph], bool] = lambda step: False,
         shard: StateShard | None = None,
     ) -> Graph:
-        """A whole step, which returns the forward graph's outputs and the gradients asked for.
+        """Build a training step from a forward graph: the backward pass, and the updates if there is an optimizer.
 
-        On ranks, `split` says which ranks share each variable, and `loss` is an output only for this purpose.
-        `may_defer` says whether they accumulate their own gradients, and exchange only the sums.
+        The step returns the forward graph's outputs and the gradients that match the patterns in `gradients`. With
+        neither an optimizer nor patterns, it returns the gradients of all parameters. `accumulate` is the number of
+        runs in one update, and `ema` the decay of the parameters' moving averages.
+
+        With several ranks, `split` says which ranks share each variable, and the output `loss` is differentiated but
+        not returned. `may_defer` says whether the ranks accumulate their own gradients, and exchange only the sums.
         `shard` is this rank's part of the optimizer's state, if it does not keep all of it.
         """
         inputs = [name for name, x in forward.inputs.items() if x.type.dtype.is_float and matches(name, gradients)]
@@ -155,13 +170,13 @@ class Pipeline:
         )
 
     def export(self, graph: Graph, opset: int = OPSET) -> Graph:
-        """From an optimized graph to the nodes of a portable file."""
+        """Lower an optimized graph to the nodes of a portable file at this opset, without the model's prints."""
         if any(name.startswith(PRINT) for name in graph.outputs):
             graph = _returning(graph, lambda name: not name.startswith(PRINT)).pruned()
         return dataclasses.replace(self, target=portable_file(opset)).lower(graph)
 
     def lower(self, graph: Graph, without: Collection[str] = ()) -> Graph:
-        """From an optimized graph to the kernels of the target."""
+        """Lower an optimized graph to the target's kernels, skipping the target's passes that `without` names."""
         if self.target.name != PORTABLE.name:  # a file cannot say in which order to run the pieces
             graph = self.apply(graph, "split-logits")
         if self.precision is not f32:  # constant weights are then stored in 16 bits
@@ -169,7 +184,11 @@ class Pipeline:
         return self.apply(graph, *(name for name in self.target.passes if name not in without))
 
     def plan(self, graph: Graph, trains: bool = False, budget: int | None = None) -> Plan:
-        """The fastest plan within the budget, or else the smallest. Training always rebuilds what is cheap."""
+        """Schedule a lowered graph, give each value an address, and return the verified plan.
+
+        With a budget, it is the fastest plan that fits, or else the smallest. A plan that `trains` recomputes cheap
+        values even without a budget.
+        """
         may_recompute = "rematerialize" not in self.disabled
         graph = self.apply(graph, "choose-schedules", "insert-copies")
         graph = self.apply(graph, "schedule", recomputes=trains and may_recompute)
@@ -186,13 +205,18 @@ class Pipeline:
         return dataclasses.replace(self, logs=[])
 
     def place(self, graph: Graph) -> Plan:
+        """Assign buffers to the values of a scheduled graph, and let kernels write in place where they can."""
         return cast(Plan, self._run("in-place", assign_buffers(graph, self.target)))
 
     def pack(self, plan: Plan) -> Plan:
+        """Give the plan's buffers their addresses, which buffers that are never alive together may share."""
         return cast(Plan, self._run("reuse", plan))
 
     def by_name(self, graph: Graph, names: Iterable[str]) -> Iterable[tuple[str, Graph | Plan]]:
-        """The result after each of the named passes, as `graphc opt` and the golden tests run them."""
+        """Run the named passes in order, and yield each name with its result, for `graphc opt` and the golden tests.
+
+        The graph becomes a plan before the first pass that takes a plan.
+        """
         subject: Graph | Plan = graph
         for name in names:
             if name not in PASSES:

@@ -1,4 +1,4 @@
-"""The table of passes."""
+"""Keeps the table of all passes by name, which `register_pass` fills."""
 
 from __future__ import annotations
 
@@ -12,9 +12,11 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class Pass(NamedTuple):
+    """A row of `PASSES` holds a pass's function and what a pipeline must know to call it."""
+
     function: Callable[..., Any]
     switch: str | None  # the name by which users disable it; None if the result is not right without it
-    on_plan: bool
+    on_plan: bool  # it takes and returns a plan, not a graph
     parameters: frozenset[str]
 
 
@@ -24,10 +26,11 @@ PASSES: dict[str, Pass] = {}
 def register_pass(
     *, optional: bool = False, part_of: str | None = None, on_plan: bool = False
 ) -> Callable[[Function], Function]:
-    """Enter a function of a graph, or with `on_plan` of a plan, under its name with hyphens.
+    """Return a decorator that enters a pass in `PASSES`, under the function's name with hyphens for underscores.
 
-    The result is right without an `optional` pass, so users may disable it. A pass that is `part_of` an optional one
-    is disabled with it. A parameter named `target` or `precision` gets the pipeline's.
+    A pass takes a graph, or with `on_plan` a plan, and a `PassLog`. The result is right without an `optional` pass, so
+    users may disable it. A pass that is `part_of` an optional pass is disabled with it. A parameter named `target` or
+    `precision` gets the pipeline's value.
     """
 
     def enter(function: Function) -> Function:

@@ -1,4 +1,4 @@
-"""The one mechanism by which passes change a graph."""
+"""Provides `rewrite`, by which most passes change a graph: a rule replaces one node at a time."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from graphc.ops.shapes import Concat
 
 @dataclass
 class PassLog:
-    """What one pass did, and what it chose not to do."""
+    """A log records what one run of a pass did, and what it declined to do and why."""
 
     name: str = ""
     nodes_before: int = 0
@@ -27,7 +27,7 @@ class PassLog:
 
 
 class Rewriter(Emitter):
-    """The emitter that rules use, with what they need to know about the new graph's nodes."""
+    """A rule emits its nodes with a rewriter, which also knows the new graph's constants and use counts."""
 
     def __init__(self, graph: Graph) -> None:
         super().__init__()
@@ -37,6 +37,7 @@ class Rewriter(Emitter):
         self.original: Node  # the offered node as it was in the old graph
 
     def note(self, node: Node) -> None:
+        """Add the node to `constants` if its value can be computed at compile time."""
         if not self.constants.issuperset(node.inputs):
             return
         op = node.op
@@ -54,7 +55,7 @@ class Rewriter(Emitter):
         return Value(self, node)
 
     def values(self, node: Node) -> list[Value]:
-        """The node's operands."""
+        """Return the node's operands as values that emit into the new graph."""
         return [Value(self, x) for x in node.inputs]
 
     def used_once(self, node: Node) -> bool:
@@ -65,10 +66,11 @@ Rule = Callable[[Rewriter, Node], Value | Sequence[Value] | None]
 
 
 def rewrite(graph: Graph, rule: Rule) -> Graph:
-    """Offer each node to `rule`, in order and with its operands already rewritten.
+    """Return the graph with each node replaced as `rule` says.
 
-    The rule returns the node's replacement, one value for each of several results, or None to keep it.
-    Nodes that it emits inherit the node's origin and split request. What nothing needs afterwards is dropped.
+    The rule gets the nodes in order, with their operands already rewritten. It returns the node's replacement, one
+    value for each of several results, or None to keep the node. Nodes that it emits inherit the node's origin and split
+    request. What nothing needs afterwards is dropped.
     """
     graph = graph.pruned()
     r, uses = Rewriter(graph), graph.use_counts
@@ -109,14 +111,14 @@ def rewrite(graph: Graph, rule: Rule) -> Graph:
 
 
 def is_splat(node: Node, number: float) -> bool:
-    """Whether the node is a small constant with exactly this value everywhere, the sign of zero included."""
+    """Say whether the node is a small constant with exactly this value everywhere, the sign of zero included."""
     if not isinstance(node.op, Constant):
         return False
     return bool(node.op.data == node.type.dtype.numpy.type(number).tobytes() * int(node.type.size))
 
 
 def operand_at(concat: Node, start: Dim, count: Dim) -> Node | None:
-    """The operand that fills just this part of the joined axis."""
+    """Return the operand of a concatenation that fills exactly this part of the joined axis, or None if none does."""
     if concat not in _operands_by_place:
         sizes = [x.type.shape[cast(Concat, concat.op).axis] for x in concat.inputs]
         places = zip(itertools.accumulate(sizes, initial=0), sizes, strict=False)

@@ -1,1 +1,1 @@
-"""The passes for the CPU, and the fast forms of ops that they choose among."""
+"""The passes of the cpu stage choose fast forms of ops for the CPU, and pack weights for them."""

@@ -19,7 +19,7 @@ START = 40_000  # of Winograd's form: on tiny images it gains nothing, and it ro
 
 
 class Problem(NamedTuple):
-    """The sizes are those of the forward convolution."""
+    """A problem holds the sizes of a convolution to estimate. For a gradient they are the forward convolution's."""
 
     axes: tuple[Axis, Axis]
     batch: int
@@ -31,21 +31,25 @@ class Problem(NamedTuple):
 
     @property
     def vectors(self) -> tuple[int, int]:
-        """In a pixel of the operand and of the result."""
+        """Return the number of vectors in a pixel of the operand, and in a pixel of the result."""
         counts = ceil_div(self.channels, PANEL), ceil_div(self.filters, PANEL)
         return counts[::-1] if self.transposed else counts
 
     @property
     def filter_vectors(self) -> int:
-        """In one tap or point."""
+        """Return the number of vectors that the filter has for one tap or one Winograd point."""
         return (self.filters if self.transposed else self.channels) * self.vectors[1]
 
     def products(self, points: int, rows: float) -> float:
+        """Return the time to multiply `rows` rows by the filter at each of `points` taps or points, and to read it."""
         return points * self.filter_vectors * (rows + FILTER_VECTOR * self.filter_passes)
 
 
 def direct_cost(p: Problem, speedup: int = 1) -> float:
-    """`speedup` is that of a microkernel for narrower operands, which Winograd's form cannot take."""
+    """Return the estimated time of the convolution in its direct form.
+
+    `speedup` is that of a microkernel for narrower operands, which Winograd's form cannot take.
+    """
     rows, (y, x) = p.batch * math.prod(p.positions), p.axes
     return (
         p.products(y.kernel * x.kernel, rows) / speedup
@@ -54,6 +58,7 @@ def direct_cost(p: Problem, speedup: int = 1) -> float:
 
 
 def winograd_cost(p: Problem, tile: Ints) -> float:
+    """Return the estimated time of Winograd's form with this tile, plus a charge for its worse rounding."""
     y, x = (scheme(axis, size, p.transposed) for axis, size in zip(p.axes, tile, strict=True))
     tiles, points = p.batch * math.prod(map(ceil_div, p.positions, tile)), y.points * x.points
     transforms = points * sum(p.vectors) * POINT + y.span * x.step * p.vectors[0] * PIXEL

@@ -55,7 +55,7 @@ MOST_WINOGRAD_WEIGHTS = 1 << 18  # in a filter that is stored in Winograd's form
 
 
 class Quantized(NamedTuple):
-    """The operands of a `dequantize`."""
+    """This holds a `dequantize` op and its operands."""
 
     op: Dequantize
     integers: Value
@@ -64,6 +64,7 @@ class Quantized(NamedTuple):
 
     @staticmethod
     def of(x: Value) -> Quantized | None:
+        """Return the op and the operands of `x` if it is a `dequantize`, and else None."""
         op = x.node.op
         return Quantized(op, *(Value(x.emitter, y) for y in x.node.inputs)) if isinstance(op, Dequantize) else None
 
@@ -80,7 +81,11 @@ class Quantized(NamedTuple):
 
 @register_pass(optional=True)
 def fuse_quantized(graph: Graph, log: PassLog, target: Target) -> Graph:
-    """Any other product stays one of floats, and reads a large quantized matrix through its prologue."""
+    """Give each product or convolution of quantized operands the kernel for integers, and pack its weight.
+
+    Any other product with a quantized weight multiplies floats. It reads a large matrix through its prologue, while a
+    filter or a small matrix is stored dequantized.
+    """
 
     def rule(r: Rewriter, node: Node) -> Value | None:
         if not isinstance(node.op, Convolution | Gemm | MatMul) or node.has_empty_value or node in r.constants:
@@ -107,7 +112,10 @@ def fuse_quantized(graph: Graph, log: PassLog, target: Target) -> Graph:
 
 
 def _with_unsigned_activations(graph: Graph) -> Graph:
-    """The products take unsigned bytes, so all readers of their signed operands get those with 128 added."""
+    """Make the signed activations of products unsigned, by adding 128 to their integers and their zero points.
+
+    The kernels take unsigned bytes. Every other `dequantize` of such an activation reads the unsigned form too.
+    """
 
     def source_of(q: Node) -> Node:
         return source_of(q.inputs[0]) if isinstance(q.op, Dequantize | Reshape | Slice | Transpose) else q
@@ -126,6 +134,7 @@ def _with_unsigned_activations(graph: Graph) -> Graph:
 
 
 def _raised(r: Rewriter, q: Value) -> Value:
+    """Return signed bytes as unsigned bytes with 128 added, where possible by changing their `quantize`."""
     op, operands = q.node.op, r.values(q.node)
     if isinstance(op, Quantize):
         return dataclasses.replace(op, dtype=u8)(operands[0], *_with_raised_zero_point(r, *operands[1:]))
@@ -139,7 +148,7 @@ def _with_raised_zero_point(r: Rewriter, scale: Value, zero_point: Value | None 
 
 
 def _one_zero_point(r: Rewriter, x: Quantized) -> Value | None:
-    """Return the zero point that all of an activation's integers share, or None if they have several."""
+    """Return the zero point that all of an activation's integers share, or None if they have several or are not u8."""
     zero_point = r.constant(0, u8) if x.zero_point is None else x.zero_point
     while isinstance(zero_point.node.op, Broadcast | Reshape):
         zero_point = r.value(zero_point.node.inputs[0])
@@ -147,6 +156,7 @@ def _one_zero_point(r: Rewriter, x: Quantized) -> Value | None:
 
 
 def _convolved(r: Rewriter, node: Node, x: Quantized, w: Quantized, hardware: Hardware) -> Value | None:
+    """Return a convolution computed on the integers, without its bias, or None if that cannot be done or is slower."""
     conv, (filters, channels, *kernel) = node.op, static(w.integers.shape)
     if not isinstance(conv, Conv) or conv.has_open_pads or not (window := window_of(conv, tuple(kernel))):
         return None
@@ -167,7 +177,10 @@ def _convolved(r: Rewriter, node: Node, x: Quantized, w: Quantized, hardware: Ha
 
 
 def _loses_to_winograd(op: IntegerConv, node: Node, hardware: Hardware) -> bool:
-    """With no instruction for bytes, integers are only twice as fast as floats, and Winograd's form may save more."""
+    """Say whether the convolution is faster on floats in Winograd's form than on integers.
+
+    With no instruction for bytes, integers are only twice as fast as floats, and Winograd's form may save more.
+    """
     x, w = node.inputs[:2]
     if (
         microkernel_for(hardware, INTEGERS).speedup > 2
@@ -183,6 +196,7 @@ def _loses_to_winograd(op: IntegerConv, node: Node, hardware: Hardware) -> bool:
 
 
 def _multiplied(r: Rewriter, node: Node, x: Quantized, w: Quantized) -> Value | None:
+    """Return a matrix product computed on the integers, without its bias, or None if no kernel takes its layout."""
     is_filter, last = isinstance(node.op, Gemm) and node.op.trans_b, x.integers.rank - 1
     if w.integers.rank != 2 or (isinstance(node.op, Gemm) and node.op.trans_a):
         return None
@@ -200,7 +214,10 @@ def _multiplied(r: Rewriter, node: Node, x: Quantized, w: Quantized) -> Value | 
 
 
 def _scaled(r: Rewriter, sums: Value, scale: Value, filter_scales: Value) -> Value:
-    """The constant factors are one, and the outer one."""
+    """Multiply a product's sums by the activation's scale and the filters' scales.
+
+    The constant factors become one factor, which is applied last.
+    """
     return sums * (filter_scales * scale) if scale.node in r.constants else sums * scale * filter_scales
 
 
@@ -214,12 +231,14 @@ def _centre(w: Quantized) -> int:
 
 
 def _sums(r: Rewriter, op: IntegerConv, image: Value, x: Quantized, w: Quantized, is_filter: bool) -> Value:
+    """Emit the product of the integers less their zero points, before any scale is applied."""
     rest = (_zero_points(r, w) - _centre(w)).reshape(-1)
     filter_zero_points = [r.constant(np.broadcast_to(rest, op.filters), i32)] if rest.any() else []
     return op(image, _packed(r, op, w, is_filter), _one_zero_point(r, x), *filter_zero_points)
 
 
 def _block_sums(r: Rewriter, rows: Value, x: Quantized, w: Quantized, is_filter: bool, block: int) -> Value | None:
+    """Emit a product whose scales change every `block` elements of the depth, or return None if no kernel fits."""
     (_, _, count, depth), has_nibbles = rows.shape, isinstance(w.integers.node.op, UnpackNibbles)
     op = BlockProduct(*POINTWISE, filters=int(w.integers.shape[0 if is_filter else 1]), has_nibbles=has_nibbles)
     if block % op.word_integers or depth % block or (_zero_points(r, w) != _centre(w)).any():
@@ -235,6 +254,7 @@ def _block_sums(r: Rewriter, rows: Value, x: Quantized, w: Quantized, is_filter:
 
 
 def _packed(r: Rewriter, op: IntegerAnchor, w: Quantized, is_filter: bool) -> Value:
+    """Return the weight's integers, signed and packed for this op. `is_filter` says that they are `[filters, ...]`."""
     if isinstance(w.integers.node.op, Weight) and w.integers.rank == 2 and is_filter and not _centre(w):
         key = packed_rows_key(w.integers.node.op.key)
     else:

@@ -26,7 +26,12 @@ ROWS_FOR_A_COPY = range(2, 257)
 
 @register_pass(optional=True)
 def pack_matrices(graph: Graph, log: PassLog, target: Target) -> Graph:
-    """The template then reads the matrix in order, and need not copy its blocks on each run."""
+    """Replace each product with a constant matrix with a 1x1 convolution whose filter is packed at compile time.
+
+    The template then reads the matrix in order, and need not copy its blocks on each run. A matrix of over
+    `PACKED_BYTES` that something else needs unpacked would exist twice, so it is packed only if the number of rows is
+    open or in `ROWS_FOR_A_COPY`.
+    """
     users = graph.users()
 
     def readers(matrix: Node) -> list[Node]:
@@ -60,7 +65,10 @@ def pack_matrices(graph: Graph, log: PassLog, target: Target) -> Graph:
 
 
 def _takes_it_packed(reader: Node, product: Gemm | MatMul) -> bool:
-    """`share-tables` looks rows up in a matrix whose rows are the filters."""
+    """Say whether a reader of a product's matrix can use the same packed form.
+
+    An equal product can, and so can a lookup in a matrix whose rows are the filters, which `share-tables` rewrites.
+    """
     is_lookup = isinstance(reader.op, Gather) and reader.op.axis == 0 and isinstance(reader.inputs[0].op, Weight)
     return reader.op == product or (is_lookup and product == Gemm(trans_b=True))
 
@@ -77,9 +85,9 @@ def _packed_matrix(pack: PackFilter, matrix: Lazy, is_filter: bool) -> Lazy:
 
 
 def filter_pieces(matrix: Lazy, is_filter: bool, count: int) -> Iterator[Array]:
-    """Yield the weights of `count` columns of the product at a time, a row for each.
+    """Yield the weights of `count` columns of the product at a time, a row for each column.
 
-    A filter holds them so. Any other matrix is read once for each PACKED_BYTES of it.
+    A matrix that `is_filter` holds them that way. Any other matrix is read once for each `PACKED_BYTES` of it.
     """
     if is_filter:
         yield from matrix.pieces(count)

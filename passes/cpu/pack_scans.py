@@ -16,7 +16,11 @@ from graphc.targets.cpu.scans import GateProduct, PackedScan, fits_the_template,
 
 @register_pass(optional=True)
 def pack_scans(graph: Graph, log: PassLog) -> Graph:
-    """A layer becomes one product for the inputs of all steps, and a scan whose matrices are packed before it."""
+    """Give each recurrent layer, and each scan that fits the template, a generated loop with packed weights.
+
+    A layer becomes one product for the inputs of all steps, and a scan whose matrices are packed before it. The scans
+    of its gradient get such a loop too.
+    """
 
     def as_scans(r: Rewriter, node: Node) -> Sequence[Value] | None:
         if not isinstance(node.op, Recurrent) or node.has_empty_value:
@@ -33,7 +37,10 @@ def pack_scans(graph: Graph, log: PassLog) -> Graph:
 
 
 def _packed(op: Scan, operands: list[Value]) -> Sequence[Value] | None:
-    """What is the same in every step moves out of the loop. Return None if the rest does not fit the template."""
+    """Return the results of the scan as a `PackedScan`, or None if its body does not fit the template.
+
+    What is the same in every step moves out of the loop.
+    """
     graph, passed, emitter = op.body.graph, op.carried + op.sliced, Emitter()
     inputs, hidden = list(graph.inputs.values()), operands[0].shape[-1] if operands[0].rank else 0
     if not isinstance(hidden, int) or not hidden:
@@ -70,5 +77,6 @@ def _packed(op: Scan, operands: list[Value]) -> Sequence[Value] | None:
 
 
 def _has_gates(matrix: Node, hidden: int) -> bool:
+    """Say whether the node is a matrix of known size whose columns are a whole number of gates, each `hidden` wide."""
     type = matrix.type
     return type.rank == 2 and type.is_static and type.size != 0 and type.shape[1] % hidden == 0

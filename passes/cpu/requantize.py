@@ -21,9 +21,10 @@ USUAL_SCALES = 1e-12, 1e12  # whose reciprocals make no factor overflow
 
 @register_pass(optional=True)
 def requantize(graph: Graph, log: PassLog) -> Graph:
-    """The epilogue then has no division, and no activation that the rounding's own clamp makes.
+    """Fold the scale of each `quantize` into the constant factors of the product or convolution before it.
 
-    It rounds otherwise than the division would, as any other order of a product's additions does too.
+    The epilogue then has no division, and drops a ReLU or a clip that the rounding's own clamp implies. The result may
+    round differently from a division, as it does with any other order of a product's additions.
     """
 
     def rule(r: Rewriter, node: Node) -> Value | None:
@@ -48,6 +49,7 @@ def requantize(graph: Graph, log: PassLog) -> Graph:
 
 
 def _divided(r: Rewriter, node: Node, scale: float) -> Value:
+    """Return `node / scale`, with the division pushed into the node's constant factors and terms where it can be."""
     op, operands = node.op, r.values(node)
     if node in r.constants:
         return r.value(node) / scale
@@ -68,6 +70,7 @@ def _divided(r: Rewriter, node: Node, scale: float) -> Value:
 
 
 def _sum(r: Rewriter, a: Value, b: Value) -> Value:
+    """Return `a + b`, as one multiply-add if either is a multiplication that is not constant."""
     for product, other in (a, b), (b, a):
         if isinstance(product.node.op, Mul) and product.node not in r.constants:
             return MultiplyAdd()(*r.values(product.node), other)

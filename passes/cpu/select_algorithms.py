@@ -30,7 +30,7 @@ PACKED_AND_READ = 3  # passes over a filter that is packed on each run
 
 @register_pass(optional=True)
 def select_algorithms(graph: Graph, log: PassLog, target: Target) -> Graph:
-    """Gives Winograd's form to each convolution and gradient for which it is cheaper."""
+    """Give Winograd's form, with its best tile, to each convolution and gradient for which it is estimated cheaper."""
 
     def rule(r: Rewriter, node: Node) -> Value | None:
         op = node.op
@@ -59,7 +59,11 @@ def select_algorithms(graph: Graph, log: PassLog, target: Target) -> Graph:
 
 @register_pass()
 def pack_filters(graph: Graph, log: PassLog, target: Target) -> Graph:
-    """Give the direct form to the other convolutions, in bfloat16 where their operands hold such numbers."""
+    """Give the direct form, with a packed filter, to each convolution that `select-algorithms` has left.
+
+    A convolution or a filter's gradient multiplies in bfloat16 if its operands hold such numbers and the CPU is faster
+    at that.
+    """
 
     def rule(r: Rewriter, node: Node) -> Value | None:
         if isinstance(node.op, WeightGradLast) and not node.op.tile and speedup_in_bfloat16(node, target) > 1:
@@ -73,6 +77,7 @@ def pack_filters(graph: Graph, log: PassLog, target: Target) -> Graph:
 
 
 def _problem(op: ConvLast | WeightGradLast, node: Node) -> Problem:
+    """Return the sizes of a convolution or of a filter's gradient, for the cost model."""
     first, second, result = ([usual(dim) for dim in x.type.shape] for x in (*node.inputs, node))
     if isinstance(op, WeightGradLast):
         return Problem(axes_of(op), first[0], tuple(second[1:3]), first[3], second[3], filter_passes=2)
@@ -93,13 +98,16 @@ def _packing(op: ConvLast, node: Node, tile: Ints) -> PackFilter:
 
 
 def _is_stored(pack: PackFilter, w: TensorType) -> bool:
-    """Whether a constant filter is kept in this form. If not, each run makes that in the arena."""
+    """Say whether a constant filter is small enough to store in this form. If not, each run packs it in the arena."""
     points = math.prod(scheme.points for scheme in pack.schemes()) if pack.tile else 0
     return w.nbytes // pack.tap_count * points <= MOST_STORED_BYTES
 
 
 def _packed(r: Rewriter, op: ConvLast, node: Node, tile: Ints, target: Target) -> Value:
-    """A filter of bfloat16 is packed in pairs if the CPU multiplies those, or if that halves a stored one."""
+    """Return the convolution on a packed filter: in Winograd's form with this tile, or direct if the tile is empty.
+
+    A filter of bfloat16 is packed in pairs if the CPU multiplies pairs, or if that halves a stored filter.
+    """
     (x, given), in_bfloat16 = r.values(node), speedup_in_bfloat16(node, target) > 1
     w, is_rounded = as_stored(given), holds_bfloat16(given.node)
     is_constant = w.node in r.constants and (is_rounded or isinstance(w.node.op, Weight))

@@ -19,13 +19,17 @@ from graphc.targets.cpu.integer_products import WORD
 
 @register_pass(optional=True)
 def share_tables(graph: Graph, log: PassLog) -> Graph:
-    """A language model's last layer often multiplies by its table of embeddings. The indices are checked by now."""
+    """Make each lookup read its rows from the packed form of its table, if a product has packed that table.
+
+    A language model's last layer often multiplies by its table of embeddings, which is then stored once. The pass
+    expects the indices to be checked already.
+    """
     graph = graph.pruned()
     weights = {node.op.key: node for node in graph.nodes if isinstance(node.op, Weight)}
     lookups = {node: packed for node in graph.nodes if (packed := _packed_table(node, weights))}
 
     def words_of(r: Rewriter, packed: Node) -> Value:
-        """The matrix is stored as a list of words, which a product's kernel views in its own shape."""
+        """Return a packed matrix as a stored list of words, which a product's kernel views in its own shape."""
         assert isinstance(packed.op, Weight)
         return r.weight(f"{packed.op.key}@words", _as_words(graph.weights[packed.op.key]))
 
@@ -54,6 +58,7 @@ def _packed_table(node: Node, weights: Mapping[str, Node]) -> Node | None:
 
 @recipe
 def _as_words(packed: Lazy) -> Lazy:
+    """Return a packed matrix reshaped to one row for each word of `WORD` bytes."""
     in_word = WORD // packed.type.dtype.numpy.itemsize
 
     def stream(rows: int) -> Iterator[Array]:

@@ -24,7 +24,12 @@ COLUMN_STEP = 128  # the kernels work on panels of this many columns
 
 @register_pass(optional=True)
 def split_large_weights(graph: Graph, log: PassLog) -> Graph:
-    """A weight exists twice while it is packed, so a large one is packed only in parts, as a language model's head."""
+    """Cut each product with a constant matrix of over `PACKED_BYTES` into parts that onnxruntime can pack.
+
+    A weight exists twice while it is packed, so a large weight, such as a language model's head, is packed only in
+    parts. The number of rows must be open or in `ROWS`. The matrix must hold `LEAST_SHARE` of all products' weights,
+    and no other product may read it.
+    """
     products = Counter(x for node in graph.nodes if isinstance(node.op, Gemm | MatMul) for x in node.inputs)
     total_bytes = sum(x.type.nbytes for x in products if x.is_constant)
 
@@ -56,7 +61,7 @@ def split_large_weights(graph: Graph, log: PassLog) -> Graph:
 
 @recipe
 def _part_of_matrix(matrix: Lazy, axis: int, start: int, stop: int) -> Lazy:
-    """Some rows or columns. The matrix is never in memory whole."""
+    """Return the rows or columns from `start` to `stop`, which are read without holding the whole matrix in memory."""
 
     def load() -> Array:
         kept, row = [], 0

@@ -14,7 +14,11 @@ from graphc.targets.cpu.stacked_products import StackedProduct
 
 @register_pass(part_of="fuse")
 def stack_products(graph: Graph, log: PassLog, target: Target) -> Graph:
-    """A product of two matrices becomes one too if the CPU multiplies its operands faster as bfloat16."""
+    """Replace each float32 product of stacks of matrices with a `StackedProduct`, which a template computes.
+
+    A `gemm` with no bias is replaced too if the CPU multiplies its operands faster as bfloat16. The template turns
+    transposed operands by itself.
+    """
 
     def rule(r: Rewriter, node: Node) -> Value | None:
         op = node.op
@@ -32,7 +36,10 @@ def stack_products(graph: Graph, log: PassLog, target: Target) -> Graph:
 
 
 def _with_its_last_axis(x: Value, is_transposed: bool) -> tuple[Value, bool]:
-    """Undo a transpose that makes rows of its operand's columns, since the template turns each block by itself."""
+    """Undo a transpose that makes rows of its operand's columns, since the template turns each block by itself.
+
+    Return the operand to read, and whether the product must transpose it.
+    """
     op = x.node.op
     if not isinstance(op, Transpose) or op.perm[-2] != x.rank - 1:
         return x, is_transposed

@@ -1,1 +1,1 @@
-"""The passes that only CUDA has."""
+"""The passes of the cuda stage hand ops to cuDNN, cuBLAS and the attention kernels for tensor cores."""

@@ -17,7 +17,11 @@ from graphc.targets.fusion.attention import SWAP, before_widening
 
 @register_pass(optional=True)
 def call_attention(graph: Graph, log: PassLog, precision: DType) -> Graph:
-    """Each attention keeps its own element type. Under mixed precision, a float32 one takes the 16 bits."""
+    """Replace attention and its gradient with the flash attention ops, whose kernels use tensor cores.
+
+    Each attention keeps its own element type, but under mixed precision a float32 attention takes the 16-bit type.
+    Attention whose type or head width the kernels do not take stays as it is, and the log says why.
+    """
     graph = graph.pruned()
     forward = {_operands(node): node.type.dtype for node in graph.nodes if isinstance(node.op, Attention)}
 
@@ -52,11 +56,15 @@ def call_attention(graph: Graph, log: PassLog, precision: DType) -> Graph:
 
 
 def _operands(node: Node) -> tuple[Node, ...]:
-    """Return the same for an attention and its gradient, which reads 16-bit operands through a cast to float32."""
+    """Return the node's q, k and v from before any cast to float32, as a key that an attention and its gradient share.
+
+    The gradient reads 16-bit operands through such a cast.
+    """
     return tuple(x.inputs[0] if x.op == Cast(f32) else x for x in node.inputs[:3])
 
 
 def _why_not(node: Node, dtype: DType) -> str | None:
+    """Return the reason why the kernels cannot compute this attention in `dtype`, or None if they can."""
     q, k, v = node.input_types[:3]
     if dtype not in (f32, f16, bf16):
         return f"it is in {dtype}"
@@ -67,7 +75,10 @@ def _why_not(node: Node, dtype: DType) -> str | None:
 
 
 def _in_type(x: Value, dtype: DType) -> Value:
-    """Cast a view of a computed tensor by casting that tensor, which is then stored once for q, k and v."""
+    """Return `x` cast to `dtype`.
+
+    A view of an elementwise result is cast by casting that result, which is then stored once for q, k and v.
+    """
     if (stored := before_widening(x)).dtype is dtype:
         return stored
     views, node = list[Op](), x.node

@@ -28,7 +28,11 @@ from graphc.targets.fusion.channels_last import to_first, to_last
 
 @register_pass()
 def call_libraries(graph: Graph, log: PassLog) -> Graph:
-    """A convolution gets transposes to and from channels-last around it, most of which `channels-last` removes."""
+    """Replace convolutions and their gradients with calls of cuDNN, and matrix products with calls of cuBLAS.
+
+    cuDNN gets images that are channels-last and evenly padded. So a convolution gets transposes around it, most of
+    which `channels-last` removes. A bias is added after the call.
+    """
 
     def rule(r: Rewriter, node: Node) -> Value | None:
         op = node.op
@@ -52,7 +56,10 @@ def call_libraries(graph: Graph, log: PassLog) -> Graph:
 
 @register_pass()
 def add_workspaces(graph: Graph, log: PassLog) -> Graph:
-    """It comes last, since `cse` would make one of all that have the same size."""
+    """Give each library call one more operand: a workspace, which is memory for the call to work in.
+
+    The pass runs last, since `cse` would merge all workspaces of the same size.
+    """
 
     def rule(r: Rewriter, node: Node) -> Sequence[Value] | None:
         if not isinstance(node.op, LibraryOp) or has_workspace(node):
@@ -65,13 +72,14 @@ def add_workspaces(graph: Graph, log: PassLog) -> Graph:
 
 
 def _last(x: Value) -> Value:
-    """A cast stays next to the library, where the transpose's kernel ends in it."""
+    """Return `x` with its channels last. A cast moves behind the transpose, whose kernel then ends in the cast."""
     if isinstance(x.node.op, Cast) and x.node.inputs[0].type.dtype in LIBRARY_TYPES:
         return to_last(Value(x.emitter, x.node.inputs[0])).astype(x.dtype)
     return to_last(x)
 
 
 def _convolution(op: Convolution, x: Value, second: Value, result: Shape) -> Value:
+    """Emit cuDNN's call for a convolution, a transposed convolution or a filter's gradient, of the shape `result`."""
     if isinstance(op, ConvTranspose):
         return _transposed(op, x, second)
     assert isinstance(op, Conv | ConvWeightGrad)
@@ -84,7 +92,7 @@ def _convolution(op: Convolution, x: Value, second: Value, result: Shape) -> Val
 
 
 def _evenly_padded(op: Convolution, x: Value, kernel: Shape) -> tuple[Shape, Value]:
-    """The padding for both ends of each axis, and the image with whatever more it needs."""
+    """Return the padding that cuDNN is to add at both ends of each axis, and the image with any other padding added."""
     if op.has_open_pads:
         return (0,) * len(kernel), op.pad_apart(x)[1]
     pads = tuple(map(minimum, op.before, op.after))
@@ -97,7 +105,11 @@ def _evenly_padded(op: Convolution, x: Value, kernel: Shape) -> tuple[Shape, Val
 
 
 def _transposed(op: ConvTranspose, x: Value, w: Value) -> Value:
-    """To cuDNN it is the gradient of a convolution, so its result must be an image that gives the size of `x`."""
+    """Emit a transposed convolution as cuDNN's gradient of a convolution's image.
+
+    That call's result must be an image whose convolution has the size of `x`. Any other result is cut or padded after
+    the call.
+    """
     pads = op.before
     extra = tuple(n + before - after for n, before, after in zip(op.output_padding, op.before, op.after, strict=True))
     fits = all(at_most(0, n) and at_most(n, stride - 1) for n, stride in zip(extra, op.strides, strict=True))
@@ -117,6 +129,7 @@ def _product(op: Gemm | MatMul | TransposedMatMul, a: Value, b: Value, result: S
 
 
 def _stack(x: Value, leading: Shape) -> Value:
+    """Return `x` as a stack of matrices with three axes: one matrix, or one for each index of the shape `leading`."""
     if product(x.shape[:-2]) not in (1, product(leading)):  # cuBLAS steps through a stack by one stride
         x = x.broadcast_to((*leading, *x.shape[-2:]))
     return x.reshape(product(x.shape[:-2]), *x.shape[-2:])

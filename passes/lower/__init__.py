@@ -1,1 +1,1 @@
-"""From any op to those that are one kernel."""
+"""The passes of the lower stage rewrite a graph until each node is at most one kernel of its target."""

@@ -11,6 +11,7 @@ from graphc.targets.fusion.planes import StackPlanes
 
 
 def holds_bfloat16(node: Node) -> bool:
+    """Say whether a float32 node holds only bfloat16 numbers: it was cast from that type, and since then only moved."""
     op = node.op
     if isinstance(op, Broadcast | Concat | Reshape | Slice | Transpose | StackPlanes) or (
         isinstance(op, Pad) and op.value == 0

@@ -1,6 +1,6 @@
 """Has every index checked against its range.
 
-onnxruntime does not do it for us: it counts a negative class number from the end, and on CUDA it reads a zero.
+onnxruntime does not do that reliably: it counts a negative class number from the end, and on CUDA it reads a zero.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ from graphc.support.errors import GraphcError
 
 @dataclass(frozen=True)
 class _Allowed:
-    """From `low` up to `high`, and also `ignored`."""
+    """An index is allowed if `low <= index < high`, or if it equals `ignored`."""
 
     low: Dim
     high: Dim
@@ -35,13 +35,18 @@ class _Allowed:
         return (at_most(self.low, index) and at_most(index + 1, self.high)) or index == self.ignored
 
     def meet(self, other: _Allowed) -> _Allowed:
+        """Return the indices that both ranges allow."""
         extra = [x for x in (self.ignored, other.ignored) if x is not None and self.holds(x) and other.holds(x)]
         return _Allowed(maximum(self.low, other.low), minimum(self.high, other.high), next(iter(extra), None))
 
 
 @register_pass()
 def bound_indices(graph: Graph, log: PassLog) -> Graph:
-    """A constant index is checked now, an input gets bounds, and any other index a `check_indices` node."""
+    """Have every index checked against the size of the axis that it indexes.
+
+    A constant index is checked now. An input records its range, against which feeds are checked. Any other index gets a
+    `check_indices` node, unless its op keeps it in range.
+    """
     allowed: dict[Node, _Allowed] = {}
     for node in graph.nodes:
         if isinstance(node.op, Input) and node.op.bounds:
@@ -81,7 +86,7 @@ def bound_indices(graph: Graph, log: PassLog) -> Graph:
 
 
 def _moves_of(indices: Node) -> list[Node]:
-    """The value that the indices come from, and then each op on the way that keeps all of its elements."""
+    """Return the node that the indices come from, followed by each node on the way, which keeps all their elements."""
     chain = [indices]
     while isinstance(chain[0].op, Reshape | Transpose | Broadcast | Depend) or _widens(chain[0]):
         chain.insert(0, chain[0].inputs[0])
@@ -93,7 +98,10 @@ def _widens(node: Node) -> bool:
 
 
 def _unmasked(source: Node) -> tuple[Node, int | None]:
-    """The input and the number in `where(input == number, 0, input)`, which is how a loss ignores a label."""
+    """Return the input and the number in `where(input == number, 0, input)`, which is how a loss ignores a label.
+
+    For any other node, return the node itself and None.
+    """
     match source:
         case Node(Where(), (Node(Equal(), (same, Node(Constant() as number))), zero, x)):
             fed = _moves_of(x)[0]
@@ -103,6 +111,7 @@ def _unmasked(source: Node) -> tuple[Node, int | None]:
 
 
 def _is_always_within(node: Node, wanted: _Allowed) -> bool:
+    """Say whether the node's op can only give indices in the wanted range, as an `argmax` or an `iota` may."""
     match node.op:
         case ArgMax(axis):
             return at_most(node.inputs[0].type.shape[axis], wanted.high)
@@ -119,7 +128,8 @@ def _is_always_within(node: Node, wanted: _Allowed) -> bool:
 def return_checks(graph: Graph, log: PassLog) -> Graph:
     """Make each `check_indices` an output, for the runtime to look at.
 
-    What is known before the run is checked then. For the rest, the kernels get 0 in place of a bad index.
+    Indices that are known before the run are checked then. The rest are checked after it, so the kernels get 0 in place
+    of a bad index.
     """
     checks = [node for node in graph.nodes if isinstance(node.op, CheckIndices)]
     if not checks:
@@ -140,9 +150,10 @@ def return_checks(graph: Graph, log: PassLog) -> Graph:
 
 @register_pass()
 def refuse_negative_labels(graph: Graph, log: PassLog) -> Graph:
-    """Make a portable file fail on an index that is out of range, where ONNX would count it from the end.
+    """Make a portable file fail on an index that is out of range, such as a negative token or class number.
 
-    ONNX has no assertion, but an index past the end is an error, so a bad index is moved there.
+    ONNX would count a negative index from the end, and has no assertion. But a runtime's gather fails on an index past
+    the end, so a bad index is moved there.
     """
 
     def rule(r: Rewriter, node: Node) -> Value | None:

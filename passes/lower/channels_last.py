@@ -41,7 +41,11 @@ from graphc.targets.fusion.roles import MOST_SUMMED_COLUMNS
 
 @register_pass(optional=True)
 def channels_last(graph: Graph, log: PassLog, target: Target) -> Graph:
-    """Each moved node ends in a transpose back, which the next one looks through. The unused ones die."""
+    """Move convolutions, pooling, resizing, their gradients and the ops between them to the layout `[N, H, W, C]`.
+
+    On the CPU volumes move too. A batch norm's statistics become one op. Each moved node ends in a transpose back to
+    channels first, which the next moved node looks through, so the transposes between them are pruned.
+    """
     mover = _Mover(target.on_cpu)
 
     def rule(r: Rewriter, node: Node) -> Value | None:
@@ -71,7 +75,10 @@ def _is_made_last(node: Node) -> bool:
 
 
 def _without_open_pads(r: Rewriter, node: Node) -> Value | None:
-    """A template's pads are numbers, so an open one becomes a pad or a slice beside the op."""
+    """Rewrite a transposed convolution or a gradient whose pads are open, with a pad or a slice beside the op.
+
+    A template's pads must be numbers. Return None for any other node.
+    """
     op = node.op
     if not isinstance(op, Windowed) or not op.has_open_pads:
         return None
@@ -83,8 +90,13 @@ def _without_open_pads(r: Rewriter, node: Node) -> Value | None:
 
 
 class _Mover:
+    """The mover emits the channels-last form of each node, and remembers which values have such a form.
+
+    Its methods that take a node return a replacement in the node's own layout, or None if they have none.
+    """
+
     def __init__(self, on_cpu: bool) -> None:
-        self.on_cpu = on_cpu  # where volumes move too
+        self.on_cpu = on_cpu  # only there do volumes move too
         self.moved: dict[Node, Value] = {}  # for each transpose back, the value with its channels last
         self.moments: dict[Node, Sequence[Value]] = {}  # by the node that stands for their centre
         self.images: dict[Node, Node] = {}  # the image of each such centre
@@ -92,7 +104,7 @@ class _Mover:
         self.squared: dict[Node, Sequence[Value]] = {}  # for the square of that
 
     def last(self, x: Value, rank: int | None = None) -> Value:
-        """`x`, as it broadcasts against this many axes, with its channels last."""
+        """Return `x` with its channels last, after giving it `rank` axes as broadcasting would."""
         rank = rank or x.rank
         if x.type.size == 1:
             return x.reshape((1,) * rank) if x.rank else x
@@ -107,16 +119,18 @@ class _Mover:
         return to_last(x)
 
     def back(self, y: Value) -> Value:
+        """Transpose a channels-last value to channels first, and remember `y` for the nodes that read the result."""
         result = to_first(y)
         self.moved[result.node] = y
         return result
 
     def image(self, x: Value) -> Value:
-        """A signal is an image of one row."""
+        """Return `x` as `[N, H, W, C]`, where a signal becomes an image of one row."""
         last = self.last(x)
         return last if x.rank == 4 else last.reshape(last.shape[0], 1, *last.shape[1:])
 
     def anchored(self, node: Node, operands: list[Value]) -> Value | None:
+        """Replace a convolution, a pooling, a resizing or a gradient of those with the ops that templates compute."""
         op, x = node.op, operands[0]
         if x.rank not in (3, 4, 5) or not isinstance(x.shape[1], int) or (x.rank == 5 and not self.on_cpu):
             return None
@@ -140,6 +154,10 @@ class _Mover:
         return self.back(ResampleLast(sizes)(last, *places) if x.rank == 4 else volumes.resampled(last, places, sizes))
 
     def _convolved(self, node: Node, op: Windowed, x: Value, second: Value, bias: Value | None = None) -> Value | None:
+        """Return a convolution or a transposed convolution with its channels last, or a filter's gradient as it is.
+
+        `second` is the filter, or for a filter's gradient the result's gradient. None means that no template fits.
+        """
         w = node.type if isinstance(op, ConvWeightGrad) else second.type
         if not w.is_static:
             return None
@@ -195,7 +213,11 @@ class _Mover:
         return None
 
     def statistic(self, node: Node) -> Value | None:
-        """Batch norm takes a centre, and the means of the centred image and of its square. One pass gives all three."""
+        """Replace a node of a batch norm's statistics, so that they all come from one `ChannelMoments` op.
+
+        Batch norm takes a centre, and the means of the centred image and of its square. That op gives all three in one
+        pass over the image.
+        """
         emitter = next(self.moved[x] for x in node.inputs if x in self.moved).emitter
         match node:
             case Node(ChannelCentre(), (x,)) if (
@@ -220,7 +242,7 @@ class _Mover:
         return None
 
     def between(self, node: Node, operands: list[Value]) -> Value | None:
-        """The new form of a node that has a moved operand."""
+        """Replace an op that reads a moved operand, such as an activation or a slice, with its channels-last form."""
         op, rank = node.op, next(x.type.rank for x in node.inputs if x in self.moved)
         order = [0, *range(2, rank), 1]
         if isinstance(op, BatchNorm):
@@ -246,7 +268,7 @@ class _Mover:
 
 
 def _is_mask(node: Node) -> bool:
-    """Whether the node is random bits, or an elementwise function of them and of scalars."""
+    """Say whether the node is random bits, or an elementwise function of them and of scalars."""
     while not isinstance(node.op, RandomBits):
         tensors = [x for x in node.inputs if x.type.size != 1]
         if not node.op.elementwise or len(tensors) != 1 or tensors[0].type.shape != node.type.shape:
@@ -258,7 +280,7 @@ def _is_mask(node: Node) -> bool:
 def window_of(
     op: Windowed, kernel: tuple[int, ...]
 ) -> tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...], tuple[int, ...]] | None:
-    """Return the strides, pads, dilations and kernel in two dimensions. None if they are beyond the templates."""
+    """Return an op's strides, pads, dilations and kernel in two dimensions, or None if no template takes them."""
     if len(kernel) > 2 or not fits_a_template(op, kernel):
         return None
     pads = static((*(0, *op.before)[-2:], *(0, *op.after)[-2:]))

@@ -25,6 +25,12 @@ EXACT_WHOLE_NUMBERS = 1 << 24  # in float32
 
 @register_pass(part_of="fuse")
 def decompose(graph: Graph, log: PassLog) -> Graph:
+    """Write out softmax, norms, rotary embeddings and a label's pick as elementwise ops and reductions, which fuse.
+
+    The pass also takes the joined update of small parameters apart, and separates a `gemm` from its bias. It changes
+    only float32 nodes.
+    """
+
     def rule(r: Rewriter, node: Node) -> Value | None:
         if node.type.dtype is not f32 or node in r.constants or node.has_empty_value:
             return None
@@ -37,10 +43,12 @@ def decompose(graph: Graph, log: PassLog) -> Graph:
 
 
 def normalized(op: BatchNorm, x: Value, scale: Value, shift: Value, mean: Value, variance: Value) -> Value:
+    """Return a batch norm written out as elementwise ops. The four vectors must already broadcast against `x`."""
     return (x - mean) * (scale / Sqrt()(variance + op.eps)) + shift
 
 
 def _decomposed(r: Rewriter, node: Node, *operands: Value) -> Value | None:
+    """Return the node written with ops that fuse, or None if it has no such form or needs none."""
     match node.op, operands:
         case (Softmax(axis) | LogSoftmax(axis), [x]):
             shifted = x - x.reduce("reduce_max", axis, keepdims=True)
@@ -85,7 +93,11 @@ def _is_zeros(r: Rewriter, node: Node) -> bool:
 
 
 def _part(r: Rewriter, node: Node, start: Dim, count: Dim, known: dict[Node, Value | None]) -> Value | None:
-    """Small parameters are joined to spare stock kernels. Apart, each one's update is one kernel and no copy."""
+    """Return a slice of an elementwise expression over joined vectors, computed from just the vectors in that slice.
+
+    Return None if it cannot be, or would take over `LONGEST_UPDATE` nodes. Small parameters are joined to spare stock
+    kernels. Taken apart, each parameter's update is one generated kernel and needs no copy.
+    """
     if node.type.size == 1:
         return r.value(node)
     if isinstance(node.op, Concat):
@@ -99,7 +111,7 @@ def _part(r: Rewriter, node: Node, start: Dim, count: Dim, known: dict[Node, Val
 
 
 def _picks_one_a_row(x: Value, indices: Value, axis: int) -> bool:
-    """As a cross-entropy picks its label's score."""
+    """Say whether the indices pick one element from each row of `x`, as a cross-entropy picks its label's score."""
     classes = x.shape[-1]
     return (
         axis == x.rank - 1
@@ -110,6 +122,9 @@ def _picks_one_a_row(x: Value, indices: Value, axis: int) -> bool:
 
 
 def _is_picked(x: Value, indices: Value) -> Value:
-    """A comparison takes the place of an address, so no index can make a kernel stray. `bound-indices` checks them."""
+    """Return flags that are true at the element of each row of `x` that its index picks.
+
+    A comparison takes the place of an address, so no index can make a kernel stray. `bound-indices` checks the indices.
+    """
     index, classes = indices.astype(f32), x.shape[-1]
     return Where()(index < 0, index + classes, index) == x.emitter.emit(Iota(classes)).astype(f32)

@@ -20,7 +20,7 @@ HIDDEN = -1e38  # beside any other score, one below this weighs nothing
 
 @register_pass(optional=True)
 def drop_masks(graph: Graph, log: PassLog) -> Graph:
-    """A constant mask that hides nothing is dropped, and one that hides just the later keys becomes `causal`."""
+    """Drop each constant mask of attention that hides nothing, and turn a mask of just the later keys into `causal`."""
     kind_of = cache(lambda mask: _kind_of(mask, graph.weights))
 
     def rule(r: Rewriter, node: Node) -> Sequence[Value] | None:
@@ -40,12 +40,15 @@ def drop_masks(graph: Graph, log: PassLog) -> Graph:
 
 
 def _hides_later_keys(op: Attending, mask: Node, q: Value, k: Value) -> bool:
-    """Given that the mask is a lower triangle."""
+    """Say whether a lower-triangular mask acts as `causal`: it has the scores' full size, and any fill hides."""
     return mask.type.shape[2:] == (q.shape[2], k.shape[2]) and (mask.type.dtype is not boolean or op.fill <= HIDDEN)
 
 
 def _kind_of(mask: Node, weights: Mapping[str, Lazy]) -> str | None:
-    """It is "none" if it changes no score, and "causal" if it keeps the lower triangle as it is and hides the rest."""
+    """Return "none" if a constant mask changes no score, and "causal" if it hides exactly the upper triangle.
+
+    A causal mask keeps the lower triangle as it is. For any other mask, return None.
+    """
     (queries, keys), kinds, done = static(mask.type.shape[2:]), {"none", "causal"}, 0
     while isinstance(mask.op, Reshape) and mask.inputs[0].type.shape[-1:] == (keys,) and mask.inputs[0].type.rank > 1:
         mask = mask.inputs[0]  # so that it is cut between its rows

@@ -1,4 +1,4 @@
-"""Rewrites the integer ops that onnxruntime's kernels get wrong, with those that they get right.
+"""Rewrites the integer ops that onnxruntime's kernels get wrong, with ops that they get right.
 
 Its int64 maxima, minima and signs compare the low halves as signed. Its reductions go through doubles and saturate.
 Dividing the lowest integer by -1 kills the process.
@@ -21,7 +21,10 @@ MOST_OPEN_TERMS = 2**31  # taken for a sum whose length a portable file leaves o
 
 @register_pass()
 def exact_integers(graph: Graph, log: PassLog) -> Graph:
-    """The results are NumPy's in the same type, so they wrap around. It expects an expanded graph."""
+    """Rewrite integer sums, divisions, maxima, minima and signs so that onnxruntime computes them exactly.
+
+    The results are NumPy's in the same type, so they wrap around. The pass expects an expanded graph.
+    """
 
     def rule(r: Rewriter, node: Node) -> Value | None:
         if node.type.dtype not in (i32, i64):
@@ -35,6 +38,7 @@ def exact_integers(graph: Graph, log: PassLog) -> Graph:
 
 
 def _exact(r: Rewriter, node: Node) -> Value | None:
+    """Return an exact form of an int32 or int64 node, or None if onnxruntime's kernel is exact already."""
     op, operands = node.op, r.values(node)
     if isinstance(op, Div | Mod) and _may_be_minus_one(r, node.inputs[1]):
         a, b = operands
@@ -66,13 +70,13 @@ def _is_flag(node: Node) -> bool:
 
 
 def _split_off(x: Value, bits: int) -> tuple[Value, Value]:
-    """`high` and `low` for which x = high * 2^bits + low, and 0 <= low < 2^bits."""
+    """Return `high` and `low` for which x = high * 2^bits + low, and 0 <= low < 2^bits."""
     low = x % 2**bits
     return Div()(x - low, 2**bits), low
 
 
 def _sum_in_limbs(op: ReduceSum, x: Value) -> Value:
-    """Add a few bits at a time: so few that their sum fits a double."""
+    """Return an exact integer sum, by adding so few bits of each term at a time that their sum fits a double."""
     count = product(x.shape[axis] for axis in op.axes)
     limb_bits = DOUBLE_BITS - (count if isinstance(count, int) else MOST_OPEN_TERMS).bit_length()
     magnitude_bits = 8 * x.dtype.numpy.itemsize - 1
@@ -87,7 +91,10 @@ def _sum_in_limbs(op: ReduceSum, x: Value) -> Value:
 
 
 def _extreme_in_halves(op: ReduceExtreme, x: Value) -> Value:
-    """The best high half, and then the best low half among the elements that have it. Each fits an int32."""
+    """Return an exact maximum or minimum of int64 values, from two reductions over int32 halves.
+
+    The first finds the best high half, and the second the best low half among the elements that have it.
+    """
     high, low = _split_off(x, 32)
     high, low = high.astype(i32), (low - 2**31).astype(i32)
     best_high = op(high)

@@ -20,7 +20,7 @@ def expand(graph: Graph, log: PassLog, target: Target) -> Graph:
 
 @register_pass()
 def expand_early(graph: Graph, log: PassLog, target: Target) -> Graph:
-    """Expand all but the ops that only fuse whole, and those for which a later pass may have a faster form."""
+    """Run `expand` on all but the ops that only fuse whole, and the ops that a later pass may give to a template."""
     return _expanded(
         graph, log, target, lambda op: not isinstance(op, (*READING_MEMORY, RoundToByte, *target.expanded_late))
     )
@@ -33,6 +33,8 @@ def expand_batch_norms(graph: Graph, log: PassLog) -> Graph:
 
 
 def _expanded(graph: Graph, log: PassLog, target: Target, is_wanted: Callable[[Op], bool]) -> Graph:
+    """Expand the ops that `is_wanted` accepts, again and again until none of them expands further."""
+
     def rule(r: Rewriter, node: Node) -> Value | Sequence[Value] | None:
         op, operands = node.op, r.values(node)
         if not is_wanted(op):

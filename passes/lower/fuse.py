@@ -29,13 +29,18 @@ WITHOUT_STOCK_KERNEL = (Anchor, AttendingLast, ChannelMoments)
 
 @register_pass(optional=True)
 def fuse(graph: Graph, log: PassLog, target: Target) -> Graph:
+    """Group nodes into `fused` nodes, each of which is one generated kernel.
+
+    `StoredValues` decides which values are written to memory. Each starts a `Group`, which joins an earlier group where
+    their loops fit. On the CPU, a single op of `AS_GOOD_IN_STOCK` keeps its stock kernel.
+    """
     graph = _scalars_first(_widening_after_broadcasts(_reading_past_writes(graph)))
     return _Fuser(graph, StoredValues(graph), AS_GOOD_IN_STOCK if target.on_cpu else ()).fused(log)
 
 
 @register_pass()
 def fuse_alone(graph: Graph, log: PassLog) -> Graph:
-    """Where `fuse` was left out, each op that has no stock kernel becomes a kernel by itself."""
+    """Make a `fused` node of each op that has no stock kernel and is not fused yet, as when `fuse` is disabled."""
 
     def rule(r: Rewriter, node: Node) -> tuple[Value, ...] | None:
         if not isinstance(node.op, WITHOUT_STOCK_KERNEL) or not role_of(node):
@@ -49,7 +54,10 @@ def fuse_alone(graph: Graph, log: PassLog) -> Graph:
 
 
 def _reading_past_writes(graph: Graph) -> Graph:
-    """An optimizer reads each state after writing it. Reading the written value makes its update one kernel."""
+    """Make elementwise ops read the value that was written to a variable, in place of the variable's new version.
+
+    An optimizer reads each state after writing it, so this makes its update one kernel.
+    """
 
     def rule(r: Rewriter, node: Node) -> Value | None:
         def is_passed(x: Node) -> bool:
@@ -63,7 +71,10 @@ def _reading_past_writes(graph: Graph) -> Graph:
 
 
 def _widening_after_broadcasts(graph: Graph) -> Graph:
-    """A kernel broadcasts only what is stored. So a 16-bit bias is read as it is, and needs no float32 copy."""
+    """Move the cast of a narrow operand to float32 behind the operand's broadcast.
+
+    A kernel broadcasts only what is stored. This way a 16-bit bias is read as it is, and needs no float32 copy.
+    """
 
     def operand(r: Rewriter, x: Node, user: Node) -> Value:
         cast = x.inputs[0] if isinstance(x.op, Reshape) else x
@@ -80,7 +91,10 @@ def _widening_after_broadcasts(graph: Graph) -> Graph:
 
 
 def _scalars_first(graph: Graph) -> Graph:
-    """Those that need no tensor, such as an optimizer's step size, are then ready for any kernel."""
+    """Move the inputs, and the scalars that need no tensor, to the front of the graph.
+
+    Such a scalar, as an optimizer's step size, is then ready for any kernel.
+    """
     early: dict[Node, None] = {}
     for node in graph.nodes:
         if isinstance(node.op, Input) or (
@@ -101,7 +115,10 @@ def _body(inner: Emitter, results: list[Node]) -> Body:
 
 
 class _Fuser:
-    """A group runs in the place of its first stored value, or of a later one if nothing reads it until then."""
+    """The fuser puts each stored value into a group, and emits the graph in which each group is one `fused` node.
+
+    A group runs in the place of its first stored value, or of a later stored value if nothing reads it until then.
+    """
 
     def __init__(self, graph: Graph, values: StoredValues, left_to_stock: tuple[type[Op], ...]) -> None:
         self.graph, self.values, self.left_to_stock = graph, values, left_to_stock
@@ -111,7 +128,7 @@ class _Fuser:
         self.ops: dict[Hashable, Fused] = {}  # equal layers share one, and so all that is worked out about it
         self.makers: dict[Node, Group] = {}
         self.last_reader: dict[Node, Group] = {}
-        self.needed = {self._stored_under(x) for x in graph.roots}  # outside the group that makes it
+        self.needed = {self._stored_under(x) for x in graph.roots}  # the values wanted outside their own groups
         for node in graph.nodes:
             if isinstance(node.op, Result) and node.inputs[0] in self.makers:
                 self.makers[node] = self.makers[node.inputs[0]]
@@ -123,6 +140,7 @@ class _Fuser:
                 self._mark_read([self._stored_under(x) for x in node.inputs])
 
     def _stored_under(self, node: Node) -> Node:
+        """Return the stored value that this node is, or is a view of."""
         while node not in self.values.stored:
             node = node.inputs[0]
         return node
@@ -134,11 +152,13 @@ class _Fuser:
                 self.makers[value].is_read = True
 
     def _ready_at(self, value: Node) -> int:
+        """Return the position in the graph after which a stored value exists."""
         if value in self.makers:
             return self.makers[value].position
         return -1 if isinstance(value.op, Leaf) else self.positions[value]
 
     def _place(self, new: Group) -> None:
+        """Merge a new group into an earlier group that makes or reads one of its operands, if any fits."""
         makers = sorted({self.makers[x] for x in new.reads if x in self.makers}, key=lambda group: -group.position)
         shared = [x for x in new.reads if x in self.last_reader and new.reads_in_order(x) and x.type.size == new.size]
         siblings = [self.last_reader[x] for x in shared if self.last_reader[x].size == new.size]
@@ -160,6 +180,7 @@ class _Fuser:
         self.last_reader |= {x: group for x in new.reads if new.reads_in_order(x)}
 
     def _computing(self, group: Group) -> list[Node]:
+        """Return the group's nodes that compute something, which views and constants do not."""
         return [node for node in group.nodes if self.values.roles[node] not in (Role.VIEW, None)]
 
     def _is_worth_a_kernel(self, group: Group) -> bool:
@@ -170,11 +191,12 @@ class _Fuser:
         return bool(computing)
 
     def fused(self, log: PassLog) -> Graph:
+        """Return the graph with each group that is worth a kernel replaced by a `fused` node."""
         emitter, groups = Emitter(), {group.position: group for group in self.makers.values()}
         new: dict[Node, Node] = {}
 
         def emitted(root: Node) -> Node:
-            """The node as it is, after what it needs and has no place of its own: views, and what stays stock."""
+            """Copy a node unfused, after any operands that are not emitted yet: views, and ops that stay stock."""
             for node in ancestors([root], lambda node: () if node in new else node.inputs):
                 if node not in new:
                     new[node] = node.with_inputs(new[x] for x in node.inputs)
@@ -199,7 +221,10 @@ class _Fuser:
         return self.graph.mapped(emitter.nodes, roots).pruned()
 
     def _fused_op(self, group: Group) -> tuple[Fused, list[Node], list[Node], Origin]:
-        """With its operands and its results. The first is one of the largest, as recomputing repeats only that."""
+        """Return a group's `fused` op, the old nodes that are its operands and its results, and its origin.
+
+        The first result is one of the largest, since recomputation repeats only the first.
+        """
         results = sorted((x for x in group.results if x in self.needed), key=lambda x: x.type.size != group.size)
         inside = group.nodes - group.reads.keys()  # a template may read a constant that an epilogue holds
         nodes = ancestors(results, lambda node: node.inputs if node in inside else ())
@@ -214,7 +239,7 @@ class _Fuser:
 
 
 def _copied_body(nodes: Iterable[Node], inside: Container[Node], results: list[Node]) -> Body:
-    """The nodes that are not `inside` become its inputs."""
+    """Return a kernel's body with copies of the nodes that are `inside`. The other nodes become its inputs."""
     inner, names = Emitter(), map(str, itertools.count())
     copies: dict[Node, Node] = {}
     for node in nodes:

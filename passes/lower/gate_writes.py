@@ -20,7 +20,10 @@ from graphc.passes.rewrite import PassLog, Rewriter, rewrite
 
 @register_pass()
 def check_divisors(graph: Graph, log: PassLog, target: Target) -> Graph:
-    """Have each integer divisor checked like an index. For 0, the CPU's kernels fail and CUDA's give any number."""
+    """Have each integer divisor checked against 0 like an index, unless it is a constant with no zero.
+
+    The kernel gets 1 in place of a 0, for which the CPU's kernels would fail and CUDA's would give any number.
+    """
 
     def rule(r: Rewriter, node: Node) -> Value | None:
         if not isinstance(node.op, Div | Mod | Fmod) or node.type.dtype.is_float:
@@ -40,8 +43,9 @@ def check_divisors(graph: Graph, log: PassLog, target: Target) -> Graph:
 def gate_writes(graph: Graph, log: PassLog, target: Target, ranks: int = 1) -> Graph:
     """Make every write wait for the opaque nodes, which may fail, and keep the old value if a late check fails.
 
-    A write that one of those reads moves to the end, and its readers get the new value directly.
-    With several `ranks`, a check that fails on one keeps all of them from writing.
+    A late check is a check of indices that the runtime makes only after the run. A write that an opaque node or a check
+    reads moves behind them, and its readers get the new value directly. With several `ranks`, a check that fails on one
+    rank keeps all of them from writing.
     """
     if not graph.updates or not graph.has(CheckIndices, Opaque):
         return graph
@@ -96,7 +100,7 @@ def _gate(emitter: Emitter, fallible: list[Value], ranks: int) -> Value:
 
 
 def _gated(gate: Value, old: Value, new: Value) -> Value:
-    """Return `new` if the gate is open, and else `old`. A write of a few rows, as to a cache, stays one."""
+    """Return `new` if the gate is open, and else `old`. A scatter of a few rows, as to a cache, stays a scatter."""
     op = new.node.op
     if not isinstance(op, Scatter | ScatterAdd) or new.node.inputs[0] is not old.node:
         return Where()(gate, new, old)

@@ -11,7 +11,10 @@ from graphc.passes.rewrite import PassLog, Rewriter, rewrite
 
 @register_pass()
 def guard_extremes(graph: Graph, log: PassLog) -> Graph:
-    """cuDNN starts a maximum from the lowest finite float, so a row of -inf, as in a full mask, would lose it."""
+    """Make the maximum of a row of -inf be -inf on CUDA, and the minimum of a row of inf be inf.
+
+    cuDNN starts a maximum from the lowest finite float, which it would give for such a row, as under a full mask.
+    """
 
     def rule(r: Rewriter, node: Node) -> Value | None:
         if not isinstance(node.op, ReduceExtreme) or not node.type.dtype.is_float:

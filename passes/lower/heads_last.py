@@ -16,7 +16,11 @@ from graphc.targets.fusion.attention import AttentionGradLast, AttentionLast
 
 @register_pass(optional=True)
 def heads_last(graph: Graph, log: PassLog, target: Target, precision: DType = f32) -> Graph:
-    """`simplify` then cancels the transposes against those that split and join the heads."""
+    """Give attention and its gradient the layout `[N, T, heads, D]` of their generated kernels.
+
+    `simplify` then cancels the new transposes against those that split and join the heads. Attention that is empty or
+    not float32 has no template, and is expanded.
+    """
 
     def rule(r: Rewriter, node: Node) -> Sequence[Value] | None:
         op, operands = node.op, r.values(node)

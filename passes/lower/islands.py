@@ -22,13 +22,18 @@ from graphc.support.errors import listing
 
 
 class Merged(NamedTuple):
+    """This holds an island's op, with the nodes of the old graph that it reads and that it replaces."""
+
     op: Island
     operands: list[Node]
     results: list[Node]  # the values that its results stand for
 
 
 def merge(members: Sequence[Node], read_outside: Collection[Node]) -> Merged:
-    """One island of these opaque nodes and their `result` nodes, which are in order."""
+    """Merge opaque nodes and their `result` nodes, given in order, into one island.
+
+    The island's results are the members that are in `read_outside`.
+    """
     inside = set(members)
     operands = list(dict.fromkeys(x for node in members for x in node.inputs if x not in inside))
     results = [node for node in members if node in read_outside]
@@ -49,7 +54,10 @@ def merge(members: Sequence[Node], read_outside: Collection[Node]) -> Merged:
 
 @register_pass()
 def form_islands(graph: Graph, log: PassLog, target: Target) -> Graph:
-    """An opaque node that is one kernel of the target stays, at the opset of the plan's sessions."""
+    """Merge opaque nodes into islands, each of which runs in an onnxruntime session of its own.
+
+    On the CPU, an opaque node that is one kernel stays in the plan, at the opset of the plan's sessions.
+    """
     if not any(type(node.op) is Opaque for node in graph.nodes):
         return graph
     graph = _with_kernels_marked(graph, log, target)
@@ -74,7 +82,7 @@ def form_islands(graph: Graph, log: PassLog, target: Target) -> Graph:
 
 
 def _with_kernels_marked(graph: Graph, log: PassLog, target: Target) -> Graph:
-    """Each of the others becomes an island of one node."""
+    """Move each opaque node that is one kernel to the plan's opset, and make every other an island of one node."""
     models = {node.op: decoded(node.op) for node in graph.nodes if type(node.op) is Opaque and not node.op.quantized}
     opset = min(max([OPSET, *map(lowest_opset, models.values())]), NEWEST_RUNNABLE)
 
@@ -96,10 +104,10 @@ def _with_kernels_marked(graph: Graph, log: PassLog, target: Target) -> Graph:
 
 
 def _levels(graph: Graph) -> dict[Node, int]:
-    """Counted from the outputs, in reverse order of the nodes: odd for islands and even for the rest.
+    """Return each node's level, counted from the outputs: odd for islands and even for the rest.
 
-    No path leaves a level and comes back to it, so each odd level can be one island. A node is as late as it can be,
-    which keeps the dequantizing of a weight beside the kernel that reads it.
+    The nodes are in reverse order. No path leaves a level and comes back to it, so each odd level can be one island. A
+    node is as late as it can be, which keeps the dequantizing of a weight beside the kernel that reads it.
     """
     users = graph.users()
     levels: dict[Node, int] = {}
@@ -113,5 +121,5 @@ def _levels(graph: Graph) -> dict[Node, int]:
 
 
 def level_from(level: int, odd: bool) -> int:
-    """The first level from this one on that is odd, as an island's is, or else even."""
+    """Return the first level from `level` on that is odd, as an island's is, or with `odd` false that is even."""
     return level if (level % 2 == 1) == odd else level + 1

@@ -12,7 +12,10 @@ from graphc.passes.rewrite import PassLog, Rewriter, rewrite
 
 @register_pass()
 def keep_nans(graph: Graph, log: PassLog) -> Graph:
-    """Makes each maximum or minimum over a NaN a NaN, and makes `argmax` give the place of the first NaN."""
+    """Make each maximum, minimum and max pool over a NaN give NaN, and make `argmax` give the first NaN's place.
+
+    The stock kernels pass over NaNs, so each gets a test for them beside it.
+    """
 
     def rule(r: Rewriter, node: Node) -> Value | None:
         op = node.op

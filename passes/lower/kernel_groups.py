@@ -1,4 +1,4 @@
-"""The nodes that one generated kernel computes, and when two kernels can be one."""
+"""Collects the nodes that one generated kernel computes, and decides when two kernels can be one."""
 
 from __future__ import annotations
 
@@ -12,12 +12,15 @@ from graphc.passes.lower.stored_values import StoredValues
 from graphc.targets.fusion.roles import READING_MEMORY, Role, operand_columns, result_columns, role_of, takes_epilogue
 from graphc.targets.fusion.views import View, view_of
 
-MOST_NODES, MOST_SUMS = 96, 4
+MOST_NODES, MOST_SUMS = 96, 4  # in one kernel
 
 
 @dataclass(eq=False)
 class Group:
-    """It works on `size` elements, in rows of `columns` if anything in it says so."""
+    """A group holds the nodes that one generated kernel computes.
+
+    The kernel loops over `size` elements, in rows of `columns` if an anchor or a reduction sets a row length.
+    """
 
     position: int  # of the node in whose place it runs
     size: Dim
@@ -29,11 +32,11 @@ class Group:
     nodes: set[Node] = field(default_factory=set)
     # How it reads each stored value. None stands for a template's way.
     reads: defaultdict[Node, list[View | None]] = field(default_factory=lambda: defaultdict(list))
-    is_read: bool = False  # by a node that has its place already
+    is_read: bool = False  # a node outside it, which has its place already, reads one of its results
 
     @staticmethod
     def of(root: Node, position: int, values: StoredValues) -> Group:
-        """The kernel of one stored value, back to the stored values that it needs."""
+        """Return the group that computes the stored value `root` from the stored values that it needs."""
         role, group = values.roles[root], Group(position, root.type.size, [root])
         if role is Role.ANCHOR:
             group.anchor, group.columns = root, result_columns(root)
@@ -44,9 +47,11 @@ class Group:
         return group
 
     def _take(self, node: Node, values: StoredValues) -> None:
+        """Add the node and its operands that are not stored to the group, and record how it reads stored operands."""
         self.nodes.add(node)
         role = values.roles[node]
-        # A site that is an operand, and no literal, lets equal layers share a kernel.
+        # Such a node reads even a scalar constant as an operand. So layers that differ only in the site of their
+        # random bits share a kernel.
         reads_memory = role is Role.ANCHOR or isinstance(node.op, READING_MEMORY)
         for x in node.inputs:
             view = view_of(x, values.stored)
@@ -64,10 +69,11 @@ class Group:
                 self.reads[x].append(view.broadcast_to(node.type.shape) if role is Role.ELEMENTWISE else view)
 
     def reads_in_order(self, value: Node) -> bool:
+        """Say whether the group reads this stored value, and only ever in the order of its elements."""
         return all(view is not None and view.is_in_order for view in self.reads.get(value, [None]))
 
     def can_take(self, later: Group) -> bool:
-        """Whether the other's nodes fit this kernel's loops. It says nothing of when their operands are ready."""
+        """Say whether a later group's nodes fit this kernel's loops, regardless of when their operands are ready."""
         if later.anchor or len(self.nodes | later.nodes) > MOST_NODES or self.sums + later.sums > MOST_SUMS:
             return False
         if self.anchor and not takes_epilogue(self.anchor):
@@ -96,6 +102,7 @@ class Group:
         return True
 
     def take(self, later: Group) -> None:
+        """Merge a later group into this group."""
         self.columns = later.columns if self.columns is None else self.columns
         self.reduces_rows |= later.reduces_rows
         self.sums += later.sums

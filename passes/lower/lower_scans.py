@@ -1,4 +1,4 @@
-"""Writes each scan as ONNX's, which from there on is an opaque node."""
+"""Writes each scan as ONNX's `Scan`, which from there on is an opaque node."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -25,6 +25,8 @@ from graphc.targets.portable import PORTABLE
 
 @register_pass()
 def lower_scans(graph: Graph, log: PassLog) -> Graph:
+    """Replace each loop over time that has no generated kernel with an opaque node that holds ONNX's `Scan`."""
+
     def rule(r: Rewriter, node: Node) -> Sequence[Value] | None:
         if type(node.op) is not Scan:
             return None
@@ -42,7 +44,10 @@ def _untold_sizes(body: Graph) -> list[str]:
 
 
 def _as_onnx(op: Scan, node: Node, sizes: Sequence[TensorType]) -> Opaque:
-    """`sizes` holds the types of further operands, whose lengths tell the body its other sizes."""
+    """Return the opaque op that holds this scan as ONNX's `Scan`.
+
+    `sizes` holds the types of further operands, whose lengths tell the body its other sizes.
+    """
     further = (make_node(Input(type, f"size{index}"), [], node.origin) for index, type in enumerate(sizes))
     graph = dataclasses.replace(op.body.graph, nodes=(*op.body.graph.nodes, *further))
     body = to_onnx(expand(graph, PassLog(), PORTABLE))[0].graph

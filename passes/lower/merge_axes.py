@@ -12,7 +12,10 @@ from graphc.targets.cuda.target import has_too_many_axes
 
 @register_pass()
 def merge_axes(graph: Graph, log: PassLog) -> Graph:
-    """In an elementwise op of too many axes, join the neighbouring axes along which the same operands broadcast."""
+    """Join neighbouring axes in each elementwise op or broadcast that has more than the 8 axes which CUDA takes.
+
+    Axes are joined where the same operands broadcast along them.
+    """
 
     def rule(r: Rewriter, node: Node) -> Value | None:
         if not has_too_many_axes(node):

@@ -26,7 +26,12 @@ READ_ROUNDED = (Add, IsPositive, MaxPool, MaxPoolGrad, AvgPool)
 
 @register_pass()
 def mixed_precision(graph: Graph, log: PassLog, target: Target, dtype: DType = bf16) -> Graph:
-    """It runs after differentiation, so a gradient's products are rounded like any others."""
+    """Cast the operands of float32 products and convolutions to `dtype`, and their results back to float32.
+
+    Large constant tables that a lookup reads are cast too. The pass runs after differentiation, so a gradient's
+    products are rounded like any others. In inference with generated kernels on a CPU that has no instructions for
+    bfloat16, only constant weights are rounded to that type.
+    """
     graph = graph.pruned()
     products = {node for node in graph.nodes if _is_float32_product(node)}
     has_pairs = dtype is bf16 and bool(microkernels_for(target.hardware, PAIRS))
@@ -36,7 +41,10 @@ def mixed_precision(graph: Graph, log: PassLog, target: Target, dtype: DType = b
     rounded = set() if rounds_only_weights else _rounded_for_all(graph, products)
 
     def narrowed(r: Rewriter, node: Node, through: tuple[type[Op], ...] = (Reshape, Transpose)) -> Value:
-        """Where the target can, an op that gives the same bits in 16 is computed in 16."""
+        """Return the node's value in `dtype`, with the cast moved before the ops in `through`.
+
+        Where the target can, an op that gives the same bits in 16 is computed in 16.
+        """
         op, x = node.op, r.value(node)
         if _is_widened(node, dtype):
             return r.value(node.inputs[0])
@@ -68,7 +76,10 @@ def mixed_precision(graph: Graph, log: PassLog, target: Target, dtype: DType = b
 
 
 def _is_table(node: Node) -> bool:
-    """A smaller one may hold angles or positions, which need their digits, and would save little."""
+    """Say whether the node is a float32 matrix that is large enough to store in 16 bits.
+
+    A smaller matrix may hold angles or positions, which need their digits, and would save little.
+    """
     return node.type.dtype is f32 and node.type.rank == 2 and node.type.nbytes >= LEAST_TABLE_BYTES
 
 
@@ -77,7 +88,10 @@ def _is_widened(node: Node, dtype: DType) -> bool:
 
 
 def _is_float32_product(node: Node) -> bool:
-    """An outer product adds nothing up, and often holds positions, which 16 bits cannot count."""
+    """Say whether the node is a float32 convolution or matrix product whose operands should be rounded to 16 bits.
+
+    An outer product is not: it adds nothing up, and often holds positions, which 16 bits cannot count.
+    """
     op = node.op
     if node.type.dtype is not f32 or not isinstance(op, Convolution | Gemm | MatMul | TransposedMatMul):
         return False
@@ -88,9 +102,10 @@ def _is_float32_product(node: Node) -> bool:
 
 
 def _rounded_for_all(graph: Graph, products: set[Node]) -> set[Node]:
-    """The activations that a product reads, and that their other readers then take in 16 bits too.
+    """Return the activations that a product reads, and that all their other readers can take in 16 bits too.
 
-    So a skip connection and a ReLU's gradient keep no float32 copy. One with any other kind of reader stays exact.
+    So a skip connection and a ReLU's gradient keep no float32 copy. An activation stays exact if an op outside
+    `READ_ROUNDED` computes with it.
     """
     exact, multiplied = set(graph.roots), set[Node]()
     for node in reversed(graph.nodes):

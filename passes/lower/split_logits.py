@@ -24,7 +24,12 @@ MOST_PIECES = 8
 
 @register_pass(optional=True)
 def split_logits(graph: Graph, log: PassLog) -> Graph:
-    """Each piece runs forward and backward before the next begins, so nothing is computed twice."""
+    """Compute logits of `FEWEST_CLASSES` classes or more, their loss and their gradient in pieces of rows.
+
+    Each piece runs forward and backward before the next begins, so nothing is computed twice. Logits stay whole if they
+    are small, if they are an output, or if an op needs all their rows at once. A portable file cannot say in which
+    order the pieces run, so it does without this pass.
+    """
     graph, done = graph.pruned(), 0
     while len(found := _logits(graph)) > done:
         region = _Region(graph, found[done])
@@ -40,7 +45,7 @@ def split_logits(graph: Graph, log: PassLog) -> Graph:
 
 
 def _logits(graph: Graph) -> list[Node]:
-    """The products that lead to a wide log-softmax."""
+    """Return the matrix products that lead to a log-softmax over `FEWEST_CLASSES` classes or more."""
     found = []
     for node in graph.nodes:
         classes = node.type.shape[-1] if node.op == LogSoftmax(node.type.rank - 1) else 0
@@ -53,7 +58,11 @@ def _logits(graph: Graph) -> list[Node]:
 
 
 class _Region:
-    """The logits, all values of their size that follow from them, the readers of those, and what lies between."""
+    """A region holds the nodes that run in pieces for one product of logits.
+
+    They are the logits, all values of their size that follow from them, the readers of those values, and what lies
+    between. `obstacle` says why the region cannot be split, and is empty if it can.
+    """
 
     def __init__(self, graph: Graph, logits: Node) -> None:
         self.graph, self.size, self.rows = graph, logits.type.size, product(logits.type.shape[:-1])
@@ -80,7 +89,10 @@ class _Region:
         return ""
 
     def _columns(self, node: Node) -> Dim | None:
-        """If it is a matrix with the logits' rows, or one value for each."""
+        """Return how many elements the node has for each row of the logits.
+
+        Return None unless the node is a matrix with the logits' rows, or has one value for each row.
+        """
         columns = divide(node.type.size, self.rows)
         return columns if columns == 1 or node.type.shape[-1:] == (columns,) else None
 
@@ -88,13 +100,14 @@ class _Region:
         return node.type.shape[-1:] == (self._columns(node),)
 
     def _adds_up_rows(self, node: Node) -> bool:
+        """Say whether the node sums over all rows, as a loss or a weight's gradient does."""
         if isinstance(node.op, Summing):
             x = node.inputs[0]
             return self._is_matrix(x) and set(node.op.axes) >= set(range(x.type.rank - 1))
         return node.op == Gemm(trans_a=True) and [x.type.shape[0] for x in node.inputs] == [self.rows] * 2
 
     def _cut_operands(self, node: Node) -> tuple[Node, ...] | None:
-        """Those of which a piece needs only its rows. None if the op has no form for a piece."""
+        """Return the operands of which a piece needs only its own rows, or None if the op has no form for a piece."""
         op, operands = node.op, node.inputs
         if self._adds_up_rows(node):
             return operands
@@ -120,11 +133,14 @@ class _Region:
         return operands[:1] if is_plain and operands[1].type.rank == 2 else None
 
     def _piece(self, emitter: Emitter, start: Dim, count: Dim) -> dict[Node, Value]:
-        """Each node for these rows, as a matrix; or its sum over them."""
+        """Emit the region for `count` rows from `start`, and return each node's matrix or sum for those rows."""
         parts: dict[Node, Value] = {}
 
         def part(node: Node) -> Value:
-            """A large operand, such as the labels spread over the classes, is made in pieces too."""
+            """Return this piece's rows of a node.
+
+            A large operand, such as the labels spread over the classes, is computed in pieces too.
+            """
             is_large = any(x.type.size == self.size for x in (node, *node.inputs))
             if node not in parts and is_large and self._cut_operands(node) is not None and not self._adds_up_rows(node):
                 compute(node)
@@ -133,6 +149,7 @@ class _Region:
             return parts[node]
 
         def compute(node: Node) -> None:
+            """Emit the node's op for this piece's rows, and enter the result in `parts`."""
             op, cut = node.op, self._cut_operands(node) or ()
             operands = [part(x) if x in cut else Value(emitter, x) for x in node.inputs]
             emitter.origin = node.origin
@@ -156,6 +173,7 @@ class _Region:
         return parts
 
     def split(self) -> Graph:
+        """Return the graph with the region computed piece by piece, and the pieces' results joined or added."""
         graph, emitter = self.graph, Emitter.extending(self.graph)
         end = graph.nodes.index(self.nodes[-1])
         emitter.nodes = [node for node in graph.nodes[:end] if node not in self.later]

@@ -13,7 +13,10 @@ LONGEST_SUM = 1 << 14  # terms
 
 @register_pass()
 def split_long_sums(graph: Graph, log: PassLog) -> Graph:
-    """A long sum of floats goes in two stages. Where its length is open, each axis is a stage."""
+    """Compute each float sum or mean of over `LONGEST_SUM` terms on adjacent axes in two stages, for accuracy.
+
+    Where the number of terms is open, each axis is a stage.
+    """
 
     def rule(r: Rewriter, node: Node) -> Value | None:
         op = node.op
@@ -38,7 +41,10 @@ def split_long_sums(graph: Graph, log: PassLog) -> Graph:
 
 @register_pass(part_of="fuse")
 def spread_long_sums(graph: Graph, log: PassLog) -> Graph:
-    """On a GPU, one block or one thread would add all of a long row. Only the sums of columns are shared out."""
+    """Compute each sum of over `LONGEST_SUM` terms in two stages, so that many blocks of a GPU share it.
+
+    Otherwise one block or one thread would add all of a long row: the kernels share out only the sums of columns.
+    """
 
     def rule(r: Rewriter, node: Node) -> Value | None:
         if not isinstance(node.op, Summing) or role_of(node) not in (Role.ROW_REDUCTION, Role.ANCHOR):
@@ -53,7 +59,10 @@ def spread_long_sums(graph: Graph, log: PassLog) -> Graph:
 
 
 def _in_two_stages(op: Summing, x: Value, count: int) -> Value:
-    """The terms form a matrix that is about square, and a remainder if `count` has no fitting divisor."""
+    """Return a sum or a mean of `count` terms, as the sums of a matrix's columns and then the sum of those.
+
+    The terms form a matrix that is about square, and a remainder if `count` has no fitting divisor.
+    """
     axis, root = op.axes[0], math.isqrt(count)
     before, after = x.shape[:axis], x.shape[op.axes[-1] + 1 :]
     rows = next((rows for rows in range(root, root // 8, -1) if count % rows == 0), root)

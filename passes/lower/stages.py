@@ -1,4 +1,7 @@
-"""Cuts a graph where a size or a value is such that no plan can hold it. What follows is planned when it is reached."""
+"""Cuts a graph into stages at the opaque nodes whose results no plan can hold, as when only a run tells their sizes.
+
+Each stage is planned when a run reaches it.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +20,7 @@ from graphc.support.errors import GraphcError, listing
 
 
 class Stage(NamedTuple):
-    """A graph that can be planned, and the island that runs after it. Values pass between stages by name."""
+    """A stage is a graph that can be planned, and the island that runs after it. Stages pass values by name."""
 
     graph: Graph
     island: Node | None  # its operands are constants, and inputs whose keys are such names
@@ -25,6 +28,8 @@ class Stage(NamedTuple):
 
 
 class Staged(NamedTuple):
+    """This holds a graph's stages, in the order in which they run."""
+
     graph: Graph  # the whole
     stages: list[Stage]  # only the last one writes variables, and it has no island
     outputs: dict[str, str]  # the name of each output's value
@@ -36,10 +41,12 @@ def _ends_a_stage(node: Node) -> bool:
 
 
 def needs_stages(graph: Graph) -> bool:
+    """Say whether no single plan can hold the graph, since only a run tells a size, or a value is not a tensor."""
     return any(isinstance(node.type, ForeignType) or _ends_a_stage(node) for node in graph.nodes)
 
 
 def require_one_stage(graph: Graph) -> None:
+    """Raise an error that names the opaque nodes at fault if the graph needs several stages."""
     if needs_stages(graph):
         causes = [f"{x.op.label} at {x.origin}" for x in graph.nodes if isinstance(x.op, Opaque) and _ends_a_stage(x)]
         raise GraphcError(
@@ -53,7 +60,10 @@ def cut_into_stages(graph: Graph) -> Staged:
 
 
 def _without_order(graph: Graph) -> Graph:
-    """Writes move to the last stage, so nothing may wait for one or read its result."""
+    """Return the graph with no depend edges, and with one write at its end for each variable that it writes.
+
+    Writes move to the last stage, so nothing may wait for a write or read its result.
+    """
 
     def rule(r: Rewriter, node: Node) -> Value | None:
         if isinstance(node.op, Depend):
@@ -73,7 +83,10 @@ def _without_order(graph: Graph) -> Graph:
 
 
 class _Cutter:
-    """Stage s has the level 2s, and its island 2s + 1. Each node is as early as it can be."""
+    """The cutter gives each node the earliest level that it can have, and builds a graph or an island for each level.
+
+    Stage s has the level 2s, and its island 2s + 1.
+    """
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
@@ -92,12 +105,13 @@ class _Cutter:
         self.wanted: defaultdict[int, dict[Node, None]] = defaultdict(dict)  # what each level must hand on
 
     def name(self, node: Node) -> str:
+        """Return the name under which the node's value passes between stages."""
         if isinstance(node.op, Input):
             return node.op.key
         return f"{RESERVED}{node.origin.scope or node.op.name}#{self.order[node]}"
 
     def want(self, node: Node, level: int) -> None:
-        """Have the value at hand once this level has run."""
+        """Have the level that computes the node hand its value on. A floating node is computed by `level` itself."""
         if not isinstance(node.op, Input):
             self.wanted[level if node in self.floating else self.levels[node]][node] = None
 
@@ -113,11 +127,13 @@ class _Cutter:
         return Staged(self.graph, stages[::-1], {name: self.name(node) for name, node in self.graph.outputs.items()})
 
     def _stand_in(self, node: Node) -> Node:
+        """Return the input by which a later stage or an island reads the node's value."""
         return Node(
             node.op if isinstance(node.op, Input) else Input(node.type, self.name(node)), (), node.type, node.origin
         )
 
     def _island(self, level: int) -> tuple[Node, list[str]]:
+        """Return the node of the island at this odd level, and the names of its results."""
         members = [node for node in self.graph.nodes if self.levels[node] == level]
         op, operands, results = merge(members, self.wanted[level])
         for x in operands:
@@ -127,6 +143,8 @@ class _Cutter:
         return Node(op, inputs, op.types[0], members[0].origin), list(map(self.name, results))
 
     def _planned(self, level: int) -> Graph:
+        """Return the graph of the stage at this even level, whose outputs are the values that later levels want."""
+
         def is_computed(node: Node) -> bool:
             return node in self.floating or (self.levels[node] == level and not isinstance(node.op, Input))
 

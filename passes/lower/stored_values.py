@@ -19,13 +19,15 @@ from graphc.targets.fusion.roles import (
 )
 from graphc.targets.fusion.views import view_of
 
-# In the time that reading a value from memory takes.
+# These costs are in units of the time that reading one float32 element from memory takes.
 STORE = 1.5
 CHEAP_OP, COSTLY_OP = 0.04, 0.3
 MOST_NODES, MOST_READS = 24, 4  # in the expression of a value that is not stored
 
 
 class StoredValues:
+    """This analysis finds the set `stored`: the nodes of a graph whose values are written to memory."""
+
     def __init__(self, graph: Graph) -> None:
         self.graph, self.users = graph, graph.users()
         self.roles = {node: role_of(node) for node in graph.nodes}
@@ -45,13 +47,16 @@ class StoredValues:
         return self._uses(node) > 1
 
     def _store(self, node: Node) -> None:
-        """A reshape takes no kernel and no memory of its own."""
+        """Mark the node as stored, or for a reshape its operand, since a reshape takes no kernel and no memory."""
         while isinstance(node.op, Reshape) and self.roles[node]:
             node = node.inputs[0]
         self.stored.add(node)
 
     def _store_what_is_read_from_memory(self) -> None:
-        """A kernel computes a value only where it needs each element once, and in order."""
+        """Store the operands that stock kernels, templates, strided views and broadcasts must read from memory.
+
+        A kernel computes a value on the way only where it needs each element once, and in order.
+        """
         for node, role in self.roles.items():
             for index, x in enumerate(node.inputs):
                 is_strided = role is Role.VIEW and not isinstance(node.op, Reshape)
@@ -65,6 +70,7 @@ class StoredValues:
                     self.stored.add(view_of(x, self.stored).base)
 
     def _joins_in_a_prologue(self, node: Node) -> bool:
+        """Say whether the node is a join that all its readers can compute in their prologues."""
         if not isinstance(node.op, Concat | StackPlanes) or not self.roles[node] or node in self.graph.roots:
             return False
         return all(
@@ -75,9 +81,10 @@ class StoredValues:
         )
 
     def _anchor_in_prologue(self, node: Node) -> set[Node]:
-        """Return an anchor and its epilogue, if this node can compute them a tile at a time, and that is faster.
+        """Return the anchor before this node with its epilogue, if the node can compute them by tiles and gains by it.
 
-        Their result then never leaves the cache, though the edges of each task's tiles are computed twice.
+        Their result then never leaves the cache, though the edges of each task's tiles are computed twice. Otherwise
+        the set is empty.
         """
         if not isinstance(node.op, Anchor) or not self.roles[node] or not node.op.gains_from_tiles(node):
             return set()
@@ -99,9 +106,10 @@ class StoredValues:
         return inside if fits else set()
 
     def _end_of_epilogue(self, anchor: Node) -> Node:
-        """The last of the smallest values that can be stored for the anchor's result.
+        """Return the value at which an anchor's epilogue should end, and which is stored in place of its result.
 
-        Nothing else needs what leads to such a value.
+        A candidate follows from the anchor by elementwise ops, and nothing else needs what leads to it. The last of the
+        candidates with the narrowest elements wins.
         """
         end, inside, waiting = anchor, {anchor}, list(self.users[anchor])
         while waiting and len(inside) < MOST_NODES:
@@ -121,6 +129,7 @@ class StoredValues:
         return end
 
     def _store_what_is_costly(self) -> None:
+        """Store each elementwise value that is too costly to compute again in every kernel that needs it."""
         reads: dict[Node, frozenset[Node]] = {}  # the stored values that an expression reads in full
         nodes: dict[Node, frozenset[Node]] = {}
         for node in self.graph.nodes:
@@ -135,6 +144,7 @@ class StoredValues:
                 reads[node], nodes[node] = frozenset([node]), frozenset()
 
     def _is_worth_storing(self, node: Node, reads: frozenset[Node], nodes: frozenset[Node]) -> bool:
+        """Say whether storing the node beats computing its expression `nodes` from the stored `reads` at each use."""
         each_time, uses = sum(map(_width, reads)) + sum(map(_cost, nodes)), self._uses(node)
         is_large = sum(not is_widening(x) for x in nodes) > MOST_NODES or len(reads) > MOST_READS
         # What the backward pass needs in 16 bits should not wait for it in 32.
@@ -142,11 +152,12 @@ class StoredValues:
         return is_large or saves_memory or (uses - 1) * each_time > (STORE + uses) * _width(node)
 
     def _uses(self, node: Node) -> int:
+        """Return the number of the node's readers, looking through reshapes and casts to float32."""
         return sum(self._uses(x) if isinstance(x.op, Reshape) or is_widening(x) else 1 for x in set(self.users[node]))
 
 
 def _width(node: Node) -> float:
-    """Of an element in memory, as a share of a float32."""
+    """Return the size of one of the node's elements in memory, as a share of a float32."""
     return node.type.dtype.numpy.itemsize / 4 if node.type.dtype in NARROW else 1
 
 

@@ -35,7 +35,7 @@ FEWEST_RESAMPLED_CHANNELS = 8  # the template computes whole panels, so fewer ar
 
 
 class Window(NamedTuple):
-    """The first attributes of an op for images."""
+    """A window holds the first four attributes of an op for images, each for two axes."""
 
     strides: Ints
     pads: Ints
@@ -67,6 +67,7 @@ def as_volume(x: Value) -> Value:
 
 
 def _images(x: Value) -> Value:
+    """Return a batch of volumes as a batch of images, one for each plane."""
     return x.reshape(x.shape[0] * x.shape[1], *x.shape[2:])
 
 
@@ -98,7 +99,7 @@ def _summed(op: ConvLast, images: list[Value], filters: list[Value]) -> Value:
 
 
 def convolved(op: Conv, x: Value, w: Value, depth: Dim) -> Value | None:
-    """`depth` is that of the result."""
+    """Return the convolution of the volumes `x`, with `depth` planes, or None if no template takes its window."""
     if not (split := _split(op, static(w.shape[2:]))):
         return None
     axis, plane = split
@@ -109,6 +110,7 @@ def convolved(op: Conv, x: Value, w: Value, depth: Dim) -> Value | None:
 
 
 def filter_gradient(op: ConvWeightGrad, x: Value, dy: Value) -> Value | None:
+    """Return the gradient of a convolution's filter from the volumes `x` and `dy`, or None if no template fits."""
     if not (split := _split(op, op.kernel_shape)):
         return None
     (axis, plane), filters = split, dy.shape[4]
@@ -119,7 +121,10 @@ def filter_gradient(op: ConvWeightGrad, x: Value, dy: Value) -> Value | None:
 
 
 def transposed(op: ConvTranspose, x: Value, w: Value, shape: Shape) -> Value | None:
-    """`shape` is the result's. Each phase of the depth is a convolution, and neighbours that read alike are one."""
+    """Return the transposed convolution of the volumes `x`, in this shape, or None if no template takes its window.
+
+    Each phase of the depth is a convolution of images, and neighbouring phases that read the same planes share one.
+    """
     if not (split := _split(op, static(w.shape[2:]))):
         return None
     (axis, plane), (batch, depth, height, width, filters) = split, shape
@@ -142,7 +147,7 @@ def transposed(op: ConvTranspose, x: Value, w: Value, shape: Shape) -> Value | N
 
 
 def pooled(op: Pool, x: Value, dy: Value | None = None) -> Value | None:
-    """Return each window's maximum or its sum, or the gradient of the maximum.
+    """Return each window's maximum or its sum, or with `dy` the gradient of the maximum. None if no template fits.
 
     The planes are pooled before the depth, so a tie goes to the first element of the window, as in one pass.
     """
@@ -164,7 +169,10 @@ def pooled(op: Pool, x: Value, dy: Value | None = None) -> Value | None:
 
 
 def resampled(x: Value, places: Sequence[Value], sizes: Shape = ()) -> Value:
-    """Interpolate at the places of each axis. With `sizes`, return the transpose of that for such a volume."""
+    """Return the volumes `x` interpolated at the `places` of each axis.
+
+    With `sizes`, apply the transpose of that interpolation, which gives its gradient for volumes of those sizes.
+    """
 
     def along_depth(x: Value) -> Value:
         image = _columns(x)

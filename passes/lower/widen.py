@@ -21,10 +21,11 @@ SIGN_BIT = -(2**63)
 
 @register_pass()
 def widen(graph: Graph, log: PassLog, target: Target) -> Graph:
-    """Each op's result is rounded or wrapped to its own type again. It runs before ops expand, so that is done once.
+    """Compute each op in a wider element type where the target has no kernel for its own.
 
-    A widened op reads another's floats before that rounding, as in onnxruntime, unless it jumps at exact values
-    or is a product that the CPU may compute in bfloat16.
+    Each op's result is rounded or wrapped to its own type again. The pass runs before ops expand, so that happens once
+    for each op. A widened op reads another's floats before that rounding, as in onnxruntime, unless it jumps at exact
+    values or is a product that the CPU may compute in bfloat16.
     """
     unrounded: dict[Node, Value] = {}
 
@@ -52,11 +53,17 @@ def widen(graph: Graph, log: PassLog, target: Target) -> Graph:
 
 
 def _wider(dtype: DType) -> DType:
-    """An i64 cannot hold every u64, but sums and products wrap to the same bits."""
+    """Return the type in which to compute in place of `dtype`.
+
+    An i64 cannot hold every u64, but sums and products wrap to the same bits.
+    """
     return i64 if dtype in (u32, u64) else dtype.accumulator
 
 
 def _in_order(r: Rewriter, node: Node) -> list[Value]:
-    """With the sign bit flipped, i64 values are in the order of the u64 ones."""
+    """Compute an op that orders u64 values, such as a maximum, in i64, and return its results.
+
+    With the sign bit flipped, the i64 values are in the order of the u64 values.
+    """
     results = r.emit_all(node.op, *(x.astype(i64) + SIGN_BIT for x in r.values(node)))
     return [(y + SIGN_BIT).astype(u64) if type.dtype is u64 else y for y, type in zip(results, node.types, strict=True)]

@@ -1,1 +1,1 @@
-"""From a lowered graph to its plan: the order, what is recomputed, and every address."""
+"""The passes of the memory stage turn a lowered graph into a plan: its order, what is recomputed, and every address."""

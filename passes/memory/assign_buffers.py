@@ -1,4 +1,4 @@
-"""The plainest plan, which the in-place and reuse passes improve."""
+"""Builds the plainest plan for a scheduled graph, which the in-place and reuse passes improve."""
 
 import itertools
 
@@ -23,7 +23,10 @@ def assign_buffers(graph: Graph, target: Target) -> Plan:
     alignment = target.alignment
 
     def can_move(x: Node, join: Node) -> bool:
-        """A part that outlived the whole would keep all of it alive."""
+        """Say whether an operand can be made inside the join's buffer.
+
+        It must not outlive the join, or it would keep the whole buffer alive.
+        """
         owner = owners[places[x].buffer] if x in places else None
         if owner is None or isinstance(owner.op, Leaf) or places[x].buffer in moved:
             return False

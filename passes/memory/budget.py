@@ -16,7 +16,7 @@ from graphc.plan.report import state_bytes
 
 
 class Planner(Protocol):
-    """What the search uses of the `Pipeline` that calls it."""
+    """This is the part of `Pipeline` that the search for a plan calls."""
 
     target: Target
     logs: list[PassLog]
@@ -37,9 +37,11 @@ class _Attempt(NamedTuple):
 
 
 def fit_budget(graph: Graph, trains: bool, budget: int, outer: Planner) -> Plan:
-    """The plan of the first order that fits, or else the smallest. Only that plan's passes enter the logs.
+    """Return the fastest plan that fits the budget, or else the smallest. Only that plan's passes enter the logs.
 
-    No order depends on the budget, so a lower one never gets a larger plan. Those of the whole batch come first.
+    It tries orders with more and more recomputation, first for the whole batch and then after `split-batch`. No order
+    depends on the budget, so a lower budget never gets a larger plan. If none fits, the smallest plan also limits its
+    kernels' scratch.
     """
     found = _fit(graph, trains, budget, outer)
     if found.total_bytes > budget:
@@ -54,15 +56,20 @@ def fit_budget(graph: Graph, trains: bool, budget: int, outer: Planner) -> Plan:
 
 
 def _with_fewer_threads(plan: Plan, excess: int) -> Plan:
-    """Each thread of a generated kernel has scratch of its own, and no result depends on their number."""
+    """Return the plan with its generated kernels' scratch limited to `excess` bytes less, so they use fewer threads.
+
+    Each thread of a generated kernel has scratch of its own, and no result depends on their number.
+    """
     return dataclasses.replace(plan, scratch_limit=max(0, plan.generated_scratch_bytes(plan.graph.bounds) - excess))
 
 
 def _fit(graph: Graph, trains: bool, budget: int, outer: Planner) -> _Attempt:
+    """Plan orders with more and more recomputation, and return the first that fits the budget, or else the smallest."""
     timeline, state = Timeline(graph, outer.target), state_bytes(graph)
     start, first = (cheap_order(timeline), usual_order(timeline)) if trains else (plain_order(timeline),) * 2
 
     def attempt(order: Order, most: float) -> _Attempt | None:
+        """Plan this order, or return None if it takes over `most` bytes."""
         pipeline = outer.with_new_logs()
         plan = pipeline.place(pipeline.apply(graph, "rematerialize", order=(timeline, order)))
         if state + max(plan.live_bytes()) > most:  # no packing can help, so that work is spared

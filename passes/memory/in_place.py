@@ -1,4 +1,4 @@
-"""In-place planning: lets a kernel write over an operand that nothing reads afterwards."""
+"""Lets a kernel write its result over an operand that nothing reads afterwards."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from graphc.plan.liveness import is_used_once, overwritable, readers_before_writ
 
 @register_pass(optional=True, on_plan=True)
 def in_place(plan: Plan, log: PassLog) -> Plan:
+    """Let each kernel write its result over an operand that dies, or straight into a variable's storage."""
     graph = plan.graph
     last = {buffer: end for buffer, (_, end) in plan.lifetimes().items()}
     homes = _updates_in_place(plan)
@@ -40,14 +41,17 @@ def in_place(plan: Plan, log: PassLog) -> Plan:
 
 
 def _has_own_buffer(plan: Plan, node: Node) -> bool:
-    """A part of a join must stay where it is."""
+    """Say whether a kernel writes the node to a buffer that it fills alone. A part of a join must stay where it is."""
     return plan.runs_kernel(maker_of(node)[0]) and plan.buffers[plan.places[node].buffer].size == plan.graph.nbytes(
         node
     )
 
 
 def _may_overwrite(node: Node, buffer: int, places: dict[Node, Place]) -> bool:
-    """Whether each operand in that buffer is one that the kernel reads element by element as it writes."""
+    """Say whether the node may be written to this buffer, given the operands that its kernel reads there.
+
+    The kernel must read each of them element by element as it writes.
+    """
     kernel, result = maker_of(node)
     return all(
         index in kernel.op.overwrites(result) and x in overwritable(node)
@@ -57,7 +61,10 @@ def _may_overwrite(node: Node, buffer: int, places: dict[Node, Place]) -> bool:
 
 
 def _updates_in_place(plan: Plan) -> dict[Node, int]:
-    """The results that their kernels can write straight into a variable's storage, as its next version."""
+    """Return the results that their kernels can write straight into a variable's storage, each with that buffer.
+
+    They are the variable's next version, and the values that lead to it in place.
+    """
     graph = plan.graph
     steps = {node: step for step, node in enumerate(graph.nodes)}
     places = dict(plan.places)

@@ -14,7 +14,10 @@ from graphc.plan.liveness import readers_before_writes, storage_roots
 
 @register_pass()
 def insert_copies(graph: Graph, log: PassLog) -> Graph:
-    """Copy each version of a variable that is still wanted after its next write, and each constant output."""
+    """Copy each version of a variable that is still wanted after its next write, and each constant output.
+
+    The write must wait for the old version's readers, so without the copy the edges would form a cycle.
+    """
     graph = graph.pruned()
     copied = _overwritten_too_soon(graph)
     if copied:
@@ -40,7 +43,10 @@ def insert_copies(graph: Graph, log: PassLog) -> Graph:
 
 
 def _overwritten_too_soon(graph: Graph) -> set[Node]:
-    """Run the graph with every write waiting for its readers, and give up on a write only when stuck."""
+    """Return the versions of variables that need a copy, since they are outputs or are read after their next write.
+
+    It simulates a run in which every write waits for its readers, and copies a version only when that run is stuck.
+    """
     roots, readers = storage_roots(graph), readers_before_writes(graph)
     returned = {roots[node] for node in graph.outputs.values()}
     copied = {write.inputs[0] for write in readers if write.inputs[0] in returned}

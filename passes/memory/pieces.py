@@ -1,4 +1,4 @@
-"""Says whether a node can run on a few samples of its batch at a time, and gives its form for those."""
+"""Says whether a node can run on a few samples of its batch at a time, and gives its form for such a piece."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ EXACT_IN_STOCK = (*AS_GOOD_IN_STOCK, Broadcast, Concat, Reshape, Slice, Transpos
 
 @dataclasses.dataclass(frozen=True)
 class Pieces:
-    """The batch in runs of `longest` samples, and a last one of those that are left."""
+    """This divides a batch into pieces of `longest` samples, and a last piece of the samples that are left."""
 
     batch: int
     longest: int
@@ -44,14 +44,16 @@ class Pieces:
         return tuple(map(len, self.ranges))
 
     def divide(self, type: TensorType) -> bool:
+        """Say whether a tensor can be cut by samples: it is not empty, and the batch divides its first axis."""
         return type.rank > 0 and type.size != 0 and int(type.shape[0]) % self.batch == 0
 
     def type_for(self, type: TensorType, samples: int) -> TensorType:
+        """Return the type of a piece with this many samples of a tensor of `type`."""
         return type.with_dim(0, int(type.shape[0]) // self.batch * samples)
 
 
 def cut_operands(node: Node, pieces: Pieces) -> list[bool] | None:
-    """For each operand, whether a piece takes only its own samples of it. None if the node must run whole."""
+    """Return for each operand whether a piece takes only its own samples, or None if the node must run whole."""
     if isinstance(node.op, Fused):
         kernel = kernel_in_pieces(node.op.body, pieces)
         return [x in kernel.cut for x in kernel.graph.inputs.values()] if kernel else None
@@ -59,11 +61,12 @@ def cut_operands(node: Node, pieces: Pieces) -> list[bool] | None:
 
 
 def _is_sum(node: Node) -> bool:
-    """Over all samples."""
+    """Say whether the node adds up over all samples, as a filter's gradient or a sum of columns does."""
     return isinstance(node.op, WeightGradLast) or role_of(node) is Role.COLUMN_SUM
 
 
 def _cut_operands(node: Node, pieces: Pieces) -> list[bool] | None:
+    """Return `cut_operands` for a node that is not `fused`, from the ways in which its op can be split."""
     if isinstance(
         node.op, Gemm | StackedProduct | AttendingLast
     ):  # the number of rows can change the order of their additions
@@ -78,12 +81,16 @@ def _cut_operands(node: Node, pieces: Pieces) -> list[bool] | None:
 
 @lru_cache(4096)
 def kernel_in_pieces(body: Body, pieces: Pieces) -> KernelInPieces | None:
+    """Return the form of a `fused` node's body for these pieces, or None if it must run whole."""
     kernel = KernelInPieces(body, pieces)
     return kernel if kernel.can_be_cut() else None
 
 
 class KernelInPieces:
-    """A piece gives its samples of the kernel's results, and its share of each sum over the batch."""
+    """This is the form in which a generated kernel runs on one piece of the batch at a time.
+
+    A piece gives its samples of the kernel's results, and its share of each sum over the batch.
+    """
 
     def __init__(self, body: Body, pieces: Pieces) -> None:
         self.graph, self.pieces = body.graph, pieces
@@ -97,6 +104,7 @@ class KernelInPieces:
         self.bodies: dict[int, Body] = {}  # by the samples of a piece
 
     def can_be_cut(self) -> bool:
+        """Say whether the kernel can run in pieces, and if so build its body for each length of a piece."""
         if not self._sums_go_by_pieces() or not self._find_what_is_cut():
             return False
         for samples in set(self.pieces.samples):
@@ -109,6 +117,7 @@ class KernelInPieces:
         return True
 
     def _sums_go_by_pieces(self) -> bool:
+        """Say whether the kernel's sums over the batch can be added up from the sums of its pieces."""
         anchor = anchor_of(self.graph)
         if anchor and isinstance(anchor.op, WeightGradLast):
             return self.sums == [anchor]
@@ -118,7 +127,7 @@ class KernelInPieces:
         return not self.sums or (has_template and ends_in_sums and all(n % self.pieces.batch == 0 for n in rows))
 
     def _find_what_is_cut(self) -> bool:
-        """False if some node has no form for a piece, or is needed both whole and cut."""
+        """Fill `cut`, and return False if some node has no form for a piece, or is needed both whole and cut."""
         self.cut = {*self.by_sample, *(x for node in self.sums for x in node.inputs)}
         whole: set[Node] = set()
         for node in reversed(self.graph.nodes):
@@ -134,6 +143,7 @@ class KernelInPieces:
         return are_divided and self.cut.isdisjoint(whole)
 
     def _piece(self, emitter: Emitter, samples: int) -> dict[Node, Value]:
+        """Emit the body for a piece of this many samples, up to its sums, and return each node's new value."""
         values: dict[Node, Value] = {}
         for node in self.graph.nodes:
             if node in self.after_sums and node not in self.sums:
@@ -148,14 +158,17 @@ class KernelInPieces:
         return values
 
     def piece(self, samples: int, operands: Sequence[Value]) -> dict[Node, Value]:
-        """For the nodes `by_sample` and the `sums`."""
+        """Emit the kernel for one piece, and return its value for each node in `by_sample` and in `sums`."""
         results = _call(Fused(self.bodies[samples]), dict(zip(self.graph.inputs, operands, strict=True)))
         return dict(zip((*self.by_sample, *self.sums), results, strict=True))
 
     def finish(
         self, earlier: Mapping[Node, Value], last: Mapping[Node, Value], operands: Mapping[str, Value]
     ) -> dict[Node, Value]:
-        """The results that follow from the sums of all earlier pieces, and those of the last."""
+        """Emit and return the results that follow from the sums over the whole batch.
+
+        `earlier` holds the sums of all pieces but the last, and `last` the last piece's.
+        """
         results = [node for node in self.graph.roots if node in self.after_sums]
         if self.sums and isinstance(self.sums[0].op, WeightGradLast):
             terms = {"earlier": earlier[self.sums[0]], "last": last[self.sums[0]]}
@@ -164,7 +177,7 @@ class KernelInPieces:
         return {node: finished[maker_of(node)[0]][maker_of(node)[1]] for node in results}
 
     def _epilogue(self, results: list[Node]) -> Fused:
-        """What the kernel does with a filter's gradient, such as the optimizer's update."""
+        """Return a kernel that adds two parts of a filter's gradient, and applies its epilogue, such as an update."""
         emitter, gradient = Emitter(), self.sums[0]
         values = {gradient: emitter.emit(Input(gradient.type, "earlier")) + emitter.emit(Input(gradient.type, "last"))}
         for node in ancestors(results, lambda node: () if node is gradient else node.inputs):
@@ -175,7 +188,7 @@ class KernelInPieces:
 
 
 def _of_totals(node: Node, totals: Value) -> Sequence[Value]:
-    """The results of a sum, a mean or moments, rounded as their kernel rounds them."""
+    """Return the results of a sum, a mean or moments from the batch's totals, rounded as their kernel rounds them."""
     count = int(node.inputs[0].type.size) // int(totals.shape[1])
     if isinstance(node.op, ChannelMoments):
         return ChannelMoments.of_totals(totals, count)
@@ -183,7 +196,7 @@ def _of_totals(node: Node, totals: Value) -> Sequence[Value]:
 
 
 def _body(emitter: Emitter, results: Sequence[Value]) -> Body:
-    """It takes only the inputs that these results need."""
+    """Return a kernel's body with these results, which takes only the inputs that they need."""
     emitter.nodes = list(ancestors(y.node for y in results))
     return Body(emitter.finish("", {str(index): y.node for index, y in enumerate(results)}))
 

@@ -32,12 +32,20 @@ LONGEST_RECIPE = 300  # kernels
 
 
 class _Recipe(NamedTuple):
+    """A recipe says how to compute a dropped value again, and how many nanoseconds that takes."""
+
     cost: float
     rebuilt: list[int]  # the value, and what else must be computed for it
     kept: list[int]  # the values that must stay for it after all
 
 
 class _Walk:
+    """A walk follows a timeline once, and drops values whenever the live bytes would pass `limit`.
+
+    A value is known by the step that first computes it. With `cheap_only`, a value is dropped only if rebuilding it
+    takes no product and little time.
+    """
+
     def __init__(self, timeline: Timeline, limit: float, cheap_only: bool) -> None:
         self.timeline, self.limit, self.cheap_only = timeline, limit, cheap_only
         self.uses = [list(uses) for uses in timeline.uses]  # these grow by the reads of planned recomputations
@@ -50,7 +58,7 @@ class _Walk:
         self.now = 0
 
     def run(self) -> Order | None:
-        """None if the repeats would take too long."""
+        """Return the order of the steps with their repeats, or None if the repeats would take too long."""
         timeline, order, total, spent = self.timeline, [], sum(self.timeline.cost), 0.0
         for self.now in range(len(timeline.nodes)):
             planned = sorted(self.planned.pop(self.now, ()))
@@ -70,8 +78,10 @@ class _Walk:
         return Order(order, self.peak, spent / max(total, 1))
 
     def _overdue(self, planned: list[int]) -> list[int]:
-        """A planned read does not happen if its reader was rebuilt sooner. A dropped value then needs a new recipe for
-        its next use, since the old one's operands were kept only until now. This gives those that have none.
+        """Plan anew the dropped values among `planned`, and return those that have no recipe and must be rebuilt now.
+
+        A planned read does not happen if its reader was rebuilt sooner. A dropped value then needs a new recipe for its
+        next use, since the old recipe's operands were kept only until now.
         """
         needed, overdue = set(self._missing([self.now])), []
         for step in planned:
@@ -85,7 +95,7 @@ class _Walk:
         return overdue
 
     def _missing(self, roots: list[int]) -> list[int]:
-        """These steps, after the dropped values that they need."""
+        """Return the steps to run for `roots`, in order: each root comes after the dropped values that it needs."""
         if len(roots) == 1 and self.held.issuperset(self.timeline.sources[roots[0]]):  # as for most steps
             return roots
         done: dict[int, None] = {}
@@ -112,6 +122,7 @@ class _Walk:
         self.live -= self.timeline.size[step]
 
     def _compute(self, step: int) -> None:
+        """Account for running a step: drop values until its result fits, and free the operands that die."""
         timeline = self.timeline
         in_place = any(self.pending[x] == 1 and self._next_use(x) is None for x in timeline.overwrites[step])
         wanted = 0 if in_place or step in self.held else timeline.size[step]
@@ -126,6 +137,7 @@ class _Walk:
         self._after_use(step)
 
     def _after_use(self, step: int) -> None:
+        """Free a value that has no further use, or else make it a candidate for dropping."""
         if self.timeline.size[step] and not self.pending[step]:
             if self._next_use(step) is None:
                 self._release(step)
@@ -133,6 +145,7 @@ class _Walk:
                 heapq.heappush(self.candidates, (0, step))
 
     def _drop_one(self) -> bool:
+        """Drop the value that costs least to rebuild for each byte and step freed. Return False if none can go."""
         while self.candidates:
             _, step = heapq.heappop(self.candidates)
             when = self._next_use(step)
@@ -150,6 +163,7 @@ class _Walk:
         return False
 
     def _plan(self, recipe: _Recipe, when: int) -> None:
+        """Record that the recipe runs at the step `when`, so that its operands are there by then."""
         self.rebuild_cost.update((x, self.timeline.cost[x]) for x in recipe.rebuilt)
         self.rebuild_cost[recipe.rebuilt[0]] = recipe.cost
         for x in recipe.kept:
@@ -159,9 +173,10 @@ class _Walk:
             self.planned[when].add(source)
 
     def _recipe(self, step: int, when: int) -> _Recipe | None:
-        """To rebuild a value at a later step. Only tiny values are kept for it, unless that cannot work.
+        """Return a recipe that rebuilds the value of `step` at the later step `when`, or None if there is none.
 
-        A gradient often cannot be rebuilt from scratch, since the weights behind it have been updated by then.
+        Only tiny values are kept for it, unless that cannot work. A gradient often cannot be rebuilt from scratch,
+        since the weights behind it have been updated by then.
         """
         size = self.timeline.size
         recipe = self._recipe_keeping(step, when, size[step] // 64)
@@ -171,6 +186,10 @@ class _Walk:
         return recipe if recipe and sum(size[x] for x in recipe.kept) <= 0.75 * size[step] else None
 
     def _recipe_keeping(self, step: int, when: int, largest_kept: int) -> _Recipe | None:
+        """Return a recipe that rebuilds the value of `step` at `when`, or None if there is none.
+
+        An operand that would be dead by then is kept if it has up to `largest_kept` or `SMALL` bytes, and else rebuilt.
+        """
         timeline, rebuilt, kept, seen, cost = self.timeline, [step], [], {step}, 0.0
         most = (
             CHEAP_TRAFFIC * timeline.size[step] / timeline.costs.bytes_per_nanosecond if self.cheap_only else math.inf
@@ -201,6 +220,7 @@ class _Walk:
 
 
 def plain_order(timeline: Timeline) -> Order:
+    """Return the scheduled order, with no recomputation."""
     return Order(list(range(len(timeline.nodes))), timeline.liveness.peak(timeline.graph.nodes), 0.0)
 
 
@@ -208,6 +228,7 @@ _cheap_orders: WeakKeyDictionary[Graph, dict[KernelCosts, Order]] = WeakKeyDicti
 
 
 def cheap_order(timeline: Timeline) -> Order:
+    """Return the order with the lowest peak that cheap recomputation reaches. It is cached for each graph."""
     known = _cheap_orders.setdefault(timeline.graph, {})
     if timeline.costs not in known:
         known[timeline.costs] = _find_cheap_order(timeline)
@@ -215,14 +236,20 @@ def cheap_order(timeline: Timeline) -> Order:
 
 
 def _find_cheap_order(timeline: Timeline) -> Order:
-    """The first walk finds how low cheap recomputation can go. The second does only what that peak needs."""
+    """Return the order of cheap recomputation, from two walks.
+
+    The first walk finds how low the peak can go. The second recomputes only what that peak needs.
+    """
     whole, lowest = plain_order(timeline), _Walk(timeline, 0, True).run()
     order = _Walk(timeline, lowest.peak * SLACK, True).run() if lowest and lowest.peak * SLACK < whole.peak else None
     return order if order and order.peak < whole.peak else whole
 
 
 def usual_order(timeline: Timeline) -> Order:
-    """Return the order of a step with no budget. It rebuilds what is cheap, or frees far more than it costs."""
+    """Return the order of a training step with no budget.
+
+    It rebuilds what is cheap, and in a large step also what frees far more memory than it costs time.
+    """
     cheap = cheap_order(timeline)
     total = cheap.peak + sum(x.type.nbytes for x in timeline.graph.variables.values())
     if cheap.peak < LARGE_PEAK:
@@ -248,7 +275,10 @@ def smaller_orders(timeline: Timeline, peak: int, most_extra: float = MOST_EXTRA
 
 @register_pass(optional=True)
 def rematerialize(graph: Graph, log: PassLog, target: Target, order: tuple[Timeline, Order] | None = None) -> Graph:
-    """Rebuild what is cheap, or else follow the given order. It expects a scheduled graph."""
+    """Lower a scheduled graph's peak memory by computing values again in place of keeping them.
+
+    `order` holds the graph's timeline and the steps to follow, repeats included. By default they are `usual_order`.
+    """
     timeline = order[0] if order else Timeline(graph, target)
     chosen = order[1] if order else usual_order(timeline)
     repeats = Counter(chosen.steps) - Counter(range(len(timeline.nodes)))

@@ -1,4 +1,4 @@
-"""Buffer reuse: buffers that are never alive together share addresses."""
+"""Lets buffers that are never alive together share addresses."""
 
 import dataclasses
 
@@ -11,6 +11,11 @@ from graphc.plan.packer import Item, pack
 
 @register_pass(optional=True, on_plan=True)
 def reuse(plan: Plan, log: PassLog) -> Plan:
+    """Give each buffer its offset in the arena, so that buffers which are never alive together may overlap.
+
+    `pack` tries first fit in up to four orders. If the best is over 1.5% above the lower bound, a seeded search of
+    fixed effort follows.
+    """
     lifetimes = plan.lifetimes()
     buffers = list(plan.buffers)
     items = [Item(first, last + 1, round_up(buffers[b].size, plan.alignment)) for b, (first, last) in lifetimes.items()]

@@ -24,10 +24,13 @@ Edges = dict[Node, list[Node]]
 
 @register_pass()
 def schedule(graph: Graph, log: PassLog, target: Target, recomputes: bool = False, keeps_order: bool = False) -> Graph:
-    """Reorder the nodes. Of a few candidate orders, the first with the lowest peak wins.
+    """Order the nodes so that they honour data, depend and write-after-read edges, and keep few bytes alive.
 
-    If the plan `recomputes`, it is the peak after that: a tight order can leave nothing to drop.
-    With `keeps_order`, a node moves only as far as an edge makes it.
+    Of four candidate orders, the first with the lowest peak wins. If the plan `recomputes`, the winner must also beat
+    the given order in its peak after recomputation: a tight order can leave nothing to drop.
+
+    With `keeps_order`, a node moves only as far as an edge makes it. The same holds for a step that sends gradients,
+    since its given order computes while they travel.
     """
     before = _predecessors(graph)
     memory = Liveness(graph)
@@ -52,6 +55,7 @@ def _followers(before: Edges) -> Edges:
 
 
 def _predecessors(graph: Graph) -> Edges:
+    """Return the nodes that must run before each node: its operands, and for a write the old version's readers."""
     before = {node: list(dict.fromkeys(node.inputs)) for node in graph.nodes}
     readers = readers_before_writes(graph)
     for write, nodes in readers.items():
@@ -71,7 +75,7 @@ def _predecessors(graph: Graph) -> Edges:
 
 
 def _may_reach(start: Node, goals: list[Node], followers: Edges, later: Node) -> bool:
-    """Whether any goal waits for `start`. `later` is known to follow them all. A long search counts as yes."""
+    """Say whether any goal waits for `start`. `later` is known to follow them all. A long search counts as yes."""
     found = [start]
     for node in found:
         found += [x for x in followers[node] if x is not later and x not in found]
@@ -81,7 +85,7 @@ def _may_reach(start: Node, goals: list[Node], followers: Edges, later: Node) ->
 
 
 def _depth_first(graph: Graph, order: list[Node], before: Edges) -> list[Node]:
-    """Finish the shallowest results first, and each node's deepest operand first.
+    """Return a depth-first order, which finishes the shallowest results first, and each node's deepest operand first.
 
     So a parameter is updated as soon as its gradient exists, and cheap operands are made when wanted.
     """
@@ -100,7 +104,10 @@ def _depth_first(graph: Graph, order: list[Node], before: Edges) -> list[Node]:
 
 
 def _list_schedule(preferred: Iterable[Node], before: Edges, memory: Liveness, eager: bool) -> list[Node]:
-    """Follow `preferred` as far as the edges allow. With `eager`, what frees as much as it takes goes at once."""
+    """Return an order that follows `preferred` as far as the edges allow.
+
+    With `eager`, a node that frees as many bytes as it takes runs as soon as it is ready.
+    """
     nodes = list(dict.fromkeys([*memory.inputs, *preferred]))
     rank = {node: index for index, node in enumerate(nodes)}
     waiting = {node: len(before[node]) for node in nodes}

@@ -22,6 +22,8 @@ SMALLEST_PIECE = 3 << 19  # bytes, of the largest image
 
 
 class Fineness(NamedTuple):
+    """These limits say into how many pieces a batch may be cut, and which layers are cut."""
+
     most_pieces: int
     smallest_share: float  # of the largest image; layers with smaller ones stay whole
 
@@ -32,7 +34,12 @@ WITH_SUMS, WITHOUT_SUMS = Fineness(8, 1 / 4), Fineness(32, 1 / 16)
 
 @register_pass(optional=True)
 def split_batch(graph: Graph, log: PassLog) -> Graph:
-    """The result has its nodes in the order in which they should run."""
+    """Run the layers with the largest images on one piece of the batch at a time, which lowers the peak memory.
+
+    The pieces run in phases, which end where a piece needs all others, as at a batch norm's statistics. The result has
+    its nodes in the order in which they should run. If nothing is cut, as when sizes are open, the result is `graph`
+    itself.
+    """
     pieces, chosen = _choose(graph, WITH_SUMS)
     if not any(_sums_over_the_batch(node, pieces) for node in chosen):
         pieces, chosen = _choose(graph, WITHOUT_SUMS)
@@ -55,7 +62,7 @@ def _sums_over_the_batch(node: Node, pieces: Pieces) -> bool:
 
 
 def _images(node: Node) -> list[Node]:
-    """Those that a convolution, a pooling or a resizing reads and writes in this node."""
+    """Return the images that a convolution, a pooling or a resizing inside this `fused` node reads and writes."""
     return _images_in(node.op.body) if isinstance(node.op, Fused) else []
 
 
@@ -74,7 +81,10 @@ def _images_in(body: Body) -> list[Node]:
 
 
 def _choose(graph: Graph, fineness: Fineness) -> tuple[Pieces, dict[Node, list[bool]]]:
-    """The nodes to cut, with their cut operands: kernels on large images, and the large nodes around them."""
+    """Return the pieces, and the nodes to run in pieces, each with a flag for each operand that says if it is cut.
+
+    The nodes are the kernels on large images, and the large nodes around them.
+    """
     waiting = [] if graph.dim_names else [node for node in graph.nodes if _images(node)]
     if not waiting:
         return Pieces(1, 1), {}
@@ -100,9 +110,9 @@ def _choose(graph: Graph, fineness: Fineness) -> tuple[Pieces, dict[Node, list[b
 
 
 class _Splitter:
-    """Emits the nodes in phases. In each, one piece goes through all layers before the next starts.
+    """The splitter emits the nodes in phases. In each, one piece goes through all layers before the next starts.
 
-    A phase ends where a piece needs something that was made from all of them, such as the batch's statistics.
+    A phase ends where a piece needs something that was made from all pieces, such as the batch's statistics.
     """
 
     def __init__(self, graph: Graph, pieces: Pieces) -> None:
@@ -126,12 +136,14 @@ class _Splitter:
         self.emitter.nodes, self.emitter.origin = nodes, old.origin
 
     def _whole(self, old: Node) -> Value:
+        """Return an old node's value for the whole batch, joining its pieces if need be."""
         if old not in self.wholes:
             self._emit_into(self.after if old in self.made_during else self.before, old)
             self.wholes[old] = Concat(0)(*self.parts[old])
         return self.wholes[old]
 
     def _parts(self, old: Node) -> list[Value]:
+        """Return an old node's value for each piece, slicing the whole if need be."""
         if old not in self.parts:
             rows, self.parts[old] = int(old.type.shape[0]) // self.pieces.batch, []
             for nodes, samples in zip(self.during, self.pieces.ranges, strict=True):
@@ -140,6 +152,7 @@ class _Splitter:
         return self.parts[old]
 
     def add_whole(self, old: Node) -> None:
+        """Emit a node for the whole batch: before this phase's pieces, or after them if it depends on them."""
         new = old.with_inputs([self._whole(x).node for x in old.inputs])
         self.wholes[old] = Value(self.emitter, new)
         if any(x in self.made_during or x in self.made_after for x in old.inputs):
@@ -147,6 +160,7 @@ class _Splitter:
         (self.after if old in self.made_after else self.before).append(new)
 
     def add_in_pieces(self, old: Node, cut: list[bool]) -> None:
+        """Emit a node once for each piece. `cut` says of which operands a piece takes only its own samples."""
         operands = list(zip(old.inputs, cut, strict=True))
         if any(x in self.made_after or (x in self.made_during and not is_cut) for x, is_cut in operands):
             self._end_phase()
@@ -161,6 +175,7 @@ class _Splitter:
             self.parts[old].append(old.op.part(self.pieces.type_for(old.type, len(samples)))(*values))
 
     def _add_kernel(self, old: Node, kernel: KernelInPieces, operands: list[tuple[Value, ...]]) -> None:
+        """Emit a generated kernel for each piece's operands, and after the pieces what follows from its sums."""
         made: list[dict[Node, Value]] = []
         totals: dict[Node, Value] = {}  # of all pieces but the last
         for nodes, samples, values in zip(self.during, self.pieces.ranges, operands, strict=True):

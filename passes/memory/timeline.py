@@ -1,4 +1,4 @@
-"""A scheduled graph as lists by step, and the graph that an order with repeats makes of it."""
+"""Describes a scheduled graph by lists with an entry for each step, and rebuilds it for an order that repeats steps."""
 
 from __future__ import annotations
 
@@ -12,13 +12,15 @@ from graphc.plan.liveness import Liveness
 
 
 class Order(NamedTuple):
+    """An order lists a timeline's steps as they are to run, with the peak of live bytes that results."""
+
     steps: list[int]  # with repeats
     peak: int
     extra: float  # the time of the repeats, as a share of the rest
 
 
 class Timeline:
-    """The graph's liveness and costs, in lists by step. Views have no step."""
+    """A timeline holds a scheduled graph's liveness and costs, in lists indexed by step. Views have no step."""
 
     def __init__(self, graph: Graph, target: Target) -> None:
         self.graph, self.costs = graph, target.costs
@@ -44,7 +46,7 @@ class Timeline:
             self.repeatable[steps[roots[node]]] = False
 
     def rebuilt(self, order: Order) -> Graph:
-        """The graph in this order, in which each node reads the latest copy of its operands."""
+        """Return the graph in this order, in which each node reads the latest copy of its operands."""
         if len(order.steps) == len(self.nodes):
             return self.graph
         nodes: list[Node] = []
@@ -74,6 +76,7 @@ class Timeline:
 
 
 def _is_repeatable(node: Node) -> bool:
+    """Say whether the node may run again to rebuild its value."""
     if isinstance(node.op, Leaf | Result) or (isinstance(node.op, SeveralResults) and not isinstance(node.op, Fused)):
         return False
     return not node.op.has_effects or (isinstance(node.op, Copy) and node.inputs[0].is_constant)

@@ -1,1 +1,1 @@
-"""Rewrites that help on any target."""
+"""The passes of the optimize stage make rewrites that help on any target."""

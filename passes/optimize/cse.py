@@ -1,4 +1,4 @@
-"""Common subexpression elimination."""
+"""Eliminates common subexpressions."""
 
 from graphc.ir import Graph, Node, Value
 from graphc.ir.op import exactly
@@ -8,7 +8,10 @@ from graphc.passes.rewrite import PassLog, Rewriter, rewrite
 
 @register_pass(optional=True)
 def cse(graph: Graph, log: PassLog) -> Graph:
-    """Compute each value once. Variables and inputs differ by key, and constants by their bytes."""
+    """Merge the nodes that apply the same op to the same operands, unless the op has effects.
+
+    Variables and inputs compare by their keys, and constants by their bytes.
+    """
     seen: dict[object, Node] = {}
 
     def rule(r: Rewriter, node: Node) -> Value | None:

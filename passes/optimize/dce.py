@@ -1,4 +1,4 @@
-"""Dead code elimination."""
+"""Eliminates dead code."""
 
 from graphc.ir import Graph
 from graphc.passes.registry import register_pass

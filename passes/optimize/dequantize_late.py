@@ -15,7 +15,11 @@ from graphc.passes.rewrite import PassLog, Rewriter, rewrite
 
 @register_pass(optional=True)
 def dequantize_late(graph: Graph, log: PassLog) -> Graph:
-    """A lookup in a quantized table then dequantizes only the rows that it takes."""
+    """Move reshapes, slices, lookups and constant factors before the `dequantize` that they read.
+
+    A product then finds its operands' integers, and a lookup in a quantized table dequantizes only the rows that it
+    takes. A `quantize` that only undoes a `dequantize` is dropped.
+    """
 
     def rule(r: Rewriter, node: Node) -> Value | None:
         source = node.inputs[0] if node.inputs else node
@@ -30,6 +34,10 @@ def dequantize_late(graph: Graph, log: PassLog) -> Graph:
 
 
 def _before(r: Rewriter, node: Node, op: Dequantize, q: Value, *parameters: Value) -> Value | None:
+    """Return the node's value with its op applied before the dequantizing `op`, or None if the two cannot swap.
+
+    `q` holds the integers, and `parameters` are their scale and any zero point.
+    """
     scale = parameters[0]
     match node.op:
         case Reshape():
@@ -52,7 +60,7 @@ def _before(r: Rewriter, node: Node, op: Dequantize, q: Value, *parameters: Valu
 
 
 def _keeps(quantize: Node, scale: Value) -> bool:
-    """Say whether the node gives back the integers that its operand was made of."""
+    """Say whether a `quantize` gives back the integers that its operand was dequantized from."""
     if quantize.inputs[1:] != quantize.inputs[0].inputs[1:] or scale.node.op.name != "constant":
         return False
     return bool(1e-30 < scale.node.op.evaluate() < 1e30)
@@ -66,6 +74,10 @@ def _taken(r: Rewriter, node: Node, x: Value) -> Value:
 
 
 def _reshaped(node: Node, op: Dequantize, q: Value, *parameters: Value) -> Value | None:
+    """Return a reshape of dequantized integers as a `dequantize` of reshaped integers.
+
+    Return None if the scales cannot follow the new shape, or if the integers are packed in 4 bits.
+    """
     shape, scales = node.type.shape, parameters[0].shape
     if isinstance(q.node.op, UnpackNibbles) or not shape:
         return None

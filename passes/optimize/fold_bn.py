@@ -1,7 +1,8 @@
 """Folds batch norm, built in or written by hand, into a neighbouring convolution or linear layer.
 
-A hand-written BN is a chain of steps `x * scale + shift` with constant operands, so the rules fold one
-such step at a time. They only emit ops: constant folding does the arithmetic.
+The rules fold one step `x * scale + shift` at a time. A step is a built-in BN, or an add, subtract, multiply or divide
+by a constant, so a hand-written BN is a chain of steps. The rules only emit ops and constant folding does the
+arithmetic, so shared weights are safe.
 """
 
 from __future__ import annotations
@@ -30,12 +31,12 @@ MOST_WEIGHT_BYTES = 4 << 30
 
 
 class Declined(Exception):
-    """A fold that cannot be made, and why."""
+    """A rule raises this, with the reason, when a fold cannot be made."""
 
 
 @dataclass(frozen=True, eq=False)
 class Affine:
-    """`node = x * scale + shift`, where None stands for 1 and for 0."""
+    """A step computes `node = x * scale + shift`. A scale of None stands for 1, and a shift of None for 0."""
 
     node: Node
     x: Node
@@ -45,13 +46,29 @@ class Affine:
 
 @register_pass(optional=True)
 def fold_bn(graph: Graph, log: PassLog) -> Graph:
-    """Fold backward into the layer before; else forward into the layer after; else shorten the chain."""
+    """Fold each batch norm, and each constant scale or shift, into the weights of a neighbouring layer.
+
+    A step folds backward into the convolution, transposed convolution or linear layer before it. Otherwise it folds
+    forward into the next convolution or linear layer, the latter also through a flatten. A chain of three or more steps
+    that is left becomes one product and one sum. A model with over `MOST_WEIGHT_BYTES` of weights is left alone.
+
+    A fold is declined, and for a built-in BN the log says why, when:
+
+    - the value in between has another use, or the weights can change at run time;
+    - the step does not act on channels alone;
+    - a shift would move into a convolution that pads;
+    - the next layer's weights are quantized;
+    - a folded weight would overflow its type, or that type has 16 bits;
+    - a shift that would move behind a product is over `LARGEST_MOVED_SHIFT`, before or after scaling, since it would
+      cancel in rounded numbers.
+    """
     if (size := sum(node.type.nbytes for node in graph.nodes if isinstance(node.op, Weight))) > MOST_WEIGHT_BYTES:
         log.declined.append(f"every fold: checking {format_bytes(size)} of weights would take too long")
         return graph
     reasons: dict[Node, list[str]] = {}
 
     def fold(r: Rewriter, node: Node) -> Value | None:
+        """Fold a step into the layer before it, or fold into a layer all the steps that lead to it."""
         if step := _step(r, node):
             try:
                 return _counted(log, step, "backward", _fold_backward(r, step))
@@ -83,6 +100,7 @@ def _counted(log: PassLog, step: Affine, direction: str, result: Value) -> Value
 
 
 def _step(r: Rewriter, node: Node) -> Affine | None:
+    """Read the node as `x * scale + shift` with a constant scale and shift, or return None if it is no such step."""
     changing = [x for x in node.inputs if x not in r.constants]
     if len(changing) != 1 or changing[0].type != node.type or node.type.dtype not in FOLDED:
         return None
@@ -108,14 +126,17 @@ def _step(r: Rewriter, node: Node) -> Affine | None:
 
 
 def _behind_reshape(r: Rewriter, node: Node) -> Node:
-    """What `node` flattens, if it is a reshape that keeps the batch axis."""
+    """Return the operand of a reshape that keeps the batch axis and is used once. Return any other node as it is."""
     if isinstance(node.op, Reshape) and r.used_once(node) and node.inputs[0].type.shape[:1] == node.type.shape[:1]:
         return node.inputs[0]
     return node
 
 
 def _spread(constant: Value, shape: Shape, axes: range) -> Value:
-    """A constant that broadcasts to `shape`, as a vector over `axes`."""
+    """Return a constant that broadcasts to `shape` as a flat vector over `axes`.
+
+    Raise `Declined` if it varies along another axis, or if the size of one of `axes` is open.
+    """
     padded = (1,) * (len(shape) - constant.rank) + constant.shape
     if any(dim != 1 for axis, dim in enumerate(padded) if axis not in axes):
         raise Declined("it does not act on channels alone")
@@ -125,6 +146,7 @@ def _spread(constant: Value, shape: Shape, axes: range) -> Value:
 
 
 def _parameters(r: Rewriter, layer: Node) -> tuple[Value, Value, Value | None]:
+    """Return a layer's operand, weight and bias (or None). Raise `Declined` unless the last two are constants."""
     if not all(x in r.constants for x in layer.inputs[1:]):
         raise Declined(f"the weights of the {layer.op.name} can change at run time")
     x, w, *bias = r.values(layer)
@@ -132,6 +154,7 @@ def _parameters(r: Rewriter, layer: Node) -> tuple[Value, Value, Value | None]:
 
 
 def _fold_backward(r: Rewriter, step: Affine) -> Value:
+    """Return the layer before the step, with the step folded into its weight and bias, or raise `Declined`."""
     layer = step.x
     if not isinstance(layer.op, Linear):
         raise Declined(f"it follows {layer.op.name}, not a convolution or linear layer")
@@ -157,6 +180,7 @@ def _fold_backward(r: Rewriter, step: Affine) -> Value:
 
 
 def _fold_forward(r: Rewriter, step: Affine, layer: Node) -> Value:
+    """Return `layer`, with the step before it folded into its weight and bias, or raise `Declined`."""
     x, w, bias = _parameters(r, layer)
     op = layer.op
     if not r.used_once(step.node):
@@ -193,13 +217,17 @@ def _fold_forward(r: Rewriter, step: Affine, layer: Node) -> Value:
 
 
 def _check_shift(r: Rewriter, step: Affine, moved: Value) -> None:
-    """`moved` is the shift as it will be added. The built-in kernel already adds its own shift after scaling."""
+    """Raise `Declined` if the step's shift, or its new form `moved`, is too large to move behind a product.
+
+    A built-in BN's own shift is not checked, since its kernel already adds that after scaling.
+    """
     own = [] if step.shift is None or isinstance(step.node.op, BatchNorm) else [step.shift]
     if any(_largest(r, part) > LARGEST_MOVED_SHIFT for part in (*own, moved)):
         raise Declined("its shift is too large to move without losing precision")
 
 
 def _largest(r: Rewriter, constant: Value) -> float:
+    """Return the largest magnitude among a constant's elements."""
     pieces = evaluate_in_pieces(constant.node, r.weights)
     return float(np.max([np.abs(piece).max(initial=0) for piece in pieces]))
 
@@ -210,6 +238,7 @@ def _check_range(r: Rewriter, *constants: Value) -> None:
 
 
 def _rebuilt(r: Rewriter, layer: Node, x: Value, w: Value, bias: Value | None) -> Value:
+    """Emit the layer's op on these operands, at the layer's origin. Raise `Declined` if a new weight overflows."""
     parameters = [w] if bias is None else [w, bias]
     _check_range(r, *(p for p in parameters if p.node not in layer.inputs))
     outer, r.origin, r.request = (r.origin, r.request), layer.origin, layer.request
@@ -219,7 +248,7 @@ def _rebuilt(r: Rewriter, layer: Node, x: Value, w: Value, bias: Value | None) -
 
 
 def _shorten_chain(r: Rewriter, node: Node) -> Value | None:
-    """Three steps in a row become one product and one sum."""
+    """Replace three steps in a row that end in this node with one product and one sum, or return None."""
     steps: list[Affine] = []
     while len(steps) < 3 and (not steps or r.used_once(node)) and (step := _step(r, node)):
         steps.insert(0, step)

@@ -1,4 +1,4 @@
-"""Constant folding."""
+"""Computes at compile time the expressions whose operands are all constants."""
 
 import hashlib
 from collections.abc import Collection, Mapping
@@ -22,7 +22,9 @@ GROWTH = 2  # a larger one may take this many times the bytes of the constants i
 def fold_constants(graph: Graph, log: PassLog) -> Graph:
     """Replace expressions over constants with their values, computed in float64 and rounded once.
 
-    A large result is only a recipe until its data is wanted, so one tensor at a time is in memory.
+    A result over `FREE_BYTES` is folded only if it takes at most `GROWTH` times the bytes of its sources, and no stored
+    weight is widened or dequantized. A float result of a float weight stays a weight, however small. A large result is
+    only a recipe until its data is wanted, so one tensor at a time is in memory.
     """
     graph = graph.pruned()
     known = Rewriter(graph)
@@ -69,7 +71,10 @@ def _weights_under(node: Node, weights: Mapping[str, Lazy]) -> dict[str, Lazy]:
 
 
 def _widens_weights(node: Node, leaves: Collection[Node]) -> bool:
-    """Weights that were stored in a narrow type stay so."""
+    """Say whether the node has wider elements and more bytes than the largest weight that it is computed from.
+
+    Such a node is not folded, so that weights which were stored in a narrow type stay so.
+    """
     weights = [leaf.type for leaf in leaves if isinstance(leaf.op, Weight)]
     if not weights:
         return False
@@ -92,7 +97,7 @@ def _folded(node: Node, weights: Mapping[str, Lazy]) -> Lazy:
 
 
 def key_of(node: Node) -> str:
-    """Return a key that the same expression gets in every plan, so that they share its data."""
+    """Return the weight key of a constant expression, which is the same in every plan so that they share its data."""
     numbers = {x: number for number, x in enumerate(ancestors([node]))}
     digest = hashlib.sha256(repr([(x.op, [numbers[y] for y in x.inputs]) for x in numbers]).encode())
     stem = next((x.op.key.partition("@")[0] for x in numbers if isinstance(x.op, Weight)), "constant")

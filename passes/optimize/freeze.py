@@ -24,7 +24,7 @@ def freeze(graph: Graph, log: PassLog, keep: Collection[str] = ()) -> Graph:
 
 @register_pass()
 def drop_writes(graph: Graph, log: PassLog) -> Graph:
-    """Compute the same outputs, but leave every variable as it was."""
+    """Drop all writes to variables, so that a run gives the same outputs but changes no state, as in `evaluate`."""
 
     def rule(r: Rewriter, node: Node) -> Value | None:
         return r.value(node.inputs[1]) if isinstance(node.op, Assign) else None

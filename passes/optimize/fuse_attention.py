@@ -17,7 +17,7 @@ from graphc.passes.rewrite import PassLog, Rewriter, rewrite
 
 
 class _Scores(NamedTuple):
-    """`product * scale`, and then either `fill` where `flags` is false or plus each of `added`.
+    """Attention's scores are `product * scale`, and then either `fill` where `flags` is false or plus each of `added`.
 
     Attention takes one mask. Adding -inf cannot stand for the flags, since it would not remove a NaN or an infinity.
     """
@@ -31,7 +31,12 @@ class _Scores(NamedTuple):
 
 @register_pass(optional=True)
 def fuse_attention(graph: Graph, log: PassLog) -> Graph:
-    """It expects a simplified graph with its constants folded. Weights that anything else reads stay as they are."""
+    """Replace float32 `softmax(q @ k^T) @ v`, with its scale, masks and repeated heads, with one `attention` op.
+
+    Attention stays spelled out if anything else reads its scores or its softmax, or if the scores have both a bias and
+    a `where`. The pass expects a simplified graph with its constants folded. It also turns each gather of one constant
+    index into a slice.
+    """
 
     def rule(r: Rewriter, node: Node) -> Value | None:
         if isinstance(node.op, Attention):
@@ -58,11 +63,12 @@ def fuse_attention(graph: Graph, log: PassLog) -> Graph:
 
 
 def _number(node: Node) -> float | None:
+    """Return the value of a constant with one element, or None for any other node."""
     return float(node.op.evaluate().item()) if isinstance(node.op, Constant) and node.type.size == 1 else None
 
 
 def _under_guard(r: Rewriter, node: Node) -> Node | None:
-    """The `p` of `where(isnan(p), 0, p)`, which is how exporters give zeros for a fully masked row."""
+    """Return `p` if the node is `where(isnan(p), 0, p)`, and else None. Exporters zero a fully masked row that way."""
     match node:
         case Node(Where(), (Node(Not(), (Node(Equal(), (a, b)),)) as flags, zero, p)):
             if a is b is p and _number(zero) == 0 and r.uses[p] == 3 and r.used_once(flags):
@@ -71,7 +77,7 @@ def _under_guard(r: Rewriter, node: Node) -> Node | None:
 
 
 def _unscaled(node: Node) -> tuple[Node, float]:
-    """The node as a value times a number."""
+    """Strip the scalar constant factors from a node, and return the remaining node and the factors' product."""
     if isinstance(node.op, Mul | Div):
         for x, c in [node.inputs] if isinstance(node.op, Div) else [node.inputs, node.inputs[::-1]]:
             number = _number(c)
@@ -82,6 +88,7 @@ def _unscaled(node: Node) -> tuple[Node, float]:
 
 
 def _scores(r: Rewriter, node: Node) -> _Scores | None:
+    """Read a softmax's operand as a scaled and masked product. Return None if it is not, or if it has other uses."""
     if not r.used_once(node):
         return None
     product, scale = _unscaled(node)
@@ -102,6 +109,7 @@ def _scores(r: Rewriter, node: Node) -> _Scores | None:
 
 
 def _attention(r: Rewriter, scores: _Scores, v: Node, guarded: bool) -> Value | None:
+    """Emit the attention op for these scores and values, with four axes. Return None if the products broadcast."""
     (q, q_scale), (turned, k_scale) = map(_unscaled, scores.product.inputs)
     if len({x.type.shape[:-2] for x in (q, turned, v)}) != 1:  # the products broadcast
         return None
@@ -116,7 +124,7 @@ def _attention(r: Rewriter, scores: _Scores, v: Node, guarded: bool) -> Value | 
 
 
 def _unturned(r: Rewriter, turned: Node) -> Value:
-    """The keys, from their transpose."""
+    """Return the keys, given their transpose. An existing transpose is undone where that saves adding another."""
     *outer, depth, length = turned.type.shape
     match turned:
         case Node(Reshape(), (Node(Transpose((0, 2, 1)), (flat,)),)) if flat.type.shape[1:] == (length, depth):
@@ -128,12 +136,16 @@ def _unturned(r: Rewriter, turned: Node) -> Value:
 
 
 def _with_shared_heads(k: Node, v: Node) -> tuple[Node, Node]:
-    """The keys and the values, before each head was repeated for its group of queries."""
+    """Return the keys and the values from before each head was repeated for its group of queries.
+
+    Unless both were repeated from the same number of heads, return them as they are.
+    """
     keys, values = _unrepeated(k), _unrepeated(v)
     return (keys, values) if keys and values and keys.type.shape[1] == values.type.shape[1] else (k, v)
 
 
 def _unrepeated(node: Node) -> Node | None:
+    """Return the tensor whose heads this node repeats by a reshape, a broadcast and a reshape, or else None."""
     match node:
         case Node(Reshape((n, _, length, depth)), (Node(Broadcast(shape), (Node(Reshape(), (x,)) as spread,)),)):
             if x.type.rank == 4 and spread.type.shape == (n, heads := x.type.shape[1], 1, length, depth):
@@ -143,7 +155,10 @@ def _unrepeated(node: Node) -> Node | None:
 
 
 def _as_view(r: Rewriter, node: Node, op: Gather) -> Value | None:
-    """PyTorch's `MultiheadAttention` picks q, k and v from one tensor by number, and a gather would copy them."""
+    """Return a gather of one constant index as a slice, or None for any other gather.
+
+    PyTorch's `MultiheadAttention` picks q, k and v from one tensor by number, and a gather would copy them.
+    """
     x, index = node.inputs
     number, size = _number(index), x.type.shape[op.axis]
     if number is None or x in r.constants or not isinstance(size, int) or not 0 <= number < size:

@@ -19,7 +19,10 @@ from graphc.passes.rewrite import PassLog, Rewriter, rewrite
 
 @register_pass(optional=True)
 def fuse_patterns(graph: Graph, log: PassLog) -> Graph:
-    """Each becomes one op, with one kernel and a short gradient. It expects a simplified graph."""
+    """Replace each spelled-out layer norm, RMS norm, GELU and rotary embedding with one op.
+
+    That op has one kernel and a short gradient. The pass expects a simplified graph.
+    """
 
     def rule(r: Rewriter, node: Node) -> Value | None:
         patterns = PATTERNS.get(type(node.op), ())
@@ -32,12 +35,12 @@ def fuse_patterns(graph: Graph, log: PassLog) -> Graph:
 
 
 def _number(node: Node) -> float:
-    """The value of a scalar constant; NaN, which equals nothing, for any other node."""
+    """Return the value of a scalar constant. For any other node return NaN, which equals nothing."""
     return float(node.op.evaluate().item()) if isinstance(node.op, Constant) and not node.type.rank else math.nan
 
 
 def _layer_norm(r: Rewriter, node: Node) -> Value | None:
-    """It is an RMS norm of the centred value, plus a shift."""
+    """Return a layer norm if the node is an RMS norm of `x - mean(x)` plus a shift, and else None."""
     match node.inputs:
         case (Node(RmsNorm(eps), (Node(Sub(), (x, mean)), scale)), shift):
             over = ReduceMean(tuple(range(x.type.rank - scale.type.rank, x.type.rank)), keepdims=True)
@@ -47,12 +50,12 @@ def _layer_norm(r: Rewriter, node: Node) -> Value | None:
 
 
 def _factors(node: Node) -> list[tuple[Node, ...]]:
-    """Both orders of a product's operands."""
+    """Return a multiplication's operands in both orders, or an empty list for any other node."""
     return [node.inputs, node.inputs[::-1]] if isinstance(node.op, Mul) else []
 
 
 def _divisions(node: Node) -> list[tuple[Node, ...]]:
-    """The ways to read the node as a value over another."""
+    """Return each pair of a dividend and a divisor that the node can be read as, also as `x * (1 / y)`."""
     if isinstance(node.op, Div):
         return [node.inputs]
     return [(x, y.inputs[-1]) for x, y in _factors(node) if _is_reciprocal(y)]
@@ -63,6 +66,7 @@ def _is_reciprocal(node: Node) -> bool:
 
 
 def _rms_norm(r: Rewriter, node: Node) -> Value | None:
+    """Return an RMS norm if the node is `x / sqrt(mean(x * x) + eps) * scale`, and else None."""
     for unit, scale in _factors(node):
         for x, root in _divisions(unit):
             match root:
@@ -79,7 +83,7 @@ def _rms_norm(r: Rewriter, node: Node) -> Value | None:
 
 
 def _rotary(r: Rewriter, node: Node) -> Value | None:
-    """`x * cos + concat(-second half, first half) * sin`."""
+    """Return a rotary embedding if the node is `x * cos + concat(-second half, first half) * sin`, and else None."""
     for (x, cos), (turned, sin) in itertools.product(*map(_factors, node.inputs)):
         match turned:
             case Node(Concat(axis), (Node(Neg(), (second,)), first)) if first.inputs == second.inputs == (x,):
@@ -96,7 +100,7 @@ def _rotary(r: Rewriter, node: Node) -> Value | None:
 
 
 def _gelu(r: Rewriter, node: Node) -> Value | None:
-    """The product of x, 0.5 and 1 + erf(x / sqrt(2)) or its tanh form, in any order."""
+    """Return a GELU if the node multiplies x, 0.5 and 1 + erf(x / sqrt(2)) or its tanh form in any order, or None."""
     for inner, outer in node.inputs, node.inputs[::-1]:
         factors = [*inner.inputs, outer] if isinstance(inner.op, Mul) else []
         rest = [factor for factor in factors if _number(factor) != 0.5]
@@ -122,7 +126,7 @@ def _is_about(node: Node, number: float) -> bool:
     return math.isclose(_number(node), number, rel_tol=1e-7)
 
 
-# By the op in which they end.
+# The patterns to try at a node, by the op in which they end.
 PATTERNS: dict[type[Op], tuple[Callable[[Rewriter, Node], Value | None], ...]] = {
     Add: (_layer_norm, _rotary),
     Mul: (_gelu, _rms_norm),

@@ -1,4 +1,4 @@
-"""Local rewrites that make a graph smaller. None assumes that values are finite."""
+"""Makes a graph smaller by local rewrites, none of which assumes that values are finite."""
 
 from __future__ import annotations
 
@@ -21,6 +21,11 @@ from graphc.passes.rewrite import PassLog, Rewriter, is_splat, operand_at, rewri
 
 @register_pass(optional=True)
 def simplify(graph: Graph, log: PassLog) -> Graph:
+    """Drop identities, shorten chains of shape ops, make `gemm` of matrix products, and fold pads into convolutions.
+
+    The rules keep NaNs, infinities and the sign of zero.
+    """
+
     def rule(r: Rewriter, node: Node) -> Value | None:
         if isinstance(node.op, Leaf):
             return None
@@ -34,6 +39,7 @@ def simplify(graph: Graph, log: PassLog) -> Graph:
 
 
 def _arithmetic(r: Rewriter, node: Node) -> Value | None:
+    """Return a simpler form of an elementwise node, such as `x` for `x * 1`, or None if no rule applies."""
     match node:
         case Node(Mul() | Div() | Pow(), (x, c)) if is_splat(c, 1) and x.type == node.type:
             return r.value(x)
@@ -67,6 +73,7 @@ def _arithmetic(r: Rewriter, node: Node) -> Value | None:
 
 
 def _shapes(r: Rewriter, node: Node) -> Value | None:
+    """Return a simpler form of a node that only moves or orders data, or None if no rule applies."""
     shape = node.type.shape
     match node:
         case Node(Reshape(), (Node(Reshape(), (x,)),)):
@@ -94,6 +101,7 @@ def _shapes(r: Rewriter, node: Node) -> Value | None:
 
 
 def _layers(r: Rewriter, node: Node) -> Value | None:
+    """Return a simpler form of a matrix product, a convolution, a sum or a pooling, or None if no rule applies."""
     match node:
         case Node(MatMul(), (a, b)) if a.type.rank == b.type.rank == 2 and a.type.dtype.is_float:
             return Gemm()(*r.values(node))
@@ -112,7 +120,7 @@ def _layers(r: Rewriter, node: Node) -> Value | None:
         ):
             pads = tuple(a + b for a, b in zip(conv.pads, before + after, strict=True))
             return dataclasses.replace(conv, pads=pads)(r.value(x), *map(r.value, rest))
-        # As in the gradient of a cross-entropy.
+        # Summing what was scattered into zeros sums the updates, as in the gradient of a cross-entropy.
         case Node(ReduceSum((axis,)), (Node(ScatterAdd(same), (Node(Broadcast(), (zero,)), _, updates)),)) if (
             axis == same and is_splat(zero, 0)
         ):
@@ -123,7 +131,10 @@ def _layers(r: Rewriter, node: Node) -> Value | None:
 
 
 def _broadcasts(r: Rewriter, node: Node) -> Value | None:
-    """An elementwise op broadcasts by itself, without the large tensor."""
+    """Return an elementwise node without the `broadcast` of one operand, or None if none can go.
+
+    The op broadcasts by itself, so the large tensor is never made.
+    """
     if not isinstance(node.op, PRelu):
         for index, operand in enumerate(node.inputs):
             if isinstance(operand.op, Broadcast):

@@ -9,7 +9,7 @@ from graphc.passes.rewrite import PassLog, Rewriter, rewrite
 
 @register_pass(optional=True)
 def stabilize(graph: Graph, log: PassLog) -> Graph:
-    """Take the logarithm of a softmax or a sigmoid from its logits, whatever moves the data in between."""
+    """Compute the logarithm of a softmax or a sigmoid from its logits, through any ops that only move data."""
 
     def rule(r: Rewriter, node: Node) -> Value | None:
         if not isinstance(node.op, Log):

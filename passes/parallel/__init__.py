@@ -1,1 +1,1 @@
-"""The passes that give each rank its part, and the shardings and costs that they go by."""
+"""The passes of the parallel stage give each rank its part of a graph, by the shardings and costs defined here."""

@@ -18,7 +18,7 @@ ALIGNED = 64  # bytes; members of a multiple of this go first, so that joining a
 
 
 class _Kind(NamedTuple):
-    """What the gradients in one bucket have in common."""
+    """Gradients share a bucket only if they agree in all these fields."""
 
     stride: int
     ranks: int
@@ -28,9 +28,10 @@ class _Kind(NamedTuple):
 
 @register_pass()
 def bucket_gradients(graph: Graph, log: PassLog, bucket_bytes: int = BUCKET_BYTES) -> Graph:
-    """A bucket starts when it is full, and is waited for when the next one has started.
+    """Join the gradients' all-reduces into buckets of `bucket_bytes` or more, each of which travels as one message.
 
-    Messages that no gradient needs, such as those for the outputs, go last: each would make the ranks meet.
+    A bucket starts when it is full, and is waited for when the next bucket has started. The last buckets may be
+    smaller. Messages that no gradient needs, such as those for the outputs, go last: each would make the ranks meet.
     """
     deferred = [node for node in graph.nodes if isinstance(node.op, AllReduce) and node.op.deferred]
     needed = ancestors([*deferred, *(node for name, node in graph.outputs.items() if name.endswith(GRAD))])

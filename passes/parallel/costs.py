@@ -1,4 +1,4 @@
-"""The time and the memory of a choice of strategies, by a simple model."""
+"""Estimates the time and the memory of a choice of strategies, by a simple model."""
 
 from __future__ import annotations
 
@@ -22,11 +22,13 @@ class Network:
     latency: float  # seconds a message
 
     def seconds(self, sent: float, count: int) -> float:
+        """Return the time of a collective among `count` ranks, in which each rank sends `sent` bytes."""
         return sent / self.bandwidth + self.latency * math.ceil(math.log2(count))
 
 
 @lru_cache(1 << 16)
 def _moving(network: Network, type: TensorType, have: Sharding, want: Sharding) -> float:
+    """Return the seconds that the messages take which bring a value from the sharding `have` to `want`."""
     total = 0.0
     for move in moves(have, want):
         held, count = have.local(type, 0).nbytes, move.cut.count
@@ -37,12 +39,15 @@ def _moving(network: Network, type: TensorType, have: Sharding, want: Sharding) 
 
 
 class StrategyCosts:
-    """Compute is divided by the parts, and every message is waited for. Both recur in a backward pass."""
+    """This model estimates the seconds and the bytes that a graph's strategies cost on each rank.
+
+    An op's time is divided by its number of parts, and every message is waited for. Both recur in a backward pass.
+    """
 
     def __init__(
         self, graph: Graph, target: Target, ranks: int, network: Network, trains: bool, states: int = 0
     ) -> None:
-        """`states` counts the optimizer's tensors for each parameter."""
+        """Find the nodes that have gradients. `states` counts the optimizer's tensors for each parameter."""
         self.graph, self.ranks, self.network, self.trains, self.states = graph, ranks, network, trains, states
         self.target = target
         self.trained = set(graph.trainable.values()) if trains else set()
@@ -57,7 +62,10 @@ class StrategyCosts:
         self.outputs = set(graph.outputs.values())
 
     def node(self, node: Node, strategy: Strategy) -> float:
-        """Seconds."""
+        """Return the seconds that a node takes under this strategy, without the messages for its operands.
+
+        An output includes its gathering, and a trained parameter its update and its gradient's sum over the ranks.
+        """
         total = _moving(self.network, node.type, strategy.result, Sharding()) if node in self.outputs else 0
         if node in self.trained:
             held = node.type.nbytes / strategy.parts
@@ -72,10 +80,14 @@ class StrategyCosts:
         return total
 
     def edge(self, x: Node, have: Sharding, want: Sharding) -> float:
+        """Return the seconds to bring an operand from the sharding `have` to `want`, and any gradient back."""
         return _moving(self.network, x.type, have, want) * (2 if x in self.has_gradient else 1)
 
     def memory(self, node: Node, strategy: Strategy) -> float:
-        """Bytes that a rank holds for long: weights, optimizer state, and in training what a node reads."""
+        """Return the bytes that a rank holds for long for this node: weights, optimizer state, and what it reads.
+
+        In inference, only the share `BRIEFLY_HELD` of an activation counts.
+        """
         if isinstance(node.op, Variable):
             return node.type.nbytes / strategy.parts * (2 + self.states if node in self.trained else 1)
         if node.op.view(*node.input_types) is not None:
@@ -87,6 +99,7 @@ class StrategyCosts:
         )
 
     def total(self, chosen: Strategies) -> float:
+        """Return the seconds of one run with these strategies."""
         total = 0.0
         for node in self.graph.nodes:
             total += self.node(node, chosen[node])

@@ -8,7 +8,10 @@ from graphc.passes.rewrite import PassLog, Rewriter, rewrite
 
 @register_pass()
 def order_collectives(graph: Graph, log: PassLog) -> Graph:
-    """The order is that of the nodes, which is the same on all ranks until lowering."""
+    """Chain the collectives with depend edges, so that all ranks run them in one order.
+
+    The order is that of the nodes, which is the same on all ranks until lowering.
+    """
     last: list[Value] = []
 
     def rule(r: Rewriter, node: Node) -> Value | None:

@@ -28,7 +28,11 @@ from graphc.support.errors import require
 
 @register_pass()
 def partition(graph: Graph, log: PassLog, rank: int = 0, ranks: int = 2, strategies: Strategies | None = None) -> Graph:
-    """Every rank gets the whole outputs. By default, the first axis of the inputs is split."""
+    """Return the graph of one rank: its part of each op, with collectives where shardings disagree.
+
+    Every rank gets the whole outputs. Without `strategies`, the first axis of the inputs is split, except where the
+    model asks for another split.
+    """
     if strategies is None:
         graph = expand_batch_norms(graph, PassLog())
         firsts = [node.type.shape[0] for node in graph.inputs.values() if node.type.rank]
@@ -48,11 +52,14 @@ def partition(graph: Graph, log: PassLog, rank: int = 0, ranks: int = 2, strateg
 
 
 def part_of(data: Lazy, box: Box) -> Lazy:
+    """Return the part of a tensor that lies in the box, which is loaded only when it is wanted."""
     shape = tuple(span.stop - span.start for span in box)
     return data if shape == data.type.shape else Lazy(data.type.with_shape(shape), lambda: np.array(data.load()[box]))
 
 
 class _Partitioner(Emitter):
+    """This emitter builds one rank's graph node by node, and keeps each value in every sharding that was asked for."""
+
     def __init__(self, graph: Graph, log: PassLog, rank: int, ranks: int, strategies: Mapping[Node, Strategy]) -> None:
         super().__init__()
         self.graph, self.log, self.rank, self.ranks, self.strategies = graph, log, rank, ranks, strategies
@@ -61,6 +68,7 @@ class _Partitioner(Emitter):
         self.forms: dict[tuple[Node, Sharding], Value] = {}
 
     def get(self, node: Node, want: Sharding) -> Value:
+        """Return this rank's part of the node in the sharding `want`, after emitting any collectives that it takes."""
         have = self.strategies[node].result
         for move in moves(have, want):
             if (node, move.result) not in self.forms:
@@ -70,6 +78,7 @@ class _Partitioner(Emitter):
         return self.forms[node, want]
 
     def add(self, node: Node) -> None:
+        """Emit this rank's part of the node, and mark a replicated variable or input so that its gradient is summed."""
         strategy = self.strategies[node]
         y = self.made[node] = self._compute(node, strategy)
         assert y.shape == strategy.result.local(node.type, self.rank).shape, (
@@ -81,6 +90,7 @@ class _Partitioner(Emitter):
         self.forms[node, strategy.result] = y
 
     def _compute(self, node: Node, strategy: Strategy) -> Value:
+        """Emit this rank's part of the node under its strategy, which may be a partial sum."""
         op, box = node.op, strategy.result.box(node.type, self.rank)
         local = strategy.result.local(node.type, self.rank)
         match op:
@@ -116,6 +126,7 @@ class _Partitioner(Emitter):
         return self.emit(op.part(local), *operands)
 
     def _log_softmax(self, x: Value, axis: int, cut: Cut) -> Value:
+        """Emit a log-softmax over an axis that is cut among ranks, which exchange their maxima and their sums."""
         own = ReduceMax((axis,), keepdims=True)(StopGradient()(x))
         everyones = AllGather(cut.stride, cut.count, (1,) * cut.count, cut.index(self.rank))(own[None])
         shifted = x - ReduceMax((0,))(everyones)
@@ -123,7 +134,7 @@ class _Partitioner(Emitter):
 
 
 def _pick_from_part(op: GatherElements, x: Value, indices: Value) -> Value:
-    """Zero where another rank holds the element."""
+    """Gather elements from this rank's part `x`, with zero where another rank holds the element."""
     inside = Maximum()(Minimum()(indices, int(x.shape[op.axis]) - 1), 0)
     picked = op(x, inside)
     return Where()(inside == indices, picked, x.emitter.full(x.dtype[()], 0))

@@ -1,4 +1,4 @@
-"""Data parallelism in which the model's own reductions stay local: each rank runs the model on its own rows."""
+"""Gives each rank the whole model for its own rows of the batch, so that the model's own reductions stay local."""
 
 from __future__ import annotations
 
@@ -24,10 +24,12 @@ def replicate(
     weights: Mapping[str, float] | None = None,
     inputs: Collection[str] = (),
 ) -> Graph:
-    """From the graph for this rank's share of the rows; a rank with none runs one row, which counts for nothing.
+    """Add the collectives of data parallelism to a graph that was traced for this rank's share of the rows.
 
-    An output with one of `batch_axes` is gathered, one with `weights` is summed with them, and any other follows
-    rank 0, as does the state. The gradients of `inputs` are summed, like those of parameters.
+    Statistics over the batch stay local. `shares` holds each rank's number of rows; a rank with none runs one row,
+    which counts for nothing. An output in `batch_axes` is gathered along that axis, and an output in `weights` is
+    multiplied by that weight and summed over the ranks. Any other output follows rank 0, as does the state. The
+    gradients of `inputs` are summed, like those of parameters.
     """
     batch_axes, weights = batch_axes or {}, weights or {}
     emitter, world = Emitter(), (1, len(shares))
@@ -73,6 +75,7 @@ def replicate(
 
 
 def gather_rows(x: Value, axis: int, rank: int, shares: tuple[int, ...]) -> Value:
+    """Return all ranks' rows of `x`, joined along `axis`. A rank whose share is 0 contributes none."""
     each = int(x.shape[axis]) // max(shares[rank], 1)
     own = x.swap_axes(0, axis).slice(0, 0, each * shares[rank])
     return AllGather(1, len(shares), tuple(each * share for share in shares), rank)(own).swap_axes(0, axis)

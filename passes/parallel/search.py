@@ -30,12 +30,16 @@ CostTable = tuple[tuple[int, ...], Array]  # costs, with one axis for each of th
 
 
 def _is_spatial(node: Node, split: Split) -> bool:
+    """Say whether the split cuts a spatial axis: the third or a later axis of a tensor with four or more."""
     ports = zip((*node.inputs, node), (*split.operands, split.result), strict=True)
     return any(x.type.rank >= 4 and (axis or 0) >= 2 for x, axis in ports)
 
 
 def options(graph: Graph, batch: Batch, ranks: int, fixed: Mapping[str, Sharding]) -> dict[Node, list[Strategy]]:
-    """Each node's strategies, starting with data parallelism's. The versions of a variable have matching lists."""
+    """Return the strategies that each node may take, starting with that of data parallelism.
+
+    The versions of a variable have matching lists. A variable in `fixed` has only the sharding given there.
+    """
     usual = propagate(graph, batch, ranks, False, dict.fromkeys(graph.variables, Sharding()) | dict(fixed))
     by_batch, divisors = batch_splits(graph, batch), [n for n in range(1, ranks + 1) if ranks % n == 0]
     found: dict[Node, list[Strategy]] = {}
@@ -58,6 +62,11 @@ def options(graph: Graph, batch: Batch, ranks: int, fixed: Mapping[str, Sharding
 
 
 class Search:
+    """A search holds the cost tables of all nodes' strategies, and finds the cheapest choice from them.
+
+    Each node is one variable of the search, but all versions of a graph's variable share one.
+    """
+
     def __init__(self, costs: StrategyCosts, choices: dict[Node, list[Strategy]]) -> None:
         graph, self.choices = costs.graph, choices
         steps = {node: step for step, node in enumerate(graph.nodes)}
@@ -77,13 +86,17 @@ class Search:
                 self.times.append(((own,), table.diagonal()) if other == own else ((other, own), table))
 
     def best(self, price: float = 0) -> Strategies:
-        """`price` is the seconds that a byte of memory counts for."""
+        """Return the strategies with the least sum of time and memory, where a byte counts for `price` seconds."""
         picks = minimize([*self.times, *((scope, table * price) for scope, table in self.memory)])
         return {node: strategies[picks[self.variable[node]]] for node, strategies in self.choices.items()}
 
 
 def minimize(factors: Iterable[CostTable]) -> dict[int, int]:
-    """The value of each variable at which the sum of the factors is least."""
+    """Return the value of each variable at which the sum of the cost tables is least, by variable elimination.
+
+    A variable whose table would have over `LARGEST_TABLE` entries keeps its first value, so the sum may then not be the
+    least.
+    """
     pool = dict(enumerate(factors))
     sizes = {v: size for scope, table in pool.values() for v, size in zip(scope, table.shape, strict=True)}
     touching: dict[int, set[int]] = {v: set() for v in sizes}

@@ -1,4 +1,4 @@
-"""How a value lies on the ranks, and the steps that take it from one sharding to another."""
+"""Describes how a value lies on the ranks, and finds the moves that take it from one sharding to another."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ Box = tuple[slice, ...]
 
 
 class Cut(NamedTuple):
-    """Part i goes to the ranks with `rank // stride % count == i`.
+    """A cut divides an axis into `count` parts, and gives part i to the ranks with `rank // stride % count == i`.
 
-    An axis is dealt out in `units` equal pieces, which are more than `count` for a batch that does not divide.
+    The axis is dealt out in `units` equal pieces, which are more than `count` for a batch that does not divide.
     """
 
     stride: int
@@ -33,18 +33,21 @@ class Cut(NamedTuple):
         return slice(sum(sizes[:index]), sum(sizes[: index + 1]))
 
     def refines(self, other: Cut) -> bool:
-        """Whether each rank's part lies inside its part under `other`."""
+        """Say whether each rank's part under this cut lies inside its part under `other`."""
         even = self.units == self.count and other.units == other.count
         return even and self.count % other.count == 0 and self.stride * self.count == other.stride * other.count
 
 
 def shares(total: int, count: int) -> tuple[int, ...]:
-    """As even as can be, the larger first."""
+    """Divide `total` into `count` whole shares that are as even as can be, the larger first."""
     return tuple(total // count + (index < total % count) for index in range(count))
 
 
 class Sharding(NamedTuple):
-    """Ranks that no cut tells apart hold the same: with no cuts, the value is replicated."""
+    """A sharding says which axes of a value are cut among the ranks, and whether ranks hold partial sums.
+
+    Ranks that no cut tells apart hold the same data: with no cuts, the value is replicated.
+    """
 
     cuts: tuple[tuple[int, Cut], ...] = ()  # by axis, in order
     partial: tuple[Cut, ...] = ()  # the value is the sum over these groups
@@ -54,16 +57,18 @@ class Sharding(NamedTuple):
         return math.prod(cut.count for _, cut in self.cuts)
 
     def box(self, type: TensorType, rank: int) -> Box:
+        """Return the slice of each axis that this rank holds."""
         cuts = dict(self.cuts)
         return tuple(
             cuts[axis].span(dim, rank) if axis in cuts else slice(0, dim) for axis, dim in enumerate(static(type.shape))
         )
 
     def local(self, type: TensorType, rank: int) -> TensorType:
+        """Return the type of this rank's part."""
         return type.with_shape(span.stop - span.start for span in self.box(type, rank))
 
     def copies(self, ranks: int) -> list[tuple[int, int]]:
-        """The stride and count of the groups that hold the same part."""
+        """Return the stride and the count of each group of ranks that hold the same part."""
         groups, stride = [], 1
         for cut in sorted(cut for _, cut in self.cuts):
             groups.append((stride, cut.stride // stride))
@@ -71,12 +76,14 @@ class Sharding(NamedTuple):
         return [group for group in (*groups, (stride, ranks // stride)) if group[1] > 1]
 
     def counts(self, axes: int) -> tuple[int, ...]:
-        """The number of parts on each axis of a tensor with this many axes."""
+        """Return the number of parts on each axis of a tensor with this many axes."""
         cuts = dict(self.cuts)
         return tuple(cuts[axis].count if axis in cuts else 1 for axis in range(axes))
 
 
 class Move(NamedTuple):
+    """A move is one collective or one local slice on the way from a sharding to another."""
+
     kind: Literal["all_reduce", "reduce_scatter", "all_gather", "all_to_all", "slice"]
     cut: Cut
     source: int | None  # the axis that was cut
@@ -86,7 +93,7 @@ class Move(NamedTuple):
 
 @cache
 def moves(have: Sharding, want: Sharding) -> tuple[Move, ...]:
-    """`want` is not partial."""
+    """Return the moves that take a value from the sharding `have` to `want`, which must not be partial."""
     cuts, wanted, partial, steps = dict(have.cuts), dict(want.cuts), list(have.partial), []
 
     def add(
@@ -130,6 +137,7 @@ def _from_front(x: Value, axis: int) -> Value:
 
 
 def emit_move(x: Value, whole: TensorType, have: Sharding, move: Move, rank: int) -> Value:
+    """Emit one move of this rank's part `x`, in the sharding `have`, of a tensor of the type `whole`."""
     kind, cut, source, target, result = move
     axis = source if source is not None else target
     if axis is None:
@@ -148,6 +156,7 @@ def emit_move(x: Value, whole: TensorType, have: Sharding, move: Move, rank: int
 
 
 def convert(x: Value, whole: TensorType, have: Sharding, want: Sharding, rank: int) -> Value:
+    """Emit the moves that take this rank's part `x` of a tensor from the sharding `have` to `want`."""
     for move in moves(have, want):
         x, have = emit_move(x, whole, have, move, rank), move.result
     return x

@@ -1,4 +1,4 @@
-"""How each op is split: by batch, or as the model says."""
+"""Decides how each op is split among the ranks: by batch, or as the model asks."""
 
 from __future__ import annotations
 
@@ -20,11 +20,15 @@ from graphc.support.errors import GraphcError
 
 
 class Strategy(NamedTuple):
-    """The ways in which one op is split at once. Ranks that none tells apart repeat the work."""
+    """A strategy lists the ways in which one op is split at once, each with the cut that deals out its parts.
+
+    Ranks that no cut tells apart repeat the work.
+    """
 
     loops: tuple[tuple[Split, Cut], ...] = ()
 
     def operand(self, index: int) -> Sharding:
+        """Return the sharding in which the op needs the operand at this index."""
         return Sharding(
             tuple(sorted((axis, cut) for split, cut in self.loops if (axis := split.operands[index]) is not None))
         )
@@ -48,7 +52,7 @@ class Batch(NamedTuple):
 
 
 def splits_of(node: Node) -> list[Split]:
-    """The op's own splits, and those that `partition` completes with more ops."""
+    """Return the ways to split a node: its op's own, and the splits that `partition` completes with more ops."""
     op, types, rank = node.op, node.input_types, node.type.rank
     if isinstance(op, Input | Variable | Iota | Assign):
         return [Split((axis,) * len(types), axis) for axis in range(rank)]
@@ -74,12 +78,13 @@ def splits_of(node: Node) -> list[Split]:
 
 
 def divides(node: Node, split: Split, units: int) -> bool:
+    """Say whether every axis that the split cuts is a multiple of `units`, and not empty."""
     ports = zip((*node.inputs, node), (*split.operands, split.result), strict=True)
     return all(axis is None or (x.type.shape[axis] and int(x.type.shape[axis]) % units == 0) for x, axis in ports)
 
 
 def batch_splits(graph: Graph, batch: Batch) -> dict[Node, Split | None]:
-    """For each node that depends on the batch, the split that follows the batch's axis."""
+    """Return, for each node that depends on the batch, the split along the batch's axis, or None if it runs whole."""
     found: dict[Node, Split | None] = {}
     axes: dict[Node, int] = {}
     for node in graph.nodes:
@@ -99,7 +104,10 @@ def batch_splits(graph: Graph, batch: Batch) -> dict[Node, Split | None]:
 
 
 def arrange(counts: Mapping[Split, int], by_batch: Split | None, batch: int, ranks: int) -> Strategy:
-    """The batch is the outermost axis of the mesh of ranks, so that neighbouring ops mostly agree."""
+    """Return the strategy that cuts each split into its count of parts. `by_batch` is the split along the batch.
+
+    The batch is the outermost axis of the mesh of ranks, so that neighbouring ops mostly agree.
+    """
     loops, stride = [], 1
     for split, count in counts.items():
         if count > 1 and split == by_batch:
@@ -111,7 +119,7 @@ def arrange(counts: Mapping[Split, int], by_batch: Split | None, batch: int, ran
 
 
 def producing(node: Node, sharding: Sharding) -> Strategy | None:
-    """The strategy whose result has this sharding."""
+    """Return the node's strategy whose result has this sharding, or None if the op cannot be split so."""
     loops = []
     for axis, cut in sharding.cuts:
         split = next((s for s in splits_of(node) if s.result == axis and divides(node, s, cut.units)), None)
@@ -124,7 +132,11 @@ def producing(node: Node, sharding: Sharding) -> Strategy | None:
 def _requested_counts(
     node: Node, request: SplitRequest, chosen: Strategies
 ) -> Iterable[tuple[int, tuple[int, ...], bool]]:
-    """The counts of each operand that has some, and whether the request names it; others come from inside the call."""
+    """Yield each operand's index, its number of parts on each axis, and whether the request names that operand.
+
+    An operand that is made inside the requesting call has the counts of its chosen strategy. An operand with no counts
+    is left out.
+    """
     for index, x in enumerate(node.inputs):
         if x not in node.reads or isinstance(x.op, Constant):
             continue
@@ -138,7 +150,11 @@ def _requested_counts(
 def _as_requested(
     node: Node, chosen: Strategies, by_batch: Split | None, batch: int, ranks: int, strict: bool
 ) -> Strategy | None:
-    """A layer is several ops: each follows the named operands that it reads, and then the ops before it."""
+    """Return the strategy that follows the node's split request, or None if no operand has counts.
+
+    A layer is several ops: each follows the named operands that it reads, and then the ops before it. A count that
+    cannot be followed is passed over, or with `strict` is an error if the request names its operand.
+    """
     assert node.request
     known = sorted(_requested_counts(node, node.request, chosen), key=lambda each: not each[2])
     counts: dict[Split, int] = {}
@@ -169,9 +185,9 @@ def _as_requested(
 def propagate(
     graph: Graph, batch: Batch, ranks: int, requests: bool, fixed: Mapping[str, Sharding], strict: bool = False
 ) -> Strategies:
-    """Split by batch, except as `requests` in the model say. `fixed` holds the shardings of existing variables.
+    """Return a strategy for each node: a split by batch, or with `requests` the split that the model asks for.
 
-    With `strict`, a request that cannot be followed is an error.
+    `fixed` holds the shardings of existing variables. With `strict`, a request that cannot be followed is an error.
     """
     by_batch, chosen = batch_splits(graph, batch), Strategies()
     count = max(n for n in range(1, ranks + 1) if ranks % n == 0 and n <= max(batch.size, 1))
@@ -190,9 +206,10 @@ def propagate(
 def _completed(
     graph: Graph, given: Strategies, fixed: Mapping[str, Sharding]
 ) -> tuple[Strategies, dict[str, Sharding]]:
-    """The other nodes, such as masks, are made in the sharding that their first user wants.
+    """Return the strategies of all nodes, filling in what `given` lacks, and the shardings of the variables by key.
 
-    A variable that is not `fixed` takes the sharding of its first user that splits it. All are returned.
+    A node without a strategy, such as a mask, is made in the sharding that its first user wants. A variable that is not
+    `fixed` takes the sharding of its first user that splits it.
     """
     chosen, wanted, shardings = dict(given), dict[Node, Sharding](), dict[str, Sharding]()
     for node in reversed(graph.nodes):
@@ -206,4 +223,5 @@ def _completed(
 
 
 def read_operands(node: Node) -> list[tuple[int, Node]]:
+    """Return the index and the node of each operand whose data the node reads."""
     return list(enumerate(node.reads, 1 if isinstance(node.op, Assign) else 0))

@@ -1,1 +1,1 @@
-"""From a forward graph to a whole training step."""
+"""The passes of the train stage turn a forward graph into a whole training step."""

@@ -13,7 +13,10 @@ from graphc.passes.rewrite import PassLog, Rewriter, rewrite
 
 @register_pass(optional=True)
 def absorb_bias(graph: Graph, log: PassLog) -> Graph:
-    """Only the running mean still sees the bias. Its gradient is exactly 0, and weight decay goes on acting on it."""
+    """Remove the bias of a convolution whose result only a training batch norm reads, which subtracts it again.
+
+    Only the running mean still adds the bias. Its gradient is exactly 0, and weight decay goes on acting on it.
+    """
 
     def rule(r: Rewriter, node: Node) -> Sequence[Value] | None:
         match node:

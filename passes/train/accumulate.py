@@ -30,10 +30,12 @@ DIVISORS, LACKING_RUNS, TRAINING_RUNS = RESERVED + "divisors", RESERVED + "lacki
 
 @register_pass()
 def accumulate_gradients(graph: Graph, log: PassLog, count: int = 2, before_exchange: bool = False) -> Graph:
-    """Make each gradient that of the group's runs so far, taken as one batch.
+    """Replace each parameter's gradient with that of the group's runs so far, taken as one batch.
 
-    It is their sum, unless the graph gives its loss's `DIVISOR`: then each run counts by that.
-    With `before_exchange`, each rank joins its own, so only the last run of a group needs its messages.
+    A group is `count` runs, or fewer if the input `ENDS_GROUP` ends it. The new output `UPDATES` lets the optimizer's
+    writes take effect only in its last run. The gradients are summed, unless the graph gives its loss's `DIVISOR`: then
+    they are averaged, each weighted by its run's divisor. With `before_exchange`, each rank accumulates its own
+    gradients, so only the last run of a group needs its messages.
     """
     emitter, outputs, idle = Emitter.extending(graph), dict(graph.outputs), idle_keys(graph)
     emitter.origin = Origin(scope="accumulation")
@@ -64,9 +66,10 @@ def accumulate_gradients(graph: Graph, log: PassLog, count: int = 2, before_exch
 
 
 def _shares(divisor: Value, pending: Value, is_last: Value) -> tuple[Value, Value]:
-    """Return what the group's earlier runs and this one weigh in their mean. With nothing to count, runs weigh alike.
+    """Return the weights of the group's earlier runs and of this run in their mean, and keep the sum of the divisors.
 
-    A sum of divisors of -n stands for n runs whose divisors are not known. Each then counts like this run.
+    While all divisors are 0, the runs weigh alike. A stored sum of -n stands for n runs whose divisors are not known.
+    Each then counts like this run.
     """
     stored = zero_state(divisor.emitter, DIVISORS, f32)
     earlier = Where()(stored < 0, -stored * divisor, stored)
@@ -81,14 +84,14 @@ def parameter_gradients(graph: Graph) -> dict[str, Node]:
 
 
 def only_sums_over_ranks(graph: Graph, ranks: int) -> bool:
-    """Whether each parameter's gradient is one sum over all ranks, and no other message waits for a bucket."""
+    """Say whether each parameter's gradient is one sum over all ranks, and no other message waits for a bucket."""
     gradients = set(parameter_gradients(graph).values())
     deferred = {node for node in graph.nodes if isinstance(node.op, AllReduce) and node.op.deferred}
     return gradients == deferred and all(node.op == AllReduce(1, ranks, deferred=True) for node in deferred)
 
 
 class Gated(Emitter):
-    """Where it has a gate, its writes take effect only in a run that updates."""
+    """This emitter's writes keep the variable's old value if it has a `gate` and that flag is false at run time."""
 
     gate: Node | None = None
 
@@ -99,7 +102,10 @@ class Gated(Emitter):
 
 
 def as_soon_as_possible(graph: Graph, old: int) -> Graph:
-    """Move each update, of the nodes after the `old` ones, to just behind its gradient, which it then frees."""
+    """Reorder the graph so that each update runs just behind its gradient, whose memory it then frees.
+
+    The updates are the nodes after the first `old`, which keep their order.
+    """
     times = {node: step for step, node in enumerate(graph.nodes[:old])}
     new = graph.nodes[old:]
     for node in new:

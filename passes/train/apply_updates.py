@@ -24,8 +24,8 @@ from graphc.passes.train.optimizers import RATE, SGD, Optimizer, Optimizers, Par
 from graphc.passes.train.sharded_state import StateShard
 from graphc.support.errors import require
 
-SMALL = 2048  # elements
-FEWEST = 4  # joining fewer would cost more kernels than it saves
+SMALL = 2048  # elements; parameters up to this size are joined for their update
+FEWEST = 4  # parameters with one weight decay; joining fewer would cost more kernels than it saves
 SharingRanks = Mapping[str, Sequence[tuple[int, int]]]
 
 
@@ -39,11 +39,15 @@ def apply_updates(
     ema: float | None = None,
     shard: StateShard | None = None,
 ) -> Graph:
-    """Each write follows the model's own writes to that parameter. The gradients that match `keep` stay outputs.
+    """Replace the parameters' gradient outputs with the optimizer's writes, each right behind its gradient.
 
-    `split` holds, for each parameter, the groups of ranks that have its other parts.
-    With `shard`, the optimizer updates only that part of each parameter, and the step ends by gathering the others.
-    After `keep-idle-parameters`, each parameter has the optimizer's counts for itself, and an idle one is not updated.
+    Each write follows the model's own writes to that parameter. Parameters of up to `SMALL` elements are updated as one
+    tensor. After `keep-idle-parameters` they are not: each parameter then has the optimizer's counts for itself, and an
+    idle parameter is not updated.
+
+    The gradients that match `keep` stay outputs. `split` holds, for each parameter, the groups of ranks that have its
+    other parts. With `ema`, each parameter gets a moving average with that decay. With `shard`, the optimizer updates
+    only that part of each parameter, and the step ends by gathering the others.
     """
     emitter, idle = Gated.extending(graph), idle_keys(graph)
     emitter.gate = graph.outputs.get(UPDATES)
@@ -113,7 +117,7 @@ def _rate_input(emitter: Emitter, name: str, optimizer: Optimizer, dtype: DType)
 def _factor(
     emitter: Emitter, optimizer: Optimizer, gradients: Mapping[str, Value], split: SharingRanks, dtype: DType
 ) -> Value:
-    """What all gradients are multiplied by."""
+    """Return the factor for all of an optimizer's gradients, which applies `maximize`, `loss_scale` and `clip_norm`."""
     factor = emitter.constant((-1.0 if optimizer.maximize else 1.0) / optimizer.loss_scale, dtype)
     if optimizer.clip_norm is None or not gradients:
         return factor
@@ -122,7 +126,10 @@ def _factor(
 
 
 def _pace_of_averages(emitter: Emitter, decay: float, dtype: DType) -> Value:
-    """The first update is copied, as by PyTorch's `AveragedModel`."""
+    """Return the share of the way to its parameter that a moving average goes in an update, which is `1 - decay`.
+
+    In the first update it is 1, so the parameter is copied, as by PyTorch's `AveragedModel`.
+    """
     started = zero_state(emitter, HAS_AVERAGES, dtype)
     pace = Where()(started > 0, emitter.constant(1 - decay, dtype), 1)
     emitter.assign(started, 1.0)
@@ -134,6 +141,7 @@ def _moved(target: Value, pace: Value, average: Value) -> Value:
 
 
 def sum_of_squares(gradients: Mapping[str, Value], split: SharingRanks) -> Value:
+    """Emit the sum of the squares of all gradients' elements, with the parts that other ranks hold under `split`."""
     squares: defaultdict[tuple[tuple[int, int], ...], list[Value]] = defaultdict(list)
     for key, g in gradients.items():
         squares[tuple(split.get(key, ()))].append((g * g).sum())
@@ -144,7 +152,10 @@ def sum_of_squares(gradients: Mapping[str, Value], split: SharingRanks) -> Value
 
 
 def _groups(gradients: Mapping[str, Value], optimizer: Optimizer, may_join: bool) -> list[tuple[list[str], float]]:
-    """The keys to update together, with their weight decay. For a small tensor, starting a kernel is the whole cost."""
+    """Return each list of keys that are updated as one tensor, with its weight decay.
+
+    With `may_join`, small parameters share a list, since for a small tensor starting a kernel is the whole cost.
+    """
     small: defaultdict[float, list[str]] = defaultdict(list)
     alone = []
     for key, gradient in gradients.items():

@@ -1,4 +1,4 @@
-"""Reverse-mode differentiation."""
+"""Differentiates a graph in reverse mode."""
 
 from __future__ import annotations
 
@@ -36,6 +36,7 @@ GRAD = ".grad"
 
 
 def loss_output(graph: Graph, name: str) -> Node:
+    """Return the node of the output with this name, and raise an error unless it exists and is a float."""
     if name not in graph.outputs:
         raise unknown("output", name, graph.outputs)
     loss = graph.outputs[name]
@@ -54,9 +55,12 @@ def autodiff(
 ) -> Graph:
     """Add the output `<key>.grad` for each trainable variable that `loss` depends on, and for each of `inputs`.
 
-    `watched` names outputs that get one too. A loss that is not a scalar counts as its sum. A parameter that the model
-    writes collects the gradients of all its versions; none passes through the write. `mask` is given a node, one of
-    its operands and the gradient that passes between them, and returns what passes in its place.
+    `watched` names outputs that get a gradient too. A loss that is not a scalar counts as its sum. A parameter that the
+    model writes collects the gradients of all its versions; none passes through the write. `mask` is given a node, one
+    of its operands and the gradient that passes between them, and returns what passes in its place.
+
+    Gradients are ordinary nodes, so they can be differentiated again. `SafeGradients` keeps 0 * inf out of them. One
+    error lists all ops that lack a gradient.
     """
     result = loss_output(graph, loss)
     trainable = graph.trainable.keys()
@@ -111,7 +115,10 @@ def _backward(
     path: dict[Node, None], seeds: Mapping[Node, Value], ends: Collection[Node], safe: SafeGradients,
     mask: Callable[[Node, Node, Value], Value] | None = None,
 ) -> Iterator[tuple[Node, Value]]:  # fmt: skip
-    """Emit the backward pass from the `seeds` to the `ends`, and yield each node with its whole gradient."""
+    """Emit the backward pass along `path`, and yield each node that a gradient reaches, with its whole gradient.
+
+    `seeds` holds the gradients to start from. No gradient passes beyond the nodes in `ends`.
+    """
     if not seeds:
         return
     gradients, emitter = dict(seeds), next(iter(seeds.values())).emitter
@@ -146,7 +153,10 @@ def _backward(
 
 
 def _gradient_of_all(op: SeveralResults, dys: Gradients, operands: list[Value]) -> Gradients:
-    """The gradient of a loop, or of attention's gradient, is that of the ops inside it."""
+    """Emit the gradient of each operand of an op with several results.
+
+    A loop, and attention's gradient, are differentiated through the ops inside them.
+    """
     if isinstance(op, Scan):
         return scan_gradient(op, dys, operands, pulled_back)
     if isinstance(op, AttentionGrad):
@@ -156,14 +166,17 @@ def _gradient_of_all(op: SeveralResults, dys: Gradients, operands: list[Value]) 
 
 
 def _wide(x: Value) -> Value:
-    """An op's gradient is several ops, and 16 bits would be rounded after each. So it is rounded once, at its end."""
+    """Cast a 16-bit float to its accumulator type, and return any other value as it is.
+
+    An op's gradient is several ops, and 16 bits would be rounded after each. This way it is rounded once, at its end.
+    """
     return x.astype(x.dtype.accumulator) if x.dtype.is_float else x
 
 
 def _path(
     graph: Graph, sources: Collection[Node], results: Iterable[Node], watched: Collection[Node]
 ) -> dict[Node, None]:
-    """The float nodes that lie between a source and a result, in order. No other needs a gradient."""
+    """Return, in order, the float nodes between a source or a watched node and a result. No other needs a gradient."""
     varying: dict[Node, None] = {}
     for node in graph.nodes:
         passes_on = any(_stands_for_floats(node, type) for type in node.types)
@@ -177,13 +190,17 @@ def _path(
 
 
 def _float_reads(node: Node) -> list[Node]:
+    """Return the operands to which the node can pass a gradient."""
     if isinstance(node.op, Assign | StopGradient):
         return []
     return [x for x in node.reads if isinstance(node.op, Result) or _stands_for_floats(x, x.type)]
 
 
 def _stands_for_floats(node: Node, type: TensorType) -> bool:
-    """Quantized integers do. If they ended the path, all layers before them would silently stay as they are."""
+    """Say whether a result of the node, of this type, holds floats or quantized integers.
+
+    If quantized integers ended a gradient's path, all layers before them would silently go untrained.
+    """
     if isinstance(type, ForeignType):
         return not type.text or "float" in type.text or "double" in type.text
     source = node
@@ -194,6 +211,7 @@ def _stands_for_floats(node: Node, type: TensorType) -> bool:
 
 
 def _check_gradients(path: Collection[Node], sources: Mapping[Node, str]) -> None:
+    """Raise one error that lists all ops on the path that have no gradient, and the parameters before them."""
     lacking = [node for node in path if not (node.op.differentiable or isinstance(node.op, Scan | AttentionGrad))]
     if not lacking:
         return

@@ -18,12 +18,12 @@ from graphc.ops.reductions import ReduceMean, ReduceSum, Reduction
 from graphc.ops.shapes import Broadcast, Concat, Reshape, Size
 
 LONGEST_CHAIN = 100  # of ops that are followed back from a loss; Python's stack would not hold many more
-MINOR = 10  # a term with a constant factor this many times smaller than another's
+MINOR = 10  # a term of a loss is minor if its constant factor is this many times smaller than another's
 
 
 @dataclass(frozen=True)
 class Divisor:
-    """What a mean was divided by: `count`, times the values of the scalars `factors`."""
+    """A divisor says what a mean was divided by: `count`, times the values of the scalars `factors`."""
 
     count: Dim = 1
     factors: tuple[Node, ...] = ()
@@ -46,7 +46,10 @@ def divisor_of(loss: Node, inputs: Collection[Node]) -> Divisor | None:
 
 
 def divisor_like(first_is_sum: bool, loss: Node, inputs: Collection[Node]) -> Divisor | None:
-    """Return the divisor in a later trace. The first says if it is a sum, since a number may equal a size by chance."""
+    """Return the divisor of the loss in a later trace, or None if the first trace's loss was a sum.
+
+    Only the first trace decides between a sum and a mean, since a constant may equal a size by chance.
+    """
     return None if first_is_sum else divisor_of(loss, inputs) or Divisor(batch_rows(inputs))
 
 
@@ -59,7 +62,7 @@ def batch_rows(inputs: Collection[Node]) -> Dim:
 
 @dataclass(frozen=True)
 class _Form:
-    """How the sum of a value's elements was made: from terms of the batch, divided by `count` and `factors`."""
+    """A form says how the sum of a value's elements was made: from the batch's terms, over `count` and `factors`."""
 
     degree: int | None = 1  # with each row twice, it would be 2^degree times as large; None if that is not known
     count: Dim = 1
@@ -72,7 +75,7 @@ TERMS, UNKNOWN = _Form(), _Form(None)
 
 
 class _Reader:
-    """Follows a loss back through its sums and its factors. A value that does not depend on the batch has no form."""
+    """A reader follows a loss back through its sums and its factors, and finds the `_Form` of each value."""
 
     def __init__(self, loss: Node, rows: Dim) -> None:
         self._rows, self._batch_names = rows, set(dim_names([rows]))
@@ -84,6 +87,7 @@ class _Reader:
         self.read = functools.cache(self._read)
 
     def _classify(self, node: Node) -> None:
+        """Record whether the node depends on the batch, has the batch's axis, and passes a gradient to a parameter."""
         op = node.op
         is_fed = isinstance(op, Input) and not op.has_default and node.type.rank
         if is_fed or (isinstance(op, Size) and op.is_open) or not self._of_batch.isdisjoint(node.inputs):
@@ -97,7 +101,10 @@ class _Reader:
             self._of_weights.add(node)
 
     def _removes_the_batch(self, node: Node) -> bool:
-        """The batch's axis is the one with its name. Else it is the first, or the first whose size is open."""
+        """Say whether the node reduces over the batch's axis.
+
+        That is the axis with the batch's name. Failing that, it is the first axis, or the first whose size is open.
+        """
         if not isinstance(node.op, Reduction) or node.inputs[0] not in self._by_rows:
             return False
         shape = node.inputs[0].type.shape
@@ -107,6 +114,7 @@ class _Reader:
         return next(iter(axes), 0) in node.op.axes
 
     def _read(self, node: Node, depth: int) -> _Form | None:
+        """Return the form of a node `depth` ops before the loss, or None if it does not depend on the batch."""
         if node not in self._of_batch:
             return None
         otherwise = TERMS if node in self._by_rows else UNKNOWN
@@ -142,12 +150,13 @@ class _Reader:
         return otherwise
 
     def _is_a_plain_factor(self, node: Node) -> bool:
-        """Say whether it is a constant, a size or a reciprocal."""
+        """Say whether the node does not depend on the batch, or is a size or a reciprocal."""
         node = _unwrapped(node)
         is_reciprocal = isinstance(node.op, Div) and node.inputs[0] not in self._of_batch
         return node not in self._of_batch or isinstance(node.op, Size) or is_reciprocal
 
     def _times(self, form: _Form, x: Node, factor: Node, depth: int) -> _Form:
+        """Return the form of `x * factor`, where `form` is that of `x`."""
         factor = _unwrapped(factor)
         if factor not in self._of_batch:
             return self._scaled(form, x, _number(factor))
@@ -159,6 +168,7 @@ class _Reader:
         return replace(form, is_sure=False)
 
     def _divided(self, form: _Form, x: Node, bottom: Node, depth: int) -> _Form:
+        """Return the form of `x / bottom`, where `form` is that of `x`."""
         count = self._without_floor(bottom)
         below = self.read(count, depth + 1)
         if below is None:
@@ -179,7 +189,7 @@ class _Reader:
         return count
 
     def _scaled(self, form: _Form, x: Node, factor: float) -> _Form:
-        """Return the form after a constant factor, which is 0 if it is no scalar.
+        """Return the form of `x` times a constant of magnitude `factor`, where 0 stands for an unknown magnitude.
 
         Where a trace holds one batch size, the constant may stand for that size, as in `sum / len(x)`.
         """
@@ -202,9 +212,10 @@ def _product(a: _Form, b: _Form) -> _Form:
 
 
 def _added(a: _Form | None, b: _Form | None) -> _Form | None:
-    """Two means make one only if their divisors keep one ratio from batch to batch, or count the same inputs.
+    """Return the form of a sum of two values. None stands for a value that does not depend on the batch.
 
-    A minor term, such as an auxiliary loss, counts by the divisor of the other.
+    Two means add up to a mean only if their divisors keep one ratio from batch to batch, or count the same inputs. A
+    minor term, such as an auxiliary loss, counts by the divisor of the other.
     """
     if a is None or b is None:
         return a or b
@@ -224,7 +235,7 @@ def _unwrapped(node: Node) -> Node:
 
 
 def _number(node: Node) -> float:
-    """Return the size of a constant scalar, and 0 for anything else."""
+    """Return the magnitude of a constant scalar, and 0 for anything else."""
     return abs(float(node.op.evaluate().item())) if isinstance(node.op, Constant) and node.type.size == 1 else 0.0
 
 

@@ -1,4 +1,4 @@
-"""The changes by which an inference evaluates a step's live state."""
+"""Adapts an inference graph so that it evaluates a training step's live state."""
 
 from __future__ import annotations
 
@@ -19,7 +19,10 @@ EVALUATION_STRIDE = 1_000_000_007  # between their counters of random draws, of 
 
 @register_pass()
 def draw_anew(graph: Graph, log: PassLog) -> Graph:
-    """Let random numbers depend on the input `EVALUATIONS`, since an evaluation cannot advance their counter."""
+    """Make random numbers depend on the input `EVALUATIONS`, which counts the evaluations since the last step.
+
+    An evaluation writes no variable, so it cannot advance the counter of random draws.
+    """
     emitter = Emitter()
     count = emitter.emit(Input(i64[()], EVALUATIONS, has_default=True)).node
     weights = {**graph.weights, EVALUATIONS: Lazy.of(np.array(0, np.int64))}
@@ -33,7 +36,11 @@ def draw_anew(graph: Graph, log: PassLog) -> Graph:
 
 @register_pass()
 def read_averages(graph: Graph, log: PassLog, live: Mapping[str, TensorType] | None = None) -> Graph:
-    """Read each parameter's moving average in its place. `live` has the types of the step's variables."""
+    """Make the graph read each parameter's moving average in place of the parameter.
+
+    `live` holds the types of the step's variables, and so tells which averages exist. With None, every trainable
+    parameter has an average.
+    """
     types = {AVERAGE + key: x.type for key, x in graph.trainable.items()} if live is None else live
 
     def rule(r: Rewriter, node: Node) -> Value | None:

@@ -17,7 +17,9 @@ IDLE = "graphc.idle"  # in a graph's metadata: the parameters that its loss does
 def keep_idle_parameters(graph: Graph, log: PassLog, loss: str = "loss") -> Graph:
     """Give each parameter that the loss does not depend on a gradient of zeros, and list it as idle.
 
-    The steps for all sizes then hold the same state, and those that follow in a group can apply an earlier gradient.
+    The pass runs where different sizes train different parameters, and `apply-updates` leaves the idle parameters
+    alone. The steps for all sizes then hold the same state, and a later run of a group can apply an earlier run's
+    gradient.
     """
 
     def gradient_reaches(node: Node) -> list[Node]:

@@ -11,7 +11,10 @@ from graphc.passes.rewrite import PassLog, Rewriter, rewrite
 
 @register_pass(optional=True)
 def join_slices(graph: Graph, log: PassLog) -> Graph:
-    """Each is padded with zeros to the whole, and they are added. Neighbours are concatenated instead."""
+    """Replace the sum of two zero-padded neighbouring slices with their concatenation.
+
+    Autodiff pads each slice's gradient with zeros to the whole tensor and adds them, as for q, k and v.
+    """
 
     def rule(r: Rewriter, node: Node) -> Value | None:
         if not isinstance(node.op, Add) or not all(x.type == node.type and r.used_once(x) for x in node.inputs):

@@ -1,4 +1,4 @@
-"""Low-rank adapters: beside a frozen weight, a product of two thin matrices that is trained."""
+"""Adds low-rank adapters to a graph: beside a frozen weight, a product of two thin matrices that is trained."""
 
 from __future__ import annotations
 
@@ -56,7 +56,10 @@ class LoRA:
 
 
 class Adapter(NamedTuple):
-    """A is `[rank, inputs]` and B is `[outputs, rank]`. Their keys are those of the PEFT library."""
+    """An adapter describes the matrices A `[rank, inputs]` and B `[outputs, rank]` that LoRA adds to one weight.
+
+    Their keys are those of the PEFT library.
+    """
 
     layer: str
     weight: TensorType
@@ -76,7 +79,10 @@ class Adapter(NamedTuple):
         return dtype[self.rank, inputs], dtype[outputs, self.rank]
 
     def merged(self, weight: Lazy, a: Array, b: Array) -> Lazy:
-        """A 16-bit weight becomes float32, since rounding it again would lose much of what was learned."""
+        """Return the weight with the scaled product `b @ a` added to it.
+
+        A 16-bit weight becomes float32, since rounding it again would lose much of what was learned.
+        """
         type = self.weight.dtype.accumulator[self.weight.shape]
 
         def load() -> Array:
@@ -88,7 +94,10 @@ class Adapter(NamedTuple):
 
 
 def adapters_for(lora: LoRA, graph: Graph, layers: Mapping[str, str]) -> dict[str, Adapter]:
-    """By the key of the weight. `layers` names the layer of each weight whose key an exporter made up."""
+    """Return an adapter for each weight that LoRA's patterns match, by the weight's key.
+
+    `layers` names the layer of each weight whose key an exporter made up.
+    """
     weights = {key: node for key, node in graph.trainable.items() if node.type.rank >= 2} | quantized_weights(graph)
     names = {key: key if key not in layers else f"{layers[key]}.weight" for key in weights}
     check_patterns("LoRA", lora.patterns, [*names.values(), *(key for key in weights if key in layers)])
@@ -116,6 +125,7 @@ def _first_reader(weight: Node, users: Mapping[Node, list[Node]]) -> tuple[Node,
 
 
 def _has_inputs_first(reader: Node, weight: Node) -> bool:
+    """Say whether the reader is a plain product with the weight, cast or transposed, as its second operand."""
     if reader.op not in (MatMul(), Gemm()):
         return False
     second = reader.inputs[1]
@@ -127,7 +137,11 @@ def _has_inputs_first(reader: Node, weight: Node) -> bool:
 def with_adapters(
     graph: Graph, adapters: Mapping[str, Adapter], first_value: Callable[[str], Lazy], trainable: bool = True
 ) -> Graph:
-    """A product or a lookup gets a thin branch beside it, so that neither the sum nor its gradient is ever made."""
+    """Return the graph with each adapter's matrices declared as variables, and their product added to its weight.
+
+    `first_value` gives a matrix's initial value by its key. A matrix product or a lookup gets a thin branch beside it,
+    so that neither the adapted weight nor its gradient is ever made. Any other op reads the adapted weight in full.
+    """
     changes: dict[Node, tuple[Value, Value]] = {}  # what is to be added to a value, as the product of two matrices
     weights = graph.variables | quantized_weights(graph)
     adapted_nodes = {weights[key]: adapter for key, adapter in adapters.items() if key in weights}

@@ -1,7 +1,7 @@
-"""Dynamic loss scaling for float16, with PyTorch's constants.
+"""Scales the loss dynamically for training in float16, with PyTorch's constants.
 
 Small gradients would vanish in 16 bits, so the backward pass works on a multiple of them. When that overflows, the step
-writes nothing and the scale is halved.
+skips its update and the scale is halved.
 """
 
 from __future__ import annotations
@@ -31,12 +31,18 @@ SCOPE = Origin(scope="loss scale")
 
 
 def _is_never_skipped(key: str) -> bool:
-    """After an overflow, the next step has other dropout masks, and the next group of runs starts from zeros."""
+    """Say whether the variable with this key is written even in a step that overflows.
+
+    The loss scale must move, the next step needs other dropout masks, and the next group of runs starts from zeros.
+    """
     return key in (*SCALING, RANDOM, PENDING, DIVISORS, LACKING_RUNS) or key.startswith((ACCUMULATED, TRAINING_RUNS))
 
 
 def _if_it_updates(graph: Graph, gradient: Value) -> Value:
-    """A sum that has overflowed counts only at the end of its group."""
+    """Return the gradient in a run that updates, and zeros in the other runs of a group.
+
+    An overflow in an accumulated gradient so counts only at the end of its group.
+    """
     return (
         Where()(Value(gradient.emitter, graph.outputs[UPDATES]), gradient, 0) if UPDATES in graph.outputs else gradient
     )
@@ -48,7 +54,7 @@ def _scalar(emitter: Emitter, key: str, first: float) -> Value:
 
 @register_pass()
 def scale_loss(graph: Graph, log: PassLog, loss: str = "loss") -> Graph:
-    """The loss keeps its value, and its gradient is the scale."""
+    """Multiply the loss's gradient by the loss scale, which is a new variable. The loss keeps its value."""
     emitter = Emitter.extending(graph)
     emitter.origin, result = SCOPE, Value(emitter, loss_output(graph, loss))
     scale = _scalar(emitter, LOSS_SCALE, FIRST_SCALE).astype(result.dtype)
@@ -59,9 +65,11 @@ def scale_loss(graph: Graph, log: PassLog, loss: str = "loss") -> Graph:
 def unscale_gradients(
     graph: Graph, log: PassLog, split: SharingRanks | None = None, forward_outputs: Collection[str] = ()
 ) -> Graph:
-    """Divide the gradients by the scale, find out whether the step is finite, and move the scale.
+    """Divide the gradients by the loss scale, add the output `FINITE`, and adjust the scale.
 
-    `forward_outputs` names the model's own outputs, which are no gradients whatever they are called.
+    `FINITE` says whether the parameters' gradients and the model's own writes are finite. The scale halves if they are
+    not, and doubles after `STEPS_TO_DOUBLE` finite steps in a row. `forward_outputs` names the model's own outputs,
+    which are no gradients whatever they are called.
     """
     if LOSS_SCALE not in graph.variables:
         return graph
@@ -98,7 +106,10 @@ def unscale_gradients(
 
 @register_pass()
 def skip_overflows(graph: Graph, log: PassLog) -> Graph:
-    """Each variable is written once, at the end, and with its old value after an overflow: statistics too."""
+    """Write each variable once, at the end of the step, and with its old value if the step overflowed.
+
+    That covers the model's statistics too, but not the variables of `_is_never_skipped`.
+    """
     if FINITE not in graph.outputs:
         return graph
     gated = [key for key in graph.updates if not _is_never_skipped(key)]

@@ -15,7 +15,7 @@ from graphc.ops.shapes import Broadcast, Pad, Reshape, Transpose
 
 
 class Least(enum.IntEnum):
-    """What the way in which a value is computed says of its least element."""
+    """This says what is known of a value's least element from how it is computed: nothing, >= 0, or > 0."""
 
     ANY = 0
     ZERO = 1
@@ -23,7 +23,10 @@ class Least(enum.IntEnum):
 
 
 def norms(graph: Graph, varying: Collection[Node]) -> set[Node]:
-    """The roots and powers of a value that can be 0 but not less. `varying` holds the nodes that have gradients."""
+    """Return the square roots and fractional powers among `varying` whose operand can be 0 but not less.
+
+    `varying` holds the nodes that have gradients.
+    """
     roots = [node for node in varying if isinstance(node.op, Sqrt) or _may_be_a_root(node)]
     if not roots:
         return set()
@@ -34,6 +37,7 @@ def norms(graph: Graph, varying: Collection[Node]) -> set[Node]:
 
 
 def _may_be_a_root(node: Node) -> bool:
+    """Say whether the node is a power whose exponent may lie between 0 and 1."""
     if not isinstance(node.op, Pow):
         return False
     exponent = node.inputs[1].op
@@ -41,6 +45,8 @@ def _may_be_a_root(node: Node) -> bool:
 
 
 class _Signs:
+    """This analysis is given a graph's nodes in order, and finds which of them cannot be negative."""
+
     def __init__(self, varying: Collection[Node]) -> None:
         self.varying = varying
         self.least: dict[Node, Least] = {}
@@ -60,6 +66,7 @@ class _Signs:
         self.least[node] = self._least(node)
 
     def _least(self, node: Node) -> Least:
+        """Return what is known of the node's least element, from its op and its operands."""
         operands = [self.least[x] for x in node.inputs]
         match node.op:
             case Constant() as constant:
@@ -90,17 +97,21 @@ class _Signs:
         return min(operands[node.op.moves], default=Least.ANY)
 
     def _is_weight(self, node: Node) -> bool:
-        """Whether it may scale a sum of squares. A mask or a count has no gradient, and is taken not to be negative."""
+        """Say whether the node may scale a sum of squares, which needs it not to be negative.
+
+        A mask or a count has no gradient, and is taken not to be negative.
+        """
         return bool(self.least[node]) or (node not in self.varying and not isinstance(node.op, Constant))
 
     def _is_variance(self, a: Node, b: Node) -> bool:
-        """mean(x * x) - mean(x) * mean(x)"""
+        """Say whether `a - b` is `mean(x * x) - mean(x) * mean(x)`."""
         mean = self._squared(b)
         if mean is None or not isinstance(a.op, ReduceMean) or a.op != mean.op:
             return False
         return self._squared(a.inputs[0]) is self.first[mean.inputs[0]]
 
     def _squared(self, node: Node) -> Node | None:
+        """Return the value that the node squares or raises to an even power, or None if it does neither."""
         match node:
             case Node(Mul(), (a, b)) if self.first[a] is self.first[b]:
                 return self.first[a]

@@ -1,4 +1,4 @@
-"""Optimizers as graph code. Their arguments and formulas are PyTorch's."""
+"""Defines the optimizers, which emit their updates as graph code. Their arguments and formulas are PyTorch's."""
 
 from __future__ import annotations
 
@@ -25,6 +25,7 @@ LARGEST = float(np.finfo(np.float32).max)
 
 
 def checked_rate(value: Any) -> float:
+    """Return a learning rate as a float, and raise an error unless it is a finite number from 0."""
     try:
         if not isinstance(value, str) and 0 <= (rate := float(value)) <= LARGEST:
             return rate
@@ -34,7 +35,7 @@ def checked_rate(value: Any) -> float:
 
 
 def zero_state(emitter: Emitter, key: str, dtype: DType, shape: Shape = (), owner: str = "") -> Value:
-    """A new variable of zeros."""
+    """Declare a variable that starts as zeros, and return its value. `owner` is the key of the parameter it is for."""
     return emitter.variable(key, Lazy(dtype[shape], lambda: np.zeros(static(shape), dtype.numpy)), owner=owner)
 
 
@@ -44,16 +45,18 @@ def _advance(old: Value, new: Value) -> Value:
 
 @dataclass(frozen=True)
 class Parameters:
-    """Parameters that are updated as one tensor: end to end, if they are several. Each keeps variables of its own."""
+    """These parameters are updated as one tensor: end to end, if they are several. Each keeps variables of its own."""
 
     weights: Mapping[str, Value]
     dtype: DType  # in which they are updated
 
     def join(self, parts: Iterable[Value]) -> Value:
+        """Return one value for each parameter as one tensor in `dtype`, which is flat if there are several."""
         first, *rest = (part.astype(self.dtype) for part in parts)
         return join_flat([first, *rest]) if rest else first
 
     def write(self, variables: Iterable[Value], new: Value) -> Value:
+        """Write each part of the joined tensor `new` to its variable, and return the joined new value."""
         olds = list(variables)
         if len(olds) == 1:
             return _advance(olds[0], new)
@@ -62,7 +65,10 @@ class Parameters:
         return new
 
     def advance(self, name: str, step: Callable[[Value], Value]) -> Value:
-        """Declare a state of zeros for each parameter, and write what `step` makes of it."""
+        """Declare the optimizer's state `name` for each parameter, write `step(state)` to it, and return the new state.
+
+        The state starts as zeros, and `step` gets it joined into one tensor.
+        """
         states = [
             zero_state(w.emitter, f"{RESERVED}{name}.{key}", self.dtype, w.shape, key)
             for key, w in self.weights.items()
@@ -76,7 +82,10 @@ Update = Callable[[Parameters, Value, Value, float], Value]
 
 @dataclass(frozen=True)
 class Optimizer:
-    """`lr` is a number, one number for each step, or a function of the step, counted from 0."""
+    """This is the base class of the optimizers, with the options that all of them take.
+
+    `lr` is a number, one number for each step, or a function of the step, counted from 0.
+    """
 
     lr: Rate = 1e-3
     _: KW_ONLY
@@ -115,11 +124,15 @@ class Optimizer:
 
     @cached_property
     def _drawn(self) -> tuple[list[float], Iterator[float]]:
-        """The rates taken so far are kept, so that a generator can serve a resumed run or a second program."""
+        """Return the rates taken from an iterable `lr` so far, and an iterator over the rest.
+
+        The rates are kept so that a generator can serve a resumed run or a second program.
+        """
         assert isinstance(self.lr, Iterable)
         return [], iter(self.lr)
 
     def rate(self, step: int) -> float:
+        """Return the learning rate of this step, counted from 0."""
         value: Any = self.lr(step) if callable(self.lr) else self.lr
         if self._listed and not callable(self.lr):
             drawn, rest = self._drawn
@@ -133,11 +146,14 @@ class Optimizer:
 
     @property
     def states(self) -> int:
-        """How many tensors it keeps for each parameter."""
+        """Return how many tensors of state the optimizer keeps for each parameter."""
         raise NotImplementedError
 
     def begin(self, lr: Value, suffix: str = "") -> Update:
-        """Emit what all parameters share, and return the update of one. `suffix` keeps several optimizers apart."""
+        """Emit the part of a step that all parameters share, and return the function that emits a parameter's update.
+
+        `suffix` ends the keys of the shared variables, which keeps several optimizers apart.
+        """
         raise NotImplementedError
 
 
@@ -211,6 +227,7 @@ class Adam(Optimizer):
         return 2 + self.amsgrad
 
     def _decayed(self, w: Value, g: Value, lr: Value, decay: float) -> tuple[Value, Value]:
+        """Return the weights and the gradient after weight decay."""
         return w, g + w * decay
 
     def begin(self, lr: Value, suffix: str = "") -> Update:
@@ -248,18 +265,21 @@ class AdamW(Adam):
         return w * (1 - lr * decay), g
 
 
-Optimizers = Optimizer | Mapping[str, Optimizer]  # by the pattern of their keys
+Optimizers = Optimizer | Mapping[str, Optimizer]  # one optimizer, or several by the pattern of their keys
 
 
 def by_rate(optimizers: Optimizers | None) -> dict[str, Optimizer]:
-    """By the name of the input that holds its rate: `lr`, or for several `lr.0`, `lr.1` and so on."""
+    """Return the optimizers by the names of their learning rates' inputs: `lr`, or for several `lr.0`, `lr.1`, ..."""
     if isinstance(optimizers, Mapping):
         return {f"{RATE}.{index}": each for index, each in enumerate(optimizers.values())}
     return {RATE: optimizers} if optimizers else {}
 
 
 def assigned(optimizers: Optimizers, keys: Iterable[str]) -> dict[str, tuple[Optimizer, list[str]]]:
-    """As `by_rate`, with the keys of each. A key goes to the first pattern that matches."""
+    """Return each optimizer with the keys that it updates, by the name of its learning rate's input.
+
+    A key goes to the first pattern that matches it, and a key that none matches is an error.
+    """
     patterns, left, found = list(optimizers) if isinstance(optimizers, Mapping) else ["*"], list(keys), {}
     for pattern, (name, each) in zip(patterns, by_rate(optimizers).items(), strict=True):
         found[name] = each, [key for key in left if matches(key, [pattern])]

@@ -1,4 +1,8 @@
-"""Keeps 0 * inf out of gradients. Each mask is a `where`, so it goes only where such a product can arise."""
+"""Keeps 0 * inf out of gradients, by masking them with a `where`.
+
+A mask takes time, so it goes only where such a product can arise: at norms, before a `where` of the model, and at a
+clamp that a root, a power, a logarithm or a division follows.
+"""
 
 from __future__ import annotations
 
@@ -14,10 +18,13 @@ from graphc.passes.train.norms import norms
 
 
 class SafeGradients:
-    """Gives the gradients of the nodes on a path, which must be asked for from the last to the first."""
+    """This emits the masked gradients of the nodes on a path, which must be asked for from the last to the first."""
 
     def __init__(self, graph: Graph, path: Collection[Node], is_differentiated_again: bool = False) -> None:
-        """A mask has no slope. So for a gradient that is differentiated again, it covers only what is not finite."""
+        """Find the norms on the path.
+
+        A mask has no slope. So in a gradient that `is_differentiated_again`, it covers only what is not finite.
+        """
         self._masks_finite_values = not is_differentiated_again
         self.norms = norms(graph, path)
         self.unbounded: set[Node] = set()  # their gradients may be infinite, since a pole follows them
@@ -25,6 +32,7 @@ class SafeGradients:
         self.discardable: dict[Node, bool] = {}
 
     def of(self, node: Node, y: Value, dy: Value, operands: list[Value]) -> Gradients:
+        """Emit the gradient of each operand of the node, given its result `y` and that result's gradient `dy`."""
         op = node.op
         self.pass_on(node)
         unused = _unused(node, dy) if self.discardable.get(node) else None
@@ -51,6 +59,7 @@ class SafeGradients:
         return gradients
 
     def pass_on(self, node: Node) -> None:
+        """Record for each of the node's operands whether a pole follows it, and whether a `where` may discard it."""
         op = node.op
         moves = bool(node.inputs[op.moves])
         if isinstance(op, Div):
@@ -67,7 +76,7 @@ class SafeGradients:
 
 
 def _unused(node: Node, dy: Value) -> Value | None:
-    """Where the operands get nothing from `dy`; None if the op's own gradient is sure to be 0 there."""
+    """Return flags for where the operands get nothing from `dy`, or None if the op's gradient needs no mask there."""
     match node.op:
         case Softmax(axis) | LogSoftmax(axis):
             return abs(dy).sum(axis, keepdims=True) == 0

@@ -1,4 +1,4 @@
-"""The gradient of a loop, which is a loop in the other direction."""
+"""Emits the gradient of a loop, which is a loop in the other direction."""
 
 from __future__ import annotations
 

@@ -19,10 +19,10 @@ GATHERED_BYTES = 2 << 20  # smaller parameters share a message of up to this siz
 
 @dataclass(frozen=True)
 class StateShard:
-    """The run of each flattened tensor that one of `ranks` ranks looks after.
+    """A shard is the run of each flattened tensor that one of `ranks` ranks updates and keeps the state for.
 
-    All shards of a tensor are equally long. Those that would pass its end are moved back to end with it, so they
-    overlap, and none is empty or padded.
+    All shards of a tensor are equally long. A shard that would pass the tensor's end is moved back to end with it, so
+    shards may overlap, and none is empty or padded.
     """
 
     rank: int
@@ -32,10 +32,12 @@ class StateShard:
         return int(ceil_div(size, self.ranks))
 
     def span(self, size: int) -> slice:
+        """Return where this rank's shard lies in a flat tensor of this size."""
         start = min(self.rank * self.length(size), size - self.length(size))
         return slice(start, start + self.length(size))
 
     def of(self, whole: Value) -> Value:
+        """Return this rank's shard of a whole tensor, as a vector."""
         span = self.span(int(whole.type.size))
         return whole.reshape(-1).slice(0, span.start, span.stop)
 
@@ -44,7 +46,7 @@ class StateShard:
         return GatherUpdates(1, self.ranks, (length,) * self.ranks, self.rank)
 
     def _without_overlap(self, size: int) -> list[slice]:
-        """Return the runs of all shards, end to end, that make up the tensor."""
+        """Return the slices that pick a tensor of this size out of all its shards, laid end to end."""
         length = self.length(size)
         rest, end = size % length, length * self.ranks
         return [slice(0, size - rest), slice(end - rest, end)] if rest else [slice(0, size)]

@@ -15,7 +15,10 @@ from graphc.passes.rewrite import PassLog, Rewriter, is_splat, rewrite
 
 
 class _Sparse(NamedTuple):
-    """`dense`, or else zeros, with `rows` added at `places`. Of the rows with one place, only one is not zero."""
+    """This stands for the table `dense`, or zeros if that is None, with `rows` added at `places`.
+
+    Of the rows that share a place, at most one is not zero.
+    """
 
     dense: Value | None
     places: Value
@@ -24,7 +27,11 @@ class _Sparse(NamedTuple):
 
 @register_pass(optional=True)
 def sparse_gradients(graph: Graph, log: PassLog) -> Graph:
-    """It follows the gradient through what is linear in it, and then adds the rows straight to a table."""
+    """Keep an embedding's gradient as the rows that were looked up, and add those rows straight to a table.
+
+    The pass follows the gradient through the ops that are linear in it, and through the sum of squares that clipping
+    takes. It applies unless the lookup is known to take half as many rows as the table has, or more.
+    """
     tables = {node.type for node in graph.nodes if isinstance(node.op, Variable) and node.type.rank == 2}
     sparse: dict[Node, _Sparse] = {}
 
@@ -50,7 +57,7 @@ def sparse_gradients(graph: Graph, log: PassLog) -> Graph:
 
 
 def _has_few_rows(node: Node) -> bool:
-    """Whether it is the gradient of a lookup, and smaller than its table."""
+    """Say whether a `scatter_add` is the gradient of a lookup that may take under half as many rows as its table."""
     zeros, places, rows = node.inputs
     return (
         isinstance(zeros.op, Broadcast)
@@ -62,7 +69,10 @@ def _has_few_rows(node: Node) -> bool:
 
 
 def _without_repeats(zeros: Value, places: Value, rows: Value) -> _Sparse:
-    """Repeats are added up first. Squares need that, and small updates would else be rounded away one by one."""
+    """Return a lookup's gradient in sparse form, with the rows of each repeated index added up into one row.
+
+    Squares need that, and small updates would else be rounded away one by one.
+    """
     emitter, indices = rows.emitter, Value(rows.emitter, places.node.inputs[0])
     numbers = emitter.emit(Iota(rows.shape[0]))[:, None]
     chosen = Gather(0)(Scatter(0)(emitter.full(i64[zeros.shape[0], 1], 0), indices, numbers), indices.reshape(-1))
@@ -70,6 +80,10 @@ def _without_repeats(zeros: Value, places: Value, rows: Value) -> _Sparse:
 
 
 def _applied(r: Rewriter, node: Node, operands: list[_Sparse | None]) -> _Sparse | None:
+    """Return the sparse form of an arithmetic node's result, or None if it has none.
+
+    `operands` holds the sparse form of each operand, and None for a dense operand.
+    """
     if not isinstance(node.op, Add | Sub | Mul | Div):
         return None
     op, (a, b), (left, right) = node.op, operands, r.values(node)

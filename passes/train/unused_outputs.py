@@ -15,7 +15,10 @@ from graphc.ops.gradient_marks import StopGradient
 
 
 class UnusedOutputs:
-    """The `mask` for `autodiff`. `used` is a vector that holds 1 or 0 for each of `outputs`, the nodes of `graph`."""
+    """This `mask` for `autodiff` zeroes each gradient that comes only from outputs which the caller did not use.
+
+    `outputs` are nodes of `graph`, and `used` is a vector that holds 1 or 0 for each of them.
+    """
 
     def __init__(self, graph: Graph, outputs: Sequence[Node], used: Node) -> None:
         self._used = used
