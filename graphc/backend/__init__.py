@@ -1,1 +1,1 @@
-"""From lowered graphs to ONNX, and ONNX files on disk."""
+"""Turns lowered graphs into ONNX models, and reads and writes ONNX files and files of arrays."""

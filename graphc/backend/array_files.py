@@ -1,4 +1,4 @@
-"""Data files: `.npy`, `.npz` and IDX, the last also gzipped."""
+"""Reads and writes data files: `.npy`, `.npz` and, for reading only, IDX, which may be gzipped."""
 
 from __future__ import annotations
 
@@ -21,7 +21,11 @@ _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0
 
 
 def as_array(value: Any) -> Array:
-    """NumPy cannot read a PyTorch tensor that has a gradient, lies on a GPU or is bfloat16."""
+    """Return the value as a NumPy array.
+
+    A PyTorch tensor is detached and moved to the CPU, and floats under 32 bits are widened, since NumPy cannot read a
+    tensor that has a gradient, lies on a GPU or is bfloat16.
+    """
     if hasattr(value, "detach") and hasattr(value, "is_floating_point"):
         value = value.detach().cpu()
         value = value.float() if value.is_floating_point() and value.element_size() < 4 else value
@@ -29,12 +33,18 @@ def as_array(value: Any) -> Array:
 
 
 def is_torch_module(value: object) -> bool:
-    """Such an object can be called, but not with graphc's tensors."""
+    """Say whether the value is a `torch.nn.Module`, without importing PyTorch.
+
+    Such a module is callable like a builder function, but does not take graphc's tensors.
+    """
     return any(cls.__module__ == "torch.nn.modules.module" for cls in type(value).__mro__)
 
 
 def file_and_key(path: PathLike) -> tuple[str, str]:
-    """The parts of `file.npz:key`. The key is empty for a plain file name, which may hold a colon too."""
+    """Split `file.npz:key` into the file and the key.
+
+    The key is empty for a plain file name, which may hold a colon too.
+    """
     text = str(path)
     if not os.path.exists(text):
         for at in (at for at, character in enumerate(text) if character == ":"):
@@ -64,6 +74,7 @@ def read_array(path: PathLike, name: str | None = None) -> Array:
 
 
 def read_array_or_strings(path: PathLike, name: str | None = None) -> Array:
+    """Read an array as `read_array` does, but accept an array of strings too."""
     file, key = file_and_key(path)
     with reading(file, "a .npy, .npz or IDX file of numbers"):
         with open(file, "rb") as stream:
@@ -93,7 +104,10 @@ def read_array_or_strings(path: PathLike, name: str | None = None) -> Array:
 
 
 def _read_idx(stream: Any, file: str) -> Array:
-    """It reads no more than the header states, and allocates no more than the file holds."""
+    """Read the array in an IDX stream.
+
+    Reading stops just past the size that the header states, and no more is allocated than the file holds.
+    """
     magic = stream.read(4)
     valid = len(magic) == 4 and magic[:2] == b"\0\0" and magic[2] in _IDX_TYPES and magic[3]
     require(valid, f"{file} is not a .npy, .npz or IDX file")
@@ -109,7 +123,10 @@ def _read_idx(stream: Any, file: str) -> Array:
 
 
 def write_arrays(path: PathLike, arrays: Mapping[str, Array]) -> None:
-    """An `.npz` file, or a `.npy` file of one array. `np.savez` would take some names for its own arguments."""
+    """Write the arrays to an `.npz` file, or the only array to a `.npy` file.
+
+    The archive is built here because `np.savez` would take some names for its own arguments.
+    """
     single = Path(path).suffix.lower() == ".npy"
     require(not single or len(arrays) == 1, f"{path} can hold one array, but there are {len(arrays)}: use .npz")
     for name, array in arrays.items():
@@ -126,7 +143,11 @@ def write_arrays(path: PathLike, arrays: Mapping[str, Array]) -> None:
 
 
 def with_declared_rows(array: Array, type: TensorType) -> Array:
-    """Rows are reshaped only where no order is in doubt: to gain or lose axes of size 1, or to be flattened."""
+    """Return the array with its rows in the shape that `type` declares.
+
+    Rows are reshaped only where no order is in doubt: to gain or lose axes of size 1, or to be flattened. Any other
+    array is returned as it is.
+    """
     row = type.shape[1:]
     if array.ndim and all(isinstance(dim, int) for dim in row):
         same = [n for n in array.shape[1:] if n != 1] == [n for n in row if n != 1]
@@ -138,7 +159,10 @@ def with_declared_rows(array: Array, type: TensorType) -> Array:
 
 
 def adapt(name: str, array: Array, type: TensorType | None, scale: float | None) -> Array:
-    """Rows of a data file as an input of `type` takes them: scaled, and with rows of the declared shape."""
+    """Return rows of data as the input `name` takes them: in the shape that `type` declares, and multiplied by `scale`.
+
+    Integers for a float input are refused unless they have a scale.
+    """
     if type is None or isinstance(type, ForeignType):
         return array
     array = with_declared_rows(array, type)

@@ -47,9 +47,10 @@ NEXT = ".next"
 
 
 def to_onnx(graph: Graph, target: Target = PORTABLE, opset: int = OPSET) -> tuple[onnx.ModelProto, dict[str, Lazy]]:
-    """The model and the initializers that it still lacks.
+    """Return the graph as an ONNX model, and by name the weights that must still be added to it as initializers.
 
-    A variable is an input with a default, and its last version is the output `<key>.next`.
+    A variable is an input with a default, and its last version is the output `<key>.next`. If there are variables, the
+    metadata `graphc.state` holds JSON with the `format` and their `keys`.
     """
     results = dict(graph.outputs)
     for key, node in graph.updates.items():
@@ -63,6 +64,8 @@ def to_onnx(graph: Graph, target: Target = PORTABLE, opset: int = OPSET) -> tupl
 
 
 class _DataflowWriter(Writer):
+    """Writes a whole graph, with `Reshape` nodes for other shapes of a value and nodes that compute the open sizes."""
+
     def __init__(self, graph: Graph, target: Target, results: Mapping[str, Node], opset: int) -> None:
         super().__init__(target, [*graph.inputs, *graph.weights, *results], opset)
         self.source = graph
@@ -70,7 +73,7 @@ class _DataflowWriter(Writer):
         self.names: dict[Node, dict[Shape, str]] = {}
         self.results: dict[Node, list[str]] = {}  # the names of all results of each node
         self.dims: dict[Dim | Factor, str] = {}
-        self.same: dict[Node, Node] = {}  # ONNX has no order or storage, so these ops vanish
+        self.same: dict[Node, Node] = {}  # what each assign, depend or copy equals; ONNX has no such nodes
         for node in graph.nodes:
             if isinstance(node.op, Assign | Depend | Copy):
                 self.same[node] = self.same.get(node.reads[0], node.reads[0])
@@ -83,6 +86,7 @@ class _DataflowWriter(Writer):
         self._write_nodes({name: self.same.get(node, node) for name, node in results.items()})
 
     def _write_nodes(self, results: Mapping[str, Node]) -> None:
+        """Write the nodes that the results need, and declare each result as an output under its name."""
         needed = set(results.values())
         for node in reversed(self.source.nodes):
             if node in needed:
@@ -97,7 +101,7 @@ class _DataflowWriter(Writer):
             self.graph.output.append(value_info(name, node.type))
 
     def _write_node(self, node: Node, wanted: Mapping[Node, str]) -> None:
-        """`wanted` holds the names that outputs must have."""
+        """Write one node, and record the names of its results. `wanted` holds the names that outputs must have."""
         if isinstance(node.op, Result):
             self.names[node] = {node.type.shape: self.results[node.inputs[0]][node.op.index]}
             return
@@ -135,7 +139,7 @@ class _DataflowWriter(Writer):
                 self.names[x] = {shape: name}
 
     def kernel(self, node: Node) -> Kernel:
-        """onnxruntime's fusions of norms look for a square as a power."""
+        """Return the node's kernel. A float32 `x * x` becomes `Pow`, which onnxruntime's fusions of norms look for."""
         if isinstance(node.op, Mul) and node.inputs[0] is node.inputs[1] and node.type.dtype is f32:
             return Kernel("Pow", inputs=[0, np.array(2, np.float32)])
         return super().kernel(node)
@@ -170,7 +174,7 @@ class _DataflowWriter(Writer):
         return self.literals[sizes]
 
     def _dim(self, dim: Dim) -> str:
-        """A vector of one element, computed from the inputs' shapes at run time."""
+        """Return the name of a one-element vector that holds the size. An open size is computed at run time."""
         if isinstance(dim, int):
             return self.literal(np.array([dim], np.int64))
         if dim not in self.dims:
@@ -189,6 +193,9 @@ class _DataflowWriter(Writer):
         return self.dims[factor]
 
     def _computed(self, factor: Factor) -> str:
+        """Add the nodes that compute a minimum, a maximum or a floor division of two sizes, and return the result's
+        name.
+        """
         if self.opsets[""] < 10:
             raise OpsetError(f"the size {factor.text}", self.opsets[""])
         a, b = map(self._dim, factor.operands)
@@ -199,6 +206,9 @@ class _DataflowWriter(Writer):
         return self.add("Div", [a, b])
 
     def _named(self, name: str) -> str:
+        """Add the nodes that read a named dimension from the shape of an input, or of the node whose data decides it,
+        and return the result's name.
+        """
         if finder := self.source.finders.get(name):
             shape = finder.type.shape
             return self.add(
@@ -209,6 +219,7 @@ class _DataflowWriter(Writer):
         return size if multiple == 1 else self.add("Div", [size, self._dim(multiple)])
 
     def _length(self, value: str, axis: int) -> str:
+        """Add the nodes that give the length of one axis of a value, and return the result's name."""
         if self.opsets[""] >= 15:
             return self.add("Shape", [value], start=axis, end=axis + 1)
         return self.add("Gather", [self.add("Shape", [value]), self._dim(axis)])

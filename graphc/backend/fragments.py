@@ -1,4 +1,4 @@
-"""Fragments: the small ONNX models that opaque ops hold, and how their nodes move between graphs."""
+"""Builds, inspects and renames fragments, which are the small ONNX models that opaque ops hold in base64."""
 
 from __future__ import annotations
 
@@ -21,6 +21,7 @@ def domain_of(entry: onnx.NodeProto | onnx.OperatorSetIdProto) -> str:
 
 
 def label_of(node: onnx.NodeProto) -> str:
+    """Return the node's op type, with its domain in front unless that is the standard domain."""
     return f"{node.domain}.{node.op_type}" if domain_of(node) else str(node.op_type)
 
 
@@ -36,7 +37,7 @@ def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
 
 
 def all_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
-    """With those of their subgraphs."""
+    """Yield the nodes, and the nodes of their subgraphs at any depth."""
     for node in nodes:
         yield node
         for graph in subgraphs(node):
@@ -60,13 +61,13 @@ def all_tensors(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
 
 
 def given_names(graph: onnx.GraphProto) -> set[str]:
-    """Its values that no node computes."""
+    """Return the names of the graph's inputs and initializers, which are the values that no node computes."""
     tensors = (*graph.initializer, *(sparse.values for sparse in graph.sparse_initializer))
     return {value.name for value in graph.input} | {tensor.name for tensor in tensors}
 
 
 def read_names(node: onnx.NodeProto) -> list[str]:
-    """The node's inputs, and then the values that its subgraphs capture; each once."""
+    """Return the names that a node reads, each once: its inputs, and then the values that its subgraphs capture."""
     names = list(node.input)
     for graph in subgraphs(node):
         own = given_names(graph).union(*(inner.output for inner in graph.node))
@@ -88,7 +89,7 @@ def rename(graph: onnx.GraphProto, new_name: Callable[[str], str]) -> None:
 
 
 def model_of(graph: onnx.GraphProto, opsets: Opsets) -> onnx.ModelProto:
-    """It imports the domains that it uses, and has the lowest IR version that serves."""
+    """Wrap a graph in a model that imports just the domains in use, and has the lowest IR version that allows them."""
     domains = {"", *(domain_of(node) for node in all_nodes(graph.node))}
     imports = [helper.make_opsetid(domain, opsets.get(domain, 1)) for domain in sorted(domains)]
     version = helper.find_min_ir_version_for(imports, ignore_unknown=True)
@@ -101,7 +102,7 @@ def fragment_of(
     opsets: Opsets,
     initializers: Sequence[onnx.TensorProto] = (),
 ) -> onnx.ModelProto:
-    """Its outputs are those of the last node, still without types."""
+    """Return a fragment that holds these nodes. Its outputs are the last node's outputs, still without types."""
     outputs = [onnx.ValueInfoProto(name=name) for name in nodes[-1].output if name]
     model = model_of(helper.make_graph(nodes, "fragment", inputs, outputs, initializers), opsets)
     for node in all_nodes(model.graph.node):
@@ -111,11 +112,16 @@ def fragment_of(
 
 
 def encoded(model: onnx.ModelProto) -> str:
+    """Return the fragment as the base64 text that an opaque op holds."""
     return base64.b64encode(model.SerializeToString()).decode()
 
 
 def decoded(op: Opaque) -> onnx.ModelProto:
-    """A fragment may come from IR text, which anyone can write. onnxruntime would read any file that it named."""
+    """Return the op's fragment as an ONNX model, or raise if it is not valid.
+
+    A fragment may come from IR text, which anyone can write. So external data is refused: onnxruntime would read any
+    file that the fragment named.
+    """
     with reading(f"the fragment of {op.label}", "an ONNX model"):
         model = onnx.load_model_from_string(base64.b64decode(op.fragment))
     is_whole = not model.functions and not any(tensor.external_data for tensor in all_tensors(model.graph))
@@ -125,5 +131,5 @@ def decoded(op: Opaque) -> onnx.ModelProto:
 
 
 def with_opset(model: onnx.ModelProto, opset: int) -> onnx.ModelProto:
-    """The same nodes, declared at another version of the standard domain."""
+    """Return a model with the same nodes, declared at another version of the standard domain."""
     return model_of(copy.copy(model.graph), {**opsets_of(model), "": opset})

@@ -1,4 +1,4 @@
-"""The result types of a fragment: by ONNX's inference, or by onnxruntime's for the ops that only it knows."""
+"""Infers a fragment's result types, by ONNX's shape inference or, for the ops that only it knows, by onnxruntime."""
 
 from __future__ import annotations
 
@@ -20,14 +20,18 @@ FAILURES = (onnx.shape_inference.InferenceError, onnx.checker.ValidationError)
 
 
 def runnable(model: onnx.ModelProto) -> onnx.ModelProto:
-    """onnxruntime refuses an opset newer than itself, even where it has every op."""
+    """Return the model at an opset that onnxruntime opens.
+
+    It refuses a newer opset even where it has every op, so such a model is declared at the lowest opset that keeps its
+    meaning.
+    """
     if opsets_of(model)[""] <= NEWEST_RUNNABLE:
         return model
     return with_opset(model, max(lowest_opset(model), OLDEST_OPSET))
 
 
 def session_options(libraries: Sequence[str]) -> Any:
-    """`libraries` are the user's own, of custom ops."""
+    """Return options for a silent onnxruntime session, with the user's `libraries` of custom ops registered."""
     options = ort.SessionOptions()
     options.log_severity_level = 4  # failures are raised, so they need no log line too
     for library in libraries:
@@ -39,7 +43,7 @@ def session_options(libraries: Sequence[str]) -> Any:
 
 
 def probe(model: onnx.ModelProto, libraries: Sequence[str] = ()) -> Any:
-    """A session on the CPU that is only to be asked about the model."""
+    """Open the model in an unoptimized session on the CPU, which is only asked about the model and never run."""
     options = session_options(libraries)
     options.graph_optimization_level, options.intra_op_num_threads = ort.GraphOptimizationLevel.ORT_DISABLE_ALL, 1
     options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
@@ -52,7 +56,7 @@ def probe(model: onnx.ModelProto, libraries: Sequence[str] = ()) -> Any:
 
 
 def is_one_kernel(model: onnx.ModelProto) -> bool:
-    """Whether onnxruntime runs the fragment's one node on the CPU as it is: with no casts, and not as a function."""
+    """Say whether onnxruntime runs the fragment's only node as one CPU kernel: with no casts, and not as a function."""
     nodes = list(all_nodes(model.graph.node))
     try:
         parts = probe(model).get_provider_graph_assignment_info() if len(nodes) == 1 else []
@@ -62,7 +66,10 @@ def is_one_kernel(model: onnx.ModelProto) -> bool:
 
 
 def result_types(model: onnx.ModelProto, libraries: Sequence[str]) -> list[onnx.TypeProto] | None:
-    """None if nothing here knows the op. An invalid node is an error."""
+    """Return the types of the results of a fragment's only node, or None if neither ONNX nor onnxruntime knows the op.
+
+    An invalid node is an error.
+    """
     model, opsets = copy.copy(model), opsets_of(model)
     (node,) = model.graph.node
     _forget_inner_sizes(model.graph)
@@ -85,7 +92,7 @@ def result_types(model: onnx.ModelProto, libraries: Sequence[str]) -> list[onnx.
 
 
 def _forget_inner_sizes(graph: onnx.GraphProto) -> None:
-    """What a subgraph declares of its results is often stale, and onnxruntime does not hold it to that."""
+    """Clear the shapes that subgraphs declare for their values. These are often stale, and onnxruntime ignores them."""
     for inner in list(all_graphs(graph))[1:]:
         del inner.value_info[:]
         for value in inner.output:
@@ -94,6 +101,7 @@ def _forget_inner_sizes(graph: onnx.GraphProto) -> None:
 
 
 def _by_onnx(model: onnx.ModelProto) -> list[onnx.TypeProto]:
+    """Check the fragment's only node, and return its result types by ONNX's shape inference."""
     (node,) = model.graph.node
     if not any(subgraphs(node)):
         context = onnx.checker.C.CheckerContext()
@@ -112,7 +120,11 @@ def _inferred(model: onnx.ModelProto) -> list[onnx.TypeProto]:
 
 
 def _carried_types(model: onnx.ModelProto) -> list[onnx.TypeProto]:
-    """ONNX gives a loop's state no shape. Here each size stays for as long as the body is seen to keep it."""
+    """Return the types of a `Loop`'s carried values, or an empty list if they cannot be inferred.
+
+    ONNX gives these values no shape. Here the body is inferred until nothing changes, and each size that it keeps
+    stays.
+    """
     (loop,), outer = model.graph.node, model.graph
     body = copy.copy(next(subgraphs(loop)))
     given = {x.name: helper.make_tensor_type_proto(x.data_type, x.dims) for x in outer.initializer}
@@ -137,6 +149,7 @@ def _carried_types(model: onnx.ModelProto) -> list[onnx.TypeProto]:
 
 
 def _keep_common(old: onnx.TypeProto.Tensor, new: onnx.TypeProto.Tensor) -> None:
+    """Clear each size of `old` that differs in `new`, or the whole shape if the ranks differ."""
     if not new.HasField("shape") or len(old.shape.dim) != len(new.shape.dim):
         old.ClearField("shape")
     for ours, theirs in zip(old.shape.dim, new.shape.dim, strict=False):
@@ -145,7 +158,10 @@ def _keep_common(old: onnx.TypeProto.Tensor, new: onnx.TypeProto.Tensor) -> None
 
 
 def _parsed(value: Any) -> onnx.TypeProto:
-    """onnxruntime gives a scalar and a tensor of unknown rank the same empty shape."""
+    """Return the ONNX type of a session's output.
+
+    An empty shape becomes an unknown rank, since onnxruntime reports a scalar and a tensor of unknown rank alike.
+    """
     type = parse_type(re.sub(r"tensor\((\w+)\)", r"\1[]", value.type))
     if value.shape and type.HasField("tensor_type"):
         return helper.make_tensor_type_proto(type.tensor_type.elem_type, value.shape)

@@ -1,4 +1,8 @@
-"""ONNX files on disk, with their weights inside or beside them."""
+"""Reads and writes ONNX files, with their weights inside or in a data file beside them.
+
+graphc handles a file's top level itself, so that the weights are never all in memory. onnx-ir's reader would hold a
+file with inner weights twice.
+"""
 
 from __future__ import annotations
 
@@ -32,7 +36,10 @@ IN_MEMORY = "the ModelProto"  # stands for the path of a model that has none
 
 
 def write_model(model: onnx.ModelProto, weights: Mapping[str, Lazy], path: PathLike) -> None:
-    """Write `model` with the weights as more initializers, holding a piece of one in memory at a time."""
+    """Write `model` with the weights as more initializers, holding only a part of one weight in memory at a time.
+
+    Weights that together exceed `INLINE_LIMIT` go into a data file beside the model.
+    """
     stale = _own_data_files(Path(path))
     if sum(data.type.nbytes for data in weights.values()) > INLINE_LIMIT:
         # A new name each time: the model that is being replaced stays whole until the last step.
@@ -60,18 +67,24 @@ def write_model(model: onnx.ModelProto, weights: Mapping[str, Lazy], path: PathL
 
 
 def _own_data_files(path: Path) -> list[Path]:
-    """Those that earlier writers of this model made."""
+    """Return the data files that earlier calls of `write_model` left beside this path."""
     return list(path.parent.glob(f"{glob.escape(path.name)}.{'[0-9a-f]' * 8}.data"))
 
 
 def _may_be_a_model(path: Path) -> bool:
-    """A model starts with its IR version. This spares reading the folder's data sets."""
+    """Say whether the file starts as an ONNX model does, with its IR version.
+
+    This spares reading the folder's data sets.
+    """
     with path.open("rb") as file:
         return file.read(1) == b"\x08"
 
 
 def _remove_unused(data_files: list[Path]) -> None:
-    """A copy of the old model in the same folder, under any name, still needs its data."""
+    """Delete the data files that no model in their folder refers to.
+
+    A copy of the old model, under any name, still needs its data.
+    """
     if not data_files:
         return
     used = set()
@@ -87,12 +100,12 @@ def _remove_unused(data_files: list[Path]) -> None:
 
 
 class ModelFile:
-    """An ONNX file. The data of its large initializers stays on disk, and can be read after `detach`."""
+    """Holds a parsed ONNX file. The data of its large initializers stays on disk, and can be read after `detach`."""
 
     def __init__(self, source: PathLike | onnx.ModelProto) -> None:
         self.path = path = IN_MEMORY if isinstance(source, onnx.ModelProto) else source
         self._file: IO[bytes] = io.BytesIO()
-        self._spans: dict[str, Span] = {}  # where each of those lies in the file, and after `detach` in the copy
+        self._spans: dict[str, Span] = {}  # of each large initializer in the file, and after `detach` in the copy
         self._copy = PrivateFile(0)
         self._close: Callable[[], object] = lambda: None
         if isinstance(source, onnx.ModelProto):
@@ -114,7 +127,8 @@ class ModelFile:
             self.model, self._spans = read_without_large_tensors(self._file)
 
     def detach(self, graph: onnx.GraphProto | None = None) -> set[Path]:
-        """Copy the model's data, so that its files may change, and return those that held external data.
+        """Copy the tensors' data to a private file, so that the model's own files may change, and return the files that
+        held external data.
 
         `graph` is the model's graph, if that was rebuilt.
         """
@@ -145,6 +159,7 @@ class ModelFile:
         return Span(start, start + span.size)
 
     def initializer(self, tensor: onnx.TensorProto) -> Lazy:
+        """Return an initializer's data, which is read only when it is loaded. Call `detach` first."""
         span = self._spans.get(tensor.name)
         if span is None:
             return tensor_data(tensor, self.path)
@@ -155,7 +170,7 @@ class ModelFile:
         return self._copy.tensor(span.start, DType.of(np.empty(0, dtype))[shape])
 
     def whole_tensor(self, tensor: onnx.TensorProto) -> onnx.TensorProto:
-        """An initializer with its data inside it."""
+        """Return a copy of the initializer with its data inside it."""
         whole = copy.copy(tensor)
         if span := self._spans.get(tensor.name):
             whole.raw_data = self._copy.tensor(span.start, u8[span.size]).load().tobytes()
@@ -168,7 +183,7 @@ def _mark_internal(tensor: onnx.TensorProto) -> None:
 
 
 def _external_part(tensor: onnx.TensorProto, path: PathLike) -> tuple[Path, Span] | None:
-    """Return the file that holds the tensor's data and its place there, if the model at `path` does not hold it."""
+    """Return the file that holds the tensor's external data and its span there, or None if the data is not external."""
     if not (file := _external_file(tensor, path)):
         return None
     where = {entry.key: entry.value for entry in tensor.external_data}
@@ -194,7 +209,10 @@ def properties(owner: onnx.ModelProto | onnx.GraphProto) -> dict[str, str]:
 
 
 def _external_file(tensor: onnx.TensorProto, path: PathLike) -> Path | None:
-    """The file that holds the tensor's data, if the model at `path` does not."""
+    """Return the file that holds the tensor's external data, or None if the data is not external.
+
+    The file must lie in the folder of the model at `path`.
+    """
     if tensor.data_location != onnx.TensorProto.EXTERNAL:
         return None
     location = next((entry.value for entry in tensor.external_data if entry.key == "location"), "")
@@ -213,7 +231,7 @@ def _external_file(tensor: onnx.TensorProto, path: PathLike) -> Path | None:
 
 
 def tensor_data(tensor: onnx.TensorProto, path: PathLike) -> Lazy:
-    """Return a tensor that holds its own data. `path` is its model's, for errors."""
+    """Return the data of a tensor that holds it inline. `path` names the tensor's model in errors."""
     with reading(path, "an ONNX model"):
         require(min(tensor.dims, default=0) >= 0, f"{path}: '{tensor.name}' has a negative size")
         require(tensor.data_location != onnx.TensorProto.EXTERNAL, f"{path}: '{tensor.name}' lacks its data")

@@ -1,4 +1,4 @@
-"""graphc's types as ONNX's, and back."""
+"""Converts graphc's types to ONNX's, and back."""
 
 from __future__ import annotations
 
@@ -21,6 +21,10 @@ def element_type(dtype: DType) -> int:
 
 
 def value_info(name: str, type: TensorType, open_dim: Callable[[Sym], str | None] = str) -> onnx.ValueInfoProto:
+    """Return ONNX's declaration of a value.
+
+    `open_dim` gives the name of each open size, or None to leave it unnamed.
+    """
     if isinstance(type, ForeignType):
         return helper.make_value_info(name, parse_type(type.text)) if type.text else onnx.ValueInfoProto(name=name)
     shape = [dim if isinstance(dim, int) else open_dim(dim) for dim in type.shape]
@@ -28,12 +32,15 @@ def value_info(name: str, type: TensorType, open_dim: Callable[[Sym], str | None
 
 
 def ranked_value_info(name: str, type: TensorType) -> onnx.ValueInfoProto:
-    """Without the sizes that are open, so that it serves every plan."""
+    """Return ONNX's declaration of a value with its open sizes unnamed, so that it serves every plan."""
     return value_info(name, type, lambda dim: None)
 
 
 def from_onnx(proto: onnx.TypeProto, open_dim: Callable[[str, int], Dim]) -> TensorType:
-    """`open_dim` gets the name, which may be empty, and the axis of each size that is no number."""
+    """Return graphc's type for an ONNX type, which is foreign unless it is a tensor of known rank and element type.
+
+    `open_dim` makes each size that is no number from its name, which may be empty, and its axis.
+    """
     tensor = proto.tensor_type
     if tensor.elem_type not in DTYPES or not tensor.HasField("shape"):
         return ForeignType(text=format_type(proto))
@@ -46,7 +53,10 @@ def _is_number(dim: onnx.TensorShapeProto.Dimension) -> bool:
 
 
 def format_type(proto: onnx.TypeProto) -> str:
-    """In ONNX's syntax, without the names of sizes. It is empty where an element type is unknown."""
+    """Return the type in ONNX's text syntax, without the names of sizes.
+
+    The text is empty if an element type is unknown.
+    """
     match proto.WhichOneof("value"):
         case "tensor_type" if proto.tensor_type.elem_type:
             name, dims = _element_name(proto.tensor_type.elem_type), proto.tensor_type.shape.dim

@@ -1,4 +1,7 @@
-"""Moves kernels and opaque nodes from one version of the standard ONNX domain to another."""
+"""Moves kernels and opaque nodes from one version of the standard ONNX domain to another.
+
+Ops state their kernels only at opset 18, and this module derives the form for any other version.
+"""
 
 from __future__ import annotations
 
@@ -56,7 +59,7 @@ def schema_of(op_type: str, opset: int, domain: str = "") -> onnx.defs.OpSchema 
 
 
 def kernel_at(kernel: Kernel, operands: Sequence[DType], opset: int) -> Kernel:
-    """A kernel of opset 18 as that version has it."""
+    """Return a kernel of opset 18 in the form that `opset` has for it, or raise `OpsetError` if there is none."""
     if opset == OPSET or kernel.domain:
         return kernel
     inputs = list(range(len(operands)) if kernel.inputs is None else kernel.inputs)
@@ -85,6 +88,9 @@ def _is_default(op_type: str, name: str, value: Any) -> bool:
 
 
 def _adapted(kernel: Kernel, operands: Sequence[DType], opset: int) -> Kernel:
+    """Return the kernel with the inputs and attributes that its op takes at `opset`, where those differ from
+    opset 18.
+    """
     inputs, attributes = list(kernel.inputs or ()), dict(kernel.attributes)
     since, names = ATTRIBUTES_BEFORE.get(kernel.op_type, (0, ()))
     if opset < since:
@@ -113,6 +119,7 @@ def _adapted(kernel: Kernel, operands: Sequence[DType], opset: int) -> Kernel:
 
 
 def _literal(item: Any, op_type: str, opset: int) -> Any:
+    """Return a kernel's constant input as an attribute's value. An input that only a run knows raises `OpsetError`."""
     if isinstance(item, SizeInput) and not dim_names(item.items):
         return list(item.items)
     if not isinstance(item, np.ndarray):
@@ -127,7 +134,7 @@ def _defaults(schema: onnx.defs.OpSchema | None) -> dict[str, Any]:
 
 
 def means_the_same(model: onnx.ModelProto, opset: int) -> bool:
-    """Whether the fragment's nodes can be declared at this opset as they are."""
+    """Say whether the fragment's nodes can be declared at this opset as they are."""
     own = opsets_of(model)[""]
     return all(_node_means_the_same(node, own, opset) for node in _standard_nodes(model))
 
@@ -137,6 +144,7 @@ def _standard_nodes(model: onnx.ModelProto) -> list[onnx.NodeProto]:
 
 
 def _node_means_the_same(node: onnx.NodeProto, own: int, opset: int) -> bool:
+    """Say whether a node that was written at the opset `own` keeps its meaning when it is declared at `opset`."""
     old, new = schema_of(node.op_type, own), schema_of(node.op_type, opset)
     if old is None or new is None:
         return old is new  # onnxruntime has a few ops of its own in the standard domain
@@ -149,13 +157,17 @@ def _node_means_the_same(node: onnx.NodeProto, own: int, opset: int) -> bool:
 
 
 def lowest_opset(model: onnx.ModelProto) -> int:
-    """The lowest at which each of the fragment's nodes has the version that it has now."""
+    """Return the lowest opset at which each of the fragment's nodes has the version that it has now."""
     own = opsets_of(model)[""]
     schemas = (schema_of(node.op_type, own) for node in _standard_nodes(model))
     return max((schema.since_version for schema in schemas if schema), default=min(own, OPSET))
 
 
 def fragment_at(model: onnx.ModelProto, opset: int, label: str) -> onnx.ModelProto:
+    """Return the fragment at another opset, through ONNX's version converter if a node would change its meaning.
+
+    Raise `OpsetError` where that converter fails or is not trusted.
+    """
     own = opsets_of(model)[""]
     changed = {node.op_type for node in _standard_nodes(model) if not _node_means_the_same(node, own, opset)}
     if not changed:
@@ -169,7 +181,10 @@ def fragment_at(model: onnx.ModelProto, opset: int, label: str) -> onnx.ModelPro
 
 
 def at_lowest_opset(write: Callable[[int], Written], preferred: int, lowest: int | None = None) -> Written:
-    """The result at the first opset from `preferred` on that serves, or else from there down to `lowest`."""
+    """Return `write(opset)` for the first opset at which that raises no `OpsetError`.
+
+    The search goes up from `preferred`, and then down from there to `lowest`.
+    """
     upward = range(preferred, max(preferred, onnx.defs.onnx_opset_version()) + 1)
     errors = []
     for opset in (*upward, *reversed(range(lowest or preferred, preferred))):

@@ -1,4 +1,4 @@
-"""Just enough of protobuf's wire format to keep large tensors out of memory. The library does all the rest."""
+"""Handles just enough of protobuf's wire format to keep large tensors out of memory. The library does the rest."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ class Span(NamedTuple):
 
 
 def header(field: int, length: int) -> bytes:
-    """What comes before the contents of a field of bytes or of a message."""
+    """Return the tag and the length that come before the contents of a field of bytes or of a message."""
     groups = [length >> shift & 0x7F for shift in range(0, max(length.bit_length(), 1), 7)]
     return bytes([field << 3 | BYTES, *(group | 0x80 for group in groups[:-1]), groups[-1]])
 
@@ -39,7 +39,7 @@ def _varint(file: IO[bytes]) -> int:
 
 
 def _fields(file: IO[bytes], span: Span) -> Iterator[tuple[int, Span, Span]]:
-    """Each field's tag, its whole span and the span of its contents."""
+    """Yield the tag, the whole span and the span of the contents for each field of the message at `span`."""
     start = span.start
     while start < span.end:
         file.seek(start)
@@ -58,10 +58,13 @@ def _fields(file: IO[bytes], span: Span) -> Iterator[tuple[int, Span, Span]]:
 
 
 def read_without_large_tensors(file: IO[bytes]) -> tuple[onnx.ModelProto, dict[str, Span]]:
-    """The model, and where in the file the raw data of each large initializer lies."""
+    """Return the model without the raw data of its large initializers, and by name where in the file that data lies."""
     spans: dict[str, Span] = {}
 
     def rebuilt(span: Span, field: int, change: Callable[[Span], bytes]) -> bytes:
+        """Return the bytes of the message at `span`, with the contents of each `field` replaced by what
+        `change` gives.
+        """
         parts = []
         for tag, whole, inside in _fields(file, span):
             if tag == field << 3 | BYTES:
@@ -76,6 +79,7 @@ def read_without_large_tensors(file: IO[bytes]) -> tuple[onnx.ModelProto, dict[s
         return file.read(span.end - span.start)
 
     def tensor(span: Span) -> bytes:
+        """Return the bytes of an initializer. Large raw data is left out, and its span is recorded."""
         data: list[Span] = []
 
         def set_aside(inside: Span) -> bytes:

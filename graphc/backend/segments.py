@@ -1,4 +1,9 @@
-"""Cuts a plan into ONNX models in which every tensor is an input or an output, ready to be bound."""
+"""Cuts a plan into segments: ONNX models in which every tensor is an input or an output, ready to be bound.
+
+ONNX has no place for an execution order or a buffer offset. So a segment lists its kernels in the plan's order, every
+result is an output and every view is one more input, and the runtime binds each to its planned address. A segment
+states no sizes, so that plans with equal segments can share a session.
+"""
 
 from __future__ import annotations
 
@@ -38,20 +43,23 @@ ENTRY_HEAD = 5  # the numbers in a table's entry before the kernel's arguments
 
 
 class PackedWeights:
-    """The layout of PACKED_FILE."""
+    """Lays out `PACKED_FILE`, the temporary file from which onnxruntime reads the weights that it packs for its
+    kernels.
+    """
 
     def __init__(self) -> None:
         self.keys: dict[int, str] = {}  # by offset
         self._end = 0
 
     def initializer(self, name: str, weight: Weight) -> onnx.TensorProto:
+        """Give the weight the next free pages of the file, and return an initializer whose external data lies there."""
         offset, size = self._end, weight.type.nbytes
         self.keys[offset], self._end = weight.key, offset + round_up(size, PAGE)
         return mark_external(tensor_header(name, weight.type), location=PACKED_FILE, offset=offset, length=size)
 
 
 class Port(NamedTuple):
-    """An ONNX input or output, and the node at whose address it is bound."""
+    """Names an input or output of a segment, and the node at whose address it is bound."""
 
     name: str
     node: Node
@@ -60,6 +68,8 @@ class Port(NamedTuple):
 
 @dataclass(frozen=True)
 class Segment:
+    """Holds the ONNX model for consecutive kernels of a plan, and all that the runtime needs to bind and run it."""
+
     model: bytes  # states no sizes, so that plans for other sizes can share a session
     inputs: list[Port]
     outputs: list[Port]
@@ -68,17 +78,17 @@ class Segment:
     kernels: list[tuple[str, str]]  # the name and op type of each node, in order
     then: list[Node]  # the collectives, islands or pause that follow
     rows: list[list[Node]]  # the generated kernels that each node of the custom op calls
-    cpu: Hardware | None  # what those were generated for, unless they are a GPU's
+    cpu: Hardware | None  # the CPU that those kernels were generated for; None for a GPU's
     opaque: list[str]  # the names of the kernels that graphc has no op for, which may fail on their data
 
     @property
     def generated(self) -> list[Node]:
-        """The generated kernels. They have no ports: their addresses are in the table of calls."""
+        """The segment's generated kernels, in order. They have no ports: their addresses are in the table of calls."""
         return [node for row in self.rows for node in row]
 
 
 def call_entries(plan: Plan) -> dict[Node, range]:
-    """Each generated kernel's place in the table of calls, whose first number is the scratch's address."""
+    """Return each generated kernel's range in the table of calls, whose first number is the scratch's address."""
     entries, start = {}, 1
     for node, kernel in plan.generated.items():
         entries[node] = range(start, start + ENTRY_HEAD + len(node.inputs) + len(node.types) + len(kernel.sizes))
@@ -87,10 +97,13 @@ def call_entries(plan: Plan) -> dict[Node, range]:
 
 
 def cut(plan: Plan, for_cpu: bool, packs: bool = False, whole: bool = False, joins: bool = False) -> list[Segment]:
-    """With `packs`, a weight that only repacking kernels read is an initializer, not a bound input.
+    """Cut the plan's kernels into segments. Collectives, an island or a pause end a segment.
 
-    With `whole`, only messages and islands end a segment, however long it gets. With `joins`, generated kernels that
-    follow each other are one node, which keeps its threads from one to the next.
+    A segment also ends after `SEGMENT_KERNELS` kernels, unless `whole` is set. While a message is in flight it always
+    ends after `POLL_KERNELS`, since MPI moves a message on only when it is polled between segments.
+
+    With `packs`, a weight that only repacking kernels of one segment read is an initializer, not a bound input. With
+    `joins`, generated kernels that follow each other are one node, which keeps its threads from one kernel to the next.
     """
     packable: dict[Node, bool] = {}
     for node in plan.kernels:
@@ -124,7 +137,10 @@ def cut(plan: Plan, for_cpu: bool, packs: bool = False, whole: bool = False, joi
 
 
 class _SegmentWriter(Writer):
-    """A view has no node here: it is one more input, bound inside what it is a view of."""
+    """Writes one segment.
+
+    A view has no node here: it is one more input, bound inside the value that it is a view of.
+    """
 
     def __init__(self, source: Graph, target: Target, packable: dict[Node, bool], for_cpu: bool, opset: int) -> None:
         super().__init__(target, opset=opset)
@@ -137,7 +153,11 @@ class _SegmentWriter(Writer):
         self.packed = PackedWeights()
 
     def kernel(self, node: Node) -> Kernel:
-        """With a last axis of 1, as a 1x1 filter has, onnxruntime would broadcast a scalar element by element."""
+        """Return the node's kernel.
+
+        An elementwise op with a scalar operand is declared flat if its last axis is 1, as a 1x1 filter's is, since
+        onnxruntime would broadcast the scalar element by element.
+        """
         kernel, size = super().kernel(node), node.type.size
         if node.op.elementwise and node.type.shape[-1:] == (1,) and size != 1:
             sizes = [x.type.size for x in node.inputs]
@@ -157,7 +177,10 @@ class _SegmentWriter(Writer):
         return self.names[node, shape]
 
     def sizes(self, sizes: SizeInput) -> str:
-        """Each use is an input of its own, since CUDA reads some on the host and others on the device."""
+        """Return the name of a tensor that holds the sizes.
+
+        Open sizes are a new input for each use, since CUDA reads some on the host and others on the device.
+        """
         if not dim_names(sizes.items):
             return super().sizes(sizes)
         name = self.fresh("sizes")
@@ -166,6 +189,10 @@ class _SegmentWriter(Writer):
         return name
 
     def _call(self, node: Node, entry: range, joins: bool) -> None:
+        """Add a node that calls the generated kernel at `entry` in the table.
+
+        With `joins`, extend the last node instead.
+        """
         if joins:
             next(attribute for attribute in self.graph.node[-1].attribute if attribute.name == "end").i = entry.stop
             return
@@ -177,6 +204,7 @@ class _SegmentWriter(Writer):
         )
 
     def segment(self, nodes: list[Node], entries: Mapping[Node, range], joins: bool) -> Segment:
+        """Return the segment for these nodes, of which the last may be collectives, islands or a pause."""
         outputs, opaque, rows = [], [], list[list[Node]]()
         then = [node for node in nodes if isinstance(node.op, BETWEEN_SESSIONS)]
         previous = None

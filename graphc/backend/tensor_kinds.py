@@ -1,4 +1,4 @@
-"""The record in a portable file of which initializers were parameters, so that fine-tuning it trains only those."""
+"""Records in a portable file which initializers were parameters, so that fine-tuning the file trains only those."""
 
 from __future__ import annotations
 
@@ -43,7 +43,11 @@ def _holds_floats(tensor: onnx.TensorProto) -> bool:
 
 
 def _kinds(weights: Mapping[str, Lazy], trace: Graph, undecided: Collection[str]) -> dict[str, Kind]:
-    """A weight that a pass computed is a parameter if nothing but parameters and batch norms went into it."""
+    """Return the kind of each float weight, by name.
+
+    A weight that a pass computed is a parameter if nothing but parameters and the statistics of batch norms went into
+    it.
+    """
     parameters = trace.trainable.keys() - set(undecided)
     statistics = {
         x.op.key
@@ -75,7 +79,8 @@ def _kinds(weights: Mapping[str, Lazy], trace: Graph, undecided: Collection[str]
 def _origins(key: str, data: Lazy, trace: Graph) -> set[str]:
     """Return the keys of the float tensors that a weight was computed from.
 
-    The key "" stands for what else would make it train unlike those: a literal array, or a function that is not linear.
+    The key "" stands for anything else that would make the weight train unlike those tensors: a literal array, or a
+    function that is not linear.
     """
     match data.made_by:
         case (_, (Node() as result, Mapping() as weights)) if key not in trace.variables:  # constant folding made it
@@ -98,5 +103,5 @@ def _origins(key: str, data: Lazy, trace: Graph) -> set[str]:
 
 
 def _is_literal_array(node: Node) -> bool:
-    """Whether it is a constant of several different floats, such as a mask."""
+    """Say whether the node is a constant of several different floats, such as a mask."""
     return isinstance(node.op, Constant) and node.type.dtype.is_float and len(set(node.op.evaluate().flat)) > 1

@@ -1,4 +1,10 @@
-"""The tuned file: ONNX in planned order, with the lowered graph and its plan in the metadata."""
+"""Reads and writes tuned files: ONNX in planned order, with the lowered graph and its plan in the metadata.
+
+The ONNX graph has stock kernels in the place of generated ones. The metadata `graphc.plan` is JSON with the `format`,
+the `target`, the `rebuild` command, the `graph` as IR text, the name of each key's initializer under `initializers`,
+and the `plan`. `graphc.sha256` covers that JSON, the nodes, the interface and the tensors. A reader refuses a format
+that it does not know.
+"""
 
 from __future__ import annotations
 
@@ -31,12 +37,14 @@ PLAN_PROPERTY, DIGEST_PROPERTY = "graphc.plan", "graphc.sha256"
 
 @dataclasses.dataclass(frozen=True)
 class Tuned:
+    """Holds the plan of a tuned file."""
+
     plan: Plan
     rebuild: str  # the command that makes the file again
 
 
 class StoredTuned(NamedTuple):
-    """What a tuned file holds, once its checksum has matched. Its plan has not been read yet."""
+    """Holds the contents of a tuned file whose checksum has matched. Its plan has not been read yet."""
 
     path: PathLike
     document: dict[str, Any]
@@ -68,9 +76,10 @@ def is_tuned(model: onnx.ModelProto) -> bool:
 
 
 def write_tuned(tuned: Tuned, stock: Graph, state: Mapping[str, Lazy], path: PathLike, folder: PathLike | None) -> None:
-    """`stock` is the plan's graph with stock kernels for generated ones, and `state` today's values of the variables.
+    """Write a plan as a tuned file.
 
-    Source files are named relative to the model's `folder`.
+    `stock` is the plan's graph with stock kernels for generated ones, and `state` holds the present values of the
+    variables. Source files are named relative to the model's `folder`.
     """
     # A schedule suits one CPU, so the machine that opens the file chooses its own.
     graph = tuned.plan.graph.with_ops(lambda op: op.without_schedule() if isinstance(op, Fused) else op)
@@ -118,7 +127,9 @@ def read_if_tuned(path: PathLike) -> StoredTuned | None:
 
 
 def digest(model: onnx.ModelProto, tensors: Mapping[str, Lazy]) -> str:
-    """A checksum of the plan, the nodes, the interface and the tensors, wherever those are stored."""
+    """Return the SHA-256 of the plan, the nodes, the interface and the tensors, whether inside the file or
+    beside it.
+    """
     total = hashlib.sha256(properties(model)[PLAN_PROPERTY].encode())
     for part in (*model.opset_import, *model.graph.node, *model.graph.input, *model.graph.output):
         total.update(part.SerializeToString(deterministic=True))

@@ -21,7 +21,7 @@ from graphc.support.errors import require
 
 
 class NibbleType(TensorType):
-    """The type of bytes that a file declares as twice as many 4-bit integers."""
+    """Marks a tensor of bytes that a file declares as twice as many 4-bit integers."""
 
 
 def tensor_header(name: str, type: TensorType) -> onnx.TensorProto:
@@ -33,6 +33,7 @@ def tensor_header(name: str, type: TensorType) -> onnx.TensorProto:
 
 
 def mark_external(tensor: onnx.TensorProto, **where: object) -> onnx.TensorProto:
+    """Mark the tensor's data as external, with `where` as its location, offset and length, and return the tensor."""
     tensor.data_location = onnx.TensorProto.EXTERNAL
     for key, value in where.items():
         tensor.external_data.add(key=key, value=str(value))
@@ -40,6 +41,8 @@ def mark_external(tensor: onnx.TensorProto, **where: object) -> onnx.TensorProto
 
 
 class Writer:
+    """Builds an ONNX graph node by node, with unique names and one initializer for equal literals."""
+
     def __init__(self, target: Target, reserved: Iterable[str] = (), opset: int = OPSET) -> None:
         self.graph = onnx.GraphProto()
         self.target = target
@@ -49,7 +52,7 @@ class Writer:
         self.literals: dict[object, str] = {}
 
     def operand(self, node: Node, shape: Shape) -> str:
-        """The name under which a kernel finds `node` with this shape."""
+        """Return the name under which a kernel finds the value of `node` in this shape."""
         raise NotImplementedError
 
     def kernel(self, node: Node) -> Kernel:
@@ -57,9 +60,11 @@ class Writer:
             return self.target.kernel(node)
 
     def sizes(self, sizes: SizeInput) -> str:
+        """Return the name of an int64 tensor that holds these sizes."""
         return self.literal(np.array(sizes.dims, np.int64))
 
     def fresh(self, stem: str) -> str:
+        """Reserve and return an unused name that starts with `stem`."""
         number = len(self.taken)
         while f"{stem}_{number}" in self.taken:
             number += 1
@@ -67,7 +72,11 @@ class Writer:
         return f"{stem}_{number}"
 
     def literal(self, array: Array, role: str = "setting") -> str:
-        """An initializer. Roles are kept apart since CUDA reads settings on the host and data on the device."""
+        """Return the name of an initializer that holds the array.
+
+        Equal arrays share an initializer only within a role, since CUDA reads settings on the host and data on the
+        device.
+        """
         key = (role, array.dtype, array.shape, array.tobytes())
         if key not in self.literals:
             self.literals[key] = self.fresh(role)
@@ -75,6 +84,7 @@ class Writer:
         return self.literals[key]
 
     def add(self, op_type: str, inputs: Sequence[str], result: str | None = None, **attributes: Any) -> str:
+        """Add a standard ONNX node with one result, and return that result's name."""
         result = result or self.fresh(op_type.lower())
         self.graph.node.append(helper.make_node(op_type, inputs, [result], self.fresh(op_type), **attributes))
         return result
