@@ -1,6 +1,6 @@
-"""onnxruntime's blocked kernels, as tuned files of format 1 hold them, read as graphc's own ops.
+"""Reads onnxruntime's blocked kernels, which the CPU's tuned files of format 1 hold, as graphc's own ops.
 
-Such a kernel declares an image as `[N, C, H, W]`, but its elements lie as `[N, C/b, H, W, b]`.
+Such a kernel declares an image as `[N, C, H, W]`, but its elements lie as `[N, C/b, H, W, b]`. The file's `block` is b.
 """
 
 from __future__ import annotations
@@ -24,11 +24,13 @@ ONES, NO_PADS = (1, 1), (0, 0, 0, 0)
 
 
 def _plain(block: int, n: OnnxNode, index: int = 0) -> Value:
+    """Return the node's input `index`, an image in blocks of channels, with its elements in plain NCHW order."""
     x = n.input(index)
     return x.reshape(x.shape[0], -1, *x.shape[2:], block).transpose(0, 1, 4, 2, 3).reshape(x.shape)
 
 
 def _blocked(block: int, x: Value) -> Value:
+    """Return a plain NCHW image with its elements in blocks of channels, and its shape unchanged."""
     return x.reshape(x.shape[0], -1, block, *x.shape[2:]).transpose(0, 1, 3, 4, 2).reshape(x.shape)
 
 
@@ -53,6 +55,7 @@ def _conv(
     activation: str = "",
     activation_params: tuple[float, ...] = (),
 ) -> Value:
+    """Convert a blocked convolution, with its optional bias, added image and activation."""
     w = n.input(1)
     _, channels, height, width = static(w.shape)
     inner = block if channels >= block else 1  # with fewer channels, only the filters are in blocks

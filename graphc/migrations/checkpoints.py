@@ -16,8 +16,8 @@ from graphc.passes.train.accumulate import DIVISORS, LACKING_RUNS
 def migrated_weights(given: Mapping[str, Lazy], needed: Mapping[str, TensorType]) -> dict[str, Lazy]:
     """Return the weights with first values for the variables that earlier releases did not have.
 
-    Those kept some equal parameters as one, so each copy, `key#2` and so on, starts as `key`. They also went without a
-    bias of zeros that an exporter had removed.
+    Those releases kept some equal parameters as one, so each copy, `key#2` and so on, starts as `key`. They also went
+    without a bias of zeros that an exporter had removed.
     """
     originals = {key: key.partition("#")[0] for key in needed if key not in given}
     lacking = {key: needed[key] for key in originals if key.endswith(ZERO)}
@@ -28,10 +28,11 @@ def migrated_weights(given: Mapping[str, Lazy], needed: Mapping[str, TensorType]
 def migrated_state(
     stored: Mapping[str, Lazy], types: Mapping[str, TensorType], tables: Collection[str]
 ) -> dict[str, Lazy]:
-    """Return the tensors for a step whose variables have these `types`.
+    """Return an earlier release's checkpoint tensors as a step with variables of these `types` needs them.
 
-    Commit 0ece24a trained an exporter's constant `tables`, so an optimizer's state for them is dropped.
-    Commit 59072b0 accumulated the plain sum of a group's gradients, and had no short groups.
+    An optimizer's state for an exporter's constant `tables` is dropped, since they are not trained. A checkpoint
+    without `LACKING_RUNS` has no short groups and holds the plain sum of a group's gradients, which becomes their mean
+    if the step keeps divisors.
     """
     kept = {k: x for k, x in stored.items() if not k.startswith(RESERVED) or k.split(".", 2)[-1] not in tables}
     tensors = migrated_weights(kept, types)

@@ -1,4 +1,4 @@
-"""cuDNN's attention, as CUDA's tuned files of format 2 may hold it, read as graphc's own attention."""
+"""Reads cuDNN's attention, which CUDA's tuned files of format 2 may hold, as graphc's own attention."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from graphc.targets.fusion.attention import SWAP
 
 @dataclass(frozen=True)
 class _Forward(SeveralResults):
-    """It takes q, k and v as `[N, T, heads, D]`, and a workspace."""
+    """Stands for cuDNN's attention in inference. It takes q, k and v as `[N, T, heads, D]`, and a workspace."""
 
     name, operands = "cudnn_attention", ("q", "k", "v", "rest*")
     scale: float
@@ -28,7 +28,7 @@ class _Forward(SeveralResults):
 
 
 class _Training(_Forward):
-    """It also gives statistics, which only the gradient reads."""
+    """Stands for cuDNN's attention in training. It also gives statistics, which only the gradient reads."""
 
     name = "cudnn_attention_training"
 
@@ -37,7 +37,11 @@ class _Training(_Forward):
 
 
 class _Backward(_Forward):
-    """After q, k and v it takes the result, the statistics and the result's gradient. It gives all three, flat."""
+    """Stands for the gradient of cuDNN's attention.
+
+    After q, k and v it takes the result, the statistics and the result's gradient. It gives the gradients of q, k and v
+    in one flat vector.
+    """
 
     name = "cudnn_attention_grad"
 

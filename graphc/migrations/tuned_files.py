@@ -16,7 +16,7 @@ from graphc.plan.plan import Buffer, end_of_arena
 
 
 def with_present_attributes(stored: StoredTuned) -> StoredTuned:
-    """Take the attributes that today's ops no longer have out of the file's graph."""
+    """Return the file's contents without the attributes that the ops in its graph no longer have."""
     text = stored.document["graph"].replace(", keeps_zeros=true", "")  # every convolution keeps them
     text = re.sub(r"(?m)^  }, pieces=\[[\d, ]*], own_pieces=\[[\d, ]*]", "  }", text)  # they only ordered a sum
     text = text.replace(', algorithm="plain"', "") if stored.document["format"] == 1 else text
@@ -24,9 +24,10 @@ def with_present_attributes(stored: StoredTuned) -> StoredTuned:
 
 
 def graph_to_plan_again(stored: StoredTuned) -> tuple[Graph, int] | None:
-    """Return the graph of a file whose plan holds ops that are gone, and its arena's bytes. Other files give None.
+    """Return the graph and the arena's bytes of a file whose plan holds ops that are gone, or None for any other file.
 
-    Those are the CPU's files of format 1, for onnxruntime's blocked kernels, and CUDA's with cuDNN's attention.
+    The CPU's files of format 1 hold onnxruntime's blocked kernels, and are imported from their ONNX graph. CUDA's files
+    with cuDNN's attention are read from their IR text.
     """
     if stored.document.get("block"):
         return _without_blocked_kernels(stored), _arena_bytes(stored)
@@ -43,7 +44,10 @@ def _arena_bytes(stored: StoredTuned) -> int:
 
 
 def _without_blocked_kernels(stored: StoredTuned) -> Graph:
-    """Import the file's ONNX graph."""
+    """Import the file's ONNX graph with plain ops for the blocked kernels.
+
+    Its inputs keep the ranges of their indices.
+    """
     with stored.blamed():
         lines = [line for line in stored.document["graph"].split("\n") if re.match(r"  %\d+ = input\(", line)]
         lines = ['graph "" {', *lines, "%none = constant(value=0.0) : f32[]", 'output "" = %none', "}"]
