@@ -1,4 +1,4 @@
-"""What all sources of batches have in common."""
+"""Defines what all sources of batches have in common."""
 
 from __future__ import annotations
 
@@ -23,14 +23,17 @@ Positioned = tuple[Batch, int]  # with the position after it
 
 
 class Rest(NamedTuple):
-    """The batches of an epoch from the position `start` on."""
+    """Holds the batches of an epoch from the position `start` on."""
 
     start: int
     batches: Iterator[Positioned]
 
 
 class Batches:
-    """A position in an epoch counts rows for arrays, and batches for an iterable."""
+    """Gives a step its batches, epoch by epoch.
+
+    A position in an epoch counts rows for arrays and images, and batches for an iterable.
+    """
 
     size: int | None  # where an epoch ends, if that is known
     repeats = True  # whether `epoch` gives the same batches when it is called again
@@ -40,21 +43,29 @@ class Batches:
         self.step, self.scales = step, scales
 
     def epoch(self, start: int, order: np.random.Generator | None) -> Iterator[Positioned]:
-        """Each batch from `start` on, with the position after it."""
+        """Yield each batch from `start` on, with the position after it.
+
+        `order` shuffles the rows, unless it is None.
+        """
         raise NotImplementedError
 
     def rest_of_epoch(self, start: int, order: np.random.Generator | None, fingerprint: list[int]) -> Rest:
-        """Go on with an epoch whose batches before `start` had this fingerprint, or begin it again if they differ."""
+        """Return the batches from `start` on if the earlier batches had this fingerprint, and else the whole epoch."""
         return Rest(start, self.epoch(start, order))
 
     def fingerprint(self, earlier: list[int], batch: Batch) -> list[int]:
-        """Return the fingerprint of an epoch's batches with this one. Where the seed fixes their order, it is empty."""
+        """Return the fingerprint `earlier` of an epoch's batches, extended by this batch.
+
+        It stays empty where the seed fixes their order.
+        """
         return earlier
 
     def ending_the_last_group(self, batches: Iterator[Positioned]) -> Iterator[Positioned]:
-        """Mark an epoch's last batch, so that it ends a group of accumulated runs that would else stay open.
+        """Yield the batches, and mark the epoch's last so that it ends a group of accumulated runs that would stay
+        open.
 
-        Only the next batch shows which is the last. It is read early just where no update comes before it.
+        Only an attempt to read the next batch shows which is the last. That batch is read early only where no update
+        comes before it.
         """
         count, state = self.step.train.accumulate, state_of(self.step)
         pending = int(state.scalar(PENDING, 0))
@@ -76,6 +87,7 @@ class Batches:
             yield (batch if item else ending), offset
 
     def _adapted(self, batch: Mapping[str, Array]) -> Batch:
+        """Return the batch scaled, and with its rows in the shapes that the step's inputs declare."""
         types = self.step.inputs
         try:
             return {name: adapt(name, x, types.get(name), self.scales.factor(name, x)) for name, x in batch.items()}
@@ -85,7 +97,7 @@ class Batches:
 
 
 class ByRows(Batches):
-    """Samples that can be read in any order."""
+    """Makes batches from samples that can be read in any order."""
 
     def __init__(self, step: Step, scales: Scales, rows: int, leading: Dim, batch_size: int | None) -> None:
         """`leading` is the model's batch dimension."""
@@ -99,6 +111,7 @@ class ByRows(Batches):
         require(fits, f"the model's batch is fixed at {leading}, and cannot take {rows} rows by {self.batch_size}")
 
     def _rows_by_batch(self, start: int, order: np.random.Generator | None) -> Iterator[tuple[Array, int]]:
+        """Yield the row numbers of each batch from `start` on, with the position after it."""
         rows = order.permutation(self.rows) if order else np.arange(self.rows)
         for first in range(start, self.rows, self.batch_size):
             chosen = rows[first : first + self.batch_size]

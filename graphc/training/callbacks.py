@@ -1,4 +1,4 @@
-"""What `gc.fit` calls as it goes."""
+"""Defines the callbacks that `gc.fit` calls as it goes."""
 
 from __future__ import annotations
 
@@ -23,9 +23,9 @@ Mode = Literal["min", "max"]
 
 
 class Callback:
-    """Code of your own that `gc.fit` calls. Override what you need, and return True from a method to end the run.
+    """Holds code of your own that `gc.fit` calls. Override what you need, and return True from a method to end the run.
 
-    On several ranks, each calls it.
+    On several ranks, each rank calls it.
 
     Example:
         ```python
@@ -62,7 +62,7 @@ class _Function(Callback):
 
 
 def as_callbacks(given: Any) -> list[Callback]:
-    """A plain function is an `on_epoch`."""
+    """Return one callback or several as a list of `Callback`s. A plain function becomes a callback's `on_epoch`."""
     callbacks = list(given) if isinstance(given, list | tuple) else [given]
     for each in callbacks:
         is_valid = isinstance(each, Callback) or (callable(each) and not isinstance(each, type))
@@ -71,7 +71,10 @@ def as_callbacks(given: Any) -> list[Callback]:
 
 
 def _mode_of(monitor: str | None) -> Mode:
-    """Say whether a figure's best is its least or its greatest, which only a loss's or an accuracy's name tells."""
+    """Return "max" for the name of an accuracy, and "min" for that of a loss or for None.
+
+    Any other name is an error.
+    """
     is_accuracy = "accuracy" in (monitor or "").lower()
     if monitor and is_accuracy == ("loss" in monitor.lower()):
         raise GraphcError(
@@ -83,7 +86,7 @@ def _mode_of(monitor: str | None) -> Mode:
 
 
 class _Monitor(Callback):
-    """It follows one figure of the records: by default `eval_loss`, or without held-out data `loss`."""
+    """Follows the best value of one figure of the records: by default `eval_loss`, or without held-out data `loss`."""
 
     def __init__(self, monitor: str | None, mode: Mode | None, min_delta: float) -> None:
         self.monitor, self.min_delta = coerce(monitor, str | None, "monitor"), coerce(min_delta, float, "min_delta")
@@ -104,6 +107,7 @@ class _Monitor(Callback):
         return name
 
     def _improves(self, record: Record) -> bool:
+        """Say whether the record's figure is a new best, and update `best` and `epochs_since_best`."""
         value, sign = record[self._figure(record)], 1 if self.mode == "min" else -1
         if (
             value is None

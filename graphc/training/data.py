@@ -1,4 +1,4 @@
-"""Sources of batches: whole arrays, images, or whatever a program can iterate over."""
+"""Makes batches from whole arrays, from images, or from whatever a program can iterate over."""
 
 from __future__ import annotations
 
@@ -29,7 +29,10 @@ SAMPLED_ELEMENTS = 1 << 16  # of each array, evenly spread, for a batch's finger
 
 
 class Arrays(ByRows):
-    """Arrays, or files of them, with one row for each sample. Lengths and labels are checked at once."""
+    """Makes batches from arrays, or files of them, with one row for each sample.
+
+    All lengths and labels are checked before the first step.
+    """
 
     def __init__(self, step: Step, data: Mapping[str, Any], batch_size: int | None, scales: Scales) -> None:
         files = {name: str(x) for name, x in data.items() if isinstance(x, str | os.PathLike)}
@@ -64,6 +67,7 @@ class Arrays(ByRows):
                 raise
 
     def _check_all(self, name: str, op: Input, count: int) -> None:
+        """Check every value of one input against its type and bounds, `count` rows at a time."""
         for first in range(0, self.rows, count):
             try:
                 check_values(name, self.sources[name].take(np.arange(first, min(first + count, self.rows))), op)
@@ -79,7 +83,10 @@ class Arrays(ByRows):
 
 
 class Iterated(Batches):
-    """Batches as mappings, or as tuples in the order of the step's inputs. Their order is the iterable's own."""
+    """Takes batches from an iterable, in its own order.
+
+    Each is a mapping, or a tuple in the order of the step's inputs.
+    """
 
     def __init__(self, step: Step, batches: Iterable[Any], epochs: int, scales: Scales) -> None:
         super().__init__(step, scales)
@@ -98,7 +105,10 @@ class Iterated(Batches):
         return self._numbered(itertools.islice(self.batches, start, None), start)
 
     def rest_of_epoch(self, start: int, order: np.random.Generator | None, fingerprint: list[int]) -> Rest:
-        """The batches before `start` are read and compared. A loader that shuffles differs at the first."""
+        """Read the batches before `start`, and go on from there if they have this fingerprint.
+
+        Otherwise begin the epoch again, as for a loader that shuffles, which differs at the first batch.
+        """
         batches = self._numbered(self.batches, 0)
         if not start:
             return Rest(0, batches)
@@ -119,7 +129,7 @@ class Iterated(Batches):
         return Rest(0, self.epoch(0, order))
 
     def fingerprint(self, earlier: list[int], batch: Batch) -> list[int]:
-        """It is a checksum of the first batch, and one of all."""
+        """Return a checksum of the epoch's first batch, and a checksum of all its batches up to this one."""
         total = earlier[-1] if earlier else 0
         for name in sorted(batch.keys() - {ENDS_GROUP}):
             flat = batch[name].reshape(-1)
@@ -128,6 +138,7 @@ class Iterated(Batches):
         return [*(earlier[:1] or [total]), total]
 
     def _numbered(self, batches: Iterable[Any], start: int) -> Iterator[Positioned]:
+        """Yield each batch as feeds for the step, with its number counted from `start + 1`."""
         names = list(self.step.inputs)
         for position, batch in enumerate(batches, start + 1):
             if not isinstance(batch, Mapping):
@@ -140,7 +151,10 @@ class Iterated(Batches):
 def batches_of(
     step: Step, data: Data, batch_size: int | None, epochs: int, scales: Scales, like: Data | None = None
 ) -> Batches:
-    """Held-out images are numbered `like` the training data, of whose classes they may lack some."""
+    """Return the source of batches for any kind of data.
+
+    Held-out images take the class numbers of the training data `like`, since they may lack some classes.
+    """
     if isinstance(data, ImageFolder):
         return ImageBatches(step, data, batch_size, scales, (like if isinstance(like, ImageFolder) else data).classes)
     return Arrays(step, data, batch_size, scales) if isinstance(data, Mapping) else Iterated(step, data, epochs, scales)

@@ -1,4 +1,4 @@
-"""A folder of images with one folder for each class."""
+"""Reads training data from a folder of images that holds one folder for each class."""
 
 from __future__ import annotations
 
@@ -98,9 +98,10 @@ class ImageFolder:
         return len(self.samples)
 
     def keep_numbers(self, trained: Sequence[str], resumes: bool) -> None:
-        """Let the classes keep the numbers under which they were `trained`, and put new ones after those.
+        """Let the classes keep the numbers under which they were `trained`, and put new classes after them.
 
-        An order that the user gave stands, unless the run `resumes` one with another.
+        An order that the user gave is never changed. If it differs from the trained order and the run `resumes`, that
+        is an error.
         """
         if set(trained).isdisjoint(self.classes) or self.classes[: len(trained)] == list(trained):
             return
@@ -124,7 +125,10 @@ class ImageFolder:
         return fed[0], (channels, int(sides[0]), int(sides[1]))
 
     def read(self, row: int, shape: tuple[int, int, int], random: np.random.Generator | None = None) -> Array:
-        """One image as `[channels, height, width]`. With `random`, it is augmented."""
+        """Return one image as `[channels, height, width]`, cropped, resized and normalized.
+
+        With `random`, it is augmented.
+        """
         from PIL import Image, ImageOps
 
         (path, _), (channels, height, width) = self.samples[row], shape
@@ -149,7 +153,10 @@ class ImageFolder:
 
 
 class ImageBatches(ByRows):
-    """Threads decode the next batches while a step runs. Augmentation follows from the seed, the epoch and the row."""
+    """Makes batches from an `ImageFolder`.
+
+    Threads decode the next batches while a step runs, and augmentation follows from the seed, the epoch and the row.
+    """
 
     def __init__(
         self,
@@ -197,6 +204,9 @@ class ImageBatches(ByRows):
         return self.images.read(row, self.shape, np.random.default_rng([*seed, row + 1]) if seed else None)
 
     def _finished(self, futures: Mapping[int, Future[Array]], position: int) -> Iterator[tuple[Batch, int]]:
+        """Wait for a batch's images, and yield the batch with its position, unless every image was unreadable and
+        skipped.
+        """
         pixels: dict[int, Any] = {}
         for row, future in futures.items():
             try:

@@ -1,4 +1,4 @@
-"""`gc.fit`."""
+"""Defines `gc.fit`, which checks its arguments and sets up a `Run`."""
 
 from __future__ import annotations
 
@@ -146,7 +146,7 @@ def fit(
 
 
 def _check_rates(step: Step, batches: Batches, position: Position, epochs: int, max_steps: int | None) -> None:
-    """A list of rates that is too short should fail now, not hours in."""
+    """Raise now, and not hours in, if a list of learning rates is too short for the updates that the run will make."""
     if batches.size and position.epoch < epochs:
         size = batches.batch_size if isinstance(batches, ByRows) else 1
         count, updates = step.train.accumulate, state_of(step).updates(step.train.accumulate)

@@ -22,12 +22,12 @@ KEPT_SHAPES = 256
 
 @dataclass(frozen=True)
 class _Formula:
-    """A divisor at one size of the inputs: `count`, times the values of `factors`."""
+    """Computes a loss's divisor at one size of the inputs: `count`, times the values of `factors`."""
 
     count: int
     factors: tuple[Node, ...] = ()
     nodes: tuple[Node, ...] = ()  # all that the factors need, in order
-    constants: Mapping[Node, Array] = field(default_factory=dict)  # of those with no operands; an input's default
+    constants: Mapping[Node, Array] = field(default_factory=dict)  # of nodes with no operands; for inputs, defaults
 
     def value(self, batch: Mapping[str, Array]) -> float:
         values = dict(self.constants)
@@ -41,7 +41,7 @@ class _Formula:
 
 
 class LossWeights:
-    """The divisors of one compiler's loss. They are computed from the batch in NumPy, so a step costs no more."""
+    """Computes the divisor of one compiler's loss for each batch. It does so in NumPy, so that a step costs no more."""
 
     def __init__(self, train: Train, compiler: Compiler) -> None:
         self._train, self.compiler = train, compiler
@@ -62,7 +62,10 @@ class LossWeights:
 
 
 def _formula(graph: Graph, sizes: Mapping[str, int], is_sum: bool) -> _Formula | None:
-    """A divisor that needs the model's parameters, its random numbers or an opaque node gives way to the rows."""
+    """Return the formula of the loss's divisor at these sizes, or None if the loss is a sum.
+
+    The number of rows stands in for a divisor that needs the model's parameters, its random numbers or an opaque node.
+    """
     loss, inputs = graph.outputs[LOSS], list(graph.inputs.values())
     divisor, rows = divisor_like(is_sum, loss, inputs), _Formula(int(bind_dim(batch_rows(inputs), sizes)))
     if divisor is None and loss.type.rank:  # a loss for each element is shown as their mean

@@ -1,4 +1,4 @@
-"""Loss and accuracy over batches, and how a run shows and records them."""
+"""Adds up loss and accuracy over batches, and shows and records them."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ Measures = Mapping[str, Callable[[Mapping[str, Array], Mapping[str, Array]], Any
 
 @dataclass
 class Tally:
-    """The sums from which the figures of some batches follow, as if those were one batch."""
+    """Holds the sums from which the figures of several batches follow, as if they were one batch."""
 
     samples: int = 0
     loss: float = 0.0  # each batch's, times its divisor
@@ -52,6 +52,7 @@ class Tally:
     is_sum: bool = False
 
     def add(self, other: Tally) -> None:
+        """Add another tally's samples, loss and hits, but neither its time nor the user's measures."""
         self.samples, self.loss, self.is_sum = self.samples + other.samples, self.loss + other.loss, other.is_sum
         self.scored = other.scored if other.is_sum else self.scored + other.scored
         self.correct, self.judged = self.correct + other.correct, self.judged + other.judged
@@ -65,6 +66,10 @@ class Tally:
         return replace(self, measured=dict(self.measured))
 
     def means(self, prefix: str = "") -> Record:
+        """Return the loss, the accuracy and the user's measures, with `prefix` before each name.
+
+        None stands for a figure that is not finite.
+        """
         means: Record = {}
         if self.scored:
             means["loss"] = self.loss / self.scored if math.isfinite(self.loss) else None  # JSON has no NaN
@@ -94,7 +99,7 @@ class Scorer:
         return sums
 
     def tally(self, batch: Mapping[str, Array], results: Mapping[str, Array], trains: bool) -> Tally:
-        """Return the sums of graphc's own figures."""
+        """Return the tally of one batch's loss and accuracy. `trains` is false for the results of an evaluation."""
         step, tally = self._step, Tally(samples=_rows(batch))
         tally.correct, tally.judged = _accuracy(step, batch, results)
         if LOSS in results:
@@ -115,7 +120,10 @@ def _rows(batch: Mapping[str, Array]) -> int:
 
 
 def _accuracy(step: Step, batch: Mapping[str, Array], results: Mapping[str, Array]) -> tuple[int, int]:
-    """Count the right predictions and all that count, which are none unless the labels name classes."""
+    """Return the number of right predictions, and of predictions that count.
+
+    Both are 0 unless the labels name classes.
+    """
     loss = step.train.loss
     if isinstance(loss, ForeignLoss) and (axis := loss.class_axis()) is not None:
         loss = CrossEntropy(axis=axis)
@@ -137,7 +145,7 @@ def _accuracy(step: Step, batch: Mapping[str, Array], results: Mapping[str, Arra
 
 
 def _hits(loss: BuiltInLoss, scores: Array, label: Array) -> tuple[int, int]:
-    """Count the right predictions, and all that count."""
+    """Return the number of right predictions, and of predictions that count, which leaves out ignored labels."""
     if not isinstance(loss, CrossEntropy):
         return int(np.count_nonzero((scores.ravel() > 0) == (label.ravel() > 0.5))), scores.size
     is_dense = label.dtype.kind not in "iub"
@@ -147,13 +155,14 @@ def _hits(loss: BuiltInLoss, scores: Array, label: Array) -> tuple[int, int]:
 
 
 def _scores(step: Step, loss: BuiltInLoss, results: Mapping[str, Array]) -> Array | None:
-    """None if the step does not return them."""
+    """Return the output that the loss scores, or None if the step does not return it."""
     returned = [name for name in results if name != LOSS]
     names = returned if step.train.outputs is None else state_of(step).compiler.model.outputs
     return results.get(loss.output or next(iter(names)))
 
 
 def describe(record: Record) -> str:
+    """Return a record's figures as one line of text."""
     formats = {
         "loss": "loss {:.4f}", "accuracy": "accuracy {:.2%}", "eval_loss": "eval loss {:.4f}",
         "eval_accuracy": "eval accuracy {:.2%}", "samples_per_second": "{:,.0f} samples/s",
@@ -166,7 +175,7 @@ def describe(record: Record) -> str:
 
 @contextmanager
 def progress_bar(shown: bool) -> Iterator[Progress]:
-    """A bar on stderr, where that is a terminal."""
+    """Give the block a progress bar on stderr, which is drawn only if `shown` and stderr is a terminal."""
     columns = (
         TextColumn("{task.description}"),
         BarColumn(20),
@@ -181,7 +190,7 @@ def progress_bar(shown: bool) -> Iterator[Progress]:
 
 
 class MetricsFile:
-    """One JSON object a line. A resumed run keeps the lines up to its checkpoint."""
+    """Writes each epoch's record as a line of JSON. A resumed run keeps the lines up to its checkpoint."""
 
     def __init__(self, path: PathLike, epochs_done: int) -> None:
         self.path = path
@@ -196,5 +205,6 @@ class MetricsFile:
         return bool(self.records) and self.records[-1]["epoch"] == epoch
 
     def add(self, record: Record) -> None:
+        """Write the file again with this record last, in the place of any earlier record of the same step."""
         self.records = [each for each in self.records if each.get("step") != record["step"]] + [record]
         write_text(self.path, "".join(json.dumps(each) + "\n" for each in self.records))

@@ -1,4 +1,4 @@
-"""How far a run has come, as its checkpoint records it."""
+"""Records how far a run has come, and resumes a run from the position in its checkpoint."""
 
 from __future__ import annotations
 
@@ -23,7 +23,10 @@ from graphc.training.metrics import Record, Tally
 
 @dataclass
 class Position:
-    """The order of an epoch follows from the seed and the epoch's number."""
+    """Holds a run's epoch, its offset in that epoch and its figures so far.
+
+    The order of an epoch's rows follows from the seed and the epoch's number.
+    """
 
     seed: int
     shuffle: bool
@@ -44,11 +47,14 @@ class Position:
         self.epoch, self.offset, self.tally, self.fingerprint = epoch, 0, Tally(), []
 
     def order(self, epoch: int | None = None) -> np.random.Generator | None:
-        """Return what shuffles the rows of an epoch, by default this one."""
+        """Return the generator that shuffles an epoch's rows, by default the present epoch's, or None without
+        `shuffle`.
+        """
         return np.random.default_rng([self.seed, self.epoch if epoch is None else epoch]) if self.shuffle else None
 
     @staticmethod
     def from_json(saved: Any) -> Position:
+        """Return the position that a checkpoint holds. A field of the wrong type or range raises `ValueError`."""
         position = Position(**saved | {"tally": Tally(**saved["tally"])})
         for record in position, position.tally:
             for name, annotation in annotations_of(type(record)).items():
@@ -61,6 +67,7 @@ class Position:
 
 
 def settings_of(step: Step, batches: Batches) -> dict[str, str]:
+    """Return the run's settings as texts by name, so that a resumed run can warn of those that have changed."""
     train = step.train
     settings: dict[str, object] = {"the batch size": batches.batch_size} if isinstance(batches, ByRows) else {}
     settings |= {"accumulate": train.accumulate, "ema": train.ema, "the scale": batches.scales.given}
@@ -98,7 +105,7 @@ def resumed(step: Step, path: PathLike, checkpoint: Checkpoint, fresh: Position)
 
 
 def next_epoch(step: Step) -> int:
-    """The first epoch that earlier calls of `fit` on this step, or the checkpoint that it loaded, have not begun."""
+    """Return the first epoch that neither an earlier `fit` of this step nor the checkpoint that it loaded has begun."""
     try:
         position = Position.from_json(state_of(step).position)
     except (TypeError, ValueError, KeyError):  # there is none, or it is that of the user's own loop

@@ -29,7 +29,10 @@ def runs_of(
 
 
 class _Ahead:
-    """One batch. A step copies its feeds into the arena before its kernels start, so each input needs one place."""
+    """Holds the next batch, with its float arrays already on the GPU.
+
+    A step copies its feeds into the arena before its kernels start, so one block for each input is enough.
+    """
 
     def __init__(self, step: Step, gpu: Device, batches: Iterator[Positioned], may_be_refilled: bool) -> None:
         self._inputs, self._gpu, self._batches, self._may_be_refilled = step.inputs, gpu, batches, may_be_refilled
@@ -37,7 +40,10 @@ class _Ahead:
         self._next: tuple[Positioned, dict[str, Any]] | Exception | None = None
 
     def fetch(self) -> None:
-        """A fault waits for its batch's turn, so that the step under way is finished and can be saved."""
+        """Read the next batch, and copy it to the GPU.
+
+        An error is kept for `take` to raise, so that the step under way is finished and can be saved.
+        """
         try:
             item = next(self._batches, None)
             self._next = item and self._ready(*item)
@@ -45,17 +51,25 @@ class _Ahead:
             self._next = error
 
     def _ready(self, batch: Batch, offset: int) -> tuple[Positioned, dict[str, Any]]:
-        """A loader may fill the same arrays again, and the run looks at the batch only after that."""
+        """Return the batch with its position, and its feeds for the step.
+
+        A loader's arrays are copied first, since it may fill them again before the run has looked at this batch.
+        """
         batch = {name: x.copy() if self._may_be_refilled else x for name, x in batch.items()}
         return (batch, offset), {name: self._copied(name, x) for name, x in batch.items()}
 
     def take(self) -> tuple[Positioned, dict[str, Any]] | None:
+        """Return the fetched batch with its position, and its feeds, or None at the end of the epoch."""
         if isinstance(self._next, Exception):
             raise self._next
         return self._next
 
     def _copied(self, name: str, array: Array) -> Any:
-        """Labels are small and checked on the host, and an array of another type is converted there."""
+        """Copy a float array of its input's type to the GPU, and return the copy.
+
+        Any other array is returned as it is: labels are small and checked on the host, and an array of another type is
+        converted there.
+        """
         wanted = self._inputs.get(name)
         if not wanted or wanted.dtype not in (f16, f32, f64) or array.dtype != wanted.dtype.numpy or not array.size:
             return array

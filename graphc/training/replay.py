@@ -30,15 +30,15 @@ from graphc.support.signals import held
 from graphc.training.batches import Batch
 from graphc.training.position import Position
 
-LEAST_SECONDS, TIMES_THE_COST = 30, 200  # between two copies in one epoch
+LEAST_SECONDS, TIMES_THE_COST = 30, 200  # the least gap between two copies in one epoch
 LOGGED_BYTES = 256 << 20  # of a loader's batches since the last copy; past that, a new copy is due
 FREE_SECONDS, SHARE_OF_TIME = 2, 0.02  # that a run may spend on such batches, and on copies before their time
-RUNAWAY = 10  # times a batch's earlier loss, and this much more, shows that the weights have run away
+RUNAWAY = 10  # the weights have run away once a batch's loss exceeds this many times (its earlier loss + 1)
 Again = Callable[[int], Iterator[tuple[Batch, int]]]  # gives an epoch's batches from an offset on
 
 
 class _Stored:
-    """Tensors in a nameless temporary file. Writing may raise OSError."""
+    """Keeps tensors in a nameless temporary file. Writing may raise OSError."""
 
     def __init__(self) -> None:
         self._file: IO[bytes] = tempfile.TemporaryFile()  # noqa: SIM115
@@ -67,7 +67,7 @@ class _Stored:
 
 
 class _Done(NamedTuple):
-    """A step since the copy."""
+    """Records a step that has run since the copy, so that it can be run again."""
 
     batch: Mapping[str, Callable[[], Array]] | None  # None if the data gives it again
     options: Batch  # its rates, and whether it ended a group
@@ -76,14 +76,14 @@ class _Done(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    """What a run has learned by going back."""
+    """Says where a run has gone back to, and which op first gave a value that is not finite, if that was found."""
 
     position: Position  # of the state that the step now has
     cause: Cause | None
 
 
 class Replay:
-    """The last copy of a step's variables, and what it takes to run the steps since then again."""
+    """Keeps the last copy of a step's variables, and what it takes to run the steps since then again."""
 
     def __init__(self, step: Step) -> None:
         self.step, self.state = step, state_of(step)
@@ -97,13 +97,15 @@ class Replay:
         self._file = None
 
     def is_due(self) -> bool:
-        """Say whether to copy now: when that costs little beside the steps since, or once those cannot be run again."""
+        """Say whether to copy the variables now: when that costs little beside the steps since the last copy, or once
+        those steps cannot be run again.
+        """
         now = time.perf_counter()
         is_needed = self._file is not None and not self._follows(0) and self._can_afford(now)
         return self.state.communicator.on_any_rank(now > self._due or is_needed)
 
     def _follows(self, new: int) -> bool:
-        """Say whether all that has written the variables since the copy are the noted steps, and `new` more."""
+        """Say whether only the noted steps, and `new` more steps, have written the variables since the copy."""
         count = len(self._done) + new
         return (self.step.steps, updates_of_group(self.step)) == (self._steps + count, self._updates + count)
 
@@ -111,7 +113,10 @@ class Replay:
         return self._spent < FREE_SECONDS + SHARE_OF_TIME * (now - self._began)
 
     def mark(self, position: Position, again: Again | None) -> None:
-        """Copy the variables, which must be finite, as they are at this position."""
+        """Copy the variables, which must be finite, as they are at this position.
+
+        `again` gives the epoch's batches once more, and is None if `note` must store them.
+        """
         start = time.perf_counter()
         with held():
             self.close()
@@ -127,7 +132,9 @@ class Replay:
         self._spent, self._due = self._spent + cost, start + max(LEAST_SECONDS, TIMES_THE_COST * cost)
 
     def note(self, batch: Batch, loss: Array, position: Position) -> None:
-        """Remember the step that has just run, unless an earlier one is missing or its batch would cost too much."""
+        """Remember the step that has just run, unless an earlier step is missing or storing its batch would cost too
+        much.
+        """
         if not self._file or not self._follows(1):
             return
         logged, start = None, time.perf_counter()
@@ -148,10 +155,10 @@ class Replay:
         return ending | rates_of(self.step)
 
     def go_back(self, bad: Batch | None) -> Outcome | None:
-        """Give the step its last good state. `bad` is the batch whose loss was not finite, if one was.
+        """Give the step its last good state, and return the outcome, or None if there is no copy.
 
-        That is the state just before the step that went wrong, unless the weights had already run away by then: then it
-        is the copy. Return None if there is no copy.
+        That is the state just before the step that went wrong or, if the weights had already run away by then, the
+        copy. `bad` is the batch whose loss was not finite, if there was such a batch.
         """
         communicator = self.state.communicator
         if communicator.on_any_rank(self._file is None):
@@ -170,14 +177,17 @@ class Replay:
         return Outcome(self._done[count - 1].position if count else self._position, cause)
 
     def _feeds(self) -> Iterator[Batch]:
-        """Yield those of each step since the copy."""
+        """Yield the feeds of each step since the copy."""
         fresh = self._again(self._position.offset) if self._again else iter(())
         for done in self._done:
             batch = next(fresh)[0] if done.batch is None else {name: load() for name, load in done.batch.items()}
             yield batch | done.options
 
     def _go_to(self, count: int) -> str | None:
-        """Take the state after this many steps since the copy. Return the key of a variable that is not finite then."""
+        """Restore the copy, and run this many steps again.
+
+        Return the key of a variable that is then not finite, or None.
+        """
         executor, copy = self.state.executor, self._copy
         with executor.lock, executor.updating():
             if self.state.compiler.options.per_parameter:
@@ -190,7 +200,11 @@ class Replay:
         return self.state.not_finite()
 
     def _first_to_break(self) -> tuple[int, Batch | None, str | None]:
-        """Return how many steps since the copy left the variables finite, the next one's feeds, and a key it broke."""
+        """Find the first step since the copy that leaves a variable not finite.
+
+        Return the number of steps before it, its feeds and that variable's key, or `0, None, None` if there is no such
+        step.
+        """
         if not self._go_to(0):
             for count, feeds in enumerate(self._feeds()):
                 self.step.run(feeds)
@@ -204,7 +218,10 @@ class Replay:
         return math.isfinite(self._done[0].loss) and not loss <= RUNAWAY * (self._done[0].loss + 1)
 
     def _cause(self, feeds: Batch, key: str | None) -> Cause | None:
-        """Run the next step in NumPy, to find the op that spoils its loss or the update of the variable `key`."""
+        """Run the next step in NumPy, and return the op that spoils its loss or the update of the variable `key`.
+
+        None means that no op was found, as on several ranks or with opaque nodes.
+        """
         compiler = self.state.compiler
         if self.step.ranks > 1 or compiler.graph.has(Opaque):
             return None

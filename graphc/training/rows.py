@@ -13,10 +13,14 @@ from graphc.support.files import read_at, reading
 
 
 class Rows:
-    """Touching a mapping past the end of a shortened file kills the process, so a file is read where it can be."""
+    """Reads rows of an array, and raises if the file that it is mapped from has changed.
+
+    Touching a mapping past the end of a shortened file kills the process, so where it can it reads the file and not the
+    mapping.
+    """
 
     def __init__(self, array: Array, just_mapped: bool = False) -> None:
-        """With `just_mapped`, the array is a whole file's, and that file is still the one under its name."""
+        """`just_mapped` says that the array is a whole file's, and that this file is still the one under its name."""
         self.array, self.path = array, None
         mapping = array
         while isinstance(mapping.base, np.ndarray):
@@ -51,6 +55,7 @@ class Rows:
             self._check_unchanged()
 
     def _read(self, rows: Array, start: int) -> Array:
+        """Read these rows from the file, in which the array begins at the byte `start`."""
         taken = np.empty((len(rows), *self.array.shape[1:]), self.array.dtype)
         runs = [0, *(np.flatnonzero(np.diff(rows) != 1) + 1).tolist()]  # each is read at once
         row_bytes = taken[:1].nbytes

@@ -1,4 +1,4 @@
-"""The epochs and the steps of one call of `gc.fit`."""
+"""Runs the epochs and the steps of one call of `gc.fit`."""
 
 from __future__ import annotations
 
@@ -56,7 +56,10 @@ class Run:
     def train(
         self, epochs: int, batches: Batches, held_out: Batches | None, log: MetricsFile | None, progress: bool
     ) -> list[Record]:
-        """Return a record for each epoch. After Ctrl-C or SIGTERM, raise KeyboardInterrupt."""
+        """Train until `epochs` are done, and return a record for each.
+
+        After Ctrl-C or SIGTERM, raise KeyboardInterrupt.
+        """
         history = []
         with self.stop.listening(), closing(self.replay), ExitStack() as ends:
             for each in self.callbacks:
@@ -89,7 +92,10 @@ class Run:
         return history
 
     def _save_finished_steps(self, error: BaseException) -> None:
-        """Saving takes all ranks, so it is left out if the others may not have failed."""
+        """Save the unsaved steps after an error.
+
+        Saving takes all ranks, so it is left out if the others may not have failed.
+        """
         with held(), suppress(GraphcError):
             if self._has_unsaved_steps() and self.state.executor.is_whole and self.state.communicator.all_have(error):
                 try:
@@ -114,7 +120,7 @@ class Run:
         error.notes += [ADVICE, *([f"the step is back at its state after step {self.step.steps}"] if rescued else [])]
 
     def _stops(self) -> bool:
-        """All ranks stop at the same step, whichever got the signal."""
+        """Say whether any rank has had a signal, so that all ranks stop at the same step."""
         self.is_stopped = self.state.communicator.on_any_rank(bool(self.stop.signal))
         return self.is_stopped
 
@@ -122,7 +128,7 @@ class Run:
         return not self.is_ended and (self.max_steps is None or self.step.steps < self.max_steps)
 
     def _tell(self, event: Callable[[Callback], bool | None]) -> None:
-        """Every callback hears of it, even after one has asked for the end."""
+        """Call `event` on every callback, even after one has asked for the end, and note whether any has."""
         if self.callbacks:
             with self.state.communicator.together():
                 answers = [event(each) for each in self.callbacks]
@@ -131,6 +137,7 @@ class Run:
     def _epochs(
         self, epochs: int, batches: Batches, held_out: Batches | None, log: MetricsFile | None, progress: bool
     ) -> list[Record]:
+        """Run, save and report each epoch that is left, and return their records."""
         step, position, history = self.step, self.position, []
         with progress_bar(progress) as bar:
             self._tell(lambda each: each.on_start(step, list(position.history)))
@@ -156,7 +163,11 @@ class Run:
     def _report(
         self, record: Record, epochs: int, held_out: Batches | None, log: MetricsFile | None, progress: bool
     ) -> Record:
-        """Add the held-out figures to an epoch's record, and pass it on. A resumed run makes up for one cut short."""
+        """Add the held-out figures to an epoch's record, pass it to the log, the terminal and the callbacks, and return
+        it.
+
+        A resumed run also calls this for an epoch whose report was cut short.
+        """
         step, position = self.step, self.position
         record = record | (self._evaluate(held_out) if held_out else {})
         if log:
@@ -173,6 +184,7 @@ class Run:
         return record
 
     def _evaluate(self, batches: Batches) -> Record:
+        """Evaluate all held-out batches, and return their figures under names that start with `eval_`."""
         tally, options = Tally(), {"ema": True} if self.evaluates_ema else {}
         for batch, _ in self.stop.fetching(batches.epoch(0, None)):
             results = self.step.evaluate(batch, **options)
@@ -249,7 +261,10 @@ class Run:
         return figures
 
     def _pass_over_overflow(self, batch: Batch, was_skipped: bool) -> None:
-        """float16 skips a batch on which the model overflows, but no loss scale mends a model that always does."""
+        """Count a step whose loss is not finite, and raise unless float16's loss scaling skips it.
+
+        After `MOST_LOST_STEPS` in a row it raises anyway, since no loss scale mends a model that always overflows.
+        """
         self.lost_in_a_row += 1
         will_be_skipped = self.step.train.accumulate > 1 and LOSS_SCALE in self.state.executor.machine.variables
         if not (was_skipped or will_be_skipped) or self.lost_in_a_row >= MOST_LOST_STEPS:

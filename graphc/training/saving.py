@@ -1,4 +1,4 @@
-"""The checkpoint of a run of `fit`."""
+"""Writes the checkpoint of a run of `fit`, and keeps the file that it replaces."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from graphc.training.position import Position
 
 
 class Saver:
-    """Without a `path`, it only makes sure that the weights are finite."""
+    """Saves a run's checkpoint at `path`. Without a path, it only makes sure that the weights are finite."""
 
     def __init__(self, step: Step, path: PathLike | None, resume: bool) -> None:
         self.step, self.state, self.path = step, state_of(step), path
@@ -29,7 +29,7 @@ class Saver:
                 self.previous = kept
 
     def _wrote_it(self) -> bool:
-        """Whether the file is from an earlier `fit` of the same step."""
+        """Say whether the file at `path` is from an earlier `fit` of the same step."""
         last, now = self.state.last_saved, os.stat(str(self.path))
         return last is not None and os.path.samestat(last, now) and last.st_mtime_ns == now.st_mtime_ns
 
@@ -38,6 +38,7 @@ class Saver:
             raise NotFiniteError(f"'{key}' is not finite after step {self.step.steps}")
 
     def save(self, position: Position) -> None:
+        """Write the checkpoint, or raise `NotFiniteError`. A file that another run left there is first copied aside."""
         self.require_finite()
         if not self.path:
             return
@@ -64,7 +65,7 @@ class Saver:
         return note
 
     def whereabouts(self) -> str:
-        """The end of an error's message: what is left to go on from."""
+        """Return the end of an error's message, which says what checkpoint is left to go on from."""
         if self.saved_at is not None:
             return f"; {self.path} holds step {self.saved_at}"
         return "; this run saved no checkpoint" if self.path else ""

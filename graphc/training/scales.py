@@ -1,4 +1,4 @@
-"""The factors by which data is multiplied for a model's float inputs. None is ever guessed."""
+"""Finds the factors by which data is multiplied for a model's float inputs. No factor is ever guessed."""
 
 from __future__ import annotations
 
@@ -15,12 +15,17 @@ from graphc.support.errors import require, unknown
 
 
 def _kind(array: Array) -> str:
-    """Floats of any width hold the same numbers, but integers of another width have another range."""
+    """Return "float" for floats of any width, which hold the same numbers.
+
+    Return the type's name for integers, since each width has another range.
+    """
     return "float" if DType.of(array).is_float else array.dtype.name
 
 
 class Scales:
-    """The factors that the user gives, and for other inputs those that a checkpoint recorded for data of that kind."""
+    """Holds each input's factor: the user's, or else the factor that a checkpoint recorded for data of the
+    same kind.
+    """
 
     def __init__(self, inputs: Mapping[str, TensorType], given: Mapping[str, float], notes: Mapping[str, Any]) -> None:
         require(
@@ -37,7 +42,11 @@ class Scales:
         self.notes = {SCALE: dict(self._recorded), SCALED_TYPES: dict(self._recorded_kinds)}
 
     def factor(self, name: str, array: Array) -> float | None:
-        """Return what this array is multiplied by. None leaves it as it is, which integers for a float input refuse."""
+        """Return the factor for an input's array, and note it for the checkpoint.
+
+        None means no scaling, with which integers for a float input are refused. Integer labels get 1, unless they may
+        be pixels.
+        """
         factor = self.given[name] if name in self.given else self._recorded_for(name, array)
         if factor is not None:
             if name not in self.applied:
@@ -51,7 +60,10 @@ class Scales:
         return None if may_be_pixels else 1
 
     def _recorded_for(self, name: str, array: Array) -> float | None:
-        """A checkpoint that does not say for which kind of data its factor was, had it for integers."""
+        """Return the checkpoint's factor for this input, or None if it has none for this kind of data.
+
+        A factor that was recorded without a kind is for integers.
+        """
         if name not in self._recorded:
             return None
         is_same = (

@@ -17,10 +17,13 @@ PATIENCE = 2.0  # seconds that a run which is to stop waits for a batch; the sig
 
 
 class StopRequest:
-    """The first signal is only noted. A second one raises KeyboardInterrupt, as soon as the state is whole."""
+    """Notes the first Ctrl-C or SIGTERM. A second signal raises KeyboardInterrupt, as soon as the state is whole."""
 
     def __init__(self, may_leave_a_loader: bool) -> None:
-        """Ranks may not leave their loaders, since all must stop at the same step."""
+        """`may_leave_a_loader` lets a run that is to stop give up waiting for a batch.
+
+        Ranks may not, since all must stop at the same step.
+        """
         self.signal: int | None = None
         self._handlers: dict[int, Any] = {}  # the program's own
         self._waiting_since: float | None = None
@@ -30,7 +33,7 @@ class StopRequest:
 
     @contextmanager
     def listening(self) -> Iterator[None]:
-        """Take both signals during the block."""
+        """Handle SIGINT and SIGTERM during the block."""
         with handled([signal.SIGINT, signal.SIGTERM], self._note) as self._handlers:
             try:
                 yield
@@ -47,6 +50,7 @@ class StopRequest:
             self._watchdog.start()
 
     def _watch(self) -> None:
+        """Send the main thread a second signal once it has waited longer than `PATIENCE` for a batch."""
         while not self._ended.wait(PATIENCE / 10):
             if (since := self._waiting_since) and time.monotonic() - since > PATIENCE:
                 signal.pthread_kill(threading.main_thread().ident or 0, self.signal or signal.SIGINT)
