@@ -1,4 +1,4 @@
-"""`gc.compile`, `gc.export`, `gc.max_batch` and `gc.open`."""
+"""Defines `gc.compile`, `gc.export`, `gc.max_batch` and `gc.open`."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ from graphc.support.files import PathLike
 
 
 def planner(model: Model, arguments: CompileArguments, options: Options | None = None, ranks: int = 1) -> Compiler:
-    """Return the compiler that `compile` would use, but load nothing. With `parallel`, it is that of rank 0."""
+    """Return the compiler that `compile` would use, but load nothing. With `parallel`, it is rank 0's among `ranks`."""
     definition = definition_of(model)
     train, options = settled(arguments.train, definition), options or arguments.options()
     if arguments.parallel:
@@ -120,6 +120,7 @@ def compile(
 
 
 def _compile(model: ModelDefinition, arguments: CompileArguments) -> Program:
+    """Do the work of `compile`: for one process, for several ranks, or on the variables of the program to `share`."""
     mode = arguments.parallel if arguments.parallel and world().size > 1 else None
     if mode:
         require(not arguments.cuda_graph, "a CUDA graph cannot hold the messages between ranks")

@@ -1,4 +1,4 @@
-"""The arguments of `gc.compile` as one object, and what follows from them."""
+"""Holds the arguments of `gc.compile` as one object, and derives a program's settings and options from them."""
 
 from __future__ import annotations
 
@@ -19,9 +19,10 @@ from graphc.support.errors import require
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class CompileArguments:
-    """All that a caller of `gc.compile` asks for, beside the model. That function says what each field means.
+    """Holds all that a caller of `gc.compile` asks for, beside the model. That function says what each field means.
 
-    `Settings` say where and how the program then runs, and `Options` what decides its plans.
+    The commands and the `torch.compile` backend make these arguments too. From them follow the `Settings`, which say
+    where and how the program runs, and the `Options`, which decide its plans.
     """
 
     device: str = "auto"
@@ -50,7 +51,7 @@ class CompileArguments:
 
     @property
     def is_for_the_cpu(self) -> bool:
-        """Whether the target runs on no other device."""
+        """Whether the requested target runs only on the CPU."""
         return self.target in ("cpu", "portable")
 
     def settings(self) -> Settings:

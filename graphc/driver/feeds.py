@@ -27,7 +27,7 @@ _MAPPINGS = dict, Mapping  # asking the abstract class takes ten times as long
 def as_arrays(
     feeds: Mapping[str, Any], inputs: Mapping[str, TensorType] = MappingProxyType({}), gpu: Device | None = None
 ) -> dict[str, Array]:
-    """Return the feeds as arrays. One that lies on the `gpu`, with its input's element type, stays there."""
+    """Return the feeds as arrays. A feed that lies on the `gpu`, with its input's element type, stays there."""
     if not isinstance(feeds, _MAPPINGS):
         raise GraphcError(f"feeds are a mapping from input names to arrays, not {type(feeds).__name__}")
     arrays: dict[str, Any] = {}
@@ -49,7 +49,11 @@ def as_arrays(
 
 
 def _foreign_feed(feed: Any, type: ForeignType) -> Any:
-    """A sequence, a map or an optional value is in onnxruntime's own form: a list, a dict, or None for no value."""
+    """Return the feed of an input that graphc has no type for, as onnxruntime takes it.
+
+    A tensor is converted to its element type. A sequence, a map or an optional value must be in onnxruntime's own form
+    already: a list, a dict, or None for no value.
+    """
     element = parse_type(type.text).tensor_type.elem_type if type.text else 0
     if not element:
         return feed
@@ -66,9 +70,9 @@ def _foreign_feed(feed: Any, type: ForeignType) -> Any:
 def sizes_of(
     feeds: Mapping[str, Array], inputs: Mapping[str, TensorType], may_be_empty: bool = False, note: str | None = None
 ) -> dict[str, int]:
-    """The sizes that the feeds give to named dimensions. The first input with a name decides its size.
+    """Return the sizes that the feeds give to named dimensions. The first input with a name decides its size.
 
-    Inputs that decide none are not checked here: a label's type may hold sizes that follow from the others.
+    Inputs that decide no size are not checked here: a label's type may hold sizes that follow from the other inputs.
     """
     sizes: dict[str, int] = {}
     for name, (key, axis, multiple) in size_sources({key: inputs[key] for key in inputs if key in feeds}).items():
@@ -86,6 +90,10 @@ def _fits(shape: tuple[int, ...], type: TensorType) -> bool:
 
 
 def _check_shape(name: str, array: Array, type: TensorType, note: str | None = None) -> None:
+    """Raise if the array's shape does not fit the type.
+
+    The error names a missing batch axis or a wrong layout, or else gives `note`.
+    """
     shape = array.shape
     if _fits(shape, type):
         return
@@ -103,7 +111,7 @@ def _check_shape(name: str, array: Array, type: TensorType, note: str | None = N
 
 
 def check_types(feeds: Mapping[str, Array], inputs: Mapping[str, Input], note: str | None = None) -> None:
-    """The feeds must have the names and shapes of the inputs. Inputs that have a default may be absent."""
+    """Raise unless the feeds have the names and shapes of the inputs. Inputs that have a default may be absent."""
     for name in feeds:
         if name not in inputs:
             raise unknown("input", name, inputs)
@@ -117,7 +125,7 @@ def check_types(feeds: Mapping[str, Array], inputs: Mapping[str, Input], note: s
 
 
 class FeedChecks:
-    """The work that feeds of certain shapes and element types need before each run. Most need none."""
+    """Converts and checks feeds of certain shapes and element types before each run. Most feeds need no such work."""
 
     def __init__(self, inputs: Mapping[str, Input], feeds: Mapping[str, Array], defaults: Mapping[str, Array]) -> None:
         """`feeds` have passed `check_types`, and `defaults` hold a value for each input that they lack."""
@@ -140,7 +148,10 @@ def _needs_work(feed: Array, op: Input) -> bool:
 
 
 def check_values(name: str, array: Array, op: Input) -> Array:
-    """Return the array in the input's element type, and within its bounds."""
+    """Return the array in the input's element type, or raise if it holds an index outside the input's bounds.
+
+    Integers for a float input are refused.
+    """
     if isinstance(array, DeviceArray):
         if not op.bounds or not holds_a_bad_index(array.value, array.device, *static(op.bounds), op.ignored):
             return array

@@ -1,4 +1,4 @@
-"""`gc.load`."""
+"""Defines `gc.load`, which picks the front end for a source."""
 
 from __future__ import annotations
 
@@ -33,6 +33,7 @@ Libraries = PathLike | Sequence[PathLike]
 
 
 def library_paths(custom_ops: Libraries) -> tuple[str, ...]:
+    """Return the absolute path of each library of custom ops. A missing file is an error."""
     given: Sequence[Any] = custom_ops if isinstance(custom_ops, list | tuple) else [custom_ops]
     paths = list(map(as_path, given))
     for path in paths:
@@ -124,6 +125,11 @@ def _read(
     trained_with: Mapping[str, Any],
     weights: Mapping[str, Lazy] | None,
 ) -> tuple[Source, dict[str, int]]:
+    """Read the source with its front end.
+
+    Return the `Source`, and the entries of `dims` that are left for named dimensions, since a `.dsl` model takes some
+    as options.
+    """
     suffix = Path(source).suffix.lower() if isinstance(source, str | os.PathLike) else None
     require(until is None or not (callable(source) or suffix == ".dsl"), "only an ONNX model can be cut")
     require(not is_torch_module(source), "a PyTorch module needs example inputs: pass it to gc.from_torch")

@@ -22,7 +22,7 @@ ADVICE = "step.state_dict() and step.model() hold every change"
 def write_adapters(
     folder: PathLike, model: AdaptedModel, changed: Collection[str], weights: Mapping[str, Array]
 ) -> None:
-    """Write the adapters, and all of each other layer that has one of the `changed` keys."""
+    """Write the adapters as a PEFT folder, and with them every weight of each other layer that has a `changed` key."""
     adapters = model.adapters
     others = set(changed) - {key for adapter in adapters.values() for key in adapter.keys}
     base = [key for key in model.weights if not any(key in adapter.keys for adapter in adapters.values())]
@@ -62,6 +62,7 @@ def _layer_of(key: str) -> str:
 
 
 def _layers_around(key: str) -> list[str]:
+    """Return the names of the layers that hold a key, from the innermost outward."""
     return [layer, *_layers_around(layer)] if (layer := _layer_of(key)) else []
 
 
@@ -71,7 +72,10 @@ def _refuse(keys: list[str], reason: str) -> None:
 
 
 def _as_in_peft(adapter: Adapter, a: Array, b: Array) -> dict[str, Array]:
-    """A table's matrices have keys of their own, and a convolution's are filters."""
+    """Return an adapter's matrices under PEFT's keys and in its shapes.
+
+    An embedding's have keys of their own, and a convolution's are filters.
+    """
     if adapter.is_looked_up:
         return {f"{adapter.layer}.lora_embedding_A": a, f"{adapter.layer}.lora_embedding_B": b}
     if adapter.weight.rank > 2:

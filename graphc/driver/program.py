@@ -1,4 +1,8 @@
-"""A compiled program."""
+"""Defines `Program`, a compiled model.
+
+A program has three parts. Its plans come from a `Compiler` or a tuned file. The `Executor` checks the feeds, and runs a
+plan on the machine that holds the arena and the variables. The `Communicator` does what ranks must do together.
+"""
 
 from __future__ import annotations
 
@@ -85,7 +89,7 @@ class Program:
             return load_state(self._executor, mapping, strict)
 
     def _weights(self, given: Mapping[str, Array] | None = None) -> dict[str, Array]:
-        """Return a copy of each of the model's variables, but for those that are `given`."""
+        """Return a copy of each of the model's variables. A key in `given` takes its array from there."""
         executor = self._executor
         with executor.lock:
             executor.require_whole()
@@ -102,17 +106,18 @@ class Program:
             self._executor.plans.write_tuned(path, self._saved_state())
 
     def _saved_state(self) -> dict[str, Lazy]:
+        """Return the values that a tuned file stores in the place of the graph's first values."""
         live = self._executor.variables()
         return {key: live[key] for key in self._executor.graph.variables}
 
 
 def executor_of(program: Program) -> Executor:
-    """Return what runs a program's plans and holds its variables."""
+    """Return the executor that runs a program's plans and holds its variables."""
     return program._executor
 
 
 def group_of(program: Program) -> Group:
-    """Return the programs that share variables with this one, itself included."""
+    """Return the group of programs that share variables with this program, which is itself a member."""
     return program._group
 
 

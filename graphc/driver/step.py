@@ -1,4 +1,4 @@
-"""A compiled training step."""
+"""Defines `Step`, a program with a `TrainingState`, whose runs train the model."""
 
 from __future__ import annotations
 
@@ -64,12 +64,12 @@ class Step(Program):
 
     @property
     def skipped_steps(self) -> int:
-        """Those of `steps` that overflowed in float16, and so changed nothing."""
+        """How many of the `steps` overflowed in float16, and so changed nothing."""
         return int(self._state.scalar(SKIPPED_STEPS, 0))
 
     @property
     def loss_scale(self) -> float:
-        """What the next step multiplies its gradients by, on their way through float16."""
+        """The factor by which the next step multiplies its gradients, on their way through float16."""
         return self._state.scalar(LOSS_SCALE, 1)
 
     def run(self, feeds: Mapping[str, Any], sharded: bool = False) -> dict[str, Array]:
@@ -77,6 +77,10 @@ class Step(Program):
         return self._update(feeds, sharded)
 
     def _update(self, feeds: Mapping[str, Any], sharded: bool, meanwhile: Meanwhile | None = None) -> dict[str, Array]:
+        """Do the work of `run`, with the scheduled learning rates unless the feeds give them.
+
+        `meanwhile` is called while the kernels run.
+        """
         executor, state = self._executor, self._state
         with executor.lock, held():
             arrays, rates = with_label(as_arrays(feeds, self.inputs, executor.feeding_gpu), self.inputs), {}
@@ -100,9 +104,10 @@ class Step(Program):
             return executor.printing(results)
 
     def evaluate(self, feeds: Mapping[str, Any], sharded: bool = False, *, ema: bool = False) -> dict[str, Array]:
-        """Run inference on the live weights, which changes nothing. Given all a step takes, it returns `loss` too.
+        """Run inference on the live weights, and return the model's outputs. No variable changes.
 
-        With `ema`, it reads the parameters' moving averages.
+        If the feeds hold all that a step takes, labels included, it returns `loss` too. With `ema`, it reads the
+        parameters' moving averages.
         """
         executor, state = self._executor, self._state
         with executor.lock, held():
@@ -135,13 +140,16 @@ class Step(Program):
         return skipped
 
     def _saved_state(self) -> dict[str, Lazy]:
-        """A file has no schedule, so its default rate is the one that the last step used."""
+        """Return the variables and the last step's learning rates, which become the defaults of a file with no
+        schedule.
+        """
         return super()._saved_state() | {name: Lazy.of(rate) for name, rate in self._rates.items()}
 
     def model(self, *, ema: bool = False) -> Model:
         """Return the model with the present weights, or with `ema` their moving averages. Later steps do not change it.
 
-        LoRA's adapters are merged into it. A model that computes its own loss from `labels` comes without either.
+        LoRA's adapters are merged into it. A model that computes its own loss from `labels` comes without that input
+        and that loss.
         """
         weights = self._weights_or_averages(ema)
         model = self._state.compiler.model.with_weights({key: Lazy.of(array) for key, array in weights.items()})
@@ -171,7 +179,7 @@ class Step(Program):
 
 
 def state_of(step: Step) -> TrainingState:
-    """What the training loop may use of a step, beyond its public methods."""
+    """Return the step's training state, which is what the training loop may use beyond the public methods."""
     return step._state
 
 
@@ -181,10 +189,10 @@ def rates_of(step: Step) -> dict[str, Array]:
 
 
 def updates_of_group(step: Step) -> int:
-    """Count how often the step, and the programs that share its variables, have written any."""
+    """Count how often the step, and the programs that share its variables, have written variables."""
     return sum(member.updates for member in group_of(step).members)
 
 
 def run_beside(step: Step, feeds: Mapping[str, Any], meanwhile: Meanwhile) -> dict[str, Array]:
-    """Update once, and call `meanwhile` while the kernels run. It must not raise."""
+    """Run the step once, and call `meanwhile` while its kernels run. `meanwhile` must not raise."""
     return step._update(feeds, False, meanwhile)

@@ -1,4 +1,4 @@
-"""A program that runs a tuned file by the plan in it."""
+"""Opens a tuned file as a program that runs by the plan in the file."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from graphc.targets.cuda.library_ops import LibraryOp
 
 
 class _TunedPlans:
-    """The one plan of a tuned file."""
+    """Implements `Plans` with the only plan of a tuned file, which runs at one size."""
 
     takes_empty_inputs = False
 

@@ -1,4 +1,4 @@
-"""`graphc compile --verify`: the source and the result on the same random inputs."""
+"""Implements `graphc compile --verify`, which runs the source and the result on the same random inputs."""
 
 from __future__ import annotations
 
@@ -27,7 +27,11 @@ TOLERANCES = {f16: 1e-2, bf16: 5e-2}  # for a model with 16-bit values, which tw
 
 
 def verify_compilation(compiler: Compiler, portable: bool, opset: int | None = None) -> dict[str, Any]:
-    """The largest error of any output, relative to that output's largest value. Over the tolerance it raises."""
+    """Run the compiled model, or with `portable` its portable file, and compare it with the source on onnxruntime.
+
+    Return the `error`, the `tolerance` and a description of the `reference`, or raise if the error exceeds the
+    tolerance. The error is the largest of any output, relative to that output's largest value.
+    """
     staged, libraries = compiler.stages(), tuple(compiler.traces.builder.custom_ops)
     feeds = random_feeds(staged.graph.bind(compiler.first_sizes) if staged else compiler.plan().graph)
     source = compiler.model.source
@@ -63,7 +67,10 @@ def verify_compilation(compiler: Compiler, portable: bool, opset: int | None = N
 
 
 def relative_error(actual: Any, expected: Any) -> float:
-    """Infinite unless the shapes, and the values that are not finite, agree. Strings must be equal."""
+    """Return the largest difference, relative to the largest expected magnitude.
+
+    It is infinite if the shapes, any strings, or the values that are not finite differ.
+    """
     if isinstance(expected, dict):
         is_alike = isinstance(actual, dict) and list(actual) == list(expected)
         return (
@@ -85,7 +92,10 @@ def relative_error(actual: Any, expected: Any) -> float:
 
 
 def random_feeds(graph: Graph) -> dict[str, Array]:
-    """Normal floats; integers within their bounds where they are indices, else 0 or 1."""
+    """Return a seeded random array for each input without a default.
+
+    Floats are normal, indices lie within their bounds, and other integers are 0 or 1.
+    """
     rng, feeds = np.random.default_rng(0), {}
     for name, node in graph.inputs.items():
         assert isinstance(node.op, Input)
@@ -98,6 +108,7 @@ def random_feeds(graph: Graph) -> dict[str, Array]:
 
 
 def _run_stock(path: str | Path, feeds: Mapping[str, Array], libraries: Sequence[str]) -> dict[str, Array]:
+    """Run an ONNX file on onnxruntime's CPU provider, with optimization off, and return its outputs by name."""
     options = session_options(libraries)
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     try:

@@ -1,4 +1,4 @@
-"""A model with LoRA's adapters."""
+"""Adds LoRA's adapters to a model, and merges them back into its weights."""
 
 from __future__ import annotations
 
@@ -13,7 +13,11 @@ from graphc.passes.train.lora import LoRA, adapters_for, with_adapters, with_gra
 
 
 class AdaptedModel(ModelDefinition):
-    """Its weights are the base model's and the adapters'. As B starts at zero, so does their effect."""
+    """Defines a model with LoRA's adapters.
+
+    Its weights are the base model's and the adapters' matrices A and B. As B starts at zero, the adapters have no
+    effect at first.
+    """
 
     def __init__(self, base: ModelDefinition, lora: LoRA) -> None:
         vars(self).update(vars(base))
@@ -32,7 +36,10 @@ class AdaptedModel(ModelDefinition):
         return with_adapters(graph, self.adapters, self.weights.__getitem__)
 
     def merged(self) -> ModelDefinition:
-        """Return the base model, with each adapter added to its weight. Those of quantized weights stay beside them."""
+        """Return the base model, with each adapter added to its weight.
+
+        The adapter of a quantized weight stays beside it.
+        """
         weights, quantized = dict(self.weights), quantized_weights(self._base.inference.first)
         apart = {key: adapter for key, adapter in self.adapters.items() if key in quantized}
         merged = {key: adapter for key, adapter in self.adapters.items() if key not in quantized}

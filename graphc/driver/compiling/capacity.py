@@ -1,4 +1,4 @@
-"""The largest batch that fits in some memory, and whether a plan fits this machine. Both take only planning."""
+"""Finds the largest batch that fits a budget, and checks that a plan fits this machine. Both only make plans."""
 
 from __future__ import annotations
 
@@ -26,18 +26,23 @@ class NoBatchFitsError(GraphcError):
 
 
 def usable_bytes(memory_budget: int | str, target: str) -> int:
+    """Return the part of a budget that a plan may take: all of it, but on CUDA less a margin for what lies outside."""
     budget = parse_bytes(memory_budget)
     return max(0, int((budget - CUDA_RESERVE) * (1 - CUDA_SHARE))) if target == "cuda" else budget
 
 
 def max_batch_of(compiler: Compiler, memory_budget: int | str, recompute: bool) -> int:
+    """Do the work of `gc.max_batch` for a compiler. With `recompute`, the answer is right to within 2%."""
     return largest_batch(
         compiler, usable_bytes(memory_budget, compiler.target.name), recompute, 0.02 if recompute else 0
     )
 
 
 def check_available(plan: Plan, device: Device, held: int = 0, compiler: Compiler | None = None) -> None:
-    """Refuse a plan that the system would kill the process for, or that the GPU has no room for."""
+    """Refuse a plan that the system would kill the process for, or that the GPU has no room for.
+
+    `held` counts the bytes that the program has already. With a `compiler`, the error names a batch that would fit.
+    """
     free, report = device.free_bytes(), Report.of(plan)
     if free is None or report.total_bytes <= free + held:
         return
@@ -62,6 +67,7 @@ def check_available(plan: Plan, device: Device, held: int = 0, compiler: Compile
 
 
 def _what_takes_most(plan: Plan, report: Report) -> str:
+    """Return a note that names the plan's three largest weights or, if the arena outweighs the state, layers."""
     if report.arena_bytes < report.state_bytes:
         kind, total = "weights and state", report.state_bytes
         sizes = Counter({x.op.key: x.type.nbytes for x in plan.graph.nodes if isinstance(x.op, Variable | Weight)})
@@ -74,12 +80,16 @@ def _what_takes_most(plan: Plan, report: Report) -> str:
 
 
 def batch_name(compiler: Compiler) -> str | None:
+    """Return the name of the model's batch dimension, or None if the batch has no named size."""
     dim = compiler.model.batch_dim(compiler.traces)
     return dim.names[0] if isinstance(dim, Sym) else None
 
 
 def largest_batch(compiler: Compiler, budget: int, recompute: bool, tolerance: float) -> int:
-    """A size that fits, while one at most `tolerance` larger does not."""
+    """Return the largest batch whose plan fits the budget, to within the share `tolerance`.
+
+    With `recompute`, each plan recomputes as much as it can.
+    """
     name = batch_name(compiler)
     if name is None:
         raise GraphcError("the model has no named batch dimension", notes=["give an input a first axis such as N"])
@@ -108,7 +118,10 @@ def largest_batch(compiler: Compiler, budget: int, recompute: bool, tolerance: f
 
 
 def _search(total: Callable[[int], int], low: tuple[int, int], budget: int, tolerance: float) -> int:
-    """Memory is nearly linear in the batch, so each guess follows the line through two earlier plans."""
+    """Return the largest count whose `total` bytes fit the budget. `low` is a count that fits, and its bytes.
+
+    Memory is nearly linear in the batch, so each guess follows the line through two earlier plans.
+    """
     first, high, slow = low, None, 0
     while low[0] < LARGEST:
         (fits, used), step = low, max(1, int(low[0] * tolerance))

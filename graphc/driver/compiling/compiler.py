@@ -1,4 +1,4 @@
-"""From a model's traces to its plans. Nothing here allocates a plan's memory."""
+"""Turns a model's traces into plans. Nothing here allocates a plan's memory."""
 
 from __future__ import annotations
 
@@ -44,9 +44,16 @@ KEPT_STAGED = 8  # graphs in stages, of a model that is traced again for each si
 
 
 class Compiler:
-    """One mode of one model. `optimize` runs once, with sizes open.
+    """Makes and keeps the plans of one model in one mode, inference or training.
 
-    The first sizes get an exact plan. All others share one lowering, and run in plans for ranges.
+    `optimize` runs once, with sizes open, unless the model must be traced again for a size. Most sizes share one
+    lowering, and run in plans for ranges. These get an exact plan instead:
+
+    - the first sizes, which `report` describes;
+    - sizes at which a value is empty, the model must be traced again, or the range's plan would be too large;
+    - all sizes on several ranks or with `cuda_graph`.
+
+    Which kind of plan a size gets depends on no earlier call.
     """
 
     def __init__(
@@ -72,15 +79,20 @@ class Compiler:
 
     @property
     def logs(self) -> list[PassLog]:
-        """What the passes did for the first plan."""
+        """The log of each pass that ran for the first plan."""
         return self._pipeline.logs
 
     def source_graph(self, sizes: Sizes) -> Graph:
+        """Return the trace for these sizes, with the model's weights and before any pass."""
         return self.model.weighted(self.traces.at(sizes))
 
     @compiling()
     def _optimized(self, trace: Graph, pipeline: Pipeline) -> Graph:
-        """A variable that one size writes is no constant at any other, so earlier plans may have to be made again."""
+        """Return the optimized graph of a trace.
+
+        A variable that one size writes is no constant at any other size, so all earlier plans are dropped if this trace
+        is the first to write some variable.
+        """
         keeping = dataclasses.replace(pipeline, kept={*pipeline.kept, *self._written})
         graph = self.optimize(keeping, self.model.weighted(trace))
         is_news = any(key in trace.updates and key not in self._written for key in graph.updates)
@@ -101,7 +113,7 @@ class Compiler:
         return (self.graph if trace is self._first_trace else self._optimized(trace, pipeline)).bind(sizes)
 
     def graph_at(self, sizes: Sizes) -> Graph:
-        """Optimized, and not yet lowered."""
+        """Return the optimized graph with these sizes bound, not yet lowered."""
         return self._graph_at(sizes, self.options.pipeline())
 
     def _plannable_graph(self, sizes: Sizes, pipeline: Pipeline) -> Graph:
@@ -110,7 +122,9 @@ class Compiler:
         return graph
 
     def stages(self, sizes: Sizes | None = None) -> Stages | None:
-        """None if one plan can hold the graph of these sizes, by default the first."""
+        """Return the stages of the graph at these sizes, by default the first, or None if one plan can hold
+        the graph.
+        """
         if not self.graph.has(Opaque) and not any(isinstance(type, ForeignType) for type in self.inputs.values()):
             return None
         sizes = sizes or self.first_sizes
@@ -127,14 +141,20 @@ class Compiler:
         return stages.report(self.first_sizes) if stages else Report.of(self.plan())
 
     def largest_plan(self) -> Plan:
-        """The first plan, or of several stages the largest that is known before a run."""
+        """Return the first plan or, for a graph in stages, the plan with the largest arena that is known
+        before a run.
+        """
         stages = self.stages()
         return max(stages.known_plans(self.first_sizes), key=lambda plan: plan.arena_bytes) if stages else self.plan()
 
     def _has_first_trace(self, sizes: Sizes) -> bool:
+        """Say whether these sizes use the same open trace as the first sizes."""
         return self._first_trace is self.traces.first and self.traces.is_first_at(sizes)
 
     def select(self, sizes: Sizes, rows: tuple[int, ...] = ()) -> Selection | StagedSelection:
+        """Return what runs these sizes: the graph's stages, a plan for a range that holds the sizes, or an
+        exact plan.
+        """
         sizes = self.first_sizes | dict(sizes)
         if stages := self.stages(sizes):
             return StagedSelection(stages, {key: op.bind(sizes) for key, op in input_ops(stages.graph).items()}, sizes)
@@ -147,7 +167,10 @@ class Compiler:
         return Selection.of(self.plan(sizes))
 
     def _may_share_a_plan(self, sizes: Sizes) -> bool:
-        """It depends on the sizes alone, so that no result depends on earlier calls."""
+        """Say whether these sizes may run in a plan for a range.
+
+        The answer depends on the sizes alone, so that no result depends on earlier calls.
+        """
         if sizes == self.first_sizes or self.options.exact_plans_only:
             return False
         return self.traces.is_first_at(sizes)
@@ -160,7 +183,7 @@ class Compiler:
         return self._open
 
     def plan(self, sizes: Sizes | None = None, rows: tuple[int, ...] = ()) -> Plan:
-        """Return the plan for exactly these sizes."""
+        """Return the plan for exactly these sizes, by default the first. Raise if it exceeds the budget."""
         sizes = self.first_sizes | dict(sizes or {})
         key = (tuple(sizes.values()), rows)
         if plan := self._plans.exact(key):
@@ -172,7 +195,10 @@ class Compiler:
     def fit_plan(
         self, sizes: Sizes, budget: int | None, pipeline: Pipeline | None = None, rows: tuple[int, ...] = ()
     ) -> Plan:
-        """Return what `make_plan` does. If that is over the budget, take slower kernels where they need less memory."""
+        """Return a new exact plan as `make_plan` does.
+
+        If that exceeds the budget, take slower kernels that need less memory. The result may still exceed the budget.
+        """
         pipeline = pipeline or self.options.pipeline()
         first_log = len(pipeline.logs)
         plan = self.make_plan(sizes, budget, pipeline, rows)
@@ -188,6 +214,7 @@ class Compiler:
         return leaner
 
     def _fallback_from(self, plan: Plan) -> Fallback | None:
+        """Return the slower kernels to try for a plan that exceeds its budget, or None if there are none."""
         # The program's other plans would keep their filters, so only its first plan may give up Winograd's.
         is_first_inference = not self.trains and self._plans.is_empty
         return without_workspaces(plan, self.options) or (
@@ -210,16 +237,19 @@ class Compiler:
         return program_cache.planned(self.options.pipeline(), graph, self.trains, budget)
 
     def bounded_inputs(self, sizes: Sizes) -> dict[str, Input]:
-        """The inputs at these sizes, with the ranges of those that hold indices."""
+        """Return the input ops at these sizes, with the valid range of each input that holds indices."""
         pipeline = self.options.pipeline()
         return input_ops(pipeline.apply(self._graph_at(self.first_sizes | dict(sizes), pipeline), "bound-indices"))
 
     def beside(self, traces: Traces, optimize: Callable[[Pipeline, Graph], Graph]) -> Compiler:
-        """A compiler for inference that shares this one's variables."""
+        """Return a compiler for inference on this compiler's variables, with the same model and options."""
         return Compiler(self.model, traces, optimize, self.options)
 
     def with_weights(self, weights: Mapping[str, Lazy], shared: Collection[str] = ()) -> Self:
-        """`shared` adds to the keys that stay variables."""
+        """Return a copy of the compiler with these weights replaced, and no plans yet.
+
+        `shared` adds to the keys that stay variables.
+        """
         other = copy.copy(self)
         other.options = dataclasses.replace(self.options, shared=self.options.shared.union(shared))
         other.model = self.model.with_weights(weights)
@@ -234,11 +264,15 @@ class Compiler:
         return other
 
     def weights(self) -> Mapping[str, Lazy]:
-        """The first value of each of the model's variables."""
+        """Return the first value of each of the model's variables."""
         return self.model.first_values(self.traces)
 
     def write_portable(self, path: PathLike, opset: int | None = None) -> None:
-        """Standard ONNX, with the named dimensions that the model allows."""
+        """Write the model as standard ONNX, with each named dimension open that the model allows to be.
+
+        An ONNX source is traced once more for this, to keep the nodes that a runtime has one kernel for. The file of
+        any other source gets checks of its sizes.
+        """
         check_output(path, *self.model.source.files, contents="an ONNX model")
         traces, graph = self.traces, self.graph
         if traces.builder.imports_onnx and not self.trains:
@@ -268,6 +302,7 @@ class Compiler:
         )
 
     def write_tuned(self, path: PathLike, state: Mapping[str, Lazy] | None = None) -> None:
+        """Write the plan for the first sizes as a tuned file. `state` holds the present values of the variables."""
         check_output(path, *self.model.source.files, contents="an ONNX model")
         source, options = self.model.source, self.options
         rebuild = f"gc.compile(model{', train=train' if self.trains else ''}).save(path)"
@@ -286,7 +321,10 @@ class Compiler:
 
 @compiling()
 def _plan_range(options: Options, trains: bool, graph: Graph) -> Plan | None:
-    """None if the plan at the graph's bounds is too large, for the budget, a kernel or this machine."""
+    """Plan a lowered graph at its bounds.
+
+    Return None if the plan is too large for the budget, a kernel or this machine.
+    """
     budget = options.budget_bytes
     try:
         plan = program_cache.planned(options.pipeline(), graph, trains, budget)
@@ -319,7 +357,7 @@ def _stage_plans(options: Options, trains: bool, first_sizes: Sizes, stage: Stag
 
 
 def _kernels_flag(target: Target) -> str:
-    """What selects this target's kernels."""
+    """Return the value of the `kernels` argument that selects this target's kernels."""
     return "auto" if target.generators or target.name == PORTABLE.name else "stock"
 
 
@@ -328,6 +366,10 @@ def inference_compiler(model: ModelDefinition, options: Options) -> Compiler:
 
 
 def check_budget(plan: Plan, memory_budget: int | str | None, sizes: Sizes) -> None:
+    """Raise if the plan exceeds the budget, and name the smallest budget that works.
+
+    `sizes` are only for the message.
+    """
     if memory_budget is not None and (needed := Report.of(plan).total_bytes) > (budget := parse_bytes(memory_budget)):
         at = "".join(f" at {name}={size}" for name, size in sizes.items())
         raise GraphcError(

@@ -1,4 +1,4 @@
-"""The slower kernels that a plan may take when the usual ones do not fit its budget."""
+"""Chooses the slower kernels that an exact plan may take when the usual kernels do not fit its budget."""
 
 from __future__ import annotations
 
@@ -16,13 +16,15 @@ WINOGRAD_PASS = "select-algorithms"
 
 
 class Fallback(NamedTuple):
+    """Holds the options with which a plan that exceeds its budget is made again."""
+
     options: Options
     reason: str  # what the budget has no room for, and what the user loses
     lasts: bool  # whether the program's later plans take these options too
 
 
 def without_workspaces(plan: Plan, options: Options) -> Fallback | None:
-    """Return the fallback to stock CUDA kernels, if the plan holds workspaces of NVIDIA's libraries."""
+    """Return the fallback to stock CUDA kernels, or None if the plan holds no workspace of NVIDIA's libraries."""
     if not plan.graph.has(Workspace):
         return None
     reason = "the workspaces of cuDNN and cuBLAS; stock kernels take longer, and their workspaces lie outside the plan"
@@ -30,7 +32,9 @@ def without_workspaces(plan: Plan, options: Options) -> Fallback | None:
 
 
 def without_winograd(graph: Graph, options: Options) -> Fallback | None:
-    """Return the fallback to direct convolutions, if some in this optimized graph may get Winograd's larger filters."""
+    """Return the fallback to direct convolutions, or None if nothing in this optimized graph can get Winograd's larger
+    filters.
+    """
     if WINOGRAD_PASS not in options.target.passes or WINOGRAD_PASS in options.disabled or not graph.has(Convolution):
         return None
     reason = "the filters of Winograd's convolutions; direct ones take longer and round differently"

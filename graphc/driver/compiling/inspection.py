@@ -1,4 +1,4 @@
-"""A model's graph before any optimization, for `graphc opt`."""
+"""Gives `graphc opt` a model's graph before any optimization."""
 
 from graphc.frontend.model import Model, definition_of
 from graphc.ir import Graph
@@ -6,6 +6,7 @@ from graphc.passes.pipelines import Pipeline
 
 
 def read_graph(given: Model, training: bool) -> Graph:
+    """Return the model's first trace with its weights. For inference, the `freeze` pass has run on it."""
     model = definition_of(given)
     if training:
         return model.weighted(model.traces(training=True).first)

@@ -1,4 +1,4 @@
-"""The options of a compilation."""
+"""Defines the options of a compilation."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ Precision = Literal["f32", "bf16", "f16"]
 
 @dataclass(frozen=True)
 class Options:
-    """All that decides a model's plans, apart from the model and its sizes."""
+    """Holds all that decides a model's plans, apart from the model and its sizes."""
 
     target: Target
     disabled: Collection[str] = ()

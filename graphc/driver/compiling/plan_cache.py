@@ -12,11 +12,11 @@ from graphc.ir import Sizes
 from graphc.plan import Plan
 from graphc.support.errors import UnknownSizeError
 
-BYTES_A_PLAN = 512 << 10
+BYTES_A_PLAN = 512 << 10  # this many bytes of a plan's own constants count as one more plan
 
 
 class PlanCache:
-    """The plans of a whole model in one mode, or of one of its stages."""
+    """Keeps the plans of a whole model in one mode, or of one of its stages."""
 
     def __init__(self, most_exact: int) -> None:
         self._exact: LRUCache[Hashable, tuple[Plan, int]] = LRUCache(most_exact, getsizeof=lambda entry: entry[1])
@@ -31,11 +31,14 @@ class PlanCache:
         return bool(self._exact)
 
     def exact(self, key: Hashable) -> Plan | None:
-        """Return the exact plan that was kept under this key, if it still is."""
+        """Return the exact plan that is kept under this key, or None if there is none or it was dropped."""
         return self._exact[key][0] if key in self._exact else None
 
     def keep(self, key: Hashable, plan: Plan, own_bytes: int = 0) -> Plan:
-        """Keep an exact plan, and return it. One that keeps large constants of its own alive counts as several."""
+        """Keep an exact plan, and return it.
+
+        A plan that alone keeps `own_bytes` of constants alive counts as several, so that fewer such plans are kept.
+        """
         self._exact[key] = plan, min(1 + own_bytes // BYTES_A_PLAN, int(self._exact.maxsize) // 2)
         return plan
 

@@ -1,4 +1,4 @@
-"""Where a program gets its plans: a compiler, or a tuned file with its one plan."""
+"""Defines what a program needs of the source of its plans: a compiler, or a tuned file with its one plan."""
 
 from __future__ import annotations
 
@@ -13,7 +13,10 @@ from graphc.support.files import PathLike
 
 
 class StagedSelection(NamedTuple):
-    """Each stage selects its own plan, as the call reaches it."""
+    """Stands in for a `Selection` where the graph runs in stages.
+
+    Each stage selects its plan as the call reaches it.
+    """
 
     stages: Stages
     inputs: Mapping[str, Input]
@@ -21,22 +24,27 @@ class StagedSelection(NamedTuple):
 
 
 class Plans(Protocol):
+    """Gives an executor the plan for each size of the inputs."""
+
     inputs: Mapping[str, TensorType]
     size_note: str | None  # why feeds of another size are refused
     takes_empty_inputs: bool
 
     def plan(self) -> Plan:
-        """That of the first sizes, exactly. A graph that runs in stages has none."""
+        """Return the exact plan for the first sizes. A graph that runs in stages has none."""
 
     def stages(self) -> Stages | None:
-        """Those of the first sizes, if the graph runs in stages."""
+        """Return the stages at the first sizes, or None if one plan holds the graph."""
 
     def report(self) -> Report: ...
 
     def select(self, sizes: Sizes, rows: tuple[int, ...] = ()) -> Selection | StagedSelection:
-        """`rows` holds each rank's share of the batch, where these are not the usual ones."""
+        """Return the plan or the stages that run these sizes.
+
+        `rows` holds each rank's share of the batch, and is empty for the usual shares.
+        """
 
     def weights(self) -> Mapping[str, Lazy]:
-        """The first value of each of the model's variables."""
+        """Return the first value of each of the model's variables."""
 
     def write_tuned(self, path: PathLike, state: Mapping[str, Lazy] | None = None) -> None: ...

@@ -1,7 +1,9 @@
-"""Keeps lowered graphs and plans from one process to the next.
+"""Keeps lowered graphs and plans on disk, from one process to the next. It stands between a `Compiler` and its
+pipeline.
 
-An entry's key covers the optimized graph, the options, the versions and the CPU. No weights are stored: derived ones
-are recipes over the model's own. The entry holds a digest of each weight that a pass looked at, and serves only those.
+An entry's key covers the optimized graph, the options, the versions and the CPU. The graph is stored as the flat table
+of `graphc/ir/encoding.py`, without weights: a derived weight is a call of a `@recipe` function on the model's own. The
+entry holds a digest of each weight that a pass read, and is used only if those weights are the same.
 """
 
 from __future__ import annotations
@@ -36,7 +38,7 @@ Made = TypeVar("Made", Graph, Plan)
 
 
 def _digest_of_graphc() -> str:
-    """A version number would not tell one commit from the next."""
+    """Return a hash of graphc's source files, since a version number would not tell one commit from the next."""
     digest, package = hashlib.sha256(), Path(__file__).parents[2]
     # In a checkout `passes` is a symbolic link, which a search does not enter.
     sources = {*package.rglob("*.py"), *(package / "passes").rglob("*.py"), *package.glob("targets/*/templates/*")}
@@ -50,17 +52,20 @@ VERSIONS = (_digest_of_graphc(), sys.version, *(each.__version__ for each in (ml
 
 
 def lowered(pipeline: Pipeline, graph: Graph) -> Graph:
+    """Return the lowered form of an optimized graph, from the cache if it is there."""
     return _cached(pipeline, graph, ["lowered"], pipeline.lower)
 
 
 def planned(pipeline: Pipeline, graph: Graph, trains: bool, budget: int | None) -> Plan:
-    """Of a lowered graph."""
+    """Return the plan of a lowered graph, from the cache if it is there."""
     return _cached(pipeline, graph, ["planned", trains, budget], lambda graph: pipeline.plan(graph, trains, budget))
 
 
 def lowered_and_planned(
     pipeline: Pipeline, graph: Graph, trains: bool, budget: int | None, without: Collection[str] = ()
 ) -> Plan:
+    """Return the plan of an optimized graph, from the cache if it is there. Lowering skips the passes in `without`."""
+
     def make(graph: Graph) -> Plan:
         return pipeline.plan(pipeline.lower(graph, without), trains, budget)
 
@@ -68,6 +73,10 @@ def lowered_and_planned(
 
 
 def _cached(pipeline: Pipeline, graph: Graph, arguments: list[Any], make: Callable[[Graph], Made]) -> Made:
+    """Return `make(graph)` from the cache, or compute and store it.
+
+    `arguments` holds what else the result depends on.
+    """
     if not cache.folder_for(KIND):
         return make(graph)
     try:
@@ -104,7 +113,9 @@ def _key(pipeline: Pipeline, graph: Graph, arguments: list[Any]) -> str:
 
 
 def _restored(stored: bytes, pipeline: Pipeline, weights: Mapping[str, Lazy]) -> Graph | Plan | None:
-    """None if the entry is for other weights."""
+    """Return the graph or the plan in a cache entry, or None if the entry is for other weights or fails the
+    verifier.
+    """
     entry = json.loads(zlib.decompress(stored))
     if any(_digest(weights[name]) != digest for name, digest in entry["digests"].items()):
         return None
@@ -119,6 +130,8 @@ def _restored(stored: bytes, pipeline: Pipeline, weights: Mapping[str, Lazy]) ->
 
 
 def _watched(data: Lazy, name: str, read: set[str]) -> Lazy:
+    """Return the same data, wrapped so that reading it adds `name` to `read`."""
+
     def load() -> Array:
         read.add(name)
         return data.load()

@@ -18,17 +18,20 @@ from graphc.runtime.settings import Settings
 from graphc.support.errors import GraphcError
 from graphc.targets.cuda.library_ops import Cudnn, Workspace
 
-MOST_LINES = 5  # about the failures of one trial
+MOST_LINES = 5  # the most failures of one trial that get a warning each
 Subjects = Mapping[str, Graph]  # by the key of its verdict, a graph that holds just one kernel or library call
 
 
 def needs_proof(plan: Plan, settings: Settings) -> bool:
+    """Say whether the plan has generated CUDA kernels or library calls, and the settings ask for their trial."""
     return bool(plan.generated) and not plan.target.on_cpu and settings.tries_kernels
 
 
 @compiling()
 def proven(plan: Plan, settings: Settings, pipeline: Pipeline | None = None, budget: int | None = None) -> Plan:
-    """Return the plan, or if some of its kernels fail the trial, one with their stock forms."""
+    """Return the plan if all its kernels pass the trial, or else a new plan with stock forms for the kernels
+    that fail.
+    """
     if not needs_proof(plan, settings):
         return plan
     verdicts = verdicts_on(gpu_at(settings.device.index))
@@ -45,7 +48,10 @@ def without_failures(
     pipeline: Pipeline | None = None,
     budget: int | None = None,
 ) -> Plan:
-    """Do the work of `proven`, with a `judge` that adds the missing verdicts. A new plan may have new kernels."""
+    """Do the work of `proven`, with a `judge` that adds the missing verdicts.
+
+    It repeats until nothing fails, since a new plan may have new kernels.
+    """
     while True:
         keys = keys_of(plan, plan.graph.bounds, settings)
         if not verdicts.keys() >= {*keys.values(), STREAM, CAPTURE}:
@@ -64,9 +70,10 @@ def without_failures(
 
 @compiling()
 def proven_at(plan: Plan, sizes: Sizes, settings: Settings, pipeline: Pipeline | None, budget: int | None) -> Plan:
-    """Find engines for one size of a plan for a range, which those that passed at its bounds do not all take.
+    """Find cuDNN engines for one size of a plan for a range, where the engines that passed at its bounds do not all
+    fit.
 
-    Return the plan, or one with the stock forms of the convolutions for which there is none.
+    Return the plan, or a new plan with the stock form of each convolution that has no engine.
     """
     keys = {node: key for node, key in keys_of(plan, sizes, settings).items() if isinstance(node.op, Cudnn)}
     verdicts = verdicts_on(gpu_at(settings.device.index))
@@ -102,6 +109,7 @@ def keys_of(plan: Plan, sizes: Sizes, settings: Settings) -> dict[Node, str]:
 
 
 def _subjects(keys: Mapping[Node, str], sizes: Sizes) -> Subjects:
+    """Return, for each distinct key, a graph that holds just the first node with that key."""
     firsts: dict[str, Node] = {}
     for node, key in keys.items():
         firsts.setdefault(key, node)
@@ -109,7 +117,10 @@ def _subjects(keys: Mapping[Node, str], sizes: Sizes) -> Subjects:
 
 
 def _try(subjects: Subjects, settings: Settings, verdicts: Verdicts) -> None:
-    """Run the trial for whatever has no verdict, and say what has failed. Ranks that want the same take turns."""
+    """Run the trial for whatever has no verdict, and warn of each failure.
+
+    Ranks that want the same trial take turns.
+    """
     with taking_turns(f"trial_{min(subjects, default='')}"):
         verdicts.reload()
         if verdicts.keys() >= {*subjects, STREAM, CAPTURE}:

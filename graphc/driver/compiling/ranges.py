@@ -1,4 +1,8 @@
-"""Plans for ranges of sizes. Each is planned at upper bounds, and runs smaller sizes at the same addresses."""
+"""Makes and keeps plans for ranges of sizes.
+
+A new size is rounded up to its bucket. The plan is made at those bounds with its sizes still open, and runs any smaller
+size at the same addresses, so the data is never padded.
+"""
 
 from __future__ import annotations
 
@@ -15,13 +19,13 @@ BUCKET_BITS = 2  # bounds are 1, 2, 3, 4, 6, 8, 12, 16, ...: less than 1.5 times
 
 
 def bucket_bound(size: int) -> int:
-    """The size, rounded up to BUCKET_BITS significant bits."""
+    """Return the size, rounded up to `BUCKET_BITS` significant bits."""
     unit = 1 << max(0, size.bit_length() - BUCKET_BITS)
     return size + -size % unit
 
 
 def bounds_for(sizes: Sizes, guards: Sequence[Guard]) -> dict[str, int]:
-    """For each dimension, the largest size in its bucket that the model takes."""
+    """Return, for each dimension, the largest size in its bucket at which the guards hold."""
     bounds = dict(sizes)
     for name, size in sizes.items():
         rules = [guard for guard in guards if name in guard.names]
@@ -31,15 +35,20 @@ def bounds_for(sizes: Sizes, guards: Sequence[Guard]) -> dict[str, int]:
 
 
 class RangePlans:
-    """The plans of one lowered graph whose sizes are open. All run the same kernels, and so give the same bits."""
+    """Keeps the plans of one lowered graph whose sizes are open.
+
+    All run the same kernels, and so on the CPU give the same bits.
+    """
 
     def __init__(self, lowered: Graph, make_plan: Callable[[Graph], Plan | None]) -> None:
-        """`make_plan` gives None for bounds that are too large."""
+        """`make_plan` plans the graph at its bounds, and returns None for bounds that are too large."""
         self._lowered, self._make_plan = lowered, make_plan
         self._ranges: dict[Plan, SizeRange] = {}  # the last was used most recently
 
     def select(self, sizes: Sizes) -> Selection | None:
-        """None if these sizes need a plan of their own."""
+        """Select a plan whose range holds these sizes, and make it if need be: at the buckets' bounds, or else at the
+        sizes themselves. Return None if the sizes need an exact plan.
+        """
         for plan, sizes_of_plan in reversed(self._ranges.items()):
             if sizes_of_plan.admits(sizes):
                 self._ranges[plan] = self._ranges.pop(plan)
@@ -51,7 +60,9 @@ class RangePlans:
         return None
 
     def _add(self, plan: Plan) -> list[Plan]:
-        """Returns the plans that it drops: those inside the new range, or else the one unused for longest."""
+        """Keep a new plan, and return the plans that it displaces: all inside its range, or else, if `KEPT_RANGES` are
+        kept already, the least recently used.
+        """
         sizes_of_plan = SizeRange(plan.graph)
         dropped = [other for other in self._ranges if sizes_of_plan.admits(other.graph.bounds)]
         if not dropped and len(self._ranges) == KEPT_RANGES:

@@ -1,4 +1,4 @@
-"""The plan that a program selects for the sizes of one call."""
+"""Describes the plan that a program selects for the sizes of one call."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from graphc.plan import Plan
 
 @dataclass(frozen=True)
 class Selection:
-    """The plan for one size of the inputs, and what the feeds must look like."""
+    """Holds the plan for one size of the inputs, and says what the feeds must look like."""
 
     plan: Plan
     inputs: Mapping[str, Input]  # with their sizes and bounds as numbers; on ranks, with their whole types

@@ -38,6 +38,9 @@ def settled(train: Train | None, model: ModelDefinition) -> Train | None:
 
 
 def _settled_loss(loss: Loss, model: ModelDefinition) -> Loss:
+    """Return the loss to compile: the model's own in place of the default, a trace of a PyTorch loss, or else the given
+    loss in a form that stays the same from trace to trace.
+    """
     if loss is DEFAULT_LOSS and model.has_own_loss:
         return LOSS
     if _is_written_for_pytorch(loss, model):
@@ -65,6 +68,7 @@ def _is_written_for_pytorch(loss: Loss, model: ModelDefinition) -> bool:
 
 
 def _calls_pytorch(loss: Loss) -> bool:
+    """Say whether a function's globals or closure refer to a module or a callable of PyTorch."""
     if not inspect.isfunction(loss):
         return False
     used = inspect.getclosurevars(loss)
@@ -78,6 +82,8 @@ def _is_pytorchs(x: object) -> bool:
 
 
 def _for_tied_weights(train: Train, ties: Mapping[str, str]) -> Train:
+    """Return the `Train` with each of its patterns also matching a tied weight by the weight's other names."""
+
     def tied(optimizer: Optimizer) -> Optimizer:
         return dataclasses.replace(optimizer, no_decay=with_ties(optimizer.no_decay, ties))
 

@@ -1,4 +1,8 @@
-"""The plans of a graph that runs in stages, because some of its sizes depend on the data."""
+"""Plans a graph that runs in stages, because some of its sizes depend on the data or graphc has no type for a value.
+
+The graph is cut after differentiation and before lowering. Each stage is a graph with its own plans, in the one arena,
+and values pass between stages as arrays. All writes are in the last stage, so a failure before it changes nothing.
+"""
 
 from __future__ import annotations
 
@@ -21,6 +25,8 @@ KEPT_PLANS = 16  # of one stage, for exact sizes
 
 
 class StagePlans:
+    """Makes and keeps the plans of one stage, for exact sizes and for ranges."""
+
     def __init__(
         self,
         stage: Stage,
@@ -33,7 +39,10 @@ class StagePlans:
         self._plans = PlanCache(KEPT_PLANS)
 
     def select(self, sizes: Sizes, empty: Iterable[str] = ()) -> Selection:
-        """`empty` holds the names that stand for a size of 0. No range holds that, so they are bound first."""
+        """Select the stage's plan for these sizes.
+
+        `empty` holds the names that stand for a size of 0, which are bound first because no range holds that size.
+        """
         sizes = {name: sizes[name] for name in self.graph.dim_names}
         bound = {name: 1 for name in empty if name in sizes}
         if len(bound) < len(sizes) and not sizes.items() <= self._first_sizes.items():
@@ -48,6 +57,8 @@ class StagePlans:
 
 
 class Stages:
+    """Holds a graph's stages in order, and for each value that passes between them the last stage that reads it."""
+
     def __init__(self, graph: Graph, plans_of: Callable[[Stage], StagePlans]) -> None:
         self.graph, stages, self.outputs = cut_into_stages(graph)
         self.stages = list(map(plans_of, stages))
@@ -59,10 +70,14 @@ class Stages:
         self.last_reader |= dict.fromkeys(self.outputs.values(), len(stages))
 
     def known_plans(self, sizes: Sizes) -> list[Plan]:
-        """Those of the stages whose sizes follow from the inputs'. The first stage is one."""
+        """Return the plans of the stages whose sizes follow from the inputs' `sizes`.
+
+        The first stage is always among them.
+        """
         return [stage.plan(sizes) for stage in self.stages if sizes.keys() >= set(stage.graph.dim_names)]
 
     def report(self, sizes: Sizes) -> Report:
+        """Return the memory of the stages that can be planned before a run. All else is listed as outside the plan."""
         reports = list(map(Report.of, self.known_plans(sizes)))
         outside = [stage.island.op.outside_the_plan() for stage in self.stages if stage.island]
         outside += [line for report in reports for line in report.outside]
@@ -79,7 +94,7 @@ class Stages:
         )
 
     def learn_sizes(self, island: Node, results: list[Any], sizes: dict[str, int]) -> None:
-        """Add the sizes that an island's results tell, and check the rules on them."""
+        """Add to `sizes` the dimensions that an island's results tell, and check the results' types and the guards."""
         known = set(sizes)
         pairs = [pair for pair in zip(island.types, results, strict=True) if not isinstance(pair[0], ForeignType)]
         for type, array in pairs:
@@ -96,4 +111,5 @@ class Stages:
 
 
 def operand_names(island: Node | None) -> list[str]:
+    """Return the names of the values that an island takes from the feeds or from earlier stages."""
     return [x.op.key for x in island.inputs if isinstance(x.op, Input)] if island else []

@@ -46,7 +46,9 @@ def stock_form(graph: Graph) -> Graph:
 
 
 def _attention_in_parts(op: AttendingLast, operands: Sequence[Value]) -> Sequence[Value]:
-    """Stock kernels store the scores, so a long attention takes only some of its samples or heads at a time."""
+    """Emit the attention, halved by samples or heads until a part has at most `MOST_SCORES` scores or cannot be halved,
+    and return its results. Stock kernels store all the scores of a part.
+    """
     (batch, queries, heads, _), (_, keys, key_heads, _) = operands[0].shape, operands[1].shape
     scores = batch * heads * queries * keys
     if not isinstance(scores, int) or scores <= MOST_SCORES or batch == heads == 1:
@@ -60,7 +62,7 @@ def _attention_in_parts(op: AttendingLast, operands: Sequence[Value]) -> Sequenc
         return split_axis(x, axis, [count // 2 * unit, (count - count // 2) * unit]) if unit else (x, x)
 
     def joined(first: Value, second: Value, whole: TensorType) -> Value:
-        """The gradients of a head of keys that several heads of queries share are added up."""
+        """Join the results of two halves. The gradients of a head of keys that both halves share are added up."""
         if whole.shape[own_axis] != 1:
             return Concat(own_axis)(first, second)
         return (first.astype(whole.dtype.accumulator) + second.astype(whole.dtype.accumulator)).astype(whole.dtype)

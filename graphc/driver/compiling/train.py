@@ -1,4 +1,4 @@
-"""What to train, and the compilers for a training step and for evaluation on its weights."""
+"""Defines `gc.Train`, and makes the compilers for a training step and for evaluation on its weights."""
 
 from __future__ import annotations
 
@@ -119,7 +119,9 @@ def step_graph(train: Train, pipeline: Pipeline, forward: Graph, loss: str, **on
 
 
 def with_loss(train: Train, b: Builder, outputs: Outputs) -> Outputs:
-    """Add the loss to a trace, and return it with those of the model's outputs that are wanted."""
+    """Add the loss to a trace, and return the outputs: the loss, and in training only those that
+    `train.outputs` wants.
+    """
     loss = emit_loss(train.loss, b, outputs)
     require(
         outputs.get(LOSS, loss) is loss,
@@ -149,7 +151,10 @@ class _WithDivisor:
 
 
 def model_for(model: ModelDefinition, train: Train | None) -> ModelDefinition:
-    """The model that is compiled."""
+    """Return the model to compile.
+
+    With `train`, its inference keeps any loss of its own, and LoRA's adapters are added.
+    """
     require(isinstance(train, Train | None), f"train must be a gc.Train, not {train!r:.60}")
     model = model.taking_labels(True) if train else model
     return AdaptedModel(model, train.lora) if train and train.lora and not isinstance(model, AdaptedModel) else model
@@ -157,6 +162,10 @@ def model_for(model: ModelDefinition, train: Train | None) -> ModelDefinition:
 
 @compiling()
 def traces_for(model: ModelDefinition, train: Train | None) -> Traces:
+    """Return the model's traces for this training, with the loss added, or for inference if `train` is None.
+
+    The patterns in `train` are checked against the model's keys.
+    """
     if train is None:
         return model.inference
     trainable = () if train.lora and train.trainable is None else train.trainable
@@ -182,7 +191,9 @@ def traces_for(model: ModelDefinition, train: Train | None) -> Traces:
 
 
 def _check_optimizers(optimizers: Mapping[str, Optimizer], keys: list[str]) -> None:
-    """A pattern after one that takes all its keys would silently have no effect. The last `*` may."""
+    """Refuse an optimizer's pattern that matches no key, or whose keys earlier patterns have all taken, since it would
+    silently have no effect. Only `*` may be left without keys.
+    """
     check_patterns("optimizer", optimizers, keys)
     for pattern in optimizers:
         is_used = pattern == "*" or any(matches(key, [pattern]) for key in keys)
@@ -201,9 +212,9 @@ def training_compiler(model: ModelDefinition, train: Train, options: Options) ->
 def evaluation(
     model: ModelDefinition, train: Train | None, live: Mapping[str, TensorType], ema: bool
 ) -> tuple[Traces, Callable[[Pipeline, Graph], Graph]]:
-    """Return the traces and the passes of an inference that reads the `live` variables and writes none.
+    """Return the traces and the `optimize` function of an inference that reads the `live` variables and writes none.
 
-    With `train` it also gives the loss, and with `ema` it reads the parameters' moving averages.
+    With `train` the inference also gives the loss, and with `ema` it reads the parameters' moving averages.
     """
 
     def optimize(pipeline: Pipeline, graph: Graph) -> Graph:
@@ -216,7 +227,7 @@ def evaluation(
 
 
 def loss_exists_in_inference(train: Train, compiler: Compiler) -> bool:
-    """A loss of the user's own may rest on outputs that the model has only in training."""
+    """Say whether evaluation can compute the loss. A user's own loss may need outputs that exist only in training."""
     outputs = compiler.model.outputs
     if isinstance(train.loss, str):
         return train.loss in outputs
@@ -245,7 +256,9 @@ def repeats_the_tokens(feeds: Mapping[str, Array]) -> bool:
 
 
 def shape_labels(train: Train, compiler: Compiler, feeds: dict[str, Array]) -> dict[str, Array]:
-    """The feeds, with the labels in their declared shape: a built-in loss also takes them as a column, or flat."""
+    """Return the feeds with the labels in their declared shape: a built-in loss also takes them as a column,
+    or flat.
+    """
     loss = train.loss
     if not isinstance(loss, BuiltInLoss) or LABEL not in feeds or LABEL not in compiler.inputs:
         return feeds

@@ -26,13 +26,13 @@ from graphc.support import progress
 
 COMMAND = (sys.executable, "-m", "graphc.trial")
 ATTEMPT_SECONDS = 120  # after which an attempt is taken to hang
-START_SECONDS = 900  # in which the child also compiles all kernels
-ENDED_FROM_OUTSIDE = ("SIGKILL", "SIGTERM", "SIGINT", "SIGHUP")  # which says nothing about a kernel
+START_SECONDS = 900  # until the child's first line; it also compiles all kernels in that time
+ENDED_FROM_OUTSIDE = ("SIGKILL", "SIGTERM", "SIGINT", "SIGHUP")  # such an end says nothing about a kernel
 MOST_RESTARTS = 20
 
 
 class Finding(NamedTuple):
-    """A new verdict, with the words that a user is told if it is a failure."""
+    """Holds a new verdict, with the words that a user is told if it is a failure."""
 
     key: str
     name: str  # what was tried; empty if another finding speaks for it
@@ -58,7 +58,11 @@ class _StoppedError(Exception):
 def run_trial(
     subjects: Mapping[str, Graph], settings: Settings, setup: Mapping[str, str], verdicts: Mapping[str, Verdict]
 ) -> Iterator[Finding]:
-    """Yield a finding for each subject that has no verdict, for the whole step, and for what these lead to."""
+    """Run the trial, and yield a finding for each subject without a verdict, for the checks of the stream and of
+    capture, and for each engine that is tried on the way.
+
+    After a crash or a hang, the attempt under way fails and a new child goes on with the rest.
+    """
     encoder = Encoder({})
     request = {
         "subjects": {key: encoder.add(graph) for key, graph in subjects.items()},
@@ -92,7 +96,7 @@ def run_trial(
 
 
 def _messages(request: Mapping[str, Any]) -> Iterator[list[Any]]:
-    """Start a child, and yield what it says until it has ended well."""
+    """Start a child, and yield each line of JSON that it writes. Raise `_StoppedError` if it crashes or hangs."""
     with tempfile.TemporaryFile("w+") as given, tempfile.TemporaryFile("w+", errors="replace") as complaints:
         json.dump(request, given)
         given.seek(0)
@@ -129,6 +133,10 @@ def _pass_on(pipe: IO[bytes], lines: queue.SimpleQueue[bytes]) -> None:
 
 
 def _crash(status: int, last_words: str) -> _StoppedError:
+    """Return the error for a child that ended with this status.
+
+    Its verdict is not kept if a signal from outside ended it.
+    """
     cause = f"the status {status}"
     with contextlib.suppress(ValueError):
         cause = signal.Signals(-status).name

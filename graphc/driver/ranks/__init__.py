@@ -1,1 +1,1 @@
-"""Compiling and running on several MPI ranks."""
+"""Compiles and runs programs on several MPI ranks."""

@@ -1,4 +1,4 @@
-"""Start-up on several ranks: they must mean the same run, and begin from rank 0's weights."""
+"""Checks at start-up that all ranks mean the same run, and gives each of them rank 0's weights."""
 
 from __future__ import annotations
 
@@ -28,7 +28,10 @@ def _digest(pieces: Iterable[bytes | memoryview]) -> str:
 
 
 def agree(world: World, settings: Mapping[str, object]) -> None:
-    """Raise the same error on every rank unless all have these settings. A text of many lines is compared by line."""
+    """Raise the same error on every rank unless all have the same settings.
+
+    The error shows the first line that differs.
+    """
     texts = {name: value if isinstance(value, str) else repr(value) for name, value in settings.items()}
     digests = world.exchange({name: _digest([text.encode(errors="replace")]) for name, text in texts.items()})
     for rank, theirs in enumerate(digests):
@@ -44,7 +47,10 @@ def agree(world: World, settings: Mapping[str, object]) -> None:
 
 
 def describe_training(train: Train | None) -> dict[str, object]:
-    """The loss shows in the graph, and each step compares its rate."""
+    """Return the training settings on which the ranks must agree.
+
+    The loss is left out because it shows in the graph, and the learning rate because each step compares it.
+    """
     if train is None:
         return {"the training": "inference"}
     optimizers = [repr(dataclasses.replace(each, lr=0)) for each in by_rate(train.optimizer).values()]
@@ -60,7 +66,10 @@ def describe_training(train: Train | None) -> dict[str, object]:
 
 
 def with_first_weights(world: World, model: ModelDefinition, declared: Mapping[str, Lazy]) -> ModelDefinition:
-    """Only tensors that differ travel, one at a time. They wait on disk, so that no rank holds the whole model."""
+    """Return the model with rank 0's values for the `declared` weights.
+
+    Only tensors that differ travel, one at a time. They wait on disk, so that no rank holds the whole model in memory.
+    """
     digests = world.exchange({key: _digest(data.byte_pieces()) for key, data in declared.items()})
     changed: dict[str, Lazy] = {}
     store: _Store | None = None
@@ -74,6 +83,8 @@ def with_first_weights(world: World, model: ModelDefinition, declared: Mapping[s
 
 
 class _Store:
+    """Keeps arrays in a temporary file, from which they are read when wanted."""
+
     def __init__(self) -> None:
         self.file: IO[bytes] = tempfile.TemporaryFile()  # noqa: SIM115
         weakref.finalize(self, self.file.close)

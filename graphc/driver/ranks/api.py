@@ -1,4 +1,4 @@
-"""From a model and a parallel mode to a rank's compiler, or its program."""
+"""Makes a rank's compiler, or its program, from a model and a parallel mode."""
 
 from __future__ import annotations
 
@@ -30,6 +30,7 @@ def rank_compiler(
     rank: Rank,
     traces: Traces | None = None,
 ) -> RankCompiler:
+    """Return one rank's compiler: replicated for data-parallel training without `sync_bn`, and else partitioned."""
     model = model_for(model, train)
     is_local = train is not None and isinstance(mode, DataParallel) and not mode.sync_bn
     optimize = before_local_training if is_local else Pipeline.before_training if train else Pipeline.optimize
@@ -40,6 +41,10 @@ def rank_compiler(
 def compile_on_ranks(
     model: ModelDefinition, train: Train | None, options: Options, mode: Parallel, settings: Settings
 ) -> Program:
+    """Return this rank's program, or with `train` its step. All ranks must call it.
+
+    The ranks first check that they agree on the model and the options, and take rank 0's weights and dropout seed.
+    """
     ranks = world()
     model = model.with_seed(ranks.exchange(model.seed)[0])  # for dropout; the weights follow below
     with together(ranks):

@@ -1,4 +1,4 @@
-"""The communicator of a program on several ranks. Every rank makes the same calls, and gets the whole results."""
+"""Does what a program's ranks must do together. Every rank makes the same calls, and gets the whole results."""
 
 from __future__ import annotations
 
@@ -32,7 +32,10 @@ _raised_together: WeakSet[BaseException] = WeakSet()
 
 @contextmanager
 def together(world: World) -> Iterator[None]:
-    """An error on one rank is raised on all, so that none waits for it. No rank may skip a message in the body."""
+    """Raise a `GraphcError` from any rank's block on all ranks, so that none waits for the rank that failed.
+
+    No rank may skip a message in the block.
+    """
     problem: GraphcError | None = None
     try:
         yield
@@ -50,7 +53,7 @@ def together(world: World) -> Iterator[None]:
 
 
 def _messages(plan: Plan) -> str:
-    """What must be the same on every rank."""
+    """Return a line for each collective of the plan, in order. The text must be the same on every rank."""
 
     def describe(op: Collective, type: TensorType) -> str:
         return (
@@ -61,11 +64,13 @@ def _messages(plan: Plan) -> str:
 
 
 def _sample(x: Array) -> list[Any]:
-    """A few elements from all over: enough to notice ranks that pass batches of their own by mistake."""
+    """Return a few evenly spread elements, enough to notice ranks that pass batches of their own by mistake."""
     return list(x.flat[np.linspace(0, x.size - 1, min(x.size, 13)).astype(int)].tolist())
 
 
 class AmongRanks(Communicator):
+    """Implements the `Communicator` with MPI, for a program on several ranks."""
+
     def __init__(self, world: World, compiler: RankCompiler) -> None:
         self._world, self._compiler = world, compiler
         self.rank, self.ranks = compiler.rank
@@ -101,6 +106,10 @@ class AmongRanks(Communicator):
         self.agree({"the messages of their plans": _messages(plan)})
 
     def begin_call(self, method: str, plans: Plans, feeds: Feeds, sharded: bool) -> tuple[Feeds, tuple[int, ...]]:
+        """Check that all ranks make the same call, and return what `Communicator.begin_call` describes.
+
+        The ranks compare the method, the learning rates, the feeds' shapes and a sample of their values.
+        """
         assert isinstance(plans, RankCompiler)
         batched = [name for name in plans.batched if name in feeds and feeds[name].ndim]
         own_rows_only = batched if sharded else []
@@ -133,7 +142,10 @@ class AmongRanks(Communicator):
     def _whole_feeds(
         self, compiler: RankCompiler, feeds: dict[str, Array], batched: list[str], rows: tuple[int, ...]
     ) -> dict[str, Array]:
-        """The whole batch. Where each rank reads only its own rows, the others stay zeros that take no memory."""
+        """Return the whole batch's feeds, given this rank's own rows.
+
+        The other ranks' rows are gathered or, where each rank reads only its own, left as zeros that take no memory.
+        """
         with together(self._world):
             for name in batched:
                 own = feeds[name]
@@ -160,7 +172,7 @@ class AmongRanks(Communicator):
         return whole
 
     def read_variable(self, key: str, slot: Slot) -> Lazy:
-        """Reading a variable that is split takes all ranks."""
+        """Return the whole of a variable. If the variable is split, all ranks must load the result together."""
         if self.defers_exchange and key.startswith(ACCUMULATED):
             return Lazy(slot.type, functools.partial(self._collected, key, slot))
         if type := self._compiler.sharded_states.get(key):
@@ -191,7 +203,11 @@ class AmongRanks(Communicator):
         return shard.joined_array(everyones, int(type.size)).reshape(static(type.shape))
 
     def _collected(self, key: str, slot: Slot) -> Array:
-        """The ranks' sums move to rank 0, as when a checkpoint is loaded. So resuming gives the same bits."""
+        """Return an accumulated gradient, summed over the ranks.
+
+        The sum moves to rank 0 and the other ranks get zeros, as when a checkpoint is loaded, so that resuming gives
+        the same bits.
+        """
         total = slot.read()
         self._world.run(AllReduce(1, self.ranks), total.reshape(-1), total.reshape(-1))
         self.write_variable(key, slot, Lazy.of(total))
@@ -206,7 +222,10 @@ class AmongRanks(Communicator):
         slot.write(np.zeros_like(own) if is_elsewhere else own)
 
     def write_checkpoint(self, tensors: Tensors, write: Callable[[Tensors], None]) -> None:
-        """Rank 0 writes. The others only help to gather what is split, so without any they need not call."""
+        """Call `write` on rank 0.
+
+        The other ranks only help to gather split variables, and need not call if there are none.
+        """
         if not self.has_split_variables:
             if self.rank == 0:
                 write(tensors)
@@ -227,7 +246,10 @@ class AmongRanks(Communicator):
                         tensors[key].load()
 
     def read_checkpoint(self, types: Mapping[str, TensorType], read: Callable[[], Checkpoint]) -> Checkpoint:
-        """Only rank 0 needs the file."""
+        """Call `read` on rank 0, which alone needs the file.
+
+        Each tensor is sent to the other ranks when all load it.
+        """
         found = None
         with self.together():
             found = read() if self.rank == 0 else None

@@ -1,4 +1,4 @@
-"""The plans of one rank among several. It needs no MPI, so it also says what a run would cost."""
+"""Makes the plans of one rank among several. It needs no MPI, so it also serves to forecast a run's cost."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ class Rank(NamedTuple):
 
 @dataclass(frozen=True)
 class Shards:
-    """How a rank's plan relates to the whole model."""
+    """Says how a rank's plan relates to the whole model."""
 
     inputs: Mapping[str, Input]  # with their whole types
     defaults: Mapping[str, Lazy]
@@ -54,7 +54,10 @@ class Shards:
 
 
 class RankCompiler(Compiler):
-    """`optimize` gives the forward graph. Differentiation comes after partitioning, for each size."""
+    """Makes one rank's plans, which are all exact. A subclass says how the work is split.
+
+    `optimize` gives only the forward graph. Differentiation comes after partitioning, for each size.
+    """
 
     is_local = False  # whether the model's own reductions see only the rank's rows
 
@@ -82,7 +85,7 @@ class RankCompiler(Compiler):
         self._owners: dict[str, str] = {}  # the parameter of each state of the optimizer
         is_sharded = isinstance(mode, DataParallel) and mode.shard_optimizer and rank.count > 1
         self.state_shard = StateShard(*rank) if is_sharded else None
-        self.sharded_states: dict[str, TensorType] = {}  # the whole type of each of which the rank has only that shard
+        self.sharded_states: dict[str, TensorType] = {}  # the whole type of each state that is kept as a shard
         dim = model.batch_dim(traces)
         if dim is None:
             raise GraphcError(f"{model.name} has no input with a batch axis to split")
@@ -96,18 +99,23 @@ class RankCompiler(Compiler):
             self._check_model()
 
     def _check_model(self) -> None:
+        """Raise if the model cannot be split in this mode."""
         raise NotImplementedError
 
     def _rank_graph(
         self, sizes: Sizes, rows: tuple[int, ...], budget: int | None, pipeline: Pipeline
     ) -> tuple[Graph, Shards]:
-        """This rank's whole step. `rows` is empty where the ranks have their usual shares."""
+        """Return the graph of this rank's whole step, and how it relates to the whole model.
+
+        `rows` holds each rank's share of the batch, and is empty for the usual shares.
+        """
         raise NotImplementedError
 
     def _batch(self, sizes: Sizes) -> Batch:
         return Batch(int(bind_dim(self.batch_dim, sizes)), self.batched)
 
     def _forward(self, sizes: Sizes, pipeline: Pipeline) -> Graph:
+        """Return the optimized forward graph at these sizes, with the ranges of its indices."""
         return pipeline.apply(self._plannable_graph(sizes, pipeline), "bound-indices")
 
     @compiling()
@@ -126,25 +134,35 @@ class RankCompiler(Compiler):
         return plan
 
     def stages(self, sizes: Sizes | None = None) -> None:
-        """Ranks share only a graph that one plan holds."""
+        """Return None, since a graph that needs stages is refused on several ranks."""
 
     def _fallback_from(self, plan: Plan) -> None:
-        """No rank changes its kernels alone, since the splits of the work depend on them."""
+        """Return None: no rank may change its kernels alone, since the splits of the work depend on them."""
 
     def select(self, sizes: Sizes, rows: tuple[int, ...] = ()) -> Selection:
-        """How the work is split depends on the sizes, so each has a plan of its own."""
+        """Select the exact plan for these sizes.
+
+        There are no ranges, since the split of the work depends on the sizes.
+        """
         plan = self.plan(sizes, rows)
         shards = self.shards[plan]
         return Selection(plan, shards.inputs, shards.defaults, boxes=shards.boxes)
 
     def _planned(self, graph: Graph, budget: int | None, pipeline: Pipeline) -> Plan:
-        """The indices were bounded while the graph was whole: a rank's part does not know their ranges."""
+        """Add the checks and the write gate to a rank's graph, order its collectives, and return its plan.
+
+        The indices are not bounded again: that was done on the whole graph, since a rank's part does not know their
+        ranges.
+        """
         gated = pipeline.apply(pipeline.apply(graph, "check-divisors"), "gate-writes", ranks=self.rank.count)
         ordered, done = pipeline.apply(gated, "order-collectives"), ["bound-indices", "check-divisors", "gate-writes"]
         return program_cache.lowered_and_planned(pipeline, ordered, self.trains, budget, without=done)
 
     def _loss_is_a_sum(self) -> bool:
-        """Say whether the ranks' losses add up. One of the user's own does with `grad_reduce="sum"`, whatever it is."""
+        """Say whether the ranks' losses add up to the whole loss.
+
+        With `grad_reduce="sum"`, a user's own loss always does.
+        """
         assert self.train and isinstance(self.mode, DataParallel)
         if isinstance(self.train.loss, BuiltInLoss):
             return self.train.loss.reduction != "mean"
@@ -158,7 +176,11 @@ class RankCompiler(Compiler):
         groups: Mapping[str, list[tuple[int, int]]],
         pipeline: Pipeline,
     ) -> Graph:
-        """Every rank holds the loss, and the gradient is that of the sum over the ranks."""
+        """Return a rank's forward graph with the gradients and the updates added, or as it is for inference.
+
+        Every rank holds the loss, and the gradient is that of the sum over the ranks, so the loss is scaled first.
+        `gather` makes a returned gradient whole. `groups` gives the stride and the count of each cut of each variable.
+        """
         if self.train is None:
             return graph
         factor = 1 / self.rank.count
@@ -187,6 +209,10 @@ class RankCompiler(Compiler):
         return emitter.finish(step.name, {**step.outputs, **gradients}, step.metadata)
 
     def _may_defer(self, step: Graph) -> bool:
+        """Say whether this step's gradients are exchanged only in the run that updates.
+
+        Raise if they should be, but some gradient is not one sum over all ranks.
+        """
         is_plain = only_sums_over_ranks(step, self.rank.count)
         require(
             is_plain or not self.defers_exchange, "ranks can accumulate gradients only where each is one sum over all"
@@ -195,15 +221,19 @@ class RankCompiler(Compiler):
 
     @property
     def defers_exchange(self) -> bool:
-        """Whether each rank accumulates its own gradients. A returned gradient needs its messages in every run."""
+        """Whether each rank accumulates its own gradients, and exchanges them only in the run that updates.
+
+        A step that returns a gradient needs its messages in every run.
+        """
         train = self.train
         return bool(train and train.accumulate > 1 and not train.gradients and isinstance(self.mode, DataParallel))
 
     def by_batch(self, graph: Graph) -> Strategies:
+        """Return the strategies that split each op of the graph by batch, at the first sizes."""
         return propagate(graph, self._batch(self.first_sizes), self.rank.count, False, self.shardings)
 
     def sharding_of(self, key: str) -> Sharding:
-        """An optimizer's state for a parameter is split like it."""
+        """Return how a variable is split among the ranks. An optimizer's state is split like its parameter."""
         return self.shardings.get(self._owners.get(key) or key, Sharding())
 
     def write_tuned(self, path: PathLike, state: Mapping[str, Lazy] | None = None) -> None:
@@ -211,5 +241,5 @@ class RankCompiler(Compiler):
 
 
 def whole_inputs(graph: Graph, types: Mapping[str, TensorType]) -> dict[str, Input]:
-    """The inputs of a rank's graph, with their whole types."""
+    """Return the input ops of a rank's graph, with the whole `types` in the place of the rank's parts."""
     return {name: dataclasses.replace(op, type=types.get(name, op.type)) for name, op in input_ops(graph).items()}

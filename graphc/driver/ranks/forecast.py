@@ -1,4 +1,4 @@
-"""What a run on several ranks would cost, without starting them."""
+"""Estimates what a run on several ranks would cost, without starting them."""
 
 from __future__ import annotations
 
@@ -14,7 +14,10 @@ from graphc.plan.peak import layer_of
 
 
 def forecast(compiler: RankCompiler, network: Network) -> dict[str, Any]:
-    """For rank 0, which has the most rows. The time counts its kernels and its messages one after the other."""
+    """Return each layer's split, the bytes sent and the predicted time of one run on rank 0, which has the most rows.
+
+    The time assumes that kernels and messages never overlap, so it serves to compare plans.
+    """
     plan = compiler.plan()
     sent: defaultdict[str, int] = defaultdict(int)
     computing = waiting = 0.0
@@ -31,7 +34,9 @@ def forecast(compiler: RankCompiler, network: Network) -> dict[str, Any]:
 
 
 def _strategies(compiler: RankCompiler) -> dict[str, dict[str, Any]]:
-    """Each layer's heaviest op, with the parts on each axis of each operand."""
+    """Return, by layer, the name of its slowest op and the number of parts on each axis of each of that op's
+    operands.
+    """
     shards = compiler.shards[compiler.plan()]
     graph = shards.whole or compiler.graph.bind(compiler.first_sizes)
     chosen = shards.strategies or compiler.by_batch(graph)

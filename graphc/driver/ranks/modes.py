@@ -1,4 +1,4 @@
-"""The modes of running on several ranks."""
+"""Defines the modes in which a program can run on several ranks."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ from graphc.support.errors import require
 
 @dataclass(frozen=True)
 class Parallel:
+    """Serves as the base of the modes for `parallel`, and checks the types of their fields."""
+
     def __post_init__(self) -> None:
         for each in dataclasses.fields(self):
             what = f"'{each.name}' of {type(self).__name__}"

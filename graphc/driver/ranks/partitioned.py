@@ -1,4 +1,4 @@
-"""Ranks that split each op, and so give the results of one process."""
+"""Compiles for ranks that split each op among themselves, and so give the results of one process."""
 
 from __future__ import annotations
 
@@ -18,12 +18,19 @@ from graphc.passes.pipelines import Pipeline
 from graphc.passes.train.optimizers import by_rate
 from graphc.plan import Report
 
-PRICES = (0.25, 1, 4, 16, 64, 1e4)  # of all the memory, in times of a step
+PRICES = (0.25, 1, 4, 16, 64, 1e4)  # what the fastest plan's memory costs, in multiples of its time
 
 
 class PartitionedCompiler(RankCompiler):
+    """Makes one rank's plans by partitioning the whole batch's graph: by batch, as the model says, or as a search
+    finds.
+    """
+
     def _check_model(self) -> None:
-        """Its splits, on the graph as written, and at a batch that any count divides unless the user gave one."""
+        """Check the splits of a `SemiAuto` model on its graph as written.
+
+        A size that the user has not given is taken as a multiple of the number of ranks, which any valid count divides.
+        """
         if not isinstance(self.mode, SemiAuto):
             return
         sizes = {name: self.model.dims.get(name, self.rank.count * size) for name, size in self.first_sizes.items()}
@@ -45,6 +52,7 @@ class PartitionedCompiler(RankCompiler):
         return graph, Shards(inputs, {**graph.weights, **whole.weights}, boxes, whole, chosen)
 
     def costs(self, whole: Graph, network: Network) -> StrategyCosts:
+        """Return the cost model for the graph's strategies, which also counts each parameter's training state."""
         train, states = self.train, 0
         if train and train.optimizer:
             states = max(each.states for each in by_rate(train.optimizer).values())
@@ -52,7 +60,11 @@ class PartitionedCompiler(RankCompiler):
         return StrategyCosts(whole, self.target, self.rank.count, network, self.train is not None, states)
 
     def _choose(self, whole: Graph, batch: Batch, budget: int | None) -> Strategies:
-        """Under a budget, memory gets a rising price until the plan of rank 0, which has the most rows, fits."""
+        """Return the strategy of each node: by propagation, or for `Auto` by a search for the fastest.
+
+        Under a budget, memory gets a rising price until the real plan of rank 0, which has the most rows, fits. That
+        may miss a cheaper plan between two prices. If no plan fits, the strategies of the smallest are returned.
+        """
         if not isinstance(self.mode, Auto):
             return propagate(whole, batch, self.rank.count, isinstance(self.mode, SemiAuto), self.shardings)
         costs = self.costs(whole, Network(self.mode.bandwidth, self.mode.latency))
@@ -79,6 +91,7 @@ class PartitionedCompiler(RankCompiler):
         return min(tried, key=lambda each: each[0])[1]
 
     def _partitioned(self, whole: Graph, chosen: Strategies, rank: int, pipeline: Pipeline) -> Graph:
+        """Return one rank's part of the graph under the chosen strategies, in training as a whole step."""
         graph = pipeline.apply(whole, "partition", rank=rank, ranks=self.rank.count, strategies=chosen)
         leaves = whole.variables | whole.inputs
 
@@ -93,5 +106,8 @@ class PartitionedCompiler(RankCompiler):
 
 
 def for_inference(step: RankCompiler, traces: Traces, optimize: Callable[[Pipeline, Graph], Graph]) -> Compiler:
-    """A compiler that reads the step's variables as they are split."""
+    """Return a compiler for inference that reads the step's variables as they are split.
+
+    It partitions in every mode, so evaluation gives one process's results.
+    """
     return PartitionedCompiler(step.model, traces, optimize, step.options, None, step.mode, step.rank, step.shardings)

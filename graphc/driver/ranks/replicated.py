@@ -1,4 +1,4 @@
-"""Ranks that each train the whole model on their own rows, with local statistics."""
+"""Compiles for ranks that each train the whole model on their own rows, as `DistributedDataParallel` does."""
 
 from __future__ import annotations
 
@@ -42,6 +42,12 @@ def before_local_training(pipeline: Pipeline, graph: Graph) -> Graph:
 
 
 class ReplicatedCompiler(RankCompiler):
+    """Makes one rank's step from the model at that rank's own number of rows.
+
+    The model's reductions, such as a batch norm's statistics, stay local, and its state follows rank 0. The batch must
+    be a named dimension. A rank without rows runs the first row, whose loss weighs nothing.
+    """
+
     is_local = True
 
     def _check_model(self) -> None:
@@ -78,7 +84,10 @@ class ReplicatedCompiler(RankCompiler):
         return graph, Shards(whole_inputs(graph, types), {**graph.weights, **own.weights}, boxes)
 
     def _batch_axes(self, name: str) -> dict[str, int]:
-        """The axis of each output that grows with the batch."""
+        """Return the batch axis of each output that grows with the dimension `name`.
+
+        Raise if an input cannot be split by rows, or an output cannot be joined from them.
+        """
         for key, type in self.inputs.items():
             other_axes = type.shape[1:] if key in self.batched else type.shape
             elsewhere = any(isinstance(dim, Sym) and name in dim.names for dim in other_axes)

@@ -1,4 +1,4 @@
-"""What a program does where ranks would have to act together. This one is for a single process."""
+"""Defines what a program does where its ranks must act together, and does it for a single process."""
 
 from __future__ import annotations
 
@@ -18,10 +18,16 @@ _ALONE = nullcontext()  # the context of work whose errors no other rank has to 
 
 
 class Communicator:
+    """Does what a program's ranks must do together.
+
+    This class is for a single process, and `AmongRanks` overrides it.
+    """
+
     rank, ranks = 0, 1
 
     @property
     def has_split_variables(self) -> bool:
+        """Whether the ranks hold different parts of some variable, so that reading it takes all of them."""
         return False
 
     @property
@@ -30,11 +36,11 @@ class Communicator:
         return False
 
     def together(self) -> AbstractContextManager[None]:
-        """An error inside is raised on all ranks."""
+        """Return a context in which a `GraphcError` on any rank is raised on all ranks."""
         return _ALONE
 
     def agree(self, settings: Mapping[str, object]) -> None:
-        """All ranks must have these settings."""
+        """Raise on every rank unless all have the same settings."""
 
     def on_any_rank(self, flag: bool) -> bool:
         return flag
@@ -48,25 +54,28 @@ class Communicator:
         return own
 
     def all_have(self, error: BaseException) -> bool:
-        """Say whether every rank is known to have failed with this one, so that they can still act together."""
+        """Say whether every rank is known to have failed with this error, so that they can still act together."""
         return True
 
     def begin_call(self, method: str, plans: Plans, feeds: Feeds, sharded: bool) -> tuple[Feeds, tuple[int, ...]]:
-        """The feeds of the whole batch, and each rank's rows where these are not the usual ones."""
+        """Return the whole batch's feeds, and each rank's number of rows, or an empty tuple for the usual shares."""
         return feeds, ()
 
     def check_messages(self, plan: Plan) -> None:
-        """All ranks' plans must send the same messages."""
+        """Raise unless all ranks' plans send the same messages."""
 
     def read_variable(self, key: str, slot: Slot) -> Lazy:
-        """The whole of a variable, of which the slot may hold a part."""
+        """Return the whole of a variable, of which the slot may hold a part."""
         return slot.contents()
 
     def write_variable(self, key: str, slot: Slot, whole: Lazy) -> None:
+        """Write this rank's part of a variable's whole value into its slot."""
         slot.fill(whole)
 
     def write_checkpoint(self, tensors: Tensors, write: Callable[[Tensors], None]) -> None:
+        """Call `write` with the tensors, on rank 0 only."""
         write(tensors)
 
     def read_checkpoint(self, types: Mapping[str, TensorType], read: Callable[[], Checkpoint]) -> Checkpoint:
+        """Return on every rank the checkpoint that `read` gives on rank 0. `types` lists its tensors."""
         return read()

@@ -41,7 +41,7 @@ from graphc.targets.cuda.target import require_deterministic
 
 @dataclasses.dataclass(slots=True)
 class CheckedRun:
-    """A plan and its feeds. All that could be refused without changing a variable has been checked."""
+    """Holds a loaded plan and its feeds. All that could be refused without changing a variable has been checked."""
 
     selection: Selection
     feeds: Feeds
@@ -50,7 +50,9 @@ class CheckedRun:
 
 
 class _Choice(NamedTuple):
-    """What was chosen for feeds of some types, and serves all later feeds of the same types."""
+    """Holds the plan and the checks that were chosen for some feeds, which serve all feeds of the same shapes and
+    types.
+    """
 
     types: object
     selection: Selection | StagedSelection
@@ -58,7 +60,11 @@ class _Choice(NamedTuple):
 
 
 class Executor:
-    """Runs a program's plans on one machine. Whoever uses it holds `lock`."""
+    """Runs a program's plans on one machine. Whoever uses it must hold `lock`.
+
+    It keeps the plan and the `FeedChecks` of the last feeds, so a call with the same shapes and element types only
+    checks the values of indices, copies and runs. On CUDA, stock kernels first replace any that fail the trial.
+    """
 
     def __init__(
         self,
@@ -69,7 +75,11 @@ class Executor:
         new_machine: Callable[[], Machine] | None = None,
         variables: Mapping[str, Slot] | None = None,
     ) -> None:
-        """`half_updated` says what to do after a call that was cut short. `variables` exist already."""
+        """Load the first plan.
+
+        `half_updated` tells the user what to do after a call that was cut short, and `variables` holds the slots of
+        variables that exist already.
+        """
         self._held: Mapping[str, Slot] = {}
         self._new_machine = new_machine or functools.partial(Machine, settings)
         self.settings, self.communicator, self._half_updated = settings, communicator, half_updated
@@ -77,13 +87,16 @@ class Executor:
         self.is_whole = True
         self.updates = 0  # how often it has written its variables
         self._defaults: Feeds = {}
-        self._replaced: WeakKeyDictionary[Plan, Plan] = WeakKeyDictionary()  # since kernels of theirs failed the trial
+        self._replaced: WeakKeyDictionary[Plan, Plan] = WeakKeyDictionary()  # successors, after a failed trial
         _executors.add(self)
         self.start(plans, variables)
 
     @compiling()
     def start(self, plans: Plans, variables: Mapping[str, Slot] | None = None) -> None:
-        """Load the first plan on a new machine, with the present variables and these. A failure changes nothing."""
+        """Load the first plan on a new machine, which takes over the present variables and `variables`.
+
+        A failure changes nothing.
+        """
         first, islands, kept = None, {}, {**self._held, **(variables or {})}
         with self.communicator.together():
             if stages := plans.stages():
@@ -112,9 +125,10 @@ class Executor:
     def prepare(
         self, plans: Plans, feeds: Feeds, sharded: bool, adapt: Callable[[Plans, Feeds], Feeds] | None = None
     ) -> CheckedRun:
-        """Check the feeds, and load the plan for their sizes.
+        """Check the feeds, load the plan for their sizes, and return both for `run`.
 
-        `plans` may be another source, whose plans read the same variables. `adapt` may reshape the feeds.
+        `plans` may be another source than the program's own, if its plans read the same variables. `adapt` may reshape
+        the feeds. Of a graph in stages, all stages but the last run here.
         """
         communicator = self.communicator
         feeds, rows = communicator.begin_call("run" if plans is self.plans else "evaluate", plans, feeds, sharded)
@@ -137,6 +151,7 @@ class Executor:
         return checked
 
     def _select(self, plans: Plans, feeds: Feeds, rows: tuple[int, ...]) -> Selection | StagedSelection:
+        """Select the plan or the stages for the feeds' sizes, and check the feeds' names and shapes."""
         selection = plans.select(sizes_of(feeds, plans.inputs, plans.takes_empty_inputs, plans.size_note), rows)
         check_types(feeds, selection.inputs, plans.size_note)
         if isinstance(selection, Selection):
@@ -152,9 +167,9 @@ class Executor:
         return FeedChecks(selection.inputs, feeds, {name: self._defaults[name] for name in absent})
 
     def _runnable(self, machine: Machine, plans: Plans, plan: Plan, sizes: Sizes | None = None) -> Plan:
-        """Return the plan, with stock kernels for any that fail the trial. Refuse one that cannot run here.
+        """Return the plan, with stock kernels for any that fail the trial. Refuse a plan that cannot run here.
 
-        With `sizes`, a plan for a range is tried again at those.
+        With `sizes`, a plan for a range is tried again at those sizes.
         """
         plan = self._successor(plan)
         if plan in machine.loaded and not sizes:
@@ -174,6 +189,7 @@ class Executor:
         return runnable
 
     def _successor(self, plan: Plan) -> Plan:
+        """Return the latest plan that replaced this plan after a trial, or else the plan itself."""
         return self._successor(self._replaced[plan]) if plan in self._replaced else plan
 
     def _load(self, plans: Plans, selection: Selection, arrays: Feeds) -> CheckedRun:
@@ -212,7 +228,10 @@ class Executor:
         return dataclasses.replace(checked, earlier=values, outputs=stages.outputs)
 
     def run(self, checked: CheckedRun, meanwhile: Meanwhile | None = None) -> dict[str, Array]:
-        """Run the plan, and return its outputs. If it writes variables, it does so as `updating` says."""
+        """Run the plan, and return its outputs.
+
+        `meanwhile` is called while the kernels run. A plan that writes variables does so inside `updating`.
+        """
         graph = checked.selection.plan.graph
         if not graph.updates:
             return self._outputs(checked, meanwhile)
@@ -245,7 +264,8 @@ class Executor:
     def updating(self, graph: Graph | None = None) -> Iterator[None]:
         """Let the block write variables, as a run of `graph` does, while signal handlers wait.
 
-        After a failure the variables are unusable, unless the graph has kept its writes back.
+        After a failure the variables are unusable, unless the data was refused and the graph's write gate kept the old
+        values.
         """
         with held():
             self.is_whole = False
@@ -259,16 +279,18 @@ class Executor:
             self.updates += 1
 
     def require_whole(self) -> None:
+        """Raise if an earlier call was cut short while it wrote the variables."""
         if not self.is_whole:
             raise GraphcError(f"an earlier call was cut short, so {self._half_updated}")
 
     def variables(self) -> dict[str, Lazy]:
-        """Return data for each variable, which reads whatever that holds when it is loaded."""
+        """Return each variable as lazy data, which reads the variable's value at the time when it is loaded."""
         slots = self.machine.variables
         return {key: self.communicator.read_variable(key, slots[key]) for key in sorted(slots)}
 
 
 def _check_plan(machine: Machine, compiler: Compiler | None, plan: Plan) -> None:
+    """Refuse a plan that does not fit the free memory, or that cannot be deterministic on CUDA when it must be."""
     if machine.settings.deterministic and not machine.settings.device.is_host:
         require_deterministic(plan.kernels)
     check_available(plan, machine.settings.device, machine.held_bytes(), compiler)
@@ -278,7 +300,10 @@ _executors: WeakSet[Executor] = WeakSet()
 
 
 def _unlock_all() -> None:
-    """A thread that was inside a call does not exist in a forked child, and would hold its lock for ever."""
+    """Give each executor a new lock in a forked child.
+
+    A thread that was inside a call does not exist there, and would hold the old lock for ever.
+    """
     for executor in _executors:
         executor.lock = threading.RLock()
 

@@ -12,6 +12,8 @@ from graphc.ir.interpreter import evaluate
 
 
 class Cause(NamedTuple):
+    """Names the node at which a NaN or an infinity began."""
+
     node: Node
     has_nan: bool
 
@@ -23,7 +25,11 @@ class Cause(NamedTuple):
 
 
 def first_non_finite(graph: Graph, root: Node, given: Mapping[str, Array]) -> Cause | None:
-    """Only what reaches `root` counts. An infinity in a constant or a mask is meant, until it makes a NaN."""
+    """Evaluate `root` in NumPy, and return the cause of its NaN or infinity, or None if it is finite.
+
+    Only a value that reaches `root` counts. An infinity in a constant or a mask is taken as meant, until it makes a
+    NaN.
+    """
     causes: dict[Node, Cause] = {}
     meant: set[Node] = set()
 

@@ -1,6 +1,8 @@
 """Runs a model for a caller that keeps its own weights and loss, as PyTorch's autograd does.
 
-Both passes are one plan, which pauses between them. So values are stored, recomputed and reused as in any step.
+Both passes are one plan, so values are stored, recomputed and reused as in any step. A `pause` node between the passes
+ends a segment, and the run waits there for the gradients of the outputs. The pause also says which outputs have a
+gradient, and masks keep the other outputs out of the sums.
 """
 
 from __future__ import annotations
@@ -33,7 +35,11 @@ def _forward_only(pipeline: Pipeline, graph: Graph) -> Graph:
 
 
 def _both_passes(wanted: tuple[int, ...], sources: Collection[str], pipeline: Pipeline, graph: Graph) -> Graph:
-    """The forward pass, a pause, and the backward pass of a loss whose gradients at the outputs the caller gives."""
+    """Return a graph of the forward pass, a pause and the backward pass.
+
+    The pause gives the caller's gradients of the `wanted` outputs, and the graph's outputs are the gradients of the
+    `sources`.
+    """
     forward = pipeline.apply(_forward_only(pipeline, graph), "absorb-bias")
     emitter = Emitter.extending(forward)
     ys = [Value(emitter, y) for y in forward.outputs.values()]
@@ -49,9 +55,10 @@ def _both_passes(wanted: tuple[int, ...], sources: Collection[str], pipeline: Pi
 
 
 class Runner:
-    """Runs a model's passes. Each forward pass that waits for its backward pass holds an arena.
+    """Runs a model's forward passes.
 
-    The next one reuses an idle arena.
+    Each forward pass that waits for its backward pass holds an arena, and a new forward pass reuses an idle arena if
+    there is any.
     """
 
     def __init__(
@@ -62,9 +69,9 @@ class Runner:
         options: Options,
         settings: Settings,
     ) -> None:
-        """`wanted` holds the outputs that the caller may give gradients for. With none, there is no backward pass.
+        """`wanted` holds the indices of the outputs that the caller may give gradients for.
 
-        `sources` names the inputs and variables that those gradients go to.
+        If it is empty, there is no backward pass. `sources` names the inputs and variables that those gradients go to.
         """
         self._settings, self._pauses = settings, bool(wanted)
         if wanted:
@@ -77,9 +84,10 @@ class Runner:
         self._lock = threading.Lock()
 
     def start(self, feeds: Mapping[str, Lent], variables: Mapping[str, Lent], results: Sequence[Lent]) -> PausedRun:
-        """Run the forward pass, and write its outputs into `results`. It reads the variables where they lie.
+        """Run the forward pass, write its outputs into `results`, and return the run, which `finish` continues.
 
-        No work on a GPU may still be waiting to touch what is lent, here or in `finish`. None is left afterwards.
+        The variables are read where they lie. No work on a GPU may still be waiting to touch the lent tensors, here or
+        in `finish`, and none is left afterwards.
         """
         with self._lock:
             if not self._idle:
@@ -103,7 +111,10 @@ class Runner:
 
 
 class PausedRun:
-    """A forward pass that has run. Its arena becomes idle after the backward pass, or when nothing refers to it."""
+    """Holds a forward pass that has run.
+
+    Its arena becomes idle after the backward pass, or when nothing refers to it.
+    """
 
     def __init__(self, executor: Executor, idle: list[Executor]) -> None:
         self.machine = cast(PausingMachine, executor.machine)
@@ -115,7 +126,8 @@ class PausedRun:
     ) -> None:
         """Run the backward pass from the gradient of each output, and write the sources' gradients into `dxs`.
 
-        `variables` says where those of `still_read` lie now. With `keeps`, there may be another backward pass.
+        In `dys`, None marks an output without a gradient. `variables` says where the variables in `still_read` lie now.
+        With `keeps`, there may be another backward pass.
         """
         assert self.release.alive
         try:

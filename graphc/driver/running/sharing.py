@@ -1,4 +1,4 @@
-"""Programs whose variables with equal keys are one storage."""
+"""Lets several programs use one storage for their variables with equal keys."""
 
 from __future__ import annotations
 
@@ -19,13 +19,19 @@ from graphc.support.errors import listing, require
 
 
 class Group:
-    """Its members take turns. A shared key is a variable in each of them, even where it is frozen."""
+    """Holds the executors that share variables: their machines have the same slots, and they take turns under one lock.
+
+    A shared key is a variable in each member, even where it is frozen.
+    """
 
     def __init__(self, first: Executor) -> None:
         self.members, self.lock = WeakSet([first]), first.lock
 
     def prepare(self, model: ModelDefinition, options: Options, settings: Settings) -> tuple[Options, dict[str, Slot]]:
-        """The options and the variables of a new member. One that had a shared key as a constant compiles again."""
+        """Return the options for a new member that runs `model`, and the slots of the variables that it shares.
+
+        A present member that had a shared key as a constant compiles again.
+        """
         slots: dict[str, Slot] = {}
         common: dict[Executor, Mapping[str, Lazy]] = {}
         for member in self.members:

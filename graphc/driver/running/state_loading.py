@@ -18,7 +18,10 @@ from graphc.support.signals import held
 
 
 def load_state(executor: Executor, source: Weights, strict: bool) -> Skipped:
-    """All is read and checked before anything is written."""
+    """Set the model's variables from a mapping or a file, and return the keys that were skipped without `strict`.
+
+    All weights are read and checked before any is written.
+    """
     plans, origin = executor.plans, "the mapping of weights" if isinstance(source, Mapping) else str(source)
     with executor.communicator.together():
         types = {key: data.type for key, data in plans.weights().items() if not key.startswith(RESERVED)}
@@ -35,7 +38,10 @@ def load_state(executor: Executor, source: Weights, strict: bool) -> Skipped:
 
 
 def set_weights(executor: Executor, tensors: Mapping[str, Lazy]) -> None:
-    """Frozen weights are compiled in, so other values for them need new plans."""
+    """Write the tensors into the variables with their keys.
+
+    A frozen weight is compiled in, so another value for it makes the program compile again.
+    """
     plans, live = executor.plans, executor.machine.variables
     frozen = {key: data for key, data in plans.weights().items() if key in tensors and key not in live}
     stored = ((key, tensors[key].load()) for key in frozen)

@@ -1,4 +1,4 @@
-"""All that training changes, and its checkpoints."""
+"""Holds all that training changes, and writes and reads its checkpoints."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ class NotFiniteError(GraphcError):
 
 
 class TrainingState:
-    """A step's variables and counts, with the ways to evaluate, save and restore them."""
+    """Holds a step's variables and counts, and evaluates, saves and restores them."""
 
     def __init__(self, executor: Executor) -> None:
         self.executor, self.communicator = executor, executor.communicator
@@ -51,7 +51,7 @@ class TrainingState:
         self.last_saved: os.stat_result | None = None  # the checkpoint that `fit` wrote last
         self._claimed: set[str] = set()  # the files that a `fit` is keeping other runs from
         self._evaluators: dict[tuple[bool, bool], Compiler] = {}  # by whether they score, and read averages
-        self._evaluated: tuple[Compiler, int] | None = None  # whose weights those have, and how many variables
+        self._evaluated: tuple[Compiler, int] | None = None  # their source compiler, and its count of variables
         self._fitting: Graph | None = None
         self._first_owners = owners(executor.graph)
 
@@ -68,7 +68,7 @@ class TrainingState:
         self._steps, self.evaluations = steps, 0
 
     def scalar(self, key: str, without: float) -> float:
-        """Return the value of one of graphc's own variables, or `without` if this step has no such one."""
+        """Return the value of one of graphc's own variables, or `without` if the step has no variable of that key."""
         with self.executor.lock:
             slot = self.executor.machine.variables.get(key)
             return float(slot.read()) if slot else without
@@ -85,13 +85,19 @@ class TrainingState:
         return bool(self.scalar(HAS_AVERAGES, 0))
 
     def averages(self) -> dict[str, Array]:
-        """Return each parameter's moving average, under the parameter's key and in its type."""
+        """Return each parameter's moving average, under the parameter's key and in its type.
+
+        There are none before the first update.
+        """
         live = self.executor.variables() if self.has_averages() else {}
         keys = [key for key in live if AVERAGE + key in live]
         return {key: live[AVERAGE + key].load().astype(live[key].type.dtype.numpy, copy=False) for key in keys}
 
     def evaluator(self, train: Train | None, ema: bool) -> Compiler:
-        """Return the plans for inference on the live variables or their averages. `train` adds its loss."""
+        """Return the compiler for inference on the live variables, or with `ema` their averages.
+
+        `train` adds its loss.
+        """
         variables, kind = self.executor.machine.variables, (train is not None, ema and self.has_averages())
         if self._evaluated != (self.compiler, len(variables)):  # a new size may have brought more variables
             self._evaluators, self._evaluated = {}, (self.compiler, len(variables))
@@ -128,11 +134,15 @@ class TrainingState:
             set_weights(executor, {key: data for key, data in own.items() if key not in shared})
 
     def _tensors(self) -> dict[str, Lazy]:
-        """What a checkpoint holds."""
+        """Return the tensors that a checkpoint holds: the live variables, and the frozen weights."""
         return {**self.compiler.weights(), **self.executor.variables()}
 
     def _own_not_finite(self) -> str | None:
-        """One that starts with infinities, as a mask does, may keep them."""
+        """Return the key of a variable that is no longer finite on this rank, or None.
+
+        A variable that starts with infinities, as a mask does, may keep them. Under a loss scale, accumulated gradients
+        may overflow.
+        """
         for key, slot in sorted(self.executor.machine.variables.items()):
             may_overflow = key.startswith(ACCUMULATED) and LOSS_SCALE in self.executor.machine.variables
             if not may_overflow and not all(np.isfinite(piece).all() for piece in slot.contents().pieces()):
@@ -150,6 +160,8 @@ class TrainingState:
         return key or "a part of the weights on another rank"
 
     def save(self, path: PathLike, position: Mapping[str, Any] | None) -> None:
+        """Write a checkpoint with a loop's `position`. A state that is half updated or not finite is refused."""
+
         def write(tensors: Tensors) -> None:
             check_output(path, self.source.path, contents="a checkpoint")
             notes = self.notes | {"options": checkpoints.plain_options(self.source.options)}
@@ -166,7 +178,7 @@ class TrainingState:
 
     @contextmanager
     def claiming(self, path: PathLike) -> Iterator[None]:
-        """Meanwhile, only this step may write the checkpoint."""
+        """Keep other runs from writing the checkpoint at `path` during the block."""
         with claiming(path):
             self._claimed.add(real := os.path.realpath(path))
             try:
@@ -175,7 +187,10 @@ class TrainingState:
                 self._claimed.remove(real)
 
     def read(self, path: PathLike) -> Checkpoint:
-        """Read and check a checkpoint, with a tensor for each of this step's variables. The state stays as it is."""
+        """Read and check a checkpoint, and return it with a tensor for each of this step's variables.
+
+        No variable changes its value. But the step compiles again if the checkpoint needs a count for each parameter.
+        """
         has_own_counts, trains_more = False, False
         if self.communicator.rank == 0:
             with suppress(GraphcError):  # reading it whole reports that
@@ -186,7 +201,7 @@ class TrainingState:
             self.count_per_parameter()
         present, graph, traces = self._tensors(), self.executor.graph, self.compiler.traces
         types = {key: data.type for key, data in present.items()}
-        # One of another precision leaves the loss scale at its start. Only some sizes may draw random numbers.
+        # A checkpoint of another precision leaves the loss scale at its start. Only some sizes may draw random numbers.
         optional = dict.fromkeys(SCALING, f32[()])
         if RANDOM not in graph.variables and (traces.bound or traces.first.input_guards):
             optional[RANDOM] = i64[()]
@@ -217,5 +232,7 @@ class TrainingState:
             self.take_notes(checkpoint.notes, BEST)
 
     def take_notes(self, notes: Mapping[str, Any], *others: str) -> None:
-        """Take over what a checkpoint knows of the data that its weights were trained on, and these other notes."""
+        """Take over a checkpoint's notes on the data that its weights were trained on, and also the notes named in
+        `others`.
+        """
         self.notes |= {name: notes[name] for name in (SCALE, SCALED_TYPES, CLASSES, *others) if name in notes}

@@ -1,4 +1,10 @@
-"""The checkpoint format: safetensors, with the model's keys, graphc's own, and a JSON record in the metadata."""
+"""Reads and writes checkpoints: safetensors files with the model's keys, and graphc's own keys under `graphc.`.
+
+The metadata `graphc.checkpoint` is a JSON record of the `format`, the `model`'s name, the `steps`, a loop's `position`,
+the tensors' `sha256`, an optional `progress_sha256` of the steps and the position, and optional `notes`. The notes hold
+the run's `options` and `flags`, the data's `scale` and `scaled_types`, the `classes`, the `best` figures, and whether
+the optimizer's `counts` are for each parameter. A reader refuses a format that it does not know.
+"""
 
 from __future__ import annotations
 
@@ -26,6 +32,8 @@ Adapt = Callable[[Mapping[str, Lazy]], Mapping[str, Lazy]]
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """Holds the contents of a checkpoint that has been read and checked."""
+
     tensors: Mapping[str, Lazy]
     steps: int
     position: dict[str, Any] | None
@@ -84,7 +92,10 @@ def write(
 def read(
     path: PathLike, types: Mapping[str, TensorType], optional: Mapping[str, TensorType], adapt: Adapt
 ) -> Checkpoint:
-    """Read a whole checkpoint. After `adapt`, it must hold tensors of just these `types`, but for `optional` ones."""
+    """Read a checkpoint, and check its format, its tensors' types and its checksums.
+
+    After `adapt`, it must hold tensors of just these `types`, except that `optional` keys may be there or not.
+    """
     stored, metadata = read_safetensors(path)
     if RECORD not in metadata:
         raise GraphcError(f"{path} is not a checkpoint", notes=["to start from its weights, pass it as the weights"])
@@ -117,7 +128,7 @@ def read(
 
 
 def plain_options(options: Mapping[str, Any]) -> dict[str, Any]:
-    """Those that JSON holds, as it gives them back."""
+    """Return the options that JSON can hold, with their values as JSON gives them back."""
     plain = {}
     for name, value in options.items():
         with contextlib.suppress(TypeError, ValueError):
@@ -135,14 +146,14 @@ def notes_of(path: PathLike) -> dict[str, dict[str, Any]]:
 
 
 def stored_keys(path: PathLike) -> list[str]:
-    """Return the keys of a checkpoint's tensors, without reading those."""
+    """Return the keys of a checkpoint's tensors, without reading their data."""
     with reading(path, "a checkpoint"):
         file: Any = safetensors.safe_open(os.fspath(path), "numpy", backend="pread")
         return list(file.keys())
 
 
 def recorded(path: PathLike, name: str) -> dict[str, Any]:
-    """Return one of a checkpoint's notes, such as its `options`."""
+    """Return one of a checkpoint's notes, such as its `options`. A note that is absent is empty."""
     return notes_of(path).get(name, {})
 
 

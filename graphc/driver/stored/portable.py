@@ -1,4 +1,4 @@
-"""Writes a portable file. One that comes from an ONNX model takes that model's place: same interface, same opset."""
+"""Writes portable files. The file of an ONNX source takes that model's place, with the same interface and opset."""
 
 from __future__ import annotations
 
@@ -31,10 +31,10 @@ def write_portable(
     trace: Graph,
     undecided: Collection[str],
 ) -> None:
-    """`graphs` all compute the same, and the first that the opset serves is written.
+    """Write a portable file from the first of the `graphs` that has a form at the opset. They all compute the same.
 
-    `header` is the source without its nodes and weights. `is_open` is false if a named size became a number.
-    The file records which of its tensors are parameters in `trace`, and not `undecided`.
+    `header` is an ONNX source without its nodes and weights, and None for any other source. `is_open` is false if a
+    named size became a number. The file records which of its tensors are parameters in `trace`, and not `undecided`.
     """
 
     def at(version: int) -> tuple[onnx.ModelProto, dict[str, Lazy]]:
@@ -66,6 +66,9 @@ def write_portable(
 
 
 def _restore_header(model: onnx.ModelProto, header: onnx.ModelProto, is_open: bool) -> None:
+    """Copy the source's descriptions into the model and, if its sizes are still open, the declarations of its
+    interface.
+    """
     for field in "domain", "model_version", "doc_string":
         if header.HasField(field):
             setattr(model, field, getattr(header, field))

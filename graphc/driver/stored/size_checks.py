@@ -50,7 +50,9 @@ def _without_implied(guards: Sequence[Guard], names: Sequence[str]) -> list[Guar
 
 
 def _holds_at_one(traces: Traces, trace: Graph, fixed: Sizes, names: Sequence[str]) -> bool:
-    """Whether `trace` computes what a new trace does where these dimensions are 1, and the new one assumes no more."""
+    """Say whether `trace` computes what a new trace does where these dimensions are 1, and the new trace has no more
+    guards.
+    """
     ones = dict.fromkeys(names, 1)
     over_one = [Guard(2, "<=", named(name)) for name in names]
     try:

@@ -1,4 +1,8 @@
-"""Writes tuned files, and makes the plan of one ready for this machine."""
+"""Writes tuned files, and makes a tuned file's plan ready for this machine.
+
+The stored plan is only a cache. If one of its ops is gone, or its kernels cannot be generated here, the file is
+compiled again. It then recomputes what it must to fit the stored arena, or comes as near as it can.
+"""
 
 from __future__ import annotations
 
@@ -17,6 +21,7 @@ from graphc.targets import target_named
 
 
 def save_tuned(tuned: Tuned, state: Mapping[str, Lazy], path: PathLike, folder: PathLike | None) -> None:
+    """Write a tuned file whose ONNX graph has stock kernels in the place of the plan's generated kernels."""
     graph = tuned.plan.graph
     pipeline = Pipeline(target=target_named(tuned.plan.target.name))
     stock = pipeline.apply(graph, "widen", "expand", "lower-scans") if tuned.plan.generated else graph
@@ -41,7 +46,7 @@ def load_if_tuned(path: PathLike, threads: int | None = None) -> Tuned | None:
 
 
 def with_stock_cuda_kernels(tuned: Tuned) -> Tuned:
-    """These also run on the CPU provider."""
+    """Return the plan made again with onnxruntime's stock CUDA kernels, which also run on its CPU provider."""
     return _planned_again(tuned, target_named("cuda"))
 
 
@@ -51,7 +56,9 @@ def _planned_again(tuned: Tuned, target: Target) -> Tuned:
 
 
 def _plan_within(pipeline: Pipeline, graph: Graph, arena_bytes: int) -> Plan:
-    """The file may have been made for a budget, so the new plan recomputes as far as it must to fit the old arena."""
+    """Plan a lowered graph, recomputing as far as it must to fit `arena_bytes`, since the file may have been made for a
+    budget.
+    """
     plan = pipeline.plan(graph, trains=bool(graph.updates))
     if plan.arena_bytes <= arena_bytes:
         return plan
