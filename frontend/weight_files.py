@@ -51,7 +51,7 @@ def read_weights(source: Weights) -> dict[str, Lazy]:
     if kind == "zip":
         with reading(path, "an .npz file of numbers"), np.load(path, allow_pickle=False) as archive:
             private = PrivateFile(sum(member.file_size for member in archive.zip.infolist()))
-            return {key: private.keep(archive[key]) for key in archive.files}
+            return {key: private.keep(_as_pairs(archive[key])) for key in archive.files}
     if shards := shards_of(path):
         return _read_shards(path, shards)
     return read_safetensors(path)[0]

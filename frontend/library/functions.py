@@ -104,17 +104,17 @@ def mean(x: Value, axes: Axes = None, keepdims: bool = False) -> Value:
 def variance(x: Value, axes: Axes = None, keepdims: bool = False, unbiased: bool = False) -> Value:
     chosen = normalize_axes(axes, x.rank)
     result = moments(x.astype(x.dtype.accumulator), chosen)[2]
-    result = (result * bessel(x, chosen).astype(result.dtype) if unbiased else result).astype(x.dtype)
+    result = (result * bessel(x, chosen) if unbiased else result).astype(x.dtype)
     return result if keepdims else squeeze(result, chosen)
 
 
 def bessel(x: Value, axes: Sequence[int]) -> Value:
-    """Return Bessel's correction n / (n - 1) for a variance over these axes.
+    """Return Bessel's correction n / (n - 1) for a variance over these axes, in 32 bits at least.
 
     It is 1 for a single element, whose variance is then 0 and not NaN.
     """
     count = x.emitter.lift(product(x.shape[axis] for axis in axes), x.dtype.accumulator)
-    return (count / Clip(min=1.0)(count - 1)).astype(x.dtype)
+    return count / Clip(min=1.0)(count - 1)
 
 
 def _extreme(name: str, x: Value, axes: Axes, keepdims: bool) -> Value:

@@ -254,7 +254,7 @@ def normalize_by_batch(
     """
     b, axes = builder_of(x), batch_axes(x.rank)
     y, mean, variance = b.emit_all(BatchNormTraining(eps), x, scale, shift)
-    variance_rate = bessel(x, axes) * rate if unbiased else rate
+    variance_rate = (bessel(x, axes) * rate).astype(variance.dtype) if unbiased else rate
     moved = [stored[0] * (1 - rate) + mean * rate, stored[1] * (1 - rate) + variance * variance_rate]
     count = product(x.shape[axis] for axis in axes)
     if b.training and not at_most(2, count):
@@ -295,6 +295,7 @@ def rms_norm(
     """Divide by the root mean square over the axes from `axis` on. `eps` is by default float32's, or float64's."""
     eps = default_rms_eps(x) if eps is None else eps
     require(-x.rank <= axis < x.rank and eps >= 0, f"cannot normalize {x.type} from axis {axis} with eps {eps}")
+    require(affine or weight is None, "rms_norm takes no weight where affine is false")
     b, type = builder_of(x), _like(x, static(x.shape[axis:], "rms_norm"))
     with b.layer(name, "rms_norm"):
         return RmsNorm(eps)(x, _weight(b, type, weight, weight_init) if affine else b.full(type, 1))

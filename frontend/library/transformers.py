@@ -65,6 +65,7 @@ def rotary(x: Value, positions: Value | Dim = 0, base: float = 10000.0, interlea
     places = b.lift(positions)
     require(places.rank < min(3, x.rank), f"the positions of {x.type} are a number, [T] or [N, T], not {places.type}")
     if not places.rank:
+        places = places.astype(x.dtype.accumulator if places.dtype.is_float else i64)
         places = b.emit(Iota(x.shape[-2])).astype(places.dtype) + places
     if places.rank == 2:
         places = places.reshape(places.shape[0], *(1,) * (x.rank - 3), places.shape[1])

@@ -12,10 +12,22 @@ from typing import Any
 # These flags describe one call or its machine, so they are not recorded. Nor may a checkpoint name a library to load.
 NOT_RECORDED = {
     "source", "checkpoint", "resume", "max_steps", "weights", "strict", "sets", "custom_ops", "device", "threads",
-    "ranks", "parallel", "sync_bn", "grad_reduce", "bandwidth", "latency", "kernels", "memory_budget", "cuda_graph",
+    "ranks", "parallel", "bandwidth", "latency", "kernels", "memory_budget", "cuda_graph",
 }  # fmt: skip
 # A change of these flags on resuming gives a warning. `fit` itself reports another model, loss or optimizer.
-COMPARED = {"inputs", "images", "crop", "flip", "mean", "std", "precision", "freeze", "trainable"}
+COMPARED = {
+    "inputs",
+    "images",
+    "crop",
+    "flip",
+    "mean",
+    "std",
+    "precision",
+    "freeze",
+    "trainable",
+    "sync_bn",
+    "grad_reduce",
+}
 WRITTEN = {"metrics", "step_log", "keep_best", "tensorboard"}  # the flags that name a place to write
 
 

@@ -96,8 +96,9 @@ class TrainingFlags:
                 raise typer.BadParameter("binary-cross-entropy takes logits: leave out the model's last sigmoid")
             kinds = {"binary-cross-entropy": gc.BinaryCrossEntropy, "l1": gc.L1, "huber": gc.Huber}
             losses |= {name: kind(self.reduction) for name, kind in kinds.items()}
-        if self.loss != "cross-entropy" and (self.label_smoothing or self.class_weights):
-            raise typer.BadParameter("--label-smoothing and --class-weights apply only to cross-entropy")
+        for name in "class_axis", "ignore_index", "label_smoothing", "class_weights":
+            if self.loss != "cross-entropy" and getattr(self, name) != getattr(TrainingFlags, name):
+                raise typer.BadParameter(f"--{name.replace('_', '-')} applies only to cross-entropy")
 
         def optimizer(rate: float) -> Any:
             lr = rate if schedule == "constant" else _Rates(schedule, rate, updates)

@@ -89,8 +89,9 @@ class MaxPoolIndices(Pool):
         return TensorType(i64, super().infer(x).shape)
 
     def evaluate(self, x: Array) -> Any:
-        places = self.windows(np.arange(x.size).reshape(x.shape), 0)
-        return np.take_along_axis(places, self.windows(x, -np.inf).argmax(0, keepdims=True), 0)[0]
+        places, values = self.windows(np.arange(x.size).reshape(x.shape), -1), self.windows(x, -np.inf)
+        is_maximum = (places >= 0) & ((values == values.max(0)) | (values != values))  # the padding never is
+        return np.take_along_axis(places, is_maximum.argmax(0, keepdims=True), 0)[0]
 
     def kernel(self, x: TensorType) -> Kernel:
         return Kernel("MaxPool", self.geometry(), result=1)

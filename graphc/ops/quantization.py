@@ -117,7 +117,7 @@ class Scaling(Op):
             return StandardForm({"axis": varying[0]}, (scale.size,), AXIS_OPSET)
         if len(shared) != 1 or not isinstance(size := x.shape[shared[0]], int):
             return None
-        block = self.block if self.block and self.axis in shared else size
+        block = self.block if self.block and self.axis in shared and self.axis in varying else size
         return StandardForm({"axis": shared[0], "block_size": block}, scale.shape, BLOCK_OPSET)
 
 
@@ -182,6 +182,7 @@ class Dequantize(Scaling):
         yield cls(), unsigned, np.array(0.5, "f"), np.array(100, "u1")
         yield cls(), signed, s.positive(1, 3, 1), s.integers(-9, 9, 1, 3, 1).astype("i1")
         yield cls(axis=2, block=2), signed, s.positive(2, 3, 3)
+        yield cls(axis=2, block=2), signed, s.positive(2, 3, 1)
         yield cls(axis=0, block=2), unsigned, s.positive(3, 2), s.integers(0, 99, 3, 2).astype("u1")
 
 

@@ -70,6 +70,11 @@ def projected(x: Value, w: Value, bias: Value) -> Value:
     return Gemm(trans_b=True)(rows, w, bias).reshape(*x.shape[:2], w.shape[0])
 
 
+def _is_within(x: Value, lengths: Value) -> Value:
+    """Emit a mask `[T, N, 1]` of the steps of `x` that lie within their sample's length."""
+    return (x.emitter.emit(Iota(x.shape[0])).astype(i32)[:, None] < lengths)[..., None]
+
+
 def summed_products(a: Value, b: Value) -> Value:
     """Emit `a.T @ b` summed over all steps and samples, as the gradient of a weight needs."""
     rows = a.shape[0] * a.shape[1]
@@ -151,7 +156,7 @@ class Recurrent(SeveralResults):
     def _ways(self, x: Value, w: Value, r: Value, bias: Value, *rest: Value) -> Iterator[OneWay]:
         """Yield the operands of each direction, emitting the product of its weights with the inputs of all steps."""
         if len(rest) > self.states:
-            active = (x.emitter.emit(Iota(x.shape[0])).astype(i32)[:, None] < rest[-1]).astype(x.dtype)[..., None]
+            active = _is_within(x, rest[-1]).astype(x.dtype)
         else:
             active = x.emitter.full(x.dtype[x.shape[0], 1, 1], 1)
         for way, reverse in enumerate(self.reversals):
@@ -182,6 +187,9 @@ class Recurrent(SeveralResults):
     def gradient_of_all(self, dys: Gradients, *operands: Value) -> Gradients:
         x, w, *_ = operands
         results = x.emitter.emit_all(self, *operands)
+        if len(operands) > 4 + self.states:  # what lies past a sample's length may be anything, even a NaN
+            x = Where()(_is_within(x, operands[-1]), x, 0)
+            operands = x, *operands[1:]
         dy, *dlasts = (x.emitter.full(y.type, 0) if d is None else d for y, d in zip(results, dys, strict=True))
         dxs, others = [], []
         for index, way in enumerate(self._ways(*operands)):

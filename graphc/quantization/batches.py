@@ -35,7 +35,7 @@ def calibration_batches(model: ModelDefinition, data: Data, factors: Mapping[str
     rows = leading if isinstance(leading, int) else BATCH_ROWS
     given: Iterable[Any]
     if isinstance(data, ImageFolder):
-        given = _images(model, data, rows)
+        given = _images(model, data, rows, isinstance(leading, int))
     else:
         given = _cut(data, rows, isinstance(leading, int)) if isinstance(data, Mapping) else data
     for number, batch in enumerate(given, 1):
@@ -57,8 +57,11 @@ def calibration_batches(model: ModelDefinition, data: Data, factors: Mapping[str
         yield arrays
 
 
-def _images(model: ModelDefinition, images: ImageFolder, rows: int) -> Iterator[Batch]:
-    """Yield full batches of a folder's images, shuffled with a fixed seed so that the first batches mix the classes."""
+def _images(model: ModelDefinition, images: ImageFolder, rows: int, is_fixed: bool) -> Iterator[Batch]:
+    """Yield a folder's images in batches, shuffled with a fixed seed so that the first batches mix the classes.
+
+    With `is_fixed`, the images after the last full batch are dropped.
+    """
     fed = {name: type for name, type in model.inputs.items() if name not in model.inference.first.weights}
     (name, shape), pixels = images.input_among(fed, model.dims), []
     for row in np.random.default_rng(0).permutation(len(images)):
@@ -70,6 +73,8 @@ def _images(model: ModelDefinition, images: ImageFolder, rows: int) -> Iterator[
         if len(pixels) == min(rows, len(images)):
             yield {name: np.stack(pixels)}
             pixels.clear()
+    if pixels and not is_fixed:
+        yield {name: np.stack(pixels)}
 
 
 def _by_name(batch: Any, names: list[str]) -> Mapping[str, Any]:

@@ -69,10 +69,6 @@ class Scheme:
     weight_error: float  # relative to the weight
     activation_error: float | None = None  # in the layer's result; None if calibration did not measure it
 
-    @property
-    def nbytes(self) -> int:
-        return self.integers.type.nbytes + self.scales.type.nbytes
-
 
 def is_move_of_a_weight(node: Node) -> bool:
     """Say whether the node is a plain slice, a matrix transpose or a cast to a float type.

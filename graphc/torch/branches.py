@@ -118,10 +118,9 @@ def traced_cond(flag: Any, if_true: Callable[..., Any], if_false: Callable[..., 
 
 
 class Way(NamedTuple, Generic[Result]):
-    """A way is one path through the branches that ends in a result, with the side that it takes at each branch."""
+    """A way is one path through the branches that ends in a result."""
 
     result: Result
-    choices: tuple[bool, ...]
     failures: dict[int, str]  # by the number of each branch whose other side only raises an error: that error
 
 
@@ -157,7 +156,7 @@ def explored(trace: Callable[[Choices], Result]) -> list[Way[Result]]:
                 error = next(error for each, error in errors.items() if each[: number + 1] == other)
                 yield number, f"forward raises {error.cause}, at {error.location}" if error.location else error.cause
 
-    return [Way(result, way, dict(failures(way))) for way, result in results.items()]
+    return [Way(result, dict(failures(way))) for way, result in results.items()]
 
 
 class Taken:

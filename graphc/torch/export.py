@@ -146,7 +146,7 @@ def export(
     is_alike = all(list(each.outputs) == outputs for each in findings)
     require(is_alike, "which tensors forward returns depends on a branch on a tensor's value")
     return Exported(
-        [Way(way.result[0], way.choices, way.failures) for way in ways],
+        [Way(way.result[0], way.failures) for way in ways],
         outputs,
         [*private.hooks, *(problem for each in findings for problem in each.lost_gradients)],
         {path for each in findings for path in each.read},

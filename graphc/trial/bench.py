@@ -10,7 +10,7 @@ from typing import cast
 import numpy as np
 
 from graphc.driver.compiling.stock_forms import stock_form
-from graphc.ir import Graph, Input, Lazy, Node, Value, Variable, bf16, f16, f32, u8
+from graphc.ir import Graph, Input, Lazy, Node, Value, Variable, bf16, f16, f32, f64, u8
 from graphc.ir.graph import maker_of
 from graphc.ops.fused import Fused
 from graphc.passes.memory.assign_buffers import assign_buffers
@@ -30,7 +30,7 @@ from graphc.trial.room import room_for
 
 TRIED = GENERATING_CUDA.with_eager_fallback()  # a subject may be a single op that is not fused
 # As shares of the largest result. They leave room for Winograd's and Fourier's rounding, and for long sums.
-TOLERANCES = {f32: 2e-4, f16: 4e-3, bf16: 2e-2}
+TOLERANCES = {f64: 1e-9, f32: 2e-4, f16: 4e-3, bf16: 2e-2}
 WITH_TF32 = 4e-3
 # What rounding leaves of a result that is 0 in exact arithmetic, from operands near 1: in general, and of a long mean.
 NOISE, NOISE_OF_A_MEAN = 1e-6, 1e-4

@@ -10,7 +10,7 @@ from onnx import helper
 
 from graphc.backend.onnx_types import element_type
 from graphc.backend.writer import Writer
-from graphc.ir import DType, f32
+from graphc.ir import DType, f32, f64, i64
 from graphc.runtime.device import Device, Slot
 from graphc.runtime.sessions import open_plain
 from graphc.runtime.settings import Settings
@@ -29,8 +29,8 @@ def compare(actual: Slot, expected: Slot, tolerance: float = 0, noise: float = 0
     """Count the elements of `actual` that differ from `expected`, and those that cannot be compared.
 
     An element may be off by `noise` plus `tolerance` times the largest expected magnitude among the `PIECE` elements
-    that are compared with it. A huge value, such as a mask's fill, sets the scale only for itself. Every element type
-    is compared as float32.
+    that are compared with it. A huge value, such as a mask's fill, sets the scale only for itself. The differences of
+    integers and of doubles are taken in 64 bits, so that their low bits count.
     """
     dtype, size = actual.type.dtype, int(actual.type.size)
     session, totals = _session(actual.block.device, dtype), np.zeros(2, np.int64)
@@ -54,10 +54,12 @@ def _session(device: Device, dtype: DType) -> Any:
     """Return a session that computes the two counts of a `Comparison` for vectors of this element type."""
     writer, as_float = Writer(PORTABLE), element_type(f32)
     zero, huge, infinite = (writer.literal(np.array(x, np.float32), "number") for x in (0, HUGE, np.inf))
+    exact = f64 if dtype is f64 else f32 if dtype.is_float else i64
     for name in "actual", "expected":
-        writer.add("Cast", [name], f"{name}_floats", to=as_float)
+        writer.add("Cast", [name], f"exact_{name}", to=element_type(exact))
         writer.graph.input.append(helper.make_tensor_value_info(name, element_type(dtype), [None]))
     writer.graph.input.extend(helper.make_tensor_value_info(name, as_float, []) for name in ("share", "noise"))
+    writer.add("Cast", ["exact_expected"], "expected_floats", to=as_float)
     writer.add("Abs", ["expected_floats"], "sizes")
     writer.add("Less", ["sizes", infinite], "is_known")
     writer.add("Less", ["sizes", huge], "is_usual")
@@ -66,7 +68,8 @@ def _session(device: Device, dtype: DType) -> Any:
     writer.add("Where", ["is_usual", "largest", "sizes"], "scales")
     writer.add("Mul", ["scales", "share"], "relative")
     writer.add("Add", ["relative", "noise"], "allowed")
-    writer.add("Sub", ["actual_floats", "expected_floats"], "differences")
+    writer.add("Sub", ["exact_actual", "exact_expected"], "exact_differences")
+    writer.add("Cast", ["exact_differences"], "differences", to=as_float)
     writer.add("Abs", ["differences"], "errors")
     writer.add("LessOrEqual", ["errors", "allowed"], "is_right")  # which a NaN is not
     writer.add("Not", ["is_right"], "differs")

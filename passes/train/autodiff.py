@@ -96,11 +96,11 @@ def pulled_back(ys: Sequence[Value], dys: Gradients, xs: Sequence[Value]) -> lis
     graph, origin = emitter.finish("forward", {f"y{index}": y.node for index, y in enumerate(ys)}), emitter.origin
     given = [(y.node, dy.astype(y.dtype)) for y, dy in zip(ys, dys, strict=True) if dy is not None]
     path = _path(graph, (), [y for y, _ in given], wanted)
-    _check_gradients([node for node in path if not path.keys().isdisjoint(_float_reads(node))], {})
+    _check_gradients([node for node in path if not path.keys().isdisjoint(float_reads(node))], {})
     seeds: dict[Node, Value] = {}
     for y, dy in given:
         seeds[y] = seeds[y] + dy if y in seeds else dy
-    firsts = [node for node in wanted if path.keys().isdisjoint(_float_reads(node))]
+    firsts = [node for node in wanted if path.keys().isdisjoint(float_reads(node))]
     found = dict(_backward(path, seeds, firsts, SafeGradients(graph, path, is_differentiated_again=True)))
     emitter.origin = origin
     return [found.get(x.node) if x.node in wanted else None for x in xs]
@@ -180,16 +180,16 @@ def _path(
     varying: dict[Node, None] = {}
     for node in graph.nodes:
         passes_on = any(_stands_for_floats(node, type) for type in node.types)
-        if node in sources or node in watched or (passes_on and any(x in varying for x in _float_reads(node))):
+        if node in sources or node in watched or (passes_on and any(x in varying for x in float_reads(node))):
             varying[node] = None
     wanted = set(results)
     for node in reversed(varying):
         if node in wanted and node not in sources:
-            wanted.update(_float_reads(node))
+            wanted.update(float_reads(node))
     return {node: None for node in varying if node in wanted}
 
 
-def _float_reads(node: Node) -> list[Node]:
+def float_reads(node: Node) -> list[Node]:
     """Return the operands to which the node can pass a gradient."""
     if isinstance(node.op, Assign | StopGradient):
         return []

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import json
 
-from graphc.ir import Assign, Emitter, Graph, Node, Value, ancestors
-from graphc.ops.gradient_marks import ScaleGradient, StopGradient
+from graphc.ir import Emitter, Graph, Value, ancestors
+from graphc.ops.elementwise import Where
 from graphc.passes.registry import register_pass
 from graphc.passes.rewrite import PassLog
-from graphc.passes.train.autodiff import loss_output
+from graphc.passes.train.autodiff import float_reads, loss_output
 
 IDLE = "graphc.idle"  # in a graph's metadata: the parameters that its loss does not depend on, as a JSON list
 
@@ -21,18 +21,14 @@ def keep_idle_parameters(graph: Graph, log: PassLog, loss: str = "loss") -> Grap
     alone. The steps for all sizes then hold the same state, and a later run of a group can apply an earlier run's
     gradient.
     """
-
-    def gradient_reaches(node: Node) -> list[Node]:
-        return [] if isinstance(node.op, Assign | StopGradient) else [x for x in node.reads if x.type.dtype.is_float]
-
     result = loss_output(graph, loss)
-    trained = {graph.versions.get(node) for node in ancestors([result], gradient_reaches)}
+    trained = {graph.versions.get(node) for node in ancestors([result], float_reads)}
     idle = [key for key in graph.trainable if key not in trained]
     emitter = Emitter.extending(graph)
     emitter.origin, total = result.origin, Value(emitter, result)
     for key in idle:
-        first = ScaleGradient()(Value(emitter, graph.variables[key]).reshape(-1)[:1].sum(), 0)
-        total = total + (first - StopGradient()(first)).astype(total.dtype)
+        first = Value(emitter, graph.variables[key]).reshape(-1)[:1].sum()  # the loss reads it, but never chooses it
+        total = total + Where()(emitter.constant(False), first, 0).astype(total.dtype)
         log.applied["parameter"] += 1
     return emitter.finish(graph.name, {**graph.outputs, loss: total.node}, {**graph.metadata, IDLE: json.dumps(idle)})
 

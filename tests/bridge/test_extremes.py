@@ -72,6 +72,16 @@ def test_a_scalar_factor_is_not_rounded_to_16_bits(dtype):
     assert_as_eager(texts, torch.tensor([-1, 0.3, 1, 2, 6, 777, 41000], dtype=dtype), "stock", tolerance=0)
 
 
+@pytest.mark.parametrize("order", [0.0, 1.0, 2.0, 3.0, INF, -INF])
+def test_an_embedding_limits_its_rows_in_any_norm(order):
+    text = f"F.embedding(torch.tensor([0, 2]), x.clone(), max_norm=1.5, norm_type=float('{order}'))"
+    assert_as_eager(text, torch.tensor([[3.0, -4], [9, 9], [0.5, 0]]), "stock")
+
+
+def test_scattering_a_number_that_is_read_from_a_tensor():
+    assert_as_eager("x.scatter(1, torch.tensor([[1], [0]]), a.sum().item())", torch.arange(6.0).view(2, 3), "stock")
+
+
 def test_doubles_keep_their_range_and_their_nans():
     x = torch.tensor([[1e250, -1e20, 3], [2, NAN, 1], [3e250, 1e-250, 4]], dtype=torch.float64)
     assert_as_eager("x.log_softmax(1); a.hypot(b); F.gelu(a)", x, "stock", 1e-12)
@@ -97,6 +107,7 @@ def test_results_that_a_plain_formula_would_lose():
         ("a.atan2(b)", pairs([0.0, -2.0, 1.0])),
         ("a.clamp(b, b * 0 + 1)", pairs([-1.0, 1.0, 2.0])),
         ("(1 - a.clamp(-1, 1) ** 2).sqrt() + b.clamp(-1, 1).acos()", pairs([-3.0, 0.5, 2.0])),
+        ("(a * b).view(-1, 1, 1).det()", pairs([0.0, 2.0])),
         ("(a / b.relu()).clamp(max=9)", pairs([1.0, 2.0], [-1.0, 0.5])),
     ],
 )  # fmt: skip

@@ -199,6 +199,13 @@ def test_a_masks_fill_hides_no_error(fill):
     assert compare(slots["actual"], slots["expected"], 2e-4).wrong == 1
 
 
+@pytest.mark.parametrize("expected", [np.array([2**30, 5], "i4"), np.array([2**60, 5], "u8"), np.array([1e9, 5])])
+def test_the_low_bits_of_wide_types_count(expected):
+    actual = expected + np.array([1, 0], expected.dtype)
+    slots = upload(Cpu(), {"expected": Lazy.of(expected), "actual": Lazy.of(actual)})
+    assert compare(slots["actual"], slots["expected"]).wrong == 1
+
+
 def test_a_kernel_is_tried_with_its_flag_true_and_false(host_gpu, monkeypatch):
     model = gc.load(
         lambda b: gc.nn.where(b.input("flag", gc.boolean[()]), 0.0, gc.nn.tanh(b.input("x", gc.f32[8])) * 2)

@@ -153,3 +153,24 @@ def test_a_factor_is_not_rounded_to_16_bits():
 
     results = gc.compile(gc.load(net), "cpu", kernels="stock").run({"x": np.full(80000, 4e4, np.float16)})
     np.testing.assert_allclose(list(results.values()), [8e-4, 0.4, 0.5], 1e-3)
+
+
+def with_gradient(function, x, dtype):
+    """The result, and the gradient of its squares' sum, where the model holds `x` in this type."""
+    model = gc.load(lambda b: function(b.input("x", gc.f32[x.shape]).astype(dtype)).astype(gc.f32))
+    results = gc.compile(model, "cpu", train=gc.Train(lambda y: (y * y).sum(), None, gradients=["x"])).run({"x": x})
+    return {key: results[key] for key in ("output", "x.grad")}
+
+
+@pytest.mark.parametrize(
+    ("shape", "function"),
+    [
+        ((1, 1, 700), lambda x: gc.nn.resize(x, scale=2, mode="linear")),
+        ((1, 1, 2, 700), lambda x: gc.nn.resize(x, scale=2, mode="linear")),
+        ((1, 700, 2), lambda x: gc.nn.rotary(x, gc.nn.tensor(3, x.dtype))),
+        ((1, 700, 2), lambda x: gc.nn.rotary(x, gc.nn.tensor(3, gc.i8 if x.dtype is gc.bf16 else gc.i64))),
+    ],
+)
+def test_positions_are_not_rounded_to_a_narrow_type(shape, function):
+    x = normal(*shape)
+    assert_close(with_gradient(function, x, gc.bf16), with_gradient(function, x, gc.f32), 2e-2)

@@ -17,6 +17,7 @@ def load(function):
     [
         (lambda x: x[0, 0].transpose(0, 1), "swap_axes"),
         (lambda x: x[0, 0].transpose(-2, -1), "swap_axes"),
+        (lambda x: nn.rms_norm(x, affine=False, weight=x[0, 0, 0]), "takes no weight"),
         (lambda x: nn.batch_norm(x, 6), "6 would be its eps"),
         (lambda x: nn.batch_norm(x, 64, 0.001), "64 would be its eps"),
         (lambda x: nn.instance_norm(x, 1), "1 would be its eps"),

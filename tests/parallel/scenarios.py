@@ -305,6 +305,8 @@ def disagreements():
         gc.compile(model, "cpu", train=gc.Train(optimizer=gc.SGD(momentum=RANK / 2)), parallel=mode)
     with pytest.raises(gc.GraphcError, match="disagree on the parallel mode"):
         gc.compile(model, "cpu", parallel=gc.DataParallel(sync_bn=bool(RANK)))
+    with pytest.raises(gc.GraphcError, match="disagree on the precision"):
+        gc.compile(model, "cpu", parallel=mode, precision=["f32", "f16"][RANK])
     step = gc.compile(model, "cpu", train=SGD, parallel=mode)
     feeds = random_feeds(step.inputs, 4, 10)
     with pytest.raises(gc.GraphcError, match=r"disagree on the feeds[^$]*sharded=True"):

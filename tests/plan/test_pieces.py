@@ -25,7 +25,7 @@ from graphc.plan import Report
 from graphc.targets import target_named
 from tests.helpers import EXAMPLES, assert_close, assert_same, normal, poison, random_feeds
 from tests.kernels.cases import Draw
-from tests.kernels.harness import SEEDS, WIDTHS, graph_of, lowered, run_guarded
+from tests.kernels.harness import SEEDS, WIDTHS, graph_of, lowered, run_guarded, run_on_gpu
 
 SAME = (1, 1), (1, 1, 1, 1), (1, 1)
 TRAIN = gc.Train(optimizer=gc.SGD(0.05, momentum=0.9))
@@ -75,6 +75,18 @@ def test_each_template_runs_in_pieces(form, seed, monkeypatch, quick_compiler):
     assert len(split.nodes) > len(whole.nodes)
     feeds = {name: normal(*node.type.shape, seed=i) for i, (name, node) in enumerate(graph.inputs.items())}
     assert_close(run_guarded(split, feeds, draw.choice(WIDTHS)), interpret(graph, feeds)[0], 2e-5)
+
+
+@pytest.mark.parametrize("form", ["direct", "pool", "resize"])
+def test_cudas_kernels_run_in_pieces(form, cuda_device, monkeypatch):
+    monkeypatch.setattr(split_batch, "SMALLEST_PIECE", 1)
+    graph = layer(form, (5, 12, 9, 14), 8)
+    whole = lowered(graph, "cuda")
+    split = Pipeline((), target_named("cuda", 1)).apply(whole, "split-batch")
+    assert len(split.nodes) > len(whole.nodes) or form == "direct"  # whose convolution is cuDNN's
+    feeds = {name: normal(*node.type.shape, seed=i) for i, (name, node) in enumerate(graph.inputs.items())}
+    results = run_on_gpu(split, feeds, {}) if cuda_device == "cuda" else run_guarded(split, feeds, 16, target="cuda")
+    assert_close(results, interpret(graph, feeds)[0], 2e-5)
 
 
 def smallest_plan(name, batch, train=TRAIN, threads=2, disable=()):

@@ -7,6 +7,8 @@ import pytest
 from PIL import Image
 
 import graphc as gc
+from graphc.frontend.model import definition_of
+from graphc.quantization.batches import calibration_batches
 from tests.helpers import assert_same, cli, run_stock
 
 SOURCE = "model net[N](image: f32[N, 3, 4, 6]) -> logits { return image |> flatten() |> linear(2) }"
@@ -144,3 +146,13 @@ def test_the_example_of_a_gan():
     assert points.mean(0) == pytest.approx(gan.CENTRE, abs=0.2) and points.std(0) == pytest.approx(
         [gan.SPREAD] * 2, abs=0.2
     )
+
+
+@pytest.mark.parametrize(("count", "rows"), [(3, [3]), (11, [8, 3])])
+def test_calibration_reads_every_readable_image(count, rows, folder):
+    Path("net.dsl").write_text(SOURCE)
+    for number in range(count):
+        save(f"data/a/{number}.png", PIXELS)
+    Path("data/a/bad.png").write_bytes(b"no image")
+    batches = calibration_batches(definition_of(gc.load("net.dsl")), gc.ImageFolder("data", skip_unreadable=True), {})
+    assert [len(batch["image"]) for batch in batches] == rows

@@ -8,6 +8,7 @@ import pytest
 
 import graphc as gc
 from graphc import nn
+from graphc.cli import parallel_flags
 from tests.helpers import assert_close, cli, f32, load_text, normal
 
 NET = "model m[N](x: f32[N, 4]) -> y { return linear(x, 3) }"
@@ -61,6 +62,20 @@ def test_resuming_says_which_options_changed(data, capsys):
     assert result.status == 0 and "with other options" in result.err
     for part in "size was 8, and is now 64", "lr was cosine with a peak of 0.5", "was Adam, and is now AdamW", "seed 0":
         assert part in result.err
+
+
+def test_resuming_keeps_how_ranks_join_their_gradients(data, capsys, monkeypatch):
+    assert cli(capsys, *TRAIN, "--sync-bn", "--grad-reduce", "sum").status == 0
+    modes, mode_of = [], parallel_flags.mode_of
+    monkeypatch.setattr(parallel_flags, "mode_of", lambda *flags: modes.append(mode_of(*flags)))
+    assert cli(capsys, "train", "net.dsl", "--resume", "--epochs", "2").status == 0
+    assert modes == [gc.DataParallel(sync_bn=True, grad_reduce="sum")]
+
+
+@pytest.mark.parametrize("flags", [["--ignore-index", "0"], ["--class-axis", "1"], ["--label-smoothing", "0.1"]])
+def test_a_flag_that_the_loss_would_ignore_is_refused(flags, data, capsys):
+    result = cli(capsys, *TRAIN, "--loss", "mse", *flags)
+    assert result.status == 2 and "only to cross-entropy" in result.err
 
 
 def test_going_back_to_the_kept_checkpoint_keeps_it(data, folder, capsys):

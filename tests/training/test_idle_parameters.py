@@ -1,13 +1,20 @@
 """A model whose sizes train different parameters gives PyTorch's results."""
 
 import copy
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
 import graphc as gc
-from tests.helpers import assert_close, assert_same, normal
+from graphc.ir import Lazy, Variable
+from graphc.ir.interpreter import interpret
+from graphc.ops.scan import scan
+from graphc.passes.pipelines import Pipeline
+from graphc.passes.train.idle_parameters import idle_keys
+from tests.helpers import assert_close, assert_same, f32, normal
+from tests.kernels.harness import graph_of
 
 pytestmark = [pytest.mark.peers, pytest.mark.usefixtures("quick_compiler", "folder")]
 LENGTHS = [3, 3, 3, 9, 3, 3, 9, 9, 9, 3, 3, 3]
@@ -83,3 +90,15 @@ def test_plain_sgd_needs_no_second_compilation():
     step.run(batch(3))
     assert step._executor.plans is compiler
     assert not np.array_equal(step.state_dict()["long.bias"], net.long.bias.detach())
+
+
+def test_a_parameter_behind_a_loop_is_not_idle_and_an_infinite_one_spoils_no_loss():
+    def build(x):
+        w, _ = (x.emitter.emit(Variable(gc.f32[2], key, trainable=True)) for key in ("w", "mask"))
+        count = x.emitter.full(gc.i64[()], 0)
+        return scan(lambda count, row, w: [count + 1, row * w], [count], [x], [w])[1].sum()
+
+    weights = {"w": Lazy.of(f32(1, 2)), "mask": Lazy.of(f32(-np.inf, 0))}
+    graph = Pipeline().apply(replace(graph_of(build, x=(3, 2)), weights=weights), "keep-idle-parameters", loss="y0")
+    assert idle_keys(graph) == {"mask"}
+    assert interpret(graph, {"x": np.ones((3, 2), "f")})[0]["y0"] == 9

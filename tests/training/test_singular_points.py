@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import graphc as gc
+from graphc.ops.pooling import MaxPoolIndices
 from tests.helpers import assert_close, f32, normal
 
 pytestmark = pytest.mark.usefixtures("quick_compiler")
@@ -249,3 +250,18 @@ def test_fit_never_returns_weights_that_are_not_finite(folder, function, optimiz
     with pytest.raises(gc.GraphcError, match="is not finite after step 1"):
         gc.fit(step, {"x": np.ones(4)}, progress=False, **options)
     assert not list(folder.iterdir())
+
+
+@pytest.mark.parametrize("layer", [nn.lstm, nn.gru, nn.rnn])
+def test_a_nan_past_a_samples_length_reaches_no_gradient(layer):
+    model = gc.load(lambda b: layer(b.input("x", gc.f32[2, 4, 3]), 5, lengths=b.input("lengths", gc.i64[2]))[0])
+    step = gc.compile(model, "cpu", train=gc.Train(lambda y: (y * y).sum(), None, gradients=["*"]))
+    x, lengths = normal(2, 4, 3), np.array([4, 2])
+    expected = step.run({"x": x, "lengths": lengths})
+    x[1, 2:] = np.nan
+    assert_close(step.run({"x": x, "lengths": lengths}), expected)
+
+
+def test_a_window_of_lowest_values_gives_its_gradient_to_its_own_first_element():
+    x = f32(1, 2, 3, -INF, -INF, 4).reshape(1, 2, 3)
+    assert MaxPoolIndices((2,), (1, 1), (1,), (3,)).evaluate(x).tolist() == [[[1, 2], [3, 5]]]

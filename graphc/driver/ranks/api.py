@@ -50,7 +50,7 @@ def compile_on_ranks(
     with together(ranks):
         model = model_for(model, train)
         traces = traces_for(model, train)
-    run = {"the parallel mode": mode, "the sizes": sorted(model.dims.items())}
+    run = {"the parallel mode": mode, "the sizes": sorted(model.dims.items()), "the precision": options.precision}
     run |= {"the memory budget": options.budget_bytes, "the disabled passes": sorted(options.disabled)}
     agree(ranks, run | describe_training(train) | {"the model": format_graph(traces.first)})
     model = with_first_weights(ranks, model, model.first_values(traces))

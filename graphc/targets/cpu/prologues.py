@@ -15,7 +15,6 @@ from graphc.support.errors import require
 from graphc.targets.cpu.expressions import Arguments, Loop, Stream
 from graphc.targets.cpu.filters import PackedConv, is_plain_product
 from graphc.targets.cpu.template import fill_in
-from graphc.targets.fusion.channels_last import ChannelTotals
 from graphc.targets.fusion.planes import StackPlanes
 from graphc.targets.fusion.rendering import finished_sum, indented
 from graphc.targets.fusion.roles import column_sums, role_of, sums_squares
@@ -207,9 +206,5 @@ class Epilogue:
 
     def _finished(self, index: int) -> str:
         """Return the statement that stores column `j` of the summed result with this index."""
-        node = maker_of(self.arguments.results[index])[0]
-        start = self.totals[node]
-        if isinstance(node.op, ChannelTotals):
-            at = f"i * {self.columns} + j"
-            return f"EACH_ROW(i, {node.type.shape[0]}) ({self.arguments.result(index)})[{at}] = totals[{start} + {at}];"
+        start = self.totals[maker_of(self.arguments.results[index])[0]]
         return finished_sum(self.arguments, index, f"totals[{start} + j]", f"totals[{start + int(self.columns)} + j]")

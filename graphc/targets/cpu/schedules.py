@@ -11,7 +11,7 @@ from typing import Any
 from graphc.ir.hardware import Hardware
 from graphc.ops.fused import Fused
 from graphc.support.errors import require
-from graphc.targets.cpu.microkernels import FLOATS, MICROKERNELS, Microkernel, Operands, microkernel_for
+from graphc.targets.cpu.microkernels import FLOATS, Microkernel, Operands, microkernel_for
 
 
 class Schedule:
@@ -34,7 +34,7 @@ class Schedule:
     def microkernel(self, operands: Operands = FLOATS, in_vectors: bool = False) -> Microkernel:
         """Return this CPU's fastest microkernel for these operands. A node that names a different one is an error."""
         best = microkernel_for(self.hardware, operands, in_vectors)
-        is_usable = MICROKERNELS.get(self._op.microkernel, best) is best
+        is_usable = self._op.microkernel in ("", best.name)
         require(is_usable, f"this CPU's microkernel is {best.name}, not {self._op.microkernel}")
         self._microkernel = best.name
         return best

@@ -16,9 +16,16 @@ from graphc.targets.cuda.flash import flash
 from graphc.targets.cuda.flash_ops import Flash
 from graphc.targets.cuda.row_loops import RowLoops
 from graphc.targets.fusion.attention import AttendingLast
-from graphc.targets.fusion.channels_last import ChannelMoments
 from graphc.targets.fusion.rendering import finished_sum, indented, read_template
-from graphc.targets.fusion.roles import Role, anchor_of, column_sums, operand_columns, result_columns, role_of
+from graphc.targets.fusion.roles import (
+    Role,
+    anchor_of,
+    column_sums,
+    operand_columns,
+    result_columns,
+    role_of,
+    sums_squares,
+)
 from graphc.targets.fusion.views import View
 
 SUMMING_BLOCKS = 1024  # enough for the largest GPU. It is fixed, since the order of the additions follows from it
@@ -117,7 +124,7 @@ def _with_sums(
         parts=parts,
         rows_in_flight=1 if anchored else ROWS_IN_FLIGHT,
         sums=len(sums),
-        moments=sum(isinstance(node.op, ChannelMoments) << number for number, node in enumerate(sums)),
+        moments=sum(sums_squares(node) << number for number, node in enumerate(sums)),
         totals=doubles // columns,
         finished="\n".join(indented(finished)),
     )

@@ -22,7 +22,7 @@ from graphc.ops.random import COUNTER_STEP, INDEX_STEP, ROUND_CONSTANTS, RandomB
 from graphc.ops.reductions import ReduceMax, ReduceMean
 from graphc.support.errors import require
 from graphc.targets.fusion.attention import AttendingLast, attention_sizes, draw_statements
-from graphc.targets.fusion.channels_last import ChannelMoments
+from graphc.targets.fusion.channels_last import ChannelMoments, ChannelTotals
 from graphc.targets.fusion.roles import Role, role_of
 from graphc.targets.fusion.views import Run, View, view_of
 
@@ -214,6 +214,9 @@ class Expressions:
 def finished_sum(arguments: CallArguments, index: int, total: str, squares: str) -> str:
     """Return the statement that stores column `j` of a summed result, given its totals over `count` rows."""
     node, which = maker_of(arguments.results[index])
+    if isinstance(node.op, ChannelTotals) and node.op.squares:
+        result, columns = arguments.result(index), node.type.shape[1]
+        return f"({result})[j] = {total}, ({result})[{columns} + j] = {squares};"
     if isinstance(node.op, ChannelMoments):
         total = f"moments_{('centre', 'offset', 'mean_square')[which]}({total} / count, {squares} / count)"
     elif isinstance(node.op, ReduceMean):

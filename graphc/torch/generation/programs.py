@@ -53,10 +53,6 @@ class Encoder:
         self.reads_text = compiler.model.module.main_input_name == "input_ids"
         self._programs: dict[type[Part], tuple[object, Program]] = {}  # with the types of inputs that each one takes
 
-    @property
-    def programs(self) -> list[Program]:
-        return [program for _, program in self._programs.values()]
-
     def encode(self, inputs: Mapping[str, Array]) -> Array:
         return self._run(Encoding, inputs)[HIDDEN]
 

@@ -9,6 +9,7 @@ from graphc.ops.elementwise import Cast, Where
 from graphc.ops.gradient_marks import StopGradient, WithSlope
 from graphc.ops.indexing import CheckIndices, Gather
 from graphc.support.errors import require
+from graphc.torch.ops.reductions import norm_of
 from graphc.torch.ops.scatters import scatter_reduce
 from graphc.torch.ops.selections import counted, runs_of
 from graphc.torch.table import CallSite, converts
@@ -30,7 +31,7 @@ def embedding(c: CallSite, table: Value, indices: Value, padding: int, by_freque
 @converts("embedding_renorm")
 def renormalized(c: CallSite, table: Value, indices: Value, most: float, order: float) -> Value:
     """Return the table with each row that is looked up scaled down to a norm of `most`, if its norm is larger."""
-    sizes = (abs(table.astype(f64)) ** order).sum(1) ** (1 / order)
+    sizes = norm_of(table.astype(f64), order, [1]).astype(f64)
     is_long = (counted(indices, table.shape[0]) > 0) & (sizes > most)
     return table * Where()(is_long, most / (sizes + 1e-7), 1).astype(table.dtype)[:, None]
 

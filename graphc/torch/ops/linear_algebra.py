@@ -122,7 +122,9 @@ def log_determinant(c: CallSite, a: Value) -> Value:
 
 @converts("linalg_det det")
 def determinant(c: CallSite, a: Value) -> Value:
-    """Return the determinant. As in PyTorch, a singular matrix gets a gradient of zero."""
+    """Return the determinant. As in PyTorch, a singular matrix of several rows gets a gradient of zero."""
+    if a.shape[-1] == 1:
+        return a[..., 0, 0]
     found = _inverted(a)
     y = functions.product_along(found.pivots, 0).reshape(a.shape[:-2])
     return _with_gradient(

@@ -60,7 +60,11 @@ converts("var_mean.correction")(
 
 @converts("linalg_vector_norm")
 def vector_norm(c: CallSite, x: Value, order: float, axes: Axes) -> Value:
-    x, axes = c.cast(x), _axes(x, axes)
+    return norm_of(c.cast(x), order, _axes(x, axes)).reshape(c.shape)
+
+
+def norm_of(x: Value, order: float, axes: Sequence[int]) -> Value:
+    """Return the vector norm of any order over these axes. That of order 0 counts the elements that are not zero."""
     if order == 1:  # PyTorch gives a NaN no gradient
         y = abs(Where()(x == x, x, StopGradient()(x))).astype(x.dtype.accumulator).sum(axes)
     elif order == 2:
@@ -74,7 +78,7 @@ def vector_norm(c: CallSite, x: Value, order: float, axes: Axes) -> Value:
         y = (Where()(sizes == 0, StopGradient()(sizes), sizes) ** order).sum(axes) ** (1 / order)
     else:
         y = (x != 0).sum(axes)
-    return y.reshape(c.shape)
+    return y
 
 
 def _place_of_extreme(x: Value, axis: int, largest: bool) -> Value:

@@ -150,7 +150,6 @@ converts("arange.start")(lambda c, start: steps(c, start, None, 1))
 @converts("linspace linspace.Tensor_Tensor linspace.Tensor_Scalar linspace.Scalar_Tensor")
 def linspace(c: CallSite, start: Any, end: Any, count: Dim) -> Value:
     """Return evenly spaced numbers. For integers, PyTorch first truncates the ends, which its decomposition omits."""
-    require(not c.result.is_complex(), "graphc has it for real numbers")
     first, last = (c.cast(c.cast(x, f64 if c.dtype.is_float else i64), f64) for x in (start, end))
     places, gaps = arange(count).astype(f64), c.cast(count - 1, f64)
     step, is_early = (last - first) / c.cast(maximum(count - 1, 1), f64), places < c.cast(maximum(count // 2, 1), f64)
@@ -304,7 +303,9 @@ def _places_along(x: Value, axis: int, indices: Value) -> Value:
 
 @converts("scatter.src scatter.value")
 def scatter(c: CallSite, x: Value, axis: int, indices: Value, new: Any) -> Value:
-    new = trimmed(new, indices.shape) if isinstance(new, Value) else c.cast(new).broadcast_to(indices.shape)
+    new = (
+        trimmed(new, indices.shape) if isinstance(new, Value) and new.rank else c.cast(new).broadcast_to(indices.shape)
+    )
     return selecting.scatter_nd(x, _places_along(x, normalize_axis(axis, x.rank), indices), new)
 
 
