@@ -12,17 +12,15 @@ PAGE = Path(__file__).parent.parent / "docs/ops.md"
 PYTORCH = "\n## PyTorch ops\n"
 
 
-def function_row(name):
+def function_item(name):
     function = getattr(gc.nn, name)
     parameters = inspect.signature(function).parameters.values()
     listed = ", ".join(p.name if p.default is p.empty else f"{p.name}={show(p.default)}" for p in parameters)
-    note = " ".join((function.__doc__ or "").split())
-    return f"| `{name}({listed})` | {note} |"
+    return " ".join([f"- `{name}({listed})`", *(function.__doc__ or "").split()])
 
 
-def onnx_row(name, converter):
-    attributes = ", ".join(converter.parameters)
-    return f"| {name} | {attributes} | {', '.join(map(str, converter.fixed))} |"
+def onnx_ops(is_fixed):
+    return ", ".join(f"`{name}`" for name, converter in sorted(CONVERTERS.items()) if bool(converter.fixed) == is_fixed)
 
 
 def pytorch_section():
@@ -39,7 +37,7 @@ def pytorch_section():
     return "\n".join(
         [
             PYTORCH,
-            "The [bridge](pytorch.md#how-ops-are-mapped) converts these ATen ops, their forms in place, and each op "
+            "The [bridge](pytorch.md) converts these ATen ops, their forms in place, and each op "
             "that PyTorch decomposes into them.\n",
             listed(TABLE),
             "These take or give complex numbers:\n",
@@ -56,13 +54,13 @@ def page():
             "`python -m tools.generate_docs` writes this page from the registries.\n",
             "## Functions\n",
             "Each is callable by this name in the language, and as `gc.nn.<name>` in Python.\n",
-            "| function | notes |\n| --- | --- |",
-            *map(function_row, dir(gc.nn)),
-            "\n## ONNX ops that become graphc's own\n",
-            "Any other node stays [opaque](onnx.md#what-becomes-of-a-node). Inputs are counted from 0.\n"
-            "Ops that share a converter share its list of attributes.\n",
-            "| op | attributes | inputs that must be known at compile time |\n| --- | --- | --- |",
-            *(onnx_row(name, converter) for name, converter in sorted(CONVERTERS.items())),
+            *map(function_item, dir(gc.nn)),
+            "\n## ONNX ops\n",
+            "These ops become graphc's own. Any other, or one with an attribute that graphc lacks, stays "
+            "[opaque](onnx.md#what-becomes-of-a-node).\n",
+            onnx_ops(is_fixed=False),
+            "\nSo do these, where their shapes, axes and counts are known at compile time:\n",
+            onnx_ops(is_fixed=True),
             "",
         ]
     )
