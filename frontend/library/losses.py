@@ -223,6 +223,12 @@ def label_input(b: Builder, type: TensorType) -> Value:
 class CrossEntropy(BuiltInLoss):
     """The loss of a classifier. It adds the input `label`, with a class's number for each row.
 
+    The labels may also be a column. A mean is over the rows that count, and if there are none, the loss and its
+    gradient are 0. Dense labels fit either axis of an image, so scores that may be channels need an explicit `axis=1`
+    or `axis=3`. Scores of only one class are an error.
+
+    A batch's `labels` serve as `label`, except for a causal language model, whose labels only its own loss shifts.
+
     Args:
         reduction: How the rows' losses are joined: "mean", "sum" or "none".
         output: The name of the output that holds the scores, by default the first.

@@ -43,13 +43,26 @@ def build(
 ) -> None:
     """Write a model, or its training step, as a C library that needs only libc and threads.
 
+    A build replaces the files of an earlier one only once all are made, and never replaces a file that graphc did not
+    write. The first build for a platform also compiles zig's runtime, which takes a minute or two for Windows.
+
+    The library refuses a size at which a tensor would be empty, and a bool that is neither 0 nor 1. It does not print
+    what the model's `print` does.
+
+    A step with several optimizers has `<name>_set_lr_0` and so on. `<name>_save` refuses a state that is not finite,
+    and `<name>_restore` needs a checkpoint whose frozen weights are the library's.
+
+    To compile the sources yourself under `link_weights`, pass their folder with `-I`. Leave out `<name>.system.c` if
+    the program opens the library only with `<name>_open_in`.
+
     Args:
         model: A model with no opaque nodes.
         folder: It gets `<name>.h`, `lib<name>.a`, a shared library, `<name>.weights` and the C sources.
         name: The start of the name of each file and function. It must be a C identifier.
         train: Makes each run one training step.
         platform: "native" for this machine, or zig's triple, such as "aarch64-linux-gnu".
-        bounds: The largest size of each dimension that is to stay open. The others keep the model's sizes.
+        bounds: The largest size of each dimension that is to stay open. The others keep their sizes from the model's
+            `dims`, or else take the smallest that the model allows.
         precision: As in `gc.compile`.
         memory_budget: The limit for the header's `TOTAL_BYTES`.
         threads: The threads that a budget leaves room for, by default this machine's.

@@ -158,6 +158,14 @@ def export(
 ) -> None:
     """Write a model as standard ONNX, which any runtime can read. Its named dimensions stay open.
 
+    A variable that changes becomes an input under its key, with its first value as the default, and an output
+    `<key>.next`. A step's `lr` is an input with a default too. Weights keep their names, but one that a pass has
+    changed is named `<key>@<hash>`.
+
+    The file relies on its runtime to refuse a label or a token that is out of range. onnxruntime's CPU provider does
+    so, but its CUDA kernels read zeros. With "f16" the file computes in float16. With "bf16" it casts up around each
+    product, since few runtimes have kernels for bfloat16.
+
     Args:
         model: The model to write.
         path: The file, which is replaced only once it is whole.
@@ -185,6 +193,9 @@ def max_batch(
     precision: Precision = "f32",
 ) -> int:
     """Find the largest batch whose plan fits a budget, without allocating any.
+
+    Any other named dimension keeps its size from the model's `dims`. Memory does not grow quite steadily with the
+    batch, since the algorithms and the recomputed values change with it.
 
     Args:
         model: A model whose batch is a named dimension.

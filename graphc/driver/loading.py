@@ -56,11 +56,22 @@ def load(
 ) -> Model:
     """Read a model from a file or a builder function.
 
+    One error lists all keys of `weights` that are missing, unexpected or of another shape, but `num_batches_tracked` is
+    ignored. Floats take the width that the model declares. A checkpoint also brings the options of the `.dsl` model
+    that wrote it.
+
+    A builder function that returns one tensor names it `output`. It is refused if it draws random numbers with no seed
+    or in only one mode, or declares more variables at another size.
+
+    In an ONNX model, an unnamed first axis is `N`. That of a further input is `<input>_0`, unless the model needs the
+    two equal. A default from which a shape or an axis is computed becomes a constant. Without its `custom_ops`, a model
+    can be optimized and written, but not run.
+
     Args:
         source: A `.dsl` file, an `.onnx` file, an `onnx.ModelProto` or a builder function.
         dims: The first size to plan for, of each named dimension. A program also runs at other sizes.
-        weights: A `.safetensors` or `.npz` file, a checkpoint, or a mapping of keys to arrays. Without it, an ONNX
-            model has its own, and any other gets its initializers' values.
+        weights: A `.safetensors` or `.npz` file, the `.index.json` of shards, a checkpoint, or a mapping of keys to
+            arrays. Without it, an ONNX model has its own, and any other gets its initializers' values.
         options: The model's compile-time parameters.
         seed: The seed of the initializers and of dropout.
         until: The value at which to cut an ONNX model. It becomes the one output.

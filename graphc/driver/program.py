@@ -27,7 +27,11 @@ from graphc.support.files import PathLike
 
 
 class Program:
-    """A model that is planned and loaded for a device, as `gc.compile` returns it. Threads that share it take turns."""
+    """A model that is planned and loaded for a device, as `gc.compile` returns it. Threads that share it take turns.
+
+    `inputs` maps the names of its inputs to their types, and `device` says where it runs. `rank` and `ranks` give its
+    place in an MPI run. All sizes share the weights, the state and one arena, which grows to the largest plan.
+    """
 
     rank, ranks = 0, 1
     _HALF_UPDATED = "this program's state may be half updated: compile or open it again"
@@ -63,6 +67,13 @@ class Program:
     def run(self, feeds: Mapping[str, Any], sharded: bool = False) -> dict[str, Array]:
         """Run the model once. The shapes of the feeds decide the named dimensions.
 
+        An index of `gather` may count from the end, but a token of `embedding` or a class number may not. In inference,
+        an input of an ONNX model may be empty, and each such size is compiled on its own. Strings, sequences, maps and
+        optionals are arrays of `str` objects, lists, dicts and None, and small element types are `ml_dtypes` arrays.
+
+        On CUDA, a feed that lies on the same GPU is copied there. It goes through the host if its type is bfloat16 or
+        is not the input's, on several ranks, and in a model with stages.
+
         Args:
             feeds: An array for each input that has no default.
             sharded: On several ranks, each passes only its own rows, and not the whole batch.
@@ -76,7 +87,10 @@ class Program:
             return executor.printing(executor.run(executor.prepare(executor.plans, arrays, sharded)))
 
     def state_dict(self) -> dict[str, Array]:
-        """Return a copy of each of the model's variables as it is now, in the layout that the source declared."""
+        """Return a copy of each of the model's variables as it is now, in the layout that the source declared.
+
+        A program from a tuned file gives its weights as they were lowered, since folding cannot be undone.
+        """
         plans = self._executor.plans
         return plans.model.source.as_state_dict(self._weights()) if isinstance(plans, Compiler) else self._weights()
 
@@ -84,6 +98,9 @@ class Program:
         """Set the model's variables, all or none, from a mapping or a file. An optimizer's state stays.
 
         Without `strict`, keys that are missing, unexpected or of another shape are skipped, and returned.
+
+        A weight that was compiled in, as all are in inference, costs a new compilation. In a tuned file it cannot
+        change.
         """
         with self._executor.lock:
             return load_state(self._executor, mapping, strict)

@@ -108,6 +108,8 @@ class Step(Program):
 
         If the feeds hold all that a step takes, labels included, it returns `loss` too. With `ema`, it reads the
         parameters' moving averages.
+
+        A model that draws random numbers in inference gets new ones in each call, and those of training stay the same.
         """
         executor, state = self._executor, self._state
         with executor.lock, held():
@@ -133,7 +135,10 @@ class Step(Program):
             return self._weights(self._state.averages() if ema else {})
 
     def load_state_dict(self, mapping: Weights, strict: bool = True) -> Skipped:
-        """Set the model's variables, all or none. From a checkpoint, the step also learns its scales and classes."""
+        """Set the model's variables, all or none. From a checkpoint, the step also learns its scales and classes.
+
+        The optimizer's state and the moving averages stay as they are.
+        """
         skipped = super().load_state_dict(mapping, strict)
         if not isinstance(mapping, Mapping) and not any(skipped):
             self._state.take_notes(notes_of(mapping))
@@ -148,8 +153,8 @@ class Step(Program):
     def model(self, *, ema: bool = False) -> Model:
         """Return the model with the present weights, or with `ema` their moving averages. Later steps do not change it.
 
-        LoRA's adapters are merged into it. A model that computes its own loss from `labels` comes without that input
-        and that loss.
+        LoRA's adapters are merged into it. A model that computes its own loss from `labels` comes without that loss,
+        and without that input unless its other outputs need it.
         """
         weights = self._weights_or_averages(ema)
         model = self._state.compiler.model.with_weights({key: Lazy.of(array) for key, array in weights.items()})
@@ -159,6 +164,8 @@ class Step(Program):
         """Write LoRA's adapters, and any layers that train beside them, as a folder that the PEFT library loads.
 
         `peft.PeftModel.from_pretrained(base, folder)` then gives the tuned model.
+
+        What PEFT would read differently, such as an adapter of a tied weight, is refused.
         """
         compiler = self._state.compiler
         require(self.train.lora and isinstance(compiler.model, AdaptedModel), "this step has no LoRA adapters")

@@ -162,7 +162,12 @@ class Emitter:
 
 
 class Value:
-    """A value is a tensor in a graph under construction. Its operators and methods emit nodes."""
+    """A value is a tensor in a graph under construction. Its operators and methods emit nodes.
+
+    It has NumPy's basic indexing, and NumPy's operators except `//`. `transpose` takes the order of all axes, and `sum`
+    and `mean` take the axes to reduce. Its `dtype` is one of `gc.f16`, `gc.bf16`, `gc.f32`, `gc.f64`, `gc.i8` to
+    `gc.i64`, `gc.u8` to `gc.u64` and `gc.boolean`.
+    """
 
     __slots__ = ("emitter", "node")
     __array_ufunc__ = None  # makes `array + value` come to `__radd__`

@@ -41,6 +41,16 @@ def quantize(
 ) -> Model:
     """Make a model with integer weights and products, and print its size and each layer's error.
 
+    The result's `state_dict()` holds the integers under each weight's key, and their scales under `<key>_scale`.
+    Filters, tables, and matrices whose depth is no multiple of 32 have 8 bits even with "int4". A weight that is not
+    finite stays in floats, as does a depthwise or very thin convolution without calibration data.
+
+    All calibration data is read, but for its labels. With it, each weight's rounding error is moved onto later weights,
+    as in GPTQ. The printed error of the weights then rises, while that of the outputs falls.
+
+    An output's error is the norm of its difference from the source's output, over the norm of the source's, and the
+    worst output counts. For an output of integers, it is the share of the elements that differ.
+
     Args:
         model: A model with float weights. One that is quantized already is returned as it is.
         calibration: Typical inputs, as `gc.fit` takes them. With them, activations get fixed scales where those

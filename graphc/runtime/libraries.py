@@ -2,6 +2,8 @@
 
 A kernel is known by the hash of its source, the headers and the compiler, so equal layers share one function. Libraries
 are kept in the user's cache; see `kernel_cache.py`.
+
+The custom op's calls of onnxruntime's C API were checked against the header of version 1.24.
 """
 
 from __future__ import annotations

@@ -34,12 +34,25 @@ def from_torch(
 
     A forward pass that keeps state in Python, writes to an input, or uses `random` or the time is refused.
 
+    The tensors of a list become the inputs `name0`, `name1` and so on. An axis in `dynamic` stays open even if the
+    example has size 1 there. A result that is no tensor, such as a cache object, is left out. An `ExportedProgram`
+    keeps the bounds of its axes, and runs and trains in the mode in which it was exported.
+
+    `trainable` in `gc.Train` overrides `requires_grad`. An embedding with `sparse=True` trains with the dense gradient,
+    which has the same values. Inverses, determinants and Cholesky's factor are meant for small matrices.
+
+    At a size that needs a new trace, the model traces its copy of the module. That size is refused if a global or a
+    class attribute that `forward` reads has changed by then. What only training mode does wrong is refused when you
+    compile a step.
+
     Args:
         module: A `torch.nn.Module`, or a `torch.export.ExportedProgram`, which brings its own example and axes.
         example_inputs: The arguments of `forward`, by name or in order.
-        dynamic: For each input, a name for each of its open axes. By default, axis 0 is `N`.
+        dynamic: For each input, a name for each of its open axes. By default, axis 0 is `N` in each input that is as
+            long there as the first.
         seed: The seed of dropout.
-        assume_constant: The attributes, inputs and calls for which every run may be like the first call.
+        assume_constant: The attributes, inputs and calls for which every run may be like the first call, by the names
+            that the error gives or by patterns of them.
 
     Returns:
         A model whose keys are those of the module's `state_dict`.
@@ -62,6 +75,12 @@ def generator(
     module: Any, max_length: int = 1024, weights: str | None = None, threads: int | None = None, **options: Any
 ) -> Generator:
     """Compile a `transformers` model for generating. The module may be freed afterwards.
+
+    By default it computes in float32, so a model that was loaded in 16 bits gives the tokens of `module.float()`.
+    Matrices stay in 16 bits wherever that changes no value. PyTorch is held to one thread during a call.
+
+    The result's `report(rows)` gives a decoder's memory before it generates, where `rows` is the batch times the beams.
+    An encoder-decoder is three programs, and a `memory_budget` holds for each.
 
     Args:
         module: A decoder, an encoder-decoder or Whisper.

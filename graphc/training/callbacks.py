@@ -123,6 +123,9 @@ class _Monitor(Callback):
 class EarlyStopping(_Monitor):
     """A callback that ends the run once a figure has stopped getting better.
 
+    A figure whose name holds `loss` is best when least, and one with `accuracy` when greatest. A resumed run remembers
+    its best.
+
     Args:
         monitor: The figure's name: by default `eval_loss`, or with no held-out data `loss`.
         patience: How many epochs in a row may pass with no new best.

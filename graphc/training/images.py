@@ -45,6 +45,13 @@ def _grey_levels(values: Array) -> Array:
 class ImageFolder:
     """Images for `gc.fit`, from a folder that holds a folder for each class. Their values run from 0 to 1.
 
+    It reads greyscale, palette, RGB, RGBA and 16-bit images, and floats from 0 to 1. EXIF's rotation is applied, and
+    alpha is dropped. Hidden files and files of other kinds are passed over, but an unreadable image stops the run.
+
+    Classes that a step or its checkpoint has trained on keep their numbers, and new folders come after them. The
+    attribute `classes` shows the order. Shuffling and augmentation follow from the seed of `gc.fit`, also across a
+    resume.
+
     Args:
         folder: The outer folder.
         size: The height and width, by default the input's. The largest part with those proportions is taken.

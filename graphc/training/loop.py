@@ -52,7 +52,25 @@ def fit(
 ) -> list[Record]:
     """Train a step on data for some epochs. A later call goes on with the next epoch.
 
-    Ctrl-C and SIGTERM finish the step, save the checkpoint and raise `KeyboardInterrupt`.
+    Ctrl-C and SIGTERM finish the step, save the checkpoint and raise `KeyboardInterrupt`. Your own handler of that
+    signal is called first. A second signal, or a loader that gives no batch for 2 seconds, ends the wait, and the run
+    still saves.
+
+    An epoch over arrays ends with a short batch if the rows do not divide evenly. A `.npy` file over 64 MiB is read as
+    it is needed, so overwriting it stops the run. Integer labels for a float input need a `scale` only if they are
+    uint8 and exceed 1. The step and its checkpoints remember each scale, and apply it to later data of the same element
+    type.
+
+    A record holds `epoch`, `step`, `loss` and `samples_per_second`, and where they apply `accuracy`, `eval_loss`,
+    `eval_accuracy` and `skipped_steps`. A figure that is not finite is None. `max_steps` and `checkpoint_every` count
+    runs of the step, also where it accumulates gradients.
+
+    A loss or a weight that is not finite takes the step back to its last good state and raises an error. For that,
+    `fit` keeps a recent copy of the variables and a loader's latest batches in a temporary file. In float16 it passes
+    over such a batch, and stops only after ten in a row or once the loss scale has fallen to 2^-24.
+
+    A resumed run keeps the checkpoint's order of the data. It warns of a change of the loss, the optimizer or the batch
+    size.
 
     Args:
         step: What `gc.compile` has returned for a `train`.

@@ -21,6 +21,9 @@ def call_attention(graph: Graph, log: PassLog, precision: DType) -> Graph:
 
     Each attention keeps its own element type, but under mixed precision a float32 attention takes the 16-bit type.
     Attention whose type or head width the kernels do not take stays as it is, and the log says why.
+
+    The kernels take heads whose width is a multiple of 8 and at most 256, or at most 128 in float32. `attention.cu`
+    computes the others, in float32 and without tensor cores.
     """
     graph = graph.pruned()
     forward = {_operands(node): node.type.dtype for node in graph.nodes if isinstance(node.op, Attention)}

@@ -36,6 +36,8 @@ def fuse_attention(graph: Graph, log: PassLog) -> Graph:
     Attention stays spelled out if anything else reads its scores or its softmax, or if the scores have both a bias and
     a `where`. The pass expects a simplified graph with its constants folded. It also turns each gather of one constant
     index into a slice.
+
+    Spelled-out attention keeps its NaN for a fully masked row, unless the graph replaces that with zeros.
     """
 
     def rule(r: Rewriter, node: Node) -> Value | None:

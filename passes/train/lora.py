@@ -27,6 +27,11 @@ from graphc.support.errors import require
 class LoRA:
     """Low-rank adapters: each matrix, table or filter that a pattern matches acts as `W + B A * alpha / rank`.
 
+    Where an exporter has renamed a weight, as to `onnx::MatMul_91`, a pattern matches its layer's name.
+
+    `step.state_dict()` holds the base weights and the adapters, and `step.model()` has them merged. An adapted 16-bit
+    weight becomes float32 there, and the adapters of a quantized weight stay beside it.
+
     Args:
         patterns: The layers to adapt.
         rank: The inner size of `B A`.

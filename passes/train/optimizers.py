@@ -161,10 +161,13 @@ class Optimizer:
 class SGD(Optimizer):
     """Stochastic gradient descent, with the arguments and the formulas of `torch.optim.SGD`.
 
+    A change of the learning rate compiles nothing. With `clip_norm`, all gradients stay in memory until the backward
+    pass ends.
+
     Args:
         lr: The learning rate: a number, one number for each step, or a function of the step, counted from 0.
         no_decay: Patterns of the keys that weight decay leaves alone.
-        loss_scale: What the gradients are divided by.
+        loss_scale: What the gradients are divided by. The loss is not multiplied by it.
         clip_norm: The largest global norm that the gradients may have after that.
 
     Example:

@@ -2,6 +2,9 @@
 
 A new size is rounded up to its bucket. The plan is made at those bounds with its sizes still open, and runs any smaller
 size at the same addresses, so the data is never padded.
+
+All ranges of a program share one lowering, so on the CPU they give the same bits. Whether a size gets such a plan or an
+exact one depends on no earlier call.
 """
 
 from __future__ import annotations

@@ -48,6 +48,21 @@ DEFAULT_LOSS = CrossEntropy()  # it gives way to a model's own loss
 class Train:
     """Says what a training step learns, and how. A pattern is a key, a scope such as `layer1`, or one like `*.bias`.
 
+    A loss function gets each input or output that one of its parameters names. The parameter `outputs` gets all
+    outputs, `b` gets the builder so that the function can add inputs, and one other name gets the first output. A loss
+    that is not a scalar is differentiated as its sum.
+
+    A pattern matches a tied weight by any of its names, and the weight's gradient is named after the first. Freezing
+    does not stop a model's own writes to a variable. As in PyTorch, a parameter that a step's sizes leave unused keeps
+    its value and its optimizer state.
+
+    With several optimizers, a trainable key that no pattern matches is an error. Each optimizer acts as it would alone,
+    so its `clip_norm` limits the norm of its own gradients.
+
+    With `accumulate`, clipping sees the gradient of the whole group of runs, and an overflow in float16 skips the
+    group's update. A checkpoint keeps a group that is still open. The averages of `ema` start as a copy of the
+    parameters at the first update.
+
     Args:
         loss: A built-in loss, the name of an output, or a function. By default it is the model's own loss if that
             has one, and else the cross-entropy of its first output.

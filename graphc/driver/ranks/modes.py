@@ -26,6 +26,21 @@ class Parallel:
 class DataParallel(Parallel):
     """A mode for `parallel`, in which each rank holds the whole model and takes its share of the batch.
 
+    The model's batch must be a named dimension, which stands for the rows of all ranks together. The weights and the
+    dropout seed start as rank 0's. Prediction and `evaluate` give the results of one process.
+
+    Without `sync_bn`, "mean" averages the ranks' own gradients, weighted by the divisors of a mean loss, and "sum" adds
+    them. A loss of your own is then reported as the ranks' sum if it is a sum or `grad_reduce` is, so a penalty on the
+    weights counts once for each rank. Other outputs with no batch axis are rank 0's. With `sync_bn`, both give the
+    whole batch's gradient, but "sum" multiplies that of a built-in mean loss by the number of ranks.
+
+    One rank alone may call `state_dict` and `model`. It may also call `save_checkpoint`, unless the step accumulates
+    gradients or shards the optimizer's state. A step that accumulates sends its gradients once for each update, unless
+    `gradients` returns one.
+
+    Sharding leaves the weights, their moving averages and accumulated gradients whole on every rank, so SGD without
+    momentum gains nothing from it.
+
     Args:
         sync_bn: Make every reduction over the batch global. Without it, the model's own reductions stay local, and
             its state follows rank 0.
@@ -48,6 +63,9 @@ class SemiAuto(Parallel):
     """A mode for `parallel` that splits ops as their `split` says, and the others by batch.
 
     The results are those of one process.
+
+    In a `split`, a scalar operand takes `[]`, and the last operands may be left out. Spare ranks repeat the work.
+    `gc.CrossEntropy` and `gc.MSE` take `split` too.
     """
 
 
@@ -56,6 +74,10 @@ class Auto(Parallel):
     """A mode for `parallel` that searches for the fastest splits within the memory budget.
 
     The results are those of one process.
+
+    The search ignores the model's own splits. It minimizes the estimated time of computing and sending, and by that
+    estimate is never slower than data parallelism unless a budget forces it. If no plan fits, the error gives the
+    smallest budget.
 
     Args:
         bandwidth: The bytes that one rank can send in a second.

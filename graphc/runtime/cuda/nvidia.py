@@ -1,6 +1,8 @@
 """This module finds NVIDIA's libraries, calls their C interfaces, and compiles CUDA with NVRTC.
 
 No other module of graphc loads one of these libraries itself.
+
+graphc's calls were checked against the headers of cuDNN 9.29, cuBLAS 13.11, the driver's version 13.5 and NCCL 2.32.
 """
 
 from __future__ import annotations
