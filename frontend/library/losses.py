@@ -139,7 +139,7 @@ def class_axis_hint(scores: Shape, labels: Shape) -> str:
 
 
 def _beside(x: Value, label: Value) -> tuple[Value, Value]:
-    """Check that the labels have the shape of `x`, and return `x` and the labels in a type of at least 32 bits."""
+    """Check that the labels have the shape of `x`, and return both in the type of `x`, widened to 32 bits at least."""
     label = builder_of(x).conformed(label, x.shape)
     # Broadcasting [N, 1] against [N] would give a plausible loss over the wrong pairs.
     require(label.shape == x.shape, f"the labels {label.type} must have the shape of {x.type}")

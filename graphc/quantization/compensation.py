@@ -63,9 +63,11 @@ class Correlations:
         return self.sums is not None and bool(np.isfinite(self.sums).all() and self.sums.any())
 
     def _damped(self) -> Array:
-        """Return the sums, scaled to a mean square of 1 and with a larger diagonal.
+        """Return the matrices `X.T @ X` of the layer's inputs, scaled so that their diagonals average 1, and then
+        damped.
 
-        The fewer the samples, the larger the diagonal, and so the less their correlations count.
+        Damping enlarges the diagonal. The fewer the samples, the larger it gets, and so the less their correlations
+        count.
         """
         assert self.sums is not None
         sums, identity = self.sums.astype(np.float64), np.eye(self.run)

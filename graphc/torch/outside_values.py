@@ -15,6 +15,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 import torch
+import torch._dynamo  # it wraps torch.manual_seed, which must happen before that function is listed below
 
 from graphc.frontend.outside_calls import CLOCKS, DRAWS, ENTROPY, Generators, OutsideCall, intercepting
 from graphc.frontend.python_state import PythonState, is_a, names_in
@@ -23,7 +24,11 @@ from graphc.support.errors import GraphcError, Location
 from graphc.torch.nodes import place
 from graphc.torch.span_masks import drawing_functions, span_mask
 
-_SEEDING = {"torch.manual_seed": torch.manual_seed, "torch.seed": torch.seed}
+_SEEDING = {
+    "torch.random.manual_seed": torch.random.manual_seed,
+    "torch.manual_seed": torch.manual_seed,
+    "torch.seed": torch.seed,
+}
 _BELOW_ONE = ("random.random", *(f"np.random.{name}" for name in ("rand", "random", "random_sample", "ranf", "sample")))
 
 
@@ -164,7 +169,10 @@ def refusing_outside_values(state: PythonState, generators: Generators, assumed:
     _refuse_dates(state, assumed)
     classes = {type(x) for x in state.values.values() if is_a(x, torch.nn.Module)}
     modules = [sys.modules.get(base.__module__) for cls in classes for base in cls.__mro__]
-    namespaces = [*(vars(each) for each in (torch, *modules) if each), *(f.__globals__ for f in state.functions)]
+    namespaces = [
+        *(vars(each) for each in (torch, torch.random, *modules) if each),
+        *(f.__globals__ for f in state.functions),
+    ]
     span_functions = drawing_functions(namespaces)
     try:
         with (

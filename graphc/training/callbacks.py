@@ -79,7 +79,7 @@ def _mode_of(monitor: str | None) -> Mode:
     if monitor and is_accuracy == ("loss" in monitor.lower()):
         raise GraphcError(
             f"the name of the figure to monitor, '{monitor}', does not tell which way is better: "
-            "pass mode='max' or mode='min'",
+            "choose a loss or an accuracy, or in Python pass mode='max' or mode='min'",
             notes=did_you_mean(monitor, ["loss", "accuracy", "eval_loss", "eval_accuracy"]),
         )
     return "max" if is_accuracy else "min"

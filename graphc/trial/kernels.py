@@ -78,8 +78,9 @@ def _judge_engines(key: str, attempts: Attempts, subject: Graph, handles: Handle
     bench, problem = Bench(subject, handles), problem_of(node_of(subject), subject.bounds, subject.bounds)
 
     def judge(engine: Engine) -> Verdict:
-        """Check and time one engine. An engine that declines the problem gets a verdict with no fault and no
-        engines.
+        """Check one engine's result and time it, and return a verdict that lists just this engine.
+
+        If the engine does not support the problem, the verdict lists no engine and has no fault.
         """
         if not (prepared := handles.engines.prepare(problem, engine, *bench.library_addresses())):
             return Verdict()

@@ -133,7 +133,10 @@ class _Region:
         return operands[:1] if is_plain and operands[1].type.rank == 2 else None
 
     def _piece(self, emitter: Emitter, start: Dim, count: Dim) -> dict[Node, Value]:
-        """Emit the region for `count` rows from `start`, and return each node's matrix or sum for those rows."""
+        """Emit the logits, and all that the region computes from them, for `count` rows from `start`.
+
+        Return for each node those rows as a matrix, or, if the node adds up over the rows, their part of its sum.
+        """
         parts: dict[Node, Value] = {}
 
         def part(node: Node) -> Value:

@@ -1,4 +1,4 @@
-"""Whole models by both routes. With GRAPHC_ALL_MODELS=1, the pretrained ones and all twins."""
+"""Whole models by both routes. With GRAPHC_ALL_MODELS=1, the benchmarks' twins have their full size."""
 
 import os
 
@@ -75,20 +75,15 @@ def case(name):
 
 
 SMALL = ["resnet", "vit", "distilbert", "gpt2", "lstm", "unet", "gpt"]
-LARGE = [
-    "mobilenet_v2",
-    "microsoft/resnet-50",
-    "google/vit-base-patch16-224",
-    "distilbert/distilgpt2",
-    real_models.SENTIMENT,
-]
+PRETRAINED = ["microsoft/resnet-50", "google/vit-base-patch16-224", "distilbert/distilgpt2", real_models.SENTIMENT]
+LARGE = PRETRAINED + ["mobilenet_v2"] * ALL
 # Rounding grows through their BNs. After three steps PyTorch's own float32 is a fifth off, so these run in float64.
 CHAOTIC = ["mobilenet_v2", "microsoft/resnet-50"]
 
 
-@pytest.mark.parametrize("name", SMALL + LARGE * ALL)
+@pytest.mark.parametrize("name", SMALL + LARGE)
 def test_inference_and_three_steps(name, request):
-    if not ALL:
+    if not ALL and name in SMALL:
         request.getfixturevalue("quick_compiler")
     net, inputs, *rest = case(name)
     if name in CHAOTIC:

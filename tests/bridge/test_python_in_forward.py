@@ -8,6 +8,8 @@ import functools
 import gc as collector
 import itertools
 import random
+import subprocess
+import sys
 import threading
 import time
 import types
@@ -240,6 +242,7 @@ def caught_draw(_, x):
         ("time.time", lambda _, x: x if time.time() > 1e9 else -x),
         ("datetime.now", lambda _, x: x * datetime.datetime.now().year),
         ("torch.manual_seed", lambda _, x: (torch.manual_seed(3), x + torch.randn_like(x))[1]),
+        ("torch.random.manual_seed", lambda _, x: (torch.random.manual_seed(3), x + torch.randn_like(x))[1]),
     ],
 )
 def test_values_from_outside_are_refused_by_the_call(name, forward):
@@ -247,6 +250,17 @@ def test_values_from_outside_are_refused_by_the_call(name, forward):
     with pytest.raises(gc.GraphcError, match=rf"depends on {name}\(\)(.|\n)*test_python_in_forward.py"):
         gc.from_torch(module(forward), X)
     np.testing.assert_equal((random.getstate(), np.random.get_state()[1:3], torch.get_rng_state().numpy()), states)
+
+
+def test_a_seed_is_refused_in_the_first_trace_of_a_process():
+    script = """
+import torch, graphc as gc
+class Seeding(torch.nn.Module):
+    def forward(self, x): return torch.manual_seed(5) and x + torch.rand_like(x)
+gc.from_torch(Seeding(), torch.ones(2, 2))
+"""
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert "depends on torch.manual_seed()" in result.stderr
 
 
 def test_a_draw_that_only_training_makes_stops_only_training():

@@ -10,7 +10,7 @@ from tools.fuzz import TARGETS, target
 
 pytestmark = pytest.mark.usefixtures("quick_compiler")
 
-MUTATING = [name for name, module in TARGETS.items() if module in ("texts", "models", "data")]
+MUTATING = [name for name, (module, _) in TARGETS.items() if module in ("texts", "models", "data")]
 FEWER_SEEDS = {"onnx": {"official": False}, "compiled": {"count": 3}}
 
 

@@ -17,7 +17,6 @@ pytestmark = pytest.mark.peers
 # One activation that rounds the other way grows through the layers. onnxruntime differs from itself by 0.09, with its
 # optimization on and off.
 QUANTIZED = 0.1
-QUICK_TO_GET = ["minilm", "minilm-int8", "piper", "distilgpt2", "resnet50"]
 OTHERS = Path(os.environ.get("GRAPHC_MODELS", ROOT.parent / "shared/data/models"))
 
 
@@ -35,7 +34,7 @@ def assert_agrees(actual, expected, tolerance):
         assert relative_error(actual[name], value) <= tolerance, name
 
 
-@pytest.mark.parametrize("name", real_models.MODELS if os.environ.get("GRAPHC_ALL_MODELS") else QUICK_TO_GET)
+@pytest.mark.parametrize("name", real_models.MODELS)
 def test_a_pretrained_model_at_two_sizes(name, folder, device):
     source = real_models.path_of(name)
     model = gc.load(source)

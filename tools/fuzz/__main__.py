@@ -88,7 +88,12 @@ class Worker:
 
 
 def main():
-    parser = argparse.ArgumentParser(prog="python -m tools.fuzz", description=__doc__)
+    parser = argparse.ArgumentParser(
+        prog="python -m tools.fuzz",
+        description=__doc__,
+        epilog="\n".join(f"{name:12}{cases}" for name, (_, cases) in TARGETS.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
     parser.add_argument("target", choices=TARGETS)
     parser.add_argument("--seconds", type=float, help="by default 600, unless --cases is given")
     parser.add_argument("--cases", type=int)

@@ -302,7 +302,10 @@ class Compiler:
         )
 
     def write_tuned(self, path: PathLike, state: Mapping[str, Lazy] | None = None) -> None:
-        """Write the plan for the first sizes as a tuned file. `state` holds the present values of the variables."""
+        """Write a tuned file, with the plan for the sizes that the model was loaded with.
+
+        `state` holds the present values of the variables. Without it, the file gets their first values.
+        """
         check_output(path, *self.model.source.files, contents="an ONNX model")
         source, options = self.model.source, self.options
         rebuild = f"gc.compile(model{', train=train' if self.trains else ''}).save(path)"

@@ -149,10 +149,11 @@ class RankCompiler(Compiler):
         return Selection(plan, shards.inputs, shards.defaults, boxes=shards.boxes)
 
     def _planned(self, graph: Graph, budget: int | None, pipeline: Pipeline) -> Plan:
-        """Add the checks and the write gate to a rank's graph, order its collectives, and return its plan.
+        """Return the plan for a rank's graph, after adding the checks of divisors and making all writes wait for the
+        checks.
 
-        The indices are not bounded again: that was done on the whole graph, since a rank's part does not know their
-        ranges.
+        The collectives are ordered too. Indices get no check here: the whole graph has given them one, since a rank's
+        part does not know their ranges.
         """
         gated = pipeline.apply(pipeline.apply(graph, "check-divisors"), "gate-writes", ranks=self.rank.count)
         ordered, done = pipeline.apply(gated, "order-collectives"), ["bound-indices", "check-divisors", "gate-writes"]

@@ -34,8 +34,9 @@ def forecast(compiler: RankCompiler, network: Network) -> dict[str, Any]:
 
 
 def _strategies(compiler: RankCompiler) -> dict[str, dict[str, Any]]:
-    """Return, by layer, the name of its slowest op and the number of parts on each axis of each of that op's
-    operands.
+    """Return how each layer is split, as shown by the op that is estimated to take it the longest.
+
+    An entry has that op's name under "op", and under "split" a list for each operand, with its parts on each axis.
     """
     shards = compiler.shards[compiler.plan()]
     graph = shards.whole or compiler.graph.bind(compiler.first_sizes)

@@ -232,7 +232,9 @@ class TrainingState:
             self.take_notes(checkpoint.notes, BEST)
 
     def take_notes(self, notes: Mapping[str, Any], *others: str) -> None:
-        """Take over a checkpoint's notes on the data that its weights were trained on, and also the notes named in
+        """Take over the data's scales and the names of its classes from a checkpoint's notes, and the notes named in
         `others`.
+
+        Each replaces the step's own note of that name.
         """
         self.notes |= {name: notes[name] for name in (SCALE, SCALED_TYPES, CLASSES, *others) if name in notes}
