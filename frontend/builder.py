@@ -68,6 +68,8 @@ def frame_location(frame: FrameType, instruction: int | None = None) -> Location
 class Builder(Emitter):
     """A builder function gets a builder, to declare its inputs and variables. Each trace has a new builder.
 
+    Its members for users are `input`, `param`, `state`, `assign`, `scope`, `dim` and `training`.
+
     Example:
         ```python
         def net(b: gc.Builder):
@@ -290,6 +292,15 @@ class Builder(Emitter):
         require(not isinstance(init, Value), f"the first value of '{key}' must be known at compile time")
         first = init if isinstance(init, Lazy) else first_value(init, key, bound, self.seed)
         return self.variable(key, first, trainable and not self.is_frozen(key))
+
+    @contextmanager
+    def as_in_inference(self) -> Iterator[None]:
+        """Emit the block as for inference, and freeze the parameters that it declares."""
+        outer, self.training, self.trainable = (self.training, self.trainable), False, ()
+        try:
+            yield
+        finally:
+            self.training, self.trainable = outer
 
     def is_frozen(self, key: str) -> bool:
         """Say whether training leaves this variable alone, because `frozen` matches its key or `trainable` omits it."""

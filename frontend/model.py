@@ -9,6 +9,7 @@ from graphc.frontend.builder import builder_of
 from graphc.frontend.definition import Completion, ModelDefinition, Outputs, Source, as_given
 from graphc.ir import Array, Lazy, Sizes, TensorType, Value
 from graphc.ir.attributes import coerce
+from graphc.ops.gradient_marks import StopGradient
 from graphc.support.errors import GraphcError, require, unknown
 
 
@@ -57,13 +58,29 @@ class Model:
         weights = {key: data.load().copy() for key, data in self._definition.weights.items()}
         return self._definition.source.as_state_dict(weights)
 
-    def apply(self, inputs: Value | Mapping[str, Value]) -> Outputs:
-        """Use this model and its weights inside a builder function. A bare tensor is its first input."""
+    def apply(self, inputs: Value | Mapping[str, Value], *, inference: bool = False) -> Outputs:
+        """Use this model and its weights inside a builder function, with its keys under the builder's scope.
+
+        In a training step it trains like the rest, with its dropout and with the batch's statistics.
+
+        Args:
+            inputs: A tensor for each input, by name. A bare tensor is the first input.
+            inference: Run it as in inference even in a step, as for a teacher: its weights and statistics stay as they
+                are, it drops nothing, and no gradient passes through it.
+
+        Returns:
+            Its outputs by name.
+        """
         given = {next(iter(self.inputs), ""): inputs} if isinstance(inputs, Value) else dict(inputs)
         require(given and all(isinstance(x, Value) for x in given.values()), "apply takes tensors by input name")
         for name in given.keys() - self.inputs.keys():
             raise unknown("input", name, self.inputs)
-        return self._definition.call_inside(builder_of(next(iter(given.values()))), given)
+        b = builder_of(next(iter(given.values())))
+        if not (coerce(inference, bool, "inference") and b.training):
+            return self._definition.call_inside(b, given)
+        with b.as_in_inference():
+            outputs = self._definition.call_inside(b, given)
+        return {name: StopGradient()(y) if y.dtype.is_float else y for name, y in outputs.items()}
 
     def watching(self, *layers: str) -> Model:
         """Return the model with the result of each of these layers as one more output. `gradients` can name it too."""

@@ -88,6 +88,8 @@ def match_weights(
             whole = [prefix for prefix in prefixes if all(prefix + key in given for key in missing)]
             notes += [f"the missing keys are there with the prefix '{prefix}': remove it" for prefix in whole[:1]]
             notes += [f"for '{unexpected[0]}', {hint}" for hint in did_you_mean(unexpected[0], missing)]
+        if unexpected and not (missing or misfits):
+            notes.append("if the model is a part of the one that was saved, pass strict=False")
         raise GraphcError(f"{source} does not fit the model", notes=notes)
     if integers := [k for k, t in known.items() if k in given and t.dtype.is_float and given[k].type.dtype.is_integer]:
         notes = [

@@ -135,12 +135,14 @@ class Pipeline:
         ema: float | None = None,
         may_defer: Callable[[Graph], bool] = lambda step: False,
         shard: StateShard | None = None,
+        clip_norm: float | None = None,
     ) -> Graph:
         """Build a training step from a forward graph: the backward pass, and the updates if there is an optimizer.
 
         The step returns the forward graph's outputs and the gradients that match the patterns in `gradients`. With
         neither an optimizer nor patterns, it returns the gradients of all parameters. `accumulate` is the number of
-        runs in one update, and `ema` the decay of the parameters' moving averages.
+        runs in one update, `ema` the decay of the parameters' moving averages, and `clip_norm` the largest norm of all
+        gradients.
 
         With several ranks, `split` says which ranks share each variable, and the output `loss` is differentiated but
         not returned. `may_defer` says whether the ranks accumulate their own gradients, and exchange only the sums.
@@ -160,9 +162,8 @@ class Pipeline:
         if optimizer:
             if scales_loss:
                 step = self.apply(step, "unscale-gradients", split=split, forward_outputs=forward.outputs)
-            step = self.apply(
-                step, "apply-updates", optimizer=optimizer, keep=gradients, split=split, ema=ema, shard=shard
-            )
+            options = {"keep": gradients, "split": split, "ema": ema, "shard": shard, "clip_norm": clip_norm}
+            step = self.apply(step, "apply-updates", optimizer=optimizer, **options)
             step = self.apply(step, "sparse-gradients")
             return self.apply(step, "skip-overflows") if scales_loss else step
         return _returning(

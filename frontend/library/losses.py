@@ -390,6 +390,7 @@ def _arguments(loss: Callable[..., Any], b: Builder, outputs: Mapping[str, Value
         notes = [
             f"it can take: {', '.join(known)}",
             f"to add an input, take `b` and call b.input('{others[-1]}', <type>)",
+            "such a function computes with gc.nn; to use PyTorch's functions, let the module return its loss",
         ]
         raise GraphcError(
             f"the loss function's parameter '{others[-1]}' is no input or output of the model", notes=notes

@@ -52,8 +52,8 @@ def gru(
     lengths: Value | None = None,
     name: str | None = None,
 ) -> tuple[Value, ...]:
-    """Run a GRU over `[N, T, features]`, and return its outputs `y` and last state `h`. Past its entry of `lengths`, a
-    sample keeps its state and gives zeros.
+    """Run a GRU over `[N, T, features]`, and return its outputs `y` and last state `h`, which is
+    `[layers * directions, N, hidden]`. Past its entry of `lengths`, a sample keeps its state and gives zeros.
     """
     return _layers(GRU(_direction(bidirectional)), x, hidden, layers, None if state is None else [state], lengths, name)
 

@@ -131,11 +131,12 @@ def train(
         rows = len(folder) if folder else next(len(read_array(path, name)) for name, path in files.items())
         return epochs * ceil_div(ceil_div(rows, batch_size), training.accumulate)
 
+    stopping = gc.EarlyStopping(monitor, patience) if patience is not None else None
     callbacks = [
         gc.StepLog(step_log) if step_log else None,
         gc.TensorBoard(tensorboard) if tensorboard else None,
         gc.KeepBest(keep_best, monitor) if keep_best else None,
-        gc.EarlyStopping(monitor, patience) if patience is not None else None,
+        stopping,
     ]
     step = gc.compile(
         model,
@@ -179,6 +180,9 @@ def train(
             f"interrupted; {interrupt}; go on with --resume" if interrupt.args else "interrupted without saving"
         )
         raise typer.Exit(130) from None
+    if stopping and stopping.has_run_out:
+        kept = f", and the best epoch is in {keep_best}" if keep_best else ""
+        say(f"stopped early: {stopping.epochs_since_best} epochs had no new best{kept}; a higher --patience goes on")
     say(
         f"wrote {checkpoint}"
         if history

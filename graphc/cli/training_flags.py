@@ -71,7 +71,7 @@ class TrainingFlags:
         common: dict[str, Any] = {
             "no_decay": self.no_decay or (),
             "loss_scale": self.loss_scale,
-            "clip_norm": self.clip_norm,
+            "clip_norm": None if self.group_lr else self.clip_norm,
         }
         if self.weight_decay is not None:
             common["weight_decay"] = self.weight_decay
@@ -112,6 +112,7 @@ class TrainingFlags:
             trainable=self.trainable or None,
             accumulate=self.accumulate,
             ema=self.ema,
+            clip_norm=self.clip_norm if self.group_lr else None,
         )
 
 

@@ -172,9 +172,11 @@ class _Traced:
             chosen(f"'{name}'", {condition: values[index] for condition, values in ways.items()})
             for index, name in enumerate([*exported.outputs, *variables])
         ]
-        for variable, new in zip(variables.values(), results[len(exported.outputs) :], strict=True):
-            if new is not variable:
-                b.assign(variable, new)
+        lasts = dict(zip(variables, results[len(exported.outputs) :], strict=True))
+        for key, new in lasts.items():
+            mean = key.replace("num_batches_tracked", "running_mean")  # a frozen batch norm counts no batches
+            if new is not variables[key] and (mean not in lasts or lasts[mean] is not variables[mean]):
+                b.assign(variables[key], new)
         b.ties |= {b.key(key): b.key(owner) for key, owner in self.keys.items() if key != owner}
         self._refuse_shared_memory(b, exported)
         return dict(zip(exported.outputs, results, strict=False))

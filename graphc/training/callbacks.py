@@ -145,12 +145,18 @@ class EarlyStopping(_Monitor):
         self.patience = coerce(patience, int, "patience")
         require(self.patience >= 0, f"patience cannot be negative: {patience}")
 
-    def on_start(self, step: Step, history: Sequence[Record]) -> bool:
-        super().on_start(step, history)
+    @property
+    def has_run_out(self) -> bool:
+        """Whether so many epochs have passed with no new best that the run ends."""
         return self.epochs_since_best >= max(1, self.patience)
 
+    def on_start(self, step: Step, history: Sequence[Record]) -> bool:
+        super().on_start(step, history)
+        return self.has_run_out
+
     def on_epoch(self, step: Step, record: Record) -> bool:
-        return not self._improves(record) and self.epochs_since_best >= self.patience
+        self._improves(record)
+        return self.has_run_out
 
 
 class KeepBest(_Monitor):

@@ -38,6 +38,7 @@ def apply_updates(
     split: SharingRanks | None = None,
     ema: float | None = None,
     shard: StateShard | None = None,
+    clip_norm: float | None = None,
 ) -> Graph:
     """Replace the parameters' gradient outputs with the optimizer's writes, each right behind its gradient.
 
@@ -47,7 +48,8 @@ def apply_updates(
 
     The gradients that match `keep` stay outputs. `split` holds, for each parameter, the groups of ranks that have its
     other parts. With `ema`, each parameter gets a moving average with that decay. With `shard`, the optimizer updates
-    only that part of each parameter, and the step ends by gathering the others.
+    only that part of each parameter, and the step ends by gathering the others. `clip_norm` limits the norm
+    of all optimizers' gradients together.
     """
     emitter, idle = Gated.extending(graph), idle_keys(graph)
     emitter.gate = graph.outputs.get(UPDATES)
@@ -70,7 +72,13 @@ def apply_updates(
 
     shards: dict[str, Value] = {}  # of the new weights
     gates: dict[str, Node | None] = {}
-    for name, (each, own_keys) in assigned(optimizer or SGD(), gradients).items():
+    optimizers = assigned(optimizer or SGD(), gradients)
+    if clip_norm is not None:
+        emitter.origin = Origin()
+        unscaled = {key: gradients[key] / each.loss_scale for each, own in optimizers.values() for key in own}
+        clipping = _clipping(clip_norm, Sqrt()(sum_of_squares(unscaled, split or {})))
+        gradients = {key: g * clipping for key, g in gradients.items()}
+    for name, (each, own_keys) in optimizers.items():
         require(
             name not in {*graph.inputs, *graph.variables, *outputs},
             f"training needs the name '{name}' for the learning rate",
@@ -122,7 +130,12 @@ def _factor(
     if optimizer.clip_norm is None or not gradients:
         return factor
     norm = Sqrt()(sum_of_squares(gradients, split)) / optimizer.loss_scale
-    return factor * Clip(max=1.0)(optimizer.clip_norm / (norm + 1e-6))
+    return factor * _clipping(optimizer.clip_norm, norm)
+
+
+def _clipping(limit: float, norm: Value) -> Value:
+    """Return the factor that brings gradients of this norm down to the limit, as PyTorch's `clip_grad_norm_` does."""
+    return Clip(max=1.0)(limit / (norm + 1e-6))
 
 
 def _pace_of_averages(emitter: Emitter, decay: float, dtype: DType) -> Value:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import graphc as gc
-from tests.helpers import assert_close, assert_same, normal, run_stock
+from tests.helpers import assert_close, assert_same, normal, run_stock, trained_looking
 from tests.recipes.small import batch, everything, net, step_for
 
 pytestmark = pytest.mark.usefixtures("quick_compiler")
@@ -148,3 +148,55 @@ def test_the_exported_step_a_tuned_one_and_a_budget(folder):
 def test_bad_recipes(train, message):
     with pytest.raises(gc.GraphcError, match=message):
         step_for(**train)
+
+
+@pytest.mark.parametrize("limit", [0.05, 100])
+def test_one_clip_norm_for_several_optimizers(limit):
+    optimizers = {"body": gc.SGD(0.5, loss_scale=4), "*": gc.SGD(0.1)}
+    step = step_for(optimizer=optimizers, clip_norm=limit, gradients=["body", "head"])
+    before, results = step.state_dict(), step.run(batch(0))
+    gradients = {key: results[f"{key}.grad"].astype(float) for key in before if f"{key}.grad" in results}
+    gradients = {key: g / 4 if key.startswith("body") else g for key, g in gradients.items()}
+    factor = min(1, limit / np.sqrt(sum((g * g).sum() for g in gradients.values())))
+    assert len(gradients) == 5 and (factor < 1) == (limit < 1)
+    for key, g in gradients.items():
+        assert_close(before[key] - step.state_dict()[key], (0.5 if key.startswith("body") else 0.1) * factor * g, 1e-3)
+
+
+@pytest.mark.parametrize("source", ["builder", "onnx", pytest.param("torch", marks=pytest.mark.peers)])
+def test_a_teacher_runs_as_in_inference_and_stays_as_it_is(source, folder):
+    teacher = trained_looking(net, options={"p": 0.5})
+    if source == "onnx":
+        gc.export(teacher, "teacher.onnx", disable=["fold-bn"])
+        teacher = gc.load("teacher.onnx")
+    elif source == "torch":
+        import torch
+
+        module = torch.nn.Sequential(torch.nn.Linear(5, 3), torch.nn.BatchNorm1d(3), torch.nn.Dropout())
+        teacher = gc.from_torch(module, torch.ones(2, 5))
+
+    def both(b):
+        x = b.input("x", gc.f32["N", 5])
+        with b.scope("teacher"):
+            (soft,) = teacher.apply(x, inference=True).values()
+        return {"logits": gc.nn.dropout(gc.nn.linear(x, 3, name="student")), "soft": soft}
+
+    train = gc.Train(lambda logits, soft: gc.nn.mse(logits, soft), gc.AdamW(0.1, weight_decay=0.5))
+    step, x = gc.compile(gc.load(both), "cpu", train=train), batch(0)["x"]
+    (expected,), before = gc.compile(teacher, "cpu").run({next(iter(teacher.inputs)): x}).values(), step.state_dict()
+    for _ in range(2):
+        results = step.run({"x": x})
+        assert_close(results["soft"], expected)
+        assert (results["logits"] == 0).any()  # the student still has its dropout
+    changed = {key for key, value in step.state_dict().items() if not np.array_equal(value, before[key])}
+    assert changed == {"student.weight", "student.bias"}
+
+
+@pytest.mark.peers
+def test_a_frozen_batch_norm_counts_no_batches():
+    import torch
+
+    model = gc.from_torch(torch.nn.Sequential(torch.nn.BatchNorm1d(5), torch.nn.BatchNorm1d(5)), torch.ones(2, 5))
+    step = gc.compile(model, "cpu", train=gc.Train(gc.MSE(), freeze=["0"]))
+    step.run({"input": normal(8, 5), "label": normal(8, 5)})
+    assert [step.state_dict()[f"{layer}.num_batches_tracked"] for layer in "01"] == [0, 1]

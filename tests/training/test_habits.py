@@ -11,6 +11,8 @@ from graphc import nn
 from graphc.cli import parallel_flags
 from tests.helpers import assert_close, cli, f32, load_text, normal
 
+pytestmark = pytest.mark.usefixtures("quick_compiler")
+
 NET = "model m[N](x: f32[N, 4]) -> y { return linear(x, 3) }"
 TRAIN = ["train", "net.dsl", "-i", "x=d.npz", "-i", "label=d.npz"]
 
@@ -76,6 +78,19 @@ def test_resuming_keeps_how_ranks_join_their_gradients(data, capsys, monkeypatch
 def test_a_flag_that_the_loss_would_ignore_is_refused(flags, data, capsys):
     result = cli(capsys, *TRAIN, "--loss", "mse", *flags)
     assert result.status == 2 and "only to cross-entropy" in result.err
+
+
+def test_the_command_clips_all_groups_by_one_norm(data, capsys):
+    flags = ["--group-lr", "*.bias=1", "--lr", "1", "--clip-norm", "0.01", "--checkpoint", "c.safetensors"]
+    assert cli(capsys, *TRAIN, *flags).status == 0
+    before, after = (gc.load("net.dsl", weights=weights).state_dict() for weights in (None, "c.safetensors"))
+    assert np.sqrt(sum(((after[key] - x) ** 2).sum() for key, x in before.items())) == pytest.approx(0.01, rel=1e-3)
+
+
+def test_the_command_says_why_it_stopped_early(data, capsys):
+    flags = ["--lr", "0", "--epochs", "9", "--patience", "2", "--batch-size", "32", "--eval", "x=d.npz"]
+    result = cli(capsys, *TRAIN, *flags, "--eval", "label=d.npz")
+    assert re.findall(r"epoch (\d)/", result.out) == ["1", "2", "3"] and "2 epochs had no new best" in result.out
 
 
 def test_going_back_to_the_kept_checkpoint_keeps_it(data, folder, capsys):

@@ -57,7 +57,7 @@ class Train:
     its value and its optimizer state.
 
     With several optimizers, a trainable key that no pattern matches is an error. Each optimizer acts as it would alone,
-    so its `clip_norm` limits the norm of its own gradients.
+    so its `clip_norm` limits the norm of its own gradients. The `clip_norm` given here limits that of all together.
 
     With `accumulate`, clipping sees the gradient of the whole group of runs, and an overflow in float16 skips the
     group's update. A checkpoint keeps a group that is still open. The averages of `ema` start as a copy of the
@@ -74,6 +74,7 @@ class Train:
         outputs: The model's outputs that a step returns beside the loss. By default it returns all.
         accumulate: With k, every k-th run updates, as if those k batches were one.
         ema: The decay of a moving average of the parameters.
+        clip_norm: The largest norm of all trained parameters' gradients, whichever optimizers they have.
 
     Example:
         ```python
@@ -92,6 +93,7 @@ class Train:
     outputs: Sequence[str] | None = None
     accumulate: int = 1
     ema: float | None = None
+    clip_norm: float | None = None
 
     def __post_init__(self) -> None:
         for name in ("loss", "optimizer"):
@@ -118,6 +120,9 @@ class Train:
             self.ema is None or 0 <= coerce(self.ema, float, "ema") <= 1, f"ema must be from 0 to 1, not {self.ema}"
         )
         require(self.optimizer or (self.accumulate == 1 and self.ema is None), "accumulate and ema need an optimizer")
+        if self.clip_norm is not None:
+            is_valid = self.optimizer and coerce(self.clip_norm, float, "clip_norm") > 0
+            require(is_valid, f"clip_norm needs an optimizer, and must be above 0, not {self.clip_norm}")
         require(isinstance(self.lora, LoRA | None), f"lora must be a gc.LoRA, not {self.lora!r:.60}")
         for name in ("freeze", "gradients", "trainable", "outputs"):
             given = getattr(self, name)
@@ -128,9 +133,8 @@ class Train:
 
 def step_graph(train: Train, pipeline: Pipeline, forward: Graph, loss: str, **on_ranks: Any) -> Graph:
     """Return the graph of a whole step: the forward graph, the gradients of its output `loss`, and the updates."""
-    return pipeline.step(
-        forward, loss, train.optimizer, train.gradients, accumulate=train.accumulate, ema=train.ema, **on_ranks
-    )
+    options: dict[str, Any] = {"accumulate": train.accumulate, "ema": train.ema, "clip_norm": train.clip_norm}
+    return pipeline.step(forward, loss, train.optimizer, train.gradients, **options, **on_ranks)
 
 
 def with_loss(train: Train, b: Builder, outputs: Outputs) -> Outputs:

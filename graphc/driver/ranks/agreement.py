@@ -60,6 +60,7 @@ def describe_training(train: Train | None) -> dict[str, object]:
         "the optimizers' patterns": list(train.optimizer) if isinstance(train.optimizer, Mapping) else None,
         "accumulate": train.accumulate,
         "ema": train.ema,
+        "clip_norm": train.clip_norm,
         "freeze": train.freeze,
         "gradients": train.gradients,
     }
