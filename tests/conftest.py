@@ -8,8 +8,8 @@ from hypothesis import HealthCheck, settings
 
 from graphc.driver.compiling import program_cache
 from graphc.passes.pipelines import Pipeline
-from graphc.runtime import c_compiler
-from tests.helpers import QUICK_FLAGS, leave_out_the_trial
+from tests.helpers import leave_out_the_trial
+from tools.quick_compiler import use_quick_compiler
 
 Pipeline.verify_each = True
 # The idle threads of PyTorch and of NumPy would spin on the other workers' cores.
@@ -107,6 +107,6 @@ def folder(tmp_path, monkeypatch):
 
 @pytest.fixture
 def quick_compiler(monkeypatch, request):
-    """For many models with tiny tensors: unoptimized C gives the same bits, and compiles in a third of the time."""
+    """For many models with tiny tensors: unoptimized C gives the same bits, and compiles in a fifth of the time."""
     if not request.node.get_closest_marker("optimized"):
-        monkeypatch.setattr(c_compiler, "FLAGS", (*c_compiler.FLAGS, *QUICK_FLAGS))
+        use_quick_compiler(monkeypatch.setattr)

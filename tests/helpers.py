@@ -22,7 +22,6 @@ from graphc.runtime.settings import Settings
 from graphc.targets import target_named
 
 ROOT = Path(__file__).parent.parent
-QUICK_FLAGS = ("-O0", "-fno-sanitize=all")  # for the C compiler; zig turns its checks on at this level
 EXAMPLES = ROOT / "examples"
 IMAGE_EXAMPLES = sorted(path.stem for path in EXAMPLES.glob("*.dsl") if path.stem != "llama")
 FASHION = Path(os.environ.get("GRAPHC_FASHION_MNIST", "/usr/share/datasets/fashion-mnist"))
@@ -93,7 +92,7 @@ def poison(machine):
 
 def run_plan(plan, feeds, device="cpu"):
     """The outputs, and the variables afterwards."""
-    machine = Machine(Settings(choose_device(device), threads=2))
+    machine = Machine(Settings(choose_device(device), threads=2 if plan.generated else 1))
     machine.load(plan)
     poison(machine)
     defaults = {name: plan.graph.weights[name].load() for name in plan.graph.inputs if name not in feeds}

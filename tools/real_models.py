@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from filelock import FileLock
 
 CACHE = Path(os.environ.get("GRAPHC_MODEL_CACHE", Path(tempfile.gettempdir(), "graphc-models")))
 
@@ -78,11 +79,12 @@ def path_of(name):
 
     if MODELS[name].origin.endswith(".onnx"):
         return Path(hf_hub_download(MODELS[name].repository, MODELS[name].origin))
-    if not (CACHE / name).exists():
-        CACHE.mkdir(parents=True, exist_ok=True)
-        folder = Path(tempfile.mkdtemp(dir=CACHE))
-        _export(name, folder / "model.onnx")
-        folder.rename(CACHE / name)
+    CACHE.mkdir(parents=True, exist_ok=True)
+    with FileLock(CACHE / f"{name}.lock"):
+        if not (CACHE / name).exists():
+            folder = Path(tempfile.mkdtemp(dir=CACHE))
+            _export(name, folder / "model.onnx")
+            folder.rename(CACHE / name)
     return CACHE / name / "model.onnx"
 
 

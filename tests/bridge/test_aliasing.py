@@ -10,7 +10,7 @@ import graphc as gc
 from tests.bridge.eager import Function, nothing_left_to_pytorch
 from tests.helpers import assert_close, run_stock
 
-pytestmark = pytest.mark.peers
+pytestmark = [pytest.mark.peers, pytest.mark.usefixtures("quick_compiler")]
 
 
 def writes_through_repeated_elements(x, w):

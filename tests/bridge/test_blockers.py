@@ -16,7 +16,7 @@ from graphc.torch.span_masks import span_mask
 from tests.bridge.eager import Function, assert_moved_alike, nothing_left_to_pytorch, wide
 from tests.helpers import assert_close
 
-pytestmark = pytest.mark.peers
+pytestmark = [pytest.mark.peers, pytest.mark.usefixtures("quick_compiler")]
 RATE = 0.05
 SMALL = {"vocab_size": 40, "hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2}
 

@@ -16,7 +16,7 @@ from tests.bridge.eager import assert_moved_alike
 from tests.bridge.test_blockers import SMALL, check_steps, tokens
 from tests.helpers import assert_close
 
-pytestmark = pytest.mark.peers
+pytestmark = [pytest.mark.peers, pytest.mark.usefixtures("quick_compiler")]
 NO_DROPOUT = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
 
 

@@ -11,7 +11,7 @@ from graphc.ir.interpreter import interpret
 from tests.bridge.eager import Function
 from tests.helpers import assert_close
 
-pytestmark = pytest.mark.peers
+pytestmark = [pytest.mark.peers, pytest.mark.usefixtures("quick_compiler")]
 TOLERANCE = 1e-6  # in f64, the positions that resizing reads have float32's precision
 RNG = torch.Generator().manual_seed(0)
 W, V = torch.randn(6, 4, 3, 3, generator=RNG).double(), torch.randn(7, generator=RNG).double()

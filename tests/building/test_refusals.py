@@ -14,6 +14,8 @@ from graphc.ir.dims import bind_dim, maximum, minimum, named
 from graphc.runtime import c_compiler
 from tests.helpers import cli, load_text
 
+pytestmark = pytest.mark.usefixtures("quick_compiler")
+
 NET = "model m[N, T](x: f32[N, T]) -> y { return x * 2 }"
 
 

@@ -8,6 +8,8 @@ import pytest
 import graphc as gc
 from tests.helpers import EXAMPLES, assert_close, cli, normal, op_types
 
+pytestmark = pytest.mark.usefixtures("quick_compiler")
+
 
 @pytest.fixture(autouse=True)
 def files(folder):

@@ -1,10 +1,9 @@
 // Runs CUDA source on the host. Each thread of a block is a fibre, which yields at barriers and shuffles.
 // Blocks run from the last, and every other one takes its threads from the last, so that a missing barrier shows.
 
-#include <cmath>
-#include <cstring>
+#include <math.h>  // only C's headers, since reading those of C++ takes longer than compiling most kernels
+#include <string.h>
 #include <ucontext.h>
-#include <vector>
 
 #define __device__
 #define __global__
@@ -96,7 +95,8 @@ template <class T> static void atomicAdd(T *total, T term) { *total += term; }
 struct BF16;
 namespace host {
 struct Copy { void *to; const void *from; int bytes; };
-static std::vector<Copy> copies[FIBRES];
+static Copy copies[FIBRES][512];
+static int copy_counts[FIBRES];
 
 static float element(F16 *, unsigned word, int half) { return ((_Float16 *)&word)[half]; }
 static float element(BF16 *, unsigned word, int half) { return __uint_as_float(half ? word & 0xffff0000 : word << 16); }
@@ -112,12 +112,15 @@ static unsigned narrowed(void *, float x) {
 template <int BYTES> static void start_copy(void *to, const void *from, bool exists) {
   if ((size_t)to % BYTES || (size_t)from % BYTES) __builtin_trap();
   memset(to, 255, BYTES);
-  host::copies[threadIdx.x].push_back({to, exists ? from : nullptr, BYTES});
+  host::copies[threadIdx.x][host::copy_counts[threadIdx.x]++] = {to, exists ? from : nullptr, BYTES};
 }
 
 static void finish_copies() {
-  for (host::Copy copy : host::copies[threadIdx.x]) copy.from ? memcpy(copy.to, copy.from, copy.bytes) : memset(copy.to, 0, copy.bytes);
-  host::copies[threadIdx.x].clear();
+  for (int i = 0; i < host::copy_counts[threadIdx.x]; i++) {
+    const host::Copy copy = host::copies[threadIdx.x][i];
+    copy.from ? memcpy(copy.to, copy.from, copy.bytes) : memset(copy.to, 0, copy.bytes);
+  }
+  host::copy_counts[threadIdx.x] = 0;
 }
 
 template <bool TURNED> static void load_squares(unsigned (&to)[4], const void *first, int row_bytes) {

@@ -50,6 +50,7 @@ def _build_for_host(source, path):
     flags = [
         "-O0",
         "-w",
+        "-nostdinc++",
         "-fPIC",
         "-shared",
         "-ffp-contract=off",

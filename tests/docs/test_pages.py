@@ -21,6 +21,8 @@ from graphc.ir.printer import format_graph
 from tests.helpers import EXAMPLES, ROOT, cli, environment, normal
 from tools import generate_docs
 
+pytestmark = pytest.mark.usefixtures("quick_compiler")
+
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 GUIDE = ROOT / "docs/contributing.md"  # its blocks change the project, so they run in a copy
 TUTORIAL, DEPLOYING = ROOT / "docs/tutorial.md", ROOT / "docs/deploying.md"  # their blocks build on each other
@@ -34,9 +36,8 @@ def blocks(page, language=r"\w*"):
 
 def pages_with(language):
     pages = [page for page in PAGES if page not in (GUIDE, TUTORIAL, DEPLOYING) and blocks(page, language)]
-    marks = dict.fromkeys(
-        ["parallel.md", "onnx.md", "pytorch.md", "huggingface.md", "README.md"], pytest.mark.peers
-    )  # they need MPI, and PyTorch
+    marks = dict.fromkeys(["parallel.md", "pytorch.md", "README.md"], pytest.mark.peers)  # they need MPI, and PyTorch
+    marks |= {name: [pytest.mark.peers, pytest.mark.optimized] for name in ("onnx.md", "huggingface.md")}  # real models
     return pytest.mark.parametrize("page", [pytest.param(p, id=p.name, marks=marks.get(p.name, ())) for p in pages])
 
 
@@ -132,7 +133,7 @@ def test_the_tutorial(users_files):
 
 
 @pytest.mark.peers
-def test_the_reference_has_each_public_name_and_its_examples_run(users_files, quick_compiler):
+def test_the_reference_has_each_public_name_and_its_examples_run(users_files):
     public = [name for name in gc.__all__ if inspect.isclass(x := getattr(gc, name)) or inspect.isfunction(x)]
     assert sorted(re.findall(r"::: graphc\.(\w+)", (ROOT / "docs/reference.md").read_text())) == sorted(public)
     examples = [x for name in public for x in re.findall(r"```python\n(.*?)```", getattr(gc, name).__doc__, re.DOTALL)]

@@ -13,6 +13,8 @@ from graphc.backend import onnx_files, tuned
 from graphc.driver.stored.tuned_files import load_if_tuned
 from tests.helpers import assert_close, assert_same, cli, load_text, normal, run_stock
 
+pytestmark = pytest.mark.usefixtures("quick_compiler")
+
 
 def net(b, width=8):
     x = b.input("x", gc.f32["N", 3, 4, 4])

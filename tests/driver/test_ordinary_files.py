@@ -15,6 +15,8 @@ from graphc.frontend.model import definition_of
 from graphc.ir.printer import format_graph
 from tests.helpers import EXAMPLES, assert_same, cli, load_text, normal
 
+pytestmark = pytest.mark.usefixtures("quick_compiler")
+
 NET = "model m[N](image: f32[N, 3, 4, 5]) -> y { return conv2d(image, 2, 3) as conv |> flatten() |> linear(3) as fc }"
 IMAGE = normal(4, 3, 4, 5)
 SAVED = {

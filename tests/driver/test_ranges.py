@@ -17,6 +17,8 @@ from graphc.plan import Place
 from graphc.plan.verify import SizeRange, verify_plan
 from tests.helpers import assert_close, assert_same, cli, load_text, normal, poison
 
+pytestmark = pytest.mark.usefixtures("quick_compiler")
+
 nn = gc.nn
 WIDTH = 64  # a row is aligned on every device, so slices of rows can be views
 # Each step maps [N, T, WIDTH] to the same shape.

@@ -10,6 +10,8 @@ from safetensors.numpy import save_file
 import graphc as gc
 from tests.helpers import EXAMPLES, assert_same, cli, normal
 
+pytestmark = pytest.mark.usefixtures("quick_compiler")
+
 MLP = EXAMPLES / "mlp.dsl"
 INDEX = "model.safetensors.index.json"
 

@@ -4,6 +4,8 @@ import pytest
 import graphc as gc
 from tests.helpers import assert_close, normal
 
+pytestmark = pytest.mark.usefixtures("quick_compiler")
+
 nn = gc.nn
 
 

@@ -4,6 +4,8 @@ import pytest
 import graphc as gc
 from tests.helpers import EXAMPLES, assert_close, assert_same, f32, load_text, normal, run_stock
 
+pytestmark = pytest.mark.usefixtures("quick_compiler")
+
 X = normal(3, 4)
 
 

@@ -17,6 +17,8 @@ from graphc.ir.parser import parse_graph
 from graphc.passes.pipelines import OPTIONAL, Pipeline
 from tests.helpers import assert_close, load_text, normal, run_stock
 
+pytestmark = pytest.mark.usefixtures("quick_compiler")
+
 HEAD = "model m[N](x: f32[N, 4]) -> y"
 
 

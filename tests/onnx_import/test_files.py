@@ -8,6 +8,8 @@ import graphc as gc
 from tests.helpers import assert_close, assert_same, cli, f32, normal, run_stock
 from tests.onnx_import.models import write
 
+pytestmark = pytest.mark.usefixtures("quick_compiler")
+
 
 @pytest.fixture(autouse=True)
 def in_folder(folder):

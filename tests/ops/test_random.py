@@ -11,6 +11,8 @@ from graphc.ops.random import RandomBits
 from graphc.passes.parallel.replicate import RANDOM_STRIDE
 from tests.helpers import assert_same, graph_of, op_types, plan_of, run_plan, run_stock
 
+pytestmark = pytest.mark.usefixtures("quick_compiler")
+
 nn = gc.nn
 COUNT = 1 << 18
 NOISE = 5  # standard errors

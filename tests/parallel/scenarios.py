@@ -17,15 +17,16 @@ from safetensors.numpy import load_file
 
 import graphc as gc
 from graphc.frontend.model import with_dims
-from graphc.runtime import c_compiler, machine
+from graphc.runtime import machine
 from graphc.runtime.cuda import nccl_startup, nvidia
 from graphc.runtime.messages import Messages
 from graphc.runtime.world import world
 from tests.cuda import provider
-from tests.helpers import EXAMPLES, QUICK_FLAGS, assert_close, assert_same, normal, random_feeds
+from tests.helpers import EXAMPLES, assert_close, assert_same, normal, random_feeds
 from tests.parallel import nccl_stand_in, programs
 from tests.recipes import small
 from tests.transformers.llama import small_llama
+from tools.quick_compiler import use_quick_compiler
 
 RANK, RANKS = world().rank, world().size
 SYNC = gc.DataParallel(sync_bn=True)
@@ -598,7 +599,7 @@ def one_fails(how):
 
 if __name__ == "__main__":
     if "resnet9" not in sys.argv:  # the other models are tiny
-        c_compiler.FLAGS = (*c_compiler.FLAGS, *QUICK_FLAGS)
+        use_quick_compiler()
     for words in sys.argv[1:]:
         name, *arguments = words.split("=")
         globals()[name](*arguments)

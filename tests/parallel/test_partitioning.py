@@ -26,6 +26,8 @@ from graphc.targets.portable import PORTABLE
 from tests.helpers import EXAMPLES, cli, in_lockstep, load_text, random_feeds
 from tests.parallel.programs import random_network
 
+pytestmark = pytest.mark.usefixtures("quick_compiler")
+
 nn = gc.nn
 
 

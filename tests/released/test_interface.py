@@ -13,6 +13,8 @@ from graphc.passes.registry import PASSES
 from tests.helpers import assert_close
 from tests.released import cases, cases_v2
 
+pytestmark = pytest.mark.usefixtures("quick_compiler")
+
 each_release = pytest.mark.parametrize("release", [cases.V1, cases_v2.V2], ids=["v1", "v2"])
 
 

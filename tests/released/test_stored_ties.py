@@ -7,6 +7,8 @@ import graphc as gc
 from tests.helpers import assert_close
 from tests.released.cases_v2 import V2
 
+pytestmark = pytest.mark.usefixtures("quick_compiler")
+
 
 @pytest.mark.parametrize("name", ["torchscript", "dynamo"])
 def test_a_checkpoint_with_untied_copies_opens_whole(name):

@@ -13,6 +13,8 @@ import graphc as gc
 from graphc.backend.array_files import read_array
 from tests.helpers import EXAMPLES, FASHION, assert_same, cli, op_types, run_stock, start_cli
 
+pytestmark = pytest.mark.usefixtures("quick_compiler")
+
 NET = """model net[N](image: f32[N, 1, 6, 6]) -> logits {
   return image |> conv2d(4, 3) |> batch_norm() |> relu() |> flatten() |> dropout(0.2) |> linear(3)
 }"""
@@ -167,6 +169,7 @@ def test_too_few_rates_are_refused_before_any_step(data):
 
 
 @pytest.mark.peers
+@pytest.mark.optimized
 def test_a_short_run_on_fashion_mnist(capsys, folder):
     files = [
         FASHION / f"{part}-{kind}-ubyte.gz" for part in ("train", "t10k") for kind in ("images-idx3", "labels-idx1")

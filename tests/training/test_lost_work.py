@@ -17,6 +17,8 @@ from graphc.runtime.machine import Machine
 from graphc.support import files
 from tests.helpers import assert_same, cli, environment, normal, start_cli
 
+pytestmark = pytest.mark.usefixtures("quick_compiler")
+
 TRAIN = "train net.dsl -i x=x.npy -i label=label.npy --batch-size 4 --device cpu --threads 1 --checkpoint ck".split()
 X, LABEL = normal(12, 5), np.arange(12) % 3
 DATA = {"x": X, "label": LABEL}

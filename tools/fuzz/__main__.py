@@ -20,8 +20,8 @@ from collections import Counter
 from contextlib import chdir
 from pathlib import Path
 
-from graphc.runtime import c_compiler
 from tools.fuzz import TARGETS, target
+from tools.quick_compiler import use_quick_compiler
 
 MEMORY_CAP = 6 << 30  # address space, of which the libraries take about one
 SECONDS_CAP = 30
@@ -107,8 +107,8 @@ def main():
     outcomes, findings = Counter(), set()
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as cache:
         os.environ |= {"XDG_CACHE_HOME": cache, "GRAPHC_CACHE": "4MiB", "OMP_NUM_THREADS": "1"}
-        if options.target != "kernels" and not options.sanitize:  # the same bits, in a third of the time
-            c_compiler.FLAGS = (*c_compiler.FLAGS, "-O0", "-fno-sanitize=all")
+        if options.target != "kernels" and not options.sanitize:
+            use_quick_compiler()
         with chdir(folder):
             worker = Worker(target(options.target), folder)
         start, seed = time.monotonic(), options.first
