@@ -1,12 +1,10 @@
 """The transformers of the benchmarks, in PyTorch. Each is the same in every process, and only `bert` has dropout."""
 
 import warnings
-from unittest import mock
 
 import numpy as np
 import torch
 import transformers
-from torch.nn import functional as F
 from transformers import DistilBertForSequenceClassification, ViTForImageClassification
 
 from tools import real_models, torch_models
@@ -59,14 +57,9 @@ def feeds_for(name, batch, length=512):
 
 
 def export(name, path, batch, length=512):
-    """At these sizes and with the causal mask as a constant, which the first release needs."""
+    """Write the network as an ONNX file for these sizes."""
     *inputs, _ = feeds_for(name, batch, length).items()
-    attend, mask = F.scaled_dot_product_attention, torch.from_numpy(np.tri(length, dtype=bool))
-
-    def with_a_mask(*args, is_causal=False, **options):
-        return attend(*args, **options | ({"attn_mask": mask} if is_causal else {}))
-
-    with warnings.catch_warnings(action="ignore"), mock.patch.object(F, "scaled_dot_product_attention", with_a_mask):
+    with warnings.catch_warnings(action="ignore"):
         tensors, names = tuple(torch.from_numpy(x) for _, x in inputs), [name for name, _ in inputs]
         torch.onnx.export(
             network(name, length), tensors, path, input_names=names, output_names=["logits"], dynamo=False

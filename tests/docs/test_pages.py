@@ -166,7 +166,7 @@ def test_the_guide_adds_an_op_and_a_pass(folder):
         Path(name).parent.mkdir(exist_ok=True)
         Path(name).write_text(text, "utf-8")
     printed = shell("".join(blocks(GUIDE, "sh")).replace("tools/test ", "python -m pytest -q "))
-    assert re.findall(r"(\d+) passed", printed) == ["12", "3"] and "| `softsign(" in Path("docs/ops.md").read_text()
+    assert re.findall(r"(\d+) passed", printed) == ["12", "3"] and "- `softsign(" in Path("docs/ops.md").read_text()
     assert Path("tests/golden/drop-double-abs/twice.gir").read_text().partition("expected")[2].count("abs(") == 1
     Path("net.dsl").write_text("model m(x: f32[4]) -> y { return softsign(abs(abs(x))) }")
     assert "drop-double-abs" in shell("python -m graphc compile net.dsl --verify")
