@@ -132,7 +132,8 @@ MICROKERNELS = {
         Microkernel("avx512_vnni", "avx512_vnni", 16, (6, 4), _x86("vpdpbusd"), INTEGERS),
         Microkernel("avx512_i16", "avx512", 16, (6, 4), _BY_PAIRS, INTEGERS, _WIDENED),
         Microkernel("avx_vnni", "avx_vnni", 8, (6, 2), _x86("%{vex%} vpdpbusd", "x"), INTEGERS),
-        Microkernel("avx2_i16", "avx2", 8, (6, 2), _BY_PAIRS, INTEGERS, _WIDENED),
+        # Widening takes registers too. With six rows, one sum would live in memory, and each step would wait for it.
+        Microkernel("avx2_i16", "avx2", 8, (5, 2), _BY_PAIRS, INTEGERS, _WIDENED),
         Microkernel("neon_dot", "dotprod", 4, (6, 4), _SIGNED_DOT, INTEGERS, shifts_operand=True),
         Microkernel("plain_i16", None, 4, (6, 2), _BY_PAIRS, INTEGERS, _WIDENED),
     )
