@@ -21,7 +21,7 @@ from graphc.quantization.calibration import Calibration
 from graphc.quantization.layers import BLOCK, Layer, Scheme, layers_of
 from graphc.quantization.report import sizes_line, table_of
 from graphc.quantization.rewriting import SCALE, quantized_trace
-from graphc.quantization.rounding import rounded_weight
+from graphc.quantization.rounding import as_unsigned, rounded_weight
 from graphc.support import progress
 from graphc.support.errors import listing, require
 from graphc.training.data import Data
@@ -42,6 +42,7 @@ def quantize(
     """Make a model with integer weights and products, and print its size and each layer's error.
 
     The result's `state_dict()` holds the integers under each weight's key, and their scales under `<key>_scale`.
+    Integers of the type uint8 have the zero point 128, and the others 0.
     Filters, tables, and matrices whose depth is no multiple of 32 have 8 bits even with "int4". A weight that is not
     finite stays in floats, as does a depthwise or very thin convolution without calibration data.
 
@@ -164,7 +165,8 @@ def _scheme_of(
     rounded = rounded_weight(
         layer, weight, bits, block, observed.correlations if observed and observed.correlations.are_usable else None
     )
-    return Scheme(layer, bits, block, rounded.integers, rounded.scales, form, rounded.error, error)
+    integers = rounded.integers if block or form == "floats" else as_unsigned(rounded.integers)
+    return Scheme(layer, bits, block, integers, rounded.scales, form, rounded.error, error)
 
 
 def _spare_harmful_layers(

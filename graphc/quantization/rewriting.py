@@ -15,7 +15,15 @@ from graphc.ops.indexing import Gather
 from graphc.ops.pooling import AvgPool, MaxPool
 from graphc.ops.quantization import Dequantize, Quantize, UnpackNibbles
 from graphc.ops.shapes import Concat
-from graphc.quantization.layers import BLOCK, Activations, FixedScale, Scheme, is_move_of_a_weight, weight_of
+from graphc.quantization.layers import (
+    BLOCK,
+    UNSIGNED_ZERO,
+    Activations,
+    FixedScale,
+    Scheme,
+    is_move_of_a_weight,
+    weight_of,
+)
 
 SCALE = "_scale"  # appended to a weight's key, it gives the key of its scales
 SWITCHES = "graphc.quantized_layers"  # the input of a model whose layers can be switched
@@ -108,7 +116,8 @@ class _Rewriting:
             key += "_integers"
         integers, scales = emitter.variable(key, scheme.integers), emitter.variable(key + SCALE, scheme.scales)
         op = Dequantize(axis=1 - scheme.layer.filter_axis, block=scheme.block) if scheme.block else Dequantize()
-        weight = op(UnpackNibbles()(integers) if scheme.bits == 4 else integers, scales.astype(f32))
+        zero_points = [emitter.full(u8[scales.shape], UNSIGNED_ZERO)] if integers.dtype is u8 else []
+        weight = op(UnpackNibbles()(integers) if scheme.bits == 4 else integers, scales.astype(f32), *zero_points)
         return (
             weight if self.switches is None else self._switched([scheme], weight, Value(emitter, variable).astype(f32))
         )

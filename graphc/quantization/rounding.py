@@ -10,7 +10,7 @@ import numpy as np
 from graphc.ir import Array, Lazy, bf16
 from graphc.ops.quantization import pack_nibbles
 from graphc.quantization.compensation import Correlations
-from graphc.quantization.layers import Layer
+from graphc.quantization.layers import UNSIGNED_ZERO, Layer
 
 ROUNDED_AT_ONCE = 1 << 16  # elements, which stay in the cache through all candidates
 # The integers that a block's largest weight may stand at. It goes to the negative end, which has one integer more.
@@ -51,6 +51,15 @@ def rounded_weight(layer: Layer, weight: Array, bits: int, block: int, seen: Cor
     shaped = np.moveaxis(scales.reshape(layer.filters, -1, *(1,) * (weight.ndim - 2)), 0, layer.filter_axis)
     error = math.sqrt(noise / signal) if signal else 0.0
     return Rounded(Lazy.of(pack_nibbles(laid_out) if bits == 4 else laid_out), Lazy.of(shaped.copy()), error)
+
+
+def as_unsigned(integers: Lazy) -> Lazy:
+    """Return signed bytes as unsigned ones, with `UNSIGNED_ZERO` added.
+
+    Other runtimes multiply a weight with one scale a filter by unsigned activations, as integers. If that weight is
+    signed, their sums saturate on an x86 CPU without VNNI.
+    """
+    return Lazy.of((integers.load().astype(np.int16) + UNSIGNED_ZERO).astype(np.uint8))
 
 
 def _usable(scales: Array) -> Array:

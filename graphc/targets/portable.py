@@ -32,6 +32,7 @@ PORTABLE = Target(
     alignment=256,
     costs=cpu_provider.COSTS,
     passes=(
+        "unsigned-weights",
         "widen",
         "expand",
         "lower-scans",

@@ -255,7 +255,7 @@ def _block_sums(r: Rewriter, rows: Value, x: Quantized, w: Quantized, is_filter:
 
 def _packed(r: Rewriter, op: IntegerAnchor, w: Quantized, is_filter: bool) -> Value:
     """Return the weight's integers, signed and packed for this op. `is_filter` says that they are `[filters, ...]`."""
-    if isinstance(w.integers.node.op, Weight) and w.integers.rank == 2 and is_filter and not _centre(w):
+    if isinstance(w.integers.node.op, Weight) and w.integers.rank == 2 and is_filter:
         key = packed_rows_key(w.integers.node.op.key)
     else:
         key = f"{key_of(w.integers.node)}@{op.groups}x{op.word_integers}{'' if is_filter else 'turned'}"

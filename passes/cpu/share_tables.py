@@ -6,10 +6,11 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from graphc.ir import Array, Graph, Lazy, Node, Value, Weight, i64, static
+from graphc.ir import Array, Graph, Lazy, Node, Value, Weight, f32, i64, static, u8
 from graphc.ir.lazy import recipe
 from graphc.ops.elementwise import Div
 from graphc.ops.indexing import Gather
+from graphc.ops.quantization import RoundToByte
 from graphc.passes.optimize.fold_constants import FREE_BYTES
 from graphc.passes.registry import register_pass
 from graphc.passes.rewrite import PassLog, Rewriter, rewrite
@@ -42,7 +43,8 @@ def share_tables(graph: Graph, log: PassLog) -> Graph:
         words, (rows, depth) = words_of(r, lookups[r.original]), static(node.inputs[0].type.shape)
         indices, count = r.value(node.inputs[1]).astype(i64) % rows, depth // int(words.shape[1])
         first = Div()(indices, PANEL) * (count * PANEL) + indices % PANEL
-        return Gather(0)(words, first.reshape(*indices.shape, 1) + np.arange(count) * PANEL).reshape(node.type.shape)
+        found = Gather(0)(words, first.reshape(*indices.shape, 1) + np.arange(count) * PANEL).reshape(node.type.shape)
+        return RoundToByte(u8)(found.astype(f32), 128) if node.type.dtype is u8 else found  # packed bytes are signed
 
     return rewrite(graph, rule) if lookups else graph
 

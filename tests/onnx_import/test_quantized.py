@@ -114,7 +114,11 @@ def test_files_of_onnxruntimes_quantizer_take_the_integer_kernels(kind, activati
     program = gc.compile(gc.load("net.onnx"), "cpu", disable=["select-algorithms"])
     assert_all_generated(program)
     assert kernels_of(program).count("integer_conv") >= 3  # AVX2 takes the first layer in floats
-    assert_close(program.run(feeds), run_stock("net.onnx", feeds, optimize=False), 0.01)  # two steps of a result
+    if kind == "dynamic":  # without VNNI, onnxruntime's sums would saturate
+        (expected,) = ReferenceEvaluator("net.onnx").run(None, feeds)
+    else:  # it has ops that only onnxruntime knows
+        expected = run_stock("net.onnx", feeds, optimize=False)["y"]
+    assert_close(program.run(feeds)["y"], expected, 0.01)  # two steps of a result
 
 
 @pytest.mark.parametrize(("bits", "depth", "has_zero_points"), [(4, 256, False), (4, 200, True), (8, 96, True)])

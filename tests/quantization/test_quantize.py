@@ -97,11 +97,29 @@ def test_run_time_scales_keep_the_samples_of_a_batch_apart(net, feeds):
     assert_close(alone, program.run(feeds)["logits"][3:4], 1e-6)
 
 
-def test_a_table_that_the_last_layer_shares_is_stored_once_in_8_bits():
-    model = gc.quantize(gc.load(language_model), weights="int4")
+@pytest.mark.parametrize(
+    ("calibration", "to", "dtype", "width"), [(None, "int4", "i1", 32), (TOKENS, "int8", "u1", 64)]
+)
+def test_a_table_that_the_last_layer_shares_is_stored_once_in_8_bits(calibration, to, dtype, width):
+    model = gc.quantize(gc.load(language_model), calibration, to)
     weights = model.state_dict()
-    assert (weights["words.weight"].shape, weights["up.weight"].shape) == ((1040, 64), (320, 32))
+    assert (weights["words.weight"].shape, weights["up.weight"].shape) == ((1040, 64), (320, width))
+    assert weights["words.weight"].dtype == dtype
     assert gc.compile(model, "cpu").report.state_bytes < sum(x.nbytes for x in weights.values()) + 1040 * 64 / 8
+
+
+@pytest.mark.parametrize("calibrates", [True, False])
+def test_an_exported_file_has_no_products_that_saturate_on_onnxruntime(calibrates, folder):
+    """Without VNNI, it adds pairs of products of unsigned and signed bytes in 16 bits. These are the largest."""
+
+    def net(b):
+        return {"y": nn.linear(nn.relu(b.input("x", gc.f32[1, 40])), 10, bias=False, name="fc")}
+
+    feeds = {"x": np.ones((1, 40), np.float32)}
+    model = gc.quantize(gc.load(net, weights={"fc.weight": np.ones((10, 40))}), feeds if calibrates else None)
+    gc.export(model, "net.onnx")
+    assert onnx.TensorProto.INT8 not in {x.data_type for x in onnx.load("net.onnx").graph.initializer}
+    assert_close(run_stock("net.onnx", feeds)["y"], np.full((1, 10), 40))
 
 
 def test_rows_with_outliers_get_scales_at_run_time(capsys):
@@ -125,7 +143,7 @@ def test_the_layer_that_does_most_harm_stays_in_floats(capsys):
     assert error_of(model, source, {"x": x}) < 0.05
     assert {key: w.dtype.name for key, w in model.state_dict().items() if key.endswith("weight")} == {
         "first.weight": "float32",
-        "second.weight": "int8",
+        "second.weight": "uint8",
     }
 
 
@@ -154,7 +172,8 @@ def test_constant_activations_and_channels_of_zeros(value, calibrates):
     first[::2] = 0
     source, feeds = two_layers(first=first), {"x": np.full((4, 64), value, np.float32)}
     model = gc.quantize(source, feeds if calibrates else None)
-    assert not model.state_dict()["first.weight"][::2].any()
+    integers = model.state_dict()["first.weight"]
+    assert (integers[::2] == (128 if integers.dtype == np.uint8 else 0)).all()
     assert error_of(model, source, feeds) < 0.03
 
 

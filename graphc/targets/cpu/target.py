@@ -22,6 +22,7 @@ from graphc.targets.onnxruntime import cpu_provider, every_provider
 from graphc.targets.onnxruntime.cpu_doubles import with_doubles
 
 STOCK_PASSES = (
+    "unsigned-weights",
     "widen",
     "expand",
     "lower-scans",
@@ -45,6 +46,7 @@ STOCK_PASSES = (
 GENERATING_PASSES = (
     "fuse-quantized",
     "requantize",
+    "unsigned-weights",
     "widen",
     "pack-scans",
     "expand-early",

@@ -90,6 +90,7 @@ STOCK_CUDA = Target(
     # Not fitted on a GPU. Only their ratios matter, and these are a CPU's.
     costs=KernelCosts(start_nanoseconds=1000, bytes_per_nanosecond=80, products_per_nanosecond=85),
     passes=(
+        "unsigned-weights",
         "widen",
         "expand",
         "lower-scans",
@@ -137,6 +138,7 @@ GENERATING_CUDA = dataclasses.replace(
         "drop-masks",
         "call-attention",
         "call-libraries",  # before `widen`, which would take 16-bit products to float32
+        "unsigned-weights",
         "widen",
         "expand-early",
         "call-libraries",
