@@ -230,7 +230,7 @@ class ModelDefinition:
         return {key: graph.weights[key] for key in graph.variables if not key.startswith(RESERVED)} | self.weights
 
     def weighted(self, graph: Graph) -> Graph:
-        """Return a trace with this model's weights in place of the initializers' values."""
+        """Return a trace with this model's weights in place of the first values that it declares for its variables."""
         ours = {key: data for key, data in self.weights.items() if key in graph.variables}
         graph = with_wider_variables(graph, {key: data for key, data in ours.items() if key in self.widened})
         return dataclasses.replace(graph, weights={**graph.weights, **_fitted(graph.weights, ours)})

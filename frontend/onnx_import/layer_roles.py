@@ -81,7 +81,7 @@ class LayerRoles:
 
     def _uses(self, name: str) -> Iterator[tuple[onnx.NodeProto, int]]:
         """Yield each node that computes with the tensor, and the index of that input. It looks through the ops in
-        `MOVES`.
+        `MOVES`, which reshape, slice or cast a value.
         """
         names, seen = [name], {name}
         while names:

@@ -88,9 +88,10 @@ def _described(nodes: Sequence[Node]) -> str:
 
 
 def _sizes_of(compiler: Compiler, bounds: Sizes) -> LibrarySizes:
-    """Split the compiler's first sizes, which include the bounds, into a library's fixed and open sizes.
+    """Split the compiler's first sizes into those that are fixed in the C library and those that stay open.
 
-    Refuse a bound on a dimension that is unknown or cannot stay open, and bounds that break a guard of the model.
+    `bounds` has the largest size of each open dimension, which is also its first size. Refuse a bound on a dimension
+    that is unknown or cannot stay open, and bounds that break a guard of the model.
     """
     sizes, traces = compiler.first_sizes, compiler.traces
     for name in bounds.keys() - sizes.keys():

@@ -100,7 +100,10 @@ class Tensor:
         return Tensor(value, self, view, is_detached, False, self.read())
 
     def read(self) -> Value | Missing:
-        """Return the tensor's current value. A view whose base has been written is computed again first."""
+        """Return the tensor's current value, or `Missing` if that depends on an unsupported op.
+
+        A view whose base has been written is computed again first.
+        """
         if self.base and (current := self.base.read()) is not self.seen:
             new = current if isinstance(current, Missing) else self.view(current)
             self.value, self.seen = _with_gradient_of(self.value, new) if self.has_gradient else new, current

@@ -155,7 +155,7 @@ class Conversion:
             result = self._missing(op, error.message, ordered)
         if isinstance(result, Tensor) and isinstance(result.value, Missing):
             return self._spread(node, ordered, result.value)
-        if (index := nodes.functional_form(op).target) is not None:
+        if (index := nodes.functional_form(op).written) is not None:
             if self._sides and self.taken.is_earlier(ordered[index].bases()[-1].read()):
                 self._problems.append(self._problem(op, "a side of torch.cond writes a tensor that it did not make"))
             ordered[index].write(result.read(), self._is_recorded, self._unrecorded)
@@ -179,7 +179,7 @@ class Conversion:
             return base.viewed(missing, lambda _: missing, False) if base else Tensor(missing)
 
         fake = node.meta.get("val")
-        if len(targets) == 1 and nodes.functional_form(node.target).target is not None:
+        if len(targets) == 1 and nodes.functional_form(node.target).written is not None:
             return targets[0]
         return [result(each) for each in fake] if isinstance(fake, list | tuple) else result(fake)
 
@@ -332,7 +332,7 @@ class Conversion:
             return y
 
         # A trace keeps one fake for a constant and for its fresh copy.
-        is_view, tensors = nodes.functional_form(node.target).target is None and name != "lift_fresh_copy", []
+        is_view, tensors = nodes.functional_form(node.target).written is None and name != "lift_fresh_copy", []
         for index, (y, result) in enumerate(zip(apply(values), results, strict=True)):
             require(y is None or _has_shape(y, result), f"graphc would give it another shape than {list(result.shape)}")
             if y is None:
@@ -386,7 +386,7 @@ def _require_a_plain_write(node: Any, args: Sequence[Any]) -> None:
     require(op._opname not in ("set_", "resize_", "resize_as_"), "it gives a tensor other memory")
     if torch.Tag.inplace_view in op.tags and op._opname != "detach_":
         require(not isinstance(args[0], Buffer), "it changes the shape of a buffer")
-    if (index := nodes.functional_form(op).target) is not None:
+    if (index := nodes.functional_form(op).written) is not None:
         require(isinstance(args[index], Tensor) and isinstance(fake, torch.Tensor), "it writes several tensors")
         require(op._opname in FILLS or not fake_may_overlap_itself(fake), "the elements that it writes overlap")
 

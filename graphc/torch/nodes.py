@@ -49,25 +49,25 @@ class Form(NamedTuple):
 
     name: str  # in the table
     op: Any  # None if PyTorch has no such op
-    target: int | None  # the position of the argument that is written, or None if the op writes no values
+    written: int | None  # the position of the argument that is written, or None if the op writes no values
 
 
 @cache
 def functional_form(op: Any) -> Form:
     """Return the op's functional form: `add` for `add_` and for `add` with `out=`, and `__or__` for `__ior__`.
 
-    An op such as `unsqueeze_` only makes a view, so its form has no target.
+    An op such as `unsqueeze_` only makes a view, so its form names no argument as written.
     """
-    written = str(op._opname)
-    name = re.sub(r"^__i", "__", written) if written.startswith("__") else written.removesuffix("_")
+    spelled = str(op._opname)
+    name = re.sub(r"^__i", "__", spelled) if spelled.startswith("__") else spelled.removesuffix("_")
     packet: Any = getattr(getattr(torch.ops, op.namespace), name, None)
     overload = op._overloadname
-    target = 0 if name != written and torch.Tag.inplace_view not in op.tags else None
+    written = 0 if name != spelled and torch.Tag.inplace_view not in op.tags else None
     if [each.name for each in op._schema.arguments[-1:]] == ["out"]:
         overloads = (each for each in packet.overloads() if _signature(getattr(packet, each)) == _signature(op)[:-1])
-        overload, target = next(overloads, overload), len(op._schema.arguments) - 1
+        overload, written = next(overloads, overload), len(op._schema.arguments) - 1
     full = name if op.namespace == "aten" else op._schema.name
-    return Form(f"{full}.{overload}".removesuffix(".default"), getattr(packet, overload, None), target)
+    return Form(f"{full}.{overload}".removesuffix(".default"), getattr(packet, overload, None), written)
 
 
 def _signature(op: Any) -> list[tuple[str, str]]:

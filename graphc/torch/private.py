@@ -102,7 +102,7 @@ class PrivateModule:
 
     @property
     def module(self) -> torch.nn.Module:
-        """Return the master copy, which never changes."""
+        """Return graphc's own copy of the user's module. Nothing in it ever changes, since each trace copies it."""
         module: torch.nn.Module = self._master.value[0]
         return module
 

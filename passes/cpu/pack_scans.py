@@ -77,6 +77,6 @@ def _packed(op: Scan, operands: list[Value]) -> Sequence[Value] | None:
 
 
 def _has_gates(matrix: Node, hidden: int) -> bool:
-    """Say whether the node is a matrix of known size whose columns are a whole number of gates, each `hidden` wide."""
+    """Say whether the node is a matrix of known size with `hidden` columns for each gate of a recurrent cell."""
     type = matrix.type
     return type.rank == 2 and type.is_static and type.size != 0 and type.shape[1] % hidden == 0

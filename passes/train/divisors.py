@@ -244,5 +244,5 @@ def _counted_inputs(form: _Form) -> set[Node]:
 
 
 def _number_in(count: Dim) -> int:
-    """Return the constant factor of a product of sizes."""
+    """Return a count with each named dimension set to 1, as 4 for `4 * N * T`. In place of 0, return 1."""
     return int(bind_dim(count, dict.fromkeys(dim_names([count]), 1))) or 1

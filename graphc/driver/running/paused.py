@@ -124,9 +124,10 @@ class PausedRun:
     def finish(
         self, dys: Sequence[Lent | None], variables: Mapping[str, Lent], dxs: Mapping[str, Lent], keeps: bool
     ) -> None:
-        """Run the backward pass from the gradient of each output, and write the sources' gradients into `dxs`.
+        """Run the backward pass from the gradient of each output, and write the results into the arrays `dxs`.
 
-        In `dys`, None marks an output without a gradient. `variables` says where the variables in `still_read` lie now.
+        `dxs` has one of the caller's arrays for each input or variable that wants a gradient. In `dys`, None marks an
+        output without a gradient. `variables` has the caller's arrays for the variables that the backward pass reads.
         With `keeps`, there may be another backward pass.
         """
         assert self.release.alive

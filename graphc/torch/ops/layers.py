@@ -107,7 +107,8 @@ def _adaptive_mean(x: Value, axis: int, count: Dim) -> Value:
 def _adaptive_max(x: Value, places: Value, axis: int, count: Dim) -> tuple[Value, Value]:
     """Return the maxima of `count` windows along an axis, and the element of `places` at each maximum.
 
-    Of equal maxima, the first counts.
+    The windows cover the axis evenly, as in adaptive pooling. `places` has the shape of `x`, and holds each element's
+    index in the unpooled image. Of equal maxima, the first counts.
     """
     spans: list[tuple[Dim, Dim]] = [(0, x.shape[axis])]
     if count != 1:

@@ -157,7 +157,10 @@ def linspace(c: CallSite, start: Any, end: Any, count: Dim) -> Value:
 
 
 def uniform(c: CallSite) -> Value:
-    """Return random numbers strictly between 0 and 1 in the result's shape, in float32 or float64."""
+    """Return random numbers strictly between 0 and 1, in the shape of this PyTorch call's result.
+
+    They are float64 if that result is float64 or no float, and otherwise float32.
+    """
     cells = 2**23
     whole = random_numbers(c.b, c.shape, "random", 23)
     return (whole.astype(c.dtype.accumulator if c.dtype.is_float else f64) + 0.5) / cells
