@@ -148,7 +148,10 @@ def test_a_quantized_file_keeps_its_weights_and_its_fusions(kind):
     else:
         samples = iter(feeds)
         reader = type("Reader", (), {"get_next": lambda self: next(samples, None)})()
-        quantization.quantize_static("float.onnx", "net.onnx", reader, quantization.QuantFormat[kind])
+        # With weights of 7 bits, onnxruntime's own sums are exact without VNNI too.
+        quantization.quantize_static(
+            "float.onnx", "net.onnx", reader, quantization.QuantFormat[kind], reduce_range=True
+        )
     program = agrees_with_onnxruntime("net.onnx", *feeds)
     assert fused_op_types("out.onnx") == fused_op_types("net.onnx")
     assert program.report.state_bytes < sum(x.nbytes for x in weights.values()) / 2
