@@ -10,7 +10,7 @@ import pytest
 import graphc as gc
 from graphc import nn
 from tests.building.harness import WARNINGS, header_bytes, run
-from tests.helpers import EXAMPLES, assert_same, load_text, normal
+from tests.helpers import EXAMPLES, assert_close, assert_same, load_text, normal
 from tools.fuzz.loaded_library import ERROR, Loaded, like
 
 pytestmark = pytest.mark.usefixtures("quick_compiler")
@@ -244,7 +244,27 @@ def test_a_budget_holds_for_the_header(folder):
     gc.build(model, "out", train=train, memory_budget=budget)
     assert header_bytes("out", 1) == header_bytes("out", 64) <= budget
     feeds = {"image": normal(96, 1, 28, 28), "label": np.arange(96) % 10}
-    expected = gc.compile(model, "cpu", train=train).run(feeds)
+    expected = gc.compile(model, "cpu", train=train, memory_budget=budget).run(feeds)
     assert_same(Loaded("out", threads=7).results(expected, *feeds.values()), expected)
+    assert_close(expected, gc.compile(model, "cpu", train=train).run(feeds), 1e-6)  # it sums by pieces of the batch
     with pytest.raises(gc.GraphcError, match=r"the library needs .* over the budget of 100"):
         gc.build(model, "out", train=train, memory_budget="100KiB")
+
+
+@pytest.mark.sweep
+def test_a_budget_that_recomputation_keeps_changes_no_bit(folder):
+    def net(b):
+        x = b.input("image", gc.f32[96, 1, 28, 28])
+        for _ in range(8):
+            x = nn.relu(nn.conv2d(x, 8, 3, pad=1))
+        return {"logits": nn.linear(nn.flatten(x), 10)}
+
+    model, train = gc.load(net), gc.Train(outputs=[])
+    step = gc.compile(model, "cpu", train=train)
+    budget = step.report.total_bytes * 3 // 4
+    gc.build(model, "out", train=train, memory_budget=budget)
+    assert header_bytes("out", 2) <= budget
+    library, feeds = Loaded("out", threads=2), {"image": normal(96, 1, 28, 28), "label": np.arange(96) % 10}
+    for _ in range(2):  # the second loss shows the first update
+        expected = step.run(feeds)
+        assert_same(library.results(expected, *feeds.values()), expected)
