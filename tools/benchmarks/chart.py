@@ -39,8 +39,11 @@ def draw_budgets(engines):
     axes.plot(*zip(*sorted(at for name, at in points.items() if "graphc" in name), strict=True), color=OURS)
     for index, (name, at) in enumerate(points.items()):
         axes.plot(*at, "o", color=OURS if "graphc" in name else THEIRS)
-        label = name.replace("graphc@", "") if name != "graphc" else "graphc, no budget"
-        axes.annotate(label, at, (0, -14 if index % 2 else 7), textcoords="offset points", ha="center")
+        if name == "graphc":
+            axes.annotate("graphc, no budget", at, (7, -3), textcoords="offset points")
+        else:
+            offset = (0, -14 if index % 2 else 7)
+            axes.annotate(name.removeprefix("graphc@"), at, offset, textcoords="offset points", ha="center")
     axes.set(xlim=(0, 1.15 * max(x for x, _ in points.values())), ylim=(0, 1.2 * max(y for _, y in points.values())))
     axes.spines[["top", "right"]].set_visible(False)
     return figure
