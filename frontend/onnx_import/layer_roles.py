@@ -95,7 +95,7 @@ class LayerRoles:
 
     def _maker(self, name: str, kinds: Collection[str]) -> onnx.NodeProto | None:
         """Return the node that computes a value if its op is one of `kinds`, or else None. It looks through the ops in
-        `MOVES`.
+        `MOVES`, which reshape, slice or cast a value.
         """
         while (node := self._makers.get(name)) and node.op_type in MOVES and node.input:
             name = node.input[0]

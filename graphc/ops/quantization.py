@@ -37,6 +37,7 @@ from graphc.ops.shapes import Concat, Reshape, Slice
 from graphc.support.errors import require
 
 BYTES = (i8, u8)
+UNSIGNED_ZERO = 128  # added to a signed byte and to its zero point, it gives unsigned ones of the same value
 TENSOR_OPSET, AXIS_OPSET, BLOCK_OPSET = 10, 13, 21  # the first opsets with a scale per tensor, axis and block
 
 

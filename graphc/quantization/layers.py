@@ -15,7 +15,6 @@ from graphc.ops.matmul import Gemm, MatMul
 from graphc.ops.shapes import Slice, Transpose
 
 BLOCK = 32  # elements along the depth that share a scale
-UNSIGNED_ZERO = 128  # the zero point of a weight whose integers are unsigned
 
 
 @dataclass(frozen=True)

@@ -13,17 +13,9 @@ from graphc.ops.convolution import Conv
 from graphc.ops.elementwise import Add, Maximum, Where
 from graphc.ops.indexing import Gather
 from graphc.ops.pooling import AvgPool, MaxPool
-from graphc.ops.quantization import Dequantize, Quantize, UnpackNibbles
+from graphc.ops.quantization import UNSIGNED_ZERO, Dequantize, Quantize, UnpackNibbles
 from graphc.ops.shapes import Concat
-from graphc.quantization.layers import (
-    BLOCK,
-    UNSIGNED_ZERO,
-    Activations,
-    FixedScale,
-    Scheme,
-    is_move_of_a_weight,
-    weight_of,
-)
+from graphc.quantization.layers import BLOCK, Activations, FixedScale, Scheme, is_move_of_a_weight, weight_of
 
 SCALE = "_scale"  # appended to a weight's key, it gives the key of its scales
 SWITCHES = "graphc.quantized_layers"  # the input of a model whose layers can be switched

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from graphc.ir import Array, Lazy, bf16
-from graphc.ops.quantization import pack_nibbles
+from graphc.ops.quantization import UNSIGNED_ZERO, pack_nibbles
 from graphc.quantization.compensation import Correlations
-from graphc.quantization.layers import UNSIGNED_ZERO, Layer
+from graphc.quantization.layers import Layer
 
 ROUNDED_AT_ONCE = 1 << 16  # elements, which stay in the cache through all candidates
 # The integers that a block's largest weight may stand at. It goes to the negative end, which has one integer more.

@@ -10,7 +10,7 @@ from graphc.ir import Array, Graph, Lazy, Node, Value, Weight, f32, i64, static,
 from graphc.ir.lazy import recipe
 from graphc.ops.elementwise import Div
 from graphc.ops.indexing import Gather
-from graphc.ops.quantization import RoundToByte
+from graphc.ops.quantization import UNSIGNED_ZERO, RoundToByte
 from graphc.passes.optimize.fold_constants import FREE_BYTES
 from graphc.passes.registry import register_pass
 from graphc.passes.rewrite import PassLog, Rewriter, rewrite
@@ -44,7 +44,8 @@ def share_tables(graph: Graph, log: PassLog) -> Graph:
         indices, count = r.value(node.inputs[1]).astype(i64) % rows, depth // int(words.shape[1])
         first = Div()(indices, PANEL) * (count * PANEL) + indices % PANEL
         found = Gather(0)(words, first.reshape(*indices.shape, 1) + np.arange(count) * PANEL).reshape(node.type.shape)
-        return RoundToByte(u8)(found.astype(f32), 128) if node.type.dtype is u8 else found  # packed bytes are signed
+        # Packed bytes are signed, whatever the table's type.
+        return RoundToByte(u8)(found.astype(f32), UNSIGNED_ZERO) if node.type.dtype is u8 else found
 
     return rewrite(graph, rule) if lookups else graph
 

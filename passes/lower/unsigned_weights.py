@@ -19,11 +19,9 @@ from graphc.backend.fragments import all_nodes, decoded, encoded, given_names, l
 from graphc.backend.onnx_types import ranked_value_info
 from graphc.ir import Graph, Node, Value, f32, u8
 from graphc.ops.opaque import Opaque
-from graphc.ops.quantization import RoundToByte
+from graphc.ops.quantization import UNSIGNED_ZERO, RoundToByte
 from graphc.passes.registry import register_pass
 from graphc.passes.rewrite import PassLog, Rewriter, rewrite
-
-SHIFT = 128
 
 
 class WeightInputs(NamedTuple):
@@ -123,7 +121,7 @@ class _FragmentEdit:
             return str(before[-1].output[0])
 
         def shift_as(dtype: type[np.integer[Any]]) -> str:
-            graph.initializer.append(numpy_helper.from_array(np.array(SHIFT, dtype), next(self._names)))
+            graph.initializer.append(numpy_helper.from_array(np.array(UNSIGNED_ZERO, dtype), next(self._names)))
             return str(graph.initializer[-1].name)
 
         node.input.extend([""] * (weight.zero_point + 1 - len(node.input)))
@@ -134,7 +132,7 @@ class _FragmentEdit:
                 shifted = add("Add", add("Cast", name, to=TensorProto.INT32), shift_as(np.int32))
                 node.input[index] = add("Cast", shifted, to=TensorProto.UINT8)
             elif node.op_type == DEQUANTIZE:  # its zero point must have the shape of its scale
-                value = numpy_helper.from_array(np.array([SHIFT], np.uint8))
+                value = numpy_helper.from_array(np.array([UNSIGNED_ZERO], np.uint8))
                 node.input[index] = add("ConstantOfShape", add("Shape", node.input[1]), value=value)
             else:
                 node.input[index] = shift_as(np.uint8)
@@ -144,7 +142,7 @@ class _FragmentEdit:
         """Return the name of a further operand that is this one with 128 added. Of a weight, graphc folds it."""
         if name not in self._new_operands:
             self._new_operands[name] = next(self._names)
-            self.operands[self._new_operands[name]] = RoundToByte(u8)(self.operands[name].astype(f32), SHIFT)
+            self.operands[self._new_operands[name]] = RoundToByte(u8)(self.operands[name].astype(f32), UNSIGNED_ZERO)
         return self._new_operands[name]
 
 
