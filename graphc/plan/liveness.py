@@ -33,7 +33,10 @@ def readers_before_writes(graph: Graph) -> dict[Node, list[Node]]:
 
 
 def is_used_once(graph: Graph, node: Node) -> bool:
-    """Say whether the node's value has exactly one use. Its `result` nodes do not count, as they are other values."""
+    """Say whether the node's value has exactly one use, as an operand, an output or an update.
+
+    Its `result` nodes do not count, as they are other values.
+    """
     return graph.use_counts[node] - len(graph.further_results.get(node, ())) == 1
 
 
@@ -96,7 +99,10 @@ class Liveness:
         return readers
 
     def dying(self, node: Node, readers: Mapping[Node, set[Node]]) -> list[Node]:
-        """Return the storage that `node` is the last to read, given the `readers` yet to run. Outputs never die."""
+        """Return the storage that `node` is the last to read, given the `readers` yet to run. Outputs never die.
+
+        `readers` maps each storage to those nodes, and must still hold `node` itself.
+        """
         return [x for x in self.sources[node] if len(readers[x]) == 1 and x not in self.returned]
 
     def peak(self, order: Iterable[Node]) -> int:

@@ -59,7 +59,8 @@ def _search(start: Array, end: Array, size: Array, offsets: Array, goal: float) 
     """Search for a packing that is lower than `offsets`, and return the best offsets found. Stop at the height `goal`.
 
     The search evolves the items' priorities for `_bottom_up`. Its effort is counted in work, never in time, and its
-    draws are seeded, so the result is reproducible.
+    draws are seeded, so the result is reproducible. `start`, `end` and `size` hold those fields of each item. With over
+    `MOST_SEARCHED` items, `offsets` is returned as it is.
     """
     count, height = len(size), (offsets + size).max()
     if height <= goal or count > MOST_SEARCHED:
@@ -93,8 +94,8 @@ def _search(start: Array, end: Array, size: Array, offsets: Array, goal: float) 
 def _bottom_up(meets: Array, size: Array, ranks: Array) -> Array:
     """Pack the items once for each row of `ranks`, and return a row of offsets for each.
 
-    Each round places the item that can lie lowest, on top of the placed items that are live with it (`meets`). The
-    lower rank breaks a tie.
+    `ranks` is `[trials, items]`, and `meets[i, j]` says whether items i and j are live together. Each round places the
+    item that can lie lowest, on top of the placed items that it meets. The lower rank breaks a tie.
     """
     trials, count = ranks.shape
     rows, shift = np.arange(trials), count.bit_length()

@@ -23,7 +23,10 @@ i { display: inline-block; height: 10px }
 
 
 def _drawing(plan: Plan, colours: dict[str, str]) -> str:
-    """Return an SVG of the arena: a box for each buffer over its steps and addresses, and the curve of live bytes."""
+    """Return an SVG of the arena: a box for each buffer over its steps and addresses, and the curve of live bytes.
+
+    `colours` holds a CSS colour for each layer's name.
+    """
     live, nodes = plan.live_bytes(), last_values(plan, len(plan.graph.nodes))
     across, up = WIDTH / len(live), HEIGHT / max(plan.arena_bytes, 1)
     parts = []

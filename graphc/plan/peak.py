@@ -20,7 +20,10 @@ class Holder(NamedTuple):
 
 
 def last_values(plan: Plan, step: int) -> dict[int, Node]:
-    """Map each buffer's number to the latest value that was fed to it or computed in it, up to and including `step`."""
+    """Map each buffer's number to the latest value that was fed to it or computed in it, up to and including `step`.
+
+    A step is a node's position in the plan's graph. A buffer that has no such value yet is left out.
+    """
     inputs = list(plan.graph.inputs.values())
     kernels = filter(plan.runs_kernel, plan.graph.nodes[: step + 1])
     made = (node for kernel in kernels for node in (kernel, *plan.graph.further_results.get(kernel, ())))

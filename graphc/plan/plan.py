@@ -128,7 +128,10 @@ class Plan:
         return list(itertools.accumulate(changes[:-1]))
 
     def end_to_end(self) -> Plan:
-        """Return the plan with unused buffers dropped, and those of the arena laid end to end so that none overlap."""
+        """Return the plan with unused buffers dropped, and those of the arena laid end to end so that none overlap.
+
+        The buffers are numbered anew, and the new plan has no `scratch_limit`.
+        """
         numbers: dict[int, int] = {}
         buffers: list[Buffer] = []
         end = 0
@@ -166,7 +169,11 @@ class Plan:
 
     @staticmethod
     def from_json(graph: Graph, target: Target, data: Mapping[str, Any]) -> Plan:
-        """Rebuild a plan from what `to_json` returned. It is checked to be well formed, but is not yet verified."""
+        """Rebuild the plan of this graph from what `to_json` returned, without verifying it.
+
+        Another target's alignment or an invalid number raises a GraphcError. Data of another structure raises a
+        KeyError, a TypeError or a ValueError.
+        """
         buffers = tuple(Buffer(*buffer) for buffer in data["buffers"])
         places = {node: Place(*place) for node, place in zip(graph.nodes, data["places"], strict=True) if place}
         require(data["alignment"] == target.alignment, "the plan has another target's alignment")

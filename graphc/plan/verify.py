@@ -120,7 +120,11 @@ class _Replay:
             self.read(result)
 
     def write_result(self, node: Node, result: Node) -> None:
-        """Record that the node's kernel writes `result`, which may overlap only an operand that it can overwrite."""
+        """Record that the node's kernel writes `result`, which may overlap only an operand that it can overwrite.
+
+        `result` is the node itself or one of its `result` nodes. Any other overlap with an operand raises a
+        GraphcError.
+        """
         space, start, end = self.extent(result)
         for index, operand in enumerate(node.inputs):
             if operand in node.reads and not operand.is_constant and self.nbytes(operand):

@@ -80,7 +80,8 @@ def pack_filter(arguments: Arguments, node: Node, op: PackFilter) -> Filled:
 def direct(arguments: Arguments, node: Node, op: PackedConv, has_light_epilogue: bool) -> Filled:
     """Fill in direct.c, which computes a convolution or its transpose as a product of windows and packed filters.
 
-    With a light epilogue and a short window, each tile goes to the epilogue straight from the registers.
+    A light epilogue has only a few cheap statements. With one, and a short window, each tile goes to the epilogue
+    straight from the registers.
     """
     x, y = node.inputs[0].type.shape, node.type.shape
     channels, positions = int(x[3]) // op.groups, product(y[:3])
@@ -163,6 +164,10 @@ def tiles_to_points(
 
     Return that function, whose scratch is a *band* of pixels for a few tiles of a row, and the number of tiles in a
     band.
+
+    `operand` is the number of the anchor's operand, and `image` its shape. `schemes` and `counts`, the numbers of
+    tiles, are for the vertical and the horizontal axis. The function takes up to `channels` channels at a time, and
+    writes `[point, tile, channel]` with `point_step` and `tile_step` floats as the strides.
     """
     y, x = schemes
     band_channels = round_up(channels, PANEL)

@@ -48,7 +48,8 @@ ARCH_PRCTL, REQUEST_PERMISSION, MATRIX_REGISTERS = 158, 0x1023, 18  # Linux's nu
 def this_cpu(threads: int = 1) -> Hardware:
     """Describe the CPU that this process runs on, with no wider vectors than `GRAPHC_VECTOR_WIDTH` allows.
 
-    Instructions whose microkernels have failed their check here are left out.
+    Instructions whose microkernels have failed their check here are left out. `threads` is only recorded, as the number
+    that will run the kernels. A width other than 16, 8 or 4 raises a GraphcError.
     """
     width, found = os.environ.get(WIDTH_VARIABLE, "16"), installed_cpu()
     require(width in ("16", "8", "4"), f"{WIDTH_VARIABLE} must be 16, 8 or 4, not {width!r:.20}")
@@ -57,7 +58,10 @@ def this_cpu(threads: int = 1) -> Hardware:
 
 
 def cpu_named(name: str, threads: int = 1) -> Hardware:
-    """Describe a kind of CPU by the name that compilers give it, such as `zen4`, `x86_64_v3` or `neoverse_n1`."""
+    """Describe a kind of CPU by the name that compilers give it, such as `zen4`, `x86_64_v3` or `neoverse_n1`.
+
+    An unknown name raises a GraphcError. The size of the level 2 cache is the default, whatever the kind.
+    """
     if name not in archspec.cpu.TARGETS:
         raise unknown("CPU", name, archspec.cpu.TARGETS)
     kind = archspec.cpu.TARGETS[name]
@@ -67,7 +71,11 @@ def cpu_named(name: str, threads: int = 1) -> Hardware:
 
 @cache
 def installed_cpu() -> Hardware:
-    """Describe this machine's CPU with all its instructions, whatever the environment or a failed check rules out."""
+    """Describe this machine's CPU with all its instructions, whatever the environment or a failed check rules out.
+
+    On a CPU with AMX it asks Linux to let this process use it, and leaves AMX out if that is refused. If the size of
+    the level 2 cache cannot be read, the default stays.
+    """
     kind = archspec.cpu.host()  # the nearest known kind, which a virtual machine's CPU may exceed
     instructions = cpu_named(kind.name).instructions | _instructions(detected_info().features)
     if instructions & {"amx_int8", "amx_bf16"} and not _may_use_matrix_unit():

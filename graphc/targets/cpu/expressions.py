@@ -65,11 +65,18 @@ class Arguments(CallArguments):
 
     @property
     def count_so_far(self) -> int:
-        """The number of arguments that the source rendered so far may read."""
+        """The number of the kernel's arguments so far: all operands and results, and the open sizes used until now.
+
+        It grows whenever rendering meets a new open size. The source so far reads only arguments below this number, so
+        a template can copy just those.
+        """
         return len(self.operands) + len(self.results) + len(self.sizes)
 
     def stored(self, node: Node, dtype: DType = f32) -> str:
-        """Return the C address of a value that lies in memory in this type, and so needs no prologue; or else "0"."""
+        """Return the C address of a value that lies in memory in this type, and so needs no prologue; or else "0".
+
+        For a `dtype` other than float32, the node may also be a cast to float32 of such a value.
+        """
         view = view_of(node)
         if dtype is not f32 and view.is_in_order and view.base.op == Cast(f32):
             view = view_of(view.base.inputs[0])
@@ -102,7 +109,8 @@ class Loop(Expressions):
         """Return C for the address of the view's row, the stride of the row's elements, and C for one lane's element.
 
         The address is empty if the elements of a row are not evenly spaced. The stride is then None, or 0 if all lanes
-        of a vector read the same element.
+        of a vector read the same element. It adds the statement that defines the row's pointer, where there is one, and
+        clears `is_flat` unless the view is one element or walks the whole matrix in order.
         """
         size, dtype = self.arguments.size, view.base.type.dtype
         self.is_flat &= view.base.type.size == 1 or (view.is_in_order and view.base.type.size == self.size)
@@ -190,7 +198,11 @@ class Loop(Expressions):
         return [*self.for_vector, *self._stores]
 
     def vector_loop(self, count: str) -> list[str]:
-        """Return the lines of the loop over `count` columns of a row."""
+        """Return the lines of the loop over `count` columns of a row.
+
+        `count` is a C expression. In a matrix of one column, the lines hold only the stores, since `for_row` has the
+        rest.
+        """
         if self.columns == 1:
             return ["{", "  const Int j = 0, lanes = 1;", *indented(self._stores), "}"]
         return [

@@ -51,13 +51,19 @@ class Packing(Convolving):
         return 1 if self.is_depthwise(channels) else self.groups
 
     def schemes(self) -> tuple[Scheme, Scheme]:
-        """Return Winograd's schemes for the vertical and the horizontal axis."""
+        """Return Winograd's schemes for the vertical and the horizontal axis.
+
+        Raise a GraphcError if the op has no `tile` that fits its window, or has several groups.
+        """
         require(len(self.tile) == 2 and self.groups == 1, "Winograd's convolution takes two axes and one group")
         y, x = (scheme(axis, tile, self.is_transposed) for axis, tile in zip(axes_of(self), self.tile, strict=True))
         return y, x
 
     def tap_order(self, channels: int) -> list[int]:
-        """Return the row-major index of each tap, in the order in which the packed filter holds the taps."""
+        """Return the row-major index of each tap, in the order in which the packed filter holds the taps.
+
+        `channels` counts those of one group.
+        """
         if self.is_depthwise(channels):
             return list(range(self.tap_count))
         phases = itertools.product(*(axis.phases(self.is_transposed) for axis in axes_of(self)))
@@ -150,7 +156,8 @@ class PackedConv(Packing):
         """Say whether the prologue should compute `other`, a 1x1 convolution, so that its image is never stored.
 
         The image must be too large for the cache. Each of its rows is one product, so the rows must also be long. At
-        open sizes, few input channels are taken as the sign of an early layer, which has such an image.
+        open sizes, few input channels are taken as the sign of an early layer, which has such an image. Return False
+        unless `other` is such a convolution, with a result of the type of the node's first operand.
         """
         if not is_plain_product(other) or other.type != node.inputs[0].type:
             return False
@@ -181,7 +188,11 @@ class PackedConv(Packing):
 
 
 def is_plain_product(node: Node) -> bool:
-    """Say whether the node is a 1x1 convolution that multiplies each pixel by one matrix."""
+    """Say whether the node is a 1x1 convolution that multiplies each pixel by one matrix.
+
+    It must be a `PackedConv` with one group, several filters in float32, and no stride, padding or Winograd tile. A
+    transposed one does not count.
+    """
     op = node.op
     if (
         not isinstance(op, PackedConv)

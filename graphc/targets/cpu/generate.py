@@ -137,6 +137,8 @@ def _template(arguments: Arguments, node: Node, partials: int, has_light_epilogu
     """Choose the anchor's template and fill it in.
 
     The template's part of the shared scratch starts at float number `partials`, after the epilogue's sums.
+    `has_light_epilogue` says whether the epilogue can take vectors straight from the registers. An anchor that has no
+    template raises a GraphcError.
     """
     match node.op:
         case IntegerAnchor() as op:

@@ -64,7 +64,7 @@ class IntegerAnchor(Convolving):
         require(packed == wanted, f"the packed filter must be {wanted}, not {packed}")
 
     def pack(self, w: Array) -> Array:
-        """Pack whole panels of filters `i8[filters, channels, *kernel]` of one group."""
+        """Pack filters `i8[filters, channels, *kernel]` of one group, padded with zeros to whole panels."""
         lines = (
             w.reshape(*w.shape[:2], *self.kernel_shape).transpose(0, 2, 3, 1).reshape(len(w), self.kernel_shape[0], -1)
         )
@@ -74,7 +74,7 @@ class IntegerAnchor(Convolving):
         return np.ascontiguousarray(lines.reshape(len(lines) // PANEL, PANEL, -1, WORD).swapaxes(1, 2))
 
     def unpacked(self, packed: Value, channels: int) -> Value:
-        """Return the filter as floats, in PyTorch's layout."""
+        """Return the filter as floats, in PyTorch's layout, given the channels of one group."""
         (rows, columns), w = self.kernel_shape, packed.swap_axes(1, 2)
         if self.has_nibbles:
             w = UnpackNibbles()(w).reshape(-1, WORD, 2).swap_axes(1, 2)

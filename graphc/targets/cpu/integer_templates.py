@@ -22,7 +22,10 @@ FEWEST_MATRIX_ROWS = 8  # for which a matrix unit is faster than vectors
 
 
 def _tile_of(row: Microkernel, positions: Dim, filters: int) -> tuple[int, int]:
-    """Return the rows and the columns of the tile that wastes least on the edges of the result."""
+    """Return the rows and the columns of the tile that wastes least on the edges of the result.
+
+    `row` is the microkernel, and the result is a matrix of `positions` rows and `filters` columns.
+    """
     (most_rows, most_vectors), needed = row.tile, ceil_div(filters, row.lanes)
     if row.is_matrix_unit:
         return most_rows, most_vectors * row.lanes
@@ -55,7 +58,10 @@ def _scales(arguments: Arguments, node: Node) -> dict[str, str]:
 
 
 def integer_product(arguments: Arguments, node: Node, op: IntegerAnchor, has_light_epilogue: bool) -> Filled:
-    """Choose the tile and the blocks of a product of bytes, lay out its scratch, and fill in integer_product.c."""
+    """Choose the tile and the blocks of a product of bytes, lay out its scratch, and fill in integer_product.c.
+
+    With `has_light_epilogue`, each vector of sums goes to the epilogue straight from the registers.
+    """
     image, packed = node.inputs[:2]
     x, y, schedule = image.type.shape, node.type.shape, arguments.schedule
     channels, filters, positions = int(x[3]) // op.groups, op.filters // op.groups, product(y[:3])

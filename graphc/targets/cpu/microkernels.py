@@ -146,5 +146,8 @@ def microkernels_for(hardware: Hardware, operands: Operands) -> list[Microkernel
 
 
 def microkernel_for(hardware: Hardware, operands: Operands = FLOATS, in_vectors: bool = False) -> Microkernel:
-    """Return the fastest microkernel for these operands on this CPU. `in_vectors` rules out a matrix unit."""
+    """Return the fastest microkernel for these operands on this CPU. `in_vectors` rules out a matrix unit.
+
+    Where the CPU has none, which can happen only for `PAIRS`, it raises StopIteration.
+    """
     return next(row for row in microkernels_for(hardware, operands) if not (in_vectors and row.is_matrix_unit))

@@ -51,8 +51,8 @@ class _Windows:
     def kernel(self, row: str, taps: Shape, work: Dim, **values: object) -> GeneratedKernel:
         """Return the kernel in which the template named `row` computes each row of the result.
 
-        `work` is the work for one element of the result. A signal or an image is treated as a volume whose first axes
-        have size 1.
+        `taps` is the window's shape, `work` the work for one element of the result, and `values` fill in that
+        template's own names. A signal or an image is treated as a volume whose first axes have size 1.
         """
         op, x, y = self.op, self.node.input_types[0], self.node.type
         fields = zip(x.shape[2:], y.shape[2:], taps, op.strides, op.before, op.dilations, strict=True)

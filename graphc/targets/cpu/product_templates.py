@@ -97,7 +97,7 @@ def _product(
     """Fill in product.c around `accumulate`, the function that sums one block over one chunk of the depth.
 
     The chunks' sums start at float number `partials` of the shared scratch. `entry` starts the C declaration of the
-    function that runs the product.
+    function that runs the product. Unless the schedule says otherwise, no chunk is cut to under `shortest` terms.
     """
     chunks = arguments.schedule.block("chunks", blocks.chunks(shortest), most=TASKS)
     floats = blocks.block_rows * blocks.sums_step
@@ -120,7 +120,8 @@ def matrices(arguments: Arguments, node: Node, op: Gemm | StackedProduct, partia
     """Fill in the template of a matrix product.
 
     A few rows times a transposed matrix get product_few_rows.c, and any other product is computed in blocks. Where the
-    number of rows is open, the kernel holds both forms.
+    number of rows is open, the kernel holds both forms. The kernel's partial sums start at float number `partials` of
+    the shared scratch.
     """
     (*_, rows, columns), depth = node.type.shape, node.inputs[0].type.shape[-1]
     may_be_few = not at_most(FEW_ROWS + 1, rows) and isinstance(depth, int) and depth <= LONGEST_DOT
@@ -148,7 +149,11 @@ def matrices(arguments: Arguments, node: Node, op: Gemm | StackedProduct, partia
 
 
 def _in_blocks(arguments: Arguments, node: Node, op: Gemm | StackedProduct, partials: int, entry: str) -> Filled:
-    """Fill in the templates that multiply stacks of matrices block by block, in float32 or in pairs of bfloat16."""
+    """Fill in the templates that multiply stacks of matrices block by block, in float32 or in pairs of bfloat16.
+
+    The partial sums start at float number `partials` of the shared scratch. `entry` starts the C declaration of the
+    function that runs the product.
+    """
     (*stacks, rows, columns), depth = node.type.shape, node.inputs[0].type.shape[-1 - op.trans_a]
     blocks = Blocks(rows, columns, depth, block_of(rows, 256, PANEL), block_of(columns, 256, PANEL), 1, product(stacks))
     a_stack, b_stack = (
@@ -190,7 +195,10 @@ def _in_blocks(arguments: Arguments, node: Node, op: Gemm | StackedProduct, part
 
 
 def _takes_pairs(arguments: Arguments, op: Gemm | StackedProduct | WeightGradLast) -> bool:
-    """Choose the microkernel, and say whether that multiplies pairs of bfloat16."""
+    """Record the product's microkernel in the schedule, and say whether it multiplies pairs of bfloat16.
+
+    It does if the op is `in_bfloat16` and the CPU has such a microkernel.
+    """
     is_wanted = not isinstance(op, Gemm) and op.in_bfloat16
     has_pairs = is_wanted and bool(microkernels_for(arguments.schedule.hardware, PAIRS))
     arguments.schedule.microkernel(PAIRS if has_pairs else FLOATS)
@@ -198,7 +206,10 @@ def _takes_pairs(arguments: Arguments, op: Gemm | StackedProduct | WeightGradLas
 
 
 def windows(arguments: Arguments, node: Node, op: WeightGradLast, partials: int) -> Filled:
-    """Fill in the templates for a filter's gradient, as a product of the result's gradient and the image's windows."""
+    """Fill in the templates for a filter's gradient, as a product of the result's gradient and the image's windows.
+
+    The kernel's partial sums start at float number `partials` of the shared scratch.
+    """
     (x, dy), (filters, channels) = (each.type.shape for each in node.inputs), map(int, node.type.shape[:2])
     positions, filters = product(dy[:3]), filters // op.groups
     if op.is_pointwise(x, dy):
@@ -238,7 +249,10 @@ def windows(arguments: Arguments, node: Node, op: WeightGradLast, partials: int)
 
 
 def points(arguments: Arguments, node: Node, op: WeightGradLast, partials: int) -> Filled:
-    """Fill in the templates for a filter's gradient by Winograd's algorithm, with one product for each point."""
+    """Fill in the templates for a filter's gradient by Winograd's algorithm, with one product for each point.
+
+    The kernel's partial sums start at float number `partials` of the shared scratch.
+    """
     (image, dy), (filters, channels) = (each.type.shape for each in node.inputs), map(int, node.type.shape[:2])
     y, x = (scheme(axis, tile, False) for axis, tile in zip(axes_of(op), op.tile, strict=True))
     counts, count = (ceil_div(dy[1], y.results), ceil_div(dy[2], x.results)), y.points * x.points

@@ -67,7 +67,7 @@ def _columns(arguments: Arguments, start: Dim, count: Dim) -> str:
 def prologue(arguments: Arguments, name: str, node: Node, columns: Dim) -> str:
     """Return the C function `name`, which computes a block of the node as a matrix with this many columns.
 
-    A concatenation gets one more function for each of its operands.
+    The source also defines `<name>_ahead`. A concatenation gets one more function for each of its operands.
     """
     if isinstance(node.op, StackPlanes):
         return _stacked_planes(arguments, name, node.op, node.inputs[0])
@@ -105,7 +105,11 @@ def _convolution_under(node: Node) -> Node | None:
 
 
 def _after_a_convolution(arguments: Arguments, name: str, node: Node, convolution: Node) -> str:
-    """Render a prologue that computes a 1x1 convolution, and then elementwise ops of its result."""
+    """Render a prologue that computes a 1x1 convolution, and then elementwise ops of its result.
+
+    `node` is the last of those ops, and `name` the C function's. Raise a GraphcError unless the convolution is a plain
+    product (`is_plain_product`) of an image in memory, with the node's type.
+    """
     (x, packed), columns = convolution.inputs, node.type.shape[-1]
     fits = is_plain_product(convolution) and convolution.type == node.type and arguments.stored(x) != "0"
     require(fits, "a prologue computes only a 1x1 convolution of a stored image")

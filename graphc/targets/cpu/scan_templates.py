@@ -45,7 +45,10 @@ def scan_kernel(node: Node, hardware: Hardware) -> GeneratedKernel:
 
 @lru_cache(256)
 def _kernel(op: PackedScan, steps: Dim, tile_rows: int) -> GeneratedKernel:
-    """Render the stages of the op's step, and fill in scan.c with them and with the table of its products."""
+    """Render the stages of the op's step, and fill in scan.c with them and with the table of its products.
+
+    `steps` is the length of the sequences, and `tile_rows` the rows of the microkernel's tile.
+    """
     step = _Step(op)
     operands, stages, notes = [*(x.inputs[0] for x in step.products), None], [], dict[int, str]()
     for number, operand in enumerate(operands):
@@ -171,7 +174,11 @@ class _Stage:
         return [store(f"{row} + {at} + column", self._value(node, gate)) for gate, at in enumerate(starts)]
 
     def _row(self, number: int, node: Node, is_sequence: bool) -> str:
-        """Return the C address of row `r` in the argument with this number, at time `t` if it is a sequence."""
+        """Return the C address of row `r` in the argument with this number, at time `t` if it is a sequence.
+
+        `node` is the step's value for that argument. The stage notes the declaration that the address needs, and a
+        sequence that is worth prefetching.
+        """
         self.addresses[number] = (
             f"KERNEL_Number *const at{number} = (KERNEL_Number *)call->arguments[{number}];\n"
             f"  const Int start{number} = {f't * {self.size(node.type.size)}' if is_sequence else 0};"
@@ -182,7 +189,10 @@ class _Stage:
         return f"at{number} + start{number}" + (f" + r * {columns_of(node)}" if has_rows else "")
 
     def _value(self, node: Node, gate: int) -> str:
-        """Return the C variable that holds one gate of the node. Slices and joins of gates need no statement."""
+        """Return the C variable that holds gate number `gate` of the node, and add its statement if it is new.
+
+        Slices and joins of gates need no statement.
+        """
         hidden, gate = self.step.hidden, 0 if columns_of(node) == 1 else gate
         if isinstance(node.op, Slice):
             return self._value(node.inputs[0], int(node.op.start) // hidden + gate)

@@ -25,14 +25,20 @@ class Schedule:
         self._given, self._blocks, self._microkernel = dict(op.blocks), dict[str, int](), ""
 
     def block(self, name: str, choice: int, unit: int = 1, most: int = 1 << 16) -> int:
-        """Return the size of a block. The template prefers `choice`, and takes any multiple of `unit` up to `most`."""
+        """Return the size of the block `name`: the node's own if it gives one, and else the template's `choice`.
+
+        A given size other than `choice` raises a GraphcError unless it is a positive multiple of `unit` up to `most`.
+        """
         size = self._blocks[name] = self._given.get(name, choice)
         is_valid = size == choice or (0 < size <= most and size % unit == 0)
         require(is_valid, f"the block '{name}' must be a multiple of {unit} up to {most}, not {size}")
         return size
 
     def microkernel(self, operands: Operands = FLOATS, in_vectors: bool = False) -> Microkernel:
-        """Return this CPU's fastest microkernel for these operands. A node that names a different one is an error."""
+        """Return this CPU's fastest microkernel for these operands. A node that names a different one is an error.
+
+        `in_vectors` rules out a matrix unit.
+        """
         best = microkernel_for(self.hardware, operands, in_vectors)
         is_usable = self._op.microkernel in ("", best.name)
         require(is_usable, f"this CPU's microkernel is {best.name}, not {self._op.microkernel}")

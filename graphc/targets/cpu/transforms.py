@@ -65,6 +65,8 @@ def transform(
     """Return the C that computes `y_matrix @ tile @ x_matrix.T` for a tile of vectors.
 
     `source` and `target` are format strings for the address of element `{y}`, `{x}` in the tile and in the result.
+    `load` is one for the C that reads a vector, given its address, and `store` for the C that writes one, given its
+    address and its value.
     """
     height, width = y_matrix.shape[1], len(x_matrix)
     shared, results = _product(x_matrix)

@@ -66,7 +66,10 @@ class _Sizes:
         return f"call->arguments[{self._first + len(self._dims) - 1}]"
 
     def offset(self, index: str, loops: Sequence[tuple[Dim, Dim]]) -> str:
-        """Return the C expression for the offset of element number `index`, in loops of these sizes and strides."""
+        """Return the C expression for the offset of element number `index`, in loops of these sizes and strides.
+
+        `loops` go from the outermost inwards, and `index` is a C expression. The numbers that it uses become arguments.
+        """
         terms = []
         for depth, (size, stride) in reversed(list(enumerate(loops))):
             count = self(size) if depth else ""
@@ -83,7 +86,8 @@ class _Sizes:
 def _lines(sizes: _Sizes, name: str, dtype: DType, shape: Shape, work: Dim, **values: Any) -> GeneratedKernel:
     """Return the kernel that runs the named template inside lines.c, on a tensor seen as `[outer, length, inner]`.
 
-    `work` estimates the whole op's time, in copies of one element.
+    `shape` holds those three sizes. `work` estimates the whole op's time, in copies of one element. `values` fill in
+    the template's own names, or set the kernel's scratch.
     """
     outer, length, inner = shape
     template = template_text("lines.c").replace("$block", textwrap.indent(template_text(name), "  "))

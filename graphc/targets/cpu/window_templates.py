@@ -38,7 +38,8 @@ def _geometry(
 ) -> dict[str, int]:
     """Return the templates' values for the window on each axis, and for the blocks of channels and of columns.
 
-    The values also size the *ring*, the scratch that holds the rows of the operand which a window spans.
+    The values also size the *ring*, the scratch that holds the rows of the operand which a window spans. `x` is the
+    shape of the image that the window reads, and `y` that of the result, both channels-last.
     """
     values: dict[str, int] = {}
     for name, axis in zip("yx", axes_of(op), strict=True):
@@ -62,7 +63,10 @@ def _geometry(
 def window(
     arguments: Arguments, node: Node, op: PackedConv | PoolLast | UnpoolLast, has_light_epilogue: bool
 ) -> Filled:
-    """Fill in window.c, for a depthwise convolution or its transpose, a pooling, or max pooling's gradient."""
+    """Fill in window.c, for a depthwise convolution or its transpose, a pooling, or max pooling's gradient.
+
+    With `has_light_epilogue`, each vector of the result goes to the epilogue straight from the registers.
+    """
     x, y = node.inputs[0].type.shape, node.type.shape
     kind = op.mode if isinstance(op, PoolLast) else "unpool" if isinstance(op, UnpoolLast) else "depthwise"
     blocks = _geometry(
@@ -102,7 +106,10 @@ def window(
 
 
 def depthwise_gradient(arguments: Arguments, node: Node, op: WeightGradLast, partials: int) -> Filled:
-    """Fill in window_filter.c, which computes the gradient of a depthwise filter."""
+    """Fill in window_filter.c, which computes the gradient of a depthwise filter.
+
+    The kernel's partial sums start at float number `partials` of the shared scratch.
+    """
     x, dy = (each.type.shape for each in node.inputs)
     blocks = _geometry(arguments.schedule, op, x, dy, transposed=False)
     source = fill_in(

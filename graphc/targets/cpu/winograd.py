@@ -60,7 +60,10 @@ class Scheme(NamedTuple):
         return len(self.a)
 
     def spare_points(self, size: Dim) -> list[int]:
-        """Return the points of the last tile that reach no result, on an axis with `size` results."""
+        """Return the points of the last tile that reach no result, on an axis with `size` results.
+
+        There are none if `size` is open or fills its last tile.
+        """
         inside = size % self.results if isinstance(size, int) else 0
         return [point for point in range(self.points) if inside and not self.a[:inside, point].any()]
 
@@ -69,7 +72,8 @@ class Scheme(NamedTuple):
 def _toom_cook(outputs: int, taps: int) -> tuple[Array, Array, Array]:
     """Return the matrices A, G and B for `y[i] = sum(w[j] * x[i + j])`.
 
-    G takes the divisions, so that A and B are exact in float32.
+    `outputs` counts the results `y`, and `taps` the weights `w`. G takes the divisions, so that A and B are exact in
+    float32.
     """
     if taps == 1:
         return np.eye(outputs), np.ones((outputs, 1)), np.eye(outputs)
@@ -110,7 +114,8 @@ def tile_sizes(axis: Axis) -> range:
 def scheme(axis: Axis, tile: int, transposed: bool) -> Scheme:
     """Return Winograd's scheme for one axis of a convolution or of its transpose.
 
-    `tile` counts the positions of the forward convolution in a tile, also for the transpose.
+    `tile` counts the positions of the forward convolution in a tile, also for the transpose. One that is not among
+    `tile_sizes(axis)` raises a GraphcError.
     """
     require(tile in tile_sizes(axis), f"Winograd's tiles of {tile} do not fit this window")
     s = axis.stride

@@ -57,7 +57,10 @@ def prologues(arguments: Arguments, node: Node) -> list[str]:
 
 
 def anchor_source(arguments: Arguments, node: Node) -> str:
-    """Return the CUDA function `anchor` for this node, after the prologues that it calls."""
+    """Return the CUDA function `anchor` for this node, after the prologues that it calls.
+
+    An anchor that has no CUDA template, such as a convolution, raises a GraphcError.
+    """
     if isinstance(node.op, Concat):
         return _prologue(arguments, "anchor", node)
     return "\n".join([*prologues(arguments, node), _template(arguments, node)])

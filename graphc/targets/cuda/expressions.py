@@ -47,7 +47,10 @@ class Arguments(CallArguments):
         return self.fill_in(template_text(name), **values)
 
     def stored_result(self, index: int, size: Dim) -> str:
-        """Return the address of a result, which must have `size` elements and a type that a kernel can store."""
+        """Return the CUDA expression for the address of the result with this index.
+
+        Raise a GraphcError unless the result has `size` elements and a type that a kernel can store.
+        """
         type = self.results[index].type
         require(type.dtype in (f32, boolean, i32, *NARROW) and type.size == size, "a result does not fit its kernel")
         return self.result(index)
@@ -103,8 +106,10 @@ class Lanes(Scalars):
         return self._load_together(view, self.word, "") or super()._load_words(view)
 
     def _load_together(self, view: View, type: str, convert: str) -> str | None:
-        """Load all lanes with one instruction and return the expression for a lane, or None if each needs its
-        own load.
+        """Load all lanes with one instruction and return the expression for a lane, or None if each needs its own.
+
+        `type` is a lane's C type. Where all lanes read one element, the C function `convert` is applied to it; ""
+        applies none.
         """
         *outer, inner = view.runs or [Run(1, 0)]
         is_one_run = not view.runs or divide(inner.size, self.lanes) is not None

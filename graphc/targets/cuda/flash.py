@@ -21,7 +21,11 @@ MACROS = ("QUAD", "ROW", "COLUMN", "EACH_OF", "PADDED", "FLASH_ENTRY")
 
 
 def flash(arguments: Arguments, node: Node, op: Flash) -> Launches:
-    """Return the source and the launch of attention or its gradient on tensor cores."""
+    """Return the source and the launch of attention or its gradient on tensor cores.
+
+    Raise a GraphcError if a head's width is no multiple of 8 or takes over 512 bytes, or if an operand that is read
+    through its strides has no aligned rows in memory.
+    """
     values, dtype = attention_values(arguments, node, op), node.type.dtype
     (batch, queries, heads, depth), (_, keys, key_heads, value_depth) = (node.inputs[i].type.shape for i in (0, 2))
     width = round_up(max(int(depth), int(value_depth)), 16)
@@ -49,7 +53,10 @@ def flash(arguments: Arguments, node: Node, op: Flash) -> Launches:
 
 
 def _matrix(arguments: Arguments, node: Node) -> str:
-    """Render where one head of an operand starts, and the elements from one of its rows to the next."""
+    """Render where one head of an operand starts, and the elements from one of its rows to the next.
+
+    They are two C expressions with a comma between them. Rows that are not aligned in memory raise a GraphcError.
+    """
     view, size = view_of(node), arguments.size
     require(view.base in arguments.operands and view.has_aligned_rows, "tensor cores read aligned rows in memory")
     of_batch, of_row, of_head, _ = map(size, view.strides)

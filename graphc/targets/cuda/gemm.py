@@ -84,7 +84,8 @@ def _run(matrices: Matrices, splits: int) -> int:
 def _fastest_tiling(matrices: Matrices, size: int, most_splits: int, processors: int) -> tuple[tuple[int, int], int]:
     """Return the tile, and the number of splits of each sum, with the least estimated time.
 
-    The estimate favours a choice whose last round of blocks nearly fills the GPU.
+    The estimate favours a choice whose last round of blocks nearly fills the GPU. `size` counts the result's elements,
+    and `processors` the GPU's multiprocessors.
     """
 
     def time(choice: tuple[tuple[int, int], int]) -> float:
@@ -107,7 +108,7 @@ def _of_convolution(op: LibraryOp, shapes: Sequence[Sequence[int]]) -> Matrices 
     """Describe a convolution or one of its gradients as matrix products, or return None if the template lacks it.
 
     The template takes one or two axes and one group. The image's gradient may not have both a stride and a dilation on
-    one axis.
+    one axis. `shapes` are those of the two operands and the result.
     """
     if not isinstance(op, Cudnn) or op.groups != 1 or len(op.strides) > 2:
         return None

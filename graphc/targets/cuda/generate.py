@@ -103,7 +103,9 @@ def _with_sums(
 ) -> GeneratedKernel:
     """Return a kernel that ends in column sums.
 
-    Each block sums some columns over a part of the rows, and a second launch adds up the parts.
+    Each block sums some columns over a part of the rows, and a second launch adds up the parts. `source` is the CUDA so
+    far, which defines `elements`. `sums` gives where each sum's totals start among `doubles` in all, and `anchored`
+    says whether the kernel has an anchor.
     """
     needed = columns // arguments.lanes
     across = min(32, ceil_power_of_two(needed))  # threads

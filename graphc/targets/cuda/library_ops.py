@@ -102,7 +102,7 @@ class Cudnn(LibraryOp, Windowed):
         return super().infer(*types)
 
     def workspace_bytes(self, result: TensorType, *types: TensorType) -> Dim:
-        """Return the usual workspace, plus room for a copy of all three tensors where an engine may need one.
+        """Return `WORKSPACE` bytes, plus room for a copy of all three tensors where an engine may need one.
 
         An engine may want them in another layout, or with their channels padded for tensor cores. The engines for 16
         bits take most convolutions as they lie.

@@ -48,7 +48,10 @@ def _check_limits(node: Node) -> None:
 
 
 def require_deterministic(kernels: Iterable[Node]) -> None:
-    """Refuse the scatters among these kernels whose threads, where two indices are equal, could write in any order."""
+    """Raise a GraphcError if these kernels hold a scatter whose threads could write to one place in any order.
+
+    That is any `scatter_nd`, and a `scatter_add` with more than one index along its axis. A plain `scatter` passes.
+    """
     for node in kernels:
         op = node.op
         if isinstance(op, ScatterND) or (isinstance(op, ScatterAdd) and node.inputs[1].type.shape[op.axis] != 1):
@@ -72,7 +75,8 @@ def _recurrent(op: Recurrent, *operands: Value) -> Sequence[Value] | None:
 def _with_checks(op: GatherND | ScatterND, x: Value, indices: Value, *updates: Value) -> Value | None:
     """Add checks to the indices of a GatherND or a ScatterND, or return None if they have them already.
 
-    Unlike the CPU's, these kernels do not fail on an index that is out of range.
+    Unlike the CPU's, these kernels do not fail on an index that is out of range. A gather of integers other than int64
+    is first rewritten as one of int64, which is then lowered in its turn.
     """
     if isinstance(indices.node.op, Concat) and isinstance(indices.node.inputs[0].op, CheckIndices):
         return None

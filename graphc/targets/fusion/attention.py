@@ -64,7 +64,10 @@ class AttendingLast(SeveralResults, Attending):
         return self.usual_op.products(_swapped(result), *self._usual_types(types))
 
     def computed(self, count: int) -> tuple[int, ...]:
-        """Return the indices of the operands, of `count` in all, that a prologue may compute. The seeds never are."""
+        """Return the indices of the operands, of `count` in all, that a prologue may compute.
+
+        The seeds are never among them. If the template reads any operand through its strides, only the mask is.
+        """
         return tuple(range(self.swapped if self.viewed else 0, count - bool(self.dropout)))
 
     def in_place_of_usual(self, *values: Value) -> list[Value]:

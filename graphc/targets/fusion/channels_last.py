@@ -44,6 +44,7 @@ def fits_a_template(op: Windowed, kernel: Ints) -> bool:
     """Say whether the templates for images take this window's taps, strides and spans.
 
     A template has a table entry or a line of code for each tap and each phase, and scratch for all that a window spans.
+    `kernel` holds the number of taps on each axis.
     """
     spans = static(op.spans(kernel))
     return math.prod(kernel) <= MOST_TAPS and max(op.strides) <= LONGEST_STRIDE and max(spans) <= LONGEST_SPAN
@@ -106,7 +107,10 @@ class Sliding(Anchor, Windowed):
         return math.prod(self.kernel_shape)
 
     def is_pointwise(self, x: Shape, y: Shape) -> bool:
-        """Whether each pixel of the result reads that pixel of the operand alone."""
+        """Whether each pixel of the result reads that pixel of the operand alone.
+
+        `x` is the operand's shape and `y` the result's.
+        """
         return self.tap_count == 1 and x[:3] == y[:3] and self.strides == (1, 1) and not any(self.before)
 
 
@@ -274,7 +278,10 @@ class ChannelMoments(SeveralResults):
 
     @staticmethod
     def of_totals(totals: Value, count: int) -> Sequence[Value]:
-        """Return the op's three results from those of `channel_totals` over `count` rows, rounded as in moments.h."""
+        """Return the op's three results from those of `channel_totals` over `count` rows, rounded as in moments.h.
+
+        `totals` is `f64[2, channels]`: the sums, and the sums of the squares.
+        """
         means = totals / count
         mean, square = means[0], means[1]
         variance, offset = square - mean * mean, mean - mean.astype(f32).astype(f64)

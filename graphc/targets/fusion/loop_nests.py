@@ -105,7 +105,10 @@ def _elementwise(op: Op, y: TensorType, *xs: TensorType) -> list[Nest] | None:
 
 
 def _mapping(formula: str, y: TensorType, *xs: TensorType) -> list[Nest]:
-    """Return the nest that gives each element of `y` by a formula of the operands, which broadcast."""
+    """Return the nest that gives each element of `y` by a formula of the operands, which broadcast.
+
+    The formula is C, with `{0}`, `{1}` and so on for the operands' elements.
+    """
     accesses = {f"x{i}": Access(i, stored_type(x.dtype), broadcast_strides(x.shape, y.rank)) for i, x in enumerate(xs)}
     statement = f"y = {formula.format(*accesses)};"
     return [Nest(y.shape, accesses | {"y": Access(len(xs), stored_type(y.dtype), strides_of(y.shape))}, statement)]
@@ -168,7 +171,11 @@ def _counting(op: Iota | Size, y: TensorType) -> list[Nest]:
 
 
 def _picking(y: TensorType, indices: TensorType, sizes: Shape, of_x: Shape, of_indices: Shape) -> Nest:
-    """Return a nest in which `y` takes the element of `x` that the indices choose."""
+    """Return a nest in which `y` takes the element of `x` that the indices choose.
+
+    `sizes` are those of the loops, and `of_x` and `of_indices` the two operands' strides in them. The caller must still
+    set the nest's `indices`.
+    """
     accesses = {
         "x": Access(0, bits_type(y.dtype), of_x),
         "i": Access(1, C_TYPES[indices.dtype], of_indices),

@@ -69,7 +69,10 @@ def arguments_of(nest: Nest) -> list[Dim]:
 
 
 def rendered(form: Form, number: int, language: Language) -> str:
-    """Return the function for one nest of a kernel. It reads its arguments in the order of `arguments_of`."""
+    """Return the function for one nest of a kernel. It reads its arguments in the order of `arguments_of`.
+
+    `number` is the nest's place in the kernel, and ends the function's name.
+    """
     arguments, integer = (f"numbers[{index}]" for index in itertools.count()), language.offset_type
     constants, row, element, meanings = list[str](), list[str](), list[str](), {"position": "(done + k)"}
     for name, type, step, fixed in form.accesses:

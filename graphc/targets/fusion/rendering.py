@@ -70,7 +70,7 @@ class CallArguments:
     def operand_number(self, node: Node) -> int:
         """Return the argument number of an operand that a template reads straight from memory, with no prologue.
 
-        The node must be a whole operand of the kernel, with its elements in order.
+        Raise a GraphcError unless the node is a whole operand of the kernel, or a view of one that keeps its order.
         """
         view = view_of(node)
         require(view.base in self.operands and view.is_in_order, "a template reads this operand as it is stored")
@@ -87,7 +87,10 @@ class CallArguments:
         return f"({'double' if dtype is f64 else C_TYPES[dtype]} *)call->arguments[{len(self.operands) + index}]"
 
     def offset(self, runs: list[Run], index: str) -> str:
-        """Return the C expression for the offset of element number `index`, in loops of these sizes and strides."""
+        """Return the C expression for the offset of element number `index`, in loops of these sizes and strides.
+
+        `runs` go from the outermost loop inwards, and `index` is a C expression.
+        """
         size, terms = self.size, []
         inside: Dim = 1
         for number, run in reversed(list(enumerate(runs))):
@@ -115,7 +118,8 @@ class CallArguments:
 class Expressions:
     """Renders elementwise ops and views of `size` elements as `statements`. A subclass says how operands are loaded.
 
-    Values are floats. Only `random_bits` reads and gives words: the 32 bits of an i32, as an unsigned number.
+    Values are floats. Only `random_bits` reads and gives words: the 32 bits of an i32, as an unsigned number. `given`
+    takes a view, and returns C for a value that comes from elsewhere, such as the anchor's, or else None.
     """
 
     word: ClassVar[str]  # the type of a word in each lane
@@ -134,7 +138,7 @@ class Expressions:
         raise NotImplementedError
 
     def _load_nibbles(self, packed: Node) -> str:
-        """Return the name of the 4-bit integers that an operand holds in order."""
+        """Add the statement that loads 4-bit integers from an operand that holds them in order, and return its name."""
         raise NotImplementedError
 
     def _from_words(self, words: str) -> str:
@@ -212,7 +216,11 @@ class Expressions:
 
 
 def finished_sum(arguments: CallArguments, index: int, total: str, squares: str) -> str:
-    """Return the statement that stores column `j` of a summed result, given its totals over `count` rows."""
+    """Return the statement that stores column `j` of the kernel's result number `index`, which is a column sum.
+
+    `total` and `squares` are C for the column's sum and its sum of squares; only some ops read the latter. The C around
+    the statement must define `j`, and `count` as the number of rows.
+    """
     node, which = maker_of(arguments.results[index])
     if isinstance(node.op, ChannelTotals) and node.op.squares:
         result, columns = arguments.result(index), node.type.shape[1]

@@ -166,7 +166,8 @@ def result_columns(anchor: Node) -> Dim:
 def row_reductions(body: Graph) -> tuple[list[list[Node]], Dim, Dim]:
     """Return a kernel's row reductions by round, and the numbers of elements and of columns of their matrix.
 
-    A round is one loop over the row. A reduction's round comes after those of all reductions that it depends on.
+    A round is one loop over the row. A reduction's round comes after those of all reductions that it depends on. Raise
+    a GraphcError if the body has no row reduction, or if they differ in their matrix.
     """
     rounds: dict[int, list[Node]] = {}
     round_of: dict[Node, int] = {}
@@ -187,7 +188,8 @@ def sums_squares(node: Node) -> bool:
 def column_sums(results: Iterable[Node], size: Dim, columns: Dim) -> tuple[dict[Node, int], int]:
     """Return where each column sum's totals start in one array of doubles, and the length of that array.
 
-    A sum has one total for each column, or two if it also sums the squares.
+    A sum has one total for each column, or two if it also sums the squares. Results that are no column sums are passed
+    over. A sum whose operand is not the kernel's matrix, of `size` elements in `columns` columns, raises a GraphcError.
     """
     starts: dict[Node, int] = {}
     count = 0

@@ -86,7 +86,10 @@ def stored_type(dtype: DType) -> str:
 
 
 def typed_literal(value: float, dtype: DType) -> str:
-    """Return the C expression for the element of this type that is nearest to the number."""
+    """Return the C expression for the number as an element of this type, which must be one of `C_TYPES`.
+
+    A float is rounded to the nearest. For an integer type the fraction is cut off, and the number wraps around.
+    """
     if not dtype.is_float:
         return f"({C_TYPES[dtype]}){int(value) % 2**64}ull"
     exact = float(value).hex() if math.isfinite(value) else literal(value)

@@ -41,7 +41,10 @@ def _erf(op: Erf, x: Value) -> Value:
 
 
 def _window_elements(op: Windowed, x: Value, kernel: Ints) -> Iterator[Value]:
-    """Yield, for each tap of the window, the slice of the padded input that this tap reads at all positions."""
+    """Yield, for each tap of the window, the slice of the padded input that this tap reads at all positions.
+
+    `kernel` is the window's shape. The taps come in row-major order, and each slice is `[N, C, *positions]`.
+    """
     positions, padded = op.positions(x.shape[2:], kernel), op.pad_apart(x)[1]
     for tap in itertools.product(*map(range, kernel)):
         met = padded
