@@ -31,7 +31,10 @@ from graphc.support.files import PathLike
 
 
 def planner(model: Model, arguments: CompileArguments, options: Options | None = None, ranks: int = 1) -> Compiler:
-    """Return the compiler that `compile` would use, but load nothing. With `parallel`, it is rank 0's among `ranks`."""
+    """Return the compiler that `compile` would use, but load nothing. With `parallel`, it is rank 0's among `ranks`.
+
+    `options` stand in for those that `arguments.options()` would give.
+    """
     definition = definition_of(model)
     train, options = settled(arguments.train, definition), options or arguments.options()
     if arguments.parallel:

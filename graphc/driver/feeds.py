@@ -27,7 +27,11 @@ _MAPPINGS = dict, Mapping  # asking the abstract class takes ten times as long
 def as_arrays(
     feeds: Mapping[str, Any], inputs: Mapping[str, TensorType] = MappingProxyType({}), gpu: Device | None = None
 ) -> dict[str, Array]:
-    """Return the feeds as arrays. A feed that lies on the `gpu`, with its input's element type, stays there."""
+    """Return the feeds as arrays. A feed that lies on the `gpu`, with its input's element type, stays there.
+
+    Without a `gpu`, all come to the host. The feed of an input that graphc has no type for is put in onnxruntime's
+    form. Names and shapes are not checked.
+    """
     if not isinstance(feeds, _MAPPINGS):
         raise GraphcError(f"feeds are a mapping from input names to arrays, not {type(feeds).__name__}")
     arrays: dict[str, Any] = {}
@@ -72,7 +76,8 @@ def sizes_of(
 ) -> dict[str, int]:
     """Return the sizes that the feeds give to named dimensions. The first input with a name decides its size.
 
-    Inputs that decide no size are not checked here: a label's type may hold sizes that follow from the other inputs.
+    Inputs that decide no size are not checked here: a label's type may hold sizes that follow from the other inputs. A
+    size of 0 is an error unless `may_be_empty`. `note` is added to the error for a wrong shape.
     """
     sizes: dict[str, int] = {}
     for name, (key, axis, multiple) in size_sources({key: inputs[key] for key in inputs if key in feeds}).items():
@@ -111,7 +116,10 @@ def _check_shape(name: str, array: Array, type: TensorType, note: str | None = N
 
 
 def check_types(feeds: Mapping[str, Array], inputs: Mapping[str, Input], note: str | None = None) -> None:
-    """Raise unless the feeds have the names and shapes of the inputs. Inputs that have a default may be absent."""
+    """Raise unless the feeds have the names and shapes of the inputs. Inputs that have a default may be absent.
+
+    Element types are not checked. `note` is added to the error for a wrong shape.
+    """
     for name in feeds:
         if name not in inputs:
             raise unknown("input", name, inputs)

@@ -139,7 +139,8 @@ def _read(
     """Read the source with its front end.
 
     Return the `Source`, and the entries of `dims` that are left for named dimensions, since a `.dsl` model takes some
-    as options.
+    as options. `libraries` holds the paths of custom ops, and `trained_with` the options that a checkpoint recorded,
+    which only a `.dsl` model takes. Of the front ends, only ONNX's reads `weights`.
     """
     suffix = Path(source).suffix.lower() if isinstance(source, str | os.PathLike) else None
     require(until is None or not (callable(source) or suffix == ".dsl"), "only an ONNX model can be cut")

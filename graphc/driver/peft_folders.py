@@ -22,7 +22,11 @@ ADVICE = "step.state_dict() and step.model() hold every change"
 def write_adapters(
     folder: PathLike, model: AdaptedModel, changed: Collection[str], weights: Mapping[str, Array]
 ) -> None:
-    """Write the adapters as a PEFT folder, and with them every weight of each other layer that has a `changed` key."""
+    """Write the adapters as a PEFT folder, and with them every weight of each other layer that has a `changed` key.
+
+    `weights` has the present values by key, the adapters' too. A change that PEFT would read differently is an error,
+    before anything is written.
+    """
     adapters = model.adapters
     others = set(changed) - {key for adapter in adapters.values() for key in adapter.keys}
     base = [key for key in model.weights if not any(key in adapter.keys for adapter in adapters.values())]

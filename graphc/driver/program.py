@@ -106,7 +106,7 @@ class Program:
             return load_state(self._executor, mapping, strict)
 
     def _weights(self, given: Mapping[str, Array] | None = None) -> dict[str, Array]:
-        """Return a copy of each of the model's variables. A key in `given` takes its array from there."""
+        """Return a copy of each of the model's variables. A key in `given` takes its array from there, uncopied."""
         executor = self._executor
         with executor.lock:
             executor.require_whole()

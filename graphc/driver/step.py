@@ -69,11 +69,18 @@ class Step(Program):
 
     @property
     def loss_scale(self) -> float:
-        """The factor by which the next step multiplies its gradients, on their way through float16."""
+        """The factor by which the next step multiplies its gradients, on their way through float16.
+
+        It is 1 for a step that does not scale its loss.
+        """
         return self._state.scalar(LOSS_SCALE, 1)
 
     def run(self, feeds: Mapping[str, Any], sharded: bool = False) -> dict[str, Array]:
-        """Update the weights once, and return `loss` and the model's outputs, both from before the update."""
+        """Update the weights once, and return `loss` and the model's outputs, both from before the update.
+
+        A feed `lr`, or with several optimizers `lr.0`, `lr.1` and so on, replaces the optimizer's rate for this run.
+        With `sharded`, each rank passes only its own rows.
+        """
         return self._update(feeds, sharded)
 
     def _update(self, feeds: Mapping[str, Any], sharded: bool, meanwhile: Meanwhile | None = None) -> dict[str, Array]:
@@ -107,7 +114,7 @@ class Step(Program):
         """Run inference on the live weights, and return the model's outputs. No variable changes.
 
         If the feeds hold all that a step takes, labels included, it returns `loss` too. With `ema`, it reads the
-        parameters' moving averages.
+        parameters' moving averages. With `sharded`, each rank passes only its own rows.
 
         A model that draws random numbers in inference gets new ones in each call, and those of training stay the same.
         """
@@ -127,7 +134,10 @@ class Step(Program):
             return executor.printing(results)
 
     def state_dict(self, *, ema: bool = False) -> dict[str, Array]:
-        """Return today's value of each of the model's variables. With `ema`, parameters are their moving averages."""
+        """Return today's value of each of the model's variables. With `ema`, parameters are their moving averages.
+
+        `ema` is an error unless `gc.Train` was given one.
+        """
         return self._state.source.as_state_dict(self._weights_or_averages(ema))
 
     def _weights_or_averages(self, ema: bool) -> dict[str, Array]:
@@ -137,7 +147,8 @@ class Step(Program):
     def load_state_dict(self, mapping: Weights, strict: bool = True) -> Skipped:
         """Set the model's variables, all or none. From a checkpoint, the step also learns its scales and classes.
 
-        The optimizer's state and the moving averages stay as they are.
+        The optimizer's state and the moving averages stay as they are. Without `strict`, keys that are missing,
+        unexpected or of another shape are skipped, and returned.
         """
         skipped = super().load_state_dict(mapping, strict)
         if not isinstance(mapping, Mapping) and not any(skipped):
@@ -174,11 +185,17 @@ class Step(Program):
         write_adapters(folder, compiler.model, changed, self._weights_or_averages(ema))
 
     def save_checkpoint(self, path: PathLike, position: Mapping[str, Any] | None = None) -> None:
-        """Write all that a later process needs to go on, with a loop's `position` as any JSON object."""
+        """Write all that a later process needs to go on, with a loop's `position` as any JSON object.
+
+        A state that is half updated or not finite is refused.
+        """
         self._state.save(path, position)
 
     def load_checkpoint(self, path: PathLike) -> dict[str, Any] | None:
-        """Go back to a checkpoint's state, and return its position. If it does not fit, nothing changes."""
+        """Go back to a checkpoint's state, and return its position. If it does not fit, nothing changes.
+
+        The position is None if it was saved without one. A checkpoint that does not fit is an error.
+        """
         with self._executor.lock:
             checkpoint = self._state.read(path)
             self._state.restore(checkpoint)

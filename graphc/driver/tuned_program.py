@@ -55,7 +55,10 @@ class _TunedPlans:
 
 
 def open_tuned(tuned: Tuned, path: PathLike, arguments: CompileArguments, custom_ops: Libraries = ()) -> Program:
-    """Return the program for a tuned file. Of the arguments, only those that say where and how it runs count."""
+    """Return the program for a tuned file. Of the arguments, only those that say where and how it runs count.
+
+    `path` is only for messages.
+    """
     settings = tuned_settings(tuned, path, arguments)
     if tuned.plan.generated and not tuned.plan.target.on_cpu and not target_on(settings.device, "cuda").generators:
         tuned = with_stock_cuda_kernels(tuned)

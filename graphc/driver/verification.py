@@ -30,7 +30,8 @@ def verify_compilation(compiler: Compiler, portable: bool, opset: int | None = N
     """Run the compiled model, or with `portable` its portable file, and compare it with the source on onnxruntime.
 
     Return the `error`, the `tolerance` and a description of the `reference`, or raise if the error exceeds the
-    tolerance. The error is the largest of any output, relative to that output's largest value.
+    tolerance. The error is the largest of any output, relative to that output's largest value. `opset` is that of the
+    portable file.
     """
     staged, libraries = compiler.stages(), tuple(compiler.traces.builder.custom_ops)
     feeds = random_feeds(staged.graph.bind(compiler.first_sizes) if staged else compiler.plan().graph)

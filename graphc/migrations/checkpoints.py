@@ -17,7 +17,8 @@ def migrated_weights(given: Mapping[str, Lazy], needed: Mapping[str, TensorType]
     """Return the weights with first values for the variables that earlier releases did not have.
 
     Those releases kept some equal parameters as one, so each copy, `key#2` and so on, starts as `key`. They also went
-    without a bias of zeros that an exporter had removed.
+    without a bias of zeros that an exporter had removed. `needed` has the type of each key that the model wants. Any
+    other key that `given` lacks stays missing.
     """
     originals = {key: key.partition("#")[0] for key in needed if key not in given}
     lacking = {key: needed[key] for key in originals if key.endswith(ZERO)}

@@ -50,7 +50,10 @@ class Batches:
         raise NotImplementedError
 
     def rest_of_epoch(self, start: int, order: np.random.Generator | None, fingerprint: list[int]) -> Rest:
-        """Return the batches from `start` on if the earlier batches had this fingerprint, and else the whole epoch."""
+        """Return the batches from `start` on if the earlier batches had this fingerprint, and else the whole epoch.
+
+        Where the seed fixes the order, as in this base class, the fingerprint is not looked at.
+        """
         return Rest(start, self.epoch(start, order))
 
     def fingerprint(self, earlier: list[int], batch: Batch) -> list[int]:
@@ -65,7 +68,7 @@ class Batches:
         open.
 
         Only an attempt to read the next batch shows which is the last. That batch is read early only where no update
-        comes before it.
+        comes before it. The mark is a feed `ENDS_GROUP` that is true.
         """
         count, state = self.step.train.accumulate, state_of(self.step)
         pending = int(state.scalar(PENDING, 0))
@@ -100,7 +103,10 @@ class ByRows(Batches):
     """Makes batches from samples that can be read in any order."""
 
     def __init__(self, step: Step, scales: Scales, rows: int, leading: Dim, batch_size: int | None) -> None:
-        """`leading` is the model's batch dimension."""
+        """`leading` is the model's batch dimension. If it is a number, every batch must have just that many rows.
+
+        With no `batch_size`, a batch has that number, or the size in the model's `dims`, or else `DEFAULT_BATCH`.
+        """
         super().__init__(step, scales)
         dims = state_of(step).compiler.model.dims
         self.rows = self.size = rows

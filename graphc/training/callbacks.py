@@ -46,7 +46,10 @@ class Callback:
         return None
 
     def on_epoch(self, step: Step, record: Record) -> bool | None:
-        """Act after each epoch, once its checkpoint is written and its evaluation is done."""
+        """Act after each epoch, once its checkpoint is written and its evaluation is done.
+
+        It is not called for an epoch that the run ends in the middle of.
+        """
         return None
 
     def on_end(self, step: Step) -> None:

@@ -153,7 +153,8 @@ def batches_of(
 ) -> Batches:
     """Return the source of batches for any kind of data.
 
-    Held-out images take the class numbers of the training data `like`, since they may lack some classes.
+    Held-out images take the class numbers of the training data `like`, since they may lack some classes. An iterable
+    makes its own batches, and ignores `batch_size`. `epochs` only serves to refuse an iterator for more than one.
     """
     if isinstance(data, ImageFolder):
         return ImageBatches(step, data, batch_size, scales, (like if isinstance(like, ImageFolder) else data).classes)

@@ -35,7 +35,10 @@ def _is_hidden(path: Path) -> bool:
 
 
 def _grey_levels(values: Array) -> Array:
-    """Return 16-bit integers, or floats from 0 to 1, as floats from 0 to 255."""
+    """Return 16-bit integers, or floats from 0 to 1, as floats from 0 to 255.
+
+    A value outside that range raises `ValueError`.
+    """
     white = 1 if values.dtype.kind == "f" else 65535
     if not 0 <= values.min() <= values.max() <= white:
         raise ValueError(f"its values run from {values.min():g} to {values.max():g}, and not from 0 to {white}")
@@ -108,7 +111,7 @@ class ImageFolder:
         """Let the classes keep the numbers under which they were `trained`, and put new classes after them.
 
         An order that the user gave is never changed. If it differs from the trained order and the run `resumes`, that
-        is an error.
+        is an error. Nothing changes if the folder has none of the trained classes.
         """
         if set(trained).isdisjoint(self.classes) or self.classes[: len(trained)] == list(trained):
             return
@@ -121,7 +124,11 @@ class ImageFolder:
             self.classes = [*trained, *(name for name in self.classes if name not in trained)]
 
     def input_among(self, inputs: Mapping[str, TensorType], dims: Sizes) -> tuple[str, tuple[int, int, int]]:
-        """Return the name of the model's input that takes the images, and the shape of one image there."""
+        """Return the name of the model's input that takes the images, and the shape of one image there.
+
+        The shape is `(channels, height, width)`. If the folder has no `size`, the sides are the input's, with `dims`
+        for named ones. Raise unless the model has just one input beside the label, and it fits.
+        """
         fed = [name for name in inputs if name != LABEL]
         fits = len(fed) == 1 and inputs[fed[0]].rank == 4 and inputs[fed[0]].shape[1] in (1, 3)
         require(fits, f"images go to one input of [N, 1 or 3, H, W], but the model takes {dict(inputs)}")
@@ -134,7 +141,8 @@ class ImageFolder:
     def read(self, row: int, shape: tuple[int, int, int], random: np.random.Generator | None = None) -> Array:
         """Return one image as `[channels, height, width]`, cropped, resized and normalized.
 
-        With `random`, it is augmented.
+        With `random`, it is augmented. `row` is its index in `samples`. An unreadable file raises a `GraphcError`, even
+        with `skip_unreadable`.
         """
         from PIL import Image, ImageOps
 

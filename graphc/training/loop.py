@@ -53,8 +53,8 @@ def fit(
     """Train a step on data for some epochs. A later call goes on with the next epoch.
 
     Ctrl-C and SIGTERM finish the step, save the checkpoint and raise `KeyboardInterrupt`. Your own handler of that
-    signal is called first. A second signal, or a loader that gives no batch for 2 seconds, ends the wait, and the run
-    still saves.
+    signal is called between the saving and the raising. A second signal, or a loader that gives no batch for 2 seconds,
+    ends the wait, and the run still saves.
 
     An epoch over arrays ends with a short batch if the rows do not divide evenly. A `.npy` file over 64 MiB is read as
     it is needed, so overwriting it stops the run. Integer labels for a float input need a `scale` only if they are
@@ -78,7 +78,8 @@ def fit(
         epochs: How often to go through the data. With `resume`, it counts those before the checkpoint too.
         batch_size: The rows of a batch, by default the size in the model's `dims`, or else 64.
         evaluate: Held-out data, which is evaluated after each epoch.
-        scale: A factor for each input whose data is integers, such as `{"image": 1 / 255}`.
+        scale: A factor for each input whose data is integers, such as `{"image": 1 / 255}`. It multiplies all
+            data of that name in this call, floats and held-out data too.
         shuffle: Take the rows in a new order in each epoch.
         seed: The seed of that order, and of augmentation.
         max_steps: Stop once the step has run this often in all.

@@ -68,7 +68,8 @@ class Tally:
     def means(self, prefix: str = "") -> Record:
         """Return the loss, the accuracy and the user's measures, with `prefix` before each name.
 
-        None stands for a figure that is not finite.
+        None stands for a figure that is not finite. The loss and the accuracy are left out if nothing has counted
+        towards them.
         """
         means: Record = {}
         if self.scored:
@@ -175,7 +176,10 @@ def describe(record: Record) -> str:
 
 @contextmanager
 def progress_bar(shown: bool) -> Iterator[Progress]:
-    """Give the block a progress bar on stderr, which is drawn only if `shown` and stderr is a terminal."""
+    """Give the block a progress bar on stderr, which is drawn only if `shown` and stderr is a terminal.
+
+    It is erased when the block ends.
+    """
     columns = (
         TextColumn("{task.description}"),
         BarColumn(20),

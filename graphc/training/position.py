@@ -54,7 +54,10 @@ class Position:
 
     @staticmethod
     def from_json(saved: Any) -> Position:
-        """Return the position that a checkpoint holds. A field of the wrong type or range raises `ValueError`."""
+        """Return the position that a checkpoint holds. A field of the wrong type or range raises `ValueError`.
+
+        Anything that lacks a position's fields, such as None, raises `TypeError` or `KeyError`.
+        """
         position = Position(**saved | {"tally": Tally(**saved["tally"])})
         for record in position, position.tally:
             for name, annotation in annotations_of(type(record)).items():
@@ -85,7 +88,12 @@ def settings_of(step: Step, batches: Batches) -> dict[str, str]:
 
 
 def resumed(step: Step, path: PathLike, checkpoint: Checkpoint, fresh: Position) -> Position:
-    """Give the step the state of the checkpoint that was read from `path`, and return its position."""
+    """Give the step the state of the checkpoint that was read from `path`, and return its position.
+
+    `fresh` is the position of a new run with this call's arguments, and is returned if the checkpoint has none.
+    Settings that differ from it get a warning, and the checkpoint's seed and shuffling stay. Data of another length is
+    an error if the checkpoint stopped inside an epoch.
+    """
     with reading(path, "a checkpoint of gc.fit or graphc train"):
         position = Position.from_json(checkpoint.position) if checkpoint.position else fresh
     if position.offset and position.size != fresh.size:
@@ -106,7 +114,10 @@ def resumed(step: Step, path: PathLike, checkpoint: Checkpoint, fresh: Position)
 
 
 def next_epoch(step: Step) -> int:
-    """Return the first epoch that neither an earlier `fit` of this step nor the checkpoint that it loaded has begun."""
+    """Return the first epoch that neither an earlier `fit` of this step nor the checkpoint that it loaded has begun.
+
+    Epochs count from 0.
+    """
     try:
         position = Position.from_json(state_of(step).position)
     except (TypeError, ValueError, KeyError):  # there is none, or it is that of the user's own loop

@@ -16,7 +16,11 @@ from graphc.training.batches import Batch, Batches, Positioned
 def runs_of(
     step: Step, data: Batches, batches: Iterator[Positioned]
 ) -> Iterator[tuple[Batch, int, Callable[[], Batch]]]:
-    """Yield each batch, the position after it, and a function that runs the step on it."""
+    """Yield each batch, the position after it, and a function that runs the step on it.
+
+    `batches` is what is left of an epoch of `data`. Call each function once before taking the next item, since on a GPU
+    it is that call which fetches the next batch.
+    """
     gpu = state_of(step).executor.feeding_gpu
     if not gpu or data.size is None:  # a generator has no length, and may make each batch from the latest weights
         yield from ((batch, offset, partial(step.run, batch)) for batch, offset in batches)
@@ -59,7 +63,10 @@ class _Ahead:
         return (batch, offset), {name: self._copied(name, x) for name, x in batch.items()}
 
     def take(self) -> tuple[Positioned, dict[str, Any]] | None:
-        """Return the fetched batch with its position, and its feeds, or None at the end of the epoch."""
+        """Return the fetched batch with its position, and its feeds, or None at the end of the epoch.
+
+        It raises the error that `fetch` met, if any, and gives the same batch until `fetch` is called again.
+        """
         if isinstance(self._next, Exception):
             raise self._next
         return self._next

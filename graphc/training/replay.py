@@ -115,7 +115,8 @@ class Replay:
     def mark(self, position: Position, again: Again | None) -> None:
         """Copy the variables, which must be finite, as they are at this position.
 
-        `again` gives the epoch's batches once more, and is None if `note` must store them.
+        `again` gives the epoch's batches once more, and is None if `note` must store them. The earlier copy and the
+        noted steps are dropped. If the file cannot be written, there is no copy, and no error.
         """
         start = time.perf_counter()
         with held():

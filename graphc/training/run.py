@@ -58,7 +58,9 @@ class Run:
     ) -> list[Record]:
         """Train until `epochs` are done, and return a record for each.
 
-        After Ctrl-C or SIGTERM, raise KeyboardInterrupt.
+        After Ctrl-C or SIGTERM, raise KeyboardInterrupt. `epochs` counts those before the position too. `held_out` is
+        evaluated after each epoch. `max_steps` or a callback may end the run sooner, and the last record may then be
+        that of part of an epoch.
         """
         history = []
         with self.stop.listening(), closing(self.replay), ExitStack() as ends:
@@ -94,7 +96,8 @@ class Run:
     def _save_finished_steps(self, error: BaseException) -> None:
         """Save the unsaved steps after an error.
 
-        Saving takes all ranks, so it is left out if the others may not have failed.
+        Saving takes all ranks, so it is left out if the others may not have failed. A `GraphcError` from saving is
+        swallowed, and a state that is not finite is first taken back to the last good one.
         """
         with held(), suppress(GraphcError):
             if self._has_unsaved_steps() and self.state.executor.is_whole and self.state.communicator.all_have(error):
@@ -232,7 +235,10 @@ class Run:
         return True
 
     def _rest_of_epoch(self, batches: Batches) -> Iterator[Positioned]:
-        """Return the batches that are left, which are all if the data cannot show that it has kept its order."""
+        """Return the batches that are left, which are all if the data cannot show that it has kept its order.
+
+        In that case, the position goes back to the epoch's start.
+        """
         position = self.position
         batches.augmentation = position.seed, position.epoch
         rest = batches.rest_of_epoch(position.offset, position.order(), position.fingerprint)
@@ -244,7 +250,11 @@ class Run:
         return batches.epoch(offset, self.position.order(epoch))
 
     def _count(self, batches: Batches, batch: Batch, offset: int, results: Batch) -> Tally:
-        """Move the position past a step that has run, and return that step's own figures."""
+        """Move the position past a step that has run, and return that step's own figures.
+
+        `offset` is the position after the batch. A loss that is not finite raises `NotFiniteError`, unless float16's
+        loss scaling skips the step, whose figures then stay out of the epoch's.
+        """
         position, was_skipped = self.position, self.step.skipped_steps > self._skipped
         self._skipped += was_skipped
         is_finite = np.isfinite(results[LOSS]).all()

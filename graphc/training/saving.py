@@ -55,7 +55,7 @@ class Saver:
     def save_beside_the_last(self, position: Position) -> str:
         """Save, but keep this run's last checkpoint too, since weights can be ruined while they are still finite.
 
-        Return the end of an error's message, which names that file.
+        Return the end of an error's message, which names that file, or is empty if there was no such checkpoint.
         """
         path, note = Path(self.path or ""), ""
         if self.saved_at is not None:
@@ -72,7 +72,10 @@ class Saver:
 
 
 def previous_path(path: Path, inputs: Sequence[str]) -> Path:
-    """Return where the file that a run replaces is kept. A run that starts from the kept file must not replace it."""
+    """Return where the file that a run replaces is kept: `<stem>.previous<suffix>`, beside it.
+
+    If that is one of `inputs`, the files that the run started from, it is `<stem>.previous2<suffix>`.
+    """
     names = (path.with_name(f"{path.stem}.previous{number}{path.suffix}") for number in ("", 2))
     return next(name for name in names if not any(is_same_file(name, each) for each in inputs))
 

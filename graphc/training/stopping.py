@@ -33,7 +33,10 @@ class StopRequest:
 
     @contextmanager
     def listening(self) -> Iterator[None]:
-        """Handle SIGINT and SIGTERM during the block."""
+        """Handle SIGINT and SIGTERM during the block.
+
+        The program's own handlers are put back at its end. On any thread but the main one, no signal is handled.
+        """
         with handled([signal.SIGINT, signal.SIGTERM], self._note) as self._handlers:
             try:
                 yield
@@ -57,7 +60,10 @@ class StopRequest:
                 return
 
     def fetching(self, items: Iterator[Item]) -> Iterator[Item]:
-        """Yield the items, but do not wait long for one once the run is to stop."""
+        """Yield the items, but do not wait long for one once the run is to stop.
+
+        After a signal, a wait of over `PATIENCE` seconds ends in KeyboardInterrupt, if the run may leave a loader.
+        """
         try:
             self._waiting_since = time.monotonic()
             for item in items:

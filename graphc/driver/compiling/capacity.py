@@ -42,6 +42,7 @@ def check_available(plan: Plan, device: Device, held: int = 0, compiler: Compile
     """Refuse a plan that the system would kill the process for, or that the GPU has no room for.
 
     `held` counts the bytes that the program has already. With a `compiler`, the error names a batch that would fit.
+    Nothing is refused if the device does not tell its free memory.
     """
     free, report = device.free_bytes(), Report.of(plan)
     if free is None or report.total_bytes <= free + held:
@@ -88,7 +89,9 @@ def batch_name(compiler: Compiler) -> str | None:
 def largest_batch(compiler: Compiler, budget: int, recompute: bool, tolerance: float) -> int:
     """Return the largest batch whose plan fits the budget, to within the share `tolerance`.
 
-    With `recompute`, each plan recomputes as much as it can.
+    With `recompute`, each plan recomputes as much as it can. Raise `NoBatchFitsError` if the smallest batch is too
+    large, and a `GraphcError` if the batch has no named size. For a model that refuses a batch of 1, only multiples of
+    the first size, or of 2 if that is 1, are tried.
     """
     name = batch_name(compiler)
     if name is None:
@@ -120,7 +123,8 @@ def largest_batch(compiler: Compiler, budget: int, recompute: bool, tolerance: f
 def _search(total: Callable[[int], int], low: tuple[int, int], budget: int, tolerance: float) -> int:
     """Return the largest count whose `total` bytes fit the budget. `low` is a count that fits, and its bytes.
 
-    Memory is nearly linear in the batch, so each guess follows the line through two earlier plans.
+    Memory is nearly linear in the batch, so each guess follows the line through two earlier plans. The answer may be
+    short by the share `tolerance`, and is at most `LARGEST`.
     """
     first, high, slow = low, None, 0
     while low[0] < LARGEST:

@@ -152,8 +152,9 @@ class Compiler:
         return self._first_trace is self.traces.first and self.traces.is_first_at(sizes)
 
     def select(self, sizes: Sizes, rows: tuple[int, ...] = ()) -> Selection | StagedSelection:
-        """Return what runs these sizes: the graph's stages, a plan for a range that holds the sizes, or an
-        exact plan.
+        """Return what runs these sizes: the graph's stages, a plan for a range that holds the sizes, or an exact plan.
+
+        `rows` holds each rank's share of the batch, and is empty for the usual shares or a single process.
         """
         sizes = self.first_sizes | dict(sizes)
         if stages := self.stages(sizes):
@@ -183,7 +184,11 @@ class Compiler:
         return self._open
 
     def plan(self, sizes: Sizes | None = None, rows: tuple[int, ...] = ()) -> Plan:
-        """Return the plan for exactly these sizes, by default the first. Raise if it exceeds the budget."""
+        """Return the plan for exactly these sizes, by default the first. Raise if it exceeds the budget.
+
+        A graph that needs stages is an error too. The plan is kept for later calls. `rows` holds each rank's share of
+        the batch, and is empty for the usual shares or a single process.
+        """
         sizes = self.first_sizes | dict(sizes or {})
         key = (tuple(sizes.values()), rows)
         if plan := self._plans.exact(key):
@@ -195,9 +200,10 @@ class Compiler:
     def fit_plan(
         self, sizes: Sizes, budget: int | None, pipeline: Pipeline | None = None, rows: tuple[int, ...] = ()
     ) -> Plan:
-        """Return a new exact plan as `make_plan` does.
+        """Return a new exact plan, with slower kernels that need less memory if the usual ones exceed the budget.
 
-        If that exceeds the budget, take slower kernels that need less memory. The result may still exceed the budget.
+        The result may still exceed the budget. If the slower kernels make it fit, it warns, and if it gave up
+        Winograd's convolutions, so do the compiler's later plans. The arguments are those of `make_plan`.
         """
         pipeline = pipeline or self.options.pipeline()
         first_log = len(pipeline.logs)
@@ -225,7 +231,11 @@ class Compiler:
     def make_plan(
         self, sizes: Sizes, budget: int | None, pipeline: Pipeline | None = None, rows: tuple[int, ...] = ()
     ) -> Plan:
-        """Return a new exact plan with the pipeline's kernels: the fastest within the budget, or else the smallest."""
+        """Return a new exact plan with the pipeline's kernels: the fastest within the budget, or else the smallest.
+
+        `pipeline` gets the passes' logs, and is by default a new one from the options. `rows`, each rank's share of the
+        batch, matters only on several ranks. A graph that needs stages is an error.
+        """
         pipeline = pipeline or self.options.pipeline()
         return program_cache.lowered_and_planned(pipeline, self._plannable_graph(sizes, pipeline), self.trains, budget)
 
@@ -242,7 +252,10 @@ class Compiler:
         return input_ops(pipeline.apply(self._graph_at(self.first_sizes | dict(sizes), pipeline), "bound-indices"))
 
     def beside(self, traces: Traces, optimize: Callable[[Pipeline, Graph], Graph]) -> Compiler:
-        """Return a compiler for inference on this compiler's variables, with the same model and options."""
+        """Return a compiler for inference on this compiler's variables, with the same model and options.
+
+        `optimize` turns one of the inference's `traces`, with its weights, into the optimized graph.
+        """
         return Compiler(self.model, traces, optimize, self.options)
 
     def with_weights(self, weights: Mapping[str, Lazy], shared: Collection[str] = ()) -> Self:
@@ -271,7 +284,8 @@ class Compiler:
         """Write the model as standard ONNX, with each named dimension open that the model allows to be.
 
         An ONNX source is traced once more for this, to keep the nodes that a runtime has one kernel for. The file of
-        any other source gets checks of its sizes.
+        any other source gets checks of its sizes. With no `opset`, it takes that of an ONNX source or the default, or
+        another if that lacks an op. It sets `fixed_sizes` to the dimensions that became numbers in the file.
         """
         check_output(path, *self.model.source.files, contents="an ONNX model")
         traces, graph = self.traces, self.graph

@@ -45,7 +45,8 @@ class PlanCache:
     def in_a_range(self, sizes: Sizes, lower: Callable[[], RangePlans], key: Hashable = ()) -> Selection | None:
         """Select the plan of a range that holds these sizes, or return None if they need an exact plan.
 
-        `lower` gives the ranges of the graph that `key` names, and is called once.
+        `lower` gives the ranges of the graph that `key` names, and is called once. If it raises `UnknownSizeError`, the
+        answer for that key is always None.
         """
         if key not in self._ranges:
             try:

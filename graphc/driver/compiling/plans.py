@@ -31,7 +31,7 @@ class Plans(Protocol):
     takes_empty_inputs: bool
 
     def plan(self) -> Plan:
-        """Return the exact plan for the first sizes. A graph that runs in stages has none."""
+        """Return the exact plan for the first sizes. Raise a `GraphcError` if the graph runs in stages."""
 
     def stages(self) -> Stages | None:
         """Return the stages at the first sizes, or None if one plan holds the graph."""

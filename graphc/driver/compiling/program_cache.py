@@ -57,14 +57,21 @@ def lowered(pipeline: Pipeline, graph: Graph) -> Graph:
 
 
 def planned(pipeline: Pipeline, graph: Graph, trains: bool, budget: int | None) -> Plan:
-    """Return the plan of a lowered graph, from the cache if it is there."""
+    """Return the plan of a lowered graph, from the cache if it is there.
+
+    With a `budget` it is the fastest plan that fits, or else the smallest. A plan that `trains` recomputes cheap values
+    even without a budget.
+    """
     return _cached(pipeline, graph, ["planned", trains, budget], lambda graph: pipeline.plan(graph, trains, budget))
 
 
 def lowered_and_planned(
     pipeline: Pipeline, graph: Graph, trains: bool, budget: int | None, without: Collection[str] = ()
 ) -> Plan:
-    """Return the plan of an optimized graph, from the cache if it is there. Lowering skips the passes in `without`."""
+    """Return the plan of an optimized graph, from the cache if it is there. Lowering skips the passes in `without`.
+
+    `trains` and `budget` are as in `planned`.
+    """
 
     def make(graph: Graph) -> Plan:
         return pipeline.plan(pipeline.lower(graph, without), trains, budget)
@@ -113,8 +120,9 @@ def _key(pipeline: Pipeline, graph: Graph, arguments: list[Any]) -> str:
 
 
 def _restored(stored: bytes, pipeline: Pipeline, weights: Mapping[str, Lazy]) -> Graph | Plan | None:
-    """Return the graph or the plan in a cache entry, or None if the entry is for other weights or fails the
-    verifier.
+    """Return the graph or the plan in a cache entry, or None if the entry is for other weights or fails the verifier.
+
+    On success, the entry's logs are added to the pipeline's.
     """
     entry = json.loads(zlib.decompress(stored))
     if any(_digest(weights[name]) != digest for name, digest in entry["digests"].items()):

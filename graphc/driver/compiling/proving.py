@@ -29,8 +29,10 @@ def needs_proof(plan: Plan, settings: Settings) -> bool:
 
 @compiling()
 def proven(plan: Plan, settings: Settings, pipeline: Pipeline | None = None, budget: int | None = None) -> Plan:
-    """Return the plan if all its kernels pass the trial, or else a new plan with stock forms for the kernels
-    that fail.
+    """Return the plan if all its kernels pass the trial, or else a new plan with stock forms for the kernels that fail.
+
+    Only kernels without a remembered verdict are tried, and a plan that needs no trial is returned as it is. A new plan
+    is made with `pipeline`, by default a plain one for the plan's target, and within `budget` if it can be.
     """
     if not needs_proof(plan, settings):
         return plan
@@ -48,9 +50,10 @@ def without_failures(
     pipeline: Pipeline | None = None,
     budget: int | None = None,
 ) -> Plan:
-    """Do the work of `proven`, with a `judge` that adds the missing verdicts.
+    """Return the plan with stock kernels for those whose verdict is a failure, or the plan itself if none is.
 
-    It repeats until nothing fails, since a new plan may have new kernels.
+    `judge` gets a graph for each kernel by its verdict's key, and must add the missing verdicts to `verdicts`. It
+    repeats until nothing fails, since a new plan may have new kernels. The other arguments are those of `proven`.
     """
     while True:
         keys = keys_of(plan, plan.graph.bounds, settings)

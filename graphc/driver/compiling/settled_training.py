@@ -82,7 +82,10 @@ def _is_pytorchs(x: object) -> bool:
 
 
 def _for_tied_weights(train: Train, ties: Mapping[str, str]) -> Train:
-    """Return the `Train` with each of its patterns also matching a tied weight by the weight's other names."""
+    """Return the `Train` with each of its patterns also matching a tied weight by the weight's other names.
+
+    `ties` maps each of those other names to the weight's key.
+    """
 
     def tied(optimizer: Optimizer) -> Optimizer:
         return dataclasses.replace(optimizer, no_decay=with_ties(optimizer.no_decay, ties))

@@ -39,9 +39,10 @@ class StagePlans:
         self._plans = PlanCache(KEPT_PLANS)
 
     def select(self, sizes: Sizes, empty: Iterable[str] = ()) -> Selection:
-        """Select the stage's plan for these sizes.
+        """Select the stage's plan for these sizes: an exact plan at the first sizes, and else a range's if it can.
 
-        `empty` holds the names that stand for a size of 0, which are bound first because no range holds that size.
+        A dimension that the data decides holds its size plus 1. `empty` names those whose size is 0: they are bound
+        first, because no range holds that size.
         """
         sizes = {name: sizes[name] for name in self.graph.dim_names}
         bound = {name: 1 for name in empty if name in sizes}
@@ -94,7 +95,10 @@ class Stages:
         )
 
     def learn_sizes(self, island: Node, results: list[Any], sizes: dict[str, int]) -> None:
-        """Add to `sizes` the dimensions that an island's results tell, and check the results' types and the guards."""
+        """Add to `sizes` the dimensions that an island's results tell, and check the results' types and the guards.
+
+        Each such dimension gets its size plus 1, since a size may be 0 and a named dimension may not.
+        """
         known = set(sizes)
         pairs = [pair for pair in zip(island.types, results, strict=True) if not isinstance(pair[0], ForeignType)]
         for type, array in pairs:

@@ -22,7 +22,10 @@ MOST_SCORES = 1 << 26
 
 
 def graph_of_one(node: Node, bounds: Sizes) -> Graph:
-    """Return a graph that holds just this node, with an input for each operand and an output for each result."""
+    """Return a graph that holds just this node, with an input for each operand and an output for each result.
+
+    Both are named by position, from "0". `bounds` holds the largest size of each open dimension.
+    """
     emitter = Emitter()
     operands = [emitter.emit(Input(x.type, str(index))) for index, x in enumerate(node.inputs)]
     emitter.origin = node.origin

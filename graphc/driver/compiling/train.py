@@ -132,7 +132,10 @@ class Train:
 
 
 def step_graph(train: Train, pipeline: Pipeline, forward: Graph, loss: str, **on_ranks: Any) -> Graph:
-    """Return the graph of a whole step: the forward graph, the gradients of its output `loss`, and the updates."""
+    """Return the graph of a whole step: the forward graph, the gradients of its output `loss`, and the updates.
+
+    `on_ranks` holds the further arguments of `Pipeline.step` that a step on several ranks needs.
+    """
     options: dict[str, Any] = {"accumulate": train.accumulate, "ema": train.ema, "clip_norm": train.clip_norm}
     return pipeline.step(forward, loss, train.optimizer, train.gradients, **options, **on_ranks)
 
@@ -233,7 +236,8 @@ def evaluation(
 ) -> tuple[Traces, Callable[[Pipeline, Graph], Graph]]:
     """Return the traces and the `optimize` function of an inference that reads the `live` variables and writes none.
 
-    With `train` the inference also gives the loss, and with `ema` it reads the parameters' moving averages.
+    With `train` the inference also gives the loss, and with `ema` it reads the parameters' moving averages. `live` has
+    the type of each of the step's variables, by key.
     """
 
     def optimize(pipeline: Pipeline, graph: Graph) -> Graph:
@@ -254,7 +258,10 @@ def loss_exists_in_inference(train: Train, compiler: Compiler) -> bool:
 
 
 def with_label(feeds: Mapping[str, Array], inputs: Collection[str]) -> dict[str, Array]:
-    """Return the feeds with a collator's `labels` under the name `label`, if that is what the step takes."""
+    """Return the feeds with a collator's `labels` under the name `label`, if that is what the step takes.
+
+    Such `labels` are an error if they repeat the input's own tokens, since the loss would not shift them.
+    """
     if LABELS not in feeds or LABELS in inputs or LABEL not in inputs or LABEL in feeds:
         return dict(feeds)
     if repeats_the_tokens(feeds):
@@ -275,8 +282,10 @@ def repeats_the_tokens(feeds: Mapping[str, Array]) -> bool:
 
 
 def shape_labels(train: Train, compiler: Compiler, feeds: dict[str, Array]) -> dict[str, Array]:
-    """Return the feeds with the labels in their declared shape: a built-in loss also takes them as a column,
-    or flat.
+    """Return the feeds with the labels in their declared shape: a built-in loss also takes them as a column, or flat.
+
+    Labels of any other shape are left as they are, unless they show that a cross-entropy has the wrong class axis,
+    which is an error.
     """
     loss = train.loss
     if not isinstance(loss, BuiltInLoss) or LABEL not in feeds or LABEL not in compiler.inputs:

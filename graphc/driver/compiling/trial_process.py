@@ -61,7 +61,9 @@ def run_trial(
     """Run the trial, and yield a finding for each subject without a verdict, for the checks of the stream and of
     capture, and for each engine that is tried on the way.
 
-    After a crash or a hang, the attempt under way fails and a new child goes on with the rest.
+    After a crash or a hang, the attempt under way fails and a new child goes on with the rest. `subjects` has a graph
+    of one kernel or library call for each verdict's key. `setup` names the GPU and the libraries' versions. `verdicts`
+    holds what is known already, and is not changed.
     """
     encoder = Encoder({})
     request = {

@@ -11,7 +11,10 @@ from graphc.support.errors import GraphcError, listing
 
 
 def refuse_undecided(traces: Traces, loss: str) -> None:
-    """Raise if `loss` has a gradient for an undecided tensor that is not frozen."""
+    """Raise if the output `loss` has a gradient for an unfrozen tensor that an ONNX file leaves undecided.
+
+    A tensor is undecided if the file does not tell whether it is a parameter.
+    """
     undecided = traces.builder.undecided
     if undecided.keys().isdisjoint(traces.first.trainable):
         return

@@ -70,6 +70,7 @@ def with_first_weights(world: World, model: ModelDefinition, declared: Mapping[s
     """Return the model with rank 0's values for the `declared` weights.
 
     Only tensors that differ travel, one at a time. They wait on disk, so that no rank holds the whole model in memory.
+    All ranks must call it.
     """
     digests = world.exchange({key: _digest(data.byte_pieces()) for key, data in declared.items()})
     changed: dict[str, Lazy] = {}

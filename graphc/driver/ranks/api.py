@@ -30,7 +30,10 @@ def rank_compiler(
     rank: Rank,
     traces: Traces | None = None,
 ) -> RankCompiler:
-    """Return one rank's compiler: replicated for data-parallel training without `sync_bn`, and else partitioned."""
+    """Return one rank's compiler: replicated for data-parallel training without `sync_bn`, and else partitioned.
+
+    `traces` saves tracing the model again, if the caller has its traces for this `train` already.
+    """
     model = model_for(model, train)
     is_local = train is not None and isinstance(mode, DataParallel) and not mode.sync_bn
     optimize = before_local_training if is_local else Pipeline.before_training if train else Pipeline.optimize

@@ -145,6 +145,7 @@ class AmongRanks(Communicator):
         """Return the whole batch's feeds, given this rank's own rows.
 
         The other ranks' rows are gathered or, where each rank reads only its own, left as zeros that take no memory.
+        `batched` names the feeds that have a batch axis, and `rows` holds each rank's number of rows.
         """
         with together(self._world):
             for name in batched:
@@ -224,7 +225,8 @@ class AmongRanks(Communicator):
     def write_checkpoint(self, tensors: Tensors, write: Callable[[Tensors], None]) -> None:
         """Call `write` on rank 0.
 
-        The other ranks only help to gather split variables, and need not call if there are none.
+        The other ranks only help to gather split variables, and need not call if there are none. If there are, `write`
+        must load the tensors in the order of their sorted keys.
         """
         if not self.has_split_variables:
             if self.rank == 0:

@@ -58,7 +58,11 @@ class Communicator:
         return True
 
     def begin_call(self, method: str, plans: Plans, feeds: Feeds, sharded: bool) -> tuple[Feeds, tuple[int, ...]]:
-        """Return the whole batch's feeds, and each rank's number of rows, or an empty tuple for the usual shares."""
+        """Return the whole batch's feeds, and each rank's number of rows, or an empty tuple for the usual shares.
+
+        `method` names the call, "run" or "evaluate", and must be the same on all ranks. With `sharded`, `feeds` holds
+        only this rank's rows. The usual shares are as even as can be, with the larger first.
+        """
         return feeds, ()
 
     def check_messages(self, plan: Plan) -> None:

@@ -78,7 +78,8 @@ class Executor:
         """Load the first plan.
 
         `half_updated` tells the user what to do after a call that was cut short, and `variables` holds the slots of
-        variables that exist already.
+        variables that exist already. `new_machine` makes the machine for a graph without stages, by default a plain
+        `Machine`.
         """
         self._held: Mapping[str, Slot] = {}
         self._new_machine = new_machine or functools.partial(Machine, settings)
@@ -127,8 +128,9 @@ class Executor:
     ) -> CheckedRun:
         """Check the feeds, load the plan for their sizes, and return both for `run`.
 
-        `plans` may be another source than the program's own, if its plans read the same variables. `adapt` may reshape
-        the feeds. Of a graph in stages, all stages but the last run here.
+        `plans` may be another source than the program's own, if its plans read the same variables. With `sharded`, each
+        rank passes only its own rows. `adapt` returns the feeds in the shapes by which the plan is chosen, and is
+        called only when their shapes or types change. Of a graph in stages, all stages but the last run here.
         """
         communicator = self.communicator
         feeds, rows = communicator.begin_call("run" if plans is self.plans else "evaluate", plans, feeds, sharded)
@@ -193,7 +195,11 @@ class Executor:
         return self._successor(self._replaced[plan]) if plan in self._replaced else plan
 
     def _load(self, plans: Plans, selection: Selection, arrays: Feeds) -> CheckedRun:
-        """Load the plan, and check the indices that follow from these arrays, which have the inputs' types."""
+        """Load the plan, and check the indices that follow from these arrays, which have the inputs' types.
+
+        On several ranks, each entry of `arrays` is replaced by this rank's part. The plans that the selection replaces
+        are unloaded.
+        """
         for name, box in selection.boxes.items():  # this rank's part of each input
             if name in arrays and arrays[name].ndim:
                 arrays[name] = arrays[name][box]
@@ -252,7 +258,10 @@ class Executor:
         return {name: copy.deepcopy(values[value]) for name, value in checked.outputs.items()}
 
     def printing(self, results: dict[str, Array]) -> dict[str, Array]:
-        """Print the results that the model only prints, and return the others."""
+        """Print the results that the model only prints, remove them from `results`, and return it.
+
+        Only rank 0 prints, to stderr.
+        """
         for name in tuple(results):
             if name.startswith(PRINT):
                 text = np.array2string(results.pop(name), precision=5, threshold=64)
@@ -265,7 +274,7 @@ class Executor:
         """Let the block write variables, as a run of `graph` does, while signal handlers wait.
 
         After a failure the variables are unusable, unless the data was refused and the graph's write gate kept the old
-        values.
+        values. A block that ends without an error marks them as whole, and adds 1 to `updates`.
         """
         with held():
             self.is_whole = False

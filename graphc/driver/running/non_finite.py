@@ -28,7 +28,7 @@ def first_non_finite(graph: Graph, root: Node, given: Mapping[str, Array]) -> Ca
     """Evaluate `root` in NumPy, and return the cause of its NaN or infinity, or None if it is finite.
 
     Only a value that reaches `root` counts. An infinity in a constant or a mask is taken as meant, until it makes a
-    NaN.
+    NaN. `given` has the values of the inputs and the variables, by key.
     """
     causes: dict[Node, Cause] = {}
     meant: set[Node] = set()

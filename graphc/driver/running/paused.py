@@ -87,7 +87,8 @@ class Runner:
         """Run the forward pass, write its outputs into `results`, and return the run, which `finish` continues.
 
         The variables are read where they lie. No work on a GPU may still be waiting to touch the lent tensors, here or
-        in `finish`, and none is left afterwards.
+        in `finish`, and none is left afterwards. If the runner has no backward pass, the run is over already, and
+        `finish` must not be called.
         """
         with self._lock:
             if not self._idle:

@@ -40,7 +40,9 @@ def load_state(executor: Executor, source: Weights, strict: bool) -> Skipped:
 def set_weights(executor: Executor, tensors: Mapping[str, Lazy]) -> None:
     """Write the tensors into the variables with their keys.
 
-    A frozen weight is compiled in, so another value for it makes the program compile again.
+    A frozen weight is compiled in, so another value for it makes the program compile again. That is an error for a
+    tuned file. Keys that the program lacks are ignored. A program that was half updated is usable again only if all its
+    variables are given.
     """
     plans, live = executor.plans, executor.machine.variables
     frozen = {key: data for key, data in plans.weights().items() if key in tensors and key not in live}

@@ -35,6 +35,8 @@ def with_own_counts(
     """Complete the state of a step with shared counts, so that it fits `graph`, which has counts for each parameter.
 
     `types` has the types that the variables are to get. By default they are the graph's, which on a rank may be parts.
+    A parameter that has a state in `tensors` takes the shared counts. Any other starts at zeros, with the parameter
+    itself as its average. graphc's own keys that the graph lacks are dropped.
     """
     types = types or {key: node.type for key, node in graph.variables.items()}
     trained = {owner_in(key, graph) for key in tensors}

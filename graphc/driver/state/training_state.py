@@ -74,11 +74,17 @@ class TrainingState:
             return float(slot.read()) if slot else without
 
     def updates(self, accumulate: int) -> int:
-        """Count the groups of runs that have ended, which is the place in the schedule of rates."""
+        """Count the groups of runs that have ended, which is the place in the schedule of rates.
+
+        `accumulate` is the number of runs in a full group. A group that an epoch's end cut short counts as one too.
+        """
         return (self.steps + int(self.scalar(LACKING_RUNS, 0))) // accumulate if accumulate > 1 else self.steps
 
     def has_averages(self) -> bool:
-        """Say whether the moving averages have begun. Until the first update, the parameters stand for them."""
+        """Say whether the moving averages have begun. Until the first update, the parameters stand for them.
+
+        Raise if the step keeps no averages.
+        """
         require(
             HAS_AVERAGES in self.executor.machine.variables, "this step keeps no moving average: pass ema to gc.Train"
         )
@@ -87,7 +93,7 @@ class TrainingState:
     def averages(self) -> dict[str, Array]:
         """Return each parameter's moving average, under the parameter's key and in its type.
 
-        There are none before the first update.
+        There are none before the first update. Raise if the step keeps no averages.
         """
         live = self.executor.variables() if self.has_averages() else {}
         keys = [key for key in live if AVERAGE + key in live]
@@ -178,7 +184,10 @@ class TrainingState:
 
     @contextmanager
     def claiming(self, path: PathLike) -> Iterator[None]:
-        """Keep other runs from writing the checkpoint at `path` during the block."""
+        """Keep other runs from writing the checkpoint at `path` during the block.
+
+        Raise if another run has claimed it already.
+        """
         with claiming(path):
             self._claimed.add(real := os.path.realpath(path))
             try:

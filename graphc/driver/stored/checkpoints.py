@@ -46,7 +46,7 @@ def _progress_digest(steps: int, position: Mapping[str, Any] | None) -> str:
 
 
 def entry_of(type: TensorType, offsets: list[int]) -> dict[str, Any]:
-    """Return what the file's header says of a tensor."""
+    """Return what the file's header says of a tensor. `offsets` holds the start and the end of its bytes."""
     return {"dtype": type.dtype.name.upper(), "shape": type.shape, "data_offsets": offsets}
 
 
@@ -94,7 +94,8 @@ def read(
 ) -> Checkpoint:
     """Read a checkpoint, and check its format, its tensors' types and its checksums.
 
-    After `adapt`, it must hold tensors of just these `types`, except that `optional` keys may be there or not.
+    After `adapt`, it must hold tensors of just these `types`, except that `optional` keys may be there or not. `adapt`
+    gets the stored tensors by key, and returns those that the result is to hold.
     """
     stored, metadata = read_safetensors(path)
     if RECORD not in metadata:

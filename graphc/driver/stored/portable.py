@@ -33,8 +33,15 @@ def write_portable(
 ) -> None:
     """Write a portable file from the first of the `graphs` that has a form at the opset. They all compute the same.
 
-    `header` is an ONNX source without its nodes and weights, and None for any other source. `is_open` is false if a
-    named size became a number. The file records which of its tensors are parameters in `trace`, and not `undecided`.
+    `pipeline` lowers them. With no `opset`, that of an ONNX source or else `OPSET` is tried first, and then others.
+    `trains` says that the graphs are training steps, for which the first try is at least `OPSET`.
+
+    `header` is an ONNX source without its nodes and weights, and None for any other source. Unless `trains`, the file
+    takes over its descriptions and, if `is_open` says that no named size became a number, its declarations of the
+    inputs and outputs.
+
+    The file records which of its tensors are parameters in `trace`, the graph before any pass. `undecided` has the keys
+    for which an ONNX source did not tell that, and the file records those that are trainable as undecided too.
     """
 
     def at(version: int) -> tuple[onnx.ModelProto, dict[str, Lazy]]:

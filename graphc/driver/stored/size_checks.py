@@ -52,6 +52,8 @@ def _without_implied(guards: Sequence[Guard], names: Sequence[str]) -> list[Guar
 def _holds_at_one(traces: Traces, trace: Graph, fixed: Sizes, names: Sequence[str]) -> bool:
     """Say whether `trace` computes what a new trace does where these dimensions are 1, and the new trace has no more
     guards.
+
+    `fixed` has the sizes that are numbers in `trace` already. If either trace refuses the sizes, the answer is no.
     """
     ones = dict.fromkeys(names, 1)
     over_one = [Guard(2, "<=", named(name)) for name in names]
@@ -65,7 +67,10 @@ def _holds_at_one(traces: Traces, trace: Graph, fixed: Sizes, names: Sequence[st
 
 
 def _formulas(graph: Graph, numbers: dict[object, int]) -> dict[str, int]:
-    """Return a number for each output and update, which is the same in two graphs if they compute it alike."""
+    """Return a number for each output and update, which is the same in two graphs if they compute it alike.
+
+    The two calls must share `numbers`, to which each adds the formulas that it meets.
+    """
     graph = Pipeline().apply(graph, "dce", "simplify", "cse", "simplify")
     found: dict[Node, int] = {}
     for node in graph.nodes:

@@ -21,7 +21,10 @@ from graphc.targets import target_named
 
 
 def save_tuned(tuned: Tuned, state: Mapping[str, Lazy], path: PathLike, folder: PathLike | None) -> None:
-    """Write a tuned file whose ONNX graph has stock kernels in the place of the plan's generated kernels."""
+    """Write a tuned file whose ONNX graph has stock kernels in the place of the plan's generated kernels.
+
+    `state` has values to store in the place of the graph's own, by key. Source files are named relative to `folder`.
+    """
     graph = tuned.plan.graph
     pipeline = Pipeline(target=target_named(tuned.plan.target.name))
     stock = pipeline.apply(graph, "widen", "expand", "lower-scans") if tuned.plan.generated else graph
