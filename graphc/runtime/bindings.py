@@ -103,8 +103,10 @@ class Bindings:
         """Have the kernels write the `large_outputs` straight into arrays for the caller, and yield those arrays by
         name.
 
-        That spares a copy, and leaves the outputs' room in the arena untouched. The arrays are new, or the contiguous
-        arrays among `targets`.
+        That spares a copy, and leaves the outputs' room in the arena untouched. The arrays are new, or else those that
+        `targets` has under the outputs' names. An output whose target is not contiguous stays in the arena, and is not
+        yielded. On exit the kernels write to the arena again, and the arrays keep their contents. If any array is
+        yielded, signal handlers wait until then.
         """
         apart = {}
         for name in self.large_outputs:

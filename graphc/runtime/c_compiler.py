@@ -41,7 +41,10 @@ class CCompiler:
 
     @staticmethod
     def find(hardware: Hardware) -> CCompiler:
-        """Return `CC`, or else the compiler that the ziglang package brings, with the flags for this hardware."""
+        """Return `CC`, or else the compiler that the ziglang package brings, with the flags for this hardware.
+
+        It raises `MissingCompilerError` if there is neither, or if `CC` cannot be parsed. The compiler is not run.
+        """
         flags = [*FLAGS, f"-DWIDTH={hardware.vector_floats}", *instruction_flags(hardware)]
         if sys.platform == "linux":  # zig would first build a C library
             flags.append("-nostdlib")
@@ -64,7 +67,8 @@ class CCompiler:
 def run_tool(command: Sequence[str], folder: Path, inside: Path | None = None) -> None:
     """Run a compiler or an archiver with `inside` as its working folder, and raise a one-line error if it fails.
 
-    zig's local cache for this one call goes into `folder`.
+    zig's local cache for this one call goes into `folder`. A tool that takes more than `SECONDS` is stopped, and counts
+    as failed.
     """
     # zig's global cache holds the runtime that it builds for each platform, which takes from seconds to minutes.
     caches = {"ZIG_LOCAL_CACHE_DIR": str(folder), "ZIG_GLOBAL_CACHE_DIR": str(folder_for(ZIG) or _own_cache().name)}

@@ -94,7 +94,7 @@ def _checksum(key: str, contents: bytes) -> bytes:
 
 
 def mark_used(path: Path) -> None:
-    """Set a file's modification time to now, which makes it the last to be trimmed."""
+    """Set a file's modification time to now, which makes it the last to be trimmed. A failure is ignored."""
     with contextlib.suppress(OSError):
         os.utime(path)
 
@@ -126,7 +126,10 @@ def count_new(size: int) -> None:
 
 
 def _trim() -> int:
-    """Remove the least recently used entries if the cache is past its limit, and return the bytes that are left."""
+    """Remove the least recently used entries if the cache is past its limit, and return the bytes that are left.
+
+    It removes entries until the cache is down to `SHARE_KEPT` of the limit.
+    """
     all_entries = sorted(entry for kind in KINDS for entry in entries(kind))
     total = sum(entry.size for entry in all_entries)
     if total > limit_bytes():

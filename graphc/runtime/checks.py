@@ -42,7 +42,7 @@ class IndexChecks:
         }
 
     def bind(self, sizes: Sizes) -> None:
-        """Use these sizes in all checks from now on."""
+        """Use these sizes in all checks from now on. This must be called before the first check."""
         nodes = (*self._before_run, *self.after_run.values())
         self._ops = {node: node.op.bind(sizes) if node.op.is_open else node.op for node in nodes}
 
@@ -80,7 +80,10 @@ class IndexChecks:
 
 
 def complaint_about(check: Node, fault: str, with_file: bool = True) -> str:
-    """Return the error message for a check that has failed. Without `with_file`, it names the layer but no file."""
+    """Return the error message for a check that has failed. Without `with_file`, it names the layer but no file.
+
+    `fault` is the text that describes the bad index, such as "7 at [0], out of the range 0 to 4".
+    """
     assert isinstance(check.op, CheckIndices)
     inputs = [f"'{x.op.key}'" for x in ancestors([check]) if isinstance(x.op, Input)]
     source = f" computed from the input {listing(inputs)}" if inputs else ""

@@ -160,7 +160,7 @@ class Queue(ABC):
 
     @abstractmethod
     def receive_into(self, array: Array, slot: Slot) -> None:
-        """Copy a slot into an array of its shape, with any strides."""
+        """Copy a slot into an array of its shape, with any strides. The array is valid only after `synchronize`."""
 
     @abstractmethod
     def copy(self, to: Slot, source: Slot) -> None:

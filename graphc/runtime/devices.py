@@ -54,7 +54,8 @@ def share_of_host(world: World, device: str, threads: int | None, cpu_only: bool
     """Return the name of this rank's device, and its number of threads. Every rank must make this call.
 
     The ranks of a host take its GPUs in turn, and share its cores unless `threads` is given. `auto` becomes the CPU
-    only if no rank can use CUDA, and with `cpu_only` it is left as it is.
+    only if no rank can use CUDA, and with `cpu_only` it is left as it is. Otherwise `auto` and `cuda` raise an error
+    if any rank cannot use CUDA. `cpu` and `cuda:<number>` are returned as they are.
     """
     if device == "cuda" or (device == "auto" and not cpu_only):
         own_gpu = world.local_rank % max(1, gpu_count())
@@ -103,7 +104,8 @@ def target_for(name: str, kernels: str = "auto", threads: int | None = None, pro
     """Return the target of this name, with generated or stock kernels as `kernels` asks.
 
     Where no C compiler works, `auto` warns once and takes stock kernels, and `generated` raises an error. Without
-    `probes`, the compiler is not tested.
+    `probes`, the compiler is not tested. The CPU's generated kernels are planned for `threads` threads, or for None one
+    for each usable core.
     """
     kernels = coerce(kernels, Kernels, "kernels")
     require(kernels != "generated" or name != "portable", f"the {name} target has no generated kernels")
@@ -154,6 +156,9 @@ def settings_for(
     deterministic: bool = False,
     kernels: str = "auto",
 ) -> Settings:
-    """Return the `Settings` for a user's options, after checking the threads and choosing the device by its name."""
+    """Return the `Settings` for a user's options, after checking the threads and choosing the device by its name.
+
+    `kernels` decides only whether generated CUDA kernels must pass the trial: they must unless it is `generated`.
+    """
     require(threads is None or 1 <= coerce(threads, int, "threads") <= 4096, f"cannot run on {threads} threads")
     return Settings(choose_device(device), threads, tf32, cuda_graph, deterministic, kernels != "generated")

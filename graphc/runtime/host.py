@@ -24,7 +24,7 @@ _CGROUP_FILES = (
 def available_bytes(root: Path = Path("/")) -> int | None:
     """Return the free memory and swap, or less under a limit of the container or the process.
 
-    None means that the system does not say.
+    None means that the system does not say. `root` is the folder under which `proc` and `sys` are read.
     """
     return min(_rooms(root), default=None)
 
@@ -70,8 +70,9 @@ def allowed_cpus() -> list[int]:
 
 
 def usable_cores(root: Path = Path("/")) -> int:
-    """Return the number of physical cores that this process may run on, or fewer under a container's limit on
-    CPU time.
+    """Return the number of physical cores that this process may run on, or fewer under a container's limit on CPU time.
+
+    `root` is the folder under which `proc` and `sys` are read.
     """
     topology = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
     cores = {_text(root / topology.format(cpu)) or cpu for cpu in allowed_cpus()}

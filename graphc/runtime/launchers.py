@@ -53,10 +53,11 @@ def launched_ranks() -> int:
 
 
 def check_alone(wanted: int | None = None) -> None:
-    """Raise an error if this is one of several ranks that MPI has not connected.
+    """Raise an error if a launcher has started several ranks. Call it only where MPI has not connected them.
 
-    Each such rank would train alone, on the same files. `wanted` is what `--ranks` asks for. Under Slurm, 1 means a run
-    for each task, and the first task may start more ranks.
+    Each such rank would train alone, on the same files. `wanted` is what `--ranks` asks for, or None without that flag.
+    Under Slurm there is no error if it is 1, which means a run for each task, nor in the first task if it is more,
+    since that task may start more ranks. Nor is there one in the shell of `srun --pty`.
     """
     if _by_mpiexec() > 1:
         cure = "start it with the mpiexec of the MPI library that mpi4py loads"

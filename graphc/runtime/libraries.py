@@ -52,9 +52,10 @@ class Libraries:
     def shim(self, on_cpu: bool, provider: str) -> str:
         """Build and load the custom op's library for the CPU's kernels or for CUDA's, and return its path.
 
-        The CPU's library also holds the routines that all kernels share. The op's domain, which is random in each
-        process, is written into the library after loading, so one build serves every process. Since the library is
-        loaded already, onnxruntime finds it even if the file is gone.
+        `provider` names the execution provider of onnxruntime for which the op registers itself. The CPU's library also
+        holds the routines that all kernels share. The op's domain, which is random in each process, is written into the
+        library after loading, so one build serves every process. Since the library is loaded already, onnxruntime finds
+        it even if the file is gone.
         """
         if (on_cpu, provider) not in self._shims:
             source = f"// for {provider}\n" + read_template(SHARED, "custom_op.c")
@@ -69,8 +70,9 @@ class Libraries:
         return self._shims[on_cpu, provider]
 
     def addresses(self, kernels: Iterable[str]) -> Mapping[str, int]:
-        """Compile those of these C sources that are new, and return the address of each loaded function by
-        its source.
+        """Compile those of these C sources that are new, and return the address of each function by its source.
+
+        In each source the function is named `KERNEL`. The mapping also holds the sources of all earlier calls.
         """
         wanted = {self._key(source): source for source in dict.fromkeys(kernels) if source not in self._addresses}
         for key, library in self._libraries(wanted).items():
@@ -147,7 +149,7 @@ def _problem_of(built: Libraries) -> str | None:
 def libraries(hardware: Hardware | None = None) -> Libraries:
     """Return the libraries for the CPU that a plan was made for, or for this CPU if `hardware` is None.
 
-    It raises an error if this CPU lacks any of the plan's instructions.
+    It raises an error if this CPU lacks any of the plan's instructions, or if no C compiler is found.
     """
     hardware = dataclasses.replace(hardware or this_cpu(), threads=1)
     require(hardware.instructions <= installed_cpu().instructions, "this plan was made for another CPU")

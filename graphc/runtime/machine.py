@@ -128,7 +128,8 @@ class Machine:
     def load(self, plan: Plan, sizes: Sizes = NO_SIZES) -> LoadedPlan:
         """Make a verified plan ready to run at sizes that it admits, opening and binding it only where that is needed.
 
-        The plan must have been verified, since onnxruntime checks neither overlaps nor bounds.
+        The plan must have been verified, since onnxruntime checks neither overlaps nor bounds. Loading may unload the
+        least recently used plan, and may replace the arena with a larger one, which loses its contents.
         """
         loaded = self.loaded.get(plan)
         if loaded is None:
@@ -190,7 +191,9 @@ class Machine:
     ) -> dict[str, Array]:
         """Run a plan and return its outputs. `feeds` must have the plan's input types, and have passed its checks.
 
-        `meanwhile` is called on this thread, once the feeds have been read and while another runs the kernels.
+        The plan is loaded if need be, and its updates change the machine's variables. A bad index that only the run
+        computes raises `RefusedDataError`. `meanwhile` is called once on this thread, after the feeds have been read
+        and while another thread runs the kernels.
         """
         loaded = self.load(plan, sizes)
         assert loaded.bindings
@@ -206,7 +209,10 @@ class Machine:
         return results
 
     def run_in_place(self, plan: Plan) -> dict[str, Slot]:
-        """Run a plan that has no inputs, and return the slots of its outputs, which are valid until the next run."""
+        """Run a plan that has no inputs, and return the slots of its outputs, which are valid until the next run.
+
+        Unlike `run`, it checks none of the indices that the plan computes.
+        """
         loaded = self.load(plan)
         assert loaded.bindings
         with self._running:
@@ -230,9 +236,11 @@ class Machine:
     def _compute(
         self, loaded: LoadedPlan, feeds: Mapping[str, Array], meanwhile: Meanwhile | None, apart: Mapping[str, Array]
     ) -> dict[str, Array]:
-        """Send the feeds, run the kernels, and return the outputs.
+        """Send the feeds, run the kernels of a bound plan, and return all of its outputs by name.
 
-        `apart` holds the outputs that the kernels write straight into the caller's arrays, which need no copy.
+        `meanwhile`, if given, is called once with no arguments, after the feeds have been read and while another thread
+        runs the kernels. `apart` holds, by name, the arrays that the kernels are already bound to write outputs into.
+        Those are returned as they are, and the other outputs are copied into new arrays.
         """
         bindings, queue, results = loaded.bindings, self.queue, {}
         assert bindings
@@ -274,7 +282,11 @@ class Machine:
                 self._run_between(loaded, node, bindings.operands[node], bindings.results[node])
 
     def _run_between(self, loaded: LoadedPlan, node: Node, operands: list[Slot], results: Mapping[int, Slot]) -> None:
-        """Run a collective or an island that stands between two segments. For a pause, do nothing."""
+        """Run a collective or an island that stands between two segments. For a pause, do nothing.
+
+        `results` holds the slots of the node's results, by their indices. While `skips_buckets` is set, the collectives
+        that sum buckets of gradients or gather updates are skipped.
+        """
         if self.skips_buckets and isinstance(node.op, AllReduceStart | AllReduceWait | GatherUpdates):
             return
         if isinstance(node.op, Collective):
@@ -349,7 +361,10 @@ class Machine:
         return LoadedPlan(segments, sessions, islands, IndexChecks(graph), make_calls, replays)
 
     def _compile(self, plan: Plan, segments: list[Segment]) -> Callable[[Addresses, Block], CallTable]:
-        """Compile a plan's generated kernels, and return a function that makes their table of calls."""
+        """Compile a plan's generated kernels, and return a function that makes their table of calls.
+
+        That function takes the addresses of the plan's values, and the block of scratch.
+        """
         if plan.target.on_cpu:
             sources = (kernel.source for kernel in plan.generated.values())
             return partial(CpuCallTable, plan, libraries(plan.target.hardware).addresses(sources))
@@ -402,7 +417,8 @@ class Machine:
 def _run_island(island: IslandSession, operands: list[Slot], results: Mapping[int, Slot]) -> None:
     """Run an island on the contents of its operands' slots, and copy its results into their slots.
 
-    A failure, or a result of another shape than planned, raises `RefusedDataError`.
+    `results` holds those slots by the result's index. A failure, or a result of another shape than planned, raises
+    `RefusedDataError`.
     """
     try:
         arrays = island.run([slot.view if isinstance(slot.view, np.ndarray) else slot.read() for slot in operands])

@@ -54,7 +54,7 @@ class PausingMachine(Machine):
         self.borrow(arrays)
 
     def borrow(self, arrays: Mapping[str, Lent]) -> None:
-        """Read these arrays in place as variables from now on.
+        """Read these arrays in place from now on, each as the variable of its key. Other variables stay as they are.
 
         They must be contiguous and on the machine's device, and no plan may write them.
         """

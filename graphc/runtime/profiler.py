@@ -31,7 +31,8 @@ class Timing(NamedTuple):
 def kernel_events(plan: Plan, settings: Settings, feeds: Mapping[str, Array], runs: int) -> list[list[dict[str, Any]]]:
     """Run a plan `runs` times, and return for each of its kernels the profiler's event in each run.
 
-    An island's events hold only `dur`, the microseconds.
+    An island's events hold only `dur`, the microseconds. It raises an error if the profiler has dropped events, as it
+    does after too many runs.
     """
     with tempfile.TemporaryDirectory() as folder:
         machine = Machine(dataclasses.replace(settings, profile=f"{folder}/", cuda_graph=False))
@@ -69,8 +70,9 @@ class Limits(NamedTuple):
 
 
 def measure_limits(settings: Settings) -> Limits:
-    """Measure the CPU's peak rates, with a stock matrix product that fits the cache and a stock addition that
-    does not.
+    """Measure the CPU's peak rates, with a stock matrix product that fits the cache and a stock addition that does not.
+
+    `settings` gives only the number of threads.
     """
     rates = []
     for op_type, shape, work in ("MatMul", (768, 768), 2 * 768**3), ("Add", (1 << 23,), 3 * 4 * 2**23):

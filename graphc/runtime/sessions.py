@@ -50,7 +50,10 @@ def quiet() -> None:
 
 
 def _common_options(settings: Settings, custom_ops: Sequence[str] = ()) -> Any:
-    """Return the session options that segments and islands share: the threads, their spinning, and determinism."""
+    """Return the session options that segments and islands share: the threads, their spinning, and determinism.
+
+    `custom_ops` holds the paths of the user's libraries of ops, which are registered with the options.
+    """
     options = session_options(custom_ops)
     options.enable_mem_pattern = False
     options.use_deterministic_compute = settings.deterministic
@@ -116,7 +119,8 @@ def open_segment(
 
     The nodes that onnxruntime assigned to the device are compared with those written, since any difference breaks the
     memory plan. With `share_scratch`, the session takes its scratch from an allocator that sessions share. It raises
-    OSError if the temporary folder cannot take the weights that are to be packed.
+    OSError if the temporary folder cannot take the weights that are to be packed. The session's kernels go on `queue`,
+    if there is one.
     """
     options = _options(settings)
     if segment.generated:
@@ -140,7 +144,9 @@ def open_segment(
 def open_island(model: bytes, packed: Mapping[int, str], weights: Mapping[str, Lazy], settings: Settings) -> Any:
     """Return a session for an island's model, which onnxruntime may optimize.
 
-    On CUDA, nodes that have no kernel there run on the CPU. It raises OSError as `open_segment` does.
+    `packed` holds the keys in `weights` of the model's external initializers, by their offsets in `PACKED_FILE`. It
+    raises OSError if the temporary folder cannot take that file. On CUDA, nodes that have no kernel there run on the
+    CPU.
     """
     options = _common_options(settings, settings.custom_ops)
     for key, value in EXACT_QUANTIZATION.items():

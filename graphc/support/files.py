@@ -57,7 +57,8 @@ def as_path(path: PathLike) -> Path:
 def reading(path: PathLike, kind: str) -> Iterator[None]:
     """Turn any exception in the block into a GraphcError which says that the file is unreadable, or is not `kind`.
 
-    Readers of binary formats have no fixed set of exceptions for damaged input.
+    Readers of binary formats have no fixed set of exceptions for damaged input. `kind` is worded as in "a text file". A
+    GraphcError passes through as it is.
     """
     try:
         yield
@@ -138,7 +139,11 @@ def read_text(path: PathLike, most_bytes: int) -> str:
 
 @contextmanager
 def replacing(path: PathLike) -> Iterator[Path]:
-    """Yield a temporary path to write to. If the block succeeds, sync that file to disk and rename it to `path`."""
+    """Yield a temporary path to write to. If the block succeeds, sync that file to disk and rename it to `path`.
+
+    If the block fails, the temporary file is removed and `path` stays as it was. An OSError in the block or after it is
+    raised as a GraphcError. If `path` is a link, the file that it points to is replaced.
+    """
     target = _regular_file(path)
     with _writing(path), _temporary(target) as temporary:
         yield temporary
@@ -230,7 +235,11 @@ def write_text(path: PathLike, text: str) -> None:
 
 
 def check_output(path: PathLike, *sources: PathLike | None, contents: Contents) -> None:
-    """Refuse, before any work, an output that cannot be written, would replace a source, or is of another format."""
+    """Refuse, before any work, an output that cannot be written, would replace a source, or is of another format.
+
+    `sources` are the files that the command reads, among which None is ignored. `contents` says what is to be written.
+    A refusal is a GraphcError, and the output itself is not touched.
+    """
     target = as_path(path)
     if target.is_dir():
         raise GraphcError(f"cannot write {path}: it is a folder")

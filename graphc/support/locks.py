@@ -13,9 +13,11 @@ NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)  # what some network f
 
 @contextlib.contextmanager
 def holding(path: Path) -> Iterator[bool]:
-    """Try to lock the file at `path`, and yield whether this caller got the lock.
+    """Try to lock the file at `path` without waiting, and yield whether this caller got the lock.
 
-    The file is made for the lock, and removed with it. Where the file system has no locks, every caller gets it.
+    The block runs either way. The file is made for the lock, and a caller that got the lock removes the file and
+    releases the lock on exit. Where the file system has no locks, every caller gets it. It raises OSError if the file
+    cannot be made.
     """
     import filelock  # it is slow to import, and most runs lock nothing
 

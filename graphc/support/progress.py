@@ -30,7 +30,8 @@ _current = _Compile()
 def shown(activity: str = "compiling") -> Iterator[None]:
     """Show on stderr the steps that the block reports through `step`, once it has run for QUIET_SECONDS.
 
-    On a terminal, the line is erased at the end. A nested block changes nothing.
+    Each line starts with `activity`. On a terminal, the line is erased at the end. Elsewhere, lines are written only if
+    `writes_logs` is set. A nested block changes nothing.
     """
     if _current.start is not None:
         yield

@@ -100,14 +100,22 @@ class _Hold:
 
 
 def held() -> AbstractContextManager[None]:
-    """Make every Python signal handler wait for the end of the block, Ctrl-C's included."""
+    """Make every Python signal handler wait for the end of the block, Ctrl-C's included.
+
+    On exit, the handlers run for the signals that have arrived. Inside another such block, or on any thread but the
+    main one, it does nothing.
+    """
     is_held = _Hold.current is not None and _Hold.current.is_closed
     return _NOTHING if is_held or not _is_main_thread() else _Hold()
 
 
 @contextmanager
 def released() -> Iterator[None]:
-    """Let handlers run during a part of a `held` block that is long and changes no state, such as compiling."""
+    """Let handlers run during a part of a `held` block that is long and changes no state, such as compiling.
+
+    The handlers of signals that are waiting run on entry, and on exit signals are held again. Outside a `held` block,
+    or on any thread but the main one, it does nothing.
+    """
     hold = _Hold.current
     if not _is_main_thread() or not hold or not hold.is_closed:
         yield

@@ -71,7 +71,8 @@ class Bench:
     def _stock_results(self, subject: Graph, flag: bool) -> list[Slot]:
         """Fill the operands, run the subject's stock form, and return the slots of its results.
 
-        If a result is not finite, as the root of a negative number is not, this is repeated with positive operands.
+        `flag` is the value of each operand that is a single bool. If a result is not finite, as the root of a negative
+        number is not, this is repeated once with positive operands.
         """
         pipeline, machine = Pipeline(target=STOCK_CUDA), Machine(_for_stock_kernels(self._handles))
         plan = pipeline.plan(_reading_variables(stock_form(subject)))

@@ -88,7 +88,8 @@ def _cpu_name() -> str:
 def trial_lines(device: Device, tries_gpu: bool) -> Iterator[Line]:
     """Train each example network for a few steps, and yield lines that compare it with the CPU's stock kernels.
 
-    With `tries_gpu`, each network also runs in 16 bits, and its trial is first run again.
+    With `tries_gpu`, each network also runs in 16 bits, and its trial is first run again. A `GraphcError` is not
+    raised, but yielded as a line with a fault.
     """
     precisions: list[Precision] = ["f32"]
     if tries_gpu:

@@ -26,11 +26,11 @@ class Comparison(NamedTuple):
 
 
 def compare(actual: Slot, expected: Slot, tolerance: float = 0, noise: float = 0) -> Comparison:
-    """Count the elements of `actual` that differ from `expected`, and those that cannot be compared.
+    """Count the elements of `actual` that differ from `expected`, and those whose expected value is not finite.
 
-    An element may be off by `noise` plus `tolerance` times the largest expected magnitude among the `PIECE` elements
-    that are compared with it. A huge value, such as a mask's fill, sets the scale only for itself. The differences of
-    integers and of doubles are taken in 64 bits, so that their low bits count.
+    The latter are not compared. An element may be off by `noise` plus `tolerance` times the largest expected magnitude
+    among the `PIECE` elements that are compared with it. A huge value, such as a mask's fill, sets the scale only for
+    itself. The differences of integers and of doubles are taken in 64 bits, so that their low bits count.
     """
     dtype, size = actual.type.dtype, int(actual.type.size)
     session, totals = _session(actual.block.device, dtype), np.zeros(2, np.int64)

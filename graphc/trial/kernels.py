@@ -25,7 +25,11 @@ KEPT_ENGINES = 4  # in a verdict, since the fastest may not take every size insi
 
 
 def judge_kernels(subjects: Subjects, settings: Settings, attempts: Attempts) -> None:
-    """Try each subject that has no verdict yet, after compiling the kernels of all subjects together."""
+    """Try each subject that has no verdict yet, after compiling the kernels of all subjects together.
+
+    `subjects` holds them by the keys of their verdicts. `attempts` records each verdict and reports it, so a subject
+    that fails raises no error.
+    """
     handles = Handles(settings, Stream(attempts.gpu))
     generated = [TRIED.generated(node_of(subject)) for subject in subjects.values()]
     untried = (subject for key, subject in subjects.items() if key not in attempts.verdicts)
@@ -74,6 +78,9 @@ def _judge_engines(key: str, attempts: Attempts, subject: Graph, handles: Handle
     The first `TIMED_ENGINES` that pass are timed, so two machines may choose differently, and round differently.
     Nothing is timed, and the first engine that passes is taken, if the operands lie on the host, or under
     `deterministic`, since the clock may say otherwise the next time.
+
+    `key` is that of the call's verdict, and each engine gets a verdict of its own in `attempts`, under a key made from
+    it. If no engine passes, the returned verdict has a fault.
     """
     bench, problem = Bench(subject, handles), problem_of(node_of(subject), subject.bounds, subject.bounds)
 

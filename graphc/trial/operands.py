@@ -60,7 +60,10 @@ def _valid_operands(node: Node, patterns: list[Array], rng: np.random.Generator)
 
 
 def _rising_places(node: Node) -> dict[int, Array]:
-    """Return, by the operand's index, the coordinates at which a resizing kernel interpolates. They must never fall."""
+    """Return, by the operand's index, the coordinates at which a resizing kernel interpolates. They must never fall.
+
+    For any other kernel the result is empty.
+    """
     found = {}
     body = node.op.body.graph if isinstance(node.op, Fused) else None
     for inner in body.nodes if body else ():
@@ -73,8 +76,10 @@ def _rising_places(node: Node) -> dict[int, Array]:
 
 
 def fill(slot: Slot, pattern: Array, stream: Stream) -> None:
-    """Fill a tensor with repeats of a pattern. Only the pattern crosses to the GPU, which doubles it again
-    and again.
+    """Fill a tensor with repeats of a pattern, which is no longer than the tensor.
+
+    Only the pattern crosses to the GPU, which doubles it again and again. Those copies are queued on `stream`, and may
+    not have ended when this returns.
     """
     stream.synchronize()
     slot.block.slot(slot.offset, TensorType.of(pattern)).write(pattern)

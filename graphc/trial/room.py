@@ -22,8 +22,9 @@ class Room(NamedTuple):
 
 
 def room_for(size: int, device: Device, stream: Stream) -> Room:
-    """Return a block of `size` bytes on the GPU if that has room to spare, and otherwise in the host's pinned
-    memory.
+    """Return a block of `size` bytes on the GPU if that has room to spare, and otherwise in the host's pinned memory.
+
+    It raises an error if the block would then take more than `SHARE_OF_HOST` of the host's free memory.
     """
     if size + LEFT_FREE <= stream.gpu.free_bytes():
         return Room(device.allocate(size), is_pinned=False)

@@ -53,6 +53,7 @@ class DeviceArray:
         """Wrap a feed that lies on this GPU, through DLPack.
 
         Return None if the feed lies elsewhere, is empty, has an element type that graphc lacks, or cannot be exported.
+        A `DeviceArray` is returned as it is, on whichever GPU it lies.
         """
         if isinstance(feed, DeviceArray):
             return feed

@@ -93,7 +93,10 @@ class GpuCallTable(CallTable):
             self._enter(entry, self.calls[node], node.describe())
 
     def before_run(self) -> None:
-        """Count a run. Once the sizes have stayed for a few runs, replace each row of kernels with one CUDA graph."""
+        """Count a run. Once the sizes have stayed for a few runs, replace each row of kernels with one CUDA graph.
+
+        That happens only if the handles allow captures. A row whose capture fails keeps its launches, with no error.
+        """
         self._runs += 1
         if self._runs != RUNS_BEFORE_CAPTURE + 1 or not self._handles.captures:
             return

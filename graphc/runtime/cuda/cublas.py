@@ -30,7 +30,8 @@ class CublasHandle:
     def calls(self, problem: Problem, addresses: Sequence[int], workspace: int) -> list[nvidia.Call]:
         """Return the calls that compute a batched product, given the addresses of its two operands and its result.
 
-        cuBLAS stores a matrix by columns, so it sees transposes. It is asked for `b a`, the transpose of `a b`.
+        `workspace` is the address of the problem's workspace. cuBLAS stores a matrix by columns, so it sees transposes.
+        It is asked for `b a`, the transpose of `a b`.
         """
         op, types, room = problem
         assert isinstance(op, CublasProduct)

@@ -159,6 +159,7 @@ class CudnnHandle:
     ) -> tuple[list[nvidia.Call], object] | None:
         """Return the calls that run an engine at these addresses, and the descriptors that must outlive those calls.
 
+        `addresses` are those of the two operands and the result, and `workspace` is the address of the workspace.
         Return None if the engine does not take the problem.
         """
         if not (plan := self._plan(problem, engine)):

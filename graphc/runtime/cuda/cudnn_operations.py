@@ -49,7 +49,10 @@ def problem_of(node: Node, sizes: Sizes, bounds: Sizes) -> Problem:
 
 
 def describe(make: Make, problem: Problem) -> Descriptor:
-    """Return cuDNN's operation graph that holds just the problem's convolution."""
+    """Return cuDNN's operation graph that holds just the problem's convolution.
+
+    `make` creates a finalized descriptor from its kind and its attributes.
+    """
     operation = _convolution(make, cast(Cudnn, problem.op), problem.types)
     return make(Kind.GRAPH, {Attribute.GRAPH_OPS: (Type.DESCRIPTOR, [operation])})
 
@@ -62,7 +65,8 @@ def addresses_by_id(problem: Problem, addresses: Sequence[int]) -> dict[int, int
 def _tensor(make: Make, name: str, type: TensorType) -> tuple[Type, list[Descriptor]]:
     """Describe a channels-last tensor to cuDNN, and return the descriptor as the value of an attribute.
 
-    cuDNN lists the channels second whatever the layout, and learns the layout from the strides.
+    `name` is the tensor's role: `filter`, `image` or `output`. cuDNN lists the channels second whatever the layout, and
+    learns the layout from the strides.
     """
     shape, order = static(type.shape), [0, type.rank - 1, *range(1, type.rank - 1)]
     attributes: Attributes = {
@@ -76,7 +80,10 @@ def _tensor(make: Make, name: str, type: TensorType) -> tuple[Type, list[Descrip
 
 
 def _convolution(make: Make, op: Cudnn, types: Sequence[TensorType]) -> Descriptor:
-    """Describe a convolution or one of its gradients to cuDNN, which infers the groups from the filter's channels."""
+    """Describe a convolution or one of its gradients to cuDNN, which infers the groups from the filter's channels.
+
+    `types` are those of the op's two operands and its result.
+    """
     unit = (1,) * (len(op.strides) == 1)  # a signal is an image of one row
     pads = [0] * len(unit) + list(static(op.before))
     window = make(

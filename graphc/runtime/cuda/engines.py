@@ -91,7 +91,10 @@ class Engines:
         return gemm_kernel(*problem, self._gpu.processors)
 
     def prepare(self, problem: Problem, engine: Engine, addresses: Sequence[int], workspace: int) -> Prepared | None:
-        """Return the engine's calls for the operands and the result at these addresses, or None if it declines."""
+        """Return the calls with which an engine computes the problem, or None if it declines. Nothing is run.
+
+        `addresses` are those of the two operands and the result, and `workspace` is the address of the workspace.
+        """
         if engine == OWN_KERNEL:
             kernel = self.own_kernel(problem)
             return kernel and self._launches(kernel, [workspace, *addresses])
@@ -105,7 +108,10 @@ class Engines:
     def prepare_first(
         self, problem: Problem, engines: Iterable[Engine], addresses: Sequence[int], workspace: int
     ) -> Prepared:
-        """Return the calls of the first of these engines that takes the problem, or raise `NoEngineError`."""
+        """Return the calls of the first of these engines that takes the problem, or raise `NoEngineError`.
+
+        `addresses` are those of the two operands and the result, and `workspace` is the address of the workspace.
+        """
         for engine in engines:
             if prepared := self.prepare(problem, engine, addresses, workspace):
                 return prepared

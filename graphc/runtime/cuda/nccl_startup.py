@@ -99,7 +99,8 @@ def _start(world: World, gpu: Gpu, device: Device, op: Collective) -> Nccl:
 def _on_all(world: World, gpu: Gpu, what: str, work: Callable[[], Result]) -> Result:
     """Call `work` on every rank, and return this rank's result once all ranks have theirs.
 
-    The work runs on a thread that can be left behind. If it fails or hangs on any rank, all raise the same error.
+    The work runs on a thread that can be left behind. If it fails on any rank, or takes more than `SECONDS`, all raise
+    the same error. `what` names the work in the error for a timeout.
     """
     results: list[Result] = []
     problems: list[str] = []
@@ -126,7 +127,10 @@ def _on_all(world: World, gpu: Gpu, what: str, work: Callable[[], Result]) -> Re
 
 
 def _samples(group: Collective, rank: int) -> Iterator[tuple[Collective, Array]]:
-    """Yield each kind of message with this rank's operand. Sums of such small whole numbers are exact in any order."""
+    """Yield each kind of message with this rank's operand. Sums of such small whole numbers are exact in any order.
+
+    `group` is any collective of the group that is to send them.
+    """
     stride, count, index = group.stride, group.count, group.index(rank)
     uneven, random = tuple(1 + member % 2 for member in range(count)), np.random.default_rng(rank)
 

@@ -55,7 +55,10 @@ def call(library: Any, name: str, *arguments: Any) -> None:
 
 
 def created(library: Any, name: str, *arguments: Any) -> int:
-    """Call a C function whose first argument is an output, and return the handle or number that it writes there."""
+    """Call a C function whose first argument is an output, and return the handle or number that it writes there.
+
+    `arguments` are those after the output. A failure raises `StatusError`.
+    """
     result = ctypes.c_uint64()
     call(library, name, ctypes.byref(result), *arguments)
     return result.value
@@ -71,7 +74,10 @@ def driver() -> Any:
 
 @functools.cache
 def library(name: str) -> Any:
-    """Load `cudnn`, `cublas` or `nccl`: the copy that this process has already, or else pip's, or else the system's."""
+    """Load `cudnn`, `cublas` or `nccl`: the copy that this process has already, or else pip's, or else the system's.
+
+    If none loads, it raises an error that says what to install.
+    """
     try:
         from cuda.pathfinder import load_nvidia_dynamic_lib
 
@@ -119,7 +125,10 @@ def require_architecture(capability: int) -> None:
 
 
 def compile_cubin(source: str, capability: int, options: Sequence[str] = ()) -> tuple[bytes, str]:
-    """Compile CUDA source for a compute capability, and return the machine code and NVRTC's log."""
+    """Compile CUDA source for a compute capability, and return the machine code and NVRTC's log.
+
+    `options` are further flags for NVRTC. A failure raises an error with the first line of the log.
+    """
     require_architecture(capability)
     nvrtc = _nvrtc()
     flags = [f"--gpu-architecture=sm_{capability}", *NVRTC_FLAGS, *options]

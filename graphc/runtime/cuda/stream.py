@@ -44,7 +44,7 @@ class Stream:
         nvidia.call(call.library, call.name, *(self.handle if x is None else x for x in call.arguments))
 
     def copy(self, to: int, source: int, size: int) -> None:
-        """Copy bytes between two addresses, each on the GPU or in pinned memory."""
+        """Queue a copy of `size` bytes between two addresses, each on the GPU or in pinned memory. It does not wait."""
         nvidia.call(self._driver, "cuMemcpyAsync", to, source, size, self.handle)
 
     def pinned_bytes(self, size: int) -> Array:
