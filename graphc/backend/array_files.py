@@ -104,7 +104,7 @@ def read_array_or_strings(path: PathLike, name: str | None = None) -> Array:
 
 
 def _read_idx(stream: Any, file: str) -> Array:
-    """Read the array in an IDX stream.
+    """Read the array in an IDX stream. `file` names the stream in errors.
 
     Reading stops just past the size that the header states, and no more is allocated than the file holds.
     """
@@ -143,7 +143,7 @@ def write_arrays(path: PathLike, arrays: Mapping[str, Array]) -> None:
 
 
 def with_declared_rows(array: Array, type: TensorType) -> Array:
-    """Return the array with its rows in the shape that `type` declares.
+    """Return the array with its rows in the shape that `type` declares. The first axis of both counts the rows.
 
     Rows are reshaped only where no order is in doubt: to gain or lose axes of size 1, or to be flattened. Any other
     array is returned as it is.
@@ -161,7 +161,8 @@ def with_declared_rows(array: Array, type: TensorType) -> Array:
 def adapt(name: str, array: Array, type: TensorType | None, scale: float | None) -> Array:
     """Return rows of data as the input `name` takes them: in the shape that `type` declares, and multiplied by `scale`.
 
-    Integers for a float input are refused unless they have a scale.
+    Integers for a float input are refused unless they have a scale, and so is a scale for any other input. If `type` is
+    None or foreign, the array is returned as it is, unscaled.
     """
     if type is None or isinstance(type, ForeignType):
         return array

@@ -50,7 +50,8 @@ def to_onnx(graph: Graph, target: Target = PORTABLE, opset: int = OPSET) -> tupl
     """Return the graph as an ONNX model, and by name the weights that must still be added to it as initializers.
 
     A variable is an input with a default, and its last version is the output `<key>.next`. If there are variables, the
-    metadata `graphc.state` holds JSON with the `format` and their `keys`.
+    metadata `graphc.state` holds JSON with the `format` and their `keys`. A node that has no form at `opset` raises
+    `OpsetError`.
     """
     results = dict(graph.outputs)
     for key, node in graph.updates.items():
@@ -119,7 +120,10 @@ class _DataflowWriter(Writer):
             self.graph.value_info.extend(x for x in declared if x.HasField("type") and x.name not in self.interface)
 
     def _write_nibbles(self, node: Node) -> None:
-        """Store the packed weight in ONNX's type of 4 bits, which a `DequantizeLinear` reads as it is."""
+        """Store the packed weight in ONNX's type of 4 bits, which a `DequantizeLinear` reads as it is.
+
+        `node` is the weight's `UnpackNibbles`. For any other reader, or a zero point, a `Cast` widens the weight.
+        """
         (packed,) = node.inputs
         assert isinstance(packed.op, Weight)
         name, data = self.fresh(packed.op.key), self.source.weights[packed.op.key]
@@ -130,7 +134,10 @@ class _DataflowWriter(Writer):
         self.names[node] = {node.type.shape: name}
 
     def _declare_parameters(self, node: Node) -> None:
-        """Store a scale and a zero point in the shape that ONNX's node takes, since runtimes fuse only those."""
+        """Store the scale and zero point of a quantize or dequantize node in the shape that ONNX's node takes.
+
+        Runtimes do not fuse a node that reads them through a `Reshape`.
+        """
         shape = self.kernel(node).declared[1]
         for x in node.inputs[1:]:
             if isinstance(x.op, Weight) and x not in self.names and shape != x.type.shape:

@@ -77,7 +77,7 @@ def read_names(node: onnx.NodeProto) -> list[str]:
 
 
 def rename(graph: onnx.GraphProto, new_name: Callable[[str], str]) -> None:
-    """Change the name of every value, in its subgraphs too."""
+    """Change the name of every value in place, in the subgraphs too. `new_name` is called for each use of a name."""
     for each in all_graphs(graph):
         for node in each.node:
             for names in node.input, node.output:
@@ -89,7 +89,10 @@ def rename(graph: onnx.GraphProto, new_name: Callable[[str], str]) -> None:
 
 
 def model_of(graph: onnx.GraphProto, opsets: Opsets) -> onnx.ModelProto:
-    """Wrap a graph in a model that imports just the domains in use, and has the lowest IR version that allows them."""
+    """Wrap a graph in a model that imports just the domains in use, and has the lowest IR version that allows them.
+
+    A domain that `opsets` lacks is imported at version 1.
+    """
     domains = {"", *(domain_of(node) for node in all_nodes(graph.node))}
     imports = [helper.make_opsetid(domain, opsets.get(domain, 1)) for domain in sorted(domains)]
     version = helper.find_min_ir_version_for(imports, ignore_unknown=True)

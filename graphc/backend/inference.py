@@ -43,7 +43,10 @@ def session_options(libraries: Sequence[str]) -> Any:
 
 
 def probe(model: onnx.ModelProto, libraries: Sequence[str] = ()) -> Any:
-    """Open the model in an unoptimized session on the CPU, which is only asked about the model and never run."""
+    """Open the model in an unoptimized session on the CPU, which is only asked about the model and never run.
+
+    `libraries` are the paths of libraries of custom ops. A model that onnxruntime refuses raises a `GraphcError`.
+    """
     options = session_options(libraries)
     options.graph_optimization_level, options.intra_op_num_threads = ort.GraphOptimizationLevel.ORT_DISABLE_ALL, 1
     options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
@@ -68,7 +71,8 @@ def is_one_kernel(model: onnx.ModelProto) -> bool:
 def result_types(model: onnx.ModelProto, libraries: Sequence[str]) -> list[onnx.TypeProto] | None:
     """Return the types of the results of a fragment's only node, or None if neither ONNX nor onnxruntime knows the op.
 
-    An invalid node is an error.
+    `libraries` are the paths of libraries of custom ops. A node that ONNX finds invalid is an error, unless onnxruntime
+    takes it. A type is empty if ONNX could not infer it and onnxruntime refuses the node.
     """
     model, opsets = copy.copy(model), opsets_of(model)
     (node,) = model.graph.node
@@ -120,7 +124,7 @@ def _inferred(model: onnx.ModelProto) -> list[onnx.TypeProto]:
 
 
 def _carried_types(model: onnx.ModelProto) -> list[onnx.TypeProto]:
-    """Return the types of a `Loop`'s carried values, or an empty list if they cannot be inferred.
+    """Return the types of the carried values of a fragment's only node, a `Loop`, or [] if they cannot be inferred.
 
     ONNX gives these values no shape. Here the body is inferred until nothing changes, and each size that it keeps
     stays.

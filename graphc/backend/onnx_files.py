@@ -36,9 +36,11 @@ IN_MEMORY = "the ModelProto"  # stands for the path of a model that has none
 
 
 def write_model(model: onnx.ModelProto, weights: Mapping[str, Lazy], path: PathLike) -> None:
-    """Write `model` with the weights as more initializers, holding only a part of one weight in memory at a time.
+    """Write `model` with the weights, by name, as more initializers, holding only a part of one in memory at a time.
 
-    Weights that together exceed `INLINE_LIMIT` go into a data file beside the model.
+    Weights that together exceed `INLINE_LIMIT` go into a data file beside the model, and `model` itself then gains the
+    initializers that point there. Data files of earlier writes to this path are deleted, unless a model in the folder
+    still refers to them.
     """
     stale = _own_data_files(Path(path))
     if sum(data.type.nbytes for data in weights.values()) > INLINE_LIMIT:
@@ -130,7 +132,8 @@ class ModelFile:
         """Copy the tensors' data to a private file, so that the model's own files may change, and return the files that
         held external data.
 
-        `graph` is the model's graph, if that was rebuilt.
+        `graph` is the model's graph, if that was rebuilt. Its tensors lose their external locations, and the model's
+        file is closed, so call this only once.
         """
         graph = graph or self.model.graph
         external = {x.name: part for x in graph.initializer if (part := _external_part(x, self.path))}
@@ -170,7 +173,7 @@ class ModelFile:
         return self._copy.tensor(span.start, DType.of(np.empty(0, dtype))[shape])
 
     def whole_tensor(self, tensor: onnx.TensorProto) -> onnx.TensorProto:
-        """Return a copy of the initializer with its data inside it."""
+        """Return a copy of the initializer with its data inside it. Call `detach` first."""
         whole = copy.copy(tensor)
         if span := self._spans.get(tensor.name):
             whole.raw_data = self._copy.tensor(span.start, u8[span.size]).load().tobytes()
@@ -183,7 +186,10 @@ def _mark_internal(tensor: onnx.TensorProto) -> None:
 
 
 def _external_part(tensor: onnx.TensorProto, path: PathLike) -> tuple[Path, Span] | None:
-    """Return the file that holds the tensor's external data and its span there, or None if the data is not external."""
+    """Return the file that holds the tensor's external data and its span there, or None if the data is not external.
+
+    `path` is that of the tensor's model. A file that is missing, too short or outside the model's folder is an error.
+    """
     if not (file := _external_file(tensor, path)):
         return None
     where = {entry.key: entry.value for entry in tensor.external_data}
@@ -200,7 +206,7 @@ def _external_part(tensor: onnx.TensorProto, path: PathLike) -> tuple[Path, Span
 
 
 def as_text(field: str | bytes) -> str:
-    """Protobuf gives bytes for a string that is not UTF-8."""
+    """Return a string field as text. Protobuf gives bytes for one that is not UTF-8, whose bad bytes are replaced."""
     return field.decode(errors="replace") if isinstance(field, bytes) else field
 
 
@@ -211,7 +217,8 @@ def properties(owner: onnx.ModelProto | onnx.GraphProto) -> dict[str, str]:
 def _external_file(tensor: onnx.TensorProto, path: PathLike) -> Path | None:
     """Return the file that holds the tensor's external data, or None if the data is not external.
 
-    The file must lie in the folder of the model at `path`.
+    It is an error if the file is missing, or lies outside the folder of the model at `path`. If `path` is a link, the
+    file may also lie beside the link's target.
     """
     if tensor.data_location != onnx.TensorProto.EXTERNAL:
         return None

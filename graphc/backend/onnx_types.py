@@ -55,7 +55,7 @@ def _is_number(dim: onnx.TensorShapeProto.Dimension) -> bool:
 def format_type(proto: onnx.TypeProto) -> str:
     """Return the type in ONNX's text syntax, without the names of sizes.
 
-    The text is empty if an element type is unknown.
+    The text is empty if an element type is not set. A sparse tensor or an opaque type is an error.
     """
     match proto.WhichOneof("value"):
         case "tensor_type" if proto.tensor_type.elem_type:

@@ -59,7 +59,10 @@ def schema_of(op_type: str, opset: int, domain: str = "") -> onnx.defs.OpSchema 
 
 
 def kernel_at(kernel: Kernel, operands: Sequence[DType], opset: int) -> Kernel:
-    """Return a kernel of opset 18 in the form that `opset` has for it, or raise `OpsetError` if there is none."""
+    """Return a kernel of opset 18 in the form that `opset` has for it, or raise `OpsetError` if there is none.
+
+    `operands` are the element types of the node's operands. A kernel outside the standard domain is returned as it is.
+    """
     if opset == OPSET or kernel.domain:
         return kernel
     inputs = list(range(len(operands)) if kernel.inputs is None else kernel.inputs)
@@ -88,8 +91,9 @@ def _is_default(op_type: str, name: str, value: Any) -> bool:
 
 
 def _adapted(kernel: Kernel, operands: Sequence[DType], opset: int) -> Kernel:
-    """Return the kernel with the inputs and attributes that its op takes at `opset`, where those differ from
-    opset 18.
+    """Return the kernel with the inputs and attributes that its op takes at `opset`, if they differ from opset 18.
+
+    Raise `OpsetError` if the op cannot compute the same there.
     """
     inputs, attributes = list(kernel.inputs or ()), dict(kernel.attributes)
     since, names = ATTRIBUTES_BEFORE.get(kernel.op_type, (0, ()))
@@ -166,7 +170,7 @@ def lowest_opset(model: onnx.ModelProto) -> int:
 def fragment_at(model: onnx.ModelProto, opset: int, label: str) -> onnx.ModelProto:
     """Return the fragment at another opset, through ONNX's version converter if a node would change its meaning.
 
-    Raise `OpsetError` where that converter fails or is not trusted.
+    Raise `OpsetError` where that converter fails or is not trusted. `label` names the fragment in that error.
     """
     own = opsets_of(model)[""]
     changed = {node.op_type for node in _standard_nodes(model) if not _node_means_the_same(node, own, opset)}
@@ -183,7 +187,8 @@ def fragment_at(model: onnx.ModelProto, opset: int, label: str) -> onnx.ModelPro
 def at_lowest_opset(write: Callable[[int], Written], preferred: int, lowest: int | None = None) -> Written:
     """Return `write(opset)` for the first opset at which that raises no `OpsetError`.
 
-    The search goes up from `preferred`, and then down from there to `lowest`.
+    The search goes up from `preferred` to ONNX's newest, and then down from `preferred` to `lowest`, if that is given.
+    If no opset serves, it raises a plain `GraphcError`.
     """
     upward = range(preferred, max(preferred, onnx.defs.onnx_opset_version()) + 1)
     errors = []

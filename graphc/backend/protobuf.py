@@ -39,7 +39,10 @@ def _varint(file: IO[bytes]) -> int:
 
 
 def _fields(file: IO[bytes], span: Span) -> Iterator[tuple[int, Span, Span]]:
-    """Yield the tag, the whole span and the span of the contents for each field of the message at `span`."""
+    """Yield the tag, the whole span and the span of the contents for each field of the message at `span`.
+
+    It moves the file's position. A malformed message raises `ValueError`.
+    """
     start = span.start
     while start < span.end:
         file.seek(start)

@@ -104,6 +104,8 @@ def cut(plan: Plan, for_cpu: bool, packs: bool = False, whole: bool = False, joi
 
     With `packs`, a weight that only repacking kernels of one segment read is an initializer, not a bound input. With
     `joins`, generated kernels that follow each other are one node, which keeps its threads from one kernel to the next.
+
+    `for_cpu` says that the sessions will run on the CPU, so that their inputs and outputs need not declare ranks.
     """
     packable: dict[Node, bool] = {}
     for node in plan.kernels:
@@ -191,7 +193,7 @@ class _SegmentWriter(Writer):
     def _call(self, node: Node, entry: range, joins: bool) -> None:
         """Add a node that calls the generated kernel at `entry` in the table.
 
-        With `joins`, extend the last node instead.
+        With `joins`, the last node, which must be such a call, is extended to this kernel instead.
         """
         if joins:
             next(attribute for attribute in self.graph.node[-1].attribute if attribute.name == "end").i = entry.stop
@@ -204,7 +206,11 @@ class _SegmentWriter(Writer):
         )
 
     def segment(self, nodes: list[Node], entries: Mapping[Node, range], joins: bool) -> Segment:
-        """Return the segment for these nodes, of which the last may be collectives, islands or a pause."""
+        """Return the segment for these nodes, of which the last may be collectives, islands or a pause.
+
+        `entries` has each generated kernel's range in the table of calls. With `joins`, generated kernels that follow
+        each other become one node. A writer serves for one call only.
+        """
         outputs, opaque, rows = [], [], list[list[Node]]()
         then = [node for node in nodes if isinstance(node.op, BETWEEN_SESSIONS)]
         previous = None

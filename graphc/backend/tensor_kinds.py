@@ -28,9 +28,10 @@ def recorded_kinds(graph: onnx.GraphProto) -> dict[str, Kind]:
 
 
 def record_kinds(model: onnx.ModelProto, weights: Mapping[str, Lazy], trace: Graph, undecided: Collection[str]) -> None:
-    """Record the kinds of the model's initializers, and of the `weights` that are yet to be written as such.
+    """Record in the model's graph the kinds of its float initializers, and of `weights` that will become such.
 
-    `trace` is the graph before any pass, and `undecided` holds its variables that may not be parameters.
+    `trace` is the graph before any pass, and `undecided` has the keys of its variables of which it is not known whether
+    they are parameters.
     """
     names: dict[Kind, list[str]] = {"constant": [x.name for x in model.graph.initializer if _holds_floats(x)]}
     for name, kind in _kinds(weights, trace, undecided).items():
@@ -46,7 +47,8 @@ def _kinds(weights: Mapping[str, Lazy], trace: Graph, undecided: Collection[str]
     """Return the kind of each float weight, by name.
 
     A weight that a pass computed is a parameter if nothing but parameters and the statistics of batch norms went into
-    it.
+    it. The keys in `undecided` do not count as parameters. A vector that stands for several equal variables is left
+    out.
     """
     parameters = trace.trainable.keys() - set(undecided)
     statistics = {

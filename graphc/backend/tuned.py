@@ -52,7 +52,7 @@ class StoredTuned(NamedTuple):
 
     @contextlib.contextmanager
     def blamed(self) -> Iterator[None]:
-        """Report whatever goes wrong in the block as damage to the file."""
+        """Turn any exception in the block into a `GraphcError` that blames the file."""
         with reading(self.path, KIND):
             try:
                 yield
@@ -61,7 +61,11 @@ class StoredTuned(NamedTuple):
                 raise GraphcError(message, notes=[f"rebuild it with: {self.document['rebuild']}"]) from None
 
     def verified(self, threads: int) -> Tuned:
-        """Read the plan, and return it once the verifier has passed it."""
+        """Read the plan, and return it once the verifier has passed it.
+
+        `threads` is how many threads the plan's generated kernels are scheduled for. A plan that cannot be read or
+        verified raises a `GraphcError` that calls the file damaged.
+        """
         with self.blamed():
             graph = parse_graph(self.document["graph"], "its graph", self.weights)
             target = target_named(self.document["target"], threads)
@@ -79,7 +83,8 @@ def write_tuned(tuned: Tuned, stock: Graph, state: Mapping[str, Lazy], path: Pat
     """Write a plan as a tuned file.
 
     `stock` is the plan's graph with stock kernels for generated ones, and `state` holds the present values of the
-    variables. Source files are named relative to the model's `folder`.
+    variables, by key. A source file inside the model's `folder` is named relative to it. Any other, or each if `folder`
+    is None, has just its file name.
     """
     # A schedule suits one CPU, so the machine that opens the file chooses its own.
     graph = tuned.plan.graph.with_ops(lambda op: op.without_schedule() if isinstance(op, Fused) else op)
@@ -110,7 +115,10 @@ def write_tuned(tuned: Tuned, stock: Graph, state: Mapping[str, Lazy], path: Pat
 
 
 def read_if_tuned(path: PathLike) -> StoredTuned | None:
-    """Return what a tuned file holds, or None for any other file."""
+    """Return what a tuned file holds, or None for a `.dsl` file or an ONNX model that is not tuned.
+
+    Any other file is an error, and so is a tuned file with a wrong checksum or an unknown format.
+    """
     if as_path(path).suffix.lower() == ".dsl" or not is_tuned((file := ModelFile(path)).model):
         return None
     file.detach()
@@ -127,8 +135,10 @@ def read_if_tuned(path: PathLike) -> StoredTuned | None:
 
 
 def digest(model: onnx.ModelProto, tensors: Mapping[str, Lazy]) -> str:
-    """Return the SHA-256 of the plan, the nodes, the interface and the tensors, whether inside the file or
-    beside it.
+    """Return the SHA-256, in hex, of a tuned model's plan, opsets, nodes, interface and tensors.
+
+    `tensors` must hold the data of every initializer by its name in the ONNX graph, whether it is stored inside the
+    file or beside it. The model's own initializers are not read.
     """
     total = hashlib.sha256(properties(model)[PLAN_PROPERTY].encode())
     for part in (*model.opset_import, *model.graph.node, *model.graph.input, *model.graph.output):

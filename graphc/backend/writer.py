@@ -84,13 +84,17 @@ class Writer:
         return self.literals[key]
 
     def add(self, op_type: str, inputs: Sequence[str], result: str | None = None, **attributes: Any) -> str:
-        """Add a standard ONNX node with one result, and return that result's name."""
+        """Add a standard ONNX node with one result, and return that result's name: `result`, or else a new one."""
         result = result or self.fresh(op_type.lower())
         self.graph.node.append(helper.make_node(op_type, inputs, [result], self.fresh(op_type), **attributes))
         return result
 
     def write(self, node: Node, results: Sequence[str], label: str) -> Shape:
-        """Add the node's kernel, and return the shape that its first result is declared with."""
+        """Add the node's kernel, and return the shape that its first result is declared with.
+
+        `results` has a name for each of the node's results, and `label` starts the ONNX node's name. A kernel that has
+        no form at the writer's opset raises `OpsetError`.
+        """
         if isinstance(node.op, Opaque):
             self.splice(node.op, [self.operand(x, x.type.shape) for x in node.inputs], results, label)
             return node.type.shape
@@ -114,7 +118,11 @@ class Writer:
         return kernel.declared.get(RESULT, node.type.shape)
 
     def splice(self, op: Opaque, operands: Sequence[str], results: Sequence[str], label: str) -> None:
-        """Add the nodes of the op's fragment, with new names for its inner values."""
+        """Add the nodes of the op's fragment, with new names for its inner values.
+
+        `operands` and `results` are the names that its inputs and outputs get, and `label` starts each node's name. A
+        fragment that has no form at the writer's opset raises `OpsetError`.
+        """
         model = fragment_at(decoded(op), self.opsets[""], op.label)
         for domain, version in opsets_of(model).items():
             ours = self.opsets.setdefault(domain, version)

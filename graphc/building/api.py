@@ -98,7 +98,8 @@ def _fitting_library(
     """Plan the library within the memory budget, and write its weights into the folder.
 
     The library's tables count against the budget, but their size is known only from a plan. So if the total is over,
-    the plans are made again with that much less, a few times at most.
+    the plans are made again with that much less, a few times at most. A library that is then still over the budget is
+    an error.
     """
     if budget is None:
         return Library(name, planner, folder, None, links_weights)

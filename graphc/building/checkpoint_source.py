@@ -26,8 +26,9 @@ def checkpoint_source(
 ) -> str:
     """Return the C that saves these tensors as a checkpoint and restores them, in the format that Python uses.
 
-    `variables` says where the tensors that a run changes lie in the library's memory. `stored` gives each tensor's
-    offset in the weights file, which holds its first value.
+    `name` is the library's, and all three mappings go by the tensors' keys. `variables` says where the tensors that a
+    run changes lie in the library's memory, and the others are frozen. `stored` gives each tensor's offset in the
+    weights file, which holds its first value.
     """
     foreign = dict.fromkeys(SCALING, f32[()]) | {RANDOM: i64[()]}
     rows = {key: (*_row(key, type), Code("FOREIGN"), True) for key, type in foreign.items()}

@@ -13,7 +13,11 @@ ELEMENT_NOTES = {f16: ", the bits of float16", bf16: ", the bits of bfloat16", b
 def header_text(
     interface: Interface, memory: MemoryBytes, weights_bytes: int, resident_bytes: int, links_weights: bool
 ) -> str:
-    """Return the text of `<name>.h`. `resident_bytes` counts the weights that stay in a process's memory."""
+    """Return the text of `<name>.h`.
+
+    `weights_bytes` is the size of the weights file, and `resident_bytes` counts the weights that stay in a process's
+    memory.
+    """
     name, prefix, sizes = interface.name, interface.name.upper(), interface.sizes
     counts = {f"{word}_bound": sizes.bounds[size] for size, word in interface.size_identifiers.items()}
     tensors = [*interface.inputs, *(each.tensor for each in interface.settings), *interface.outputs]

@@ -92,7 +92,10 @@ class Interface:
         return f"{self.name}_set_{setting.tensor.identifier}"
 
     def parameters(self) -> list[tuple[str, str]]:
-        """Return the C type and the name of each parameter of `<name>_run`, except the first, which is the library."""
+        """Return the C type and the name of each parameter of `<name>_run`, except the first, which is the library.
+
+        A type ends in a space or a `*`, so the name can follow it directly.
+        """
         return [
             *(("int64_t ", identifier) for identifier in self.size_identifiers.values()),
             *((f"const {x.c_type} *", x.identifier) for x in self.inputs),

@@ -23,7 +23,10 @@ class Library:
     def __init__(
         self, name: str, planner: LibraryPlanner, folder: Path, budget: int | None, links_weights: bool
     ) -> None:
-        """Plan the library within the budget, which does not yet count its tables, and write its weights."""
+        """Plan the library within the budget, which does not yet count its tables, and write `<name>.weights`.
+
+        Plans that exceed the budget are no error here. With `links_weights`, the sources link that file in.
+        """
         plans, self._links_weights = planner.plans(budget), links_weights
         self._name, self._compiler, graph = name, planner.compiler, plans[0].graph
         self._interface = interface = Interface.of(name, planner, graph)

@@ -59,9 +59,10 @@ class Layout:
         return offset + (self.arena if variable is None else self.variables[variable].offset)
 
     def early_writes(self, plan: Plan) -> list[Span]:
-        """Return the spans of the variables that the early checks' kernels write.
+        """Return the spans of the variables that are written by the kernels that the plan's early checks need.
 
-        A run backs them up before those checks and restores them afterwards, since the kernels then run again.
+        Those checks look at indices before the run proper. A run backs the variables up before the checks and restores
+        them afterwards, since the kernels then run again.
         """
         written = dict.fromkeys(plan.address(node)[0] for node in early_kernels(plan))
         return [self.variables[key] for key in written if key is not None]
@@ -73,8 +74,8 @@ class Layout:
     def bytes_with(self, formulas: int, has_budget: bool) -> MemoryBytes:
         """Return the size of the library's memory, with room for the values of this many formulas.
 
-        Under a budget the size is fixed: it holds the scratch of as many threads as the plan allows, however many the
-        caller starts.
+        A formula is a size that each run works out, and the open sizes count among them. Under a budget the size is
+        fixed: it holds the scratch of as many threads as the plan allows, however many the caller starts.
         """
         highest = self._sizes.highest
         counts = {(plan, kernel.scratch_dims({})) for plan in self._plans for kernel in plan.generated.values()}

@@ -20,7 +20,11 @@ class OutputFolder:
 
     @contextmanager
     def staging(self) -> Iterator[Path]:
-        """Check that the build would overwrite no foreign file, and yield an empty subfolder in which to build."""
+        """Check that the build would overwrite no foreign file, and yield an empty subfolder in which to build.
+
+        The folder is made if it is missing. On exit the subfolder is deleted with all that is in it, so call `take`
+        inside the block to keep the files. An `OSError`, in the block too, becomes a `GraphcError`.
+        """
         try:
             self._refuse_foreign([*(f"{self._name}.{x}" for x in ("h", "c", "system.c", "weights")), *self._libraries])
             self._path.mkdir(parents=True, exist_ok=True)
@@ -32,7 +36,11 @@ class OutputFolder:
             raise GraphcError(f"cannot build in {self._path}: {error.strerror or error}") from None
 
     def take(self, staged: Path, files: Collection[str]) -> None:
-        """Move the staged files into the folder, and remove the C files that only an earlier build of this name had."""
+        """Move the staged files into the folder, and remove the C files that only an earlier build of this name had.
+
+        `files` are names inside `staged`. If one would replace a file that graphc did not write, it raises before any
+        is moved.
+        """
         self._refuse_foreign(files)
         for file in files:  # a program that has the old weights mapped keeps them
             (staged / file).replace(self._path / file)

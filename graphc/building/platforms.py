@@ -47,7 +47,7 @@ class Platform:
         """Return the platform for "native", or for a triple such as "aarch64-linux-gnu".
 
         "native" has just this machine's CPU, and a triple has all the `USUAL_CPUS` of its architecture. A suffix such
-        as ":neoverse_n1" names one CPU instead.
+        as ":neoverse_n1" names one CPU instead. Any other text is an error.
         """
         if text == "native":
             compiler_problem()  # which passes over the microkernels that fail on this CPU, as for a program in Python
@@ -69,7 +69,7 @@ class Platform:
     def cpus_for(self, graph: Graph, precision: str) -> list[Hardware]:
         """Return the CPUs without their instructions for bytes or bfloat16, if the graph has no use for those.
 
-        CPUs that then have the same instructions are listed once.
+        A `precision` of "bf16" counts as a use. CPUs that then have the same instructions are listed once.
         """
         dtypes, useless = {node.type.dtype for node in graph.nodes}, frozenset[Instructions]()
         if dtypes.isdisjoint({i8, u8}):

@@ -36,7 +36,8 @@ class LibrarySizes:
     def rules_of(self, plan: Plan, guards: Iterable[Guard]) -> list[Guard]:
         """Return the rules that a run must check its sizes against: the model's guards and those of the plan's range.
 
-        A rule that holds at all sizes within the bounds is left out.
+        A rule that holds at all sizes within the bounds is left out. A plan with a value that outgrows its room at the
+        smallest sizes is an error.
         """
         rules = [guard.bind(self.fixed) for guard in (*guards, *SizeRange(plan.graph).rules())]
         if smallest := smallest_sizes([rule for rule in rules if rule.origin.location], {}, self.bounds):

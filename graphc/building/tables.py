@@ -108,7 +108,10 @@ class Tables:
         }
 
     def _number(self, dim: Dim) -> Word:
-        """Return the word for a dimension: the number itself, or the index of a formula that a run computes."""
+        """Return the word for a dimension: the number itself, or the index of a formula that a run computes.
+
+        A dimension with open sizes is added to the formulas if it is new.
+        """
         if isinstance(dim := self._sizes.bind(dim), int):
             return Word(dim)
         return Word(self._formulas.setdefault(dim, len(self._sizes.bounds) + len(self._formulas)), FORMULA)
@@ -117,7 +120,10 @@ class Tables:
         return Word(self.layout.offset_of(plan, node), IN_MEMORY)
 
     def _entry(self, kernels: KernelSet, constants: Mapping[Node, int], node: Node, length: int) -> list[Word]:
-        """Return the words of one kernel's entry in the table of calls, laid out as `CpuCallTable` does in Python."""
+        """Return the words of one kernel's entry in the table of calls, laid out as `CpuCallTable` does in Python.
+
+        `constants` gives each constant's offset in the weights file, and `length` is the entry's number of words.
+        """
         plan, kernel = kernels.plan, kernels.plan.generated[node]
         tensors = [Word(0)] * (len(node.inputs) + len(node.types))
         for index, x in tensors_of(plan, node).items():
@@ -130,8 +136,9 @@ class Tables:
         return self._number(rule.left), self._number(rule.right), rule.relation == "==", text
 
     def _port(self, plan: Plan, key: str, node: Node, setting: int = 0) -> tuple[object, ...]:
-        """Return a `Port` of tables.h, which places an input or an output. `setting` is a setting's offset,
-        or else 0.
+        """Return a `Port` of tables.h, which places an input or an output.
+
+        `setting` is the offset in the library's memory from which an input that has a default is read, or else 0.
         """
         size = self._number(node.type.size * node.type.dtype.numpy.itemsize)
         return printable(key), self._place(plan, node), size, setting

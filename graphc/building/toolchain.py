@@ -20,7 +20,8 @@ def libraries_of(name: str, platform: Platform) -> list[str]:
 def compile_and_link(name: str, platform: Platform, folder: Path, sources: Iterable[str]) -> None:
     """Compile these C files of the folder in parallel, and link them there as a static and a shared library.
 
-    No flag names a CPU, since each source selects its own instructions with pragmas.
+    No flag names a CPU, since each source selects its own instructions with pragmas. The object files stay in the
+    folder.
     """
     zig, (static, shared, *imports) = c_compiler.zig("the ziglang package is missing"), libraries_of(name, platform)
     compiler = [zig, "cc", "-target", platform.triple, *(flag for flag in c_compiler.FLAGS if flag != "-shared")]

@@ -35,7 +35,11 @@ class WeightsFile:
 
     @staticmethod
     def write(path: Path, plans: Iterable[Plan], variables: Tensors, settings: Tensors, frozen: Tensors) -> WeightsFile:
-        """Write the plans' constants, the first values of variables and settings, and a checkpoint's frozen tensors."""
+        """Write the plans' constants, the first values of variables and settings, and a checkpoint's frozen tensors.
+
+        `variables`, `settings` and `frozen` go by key. A setting is an input that has a default, and a frozen tensor is
+        one that a checkpoint holds but no run changes.
+        """
         with path.open("w+b") as file:
             file.write(bytes(ALIGNMENT))
             writer = _Writer(file)

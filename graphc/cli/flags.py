@@ -51,7 +51,10 @@ CudaGraph = Annotated[
 
 
 def pairs(texts: list[str] | None, flag: str) -> dict[str, str]:
-    """Parse the `NAME=VALUE` arguments of a repeated flag into a dict. `flag` names the flag in errors."""
+    """Parse the `NAME=VALUE` arguments of a repeated flag into a dict. `flag` names the flag in errors.
+
+    An argument without a name or a value, or a name that is given twice, is a usage error.
+    """
     found: dict[str, str] = {}
     for text in texts or []:
         name, _, value = (part.strip() for part in text.partition("="))
@@ -105,7 +108,10 @@ def load_model(
     strict: bool = True,
     ema: bool = False,
 ) -> Model:
-    """Load the model that a command's flags describe. `sets` holds the `NAME=VALUE` arguments of `--set`."""
+    """Load the model that a command's flags describe. `sets` holds the `NAME=VALUE` arguments of `--set`.
+
+    Without `strict`, weights that do not fit are skipped. `ema` takes the moving averages from the checkpoint.
+    """
     from graphc.driver.loading import load
 
     options = {name: _setting(text) for name, text in pairs(sets, "--set").items()}
@@ -113,7 +119,10 @@ def load_model(
 
 
 def scales(texts: list[str] | None, inputs: Collection[str]) -> dict[str, float]:
-    """Parse the `--scale` arguments into a factor for each named input. A factor may be a fraction such as 1/255."""
+    """Parse the `--scale` arguments into a factor for each named input. A factor may be a fraction such as 1/255.
+
+    A name that is not among `inputs` is an error.
+    """
     found = {}
     for name, text in pairs(texts, "--scale").items():
         if name not in inputs:
@@ -142,8 +151,9 @@ def refuse_for_tuned(source: Path, **given: object) -> None:
 
 
 def sized_by_data(model: Model, arrays: Mapping[str, Array]) -> Model:
-    """Return the model with the data's sizes wherever `--dim` gave none, so that the first plan is the one
-    that runs.
+    """Return the model with the data's sizes wherever `--dim` gave none, so that the first plan is the one that runs.
+
+    `arrays` goes by input name. One that is empty, has the wrong rank or names no input is passed over.
     """
     from graphc.backend.array_files import with_declared_rows
     from graphc.frontend.model import with_dims

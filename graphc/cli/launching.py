@@ -20,7 +20,8 @@ def join_ranks(wanted: int | None, arguments: list[str]) -> int:
     """Join the MPI ranks that this process was started among, and return their number, or 1 if it runs alone.
 
     If several ranks are `wanted` and none have been started, this never returns: the process becomes their launcher,
-    and each rank runs graphc with these `arguments`.
+    and each rank runs graphc with these `arguments`. It is an error if another number than `wanted` was started, and
+    None accepts any. On every rank but the first, it mutes the command's output.
     """
     from graphc.runtime.world import INSTALL, load_mpi, world
 

@@ -62,8 +62,9 @@ def options(
 
 
 def main(arguments: list[str] | None = None) -> None:
-    """Run the command line, by default on `sys.argv`. Warnings print as notes, and a `GraphcError` without a
-    traceback.
+    """Run the command line, by default on `sys.argv`, and exit the process with the command's status.
+
+    Warnings print as notes, and a `GraphcError` prints without a traceback.
     """
     arguments = sys.argv[1:] if arguments is None else arguments
     try:

@@ -24,7 +24,11 @@ def say(line: str = "", error: bool = False) -> None:
 
 
 def say_lines(text: str, error: bool = False) -> None:
-    """Print a text of several lines, in which any name is already quoted: JSON, a graph or an error."""
+    """Print a text of several lines, in which any name is already quoted: JSON, a graph or an error.
+
+    With `error` it goes to stderr, where a failure to write is ignored; on stdout that raises a `GraphcError`. Nothing
+    is printed on any rank but the first.
+    """
     if muted:
         return
     try:

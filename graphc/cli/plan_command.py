@@ -140,7 +140,10 @@ def plan(
 
 
 def _print_forecast(found: dict[str, Any]) -> None:
-    """Print each layer's split and the bytes that it sends, and the predicted time of a step on several ranks."""
+    """Print each layer's split and the bytes that it sends, and the predicted time of a step on several ranks.
+
+    `found` is the `--json` report, with the entries that `forecast` gives.
+    """
 
     network = f"{found['bandwidth'] / 1e9:g} GB/s with a latency of {found['latency'] * 1e6:g} us"
     say(f"{found['ranks']} ranks, each sending {network}")

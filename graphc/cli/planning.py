@@ -14,7 +14,8 @@ if TYPE_CHECKING:
 def compiler_of(model: Model, ranks: int = 1, probes: bool = True, **given: Any) -> Compiler:
     """Return the compiler for these arguments of `gc.compile`. With no target, it is for this machine's device.
 
-    Without `probes`, it takes for granted that a C compiler works, and so never calls one.
+    With `parallel`, it plans for the first of this many `ranks`, and starts none. Without `probes`, it takes for
+    granted that a C compiler works, and so never calls one.
     """
     from graphc.driver.api import planner
     from graphc.driver.arguments import CompileArguments

@@ -24,7 +24,10 @@ if TYPE_CHECKING:
 
 
 def _totals(timings: list[Timing], key: Callable[[Node], dict[str, str]]) -> list[dict[str, Any]]:
-    """Group the kernels by `key`, and return a row with each group's total time and operations, the slowest first."""
+    """Group the kernels by `key`, and return a row with each group's total time and operations, the slowest first.
+
+    `key` gives the labels of a kernel's node, such as `{"op": "conv"}`, which its group's row holds too.
+    """
     groups: defaultdict[tuple[tuple[str, str], ...], list[Timing]] = defaultdict(list)
     for timing in timings:
         groups[tuple(key(timing.node).items())].append(timing)
@@ -88,7 +91,7 @@ def _kernel_rows(timings: list[Timing]) -> list[dict[str, Any]]:
 
 
 def _print_kernels(rows: list[dict[str, Any]], limits: Limits, top: int) -> None:
-    """Print the `top` slowest kernels, each with its rate beside the machine's limit.
+    """Print the `top` slowest kernels of the rows from `_kernel_rows`, each with its rate beside the machine's limit.
 
     A kernel is compared with the limit that it is nearer to: arithmetic in GFLOP/s, or memory bandwidth in GB/s.
     """

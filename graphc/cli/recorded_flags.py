@@ -36,8 +36,9 @@ def checkpoint_path(source: Path, checkpoint: Path | None) -> Path:
 
 
 def _stays_here(path: object) -> bool:
-    """Say whether a recorded path lies inside the working folder. A checkpoint may not choose a place to write outside
-    it.
+    """Say whether a recorded path lies inside the working folder: it is relative, and has no `..`.
+
+    A checkpoint may not choose a place to write outside that folder. Links are not followed.
     """
     return isinstance(path, str) and not Path(path).is_absolute() and ".." not in Path(path).parts
 

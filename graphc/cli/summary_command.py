@@ -29,9 +29,9 @@ def _figures(nodes: list[Node], graph: Graph) -> dict[str, int]:
 
 
 def _layers(graph: Graph, depth: int | None) -> list[dict[str, Any]]:
-    """Return a row of figures for each layer, with scopes cut off at `depth` levels.
+    """Return a row of figures for each layer, with scopes cut off at `depth` levels, or whole if that is None.
 
-    A variable counts for the first layer that reads it.
+    A variable counts for the first layer that reads it. What lies in no layer counts for a row with an empty name.
     """
     from graphc.frontend.watching import layer_results, scopes_of
 

@@ -193,7 +193,8 @@ def train(
 def _planned_for_batch(model: Model, batch_size: int | None) -> tuple[Model, int]:
     """Return the model with its batch dimension set to the batch size, and that size.
 
-    The first plan is then the one that runs. If `batch_size` is None, the size is the model's own or `DEFAULT_BATCH`.
+    The first plan is then the one that runs. If `batch_size` is None, the size is the model's own or `DEFAULT_BATCH`. A
+    model whose batch has a fixed size is returned as it is, and one with no batch axis is an error.
     """
     from graphc.frontend.model import definition_of, with_dims
 

@@ -50,8 +50,9 @@ class TrainingFlags:
     class_weights: Annotated[str | None, Option(metavar="W,W,...", help="A weight for each class.")] = None
 
     def if_wanted(self, train: bool, outputs: Collection[str]) -> Train | None:
-        """Return the `gc.Train` for these flags if `--train` was given, or else None. Without it, the flags are an
-        error.
+        """Return the `gc.Train` for these flags if `--train` was given, or else None.
+
+        Without it, a flag that is not at its default is an error. The loss may name one of the model's `outputs`.
         """
         if not train and self != TrainingFlags():
             raise typer.BadParameter("the loss and optimizer flags apply only with --train")
@@ -62,8 +63,8 @@ class TrainingFlags:
     ) -> Train:
         """Return the `gc.Train` that these flags describe.
 
-        `updates` returns the length of the schedule, and is called once the data is read. The loss may name one of the
-        model's `outputs`.
+        `updates` returns the length of the schedule. It is called each time a scheduled rate is worked out, and not
+        here, so it may read the data. The loss may name one of the model's `outputs`.
         """
         import graphc as gc
 

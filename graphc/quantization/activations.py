@@ -33,7 +33,11 @@ class Observed:
         self._rng = np.random.default_rng(0)
 
     def add(self, x: Array) -> None:
-        """Add one batch of the layer's inputs to the statistics."""
+        """Add one batch of the layer's inputs to the statistics.
+
+        `x` is the operand as the layer reads it: a matrix's has its depth last, and a convolution's has its channels on
+        axis 1.
+        """
         if not x.size:
             return
         x = np.ascontiguousarray(x, np.float32)
@@ -59,7 +63,7 @@ class Observed:
     def fixed_scale(self) -> FixedScale:
         """Return the scale and zero point with the least estimated squared error over the histogram.
 
-        The range may clip a few far values, so that the rest are rounded more finely.
+        The range may clip a few far values, so that the rest are rounded more finely. Call it only if `is_usable`.
         """
         is_seen = (self.counts > 0) & (np.abs(BIN_VALUES) > np.finfo(np.float32).tiny)
         values, counts = np.clip(BIN_VALUES[is_seen], self.low, self.high), self.counts[is_seen]
@@ -74,7 +78,11 @@ class Observed:
         return FixedScale(float(np.float32(scale)), zero_point)
 
     def error_of(self, form: Activations, weight: Array) -> float:
-        """Estimate the relative error that rounding the inputs to this form adds to the layer's result."""
+        """Estimate the relative error that rounding the inputs to this form adds to the layer's result.
+
+        `weight` is the layer's weight in floats, as it is stored. The form must not be "floats", and `is_usable` must
+        hold.
+        """
         assert self.rows is not None
         rows, layer = self.rows.astype(np.float64), self.layer
         by_filter = np.moveaxis(weight, layer.filter_axis, 0).astype(np.float32)
@@ -90,7 +98,10 @@ class Observed:
 
 
 def _rounded_rows(rows: Array, form: Activations) -> Array:
-    """Return the rows as they are after rounding to 8 bits in this form, in floats."""
+    """Return `[rows, channels]` as they are after rounding to 8 bits in this form, in floats.
+
+    Any form but a fixed scale, or blocks that divide the channels, gets a scale for each row.
+    """
     if isinstance(form, FixedScale):
         return np.asarray(np.clip(np.rint(rows / form.scale), -form.zero_point, 255 - form.zero_point) * form.scale)
     runs = rows.reshape(len(rows), -1, BLOCK if form == "blocks" and rows.shape[1] % BLOCK == 0 else rows.shape[1])
@@ -101,9 +112,10 @@ def _rounded_rows(rows: Array, form: Activations) -> Array:
 def run_time_form(layer: Layer) -> Activations:
     """Return the most exact form of a layer's inputs that needs no calibration and is still faster than floats.
 
-    A matrix gets a scale for each block of a row if its depth allows: transformers have outliers in a few channels,
-    which then do not coarsen the rest of the row. A convolution gets a scale for each sample, unless it has groups or
-    is very thin. No such scale depends on the other samples of a batch.
+    A matrix gets a scale for each block of a row if its depth allows, and else for each row: transformers have outliers
+    in a few channels, which in blocks do not coarsen the rest of the row. A convolution of one or two axes gets a scale
+    for each sample, unless it has groups or is very thin. Any other layer gets "floats". No such scale depends on the
+    other samples of a batch.
     """
     if layer.kind == "matrix":
         return "blocks" if layer.depth % BLOCK == 0 else "rows"
@@ -114,9 +126,9 @@ def run_time_form(layer: Layer) -> Activations:
 def calibrated_form(observed: Observed, weight: Array, needs_blocks: bool) -> tuple[Activations, float | None]:
     """Return the fastest form that is exact enough for a layer's inputs, and the error that it adds.
 
-    A convolution gets a fixed scale. A matrix gets the first of a fixed scale, one for each row and its `run_time_form`
-    that adds at most `MOST_ERROR`; it gets the last if none does, or with `needs_blocks`. Any other layer, or one with
-    no usable statistics, gets its `run_time_form`, and None for the error.
+    A convolution of one or two axes gets a fixed scale. A matrix gets the first of a fixed scale, one for each row and
+    its `run_time_form` that adds at most `MOST_ERROR`; it gets the last if none does, or with `needs_blocks`. Any other
+    layer, or one with no usable statistics, gets its `run_time_form`, and None for the error.
     """
     layer, last = observed.layer, run_time_form(observed.layer)
     if not observed.is_usable or not (layer.kind == "matrix" or layer.convolves_images):

@@ -132,7 +132,10 @@ class WeightRounding:
         self._schemes: dict[Layer, Scheme | None] = {}
 
     def applied_to(self, model: Model) -> Model:
-        """Return the quantized model. Only the layers that no earlier model had are rounded anew."""
+        """Return the quantized model. Only the layers that no earlier model had are rounded anew.
+
+        A layer is known by its key, type and use, and its values are not compared, so the models must agree in them.
+        """
         source = definition_of(model)
         layers = layers_of(source.inference.first, source.inference.builder.layers_of_weights)
         new = [layer for layer in layers.values() if layer not in self._schemes]
@@ -150,8 +153,9 @@ def _scheme_of(
 ) -> Scheme | None:
     """Choose how to quantize a layer and round its weight, or return None if the weight is not finite.
 
-    Only a matrix that can have blocks gets 4 bits: tables, filters and other matrices always get 8. `in_blocks` demands
-    a scale for each block even where calibration finds that a faster form would do.
+    Only a matrix that can have blocks gets 4 bits: tables, filters and other matrices always get 8. `seen` is None if
+    there is no calibration data. `in_blocks` demands a scale for each block even where calibration finds that a faster
+    form would do.
     """
     weight = model.weights[layer.key].load()
     if not np.isfinite(weight).all():
@@ -174,8 +178,9 @@ def _spare_harmful_layers(
 ) -> tuple[float, dict[str, str]]:
     """Make the most harmful layers more exact, in `schemes` itself, until the outputs' error is at most `allowed`.
 
-    A matrix first gets 8 bits with a scale for each block, and then floats. Any other layer goes straight to floats.
-    Return the error that is left, and by key the words for what each changed layer has become.
+    A matrix first gets 8 bits with a scale for each block, if its depth allows, and then floats. Any other layer goes
+    straight to floats, which removes it from `schemes`. Return the error that is left, and by key the words for what
+    each changed layer has become.
     """
     harmful: dict[str, str] = {}
     while (error := seen.error_of(_quantized(model, schemes)) if schemes else 0.0) > allowed:

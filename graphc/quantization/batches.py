@@ -25,7 +25,8 @@ BATCH_ROWS = 8  # a run returns the inputs of all layers, so a batch is small
 def calibration_batches(model: ModelDefinition, data: Data, factors: Mapping[str, float]) -> Iterator[Batch]:
     """Yield the model's inputs for each batch of the data. Labels are dropped, so that training data serves as it is.
 
-    A batch that is empty or not finite is an error that gives the batch's number.
+    `factors` has, by input name, the number that the input's data is multiplied by. A batch that is empty or not finite
+    is an error that gives the batch's number.
     """
     is_valid = isinstance(data, Iterable | ImageFolder) and not isinstance(data, str | np.ndarray)
     require(
@@ -58,9 +59,9 @@ def calibration_batches(model: ModelDefinition, data: Data, factors: Mapping[str
 
 
 def _images(model: ModelDefinition, images: ImageFolder, rows: int, is_fixed: bool) -> Iterator[Batch]:
-    """Yield a folder's images in batches, shuffled with a fixed seed so that the first batches mix the classes.
+    """Yield a folder's images in batches of `rows`, shuffled with a fixed seed so that the first mix the classes.
 
-    With `is_fixed`, the images after the last full batch are dropped.
+    With `is_fixed`, the images after the last full batch are dropped. A folder with fewer than `rows` is one batch.
     """
     fed = {name: type for name, type in model.inputs.items() if name not in model.inference.first.weights}
     (name, shape), pixels = images.input_among(fed, model.dims), []
@@ -78,7 +79,10 @@ def _images(model: ModelDefinition, images: ImageFolder, rows: int, is_fixed: bo
 
 
 def _by_name(batch: Any, names: list[str]) -> Mapping[str, Any]:
-    """Return a batch as a mapping from input names. A tuple may end in one more item, a label, which is dropped."""
+    """Return a batch as a mapping from input names. A tuple may end in one more item, a label, which is dropped.
+
+    A tuple or a list is in the order of `names`, and anything else but a mapping is the only input.
+    """
     if isinstance(batch, Mapping):
         return batch
     items = batch if isinstance(batch, tuple | list) else [batch]
@@ -88,7 +92,10 @@ def _by_name(batch: Any, names: list[str]) -> Mapping[str, Any]:
 
 
 def _cut(data: Mapping[str, Any], rows: int, is_fixed: bool) -> Iterator[Batch]:
-    """Cut whole arrays into batches of `rows`. With `is_fixed`, the rows after the last full batch are dropped."""
+    """Cut whole arrays, or the files that hold them, into batches of `rows`. A scalar goes into every batch.
+
+    With `is_fixed`, the rows after the last full batch are dropped, unless there is no full batch.
+    """
     arrays = as_arrays({k: read_array(str(x), k) if isinstance(x, str | os.PathLike) else x for k, x in data.items()})
     lengths = {name: len(x) for name, x in arrays.items() if x.ndim}
     described = ", ".join(f"'{name}' has {length}" for name, length in lengths.items())

@@ -34,7 +34,7 @@ MEASURED_ROWS, MOST_MEASURED_BATCHES = 32, 16  # errors are measured on the firs
 
 @contextlib.contextmanager
 def blaming(number: int) -> Iterator[None]:
-    """Add the batch's number, counted from 1, to the message of an error that the block raises."""
+    """Add the batch's number, counted from 1, to the message of a `GraphcError` that the block raises."""
     try:
         yield
     except GraphcError as error:
@@ -94,7 +94,10 @@ class Calibration:
         return ranked[:most]
 
     def _error(self, program: Program, switches: Batch, batch_count: int) -> float:
-        """Return the program's relative error in its worst output, over the first `batch_count` of the kept batches."""
+        """Return the program's relative error in its worst output, over the first `batch_count` of the kept batches.
+
+        `switches` holds further feeds, which are added to each batch.
+        """
         batches, expected = zip(*self._measured[:batch_count], strict=True)
         actual = [program.run({**batch, **switches}) for batch in batches]
         names = [name for name, x in expected[0].items() if isinstance(x, np.ndarray)]
@@ -114,7 +117,10 @@ def _compiled(model: ModelDefinition) -> Program:
 
 
 def _with_inputs_of(layers: Mapping[str, Layer], graph: Graph, training: bool) -> Graph:
-    """Return the trace with a further output for each activation that one of these layers multiplies."""
+    """Return the trace with a further output for each activation that one of these layers multiplies.
+
+    Each is named `<INPUT_OF><number>.<the weight's key>`. `training` is not used.
+    """
     outputs = dict(graph.outputs)
     for node in graph.pruned().nodes:
         found = weight_of(node)

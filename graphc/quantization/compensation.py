@@ -33,7 +33,11 @@ class Correlations:
         self.count = 0
 
     def add(self, x: Array, rng: np.random.Generator) -> None:
-        """Take in a sample of the windows of an image, or of the rows of a matrix."""
+        """Take in a sample of the windows of an image, or of the rows of a matrix.
+
+        `x` is a batch of the layer's inputs: `[N, channels, ...]` for a convolution, and `[..., depth]` for a matrix.
+        It is ignored if it meets only a part of the weight, or the layer is a transposed convolution.
+        """
         layer = self.layer
         if layer.kind == "convolution":
             kernel, axes = static(layer.type.shape[2:]), tuple(range(2, x.ndim))
@@ -86,8 +90,8 @@ class Correlations:
     def compensated(self, weight: Array, scales: Array, limit: int) -> Array:
         """Round each filter's weights in turn, and move each error onto the later weights of its run.
 
-        `scales` holds a scale for every weight. The result is `[filters, depth]`, with integers from `-limit` to `limit
-        - 1`.
+        `weight` has its filters on the first axis, and `scales` holds a scale for every weight, in the same shape. The
+        result is `[filters, depth]`, with integers from `-limit` to `limit - 1`. Call it only if `are_usable`.
         """
         shape = self.layer.groups, -1, self.layer.depth
         rest, steps = (

@@ -71,9 +71,10 @@ class Scheme:
 
 
 def is_move_of_a_weight(node: Node) -> bool:
-    """Say whether the node is a plain slice, a matrix transpose or a cast to a float type.
+    """Say whether the node is a slice with a step of 1, a matrix transpose, or a cast to f32, f16 or bf16.
 
-    A layer can read a weight through such nodes, and the weight can still be stored as integers.
+    A layer can read a weight through such nodes, and the weight can still be stored as integers. Whether the operand is
+    a weight is not checked.
     """
     is_rows = isinstance(node.op, Slice) and node.op.step == 1
     return is_rows or node.op == Transpose((1, 0)) or (isinstance(node.op, Cast) and node.op.dtype in (f32, f16, bf16))
@@ -82,7 +83,9 @@ def is_move_of_a_weight(node: Node) -> bool:
 def weight_of(reader: Node) -> tuple[str, bool] | None:
     """Return the key of the weight that a product, convolution or lookup reads, and whether it is read transposed.
 
-    Return None for any other node, and if the operand is no float variable.
+    The weight is the second operand, or a lookup's table, and may come through slices, transposes and casts. Only those
+    transposes count, and not a product's own `trans_b`. Return None for any other node, and if the operand is no
+    variable of f32, f16 or bf16, or for a product or lookup no matrix.
     """
     op = reader.op
     if not isinstance(op, Conv | ConvTranspose | MatMul | Gemm) and not (isinstance(op, Gather) and op.axis == 0):
@@ -99,7 +102,8 @@ def weight_of(reader: Node) -> tuple[str, bool] | None:
 def layers_of(graph: Graph, names: Mapping[str, str]) -> dict[str, Layer]:
     """Return the layers that can be quantized, by their weights' keys. A weight that the model writes is left out.
 
-    `names` gives the layer's name for each weight whose key is made up.
+    `names` gives, by key, the layer's name for each weight whose key is made up. Any other layer is named by its key
+    without `.weight`.
     """
     layers: dict[str, Layer] = {}
     for node in graph.pruned().nodes:

@@ -27,7 +27,8 @@ SHARING_READERS = (Add, MaxPool, AvgPool, Concat)
 def quantized_trace(graph: Graph, training: bool, schemes: Mapping[str, Scheme], has_switches: bool = False) -> Graph:
     """Return the trace with these layers quantized. In training, activations stay floats, so that they have gradients.
 
-    With `has_switches`, a further input says for each layer whether it is quantized in that run.
+    `schemes` goes by the weights' keys. With `has_switches`, the further input `SWITCHES` has a bool for each layer, in
+    the order of `schemes`, which says whether it is quantized in that run.
     """
     return _Rewriting(graph, schemes, not training, has_switches).result()
 
@@ -101,7 +102,11 @@ class _Rewriting:
         return Where()(is_on, quantized, floats)
 
     def _weight(self, scheme: Scheme, variable: Node) -> Value:
-        """Emit the variables for a weight's integers and scales, and return the float32 weight that they stand for."""
+        """Emit the variables for a weight's integers and scales, and return the float32 weight that they stand for.
+
+        `variable` is the float weight's node in the old trace. With switches it is kept, for the runs that turn the
+        layer off.
+        """
         key, emitter = scheme.layer.key, self.emitter
         if self.switches is not None:  # the floats keep their key
             emitter.nodes.append(variable)
@@ -115,7 +120,10 @@ class _Rewriting:
         )
 
     def _activation(self, node: Node, schemes: list[Scheme]) -> Value:
-        """Return an activation in float32, rounded as the first of these layers' schemes says."""
+        """Return an activation in float32, rounded as the first of these layers' schemes says.
+
+        `node` is the activation in the old trace. In training it is not rounded.
+        """
         x, form = self.new[node].astype(f32), schemes[0].activations
         if form == "floats" or not self.has_activations or node.has_empty_value:
             return x

@@ -26,9 +26,10 @@ class Rounded(NamedTuple):
 
 
 def rounded_weight(layer: Layer, weight: Array, bits: int, block: int, seen: Correlations | None = None) -> Rounded:
-    """Round a weight with a scale for each filter, or for each `block` of its depth.
+    """Round a weight with a scale for each `block` weights of its depth, or for each filter if `block` is 0.
 
-    Where calibration has `seen` the layer's inputs, later weights of a filter make up for the errors of earlier ones.
+    `weight` and the integers are laid out as the layer stores them. 4 `bits` need blocks. Where calibration has `seen`
+    the layer's inputs, later weights of a filter make up for the errors of earlier ones.
     """
     by_filter = np.moveaxis(weight, layer.filter_axis, 0)
     rows = by_filter.reshape(layer.filters, layer.depth // (block or layer.depth), -1)
@@ -79,7 +80,8 @@ def _nearest(blocks: Array, scales: Array, bits: int) -> Array:
 def _best_block_scales(blocks: Array, bits: int, importance: Array | None) -> Array:
     """Return the scale for each block, among the `CANDIDATES`, that leaves the least squared error.
 
-    `importance` weights the error at each index of the depth. bfloat16 holds the scales exactly.
+    `blocks` is `[filters, blocks, block]`, and the result lacks the last axis. `importance` weights the error at each
+    index of the depth, and None weights all alike. A scale may be negative, and bfloat16 holds it exactly.
     """
     largest = np.take_along_axis(blocks, np.abs(blocks).argmax(-1)[..., None], -1)[..., 0]
     shares = np.ones(blocks.shape[1:], np.float32) if importance is None else importance.reshape(blocks.shape[1:])
