@@ -216,7 +216,10 @@ class Builder(Emitter):
 
     @contextmanager
     def drawing_again(self) -> Iterator[None]:
-        """Let the code after the block draw the same random numbers as the block did."""
+        """Let the code after the block draw the same random numbers as the block did.
+
+        On exit, the counts that number the draws and the unnamed layers go back to what they were on entry.
+        """
         counts = self._counts.copy()
         yield
         self._counts = counts
@@ -243,7 +246,10 @@ class Builder(Emitter):
         return for_user(dim) if self.in_user_code else dim
 
     def _declare(self, key: str, type: object) -> TensorType:
-        """Claim a key for an input or a variable, and return its type with this trace's sizes bound."""
+        """Claim a key for an input or a variable, and return its type with this trace's sizes bound.
+
+        A key that is reserved or already declared is an error.
+        """
         if not isinstance(type, TensorType):
             raise GraphcError(f"the type of '{key}' must be a tensor type such as f32[4], not {type!r}")
         require(not key.startswith(RESERVED), f"keys that start with '{RESERVED}' are reserved")
@@ -256,7 +262,10 @@ class Builder(Emitter):
         return type.bind(self.sizes)
 
     def input(self, name: str, type: TensorType, default: Init | Lazy | None = None) -> Value:
-        """Declare an input of the model. One with a `default` may be left out of the feeds."""
+        """Declare an input of the model. One with a `default` may be left out of the feeds.
+
+        Unlike a variable's key, its name gets no prefix from the enclosing scopes.
+        """
         if self.stand_ins is not None:
             if name in self.stand_ins:
                 return self.stand_ins.pop(name)
@@ -303,7 +312,10 @@ class Builder(Emitter):
             self.training, self.trainable = outer
 
     def is_frozen(self, key: str) -> bool:
-        """Say whether training leaves this variable alone, because `frozen` matches its key or `trainable` omits it."""
+        """Say whether training leaves this variable alone, because `frozen` matches its key or `trainable` omits it.
+
+        Both hold patterns of keys. If `trainable` is None, it omits nothing.
+        """
         return matches(key, self.frozen) or (self.trainable is not None and not matches(key, self.trainable))
 
     def random_counter(self) -> Value:
@@ -328,7 +340,11 @@ def can_be_guarded(a: Dim, b: Dim) -> bool:
 
 
 def named_outputs(b: Builder, result: Any) -> dict[str, Value]:
-    """Return what a model function returned as tensors by name."""
+    """Return what a model function returned as tensors by name.
+
+    A bare tensor is named `output`, and those of a tuple or a list `output0`, `output1` and so on. A mapping keeps its
+    names, and anything else is an error.
+    """
     if isinstance(result, Value):
         result = {"output": result}
     elif isinstance(result, tuple | list):

@@ -132,7 +132,10 @@ class ModelDefinition:
         return {key: type for key, type in types.items() if key in needed}, saved - types.keys()
 
     def _training_keys(self) -> dict[str, TensorType]:
-        """Return the type of each variable that the model declares in training, by key."""
+        """Return the type of each variable that the model declares in training, by key.
+
+        If the model cannot be traced for training, the result is empty.
+        """
         try:
             graph = self.traces(training=True).first
         except GraphcError:
@@ -148,7 +151,10 @@ class ModelDefinition:
         return model
 
     def with_dims(self, dims: Sizes) -> Self:
-        """Return the model with these first sizes for its named dimensions."""
+        """Return the model with these first sizes for its named dimensions.
+
+        The sizes of other dimensions stay, and the model is not traced again.
+        """
         model = copy.copy(self)
         model.dims = self.dims | dict(dims)
         return model
@@ -188,8 +194,10 @@ class ModelDefinition:
         return model
 
     def with_rewrite(self, rewrite: Rewrite, weights: Mapping[str, Lazy] | None = None) -> Self:
-        """Return the model with `rewrite` applied to each trace. `weights` holds the variables that the rewrite
-        declares.
+        """Return the model with `rewrite` applied to each trace, after its earlier rewrites.
+
+        `rewrite` takes a trace and whether it is for training, and returns the new graph. `weights` holds the values of
+        the variables that the rewrite declares, by key.
         """
         model = self.with_weights(weights or {})
         model.rewrites, model.widened = (*self.rewrites, rewrite), self.widened.difference(weights or ())
@@ -197,8 +205,10 @@ class ModelDefinition:
         return model
 
     def call_inside(self, b: Builder, inputs: dict[str, Value]) -> Outputs:
-        """Trace the model, with its weights, as a part of another model. The tensors in `inputs` stand for
-        its inputs.
+        """Trace the model, with its weights, as a part of the model that `b` builds, and return its outputs.
+
+        The tensors in `inputs` stand for its inputs, by name, and each is removed from that dict as the model takes it.
+        A model with a rewrite, such as a quantized one, is an error.
         """
         require(not self.rewrites, f"a quantized {self.name} cannot be a part of another model: quantize the whole")
         outer, b.stand_ins = b.stand_ins, inputs
@@ -213,7 +223,7 @@ class ModelDefinition:
         """Return the model's batch dimension, which is the first axis of an input, or None if no input has an axis.
 
         A named dimension is preferred to a number, and then a dimension that also leads the labels or an output. Inputs
-        with defaults do not count.
+        with defaults do not count. The inputs are those of `traces`, by default those of inference.
         """
         traces = traces or self.inference
         inputs = traces.builder.input_types
@@ -249,7 +259,9 @@ class ModelDefinition:
     ) -> Traces:
         """Trace the model anew in one mode. `finish` may change each trace's outputs, as by adding a loss.
 
-        `frozen` and `trainable` hold patterns of keys. `for_file` keeps an ONNX source's nodes where it can.
+        Training leaves alone the keys that match a pattern in `frozen` and, unless `trainable` is None, those that
+        match none in `trainable`. With `for_file`, the traces are for a portable file, and keep an ONNX source's nodes
+        where they can.
         """
 
         def trace(sizes: Sizes) -> tuple[Graph, Builder]:
@@ -282,7 +294,10 @@ class ModelDefinition:
 
 
 def _without_loss(graph: Graph, b: Builder) -> Graph:
-    """Return a trace without its output `loss`, and without the input `labels` unless something else needs that."""
+    """Return a trace without its output `loss`, and without the input `labels` unless something else needs that.
+
+    If the input is dropped, it is also removed from the `input_types` of the trace's builder `b`.
+    """
     graph = dataclasses.replace(graph, outputs={name: y for name, y in graph.outputs.items() if name != LOSS})
     labelled = {graph.inputs[LABELS]}
     for node in graph.nodes:
@@ -322,7 +337,10 @@ def _fitted(declared: Mapping[str, Lazy], weights: Mapping[str, Lazy]) -> dict[s
 
 
 def _at_users_line(error: GraphcError) -> GraphcError:
-    """Point the error at the innermost expression of the user's own code, columns included."""
+    """Point the error at the innermost expression of the user's own code in its traceback, and return the error.
+
+    An error that already has a location with a column keeps it.
+    """
     place, entry = None, error.__traceback__
     while entry:
         if is_user_frame(entry.tb_frame):

@@ -36,7 +36,11 @@ class _Independent(Initializer):
 
 
 def independent(draw: Draw, min_rank: int = 0) -> Initializer:
-    """Return an initializer that draws each element on its own."""
+    """Return an initializer that draws each element on its own.
+
+    `draw` takes a generator, the whole tensor's shape and the shape of the rows to draw, and returns those rows. A
+    variable of fewer than `min_rank` axes is an error.
+    """
     return _Independent(lambda rng, shape: draw(rng, shape, shape), min_rank, draw=draw)
 
 
@@ -44,7 +48,10 @@ Init = Initializer | bool | int | float | np.ndarray[Any, Any] | Sequence[Any]
 
 
 def first_value(init: Init, key: str, type: TensorType, seed: int) -> Lazy:
-    """Return a variable's first value. A random one depends on the seed and the key alone, not on other layers."""
+    """Return a variable's first value. A random one depends on the seed and the key alone, not on other layers.
+
+    A number fills the whole tensor, and an array must have the shape of `type`.
+    """
     shape = static(type.shape, f"the shape of '{key}'")
     if isinstance(init, Initializer):
         require(type.dtype.is_float, f"a random initializer needs floats, but '{key}' is {type}")

@@ -106,9 +106,11 @@ def _stand_in(name: str, function: Any) -> Any:
 
 @contextlib.contextmanager
 def intercepting(functions: dict[str, Any], handler: Handler, namespaces: Iterable[dict[str, Any]]) -> Iterator[None]:
-    """Send this thread's calls of `functions` to `handler` while the block runs.
+    """Send this thread's calls of `functions`, keyed by names such as `time.time`, to `handler` while the block runs.
 
-    The functions are replaced in their own modules, and in each of `namespaces` that has imported them by name.
+    What the handler returns is the call's result. The functions are replaced in their own modules, and in each of
+    `namespaces` that has imported them by name, and are put back on exit. Calls from the standard library, graphc,
+    NumPy, PyTorch, SymPy and mpmath go to the real functions.
     """
     stand_ins = {id(function): _stand_in(name, function) for name, function in functions.items()}
     spaces = {id(space): space for space in (*map(vars, (random, np.random, time, os)), *namespaces)}

@@ -102,8 +102,9 @@ def _namespace(space: Contents, wanted: Callable[[str], bool]) -> Holder:
 
 
 def _descriptors(x: object, found: Mapping[str, Any]) -> Holder:
-    """Return a holder for the slots of `x`, or for a closure's cells if `x` is None. Empty slots and cells
-    are skipped.
+    """Return a holder for the slots of `x`, or for a closure's cells if `x` is None.
+
+    `found` holds the slots' descriptors, or the cells, by name. Empty slots and cells are skipped.
     """
 
     def read() -> Contents:
@@ -138,7 +139,10 @@ def _fixed(contents: Contents) -> Holder:
 
 
 def holders_of(x: Any, wanted: Callable[[str], bool] = lambda name: True) -> Iterator[Holder]:
-    """Yield a holder for each group of members of `x`. Attributes are included only if their names are `wanted`."""
+    """Yield a holder for each group of members of `x`. Attributes are included only if their names are `wanted`.
+
+    The class or module of an installed library yields none, and a library's function none for its globals.
+    """
     if type(x) in _CONTAINERS:
         yield _container(x, type(x))
         return
@@ -238,7 +242,8 @@ class PythonState:
 
     Classes and Python modules cannot be copied, so a value that only they lead to is `shared` with the user: a class
     attribute, or a global of a method. A shared value is recorded only if the code, or `names`, mentions its name.
-    `is_leaf` says which objects not to look into.
+    `is_leaf` says which objects not to look into. `roots` holds the objects by the first part of their paths, and
+    `summarize` gives the fingerprint by which a value is compared later.
     """
 
     def __init__(
@@ -305,7 +310,11 @@ class PythonState:
         return [path for path in paths if self.summaries.get(path, self) != later.summaries.get(path, self)]
 
     def restore(self, is_chosen: Callable[[str], bool]) -> None:
-        """Put back the values that the chosen paths had."""
+        """Put back, in the objects themselves, the values that the chosen paths had when this state was recorded.
+
+        A chosen member that was added since is removed, and a chosen random generator is rewound. Writes into an array
+        are not undone.
+        """
         for path, holder, old, _ in self._reached:
             now = holder.read()
             new = {key: x for key, x in now.items() if key in old or not is_chosen(_joined(path, key))}

@@ -48,6 +48,9 @@ class Repeatable:
     The first trace calls the function itself. Each later trace calls a copy, with the closure, the globals and the
     random generators that the first trace started from. No copy can hold a file or a clock, so the first trace is also
     repeated: if it then gives another graph, that is an error.
+
+    `emit` takes the function or its copy, a builder and the tensors that the call was `given`. It calls the function,
+    and returns the outputs by name. `name` names the function in errors.
     """
 
     def __init__(self, name: str, function: Callable[..., Any], emit: Emit) -> None:
@@ -85,8 +88,10 @@ class Repeatable:
         return outputs
 
     def _trace_copy(self, first: _FirstTrace, b: Builder, given: Values) -> dict[str, Value]:
-        """Trace a fresh copy of the snapshot. It is an error if the copy draws other random numbers than the first
-        trace.
+        """Trace a fresh copy of the snapshot, and then undo what that did to the user's globals and classes.
+
+        Raise `NotOneModelError` if the copy draws other random numbers than the first trace, or if something else has
+        since changed a value that the copy shares with the user.
         """
         snapshot = Snapshot(self._function, _shared, self._state(self._function).shared.values())
         before = self._state(snapshot.value)
@@ -108,7 +113,8 @@ class Repeatable:
     ) -> tuple[dict[str, Value], list[Draw]]:
         """Trace the function, and return its outputs and the list of its calls of `random` and `np.random`.
 
-        `run` answers each of those calls.
+        `run` answers each of those calls. `state` lists the user's functions that `function` reaches, whose globals may
+        hold such a random function by name.
         """
         draws: list[Draw] = []
 

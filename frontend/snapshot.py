@@ -120,7 +120,10 @@ def _shallow_copy(x: Any) -> Any:
 
 
 def refuse_changes(first: Mapping[str, object], now: Mapping[str, object], exempt: Collection[str]) -> None:
-    """Refuse a new trace if the globals or class attributes that its code reads have other summaries than at first."""
+    """Raise `NotOneModelError` if a global or a class attribute that a model reads changed after its first trace.
+
+    `first` and `now` hold the fingerprints of those values by path. The paths in `exempt` may differ.
+    """
     if paths := [path for path in {**first, **now} if first.get(path) != now.get(path) and path not in exempt]:
         note = "keep the value in an attribute or an argument, of which the model has a copy; or make the model again"
         message = f"this mode or size needs a new trace, but {listing(paths, 3)} changed after the model was made"

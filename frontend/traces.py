@@ -19,6 +19,9 @@ class Traces:
     Most models are traced once. A model that needs a size as a number is traced again for each value of that size.
     `first` is the first graph that could be traced, `builder` is its builder, and `bound` holds the sizes that it
     needed.
+
+    `trace` traces the model with the given sizes bound, and the others open. A size that is needed as a number comes
+    from `dims`, and a batch size that `dims` lacks is 1. Any other missing size is an error.
     """
 
     def __init__(self, trace: Callable[[Sizes], tuple[Graph, Builder]], dims: Sizes) -> None:
@@ -47,7 +50,10 @@ class Traces:
         return same_numbers and all(sizes.values()) and all(guard.holds(sizes) for guard in self.first.input_guards)
 
     def at(self, sizes: Sizes) -> Graph:
-        """Return the graph for these sizes. It is `first` where that graph fits them, and otherwise a new trace."""
+        """Return the graph for these sizes. It is `first` where that graph fits them, and otherwise a new trace.
+
+        Sizes that break a guard are tried in a new trace too. If that fails, the guard's error is raised.
+        """
         if not all(sizes.values()):  # a trace takes each named dimension to be at least 1
             return self.again(sizes)
         bound = {name: sizes.get(name, size) for name, size in self.bound.items()}
@@ -84,7 +90,10 @@ class Traces:
         return dataclasses.replace(graph, nodes=(*unused.values(), *graph.nodes), weights=weights) if unused else graph
 
     def smallest_sizes(self, given: Sizes) -> dict[str, int]:
-        """Return a size for each named dimension of the inputs: the given one, or a small one that the model takes."""
+        """Return a size for each named dimension of the inputs: the given one, or a small one that the model takes.
+
+        It is an error if no small sizes are found that keep the model's guards.
+        """
         names = list(size_sources(self.builder.input_types))
         sizes = smallest_sizes(self.first.input_guards, {**self.bound, **given}, names)
         if sizes is None:

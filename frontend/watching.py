@@ -28,7 +28,10 @@ def layer_results(graph: Graph) -> dict[str, Node]:
 
 
 def with_watches(graph: Graph, layers: tuple[str, ...]) -> Graph:
-    """Return the graph with the result of each of these layers marked by a `Watch` and added as an output."""
+    """Return the graph with the result of each of these layers marked by a `Watch` and added as an output.
+
+    The output has the layer's name. An unknown layer is an error, and so is one with the name of an input or an output.
+    """
     if not layers:
         return graph
     results = layer_results(graph)

@@ -34,7 +34,11 @@ _CONVERT = (
 
 
 def read_weights(source: Weights) -> dict[str, Lazy]:
-    """Return the tensors of a file or a mapping, by key. They read a private copy, so the source may then change."""
+    """Return the tensors of a file or a mapping, by key. They read a private copy, so the source may then change.
+
+    The file is safetensors, an index of safetensors shards, or `.npz`. A pickle, such as PyTorch's own file, is an
+    error.
+    """
     if isinstance(source, Mapping):
         for key, value in source.items():
             if isinstance(value, Mapping):
@@ -58,8 +62,10 @@ def read_weights(source: Weights) -> dict[str, Lazy]:
 
 
 def shards_of(path: PathLike) -> dict[str, Path]:
-    """Return the shard file of each key, if `path` is an index such as model.safetensors.index.json, and
-    otherwise {}.
+    """Return the shard file of each key, if `path` is an index such as model.safetensors.index.json.
+
+    The result is {} unless the name ends in `.json` and the contents are no file of weights. A JSON file that is no
+    such index is an error, and so is a shard outside the index's folder.
     """
     if Path(path).suffix.lower() != ".json" or kind_of(path):
         return {}

@@ -25,7 +25,10 @@ def model_keys(given: Mapping[str, Lazy]) -> dict[str, Lazy]:
 
 
 def unwrapped(given: Mapping[str, Lazy], needed: Collection[str], source: str) -> Mapping[str, Lazy]:
-    """Remove a wrapper's prefix, such as `module.`, from the keys if all have it and the model's own keys do not."""
+    """Return the weights without a wrapper's prefix, such as `module.`, if all keys have it and none is in `needed`.
+
+    Otherwise they are returned as they are. Removing a prefix gives a warning, in which `source` names the weights.
+    """
     keys = list(model_keys(given))
     prefix = min((found[0] if (found := _WRAPPERS.match(key)) else "" for key in keys), key=len, default="")
     if not prefix or any(key in needed or not key.startswith(prefix) for key in keys):
@@ -49,8 +52,9 @@ class Skipped(NamedTuple):
 def fitting(
     given: Mapping[str, Lazy], needed: Collection[str], known: Mapping[str, TensorType]
 ) -> tuple[dict[str, Lazy], Skipped]:
-    """Return the given weights that fit a `known` variable in key and shape, and a list of the keys that were
-    skipped.
+    """Return the given weights that fit a `known` variable in key and shape, and the keys that were skipped.
+
+    Of the variables that are not given, only those in `needed` are listed as missing.
     """
     kept = {key: data for key, data in given.items() if key in known and data.type.shape == known[key].shape}
     missing, unexpected = [key for key in needed if key not in given], [k for k in model_keys(given) if k not in known]
@@ -58,7 +62,11 @@ def fitting(
 
 
 def averaged(given: Mapping[str, Lazy], source: str) -> dict[str, Lazy]:
-    """Return a checkpoint's weights with the moving averages in place of the parameters, once averaging has begun."""
+    """Return a checkpoint's weights with the moving averages in place of the parameters, once averaging has begun.
+
+    Before that, the weights stay as they are. A checkpoint that was trained without averages is an error, in which
+    `source` names it.
+    """
     require(HAS_AVERAGES in given, f"{source} holds no moving averages: train with ema")
     averages = {key.removeprefix(AVERAGE): data for key, data in given.items() if key.startswith(AVERAGE)}
     return {**given, **averages} if given[HAS_AVERAGES].load() else dict(given)

@@ -63,7 +63,10 @@ class Elaborator:
         self._known_facts: dict[int, Facts] = {}
 
     def model(self, model: Definition, settings: Mapping[str, Any]) -> dict[str, Value]:
-        """Run a model's body with these `settings` for its parameters, and return its outputs by name."""
+        """Run a model's body with these `settings` for its parameters, and return its outputs by name.
+
+        A parameter without a setting takes its default, and one without a default either is a named dimension.
+        """
         _, _, inputs, outputs, body = model.tree.children
         try:
             self._enter(model.module)
@@ -439,8 +442,10 @@ class Elaborator:
     def _call_definition(
         self, definition: Definition, args: list[Any], kwargs: dict[str, Any], label: str | None, place: Location
     ) -> Any:
-        """Run the body of a `def` with these arguments, and return its result. `label` names the scope of its
-        variables.
+        """Run the body of a `def` with these arguments, and return its result, or None if it ends without a `return`.
+
+        `label` names the scope of its variables. Without one, a `def` that itself declares variables gets a numbered
+        scope, and any other runs in the caller's. `place` is where the call stands, for errors.
         """
         given = registry.bind_arguments(definition.name, definition.signature, args, kwargs)
         limits.check(self.depth + 1, limits.CALL_DEPTH, "calls inside one another")

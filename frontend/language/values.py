@@ -162,12 +162,19 @@ def index(value: Any, subscripts: list[Any]) -> Any:
 
 
 def truth(value: Any) -> bool:
-    """Say whether a value counts as true in a condition. A size does if it is not 0."""
+    """Say whether a value counts as true in a condition. A size does if it is not 0.
+
+    If a size is 0 in some runs only, this raises `UnknownSizeError`. A tensor is an error.
+    """
     return not decide_equal(value, 0) if isinstance(value, Sym) else bool(value)
 
 
 def with_slice(x: Value, subscripts: list[Any], new: Any) -> Value:
-    """Return the whole new value of `x` after a write such as `x[:, start:] := new`."""
+    """Return the whole new value of `x` after a write such as `x[:, start:] := new`.
+
+    `subscripts` holds the slices in the brackets. Each must be `:`, except that one may have a start. `x` itself is not
+    written.
+    """
     starts = [(axis, each) for axis, each in enumerate(subscripts) if getattr(each, "start", each) is not None]
     is_open_ended = all(isinstance(each, slice) and each.stop is None and each.step is None for each in subscripts)
     require(is_open_ended and len(starts) <= 1, "a write takes `start:` on one axis, and `:` on those before it")

@@ -53,7 +53,10 @@ class Work:
         return max(count / most for count, most in zip(self.total(), LIMITS.values(), strict=True))
 
     def skip(self, counts: Counts) -> None:
-        """Count work without doing it."""
+        """Count work without doing it, and raise `LimitError` if the total then exceeds a limit.
+
+        `counts` holds the numbers of statements, operations and nodes, as `since` returns them.
+        """
         with self.unsure():
             self._steps += counts[0]
             self._operations += counts[1]
@@ -73,6 +76,8 @@ class Work:
     def turns(self, items: Sequence[Any], may_end_early: bool) -> Iterator[Any]:
         """Yield a loop's items, and raise `LimitError` early if its turns cost the same and the rest would exceed a
         limit.
+
+        `may_end_early` says that the loop's body may return, so that its remaining turns are not foreseen.
         """
         outer, before, equal_turns = self._repeats, self.since(self._unsure), 0
         last_turn: Counts = ()

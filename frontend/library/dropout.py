@@ -18,7 +18,10 @@ MASK_BITS = 24  # a float32 holds them exactly, and generated kernels compare fl
 
 
 def random_numbers(b: Builder, shape: Shape, name: str, bits: int = MOST_BITS) -> Value:
-    """Return uniform i32 numbers below `2 ** bits`, which differ with each step and with each call."""
+    """Return uniform i32 numbers below `2 ** bits`, which differ with each step and with each call.
+
+    `name` names the call site within the current scope, and the numbers depend on it.
+    """
     site = b.key(name)
     site = f"{site}#{b.next_name(MASK + site)}"  # two dropouts with one name still differ
     number = int.from_bytes(hashlib.sha256(site.encode()).digest()[:7], "little")
@@ -30,7 +33,10 @@ def random_numbers(b: Builder, shape: Shape, name: str, bits: int = MOST_BITS) -
 
 
 def keep_mask(x: Value, p: float, name: str | None = None) -> Value:
-    """Return flags in the shape of `x`, each false with probability `p`."""
+    """Return flags in the shape of `x`, each false with probability `p`.
+
+    The flags depend on `name`, which names the call site and is by default `dropout_0`, `dropout_1` and so on.
+    """
     b = builder_of(x)
     draws = random_numbers(b, x.shape, name or b.next_name("dropout"), MASK_BITS).astype(f32)
     return draws >= round(p * (1 << MASK_BITS))

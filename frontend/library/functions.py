@@ -255,7 +255,10 @@ def _repeated(places: Value, size: Dim, mode: Literal["reflect", "edge", "wrap"]
 
 
 def as_indices(x: Value) -> Value:
-    """Cast integers of any type to one that the indexing ops take: i32 stays, and the others become i64."""
+    """Cast integers of any type to one that the indexing ops take: i32 stays, and the others become i64.
+
+    A u64 is first clipped to the largest i64. Floats and bools are returned as they are, for the op to refuse.
+    """
     if x.dtype is u64:  # past 2^63 it would turn negative, and count from the end
         x = Minimum()(x, 2**63 - 1)
     return x.astype(i64) if x.dtype.is_integer and x.dtype is not i32 else x
@@ -307,7 +310,8 @@ def lrn(x: Value, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float =
 def product_along(x: Value, axis: int) -> Value:
     """Multiply the elements along an axis, which stays with size 1.
 
-    It multiplies one half by the other until one element is left, so that a zero gets the right gradient.
+    It multiplies one half by the other until one element is left, so that a zero gets the right gradient. The axis must
+    not be empty, and an open length raises `UnknownSizeError`.
     """
     while (length := int(x.shape[axis])) > 1:
         half = length // 2

@@ -16,7 +16,10 @@ MOST_USUAL_LAYERS = 4  # of one recurrent call
 
 
 def refuse_input_size(function: str, unnamed: Mapping[str, Any]) -> None:
-    """Raise if the arguments that a library function got by position seem to start with the size of its input."""
+    """Raise if the arguments that a library function got by position seem to start with the size of its input.
+
+    `unnamed` holds those arguments by the name of the parameter that each went to.
+    """
     x = unnamed.get("x")
     if isinstance(x, Value) and x.rank >= 2 and (misread := _misread(function, x, unnamed)):
         number = f"{unnamed[misread]:g}"

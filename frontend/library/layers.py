@@ -56,7 +56,10 @@ def _weight_and_bias(
     weight_init: Init | None,
     bias_init: Init | None,
 ) -> list[Value]:
-    """Return a layer's weight, and then its bias if it has one. Each is declared unless the caller gave a tensor."""
+    """Return a layer's weight, and then its bias if it has one. Each is declared unless the caller gave a tensor.
+
+    `type` is the weight's, and `outputs` is the length of the bias. An initializer of None means PyTorch's default.
+    """
     require(outputs >= 1, f"a layer needs at least one output channel, not {outputs}")
     bound = 1 / math.sqrt(max(1, math.prod(static(type.shape[1:]))))
     default = init.uniform(-bound, bound)
@@ -166,9 +169,10 @@ def transposed(
     groups: int,
     sizes: Shape | None = None,
 ) -> ConvTranspose:
-    """Return the `ConvTranspose` op for these arguments.
+    """Return the `ConvTranspose` op for these arguments, without applying it to the input `x`.
 
-    With "same" padding the result has the spatial `sizes`, by default the input's sizes times the stride.
+    With "same" or "same_lower" padding the result has the spatial `sizes`, by default the input's sizes times the
+    stride. Other padding ignores `sizes`.
     """
     count = len(kernel)
     strides, dilations = per_axis(stride, count, "stride"), per_axis(dilation, count, "dilation")
@@ -215,15 +219,19 @@ def batch_norm(
 
 
 def learns_statistics(b: Builder, scale: Value, shift: Value, *stored: Value) -> bool:
-    """Say whether a batch norm uses the batch's statistics, and moves its `stored` statistics toward them."""
+    """Say whether a batch norm should use the batch's statistics, and move its `stored` mean and variance toward them.
+
+    It should in training, unless those statistics or all its parameters are frozen.
+    """
     return b.training and not has_frozen_statistics(b, scale, shift, *stored)
 
 
 def has_frozen_statistics(b: Builder, scale: Value, shift: Value, *stored: Value) -> bool:
-    """Say whether a batch norm keeps its statistics in training, because `freeze` names them or all its parameters are
-    frozen.
+    """Say whether a batch norm keeps its `stored` mean and variance in training.
 
-    The statistics are not parameters, so leaving them out of `trainable` does not freeze them.
+    It does if `b.frozen` matches one of their keys, or if all its parameters are frozen. A norm without parameters also
+    does if `b.trainable` is empty, as when only adapters are trained. The statistics are not parameters, so leaving
+    them out of `trainable` does not freeze them.
     """
     if any(matches(key, b.frozen) for key in _keys_of(b, stored)):
         return True
@@ -251,6 +259,9 @@ def normalize_by_batch(
 
     A batch with one value for each channel has no variance to learn from, so in training it leaves the stored
     statistics as they are.
+
+    The caller assigns the new statistics to the variables. With `unbiased`, the stored variance moves toward the
+    batch's variance times n / (n - 1).
     """
     b, axes = builder_of(x), batch_axes(x.rank)
     y, mean, variance = b.emit_all(BatchNormTraining(eps), x, scale, shift)

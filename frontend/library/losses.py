@@ -179,7 +179,11 @@ def binary_cross_entropy(x: Value, label: Value, reduction: Reduction = "mean", 
 
 
 def _numbers(given: Any, what: str) -> Any:
-    """Convert an array or a tensor of weights to nested tuples, so that a loss can be compared and printed."""
+    """Convert an array or a tensor of weights to nested tuples, so that a loss can be compared and printed.
+
+    None stays None, and a scalar becomes a float. A weight that is negative or not finite is an error, in which `what`
+    names the weights.
+    """
     if given is None:
         return None
     with reading(what, "an array of numbers"):
@@ -197,7 +201,10 @@ class BuiltInLoss:
     split: Sequence[Sequence[int]] | None = field(default=None, kw_only=True)
 
     def scored(self, outputs: Mapping[str, Any]) -> str:
-        """Return the name of the output that the loss scores."""
+        """Return the name of the output that the loss scores.
+
+        It is `output`, or the first of `outputs` if that is None. A name that `outputs` lacks is an error.
+        """
         if self.output is not None and self.output not in outputs:
             raise unknown("output", self.output, outputs)
         return self.output or next(iter(outputs))
@@ -211,7 +218,10 @@ class BuiltInLoss:
 
 
 def label_input(b: Builder, type: TensorType) -> Value:
-    """Return the input `label`, and declare it with this type if the model does not have it yet."""
+    """Return the input `label`, and declare it with this type if the model does not have it yet.
+
+    An axis whose size depends on the data is declared with a new named dimension, `label_<axis>`.
+    """
     if LABEL in b.inputs:
         return b.inputs[LABEL]
     # A size that only the run tells gets a name of its own here. The loss then needs the two equal.
@@ -330,7 +340,10 @@ class BinaryCrossEntropy(BuiltInLoss):
 
 @dataclass(frozen=True)
 class ForeignLoss:
-    """This wraps a loss that was written for another library. `emit` gets the builder and the model's first output."""
+    """This wraps a loss that was written for another library. `emit` gets the builder and the model's first output.
+
+    `class_axis` returns the output's axis of classes, or None unless the labels name classes.
+    """
 
     name: str
     emit: Callable[[Builder, Value], Value] = field(repr=False, compare=False)
@@ -363,8 +376,9 @@ def emit_loss(loss: Loss, b: Builder, outputs: Mapping[str, Value]) -> Value:
 
 
 def repeatable_loss(loss: Loss) -> Loss:
-    """Wrap a user's loss function so that later traces, for evaluation or another size, see it as the first
-    trace did.
+    """Wrap a user's loss function so that later traces, for evaluation or another size, see it as the first trace did.
+
+    Any other kind of loss, and a function that is wrapped already, is returned as it is.
     """
     if isinstance(loss, BuiltInLoss | str | Repeatable | ForeignLoss):
         return loss
@@ -381,7 +395,8 @@ def _arguments(loss: Callable[..., Any], b: Builder, outputs: Mapping[str, Value
     """Return the keyword arguments for a user's loss function, chosen by the names of its required parameters.
 
     A parameter may name an input, an output, `outputs`, or the builder as `b` or `builder`. One parameter of any other
-    name gets the first output.
+    name gets the first output. It is an error if there are two such parameters, if that one is `label`, or if the
+    function also takes an output by name or `outputs`.
     """
     known: dict[str, Any] = {"b": b, "builder": b, "outputs": dict(outputs), **b.inputs, **outputs}
     names = required_names(loss)

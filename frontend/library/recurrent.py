@@ -119,8 +119,9 @@ def stacked(
     """Run a stack of recurrent layers over `[T, N, features]`, and return the top layer's outputs, then the last
     states.
 
-    `parameters` gives a layer's weights by its index, and `ends` holds the sequence lengths or is empty. Dropout acts
-    between the layers.
+    `parameters` gives a layer's W, R and B, in ONNX's layout, by its index. `states` holds the first states, each
+    `[layers * directions, N, hidden]` as the last ones are, and the outputs are `[T, N, directions * hidden]`. `ends`
+    holds one tensor of sequence lengths, or is empty. Dropout acts between the layers, even outside training.
     """
     ways, lasts = len(op.reversals), []
     for layer in range(layers):
@@ -144,7 +145,10 @@ def checked_lengths(lengths: Value, steps: Dim) -> Value:
 
 
 def _parameters(op: Recurrent, x: Value, width: int, hidden: int, layer: int) -> list[Value]:
-    """Declare one layer's params under PyTorch's keys, and return them as ONNX's operands W, R and B."""
+    """Declare one layer's params under PyTorch's keys, and return them as ONNX's operands W, R and B.
+
+    `width` is the number of the layer's input features. `x` gives only the builder and the element type.
+    """
     b, rows = builder_of(x), op.gates * hidden
     first = init.uniform(-1 / math.sqrt(hidden), 1 / math.sqrt(hidden))
 

@@ -41,15 +41,20 @@ def bind_arguments(
 
 
 def _call(name: str, split: Any, arguments: Iterable[Any], call: Callable[[], Any]) -> Any:
-    """Run a library function's body as graphc's own code, under the `split` strategy if the caller gave one."""
+    """Run a library function's body as graphc's own code, under the `split` strategy if the caller gave one.
+
+    `call` is the body. `arguments` holds the function's arguments, whose tensors the entries of `split` stand for.
+    """
     emitter = TRACING.get(None)  # initializers are made outside of traces too
     with emitter.called_by(user_code=False) if emitter else nullcontext():
         return call() if split is None else with_split(cast(Any, current_emitter()), name, split, arguments, call)
 
 
 def function(name: str | None = None) -> Callable[[Function], Function]:
-    """Return a decorator that adds a function to the library, and checks each call's arguments against its
-    annotations.
+    """Return a decorator that adds a function to the library, and checks each call's arguments against its annotations.
+
+    The library's name for it is `name`, by default the function's own. The decorated function also takes the keyword
+    `split`, which says how ranks divide its operands.
     """
 
     def enter(body: Function) -> Function:

@@ -83,7 +83,8 @@ def _nearest(x: Value, sizes: Sequence[Dim], scales: Sequence[float]) -> Value:
 def scaled(length: Dim, scale: float) -> Dim:
     """Return `floor(length * scale)`.
 
-    An open length needs a scale that float32 multiplies exactly, such as 2, 1.5 or 0.25.
+    An open length needs a scale that float32 multiplies exactly, such as 2, 1.5 or 0.25. With any other scale, it
+    raises `UnknownSizeError`.
     """
     numerator, denominator = scale.as_integer_ratio()
     if isinstance(length, Sym) and denominator <= 256 and not 1 < scale < 1.5:
@@ -94,7 +95,8 @@ def scaled(length: Dim, scale: float) -> Dim:
 def agrees_on_sizes(old: Shape, new: Shape, scales: Sequence[float]) -> bool:
     """Say whether ONNX's Resize with these scales would resize the shape `old` to `new`.
 
-    It would not if a scale other than 1 keeps the size, since onnxruntime skips such a resize.
+    It would not if a scale other than 1 keeps the size, since onnxruntime skips such a resize. The shapes and the
+    scales cover the same axes. Without scales, the answer is yes.
     """
     for length, count, scale in zip(old, new, scales, strict=False):
         if isinstance(length, int) and scale != 1 and count == length:

@@ -52,6 +52,8 @@ def grid_sample(
 def _taps(place: Value, size: Dim, mode: Mode, padding: Padding, align_corners: bool) -> list[Tap]:
     """Return the taps along one axis that interpolate a position from -1 to 1: one for nearest, two for linear, four
     for cubic.
+
+    A tap is an index that is clamped to the axis, its weight, and whether it lay inside the image before clamping.
     """
     place = (place + 1) / 2 * (size - 1) if align_corners else ((place + 1) * size - 1) / 2
     if mode != "cubic":

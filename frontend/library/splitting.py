@@ -37,7 +37,7 @@ def with_split(b: Builder, name: str, split: Any, arguments: Iterable[Any], call
     """Run `call` so that the nodes it emits carry this split request, check the split, and return the call's result.
 
     The split's entries stand for the tensor arguments, and then for the variables that the call declares. Entries may
-    be left off the end.
+    be left off the end. `name` names the library function in errors.
     """
     request, first, outer = SplitRequest(checked_counts(split)), len(b.nodes), b.request
     b.request = request

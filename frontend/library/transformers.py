@@ -39,7 +39,11 @@ def attention(
 def attend(
     q: Value, k: Value, v: Value, mask: Value | None, causal: bool, scale: float | None, dropout: float
 ) -> Value:
-    """Compute attention, and apply its `dropout` whether or not the trace is for training."""
+    """Compute scaled dot-product attention on `[N, heads, T, D]`, with `dropout` even if the trace is for inference.
+
+    `mask` broadcasts to the scores `[N, heads, T, S]`: floats are added to them, and bools are true where a query may
+    attend. A `scale` of None means 1 / sqrt(D).
+    """
     b, rest = builder_of(q), []
     if scale is None:
         scale = 1 / math.sqrt(max(1, *static(q.shape[3:], "attention's default scale")))

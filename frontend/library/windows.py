@@ -26,8 +26,9 @@ class Window(NamedTuple):
 
 
 def per_axis(value: PerAxis, count: int, what: str, least: int = 1) -> Ints:
-    """Return one number for each of `count` axes, from a single number or a list. `what` names the argument
-    in errors.
+    """Return one number for each of `count` axes, from a single number or a list.
+
+    A list of another length is an error, and so is a number below `least`. `what` names the argument in errors.
     """
     values = (value,) * count if isinstance(value, int) else tuple(value)
     require(len(values) == count, f"{what} takes one number or {count}, not {list(values)}")
@@ -45,7 +46,10 @@ def split_padding(totals: Sequence[Dim], lower: bool) -> Shape:
 
 
 def explicit_padding(pad: PerAxis | Literal["valid"], count: int) -> Ints:
-    """Return the padding at the starts of `count` axes and then at their ends. "valid" means no padding."""
+    """Return the padding at the starts of `count` axes and then at their ends. "valid" means no padding.
+
+    `pad` is one number for all ends, one for both ends of each axis, or already `2 * count` numbers in that order.
+    """
     if isinstance(pad, str):
         return (0,) * 2 * count
     if not isinstance(pad, int) and len(pad) == 2 * count:

@@ -52,8 +52,11 @@ class Scope:
     numbered: Counter[str] = field(default_factory=Counter)  # how many of each initializer's keys have a number
 
     def get(self, name: str, role: Role = "data", node: onnx.NodeProto | None = None, index: int = 0) -> Value:
-        """Return the value of this name. For an initializer, `role` and the reading `node` and input `index` decide its
-        kind.
+        """Return the value of this name. An initializer is declared in the builder at its first use.
+
+        Whether it becomes a param, a state or a constant follows from the `node` that reads it, at input `index`, and
+        from `role`: "weight" is a layer's weight, "statistic" a batch norm's mean or variance, "constant" a tensor that
+        is never trained, and "data" any other operand.
         """
         if name not in self.initializers:
             return self.values[name]
@@ -112,6 +115,9 @@ class Scope:
     def _as_given(self, key: str, data: Lazy, use: Use) -> Use:
         """Adjust a use to the weights that will replace the file's, which an earlier release may have saved with other
         variables.
+
+        A constant that those weights hold becomes a buffer, and a tensor of repeated rows that they hold whole a
+        parameter. One number that the exporter computed, and that they lack, becomes a constant.
         """
         if key in self.given and use.kind == "constant":
             return Use("buffer")
@@ -165,7 +171,11 @@ class OnnxNode:
         return [self.input(index) for index in range(max(1, len(self.proto.input)))]
 
     def array(self, index: int) -> Array:
-        """Return the value of an input, which must be known at compile time."""
+        """Return the value of an input, which must be known at compile time.
+
+        The array holds objects if the value has named dimensions in it. If the value is not known, this raises a
+        `GraphcError`, after which the node is kept opaque or traced again for one size.
+        """
         return known_value(self.input(index), self.scope.known, f"input {index} of {self.op_type}")
 
     def dims(self, index: int) -> list[Dim]:

@@ -53,7 +53,11 @@ def convert_nodes(scope: Scope, nodes: Sequence[onnx.NodeProto], results: Collec
 
 
 def _convert(scope: Scope, node: onnx.NodeProto, results: Collection[str], is_beside_quantizing: bool) -> None:
-    """Convert one node to graphc's own ops or to an opaque node, and store its outputs in the scope."""
+    """Convert one node to graphc's own ops or to an opaque node, and store its outputs in the scope.
+
+    `results` names the graph's outputs. `is_beside_quantizing` says that the node reads a `DequantizeLinear` or feeds a
+    `QuantizeLinear`, in which case a portable file keeps it as it is, if it depends on an input.
+    """
     kind, b = label_of(node), scope.b
     if kind == "Identity" and node.input[0] in scope.initializers and node.output[0] not in results:
         # How PyTorch's exporter stores a tensor that equals another. It becomes a variable of its own again.
@@ -110,7 +114,10 @@ def _converter(scope: Scope, node: onnx.NodeProto) -> Converter:
 
 
 def _native(n: OnnxNode) -> Sequence[Value]:
-    """Convert a node to graphc's own ops, and return one value for each output that has a name."""
+    """Convert a node to graphc's own ops, and return one value for each output that has a name.
+
+    Raise `NoNativeFormError` if those ops cannot express the node, and another `GraphcError` if its converter fails.
+    """
     converter = _converter(n.scope, n.proto)
     attributes, problems = converter.attributes(n.proto)
     if problems:
@@ -127,7 +134,8 @@ def _native(n: OnnxNode) -> Sequence[Value]:
 def _opaque_in_place_of(scope: Scope, node: onnx.NodeProto, error: GraphcError, is_quantized: bool) -> Sequence[Value]:
     """Emit a node as opaque after its converter failed with `error`, and return its outputs.
 
-    The error is raised instead if a trace for one size would mend it, or if the node is not valid.
+    The error is raised instead if a trace for one size would mend it, or if the node is not valid. `is_quantized` lets
+    onnxruntime fuse the node with the quantized nodes around it.
     """
     b, reason = scope.b, error.message
     if isinstance(error, NoNativeFormError):

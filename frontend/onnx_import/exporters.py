@@ -70,7 +70,10 @@ class Signature:
 
 
 def restore_biases(graph: onnx.GraphProto) -> None:
-    """Give back to each layer the bias that the dynamo exporter removed for being zeros, so that it can be trained."""
+    """Give back to each layer the bias that the dynamo exporter removed for being zeros, so that it can be trained.
+
+    The graph is changed in place: the node gets a third input, an initializer of zeros named `<the bias's key>#zero`.
+    """
     nodes = [node for node in graph.node if _property(node, RULE).startswith(BIAS_REMOVED) and len(node.input) == 2]
     if not nodes:
         return
@@ -100,6 +103,8 @@ def _arguments(node: onnx.NodeProto) -> list[str]:
 def layer_of(node: onnx.NodeProto) -> str:
     """Return a string that identifies the node's layer. It is equal for two calls of one layer, if the file records
     that.
+
+    If the file records no layer, the string is the name of the node's first output.
     """
     return str(_property(node, SCOPES).rpartition(",")[0] or node.output[0])
 
@@ -137,7 +142,10 @@ def has_folded_batch_norms(nodes: list[onnx.NodeProto]) -> bool:
 
 
 def is_activation(clip: onnx.NodeProto, bounds: tuple[float, float]) -> bool:
-    """Say whether a Clip was a ReLU6 or a hard tanh, and not a clamp. Their gradients differ at the bounds."""
+    """Say whether a Clip was a ReLU6 or a hard tanh, and not a clamp. Their gradients differ at the bounds.
+
+    The dynamo exporter's record of the node decides. Where that names neither, only `bounds` of (0, 6) count as one.
+    """
     source = _property(clip, FX_NODE)
     if "aten.clamp" in source:
         return False

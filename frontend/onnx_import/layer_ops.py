@@ -196,7 +196,9 @@ def lrn(n: OnnxNode, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias
 def dropout(n: OnnxNode, *, ratio: float = 0.5, seed: int = 0) -> list[Value]:
     """Convert a dropout, and return its result and its mask.
 
-    It drops elements when graphc trains, whichever mode the file was exported in.
+    It drops elements when graphc trains, whichever mode the file was exported in. In inference it drops nothing, and
+    its mask is all true. But if a file that is not PyTorch's asks there for a random mask as an output, this raises
+    `NoNativeFormError`.
     """
     x = n.input()
     p = n.number(1, ratio) if n.b.training or n.number(2, False) else 0

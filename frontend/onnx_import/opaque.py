@@ -31,7 +31,8 @@ def emit_opaque(
     """Emit an ONNX node as an opaque node, and return one value for each output that has a name.
 
     `types` are the outputs' types if a converter has worked them out; otherwise they are inferred. `reason` says why
-    graphc's own ops could not serve.
+    graphc's own ops could not serve. `quantized` lets onnxruntime fuse the node with the quantized nodes around it. A
+    node that is sure to repeat an earlier one gets that one's values.
     """
     opsets = opsets_for(node, scope.opsets)
     require(domain_of(node) in opsets, f"the model does not import its domain '{node.domain}'")
@@ -117,7 +118,10 @@ def _known_tensor(scope: Scope, name: str, x: Value) -> onnx.TensorProto | None:
 
 
 def _new_dim(scope: Scope, node: onnx.NodeProto) -> Dim:
-    """Return a new size that only a run can tell. It is a named dimension less 1, since the size may be 0."""
+    """Return a new size that only a run can tell. It is a named dimension less 1, since the size may be 0.
+
+    The name comes from the node's op, and is added to the builder's `found_dims`.
+    """
     b = scope.b
     name = f"{re.sub(r'[^A-Za-z]', '', node.op_type)}_{len(b.found_dims)}"
     while name in dim_names(dim for type in b.input_types.values() for dim in type.shape):

@@ -21,7 +21,8 @@ def open_shape(n: OnnxNode) -> Shape | None:
     """Return the shape of the node's first result, or None unless its input has open sizes and this module has a rule
     for its op.
 
-    ONNX's inference loses an open size as soon as it has to compute with it.
+    ONNX's inference loses an open size as soon as it has to compute with it. For a convolution, this adds guards to the
+    builder, and nodes that nothing reads.
     """
     kind = label_of(n.proto)
     if kind not in (*CONVOLUTIONS, "DepthToSpace", "SpaceToDepth") or n.proto.input[0] in n.scope.foreign:
@@ -41,8 +42,9 @@ def open_shape(n: OnnxNode) -> Shape | None:
 
 
 def without_unsure_sizes(node: onnx.NodeProto, index: int, proto: onnx.TypeProto) -> onnx.TypeProto:
-    """Return the type of the node's result `index`, without the sizes on which inference and onnxruntime can
-    disagree.
+    """Return the type of the node's result `index`, without the sizes on which inference and onnxruntime can disagree.
+
+    `proto` is the inferred type, and may be changed in place.
     """
     tensor = proto.tensor_type
     if node.op_type == "STFT" and tensor.elem_type:  # for a signal of open length, inference lacks even the rank

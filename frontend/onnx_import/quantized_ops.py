@@ -97,14 +97,21 @@ def _blocks(x: Value, scale: Value, axis: int, block_size: int) -> dict[str, int
 
 
 def _floats(n: OnnxNode, index: int, axis: int = 1) -> Value:
-    """Dequantize input `index` with the scale and the zero point that follow it."""
+    """Dequantize input `index` with the scale and the zero point that follow it.
+
+    A scale that is a vector runs along `axis`.
+    """
     q = _input(n, index)
     _supported(q.dtype in BYTES, "8-bit integers")
     return Dequantize()(q, *_parameters(n, index + 1, q, axis))
 
 
 def _integers(n: OnnxNode, y: Value, index: int, axis: int = 1, dtype: DType | None = None) -> Value:
-    """Quantize the result `y` with the scale at input `index` and the zero point after it."""
+    """Quantize the result `y` with the scale at input `index` and the zero point after it.
+
+    A scale that is a vector runs along `axis`. The integers have the zero point's type, or without one `dtype`, by
+    default the type of input 0.
+    """
     parameters = _parameters(n, index, y, axis)
     dtype = parameters[1].dtype if parameters[1:] else dtype or _input(n, 0).dtype
     _supported(dtype in BYTES, "8-bit integers")
@@ -152,7 +159,10 @@ def _dynamic_quantize_linear(n: OnnxNode) -> list[Value]:
 
 
 def _centred(n: OnnxNode, index: int, axis: int) -> tuple[Value, Value]:
-    """Return an operand of an integer product minus its zero point, first as i32 and then as floats."""
+    """Return an operand of an integer product minus its zero point, first as i32 and then as floats.
+
+    The operand is input `index`. Its zero point is input `index + 2`, and runs along `axis` if it is a vector.
+    """
     q = _input(n, index)
     require(q.dtype in BYTES, f"it takes 8-bit integers, not {q.type}")
     zero_point = _shaped(_input(n, index + 2), q, axis) if n.has(index + 2) else n.b.constant(0, q.dtype)

@@ -53,7 +53,7 @@ def read_onnx(
     """Read an ONNX model, and return its source. With `until`, the model ends at the value of that name.
 
     `libraries` hold its custom ops, and `weights` are the weights that will replace the file's. A tuned file is read
-    only with `converters` for its own ops.
+    only with `converters` for its own ops. Those are keyed by domain and op type, and are tried before graphc's own.
     """
     stored = ModelFile(source)
     path = stored.path

@@ -63,8 +63,11 @@ Converters = Mapping[tuple[str, str], Converter]  # by domain and op type
 def converts(
     *op_types: str, fixed: tuple[int, ...] = (), outputs: int | None = 1, whole: bool = False
 ) -> Callable[[Function], Function]:
-    """Return a decorator that registers a function as the converter of these ONNX ops. `Converter` explains the
-    options.
+    """Return a decorator that registers a function as the converter of these ONNX ops.
+
+    `fixed` lists the inputs that must be known at compile time, and `outputs` is the most outputs that it gives, or
+    None for any number. `whole` says that it emits several ops where onnxruntime has one kernel, so that a portable
+    file keeps the node as it is.
     """
 
     def enter(function: Function) -> Function:

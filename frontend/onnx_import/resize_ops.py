@@ -118,7 +118,11 @@ def _as_one_op(
 
 
 def _source_places(transform: Coordinates, length: int, count: int, scale: float, region: list[float]) -> Array:
-    """Return the fractional position in the input of each of the `count` elements of a resized axis."""
+    """Return the fractional position in the input of each of the `count` elements of a resized axis.
+
+    `length` is the axis's old length. Only "tf_crop_and_resize" uses `region`, the crop's start and end as shares of
+    the axis.
+    """
     out, (start, end) = np.arange(count, dtype=np.float32), region
     match transform:
         case "tf_half_pixel_for_nn":

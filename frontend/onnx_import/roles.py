@@ -92,8 +92,9 @@ class Roles:
                 distinct.append(name)
 
     def use(self, name: str, node: onnx.NodeProto | None, index: int, is_weight: bool) -> Use:
-        """Return what the tensor is as input `index` of the node. `is_weight` says that a layer takes it as a
-        weight.
+        """Return what the tensor is as input `index` of the node. `is_weight` says that a layer takes it as a weight.
+
+        With None for `node`, as for an output of the graph, the use has no owner: it is that of the tensor itself.
         """
         if name in self._recorded:
             return Use(self._recorded[name], doubt=RECORDED)
@@ -113,7 +114,10 @@ class Roles:
         return use
 
     def statistic(self, name: str, node: onnx.NodeProto, index: int) -> Use:
-        """Return the use of a tensor as the mean or the variance of a batch norm."""
+        """Return the use of a tensor as the mean or the variance of a batch norm.
+
+        It is a buffer. If its values are all equal, each layer and input `index` that takes it owns a copy.
+        """
         return Use("buffer", self._owner(node, index) if self._is_merged_vector(name) else None)
 
     def is_folded(self, name: str) -> bool:

@@ -52,6 +52,9 @@ def known_value(x: Value, cache: dict[Node, Array], what: str) -> Array:
     """Compute the value of `x` at compile time. The array holds objects if the value has named dimensions in it.
 
     `cache` keeps the values of nodes between calls, and `what` names the value in the error if it cannot be computed.
+
+    The error is a `NoNativeFormError` if the value depends on an input, a variable or an op with several results, such
+    as an opaque node. It is an `UnknownSizeError` if it needs an open size as a number.
     """
 
     def operands(node: Node) -> tuple[Node, ...]:
@@ -103,8 +106,9 @@ def _settled(result: Any, node: Node) -> Array:
 
 
 def _evaluate(node: Node, operands: list[Array], x: Value, what: str) -> Any:
-    """Compute one node from its operands' values, or raise `UnknownSizeError` if that needs an open size as a
-    number.
+    """Compute one node from its operands' values, or raise `UnknownSizeError` if that needs an open size as a number.
+
+    `x` is the value that is wanted in the end, whose builder holds the weights, and `what` names it in the error.
     """
     op, names = node.op, _names(operands)
     if isinstance(op, Size):
@@ -132,7 +136,7 @@ def _toward_zero(a: Dim, b: Dim) -> Dim:
 
 
 def _is_equal(a: Dim, b: Dim) -> bool:
-    """Say whether two sizes are equal.
+    """Say whether two sizes are equal, and raise `UnknownSizeError` if that depends on the open sizes.
 
     Exporters compare sizes with -1, which a size never is, though its expression may not show that.
     """

@@ -38,7 +38,10 @@ def check_nesting(nodes: Iterable[onnx.NodeProto], depth: int = 1) -> None:
 
 
 def without_functions(model: onnx.ModelProto) -> onnx.ModelProto:
-    """Return the model with its local functions inlined. A node records its function's opset if the model's differs."""
+    """Return the model with its local functions inlined. A node records its function's opset if the model's differs.
+
+    A model without functions is returned as it is. Otherwise the argument's own opsets and nodes are changed too.
+    """
     if not model.functions:
         return model
     import onnx_ir  # it takes 40 MiB and half a second, which other models are spared
@@ -82,7 +85,8 @@ def _check_inlined_size(model: onnx.ModelProto) -> None:
 def ordered_nodes(graph: onnx.GraphProto, results: list[str], outer: Collection[str] = ()) -> list[onnx.NodeProto]:
     """Return the nodes that `results` need, each after its inputs, and in the file's order if that order is valid.
 
-    `outer` names the values of enclosing graphs that a subgraph may read.
+    `outer` names the values of enclosing graphs that a subgraph may read. A cycle is an error, and so is a value that
+    is defined twice, or needed and not defined.
     """
     given = given_names(graph)
     nodes, makers = list(graph.node), dict[str, int]()

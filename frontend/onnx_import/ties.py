@@ -111,7 +111,10 @@ def _in_order_of_use(nodes: Sequence[onnx.NodeProto], names: Iterable[str]) -> l
 
 
 def _is_called_again(a: str, b: str, keys: Collection[str]) -> bool:
-    """Say whether two module paths name the same module. TorchScript names the second call of `fc` as `fc_1`."""
+    """Say whether two module paths name the same module. TorchScript names the second call of `fc` as `fc_1`.
+
+    A path under which one of the tensors' `keys` lies is a module of its own, even if it ends in such a number.
+    """
 
     def first_call(path: str) -> str:
         is_real = any(key.startswith(f"{path}.") for key in keys)
