@@ -24,7 +24,8 @@ annotations_of: Callable[[Any], dict[str, Any]] = cache(typing.get_type_hints)
 def coerce(value: Any, annotation: Any, what: str) -> Any:
     """Return `value` in the form that `annotation` asks for, such as a tuple for a list, or an int for a NumPy integer.
 
-    A value that does not fit raises a GraphcError, whose message calls the value `what`.
+    A value that does not fit raises a GraphcError, whose message calls the value `what`. If that value is an open size,
+    the error is an UnknownSizeError.
     """
     try:
         return _coerce(value, annotation)

@@ -115,7 +115,10 @@ class Sym:
         return _decide_at_most(other + 1, self) if _is_dim(other) else self._needs_size(other)
 
     def _needs_size(self, other: object = None) -> Dim:
-        """Raise an UnknownSizeError for arithmetic that needs a number, unless `other` is a tensor that can do it."""
+        """Raise an UnknownSizeError for arithmetic that needs a number.
+
+        If `other` is a tensor, return NotImplemented instead, so that Python tries the tensor's own operator.
+        """
         if hasattr(other, "emitter"):  # a tensor can take the size at run time
             return NotImplemented  # type: ignore[no-any-return]
         raise UnknownSizeError("this arithmetic", dim_names([self, other]))

@@ -42,7 +42,10 @@ class Emitter:
 
     @classmethod
     def extending(cls, graph: Graph) -> Self:
-        """Return an emitter that adds to `graph`: it starts with the graph's nodes, weights, variables and guards."""
+        """Return an emitter that adds to `graph`: it starts with the graph's nodes, weights, variables and guards.
+
+        The graph itself does not change, and its outputs are not carried over.
+        """
         emitter = cls()
         emitter.nodes, emitter.weights = list(graph.nodes), dict(graph.weights)
         emitter.keys, emitter.latest = dict(graph.versions), {**graph.variables, **graph.updates}
@@ -51,7 +54,10 @@ class Emitter:
 
     @contextmanager
     def called_by(self, user_code: bool) -> Iterator[None]:
-        """Set `in_user_code` for the duration of the block."""
+        """Set `in_user_code` to `user_code` within the block, and restore its old value on exit.
+
+        While it is true, values show their open sizes as `UserSize`s, whose `==` asks about the size in a run.
+        """
         outer, self.in_user_code = self.in_user_code, user_code
         try:
             yield
@@ -86,7 +92,8 @@ class Emitter:
     def lift(self, x: Operand, dtype: DType | None = None) -> Value:
         """Return `x` as a value of this graph, emitting a node for a number, an array or an open size.
 
-        Such a node has the element type `dtype`, if that is given. A tensor keeps its own type.
+        Such a node has the element type `dtype`, if that is given. A tensor keeps its own type, and one from another
+        emitter raises a GraphcError.
         """
         if isinstance(x, Value):
             require(x.emitter is self, "this tensor belongs to another trace of the model")
@@ -97,9 +104,10 @@ class Emitter:
         return self.constant(x, dtype)
 
     def constant(self, data: Any, dtype: DType | None = None) -> Value:
-        """Emit a number or an array as a constant, by default in the type that `DType.default_for` chooses.
+        """Emit a number or an array as a constant. Without `dtype`, floats become f32, and integers but i32 become i64.
 
-        A large constant becomes a weight, whose key is a hash of its data.
+        Floats with a `dtype` that is no float type raise a GraphcError, as do values that do not fit. A constant of
+        more than `INLINE_ELEMENTS` elements becomes a weight, whose key is a hash of its data.
         """
         try:
             array = np.array(data)
@@ -119,7 +127,8 @@ class Emitter:
     def table(self, recipe: object, shape: Shape, make: Callable[[], Array]) -> Value:
         """Emit a constant table of i32 indices. Unless it is small, `make` is called only when its data is loaded.
 
-        The weight's key is a hash of `recipe` and the shape, so equal recipes must mean equal tables.
+        `make` may give the elements in any shape. `recipe` is any object whose `repr` identifies them: the weight's key
+        is a hash of that and the shape, so equal recipes must mean equal tables.
         """
         if product(shape) <= INLINE_ELEMENTS:
             return self.constant(make().reshape(static(shape)), i32)
@@ -135,12 +144,18 @@ class Emitter:
         return self.constant(np.array(fill).astype(type.dtype.numpy), type.dtype).broadcast_to(type.shape)
 
     def variable(self, key: str, first: Lazy, trainable: bool = False, owner: str = "") -> Value:
-        """Declare a variable whose initial data is `first`, and return its value at the start of a run."""
+        """Declare a variable whose initial data is `first`, and return its value at the start of a run.
+
+        A `trainable` variable is a param. For a state of an optimizer, `owner` is the key of its param.
+        """
         self.weights[key] = first
         return self._version(key, self.emit(Variable(first.type, key, trainable, owner)))
 
     def assign(self, variable: Value, new: Operand) -> Value:
-        """Write a variable and return its next version. Earlier versions keep their values."""
+        """Write a variable and return its next version. Earlier versions keep their values.
+
+        `variable` may be any version of it: the write follows the latest one. A scalar `new` is broadcast.
+        """
         if not isinstance(variable, Value) or variable.node not in self.keys:
             raise GraphcError("only a param or a state can be written")
         key, value = self.keys[variable.node], self.lift(new, variable.dtype)
@@ -227,7 +242,8 @@ class Value:
     def _would_round(self, number: object) -> bool:
         """Say whether this tensor has 16-bit floats that may not hold `number` exactly.
 
-        A product or a quotient with such a number is computed in f32.
+        A product or a quotient with such a number is computed in f32. An open size counts as such a number, and a
+        tensor or an array does not.
         """
         if not self.dtype.is_float or self.dtype.accumulator is self.dtype:
             return False
@@ -323,7 +339,10 @@ class Value:
         return self if tuple(dims) == self.node.type.shape else self.emitter.call("reshape", self, shape=tuple(dims))
 
     def transpose(self, *axes: int | Sequence[int]) -> Value:
-        """Return the tensor with its axes in the given order, as in NumPy. With no axes, reverse their order."""
+        """Return the tensor with its axes in the given order, as in NumPy. With no axes, reverse their order.
+
+        In a user's code, `transpose(0, 1)` is an error, since it would change nothing. `swap_axes` swaps two axes.
+        """
         perm = tuple(normalize_axis(a, self.rank) for a in _flatten(axes) or reversed(range(self.rank)))
         if len(axes) == 2 and perm == (0, 1) and self.emitter.in_user_code:
             note = "to swap two axes, write x.swap_axes(0, 1)"
@@ -363,11 +382,17 @@ class Value:
         return self.sum(axes, keepdims=True).reshape(shape)
 
     def along(self, axis: int, rank: int) -> Value:
-        """Reshape the elements into a vector that broadcasts along `axis` of a tensor of this rank."""
+        """Reshape the elements into a vector that broadcasts along `axis` of a tensor of this rank.
+
+        `axis` must be counted from the front.
+        """
         return self.reshape(self.type.size, *(1,) * (rank - 1 - axis))
 
     def slice(self, axis: int, start: Dim | None, stop: Dim | None, step: int | None = None) -> Value:
-        """Return the slice `start:stop:step` of one axis, by Python's rules."""
+        """Return the slice `start:stop:step` of one axis, by Python's rules. `axis` must be counted from the front.
+
+        On an axis of open size, `i:i + 1` is not clamped: a guard requires that element to exist.
+        """
         size = self.node.type.shape[axis]
         first, count, stride = resolve_slice(size, start, stop, step)
         if (first, count, stride) == (0, size, 1):

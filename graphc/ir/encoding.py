@@ -49,7 +49,11 @@ class Encoder:
         self._data_bytes = 0
 
     def add(self, value: Any) -> int:
-        """Encode the value and all of its parts, and return the number of the value's row."""
+        """Encode the value and all of its parts, and return the number of the value's row.
+
+        Raise a NotEncodableError for a part of an unknown class, or if the table would hold more than `MOST_DATA_BYTES`
+        of weight data. The rows that were added until then stay.
+        """
         if (number := self._by_id.get(id(value))) is not None:
             return number
         if type(value) is Node and not all(id(x) in self._by_id for x in value.inputs):  # recursion would go too deep

@@ -197,7 +197,10 @@ class Graph:
         return bound
 
     def nbytes(self, node: Node) -> int:
-        """Return the bytes that a plan gives the node's value: its size at the graph's bounds."""
+        """Return the bytes that a plan gives the node's value: its size at the graph's bounds.
+
+        An open size in a graph without bounds raises an UnknownSizeError.
+        """
         return (self.at_bounds[node] if self.bounds else node).type.nbytes
 
     def users(self) -> dict[Node, list[Node]]:
@@ -271,7 +274,8 @@ _pruned: WeakSet[Graph] = WeakSet()  # known to be pruned; each rewrite prunes b
 def result_type(op: Op, *types: TensorType) -> TensorType:
     """Return the type of the op's first result for operands of these types, or raise a GraphcError if it has none.
 
-    This also checks the number of operands, the op's guards and graphc's limits.
+    It also raises for a wrong number of operands, a guard of the op that can never hold, or a result or an attribute
+    beyond graphc's limits.
     """
     op.check_arity(len(types))
     for operand in types:
@@ -294,7 +298,10 @@ def _result_types(op: SeveralResults, *types: TensorType) -> tuple[TensorType, .
 
 
 def make_node(op: Op, inputs: Iterable[Node], origin: Origin, request: SplitRequest | None = None) -> Node:
-    """Return a new node with its type inferred. A type error points at the place of `origin` in the user's source."""
+    """Return a new node with its type inferred. A type error points at the place of `origin` in the user's source.
+
+    `request` is the split among ranks that the model asked for in the call that makes this node, if any.
+    """
     operands = tuple(inputs)
     try:
         return Node(op, operands, result_type(op, *[node.type for node in operands]), origin, request)

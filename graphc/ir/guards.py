@@ -42,10 +42,12 @@ class Guard:
 
     @property
     def always_holds(self) -> bool:
+        """Say whether the guard is proven for every size. False does not mean that some size breaks it."""
         return self.left == self.right or (self.relation == "<=" and at_most(self.left, self.right))
 
     @property
     def never_holds(self) -> bool:
+        """Say whether the guard is proven to fail at every size. False does not mean that some size keeps it."""
         return at_most(self.right + 1, self.left) if self.relation == "<=" else not may_equal(self.left, self.right)
 
     def bind(self, sizes: Sizes) -> Guard:
@@ -74,7 +76,8 @@ class Guard:
 def smallest_sizes(guards: Sequence[Guard], given: Sizes, names: Iterable[str]) -> dict[str, int] | None:
     """Return the `given` sizes, with small sizes added for the other `names` at which the guards hold.
 
-    Return None if the search, which goes up to `LARGEST_GUESS`, finds no such sizes.
+    Return None if the search, which goes up to `LARGEST_GUESS`, finds no such sizes. Guards on the `given` sizes alone
+    are not checked.
     """
     unknown = [name for name in names if name not in given]
     guarded = [name for name in unknown if any(name in guard.names for guard in guards)]
@@ -95,7 +98,7 @@ def smallest_sizes(guards: Sequence[Guard], given: Sizes, names: Iterable[str]) 
 def _with_least_size(guards: Sequence[Guard], known: Sizes, names: Sequence[str]) -> dict[str, int] | None:
     """Return `known` with all `names` set to the least common size that keeps their guards, or None if none does.
 
-    Guards that also involve a dimension of unknown size are left out.
+    Sizes are tried up to `LARGEST_GUESS`. A guard that also involves a dimension of unknown size is left out.
     """
     decided = [guard for guard in guards if set(guard.names) <= {*known, *names} and set(guard.names) & set(names)]
     for size in range(1, LARGEST_GUESS + 1):

@@ -28,7 +28,7 @@ def evaluate(
 
     Inputs, variables and weights are taken by key from `given`, or else from `weights`. `observe` is called with each
     node and its value. With `round_steps`, floats are rounded to their own type around a comparison, floor or cast, so
-    that extra precision cannot move the result across a step.
+    that extra precision cannot move the result across a step. Open sizes in the ops must be bound first.
     """
     given = given or {}
     nodes = ancestors(roots)
@@ -74,7 +74,8 @@ def interpret(
 ) -> tuple[dict[str, Array], dict[str, Array]]:
     """Run the graph once in NumPy. Return its outputs by name, and the new values of its written variables by key.
 
-    `given` holds the feeds, and the values of any variables that should not start from their initial data.
+    `given` holds the feeds, and the values of any variables that should not start from their initial data. All floats
+    are held in `precision`. With `round_steps`, they are rounded to their own type around a comparison, floor or cast.
     """
     sources = size_sources({key: node.type for key, node in graph.inputs.items()})
     if sources:

@@ -41,7 +41,8 @@ def with_ties(patterns: Iterable[str], ties: Mapping[str, str]) -> tuple[str, ..
 def matches(key: str, patterns: Iterable[str]) -> bool:
     """Say whether any pattern equals the key, matches it as a shell pattern, or names a scope that holds it.
 
-    An imported tensor's copies, `key#2` and so on, match whatever `key` matches.
+    An imported tensor's copies, `key#2` and so on, match whatever `key` matches. A `TiedPattern` also matches its tied
+    keys.
     """
     names = {key, key.partition("#")[0]}
     return any(_matches(name, pattern) for pattern in patterns for name in names)

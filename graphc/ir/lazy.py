@@ -78,7 +78,8 @@ Recipe = TypeVar("Recipe", bound=Callable[..., Lazy])
 def recipe(function: Recipe) -> Recipe:
     """Register a function that derives a weight from other weights, and record each call in the result's `made_by`.
 
-    The cache of programs then stores the call in place of the data.
+    The cache of programs then stores the call in place of the data. The registered function takes its arguments by
+    position only.
     """
 
     @functools.wraps(function)

@@ -137,7 +137,8 @@ class Op:
     def equal_axes(self, *types: Any, **_: Any) -> Iterable[Axes]:
         """Return the groups of operand axes whose sizes `infer` needs to be equal as written.
 
-        Where their expressions differ, a front end's builder makes them equal, under a guard.
+        A group is a list of pairs `(operand number, axis)`. Where their expressions differ, a front end's builder makes
+        them equal, under a guard.
         """
         return meeting_axes(*types) if self.elementwise else ()
 
@@ -157,7 +158,7 @@ class Op:
         return None
 
     def kernel(self, *types: Any, **_: Any) -> Kernel:
-        """Return the ONNX node that computes the op for operands of these types."""
+        """Return the ONNX node that computes the op for operands of these types. Raise a GraphcError if it has none."""
         raise GraphcError(f"{self.name} has no kernel for {', '.join(map(str, types))}")
 
     @classmethod
@@ -166,7 +167,10 @@ class Op:
         raise NotImplementedError
 
     def scalar_expression(self) -> str:
-        """Return the op's formula for one element in a generated kernel, or "" if it has none. See `formula`."""
+        """Return the op's formula for one element in a generated kernel, or "" if it has none.
+
+        It is a C expression of float32, in which `{0}` stands for an operand and `{alpha}` for an attribute.
+        """
         return self.formula
 
     def overwrites(self, result: int) -> tuple[int, ...]:

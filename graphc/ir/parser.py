@@ -73,6 +73,8 @@ def parse_graph(
     """Parse the text form of a graph, and return the graph after verifying it.
 
     The text holds no weight data. That comes from `weights` by key, or is made up from each key if `weights` is None.
+    `ops` holds the op classes that the text may name. Faulty text raises a GraphcError, whose message calls the text
+    `file`.
     """
     lines = text.split("\n")
 
@@ -130,7 +132,11 @@ class _GraphReader:
         )
 
     def node(self, label: Token, name: Token, arguments: Any, annotation: Any, split: Token | None, where: Any) -> None:
-        """Add the node that one statement defines, and check that its stated types are the inferred ones."""
+        """Add the node that one statement defines, and check that its stated types are the inferred ones.
+
+        `annotation` is the parse tree of those types, and `where` that of the origin. `split` is the label of the
+        node's split request. The last two are None if the statement lacks them.
+        """
         require(label not in self.nodes, f"{label} is defined twice")
         if name not in self.ops:
             raise unknown("op", name, self.ops)
@@ -205,7 +211,10 @@ def _origin(where: Any) -> Origin:
 
 
 def _op(cls: type[Op], attributes: dict[str, Any], results: tuple[TensorType, ...]) -> Op:
-    """Make an op from parsed attributes, after checking each against the annotation of its field."""
+    """Make an op from parsed attributes, after checking each against the annotation of its field.
+
+    `attributes` is changed to hold the converted values. `results` holds the result types that the text states.
+    """
     if cls is not Constant:
         fields = [field.name for field in dataclasses.fields(cls)]
         for name, value in attributes.items():

@@ -13,9 +13,10 @@ from graphc.ir.types import Array
 
 
 def evaluate_in_pieces(root: Node, weights: Mapping[str, Lazy], rows: int | None = None) -> Iterator[Array]:
-    """Compute a constant expression, with floats in float64, and yield its value in pieces as `Lazy.pieces` would.
+    """Compute a constant expression, with floats in float64, and yield its value in pieces along the first axis.
 
-    Only the nodes that cannot be split by rows, and the operands that every piece needs, are computed whole.
+    A piece has `rows` rows, or by default as many as take about `PIECE_BYTES` in the root's type. A scalar is one
+    piece. Only the nodes that cannot be split by rows, and the operands that every piece needs, are computed whole.
     """
 
     def whole(node: Node) -> Array:

@@ -32,7 +32,7 @@ class PrivateFile:
                 weakref.finalize(self, _close, self._file)
 
     def append(self, array: Array) -> int:
-        """Add the array's bytes in row-major order, and return their offset."""
+        """Add the array's bytes in row-major order, and return their offset. A failed write raises a GraphcError."""
         try:
             offset = self._file.seek(0, io.SEEK_END)
             self._file.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
@@ -43,7 +43,10 @@ class PrivateFile:
         return offset
 
     def append_part(self, source: IO[bytes], start: int, size: int) -> int:
-        """Add `size` bytes of another file from `start` on, and return their offset."""
+        """Add `size` bytes of another file from `start` on, and return their offset.
+
+        Raise an EOFError if `source` ends too soon.
+        """
         offset, piece = self._file.seek(0, io.SEEK_END), np.empty(min(size, COPIED_AT_ONCE), np.uint8)
         for done in range(0, size, COPIED_AT_ONCE):
             read_at(source, start + done, piece[: size - done])
@@ -70,7 +73,7 @@ class PrivateFile:
 def _folder() -> str:
     """Return the folder for private files: the temporary folder that the user has set, or else /var/tmp if writable.
 
-    /tmp is in memory on many systems, and /var/tmp is not.
+    /tmp is in memory on many systems, and /var/tmp is not. The last resort is Python's default temporary folder.
     """
     is_chosen = any(os.environ.get(name) for name in ("TMPDIR", "TEMP", "TMP"))
     return "/var/tmp" if not is_chosen and os.access("/var/tmp", os.W_OK) else tempfile.gettempdir()

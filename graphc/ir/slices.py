@@ -9,7 +9,10 @@ from graphc.support.errors import require
 
 
 def from_front(index: Dim, size: Dim) -> Dim:
-    """Return the index counted from the front of an axis of this size. A negative index counts from the end."""
+    """Return the index counted from the front of an axis of this size. A negative index counts from the end.
+
+    An index that is out of range is neither clamped nor refused.
+    """
     if at_most(0, index):
         return index
     is_negative = minimum(maximum(-index, 0), 1)
@@ -17,7 +20,11 @@ def from_front(index: Dim, size: Dim) -> Dim:
 
 
 def resolve_slice(size: Dim, start: Dim | None, stop: Dim | None, step: int | None) -> tuple[Dim, Dim, int]:
-    """Return the first index, the number of elements and the step of `start:stop:step` on an axis of this size."""
+    """Return the first index, the number of elements and the step of `start:stop:step` on an axis of this size.
+
+    An empty slice gives `(0, 0, 1)`. On an axis of open size, `i:i + 1` counts as one element and is not clamped, so
+    the caller needs a guard that the element exists.
+    """
     are_whole = all(isinstance(x, int | np.integer | Sym | None) for x in (start, stop, step))
     require(are_whole and step != 0, "a slice takes whole numbers, and a step other than 0")
     (step,) = static([1 if step is None else step], "the step of a slice")

@@ -40,7 +40,10 @@ class GeneratedKernel(NamedTuple):
         return round_up(bind_dim(self.shared_floats, sizes), 16), round_up(bind_dim(self.own_floats, sizes), 16)
 
     def scratch_floats(self, sizes: Sizes) -> tuple[int, int]:
-        """Return the two counts of `scratch_dims` as ints. `sizes` must hold all of the kernel's named dimensions."""
+        """Return, as ints, the floats of scratch that all threads share and that each has, in whole cache lines.
+
+        Raise an UnknownSizeError if `sizes` lacks a named dimension that they depend on.
+        """
         shared, own = self.scratch_dims(sizes)
         return int(shared), int(own)
 
@@ -100,7 +103,10 @@ class Target:
         return op.expand_all(*operands) if isinstance(op, SeveralResults) else op.expand(*operands)
 
     def computes(self, op: Op, dtype: DType) -> bool:
-        """Say whether the op's kernels here take this element type, and accumulate as widely as the op states."""
+        """Say whether the op's kernels here take this element type, and accumulate as widely as the op states.
+
+        The answer is False for an op that has no entry in `dtypes`.
+        """
         needs_wider_sums = op.accumulates and dtype.accumulator is not dtype
         if needs_wider_sums and not isinstance(op, self.accumulates_wide):
             return False
@@ -124,7 +130,7 @@ class Target:
         return replace(self, generators={**self.generators, Op: self.fallback})
 
     def scratch_bytes(self, node: Node) -> int:
-        """Return the bytes of scratch that the node's stock kernel takes outside the arena."""
+        """Return the bytes of scratch that the node's stock kernel takes outside the arena, or 0 if none is listed."""
         scratch = _entry(self.scratch, node.op)
         return scratch(node.op, node.type, *node.input_types) if scratch else 0
 

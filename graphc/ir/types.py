@@ -141,6 +141,7 @@ class TensorType:
         return TensorType(self.dtype, tuple(shape))
 
     def with_dim(self, axis: int, dim: Dim) -> TensorType:
+        """Return the type with `dim` as the size of `axis`, which must be counted from the front."""
         return self.with_shape((*self.shape[:axis], dim, *self.shape[axis + 1 :]))
 
     def bind(self, sizes: Sizes) -> TensorType:
@@ -187,7 +188,10 @@ class SizeSource(NamedTuple):
 
 
 def size_sources(inputs: Mapping[str, TensorType]) -> dict[str, SizeSource]:
-    """Map each named dimension to the first axis of an input that tells its size."""
+    """Map each named dimension to the first axis of an input that tells its size.
+
+    An axis does so if its size is the name, or a positive multiple of it. A name with no such axis is left out.
+    """
     sources: dict[str, SizeSource] = {}
     for key, type in inputs.items():
         for axis, dim in enumerate(type.shape):
@@ -199,7 +203,8 @@ def size_sources(inputs: Mapping[str, TensorType]) -> dict[str, SizeSource]:
 def broadcast_shapes(verb: str, *types: TensorType) -> Shape:
     """Return the shape that the types broadcast to, by NumPy's rules.
 
-    If they do not broadcast, raise a GraphcError that starts with "cannot <verb>" and names the axis.
+    If they do not broadcast, raise a GraphcError that starts with "cannot <verb>" and names the axis. Open sizes must
+    be equal as written, and are never taken to be 1.
     """
     rank = max(t.rank for t in types)
     result: list[Dim] = [1] * rank
@@ -245,7 +250,7 @@ def normalize_axes(axes: int | Iterable[int] | None, rank: int) -> tuple[int, ..
 def convert(array: Array, dtype: DType) -> Array:
     """Return the array in `dtype`. Raise a GraphcError if that would change a value by more than rounding.
 
-    Floats are never converted to integers or bools, even if they are whole.
+    Floats are never converted to integers or bools, even if they are whole. An array of that type is not copied.
     """
     if array.dtype == dtype.numpy:
         return array

@@ -9,7 +9,10 @@ from graphc.support.errors import GraphcError, require
 
 
 def verify(graph: Graph) -> None:
-    """Raise a GraphcError unless the graph is ordered, well typed and writes each variable in one chain."""
+    """Raise a GraphcError unless the graph is ordered, well typed and writes each variable in one chain.
+
+    Its weights must also have data of the right type for each key, and its named dimensions must all have a source.
+    """
     seen: set[Node] = set()
     keys: set[str] = set()
     latest = dict(graph.variables)

@@ -8,7 +8,7 @@ from graphc.ops.indexing import CheckIndices, Gather
 
 @register
 class Assert(CheckIndices):
-    """Checks a range of indices as `CheckIndices` does, but fails the run with its own `message`."""
+    """Gives its operand, and fails the run with `message` unless every element is at least `low` and below `high`."""
 
     name = "assert"
     message: str
@@ -24,7 +24,8 @@ class Assert(CheckIndices):
 def asserting(x: Value, condition: Value, message: str) -> Value:
     """Return `x`, in a form that fails the run unless the boolean scalar `condition` holds.
 
-    A false condition becomes an index that is out of range, so a portable file fails too.
+    The caller must use the result in place of `x`, or the check is pruned. A false condition becomes an index that is
+    out of range, so a portable file fails too.
     """
     index = Assert(0, 1, message)((~condition).astype(i64))
     one = Gather(0, wraps=False)(x.emitter.constant([1], i64), index).astype(x.dtype)

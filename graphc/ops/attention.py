@@ -103,7 +103,7 @@ class Attending(Op):
 
     @property
     def least_kept_draw(self) -> int:
-        """Return the least result of `_draws` for which dropout keeps a weight."""
+        """Return the least random number, of `DRAW_BITS` bits, for which dropout keeps a weight."""
         return round(math.ldexp(self.dropout, DRAW_BITS))
 
     def _evaluate_weights(self, q: Array, k: Array, *rest: Array) -> tuple[Any, Any]:
@@ -145,13 +145,16 @@ class Attending(Op):
         return weights, None if seeds is None else self.kept(seeds, k.shape[2], q.dtype)
 
     def kept(self, seeds: Value, keys: Dim, dtype: DType) -> Value:
-        """Return what dropout multiplies each weight by."""
+        """Emit what dropout multiplies each attention weight by: 0 or `1 / (1 - dropout)`.
+
+        `seeds` is `[N, heads, T]` and `keys` is the number of keys, S. The result is `[N, heads, T, S]`.
+        """
         positions = seeds.emitter.emit(Iota(keys)).astype(u32)
         draws: Value = _draws(seeds.astype(u32)[..., None], positions, Div()).astype(i32)
         return (draws >= self.least_kept_draw).astype(dtype) * (1 / (1 - self.dropout))
 
     def slopes(self, dy: Value, v: Value) -> Value:
-        """Return the gradient of the weights after dropout."""
+        """Emit the gradient of the attention weights after dropout, `[N, heads, T, S]`, given the result's, `dy`."""
         products: Value = TransposedMatMul(trans_b=True)(_grouped(dy, v.shape[1]), v)
         return products.reshape(*dy.shape[:3], v.shape[2])
 

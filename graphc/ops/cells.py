@@ -142,7 +142,11 @@ class GRU(Recurrent):
     def _backward_resetting_before(
         self, way: OneWay, before: Value, sequences: list[Value], dlasts: Sequence[Value]
     ) -> Backward:
-        """Finish `backward` for a GRU whose reset gate acts before the state's matrix product."""
+        """Finish `backward` for a GRU whose reset gate acts before the state's matrix product.
+
+        `sequences` holds, for all steps: `dy`, the share of the state that is kept, the slopes of the update, reset and
+        new gates, and the reset gate itself.
+        """
 
         def step(*values: Value) -> list[Value]:
             dh, dy, kept, to_update, to_reset, to_new, reset, r_gates, r_new = values

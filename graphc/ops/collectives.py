@@ -196,6 +196,7 @@ class ReduceScatter(Shares):
         return x.with_dim(0, self.own_rows)
 
     def combine(self, parts: Sequence[Array], index: int) -> Any:
+        """Compute the rows of the sum that member number `own` gets, whatever `index` is."""
         return np.split(np.sum(parts, 0), list(itertools.accumulate(self.rows)))[self.own]
 
     def gradient(self, y: Value, dy: Value, x: Value) -> Gradients:

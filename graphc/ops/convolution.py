@@ -178,7 +178,7 @@ class ConvTranspose(Convolution):
         return [Conv(*window, self.groups, is_gradient=True)(image, w), dw, *_bias_gradient(dy, bias)]
 
     def expand(self, x: Value, w: Value, *bias: Value) -> Value | None:
-        """Emit the op through `with_even_pads` if ONNX's node cannot express it, and else return None.
+        """Emit the op as a form that ONNX has, and then pads or slices. Return None if ONNX's node can express it.
 
         In ONNX, pads and output padding are numbers, and the output padding is less than the stride.
         """

@@ -85,7 +85,7 @@ class Unary(Elementwise):
         return [self.backward(y, dy, x)]
 
     def backward(self, y: Value, dy: Value, x: Value) -> Value | None:
-        """Emit the gradient of `x`, or return None if it has none.
+        """Emit the gradient of `x`, given the result `y` and its gradient `dy`. Return None if `x` has none.
 
         A rule should read `y` in place of `x` where it can, since that lets the op run in place.
         """
@@ -101,7 +101,10 @@ class Binary(Elementwise):
         return da.sum_to(a.shape), db.sum_to(b.shape)
 
     def backward(self, y: Value, dy: Value, a: Value, b: Value) -> tuple[Value, Value]:
-        """Emit the gradients of `a` and `b`. They may keep the broadcast shape, since `gradient` sums them down."""
+        """Emit the gradients of `a` and `b`, given the result `y` and its gradient `dy`.
+
+        They may keep the broadcast shape, since `gradient` sums them down.
+        """
         raise NotImplementedError
 
 

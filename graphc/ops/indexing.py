@@ -70,7 +70,10 @@ class Indexed(Op):
 
 
 def other_axes(axis: int, *types: TensorType) -> Iterator[Axes]:
-    """Return the groups for `equal_axes` which say that the operands agree on every axis but `axis`."""
+    """Return the groups for `equal_axes` which say that the operands agree on every axis but `axis`.
+
+    There is one group for each other axis, which pairs every operand's number with that axis.
+    """
     others = (other for other in range(min(x.rank for x in types)) if other != axis)
     return ([(index, other) for index in range(len(types))] for other in others)
 
@@ -208,7 +211,10 @@ class Scatter(Scattering):
 
 
 def scatter_rows(result: TensorType, axis: int, indices: Value, rows: Value) -> Value:
-    """Emit the transpose of `Gather`: zeros of type `result`, with each row added at its index along `axis`."""
+    """Emit the transpose of `Gather`: zeros of type `result`, with each row added at its index along `axis`.
+
+    `rows` holds as many elements as that gather would give, in the same order. Rows with equal indices are summed.
+    """
     shape = result.with_dim(axis, indices.type.size).shape
     places = indices.along(axis, result.rank).broadcast_to(shape)
     return ScatterAdd(axis)(rows.emitter.full(result, 0), places, rows.reshape(shape))
@@ -229,7 +235,10 @@ class CheckIndices(Identity):
         return 0
 
     def complaint(self, source: str, fault: str) -> str:
-        """Return the error message. `source` says where the operand comes from, and `fault` which element is wrong."""
+        """Return the error message. `source` says where the operand comes from, and `fault` which element is wrong.
+
+        `source` is empty or starts with a space.
+        """
         return f"an index{source} is {fault}"
 
     @classmethod
@@ -254,7 +263,8 @@ def out_of_range(indices: Array, low: int, high: int, ignored: int | None = None
 def known_before_a_run(graph: Graph) -> set[Node]:
     """Return the nodes that NumPy can compute exactly before a run, with no float arithmetic.
 
-    They come from feeds, constants and counters, such as the position in a cache.
+    They come from feeds, constants and counters, such as the position in a cache. A counter is a variable of one
+    element that is no float.
     """
     found: set[Node] = set()
     for node in graph.nodes:

@@ -17,7 +17,10 @@ from graphc.support.errors import require
 
 
 def _selected(x: TensorType, indices: TensorType, batch_axes: int = 0) -> TensorType:
-    """Return the type of what `indices` selects from `x`, or raise a GraphcError if they do not fit."""
+    """Return the type of what `indices` selects from `x`, or raise a GraphcError if they do not fit.
+
+    The first `batch_axes` axes of both are a batch, and the indices apply to the axes of `x` after them.
+    """
     depth = indices.shape[-1] if indices.rank > batch_axes >= 0 else 0
     fits = isinstance(depth, int) and 1 <= depth <= x.rank - batch_axes
     fits = fits and indices.shape[:batch_axes] == x.shape[:batch_axes]
@@ -26,7 +29,7 @@ def _selected(x: TensorType, indices: TensorType, batch_axes: int = 0) -> Tensor
 
 
 def _places(indices: Array, batch_axes: int = 0) -> tuple[Array, ...]:
-    """Return the NumPy index that selects what `indices` does."""
+    """Return the NumPy index that selects what `indices` does, where the first `batch_axes` axes are a batch."""
     batch = np.indices(indices.shape[:-1], sparse=True)[:batch_axes]
     return *batch, *np.moveaxis(indices, -1, 0)
 

@@ -74,7 +74,8 @@ def _is_one(node: Node) -> bool:
 def _moved(node: Node, operands: list[Value], forms: dict[Node, _Form | None]) -> _Form | None:
     """Apply the node's op to its operands' logarithms, to move them as it moves the probabilities.
 
-    Return None if no operand has logarithms from logits.
+    `forms` has an entry for each operand whose elements the op moves, which is None if that has no logarithms from
+    logits. Return None if no operand has any.
     """
     if not any(forms.values()):
         return None

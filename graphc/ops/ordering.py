@@ -58,7 +58,10 @@ class CumSum(Op):
         return (Split((axis,), axis) for axis in range(x.rank) if axis != self.axis)
 
     def expand(self, x: Value) -> Value | None:
-        """Emit a sum of f32 as a sum of f64. In f32, ever more of each term would be lost as the sum grows."""
+        """Emit a sum of f32 as a sum of f64, and return None for any other type.
+
+        In f32, ever more of each term would be lost as the sum grows.
+        """
         return self(x.astype(f64)).astype(f32) if x.dtype is f32 else None
 
     def kernel(self, x: TensorType) -> Kernel:

@@ -154,7 +154,10 @@ class AvgPool(Pool):
     count_pad: bool = True  # whether padding counts in the divisor
 
     def divisors(self, x: Value) -> int | Value:
-        """Return how many elements each window averages: a number, or a tensor if padding is left out of the count."""
+        """Return how many elements each window averages: a number, or a tensor if padding is left out of the count.
+
+        The tensor is `[1, 1, *positions]`. Only the type of `x` matters, and not its data.
+        """
         taps = math.prod(self.kernel_shape)
         if self.count_pad or not any(self.pads):
             return taps

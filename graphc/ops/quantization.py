@@ -254,7 +254,10 @@ class UnpackNibbles(Op):
 
 
 def pack_nibbles(integers: Array) -> Array:
-    """Pack 4-bit integers two to a byte, as `unpack_nibbles` reads them. The last axis must have an even length."""
+    """Pack 4-bit integers two to a byte along the last axis, with the first of each pair in the low half.
+
+    `integers` must be i8 or u8, which the result is too. The last axis must have an even length.
+    """
     packed: Array = integers[..., ::2] & 15 | integers[..., 1::2] << 4
     return packed
 

@@ -37,7 +37,10 @@ class OneWay:
     active: Value  # [T, N, 1] or [T, 1, 1]: 1 within a sample's length, and else 0
 
     def before_each(self, states: Value, first: Value) -> Value:
-        """Return the state before each step, given the state after each step and the `first` state."""
+        """Return the state before each step, given the state after each step and the `first` state.
+
+        `states` and the result are [T, N, H], in the order of the input even in reverse. `first` is [N, H].
+        """
         count = states.shape[0] - 1
         if not self.reverse:
             return Concat(0)(first[None], narrow(states, 0, 0, count))
@@ -65,7 +68,7 @@ def gates_of(x: Value, count: int) -> list[Value]:
 
 
 def projected(x: Value, w: Value, bias: Value) -> Value:
-    """Emit `x @ w.T + bias` as one matrix product for all steps and samples."""
+    """Emit `x @ w.T + bias` as one matrix product for all steps and samples. `x` is [T, N, features]."""
     rows = x.reshape(x.shape[0] * x.shape[1], x.shape[2])
     return Gemm(trans_b=True)(rows, w, bias).reshape(*x.shape[:2], w.shape[0])
 
@@ -76,7 +79,10 @@ def _is_within(x: Value, lengths: Value) -> Value:
 
 
 def summed_products(a: Value, b: Value) -> Value:
-    """Emit `a.T @ b` summed over all steps and samples, as the gradient of a weight needs."""
+    """Emit `a.T @ b` summed over all steps and samples, as the gradient of a weight needs.
+
+    `a` is [T, N, A], `b` is [T, N, B], and the result is [A, B].
+    """
     rows = a.shape[0] * a.shape[1]
     return a.reshape(rows, a.shape[2]).transpose() @ b.reshape(rows, b.shape[2])
 
@@ -93,18 +99,26 @@ class Recurrent(SeveralResults):
     direction: Direction = "forward"
 
     def numpy_step(self, from_x: Array, r: Array, r_bias: Array, *states: Array) -> Sequence[Array]:
-        """Compute one step in NumPy, and return the next states. The first state is also the step's output."""
+        """Compute one step in NumPy, and return the next states. The first state is also the step's output.
+
+        `from_x` [N, G*H] is the input's share of each gate, with its bias. `r` [G*H, H] and `r_bias` [G*H] give the
+        state's share.
+        """
         raise NotImplementedError
 
     def step(self, from_x: Value, r: Value, r_bias: Value, *states: Value) -> Sequence[Value]:
-        """Emit one step, and return the next states. `from_x` is the input's share of each gate."""
+        """Emit one step, and return the next states. The first state is also the step's output.
+
+        `from_x` [N, G*H] is the input's share of each gate, with its bias. `r` [G*H, H] and `r_bias` [G*H] give the
+        state's share.
+        """
         raise NotImplementedError
 
     def backward(self, way: OneWay, before: Value, y: Value, dy: Value, dlasts: Sequence[Value]) -> Backward:
         """Emit the gradients of one direction, given those of its outputs (`dy`) and of its last states (`dlasts`).
 
-        `before` holds, for each step, the output of the step before it. The gates are computed again from that, for all
-        steps at once.
+        `y` holds the outputs, [T, N, H], and `before` holds, for each step, the output of the step before it. The gates
+        are computed again from that, for all steps at once.
         """
         raise NotImplementedError
 
@@ -165,7 +179,10 @@ class Recurrent(SeveralResults):
             yield OneWay(reverse, projected(x, w[way], w_bias), r[way], r_bias, firsts, active)
 
     def as_scans(self, *operands: Value) -> Sequence[Value]:
-        """Emit the layer as one product for the inputs of all steps, and a scan for each direction."""
+        """Emit the layer as one product for the inputs of all steps, and a scan for each direction.
+
+        Return all of the op's results: `y`, and then the last states.
+        """
         has_lengths = len(operands) > 4 + self.states
 
         def step(*values: Value) -> list[Value]:

@@ -42,7 +42,8 @@ Rounding = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]
 def source_places(transform: Transform, length: int, count: int, scale: float) -> Array:
     """Return the input coordinate of each of the `count` results, for an axis of `length` elements.
 
-    The coordinates are computed in float32, so that ties fall where onnxruntime's do.
+    `scale` is the number of results for each input element, which "align_corners" ignores. The coordinates may lie
+    outside the axis. They are computed in float32, so that ties fall where onnxruntime's do.
     """
     out, factor = np.arange(count, dtype=np.float32), np.float32(scale)
     if transform == "asymmetric":
@@ -112,7 +113,8 @@ class Resize(Op):
     def places(self, x: Value, axis: int) -> Value:
         """Emit the input coordinate that each result on this axis is taken from.
 
-        It is computed by resizing 0, 1, 2, ..., so that ties and edges are treated as the op itself treats them.
+        `axis` is an axis of `x`, so the first spatial one is 2. The coordinates are computed by resizing 0, 1, 2, ...,
+        so that ties and edges are treated as the op itself treats them.
         """
         length, count = x.shape[axis], self.sizes[axis - 2]
         steps = x.emitter.emit(Iota(length)).astype(f32).reshape(1, 1, length)
@@ -120,7 +122,10 @@ class Resize(Op):
         return along(steps).reshape(count).astype(x.dtype)
 
     def weights(self, x: Value, axis: int) -> Value:
-        """Emit the interpolation weights `[results, inputs]` of one axis, by resizing the identity matrix."""
+        """Emit the interpolation weights `[results, inputs]` of one axis, by resizing the identity matrix.
+
+        `axis` is an axis of `x`, so the first spatial one is 2.
+        """
         length = x.shape[axis]
         steps = x.emitter.emit(Iota(length))
         identity = (steps[:, None] == steps).astype(f32).reshape(1, length, length)
@@ -223,7 +228,8 @@ def multiply_along(x: Value, axis: int, matrix: Value) -> Value:
 def _scatter_back(dy: Value, places: Value, length: Dim) -> Value:
     """Emit the gradient of a 1-D linear interpolation, by adding each `dy` to the two neighbours of its place.
 
-    A signal can be so long that a matrix of weights would not fit in memory.
+    `dy` is `[N, C, count]`, and `places` holds its `count` coordinates in an input of `length` elements. A signal can
+    be so long that a matrix of weights would not fit in memory.
     """
     below, result = Floor()(places), dy.type.with_dim(2, length)
     share, first = places - below, below.astype(i64)

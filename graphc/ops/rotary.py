@@ -50,7 +50,10 @@ class Rotary(Op):
         return Concat(axis)(-Slice(axis, half, half)(pairs), Slice(axis, 0, half)(pairs)).reshape(x.shape)
 
     def _swapped(self, x: Value) -> Value:
-        """Return `x` in the shape that `_pairs` gives, with `(b, a)` in place of each pair `(a, b)`."""
+        """Return `x` with `(b, a)` in place of each pair `(a, b)`.
+
+        Its last axis is split in two: `[width / 2, 2]` if the pairs are interleaved, and else `[2, width / 2]`.
+        """
         pairs, axis = self._pairs(x)
         return cast(Value, Slice(axis, 1, 2, -1)(pairs))
 

@@ -64,7 +64,10 @@ class Scan(SeveralResults):
 
 
 def traced(step: Callable[..., Sequence[Value]], types: Sequence[TensorType]) -> Body:
-    """Return the body that `step` emits for operands of these types."""
+    """Return the body that `step` emits for operands of these types.
+
+    `step` is called once, on the inputs of a new graph, so it cannot use the values of any other graph.
+    """
     emitter = Emitter()
     results = step(*(emitter.emit(Input(type, f"x{index}")) for index, type in enumerate(types)))
     return Body(emitter.finish("step", {f"y{index}": y.node for index, y in enumerate(results)}))
@@ -80,7 +83,8 @@ def scan(
     """Emit a `Scan` of the function `step`, and return the last states and then the stacked results of the steps.
 
     `step` takes the states, one row of each sequence, and the values in `whole`. It returns the next states and then
-    its own results.
+    its own results. It is traced into a graph of its own, so any other tensor that it needs must be in `whole`. With
+    `reverse`, the steps run from the last row to the first, and each result still lies at its own row.
     """
     rows = (x.type.with_shape(x.shape[1:]) for x in sequences)
     body = traced(step, [*(x.type for x in states), *rows, *(x.type for x in whole)])

@@ -64,7 +64,7 @@ class Reshape(Op):
         return 0
 
     def splits(self, result: TensorType, x: TensorType) -> Iterator[Split]:
-        """Yield a split for each axis of `x` that has as many elements before it as an axis of the result has.
+        """Yield a split for each axis of `x` and axis of the result whose earlier axes have the same product of sizes.
 
         The caller must cut where both axes have a whole number of elements.
         """
@@ -159,6 +159,7 @@ class Slice(Op):
 
     @property
     def stop(self) -> Dim:
+        """Return the index one step past the last element taken. If negative, it does not count from the end."""
         return self.start + self.count * self.step
 
     def infer(self, x: TensorType) -> TensorType:

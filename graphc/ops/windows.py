@@ -64,7 +64,10 @@ class Windowed(Op):
         return spans(kernel, self.dilations)
 
     def slack(self, sizes: Sequence[Dim], kernel: Sequence[Dim]) -> Shape:
-        """Return how far the window can move on each axis: the padded size minus the window's span."""
+        """Return how far the window can move on each axis: the padded size minus the window's span.
+
+        `sizes` holds the image's spatial sizes without padding. Raise a GraphcError if the window can never fit.
+        """
         parts = zip(sizes, self.before, self.after, self.spans(kernel), strict=True)
         slack = tuple(size + before + after - span for size, before, after, span in parts)
         require(not any(at_most(room, -1) for room in slack), self._misfit(sizes, kernel))
@@ -93,7 +96,10 @@ class Windowed(Op):
         return dataclasses.replace(self, pads=(0,) * len(self.pads)), add_padding(x, counts, value)
 
     def positions(self, sizes: Sequence[Dim], kernel: Sequence[Dim]) -> Shape:
-        """Return the number of positions that the window takes on each axis, which are the result's spatial sizes."""
+        """Return the number of positions that the window takes on each axis, which are the result's spatial sizes.
+
+        `sizes` holds the image's spatial sizes without padding. Raise a GraphcError if the window can never fit.
+        """
         return tuple(room // s + 1 for room, s in zip(self.slack(sizes, kernel), self.strides, strict=True))
 
     def unread(self, sizes: Sequence[Dim], kernel: Sequence[Dim]) -> Shape:
@@ -108,7 +114,8 @@ class Windowed(Op):
     def taps(self, kernel: Sequence[int], positions: Sequence[Dim]) -> Iterator[tuple[Any, Any]]:
         """Yield two NumPy indices for each element of the kernel.
 
-        The first selects that element in a filter, and the second all that it meets in the padded image.
+        The first selects that element in a filter, and the second all that it meets in the padded image. `positions`
+        holds the number of positions that the window takes on each axis.
         """
         for tap in itertools.product(*map(range, kernel)):
             parts = zip(tap, self.dilations, self.strides, positions, strict=True)
