@@ -112,8 +112,8 @@ class Tensor:
     def write(self, new: Value | Missing, is_recorded: bool, unrecorded: Unrecorded) -> None:
         """Give the tensor a new value, and update every tensor that shares its memory.
 
-        A write that autograd records also sends the gradient to the new value, for all views up to the nearest
-        `detach`. After any other write, the gradient still goes to the old value.
+        If autograd records the write, as `is_recorded` says, the gradient goes to the new value too, for all views up
+        to the nearest `detach`. After any other write, the gradient still goes to the old value.
         """
         *views, whole = self.bases()
         detached = next((x for x in views if x.is_detached), None) if is_recorded else None

@@ -57,7 +57,10 @@ def casts_operands(node: Node) -> bool:
 
 @contextlib.contextmanager
 def as_for(node: Any) -> Iterator[None]:
-    """Put this thread in the autocast state in which the node ran. Autocast is off for an op that writes in place."""
+    """Within the block, put this thread in the autocast state in which the node ran.
+
+    Autocast is off for an op that writes in place. The earlier state is restored on exit.
+    """
     state = {} if node.target._schema.is_mutable else node.meta.get(STATE, {})
     with contextlib.ExitStack() as stack:
         for kind in DISPATCH_KEYS:

@@ -40,7 +40,8 @@ def compile_graph(
     """Compile one of Dynamo's graphs, and return the function that runs in its place.
 
     If only some nodes are unsupported, they run in eager PyTorch between plans for the rest. After any other failure
-    the whole graph does. `options` holds arguments of `gc.compile`; `mode` is Inductor's, and changes nothing.
+    the whole graph does. `options` holds arguments of `gc.compile`; `mode` is Inductor's, and changes nothing. A wrong
+    option raises an error.
     """
     for name in (options or {}).keys() - OPTIONS:
         raise unknown("option", name, OPTIONS)

@@ -54,7 +54,10 @@ class Choices:
         self.places: list[Location | None] = []
 
     def decide(self, condition: torch.Tensor) -> bool:
-        """Return the side that the next branch takes, and mark the trace with an assertion of that side's condition."""
+        """Return the side that the next branch takes, and mark the trace with an assertion of that side's condition.
+
+        The side is added to `taken`. More than `MOST_BRANCHES` branches in one call raise an error.
+        """
         number, place = len(self.taken), users_line(traceback.extract_stack())
         if number == MOST_BRANCHES:
             raise GraphcError(f"forward branches on a tensor's value over {number} times", place, [BACKEND])
@@ -101,7 +104,10 @@ class Choices:
 
 
 def traced_cond(flag: Any, if_true: Callable[..., Any], if_false: Callable[..., Any], operands: Sequence[Any]) -> Any:
-    """Stand in for `torch.cond`: call both sides, each between two marks, and choose between their results."""
+    """Stand in for `torch.cond`: call both sides, each between two marks, and choose between their results.
+
+    A `flag` that is no tensor is decided at once, and only its side is called.
+    """
     if not isinstance(flag, torch.Tensor):
         return (if_true if flag else if_false)(*operands)
     flag, results = flag.reshape(()).bool(), []
@@ -125,9 +131,10 @@ class Way(NamedTuple, Generic[Result]):
 
 
 def explored(trace: Callable[[Choices], Result]) -> list[Way[Result]]:
-    """Call `trace` once for each way through the branches, and return the ways that raise no error.
+    """Call `trace` once for each way through the branches, and return the ways on which it raises no `RaisedError`.
 
-    If every way raises an error, the error of the way with the most branches is raised.
+    If every way raises one, that of the way with the most branches is raised. Any other error ends the search, and so
+    do more than `MOST_WAYS` results or `2 * MOST_BRANCHES` failed ways.
     """
     results: dict[tuple[bool, ...], Result] = {}
     errors: dict[tuple[bool, ...], RaisedError] = {}
@@ -199,7 +206,8 @@ class Taken:
 def chosen(what: str, options: Mapping[Value | None, Value]) -> Value:
     """Return a value that selects, in each run, the option whose condition holds.
 
-    `options` maps each way's condition to its value, and exactly one condition holds. `what` names the value in errors.
+    `options` maps each way's condition to its value, and exactly one condition holds. A lone option may have None as
+    its condition. Options of different types raise an error, which calls the value `what`.
     """
     *others, (_, y) = options.items()
     for condition, x in others:

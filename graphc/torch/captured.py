@@ -130,7 +130,10 @@ class Captured:
         self.numbers = [str(symbol) for symbol in self._places if symbol not in axes]
 
     def _build(self, b: Builder) -> dict[str, Value]:
-        """Emit the trace as the model's graph, and note whether it is random, what it writes and what it asserts."""
+        """Emit the trace as the model's graph, and note whether it is random, what it writes and what it asserts.
+
+        Unsupported ops that a result needs raise `NodesRefusedError`, with their nodes in Dynamo's graph.
+        """
         symbols = Symbols({symbol: b.dim(str(symbol)) for symbol in self._places}, self._examples | b.sizes)
         declared = Symbols({symbol: named(str(symbol)) for symbol in self._places}, self._examples)
         b.given_counter = b.input(SEED, i64[()])
@@ -181,7 +184,10 @@ class Captured:
         return expression.xreplace(dict(zip(self._places, sizes, strict=True)))
 
     def evaluator(self, sizes: Sizes) -> Evaluate:
-        """Return a function that evaluates a symbolic number at these sizes, and returns anything else as it is."""
+        """Return a function that evaluates a symbolic number at these sizes, and returns anything else as it is.
+
+        `sizes` must hold every size, in the order in which the method `sizes` returns them.
+        """
         kinds, key = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}, tuple(sizes.values())
         return lambda x: kinds[type(x)](self._value(x.node.expr, key)) if type(x) in kinds else x
 

@@ -77,14 +77,19 @@ class Conversion:
         return values
 
     def run(self, module: GraphModule, arguments: Sequence[Any], has_origins: bool = True) -> Any:
-        """Emit a graph on these arguments, and return its outputs. `has_origins` is as in `values`."""
+        """Emit a graph on these arguments, and return its outputs, each as a `Tensor`, a `Number` or a constant.
+
+        `arguments` holds one of those for each placeholder. Without `has_origins`, the new nodes keep the source line
+        of the op that is being converted.
+        """
         return map_arg(module.graph.output_node().args[0], self.values(module, arguments, has_origins).__getitem__)
 
     def values(self, module: GraphModule, arguments: Sequence[Any], has_origins: bool = True) -> dict[Any, Any]:
         """Emit a graph on these arguments, and return the `Tensor`, `Number` or constant for each of its nodes.
 
-        Without `has_origins`, as for a decomposition, the new nodes keep the source line of the op that is being
-        converted.
+        `arguments` holds one of those for each placeholder. An unsupported op raises no error here: its result holds a
+        `Missing`. Without `has_origins`, as for a decomposition, the new nodes keep the source line of the op that is
+        being converted.
         """
         values: dict[Any, Any] = {}
         given = iter(arguments)
@@ -114,7 +119,10 @@ class Conversion:
             self.grad_enabled = outer
 
     def _attribute(self, found: Any) -> Any:
-        """Return what a `get_attr` node stands for: a constant for a tensor, and any other attribute as it is."""
+        """Return what a `get_attr` node stands for: a constant for a tensor, and any other attribute as it is.
+
+        A tensor of a subclass, such as a fake one, becomes a missing value.
+        """
         if not isinstance(found, torch.Tensor):
             return found
         if type(found) is not torch.Tensor:
@@ -131,7 +139,10 @@ class Conversion:
         return Tensor(Missing((*(missing_among(operands) or Missing(())).problems, self._problem(op, reason))))
 
     def _evaluate(self, node: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """Emit one call of the trace, write its result in place if the op does so, and return what it gives."""
+        """Emit one call of the trace, write its result in place if the op does so, and return what it gives.
+
+        An op that cannot be converted raises no error, and gives a missing value. `UnknownSizeError` is passed on.
+        """
         op, fake = node.target, node.meta.get("val")
         if isinstance(fake, (int, float, *nodes.NUMBERS)) and op is not operator.getitem:
             return self._numbers.of(node, args)
@@ -216,7 +227,10 @@ class Conversion:
         self.assertions.append((self.taken.holding(condition), message))
 
     def _derivative(self, op: Any, args: Sequence[Any]) -> Any:
-        """Emit one of the ops that stand for `torch.autograd.grad` and `autograd.Function`."""
+        """Emit one of the ops that stand for `torch.autograd.grad` and `autograd.Function`.
+
+        Return a list of its results, None for `TRACK`, or one missing tensor if the op cannot be emitted.
+        """
         if op is TRACK:
             if self._differentiates_itself and isinstance(x := args[0].read(), Value):
                 args[0].value = distinct(x)
@@ -241,7 +255,10 @@ class Conversion:
         return self.taken.read(x) if self._differentiates else x
 
     def _control(self, op: Any, args: Sequence[Any]) -> Any:
-        """Handle a call that is no ATen op. Only those that switch the grad mode or turn autocast off are supported."""
+        """Handle a call that is no ATen op. Only those that switch the grad mode or turn autocast off are supported.
+
+        Any other gives a missing value, and makes `results` raise an error even if no result needs it.
+        """
         if op is torch._C._set_grad_enabled:
             self.grad_enabled = args[0]
             return None
@@ -267,7 +284,8 @@ class Conversion:
     def _call(self, node: Any, ordered: list[Any], as_given: Any) -> Any:
         """Emit an op's functional form with its converter, or else through PyTorch's decomposition of it.
 
-        `ordered` holds the arguments in the schema's order, and `as_given` the `(args, kwargs)` of the call.
+        `ordered` holds the arguments in the schema's order, and `as_given` the `(args, kwargs)` of the call. If the op
+        has neither a converter nor a decomposition, the result is a missing value.
         """
         name, fake = nodes.functional_form(node.target).name, node.meta.get("val")
         leaves = tree_leaves([fake, nodes.fake_arguments(node)])
@@ -371,8 +389,9 @@ def _returns_its_operand(node: Any, args: Sequence[Any]) -> bool:
 def _as_computed(op: Any, result: Any, fakes: Sequence[Any]) -> Any:
     """Return the fake result in the type that the op computes in.
 
-    That differs for a pointwise op in place: `half.add_(single)` is computed in float32, and rounded only when it is
-    written.
+    `fakes` holds all of the op's arguments in the trace, of which only the tensors with axes count. The type differs
+    from the result's only for a pointwise op in place: `half.add_(single)` is computed in float32, and rounded only
+    when it is written.
     """
     if not (op._schema.is_mutable and torch.Tag.pointwise in op.tags and result.is_floating_point()):
         return result
@@ -392,6 +411,9 @@ def _require_a_plain_write(node: Any, args: Sequence[Any]) -> None:
 
 
 def _has_shape(y: Value, fake: torch.Tensor) -> bool:
-    """Say whether `y` has the fake's rank, and its size on each axis where both sizes are numbers."""
+    """Say whether `y` has the fake's rank, and its size on each axis where both sizes are numbers.
+
+    For a complex fake, `y` must have one more axis, which holds the two parts.
+    """
     numbers = ((a, b) for a, b in zip(y.shape, fake.shape, strict=False) if isinstance(a, int) and isinstance(b, int))
     return y.rank == fake.ndim + fake.is_complex() and all(a == b for a, b in numbers)

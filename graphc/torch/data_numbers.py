@@ -89,7 +89,10 @@ class DataNumbers:
         self.tensors: dict[Any, Value | Missing] = {}  # by node
 
     def of(self, node: Any, args: Sequence[Any]) -> Number | float:
-        """Convert a node that gives a number. Return a `Number`, or the plain number if the trace knows it."""
+        """Convert a node that gives a number. Return a `Number`, or the plain number if the trace knows it.
+
+        A number that depends on the data is also entered in `tensors`, as a `Missing` if it cannot be converted.
+        """
         op, fake = node.target, node.meta["val"]
         try:
             if (tensor := self._tensor_of(node, args)) is not None:
@@ -145,7 +148,10 @@ def _as_number(x: Value) -> Value:
 
 
 def _computed(b: Builder, op: Any, operands: Sequence[Any]) -> Value:
-    """Apply one of Python's operators to numbers, some of which are tensors."""
+    """Apply one of Python's operators to numbers, some of which are tensors.
+
+    An operator that is not in `ARITHMETIC` raises an error.
+    """
     require(op in ARITHMETIC, "graphc cannot apply it to a number that was taken out of a tensor")
     is_float = any(x.dtype.is_float if isinstance(x, Value) else isinstance(x, float) for x in operands)
     numbers = [b.lift(x, f64 if isinstance(x, float) else None) for x in operands]

@@ -53,7 +53,11 @@ def traced_grad(
     only_inputs: bool = True, allow_unused: bool | None = None, is_grads_batched: bool = False,
     materialize_grads: bool = False,
 ) -> tuple[torch.Tensor | None, ...]:  # fmt: skip
-    """Stand in for `torch.autograd.grad`, and record the call in the trace as one `GRAD` op."""
+    """Stand in for `torch.autograd.grad`, and record the call in the trace as one `GRAD` op.
+
+    An input that no gradient reaches gets zeros and no error, or None with `allow_unused` and without
+    `materialize_grads`. `is_grads_batched` is refused.
+    """
     require(not is_grads_batched, "torch.autograd.grad with is_grads_batched cannot be traced: loop over the batch")
     ys, xs = ([x] if isinstance(x, torch.Tensor) else list(x) for x in (outputs, inputs))
     given = [grad_outputs] if isinstance(grad_outputs, torch.Tensor) else grad_outputs or [None] * len(ys)
@@ -140,7 +144,11 @@ def _with_backward(
     results: list[Any],
     has_effects: Callable[[Callable[[], Any]], bool],
 ) -> list[Any]:
-    """Trace the `backward` of the function `cls`, and return its results with that gradient attached to the floats."""
+    """Trace the `backward` of the function `cls`, and return its results with that gradient attached to the floats.
+
+    `arguments` and `results` are those of `forward`. `has_effects` makes the call that it is given, and says whether
+    that branched on a tensor or wrote an earlier one. Such a `backward` raises an error.
+    """
     ours = [i for i, y in enumerate(results) if _is_float(y) and not any(y is x for x in ctx.non_differentiable)]
     if not ours:
         return results

@@ -26,7 +26,11 @@ CPU = torch.device("cpu")
 
 
 def device_for(graph: Graph, arguments: Sequence[Any]) -> torch.device:
-    """Return the one GPU that a trace uses, or else the CPU. On a GPU, the trace's CPU ops run there too."""
+    """Return the one GPU that a trace uses, or else the CPU. On a GPU, the trace's CPU ops run there too.
+
+    It raises an error for several GPUs, for another kind of device, or if a GPU is used and a parameter with axes among
+    the call's `arguments` is on the CPU.
+    """
     fakes = tree_leaves([node.meta.get("val") for node in graph.nodes])
     others = {x.device for x in fakes if isinstance(x, torch.Tensor)} - {CPU}
     names = " and ".join(sorted(map(str, others)))

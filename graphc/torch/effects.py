@@ -163,9 +163,11 @@ class Caller:
         self, arguments: dict[str, Any], tensors: Sequence[torch.Tensor], state: PythonState, watching: Watching,
         training: bool,
     ) -> Tensors:  # fmt: skip
-        """Run `forward` under `watching`, and return its output tensors by name.
+        """Run `forward` on `arguments` under `watching`, and return its output tensors by name.
 
-        It refuses a call that uses Python's random numbers or the time, or that writes to an input.
+        `tensors` are the inputs among the arguments, and `state` holds Python's values before the call. With
+        `training`, the `backward` of each `autograd.Function` is traced too. It refuses a call that uses Python's
+        random numbers or the time, or that writes to an input.
         """
         buffers = [(each, k, x) for each in self.module.modules() for k, x in each.named_buffers(recurse=False)]
         versions = [version_of(x) for x in tensors]
@@ -200,7 +202,8 @@ class Caller:
     def _refuse_held_tensors(self, paths: Sequence[str], arguments: Mapping[str, Any]) -> None:
         """Raise an error if one of these tensors lies inside an argument that is no list or mapping.
 
-        Such a tensor does not become an input, so it would never change.
+        Such a tensor does not become an input, so it would never change. A path that matches `assume_constant` is let
+        through.
         """
         for path in self._not_assumed(paths):
             root = path.partition(".")[0]
@@ -226,7 +229,11 @@ def _state_error(paths: Sequence[str]) -> GraphcError:
 
 
 def _refill(value: Any, inputs: Mapping[int, torch.Tensor]) -> Any:
-    """Put the next call's tensors into the arguments, and return these. Lists and mappings stay the same objects."""
+    """Put the next call's tensors into a nested value, and return it.
+
+    `inputs` maps the `id` of each old tensor to its replacement. Plain lists and dicts are changed in place, and tuples
+    are built anew.
+    """
     if type(value) in (dict, list):
         for key in list(value) if isinstance(value, dict) else range(len(value)):
             value[key] = _refill(value[key], inputs)
@@ -239,7 +246,8 @@ def _with_buffers_written(buffers: Sequence[tuple[Any, str, torch.Tensor]], outp
     """Turn each `self.buffer = new`, which `torch.export` would drop, into a write in place, and return the outputs.
 
     `buffers` holds each buffer's module, name and tensor from before the call. The outputs and the new values are
-    copied before the writes, since they may be views of an old value.
+    copied before the writes, since they may be views of an old value. A new value of another shape or type raises an
+    error.
     """
     writes = []
     for module, name, old in buffers:

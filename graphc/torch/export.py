@@ -61,7 +61,10 @@ class _NoGraphWantedError(Exception):
 
 @contextlib.contextmanager
 def _plain_transformers() -> Iterator[None]:
-    """Turn off the shortcuts of PyTorch's transformer layers, which look at a mask's values as no trace can."""
+    """Within the block, turn off the shortcuts of PyTorch's transformer layers.
+
+    They look at a mask's values, as no trace can.
+    """
     with (
         mock.patch.object(torch.backends.mha, "_is_fastpath_enabled", False),
         mock.patch.object(
@@ -73,7 +76,10 @@ def _plain_transformers() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _quietly() -> Iterator[None]:
-    """Silence warnings, the log of symbolic shapes, and stderr, where PyTorch prints the graph so far on a failure."""
+    """Within the block, silence warnings, the log of symbolic shapes, and stderr.
+
+    PyTorch prints the graph so far to stderr when a trace fails.
+    """
     logger = logging.getLogger("torch.fx.experimental.symbolic_shapes")
     was_disabled, logger.disabled = logger.disabled, True
     try:
@@ -163,7 +169,8 @@ def _exported_program(
 ) -> Any:
     """Run `torch.export` on `call`, which calls the module with stand-ins for the tensors, and return the program.
 
-    `open_axes` lists, for each tensor, the axes whose sizes may vary.
+    `open_axes` lists, for each tensor, the axes whose sizes may vary. An exception from the user's code or from PyTorch
+    becomes a `GraphcError`, which is a `RaisedError` if the module itself raised it.
     """
     shapes = tuple(dict.fromkeys(axes, torch.export.Dim.AUTO) for axes in open_axes)
     with contextlib.ExitStack() as stack:

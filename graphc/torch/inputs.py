@@ -30,7 +30,8 @@ class InputType(NamedTuple):
 def with_tensors(name: str, value: Any, change: Callable[[str, torch.Tensor], Any]) -> Any:
     """Return a copy of a nested value in which each tensor is replaced by `change(its name, tensor)`.
 
-    The tensors in a list are named `name0`, `name1`, and those in a mapping `name.key`.
+    The tensors in a list or a tuple are named `name0`, `name1`, or `name_0` if `name` ends in a digit. Those in a
+    mapping or a named tuple are named `name.key`, or `key` if `name` is empty. Other objects are not looked into.
     """
     if isinstance(value, torch.Tensor):
         return change(name, value)
@@ -45,14 +46,21 @@ def with_tensors(name: str, value: Any, change: Callable[[str, torch.Tensor], An
 
 
 def named_tensors(name: str, value: Any) -> Tensors:
-    """Return the tensors in a nested value, by the names that `with_tensors` gives them."""
+    """Return the tensors in a nested value that is called `name`, each by its own name.
+
+    Those in a list are named `name0`, `name1`, and those in a mapping `name.key`, or `key` if `name` is empty.
+    """
     found: Tensors = {}
     with_tensors(name, value, found.setdefault)
     return found
 
 
 def named_arguments(module: torch.nn.Module, example: Any) -> tuple[dict[str, Any], int]:
-    """Return the example's arguments by name, and how many of them are passed by position."""
+    """Return the example's arguments by name, and how many of them are passed by position.
+
+    `example` is a mapping of arguments, a list or a tuple of them in order, or else the only one. NumPy arrays become
+    tensors. Arguments that do not fit `forward` raise an error.
+    """
     signature, what = inspect.signature(module.forward), f"{type(module).__name__}.forward"
     example = tree_map_only(np.ndarray, as_tensor, dict(example) if isinstance(example, Mapping) else example)
     if isinstance(example, Mapping):
@@ -70,7 +78,11 @@ class Inputs:
     """Holds the types of the example's tensors by name, with the names and the sizes of their open axes."""
 
     def __init__(self, arguments: Mapping[str, Any], positional: int, dynamic: Dynamic | None) -> None:
-        """Describe the example's `arguments`, of which the first `positional` are passed by position."""
+        """Describe the example's `arguments`, of which the first `positional` are passed by position.
+
+        `dynamic` names each input's open axes. If it is None, axis 0 is `N` in each input that is as long there as the
+        first.
+        """
         self._positional = positional
         self.types = {name: InputType(x.shape, x.dtype, x.device) for name, x in named_tensors("", arguments).items()}
         require(self.types, "the example inputs hold no tensor")

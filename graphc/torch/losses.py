@@ -48,7 +48,10 @@ class _Calls(TorchFunctionMode):  # type: ignore[misc]
 
 
 def traced_loss(loss: Callable[..., Any]) -> ForeignLoss:
-    """Return a graphc loss that traces a private copy of this PyTorch loss, with the input `label` as its target."""
+    """Return a graphc loss that traces a private copy of this PyTorch loss, with the input `label` as its target.
+
+    A module with parameters that require a gradient is refused.
+    """
     name = getattr(loss, "__name__", type(loss).__name__)
     learns = isinstance(loss, torch.nn.Module) and any(x.requires_grad for x in loss.parameters())
     require(not learns, f"the loss {name} has parameters of its own: make it a part of the module, and return the loss")
@@ -89,8 +92,9 @@ def _example(type: TensorType, sizes: dict[Dim, int]) -> torch.Tensor:
 def _target_type(scoring: _Scoring, output: TensorType, sizes: dict[Dim, int]) -> tuple[TensorType, int | None]:
     """Return the type of the target that the loss takes, and the output's axis of classes.
 
-    The axis is None unless the target holds class numbers. This calls the loss with each usual kind of target, and
-    takes the first that works.
+    The axis is None unless the target holds class numbers. This calls the loss with each usual kind of target, takes
+    the first that works, and raises an error if none does. `sizes` holds the example's size of each open dimension, and
+    gets any new ones.
     """
     errors = []
     for type, axis in _usual_targets(output):

@@ -13,10 +13,11 @@ from graphc.torch.watching import Watching, version_of
 
 
 def set_mode(module: torch.nn.Module, training: bool, watching: Watching) -> None:
-    """Put the module into training or inference mode with its own `train`, which must not change a weight.
+    """Put the module into training or inference mode with its own `train`, and refuse one that changes a weight.
 
-    `train` runs inside the trace, so what it computes from the weights follows them. For training, a module that is in
-    training mode already stays as it is.
+    `train` runs inside the trace and under `watching`, so what it computes from the weights follows them. For training,
+    a module that is in training mode already keeps each layer's mode. A training batch norm with `momentum=None` gets
+    hooks that average its statistics with tensor ops.
     """
     weights = {key: (x, version_of(x)) for key, x in state_of(module).items()}
     if not (training and module.training):  # else its frozen layers stay frozen
@@ -35,7 +36,8 @@ def set_mode(module: torch.nn.Module, training: bool, watching: Watching) -> Non
 def _average_in_the_graph(norm: _BatchNorm) -> None:
     """Make a batch norm with `momentum=None` average its statistics over all batches with tensor ops.
 
-    PyTorch's own code takes the count of batches as a Python number, which a trace does not have.
+    PyTorch's own code takes the count of batches as a Python number, which a trace does not have. So the norm gets a
+    momentum of 1, and two hooks that average each batch's statistics with the earlier ones.
     """
     earlier: list[torch.Tensor] = []
 

@@ -40,7 +40,10 @@ KEPT_EXPORTS = 4  # beside those at the example's sizes. A program keeps its own
 
 
 def model_of(module: Any, example_inputs: Any, dynamic: Dynamic | None, seed: int, assumed: Sequence[str]) -> Model:
-    """Check the arguments of `gc.from_torch`, export the module in both modes, and return its model."""
+    """Check the arguments of `gc.from_torch`, export the module in both modes, and return its model.
+
+    `assumed` holds the patterns of `assume_constant`.
+    """
     if isinstance(module, torch.export.ExportedProgram):
         module, example_inputs, dynamic = unpacked(module, example_inputs, dynamic)
     require(isinstance(module, torch.nn.Module), f"expected a torch.nn.Module, not {module!r:.60}")
@@ -75,7 +78,8 @@ def inference_model_of(
 ) -> Model:
     """Return a model that cannot train, with these weights in place of the module's.
 
-    The weights may be stored in fewer bits than the module computes in.
+    `example` holds the arguments of `forward` by name, and `weights` is keyed as `named_parameters` is. A weight that
+    it lacks is copied from the module. The weights may be stored in fewer bits than the module computes in.
     """
     with TRACING_LOCK:
         traced = _Traced(module, dict(example), Inputs(example, 0, dynamic), (), weights)
@@ -114,7 +118,11 @@ class _Traced:
             self._first[True] = error.with_traceback(None)
 
     def _first_export(self, training: bool) -> Exported:
-        """Export at the example's sizes, or with 2 for each size of 1 if that fails or does not hold at 2."""
+        """Export at the example's sizes, or with 2 for each size of 1 if that fails or does not hold at 2.
+
+        If no export succeeds, the error is that of the example's sizes. If only inference can be exported at those, the
+        sizes of 1 are dropped from `dims`.
+        """
         sizes = self.inputs.sizes
         larger = {name: max(2, size) for name, size in sizes.items()}
         if larger == sizes:
@@ -136,7 +144,10 @@ class _Traced:
         return exported
 
     def _exported(self, training: bool, fixed: Sizes) -> Exported:
-        """Return an export in this mode that was made at the `fixed` sizes, exporting again if none is kept."""
+        """Return an export in this mode that was made at the `fixed` sizes, exporting again if none is kept.
+
+        `fixed` need not name every dimension. If the first export in this mode failed, its error is raised.
+        """
         first = self._first[training]
         if isinstance(first, GraphcError):
             raise first
@@ -184,7 +195,7 @@ class _Traced:
     def _emit(
         self, b: Builder, exported: Exported, way: Way[Any], given: Sequence[Value], variables: Mapping[str, Value]
     ) -> tuple[Value | None, list[Value]]:
-        """Emit one way through the module's branches.
+        """Emit one way through the module's branches, on the inputs `given` and the weights' `variables` by key.
 
         Return the condition under which a run takes it, which is None if the way needs no choice, and a list of its
         outputs followed by the variables' last values.
@@ -242,8 +253,8 @@ class _Traced:
     def _declare(self, b: Builder, key: str, exported: Exported) -> Value:
         """Declare a weight as a param or a state, and return it in the type that the module computes with.
 
-        In training, a float parameter is a param if it has `requires_grad`. If `trainable=` is given, every float
-        parameter is a param, since `trainable=` then decides alone.
+        Each float parameter is a param, except in training if it lacks `requires_grad`. If `trainable=` is given, even
+        that one is a param, since `trainable=` then decides alone.
         """
         data = self.weights[key]
         learns = key in exported.requires_grad or not b.training or b.trainable is not None
@@ -267,7 +278,7 @@ def _constant(b: Builder, key: str, tensor: Any) -> Value:
 
 
 def _holds_at(exported: Exported, shapes: Sequence[Sequence[int]]) -> bool:
-    """Say whether all that a trace assumed is true of inputs with these shapes."""
+    """Say whether all that the trace of an export's first way assumed is true of inputs with these shapes."""
     program = exported.ways[0].result
     fakes = [node.meta["val"] for node in program.graph.find_nodes(op="placeholder")][-len(shapes) :]
     pairs = [pair for fake, shape in zip(fakes, shapes, strict=True) for pair in zip(fake.shape, shape, strict=True)]
@@ -288,8 +299,9 @@ def _open_sizes(fakes: Sequence[torch.Tensor], values: Sequence[Value]) -> Itera
 def _symbols(fakes: Sequence[torch.Tensor], values: Sequence[Value], examples: Sizes) -> Symbols:
     """Return the mapping from the trace's symbols to the dimensions of the graph's inputs.
 
-    If the trace fixed a size that the graph has open, this raises `UnknownSizeError`, so that the model is traced again
-    with a number there.
+    `fakes` are the inputs in the trace, `values` those in the graph, and `examples` holds each named dimension's size
+    in the trace. If the trace fixed a size that the graph has open, this raises `UnknownSizeError`, so that the model
+    is traced again with a number there.
     """
     dims: dict[Any, Dim] = {}
     for size, dim in _open_sizes(fakes, values):
@@ -303,7 +315,8 @@ def _symbols(fakes: Sequence[torch.Tensor], values: Sequence[Value], examples: S
 def _add_guards(b: Builder, symbols: Symbols, fakes: Sequence[torch.Tensor], values: Sequence[Value]) -> None:
     """Add what the trace assumed of the sizes as guards. PyTorch records every choice that it makes by a size.
 
-    Call this after the conversion, since decomposing an op may assume more.
+    `fakes` are the inputs in the trace, and `values` those in the graph. Call this after the conversion, since
+    decomposing an op may assume more.
     """
     environment = fakes[0].fake_mode.shape_env
     assertions = [each for group in environment.deferred_runtime_asserts.values() for each in group]

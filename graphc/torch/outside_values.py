@@ -52,8 +52,8 @@ def _call_error(name: str, location: Location | None) -> GraphcError:
 class Unknown:
     """Stands for a number that would differ from call to call, and lies from `low` to `high`.
 
-    Code may print it, or compare it with a number outside of that range, as a LayerDrop of 0 does.
-    Any other use calls `refuse`.
+    Code may print it, or compare it with a number outside of that range, as a LayerDrop of 0 does. `+`, `-`, `*` and
+    `/` with a number give another `Unknown`, which has no bounds. Any other use calls `refuse`.
     """
 
     def __init__(self, refuse: Callable[[], NoReturn], low: float = -math.inf, high: float = math.inf) -> None:
@@ -132,7 +132,9 @@ def _range_of(call: OutsideCall) -> tuple[float, float, Any] | None:
 def refusing_outside_values(state: PythonState, generators: Generators, assumed: Sequence[str]) -> Iterator[None]:
     """Raise an error if the code inside uses a random number or the time, unless that call is `assumed` constant.
 
-    Allowed draws come from a copy of `generators`, so each trace gets the same, and the user's stay as they are.
+    `state` holds what the module can reach, which tells whose calls to intercept. The error is raised on exit even if
+    the code catches it. Allowed draws come from a copy of `generators`, so each trace gets the same, and the user's
+    stay as they are.
     """
     generators, errors, seeded = copy.deepcopy(generators), list[GraphcError](), set[str]()
     unknowns: list[OutsideCall] = []
@@ -195,7 +197,8 @@ def refusing_outside_values(state: PythonState, generators: Generators, assumed:
 def _global_generators_watched() -> Iterator[None]:
     """Raise an error if the block moves a global random generator by a draw that is not intercepted, as SciPy's are.
 
-    Nothing is checked while other threads exist, since the draws could be theirs.
+    The check is on exit, and the generators are put back first. Neither is done while other threads exist, since the
+    draws could be theirs.
     """
     before = Generators()
     try:
@@ -210,7 +213,8 @@ def _global_generators_watched() -> Iterator[None]:
 def _refuse_dates(state: PythonState, assumed: Sequence[str]) -> None:
     """Raise an error if a function that the module can reach uses `datetime`'s `now`, `today` or `utcnow`.
 
-    Those methods cannot be intercepted, so this goes by the names in the code.
+    Those methods cannot be intercepted, so this goes by the names in the code. A name such as `datetime.now` that
+    matches a pattern in `assumed` is let through.
     """
     for function in state.functions:
         used, names = names_in(code := function.__code__)

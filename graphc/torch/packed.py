@@ -17,7 +17,10 @@ class PackedBatches:
         self._masks: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # by the id of `batch_sizes`, which it keeps
 
     def pack(self, x: torch.Tensor, lengths: torch.Tensor, batch_first: bool) -> tuple[torch.Tensor, torch.Tensor]:
-        """Stand in for `torch._pack_padded_sequence`: return the packed data and its `batch_sizes`."""
+        """Stand in for `torch._pack_padded_sequence`: return the packed data and its `batch_sizes`.
+
+        Each run checks that the lengths are sorted, longest first, and lie from 1 to the padded length.
+        """
         x = x.transpose(0, 1) if batch_first else x
         torch._assert_async(((lengths > 0) & (lengths <= x.shape[0])).all(), "a length is 0, or past the padding")
         torch._assert_async((lengths <= lengths.cummin(0).values).all(), "the lengths must be sorted, longest first")
@@ -33,7 +36,10 @@ class PackedBatches:
     def unpack(
         self, data: torch.Tensor, batch_sizes: torch.Tensor, batch_first: bool, padding: float, total_length: Any
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """Stand in for `torch._pad_packed_sequence`: return the padded sequences and their lengths."""
+        """Stand in for `torch._pad_packed_sequence`: return the padded sequences and their lengths.
+
+        `batch_sizes` must be the very tensor that `pack` returned, or this raises an error.
+        """
         mask = self._mask(batch_sizes)
         x = self._padded(data, mask, padding)
         if total_length is not mask.shape[0]:

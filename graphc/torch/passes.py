@@ -196,7 +196,9 @@ def _versions(operands: Operands) -> list[int]:
 def _finish(ctx: Any, parameters: Mapping[str, Any], dys: Sequence[Any], keeps: bool) -> dict[str, torch.Tensor]:
     """Resume the paused run for its backward pass, and return the gradients by key.
 
-    `dys` has None for an output with no gradient. With `keeps`, the run can be resumed again, as `retain_graph` asks.
+    `ctx` is autograd's context of the forward pass, and `parameters` holds the borrowed tensors that the backward pass
+    reads, by key. `dys` has None for an output with no gradient, and a source that only such outputs reach is left out
+    of the result. With `keeps`, the run can be resumed again, as `retain_graph` asks.
     """
     passes: Passes = ctx.passes
     # As in PyTorch, what only an unused output depends on gets no gradient, and so no weight decay.

@@ -170,7 +170,11 @@ def _is_small_table(x: Any) -> bool:
 
 
 def _copied(module: torch.nn.Module, arguments: Mapping[str, Any], state: PythonState, data_of: Any) -> Snapshot:
-    """Return a snapshot of the module and its arguments. `data_of` gives the memory of each tensor's copy."""
+    """Return a snapshot of the module and its arguments. `data_of` gives the memory of each tensor's copy.
+
+    `state` holds the values that they can reach. Those that it counts as shared, such as globals, are not copied,
+    unless they are part of the module.
+    """
     own = {id(each) for each in module.modules()}
 
     def special(x: Any) -> Any:

@@ -89,7 +89,10 @@ class _Replay(Interpreter):  # type: ignore[misc]
         self._regions: list[torch.autocast] = []  # that it has entered and not left
 
     def run(self, *arguments: Any) -> Any:
-        """Run the graph, and leave autocast as it was, whatever happens."""
+        """Run the graph, and leave autocast as it was, whatever happens.
+
+        A graph that leaves a region of autocast open raises an error.
+        """
         try:
             results = super().run(*arguments)
             require(not self._regions, "it leaves a region of autocast open")

@@ -43,7 +43,8 @@ class Formulas(Watching):
         """Start a call on these inputs.
 
         A tensor that an earlier call computed from its inputs, from random numbers or from weights that change now gets
-        a formula that matches no other.
+        a formula that matches no other. A weight changes if the last call wrote it, or with `training` if it requires a
+        gradient.
         """
         changed = (bit for x, bit in self._bits if memory_of(x) in self._writes or (training and x.requires_grad))
         passing = _PER_CALL + sum(changed)

@@ -41,14 +41,19 @@ class Symbols:
         self._counts: dict[Any, Value] = {}  # the integers that were taken out of tensors, and may yet be sizes
 
     def offer(self, size: Any, count: Value) -> None:
-        """Note that the symbol `size` was taken out of the tensor `count`. A stage ends only if it is used as
-        a size.
+        """Note that the symbol `size` was taken out of the tensor `count`.
+
+        A stage ends only if it is used as a size. Nothing is noted without a `builder`, or if `size` is no integer
+        symbol.
         """
         if self.builder and isinstance(size, torch.SymInt) and size.node.expr.is_Symbol:
             self._counts[size.node.expr] = count
 
     def found(self, count: Value) -> Dim:
-        """Return a new dimension that equals this scalar in each run, which ends a stage."""
+        """Return a new dimension that equals this scalar in each run, which ends a stage.
+
+        The dimension is 0 where the scalar is negative. Without a `builder`, this raises an error.
+        """
         require(self.builder, "its size depends on the data")
         assert self.builder
         return found_size(self.builder, count)
@@ -66,7 +71,10 @@ class Symbols:
     def dim(self, size: Any) -> Dim:
         """Return the dimension for an int, a SymInt or a SymPy expression.
 
-        An expression that no dimension can express is evaluated by `number`.
+        The first use of a number that was taken out of a tensor ends a stage. An expression that no dimension can
+        express, such as a square root, becomes an int if each size in it is a number already. Otherwise it raises
+        `UnknownSizeError` for an open size, so that the model is traced again with that size, and a plain error for a
+        size that depends on the data.
         """
         expression = size.node.expr if isinstance(size, torch.SymInt) else size
         if isinstance(expression, int) or expression.is_Integer:
@@ -87,7 +95,10 @@ class Symbols:
         return tuple(map(self.dim, tensor.shape))
 
     def number(self, expression: Any) -> Any:
-        """Return an expression's value. If a size in it is open, raise `UnknownSizeError` to ask for that size."""
+        """Return an expression's value. If a size in it is open, raise `UnknownSizeError` to ask for that size.
+
+        A size that depends on the data raises a plain error.
+        """
         require(self.knows(expression.free_symbols), "a size depends on the data")
         dims = {symbol: self._dims[symbol] for symbol in expression.free_symbols}
         found = self.builder.found_dims if self.builder else ()
@@ -106,8 +117,10 @@ class Symbols:
         return all(symbol in self._dims and found.isdisjoint(dim_names([self._dims[symbol]])) for symbol in symbols)
 
     def guards(self, condition: Any) -> Iterator[Guard]:
-        """Yield guards that imply a condition that held in the trace. Of alternatives, they keep one that
-        held there.
+        """Yield guards that imply a condition that held in the trace. Of alternatives, they keep one that held there.
+
+        A condition that no guard can express yields nothing if its sizes are numbers, and raises `UnknownSizeError` if
+        one is open.
         """
         kind = type(condition).__name__
         if kind == "And":

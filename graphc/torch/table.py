@@ -75,7 +75,8 @@ class CallSite:
     def found_size(self, axis: int, count: Value) -> Dim:
         """Return the size of an axis of the result, which equals the scalar `count`.
 
-        If the trace knows that size already, each run checks it against `count`. Otherwise a stage ends here.
+        If the trace knows that size already, each run checks it against `count`. Otherwise a stage ends here, or, under
+        `torch.compile`, which has no stages, this raises an error.
         """
         size = self.result.shape[axis]
         if not self.symbols.can_tell(free_symbols(size)):
@@ -99,7 +100,8 @@ class CallSite:
     def wide(self, x: Any) -> Value:
         """Return an operand in the type in which PyTorch computes the result: float32 for 16-bit floats.
 
-        A number or a tensor with no axes is not rounded to 16 bits first, since 16 bits may not hold it.
+        A number or a tensor with no axes is not rounded to 16 bits first, since 16 bits may not hold it. For a result
+        of bools the type is int32, and for any other it is the result's own.
         """
         if not self.dtype.is_float:
             return self.cast(x, i32 if self.dtype is boolean else self.dtype)

@@ -43,9 +43,10 @@ def _recurrent(
     kind: str, x: torch.Tensor, states: list[torch.Tensor], weights: list[torch.Tensor], has_biases: bool,
     layers: int, p: float, drops: bool, bidirectional: bool, lengths: torch.Tensor | None = None,
 ) -> list[torch.Tensor]:  # fmt: skip
-    """Run a stack of recurrent layers as one op, and return the output followed by the last states.
+    """Run a stack of recurrent layers on `[T, N, features]` as one op, and return the output, then the last states.
 
-    PyTorch would trace its own recurrent ops a step at a time, and so for one length only.
+    `kind` names PyTorch's function, such as "lstm", and `p` is the rate of dropout between the layers if `drops`. Only
+    a trace may pass `lengths`. PyTorch would trace its own recurrent ops a step at a time, and so for one length only.
     """
     assert lengths is None  # which only a trace passes
     first = states if kind == "lstm" else states[0]
@@ -62,7 +63,10 @@ def tensors_in(value: Any) -> list[torch.Tensor]:
 
 
 def version_of(tensor: torch.Tensor) -> int:
-    """Return a number that grows with each write to the tensor or to one of its views."""
+    """Return a number that grows with each write to the tensor or to one of its views.
+
+    It is always 0 for a tensor that was made under `torch.inference_mode`.
+    """
     return 0 if tensor.is_inference() else int(tensor._version)
 
 
@@ -170,7 +174,10 @@ class Watching(TorchFunctionMode):  # type: ignore[misc]
         return any(version_of(x) != version for x, version in earlier)
 
     def note_use(self, tensors: Iterable[torch.Tensor]) -> None:
-        """Record that these tensors are read, and check each against the assignments to `.data` so far."""
+        """Record that these tensors are read, and check each against the assignments to `.data` so far.
+
+        It raises an error if such an assignment makes the trace read another value than eager PyTorch would.
+        """
         for x in tensors:
             self.read[id(x)] = x
             for each in self._rebindings:

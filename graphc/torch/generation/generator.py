@@ -61,7 +61,11 @@ class Generator:
         return f"<graphc generator of {type(self._front).__name__}, for {self.max_length} tokens>"
 
     def generate(self, *inputs: Any, **options: Any) -> Any:
-        """Generate as the module's own `generate` does, with the same arguments and results."""
+        """Generate as the module's own `generate` does, with the same arguments and results.
+
+        It raises an error for a request that could pass `max_length`, and for an option that the programs cannot
+        honour, such as `past_key_values` or `output_attentions`.
+        """
         with self._lock, _one_torch_thread():
             self._front.generation_config = self.generation_config
             given = inspect.signature(self._front.generate).bind(*inputs, **options)
@@ -80,7 +84,8 @@ class Generator:
     def report(self, rows: int = 1) -> Report:
         """Compile for `rows` sequences, the batch times the beams, and return the memory that the decoder takes.
 
-        An encoder-decoder's memory depends on its input, so its report is that of the last call of `generate`.
+        An encoder-decoder's memory depends on its input, so it ignores `rows`. Its report is that of the last call of
+        `generate`, and it raises an error before the first.
         """
         with self._lock:
             if not self._encoder:
@@ -133,7 +138,11 @@ class Generator:
         return BaseModelOutput(torch.from_numpy(self._encoder.encode(inputs)))
 
     def _forward(self, **arguments: Any) -> CausalLMOutputWithPast:
-        """Stand in for the model's `forward`, but return only the last token's logits."""
+        """Stand in for the model's `forward`, but return only the last token's logits.
+
+        Given the cache that it returned last, it continues those sequences. No cache, or an empty one, starts new
+        sequences, and any other is refused.
+        """
         names = self._names
         tokens, mask, positions = (
             None if (x := arguments.pop(name, None)) is None else as_array(x)
@@ -165,7 +174,11 @@ class Generator:
         return (self._front.main_input_name, "attention_mask", "encoder_outputs") if self._encoder else ()
 
     def _begin(self, rows: int, source: dict[str, Any]) -> None:
-        """Start new sequences. `source` holds the encoder's input or its result."""
+        """Start `rows` new sequences, and compile the decoder first if its cache needs another shape.
+
+        `source` holds the arguments of `forward` for the encoder's input or its result, and `encoder_outputs` is popped
+        from it. It is empty for a lone decoder.
+        """
         shape, encoded, mask = CacheShape(rows, self.max_length), dict[str, Array](), None
         if self._encoder:
             hidden = as_array((source.pop("encoder_outputs") or self._encode(**source))[0])

@@ -84,7 +84,10 @@ class CacheShape(NamedTuple):
 
 
 class Decoder:
-    """Runs the decoder's program for one shape of the cache. It holds one batch of sequences at a time."""
+    """Runs the decoder's program for one shape of the cache. It holds one batch of sequences at a time.
+
+    Call `begin` before the first `extend`, since a new decoder's cache holds the tokens of its warm-up.
+    """
 
     def __init__(self, compiler: PartCompiler, shape: CacheShape) -> None:
         module = compiler.model.module
@@ -106,7 +109,11 @@ class Decoder:
         self.length = self._longest_run
 
     def begin(self, encoded: Mapping[str, Array], source_mask: Array | None) -> None:
-        """Forget the sequences so far, and take what the encoder made for the next ones."""
+        """Forget the sequences so far, and take what the encoder made for the next ones.
+
+        `encoded` is the result of `Encoder.project`, and empty for a lone decoder. `source_mask` is the mask of the
+        encoder's input, as `[rows, length]`, and None keeps the last one.
+        """
         for past in self._filled_states():
             past[...] = 0  # a mask does not hide a NaN
         self.length = 0
@@ -118,7 +125,12 @@ class Decoder:
             self._source = {"source_mask": _widened(source_mask, self._source["source_mask"].shape[1])}
 
     def extend(self, tokens: Array, mask: Array | None, positions: Array | None) -> Array:
-        """Append tokens to each sequence, and return the last token's logits. `mask` also covers earlier tokens."""
+        """Append tokens to each sequence, and return the last token's logits as `[rows, 1, vocabulary]`.
+
+        `tokens` is `[rows, new]`, and the caller must check that they fit the cache. `mask` is `[rows, earlier + new]`,
+        with 0 for each token to hide, and None hides nothing. `positions` is `[rows, new]` or `[1, new]`, and None
+        counts on from the length so far. A model that takes no positions ignores them.
+        """
         for first in range(0, tokens.shape[1], self._longest_run):
             run = slice(first, first + self._longest_run)
             feeds = self._feeds(tokens[:, run], mask, None if positions is None else positions[:, run])
@@ -127,7 +139,7 @@ class Decoder:
         return logits
 
     def reorder(self, sources: Array) -> None:
-        """Let each sequence continue from the one that `sources` names, as beam search asks."""
+        """Let each sequence `i` continue from the one in row `sources[i]`, as beam search asks."""
         moved = np.flatnonzero(sources != np.arange(len(sources)))
         for past in self._filled_states() if len(moved) else ():
             past[moved] = past[sources[moved]]
@@ -158,7 +170,10 @@ class Decoder:
 
     @contextlib.contextmanager
     def _editing(self, key: str) -> Iterator[Array]:
-        """Yield a state as an array for the caller to change, and write it back if the array is a copy."""
+        """Yield a state as an array for the caller to change, and write it back on exit if the array is a copy.
+
+        A copy is not written back if the block raises an error.
+        """
         slot = self._states[key]
         array = slot.view if isinstance(slot.view, np.ndarray) else slot.read()
         yield array

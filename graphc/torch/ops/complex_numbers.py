@@ -65,7 +65,10 @@ class Complex:
 
 
 def parts_of(c: CallSite, x: Any) -> Complex:
-    """Return any real or complex tensor or number as a `Complex`, in the result's precision."""
+    """Return any real or complex tensor or number as a `Complex`, in the result's precision.
+
+    If the result is no float, a `Complex` keeps its own precision, and anything else becomes float64.
+    """
     dtype = c.dtype if c.dtype.is_float else None
     if isinstance(x, Complex):
         return x.map(lambda part: part.astype(dtype or part.dtype))
@@ -95,8 +98,9 @@ def complex_converter(name: str) -> Converter | None:
 
 
 def _on_pairs(function: Callable[..., Any], arguments: int) -> Converter:
-    """Wrap a function of `Complex` operands as a converter, whose complex tensors are floats with a last axis
-    of two.
+    """Wrap a function of `Complex` operands as a converter, whose complex tensors are floats with a last axis of two.
+
+    `arguments` is the number of the op's arguments that the function takes.
     """
 
     def split(x: Any, fake: Any) -> Any:

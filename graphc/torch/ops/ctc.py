@@ -52,7 +52,11 @@ def _lengths(c: CallSite, given: Value | Sequence[Dim]) -> Value:
 
 
 def _step(earlier: Value, scores: Value, is_running: Value, may_skip: Value) -> list[Value]:
-    """Advance the logarithm of each state's probability by one frame. A path stays, moves on, or skips a blank."""
+    """Advance the logarithm of each state's probability by one frame. A path stays, moves on, or skips a blank.
+
+    `earlier` and this frame's `scores` are `[batch, states]`, and `may_skip` marks the states that a skip may lead to.
+    A row whose `is_running` is false stays as it is.
+    """
     moved, skipped = (functions.pad(earlier, [n], [0], value=IMPOSSIBLE)[:, :-n] for n in (1, 2))
     ways = functions.concat([x[None] for x in (earlier, moved, Where()(may_skip, skipped, IMPOSSIBLE))])
     return [Where()(is_running[:, None], norms.log_sum_exp(ways, (0,)).reshape(earlier.shape) + scores, earlier)]

@@ -43,7 +43,9 @@ def embedding_bag(
 ) -> tuple[Value | None, ...]:  # fmt: skip
     """Return the sum, mean or maximum of each bag's rows, and None for the op's three other results.
 
-    `starts` holds the position in `indices` at which each bag starts.
+    `mode` is 0, 1 or 2, in that order. `starts` holds the position in `indices` at which each bag starts, and with
+    `has_end` its last element ends the last bag. `weights` has a factor for each index. `by_frequency` is refused in
+    training.
     """
     require(indices.rank == 1 and not (by_frequency and c.b.training), "graphc has no scale_grad_by_freq for bags")
     padding, count = (*c.fakes, None)[8], indices.shape[0]

@@ -16,7 +16,10 @@ from graphc.torch.table import CallSite, converts
 
 @converts("histc")
 def histogram(c: CallSite, x: Value, bins: int, low: float, high: float) -> Value:
-    """Count the elements in each of `bins` equal bins. If `low` equals `high`, the range is that of the data."""
+    """Count the elements in each of `bins` equal bins. If `low` equals `high`, the range is that of the data.
+
+    Elements outside of the range are not counted.
+    """
     x = x.reshape(-1).astype(x.dtype.accumulator if x.dtype.is_float else f64)
     first, last = c.cast(low, x.dtype), c.cast(high, x.dtype)
     if low == high and x.type.size != 0:
@@ -31,6 +34,9 @@ def histogram(c: CallSite, x: Value, bins: int, low: float, high: float) -> Valu
 @converts("_grouped_mm transformers::grouped_mm_fallback")
 def grouped_product(c: CallSite, x: Value, weights: Value, ends: Value | None) -> Value:
     """Multiply each run of rows by its own expert's matrix. `ends` says where each run ends.
+
+    `x` is `[rows, K]`, and `weights` is `[experts, K, N]`. Rows after the last run give zeros. Other ranks, a bias, and
+    None for `ends` are refused.
 
     The runs are cut into blocks of equal height, each for one expert, whose matrix is gathered first. An expert with no
     row has no block. Whatever the runs are, the blocks hold fewer than `2 * (rows + experts)` rows.

@@ -26,7 +26,10 @@ def _turns(like: Value, rows: int, columns: int, length: int, sign: int) -> Comp
 
 
 def _transformed(z: Complex | Value, sign: int) -> Complex:
-    """Return the unnormalized Fourier transform along the last axis. `sign` is -1 forward, and 1 for the inverse."""
+    """Return the unnormalized Fourier transform along the last axis. `sign` is -1 forward, and 1 for the inverse.
+
+    The length must be a number, with no prime factor over `LONGEST_PRIME`, or this raises an error.
+    """
     like = z.real if isinstance(z, Complex) else z
     (length,), outer = static(like.shape[-1:], "a Fourier transform"), like.shape[:-1]
     rows = max(n for n in range(1, math.isqrt(length) + 1) if length % n == 0)
@@ -77,7 +80,8 @@ def real_to_complex(c: CallSite, x: Value, axes: Sequence[int], mode: int) -> Co
 def complex_to_real(c: CallSite, z: Complex, axes: Sequence[int], mode: int) -> Value:
     """Return the real signal of a spectrum, of which the last of `axes` holds only half.
 
-    Each term whose mirror image is left out counts twice.
+    Each term whose mirror image is left out counts twice. `mode` 0 leaves the signal unscaled, 1 divides it by the root
+    of the product of its lengths on `axes`, and 2 by that product.
     """
     last, rank = normalize_axis(axes[-1], z.real.rank), z.real.rank
     (length,) = static(c.shape[last : last + 1], "a Fourier transform")

@@ -223,9 +223,10 @@ def grid_sample(c: CallSite, x: Value, grid: Value, mode: int, padding: int, cor
 def _norm_operands(
     c: CallSite, x: Value, shape: Shape, scale: Value | None, shift: Value | None, mean: Value | None = None
 ) -> tuple[Value, Value, Value]:
-    """Return a norm's input, scale and shift in one type, with ones and zeros for absent weights.
+    """Return a norm's input, scale and shift in one type, with ones and zeros of `shape` for absent weights.
 
-    The type is the widest among them, since under autocast the weights are wider than the input.
+    The type is the widest of the result's, the weights' and `mean`'s, since under autocast the weights are wider than
+    the input.
     """
     dtype = max([c.dtype, *(each.dtype for each in _present(scale, shift, mean))], key=lambda each: each.numpy.itemsize)
     scale = c.b.full(dtype[shape], 1) if scale is None else scale
@@ -315,7 +316,9 @@ def recurrent_layers(
 ) -> tuple[Value, ...]:  # fmt: skip
     """Run `count` recurrent layers on `[T, N, features]`, and return the output followed by the last states.
 
-    In `weights`, each direction of each layer has two matrices, and then two biases if `has_biases`.
+    `states` holds the first hidden state, and an LSTM's first cell state, each as `[count * directions, N, hidden]`. In
+    `weights`, each direction of each layer has two matrices, and then two biases if `has_biases`. `p` is the rate of
+    dropout between the layers if `drops`. Without `lengths`, each sequence has all `T` steps.
     """
     direction: Direction = "bidirectional" if bidirectional else "forward"
     ops = {

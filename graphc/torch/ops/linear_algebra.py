@@ -33,7 +33,9 @@ def _row(a: Value, is_chosen: Value) -> Value:
 def _eliminate(a: Value, b: Value, is_column: Value, is_left: Value, numbers: Value) -> list[Value]:
     """Clear one column of `a` by Gauss-Jordan elimination, with its largest remaining element as the pivot.
 
-    Return `a` and `b` after the same row operations, and the pivot, negated if two rows were swapped.
+    The vector `is_column` marks that column, `is_left` marks the rows that have had no pivot yet, and `numbers` holds
+    the rows' numbers as a column. Return `a` and `b` after the same row operations, and the pivot, negated if two rows
+    were swapped.
     """
     is_row = is_column[:, None]
     sizes = Where()(is_left[:, None], abs(_column(a, is_column)), -1)
@@ -142,7 +144,10 @@ def _change(a: Value) -> Value:
 
 
 def _factor(rest: Value, is_column: Value, is_left: Value) -> list[Value]:
-    """Take one column of Cholesky's factor out of a symmetric matrix. Return the remaining matrix and that column."""
+    """Take one column of Cholesky's factor out of a symmetric matrix. Return the remaining matrix and that column.
+
+    The vector `is_column` marks the column, and `is_left` the rows from its diagonal element down.
+    """
     column = Where()(is_left[:, None], _column(rest, is_column), 0)
     column = column / Sqrt()(_row(column, is_column[:, None]))
     return [rest - column * column.swap_axes(-1, -2), column[..., 0]]
@@ -152,7 +157,8 @@ def _factor(rest: Value, is_column: Value, is_left: Value) -> list[Value]:
 def cholesky(c: CallSite, a: Value, is_upper: bool, checks: bool) -> tuple[Value, Value]:
     """Return Cholesky's factor, and 0 or the number, counted from 1, of the first column at which factoring fails.
 
-    As in PyTorch, it reads one triangle, and its gradient is symmetric.
+    As in PyTorch, it reads one triangle, and its gradient is symmetric. With `checks`, a run fails for a matrix that is
+    not positive definite.
     """
     if a.type.size == 0:
         return a, c.b.full(i32[a.shape[:-2]], 0)

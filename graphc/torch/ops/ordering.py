@@ -25,7 +25,7 @@ def _rows(x: Value, axis: int) -> Value:
 
 
 def _as_before(rows: Value, x: Value, axis: int) -> Value:
-    """Undo `_rows`."""
+    """Move the last axis of `rows` back to `axis`, where `x` had it. If `x` is a scalar, so is the result."""
     if not x.rank:
         return rows.reshape(())
     return rows.transpose([*range(axis % x.rank), x.rank - 1, *range(axis % x.rank, x.rank - 1)])
@@ -38,7 +38,7 @@ def rising_order(rows: Value) -> Value:
 
 
 def _ranked(c: CallSite, rows: Value, rank: Value) -> tuple[Value, Value]:
-    """Return each row's element of this rank, counted from 0, and its index."""
+    """Return each row's element of this rank, counted from 0 in rising order, and its index, in the result's shape."""
     places = functions.gather_elements(rising_order(rows), rank.broadcast_to((*rows.shape[:-1], 1)), -1)
     return functions.gather_elements(rows, places, -1).reshape(c.shape), places.reshape(c.shape)
 
@@ -129,7 +129,11 @@ def running_log_sum(c: CallSite, x: Value, axis: int) -> Value:
 
 
 def searched(ordered: Value, x: Value, is_right: bool) -> Value:
-    """Return where each of `x` would go in its sorted row, before or after equal elements. It is a binary search."""
+    """Return where each of `x` would go in its sorted row: after equal elements if `is_right`, and else before them.
+
+    `ordered` is one vector for all of `x`, or has a row for each row of `x`. It is a binary search, so the rows' length
+    must be a number.
+    """
     (length,), places = static(ordered.shape[-1:], "a search"), x.emitter.full(i64[x.shape], 0)
     for bit in reversed(range(length.bit_length())):
         further = places + (1 << bit)

@@ -25,7 +25,10 @@ def _last_of_each(x: Value, counts: Value) -> Value:
 
 
 def _products(places: Value, new: Value, counts: Value) -> Value:
-    """Return the product of the updates `new` at each place. `counts` holds each place's number of updates."""
+    """Return the product of the updates `new` at each place. `counts` holds each place's number of updates.
+
+    The result is arbitrary at a place with no update.
+    """
     order = rising_order(places)
     owners, wide = Gather(0)(places, order), new.astype(f64 if new.dtype.is_float else i64)
 

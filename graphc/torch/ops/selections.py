@@ -23,7 +23,10 @@ def counted(indices: Value, size: Dim, weights: Value | None = None) -> Value:
 
 
 def runs_of(ends: Value, size: Dim) -> Value:
-    """Return the number of the run that each of `size` places lies in, given where each run ends."""
+    """Return the number of the run that each of `size` places lies in, given where each run ends.
+
+    A run's end is one past its last place. The places after the last run get the number of runs.
+    """
     return selecting.cumsum(
         counted(Minimum()(Maximum()(ends.astype(i64), 0), ends.emitter.lift(size, i64)), size + 1).astype(i64)
     )[:size]
@@ -35,7 +38,7 @@ def places_of(mask: Value, count: Dim) -> Value:
 
 
 def coordinates_of(mask: Value, count: Dim) -> list[Value]:
-    """Return the places of the mask's true elements on each of its axes."""
+    """Return, for each axis of the mask, a vector with the coordinates of its `count` true elements."""
     places = places_of(mask, count)
     strides = (product(mask.shape[axis + 1 :]) for axis in range(mask.rank))
     return [
@@ -75,7 +78,8 @@ def _distinct_rows(c: CallSite, x: Value, axis: int | None, sorts: bool, inverse
     """Return the distinct slices along an axis, each input slice's index among them, and the count of each.
 
     Unless it `sorts`, only equal neighbours are merged. With no axis the slices are the elements, and the indices and
-    the counts are empty unless `inverse` and `counts` ask for them.
+    the counts are empty unless `inverse` and `counts` ask for them. Sorting slices of over `MOST_COLUMNS` elements
+    raises an error.
     """
     along = 0 if axis is None else normalize_axis(axis, x.rank)
     axes = [along, *(other for other in range(x.rank) if other != along)]

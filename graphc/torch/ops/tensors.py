@@ -47,7 +47,10 @@ converts("copy")(
 
 @converts("squeeze.dim squeeze.dims")
 def squeeze(c: CallSite, x: Value, axes: int | Sequence[int] | None) -> Value:
-    """Drop those of these axes whose size is 1. An open axis stays, with a guard that makes a size of 1 trace again."""
+    """Drop those of these axes whose size is 1. An open axis stays, with a guard that makes a size of 1 trace again.
+
+    If `axes` is None, all axes count.
+    """
     for axis in normalize_axes(axes if x.rank else None, x.rank):
         if isinstance(x.shape[axis], Sym):
             c.b.guard(Guard(2, "<=", x.shape[axis], REASON))
