@@ -139,14 +139,15 @@ class Pipeline:
     ) -> Graph:
         """Build a training step from a forward graph: the backward pass, and the updates if there is an optimizer.
 
-        The step returns the forward graph's outputs and the gradients that match the patterns in `gradients`. With
-        neither an optimizer nor patterns, it returns the gradients of all parameters. `accumulate` is the number of
-        runs in one update, `ema` the decay of the parameters' moving averages, and `clip_norm` the largest norm of all
-        gradients.
+        `loss` names the output to differentiate. The step returns the forward graph's outputs, and as `<name>.grad` the
+        gradient of each parameter, input or watched output that matches a pattern in `gradients`. With neither an
+        optimizer nor patterns, it returns the gradients of all parameters. `accumulate` is the number of runs in one
+        update, `ema` the decay of the parameters' moving averages, and `clip_norm` the largest norm of all gradients.
 
-        With several ranks, `split` says which ranks share each variable, and the output `loss` is differentiated but
-        not returned. `may_defer` says whether the ranks accumulate their own gradients, and exchange only the sums.
-        `shard` is this rank's part of the optimizer's state, if it does not keep all of it.
+        With several ranks, `split` gives by key the stride and the count of each group of ranks that hold a variable's
+        other parts, and the output `loss` is differentiated but not returned. If `accumulate` is over 1, `may_defer` is
+        given the differentiated graph, and says whether the ranks accumulate their own gradients, and exchange only the
+        sums. `shard` is this rank's part of the optimizer's state, if it does not keep all of it.
         """
         inputs = [name for name, x in forward.inputs.items() if x.type.dtype.is_float and matches(name, gradients)]
         for key in forward.variables if optimizer else ():  # the optimizer would update it by that output
@@ -187,8 +188,9 @@ class Pipeline:
     def plan(self, graph: Graph, trains: bool = False, budget: int | None = None) -> Plan:
         """Schedule a lowered graph, give each value an address, and return the verified plan.
 
-        With a budget, it is the fastest plan that fits, or else the smallest. A plan that `trains` recomputes cheap
-        values even without a budget.
+        With a budget, it is the fastest plan that fits, or else the smallest, with no error. A plan that `trains`
+        recomputes cheap values even without a budget. If `rematerialize` is disabled, nothing is recomputed and the
+        budget is ignored. Sizes that a kernel of the target cannot take are an error.
         """
         may_recompute = "rematerialize" not in self.disabled
         graph = self.apply(graph, "choose-schedules", "insert-copies")
@@ -216,7 +218,8 @@ class Pipeline:
     def by_name(self, graph: Graph, names: Iterable[str]) -> Iterable[tuple[str, Graph | Plan]]:
         """Run the named passes in order, and yield each name with its result, for `graphc opt` and the golden tests.
 
-        The graph becomes a plan before the first pass that takes a plan.
+        The graph becomes a plan before the first pass that takes a plan. An unknown name is an error, and so is a pass
+        on graphs after that point.
         """
         subject: Graph | Plan = graph
         for name in names:

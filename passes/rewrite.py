@@ -37,7 +37,7 @@ class Rewriter(Emitter):
         self.original: Node  # the offered node as it was in the old graph
 
     def note(self, node: Node) -> None:
-        """Add the node to `constants` if its value can be computed at compile time."""
+        """Add the node to `constants` if its value can be computed at compile time. Note its operands first."""
         if not self.constants.issuperset(node.inputs):
             return
         op = node.op

@@ -226,19 +226,27 @@ def _zero_points(r: Rewriter, w: Quantized) -> Array:
 
 
 def _centre(w: Quantized) -> int:
-    """Return what is taken from a weight's integers, so that they are signed."""
+    """Return what is subtracted from a weight's integers to make them signed: 0 for int8, 8 for 4 bits, or 128."""
     return 0 if w.integers.dtype is i8 else 8 if isinstance(w.integers.node.op, UnpackNibbles) else 128
 
 
 def _sums(r: Rewriter, op: IntegerConv, image: Value, x: Quantized, w: Quantized, is_filter: bool) -> Value:
-    """Emit the product of the integers less their zero points, before any scale is applied."""
+    """Emit the product of the integers less their zero points, before any scale is applied.
+
+    `image` holds the integers of `x` as `[N, H, W, C]`. `is_filter` says that the weight is `[filters, ...]`, and not
+    `[depth, filters]`.
+    """
     rest = (_zero_points(r, w) - _centre(w)).reshape(-1)
     filter_zero_points = [r.constant(np.broadcast_to(rest, op.filters), i32)] if rest.any() else []
     return op(image, _packed(r, op, w, is_filter), _one_zero_point(r, x), *filter_zero_points)
 
 
 def _block_sums(r: Rewriter, rows: Value, x: Quantized, w: Quantized, is_filter: bool, block: int) -> Value | None:
-    """Emit a product whose scales change every `block` elements of the depth, or return None if no kernel fits."""
+    """Emit a product whose scales change every `block` elements of the depth, or return None if no kernel fits.
+
+    Both scales are applied in the result. `rows` holds the integers of `x` as `[1, 1, rows, depth]`. `is_filter` says
+    that the weight is `[filters, depth]`, and not its transpose.
+    """
     (_, _, count, depth), has_nibbles = rows.shape, isinstance(w.integers.node.op, UnpackNibbles)
     op = BlockProduct(*POINTWISE, filters=int(w.integers.shape[0 if is_filter else 1]), has_nibbles=has_nibbles)
     if block % op.word_integers or depth % block or (_zero_points(r, w) != _centre(w)).any():

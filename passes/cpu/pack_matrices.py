@@ -75,7 +75,10 @@ def _takes_it_packed(reader: Node, product: Gemm | MatMul) -> bool:
 
 @recipe
 def _packed_matrix(pack: PackFilter, matrix: Lazy, is_filter: bool) -> Lazy:
-    """Pack a matrix a few panels at a time, so that it is never in memory whole."""
+    """Return a matrix in packed form, which is made a few panels at a time when it is wanted.
+
+    `is_filter` says that the matrix is `[columns, depth]`, and not `[depth, columns]`.
+    """
     type = pack.packed_type(int(matrix.type.shape[1 if is_filter else 0]))
 
     def stream(panels: int) -> Iterator[Array]:
@@ -85,9 +88,10 @@ def _packed_matrix(pack: PackFilter, matrix: Lazy, is_filter: bool) -> Lazy:
 
 
 def filter_pieces(matrix: Lazy, is_filter: bool, count: int) -> Iterator[Array]:
-    """Yield the weights of `count` columns of the product at a time, a row for each column.
+    """Yield a product's matrix as arrays `[count, depth]`, with a row for each column of the product.
 
-    A matrix that `is_filter` holds them that way. Any other matrix is read once for each `PACKED_BYTES` of it.
+    The last array may have fewer rows. A matrix that `is_filter` is `[columns, depth]` already. Any other is
+    `[depth, columns]`, and is read once for each `PACKED_BYTES` of it.
     """
     if is_filter:
         yield from matrix.pieces(count)

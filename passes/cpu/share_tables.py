@@ -51,7 +51,10 @@ def share_tables(graph: Graph, log: PassLog) -> Graph:
 
 
 def _packed_table(node: Node, weights: Mapping[str, Node]) -> Node | None:
-    """Return the packed form of the table in which the node looks rows up, if the graph has one."""
+    """Return the packed form of the table in which the node looks rows up, from the graph's `weights` by key.
+
+    Return None if there is none, if the table has at most `FREE_BYTES`, or if its rows are not whole words.
+    """
     if not isinstance(node.op, Gather) or node.op.axis or not isinstance((table := node.inputs[0]).op, Weight):
         return None
     packed = weights.get(packed_rows_key(table.op.key))

@@ -79,7 +79,11 @@ def _last(x: Value) -> Value:
 
 
 def _convolution(op: Convolution, x: Value, second: Value, result: Shape) -> Value:
-    """Emit cuDNN's call for a convolution, a transposed convolution or a filter's gradient, of the shape `result`."""
+    """Emit cuDNN's call for a convolution, a transposed convolution or a filter's gradient, of the shape `result`.
+
+    `second` is the filter, or for a filter's gradient the gradient of the convolution's result. The operands and the
+    returned value have their channels first.
+    """
     if isinstance(op, ConvTranspose):
         return _transposed(op, x, second)
     assert isinstance(op, Conv | ConvWeightGrad)

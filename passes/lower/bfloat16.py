@@ -21,7 +21,10 @@ def holds_bfloat16(node: Node) -> bool:
 
 
 def speedup_in_bfloat16(node: Node, target: Target) -> int:
-    """Return how many times faster than float32 the CPU multiplies this node's operands, which is 1 if it cannot."""
+    """Return how many times faster than in float32 the CPU multiplies the node's first two operands in bfloat16.
+
+    It is 1 if the CPU has no microkernel for that, or if either operand may hold other numbers than bfloat16's.
+    """
     rows = microkernels_for(target.hardware, PAIRS)
     return rows[0].speedup if rows and all(map(holds_bfloat16, node.inputs[:2])) else 1
 

@@ -44,8 +44,9 @@ class _Allowed:
 def bound_indices(graph: Graph, log: PassLog) -> Graph:
     """Have every index checked against the size of the axis that it indexes.
 
-    A constant index is checked now. An input records its range, against which feeds are checked. Any other index gets a
-    `check_indices` node, unless its op keeps it in range.
+    A constant index is checked now if the axis's size is known, and is an error if it is out of range. An input records
+    its range, against which feeds are checked. Any other index gets a `check_indices` node, unless its op keeps it in
+    range.
     """
     allowed: dict[Node, _Allowed] = {}
     for node in graph.nodes:

@@ -191,7 +191,10 @@ class _Mover:
         return y / (divisors if isinstance(divisors, int) else divisors.reshape(*y.shape[1:-1], 1))
 
     def _pooled_image(self, op: Pool, x: Value, dy: Value | None) -> Value | None:
-        """Return each window's maximum or its sum, or the gradient of the maximum."""
+        """Return each window's maximum or its sum, or with `dy` the gradient of the maximum, with its channels last.
+
+        Return None if no template takes the op or its window.
+        """
         if not (window := window_of(op, op.kernel_shape)):
             return None
         if isinstance(op, MaxPool | AvgPool):
@@ -280,7 +283,10 @@ def _is_mask(node: Node) -> bool:
 def window_of(
     op: Windowed, kernel: tuple[int, ...]
 ) -> tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...], tuple[int, ...]] | None:
-    """Return an op's strides, pads, dilations and kernel in two dimensions, or None if no template takes them."""
+    """Return an op's strides, pads, dilations and kernel in two dimensions, or None if no template takes them.
+
+    The pads are top, left, bottom and right. A window with one axis becomes that of an image of one row.
+    """
     if len(kernel) > 2 or not fits_a_template(op, kernel):
         return None
     pads = static((*(0, *op.before)[-2:], *(0, *op.after)[-2:]))

@@ -95,7 +95,8 @@ def _is_zeros(r: Rewriter, node: Node) -> bool:
 def _part(r: Rewriter, node: Node, start: Dim, count: Dim, known: dict[Node, Value | None]) -> Value | None:
     """Return a slice of an elementwise expression over joined vectors, computed from just the vectors in that slice.
 
-    Return None if it cannot be, or would take over `LONGEST_UPDATE` nodes. Small parameters are joined to spare stock
+    `known` is filled with the slice, or None, of each node that is visited, and should start empty. Return None if the
+    slice cannot be computed so, or would take over `LONGEST_UPDATE` nodes. Small parameters are joined to spare stock
     kernels. Taken apart, each parameter's update is one generated kernel and needs no copy.
     """
     if node.type.size == 1:

@@ -40,7 +40,11 @@ def drop_masks(graph: Graph, log: PassLog) -> Graph:
 
 
 def _hides_later_keys(op: Attending, mask: Node, q: Value, k: Value) -> bool:
-    """Say whether a lower-triangular mask acts as `causal`: it has the scores' full size, and any fill hides."""
+    """Say whether a lower-triangular mask acts as `causal`.
+
+    It must have a row for each query and a column for each key. With a bool mask, the score `op.fill` that replaces the
+    hidden ones must also be at most `HIDDEN`.
+    """
     return mask.type.shape[2:] == (q.shape[2], k.shape[2]) and (mask.type.dtype is not boolean or op.fill <= HIDDEN)
 
 

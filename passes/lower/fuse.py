@@ -158,7 +158,11 @@ class _Fuser:
         return -1 if isinstance(value.op, Leaf) else self.positions[value]
 
     def _place(self, new: Group) -> None:
-        """Merge a new group into an earlier group that makes or reads one of its operands, if any fits."""
+        """Merge a new group into an earlier one that makes or reads one of its operands, or else keep it apart.
+
+        Either way it records which group makes the new result, and that its operands are read. A merge may move the
+        earlier group to the new one's position.
+        """
         makers = sorted({self.makers[x] for x in new.reads if x in self.makers}, key=lambda group: -group.position)
         shared = [x for x in new.reads if x in self.last_reader and new.reads_in_order(x) and x.type.size == new.size]
         siblings = [self.last_reader[x] for x in shared if self.last_reader[x].size == new.size]

@@ -84,7 +84,11 @@ def gate_writes(graph: Graph, log: PassLog, target: Target, ranks: int = 1) -> G
 
 
 def _gate(emitter: Emitter, fallible: list[Value], ranks: int) -> Value:
-    """Emit the flag that is true if no check fails, and that exists only once all opaque nodes have run."""
+    """Emit the flag that is true if no check fails, and that exists only once all opaque nodes have run.
+
+    `fallible` holds the checks and the opaque nodes. With several `ranks`, the flag is false on all if a check fails on
+    one.
+    """
     counts = [
         ((x < op.low) | (x >= op.high)).astype(f32).sum()
         for op, x in ((x.node.op, Value(emitter, x.node.inputs[0])) for x in fallible if x.node.inputs)

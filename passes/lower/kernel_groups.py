@@ -36,7 +36,10 @@ class Group:
 
     @staticmethod
     def of(root: Node, position: int, values: StoredValues) -> Group:
-        """Return the group that computes the stored value `root` from the stored values that it needs."""
+        """Return the group that computes the stored value `root` from the stored values that it needs.
+
+        `position` is the root's index among the graph's nodes.
+        """
         role, group = values.roles[root], Group(position, root.type.size, [root])
         if role is Role.ANCHOR:
             group.anchor, group.columns = root, result_columns(root)

@@ -111,7 +111,10 @@ class _Cutter:
         return f"{RESERVED}{node.origin.scope or node.op.name}#{self.order[node]}"
 
     def want(self, node: Node, level: int) -> None:
-        """Have the level that computes the node hand its value on. A floating node is computed by `level` itself."""
+        """Have the level that computes the node hand its value on. An input needs no handing on.
+
+        A node that follows from weights and sizes alone is computed and handed on by `level` itself.
+        """
         if not isinstance(node.op, Input):
             self.wanted[level if node in self.floating else self.levels[node]][node] = None
 
@@ -133,7 +136,11 @@ class _Cutter:
         )
 
     def _island(self, level: int) -> tuple[Node, list[str]]:
-        """Return the node of the island at this odd level, and the names of its results."""
+        """Return the node of the island at this odd level, and the names of its results.
+
+        It also has the earlier levels hand on the island's operands, so levels must be built from the last to the
+        first.
+        """
         members = [node for node in self.graph.nodes if self.levels[node] == level]
         op, operands, results = merge(members, self.wanted[level])
         for x in operands:
@@ -143,7 +150,11 @@ class _Cutter:
         return Node(op, inputs, op.types[0], members[0].origin), list(map(self.name, results))
 
     def _planned(self, level: int) -> Graph:
-        """Return the graph of the stage at this even level, whose outputs are the values that later levels want."""
+        """Return the graph of the stage at this even level, whose outputs are the values that later levels want.
+
+        It also has the earlier levels hand on what this stage reads, so levels must be built from the last to the
+        first.
+        """
 
         def is_computed(node: Node) -> bool:
             return node in self.floating or (self.levels[node] == level and not isinstance(node.op, Input))

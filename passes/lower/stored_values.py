@@ -109,7 +109,8 @@ class StoredValues:
         """Return the value at which an anchor's epilogue should end, and which is stored in place of its result.
 
         A candidate follows from the anchor by elementwise ops, and nothing else needs what leads to it. The last of the
-        candidates with the narrowest elements wins.
+        candidates with the narrowest elements wins, unless a later one is stored anyway. With no such candidate, it is
+        the anchor itself.
         """
         end, inside, waiting = anchor, {anchor}, list(self.users[anchor])
         while waiting and len(inside) < MOST_NODES:

@@ -113,7 +113,10 @@ class _FragmentEdit:
     def _shift(
         self, graph: onnx.GraphProto, node: onnx.NodeProto, weight: WeightInputs, visible: _Visible
     ) -> list[onnx.NodeProto]:
-        """Make a node read a weight and its zero point with 128 added, and return the nodes that compute those."""
+        """Make a node read a weight and its zero point with 128 added, and return the nodes that compute those.
+
+        The caller must insert those nodes before `node`. Their constants are added to `graph`'s initializers.
+        """
         before: list[onnx.NodeProto] = []
 
         def add(op_type: str, *inputs: str, **attributes: Any) -> str:
@@ -139,7 +142,10 @@ class _FragmentEdit:
         return before
 
     def _unsigned_operand(self, name: str) -> str:
-        """Return the name of a further operand that is this one with 128 added. Of a weight, graphc folds it."""
+        """Return the name of a further operand that is this one with 128 added, and enter it in `operands`.
+
+        The sum is emitted outside the fragment, where constant folding computes it for a weight.
+        """
         if name not in self._new_operands:
             self._new_operands[name] = next(self._names)
             self.operands[self._new_operands[name]] = RoundToByte(u8)(self.operands[name].astype(f32), UNSIGNED_ZERO)
@@ -147,7 +153,11 @@ class _FragmentEdit:
 
 
 def _signed_weights(node: onnx.NodeProto, visible: _Visible, is_in_subgraph: bool) -> list[WeightInputs]:
-    """Return the node's signed weights, unless its activation is signed too. Such a product is exact as it is."""
+    """Return the node's signed weights, unless its activation is signed too. Such a product is exact as it is.
+
+    A `DequantizeLinear` has a weight only if it is in a subgraph and reads stored integers. A node that is neither that
+    nor in `PRODUCTS` has none.
+    """
     if label_of(node) == DEQUANTIZE:
         is_weight = is_in_subgraph and node.input[0] in visible.stored
         return [WeightInputs(0, 2)] if is_weight and node.input[0] in visible.signed else []

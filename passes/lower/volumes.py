@@ -99,7 +99,10 @@ def _summed(op: ConvLast, images: list[Value], filters: list[Value]) -> Value:
 
 
 def convolved(op: Conv, x: Value, w: Value, depth: Dim) -> Value | None:
-    """Return the convolution of the volumes `x`, with `depth` planes, or None if no template takes its window."""
+    """Return the convolution of the volumes `x`, or None if no template takes its window.
+
+    The result has `depth` planes and its channels last, while the filter `w` is `[filters, channels, *kernel]`.
+    """
     if not (split := _split(op, static(w.shape[2:]))):
         return None
     axis, plane = split
@@ -123,7 +126,8 @@ def filter_gradient(op: ConvWeightGrad, x: Value, dy: Value) -> Value | None:
 def transposed(op: ConvTranspose, x: Value, w: Value, shape: Shape) -> Value | None:
     """Return the transposed convolution of the volumes `x`, in this shape, or None if no template takes its window.
 
-    Each phase of the depth is a convolution of images, and neighbouring phases that read the same planes share one.
+    `shape` is `[N, D, H, W, C]`, while the filter `w` has the op's own layout. Each phase of the depth is a convolution
+    of images, and neighbouring phases that read the same planes share one.
     """
     if not (split := _split(op, static(w.shape[2:]))):
         return None
@@ -169,7 +173,7 @@ def pooled(op: Pool, x: Value, dy: Value | None = None) -> Value | None:
 
 
 def resampled(x: Value, places: Sequence[Value], sizes: Shape = ()) -> Value:
-    """Return the volumes `x` interpolated at the `places` of each axis.
+    """Return the volumes `x` interpolated linearly at `places`: a vector of coordinates for each of D, H and W.
 
     With `sizes`, apply the transpose of that interpolation, which gives its gradient for volumes of those sizes.
     """

@@ -37,11 +37,13 @@ class _Attempt(NamedTuple):
 
 
 def fit_budget(graph: Graph, trains: bool, budget: int, outer: Planner) -> Plan:
-    """Return the fastest plan that fits the budget, or else the smallest. Only that plan's passes enter the logs.
+    """Return the fastest plan that fits the budget, or else the smallest.
 
-    It tries orders with more and more recomputation, first for the whole batch and then after `split-batch`. No order
-    depends on the budget, so a lower budget never gets a larger plan. If none fits, the smallest plan also limits its
-    kernels' scratch.
+    `graph` must be scheduled. `outer` runs the passes, and only those of the returned plan are added to its logs. A
+    graph that `trains` starts with the recomputation that a step has without a budget, and any other with none. The
+    search tries orders with more and more recomputation, first for the whole batch and then after `split-batch`. No
+    order depends on the budget, so a lower budget never gets a larger plan. If none fits, the smallest plan also limits
+    its kernels' scratch.
     """
     found = _fit(graph, trains, budget, outer)
     if found.total_bytes > budget:
@@ -64,7 +66,11 @@ def _with_fewer_threads(plan: Plan, excess: int) -> Plan:
 
 
 def _fit(graph: Graph, trains: bool, budget: int, outer: Planner) -> _Attempt:
-    """Plan orders with more and more recomputation, and return the first that fits the budget, or else the smallest."""
+    """Plan orders with more and more recomputation, and return the first that fits the budget, or else the smallest.
+
+    If the graph `trains`, even the first order recomputes what is cheap. The logs are returned with the plan, and
+    `outer`'s stay as they are.
+    """
     timeline, state = Timeline(graph, outer.target), state_bytes(graph)
     start, first = (cheap_order(timeline), usual_order(timeline)) if trains else (plain_order(timeline),) * 2
 

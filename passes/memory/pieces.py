@@ -66,7 +66,10 @@ def _is_sum(node: Node) -> bool:
 
 
 def _cut_operands(node: Node, pieces: Pieces) -> list[bool] | None:
-    """Return `cut_operands` for a node that is not `fused`, from the ways in which its op can be split."""
+    """Return for each operand of an unfused node whether a piece takes only its own samples.
+
+    Return None if the op has no split by samples, or if one could change the order of its additions.
+    """
     if isinstance(
         node.op, Gemm | StackedProduct | AttendingLast
     ):  # the number of rows can change the order of their additions
@@ -158,7 +161,10 @@ class KernelInPieces:
         return values
 
     def piece(self, samples: int, operands: Sequence[Value]) -> dict[Node, Value]:
-        """Emit the kernel for one piece, and return its value for each node in `by_sample` and in `sums`."""
+        """Emit the kernel for one piece, and return its value for each node in `by_sample` and in `sums`.
+
+        `operands` are the piece's own, in the order of the body's inputs. `can_be_cut` must have returned True first.
+        """
         results = _call(Fused(self.bodies[samples]), dict(zip(self.graph.inputs, operands, strict=True)))
         return dict(zip((*self.by_sample, *self.sums), results, strict=True))
 
@@ -167,7 +173,9 @@ class KernelInPieces:
     ) -> dict[Node, Value]:
         """Emit and return the results that follow from the sums over the whole batch.
 
-        `earlier` holds the sums of all pieces but the last, and `last` the last piece's.
+        `earlier` holds the sums of all pieces but the last, and `last` the last piece's. `operands` holds the kernel's
+        operands by the keys of the body's inputs. The result is keyed by the body's nodes, and is empty if there are no
+        sums.
         """
         results = [node for node in self.graph.roots if node in self.after_sums]
         if self.sums and isinstance(self.sums[0].op, WeightGradLast):

@@ -58,7 +58,10 @@ class _Walk:
         self.now = 0
 
     def run(self) -> Order | None:
-        """Return the order of the steps with their repeats, or None if the repeats would take too long."""
+        """Return the order of the steps with their repeats, or None if those would add over `MOST_EXTRA` of the time.
+
+        The order's peak may be over `limit`, where nothing more could be dropped.
+        """
         timeline, order, total, spent = self.timeline, [], sum(self.timeline.cost), 0.0
         for self.now in range(len(timeline.nodes)):
             planned = sorted(self.planned.pop(self.now, ()))
@@ -228,7 +231,10 @@ _cheap_orders: WeakKeyDictionary[Graph, dict[KernelCosts, Order]] = WeakKeyDicti
 
 
 def cheap_order(timeline: Timeline) -> Order:
-    """Return the order with the lowest peak that cheap recomputation reaches. It is cached for each graph."""
+    """Return the order with the lowest peak that cheap recomputation reaches. It is cached for each graph.
+
+    A cheap rebuild takes no product and little time. If that gains too little, the order is the scheduled one.
+    """
     known = _cheap_orders.setdefault(timeline.graph, {})
     if timeline.costs not in known:
         known[timeline.costs] = _find_cheap_order(timeline)
@@ -259,7 +265,10 @@ def usual_order(timeline: Timeline) -> Order:
 
 
 def smaller_orders(timeline: Timeline, peak: int, most_extra: float = MOST_EXTRA) -> list[Order]:
-    """Return orders under this peak, each smaller and slower than the one before, up to this share of extra time."""
+    """Return orders under this peak, each smaller and slower than the one before, up to this share of extra time.
+
+    The list is empty if none is found.
+    """
     orders: list[Order] = []
     limit, misses = float(peak), 0
     while misses < 3:

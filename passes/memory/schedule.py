@@ -30,7 +30,8 @@ def schedule(graph: Graph, log: PassLog, target: Target, recomputes: bool = Fals
     the given order in its peak after recomputation: a tight order can leave nothing to drop.
 
     With `keeps_order`, a node moves only as far as an edge makes it. The same holds for a step that sends gradients,
-    since its given order computes while they travel.
+    since its given order computes while they travel. It is an error if no order honours all edges, which
+    `insert-copies` prevents.
     """
     before = _predecessors(graph)
     memory = Liveness(graph)
@@ -55,7 +56,11 @@ def _followers(before: Edges) -> Edges:
 
 
 def _predecessors(graph: Graph) -> Edges:
-    """Return the nodes that must run before each node: its operands, and for a write the old version's readers."""
+    """Return the nodes that must run before each node: its operands, and for a write the old version's readers.
+
+    If only the write reads its new value, that value's kernel waits for those readers too, so that it can work in
+    place. These edges are left out where they might make a cycle.
+    """
     before = {node: list(dict.fromkeys(node.inputs)) for node in graph.nodes}
     readers = readers_before_writes(graph)
     for write, nodes in readers.items():
@@ -75,7 +80,10 @@ def _predecessors(graph: Graph) -> Edges:
 
 
 def _may_reach(start: Node, goals: list[Node], followers: Edges, later: Node) -> bool:
-    """Say whether any goal waits for `start`. `later` is known to follow them all. A long search counts as yes."""
+    """Say whether any goal may wait for `start`, by a search along `followers` that does not go through `later`.
+
+    `later` is known to follow all goals. A search that finds over `LONGEST_SEARCH` nodes counts as yes.
+    """
     found = [start]
     for node in found:
         found += [x for x in followers[node] if x is not later and x not in found]
@@ -87,7 +95,8 @@ def _may_reach(start: Node, goals: list[Node], followers: Edges, later: Node) ->
 def _depth_first(graph: Graph, order: list[Node], before: Edges) -> list[Node]:
     """Return a depth-first order, which finishes the shallowest results first, and each node's deepest operand first.
 
-    So a parameter is updated as soon as its gradient exists, and cheap operands are made when wanted.
+    `before` lists the nodes that must run before each node, and `order` is any order that honours it. In the result, a
+    parameter is updated as soon as its gradient exists, and cheap operands are made when wanted.
     """
     depth: dict[Node, int] = {}
     for node in order:
@@ -106,7 +115,8 @@ def _depth_first(graph: Graph, order: list[Node], before: Edges) -> list[Node]:
 def _list_schedule(preferred: Iterable[Node], before: Edges, memory: Liveness, eager: bool) -> list[Node]:
     """Return an order that follows `preferred` as far as the edges allow.
 
-    With `eager`, a node that frees as many bytes as it takes runs as soon as it is ready.
+    `before` lists the nodes that must run before each node, and a cycle among them is an error. With `eager`, a node
+    that frees as many bytes as it takes runs as soon as it is ready.
     """
     nodes = list(dict.fromkeys([*memory.inputs, *preferred]))
     rank = {node: index for index, node in enumerate(nodes)}

@@ -83,7 +83,8 @@ def _images_in(body: Body) -> list[Node]:
 def _choose(graph: Graph, fineness: Fineness) -> tuple[Pieces, dict[Node, list[bool]]]:
     """Return the pieces, and the nodes to run in pieces, each with a flag for each operand that says if it is cut.
 
-    The nodes are the kernels on large images, and the large nodes around them.
+    The nodes are the kernels on large images, and the large nodes around them. There are none if sizes are open, if the
+    graph has no such kernel, or if the batch makes only one piece.
     """
     waiting = [] if graph.dim_names else [node for node in graph.nodes if _images(node)]
     if not waiting:

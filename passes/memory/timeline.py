@@ -46,7 +46,10 @@ class Timeline:
             self.repeatable[steps[roots[node]]] = False
 
     def rebuilt(self, order: Order) -> Graph:
-        """Return the graph in this order, in which each node reads the latest copy of its operands."""
+        """Return the graph in this order, in which each node reads the latest copy of its operands.
+
+        An order with no repeats gives the timeline's own graph.
+        """
         if len(order.steps) == len(self.nodes):
             return self.graph
         nodes: list[Node] = []

@@ -60,7 +60,10 @@ def _before(r: Rewriter, node: Node, op: Dequantize, q: Value, *parameters: Valu
 
 
 def _keeps(quantize: Node, scale: Value) -> bool:
-    """Say whether a `quantize` gives back the integers that its operand was dequantized from."""
+    """Say whether a `quantize` gives back the integers that its operand was dequantized from.
+
+    Both ops must read the same scale and zero point, and that `scale` must be a constant between 1e-30 and 1e30.
+    """
     if quantize.inputs[1:] != quantize.inputs[0].inputs[1:] or scale.node.op.name != "constant":
         return False
     return bool(1e-30 < scale.node.op.evaluate() < 1e30)

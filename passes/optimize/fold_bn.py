@@ -248,7 +248,11 @@ def _rebuilt(r: Rewriter, layer: Node, x: Value, w: Value, bias: Value | None) -
 
 
 def _shorten_chain(r: Rewriter, node: Node) -> Value | None:
-    """Replace three steps in a row that end in this node with one product and one sum, or return None."""
+    """Replace three steps in a row that end in this node with one product and one sum.
+
+    Return None unless the steps both scale and shift, along the same axes, and none is a built-in BN. Return None too
+    if a value between them has another use, a shift is too large to move, or the new constants would overflow.
+    """
     steps: list[Affine] = []
     while len(steps) < 3 and (not steps or r.used_once(node)) and (step := _step(r, node)):
         steps.insert(0, step)

@@ -111,7 +111,10 @@ def _scores(r: Rewriter, node: Node) -> _Scores | None:
 
 
 def _attention(r: Rewriter, scores: _Scores, v: Node, guarded: bool) -> Value | None:
-    """Emit the attention op for these scores and values, with four axes. Return None if the products broadcast."""
+    """Emit the attention op for these scores and values, with four axes. Return None if the products broadcast.
+
+    `guarded` says that a fully masked row gives zeros, and not NaN.
+    """
     (q, q_scale), (turned, k_scale) = map(_unscaled, scores.product.inputs)
     if len({x.type.shape[:-2] for x in (q, turned, v)}) != 1:  # the products broadcast
         return None

@@ -47,7 +47,10 @@ class StrategyCosts:
     def __init__(
         self, graph: Graph, target: Target, ranks: int, network: Network, trains: bool, states: int = 0
     ) -> None:
-        """Find the nodes that have gradients. `states` counts the optimizer's tensors for each parameter."""
+        """Find the nodes that have gradients, of which there are none unless the graph `trains`.
+
+        The graph is the whole forward pass. `states` counts the optimizer's tensors for each parameter.
+        """
         self.graph, self.ranks, self.network, self.trains, self.states = graph, ranks, network, trains, states
         self.target = target
         self.trained = set(graph.trainable.values()) if trains else set()

@@ -31,7 +31,7 @@ def partition(graph: Graph, log: PassLog, rank: int = 0, ranks: int = 2, strateg
     """Return the graph of one rank: its part of each op, with collectives where shardings disagree.
 
     Every rank gets the whole outputs. Without `strategies`, the first axis of the inputs is split, except where the
-    model asks for another split.
+    model asks for another split. It is then an error if no input has an axis.
     """
     if strategies is None:
         graph = expand_batch_norms(graph, PassLog())
@@ -134,7 +134,10 @@ class _Partitioner(Emitter):
 
 
 def _pick_from_part(op: GatherElements, x: Value, indices: Value) -> Value:
-    """Gather elements from this rank's part `x`, with zero where another rank holds the element."""
+    """Gather elements from this rank's part `x`, with zero where another rank holds the element.
+
+    `indices` count from the start of this rank's part, so those of other ranks' elements are out of its range.
+    """
     inside = Maximum()(Minimum()(indices, int(x.shape[op.axis]) - 1), 0)
     picked = op(x, inside)
     return Where()(inside == indices, picked, x.emitter.full(x.dtype[()], 0))

@@ -75,7 +75,10 @@ def replicate(
 
 
 def gather_rows(x: Value, axis: int, rank: int, shares: tuple[int, ...]) -> Value:
-    """Return all ranks' rows of `x`, joined along `axis`. A rank whose share is 0 contributes none."""
+    """Return all ranks' rows of `x`, joined along `axis`.
+
+    `shares` holds each rank's number of rows. A rank whose share is 0 still has one row in `x`, but contributes none.
+    """
     each = int(x.shape[axis]) // max(shares[rank], 1)
     own = x.swap_axes(0, axis).slice(0, 0, each * shares[rank])
     return AllGather(1, len(shares), tuple(each * share for share in shares), rank)(own).swap_axes(0, axis)

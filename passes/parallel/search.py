@@ -38,7 +38,8 @@ def _is_spatial(node: Node, split: Split) -> bool:
 def options(graph: Graph, batch: Batch, ranks: int, fixed: Mapping[str, Sharding]) -> dict[Node, list[Strategy]]:
     """Return the strategies that each node may take, starting with that of data parallelism.
 
-    The versions of a variable have matching lists. A variable in `fixed` has only the sharding given there.
+    The versions of a variable have matching lists. A variable whose key is in `fixed` has only the sharding given
+    there.
     """
     usual = propagate(graph, batch, ranks, False, dict.fromkeys(graph.variables, Sharding()) | dict(fixed))
     by_batch, divisors = batch_splits(graph, batch), [n for n in range(1, ranks + 1) if ranks % n == 0]
@@ -94,8 +95,9 @@ class Search:
 def minimize(factors: Iterable[CostTable]) -> dict[int, int]:
     """Return the value of each variable at which the sum of the cost tables is least, by variable elimination.
 
-    A variable whose table would have over `LARGEST_TABLE` entries keeps its first value, so the sum may then not be the
-    least.
+    Each factor holds the numbers of some variables, and a table of costs with an axis for each. A variable's value is
+    an index along its axes. A variable whose table would have over `LARGEST_TABLE` entries keeps its first value, so
+    the sum may then not be the least.
     """
     pool = dict(enumerate(factors))
     sizes = {v: size for scope, table in pool.values() for v, size in zip(scope, table.shape, strict=True)}

@@ -104,9 +104,10 @@ def batch_splits(graph: Graph, batch: Batch) -> dict[Node, Split | None]:
 
 
 def arrange(counts: Mapping[Split, int], by_batch: Split | None, batch: int, ranks: int) -> Strategy:
-    """Return the strategy that cuts each split into its count of parts. `by_batch` is the split along the batch.
+    """Return the strategy that cuts each split into its count of parts.
 
-    The batch is the outermost axis of the mesh of ranks, so that neighbouring ops mostly agree.
+    `by_batch` is the split along the batch, or None if there is none, and `batch` is the batch's size. The batch is the
+    outermost axis of the mesh of ranks, so that neighbouring ops mostly agree.
     """
     loops, stride = [], 1
     for split, count in counts.items():
@@ -152,8 +153,9 @@ def _as_requested(
 ) -> Strategy | None:
     """Return the strategy that follows the node's split request, or None if no operand has counts.
 
-    A layer is several ops: each follows the named operands that it reads, and then the ops before it. A count that
-    cannot be followed is passed over, or with `strict` is an error if the request names its operand.
+    `chosen` holds the strategies of earlier nodes, `by_batch` is the node's split along the batch, if any, and `batch`
+    is the batch's size. A layer is several ops: each follows the named operands that it reads, and then the ops before
+    it. A count that cannot be followed is passed over, or with `strict` is an error if the request names its operand.
     """
     assert node.request
     known = sorted(_requested_counts(node, node.request, chosen), key=lambda each: not each[2])
@@ -187,7 +189,8 @@ def propagate(
 ) -> Strategies:
     """Return a strategy for each node: a split by batch, or with `requests` the split that the model asks for.
 
-    `fixed` holds the shardings of existing variables. With `strict`, a request that cannot be followed is an error.
+    `fixed` holds by key the shardings that existing variables must keep. With `strict`, a request that cannot be
+    followed is an error.
     """
     by_batch, chosen = batch_splits(graph, batch), Strategies()
     count = max(n for n in range(1, ranks + 1) if ranks % n == 0 and n <= max(batch.size, 1))

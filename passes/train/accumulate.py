@@ -68,8 +68,9 @@ def accumulate_gradients(graph: Graph, log: PassLog, count: int = 2, before_exch
 def _shares(divisor: Value, pending: Value, is_last: Value) -> tuple[Value, Value]:
     """Return the weights of the group's earlier runs and of this run in their mean, and keep the sum of the divisors.
 
-    While all divisors are 0, the runs weigh alike. A stored sum of -n stands for n runs whose divisors are not known.
-    Each then counts like this run.
+    `divisor` is this run's, `pending` counts the group's earlier runs, and `is_last` resets the stored sum to 0. While
+    all divisors are 0, the runs weigh alike. A stored sum of -n stands for n runs whose divisors are not known. Each
+    then counts like this run.
     """
     stored = zero_state(divisor.emitter, DIVISORS, f32)
     earlier = Where()(stored < 0, -stored * divisor, stored)
@@ -102,9 +103,9 @@ class Gated(Emitter):
 
 
 def as_soon_as_possible(graph: Graph, old: int) -> Graph:
-    """Reorder the graph so that each update runs just behind its gradient, whose memory it then frees.
+    """Return the graph reordered so that each update runs just behind its gradient, whose memory it then frees.
 
-    The updates are the nodes after the first `old`, which keep their order.
+    The first `old` nodes keep their order, and all later nodes count as updates.
     """
     times = {node: step for step, node in enumerate(graph.nodes[:old])}
     new = graph.nodes[old:]

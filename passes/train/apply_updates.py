@@ -46,10 +46,11 @@ def apply_updates(
     tensor. After `keep-idle-parameters` they are not: each parameter then has the optimizer's counts for itself, and an
     idle parameter is not updated.
 
-    The gradients that match `keep` stay outputs. `split` holds, for each parameter, the groups of ranks that have its
-    other parts. With `ema`, each parameter gets a moving average with that decay. With `shard`, the optimizer updates
-    only that part of each parameter, and the step ends by gathering the others. `clip_norm` limits the norm
-    of all optimizers' gradients together.
+    With no `optimizer`, it is plain SGD. Each learning rate becomes an input, and a graph with no parameter's gradient
+    is an error. The gradients that match `keep` stay outputs. `split` holds, for each parameter, the groups of ranks
+    that have its other parts. With `ema`, each parameter gets a moving average with that decay. With `shard`, the
+    optimizer updates only that part of each parameter, and the step ends by gathering the others. `clip_norm` limits
+    the norm of all optimizers' gradients together.
     """
     emitter, idle = Gated.extending(graph), idle_keys(graph)
     emitter.gate = graph.outputs.get(UPDATES)
@@ -141,7 +142,8 @@ def _clipping(limit: float, norm: Value) -> Value:
 def _pace_of_averages(emitter: Emitter, decay: float, dtype: DType) -> Value:
     """Return the share of the way to its parameter that a moving average goes in an update, which is `1 - decay`.
 
-    In the first update it is 1, so the parameter is copied, as by PyTorch's `AveragedModel`.
+    In the first update it is 1, so the parameter is copied, as by PyTorch's `AveragedModel`. The variable
+    `HAS_AVERAGES` is declared and written to tell that update from the later ones.
     """
     started = zero_state(emitter, HAS_AVERAGES, dtype)
     pace = Where()(started > 0, emitter.constant(1 - decay, dtype), 1)
@@ -154,7 +156,11 @@ def _moved(target: Value, pace: Value, average: Value) -> Value:
 
 
 def sum_of_squares(gradients: Mapping[str, Value], split: SharingRanks) -> Value:
-    """Emit the sum of the squares of all gradients' elements, with the parts that other ranks hold under `split`."""
+    """Emit the sum of the squares of all gradients' elements, with the parts that other ranks hold under `split`.
+
+    `split` gives, by a gradient's key, the stride and the count of each group of ranks that hold its other parts.
+    `gradients` must not be empty.
+    """
     squares: defaultdict[tuple[tuple[int, int], ...], list[Value]] = defaultdict(list)
     for key, g in gradients.items():
         squares[tuple(split.get(key, ()))].append((g * g).sum())

@@ -55,9 +55,10 @@ def autodiff(
 ) -> Graph:
     """Add the output `<key>.grad` for each trainable variable that `loss` depends on, and for each of `inputs`.
 
-    `watched` names outputs that get a gradient too. A loss that is not a scalar counts as its sum. A parameter that the
-    model writes collects the gradients of all its versions; none passes through the write. `mask` is given a node, one
-    of its operands and the gradient that passes between them, and returns what passes in its place.
+    `watched` names outputs that get a gradient too, if they are floats. An input or a watched output that the loss does
+    not depend on gets zeros. A loss that is not a scalar counts as its sum. A parameter that the model writes collects
+    the gradients of all its versions; none passes through the write. `mask` is given a node, one of its operands and
+    the gradient that passes between them, and returns what passes in its place.
 
     Gradients are ordinary nodes, so they can be differentiated again. `SafeGradients` keeps 0 * inf out of them. One
     error lists all ops that lack a gradient.
@@ -90,7 +91,8 @@ def autodiff(
 def pulled_back(ys: Sequence[Value], dys: Gradients, xs: Sequence[Value]) -> list[Value | None]:
     """Emit the gradient of each of `xs`, given those of `ys`. This is the vector-Jacobian product.
 
-    The result is ordinary graph code, so it can be differentiated again. It is None where no gradient arrives.
+    A None in `dys` says that this `y` has no gradient. The result is ordinary graph code, so it can be differentiated
+    again. It is None where no gradient arrives. An op on the way that lacks a gradient is an error.
     """
     emitter, wanted = ys[0].emitter, {x.node for x in xs if x.dtype.is_float}
     graph, origin = emitter.finish("forward", {f"y{index}": y.node for index, y in enumerate(ys)}), emitter.origin
@@ -117,7 +119,8 @@ def _backward(
 ) -> Iterator[tuple[Node, Value]]:  # fmt: skip
     """Emit the backward pass along `path`, and yield each node that a gradient reaches, with its whole gradient.
 
-    `seeds` holds the gradients to start from. No gradient passes beyond the nodes in `ends`.
+    `seeds` holds the gradients to start from. No gradient passes beyond the nodes in `ends`. `mask` is given a node,
+    one of its operands and the gradient that passes between them, and returns what passes in its place.
     """
     if not seeds:
         return
@@ -155,7 +158,8 @@ def _backward(
 def _gradient_of_all(op: SeveralResults, dys: Gradients, operands: list[Value]) -> Gradients:
     """Emit the gradient of each operand of an op with several results.
 
-    A loop, and attention's gradient, are differentiated through the ops inside them.
+    `dys` holds the gradient of each result, or None if it has none. A loop, and attention's gradient, are
+    differentiated through the ops inside them.
     """
     if isinstance(op, Scan):
         return scan_gradient(op, dys, operands, pulled_back)
@@ -211,7 +215,10 @@ def _stands_for_floats(node: Node, type: TensorType) -> bool:
 
 
 def _check_gradients(path: Collection[Node], sources: Mapping[Node, str]) -> None:
-    """Raise one error that lists all ops on the path that have no gradient, and the parameters before them."""
+    """Raise one error that lists all ops on the path that have no gradient, and the parameters before them.
+
+    If all have gradients, it does nothing. `sources` maps the node of each parameter or input to its key.
+    """
     lacking = [node for node in path if not (node.op.differentiable or isinstance(node.op, Scan | AttentionGrad))]
     if not lacking:
         return

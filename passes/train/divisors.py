@@ -37,7 +37,10 @@ class Divisor:
 
 
 def divisor_of(loss: Node, inputs: Collection[Node]) -> Divisor | None:
-    """Return the divisor of a mean, or None for a sum. Any other loss is taken for a mean over the batch's rows."""
+    """Return the divisor of a mean, or None for a sum. Any other loss is taken for a mean over the batch's rows.
+
+    `inputs` are the graph's input nodes, whose shapes tell the batch's size.
+    """
     rows = batch_rows(inputs)
     found = _Reader(loss, rows).read(loss, 0)
     if found and found.degree == 1 and found.is_sure and not found.factors:
@@ -54,7 +57,10 @@ def divisor_like(first_is_sum: bool, loss: Node, inputs: Collection[Node]) -> Di
 
 
 def batch_rows(inputs: Collection[Node]) -> Dim:
-    """Return the batch's size: the inputs' dimension `N`, or else their first axis, a named one before a number."""
+    """Return the batch's size: the inputs' dimension `N`, or else their first axis, a named one before a number.
+
+    Scalars and inputs with a default do not count. If no input is left, the size is 1.
+    """
     shapes = [x.type.shape for x in inputs if x.type.rank and isinstance(x.op, Input) and not x.op.has_default]
     by_name = [dim for shape in shapes for dim in shape if str(dim) == "N"]
     return min([*by_name, *(shape[0] for shape in shapes)], key=lambda dim: not isinstance(dim, Sym), default=1)
@@ -180,7 +186,10 @@ class _Reader:
         return replace(_over(form, below.degree, 1), factors=(*form.factors, count))
 
     def _without_floor(self, count: Node) -> Node:
-        """Strip what only keeps a count from being 0: a lower bound, or a small number that is added."""
+        """Return a count without what may keep it from being 0: a lower bound, or an added term of any size.
+
+        Only bounds and terms that do not depend on the batch are stripped, along with casts, reshapes and broadcasts.
+        """
         while isinstance((count := _unwrapped(count)).op, Clip | Maximum | Add):
             varying = [x for x in count.inputs if x in self._of_batch]
             if len(varying) != 1 or (isinstance(count.op, Clip) and count.op.max < math.inf):

@@ -38,7 +38,7 @@ def draw_anew(graph: Graph, log: PassLog) -> Graph:
 def read_averages(graph: Graph, log: PassLog, live: Mapping[str, TensorType] | None = None) -> Graph:
     """Make the graph read each parameter's moving average in place of the parameter.
 
-    `live` holds the types of the step's variables, and so tells which averages exist. With None, every trainable
+    `live` holds the types of the step's variables by key, and so tells which averages exist. With None, every trainable
     parameter has an average.
     """
     types = {AVERAGE + key: x.type for key, x in graph.trainable.items()} if live is None else live

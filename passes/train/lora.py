@@ -101,7 +101,9 @@ class Adapter(NamedTuple):
 def adapters_for(lora: LoRA, graph: Graph, layers: Mapping[str, str]) -> dict[str, Adapter]:
     """Return an adapter for each weight that LoRA's patterns match, by the weight's key.
 
-    `layers` names the layer of each weight whose key an exporter made up.
+    Only trainable or quantized weights with two axes or more count. `layers` maps each key that an exporter made up to
+    its layer's name. A pattern that matches nothing is an error, and so is a matched weight that the model writes or
+    that has an adapter already.
     """
     weights = {key: node for key, node in graph.trainable.items() if node.type.rank >= 2} | quantized_weights(graph)
     names = {key: key if key not in layers else f"{layers[key]}.weight" for key in weights}
@@ -121,7 +123,10 @@ def adapters_for(lora: LoRA, graph: Graph, layers: Mapping[str, str]) -> dict[st
 
 
 def _first_reader(weight: Node, users: Mapping[Node, list[Node]]) -> tuple[Node, bool]:
-    """Return the first node that computes with a weight, and whether it gets it transposed."""
+    """Return the first node that reads a weight, behind any casts and transposes, and whether it gets it transposed.
+
+    If nothing reads the weight, the node is the weight itself, or the last of those casts and transposes.
+    """
     user = next(iter(users[weight]), weight)
     if user is weight or not isinstance(user.op, Cast | Transpose):
         return user, False
@@ -130,7 +135,11 @@ def _first_reader(weight: Node, users: Mapping[Node, list[Node]]) -> tuple[Node,
 
 
 def _has_inputs_first(reader: Node, weight: Node) -> bool:
-    """Say whether the reader is a plain product with the weight, cast or transposed, as its second operand."""
+    """Say whether `reader` computes `x @ w`, where `w` is the stored `weight` after any casts and transposes.
+
+    The reader must be a `matmul`, or a `gemm` that transposes neither operand. True means that `w` is
+    `[inputs, outputs]`. The caller must allow for the transposes between `weight` and `w`.
+    """
     if reader.op not in (MatMul(), Gemm()):
         return False
     second = reader.inputs[1]
@@ -144,8 +153,9 @@ def with_adapters(
 ) -> Graph:
     """Return the graph with each adapter's matrices declared as variables, and their product added to its weight.
 
-    `first_value` gives a matrix's initial value by its key. A matrix product or a lookup gets a thin branch beside it,
-    so that neither the adapted weight nor its gradient is ever made. Any other op reads the adapted weight in full.
+    `adapters` is keyed by the adapted weights' keys. `first_value` gives a matrix's initial value by its key, and
+    `trainable` says whether the matrices are params or states. A matrix product or a lookup gets a thin branch beside
+    it, so that neither the adapted weight nor its gradient is ever made. Any other op reads the adapted weight in full.
     """
     changes: dict[Node, tuple[Value, Value]] = {}  # what is to be added to a value, as the product of two matrices
     weights = graph.variables | quantized_weights(graph)

@@ -69,7 +69,8 @@ def unscale_gradients(
 
     `FINITE` says whether the parameters' gradients and the model's own writes are finite. The scale halves if they are
     not, and doubles after `STEPS_TO_DOUBLE` finite steps in a row. `forward_outputs` names the model's own outputs,
-    which are no gradients whatever they are called.
+    which are no gradients whatever they are called. `split` gives by key the groups of ranks that hold a parameter's
+    other parts. A graph with no loss scale, or with no parameter's gradient, is returned as it is.
     """
     if LOSS_SCALE not in graph.variables:
         return graph
@@ -108,7 +109,9 @@ def unscale_gradients(
 def skip_overflows(graph: Graph, log: PassLog) -> Graph:
     """Write each variable once, at the end of the step, and with its old value if the step overflowed.
 
-    That covers the model's statistics too, but not the variables of `_is_never_skipped`.
+    That covers the model's statistics too. It leaves alone the writes of the loss scale and its counts, of the counter
+    of random draws, and of what accumulation keeps. The pass uses up the output `FINITE`, and returns a graph that
+    lacks it as it is.
     """
     if FINITE not in graph.outputs:
         return graph

@@ -51,7 +51,7 @@ class Parameters:
     dtype: DType  # in which they are updated
 
     def join(self, parts: Iterable[Value]) -> Value:
-        """Return one value for each parameter as one tensor in `dtype`, which is flat if there are several."""
+        """Join `parts`, one for each parameter, into one tensor in `dtype`. It is flat if there are several."""
         first, *rest = (part.astype(self.dtype) for part in parts)
         return join_flat([first, *rest]) if rest else first
 
@@ -132,7 +132,10 @@ class Optimizer:
         return [], iter(self.lr)
 
     def rate(self, step: int) -> float:
-        """Return the learning rate of this step, counted from 0."""
+        """Return the learning rate of this step, counted from 0.
+
+        It is an error if an iterable `lr` has run out by then, or if the rate is not a finite number from 0.
+        """
         value: Any = self.lr(step) if callable(self.lr) else self.lr
         if self._listed and not callable(self.lr):
             drawn, rest = self._drawn
@@ -272,7 +275,10 @@ Optimizers = Optimizer | Mapping[str, Optimizer]  # one optimizer, or several by
 
 
 def by_rate(optimizers: Optimizers | None) -> dict[str, Optimizer]:
-    """Return the optimizers by the names of their learning rates' inputs: `lr`, or for several `lr.0`, `lr.1`, ..."""
+    """Return the optimizers by the names of their learning rates' inputs: `lr`, or for several `lr.0`, `lr.1`, ...
+
+    A mapping gets numbered names even if it holds one optimizer, and None gives an empty dict.
+    """
     if isinstance(optimizers, Mapping):
         return {f"{RATE}.{index}": each for index, each in enumerate(optimizers.values())}
     return {RATE: optimizers} if optimizers else {}

@@ -32,7 +32,10 @@ class SafeGradients:
         self.discardable: dict[Node, bool] = {}
 
     def of(self, node: Node, y: Value, dy: Value, operands: list[Value]) -> Gradients:
-        """Emit the gradient of each operand of the node, given its result `y` and that result's gradient `dy`."""
+        """Emit the gradient of each operand of the node, given its result `y` and that result's gradient `dy`.
+
+        A gradient is None for an operand that has none. It calls `pass_on` for the node, so the caller need not.
+        """
         op = node.op
         self.pass_on(node)
         unused = _unused(node, dy) if self.discardable.get(node) else None
@@ -59,7 +62,10 @@ class SafeGradients:
         return gradients
 
     def pass_on(self, node: Node) -> None:
-        """Record for each of the node's operands whether a pole follows it, and whether a `where` may discard it."""
+        """Record for each of the node's operands whether a pole follows it, and whether a `where` may discard it.
+
+        A pole is a point of infinite slope, as 0 is for a root, a logarithm or a divisor.
+        """
         op = node.op
         moves = bool(node.inputs[op.moves])
         if isinstance(op, Div):

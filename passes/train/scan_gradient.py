@@ -11,10 +11,11 @@ PullBack = Callable[[Sequence[Value], Gradients, Sequence[Value]], Gradients]
 
 
 def scan_gradient(op: Scan, dys: Gradients, operands: Sequence[Value], pulled_back: PullBack) -> Gradients:
-    """Emit the gradient of each operand of a scan. `pulled_back` differentiates its body.
+    """Emit the gradient of each operand of a scan, which is None for an operand that is not a float.
 
-    The loop runs again to keep the states before each step. The backward loop then carries the states' gradients, and
-    the sums of those of the operands that each step reads whole.
+    `dys` holds the gradient of each result, or None if it has none. `pulled_back(ys, dys, xs)` differentiates the body:
+    it returns the gradients of `xs`, given those of `ys`. The loop runs again to keep the states before each step. The
+    backward loop then carries the states' gradients, and the sums of those of the operands that each step reads whole.
     """
     emitter, end = operands[0].emitter, op.carried + op.sliced
     states, sequences, whole = operands[: op.carried], operands[op.carried : end], operands[end:]

@@ -57,7 +57,10 @@ class StateShard:
         return np.concatenate([first, *rest]) if rest else first
 
     def gathered(self, shards: Mapping[str, Value], sizes: Mapping[str, int]) -> Iterator[tuple[str, Value]]:
-        """Emit the messages that make this rank's shards whole, and yield each flat tensor with its key."""
+        """Emit the messages that make this rank's shards whole, and yield each flat tensor with its key.
+
+        `sizes` holds the number of elements of each whole tensor. The keys may come in another order than in `shards`.
+        """
         for keys in self._messages(shards):
             shards[keys[0]].emitter.origin = Origin(scope="updated weights")
             own = join_flat(shards[key] for key in keys)

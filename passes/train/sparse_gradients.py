@@ -71,6 +71,7 @@ def _has_few_rows(node: Node) -> bool:
 def _without_repeats(zeros: Value, places: Value, rows: Value) -> _Sparse:
     """Return a lookup's gradient in sparse form, with the rows of each repeated index added up into one row.
 
+    The arguments are the operands of the gradient's `scatter_add`. The other rows of such an index become zeros.
     Squares need that, and small updates would else be rounded away one by one.
     """
     emitter, indices = rows.emitter, Value(rows.emitter, places.node.inputs[0])
