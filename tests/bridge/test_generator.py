@@ -64,6 +64,31 @@ def test_a_family_greedy_and_with_beams(family, quick_compiler):
     assert_same_generation(lm, net, prompts(2, 12, pads_left), num_beams=2)
 
 
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [("gpt_oss", {"num_local_experts": 4, "num_experts_per_tok": 2}), ("gemma2", {"attn_logit_softcapping": 1.0}), ("mistral", {})],
+)  # fmt: skip
+def test_a_model_set_to_flex_attention_keeps_its_sinks_and_caps(family, changes, quick_compiler):
+    net = tiny(family, **FAMILIES["gemma2"] | changes | {"num_hidden_layers": 1})
+    usual, net.config._attn_implementation = net.config._attn_implementation, "flex_attention"
+    lm = gc.generator(net, max_length=20, device="cpu")
+    net.config._attn_implementation = usual
+    assert_same_generation(lm, net, prompts(2, 7))
+
+
+def test_a_model_is_traced_with_its_own_attention_function_and_under_its_own_name(quick_compiler):
+    functions, names = transformers.AttentionInterface(), set()
+    sdpa = functions["sdpa"]
+    functions.register("halved", lambda module, q, *rest, **options: sdpa(module, q / 2, *rest, **options))
+    transformers.AttentionMaskInterface.register("halved", transformers.masking_utils.sdpa_mask)
+    for name in "halved", "sdpa":
+        net = tiny("gpt_neox", num_hidden_layers=1, attn_implementation=name)
+        net.gpt_neox.register_forward_pre_hook(lambda x, _: names.add(x.config._attn_implementation))
+        assert_same_generation(gc.generator(net, max_length=20, device="cpu"), net, prompts(2, 7))
+    assert names == {"halved", "sdpa"}  # sparse attention builds its mask only for a name that it knows
+    assert functions["sdpa"] is sdpa
+
+
 @pytest.fixture(scope="module")
 def pair():
     torch.manual_seed(0)

@@ -1,16 +1,19 @@
-"""Registers the attention function that a `transformers` model calls while it is traced."""
+"""Chooses the attention function that a `transformers` model calls while it is traced."""
 
 from __future__ import annotations
 
+import contextlib
 import math
+import threading
+from collections.abc import Iterator
 from typing import Any
 
 import torch
-from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
+from transformers import AttentionInterface, PreTrainedConfig
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
-from transformers.masking_utils import sdpa_mask
+from transformers.utils.generic import is_flash_attention_requested
 
-NAME = "graphc"
+SDPA, EAGER = "sdpa", "eager"  # the library's names for two implementations of attention
 
 
 def _attention(
@@ -35,14 +38,37 @@ def _attention(
     return y.transpose(1, 2).contiguous(), None
 
 
-AttentionInterface.register(NAME, _attention)
-AttentionMaskInterface.register(NAME, sdpa_mask)
+@contextlib.contextmanager
+def own_attention() -> Iterator[None]:
+    """Let graphc's function compute "sdpa" attention in this thread, until the block ends.
+
+    It does not get a name of its own, since some models build another mask for any name that they do not know.
+    """
+    usual, thread = AttentionInterface()[SDPA], threading.get_ident()
+
+    def attention(*arguments: Any, **options: Any) -> Any:
+        is_replaced = usual is sdpa_attention_forward and threading.get_ident() == thread
+        return (_attention if is_replaced else usual)(*arguments, **options)
+
+    AttentionInterface.register(SDPA, attention)
+    try:
+        yield
+    finally:
+        AttentionInterface.register(SDPA, usual)
 
 
-def use_own_attention(model: Any) -> None:
-    """Switch each part of the model to graphc's attention function, if it can switch and is not set to "eager"."""
+def use_traceable_attention(model: Any) -> None:
+    """Switch each part of the model from a kernel that cannot be traced, such as flash attention, to "sdpa".
+
+    A part whose attention "sdpa" cannot compute, as with sinks or a cap on the scores, gets "eager" instead.
+    """
     for module in model.modules():
         config: Any = getattr(module, "config", None)
         can_switch = isinstance(config, PreTrainedConfig) and hasattr(module, "_can_set_attn_implementation")
-        if can_switch and config._attn_implementation != "eager" and module._can_set_attn_implementation():
-            config._attn_implementation_internal = NAME
+        if can_switch and _is_kernel(config) and module._can_set_attn_implementation():
+            config._attn_implementation_internal = SDPA if module._supports_sdpa else EAGER
+
+
+def _is_kernel(config: Any) -> bool:
+    """Say whether the config names one of the library's fast kernels, and so no attention function of the user's."""
+    return is_flash_attention_requested(config) or config._attn_implementation == "flex_attention"

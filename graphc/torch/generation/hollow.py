@@ -13,7 +13,7 @@ from graphc.frontend.model import Model, with_dims
 from graphc.ir import Array, Lazy
 from graphc.ir.private_file import PrivateFile
 from graphc.support.errors import require
-from graphc.torch.generation.attention import use_own_attention
+from graphc.torch.generation.attention import use_traceable_attention
 from graphc.torch.inputs import Dynamic
 from graphc.torch.module import inference_model_of
 from graphc.torch.tensors import shared_array
@@ -54,7 +54,7 @@ class HollowModel:
         }
         buffers = {id(x): x.detach().to("cpu", _computed_in(x), copy=True) for x in module.buffers()}
         self.module = copy.deepcopy(module, stand_ins | buffers).eval()
-        use_own_attention(self.module)
+        use_traceable_attention(self.module)
 
     def twin(self) -> Any:
         """Return another copy of `module`, which shares its tensors."""

@@ -10,6 +10,7 @@ import torch
 from transformers.cache_utils import DynamicCache, EncoderDecoderCache
 from transformers.modeling_outputs import BaseModelOutput
 
+from graphc.torch.generation.attention import own_attention
 from graphc.torch.generation.hollow import Part
 from graphc.torch.generation.traced_cache import filled_cache, held, past_cache
 
@@ -41,6 +42,7 @@ class ArgumentNames(NamedTuple):
 class Encoding(Part):
     """Runs the encoder."""
 
+    @own_attention()
     def forward(self, **inputs: torch.Tensor) -> dict[str, torch.Tensor]:
         return {HIDDEN: self.inner.get_encoder()(**inputs, return_dict=True)[0]}
 
@@ -51,6 +53,7 @@ class Projecting(Part):
     It calls the whole decoder, of which the program keeps only what those keys and values depend on.
     """
 
+    @own_attention()
     def forward(self, hidden: torch.Tensor) -> dict[str, torch.Tensor]:
         names, cache = ArgumentNames.of(self.inner), EncoderDecoderCache(DynamicCache(), DynamicCache())
         tokens = hidden.new_zeros(hidden.shape[0], 1, dtype=torch.int64)
@@ -69,6 +72,7 @@ class Decoding(Part):
         super().__init__(model)
         self.encoded = dict(encoded)
 
+    @own_attention()
     def forward(
         self, tokens: torch.Tensor, start: torch.Tensor, mask: torch.Tensor, positions: torch.Tensor | None = None,
         source_mask: torch.Tensor | None = None,
