@@ -119,6 +119,10 @@ class Pipeline:
         # With stock kernels it would only be spelled out again, in a form that onnxruntime does not know.
         return self.apply(graph, "fuse-attention") if self.target.generators else graph
 
+    def before_stages(self, graph: Graph) -> Graph:
+        """Return the graph ready to be cut into stages. The islands between the stages are never lowered."""
+        return self.apply(graph, "unsigned-weights", "fold-constants")
+
     def before_training(self, graph: Graph) -> Graph:
         """Return the forward graph ready for differentiation, with its frozen part optimized as in inference."""
         graph = self.apply(graph, "keep-idle-parameters") if self.per_parameter else graph

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
 import onnxruntime as ort
 
 from graphc.backend.dataflow import to_onnx
@@ -16,6 +17,7 @@ from graphc.backend.onnx_files import write_model
 from graphc.driver.compiling.compiler import Compiler
 from graphc.driver.program import Program
 from graphc.ir import Array, DType, ForeignType, Graph, Input, bf16, f16, static
+from graphc.passes.lower.unsigned_weights import make_weights_unsigned
 from graphc.passes.pipelines import OPTIONAL, Pipeline
 from graphc.runtime.devices import choose_device, has_gpu
 from graphc.runtime.settings import Settings
@@ -109,11 +111,18 @@ def random_feeds(graph: Graph) -> dict[str, Array]:
 
 
 def _run_stock(path: str | Path, feeds: Mapping[str, Array], libraries: Sequence[str]) -> dict[str, Array]:
-    """Run an ONNX file on onnxruntime's CPU provider, with optimization off, and return its outputs by name."""
+    """Run an ONNX file on onnxruntime's CPU provider, with optimization off, and return its outputs by name.
+
+    Its integer products get unsigned weights, with which onnxruntime's sums are exact on every CPU.
+    """
     options = session_options(libraries)
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     try:
-        session = ort.InferenceSession(str(path), options, ["CPUExecutionProvider"])
+        model = onnx.load(path, "protobuf", load_external_data=False)
+        options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(Path(path).parent))
+        source = model.SerializeToString() if make_weights_unsigned(model) else str(path)
+        del model
+        session = ort.InferenceSession(source, options, ["CPUExecutionProvider"])
         return dict(zip((value.name for value in session.get_outputs()), session.run(None, dict(feeds)), strict=True))
     except Exception as error:
         raise GraphcError(f"cannot verify: onnxruntime does not run {path}: {error}") from None

@@ -34,7 +34,7 @@ from graphc.ir.target import Target
 from graphc.ops.convolution import Conv, Convolution
 from graphc.ops.elementwise import Cast
 from graphc.ops.matmul import Gemm, MatMul
-from graphc.ops.quantization import Dequantize, Quantize, RoundToByte, UnpackNibbles
+from graphc.ops.quantization import UNSIGNED_ZERO, Dequantize, Quantize, RoundToByte, UnpackNibbles
 from graphc.ops.shapes import Broadcast, Reshape, Slice, Transpose
 from graphc.passes.cpu.costs import Problem, direct_cost, winograd_cost
 from graphc.passes.cpu.pack_matrices import filter_pieces
@@ -140,11 +140,11 @@ def _raised(r: Rewriter, q: Value) -> Value:
         return dataclasses.replace(op, dtype=u8)(operands[0], *_with_raised_zero_point(r, *operands[1:]))
     if isinstance(op, Reshape | Slice | Transpose):
         return op(_raised(r, operands[0]))
-    return RoundToByte(u8)(q.astype(f32), 128)
+    return RoundToByte(u8)(q.astype(f32), UNSIGNED_ZERO)
 
 
 def _with_raised_zero_point(r: Rewriter, scale: Value, zero_point: Value | None = None) -> tuple[Value, Value]:
-    return scale, r.constant(128, u8) if zero_point is None else _raised(r, zero_point)
+    return scale, r.constant(UNSIGNED_ZERO, u8) if zero_point is None else _raised(r, zero_point)
 
 
 def _one_zero_point(r: Rewriter, x: Quantized) -> Value | None:
@@ -227,7 +227,7 @@ def _zero_points(r: Rewriter, w: Quantized) -> Array:
 
 def _centre(w: Quantized) -> int:
     """Return what is subtracted from a weight's integers to make them signed: 0 for int8, 8 for 4 bits, or 128."""
-    return 0 if w.integers.dtype is i8 else 8 if isinstance(w.integers.node.op, UnpackNibbles) else 128
+    return 0 if w.integers.dtype is i8 else 8 if isinstance(w.integers.node.op, UnpackNibbles) else UNSIGNED_ZERO
 
 
 def _sums(r: Rewriter, op: IntegerConv, image: Value, x: Quantized, w: Quantized, is_filter: bool) -> Value:

@@ -55,15 +55,26 @@ def unsigned_weights(graph: Graph, log: PassLog) -> Graph:
         if type(node.op) is not Opaque:
             return None
         model = decoded(node.op)
-        if {DEQUANTIZE, *PRODUCTS}.isdisjoint(map(label_of, all_nodes(model.graph.node))):
-            return None
-        edit = _FragmentEdit(model, r.values(node))
+        top = model.graph
+        edit = _ModelEdit(model, dict(zip((value.name for value in top.input), r.values(node), strict=True)))
         if not edit.weight_count:
             return None
         log.applied["weight"] += edit.weight_count
-        return r.emit_all(dataclasses.replace(node.op, fragment=encoded(model)), *edit.operands.values())
+        read = {name for each in top.node for name in read_names(each)}
+        operands = {name: x for name, x in edit.operands.items() if name in read}
+        del top.input[:]
+        top.input.extend(ranked_value_info(name, x.type) for name, x in operands.items())
+        return r.emit_all(dataclasses.replace(node.op, fragment=encoded(model)), *operands.values())
 
     return rewrite(graph, rule) if graph.has(Opaque) else graph
+
+
+def make_weights_unsigned(model: onnx.ModelProto) -> bool:
+    """Give the integer products of a whole ONNX model unsigned weights, in place, and say whether any had signed ones.
+
+    New nodes add the 128, so the model's stored tensors are neither read nor changed.
+    """
+    return _ModelEdit(model, {}).weight_count > 0
 
 
 class _Visible(NamedTuple):
@@ -74,20 +85,19 @@ class _Visible(NamedTuple):
     stored: set[str]  # the operands, and the initializers of subgraphs
 
 
-class _FragmentEdit:
-    """Makes the weights of a fragment unsigned, in the given model itself. `operands` then has the new operands."""
+class _ModelEdit:
+    """Makes the weights of an ONNX model unsigned, in the given model itself.
 
-    def __init__(self, model: onnx.ModelProto, operands: Sequence[Value]) -> None:
-        top = model.graph
-        self.operands = dict(zip((value.name for value in top.input), operands, strict=True))
+    For an opaque node's fragment, `operands` maps the fragment's inputs to the node's operands, and gains the new ones.
+    """
+
+    def __init__(self, model: onnx.ModelProto, operands: dict[str, Value]) -> None:
+        self.operands = operands
         self.weight_count = 0
         self._names = (f"graphc:unsigned_{number}" for number in itertools.count())
         self._new_operands: dict[str, str] = {}
-        self._edit(top, onnx.shape_inference.infer_shapes(model).graph, None)
-        read = {name for node in top.node for name in read_names(node)}
-        self.operands = {name: x for name, x in self.operands.items() if name in read}
-        del top.input[:]
-        top.input.extend(ranked_value_info(name, x.type) for name, x in self.operands.items())
+        if not {DEQUANTIZE, *PRODUCTS}.isdisjoint(map(label_of, all_nodes(model.graph.node))):
+            self._edit(model.graph, onnx.shape_inference.infer_shapes(model).graph, None)
 
     def _edit(self, graph: onnx.GraphProto, typed: onnx.GraphProto, outer: _Visible | None) -> None:
         """Edit a graph and its subgraphs. `typed` is its copy with inferred types, and `outer` is None at the top."""

@@ -133,7 +133,8 @@ class Compiler:
         if key not in self._stages:
             graph = self.graph if is_first else self._optimized(self.traces.at(sizes), self.options.pipeline())
             plans_of = functools.partial(_stage_plans, self.options, self.trains, self.first_sizes)
-            self._stages[key] = Stages(graph, plans_of) if needs_stages(graph) else None
+            is_staged = needs_stages(graph)
+            self._stages[key] = Stages(self.options.pipeline().before_stages(graph), plans_of) if is_staged else None
         return self._stages[key]
 
     def report(self) -> Report:
