@@ -17,7 +17,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import detect_fake_mode
 from torch.fx import GraphModule, Node, map_arg
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.utils._pytree import tree_flatten, tree_unflatten
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
 from graphc.ir import Origin
 from graphc.support.errors import Location
@@ -28,6 +28,8 @@ WRAPPED = "wrapped"  # the attribute under which the user's module is exported
 NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 # Core ops that the table lacks, and that PyTorch can also decompose.
 FURTHER_DECOMPOSED = ("im2col", "col2im", "pixel_shuffle", "pixel_unshuffle", "unbind_copy")
+# The decompositions of ops whose names start so count their rows in the scores' type, which float16 cannot hold.
+COUNTING_LOSSES = ("cross_entropy_loss", "nll_loss")
 
 
 def fake_arguments(node: Node) -> Any:
@@ -119,6 +121,9 @@ def _decomposed(node: Node) -> GraphModule | None:
     def call(*operands: Any) -> Any:
         given = dict(zip(traced, operands, strict=True))
         args, kwargs = tree_unflatten([given.get(index, x) for index, x in enumerate(leaves)], structure)
+        if op._opname.startswith(COUNTING_LOSSES) and tree_leaves(node.meta["val"])[0].dtype is torch.float16:
+            args, kwargs = tree_map_only(torch.Tensor, _widened, (args, kwargs))
+            return tree_map_only(torch.Tensor, lambda y: y.half(), op(*args, **kwargs))
         return op(*args, **kwargs)
 
     if op is None:
@@ -137,3 +142,7 @@ def _decomposed(node: Node) -> GraphModule | None:
         except RuntimeError:  # as where the decomposition branches on the data
             return None
     return None if any(each.target is op for each in module.graph.nodes) else module
+
+
+def _widened(x: torch.Tensor) -> torch.Tensor:
+    return x.float() if x.is_floating_point() else x

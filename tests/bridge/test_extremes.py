@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 import torch
-from torch.nn import functional as F  # noqa: F401  (the expressions use it)
+from torch.nn import functional as F
 
 import graphc as gc
 from tests.bridge.eager import Function
@@ -148,3 +148,13 @@ def test_attention_with_a_bias_discards_a_hidden_score(scores):
     x[1, :, 2, 0], x[1, :, 4, 1] = INF, NAN
     hide = f"(lambda s, bias, hidden: {scores})(a @ x[1].mT, torch.arange(6.0), torch.arange(6) % 2 == 0)"
     assert_as_eager(f"{hide}.softmax(-1) @ b", x, tolerance=1e-4)
+
+
+@pytest.mark.parametrize(
+    "loss", [F.cross_entropy, F.nll_loss, lambda x, label: F.cross_entropy(x.T[None, :, None], label[None, None])]
+)
+def test_a_float16_loss_averages_over_more_rows_than_float16_can_count(loss):
+    x = torch.randn(70000, 3, generator=torch.Generator().manual_seed(0)).half() - 2
+    (actual,) = compiled(lambda x: loss(x, (x[:, 0] > -2).long()), x, "stock").values()
+    assert actual.dtype == np.float16
+    assert actual == pytest.approx(loss(x.double(), (x[:, 0] > -2).long()).item(), 1e-3)

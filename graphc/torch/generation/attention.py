@@ -71,4 +71,4 @@ def use_traceable_attention(model: Any) -> None:
 
 def _is_kernel(config: Any) -> bool:
     """Say whether the config names one of the library's fast kernels, and so no attention function of the user's."""
-    return is_flash_attention_requested(config) or config._attn_implementation == "flex_attention"
+    return bool(is_flash_attention_requested(config) or config._attn_implementation == "flex_attention")
