@@ -157,7 +157,8 @@ def replacing(path: PathLike) -> Iterator[Path]:
 def _regular_file(path: PathLike) -> Path:
     """Return the path with its links resolved. Raise a GraphcError if something other than a regular file is there."""
     target = Path(os.path.realpath(path))
-    require(target.is_file() or not target.exists(), f"cannot write {path}: it is not a regular file")
+    with _writing(path):
+        require(target.is_file() or not target.exists(), f"cannot write {path}: it is not a regular file")
     return target
 
 
@@ -241,10 +242,9 @@ def check_output(path: PathLike, *sources: PathLike | None, contents: Contents) 
     A refusal is a GraphcError, and the output itself is not touched.
     """
     target = as_path(path)
-    if target.is_dir():
-        raise GraphcError(f"cannot write {path}: it is a folder")
-    if not target.parent.is_dir():
-        raise GraphcError(f"cannot write {path}: there is no folder {target.parent}")
+    with _writing(path):  # these fail for a name that is too long, or a folder that may not be searched
+        require(not target.is_dir(), f"cannot write {path}: it is a folder")
+        require(target.parent.is_dir(), f"cannot write {path}: there is no folder {target.parent}")
     if any(source is not None and is_same_file(path, source) for source in sources):
         raise GraphcError(f"writing {path} would overwrite an input", notes=["choose another output file"])
     _check_contents(target, contents)

@@ -174,9 +174,10 @@ def test_a_loader_that_fails_costs_no_step():
     assert saved_steps() == 2
 
 
+@pytest.mark.parametrize("path", ["/proc/self/out", "long" * 70 + "/out"], ids=["read-only", "name too long"])
 @pytest.mark.parametrize("option", ["checkpoint", "metrics"])
-def test_a_folder_that_cannot_be_written_is_found_before_the_first_step(option, capsys):
-    step, path = new_step(), "/proc/self/out"  # not even root can write there
+def test_a_folder_that_cannot_be_written_is_found_before_the_first_step(option, path, capsys):
+    step = new_step()  # not even root can write at those paths
     with pytest.raises(gc.GraphcError, match=f"cannot write {path}"):
         fit(step, **{option: path})
     assert step.steps == 0
