@@ -80,25 +80,9 @@ class TrainingFlags:
             common |= {"momentum": self.momentum, "nesterov": self.nesterov}
         elif self.momentum or self.nesterov:
             raise typer.BadParameter("--momentum and --nesterov apply only to SGD")
-        losses: dict[str, Any] = {
-            "cross-entropy": gc.CrossEntropy(
-                self.reduction,
-                dense=self.dense_labels,
-                from_logits=not self.probabilities,
-                axis=self.class_axis,
-                ignore_index=self.ignore_index,
-                label_smoothing=self.label_smoothing,
-                weight=numbers(self.class_weights, "--class-weights"),
-            ),
-            "mse": gc.MSE(self.reduction),
-        }
-        if self.loss not in outputs:
-            if self.probabilities and self.loss == "binary-cross-entropy":
-                raise typer.BadParameter("binary-cross-entropy takes logits: leave out the model's last sigmoid")
-            kinds = {"binary-cross-entropy": gc.BinaryCrossEntropy, "l1": gc.L1, "huber": gc.Huber}
-            losses |= {name: kind(self.reduction) for name, kind in kinds.items()}
+        loss = self.loss if self.loss in outputs else self._built_in_loss()
         for name in "class_axis", "ignore_index", "label_smoothing", "class_weights":
-            if self.loss != "cross-entropy" and getattr(self, name) != getattr(TrainingFlags, name):
+            if not isinstance(loss, gc.CrossEntropy) and getattr(self, name) != getattr(TrainingFlags, name):
                 raise typer.BadParameter(f"--{name.replace('_', '-')} applies only to cross-entropy")
 
         def optimizer(rate: float) -> Any:
@@ -107,7 +91,7 @@ class TrainingFlags:
 
         groups = {key: optimizer(number(x, "--group-lr")) for key, x in pairs(self.group_lr, "--group-lr").items()}
         return gc.Train(
-            losses.get(self.loss, self.loss),
+            loss,
             groups | {"*": groups.get("*", optimizer(peak))} if groups else optimizer(peak),
             self.freeze or (),
             trainable=self.trainable or None,
@@ -115,6 +99,25 @@ class TrainingFlags:
             ema=self.ema,
             clip_norm=self.clip_norm if self.group_lr else None,
         )
+
+    def _built_in_loss(self) -> Any:
+        """Return the built-in loss that `--loss` names, or else the name itself, which `gc.compile` then refuses."""
+        import graphc as gc
+
+        if self.loss == "cross-entropy":
+            return gc.CrossEntropy(
+                self.reduction,
+                dense=self.dense_labels,
+                from_logits=not self.probabilities,
+                axis=self.class_axis,
+                ignore_index=self.ignore_index,
+                label_smoothing=self.label_smoothing,
+                weight=numbers(self.class_weights, "--class-weights"),
+            )
+        if self.probabilities and self.loss == "binary-cross-entropy":
+            raise typer.BadParameter("binary-cross-entropy takes logits: leave out the model's last sigmoid")
+        kinds = {"binary-cross-entropy": gc.BinaryCrossEntropy, "mse": gc.MSE, "l1": gc.L1, "huber": gc.Huber}
+        return kinds[self.loss](self.reduction) if self.loss in kinds else self.loss
 
 
 @dataclasses.dataclass(frozen=True)

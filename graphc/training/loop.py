@@ -79,7 +79,7 @@ def fit(
         batch_size: The rows of a batch, by default the size in the model's `dims`, or else 64.
         evaluate: Held-out data, which is evaluated after each epoch.
         scale: A factor for each input whose data is integers, such as `{"image": 1 / 255}`. It multiplies all
-            data of that name in this call, floats and held-out data too.
+            data of that name in this call, held-out data too, which must not mix integers and floats.
         shuffle: Take the rows in a new order in each epoch.
         seed: The seed of that order, and of augmentation.
         max_steps: Stop once the step has run this often in all.

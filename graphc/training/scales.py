@@ -11,7 +11,7 @@ from graphc.driver.state.training_state import SCALE, SCALED_TYPES
 from graphc.frontend.library.losses import LABEL
 from graphc.ir import Array, DType, TensorType
 from graphc.ir.attributes import coerce
-from graphc.support.errors import require, unknown
+from graphc.support.errors import GraphcError, require, unknown
 
 
 def _kind(array: Array) -> str:
@@ -45,13 +45,19 @@ class Scales:
         """Return the factor for an input's array, and note it for the checkpoint.
 
         None means no scaling, with which integers for a float input are refused. Integer labels get 1, unless they may
-        be pixels.
+        be pixels. A factor other than 1 that meets both integers and floats under one name is an error.
         """
         factor = self.given[name] if name in self.given else self._recorded_for(name, array)
         if factor is not None:
             if name not in self.applied:
                 self.applied.add(name)
                 self.notes[SCALE][name], self.notes[SCALED_TYPES][name] = factor, _kind(array)
+            first_kind = self.notes[SCALED_TYPES][name]
+            if factor != 1 and (first_kind == "float") != (_kind(array) == "float"):
+                raise GraphcError(
+                    f"the scale of '{name}' would multiply both {first_kind} and {_kind(array)} data by {factor:g}",
+                    notes=["floats may be scaled already: give all data of that name as integers, or all as floats"],
+                )
             return factor
         type = self._inputs.get(name)
         if name != LABEL or not type or not type.dtype.is_float or array.dtype.kind not in "iub":

@@ -1,5 +1,6 @@
 """What people who come from PyTorch write, and what they forget."""
 
+import json
 import re
 import shutil
 
@@ -125,3 +126,11 @@ def test_pytorchs_own_objects(folder):
         gc.load(torch.nn.Linear(4, 3))
     with pytest.raises(gc.GraphcError, match="a mapping under 'state_dict'"):
         gc.load("net.dsl", weights={"state_dict": model.state_dict(), "epoch": 3})
+
+
+@pytest.mark.parametrize("name", ["mse", "l1"])
+def test_an_output_with_the_name_of_a_built_in_loss_is_the_loss(capsys, folder, name):
+    load_text(folder, f"model m[N](x: f32[N, 4]) -> {name} {{ param w: f32[4] = 2\n return mean(x * w) }}")
+    np.savez("d.npz", x=np.full((4, 4), 3, "f"))
+    cli(capsys, "train", "net.dsl", "-i", "x=d.npz", "--loss", name, "--metrics", "m.jsonl")
+    assert json.loads((folder / "m.jsonl").read_text())["loss"] == 6

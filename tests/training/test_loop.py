@@ -218,6 +218,18 @@ def test_integers_for_floats_are_never_scaled_by_a_guess(name):
     assert gc.fit(step, data, scale=dict.fromkeys(data, 1 / 255))[0]["loss"] == gc.fit(step, data)[0]["loss"] == 0
 
 
+def test_one_scale_never_multiplies_both_integers_and_floats():
+    model = gc.load(lambda b: b.input("image", gc.f32["N", 2]) * b.param("gain", gc.f32[2], 1.0))
+    step, pixels = gc.compile(model, "cpu", train=gc.Train(gc.MSE(), gc.SGD(0))), np.uint8([[0, 255], [51, 102]])
+    integers, floats = ({"image": image, "label": pixels / 255} for image in (pixels, pixels / 255))
+    for data, held_out in (integers, floats), (floats, integers):
+        with pytest.raises(gc.GraphcError, match="the scale of 'image' would multiply both"):
+            gc.fit(step, data, evaluate=held_out, scale={"image": 1 / 255})
+    assert step.steps == 0
+    assert gc.fit(step, integers, scale={"image": 1 / 255})[0]["loss"] == pytest.approx(0)
+    assert gc.fit(step, integers, evaluate=floats)[0]["eval_loss"] == pytest.approx(0)  # recorded for uint8 alone
+
+
 @pytest.mark.parametrize(
     ("trained_on", "run_on", "factor"), [("u1", "u1", 0.25), ("u1", "f4", 1), ("f4", "f8", 0.25), ("u1", "u2", None), ("f4", "u1", None)]
 )  # fmt: skip
