@@ -41,9 +41,10 @@ def bind_arguments(
 
 
 def _call(name: str, split: Any, arguments: Iterable[Any], call: Callable[[], Any]) -> Any:
-    """Run a library function's body as graphc's own code, under the `split` strategy if the caller gave one.
+    """Run `call`, the body of the library function `name`, and return its result.
 
-    `call` is the body. `arguments` holds the function's arguments, whose tensors the entries of `split` stand for.
+    The body sees open sizes as plain dimensions, and not as the user's code does. `split`, unless it is None, says for
+    each tensor among `arguments` into how many parts each axis is divided among the ranks.
     """
     emitter = TRACING.get(None)  # initializers are made outside of traces too
     with emitter.called_by(user_code=False) if emitter else nullcontext():

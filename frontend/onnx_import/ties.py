@@ -75,7 +75,9 @@ def repeated_copies(
     """Return the ties among the `copies` of a TorchScript export, and the set of copies that may or may not be tied.
 
     `copies` maps each result of an `Identity` to the stored tensor. The exporter writes an `Identity` for a cloned
-    layer, but also for each further use of a weight that it transposed or folded ahead of time.
+    layer, but also for each further use of a weight that it transposed or folded ahead of time. A copy of such a
+    weight is tied if the same module reads both, or if the biases after them show that the layer is no clone. Otherwise
+    it is in doubt, unless the file is known to have cloned layers. Both results hold the names of copies.
     """
     takers = {name: node for node in nodes if node.op_type != "Identity" for name in node.input}
     has_clones = any(not has_made_up_name(name) and not is_uniform(tensors[name]) for name in copies)

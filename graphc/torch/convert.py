@@ -305,8 +305,9 @@ class Conversion:
     def _convert(self, node: Any, name: str, converter: Converter, args: list[Any]) -> Any:
         """Call an op's converter, and return its result as a tensor, or as a list of them where PyTorch has several.
 
-        This applies autocast and `no_grad`, and the converter's checks and writes. A result that shares the first
-        operand's memory becomes a view of it, and any other is cast to the type that PyTorch found.
+        The conversion follows autocast and `no_grad`. Conditions that the converter puts on the data become assertions
+        of the run, and arguments that the op changes, such as a norm's statistics, get their new values. A result that
+        shares the first operand's memory becomes a view of it, and any other is cast to the type that PyTorch found.
         """
         fake = node.meta["val"]
         if missing := missing_among(args[: converter.arguments]):

@@ -53,7 +53,8 @@ def without_failures(
     """Return the plan with stock kernels for those whose verdict is a failure, or the plan itself if none is.
 
     `judge` gets a graph for each kernel by its verdict's key, and must add the missing verdicts to `verdicts`. It
-    repeats until nothing fails, since a new plan may have new kernels. The other arguments are those of `proven`.
+    repeats until nothing fails, since a new plan may have new kernels. The keys depend on the runtime's `settings`. A
+    new plan is made with `pipeline`, by default a plain one for the plan's target, and within `budget` if it can be.
     """
     while True:
         keys = keys_of(plan, plan.graph.bounds, settings)
