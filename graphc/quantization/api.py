@@ -84,8 +84,8 @@ def quantize(
         return model
     layers = layers_of(source.inference.first, source.inference.builder.layers_of_weights)
     require(layers, f"{source.name} has no matrix, filter or table of floats to quantize")
-    check_patterns("keep", patterns, [*layers, *(layer.name for layer in layers.values())])
-    reasons = {key: "kept" for key, x in layers.items() if matches(key, patterns) or matches(x.name, patterns)}
+    check_patterns("keep", patterns, list(dict.fromkeys(name for x in layers.values() for name in x.names)))
+    reasons = {key: "kept" for key, x in layers.items() if any(matches(name, patterns) for name in x.names)}
     with progress.shown("quantizing"):
         wanted = {key: layer for key, layer in layers.items() if key not in reasons}
         seen = (

@@ -29,6 +29,12 @@ class Layer:
     groups: int = 1
     dilations: tuple[int, ...] = ()
     is_looked_up: bool = False
+    scopes: tuple[str, ...] = ()  # of the nodes that read it, as `graphc summary` lists them
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """All the names by which a user may mean it."""
+        return self.key, self.name, *filter(None, self.scopes)
 
     @property
     def convolves_images(self) -> bool:
@@ -121,5 +127,7 @@ def layers_of(graph: Graph, names: Mapping[str, str]) -> dict[str, Layer]:
             layer = dataclasses.replace(layer, filter_axis=int(getattr(op, "trans_b", False) == is_transposed))
         earlier = layers.get(key, layer)  # a table that the last layer multiplies by is a matrix
         is_looked_up = earlier.is_looked_up or layer.is_looked_up
-        layers[key] = dataclasses.replace(layer if earlier.kind == "table" else earlier, is_looked_up=is_looked_up)
+        layer = layer if earlier.kind == "table" else earlier
+        scopes = tuple(dict.fromkeys([*earlier.scopes, node.origin.scope]))
+        layers[key] = dataclasses.replace(layer, is_looked_up=is_looked_up, scopes=scopes)
     return layers

@@ -165,6 +165,17 @@ def test_kept_layers_and_quantizing_twice(capsys):
         gc.quantize(source, keep=["thrid"])
 
 
+def test_a_kept_layer_may_have_the_name_that_the_summary_lists(capsys, folder):
+    model = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["" : 18]>
+        g (float[N, 64] x) => (float[N, 64] y) { [node_1] h = MatMul(x, a)  [node_2] y = MatMul(h, b) }""")
+    model.graph.initializer.extend(onnx.numpy_helper.from_array(normal(64, 64, seed=ord(key)), key) for key in "ab")
+    onnx.save(model, "net.onnx")
+    assert "node_2" in cli(capsys, "summary", "net.onnx").out
+    weights = gc.quantize(gc.load("net.onnx"), keep=["node_2"]).state_dict()
+    np.testing.assert_array_equal(weights["b"], normal(64, 64, seed=ord("b")))
+    assert any(x.dtype.kind in "iu" for x in weights.values())
+
+
 @pytest.mark.parametrize("value", [0, 2.5, -1e-20])
 @pytest.mark.parametrize("calibrates", [True, False])
 def test_constant_activations_and_channels_of_zeros(value, calibrates):
