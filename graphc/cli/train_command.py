@@ -89,6 +89,10 @@ def train(
     if files and images:
         raise typer.BadParameter("give either arrays or images", param_hint="--input")
     if not files and not images:
+        if resume and not (path := checkpoint_path(source, checkpoint)).exists():
+            raise typer.BadParameter(
+                f"there is no checkpoint {path}: name yours with --checkpoint", param_hint="--resume"
+            )
         raise typer.BadParameter("give the data, as in --input image=x.npy --input label=y.npy", param_hint="--input")
     if not (images or eval_images) and (crop != 1 or flip or mean != "0" or std != "1"):
         raise typer.BadParameter("--crop, --flip, --mean and --std apply only to folders of images")

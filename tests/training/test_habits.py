@@ -128,6 +128,11 @@ def test_pytorchs_own_objects(folder):
         gc.load("net.dsl", weights={"state_dict": model.state_dict(), "epoch": 3})
 
 
+def test_resuming_without_the_checkpoint_s_name_says_which_file_is_missing(capsys, data):
+    cli(capsys, *TRAIN, "--checkpoint", "mine.safetensors")
+    assert "no checkpoint net.checkpoint.safetensors" in cli(capsys, "train", "net.dsl", "--resume").err
+
+
 @pytest.mark.parametrize("name", ["mse", "l1"])
 def test_an_output_with_the_name_of_a_built_in_loss_is_the_loss(capsys, folder, name):
     load_text(folder, f"model m[N](x: f32[N, 4]) -> {name} {{ param w: f32[4] = 2\n return mean(x * w) }}")
