@@ -71,7 +71,7 @@ def fold_bn(graph: Graph, log: PassLog) -> Graph:
         """Fold a step into the layer before it, or fold into a layer all the steps that lead to it."""
         if step := _step(r, node):
             try:
-                return _counted(log, step, "backward", _fold_backward(r, step))
+                return _counted(log, step, "into the layer before", _fold_backward(r, step))
             except Declined as reason:
                 reasons[node] = [str(reason)]
         elif isinstance(node.op, BatchNorm) and node.type.dtype not in FOLDED:
@@ -81,7 +81,7 @@ def fold_bn(graph: Graph, log: PassLog) -> Graph:
         result = None
         while isinstance(node.op, Conv | Gemm) and (step := _step(r, _behind_reshape(r, node.inputs[0]))):
             try:
-                result = _counted(log, step, "forward", _fold_forward(r, step, node))
+                result = _counted(log, step, "into the layer after", _fold_forward(r, step, node))
             except Declined as reason:
                 reasons.setdefault(step.node, []).append(str(reason))
                 break

@@ -23,7 +23,7 @@ def files(folder):
 def test_compile_then_run(capsys, target, name):
     result = cli(capsys, "compile", "net.dsl", "--target", target, "--dim", "N=2", "--set", "width=8", "--verify")
     assert result.status == 0 and "seeded" in result.err
-    for part in "3 batch norm backward", "without planning", "verified: relative error", f"wrote {name}":
+    for part in "3 batch norm into the layer before", "without planning", "verified: relative error", f"wrote {name}":
         assert part in result.out
     result = cli(capsys, "run", name, "--input", "image=x.npy", "-o", "out.npz", "--device", "cpu")
     assert result.status == 0 and "ran on cpu" in result.out
