@@ -14,6 +14,7 @@ plugins:
         python:
           options:
             force_inspection: true  # the public names are imported at their first use
+            filters: ["!^_"]
             show_root_heading: true
             show_source: false
             show_bases: false
