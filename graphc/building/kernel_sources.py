@@ -25,9 +25,10 @@ END_OF_TARGET = "\n#if defined(__clang__) && defined(__x86_64__)\n#pragma clang 
 
 
 def shared_declarations(name: str) -> str:
-    """Return the declarations that the core's and the system's C files share.
+    """Return the C declarations of the thread team and of the types and errors of the library `name`.
 
-    A file of kernels does not use these, since it gets `team.h` with its runtime.
+    Two of the library's files start with them: the one that runs the plans, and the one that calls the operating system
+    for threads, files and memory. A file of kernels declares the team itself.
     """
     return template_text("team.h") + _library_declarations(name)
 

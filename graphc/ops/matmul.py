@@ -13,7 +13,10 @@ from graphc.support.errors import require
 
 
 def _product_splits(result: TensorType, a: TensorType, b: TensorType, trans_a: bool, trans_b: bool) -> Iterator[Split]:
-    """Yield the ways to split a matrix product: along each leading axis, by row, by column and along the inner axis."""
+    """Yield the ways to run a matrix product in parts, each as the axes along which operands and result are cut.
+
+    It can be cut along each leading axis, by row, by column, and along the inner axis, where the parts' results add up.
+    """
     yield from (Split(broadcast_axes(axis, result, a, b), axis) for axis in range(result.rank - 2))
     yield Split((a.rank - 2 + trans_a, None), result.rank - 2)
     yield Split((None, b.rank - 1 - trans_b), result.rank - 1)

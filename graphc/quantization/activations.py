@@ -80,8 +80,8 @@ class Observed:
     def error_of(self, form: Activations, weight: Array) -> float:
         """Estimate the relative error that rounding the inputs to this form adds to the layer's result.
 
-        `weight` is the layer's weight in floats, as it is stored. The form must not be "floats", and `is_usable` must
-        hold.
+        The error is a ratio of root mean squares. `weight` is the layer's weight in floats, as it is stored. The form
+        must not be "floats", and calibration must have seen inputs that are finite and not all zero (`is_usable`).
         """
         assert self.rows is not None
         rows, layer = self.rows.astype(np.float64), self.layer

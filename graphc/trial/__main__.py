@@ -19,9 +19,10 @@ from graphc.trial.whole_step import judge_whole_step
 
 
 def main() -> None:
-    """Read a request from stdin, judge its subjects and the whole step, and write each verdict to stdout.
+    """Read a request from stdin, judge the kernels that it names, and write each verdict to stdout.
 
-    The request is JSON. It holds the subjects, the settings, the verdicts so far, and the parent's versions of the
+    Afterwards a small built-in training step tests that all kinds of kernels work together on one stream. The request
+    is JSON. It holds a graph for each kernel, the settings, the verdicts so far, and the parent's versions of the
     libraries, which this process must have loaded too.
     """
     answers = os.fdopen(os.dup(1), "w")
