@@ -89,7 +89,8 @@ class Builder(Emitter):
         trainable: Sequence[str] | None = None,
     ) -> None:
         super().__init__()
-        self.training = training
+        self.training = training  # dropout, batch norms and the user's own code act as in training
+        self.is_step = training  # the trace will be differentiated. In eval mode it is, although `training` is false
         self.sizes = dict(sizes or {})
         self.seed = seed
         self.frozen = frozen
@@ -305,11 +306,12 @@ class Builder(Emitter):
     @contextmanager
     def as_in_inference(self) -> Iterator[None]:
         """Emit the block as for inference, and freeze the parameters that it declares."""
-        outer, self.training, self.trainable = (self.training, self.trainable), False, ()
+        outer = self.training, self.is_step, self.trainable
+        self.training, self.is_step, self.trainable = False, False, ()
         try:
             yield
         finally:
-            self.training, self.trainable = outer
+            self.training, self.is_step, self.trainable = outer
 
     def is_frozen(self, key: str) -> bool:
         """Say whether training leaves this variable alone, because `frozen` matches its key or `trainable` omits it.

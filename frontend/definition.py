@@ -256,16 +256,18 @@ class ModelDefinition:
         finish: Callable[[Builder, Outputs], Outputs] | None = None,
         for_file: bool = False,
         trainable: Sequence[str] | None = None,
+        eval_mode: bool = False,
     ) -> Traces:
         """Trace the model anew in one mode. `finish` may change each trace's outputs, as by adding a loss.
 
         Training leaves alone the keys that match a pattern in `frozen` and, unless `trainable` is None, those that
         match none in `trainable`. With `for_file`, the traces are for a portable file, and keep an ONNX source's nodes
-        where they can.
+        where they can. With `eval_mode`, the layers of a trace for training act as in inference.
         """
 
         def trace(sizes: Sizes) -> tuple[Graph, Builder]:
             b = Builder(training, sizes, self.seed, frozen, trainable)
+            b.training &= not eval_mode
             b.from_python, b.given_dims, b.for_file = self.source.is_users_python, self.dims, for_file
             b.for_file &= not self.rewrites  # a rewrite must find graphc's own ops
             try:

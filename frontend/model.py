@@ -76,7 +76,7 @@ class Model:
         for name in given.keys() - self.inputs.keys():
             raise unknown("input", name, self.inputs)
         b = builder_of(next(iter(given.values())))
-        if not (coerce(inference, bool, "inference") and b.training):
+        if not (coerce(inference, bool, "inference") and b.is_step):
             return self._definition.call_inside(b, given)
         with b.as_in_inference():
             outputs = self._definition.call_inside(b, given)

@@ -92,7 +92,7 @@ def _may_broadcast_unchecked(b: Builder, guard: Guard) -> bool:
 
     A program is traced again when such sizes differ, but a stage or a portable file cannot be.
     """
-    if b.training or guard.relation != "==":
+    if b.is_step or guard.relation != "==":
         return False
     are_two_names = bool(as_multiple(guard.left) and as_multiple(guard.right))
     return (b.for_file and are_two_names) or not set(b.found_dims).isdisjoint(guard.names)

@@ -22,7 +22,7 @@ def loss(n: OnnxNode, *, ignore_index: int | None = None, reduction: Reduction =
     weights = where(ignored, 0, gather(n.input(2, "constant"), label) if n.has(2) else n.b.constant(1, x.dtype))
     weights = weights.astype(scores.dtype)
     losses = where(ignored, 0, -GatherElements(1, wraps=False)(scores, label[:, None])[:, 0]) * weights
-    if reduction == "mean" and n.b.training:  # as in `cross_entropy`: over all ranks, and 0 if no row counts
+    if reduction == "mean" and n.b.is_step:  # as in `cross_entropy`: over all ranks, and 0 if no row counts
         losses = losses.mean() / Clip(min=LEAST_SHARE)(MeanOverRanks()(weights.mean()))
     elif reduction != "none":
         losses = losses.sum() / weights.sum() if reduction == "mean" else losses.sum()

@@ -159,7 +159,7 @@ def reduction(n: OnnxNode, *, axes: tuple[int, ...] = (), keepdims: int = 1, noo
     if n.op_type == "ReduceProd":
         return _product(x, chosen, keep)
     may_be_empty = not set(n.b.found_dims).isdisjoint(dim_names(x.shape[axis] for axis in chosen))
-    if n.op_type == "ReduceMean" and may_be_empty and not n.b.training:
+    if n.op_type == "ReduceMean" and may_be_empty and not n.b.is_step:
         raise NoNativeFormError("onnxruntime's mean of nothing is 0, and graphc's is NaN")
     if n.op_type == "ReduceSum" or x.dtype.is_float:
         return x.sum(chosen, keep).astype(x.dtype) if n.op_type == "ReduceSum" else x.mean(chosen, keep)

@@ -88,7 +88,7 @@ def _inferred_types(scope: Scope, fragment: onnx.ModelProto, operands: dict[str,
     element = protos[0].tensor_type.elem_type if protos else 0
     if len(protos) == 1 and element in DTYPES and (shape := open_shape(OnnxNode(scope, node))):
         return [DTYPES[element][shape]]
-    if scope.b.training:  # with no rank, nothing that follows has a gradient; a run checks the file's word
+    if scope.b.is_step:  # with no rank, nothing that follows has a gradient; a run checks the file's word
         pairs = ((proto, scope.declared.get(name, proto)) for proto, name in zip(protos, names, strict=True))
         protos = [declared if _has_rank(declared) and not _has_rank(proto) else proto for proto, declared in pairs]
     protos = [without_unsure_sizes(node, index, proto) for index, proto in enumerate(protos)]

@@ -29,7 +29,7 @@ def cumsum(n: OnnxNode, *, exclusive: int = 0, reverse: int = 0) -> Value:
 
 @converts("TopK", fixed=(1,), outputs=2)
 def top_k(n: OnnxNode, *, axis: int = -1, k: int = 0, largest: int = 1, sorted: int = 1) -> tuple[Value, ...]:
-    if not sorted and not n.b.training:
+    if not sorted and not n.b.is_step:
         raise NoNativeFormError("its order is left to the runtime")
     return selecting.top_k(n.input(), n.dims(1)[0] if n.has(1) else k, axis, bool(largest))
 
@@ -56,7 +56,7 @@ def grid_sample(
     mode: Literal["nearest", "linear", "bilinear", "cubic", "bicubic"] = "linear",
     padding_mode: sampling.Padding = "zeros",
 ) -> Value:
-    if not n.b.training:
+    if not n.b.is_step:
         raise NoNativeFormError("onnxruntime's kernel is faster")
     modes: dict[str, sampling.Mode] = {"nearest": "nearest", "linear": "linear", "cubic": "cubic"}
     return sampling.grid_sample(

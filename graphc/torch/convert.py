@@ -229,7 +229,8 @@ class Conversion:
     def _derivative(self, op: Any, args: Sequence[Any]) -> Any:
         """Emit one of the ops that stand for `torch.autograd.grad` and `autograd.Function`.
 
-        Return a list of its results, None for `TRACK`, or one missing tensor if the op cannot be emitted.
+        Return a list of its results. `TRACK`, which only marks where autograd begins to follow a tensor, gives None. An
+        op that cannot be emitted gives one missing tensor in place of the list.
         """
         if op is TRACK:
             if self._differentiates_itself and isinstance(x := args[0].read(), Value):
@@ -274,7 +275,7 @@ class Conversion:
 
     @property
     def _differentiates(self) -> bool:
-        return self.b.training or self._differentiates_itself
+        return self.b.is_step or self._differentiates_itself
 
     @property
     def _is_recorded(self) -> bool:

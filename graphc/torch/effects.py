@@ -26,7 +26,7 @@ from graphc.torch.derivatives import tracing_backwards
 from graphc.torch.gradients import own_gradients
 from graphc.torch.hooks import hooked_gradients
 from graphc.torch.inputs import Inputs, Tensors, named_tensors, with_tensors
-from graphc.torch.modes import set_mode
+from graphc.torch.modes import Mode, set_mode
 from graphc.torch.outside_values import not_held, refusing_outside_values
 from graphc.torch.private import python_state, state_of
 from graphc.torch.second_call import Formulas
@@ -68,14 +68,14 @@ class Caller:
         self._weights: Tensors = {}
         self._builtin: set[str] = set()  # the attributes that PyTorch gives its stand-ins
 
-    def call_once(self, tensors: Sequence[torch.Tensor], training: bool) -> Findings:
+    def call_once(self, tensors: Sequence[torch.Tensor], mode: Mode) -> Findings:
         """Call the module on these inputs in this mode, and return its outputs and what else the call showed."""
         arguments, weights = self._arguments(tensors), self._adopt_weights()
-        set_mode(self.module, training, Watching(weights.values()))
+        set_mode(self.module, mode.training, Watching(weights.values()))
         learning = {key for key, x in weights.items() if x.requires_grad}
         before, watching = self._state(arguments), Watching(weights.values())
         old = {path: (x, version_of(x)) for path, x in _tensors_of(before).items()}
-        outputs = self._call(arguments, tensors, before, watching, training)
+        outputs = self._call(arguments, tensors, before, watching, mode.is_step)
         after = self._state(arguments)
         read = {path for path, (x, _) in old.items() if id(x) in watching.read}
         own = {id(x) for x in (*weights.values(), *tensors)}
@@ -88,10 +88,10 @@ class Caller:
         lost = [*watching.lost_gradients, *own_gradients(outputs.values()), *hooked_gradients(outputs.values())]
         return Findings(outputs, lost, learning, read, replaced, bool(changed))
 
-    def call_twice(self, tensors: Sequence[torch.Tensor], training: bool) -> None:
+    def call_twice(self, tensors: Sequence[torch.Tensor], mode: Mode) -> None:
         """Raise an error unless a second call computes as the first does, and changes no Python value.
 
-        After calls in training mode, inference too must compute what it would have without them.
+        After the calls of a step, inference too must compute what it would have without them.
         """
         arguments, weights = self._arguments(tensors), self._adopt_weights().values()
         formulas, own = Formulas(weights), {id(x) for x in weights}
@@ -101,17 +101,17 @@ class Caller:
             inputs = [x.clone() for x in tensors]
             _refill(arguments, {id(old): new for old, new in zip(used, itertools.cycle(inputs))})
             used.extend(inputs)
-            formulas.begin_call(inputs, training)
+            formulas.begin_call(inputs, mode.is_step)
             if in_training is not None:
                 set_mode(self.module, in_training, formulas)
             before = self._state(arguments)
-            outputs = self._call(arguments, inputs, before, formulas, training)
+            outputs = self._call(arguments, inputs, before, formulas, mode.is_step)
             after = self._state(arguments)
             kept = {path: formulas.of(x).number for path, x in _tensors_of(after).items() if id(x) not in own}
             before.restore(lambda path: not self._not_assumed([path]))
             return _Call([formulas.of(x).number for x in (*outputs.values(), *weights)], kept, before, after)
 
-        start, first = self._state(arguments), call(training)
+        start, first = self._state(arguments), call(mode.training)
         replaced = [path for path, x in _tensors_of(first.before).items() if first.after.values.get(path) is not x]
         suspects = self._not_assumed(first.before.changes(first.after) or replaced or _iterators_of(start))
         try:
@@ -125,7 +125,7 @@ class Caller:
             raise _state_error(paths)
         if suspects and first.results != second.results:
             raise _state_error(suspects)
-        if suspects and training:
+        if suspects and mode.is_step:
             after_training = call(False)
             start.restore(lambda path: True)
             if call(False).results != after_training.results:
@@ -161,12 +161,12 @@ class Caller:
 
     def _call(
         self, arguments: dict[str, Any], tensors: Sequence[torch.Tensor], state: PythonState, watching: Watching,
-        training: bool,
+        is_step: bool,
     ) -> Tensors:  # fmt: skip
         """Run `forward` on `arguments` under `watching`, and return its output tensors by name.
 
         `tensors` are the inputs among the arguments, and `state` holds Python's values before the call. With
-        `training`, the `backward` of each `autograd.Function` is traced too. It refuses a call that uses Python's
+        `is_step`, the `backward` of each `autograd.Function` is traced too. It refuses a call that uses Python's
         random numbers or the time, or that writes to an input.
         """
         buffers = [(each, k, x) for each in self.module.modules() for k, x in each.named_buffers(recurse=False)]
@@ -179,7 +179,7 @@ class Caller:
         with (
             refusing_outside_values(state, self._generators, self._assumed),
             self._choices.deciding(),
-            tracing_backwards(has_effects, watching.lost_gradients) if training else contextlib.nullcontext(),
+            tracing_backwards(has_effects, watching.lost_gradients) if is_step else contextlib.nullcontext(),
             watching,
         ):
             result = self._inputs.call(self.module, arguments)

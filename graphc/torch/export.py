@@ -22,6 +22,7 @@ from graphc.torch.aliases import Problem
 from graphc.torch.branches import LAYERS, Choices, RaisedError, Way, explored
 from graphc.torch.effects import Caller, Findings
 from graphc.torch.inputs import Inputs
+from graphc.torch.modes import Mode
 from graphc.torch.nodes import LIBRARIES, WRAPPED, users_line
 from graphc.torch.private import PrivateModule
 
@@ -100,7 +101,7 @@ def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
 
 
 def export(
-    private: PrivateModule, inputs: Inputs, assumed: Sequence[str], training: bool, sizes: Sizes,
+    private: PrivateModule, inputs: Inputs, assumed: Sequence[str], mode: Mode, sizes: Sizes,
     fixed: Collection[str] = (), read_in_inference: Collection[str] = (),
 ) -> Exported:  # fmt: skip
     """Trace the module in one mode and at these sizes, once for each way through its branches.
@@ -122,7 +123,7 @@ def export(
             return _exported_program(module, lambda x: call(caller, x), inputs.empty(sizes), inputs.open_axes(fixed))
 
     def twice(caller: Caller, tensors: Sequence[torch.Tensor]) -> None:
-        caller.call_twice(tensors, training)
+        caller.call_twice(tensors, mode)
         raise _NoGraphWantedError
 
     def one_way(choices: Choices) -> tuple[Any, Findings]:
@@ -130,7 +131,7 @@ def export(
         found: list[Findings] = []
 
         def once(caller: Caller, tensors: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
-            found.append(caller.call_once(tensors, training))
+            found.append(caller.call_once(tensors, mode))
             return tuple(found[-1].outputs.values())
 
         program, findings = trace(choices, once), found[-1]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.nn.modules.batchnorm import _BatchNorm
@@ -10,6 +10,16 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from graphc.support.errors import GraphcError
 from graphc.torch.private import state_of
 from graphc.torch.watching import Watching, version_of
+
+
+class Mode(NamedTuple):
+    """Says how a module is traced. A step in eval mode has `is_step` without `training`."""
+
+    training: bool  # what `module.train` gets
+    is_step: bool  # the trace will be differentiated, and the parameters may change between calls
+
+
+INFERENCE, TRAINING = Mode(False, False), Mode(True, True)
 
 
 def set_mode(module: torch.nn.Module, training: bool, watching: Watching) -> None:

@@ -30,6 +30,7 @@ from graphc.torch.convert import Conversion
 from graphc.torch.export import Exported, export
 from graphc.torch.exported_programs import unpacked
 from graphc.torch.inputs import Dynamic, Inputs, named_arguments
+from graphc.torch.modes import INFERENCE, TRAINING, Mode
 from graphc.torch.nodes import WRAPPED
 from graphc.torch.private import PrivateModule, state_of
 from graphc.torch.sizes import REASON, Symbols
@@ -89,8 +90,9 @@ def inference_model_of(
 class _Traced:
     """Holds a module's exports, and emits them as a model's graph.
 
-    Both modes are exported at once, and again at any size for which those exports do not hold. An error in exporting
-    for training is kept, and raised only when the training graph is wanted.
+    Inference and training are exported at once, and again at any size for which those exports do not hold. An error in
+    exporting for training is kept, and raised only when the training graph is wanted. A step in eval mode is exported
+    when it is first wanted.
     """
 
     def __init__(
@@ -105,19 +107,19 @@ class _Traced:
         self._dtypes = {key: TensorType.of(array).dtype for key, array in private.arrays.items()}
         self.saved = {} if weights else private.state_dict_keys()
         self._export = functools.partial(export, private, inputs, assumed)
-        self._at_example: dict[bool, Exported] = {}  # by mode, where the first export is at larger sizes
+        self._at_example: dict[Mode, Exported] = {}  # by mode, where the first export is at larger sizes
         self._later: dict[object, Exported] = {}
-        inference = self._first_export(training=False)
+        inference = self._first_export(INFERENCE)
         self._export = functools.partial(self._export, read_in_inference=inference.read)
-        self._first: dict[bool, Exported | GraphcError] = {False: inference}
+        self._first: dict[Mode, Exported | GraphcError] = {INFERENCE: inference}
         try:
             require(not weights, "this model is for inference alone")
-            self._first[True] = self._first_export(training=True)
+            self._first[TRAINING] = self._first_export(TRAINING)
         except GraphcError as error:  # a model may be for inference alone
             error.__cause__ = error.__context__ = None  # their frames would keep the user's module alive
-            self._first[True] = error.with_traceback(None)
+            self._first[TRAINING] = error.with_traceback(None)
 
-    def _first_export(self, training: bool) -> Exported:
+    def _first_export(self, mode: Mode) -> Exported:
         """Export at the example's sizes, or with 2 for each size of 1 if that fails or does not hold at 2.
 
         If no export succeeds, the error is that of the example's sizes. If only inference can be exported at those, the
@@ -126,39 +128,41 @@ class _Traced:
         sizes = self.inputs.sizes
         larger = {name: max(2, size) for name, size in sizes.items()}
         if larger == sizes:
-            return self._export(training, sizes)
+            return self._export(mode, sizes)
         try:
-            exported = self._export(training, sizes)
+            exported = self._export(mode, sizes)
         except GraphcError as error:
             try:
-                exported = self._export(training, larger)
+                exported = self._export(mode, larger)
             except GraphcError:
                 raise error from error.__cause__
             # As a BN cannot train on one row. The model then leaves that size to the compiler.
-            if training and (self._at_example.get(False) or self._exported(False, {})).sizes == sizes:
+            if mode.training and (self._at_example.get(INFERENCE) or self._exported(INFERENCE, {})).sizes == sizes:
                 self.dims = {name: size for name, size in self.dims.items() if size > 1}
             return exported
         if not _holds_at(exported, [self.inputs.shape(name, larger) for name in self.inputs.types]):
             with contextlib.suppress(GraphcError):  # as where the module takes only one row
-                exported, self._at_example[training] = self._export(training, larger), exported
+                exported, self._at_example[mode] = self._export(mode, larger), exported
         return exported
 
-    def _exported(self, training: bool, fixed: Sizes) -> Exported:
+    def _exported(self, mode: Mode, fixed: Sizes) -> Exported:
         """Return an export in this mode that was made at the `fixed` sizes, exporting again if none is kept.
 
         `fixed` need not name every dimension. If the first export in this mode failed, its error is raised.
         """
-        first = self._first[training]
+        if mode not in self._first:
+            self._first[mode] = self._first_export(mode)
+        first = self._first[mode]
         if isinstance(first, GraphcError):
             raise first
-        for known in first, self._at_example.get(training, first):
+        for known in first, self._at_example.get(mode, first):
             if all(known.sizes.get(name, size) == size for name, size in fixed.items()):
                 return known
-        if (key := (training, frozenset(fixed.items()))) not in self._later:
+        if (key := (mode, frozenset(fixed.items()))) not in self._later:
             if len(self._later) == KEPT_EXPORTS:
                 self._later.clear()
                 gc.collect()  # an export is full of cycles, which hold its tables until Python's rare full collection
-            self._later[key] = self._export(training, {**first.sizes, **fixed}, fixed)
+            self._later[key] = self._export(mode, {**first.sizes, **fixed}, fixed)
         return self._later[key]
 
     def build(self, b: Builder) -> dict[str, Value]:
@@ -168,7 +172,7 @@ class _Traced:
 
     def _build(self, b: Builder) -> dict[str, Value]:
         """Emit every way through the module's branches, and choose among their outputs and their writes."""
-        exported, names = self._exported(b.training, b.sizes), {dim: dim for dim in self.inputs.sizes}
+        exported, names = self._exported(Mode(b.training, b.is_step), b.sizes), {dim: dim for dim in self.inputs.sizes}
         given = [
             b.input(name, dtype_of(x.dtype)[self.inputs.shape(name, names)]) for name, x in self.inputs.types.items()
         ]
@@ -215,7 +219,7 @@ class _Traced:
         fakes = [node.meta["val"] for node in program.graph.nodes if node.op == "placeholder"][-len(given) :]
         symbols = _symbols(fakes, given, {**exported.sizes, **b.sizes})
         symbols.builder = b
-        conversion = Conversion(b, symbols, exported.lost_gradients if b.training else (), way.failures)
+        conversion = Conversion(b, symbols, exported.lost_gradients if b.is_step else (), way.failures)
         outputs = conversion.run(program.graph_module, arguments)
         for key, (tensor, first) in constants.items():
             if tensor.read() is not first and not matches(key, self._assumed):
@@ -238,7 +242,7 @@ class _Traced:
 
         def changes(key: str) -> bool:
             op = b.latest[b.key(key)].op if key in self.weights else None
-            return isinstance(op, Assign) or (b.training and key in exported.read and getattr(op, "trainable", False))
+            return isinstance(op, Assign) or (b.is_step and key in exported.read and getattr(op, "trainable", False))
 
         for key, other in self._private.overlaps:
             if (changes(key) and (other in exported.read or other in self.weights)) or changes(other):
@@ -257,7 +261,7 @@ class _Traced:
         that one is a param, since `trainable=` then decides alone.
         """
         data = self.weights[key]
-        learns = key in exported.requires_grad or not b.training or b.trainable is not None
+        learns = key in exported.requires_grad or not b.is_step or b.trainable is not None
         is_param = key in self.parameters and data.type.dtype.is_float and learns
         return (b.param if is_param else b.state)(key, data.type, data).astype(self._dtypes[key])
 

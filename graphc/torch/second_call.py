@@ -39,14 +39,14 @@ class Formulas(Watching):
         self._made: dict[int, tuple[torch.Tensor, Formula]] = {}  # by id
         self._writes: dict[int, Formula] = {}  # the last write to each tensor's memory
 
-    def begin_call(self, inputs: Iterable[torch.Tensor], training: bool) -> None:
+    def begin_call(self, inputs: Iterable[torch.Tensor], is_step: bool) -> None:
         """Start a call on these inputs.
 
         A tensor that an earlier call computed from its inputs, from random numbers or from weights that change now gets
-        a formula that matches no other. A weight changes if the last call wrote it, or with `training` if it requires a
+        a formula that matches no other. A weight changes if the last call wrote it, or with `is_step` if it requires a
         gradient.
         """
-        changed = (bit for x, bit in self._bits if memory_of(x) in self._writes or (training and x.requires_grad))
+        changed = (bit for x, bit in self._bits if memory_of(x) in self._writes or (is_step and x.requires_grad))
         passing = _PER_CALL + sum(changed)
         for x in [x for x, _ in self._made.values() if self.of(x).sources & passing]:
             self._made[id(x)] = x, self._formula(("earlier", id(x)), 0)

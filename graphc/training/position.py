@@ -74,7 +74,7 @@ def settings_of(step: Step, batches: Batches) -> dict[str, str]:
     train = step.train
     settings: dict[str, object] = {"the batch size": batches.batch_size} if isinstance(batches, ByRows) else {}
     settings |= {"accumulate": train.accumulate, "ema": train.ema, "the scale": batches.scales.given}
-    settings |= {"the clip norm of all optimizers": train.clip_norm}
+    settings |= {"the clip norm of all optimizers": train.clip_norm, "eval_mode": train.eval_mode}
     settings["the model's options"] = sorted(plain_options(state_of(step).source.options).items())
     if isinstance(train.loss, BuiltInLoss | str):
         settings["the loss"] = f"{train.loss!r:.300}"

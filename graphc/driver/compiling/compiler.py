@@ -61,7 +61,7 @@ class Compiler:
     ) -> None:
         self.model, self.traces, self.options = model, traces, options
         self.target = options.target
-        self.trains = traces.builder.training
+        self.trains = traces.builder.is_step
         self.size_note = model.source.size_note
         self.takes_empty_inputs = traces.builder.imports_onnx and not self.trains  # as a cache before its first token
         self.inputs: Mapping[str, TensorType] = traces.builder.input_types

@@ -75,6 +75,8 @@ class Train:
         accumulate: With k, every k-th run updates, as if those k batches were one.
         ema: The decay of a moving average of the parameters.
         clip_norm: The largest norm of all trained parameters' gradients, whichever optimizers they have.
+        eval_mode: Differentiate the model as it runs in inference, as after PyTorch's `eval()`: dropout drops nothing,
+            and batch norms use their stored statistics. A saliency map needs this.
 
     Example:
         ```python
@@ -94,6 +96,7 @@ class Train:
     accumulate: int = 1
     ema: float | None = None
     clip_norm: float | None = None
+    eval_mode: bool = False
 
     def __post_init__(self) -> None:
         for name in ("loss", "optimizer"):
@@ -124,6 +127,7 @@ class Train:
             is_valid = self.optimizer and coerce(self.clip_norm, float, "clip_norm") > 0
             require(is_valid, f"clip_norm needs an optimizer, and must be above 0, not {self.clip_norm}")
         require(isinstance(self.lora, LoRA | None), f"lora must be a gc.LoRA, not {self.lora!r:.60}")
+        coerce(self.eval_mode, bool, "eval_mode")
         for name in ("freeze", "gradients", "trainable", "outputs"):
             given = getattr(self, name)
             if given is None and name in ("trainable", "outputs"):
@@ -149,7 +153,7 @@ def with_loss(train: Train, b: Builder, outputs: Outputs) -> Outputs:
         outputs.get(LOSS, loss) is loss,
         f"the model has an output '{LOSS}': train on it with loss='{LOSS}', or rename it",
     )
-    if not b.training:
+    if not b.is_step:
         return {LOSS: loss, **outputs}
     for name in set(train.outputs or ()) - {LOSS, *outputs}:
         raise unknown("output", name, outputs)
@@ -192,7 +196,7 @@ def traces_for(model: ModelDefinition, train: Train | None) -> Traces:
         return model.inference
     trainable = () if train.lora and train.trainable is None else train.trainable
     finish = _WithDivisor(train) if train.accumulate > 1 else partial(with_loss, train)
-    traces = model.traces(True, train.freeze, finish, trainable=trainable)
+    traces = model.traces(True, train.freeze, finish, trainable=trainable, eval_mode=train.eval_mode)
     quantized = list(quantized_weights(traces.first))
     keys = list(dict.fromkeys([*traces.first.variables, *quantized]))
     floats = [name for name, node in traces.first.inputs.items() if node.type.dtype.is_float]

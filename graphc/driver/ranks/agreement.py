@@ -61,6 +61,7 @@ def describe_training(train: Train | None) -> dict[str, object]:
         "accumulate": train.accumulate,
         "ema": train.ema,
         "clip_norm": train.clip_norm,
+        "eval_mode": train.eval_mode,
         "freeze": train.freeze,
         "gradients": train.gradients,
     }

@@ -20,12 +20,12 @@ MEAN, MAXIMUM = 1, 2  # modes of a bag, beside 0 for the sum
 @converts("embedding")
 def embedding(c: CallSite, table: Value, indices: Value, padding: int, by_frequency: bool) -> Value:
     # A table that is stored in fewer bits stays so. In training, its gradient is added up in the wider type.
-    stored = Value(c.b, table.node.inputs[0]) if isinstance(table.node.op, Cast) and not c.b.training else table
+    stored = Value(c.b, table.node.inputs[0]) if isinstance(table.node.op, Cast) and not c.b.is_step else table
     y = Gather(0, wraps=False)(stored, functions.as_indices(indices)).astype(table.dtype)
-    if by_frequency and c.b.training:
+    if by_frequency and c.b.is_step:
         counts = Gather(0)(counted(indices, table.shape[0]), indices)
         y = WithSlope()(y, (1 / counts[..., None]).astype(y.dtype), StopGradient()(y))
-    return Where()((indices == padding)[..., None], StopGradient()(y), y) if padding >= 0 and c.b.training else y
+    return Where()((indices == padding)[..., None], StopGradient()(y), y) if padding >= 0 and c.b.is_step else y
 
 
 @converts("embedding_renorm")
@@ -47,7 +47,7 @@ def embedding_bag(
     `has_end` its last element ends the last bag. `weights` has a factor for each index. `by_frequency` is refused in
     training.
     """
-    require(indices.rank == 1 and not (by_frequency and c.b.training), "graphc has no scale_grad_by_freq for bags")
+    require(indices.rank == 1 and not (by_frequency and c.b.is_step), "graphc has no scale_grad_by_freq for bags")
     padding, count = (*c.fakes, None)[8], indices.shape[0]
     is_counted = (indices != (-1 if padding is None else padding % table.shape[0]))[:, None]
     rows = embedding(c, table, indices, -1, False)
