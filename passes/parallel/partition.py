@@ -78,7 +78,11 @@ class _Partitioner(Emitter):
         return self.forms[node, want]
 
     def add(self, node: Node) -> None:
-        """Emit this rank's part of the node, and mark a replicated variable or input so that its gradient is summed."""
+        """Emit this rank's part of the node.
+
+        A float variable or input of which several ranks hold copies passes through a `Shared` node, whose gradient is
+        the sum over those ranks.
+        """
         strategy = self.strategies[node]
         y = self.made[node] = self._compute(node, strategy)
         assert y.shape == strategy.result.local(node.type, self.rank).shape, (

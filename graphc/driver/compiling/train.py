@@ -177,9 +177,9 @@ class _WithDivisor:
 
 
 def model_for(model: ModelDefinition, train: Train | None) -> ModelDefinition:
-    """Return the model to compile.
+    """Return the model to compile, which without `train` is the given one.
 
-    With `train`, its inference keeps any loss of its own, and LoRA's adapters are added.
+    With `train`, its inference keeps any loss of its own, and it gets LoRA's adapters if `train` asks for them.
     """
     require(isinstance(train, Train | None), f"train must be a gc.Train, not {train!r:.60}")
     model = model.taking_labels(True) if train else model

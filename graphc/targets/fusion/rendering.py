@@ -216,10 +216,11 @@ class Expressions:
 
 
 def finished_sum(arguments: CallArguments, index: int, total: str, squares: str) -> str:
-    """Return the statement that stores column `j` of the kernel's result number `index`, which is a column sum.
+    """Return the statement that stores column `j` of the kernel's result number `index`, which reduces all rows.
 
-    `total` and `squares` are C for the column's sum and its sum of squares; only some ops read the latter. The C around
-    the statement must define `j`, and `count` as the number of rows.
+    By the result's op, it stores the column's sum, its mean, or a statistic for a batch norm. `total` and `squares` are
+    C for the column's sum and its sum of squares, and only those statistics read the latter. The C around the statement
+    must define `j`, and `count` as the number of rows.
     """
     node, which = maker_of(arguments.results[index])
     if isinstance(node.op, ChannelTotals) and node.op.squares:

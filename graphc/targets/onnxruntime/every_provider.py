@@ -118,7 +118,8 @@ LOWERINGS: Lowerings = {
 def _ramp(op: IsPositive, x: TensorType) -> Kernel:
     """Return a steep HardSigmoid that computes `is_positive` in one kernel instead of two.
 
-    It gives less than 1 for the subnormal numbers under 3e-39.
+    Its operand is float32, since other types are expanded earlier. It gives the float 1 for a positive number and else
+    0, but less than 1 for the subnormal numbers under 3e-39.
     """
     return Kernel("HardSigmoid", {"alpha": STEEP, "beta": 0.0})
 
@@ -136,7 +137,9 @@ CONTRIBUTED_KERNELS: Kernels = {Gelu: _gelu, TransposedMatMul: _transposed_matmu
 
 
 def _softmax_scratch(op: Softmax | LogSoftmax, result: TensorType, x: TensorType) -> int:
-    """Return the scratch bytes of a softmax, whose kernel transposes any other axis to the end and back."""
+    """Return the scratch bytes of a softmax, whose kernel transposes its axis to the end and back, unless it is
+    the last.
+    """
     return 0 if op.axis == x.rank - 1 else 2 * x.nbytes
 
 

@@ -22,9 +22,10 @@ def _axes(x: Value, axes: Axes) -> tuple[int, ...]:
 
 
 def _reduction(whole: str, along: str, reduce: Callable[[Value, tuple[int, ...]], Value]) -> None:
-    """Enter the converters of a reduction: the ops `whole` reduce all elements, and the ops `along` some axes.
+    """Register the converters of one reduction, such as a sum.
 
-    `reduce` may keep the reduced axes or drop them.
+    `whole` names the PyTorch ops that reduce all elements, and `along` those that take axes, with spaces between the
+    names. `reduce` may keep the reduced axes or drop them.
     """
     converts(whole)(lambda c, x: reduce(c.cast(x), _axes(x, None)).reshape(c.shape))
     converts(along)(lambda c, x, axes: reduce(c.cast(x), _axes(x, axes)).reshape(c.shape))
