@@ -49,7 +49,7 @@ class Arguments(CallArguments):
     def stored_result(self, index: int, size: Dim) -> str:
         """Return the CUDA expression for the address of the result with this index.
 
-        Raise a GraphcError unless the result has `size` elements of f32, f16, bf16, i32 or bool.
+        Raise a GraphcError unless the result has `size` elements of f32, i32, bool, a 16-bit float or a byte.
         """
         type = self.results[index].type
         require(type.dtype in (f32, boolean, i32, *NARROW) and type.size == size, "a result does not fit its kernel")
