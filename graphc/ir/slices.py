@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from graphc.ir.dims import Dim, Sym, as_expression, at_most, ceil_div, maximum, minimum, static
 from graphc.support.errors import require
+
+LONGEST_AXIS = 2**61  # a slice's numbers are clamped to this, so that sums of them still fit in the int64 of a file
 
 
 def from_front(index: Dim, size: Dim) -> Dim:
@@ -27,6 +31,7 @@ def resolve_slice(size: Dim, start: Dim | None, stop: Dim | None, step: int | No
     """
     are_whole = all(isinstance(x, int | np.integer | Sym | None) for x in (start, stop, step))
     require(are_whole and step != 0, "a slice takes whole numbers, and a step other than 0")
+    start, stop, step = (_within_any_axis(x) for x in (start, stop, step))
     (step,) = static([1 if step is None else step], "the step of a slice")
     if isinstance(size, Sym) and isinstance(start, int) and (stop, step) == (start + 1, 1) and stop != 0:
         return from_front(start, size), 1, 1  # under a guard, and not clamped: only a size written as 1 broadcasts
@@ -40,3 +45,7 @@ def resolve_slice(size: Dim, start: Dim | None, stop: Dim | None, step: int | No
     if count == 0:
         return 0, 0, 1
     return maximum(first, 0), count, 1 if count == 1 else step
+
+
+def _within_any_axis(number: Any) -> Any:
+    return max(-LONGEST_AXIS, min(int(number), LONGEST_AXIS)) if isinstance(number, int | np.integer) else number

@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 import graphc as gc
-from tests.helpers import assert_close, load_text, normal, run_stock
+from tests.helpers import assert_close, assert_same, load_text, normal, run_stock
 
 pytestmark = pytest.mark.usefixtures("quick_compiler")
 
@@ -177,3 +177,17 @@ def test_a_files_shape_arithmetic_follows_onnx(arithmetic, expected, folder):
         feeds, shape = {"x": normal(n, t)}, tuple(9 + size for size in expected(n, t))
         results = gc.compile(model, "cpu").run(feeds), run_stock("out.onnx", feeds), run_stock("net.onnx", feeds)
         assert [result["y"].shape for result in results] == [shape] * 3
+
+
+@pytest.mark.parametrize("far", [2**63 - 1, 2**255], ids=["the largest int64", "beyond it"])
+def test_a_slice_of_an_open_axis_takes_any_whole_numbers(folder, far):
+    parts = [np.s_[far:2], np.s_[1:far], np.s_[-far:2], np.s_[far:-far:-1], np.s_[1::far], np.s_[::-far]]
+
+    def sliced(b):
+        x = b.input("x", gc.f32["N"])
+        return {f"y{index}": x[part] for index, part in enumerate(parts)}
+
+    gc.export(gc.load(sliced), "net.onnx")
+    for rows in 2, 5:
+        x = normal(rows)
+        assert_same(run_stock("net.onnx", {"x": x}), {f"y{index}": x[part] for index, part in enumerate(parts)})
