@@ -14,7 +14,7 @@ plugins:
         python:
           options:
             force_inspection: true  # the public names are imported at their first use
-            filters: ["!^_"]
+            filters: ["!^_", "!^ranks?$"]  # the class's docstring explains those two, and they would show that of `int`
             show_root_heading: true
             show_source: false
             show_bases: false

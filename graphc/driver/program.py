@@ -33,6 +33,7 @@ class Program:
     place in an MPI run. All sizes share the weights, the state and one arena, which grows to the largest plan.
     """
 
+    rank, ranks = 0, 1
     _HALF_UPDATED = "this program's state may be half updated: compile or open it again"
 
     def __init__(
