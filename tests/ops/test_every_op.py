@@ -112,7 +112,7 @@ def examples_in_each_dtype(cls):
                 yield op, dtype, converted
 
 
-@pytest.mark.parametrize("target", ["own", "portable"])
+@pytest.mark.parametrize("target", ["own", pytest.param("portable", marks=pytest.mark.sweep)])
 @each([cls for cls in PLAIN if cls.operands and not issubclass(cls, CheckIndices | RandomBits)])
 def test_kernel_in_each_dtype(cls, target, device):
     cases = list(examples_in_each_dtype(cls))
@@ -217,6 +217,7 @@ def test_gradient_kernels(cls, device):
         )
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("dtype", [f16, bf16, f64], ids=str)
 @each([cls for cls in DIFFERENTIABLE if cls.name not in ("cast", "scan")])  # those state their types
 def test_gradient_kernels_in_each_float_type(cls, dtype, device):
